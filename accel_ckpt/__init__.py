@@ -1,0 +1,26 @@
+"""Safe, fast and usable checkpoints for Accelerate and DeepSpeed training."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from .errors import CheckpointError
+
+if TYPE_CHECKING:
+    from .training.manager import CheckpointManager
+
+__all__ = ["CheckpointError", "CheckpointManager"]
+
+# Imported on first use: the command line must not pay the seconds that torch takes to import.
+_HOMES = {
+    "CheckpointManager": "training.manager",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

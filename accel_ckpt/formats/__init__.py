@@ -1,0 +1,1 @@
+"""Bytes to view: one reader for each format that training libraries write."""

@@ -1,0 +1,34 @@
+"""Caps on what a file may claim. Each is far above any real checkpoint, and docs/limits.md lists them."""
+
+from ..errors import UnsupportedError, plain
+
+METADATA_BYTES = 1 << 30
+JSON_BYTES = 100 << 20
+NESTING = 64
+ENTRIES = 10_000_000
+DIMENSIONS = 32
+TENSOR_ELEMENTS = 1 << 40
+RANKS = 1 << 17
+
+
+def enforce(file: object, what: str, claimed: int, limit: int) -> None:
+    if claimed > limit:
+        shown = f"{claimed:,}" if claimed < 1 << 128 else "an astronomical number of"
+        raise UnsupportedError(
+            f"{plain(file)} claims {shown} {what}, past the limit of {limit:,}. "
+            "No real checkpoint comes near that: the file is damaged or made to do harm. Use another copy."
+        )
+
+
+def checked_shape(file: object, sizes: object) -> tuple[int, ...]:
+    """A shape read from a file. The bound counts empty dimensions as 1, as numpy does when it allocates."""
+    if not isinstance(sizes, tuple | list):
+        raise TypeError("a shape is not a list")
+    enforce(file, "dimensions in a tensor", len(sizes), DIMENSIONS)
+    elements = 1
+    for size in sizes:
+        if type(size) is not int or size < 0:
+            raise ValueError("a shape holds something other than sizes")
+        elements *= size or 1
+        enforce(file, "elements in a tensor", elements, TENSOR_ELEMENTS)
+    return tuple(sizes)

@@ -1,0 +1,94 @@
+"""Safetensors files. The library of that name cannot stream one out, or read a range without mapping the file."""
+
+import json
+import math
+from collections.abc import Mapping
+
+from ..dtypes import BY_NAME, DType
+from ..errors import UnsupportedError, damaged, expecting, plain, size_text
+from ..location import Location
+from ..view import LazyTensor
+from . import limits
+from .impostors import refuse_impostor
+from .records import Record, Stored
+from .zips import CUT_SHORT
+
+# In the order in which the library lays tensors out, so that our files equal its own byte for byte.
+_DTYPES: dict[str, DType] = {
+    code: BY_NAME[name]
+    for code, name in {
+        "U64": "uint64",
+        "I64": "int64",
+        "F64": "float64",
+        "C64": "complex64",
+        "F32": "float32",
+        "U32": "uint32",
+        "I32": "int32",
+        "BF16": "bfloat16",
+        "F16": "float16",
+        "U16": "uint16",
+        "I16": "int16",
+        "F8_E5M2FNUZ": "float8_e5m2fnuz",
+        "F8_E4M3FNUZ": "float8_e4m3fnuz",
+        "F8_E8M0": "float8_e8m0fnu",
+        "F8_E4M3": "float8_e4m3fn",
+        "F8_E5M2": "float8_e5m2",
+        "I8": "int8",
+        "U8": "uint8",
+        "BOOL": "bool",
+    }.items()
+}
+_CODES = {dtype: (rank, code) for rank, (code, dtype) in enumerate(_DTYPES.items())}
+
+
+def is_safetensors(file: Location) -> bool:
+    return file.size() > 9 and file.read(8, 2) in (b'{"', b"{}", b"{ ", b"{\n")
+
+
+def read_safetensors(file: Location) -> dict[str, LazyTensor]:
+    size = file.size()
+    if not is_safetensors(file):
+        refuse_impostor(file)
+        if size <= 9:
+            raise damaged(file, f"is cut short: it ends after {size_text(size)}", CUT_SHORT)
+        raise damaged(file, "does not start like a safetensors file: its start was overwritten, or bytes were added")
+    header_size = int.from_bytes(file.read(0, 8), "little")
+    limits.enforce(file, "bytes of header", header_size, limits.JSON_BYTES)
+    if (start := 8 + header_size) > size:
+        raise damaged(file, f"is cut short: it ends after {size_text(size)}, inside its header", CUT_SHORT)
+    tensors: dict[str, LazyTensor] = {}
+    with expecting("a sound safetensors file", file):
+        header = json.loads(file.read(8, header_size))
+        header.pop("__metadata__", None)
+        end = 0
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            if entry["dtype"] not in _DTYPES:
+                raise UnsupportedError(f"{plain(file)} holds {plain(name)} in a type that we cannot read.")
+            dtype, shape = _DTYPES[entry["dtype"]], limits.checked_shape(file, entry["shape"])
+            count = math.prod(shape) * dtype.itemsize
+            if entry["data_offsets"] != [end, end + count]:
+                raise ValueError(f"the offsets of {name} contradict its shape")
+            tensors[name] = Stored(Record(file, name, start + end, count), dtype, shape)
+            end += count
+    if size < start + end:
+        raise damaged(file, f"is cut short: {size_text(size)} of {size_text(start + end)}", CUT_SHORT)
+    if size > start + end:
+        raise damaged(file, f"has {size_text(size - start - end)} added")
+    return tensors
+
+
+def lay_out(tensors: Mapping[str, LazyTensor]) -> tuple[bytes, list[str]]:
+    """A file's header, and the order in which the tensors' bytes must follow it."""
+    for name, tensor in tensors.items():
+        if tensor.dtype not in _CODES:
+            raise UnsupportedError(f"{plain(name)} is {tensor.dtype}, which safetensors cannot hold.")
+    order = sorted(tensors, key=lambda name: (_CODES[tensors[name].dtype], name))
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name in order:
+        tensor = tensors[name]
+        offsets = [end, end := end + tensor.nbytes]
+        header[name] = {"dtype": _CODES[tensor.dtype][1], "shape": tensor.shape, "data_offsets": offsets}
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode(errors="backslashreplace")
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, order

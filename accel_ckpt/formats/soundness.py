@@ -1,0 +1,25 @@
+"""What one file can tell about its own health, without a manifest."""
+
+from ..location import Location
+from .impostors import refuse_impostor
+from .safetensors import is_safetensors, read_safetensors
+from .text import read_json
+from .torch_file import is_legacy, read_torch_file
+from .zips import LOCAL_MAGIC
+
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".pkl", ".ckpt")
+
+
+def check_structure(file: Location) -> bool:
+    """Raises if the file is damaged. Returns whether checksums of its own proved every byte of its data."""
+    if file.name.endswith(".safetensors") or is_safetensors(file):
+        read_safetensors(file)
+    elif file.name.endswith(".json"):
+        read_json(file)
+    elif file.name.endswith(".distcp"):
+        refuse_impostor(file)  # Its chunks are found through the folder's metadata.
+    elif file.name.endswith(_TORCH_SUFFIXES) or is_legacy(file) or file.read(0, min(file.size(), 4)) == LOCAL_MAGIC:
+        loaded = read_torch_file(file)
+        loaded.check()
+        return all(record.crc is not None for record in loaded.records)
+    return False

@@ -1,0 +1,76 @@
+"""Unsharded weights: safetensors or torch.save, in one file or behind an index, known by their content."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import DamageError, Problem, UnsupportedError, damaged, expecting, plain, some
+from ..location import Location, inside
+from ..view import LazyTensor, ModelView, Window
+from .pickles import Inert
+from .safetensors import is_safetensors, read_safetensors
+from .text import read_json
+from .torch_file import flatten_tensors, read_torch_file
+
+_MODEL_KEYS = ("state_dict", "model_state_dict", "model", "module")
+"""Where training scripts put the weights in a file that holds more."""
+
+
+def is_index(file: Location) -> bool:
+    if file.name.endswith(".index.json"):
+        return True
+    head = file.read(0, min(file.size(), 1024))
+    return head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") and b'"weight_map"' in head
+
+
+def indexed_files(index: Location) -> dict[str, list[str]]:
+    """Each file that an index names, with the tensors that it should hold."""
+    files: dict[str, list[str]] = {}
+    with expecting("an index of weights", index):
+        for name, file in read_json(index)["weight_map"].items():
+            inside(index.parent, file, index)
+            files.setdefault(file, []).append(name)
+    return files
+
+
+def read_state_dict(file: Location) -> ModelView:
+    if not is_index(file):
+        return _read_single(file)
+    view = ModelView("state dict", {})
+    problems: list[Problem] = []
+    for name, expected in indexed_files(file).items():
+        try:
+            part = _read_single(file.parent / name)
+            if lacking := [tensor for tensor in expected if tensor not in part.weights]:
+                raise damaged(file.parent / name, f"lacks {some(lacking)}, which {file.name} places there")
+        except DamageError as error:
+            problems.extend(error.problems)
+        else:
+            view.format = part.format
+            view.weights |= part.weights
+    if problems:
+        raise DamageError(*problems)
+    return view
+
+
+def _read_single(file: Location) -> ModelView:
+    if is_safetensors(file) or (file.name.endswith(".safetensors") and file.read(0, min(file.size(), 2)) != b"PK"):
+        return ModelView("safetensors", read_safetensors(file))
+    value = read_torch_file(file).value
+    if isinstance(value, Mapping):
+        value = next((value[key] for key in _MODEL_KEYS if isinstance(value.get(key), Mapping)), value)
+
+    def refuse_hidden_weights(name: str, item: Any) -> None:
+        if isinstance(item, Inert) and item.origin.startswith("torch._utils._rebuild"):
+            raise UnsupportedError(
+                f"{plain(file)} holds {plain(name)} as a sharded, sparse or quantized tensor. Only torch reads those."
+            )
+
+    tensors = flatten_tensors(file, value, refuse_hidden_weights)
+    if not tensors or "" in tensors:
+        raise UnsupportedError(
+            f"{plain(file)} holds no state dict. If it is a whole pickled model, "
+            "load it with torch where you trust it and save its state_dict()."
+        )
+    first: dict[object, LazyTensor] = {}
+    weights = {n: first.setdefault(t.identity(), t) if isinstance(t, Window) else t for n, t in tensors.items()}
+    return ModelView("torch state dict", weights)

@@ -1,0 +1,160 @@
+"""What a reader needs of a file or folder. The store adds locations that are not plain local paths."""
+
+import io
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from .errors import CheckpointError, damaged, describe_os_error, reporting_os_errors
+
+BLOCK = 1 << 20
+"""Bytes read at a time: small enough to be checksummed and written while still in the CPU's cache."""
+
+
+class Location(ABC):
+    """A read-only path. It holds no open file, so a checkpoint may have more shards than a process may open."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    @abstractmethod
+    def parent(self) -> "Location": ...
+
+    @abstractmethod
+    def __truediv__(self, relative: str) -> "Location": ...
+
+    @abstractmethod
+    def is_file(self) -> bool: ...
+
+    @abstractmethod
+    def is_dir(self) -> bool: ...
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The folder's entries, sorted; none if this is no folder."""
+
+    @abstractmethod
+    def size(self) -> int: ...
+
+    @abstractmethod
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        """Fills the whole buffer, or raises."""
+
+    def read(self, offset: int, count: int) -> bytes:
+        buffer = bytearray(count)
+        self.read_into(offset, memoryview(buffer))
+        return bytes(buffer)
+
+    def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
+        """Streams a range through one buffer, which the next block overwrites."""
+        stop = self.size() if stop is None else stop
+        buffer = memoryview(bytearray(min(BLOCK, max(stop - start, 0))))
+        for offset in range(start, stop, BLOCK):
+            block = buffer[: stop - offset]
+            self.read_into(offset, block)
+            yield block
+
+    def stream(self) -> io.BufferedReader:
+        return io.BufferedReader(_Stream(self), 1 << 16)
+
+    def files(self, depth: int = 8) -> Iterator[str]:
+        """Relative names of the files below. The depth is bounded because links can form a loop."""
+        for name in self.names():
+            if (self / name).is_file():
+                yield name
+            elif depth:
+                yield from (f"{name}/{below}" for below in (self / name).files(depth - 1))
+
+
+class LocalPath(Location):
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self._text = str(self.path)
+
+    def __str__(self) -> str:
+        return self._text
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(os.path.abspath(self._text))
+
+    @property
+    def parent(self) -> "LocalPath":
+        return LocalPath(self.path.resolve().parent if self.path.name in ("", "..") else self.path.parent)
+
+    def __truediv__(self, relative: str) -> "LocalPath":
+        return LocalPath(self.path / relative)
+
+    def is_file(self) -> bool:
+        with reporting_os_errors("read", self):
+            return self.path.is_file()
+
+    def is_dir(self) -> bool:
+        with reporting_os_errors("read", self):
+            return self.path.is_dir()
+
+    def names(self) -> list[str]:
+        try:
+            return sorted(os.listdir(self._text))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+        except OSError as error:
+            raise self._unreadable(error) from error
+
+    def size(self) -> int:
+        try:
+            return os.stat(self._text).st_size
+        except OSError as error:
+            raise self._unreadable(error) from error
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        try:
+            descriptor = os.open(self._text, os.O_RDONLY | os.O_NONBLOCK)  # A named pipe must not block us.
+            try:
+                while len(buffer) and (count := os.preadv(descriptor, [buffer], offset)):
+                    buffer, offset = buffer[count:], offset + count
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise self._unreadable(error) from error
+        if len(buffer):
+            raise damaged(self, f"is cut short: it ends before byte {offset + len(buffer):,}")
+
+    def _unreadable(self, error: OSError) -> CheckpointError:
+        if isinstance(error, FileNotFoundError | NotADirectoryError):
+            return damaged(self, "is a link to a file that is missing" if self.path.is_symlink() else "is missing")
+        return CheckpointError(describe_os_error("read", self, error))
+
+
+def stays_inside(relative: str) -> bool:
+    """Whether a name taken from a checkpoint's own files points below the checkpoint's folder."""
+    path = PurePosixPath(relative.replace("\\", "/"))
+    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and "\0" not in relative
+
+
+def inside(folder: Location, relative: str, named_by: object) -> Location:
+    if not stays_inside(relative):
+        advice = "No tool writes such a path. Do not trust this checkpoint."
+        raise damaged(named_by, f"names a file outside its folder: {relative[:200]}", advice)
+    return folder / relative
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, file: Location) -> None:
+        self._file, self._size, self._position = file, file.size(), 0
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        wanted = memoryview(buffer)[: self._size - self._position]
+        self._file.read_into(self._position, wanted)
+        self._position += len(wanted)
+        return len(wanted)

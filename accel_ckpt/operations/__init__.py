@@ -1,0 +1,1 @@
+"""Work on checkpoints at rest: views in, files or reports out."""

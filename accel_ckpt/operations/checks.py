@@ -1,0 +1,116 @@
+"""The checks that `verify` runs in one process and a load splits across ranks."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from ..errors import DamageError, Problem
+from ..formats.dcp import METADATA, read_dcp
+from ..formats.soundness import check_structure
+from ..formats.state_dict import indexed_files, is_index
+from ..formats.zero_files import special_layout
+from ..location import Location
+from .saved import SavedCheckpoint
+
+_STOCK_STATE = re.compile(
+    r"(random_states|custom_checkpoint)_\d+\.pkl|rng_state(_\d+)?\.pth|trainer_state\.json|scaler\.pt"
+    r"|(optimizer|scheduler|dl_state_dict)(_\d+)?\.(bin|pt)|optimizer_\d+|model\.safetensors"
+)
+_RANDOM_STATE = re.compile(r"(random_states_|rng_state_)(\d{1,6})(\.pkl|\.pth)")
+
+
+@dataclass
+class Findings:
+    problems: list[Problem] = field(default_factory=list)
+    unproved: list[str] = field(default_factory=list)
+    """Files that look whole, but have no checksum to prove it."""
+
+
+def files_to_check(checkpoint: SavedCheckpoint) -> dict[str, int]:
+    """The checkpoint's own files with their sizes. A DCP folder without a manifest counts as one."""
+    if checkpoint.manifest:
+        return {name: record.size for name, record in checkpoint.manifest.files.items()}
+    folder = checkpoint.folder
+    places = [folder / name for name in folder.names() if _STOCK_STATE.fullmatch(name)] if folder.is_dir() else []
+    places += [model.location for model in checkpoint.models.values()]
+    files = {_relative(folder, file): file for place in places for file in _expand(place)}
+    return {name: file.size() if file.is_file() else 0 for name, file in files.items()}
+
+
+def _expand(place: Location) -> Iterable[Location]:
+    if place.is_dir():
+        names = [name for name in place.names() if not name.startswith(".")]
+        if any(name.endswith(".distcp") for name in names):
+            return [place]
+        return [place / name for name in names if name.endswith("_states.pt")]
+    try:
+        return [place.parent / name for name in indexed_files(place)] if is_index(place) else [place]
+    except DamageError:  # Checking the file itself will report it.
+        return [place]
+
+
+def _relative(folder: Location, file: Location) -> str:
+    base, text = str(folder), str(file)
+    return "" if text == base else text.removeprefix(f"{base.rstrip('/')}/")
+
+
+def check_files(checkpoint: SavedCheckpoint, names: Iterable[str]) -> Findings:
+    """Reads every byte of these files."""
+    findings = Findings()
+    for name in names:
+        if checkpoint.manifest:
+            from ..store.checksums import check_file
+
+            findings.problems += filter(None, [check_file(checkpoint.folder, name, checkpoint.manifest.files)])
+            continue
+        place = checkpoint.folder / name if name else checkpoint.folder
+        try:
+            if place.is_dir():
+                _check_chunks(place, findings)
+            elif not check_structure(place) and not name.endswith(".json"):
+                findings.unproved.append(str(place))
+        except DamageError as error:
+            findings.problems += error.problems
+    return findings
+
+
+def _check_chunks(folder: Location, findings: Findings) -> None:
+    dcp = read_dcp(folder)
+    bad = {problem.file: problem for problem in dcp.problems()}
+    for item in dcp.items:
+        try:
+            if str(item.file) not in bad:
+                item.open().check()
+        except DamageError as error:
+            bad[str(item.file)] = error.problems[0]
+    findings.problems += bad.values()
+    findings.unproved.append(str(folder / METADATA))
+
+
+def check_completeness(checkpoint: SavedCheckpoint) -> list[Problem]:
+    """For a checkpoint without a manifest: files that are missing, or that do not belong together."""
+    if checkpoint.manifest:
+        return []
+    problems = [problem for model in checkpoint.models.values() for problem in model.problems()]
+    matches = [match for name in checkpoint.folder.names() if (match := _RANDOM_STATE.fullmatch(name))]
+    if matches:
+        world = stock_world_size(checkpoint) if not problems else 1 + max(int(match[2]) for match in matches)
+        for rank in sorted(set(range(world)) - {int(match[2]) for match in matches})[:100]:
+            file = checkpoint.folder / f"{matches[0][1]}{rank}{matches[0][3]}"
+            advice = f"Rank {rank} wrote it, or was stopped before it could. Fetch it, or use another checkpoint."
+            problems.append(Problem(str(file), "is missing", advice))
+    return problems
+
+
+def stock_world_size(checkpoint: SavedCheckpoint) -> int:
+    """For want of a manifest: what the engines recorded, or else the highest rank with a random state."""
+    ranks = [int(match[2]) + 1 for name in checkpoint.folder.names() if (match := _RANDOM_STATE.fullmatch(name))]
+    engines = [model.zero for model in checkpoint.models.values() if model.zero and not special_layout(model.location)]
+    return max([files.recorded_world() for files in engines] or ranks, default=1)
+
+
+def first_for_each_file(problems: Iterable[Problem]) -> list[Problem]:
+    by_file: dict[str, Problem] = {}
+    for problem in problems:
+        by_file.setdefault(problem.file, problem)
+    return sorted(by_file.values(), key=lambda problem: problem.file)

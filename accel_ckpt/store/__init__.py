@@ -1,0 +1,1 @@
+"""A run's folder: manifests, commits, retention and remote copies."""

@@ -1,0 +1,91 @@
+"""Recording a file's size and checksum, and saying how it has changed since."""
+
+from collections.abc import Mapping
+
+import xxhash
+
+from ..errors import COPY_AGAIN, DamageError, Problem, damaged, size_text
+from ..formats.impostors import refuse_impostor
+from ..formats.soundness import check_structure
+from ..formats.text import read_json
+from ..location import Location
+from .manifest import FileRecord, value_digest
+
+_TAIL = 4096
+_NOT_STATE = frozenset({"latest", "zero_to_fp32.py", "zero_to_torch.py", "README.md"})
+"""Saved with a checkpoint, but never loaded by us, and people edit or drop them."""
+
+
+class Digest:
+    """Takes a file's bytes in order."""
+
+    def __init__(self) -> None:
+        self.size, self._hash, self._tail = 0, xxhash.xxh3_128(), b""
+
+    def update(self, data: bytes | memoryview) -> None:
+        self.size += len(data)
+        self._hash.update(data)
+        self._tail = (self._tail + bytes(data[-_TAIL:]))[-_TAIL:]
+
+    def record(self, file: Location, rank: int = 0) -> FileRecord:
+        tail = xxhash.xxh3_64_hexdigest(self._tail)
+        return FileRecord(size=self.size, xxh3=self._hash.hexdigest(), tail=tail, canonical=_canonical(file), rank=rank)
+
+
+def record_file(file: Location, rank: int = 0) -> FileRecord:
+    digest = Digest()
+    for block in file.blocks():
+        digest.update(block)
+    return digest.record(file, rank)
+
+
+def _canonical(file: Location) -> str | None:
+    if not file.name.endswith("config.json"):
+        return None
+    try:
+        return value_digest(read_json(file))
+    except DamageError:  # No JSON, so only its bytes can be compared.
+        return None
+
+
+def check_file(folder: Location, name: str, files: Mapping[str, FileRecord], thorough: bool = True) -> Problem | None:
+    """Compares a file with its record; unless `thorough`, only by its size and its last bytes."""
+    file, record = folder / name, files[name]
+    if file.name in _NOT_STATE:
+        return None
+    try:
+        if (size := file.size()) == record.size:
+            start = max(size - _TAIL, 0)
+            ends_alike = xxhash.xxh3_64_hexdigest(file.read(start, size - start)) == record.tail
+            if ends_alike and (not thorough or record_file(file).xxh3 == record.xxh3):
+                return None
+        if record.canonical is None or record.canonical != _canonical(file):
+            raise _diagnose(file, record, files)
+    except DamageError as error:
+        return error.problems[0]
+    return None
+
+
+def _diagnose(file: Location, record: FileRecord, files: Mapping[str, FileRecord]) -> DamageError:
+    size = file.size()
+    if record.size:
+        refuse_impostor(file)
+    try:
+        proved = check_structure(file)
+    except DamageError as error:
+        if size >= record.size or not error.problems[0].cause.startswith("is cut short"):
+            return error
+        proved = False
+    if proved or size == record.size:
+        found = record_file(file).xxh3
+        if twin := next((name for name, other in files.items() if other.xxh3 == found), None):
+            return damaged(file, f"holds what was saved as {twin}: files were swapped", "Give each back its name.")
+    if proved:
+        advice = "Copy all the files again from one checkpoint, or use another checkpoint."
+        return damaged(file, "is whole, but not the file that was saved: it is from another step or run", advice)
+    if size < record.size:
+        advice = f"Rank {record.rank}'s file was whole when saved, so a later copy did not finish. {COPY_AGAIN}"
+        return damaged(file, f"is cut short: {size_text(size)} of {size_text(record.size)}", advice)
+    if size > record.size:
+        return damaged(file, f"has {size_text(size - record.size)} added, or was replaced after the save")
+    return damaged(file, "fails its checksum: bits were flipped or zeroed, or it was overwritten after the save")

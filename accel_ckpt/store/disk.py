@@ -1,0 +1,137 @@
+"""Writing so that it survives a power cut: data is flushed before it is named, folders after they change."""
+
+import ctypes
+import errno
+import os
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from types import TracebackType
+from typing import Self
+
+from ..errors import CheckpointError, plain, size_text
+
+_WRITEBACK_BYTES = 32 << 20
+_sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
+_START_WRITEBACK = 2
+
+
+class DurableFile:
+    """A new file that is on the disk once its `with` block has ended. Threads may write to it side by side."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._unflushed = path, 0
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def write_at(self, offset: int, data: bytes | memoryview) -> None:
+        rest = memoryview(data)
+        self._unflushed += len(rest)
+        while len(rest):
+            count = os.pwrite(self._descriptor, rest, offset)
+            rest, offset = rest[count:], offset + count
+        if _sync_file_range and self._unflushed >= _WRITEBACK_BYTES:
+            # Sets the disk to work while we go on. It is only a hint: the closing fsync reports any error.
+            self._unflushed = 0
+            _sync_file_range(self._descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITEBACK)
+
+    def __exit__(self, _: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        try:
+            if error is None:
+                os.fsync(self._descriptor)
+        except OSError as failure:
+            error = failure
+            raise
+        finally:
+            if isinstance(error, OSError) and error.filename is None:
+                error.filename = str(self._path)
+            os.close(self._descriptor)
+
+
+def write_new(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with DurableFile(path) as file:
+        file.write_at(0, content)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    partial = partial_name(path)
+    partial.unlink(missing_ok=True)
+    write_new(partial, content)
+    os.replace(partial, path)
+    flush(path.parent)
+
+
+def partial_name(path: Path) -> Path:
+    return path.with_name(f".{path.name[:100]}.partial")
+
+
+def flush(path: Path) -> None:
+    """Flushes a file that someone else wrote, or a folder's entries."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        # Some network and FUSE file systems cannot flush a folder, and have no need to.
+        if not (path.is_dir() and error.errno in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS)):
+            raise OSError(error.errno, error.strerror, str(path)) from error
+    finally:
+        os.close(descriptor)
+
+
+def flush_folders(top: Path) -> None:
+    for folder, _, _ in os.walk(top, topdown=False):
+        flush(Path(folder))
+
+
+def make_folder(folder: Path) -> None:
+    if not folder.is_dir():
+        make_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+        flush(folder.parent)
+
+
+def move_entries(source: Path, target: Path, leave: str = "") -> None:
+    """Moves a folder's entries into another, among whatever that holds. Safe to repeat after a crash."""
+    for entry in sorted(source.iterdir()):
+        if entry.is_dir() and (target / entry.name).is_dir():
+            move_entries(entry, target / entry.name)
+        elif entry.name != leave:
+            os.replace(entry, target / entry.name)
+    flush(target)
+
+
+def remove_files(folder: Path, names: Iterable[str]) -> None:
+    """Removes these files, and the folders below `folder` that this leaves empty."""
+    parents: set[Path] = set()
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+        parents.update(Path(name).parents[:-1])
+    for parent in sorted(parents, reverse=True):
+        remove_if_empty(folder / parent)
+
+
+def remove_if_empty(folder: Path) -> None:
+    if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
+        folder.rmdir()
+
+
+def remove_tree(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    else:
+        with suppress(FileNotFoundError):
+            path.unlink()
+
+
+def require_space(target: Path, needed: int) -> None:
+    existing = next(folder for folder in (target.absolute(), *target.absolute().parents) if folder.exists())
+    usage = shutil.disk_usage(existing)
+    if usage.total and usage.free < needed:  # Bucket mounts report a size of zero.
+        raise CheckpointError(
+            f"{plain(target)} needs {size_text(needed)}, but only {size_text(usage.free)} are free there. "
+            "Nothing was written. Free some space or choose another disk."
+        )

@@ -1,0 +1,120 @@
+"""accel_ckpt.json: what a checkpoint holds. docs/format.md specifies it."""
+
+import json
+from datetime import datetime
+from typing import Annotated, Any, Literal, Self
+
+import xxhash
+from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, PositiveInt, ValidationError
+
+from ..errors import UnsupportedError, damaged, expecting, plain
+from ..formats.text import read_json
+from ..location import Location, stays_inside
+
+FORMAT_VERSION = 1
+
+
+def _inside(name: str) -> str:
+    if not stays_inside(name):
+        raise ValueError("it names a file outside its folder")
+    return name
+
+
+RelativePath = Annotated[str, AfterValidator(_inside)]
+
+
+class Entry(BaseModel):
+    # Unknown keys are ignored, so that a later release can add some without a new format version.
+    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", defer_build=True)
+
+
+class FileRecord(Entry):
+    size: int
+    xxh3: str
+    tail: str
+    """Of the last bytes alone. A torch archive ends in its records' CRCs, so this tells cheaply which file it is."""
+    canonical: str | None = None
+    """Of a config's value, which stays the same when an editor saves it again."""
+    rank: int = 0
+
+
+class ModelRecord(Entry):
+    name: RelativePath
+    trained: bool
+    path: RelativePath | None
+    """Its file or tag folder. None if `frozen="skip"` or a save hook left it out."""
+    skipped: bool = False
+    """Whether its frozen weights, which for a frozen model are all, were left out."""
+
+
+class PartRecord(Entry):
+    """An optimizer or scheduler that has a file of its own, and the model that it serves."""
+
+    path: RelativePath
+    model: str | None
+
+
+class Document(Entry):
+    """A JSON file with a format version, and a checksum of its own value."""
+
+    @classmethod
+    def read(cls, file: Location) -> Self:
+        value = read_json(file)
+        version = value.get("format_version")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise UnsupportedError(
+                f"{plain(file)} has format version {version}, and this release of accel_ckpt reads up to "
+                f"{FORMAT_VERSION}. Upgrade accel_ckpt."
+            )
+        advice = "Copy it again. Or delete it, and the folder is checked by its structure as a stock checkpoint is."
+        checksum = value.pop("checksum", None)
+        try:
+            document = cls.model_validate(value)
+        except ValidationError as error:
+            first = error.errors()[0]
+            where = ".".join(map(str, first["loc"]))[:200]
+            raise damaged(file, f"is not a valid manifest ({where}: {first['msg']})", advice) from error
+        with expecting("a valid manifest", file):
+            if checksum != value_digest(value):
+                raise damaged(file, "was changed after it was written: its own checksum fails", advice)
+        return document
+
+    def to_bytes(self) -> bytes:
+        value = {"format_version": FORMAT_VERSION, **json.loads(self.model_dump_json())}
+        return json.dumps({**value, "checksum": value_digest(value)}, indent=1).encode() + b"\n"
+
+
+class Manifest(Document):
+    id: str
+    created: AwareDatetime
+    sequence: int = 0
+    """Counts the saves into one run folder, so that their order depends on no clock."""
+    layout: Literal["accelerate", "trainer"] = "accelerate"
+    step: int
+    optimizer_steps: int
+    world_size: PositiveInt
+    alone: bool = False
+    """Whether one rank of a DDP job saved by itself, so that the others' random states are absent."""
+    models: list[ModelRecord]
+    optimizers: list[PartRecord] = []
+    schedulers: list[PartRecord] = []
+    metrics: dict[str, float] = {}
+    versions: dict[str, str] = {}
+    files: dict[RelativePath, FileRecord]
+
+
+class CopyManifest(Document):
+    """The commit and the checksums of a checkpoint's unsharded copies."""
+
+    checkpoint: str
+    files: dict[RelativePath, FileRecord]
+
+
+def now() -> datetime:
+    return datetime.now().astimezone()
+
+
+def value_digest(value: Any) -> str:
+    """The same whatever the key order, the indentation, or the spelling of 1.0."""
+    canonical = json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True, separators=(",", ":"))
+    return xxhash.xxh3_128_hexdigest(canonical.encode())

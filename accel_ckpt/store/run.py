@@ -1,0 +1,63 @@
+"""A run's folder: its checkpoints, in the order in which they were saved."""
+
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ..errors import DamageError, UnsupportedError
+from ..location import Location
+from .folder import State, read_manifest, state_of
+
+if TYPE_CHECKING:
+    from .manifest import Manifest
+
+
+@dataclass(frozen=True)
+class RunEntry:
+    folder: Location
+    state: State
+    manifest: "Manifest | None" = None
+    error: DamageError | UnsupportedError | None = None
+    """Why a complete checkpoint's manifest could not be read."""
+
+    @property
+    def number(self) -> int:
+        """The number in its name, which is all that orders a checkpoint without a manifest."""
+        return number_in(self.folder.name)
+
+
+def number_in(name: str) -> int:
+    numbers = re.findall(r"\d{1,18}", name)
+    return int(numbers[-1]) if numbers else -1
+
+
+def entry_of(folder: Location) -> RunEntry | None:
+    if (state := state_of(folder)) is None:
+        return None
+    try:
+        return RunEntry(folder, state, read_manifest(folder) if state is State.COMPLETE else None)
+    except (DamageError, UnsupportedError) as error:
+        return RunEntry(folder, state, error=error)
+
+
+def list_run(run: Location) -> list[RunEntry]:
+    """Oldest first. Reads manifests and nothing else."""
+    entries = [entry for name in run.names() if not name.startswith(".") and (entry := entry_of(run / name))]
+    sequences = [(entry.number, entry.manifest.sequence) for entry in entries if entry.manifest and entry.number >= 0]
+
+    def order(entry: RunEntry) -> tuple[int, int, int, float]:
+        if entry.manifest:
+            return entry.manifest.sequence, 0, entry.manifest.step, entry.manifest.created.timestamp()
+        # It follows the last of ours whose name has a lower number.
+        return (
+            max((sequence for number, sequence in sequences if number <= entry.number), default=-1),
+            1,
+            entry.number,
+            0,
+        )
+
+    return sorted(entries, key=order)
+
+
+def next_sequence(entries: list[RunEntry]) -> int:
+    return 1 + max((entry.manifest.sequence for entry in entries if entry.manifest), default=0)

@@ -1,0 +1,1 @@
+"""The live job. Only this package knows Accelerate and DeepSpeed."""

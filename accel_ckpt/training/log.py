@@ -1,0 +1,28 @@
+"""The logger `accel_ckpt`. A save or a fallback is worth a line, so it speaks even where logging is not set up."""
+
+import logging
+
+logger = logging.getLogger("accel_ckpt")
+
+
+class _UnlessConfigured(logging.StreamHandler):  # type: ignore[type-arg]
+    def emit(self, record: logging.LogRecord) -> None:
+        if not logging.getLogger().handlers and logger.handlers == [self]:
+            super().emit(record)
+
+
+_handler = _UnlessConfigured()
+_handler.setFormatter(logging.Formatter("[accel_ckpt] %(levelname)s %(message)s"))
+logger.addHandler(_handler)
+if logger.level == logging.NOTSET:
+    logger.setLevel(logging.INFO)
+
+
+class WarnOnce:
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def __call__(self, message: str, topic: str | None = None) -> None:
+        if (topic or message) not in self._said:
+            self._said.add(topic or message)
+            logger.warning(message)

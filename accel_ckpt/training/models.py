@@ -1,0 +1,106 @@
+"""The job's models: their names, their positions in Accelerate's layout, and which of them learn."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+from ..errors import UsageError, some
+from ..operations.saved import suffix
+from ..view import clean_names
+from . import deepspeed_internals as ds
+from .accelerate_internals import Prepared
+
+NAME = re.compile(r"\w[\w.-]*")
+"""A model's name becomes a folder's."""
+
+
+@dataclass(frozen=True)
+class LiveModel:
+    name: str
+    position: int
+    held: Any
+    """As Accelerate holds it, or as the user gave it."""
+    is_prepared: bool
+    trained: bool
+    optimizer: Any = None
+    """The first prepared optimizer that serves it, unless it is an engine."""
+
+    @property
+    def engine(self) -> Any:
+        return self.held if ds.is_engine(self.held) else None
+
+    @property
+    def module(self) -> torch.nn.Module:
+        """The module whose state dict is saved."""
+        module: torch.nn.Module = self.held.module if self.engine else self.held
+        return module
+
+    @property
+    def tag(self) -> str:
+        return f"pytorch_model{suffix(self.position)}"
+
+    def groups(self) -> list[list[torch.nn.Parameter]]:
+        if self.engine:
+            return ds.optimized_parameters(self.engine) if self.trained else []
+        return [list(group["params"]) for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def group_names(self) -> list[list[str]]:
+        """Named as in the saved state dict. A parameter of another model, in a shared optimizer, has no name."""
+        names = {id(parameter): name for name, parameter in self.module.named_parameters()}
+        return [[names.get(id(parameter), "") for parameter in group] for group in self.groups()]
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Parameters and persistent buffers, by clean name."""
+        state = {n: t for n, t in self.module.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
+        return {clean: state[name] for name, clean in clean_names(state).items()}
+
+
+def unwrap(model: Any) -> torch.nn.Module:
+    """The user's own module, inside whatever DeepSpeed, DDP, FSDP and torch.compile put around it."""
+    if ds.is_engine(model) or isinstance(model, DistributedDataParallel | DataParallel):
+        return unwrap(model.module)
+    inner = model._modules.get("_orig_mod", model._modules.get("_fsdp_wrapped_module"))
+    return model if inner is None else unwrap(inner)
+
+
+def find_models(prepared: Prepared, named: Mapping[str, Any]) -> list[LiveModel]:
+    """Accelerate's models in its order, then those that only `named` knows."""
+    names = {id(unwrap(model)): name for name, model in named.items()}
+    if len(names) < len(named):
+        raise UsageError(f"`models` gives one model several names: {some(named)}. Give each model once.")
+    held = list(prepared.models)
+    known = {id(unwrap(model)) for model in held}
+    held += [model for model in named.values() if id(unwrap(model)) not in known]
+    models = []
+    for position, model in enumerate(held):
+        name = names.pop(id(unwrap(model)), f"model{suffix(position)}")
+        is_prepared = position < len(prepared.models)
+        optimizer = None if ds.is_engine(model) else _optimizer_of(model, prepared.optimizers)
+        if ds.is_engine(model):
+            trained = ds.is_trained(model)
+        elif prepared.optimizers or not is_prepared or any(map(ds.is_engine, held)):
+            trained = optimizer is not None
+        else:  # No optimizer was prepared at all: the user steps one of their own, or only evaluates.
+            trained = any(parameter.requires_grad for parameter in model.parameters())
+        models.append(LiveModel(name, position, model, is_prepared, trained, optimizer))
+    if len({model.name for model in models}) < len(models):
+        raise UsageError("A name in `models` is also the default name of another model. Name all of them.")
+    return models
+
+
+def _optimizer_of(model: torch.nn.Module, optimizers: list[Any]) -> Any:
+    own = {id(parameter) for parameter in model.parameters()}
+    return next((o for o in optimizers if any(id(p) in own for group in o.param_groups for p in group["params"])), None)
+
+
+def owner_of(optimizer: Any, models: list[LiveModel]) -> LiveModel | None:
+    """The first model that a prepared optimizer serves."""
+    inner = getattr(optimizer, "optimizer", None)
+    for model in models:
+        if model.engine.optimizer is inner if model.engine else _optimizer_of(model.held, [optimizer]):
+            return model
+    return None

@@ -1,0 +1,227 @@
+"""The one view that every format is read onto and every output consumes."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from .dtypes import Array, DType, cast_into
+from .errors import UsageError
+from .location import BLOCK
+
+Shape: TypeAlias = tuple[int, ...]
+
+
+class LazyTensor(ABC):
+    """A tensor on disk. Ranges count flat elements in row-major order, because ZeRO cuts through rows."""
+
+    __slots__ = ("dtype", "shape")
+
+    def __init__(self, shape: Iterable[int], dtype: DType) -> None:
+        self.shape: Shape = tuple(shape)
+        self.dtype = dtype
+
+    def __repr__(self) -> str:
+        return f"<LazyTensor {self.dtype} {list(self.shape)}>"
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def read(self, start: int = 0, stop: int | None = None) -> Array:
+        """Elements `start` to `stop`, as a flat array."""
+        stop = self.numel if stop is None else stop
+        if not 0 <= start <= stop <= self.numel:
+            raise UsageError(f"Elements {start} to {stop} are outside a tensor of {self.numel}.")
+        out = np.empty(stop - start, self.dtype)
+        if out.size:
+            self.fill(start, out)
+        return out
+
+    def numpy(self) -> Array:
+        """The whole tensor, in its shape."""
+        return self.read().reshape(self.shape)
+
+    def ranges(self) -> Iterator[tuple[int, int]]:
+        """Consecutive ranges that are each small enough to hold."""
+        step = BLOCK // 4
+        return ((start, min(start + step, self.numel)) for start in range(0, self.numel, step))
+
+    @abstractmethod
+    def fill(self, start: int, out: Array) -> None:
+        """Fills a flat, contiguous, non-empty array of this tensor's dtype with the elements from `start` on."""
+
+    def sources(self) -> Iterable["LazyTensor"]:
+        """The tensors that this one is made from."""
+        return ()
+
+
+class InMemory(LazyTensor):
+    __slots__ = ("_flat",)
+
+    def __init__(self, array: Array) -> None:
+        super().__init__(array.shape, array.dtype)
+        self._flat = array.reshape(-1)
+
+    def fill(self, start: int, out: Array) -> None:
+        out[:] = self._flat[start : start + out.size]
+
+
+class Cast(LazyTensor):
+    __slots__ = ("_source",)
+
+    def __init__(self, source: LazyTensor, dtype: DType) -> None:
+        super().__init__(source.shape, dtype)
+        self._source = source
+
+    def fill(self, start: int, out: Array) -> None:
+        cast_into(self._source.read(start, start + out.size), out)
+
+    def sources(self) -> Iterable[LazyTensor]:
+        return (self._source,)
+
+
+def cast(tensor: LazyTensor, dtype: DType) -> LazyTensor:
+    return tensor if tensor.dtype == dtype else Cast(tensor, dtype)
+
+
+class Window(LazyTensor):
+    """A view of another tensor's flat elements, as `torch.as_strided` defines one. Contiguous without `strides`."""
+
+    __slots__ = ("_offset", "_source", "_strides")
+
+    def __init__(self, source: LazyTensor, offset: int, shape: Iterable[int], strides: Shape | None = None) -> None:
+        super().__init__(shape, source.dtype)
+        self._source, self._offset = source, offset
+        self._strides = None if strides is None or _is_contiguous(self.shape, strides) else strides
+        reach = self.numel if self._strides is None else _reach(self.shape, self._strides)
+        if min((offset, *self.shape, *(strides or ()))) < 0 or (self.numel and offset + reach > source.numel):
+            raise ValueError(f"a tensor of shape {list(self.shape)} does not fit the {source.numel} elements stored")
+
+    def fill(self, start: int, out: Array) -> None:
+        if self._strides is None:
+            self._source.fill(self._offset + start, out)
+        else:
+            self._gather(self._offset, self.shape, self._strides, start, out)
+
+    def identity(self) -> object:
+        """Equal for two windows onto the same elements."""
+        return self._source, self._offset, self.shape, self._strides
+
+    def _gather(self, offset: int, shape: Shape, strides: Shape, start: int, out: Array) -> None:
+        if _is_contiguous(shape, strides):
+            self._source.fill(offset + start, out)
+            return
+        row_size, done = math.prod(shape[1:]), 0
+        while done < out.size:
+            row, within = divmod(start + done, row_size)
+            first, whole_rows = offset + row * strides[0], (out.size - done) // row_size
+            if within or not whole_rows:
+                count = min(row_size - within, out.size - done)
+                self._gather(first, shape[1:], strides[1:], within, out[done : done + count])
+            else:
+                count, rows = whole_rows * row_size, (whole_rows, *shape[1:])
+                span = self._source.read(first, first + _reach(rows, strides))
+                byte_strides = [stride * span.itemsize for stride in strides]
+                out[done : done + count].reshape(rows)[...] = np.ndarray(rows, span.dtype, span, 0, byte_strides)
+            done += count
+
+    def sources(self) -> Iterable[LazyTensor]:
+        return (self._source,)
+
+
+def _reach(shape: Shape, strides: Shape) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def _is_contiguous(shape: Shape, strides: Shape) -> bool:
+    expected = 1
+    for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+        if size != 1 and stride != expected:
+            return 0 in shape
+        expected *= size
+    return True
+
+
+@dataclass(frozen=True)
+class ParameterGroup:
+    names: Sequence[str]
+    options: Mapping[str, Any]
+
+
+@dataclass
+class OptimizerView:
+    groups: Sequence[ParameterGroup]
+    slots: dict[str, dict[str, LazyTensor]] = field(default_factory=dict)
+    """By parameter, then by slot: state with one value for each element, such as Adam's moments."""
+    scalars: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """By parameter, then by slot: numbers and one-element tensors, such as the step count."""
+    opaque: set[str] = field(default_factory=set)
+    """Slots that are neither, and so cannot be cut anew for another layout."""
+
+
+@dataclass
+class ModelView:
+    format: str
+    weights: dict[str, LazyTensor]
+    """Parameters and persistent buffers in the best precision saved. Tied names share one tensor."""
+    dtypes: dict[str, DType] = field(default_factory=dict)
+    """The type that the model held a weight in, where `weights` has a more precise master."""
+    frozen: set[str] = field(default_factory=set)
+    missing: list[str] = field(default_factory=list)
+    """Weights that the checkpoint names but does not hold."""
+    optimizer: OptimizerView | None = None
+    trained: bool | None = None
+    """None where the files cannot tell."""
+    ranks: int = 1
+    step: int | None = None
+
+    def as_trained(self, name: str) -> LazyTensor:
+        tensor = self.weights[name]
+        return cast(tensor, self.dtypes.get(name, tensor.dtype))
+
+    def aliases(self) -> dict[str, str]:
+        """Each tied name, and the first name of the same tensor."""
+        first: dict[int, str] = {}
+        owners = {name: first.setdefault(id(tensor), name) for name, tensor in self.weights.items()}
+        return {name: owner for name, owner in owners.items() if name != owner}
+
+    def with_clean_names(self) -> "ModelView":
+        clean = clean_names([*self.weights, *self.missing])
+        if all(name == cleaned for name, cleaned in clean.items()):
+            return self
+
+        def rekey(entries: Mapping[str, Any]) -> dict[str, Any]:
+            return {clean.get(name, name): value for name, value in entries.items()}
+
+        if optimizer := self.optimizer:
+            groups = [
+                ParameterGroup([clean.get(n, n) for n in group.names], group.options) for group in optimizer.groups
+            ]
+            optimizer = OptimizerView(groups, rekey(optimizer.slots), rekey(optimizer.scalars), optimizer.opaque)
+        return replace(
+            self,
+            weights=rekey(self.weights),
+            dtypes=rekey(self.dtypes),
+            frozen={clean[name] for name in self.frozen},
+            missing=[clean[name] for name in self.missing],
+            optimizer=optimizer,
+        )
+
+
+_WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+
+
+def clean_names(names: Iterable[str]) -> dict[str, str]:
+    """Each name without the parts that DDP, FSDP, torch.compile and activation checkpointing add."""
+    cleaned = {name: ".".join(part for part in name.split(".") if part not in _WRAPPERS) for name in names}
+    while cleaned and all(name.startswith("module.") for name in cleaned.values()):
+        cleaned = {name: clean.removeprefix("module.") for name, clean in cleaned.items()}
+    return cleaned

@@ -1,0 +1,36 @@
+"""Imported once by the fork server, so that a rank starts in a fraction of a second instead of twenty.
+
+Nothing here may run a tensor operation: thread pools do not survive a fork.
+"""
+
+import contextlib
+import gc
+import importlib
+import os
+
+os.environ.update(OMP_NUM_THREADS="1", DS_ACCELERATOR=os.environ.get("DS_ACCELERATOR", "cpu"))
+
+import deepspeed
+
+# Skips a C++ build of a minute or more; gloo does the work instead.
+deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+for module in (
+    "pytest",
+    "accel_ckpt.training.manager",
+    "tests.support.jobs",
+    "accelerate",
+    "peft",
+    "torch._dynamo",
+    "torch.distributed.checkpoint.state_dict",
+    "torchdata.stateful_dataloader",
+    "transformers.trainer",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.mixtral.modeling_mixtral",
+):
+    importlib.import_module(module)
+
+with contextlib.suppress(ModuleNotFoundError):  # Older DeepSpeed has no Muon.
+    importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+
+gc.freeze()  # DeepSpeed collects garbage as it starts, which takes 0.3 s with all these modules to look through.
