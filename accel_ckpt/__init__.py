@@ -6,13 +6,23 @@ from typing import TYPE_CHECKING, Any
 from .errors import CheckpointError
 
 if TYPE_CHECKING:
+    from .operations.convert import convert
+    from .operations.diff import diff
+    from .operations.inspect import inspect
+    from .operations.reading import open_checkpoint
+    from .operations.verify import verify
     from .training.manager import CheckpointManager
 
-__all__ = ["CheckpointError", "CheckpointManager"]
+__all__ = ["CheckpointError", "CheckpointManager", "convert", "diff", "inspect", "open_checkpoint", "verify"]
 
 # Imported on first use: the command line must not pay the seconds that torch takes to import.
 _HOMES = {
     "CheckpointManager": "training.manager",
+    "convert": "operations.convert",
+    "diff": "operations.diff",
+    "inspect": "operations.inspect",
+    "open_checkpoint": "operations.reading",
+    "verify": "operations.verify",
 }
 
 

@@ -175,6 +175,7 @@ class ModelView:
     dtypes: dict[str, DType] = field(default_factory=dict)
     """The type that the model held a weight in, where `weights` has a more precise master."""
     frozen: set[str] = field(default_factory=set)
+    buffers: set[str] = field(default_factory=set)
     missing: list[str] = field(default_factory=list)
     """Weights that the checkpoint names but does not hold."""
     optimizer: OptimizerView | None = None
@@ -211,6 +212,7 @@ class ModelView:
             weights=rekey(self.weights),
             dtypes=rekey(self.dtypes),
             frozen={clean[name] for name in self.frozen},
+            buffers={clean.get(name, name) for name in self.buffers},
             missing=[clean[name] for name in self.missing],
             optimizer=optimizer,
         )

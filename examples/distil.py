@@ -12,6 +12,7 @@ import toy_task
 from accelerate import Accelerator, DeepSpeedPlugin
 from torch.nn.functional import kl_div
 from transformers import AutoModelForCausalLM
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
 from accel_ckpt import CheckpointManager
 
@@ -58,9 +59,11 @@ for batch in accelerator.skip_first_batches(loader, student.global_steps):
 folder = checkpoints.save_state(f"{args.output}/step-{student.global_steps}")
 
 tokens = tokenizer("2 plus 3 is", return_tensors="pt")["input_ids"].to(accelerator.device)
+student.eval()
 with torch.no_grad():
-    live = student.eval()(tokens).logits
+    live = student(tokens).logits
     if accelerator.is_main_process:
+        unset_hf_deepspeed_config()  # Or from_pretrained would partition the copy too, and wait for the other ranks.
         copy = AutoModelForCausalLM.from_pretrained(folder / "unsharded/student").to(accelerator.device)
         # DeepSpeed also casts the buffers that are never saved, such as Llama's rotary frequencies.
         torch.testing.assert_close(copy.to(live.dtype)(tokens).logits, live, rtol=0, atol=0)

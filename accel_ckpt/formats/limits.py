@@ -9,6 +9,7 @@ ENTRIES = 10_000_000
 DIMENSIONS = 32
 TENSOR_ELEMENTS = 1 << 40
 RANKS = 1 << 17
+LAYERS = 10_000
 
 
 def enforce(file: object, what: str, claimed: int, limit: int) -> None:

@@ -114,6 +114,18 @@ def records_of(tensors: Iterable[LazyTensor]) -> list[Record]:
     return list(found)
 
 
+def file_holding(tensor: LazyTensor, index: int) -> Location:
+    """The file that one element is read from."""
+    records = records_of([tensor])
+    for record in records:
+        record.tally = _Tally()
+    tensor.read(index, index + 1)
+    touched = [record for record in records if record.tally and record.tally.runs]
+    for record in records:
+        record.tally = None
+    return touched[0].file
+
+
 @contextmanager
 def checking(tensors: Iterable[LazyTensor]) -> Iterator[None]:
     """Proves by CRC, when the block ends, what it read of these tensors, without reading it twice."""

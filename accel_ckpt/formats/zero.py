@@ -70,7 +70,7 @@ def read_zero(files: ZeroFiles, groups: Sequence[Sequence[str]] | None = None) -
             trained = _add_replicated_optimizer(view, state.get("optimizer"), groups)
         ties = {_name(alias): _name(owner) for alias, owner in (state.get("shared_params") or {}).items()}
         _apply_ties(view, ties, held, trained)
-        buffers = set(state.get("buffer_names") or ())
+        buffers = view.buffers = set(state.get("buffer_names") or ())
         if files.is_partitioned:  # There, `module` holds an empty placeholder for each parameter.
             view.missing = [n for n, t in held.items() if view.weights[n] is t and t.shape == (0,) and n not in buffers]
             for name in view.missing:

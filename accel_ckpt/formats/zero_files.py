@@ -137,7 +137,7 @@ class ZeroFiles:
                     self._models[rank] = ModelShard(fragments, step if isinstance(step, int) else None)
             return self._models[rank]
 
-    def problems(self, every_model_file: bool = True) -> list[Problem]:
+    def problems(self) -> list[Problem]:
         """Missing and broken files, and files that disagree with the other ranks' about the step."""
         found: list[Problem] = []
 
@@ -161,7 +161,7 @@ class ZeroFiles:
         world = attempt(lambda: self.world) or max(numbered, default=1)
         partitioned = attempt(lambda: self.is_partitioned)
         if partitioned is not None:
-            compare(self.model_file, self.model, world if partitioned and every_model_file else 1)
+            compare(self.model_file, self.model, world if partitioned else 1)
         if attempt(lambda: self.has_optimizer_shards):
             compare(self.optimizer_file, self.optimizer, world)
         return list(dict.fromkeys(found))

@@ -10,7 +10,9 @@ from ..formats.soundness import check_structure
 from ..formats.state_dict import indexed_files, is_index
 from ..formats.zero_files import special_layout
 from ..location import Location
-from .saved import SavedCheckpoint
+from ..store.folder import MODEL_INFO
+from ..view import ModelView
+from .saved import SavedCheckpoint, SavedModel
 
 _STOCK_STATE = re.compile(
     r"(random_states|custom_checkpoint)_\d+\.pkl|rng_state(_\d+)?\.pth|trainer_state\.json|scaler\.pt"
@@ -31,7 +33,9 @@ def files_to_check(checkpoint: SavedCheckpoint) -> dict[str, int]:
     if checkpoint.manifest:
         return {name: record.size for name, record in checkpoint.manifest.files.items()}
     folder = checkpoint.folder
-    places = [folder / name for name in folder.names() if _STOCK_STATE.fullmatch(name)] if folder.is_dir() else []
+    places = (
+        [folder / name for name in folder.names() if _STOCK_STATE.fullmatch(name)] if checkpoint.is_whole_folder else []
+    )
     places += [model.location for model in checkpoint.models.values()]
     files = {_relative(folder, file): file for place in places for file in _expand(place)}
     return {name: file.size() if file.is_file() else 0 for name, file in files.items()}
@@ -93,13 +97,41 @@ def check_completeness(checkpoint: SavedCheckpoint) -> list[Problem]:
         return []
     problems = [problem for model in checkpoint.models.values() for problem in model.problems()]
     matches = [match for name in checkpoint.folder.names() if (match := _RANDOM_STATE.fullmatch(name))]
-    if matches:
+    if matches and checkpoint.is_whole_folder:
         world = stock_world_size(checkpoint) if not problems else 1 + max(int(match[2]) for match in matches)
         for rank in sorted(set(range(world)) - {int(match[2]) for match in matches})[:100]:
             file = checkpoint.folder / f"{matches[0][1]}{rank}{matches[0][3]}"
             advice = f"Rank {rank} wrote it, or was stopped before it could. Fetch it, or use another checkpoint."
             problems.append(Problem(str(file), "is missing", advice))
     return problems
+
+
+def check_quickly(checkpoint: SavedCheckpoint) -> list[Problem]:
+    """What sizes, headers and last bytes show."""
+    if not (manifest := checkpoint.manifest):
+        return check_completeness(checkpoint)
+    from ..store.checksums import check_file
+
+    found = (check_file(checkpoint.folder, name, manifest.files, thorough=False) for name in manifest.files)
+    return list(filter(None, found))
+
+
+def sound_view(checkpoint: SavedCheckpoint, model: SavedModel, with_optimizer: bool = False) -> ModelView:
+    """A model's view, once all is checked that the CRCs of what is read from it will not show."""
+    if manifest := checkpoint.manifest:
+        from ..store.checksums import check_file
+
+        own = [model.location.name, f"{MODEL_INFO}/{model.name}"]
+        own += [model.optimizer.name] if with_optimizer and model.optimizer else []
+        names = [name for name in manifest.files if any(f"{name}/".startswith(f"{entry}/") for entry in own)]
+        has_crcs = (".pt", ".bin", ".distcp")
+        found = (check_file(checkpoint.folder, n, manifest.files, thorough=not n.endswith(has_crcs)) for n in names)
+        problems = list(filter(None, found))
+    else:
+        problems = model.problems()
+    if problems:
+        raise DamageError(*first_for_each_file(problems))
+    return model.view(with_optimizer)
 
 
 def stock_world_size(checkpoint: SavedCheckpoint) -> int:

@@ -20,7 +20,7 @@ DEFAULT_SHARD_BYTES = 50 * 10**9
 """As `save_pretrained` has it."""
 
 
-def in_threads(work: Callable[[T], None], tasks: Iterable[T]) -> None:
+def in_threads(work: Callable[[T], object], tasks: Iterable[T]) -> None:
     """Unlike an executor's `map`, draws the tasks one at a time, and so holds no more than it is working on."""
     remaining, lock, errors = iter(tasks), threading.Lock(), list[BaseException]()
 

@@ -62,11 +62,11 @@ class SavedModel:
     def dcp(self) -> DcpFolder | None:
         return read_dcp(self.location) if is_dcp_folder(self.location) else None
 
-    def problems(self, every_file: bool = True) -> list[Problem]:
+    def problems(self) -> list[Problem]:
         """What its structure shows without reading tensors: missing, cut and mixed-up files."""
         try:
             if self.zero:
-                return [] if special_layout(self.location) else self.zero.problems(every_file)
+                return [] if special_layout(self.location) else self.zero.problems()
             if self.dcp:
                 return list(self.dcp.problems())
             self.view()
@@ -123,6 +123,12 @@ class SavedCheckpoint:
     manifest: "Manifest | None" = None
     notes: list[str] = field(default_factory=list)
     """Choices made for the user while finding it."""
+    is_whole_folder: bool = True
+    """False when one model's own file or folder was named, and whatever lies beside it is not meant."""
+
+    @property
+    def path(self) -> Location:
+        return self.folder if self.is_whole_folder else next(iter(self.models.values())).location
 
     def model(self, name: str | None) -> SavedModel:
         if name is None and len(self.models) == 1:

@@ -1,6 +1,7 @@
 """Looking at files, and harming them as disks, networks and people do."""
 
 import json
+import shutil
 import struct
 import zipfile
 from pathlib import Path
@@ -55,3 +56,8 @@ def swap(first, second):
     content = first.read_bytes()
     first.write_bytes(second.read_bytes())
     second.write_bytes(content)
+
+
+def sample(name, folder):
+    """A copy that a test may harm. `name` is a DeepSpeed sample's, or a path below the data folder."""
+    return shutil.copytree(DATA / name / "checkpoint" if name.startswith("ds") else DATA / name, folder / "sample")

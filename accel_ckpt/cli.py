@@ -1,0 +1,176 @@
+"""The accel-ckpt command: arguments in, text out. Each command calls the public function of its name."""
+
+import dataclasses
+import io
+import json
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from .errors import CheckpointError, UsageError, describe_os_error, plain, size_text
+
+app = typer.Typer(
+    help="Inspect, verify, convert and rescue training checkpoints. Exit status: 0 sound or equal; "
+    "1 damaged, different or failed; 2 wrong usage.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Source = Annotated[str, typer.Argument(metavar="SRC", help="A checkpoint, a run's folder, a tag folder or a file.")]
+Destination = Annotated[str, typer.Argument(metavar="DST", help="The folder to write.")]
+Tag = Annotated[str | None, typer.Option("--tag", "-t", help="A DeepSpeed tag folder in SRC. Default: the newest.")]
+Model = Annotated[str | None, typer.Option(help="Which model, if there are several.")]
+Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+@app.command()
+def inspect(source: Source, as_json: Json = False, tag: Tag = None) -> None:
+    """Show a checkpoint's format, ranks, models and parameters, and what it can resume."""
+    from .operations.inspect import inspect
+
+    report = inspect(source, tag=tag)
+    if as_json:
+        _print_json(report)
+    else:
+        facts = {
+            "path": report.path,
+            "manifest": "yes" if report.has_manifest else "no",
+            "step": report.step,
+            "ranks": report.world_size,
+            "can resume": ", ".join(report.can_resume) or "nothing",
+            "metrics": _metrics(report.metrics),
+            "written with": ", ".join(f"{name} {version}" for name, version in report.versions.items()),
+        }
+        _print_table((key, value) for key, value in facts.items() if value not in (None, ""))
+        print()
+        heading = ("MODEL", "FORMAT", "DTYPE", "TENSORS", "PARAMETERS", "FROZEN", "OPTIMIZER")
+        rows = [
+            (m.name, m.format, m.dtype, m.tensors, m.parameters, m.frozen_parameters, ", ".join(m.optimizer_slots))
+            for m in report.models
+        ]
+        _print_table([heading, *rows])
+        _print_paragraphs(report.problems)
+        _print_notes(report.notes)
+    raise typer.Exit(1 if report.problems else 0)
+
+
+@app.command()
+def verify(source: Source, as_json: Json = False, tag: Tag = None) -> None:
+    """Read every byte, and report each damaged file with its cause and the next step."""
+    from .operations.verify import verify
+
+    report = verify(source, tag=tag)
+    if as_json:
+        _print_json(report, ok=report.ok)
+    else:
+        verdict = "is sound" if report.ok else f"has {len(report.problems)} bad file{'s' * (len(report.problems) > 1)}"
+        print(f"{plain(report.path)} {verdict} ({report.files} checked, {size_text(report.bytes)}).")
+        _print_paragraphs([*report.problems, *report.notes])
+    raise typer.Exit(0 if report.ok else 1)
+
+
+@app.command()
+def convert(
+    source: Source,
+    destination: Destination,
+    dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. Default: as trained.")] = None,
+    model: Model = None,
+    config: Annotated[str | None, typer.Option(help="The model's folder or Hub name, if SRC has no config.")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace an earlier output in DST.")] = False,
+    tag: Tag = None,
+    max_shard_size: Annotated[
+        str | None, typer.Option("--max-shard-size", "--max_shard_size", help="Such as 5GB. Default: 50GB.")
+    ] = None,
+    exclude_frozen_parameters: Annotated[
+        bool,
+        typer.Option("--exclude-frozen-parameters", "--exclude_frozen_parameters", help="Write trained ones only."),
+    ] = False,
+    _safe: Annotated[bool, typer.Option("--safe_serialization", "--safe-serialization", hidden=True)] = True,
+) -> None:
+    """Write the weights as a safetensors folder that from_pretrained loads."""
+    from .operations.convert import convert
+
+    done = convert(
+        source,
+        destination,
+        dtype=dtype,
+        model=model,
+        config=config,
+        force=force,
+        tag=tag,
+        max_shard_size=max_shard_size,
+        exclude_frozen_parameters=exclude_frozen_parameters,
+    )
+    _print_notes(done.notes)
+    print(f"Wrote {done.tensors} tensors ({size_text(done.bytes)}) from {plain(done.source)} to {plain(done.path)}.")
+
+
+@app.command()
+def diff(
+    first: Annotated[str, typer.Argument(metavar="A")],
+    second: Annotated[str, typer.Argument(metavar="B")],
+    model: Model = None,
+    as_json: Json = False,
+) -> None:
+    """Compare two checkpoints tensor by tensor, across formats."""
+    from .operations.diff import diff
+
+    report = diff(first, second, model=model)
+    if as_json:
+        _print_json(report, equal=report.equal)
+    else:
+        _print_notes(report.notes)
+        _print_table((difference.name, difference.detail) for difference in report.differences)
+        count = len(report.differences)
+        print(f"{count} of {report.compared} tensors differ." if count else f"All {report.compared} tensors are equal.")
+    raise typer.Exit(0 if report.equal else 1)
+
+
+def _metrics(metrics: dict[str, float]) -> str:
+    return " ".join(f"{name}={value:.4g}" for name, value in metrics.items())
+
+
+def _print_table(rows: Iterable[Sequence[object]]) -> None:
+    """Plain columns, one row a line, so that the output can be searched and a long path is never folded."""
+    cells = [[f"{c:,}" if isinstance(c, int) else "-" if c in (None, "") else plain(c) for c in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def _print_paragraphs(paragraphs: Iterable[object]) -> None:
+    for paragraph in paragraphs:
+        print(f"\n{_lines(paragraph)}")
+
+
+def _print_notes(notes: Iterable[str]) -> None:
+    for note in notes:
+        print(_lines(note), file=sys.stderr)
+
+
+def _lines(text: object) -> str:
+    return "\n".join(map(plain, str(text).split("\n")))
+
+
+def _print_json(report: Any, **verdict: bool) -> None:
+    text = json.dumps({**verdict, **dataclasses.asdict(report)}, default=str)
+    print(json.dumps(json.loads(text, parse_constant=str), indent=2))  # JSON has no NaN, so it goes as a string.
+
+
+def main() -> None:
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread for each core, and we use none.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(prog_name="accel-ckpt")
+    except CheckpointError as error:
+        _print_notes([str(error)])
+        sys.exit(2 if isinstance(error, UsageError) else 1)
+    except OSError as error:
+        _print_notes([describe_os_error("use", "a file", error)])
+        sys.exit(1)

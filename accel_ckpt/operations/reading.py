@@ -1,0 +1,53 @@
+"""`open_checkpoint`: single tensors, without converting the rest."""
+
+from collections.abc import Mapping
+
+from ..dtypes import Array
+from ..errors import UsageError, plain, some
+from ..formats.records import checking
+from ..store.addresses import Address
+from ..view import LazyTensor, ModelView
+from . import checks
+from .finding import find_checkpoint
+
+
+class Checkpoint:
+    """Holds no open file, so it needs no closing."""
+
+    def __init__(self, source: Address, tag: str | None = None) -> None:
+        self._saved = find_checkpoint(source, tag)
+        self._views: dict[str, ModelView] = {}
+
+    @property
+    def path(self) -> str:
+        return str(self._saved.path)
+
+    @property
+    def models(self) -> list[str]:
+        return list(self._saved.models)
+
+    def tensors(self, model: str | None = None, role: str = "weights") -> Mapping[str, LazyTensor]:
+        """Lazy tensors by name, whose reads are not checksummed. `role` is "weights" or a slot such as "exp_avg"."""
+        saved = self._saved.model(model)
+        if saved.name not in self._views:
+            self._views[saved.name] = checks.sound_view(self._saved, saved, with_optimizer=True)
+        view = self._views[saved.name]
+        if role == "weights":
+            return dict(view.weights)
+        slots = view.optimizer.slots if view.optimizer else {}
+        if not (found := {name: named[role] for name, named in slots.items() if role in named}):
+            roles = dict.fromkeys(["weights", *(slot for named in slots.values() for slot in named)])
+            raise UsageError(f"{plain(self.path)} has no role '{plain(role)}'. It has {some(roles, 20)}.")
+        return found
+
+    def read(self, name: str, *, model: str | None = None, role: str = "weights", check: bool = True) -> Array:
+        """One tensor as a numpy array. `check` proves it by CRC, which under ZeRO reads its whole parameter group."""
+        tensors = self.tensors(model, role)
+        if name not in tensors:
+            raise UsageError(f"{plain(self.path)} has no tensor '{plain(name)}'. It has {some(tensors)}.")
+        with checking([tensors[name]] if check else []):
+            return tensors[name].numpy()
+
+
+def open_checkpoint(path: Address, *, tag: str | None = None) -> Checkpoint:
+    return Checkpoint(path, tag)

@@ -1,0 +1,52 @@
+"""The output folder of a command, which appears whole or not at all."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..errors import CheckpointError, UsageError, plain, reporting_os_errors, some
+from ..location import LocalPath
+from . import disk
+
+_STAGING = ".accel_ckpt.partial"
+WEIGHTS_FILE = re.compile(r"(\w*model)(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+@contextmanager
+def staged_output(
+    target: Path, outdated: Callable[[Path], Iterable[str]] | None = None, force: bool = False
+) -> Iterator[Path]:
+    """Yields a folder to write into. A new target is committed by one rename; into an existing one, files move.
+
+    `outdated` names the files of the target that the output replaces. Without it, the target must be empty.
+    """
+    with reporting_os_errors("write", target):
+        if target.exists() and not target.is_dir():
+            raise UsageError(f"{plain(target)} is a file. Name a folder to write into.")
+        is_new = not target.is_dir()
+        present = [name for name in LocalPath(target).names() if name != _STAGING]
+        if present and outdated is None:
+            raise CheckpointError(f"{plain(target)} is not empty. Name a new folder.")
+        doomed = sorted(outdated(target)) if outdated and present else []
+        if doomed and not force:
+            raise CheckpointError(f"{plain(target)} already holds {some(doomed)}. Pass --force to replace that.")
+        target = target.resolve()
+        disk.make_folder(target.parent)
+        staging = disk.partial_name(target) if is_new else target / _STAGING
+        disk.remove_tree(staging)  # Left by an attempt that was killed.
+        staging.mkdir()
+        try:
+            yield staging
+            disk.flush_folders(staging)
+        except BaseException:
+            disk.remove_tree(staging)
+            raise
+        if is_new:
+            os.replace(staging, target)
+            disk.flush(target.parent)
+        else:
+            disk.remove_files(target, doomed)  # First, so that old and new shards are never seen together.
+            disk.move_entries(staging, target)
+            disk.remove_tree(staging)

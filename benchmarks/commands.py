@@ -1,0 +1,56 @@
+"""The command line against the stock converters, cp and cat. Whole processes, with the source in the page cache."""
+
+import shutil
+import subprocess
+import sys
+
+from .measure import ACCEL_CKPT, BIN, report, side_by_side
+
+
+def workload(work, name, *recipe):
+    if not (work / name).exists():
+        subprocess.run([sys.executable, "-m", "benchmarks.workloads", work / name, *(recipe or [name])], check=True)
+    return work / name
+
+
+def convert(work, ram):
+    source, out, results = workload(work, "zero3"), ram / "out", {}
+    subprocess.run([ACCEL_CKPT, "convert", source, work / "fp32", "--dtype", "float32", "--force"], check=True)
+
+    def ours(target, *flags):
+        return [ACCEL_CKPT, "convert", source, target, *flags]
+
+    commands = {
+        "accel-ckpt convert": ours(out, "--dtype", "float32"),
+        "cp": ["cp", "-r", work / "fp32", out],
+        "zero_to_fp32.py": [sys.executable, source / "zero_to_fp32.py", source, out, "--safe_serialization"],
+        "accel-ckpt convert --config": ours(out, "--dtype", "float32", "--config", work / "config"),
+    }
+    results["convert"] = report("ZeRO-3 to float32, RAM disk", side_by_side(commands, out))
+    commands = {"accel-ckpt convert": ours(work / "out", "--dtype", "float32")}
+    commands["cp"] = ["cp", "-r", "--reflink=never", work / "fp32", work / "out"]
+    report("ZeRO-3 to float32, disk, both flushed", side_by_side(commands, work / "out", flush=True))
+    commands = {"accel-ckpt convert": ours(out, "--dtype", "bfloat16")}
+    commands["zero_to_torch.py"] = [sys.executable, source / "zero_to_torch.py", source, out, "--dtype", "bfloat16"]
+    report("ZeRO-3 to bfloat16, RAM disk", side_by_side(commands, out))
+    commands = {"accel-ckpt verify": [ACCEL_CKPT, "verify", source]}
+    commands["cat"] = ["sh", "-c", 'cat "$0"/pytorch_model/* > /dev/null', source]
+    report("verify", side_by_side(commands, out))
+    shutil.rmtree(work / "fp32")
+    return results
+
+
+def dcp(work, ram):
+    source, out = workload(work, "fsdp") / "pytorch_model_fsdp_0", ram / "out"
+    commands = {"accel-ckpt convert": [ACCEL_CKPT, "convert", source, out]}
+    commands["merge_fsdp_weights"] = [BIN / "accelerate", "merge-weights", source, out]
+    report("DCP to float32, RAM disk", side_by_side(commands, out))
+    shutil.rmtree(work / "fsdp")
+
+
+def memory(work, ram):
+    for size, world in (("400M", "256"), ("4B", "2")):
+        source = workload(work, f"{size}-{world}", "synthetic", size, world)
+        commands = {"accel-ckpt convert": [ACCEL_CKPT, "convert", source, work / "out"]}
+        report(f"{size} on {world} ranks, ulimit -n 256", side_by_side(commands, work / "out", 1, open_files=256))
+        shutil.rmtree(source)

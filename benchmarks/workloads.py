@@ -1,0 +1,60 @@
+"""The checkpoints that the benchmarks read. Run as a script, so that the measuring process stays small."""
+
+import sys
+from pathlib import Path
+
+import torch
+import transformers
+
+from tests.support.jobs import Job
+from tests.support.ranks import run_ranks
+
+SIZES = {
+    "400M": {"hidden_size": 1024, "intermediate_size": 3200, "num_hidden_layers": 24, "num_attention_heads": 16},
+    "40M": {"hidden_size": 384, "intermediate_size": 1152, "num_hidden_layers": 8, "num_attention_heads": 6},
+    "4B": {"hidden_size": 3072, "intermediate_size": 8192, "num_hidden_layers": 34, "num_attention_heads": 24},
+}
+BUCKETS = {"zero": {"reduce_bucket_size": 20_000_000, "stage3_prefetch_bucket_size": 20_000_000}}
+
+
+def llama(size, device="cpu"):
+    with torch.device(device):
+        return transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES[size]))
+
+
+def trained_job(size, backend="zero3"):
+    torch.manual_seed(0)
+    job = Job(backend, model=llama(size), config=BUCKETS)
+    job.train(1)
+    return job
+
+
+def stock_checkpoint(folder, backend):
+    job = trained_job("400M", backend)
+    job.accelerator.save_state(folder)
+    if job.rank == 0:
+        job.module.config.save_pretrained(folder.parent / "config")
+
+
+def synthetic_checkpoint(folder, size, world):
+    """ZeRO-3's files with zeros for masters and no moments: shapes that this machine could not train."""
+    shapes = {name: parameter.shape for name, parameter in llama(size, "meta").named_parameters()}
+    flat = torch.zeros(sum(-(-shape.numel() // world) for shape in shapes.values()))
+    model = {
+        "module": dict.fromkeys(shapes, torch.empty(0).bfloat16()),
+        "param_shapes": [shapes],
+        "dp_world_size": world,
+    }
+    optimizer = {"zero_stage": 3, "partition_count": world, "fp32_flat_groups": [flat]}
+    folder.mkdir(parents=True)
+    for rank in range(world):
+        torch.save(model, folder / f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt")
+        torch.save({"optimizer_state_dict": optimizer}, folder / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
+
+
+if __name__ == "__main__":
+    target, kind, *shape = Path(sys.argv[1]), *sys.argv[2:]
+    if kind == "synthetic":
+        synthetic_checkpoint(target, shape[0], int(shape[1]))
+    else:
+        run_ranks(stock_checkpoint, 2, target, kind, deadline=900)
