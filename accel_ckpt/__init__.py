@@ -9,15 +9,31 @@ if TYPE_CHECKING:
     from .operations.convert import convert
     from .operations.diff import diff
     from .operations.inspect import inspect
+    from .operations.ls import ls
     from .operations.reading import open_checkpoint
     from .operations.verify import verify
-    from .training.manager import CheckpointManager
+    from .store.retention import Best
+    from .training.manager import CheckpointManager, Progress
 
-__all__ = ["CheckpointError", "CheckpointManager", "convert", "diff", "inspect", "open_checkpoint", "verify"]
+__all__ = [
+    "Best",
+    "CheckpointError",
+    "CheckpointManager",
+    "Progress",
+    "convert",
+    "diff",
+    "inspect",
+    "ls",
+    "open_checkpoint",
+    "verify",
+]
 
 # Imported on first use: the command line must not pay the seconds that torch takes to import.
 _HOMES = {
     "CheckpointManager": "training.manager",
+    "Best": "store.retention",
+    "Progress": "training.manager",
+    "ls": "operations.ls",
     "convert": "operations.convert",
     "diff": "operations.diff",
     "inspect": "operations.inspect",

@@ -5,7 +5,9 @@ import io
 import json
 import os
 import sys
+import time
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from typing import Annotated, Any
 
 import typer
@@ -26,6 +28,18 @@ Destination = Annotated[str, typer.Argument(metavar="DST", help="The folder to w
 Tag = Annotated[str | None, typer.Option("--tag", "-t", help="A DeepSpeed tag folder in SRC. Default: the newest.")]
 Model = Annotated[str | None, typer.Option(help="Which model, if there are several.")]
 Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
+
+
+@app.command()
+def ls(run: Annotated[str, typer.Argument(metavar="RUN", help="The folder that holds a run's checkpoints.")]) -> None:
+    """List a run's checkpoints, oldest first: step, age, size, state and metrics."""
+    from .operations.ls import ls
+
+    rows = [
+        (c.name, c.step, c.created and _age(c.created), c.bytes and size_text(c.bytes), c.state, _metrics(c.metrics))
+        for c in ls(run)
+    ]
+    _print_table([("CHECKPOINT", "STEP", "AGE", "SIZE", "STATE", "METRICS"), *rows])
 
 
 @app.command()
@@ -131,13 +145,19 @@ def diff(
     raise typer.Exit(0 if report.equal else 1)
 
 
+def _age(created: datetime) -> str:
+    seconds = max(time.time() - created.timestamp(), 0)
+    unit, length = next((u for u in (("d", 86400), ("h", 3600), ("min", 60)) if seconds >= 2 * u[1]), ("s", 1))
+    return f"{seconds // length:.0f} {unit}"
+
+
 def _metrics(metrics: dict[str, float]) -> str:
     return " ".join(f"{name}={value:.4g}" for name, value in metrics.items())
 
 
 def _print_table(rows: Iterable[Sequence[object]]) -> None:
     """Plain columns, one row a line, so that the output can be searched and a long path is never folded."""
-    cells = [[f"{c:,}" if isinstance(c, int) else "-" if c in (None, "") else plain(c) for c in row] for row in rows]
+    cells = [["-" if c in (None, "") else plain(c) for c in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from numbers import Integral, Real
 
 COPY_AGAIN = "Copy it again from where it was written, or use another checkpoint."
 
@@ -72,6 +73,11 @@ def describe_os_error(action: str, path: object, error: OSError) -> str:
         f"Could not {action} {plain(file)}: {error.strerror or error}. "
         "Check the disk's free space, health and permissions, then try again."
     )
+
+
+def require_positive(name: str, value: object, kind: type[int] | type[float]) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral if kind is int else Real) or not float(value) > 0:
+        raise UsageError(f"`{name}` must be a positive {'whole ' if kind is int else ''}number, not {value!r}.")
 
 
 def plain(value: object) -> str:

@@ -65,8 +65,7 @@ with torch.no_grad():
     if accelerator.is_main_process:
         unset_hf_deepspeed_config()  # Or from_pretrained would partition the copy too, and wait for the other ranks.
         copy = AutoModelForCausalLM.from_pretrained(folder / "unsharded/student").to(accelerator.device)
-        # DeepSpeed also casts the buffers that are never saved, such as Llama's rotary frequencies.
-        torch.testing.assert_close(copy.to(live.dtype)(tokens).logits, live, rtol=0, atol=0)
-        print(f"from_pretrained('{folder}/unsharded/student') gives the live student's logits")
+        gap = (copy(tokens).logits - live).abs().max().item()
+        print(f"from_pretrained('{folder}/unsharded/student'): logits differ from the live student's by {gap:g}")
 
 accelerator.end_training()

@@ -11,7 +11,8 @@ from ..formats.zero_files import STATE_FILE, is_tag_folder, special_layout
 from ..location import Location
 from ..store.addresses import Address, locate
 from ..store.folder import COPY_MANIFEST, MANIFEST, State, state_of
-from ..store.run import list_run, number_in
+from ..store.locks import ReadLease
+from ..store.run import find_run, number_in
 from .checks import check_completeness
 from .saved import SavedCheckpoint, SavedModel, open_folder
 
@@ -32,7 +33,7 @@ def find_checkpoint(source: Address | Location, tag: str | None = None, whole_on
     location = source if isinstance(source, Location) else locate(source)
     if location.is_file():
         if not _STANDS_FOR_ITS_FOLDER.fullmatch(location.name):
-            return _single(_index_naming(location) or location)
+            return _leased(_single(_index_naming(location) or location))
         location = location.parent
     elif not location.is_dir():
         raise UsageError(f"{plain(location)} does not exist. Give a checkpoint, a run's folder or a weights file.")
@@ -47,7 +48,11 @@ def find_checkpoint(source: Address | Location, tag: str | None = None, whole_on
             f"{plain(location)} holds no checkpoint: no DeepSpeed shards, .distcp files or weights, "
             "and no finished checkpoint folder. Check the path."
         )
-    return found
+    return _leased(found)
+
+
+def _leased(checkpoint: SavedCheckpoint) -> SavedCheckpoint:
+    return replace(checkpoint, lease=ReadLease(checkpoint.folder))
 
 
 def _exactly(folder: Location, whole_only: bool) -> SavedCheckpoint | None:
@@ -137,7 +142,7 @@ def _step_of(tag: Location) -> int:
 
 
 def _newest(run: Location, whole_only: bool) -> SavedCheckpoint | None:
-    entries = list_run(run) or list_run(run / "checkpoints")
+    entries = find_run(run)
     if not (usable := [entry for entry in entries if entry.state is not State.INCOMPLETE]):
         return None
     notes: list[str] = []

@@ -16,6 +16,7 @@ from ..formats.zero import read_zero
 from ..formats.zero_files import ZeroFiles, is_tag_folder, special_layout
 from ..location import Location
 from ..store.folder import MODEL_INFO, State, committed_files, read_manifest, state_of
+from ..store.locks import ReadLease
 from ..view import ModelView, OptimizerView
 
 if TYPE_CHECKING:
@@ -125,6 +126,7 @@ class SavedCheckpoint:
     """Choices made for the user while finding it."""
     is_whole_folder: bool = True
     """False when one model's own file or folder was named, and whatever lies beside it is not meant."""
+    lease: ReadLease | None = None
 
     @property
     def path(self) -> Location:

@@ -67,6 +67,10 @@ def tidy(folder: Path) -> None:
     (folder / MARK).unlink(missing_ok=True)
 
 
+def is_untidy(folder: Path) -> bool:
+    return not {STAGING, CONVERTING, MARK}.isdisjoint(LocalPath(folder).names())
+
+
 def abandon(folder: Path) -> None:
     tidy(folder)
     disk.remove_if_empty(folder)

@@ -93,8 +93,8 @@ class Manifest(Document):
     step: int
     optimizer_steps: int
     world_size: PositiveInt
-    alone: bool = False
-    """Whether one rank of a DDP job saved by itself, so that the others' random states are absent."""
+    epoch: int | None = None
+    samples: int | None = None
     models: list[ModelRecord]
     optimizers: list[PartRecord] = []
     schedulers: list[PartRecord] = []

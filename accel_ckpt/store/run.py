@@ -11,6 +11,9 @@ from .folder import State, read_manifest, state_of
 if TYPE_CHECKING:
     from .manifest import Manifest
 
+DAMAGED = "damaged"
+"""Where a resume sets damaged checkpoints aside."""
+
 
 @dataclass(frozen=True)
 class RunEntry:
@@ -57,6 +60,14 @@ def list_run(run: Location) -> list[RunEntry]:
         )
 
     return sorted(entries, key=order)
+
+
+def find_run(folder: Location) -> list[RunEntry]:
+    """Also finds the checkpoints that Accelerate's automatic naming puts one level down."""
+    entries = list_run(folder)
+    if all(entry.state is State.INCOMPLETE for entry in entries):
+        return [*list_run(folder / "checkpoints"), *entries]
+    return entries
 
 
 def next_sequence(entries: list[RunEntry]) -> int:

@@ -15,9 +15,10 @@ from ..store.manifest import ModelRecord, PartRecord
 from ..view import clean_names
 from . import engines, fsdp, randomness
 from .accelerate_internals import Prepared, prepared_by
-from .loading import Checked
+from .loading import Checked, LoadRequest
 from .models import LiveModel, owner_of
 from .options import Options
+from .position import Position
 from .saving import Contents
 from .writer import Writer
 
@@ -43,7 +44,9 @@ class AccelerateLayout:
     def _owner(self, optimizer: Any) -> str | None:
         return owner.name if (owner := owner_of(optimizer, self.models)) else None
 
-    def write(self, writer: Writer, safe_serialization: bool, engine_options: dict[str, Any]) -> Contents:
+    def write(
+        self, position: Position | None, safe_serialization: bool, engine_options: dict[str, Any], writer: Writer
+    ) -> Contents:
         skipped = {model.name for model in self.models if not model.trained and self.options.skips(model)}
         paths = {
             model.name: self._write_sharded(model, writer, engine_options)
@@ -53,6 +56,8 @@ class AccelerateLayout:
         optimizers = [self._write_optimizer(writer, *numbered) for numbered in enumerate(self.prepared.optimizers)]
         paths |= self._write_plain(writer, skipped, safe_serialization)
         self._write_rest(writer)
+        if position:
+            writer.save(_position_file(writer.rank), vars(position))
         trained = [model.tag for model in self.models if model.engine and model.trained]
         if trained and writer.rank == 0 and engine_options.get("save_latest", True):
             writer.save_bytes("latest", trained[0].encode())
@@ -126,7 +131,11 @@ class AccelerateLayout:
     def _stateful_loaders(self) -> list[tuple[int, Any]]:
         return [pair for pair in enumerate(self.prepared.loaders) if getattr(pair[1], "use_stateful_dataloader", False)]
 
-    def needs(self, checked: Checked) -> list[str]:
+    def load_request(self, model_options: dict[str, Any]) -> LoadRequest:
+        strict = model_options.get("strict", True) and model_options.get("load_module_strict", True)
+        return LoadRequest(self.models, self.options, self._needs, strict, bool(self.prepared.load_hooks))
+
+    def _needs(self, checked: Checked) -> list[str]:
         """The files that `read` opens besides the models'. Raises if the checkpoint is of a differently built job."""
         found = len([name for name in checked.names if _CUSTOM.fullmatch(name)])
         if found > (registered := len(self.prepared.custom_objects)) or (checked.manifest and found != registered):
@@ -150,7 +159,7 @@ class AccelerateLayout:
             return _by_owner(checked, "scheduler", checked.manifest.schedulers, owners)
         return [f"scheduler{suffix(index)}.bin" for index in range(len(owners))]
 
-    def read(self, checked: Checked, load_kwargs: dict[str, Any], model_options: dict[str, Any]) -> None:
+    def read(self, checked: Checked, load_kwargs: dict[str, Any], model_options: dict[str, Any]) -> Position | None:
         accelerator, folder = self.accelerator, checked.folder
         options = dict(model_options)
         on_device = options.pop("map_location", None) == "on_device"
@@ -171,6 +180,7 @@ class AccelerateLayout:
             else:
                 optimizer.load_state_dict(accelerate_utils.load(folder / name, map_location=device, **load_kwargs))
         self._read_rest(checked, load_kwargs)
+        return _read_position(checked, accelerator.process_index, accelerator.num_processes)
 
     def _read_sharded(self, model: LiveModel, checked: Checked, options: dict[str, Any]) -> None:
         path = checked.paths[model.name]
@@ -188,7 +198,9 @@ class AccelerateLayout:
         for index, loader in self._stateful_loaders():
             names = (_own_loader_state(index, rank), f"dl_state_dict{suffix(index)}.bin")
             if file := next((folder / name for name in names if (folder / name).is_file()), None):
-                loader.load_state_dict(accelerate_utils.load(file, **{"weights_only": False, **load_kwargs}))
+                state = accelerate_utils.load(file, **{"weights_only": False, **load_kwargs})
+                loader.load_state_dict(state)
+                loader.dl_state_dict = state  # Or a save before the next batch would record the epoch's start.
         if accelerator.scaler is not None and "scaler.pt" in checked.names:
             accelerator.scaler.load_state_dict(accelerate_utils.load(folder / "scaler.pt"))
         for index, custom in enumerate(self.prepared.custom_objects):
@@ -203,6 +215,18 @@ class AccelerateLayout:
 
 def _own_loader_state(index: int, rank: int) -> str:
     return f"run_state/loader_{index}_rank_{rank}.pt"
+
+
+def _position_file(rank: int) -> str:
+    return f"run_state/position_{rank}.pt"
+
+
+def _read_position(checked: Checked, rank: int, world: int) -> Position | None:
+    if checked.manifest is None or checked.manifest.epoch is None:
+        return None
+    is_own = checked.world == world and (checked.folder / _position_file(rank)).is_file()
+    position = Position(**torch.load(checked.folder / _position_file(rank if is_own else 0), weights_only=False))
+    return position if is_own else position.for_another_rank()
 
 
 def _save_once(writer: Writer, name: str, stateful: Any) -> None:

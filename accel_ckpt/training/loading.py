@@ -1,21 +1,21 @@
 """The checks before a load. They are split across ranks, and nothing live changes until all agree."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..errors import CheckpointError, DamageError, Problem, UnsupportedError, UsageError, some
 from ..location import LocalPath
 from ..operations import checks
-from ..operations.blueprint import Catalog
 from ..operations.saved import SavedCheckpoint, SavedModel, open_folder
 from ..store import commit
 from ..store.folder import state_of
+from ..store.locks import ReadLease
 from ..store.manifest import Manifest
 from . import deepspeed_internals as ds
 from .engines import is_rank_specific
 from .log import logger
-from .models import LiveModel
+from .models import LiveModel, is_fsdp1
 from .options import Options
 from .ranks import Ranks
 
@@ -35,12 +35,13 @@ class Checked:
     """Where each live model's state lies."""
     skipped: frozenset[str]
     world: int
+    lease: ReadLease | None = None
+    """Keeps another job's retention away while this is loaded."""
 
 
 @dataclass(frozen=True)
 class LoadRequest:
     models: list[LiveModel]
-    catalogs: Mapping[str, Catalog]
     options: Options
     needs: Callable[[Checked], list[str]]
     strict: bool = True
@@ -48,12 +49,16 @@ class LoadRequest:
 
 
 def check(folder: Path, request: LoadRequest, ranks: Ranks) -> Checked:
+    for model in filter(is_fsdp1, request.models):
+        _ = model.catalog  # There it takes a collective, which rank 0 could not run alone.
+    lease = ReadLease(LocalPath(folder))
     shares = ranks.on_first("load_state", lambda: _share_out(folder, ranks.world))
 
     def check_own_share() -> list[Problem]:
         return checks.check_files(open_folder(LocalPath(folder)), shares[ranks.rank]).problems
 
-    return ranks.agree("load_state", check_own_share, lambda found: _judge(folder, request, ranks.world, found))
+    checked = ranks.agree("load_state", check_own_share, lambda found: _judge(folder, request, ranks.world, found))
+    return replace(checked, lease=lease)
 
 
 def _share_out(folder: Path, world: int) -> list[list[str]]:
@@ -159,7 +164,7 @@ def _compare(model: LiveModel, saved: SavedModel, checked: Checked, request: Loa
         return
     if model.engine and view.trained not in (None, model.trained):
         raise _role_mismatch(checked.folder, model.name, not model.trained)
-    catalog = request.catalogs[model.name]
+    catalog = model.catalog
     ignore = frozenset(view.missing if request.strict else catalog.shapes)
     if differences := catalog.differences(view, ignore, allow_extra=not request.strict):
         raise CheckpointError(

@@ -1,56 +1,104 @@
-"""CheckpointManager: `save_state` and `load_state` that lose nothing."""
+"""CheckpointManager: `save_state` and `load_state` that lose nothing, and a run that looks after itself."""
 
-import os
-import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from ..errors import UsageError
+from ..errors import UsageError, require_positive
 from ..location import LocalPath
-from ..operations.libraries import catalog_of
-from ..store import commit
+from ..store.addresses import Address, local_path
 from ..store.folder import State, state_of
-from ..store.run import list_run, number_in
-from . import fsdp, loading
+from ..store.retention import Best, Retention
+from ..store.run import RunEntry, number_in
+from . import fsdp
 from .accelerate_internals import prepared_by
 from .accelerate_layout import AccelerateLayout
+from .loaders import Loader
+from .loading import Checked, check
+from .log import logger
 from .models import LiveModel, find_models
-from .options import Frozen, Options, Unsharded
+from .options import Frozen, Options, Unsharded, as_metrics
+from .position import DataPosition
+from .preemption import TERMINATED_STATUS
 from .ranks import Ranks
+from .run import Run
 from .saving import Saver, SaveRequest
 from .steps import StepCounter
+from .triggers import Triggers
 
-PathLike = str | os.PathLike[str]
+
+@dataclass(frozen=True)
+class Progress:
+    """Where a resumed run stands. `epoch` and `samples` are None if the checkpoint has no data position."""
+
+    path: Path
+    step: int
+    epoch: int | None
+    samples: int | None
+    metrics: Mapping[str, float]
 
 
 class CheckpointManager:
+    """Saves and loads everything that an Accelerator has prepared. Every rank must make the same calls.
+
+    docs/reference.md describes the options.
+    """
+
     def __init__(
         self,
         accelerator: Any,
+        root: Address | None = None,
         *,
         models: Mapping[str, Any] | None = None,
         frozen: Frozen = "save",
         unsharded: Unsharded = True,
         tokenizer: Any = None,
+        keep_last: int | None = None,
+        keep_every: int | None = None,
+        keep_best: Best | None = None,
+        every_steps: int | None = None,
+        every_minutes: float | None = None,
         timeout: float = 1800,
     ) -> None:
         if accelerator.distributed_type in ("MEGATRON_LM", "XLA"):
             raise UsageError(f"accel_ckpt does not support {accelerator.distributed_type}. Use accelerator.save_state.")
-        self._accelerator = accelerator
+        self._accelerator, self._project = accelerator, accelerator.project_configuration
         self._options = Options({} if models is None else models, frozen, unsharded, tokenizer, timeout)
         self._ranks = Ranks(timeout)
+        self._triggers = Triggers(self._ranks, every_steps, every_minutes)
         self._saver = Saver(self._options)
+        self._position = DataPosition(accelerator.num_processes, accelerator.device)
+        self._counter: StepCounter | None = None
+        retention = Retention(keep_last, keep_every, keep_best)
+        self._is_automatic = root is None and self._project.automatic_checkpoint_naming
+        self._run: Run | None = None
+        if root is not None:
+            self._run = Run(local_path(root), retention)
+        elif self._is_automatic:
+            if self._project.project_dir is None:
+                raise UsageError("Automatic checkpoint naming needs a `project_dir`.")
+            project = local_path(self._project.project_dir)
+            self._run = Run(project / "checkpoints", retention, bookkeeping=project)
+        elif retention.is_set or every_steps or every_minutes:
+            self._require_run("`keep_last`, `keep_every`, `keep_best`, `every_steps` and `every_minutes`")
 
-    def _models(self) -> list[LiveModel]:
-        models = find_models(prepared_by(self._accelerator), self._options.models)
-        self._options.check_names(models)
-        return models
+    def __enter__(self) -> Self:
+        if self._run:
+            self._ranks.on_first("entering the manager", self._run.claim)
+            self._triggers.preemption.watch()
+            self._shield_loaders()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close()
+        if kind is None and self._triggers.preemption.terminated:
+            raise SystemExit(TERMINATED_STATUS)
 
     def save_state(
         self,
-        output_dir: PathLike | None = None,
+        output_dir: Address | None = None,
         safe_serialization: bool = True,
         *,
         step: int | None = None,
@@ -58,81 +106,164 @@ class CheckpointManager:
         alone: bool = False,
         **save_model_func_kwargs: Any,
     ) -> Path:
-        accelerator, project = self._accelerator, self._accelerator.project_configuration
-        if alone and accelerator.distributed_type in ("DEEPSPEED", "FSDP"):
+        """As `Accelerator.save_state`. With `alone`, one rank of a plain DDP job may call it by itself."""
+        accelerator, models = self._accelerator, self._models()
+        if alone and (accelerator.distributed_type == "FSDP" or any(model.engine for model in models)):
             raise UsageError("Under DeepSpeed and FSDP each rank holds a part of the state: `alone=True` cannot work.")
-        models, run = self._models(), self._automatic_folder()
-        steps = StepCounter(models).steps
-        if run:
-            folder = run / f"checkpoint_{project.iteration}"
-        elif output_dir is None:
-            raise UsageError("save_state needs a folder, or a project with automatic checkpoint naming.")
-        else:
-            folder = Path(output_dir).expanduser()
+        if step is not None and (isinstance(step, bool) or not hasattr(step, "__index__") or step < 0):
+            raise UsageError(f"`step` must be a whole number from 0 up, not {step!r}.")
+        ranks = Ranks(self._options.timeout, alone=True) if alone else self._ranks
+        if not accelerator.sync_gradients and ranks.rank == 0:
+            logger.warning("Saving in mid-accumulation: the gradients gathered since the last step are lost on resume.")
+        steps = self._steps(models)
+        step = steps if step is None else int(step)
+        folder = self._target(output_dir, step)
+        position = self._position.snapshot()
         layout = AccelerateLayout(accelerator, models, self._options)
-
-        def refuse_taken() -> None:
-            if run and state_of(LocalPath(folder)) in (State.COMPLETE, State.STOCK):
-                raise UsageError(f"Checkpoint directory {folder} already exists. Call load_state() first to go on.")
-
-        def prune() -> None:
-            if run and project.total_limit is not None:
-                numbered = [p for p in run.iterdir() if re.search(r"\d", p.name) and p.is_dir() and p != folder]
-                numbered.sort(key=lambda path: number_in(path.name))
-                for old in numbered[: max(len(numbered) + 1 - project.total_limit, 0)]:
-                    commit.remove(old, everything=True)
-
         request = SaveRequest(
             folder=folder,
             models=models,
-            catalogs={model.name: catalog_of(model.module) for model in models},
-            write=partial(layout.write, safe_serialization=safe_serialization, engine_options=save_model_func_kwargs),
+            write=partial(layout.write, position, safe_serialization, save_model_func_kwargs),
             facts={
-                "step": steps if step is None else step,
+                "step": step,
                 "optimizer_steps": steps,
                 "world_size": accelerator.num_processes,
-                "metrics": {name: float(value) for name, value in (metrics or {}).items()},
-                "alone": alone,
+                "metrics": as_metrics(metrics),
+                **({"epoch": position.epoch, "samples": position.samples} if position else {}),
             },
-            run=run,
+            run=self._run if self._run and folder.parent.resolve() == self._run.folder.resolve() else None,
             subfolders=fsdp.folders_for(accelerator, models, len(layout.prepared.optimizers)),
-            before=refuse_taken,
-            prune=prune,
+            before=partial(_refuse_taken, folder) if self._is_automatic else None,
+            stock_limit=self._beyond_total_limit if self._is_automatic and self._project.total_limit else None,
         )
-        self._saver.save(request, Ranks(self._options.timeout, alone=True) if alone else self._ranks)
-        project.iteration += 1
+        self._saver.save(request, ranks)
+        self._project.iteration += 1
+        self._triggers.restart(steps)
+        preemption = self._triggers.preemption
+        if preemption.watching and not alone and ranks.any(preemption.terminated):
+            self.close()
+            raise SystemExit(TERMINATED_STATUS)
         return folder
 
-    def _automatic_folder(self) -> Path | None:
-        project = self._accelerator.project_configuration
-        return Path(project.project_dir, "checkpoints") if project.automatic_checkpoint_naming else None
+    def save_if_due(self, metrics: Mapping[str, Any] | None = None) -> Path | None:
+        """Call after each batch, as the loop's last statement. Returns the folder if it saved."""
+        run = self._require_run("save_if_due")
+        if not self._accelerator.sync_gradients:
+            return None
+        steps = self._steps()
+        if self._counter is None:
+            raise UsageError("save_if_due counts optimizer steps, but no optimizer has been prepared.")
+        return self.save_state(metrics=metrics) if self._triggers.is_due(steps, run.folder) else None
 
     def load_state(
         self,
-        input_dir: PathLike | None = None,
+        input_dir: Address | None = None,
         load_kwargs: dict[str, Any] | None = None,
         **load_model_func_kwargs: Any,
     ) -> None:
-        models, run, project = self._models(), self._automatic_folder(), self._accelerator.project_configuration
-
-        def usable() -> list[str]:
-            entries = list_run(LocalPath(run)) if run else []
-            return [entry.folder.name for entry in entries if entry.state is not State.INCOMPLETE]
-
-        names = self._ranks.on_first("load_state", usable)
+        """As `Accelerator.load_state`. It loads the checkpoint named, or else the newest, and never falls back."""
         if input_dir is not None:
-            folder = Path(input_dir).expanduser()
-        elif run and names:
-            folder = run / names[-1]
+            folder = local_path(input_dir)
         else:
-            raise UsageError("load_state needs a folder: there is no automatically named checkpoint.")
-        layout = AccelerateLayout(self._accelerator, models, self._options)
-        strict = load_model_func_kwargs.get("strict", True) and load_model_func_kwargs.get("load_module_strict", True)
-        catalogs = {model.name: catalog_of(model.module) for model in models}
-        request = loading.LoadRequest(
-            models, catalogs, self._options, layout.needs, strict, bool(layout.prepared.load_hooks)
+            run = self._require_run("load_state without a folder")
+            if not (candidates := self._ranks.on_first("load_state", run.candidates)):
+                raise UsageError(f"{run.folder} holds no checkpoint. resume() allows a first run without one.")
+            folder = candidates[0]
+        layout = AccelerateLayout(self._accelerator, self._models(), self._options)
+        checked = check(folder, layout.load_request(load_model_func_kwargs), self._ranks)
+        self._restore(checked, layout, load_kwargs or {}, load_model_func_kwargs)
+
+    def resume(self) -> Progress | None:
+        """Loads the newest intact checkpoint. Returns None if the run has none yet."""
+        run, ranks = self._require_run("resume"), self._ranks
+        layout = AccelerateLayout(self._accelerator, self._models(), self._options)
+        request = layout.load_request({})
+        checked, damaged = run.newest_intact(ranks, lambda folder: check(folder, request, ranks))
+        if checked:
+            self._restore(checked, layout, {}, {})
+        ranks.on_first("resume", lambda: run.settle(damaged))
+        if checked is None:
+            if ranks.rank == 0:
+                logger.info(f"{run.folder} holds no checkpoint yet: starting from step 0.")
+            return None
+        self._saver.complete_copy(checked.folder, layout.models, ranks)
+        manifest, position = checked.manifest, self._position.snapshot()
+        step = manifest.step if manifest else self._steps()
+        if ranks.rank == 0:
+            logger.info(f"Resumed at step {step} from {checked.folder}")
+            if position is None:
+                logger.warning(
+                    f"No data position was recorded in {checked.folder}: batches() starts at the first batch."
+                )
+        epoch, samples = (position.epoch, position.samples) if position else (None, None)
+        return Progress(checked.folder, step, epoch, samples, dict(manifest.metrics) if manifest else {})
+
+    def batches(self, loader: Any, epochs: int | None = 1) -> Iterator[Any]:
+        """The loader's batches from the next unseen one, until the whole run has had `epochs` (None: no end)."""
+        if epochs is not None:
+            require_positive("epochs", epochs, int)
+        self._shield_loaders(loader)
+        return self._position.batches(Loader(loader, self._accelerator.num_processes), epochs)
+
+    def wait(self) -> None:
+        """Returns when no save is pending."""
+
+    def close(self) -> None:
+        """Waits, gives the signals back and unlocks the run. The manager can still be used afterwards."""
+        try:
+            self.wait()
+        finally:
+            self._triggers.preemption.stop()
+            if self._run:
+                self._run.release()
+
+    def _restore(
+        self, checked: Checked, layout: AccelerateLayout, load_kwargs: dict[str, Any], model_options: dict[str, Any]
+    ) -> None:
+        def restore() -> None:
+            self._position.restore(layout.read(checked, load_kwargs, model_options))
+            self._counter = StepCounter.of(
+                layout.models, checked.manifest.optimizer_steps if checked.manifest else None
+            )
+
+        def next_number(_: object) -> int:
+            taken = self._run.candidates() if self._run and self._is_automatic else []
+            return max((number_in(folder.name) + 1 for folder in taken), default=0)
+
+        self._project.iteration = max(self._project.iteration, self._ranks.agree("load_state", restore, next_number))
+        self._triggers.restart(self._steps())
+
+    def _models(self) -> list[LiveModel]:
+        models = find_models(prepared_by(self._accelerator), self._options.models)
+        self._options.check_names(models)
+        return models
+
+    def _steps(self, models: list[LiveModel] | None = None) -> int:
+        if self._counter is None or models:
+            self._counter = StepCounter.of(models or self._models())
+        return self._counter.steps if self._counter else 0
+
+    def _require_run(self, what: str) -> Run:
+        if self._run is None:
+            raise UsageError(f"{what}: the manager needs a `root`, or a project with automatic checkpoint naming.")
+        return self._run
+
+    def _target(self, output_dir: Address | None, step: int) -> Path:
+        if output_dir is not None and not self._is_automatic:
+            return local_path(output_dir)
+        name = f"checkpoint_{self._project.iteration}" if self._is_automatic else f"checkpoint-{step}"
+        return self._require_run("save_state without a folder").folder / name
+
+    def _beyond_total_limit(self, entries: list[RunEntry]) -> list[RunEntry]:
+        return entries[: -self._project.total_limit]
+
+    def _shield_loaders(self, *others: Any) -> None:
+        for loader in (*prepared_by(self._accelerator).loaders, *others):
+            self._triggers.preemption.shield(loader)
+
+
+def _refuse_taken(folder: Path) -> None:
+    if state_of(LocalPath(folder)) in (State.COMPLETE, State.STOCK):
+        raise UsageError(
+            f"Checkpoint directory {folder} already exists. Call load_state() or resume() to go on from it."
         )
-        checked = loading.check(folder, request, self._ranks)
-        self._ranks.agree("load_state", lambda: layout.read(checked, load_kwargs or {}, load_model_func_kwargs))
-        StepCounter(models).restore(checked.manifest.optimizer_steps if checked.manifest else None)
-        project.iteration = max(project.iteration, *(number_in(name) + 1 for name in names), 0)

@@ -3,12 +3,15 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from ..errors import UsageError, some
+from ..operations.blueprint import Catalog
+from ..operations.libraries import catalog_of
 from ..operations.saved import suffix
 from ..view import clean_names
 from . import deepspeed_internals as ds
@@ -53,6 +56,11 @@ class LiveModel:
         names = {id(parameter): name for name, parameter in self.module.named_parameters()}
         return [[names.get(id(parameter), "") for parameter in group] for group in self.groups()]
 
+    @cached_property
+    def catalog(self) -> Catalog:
+        """Under FSDP1 this is a collective, so all ranks ask for it."""
+        return catalog_of(self.module)
+
     def tensors(self) -> dict[str, torch.Tensor]:
         """Parameters and persistent buffers, by clean name."""
         state = {n: t for n, t in self.module.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
@@ -65,6 +73,10 @@ def unwrap(model: Any) -> torch.nn.Module:
         return unwrap(model.module)
     inner = model._modules.get("_orig_mod", model._modules.get("_fsdp_wrapped_module"))
     return model if inner is None else unwrap(inner)
+
+
+def is_fsdp1(model: LiveModel) -> bool:
+    return "_fsdp_wrapped_module" in model.module._modules
 
 
 def find_models(prepared: Prepared, named: Mapping[str, Any]) -> list[LiveModel]:
@@ -104,3 +116,14 @@ def owner_of(optimizer: Any, models: list[LiveModel]) -> LiveModel | None:
         if model.engine.optimizer is inner if model.engine else _optimizer_of(model.held, [optimizer]):
             return model
     return None
+
+
+def least_bytes(model: LiveModel, rank: int, without_frozen: bool) -> int:
+    """A lower bound on what this rank writes for a model, so that no save which would fit is refused."""
+    optimizer = model.engine.optimizer if model.engine and model.trained else model.optimizer
+    states = getattr(getattr(optimizer, "optimizer", optimizer), "state", {})
+    slots = [value for state in states.values() for value in state.values() if isinstance(value, torch.Tensor)]
+    if model.engine and model.trained and model.engine.zero_optimization_stage():
+        return sum(tensor.nbytes for tensor in (*states, *slots) if isinstance(tensor, torch.Tensor))
+    weights = [parameter for parameter in model.module.parameters() if model.trained and not without_frozen]
+    return 0 if rank else sum(tensor.numel() * tensor.element_size() for tensor in (*weights, *slots))

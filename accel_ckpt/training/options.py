@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 from ..dtypes import DType, parse_dtype
-from ..errors import UsageError, some
+from ..errors import UsageError, require_positive, some
 from .models import NAME, LiveModel
 
 Frozen: TypeAlias = Literal["save", "skip"] | Mapping[str, Literal["save", "skip"]]
@@ -65,6 +65,11 @@ def _values(option: object) -> list[object]:
     return list(option.values()) if isinstance(option, Mapping) else [option]
 
 
-def require_positive(name: str, value: object, kind: type[int] | type[float]) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | kind) or not value > 0:
-        raise UsageError(f"`{name}` must be a positive {'whole ' if kind is int else ''}number, not {value!r}.")
+def as_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    numbers = {}
+    for name, value in (metrics or {}).items():
+        try:
+            numbers[str(name)] = float(value.detach() if isinstance(value, torch.Tensor) else value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UsageError(f"The metric '{name}' must be one number, not a {type(value).__name__}.") from error
+    return numbers

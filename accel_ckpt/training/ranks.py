@@ -9,9 +9,11 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
@@ -33,6 +35,8 @@ class Ranks:
         self.timeout = timeout
         self.rank, self.world = 0, 1
         self._channel = "training"
+        self._group: Any = None
+        self._terminating = False
         if not alone and dist.is_initialized() and dist.get_world_size() > 1:
             self.rank, self.world = dist.get_rank(), dist.get_world_size()
             # The launcher's store outlives a restart of its workers.
@@ -91,6 +95,31 @@ class Ranks:
     def on_first(self, action: str, work: Callable[[], R]) -> R:
         """Rank 0 works once all have arrived, and all get the result."""
         return self.agree(action, decide=lambda _: work())
+
+    def any(self, vote: bool) -> bool:
+        """Quick enough for every step: one all-reduce, on a gloo group of our own."""
+        if self.world == 1:
+            return vote
+        value = torch.tensor([int(vote)], device="cpu")
+        try:
+            self._group = self._group or dist.new_group(backend="gloo", timeout=timedelta(seconds=self.timeout))
+            dist.all_reduce(value, dist.ReduceOp.MAX, self._group)
+        except RuntimeError as error:
+            raise CheckpointError(
+                f"Rank {self.rank} could not agree with its peers on whether to save. "
+                f"Every rank must call save_if_due after every batch. ({error})"
+            ) from error
+        return bool(value)
+
+    def announce_termination(self) -> None:
+        self._terminating = True
+        if self.world > 1:
+            with suppress(RuntimeError):  # In a signal handler, and the store may have had the signal too.
+                self._store.set("terminating", "1")
+
+    def is_terminating(self) -> bool:
+        """Whether any rank has had SIGTERM."""
+        return self._terminating or (self.world > 1 and self._store.check(["terminating"]))
 
     def as_checkpoint_error(self, action: str, error: Exception) -> CheckpointError:
         if isinstance(error, CheckpointError):

@@ -4,23 +4,22 @@ import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ..errors import CheckpointError, size_text
+from ..errors import CheckpointError, size_text, some
 from ..location import LocalPath
-from ..operations.blueprint import Catalog
-from ..operations.saved import open_folder
-from ..store import commit
-from ..store.folder import STAGING
+from ..store import commit, disk
+from ..store.folder import STAGING, State, read_manifest, state_of
 from ..store.manifest import FileRecord, Manifest, ModelRecord, PartRecord, now
-from ..store.run import list_run, next_sequence
+from ..store.run import RunEntry
 from .log import logger
-from .models import LiveModel
+from .models import LiveModel, least_bytes
 from .options import Options
 from .ranks import Ranks
+from .run import Run
 from .unsharded import Copier, CopyPlan
 from .writer import Writer, seal
 
@@ -38,17 +37,16 @@ class Contents:
 class SaveRequest:
     folder: Path
     models: list[LiveModel]
-    catalogs: Mapping[str, Catalog]
     write: Callable[[Writer], Contents]
     """Runs on every rank's training thread, so it may use collectives."""
     facts: Mapping[str, Any]
     """Further fields of the manifest."""
-    run: Path | None = None
-    """The run's folder, if the checkpoint lies in it."""
+    run: Run | None = None
+    """Given if the checkpoint lies in a run's folder."""
     subfolders: Sequence[str] = ()
-    before: Callable[[], None] = lambda: None
+    before: Callable[[], None] | None = None
     """On rank 0, before anything is written. It may refuse the save."""
-    prune: Callable[[], None] = lambda: None
+    stock_limit: Callable[[list[RunEntry]], list[RunEntry]] | None = None
 
 
 class Saver:
@@ -59,45 +57,53 @@ class Saver:
     def save(self, request: SaveRequest, ranks: Ranks) -> None:
         started = time.monotonic()
         with ranks.at_work():
-            sequence = ranks.agree("save_state", lambda: request.folder.name, lambda names: _stage(request, names))
+            sequence = ranks.agree("save_state", lambda: self._intent(request, ranks), partial(_stage, request))
             writer = Writer(request.folder / STAGING, ranks.rank)
             contents = request.write(writer)
-            plans = self._plan_copies(request, contents, writer) if ranks.rank == 0 else []
+            saved = [model for model in request.models if any(r.path for r in contents.models if r.name == model.name)]
+            plans = self._copier.prepare(request.models, saved, writer)
             try:
-                ranks.agree("save_state", writer.finish, lambda reports: _commit(request, contents, sequence, reports))
+                ranks.agree("save_state", writer.finish, partial(_commit, request, contents, sequence))
             except CheckpointError:
                 ranks.on_first("save_state", lambda: _abandon(request.folder))
                 raise
-            ranks.on_first("save_state", lambda: self._follow_up(request, plans, started))
+            ranks.on_first("save_state", lambda: self._follow_up(request, plans, ranks, started))
 
-    def _plan_copies(self, request: SaveRequest, contents: Contents, writer: Writer) -> list[CopyPlan]:
-        saved = {record.name for record in contents.models if record.path}
-        for model in request.models:
-            if model.name in saved:
-                self._copier.describe(model, request.catalogs[model.name], writer)
-        wanted = filter(self._options.wants_copy, request.models)
-        return [plan for model in wanted if (plan := self._copier.plan(model, request.catalogs[model.name]))]
+    def complete_copy(self, folder: Path, models: list[LiveModel], ranks: Ranks) -> None:
+        """Makes the unsharded copy that a crash or a preemption left out."""
 
-    def _follow_up(self, request: SaveRequest, plans: list[CopyPlan], started: float) -> None:
-        checkpoint = open_folder(LocalPath(request.folder))
-        assert checkpoint.manifest
-        if plans:
-            self._copier.convert(request.folder, checkpoint, plans, lambda _: None)
+        def lacks_copy() -> bool:
+            return state_of(LocalPath(folder)) is State.COMPLETE and not commit.has_copy(folder)
+
+        if ranks.on_first("resume", lacks_copy):
+            plans = self._copier.prepare(models, [], Writer(folder, ranks.rank))
+            ranks.on_first("resume", lambda: self._copier.convert(folder, plans, ranks.is_terminating))
+
+    def _intent(self, request: SaveRequest, ranks: Ranks) -> tuple[str, int]:
+        sizes = (least_bytes(model, ranks.rank, self._options.skips(model)) for model in request.models)
+        return request.folder.name, sum(sizes)
+
+    def _follow_up(self, request: SaveRequest, plans: list[CopyPlan], ranks: Ranks, started: float) -> None:
+        self._copier.convert(request.folder, plans, ranks.is_terminating)
         try:
-            request.prune()
+            if request.run:
+                request.run.prune(request.stock_limit)
         except (OSError, CheckpointError) as error:
             logger.warning(f"{request.folder} is saved, but older checkpoints could not be removed: {error}")
-        size = size_text(sum(record.size for record in checkpoint.manifest.files.values()))
-        logger.info(
-            f"Saved step {checkpoint.manifest.step}: {size} in {time.monotonic() - started:.1f} s, {request.folder}"
-        )
+        manifest = read_manifest(LocalPath(request.folder))
+        size = size_text(sum(record.size for record in manifest.files.values()))
+        logger.info(f"Saved step {manifest.step}: {size} in {time.monotonic() - started:.1f} s, {request.folder}")
 
 
-def _stage(request: SaveRequest, names: list[str]) -> int:
-    if len(set(names)) > 1:
-        raise CheckpointError(f"The ranks want to save to different folders: {', '.join(sorted(set(names))[:3])}.")
-    request.before()
-    sequence = next_sequence(list_run(LocalPath(request.run))) if request.run else 0
+def _stage(request: SaveRequest, intents: list[tuple[str, int]]) -> int:
+    if len(names := {name for name, _ in intents}) > 1:
+        raise CheckpointError(f"The ranks want to save to different folders: {some(sorted(names))}. Give all the same.")
+    sequence = request.run.begin_save(request.facts["step"]) if request.run else 0
+    if request.before:
+        request.before()
+    if request.run:
+        request.run.clear_leftovers()
+    disk.require_space(request.folder, sum(size for _, size in intents))
     try:
         staging = commit.stage(request.folder)
         for name in request.subfolders:

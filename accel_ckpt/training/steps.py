@@ -20,20 +20,22 @@ register_optimizer_step_post_hook(_count)
 
 
 class StepCounter:
-    def __init__(self, models: list[LiveModel]) -> None:
-        model = next((model for model in models if model.trained), None)
-        self._engine = model.engine if model else None
-        self._optimizer: Any = model and model.optimizer and model.optimizer.optimizer
-        self.restore(None)
+    def __init__(self, engine: Any, optimizer: Any) -> None:
+        self._engine, self._optimizer = engine, optimizer
+
+    @classmethod
+    def of(cls, models: list[LiveModel], recorded: int | None = None) -> "StepCounter | None":
+        """Without a `recorded` count, goes by the one that Adam and its kin keep in their state."""
+        model = next((model for model in models if model.trained and (model.engine or model.optimizer)), None)
+        if model is None or model.engine:
+            return cls(model.engine, None) if model else None
+        optimizer = model.optimizer.optimizer
+        if recorded is None:
+            kept = int(next((state["step"] for state in optimizer.state.values() if "step" in state), 0))
+            recorded = max(kept, _counts.get(optimizer, 0))
+        _counts[optimizer] = recorded
+        return cls(None, optimizer)
 
     @property
     def steps(self) -> int:
-        if self._engine is not None:
-            return int(self._engine.global_steps)
-        return _counts.get(self._optimizer, 0) if self._optimizer is not None else 0
-
-    def restore(self, steps: int | None) -> None:
-        """Without a recorded number, takes the one that Adam and its kin keep in their state."""
-        if self._optimizer is not None:
-            kept = (int(state["step"]) for state in self._optimizer.state.values() if "step" in state)
-            _counts[self._optimizer] = max(kept, default=self.steps) if steps is None else steps
+        return _counts[self._optimizer] if self._engine is None else int(self._engine.global_steps)

@@ -1,6 +1,9 @@
 """The loadable copy of a model that rank 0 makes from a committed checkpoint's own files."""
 
 import json
+import shutil
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,15 +11,17 @@ from ..dtypes import DType
 from ..errors import CheckpointError, UnsupportedError
 from ..location import LocalPath
 from ..operations import libraries
-from ..operations.blueprint import Blueprint, Catalog, config_with_dtype
+from ..operations.blueprint import Blueprint, config_with_dtype
 from ..operations.export import Advance
-from ..operations.saved import PARAMETERS, SavedCheckpoint
+from ..operations.saved import PARAMETERS, SavedCheckpoint, open_folder
 from ..store import commit, disk
 from ..store.folder import CONVERTING, MODEL_INFO, UNSHARDED
 from .log import WarnOnce, logger
-from .models import LiveModel, unwrap
+from .models import LiveModel, is_fsdp1, unwrap
 from .options import Options
 from .writer import Writer
+
+_CANCEL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -37,18 +42,28 @@ class Copier:
         self._options, self._warn_once = options, WarnOnce()
         self._blueprints: dict[str, Blueprint] = {}
 
-    def describe(self, model: LiveModel, catalog: Catalog, writer: Writer) -> None:
-        """Saves the model's config and parameter names, so that the command line can convert it later."""
-        listing = json.dumps({"ties": catalog.ties, "groups": model.group_names()}).encode()
-        for name, content in {PARAMETERS: listing, **(self._config_files(model) or {})}.items():
-            writer.save_bytes(f"{MODEL_INFO}/{model.name}/{name}", content)
+    def prepare(self, models: list[LiveModel], describe: list[LiveModel], writer: Writer) -> list[CopyPlan]:
+        """Called on all ranks. The models to `describe` get their configs and names saved, for the command line."""
+        plans = []
+        for model in models:
+            if writer.rank and not is_fsdp1(model):
+                continue
+            catalog, described = model.catalog, any(model is other for other in describe)
+            if writer.rank or not (described or self._options.wants_copy(model)):
+                continue
+            config = self._config_files(model)
+            if described:
+                listing = json.dumps({"ties": catalog.ties, "groups": model.group_names()}).encode()
+                for name, content in {PARAMETERS: listing, **(config or {})}.items():
+                    writer.save_bytes(f"{MODEL_INFO}/{model.name}/{name}", content)
+            if config is not None and self._options.wants_copy(model) and (plan := self.plan(model, config)):
+                plans.append(plan)
+        return plans
 
-    def plan(self, model: LiveModel, catalog: Catalog, target: str | None = None) -> CopyPlan | None:
-        if (config := self._config_files(model)) is None:
-            return None
+    def plan(self, model: LiveModel, config: dict[str, bytes]) -> CopyPlan | None:
         try:
-            if model.name not in self._blueprints or self._blueprints[model.name].catalog != catalog:
-                self._blueprints[model.name] = libraries.blueprint_of(unwrap(model.held), catalog)
+            if model.name not in self._blueprints or self._blueprints[model.name].catalog != model.catalog:
+                self._blueprints[model.name] = libraries.blueprint_of(unwrap(model.held), model.catalog)
             tokenizer = self._options.tokenizer
             files = libraries.files_written_by(tokenizer.save_pretrained) if tokenizer is not None else {}
         except Exception as error:
@@ -57,8 +72,7 @@ class Copier:
         files |= {name: content for name, content in config.items() if not name.startswith("base/")}
         if (dtype := self._options.copy_dtype(model)) is not None and "config.json" in files:
             files["config.json"] = config_with_dtype(json.loads(files["config.json"]), dtype)
-        target = f"{UNSHARDED}/{model.name}" if target is None else target
-        return CopyPlan(model.name, target, self._blueprints[model.name], files, dtype)
+        return CopyPlan(model.name, f"{UNSHARDED}/{model.name}", self._blueprints[model.name], files, dtype)
 
     def _config_files(self, model: LiveModel) -> dict[str, bytes] | None:
         try:
@@ -67,9 +81,22 @@ class Copier:
             self._no_copy(model.name, error)
             return None
 
-    def convert(self, folder: Path, checkpoint: SavedCheckpoint, plans: list[CopyPlan], advance: Advance) -> None:
-        assert checkpoint.manifest
+    def convert(self, folder: Path, plans: list[CopyPlan], is_terminating: Callable[[], bool]) -> None:
+        """A launcher kills the job soon after SIGTERM, so that cancels the work. The next resume makes up for it."""
+        if not plans or is_terminating():
+            return
+        asked = time.monotonic()
+
+        def advance(_: int) -> None:
+            nonlocal asked
+            if time.monotonic() - asked > _CANCEL_SECONDS:
+                asked = time.monotonic()
+                if is_terminating():
+                    raise CheckpointError("The job is being terminated; the copy is made when it resumes.")
+
         try:
+            checkpoint = open_folder(LocalPath(folder))
+            assert checkpoint.manifest
             staging = commit.stage_copy(folder)
             for plan in plans:
                 try:
@@ -80,7 +107,7 @@ class Copier:
             commit.commit_copy(folder, checkpoint.manifest)
         except Exception as error:
             logger.warning(f"{folder} is saved and can be resumed, but has no unsharded copy. {_reason(error)}")
-            disk.remove_tree(folder / CONVERTING)
+            shutil.rmtree(folder / CONVERTING, ignore_errors=True)  # What stays is cleared by the next save.
 
     def _no_copy(self, model: str, error: Exception) -> None:
         message = f"Checkpoints can be resumed, but have no unsharded copy of '{model}'. {_reason(error)}"

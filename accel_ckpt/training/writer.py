@@ -18,6 +18,9 @@ from ..store import disk
 from ..store.checksums import Digest, record_file
 from ..store.manifest import FileRecord
 
+_SMALL = 1 << 16
+"""torch writes each zip header in several pieces, which are gathered up to this size."""
+
 
 class Writer:
     """Its methods never raise. The first failure is kept for `finish`, so that this rank reaches every collective."""
@@ -68,6 +71,7 @@ class Writer:
             with disk.DurableFile(path) as file:
                 sink = _Sink(file)
                 produce(sink)
+                sink.flush()
                 if sink.error:
                     raise sink.error
             self._records[name] = sink.digest.record(LocalPath(path), self.rank)
@@ -94,21 +98,31 @@ class _Sink:
 
     def __init__(self, file: disk.DurableFile) -> None:
         self._file, self.digest = file, Digest()
+        self._small_writes = bytearray()
         self.error: OSError | None = None
 
     def write(self, data: bytes | memoryview) -> int:
         view = memoryview(data).cast("B") if len(data) else b""
+        if len(self._small_writes) + len(view) > _SMALL:
+            self.flush()
+        if len(view) > _SMALL:
+            for start in range(0, len(view), BLOCK):
+                self._put(view[start : start + BLOCK])
+        else:
+            self._small_writes += view
+        return len(view)
+
+    def flush(self) -> None:
+        self._put(bytes(self._small_writes))
+        self._small_writes.clear()
+
+    def _put(self, block: bytes | memoryview) -> None:
         try:
-            for start in range(0, 0 if self.error else len(view), BLOCK):
-                block = view[start : start + BLOCK]
+            if not self.error:
                 self._file.write_at(self.digest.size, block)
                 self.digest.update(block)
         except OSError as error:
             self.error = error
-        return len(view)
-
-    def flush(self) -> None:
-        """The file is flushed when it is closed."""
 
 
 def _stream_safetensors(tensors: Mapping[str, torch.Tensor], sink: _Sink) -> None:

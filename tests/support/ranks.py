@@ -42,7 +42,8 @@ def run_ranks(function, world, *args, deadline=120, grace=0.0, **kwargs):
         report = "".join(
             f"--- rank {log.stem}\n{log.read_text()[-6000:]}" for log in sorted(Path(folder).glob("*.log"))
         )
-        assert not timed_out, f"the ranks were still running after {deadline} s\n{report}"
+        if timed_out:
+            raise TimeoutError(f"the ranks were still running after {deadline} s\n{report}")
         exit_codes = [process.exitcode for process in processes]
         if any(exit_codes):
             raise RanksFailed(report, exit_codes)

@@ -1,0 +1,39 @@
+"""`ls`: a run's checkpoints, from their manifests alone."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from ..errors import UnsupportedError, UsageError, plain
+from ..store.addresses import Address, locate
+from ..store.run import DAMAGED, RunEntry, entry_of, find_run, list_run
+
+
+@dataclass(frozen=True)
+class Listed:
+    path: str
+    name: str
+    state: str
+    """complete, incomplete, stock, damaged (its manifest), newer format, or set aside."""
+    step: int | None = None
+    created: datetime | None = None
+    bytes: int | None = None
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+def ls(run: Address) -> list[Listed]:
+    """Oldest first, after any that a resume has set aside."""
+    folder = locate(run)
+    entries = find_run(folder) or list(filter(None, [entry_of(folder)]))
+    if not entries and not folder.is_dir():
+        raise UsageError(f"{plain(folder)} is no folder. Give the folder that holds a run's checkpoints.")
+    return [*(_listed(entry, "set aside") for entry in list_run(folder / DAMAGED)), *map(_listed, entries)]
+
+
+def _listed(entry: RunEntry, state: str | None = None) -> Listed:
+    if entry.error and not state:
+        state = "newer format" if isinstance(entry.error, UnsupportedError) else "damaged"
+    known = (str(entry.folder), entry.folder.name, state or entry.state.value)
+    if not (manifest := entry.manifest):
+        return Listed(*known)
+    size = sum(record.size for record in manifest.files.values())
+    return Listed(*known, manifest.step, manifest.created, size, dict(manifest.metrics))

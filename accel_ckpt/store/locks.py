@@ -1,0 +1,68 @@
+"""Advisory locks. They end with their process, and where a file system has none, work goes on without."""
+
+import errno
+import fcntl
+import os
+import socket
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+from ..errors import CheckpointError, plain
+from ..location import LocalPath, Location
+from .folder import MANIFEST
+
+RUN_LOCK = ".accel_ckpt.lock"
+_TAKEN = (errno.EAGAIN, errno.EACCES)
+
+
+class RunLock:
+    """One writer for a run. A POSIX record lock, because forked loader workers do not inherit those."""
+
+    def __init__(self, folder: Path, run: Path) -> None:
+        descriptor = os.open(folder / RUN_LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+        self.release = weakref.finalize(self, os.close, descriptor)
+        self.release.atexit = False
+        try:
+            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in _TAKEN:
+                holder = plain(os.pread(descriptor, 100, 0).decode(errors="replace").strip()) or "unknown"
+                self.release()
+                raise CheckpointError(
+                    f"Another job ({holder}) is saving to {run}. Stop it first, or give this job a folder of its own."
+                ) from error
+        with suppress(OSError):  # Only a courtesy, which a full disk must not turn into a failure to resume.
+            os.pwrite(descriptor, f"process {os.getpid()} on {socket.gethostname()}".ljust(100).encode(), 0)
+
+
+class ReadLease:
+    """Keeps retention away from a checkpoint until it is released, or dropped."""
+
+    def __init__(self, folder: Location) -> None:
+        descriptors: list[int] = []
+        self.release = weakref.finalize(self, _unlock, descriptors, os.getpid())
+        if isinstance(folder, LocalPath):
+            with suppress(OSError):  # No manifest or no locks: then we have nothing that retention would heed.
+                descriptors.append(os.open(folder.path / MANIFEST, os.O_RDONLY))
+                fcntl.flock(descriptors[0], fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+
+def _unlock(descriptors: list[int], owner: int) -> None:
+    for descriptor in descriptors:
+        if os.getpid() == owner:  # Closing alone would leave the lock to any child forked meanwhile.
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_UN)
+        os.close(descriptor)
+
+
+def is_being_read(folder: Path) -> bool:
+    descriptors: list[int] = []
+    try:
+        descriptors.append(os.open(folder / MANIFEST, os.O_RDWR))
+        fcntl.flock(descriptors[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return bool(descriptors) and error.errno in _TAKEN
+    finally:
+        _unlock(descriptors, os.getpid())
+    return False

@@ -1,0 +1,42 @@
+"""When to save. Asked at accumulation boundaries, by all ranks, and answered alike."""
+
+import time
+from pathlib import Path
+
+from ..errors import require_positive
+from .preemption import Preemption
+from .ranks import Ranks
+
+SAVE_FILE = "SAVE"
+
+
+class Triggers:
+    def __init__(self, ranks: Ranks, every_steps: int | None, every_minutes: float | None) -> None:
+        if every_steps is not None:
+            require_positive("every_steps", every_steps, int)
+        if every_minutes is not None:
+            require_positive("every_minutes", every_minutes, float)
+        self._ranks, self._every_steps, self._every_minutes = ranks, every_steps, every_minutes
+        self.preemption = Preemption(on_terminate=ranks.announce_termination)
+        self.restart(0)
+
+    def restart(self, steps: int) -> None:
+        """After a save or a load."""
+        self._steps, self._since = steps, time.monotonic()
+
+    def is_due(self, steps: int, run: Path) -> bool:
+        if steps == self._steps:  # No optimizer step since the last call: gradients are still being gathered.
+            return False
+        interval, before, self._steps = self._every_steps, self._steps, steps
+        wanted = bool(interval and steps // interval > before // interval)
+        preemption = self.preemption
+        if not preemption.watching and self._every_minutes is None:
+            return wanted
+        if self._ranks.rank == 0:
+            wanted |= bool(self._every_minutes and time.monotonic() - self._since >= 60 * self._every_minutes)
+            if preemption.watching and (run / SAVE_FILE).exists():
+                (run / SAVE_FILE).unlink(missing_ok=True)
+                wanted = True
+        if preemption.save_requested:
+            wanted, preemption.save_requested = True, False
+        return self._ranks.any(wanted or preemption.terminated)

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# A SLURM job that saves before its time runs out and puts itself back in the queue.
+# From the repository's root: sbatch examples/requeue.sbatch
+#SBATCH --nodes=1
+#SBATCH --gpus-per-node=8
+#SBATCH --time=04:00:00
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+
+accelerate launch --config_file configs/zero3.yaml --num_processes "$SLURM_GPUS_ON_NODE" examples/long_run.py "$@" &
+launcher=$!
+
+# The launcher passes SIGTERM on to the ranks, which save and exit, and kills them 30 seconds later.
+out_of_time=
+trap 'out_of_time=yes; kill -TERM "$launcher"' USR1
+
+wait "$launcher"
+status=$?
+if [ -n "$out_of_time" ]; then
+  wait "$launcher"  # The signal ended the first wait.
+  scontrol requeue "$SLURM_JOB_ID"
+  exit
+fi
+exit "$status"

@@ -1,0 +1,105 @@
+"""Counts a rank's operations on a run's folder, and makes one of them go wrong."""
+
+import builtins
+import errno
+import io
+import os
+import signal
+import threading
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+import torch.distributed as dist
+
+NEED_SPACE = ("mkdir", "create", "write")
+
+
+@dataclass(frozen=True)
+class Fault:
+    mode: str
+    """kill rank, kill job or full disk."""
+    rank: int
+    index: int
+
+
+class Injector:
+    def __init__(self, root, fault=None):
+        self.root, self.operations = str(root), []
+        self._fault = fault if fault and fault.rank == dist.get_rank() else None
+        self._journal = os.open(f"{root}.journal", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        self._pids = [None] * dist.get_world_size()
+        dist.all_gather_object(self._pids, os.getpid())
+        self._lock, self.is_full, self._saves = threading.Lock(), False, 0
+
+    def note_commit(self, number=None):
+        """The journal says which save a resume must not fall behind."""
+        os.write(self._journal, f"{self._saves if number is None else number}\n".encode())
+
+    def begin_save(self):
+        self._saves, self.is_full = self._saves + 1, False
+
+    def _before(self, kind, target, half=None):
+        path = os.readlink(f"/proc/self/fd/{target}") if isinstance(target, int) else os.path.abspath(target)
+        if not path.startswith(f"{self.root}/") or (kind == "mkdir" and os.path.isdir(path)):
+            return
+        if kind == "unlink" and not os.path.lexists(path):
+            return
+        with self._lock:
+            self.operations.append((kind, os.path.relpath(path, self.root)))
+            if self._fault and self._fault.index == len(self.operations) - 1:
+                if half:
+                    half()
+                if self._fault.mode != "full disk":
+                    for pid in [*(self._pids if self._fault.mode == "kill job" else []), 0]:
+                        if pid != os.getpid():
+                            os.kill(pid or os.getpid(), signal.SIGKILL)
+                self.is_full = True
+        if self.is_full and kind in NEED_SPACE:
+            raise OSError(errno.ENOSPC, "No space left on device", None if kind == "write" else path)
+
+    def start(self):
+        def watch(name, kind):
+            real = getattr(os, name)
+
+            def watched(target, *rest, **options):
+                folder = options.get("dir_fd")
+                self._before(kind, target if folder is None else f"{os.readlink(f'/proc/self/fd/{folder}')}/{target}")
+                result = real(target, *rest, **options)
+                if kind == "rename" and str(rest[0]).endswith(".staging/accel_ckpt.json"):
+                    self.note_commit()
+                return result
+
+            mock.patch(f"os.{name}", watched).start()
+
+        kinds = {"mkdir": "mkdir", "rmdir": "rmdir", "unlink": "unlink", "remove": "unlink", "fsync": "flush"}
+        for name, kind in {**kinds, "replace": "rename", "rename": "rename", "link": "create"}.items():
+            watch(name, kind)
+        os_open, pwrite, plain_open, save = os.open, os.pwrite, builtins.open, torch.save
+
+        def watched_os_open(path, flags, *rest, **options):
+            if flags & os.O_CREAT:
+                self._before("create", path)
+            return os_open(path, flags, *rest, **options)
+
+        def watched_pwrite(descriptor, data, offset):
+            self._before("write", descriptor, lambda: pwrite(descriptor, data[: len(data) // 2], offset))
+            return pwrite(descriptor, data, offset)
+
+        def watched_open(path, mode="r", *rest, **options):
+            if "w" in mode and not isinstance(path, int):
+                self._before("create", path)
+            return plain_open(path, mode, *rest, **options)
+
+        def watched_save(state, file, **options):
+            """torch writes to a path from C++, out of our sight."""
+            if not isinstance(file, str | os.PathLike):
+                return save(state, file, **options)
+            save(state, content := io.BytesIO(), **options)
+            descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
+            os.pwrite(descriptor, content.getvalue(), 0)
+            return os.close(descriptor)
+
+        replacements = {"os.open": watched_os_open, "os.pwrite": watched_pwrite, "builtins.open": watched_open}
+        for target, replacement in {**replacements, "torch.save": watched_save}.items():
+            mock.patch(target, replacement).start()

@@ -1,0 +1,112 @@
+"""After a resume, losses equal those of a plain loop that never heard of us."""
+
+import shutil
+
+import pytest
+import torch
+
+from accel_ckpt import CheckpointManager
+from tests.support import data
+from tests.support.data import job_with_loader
+from tests.support.ranks import logged, run_ranks
+
+EPOCHS = 3
+
+
+def plain_loop(backend, kind, accumulate):
+    job, loader = job_with_loader(backend, kind, accumulate=accumulate)
+    losses = []
+    for epoch in range(EPOCHS):
+        if kind == "unprepared":
+            loader.sampler.set_epoch(epoch)
+        losses += [job.step(batch) for batch in loader]
+    return losses
+
+
+def unbroken(root, backend, kind, accumulate):
+    job, loader = job_with_loader(backend, kind, accumulate=accumulate)
+    losses, saved = [], {}
+    with CheckpointManager(job.accelerator, root, every_steps=1, unsharded=False) as manager:
+        assert manager.resume() is None
+        for batch in manager.batches(loader, epochs=EPOCHS):
+            losses.append(job.step(batch))
+            if folder := manager.save_if_due():
+                saved[len(losses)] = folder
+    return losses, saved
+
+
+def resumed_twice(root, backend, kind, accumulate, folders):
+    """From each folder: loads it, saves again at once, then goes on from that for a batch, and again to the end."""
+    job, loader = job_with_loader(backend, kind, seed=1, accumulate=accumulate)
+    manager = CheckpointManager(job.accelerator, unsharded=False)
+    results = []
+    for folder in folders:
+        manager.load_state(folder)
+        manager.load_state(manager.save_state(root / "again"))
+        torch.rand(3)
+        losses = []
+        for batch in manager.batches(loader, epochs=EPOCHS):
+            losses.append(job.step(batch))
+            if job.accelerator.sync_gradients:
+                manager.save_state(root / "again")
+                break
+        manager.load_state(root / "again")
+        results.append(losses + [job.step(batch) for batch in manager.batches(loader, epochs=EPOCHS)])
+    assert not [line for line in logged if line.startswith("WARNING")]
+    return results
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind", "accumulate"),
+    [
+        ("zero3", "shuffled", 1),
+        ("zero2", "seedable", 3),
+        ("single", "shuffled", 2),
+        ("single", "persistent workers", 1),
+        ("single", "stateful", 1),
+        ("ddp", "augmented", 1),
+        ("ddp", "workers", 2),
+        ("ddp", "own generator", 1),
+        ("ddp", "dispatched", 1),
+        ("ddp", "split", 1),
+        ("ddp", "unprepared", 1),
+        ("ddp", "stream", 2),
+        ("ddp", "sharded stream", 1),
+        ("ddp", "stateful", 1),
+        ("ddp", "stateful workers", 1),
+        ("ddp", "stateful stream", 1),
+    ],
+)
+def test_losses_equal_an_unbroken_runs(tmp_path, backend, kind, accumulate):
+    world, job = 1 if backend == "single" else 2, (backend, kind, accumulate)
+    runs = run_ranks(unbroken, world, tmp_path, *job)
+    if "stateful" not in kind:  # That loader draws an order when it is prepared, which batches() does not use.
+        assert [losses for losses, _ in runs] == run_ranks(plain_loop, world, *job)
+    saved, length = runs[0][1], len(runs[0][0]) // EPOCHS
+    wanted = (1, length - 1, length, length + 2, 2 * length, EPOCHS * length)
+    stops = sorted({min(saved, key=lambda done: abs(done - stop)) for stop in wanted}, reverse=True)
+    stops.insert(0, stops.pop(2))  # The first load, into a new process, is from the middle of the second epoch.
+    for (losses, _), results in zip(
+        runs, run_ranks(resumed_twice, world, tmp_path, *job, [saved[n] for n in stops]), strict=True
+    ):
+        assert dict(zip(stops, results, strict=True)) == {stop: losses[stop:] for stop in stops}
+
+
+def where_it_stands(root, **changes):
+    job, loader = job_with_loader("ddp", "shuffled", seed=1, **changes)
+    manager = CheckpointManager(job.accelerator, root)
+    progress = manager.resume()
+    next(manager.batches(loader, epochs=EPOCHS))
+    return (progress.step, progress.epoch, progress.samples, progress.path.name), loader.dataset.loaded, logged
+
+
+def test_skipping_loads_no_samples_and_notices_another_order(tmp_path):
+    _, saved = run_ranks(unbroken, 2, tmp_path / "all", "ddp", "shuffled", 1)[0]
+    shutil.copytree(saved[11], tmp_path / "run/checkpoint-11")
+    progress, loaded, _ = run_ranks(where_it_stands, 2, tmp_path / "run")[1]
+    assert progress == (11, 1, data.COUNT + 4 * 4, "checkpoint-11")
+    assert loaded == 4  # The batch asked for, and the one that Accelerate fetches ahead.
+    assert (
+        "does not give epoch 1 the order that it had"
+        in run_ranks(where_it_stands, 2, tmp_path / "run", count=40)[0][2][-1]
+    )
