@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from .operations.reading import open_checkpoint
     from .operations.verify import verify
     from .store.retention import Best
+    from .training.callback import CheckpointCallback
     from .training.manager import CheckpointManager, Progress
 
 __all__ = [
     "Best",
+    "CheckpointCallback",
     "CheckpointError",
     "CheckpointManager",
     "Progress",
@@ -31,6 +33,7 @@ __all__ = [
 # Imported on first use: the command line must not pay the seconds that torch takes to import.
 _HOMES = {
     "CheckpointManager": "training.manager",
+    "CheckpointCallback": "training.callback",
     "Best": "store.retention",
     "Progress": "training.manager",
     "ls": "operations.ls",

@@ -8,7 +8,9 @@ from pathlib import Path
 
 from . import commands
 
-BENCHMARKS = {"convert": commands.convert, "dcp": commands.dcp, "memory": commands.memory}
+BENCHMARKS = {
+    name: getattr(commands, name) for name in ("convert", "dcp", "memory", "universal", "recover", "training")
+}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; default: all")

@@ -1,5 +1,6 @@
 """The command line against the stock converters, cp and cat. Whole processes, with the source in the page cache."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -14,7 +15,7 @@ def workload(work, name, *recipe):
 
 
 def convert(work, ram):
-    source, out, results = workload(work, "zero3"), ram / "out", {}
+    source, out = workload(work, "zero3"), ram / "out"
     subprocess.run([ACCEL_CKPT, "convert", source, work / "fp32", "--dtype", "float32", "--force"], check=True)
 
     def ours(target, *flags):
@@ -26,7 +27,7 @@ def convert(work, ram):
         "zero_to_fp32.py": [sys.executable, source / "zero_to_fp32.py", source, out, "--safe_serialization"],
         "accel-ckpt convert --config": ours(out, "--dtype", "float32", "--config", work / "config"),
     }
-    results["convert"] = report("ZeRO-3 to float32, RAM disk", side_by_side(commands, out))
+    report("ZeRO-3 to float32, RAM disk", side_by_side(commands, out))
     commands = {"accel-ckpt convert": ours(work / "out", "--dtype", "float32")}
     commands["cp"] = ["cp", "-r", "--reflink=never", work / "fp32", work / "out"]
     report("ZeRO-3 to float32, disk, both flushed", side_by_side(commands, work / "out", flush=True))
@@ -37,7 +38,6 @@ def convert(work, ram):
     commands["cat"] = ["sh", "-c", 'cat "$0"/pytorch_model/* > /dev/null', source]
     report("verify", side_by_side(commands, out))
     shutil.rmtree(work / "fp32")
-    return results
 
 
 def dcp(work, ram):
@@ -54,3 +54,28 @@ def memory(work, ram):
         commands = {"accel-ckpt convert": [ACCEL_CKPT, "convert", source, work / "out"]}
         report(f"{size} on {world} ranks, ulimit -n 256", side_by_side(commands, work / "out", 1, open_files=256))
         shutil.rmtree(source)
+
+
+def universal(work, ram):
+    source, out = workload(work, "zero3"), work / "out"
+    stock = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", "--input_folder", source / "pytorch_model"]
+    commands = {"accel-ckpt convert --to universal": [ACCEL_CKPT, "convert", source, out, "--to", "universal"]}
+    commands["ds_to_universal"] = [*stock, "--output_folder", out / "tag"]
+    report("ZeRO-3 to universal, disk, both flushed", side_by_side(commands, out, 3, flush=True))
+
+
+def recover(work, ram):
+    """A shard has lost its end, and with it its directory."""
+    source, broken = workload(work, "zero3"), work / "broken"
+    shutil.copytree(source, broken)
+    shard = next(broken.rglob("*rank_1*optim_states.pt"))
+    os.truncate(shard, shard.stat().st_size - 500)
+    commands = {"accel-ckpt recover": [ACCEL_CKPT, "recover", broken, work / "out"]}
+    commands["cp"] = ["cp", "-r", "--reflink=never", broken, work / "out"]
+    report("recover, disk, both flushed", side_by_side(commands, work / "out", 1, flush=True))
+    shutil.rmtree(broken)
+
+
+def training(work, ram):
+    for size in ("400M", "40M"):
+        subprocess.run([sys.executable, "-m", "benchmarks.training", size, work / "saved"], check=True)

@@ -1,5 +1,6 @@
 """Timing whole processes, and printing the results."""
 
+import json
 import os
 import resource
 import shutil
@@ -13,6 +14,7 @@ from pathlib import Path
 
 BIN = Path(sys.executable).parent
 ACCEL_CKPT = BIN / "accel-ckpt"
+RESULTS = Path("out/benchmarks.json")
 REPEATS = int(os.environ.get("BENCH_REPEATS", 5))
 
 
@@ -61,4 +63,15 @@ def report(title, costs):
         print(
             f"  {name:<42}{cost.seconds:8.2f} s{cost.mebibytes:8.0f} MiB{cost.seconds / ours.seconds:8.2f}x", flush=True
         )
-    return {name: cost.seconds for name, cost in costs.items()}
+    record(title, {name: cost.seconds for name, cost in costs.items()})
+
+
+def recorded():
+    return json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+
+
+def record(title, seconds):
+    """For the chart."""
+    results = recorded()
+    RESULTS.parent.mkdir(exist_ok=True)
+    RESULTS.write_text(json.dumps(results | {title: results.get(title, {}) | seconds}, indent=1))

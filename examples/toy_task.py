@@ -37,3 +37,9 @@ def load_dataset(tokenizer, length=32, count=64):
     tokens = torch.tensor(tokenizer(TEXT)["input_ids"])
     starts = torch.linspace(0, len(tokens) - length, count).long()
     return [{"input_ids": tokens[i : i + length], "labels": tokens[i : i + length]} for i in starts]
+
+
+def trainer_settings():
+    """On CPU, Trainer uses DeepSpeed only if it is given the config itself, so it gets the launcher's."""
+    settings = {"per_device_train_batch_size": 4, "num_train_epochs": 2, "logging_steps": 4, "report_to": "none"}
+    return settings | {"bf16": True, "use_cpu": ON_CPU, "deepspeed": os.environ.get("ACCELERATE_DEEPSPEED_CONFIG_FILE")}

@@ -57,6 +57,7 @@ class OptimizerShard:
     """Each flat tensor's length with its padding."""
     gaps: list[list[int]] | None
     step: float | None
+    is_bf16_optimizer: bool
 
 
 @dataclass(frozen=True)
@@ -219,6 +220,7 @@ def _optimizer_shard(file: Location, saved: dict[str, Any]) -> OptimizerShard:
         group_indices=group_indices,
         param_groups=param_groups,
         runs=runs,
+        is_bf16_optimizer="zero_stage" not in saved,
         gaps=saved.get("param_alignment_paddings"),
         step=float(step.read()[0]) if isinstance(step, LazyTensor) else step,
     )

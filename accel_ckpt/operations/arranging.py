@@ -107,14 +107,12 @@ def _best_fit(view: ModelView, models: Iterator[Any], dtype: DType | None) -> tu
     faults: list[str] = []
     for model in models:
         blueprint = libraries.blueprint_of(model, libraries.catalog_of(model))
-        if not libraries.has_adapters(model) and (exported := _already_exported(view, blueprint)):
-            blueprint = exported
         try:
             folders = blueprint.arrange(view, dtype, f"For a {type(model).__name__}, the checkpoint")
         except CheckpointError as error:
             faults.append(str(error))
             continue
-        known = blueprint.catalog.shapes.keys() | blueprint.catalog.ties.keys()
+        known = blueprint.catalog.shapes.keys() | folders.get("", {}).keys()
         extra = [] if libraries.has_adapters(model) else [name for name in view.weights if name not in known]
         kept = as_it_is(replace(view, weights={name: view.weights[name] for name in extra}), dtype).folders[""]
         notes = (f"A {type(model).__name__} has no {some(extra)}. They were written too.",) if extra else ()
@@ -122,15 +120,6 @@ def _best_fit(view: ModelView, models: Iterator[Any], dtype: DType | None) -> tu
             blueprint, {**folders, "": folders.get("", {}) | kept} if kept else folders, notes=notes
         ), model
     raise UnsupportedError(faults[0] if faults else "The config names no architecture that transformers has.")
-
-
-def _already_exported(view: ModelView, blueprint: Blueprint) -> Blueprint | None:
-    """Weights that `save_pretrained` wrote have their names on disk already, not those in memory."""
-    catalog, outputs = blueprint.catalog, blueprint.recipes[""]
-    if all(catalog.find(view, name) for name in catalog.shapes) or not outputs.keys() <= view.weights.keys():
-        return None
-    shapes = {name: view.weights[name].shape for name in outputs}
-    return Blueprint.plain(Catalog(shapes), index_metadata=blueprint.index_metadata)
 
 
 def _main_dtype(arranged: Arrangement) -> DType:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..dtypes import DType, is_castable
+from ..dtypes import BY_NAME, Array, DType, is_castable
 from ..errors import CheckpointError, plain, some
 from ..formats.records import checking
 from ..store.disk import require_space, write_new
@@ -58,6 +58,12 @@ class Blueprint:
         recipes: dict[str, Recipe] = {name: lambda weights, name=name: weights[name] for name in catalog.shapes}  # type: ignore[misc]
         return cls(catalog, {"": recipes}, **options)
 
+    def has_been_applied_to(self, view: ModelView) -> bool:
+        """Whether the view has the output's names and shapes already, as what `save_pretrained` wrote does."""
+        shapes = {name: _Shaped(shape, BY_NAME["float32"]) for name, shape in self.catalog.shapes.items()}
+        outputs = self.recipes.get("", {}).items()
+        return bool(outputs) and all(n in view.weights and view.weights[n].shape == r(shapes).shape for n, r in outputs)
+
     def arrange(self, view: ModelView, dtype: DType | None, source: object) -> Folders:
         """Refuses a view that lacks a weight which the output needs, or has it in another shape."""
         weights = _Weights(self.catalog, view, dtype)
@@ -69,6 +75,8 @@ class Blueprint:
                     folders[folder][name] = recipe(weights)
                 except _Unfit as fault:
                     faults[str(fault)] = None
+        if faults and self.has_been_applied_to(view):
+            return {"": {name: in_dtype(view, name, dtype) for name in self.recipes[""]}}
         if faults:
             raise CheckpointError(f"{plain(source)} does not hold the whole model: {some(faults)}.")
         return folders
@@ -81,6 +89,11 @@ class Blueprint:
                 write_weights(target / folder, self.stem, named, advance, self.shard_bytes, self.index_metadata)
         for name, content in files.items():
             write_new(target / name, content)
+
+
+class _Shaped(LazyTensor):
+    def fill(self, start: int, out: Array) -> None:
+        raise TypeError("This tensor has only a shape.")
 
 
 class _Unfit(Exception):

@@ -122,6 +122,7 @@ def sound_view(checkpoint: SavedCheckpoint, model: SavedModel, with_optimizer: b
         from ..store.checksums import check_file
 
         own = [model.location.name, f"{MODEL_INFO}/{model.name}"]
+        own += list(indexed_files(model.location)) if model.location.name.endswith(".index.json") else []
         own += [model.optimizer.name] if with_optimizer and model.optimizer else []
         names = [name for name in manifest.files if any(f"{name}/".startswith(f"{entry}/") for entry in own)]
         has_crcs = (".pt", ".bin", ".distcp")

@@ -4,6 +4,7 @@ import json
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -35,9 +36,11 @@ def in_threads(work: Callable[[T], object], tasks: Iterable[T]) -> None:
         except BaseException as error:
             errors.append(error)
 
-    helpers = [threading.Thread(target=drain) for _ in range(min(os.cpu_count() or 1, 4) - 1)]
-    for helper in helpers:
-        helper.start()
+    helpers = []
+    with suppress(RuntimeError):  # Some Pythons start no thread once the script has ended. One is enough.
+        for _ in range(min(os.cpu_count() or 1, 4) - 1):
+            (helper := threading.Thread(target=drain)).start()
+            helpers.append(helper)
     drain()
     for helper in helpers:
         helper.join()

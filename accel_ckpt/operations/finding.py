@@ -42,7 +42,7 @@ def find_checkpoint(source: Address | Location, tag: str | None = None, whole_on
             tags = [name for name in location.names() if is_tag_folder(location / name)]
             raise UsageError(f"{plain(location)} has no tag '{plain(tag)}'. It has: {some(tags, 20) or 'none'}.")
         location = location / tag
-    found = _exactly(location, whole_only) or _newest(location, whole_only)
+    found = open_exactly(location, whole_only) or _newest(location, whole_only)
     if found is None:
         raise CheckpointError(
             f"{plain(location)} holds no checkpoint: no DeepSpeed shards, .distcp files or weights, "
@@ -55,7 +55,8 @@ def _leased(checkpoint: SavedCheckpoint) -> SavedCheckpoint:
     return replace(checkpoint, lease=ReadLease(checkpoint.folder))
 
 
-def _exactly(folder: Location, whole_only: bool) -> SavedCheckpoint | None:
+def open_exactly(folder: Location, whole_only: bool) -> SavedCheckpoint | None:
+    """The checkpoint that this folder itself is, without looking for a run's below it."""
     if is_tag_folder(folder) or special_layout(folder) or is_dcp_folder(folder):
         return _single(folder)
     checkpoint = open_folder(folder)
@@ -69,8 +70,15 @@ def _exactly(folder: Location, whole_only: bool) -> SavedCheckpoint | None:
             return replace(_single(folder / name), folder=folder)
     if checkpoint.models:
         return checkpoint
-    files = [name for name in _WEIGHTS_NAMES if name in names][:1] or _lone_weights(folder)
-    return SavedCheckpoint(folder, {"model": SavedModel("model", folder / files[0])}) if files else None
+    files = [name] if (name := weights_file_in(folder)) else _lone_weights(folder)
+    optimizer = folder / "optimizer.pt" if "optimizer.pt" in names else None
+    return SavedCheckpoint(folder, {"model": SavedModel("model", folder / files[0], optimizer)}) if files else None
+
+
+def weights_file_in(folder: Location) -> str:
+    """The file or index that `from_pretrained` would read, or ''."""
+    names = folder.names()
+    return next((name for name in _WEIGHTS_NAMES if name in names), "")
 
 
 def _lone_weights(folder: Location) -> list[str]:
@@ -147,7 +155,7 @@ def _newest(run: Location, whole_only: bool) -> SavedCheckpoint | None:
         return None
     notes: list[str] = []
     for entry in reversed(usable):
-        found = _exactly(entry.folder, whole_only)
+        found = open_exactly(entry.folder, whole_only)
         if found and (entry is usable[0] or not whole_only or not check_completeness(found)):
             found.notes[:0] = [*notes, f"Using the newest complete checkpoint, {plain(entry.folder)}."]
             return found

@@ -19,6 +19,8 @@ CONVERTING = ".accel_ckpt.converting"
 MODEL_INFO = "model_info"
 UNSHARDED = "unsharded"
 
+_TRAINERS_MARK = "checkpoint-is-incomplete.txt"
+"""Trainer sets it for the length of its SIGTERM save."""
 _STOCK_FILE = re.compile(
     r"random_states_\d+\.pkl|rng_state(_\d+)?\.pth|trainer_state\.json|(optimizer|scheduler)(_\d+)?\.(bin|pt)"
 )
@@ -36,7 +38,7 @@ def state_of(folder: Location) -> State | None:
     names = folder.names()
     if MANIFEST in names or (STAGING in names and is_moving(folder)):
         return State.COMPLETE
-    if MARK in names:
+    if MARK in names or _TRAINERS_MARK in names:
         return State.INCOMPLETE
     written_by_stock = (
         any(_STOCK_FILE.fullmatch(name) or _STOCK_FOLDER.fullmatch(name) for name in names)

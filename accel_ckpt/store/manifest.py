@@ -52,6 +52,10 @@ class PartRecord(Entry):
 
     path: RelativePath
     model: str | None
+    ticks: int | None = None
+    """How often a scheduler was stepped for each optimizer step."""
+    points: list[tuple[int, float]] = []
+    """Of a scheduler's curve, where that is a function and so not part of its state."""
 
 
 class Document(Entry):
@@ -93,6 +97,8 @@ class Manifest(Document):
     step: int
     optimizer_steps: int
     world_size: PositiveInt
+    accumulation: int | None = None
+    global_batch: int | None = None
     epoch: int | None = None
     samples: int | None = None
     models: list[ModelRecord]

@@ -1,10 +1,12 @@
 """Every use of DeepSpeed's private attributes. DeepSpeed is imported only by a job that already uses it."""
 
 import glob
+import itertools
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -36,6 +38,18 @@ def full_shape(tensor: Any) -> tuple[int, ...]:
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
+def full_numel(tensor: Any) -> int:
+    return math.prod(full_shape(tensor))
+
+
+def local_part(parameter: Any) -> torch.Tensor:
+    """What this rank holds of a parameter, under any kind of sharding. ZeRO-3's padding is cut off."""
+    if not is_partitioned(parameter):
+        return parameter.detach().to_local() if hasattr(parameter, "to_local") else parameter.detach()  # type: ignore[no-any-return]
+    before = torch.distributed.get_rank() * parameter.ds_tensor.numel()
+    return parameter.ds_tensor.detach()[: max(parameter.ds_numel - before, 0)]  # type: ignore[no-any-return]
+
+
 def local_fragment(parameter: Any) -> torch.Tensor:
     """This rank's part of a ZeRO-3 parameter, with its padding."""
     fragment: Any = parameter.ds_tensor
@@ -51,16 +65,13 @@ def local_fragment(parameter: Any) -> torch.Tensor:
 def rewriting_fragments(module: torch.nn.Module, engine: Any) -> Iterator[None]:
     """Drops the gathered and hpZ copies of ZeRO-3 parameters, which would outlive a change to their fragments."""
     optimizer = getattr(engine, "optimizer", None)
-    if hasattr(optimizer, "checkpoint_event_prologue"):
-        optimizer.checkpoint_event_prologue()  # type: ignore[union-attr]
-    elif hasattr(optimizer, "partition_all_parameters"):
-        optimizer.partition_all_parameters()  # type: ignore[union-attr]
+    _call_if_present(optimizer, "checkpoint_event_prologue")
+    _call_if_present(optimizer, "partition_all_parameters")
     yield
     parameter: Any
     for parameter in filter(is_partitioned, module.parameters()):
         parameter.ds_secondary_tensor = None
-    if hasattr(optimizer, "checkpoint_event_epilogue"):
-        optimizer.checkpoint_event_epilogue()  # type: ignore[union-attr]
+    _call_if_present(optimizer, "checkpoint_event_epilogue")
 
 
 def optimized_parameters(engine: Any) -> list[list[torch.nn.Parameter]]:
@@ -75,6 +86,94 @@ def optimized_parameters(engine: Any) -> list[list[torch.nn.Parameter]]:
         if hasattr(optimizer, attribute):
             return [list(group) for group in getattr(optimizer, attribute)]
     return [list(group["params"]) for group in optimizer.param_groups]
+
+
+class FlatMaster(NamedTuple):
+    master: torch.Tensor
+    parameters: list[torch.nn.Parameter]
+    world: int
+    """The ranks that the parameters are cut across."""
+    gaps: list[int] | None = None
+
+
+def flat_masters(engine: Any) -> list[FlatMaster] | None:
+    """What the optimizer steps in place of the parameters; None if it steps those themselves."""
+    optimizer, world = engine.optimizer, engine.seq_dp_world_size
+    if getattr(optimizer, "swap_optimizer", False):
+        raise UnsupportedError("An optimizer that is offloaded to NVMe loads only a checkpoint of its own layout.")
+    for masters, groups, ranks in (
+        ("fp32_partitioned_groups_flat", "fp16_groups", world),
+        ("single_partition_of_fp32_groups", "round_robin_bit16_groups", world),
+        ("fp32_groups_flat_partition", "bf16_groups", world),
+        ("fp32_groups_flat", "fp16_groups", 1),
+    ):
+        if hasattr(optimizer, masters):
+            gaps = getattr(optimizer, "round_robin_bit16_padding", None) or itertools.repeat(None)
+            rows = zip(getattr(optimizer, masters), getattr(optimizer, groups), gaps, strict=False)
+            return [FlatMaster(master, list(parameters), ranks, gap) for master, parameters, gap in rows]
+    if hasattr(optimizer, "fp32_groups"):
+        pairs = zip(itertools.chain(*optimizer.fp32_groups), itertools.chain(*optimizer.fp16_groups), strict=True)
+        return [FlatMaster(master, [parameter], 1) for master, parameter in pairs]
+    return None
+
+
+def partition_layout(engine: Any) -> tuple[list[list[str]], list[int], bool]:
+    """The names in each flat tensor, their lengths, and whether BF16_Optimizer, with its own files, holds them."""
+    optimizer = engine.optimizer
+    runs = getattr(optimizer, "fp16_partitioned_groups_flat_numel", None)
+    runs = runs or [flat.master.numel() for flat in flat_masters(engine) or ()]
+    return [list(shapes) for shapes in engine._get_zero_param_shapes()], list(runs), hasattr(optimizer, "bf16_groups")
+
+
+def update_working_weights(engine: Any) -> None:
+    """From the masters, as after a step. A collective."""
+    if hasattr(engine.optimizer, "update_lp_params") and engine.zero_optimization_stage() < 3:
+        engine.optimizer.update_lp_params()
+        return
+    for flat in flat_masters(engine) or ():
+        targets = [local_fragment(p) if is_partitioned(p) else p.data for p in flat.parameters]
+        parts = flat.master.detach().view(-1).split([target.numel() for target in targets])
+        for target, part in zip(targets, parts, strict=True):
+            target.copy_(part.view(target.shape))
+
+
+@contextmanager
+def masters_in_groups(engine: Any) -> Iterator[None]:
+    """For loading the inner optimizer's state. ZeRO-3 keeps that optimizer's groups empty between steps."""
+    optimizer = getattr(engine, "optimizer", None)
+    _call_if_present(optimizer, "_set_fp32_optimizer_param_groups")
+    yield
+    for method in (
+        "_clear_fp32_optimizer_param_groups",
+        "_move_state_to_backup_optimizer",
+        "_link_all_hp_params",
+        "_relink_hp_params_optimizer_state",
+    ):
+        _call_if_present(optimizer, method)
+
+
+def _call_if_present(optimizer: Any, method: str) -> None:
+    if hasattr(optimizer, method):
+        getattr(optimizer, method)()
+
+
+def dynamic_loss_scale(optimizer_state: dict[str, Any]) -> float | None:
+    if not optimizer_state.get("dynamic_loss_scale"):
+        return None
+    return float(getattr(optimizer_state.get("loss_scaler"), "cur_scale", None) or optimizer_state["cur_scale"])
+
+
+def restore_counters(engine: Any, state: dict[str, Any], optimizer_state: dict[str, Any], with_scheduler: bool) -> None:
+    for counter in ("global_steps", "global_samples", "skipped_steps"):
+        setattr(engine, counter, state.get(counter, getattr(engine, counter)))
+    if with_scheduler and engine.lr_scheduler is not None and state.get("lr_scheduler"):
+        engine.lr_scheduler.load_state_dict(state["lr_scheduler"])
+    optimizer, saved = engine.optimizer, optimizer_state.get("loss_scaler")
+    if saved is not None and type(saved) is type(getattr(optimizer, "loss_scaler", None)):
+        optimizer.loss_scaler = saved
+    elif (scale := dynamic_loss_scale(optimizer_state)) and engine.fp16_enabled():
+        holder = getattr(optimizer, "loss_scaler", None) or getattr(optimizer, "loss_scale_config", optimizer)
+        holder.cur_scale = scale
 
 
 @contextmanager

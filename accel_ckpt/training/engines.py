@@ -8,6 +8,9 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from ..errors import CheckpointError
+from ..formats.torch_file import is_legacy
+from ..location import LocalPath
+from ..operations.saved import SavedModel
 from ..view import clean_names
 from . import deepspeed_internals as ds
 from .models import LiveModel
@@ -16,25 +19,22 @@ from .writer import Writer
 _FRAGMENTS, _SHAPES = "frozen_param_fragments", "frozen_param_shapes"
 
 
-def save_trained(model: LiveModel, writer: Writer, tag: str, **options: Any) -> None:
+def save_trained(model: LiveModel, writer: Writer, tag: str, without_frozen: bool = False, **options: Any) -> None:
     """A collective: DeepSpeed's own save, with its files sent through the writer."""
     strays = _strays(model)
 
     def save(state: dict[str, Any], path: str) -> None:
-        if strays and "module" in state:
-            with writer.guard(tag):
-                state[_SHAPES] = {
-                    **(state[_SHAPES] or {}),
-                    **{n: torch.Size(ds.full_shape(p)) for n, p in strays.items()},
-                }
-                state[_FRAGMENTS] = {
-                    **(state[_FRAGMENTS] or {}),
-                    **{n: ds.local_fragment(p) for n, p in strays.items()},
-                }
-        writer.save(str(Path(path).relative_to(writer.staging)), state)
+        with writer.guard(tag):
+            if without_frozen and "module" in state:  # DeepSpeed would keep the second name of a tied one.
+                state["module"] = model.without_frozen(state["module"])
+            for name, parameter in strays.items() if "module" in state else ():
+                state[_SHAPES] = {**(state[_SHAPES] or {}), name: torch.Size(ds.full_shape(parameter))}
+                state[_FRAGMENTS] = {**(state[_FRAGMENTS] or {}), name: ds.local_fragment(parameter)}
+            writer.save(str(Path(path).relative_to(writer.staging)), state)
 
+    options |= {"save_latest": False, "exclude_frozen_parameters": without_frozen}
     with writer.guard(tag), ds.saving_through(model.engine, save, lambda: writer.guard(tag)):
-        model.engine.save_checkpoint(str(writer.staging), tag, **{**options, "save_latest": False})
+        model.engine.save_checkpoint(str(writer.staging), tag, **options)
 
 
 def _strays(model: LiveModel) -> dict[str, torch.nn.Parameter]:
@@ -47,7 +47,7 @@ def _strays(model: LiveModel) -> dict[str, torch.nn.Parameter]:
 def load_trained(model: LiveModel, folder: Path, tag: str, **options: Any) -> None:
     """A collective, for a checkpoint with this job's ranks and stage."""
     if strays := _strays(model):  # First, because DeepSpeed's load ends by gathering the small parameters.
-        fragments = _read(folder / tag / _file_name(model)).get(_FRAGMENTS) or {}
+        fragments = read_state(folder / tag / _file_name(model)).get(_FRAGMENTS) or {}
         with ds.rewriting_fragments(model.module, model.engine):
             for name in strays.keys() & fragments.keys():
                 ds.local_fragment(strays[name]).copy_(fragments[name])
@@ -80,12 +80,12 @@ def save_frozen(model: LiveModel, writer: Writer) -> None:
             **dict.fromkeys(("optimizer", "param_shapes", "lr_scheduler")),
             **dict.fromkeys(("global_steps", "global_samples", "skipped_steps"), 0),
         }
-        writer.save(f"{model.tag}/{name}", state)
+        writer.save(f"{model.tag}/{name}", state, reuse=True)
 
 
 def load_frozen(model: LiveModel, tag_folder: Path) -> None:
     """For a checkpoint with this job's ranks and partitioning."""
-    state = _read(tag_folder / _file_name(model))
+    state = read_state(tag_folder / _file_name(model))
     live = model.module.state_dict(keep_vars=True)
     own_names = {clean: name for name, clean in clean_names(live).items()}
     names = {name: own_names[clean] for name, clean in clean_names(state["module"]).items()}
@@ -116,6 +116,33 @@ def _file_name(model: LiveModel) -> str:
     return "mp_rank_00_model_states.pt"
 
 
-def _read(file: Path) -> dict[str, Any]:
-    state: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=False)
+def read_state(file: object) -> dict[str, Any]:
+    """Executes the file's pickle, as DeepSpeed's own load does."""
+    path = str(file)
+    state: dict[str, Any] = torch.load(path, "cpu", weights_only=False, mmap=not is_legacy(LocalPath(path)))
     return state
+
+
+def layout_name(model: LiveModel) -> str:
+    if model.engine and model.trained:
+        return f"ZeRO-{model.engine.zero_optimization_stage():d}"
+    if any(map(ds.is_partitioned, model.module.parameters())):
+        return "ZeRO-3"
+    return "ZeRO-0" if model.is_stored_as_engine else "a plain model"
+
+
+def has_layout_of(model: LiveModel, saved: SavedModel, world: int) -> bool:
+    """Whether each rank can load its own files as they are. DeepSpeed's load checks little of this."""
+    layout, files = layout_name(model), saved.zero
+    if files is None or not layout.startswith("ZeRO"):
+        return files is None and not layout.startswith("ZeRO")
+    if not files.has_optimizer_shards:
+        if files.is_partitioned or layout != "ZeRO-0":
+            return layout == "ZeRO-3" and files.is_partitioned and not model.trained and files.world == world
+        state = files.model_state.get("optimizer") or {}
+        return not model.trained or ("optimizer_state_dict" in state) == (ds.flat_masters(model.engine) is not None)
+    first = files.optimizer(0)
+    if not (model.engine and model.trained) or (layout, world) != (f"ZeRO-{first.stage}", files.world):
+        return False
+    names = [list(shapes) for shapes in files.model_state["param_shapes"]]
+    return ds.partition_layout(model.engine) == (names, first.runs, first.is_bf16_optimizer)

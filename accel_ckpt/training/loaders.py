@@ -10,6 +10,8 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
 from ..errors import UsageError
+from .accelerate_internals import prepared_by
+from .models import LiveModel
 
 
 class Loader:
@@ -35,14 +37,20 @@ class Loader:
         """Batches that the underlying loader makes for each one that it hands out."""
 
     @property
+    def samples(self) -> int:
+        """In one epoch of a prepared loader with an ordinary batch sampler; else 0."""
+        is_known = self._is_regular and self.is_indexed and self.is_prepared and hasattr(self._sampler, "__len__")
+        return len(self._sampler) if is_known else 0
+
+    @property
     def has_ended(self) -> bool:
         """Accelerate reads one batch ahead, and so knows when it has handed out the last."""
         return bool(getattr(self.outer, "end_of_dataloader", False))
 
     def samples_in(self, batch: Any, taken: int) -> int:
         """Over all ranks, without the padding of an epoch's last batch. `taken` is what came before it."""
-        if self._is_regular and self.is_indexed and self.is_prepared and hasattr(self._sampler, "__len__"):
-            return max(min(self.stride, len(self._sampler) - taken), 0)
+        if self.samples:
+            return max(min(self.stride, self.samples - taken), 0)
         leaves = torch.utils._pytree.tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
         rows = next((len(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.dim()), None)
         return rows * self.world if rows is not None and (self.has_ended or not self._is_regular) else self.stride
@@ -129,6 +137,14 @@ class Loader:
             yield
         finally:
             vars(holder)["dataset"] = dataset
+
+
+def global_batch(accelerator: Any, models: list[LiveModel]) -> int | None:
+    """Samples in one optimizer step, as far as the first prepared loader, or else an engine, tells."""
+    for loader in prepared_by(accelerator).loaders[:1]:
+        if isinstance(loader, DataLoader):
+            return int(Loader(loader, accelerator.num_processes).stride * accelerator.gradient_accumulation_steps)
+    return next((model.engine.train_batch_size() for model in models if model.engine and model.trained), None)
 
 
 class _StandIn:

@@ -12,17 +12,18 @@ from ..store.addresses import Address, local_path
 from ..store.folder import State, state_of
 from ..store.retention import Best, Retention
 from ..store.run import RunEntry, number_in
-from . import fsdp
 from .accelerate_internals import prepared_by
 from .accelerate_layout import AccelerateLayout
-from .loaders import Loader
-from .loading import Checked, check
+from .loaders import Loader, global_batch
+from .loading import Sound, check_files
 from .log import logger
+from .matching import Source, match
 from .models import LiveModel, find_models
 from .options import Frozen, Options, Unsharded, as_metrics
 from .position import DataPosition
 from .preemption import TERMINATED_STATUS
 from .ranks import Ranks
+from .restoring import report_changes, warn_of_divergence
 from .run import Run
 from .saving import Saver, SaveRequest
 from .steps import StepCounter
@@ -60,12 +61,13 @@ class CheckpointManager:
         keep_best: Best | None = None,
         every_steps: int | None = None,
         every_minutes: float | None = None,
+        background: bool = False,
         timeout: float = 1800,
     ) -> None:
         if accelerator.distributed_type in ("MEGATRON_LM", "XLA"):
             raise UsageError(f"accel_ckpt does not support {accelerator.distributed_type}. Use accelerator.save_state.")
         self._accelerator, self._project = accelerator, accelerator.project_configuration
-        self._options = Options({} if models is None else models, frozen, unsharded, tokenizer, timeout)
+        self._options = Options({} if models is None else models, frozen, unsharded, tokenizer, timeout, background)
         self._ranks = Ranks(timeout)
         self._triggers = Triggers(self._ranks, every_steps, every_minutes)
         self._saver = Saver(self._options)
@@ -107,6 +109,7 @@ class CheckpointManager:
         **save_model_func_kwargs: Any,
     ) -> Path:
         """As `Accelerator.save_state`. With `alone`, one rank of a plain DDP job may call it by itself."""
+        self.wait()
         accelerator, models = self._accelerator, self._models()
         if alone and (accelerator.distributed_type == "FSDP" or any(model.engine for model in models)):
             raise UsageError("Under DeepSpeed and FSDP each rank holds a part of the state: `alone=True` cannot work.")
@@ -128,11 +131,12 @@ class CheckpointManager:
                 "step": step,
                 "optimizer_steps": steps,
                 "world_size": accelerator.num_processes,
+                "accumulation": accelerator.gradient_accumulation_steps,
+                "global_batch": global_batch(accelerator, models),
                 "metrics": as_metrics(metrics),
                 **({"epoch": position.epoch, "samples": position.samples} if position else {}),
             },
             run=self._run if self._run and folder.parent.resolve() == self._run.folder.resolve() else None,
-            subfolders=fsdp.folders_for(accelerator, models, len(layout.prepared.optimizers)),
             before=partial(_refuse_taken, folder) if self._is_automatic else None,
             stock_limit=self._beyond_total_limit if self._is_automatic and self._project.total_limit else None,
         )
@@ -153,7 +157,8 @@ class CheckpointManager:
         steps = self._steps()
         if self._counter is None:
             raise UsageError("save_if_due counts optimizer steps, but no optimizer has been prepared.")
-        return self.save_state(metrics=metrics) if self._triggers.is_due(steps, run.folder) else None
+        has_failed = self._saver.pending.has_failed if self._options.background else None
+        return self.save_state(metrics=metrics) if self._triggers.is_due(steps, run.folder, has_failed) else None
 
     def load_state(
         self,
@@ -162,6 +167,7 @@ class CheckpointManager:
         **load_model_func_kwargs: Any,
     ) -> None:
         """As `Accelerator.load_state`. It loads the checkpoint named, or else the newest, and never falls back."""
+        self.wait()
         if input_dir is not None:
             folder = local_path(input_dir)
         else:
@@ -170,33 +176,30 @@ class CheckpointManager:
                 raise UsageError(f"{run.folder} holds no checkpoint. resume() allows a first run without one.")
             folder = candidates[0]
         layout = AccelerateLayout(self._accelerator, self._models(), self._options)
-        checked = check(folder, layout.load_request(load_model_func_kwargs), self._ranks)
-        self._restore(checked, layout, load_kwargs or {}, load_model_func_kwargs)
+        self._restore(
+            *self._check(layout, load_model_func_kwargs, folder), layout, load_kwargs or {}, load_model_func_kwargs
+        )
 
     def resume(self) -> Progress | None:
         """Loads the newest intact checkpoint. Returns None if the run has none yet."""
+        self.wait()
         run, ranks = self._require_run("resume"), self._ranks
         layout = AccelerateLayout(self._accelerator, self._models(), self._options)
-        request = layout.load_request({})
-        checked, damaged = run.newest_intact(ranks, lambda folder: check(folder, request, ranks))
-        if checked:
-            self._restore(checked, layout, {}, {})
+        found, damaged = run.newest_intact(ranks, partial(self._check, layout, {}))
+        if found:
+            self._restore(*found, layout, {}, {})
         ranks.on_first("resume", lambda: run.settle(damaged))
-        if checked is None:
-            if ranks.rank == 0:
-                logger.info(f"{run.folder} holds no checkpoint yet: starting from step 0.")
+        if found is None:
             return None
-        self._saver.complete_copy(checked.folder, layout.models, ranks)
-        manifest, position = checked.manifest, self._position.snapshot()
+        folder, manifest, position = found[0].folder, found[0].manifest, self._position.snapshot()
+        self._saver.complete_copy(folder, lambda: self._saver.copier.plans(layout.models, ranks.rank), ranks)
         step = manifest.step if manifest else self._steps()
         if ranks.rank == 0:
-            logger.info(f"Resumed at step {step} from {checked.folder}")
+            logger.info(f"Resumed at step {step} from {folder}")
             if position is None:
-                logger.warning(
-                    f"No data position was recorded in {checked.folder}: batches() starts at the first batch."
-                )
+                logger.warning(f"No data position was recorded in {folder}: batches() starts at the first batch.")
         epoch, samples = (position.epoch, position.samples) if position else (None, None)
-        return Progress(checked.folder, step, epoch, samples, dict(manifest.metrics) if manifest else {})
+        return Progress(folder, step, epoch, samples, dict(manifest.metrics) if manifest else {})
 
     def batches(self, loader: Any, epochs: int | None = 1) -> Iterator[Any]:
         """The loader's batches from the next unseen one, until the whole run has had `epochs` (None: no end)."""
@@ -206,7 +209,8 @@ class CheckpointManager:
         return self._position.batches(Loader(loader, self._accelerator.num_processes), epochs)
 
     def wait(self) -> None:
-        """Returns when no save is pending."""
+        """Returns when a background save, with its conversion and pruning, has ended. Raises its failure."""
+        self._saver.pending.wait()
 
     def close(self) -> None:
         """Waits, gives the signals back and unlocks the run. The manager can still be used afterwards."""
@@ -217,20 +221,36 @@ class CheckpointManager:
             if self._run:
                 self._run.release()
 
+    def _check(
+        self, layout: AccelerateLayout, options: dict[str, Any], folder: Path
+    ) -> tuple[Sound, dict[str, Source]]:
+        sound = check_files(folder, layout.models, self._ranks)
+        sources = match(sound, layout.expectations(options), self._ranks)
+        self._ranks.on_first("load_state", lambda: layout.require_files(sound, sources))
+        return sound, sources
+
     def _restore(
-        self, checked: Checked, layout: AccelerateLayout, load_kwargs: dict[str, Any], model_options: dict[str, Any]
+        self,
+        sound: Sound,
+        sources: dict[str, Source],
+        layout: AccelerateLayout,
+        load_kwargs: dict[str, Any],
+        options: dict[str, Any],
     ) -> None:
         def restore() -> None:
-            self._position.restore(layout.read(checked, load_kwargs, model_options))
-            self._counter = StepCounter.of(
-                layout.models, checked.manifest.optimizer_steps if checked.manifest else None
-            )
+            self._position.restore(layout.read(sound, sources, load_kwargs, options))
+            self._counter = StepCounter.of(layout.models, sound.manifest.optimizer_steps if sound.manifest else None)
+            warn_of_divergence(layout.models, sound)
 
-        def next_number(_: object) -> int:
+        def conclude(_: object) -> int:
+            report_changes(
+                sound, sources, layout.models, self._ranks.world, global_batch(self._accelerator, layout.models)
+            )
             taken = self._run.candidates() if self._run and self._is_automatic else []
             return max((number_in(folder.name) + 1 for folder in taken), default=0)
 
-        self._project.iteration = max(self._project.iteration, self._ranks.agree("load_state", restore, next_number))
+        self._project.iteration = max(self._project.iteration, self._ranks.agree("load_state", restore, conclude))
+        self._saver.previous = sound.folder
         self._triggers.restart(self._steps())
 
     def _models(self) -> list[LiveModel]:

@@ -7,11 +7,12 @@ from functools import cached_property
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from ..errors import UsageError, some
 from ..operations.blueprint import Catalog
-from ..operations.libraries import catalog_of
+from ..operations.libraries import catalog_of, config_files
 from ..operations.saved import suffix
 from ..view import clean_names
 from . import deepspeed_internals as ds
@@ -31,6 +32,8 @@ class LiveModel:
     trained: bool
     optimizer: Any = None
     """The first prepared optimizer that serves it, unless it is an engine."""
+    is_stored_as_engine: bool = False
+    """Whether its state goes into a tag folder: all under DeepSpeed do, and any that Accelerate does not hold."""
 
     @property
     def engine(self) -> Any:
@@ -46,6 +49,35 @@ class LiveModel:
     def tag(self) -> str:
         return f"pytorch_model{suffix(self.position)}"
 
+    @property
+    def torch_optimizer(self) -> Any:
+        """The optimizer inside Accelerate's and DeepSpeed's wrappers."""
+        optimizer = self.engine.optimizer if self.engine else self.optimizer
+        while hasattr(optimizer, "optimizer"):
+            optimizer = optimizer.optimizer
+        return optimizer
+
+    @property
+    def is_fsdp(self) -> bool:
+        return self.is_prepared and (is_fsdp1(self) or isinstance(unwrap(self.held), FSDPModule))
+
+    def frozen_names(self) -> set[str]:
+        """Clean names of the parameters that do not learn, tied ones too."""
+        parameters = dict(self.module.named_parameters(remove_duplicate=False))
+        optimized = {id(parameter) for group in self.groups() for parameter in group} if self.engine else set()
+        names = clean_names(parameters).items()
+        return {clean for n, clean in names if not parameters[n].requires_grad and id(parameters[n]) not in optimized}
+
+    def without_frozen(self, state: dict[str, Any]) -> dict[str, Any]:
+        frozen = self.frozen_names()
+        return {name: state[name] for name, clean in clean_names(state).items() if clean not in frozen}
+
+    def frozen_tensors(self) -> dict[str, torch.Tensor]:
+        """What `frozen="skip"` leaves out, each tensor once."""
+        frozen = self.frozen_names() if self.trained else None
+        named = self.tensors().items()
+        return {n: t for n, t in named if (frozen is None or n in frozen) and n not in self.catalog.ties}
+
     def groups(self) -> list[list[torch.nn.Parameter]]:
         if self.engine:
             return ds.optimized_parameters(self.engine) if self.trained else []
@@ -60,6 +92,10 @@ class LiveModel:
     def catalog(self) -> Catalog:
         """Under FSDP1 this is a collective, so all ranks ask for it."""
         return catalog_of(self.module)
+
+    @cached_property
+    def config_files(self) -> dict[str, bytes]:
+        return config_files(unwrap(self.held))
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Parameters and persistent buffers, by clean name."""
@@ -98,7 +134,8 @@ def find_models(prepared: Prepared, named: Mapping[str, Any]) -> list[LiveModel]
             trained = optimizer is not None
         else:  # No optimizer was prepared at all: the user steps one of their own, or only evaluates.
             trained = any(parameter.requires_grad for parameter in model.parameters())
-        models.append(LiveModel(name, position, model, is_prepared, trained, optimizer))
+        as_engine = prepared.uses_deepspeed or not is_prepared
+        models.append(LiveModel(name, position, model, is_prepared, trained, optimizer, as_engine))
     if len({model.name for model in models}) < len(models):
         raise UsageError("A name in `models` is also the default name of another model. Name all of them.")
     return models
@@ -118,12 +155,13 @@ def owner_of(optimizer: Any, models: list[LiveModel]) -> LiveModel | None:
     return None
 
 
-def least_bytes(model: LiveModel, rank: int, without_frozen: bool) -> int:
+def least_bytes(model: LiveModel, rank: int) -> int:
     """A lower bound on what this rank writes for a model, so that no save which would fit is refused."""
-    optimizer = model.engine.optimizer if model.engine and model.trained else model.optimizer
-    states = getattr(getattr(optimizer, "optimizer", optimizer), "state", {})
+    if not model.trained:
+        return 0
+    states = getattr(model.torch_optimizer, "state", {})
     slots = [value for state in states.values() for value in state.values() if isinstance(value, torch.Tensor)]
-    if model.engine and model.trained and model.engine.zero_optimization_stage():
+    if model.engine and model.engine.zero_optimization_stage():
         return sum(tensor.nbytes for tensor in (*states, *slots) if isinstance(tensor, torch.Tensor))
-    weights = [parameter for parameter in model.module.parameters() if model.trained and not without_frozen]
+    weights = [parameter for parameter in model.module.parameters() if parameter.requires_grad]
     return 0 if rank else sum(tensor.numel() * tensor.element_size() for tensor in (*weights, *slots))

@@ -21,6 +21,7 @@ class Options:
     unsharded: Unsharded = True
     tokenizer: Any = None
     timeout: float = 1800
+    background: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.models, Mapping):

@@ -15,6 +15,7 @@ import xxhash
 from ..errors import UsageError
 from . import randomness
 from .loaders import Loader
+from .loading import Sound
 from .log import logger
 
 States = dict[str, Any]
@@ -51,6 +52,18 @@ class Position:
     def for_another_rank(self) -> "Position":
         """What holds for the whole job, without what only the rank that saved it could use."""
         return replace(self, fetch=None, first=None, loader_state=None)
+
+
+def position_file(rank: int) -> str:
+    return f"run_state/position_{rank}.pt"
+
+
+def read_position(sound: Sound, rank: int, world: int) -> Position | None:
+    if not (sound.folder / position_file(0)).is_file() or "run_state" not in sound.names:
+        return None
+    is_own = sound.world == world and (sound.folder / position_file(rank)).is_file()
+    position = Position(**torch.load(sound.folder / position_file(rank if is_own else 0), weights_only=False))
+    return position if is_own else position.for_another_rank()
 
 
 class DataPosition:

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
 
 def capture_host() -> dict[str, Any]:
@@ -36,6 +37,14 @@ def restore(states: dict[str, Any], device: torch.device) -> None:
         # One state for each device that the saving node had, which may be more than this node has.
         for index, state in enumerate(saved[: module.device_count()]) if isinstance(saved, list) else [(device, saved)]:
             module.set_rng_state(state, index)
+
+
+def branch_off(states: dict[str, Any], rank: int) -> None:
+    """Seeds a rank that the saved job did not have: apart from all others, and the same at each such resume."""
+    seed = xxhash.xxh32_intdigest(states["torch_manual_seed"].numpy().tobytes(), seed=rank)
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
 
 
 def _key(device: torch.device) -> str:

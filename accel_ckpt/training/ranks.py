@@ -3,6 +3,7 @@
 Errors travel as values: a rank that fails still reaches the meeting, and all ranks raise the same error.
 """
 
+import copy
 import os
 import pickle
 import threading
@@ -35,8 +36,9 @@ class Ranks:
         self.timeout = timeout
         self.rank, self.world = 0, 1
         self._channel = "training"
-        self._group: Any = None
-        self._terminating = False
+        self._groups: dict[str, Any] = {}
+        self._terminating = threading.Event()
+        self._is_beating = False
         if not alone and dist.is_initialized() and dist.get_world_size() > 1:
             self.rank, self.world = dist.get_rank(), dist.get_world_size()
             # The launcher's store outlives a restart of its workers.
@@ -46,10 +48,10 @@ class Ranks:
     @contextmanager
     def at_work(self) -> Iterator[None]:
         """Tells waiting peers that this rank is not silent, however long the block takes."""
-        if self.world == 1:
+        if self.world == 1 or self._is_beating:
             yield
             return
-        done = threading.Event()
+        done, self._is_beating = threading.Event(), True
 
         def beat() -> None:
             while not done.wait(min(self.timeout / 5, 5)):
@@ -61,6 +63,7 @@ class Ranks:
             yield
         finally:
             done.set()
+            self._is_beating = False
             heart.join()
 
     def agree(self, action: str, work: Callable[[], T] = _nothing, decide: Callable[[list[T]], R] = _nothing) -> R:
@@ -102,8 +105,7 @@ class Ranks:
             return vote
         value = torch.tensor([int(vote)], device="cpu")
         try:
-            self._group = self._group or dist.new_group(backend="gloo", timeout=timedelta(seconds=self.timeout))
-            dist.all_reduce(value, dist.ReduceOp.MAX, self._group)
+            dist.all_reduce(value, dist.ReduceOp.MAX, self._group("votes"))
         except RuntimeError as error:
             raise CheckpointError(
                 f"Rank {self.rank} could not agree with its peers on whether to save. "
@@ -111,15 +113,30 @@ class Ranks:
             ) from error
         return bool(value)
 
+    def writing_group(self) -> Any:
+        """For DCP's collectives, which may run beside training. Call it on the training thread."""
+        return self._group("writing") if self.world > 1 else None
+
+    def _group(self, purpose: str) -> Any:
+        if purpose not in self._groups:
+            self._groups[purpose] = dist.new_group(backend="gloo", timeout=timedelta(seconds=self.timeout))
+        return self._groups[purpose]
+
+    def in_background(self) -> "Ranks":
+        """A collective: the same ranks, with mailboxes of their own for another thread."""
+        other = copy.copy(self)
+        other._channel, other._is_beating = self.on_first("save_state", lambda: uuid.uuid4().hex), False
+        return other
+
     def announce_termination(self) -> None:
-        self._terminating = True
+        self._terminating.set()
         if self.world > 1:
             with suppress(RuntimeError):  # In a signal handler, and the store may have had the signal too.
                 self._store.set("terminating", "1")
 
     def is_terminating(self) -> bool:
         """Whether any rank has had SIGTERM."""
-        return self._terminating or (self.world > 1 and self._store.check(["terminating"]))
+        return self._terminating.is_set() or (self.world > 1 and self._store.check(["terminating"]))
 
     def as_checkpoint_error(self, action: str, error: Exception) -> CheckpointError:
         if isinstance(error, CheckpointError):

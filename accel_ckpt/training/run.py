@@ -46,6 +46,7 @@ class Run:
     def begin_save(self, step: int) -> int:
         """Returns the new checkpoint's place in the order of saves."""
         self.claim()
+        self.clear_leftovers()
         entries = self.entries()
         if further := [entry.folder.name for entry in entries if entry.manifest and entry.manifest.step > step]:
             message = f"Saving step {step}, though {self.folder} holds {further[-1]}. From now on, resume() takes ours."
@@ -54,7 +55,6 @@ class Run:
 
     def prune(self, stock_limit: Callable[[list[RunEntry]], list[RunEntry]] | None = None) -> None:
         """After a commit. `stock_limit` picks what a stock setting would delete, which takes whole folders."""
-        self.clear_leftovers()
         entries = [entry for entry in self.entries() if _NAMED_AUTOMATICALLY.fullmatch(entry.folder.name)]
         ours = [(entry, entry.manifest) for entry in entries if entry.manifest]
         kept = self._retention.keep([manifest for _, manifest in ours])
@@ -103,6 +103,8 @@ class Run:
                 f"{next(iter(damaged.values()))}\n`accel-ckpt recover` may save the weights. "
                 "To start from zero, move the checkpoints away."
             )
+        if ranks.rank == 0:
+            logger.info(f"{self.folder} holds no checkpoint yet: starting from step 0.")
         return None, []
 
     def settle(self, damaged: list[Path]) -> None:

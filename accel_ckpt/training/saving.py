@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache, partial
 from importlib import metadata
@@ -13,78 +13,100 @@ from ..errors import CheckpointError, size_text, some
 from ..location import LocalPath
 from ..store import commit, disk
 from ..store.folder import STAGING, State, read_manifest, state_of
-from ..store.manifest import FileRecord, Manifest, ModelRecord, PartRecord, now
+from ..store.linking import Earlier
+from ..store.manifest import Manifest, ModelRecord, PartRecord, now
 from ..store.run import RunEntry
-from .log import logger
+from ..store.sinks import seal
+from . import fingerprints
+from .background import Background
+from .log import WarnOnce, logger
 from .models import LiveModel, least_bytes
 from .options import Options
 from .ranks import Ranks
 from .run import Run
+from .snapshots import Snapshots
 from .unsharded import Copier, CopyPlan
-from .writer import Writer, seal
+from .writer import Writer, Written
+
+_LIBRARIES = ("accel-ckpt", "torch", "accelerate", "deepspeed", "transformers", "peft")
 
 
 @dataclass(frozen=True)
 class Contents:
-    """What a layout wrote, for the manifest."""
+    """What a layout wrote. Only rank 0's counts."""
 
     models: list[ModelRecord]
     optimizers: list[PartRecord] = field(default_factory=list)
     schedulers: list[PartRecord] = field(default_factory=list)
+    copies: list[CopyPlan] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class SaveRequest:
     folder: Path
     models: list[LiveModel]
-    write: Callable[[Writer], Contents]
+    write: Callable[[Writer, Copier], Contents]
     """Runs on every rank's training thread, so it may use collectives."""
     facts: Mapping[str, Any]
     """Further fields of the manifest."""
     run: Run | None = None
     """Given if the checkpoint lies in a run's folder."""
-    subfolders: Sequence[str] = ()
     before: Callable[[], None] | None = None
     """On rank 0, before anything is written. It may refuse the save."""
     stock_limit: Callable[[list[RunEntry]], list[RunEntry]] | None = None
+    weights_only: bool = False
 
 
 class Saver:
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._copier = Copier(options)
+        self.copier, self.pending = Copier(options), Background()
+        self.previous: Path | None = None
+        """The checkpoint last saved or loaded, whose frozen weights the next may link to."""
+        self._snapshots, self._warn_once = Snapshots(), WarnOnce()
 
     def save(self, request: SaveRequest, ranks: Ranks) -> None:
+        self.pending.wait()
         started = time.monotonic()
+        snapshots = self._snapshots if self._options.background else None
         with ranks.at_work():
-            sequence = ranks.agree("save_state", lambda: self._intent(request, ranks), partial(_stage, request))
-            writer = Writer(request.folder / STAGING, ranks.rank)
-            contents = request.write(writer)
-            saved = [model for model in request.models if any(r.path for r in contents.models if r.name == model.name)]
-            plans = self._copier.prepare(request.models, saved, writer)
+            if snapshots:
+                snapshots.begin()
+            sequence = ranks.agree("save_state", partial(self._intent, request, ranks), partial(_stage, request))
+            writer = Writer(
+                request.folder / STAGING, ranks, Earlier(self.previous) if self.previous else None, snapshots
+            )
+            contents = request.write(writer, self.copier)
+            finish = partial(self._finish, request, writer, contents, sequence, started)
+            if snapshots and ranks.agree("save_state", partial(_end_copying, snapshots, writer), self._can_go_on):
+                self.pending.start(partial(finish, ranks.in_background()))
+            else:
+                finish(ranks)
+
+    def _intent(self, request: SaveRequest, ranks: Ranks) -> tuple[str, int]:
+        models = [] if request.weights_only else request.models
+        return request.folder.name, sum(least_bytes(model, ranks.rank) for model in models)
+
+    def _can_go_on(self, had_room: list[bool]) -> bool:
+        if not all(had_room):
+            self._warn_once("Host memory cannot hold a copy of the state, so saves block until they are written.")
+        return all(had_room)
+
+    def _finish(
+        self, request: SaveRequest, writer: Writer, contents: Contents, sequence: int, started: float, ranks: Ranks
+    ) -> None:
+        """Touches no live state and no training group, so it can run beside training."""
+        with ranks.at_work():
             try:
                 ranks.agree("save_state", writer.finish, partial(_commit, request, contents, sequence))
             except CheckpointError:
                 ranks.on_first("save_state", lambda: _abandon(request.folder))
                 raise
-            ranks.on_first("save_state", lambda: self._follow_up(request, plans, ranks, started))
+            self.previous = request.folder
+            ranks.on_first("save_state", lambda: self._follow_up(request, contents.copies, ranks, started))
 
-    def complete_copy(self, folder: Path, models: list[LiveModel], ranks: Ranks) -> None:
-        """Makes the unsharded copy that a crash or a preemption left out."""
-
-        def lacks_copy() -> bool:
-            return state_of(LocalPath(folder)) is State.COMPLETE and not commit.has_copy(folder)
-
-        if ranks.on_first("resume", lacks_copy):
-            plans = self._copier.prepare(models, [], Writer(folder, ranks.rank))
-            ranks.on_first("resume", lambda: self._copier.convert(folder, plans, ranks.is_terminating))
-
-    def _intent(self, request: SaveRequest, ranks: Ranks) -> tuple[str, int]:
-        sizes = (least_bytes(model, ranks.rank, self._options.skips(model)) for model in request.models)
-        return request.folder.name, sum(sizes)
-
-    def _follow_up(self, request: SaveRequest, plans: list[CopyPlan], ranks: Ranks, started: float) -> None:
-        self._copier.convert(request.folder, plans, ranks.is_terminating)
+    def _follow_up(self, request: SaveRequest, copies: list[CopyPlan], ranks: Ranks, started: float) -> None:
+        self.copier.convert(request.folder, copies, ranks.is_terminating)
         try:
             if request.run:
                 request.run.prune(request.stock_limit)
@@ -94,6 +116,16 @@ class Saver:
         size = size_text(sum(record.size for record in manifest.files.values()))
         logger.info(f"Saved step {manifest.step}: {size} in {time.monotonic() - started:.1f} s, {request.folder}")
 
+    def complete_copy(self, folder: Path, plan: Callable[[], list[CopyPlan]], ranks: Ranks) -> None:
+        """Makes the unsharded copy that a crash or a preemption left out."""
+
+        def lacks_copy() -> bool:
+            return state_of(LocalPath(folder)) is State.COMPLETE and not commit.has_copy(folder)
+
+        if ranks.on_first("resume", lacks_copy):
+            copies = plan()
+            ranks.on_first("resume", lambda: self.copier.convert(folder, copies, ranks.is_terminating))
+
 
 def _stage(request: SaveRequest, intents: list[tuple[str, int]]) -> int:
     if len(names := {name for name, _ in intents}) > 1:
@@ -101,23 +133,28 @@ def _stage(request: SaveRequest, intents: list[tuple[str, int]]) -> int:
     sequence = request.run.begin_save(request.facts["step"]) if request.run else 0
     if request.before:
         request.before()
-    if request.run:
-        request.run.clear_leftovers()
     disk.require_space(request.folder, sum(size for _, size in intents))
     try:
-        staging = commit.stage(request.folder)
-        for name in request.subfolders:
-            (staging / name).mkdir()
+        commit.stage(request.folder)
     except OSError:
         _abandon(request.folder)
         raise
     return sequence
 
 
-def _commit(request: SaveRequest, contents: Contents, sequence: int, reports: list[dict[str, FileRecord]]) -> None:
+def _end_copying(snapshots: Snapshots, writer: Writer) -> bool:
+    with writer.guard():
+        snapshots.end()
+    return not writer.lacked_memory
+
+
+def _commit(request: SaveRequest, contents: Contents, sequence: int, reports: list[Written]) -> None:
     staging = request.folder / STAGING
-    files = {name: record for report in reports for name, record in report.items()}
-    files |= {name: seal(staging, name, 0) for name in LocalPath(staging).files(depth=32) if name not in files}
+    for model in reports[0].fingerprints:
+        fingerprint = fingerprints.combine([report.fingerprints.get(model, {}) for report in reports])
+        disk.write_new(staging / fingerprints.file_name(model), fingerprints.to_bytes(fingerprint))
+    files = {name: record for report in reports for name, record in report.files.items()}
+    files |= {name: seal(staging / name, 0) for name in LocalPath(staging).files(depth=32) if name not in files}
     manifest = Manifest(
         id=uuid.uuid4().hex,
         created=now(),
@@ -146,6 +183,3 @@ def _abandon(folder: Path) -> None:
 def _versions() -> dict[str, str]:
     installed = {name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES}
     return {name: found.version for name, found in installed.items() if found}
-
-
-_LIBRARIES = ("accel-ckpt", "torch", "accelerate", "deepspeed", "transformers", "peft")

@@ -29,7 +29,7 @@ class StepCounter:
         model = next((model for model in models if model.trained and (model.engine or model.optimizer)), None)
         if model is None or model.engine:
             return cls(model.engine, None) if model else None
-        optimizer = model.optimizer.optimizer
+        optimizer = model.torch_optimizer
         if recorded is None:
             kept = int(next((state["step"] for state in optimizer.state.values() if "step" in state), 0))
             recorded = max(kept, _counts.get(optimizer, 0))

@@ -24,13 +24,14 @@ class Triggers:
         """After a save or a load."""
         self._steps, self._since = steps, time.monotonic()
 
-    def is_due(self, steps: int, run: Path) -> bool:
+    def is_due(self, steps: int, run: Path, has_failed: bool | None = None) -> bool:
+        """`has_failed` is given if saves run in the background. The save that it asks for raises the failure."""
         if steps == self._steps:  # No optimizer step since the last call: gradients are still being gathered.
             return False
         interval, before, self._steps = self._every_steps, self._steps, steps
         wanted = bool(interval and steps // interval > before // interval)
         preemption = self.preemption
-        if not preemption.watching and self._every_minutes is None:
+        if not preemption.watching and self._every_minutes is None and has_failed is None:
             return wanted
         if self._ranks.rank == 0:
             wanted |= bool(self._every_minutes and time.monotonic() - self._since >= 60 * self._every_minutes)
@@ -39,4 +40,4 @@ class Triggers:
                 wanted = True
         if preemption.save_requested:
             wanted, preemption.save_requested = True, False
-        return self._ranks.any(wanted or preemption.terminated)
+        return self._ranks.any(wanted or preemption.terminated or bool(has_failed))

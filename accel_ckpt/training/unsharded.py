@@ -42,25 +42,20 @@ class Copier:
         self._options, self._warn_once = options, WarnOnce()
         self._blueprints: dict[str, Blueprint] = {}
 
-    def prepare(self, models: list[LiveModel], describe: list[LiveModel], writer: Writer) -> list[CopyPlan]:
-        """Called on all ranks. The models to `describe` get their configs and names saved, for the command line."""
-        plans = []
-        for model in models:
-            if writer.rank and not is_fsdp1(model):
-                continue
-            catalog, described = model.catalog, any(model is other for other in describe)
-            if writer.rank or not (described or self._options.wants_copy(model)):
-                continue
-            config = self._config_files(model)
-            if described:
-                listing = json.dumps({"ties": catalog.ties, "groups": model.group_names()}).encode()
-                for name, content in {PARAMETERS: listing, **(config or {})}.items():
-                    writer.save_bytes(f"{MODEL_INFO}/{model.name}/{name}", content)
-            if config is not None and self._options.wants_copy(model) and (plan := self.plan(model, config)):
-                plans.append(plan)
-        return plans
+    def describe(self, models: list[LiveModel], writer: Writer) -> None:
+        """Saves each model's config and parameter names, so that the command line can convert it later."""
+        for model in _on_first_rank(models, writer.rank):
+            listing = json.dumps({"ties": model.catalog.ties, "groups": model.group_names()}).encode()
+            for name, content in {PARAMETERS: listing, **(self._config_files(model) or {})}.items():
+                writer.save_bytes(f"{MODEL_INFO}/{model.name}/{name}", content)
 
-    def plan(self, model: LiveModel, config: dict[str, bytes]) -> CopyPlan | None:
+    def plans(self, models: list[LiveModel], rank: int) -> list[CopyPlan]:
+        wanted = _on_first_rank([model for model in models if self._options.wants_copy(model)], rank)
+        return [plan for model in wanted if (plan := self.plan(model))]
+
+    def plan(self, model: LiveModel) -> CopyPlan | None:
+        if (config := self._config_files(model)) is None:
+            return None
         try:
             if model.name not in self._blueprints or self._blueprints[model.name].catalog != model.catalog:
                 self._blueprints[model.name] = libraries.blueprint_of(unwrap(model.held), model.catalog)
@@ -76,7 +71,7 @@ class Copier:
 
     def _config_files(self, model: LiveModel) -> dict[str, bytes] | None:
         try:
-            return libraries.config_files(unwrap(model.held))
+            return model.config_files
         except Exception as error:
             self._no_copy(model.name, error)
             return None
@@ -112,6 +107,12 @@ class Copier:
     def _no_copy(self, model: str, error: Exception) -> None:
         message = f"Checkpoints can be resumed, but have no unsharded copy of '{model}'. {_reason(error)}"
         self._warn_once(message, topic=model)
+
+
+def _on_first_rank(models: list[LiveModel], rank: int) -> list[LiveModel]:
+    for model in filter(is_fsdp1, models):
+        _ = model.catalog  # There it takes a collective, which rank 0 could not run alone.
+    return [] if rank else models
 
 
 def write_copy(checkpoint: SavedCheckpoint, plan: CopyPlan, target: Path, advance: Advance) -> None:

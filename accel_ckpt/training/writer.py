@@ -1,34 +1,54 @@
-"""One rank's files for one save: written, hashed and flushed in a single pass."""
+"""One rank's files for one save: written, hashed and flushed in a single pass, at once or from a snapshot."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
 from ..dtypes import bytes_of
 from ..errors import CheckpointError, describe_os_error
 from ..formats.safetensors import lay_out
-from ..location import BLOCK, LocalPath
+from ..location import LocalPath
 from ..operations.tracing import LiveTensor
-from ..store import disk
-from ..store.checksums import Digest, record_file
+from ..store.linking import Earlier
 from ..store.manifest import FileRecord
+from ..store.sinks import Sink, seal, write_recorded
+from . import fingerprints
+from .fingerprints import Part
+from .models import LiveModel
+from .ranks import Ranks
+from .snapshots import NoRoom, Snapshots
 
-_SMALL = 1 << 16
-"""torch writes each zip header in several pieces, which are gathered up to this size."""
+
+@dataclass
+class Written:
+    files: dict[str, FileRecord] = field(default_factory=dict)
+    fingerprints: dict[str, dict[str, Part]] = field(default_factory=dict)
 
 
 class Writer:
     """Its methods never raise. The first failure is kept for `finish`, so that this rank reaches every collective."""
 
-    def __init__(self, staging: Path, rank: int) -> None:
-        self.staging, self.rank = staging, rank
-        self._records: dict[str, FileRecord] = {}
+    def __init__(
+        self, staging: Path, ranks: Ranks, earlier: Earlier | None = None, snapshots: Snapshots | None = None
+    ) -> None:
+        """With `snapshots`, state is only copied, and `finish` writes it."""
+        self.staging, self.rank, self._ranks = staging, ranks.rank, ranks
+        self._earlier, self._snapshots = earlier, snapshots
+        self.lacked_memory = False
+        self._written = Written()
+        self._put_off: list[tuple[str, Callable[[], None]]] = []
         self._failure: CheckpointError | None = None
+
+    @property
+    def copies_state(self) -> bool:
+        return self._snapshots is not None
 
     @contextmanager
     def guard(self, name: str = "") -> Iterator[None]:
@@ -50,82 +70,77 @@ class Writer:
             self._failure = CheckpointError(f"Rank {rank}: {text} Earlier checkpoints are untouched.")
             self._failure.__cause__ = error
 
-    def save(self, name: str, state: Any) -> None:
-        """As torch.save."""
-        self._write(name, lambda sink: torch.save(state, sink))  # type: ignore[arg-type]
+    def submit(self, name: str, state: Any, work: Callable[[Any], None]) -> None:
+        """Calls `work` with the state as it is now."""
+        with self.guard(name):
+            if self._snapshots is None:
+                work(state)
+                return
+            try:
+                recall = self._snapshots.take(state)
+            except NoRoom:  # The whole save now blocks, so the live state will not change under us.
+                self.lacked_memory, recall = True, lambda: state
+            self._put_off.append((name, lambda: work(recall())))
 
-    def save_tensors(self, name: str, tensors: Mapping[str, torch.Tensor]) -> None:
+    def save(self, name: str, state: Any, reuse: bool = False) -> None:
+        """As torch.save. With `reuse`, an equal file of the previous checkpoint is linked instead."""
+        self.submit(name, state, lambda saved: self._write(name, lambda sink: torch.save(saved, sink), reuse))  # type: ignore[arg-type]
+
+    def save_tensors(self, name: str, tensors: Mapping[str, torch.Tensor], reuse: bool = False) -> None:
         """As safetensors' save_file."""
-        self._write(name, lambda sink: _stream_safetensors(tensors, sink))
+        self.submit(name, tensors, lambda saved: self._write(name, lambda sink: _stream(saved, sink), reuse))
 
     def save_bytes(self, name: str, content: bytes) -> None:
-        self._write(name, lambda sink: sink.write(content))
+        self.submit(name, None, lambda _: self._write(name, lambda sink: sink.write(content), reuse=False))
 
-    def _write(self, name: str, produce: Callable[["_Sink"], object]) -> None:
+    def save_dcp(self, name: str, state: dict[str, Any]) -> None:
+        """A collective, on a group of our own."""
+        group = self._ranks.writing_group()
+
+        def save(saved: dict[str, Any]) -> None:
+            dcp.save(saved, storage_writer=dcp.FileSystemWriter(self.staging / name), process_group=group)  # type: ignore[attr-defined]
+
+        self.submit(name, state, save)
+
+    def fingerprint(self, model: LiveModel, is_saved: bool) -> None:
+        """Of its frozen weights. If they are being saved, their snapshot serves for this too."""
+        with self.guard():
+            tensors = model.frozen_tensors()
+            if not is_saved:
+                self._written.fingerprints[model.name] = fingerprints.measure(tensors, self.rank)
+                return
+            pieces = {n: p for n, t in tensors.items() if (p := fingerprints.own_piece(t, self.rank)) is not None}
+
+            def measure(saved: dict[str, torch.Tensor]) -> None:
+                self._written.fingerprints[model.name] = {n: fingerprints.part_of(p) for n, p in saved.items()}
+
+            self.submit("", pieces, measure)
+
+    def _write(self, name: str, produce: Callable[[Sink], object], reuse: bool) -> None:
         if self._failure:
             return
         path = self.staging / name
-        with self.guard(name):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.unlink(missing_ok=True)  # A save hook may have used the name; as with stock, the later write wins.
-            with disk.DurableFile(path) as file:
-                sink = _Sink(file)
-                produce(sink)
-                sink.flush()
-                if sink.error:
-                    raise sink.error
-            self._records[name] = sink.digest.record(LocalPath(path), self.rank)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # A save hook may have used the name; as with stock, the later write wins.
+        linked = self._earlier.link(name, produce, path) if reuse and self._earlier else None
+        self._written.files[name] = (linked or write_recorded(path, produce)).model_copy(update={"rank": self.rank})
 
-    def finish(self) -> dict[str, FileRecord]:
-        """The records of this rank's files, also of those that DCP or Trainer wrote under its number."""
+    def finish(self) -> Written:
+        """Does what was put off, and records the files that DCP or Trainer wrote under this rank's number."""
+        for name, work in self._put_off:
+            with self.guard(name):
+                work()
+        self._put_off.clear()
         with self.guard():
             own = re.compile(rf"(.*/)?(__{self.rank}_\d+\.distcp|rng_state_{self.rank}\.pth)")
             names = [] if self._failure else filter(own.fullmatch, LocalPath(self.staging).files(depth=1))
-            self._records |= {name: seal(self.staging, name, self.rank) for name in names}
+            self._written.files |= {name: seal(self.staging / name, self.rank) for name in names}
         if self._failure:
             raise self._failure
-        return self._records
+        return self._written
 
 
-def seal(staging: Path, name: str, rank: int) -> FileRecord:
-    """Flushes and hashes a file that other code wrote."""
-    disk.flush(staging / name)
-    return record_file(LocalPath(staging / name), rank)
-
-
-class _Sink:
-    """A file object for torch.save. It keeps an I/O error to itself, which torch would turn into 'unexpected pos'."""
-
-    def __init__(self, file: disk.DurableFile) -> None:
-        self._file, self.digest = file, Digest()
-        self._small_writes = bytearray()
-        self.error: OSError | None = None
-
-    def write(self, data: bytes | memoryview) -> int:
-        view = memoryview(data).cast("B") if len(data) else b""
-        if len(self._small_writes) + len(view) > _SMALL:
-            self.flush()
-        if len(view) > _SMALL:
-            for start in range(0, len(view), BLOCK):
-                self._put(view[start : start + BLOCK])
-        else:
-            self._small_writes += view
-        return len(view)
-
-    def flush(self) -> None:
-        self._put(bytes(self._small_writes))
-        self._small_writes.clear()
-
-    def _put(self, block: bytes | memoryview) -> None:
-        try:
-            if not self.error:
-                self._file.write_at(self.digest.size, block)
-                self.digest.update(block)
-        except OSError as error:
-            self.error = error
-
-
-def _stream_safetensors(tensors: Mapping[str, torch.Tensor], sink: _Sink) -> None:
+def _stream(tensors: Mapping[str, torch.Tensor], sink: Sink) -> None:
     first: dict[object, str] = {}
     for name, tensor in tensors.items():  # The format cannot tie, so of tied names only the first is written.
         first.setdefault((tensor.device, tensor.data_ptr() or name, tensor.dtype, tensor.shape, tensor.stride()), name)

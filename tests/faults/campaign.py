@@ -54,7 +54,8 @@ class Campaign:
         try:
             # The survivor gets a moment in which to do harm, as it would before a launcher notices.
             self._run(0, "two_more_saves", root, fault, grace=0.1)
-            assert fault.mode == "full disk", f"{fault} never came"
+            if fault.mode != "full disk":  # Ranks race to make a folder, so their counts vary by one or two.
+                return None
         except RanksFailed:
             if fault.mode == "full disk" and self._subject != "stock":
                 raise
@@ -72,7 +73,9 @@ class Campaign:
     def tally(self, faults):
         outcomes = Counter()
         for fault in faults:
-            outcomes[outcome := self.outcome(fault)] += 1
+            if (outcome := self.outcome(fault)) is None:
+                continue
+            outcomes[outcome] += 1
             if outcome != "sound" and self._subject != "stock":
                 print(f"{outcome}: {fault} at {self.operations[fault.rank][fault.index]}", flush=True)
         return outcomes

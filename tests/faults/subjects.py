@@ -7,6 +7,7 @@ from accelerate.utils import ProjectConfiguration
 
 from accel_ckpt import CheckpointError, CheckpointManager
 from tests.support.jobs import Job
+from tests.support.trainers import new_trainer
 
 from .injection import Injector
 
@@ -49,6 +50,41 @@ class Manager:
             return fingerprint(self.job) if manager.resume() else None
 
 
+class Background(Manager):
+    options = (("keep_last", 1), ("background", True))
+
+
+class Callback:
+    def __init__(self, seed=0):
+        self._seed = seed
+
+    def _trainer(self, root, **arguments):
+        return new_trainer("zero3", root, seed=self._seed, save_steps=1, save_total_limit=1, **arguments)
+
+    def first_save(self, root, steps=1):
+        self._trainer(root, stop_at=steps).train()
+
+    def two_more_saves(self, root, fault):
+        trainer = self._trainer(root, stop_at=3)
+        injector, save = Injector(root, fault), trainer._save_checkpoint
+
+        def watched_save(*arguments):
+            if trainer.state.global_step == 2:
+                injector.start()
+            injector.begin_save()
+            with contextlib.suppress(CheckpointError):
+                save(*arguments)
+
+        trainer._save_checkpoint = watched_save
+        trainer.train(resume_from_checkpoint=True)
+        return injector.operations
+
+    def resume(self, root):
+        trainer = self._trainer(root, stop_at=5, save_strategy="no")
+        trainer.train(resume_from_checkpoint=True)
+        return repr(trainer.losses) if len(trainer.losses) < 5 else None
+
+
 class Stock(Manager):
     def __init__(self, seed=0):
         self.project = ProjectConfiguration("unset", automatic_checkpoint_naming=True, total_limit=1)
@@ -81,4 +117,4 @@ class Stock(Manager):
         return fingerprint(self.job)
 
 
-SUBJECTS = {"manager": Manager, "stock": Stock}
+SUBJECTS = {"manager": Manager, "background": Background, "trainer": Callback, "stock": Stock}

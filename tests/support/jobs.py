@@ -164,3 +164,31 @@ def assert_same_tensors(actual, expected):
     for name, tensor in expected.items():
         assert actual[name].dtype == tensor.dtype, name
         assert torch.equal(actual[name], tensor), name
+
+
+def full_state(job):
+    """Weights, masters, every slot and every counter of a job, by the libraries' own accessors. A collective."""
+    from deepspeed.utils import safe_get_full_optimizer_state
+
+    tensors, inner = job.weights(), job.optimizer
+    while hasattr(inner, "optimizer"):
+        inner = inner.optimizer
+    states = list(inner.state.values())
+    slots = sorted(slot for slot in states[0] if slot != "step")
+    is_zero = hasattr(job.model, "zero_optimization_stage") and job.model.zero_optimization_stage() > 0
+    trained = {name: p for name, p in job.module.named_parameters() if p.requires_grad}
+    tensors |= {f"master {name}": t for name, t in (masters(job.model) if is_zero else trained).items()}
+    if hasattr(getattr(job.model, "optimizer", None), "_relink_hp_params_optimizer_state"):
+        job.model.optimizer._relink_hp_params_optimizer_state()
+    for name, p in trained.items():
+        for slot in slots:
+            tensors[f"{slot} {name}"] = safe_get_full_optimizer_state(p, slot) if is_zero else inner.state[p][slot]
+    facts = {
+        "steps": {
+            float(getattr(job.model, "global_steps", states[0]["step"])),
+            *(float(state["step"]) for state in states),
+        },
+        "own counters": len({id(state["step"]) for state in states}) == len(states),
+        "groups": [{key: group[key] for key in ("lr", "weight_decay", "eps")} for group in inner.param_groups],
+    }
+    return {"tensors": {name: tensor.detach().clone() for name, tensor in tensors.items()}, "facts": facts}

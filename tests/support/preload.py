@@ -18,6 +18,7 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 for module in (
     "pytest",
     "accel_ckpt.training.manager",
+    "accel_ckpt.training.callback",
     "tests.support.jobs",
     "accelerate",
     "peft",

@@ -1,0 +1,77 @@
+"""Keeps a learning-rate schedule where it was when the number of ranks changes.
+
+Accelerate steps a prepared scheduler once for each rank. Some scripts stretch their curve to match and some do not,
+so a few points of the saved curve tell which this is. Either way, step n gets the rate that it would have had.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from .log import logger
+
+Points = list[tuple[int, float]]
+"""The factor of the first group's rate at some optimizer steps."""
+
+
+def ticks_per_step(prepared: Any, world: int) -> int:
+    natural = world if prepared.step_with_optimizer and not prepared.split_batches else 1
+    return int(getattr(prepared.step, "ticks", natural))
+
+
+def points_of(prepared: Any, world: int) -> Points:
+    curve, points = _curve(prepared), []
+    for step in sorted({round(1.5**power) for power in range(40)}) if curve else ():
+        if (factor := _factor(curve, step * ticks_per_step(prepared, world))) is not None:
+            points.append((step, factor))
+    return points
+
+
+def carry_on(prepared: Any, saved_ticks: int, points: Points, world: int, is_first_rank: bool) -> None:
+    """Call after its state was loaded."""
+    vars(prepared).pop("step", None)
+    natural, inner = ticks_per_step(prepared, world), prepared.scheduler
+    if saved_ticks == natural or not prepared.step_with_optimizer:
+        return
+    if curve := _curve(prepared):
+        step = inner.last_epoch // saved_ticks
+        points = points or [(step, inner.get_last_lr()[0] / (inner.base_lrs[0] or 1))]
+
+        def misses(ticks: int) -> int:
+            found = ((_factor(curve, at * ticks), factor) for at, factor in points)
+            return sum(now is None or not math.isclose(now, then, rel_tol=1e-9, abs_tol=1e-15) for now, then in found)
+
+        if min(misses(saved_ticks), misses(natural)) and is_first_rank:
+            logger.warning("This job's learning-rate schedule is not the saved one. It goes on from the same step.")
+        if misses(natural) < misses(saved_ticks):
+            inner.last_epoch = step * natural
+            return
+    prepared.step = _FixedPace(prepared, saved_ticks)
+
+
+class _FixedPace:
+    def __init__(self, prepared: Any, ticks: int) -> None:
+        self._prepared, self.ticks = prepared, ticks
+
+    def __call__(self, *arguments: Any, **options: Any) -> None:
+        prepared = self._prepared
+        splits, prepared.split_batches = prepared.split_batches, True  # With this, Accelerate steps it once.
+        try:
+            for _ in range(self.ticks if prepared.gradient_state.sync_gradients else 1):
+                if prepared.scheduler.last_epoch < getattr(prepared.scheduler, "total_steps", math.inf):
+                    type(prepared).step(prepared, *arguments, **options)
+        finally:
+            prepared.split_batches = splits
+
+
+def _curve(prepared: Any) -> Callable[[int], float] | None:
+    """Only a function is left out of a scheduler's state. Any other curve is loaded with it."""
+    return next(iter(getattr(prepared.scheduler, "lr_lambdas", ())), None)
+
+
+def _factor(curve: Any, tick: int) -> float | None:
+    try:
+        factor = float(curve(tick))
+    except Exception:  # We ask beyond the run's end, where a user's function owes no answer.
+        return None
+    return factor if math.isfinite(factor) else None

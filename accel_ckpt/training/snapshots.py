@@ -1,0 +1,104 @@
+"""Copies of training state in host memory, for a save that goes on while training changes the original."""
+
+import io
+import os
+import pickle
+import weakref
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from torch.distributed.tensor._dtensor_spec import DTensorSpec
+
+_HEADROOM = 0.9
+
+
+class NoRoom(Exception):
+    pass
+
+
+class Snapshots:
+    """Keeps its buffers from one save to the next: filling new memory takes five times as long as the copy."""
+
+    def __init__(self) -> None:
+        self._spare: dict[tuple[int, bool], list[torch.Tensor]] = defaultdict(list)
+        self._taken: list[tuple[tuple[int, bool], torch.Tensor]] = []
+        self._copies: dict[object, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+        self._allowance = 0
+
+    def begin(self) -> None:
+        """The last save must have ended."""
+        for kind, buffer in self._taken:
+            self._spare[kind].append(buffer)
+        self._taken = []
+        self._allowance = int(_HEADROOM * available_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+    def end(self) -> None:
+        """Returns once all copies have arrived, and lets go of the originals and of unused buffers."""
+        for device in {original.device for original, _ in self._copies.values() if original.device.type != "cpu"}:
+            torch.get_device_module(device).synchronize(device)
+        self._copies.clear()
+        self._spare.clear()
+
+    def take(self, state: Any) -> Callable[[], Any]:
+        """Pickles all but the storages, as torch.save does, so that ties, views and any object survive."""
+        shared: list[Any] = []
+
+        def persistent_id(value: Any) -> int | None:
+            if isinstance(value, torch.storage.TypedStorage):
+                copy = self._copy(value._untyped_storage)
+                shared.append(torch.storage.TypedStorage(wrap_storage=copy, dtype=value.dtype, _internal=True))
+            elif isinstance(value, torch.UntypedStorage):
+                shared.append(
+                    torch.storage.TypedStorage(wrap_storage=self._copy(value), dtype=torch.uint8, _internal=True)
+                )
+            elif isinstance(value, DTensorSpec):  # Immutable, and it holds process groups.
+                shared.append(value)
+            else:
+                return None
+            return len(shared) - 1
+
+        stream = io.BytesIO()
+        type("Pickler", (pickle.Pickler,), {"persistent_id": staticmethod(persistent_id)})(stream).dump(state)
+        loader = type("Unpickler", (pickle.Unpickler,), {"persistent_load": staticmethod(shared.__getitem__)})
+        return lambda: loader(io.BytesIO(stream.getvalue())).load()
+
+    def _copy(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        if not storage.nbytes() or storage.device.type == "meta":
+            return storage
+        if (key := (storage.device, storage.data_ptr(), storage.nbytes())) not in self._copies:
+            kind = (storage.nbytes(), storage.device.type == "cuda")
+            buffer = self._spare[kind].pop() if self._spare[kind] else self._allocate(*kind)
+            self._taken.append((kind, buffer))
+            buffer.copy_(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage), non_blocking=True)
+            self._copies[key] = storage, buffer.untyped_storage()  # Holding the original keeps its address unique.
+        return self._copies[key][1]
+
+    def _allocate(self, size: int, pinned: bool) -> torch.Tensor:
+        self._allowance -= size
+        if self._allowance < 0:
+            raise NoRoom
+        buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
+        if pinned:  # In place: torch's allocator of pinned memory rounds each size up to a power of two.
+            runtime = torch.cuda.cudart()
+            torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), size, 0))
+            weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.data_ptr()).atexit = False
+        return buffer
+
+
+def available_memory() -> int:
+    """The machine's, or less under a container's or a scheduler's limit."""
+    available: int = psutil.virtual_memory().available
+    membership = Path("/proc/self/cgroup")
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        files = ("memory.limit_in_bytes", "total_rss") if "memory" in controllers else ("memory.max", "anon")
+        group = Path("/sys/fs/cgroup", controllers, name.lstrip("/"))
+        for folder in (group, *group.parents[:-3]):
+            if (folder / files[0]).is_file() and (limit := (folder / files[0]).read_text().strip()).isdigit():
+                usage = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
+                available = min(available, int(limit) - int(usage.get(files[1], 0)))
+    return available

@@ -1,0 +1,122 @@
+"""Trainer's place in its data. It goes by the step count, which misleads once the global batch has changed."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import chain, repeat
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from .loaders import Loader
+from .log import logger
+from .trainer_internals import shadowing
+
+FILE = "run_state/trainer_position.pt"
+
+
+@dataclass(frozen=True)
+class Place:
+    """Saved as a plain dict, so its fields are part of the checkpoint's format."""
+
+    epoch: int
+    offset: int
+    """Samples seen in that epoch."""
+    curve_steps: int
+    """The number of steps that the learning-rate schedule was built for."""
+    curve_position: float
+
+
+class TrainerPosition:
+    """Lives for one call of `train`."""
+
+    def __init__(self, trainer: Any, saved: Place | None, step: int, stack: ExitStack) -> None:
+        self._trainer, self._saved, self._step, self._stack = trainer, saved, step, stack
+        self._loader: Loader | None = None
+        self._skipped = 0
+        """The batches that Trainer is told to pass over, if we have taken over."""
+        self._has_taken_over = False
+        self._on_curve: Callable[[int], float] = float
+        stock_values = trainer.set_initial_training_values
+        stack.enter_context(
+            shadowing(trainer, set_initial_training_values=lambda *a: self._plan(a[1], stock_values(*a)))
+        )
+
+    def place(self) -> Place | None:
+        trainer, loader, saved = self._trainer, self._loader, self._saved
+        if loader is None or not trainer.state.epoch:
+            return None
+        epoch, batches = divmod(round(trainer.state.epoch * len(loader.outer)), len(loader.outer))
+        offset = batches * loader.stride
+        if not (self._has_taken_over and saved):
+            return Place(epoch, offset, trainer.state.max_steps, trainer.state.global_step)
+        if epoch == saved.epoch:
+            offset += saved.offset - self._skipped * loader.stride
+            if offset >= loader.samples:
+                epoch, offset = epoch + 1, 0
+        return Place(epoch, offset, saved.curve_steps, self._on_curve(trainer.state.global_step))
+
+    def _plan(self, dataloader: Any, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        """`values` are the number of epochs, the steps in one, and at the end the number of steps."""
+        trainer, saved = self._trainer, self._saved
+        loader = Loader(dataloader, trainer.args.world_size) if isinstance(dataloader, DataLoader) else None
+        self._loader = loader if loader and loader.is_indexed and loader.samples else None
+        if self._loader is None or saved is None or trainer.args.ignore_data_skip:
+            return values
+        (epochs, per_epoch, *rest, steps), accumulation = values, trainer.args.gradient_accumulation_steps
+        per_step = self._loader.stride * accumulation
+        if (saved.epoch, saved.offset) == (self._step // per_epoch, self._step % per_epoch * per_step):
+            return values
+        if not hasattr(trainer, "_init_training_state"):
+            logger.warning(
+                "With this transformers, Trainer finds its place by steps: samples may be repeated or skipped."
+            )
+            return values
+        self._has_taken_over, self._skipped = True, saved.offset // per_step * accumulation
+        left_in_epoch = math.ceil((self._loader.samples - saved.offset) / per_step)
+        if trainer.args.max_steps < 0:
+            steps = self._step + left_in_epoch + steps - (saved.epoch + 1) * per_epoch
+        else:
+            epochs = saved.epoch + 1 + math.ceil(max(steps - self._step - left_in_epoch, 0) / per_epoch)
+        self._take_over(self._loader, saved, steps)
+        return (epochs, per_epoch, *rest, steps)
+
+    def _take_over(self, loader: Loader, saved: Place, steps: int) -> None:
+        trainer, stock_state, stock_scheduler = (
+            self._trainer,
+            self._trainer._init_training_state,
+            self._trainer.create_scheduler,
+        )
+        offsets = iter([saved.offset])
+
+        def indices() -> Iterator[Any]:
+            offset = next(offsets, 0)  # Trainer drops the batches that it was told to pass over, so they are blanks.
+            yield from chain(repeat([], self._skipped * loader.fetches if offset else 0), loader.indices(offset))
+
+        def init_state(*arguments: Any) -> tuple[int, int]:
+            stock_state(*arguments)
+            return saved.epoch, self._skipped
+
+        def create_scheduler(num_training_steps: int, *arguments: Any, **options: Any) -> Any:
+            """The saved curve, with what is left of it spread over the steps that are left."""
+            scheduler = stock_scheduler(saved.curve_steps, *arguments, **options)
+            if hasattr(scheduler, "lr_lambdas") and not getattr(scheduler.lr_lambdas[0], "is_spread", False):
+                scheduler.lr_lambdas = [_spread(curve, self._on_curve) for curve in scheduler.lr_lambdas]
+            return scheduler
+
+        hooks: dict[str, Any] = {"_init_training_state": init_state}
+        if trainer.args.max_steps < 0:
+            pace = (saved.curve_steps - saved.curve_position) / max(steps - self._step, 1)
+            self._on_curve = lambda step: saved.curve_position + (step - self._step) * pace
+            hooks["create_scheduler"] = create_scheduler
+        self._stack.enter_context(loader.indices_from(indices))
+        self._stack.enter_context(shadowing(trainer, **hooks))
+
+
+def _spread(curve: Callable[[float], float], on_curve: Callable[[int], float]) -> Callable[[int], float]:
+    def spread(step: int) -> float:
+        return curve(max(on_curve(step), 0))
+
+    vars(spread)["is_spread"] = True
+    return spread

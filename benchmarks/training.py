@@ -1,0 +1,212 @@
+"""Saves and loads in a live job, beside stock, a plain copy and DCP's async_save. Run as a script, for one size."""
+
+import os
+import shutil
+import statistics
+import sys
+import threading
+import time
+from collections import defaultdict
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+
+from accel_ckpt import CheckpointManager
+from tests.support.jobs import Job
+from tests.support.ranks import run_ranks
+
+from .measure import REPEATS, record
+from .workloads import BUCKETS, llama, trained_job
+
+
+class Stopwatch:
+    """Times from one barrier to the next, so that the slowest rank counts."""
+
+    def __init__(self):
+        self.seconds, self.extra_memory = defaultdict(list), defaultdict(int)
+
+    @contextmanager
+    def __call__(self, name):
+        dist.barrier()
+        started = time.perf_counter()
+        yield
+        dist.barrier()
+        self.seconds[name].append(time.perf_counter() - started)
+
+    def medians(self):
+        return {name: statistics.median(times) for name, times in self.seconds.items()}
+
+
+def resident():
+    return psutil.Process().memory_info().rss / 2**20
+
+
+@contextmanager
+def peak_growth(into, name):
+    before, done, peak = resident(), threading.Event(), [0.0]
+
+    def watch():
+        while not done.wait(0.005):
+            peak[0] = max(peak[0], resident())
+
+    (watcher := threading.Thread(target=watch)).start()
+    yield
+    done.set()
+    watcher.join()
+    into[name] = max(peak[0], resident()) - before
+
+
+def clear(folder):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        shutil.rmtree(folder, ignore_errors=True)
+        os.sync()
+    dist.barrier()
+
+
+def state_tensors(job):
+    states = job.model.optimizer.optimizer.state
+    return [t.detach() for flat, state in states.items() for t in (flat, state["exp_avg"], state["exp_avg_sq"])]
+
+
+def blocking(size, folder):
+    job, watch, memory = trained_job(size), Stopwatch(), {}
+    bare, whole = CheckpointManager(job.accelerator, unsharded=False), CheckpointManager(job.accelerator)
+    with peak_growth(memory, "blocking save"):
+        whole.save_state(folder)
+    for _ in range(REPEATS):
+        clear(folder)
+        with watch("stock save + sync"):
+            with watch("stock save"):
+                job.accelerator.save_state(folder)
+            os.sync()
+        with watch("stock gather"):
+            gathered = job.model._zero3_consolidated_16bit_state_dict()
+            if job.rank == 0:
+                job.module.save_pretrained(folder / "gathered", state_dict=gathered)
+                os.sync()
+            del gathered
+        clear(folder)
+        with watch("ours with the unsharded copy"):
+            whole.save_state(folder)
+        clear(folder)
+        with watch("ours, no copy"):
+            bare.save_state(folder)
+    for _ in range(REPEATS):
+        with watch("stock load"):
+            job.accelerator.load_state(folder)
+        with watch("checked load"):
+            bare.load_state(folder)
+    return watch.medians(), memory
+
+
+def other_ranks(size, folder):
+    job, watch = trained_job(size), Stopwatch()
+    for _ in range(REPEATS):
+        with watch("checked load of 2 ranks on 3"):
+            CheckpointManager(job.accelerator).load_state(folder)
+    return watch.medians(), {}
+
+
+def background(size, folder):
+    job, watch, memory = trained_job(size), Stopwatch(), {}
+    tensors, manager = state_tensors(job), CheckpointManager(job.accelerator, background=True)
+    memory["one rank's state"] = sum(tensor.nbytes for tensor in tensors) / 2**20
+    clear(folder)
+    with peak_growth(memory, "background save"):
+        with watch("first background stall"):
+            manager.save_state(folder)
+        manager.wait()
+    buffers = [tensor.clone() for tensor in tensors]
+    for _ in range(REPEATS):
+        clear(folder)
+        with watch("plain copy"):
+            for buffer, tensor in zip(buffers, tensors, strict=True):
+                buffer.copy_(tensor)
+        with watch("background stall"):
+            manager.save_state(folder)
+        manager.wait()
+    del buffers
+    for _ in range(2):
+        clear(folder)
+        with watch("training step"):
+            job.train(1)
+        manager.save_state(folder)
+        with watch("training step beside a write"):
+            job.train(1)
+        manager.wait()
+    del manager
+    for _ in range(REPEATS):
+        clear(folder)
+        with watch("DCP async_save stall"):
+            future = dcp.async_save({f"{job.rank}.{n}": t for n, t in enumerate(tensors)}, checkpoint_id=folder)
+        future.result()
+    clear(folder)
+    return watch.medians(), memory
+
+
+def steady_state(size, folder):
+    job, watch, memory = trained_job(size), Stopwatch(), {}
+    with CheckpointManager(job.accelerator, folder, background=True, keep_last=1) as manager:
+        for number in range(50):
+            manager.save_state(step=number)
+            manager.wait()
+            if number == 4:
+                early = resident()
+        memory["growth from save 5 to 50"] = resident() - early
+        dist.barrier()
+        started = time.perf_counter()
+        for _ in range(2000):
+            job.model.global_steps += 1  # As if a step had been taken, so that the ranks must agree.
+            manager.save_if_due()
+        watch.seconds["save_if_due, nothing due"].append((time.perf_counter() - started) / 2000)
+    clear(folder)
+    return watch.medians(), memory
+
+
+def new_bytes(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file() and path.stat().st_nlink == 1)
+
+
+def frozen(size, folder):
+    import deepspeed
+    import peft
+
+    torch.manual_seed(0)
+    job = Job("zero3", model=peft.get_peft_model(llama(size), peft.LoraConfig(r=16)), config=BUCKETS)
+    job.train(1)
+    teacher = deepspeed.initialize(model=llama(size), config=job.model.config | {"optimizer": None})[0]
+    CheckpointManager(job.accelerator, frozen="skip").save_state(lora := folder / "lora")
+    manager = CheckpointManager(job.accelerator, models={"teacher": teacher}, frozen={"model": "skip"})
+    manager.save_state(folder / "first")
+    whole = new_bytes(folder / "first/pytorch_model_1")
+    dist.barrier()
+    second = manager.save_state(folder / "second")
+    ratios = {
+        "second save of a teacher, new bytes over its size": (
+            new_bytes(second / "pytorch_model_1") + new_bytes(second / "model_info/teacher")
+        )
+        / whole,
+        "LoRA checkpoint over its adapter": (
+            new_bytes(lora) / (lora / "unsharded/model/adapter_model.safetensors").stat().st_size
+        ),
+    }
+    clear(folder)
+    return {}, ratios
+
+
+if __name__ == "__main__":
+    size, folder = sys.argv[1], Path(sys.argv[2])
+    parts = {"blocking": 2, "other_ranks": 3, "background": 2, "frozen" if size == "400M" else "steady_state": 2}
+    print(f"\nSaving and loading the {size} Llama, ZeRO-3")
+    for part in sys.argv[3:] or parts:
+        seconds, others = run_ranks(globals()[part], parts[part], size, folder, deadline=1800)[0]
+        for name, value in seconds.items():
+            print(f"  {name:<52}{value:10.4f} s", flush=True)
+        for name, value in others.items():
+            print(f"  {name:<52}{value:10.4f}{'' if part == 'frozen' else ' MiB'}", flush=True)
+        record(size, seconds)
