@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .operations.inspect import inspect
     from .operations.ls import ls
     from .operations.reading import open_checkpoint
+    from .operations.recovery.recover import recover
     from .operations.verify import verify
     from .store.retention import Best
     from .training.callback import CheckpointCallback
@@ -27,6 +28,7 @@ __all__ = [
     "inspect",
     "ls",
     "open_checkpoint",
+    "recover",
     "verify",
 ]
 
@@ -41,6 +43,7 @@ _HOMES = {
     "diff": "operations.diff",
     "inspect": "operations.inspect",
     "open_checkpoint": "operations.reading",
+    "recover": "operations.recovery.recover",
     "verify": "operations.verify",
 }
 

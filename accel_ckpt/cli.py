@@ -93,7 +93,9 @@ def convert(
     source: Source,
     destination: Destination,
     dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. Default: as trained.")] = None,
+    to: Annotated[str, typer.Option(help="hf, or DeepSpeed's universal format.", metavar="hf|universal")] = "hf",
     model: Model = None,
+    rename: Annotated[str | None, typer.Option(help="A JSON file of name patterns.", metavar="FILE")] = None,
     config: Annotated[str | None, typer.Option(help="The model's folder or Hub name, if SRC has no config.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier output in DST.")] = False,
     tag: Tag = None,
@@ -113,6 +115,8 @@ def convert(
         source,
         destination,
         dtype=dtype,
+        to=to,  # type: ignore[arg-type]
+        rename=rename,
         model=model,
         config=config,
         force=force,
@@ -143,6 +147,30 @@ def diff(
         count = len(report.differences)
         print(f"{count} of {report.compared} tensors differ." if count else f"All {report.compared} tensors are equal.")
     raise typer.Exit(0 if report.equal else 1)
+
+
+@app.command()
+def recover(
+    source: Source,
+    destination: Destination,
+    like: Annotated[str | None, typer.Option(help="Another checkpoint of the run, for a lost .metadata.")] = None,
+    config: Annotated[
+        str | None, typer.Option(help="The model's folder, Hub name or state dict, failing that.")
+    ] = None,
+) -> None:
+    """Write the best that can be had from a broken checkpoint, and say how sure each tensor is."""
+    from .operations.recovery.recover import recover
+
+    report = recover(source, destination, like=like, config=config)
+    rows = [
+        (m, name, found.standing, found.reason) for m, named in report.tensors.items() for name, found in named.items()
+    ]
+    _print_table([("MODEL", "TENSOR", "STANDING", "WHY"), *rows])
+    _print_notes(report.notes)
+    print(
+        f"Wrote {'a whole checkpoint' if report.is_whole else 'the weights'} and this report to {plain(report.path)}."
+    )
+    raise typer.Exit(1 if report.lost else 0)
 
 
 def _age(created: datetime) -> str:

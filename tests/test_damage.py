@@ -77,7 +77,8 @@ def test_verify_reports_every_bad_file_at_once(tmp_path):
     report = json.loads(outcome.out)
     assert (outcome.status, report["ok"]) == (1, False)
     assert {problem["file"] for problem in report["problems"]} == set(map(str, victims))
-    assert "There is no manifest" in report["notes"][-1]
+    assert "There is no manifest" in report["notes"][-2]
+    assert "accel-ckpt recover" in report["notes"][-1]
 
 
 def test_nan_in_the_weights_is_traced_to_its_rank(tmp_path):

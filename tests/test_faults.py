@@ -27,7 +27,9 @@ def test_data_and_folders_are_flushed_before_the_commit_and_the_commit_before_an
         for index, (kind, path) in enumerate(operations):
             if kind in ("create", "write") and path.startswith(staging):
                 assert ("flush", path) in operations[index:]
-    folders = {path.rpartition("/")[0] for kind, path in before + follower if kind == "create"}
+    folders = {
+        path.rpartition("/")[0] for kind, path in before + follower if kind == "create" and path.startswith(staging)
+    }
     assert {("flush", folder) for folder in {*folders, staging, "checkpoint-2"}} <= set(before)
     assert after[1] == ("flush", staging)
     published = after.index(("rename", f"{staging}/accel_ckpt.json"))

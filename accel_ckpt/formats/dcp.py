@@ -74,22 +74,22 @@ class Chunk(LazyTensor):
 class Tiled(LazyTensor):
     """A tensor that chunks cover exactly. FSDP cuts it by rows; tensor parallelism also cuts the rows."""
 
-    __slots__ = ("_by_rows", "_chunks", "_first_rows")
+    __slots__ = ("_by_rows", "_first_rows", "chunks")
 
     def __init__(self, shape: Shape, dtype: DType, chunks: Iterable[Chunk]) -> None:
         super().__init__(shape, dtype)
-        self._chunks = sorted((chunk for chunk in chunks if chunk.numel), key=lambda chunk: chunk.corner)
-        self._first_rows = [chunk.corner[0] if shape else 0 for chunk in self._chunks]
-        self._by_rows = all(chunk.shape[1:] == shape[1:] for chunk in self._chunks)
-        within = all(c + n <= size for k in self._chunks for c, n, size in zip(k.corner, k.shape, shape, strict=True))
-        if not within or sum(chunk.numel for chunk in self._chunks) != self.numel or self._overlaps():
+        self.chunks = sorted((chunk for chunk in chunks if chunk.numel), key=lambda chunk: chunk.corner)
+        self._first_rows = [chunk.corner[0] if shape else 0 for chunk in self.chunks]
+        self._by_rows = all(chunk.shape[1:] == shape[1:] for chunk in self.chunks)
+        within = all(c + n <= size for k in self.chunks for c, n, size in zip(k.corner, k.shape, shape, strict=True))
+        if not within or sum(chunk.numel for chunk in self.chunks) != self.numel or self._overlaps():
             raise ValueError(f"the chunks of a tensor of shape {list(shape)} do not cover it")
 
     def _overlaps(self) -> bool:
         if self._by_rows:
-            return any(a.corner[0] + a.shape[0] > b.corner[0] for a, b in pairwise(self._chunks))
-        low = np.array([chunk.corner for chunk in self._chunks])
-        high = low + np.array([chunk.shape for chunk in self._chunks])
+            return any(a.corner[0] + a.shape[0] > b.corner[0] for a, b in pairwise(self.chunks))
+        low = np.array([chunk.corner for chunk in self.chunks])
+        high = low + np.array([chunk.shape for chunk in self.chunks])
         return any(((low[i] < high[:i]) & (low[:i] < high[i])).all(axis=1).any() for i in range(len(low)))
 
     def fill(self, start: int, out: Array) -> None:
@@ -100,14 +100,14 @@ class Tiled(LazyTensor):
             return
         index, position = bisect_right(self._first_rows, start // row_size) - 1, start
         while position < stop:
-            chunk, within = self._chunks[index], position - self._first_rows[index] * row_size
+            chunk, within = self.chunks[index], position - self._first_rows[index] * row_size
             count = min(chunk.numel - within, stop - position)
             chunk.fill(within, out[position - start :][:count])
             index, position = index + 1, position + count
 
     def _rows(self, first: int, last: int) -> Array:
         rows = np.empty((last - first, *self.shape[1:]), self.dtype)
-        for chunk in self._chunks:
+        for chunk in self.chunks:
             top, width = chunk.corner[0], math.prod(chunk.shape[1:])
             low, high = max(first, top), min(last, top + chunk.shape[0])
             if low < high:
@@ -117,7 +117,7 @@ class Tiled(LazyTensor):
         return rows
 
     def sources(self) -> Iterable[LazyTensor]:
-        return self._chunks
+        return self.chunks
 
 
 @dataclass(frozen=True)
@@ -127,6 +127,9 @@ class DcpFolder:
     paths: dict[str, tuple[str, ...]]
     """Each tensor's keys in the nested dict that was saved."""
     items: list[Item]
+    values: dict[str, Item]
+    """What is no tensor, such as a learning rate."""
+    nesting: dict[str, tuple[str | int, ...]] | None
 
     def problems(self) -> Iterator[Problem]:
         """Data files that are missing, or not as long as the metadata says."""
@@ -186,31 +189,41 @@ def read_dcp(folder: Location) -> DcpFolder:
         return parse_metadata(folder, read_metadata(file))
 
 
-def parse_metadata(folder: Location, metadata: Inert) -> DcpFolder:
+def parse_metadata(folder: Location, *parts: Inert) -> DcpFolder:
+    """Several parts, if each rank wrote its own."""
     file = folder / METADATA
     shape_of = partial(limits.checked_shape, file)
     files: dict[str, Location] = {}
     items: dict[tuple[str, Shape | None], Item] = {}
-    for index, place in metadata.fields["storage_data"].items():
+    for index, place in (pair for part in parts for pair in part.fields["storage_data"].items()):
         if place.fields.get("transform_descriptors"):
             raise UnsupportedError(f"{plain(folder)} was written with a compressing extension, which only torch reads.")
         if (name := place.fields["relative_path"]) not in files:
             files[name] = inside(folder, name, file)
         (offset,), (length,) = shape_of([place.fields["offset"]]), shape_of([place.fields["length"]])
         items[index.fields["fqn"], index.fields.get("offset")] = Item(files[name], offset, length)
-    tensors, paths = {}, {}
-    nesting = metadata.fields.get("planner_data") or {}
-    for key, entry in metadata.fields["state_dict_metadata"].items():
+    described: dict[str, tuple[Shape, DType, dict[Shape, Shape]]] = {}
+    for key, entry in (pair for part in parts for pair in part.fields["state_dict_metadata"].items()):
         if entry.origin.endswith("TensorStorageMetadata"):
             properties = entry.fields["properties"].state
             dtype = BY_NAME[(properties["dtype"] if isinstance(properties, dict) else properties[0]).name]
-            boxes = [(shape_of(box.fields["offsets"]), shape_of(box.fields["sizes"])) for box in entry.fields["chunks"]]
-            chunks = [Chunk(corner, shape, dtype, items[key, corner]) for corner, shape in boxes if 0 not in shape]
-            tensors[key] = Tiled(shape_of(entry.fields["size"]), dtype, chunks)
-            paths[key] = tuple(part if isinstance(part, str) else f"{part:d}" for part in nesting.get(key) or [key])
-    if not nesting:
-        paths = _guess_paths(list(tensors))
-    return DcpFolder(folder, tensors, paths, list(items.values()))
+            boxes = {shape_of(box.fields["offsets"]): shape_of(box.fields["sizes"]) for box in entry.fields["chunks"]}
+            described.setdefault(key, (shape_of(entry.fields["size"]), dtype, {}))[2].update(boxes)
+    tensors = {
+        key: Tiled(shape, dtype, [Chunk(at, box, dtype, items[key, at]) for at, box in boxes.items() if 0 not in box])
+        for key, (shape, dtype, boxes) in described.items()
+    }
+    nesting = {key: path for part in parts for key, path in (part.fields.get("planner_data") or {}).items()}
+    paths = {key: tuple(p if isinstance(p, str) else f"{p:d}" for p in nesting.get(key) or [key]) for key in tensors}
+    values = {key: item for (key, corner), item in items.items() if corner is None}
+    return DcpFolder(
+        folder,
+        tensors,
+        paths if nesting else _guess_paths(list(tensors)),
+        list(items.values()),
+        values,
+        nesting or None,
+    )
 
 
 def _guess_paths(keys: list[str]) -> dict[str, tuple[str, ...]]:

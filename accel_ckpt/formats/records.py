@@ -38,7 +38,7 @@ class Record:
         self._judge(zlib_ng.crc32(content))
         return content
 
-    def check(self) -> None:
+    def check(self, explain: bool = True) -> None:
         """Raises unless the CRC holds. Reads only the bytes that `checking` has not seen go by."""
         if self.crc is None:
             return
@@ -49,13 +49,14 @@ class Record:
                 for block in self.file.blocks(self.offset + position, self.offset + start):
                     crc = zlib_ng.crc32(block, crc)
                 crc, position = zlib_ng.crc32_combine(crc, part, stop - start), stop
-        self._judge(crc)
+        self._judge(crc, explain)
 
-    def _judge(self, crc: int) -> None:
+    def _judge(self, crc: int, explain: bool = True) -> None:
         if self.crc not in (None, crc):
-            raise damaged(self.file, f"fails its checksum in {self.name}: {self.guess_cause()}")
+            cause = f": {self._guess_cause()}" if explain else ""
+            raise damaged(self.file, f"fails its checksum in {self.name}{cause}")
 
-    def guess_cause(self) -> str:
+    def _guess_cause(self) -> str:
         blocks = self.file.blocks(self.offset, self.offset + self.size)
         longest = max((hole.end() - hole.start() for block in blocks for hole in _HOLE.finditer(block)), default=0)
         if longest:

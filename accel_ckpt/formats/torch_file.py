@@ -61,22 +61,26 @@ def read_archive(file: Location, records: Sequence[Record]) -> TorchFile:
     if "byteorder" in by_name and by_name["byteorder"].size == len("big"):
         raise UnsupportedError(f"{plain(file)} was written on a big-endian machine. Load and save it once with torch.")
 
+    def refuse(name: str, size: int) -> Record:
+        raise damaged(file, f"lacks the {size:,} bytes of {name} that its pickle refers to")
+
+    name = by_name["data.pkl"].name.partition("/")[0]
+    return TorchFile(read_records(file, by_name, refuse), records, None if name == "archive" else name)
+
+
+def read_records(file: Location, records: Mapping[str, Record], lacking: Callable[[str, int], Record]) -> Any:
+    """`lacking` is asked for each storage that is absent, or not of the size that the pickle says."""
     storages: dict[str, Stored] = {}
 
     def storage(identifier: tuple[Any, ...]) -> Stored:
         _, dtype, key, _, numel = identifier
-        record = by_name.get(f"data/{_key(key)}")
-        if record is None:
-            raise damaged(file, f"lacks the record data/{key} that its pickle refers to")
-        if record.size != _size(file, numel, dtype):
-            raise damaged(file, f"holds {record.size:,} bytes in {record.name}, which its pickle contradicts")
-        return storages.setdefault(key, Stored(record, dtype))
+        record, size = records.get(name := f"data/{_key(key)}"), _size(file, numel, dtype)
+        if key not in storages:
+            storages[key] = Stored(record if record and record.size == size else lacking(name, size), dtype)
+        return storages[key]
 
-    pickled = by_name["data.pkl"]
-    limits.enforce(file, "bytes of metadata", pickled.size, limits.METADATA_BYTES)
-    value = unpickle(io.BytesIO(pickled.content()), file, _allowed(file), storage)
-    name = pickled.name.partition("/")[0]
-    return TorchFile(value, records, None if name == "archive" else name)
+    limits.enforce(file, "bytes of metadata", records["data.pkl"].size, limits.METADATA_BYTES)
+    return unpickle(io.BytesIO(records["data.pkl"].content()), file, _allowed(file), storage)
 
 
 def _read_legacy(file: Location) -> TorchFile:

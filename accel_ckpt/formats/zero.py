@@ -69,7 +69,7 @@ def read_zero(files: ZeroFiles, groups: Sequence[Sequence[str]] | None = None) -
         else:
             trained = _add_replicated_optimizer(view, state.get("optimizer"), groups)
         ties = {_name(alias): _name(owner) for alias, owner in (state.get("shared_params") or {}).items()}
-        _apply_ties(view, ties, held, trained)
+        _apply_ties(view, ties or _ties_of_placeholders(view, held), held, trained)
         buffers = view.buffers = set(state.get("buffer_names") or ())
         if files.is_partitioned:  # There, `module` holds an empty placeholder for each parameter.
             view.missing = [n for n, t in held.items() if view.weights[n] is t and t.shape == (0,) and n not in buffers]
@@ -214,3 +214,13 @@ def _apply_ties(view: ModelView, ties: dict[str, str], held: dict[str, LazyTenso
 
 def _identity(tensor: LazyTensor | None) -> object:
     return tensor.identity() if isinstance(tensor, Window) and tensor.numel else None
+
+
+def _ties_of_placeholders(view: ModelView, held: dict[str, LazyTensor]) -> dict[str, str]:
+    """Only rank 0's file lists ties, but in every rank's the names of one parameter share one empty storage."""
+    families: dict[object, list[str]] = {}
+    for name, tensor in held.items():
+        if isinstance(tensor, Window) and not tensor.numel:
+            families.setdefault(tensor.identity(), []).append(name)
+    owners = ((names, [name for name in names if view.weights[name] is not held[name]]) for names in families.values())
+    return {alias: own[0] for names, own in owners if len(own) == 1 for alias in names if alias != own[0]}

@@ -56,8 +56,13 @@ class OptimizerShard:
     runs: list[int]
     """Each flat tensor's length with its padding."""
     gaps: list[list[int]] | None
-    step: float | None
     is_bf16_optimizer: bool
+
+    @property
+    def step(self) -> float | None:
+        entries = (*self.states, *self.param_groups)
+        step = next((entry["step"] for entry in entries if is_scalar(entry.get("step", ""))), None)
+        return float(step.read()[0]) if isinstance(step, LazyTensor) else step
 
 
 @dataclass(frozen=True)
@@ -66,10 +71,19 @@ class ModelShard:
     step: int | None
 
 
+def _read_rank_file(file: Location) -> TorchFile:
+    if not file.is_file():
+        rank = match[1] if (match := re.search(r"pp_rank_(\d+)", file.name)) else 0
+        raise damaged(
+            file, "is missing", f"Rank {rank} wrote it. If the run had several nodes, fetch it from that rank's node."
+        )
+    return read_torch_file(file)
+
+
 class ZeroFiles:
     """Opens each rank's files when they are first needed."""
 
-    def __init__(self, folder: Location, read: Callable[[Location], TorchFile] = read_torch_file) -> None:
+    def __init__(self, folder: Location, read: Callable[[Location], TorchFile] = _read_rank_file) -> None:
         self.folder, self._read = folder, read
         self._matches = [match for name in folder.names() if (match := STATE_FILE.fullmatch(name))]
         self._optimizers: dict[int, OptimizerShard] = {}
@@ -125,7 +139,7 @@ class ZeroFiles:
             if rank not in self._optimizers:
                 file = self.optimizer_file(rank)
                 with expecting(OPTIMIZER_STATES, file):
-                    self._optimizers[rank] = _optimizer_shard(file, self._load(file, rank)["optimizer_state_dict"])
+                    self._optimizers[rank] = _optimizer_shard(file, self._load(file)["optimizer_state_dict"])
             return self._optimizers[rank]
 
     def model(self, rank: int) -> ModelShard:
@@ -150,7 +164,7 @@ class ZeroFiles:
                 return None
 
         def compare(file_of: Callable[[int], Location], shard_of: Callable[[int], Any], world: int) -> None:
-            steps = {rank: shard.step for rank in range(world) if (shard := attempt(lambda r=rank: shard_of(r)))}  # type: ignore[misc]
+            steps = {rank: attempt(lambda r=rank: shard_of(r).step) for rank in range(world)}  # type: ignore[misc]
             known = Counter(step for step in steps.values() if step is not None)
             usual = max(known, key=lambda step: (known[step], step), default=None)
             for rank, step in steps.items():
@@ -168,15 +182,12 @@ class ZeroFiles:
         return list(dict.fromkeys(found))
 
     def _model_state(self, rank: int) -> dict[str, Any]:
-        state = self._load(self.model_file(rank), rank)
+        state = self._load(self.model_file(rank))
         if not isinstance(state, dict) or "module" not in state:
             raise damaged(self.model_file(rank), f"is not {MODEL_STATES}")
         return state
 
-    def _load(self, file: Location, rank: int) -> Any:
-        if not file.is_file():
-            advice = f"Rank {rank} wrote it. If the run had several nodes, fetch it from that rank's node."
-            raise damaged(file, "is missing", advice)
+    def _load(self, file: Location) -> Any:
         loaded = self._read(file)
         original = f"{loaded.written_as}.pt"
         if original != file.name and STATE_FILE.fullmatch(original):
@@ -210,8 +221,6 @@ def _optimizer_shard(file: Location, saved: dict[str, Any]) -> OptimizerShard:
         group_indices, states = [index for index, _ in owners], [dict(base["state"].get(key, {})) for _, key in owners]
     else:  # An elastic checkpoint lists the states alone, and a stripped one has none.
         states = [dict(state) for state in base or [{}] * len(masters)]
-    steps = (entry["step"] for entry in (*states, *param_groups) if is_scalar(entry.get("step", "")))
-    step = next(steps, None)
     return OptimizerShard(
         stage=stage,
         world=_world(file, saved["partition_count"]),
@@ -222,5 +231,4 @@ def _optimizer_shard(file: Location, saved: dict[str, Any]) -> OptimizerShard:
         runs=runs,
         is_bf16_optimizer="zero_stage" not in saved,
         gaps=saved.get("param_alignment_paddings"),
-        step=float(step.read()[0]) if isinstance(step, LazyTensor) else step,
     )

@@ -11,7 +11,7 @@ from ..dtypes import DType, is_castable
 from ..errors import CheckpointError, UnsupportedError, plain, some
 from ..formats.state_dict import read_state_dict
 from ..formats.text import read_json
-from ..view import ModelView
+from ..view import ModelView, Shape
 from .blueprint import Blueprint, Catalog, Folders, config_with_dtype
 from .configs import ADAPTER_CONFIG, CONFIG, Configs, config_source
 from .export import json_bytes
@@ -54,6 +54,14 @@ def arrange(view: ModelView, configs: Configs, dtype: DType | None, insist: bool
             raise
         note = f"{error} The tensors have the model's own names, and from_pretrained cannot load the folder."
     return replace(as_it_is(view, dtype), files=configs.files, notes=(note,))
+
+
+def shapes_from(configs: Configs) -> dict[str, Shape]:
+    if not (configs.model and "model_type" in configs.model):
+        return {}
+    from . import libraries, skeletons
+
+    return next((libraries.catalog_of(model).shapes for model in skeletons.skeletons(configs.model)), {})
 
 
 def _pretrained(view: ModelView, config: dict[str, Any], files: dict[str, bytes], dtype: DType | None) -> Arrangement:

@@ -3,21 +3,26 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
+from typing import Literal
 
 from ..dtypes import parse_dtype
 from ..errors import CheckpointError, UsageError, plain, some
 from ..formats.records import records_of
+from ..formats.zero_files import is_tag_folder
 from ..location import LocalPath
 from ..store.addresses import Address, local_path
 from ..store.folder import State, read_manifest, state_of
 from ..store.output import WEIGHTS_FILE, staged_output
 from ..view import ModelView
 from . import checks, finite
-from .arranging import Arrangement, arrange, as_it_is
+from .arranging import Arrangement, arrange, as_it_is, shapes_from
 from .configs import find_configs
 from .finding import find_checkpoint
 from .progress import progress
+from .renaming import Renaming
+from .saved import SavedCheckpoint, SavedModel
 
 
 @dataclass(frozen=True)
@@ -35,8 +40,10 @@ def convert(
     destination: Address,
     *,
     dtype: object = None,
+    to: Literal["hf", "universal"] = "hf",
     model: str | None = None,
     config: Address | None = None,
+    rename: Address | None = None,
     force: bool = False,
     tag: str | None = None,
     max_shard_size: int | str | None = None,
@@ -45,16 +52,26 @@ def convert(
     """Streams the weights into safetensors. Without a `dtype`, each gets the one that it trained in."""
     target, wanted = local_path(destination), None if dtype is None else parse_dtype(dtype)
     shard_bytes = None if max_shard_size is None else _parse_size(max_shard_size)
+    if to not in ("hf", "universal"):
+        raise UsageError(f"--to is hf or universal, not '{plain(to)}'.")
+    if to == "universal" and (dtype or config or rename or max_shard_size or exclude_frozen_parameters):
+        raise UsageError("A universal checkpoint keeps its names and precision: only --model, --tag and --force apply.")
+    renaming = None if rename is None else Renaming(rename)
     checkpoint = find_checkpoint(source, tag)
     saved = checkpoint.model(model)
     view = checks.sound_view(checkpoint, saved)
+    if to == "universal":
+        return _to_universal(checkpoint, saved, target, force)
     watched = finite.watch(view.weights, view.buffers)
+    configs = find_configs(checkpoint, saved, config)
+    if renaming:
+        view = renaming.apply(view, cache(lambda: shapes_from(configs)))
     if exclude_frozen_parameters:
         arranged = as_it_is(
             replace(view, weights={n: t for n, t in view.weights.items() if n not in view.frozen}), wanted
         )
     else:
-        arranged = arrange(view, find_configs(checkpoint, saved, config), wanted, insist=config is not None)
+        arranged = arrange(view, configs, wanted, insist=config is not None)
         _refuse_gaps(view, arranged, saved.location)
     blueprint = replace(arranged.blueprint, shard_bytes=shard_bytes or arranged.blueprint.shard_bytes)
     tensors = [tensor for named in arranged.folders.values() for tensor in named.values()]
@@ -64,6 +81,23 @@ def convert(
         blueprint.write(staging, arranged.folders, arranged.files, advance)
     notes = (*checkpoint.notes, *arranged.notes, *map(str, finite.problems_of(watched)))
     return Conversion(str(saved.location), target, len(tensors), size, notes)
+
+
+def _to_universal(checkpoint: SavedCheckpoint, saved: SavedModel, target: Path, force: bool) -> Conversion:
+    from .universal import ENTRIES, Universal
+
+    def outdated(folder: Path) -> list[str]:
+        if is_tag_folder(LocalPath(folder)) and not (folder / "latest_universal").exists():
+            raise UsageError(f"{plain(folder)} holds a DeepSpeed checkpoint, which must stay. Name a new folder.")
+        return [name for name in LocalPath(folder).files() if name.partition("/")[0] in ENTRIES]
+
+    universal = Universal(saved)
+    size = sum(tensor.nbytes for tensor in universal.tensors.values())
+    with staged_output(target, outdated, force) as staging, progress("Converting", size) as advance:
+        universal.write(staging, advance)
+    return Conversion(
+        str(saved.location), target, len(universal.tensors), size, (*checkpoint.notes, *universal.warnings())
+    )
 
 
 def _refuse_gaps(view: ModelView, arranged: Arrangement, source: object) -> None:

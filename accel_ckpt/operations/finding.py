@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..errors import CheckpointError, DamageError, UsageError, plain, some
 from ..formats.dcp import METADATA, is_dcp_folder, read_dcp
 from ..formats.state_dict import indexed_files, is_index
-from ..formats.text import read_text
+from ..formats.text import read_json, read_text
 from ..formats.zero_files import STATE_FILE, is_tag_folder, special_layout
 from ..location import Location
 from ..store.addresses import Address, locate
@@ -14,8 +14,9 @@ from ..store.folder import COPY_MANIFEST, MANIFEST, State, state_of
 from ..store.locks import ReadLease
 from ..store.run import find_run, number_in
 from .checks import check_completeness
-from .saved import SavedCheckpoint, SavedModel, open_folder
+from .saved import SavedCheckpoint, SavedModel, open_folder, positioned_models
 
+RECOVERY_REPORT = "recovery.json"
 _STANDS_FOR_ITS_FOLDER = re.compile(
     rf"{STATE_FILE.pattern}|.*\.distcp|(layer|expp_rank)_\d+.*\.pt|latest|trainer_state\.json|(adapter_)?config\.json"
     rf"|{re.escape(METADATA)}|{re.escape(MANIFEST)}|{re.escape(COPY_MANIFEST)}"
@@ -28,8 +29,13 @@ _WEIGHTS_NAMES = [
 _NOT_WEIGHTS = re.compile(r"\..*|(optim|scheduler|scaler|rng_state|random_states|training_args|dl_state|rank\d).*")
 
 
-def find_checkpoint(source: Address | Location, tag: str | None = None, whole_only: bool = True) -> SavedCheckpoint:
-    """With `whole_only`, passes over those in a run that stock tools left half-written, and notes it."""
+def find_checkpoint(
+    source: Address | Location, tag: str | None = None, whole_only: bool = True, despite_manifest: bool = False
+) -> SavedCheckpoint:
+    """With `whole_only`, passes over those in a run that stock tools left half-written, and notes it.
+
+    With `despite_manifest`, a folder whose manifest is damaged is taken for a stock one.
+    """
     location = source if isinstance(source, Location) else locate(source)
     if location.is_file():
         if not _STANDS_FOR_ITS_FOLDER.fullmatch(location.name):
@@ -42,7 +48,12 @@ def find_checkpoint(source: Address | Location, tag: str | None = None, whole_on
             tags = [name for name in location.names() if is_tag_folder(location / name)]
             raise UsageError(f"{plain(location)} has no tag '{plain(tag)}'. It has: {some(tags, 20) or 'none'}.")
         location = location / tag
-    found = open_exactly(location, whole_only) or _newest(location, whole_only)
+    try:
+        found = open_exactly(location, whole_only) or _newest(location, whole_only)
+    except DamageError as error:
+        if not (despite_manifest and error.problems[0].file.endswith(MANIFEST)):
+            raise
+        found = _as_stock(location, SavedCheckpoint(location, positioned_models(location)), whole_only)
     if found is None:
         raise CheckpointError(
             f"{plain(location)} holds no checkpoint: no DeepSpeed shards, .distcp files or weights, "
@@ -52,6 +63,10 @@ def find_checkpoint(source: Address | Location, tag: str | None = None, whole_on
 
 
 def _leased(checkpoint: SavedCheckpoint) -> SavedCheckpoint:
+    if (report := checkpoint.folder / RECOVERY_REPORT).is_file() and (lost := read_json(report).get("lost")):
+        checkpoint.notes.append(
+            f"This is what `recover` could save, and it lacks {some(lost if isinstance(lost, list) else [])}."
+        )
     return replace(checkpoint, lease=ReadLease(checkpoint.folder))
 
 
@@ -60,7 +75,11 @@ def open_exactly(folder: Location, whole_only: bool) -> SavedCheckpoint | None:
     if is_tag_folder(folder) or special_layout(folder) or is_dcp_folder(folder):
         return _single(folder)
     checkpoint = open_folder(folder)
-    if checkpoint.manifest or any(model.location.is_dir() for model in checkpoint.models.values()):
+    return checkpoint if checkpoint.manifest else _as_stock(folder, checkpoint, whole_only)
+
+
+def _as_stock(folder: Location, checkpoint: SavedCheckpoint, whole_only: bool) -> SavedCheckpoint | None:
+    if any(model.location.is_dir() for model in checkpoint.models.values()):
         return checkpoint
     names = folder.names()
     if tags := [folder / name for name in names if not name.startswith(".") and is_tag_folder(folder / name)]:

@@ -154,7 +154,7 @@ def open_folder(folder: Location) -> SavedCheckpoint:
             "Use the checkpoint before it."
         )
     if state is not State.COMPLETE:
-        return SavedCheckpoint(folder, _positioned_models(folder))
+        return SavedCheckpoint(folder, positioned_models(folder))
     manifest = read_manifest(folder)
     files = committed_files(folder, manifest)
     optimizers = {part.model: files / part.path for part in reversed(manifest.optimizers)}
@@ -168,7 +168,7 @@ def open_folder(folder: Location) -> SavedCheckpoint:
     return SavedCheckpoint(files, models, manifest)
 
 
-def _positioned_models(folder: Location) -> dict[str, SavedModel]:
+def positioned_models(folder: Location) -> dict[str, SavedModel]:
     names = folder.names()
     # Only one kind counts: beside engines, a model.safetensors is the user's own export.
     for pattern in _POSITIONED:

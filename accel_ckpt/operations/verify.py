@@ -1,8 +1,10 @@
 """`verify`: every bad file of a checkpoint, each with its cause and the next step."""
 
+import shlex
 from dataclasses import dataclass
 
 from ..errors import DamageError, Problem, UnsupportedError, some
+from ..location import Location
 from ..store.addresses import Address
 from ..store.folder import COPY_MANIFEST
 from . import checks, finite
@@ -10,6 +12,8 @@ from .export import in_threads
 from .finding import find_checkpoint
 from .progress import progress
 from .saved import SavedCheckpoint, SavedModel
+
+_RECOVERABLE = ("_states.pt", ".distcp", ".metadata")
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Verification:
         return not self.problems
 
 
-def verify(source: Address, *, tag: str | None = None) -> Verification:
+def verify(source: Address | Location, *, tag: str | None = None) -> Verification:
     """Reads every byte of a checkpoint. Damage is reported, not raised."""
     try:
         checkpoint = find_checkpoint(source, tag, whole_only=False)
@@ -51,6 +55,10 @@ def verify(source: Address, *, tag: str | None = None) -> Verification:
     else:
         notes.append(_without_manifest(sorted(file for findings in found for file in findings.unproved)))
     problems = checks.first_for_each_file(problems)
+    if any(problem.file.endswith(_RECOVERABLE) and problem.advice != finite.ADVICE for problem in problems):
+        notes.append(
+            f"If there is no other copy, try: accel-ckpt recover {shlex.quote(str(checkpoint.path))} NEW_FOLDER"
+        )
     return Verification(str(checkpoint.path), len(sizes), sum(sizes.values()), tuple(problems), tuple(notes))
 
 

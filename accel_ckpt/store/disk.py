@@ -4,13 +4,14 @@ import ctypes
 import errno
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 from ..errors import CheckpointError, plain, size_text
+from ..location import Location
 
 _WRITEBACK_BYTES = 32 << 20
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
@@ -21,11 +22,22 @@ class DurableFile:
     """A new file that is on the disk once its `with` block has ended. Threads may write to it side by side."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._unflushed = path, 0
+        self._path, self._unflushed, self._appended = path, 0, 0
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
 
     def __enter__(self) -> Self:
         return self
+
+    def write(self, data: bytes | memoryview) -> int:
+        self.write_at(self._appended, data)
+        self._appended += len(data)
+        return len(data)
+
+    def tell(self) -> int:
+        return self._appended
+
+    def flush(self) -> None:
+        """For callers that take this for a file object. It buffers nothing."""
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
         rest = memoryview(data)
@@ -55,6 +67,13 @@ def write_new(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with DurableFile(path) as file:
         file.write_at(0, content)
+
+
+def copy_file(source: Location, path: Path, advance: Callable[[int], None] = lambda _: None) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with DurableFile(path) as file:
+        for block in source.blocks():
+            advance(file.write(block))
 
 
 def write_atomically(path: Path, content: bytes) -> None:

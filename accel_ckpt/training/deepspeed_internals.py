@@ -3,12 +3,14 @@
 import glob
 import itertools
 import math
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 from ..errors import UnsupportedError
 
@@ -185,7 +187,10 @@ def saving_through(engine: Any, save: Callable[[Any, str], None], guard: Callabl
         with guard():
             copy_scripts(folder)
 
-    engine.checkpoint_engine, engine._copy_recovery_script = _CheckpointEngine(save, original), copy_scripts_guarded
+    engine.checkpoint_engine, engine._copy_recovery_script = (
+        _CheckpointEngine(original, save=lambda state_dict, path: save(state_dict, path)),
+        copy_scripts_guarded,
+    )
     try:
         yield
     finally:
@@ -193,25 +198,39 @@ def saving_through(engine: Any, save: Callable[[Any, str], None], guard: Callabl
         del engine._copy_recovery_script
 
 
-def load_checkpoint(engine: Any, folder: str, tag: str, **options: Any) -> bool:
+def load_checkpoint(engine: Any, folder: str, tag: str, read: Callable[[str], Any], **options: Any) -> bool:
     """DeepSpeed's own load, less its fault of taking brackets in the path for a glob pattern."""
-    find = engine._get_all_ckpt_names
+    find, original = engine._get_all_ckpt_names, engine.checkpoint_engine
+
+    def load(path: str, map_location: object = None) -> Any:
+        if not path.endswith("_optim_states.pt") or "zero_pp_rank" not in os.path.basename(path):
+            return original.load(path, map_location=map_location)
+        # Masters are copied into place, so mapping them saves a pass. Other tensors are kept, and must be the job's own.
+        state = read(path)
+        for key in {"base_optimizer_state", "optimizer_state_dict"} & state["optimizer_state_dict"].keys():
+            inner = state["optimizer_state_dict"][key]
+            state["optimizer_state_dict"][key] = tree_map_only(torch.Tensor, torch.clone, inner)
+        return state
+
     engine._get_all_ckpt_names = lambda path, tag: find(glob.escape(path), tag)
+    if not engine.load_universal_checkpoint():
+        engine.checkpoint_engine = _CheckpointEngine(original, load=load)
     try:
         return engine.load_checkpoint(folder, tag, **options)[0] is not None
     finally:
+        engine.checkpoint_engine = original
         del engine._get_all_ckpt_names
 
 
 class _CheckpointEngine:
-    def __init__(self, save: Callable[[Any, str], None], original: Any) -> None:
-        self._save, self._original = save, original
+    """Stands in for an engine's own, with some methods replaced."""
+
+    def __init__(self, original: Any, **methods: Callable[..., Any]) -> None:
+        self._original = original
+        vars(self).update(methods)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._original, name)
-
-    def save(self, state_dict: Any, path: str) -> None:
-        self._save(state_dict, path)
 
     def create(self, *_: object, **__: object) -> bool:
         """Folders are made as files are written, and the commit is ours."""

@@ -51,7 +51,7 @@ def load_trained(model: LiveModel, folder: Path, tag: str, **options: Any) -> No
         with ds.rewriting_fragments(model.module, model.engine):
             for name in strays.keys() & fragments.keys():
                 ds.local_fragment(strays[name]).copy_(fragments[name])
-    if not ds.load_checkpoint(model.engine, str(folder), tag, **options):
+    if not ds.load_checkpoint(model.engine, str(folder), tag, read_state, **options):
         raise CheckpointError(f"DeepSpeed found nothing to load in {folder / tag}. Check that all ranks can read it.")
 
 

@@ -192,3 +192,7 @@ def full_state(job):
         "groups": [{key: group[key] for key in ("lr", "weight_decay", "eps")} for group in inner.param_groups],
     }
     return {"tensors": {name: tensor.detach().clone() for name, tensor in tensors.items()}, "facts": facts}
+
+
+def as_torch(array):
+    return torch.frombuffer(bytearray(array.tobytes()), dtype=getattr(torch, array.dtype.name)).view(array.shape)

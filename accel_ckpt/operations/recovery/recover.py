@@ -1,0 +1,180 @@
+"""From a broken checkpoint to a whole one, or else to its weights, with a report."""
+
+import json
+from collections import Counter
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from ...errors import CheckpointError, DamageError, UsageError, plain, some
+from ...formats.dcp import METADATA, is_dcp_folder
+from ...formats.records import checking
+from ...formats.torch_file import flatten_tensors
+from ...location import LocalPath, Location
+from ...store import disk
+from ...store.addresses import Address, local_path
+from ...store.checksums import record_file
+from ...store.folder import MANIFEST, MODEL_INFO
+from ...store.output import staged_output
+from .. import checks
+from ..configs import CONFIG, find_configs
+from ..export import json_bytes, write_safetensors
+from ..finding import RECOVERY_REPORT, find_checkpoint
+from ..progress import progress
+from ..saved import SavedCheckpoint, SavedModel, suffix
+from . import dcp, neighbours
+from .archives import Archives
+from .standing import LOST, PROVED, Rescue, Standing
+from .zero import rescue_zero
+
+
+@dataclass(frozen=True)
+class Recovery:
+    source: str
+    path: str
+    is_whole: bool
+    """Whether `path` is a whole checkpoint, to resume from. Otherwise it holds the weights."""
+    tensors: dict[str, dict[str, Standing]]
+    """By model, then by name."""
+    notes: tuple[str, ...]
+
+    @property
+    def lost(self) -> list[str]:
+        return [name for named in self.tensors.values() for name, found in named.items() if found.standing == LOST]
+
+
+def recover(
+    source: Address, destination: Address, *, like: Address | None = None, config: Address | None = None
+) -> Recovery:
+    """Never changes the source, never fills a gap, and never mixes steps."""
+    target = local_path(destination)
+    checkpoint = find_checkpoint(source, whole_only=False, despite_manifest=True)
+    if isinstance(checkpoint.path, LocalPath) and target.resolve().is_relative_to(checkpoint.path.path.resolve()):
+        raise UsageError(f"{plain(target)} lies in the checkpoint, which recover never changes. Name another folder.")
+    if not checkpoint.models:
+        raise CheckpointError(f"{plain(checkpoint.path)} holds no model. {neighbours.advice(checkpoint)}")
+    with staged_output(target) as staging:
+        rescues = {name: _rescue(checkpoint, model, like, config) for name, model in checkpoint.models.items()}
+        is_whole = _write_whole(checkpoint, rescues, staging)
+        if not is_whole:
+            _write_weights(checkpoint, rescues, staging, config)
+        standings = {name: rescue.standings for name, rescue in rescues.items()}
+        notes = (*checkpoint.notes, *_notes(checkpoint, rescues))
+        report = Recovery(str(checkpoint.path), str(target), is_whole, standings, notes)
+        disk.write_new(
+            staging / RECOVERY_REPORT, json.dumps({**asdict(report), "lost": report.lost}, indent=1).encode()
+        )
+    return report
+
+
+def _rescue(checkpoint: SavedCheckpoint, model: SavedModel, like: Address | None, config: Address | None) -> Rescue:
+    archives = Archives(lambda file: neighbours.is_foreign(checkpoint, file), checkpoint.manifest is not None)
+    try:
+        if model.zero:
+            rescue = rescue_zero(model.location, archives)
+        elif is_dcp_folder(model.location):
+            rescue = _rescue_dcp(checkpoint, model, like, config)
+        else:
+            rescue = _rescue_file(checkpoint, model, archives)
+    except DamageError as error:
+        if (copy := neighbours.whole_copy(checkpoint, model)) is None:
+            raise CheckpointError(f"{error}\nNothing could be recovered. {neighbours.advice(checkpoint)}") from error
+        return copy
+    return neighbours.fill_from_copy(rescue, checkpoint, model) if rescue.lost else rescue
+
+
+def _rescue_dcp(checkpoint: SavedCheckpoint, model: SavedModel, like: Address | None, config: Address | None) -> Rescue:
+    folder = model.location
+    if found := dcp.find_metadata(folder):
+        return dcp.rescue_by_metadata(found, model.key)
+    if like is not None:
+        models = find_checkpoint(like, whole_only=False).models
+        return dcp.rescue_like(folder, models.get(model.name, next(iter(models.values()))).location)
+    if config is not None:
+        return dcp.rescue_by_plan(folder, neighbours.skeleton_from(config))
+    sibling = neighbours.sibling_with_metadata(folder)
+    suggestion = f"--like {plain(sibling)}" if sibling else "--like and another checkpoint of the run"
+    raise CheckpointError(
+        f"{plain(folder)} has no sound {METADATA}, under that or a temporary name. `*` does not copy dotfiles, so look "
+        f"first where it was copied from. Otherwise run this again with {suggestion}, or with --config and the model."
+    )
+
+
+def _rescue_file(checkpoint: SavedCheckpoint, model: SavedModel, archives: Archives) -> Rescue:
+    rescue = Rescue()
+    if model.location.name.endswith((".safetensors", ".json")):
+        standing = (PROVED,) if checkpoint.manifest else ("inferred", "the file looks whole, but has no checksums")
+        for name, tensor in checks.sound_view(checkpoint, model).weights.items():
+            rescue.add(name, tensor, *standing)
+        return rescue
+    for name, tensor in flatten_tensors(model.location, archives.open(model.location).loaded.value).items():
+        found = archives.standing_of(tensor)
+        rescue.add(name, None if found.standing == LOST else tensor, found.standing, found.reason)
+    return rescue
+
+
+def _write_whole(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], staging: Path) -> bool:
+    """Only if every file that is not made anew is sound, the random states and the scheduler too."""
+    if any(rescue.repairs is None for rescue in rescues.values()):
+        return False
+    top = checkpoint.path
+    repairs = {_below(top, path): write for r in rescues.values() for path, write in (r.repairs or {}).items()}
+    inside = tuple(f"{_below(top, str(model.location))}/".lstrip("/") for model in checkpoint.models.values())
+    others = [name for name in checks.files_to_check(checkpoint) if not f"{name}/".lstrip("/").startswith(inside)]
+    if checks.check_files(checkpoint, others).problems:
+        return False
+    manifest = checkpoint.manifest if checkpoint.is_whole_folder else None
+    names = [name for name in (manifest.files if manifest else top.files()) if name not in repairs and name != MANIFEST]
+    sizes = {name: (top / name).size() for name in names if (top / name).is_file() and name != RECOVERY_REPORT}
+    disk.require_space(staging, sum(sizes.values()))
+    with progress("Copying", sum(sizes.values())) as advance:
+        for name in sizes:
+            disk.copy_file(top / name, staging / name, advance)
+    for name, write in repairs.items():
+        (staging / name).parent.mkdir(parents=True, exist_ok=True)
+        write(staging / name)
+    if manifest:
+        files = manifest.files | {name: record_file(LocalPath(staging / name)) for name in repairs}
+        disk.write_new(staging / MANIFEST, manifest.model_copy(update={"files": files}).to_bytes())
+    return True
+
+
+def _below(top: Location, path: str) -> str:
+    return path.removeprefix(str(top)).lstrip("/")
+
+
+def _write_weights(
+    checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], staging: Path, config: Address | None
+) -> None:
+    files = {name: f"model{suffix(position)}.safetensors" for position, name in enumerate(rescues)}
+    size = sum(tensor.nbytes for rescue in rescues.values() for tensor in rescue.weights.values())
+    disk.require_space(staging, size)
+    with progress("Writing", size) as advance:
+        for name, rescue in rescues.items():
+            with checking(rescue.weights.values()):
+                write_safetensors(staging / files[name], rescue.weights, advance)
+    if manifest := checkpoint.manifest:  # So that the models keep their names and configs.
+        info = [name for name in manifest.files if name.startswith(f"{MODEL_INFO}/")]
+        for name in info:
+            if not checks.check_files(checkpoint, [name]).problems:
+                disk.copy_file(checkpoint.folder / name, staging / name)
+        models = [model.model_copy(update={"path": files.get(model.name)}) for model in manifest.models]
+        records = {name: record_file(LocalPath(staging / name)) for name in LocalPath(staging).files()}
+        changes = {"models": models, "files": records, "optimizers": [], "schedulers": [], "epoch": None}
+        disk.write_new(staging / MANIFEST, manifest.model_copy(update=changes).to_bytes())
+    elif len(rescues) == 1:
+        named = config if config is not None and not neighbours.is_weights_file(config) else None
+        configs = find_configs(checkpoint, checkpoint.model(None), named)
+        for name, content in (configs.files | ({CONFIG: json_bytes(configs.model)} if configs.model else {})).items():
+            disk.write_new(staging / name, content)
+
+
+def _notes(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue]) -> list[str]:
+    counts = Counter(found.standing for rescue in rescues.values() for found in rescue.standings.values())
+    notes = [
+        f"Warning: {count} tensors are {word}, not proved."
+        for word, count in counts.items()
+        if word not in (PROVED, LOST)
+    ]
+    if lost := [name for rescue in rescues.values() for name in rescue.lost]:
+        notes.append(f"{len(lost)} tensors are lost, and left out: {some(lost)}. {neighbours.advice(checkpoint)}")
+    return notes
