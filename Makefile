@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAUNCH := PATH="$(CURDIR)/$(BIN):$$PATH" accelerate launch
 
-.PHONY: demo test lint bench faults
+.PHONY: demo test lint bench faults test-oldest test-install
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -28,3 +28,15 @@ bench: .venv/installed
 
 faults: .venv/installed
 	$(BIN)/python -m tests.faults
+
+.venv-oldest/installed: requirements-oldest.txt pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	.venv-oldest/bin/pip install --quiet $$(grep '^torch==' requirements-oldest.txt)
+	.venv-oldest/bin/pip install --quiet --requirement requirements-oldest.txt --editable .
+	touch $@
+
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/pytest
+
+test-install:
+	PYTHON=$(PYTHON) bash tests/install.sh

@@ -7,6 +7,7 @@ from .errors import CheckpointError
 
 if TYPE_CHECKING:
     from .operations.convert import convert
+    from .operations.copy import copy
     from .operations.diff import diff
     from .operations.inspect import inspect
     from .operations.ls import ls
@@ -24,6 +25,7 @@ __all__ = [
     "CheckpointManager",
     "Progress",
     "convert",
+    "copy",
     "diff",
     "inspect",
     "ls",
@@ -40,6 +42,7 @@ _HOMES = {
     "Progress": "training.manager",
     "ls": "operations.ls",
     "convert": "operations.convert",
+    "copy": "operations.copy",
     "diff": "operations.diff",
     "inspect": "operations.inspect",
     "open_checkpoint": "operations.reading",

@@ -173,6 +173,20 @@ def recover(
     raise typer.Exit(1 if report.lost else 0)
 
 
+@app.command()
+def copy(
+    source: Source, destination: Annotated[str, typer.Argument(metavar="DST", help="A new folder or URL.")]
+) -> None:
+    """Copy a checkpoint to or from a URL, verified. An interrupted download goes on when run again."""
+    from .operations.copy import copy
+
+    done = copy(source, destination)
+    _print_notes(done.notes)
+    print(
+        f"Copied {done.files} files ({size_text(done.bytes)}) from {plain(done.source)} to {plain(done.destination)}."
+    )
+
+
 def _age(created: datetime) -> str:
     seconds = max(time.time() - created.timestamp(), 0)
     unit, length = next((u for u in (("d", 86400), ("h", 3600), ("min", 60)) if seconds >= 2 * u[1]), ("s", 1))

@@ -51,9 +51,12 @@ class Location(ABC):
 
     def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
         """Streams a range through one buffer, which the next block overwrites."""
+        return self._blocks(start, stop, BLOCK)
+
+    def _blocks(self, start: int, stop: int | None, length: int) -> Iterator[memoryview]:
         stop = self.size() if stop is None else stop
-        buffer = memoryview(bytearray(min(BLOCK, max(stop - start, 0))))
-        for offset in range(start, stop, BLOCK):
+        buffer = memoryview(bytearray(min(length, max(stop - start, 0))))
+        for offset in range(start, stop, length):
             block = buffer[: stop - offset]
             self.read_into(offset, block)
             yield block

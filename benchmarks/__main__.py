@@ -3,13 +3,16 @@
 import argparse
 import compileall
 import contextlib
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 from . import commands
 
 BENCHMARKS = {
-    name: getattr(commands, name) for name in ("convert", "dcp", "memory", "universal", "recover", "training")
+    name: getattr(commands, name)
+    for name in ("convert", "dcp", "memory", "universal", "recover", "remote", "training", "nodes")
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -24,3 +27,5 @@ with contextlib.ExitStack() as stack:
     ram = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")))
     for name in args.names or BENCHMARKS:
         BENCHMARKS[name](work.resolve(), ram)
+if not args.names:
+    subprocess.run([sys.executable, "-m", "benchmarks.chart"], check=True)

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import sys
 
-from .measure import ACCEL_CKPT, BIN, report, side_by_side
+from .measure import ACCEL_CKPT, BIN, report, run_once, side_by_side
 
 
 def workload(work, name, *recipe):
@@ -79,3 +79,20 @@ def recover(work, ram):
 def training(work, ram):
     for size in ("400M", "40M"):
         subprocess.run([sys.executable, "-m", "benchmarks.training", size, work / "saved"], check=True)
+
+
+def remote(work, ram):
+    from tests.support.servers import web_server
+
+    workload(work, "zero3")
+    with web_server(work) as server:
+        command = [ACCEL_CKPT, "convert", f"{server.url}/zero3", ram / "remote", "--dtype", "float32"]
+        seconds = run_once(command).seconds
+        weights, fetched, server.sent = (ram / "remote/model.safetensors").stat().st_size, server.sent, 0
+        run_once([ACCEL_CKPT, "inspect", f"{server.url}/zero3"])
+    print(f"\nconvert over HTTP: {fetched / weights:.4f}x the weights, {seconds:.1f} s; inspect: {server.sent} bytes")
+    shutil.rmtree(ram / "remote")
+
+
+def nodes(work, ram):
+    subprocess.run([sys.executable, "-m", "benchmarks.training", "400M", work / "saved", "two_nodes"], check=True)

@@ -1,6 +1,7 @@
 """Saves and loads in a live job, beside stock, a plain copy and DCP's async_save. Run as a script, for one size."""
 
 import os
+import pickle
 import shutil
 import statistics
 import sys
@@ -9,6 +10,7 @@ import time
 from collections import defaultdict
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import torch
@@ -16,7 +18,8 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from accel_ckpt import CheckpointManager
-from tests.support.jobs import Job
+from accel_ckpt.training import ranks
+from tests.support.jobs import Job, deepspeed_config
 from tests.support.ranks import run_ranks
 
 from .measure import REPEATS, record
@@ -168,6 +171,26 @@ def steady_state(size, folder):
     return watch.medians(), memory
 
 
+def two_nodes(size, folder):
+    """Each rank has a folder of its own. Also counts what one save sends through the key-value store."""
+    job, watch = trained_job(size), Stopwatch()
+    own = folder / f"node-{job.rank}" / "checkpoint"
+    bare, whole = CheckpointManager(job.accelerator, unsharded=False), CheckpointManager(job.accelerator)
+    bare.save_state(own)
+    for name, manager in (("node-local save with the copy", whole), ("node-local save, no copy", bare)) * 2:
+        clear(folder)
+        with watch(name):
+            manager.save_state(own)
+    clear(folder)
+    with mock.patch.object(ranks, "pickle", mock.Mock(wraps=pickle)) as counted:
+        bare.save_state(folder / "shared")
+        sent = [len(pickle.dumps(call.args[0])) for call in counted.dumps.call_args_list]
+    clear(folder)
+    counts = [None, None]
+    dist.all_gather_object(counts, {"meetings in a save": len(sent), "bytes that a rank sends to them": sum(sent)})
+    return watch.medians(), counts[1]
+
+
 def new_bytes(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file() and path.stat().st_nlink == 1)
 
@@ -179,7 +202,7 @@ def frozen(size, folder):
     torch.manual_seed(0)
     job = Job("zero3", model=peft.get_peft_model(llama(size), peft.LoraConfig(r=16)), config=BUCKETS)
     job.train(1)
-    teacher = deepspeed.initialize(model=llama(size), config=job.model.config | {"optimizer": None})[0]
+    teacher = deepspeed.initialize(model=llama(size), config=deepspeed_config(3, **BUCKETS))[0]
     CheckpointManager(job.accelerator, frozen="skip").save_state(lora := folder / "lora")
     manager = CheckpointManager(job.accelerator, models={"teacher": teacher}, frozen={"model": "skip"})
     manager.save_state(folder / "first")
@@ -204,9 +227,9 @@ if __name__ == "__main__":
     parts = {"blocking": 2, "other_ranks": 3, "background": 2, "frozen" if size == "400M" else "steady_state": 2}
     print(f"\nSaving and loading the {size} Llama, ZeRO-3")
     for part in sys.argv[3:] or parts:
-        seconds, others = run_ranks(globals()[part], parts[part], size, folder, deadline=1800)[0]
+        seconds, others = run_ranks(globals()[part], parts.get(part, 2), size, folder, deadline=1800)[0]
         for name, value in seconds.items():
             print(f"  {name:<52}{value:10.4f} s", flush=True)
         for name, value in others.items():
-            print(f"  {name:<52}{value:10.4f}{'' if part == 'frozen' else ' MiB'}", flush=True)
+            print(f"  {name:<52}{value:10.4f}{'' if part in ('frozen', 'two_nodes') else ' MiB'}", flush=True)
         record(size, seconds)

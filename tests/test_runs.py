@@ -25,6 +25,8 @@ from accel_ckpt import Best, CheckpointError, CheckpointManager
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.retention import Retention
+from accel_ckpt.training.nodes import Nodes
+from accel_ckpt.training.ranks import Ranks
 from accel_ckpt.training.run import Run
 from tests.support import files
 from tests.support.command import command
@@ -283,7 +285,7 @@ def test_ls_and_choosing_among_a_thousand_read_only_manifests(root):
         (root / f"checkpoint-{step}/accel_ckpt.json").write_bytes(changed.to_bytes())
     with mock.patch("os.open", side_effect=os.open) as opened:
         lines = command("ls", root).out.splitlines()
-        assert Run(root, Retention()).candidates()[0].name == "checkpoint-1000"
+        assert Run(root, Retention()).candidates("resume", Nodes(Ranks(1), [[0]]))[0].name == "checkpoint-1000"
     assert {Path(call.args[0]).name for call in opened.call_args_list} == {"accel_ckpt.json"}
     assert len(lines) == 1001
     assert lines[0].split() == ["CHECKPOINT", "STEP", "AGE", "SIZE", "STATE", "METRICS"]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ..errors import CheckpointError, DamageError, damaged
-from ..location import BLOCK, Location
+from ..location import Location
 from .records import Record
 from .zips import DESCRIPTOR_MAGIC, LOCAL, LOCAL_MAGIC, find_ending, parse_directory
 
@@ -34,11 +34,11 @@ class _Header:
 
 def occurrences(file: Location, pattern: bytes) -> Iterator[tuple[int, bytes]]:
     """Where a regular expression of four-byte magic numbers matches."""
-    magic, tail = re.compile(pattern), b""
-    for number, block in enumerate(file.blocks()):
+    magic, tail, start = re.compile(pattern), b"", 0
+    for block in file.blocks():
         text = tail + block
-        yield from ((number * BLOCK - len(tail) + found.start(), found[0]) for found in magic.finditer(text))
-        tail = text[-3:]
+        yield from ((start - len(tail) + found.start(), found[0]) for found in magic.finditer(text))
+        tail, start = text[-3:], start + len(block)
 
 
 def proved_records(file: Location) -> dict[str, Record]:

@@ -2,20 +2,23 @@
 
 import pickle
 import struct
-import zipfile
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from ..dtypes import bytes_of
 from ..errors import UnsupportedError
 from ..view import LazyTensor
+from . import zips
 from .torch_file import STORAGE_CLASSES
 
 _ALIGNMENT = 64
-_ZIP64_EXTRA = 20
+_ZIP64 = 45
+_COMMON = (_ZIP64, 0x808, 0, 0, 0x21)
+"""The version needed; flags for a descriptor and UTF-8; stored; midnight; the first day of 1980."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,13 +85,24 @@ def write_torch_file(stream: Any, value: Any, advance: Callable[[int], None]) ->
 
 
 def write_archive(stream: Any, records: Iterable[tuple[str, Iterable[bytes | memoryview]]]) -> None:
-    """`stream` needs only `write`, `tell` and `flush`. Data is aligned as torch aligns it, for loading with mmap."""
-    with zipfile.ZipFile(stream, "w") as archive:
-        for name, blocks in records:
-            entry = zipfile.ZipInfo(f"archive/{name}")
-            header = 30 + len(entry.filename.encode()) + 4 + _ZIP64_EXTRA
-            padding = -(stream.tell() + header) % _ALIGNMENT
-            entry.extra = b"FB" + struct.pack("<H", padding) + b"Z" * padding
-            with archive.open(entry, "w", force_zip64=True) as record:
-                for block in blocks:
-                    record.write(block)
+    """Always zip64, with data aligned as torch aligns it. `zipfile` would spend most of the time on its slower CRC."""
+    entries = []
+    for short_name, blocks in records:
+        name, header, crc, size = f"archive/{short_name}".encode(), stream.tell(), 0, 0
+        padding = -(header + zips.LOCAL.size + len(name) + 4) % _ALIGNMENT
+        extra = b"FB" + struct.pack("<H", padding) + b"Z" * padding
+        stream.write(zips.LOCAL.pack(zips.LOCAL_MAGIC, *_COMMON, 0, 0, 0, len(name), len(extra)) + name + extra)
+        for block in blocks:
+            crc, size = zlib_ng.crc32(block, crc), size + stream.write(block)
+        stream.write(struct.pack("<4sI2Q", zips.DESCRIPTOR_MAGIC, crc, size, size))
+        wide, many = struct.pack("<2H3Q", 1, 24, size, size, header), zips.OVERFLOW
+        entry = zips.ENTRY.pack(
+            zips.ENTRY_MAGIC, _ZIP64, *_COMMON, crc, many, many, len(name), len(wide), 0, 0, 0, 0, many
+        )
+        entries.append(entry + name + wide)
+    start, directory, count = stream.tell(), b"".join(entries), len(entries)
+    end = zips.END64.pack(
+        zips.END64_MAGIC, zips.END64.size - 12, _ZIP64, _ZIP64, 0, 0, count, count, len(directory), start
+    )
+    end += zips.LOCATOR.pack(zips.LOCATOR_MAGIC, 0, start + len(directory), 1)
+    stream.write(directory + end + zips.END.pack(zips.END_MAGIC, 0, 0, 0xFFFF, 0xFFFF, zips.OVERFLOW, zips.OVERFLOW, 0))

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ..errors import DamageError, Problem
+from ..errors import DamageError, Problem, some
 from ..formats.dcp import METADATA, read_dcp
 from ..formats.soundness import check_structure
 from ..formats.state_dict import indexed_files, is_index
@@ -130,9 +130,24 @@ def sound_view(checkpoint: SavedCheckpoint, model: SavedModel, with_optimizer: b
         problems = list(filter(None, found))
     else:
         problems = model.problems()
+    if problems and (partial := absent_ranks(checkpoint)):
+        problems = [Problem(problem.file, problem.cause, partial) for problem in problems]
     if problems:
         raise DamageError(*first_for_each_file(problems))
     return model.view(with_optimizer)
+
+
+def absent_ranks(checkpoint: SavedCheckpoint) -> str | None:
+    """For one node's part of a checkpoint that was saved to node-local disks."""
+    if not (manifest := checkpoint.manifest) or not manifest.nodes:
+        return None
+    ranks = {record.rank for name, record in manifest.files.items() if not (checkpoint.folder / name).is_file()}
+    if not ranks:
+        return None
+    return (
+        f"This is one node's part of a checkpoint that {len(manifest.nodes)} nodes saved: it lacks files of rank "
+        f"{some(sorted(ranks), 16)}. Copy the other nodes' folders into it."
+    )
 
 
 def stock_world_size(checkpoint: SavedCheckpoint) -> int:

@@ -10,7 +10,7 @@ from ..errors import CheckpointError, UsageError, plain
 from ..formats import limits
 from ..formats.text import read_json
 from ..location import LocalPath, Location
-from ..store.addresses import Address, local_path
+from ..store.addresses import Address, locate
 from ..store.folder import UNSHARDED
 from .saved import SavedCheckpoint, SavedModel
 
@@ -70,7 +70,7 @@ def _content(file: Location) -> bytes:
 
 def config_source(given: Address) -> Location:
     """A folder with a config, or a config file. A name that is no path is fetched from the Hub."""
-    path = LocalPath(local_path(given))
+    path = locate(given)
     if path.is_file() or (path / CONFIG).is_file() or (path / ADAPTER_CONFIG).is_file():
         return path
     if path.is_dir() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", os.fspath(given)):

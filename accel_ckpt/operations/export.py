@@ -21,7 +21,7 @@ DEFAULT_SHARD_BYTES = 50 * 10**9
 """As `save_pretrained` has it."""
 
 
-def in_threads(work: Callable[[T], object], tasks: Iterable[T]) -> None:
+def in_threads(work: Callable[[T], object], tasks: Iterable[T], threads: int = min(os.cpu_count() or 1, 4)) -> None:
     """Unlike an executor's `map`, draws the tasks one at a time, and so holds no more than it is working on."""
     remaining, lock, errors = iter(tasks), threading.Lock(), list[BaseException]()
 
@@ -38,7 +38,7 @@ def in_threads(work: Callable[[T], object], tasks: Iterable[T]) -> None:
 
     helpers = []
     with suppress(RuntimeError):  # Some Pythons start no thread once the script has ended. One is enough.
-        for _ in range(min(os.cpu_count() or 1, 4) - 1):
+        for _ in range(threads - 1):
             (helper := threading.Thread(target=drain)).start()
             helpers.append(helper)
     drain()

@@ -55,6 +55,7 @@ def inspect(source: Address, *, tag: str | None = None) -> Inspection:
     checkpoint = find_checkpoint(source, tag)
     manifest, notes = checkpoint.manifest, list(checkpoint.notes)
     problems = checks.check_quickly(checkpoint)
+    notes += filter(None, [checks.absent_ranks(checkpoint)])
     models = [_summarize(model, problems, notes) for model in checkpoint.models.values()]
     if manifest:
         models += [ModelSummary(m.name, "not saved", m.trained) for m in manifest.models if not m.path]

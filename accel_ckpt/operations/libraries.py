@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from .. import versions
 from ..errors import UnsupportedError
 from ..view import clean_names
 from .blueprint import Blueprint, Catalog
@@ -52,7 +53,7 @@ def blueprint_of(model: Any, catalog: Catalog) -> Blueprint:
         names = {clean_names([name])[name] for name, _ in model.named_parameters()}
         metadata = {"total_parameters": sum(math.prod(catalog.shapes[n]) for n in names if n in catalog.shapes)}
         recipes = {"": trace(partial(_pretrained_state, model, catalog), catalog.shapes)}
-        return Blueprint(catalog, recipes, index_metadata=metadata)
+        return Blueprint(catalog, recipes, shard_bytes=versions.pretrained_shard_bytes(), index_metadata=metadata)
     if _is_a(model, "diffusers", "ModelMixin"):
         return Blueprint.plain(catalog, stem="diffusion_pytorch_model", shard_bytes=_DIFFUSERS_SHARD_BYTES)
     return Blueprint.plain(catalog)
@@ -69,8 +70,7 @@ def _pretrained_state(model: Any, catalog: Catalog, state: dict[str, torch.Tenso
             del state[name]
     for name in model._keys_to_ignore_on_save or ():
         state.pop(name, None)
-    reverted: dict[str, torch.Tensor] = modeling_utils.revert_weight_conversion(model, state)
-    return reverted
+    return versions.names_on_disk(model, state)
 
 
 def _adapter_folders(model: Any) -> dict[str, str]:

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from ..errors import UnsupportedError, UsageError, plain
 from ..store.addresses import Address, locate
+from ..store.folder import STOCK_FOLDER
 from ..store.run import DAMAGED, RunEntry, entry_of, find_run, list_run
 
 
@@ -23,7 +24,10 @@ class Listed:
 def ls(run: Address) -> list[Listed]:
     """Oldest first, after any that a resume has set aside."""
     folder = locate(run)
-    entries = find_run(folder) or list(filter(None, [entry_of(folder)]))
+    itself = list(filter(None, [entry_of(folder)]))
+    entries = [
+        entry for entry in find_run(folder) if not STOCK_FOLDER.fullmatch(entry.folder.name) or not itself
+    ] or itself
     if not entries and not folder.is_dir():
         raise UsageError(f"{plain(folder)} is no folder. Give the folder that holds a run's checkpoints.")
     return [*(_listed(entry, "set aside") for entry in list_run(folder / DAMAGED)), *map(_listed, entries)]
@@ -35,5 +39,7 @@ def _listed(entry: RunEntry, state: str | None = None) -> Listed:
     known = (str(entry.folder), entry.folder.name, state or entry.state.value)
     if not (manifest := entry.manifest):
         return Listed(*known)
+    if manifest.nodes and not state:
+        known = (*known[:2], f"complete, on {len(manifest.nodes)} nodes")
     size = sum(record.size for record in manifest.files.values())
     return Listed(*known, manifest.step, manifest.created, size, dict(manifest.metrics))

@@ -17,6 +17,8 @@ from .export import Advance, in_threads
 from .saved import SavedModel
 
 ENTRIES = ("zero", "latest_universal", "mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt")
+_THREADS = 8
+"""More than there may be cores: most are waiting for a small file to be flushed."""
 _LOSS_SCALERS = (
     "deepspeed.runtime.fp16.loss_scaler.LossScaler",
     "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
@@ -55,7 +57,9 @@ class Universal:
         # As ds_to_universal has it: bare tensors at stage 3, dicts below.
         payloads = {name: tensor if self._is_stage_3 else {"param": tensor} for name, tensor in self.tensors.items()}
         with checking(self.tensors.values()):
-            in_threads(write, (payloads | self._steps | {"zero/optimizer_state.pt": self._global_state()}).items())
+            in_threads(
+                write, (payloads | self._steps | {"zero/optimizer_state.pt": self._global_state()}).items(), _THREADS
+            )
         model_file = self._files.model_file(0)
         read_torch_file(model_file).check()
         disk.copy_file(model_file, folder / model_file.name)

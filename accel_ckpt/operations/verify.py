@@ -55,7 +55,9 @@ def verify(source: Address | Location, *, tag: str | None = None) -> Verificatio
     else:
         notes.append(_without_manifest(sorted(file for findings in found for file in findings.unproved)))
     problems = checks.first_for_each_file(problems)
-    if any(problem.file.endswith(_RECOVERABLE) and problem.advice != finite.ADVICE for problem in problems):
+    if partial := checks.absent_ranks(checkpoint):
+        notes.append(partial)
+    elif any(problem.file.endswith(_RECOVERABLE) and problem.advice != finite.ADVICE for problem in problems):
         notes.append(
             f"If there is no other copy, try: accel-ckpt recover {shlex.quote(str(checkpoint.path))} NEW_FOLDER"
         )

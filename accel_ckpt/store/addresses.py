@@ -1,20 +1,40 @@
-"""From what people type to a location."""
+"""From what people type to a location. Above the store, nothing knows that one can be remote."""
 
 import os
+import re
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
-from ..errors import UsageError
+from ..errors import UsageError, plain
 from ..location import LocalPath, Location
+from .remote import without_secrets
 
 Address = str | os.PathLike[str]
 
 
+def is_url(address: Address) -> bool:
+    return isinstance(address, str) and bool(re.match(r"(?!file:)[a-zA-Z][\w+]+://", address))
+
+
 def local_path(address: Address) -> Path:
     text = os.fspath(address)
+    if is_url(text):
+        raise UsageError(
+            f"{plain(without_secrets(text))} must be a local path. `mirror=` and `accel-ckpt copy` upload."
+        )
     if not text or "\0" in text:
         raise UsageError(f"{text!r} is not a path.")
-    return Path(os.path.expanduser(text))
+    return Path(unquote(urlsplit(text).path) if text.startswith("file://") else os.path.expanduser(text))
 
 
 def locate(address: Address) -> Location:
-    return LocalPath(local_path(address))
+    if not is_url(address):
+        return LocalPath(local_path(address))
+    if re.match(r"https?://", url := os.fspath(address), re.IGNORECASE):
+        from .web import WebPath
+
+        (location := WebPath(url)).require_access()
+        return location
+    from .buckets import BucketPath
+
+    return BucketPath(url)

@@ -16,6 +16,10 @@ _NOT_STATE = frozenset({"latest", "zero_to_fp32.py", "zero_to_torch.py", "README
 """Saved with a checkpoint, but never loaded by us, and people edit or drop them."""
 
 
+def is_needed(name: str) -> bool:
+    return name.rpartition("/")[2] not in _NOT_STATE
+
+
 class Digest:
     """Takes a file's bytes in order."""
 
@@ -51,7 +55,7 @@ def _canonical(file: Location) -> str | None:
 def check_file(folder: Location, name: str, files: Mapping[str, FileRecord], thorough: bool = True) -> Problem | None:
     """Compares a file with its record; unless `thorough`, only by its size and its last bytes."""
     file, record = folder / name, files[name]
-    if file.name in _NOT_STATE:
+    if not is_needed(name):
         return None
     try:
         if (size := file.size()) == record.size:

@@ -9,15 +9,16 @@ import os
 import re
 from pathlib import Path
 
-from ..errors import DamageError
+from ..errors import DamageError, UnsupportedError
 from ..formats.text import read_json
 from ..formats.zero_files import STATE_FILE
 from ..location import LocalPath, stays_inside
 from . import disk
-from .checksums import record_file
+from .checksums import check_file, record_file
 from .folder import CONVERTING, COPY_MANIFEST, MANIFEST, MARK, STAGING, State, is_moving, state_of
 from .manifest import CopyManifest, Manifest
 
+_PREPARED = disk.partial_name(Path(STAGING, MANIFEST))
 _COUNTED_BY_STOCK = re.compile(rf"(random_states|custom_checkpoint|rng_state)_\d+\.(pkl|pth)|{STATE_FILE.pattern}")
 """Files of a replaced stock checkpoint that stock loaders would find by pattern and take for the new one's."""
 
@@ -27,16 +28,36 @@ def stage(folder: Path) -> Path:
     disk.make_folder(folder)
     tidy(folder)
     if state_of(LocalPath(folder)) is None:  # An older version stays valid, so it must not be marked.
-        _mark(folder, [])
+        mark(folder, [])
     (folder / STAGING).mkdir()
     return folder / STAGING
 
 
-def commit(folder: Path, manifest: Manifest) -> None:
-    """Every file in the manifest must have been flushed."""
+def prepare(folder: Path, manifest: Manifest) -> None:
+    """Every file in the manifest must have been flushed. With several nodes, all prepare before any commits."""
+    disk.write_new(folder / _PREPARED, manifest.to_bytes())
     disk.flush_folders(folder / STAGING)
     disk.flush(folder)
-    disk.write_atomically(folder / STAGING / MANIFEST, manifest.to_bytes())
+
+
+def commit(folder: Path) -> None:
+    os.replace(folder / _PREPARED, folder / STAGING / MANIFEST)
+    disk.flush(folder / STAGING)
+
+
+def prepared_id(folder: Path) -> str | None:
+    return _id_in(folder / _PREPARED)
+
+
+def committed_id(folder: Path) -> str | None:
+    return _id_in(folder / STAGING / MANIFEST) or _id_in(folder / MANIFEST)
+
+
+def _id_in(file: Path) -> str | None:
+    try:
+        return Manifest.read(LocalPath(file)).id
+    except (DamageError, UnsupportedError):  # Absent, half-written, or not ours to judge here.
+        return None
 
 
 def finish_move(folder: Path) -> None:
@@ -44,10 +65,12 @@ def finish_move(folder: Path) -> None:
     if not is_moving(LocalPath(folder)):
         return
     staging = folder / STAGING
-    new = Manifest.read(LocalPath(staging / MANIFEST)).files
+    manifest = Manifest.read(LocalPath(staging / MANIFEST))
+    new = manifest.files
     # The old version goes first, so that stock tools, which know no manifest, never see a mixture of the two.
     older = {*_owned_files(folder), *_stock_leftovers(folder, set(new)), *new}
     disk.remove_files(folder, sorted(name for name in older if name not in new or (staging / name).exists()))
+    disk.remove_files(folder, _outdated_copies(folder, manifest))
     (folder / COPY_MANIFEST).unlink(missing_ok=True)
     disk.move_entries(staging, folder, leave=MANIFEST)
     os.replace(staging / MANIFEST, folder / MANIFEST)
@@ -80,7 +103,7 @@ def remove(folder: Path, everything: bool = False) -> None:
     """Deletes our files, and the user's only with `everything`. The folder stops being a checkpoint first."""
     tidy(folder)
     doomed = _all_files(folder) if everything else [*_owned_files(folder), COPY_MANIFEST]
-    _mark(folder, doomed)
+    mark(folder, doomed)
     (folder / MANIFEST).unlink(missing_ok=True)
     disk.flush(folder)
     abandon(folder)
@@ -112,7 +135,9 @@ def has_copy(folder: Path) -> bool:
     return bool(files) and all((folder / name).is_file() for name in files)
 
 
-def _mark(folder: Path, doomed: list[str]) -> None:
+def mark(folder: Path, doomed: list[str]) -> None:
+    """Makes the folder incomplete. Should it stay so, `tidy` deletes the `doomed` files."""
+    (folder / MARK).unlink(missing_ok=True)
     disk.write_new(folder / MARK, json.dumps({"delete": doomed}).encode())
     disk.flush(folder)
 
@@ -134,6 +159,15 @@ def _listed_files(file: Path, kind: type[Manifest] | type[CopyManifest]) -> list
         return list(kind.read(LocalPath(file)).files)
     except DamageError:  # Absent or unreadable: no file is known to be ours, so none is deleted.
         return []
+
+
+def _outdated_copies(folder: Path, new: Manifest) -> list[str]:
+    """Old files that this node had fetched from another, which now has their new versions."""
+    if not new.nodes or _id_in(folder / MANIFEST) is None:
+        return []
+    old = Manifest.read(LocalPath(folder / MANIFEST)).files
+    changed = [name for name in old if name in new.files and old[name].xxh3 != new.files[name].xxh3]
+    return [name for name in changed if (folder / name).exists() and not check_file(LocalPath(folder), name, old)]
 
 
 def _stock_leftovers(folder: Path, new: set[str]) -> list[str]:

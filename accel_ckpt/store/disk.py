@@ -36,9 +36,6 @@ class DurableFile:
     def tell(self) -> int:
         return self._appended
 
-    def flush(self) -> None:
-        """For callers that take this for a file object. It buffers nothing."""
-
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         self._unflushed += len(rest)

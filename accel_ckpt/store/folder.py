@@ -1,9 +1,11 @@
 """What a folder is: the one definition that listing, retention and resume share."""
 
 import re
+from collections.abc import Callable, Mapping
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
+from ..errors import damaged
 from ..formats.dcp import is_dcp_folder
 from ..formats.zero_files import is_tag_folder
 from ..location import Location
@@ -24,7 +26,7 @@ _TRAINERS_MARK = "checkpoint-is-incomplete.txt"
 _STOCK_FILE = re.compile(
     r"random_states_\d+\.pkl|rng_state(_\d+)?\.pth|trainer_state\.json|(optimizer|scheduler)(_\d+)?\.(bin|pt)"
 )
-_STOCK_FOLDER = re.compile(r"pytorch_model(_fsdp)?(_\d+)?|global_step\d+|model_and_optim")
+STOCK_FOLDER = re.compile(r"pytorch_model(_fsdp)?(_\d+)?|global_step\d+|optimizer_\d+|model_and_optim")
 
 
 class State(StrEnum):
@@ -41,7 +43,7 @@ def state_of(folder: Location) -> State | None:
     if MARK in names or _TRAINERS_MARK in names:
         return State.INCOMPLETE
     written_by_stock = (
-        any(_STOCK_FILE.fullmatch(name) or _STOCK_FOLDER.fullmatch(name) for name in names)
+        any(_STOCK_FILE.fullmatch(name) or STOCK_FOLDER.fullmatch(name) for name in names)
         or is_tag_folder(folder)
         or is_dcp_folder(folder)
         or ("latest" in names and any(is_tag_folder(folder / name) for name in names))
@@ -62,47 +64,59 @@ def read_manifest(folder: Location) -> "Manifest":
 
 def committed_files(folder: Location, manifest: "Manifest") -> Location:
     """The folder as it will be when its move has ended."""
-    return _Moving(folder, [*manifest.files], "") if is_moving(folder) else folder
+    if not is_moving(folder):
+        return folder
+
+    def current(name: str) -> Location:
+        return staged if (staged := folder / STAGING / name).is_file() else folder / name
+
+    sizes = {name: current(name).size() for name in (*manifest.files, MANIFEST) if current(name).is_file()}
+    return ListedFolder(folder, sizes, lambda name, offset, buffer: current(name).read_into(offset, buffer))
 
 
-class _Moving(Location):
-    def __init__(self, folder: Location, files: list[str], relative: str) -> None:
-        self._folder, self._files, self._relative = folder, files, relative
+class ListedFolder(Location):
+    """A folder whose files do not all lie in it yet, or not on this machine. It goes by the name of `folder`."""
+
+    def __init__(
+        self,
+        folder: Location,
+        sizes: Mapping[str, int],
+        read_into: Callable[[str, int, memoryview], None],
+        at: str = "",
+    ) -> None:
+        self._folder, self._sizes, self._read_into, self._at = folder, sizes, read_into, at
 
     def __str__(self) -> str:
-        return str(self._current())
-
-    def _current(self) -> Location:
-        if not self._relative:
-            return self._folder
-        staged = self._folder / STAGING / self._relative
-        return staged if staged.is_file() else self._folder / self._relative
+        return str(self._folder / self._at if self._at else self._folder)
 
     @property
     def name(self) -> str:
-        return self._current().name
+        return self._at.rpartition("/")[2] or self._folder.name
 
     @property
     def parent(self) -> Location:
-        if not self._relative:
+        if not self._at:
             return self._folder.parent
-        return _Moving(self._folder, self._files, self._relative.rpartition("/")[0])
+        return ListedFolder(self._folder, self._sizes, self._read_into, self._at.rpartition("/")[0])
 
     def __truediv__(self, relative: str) -> Location:
-        return _Moving(self._folder, self._files, f"{self._relative}/{relative}".lstrip("/"))
+        return ListedFolder(self._folder, self._sizes, self._read_into, f"{self._at}/{relative}".lstrip("/"))
 
     def is_file(self) -> bool:
-        return self._relative in self._files and self._current().is_file()
+        return self._at in self._sizes
 
     def is_dir(self) -> bool:
         return bool(self.names())
 
     def names(self) -> list[str]:
-        prefix = f"{self._relative}/".lstrip("/")
-        return sorted({name.removeprefix(prefix).partition("/")[0] for name in self._files if name.startswith(prefix)})
+        prefix = f"{self._at}/".lstrip("/")
+        return sorted({name.removeprefix(prefix).partition("/")[0] for name in self._sizes if name.startswith(prefix)})
 
     def size(self) -> int:
-        return self._current().size()
+        if self._at not in self._sizes:
+            raise damaged(self, "is missing")
+        return self._sizes[self._at]
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
-        self._current().read_into(offset, buffer)
+        self.size()
+        self._read_into(self._at, offset, buffer)

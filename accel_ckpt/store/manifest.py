@@ -97,6 +97,8 @@ class Manifest(Document):
     step: int
     optimizer_steps: int
     world_size: PositiveInt
+    nodes: list[list[int]] | None = None
+    """The ranks of each node, if they did not share the folder."""
     accumulation: int | None = None
     global_batch: int | None = None
     epoch: int | None = None

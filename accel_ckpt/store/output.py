@@ -14,6 +14,10 @@ _STAGING = ".accel_ckpt.partial"
 WEIGHTS_FILE = re.compile(r"(\w*model)(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
+def staging_of(target: Path) -> Path:
+    return target.resolve() / _STAGING if target.is_dir() else disk.partial_name(target.resolve())
+
+
 @contextmanager
 def staged_output(
     target: Path, outdated: Callable[[Path], Iterable[str]] | None = None, force: bool = False
@@ -34,7 +38,7 @@ def staged_output(
             raise CheckpointError(f"{plain(target)} already holds {some(doomed)}. Pass --force to replace that.")
         target = target.resolve()
         disk.make_folder(target.parent)
-        staging = disk.partial_name(target) if is_new else target / _STAGING
+        staging = staging_of(target)
         disk.remove_tree(staging)  # Left by an attempt that was killed.
         staging.mkdir()
         try:

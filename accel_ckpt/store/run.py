@@ -1,6 +1,7 @@
 """A run's folder: its checkpoints, in the order in which they were saved."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -45,7 +46,11 @@ def entry_of(folder: Location) -> RunEntry | None:
 
 def list_run(run: Location) -> list[RunEntry]:
     """Oldest first. Reads manifests and nothing else."""
-    entries = [entry for name in run.names() if not name.startswith(".") and (entry := entry_of(run / name))]
+    return in_order(entry for name in run.names() if not name.startswith(".") and (entry := entry_of(run / name)))
+
+
+def in_order(unordered: Iterable[RunEntry]) -> list[RunEntry]:
+    entries = list(unordered)
     sequences = [(entry.number, entry.manifest.sequence) for entry in entries if entry.manifest and entry.number >= 0]
 
     def order(entry: RunEntry) -> tuple[int, int, int, float]:

@@ -13,7 +13,7 @@ from transformers import TrainerCallback
 
 from ..errors import UsageError
 from ..formats.text import read_json
-from ..store.addresses import local_path
+from ..store.addresses import Address, local_path
 from ..store.folder import State
 from ..store.retention import Best, Retention
 from ..store.run import RunEntry
@@ -54,10 +54,11 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         keep_best: Best | None = None,
         every_minutes: float | None = None,
         background: bool = False,
+        mirror: Address | None = None,
         timeout: float = 1800,
     ) -> None:
         require_hooks()
-        self._options = Options({} if models is None else models, frozen, unsharded, None, timeout, background)
+        self._options = Options({} if models is None else models, frozen, unsharded, None, timeout, background, mirror)
         self._retention, self._every_minutes = Retention(None, keep_every, keep_best), every_minutes
         self._triggers = Triggers(Ranks(timeout, alone=True), None, every_minutes)
         self._saver = Saver(self._options)
@@ -71,7 +72,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
 
     def wait(self) -> None:
         """Returns when a background save has ended, and raises its failure. Call it before reading the folder."""
-        self._saver.pending.wait()
+        self._saver.wait()
 
     def _attach(self, trainer: Any) -> None:
         if self._trainer is not None or "_save_checkpoint" in vars(trainer):
@@ -130,7 +131,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             self._position = TrainerPosition(trainer, *_place_in(sound), stack)
             if sound:
                 self._resume_from(
-                    sound, partial(run.settle, damaged) if resume_from_checkpoint is True else None, stack
+                    sound, partial(run.settle, ranks, damaged) if resume_from_checkpoint is True else None, stack
                 )
             self._is_own_sigterm_due = stack.enter_context(deferring_sigterm_save(trainer))
             preemption.watch([signal.SIGUSR1] if self._is_own_sigterm_due else [signal.SIGUSR1, signal.SIGTERM])
@@ -150,11 +151,9 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             TrainerReading(trainer, models, self._options, ranks).resume(sound, stock_load)
             self._saver.previous = sound.folder
             if settle:
-                ranks.on_first("resume", settle)
+                settle()
                 writing, copier = self._writing(models), self._saver.copier
-                self._saver.complete_copy(
-                    sound.folder, lambda: writing.copies(copier, writing.top_level_plan(copier)), ranks
-                )
+                self._saver.catch_up(sound, lambda: writing.copies(copier, writing.top_level_plan(copier)))
             if sound.lease:
                 sound.lease.release()
             if ranks.rank == 0:
@@ -232,7 +231,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
                 run.release()
 
     def _run_in(self, folder: Path) -> Run:
-        return self._runs.setdefault(folder, Run(folder, self._retention))
+        return self._runs.setdefault(folder, Run(folder, self._retention, self._saver.uploads))
 
     def _writing(self, models: list[LiveModel]) -> TrainerWriting:
         return TrainerWriting(self._trainer, models, self._options, self._ranks, self._stock_save_model)

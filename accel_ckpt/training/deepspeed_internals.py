@@ -13,6 +13,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from ..errors import UnsupportedError
+from ..versions import call_if_present
 
 
 def is_engine(model: object) -> bool:
@@ -67,13 +68,13 @@ def local_fragment(parameter: Any) -> torch.Tensor:
 def rewriting_fragments(module: torch.nn.Module, engine: Any) -> Iterator[None]:
     """Drops the gathered and hpZ copies of ZeRO-3 parameters, which would outlive a change to their fragments."""
     optimizer = getattr(engine, "optimizer", None)
-    _call_if_present(optimizer, "checkpoint_event_prologue")
-    _call_if_present(optimizer, "partition_all_parameters")
+    call_if_present(optimizer, "checkpoint_event_prologue")
+    call_if_present(optimizer, "partition_all_parameters")
     yield
     parameter: Any
     for parameter in filter(is_partitioned, module.parameters()):
         parameter.ds_secondary_tensor = None
-    _call_if_present(optimizer, "checkpoint_event_epilogue")
+    call_if_present(optimizer, "checkpoint_event_epilogue")
 
 
 def optimized_parameters(engine: Any) -> list[list[torch.nn.Parameter]]:
@@ -143,20 +144,10 @@ def update_working_weights(engine: Any) -> None:
 def masters_in_groups(engine: Any) -> Iterator[None]:
     """For loading the inner optimizer's state. ZeRO-3 keeps that optimizer's groups empty between steps."""
     optimizer = getattr(engine, "optimizer", None)
-    _call_if_present(optimizer, "_set_fp32_optimizer_param_groups")
+    call_if_present(optimizer, "_set_fp32_optimizer_param_groups")
     yield
-    for method in (
-        "_clear_fp32_optimizer_param_groups",
-        "_move_state_to_backup_optimizer",
-        "_link_all_hp_params",
-        "_relink_hp_params_optimizer_state",
-    ):
-        _call_if_present(optimizer, method)
-
-
-def _call_if_present(optimizer: Any, method: str) -> None:
-    if hasattr(optimizer, method):
-        getattr(optimizer, method)()
+    call_if_present(optimizer, "_clear_fp32_optimizer_param_groups", "_move_state_to_backup_optimizer")
+    call_if_present(optimizer, "_link_all_hp_params", "_relink_hp_params_optimizer_state")
 
 
 def dynamic_loss_scale(optimizer_state: dict[str, Any]) -> float | None:
@@ -205,21 +196,31 @@ def load_checkpoint(engine: Any, folder: str, tag: str, read: Callable[[str], An
     def load(path: str, map_location: object = None) -> Any:
         if not path.endswith("_optim_states.pt") or "zero_pp_rank" not in os.path.basename(path):
             return original.load(path, map_location=map_location)
-        # Masters are copied into place, so mapping them saves a pass. Other tensors are kept, and must be the job's own.
+        # Masters are copied into place, so mapping them saves a pass. The rest is kept, so it is cloned.
         state = read(path)
         for key in {"base_optimizer_state", "optimizer_state_dict"} & state["optimizer_state_dict"].keys():
             inner = state["optimizer_state_dict"][key]
             state["optimizer_state_dict"][key] = tree_map_only(torch.Tensor, torch.clone, inner)
         return state
 
+    def shard_names(path: str, tag: str, bf16: bool) -> list[str] | None:
+        """DeepSpeed wants to see every rank's file, though each rank reads only its own."""
+        own = engine._get_zero_ckpt_name(path, tag)
+        if os.path.basename(own).startswith("bf16") == bf16 and os.path.exists(own) and not differs_by_rank(engine):
+            return [
+                engine._get_rank_zero_ckpt_name(path, tag, 0, rank, bf16) for rank in range(engine.seq_dp_world_size)
+            ]
+        return type(engine)._get_all_zero_checkpoint_names(engine, path, tag, bf16)  # type: ignore[no-any-return]
+
     engine._get_all_ckpt_names = lambda path, tag: find(glob.escape(path), tag)
+    engine._get_all_zero_checkpoint_names = shard_names
     if not engine.load_universal_checkpoint():
         engine.checkpoint_engine = _CheckpointEngine(original, load=load)
     try:
         return engine.load_checkpoint(folder, tag, **options)[0] is not None
     finally:
         engine.checkpoint_engine = original
-        del engine._get_all_ckpt_names
+        del engine._get_all_ckpt_names, engine._get_all_zero_checkpoint_names
 
 
 class _CheckpointEngine:

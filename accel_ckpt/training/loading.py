@@ -2,19 +2,21 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from ..errors import DamageError, Problem, UsageError, some
 from ..location import LocalPath
 from ..operations import checks
 from ..operations.finding import open_exactly
 from ..operations.saved import SavedCheckpoint
-from ..store import commit
 from ..store.folder import state_of
 from ..store.locks import ReadLease
 from ..store.manifest import Manifest
 from . import fingerprints
+from .gathering import gather, settle_commits
 from .log import logger
 from .models import LiveModel
+from .nodes import Nodes, find_nodes
 from .ranks import Ranks
 
 
@@ -28,6 +30,7 @@ class Sound:
     names: frozenset[str]
     """The checkpoint's entries at its top level."""
     world: int
+    nodes: Nodes
     bad_frozen: dict[str, list[Problem]] = field(default_factory=dict)
     """Damage to frozen models, which is harmless where the job has the same weights already."""
     lease: ReadLease | None = None
@@ -53,13 +56,22 @@ def open_saved(folder: Path) -> SavedCheckpoint:
 
 def check_files(folder: Path, models: list[LiveModel], ranks: Ranks) -> Sound:
     """Raises DamageError on all ranks, unless the files are sound or the job does not need the bad ones."""
+    nodes = find_nodes("load_state", folder, ranks)
+    if not nodes.each("load_state", folder.is_dir, any):
+        raise UsageError(f"Tried to find {folder} but the folder does not exist.")
+    settle_commits("load_state", nodes, [folder])  # DeepSpeed and torch open files by their final paths.
+    gather(nodes, folder)
     lease = ReadLease(LocalPath(folder))
-    shares = ranks.on_first("load_state", lambda: _share_out(folder, ranks.world))
+    shares = nodes.each(
+        "load_state", lambda: _share_out(folder, nodes), lambda found: {r: s for own in found for r, s in own.items()}
+    )
 
     def check_own_share() -> list[Problem]:
         return checks.check_files(open_saved(folder), shares[ranks.rank]).problems
 
-    sound = ranks.agree("load_state", check_own_share, lambda found: _judge(folder, found))
+    sound = Sound(
+        folder, nodes=nodes, **ranks.agree("load_state", check_own_share, lambda found: _judge(folder, found))
+    )
     for name, problems in sound.bad_frozen.items():
         model = next((model for model in models if model.name == name), None)
         if model is None or differing_from_fingerprint(folder, model, ranks, exactly=True) != []:
@@ -87,23 +99,23 @@ def differing_from_fingerprint(folder: Path, model: LiveModel, ranks: Ranks, exa
     return ranks.agree("load_state", measure, compare)
 
 
-def _share_out(folder: Path, world: int) -> list[list[str]]:
-    if not folder.is_dir():
-        raise UsageError(f"Tried to find {folder} but the folder does not exist.")
-    commit.finish_move(folder)  # DeepSpeed and torch open files by their final paths.
+def _share_out(folder: Path, nodes: Nodes) -> dict[int, list[str]]:
+    """Among this node's ranks."""
     checkpoint = open_saved(folder)
-    shares: list[list[str]] = [[] for _ in range(world)]
-    loads = [0] * world
+    shares: dict[int, list[str]] = {rank: [] for rank in nodes.own}
+    loads = dict.fromkeys(nodes.own, 0)
     for name, size in sorted(checks.files_to_check(checkpoint).items(), key=lambda item: -item[1]):
-        writer = checkpoint.manifest.files[name].rank if checkpoint.manifest else 0
-        # A rank checks what it will load, which then lies in its own machine's page cache.
-        rank = writer if 0 < writer < world else loads.index(min(loads))
-        shares[rank].append(name)
-        loads[rank] += size
+        if not nodes.is_split or (folder / name).exists():
+            writer = checkpoint.manifest.files[name].rank if checkpoint.manifest else 0
+            # A rank checks what it will load, which then lies in its own machine's page cache.
+            rank = writer if writer and writer in loads else min(loads, key=loads.__getitem__)
+            shares[rank].append(name)
+            loads[rank] += size
     return shares
 
 
-def _judge(folder: Path, found: list[list[Problem]]) -> Sound:
+def _judge(folder: Path, found: list[list[Problem]]) -> dict[str, Any]:
+    """The fields of `Sound` that are the same on all ranks."""
     checkpoint = open_saved(folder)
     manifest = checkpoint.manifest
     problems = [problem for share in found for problem in share] + checks.check_completeness(checkpoint)
@@ -112,10 +124,10 @@ def _judge(folder: Path, found: list[list[Problem]]) -> Sound:
     bad_frozen = {name: [p for p in problems if Path(p.file).is_relative_to(path)] for name, path in frozen.items()}
     if len(problems) > sum(map(len, bad_frozen.values())):
         raise DamageError(*problems)
-    return Sound(
-        folder=folder,
-        manifest=manifest and manifest.model_copy(update={"files": {}}),
-        names=frozenset({name.partition("/")[0] for name in manifest.files} if manifest else checkpoint.folder.names()),
-        world=manifest.world_size if manifest else checks.stock_world_size(checkpoint),
-        bad_frozen={name: bad for name, bad in bad_frozen.items() if bad},
-    )
+    names = {name.partition("/")[0] for name in manifest.files} if manifest else checkpoint.folder.names()
+    return {
+        "manifest": manifest and manifest.model_copy(update={"files": {}}),
+        "names": frozenset(names),
+        "world": manifest.world_size if manifest else checks.stock_world_size(checkpoint),
+        "bad_frozen": {name: bad for name, bad in bad_frozen.items() if bad},
+    }

@@ -8,17 +8,20 @@ from typing import Any, Self
 
 from ..errors import UsageError, require_positive
 from ..location import LocalPath
-from ..store.addresses import Address, local_path
+from ..store import transfer
+from ..store.addresses import Address, is_url, local_path, locate
 from ..store.folder import State, state_of
 from ..store.retention import Best, Retention
 from ..store.run import RunEntry, number_in
 from .accelerate_internals import prepared_by
 from .accelerate_layout import AccelerateLayout
+from .downloads import download
 from .loaders import Loader, global_batch
 from .loading import Sound, check_files
 from .log import logger
 from .matching import Source, match
 from .models import LiveModel, find_models
+from .nodes import find_nodes
 from .options import Frozen, Options, Unsharded, as_metrics
 from .position import DataPosition
 from .preemption import TERMINATED_STATUS
@@ -62,12 +65,15 @@ class CheckpointManager:
         every_steps: int | None = None,
         every_minutes: float | None = None,
         background: bool = False,
+        mirror: Address | None = None,
         timeout: float = 1800,
     ) -> None:
         if accelerator.distributed_type in ("MEGATRON_LM", "XLA"):
             raise UsageError(f"accel_ckpt does not support {accelerator.distributed_type}. Use accelerator.save_state.")
         self._accelerator, self._project = accelerator, accelerator.project_configuration
-        self._options = Options({} if models is None else models, frozen, unsharded, tokenizer, timeout, background)
+        self._options = Options(
+            {} if models is None else models, frozen, unsharded, tokenizer, timeout, background, mirror
+        )
         self._ranks = Ranks(timeout)
         self._triggers = Triggers(self._ranks, every_steps, every_minutes)
         self._saver = Saver(self._options)
@@ -77,18 +83,18 @@ class CheckpointManager:
         self._is_automatic = root is None and self._project.automatic_checkpoint_naming
         self._run: Run | None = None
         if root is not None:
-            self._run = Run(local_path(root), retention)
+            self._run = Run(local_path(root), retention, self._saver.uploads)
         elif self._is_automatic:
             if self._project.project_dir is None:
                 raise UsageError("Automatic checkpoint naming needs a `project_dir`.")
             project = local_path(self._project.project_dir)
-            self._run = Run(project / "checkpoints", retention, bookkeeping=project)
+            self._run = Run(project / "checkpoints", retention, self._saver.uploads, bookkeeping=project)
         elif retention.is_set or every_steps or every_minutes:
             self._require_run("`keep_last`, `keep_every`, `keep_best`, `every_steps` and `every_minutes`")
 
     def __enter__(self) -> Self:
         if self._run:
-            self._ranks.on_first("entering the manager", self._run.claim)
+            self._run.claim("entering the manager", self._run.nodes("entering the manager", self._ranks))
             self._triggers.preemption.watch()
             self._shield_loaders()
         return self
@@ -109,7 +115,7 @@ class CheckpointManager:
         **save_model_func_kwargs: Any,
     ) -> Path:
         """As `Accelerator.save_state`. With `alone`, one rank of a plain DDP job may call it by itself."""
-        self.wait()
+        self._saver.pending.wait()
         accelerator, models = self._accelerator, self._models()
         if alone and (accelerator.distributed_type == "FSDP" or any(model.engine for model in models)):
             raise UsageError("Under DeepSpeed and FSDP each rank holds a part of the state: `alone=True` cannot work.")
@@ -169,12 +175,14 @@ class CheckpointManager:
         """As `Accelerator.load_state`. It loads the checkpoint named, or else the newest, and never falls back."""
         self.wait()
         if input_dir is not None:
-            folder = local_path(input_dir)
+            folder = transfer.folder_for(input_dir)
+            if is_url(input_dir):
+                download(partial(locate, input_dir), folder, find_nodes("load_state", folder, self._ranks))
         else:
             run = self._require_run("load_state without a folder")
-            if not (candidates := self._ranks.on_first("load_state", run.candidates)):
+            if not (candidates := run.candidates("load_state", run.nodes("load_state", self._ranks))):
                 raise UsageError(f"{run.folder} holds no checkpoint. resume() allows a first run without one.")
-            folder = candidates[0]
+            folder = run.folder / candidates[0].name
         layout = AccelerateLayout(self._accelerator, self._models(), self._options)
         self._restore(
             *self._check(layout, load_model_func_kwargs, folder), layout, load_kwargs or {}, load_model_func_kwargs
@@ -188,11 +196,11 @@ class CheckpointManager:
         found, damaged = run.newest_intact(ranks, partial(self._check, layout, {}))
         if found:
             self._restore(*found, layout, {}, {})
-        ranks.on_first("resume", lambda: run.settle(damaged))
+        run.settle(ranks, damaged)
         if found is None:
             return None
         folder, manifest, position = found[0].folder, found[0].manifest, self._position.snapshot()
-        self._saver.complete_copy(folder, lambda: self._saver.copier.plans(layout.models, ranks.rank), ranks)
+        self._saver.catch_up(found[0], lambda: self._saver.copier.plans(layout.models, ranks.rank))
         step = manifest.step if manifest else self._steps()
         if ranks.rank == 0:
             logger.info(f"Resumed at step {step} from {folder}")
@@ -209,8 +217,8 @@ class CheckpointManager:
         return self._position.batches(Loader(loader, self._accelerator.num_processes), epochs)
 
     def wait(self) -> None:
-        """Returns when a background save, with its conversion and pruning, has ended. Raises its failure."""
-        self._saver.pending.wait()
+        """Returns when a background save, with its conversion, pruning and upload, has ended. Raises its failure."""
+        self._saver.wait()
 
     def close(self) -> None:
         """Waits, gives the signals back and unlocks the run. The manager can still be used afterwards."""
@@ -242,14 +250,11 @@ class CheckpointManager:
             self._counter = StepCounter.of(layout.models, sound.manifest.optimizer_steps if sound.manifest else None)
             warn_of_divergence(layout.models, sound)
 
-        def conclude(_: object) -> int:
-            report_changes(
-                sound, sources, layout.models, self._ranks.world, global_batch(self._accelerator, layout.models)
-            )
-            taken = self._run.candidates() if self._run and self._is_automatic else []
-            return max((number_in(folder.name) + 1 for folder in taken), default=0)
-
-        self._project.iteration = max(self._project.iteration, self._ranks.agree("load_state", restore, conclude))
+        batch = global_batch(self._accelerator, layout.models)
+        self._ranks.agree("load_state", restore, lambda _: report_changes(sound, sources, layout.models, batch))
+        if self._run and self._is_automatic:
+            taken = self._run.candidates("load_state", self._run.nodes("load_state", self._ranks))
+            self._project.iteration = max([self._project.iteration, *(number_in(other.name) + 1 for other in taken)])
         self._saver.previous = sound.folder
         self._triggers.restart(self._steps())
 

@@ -8,6 +8,7 @@ from ..operations.saved import SavedCheckpoint, SavedModel
 from ..store.manifest import Manifest
 from ..view import ModelView
 from . import engines, resharding
+from .gathering import gather
 from .loading import Sound, differing_from_fingerprint, open_saved
 from .log import logger
 from .models import LiveModel, is_fsdp1, unwrap
@@ -44,6 +45,8 @@ def match(sound: Sound, expected: Expectations, ranks: Ranks) -> dict[str, Sourc
     for model in filter(is_fsdp1, expected.models):
         _ = model.catalog  # There it takes a collective, which rank 0 could not run alone.
     sources = ranks.on_first("load_state", lambda: _match(sound, expected, ranks.world))
+    if any(source.change for source in sources.values()):
+        gather(sound.nodes, sound.folder, everything=True)
     skipped = {record.name for record in sound.manifest.models if record.skipped} if sound.manifest else set()
     for model in expected.models:
         if model.name in skipped and (differing := differing_from_fingerprint(sound.folder, model, ranks)):

@@ -8,6 +8,7 @@ import torch
 
 from ..dtypes import DType, parse_dtype
 from ..errors import UsageError, require_positive, some
+from ..store.addresses import Address
 from .models import NAME, LiveModel
 
 Frozen: TypeAlias = Literal["save", "skip"] | Mapping[str, Literal["save", "skip"]]
@@ -22,6 +23,7 @@ class Options:
     tokenizer: Any = None
     timeout: float = 1800
     background: bool = False
+    mirror: Address | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.models, Mapping):
@@ -39,6 +41,8 @@ class Options:
                 parse_dtype(choice)
         if self.tokenizer is not None and not hasattr(self.tokenizer, "save_pretrained"):
             raise UsageError("`tokenizer` must be a tokenizer or processor, with a save_pretrained method.")
+        if self.mirror is not None and str(self.mirror).lower().startswith(("http://", "https://")):
+            raise UsageError("`mirror` must be a bucket or a folder: a web server can only be read.")
         require_positive("timeout", self.timeout, float)
 
     def check_names(self, models: list[LiveModel]) -> None:

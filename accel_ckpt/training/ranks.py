@@ -9,7 +9,7 @@ import pickle
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -22,10 +22,11 @@ from ..errors import CheckpointError, DamageError, describe_os_error, some
 
 T = TypeVar("T")
 R = TypeVar("R")
+_A_DAY = 86400
 _LAST_READ_SECONDS = 10
 
 
-def _nothing(*_: object) -> Any:
+def nothing(*_: object) -> Any:
     return None
 
 
@@ -66,10 +67,17 @@ class Ranks:
             self._is_beating = False
             heart.join()
 
-    def agree(self, action: str, work: Callable[[], T] = _nothing, decide: Callable[[list[T]], R] = _nothing) -> R:
+    def agree(
+        self,
+        action: str,
+        work: Callable[[], T] = nothing,
+        decide: Callable[[list[T]], R] = nothing,
+        told: Collection[int] | None = None,
+    ) -> R:
         """Every rank does `work`; rank 0 passes their results to `decide`; every rank gets the decision.
 
         `action` names what is being done, as in "save_state". If any part raises, all ranks raise one error.
+        A large decision can be `told` to some ranks only; the others get None.
         """
         causes: list[BaseException] = []
 
@@ -89,7 +97,7 @@ class Ranks:
             if self.world == 1:
                 outcome = judge([report])
             else:
-                outcome = self._follow(action, report) if self.rank else self._lead(action, report, judge)
+                outcome = self._follow(action, report) if self.rank else self._lead(action, report, judge, told)
         if isinstance(outcome, CheckpointError):
             raise outcome from (outcome.__cause__ if outcome in causes else next(iter(causes), None))
         decision: R = outcome
@@ -117,9 +125,15 @@ class Ranks:
         """For DCP's collectives, which may run beside training. Call it on the training thread."""
         return self._group("writing") if self.world > 1 else None
 
-    def _group(self, purpose: str) -> Any:
+    def file_group(self) -> Any:
+        """For files that cross nodes. A node may wait for its turn for as long as a conversion takes."""
+        return self._group("files", _A_DAY)
+
+    def _group(self, purpose: str, seconds: float = 0) -> Any:
         if purpose not in self._groups:
-            self._groups[purpose] = dist.new_group(backend="gloo", timeout=timedelta(seconds=self.timeout))
+            self._groups[purpose] = dist.new_group(
+                backend="gloo", timeout=timedelta(seconds=max(seconds, self.timeout))
+            )
         return self._groups[purpose]
 
     def in_background(self) -> "Ranks":
@@ -157,7 +171,9 @@ class Ranks:
         self._store.delete_key(reply)
         return outcome
 
-    def _lead(self, action: str, report: object, judge: Callable[[list[Any]], Any]) -> Any:
+    def _lead(
+        self, action: str, report: object, judge: Callable[[list[Any]], Any], told: Collection[int] | None
+    ) -> Any:
         mailboxes = {rank: f"{self._channel}/from/{rank}" for rank in range(1, self.world)}
         silent = self._wait_for(mailboxes)
         letters = {rank: pickle.loads(self._store.get(key)) for rank, key in mailboxes.items() if rank not in silent}
@@ -170,8 +186,9 @@ class Ranks:
         else:
             outcome = judge([report, *(letter[2] for letter in letters.values())])
         answer, replies = pickle.dumps(outcome), [letter[1] for letter in letters.values()]
-        for reply in replies:
-            self._store.set(reply, answer)  # type: ignore[arg-type]
+        for rank, reply in zip(letters, replies, strict=True):
+            is_told = told is None or rank in told or isinstance(outcome, CheckpointError)
+            self._store.set(reply, answer if is_told else pickle.dumps(None))  # type: ignore[arg-type]
         # This process may host the store, and must not exit while a peer has yet to read from it.
         started = time.monotonic()
         for reply in replies:

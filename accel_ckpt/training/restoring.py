@@ -50,10 +50,9 @@ def _carry_counters(model: LiveModel, saved: SavedModel, sound: Sound, scaler: A
         scaler.load_state_dict({**scaler.state_dict(), "scale": scale})
 
 
-def report_changes(
-    sound: Sound, sources: dict[str, Source], models: list[LiveModel], world: int, global_batch: int | None
-) -> None:
+def report_changes(sound: Sound, sources: dict[str, Source], models: list[LiveModel], global_batch: int | None) -> None:
     """On rank 0."""
+    world = sound.nodes.ranks.world
     changes = [f"{sound.world} ranks to {world}"] * (sound.world != world)
     for model in models:
         was = sources[model.name].change if model.name in sources else None

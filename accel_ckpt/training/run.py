@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 from typing import TypeVar
@@ -10,65 +11,72 @@ from typing import TypeVar
 from ..errors import CheckpointError, DamageError
 from ..location import LocalPath
 from ..store import commit, disk
-from ..store.folder import State
+from ..store.folder import STAGING, State
 from ..store.locks import RunLock, is_being_read
 from ..store.retention import Retention
-from ..store.run import DAMAGED, RunEntry, find_run, list_run, next_sequence
+from ..store.run import DAMAGED, RunEntry, find_run, in_order, list_run, next_sequence
+from .downloads import download
+from .gathering import settle_commits
 from .log import WarnOnce, logger
+from .nodes import Nodes, find_nodes
 from .ranks import Ranks
+from .uploads import Uploads
 
 T = TypeVar("T")
+StockLimit = Callable[[list[RunEntry]], list[RunEntry]]
+"""Picks what a stock setting would delete, which takes whole folders."""
 _NAMED_AUTOMATICALLY = re.compile(r"checkpoint[-_]\d+")
 
 
-class Run:
-    """`resume` is for all ranks; the other methods are rank 0's."""
+@dataclass(frozen=True)
+class Candidate:
+    name: str
+    """Relative to the run's folder, which may have another path on each node."""
+    in_mirror: str | None = None
 
-    def __init__(self, folder: Path, retention: Retention, bookkeeping: Path | None = None) -> None:
+
+class Run:
+    """Methods that take `nodes` or `ranks` are collectives. The others are for a node's leader."""
+
+    def __init__(
+        self, folder: Path, retention: Retention, uploads: Uploads | None = None, bookkeeping: Path | None = None
+    ) -> None:
         """`bookkeeping` is for a folder in which stock tools would trip on any name that is not a checkpoint's."""
-        self.folder, self._retention, self._bookkeeping = folder, retention, bookkeeping or folder
+        self.folder, self._retention, self._uploads = folder, retention, uploads
+        self._bookkeeping = bookkeeping or folder
         self._lock: RunLock | None = None
         self._warn_once = WarnOnce()
 
-    def claim(self) -> None:
-        if self._lock is None:
-            disk.make_folder(self.folder)
-            self._lock = RunLock(self._bookkeeping, self.folder)
+    def nodes(self, action: str, ranks: Ranks) -> Nodes:
+        return find_nodes(action, self.folder, ranks, is_run=True)
+
+    def claim(self, action: str, nodes: Nodes) -> None:
+        """Takes the lock, and completes whatever save the last job had committed on any node."""
+
+        def lock() -> bool:
+            is_new = self._lock is None
+            if is_new:
+                disk.make_folder(self.folder)
+                self._lock = RunLock(self._bookkeeping, self.folder)
+            return is_new
+
+        if nodes.each(action, lock, any):
+            staged = nodes.union(action, lambda: (f.name for f in self.folder.iterdir() if (f / STAGING).is_dir()))
+            settle_commits(action, nodes, [self.folder / name for name in sorted(staged)])
 
     def release(self) -> None:
         if self._lock is not None:
             self._lock.release()
             self._lock = None
 
-    def entries(self) -> list[RunEntry]:
-        return list_run(LocalPath(self.folder))
-
     def begin_save(self, step: int) -> int:
         """Returns the new checkpoint's place in the order of saves."""
-        self.claim()
         self.clear_leftovers()
-        entries = self.entries()
+        entries = list_run(LocalPath(self.folder))
         if further := [entry.folder.name for entry in entries if entry.manifest and entry.manifest.step > step]:
             message = f"Saving step {step}, though {self.folder} holds {further[-1]}. From now on, resume() takes ours."
             self._warn_once(message, topic="behind")
         return next_sequence(entries)
-
-    def prune(self, stock_limit: Callable[[list[RunEntry]], list[RunEntry]] | None = None) -> None:
-        """After a commit. `stock_limit` picks what a stock setting would delete, which takes whole folders."""
-        entries = [entry for entry in self.entries() if _NAMED_AUTOMATICALLY.fullmatch(entry.folder.name)]
-        ours = [(entry, entry.manifest) for entry in entries if entry.manifest]
-        kept = self._retention.keep([manifest for _, manifest in ours])
-        rule = self._retention.keep_best
-        if rule and not any(rule.metric in manifest.metrics for _, manifest in ours):
-            self._warn_once(f"No checkpoint has the metric '{rule.metric}' of `keep_best` yet, so none is removed.")
-        if stock_limit is None:
-            doomed = [entry for index, (entry, _) in enumerate(ours) if index not in kept]
-        else:
-            spared = [entry for index, (entry, _) in enumerate(ours) if index in kept and self._retention.is_set]
-            doomed = [entry for entry in stock_limit(entries) if not entry.error and entry not in spared]
-        for entry in doomed:
-            if not is_being_read(folder := self.folder / entry.folder.name):
-                commit.remove(folder, everything=stock_limit is not None)
 
     def clear_leftovers(self) -> None:
         for folder in self.folder.iterdir():
@@ -77,29 +85,87 @@ class Run:
             elif _NAMED_AUTOMATICALLY.fullmatch(folder.name):
                 disk.remove_if_empty(folder)
 
-    def candidates(self) -> list[Path]:
-        """What could be resumed from, newest first."""
-        entries = reversed(find_run(LocalPath(self.folder)))
-        return [Path(str(entry.folder)) for entry in entries if entry.state is not State.INCOMPLETE]
+    def prune(self, nodes: Nodes, stock_limit: StockLimit | None) -> None:
+        """After a commit. Rank 0 decides for all nodes."""
+        if not (self._retention.is_set or stock_limit):
+            return
+
+        def survey() -> list[tuple[RunEntry, bool]]:
+            entries = [e for e in list_run(LocalPath(self.folder)) if _NAMED_AUTOMATICALLY.fullmatch(e.folder.name)]
+            return [(_brief(entry), self._is_in_use(self.folder / entry.folder.name)) for entry in entries]
+
+        def choose(surveys: list[list[tuple[RunEntry, bool]]]) -> list[str]:
+            in_use = {entry.folder.name for found in surveys for entry, used in found if used}
+            entries = in_order({entry.folder.name: entry for found in surveys[::-1] for entry, _ in found}.values())
+            return [
+                entry.folder.name for entry in self._doomed(entries, stock_limit) if entry.folder.name not in in_use
+            ]
+
+        def remove() -> None:
+            for name in filter(lambda name: (self.folder / name).is_dir(), doomed):
+                commit.remove(self.folder / name, everything=stock_limit is not None)
+
+        doomed = nodes.each("save_state", survey, choose)
+        nodes.each("save_state", remove)
+
+    def _is_in_use(self, folder: Path) -> bool:
+        return is_being_read(folder) or bool(self._uploads and self._uploads.holds(folder))
+
+    def _doomed(self, entries: list[RunEntry], stock_limit: StockLimit | None) -> list[RunEntry]:
+        ours = [(entry, entry.manifest) for entry in entries if entry.manifest]
+        kept = self._retention.keep([manifest for _, manifest in ours])
+        rule = self._retention.keep_best
+        if rule and not any(rule.metric in manifest.metrics for _, manifest in ours):
+            self._warn_once(f"No checkpoint has the metric '{rule.metric}' of `keep_best` yet, so none is removed.")
+        if stock_limit is None:
+            return [entry for index, (entry, _) in enumerate(ours) if index not in kept]
+        spared = [entry for index, (entry, _) in enumerate(ours) if index in kept and self._retention.is_set]
+        return [entry for entry in stock_limit(entries) if not entry.error and entry not in spared]
+
+    def candidates(self, action: str, nodes: Nodes, with_mirror: bool = False) -> list[Candidate]:
+        """What could be resumed from, newest first; the mirror's copy of a checkpoint comes after the local one."""
+
+        def survey() -> dict[str, RunEntry]:
+            entries = [entry for entry in find_run(LocalPath(self.folder)) if entry.state is not State.INCOMPLETE]
+            return {os.path.relpath(str(entry.folder), self.folder): _brief(entry) for entry in entries}
+
+        def merge(surveys: list[dict[str, RunEntry]]) -> list[Candidate]:
+            local = {name: entry for found in surveys[::-1] for name, entry in found.items()}
+            pairs = [(entry, Candidate(name)) for name, entry in local.items()]
+            for entry in self._mirrored(bool(local)) if with_mirror else ():
+                name = entry.folder.name
+                pairs.insert(0, (entry, Candidate(f"{name}.mirror" if name in local else name, in_mirror=name)))
+            candidates = {id(entry): candidate for entry, candidate in pairs}
+            return [candidates[id(entry)] for entry in reversed(in_order(entry for entry, _ in pairs))]
+
+        return nodes.each(action, survey, merge)
+
+    def _mirrored(self, can_do_without: bool) -> list[RunEntry]:
+        try:
+            return self._uploads.mirror.entries() if self._uploads else []
+        except CheckpointError as error:
+            if not can_do_without:  # Or an outage would start the run from zero.
+                raise
+            logger.warning(f"The mirror could not be listed, so only {self.folder} is considered. {error}")
+            return []
 
     def newest_intact(self, ranks: Ranks, check: Callable[[Path], T]) -> tuple[T | None, list[Path]]:
         """Returns what `check` made of it, and the damaged ones that are newer. Only damage is a reason to go back."""
-
-        def begin() -> list[Path]:
-            self.claim()
-            return self.candidates()
-
+        self.claim("resume", nodes := self.nodes("resume", ranks))
         damaged: dict[Path, DamageError] = {}
-        for folder in ranks.on_first("resume", begin):
+        for candidate in self.candidates("resume", nodes, with_mirror=True):
+            folder = self.folder / candidate.name
             try:
+                if self._uploads and (name := candidate.in_mirror):
+                    download(lambda name=name: self._uploads.mirror.location() / name, folder, nodes)  # type: ignore[misc]
                 return check(folder), list(damaged)
             except DamageError as error:
                 damaged[folder] = error
                 if ranks.rank == 0:
-                    logger.warning(f"PASSING OVER {folder}, WHICH IS DAMAGED:\n{error}")
+                    logger.warning(f"PASSING OVER {candidate.in_mirror or folder}, WHICH IS DAMAGED:\n{error}")
         if damaged:
             raise CheckpointError(
-                f"None of the {len(damaged)} checkpoints in {self.folder} is intact, so nothing was loaded or moved.\n"
+                f"None of the {len(damaged)} checkpoints of {self.folder} is intact, so nothing was loaded or moved.\n"
                 f"{next(iter(damaged.values()))}\n`accel-ckpt recover` may save the weights. "
                 "To start from zero, move the checkpoints away."
             )
@@ -107,12 +173,21 @@ class Run:
             logger.info(f"{self.folder} holds no checkpoint yet: starting from step 0.")
         return None, []
 
-    def settle(self, damaged: list[Path]) -> None:
+    def settle(self, ranks: Ranks, damaged: list[Path]) -> None:
         """Once an older checkpoint has loaded, or none was found."""
-        for folder in damaged:
-            disk.make_folder(aside := self._bookkeeping / DAMAGED)
-            names = (folder.name + (f".{number}" if number else "") for number in count())
-            target = next(aside / name for name in names if not (aside / name).exists())
-            os.replace(folder, target)
-            logger.warning(f"The damaged {folder.name} was moved to {target}. Nothing was deleted.")
-        self.clear_leftovers()
+
+        def set_aside() -> None:
+            for folder in filter(Path.is_dir, damaged):
+                disk.make_folder(aside := self._bookkeeping / DAMAGED)
+                names = (folder.name + (f".{number}" if number else "") for number in count())
+                target = next(aside / name for name in names if not (aside / name).exists())
+                os.replace(folder, target)
+                logger.warning(f"The damaged {folder.name} was moved to {target}. Nothing was deleted.")
+            self.clear_leftovers()
+
+        self.nodes("resume", ranks).each("resume", set_aside)
+
+
+def _brief(entry: RunEntry) -> RunEntry:
+    """Without the list of files, which would be most of what ranks exchange."""
+    return replace(entry, manifest=entry.manifest and entry.manifest.model_copy(update={"files": {}}))

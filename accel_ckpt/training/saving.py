@@ -2,8 +2,9 @@
 
 import time
 import uuid
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
@@ -12,20 +13,26 @@ from typing import Any
 from ..errors import CheckpointError, size_text, some
 from ..location import LocalPath
 from ..store import commit, disk
-from ..store.folder import STAGING, State, read_manifest, state_of
+from ..store.checksums import check_file
+from ..store.folder import STAGING
 from ..store.linking import Earlier
-from ..store.manifest import Manifest, ModelRecord, PartRecord, now
-from ..store.run import RunEntry
+from ..store.manifest import FileRecord, Manifest, ModelRecord, PartRecord, now
+from ..store.mirror import Mirror
 from ..store.sinks import seal
 from . import fingerprints
 from .background import Background
+from .gathering import settle_commits
+from .loading import Sound
 from .log import WarnOnce, logger
 from .models import LiveModel, least_bytes
+from .nodes import Nodes, find_nodes
 from .options import Options
+from .peers import with_whole_folder
 from .ranks import Ranks
-from .run import Run
+from .run import Run, StockLimit
 from .snapshots import Snapshots
 from .unsharded import Copier, CopyPlan
+from .uploads import Uploads
 from .writer import Writer, Written
 
 _LIBRARIES = ("accel-ckpt", "torch", "accelerate", "deepspeed", "transformers", "peft")
@@ -52,8 +59,8 @@ class SaveRequest:
     run: Run | None = None
     """Given if the checkpoint lies in a run's folder."""
     before: Callable[[], None] | None = None
-    """On rank 0, before anything is written. It may refuse the save."""
-    stock_limit: Callable[[list[RunEntry]], list[RunEntry]] | None = None
+    """On each node, before anything is written. It may refuse the save."""
+    stock_limit: StockLimit | None = None
     weights_only: bool = False
 
 
@@ -61,9 +68,15 @@ class Saver:
     def __init__(self, options: Options) -> None:
         self._options = options
         self.copier, self.pending = Copier(options), Background()
+        self.uploads = None if options.mirror is None else Uploads(Mirror(options.mirror))
         self.previous: Path | None = None
         """The checkpoint last saved or loaded, whose frozen weights the next may link to."""
         self._snapshots, self._warn_once = Snapshots(), WarnOnce()
+
+    def wait(self) -> None:
+        self.pending.wait()
+        if self.uploads:
+            self.uploads.wait()
 
     def save(self, request: SaveRequest, ranks: Ranks) -> None:
         self.pending.wait()
@@ -72,20 +85,16 @@ class Saver:
         with ranks.at_work():
             if snapshots:
                 snapshots.begin()
-            sequence = ranks.agree("save_state", partial(self._intent, request, ranks), partial(_stage, request))
+            nodes, sequence = _stage(request, ranks)
             writer = Writer(
                 request.folder / STAGING, ranks, Earlier(self.previous) if self.previous else None, snapshots
             )
             contents = request.write(writer, self.copier)
             finish = partial(self._finish, request, writer, contents, sequence, started)
             if snapshots and ranks.agree("save_state", partial(_end_copying, snapshots, writer), self._can_go_on):
-                self.pending.start(partial(finish, ranks.in_background()))
+                self.pending.start(partial(finish, replace(nodes, ranks=ranks.in_background())))
             else:
-                finish(ranks)
-
-    def _intent(self, request: SaveRequest, ranks: Ranks) -> tuple[str, int]:
-        models = [] if request.weights_only else request.models
-        return request.folder.name, sum(least_bytes(model, ranks.rank) for model in models)
+                finish(nodes)
 
     def _can_go_on(self, had_room: list[bool]) -> bool:
         if not all(had_room):
@@ -93,53 +102,73 @@ class Saver:
         return all(had_room)
 
     def _finish(
-        self, request: SaveRequest, writer: Writer, contents: Contents, sequence: int, started: float, ranks: Ranks
+        self, request: SaveRequest, writer: Writer, contents: Contents, sequence: int, started: float, nodes: Nodes
     ) -> None:
         """Touches no live state and no training group, so it can run beside training."""
-        with ranks.at_work():
+        folder = request.folder
+        with nodes.ranks.at_work():
+            with _abandoning(folder, nodes):
+                manifest = _prepare(request, writer, contents, sequence, nodes)
+            # From here on nothing is undone: if one node has committed, the next job makes the others follow.
+            nodes.each("save_state", lambda: commit.commit(folder))
+            nodes.each("save_state", lambda: commit.finish_move(folder))
+            self.previous = folder
+            self._convert_and_mirror(folder, contents.copies, nodes)
             try:
-                ranks.agree("save_state", writer.finish, partial(_commit, request, contents, sequence))
-            except CheckpointError:
-                ranks.on_first("save_state", lambda: _abandon(request.folder))
-                raise
-            self.previous = request.folder
-            ranks.on_first("save_state", lambda: self._follow_up(request, contents.copies, ranks, started))
+                if request.run:
+                    request.run.prune(nodes, request.stock_limit)
+            except CheckpointError as error:
+                if nodes.ranks.rank == 0:
+                    logger.warning(f"{folder} is saved, but older checkpoints could not be removed: {error}")
+        if nodes.ranks.rank == 0:
+            size = size_text(sum(record.size for record in manifest.files.values()))
+            logger.info(f"Saved step {manifest.step}: {size} in {time.monotonic() - started:.1f} s, {folder}")
 
-    def _follow_up(self, request: SaveRequest, copies: list[CopyPlan], ranks: Ranks, started: float) -> None:
-        self.copier.convert(request.folder, copies, ranks.is_terminating)
-        try:
-            if request.run:
-                request.run.prune(request.stock_limit)
-        except (OSError, CheckpointError) as error:
-            logger.warning(f"{request.folder} is saved, but older checkpoints could not be removed: {error}")
-        manifest = read_manifest(LocalPath(request.folder))
-        size = size_text(sum(record.size for record in manifest.files.values()))
-        logger.info(f"Saved step {manifest.step}: {size} in {time.monotonic() - started:.1f} s, {request.folder}")
+    def _convert_and_mirror(self, folder: Path, copies: list[CopyPlan], nodes: Nodes) -> None:
+        convert = partial(self.copier.convert, folder, copies, nodes.ranks.is_terminating)
+        with_whole_folder("save_state", nodes, folder, convert)
+        if self.uploads and nodes.is_leader:
+            self.uploads.add((folder, nodes.own, nodes.ranks.world))
 
-    def complete_copy(self, folder: Path, plan: Callable[[], list[CopyPlan]], ranks: Ranks) -> None:
-        """Makes the unsharded copy that a crash or a preemption left out."""
-
-        def lacks_copy() -> bool:
-            return state_of(LocalPath(folder)) is State.COMPLETE and not commit.has_copy(folder)
-
-        if ranks.on_first("resume", lacks_copy):
-            copies = plan()
-            ranks.on_first("resume", lambda: self.copier.convert(folder, copies, ranks.is_terminating))
+    def catch_up(self, sound: Sound, plan: Callable[[], list[CopyPlan]]) -> None:
+        """After a resume: makes the unsharded copy and the upload that a crash or a preemption left out."""
+        if sound.manifest:
+            has_copy = sound.nodes.each("resume", lambda: commit.has_copy(sound.folder), any)
+            self._convert_and_mirror(sound.folder, [] if has_copy else plan(), sound.nodes)
 
 
-def _stage(request: SaveRequest, intents: list[tuple[str, int]]) -> int:
-    if len(names := {name for name, _ in intents}) > 1:
-        raise CheckpointError(f"The ranks want to save to different folders: {some(sorted(names))}. Give all the same.")
-    sequence = request.run.begin_save(request.facts["step"]) if request.run else 0
-    if request.before:
-        request.before()
-    disk.require_space(request.folder, sum(size for _, size in intents))
-    try:
-        commit.stage(request.folder)
-    except OSError:
-        _abandon(request.folder)
-        raise
-    return sequence
+def _stage(request: SaveRequest, ranks: Ranks) -> tuple[Nodes, int]:
+    folder, run = request.folder, request.run
+
+    def intent() -> tuple[str, int]:
+        return folder.name, 0 if request.weights_only else sum(
+            least_bytes(model, ranks.rank) for model in request.models
+        )
+
+    def compare(intents: list[tuple[str, int]]) -> list[int]:
+        if len(names := {name for name, _ in intents}) > 1:
+            raise CheckpointError(
+                f"The ranks want to save to different folders: {some(sorted(names))}. Give all the same."
+            )
+        return [size for _, size in intents]
+
+    def make_room() -> int:
+        sequence = run.begin_save(request.facts["step"]) if run else 0
+        if request.before:
+            request.before()
+        disk.require_space(folder, sum(sizes[rank] for rank in nodes.own))
+        return sequence
+
+    sizes = ranks.agree("save_state", intent, compare)
+    nodes = run.nodes("save_state", ranks) if run else find_nodes("save_state", folder, ranks)
+    if run:
+        run.claim("save_state", nodes)
+    if nodes.is_split:
+        settle_commits("save_state", nodes, [folder])
+    sequence = max(nodes.each("save_state", make_room, sorted))
+    with _abandoning(folder, nodes):
+        nodes.each("save_state", lambda: commit.stage(folder))
+    return nodes, sequence
 
 
 def _end_copying(snapshots: Snapshots, writer: Writer) -> bool:
@@ -148,35 +177,62 @@ def _end_copying(snapshots: Snapshots, writer: Writer) -> bool:
     return not writer.lacked_memory
 
 
-def _commit(request: SaveRequest, contents: Contents, sequence: int, reports: list[Written]) -> None:
-    staging = request.folder / STAGING
-    for model in reports[0].fingerprints:
-        fingerprint = fingerprints.combine([report.fingerprints.get(model, {}) for report in reports])
-        disk.write_new(staging / fingerprints.file_name(model), fingerprints.to_bytes(fingerprint))
-    files = {name: record for report in reports for name, record in report.files.items()}
-    files |= {name: seal(staging / name, 0) for name in LocalPath(staging).files(depth=32) if name not in files}
-    manifest = Manifest(
-        id=uuid.uuid4().hex,
-        created=now(),
-        sequence=sequence,
-        models=contents.models,
-        optimizers=contents.optimizers,
-        schedulers=contents.schedulers,
-        versions=_versions(),
-        files=dict(sorted(files.items())),
-        **request.facts,
-    )
-    commit.commit(request.folder, manifest)
-    commit.finish_move(request.folder)
+def _prepare(request: SaveRequest, writer: Writer, contents: Contents, sequence: int, nodes: Nodes) -> Manifest:
+    """Returns the manifest to the leaders."""
+    staging, rank = writer.staging, nodes.ranks.rank
+
+    def collect(reports: list[Written]) -> dict[str, FileRecord]:
+        for model in reports[0].fingerprints:
+            fingerprint = fingerprints.combine([report.fingerprints.get(model, {}) for report in reports])
+            disk.write_new(staging / fingerprints.file_name(model), fingerprints.to_bytes(fingerprint))
+        return {name: record for report in reports for name, record in report.files.items()}
+
+    def seal_the_rest() -> dict[str, FileRecord]:
+        return {name: seal(staging / name, rank) for name in LocalPath(staging).files(depth=32) if name not in files}
+
+    def describe(rests: list[dict[str, FileRecord]]) -> Manifest:
+        return Manifest(
+            id=uuid.uuid4().hex,
+            created=now(),
+            sequence=sequence,
+            nodes=nodes.groups if nodes.is_split else None,
+            models=contents.models,
+            optimizers=contents.optimizers,
+            schedulers=contents.schedulers,
+            versions=_versions(),
+            files=dict(sorted((files | {name: r for rest in rests[::-1] for name, r in rest.items()}).items())),
+            **request.facts,
+        )
+
+    def prepare() -> None:
+        for name in LocalPath(staging).files(depth=32) if nodes.is_split else ():
+            # A file that every node wrote for itself must be the same on all, or only the first node's counts.
+            if manifest.files[name].rank not in nodes.own and check_file(LocalPath(staging), name, manifest.files):
+                (staging / name).unlink()
+        commit.prepare(request.folder, manifest)
+
+    files = nodes.ranks.agree("save_state", writer.finish, collect, told=nodes.leaders)
+    manifest = nodes.each("save_state", seal_the_rest, describe, tell_all=False)
+    nodes.each("save_state", prepare)
+    return manifest
 
 
-def _abandon(folder: Path) -> None:
-    """The error that led here is the one to raise, so a second one is only logged."""
+@contextmanager
+def _abandoning(folder: Path, nodes: Nodes) -> Iterator[None]:
+    """The error of the block is the one to raise, so a second one while clearing up is only logged."""
+
+    def abandon() -> None:
+        try:
+            if folder.is_dir():
+                commit.abandon(folder)
+        except OSError as error:
+            logger.warning(f"The failed save in {folder} could not be cleared away: {error}")
+
     try:
-        if folder.is_dir():
-            commit.abandon(folder)
-    except OSError as error:
-        logger.warning(f"The failed save in {folder} could not be cleared away: {error}")
+        yield
+    except CheckpointError:
+        nodes.each("save_state", abandon)
+        raise
 
 
 @cache

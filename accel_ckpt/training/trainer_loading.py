@@ -63,9 +63,7 @@ class TrainerReading:
             warn_of_divergence(self.models, sound)
 
         batch = global_batch(trainer)
-        self.ranks.agree(
-            "resume", restore, lambda _: report_changes(sound, sources, self.models, self.ranks.world, batch)
-        )
+        self.ranks.agree("resume", restore, lambda _: report_changes(sound, sources, self.models, batch))
 
     def load_best(self, sound: Sound) -> None:
         model = self.models[0]

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from .. import versions
 from .loaders import Loader
 from .log import logger
 from .trainer_internals import shadowing
@@ -68,7 +69,7 @@ class TrainerPosition:
         per_step = self._loader.stride * accumulation
         if (saved.epoch, saved.offset) == (self._step // per_epoch, self._step % per_epoch * per_step):
             return values
-        if not hasattr(trainer, "_init_training_state"):
+        if not versions.can_place_trainer(trainer):
             logger.warning(
                 "With this transformers, Trainer finds its place by steps: samples may be repeated or skipped."
             )

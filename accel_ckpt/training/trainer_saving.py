@@ -11,19 +11,21 @@ from typing import Any
 import torch
 
 from ..errors import CheckpointError
-from ..location import LocalPath
+from ..location import LocalPath, Location
 from ..operations import libraries
 from ..operations.finding import weights_file_in
 from ..operations.saved import SavedCheckpoint, SavedModel
 from ..operations.tracing import LiveTensor
 from ..store import disk
 from ..store.manifest import PartRecord
-from ..store.output import WEIGHTS_FILE, staged_output
+from ..store.output import WEIGHTS_FILE, staged_output, staging_of
 from ..view import LazyTensor, ModelView, clean_names
 from . import engines, fsdp
 from .accelerate_layout import record_models, save_once, write_sharded
 from .models import LiveModel, is_fsdp1, unwrap
+from .nodes import find_nodes
 from .options import Options
+from .peers import with_whole_folder
 from .ranks import Ranks
 from .saving import Contents
 from .trainer_internals import is_overridden, shadowing, without_gathering
@@ -170,18 +172,18 @@ class TrainerWriting:
             engines.save_frozen(model, writer)
             path = model.tag
 
-        def convert(_: object) -> None:
+        def convert(shards: Location) -> None:
             if plan is None:
                 raise CheckpointError(f"The weights for {folder} could not be put together; a warning said why.")
-            saved = SavedCheckpoint(
-                LocalPath(folder), {model.name: SavedModel(model.name, LocalPath(writer.staging / path))}
-            )
+            saved = SavedCheckpoint(LocalPath(folder), {model.name: SavedModel(model.name, shards / path)})
             write_copy(saved, replace(plan, files={}), folder, lambda _: None)
 
+        nodes = find_nodes("save_model", folder, ranks)
         try:
-            ranks.agree("save_model", writer.finish, convert)
+            ranks.agree("save_model", writer.finish)
+            with_whole_folder("save_model", nodes, writer.staging, convert)
         finally:
-            if ranks.rank == 0:
+            if nodes.is_leader:
                 shutil.rmtree(writer.staging, ignore_errors=True)
 
     def _write_optimizer(
@@ -218,12 +220,12 @@ class TrainerWriting:
             return [name for name in LocalPath(target).names() if WEIGHTS_FILE.fullmatch(name)]
 
         with ExitStack() as stack:
-            staging = self.ranks.on_first(
-                "save_model", lambda: stack.enter_context(staged_output(folder, outdated, True))
-            )
+            nodes = find_nodes("save_model", folder, self.ranks)
+            nodes.each("save_model", lambda: stack.enter_context(staged_output(folder, outdated, True)))
+            staging = staging_of(folder)
             self.ranks.agree("save_model", lambda: self._write_all_but_weights(staging, plan))
             self._write_weights_from_shards(staging, plan)
-            self.ranks.on_first("save_model", stack.close)
+            nodes.each("save_model", stack.close)
 
 
 def fsdp_selection(trainer: Any, model: LiveModel) -> fsdp.Select:

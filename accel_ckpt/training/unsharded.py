@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..dtypes import DType
 from ..errors import CheckpointError, UnsupportedError
-from ..location import LocalPath
+from ..location import LocalPath, Location
 from ..operations import libraries
 from ..operations.blueprint import Blueprint, config_with_dtype
 from ..operations.export import Advance
@@ -76,7 +76,7 @@ class Copier:
             self._no_copy(model.name, error)
             return None
 
-    def convert(self, folder: Path, plans: list[CopyPlan], is_terminating: Callable[[], bool]) -> None:
+    def convert(self, folder: Path, plans: list[CopyPlan], is_terminating: Callable[[], bool], whole: Location) -> None:
         """A launcher kills the job soon after SIGTERM, so that cancels the work. The next resume makes up for it."""
         if not plans or is_terminating():
             return
@@ -90,7 +90,7 @@ class Copier:
                     raise CheckpointError("The job is being terminated; the copy is made when it resumes.")
 
         try:
-            checkpoint = open_folder(LocalPath(folder))
+            checkpoint = open_folder(whole)
             assert checkpoint.manifest
             staging = commit.stage_copy(folder)
             for plan in plans:

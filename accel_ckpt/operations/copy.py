@@ -1,0 +1,58 @@
+"""`copy`: a checkpoint to or from a URL, verified."""
+
+from dataclasses import dataclass
+
+from ..errors import CheckpointError, DamageError, reporting_os_errors
+from ..location import LocalPath
+from ..store import transfer
+from ..store.addresses import Address, locate
+from ..store.folder import MANIFEST, State, state_of
+from ..store.manifest import FileRecord
+from . import checks
+from .finding import find_checkpoint
+from .progress import progress
+
+
+@dataclass(frozen=True)
+class Copied:
+    source: str
+    destination: str
+    files: int
+    bytes: int
+    notes: tuple[str, ...]
+
+
+def copy(source: Address, destination: Address) -> Copied:
+    """The destination must be new, or left by an interrupted copy."""
+    checkpoint, target = find_checkpoint(source), locate(destination)
+    if target.is_file() or (set(target.names()) - {transfer.DOWNLOADS} and state_of(target) is not State.INCOMPLETE):
+        raise CheckpointError(f"{target} is not empty. Name a new folder.")
+    top = checkpoint.folder if checkpoint.manifest else checkpoint.path
+    files: dict[str, FileRecord | None]
+    if top.is_file():
+        top, files = top.parent, dict.fromkeys([top.name, *checks.files_to_check(checkpoint)])
+    else:  # The user's own files come along.
+        files = dict.fromkeys(
+            name
+            for name in top.files()
+            if "accel_ckpt" not in name.rpartition("/")[2] and "/.accel_ckpt" not in f"/{name}"
+        )
+        files |= transfer.files_of(top)
+    if problems := checks.check_quickly(checkpoint):
+        raise DamageError(*checks.first_for_each_file(problems))
+    files = {name: record for name, record in files.items() if (top / name).is_file()}
+    size = sum((top / name).size() for name in files)
+    with reporting_os_errors("write", target), progress("Copying", size) as advance:
+        if isinstance(target, LocalPath):
+            transfer.download(top, files, target.path, advance)
+        else:
+            if not checkpoint.manifest and (
+                problems := checks.check_files(checkpoint, checks.files_to_check(checkpoint)).problems
+            ):
+                raise DamageError(*problems)
+            transfer.begin_upload(target)
+            transfer.upload(top, files, target, advance)
+            if manifest := checkpoint.manifest:
+                transfer.put(target / MANIFEST, lambda: [manifest.to_bytes()])
+            transfer.unmark(target)
+    return Copied(str(checkpoint.path), str(target), len(files), size, tuple(checkpoint.notes))

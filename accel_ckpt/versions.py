@@ -1,0 +1,45 @@
+"""Where the supported versions of the libraries under us behave differently."""
+
+import re
+from typing import Any
+
+
+def _converts_weights() -> bool:
+    from transformers import modeling_utils
+
+    return hasattr(modeling_utils, "revert_weight_conversion")
+
+
+def names_on_disk(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 renames, splits and joins weights as it saves; 4 only renames, for some vision models."""
+    from transformers import modeling_utils
+
+    if _converts_weights():
+        return dict(modeling_utils.revert_weight_conversion(model, state))
+    if not any(word in cls.__name__.lower() for cls in type(model).__mro__[:-1] for word in modeling_utils.VLMS):
+        return state
+
+    def rename(name: str) -> str:
+        for old, new in model._checkpoint_conversion_mapping.items():
+            renamed, count = re.subn(new, re.sub(r"\(.*\)", "", old.lstrip("^")), name)
+            if count:
+                return renamed
+        return name
+
+    return {rename(name): tensor for name, tensor in state.items()}
+
+
+def pretrained_shard_bytes() -> int:
+    return 50 * 10**9 if _converts_weights() else 5 * 10**9
+
+
+def can_place_trainer(trainer: Any) -> bool:
+    """Before transformers 5, Trainer finds its epoch and batch in the middle of a method, out of our reach."""
+    return hasattr(trainer, "_init_training_state")
+
+
+def call_if_present(optimizer: Any, *methods: str) -> None:
+    """DeepSpeed's optimizers differ in their upkeep by stage and by release."""
+    for method in methods:
+        if hasattr(optimizer, method):
+            getattr(optimizer, method)()

@@ -1,0 +1,161 @@
+"""The README's snippets, every example and every launch file, run as they are written."""
+
+import os
+import re
+import runpy
+import shlex
+import signal
+import subprocess
+import sys
+from contextlib import redirect_stdout
+from io import StringIO
+from pathlib import Path
+
+import pytest
+import torch
+
+import accel_ckpt
+from tests.support import data, jobs
+from tests.support.command import command
+from tests.support.ranks import logged, run_ranks
+from tests.support.trainers import new_trainer
+
+ROOT = Path(__file__).parent.parent
+ENVIRONMENT = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "CXX": "no-compiler"}
+
+
+def snippets(language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+
+
+def run_snippets(folder):
+    os.chdir(folder)
+    drop_in, long_run, with_trainer = snippets("python")
+    accelerator, model = jobs.new_accelerator("zero3"), jobs.new_model("llama")
+    samples = [{"input_ids": data.sample(n), "labels": data.sample(n)} for n in range(20)]
+    prepared = accelerator.prepare(
+        model, torch.optim.AdamW(model.parameters()), torch.utils.data.DataLoader(samples, 2)
+    )
+    names = dict(zip(("accelerator", "model", "optimizer", "loader"), (accelerator, *prepared), strict=True))
+    exec(drop_in + long_run, names)
+
+
+def run_trainer_snippet(folder):
+    exec(snippets("python")[2], {"trainer": new_trainer("zero2", folder, callback=None)})
+
+
+def test_the_readme(tmp_path, monkeypatch):
+    run_ranks(run_snippets, 2, tmp_path)
+    run_ranks(run_trainer_snippet, 2, tmp_path / "trainer")
+    assert [entry.state for entry in accel_ckpt.ls(tmp_path / "trainer")] == ["complete"] * 3
+    monkeypatch.chdir(tmp_path)
+    lines = [
+        shlex.split(line) for block in snippets("sh") for line in block.splitlines() if line.startswith("accel-ckpt")
+    ]
+    assert [command(*line[1:]).status for line in lines] == [0] * 4
+
+
+def test_links_in_the_docs_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", page.read_text())):
+            assert (file := page.parent / target).exists(), (page, target)
+            headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else []
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def run_example(name, config, *arguments):
+    """With the environment that `accelerate launch` gives, and without its twenty seconds of imports."""
+    os.environ.update(ACCELERATE_USE_DEEPSPEED="true", ACCELERATE_DEEPSPEED_CONFIG_FILE=str(ROOT / "configs" / config))
+    os.environ["ACCELERATE_CONFIG_DS_FIELDS"] = "deepspeed_config_file"
+    sys.path.insert(0, str(ROOT / "examples"))
+    sys.argv = [name, *map(str, arguments)]
+    with redirect_stdout(printed := StringIO()):
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    return printed.getvalue(), logged
+
+
+def test_the_drop_in_example(tmp_path):
+    unbroken = run_ranks(run_example, 2, "drop_in.py", "zero3.json", "--output", tmp_path)[0][0]
+    resumed = run_ranks(
+        run_example, 2, "drop_in.py", "zero3.json", "--output", tmp_path, "--load", tmp_path / "epoch-0"
+    )
+    assert re.findall(r"epoch \d on 2 ranks.*", resumed[0][0]) == re.findall(r"epoch 1 on 2 ranks.*", unbroken) != []
+
+
+@pytest.mark.parametrize(
+    ("name", "config", "file"), [("trainer.py", "zero3.json", "model"), ("lora.py", "zero2.json", "adapter_model")]
+)
+def test_the_trainer_examples(tmp_path, name, config, file):
+    run_ranks(run_example, 2, name, config, "--output", tmp_path)
+    assert accel_ckpt.inspect(tmp_path / "checkpoint-16").models[0].format == f"ZeRO-{config[4]}"
+    assert (tmp_path / f"{file}.safetensors").read_bytes() == (
+        tmp_path / f"checkpoint-16/{file}.safetensors"
+    ).read_bytes()
+
+
+def launch(config, script, *arguments):
+    line = ["accelerate", "launch", "--config_file", f"configs/{config}", f"examples/{script}", *map(str, arguments)]
+    done = subprocess.run(line, cwd=ROOT, env=ENVIRONMENT, capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return done.stdout + done.stderr
+
+
+def test_the_distillation_example_under_the_launcher(tmp_path):
+    run_ranks(run_example, 2, "distil.py", "zero3.json", "--output", tmp_path, "--steps", 2)
+    output = launch("distil.yaml", "distil.py", "--output", tmp_path, "--steps", 3, "--load", tmp_path / "step-2")
+    assert re.findall(r"step (\d) on 2 ranks", output) == ["3"]
+    assert float(re.search(r"logits differ from the live student's by (\S+)", output)[1]) < 0.02
+
+
+def test_the_slurm_job_saves_and_requeues_and_the_run_goes_on(tmp_path):
+    (scontrol := tmp_path / "scontrol").write_text('#!/bin/sh\necho "scontrol $*"\n')
+    scontrol.chmod(0o755)
+    environment = ENVIRONMENT | {
+        "PATH": f"{tmp_path}:{ENVIRONMENT['PATH']}",
+        "SLURM_GPUS_ON_NODE": "2",
+        "SLURM_JOB_ID": "7",
+    }
+    line = [
+        "bash",
+        "examples/requeue.sbatch",
+        "--output",
+        tmp_path / "run",
+        "--epochs",
+        "1000",
+        "--every-steps",
+        "100000",
+    ]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(line, cwd=ROOT, env=environment, start_new_session=True, **pipes) as job:
+        try:
+            assert any("on 2 ranks" in printed for printed in job.stdout)
+            job.send_signal(signal.SIGUSR1)
+            output = job.communicate(timeout=60)[0]
+        finally:
+            if job.poll() is None:
+                os.killpg(job.pid, signal.SIGTERM)
+    assert "scontrol requeue 7" in output
+    (saved,) = accel_ckpt.ls(tmp_path / "run")
+    epochs = saved.step // 8 + 1
+    output = launch("zero2.yaml", "long_run.py", "--output", tmp_path / "run", "--epochs", epochs)
+    assert f"Resumed at step {saved.step} " in output
+    assert accel_ckpt.ls(tmp_path / "run")[-1].step == 8 * epochs
+
+
+WITHOUT_DEEPSPEED = """
+import sys, torch, accelerate
+from accel_ckpt import CheckpointManager, CheckpointCallback
+from accel_ckpt.cli import main
+
+accelerator = accelerate.Accelerator(cpu=True)
+accelerator.prepare(torch.nn.Linear(2, 2))
+CheckpointManager(accelerator).load_state(CheckpointManager(accelerator).save_state("saved"))
+sys.argv[1:] = ["convert", "saved", "model"]
+main()
+"""
+
+
+def test_a_deepspeed_that_cannot_be_imported_does_no_harm(tmp_path):
+    (tmp_path / "deepspeed.py").write_text("raise RuntimeError('CUDA_HOME does not exist')")
+    subprocess.run([sys.executable, "-c", WITHOUT_DEEPSPEED], cwd=tmp_path, check=True, timeout=120)
+    assert (tmp_path / "model/model.safetensors").is_file()
