@@ -1,6 +1,7 @@
 """Where the supported versions of the libraries under us behave differently."""
 
 import re
+from collections.abc import Iterable
 from typing import Any
 
 
@@ -36,6 +37,11 @@ def pretrained_shard_bytes() -> int:
 def can_place_trainer(trainer: Any) -> bool:
     """Before transformers 5, Trainer finds its epoch and batch in the middle of a method, out of our reach."""
     return hasattr(trainer, "_init_training_state")
+
+
+def names_slots_by_position(keys: Iterable[str]) -> bool:
+    """Accelerate 1.6 saved an FSDP2 optimizer's state by position, where later releases use the parameters' names."""
+    return any(re.fullmatch(r"optimizer\.state\.\d+\.\w+", key) for key in keys)
 
 
 def call_if_present(optimizer: Any, *methods: str) -> None:

@@ -134,7 +134,7 @@ def background(size, folder):
             manager.save_state(folder)
         manager.wait()
     del buffers
-    for _ in range(2):
+    for _ in range(1 if size == "400M" else REPEATS):  # A step of the larger takes half a minute on a CPU.
         clear(folder)
         with watch("training step"):
             job.train(1)

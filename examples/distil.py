@@ -64,7 +64,7 @@ with torch.no_grad():
     live = student(tokens).logits
     if accelerator.is_main_process:
         unset_hf_deepspeed_config()  # Or from_pretrained would partition the copy too, and wait for the other ranks.
-        copy = AutoModelForCausalLM.from_pretrained(folder / "unsharded/student").to(accelerator.device)
+        copy = AutoModelForCausalLM.from_pretrained(folder / "unsharded/student", dtype="auto").to(accelerator.device)
         gap = (copy(tokens).logits - live).abs().max().item()
         print(f"from_pretrained('{folder}/unsharded/student'): logits differ from the live student's by {gap:g}")
 

@@ -14,11 +14,12 @@ TEXT = " ".join(f"{a} plus {b} is {a + b}." for a in range(1, 9) for b in range(
 def allow_cpu_ranks():
     """Call before Accelerator(). Without a GPU, Accelerate would otherwise tell every rank that it is alone."""
     if ON_CPU:
+        PartialState(cpu=True)
         if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
             import deepspeed
 
             deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It needs a compiler; gloo does not.
-        PartialState(cpu=True)
+            deepspeed.init_distributed("gloo")
 
 
 def load_tokenizer(name):

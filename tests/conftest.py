@@ -1,8 +1,36 @@
 import os
+import re
+from importlib.metadata import version
 
+import pytest
 from hypothesis import settings
+from packaging.version import Version
 
 os.environ.update(HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
+
+# What the oldest supported libraries cannot do themselves: the release that the tests need, and why.
+NEEDS_NEWER = [
+    ("accelerate", "1.16", r"fsdp-full", "it has no FULL_STATE_DICT for FSDP2"),
+    ("accelerate", "1.16", r"we_and_stock_resume.*\[fsdp-", "its own load restores no FSDP2 optimizer state"),
+    ("accelerate", "1.16", r"zero2-seedable-3|at_accumulation_boundaries", "accumulate() fails under ZeRO-2"),
+    ("accelerate", "1.16", r"stateful workers", "its stateful loader fails with workers"),
+    ("deepspeed", "0.20", r"each_variant.*config[34]|back_again\[variants", "it lacks or fails on this ZeRO option"),
+    ("deepspeed", "0.20", r"stock_deepspeed_loads.*zero3", "its stage 3 loader fails on several groups"),
+    (
+        "transformers",
+        "5",
+        r"test_trainer.*(unbroken_runs_losses|plain_trainer)\w*\[(ddp|fsdp)",
+        "it cannot on CPU ranks",
+    ),
+    ("transformers", "5", r"data_goes_on_by_samples", "its Trainer has no hook for the place in the data"),
+]
+
+
+def pytest_collection_modifyitems(items):
+    for library, release, pattern, reason in NEEDS_NEWER:
+        if Version(installed := version(library)) < Version(release):
+            for item in (item for item in items if re.search(pattern, item.nodeid)):
+                item.add_marker(pytest.mark.skip(reason=f"{library} {installed}: {reason}"))

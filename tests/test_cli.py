@@ -187,7 +187,7 @@ def test_our_checkpoint_carries_its_own_config(tmp_path, kind):
 
         peft.PeftModel.from_pretrained(jobs.new_model("llama"), output)
     else:
-        assert transformers.AutoModelForCausalLM.from_pretrained(output).dtype == torch.bfloat16
+        assert transformers.AutoModelForCausalLM.from_pretrained(output, dtype="auto").dtype == torch.bfloat16
 
 
 def save_two_models(folder):

@@ -30,7 +30,7 @@ def snippets(language):
 
 def run_snippets(folder):
     os.chdir(folder)
-    drop_in, long_run, with_trainer = snippets("python")
+    drop_in, long_run, _ = snippets("python")
     accelerator, model = jobs.new_accelerator("zero3"), jobs.new_model("llama")
     samples = [{"input_ids": data.sample(n), "labels": data.sample(n)} for n in range(20)]
     prepared = accelerator.prepare(
@@ -58,7 +58,8 @@ def test_the_readme(tmp_path, monkeypatch):
 def test_links_in_the_docs_lead_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", page.read_text())):
-            assert (file := page.parent / target).exists(), (page, target)
+            file = page.parent / target
+            assert file.exists(), (page, target)
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else []
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 

@@ -36,7 +36,7 @@ def train(backend, root, kind="llama", resume=None, final=None, **options):
 def pretrained_weights(folder, kind):
     assert len(transformers.ByT5Tokenizer.from_pretrained(folder)) == 259
     if kind != "lora":
-        return transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+        return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto").state_dict()
     import peft
 
     torch.manual_seed(0)

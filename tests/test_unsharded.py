@@ -51,7 +51,7 @@ def test_the_copy_is_what_save_pretrained_writes(tmp_path, backend, kind):
     if "adapter_config.json" in theirs:  # It lists a set, in any order.
         configs = [json.loads(files.pop("adapter_config.json")) for files in (ours, theirs)]
         for config in configs:
-            for key in ("target_modules", "feedforward_modules"):
+            for key in ("target_modules", "feedforward_modules", "base_model_name_or_path"):
                 config[key] = sorted(config.get(key) or [])
         assert configs[0] == configs[1]
     assert sorted(ours) == sorted(theirs)

@@ -1,5 +1,7 @@
 """What one file can tell about its own health, without a manifest."""
 
+from collections.abc import Container
+
 from ..location import Location
 from .impostors import refuse_impostor
 from .safetensors import is_safetensors, read_safetensors
@@ -10,8 +12,11 @@ from .zips import LOCAL_MAGIC
 _TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".pkl", ".ckpt")
 
 
-def check_structure(file: Location) -> bool:
-    """Raises if the file is damaged. Returns whether checksums of its own proved every byte of its data."""
+def check_structure(file: Location, proved: Container[tuple[str, str]] = ()) -> bool:
+    """Raises if the file is damaged. Returns whether checksums of its own proved every byte of its data.
+
+    `proved` names the files and records whose CRCs the caller has just seen hold.
+    """
     if file.name.endswith(".safetensors") or is_safetensors(file):
         read_safetensors(file)
     elif file.name.endswith(".json"):
@@ -20,6 +25,8 @@ def check_structure(file: Location) -> bool:
         refuse_impostor(file)  # Its chunks are found through the folder's metadata.
     elif file.name.endswith(_TORCH_SUFFIXES) or is_legacy(file) or file.read(0, min(file.size(), 4)) == LOCAL_MAGIC:
         loaded = read_torch_file(file)
-        loaded.check()
+        for record in loaded.records:
+            if (str(file), record.name) not in proved:
+                record.check()
         return all(record.crc is not None for record in loaded.records)
     return False

@@ -1,7 +1,7 @@
 """The checks that `verify` runs in one process and a load splits across ranks."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from ..errors import DamageError, Problem, some
@@ -58,7 +58,7 @@ def _relative(folder: Location, file: Location) -> str:
     return "" if text == base else text.removeprefix(f"{base.rstrip('/')}/")
 
 
-def check_files(checkpoint: SavedCheckpoint, names: Iterable[str]) -> Findings:
+def check_files(checkpoint: SavedCheckpoint, names: Iterable[str], proved: Container[tuple[str, str]] = ()) -> Findings:
     """Reads every byte of these files."""
     findings = Findings()
     for name in names:
@@ -71,7 +71,7 @@ def check_files(checkpoint: SavedCheckpoint, names: Iterable[str]) -> Findings:
         try:
             if place.is_dir():
                 _check_chunks(place, findings)
-            elif not check_structure(place) and not name.endswith(".json"):
+            elif not check_structure(place, proved) and not name.endswith(".json"):
                 findings.unproved.append(str(place))
         except DamageError as error:
             findings.problems += error.problems

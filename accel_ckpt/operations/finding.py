@@ -12,7 +12,7 @@ from ..location import Location
 from ..store.addresses import Address, locate
 from ..store.folder import COPY_MANIFEST, MANIFEST, State, state_of
 from ..store.locks import ReadLease
-from ..store.run import find_run, number_in
+from ..store.run import NAMED_AUTOMATICALLY, find_run, number_in
 from .checks import check_completeness
 from .saved import SavedCheckpoint, SavedModel, open_folder, positioned_models
 
@@ -49,7 +49,8 @@ def find_checkpoint(
             raise UsageError(f"{plain(location)} has no tag '{plain(tag)}'. It has: {some(tags, 20) or 'none'}.")
         location = location / tag
     try:
-        found = open_exactly(location, whole_only) or _newest(location, whole_only)
+        found = _newest(location, whole_only) if _is_run(location) else None
+        found = found or open_exactly(location, whole_only) or _newest(location, whole_only)
     except DamageError as error:
         if not (despite_manifest and error.problems[0].file.endswith(MANIFEST)):
             raise
@@ -60,6 +61,11 @@ def find_checkpoint(
             "and no finished checkpoint folder. Check the path."
         )
     return _leased(found)
+
+
+def _is_run(folder: Location) -> bool:
+    """A run's folder often holds a final model too, which is meant only if its file is named."""
+    return MANIFEST not in (names := folder.names()) and any(NAMED_AUTOMATICALLY.fullmatch(name) for name in names)
 
 
 def _leased(checkpoint: SavedCheckpoint) -> SavedCheckpoint:

@@ -4,6 +4,7 @@ import shlex
 from dataclasses import dataclass
 
 from ..errors import DamageError, Problem, UnsupportedError, some
+from ..formats.records import checking, records_of
 from ..location import Location
 from ..store.addresses import Address
 from ..store.folder import COPY_MANIFEST
@@ -39,17 +40,18 @@ def verify(source: Address | Location, *, tag: str | None = None) -> Verificatio
         return Verification(error.problems[0].file, 0, 0, error.problems, ("Nothing else could be checked.",))
     sizes, notes = checks.files_to_check(checkpoint), list(checkpoint.notes)
     found: list[checks.Findings] = []
+    proved: set[tuple[str, str]] = set()
+    in_values = [problem for model in checkpoint.models.values() for problem in _check_values(model, notes, proved)]
 
     def check(name: str) -> None:
-        found.append(checks.check_files(checkpoint, [name]))
+        found.append(checks.check_files(checkpoint, [name], proved))
         advance(sizes[name])
 
     with progress("Verifying", sum(sizes.values())) as advance:
         in_threads(check, sorted(sizes, key=lambda name: -sizes[name]))
     problems = [problem for findings in found for problem in findings.problems]
     problems += checks.check_completeness(checkpoint)
-    for model in checkpoint.models.values():
-        problems += _check_values(model, notes)
+    problems += in_values
     if checkpoint.manifest:
         problems += _check_copy(checkpoint)
     else:
@@ -64,12 +66,15 @@ def verify(source: Address | Location, *, tag: str | None = None) -> Verificatio
     return Verification(str(checkpoint.path), len(sizes), sum(sizes.values()), tuple(problems), tuple(notes))
 
 
-def _check_values(model: SavedModel, notes: list[str]) -> list[Problem]:
+def _check_values(model: SavedModel, notes: list[str], proved: set[tuple[str, str]]) -> list[Problem]:
+    """Looks for NaN. The records that this reads are added to `proved`, so that they need not be read again."""
     try:
         view = model.view()
         watched = finite.watch(view.weights, view.buffers)
         spans = ((tensor, span) for tensor in watched for span in tensor.ranges())
-        in_threads(lambda task: task[0].read(*task[1]), spans)
+        with checking(watched):
+            in_threads(lambda task: task[0].read(*task[1]), spans)
+        proved.update((str(record.file), record.name) for record in records_of(watched))
     except UnsupportedError as error:
         notes.append(f"Not checked for NaN or for missing ranks: {error}")
         return []

@@ -12,6 +12,7 @@ from .folder import State, read_manifest, state_of
 if TYPE_CHECKING:
     from .manifest import Manifest
 
+NAMED_AUTOMATICALLY = re.compile(r"checkpoint[-_]\d+")
 DAMAGED = "damaged"
 """Where a resume sets damaged checkpoints aside."""
 

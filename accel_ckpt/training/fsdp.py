@@ -10,6 +10,9 @@ import torch.distributed.checkpoint as dcp
 from accelerate import utils as accelerate_utils
 from torch.distributed.checkpoint import state_dict as distributed_state
 
+from .. import versions
+from ..formats.dcp import read_dcp
+from ..location import LocalPath
 from ..operations.saved import suffix
 from .models import LiveModel, is_fsdp1
 from .writer import Writer
@@ -90,9 +93,12 @@ def load_optimizer(accelerator: Any, optimizer: Any, model: LiveModel, folder: P
         return
     inner = model.torch_optimizer if optimizer is model.optimizer else optimizer.optimizer
     if sharded := (folder / path).is_dir():
-        state = _load_in_place(
-            folder / path, distributed_state.get_optimizer_state_dict(model.held, inner), "optimizer"
-        )
+        state = distributed_state.get_optimizer_state_dict(model.held, inner)  # This also creates its slots.
+        if versions.names_slots_by_position(read_dcp(LocalPath(folder / path)).tensors):
+            loaded = _load_in_place(folder / path, inner.state_dict(), "optimizer")
+            inner.load_state_dict(loaded | {"state": inner.state_dict()["state"]})
+            return
+        state = _load_in_place(folder / path, state, "optimizer")
     else:
         state = torch.load(folder / path, map_location="cpu")
     options = distributed_state.StateDictOptions(full_state_dict=not sharded)

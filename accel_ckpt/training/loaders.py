@@ -26,6 +26,8 @@ class Loader:
         self._dispatches = type(loader).__name__ == "DataLoaderDispatcher"
         self._slot = "sampler" if self.base.batch_sampler is None else "batch_sampler"
         self._indices = getattr(self.base, self._slot)
+        if isinstance(self._indices, _StandIn):  # A loop over it is under way.
+            self._indices = self._indices._original
         self._is_sharded = type(self._indices).__name__ == "BatchSamplerShard"
         self._batcher = self._indices.batch_sampler if self._is_sharded else self._indices
         self._is_regular = isinstance(self._batcher, BatchSampler) and hasattr(self._batcher, "sampler")

@@ -1,7 +1,6 @@
 """The folder that a job saves into again and again: its lock, its retention, and what to resume from."""
 
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import count
@@ -14,7 +13,7 @@ from ..store import commit, disk
 from ..store.folder import STAGING, State
 from ..store.locks import RunLock, is_being_read
 from ..store.retention import Retention
-from ..store.run import DAMAGED, RunEntry, find_run, in_order, list_run, next_sequence
+from ..store.run import DAMAGED, NAMED_AUTOMATICALLY, RunEntry, find_run, in_order, list_run, next_sequence
 from .downloads import download
 from .gathering import settle_commits
 from .log import WarnOnce, logger
@@ -25,7 +24,6 @@ from .uploads import Uploads
 T = TypeVar("T")
 StockLimit = Callable[[list[RunEntry]], list[RunEntry]]
 """Picks what a stock setting would delete, which takes whole folders."""
-_NAMED_AUTOMATICALLY = re.compile(r"checkpoint[-_]\d+")
 
 
 @dataclass(frozen=True)
@@ -82,7 +80,7 @@ class Run:
         for folder in self.folder.iterdir():
             if commit.is_untidy(folder):
                 commit.abandon(folder)
-            elif _NAMED_AUTOMATICALLY.fullmatch(folder.name):
+            elif NAMED_AUTOMATICALLY.fullmatch(folder.name):
                 disk.remove_if_empty(folder)
 
     def prune(self, nodes: Nodes, stock_limit: StockLimit | None) -> None:
@@ -91,7 +89,7 @@ class Run:
             return
 
         def survey() -> list[tuple[RunEntry, bool]]:
-            entries = [e for e in list_run(LocalPath(self.folder)) if _NAMED_AUTOMATICALLY.fullmatch(e.folder.name)]
+            entries = [e for e in list_run(LocalPath(self.folder)) if NAMED_AUTOMATICALLY.fullmatch(e.folder.name)]
             return [(_brief(entry), self._is_in_use(self.folder / entry.folder.name)) for entry in entries]
 
         def choose(surveys: list[list[tuple[RunEntry, bool]]]) -> list[str]:

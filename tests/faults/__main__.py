@@ -1,3 +1,4 @@
+import argparse
 import sys
 import tempfile
 from pathlib import Path
@@ -6,11 +7,14 @@ from .campaign import Campaign
 from .subjects import SUBJECTS
 
 if __name__ == "__main__":
-    failed = False
-    for subject in sys.argv[1:] or SUBJECTS:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("subjects", nargs="*", help=f"any of {', '.join(SUBJECTS)}; default: all")
+    parser.add_argument("--points", type=int, default=sys.maxsize, help="a seeded sample of this many for each")
+    args, failed = parser.parse_args(), False
+    for subject in args.subjects or SUBJECTS:
         with tempfile.TemporaryDirectory() as work:
             campaign = Campaign(subject, Path(work))
-            outcomes = campaign.tally(campaign.faults())
-        print(f"{subject}: {outcomes.total()} points, {dict(outcomes)}", flush=True)
+            outcomes = campaign.tally(campaign.sample(args.points))
+        print(f"{subject}: {outcomes.total()} of {len(campaign.faults())} points, {dict(outcomes)}", flush=True)
         failed |= subject != "stock" and outcomes["sound"] < outcomes.total()
     sys.exit(failed)

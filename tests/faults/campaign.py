@@ -1,5 +1,6 @@
 """Runs faults against a subject, and judges what a resume in a new process then gives."""
 
+import itertools
 import random
 import shutil
 from collections import Counter
@@ -20,7 +21,7 @@ def _call(subject, seed, method, *arguments):
 class Campaign:
     def __init__(self, subject, work):
         self._subject, self._work = subject, work
-        self._states = []
+        self._states, self._numbers = [], itertools.count()
         for steps in (1, 2, 3):
             self._run(0, "first_save", work / f"after-{steps}", steps)
             self._states.append(
@@ -33,7 +34,7 @@ class Campaign:
         return run_ranks(_call, WORLD, self._subject, seed, method, *arguments, deadline=30, **options)
 
     def _fresh_root(self):
-        shutil.rmtree(root := self._work / "run", ignore_errors=True)
+        root = self._work / f"run-{next(self._numbers)}"
         Path(f"{root}.journal").write_text("0\n")
         return shutil.copytree(self._work / "after-1", root)
 
@@ -47,35 +48,47 @@ class Campaign:
         ]
 
     def sample(self, count):
-        return random.Random(0).sample(self.faults(), count)
+        return random.Random(0).sample(faults := self.faults(), min(count, len(faults)))
 
-    def outcome(self, fault):
+    def _strike(self, fault):
+        """Returns the run's folder as the fault left it; None if the fault never came."""
         root = self._fresh_root()
         try:
             # The survivor gets a moment in which to do harm, as it would before a launcher notices.
-            self._run(0, "two_more_saves", root, fault, grace=0.1)
-            if fault.mode != "full disk":  # Ranks race to make a folder, so their counts vary by one or two.
-                return None
+            self._run(0, "two_more_saves", root, fault, grace=0.05)
         except RanksFailed:
             if fault.mode == "full disk" and self._subject != "stock":
                 raise
-        except TimeoutError:
-            return "hang"
+            return root
+        return root if fault.mode == "full disk" else None  # Ranks race to make a folder, so their counts vary.
+
+    def _judge(self, root, state):
         committed = max(map(int, Path(f"{root}.journal").read_text().split()))
-        try:
-            state = self._run(1, "resume", root)
-        except (RanksFailed, TimeoutError):
-            return "lost"
+        shutil.rmtree(root)
         if state in self._states:
             return "sound" if self._states.index(state) >= committed else "lost"
         return "lost" if None in state else "silently wrong"
 
+    def _resume(self, roots):
+        """One new job resumes from each in turn, unless its subject can resume only once."""
+        try:
+            return [list(state) for state in zip(*self._run(1, "resume_each", roots), strict=True)]
+        except (RanksFailed, TimeoutError):
+            return [[None]] if len(roots) == 1 else [self._resume([root])[0] for root in roots]
+
     def tally(self, faults):
-        outcomes = Counter()
+        outcomes, struck = Counter(), {}
         for fault in faults:
-            if (outcome := self.outcome(fault)) is None:
-                continue
-            outcomes[outcome] += 1
-            if outcome != "sound" and self._subject != "stock":
-                print(f"{outcome}: {fault} at {self.operations[fault.rank][fault.index]}", flush=True)
+            try:
+                if root := self._strike(fault):
+                    struck[root] = fault
+            except TimeoutError:
+                outcomes["hang"] += 1
+        roots, size = list(struck), SUBJECTS[self._subject].resumes_in_one_job
+        for batch in (roots[start : start + size] for start in range(0, len(roots), size)):
+            for root, state in zip(batch, self._resume(batch), strict=True):
+                outcomes[outcome := self._judge(root, state)] += 1
+                if outcome != "sound" and self._subject != "stock":
+                    fault = struck[root]
+                    print(f"{outcome}: {fault} at {self.operations[fault.rank][fault.index]}", flush=True)
         return outcomes

@@ -18,7 +18,15 @@ def fingerprint(job):
     return hashlib.sha256(weights + repr(job.train(2)).encode()).hexdigest()
 
 
-class Manager:
+class Subject:
+    resumes_in_one_job = 1
+
+    def resume_each(self, roots):
+        return [self.resume(root) for root in roots]
+
+
+class Manager(Subject):
+    resumes_in_one_job = 20
     options = (("keep_last", 1),)
 
     def __init__(self, seed=0):
@@ -54,7 +62,7 @@ class Background(Manager):
     options = (("keep_last", 1), ("background", True))
 
 
-class Callback:
+class Callback(Subject):
     def __init__(self, seed=0):
         self._seed = seed
 
@@ -85,7 +93,7 @@ class Callback:
         return repr(trainer.losses) if len(trainer.losses) < 5 else None
 
 
-class Stock(Manager):
+class Stock(Subject):
     def __init__(self, seed=0):
         self.project = ProjectConfiguration("unset", automatic_checkpoint_naming=True, total_limit=1)
         self.job = Job("zero3", seed=seed, model={"dropout": 0.1}, project_config=self.project)

@@ -145,10 +145,12 @@ def full_weights(module):
     """Every parameter and persistent buffer as the forward pass sees it. A collective."""
     import deepspeed
 
-    partitioned = [parameter for parameter in module.parameters() if hasattr(parameter, "ds_id")]
-    with deepspeed.zero.GatheredParameters(partitioned, enabled=bool(partitioned)):
-        state = module.state_dict()
-        return {name: (t.full_tensor() if hasattr(t, "full_tensor") else t).clone() for name, t in state.items()}
+    weights = {}
+    for name, tensor in module.state_dict(keep_vars=True).items():
+        # One at a time: gathering several, DeepSpeed 0.16 waits only for the last, which gloo may finish first.
+        with deepspeed.zero.GatheredParameters([tensor], enabled=hasattr(tensor, "ds_id")):
+            weights[name] = (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().clone()
+    return weights
 
 
 def masters(engine):
@@ -178,8 +180,9 @@ def full_state(job):
     is_zero = hasattr(job.model, "zero_optimization_stage") and job.model.zero_optimization_stage() > 0
     trained = {name: p for name, p in job.module.named_parameters() if p.requires_grad}
     tensors |= {f"master {name}": t for name, t in (masters(job.model) if is_zero else trained).items()}
-    if hasattr(getattr(job.model, "optimizer", None), "_relink_hp_params_optimizer_state"):
-        job.model.optimizer._relink_hp_params_optimizer_state()
+    if hasattr(zero := getattr(job.model, "optimizer", None), "_lazy_init_hp_params_optimizer_state"):
+        zero._hp_optimizer_states_linked = False  # Or the accessor sees only the first group's moments.
+        zero._lazy_init_hp_params_optimizer_state()
     for name, p in trained.items():
         for slot in slots:
             tensors[f"{slot} {name}"] = safe_get_full_optimizer_state(p, slot) if is_zero else inner.state[p][slot]
