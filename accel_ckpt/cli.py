@@ -39,7 +39,7 @@ def ls(run: Annotated[str, typer.Argument(metavar="RUN", help="The folder that h
         (c.name, c.step, c.created and _age(c.created), c.bytes and size_text(c.bytes), c.state, _metrics(c.metrics))
         for c in ls(run)
     ]
-    _print_table([("CHECKPOINT", "STEP", "AGE", "SIZE", "STATE", "METRICS"), *rows])
+    _print_table([("CHECKPOINT", "STEP", "AGE", "SIZE", "STATE", "METRICS"), *rows] if rows else [["No checkpoints."]])
 
 
 @app.command()

@@ -139,6 +139,12 @@ def stays_inside(relative: str) -> bool:
     return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and "\0" not in relative
 
 
+def relative_to(folder: Location, path: object) -> str:
+    """The name below `folder` of a location in it; '' for the folder itself."""
+    base, text = str(folder), str(path)
+    return "" if text == base else text.removeprefix(f"{base.rstrip('/')}/")
+
+
 def inside(folder: Location, relative: str, named_by: object) -> Location:
     if not stays_inside(relative):
         advice = "No tool writes such a path. Do not trust this checkpoint."

@@ -44,6 +44,16 @@ def names_slots_by_position(keys: Iterable[str]) -> bool:
     return any(re.fullmatch(r"optimizer\.state\.\d+\.\w+", key) for key in keys)
 
 
+def mend_stateful_loader(loader: Any) -> None:
+    """Accelerate 1.6 moves a sharded loader's state back by a batch for each other rank, which repeats batches."""
+    if type(loader).__name__ == "DataLoaderShard":
+        vars(loader)["adjust_state_dict_for_prefetch"] = _leave_as_it_is
+
+
+def _leave_as_it_is() -> None:
+    """As later releases do."""
+
+
 def call_if_present(optimizer: Any, *methods: str) -> None:
     """DeepSpeed's optimizers differ in their upkeep by stage and by release."""
     for method in methods:

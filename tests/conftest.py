@@ -16,7 +16,6 @@ NEEDS_NEWER = [
     ("accelerate", "1.16", r"fsdp-full", "it has no FULL_STATE_DICT for FSDP2"),
     ("accelerate", "1.16", r"we_and_stock_resume.*\[fsdp-", "its own load restores no FSDP2 optimizer state"),
     ("accelerate", "1.16", r"zero2-seedable-3|at_accumulation_boundaries", "accumulate() fails under ZeRO-2"),
-    ("accelerate", "1.16", r"stateful workers", "its stateful loader fails with workers"),
     ("deepspeed", "0.20", r"each_variant.*config[34]|back_again\[variants", "it lacks or fails on this ZeRO option"),
     ("deepspeed", "0.20", r"stock_deepspeed_loads.*zero3", "its stage 3 loader fails on several groups"),
     (

@@ -50,7 +50,7 @@ def train_during_the_save(backend, root):
     assert {buffer.data_ptr() for _, buffer in manager._saver._snapshots._taken} == buffers
     dist.barrier()
     go.set()
-    manager.close()
+    job.accelerator.end_training()
     return weights, losses
 
 
@@ -145,6 +145,9 @@ def test_a_snapshot_keeps_ties_and_views_and_is_pinned_for_a_gpu(device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     flat, snapshots = torch.arange(10.0, device=device), Snapshots()
+    snapshots.begin()
+    snapshots.take(flat.add_(1))  # A save that an interrupt cut short.
+    flat.sub_(1)
     snapshots.begin()
     recall = snapshots.take({"flat": flat, "view": flat[2:6].view(2, 2), "note": [1]})
     snapshots.end()

@@ -207,3 +207,10 @@ def test_several_models_are_listed(tmp_path):
     assert command("diff", tmp_path / "saved", tmp_path / "out", "--model", "student").status == 1
     files.flip_bit(tmp_path / "saved/unsharded/student/model.safetensors")
     assert "which a resume does not need" in command("verify", tmp_path / "saved").out
+
+
+def test_a_stray_weights_file_does_not_hide_a_runs_checkpoints(tmp_path):
+    top = shutil.copytree(DATA / SAMPLE, tmp_path / "top")
+    files.cut_short(files.shard(top, 1))
+    assert command("verify", top).status == 1
+    assert accel_ckpt.inspect(DATA / "dcp-torch-w2").path.endswith("step2")

@@ -110,3 +110,18 @@ def test_skipping_loads_no_samples_and_notices_another_order(tmp_path):
         "does not give epoch 1 the order that it had"
         in run_ranks(where_it_stands, 2, tmp_path / "run", count=40)[0][2][-1]
     )
+
+
+def misuse():
+    job, loader = job_with_loader("single", "shuffled")
+    manager = CheckpointManager(job.accelerator)
+    next(manager.batches(loader))
+    with pytest.raises(ValueError, match="keeps one position"):
+        next(manager.batches(torch.utils.data.DataLoader([1])))
+    assert len(list(manager.batches(loader))) == len(loader) - 1
+    with pytest.raises(ValueError, match="counts the whole run"):
+        next(manager.batches(loader))
+
+
+def test_a_loop_that_would_silently_train_less_is_refused():
+    run_ranks(misuse, 1)

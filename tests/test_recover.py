@@ -268,3 +268,11 @@ def test_olmo_2_is_renamed_and_split_into_a_hugging_face_model(tmp_path):
         assert (
             message in command("convert", tmp_path / "step1", tmp_path / "no", "--rename", tmp_path / "rules.json").err
         )
+
+
+def test_recovering_the_current_folder(tmp_path, monkeypatch):
+    run = files.sample("dcp-torch-w2", tmp_path)
+    (run / "step2/.metadata").unlink()
+    monkeypatch.chdir(run / "step2")
+    assert command("recover", ".", tmp_path / "out", "--like", "../step1").status == 0
+    assert accel_ckpt.verify(tmp_path / "out").ok

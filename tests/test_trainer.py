@@ -228,3 +228,29 @@ def test_on_other_ranks_the_data_goes_on_by_samples_and_the_rate_from_its_place(
     assert rates == sorted(rates, reverse=True)
     assert 0 < rates[-1] < 0.001
     assert any("global batch size was 4 and is now 6" in line for line in runs[1][0][2])
+
+
+def test_keep_every_deletes_nothing_without_a_total_limit(tmp_path):
+    run_ranks(train, 1, "single", tmp_path, stop_at=12, callback={"keep_every": 8})
+    assert checkpoints_in(tmp_path) == [4, 8, 12]
+
+
+def rates_with_the_schedule_in_the_engine(backend, root, stop_at):
+    config = jobs.deepspeed_config
+    optimizer = {"type": "AdamW", "params": {"lr": "auto", "weight_decay": "auto", "torch_adam": True}}
+    jobs.deepspeed_config = lambda *arguments, **options: config(*arguments, optimizer=optimizer, **options)
+    trainer = new_trainer(backend, root, stop_at=stop_at, max_steps=10, save_steps=2)
+    if backend == "single":
+        trainer.optimizer = torch.optim.AdamW(trainer.model.parameters(), lr=0.01)
+    trainer.train(resume_from_checkpoint=True)
+    return trainer.rates
+
+
+def test_the_schedule_goes_on_between_an_engine_and_a_plain_job(tmp_path):
+    legs = [("zero2", 2), ("single", 4), ("zero3", 6)]
+    rates = [
+        rate
+        for backend, stop in legs
+        for rate in run_ranks(rates_with_the_schedule_in_the_engine, 1, backend, tmp_path, stop)[0]
+    ]
+    assert rates == pytest.approx([0.01 * (1 - step / 10) for step in range(6)])

@@ -94,8 +94,12 @@ class ZeroFiles:
     def _optimizer_prefix(self) -> str | None:
         prefixes = {match[2] or "" for match in self._matches if match[4] == "optim"}
         if len(prefixes) > 1:  # Runs in two precisions wrote here. The model file is the later one's.
-            return "bf16_" if self.model_state["ds_config"].get("bf16", {}).get("enabled") else ""
+            return self._configured_prefix()
         return next(iter(prefixes), None)
+
+    def _configured_prefix(self) -> str:
+        with expecting(MODEL_STATES, self.folder):
+            return "bf16_" if self.model_state.get("ds_config", {}).get("bf16", {}).get("enabled") else ""
 
     @cached_property
     def is_partitioned(self) -> bool:
@@ -114,7 +118,8 @@ class ZeroFiles:
         )
 
     def optimizer_file(self, rank: int) -> Location:
-        return self.folder / f"{self._optimizer_prefix or ''}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+        prefix = self._configured_prefix() if self._optimizer_prefix is None else self._optimizer_prefix
+        return self.folder / f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
 
     @cached_property
     def model_state(self) -> dict[str, Any]:

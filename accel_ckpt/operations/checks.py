@@ -9,7 +9,7 @@ from ..formats.dcp import METADATA, read_dcp
 from ..formats.soundness import check_structure
 from ..formats.state_dict import indexed_files, is_index
 from ..formats.zero_files import special_layout
-from ..location import Location
+from ..location import Location, relative_to
 from ..store.folder import MODEL_INFO
 from ..view import ModelView
 from .saved import SavedCheckpoint, SavedModel
@@ -37,8 +37,12 @@ def files_to_check(checkpoint: SavedCheckpoint) -> dict[str, int]:
         [folder / name for name in folder.names() if _STOCK_STATE.fullmatch(name)] if checkpoint.is_whole_folder else []
     )
     places += [model.location for model in checkpoint.models.values()]
-    files = {_relative(folder, file): file for place in places for file in _expand(place)}
-    return {name: file.size() if file.is_file() else 0 for name, file in files.items()}
+    files = {relative_to(folder, file): file for place in places for file in _expand(place)}
+    return {name: _size_of(file) for name, file in files.items()}
+
+
+def _size_of(place: Location) -> int:
+    return place.size() if place.is_file() else sum((place / name).size() for name in place.files(depth=0))
 
 
 def _expand(place: Location) -> Iterable[Location]:
@@ -51,11 +55,6 @@ def _expand(place: Location) -> Iterable[Location]:
         return [place.parent / name for name in indexed_files(place)] if is_index(place) else [place]
     except DamageError:  # Checking the file itself will report it.
         return [place]
-
-
-def _relative(folder: Location, file: Location) -> str:
-    base, text = str(folder), str(file)
-    return "" if text == base else text.removeprefix(f"{base.rstrip('/')}/")
 
 
 def check_files(checkpoint: SavedCheckpoint, names: Iterable[str], proved: Container[tuple[str, str]] = ()) -> Findings:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ..errors import CheckpointError, DamageError, reporting_os_errors
+from ..formats.zero_files import is_tag_folder
 from ..location import LocalPath
 from ..store import transfer
 from ..store.addresses import Address, locate
@@ -40,7 +41,10 @@ def copy(source: Address, destination: Address) -> Copied:
         files |= transfer.files_of(top)
     if problems := checks.check_quickly(checkpoint):
         raise DamageError(*checks.first_for_each_file(problems))
-    files = {name: record for name, record in files.items() if (top / name).is_file()}
+    chosen = {model.location.name for model in checkpoint.models.values()}
+    other_tags = {n for n in top.names() if not checkpoint.manifest and n not in chosen and is_tag_folder(top / n)}
+    left_out = other_tags | ({"latest"} if other_tags else set())
+    files = {n: record for n, record in files.items() if (top / n).is_file() and n.partition("/")[0] not in left_out}
     size = sum((top / name).size() for name in files)
     with reporting_os_errors("write", target), progress("Copying", size) as advance:
         if isinstance(target, LocalPath):

@@ -3,7 +3,7 @@
 import re
 from dataclasses import replace
 
-from ..errors import CheckpointError, DamageError, UsageError, plain, some
+from ..errors import CheckpointError, DamageError, UsageError, expecting, plain, some
 from ..formats.dcp import METADATA, is_dcp_folder, read_dcp
 from ..formats.state_dict import indexed_files, is_index
 from ..formats.text import read_json, read_text
@@ -65,14 +65,25 @@ def find_checkpoint(
 
 def _is_run(folder: Location) -> bool:
     """A run's folder often holds a final model too, which is meant only if its file is named."""
-    return MANIFEST not in (names := folder.names()) and any(NAMED_AUTOMATICALLY.fullmatch(name) for name in names)
+    if MANIFEST in (names := folder.names()):
+        return False
+    numbered = (folder / name for name in names if re.fullmatch(r"[^.]*\d|checkpoint", name))
+    return any(map(NAMED_AUTOMATICALLY.fullmatch, names)) or (
+        state_of(folder) is None and any(map(_holds_training, numbered))
+    )
+
+
+def _holds_training(folder: Location) -> bool:
+    return not is_tag_folder(folder) and state_of(folder) is not None
 
 
 def _leased(checkpoint: SavedCheckpoint) -> SavedCheckpoint:
-    if (report := checkpoint.folder / RECOVERY_REPORT).is_file() and (lost := read_json(report).get("lost")):
-        checkpoint.notes.append(
-            f"This is what `recover` could save, and it lacks {some(lost if isinstance(lost, list) else [])}."
-        )
+    if (report := checkpoint.folder / RECOVERY_REPORT).is_file():
+        with expecting("a report of recover", report):
+            entries = [entry for named in read_json(report)["tensors"].values() for entry in named.items()]
+            for standing, verb in (("lost", "lacks"), ("lower precision", "has only 16 bits of")):
+                if names := [name for name, found in entries if found["standing"] == standing]:
+                    checkpoint.notes.append(f"This is what `recover` could save, and it {verb} {some(names)}.")
     return replace(checkpoint, lease=ReadLease(checkpoint.folder))
 
 
@@ -154,7 +165,7 @@ def _newest_tag(folder: Location, tags: list[Location], whole_only: bool) -> Sav
     name = chosen.model(None).location.name
     if len(tags) > 1 or latest not in (name, None):
         aside = "" if latest in (name, None) else f" The file `latest` names '{plain(latest)[:80]}'."
-        chosen.notes.append(f"Using the newest tag, {plain(name)}.{aside} Choose another with --tag.")
+        chosen.notes.append(f"Using the newest tag, {plain(name)}.{aside} Name another's folder to choose it.")
     return chosen
 
 

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from ..errors import UnsupportedError, UsageError, plain
 from ..store.addresses import Address, locate
-from ..store.folder import STOCK_FOLDER
+from ..store.folder import MANIFEST, STOCK_FOLDER
 from ..store.run import DAMAGED, RunEntry, entry_of, find_run, list_run
 
 
@@ -24,10 +24,14 @@ class Listed:
 def ls(run: Address) -> list[Listed]:
     """Oldest first, after any that a resume has set aside."""
     folder = locate(run)
+
+    def is_part(name: str) -> bool:
+        """DeepSpeed's own tags are checkpoints of a run; Accelerate's, and Trainer's one, are parts of a checkpoint."""
+        is_own_tag = name.startswith("global_step") and not {MANIFEST, "trainer_state.json"} & set(folder.names())
+        return bool(STOCK_FOLDER.fullmatch(name)) and not is_own_tag
+
     itself = list(filter(None, [entry_of(folder)]))
-    entries = [
-        entry for entry in find_run(folder) if not STOCK_FOLDER.fullmatch(entry.folder.name) or not itself
-    ] or itself
+    entries = [entry for entry in find_run(folder) if not (itself and is_part(entry.folder.name))] or itself
     if not entries and not folder.is_dir():
         raise UsageError(f"{plain(folder)} is no folder. Give the folder that holds a run's checkpoints.")
     return [*(_listed(entry, "set aside") for entry in list_run(folder / DAMAGED)), *map(_listed, entries)]

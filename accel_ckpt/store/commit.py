@@ -7,6 +7,7 @@ committed by writing the manifest there, and then moved up, the manifest last.
 import json
 import os
 import re
+import time
 from pathlib import Path
 
 from ..errors import DamageError, UnsupportedError
@@ -16,6 +17,7 @@ from ..location import LocalPath, stays_inside
 from . import disk
 from .checksums import check_file, record_file
 from .folder import CONVERTING, COPY_MANIFEST, MANIFEST, MARK, STAGING, State, is_moving, state_of
+from .locks import exclusively
 from .manifest import CopyManifest, Manifest
 
 _PREPARED = disk.partial_name(Path(STAGING, MANIFEST))
@@ -62,8 +64,16 @@ def _id_in(file: Path) -> str | None:
 
 def finish_move(folder: Path) -> None:
     """Ends a committed save. It can be repeated from any point."""
-    if not is_moving(LocalPath(folder)):
-        return
+    while is_moving(LocalPath(folder)):
+        # A job that is only reading comes here too, and would take the files that we have moved for old ones.
+        with exclusively(folder / STAGING / MANIFEST) as is_ours:
+            if is_ours and is_moving(LocalPath(folder)):
+                return _move_up(folder)
+        time.sleep(0.05)
+    return None
+
+
+def _move_up(folder: Path) -> None:
     staging = folder / STAGING
     manifest = Manifest.read(LocalPath(staging / MANIFEST))
     new = manifest.files

@@ -5,7 +5,8 @@ import fcntl
 import os
 import socket
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ..errors import CheckpointError, plain
@@ -56,13 +57,22 @@ def _unlock(descriptors: list[int], owner: int) -> None:
         os.close(descriptor)
 
 
-def is_being_read(folder: Path) -> bool:
+@contextmanager
+def exclusively(file: Path) -> Iterator[bool]:
+    """Yields False if someone else has a lock on the file."""
     descriptors: list[int] = []
+    is_free = True
     try:
-        descriptors.append(os.open(folder / MANIFEST, os.O_RDWR))
+        descriptors.append(os.open(file, os.O_RDWR))
         fcntl.flock(descriptors[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        return bool(descriptors) and error.errno in _TAKEN
+        is_free = not (descriptors and error.errno in _TAKEN)
+    try:
+        yield is_free
     finally:
         _unlock(descriptors, os.getpid())
-    return False
+
+
+def is_being_read(folder: Path) -> bool:
+    with exclusively(folder / MANIFEST) as is_free:
+        return not is_free

@@ -27,7 +27,7 @@ class Mirror:
     def upload(self, folder: Location, ranks: Collection[int], world: int) -> None:
         """The files of these ranks, if the mirror lacks them."""
         manifest = read_manifest(folder)
-        name = self._name_for(folder.name, manifest)
+        name = self._name_for(folder.name.removesuffix(".mirror"), manifest)
         if name is None:
             return
         receipt = f".accel_ckpt.uploaded.{manifest.id}.{min(ranks)}"

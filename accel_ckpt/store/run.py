@@ -12,7 +12,8 @@ from .folder import State, read_manifest, state_of
 if TYPE_CHECKING:
     from .manifest import Manifest
 
-NAMED_AUTOMATICALLY = re.compile(r"checkpoint[-_]\d+")
+NAMED_AUTOMATICALLY = re.compile(r"checkpoint[-_]\d+(\.[0-9a-f]{8})?(\.mirror)?")
+"""The suffixes are those of a checkpoint that came back from the mirror."""
 DAMAGED = "damaged"
 """Where a resume sets damaged checkpoints aside."""
 

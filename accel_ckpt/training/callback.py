@@ -135,7 +135,9 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
                 )
             self._is_own_sigterm_due = stack.enter_context(deferring_sigterm_save(trainer))
             preemption.watch([signal.SIGUSR1] if self._is_own_sigterm_due else [signal.SIGUSR1, signal.SIGTERM])
-            return stock(str(sound.folder) if sound else None, *arguments, **options)
+            output = stock(str(sound.folder) if sound else None, *arguments, **options)
+            self._saver.wait_together(ranks)
+            return output
 
     def _check(self, folder: Path) -> Sound:
         sound = check_files(folder, self._models()[1:], self._ranks)
@@ -182,22 +184,25 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
                 "metrics": self._evaluation[1] if self._evaluation[0] == step else {},
             },
             run=run,
-            stock_limit=self._beyond_total_limit if (trainer.args.save_total_limit or 0) > 0 else None,
+            stock_limit=self._beyond_total_limit if trainer.args.save_total_limit or self._retention.is_set else None,
             weights_only=trainer.args.save_only_model,
         )
         self._saver.save(request, ranks)
         self._triggers.restart(step)
         preemption = self._triggers.preemption
-        if preemption.watching and ranks.any(preemption.terminated):
-            self.wait()
-            raise SystemExit(TERMINATED_STATUS)
+        is_terminated = preemption.watching and ranks.any(preemption.terminated)
         if trainer.args.push_to_hub:
             trainer._push_from_checkpoint(str(folder))
-        if trainer.control.should_training_stop:  # Trainer goes on to delete all but the best, and cannot wait.
-            self.wait()
+        if is_terminated or trainer.control.should_training_stop:  # Trainer goes on to delete all but the best.
+            self._saver.pending.wait()
+        if is_terminated:
+            trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+            raise SystemExit(TERMINATED_STATUS)
 
     def _beyond_total_limit(self, entries: list[RunEntry]) -> list[RunEntry]:
         """As Trainer counts: the best and the newest are kept, within the limit if it allows."""
+        if (self._trainer.args.save_total_limit or 0) <= 0:
+            return []
         entries = [entry for entry in entries if entry.state is not State.INCOMPLETE]
         best = _best_in(entries[-1])
         older = [entry for entry in entries[:-1] if entry.folder.name != best]
@@ -205,7 +210,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
 
     def _save_model(self, stock: Callable[..., None], output_dir: Any = None, _internal_call: bool = False) -> None:
         trainer = self._trainer
-        self.wait()
+        self._saver.pending.wait()
         writing = self._writing(self._models())
         engine = writing.models[0].engine
         gathers = engine and (engine.zero_optimization_stage() < 3 or engine.zero_gather_16bit_weights_on_model_save())
@@ -217,7 +222,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             trainer.push_to_hub(commit_message="Model save", revision=trainer.args.hub_revision)
 
     def _load_best_model(self, _: Callable[[], None]) -> None:
-        self.wait()
+        self._saver.pending.wait()
         sound = self._check(local_path(self._trainer.state.best_model_checkpoint))
         TrainerReading(self._trainer, self._models(), self._options, self._ranks).load_best(sound)
 

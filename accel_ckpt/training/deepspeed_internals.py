@@ -156,11 +156,9 @@ def dynamic_loss_scale(optimizer_state: dict[str, Any]) -> float | None:
     return float(getattr(optimizer_state.get("loss_scaler"), "cur_scale", None) or optimizer_state["cur_scale"])
 
 
-def restore_counters(engine: Any, state: dict[str, Any], optimizer_state: dict[str, Any], with_scheduler: bool) -> None:
+def restore_counters(engine: Any, state: dict[str, Any], optimizer_state: dict[str, Any]) -> None:
     for counter in ("global_steps", "global_samples", "skipped_steps"):
         setattr(engine, counter, state.get(counter, getattr(engine, counter)))
-    if with_scheduler and engine.lr_scheduler is not None and state.get("lr_scheduler"):
-        engine.lr_scheduler.load_state_dict(state["lr_scheduler"])
     optimizer, saved = engine.optimizer, optimizer_state.get("loss_scaler")
     if saved is not None and type(saved) is type(getattr(optimizer, "loss_scaler", None)):
         optimizer.loss_scaler = saved

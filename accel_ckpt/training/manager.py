@@ -1,6 +1,6 @@
 """CheckpointManager: `save_state` and `load_state` that lose nothing, and a run that looks after itself."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -79,6 +79,8 @@ class CheckpointManager:
         self._saver = Saver(self._options)
         self._position = DataPosition(accelerator.num_processes, accelerator.device)
         self._counter: StepCounter | None = None
+        if background:  # A save in flight may still need the process groups, which this call destroys.
+            accelerator.end_training = partial(_after, self._saver.pending.wait, accelerator.end_training)
         retention = Retention(keep_last, keep_every, keep_best)
         self._is_automatic = root is None and self._project.automatic_checkpoint_naming
         self._run: Run | None = None
@@ -100,7 +102,11 @@ class CheckpointManager:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self.close()
+        try:
+            if kind is None:
+                self._saver.wait_together(self._ranks)
+        finally:
+            self.close()
         if kind is None and self._triggers.preemption.terminated:
             raise SystemExit(TERMINATED_STATUS)
 
@@ -173,7 +179,7 @@ class CheckpointManager:
         **load_model_func_kwargs: Any,
     ) -> None:
         """As `Accelerator.load_state`. It loads the checkpoint named, or else the newest, and never falls back."""
-        self.wait()
+        self._saver.pending.wait()
         if input_dir is not None:
             folder = transfer.folder_for(input_dir)
             if is_url(input_dir):
@@ -190,7 +196,7 @@ class CheckpointManager:
 
     def resume(self) -> Progress | None:
         """Loads the newest intact checkpoint. Returns None if the run has none yet."""
-        self.wait()
+        self._saver.pending.wait()
         run, ranks = self._require_run("resume"), self._ranks
         layout = AccelerateLayout(self._accelerator, self._models(), self._options)
         found, damaged = run.newest_intact(ranks, partial(self._check, layout, {}))
@@ -285,6 +291,11 @@ class CheckpointManager:
     def _shield_loaders(self, *others: Any) -> None:
         for loader in (*prepared_by(self._accelerator).loaders, *others):
             self._triggers.preemption.shield(loader)
+
+
+def _after(first: Callable[[], None], then: Callable[[], None]) -> None:
+    first()
+    then()
 
 
 def _refuse_taken(folder: Path) -> None:

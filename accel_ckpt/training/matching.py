@@ -51,7 +51,12 @@ def match(sound: Sound, expected: Expectations, ranks: Ranks) -> dict[str, Sourc
     for model in expected.models:
         if model.name in skipped and (differing := differing_from_fingerprint(sound.folder, model, ranks)):
             message = f"{sound.folder} was saved without the frozen weights of '{model.name}', and this job has others"
-            if model.trained:
+            # Trainer leaves a base out unasked, and merging an adapter for generation changes the base's last bits.
+            if (
+                model.trained
+                and expected.strict
+                and ("trainer_state.json" not in sound.names or expected.options.skips(model))
+            ):
                 raise CheckpointError(
                     f"{message}: {some(differing)}. Nothing was loaded. Start from the same base model."
                 )

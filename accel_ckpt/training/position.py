@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import xxhash
 
+from .. import versions
 from ..errors import UsageError
 from . import randomness
 from .loaders import Loader
@@ -91,6 +92,14 @@ class DataPosition:
         self._random_states = randomness.capture(self._device) if position else None
 
     def batches(self, loader: Loader, epochs: int | None) -> Iterator[Any]:
+        if self._loader and self._position:
+            if self._position.start and self._loader.outer is not loader.outer:
+                raise UsageError(
+                    "batches() keeps one position, the training loader's. Loop over other loaders directly."
+                )
+            if epochs is not None and self._position.epoch >= epochs:
+                raise UsageError(f"The run has had its {epochs} epochs: `epochs` counts the whole run, not this call.")
+        versions.mend_stateful_loader(loader.outer)
         position, is_fresh = self.snapshot() or Position(), self._position is None
         now, self._random_states = self._random_states or randomness.capture(self._device), None
         if (position.world, position.stride) != (self._world, loader.stride):

@@ -8,7 +8,7 @@ from ..errors import some
 from ..operations.finite import ADVICE
 from ..operations.saved import SavedModel
 from . import deepspeed_internals as ds
-from . import engines, resharding
+from . import engines, resharding, schedules
 from .loading import Sound, open_saved
 from .log import logger
 from .matching import Source, view_for
@@ -35,7 +35,7 @@ def wants_optimizer(options: dict[str, Any]) -> bool:
 
 def _carry_counters(model: LiveModel, saved: SavedModel, sound: Sound, scaler: Any, with_scheduler: bool) -> None:
     """What rank 0's files hold beside tensors. They are mapped, so their tensors are never read."""
-    state: dict[str, Any] = {"global_steps": sound.manifest.optimizer_steps} if sound.manifest else {}
+    state: dict[str, Any] = {"global_steps": sound.manifest.optimizer_steps if sound.manifest else _counted(model)}
     optimizer_state: dict[str, Any] = {}
     if files := saved.zero:
         state = engines.read_state(files.model_file(0))
@@ -45,9 +45,18 @@ def _carry_counters(model: LiveModel, saved: SavedModel, sound: Sound, scaler: A
     elif "scaler.pt" in sound.names:
         optimizer_state = {"dynamic_loss_scale": True, "cur_scale": torch.load(sound.folder / "scaler.pt")["scale"]}
     if model.engine:
-        ds.restore_counters(model.engine, state, optimizer_state, with_scheduler)
+        ds.restore_counters(model.engine, state, optimizer_state)
+        if with_scheduler and (scheduler := model.engine.lr_scheduler) is not None:
+            if state.get("lr_scheduler"):
+                scheduler.load_state_dict(state["lr_scheduler"])
+            else:
+                schedules.fast_forward(scheduler, model.engine.global_steps)
     elif scaler is not None and (scale := ds.dynamic_loss_scale(optimizer_state)):
         scaler.load_state_dict({**scaler.state_dict(), "scale": scale})
+
+
+def _counted(model: LiveModel) -> int:
+    return int(next((state["step"] for state in model.torch_optimizer.state.values() if "step" in state), 0))
 
 
 def report_changes(sound: Sound, sources: dict[str, Source], models: list[LiveModel], global_batch: int | None) -> None:

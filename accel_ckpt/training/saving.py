@@ -78,6 +78,12 @@ class Saver:
         if self.uploads:
             self.uploads.wait()
 
+    def wait_together(self, ranks: Ranks) -> None:
+        """Only leaders upload. The others must not run ahead of them into a collective with a watchdog."""
+        self.pending.wait()
+        if self.uploads:
+            ranks.agree("waiting for the mirror", self.uploads.wait)
+
     def save(self, request: SaveRequest, ranks: Ranks) -> None:
         self.pending.wait()
         started = time.monotonic()

@@ -5,9 +5,11 @@ so a few points of the saved curve tell which this is. Either way, step n gets t
 """
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
+from ..errors import CheckpointError
 from .log import logger
 
 Points = list[tuple[int, float]]
@@ -47,6 +49,20 @@ def carry_on(prepared: Any, saved_ticks: int, points: Points, world: int, is_fir
             inner.last_epoch = step * natural
             return
     prepared.step = _FixedPace(prepared, saved_ticks)
+
+
+def fast_forward(scheduler: Any, steps: int) -> None:
+    """For a schedule that the saved job kept elsewhere, inside or outside its engine, in a form of its own."""
+    done = scheduler.last_epoch if hasattr(scheduler, "last_epoch") else scheduler.last_batch_iteration + 1
+    if done > steps:
+        raise CheckpointError("The checkpoint has no state for this job's scheduler, which is already past its step.")
+    if hasattr(scheduler, "last_epoch"):  # Some schedules go by the groups' present rates, which were just loaded.
+        for group, rate in zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=True):
+            group["lr"] = rate
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        for _ in range(steps - done):
+            scheduler.step()
 
 
 class _FixedPace:

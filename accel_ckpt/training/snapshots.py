@@ -33,7 +33,7 @@ class Snapshots:
         """The last save must have ended."""
         for kind, buffer in self._taken:
             self._spare[kind].append(buffer)
-        self._taken = []
+        self._taken, self._copies = [], {}  # An interrupt may have kept the last save from its `end`.
         self._allowance = int(_HEADROOM * available_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 
     def end(self) -> None:

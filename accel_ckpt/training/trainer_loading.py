@@ -9,7 +9,7 @@ import torch
 
 from ..errors import CheckpointError
 from ..operations import libraries
-from . import fsdp, randomness
+from . import fsdp, randomness, schedules
 from .loading import Sound
 from .log import logger
 from .matching import Expectations, Source, match
@@ -55,11 +55,13 @@ class TrainerReading:
             for live in self.models:
                 if live.name in sources:
                     self._restore_model(live, sound, sources[live.name])
-            if model.engine or not sources[model.name].change:
-                if not model.engine or "scheduler.pt" in sound.names:
-                    load_optimizer_and_scheduler(str(sound.folder))
-            elif "scheduler.pt" in sound.names:
-                trainer.lr_scheduler.load_state_dict(torch.load(sound.folder / "scheduler.pt"))
+            if not (model.engine or sources[model.name].change):
+                load_optimizer_and_scheduler(str(sound.folder))
+            elif not (model.engine and model.engine.lr_scheduler):  # An engine's own schedule came with it.
+                if "scheduler.pt" in sound.names:
+                    trainer.lr_scheduler.load_state_dict(torch.load(sound.folder / "scheduler.pt"))
+                else:
+                    schedules.fast_forward(trainer.lr_scheduler, trainer.state.global_step)
             warn_of_divergence(self.models, sound)
 
         batch = global_batch(trainer)

@@ -10,6 +10,8 @@ from ..store.mirror import Mirror
 from ..store.remote import without_secrets
 from .log import logger
 
+_HELD = 3
+"""The one that is uploading, and the two newest."""
 _Upload = tuple[Path, Collection[int], int]
 
 
@@ -30,7 +32,10 @@ class Uploads:
 
     def add(self, *uploads: _Upload) -> None:
         with self._lock:
-            self._queue, self._failed = [*self._queue, *uploads, *reversed(self._failed)], []
+            self._queue, self._failed = [*self._queue, *self._failed, *uploads], []
+            # A link that is slower than the saves must not fill the disk: older ones wait, and may be pruned.
+            while uploads and len(self._queue) > _HELD:
+                self._failed.append(self._queue.pop(1))
             if self._queue and self._thread is None:
                 self._thread = threading.Thread(target=self._drain, name="accel_ckpt upload", daemon=False)
                 self._thread.start()

@@ -50,7 +50,8 @@ class Archives:
                 (peer for peer in peers if peer.is_file() and not self._is_foreign(peer) and _if_sound(peer)), None
             )
             if peer is None:
-                raise damaged(file, "has lost the pickle that names its tensors, and no other file has the same")
+                harm = "has lost the pickle that names its tensors" if file.is_file() else "is missing"
+                raise damaged(file, f"{harm}, and no other rank's file can stand in")
             records["data.pkl"] = read_torch_file(peer).records[0]
             doubt = f"the layout of {file.name} is taken from {peer.name}"
         lost: list[Record] = []

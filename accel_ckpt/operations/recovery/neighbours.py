@@ -1,11 +1,13 @@
 """Help from outside the damaged files: the unsharded copy, other checkpoints of the run, and the model's config."""
 
+import re
+
 from ...errors import CheckpointError, DamageError, UnsupportedError, plain
 from ...formats.dcp import METADATA
 from ...formats.dcp_plans import Skeleton
 from ...formats.state_dict import read_state_dict
 from ...formats.text import read_json
-from ...location import Location
+from ...location import Location, relative_to
 from ...store.addresses import Address, locate
 from ...store.checksums import check_file
 from ...store.folder import COPY_MANIFEST, UNSHARDED, State
@@ -21,7 +23,7 @@ from .standing import LOWER_PRECISION, PROVED, Rescue
 
 def is_foreign(checkpoint: SavedCheckpoint, file: Location) -> bool:
     """Whether a file that is sound in itself is not the one that the manifest recorded."""
-    name = str(file).removeprefix(str(checkpoint.folder)).lstrip("/")
+    name = relative_to(checkpoint.folder, file)
     files = checkpoint.manifest.files if checkpoint.manifest else {}
     return name in files and check_file(checkpoint.folder, name, files, thorough=False) is not None
 
@@ -64,15 +66,14 @@ def fill_from_copy(rescue: Rescue, checkpoint: SavedCheckpoint, model: SavedMode
 
 
 def advice(checkpoint: SavedCheckpoint) -> str:
-    own = checkpoint.path
-    for run in (own.parent, own):
-        for entry in reversed(list_run(run)):
-            is_other = str(entry.folder) != str(own) and not any(
-                str(m.location) == str(entry.folder) for m in checkpoint.models.values()
-            )
-            if is_other and entry.state is not State.INCOMPLETE and _is_intact(entry.folder):
+    """Of the same run, as far as a name that differs only in its number tells."""
+    for own in (checkpoint.path, *(model.location for model in checkpoint.models.values())):
+        for entry in reversed(list_run(own.parent)):
+            name = entry.folder.name
+            is_kin = name != own.name and re.sub(r"\d+", "0", name) == re.sub(r"\d+", "0", own.name)
+            if is_kin and entry.state is not State.INCOMPLETE and _is_intact(entry.folder):
                 return f"The newest intact checkpoint beside it is {plain(entry.folder)}."
-    return "No intact checkpoint lies beside it."
+    return "No intact checkpoint of the run lies beside it."
 
 
 def _is_intact(folder: Location) -> bool:

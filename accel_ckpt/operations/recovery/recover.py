@@ -8,8 +8,9 @@ from pathlib import Path
 from ...errors import CheckpointError, DamageError, UsageError, plain, some
 from ...formats.dcp import METADATA, is_dcp_folder
 from ...formats.records import checking
+from ...formats.safetensors import is_safetensors
 from ...formats.torch_file import flatten_tensors
-from ...location import LocalPath, Location
+from ...location import LocalPath, relative_to
 from ...store import disk
 from ...store.addresses import Address, local_path
 from ...store.checksums import record_file
@@ -50,6 +51,8 @@ def recover(
     checkpoint = find_checkpoint(source, whole_only=False, despite_manifest=True)
     if isinstance(checkpoint.path, LocalPath) and target.resolve().is_relative_to(checkpoint.path.path.resolve()):
         raise UsageError(f"{plain(target)} lies in the checkpoint, which recover never changes. Name another folder.")
+    if (checkpoint.folder / RECOVERY_REPORT).is_file() and checkpoint.notes:
+        raise UsageError(f"{plain(checkpoint.path)} is what recover wrote, with gaps. Run it on the original.")
     if not checkpoint.models:
         raise CheckpointError(f"{plain(checkpoint.path)} holds no model. {neighbours.advice(checkpoint)}")
     with staged_output(target) as staging:
@@ -101,7 +104,7 @@ def _rescue_dcp(checkpoint: SavedCheckpoint, model: SavedModel, like: Address | 
 
 def _rescue_file(checkpoint: SavedCheckpoint, model: SavedModel, archives: Archives) -> Rescue:
     rescue = Rescue()
-    if model.location.name.endswith((".safetensors", ".json")):
+    if model.location.name.endswith((".safetensors", ".json")) or is_safetensors(model.location):
         standing = (PROVED,) if checkpoint.manifest else ("inferred", "the file looks whole, but has no checksums")
         for name, tensor in checks.sound_view(checkpoint, model).weights.items():
             rescue.add(name, tensor, *standing)
@@ -117,8 +120,8 @@ def _write_whole(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], stagin
     if any(rescue.repairs is None for rescue in rescues.values()):
         return False
     top = checkpoint.path
-    repairs = {_below(top, path): write for r in rescues.values() for path, write in (r.repairs or {}).items()}
-    inside = tuple(f"{_below(top, str(model.location))}/".lstrip("/") for model in checkpoint.models.values())
+    repairs = {relative_to(top, path): write for r in rescues.values() for path, write in (r.repairs or {}).items()}
+    inside = tuple(f"{relative_to(top, model.location)}/".lstrip("/") for model in checkpoint.models.values())
     others = [name for name in checks.files_to_check(checkpoint) if not f"{name}/".lstrip("/").startswith(inside)]
     if checks.check_files(checkpoint, others).problems:
         return False
@@ -136,10 +139,6 @@ def _write_whole(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], stagin
         files = manifest.files | {name: record_file(LocalPath(staging / name)) for name in repairs}
         disk.write_new(staging / MANIFEST, manifest.model_copy(update={"files": files}).to_bytes())
     return True
-
-
-def _below(top: Location, path: str) -> str:
-    return path.removeprefix(str(top)).lstrip("/")
 
 
 def _write_weights(
@@ -175,6 +174,10 @@ def _notes(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue]) -> list[str]
         for word, count in counts.items()
         if word not in (PROVED, LOST)
     ]
+    if not checkpoint.manifest:
+        notes.append(
+            "Checksums prove each file. Without a manifest, a file of another save shows only if it has a step."
+        )
     if lost := [name for rescue in rescues.values() for name in rescue.lost]:
         notes.append(f"{len(lost)} tensors are lost, and left out: {some(lost)}. {neighbours.advice(checkpoint)}")
     return notes
