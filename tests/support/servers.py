@@ -8,6 +8,8 @@ import threading
 from functools import partial
 from pathlib import Path
 
+_COUNTING = threading.Lock()
+
 
 class _Handler(http.server.SimpleHTTPRequestHandler):
     def log_message(self, *_):
@@ -34,7 +36,9 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
             self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{size}")
         self.end_headers()
         with contextlib.suppress(ConnectionError):  # A client may hang up once it has the headers.
-            server.sent += self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
+            written = self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
+            with _COUNTING:
+                server.sent += written
         return None
 
 
