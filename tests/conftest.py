@@ -18,6 +18,7 @@ NEEDS_NEWER = [
     ("accelerate", "1.16", r"zero2-seedable-3|at_accumulation_boundaries", "accumulate() fails under ZeRO-2"),
     ("deepspeed", "0.20", r"each_variant.*config[34]|back_again\[variants", "it lacks or fails on this ZeRO option"),
     ("deepspeed", "0.20", r"stock_deepspeed_loads.*zero3", "its stage 3 loader fails on several groups"),
+    ("deepspeed", "0.20", r"stock_deepspeed_loads.*zero2", "its accessor then returns a moment for the masters"),
     (
         "transformers",
         "5",
