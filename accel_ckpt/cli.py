@@ -160,16 +160,19 @@ def recover(
 ) -> None:
     """Write the best that can be had from a broken checkpoint, and say how sure each tensor is."""
     from .operations.recovery.recover import recover
+    from .operations.recovery.standing import PROVED
 
     report = recover(source, destination, like=like, config=config)
     rows = [
         (m, name, found.standing, found.reason) for m, named in report.tensors.items() for name, found in named.items()
     ]
-    _print_table([("MODEL", "TENSOR", "STANDING", "WHY"), *rows])
+    if unproved := [row for row in rows if row[2] != PROVED]:
+        _print_table([("MODEL", "TENSOR", "STANDING", "WHY"), *unproved])
+    if proved := len(rows) - len(unproved):
+        print(f"{'The other' if unproved else 'All'} {proved} tensors are proved by checksum.")
     _print_notes(report.notes)
-    print(
-        f"Wrote {'a whole checkpoint' if report.is_whole else 'the weights'} and this report to {plain(report.path)}."
-    )
+    written = "a whole checkpoint, to resume from or convert," if report.is_whole else "the weights, to convert,"
+    print(f"Wrote {written} and the report to {plain(report.path)}.")
     raise typer.Exit(1 if report.lost else 0)
 
 

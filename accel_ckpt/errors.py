@@ -96,3 +96,9 @@ def size_text(count: float) -> str:
         if count >= scale:
             return f"{count / scale:.1f} {unit}"
     return f"{count:.0f} byte{'' if count == 1 else 's'}"
+
+
+def share_text(part: int, whole: int) -> str:
+    """Exact where rounding would make the two look equal."""
+    rounded = size_text(part), size_text(whole)
+    return f"{part:,} of {whole:,} bytes" if rounded[0] == rounded[1] else " of ".join(rounded)

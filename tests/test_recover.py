@@ -20,6 +20,7 @@ from tests.support.command import command
 from tests.support.files import DATA, shard, splice, tree
 from tests.support.jobs import Job, assert_same_tensors
 from tests.support.ranks import run_ranks
+from tests.support.trainers import new_trainer
 
 W8, FROZEN_3, FROZEN_2 = "ds0.16.4-zero3-w8", "ds0.14.5-zero3-w3-two-groups-frozen", "ds0.20.3-zero2-w3-frozen"
 
@@ -276,3 +277,28 @@ def test_recovering_the_current_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(run / "step2")
     assert command("recover", ".", tmp_path / "out", "--like", "../step1").status == 0
     assert accel_ckpt.verify(tmp_path / "out").ok
+
+
+def save_with_tokenizer(folder, through_trainer):
+    if through_trainer:
+        new_trainer("zero3", folder, stop_at=2, save_steps=2).train()
+    else:
+        job, tokenizer = Job("zero3", kind="llama"), transformers.ByT5Tokenizer()
+        job.train(2)
+        CheckpointManager(job.accelerator, folder, tokenizer=tokenizer, unsharded=False).save_state()
+
+
+@pytest.mark.parametrize("through_trainer", [False, True])
+def test_the_tokenizer_comes_along_through_recover_and_convert(tmp_path, through_trainer):
+    run_ranks(save_with_tokenizer, 2, tmp_path / "run", through_trainer)
+    victim = shard(source := tmp_path / "run/checkpoint-2", 1)
+    size, moment = victim.stat().st_size, moment_at(victim)
+    splice(victim, size - 1, None)
+    assert f"is cut short: {size - 1:,} of {size:,} bytes" in command("verify", source).out
+    for name, written in (("whole", "a whole checkpoint"), ("weights", "the weights")):
+        summary, ending = command("recover", source, tmp_path / name).out.splitlines()
+        assert (summary.startswith("All "), written in ending) == (True, True)
+        model = accel_ckpt.convert(tmp_path / name, tmp_path / f"model from {name}")
+        assert model.notes == ()
+        assert isinstance(transformers.AutoTokenizer.from_pretrained(model.path), transformers.ByT5Tokenizer)
+        files.flip_bit(victim, moment)

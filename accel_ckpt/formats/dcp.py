@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..dtypes import BY_NAME, Array, DType
-from ..errors import DamageError, Problem, UnsupportedError, damaged, expecting, plain, size_text
+from ..errors import DamageError, Problem, UnsupportedError, damaged, expecting, plain, share_text, size_text
 from ..location import Location, inside
 from ..view import LazyTensor, ModelView, OptimizerView, Shape
 from . import limits
@@ -140,7 +140,7 @@ class DcpFolder:
             try:
                 refuse_impostor(file)
                 if (size := file.size()) < end:
-                    cause = f"is cut short or has lost bytes: {size_text(size)} of {size_text(end)}"
+                    cause = f"is cut short or has lost bytes: {share_text(size, end)}"
                     raise damaged(file, cause, CUT_SHORT)
                 if size > end:
                     raise damaged(file, f"has {size_text(size - end)} added, or is from another checkpoint")

@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping
 
 from ..dtypes import BY_NAME, DType
-from ..errors import UnsupportedError, damaged, expecting, plain, size_text
+from ..errors import UnsupportedError, damaged, expecting, plain, share_text, size_text
 from ..location import Location
 from ..view import LazyTensor
 from . import limits
@@ -71,7 +71,7 @@ def read_safetensors(file: Location) -> dict[str, LazyTensor]:
             tensors[name] = Stored(Record(file, name, start + end, count), dtype, shape)
             end += count
     if size < start + end:
-        raise damaged(file, f"is cut short: {size_text(size)} of {size_text(start + end)}", CUT_SHORT)
+        raise damaged(file, f"is cut short: {share_text(size, start + end)}", CUT_SHORT)
     if size > start + end:
         raise damaged(file, f"has {size_text(size - start - end)} added")
     return tensors

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..dtypes import BY_NAME, DType
-from ..errors import UnsupportedError, damaged, expecting, plain, size_text
+from ..errors import UnsupportedError, damaged, expecting, plain, share_text, size_text
 from ..location import Location
 from ..view import LazyTensor, Window
 from . import limits
@@ -102,7 +102,7 @@ def _read_legacy(file: Location) -> TorchFile:
             record = storages[key].record
             record._offset, position = position + 8, position + 8 + record.size
     if position > file.size():
-        raise damaged(file, f"is cut short: {size_text(file.size())} of {size_text(position)}", CUT_SHORT)
+        raise damaged(file, f"is cut short: {share_text(file.size(), position)}", CUT_SHORT)
     if position < file.size():
         raise damaged(file, f"has {size_text(file.size() - position)} added")
     return TorchFile(value, [stored.record for stored in storages.values()])

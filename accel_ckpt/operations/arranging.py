@@ -20,6 +20,7 @@ _NO_CONFIG = (
     "No config.json was found, so the tensors have the model's own names and from_pretrained cannot load the folder. "
     "Pass --config with the model's folder or Hub name for that."
 )
+_NO_TOKENIZER = "No tokenizer or processor was found. If the model has one, copy it from where the run started."
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ def _pretrained(view: ModelView, config: dict[str, Any], files: dict[str, bytes]
     arranged, model = _best_fit(view, skeletons.skeletons(config), dtype)
     written = libraries.config_files(model) | files
     written[CONFIG] = config_with_dtype(json.loads(written[CONFIG]), _main_dtype(arranged))
-    return replace(arranged, files=written)
+    notes = () if files.keys() - {"generation_config.json"} else (_NO_TOKENIZER,)
+    return replace(arranged, files=written, notes=(*arranged.notes, *notes))
 
 
 def _adapter(view: ModelView, configs: Configs, dtype: DType | None) -> Arrangement:

@@ -57,6 +57,10 @@ def find_configs(checkpoint: SavedCheckpoint, model: SavedModel, given: Address 
     return Configs(config, next(filter(None, map(_adapters_in, places)), {}), files, places)
 
 
+def is_companion(name: str) -> bool:
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in _COMPANIONS + _REMOTE_CODE)
+
+
 def _adapters_in(place: Location) -> dict[str, dict[str, Any]]:
     """PEFT keeps the adapter named `default` at the top, and each other one in a folder of its name."""
     files = {"default": place / ADAPTER_CONFIG} | {name: place / name / ADAPTER_CONFIG for name in place.names()}

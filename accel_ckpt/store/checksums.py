@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import xxhash
 
-from ..errors import COPY_AGAIN, DamageError, Problem, damaged, size_text
+from ..errors import COPY_AGAIN, DamageError, Problem, damaged, share_text, size_text
 from ..formats.impostors import refuse_impostor
 from ..formats.soundness import check_structure
 from ..formats.text import read_json
@@ -89,7 +89,7 @@ def _diagnose(file: Location, record: FileRecord, files: Mapping[str, FileRecord
         return damaged(file, "is whole, but not the file that was saved: it is from another step or run", advice)
     if size < record.size:
         advice = f"Rank {record.rank}'s file was whole when saved, so a later copy did not finish. {COPY_AGAIN}"
-        return damaged(file, f"is cut short: {size_text(size)} of {size_text(record.size)}", advice)
+        return damaged(file, f"is cut short: {share_text(size, record.size)}", advice)
     if size > record.size:
         return damaged(file, f"has {size_text(size - record.size)} added, or was replaced after the save")
     return damaged(file, "fails its checksum: bits were flipped or zeroed, or it was overwritten after the save")

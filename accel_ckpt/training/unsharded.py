@@ -41,12 +41,15 @@ class Copier:
     def __init__(self, options: Options) -> None:
         self._options, self._warn_once = options, WarnOnce()
         self._blueprints: dict[str, Blueprint] = {}
+        self._tokenizer_files: dict[str, bytes] | None = None
+        """Made once for each save: tokens may have been added since the last."""
 
     def describe(self, models: list[LiveModel], writer: Writer) -> None:
-        """Saves each model's config and parameter names, so that the command line can convert it later."""
+        """Saves what the command line needs to convert each model later, when there may be no copy to take it from."""
+        self._tokenizer_files = None
         for model in _on_first_rank(models, writer.rank):
             listing = json.dumps({"ties": model.catalog.ties, "groups": model.group_names()}).encode()
-            for name, content in {PARAMETERS: listing, **(self._config_files(model) or {})}.items():
+            for name, content in {PARAMETERS: listing, **(self._files_beside_weights(model) or {})}.items():
                 writer.save_bytes(f"{MODEL_INFO}/{model.name}/{name}", content)
 
     def plans(self, models: list[LiveModel], rank: int) -> list[CopyPlan]:
@@ -54,24 +57,26 @@ class Copier:
         return [plan for model in wanted if (plan := self.plan(model))]
 
     def plan(self, model: LiveModel) -> CopyPlan | None:
-        if (config := self._config_files(model)) is None:
+        if (beside := self._files_beside_weights(model)) is None:
             return None
         try:
             if model.name not in self._blueprints or self._blueprints[model.name].catalog != model.catalog:
                 self._blueprints[model.name] = libraries.blueprint_of(unwrap(model.held), model.catalog)
-            tokenizer = self._options.tokenizer
-            files = libraries.files_written_by(tokenizer.save_pretrained) if tokenizer is not None else {}
         except Exception as error:
             self._no_copy(model.name, error)
             return None
-        files |= {name: content for name, content in config.items() if not name.startswith("base/")}
+        files = {name: content for name, content in beside.items() if not name.startswith("base/")}
         if (dtype := self._options.copy_dtype(model)) is not None and "config.json" in files:
             files["config.json"] = config_with_dtype(json.loads(files["config.json"]), dtype)
         return CopyPlan(model.name, f"{UNSHARDED}/{model.name}", self._blueprints[model.name], files, dtype)
 
-    def _config_files(self, model: LiveModel) -> dict[str, bytes] | None:
+    def _files_beside_weights(self, model: LiveModel) -> dict[str, bytes] | None:
+        tokenizer = self._options.tokenizer
         try:
-            return model.config_files
+            if tokenizer is None or not (model.trained or self._options.wants_copy(model)):
+                return model.config_files
+            self._tokenizer_files = self._tokenizer_files or libraries.files_written_by(tokenizer.save_pretrained)
+            return self._tokenizer_files | model.config_files
         except Exception as error:
             self._no_copy(model.name, error)
             return None

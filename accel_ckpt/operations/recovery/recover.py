@@ -17,7 +17,7 @@ from ...store.checksums import record_file
 from ...store.folder import MANIFEST, MODEL_INFO
 from ...store.output import staged_output
 from .. import checks
-from ..configs import CONFIG, find_configs
+from ..configs import CONFIG, find_configs, is_companion
 from ..export import json_bytes, write_safetensors
 from ..finding import RECOVERY_REPORT, find_checkpoint
 from ..progress import progress
@@ -151,8 +151,8 @@ def _write_weights(
         for name, rescue in rescues.items():
             with checking(rescue.weights.values()):
                 write_safetensors(staging / files[name], rescue.weights, advance)
-    if manifest := checkpoint.manifest:  # So that the models keep their names and configs.
-        info = [name for name in manifest.files if name.startswith(f"{MODEL_INFO}/")]
+    if manifest := checkpoint.manifest:  # So that the models keep their names, configs and tokenizer.
+        info = [name for name in manifest.files if name.startswith(f"{MODEL_INFO}/") or is_companion(name)]
         for name in info:
             if not checks.check_files(checkpoint, [name]).problems:
                 disk.copy_file(checkpoint.folder / name, staging / name)
