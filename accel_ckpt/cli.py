@@ -185,9 +185,7 @@ def copy(
 
     done = copy(source, destination)
     _print_notes(done.notes)
-    print(
-        f"Copied {done.files} files ({size_text(done.bytes)}) from {plain(done.source)} to {plain(done.destination)}."
-    )
+    print(f"Copied {done.files} files ({size_text(done.bytes)}) from {plain(done.source)} to {plain(done.path)}.")
 
 
 def _age(created: datetime) -> str:

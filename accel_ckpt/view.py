@@ -63,17 +63,6 @@ class LazyTensor(ABC):
         return ()
 
 
-class InMemory(LazyTensor):
-    __slots__ = ("_flat",)
-
-    def __init__(self, array: Array) -> None:
-        super().__init__(array.shape, array.dtype)
-        self._flat = array.reshape(-1)
-
-    def fill(self, start: int, out: Array) -> None:
-        out[:] = self._flat[start : start + out.size]
-
-
 class Cast(LazyTensor):
     __slots__ = ("_source",)
 

@@ -25,6 +25,7 @@ NEEDS_NEWER = [
         r"test_trainer.*(unbroken_runs_losses|plain_trainer)\w*\[(ddp|fsdp)",
         "it cannot on CPU ranks",
     ),
+    ("transformers", "5", r"trainer_examples.lora", "its schedule fails when DeepSpeed drops an empty group"),
     ("transformers", "5", r"data_goes_on_by_samples", "its Trainer has no hook for the place in the data"),
 ]
 

@@ -214,3 +214,35 @@ def test_a_stray_weights_file_does_not_hide_a_runs_checkpoints(tmp_path):
     files.cut_short(files.shard(top, 1))
     assert command("verify", top).status == 1
     assert accel_ckpt.inspect(DATA / "dcp-torch-w2").path.endswith("step2")
+
+
+def test_an_ema_in_a_scripts_own_file_is_a_second_model(tmp_path):
+    for name, value in (("a.pt", 1.0), ("b.pt", 2.0)):
+        rest = {"optimizer": {"state": {0: {"exp_avg": torch.ones(2)}}}, "rng": {"cpu": torch.get_rng_state()}}
+        torch.save({"model": {"w": torch.zeros(2)}, "ema": {"w": torch.full([2], value)}, **rest}, tmp_path / name)
+    assert "Choose one with --model: model, ema." in command("convert", tmp_path / "a.pt", tmp_path / "out").err
+    assert accel_ckpt.open_checkpoint(tmp_path / "b.pt").read("w", model="ema").tolist() == [2, 2]
+    assert [found.name for found in accel_ckpt.diff(tmp_path / "a.pt", tmp_path / "b.pt").differences] == ["ema: w"]
+    files.splice(tmp_path / "a.pt", -30, None)
+    assert list(accel_ckpt.recover(tmp_path / "a.pt", tmp_path / "rescued").tensors["model"]) == ["model.w", "ema.w"]
+
+
+def test_an_option_that_does_nothing_says_so(tmp_path):
+    (rules := tmp_path / "rules.json").write_text('{"no.such.*": null}')
+    run = DATA / "dcp-torch-w2"
+    options = {"rename": rules, "exclude_frozen_parameters": True, "config": run / "model"}
+    notes = " ".join(accel_ckpt.convert(run / "step2", tmp_path / "out", **options).notes)
+    for words in ("no tensor matches no.such.*", "marks no parameter as frozen", "No tokenizer"):
+        assert words in notes
+
+
+def test_a_copy_takes_the_users_files_as_they_are_and_names_its_tag(tmp_path):
+    source = files.sample("ds0.16.4-zero3-w8", tmp_path)
+    (tag,) = [path for path in source.iterdir() if path.is_dir()]
+    (source / "train_accel_ckpt.log").write_text("mine")
+    (source / "eval.pt").write_bytes(b"in a format of my own")
+    (source / "recovery.json").write_text("{}")
+    expected = tree(source)
+    shutil.copytree(tag, source / "global_step0")
+    accel_ckpt.copy(source, tmp_path / "copy")
+    assert tree(tmp_path / "copy") == expected

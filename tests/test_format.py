@@ -1,4 +1,4 @@
-"""A checkpoint of each released format opens, whole, for good. Never write tests/data/format-1 again."""
+"""A checkpoint of each released format opens, whole, for good. Never write tests/data/format-1* again."""
 
 import json
 import shutil
@@ -8,12 +8,14 @@ from safetensors.torch import load_file
 
 import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
+from accel_ckpt.store.manifest import value_digest
 from tests.support import data, jobs
 from tests.support.command import command
-from tests.support.files import DATA
+from tests.support.files import DATA, manifest_of
 from tests.support.jobs import assert_same_tensors, full_state
 from tests.support.ranks import logged, run_ranks
 from tests.support.teachers import Distillation
+from tests.support.trainers import new_trainer
 
 SAMPLE = DATA / "format-1"
 
@@ -81,3 +83,26 @@ def test_a_config_that_an_editor_saved_again_is_no_damage(tmp_path):
     assert accel_ckpt.verify(tmp_path).ok
     config.write_text(json.dumps(value | {"hidden_size": 3}))
     assert [problem.file for problem in accel_ckpt.verify(tmp_path).problems] == [str(config)]
+
+
+def test_a_copy_keeps_the_keys_of_a_later_release(run, tmp_path):
+    manifest = manifest_of(run / "checkpoint-3") | {"added_later": [1, 2]}
+    del manifest["checksum"]
+    (run / "checkpoint-3/accel_ckpt.json").write_text(json.dumps(manifest | {"checksum": value_digest(manifest)}))
+    accel_ckpt.copy(run, tmp_path / "copy")
+    assert manifest_of(tmp_path / "copy") == manifest_of(run / "checkpoint-3")
+
+
+def resume_trainer(root, batch):
+    trainer = new_trainer("single", root, seed=1, per_device_train_batch_size=batch, num_train_epochs=1)
+    trainer.train(resume_from_checkpoint=True)
+    return trainer.seen, trainer.losses
+
+
+def test_a_trainers_format_1_resumes_and_its_data_goes_on_by_samples(tmp_path):
+    expected = json.loads((DATA / "format-1-trainer/rest.json").read_text())
+    for batch in (2, 4):
+        root = shutil.copytree(DATA / "format-1-trainer", tmp_path / str(batch))
+        ((seen, losses),) = run_ranks(resume_trainer, 1, root, batch)
+        assert seen == expected["samples"]
+        assert batch != 2 or losses == pytest.approx(expected["losses"], rel=1e-4)

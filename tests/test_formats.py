@@ -22,7 +22,8 @@ DCP_SAMPLES = ["dcp-torch-w2", "dcp-olmo-core-w3"]
 
 
 def converted(source, folder, **options):
-    return load_file(accel_ckpt.convert(source, folder / "converted", force=True, **options).path / "model.safetensors")
+    accel_ckpt.convert(source, folder / "converted", force=True, **options)
+    return load_file(folder / "converted/model.safetensors")
 
 
 def read_all(source, role="weights"):

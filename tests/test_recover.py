@@ -68,12 +68,12 @@ def test_a_lost_shard_at_stage_2_comes_from_the_16_bit_weights(tmp_path):
     shard(source := files.sample(FROZEN_2, tmp_path), 0).unlink()
     outcome = command("recover", source, tmp_path / "out")
     assert (outcome.status, "are lower precision, not proved" in outcome.err) == (0, True)
-    report = json.loads((tmp_path / "out/recovery.json").read_text())["tensors"]["model"]
+    report = json.loads((tmp_path / "out/accel_ckpt.recovery.json").read_text())["tensors"]["model"]
     assert (report["embed.weight"]["standing"], report["blocks.1.3.weight"]["standing"]) == (
         "lower precision",
         "proved",
     )
-    weights = load_file(accel_ckpt.convert(tmp_path / "out", tmp_path / "converted").path / "model.safetensors")
+    weights = load_file(f"{accel_ckpt.convert(tmp_path / 'out', tmp_path / 'converted').path}/model.safetensors")
     for name, tensor in expected_weights(FROZEN_2).items():
         assert torch.equal(weights[name], tensor if report[name]["standing"] == "proved" else tensor.bfloat16())
 
@@ -302,3 +302,50 @@ def test_the_tokenizer_comes_along_through_recover_and_convert(tmp_path, through
         assert model.notes == ()
         assert isinstance(transformers.AutoTokenizer.from_pretrained(model.path), transformers.ByT5Tokenizer)
         files.flip_bit(victim, moment)
+
+
+def test_a_model_file_of_another_step_is_doubted_and_never_mixed_with_the_shards(tmp_path):
+    source = files.sample(FROZEN_2, tmp_path)
+    assert "two saves" not in command("verify", source).text
+    (model_file,) = source.rglob("mp_rank_00_model_states.pt")
+    torch.save(torch.load(model_file, weights_only=False) | {"global_steps": 1}, model_file)
+    assert "is from step 1, but the optimizer has taken 3" in command("verify", source).text
+    shard(source, 0).unlink()
+    _, found, _ = recovered(source, tmp_path)
+    assert found["embed.weight"] == found["blocks.1.3.weight"] == "lower precision"
+
+
+def plain_run(root, seed):
+    job = Job("single", seed=seed)
+    manager = CheckpointManager(job.accelerator, root)
+    if not manager.resume():
+        job.train(2)
+        manager.save_state()
+    return job.train(2)
+
+
+def test_a_plain_checkpoint_is_recovered_whole_and_mere_weights_do_not_hide_it(tmp_path):
+    losses = run_ranks(plain_run, 1, tmp_path / "run", 0)
+    broken = shutil.copytree(tmp_path / "run/checkpoint-2", tmp_path / "broken")
+    files.cut_short(broken / "optimizer.bin")
+    assert not accel_ckpt.recover(broken, tmp_path / "run/weights").is_whole
+    assert run_ranks(plain_run, 1, tmp_path / "run", 1) == losses
+    files.cut_short(tmp_path / "run/checkpoint-2/accel_ckpt.json")
+    assert accel_ckpt.recover(tmp_path / "run/checkpoint-2", tmp_path / "new/checkpoint-2").is_whole
+    assert run_ranks(plain_run, 1, tmp_path / "new", 1) == losses
+
+
+def test_what_lies_beside_olmos_shards_belongs_to_the_checkpoint(tmp_path):
+    shards = shutil.copytree(DATA / "dcp-olmo-core-w3/step2", (step := tmp_path / "step2") / "model_and_optim")
+    (shards / "train").rename(step / "train")
+    sound = tree(step)
+    accel_ckpt.copy(step, tmp_path / "copy")
+    assert tree(tmp_path / "copy") == sound
+    with (shards / "__0_0.distcp").open("ab") as file:
+        file.write(b"junk")
+    assert accel_ckpt.recover(step, tmp_path / "whole").is_whole
+    assert accel_ckpt.verify(tmp_path / "whole").ok
+    assert (tmp_path / "whole/train/rank0.pt").read_bytes() == sound["train/rank0.pt"]
+    files.cut_short(victim := tmp_path / "copy/train/rank0.pt")
+    assert [problem.file for problem in accel_ckpt.verify(tmp_path / "copy").problems] == [str(victim)]
+    assert not accel_ckpt.recover(tmp_path / "copy", tmp_path / "weights").is_whole

@@ -299,3 +299,51 @@ def test_ls_and_choosing_among_a_thousand_read_only_manifests(root):
 def test_bad_run_options_are_refused_by_name(options):
     with pytest.raises(CheckpointError, match=list(options)[-1]):
         CheckpointManager(Accelerator(cpu=True), **options)
+
+
+def test_retention_leaves_a_linked_checkpoint_and_one_whose_tensors_are_held(tmp_path, three_steps):
+    other, root = shutil.copytree(three_steps, tmp_path / "other"), tmp_path / "run"
+    before = tree(other)
+    shutil.copytree(other / "checkpoint-2", root / "checkpoint-2")
+    (root / "checkpoint-3").symlink_to(other / "checkpoint-3")
+    tensors = accel_ckpt.open_checkpoint(root / "checkpoint-2").tensors()
+    assert run_ranks(train, 2, root, 5, keep_last=1)[0][0].step == 3
+    assert (names_in(root), tree(other)) == (["checkpoint-2", "checkpoint-3", "checkpoint-5"], before)
+    assert tensors["scale"].numpy().shape == (1,)
+
+
+def test_a_date_in_a_backups_name_is_no_step(tmp_path, three_steps):
+    root = shutil.copytree(three_steps, tmp_path / "run")
+    (root / "checkpoint-1").rename(root / "backup-20250101")
+    (root / "backup-20250101/accel_ckpt.json").unlink()
+    assert [entry.name for entry in accel_ckpt.ls(root)] == ["backup-20250101", "checkpoint-2", "checkpoint-3"]
+
+
+def go_back_to_a_stock_save(root):
+    job = Job("single")
+    manager = CheckpointManager(job.accelerator, root)
+    job.train(3)
+    job.accelerator.save_state(root / "old")
+    job.train(2)
+    manager.load_state(root / "old")
+    return manager.save_state().name
+
+
+def test_the_step_count_goes_back_with_a_load(tmp_path):
+    assert run_ranks(go_back_to_a_stock_save, 1, tmp_path) == ["checkpoint-3"]
+
+
+def test_a_second_manager_in_one_process_does_not_unlock_the_run(tmp_path):
+    probe = "import fcntl, sys; fcntl.lockf(open(sys.argv[1], 'r+'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+
+    def is_locked():
+        line = [sys.executable, "-c", probe, tmp_path / ".accel_ckpt.lock"]
+        return b"BlockingIOError" in subprocess.run(line, capture_output=True).stderr
+
+    first, second = Run(tmp_path, Retention()), Run(tmp_path, Retention())
+    for run in (first, second):
+        run.claim("resume", Nodes(Ranks(1), [[0]]))
+    second.release()
+    assert is_locked()
+    first.release()
+    assert not is_locked()

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import time
+from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
@@ -254,3 +255,41 @@ def test_the_schedule_goes_on_between_an_engine_and_a_plain_job(tmp_path):
         for rate in run_ranks(rates_with_the_schedule_in_the_engine, 1, backend, tmp_path, stop)[0]
     ]
     assert rates == pytest.approx([0.01 * (1 - step / 10) for step in range(6)])
+
+
+def rates_of(root, batch, epochs):
+    trainer = new_trainer("single", root, per_device_train_batch_size=batch, num_train_epochs=epochs)
+    trainer.train(resume_from_checkpoint=True)
+    return trainer.rates
+
+
+def test_data_goes_on_by_samples_in_a_run_that_is_extended_and_so_does_the_schedule(tmp_path):
+    run_ranks(rates_of, 1, tmp_path, 4, 1)
+    (rates,) = run_ranks(rates_of, 1, tmp_path, 8, 4)
+    assert rates[1:] == pytest.approx([0.01 * (1 - epoch / 4) for epoch in (1 + step / 3 for step in range(1, 9))])
+
+
+def with_mixed_types(root, seed):
+    trainer = new_trainer("single", root, "mixtral", seed=seed, max_steps=4)
+    trainer.model.bfloat16().lm_head.float().register_forward_pre_hook(lambda _, given: given[0].float())
+    if seed:
+        trainer.add_callback(On(on_train_begin=mock.Mock(side_effect=InterruptedError)))
+    with suppress(InterruptedError):
+        trainer.train(resume_from_checkpoint=True)
+    return full_weights(trainer.model), logged
+
+
+def test_a_resume_rounds_no_weight_of_a_model_in_two_types(tmp_path):
+    (saved, _), (loaded, log) = (run_ranks(with_mixed_types, 1, tmp_path, seed)[0] for seed in (0, 1))
+    assert_same_tensors(loaded, saved)
+    assert "Resumed at step 4 " in log[-1]
+
+
+def test_the_closing_save_replaces_only_the_models_own_weights(tmp_path):
+    for name in ("ema_model.safetensors", "model-00001-of-00002.safetensors"):
+        (tmp_path / name).write_text("earlier")
+    run_ranks(train, 1, "zero3", tmp_path, final=tmp_path, stop_at=1)
+    assert sorted(path.name for path in tmp_path.glob("*.safetensors")) == [
+        "ema_model.safetensors",
+        "model.safetensors",
+    ]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accel_ckpt.formats.zero_layout import place_apart, place_together
-from accel_ckpt.view import InMemory, Window
+from accel_ckpt.view import LazyTensor, Window
 
 numels = st.lists(st.integers(0, 40), min_size=1, max_size=8)
 worlds = st.integers(1, 11)
@@ -47,6 +47,15 @@ def test_stages_1_and_2_cut_the_joined_group(sizes, world, data):
     run = len(joined) // world
     flats = [joined[rank * run :][:run] for rank in range(world)]
     assert_finds_everything(place_together(sizes, run, gaps), parameters, flats, data)
+
+
+class InMemory(LazyTensor):
+    def __init__(self, flat):
+        super().__init__(flat.shape, flat.dtype)
+        self.flat = flat
+
+    def fill(self, start, out):
+        out[:] = self.flat[start : start + out.size]
 
 
 @given(st.lists(st.tuples(st.integers(1, 4), st.integers(0, 9)), max_size=4), st.integers(0, 5), st.data())

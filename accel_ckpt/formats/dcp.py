@@ -131,12 +131,16 @@ class DcpFolder:
     """What is no tensor, such as a learning rate."""
     nesting: dict[str, tuple[str | int, ...]] | None
 
-    def problems(self) -> Iterator[Problem]:
-        """Data files that are missing, or not as long as the metadata says."""
+    def lengths(self) -> dict[Location, int]:
+        """Of the data files, by the metadata."""
         ends: dict[Location, int] = {}
         for item in self.items:
             ends[item.file] = max(ends.get(item.file, 0), item.offset + item.length)
-        for file, end in ends.items():
+        return ends
+
+    def problems(self) -> Iterator[Problem]:
+        """Data files that are missing, or not as long as the metadata says."""
+        for file, end in self.lengths().items():
             try:
                 refuse_impostor(file)
                 if (size := file.size()) < end:

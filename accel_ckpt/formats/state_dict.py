@@ -1,5 +1,6 @@
 """Unsharded weights: safetensors or torch.save, in one file or behind an index, known by their content."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,6 +14,7 @@ from .torch_file import flatten_tensors, read_torch_file
 
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model", "module")
 """Where training scripts put the weights in a file that holds more."""
+_NO_MODEL = re.compile(r"optim|sched|scaler|rng|random|metric|loss|frozen_param", re.IGNORECASE)
 
 
 def is_index(file: Location) -> bool:
@@ -32,9 +34,30 @@ def indexed_files(index: Location) -> dict[str, list[str]]:
     return files
 
 
-def read_state_dict(file: Location) -> ModelView:
+def models_in(value: Any) -> dict[str, Any]:
+    """The state dicts in what a script saved, by key: its model's first, then others such as an EMA's."""
+    entries = value if isinstance(value, Mapping) else {}
+    if (main := next((key for key in _MODEL_KEYS if isinstance(entries.get(key), Mapping)), None)) is None:
+        return {"": value}
+    named = {k: v for k, v in entries.items() if isinstance(k, str) and k.isidentifier() and not _NO_MODEL.search(k)}
+    return {main: entries[main]} | {key: item for key, item in named.items() if _holds_only_tensors(item)}
+
+
+def _holds_only_tensors(item: Any) -> bool:
+    return isinstance(item, Mapping) and bool(item) and all(isinstance(t, LazyTensor) for t in item.values())
+
+
+def model_keys(file: Location) -> list[str]:
+    return [""] if is_index(file) or _claims_safetensors(file) else list(models_in(read_torch_file(file).value))
+
+
+def _claims_safetensors(file: Location) -> bool:
+    return is_safetensors(file) or (file.name.endswith(".safetensors") and file.read(0, min(file.size(), 2)) != b"PK")
+
+
+def read_state_dict(file: Location, key: str | None = None) -> ModelView:
     if not is_index(file):
-        return _read_single(file)
+        return _read_single(file, key)
     view = ModelView("state dict", {})
     problems: list[Problem] = []
     for name, expected in indexed_files(file).items():
@@ -52,12 +75,11 @@ def read_state_dict(file: Location) -> ModelView:
     return view
 
 
-def _read_single(file: Location) -> ModelView:
-    if is_safetensors(file) or (file.name.endswith(".safetensors") and file.read(0, min(file.size(), 2)) != b"PK"):
+def _read_single(file: Location, key: str | None = None) -> ModelView:
+    if _claims_safetensors(file):
         return ModelView("safetensors", read_safetensors(file))
-    value = read_torch_file(file).value
-    if isinstance(value, Mapping):
-        value = next((value[key] for key in _MODEL_KEYS if isinstance(value.get(key), Mapping)), value)
+    models = models_in(read_torch_file(file).value)
+    value = next(iter(models.values())) if key is None else models[key]
 
     def refuse_hidden_weights(name: str, item: Any) -> None:
         if isinstance(item, Inert) and item.origin.startswith("torch._utils._rebuild"):

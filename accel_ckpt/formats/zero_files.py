@@ -186,6 +186,20 @@ class ZeroFiles:
             compare(self.optimizer_file, self.optimizer, world)
         return list(dict.fromkeys(found))
 
+    def step_conflict(self) -> str | None:
+        """A doubt, not damage: an optimizer that was started anew in mid-run lags behind in a sound checkpoint."""
+        state = self.model_state
+        steps, skipped = state.get("global_steps"), state.get("skipped_steps")
+        for rank in range(self.world if self.has_optimizer_shards and type(steps) is type(skipped) is int else 0):
+            try:
+                taken = self.optimizer(rank).step
+            except DamageError:  # Another rank's will do.
+                continue
+            if taken in (None, counted := state["global_steps"] - state["skipped_steps"]):
+                return None
+            return f"{self.model_file(0).name} is from step {counted}, but the optimizer has taken {taken:g}"
+        return None
+
     def _model_state(self, rank: int) -> dict[str, Any]:
         state = self._load(self.model_file(rank))
         if not isinstance(state, dict) or "module" not in state:

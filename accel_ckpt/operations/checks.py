@@ -18,6 +18,7 @@ _STOCK_STATE = re.compile(
     r"(random_states|custom_checkpoint)_\d+\.pkl|rng_state(_\d+)?\.pth|trainer_state\.json|scaler\.pt"
     r"|(optimizer|scheduler|dl_state_dict)(_\d+)?\.(bin|pt)|optimizer_\d+|model\.safetensors"
 )
+_RANK_STATE = re.compile(r"rank\d+\.pt")
 _RANDOM_STATE = re.compile(r"(random_states_|rng_state_)(\d{1,6})(\.pkl|\.pth)")
 
 
@@ -36,6 +37,8 @@ def files_to_check(checkpoint: SavedCheckpoint) -> dict[str, int]:
     places = (
         [folder / name for name in folder.names() if _STOCK_STATE.fullmatch(name)] if checkpoint.is_whole_folder else []
     )
+    if str(checkpoint.path) == str(folder):  # Where OLMo keeps each rank's trainer state.
+        places += [folder / "train" / name for name in (folder / "train").names() if _RANK_STATE.fullmatch(name)]
     places += [model.location for model in checkpoint.models.values()]
     files = {relative_to(folder, file): file for place in places for file in _expand(place)}
     return {name: _size_of(file) for name, file in files.items()}

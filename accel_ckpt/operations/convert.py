@@ -14,7 +14,7 @@ from ..formats.zero_files import is_tag_folder
 from ..location import LocalPath
 from ..store.addresses import Address, local_path
 from ..store.folder import State, read_manifest, state_of
-from ..store.output import WEIGHTS_FILE, staged_output
+from ..store.output import staged_output, weights_files_in
 from ..view import ModelView
 from . import checks, finite
 from .arranging import Arrangement, arrange, as_it_is, shapes_from
@@ -28,7 +28,7 @@ from .saved import SavedCheckpoint, SavedModel
 @dataclass(frozen=True)
 class Conversion:
     source: str
-    path: Path
+    path: str
     tensors: int
     bytes: int
     notes: tuple[str, ...]
@@ -64,13 +64,18 @@ def convert(
         return _to_universal(checkpoint, saved, target, force)
     watched = finite.watch(view.weights, view.buffers)
     configs = find_configs(checkpoint, saved, config)
+    notes = list(checkpoint.notes)
     if renaming:
+        if idle := renaming.idle_patterns(view):
+            notes.append(f"--rename: no tensor matches {some(idle)}.")
         view = renaming.apply(view, cache(lambda: shapes_from(configs)))
-    if exclude_frozen_parameters:
-        arranged = as_it_is(
-            replace(view, weights={n: t for n, t in view.weights.items() if n not in view.frozen}), wanted
-        )
+    if exclude_frozen_parameters and (view.frozen or view.missing):
+        trained = {name: tensor for name, tensor in view.weights.items() if name not in view.frozen}
+        arranged = as_it_is(replace(view, weights=trained), wanted)
+        notes.append("Without its frozen weights this is not a whole model, so no config was written.")
     else:
+        if exclude_frozen_parameters:
+            notes.append("The checkpoint marks no parameter as frozen, so none was left out.")
         arranged = arrange(view, configs, wanted, insist=config is not None)
         _refuse_gaps(view, arranged, saved.location)
     blueprint = replace(arranged.blueprint, shard_bytes=shard_bytes or arranged.blueprint.shard_bytes)
@@ -79,8 +84,8 @@ def convert(
     outdated = lambda folder: _outdated(folder, arranged, view)  # noqa: E731
     with staged_output(target, outdated, force) as staging, progress("Converting", size) as advance:
         blueprint.write(staging, arranged.folders, arranged.files, advance)
-    notes = (*checkpoint.notes, *arranged.notes, *map(str, finite.problems_of(watched)))
-    return Conversion(str(saved.location), target, len(tensors), size, notes)
+    notes += [*arranged.notes, *map(str, finite.problems_of(watched))]
+    return Conversion(str(saved.location), str(target), len(tensors), size, tuple(notes))
 
 
 def _to_universal(checkpoint: SavedCheckpoint, saved: SavedModel, target: Path, force: bool) -> Conversion:
@@ -96,7 +101,7 @@ def _to_universal(checkpoint: SavedCheckpoint, saved: SavedModel, target: Path, 
     with staged_output(target, outdated, force) as staging, progress("Converting", size) as advance:
         universal.write(staging, advance)
     return Conversion(
-        str(saved.location), target, len(universal.tensors), size, (*checkpoint.notes, *universal.warnings())
+        str(saved.location), str(target), len(universal.tensors), size, (*checkpoint.notes, *universal.warnings())
     )
 
 
@@ -111,8 +116,7 @@ def _refuse_gaps(view: ModelView, arranged: Arrangement, source: object) -> None
 def _outdated(folder: Path, arranged: Arrangement, view: ModelView) -> Iterable[str]:
     names = [name for name in arranged.files if (folder / name).exists()]
     for below in arranged.folders:
-        matches = filter(None, map(WEIGHTS_FILE.fullmatch, LocalPath(folder / below).names()))
-        names += [str(Path(below, match[0])) for match in matches if match[1] == arranged.blueprint.stem]
+        names += [str(Path(below, name)) for name in weights_files_in(folder / below, arranged.blueprint.stem)]
     read = {Path(str(record.file)).resolve() for record in records_of(view.weights.values())}
     owned = read_manifest(LocalPath(folder)).files if state_of(LocalPath(folder)) is State.COMPLETE else {}
     if precious := [name for name in names if name in owned or (folder / name).resolve() in read]:

@@ -17,7 +17,7 @@ from .progress import progress
 @dataclass(frozen=True)
 class Copied:
     source: str
-    destination: str
+    path: str
     files: int
     bytes: int
     notes: tuple[str, ...]
@@ -33,12 +33,7 @@ def copy(source: Address, destination: Address) -> Copied:
     if top.is_file():
         top, files = top.parent, dict.fromkeys([top.name, *checks.files_to_check(checkpoint)])
     else:  # The user's own files come along.
-        files = dict.fromkeys(
-            name
-            for name in top.files()
-            if "accel_ckpt" not in name.rpartition("/")[2] and "/.accel_ckpt" not in f"/{name}"
-        )
-        files |= transfer.files_of(top)
+        files = dict.fromkeys(transfer.plain_files(top)) | transfer.files_of(top)
     if problems := checks.check_quickly(checkpoint):
         raise DamageError(*checks.first_for_each_file(problems))
     chosen = {model.location.name for model in checkpoint.models.values()}
@@ -59,4 +54,6 @@ def copy(source: Address, destination: Address) -> Copied:
             if manifest := checkpoint.manifest:
                 transfer.put(target / MANIFEST, lambda: [manifest.to_bytes()])
             transfer.unmark(target)
+        if other_tags and (top / "latest").is_file():  # DeepSpeed's loader goes by it.
+            transfer.put(target / "latest", lambda: [min(chosen).encode()])
     return Copied(str(checkpoint.path), str(target), len(files), size, tuple(checkpoint.notes))

@@ -3,20 +3,19 @@
 import re
 from dataclasses import replace
 
-from ..errors import CheckpointError, DamageError, UsageError, expecting, plain, some
+from ..errors import CheckpointError, DamageError, UnsupportedError, UsageError, expecting, plain, some
 from ..formats.dcp import METADATA, is_dcp_folder, read_dcp
-from ..formats.state_dict import indexed_files, is_index
+from ..formats.state_dict import indexed_files, is_index, model_keys
 from ..formats.text import read_json, read_text
 from ..formats.zero_files import STATE_FILE, is_tag_folder, special_layout
 from ..location import Location
 from ..store.addresses import Address, locate
-from ..store.folder import COPY_MANIFEST, MANIFEST, State, state_of
+from ..store.folder import COPY_MANIFEST, MANIFEST, RECOVERY_REPORT, State, state_of
 from ..store.locks import ReadLease
 from ..store.run import NAMED_AUTOMATICALLY, find_run, number_in
 from .checks import check_completeness
 from .saved import SavedCheckpoint, SavedModel, open_folder, positioned_models
 
-RECOVERY_REPORT = "recovery.json"
 _STANDS_FOR_ITS_FOLDER = re.compile(
     rf"{STATE_FILE.pattern}|.*\.distcp|(layer|expp_rank)_\d+.*\.pt|latest|trainer_state\.json|(adapter_)?config\.json"
     rf"|{re.escape(METADATA)}|{re.escape(MANIFEST)}|{re.escape(COPY_MANIFEST)}"
@@ -103,12 +102,12 @@ def _as_stock(folder: Location, checkpoint: SavedCheckpoint, whole_only: bool) -
         return _newest_tag(folder, tags, whole_only)
     for name in ("model_and_optim", "model"):  # Where OLMo-core and OLMo keep theirs.
         if name in names and is_dcp_folder(folder / name):
-            return replace(_single(folder / name), folder=folder)
+            return replace(_single(folder / name), folder=folder, is_whole_folder=True)
     if checkpoint.models:
         return checkpoint
     files = [name] if (name := weights_file_in(folder)) else _lone_weights(folder)
     optimizer = folder / "optimizer.pt" if "optimizer.pt" in names else None
-    return SavedCheckpoint(folder, {"model": SavedModel("model", folder / files[0], optimizer)}) if files else None
+    return SavedCheckpoint(folder, _models_at(folder / files[0], optimizer)) if files else None
 
 
 def weights_file_in(folder: Location) -> str:
@@ -136,15 +135,22 @@ def _single(location: Location) -> SavedCheckpoint:
         whole = open_folder(location.parent)
         if models := {name: model for name, model in whole.models.items() if model.location.name == location.name}:
             return replace(whole, models=models)
-    models = {"model": SavedModel("model", location)}
-    if is_dcp_folder(location) and (location / METADATA).is_file():
-        try:
-            keys = list(read_dcp(location).models())
-        except DamageError:  # Reported by whatever reads the model, along with any other damage.
-            keys = []
-        if len(keys) > 1:
-            models = {key or "model": SavedModel(key or "model", location, key=key) for key in keys}
-    return SavedCheckpoint(location if location.is_dir() else location.parent, models, is_whole_folder=False)
+    folder = location if location.is_dir() else location.parent
+    return SavedCheckpoint(folder, _models_at(location), is_whole_folder=False)
+
+
+def _models_at(location: Location, optimizer: Location | None = None) -> dict[str, SavedModel]:
+    """A DCP folder or a torch file may hold several, each under a key."""
+    try:
+        if location.is_file():
+            keys = model_keys(location)
+        else:
+            keys = list(read_dcp(location).models()) if is_dcp_folder(location) else []
+    except (DamageError, UnsupportedError):  # Reported by whatever reads the model, along with any other fault.
+        keys = []
+    if len(keys) < 2:
+        return {"model": SavedModel("model", location, optimizer)}
+    return {key or "model": SavedModel(key or "model", location, key=key) for key in keys}
 
 
 def _index_naming(file: Location) -> Location | None:

@@ -64,7 +64,7 @@ def inspect(source: Address, *, tag: str | None = None) -> Inspection:
         path=str(checkpoint.path),
         has_manifest=manifest is not None,
         step=manifest.step if manifest else next(steps, _trainer_step(checkpoint)),
-        world_size=manifest.world_size if manifest else max((model.ranks or 1 for model in models), default=1),
+        world_size=manifest.world_size if manifest else _stock_ranks(checkpoint, models, problems),
         models=tuple(models),
         can_resume=() if problems else _resumable(checkpoint, models),
         metrics=dict(manifest.metrics) if manifest else {},
@@ -101,6 +101,11 @@ def _summarize(model: SavedModel, problems: list[Problem], notes: list[str]) -> 
         optimizer_slots=tuple(sorted(map(str, slots))),
         step=view.step,
     )
+
+
+def _stock_ranks(checkpoint: SavedCheckpoint, models: list[ModelSummary], problems: list[Problem]) -> int:
+    recorded = checks.stock_world_size(checkpoint) if checkpoint.is_whole_folder and not problems else 1
+    return max([recorded, *(model.ranks or 1 for model in models)])
 
 
 def _trainer_step(checkpoint: SavedCheckpoint) -> int | None:

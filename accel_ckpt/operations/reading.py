@@ -6,13 +6,22 @@ from ..dtypes import Array
 from ..errors import UsageError, plain, some
 from ..formats.records import checking
 from ..store.addresses import Address
-from ..view import LazyTensor, ModelView
+from ..store.locks import ReadLease
+from ..view import LazyTensor, ModelView, Window
 from . import checks
 from .finding import find_checkpoint
 
 
+class _Leased(Window):
+    __slots__ = ("_lease",)
+
+    def __init__(self, tensor: LazyTensor, lease: ReadLease | None) -> None:
+        super().__init__(tensor, 0, tensor.shape)
+        self._lease = lease
+
+
 class Checkpoint:
-    """Holds no open file, so it needs no closing."""
+    """Needs no closing. Retention spares the checkpoint for as long as this or one of its tensors lives."""
 
     def __init__(self, source: Address, tag: str | None = None) -> None:
         self._saved = find_checkpoint(source, tag)
@@ -33,12 +42,16 @@ class Checkpoint:
             self._views[saved.name] = checks.sound_view(self._saved, saved, with_optimizer=True)
         view = self._views[saved.name]
         if role == "weights":
-            return dict(view.weights)
+            return self._leased(view.weights)
         slots = view.optimizer.slots if view.optimizer else {}
         if not (found := {name: named[role] for name, named in slots.items() if role in named}):
             roles = dict.fromkeys(["weights", *(slot for named in slots.values() for slot in named)])
             raise UsageError(f"{plain(self.path)} has no role '{plain(role)}'. It has {some(roles, 20)}.")
-        return found
+        return self._leased(found)
+
+    def _leased(self, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+        leased = {id(tensor): _Leased(tensor, self._saved.lease) for tensor in tensors.values()}  # Ties stay tied.
+        return {name: leased[id(tensor)] for name, tensor in tensors.items()}
 
     def read(self, name: str, *, model: str | None = None, role: str = "weights", check: bool = True) -> Array:
         """One tensor as a numpy array. `check` proves it by CRC, which under ZeRO reads its whole parameter group."""

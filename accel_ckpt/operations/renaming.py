@@ -24,7 +24,7 @@ class Renaming:
             rules = read_json(locate(file))
         except DamageError as error:
             raise UsageError(f"--rename: {error.problems[0].file} {error.problems[0].cause}.") from error
-        self._rules: list[tuple[re.Pattern[str], dict[str, int | None]]] = []
+        self._rules: dict[str, tuple[re.Pattern[str], dict[str, int | None]]] = {}
         for pattern, targets in rules.items():
             shares = _shares(targets)
             if shares is None or any(target.count("*") > pattern.count("*") for target in shares):
@@ -32,7 +32,10 @@ class Renaming:
                     f"{plain(file)}: '{plain(pattern)}' must map to a name, a list of names, an object of names and "
                     "their shares, or null; and with no more `*` than it has itself."
                 )
-            self._rules.append((re.compile("(.+?)".join(map(re.escape, pattern.split("*")))), shares))
+            self._rules[pattern] = re.compile("(.+?)".join(map(re.escape, pattern.split("*")))), shares
+
+    def idle_patterns(self, view: ModelView) -> list[str]:
+        return [pattern for pattern, (rule, _) in self._rules.items() if not any(map(rule.fullmatch, view.weights))]
 
     def apply(self, view: ModelView, shapes: Shapes) -> ModelView:
         """The first rule that matches a whole name counts. Other names stay."""
@@ -47,7 +50,8 @@ class Renaming:
         return renamed
 
     def _parts(self, name: str, tensor: LazyTensor, shapes: Shapes) -> dict[str, LazyTensor]:
-        found = next(((match, shares) for rule, shares in self._rules if (match := rule.fullmatch(name))), None)
+        rules = self._rules.values()
+        found = next(((match, shares) for rule, shares in rules if (match := rule.fullmatch(name))), None)
         if found is None:
             return {name: tensor}
         shares = {_fill(target, found[0].groups()): share for target, share in found[1].items()}

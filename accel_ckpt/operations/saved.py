@@ -53,7 +53,7 @@ class SavedModel:
     """Its optimizer's file or DCP folder, where that lies apart."""
     info: Location | None = None
     key: str | None = None
-    """Its outer key, in a DCP folder that holds several models."""
+    """Its outer key, in a DCP folder or a torch file that holds several models."""
 
     @cached_property
     def zero(self) -> ZeroFiles | None:
@@ -102,7 +102,7 @@ class SavedModel:
             return views[self.key] if self.key is not None else next(iter(views.values()))
         if self.location.is_dir():
             raise CheckpointError(f"{plain(self.location)} holds no model that accel_ckpt can read by itself.")
-        return read_state_dict(self.location)
+        return read_state_dict(self.location, self.key)
 
 
 def _read_optimizer(location: Location, view: ModelView, groups: Groups | None) -> OptimizerView | None:

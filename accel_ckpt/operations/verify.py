@@ -41,7 +41,8 @@ def verify(source: Address | Location, *, tag: str | None = None) -> Verificatio
     sizes, notes = checks.files_to_check(checkpoint), list(checkpoint.notes)
     found: list[checks.Findings] = []
     proved: set[tuple[str, str]] = set()
-    in_values = [problem for model in checkpoint.models.values() for problem in _check_values(model, notes, proved)]
+    has_manifest, models = checkpoint.manifest is not None, checkpoint.models.values()
+    in_values = [problem for model in models for problem in _check_values(model, has_manifest, notes, proved)]
 
     def check(name: str) -> None:
         found.append(checks.check_files(checkpoint, [name], proved))
@@ -66,7 +67,9 @@ def verify(source: Address | Location, *, tag: str | None = None) -> Verificatio
     return Verification(str(checkpoint.path), len(sizes), sum(sizes.values()), tuple(problems), tuple(notes))
 
 
-def _check_values(model: SavedModel, notes: list[str], proved: set[tuple[str, str]]) -> list[Problem]:
+def _check_values(
+    model: SavedModel, has_manifest: bool, notes: list[str], proved: set[tuple[str, str]]
+) -> list[Problem]:
     """Looks for NaN. The records that this reads are added to `proved`, so that they need not be read again."""
     try:
         view = model.view()
@@ -81,6 +84,8 @@ def _check_values(model: SavedModel, notes: list[str], proved: set[tuple[str, st
     except DamageError as error:
         notes.append(f"'{model.name}' could not be checked for NaN.")
         return list(error.problems)
+    if not has_manifest and model.zero and (conflict := model.zero.step_conflict()):
+        notes.append(f"{conflict}. Unless the optimizer was started anew, files of two saves are mixed.")
     if view.missing:
         notes.append(f"'{model.name}' was saved without {some(view.missing)}.")
     return finite.problems_of(watched)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 MANIFEST = "accel_ckpt.json"
 COPY_MANIFEST = "accel_ckpt.unsharded.json"
+RECOVERY_REPORT = "accel_ckpt.recovery.json"
 MARK = ".accel_ckpt.incomplete"
 STAGING = ".accel_ckpt.staging"
 CONVERTING = ".accel_ckpt.converting"

@@ -18,23 +18,39 @@ _TAKEN = (errno.EAGAIN, errno.EACCES)
 
 
 class RunLock:
-    """One writer for a run. A POSIX record lock, because forked loader workers do not inherit those."""
+    """One writer for a run, until dropped. A POSIX record lock, because forked loader workers do not inherit those."""
 
     def __init__(self, folder: Path, run: Path) -> None:
         descriptor = os.open(folder / RUN_LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        self.release = weakref.finalize(self, os.close, descriptor)
-        self.release.atexit = False
+        close = weakref.finalize(self, os.close, descriptor)
+        close.atexit = False
         try:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno in _TAKEN:
                 holder = plain(os.pread(descriptor, 100, 0).decode(errors="replace").strip()) or "unknown"
-                self.release()
+                close()
                 raise CheckpointError(
                     f"Another job ({holder}) is saving to {run}. Stop it first, or give this job a folder of its own."
                 ) from error
         with suppress(OSError):  # Only a courtesy, which a full disk must not turn into a failure to resume.
             os.pwrite(descriptor, f"process {os.getpid()} on {socket.gethostname()}".ljust(100).encode(), 0)
+
+
+_run_locks: weakref.WeakValueDictionary[tuple[int, int, int], RunLock] = weakref.WeakValueDictionary()
+
+
+def lock_run(folder: Path, run: Path) -> RunLock:
+    """A process's managers share one lock: closing any descriptor of the file would end it for all."""
+
+    def identity() -> tuple[int, int, int]:
+        status = os.stat(folder / RUN_LOCK)
+        return os.getpid(), status.st_dev, status.st_ino
+
+    if not (folder / RUN_LOCK).exists() or (lock := _run_locks.get(identity())) is None:
+        lock = RunLock(folder, run)
+        _run_locks[identity()] = lock
+    return lock
 
 
 class ReadLease:

@@ -24,8 +24,8 @@ RelativePath = Annotated[str, AfterValidator(_inside)]
 
 
 class Entry(BaseModel):
-    # Unknown keys are ignored, so that a later release can add some without a new format version.
-    model_config = ConfigDict(frozen=True, ser_json_inf_nan="strings", defer_build=True)
+    # Unknown keys are passed on, so that a later release can add some without a new format version.
+    model_config = ConfigDict(frozen=True, extra="allow", ser_json_inf_nan="strings", defer_build=True)
 
 
 class FileRecord(Entry):

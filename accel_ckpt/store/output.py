@@ -11,7 +11,12 @@ from ..location import LocalPath
 from . import disk
 
 _STAGING = ".accel_ckpt.partial"
-WEIGHTS_FILE = re.compile(r"(\w*model)(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+
+
+def weights_files_in(folder: Path, stem: str) -> list[str]:
+    """An earlier output of this name, whether it was one file or shards and an index."""
+    pattern = re.compile(rf"{stem}(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+    return list(filter(pattern.fullmatch, LocalPath(folder).names()))
 
 
 def staging_of(target: Path) -> Path:

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 NAMED_AUTOMATICALLY = re.compile(r"checkpoint[-_]\d+(\.[0-9a-f]{8})?(\.mirror)?")
 """The suffixes are those of a checkpoint that came back from the mirror."""
+_AUTOMATIC = "checkpoint-0"
 DAMAGED = "damaged"
 """Where a resume sets damaged checkpoints aside."""
 
@@ -30,6 +31,12 @@ class RunEntry:
     def number(self) -> int:
         """The number in its name, which is all that orders a checkpoint without a manifest."""
         return number_in(self.folder.name)
+
+    @property
+    def series(self) -> str:
+        """The same for names that differ only in their numbers."""
+        name = self.folder.name
+        return _AUTOMATIC if NAMED_AUTOMATICALLY.fullmatch(name) else re.sub(r"\d+", "0", name)
 
 
 def number_in(name: str) -> int:
@@ -53,18 +60,15 @@ def list_run(run: Location) -> list[RunEntry]:
 
 def in_order(unordered: Iterable[RunEntry]) -> list[RunEntry]:
     entries = list(unordered)
-    sequences = [(entry.number, entry.manifest.sequence) for entry in entries if entry.manifest and entry.number >= 0]
+    ours = [(entry.series, entry.number, entry.manifest.sequence) for entry in entries if entry.manifest]
 
     def order(entry: RunEntry) -> tuple[int, int, int, float]:
         if entry.manifest:
             return entry.manifest.sequence, 0, entry.manifest.step, entry.manifest.created.timestamp()
-        # It follows the last of ours whose name has a lower number.
-        return (
-            max((sequence for number, sequence in sequences if number <= entry.number), default=-1),
-            1,
-            entry.number,
-            0,
-        )
+        # It follows the last of ours with a lower number in a name of its kind. A backup's date is no step.
+        own = entry.series, entry.number
+        before = (sequence for series, number, sequence in ours if series == own[0] and 0 <= number <= own[1])
+        return max(before, default=-1), 1 + (own[0] == _AUTOMATIC), own[1], 0
 
     return sorted(entries, key=order)
 

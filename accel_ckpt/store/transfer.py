@@ -2,14 +2,16 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
 
 import xxhash
 
-from ..errors import CheckpointError, DamageError, Problem, UsageError, damaged
+from ..errors import CheckpointError, DamageError, Problem, UnsupportedError, UsageError, damaged
 from ..formats.soundness import check_structure
+from ..formats.zips import LOCAL_MAGIC
 from ..location import LocalPath, Location
 from . import commit, disk
 from .addresses import Address, is_url, local_path
@@ -21,12 +23,22 @@ Advance = Callable[[int], None]
 Files = Mapping[str, FileRecord | None]
 """With a record where a manifest vouches for the file."""
 DOWNLOADS = ".accel_ckpt.download"
+_WRITTEN_BY_STOCK = re.compile(
+    r".*(\.safetensors|\.distcp|_states\.pt)"
+    r"|(pytorch_model|adapter_model|optimizer|scheduler|scaler|random_states|rng_state)[\w-]*\.(bin|pt|pth|pkl)"
+)
+
+
+def plain_files(folder: Location) -> list[str]:
+    """All but our manifests and bookkeeping."""
+    names = folder.files()
+    return [name for name in names if name not in (MANIFEST, COPY_MANIFEST) and "/.accel_ckpt" not in f"/{name}"]
 
 
 def files_of(folder: Location, with_copy: bool = True) -> dict[str, FileRecord | None]:
     """A checkpoint's own files, less its manifest; of any other folder, all."""
     if state_of(folder) is not State.COMPLETE:
-        return dict.fromkeys(name for name in folder.files() if ".accel_ckpt" not in name)
+        return dict.fromkeys(plain_files(folder))
     manifest = read_manifest(folder)
     files: dict[str, FileRecord | None] = dict(manifest.files)
     if with_copy and (folder / COPY_MANIFEST).is_file():
@@ -62,7 +74,7 @@ def download(source: Location, files: Files, target: Path, advance: Advance) -> 
 def _fetch(source: Location, name: str, record: FileRecord | None, staging: Path, advance: Advance) -> None:
     path, size = staging / name, (source / name).size()
     # Without a record nothing could show that bytes fetched earlier belong to the file that is there now.
-    done = path.stat().st_size if path.is_file() and (record or name.endswith((".pt", ".bin", ".pth"))) else 0
+    done = path.stat().st_size if path.is_file() and (record or _is_torch_archive(LocalPath(path))) else 0
     for start in (done, 0) if 0 < done <= size else (0,):
         path.parent.mkdir(parents=True, exist_ok=True)
         advance(start)
@@ -80,14 +92,19 @@ def _fetch(source: Location, name: str, record: FileRecord | None, staging: Path
 def _problem_of(staging: Path, name: str, record: FileRecord | None) -> Problem | None:
     if record:
         return check_file(LocalPath(staging), name, {name: record})
+    file = LocalPath(staging / name)
     try:
-        if not name.endswith((".json", ".pkl", ".bin")) or name.startswith(
-            ("pytorch_model", "optimizer", "random_states")
-        ):
-            check_structure(LocalPath(staging / name))  # Other such files may be the user's, in any format.
+        if _WRITTEN_BY_STOCK.fullmatch(file.name) or _is_torch_archive(file):  # Others are the user's, in any format.
+            check_structure(file)
     except DamageError as error:
         return error.problems[0]
+    except UnsupportedError:  # Such as TorchScript: not ours to judge.
+        return None
     return None
+
+
+def _is_torch_archive(file: Location) -> bool:
+    return file.name.endswith((".pt", ".bin", ".pth", ".ckpt")) and file.read(0, min(file.size(), 4)) == LOCAL_MAGIC
 
 
 def put(target: Location, blocks: Callable[[], Iterable[bytes | memoryview]]) -> None:

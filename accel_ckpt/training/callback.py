@@ -23,6 +23,7 @@ from .loading import Sound, check_files
 from .log import logger
 from .models import LiveModel, find_models, unwrap
 from .options import Frozen, Options, Unsharded
+from .position import from_saved
 from .preemption import TERMINATED_STATUS
 from .ranks import Ranks
 from .run import Run
@@ -34,7 +35,7 @@ from .trainer_internals import (
     trainer_on_the_stack,
     without_loading_models,
 )
-from .trainer_loading import TrainerReading, global_batch, load_random_states, require_trainer_files
+from .trainer_loading import TrainerReading, global_batch, load_random_states, require_trainer_files, saved_step
 from .trainer_position import Place, TrainerPosition
 from .trainer_saving import TrainerWriting
 from .triggers import Triggers
@@ -159,7 +160,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             if sound.lease:
                 sound.lease.release()
             if ranks.rank == 0:
-                logger.info(f"Resumed at step {trainer.state.global_step} from {sound.folder}")
+                logger.info(f"Resumed at step {saved_step(sound)} from {sound.folder}")
 
         hooks = {"_load_rng_state": lambda _: load_random_states(trainer, sound, stock_random)}
         stack.enter_context(without_loading_models(trainer))
@@ -257,7 +258,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
 def _place_in(sound: Sound | None) -> tuple[Place | None, int]:
     if sound is None or sound.manifest is None or not (file := sound.folder / trainer_position.FILE).is_file():
         return None, 0
-    return Place(**torch.load(file)), sound.manifest.step
+    return from_saved(Place, torch.load(file)), sound.manifest.step
 
 
 def _best_in(entry: RunEntry) -> str:

@@ -253,7 +253,8 @@ class CheckpointManager:
     ) -> None:
         def restore() -> None:
             self._position.restore(layout.read(sound, sources, load_kwargs, options))
-            self._counter = StepCounter.of(layout.models, sound.manifest.optimizer_steps if sound.manifest else None)
+            recorded = sound.manifest.optimizer_steps if sound.manifest else None
+            self._counter = StepCounter.after_load(layout.models, recorded)
             warn_of_divergence(layout.models, sound)
 
         batch = global_batch(self._accelerator, layout.models)

@@ -7,7 +7,7 @@ states are then put back as they were, twice over: Accelerate had already fetche
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import xxhash
@@ -20,6 +20,7 @@ from .loading import Sound
 from .log import logger
 
 States = dict[str, Any]
+T = TypeVar("T")
 
 
 @dataclass
@@ -55,6 +56,11 @@ class Position:
         return replace(self, fetch=None, first=None, loader_state=None)
 
 
+def from_saved(kind: type[T], saved: dict[str, Any]) -> T:
+    """Without the fields that a later release has added."""
+    return kind(**{name: value for name, value in saved.items() if name in kind.__annotations__})
+
+
 def position_file(rank: int) -> str:
     return f"run_state/position_{rank}.pt"
 
@@ -63,7 +69,7 @@ def read_position(sound: Sound, rank: int, world: int) -> Position | None:
     if not (sound.folder / position_file(0)).is_file() or "run_state" not in sound.names:
         return None
     is_own = sound.world == world and (sound.folder / position_file(rank)).is_file()
-    position = Position(**torch.load(sound.folder / position_file(rank if is_own else 0), weights_only=False))
+    position = from_saved(Position, torch.load(sound.folder / position_file(rank if is_own else 0), weights_only=False))
     return position if is_own else position.for_another_rank()
 
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import count, filterfalse
 from pathlib import Path
 from typing import TypeVar
 
@@ -11,7 +11,7 @@ from ..errors import CheckpointError, DamageError
 from ..location import LocalPath
 from ..store import commit, disk
 from ..store.folder import STAGING, State
-from ..store.locks import RunLock, is_being_read
+from ..store.locks import RunLock, is_being_read, lock_run
 from ..store.retention import Retention
 from ..store.run import DAMAGED, NAMED_AUTOMATICALLY, RunEntry, find_run, in_order, list_run, next_sequence
 from .downloads import download
@@ -55,7 +55,7 @@ class Run:
             is_new = self._lock is None
             if is_new:
                 disk.make_folder(self.folder)
-                self._lock = RunLock(self._bookkeeping, self.folder)
+                self._lock = lock_run(self._bookkeeping, self.folder)
             return is_new
 
         if nodes.each(action, lock, any):
@@ -63,9 +63,7 @@ class Run:
             settle_commits(action, nodes, [self.folder / name for name in sorted(staged)])
 
     def release(self) -> None:
-        if self._lock is not None:
-            self._lock.release()
-            self._lock = None
+        self._lock = None
 
     def begin_save(self, step: int) -> int:
         """Returns the new checkpoint's place in the order of saves."""
@@ -77,7 +75,7 @@ class Run:
         return next_sequence(entries)
 
     def clear_leftovers(self) -> None:
-        for folder in self.folder.iterdir():
+        for folder in filterfalse(Path.is_symlink, self.folder.iterdir()):
             if commit.is_untidy(folder):
                 commit.abandon(folder)
             elif NAMED_AUTOMATICALLY.fullmatch(folder.name):
@@ -107,7 +105,8 @@ class Run:
         nodes.each("save_state", remove)
 
     def _is_in_use(self, folder: Path) -> bool:
-        return is_being_read(folder) or bool(self._uploads and self._uploads.holds(folder))
+        """A link leads to another run's checkpoint, or to one that the user has moved away to keep."""
+        return folder.is_symlink() or is_being_read(folder) or bool(self._uploads and self._uploads.holds(folder))
 
     def _doomed(self, entries: list[RunEntry], stock_limit: StockLimit | None) -> list[RunEntry]:
         ours = [(entry, entry.manifest) for entry in entries if entry.manifest]

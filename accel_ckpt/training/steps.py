@@ -36,6 +36,14 @@ class StepCounter:
         _counts[optimizer] = recorded
         return cls(None, optimizer)
 
+    @classmethod
+    def after_load(cls, models: list[LiveModel], recorded: int | None) -> "StepCounter | None":
+        """The steps that this process had taken count no longer."""
+        for model in models:
+            if model.optimizer is not None:
+                _counts.pop(model.torch_optimizer, None)
+        return cls.of(models, recorded)
+
     @property
     def steps(self) -> int:
         return _counts[self._optimizer] if self._engine is None else int(self._engine.global_steps)

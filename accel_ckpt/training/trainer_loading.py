@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..errors import CheckpointError
+from ..formats.text import read_json
+from ..location import LocalPath
 from ..operations import libraries
 from . import fsdp, randomness, schedules
 from .loading import Sound
@@ -27,6 +30,11 @@ def require_trainer_files(sound: Sound, args: Any) -> None:
         if not has_optimizer(sound):
             names.append("optimizer.pt")
     sound.require(names)
+
+
+def saved_step(sound: Sound) -> int:
+    """Transformers 4 reads its own state only after the optimizer's."""
+    return int(read_json(LocalPath(sound.folder / "trainer_state.json"))["global_step"])
 
 
 def has_optimizer(sound: Sound) -> bool:
@@ -61,7 +69,7 @@ class TrainerReading:
                 if "scheduler.pt" in sound.names:
                     trainer.lr_scheduler.load_state_dict(torch.load(sound.folder / "scheduler.pt"))
                 else:
-                    schedules.fast_forward(trainer.lr_scheduler, trainer.state.global_step)
+                    schedules.fast_forward(trainer.lr_scheduler, saved_step(sound))
             warn_of_divergence(self.models, sound)
 
         batch = global_batch(trainer)
@@ -84,7 +92,9 @@ class TrainerReading:
         ):
             # Trainer would load these by their names on disk, and silently miss every fused expert.
             kind: Any = type(module)
-            module.load_state_dict(kind.from_pretrained(folder, dtype=module.dtype).state_dict())
+            dtypes = {tensor.dtype for tensor in model.tensors().values() if tensor.is_floating_point()}
+            widest = reduce(torch.promote_types, dtypes)  # It casts all to one type, which must round none.
+            module.load_state_dict(kind.from_pretrained(folder, dtype=widest).state_dict())
         else:
             type(trainer)._load_from_checkpoint(trainer, str(folder), *([model.held] if model.is_fsdp else []))
 

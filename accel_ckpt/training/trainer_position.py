@@ -24,8 +24,8 @@ class Place:
     epoch: int
     offset: int
     """Samples seen in that epoch."""
-    curve_steps: int
-    """The number of steps that the learning-rate schedule was built for."""
+    curve_epoch: int
+    """The steps of the learning-rate schedule that make an epoch. They are those of the run's first batch size."""
     curve_position: float
 
 
@@ -38,6 +38,7 @@ class TrainerPosition:
         self._skipped = 0
         """The batches that Trainer is told to pass over, if we have taken over."""
         self._has_taken_over = False
+        self._curve_epoch = 0
         self._on_curve: Callable[[int], float] = float
         stock_values = trainer.set_initial_training_values
         stack.enter_context(
@@ -50,24 +51,24 @@ class TrainerPosition:
             return None
         epoch, batches = divmod(round(trainer.state.epoch * len(loader.outer)), len(loader.outer))
         offset = batches * loader.stride
-        if not (self._has_taken_over and saved):
-            return Place(epoch, offset, trainer.state.max_steps, trainer.state.global_step)
-        if epoch == saved.epoch:
+        if self._has_taken_over and saved and epoch == saved.epoch:
             offset += saved.offset - self._skipped * loader.stride
             if offset >= loader.samples:
                 epoch, offset = epoch + 1, 0
-        return Place(epoch, offset, saved.curve_steps, self._on_curve(trainer.state.global_step))
+        return Place(epoch, offset, self._curve_epoch, self._on_curve(trainer.state.global_step))
 
     def _plan(self, dataloader: Any, values: tuple[Any, ...]) -> tuple[Any, ...]:
         """`values` are the number of epochs, the steps in one, and at the end the number of steps."""
         trainer, saved = self._trainer, self._saved
         loader = Loader(dataloader, trainer.args.world_size) if isinstance(dataloader, DataLoader) else None
         self._loader = loader if loader and loader.is_indexed and loader.samples else None
+        self._curve_epoch = values[1]
         if self._loader is None or saved is None or trainer.args.ignore_data_skip:
             return values
         (epochs, per_epoch, *rest, steps), accumulation = values, trainer.args.gradient_accumulation_steps
         per_step = self._loader.stride * accumulation
-        if (saved.epoch, saved.offset) == (self._step // per_epoch, self._step % per_epoch * per_step):
+        by_steps = self._step // per_epoch, self._step % per_epoch * per_step, self._step
+        if (saved.epoch, saved.offset, saved.curve_position) == by_steps:
             return values
         if not versions.can_place_trainer(trainer):
             logger.warning(
@@ -90,6 +91,7 @@ class TrainerPosition:
             self._trainer.create_scheduler,
         )
         offsets = iter([saved.offset])
+        curve_steps = math.ceil(trainer.args.num_train_epochs * saved.curve_epoch)  # The run may have been extended.
 
         def indices() -> Iterator[Any]:
             offset = next(offsets, 0)  # Trainer drops the batches that it was told to pass over, so they are blanks.
@@ -101,14 +103,15 @@ class TrainerPosition:
 
         def create_scheduler(num_training_steps: int, *arguments: Any, **options: Any) -> Any:
             """The saved curve, with what is left of it spread over the steps that are left."""
-            scheduler = stock_scheduler(saved.curve_steps, *arguments, **options)
+            scheduler = stock_scheduler(curve_steps, *arguments, **options)
             if hasattr(scheduler, "lr_lambdas") and not getattr(scheduler.lr_lambdas[0], "is_spread", False):
                 scheduler.lr_lambdas = [_spread(curve, self._on_curve) for curve in scheduler.lr_lambdas]
             return scheduler
 
         hooks: dict[str, Any] = {"_init_training_state": init_state}
         if trainer.args.max_steps < 0:
-            pace = (saved.curve_steps - saved.curve_position) / max(steps - self._step, 1)
+            pace = (curve_steps - saved.curve_position) / max(steps - self._step, 1)
+            self._curve_epoch = saved.curve_epoch
             self._on_curve = lambda step: saved.curve_position + (step - self._step) * pace
             hooks["create_scheduler"] = create_scheduler
         self._stack.enter_context(loader.indices_from(indices))

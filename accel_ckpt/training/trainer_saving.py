@@ -18,7 +18,7 @@ from ..operations.saved import SavedCheckpoint, SavedModel
 from ..operations.tracing import LiveTensor
 from ..store import disk
 from ..store.manifest import PartRecord
-from ..store.output import WEIGHTS_FILE, staged_output, staging_of
+from ..store.output import staged_output, staging_of, weights_files_in
 from ..view import LazyTensor, ModelView, clean_names
 from . import engines, fsdp
 from .accelerate_layout import record_models, save_once, write_sharded
@@ -217,7 +217,7 @@ class TrainerWriting:
         plan = self.top_level_plan(copier)
 
         def outdated(target: Path) -> list[str]:
-            return [name for name in LocalPath(target).names() if WEIGHTS_FILE.fullmatch(name)]
+            return weights_files_in(target, plan.blueprint.stem) if plan else []
 
         with ExitStack() as stack:
             nodes = find_nodes("save_model", folder, self.ranks)

@@ -10,6 +10,7 @@ DATA = Path(__file__).parent.parent / "data"
 
 
 def tree(folder):
+    folder = Path(folder)
     return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
 
 

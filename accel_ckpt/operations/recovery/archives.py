@@ -28,7 +28,7 @@ class Salvaged:
 class Archives:
     def __init__(self, is_foreign: Callable[[Location], bool], has_checksum: bool) -> None:
         """`is_foreign` tells a sound file of another save. With `has_checksum` it goes by a manifest."""
-        self._is_foreign, self._has_checksum = is_foreign, has_checksum
+        self._is_foreign, self.has_checksum = is_foreign, has_checksum
         self.opened: dict[str, Salvaged] = {}
         self.distrusted: set[str] = set()
 
@@ -41,7 +41,7 @@ class Archives:
         is_usable = file.is_file() and str(file) not in self.distrusted
         if is_usable and (loaded := _if_sound(file)):
             if not self._is_foreign(file):
-                unproved = not self._has_checksum and any(record.crc is None for record in loaded.records)
+                unproved = not self.has_checksum and any(record.crc is None for record in loaded.records)
                 return Salvaged(loaded, {}, doubt=f"{file.name} looks whole, but has no checksums" * unproved)
             is_usable = False
         records, doubt = proved_records(file) if is_usable else {}, ""

@@ -1,29 +1,32 @@
 """From a broken checkpoint to a whole one, or else to its weights, with a report."""
 
 import json
+import uuid
 from collections import Counter
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from ...errors import CheckpointError, DamageError, UsageError, plain, some
 from ...formats.dcp import METADATA, is_dcp_folder
 from ...formats.records import checking
 from ...formats.safetensors import is_safetensors
+from ...formats.state_dict import models_in
 from ...formats.torch_file import flatten_tensors
 from ...location import LocalPath, relative_to
 from ...store import disk
 from ...store.addresses import Address, local_path
 from ...store.checksums import record_file
-from ...store.folder import MANIFEST, MODEL_INFO
+from ...store.folder import MANIFEST, MODEL_INFO, RECOVERY_REPORT, state_of
 from ...store.output import staged_output
 from .. import checks
 from ..configs import CONFIG, find_configs, is_companion
 from ..export import json_bytes, write_safetensors
-from ..finding import RECOVERY_REPORT, find_checkpoint
+from ..finding import find_checkpoint
 from ..progress import progress
 from ..saved import SavedCheckpoint, SavedModel, suffix
 from . import dcp, neighbours
-from .archives import Archives
+from .archives import Archives, rewrite
 from .standing import LOST, PROVED, Rescue, Standing
 from .zero import rescue_zero
 
@@ -108,11 +111,18 @@ def _rescue_file(checkpoint: SavedCheckpoint, model: SavedModel, archives: Archi
         standing = (PROVED,) if checkpoint.manifest else ("inferred", "the file looks whole, but has no checksums")
         for name, tensor in checks.sound_view(checkpoint, model).weights.items():
             rescue.add(name, tensor, *standing)
-        return rescue
-    for name, tensor in flatten_tensors(model.location, archives.open(model.location).loaded.value).items():
-        found = archives.standing_of(tensor)
-        rescue.add(name, None if found.standing == LOST else tensor, found.standing, found.reason)
-    return rescue
+        rescue.repairs = {}
+    else:
+        salvaged = archives.open(model.location)
+        models = models_in(salvaged.loaded.value)  # Several that could not be listed are kept apart by their keys.
+        value = models[model.key] if model.key else models if len(models) > 1 else next(iter(models.values()))
+        for name, tensor in flatten_tensors(model.location, value).items():
+            found = archives.standing_of(tensor)
+            rescue.add(name, None if found.standing == LOST else tensor, found.standing, found.reason)
+        if salvaged.is_whole:
+            rescue.repairs = {str(model.location): partial(rewrite, salvaged)} if salvaged.records else {}
+    holds_a_training_state = checkpoint.is_whole_folder and state_of(checkpoint.folder) is not None
+    return rescue if holds_a_training_state else replace(rescue, repairs=None)
 
 
 def _write_whole(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], staging: Path) -> bool:
@@ -121,9 +131,14 @@ def _write_whole(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], stagin
         return False
     top = checkpoint.path
     repairs = {relative_to(top, path): write for r in rescues.values() for path, write in (r.repairs or {}).items()}
-    inside = tuple(f"{relative_to(top, model.location)}/".lstrip("/") for model in checkpoint.models.values())
-    others = [name for name in checks.files_to_check(checkpoint) if not f"{name}/".lstrip("/").startswith(inside)]
-    if checks.check_files(checkpoint, others).problems:
+    rescued = {relative_to(top, model.location) for model in checkpoint.models.values()}
+
+    def is_other(name: str) -> bool:
+        return rescued.isdisjoint([name, name.rpartition("/")[0]])
+
+    lacking = [relative_to(top, problem.file) for problem in checks.check_completeness(checkpoint)]
+    others = filter(is_other, checks.files_to_check(checkpoint))
+    if any(map(is_other, lacking)) or checks.check_files(checkpoint, others).problems:
         return False
     manifest = checkpoint.manifest if checkpoint.is_whole_folder else None
     names = [name for name in (manifest.files if manifest else top.files()) if name not in repairs and name != MANIFEST]
@@ -159,7 +174,8 @@ def _write_weights(
         models = [model.model_copy(update={"path": files.get(model.name)}) for model in manifest.models]
         records = {name: record_file(LocalPath(staging / name)) for name in LocalPath(staging).files()}
         changes = {"models": models, "files": records, "optimizers": [], "schedulers": [], "epoch": None}
-        disk.write_new(staging / MANIFEST, manifest.model_copy(update=changes).to_bytes())
+        oldest = {"id": uuid.uuid4().hex, "sequence": 0}  # In the run's folder, it must not pass for the newest.
+        disk.write_new(staging / MANIFEST, manifest.model_copy(update={**changes, **oldest}).to_bytes())
     elif len(rescues) == 1:
         named = config if config is not None and not neighbours.is_weights_file(config) else None
         configs = find_configs(checkpoint, checkpoint.model(None), named)

@@ -26,6 +26,9 @@ def rescue_zero(folder: Location, archives: Archives) -> Rescue:
             ModelView("", held),
             Standing(LOST, f"{Path(error.problems[0].file).name} {error.problems[0].cause}"),
         )
+    if not (fault or files.is_partitioned or archives.has_checksum) and (conflict := files.step_conflict()):
+        has_gaps = any(archives.standing_of(tensor).standing == LOST for tensor in view.weights.values())
+        fault = Standing(LOST, conflict) if has_gaps else None  # Then all come from the model file, so from one step.
     rescue, clean = Rescue(), clean_names([*view.weights, *view.missing])
     for name, tensor in view.weights.items():
         found = fault or archives.standing_of(tensor)
