@@ -58,7 +58,7 @@ def test_the_readme(tmp_path, monkeypatch):
 def test_links_in_the_docs_lead_somewhere():
     for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
         for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", page.read_text())):
-            file = page.parent / target
+            file = page.parent / target if target else page
             assert file.exists(), (page, target)
             headings = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE) if anchor else []
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
