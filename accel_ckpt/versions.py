@@ -39,6 +39,13 @@ def can_place_trainer(trainer: Any) -> bool:
     return hasattr(trainer, "_init_training_state")
 
 
+def checkpoint_lister(trainer: Any) -> tuple[Any, str]:
+    """What lists the folders that Trainer deletes as `train` ends: its owner, and its name."""
+    from transformers import trainer as module
+
+    return (trainer, "_sorted_checkpoints") if hasattr(trainer, "_sorted_checkpoints") else (module, "sort_checkpoints")
+
+
 def names_slots_by_position(keys: Iterable[str]) -> bool:
     """Accelerate 1.6 saved an FSDP2 optimizer's state by position, where later releases use the parameters' names."""
     return any(re.fullmatch(r"optimizer\.state\.\d+\.\w+", key) for key in keys)

@@ -26,6 +26,7 @@ NEEDS_NEWER = [
         "it cannot on CPU ranks",
     ),
     ("transformers", "5", r"trainer_examples.lora", "its schedule fails when DeepSpeed drops an empty group"),
+    ("transformers", "5", r"own_sigterm_save", "its Trainer has none"),
     ("transformers", "5", r"data_goes_on_by_samples", "its Trainer has no hook for the place in the data"),
 ]
 

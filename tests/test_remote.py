@@ -1,11 +1,14 @@
 """URLs as sources, copies and mirrors, against servers on loopback."""
 
 import os
+import signal
 import threading
+import time
 import uuid
 from unittest import mock
 
 import pytest
+import torch
 
 import accel_ckpt
 from accel_ckpt import CheckpointManager
@@ -220,3 +223,58 @@ def test_a_failed_upload_is_reported_and_tried_again_and_holds_off_retention(tmp
     assert [(entry.step, entry.state) for entry in accel_ckpt.ls(tmp_path / "mirror")] == [
         (n, "complete") for n in (1, 2, 2)
     ]
+
+
+def mirrored_steps(root, mirror, start, steps):
+    job = Job("single")
+    with CheckpointManager(job.accelerator, root, mirror=mirror) as manager:
+        manager.load_state(start) if start else None
+        for count in steps:
+            job.train(count)
+            manager.save_state()
+        return manager.resume().step
+
+
+def test_saves_on_an_empty_disk_are_newer_than_the_mirrors(tmp_path):
+    mirror = tmp_path / "mirror"
+    run_ranks(mirrored_steps, 1, tmp_path / "first", mirror, None, [1, 1, 1])
+    assert run_ranks(mirrored_steps, 1, tmp_path / "second", mirror, mirror / "checkpoint-1", [4]) == [5]
+
+
+def terminated_with_a_slow_mirror(root, mirror):
+    job, upload = Job("ddp"), transfer.upload
+    mock.patch.object(transfer, "upload", lambda *arguments: time.sleep(1) or upload(*arguments)).start()
+    with CheckpointManager(job.accelerator, root, mirror=mirror) as manager:
+        job.train(1)
+        os.kill(os.getpid(), signal.SIGTERM)
+        manager.save_if_due()
+
+
+def test_no_rank_leaves_on_sigterm_before_the_mirror_has_the_save(tmp_path):
+    with pytest.raises(RanksFailed, match="143"):
+        run_ranks(terminated_with_a_slow_mirror, 2, tmp_path / "run", tmp_path / "mirror")
+    assert [entry.state for entry in accel_ckpt.ls(tmp_path / "mirror")] == ["complete"]
+
+
+def test_a_download_that_goes_on_does_not_keep_a_file_that_has_changed(tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "PAUSES", (0, 0, 0))
+    (source := tmp_path / "last").mkdir()
+
+    def save_as_stock(value):
+        for name in ("optimizer.bin", "pytorch_model.bin"):
+            torch.save({"weight": torch.full((50_000,), value)}, source / name)
+
+    save_as_stock(1.0)
+    with web_server(tmp_path) as server:
+        broken = tmp_path / "copy" / transfer.DOWNLOADS / "optimizer.bin"
+        server.fault = lambda name, span: 503 if name == "pytorch_model.bin" and broken.exists() else None
+        assert (command("copy", f"{server.url}/last", tmp_path / "copy").status, broken.exists()) == (1, True)
+        save_as_stock(2.0)
+        server.fault = lambda name, span: None
+        assert command("copy", f"{server.url}/last", tmp_path / "copy").status == 0
+    assert tree(tmp_path / "copy") == tree(source)
+
+
+def test_downloads_share_a_folder_only_if_credentials_alone_differ():
+    assert transfer.folder_for("hf://a/one@main/step-5") != transfer.folder_for("hf://b/two@main/step-5")
+    assert transfer.folder_for("http://me:secret@host/step-5?token=1") == transfer.folder_for("http://host/step-5/")

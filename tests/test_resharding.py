@@ -1,5 +1,7 @@
 """Resuming on other ranks and stages: all state bit for bit, and then training on."""
 
+import os
+
 import pytest
 import torch
 
@@ -149,11 +151,13 @@ def test_a_frozen_engine_and_the_loss_scale_come_along(tmp_path):
             assert scale == 4.0
 
 
-def refused(folder, change):
+def refused(folder, change, backend="zero3"):
     if change == "grouping":
         jobs.two_groups = lambda model: [{"params": [p for p in model.parameters() if p.requires_grad]}]
+    elif change == "order":
+        jobs.two_groups = lambda model, groups=jobs.two_groups: groups(model)[::-1]
     model = {"width": 11} if change == "model" else None
-    job = Job("zero3", seed=1, model=model, optimizer=("SGD" if change == "optimizer" else "AdamW", {}))
+    job = Job(backend, seed=1, model=model, optimizer=("SGD" if change == "optimizer" else "AdamW", {}))
     before = job.weights()
     with pytest.raises(CheckpointError) as caught:
         CheckpointManager(job.accelerator).load_state(folder)
@@ -166,3 +170,36 @@ def test_another_model_grouping_or_optimizer_is_refused(tmp_path):
     assert "embed.weight is [37, 13], not [37, 11]" in run_ranks(refused, 3, tmp_path, "model")[2]
     assert "group 0 by block.0.bias, block.3.bias, scale" in run_ranks(refused, 2, tmp_path, "grouping")[1]
     assert "another kind of optimizer" in run_ranks(refused, 1, tmp_path, "optimizer")[0]
+
+
+@pytest.mark.parametrize(("backend", "stock"), [("single", False), ("single", True), ("zero2", False)])
+def test_another_optimizer_is_refused_on_the_same_ranks_too(tmp_path, backend, stock):
+    run_ranks(leg, 1, None, tmp_path, backend, None, ("AdamW", {}), stock)
+    assert "another kind of optimizer" in run_ranks(refused, 1, tmp_path, "optimizer", backend)[0]
+    for change in ("grouping",) if stock else ("grouping", "order"):
+        assert "parameter groups" in run_ranks(refused, 1, tmp_path, change, backend)[0]
+
+
+def rates_of_joined_schedulers(root, steps, stretch):
+    from torch.optim.lr_scheduler import LambdaLR, SequentialLR
+
+    accelerator = jobs.new_accelerator("ddp" if os.environ["WORLD_SIZE"] != "1" else "single")
+    model, ticks = torch.nn.Linear(2, 2), accelerator.num_processes if stretch else 2
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1.0)
+    parts = [LambdaLR(optimizer, lambda t: t / (3 * ticks)), LambdaLR(optimizer, lambda t: 1 - t / (10 * ticks))]
+    model, optimizer, scheduler = accelerator.prepare(model, optimizer, SequentialLR(optimizer, parts, [3 * ticks]))
+    manager, rates = CheckpointManager(accelerator, root), []
+    manager.resume()
+    for _ in range(steps):
+        rates.append(optimizer.param_groups[0]["lr"])
+        accelerator.backward(model(torch.ones(2)).sum())
+        optimizer.step()
+        scheduler.step()
+    manager.save_state()
+    return rates
+
+
+@pytest.mark.parametrize("stretch", [True, False])
+def test_joined_schedulers_keep_their_rates_on_other_ranks(tmp_path, stretch):
+    legs = [run_ranks(rates_of_joined_schedulers, world, tmp_path, 2, stretch)[0] for world in (2, 1, 1, 2)]
+    assert [rate for rates in legs for rate in rates] == pytest.approx([0, 1 / 3, 2 / 3, 1, 0.9, 0.8, 0.7, 0.6])

@@ -23,6 +23,7 @@ from hypothesis import strategies as st
 import accel_ckpt
 from accel_ckpt import Best, CheckpointError, CheckpointManager
 from accel_ckpt.location import LocalPath
+from accel_ckpt.store import commit
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.retention import Retention
 from accel_ckpt.training.nodes import Nodes
@@ -347,3 +348,86 @@ def test_a_second_manager_in_one_process_does_not_unlock_the_run(tmp_path):
     assert is_locked()
     first.release()
     assert not is_locked()
+
+
+def start_again_beside_stock_saves(project):
+    config = ProjectConfiguration(str(project), automatic_checkpoint_naming=True, total_limit=2, iteration=5)
+    job = Job("single", project_config=config)
+    for _ in range(2):
+        job.train(1)
+        job.accelerator.save_state()
+    config.iteration = 0
+    manager = CheckpointManager(job.accelerator)
+    return manager.save_state(), manager.resume().path
+
+
+def test_a_new_save_is_newer_than_stock_ones_with_higher_numbers(tmp_path):
+    assert run_ranks(start_again_beside_stock_saves, 1, tmp_path) == [(tmp_path / "checkpoints/checkpoint_0",) * 2]
+    assert names_in(tmp_path / "checkpoints") == ["checkpoint_0", "checkpoint_6"]
+
+
+def with_saves_on_the_side(root):
+    job = Job("ddp")
+    with CheckpointManager(job.accelerator, root / "run", every_steps=2, timeout=10) as manager:
+        for step in range(1, 5):
+            job.train(1)
+            if step == 2:
+                manager.save_state(root / "elsewhere")
+            elif step == 3 and job.rank == 0:
+                manager.save_state(root / "run/best", alone=True)
+            manager.save_if_due()
+
+
+def test_a_save_elsewhere_or_by_one_rank_leaves_the_triggers_alone(tmp_path):
+    run_ranks(with_saves_on_the_side, 2, tmp_path, deadline=40)
+    assert names_in(tmp_path / "run") == ["best", "checkpoint-2", "checkpoint-4"]
+
+
+def end_with_a_save(root, losses):
+    job = Job("single")
+    with CheckpointManager(job.accelerator, root, every_steps=1, keep_best=Best("loss")) as manager:
+        manager.resume()
+        for loss in losses:
+            job.train(1)
+            manager.save_if_due({"loss": loss})
+        manager.save_state()
+
+
+def test_saving_a_step_again_keeps_its_metrics(tmp_path):
+    for losses in ([2, 1], [], [9]):
+        run_ranks(end_with_a_save, 1, tmp_path, losses)
+    assert [(entry.step, entry.metrics) for entry in accel_ckpt.ls(tmp_path)] == [(2, {"loss": 1}), (3, {"loss": 9})]
+
+
+def on_a_volume(root):
+    (closed := root / "lost+found").mkdir()
+    listdir = os.listdir
+
+    def as_a_user(path):
+        if str(path) == str(closed):
+            raise PermissionError(errno.EACCES, "Permission denied", str(path))
+        return listdir(path)
+
+    with mock.patch("os.listdir", as_a_user):
+        with pytest.raises(CheckpointError, match="Permission denied"):
+            LocalPath(closed).names()
+        train(root, 2, "single", keep_last=1)
+
+
+def test_a_volumes_closed_folder_is_no_obstacle(tmp_path):
+    run_ranks(on_a_volume, 1, tmp_path)
+    assert names_in(tmp_path) == ["checkpoint-2", "lost+found"]
+
+
+def with_two_managers(root):
+    job, prepare = Job("single"), commit.prepare
+    job.train(1)
+    mock.patch.object(commit, "prepare", lambda *arguments: time.sleep(0.3) or prepare(*arguments)).start()
+    (first := CheckpointManager(job.accelerator, root, background=True)).save_state()
+    CheckpointManager(job.accelerator, root).save_state(root / "best")
+    first.close()
+
+
+def test_a_second_manager_does_not_clear_away_a_save_in_flight(tmp_path):
+    run_ranks(with_two_managers, 1, tmp_path)
+    assert [accel_ckpt.verify(tmp_path / name).ok for name in ("checkpoint-1", "best")] == [True, True]

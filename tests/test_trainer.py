@@ -162,15 +162,14 @@ def test_a_push_finds_the_weights_in_place(tmp_path):
     assert (pushed, others) == ([(tmp_path.name, names), ("checkpoint-4", names)], [])
 
 
-def terminated(root, jit):
+def terminated(root, jit, **options):
     def terminate(state, control):
         if state.global_step == 2:
             os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(0.2)
 
-    trainer = new_trainer(
-        "zero2", root, others=[On(on_step_begin=terminate)], **({"enable_jit_checkpoint": True} if jit else {})
-    )
+    options |= {"enable_jit_checkpoint": True} if jit else {}
+    trainer = new_trainer("zero2", root, others=[On(on_step_begin=terminate)], **options)
     for callback in trainer.callback_handler.callbacks:
         if hasattr(callback, "jit_manager"):
             callback.jit_manager.kill_wait = 0
@@ -293,3 +292,56 @@ def test_the_closing_save_replaces_only_the_models_own_weights(tmp_path):
         "ema_model.safetensors",
         "model.safetensors",
     ]
+
+
+def test_the_limit_takes_an_earlier_runs_checkpoints_and_not_the_new_one(tmp_path):
+    run_ranks(train, 1, "single", tmp_path, callback=None, save_total_limit=2)
+    run_ranks(train, 1, "single", tmp_path, stop_at=4, save_total_limit=2)
+    assert checkpoints_in(tmp_path) == [4, 24]
+
+
+def first_is_best(steps):
+    options = {"eval_strategy": "steps", "eval_steps": steps, "save_steps": steps}
+    return options | {"load_best_model_at_end": True, "greater_is_better": True, "metric_for_best_model": "loss"}
+
+
+@pytest.mark.parametrize(("callback", "kept"), [({}, [2]), ({"keep_every": 4}, [2, 4, 8, 10])])
+def test_the_closing_deletion_spares_what_retention_keeps(tmp_path, callback, kept):
+    run_ranks(train, 1, "single", tmp_path, stop_at=10, save_total_limit=1, callback=callback, **first_is_best(2))
+    assert checkpoints_in(tmp_path) == kept
+
+
+def test_the_closing_deletion_spares_trainers_own_sigterm_save(tmp_path):
+    run_ranks(terminated, 2, tmp_path, True, save_total_limit=1, **first_is_best(2))
+    assert checkpoints_in(tmp_path) == [2, 3]
+
+
+def test_the_best_model_comes_back_from_the_mirror_too(tmp_path):
+    root, options = tmp_path / "run", {"callback": {"mirror": tmp_path / "mirror"}, **first_is_best(2)}
+    best = run_ranks(train, 1, "single", root, stop_at=6, **options)[0][1]
+    shutil.rmtree(root)
+    assert_same_tensors(run_ranks(train, 1, "single", root, resume=True, seed=1, stop_at=8, **options)[0][1], best)
+
+
+def samples_seen(root, backend, order, **options):
+    if order == "unseeded":
+        options["accelerator_config"] = {"use_seedable_sampler": False}
+    elif hasattr(transformers.TrainingArguments, "train_sampling_strategy"):
+        options["train_sampling_strategy"] = "group_by_length"
+    else:
+        options["group_by_length"] = True
+    trainer = new_trainer(backend, root, **options)
+    trainer.train(resume_from_checkpoint=options.get("callback", ()) is not None)
+    return list(zip(trainer.seen[::2], trainer.seen[1::2], trainer.losses, strict=True))
+
+
+@pytest.mark.parametrize(("backend", "order"), [("zero2", "unseeded"), ("zero2", "by length"), ("single", "unseeded")])
+def test_an_order_drawn_at_random_comes_again(tmp_path, backend, order):
+    world = 1 if backend == "single" else 2
+    epoch = 12 // world
+    expected = run_ranks(samples_seen, world, tmp_path / "plain", backend, order, callback=None, save_strategy="no")
+    legs = [
+        run_ranks(samples_seen, world, tmp_path, backend, order, stop_at=stop, save_steps=2, seed=seed)
+        for seed, stop in enumerate([epoch, epoch + 2, None])
+    ]
+    assert [[step for leg in legs for step in leg[rank]] for rank in range(world)] == expected

@@ -75,13 +75,18 @@ class SavedModel:
             return list(error.problems)
         return []
 
+    @cached_property
+    def listed(self) -> tuple[dict[str, str], Groups]:
+        """Its ties and its optimizer's groups, as far as the save listed them."""
+        if not (self.info and (file := self.info / PARAMETERS).is_file()):
+            return {}, []
+        with expecting("a list of parameters", file):
+            listed = read_json(file)
+            return dict(listed["ties"]), listed["groups"]
+
     def view(self, with_optimizer: bool = False, groups: Groups | None = None) -> ModelView:
         """`groups` is the caller's guess at the optimizer's parameters, for checkpoints that do not name them."""
-        ties: dict[str, str] = {}
-        if self.info and (file := self.info / PARAMETERS).is_file():
-            with expecting("a list of parameters", file):
-                listed = read_json(file)
-                ties, groups = dict(listed["ties"]), listed["groups"] or groups
+        ties, groups = self.listed[0], self.listed[1] or groups
         view = self._weights(groups)
         for alias, owner in ties.items():
             if owner in view.weights:

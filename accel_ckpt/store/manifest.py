@@ -92,7 +92,9 @@ class Manifest(Document):
     id: str
     created: AwareDatetime
     sequence: int = 0
-    """Counts the saves into one run folder, so that their order depends on no clock."""
+    """Rises with each save into one run's folder, whatever the clock does."""
+    follows: list[str] = []
+    """Stock checkpoints that were there before this one, though their numbers are no lower."""
     layout: Literal["accelerate", "trainer"] = "accelerate"
     step: int
     optimizer_steps: int

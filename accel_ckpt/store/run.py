@@ -1,9 +1,10 @@
 """A run's folder: its checkpoints, in the order in which they were saved."""
 
 import re
+import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..errors import DamageError, UnsupportedError
 from ..location import Location
@@ -53,21 +54,27 @@ def entry_of(folder: Location) -> RunEntry | None:
         return RunEntry(folder, state, error=error)
 
 
+def names_in(run: Location) -> list[str]:
+    """Those that may be checkpoints. A volume's `lost+found` is closed to all but root."""
+    return [name for name in run.names() if not name.startswith(".") and name != "lost+found"]
+
+
 def list_run(run: Location) -> list[RunEntry]:
     """Oldest first. Reads manifests and nothing else."""
-    return in_order(entry for name in run.names() if not name.startswith(".") and (entry := entry_of(run / name)))
+    return in_order(entry for name in names_in(run) if (entry := entry_of(run / name)))
 
 
 def in_order(unordered: Iterable[RunEntry]) -> list[RunEntry]:
     entries = list(unordered)
-    ours = [(entry.series, entry.number, entry.manifest.sequence) for entry in entries if entry.manifest]
+    ours = [(entry.series, entry.number, entry.manifest) for entry in entries if entry.manifest]
 
     def order(entry: RunEntry) -> tuple[int, int, int, float]:
         if entry.manifest:
             return entry.manifest.sequence, 0, entry.manifest.step, entry.manifest.created.timestamp()
         # It follows the last of ours with a lower number in a name of its kind. A backup's date is no step.
         own = entry.series, entry.number
-        before = (sequence for series, number, sequence in ours if series == own[0] and 0 <= number <= own[1])
+        lower = [manifest for series, number, manifest in ours if series == own[0] and 0 <= number <= own[1]]
+        before = (m.sequence for m in lower if entry.state is not State.STOCK or entry.folder.name not in m.follows)
         return max(before, default=-1), 1 + (own[0] == _AUTOMATIC), own[1], 0
 
     return sorted(entries, key=order)
@@ -81,5 +88,17 @@ def find_run(folder: Location) -> list[RunEntry]:
     return entries
 
 
-def next_sequence(entries: list[RunEntry]) -> int:
-    return 1 + max((entry.manifest.sequence for entry in entries if entry.manifest), default=0)
+class Turn(NamedTuple):
+    """A new checkpoint's place in the order of saves, as its manifest records it."""
+
+    sequence: int = 0
+    follows: tuple[str, ...] = ()
+
+
+def next_turn(entries: list[RunEntry], folder: Location) -> Turn:
+    """The clock puts it after saves that this folder has not seen, such as those on a mirror."""
+    highest = max((entry.manifest.sequence for entry in entries if entry.manifest), default=0)
+    new = RunEntry(folder, State.COMPLETE)
+    stock = (entry for entry in entries if entry.state is State.STOCK and entry.folder.name != folder.name)
+    follows = tuple(entry.folder.name for entry in stock if entry.series == new.series and entry.number >= new.number)
+    return Turn(max(highest + 1, time.time_ns() // 10**6), follows)

@@ -23,6 +23,7 @@ Advance = Callable[[int], None]
 Files = Mapping[str, FileRecord | None]
 """With a record where a manifest vouches for the file."""
 DOWNLOADS = ".accel_ckpt.download"
+_ARCHIVE_END = 1 << 16
 _WRITTEN_BY_STOCK = re.compile(
     r".*(\.safetensors|\.distcp|_states\.pt)"
     r"|(pytorch_model|adapter_model|optimizer|scheduler|scaler|random_states|rng_state)[\w-]*\.(bin|pt|pth|pkl)"
@@ -73,8 +74,7 @@ def download(source: Location, files: Files, target: Path, advance: Advance) -> 
 
 def _fetch(source: Location, name: str, record: FileRecord | None, staging: Path, advance: Advance) -> None:
     path, size = staging / name, (source / name).size()
-    # Without a record nothing could show that bytes fetched earlier belong to the file that is there now.
-    done = path.stat().st_size if path.is_file() and (record or _is_torch_archive(LocalPath(path))) else 0
+    done = path.stat().st_size if path.is_file() and (record or _can_go_on(LocalPath(path), source / name)) else 0
     for start in (done, 0) if 0 < done <= size else (0,):
         path.parent.mkdir(parents=True, exist_ok=True)
         advance(start)
@@ -87,6 +87,13 @@ def _fetch(source: Location, name: str, record: FileRecord | None, staging: Path
     path.unlink()
     advice = "The transfer was whole, so the file at the source is itself bad. Put it there again, or use another."
     raise damaged(source / name, problem.cause if problem else "is damaged", advice)
+
+
+def _can_go_on(earlier: Location, source: Location) -> bool:
+    """Without a record, only the CRCs at a torch archive's end show that earlier bytes are of the file there now."""
+    size = source.size()
+    tail = max(size - _ARCHIVE_END, 0), min(size, _ARCHIVE_END)
+    return _is_torch_archive(earlier) and (earlier.size() != size or earlier.read(*tail) == source.read(*tail))
 
 
 def _problem_of(staging: Path, name: str, record: FileRecord | None) -> Problem | None:
@@ -155,9 +162,8 @@ def folder_for(address: Address) -> Path:
     if not is_url(address):
         return local_path(address)
     cache = os.environ.get("ACCEL_CKPT_CACHE") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "accel_ckpt")
-    return local_path(cache) / xxhash.xxh3_64_hexdigest(
-        os.fspath(address).partition("?")[0].rpartition("@")[2].rstrip("/").encode()
-    )
+    without_credentials = re.sub(r"://[^/]*@", "://", os.fspath(address).partition("?")[0], count=1)
+    return local_path(cache) / xxhash.xxh3_64_hexdigest(without_credentials.rstrip("/").encode())
 
 
 def fetch(source: Location, target: Path, progress: Callable[[int], AbstractContextManager[Advance]]) -> None:

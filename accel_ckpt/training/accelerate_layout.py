@@ -93,7 +93,11 @@ class AccelerateLayout:
             weights = [model.held.state_dict() for model in plain]
             owners = {id(state): (model, state) for state, model in zip(weights, plain, strict=True)}
             for hook in self.prepared.save_hooks:
-                hook(list(self.prepared.models), weights, str(writer.staging))
+                try:
+                    hook(list(self.prepared.models), weights, str(writer.staging))
+                except Exception as error:  # Peers may be stuck in the hook's own barrier, which puts off the raising.
+                    logger.error(f"Rank {writer.rank}: a save hook failed: {type(error).__name__}: {error}")
+                    raise
             for index, state in enumerate(weights[: len(plain)]):
                 model = owners[id(state)][0] if id(state) in owners else plain[index]
                 if model.name in skipped and not model.trained:

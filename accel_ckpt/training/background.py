@@ -4,13 +4,16 @@ import atexit
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 
 from .log import logger
 
+_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
 
 class Background:
-    """One piece of work at a time."""
+    """One piece of work at a time, in the whole process: two managers may share a folder."""
 
     def __init__(self) -> None:
         self._thread: threading.Thread | None = None
@@ -30,11 +33,13 @@ class Background:
         # Not a daemon, so that a normal exit waits for it.
         self._thread = threading.Thread(target=run, name="accel_ckpt save", daemon=False)
         self._thread.start()
+        _threads.add(self._thread)
         atexit.register(self._fail_at_exit, os.getpid())
 
     def wait(self) -> None:
+        for thread in list(_threads):
+            thread.join()
         if self._thread is not None:
-            self._thread.join()
             atexit.unregister(self._fail_at_exit)
             error, self._thread, self._error = self._error, None, None
             if error is not None:

@@ -13,6 +13,7 @@ from transformers import TrainerCallback
 
 from ..errors import UsageError
 from ..formats.text import read_json
+from ..location import LocalPath, Location
 from ..store.addresses import Address, local_path
 from ..store.folder import State
 from ..store.retention import Best, Retention
@@ -33,6 +34,7 @@ from .trainer_internals import (
     require_hooks,
     shadowing,
     trainer_on_the_stack,
+    without_closing_deletion,
     without_loading_models,
 )
 from .trainer_loading import TrainerReading, global_batch, load_random_states, require_trainer_files, saved_step
@@ -67,6 +69,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         self._runs: dict[Path, Run] = {}
         self._position: TrainerPosition | None = None
         self._is_own_sigterm_due: Callable[[], bool] | None = None
+        self._is_preempted = False
         self._evaluation: tuple[int, dict[str, float]] = (-1, {})
         if trainer is not None:
             self._attach(trainer)
@@ -104,6 +107,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self._trainer is None:
             raise UsageError("With add_callback, pass the trainer: trainer.add_callback(CheckpointCallback(trainer)).")
+        self._is_preempted = False
         self._triggers.restart(state.global_step)
         self._triggers.preemption.shield(given.get("train_dataloader"))
 
@@ -111,10 +115,20 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         has_failed = self._saver.pending.has_failed if self._options.background else None
         control.should_save |= self._triggers.is_due(state.global_step, local_path(args.output_dir), has_failed)
         if self._is_own_sigterm_due and self._ranks.any(self._is_own_sigterm_due()):
-            control.should_save = control.should_training_stop = True
+            self._is_preempted = control.should_save = control.should_training_stop = True
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
-        self._evaluation = state.global_step, {n: v for n, v in (metrics or {}).items() if isinstance(v, int | float)}
+        numbers = {name: value for name, value in (metrics or {}).items() if isinstance(value, int | float)}
+        step, of_other_sets = self._evaluation
+        self._evaluation = state.global_step, (of_other_sets if step == state.global_step else {}) | numbers
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """With a limit of one, Trainer ends by deleting all but the best. A preempted run still needs its newest."""
+        self._saver.wait_together(self._ranks)
+        if args.save_total_limit == 1 and state.best_model_checkpoint and not self._is_preempted:
+            best = local_path(state.best_model_checkpoint)
+            if run := self._runs.get(best.parent):
+                run.prune(run.nodes("train", self._ranks), partial(_all_but, best.name))
 
     # Trainer's methods, each given the one that it stands in for.
 
@@ -130,15 +144,16 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             else:
                 sound, damaged = self._check(local_path(resume_from_checkpoint)) if resume_from_checkpoint else None, []
             self._position = TrainerPosition(trainer, *_place_in(sound), stack)
+            if sound and resume_from_checkpoint is True and (best := _best_in(LocalPath(sound.folder))):
+                run.bring_back(ranks, best)
             if sound:
                 self._resume_from(
                     sound, partial(run.settle, ranks, damaged) if resume_from_checkpoint is True else None, stack
                 )
             self._is_own_sigterm_due = stack.enter_context(deferring_sigterm_save(trainer))
             preemption.watch([signal.SIGUSR1] if self._is_own_sigterm_due else [signal.SIGUSR1, signal.SIGTERM])
-            output = stock(str(sound.folder) if sound else None, *arguments, **options)
-            self._saver.wait_together(ranks)
-            return output
+            stack.enter_context(without_closing_deletion(trainer))
+            return stock(str(sound.folder) if sound else None, *arguments, **options)
 
     def _check(self, folder: Path) -> Sound:
         sound = check_files(folder, self._models()[1:], self._ranks)
@@ -194,9 +209,8 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         is_terminated = preemption.watching and ranks.any(preemption.terminated)
         if trainer.args.push_to_hub:
             trainer._push_from_checkpoint(str(folder))
-        if is_terminated or trainer.control.should_training_stop:  # Trainer goes on to delete all but the best.
-            self._saver.pending.wait()
         if is_terminated:
+            self._saver.wait_together(ranks)
             trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
             raise SystemExit(TERMINATED_STATUS)
 
@@ -205,7 +219,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         if (self._trainer.args.save_total_limit or 0) <= 0:
             return []
         entries = [entry for entry in entries if entry.state is not State.INCOMPLETE]
-        best = _best_in(entries[-1])
+        best = _best_in(entries[-1].folder)
         older = [entry for entry in entries[:-1] if entry.folder.name != best]
         return older[: max(len(entries) - self._trainer.args.save_total_limit, 0)]
 
@@ -258,9 +272,14 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
 def _place_in(sound: Sound | None) -> tuple[Place | None, int]:
     if sound is None or sound.manifest is None or not (file := sound.folder / trainer_position.FILE).is_file():
         return None, 0
-    return from_saved(Place, torch.load(file)), sound.manifest.step
+    return from_saved(Place, torch.load(file, weights_only=False)), sound.manifest.step
 
 
-def _best_in(entry: RunEntry) -> str:
+def _all_but(name: str, entries: list[RunEntry]) -> list[RunEntry]:
+    others = [entry for entry in entries if entry.folder.name != name]
+    return others if len(others) < len(entries) else []
+
+
+def _best_in(folder: Location) -> str:
     """As the newest checkpoint records it: the live Trainer may have moved on, if this runs in the background."""
-    return Path(read_json(entry.folder / "trainer_state.json").get("best_model_checkpoint") or "").name
+    return Path(read_json(folder / "trainer_state.json").get("best_model_checkpoint") or "").name

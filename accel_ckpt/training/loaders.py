@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from ..errors import UsageError
 from .accelerate_internals import prepared_by
@@ -43,6 +43,11 @@ class Loader:
         """In one epoch of a prepared loader with an ordinary batch sampler; else 0."""
         is_known = self._is_regular and self.is_indexed and self.is_prepared and hasattr(self._sampler, "__len__")
         return len(self._sampler) if is_known else 0
+
+    @property
+    def is_ordered_by_epoch(self) -> bool:
+        """Whether an epoch's number alone decides its order."""
+        return hasattr(self._sampler, "initial_seed") or isinstance(self._sampler, SequentialSampler)
 
     @property
     def has_ended(self) -> bool:

@@ -79,6 +79,8 @@ class CheckpointManager:
         self._saver = Saver(self._options)
         self._position = DataPosition(accelerator.num_processes, accelerator.device)
         self._counter: StepCounter | None = None
+        self._measured: tuple[Path, int, dict[str, float]] | None = None
+        """The folder last saved or loaded, its optimizer steps and its metrics."""
         if background:  # A save in flight may still need the process groups, which this call destroys.
             accelerator.end_training = partial(_after, self._saver.pending.wait, accelerator.end_training)
         retention = Retention(keep_last, keep_every, keep_best)
@@ -133,6 +135,9 @@ class CheckpointManager:
         steps = self._steps(models)
         step = steps if step is None else int(step)
         folder = self._target(output_dir, step)
+        numbers = as_metrics(metrics)
+        if metrics is None and self._counter and self._measured and self._measured[:2] == (folder, steps):
+            numbers = self._measured[2]  # The same state again must not lose its claim to be the best.
         position = self._position.snapshot()
         layout = AccelerateLayout(accelerator, models, self._options)
         request = SaveRequest(
@@ -145,7 +150,7 @@ class CheckpointManager:
                 "world_size": accelerator.num_processes,
                 "accumulation": accelerator.gradient_accumulation_steps,
                 "global_batch": global_batch(accelerator, models),
-                "metrics": as_metrics(metrics),
+                "metrics": numbers,
                 **({"epoch": position.epoch, "samples": position.samples} if position else {}),
             },
             run=self._run if self._run and folder.parent.resolve() == self._run.folder.resolve() else None,
@@ -154,9 +159,13 @@ class CheckpointManager:
         )
         self._saver.save(request, ranks)
         self._project.iteration += 1
-        self._triggers.restart(steps)
+        if request.run:
+            self._measured = folder, steps, numbers
+            if not alone:  # All ranks must go on asking the triggers at the same steps.
+                self._triggers.restart(steps)
         preemption = self._triggers.preemption
         if preemption.watching and not alone and ranks.any(preemption.terminated):
+            self._saver.wait_together(ranks)  # Once one rank has left, the launcher kills those that still upload.
             self.close()
             raise SystemExit(TERMINATED_STATUS)
         return folder
@@ -263,6 +272,8 @@ class CheckpointManager:
             taken = self._run.candidates("load_state", self._run.nodes("load_state", self._ranks))
             self._project.iteration = max([self._project.iteration, *(number_in(other.name) + 1 for other in taken)])
         self._saver.previous = sound.folder
+        manifest = sound.manifest
+        self._measured = (sound.folder, manifest.optimizer_steps, manifest.metrics) if manifest else None
         self._triggers.restart(self._steps())
 
     def _models(self) -> list[LiveModel]:

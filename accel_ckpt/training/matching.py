@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 from ..errors import CheckpointError, DamageError, Problem, UnsupportedError, some
 from ..operations import libraries
-from ..operations.saved import SavedCheckpoint, SavedModel
+from ..operations.saved import Groups, SavedCheckpoint, SavedModel
 from ..store.manifest import Manifest
-from ..view import ModelView
+from ..view import ModelView, clean_names
 from . import engines, resharding
 from .gathering import gather
 from .loading import Sound, differing_from_fingerprint, open_saved
@@ -155,13 +155,40 @@ def _compare(
             f"{saved.location} is {view.format}, and only a job {'without' if model.is_fsdp else 'with'} FSDP can "
             "resume from it. `accel-ckpt convert` gives its weights."
         )
-    if model.is_fsdp or engines.has_layout_of(model, saved, world):
+    if model.is_fsdp:
         return source
-    if expected.with_optimizer and (reason := resharding.obstacle(model, view_for(model, saved))):
+    if engines.has_layout_of(model, saved, world):
+        reason = expected.with_optimizer and _other_optimizer(model, saved, view, expected)
+    else:
+        reason = expected.with_optimizer and resharding.obstacle(model, view_for(model, saved))
+        source = replace(source, change=view.format if saved.zero else "a plain model")
+    if reason:
         raise CheckpointError(
             f"{saved.location} cannot be loaded into this job's '{model.name}': {reason}. {_SAME_JOB}"
         )
-    return replace(source, change=view.format if saved.zero else "a plain model")
+    return source
+
+
+def _other_optimizer(model: LiveModel, saved: SavedModel, view: ModelView, expected: Expectations) -> str | None:
+    """With the layout unchanged, state is loaded by position, and would go to other parameters unnoticed."""
+    live, listed = model.group_names(), saved.listed[1]
+    if not live:
+        return None
+    if listed and expected.strict and _cleaned(listed) != _cleaned(live):
+        return "its optimizer has other parameter groups, or lists their parameters in another order"
+    if saved.optimizer and (listed or len(expected.models) == 1):  # Stock does not say whose an optimizer is.
+        try:
+            view = view_for(model, saved)
+        except UnsupportedError:  # State that only its own optimizer can read.
+            return None
+        if view.optimizer is None and not listed:
+            return "its optimizer has other parameter groups"
+    return resharding.other_kind(model, view.optimizer) if view.optimizer else None
+
+
+def _cleaned(groups: Groups) -> list[list[str]]:
+    clean = clean_names(name for group in groups for name in group if name)
+    return [[clean.get(name, "") for name in group] for group in groups]
 
 
 def _is_exported(model: LiveModel, view: ModelView) -> bool:

@@ -26,15 +26,22 @@ def obstacle(model: LiveModel, view: ModelView) -> str | None:
     if view.optimizer.opaque:
         return f"its optimizer's {some(sorted(view.optimizer.opaque))} cannot be cut for other ranks"
     saved = _groups_by_members(view.optimizer, {name for names in live for name in names})
-    for index, (names, group) in enumerate(zip(live, model.torch_optimizer.param_groups, strict=True)):
+    for index, names in enumerate(live):
         if names and frozenset(names) not in saved:
             nearest = max(saved, key=lambda members: len(members & set(names)), default=frozenset())
             return f"its parameter groups differ from this job's group {index} by {some(sorted(nearest ^ set(names)))}"
-        if names and (options := saved[frozenset(names)].options) and ("betas" in options) != ("betas" in group):
-            return "it was saved by another kind of optimizer"
     if extra := set(saved) - set(map(frozenset, live)) - {frozenset()}:
         return f"it trains {some(sorted(frozenset.union(*extra)))}, which this job does not"
-    return None
+    if list(filter(None, saved)) != [frozenset(names) for names in live if names]:  # Schedulers go by position.
+        return "its parameter groups are in another order"
+    return other_kind(model, view.optimizer)
+
+
+def other_kind(model: LiveModel, saved: OptimizerView) -> str | None:
+    """Implementations of Adam may stand in for each other, so classes cannot be compared."""
+    was = {"betas" in group.options for group in saved.groups if group.options}
+    now = {"betas" in group for group in model.torch_optimizer.param_groups}
+    return "it was saved by another kind of optimizer" if was and was != now else None
 
 
 def _trained_names(model: LiveModel) -> list[list[str]]:

@@ -10,10 +10,10 @@ from typing import TypeVar
 from ..errors import CheckpointError, DamageError
 from ..location import LocalPath
 from ..store import commit, disk
-from ..store.folder import STAGING, State
+from ..store.folder import STAGING, State, state_of
 from ..store.locks import RunLock, is_being_read, lock_run
 from ..store.retention import Retention
-from ..store.run import DAMAGED, NAMED_AUTOMATICALLY, RunEntry, find_run, in_order, list_run, next_sequence
+from ..store.run import DAMAGED, NAMED_AUTOMATICALLY, RunEntry, Turn, find_run, in_order, list_run, names_in, next_turn
 from .downloads import download
 from .gathering import settle_commits
 from .log import WarnOnce, logger
@@ -59,30 +59,33 @@ class Run:
             return is_new
 
         if nodes.each(action, lock, any):
-            staged = nodes.union(action, lambda: (f.name for f in self.folder.iterdir() if (f / STAGING).is_dir()))
+            staged = nodes.union(action, lambda: (f.name for f in self._folders() if (f / STAGING).is_dir()))
             settle_commits(action, nodes, [self.folder / name for name in sorted(staged)])
 
     def release(self) -> None:
         self._lock = None
 
-    def begin_save(self, step: int) -> int:
-        """Returns the new checkpoint's place in the order of saves."""
+    def _folders(self) -> list[Path]:
+        return [self.folder / name for name in names_in(LocalPath(self.folder))]
+
+    def begin_save(self, folder: Path, step: int) -> Turn:
         self.clear_leftovers()
         entries = list_run(LocalPath(self.folder))
-        if further := [entry.folder.name for entry in entries if entry.manifest and entry.manifest.step > step]:
+        turn = next_turn(entries, LocalPath(folder))
+        if further := [*turn.follows, *(e.folder.name for e in entries if e.manifest and e.manifest.step > step)]:
             message = f"Saving step {step}, though {self.folder} holds {further[-1]}. From now on, resume() takes ours."
             self._warn_once(message, topic="behind")
-        return next_sequence(entries)
+        return turn
 
     def clear_leftovers(self) -> None:
-        for folder in filterfalse(Path.is_symlink, self.folder.iterdir()):
+        for folder in filterfalse(Path.is_symlink, self._folders()):
             if commit.is_untidy(folder):
                 commit.abandon(folder)
             elif NAMED_AUTOMATICALLY.fullmatch(folder.name):
                 disk.remove_if_empty(folder)
 
-    def prune(self, nodes: Nodes, stock_limit: StockLimit | None) -> None:
-        """After a commit. Rank 0 decides for all nodes."""
+    def prune(self, nodes: Nodes, stock_limit: StockLimit | None, committed: str | None = None) -> None:
+        """Rank 0 decides for all nodes. What was just `committed` is the newest, whatever else lies there."""
         if not (self._retention.is_set or stock_limit):
             return
 
@@ -93,6 +96,7 @@ class Run:
         def choose(surveys: list[list[tuple[RunEntry, bool]]]) -> list[str]:
             in_use = {entry.folder.name for found in surveys for entry, used in found if used}
             entries = in_order({entry.folder.name: entry for found in surveys[::-1] for entry, _ in found}.values())
+            entries.sort(key=lambda entry: entry.folder.name == committed)
             return [
                 entry.folder.name for entry in self._doomed(entries, stock_limit) if entry.folder.name not in in_use
             ]
@@ -169,6 +173,24 @@ class Run:
         if ranks.rank == 0:
             logger.info(f"{self.folder} holds no checkpoint yet: starting from step 0.")
         return None, []
+
+    def bring_back(self, ranks: Ranks, name: str) -> None:
+        """Downloads a checkpoint that only the mirror has."""
+        uploads, nodes, folder = self._uploads, self.nodes("resume", ranks), self.folder / name
+
+        def newest_copy() -> str | None:
+            names = [entry.folder.name for entry in self._mirrored(can_do_without=True)]
+            return next((found for found in reversed(names) if found.partition(".")[0] == name), None)
+
+        def is_here() -> bool:
+            return state_of(LocalPath(folder)) in (State.COMPLETE, State.STOCK)
+
+        if uploads and not nodes.each("resume", is_here, any) and (found := ranks.on_first("resume", newest_copy)):
+            try:
+                download(lambda: uploads.mirror.location() / found, folder, nodes)
+            except DamageError as error:
+                if ranks.rank == 0:
+                    logger.warning(f"Going on without {name}, which is damaged on the mirror:\n{error}")
 
     def settle(self, ranks: Ranks, damaged: list[Path]) -> None:
         """Once an older checkpoint has loaded, or none was found."""

@@ -18,6 +18,7 @@ from ..store.folder import STAGING
 from ..store.linking import Earlier
 from ..store.manifest import FileRecord, Manifest, ModelRecord, PartRecord, now
 from ..store.mirror import Mirror
+from ..store.run import Turn
 from ..store.sinks import seal
 from . import fingerprints
 from .background import Background
@@ -91,12 +92,12 @@ class Saver:
         with ranks.at_work():
             if snapshots:
                 snapshots.begin()
-            nodes, sequence = _stage(request, ranks)
+            nodes, turn = _stage(request, ranks)
             writer = Writer(
                 request.folder / STAGING, ranks, Earlier(self.previous) if self.previous else None, snapshots
             )
             contents = request.write(writer, self.copier)
-            finish = partial(self._finish, request, writer, contents, sequence, started)
+            finish = partial(self._finish, request, writer, contents, turn, started)
             if snapshots and ranks.agree("save_state", partial(_end_copying, snapshots, writer), self._can_go_on):
                 self.pending.start(partial(finish, replace(nodes, ranks=ranks.in_background())))
             else:
@@ -108,13 +109,13 @@ class Saver:
         return all(had_room)
 
     def _finish(
-        self, request: SaveRequest, writer: Writer, contents: Contents, sequence: int, started: float, nodes: Nodes
+        self, request: SaveRequest, writer: Writer, contents: Contents, turn: Turn, started: float, nodes: Nodes
     ) -> None:
         """Touches no live state and no training group, so it can run beside training."""
         folder = request.folder
         with nodes.ranks.at_work():
             with _abandoning(folder, nodes):
-                manifest = _prepare(request, writer, contents, sequence, nodes)
+                manifest = _prepare(request, writer, contents, turn, nodes)
             # From here on nothing is undone: if one node has committed, the next job makes the others follow.
             nodes.each("save_state", lambda: commit.commit(folder))
             nodes.each("save_state", lambda: commit.finish_move(folder))
@@ -122,7 +123,7 @@ class Saver:
             self._convert_and_mirror(folder, contents.copies, nodes)
             try:
                 if request.run:
-                    request.run.prune(nodes, request.stock_limit)
+                    request.run.prune(nodes, request.stock_limit, folder.name)
             except CheckpointError as error:
                 if nodes.ranks.rank == 0:
                     logger.warning(f"{folder} is saved, but older checkpoints could not be removed: {error}")
@@ -143,7 +144,7 @@ class Saver:
             self._convert_and_mirror(sound.folder, [] if has_copy else plan(), sound.nodes)
 
 
-def _stage(request: SaveRequest, ranks: Ranks) -> tuple[Nodes, int]:
+def _stage(request: SaveRequest, ranks: Ranks) -> tuple[Nodes, Turn]:
     folder, run = request.folder, request.run
 
     def intent() -> tuple[str, int]:
@@ -158,12 +159,12 @@ def _stage(request: SaveRequest, ranks: Ranks) -> tuple[Nodes, int]:
             )
         return [size for _, size in intents]
 
-    def make_room() -> int:
-        sequence = run.begin_save(request.facts["step"]) if run else 0
+    def make_room() -> Turn:
+        turn = run.begin_save(folder, request.facts["step"]) if run else Turn()
         if request.before:
             request.before()
         disk.require_space(folder, sum(sizes[rank] for rank in nodes.own))
-        return sequence
+        return turn
 
     sizes = ranks.agree("save_state", intent, compare)
     nodes = run.nodes("save_state", ranks) if run else find_nodes("save_state", folder, ranks)
@@ -171,10 +172,10 @@ def _stage(request: SaveRequest, ranks: Ranks) -> tuple[Nodes, int]:
         run.claim("save_state", nodes)
     if nodes.is_split:
         settle_commits("save_state", nodes, [folder])
-    sequence = max(nodes.each("save_state", make_room, sorted))
+    turn = max(nodes.each("save_state", make_room, sorted))
     with _abandoning(folder, nodes):
         nodes.each("save_state", lambda: commit.stage(folder))
-    return nodes, sequence
+    return nodes, turn
 
 
 def _end_copying(snapshots: Snapshots, writer: Writer) -> bool:
@@ -183,7 +184,7 @@ def _end_copying(snapshots: Snapshots, writer: Writer) -> bool:
     return not writer.lacked_memory
 
 
-def _prepare(request: SaveRequest, writer: Writer, contents: Contents, sequence: int, nodes: Nodes) -> Manifest:
+def _prepare(request: SaveRequest, writer: Writer, contents: Contents, turn: Turn, nodes: Nodes) -> Manifest:
     """Returns the manifest to the leaders."""
     staging, rank = writer.staging, nodes.ranks.rank
 
@@ -200,7 +201,8 @@ def _prepare(request: SaveRequest, writer: Writer, contents: Contents, sequence:
         return Manifest(
             id=uuid.uuid4().hex,
             created=now(),
-            sequence=sequence,
+            sequence=turn.sequence,
+            follows=list(turn.follows),
             nodes=nodes.groups if nodes.is_split else None,
             models=contents.models,
             optimizers=contents.optimizers,

@@ -13,7 +13,7 @@ from ..errors import CheckpointError
 from .log import logger
 
 Points = list[tuple[int, float]]
-"""The factor of the first group's rate at some optimizer steps."""
+"""The factor of the first group's rate at some optimizer steps; for joined schedulers, the sum of their factors."""
 
 
 def ticks_per_step(prepared: Any, world: int) -> int:
@@ -33,21 +33,29 @@ def carry_on(prepared: Any, saved_ticks: int, points: Points, world: int, is_fir
     """Call after its state was loaded."""
     vars(prepared).pop("step", None)
     natural, inner = ticks_per_step(prepared, world), prepared.scheduler
+    for part in _with_functions(inner):
+        part.lr_lambdas = [getattr(function, "at_own_pace", function) for function in part.lr_lambdas]
     if saved_ticks == natural or not prepared.step_with_optimizer:
         return
     if curve := _curve(prepared):
-        step = inner.last_epoch // saved_ticks
-        points = points or [(step, inner.get_last_lr()[0] / (inner.base_lrs[0] or 1))]
+        is_joined = not hasattr(inner, "lr_lambdas")
+        if not (points or is_joined):
+            points = [(inner.last_epoch // saved_ticks, inner.get_last_lr()[0] / (inner.base_lrs[0] or 1))]
 
         def misses(ticks: int) -> int:
             found = ((_factor(curve, at * ticks), factor) for at, factor in points)
             return sum(now is None or not math.isclose(now, then, rel_tol=1e-9, abs_tol=1e-15) for now, then in found)
 
-        if min(misses(saved_ticks), misses(natural)) and is_first_rank:
+        if is_first_rank and not points:
+            logger.warning("The schedule keeps its saved pace. If its totals depend on the number of ranks, check it.")
+        elif is_first_rank and min(misses(saved_ticks), misses(natural)):
             logger.warning("This job's learning-rate schedule is not the saved one. It goes on from the same step.")
         if misses(natural) < misses(saved_ticks):
-            inner.last_epoch = step * natural
-            return
+            if not is_joined:
+                inner.last_epoch = inner.last_epoch // saved_ticks * natural
+                return
+            for part in _with_functions(inner):  # Its milestones were loaded, and count the saved ticks.
+                part.lr_lambdas = [_at_saved_pace(function, natural / saved_ticks) for function in part.lr_lambdas]
     prepared.step = _FixedPace(prepared, saved_ticks)
 
 
@@ -82,7 +90,22 @@ class _FixedPace:
 
 def _curve(prepared: Any) -> Callable[[int], float] | None:
     """Only a function is left out of a scheduler's state. Any other curve is loaded with it."""
-    return next(iter(getattr(prepared.scheduler, "lr_lambdas", ())), None)
+    parts = _with_functions(prepared.scheduler)
+    return (lambda tick: sum(part.lr_lambdas[0](tick) for part in parts)) if parts else None
+
+
+def _with_functions(scheduler: Any) -> list[Any]:
+    if getattr(scheduler, "lr_lambdas", None):
+        return [scheduler]
+    return [part for joined in getattr(scheduler, "_schedulers", ()) for part in _with_functions(joined)]
+
+
+def _at_saved_pace(function: Callable[[int], float], ratio: float) -> Callable[[int], float]:
+    def paced(tick: int) -> float:
+        return function(round(tick * ratio))
+
+    vars(paced)["at_own_pace"] = function
+    return paced
 
 
 def _factor(curve: Any, tick: int) -> float | None:

@@ -8,6 +8,7 @@ from typing import Any
 import transformers
 from transformers import trainer as trainer_module
 
+from .. import versions
 from ..errors import CheckpointError
 
 _METHODS = {
@@ -90,6 +91,13 @@ def without_loading_models(trainer: Any) -> Iterator[None]:
         shadowing(trainer_module, deepspeed_load_checkpoint=unless_ours),
         shadowing(trainer, _load_from_checkpoint=lambda *_, **__: None),
     ):
+        yield
+
+
+@contextmanager
+def without_closing_deletion(trainer: Any) -> Iterator[None]:
+    owner, name = versions.checkpoint_lister(trainer)
+    with shadowing(owner, **{name: lambda *_, **__: []}):
         yield
 
 

@@ -3,13 +3,15 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain, repeat
 from typing import Any
 
 from torch.utils.data import DataLoader
 
 from .. import versions
+from . import randomness
 from .loaders import Loader
 from .log import logger
 from .trainer_internals import shadowing
@@ -27,6 +29,10 @@ class Place:
     curve_epoch: int
     """The steps of the learning-rate schedule that make an epoch. They are those of the run's first batch size."""
     curve_position: float
+    start: dict[str, Any] | None = None
+    """The global generators as the sampler began the epoch, unless its number decides the order."""
+    shuffle: dict[str, Any] | None = None
+    """The loader's own generators: at that time, or between epochs at the save."""
 
 
 class TrainerPosition:
@@ -38,11 +44,13 @@ class TrainerPosition:
         self._skipped = 0
         """The batches that Trainer is told to pass over, if we have taken over."""
         self._has_taken_over = False
+        self._has_begun = False
+        self._drawn_from: tuple[dict[str, Any] | None, dict[str, Any] | None] = None, None
         self._curve_epoch = 0
         self._on_curve: Callable[[int], float] = float
         stock_values = trainer.set_initial_training_values
         stack.enter_context(
-            shadowing(trainer, set_initial_training_values=lambda *a: self._plan(a[1], stock_values(*a)))
+            shadowing(trainer, set_initial_training_values=lambda *a: self._begin(a[1], stock_values(*a)))
         )
 
     def place(self) -> Place | None:
@@ -55,7 +63,31 @@ class TrainerPosition:
             offset += saved.offset - self._skipped * loader.stride
             if offset >= loader.samples:
                 epoch, offset = epoch + 1, 0
-        return Place(epoch, offset, self._curve_epoch, self._on_curve(trainer.state.global_step))
+        place = Place(epoch, offset, self._curve_epoch, self._on_curve(trainer.state.global_step))
+        if loader.is_ordered_by_epoch:
+            return place
+        start, shuffle = self._drawn_from if offset else (None, loader.shuffle_state())
+        return replace(place, start=start, shuffle=shuffle)
+
+    def _indices(self, loader: Loader) -> Iterator[Any]:
+        """One epoch's. Trainer would draw the order of a resumed one from whatever state the generators are in."""
+        saved = None if self._has_begun or self._trainer.args.ignore_data_skip else self._saved
+        self._has_begun = True
+        if saved and saved.shuffle is not None:
+            now = saved.start or randomness.capture_host()
+            randomness.restore_host(now)
+            loader.restore_shuffle(saved.shuffle, mid_epoch=saved.start is not None)
+            randomness.restore_host(now)
+        self._drawn_from = randomness.capture_host(), loader.shuffle_state()
+        offset = saved.offset if saved and self._has_taken_over else 0
+        # Trainer drops the batches that it was told to pass over, so they are blanks.
+        yield from chain(repeat([], self._skipped * loader.fetches if offset else 0), loader.indices(offset))
+
+    def _begin(self, dataloader: Any, values: tuple[Any, ...]) -> tuple[Any, ...]:
+        values = self._plan(dataloader, values)
+        if (loader := self._loader) and (self._has_taken_over or not loader.is_ordered_by_epoch):
+            self._stack.enter_context(loader.indices_from(partial(self._indices, loader)))
+        return values
 
     def _plan(self, dataloader: Any, values: tuple[Any, ...]) -> tuple[Any, ...]:
         """`values` are the number of epochs, the steps in one, and at the end the number of steps."""
@@ -81,21 +113,16 @@ class TrainerPosition:
             steps = self._step + left_in_epoch + steps - (saved.epoch + 1) * per_epoch
         else:
             epochs = saved.epoch + 1 + math.ceil(max(steps - self._step - left_in_epoch, 0) / per_epoch)
-        self._take_over(self._loader, saved, steps)
+        self._take_over(saved, steps)
         return (epochs, per_epoch, *rest, steps)
 
-    def _take_over(self, loader: Loader, saved: Place, steps: int) -> None:
+    def _take_over(self, saved: Place, steps: int) -> None:
         trainer, stock_state, stock_scheduler = (
             self._trainer,
             self._trainer._init_training_state,
             self._trainer.create_scheduler,
         )
-        offsets = iter([saved.offset])
         curve_steps = math.ceil(trainer.args.num_train_epochs * saved.curve_epoch)  # The run may have been extended.
-
-        def indices() -> Iterator[Any]:
-            offset = next(offsets, 0)  # Trainer drops the batches that it was told to pass over, so they are blanks.
-            yield from chain(repeat([], self._skipped * loader.fetches if offset else 0), loader.indices(offset))
 
         def init_state(*arguments: Any) -> tuple[int, int]:
             stock_state(*arguments)
@@ -114,7 +141,6 @@ class TrainerPosition:
             self._curve_epoch = saved.curve_epoch
             self._on_curve = lambda step: saved.curve_position + (step - self._step) * pace
             hooks["create_scheduler"] = create_scheduler
-        self._stack.enter_context(loader.indices_from(indices))
         self._stack.enter_context(shadowing(trainer, **hooks))
 
 
