@@ -282,7 +282,7 @@ def test_ls_and_choosing_among_a_thousand_read_only_manifests(root):
     manifest = Manifest.read(LocalPath(root / "checkpoint-3/accel_ckpt.json"))
     for step in range(4, 1001):
         (root / f"checkpoint-{step}").mkdir()
-        changed = manifest.model_copy(update={"step": step, "sequence": step})
+        changed = manifest.model_copy(update={"step": step, "sequence": manifest.sequence + step})
         (root / f"checkpoint-{step}/accel_ckpt.json").write_bytes(changed.to_bytes())
     with mock.patch("os.open", side_effect=os.open) as opened:
         lines = command("ls", root).out.splitlines()

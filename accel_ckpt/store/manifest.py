@@ -84,7 +84,8 @@ class Document(Entry):
         return document
 
     def to_bytes(self) -> bytes:
-        value = {"format_version": FORMAT_VERSION, **json.loads(self.model_dump_json())}
+        was_read = "format_version" in (self.model_extra or {})  # Then a copy gains no keys that it lacked.
+        value = {"format_version": FORMAT_VERSION, **json.loads(self.model_dump_json(exclude_unset=was_read))}
         return json.dumps({**value, "checksum": value_digest(value)}, indent=1).encode() + b"\n"
 
 
