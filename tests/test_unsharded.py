@@ -51,8 +51,9 @@ def test_the_copy_is_what_save_pretrained_writes(tmp_path, backend, kind):
     if "adapter_config.json" in theirs:  # It lists a set, in any order.
         configs = [json.loads(files.pop("adapter_config.json")) for files in (ours, theirs)]
         for config in configs:
-            for key in ("target_modules", "feedforward_modules", "base_model_name_or_path"):
+            for key in ("target_modules", "feedforward_modules"):
                 config[key] = sorted(config.get(key) or [])
+            config["base_model_name_or_path"] = config.get("base_model_name_or_path") or None
         assert configs[0] == configs[1]
     assert sorted(ours) == sorted(theirs)
     for name in theirs:

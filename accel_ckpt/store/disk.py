@@ -66,10 +66,12 @@ def write_new(path: Path, content: bytes) -> None:
         file.write_at(0, content)
 
 
-def copy_file(source: Location, path: Path, advance: Callable[[int], None] = lambda _: None) -> None:
+def copy_file(
+    source: Location, path: Path, advance: Callable[[int], None] = lambda _: None, stop: int | None = None
+) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with DurableFile(path) as file:
-        for block in source.blocks():
+        for block in source.blocks(0, stop):
             advance(file.write(block))
 
 

@@ -141,11 +141,11 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             stack.callback(self._close)
             if resume_from_checkpoint is True:
                 sound, damaged = run.newest_intact(ranks, self._check)
+                if sound and self._saver.uploads and (best := _best_in(LocalPath(sound.folder))):
+                    run.bring_back(ranks, best)
             else:
                 sound, damaged = self._check(local_path(resume_from_checkpoint)) if resume_from_checkpoint else None, []
             self._position = TrainerPosition(trainer, *_place_in(sound), stack)
-            if sound and resume_from_checkpoint is True and (best := _best_in(LocalPath(sound.folder))):
-                run.bring_back(ranks, best)
             if sound:
                 self._resume_from(
                     sound, partial(run.settle, ranks, damaged) if resume_from_checkpoint is True else None, stack

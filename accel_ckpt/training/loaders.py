@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from ..errors import UsageError
+from . import randomness
 from .accelerate_internals import prepared_by
 from .models import LiveModel
 
@@ -89,6 +90,13 @@ class Loader:
         for name, generator in self._generators().items():
             if name in state:
                 generator.set_state(state[name])
+
+    def return_to_epochs_start(self, random_states: dict[str, Any], shuffle: dict[str, Any]) -> None:
+        """So that the order of an epoch that had begun is drawn again."""
+        randomness.restore_host(random_states)
+        self.restore_shuffle(shuffle, mid_epoch=True)
+        if self.is_indexed:  # If the sampler has a generator now, that took one draw.
+            randomness.restore_host(random_states)
 
     def forget_iteration(self, and_loaded_state: bool) -> None:
         """Drops an iterator made earlier, which has its own sampler and has perhaps drawn its order."""

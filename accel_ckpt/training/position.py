@@ -186,10 +186,7 @@ class _Epoch:
     def _begin(self) -> None:
         loader, position = self._loader, self._position
         if self._now and position.start:
-            randomness.restore_host(position.start)
-            loader.restore_shuffle(position.shuffle or {}, mid_epoch=True)
-            if loader.is_indexed:  # If the sampler has a generator now, that took one draw.
-                randomness.restore_host(position.start)
+            loader.return_to_epochs_start(position.start, position.shuffle or {})
         else:
             position.start, position.shuffle = randomness.capture_host(), loader.shuffle_state()
 

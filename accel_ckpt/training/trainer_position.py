@@ -73,11 +73,10 @@ class TrainerPosition:
         """One epoch's. Trainer would draw the order of a resumed one from whatever state the generators are in."""
         saved = None if self._has_begun or self._trainer.args.ignore_data_skip else self._saved
         self._has_begun = True
-        if saved and saved.shuffle is not None:
-            now = saved.start or randomness.capture_host()
-            randomness.restore_host(now)
-            loader.restore_shuffle(saved.shuffle, mid_epoch=saved.start is not None)
-            randomness.restore_host(now)
+        if saved and saved.start:
+            loader.return_to_epochs_start(saved.start, saved.shuffle or {})
+        elif saved and saved.shuffle is not None:
+            loader.restore_shuffle(saved.shuffle, mid_epoch=False)
         self._drawn_from = randomness.capture_host(), loader.shuffle_state()
         offset = saved.offset if saved and self._has_taken_over else 0
         # Trainer drops the batches that it was told to pass over, so they are blanks.

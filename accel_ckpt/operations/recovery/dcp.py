@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 from ...errors import CheckpointError, DamageError, expecting, plain, some
 from ...formats import dcp_plans
@@ -12,7 +11,7 @@ from ...formats.dcp import METADATA, Chunk, DcpFolder, Item, Tiled, parse_metada
 from ...formats.dcp_scan import DATA_FILE, Found, metadata_bytes, scan
 from ...formats.records import records_of
 from ...location import Location
-from ...store.disk import DurableFile, write_new
+from ...store.disk import copy_file, write_new
 from ...view import LazyTensor, clean_names
 from .standing import INFERRED, LOST, PROVED, Rescue
 
@@ -47,14 +46,8 @@ def rescue_by_metadata(dcp: DcpFolder, key: str | None, standing: str = PROVED, 
         metadata = metadata_bytes(dcp)
         rescue.repairs = {str(dcp.folder / METADATA): lambda target: write_new(target, metadata)}
         too_long = {file: length for file, length in dcp.lengths().items() if file.size() > length}
-        rescue.repairs |= {str(file): partial(_write_start, file, length) for file, length in too_long.items()}
+        rescue.repairs |= {str(file): partial(copy_file, file, stop=length) for file, length in too_long.items()}
     return rescue
-
-
-def _write_start(file: Location, length: int, target: Path) -> None:
-    with DurableFile(target) as stream:
-        for block in file.blocks(0, length):
-            stream.write(block)
 
 
 def _check_item(item: Item) -> None:
