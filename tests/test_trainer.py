@@ -345,3 +345,13 @@ def test_an_order_drawn_at_random_comes_again(tmp_path, backend, order):
         for seed, stop in enumerate([epoch, epoch + 2, None])
     ]
     assert [[step for leg in legs for step in leg[rank]] for rank in range(world)] == expected
+
+
+def unable_to_remove(root):
+    mock.patch("accel_ckpt.store.commit.remove", side_effect=PermissionError(13, "Permission denied")).start()
+    return train("single", root, stop_at=4, save_total_limit=1, **first_is_best(2))[2]
+
+
+def test_a_closing_deletion_that_fails_is_a_warning(tmp_path):
+    (log,) = run_ranks(unable_to_remove, 1, tmp_path)
+    assert ("could not be removed" in log[-1], checkpoints_in(tmp_path)) == (True, [2, 4])

@@ -105,8 +105,12 @@ class Run:
             for name in filter(lambda name: (self.folder / name).is_dir(), doomed):
                 commit.remove(self.folder / name, everything=stock_limit is not None)
 
-        doomed = nodes.each("save_state", survey, choose)
-        nodes.each("save_state", remove)
+        try:
+            doomed = nodes.each("save_state", survey, choose)
+            nodes.each("save_state", remove)
+        except CheckpointError as error:  # Too many checkpoints are no reason to end a job.
+            if nodes.ranks.rank == 0:
+                logger.warning(f"Checkpoints that {self.folder} need not keep could not be removed: {error}")
 
     def _is_in_use(self, folder: Path) -> bool:
         """A link leads to another run's checkpoint, or to one that the user has moved away to keep."""

@@ -121,12 +121,8 @@ class Saver:
             nodes.each("save_state", lambda: commit.finish_move(folder))
             self.previous = folder
             self._convert_and_mirror(folder, contents.copies, nodes)
-            try:
-                if request.run:
-                    request.run.prune(nodes, request.stock_limit, folder.name)
-            except CheckpointError as error:
-                if nodes.ranks.rank == 0:
-                    logger.warning(f"{folder} is saved, but older checkpoints could not be removed: {error}")
+            if request.run:
+                request.run.prune(nodes, request.stock_limit, folder.name)
         if nodes.ranks.rank == 0:
             size = size_text(sum(record.size for record in manifest.files.values()))
             logger.info(f"Saved step {manifest.step}: {size} in {time.monotonic() - started:.1f} s, {folder}")
