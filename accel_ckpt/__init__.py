@@ -3,20 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from .errors import CheckpointError
+from accel_ckpt.errors import CheckpointError
 
 if TYPE_CHECKING:
-    from .operations.convert import convert
-    from .operations.copy import copy
-    from .operations.diff import diff
-    from .operations.inspect import inspect
-    from .operations.ls import ls
-    from .operations.reading import open_checkpoint
-    from .operations.recovery.recover import recover
-    from .operations.verify import verify
-    from .store.retention import Best
-    from .training.callback import CheckpointCallback
-    from .training.manager import CheckpointManager, Progress
+    from accel_ckpt.commands.convert import convert
+    from accel_ckpt.commands.copy import copy
+    from accel_ckpt.commands.diff import diff
+    from accel_ckpt.commands.inspect import inspect
+    from accel_ckpt.commands.ls import ls
+    from accel_ckpt.commands.open_checkpoint import open_checkpoint
+    from accel_ckpt.commands.recover.command import recover
+    from accel_ckpt.commands.verify import verify
+    from accel_ckpt.store.retention import Best
+    from accel_ckpt.training.frontends.accelerate.manager import CheckpointManager, Progress
+    from accel_ckpt.training.frontends.trainer.callback import CheckpointCallback
 
 __all__ = [
     "Best",
@@ -36,18 +36,18 @@ __all__ = [
 
 # Imported on first use: the command line must not pay the seconds that torch takes to import.
 _HOMES = {
-    "CheckpointManager": "training.manager",
-    "CheckpointCallback": "training.callback",
+    "CheckpointManager": "training.frontends.accelerate.manager",
+    "CheckpointCallback": "training.frontends.trainer.callback",
     "Best": "store.retention",
-    "Progress": "training.manager",
-    "ls": "operations.ls",
-    "convert": "operations.convert",
-    "copy": "operations.copy",
-    "diff": "operations.diff",
-    "inspect": "operations.inspect",
-    "open_checkpoint": "operations.reading",
-    "recover": "operations.recovery.recover",
-    "verify": "operations.verify",
+    "Progress": "training.frontends.accelerate.manager",
+    "ls": "commands.ls",
+    "convert": "commands.convert",
+    "copy": "commands.copy",
+    "diff": "commands.diff",
+    "inspect": "commands.inspect",
+    "open_checkpoint": "commands.open_checkpoint",
+    "recover": "commands.recover.command",
+    "verify": "commands.verify",
 }
 
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from .errors import CheckpointError, UsageError, describe_os_error, plain, size_text
+from accel_ckpt.errors import CheckpointError, UsageError, describe_os_error, plain, size_text
 
 app = typer.Typer(
     help="Inspect, verify, convert and rescue training checkpoints. Exit status: 0 sound or equal; "
@@ -33,7 +33,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 @app.command()
 def ls(run: Annotated[str, typer.Argument(metavar="RUN", help="The folder that holds a run's checkpoints.")]) -> None:
     """List a run's checkpoints, oldest first: step, age, size, state and metrics."""
-    from .operations.ls import ls
+    from accel_ckpt.commands.ls import ls
 
     rows = [
         (c.name, c.step, c.created and _age(c.created), c.bytes and size_text(c.bytes), c.state, _metrics(c.metrics))
@@ -45,7 +45,7 @@ def ls(run: Annotated[str, typer.Argument(metavar="RUN", help="The folder that h
 @app.command()
 def inspect(source: Source, as_json: Json = False, tag: Tag = None) -> None:
     """Show a checkpoint's format, ranks, models and parameters, and what it can resume."""
-    from .operations.inspect import inspect
+    from accel_ckpt.commands.inspect import inspect
 
     report = inspect(source, tag=tag)
     if as_json:
@@ -76,7 +76,7 @@ def inspect(source: Source, as_json: Json = False, tag: Tag = None) -> None:
 @app.command()
 def verify(source: Source, as_json: Json = False, tag: Tag = None) -> None:
     """Read every byte, and report each damaged file with its cause and the next step."""
-    from .operations.verify import verify
+    from accel_ckpt.commands.verify import verify
 
     report = verify(source, tag=tag)
     if as_json:
@@ -109,7 +109,7 @@ def convert(
     _safe: Annotated[bool, typer.Option("--safe_serialization", "--safe-serialization", hidden=True)] = True,
 ) -> None:
     """Write the weights as a safetensors folder that from_pretrained loads."""
-    from .operations.convert import convert
+    from accel_ckpt.commands.convert import convert
 
     done = convert(
         source,
@@ -136,7 +136,7 @@ def diff(
     as_json: Json = False,
 ) -> None:
     """Compare two checkpoints tensor by tensor, across formats."""
-    from .operations.diff import diff
+    from accel_ckpt.commands.diff import diff
 
     report = diff(first, second, model=model)
     if as_json:
@@ -159,8 +159,8 @@ def recover(
     ] = None,
 ) -> None:
     """Write the best that can be had from a broken checkpoint, and say how sure each tensor is."""
-    from .operations.recovery.recover import recover
-    from .operations.recovery.standing import PROVED
+    from accel_ckpt.commands.recover.command import recover
+    from accel_ckpt.commands.recover.standing import PROVED
 
     report = recover(source, destination, like=like, config=config)
     rows = [
@@ -181,7 +181,7 @@ def copy(
     source: Source, destination: Annotated[str, typer.Argument(metavar="DST", help="A new folder or URL.")]
 ) -> None:
     """Copy a checkpoint to or from a URL, verified. An interrupted download goes on when run again."""
-    from .operations.copy import copy
+    from accel_ckpt.commands.copy import copy
 
     done = copy(source, destination)
     _print_notes(done.notes)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from .errors import CheckpointError, damaged, describe_os_error, reporting_os_errors
+from accel_ckpt.errors import CheckpointError, damaged, describe_os_error, reporting_os_errors
 
 BLOCK = 1 << 20
 """Bytes read at a time: small enough to be checksummed and written while still in the CPU's cache."""

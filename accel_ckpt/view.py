@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from .dtypes import Array, DType, cast_into
-from .errors import UsageError
-from .location import BLOCK
+from accel_ckpt.dtypes import Array, DType, cast_into
+from accel_ckpt.errors import UsageError
+from accel_ckpt.location import BLOCK
 
 Shape: TypeAlias = tuple[int, ...]
 

@@ -18,7 +18,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from accel_ckpt import CheckpointManager
-from accel_ckpt.training import ranks
+from accel_ckpt.training.cluster import ranks
 from tests.support.jobs import Job, deepspeed_config
 from tests.support.ranks import run_ranks
 

@@ -1,6 +1,6 @@
 """Caps on what a file may claim. Each is far above any real checkpoint, and docs/limits.md lists them."""
 
-from ..errors import UnsupportedError, plain
+from accel_ckpt.errors import UnsupportedError, plain
 
 METADATA_BYTES = 1 << 30
 JSON_BYTES = 100 << 20

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..view import LazyTensor, OptimizerView, ParameterGroup, Shape
+from accel_ckpt.view import LazyTensor, OptimizerView, ParameterGroup, Shape
 
 
 def is_scalar(value: object) -> bool:

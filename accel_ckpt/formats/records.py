@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 from zlib_ng import zlib_ng
 
-from ..dtypes import Array, DType, bytes_of
-from ..errors import DamageError, Problem, damaged
-from ..location import Location
-from ..view import LazyTensor
+from accel_ckpt.dtypes import Array, DType, bytes_of
+from accel_ckpt.errors import DamageError, Problem, damaged
+from accel_ckpt.location import Location
+from accel_ckpt.view import LazyTensor
 
 _HOLE = re.compile(rb"\0{64,}")
 

@@ -4,14 +4,14 @@ import json
 import math
 from collections.abc import Mapping
 
-from ..dtypes import BY_NAME, DType
-from ..errors import UnsupportedError, damaged, expecting, plain, share_text, size_text
-from ..location import Location
-from ..view import LazyTensor
-from . import limits
-from .impostors import refuse_impostor
-from .records import Record, Stored
-from .zips import CUT_SHORT
+from accel_ckpt.dtypes import BY_NAME, DType
+from accel_ckpt.errors import UnsupportedError, damaged, expecting, plain, share_text, size_text
+from accel_ckpt.formats import limits
+from accel_ckpt.formats.placeholders import refuse_impostor
+from accel_ckpt.formats.records import Record, Stored
+from accel_ckpt.formats.torch_archive.zips import CUT_SHORT
+from accel_ckpt.location import Location
+from accel_ckpt.view import LazyTensor
 
 # In the order in which the library lays tensors out, so that our files equal its own byte for byte.
 _DTYPES: dict[str, DType] = {

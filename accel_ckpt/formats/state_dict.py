@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from ..errors import DamageError, Problem, UnsupportedError, damaged, expecting, plain, some
-from ..location import Location, inside
-from ..view import LazyTensor, ModelView, Window
-from .pickles import Inert
-from .safetensors import is_safetensors, read_safetensors
-from .text import read_json
-from .torch_file import flatten_tensors, read_torch_file
+from accel_ckpt.errors import DamageError, Problem, UnsupportedError, damaged, expecting, plain, some
+from accel_ckpt.formats.safetensors import is_safetensors, read_safetensors
+from accel_ckpt.formats.text import read_json
+from accel_ckpt.formats.torch_archive.pickles import Inert
+from accel_ckpt.formats.torch_archive.read import flatten_tensors, read_torch_file
+from accel_ckpt.location import Location, inside
+from accel_ckpt.view import LazyTensor, ModelView, Window
 
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model", "module")
 """Where training scripts put the weights in a file that holds more."""

@@ -3,10 +3,10 @@
 import json
 from typing import Any
 
-from ..errors import damaged, expecting
-from ..location import Location
-from . import limits
-from .impostors import refuse_impostor
+from accel_ckpt.errors import damaged, expecting
+from accel_ckpt.formats import limits
+from accel_ckpt.formats.placeholders import refuse_impostor
+from accel_ckpt.location import Location
 
 
 def read_text(file: Location) -> str:

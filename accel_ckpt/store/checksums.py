@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 import xxhash
 
-from ..errors import COPY_AGAIN, DamageError, Problem, damaged, share_text, size_text
-from ..formats.impostors import refuse_impostor
-from ..formats.soundness import check_structure
-from ..formats.text import read_json
-from ..location import Location
-from .manifest import FileRecord, value_digest
+from accel_ckpt.errors import COPY_AGAIN, DamageError, Problem, damaged, share_text, size_text
+from accel_ckpt.formats.file_checks import check_structure
+from accel_ckpt.formats.placeholders import refuse_impostor
+from accel_ckpt.formats.text import read_json
+from accel_ckpt.location import Location
+from accel_ckpt.store.manifest import FileRecord, value_digest
 
 _TAIL = 4096
 _NOT_STATE = frozenset({"latest", "zero_to_fp32.py", "zero_to_torch.py", "README.md"})

@@ -10,15 +10,15 @@ import re
 import time
 from pathlib import Path
 
-from ..errors import DamageError, UnsupportedError
-from ..formats.text import read_json
-from ..formats.zero_files import STATE_FILE
-from ..location import LocalPath, stays_inside
-from . import disk
-from .checksums import check_file, record_file
-from .folder import CONVERTING, COPY_MANIFEST, MANIFEST, MARK, STAGING, State, is_moving, state_of
-from .locks import exclusively
-from .manifest import CopyManifest, Manifest
+from accel_ckpt.errors import DamageError, UnsupportedError
+from accel_ckpt.formats.text import read_json
+from accel_ckpt.formats.zero.files import STATE_FILE
+from accel_ckpt.location import LocalPath, stays_inside
+from accel_ckpt.store import disk
+from accel_ckpt.store.checksums import check_file, record_file
+from accel_ckpt.store.folder import CONVERTING, COPY_MANIFEST, MANIFEST, MARK, STAGING, State, is_moving, state_of
+from accel_ckpt.store.locks import exclusively
+from accel_ckpt.store.manifest import CopyManifest, Manifest
 
 _PREPARED = disk.partial_name(Path(STAGING, MANIFEST))
 _COUNTED_BY_STOCK = re.compile(rf"(random_states|custom_checkpoint|rng_state)_\d+\.(pkl|pth)|{STATE_FILE.pattern}")

@@ -10,8 +10,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from ..errors import CheckpointError, plain, size_text
-from ..location import Location
+from accel_ckpt.errors import CheckpointError, plain, size_text
+from accel_ckpt.location import Location
 
 _WRITEBACK_BYTES = 32 << 20
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)

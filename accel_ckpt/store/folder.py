@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
-from ..errors import damaged
-from ..formats.dcp import is_dcp_folder
-from ..formats.zero_files import is_tag_folder
-from ..location import Location
+from accel_ckpt.errors import damaged
+from accel_ckpt.formats.dcp.folder import is_dcp_folder
+from accel_ckpt.formats.zero.files import is_tag_folder
+from accel_ckpt.location import Location
 
 if TYPE_CHECKING:
-    from .manifest import Manifest
+    from accel_ckpt.store.manifest import Manifest
 
 MANIFEST = "accel_ckpt.json"
 COPY_MANIFEST = "accel_ckpt.unsharded.json"
@@ -58,7 +58,9 @@ def is_moving(folder: Location) -> bool:
 
 
 def read_manifest(folder: Location) -> "Manifest":
-    from .manifest import Manifest  # pydantic takes 0.1 s to import, which a stock checkpoint need not pay.
+    from accel_ckpt.store.manifest import (
+        Manifest,  # pydantic takes 0.1 s to import, which a stock checkpoint need not pay.
+    )
 
     return Manifest.read(folder / STAGING / MANIFEST if is_moving(folder) else folder / MANIFEST)
 

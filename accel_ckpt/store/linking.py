@@ -5,12 +5,12 @@ from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 
-from ..errors import CheckpointError
-from ..location import LocalPath
-from .checksums import check_file
-from .folder import read_manifest
-from .manifest import FileRecord
-from .sinks import Sink
+from accel_ckpt.errors import CheckpointError
+from accel_ckpt.location import LocalPath
+from accel_ckpt.store.checksums import check_file
+from accel_ckpt.store.folder import read_manifest
+from accel_ckpt.store.manifest import FileRecord
+from accel_ckpt.store.sinks import Sink
 
 
 class Earlier:

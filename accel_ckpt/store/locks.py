@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from ..errors import CheckpointError, plain
-from ..location import LocalPath, Location
-from .folder import MANIFEST
+from accel_ckpt.errors import CheckpointError, plain
+from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.store.folder import MANIFEST
 
 RUN_LOCK = ".accel_ckpt.lock"
 _TAKEN = (errno.EAGAIN, errno.EACCES)

@@ -7,9 +7,9 @@ from typing import Annotated, Any, Literal, Self
 import xxhash
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, PositiveInt, ValidationError
 
-from ..errors import UnsupportedError, damaged, expecting, plain
-from ..formats.text import read_json
-from ..location import Location, stays_inside
+from accel_ckpt.errors import UnsupportedError, damaged, expecting, plain
+from accel_ckpt.formats.text import read_json
+from accel_ckpt.location import Location, stays_inside
 
 FORMAT_VERSION = 1
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..errors import CheckpointError, UsageError, plain, reporting_os_errors, some
-from ..location import LocalPath
-from . import disk
+from accel_ckpt.errors import CheckpointError, UsageError, plain, reporting_os_errors, some
+from accel_ckpt.location import LocalPath
+from accel_ckpt.store import disk
 
 _STAGING = ".accel_ckpt.partial"
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from ..errors import UsageError, require_positive
+from accel_ckpt.errors import UsageError, require_positive
 
 
 class Saved(Protocol):

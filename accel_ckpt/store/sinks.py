@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from ..location import BLOCK, LocalPath
-from . import disk
-from .checksums import Digest, record_file
-from .manifest import FileRecord
+from accel_ckpt.location import BLOCK, LocalPath
+from accel_ckpt.store import disk
+from accel_ckpt.store.checksums import Digest, record_file
+from accel_ckpt.store.manifest import FileRecord
 
 _SMALL = 1 << 16
 """torch writes each zip header in several pieces, which are gathered up to this size."""

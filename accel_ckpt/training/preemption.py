@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from .log import logger
+from accel_ckpt.training.log import logger
 
 TERMINATED_STATUS = 128 + signal.SIGTERM
 

@@ -7,19 +7,29 @@ from itertools import count, filterfalse
 from pathlib import Path
 from typing import TypeVar
 
-from ..errors import CheckpointError, DamageError
-from ..location import LocalPath
-from ..store import commit, disk
-from ..store.folder import STAGING, State, state_of
-from ..store.locks import RunLock, is_being_read, lock_run
-from ..store.retention import Retention
-from ..store.run import DAMAGED, NAMED_AUTOMATICALLY, RunEntry, Turn, find_run, in_order, list_run, names_in, next_turn
-from .downloads import download
-from .gathering import settle_commits
-from .log import WarnOnce, logger
-from .nodes import Nodes, find_nodes
-from .ranks import Ranks
-from .uploads import Uploads
+from accel_ckpt.errors import CheckpointError, DamageError
+from accel_ckpt.location import LocalPath
+from accel_ckpt.store import commit, disk
+from accel_ckpt.store.folder import STAGING, State, state_of
+from accel_ckpt.store.locks import RunLock, is_being_read, lock_run
+from accel_ckpt.store.retention import Retention
+from accel_ckpt.store.run_folder import (
+    DAMAGED,
+    NAMED_AUTOMATICALLY,
+    RunEntry,
+    Turn,
+    find_run,
+    in_order,
+    list_run,
+    names_in,
+    next_turn,
+)
+from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
+from accel_ckpt.training.cluster.ranks import Ranks
+from accel_ckpt.training.load.download import download
+from accel_ckpt.training.load.repair import settle_commits
+from accel_ckpt.training.log import WarnOnce, logger
+from accel_ckpt.training.save.mirror import Uploads
 
 T = TypeVar("T")
 StockLimit = Callable[[list[RunEntry]], list[RunEntry]]

@@ -3,9 +3,9 @@
 import time
 from pathlib import Path
 
-from ..errors import require_positive
-from .preemption import Preemption
-from .ranks import Ranks
+from accel_ckpt.errors import require_positive
+from accel_ckpt.training.cluster.ranks import Ranks
+from accel_ckpt.training.preemption import Preemption
 
 SAVE_FILE = "SAVE"
 

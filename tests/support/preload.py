@@ -17,8 +17,8 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 for module in (
     "pytest",
-    "accel_ckpt.training.manager",
-    "accel_ckpt.training.callback",
+    "accel_ckpt.training.frontends.accelerate.manager",
+    "accel_ckpt.training.frontends.trainer.callback",
     "tests.support.jobs",
     "accelerate",
     "peft",

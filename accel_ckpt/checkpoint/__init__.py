@@ -1,0 +1,1 @@
+"""A checkpoint at rest: finding it, the models that it holds, and checking its files."""

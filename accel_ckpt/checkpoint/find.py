@@ -1,0 +1,218 @@
+"""From whatever path people give to the checkpoint that they mean."""
+
+import re
+from dataclasses import replace
+
+from accel_ckpt.checkpoint.checks import check_completeness
+from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, open_folder, positioned_models
+from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, UsageError, expecting, plain, some
+from accel_ckpt.formats.dcp.folder import METADATA, is_dcp_folder, read_dcp
+from accel_ckpt.formats.state_dict import indexed_files, is_index, model_keys
+from accel_ckpt.formats.text import read_json, read_text
+from accel_ckpt.formats.zero.files import STATE_FILE, is_tag_folder, special_layout
+from accel_ckpt.location import Location
+from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST, RECOVERY_REPORT, State, state_of
+from accel_ckpt.store.locks import ReadLease
+from accel_ckpt.store.remote.addresses import Address, locate
+from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY, find_run, number_in
+
+_STANDS_FOR_ITS_FOLDER = re.compile(
+    rf"{STATE_FILE.pattern}|.*\.distcp|(layer|expp_rank)_\d+.*\.pt|latest|trainer_state\.json|(adapter_)?config\.json"
+    rf"|{re.escape(METADATA)}|{re.escape(MANIFEST)}|{re.escape(COPY_MANIFEST)}"
+)
+_WEIGHTS_NAMES = [
+    f"{stem}.{ending}"
+    for stem in ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_model")
+    for ending in ("safetensors.index.json", "safetensors", "bin.index.json", "bin")
+]
+_NOT_WEIGHTS = re.compile(r"\..*|(optim|scheduler|scaler|rng_state|random_states|training_args|dl_state|rank\d).*")
+
+
+def find_checkpoint(
+    source: Address | Location, tag: str | None = None, whole_only: bool = True, despite_manifest: bool = False
+) -> SavedCheckpoint:
+    """With `whole_only`, passes over those in a run that stock tools left half-written, and notes it.
+
+    With `despite_manifest`, a folder whose manifest is damaged is taken for a stock one.
+    """
+    location = source if isinstance(source, Location) else locate(source)
+    if location.is_file():
+        if not _STANDS_FOR_ITS_FOLDER.fullmatch(location.name):
+            return _leased(_single(_index_naming(location) or location))
+        location = location.parent
+    elif not location.is_dir():
+        raise UsageError(f"{plain(location)} does not exist. Give a checkpoint, a run's folder or a weights file.")
+    if tag is not None:
+        if not (location / tag).is_dir():
+            tags = [name for name in location.names() if is_tag_folder(location / name)]
+            raise UsageError(f"{plain(location)} has no tag '{plain(tag)}'. It has: {some(tags, 20) or 'none'}.")
+        location = location / tag
+    try:
+        found = _newest(location, whole_only) if _is_run(location) else None
+        found = found or open_exactly(location, whole_only) or _newest(location, whole_only)
+    except DamageError as error:
+        if not (despite_manifest and error.problems[0].file.endswith(MANIFEST)):
+            raise
+        found = _as_stock(location, SavedCheckpoint(location, positioned_models(location)), whole_only)
+    if found is None:
+        raise CheckpointError(
+            f"{plain(location)} holds no checkpoint: no DeepSpeed shards, .distcp files or weights, "
+            "and no finished checkpoint folder. Check the path."
+        )
+    return _leased(found)
+
+
+def _is_run(folder: Location) -> bool:
+    """A run's folder often holds a final model too, which is meant only if its file is named."""
+    if MANIFEST in (names := folder.names()):
+        return False
+    numbered = (folder / name for name in names if re.fullmatch(r"[^.]*\d|checkpoint", name))
+    return any(map(NAMED_AUTOMATICALLY.fullmatch, names)) or (
+        state_of(folder) is None and any(map(_holds_training, numbered))
+    )
+
+
+def _holds_training(folder: Location) -> bool:
+    return not is_tag_folder(folder) and state_of(folder) is not None
+
+
+def _leased(checkpoint: SavedCheckpoint) -> SavedCheckpoint:
+    if (report := checkpoint.folder / RECOVERY_REPORT).is_file():
+        with expecting("a report of recover", report):
+            entries = [entry for named in read_json(report)["tensors"].values() for entry in named.items()]
+            for standing, verb in (("lost", "lacks"), ("lower precision", "has only 16 bits of")):
+                if names := [name for name, found in entries if found["standing"] == standing]:
+                    checkpoint.notes.append(f"This is what `recover` could save, and it {verb} {some(names)}.")
+    return replace(checkpoint, lease=ReadLease(checkpoint.folder))
+
+
+def open_exactly(folder: Location, whole_only: bool) -> SavedCheckpoint | None:
+    """The checkpoint that this folder itself is, without looking for a run's below it."""
+    if is_tag_folder(folder) or special_layout(folder) or is_dcp_folder(folder):
+        return _single(folder)
+    checkpoint = open_folder(folder)
+    return checkpoint if checkpoint.manifest else _as_stock(folder, checkpoint, whole_only)
+
+
+def _as_stock(folder: Location, checkpoint: SavedCheckpoint, whole_only: bool) -> SavedCheckpoint | None:
+    if any(model.location.is_dir() for model in checkpoint.models.values()):
+        return checkpoint
+    names = folder.names()
+    if tags := [folder / name for name in names if not name.startswith(".") and is_tag_folder(folder / name)]:
+        return _newest_tag(folder, tags, whole_only)
+    for name in ("model_and_optim", "model"):  # Where OLMo-core and OLMo keep theirs.
+        if name in names and is_dcp_folder(folder / name):
+            return replace(_single(folder / name), folder=folder, is_whole_folder=True)
+    if checkpoint.models:
+        return checkpoint
+    files = [name] if (name := weights_file_in(folder)) else _lone_weights(folder)
+    optimizer = folder / "optimizer.pt" if "optimizer.pt" in names else None
+    return SavedCheckpoint(folder, _models_at(folder / files[0], optimizer)) if files else None
+
+
+def weights_file_in(folder: Location) -> str:
+    """The file or index that `from_pretrained` would read, or ''."""
+    names = folder.names()
+    return next((name for name in _WEIGHTS_NAMES if name in names), "")
+
+
+def _lone_weights(folder: Location) -> list[str]:
+    names = [name for name in folder.names() if not _NOT_WEIGHTS.fullmatch(name)]
+    found = [name for name in names if name.endswith(".index.json")]
+    found = found or [name for name in names if name.endswith((".safetensors", ".bin", ".pt", ".pth", ".ckpt"))]
+    if shards := [name for name in found if re.search(r"-\d+-of-\d+\.", name)]:
+        raise CheckpointError(
+            f"{plain(folder)} holds {some(shards, 2)}, but their index.json is missing. Fetch it too."
+        )
+    if len(found) > 1:
+        raise UsageError(f"{plain(folder)} holds several weights files: {some(found)}. Name one.")
+    return found
+
+
+def _single(location: Location) -> SavedCheckpoint:
+    """One model's own file or folder. A manifest beside it still vouches for it."""
+    if state_of(location.parent) is State.COMPLETE:
+        whole = open_folder(location.parent)
+        if models := {name: model for name, model in whole.models.items() if model.location.name == location.name}:
+            return replace(whole, models=models)
+    folder = location if location.is_dir() else location.parent
+    return SavedCheckpoint(folder, _models_at(location), is_whole_folder=False)
+
+
+def _models_at(location: Location, optimizer: Location | None = None) -> dict[str, SavedModel]:
+    """A DCP folder or a torch file may hold several, each under a key."""
+    try:
+        if location.is_file():
+            keys = model_keys(location)
+        else:
+            keys = list(read_dcp(location).models()) if is_dcp_folder(location) else []
+    except (DamageError, UnsupportedError):  # Reported by whatever reads the model, along with any other fault.
+        keys = []
+    if len(keys) < 2:
+        return {"model": SavedModel("model", location, optimizer)}
+    return {key or "model": SavedModel(key or "model", location, key=key) for key in keys}
+
+
+def _index_naming(file: Location) -> Location | None:
+    indexes = (file.parent / name for name in file.parent.names() if name.endswith(".index.json") and name[0] != ".")
+    if not re.search(r"-\d+-of-\d+\.", file.name):
+        return None
+    return next((index for index in indexes if is_index(index) and file.name in indexed_files(index)), None)
+
+
+def _newest_tag(folder: Location, tags: list[Location], whole_only: bool) -> SavedCheckpoint:
+    latest = _latest(folder)
+
+    def age(tag: Location) -> tuple[int, bool]:
+        return _step_of(tag) if len(tags) > 1 else 0, tag.name == latest
+
+    candidates = [SavedCheckpoint(folder, {"model": SavedModel("model", tag)}) for tag in sorted(tags, key=age)]
+    chosen = _last_whole(candidates, whole_only)
+    name = chosen.model(None).location.name
+    if len(tags) > 1 or latest not in (name, None):
+        aside = "" if latest in (name, None) else f" The file `latest` names '{plain(latest)[:80]}'."
+        chosen.notes.append(f"Using the newest tag, {plain(name)}.{aside} Name another's folder to choose it.")
+    return chosen
+
+
+def _latest(folder: Location) -> str | None:
+    try:
+        return read_text(folder / "latest").strip()
+    except DamageError:  # It only breaks ties, so we can do without.
+        return None
+
+
+def _step_of(tag: Location) -> int:
+    files = SavedModel("model", tag).zero
+    try:
+        step = files.model(0).step if files and not re.fullmatch(r"global_step\d+", tag.name) else None
+    except DamageError:  # Its name must serve.
+        step = None
+    return number_in(tag.name) if step is None else step
+
+
+def _newest(run: Location, whole_only: bool) -> SavedCheckpoint | None:
+    entries = find_run(run)
+    if not (usable := [entry for entry in entries if entry.state is not State.INCOMPLETE]):
+        return None
+    notes: list[str] = []
+    for entry in reversed(usable):
+        found = open_exactly(entry.folder, whole_only)
+        if found and (entry is usable[0] or not whole_only or not check_completeness(found)):
+            found.notes[:0] = [*notes, f"Using the newest complete checkpoint, {plain(entry.folder)}."]
+            return found
+        if not whole_only:
+            return open_folder(entry.folder)
+        notes.append(f"Passing over {plain(entry.folder)}, which is not whole; `accel-ckpt verify` on it says why.")
+    return None
+
+
+def _last_whole(candidates: list[SavedCheckpoint], whole_only: bool) -> SavedCheckpoint:
+    passed: list[str] = []
+    for candidate in reversed(candidates if whole_only and len(candidates) > 1 else []):
+        model = candidate.model(None)
+        if not model.problems():
+            candidate.notes += passed
+            return candidate
+        passed.append(f"Passing over {plain(model.location)}, which is not whole; `accel-ckpt verify` on it says why.")
+    return candidates[-1]

@@ -1,0 +1,56 @@
+"""NaN and Inf among the weights: a sound file of a run that had diverged."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from accel_ckpt.dtypes import Array, is_floating
+from accel_ckpt.errors import Problem, some
+from accel_ckpt.formats.records import file_holding
+from accel_ckpt.view import LazyTensor
+
+ADVICE = "The run had diverged when this was saved. Go back to an earlier checkpoint."
+
+
+def first_not_finite(elements: Array) -> int | None:
+    if elements.dtype.name in ("bfloat16", "float16"):  # Their own isfinite goes one element at a time.
+        exponent = 0x7F80 if elements.dtype.name == "bfloat16" else 0x7C00
+        if (elements.view(np.uint16) & 0x7FFF).max() < exponent:
+            return None
+    with np.errstate(invalid="ignore"):
+        finite = np.isfinite(elements)
+    return None if finite.all() else int(finite.argmin())
+
+
+class Watched(LazyTensor):
+    """Notes the first NaN or Inf that is read through it."""
+
+    def __init__(self, name: str, source: LazyTensor) -> None:
+        super().__init__(source.shape, source.dtype)
+        self.name, self.source = name, source
+        self.found: int | None = None
+
+    def fill(self, start: int, out: Array) -> None:
+        self.source.fill(start, out)
+        if self.found is None and (index := first_not_finite(out)) is not None:
+            self.found = start + index
+
+    def sources(self) -> Iterable[LazyTensor]:
+        return (self.source,)
+
+
+def problems_of(watched: Iterable[Watched]) -> list[Problem]:
+    names: dict[str, list[str]] = {}
+    for tensor in watched:
+        if tensor.found is not None:
+            names.setdefault(str(file_holding(tensor.source, tensor.found)), []).append(tensor.name)
+    return [Problem(file, f"holds NaN or Inf in {some(found)}", ADVICE) for file, found in names.items()]
+
+
+def watch(weights: dict[str, LazyTensor], buffers: set[str]) -> list[Watched]:
+    """Puts a watch on each parameter, in place. Buffers are exempt: masks hold -Inf on purpose."""
+    watched: dict[int, Watched] = {}
+    for name, tensor in weights.items():
+        if name not in buffers and is_floating(tensor.dtype):
+            weights[name] = watched.setdefault(id(tensor), Watched(name, tensor))
+    return list(watched.values())

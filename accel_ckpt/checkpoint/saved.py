@@ -1,0 +1,187 @@
+"""A checkpoint at rest: which models it holds, where each lies, and its view."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from accel_ckpt.errors import CheckpointError, DamageError, Problem, UsageError, expecting, plain, some
+from accel_ckpt.formats.dcp.folder import DcpFolder, is_dcp_folder, read_dcp
+from accel_ckpt.formats.optimizers import name_optimizer
+from accel_ckpt.formats.state_dict import read_state_dict
+from accel_ckpt.formats.text import read_json
+from accel_ckpt.formats.torch_archive.read import read_torch_file
+from accel_ckpt.formats.zero.files import ZeroFiles, is_tag_folder, special_layout
+from accel_ckpt.formats.zero.shards import read_zero
+from accel_ckpt.location import Location
+from accel_ckpt.store.folder import MODEL_INFO, State, committed_files, read_manifest, state_of
+from accel_ckpt.store.locks import ReadLease
+from accel_ckpt.view import ModelView, OptimizerView
+
+if TYPE_CHECKING:
+    from accel_ckpt.store.manifest import Manifest
+
+PARAMETERS = "parameters.json"
+"""In a model's info folder: its ties and its optimizer's groups, which some formats do not name."""
+
+_POSITIONED = [
+    re.compile(pattern)
+    for pattern in (
+        r"pytorch_model(?:_(\d+))?",
+        r"pytorch_model_fsdp_(\d+)",
+        r"pytorch_model_fsdp(?:_(\d+))?\.bin",
+        r"model(?:_(\d+))?\.safetensors",
+        r"pytorch_model(?:_(\d+))?\.bin",
+    )
+]
+"""How Accelerate names the model at each position of `prepare`, best first."""
+
+Groups = Sequence[Sequence[str]]
+
+
+def suffix(position: int) -> str:
+    return f"_{position}" if position else ""
+
+
+@dataclass
+class SavedModel:
+    name: str
+    location: Location
+    """A DeepSpeed tag folder, a DCP folder, a weights file or an index."""
+    optimizer: Location | None = None
+    """Its optimizer's file or DCP folder, where that lies apart."""
+    info: Location | None = None
+    key: str | None = None
+    """Its outer key, in a DCP folder or a torch file that holds several models."""
+
+    @cached_property
+    def zero(self) -> ZeroFiles | None:
+        return ZeroFiles(self.location) if is_tag_folder(self.location) or special_layout(self.location) else None
+
+    @cached_property
+    def dcp(self) -> DcpFolder | None:
+        return read_dcp(self.location) if is_dcp_folder(self.location) else None
+
+    def problems(self) -> list[Problem]:
+        """What its structure shows without reading tensors: missing, cut and mixed-up files."""
+        try:
+            if self.zero:
+                return [] if special_layout(self.location) else self.zero.problems()
+            if self.dcp:
+                return list(self.dcp.problems())
+            self.view()
+        except DamageError as error:
+            return list(error.problems)
+        return []
+
+    @cached_property
+    def listed(self) -> tuple[dict[str, str], Groups]:
+        """Its ties and its optimizer's groups, as far as the save listed them."""
+        if not (self.info and (file := self.info / PARAMETERS).is_file()):
+            return {}, []
+        with expecting("a list of parameters", file):
+            listed = read_json(file)
+            return dict(listed["ties"]), listed["groups"]
+
+    def view(self, with_optimizer: bool = False, groups: Groups | None = None) -> ModelView:
+        """`groups` is the caller's guess at the optimizer's parameters, for checkpoints that do not name them."""
+        ties, groups = self.listed[0], self.listed[1] or groups
+        view = self._weights(groups)
+        for alias, owner in ties.items():
+            if owner in view.weights:
+                view.weights[alias] = view.weights[owner]
+        if with_optimizer and self.optimizer and view.optimizer is None:
+            view.optimizer = _read_optimizer(self.optimizer, view, groups)
+        return view.with_clean_names()
+
+    def _weights(self, groups: Groups | None) -> ModelView:
+        if self.zero:
+            return read_zero(self.zero, groups)
+        if self.dcp:
+            views = self.dcp.models()
+            if not views:
+                raise UsageError(
+                    f"{plain(self.location)} holds no model, only optimizer state. Give its parent folder."
+                )
+            return views[self.key] if self.key is not None else next(iter(views.values()))
+        if self.location.is_dir():
+            raise CheckpointError(f"{plain(self.location)} holds no model that accel_ckpt can read by itself.")
+        return read_state_dict(self.location, self.key)
+
+
+def _read_optimizer(location: Location, view: ModelView, groups: Groups | None) -> OptimizerView | None:
+    if location.is_dir():
+        return read_dcp(location).optimizer_of(view)
+    with expecting("an optimizer's state", location):
+        saved = read_torch_file(location).value
+        by_name = [group["params"] for group in saved["param_groups"]]
+        if all(isinstance(name, str) for names in by_name for name in names):  # FSDP puts names in place of positions.
+            groups = by_name
+        return None if groups is None else name_optimizer(saved, groups, view.weights)
+
+
+@dataclass
+class SavedCheckpoint:
+    folder: Location
+    """With an interrupted move followed to its end."""
+    models: dict[str, SavedModel]
+    manifest: "Manifest | None" = None
+    notes: list[str] = field(default_factory=list)
+    """Choices made for the user while finding it."""
+    is_whole_folder: bool = True
+    """False when one model's own file or folder was named, and whatever lies beside it is not meant."""
+    lease: ReadLease | None = None
+
+    @property
+    def path(self) -> Location:
+        return self.folder if self.is_whole_folder else next(iter(self.models.values())).location
+
+    def model(self, name: str | None) -> SavedModel:
+        if name is None and len(self.models) == 1:
+            return next(iter(self.models.values()))
+        if name in self.models:
+            return self.models[name]
+        if not self.models:
+            raise CheckpointError(
+                f"{plain(self.folder)} holds no model's weights: a save hook or a copy left them out."
+            )
+        problem = "holds several models" if name is None else f"has no model '{plain(name)}'"
+        raise UsageError(f"{plain(self.folder)} {problem}. Choose one with --model: {some(self.models, 20)}.")
+
+
+def open_folder(folder: Location) -> SavedCheckpoint:
+    """The checkpoint that is exactly this folder, with the models that a manifest or Accelerate's names show."""
+    state = state_of(folder)
+    if state is State.INCOMPLETE:
+        raise CheckpointError(
+            f"{plain(folder)} is incomplete: a save or a deletion is under way there, or was interrupted. "
+            "Use the checkpoint before it."
+        )
+    if state is not State.COMPLETE:
+        return SavedCheckpoint(folder, positioned_models(folder))
+    manifest = read_manifest(folder)
+    files = committed_files(folder, manifest)
+    optimizers = {part.model: files / part.path for part in reversed(manifest.optimizers)}
+    models = {
+        model.name: SavedModel(
+            model.name, files / model.path, optimizers.get(model.name), files / MODEL_INFO / model.name
+        )
+        for model in manifest.models
+        if model.path
+    }
+    return SavedCheckpoint(files, models, manifest)
+
+
+def positioned_models(folder: Location) -> dict[str, SavedModel]:
+    names = folder.names()
+    # Only one kind counts: beside engines, a model.safetensors is the user's own export.
+    for pattern in _POSITIONED:
+        if found := {int(match[1] or 0): name for name in names if (match := pattern.fullmatch(name))}:
+            break
+    models = {}
+    for position, name in sorted(found.items()):
+        choices = (f"optimizer_{position}", f"optimizer{suffix(position)}.bin", f"optimizer{suffix(position)}.pt")
+        optimizer = next((folder / choice for choice in choices if choice in names), None)
+        models[f"model{suffix(position)}"] = SavedModel(f"model{suffix(position)}", folder / name, optimizer)
+    return models

@@ -1,0 +1,59 @@
+"""`copy`: a checkpoint to or from a URL, verified."""
+
+from dataclasses import dataclass
+
+from accel_ckpt.checkpoint import checks
+from accel_ckpt.checkpoint.find import find_checkpoint
+from accel_ckpt.errors import CheckpointError, DamageError, reporting_os_errors
+from accel_ckpt.formats.zero.files import is_tag_folder
+from accel_ckpt.location import LocalPath
+from accel_ckpt.progress import progress
+from accel_ckpt.store.folder import MANIFEST, State, state_of
+from accel_ckpt.store.manifest import FileRecord
+from accel_ckpt.store.remote import transfer
+from accel_ckpt.store.remote.addresses import Address, locate
+
+
+@dataclass(frozen=True)
+class Copied:
+    source: str
+    path: str
+    files: int
+    bytes: int
+    notes: tuple[str, ...]
+
+
+def copy(source: Address, destination: Address) -> Copied:
+    """The destination must be new, or left by an interrupted copy."""
+    checkpoint, target = find_checkpoint(source), locate(destination)
+    if target.is_file() or (set(target.names()) - {transfer.DOWNLOADS} and state_of(target) is not State.INCOMPLETE):
+        raise CheckpointError(f"{target} is not empty. Name a new folder.")
+    top = checkpoint.folder if checkpoint.manifest else checkpoint.path
+    files: dict[str, FileRecord | None]
+    if top.is_file():
+        top, files = top.parent, dict.fromkeys([top.name, *checks.files_to_check(checkpoint)])
+    else:  # The user's own files come along.
+        files = dict.fromkeys(transfer.plain_files(top)) | transfer.files_of(top)
+    if problems := checks.check_quickly(checkpoint):
+        raise DamageError(*checks.first_for_each_file(problems))
+    chosen = {model.location.name for model in checkpoint.models.values()}
+    other_tags = {n for n in top.names() if not checkpoint.manifest and n not in chosen and is_tag_folder(top / n)}
+    left_out = other_tags | ({"latest"} if other_tags else set())
+    files = {n: record for n, record in files.items() if (top / n).is_file() and n.partition("/")[0] not in left_out}
+    size = sum((top / name).size() for name in files)
+    with reporting_os_errors("write", target), progress("Copying", size) as advance:
+        if isinstance(target, LocalPath):
+            transfer.download(top, files, target.path, advance)
+        else:
+            if not checkpoint.manifest and (
+                problems := checks.check_files(checkpoint, checks.files_to_check(checkpoint)).problems
+            ):
+                raise DamageError(*problems)
+            transfer.begin_upload(target)
+            transfer.upload(top, files, target, advance)
+            if manifest := checkpoint.manifest:
+                transfer.put(target / MANIFEST, lambda: [manifest.to_bytes()])
+            transfer.unmark(target)
+        if other_tags and (top / "latest").is_file():  # DeepSpeed's loader goes by it.
+            transfer.put(target / "latest", lambda: [min(chosen).encode()])
+    return Copied(str(checkpoint.path), str(target), len(files), size, tuple(checkpoint.notes))

@@ -1,0 +1,116 @@
+"""`diff`: whether two checkpoints hold the same values, whatever their formats."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from accel_ckpt.checkpoint import checks
+from accel_ckpt.checkpoint.configs import find_configs
+from accel_ckpt.checkpoint.find import find_checkpoint
+from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
+from accel_ckpt.dtypes import is_castable
+from accel_ckpt.export.hf.choose import arrange
+from accel_ckpt.export.write import in_threads
+from accel_ckpt.formats.records import checking
+from accel_ckpt.progress import progress
+from accel_ckpt.store.remote.addresses import Address
+from accel_ckpt.view import LazyTensor, ModelView, cast
+
+Pairs = dict[str, tuple[LazyTensor | None, LazyTensor | None]]
+
+
+@dataclass(frozen=True)
+class Difference:
+    name: str
+    detail: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    compared: int
+    differences: tuple[Difference, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def equal(self) -> bool:
+        return not self.differences
+
+
+def diff(first: Address, second: Address, *, model: str | None = None) -> Comparison:
+    """Compares weights, and optimizer slots where both have them; two precisions, in the lower one."""
+    sides = find_checkpoint(first), find_checkpoint(second)
+    notes = [note for side in sides for note in side.notes]
+    pairs: Pairs = {}
+    if model is None and len(sides[0].models) > 1 and sides[0].models.keys() == sides[1].models.keys():
+        for name in sides[0].models:
+            named = _pair_up(sides, [side.models[name] for side in sides], notes)
+            pairs |= {f"{name}: {key}": pair for key, pair in named.items()}
+    else:
+        unnamed = [len(side.models) == 1 and any(model in other.models for other in sides) for side in sides]
+        pairs = _pair_up(
+            sides, [s.model(None if only else model) for s, only in zip(sides, unnamed, strict=True)], notes
+        )
+    if lowered := sum(a.dtype != b.dtype and _comparable(a, b) for a, b in pairs.values() if a and b):
+        notes.append(f"{lowered} tensors have two precisions, and were compared in the lower.")
+    details: dict[str, str | None] = {}
+
+    def compare(name: str) -> None:
+        details[name] = _compare(*pairs[name])
+        advance(sum(tensor.nbytes for tensor in pairs[name] if tensor))
+
+    tensors = [tensor for pair in pairs.values() for tensor in pair if tensor]
+    with checking(tensors), progress("Comparing", sum(tensor.nbytes for tensor in tensors)) as advance:
+        in_threads(compare, pairs)
+    differences = tuple(Difference(name, detail) for name in pairs if (detail := details[name]))
+    return Comparison(len(pairs), differences, tuple(notes))
+
+
+def _pair_up(sides: tuple[SavedCheckpoint, SavedCheckpoint], models: list[SavedModel], notes: list[str]) -> Pairs:
+    views = [checks.sound_view(side, model, with_optimizer=True) for side, model in zip(sides, models, strict=True)]
+    pairs = _by_name(*(view.weights for view in views))
+    if not all(a and b for a, b in pairs.values()):  # One may have the names on disk and the other those in memory.
+        configs = [find_configs(side, model, None) for side, model in zip(sides, models, strict=True)]
+        if config := next((found for found in configs if found.model or found.adapters), None):
+            exact = [ModelView(view.format, view.weights) for view in views]
+            exported = _by_name(*(arrange(view, config, None, insist=False).folders.get("", {}) for view in exact))
+            if exported and all(a and b for a, b in exported.values()):
+                pairs = exported
+                notes.append("The tensors were compared as save_pretrained names them.")
+    slots = [view.optimizer.slots if view.optimizer else {} for view in views]
+    if all(slots):
+        pairs |= _by_name(*({f"{n} ({s})": t for n, named in side.items() for s, t in named.items()} for side in slots))
+    elif any(slots):
+        notes.append("Only one has optimizer state, which was not compared.")
+    return pairs
+
+
+def _by_name(first: Mapping[str, LazyTensor], second: Mapping[str, LazyTensor]) -> Pairs:
+    """A tied name that only one side lists is no difference, if the other has that tensor under another name."""
+    shared = {id(side[name]) for name in first.keys() & second.keys() for side in (first, second)}
+    pairs: Pairs = {name: (first.get(name), second.get(name)) for name in {**first, **second}}
+    return {name: (a, b) for name, (a, b) in pairs.items() if (a and b) or id(a or b) not in shared}
+
+
+def _comparable(first: LazyTensor, second: LazyTensor) -> bool:
+    return first.dtype == second.dtype or (is_castable(first.dtype) and is_castable(second.dtype))
+
+
+def _compare(first: LazyTensor | None, second: LazyTensor | None) -> str | None:
+    if first is None or second is None:
+        return f"only in the {'first' if first else 'second'}"
+    if first.shape != second.shape:
+        return f"shapes {list(first.shape)} and {list(second.shape)}"
+    if not _comparable(first, second):
+        return f"types {first.dtype} and {second.dtype}"
+    lower = min(first.dtype, second.dtype, key=lambda dtype: (dtype.itemsize, dtype.name))
+    unequal, largest = 0, 0.0
+    for span in first.ranges():
+        a, b = cast(first, lower).read(*span), cast(second, lower).read(*span)
+        if not np.array_equal(a.view(np.uint8), b.view(np.uint8)):
+            with np.errstate(all="ignore"):
+                differs = (a != b) & ((a == a) | (b == b))  # NaN equals NaN here.
+                wide = np.complex128 if lower.kind == "c" else np.float64
+                gaps = np.abs(a[differs].astype(wide) - b[differs].astype(wide))
+            unequal, largest = unequal + len(gaps), float(gaps.max(initial=largest))
+    return f"{unequal:,} of {first.numel:,} values differ, by up to {largest:.3g}" if unequal else None

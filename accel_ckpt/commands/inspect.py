@@ -1,0 +1,124 @@
+"""`inspect`: what a checkpoint is, from its headers alone."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from accel_ckpt.checkpoint import checks
+from accel_ckpt.checkpoint.find import find_checkpoint
+from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
+from accel_ckpt.errors import DamageError, Problem, UnsupportedError
+from accel_ckpt.formats.text import read_json
+from accel_ckpt.formats.zero.files import special_layout
+from accel_ckpt.store.remote.addresses import Address
+
+_RESUMABLE = {
+    "scheduler": ("scheduler",),
+    "random state": ("random_states_", "rng_state"),
+    "registered objects": ("custom_checkpoint_",),
+    "trainer state": ("trainer_state.json",),
+}
+
+
+@dataclass(frozen=True)
+class ModelSummary:
+    name: str
+    format: str
+    trained: bool | None = None
+    ranks: int | None = None
+    tensors: int = 0
+    parameters: int = 0
+    """Tied ones count once; buffers are left out where the format marks them."""
+    frozen_parameters: int = 0
+    dtype: str | None = None
+    """The one that most of its parameters trained in."""
+    optimizer_slots: tuple[str, ...] = ()
+    step: int | None = None
+
+
+@dataclass(frozen=True)
+class Inspection:
+    path: str
+    has_manifest: bool
+    step: int | None
+    world_size: int
+    models: tuple[ModelSummary, ...]
+    can_resume: tuple[str, ...]
+    """The parts of a training state that it holds."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)
+    problems: tuple[Problem, ...] = ()
+    """What the headers show. `verify` reads the rest."""
+    notes: tuple[str, ...] = ()
+
+
+def inspect(source: Address, *, tag: str | None = None) -> Inspection:
+    checkpoint = find_checkpoint(source, tag)
+    manifest, notes = checkpoint.manifest, list(checkpoint.notes)
+    problems = checks.check_quickly(checkpoint)
+    notes += filter(None, [checks.absent_ranks(checkpoint)])
+    models = [_summarize(model, problems, notes) for model in checkpoint.models.values()]
+    if manifest:
+        models += [ModelSummary(m.name, "not saved", m.trained) for m in manifest.models if not m.path]
+    steps = (model.step for model in models if model.trained is not False and model.step is not None)
+    return Inspection(
+        path=str(checkpoint.path),
+        has_manifest=manifest is not None,
+        step=manifest.step if manifest else next(steps, _trainer_step(checkpoint)),
+        world_size=manifest.world_size if manifest else _stock_ranks(checkpoint, models, problems),
+        models=tuple(models),
+        can_resume=() if problems else _resumable(checkpoint, models),
+        metrics=dict(manifest.metrics) if manifest else {},
+        versions=dict(manifest.versions) if manifest else {},
+        problems=tuple(checks.first_for_each_file(problems)),
+        notes=tuple(notes),
+    )
+
+
+def _summarize(model: SavedModel, problems: list[Problem], notes: list[str]) -> ModelSummary:
+    try:
+        view = model.view(with_optimizer=True)
+    except UnsupportedError as error:
+        notes.append(str(error))
+        layout = special_layout(model.location)
+        return ModelSummary(model.name, f"DeepSpeed {layout}" if layout else "unsupported")
+    except DamageError as error:
+        problems += error.problems
+        return ModelSummary(model.name, "damaged")
+    counted = view.weights.keys() - view.aliases().keys() - view.buffers
+    by_dtype: Counter[str] = Counter()
+    for name in counted:
+        by_dtype[view.as_trained(name).dtype.name] += view.weights[name].numel
+    slots = {slot for named in view.optimizer.slots.values() for slot in named} if view.optimizer else set()
+    return ModelSummary(
+        name=model.name,
+        format=view.format,
+        trained=view.trained,
+        ranks=view.ranks,
+        tensors=len(view.weights),
+        parameters=by_dtype.total(),
+        frozen_parameters=sum(view.weights[name].numel for name in counted & view.frozen),
+        dtype=by_dtype.most_common(1)[0][0] if by_dtype else None,
+        optimizer_slots=tuple(sorted(map(str, slots))),
+        step=view.step,
+    )
+
+
+def _stock_ranks(checkpoint: SavedCheckpoint, models: list[ModelSummary], problems: list[Problem]) -> int:
+    recorded = checks.stock_world_size(checkpoint) if checkpoint.is_whole_folder and not problems else 1
+    return max([recorded, *(model.ranks or 1 for model in models)])
+
+
+def _trainer_step(checkpoint: SavedCheckpoint) -> int | None:
+    try:
+        step = read_json(checkpoint.folder / "trainer_state.json").get("global_step")
+    except DamageError:  # Most checkpoints have none.
+        return None
+    return step if isinstance(step, int) else None
+
+
+def _resumable(checkpoint: SavedCheckpoint, models: list[ModelSummary]) -> tuple[str, ...]:
+    names = checkpoint.folder.names() if checkpoint.is_whole_folder else []
+    optimizer = any(m.optimizer_slots or m.trained for m in models) or any(n.startswith("optimizer") for n in names)
+    parts = ["weights"] * bool(models) + ["optimizer"] * optimizer
+    parts += [part for part, prefixes in _RESUMABLE.items() if any(name.startswith(prefixes) for name in names)]
+    return tuple(parts)

@@ -1,0 +1,97 @@
+"""Opens torch files as far as they can be proved, with a peer's pickle where a file has lost its own."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from accel_ckpt.commands.recover.standing import INFERRED, LOST, PROVED, Standing
+from accel_ckpt.errors import DamageError, damaged
+from accel_ckpt.formats.records import Record, records_of
+from accel_ckpt.formats.torch_archive.read import TorchFile, read_records, read_torch_file
+from accel_ckpt.formats.torch_archive.salvage import Lost, proved_records
+from accel_ckpt.formats.torch_archive.write import write_archive
+from accel_ckpt.location import Location
+from accel_ckpt.store.disk import DurableFile
+from accel_ckpt.view import LazyTensor
+
+
+@dataclass(frozen=True)
+class Salvaged:
+    loaded: TorchFile
+    records: dict[str, Record]
+    """Empty if the file is sound as it is."""
+    is_whole: bool = True
+    doubt: str = ""
+    """Why its tensors are only inferred."""
+
+
+class Archives:
+    def __init__(self, is_foreign: Callable[[Location], bool], has_checksum: bool) -> None:
+        """`is_foreign` tells a sound file of another save. With `has_checksum` it goes by a manifest."""
+        self._is_foreign, self.has_checksum = is_foreign, has_checksum
+        self.opened: dict[str, Salvaged] = {}
+        self.distrusted: set[str] = set()
+
+    def open(self, file: Location, peers: Iterable[Location] = ()) -> Salvaged:
+        if str(file) not in self.opened:
+            self.opened[str(file)] = self._open(file, peers)
+        return self.opened[str(file)]
+
+    def _open(self, file: Location, peers: Iterable[Location]) -> Salvaged:
+        is_usable = file.is_file() and str(file) not in self.distrusted
+        if is_usable and (loaded := _if_sound(file)):
+            if not self._is_foreign(file):
+                unproved = not self.has_checksum and any(record.crc is None for record in loaded.records)
+                return Salvaged(loaded, {}, doubt=f"{file.name} looks whole, but has no checksums" * unproved)
+            is_usable = False
+        records, doubt = proved_records(file) if is_usable else {}, ""
+        if "data.pkl" not in records:
+            peer = next(
+                (peer for peer in peers if peer.is_file() and not self._is_foreign(peer) and _if_sound(peer)), None
+            )
+            if peer is None:
+                harm = "has lost the pickle that names its tensors" if file.is_file() else "is missing"
+                raise damaged(file, f"{harm}, and no other rank's file can stand in")
+            records["data.pkl"] = read_torch_file(peer).records[0]
+            doubt = f"the layout of {file.name} is taken from {peer.name}"
+        lost: list[Record] = []
+
+        def stand_in(name: str, size: int) -> Record:
+            lost.append(Lost(file, name, 0, size))
+            return lost[-1]
+
+        loaded = TorchFile(read_records(file, records, stand_in), list(records.values()))
+        return Salvaged(loaded, records, not any(record.size for record in lost) and not doubt, doubt)
+
+    def standing_of(self, tensor: LazyTensor) -> Standing:
+        try:
+            records = records_of([tensor])
+        except DamageError as error:
+            return Standing(LOST, f"{Path(error.problems[0].file).name} {error.problems[0].cause}")
+        if lost := [record for record in records if isinstance(record, Lost) and record.size]:
+            return Standing(LOST, f"its part in {lost[0].file.name} is missing or fails its checksum")
+        doubts = [found.doubt for record in records if (found := self.opened.get(str(record.file))) and found.doubt]
+        return Standing(INFERRED, doubts[0]) if doubts else Standing(PROVED)
+
+
+def _if_sound(file: Location) -> TorchFile | None:
+    try:
+        (loaded := read_torch_file(file)).check()
+    except DamageError:  # What is wrong with it matters no longer: the scan finds what is right.
+        return None
+    return loaded
+
+
+def rewrite(salvaged: Salvaged, target: Path) -> None:
+    """A sound archive of the same records."""
+    records = salvaged.records or {record.name.partition("/")[2]: record for record in salvaged.loaded.records}
+    storages = [name for name in records if name.startswith("data/")]
+    last = max((int(name[5:]) for name in storages), default=-1)
+    content = [
+        (name, records[name].file.blocks(records[name].offset, records[name].offset + records[name].size))
+        if name in records
+        else (name, iter(()))
+        for name in ("data.pkl", *(f"data/{key}" for key in range(last + 1)))
+    ]
+    with DurableFile(target) as stream:
+        write_archive(stream, [*content, ("byteorder", [b"little"]), ("version", [b"3\n"])])

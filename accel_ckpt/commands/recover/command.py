@@ -1,0 +1,199 @@
+"""From a broken checkpoint to a whole one, or else to its weights, with a report."""
+
+import json
+import uuid
+from collections import Counter
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+
+from accel_ckpt.checkpoint import checks
+from accel_ckpt.checkpoint.configs import CONFIG, find_configs, is_companion
+from accel_ckpt.checkpoint.find import find_checkpoint
+from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, suffix
+from accel_ckpt.commands.recover import dcp, neighbours
+from accel_ckpt.commands.recover.archives import Archives, rewrite
+from accel_ckpt.commands.recover.standing import LOST, PROVED, Rescue, Standing
+from accel_ckpt.commands.recover.zero import rescue_zero
+from accel_ckpt.errors import CheckpointError, DamageError, UsageError, plain, some
+from accel_ckpt.export.write import json_bytes, write_safetensors
+from accel_ckpt.formats.dcp.folder import METADATA, is_dcp_folder
+from accel_ckpt.formats.records import checking
+from accel_ckpt.formats.safetensors import is_safetensors
+from accel_ckpt.formats.state_dict import models_in
+from accel_ckpt.formats.torch_archive.read import flatten_tensors
+from accel_ckpt.location import LocalPath, relative_to
+from accel_ckpt.progress import progress
+from accel_ckpt.store import disk
+from accel_ckpt.store.checksums import record_file
+from accel_ckpt.store.folder import MANIFEST, MODEL_INFO, RECOVERY_REPORT, state_of
+from accel_ckpt.store.output import staged_output
+from accel_ckpt.store.remote.addresses import Address, local_path
+
+
+@dataclass(frozen=True)
+class Recovery:
+    source: str
+    path: str
+    is_whole: bool
+    """Whether `path` is a whole checkpoint, to resume from. Otherwise it holds the weights."""
+    tensors: dict[str, dict[str, Standing]]
+    """By model, then by name."""
+    notes: tuple[str, ...]
+
+    @property
+    def lost(self) -> list[str]:
+        return [name for named in self.tensors.values() for name, found in named.items() if found.standing == LOST]
+
+
+def recover(
+    source: Address, destination: Address, *, like: Address | None = None, config: Address | None = None
+) -> Recovery:
+    """Never changes the source, never fills a gap, and never mixes steps."""
+    target = local_path(destination)
+    checkpoint = find_checkpoint(source, whole_only=False, despite_manifest=True)
+    if isinstance(checkpoint.path, LocalPath) and target.resolve().is_relative_to(checkpoint.path.path.resolve()):
+        raise UsageError(f"{plain(target)} lies in the checkpoint, which recover never changes. Name another folder.")
+    if (checkpoint.folder / RECOVERY_REPORT).is_file() and checkpoint.notes:
+        raise UsageError(f"{plain(checkpoint.path)} is what recover wrote, with gaps. Run it on the original.")
+    if not checkpoint.models:
+        raise CheckpointError(f"{plain(checkpoint.path)} holds no model. {neighbours.advice(checkpoint)}")
+    with staged_output(target) as staging:
+        rescues = {name: _rescue(checkpoint, model, like, config) for name, model in checkpoint.models.items()}
+        is_whole = _write_whole(checkpoint, rescues, staging)
+        if not is_whole:
+            _write_weights(checkpoint, rescues, staging, config)
+        standings = {name: rescue.standings for name, rescue in rescues.items()}
+        notes = (*checkpoint.notes, *_notes(checkpoint, rescues))
+        report = Recovery(str(checkpoint.path), str(target), is_whole, standings, notes)
+        disk.write_new(
+            staging / RECOVERY_REPORT, json.dumps({**asdict(report), "lost": report.lost}, indent=1).encode()
+        )
+    return report
+
+
+def _rescue(checkpoint: SavedCheckpoint, model: SavedModel, like: Address | None, config: Address | None) -> Rescue:
+    archives = Archives(lambda file: neighbours.is_foreign(checkpoint, file), checkpoint.manifest is not None)
+    try:
+        if model.zero:
+            rescue = rescue_zero(model.location, archives)
+        elif is_dcp_folder(model.location):
+            rescue = _rescue_dcp(checkpoint, model, like, config)
+        else:
+            rescue = _rescue_file(checkpoint, model, archives)
+    except DamageError as error:
+        if (copy := neighbours.whole_copy(checkpoint, model)) is None:
+            raise CheckpointError(f"{error}\nNothing could be recovered. {neighbours.advice(checkpoint)}") from error
+        return copy
+    return neighbours.fill_from_copy(rescue, checkpoint, model) if rescue.lost else rescue
+
+
+def _rescue_dcp(checkpoint: SavedCheckpoint, model: SavedModel, like: Address | None, config: Address | None) -> Rescue:
+    folder = model.location
+    if found := dcp.find_metadata(folder):
+        return dcp.rescue_by_metadata(found, model.key)
+    if like is not None:
+        models = find_checkpoint(like, whole_only=False).models
+        return dcp.rescue_like(folder, models.get(model.name, next(iter(models.values()))).location)
+    if config is not None:
+        return dcp.rescue_by_plan(folder, neighbours.skeleton_from(config))
+    sibling = neighbours.sibling_with_metadata(folder)
+    suggestion = f"--like {plain(sibling)}" if sibling else "--like and another checkpoint of the run"
+    raise CheckpointError(
+        f"{plain(folder)} has no sound {METADATA}, under that or a temporary name. `*` does not copy dotfiles, so look "
+        f"first where it was copied from. Otherwise run this again with {suggestion}, or with --config and the model."
+    )
+
+
+def _rescue_file(checkpoint: SavedCheckpoint, model: SavedModel, archives: Archives) -> Rescue:
+    rescue = Rescue()
+    if model.location.name.endswith((".safetensors", ".json")) or is_safetensors(model.location):
+        standing = (PROVED,) if checkpoint.manifest else ("inferred", "the file looks whole, but has no checksums")
+        for name, tensor in checks.sound_view(checkpoint, model).weights.items():
+            rescue.add(name, tensor, *standing)
+        rescue.repairs = {}
+    else:
+        salvaged = archives.open(model.location)
+        models = models_in(salvaged.loaded.value)  # Several that could not be listed are kept apart by their keys.
+        value = models[model.key] if model.key else models if len(models) > 1 else next(iter(models.values()))
+        for name, tensor in flatten_tensors(model.location, value).items():
+            found = archives.standing_of(tensor)
+            rescue.add(name, None if found.standing == LOST else tensor, found.standing, found.reason)
+        if salvaged.is_whole:
+            rescue.repairs = {str(model.location): partial(rewrite, salvaged)} if salvaged.records else {}
+    holds_a_training_state = checkpoint.is_whole_folder and state_of(checkpoint.folder) is not None
+    return rescue if holds_a_training_state else replace(rescue, repairs=None)
+
+
+def _write_whole(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], staging: Path) -> bool:
+    """Only if every file that is not made anew is sound, the random states and the scheduler too."""
+    if any(rescue.repairs is None for rescue in rescues.values()):
+        return False
+    top = checkpoint.path
+    repairs = {relative_to(top, path): write for r in rescues.values() for path, write in (r.repairs or {}).items()}
+    rescued = {relative_to(top, model.location) for model in checkpoint.models.values()}
+
+    def is_other(name: str) -> bool:
+        return rescued.isdisjoint([name, name.rpartition("/")[0]])
+
+    lacking = [relative_to(top, problem.file) for problem in checks.check_completeness(checkpoint)]
+    others = filter(is_other, checks.files_to_check(checkpoint))
+    if any(map(is_other, lacking)) or checks.check_files(checkpoint, others).problems:
+        return False
+    manifest = checkpoint.manifest if checkpoint.is_whole_folder else None
+    names = [name for name in (manifest.files if manifest else top.files()) if name not in repairs and name != MANIFEST]
+    sizes = {name: (top / name).size() for name in names if (top / name).is_file() and name != RECOVERY_REPORT}
+    disk.require_space(staging, sum(sizes.values()))
+    with progress("Copying", sum(sizes.values())) as advance:
+        for name in sizes:
+            disk.copy_file(top / name, staging / name, advance)
+    for name, write in repairs.items():
+        (staging / name).parent.mkdir(parents=True, exist_ok=True)
+        write(staging / name)
+    if manifest:
+        files = manifest.files | {name: record_file(LocalPath(staging / name)) for name in repairs}
+        disk.write_new(staging / MANIFEST, manifest.model_copy(update={"files": files}).to_bytes())
+    return True
+
+
+def _write_weights(
+    checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], staging: Path, config: Address | None
+) -> None:
+    files = {name: f"model{suffix(position)}.safetensors" for position, name in enumerate(rescues)}
+    size = sum(tensor.nbytes for rescue in rescues.values() for tensor in rescue.weights.values())
+    disk.require_space(staging, size)
+    with progress("Writing", size) as advance:
+        for name, rescue in rescues.items():
+            with checking(rescue.weights.values()):
+                write_safetensors(staging / files[name], rescue.weights, advance)
+    if manifest := checkpoint.manifest:  # So that the models keep their names, configs and tokenizer.
+        info = [name for name in manifest.files if name.startswith(f"{MODEL_INFO}/") or is_companion(name)]
+        for name in info:
+            if not checks.check_files(checkpoint, [name]).problems:
+                disk.copy_file(checkpoint.folder / name, staging / name)
+        models = [model.model_copy(update={"path": files.get(model.name)}) for model in manifest.models]
+        records = {name: record_file(LocalPath(staging / name)) for name in LocalPath(staging).files()}
+        changes = {"models": models, "files": records, "optimizers": [], "schedulers": [], "epoch": None}
+        oldest = {"id": uuid.uuid4().hex, "sequence": 0}  # In the run's folder, it must not pass for the newest.
+        disk.write_new(staging / MANIFEST, manifest.model_copy(update={**changes, **oldest}).to_bytes())
+    elif len(rescues) == 1:
+        named = config if config is not None and not neighbours.is_weights_file(config) else None
+        configs = find_configs(checkpoint, checkpoint.model(None), named)
+        for name, content in (configs.files | ({CONFIG: json_bytes(configs.model)} if configs.model else {})).items():
+            disk.write_new(staging / name, content)
+
+
+def _notes(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue]) -> list[str]:
+    counts = Counter(found.standing for rescue in rescues.values() for found in rescue.standings.values())
+    notes = [
+        f"Warning: {count} tensors are {word}, not proved."
+        for word, count in counts.items()
+        if word not in (PROVED, LOST)
+    ]
+    if not checkpoint.manifest:
+        notes.append(
+            "Checksums prove each file. Without a manifest, a file of another save shows only if it has a step."
+        )
+    if lost := [name for rescue in rescues.values() for name in rescue.lost]:
+        notes.append(f"{len(lost)} tensors are lost, and left out: {some(lost)}. {neighbours.advice(checkpoint)}")
+    return notes

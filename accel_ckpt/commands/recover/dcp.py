@@ -1,0 +1,178 @@
+"""Rescuing a DCP folder: with its metadata, with one found under another name, a sibling's, or none at all."""
+
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from accel_ckpt.commands.recover.standing import INFERRED, LOST, PROVED, Rescue
+from accel_ckpt.errors import CheckpointError, DamageError, expecting, plain, some
+from accel_ckpt.formats.dcp import plans as dcp_plans
+from accel_ckpt.formats.dcp.folder import (
+    METADATA,
+    Chunk,
+    DcpFolder,
+    Item,
+    Tiled,
+    parse_metadata,
+    read_dcp,
+    read_metadata,
+)
+from accel_ckpt.formats.dcp.scan import DATA_FILE, Found, metadata_bytes, scan
+from accel_ckpt.formats.records import records_of
+from accel_ckpt.location import Location
+from accel_ckpt.store.disk import copy_file, write_new
+from accel_ckpt.view import LazyTensor, clean_names
+
+_OTHER_NAMES = re.compile(r"\.?metadata(\.\w+)?|__\d+\.metadata(\.tmp)?|.*\.metadata|\.?tmp.*")
+
+
+def find_metadata(folder: Location) -> DcpFolder | None:
+    """Under its own name, a temporary one, or one for each rank."""
+    names = [name for name in folder.names() if _OTHER_NAMES.fullmatch(name) and not name.startswith("._")]
+    per_rank = [name for name in names if name.startswith("__")]
+    for choice in [*([name] for name in names if name not in per_rank), *([per_rank] if per_rank else [])]:
+        try:
+            with expecting("metadata", folder):
+                return parse_metadata(folder, *(read_metadata(folder / name) for name in choice))
+        except DamageError:  # Perhaps the next is whole.
+            continue
+    return None
+
+
+def rescue_by_metadata(dcp: DcpFolder, key: str | None, standing: str = PROVED, reason: str = "") -> Rescue:
+    rescue = Rescue()
+    views = dcp.models()
+    if key is None and len(views) != 1:  # Several models are kept apart by their outer keys.
+        weights = {
+            f"{outer}.{name}".lstrip("."): t for outer, view in views.items() for name, t in view.weights.items()
+        }
+    else:
+        weights = (views[key] if key is not None else next(iter(views.values()))).weights
+    for name, clean in clean_names(weights).items():
+        _add_if_it_holds(rescue, clean, weights[name], standing, reason)
+    if not rescue.lost and all(_fault_in(partial(_check_item, item)) is None for item in dcp.items):
+        metadata = metadata_bytes(dcp)
+        rescue.repairs = {str(dcp.folder / METADATA): lambda target: write_new(target, metadata)}
+        too_long = {file: length for file, length in dcp.lengths().items() if file.size() > length}
+        rescue.repairs |= {str(file): partial(copy_file, file, stop=length) for file, length in too_long.items()}
+    return rescue
+
+
+def _check_item(item: Item) -> None:
+    item.open().check()
+
+
+def _check_tensor(tensor: LazyTensor) -> None:
+    for record in records_of([tensor]):
+        record.check()
+
+
+def _fault_in(check: Callable[[], object]) -> str | None:
+    try:
+        check()
+    except DamageError as error:
+        return f"{error.problems[0].file.rpartition('/')[2]} {error.problems[0].cause}"
+    return None
+
+
+def _add_if_it_holds(rescue: Rescue, name: str, tensor: LazyTensor, standing: str, reason: str) -> None:
+    if fault := _fault_in(partial(_check_tensor, tensor)):
+        rescue.add(name, None, LOST, fault)
+    elif standing == PROVED and any(record.crc is None for record in records_of([tensor])):
+        rescue.add(name, tensor, INFERRED, "its chunks look whole, but have no checksums")
+    else:
+        rescue.add(name, tensor, standing, reason)
+
+
+def rescue_like(folder: Location, sibling: Location) -> Rescue:
+    """Chunks are matched by position, because a value that grew by a byte has moved all that follow it."""
+    like, chunks = read_dcp(sibling), scan(folder)
+    expected: dict[str, list[tuple[Item, str, Chunk | None]]] = {}
+    owners = {chunk.item: (key, chunk) for key, tensor in like.tensors.items() for chunk in tensor.chunks}
+    for item in sorted(like.items, key=lambda item: item.offset):
+        expected.setdefault(item.file.name, []).append((item, *owners[item]) if item in owners else (item, "", None))
+    misfit = f"{plain(sibling)} is not of the same run and number of ranks as {plain(folder)}"
+    moved: dict[Item, Item] = {}
+    for name in expected.keys() | chunks.keys():
+        found, wanted = chunks.get(name, []), expected.get(name, [])
+        if len(found) != len(wanted):
+            raise CheckpointError(f"{misfit}, or a file is missing: {name} has {len(found)} chunks, not {len(wanted)}.")
+        for (item, key, chunk), here in zip(wanted, found, strict=True):
+            if chunk and (not here.tensor or (here.tensor.shape, here.tensor.dtype) != (chunk.shape, chunk.dtype)):
+                raise CheckpointError(f"{misfit}: {name} does not hold the {list(chunk.shape)} of {plain(key)}.")
+            moved[item] = here.item
+    tensors = {
+        key: Tiled(t.shape, t.dtype, [Chunk(c.corner, c.shape, c.dtype, moved[c.item]) for c in t.chunks])
+        for key, t in like.tensors.items()
+    }
+    values = {key: moved[item] for key, item in like.values.items()}
+    own = replace(like, folder=folder, tensors=tensors, values=values, items=list(moved.values()))
+    return rescue_by_metadata(own, None, INFERRED, f"its bytes hold by checksum; its name is from {sibling}")
+
+
+def rescue_by_plan(folder: Location, skeleton: dcp_plans.Skeleton) -> Rescue:
+    chunks = {(int(m[1]), int(m[2])): found for name, found in scan(folder).items() if (m := DATA_FILE.fullmatch(name))}
+    world = 1 + max((rank for rank, _ in chunks), default=0)
+    counts = [1 + max((number for rank, number in chunks if rank == own), default=0) for own in range(world)]
+    # Step counts and empty chunks say nothing about the weights, and writers differ in where they put them.
+    solid = {
+        file: [f for f in found if f.tensor and f.tensor.shape and f.tensor.numel] for file, found in chunks.items()
+    }
+    sizes = sorted({f.tensor.dtype.itemsize for found in solid.values() for f in found if f.tensor})
+    tried = [(description, *_fit(plan, solid, world)) for description, plan in dcp_plans.plans(skeleton, counts, sizes)]
+    fitting = [(description, weights) for description, weights, _ in tried if weights]
+    nearest = max((progress for _, _, progress in tried), default=(0, "the start: there are no chunks"))
+    if not fitting:
+        raise CheckpointError(
+            f"No known way of writing this model explains every chunk in {plain(folder)}; the nearest fails at "
+            f"{plain(nearest[1])}. Check the config, or give another checkpoint of the run with --like."
+        )
+    (description, first), *others = fitting
+    rescue = Rescue()
+    for name, tensor in first.items():
+        places = {tuple(chunk.item for chunk in weights[name].chunks) for _, weights in others if name in weights}
+        if places - {tuple(chunk.item for chunk in tensor.chunks)}:
+            rescue.add(name, None, LOST, "the writers' plans that fit the chunks disagree about where it lies")
+        else:
+            reason = f"its bytes hold by checksum; its name is from replaying {description}"
+            _add_if_it_holds(rescue, name, tensor, INFERRED, reason)
+    return rescue
+
+
+def _fit(
+    plan: dcp_plans.Plan, solid: dict[tuple[int, int], list[Found]], world: int
+) -> tuple[dict[str, Tiled], tuple[int, str]]:
+    """The weights, if the plan explains every chunk; and how far it got, with the place where it failed."""
+    parts: dict[dcp_plans.Entry, list[Chunk]] = {}
+    squares: list[tuple[str, LazyTensor]] = []
+    explained = 0
+    for (rank, number), entries in plan.items():
+        boxes = [(entry, *entry.rows_of(rank, world)) for entry in entries]
+        boxes = [(entry, row, shape) for entry, row, shape in boxes if shape and 0 not in shape]
+        found = solid.get((rank, number), [])
+        for (entry, row, shape), here in zip(boxes, found, strict=False):
+            tensor = here.tensor
+            if (
+                tensor is None
+                or tensor.shape != shape
+                or not (entry.is_replicated or tensor.dtype.itemsize == entry.itemsize)
+            ):
+                return {}, (
+                    explained,
+                    f"{entry.name} ({entry.role}), which should be {list(shape)} in rank {rank}'s file",
+                )
+            explained += 1
+            if entry.role == dcp_plans.WEIGHT:
+                parts.setdefault(entry, []).append(
+                    Chunk((row, *[0] * (len(shape) - 1)), shape, tensor.dtype, here.item)
+                )
+            elif entry.role == "exp_avg_sq":
+                squares.append((entry.name, tensor))
+        if len(boxes) != len(found):
+            beyond = some(entry.name for entry, _, _ in boxes[len(found) :]) or "chunks that the model has no place for"
+            return {}, (explained, f"the end of __{rank}_{number}.distcp, with {beyond}")
+    for name, tensor in squares:  # Tells apart plans that shapes cannot: a mean of squares is never negative.
+        if (tensor.read(0, min(tensor.numel, 256)) < 0).any():
+            return {}, (explained, f"{name}, whose exp_avg_sq would be negative")
+    return {entry.name: Tiled(entry.whole, own[0].dtype, own) for entry, own in parts.items()}, (explained, "")

@@ -1,0 +1,120 @@
+"""Help from outside the damaged files: the unsharded copy, other checkpoints of the run, and the model's config."""
+
+import re
+
+from accel_ckpt.checkpoint.configs import CONFIG, config_source
+from accel_ckpt.checkpoint.find import weights_file_in
+from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
+from accel_ckpt.commands.recover.standing import LOWER_PRECISION, PROVED, Rescue
+from accel_ckpt.commands.verify import verify
+from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, plain
+from accel_ckpt.formats.dcp.folder import METADATA
+from accel_ckpt.formats.dcp.plans import Skeleton
+from accel_ckpt.formats.state_dict import read_state_dict
+from accel_ckpt.formats.text import read_json
+from accel_ckpt.location import Location, relative_to
+from accel_ckpt.store.checksums import check_file
+from accel_ckpt.store.folder import COPY_MANIFEST, UNSHARDED, State
+from accel_ckpt.store.manifest import CopyManifest
+from accel_ckpt.store.remote.addresses import Address, locate
+from accel_ckpt.store.run_folder import list_run
+from accel_ckpt.view import clean_names
+
+
+def is_foreign(checkpoint: SavedCheckpoint, file: Location) -> bool:
+    """Whether a file that is sound in itself is not the one that the manifest recorded."""
+    name = relative_to(checkpoint.folder, file)
+    files = checkpoint.manifest.files if checkpoint.manifest else {}
+    return name in files and check_file(checkpoint.folder, name, files, thorough=False) is not None
+
+
+def whole_copy(checkpoint: SavedCheckpoint, model: SavedModel) -> Rescue | None:
+    """Our unsharded copy, if its checksums hold and it was made from this very checkpoint."""
+    manifest, top = checkpoint.manifest, checkpoint.folder
+    folder = f"{UNSHARDED}/{model.name}/" if (top / UNSHARDED / model.name).is_dir() else ""
+    try:
+        copy = CopyManifest.read(top / COPY_MANIFEST)
+        name = weights_file_in(top / folder if folder else top)
+        if not manifest or copy.checkpoint != manifest.id or folder + name not in copy.files:
+            return None
+        if not folder and model.name != manifest.models[0].name:  # At the top lies the one that Trainer trained.
+            return None
+        if any(
+            check_file(top, file, copy.files)
+            for file in copy.files
+            if file.startswith(folder) and "safetensors" in file
+        ):
+            return None
+        weights = read_state_dict(top / (folder + name)).weights
+    except DamageError:  # There is none, or it is as bad.
+        return None
+    rescue = Rescue()
+    for key, tensor in weights.items():
+        is_rounded = "float" in tensor.dtype.name and tensor.dtype.itemsize < 4
+        rescue.add(key, tensor, LOWER_PRECISION if is_rounded else PROVED, "taken from the unsharded copy")
+    return rescue
+
+
+def fill_from_copy(rescue: Rescue, checkpoint: SavedCheckpoint, model: SavedModel) -> Rescue:
+    if (copy := whole_copy(checkpoint, model)) is None:
+        return rescue
+    if not set(rescue.lost) <= copy.weights.keys():  # It has other names, so the two cannot be mixed.
+        return copy
+    for name in rescue.lost:
+        rescue.add(name, copy.weights[name], copy.standings[name].standing, copy.standings[name].reason)
+    return rescue
+
+
+def advice(checkpoint: SavedCheckpoint) -> str:
+    """Of the same run, as far as a name that differs only in its number tells."""
+    for own in (checkpoint.path, *(model.location for model in checkpoint.models.values())):
+        for entry in reversed(list_run(own.parent)):
+            name = entry.folder.name
+            is_kin = name != own.name and re.sub(r"\d+", "0", name) == re.sub(r"\d+", "0", own.name)
+            if is_kin and entry.state is not State.INCOMPLETE and _is_intact(entry.folder):
+                return f"The newest intact checkpoint beside it is {plain(entry.folder)}."
+    return "No intact checkpoint of the run lies beside it."
+
+
+def _is_intact(folder: Location) -> bool:
+    try:
+        return verify(folder).ok
+    except CheckpointError:  # Then it is no help either.
+        return False
+
+
+def sibling_with_metadata(folder: Location) -> Location | None:
+    """Beside the folder, or at the same place in a checkpoint beside its own."""
+    beside = [folder.parent / name for name in folder.parent.names() if not name.startswith(("optim", "pytorch_model"))]
+    cousins = [folder.parent.parent / name / folder.name for name in folder.parent.parent.names()]
+    return next(
+        (
+            other
+            for other in reversed([*cousins, *beside])
+            if (other / METADATA).is_file() and str(other) != str(folder)
+        ),
+        None,
+    )
+
+
+def is_weights_file(config: Address) -> bool:
+    file = locate(config)
+    return file.is_file() and not file.name.endswith(".json")
+
+
+def skeleton_from(config: Address) -> Skeleton:
+    """From a transformers config; or, for any other model, from a state dict of it saved with torch.save."""
+    if is_weights_file(config):
+        view = read_state_dict(locate(config)).with_clean_names()
+        return Skeleton(
+            {name: tensor.shape for name, tensor in view.weights.items()}, aliases=frozenset(view.aliases())
+        )
+    from accel_ckpt.export.hf import meta_models, save_rules
+
+    source = config_source(config)
+    model = next(meta_models.skeletons(read_json(source if source.is_file() else source / CONFIG)), None)
+    if model is None:
+        raise UnsupportedError(f"{plain(config)} names no architecture that transformers has.")
+    catalog = save_rules.catalog_of(model)
+    parameters = set(clean_names(dict(model.named_parameters(remove_duplicate=False))).values())
+    return Skeleton(catalog.shapes, frozenset(catalog.shapes.keys() - parameters), frozenset(catalog.ties))

@@ -1,0 +1,33 @@
+"""What each format's rescue hands back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from accel_ckpt.view import LazyTensor
+
+PROVED, INFERRED, LOWER_PRECISION, LOST = "proved", "inferred", "lower precision", "lost"
+
+
+@dataclass(frozen=True)
+class Standing:
+    standing: str
+    """proved (by checksum), inferred, lower precision or lost."""
+    reason: str = ""
+
+
+@dataclass
+class Rescue:
+    weights: dict[str, LazyTensor] = field(default_factory=dict)
+    standings: dict[str, Standing] = field(default_factory=dict)
+    repairs: dict[str, Callable[[Path], None]] | None = None
+    """How to write each file that must be made anew, by its path, if the model can be had whole with its optimizer."""
+
+    def add(self, name: str, tensor: LazyTensor | None, standing: str, reason: str = "") -> None:
+        self.standings[name] = Standing(standing, reason)
+        if tensor is not None:
+            self.weights[name] = tensor
+
+    @property
+    def lost(self) -> list[str]:
+        return [name for name, found in self.standings.items() if found.standing == LOST]

@@ -1,0 +1,88 @@
+"""Rescuing a DeepSpeed engine: from its shards, from the other ranks' model files, and from its 16-bit weights."""
+
+from functools import partial
+from pathlib import Path
+
+from accel_ckpt.commands.recover.archives import Archives, rewrite
+from accel_ckpt.commands.recover.standing import INFERRED, LOST, LOWER_PRECISION, Rescue, Standing
+from accel_ckpt.errors import DamageError
+from accel_ckpt.formats.torch_archive.read import TorchFile
+from accel_ckpt.formats.zero.files import STATE_FILE, ZeroFiles
+from accel_ckpt.formats.zero.shards import read_zero
+from accel_ckpt.location import Location
+from accel_ckpt.view import LazyTensor, ModelView, clean_names
+
+
+def rescue_zero(folder: Location, archives: Archives) -> Rescue:
+    archives.distrusted |= _of_other_saves(folder)
+    files = ZeroFiles(folder, partial(_read, archives))
+    held = {name: t for name, t in files.model_state["module"].items() if isinstance(t, LazyTensor)}
+    try:
+        view, fault = read_zero(files), None
+    except DamageError as error:
+        if files.is_partitioned:
+            raise
+        view, fault = (
+            ModelView("", held),
+            Standing(LOST, f"{Path(error.problems[0].file).name} {error.problems[0].cause}"),
+        )
+    if not (fault or files.is_partitioned or archives.has_checksum) and (conflict := files.step_conflict()):
+        has_gaps = any(archives.standing_of(tensor).standing == LOST for tensor in view.weights.values())
+        fault = Standing(LOST, conflict) if has_gaps else None  # Then all come from the model file, so from one step.
+    rescue, clean = Rescue(), clean_names([*view.weights, *view.missing])
+    for name, tensor in view.weights.items():
+        found = fault or archives.standing_of(tensor)
+        if found.standing == LOST and (spare := _spare(name, view, held, files, archives)):
+            tensor, found = spare[0], Standing(spare[1].standing, f"{found.reason}; {spare[1].reason}")
+        rescue.add(clean[name], None if found.standing == LOST else tensor, found.standing, found.reason)
+    for name in view.missing:
+        rescue.add(clean[name], None, LOST, "the checkpoint names it, but does not hold it")
+    if fault is None:
+        _plan_repairs(rescue, files, archives)
+    return rescue
+
+
+def _peers(file: Location) -> list[Location]:
+    kind = "optim" if "optim" in file.name else "model"
+    matches = [match for name in file.parent.names() if (match := STATE_FILE.fullmatch(name)) and match[4] == kind]
+    return [file.parent / match[0] for match in sorted(matches, key=lambda m: int(m[3] or 0)) if match[0] != file.name]
+
+
+def _read(archives: Archives, file: Location) -> TorchFile:
+    return archives.open(file, _peers(file)).loaded
+
+
+def _of_other_saves(folder: Location) -> set[str]:
+    """Sound files that must not be used: steps are never mixed."""
+    problems = ZeroFiles(folder).problems()
+    return {problem.file for problem in problems if problem.cause.startswith(("is from step", "was written as"))}
+
+
+def _spare(
+    name: str, view: ModelView, held: dict[str, LazyTensor], files: ZeroFiles, archives: Archives
+) -> tuple[LazyTensor, Standing] | None:
+    """Below stage 3 the model file has every weight as it trained; at stage 3 every rank has the buffers."""
+    if not files.is_partitioned:
+        if name not in held or (found := archives.standing_of(held[name])).standing == LOST:
+            return None
+        standing = found.standing if held[name].dtype.itemsize >= 4 or name in view.frozen else LOWER_PRECISION
+        return held[name], Standing(standing, f"taken from the model file's {held[name].dtype} weights")
+    for peer in _peers(files.model_file(0)) if name in view.buffers else ():
+        tensor = _read(archives, peer).value["module"][name]
+        if archives.standing_of(tensor).standing != LOST:
+            return tensor, Standing(INFERRED, f"taken from {peer.name}, whose copy of a buffer may differ")
+    return None
+
+
+def _plan_repairs(rescue: Rescue, files: ZeroFiles, archives: Archives) -> None:
+    models = [files.model_file(rank) for rank in range(files.world if files.is_partitioned else 1)]
+    optimizers = [files.optimizer_file(rank) for rank in range(files.world)] if files.has_optimizer_shards else []
+    opened = {str(file): archives.open(file, _peers(file)) for file in (*models, *optimizers)}
+    if not any(files.model(0).fragments):  # Then all ranks' model files say the same.
+        spare = next((opened[str(file)] for file in models if opened[str(file)].is_whole), None)
+        replaced = {str(file): spare for file in models if spare and not opened[str(file)].is_whole}
+    else:
+        replaced = {}
+    if all(salvaged.is_whole for salvaged in (opened | replaced).values()) and not rescue.lost:
+        damaged = {path: salvaged for path, salvaged in opened.items() if salvaged.records} | replaced
+        rescue.repairs = {path: partial(rewrite, salvaged) for path, salvaged in damaged.items()}

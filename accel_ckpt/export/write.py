@@ -1,0 +1,98 @@
+"""Streams tensors into safetensors files, in memory that does not depend on their size."""
+
+import json
+import os
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from accel_ckpt.dtypes import bytes_of
+from accel_ckpt.formats.safetensors import lay_out
+from accel_ckpt.progress import Advance
+from accel_ckpt.store.disk import DurableFile, write_new
+from accel_ckpt.view import LazyTensor
+
+T = TypeVar("T")
+
+DEFAULT_SHARD_BYTES = 50 * 10**9
+"""As `save_pretrained` has it."""
+
+
+def in_threads(work: Callable[[T], object], tasks: Iterable[T], threads: int = min(os.cpu_count() or 1, 4)) -> None:
+    """Unlike an executor's `map`, draws the tasks one at a time, and so holds no more than it is working on."""
+    remaining, lock, errors = iter(tasks), threading.Lock(), list[BaseException]()
+
+    def drain() -> None:
+        try:
+            while not errors:
+                with lock:
+                    task = next(remaining, None)
+                if task is None:
+                    return
+                work(task)
+        except BaseException as error:
+            errors.append(error)
+
+    helpers = []
+    with suppress(RuntimeError):  # Some Pythons start no thread once the script has ended. One is enough.
+        for _ in range(threads - 1):
+            (helper := threading.Thread(target=drain)).start()
+            helpers.append(helper)
+    drain()
+    for helper in helpers:
+        helper.join()
+    if errors:
+        raise errors[0]
+
+
+def write_weights(
+    folder: Path,
+    stem: str,
+    tensors: Mapping[str, LazyTensor],
+    advance: Advance,
+    shard_bytes: int = DEFAULT_SHARD_BYTES,
+    index_metadata: Mapping[str, Any] | None = None,
+) -> None:
+    """Writes `<stem>.safetensors`, or shards and an index as the Hub's libraries name them."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if sum(tensor.nbytes for tensor in tensors.values()) <= shard_bytes:
+        write_safetensors(folder / f"{stem}.safetensors", tensors, advance)
+        return
+    from huggingface_hub import split_state_dict_into_shards_factory
+
+    plan = split_state_dict_into_shards_factory(
+        dict(tensors),
+        get_storage_size=lambda tensor: tensor.nbytes,
+        filename_pattern=f"{stem}{{suffix}}.safetensors",
+        max_shard_size=shard_bytes,
+    )
+    for file, names in plan.filename_to_tensors.items():
+        write_safetensors(folder / file, {name: tensors[name] for name in names}, advance)
+    if plan.is_sharded:
+        index = {"metadata": {**(index_metadata or {}), **plan.metadata}, "weight_map": plan.tensor_to_filename}
+        write_new(folder / f"{stem}.safetensors.index.json", json_bytes(index))
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, LazyTensor], advance: Advance) -> None:
+    header, order = lay_out(tensors)
+    offsets, end = {}, len(header)
+    for name in order:
+        offsets[name], end = end, end + tensors[name].nbytes
+
+    def copy(task: tuple[str, int, int]) -> None:
+        name, start, stop = task
+        elements = tensors[name].read(start, stop)
+        file.write_at(offsets[name] + start * elements.itemsize, bytes_of(elements))
+        advance(elements.nbytes)
+
+    with DurableFile(path) as file:
+        file.write_at(0, header)
+        # In the model's order, not the file's: that is how the shards hold them.
+        in_threads(copy, ((name, *span) for name, tensor in tensors.items() for span in tensor.ranges()))
+
+
+def json_bytes(value: object) -> bytes:
+    """As transformers formats its files."""
+    return json.dumps(value, indent=2, sort_keys=True).encode() + b"\n"

@@ -1,0 +1,1 @@
+"""torch.distributed.checkpoint folders, as FSDP and OLMo-core write them."""

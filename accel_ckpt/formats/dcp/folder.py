@@ -1,0 +1,242 @@
+"""torch.distributed.checkpoint folders, as FSDP and OLMo-core write them."""
+
+import io
+import math
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from accel_ckpt.dtypes import BY_NAME, Array, DType
+from accel_ckpt.errors import DamageError, Problem, UnsupportedError, damaged, expecting, plain, share_text, size_text
+from accel_ckpt.formats import limits
+from accel_ckpt.formats.optimizers import add_state
+from accel_ckpt.formats.placeholders import refuse_impostor
+from accel_ckpt.formats.torch_archive.pickles import Inert, unpickle
+from accel_ckpt.formats.torch_archive.read import TorchFile, read_archive
+from accel_ckpt.formats.torch_archive.zips import CUT_SHORT, read_directory
+from accel_ckpt.location import Location, inside
+from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, Shape
+
+METADATA = ".metadata"
+_OPTIMIZER_KEYS = frozenset({"optim", "optimizer", "optimizers", "optim_state", "optimizer_state_dict"})
+_MODEL_KEYS = frozenset({"model", "module", "model_state", "model_state_dict", "state_dict"})
+
+
+def is_dcp_folder(folder: Location) -> bool:
+    return any(name == METADATA or (name.endswith(".distcp") and name[0] != ".") for name in folder.names())
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """One whole torch.save archive inside a .distcp file."""
+
+    file: Location
+    offset: int
+    length: int
+
+    def open(self) -> TorchFile:
+        return read_archive(self.file, read_directory(self.file, self.offset, self.length))
+
+
+class Chunk(LazyTensor):
+    """A box of a larger tensor, with its corner at `corner`."""
+
+    __slots__ = ("_opened", "corner", "item")
+
+    def __init__(self, corner: Shape, shape: Shape, dtype: DType, item: Item) -> None:
+        super().__init__(shape, dtype)
+        self.corner, self.item = corner, item
+        self._opened: LazyTensor | None = None
+
+    def fill(self, start: int, out: Array) -> None:
+        self._tensor().fill(start, out)
+
+    def sources(self) -> Iterable[LazyTensor]:
+        return (self._tensor(),)
+
+    def _tensor(self) -> LazyTensor:
+        if self._opened is None:
+            found = self.item.open().value
+            if not isinstance(found, LazyTensor) or (found.shape, found.dtype) != (self.shape, self.dtype):
+                cause = (
+                    f"does not hold the {self.dtype} {list(self.shape)} that {METADATA} places at {self.item.offset:,}"
+                )
+                raise damaged(self.item.file, cause, "Copy all the files again from one checkpoint.")
+            self._opened = found
+        return self._opened
+
+
+class Tiled(LazyTensor):
+    """A tensor that chunks cover exactly. FSDP cuts it by rows; tensor parallelism also cuts the rows."""
+
+    __slots__ = ("_by_rows", "_first_rows", "chunks")
+
+    def __init__(self, shape: Shape, dtype: DType, chunks: Iterable[Chunk]) -> None:
+        super().__init__(shape, dtype)
+        self.chunks = sorted((chunk for chunk in chunks if chunk.numel), key=lambda chunk: chunk.corner)
+        self._first_rows = [chunk.corner[0] if shape else 0 for chunk in self.chunks]
+        self._by_rows = all(chunk.shape[1:] == shape[1:] for chunk in self.chunks)
+        within = all(c + n <= size for k in self.chunks for c, n, size in zip(k.corner, k.shape, shape, strict=True))
+        if not within or sum(chunk.numel for chunk in self.chunks) != self.numel or self._overlaps():
+            raise ValueError(f"the chunks of a tensor of shape {list(shape)} do not cover it")
+
+    def _overlaps(self) -> bool:
+        if self._by_rows:
+            return any(a.corner[0] + a.shape[0] > b.corner[0] for a, b in pairwise(self.chunks))
+        low = np.array([chunk.corner for chunk in self.chunks])
+        high = low + np.array([chunk.shape for chunk in self.chunks])
+        return any(((low[i] < high[:i]) & (low[:i] < high[i])).all(axis=1).any() for i in range(len(low)))
+
+    def fill(self, start: int, out: Array) -> None:
+        row_size, stop = math.prod(self.shape[1:]), start + out.size
+        if not self._by_rows:
+            rows = self._rows(start // row_size, -(-stop // row_size))
+            out[:] = rows.reshape(-1)[start % row_size :][: out.size]
+            return
+        index, position = bisect_right(self._first_rows, start // row_size) - 1, start
+        while position < stop:
+            chunk, within = self.chunks[index], position - self._first_rows[index] * row_size
+            count = min(chunk.numel - within, stop - position)
+            chunk.fill(within, out[position - start :][:count])
+            index, position = index + 1, position + count
+
+    def _rows(self, first: int, last: int) -> Array:
+        rows = np.empty((last - first, *self.shape[1:]), self.dtype)
+        for chunk in self.chunks:
+            top, width = chunk.corner[0], math.prod(chunk.shape[1:])
+            low, high = max(first, top), min(last, top + chunk.shape[0])
+            if low < high:
+                box = (slice(c, c + n) for c, n in zip(chunk.corner[1:], chunk.shape[1:], strict=True))
+                part = chunk.read((low - top) * width, (high - top) * width)
+                rows[slice(low - first, high - first), *box] = part.reshape(high - low, *chunk.shape[1:])
+        return rows
+
+    def sources(self) -> Iterable[LazyTensor]:
+        return self.chunks
+
+
+@dataclass(frozen=True)
+class DcpFolder:
+    folder: Location
+    tensors: dict[str, Tiled]
+    paths: dict[str, tuple[str, ...]]
+    """Each tensor's keys in the nested dict that was saved."""
+    items: list[Item]
+    values: dict[str, Item]
+    """What is no tensor, such as a learning rate."""
+    nesting: dict[str, tuple[str | int, ...]] | None
+
+    def lengths(self) -> dict[Location, int]:
+        """Of the data files, by the metadata."""
+        ends: dict[Location, int] = {}
+        for item in self.items:
+            ends[item.file] = max(ends.get(item.file, 0), item.offset + item.length)
+        return ends
+
+    def problems(self) -> Iterator[Problem]:
+        """Data files that are missing, or not as long as the metadata says."""
+        for file, end in self.lengths().items():
+            try:
+                refuse_impostor(file)
+                if (size := file.size()) < end:
+                    cause = f"is cut short or has lost bytes: {share_text(size, end)}"
+                    raise damaged(file, cause, CUT_SHORT)
+                if size > end:
+                    raise damaged(file, f"has {size_text(size - end)} added, or is from another checkpoint")
+            except DamageError as error:
+                yield from error.problems
+
+    def models(self) -> dict[str, ModelView]:
+        """The models by their outer key, which is taken off their names. A bare state dict has the key ''."""
+        ranks = len({item.file.name.removeprefix("__").partition("_")[0] for item in self.items})
+        views: dict[str, ModelView] = {}
+        for key, tensor in self.tensors.items():
+            if not _is_optimizer_state(path := self.paths[key]):
+                views.setdefault(".".join(path[:-1]), ModelView("DCP", {}, ranks=ranks)).weights[path[-1]] = tensor
+        for view in views.values():
+            view.optimizer = self.optimizer_of(view)
+        named = {key for key in views if key.rpartition(".")[2] in _MODEL_KEYS}
+        # Beside a model, a lone tensor such as an RNG state or a step count is no second model.
+        return {
+            key: view for key, view in views.items() if not named or key in named or (key and len(view.weights) > 1)
+        }
+
+    def optimizer_of(self, model: ModelView) -> OptimizerView | None:
+        optimizer = OptimizerView([])
+        for key, tensor in self.tensors.items():
+            if _is_optimizer_state(path := self.paths[key]) and path[-2] in model.weights:
+                add_state(optimizer, path[-2], model.weights[path[-2]].shape, {path[-1]: tensor})
+        return optimizer if optimizer.slots or optimizer.scalars else None
+
+
+def _is_optimizer_state(path: tuple[str, ...]) -> bool:
+    return bool(_OPTIMIZER_KEYS.intersection(path[:-1])) or "param_groups" in path[:-1] or path[-3:-2] == ("state",)
+
+
+def read_metadata(file: Location) -> Any:
+    refuse_impostor(file)
+    limits.enforce(file, "bytes of metadata", file.size(), limits.METADATA_BYTES)
+    return unpickle(io.BytesIO(file.read(0, file.size())), file)
+
+
+def read_dcp(folder: Location) -> DcpFolder:
+    file = folder / METADATA
+    if not file.is_file():
+        advice = "It is written last, and `*` does not copy dotfiles: look for it where the checkpoint came from."
+        raise damaged(file, "is missing, and it alone names the tensors", advice)
+    with expecting("the metadata of a torch distributed checkpoint", file):
+        return parse_metadata(folder, read_metadata(file))
+
+
+def parse_metadata(folder: Location, *parts: Inert) -> DcpFolder:
+    """Several parts, if each rank wrote its own."""
+    file = folder / METADATA
+    shape_of = partial(limits.checked_shape, file)
+    files: dict[str, Location] = {}
+    items: dict[tuple[str, Shape | None], Item] = {}
+    for index, place in (pair for part in parts for pair in part.fields["storage_data"].items()):
+        if place.fields.get("transform_descriptors"):
+            raise UnsupportedError(f"{plain(folder)} was written with a compressing extension, which only torch reads.")
+        if (name := place.fields["relative_path"]) not in files:
+            files[name] = inside(folder, name, file)
+        (offset,), (length,) = shape_of([place.fields["offset"]]), shape_of([place.fields["length"]])
+        items[index.fields["fqn"], index.fields.get("offset")] = Item(files[name], offset, length)
+    described: dict[str, tuple[Shape, DType, dict[Shape, Shape]]] = {}
+    for key, entry in (pair for part in parts for pair in part.fields["state_dict_metadata"].items()):
+        if entry.origin.endswith("TensorStorageMetadata"):
+            properties = entry.fields["properties"].state
+            dtype = BY_NAME[(properties["dtype"] if isinstance(properties, dict) else properties[0]).name]
+            boxes = {shape_of(box.fields["offsets"]): shape_of(box.fields["sizes"]) for box in entry.fields["chunks"]}
+            described.setdefault(key, (shape_of(entry.fields["size"]), dtype, {}))[2].update(boxes)
+    tensors = {
+        key: Tiled(shape, dtype, [Chunk(at, box, dtype, items[key, at]) for at, box in boxes.items() if 0 not in box])
+        for key, (shape, dtype, boxes) in described.items()
+    }
+    nesting = {key: path for part in parts for key, path in (part.fields.get("planner_data") or {}).items()}
+    paths = {key: tuple(p if isinstance(p, str) else f"{p:d}" for p in nesting.get(key) or [key]) for key in tensors}
+    values = {key: item for (key, corner), item in items.items() if corner is None}
+    return DcpFolder(
+        folder,
+        tensors,
+        paths if nesting else _guess_paths(list(tensors)),
+        list(items.values()),
+        values,
+        nesting or None,
+    )
+
+
+def _guess_paths(keys: list[str]) -> dict[str, tuple[str, ...]]:
+    """For writers that keep no record of the nesting: `model.<name>` and `optim.state.<name>.<slot>`."""
+    if not all(key.partition(".")[0] in _MODEL_KEYS | _OPTIMIZER_KEYS for key in keys):
+        return {key: (key,) for key in keys}
+    paths: dict[str, tuple[str, ...]] = {}
+    for key in keys:
+        outer, _, name = key.partition(".")
+        owner, _, slot = name.removeprefix("state.").rpartition(".")
+        paths[key] = (outer, "state", owner, slot) if outer in _OPTIMIZER_KEYS else (outer, name)
+    return paths

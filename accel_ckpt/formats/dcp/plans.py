@@ -1,0 +1,104 @@
+"""Replays how DCP's writers order chunks in files. Pure: skeletons in, each file's expected chunks out."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from accel_ckpt.view import Shape
+
+WEIGHT, MOMENTS, STEP = "weight", ("exp_avg", "exp_avg_sq"), "step"
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    shapes: Mapping[str, Shape]
+    """In the order of the state dict."""
+    buffers: frozenset[str] = frozenset()
+    aliases: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    role: str
+    whole: Shape
+    itemsize: int
+    is_replicated: bool = False
+
+    @property
+    def size(self) -> int:
+        """The writers weigh a chunk by the size of the whole tensor."""
+        return math.prod(self.whole) * self.itemsize
+
+    def rows_of(self, rank: int, world: int) -> tuple[int, Shape]:
+        """The first row and the shape of a rank's chunk, as `torch.chunk` cuts it."""
+        if self.is_replicated:
+            return 0, self.whole
+        rows = -(-self.whole[0] // world)
+        first = min(rank * rows, self.whole[0])
+        return first, (min(rows, self.whole[0] - first), *self.whole[1:])
+
+
+Plan = dict[tuple[int, int], list[Entry]]
+"""By rank and file number."""
+
+
+def plans(skeleton: Skeleton, files_of_rank: Sequence[int], itemsizes: Sequence[int]) -> Iterator[tuple[str, Plan]]:
+    """Every way known to us in which this model could have been written, each with its description."""
+    for content, entries in _state_dicts(skeleton, itemsizes):
+        for lowest, by_size in product((False, True), repeat=2):
+            owners = _owners(entries, len(files_of_rank), lowest)
+            plan: Plan = {}
+            for rank, count in enumerate(files_of_rank):
+                own = [entry for entry, owner in zip(entries, owners, strict=True) if owner in (rank, None)]
+                for number, bucket in enumerate(_buckets(own, count)):
+                    plan[rank, number] = sorted(bucket, key=lambda entry: entry.size) if by_size else bucket
+            yield f"{content}, in {'CUDA' if by_size else 'CPU'} order", plan
+
+
+def _state_dicts(skeleton: Skeleton, itemsizes: Sequence[int]) -> Iterator[tuple[str, list[Entry]]]:
+    shapes = skeleton.shapes
+    trained = [name for name in shapes if name not in skeleton.buffers | skeleton.aliases]
+    # The optimizer lists its state by group: one for all, or matrices apart from vectors, or embeddings last too.
+    orders = [
+        trained,
+        sorted(trained, key=lambda name: len(shapes[name]) < 2),
+        sorted(trained, key=lambda name: len(shapes[name]) > 1),
+        sorted(trained, key=lambda name: len(shapes[name]) < 2 or "embed" in name or "wte" in name),
+    ]
+    for dropped, weight_size in product({frozenset[str](), skeleton.aliases}, itemsizes):
+        names = [name for name in shapes if name not in dropped]
+        model = [Entry(n, WEIGHT, shapes[n], weight_size, n in skeleton.buffers or not shapes[n]) for n in names]
+        yield "the model alone", model
+        for order, moment_size in product(dict.fromkeys(map(tuple, orders)), itemsizes):
+            adam = [entry for name in order for entry in _adam(name, shapes[name], moment_size)]
+            yield "the model, then Adam's state", model + adam
+            yield "Adam's state, then the model", adam + model
+
+
+def _adam(name: str, shape: Shape, itemsize: int) -> list[Entry]:
+    return [Entry(name, STEP, (), 4, True), *(Entry(name, role, shape, itemsize, not shape) for role in MOMENTS)]
+
+
+def _owners(entries: list[Entry], world: int, lowest: bool) -> list[int | None]:
+    """Who writes each replicated entry: rank 0, or the rank with least to write, counted along rank 0's plan."""
+    loads = [0] * world
+    owners: list[int | None] = []
+    for entry in entries:
+        owner = 0 if lowest or not entry.is_replicated else loads.index(min(loads))
+        loads[owner] += entry.size
+        owners.append(owner if entry.is_replicated else None)
+    return owners
+
+
+def _buckets(entries: list[Entry], count: int) -> list[list[Entry]]:
+    """With several threads: largest first, each to the file that has least so far."""
+    if count == 1:
+        return [entries]
+    buckets: list[list[Entry]] = [[] for _ in range(count)]
+    sizes = [0] * count
+    for entry in sorted(entries, key=lambda entry: entry.size, reverse=True):
+        buckets[lightest := sizes.index(min(sizes))].append(entry)
+        sizes[lightest] += entry.size
+    return buckets

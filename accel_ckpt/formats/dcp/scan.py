@@ -1,0 +1,84 @@
+"""A DCP folder without its metadata: the chunks that its files hold, and new metadata for them."""
+
+import re
+from dataclasses import dataclass
+
+from accel_ckpt.errors import CheckpointError, DamageError, plain
+from accel_ckpt.formats.dcp.folder import DcpFolder, Item
+from accel_ckpt.formats.torch_archive.salvage import occurrences
+from accel_ckpt.formats.torch_archive.write import Call, pickled
+from accel_ckpt.formats.torch_archive.zips import END, END_MAGIC, find_ending
+from accel_ckpt.location import Location
+from accel_ckpt.view import LazyTensor
+
+DATA_FILE = re.compile(r"__(\d{1,6})_(\d{1,6})\.distcp")
+_CLASSES = "torch.distributed.checkpoint"
+
+
+@dataclass(frozen=True)
+class Found:
+    item: Item
+    tensor: LazyTensor | None
+    """None for a pickled value, such as a learning rate."""
+
+
+def scan(folder: Location) -> dict[str, list[Found]]:
+    """Each file is a row of whole torch archives, and each archive's end says where it began."""
+    chunks: dict[str, list[Found]] = {}
+    for name in filter(DATA_FILE.fullmatch, folder.names()):
+        file, start = folder / name, 0
+        chunks[name] = []
+        for at, _ in occurrences(file, END_MAGIC):
+            if (length := at + END.size - start) + start <= file.size() and _is_archive(file, start, length):
+                value = (item := Item(file, start, length)).open().value
+                chunks[name].append(Found(item, value if isinstance(value, LazyTensor) else None))
+                start += length
+        if start != file.size():
+            raise CheckpointError(
+                f"{plain(file)} is damaged from byte {start:,} on. Chunks have no names, and so can be told apart "
+                "only in whole files. Copy it again."
+            )
+    return chunks
+
+
+def _is_archive(file: Location, start: int, length: int) -> bool:
+    try:
+        ending = find_ending(file, start, length)
+    except DamageError:  # Tensor data that happens to spell the magic number.
+        return False
+    return ending is not None and not ending.shift and not ending.trailing and ending.entries > 0
+
+
+def metadata_bytes(dcp: DcpFolder) -> bytes:
+    """In torch's own classes, whoever wrote the chunks."""
+
+    def size(shape: tuple[int, ...]) -> Call:
+        return Call("torch.Size", (shape,))
+
+    def made(kind: str, **fields: object) -> Call:
+        return Call(f"{_CLASSES}.{kind}", state=fields)
+
+    def place(item: Item) -> Call:
+        return made("filesystem._StorageInfo", relative_path=item.file.name, offset=item.offset, length=item.length)
+
+    entries: dict[str, Call] = {key: made("metadata.BytesStorageMetadata") for key in dcp.values}
+    storage = [(made("metadata.MetadataIndex", fqn=key, index=None), place(item)) for key, item in dcp.values.items()]
+    for key, tensor in dcp.tensors.items():
+        layout, memory = (
+            Call("torch.serialization._get_layout", ("torch.strided",)),
+            Call(f"{_CLASSES}.metadata._MEM_FORMAT_ENCODING", (0,)),
+        )
+        properties = Call(f"{_CLASSES}.metadata.TensorProperties", state=(tensor.dtype, layout, False, memory, False))
+        boxes = [
+            made("metadata.ChunkStorageMetadata", offsets=size(c.corner), sizes=size(c.shape)) for c in tensor.chunks
+        ]
+        entries[key] = made(
+            "metadata.TensorStorageMetadata", properties=properties, size=size(tensor.shape), chunks=boxes
+        )
+        for number, chunk in enumerate(tensor.chunks):
+            storage.append(
+                (made("metadata.MetadataIndex", fqn=key, index=number, offset=size(chunk.corner)), place(chunk.item))
+            )
+    return pickled(
+        made("metadata.Metadata", state_dict_metadata=entries, planner_data=dcp.nesting, storage_data=dict(storage))
+    )

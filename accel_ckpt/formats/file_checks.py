@@ -1,0 +1,32 @@
+"""What one file can tell about its own health, without a manifest."""
+
+from collections.abc import Container
+
+from accel_ckpt.formats.placeholders import refuse_impostor
+from accel_ckpt.formats.safetensors import is_safetensors, read_safetensors
+from accel_ckpt.formats.text import read_json
+from accel_ckpt.formats.torch_archive.read import is_legacy, read_torch_file
+from accel_ckpt.formats.torch_archive.zips import LOCAL_MAGIC
+from accel_ckpt.location import Location
+
+_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".pkl", ".ckpt")
+
+
+def check_structure(file: Location, proved: Container[tuple[str, str]] = ()) -> bool:
+    """Raises if the file is damaged. Returns whether checksums of its own proved every byte of its data.
+
+    `proved` names the files and records whose CRCs the caller has just seen hold.
+    """
+    if file.name.endswith(".safetensors") or is_safetensors(file):
+        read_safetensors(file)
+    elif file.name.endswith(".json"):
+        read_json(file)
+    elif file.name.endswith(".distcp"):
+        refuse_impostor(file)  # Its chunks are found through the folder's metadata.
+    elif file.name.endswith(_TORCH_SUFFIXES) or is_legacy(file) or file.read(0, min(file.size(), 4)) == LOCAL_MAGIC:
+        loaded = read_torch_file(file)
+        for record in loaded.records:
+            if (str(file), record.name) not in proved:
+                record.check()
+        return all(record.crc is not None for record in loaded.records)
+    return False

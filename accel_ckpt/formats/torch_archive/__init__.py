@@ -1,0 +1,1 @@
+"""The files of `torch.save`, read and written without torch and without executing a pickle."""

@@ -1,0 +1,146 @@
+"""Reads pickles as data: nothing that a file names is imported or called."""
+
+import pickle
+import struct
+from collections.abc import Callable, Mapping
+from typing import IO, Any, ClassVar
+
+from accel_ckpt.dtypes import BY_NAME
+from accel_ckpt.errors import CheckpointError, damaged
+from accel_ckpt.formats import limits
+
+
+class Inert:
+    """Stands in for a class or function that is not on the allow-list, and keeps what it was given."""
+
+    origin: ClassVar[str] = ""
+
+    def __new__(cls, *arguments: Any, **_: Any) -> "Inert":
+        self = super().__new__(cls)
+        self.arguments, self.state, self.entries = arguments, None, {}
+        return self
+
+    arguments: tuple[Any, ...]
+    state: Any
+    entries: dict[Any, Any]
+    """What was put into it, if it was a kind of dict or list."""
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.entries[key] = value
+
+    def append(self, value: Any) -> None:
+        self.entries[len(self.entries)] = value
+
+    add = append
+
+    def __call__(self, *arguments: Any) -> "Inert":
+        return Inert(*arguments)
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        """The attributes of an ordinary object."""
+        if not isinstance(self.state, dict):
+            raise TypeError(f"{self.origin} has no fields")
+        return self.state
+
+
+def _numpy_scalar(dtype: Inert, content: bytes) -> Any:
+    """Schedules written with numpy leave these among an optimizer's options."""
+    code = {"f8": "<d", "f4": "<f", "i8": "<q", "i4": "<i", "b1": "?"}.get(dtype.arguments[0])
+    return struct.unpack(code, content)[0] if code else Inert(dtype, content)
+
+
+ALLOWED: dict[str, Any] = {
+    "collections.OrderedDict": lambda pairs=(): dict(pairs),
+    "collections.defaultdict": lambda factory=None: {},
+    "_codecs.encode": lambda text, encoding: str.encode(text, "latin-1"),  # How protocol 2 writes bytes.
+    "torch.Size": lambda sizes: tuple(sizes),
+    "numpy.core.multiarray.scalar": _numpy_scalar,
+    "numpy._core.multiarray.scalar": _numpy_scalar,
+    **{f"torch.{name}": dtype for name, dtype in BY_NAME.items()},
+}
+
+
+class _Unpickler(pickle._Unpickler):
+    """The pure-Python unpickler: the C one allocates whatever a file claims, and can be made to overflow its stack."""
+
+    dispatch: ClassVar[dict[int, Callable[[Any], None]]] = dict(pickle._Unpickler.dispatch)
+    stack: list[Any]
+
+    def __init__(
+        self, stream: IO[bytes], file: object, allowed: Mapping[str, Any], storage: Callable[[Any], Any] | None
+    ) -> None:
+        super().__init__(_Bounded(stream, file), encoding="utf-8")
+        self._file, self._known, self._storage = file, dict(allowed), storage
+        self._nested: dict[int, tuple[int, int, object]] = {}
+
+    def find_class(self, module: str, name: str) -> Any:
+        origin = f"{module}.{name}"
+        if origin not in self._known:
+            self._known[origin] = type("Inert", (Inert,), {"origin": origin})
+        return self._known[origin]
+
+    def persistent_load(self, identifier: Any) -> Any:
+        if self._storage is None:
+            raise ValueError("it refers to tensor data that it cannot have")
+        return self._storage(identifier)
+
+    def _build(self) -> None:
+        state = self.stack.pop()
+        if isinstance(self.stack[-1], Inert):  # Attributes of anything else, a dict's `_metadata` say, are not data.
+            self.stack[-1].state = state
+
+    def _refuse(self) -> None:
+        raise ValueError("it uses a pickle feature that torch never writes")
+
+    def _measure_tuple(self) -> None:
+        """Hashing a tuple recurses without a guard, and takes exponential time when tuples are shared."""
+        made = self.stack[-1]
+        inner = [self._nested.get(id(item), (1, len(item), None)) for item in made if type(item) is tuple]
+        if inner:
+            depth, entries = 1 + max(item[0] for item in inner), len(made) + sum(item[1] for item in inner)
+            limits.enforce(self._file, "levels of nesting", depth, limits.NESTING)
+            limits.enforce(self._file, "entries in a tuple", entries, limits.ENTRIES)
+            self._nested[id(made)] = (depth, entries, made)
+
+
+def _measured(load: Callable[[Any], None]) -> Callable[[Any], None]:
+    def load_and_measure(unpickler: _Unpickler) -> None:
+        load(unpickler)
+        unpickler._measure_tuple()
+
+    return load_and_measure
+
+
+_dispatch = _Unpickler.dispatch
+_dispatch[pickle.BUILD[0]] = _Unpickler._build
+for _opcode in (pickle.TUPLE, pickle.TUPLE1, pickle.TUPLE2, pickle.TUPLE3):
+    _dispatch[_opcode[0]] = _measured(_dispatch[_opcode[0]])
+for _opcode in (pickle.BYTEARRAY8, pickle.EXT1, pickle.EXT2, pickle.EXT4):
+    _dispatch[_opcode[0]] = _Unpickler._refuse
+
+
+class _Bounded:
+    def __init__(self, stream: IO[bytes], file: object) -> None:
+        self._stream, self._file = stream, file
+
+    def read(self, count: int) -> bytes:
+        if count > limits.METADATA_BYTES:
+            limits.enforce(self._file, "bytes of metadata", count, limits.METADATA_BYTES)
+        return self._stream.read(count)
+
+    def readline(self) -> bytes:
+        return self._stream.readline(1 << 16)
+
+
+def unpickle(
+    stream: IO[bytes], file: object, allowed: Mapping[str, Any] = ALLOWED, storage: Callable[[Any], Any] | None = None
+) -> Any:
+    try:
+        return _Unpickler(stream, file, allowed, storage).load()
+    except CheckpointError:
+        raise
+    except EOFError as error:
+        raise damaged(file, "is cut short: its pickle ends early") from error
+    except Exception as error:  # The pickle module documents that bad input can raise anything.
+        raise damaged(file, f"holds a broken pickle ({type(error).__name__}: {str(error)[:200]})") from error

@@ -1,0 +1,171 @@
+"""Files that torch.save wrote, read without torch: the pickle becomes plain data, each tensor a lazy one."""
+
+import io
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from accel_ckpt.dtypes import BY_NAME, DType
+from accel_ckpt.errors import UnsupportedError, damaged, expecting, plain, share_text, size_text
+from accel_ckpt.formats import limits
+from accel_ckpt.formats.records import Record, Stored
+from accel_ckpt.formats.torch_archive.pickles import ALLOWED, Inert, unpickle
+from accel_ckpt.formats.torch_archive.zips import CUT_SHORT, read_directory
+from accel_ckpt.location import Location
+from accel_ckpt.view import LazyTensor, Window
+
+_LEGACY_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
+STORAGE_CLASSES = {
+    "float64": "DoubleStorage",
+    "float32": "FloatStorage",
+    "float16": "HalfStorage",
+    "bfloat16": "BFloat16Storage",
+    "int64": "LongStorage",
+    "int32": "IntStorage",
+    "int16": "ShortStorage",
+    "int8": "CharStorage",
+    "uint8": "ByteStorage",
+    "bool": "BoolStorage",
+    "complex64": "ComplexFloatStorage",
+    "complex128": "ComplexDoubleStorage",
+}
+
+
+@dataclass(frozen=True)
+class TorchFile:
+    value: Any
+    records: Sequence[Record]
+    written_as: str | None = None
+    """The name, less its extension, that the file had when torch wrote it."""
+
+    def check(self) -> None:
+        for record in self.records:
+            record.check()
+
+
+def is_legacy(file: Location) -> bool:
+    return _LEGACY_MAGIC in file.read(0, min(file.size(), 32))
+
+
+def read_torch_file(file: Location) -> TorchFile:
+    return _read_legacy(file) if is_legacy(file) else read_archive(file, read_directory(file))
+
+
+def read_archive(file: Location, records: Sequence[Record]) -> TorchFile:
+    by_name = {record.name.partition("/")[2]: record for record in records}
+    if "data.pkl" not in by_name:
+        raise damaged(file, "is a zip without the data.pkl that torch.save writes")
+    if "byteorder" in by_name and by_name["byteorder"].size == len("big"):
+        raise UnsupportedError(f"{plain(file)} was written on a big-endian machine. Load and save it once with torch.")
+
+    def refuse(name: str, size: int) -> Record:
+        raise damaged(file, f"lacks the {size:,} bytes of {name} that its pickle refers to")
+
+    name = by_name["data.pkl"].name.partition("/")[0]
+    return TorchFile(read_records(file, by_name, refuse), records, None if name == "archive" else name)
+
+
+def read_records(file: Location, records: Mapping[str, Record], lacking: Callable[[str, int], Record]) -> Any:
+    """`lacking` is asked for each storage that is absent, or not of the size that the pickle says."""
+    storages: dict[str, Stored] = {}
+
+    def storage(identifier: tuple[Any, ...]) -> Stored:
+        _, dtype, key, _, numel = identifier
+        record, size = records.get(name := f"data/{_key(key)}"), _size(file, numel, dtype)
+        if key not in storages:
+            storages[key] = Stored(record if record and record.size == size else lacking(name, size), dtype)
+        return storages[key]
+
+    limits.enforce(file, "bytes of metadata", records["data.pkl"].size, limits.METADATA_BYTES)
+    return unpickle(io.BytesIO(records["data.pkl"].content()), file, _allowed(file), storage)
+
+
+def _read_legacy(file: Location) -> TorchFile:
+    """Three pickles of preamble, the value, the storages' keys, then each storage behind its length."""
+    storages: dict[str, Stored] = {}
+
+    def storage(identifier: tuple[Any, ...]) -> Stored:
+        _, dtype, key, _, numel, _ = identifier
+        record = Record(file, f"storage {_key(key)}", -1, _size(file, numel, dtype))
+        return storages.setdefault(key, Stored(record, dtype))
+
+    stream = file.stream()
+    *_, value, keys = (unpickle(stream, file, _allowed(file), storage) for _ in range(5))
+    position = stream.tell()
+    with expecting("a file that torch.save wrote", file):
+        if sorted(keys) != sorted(storages):
+            raise ValueError("its list of storages is wrong")
+        for key in keys:
+            record = storages[key].record
+            record._offset, position = position + 8, position + 8 + record.size
+    if position > file.size():
+        raise damaged(file, f"is cut short: {share_text(file.size(), position)}", CUT_SHORT)
+    if position < file.size():
+        raise damaged(file, f"has {size_text(file.size() - position)} added")
+    return TorchFile(value, [stored.record for stored in storages.values()])
+
+
+def _key(key: object) -> str:
+    if not isinstance(key, str):
+        raise TypeError("a storage's key is not text")
+    return key
+
+
+def _size(file: Location, numel: object, dtype: DType) -> int:
+    if not isinstance(dtype, np.dtype):
+        raise UnsupportedError(f"{plain(file)} holds quantized tensors, which only torch itself can read.")
+    return limits.checked_shape(file, [numel])[0] * dtype.itemsize
+
+
+def _allowed(file: Location) -> dict[str, Any]:
+    def tensor(storage: Stored, offset: int, shape: Any, strides: Any, *_: Any, dtype: DType | None = None) -> Window:
+        (offset,) = limits.checked_shape(file, [offset])
+        strides = tuple(limits.checked_shape(file, [stride])[0] for stride in strides[: limits.DIMENSIONS + 1])
+        elements = storage if dtype is None else Stored(storage.record, BY_NAME[dtype.name])
+        if not isinstance(elements, Stored):
+            raise TypeError("a tensor has no storage")
+        window = Window(elements, offset, limits.checked_shape(file, shape), strides)
+        # Zero strides let a few bytes pose as terabytes.
+        limits.enforce(file, "elements in an expanded tensor", window.numel, max(elements.numel, 1 << 28))
+        return window
+
+    return ALLOWED | {
+        "torch._utils._rebuild_tensor": tensor,
+        "torch._utils._rebuild_tensor_v2": tensor,
+        "torch._utils._rebuild_tensor_v3": lambda *given: tensor(*given[:4], dtype=given[6]),
+        "torch._utils._rebuild_parameter": lambda data, *_: data,
+        "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
+        "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, arguments, state: rebuild(*arguments),
+        "torch.storage.UntypedStorage": BY_NAME["uint8"],
+        **{f"torch.{kind}": BY_NAME[name] for name, kind in STORAGE_CLASSES.items()},
+    }
+
+
+def flatten_tensors(
+    file: object, value: Any, on_other: Callable[[str, Any], None] | None = None
+) -> dict[str, LazyTensor]:
+    """The tensors in nested dicts and lists, under dotted names."""
+    found: dict[str, LazyTensor] = {}
+    entered: set[int] = set()
+    check = partial(limits.enforce, file)
+
+    def visit(name: str, item: Any, depth: int) -> None:
+        check("levels of nesting", depth, limits.NESTING)
+        if isinstance(item, Inert) and item.entries:
+            item = item.entries
+        if isinstance(item, LazyTensor):
+            found[name] = item
+        elif isinstance(item, Mapping | list | tuple):
+            if id(item) not in entered:  # Shared containers could otherwise multiply without end.
+                entered.add(id(item))
+                for key, inner in item.items() if isinstance(item, Mapping) else enumerate(item):
+                    if isinstance(key, str | int):
+                        visit(f"{name}.{key}" if name else str(key), inner, depth + 1)
+        elif on_other:
+            on_other(name, item)
+
+    visit("", value, 0)
+    return found

@@ -1,0 +1,130 @@
+"""What can still be proved in a damaged torch archive. Records are found by scanning, and believed by their CRC."""
+
+import re
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+from accel_ckpt.errors import CheckpointError, DamageError, damaged
+from accel_ckpt.formats.records import Record
+from accel_ckpt.formats.torch_archive.zips import DESCRIPTOR_MAGIC, LOCAL, LOCAL_MAGIC, find_ending, parse_directory
+from accel_ckpt.location import Location
+
+_NAME = re.compile(r"[^/]+/(data\.pkl|data/\d+|byteorder|version|\.format_version|\.storage_alignment|\.data/\w+)")
+_DESCRIPTORS = (struct.Struct("<4s3I"), struct.Struct("<4sI2Q"))
+"""What follows a record's data: its CRC and its size, in 32 or 64 bits."""
+
+
+class Lost(Record):
+    """Stands where a pickle refers to a record that could not be proved."""
+
+    __slots__ = ()
+
+    def read_into(self, start: int, buffer: memoryview) -> None:
+        raise damaged(self.file, f"has lost {self.name}")
+
+
+@dataclass(frozen=True)
+class _Header:
+    name: str
+    position: int
+    data: int
+
+
+def occurrences(file: Location, pattern: bytes) -> Iterator[tuple[int, bytes]]:
+    """Where a regular expression of four-byte magic numbers matches."""
+    magic, tail, start = re.compile(pattern), b"", 0
+    for block in file.blocks():
+        text = tail + block
+        yield from ((start - len(tail) + found.start(), found[0]) for found in magic.finditer(text))
+        tail, start = text[-3:], start + len(block)
+
+
+def proved_records(file: Location) -> dict[str, Record]:
+    """By their names below the archive's own, such as data/3."""
+    marks = list(occurrences(file, b"PK(?:\3\4|\7\x08)"))
+    headers = [header for at, magic in marks if magic == LOCAL_MAGIC and (header := _header(file, at))]
+    endings = {
+        (at - size, size): crc for at, magic in marks if magic == DESCRIPTOR_MAGIC for crc, size in _described(file, at)
+    }
+    sizes_from: dict[int, list[tuple[int, int]]] = {}
+    for (start, size), crc in endings.items():
+        sizes_from.setdefault(start, []).append((size, crc))
+    listed = _directory(file)
+    candidates = [
+        (name, start, size, crc)
+        for name, (size, crc) in listed.items()
+        for start in _starts(name, size, crc, headers, endings)
+    ]
+    trusted = [header for header in _in_sequence(headers, sizes_from) if header.name not in listed]
+    candidates += [(h.name, h.data, size, crc) for h in trusted for size, crc in sizes_from.get(h.data, [(0, 0)])]
+    proved: dict[str, Record] = {}
+    for name, start, size, crc in candidates:
+        if name not in proved and _holds(record := Record(file, name, start, size, crc)):
+            proved[name] = record
+    return proved
+
+
+def _starts(
+    name: str, size: int, crc: int, headers: list[_Header], endings: dict[tuple[int, int], int]
+) -> Iterator[int]:
+    """After its header, or, should that be gone, before its descriptor."""
+    yield from (header.data for header in headers if header.name == name)
+    yield from (start for (start, length), found in endings.items() if (length, found) == (size, crc))
+    if not size:
+        yield 0
+
+
+def _in_sequence(headers: list[_Header], sizes_from: dict[int, list[tuple[int, int]]]) -> list[_Header]:
+    """Without a directory, a name has no checksum. But torch numbers storages in order, so a wrong one shows."""
+    storages = [header for header in headers if header.name.startswith("data/")]
+    doubtful: set[_Header] = set()
+    for first, second in pairwise(storages):
+        step = int(second.name[5:]) - int(first.name[5:])
+        gaps = [second.position - first.data - size for size, _ in sizes_from.get(first.data, ())]
+        if step < 1 or (step > 1 and any(gap in (16, 24) for gap in gaps)):
+            doubtful |= {first, second}
+    return [header for header in headers if header not in doubtful]
+
+
+def _holds(record: Record) -> bool:
+    try:
+        record.check(explain=False)
+    except DamageError:
+        return False
+    return True
+
+
+def _header(file: Location, at: int) -> _Header | None:
+    head = file.read(at, min(LOCAL.size + 512, file.size() - at))
+    if len(head) < LOCAL.size:
+        return None
+    *_, name_size, extra_size = LOCAL.unpack_from(head)
+    name = _NAME.fullmatch(head[LOCAL.size :][:name_size].decode(errors="replace"))
+    return _Header(name[1], at, at + LOCAL.size + name_size + extra_size) if name else None
+
+
+def _described(file: Location, at: int) -> Iterator[tuple[int, int]]:
+    content = file.read(at, min(_DESCRIPTORS[1].size, file.size() - at))
+    for layout in _DESCRIPTORS:
+        if len(content) >= layout.size:
+            _, crc, packed, size = layout.unpack_from(content)
+            if packed == size <= at:
+                yield crc, size
+
+
+def _directory(file: Location) -> dict[str, tuple[int, int]]:
+    """Each record's size and CRC, if the file's end has survived."""
+    try:
+        ending = find_ending(file, 0, file.size())
+        records = parse_directory(file, 0, ending) if ending else []
+    except CheckpointError:  # The records' own headers and descriptors must do.
+        return {}
+    names = [record.name.partition("/")[2] for record in records]
+    keys = [name for name in names if name.startswith("data/")]
+    if keys != [f"data/{key}" for key in range(len(keys))]:  # The directory has no checksum either.
+        return {}
+    return {
+        name: (record.size, record.crc) for name, record in zip(names, records, strict=True) if record.crc is not None
+    }

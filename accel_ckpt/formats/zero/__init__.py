@@ -1,0 +1,1 @@
+"""DeepSpeed's tag folders, at ZeRO stages 0 to 3."""

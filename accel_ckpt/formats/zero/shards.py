@@ -1,0 +1,226 @@
+"""A DeepSpeed tag folder as a view: stages 0 to 3, with or without an optimizer."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from accel_ckpt.dtypes import Array, DType
+from accel_ckpt.errors import damaged, expecting
+from accel_ckpt.formats import limits
+from accel_ckpt.formats.optimizers import is_scalar, name_optimizer, options_of
+from accel_ckpt.formats.zero.files import MODEL_STATES, ZeroFiles, special_layout, unsupported_layout
+from accel_ckpt.formats.zero.layout import Placement, place_apart, place_together
+from accel_ckpt.location import Location
+from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, ParameterGroup, Shape, Window
+
+_MIXED_UP = "Copy all the files again from one checkpoint."
+
+
+class Partitioned(LazyTensor):
+    """A parameter, or one of its optimizer slots, spread over the ranks' flat tensors."""
+
+    __slots__ = ("_file_of", "_flat_of", "_placement")
+
+    def __init__(
+        self,
+        shape: Shape,
+        dtype: DType,
+        placement: Placement,
+        flat_of: Callable[[int], LazyTensor],
+        file_of: Callable[[int], Location],
+    ) -> None:
+        super().__init__(shape, dtype)
+        self._placement, self._flat_of, self._file_of = placement, flat_of, file_of
+
+    def fill(self, start: int, out: Array) -> None:
+        for rank, offset, first, count in self._placement.pieces(start, start + out.size):
+            self._flat(rank, offset + count).fill(offset, out[first - start : first - start + count])
+
+    def sources(self) -> Iterable[LazyTensor]:
+        return (self._flat(rank, offset + count) for rank, offset, _, count in self._placement.pieces(0, self.numel))
+
+    def _flat(self, rank: int, needed: int) -> LazyTensor:
+        try:
+            flat = self._flat_of(rank)
+        except LookupError:
+            flat = None
+        if not isinstance(flat, LazyTensor) or flat.dtype != self.dtype or flat.numel < needed:
+            raise damaged(self._file_of(rank), "does not fit the other ranks' files: it is from another run", _MIXED_UP)
+        return flat
+
+
+def read_zero(files: ZeroFiles, groups: Sequence[Sequence[str]] | None = None) -> ModelView:
+    """`groups` names the optimizer's parameters, which a stage 0 checkpoint does not."""
+    if layout := special_layout(files.folder):
+        raise unsupported_layout(files.folder, layout)
+    state = files.model_state
+    with expecting(MODEL_STATES, files.model_file(0)):
+        if state.get("mp_world_size", 1) > 1:
+            raise unsupported_layout(files.folder, "tensor-parallel")
+        stage = files.optimizer(0).stage if files.has_optimizer_shards else 3 * files.is_partitioned
+        held = {_name(name): value for name, value in state["module"].items() if isinstance(value, LazyTensor)}
+        view = ModelView(f"ZeRO-{stage}", dict(held), ranks=files.world, step=files.model(0).step)
+        view.dtypes = {name: tensor.dtype for name, tensor in held.items()}
+        view.trained = files.has_optimizer_shards or bool(state.get("optimizer"))
+        _add_frozen(view, files)
+        if files.has_optimizer_shards:
+            trained = _add_partitions(view, files)
+        else:
+            trained = _add_replicated_optimizer(view, state.get("optimizer"), groups)
+        ties = {_name(alias): _name(owner) for alias, owner in (state.get("shared_params") or {}).items()}
+        _apply_ties(view, ties or _ties_of_placeholders(view, held), held, trained)
+        buffers = view.buffers = set(state.get("buffer_names") or ())
+        if files.is_partitioned:  # There, `module` holds an empty placeholder for each parameter.
+            view.missing = [n for n, t in held.items() if view.weights[n] is t and t.shape == (0,) and n not in buffers]
+            for name in view.missing:
+                del view.weights[name]
+        if trained:
+            learning = {id(view.weights[name]) for name in trained}
+            view.frozen = {name for name, t in view.weights.items() if id(t) not in learning and name not in buffers}
+    return view
+
+
+def _name(name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError("a parameter's name is not text")
+    return name
+
+
+def _add_frozen(view: ModelView, files: ZeroFiles) -> None:
+    def fragment_of(name: str, rank: int) -> LazyTensor:
+        return files.model(rank).fragments[name]
+
+    for name, fragment in files.model(0).fragments.items():
+        shape = limits.checked_shape(files.model_file(0), files.model_state["frozen_param_shapes"][name])
+        if files.is_partitioned:
+            (placement,) = place_apart([math.prod(shape)], files.world)
+            if fragment.numel != placement.run:
+                continue  # Quantized, or cut over fewer ranks: the weight is reported as missing.
+            tensor: LazyTensor = Partitioned(
+                shape, fragment.dtype, placement, partial(fragment_of, name), files.model_file
+            )
+        else:
+            tensor = Window(fragment, 0, shape)
+        view.weights[_name(name)] = tensor
+
+
+def _add_partitions(view: ModelView, files: ZeroFiles) -> list[str]:
+    first = files.optimizer(0)
+    shape_groups = files.model_state["param_shapes"]
+    if len(shape_groups) != len(first.masters):
+        raise damaged(files.optimizer_file(0), "has other parameter groups than the model file lists", _MIXED_UP)
+
+    def master_of(index: int, rank: int) -> LazyTensor:
+        shard = files.optimizer(rank)
+        if (shard.world, shard.runs) != (first.world, first.runs):
+            raise LookupError
+        return shard.masters[index]
+
+    def slot_of(index: int, slot: str, rank: int) -> Any:
+        return files.optimizer(rank).states[index][slot]
+
+    members: list[list[str]] = [[] for _ in first.param_groups or first.masters]
+    options = [options_of(group) for group in first.param_groups] or [{} for _ in members]
+    optimizer = view.optimizer = OptimizerView([ParameterGroup(*group) for group in zip(members, options, strict=True)])
+    for index, saved_shapes in enumerate(shape_groups):
+        shapes = {_name(name): limits.checked_shape(files.model_file(0), shape) for name, shape in saved_shapes.items()}
+        members[first.group_indices[index]].extend(shapes)
+        lengths = (first.runs[index], first.masters[index].numel)
+        for (name, shape), placement in zip(shapes.items(), _place(files, index, shapes.values()), strict=True):
+            spread = partial(Partitioned, shape, placement=placement, file_of=files.optimizer_file)
+            view.weights[name] = spread(first.masters[index].dtype, flat_of=partial(master_of, index))
+            for slot, value in first.states[index].items():
+                if is_scalar(value):
+                    optimizer.scalars.setdefault(name, {})[slot] = value
+                elif isinstance(value, LazyTensor) and len(value.shape) == 1 and value.numel in lengths:
+                    optimizer.slots.setdefault(name, {})[slot] = spread(
+                        value.dtype, flat_of=partial(slot_of, index, slot)
+                    )
+                else:
+                    optimizer.opaque.add(slot)
+    return [name for names in members for name in names]
+
+
+def _place(files: ZeroFiles, index: int, shapes: Iterable[Shape]) -> list[Placement]:
+    first = files.optimizer(0)
+    numels, run = [math.prod(shape) for shape in shapes], first.runs[index]
+    if first.stage == 3:
+        placements = place_apart(numels, first.world)
+        fits = sum(placement.run for placement in placements) == run
+    else:
+        gaps = (
+            [limits.checked_shape(files.optimizer_file(0), [gap])[0] for gap in first.gaps[index]] if first.gaps else []
+        )
+        placements = place_together(numels, run, gaps)
+        padding = run * first.world - sum(numels) - sum(gaps)
+        fits = 0 <= padding < 128 * first.world  # A run is rounded up to 2 elements, or to a wider alignment.
+    if not fits:
+        raise damaged(files.optimizer_file(0), "does not fit the shapes that the model file lists", _MIXED_UP)
+    return placements
+
+
+def _add_replicated_optimizer(view: ModelView, saved: Any, groups: Sequence[Sequence[str]] | None) -> list[str]:
+    """Stage 0 keeps the optimizer in the model file; in 16 bits, with masters one by one or joined by group."""
+    if not saved or groups is None or any(name not in view.weights for names in groups for name in names):
+        return []
+    base = saved.get("optimizer_state_dict", saved)
+    if "fp32_groups_flat" in saved:
+        base, masters = _split_groups(base, saved["fp32_groups_flat"], [[view.weights[n] for n in g] for g in groups])
+    else:
+        masters = saved.get("fp32_groups")
+    if "param_groups" not in base or (optimizer := name_optimizer(base, groups, view.weights)) is None:
+        return []
+    named = {
+        n: m for names, group in zip(groups, masters or (), strict=False) for n, m in zip(names, group, strict=True)
+    }
+    if any(master.shape != view.weights[name].shape for name, master in named.items()):
+        return []
+    view.optimizer = optimizer
+    view.weights |= named
+    return [name for names in groups for name in names]
+
+
+def _split_groups(
+    base: dict[str, Any], flats: Sequence[LazyTensor], groups: Sequence[Sequence[LazyTensor]]
+) -> tuple[dict[str, Any], list[list[LazyTensor]]]:
+    """Rewrites the state of one flat tensor for each group as that of its parameters."""
+    split: dict[str, Any] = {"state": {}, "param_groups": []}
+    masters: list[list[LazyTensor]] = []
+    for flat, group, weights in zip(flats, base["param_groups"], groups, strict=True):
+        keys, offset = range(len(split["state"]), len(split["state"]) + len(weights)), 0
+        masters.append([])
+        for key, weight in zip(keys, weights, strict=True):
+            state = base["state"].get(group["params"][0], {})
+            split["state"][key] = {s: v if is_scalar(v) else Window(v, offset, weight.shape) for s, v in state.items()}
+            masters[-1].append(Window(flat, offset, weight.shape))
+            offset += weight.numel
+        split["param_groups"].append({**group, "params": list(keys)})
+    return split, masters
+
+
+def _apply_ties(view: ModelView, ties: dict[str, str], held: dict[str, LazyTensor], trained: Sequence[str]) -> None:
+    """Ties are listed under ZeRO. At stage 0 they show only as views of the same bytes."""
+    owners = {identity: name for name in reversed([*trained, *held]) if (identity := _identity(held.get(name)))}
+    for name, tensor in held.items():
+        if identity := _identity(tensor):
+            ties.setdefault(name, owners[identity])
+    for alias, owner in ties.items():
+        # Below stage 3, DeepSpeed finds ties by address, and so takes all empty parameters for one.
+        if owner in view.weights and (view.weights[owner].numel or alias not in view.weights):
+            view.weights[alias] = view.weights[owner]
+            view.dtypes[alias] = view.dtypes.get(owner, view.weights[owner].dtype)
+
+
+def _identity(tensor: LazyTensor | None) -> object:
+    return tensor.identity() if isinstance(tensor, Window) and tensor.numel else None
+
+
+def _ties_of_placeholders(view: ModelView, held: dict[str, LazyTensor]) -> dict[str, str]:
+    """Only rank 0's file lists ties, but in every rank's the names of one parameter share one empty storage."""
+    families: dict[object, list[str]] = {}
+    for name, tensor in held.items():
+        if isinstance(tensor, Window) and not tensor.numel:
+            families.setdefault(tensor.identity(), []).append(name)
+    owners = ((names, [name for name in names if view.weights[name] is not held[name]]) for names in families.values())
+    return {alias: own[0] for names, own in owners if len(own) == 1 for alias in names if alias != own[0]}

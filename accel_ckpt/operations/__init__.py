@@ -1,1 +1,0 @@
-"""Work on checkpoints at rest: views in, files or reports out."""

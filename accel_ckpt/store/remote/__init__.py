@@ -1,0 +1,1 @@
+"""Checkpoints behind a URL: buckets, web servers, transfers and the mirror."""

@@ -1,0 +1,115 @@
+"""s3://, gs://, hf:// and whatever else fsspec reaches. Credentials are found by its drivers, in the usual places."""
+
+import posixpath
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from accel_ckpt.errors import CheckpointError, UsageError, damaged, plain
+from accel_ckpt.store.remote.base import Remote, Transient, refusal, retrying, without_secrets
+
+_DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
+
+
+class BucketPath(Remote):
+    def __init__(self, url: str) -> None:
+        import fsspec
+
+        protocol = url.partition("://")[0]
+        try:
+            self._files, path = fsspec.core.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
+        except ImportError:
+            raise UsageError(
+                f"{protocol}:// needs a driver: pip install {_DRIVERS.get(protocol, 'its fsspec package')}."
+            ) from None
+        except ValueError as error:
+            raise UsageError(f"Cannot use {plain(without_secrets(url))}: {plain(without_secrets(error))}.") from None
+        super().__init__(f"{protocol}://", path.rstrip("/"))
+
+    @contextmanager
+    def _asking(self) -> Iterator[None]:
+        try:
+            yield
+        except (CheckpointError, FileNotFoundError, Transient):
+            raise
+        except Exception as error:  # Each driver has errors of its own.
+            if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
+                raise refusal(self, error) from None
+            raise Transient(f"{type(error).__name__}: {error}") from None
+
+    def _look(self) -> int | None:
+        try:
+            with self._asking():
+                return _kind_of(self._files.info(self._path))
+        except FileNotFoundError:
+            return None
+
+    def _list(self) -> list[str]:
+        try:
+            with self._asking():
+                entries = {entry["name"].rstrip("/"): entry for entry in self._files.ls(self._path, detail=True)}
+        except FileNotFoundError:
+            return []
+        names = {
+            posixpath.basename(path): entry
+            for path, entry in entries.items()
+            if path.lstrip("/") != self._path.lstrip("/")
+        }
+        self._kinds.update({f"{self._path}/{name}": _kind_of(entry) for name, entry in names.items()})
+        return [name for name in names if name not in ("", ".", "..")]
+
+    def _fetch(self, offset: int, buffer: memoryview) -> None:
+        try:
+            with self._asking():
+                content = self._files.cat_file(self._path, start=offset, end=offset + len(buffer))
+        except FileNotFoundError:
+            raise damaged(self, "is missing") from None
+        if len(content) != len(buffer):
+            raise Transient(f"{len(content):,} of {len(buffer):,} bytes arrived")
+        buffer[:] = content
+
+    def write(self, blocks: Callable[[], Iterable[bytes | memoryview]]) -> None:
+        """An object store shows the file only once it is whole. `blocks` is called anew for each attempt."""
+
+        def attempt() -> None:
+            try:
+                with self._asking():
+                    self._upload(blocks())
+            except FileNotFoundError as error:
+                raise CheckpointError(
+                    f"Cannot write {self}: {plain(without_secrets(error))}. Create the bucket first."
+                ) from None
+
+        retrying(self, attempt)
+        self._kinds.clear()
+        self._listings.clear()
+
+    def remove(self) -> None:
+        def attempt() -> None:
+            with self._asking():
+                self._files.rm_file(self._path)
+
+        retrying(self, attempt)
+
+    def _upload(self, blocks: Iterable[bytes | memoryview]) -> None:
+        if self._origin.removesuffix("://") not in (
+            *_DRIVERS,
+            "hf",
+        ):  # Buckets have no folders, and we must not create a bucket.
+            self._files.makedirs(self.parent._path, exist_ok=True)
+        file, size = self._files.open(self._path, "wb"), 0
+        try:
+            for block in blocks:
+                size += file.write(bytes(block))
+        except BaseException:
+            if hasattr(file, "forced"):  # Closing it, even by dropping it, would publish the part written.
+                file.closed = True
+                file.discard()
+            raise
+        file.close()
+        if (stored := self._files.info(self._path)["size"]) != size:
+            raise Transient(f"{stored:,} of {size:,} bytes were stored")
+
+
+def _kind_of(entry: dict[str, Any]) -> int:
+    return -1 if entry["type"] == "directory" else int(entry["size"])

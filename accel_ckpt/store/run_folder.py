@@ -1,0 +1,104 @@
+"""A run's folder: its checkpoints, in the order in which they were saved."""
+
+import re
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from accel_ckpt.errors import DamageError, UnsupportedError
+from accel_ckpt.location import Location
+from accel_ckpt.store.folder import State, read_manifest, state_of
+
+if TYPE_CHECKING:
+    from accel_ckpt.store.manifest import Manifest
+
+NAMED_AUTOMATICALLY = re.compile(r"checkpoint[-_]\d+(\.[0-9a-f]{8})?(\.mirror)?")
+"""The suffixes are those of a checkpoint that came back from the mirror."""
+_AUTOMATIC = "checkpoint-0"
+DAMAGED = "damaged"
+"""Where a resume sets damaged checkpoints aside."""
+
+
+@dataclass(frozen=True)
+class RunEntry:
+    folder: Location
+    state: State
+    manifest: "Manifest | None" = None
+    error: DamageError | UnsupportedError | None = None
+    """Why a complete checkpoint's manifest could not be read."""
+
+    @property
+    def number(self) -> int:
+        """The number in its name, which is all that orders a checkpoint without a manifest."""
+        return number_in(self.folder.name)
+
+    @property
+    def series(self) -> str:
+        """The same for names that differ only in their numbers."""
+        name = self.folder.name
+        return _AUTOMATIC if NAMED_AUTOMATICALLY.fullmatch(name) else re.sub(r"\d+", "0", name)
+
+
+def number_in(name: str) -> int:
+    numbers = re.findall(r"\d{1,18}", name)
+    return int(numbers[-1]) if numbers else -1
+
+
+def entry_of(folder: Location) -> RunEntry | None:
+    if (state := state_of(folder)) is None:
+        return None
+    try:
+        return RunEntry(folder, state, read_manifest(folder) if state is State.COMPLETE else None)
+    except (DamageError, UnsupportedError) as error:
+        return RunEntry(folder, state, error=error)
+
+
+def names_in(run: Location) -> list[str]:
+    """Those that may be checkpoints. A volume's `lost+found` is closed to all but root."""
+    return [name for name in run.names() if not name.startswith(".") and name != "lost+found"]
+
+
+def list_run(run: Location) -> list[RunEntry]:
+    """Oldest first. Reads manifests and nothing else."""
+    return in_order(entry for name in names_in(run) if (entry := entry_of(run / name)))
+
+
+def in_order(unordered: Iterable[RunEntry]) -> list[RunEntry]:
+    entries = list(unordered)
+    ours = [(entry.series, entry.number, entry.manifest) for entry in entries if entry.manifest]
+
+    def order(entry: RunEntry) -> tuple[int, int, int, float]:
+        if entry.manifest:
+            return entry.manifest.sequence, 0, entry.manifest.step, entry.manifest.created.timestamp()
+        # It follows the last of ours with a lower number in a name of its kind. A backup's date is no step.
+        own = entry.series, entry.number
+        lower = [manifest for series, number, manifest in ours if series == own[0] and 0 <= number <= own[1]]
+        before = (m.sequence for m in lower if entry.state is not State.STOCK or entry.folder.name not in m.follows)
+        return max(before, default=-1), 1 + (own[0] == _AUTOMATIC), own[1], 0
+
+    return sorted(entries, key=order)
+
+
+def find_run(folder: Location) -> list[RunEntry]:
+    """Also finds the checkpoints that Accelerate's automatic naming puts one level down."""
+    entries = list_run(folder)
+    if all(entry.state is State.INCOMPLETE for entry in entries):
+        return [*list_run(folder / "checkpoints"), *entries]
+    return entries
+
+
+class Turn(NamedTuple):
+    """A new checkpoint's place in the order of saves, as its manifest records it."""
+
+    sequence: int = 0
+    follows: tuple[str, ...] = ()
+
+
+def next_turn(entries: list[RunEntry], folder: Location) -> Turn:
+    """The clock puts it after saves that this folder has not seen, such as those on a mirror."""
+    highest = max((entry.manifest.sequence for entry in entries if entry.manifest), default=0)
+    new = RunEntry(folder, State.COMPLETE)
+    stock = (entry for entry in entries if entry.state is State.STOCK and entry.folder.name != folder.name)
+    follows = tuple(entry.folder.name for entry in stock if entry.series == new.series and entry.number >= new.number)
+    return Turn(max(highest + 1, time.time_ns() // 10**6), follows)

@@ -1,0 +1,1 @@
+"""The live models, with one backend for each kind of sharding."""

@@ -1,0 +1,1 @@
+"""DeepSpeed engines, trained and frozen."""

@@ -1,0 +1,80 @@
+"""The options that the manager and the callback share, checked when they are given."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+import torch
+
+from accel_ckpt.dtypes import DType, parse_dtype
+from accel_ckpt.errors import UsageError, require_positive, some
+from accel_ckpt.store.remote.addresses import Address
+from accel_ckpt.training.backends.models import NAME, LiveModel
+
+Frozen: TypeAlias = Literal["save", "skip"] | Mapping[str, Literal["save", "skip"]]
+Unsharded: TypeAlias = bool | str | torch.dtype | Mapping[str, bool | str | torch.dtype]
+
+
+@dataclass(frozen=True)
+class Options:
+    models: Mapping[str, Any] = field(default_factory=dict)
+    frozen: Frozen = "save"
+    unsharded: Unsharded = True
+    tokenizer: Any = None
+    timeout: float = 1800
+    background: bool = False
+    mirror: Address | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.models, Mapping):
+            raise UsageError('`models` maps names to models, as in models={"student": student}.')
+        for name, model in self.models.items():
+            if not isinstance(name, str) or not NAME.fullmatch(name):
+                raise UsageError(f"`models`: {name!r} cannot name a folder. Use letters, digits, '_', '.' and '-'.")
+            if not isinstance(model, torch.nn.Module):
+                raise UsageError(f"`models`: '{name}' is a {type(model).__name__}, not a module or an engine.")
+        for word in _values(self.frozen):
+            if word not in ("save", "skip"):
+                raise UsageError(f'`frozen` is "save" or "skip", or a mapping of these by model name, not {word!r}.')
+        for choice in _values(self.unsharded):
+            if not isinstance(choice, bool):
+                parse_dtype(choice)
+        if self.tokenizer is not None and not hasattr(self.tokenizer, "save_pretrained"):
+            raise UsageError("`tokenizer` must be a tokenizer or processor, with a save_pretrained method.")
+        if self.mirror is not None and str(self.mirror).lower().startswith(("http://", "https://")):
+            raise UsageError("`mirror` must be a bucket or a folder: a web server can only be read.")
+        require_positive("timeout", self.timeout, float)
+
+    def check_names(self, models: list[LiveModel]) -> None:
+        known = [model.name for model in models]
+        for option, value in (("frozen", self.frozen), ("unsharded", self.unsharded)):
+            if isinstance(value, Mapping) and (unknown := [name for name in value if name not in known]):
+                raise UsageError(f"`{option}` names {some(unknown)}, but the models are {some(known, 20)}.")
+        if clash := [m.name for m in models if not m.trained and self.skips(m) and self.wants_copy(m)]:
+            raise UsageError(f'`unsharded` asks for a copy of {some(clash)}, which frozen="skip" leaves out.')
+
+    def skips(self, model: LiveModel) -> bool:
+        return (self.frozen.get(model.name) if isinstance(self.frozen, Mapping) else self.frozen) == "skip"
+
+    def wants_copy(self, model: LiveModel) -> bool:
+        if isinstance(self.unsharded, Mapping):
+            return bool(self.unsharded.get(model.name, model.trained))
+        return bool(self.unsharded) and model.trained
+
+    def copy_dtype(self, model: LiveModel) -> DType | None:
+        choice = self.unsharded.get(model.name, True) if isinstance(self.unsharded, Mapping) else self.unsharded
+        return None if isinstance(choice, bool) else parse_dtype(choice)
+
+
+def _values(option: object) -> list[object]:
+    return list(option.values()) if isinstance(option, Mapping) else [option]
+
+
+def as_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
+    numbers = {}
+    for name, value in (metrics or {}).items():
+        try:
+            numbers[str(name)] = float(value.detach() if isinstance(value, torch.Tensor) else value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UsageError(f"The metric '{name}' must be one number, not a {type(value).__name__}.") from error
+    return numbers

@@ -1,0 +1,1 @@
+"""What users call: the manager for Accelerate and the callback for Trainer."""

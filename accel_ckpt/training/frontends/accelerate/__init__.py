@@ -1,0 +1,1 @@
+"""`CheckpointManager`, and the files of `Accelerator.save_state`."""

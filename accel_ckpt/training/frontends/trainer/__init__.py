@@ -1,0 +1,1 @@
+"""`CheckpointCallback`, and the files of Trainer's checkpoints."""

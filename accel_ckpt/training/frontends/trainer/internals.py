@@ -1,0 +1,118 @@
+"""Every hook into Trainer, which has no public ones for saving and loading."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import transformers
+from transformers import trainer as trainer_module
+
+from accel_ckpt import versions
+from accel_ckpt.errors import CheckpointError
+
+_METHODS = {
+    "_save_checkpoint": ["model", "trial"],
+    "_get_output_dir": ["trial"],
+    "save_model": ["output_dir", "_internal_call"],
+    "_save": ["output_dir", "state_dict"],
+    "_save_optimizer_and_scheduler": ["output_dir"],
+    "_save_scaler": ["output_dir"],
+    "_save_rng_state": ["output_dir"],
+    "_push_from_checkpoint": ["checkpoint_folder"],
+    "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
+    "_load_optimizer_and_scheduler": ["checkpoint"],
+    "_load_rng_state": ["checkpoint"],
+    "_load_best_model": [],
+}
+
+
+def require_hooks() -> None:
+    lacking = [] if hasattr(trainer_module, "deepspeed_load_checkpoint") else ["deepspeed_load_checkpoint"]
+    for name, parameters in _METHODS.items():
+        method = getattr(transformers.Trainer, name, None)
+        if method is None or list(inspect.signature(method).parameters)[1 : 1 + len(parameters)] != parameters:
+            lacking.append(f"Trainer.{name}({', '.join(parameters)})")
+    if lacking:
+        raise CheckpointError(
+            f"transformers {transformers.__version__} lacks {', '.join(lacking)}, which CheckpointCallback hooks. "
+            "Upgrade accel_ckpt, or install a version of transformers that its docs list."
+        )
+
+
+def trainer_on_the_stack(args: Any) -> Any:
+    """Callbacks are handed no trainer, but it is what calls them."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if isinstance(caller := frame.f_locals.get("self"), transformers.Trainer) and caller.args is args:
+            return caller
+        frame = frame.f_back
+    raise CheckpointError("CheckpointCallback could not find its Trainer. Pass it: CheckpointCallback(trainer).")
+
+
+def is_overridden(trainer: Any, method: str) -> bool:
+    return getattr(type(trainer), method) is not getattr(transformers.Trainer, method)
+
+
+@contextmanager
+def shadowing(target: Any, **attributes: Any) -> Iterator[None]:
+    """Sets attributes on one object for the length of the block. Its class stays as it is."""
+    own = vars(target)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del own[name]
+        own.update(before)
+
+
+@contextmanager
+def without_gathering(trainer: Any) -> Iterator[None]:
+    """Lets `save_model` write all but the weights, which it takes for an empty state dict."""
+    with ExitStack() as stack:
+        stack.enter_context(shadowing(trainer.accelerator, get_state_dict=lambda *_, **__: {}))
+        if trainer.is_deepspeed_enabled:
+            stack.enter_context(shadowing(trainer.deepspeed, _zero3_consolidated_16bit_state_dict=lambda **_: {}))
+        yield
+
+
+@contextmanager
+def without_loading_models(trainer: Any) -> Iterator[None]:
+    """Leaves the model and its engine to us, and to Trainer everything else."""
+    stock = trainer_module.deepspeed_load_checkpoint
+
+    def unless_ours(engine: Any, *arguments: Any, **options: Any) -> None:
+        if engine is not trainer.model_wrapped:
+            stock(engine, *arguments, **options)
+
+    with (
+        shadowing(trainer_module, deepspeed_load_checkpoint=unless_ours),
+        shadowing(trainer, _load_from_checkpoint=lambda *_, **__: None),
+    ):
+        yield
+
+
+@contextmanager
+def without_closing_deletion(trainer: Any) -> Iterator[None]:
+    owner, name = versions.checkpoint_lister(trainer)
+    with shadowing(owner, **{name: lambda *_, **__: []}):
+        yield
+
+
+@contextmanager
+def deferring_sigterm_save(trainer: Any) -> Iterator[Callable[[], bool] | None]:
+    """Yields a way to ask whether Trainer's own SIGTERM save is due, or None if that is switched off.
+
+    Left to itself it strikes whenever one rank's timer says so, even before a step that DeepSpeed has already taken
+    is counted. We make it at the step's end, on all ranks.
+    """
+    callback = next((c for c in trainer.callback_handler.callbacks if getattr(c, "jit_manager", None)), None)
+    if callback is None:
+        yield None
+        return
+    events = ("on_pre_optimizer_step", "on_step_begin", "on_step_end", "on_epoch_end")
+    with shadowing(callback, **dict.fromkeys(events, lambda *_, **__: None)):
+        yield lambda: bool(callback.jit_manager.is_checkpoint_requested)
+    callback.jit_manager.is_checkpoint_requested = False

@@ -1,0 +1,1 @@
+"""A load: repair, verify, plan, apply."""

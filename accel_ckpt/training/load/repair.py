@@ -1,0 +1,76 @@
+"""Before a load from node-local disks: brings each node the files that its ranks will open."""
+
+import re
+from pathlib import Path
+
+from accel_ckpt.errors import DamageError, Problem
+from accel_ckpt.location import LocalPath
+from accel_ckpt.store import commit, disk
+from accel_ckpt.store.checksums import is_needed
+from accel_ckpt.store.folder import MANIFEST, State, read_manifest, state_of
+from accel_ckpt.store.manifest import Manifest
+from accel_ckpt.store.remote import transfer
+from accel_ckpt.training.cluster.nodes import Nodes
+from accel_ckpt.training.cluster.peers import find_holders, reading_across
+
+_OF_ONE_RANK = re.compile(r".*(?:zero_pp_rank_|random_states_|rng_state_|position_|loader_\d+_rank_|/rank_)(\d+)[._].*")
+
+
+def settle_commits(action: str, nodes: Nodes, folders: list[Path]) -> None:
+    """A crash can come between two nodes' commits. All had prepared by then, so the others follow the first."""
+
+    def settle() -> None:
+        for folder in folders:
+            if committed and commit.prepared_id(folder) in committed:
+                commit.commit(folder)
+            commit.finish_move(folder)
+
+    committed = nodes.union(action, lambda: filter(None, map(commit.committed_id, folders))) if nodes.is_split else None
+    nodes.each(action, settle)
+
+
+def gather(nodes: Nodes, folder: Path, everything: bool = False) -> None:
+    """A collective. Nodes may have come back in another order, or be new, as long as some node has each file."""
+    if not nodes.is_split:
+        return
+    local = LocalPath(folder)
+    holders = find_holders("load_state", nodes, folder)
+
+    def agreed(manifests: list[Manifest | None]) -> Manifest | None:
+        found = [manifest for manifest in manifests if manifest]
+        if len({manifest.id for manifest in found}) > 1:
+            raise DamageError(
+                Problem(str(folder), "is of different saves on different nodes", "Use another checkpoint.")
+            )
+        advice = "None of this job's nodes has it. Run on the node of rank {} too, or use another checkpoint."
+        files = found[0].files if found else {}
+        if lacking := [name for name in files if name not in holders and is_needed(name)]:
+            raise DamageError(
+                *(Problem(str(folder / name), "is missing", advice.format(files[name].rank)) for name in lacking)
+            )
+        return next(iter(found), None)
+
+    manifest = nodes.each(
+        "load_state", lambda: read_manifest(local) if state_of(local) is State.COMPLETE else None, agreed, False
+    )
+
+    def is_wanted(name: str) -> bool:
+        assert manifest
+        match = _OF_ONE_RANK.fullmatch(name)
+        return everything or not match or manifest.world_size != nodes.ranks.world or int(match[1]) in nodes.own
+
+    def fetch(reader: int) -> None:
+        with reading_across(nodes, reader, folder, holders) as whole:
+            if nodes.ranks.rank == reader and manifest:
+                names = [
+                    name
+                    for name in manifest.files
+                    if name in holders and holders[name][0] != reader and is_wanted(name)
+                ]
+                disk.require_space(folder, sum(holders[name][1] for name in names))
+                if state_of(local) is not State.COMPLETE:
+                    transfer.put(local / MANIFEST, lambda: [manifest.to_bytes()])
+                transfer.upload(whole, {name: manifest.files[name] for name in names}, local, lambda _: None)
+
+    for leader in nodes.leaders:
+        nodes.each("load_state", lambda reader=leader: fetch(reader))  # type: ignore[misc]

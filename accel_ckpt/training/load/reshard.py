@@ -1,0 +1,132 @@
+"""Loading by parameter name into whatever layout the live job has. Each rank reads only the ranges that it owns."""
+
+from typing import Any
+
+import torch
+
+from accel_ckpt.dtypes import BY_NAME
+from accel_ckpt.errors import some
+from accel_ckpt.export.hf.trace_save import to_torch
+from accel_ckpt.training.backends.deepspeed import internals as ds
+from accel_ckpt.training.backends.models import LiveModel
+from accel_ckpt.training.backends.shards import Slab, slabs_of, whole_or_fragment
+from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, ParameterGroup, cast, clean_names
+
+_ELEMENTS_AT_A_TIME = 1 << 22
+_HOW_IT_RUNS = frozenset({"foreach", "fused", "capturable", "differentiable", "name"})
+"""Options that belong to the live job's device and code, not to the training."""
+
+
+def obstacle(model: LiveModel, view: ModelView) -> str | None:
+    """Why the saved optimizer cannot become this model's."""
+    if not any(live := _trained_names(model)):
+        return None
+    if view.optimizer is None:
+        return "its optimizer has other parameter groups, or was not saved"
+    if view.optimizer.opaque:
+        return f"its optimizer's {some(sorted(view.optimizer.opaque))} cannot be cut for other ranks"
+    saved = _groups_by_members(view.optimizer, {name for names in live for name in names})
+    for index, names in enumerate(live):
+        if names and frozenset(names) not in saved:
+            nearest = max(saved, key=lambda members: len(members & set(names)), default=frozenset())
+            return f"its parameter groups differ from this job's group {index} by {some(sorted(nearest ^ set(names)))}"
+    if extra := set(saved) - set(map(frozenset, live)) - {frozenset()}:
+        return f"it trains {some(sorted(frozenset.union(*extra)))}, which this job does not"
+    if list(filter(None, saved)) != [frozenset(names) for names in live if names]:  # Schedulers go by position.
+        return "its parameter groups are in another order"
+    return other_kind(model, view.optimizer)
+
+
+def other_kind(model: LiveModel, saved: OptimizerView) -> str | None:
+    """Implementations of Adam may stand in for each other, so classes cannot be compared."""
+    was = {"betas" in group.options for group in saved.groups if group.options}
+    now = {"betas" in group for group in model.torch_optimizer.param_groups}
+    return "it was saved by another kind of optimizer" if was and was != now else None
+
+
+def _trained_names(model: LiveModel) -> list[list[str]]:
+    names = _names_by_identity(model)
+    return [[names[id(p)] for p in group if p.requires_grad and id(p) in names] for group in model.groups()]
+
+
+def _names_by_identity(model: LiveModel) -> dict[int, str]:
+    parameters = dict(model.module.named_parameters())
+    return {id(parameters[name]): clean for name, clean in clean_names(parameters).items()}
+
+
+def _groups_by_members(saved: OptimizerView, trained: set[str]) -> dict[frozenset[str], ParameterGroup]:
+    """A plain optimizer may list frozen parameters, which ZeRO's drops."""
+    counts = trained | saved.slots.keys() | saved.scalars.keys()
+    return {frozenset(name for name in group.names if name in counts): group for group in saved.groups}
+
+
+def restore(model: LiveModel, view: ModelView, with_optimizer: bool = True) -> None:
+    """A collective. Weights that the view lacks keep their values."""
+    names, rank = _names_by_identity(model), torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
+    slabs = slabs_of(model, rank) if model.trained else []
+    with ds.rewriting_fragments(model.module, model.engine), torch.no_grad():
+        done: set[int] = set()
+        for slab in slabs:
+            for parameter, piece in slab.members:
+                if (held := model.catalog.find(view, names.get(id(parameter), ""))) and piece:
+                    _read(view.weights[held], piece.start, slab.part(piece))
+                done.add(id(parameter))
+        for name, tensor in model.tensors().items():
+            if id(tensor) not in done and (held := model.catalog.find(view, name)):
+                done.add(id(tensor))
+                _read(view.weights[held], *whole_or_fragment(tensor, rank))
+        if model.engine and model.trained:
+            ds.update_working_weights(model.engine)
+    if with_optimizer and slabs and view.optimizer:
+        _restore_optimizer(model, view.optimizer, slabs, names)
+
+
+def _restore_optimizer(model: LiveModel, saved: OptimizerView, slabs: list[Slab], names: dict[int, str]) -> None:
+    optimizer, live = model.torch_optimizer, _trained_names(model)
+    by_members = _groups_by_members(saved, {name for group in live for name in group})
+    optimizer.state.clear()  # First, so that old and new moments are never held together.
+    keys = {id(slab.flat): key for key, slab in enumerate(slabs)}
+    states = {key: state for key, slab in enumerate(slabs) if (state := _state_of(slab, saved, names))}
+    if type(optimizer).__module__.startswith("deepspeed"):  # Its kernels count steps in an int.
+        for state in states.values():
+            state.update({"step": int(state["step"])} if "step" in state else {})
+    with ds.masters_in_groups(model.engine):
+        groups = []
+        for group, members in zip(optimizer.param_groups, live, strict=True):
+            options = by_members[frozenset(members)].options if members else {}
+            kept = {key: _value(value) for key, value in options.items() if key not in _HOW_IT_RUNS}
+            groups.append({**group, **kept, "params": [keys.get(id(p), -1 - id(p)) for p in group["params"]]})
+        optimizer.load_state_dict({"state": states, "param_groups": groups})
+
+
+def _state_of(slab: Slab, saved: OptimizerView, names: dict[int, str]) -> dict[str, Any]:
+    state: dict[str, Any] = {}
+    for parameter, piece in slab.members:
+        name = names.get(id(parameter), "")
+        for slot, value in saved.scalars.get(name, {}).items():
+            if slot not in state:
+                state[slot] = _value(value)
+        for slot, source in saved.slots.get(name, {}).items():
+            if slot not in state:
+                state[slot] = torch.zeros_like(slab.flat, memory_format=torch.contiguous_format, requires_grad=False)
+            if piece:
+                _read(source, piece.start, state[slot].view(-1)[piece.offset :][: piece.count])
+    return state
+
+
+def _value(saved: Any) -> Any:
+    return to_torch(saved.numpy()) if isinstance(saved, LazyTensor) else saved
+
+
+def _read(source: LazyTensor, start: int, target: torch.Tensor) -> None:
+    """Fills `target` with the elements from `start` on."""
+    if not target.is_contiguous():
+        target.copy_(to_torch(source.read(start, start + target.numel())).view(target.shape))
+        return
+    flat, dtype = target.detach().view(-1), BY_NAME[str(target.dtype).removeprefix("torch.")]
+    for first in range(0, flat.numel(), _ELEMENTS_AT_A_TIME):
+        part = flat[first : first + _ELEMENTS_AT_A_TIME]
+        if part.device.type == "cpu":
+            cast(source, dtype).fill(start + first, part.view(torch.uint8).numpy().view(dtype))
+        else:
+            part.copy_(to_torch(source.read(start + first, start + first + part.numel())))

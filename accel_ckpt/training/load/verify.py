@@ -1,0 +1,133 @@
+"""The checks before a load. They are split across ranks, and nothing live changes until all agree."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from accel_ckpt.checkpoint import checks
+from accel_ckpt.checkpoint.find import open_exactly
+from accel_ckpt.checkpoint.saved import SavedCheckpoint
+from accel_ckpt.errors import DamageError, Problem, UsageError, some
+from accel_ckpt.location import LocalPath
+from accel_ckpt.store.folder import state_of
+from accel_ckpt.store.locks import ReadLease
+from accel_ckpt.store.manifest import Manifest
+from accel_ckpt.training.backends.models import LiveModel
+from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
+from accel_ckpt.training.cluster.ranks import Ranks
+from accel_ckpt.training.load.repair import gather, settle_commits
+from accel_ckpt.training.log import logger
+from accel_ckpt.training.state import fingerprints
+
+
+@dataclass(frozen=True)
+class Sound:
+    """A checkpoint whose files have been checked."""
+
+    folder: Path
+    manifest: Manifest | None
+    """Without its list of files, which is long and of no further use."""
+    names: frozenset[str]
+    """The checkpoint's entries at its top level."""
+    world: int
+    nodes: Nodes
+    bad_frozen: dict[str, list[Problem]] = field(default_factory=dict)
+    """Damage to frozen models, which is harmless where the job has the same weights already."""
+    lease: ReadLease | None = None
+    """Keeps another job's retention away while this is loaded."""
+
+    def require(self, names: list[str]) -> None:
+        if lacking := [name for name in names if name not in self.names]:
+            advice = "The save did not finish, or the job that made it prepared other objects. Use another checkpoint."
+            raise DamageError(*(Problem(str(self.folder / name), "is missing", advice) for name in lacking))
+
+
+def open_saved(folder: Path) -> SavedCheckpoint:
+    location = LocalPath(folder)
+    found = open_exactly(location, whole_only=False)
+    if found is None or not found.is_whole_folder:
+        if found is None and state_of(location):  # Its weights are lacking, or a save hook took them.
+            return SavedCheckpoint(location, {})
+        inside = [name for name in location.names() if state_of(location / name)]
+        hint = f" It holds the checkpoints {some(inside)}: name one, or call resume()." if inside else ""
+        raise UsageError(f"{folder} is not a checkpoint.{' Name the folder above it.' if found else hint}")
+    return found
+
+
+def check_files(folder: Path, models: list[LiveModel], ranks: Ranks) -> Sound:
+    """Raises DamageError on all ranks, unless the files are sound or the job does not need the bad ones."""
+    nodes = find_nodes("load_state", folder, ranks)
+    if not nodes.each("load_state", folder.is_dir, any):
+        raise UsageError(f"Tried to find {folder} but the folder does not exist.")
+    settle_commits("load_state", nodes, [folder])  # DeepSpeed and torch open files by their final paths.
+    gather(nodes, folder)
+    lease = ReadLease(LocalPath(folder))
+    shares = nodes.each(
+        "load_state", lambda: _share_out(folder, nodes), lambda found: {r: s for own in found for r, s in own.items()}
+    )
+
+    def check_own_share() -> list[Problem]:
+        return checks.check_files(open_saved(folder), shares[ranks.rank]).problems
+
+    sound = Sound(
+        folder, nodes=nodes, **ranks.agree("load_state", check_own_share, lambda found: _judge(folder, found))
+    )
+    for name, problems in sound.bad_frozen.items():
+        model = next((model for model in models if model.name == name), None)
+        if model is None or differing_from_fingerprint(folder, model, ranks, exactly=True) != []:
+            raise DamageError(*problems)
+        if ranks.rank == 0:
+            logger.warning(f"{problems[0]}\nGoing on all the same: this job's '{name}' has the very weights saved.")
+    return replace(sound, lease=lease)
+
+
+def differing_from_fingerprint(folder: Path, model: LiveModel, ranks: Ranks, exactly: bool = False) -> list[str] | None:
+    """The model's frozen weights that are not those of the save; None if it kept no fingerprint. A collective."""
+    file = LocalPath(folder / fingerprints.file_name(model.name))
+    saved = ranks.on_first("load_state", lambda: fingerprints.read(file) if file.is_file() else None)
+    if saved is None:
+        return None
+
+    def compare(parts: list[dict[str, fingerprints.Part]]) -> list[str]:
+        live = fingerprints.combine(parts)
+        return [name for name in saved if live.get(name) != saved[name]]
+
+    def measure() -> dict[str, fingerprints.Part]:
+        tensors = {name: tensor for name, tensor in model.tensors().items() if name in saved}
+        return fingerprints.measure(tensors, ranks.rank, None if exactly else saved)
+
+    return ranks.agree("load_state", measure, compare)
+
+
+def _share_out(folder: Path, nodes: Nodes) -> dict[int, list[str]]:
+    """Among this node's ranks."""
+    checkpoint = open_saved(folder)
+    shares: dict[int, list[str]] = {rank: [] for rank in nodes.own}
+    loads = dict.fromkeys(nodes.own, 0)
+    for name, size in sorted(checks.files_to_check(checkpoint).items(), key=lambda item: -item[1]):
+        if not nodes.is_split or (folder / name).exists():
+            writer = checkpoint.manifest.files[name].rank if checkpoint.manifest else 0
+            # A rank checks what it will load, which then lies in its own machine's page cache.
+            rank = writer if writer and writer in loads else min(loads, key=loads.__getitem__)
+            shares[rank].append(name)
+            loads[rank] += size
+    return shares
+
+
+def _judge(folder: Path, found: list[list[Problem]]) -> dict[str, Any]:
+    """The fields of `Sound` that are the same on all ranks."""
+    checkpoint = open_saved(folder)
+    manifest = checkpoint.manifest
+    problems = [problem for share in found for problem in share] + checks.check_completeness(checkpoint)
+    problems = checks.first_for_each_file(problems)
+    frozen = {m.name: folder / m.path for m in manifest.models if m.path and not m.trained} if manifest else {}
+    bad_frozen = {name: [p for p in problems if Path(p.file).is_relative_to(path)] for name, path in frozen.items()}
+    if len(problems) > sum(map(len, bad_frozen.values())):
+        raise DamageError(*problems)
+    names = {name.partition("/")[0] for name in manifest.files} if manifest else checkpoint.folder.names()
+    return {
+        "manifest": manifest and manifest.model_copy(update={"files": {}}),
+        "names": frozenset(names),
+        "world": manifest.world_size if manifest else checks.stock_world_size(checkpoint),
+        "bad_frozen": {name: bad for name, bad in bad_frozen.items() if bad},
+    }

@@ -1,0 +1,1 @@
+"""A save: stage, write, commit, unsharded copy, mirror, prune."""

@@ -1,0 +1,245 @@
+"""A save, from top to bottom: stage, write, commit, convert, prune."""
+
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from accel_ckpt.errors import CheckpointError, size_text, some
+from accel_ckpt.location import LocalPath
+from accel_ckpt.store import commit, disk
+from accel_ckpt.store.checksums import check_file
+from accel_ckpt.store.folder import STAGING
+from accel_ckpt.store.linking import Earlier
+from accel_ckpt.store.manifest import FileRecord, Manifest, ModelRecord, PartRecord, now
+from accel_ckpt.store.remote.mirror import Mirror
+from accel_ckpt.store.run_folder import Turn
+from accel_ckpt.store.sinks import seal
+from accel_ckpt.training.backends.models import LiveModel, least_bytes
+from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
+from accel_ckpt.training.cluster.peers import with_whole_folder
+from accel_ckpt.training.cluster.ranks import Ranks
+from accel_ckpt.training.config import Options
+from accel_ckpt.training.load.repair import settle_commits
+from accel_ckpt.training.load.verify import Sound
+from accel_ckpt.training.log import WarnOnce, logger
+from accel_ckpt.training.run import Run, StockLimit
+from accel_ckpt.training.save.background import Background
+from accel_ckpt.training.save.mirror import Uploads
+from accel_ckpt.training.save.unsharded import Copier, CopyPlan
+from accel_ckpt.training.staging.snapshot import Snapshots
+from accel_ckpt.training.staging.writer import Writer, Written
+from accel_ckpt.training.state import fingerprints
+
+_LIBRARIES = ("accel-ckpt", "torch", "accelerate", "deepspeed", "transformers", "peft")
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a layout wrote. Only rank 0's counts."""
+
+    models: list[ModelRecord]
+    optimizers: list[PartRecord] = field(default_factory=list)
+    schedulers: list[PartRecord] = field(default_factory=list)
+    copies: list[CopyPlan] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    folder: Path
+    models: list[LiveModel]
+    write: Callable[[Writer, Copier], Contents]
+    """Runs on every rank's training thread, so it may use collectives."""
+    facts: Mapping[str, Any]
+    """Further fields of the manifest."""
+    run: Run | None = None
+    """Given if the checkpoint lies in a run's folder."""
+    before: Callable[[], None] | None = None
+    """On each node, before anything is written. It may refuse the save."""
+    stock_limit: StockLimit | None = None
+    weights_only: bool = False
+
+
+class Saver:
+    def __init__(self, options: Options) -> None:
+        self._options = options
+        self.copier, self.pending = Copier(options), Background()
+        self.uploads = None if options.mirror is None else Uploads(Mirror(options.mirror))
+        self.previous: Path | None = None
+        """The checkpoint last saved or loaded, whose frozen weights the next may link to."""
+        self._snapshots, self._warn_once = Snapshots(), WarnOnce()
+
+    def wait(self) -> None:
+        self.pending.wait()
+        if self.uploads:
+            self.uploads.wait()
+
+    def wait_together(self, ranks: Ranks) -> None:
+        """Only leaders upload. The others must not run ahead of them into a collective with a watchdog."""
+        self.pending.wait()
+        if self.uploads:
+            ranks.agree("waiting for the mirror", self.uploads.wait)
+
+    def save(self, request: SaveRequest, ranks: Ranks) -> None:
+        self.pending.wait()
+        started = time.monotonic()
+        snapshots = self._snapshots if self._options.background else None
+        with ranks.at_work():
+            if snapshots:
+                snapshots.begin()
+            nodes, turn = _stage(request, ranks)
+            writer = Writer(
+                request.folder / STAGING, ranks, Earlier(self.previous) if self.previous else None, snapshots
+            )
+            contents = request.write(writer, self.copier)
+            finish = partial(self._finish, request, writer, contents, turn, started)
+            if snapshots and ranks.agree("save_state", partial(_end_copying, snapshots, writer), self._can_go_on):
+                self.pending.start(partial(finish, replace(nodes, ranks=ranks.in_background())))
+            else:
+                finish(nodes)
+
+    def _can_go_on(self, had_room: list[bool]) -> bool:
+        if not all(had_room):
+            self._warn_once("Host memory cannot hold a copy of the state, so saves block until they are written.")
+        return all(had_room)
+
+    def _finish(
+        self, request: SaveRequest, writer: Writer, contents: Contents, turn: Turn, started: float, nodes: Nodes
+    ) -> None:
+        """Touches no live state and no training group, so it can run beside training."""
+        folder = request.folder
+        with nodes.ranks.at_work():
+            with _abandoning(folder, nodes):
+                manifest = _prepare(request, writer, contents, turn, nodes)
+            # From here on nothing is undone: if one node has committed, the next job makes the others follow.
+            nodes.each("save_state", lambda: commit.commit(folder))
+            nodes.each("save_state", lambda: commit.finish_move(folder))
+            self.previous = folder
+            self._convert_and_mirror(folder, contents.copies, nodes)
+            if request.run:
+                request.run.prune(nodes, request.stock_limit, folder.name)
+        if nodes.ranks.rank == 0:
+            size = size_text(sum(record.size for record in manifest.files.values()))
+            logger.info(f"Saved step {manifest.step}: {size} in {time.monotonic() - started:.1f} s, {folder}")
+
+    def _convert_and_mirror(self, folder: Path, copies: list[CopyPlan], nodes: Nodes) -> None:
+        convert = partial(self.copier.convert, folder, copies, nodes.ranks.is_terminating)
+        with_whole_folder("save_state", nodes, folder, convert)
+        if self.uploads and nodes.is_leader:
+            self.uploads.add((folder, nodes.own, nodes.ranks.world))
+
+    def catch_up(self, sound: Sound, plan: Callable[[], list[CopyPlan]]) -> None:
+        """After a resume: makes the unsharded copy and the upload that a crash or a preemption left out."""
+        if sound.manifest:
+            has_copy = sound.nodes.each("resume", lambda: commit.has_copy(sound.folder), any)
+            self._convert_and_mirror(sound.folder, [] if has_copy else plan(), sound.nodes)
+
+
+def _stage(request: SaveRequest, ranks: Ranks) -> tuple[Nodes, Turn]:
+    folder, run = request.folder, request.run
+
+    def intent() -> tuple[str, int]:
+        return folder.name, 0 if request.weights_only else sum(
+            least_bytes(model, ranks.rank) for model in request.models
+        )
+
+    def compare(intents: list[tuple[str, int]]) -> list[int]:
+        if len(names := {name for name, _ in intents}) > 1:
+            raise CheckpointError(
+                f"The ranks want to save to different folders: {some(sorted(names))}. Give all the same."
+            )
+        return [size for _, size in intents]
+
+    def make_room() -> Turn:
+        turn = run.begin_save(folder, request.facts["step"]) if run else Turn()
+        if request.before:
+            request.before()
+        disk.require_space(folder, sum(sizes[rank] for rank in nodes.own))
+        return turn
+
+    sizes = ranks.agree("save_state", intent, compare)
+    nodes = run.nodes("save_state", ranks) if run else find_nodes("save_state", folder, ranks)
+    if run:
+        run.claim("save_state", nodes)
+    if nodes.is_split:
+        settle_commits("save_state", nodes, [folder])
+    turn = max(nodes.each("save_state", make_room, sorted))
+    with _abandoning(folder, nodes):
+        nodes.each("save_state", lambda: commit.stage(folder))
+    return nodes, turn
+
+
+def _end_copying(snapshots: Snapshots, writer: Writer) -> bool:
+    with writer.guard():
+        snapshots.end()
+    return not writer.lacked_memory
+
+
+def _prepare(request: SaveRequest, writer: Writer, contents: Contents, turn: Turn, nodes: Nodes) -> Manifest:
+    """Returns the manifest to the leaders."""
+    staging, rank = writer.staging, nodes.ranks.rank
+
+    def collect(reports: list[Written]) -> dict[str, FileRecord]:
+        for model in reports[0].fingerprints:
+            fingerprint = fingerprints.combine([report.fingerprints.get(model, {}) for report in reports])
+            disk.write_new(staging / fingerprints.file_name(model), fingerprints.to_bytes(fingerprint))
+        return {name: record for report in reports for name, record in report.files.items()}
+
+    def seal_the_rest() -> dict[str, FileRecord]:
+        return {name: seal(staging / name, rank) for name in LocalPath(staging).files(depth=32) if name not in files}
+
+    def describe(rests: list[dict[str, FileRecord]]) -> Manifest:
+        return Manifest(
+            id=uuid.uuid4().hex,
+            created=now(),
+            sequence=turn.sequence,
+            follows=list(turn.follows),
+            nodes=nodes.groups if nodes.is_split else None,
+            models=contents.models,
+            optimizers=contents.optimizers,
+            schedulers=contents.schedulers,
+            versions=_versions(),
+            files=dict(sorted((files | {name: r for rest in rests[::-1] for name, r in rest.items()}).items())),
+            **request.facts,
+        )
+
+    def prepare() -> None:
+        for name in LocalPath(staging).files(depth=32) if nodes.is_split else ():
+            # A file that every node wrote for itself must be the same on all, or only the first node's counts.
+            if manifest.files[name].rank not in nodes.own and check_file(LocalPath(staging), name, manifest.files):
+                (staging / name).unlink()
+        commit.prepare(request.folder, manifest)
+
+    files = nodes.ranks.agree("save_state", writer.finish, collect, told=nodes.leaders)
+    manifest = nodes.each("save_state", seal_the_rest, describe, tell_all=False)
+    nodes.each("save_state", prepare)
+    return manifest
+
+
+@contextmanager
+def _abandoning(folder: Path, nodes: Nodes) -> Iterator[None]:
+    """The error of the block is the one to raise, so a second one while clearing up is only logged."""
+
+    def abandon() -> None:
+        try:
+            if folder.is_dir():
+                commit.abandon(folder)
+        except OSError as error:
+            logger.warning(f"The failed save in {folder} could not be cleared away: {error}")
+
+    try:
+        yield
+    except CheckpointError:
+        nodes.each("save_state", abandon)
+        raise
+
+
+@cache
+def _versions() -> dict[str, str]:
+    installed = {name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES}
+    return {name: found.version for name, found in installed.items() if found}

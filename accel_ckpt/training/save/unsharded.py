@@ -1,0 +1,135 @@
+"""The loadable copy of a model that rank 0 makes from a committed checkpoint's own files."""
+
+import json
+import shutil
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from accel_ckpt.checkpoint.saved import PARAMETERS, SavedCheckpoint, open_folder
+from accel_ckpt.dtypes import DType
+from accel_ckpt.errors import CheckpointError, UnsupportedError
+from accel_ckpt.export.hf import save_rules
+from accel_ckpt.export.plan import Blueprint, config_with_dtype
+from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.progress import Advance
+from accel_ckpt.store import commit, disk
+from accel_ckpt.store.folder import CONVERTING, MODEL_INFO, UNSHARDED
+from accel_ckpt.training.backends.models import LiveModel, is_fsdp1, unwrap
+from accel_ckpt.training.config import Options
+from accel_ckpt.training.log import WarnOnce, logger
+from accel_ckpt.training.staging.writer import Writer
+
+_CANCEL_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class CopyPlan:
+    """All that a conversion needs from the live model, so that it can run while training goes on."""
+
+    model: str
+    target: str
+    blueprint: Blueprint
+    files: dict[str, bytes]
+    dtype: DType | None
+
+
+class Copier:
+    """Works on rank 0. Nothing that goes wrong here costs a checkpoint: it warns and goes on."""
+
+    def __init__(self, options: Options) -> None:
+        self._options, self._warn_once = options, WarnOnce()
+        self._blueprints: dict[str, Blueprint] = {}
+        self._tokenizer_files: dict[str, bytes] | None = None
+        """Made once for each save: tokens may have been added since the last."""
+
+    def describe(self, models: list[LiveModel], writer: Writer) -> None:
+        """Saves what the command line needs to convert each model later, when there may be no copy to take it from."""
+        self._tokenizer_files = None
+        for model in _on_first_rank(models, writer.rank):
+            listing = json.dumps({"ties": model.catalog.ties, "groups": model.group_names()}).encode()
+            for name, content in {PARAMETERS: listing, **(self._files_beside_weights(model) or {})}.items():
+                writer.save_bytes(f"{MODEL_INFO}/{model.name}/{name}", content)
+
+    def plans(self, models: list[LiveModel], rank: int) -> list[CopyPlan]:
+        wanted = _on_first_rank([model for model in models if self._options.wants_copy(model)], rank)
+        return [plan for model in wanted if (plan := self.plan(model))]
+
+    def plan(self, model: LiveModel) -> CopyPlan | None:
+        if (beside := self._files_beside_weights(model)) is None:
+            return None
+        try:
+            if model.name not in self._blueprints or self._blueprints[model.name].catalog != model.catalog:
+                self._blueprints[model.name] = save_rules.blueprint_of(unwrap(model.held), model.catalog)
+        except Exception as error:
+            self._no_copy(model.name, error)
+            return None
+        files = {name: content for name, content in beside.items() if not name.startswith("base/")}
+        if (dtype := self._options.copy_dtype(model)) is not None and "config.json" in files:
+            files["config.json"] = config_with_dtype(json.loads(files["config.json"]), dtype)
+        return CopyPlan(model.name, f"{UNSHARDED}/{model.name}", self._blueprints[model.name], files, dtype)
+
+    def _files_beside_weights(self, model: LiveModel) -> dict[str, bytes] | None:
+        tokenizer = self._options.tokenizer
+        try:
+            if tokenizer is None or not (model.trained or self._options.wants_copy(model)):
+                return model.config_files
+            self._tokenizer_files = self._tokenizer_files or save_rules.files_written_by(tokenizer.save_pretrained)
+            return self._tokenizer_files | model.config_files
+        except Exception as error:
+            self._no_copy(model.name, error)
+            return None
+
+    def convert(self, folder: Path, plans: list[CopyPlan], is_terminating: Callable[[], bool], whole: Location) -> None:
+        """A launcher kills the job soon after SIGTERM, so that cancels the work. The next resume makes up for it."""
+        if not plans or is_terminating():
+            return
+        asked = time.monotonic()
+
+        def advance(_: int) -> None:
+            nonlocal asked
+            if time.monotonic() - asked > _CANCEL_SECONDS:
+                asked = time.monotonic()
+                if is_terminating():
+                    raise CheckpointError("The job is being terminated; the copy is made when it resumes.")
+
+        try:
+            checkpoint = open_folder(whole)
+            assert checkpoint.manifest
+            staging = commit.stage_copy(folder)
+            for plan in plans:
+                try:
+                    write_copy(checkpoint, plan, staging / plan.target, advance)
+                except UnsupportedError as error:
+                    self._no_copy(plan.model, error)
+                    disk.remove_files(staging, [n for n in LocalPath(staging).files() if n.startswith(plan.target)])
+            commit.commit_copy(folder, checkpoint.manifest)
+        except Exception as error:
+            logger.warning(f"{folder} is saved and can be resumed, but has no unsharded copy. {_reason(error)}")
+            shutil.rmtree(folder / CONVERTING, ignore_errors=True)  # What stays is cleared by the next save.
+
+    def _no_copy(self, model: str, error: Exception) -> None:
+        message = f"Checkpoints can be resumed, but have no unsharded copy of '{model}'. {_reason(error)}"
+        self._warn_once(message, topic=model)
+
+
+def _on_first_rank(models: list[LiveModel], rank: int) -> list[LiveModel]:
+    for model in filter(is_fsdp1, models):
+        _ = model.catalog  # There it takes a collective, which rank 0 could not run alone.
+    return [] if rank else models
+
+
+def write_copy(checkpoint: SavedCheckpoint, plan: CopyPlan, target: Path, advance: Advance) -> None:
+    if plan.model not in checkpoint.models:
+        raise UnsupportedError("A save hook took its weights.")
+    view = checkpoint.models[plan.model].view()
+    try:
+        folders = plan.blueprint.arrange(view, plan.dtype, checkpoint.folder)
+    except CheckpointError as error:
+        raise UnsupportedError(str(error)) from error
+    plan.blueprint.write(target, folders, plan.files, advance)
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, CheckpointError) else f"{type(error).__name__}: {error}"

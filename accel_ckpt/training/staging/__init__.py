@@ -1,0 +1,1 @@
+"""One rank's files of one save, written at once or from a snapshot."""

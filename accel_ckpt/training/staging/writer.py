@@ -1,0 +1,152 @@
+"""One rank's files for one save: written, hashed and flushed in a single pass, at once or from a snapshot."""
+
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.api import CheckpointException
+
+from accel_ckpt.dtypes import bytes_of
+from accel_ckpt.errors import CheckpointError, describe_os_error
+from accel_ckpt.export.hf.trace_save import LiveTensor
+from accel_ckpt.formats.safetensors import lay_out
+from accel_ckpt.location import LocalPath
+from accel_ckpt.store.linking import Earlier
+from accel_ckpt.store.manifest import FileRecord
+from accel_ckpt.store.sinks import Sink, seal, write_recorded
+from accel_ckpt.training.backends.models import LiveModel
+from accel_ckpt.training.cluster.ranks import Ranks
+from accel_ckpt.training.staging.snapshot import NoRoom, Snapshots
+from accel_ckpt.training.state import fingerprints
+from accel_ckpt.training.state.fingerprints import Part
+
+
+@dataclass
+class Written:
+    files: dict[str, FileRecord] = field(default_factory=dict)
+    fingerprints: dict[str, dict[str, Part]] = field(default_factory=dict)
+
+
+class Writer:
+    """Its methods never raise. The first failure is kept for `finish`, so that this rank reaches every collective."""
+
+    def __init__(
+        self, staging: Path, ranks: Ranks, earlier: Earlier | None = None, snapshots: Snapshots | None = None
+    ) -> None:
+        """With `snapshots`, state is only copied, and `finish` writes it."""
+        self.staging, self.rank, self._ranks = staging, ranks.rank, ranks
+        self._earlier, self._snapshots = earlier, snapshots
+        self.lacked_memory = False
+        self._written = Written()
+        self._put_off: list[tuple[str, Callable[[], None]]] = []
+        self._failure: CheckpointError | None = None
+
+    @property
+    def copies_state(self) -> bool:
+        return self._snapshots is not None
+
+    @contextmanager
+    def guard(self, name: str = "") -> Iterator[None]:
+        """For code that writes by itself. `name` is the file or folder to blame if the error names none."""
+        try:
+            yield
+        except CheckpointException as error:  # DCP has gathered its ranks' errors, and raises them on all.
+            rank, (cause, _) = min(error.failures.items())
+            self._fail(rank, name, cause)
+        except Exception as error:
+            self._fail(self.rank, name, error)
+
+    def _fail(self, rank: int, name: str, error: BaseException) -> None:
+        if self._failure is None:
+            if isinstance(os_error := error if isinstance(error, OSError) else error.__context__, OSError):
+                text = describe_os_error("write", self.staging / name, os_error)
+            else:
+                text = f"Could not write {self.staging / name}: {type(error).__name__}: {error}"
+            self._failure = CheckpointError(f"Rank {rank}: {text} Earlier checkpoints are untouched.")
+            self._failure.__cause__ = error
+
+    def submit(self, name: str, state: Any, work: Callable[[Any], None]) -> None:
+        """Calls `work` with the state as it is now."""
+        with self.guard(name):
+            if self._snapshots is None:
+                work(state)
+                return
+            try:
+                recall = self._snapshots.take(state)
+            except NoRoom:  # The whole save now blocks, so the live state will not change under us.
+                self.lacked_memory, recall = True, lambda: state
+            self._put_off.append((name, lambda: work(recall())))
+
+    def save(self, name: str, state: Any, reuse: bool = False) -> None:
+        """As torch.save. With `reuse`, an equal file of the previous checkpoint is linked instead."""
+        self.submit(name, state, lambda saved: self._write(name, lambda sink: torch.save(saved, sink), reuse))  # type: ignore[arg-type]
+
+    def save_tensors(self, name: str, tensors: Mapping[str, torch.Tensor], reuse: bool = False) -> None:
+        """As safetensors' save_file."""
+        self.submit(name, tensors, lambda saved: self._write(name, lambda sink: _stream(saved, sink), reuse))
+
+    def save_bytes(self, name: str, content: bytes) -> None:
+        self.submit(name, None, lambda _: self._write(name, lambda sink: sink.write(content), reuse=False))
+
+    def save_dcp(self, name: str, state: dict[str, Any]) -> None:
+        """A collective, on a group of our own."""
+        group = self._ranks.writing_group()
+
+        def save(saved: dict[str, Any]) -> None:
+            dcp.save(saved, storage_writer=dcp.FileSystemWriter(self.staging / name), process_group=group)  # type: ignore[attr-defined]
+
+        self.submit(name, state, save)
+
+    def fingerprint(self, model: LiveModel, is_saved: bool) -> None:
+        """Of its frozen weights. If they are being saved, their snapshot serves for this too."""
+        with self.guard():
+            tensors = model.frozen_tensors()
+            if not is_saved:
+                self._written.fingerprints[model.name] = fingerprints.measure(tensors, self.rank)
+                return
+            pieces = {n: p for n, t in tensors.items() if (p := fingerprints.own_piece(t, self.rank)) is not None}
+
+            def measure(saved: dict[str, torch.Tensor]) -> None:
+                self._written.fingerprints[model.name] = {n: fingerprints.part_of(p) for n, p in saved.items()}
+
+            self.submit("", pieces, measure)
+
+    def _write(self, name: str, produce: Callable[[Sink], object], reuse: bool) -> None:
+        if self._failure:
+            return
+        path = self.staging / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink(missing_ok=True)  # A save hook may have used the name; as with stock, the later write wins.
+        linked = self._earlier.link(name, produce, path) if reuse and self._earlier else None
+        self._written.files[name] = (linked or write_recorded(path, produce)).model_copy(update={"rank": self.rank})
+
+    def finish(self) -> Written:
+        """Does what was put off, and records the files that DCP or Trainer wrote under this rank's number."""
+        for name, work in self._put_off:
+            with self.guard(name):
+                work()
+        self._put_off.clear()
+        with self.guard():
+            own = re.compile(rf"(.*/)?(__{self.rank}_\d+\.distcp|rng_state_{self.rank}\.pth)")
+            names = [] if self._failure else filter(own.fullmatch, LocalPath(self.staging).files(depth=1))
+            self._written.files |= {name: seal(self.staging / name, self.rank) for name in names}
+        if self._failure:
+            raise self._failure
+        return self._written
+
+
+def _stream(tensors: Mapping[str, torch.Tensor], sink: Sink) -> None:
+    first: dict[object, str] = {}
+    for name, tensor in tensors.items():  # The format cannot tie, so of tied names only the first is written.
+        first.setdefault((tensor.device, tensor.data_ptr() or name, tensor.dtype, tensor.shape, tensor.stride()), name)
+    lazy = {name: LiveTensor(tensors[name]) for name in first.values()}
+    header, order = lay_out(lazy)
+    sink.write(header)
+    for name in order:
+        for start, stop in lazy[name].ranges():
+            sink.write(bytes_of(lazy[name].read(start, stop)))

@@ -1,0 +1,192 @@
+"""The insides of torch's, Accelerate's and torchdata's loaders, as far as going on in mid-epoch needs them."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import torch
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
+
+from accel_ckpt.errors import UsageError
+from accel_ckpt.training.backends.models import LiveModel
+from accel_ckpt.training.frontends.accelerate.internals import prepared_by
+from accel_ckpt.training.state import rng
+
+
+class Loader:
+    def __init__(self, loader: Any, world: int) -> None:
+        self.outer, self.world = loader, world
+        self.base: Any = getattr(loader, "base_dataloader", loader)
+        if not isinstance(self.base, DataLoader):
+            raise UsageError(f"batches() takes a DataLoader, prepared or not, and not a {type(loader).__name__}.")
+        self.is_prepared = self.base is not loader
+        self.is_indexed = not isinstance(self.base.dataset, IterableDataset)
+        self.is_stateful = hasattr(self.base, "load_state_dict")
+        self._dispatches = type(loader).__name__ == "DataLoaderDispatcher"
+        self._slot = "sampler" if self.base.batch_sampler is None else "batch_sampler"
+        self._indices = getattr(self.base, self._slot)
+        if isinstance(self._indices, _StandIn):  # A loop over it is under way.
+            self._indices = self._indices._original
+        self._is_sharded = type(self._indices).__name__ == "BatchSamplerShard"
+        self._batcher = self._indices.batch_sampler if self._is_sharded else self._indices
+        self._is_regular = isinstance(self._batcher, BatchSampler) and hasattr(self._batcher, "sampler")
+        self._sampler = getattr(self._batcher, "sampler", self._batcher)
+        splits = getattr(self._indices, "split_batches", False) or getattr(loader, "split_batches", False)
+        self.stride: int = (self._batcher.batch_size if self._is_regular else 1) * (1 if splits else world)
+        """Samples that all ranks take in one batch. Under a custom batch sampler, its batches instead."""
+        self.fetches = world if self._dispatches and not splits else 1
+        """Batches that the underlying loader makes for each one that it hands out."""
+
+    @property
+    def samples(self) -> int:
+        """In one epoch of a prepared loader with an ordinary batch sampler; else 0."""
+        is_known = self._is_regular and self.is_indexed and self.is_prepared and hasattr(self._sampler, "__len__")
+        return len(self._sampler) if is_known else 0
+
+    @property
+    def is_ordered_by_epoch(self) -> bool:
+        """Whether an epoch's number alone decides its order."""
+        return hasattr(self._sampler, "initial_seed") or isinstance(self._sampler, SequentialSampler)
+
+    @property
+    def has_ended(self) -> bool:
+        """Accelerate reads one batch ahead, and so knows when it has handed out the last."""
+        return bool(getattr(self.outer, "end_of_dataloader", False))
+
+    def samples_in(self, batch: Any, taken: int) -> int:
+        """Over all ranks, without the padding of an epoch's last batch. `taken` is what came before it."""
+        if self.samples:
+            return max(min(self.stride, self.samples - taken), 0)
+        leaves = torch.utils._pytree.tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
+        rows = next((len(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.dim()), None)
+        return rows * self.world if rows is not None and (self.has_ended or not self._is_regular) else self.stride
+
+    def set_epoch(self, epoch: int) -> None:
+        for part in (self.outer,) if self.is_prepared else (self._batcher, self._sampler, self.base.dataset):
+            if hasattr(part, "set_epoch"):
+                part.set_epoch(epoch)
+
+    def _generators(self) -> dict[str, torch.Generator]:
+        dataset = self.base.dataset
+        owners = {"loader": self.base, "sampler": self._sampler, "dataset": getattr(dataset, "dataset", dataset)}
+        found = {name: getattr(owner, "generator", None) for name, owner in owners.items()}
+        return {name: generator for name, generator in found.items() if isinstance(generator, torch.Generator)}
+
+    def shuffle_state(self) -> dict[str, Any]:
+        state: dict[str, Any] = {name: generator.get_state() for name, generator in self._generators().items()}
+        return state | ({"seed": self._sampler.initial_seed} if hasattr(self._sampler, "initial_seed") else {})
+
+    def restore_shuffle(self, state: dict[str, Any], mid_epoch: bool) -> None:
+        """Call with the global generator as it was then. Accelerate gives a sampler its own only on several ranks."""
+        if "seed" in state and hasattr(self._sampler, "initial_seed"):
+            self._sampler.initial_seed = state["seed"]
+        elif type(self._sampler) is RandomSampler:
+            if "sampler" in state and self._sampler.generator is None:
+                self._sampler.generator = torch.Generator()
+            elif "sampler" not in state and self._sampler.generator is not None and mid_epoch:
+                self._sampler.generator.manual_seed(int(torch.empty((), dtype=torch.int64).random_().item()))
+        for name, generator in self._generators().items():
+            if name in state:
+                generator.set_state(state[name])
+
+    def return_to_epochs_start(self, random_states: dict[str, Any], shuffle: dict[str, Any]) -> None:
+        """So that the order of an epoch that had begun is drawn again."""
+        rng.restore_host(random_states)
+        self.restore_shuffle(shuffle, mid_epoch=True)
+        if self.is_indexed:  # If the sampler has a generator now, that took one draw.
+            rng.restore_host(random_states)
+
+    def forget_iteration(self, and_loaded_state: bool) -> None:
+        """Drops an iterator made earlier, which has its own sampler and has perhaps drawn its order."""
+        self.base._iterator = None
+        if self.is_stateful:
+            self.base._initial_iter_for_state_dict = False
+            if and_loaded_state:
+                self.base.next_iter_state = None
+
+    @contextmanager
+    def indices_from(self, source: Callable[[], Iterator[Any]]) -> Iterator[None]:
+        """While the block lasts, an indexed loader fetches what `source()` yields."""
+        if not self.is_indexed:
+            yield
+            return
+        vars(self.base)[self._slot] = _StandIn(self._indices, source)  # DataLoader forbids setting it.
+        try:
+            yield
+        finally:
+            vars(self.base)[self._slot] = self._indices
+            if not self.is_stateful:
+                self.base._iterator = None  # Persistent workers would go on asking the stand-in.
+
+    def indices(self, offset: int) -> Iterable[Any]:
+        """This rank's batches of indices, in an epoch that lacks its first `offset` samples."""
+        if not offset:
+            return self._indices  # type: ignore[no-any-return]
+        own = offset if self.is_prepared else offset // self.world
+        if self._is_regular:
+            batcher = copy.copy(self._batcher)
+            batcher.sampler = _without_first(self._sampler, own)
+        else:
+            batcher = _without_first(self._batcher, own)
+        if not self._is_sharded:
+            return batcher  # type: ignore[no-any-return]
+        shard = copy.copy(self._indices)
+        shard.batch_sampler = batcher
+        return shard  # type: ignore[no-any-return]
+
+    @property
+    def reads_one_stream(self) -> bool:
+        """Whether an iterable dataset is read in one order and only then divided, so that a prefix can be dropped."""
+        divided_here = self._dispatches or self.world == 1 or type(self.base.dataset).__name__ == "IterableDatasetShard"
+        return divided_here and self.base.num_workers <= 1
+
+    @contextmanager
+    def stream_without_first(self, count: int) -> Iterator[None]:
+        holder = self.base.dataset if type(self.base.dataset).__name__ == "IterableDatasetShard" else self.base
+        dataset = holder.dataset
+        if count:
+            vars(holder)["dataset"] = _Tail(dataset, count)
+        try:
+            yield
+        finally:
+            vars(holder)["dataset"] = dataset
+
+
+def global_batch(accelerator: Any, models: list[LiveModel]) -> int | None:
+    """Samples in one optimizer step, as far as the first prepared loader, or else an engine, tells."""
+    for loader in prepared_by(accelerator).loaders[:1]:
+        if isinstance(loader, DataLoader):
+            return int(Loader(loader, accelerator.num_processes).stride * accelerator.gradient_accumulation_steps)
+    return next((model.engine.train_batch_size() for model in models if model.engine and model.trained), None)
+
+
+class _StandIn:
+    """Looks like `original` to Accelerate, which sets epochs and reads sizes through it."""
+
+    def __init__(self, original: Any, source: Callable[[], Iterator[Any]]) -> None:
+        self._original, self._source = original, source
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._source()
+
+    def __len__(self) -> int:
+        return len(self._original)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("state_dict", "load_state_dict"):  # torchdata then counts what we yield, and skips as many.
+            raise AttributeError(name)
+        return getattr(self._original, name)
+
+
+def _without_first(iterable: Any, count: int) -> _StandIn:
+    return _StandIn(iterable, lambda: islice(iterable, count, None))
+
+
+class _Tail(IterableDataset[Any]):
+    def __init__(self, dataset: Any, count: int) -> None:
+        self._dataset, self._count = dataset, count
+
+    def __iter__(self) -> Iterator[Any]:
+        return islice(self._dataset, self._count, None)

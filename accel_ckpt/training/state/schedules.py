@@ -1,0 +1,116 @@
+"""Keeps a learning-rate schedule where it was when the number of ranks changes.
+
+Accelerate steps a prepared scheduler once for each rank. Some scripts stretch their curve to match and some do not,
+so a few points of the saved curve tell which this is. Either way, step n gets the rate that it would have had.
+"""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from accel_ckpt.errors import CheckpointError
+from accel_ckpt.training.log import logger
+
+Points = list[tuple[int, float]]
+"""The factor of the first group's rate at some optimizer steps; for joined schedulers, the sum of their factors."""
+
+
+def ticks_per_step(prepared: Any, world: int) -> int:
+    natural = world if prepared.step_with_optimizer and not prepared.split_batches else 1
+    return int(getattr(prepared.step, "ticks", natural))
+
+
+def points_of(prepared: Any, world: int) -> Points:
+    curve, points = _curve(prepared), []
+    for step in sorted({round(1.5**power) for power in range(40)}) if curve else ():
+        if (factor := _factor(curve, step * ticks_per_step(prepared, world))) is not None:
+            points.append((step, factor))
+    return points
+
+
+def carry_on(prepared: Any, saved_ticks: int, points: Points, world: int, is_first_rank: bool) -> None:
+    """Call after its state was loaded."""
+    vars(prepared).pop("step", None)
+    natural, inner = ticks_per_step(prepared, world), prepared.scheduler
+    for part in _with_functions(inner):
+        part.lr_lambdas = [getattr(function, "at_own_pace", function) for function in part.lr_lambdas]
+    if saved_ticks == natural or not prepared.step_with_optimizer:
+        return
+    if curve := _curve(prepared):
+        is_joined = not hasattr(inner, "lr_lambdas")
+        if not (points or is_joined):
+            points = [(inner.last_epoch // saved_ticks, inner.get_last_lr()[0] / (inner.base_lrs[0] or 1))]
+
+        def misses(ticks: int) -> int:
+            found = ((_factor(curve, at * ticks), factor) for at, factor in points)
+            return sum(now is None or not math.isclose(now, then, rel_tol=1e-9, abs_tol=1e-15) for now, then in found)
+
+        if is_first_rank and not points:
+            logger.warning("The schedule keeps its saved pace. If its totals depend on the number of ranks, check it.")
+        elif is_first_rank and min(misses(saved_ticks), misses(natural)):
+            logger.warning("This job's learning-rate schedule is not the saved one. It goes on from the same step.")
+        if misses(natural) < misses(saved_ticks):
+            if not is_joined:
+                inner.last_epoch = inner.last_epoch // saved_ticks * natural
+                return
+            for part in _with_functions(inner):  # Its milestones were loaded, and count the saved ticks.
+                part.lr_lambdas = [_at_saved_pace(function, natural / saved_ticks) for function in part.lr_lambdas]
+    prepared.step = _FixedPace(prepared, saved_ticks)
+
+
+def fast_forward(scheduler: Any, steps: int) -> None:
+    """For a schedule that the saved job kept elsewhere, inside or outside its engine, in a form of its own."""
+    done = scheduler.last_epoch if hasattr(scheduler, "last_epoch") else scheduler.last_batch_iteration + 1
+    if done > steps:
+        raise CheckpointError("The checkpoint has no state for this job's scheduler, which is already past its step.")
+    if hasattr(scheduler, "last_epoch"):  # Some schedules go by the groups' present rates, which were just loaded.
+        for group, rate in zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=True):
+            group["lr"] = rate
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
+        for _ in range(steps - done):
+            scheduler.step()
+
+
+class _FixedPace:
+    def __init__(self, prepared: Any, ticks: int) -> None:
+        self._prepared, self.ticks = prepared, ticks
+
+    def __call__(self, *arguments: Any, **options: Any) -> None:
+        prepared = self._prepared
+        splits, prepared.split_batches = prepared.split_batches, True  # With this, Accelerate steps it once.
+        try:
+            for _ in range(self.ticks if prepared.gradient_state.sync_gradients else 1):
+                if prepared.scheduler.last_epoch < getattr(prepared.scheduler, "total_steps", math.inf):
+                    type(prepared).step(prepared, *arguments, **options)
+        finally:
+            prepared.split_batches = splits
+
+
+def _curve(prepared: Any) -> Callable[[int], float] | None:
+    """Only a function is left out of a scheduler's state. Any other curve is loaded with it."""
+    parts = _with_functions(prepared.scheduler)
+    return (lambda tick: sum(part.lr_lambdas[0](tick) for part in parts)) if parts else None
+
+
+def _with_functions(scheduler: Any) -> list[Any]:
+    if getattr(scheduler, "lr_lambdas", None):
+        return [scheduler]
+    return [part for joined in getattr(scheduler, "_schedulers", ()) for part in _with_functions(joined)]
+
+
+def _at_saved_pace(function: Callable[[int], float], ratio: float) -> Callable[[int], float]:
+    def paced(tick: int) -> float:
+        return function(round(tick * ratio))
+
+    vars(paced)["at_own_pace"] = function
+    return paced
+
+
+def _factor(curve: Any, tick: int) -> float | None:
+    try:
+        factor = float(curve(tick))
+    except Exception:  # We ask beyond the run's end, where a user's function owes no answer.
+        return None
+    return factor if math.isfinite(factor) else None
