@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from accel_ckpt.errors import CheckpointError, UsageError, describe_os_error, plain, size_text
+from accel_ckpt.errors import CheckpointError, UsageError, describe_os_error, escape, size_text
 
 app = typer.Typer(
     help="Inspect, verify, convert and rescue training checkpoints. Exit status: 0 sound or equal; "
@@ -83,7 +83,7 @@ def verify(source: Source, as_json: Json = False, tag: Tag = None) -> None:
         _print_json(report, ok=report.ok)
     else:
         verdict = "is sound" if report.ok else f"has {len(report.problems)} bad file{'s' * (len(report.problems) > 1)}"
-        print(f"{plain(report.path)} {verdict} ({report.files} checked, {size_text(report.bytes)}).")
+        print(f"{escape(report.path)} {verdict} ({report.files} checked, {size_text(report.bytes)}).")
         _print_paragraphs([*report.problems, *report.notes])
     raise typer.Exit(0 if report.ok else 1)
 
@@ -125,7 +125,7 @@ def convert(
         exclude_frozen_parameters=exclude_frozen_parameters,
     )
     _print_notes(done.notes)
-    print(f"Wrote {done.tensors} tensors ({size_text(done.bytes)}) from {plain(done.source)} to {plain(done.path)}.")
+    print(f"Wrote {done.tensors} tensors ({size_text(done.bytes)}) from {escape(done.source)} to {escape(done.path)}.")
 
 
 @app.command()
@@ -172,7 +172,7 @@ def recover(
         print(f"{'The other' if unproved else 'All'} {proved} tensors are proved by checksum.")
     _print_notes(report.notes)
     written = "a whole checkpoint, to resume from or convert," if report.is_whole else "the weights, to convert,"
-    print(f"Wrote {written} and the report to {plain(report.path)}.")
+    print(f"Wrote {written} and the report to {escape(report.path)}.")
     raise typer.Exit(1 if report.lost else 0)
 
 
@@ -185,7 +185,7 @@ def copy(
 
     done = copy(source, destination)
     _print_notes(done.notes)
-    print(f"Copied {done.files} files ({size_text(done.bytes)}) from {plain(done.source)} to {plain(done.path)}.")
+    print(f"Copied {done.files} files ({size_text(done.bytes)}) from {escape(done.source)} to {escape(done.path)}.")
 
 
 def _age(created: datetime) -> str:
@@ -200,7 +200,7 @@ def _metrics(metrics: dict[str, float]) -> str:
 
 def _print_table(rows: Iterable[Sequence[object]]) -> None:
     """Plain columns, one row a line, so that the output can be searched and a long path is never folded."""
-    cells = [["-" if c in (None, "") else plain(c) for c in row] for row in rows]
+    cells = [["-" if c in (None, "") else escape(c) for c in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
@@ -217,7 +217,7 @@ def _print_notes(notes: Iterable[str]) -> None:
 
 
 def _lines(text: object) -> str:
-    return "\n".join(map(plain, str(text).split("\n")))
+    return "\n".join(map(escape, str(text).split("\n")))
 
 
 def _print_json(report: Any, **verdict: bool) -> None:

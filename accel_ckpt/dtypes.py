@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
-from accel_ckpt.errors import UsageError, plain
+from accel_ckpt.errors import UsageError, escape
 
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -33,7 +33,7 @@ def parse_dtype(spelling: object) -> DType:
     for name, others in _SPELLINGS.items():
         if word == name or word in others:
             return BY_NAME[name]
-    raise UsageError(f"Unknown dtype '{plain(spelling)}'. Use one of {', '.join(_SPELLINGS)}.")
+    raise UsageError(f"Unknown dtype '{escape(spelling)}'. Use one of {', '.join(_SPELLINGS)}.")
 
 
 def is_castable(dtype: DType) -> bool:

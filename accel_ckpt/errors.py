@@ -30,7 +30,7 @@ class Problem:
     advice: str = COPY_AGAIN
 
     def __str__(self) -> str:
-        return f"{plain(self.file)} {plain(self.cause)}.\n{self.advice}"
+        return f"{escape(self.file)} {escape(self.cause)}.\n{self.advice}"
 
 
 class DamageError(CheckpointError):
@@ -49,7 +49,7 @@ def damaged(file: object, cause: str, advice: str = COPY_AGAIN) -> DamageError:
 
 
 @contextmanager
-def expecting(what: str, file: object) -> Iterator[None]:
+def as_damage(what: str, file: object) -> Iterator[None]:
     """Reports a file whose content has the wrong structure as damage, not as a bug of ours."""
     try:
         yield
@@ -70,7 +70,7 @@ def reporting_os_errors(action: str, path: object) -> Iterator[None]:
 def describe_os_error(action: str, path: object, error: OSError) -> str:
     file = os.fsdecode(error.filename) if isinstance(error.filename, str | bytes | os.PathLike) else path
     return (
-        f"Could not {action} {plain(file)}: {error.strerror or error}. "
+        f"Could not {action} {escape(file)}: {error.strerror or error}. "
         "Check the disk's free space, health and permissions, then try again."
     )
 
@@ -80,14 +80,14 @@ def require_positive(name: str, value: object, kind: type[int] | type[float]) ->
         raise UsageError(f"`{name}` must be a positive {'whole ' if kind is int else ''}number, not {value!r}.")
 
 
-def plain(value: object) -> str:
+def escape(value: object) -> str:
     """Escapes what a terminal would act on, so that text from a checkpoint stays text."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(value))
 
 
-def some(names: Iterable[object], limit: int = 5) -> str:
+def first_few(names: Iterable[object], limit: int = 5) -> str:
     """The first few of what may be thousands."""
-    listed = [plain(name) for name in names]
+    listed = [escape(name) for name in names]
     return ", ".join(listed[:limit]) + (f" and {len(listed) - limit} more" if len(listed) > limit else "")
 
 

@@ -4,12 +4,12 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-Advance = Callable[[int], None]
+ProgressCallback = Callable[[int], None]
 """Told of each run of bytes written. It may raise to stop the work."""
 
 
 @contextmanager
-def progress(title: str, total: int) -> Iterator[Advance]:
+def progress(title: str, total: int) -> Iterator[ProgressCallback]:
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda _: None
         return

@@ -81,7 +81,7 @@ def cast(tensor: LazyTensor, dtype: DType) -> LazyTensor:
     return tensor if tensor.dtype == dtype else Cast(tensor, dtype)
 
 
-class Window(LazyTensor):
+class StridedView(LazyTensor):
     """A view of another tensor's flat elements, as `torch.as_strided` defines one. Contiguous without `strides`."""
 
     __slots__ = ("_offset", "_source", "_strides")

@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
-from accel_ckpt.errors import DamageError, Problem, some
+from accel_ckpt.errors import DamageError, Problem, first_few
 from accel_ckpt.formats.dcp.folder import METADATA, read_dcp
 from accel_ckpt.formats.file_checks import check_structure
 from accel_ckpt.formats.state_dict import indexed_files, is_index
@@ -148,7 +148,7 @@ def absent_ranks(checkpoint: SavedCheckpoint) -> str | None:
         return None
     return (
         f"This is one node's part of a checkpoint that {len(manifest.nodes)} nodes saved: it lacks files of rank "
-        f"{some(sorted(ranks), 16)}. Copy the other nodes' folders into it."
+        f"{first_few(sorted(ranks), 16)}. Copy the other nodes' folders into it."
     )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
-from accel_ckpt.errors import CheckpointError, UsageError, plain
+from accel_ckpt.errors import CheckpointError, UsageError, escape
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import LocalPath, Location
@@ -78,7 +78,7 @@ def config_source(given: Address) -> Location:
     if path.is_file() or (path / CONFIG).is_file() or (path / ADAPTER_CONFIG).is_file():
         return path
     if path.is_dir() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", os.fspath(given)):
-        raise UsageError(f"There is no {CONFIG} in {plain(given)}. Give a model's folder or its name on the Hub.")
+        raise UsageError(f"There is no {CONFIG} in {escape(given)}. Give a model's folder or its name on the Hub.")
     from huggingface_hub import snapshot_download
 
     try:
@@ -87,5 +87,5 @@ def config_source(given: Address) -> Location:
     except Exception as error:  # The Hub's client raises those of whichever HTTP library it uses.
         reason = str(error).strip().partition("\n")[0]
         raise CheckpointError(
-            f"'{plain(given)}' is no folder here, and could not be fetched from the Hub: {plain(reason)}"
+            f"'{escape(given)}' is no folder here, and could not be fetched from the Hub: {escape(reason)}"
         ) from error

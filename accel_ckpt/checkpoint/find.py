@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from accel_ckpt.checkpoint.checks import check_completeness
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, open_folder, positioned_models
-from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, UsageError, expecting, plain, some
+from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, UsageError, as_damage, escape, first_few
 from accel_ckpt.formats.dcp.folder import METADATA, is_dcp_folder, read_dcp
 from accel_ckpt.formats.state_dict import indexed_files, is_index, model_keys
 from accel_ckpt.formats.text import read_json, read_text
@@ -41,11 +41,11 @@ def find_checkpoint(
             return _leased(_single(_index_naming(location) or location))
         location = location.parent
     elif not location.is_dir():
-        raise UsageError(f"{plain(location)} does not exist. Give a checkpoint, a run's folder or a weights file.")
+        raise UsageError(f"{escape(location)} does not exist. Give a checkpoint, a run's folder or a weights file.")
     if tag is not None:
         if not (location / tag).is_dir():
             tags = [name for name in location.names() if is_tag_folder(location / name)]
-            raise UsageError(f"{plain(location)} has no tag '{plain(tag)}'. It has: {some(tags, 20) or 'none'}.")
+            raise UsageError(f"{escape(location)} has no tag '{escape(tag)}'. It has: {first_few(tags, 20) or 'none'}.")
         location = location / tag
     try:
         found = _newest(location, whole_only) if _is_run(location) else None
@@ -56,7 +56,7 @@ def find_checkpoint(
         found = _as_stock(location, SavedCheckpoint(location, positioned_models(location)), whole_only)
     if found is None:
         raise CheckpointError(
-            f"{plain(location)} holds no checkpoint: no DeepSpeed shards, .distcp files or weights, "
+            f"{escape(location)} holds no checkpoint: no DeepSpeed shards, .distcp files or weights, "
             "and no finished checkpoint folder. Check the path."
         )
     return _leased(found)
@@ -78,11 +78,11 @@ def _holds_training(folder: Location) -> bool:
 
 def _leased(checkpoint: SavedCheckpoint) -> SavedCheckpoint:
     if (report := checkpoint.folder / RECOVERY_REPORT).is_file():
-        with expecting("a report of recover", report):
+        with as_damage("a report of recover", report):
             entries = [entry for named in read_json(report)["tensors"].values() for entry in named.items()]
             for standing, verb in (("lost", "lacks"), ("lower precision", "has only 16 bits of")):
                 if names := [name for name, found in entries if found["standing"] == standing]:
-                    checkpoint.notes.append(f"This is what `recover` could save, and it {verb} {some(names)}.")
+                    checkpoint.notes.append(f"This is what `recover` could save, and it {verb} {first_few(names)}.")
     return replace(checkpoint, lease=ReadLease(checkpoint.folder))
 
 
@@ -122,10 +122,10 @@ def _lone_weights(folder: Location) -> list[str]:
     found = found or [name for name in names if name.endswith((".safetensors", ".bin", ".pt", ".pth", ".ckpt"))]
     if shards := [name for name in found if re.search(r"-\d+-of-\d+\.", name)]:
         raise CheckpointError(
-            f"{plain(folder)} holds {some(shards, 2)}, but their index.json is missing. Fetch it too."
+            f"{escape(folder)} holds {first_few(shards, 2)}, but their index.json is missing. Fetch it too."
         )
     if len(found) > 1:
-        raise UsageError(f"{plain(folder)} holds several weights files: {some(found)}. Name one.")
+        raise UsageError(f"{escape(folder)} holds several weights files: {first_few(found)}. Name one.")
     return found
 
 
@@ -170,8 +170,8 @@ def _newest_tag(folder: Location, tags: list[Location], whole_only: bool) -> Sav
     chosen = _last_whole(candidates, whole_only)
     name = chosen.model(None).location.name
     if len(tags) > 1 or latest not in (name, None):
-        aside = "" if latest in (name, None) else f" The file `latest` names '{plain(latest)[:80]}'."
-        chosen.notes.append(f"Using the newest tag, {plain(name)}.{aside} Name another's folder to choose it.")
+        aside = "" if latest in (name, None) else f" The file `latest` names '{escape(latest)[:80]}'."
+        chosen.notes.append(f"Using the newest tag, {escape(name)}.{aside} Name another's folder to choose it.")
     return chosen
 
 
@@ -199,11 +199,11 @@ def _newest(run: Location, whole_only: bool) -> SavedCheckpoint | None:
     for entry in reversed(usable):
         found = open_exactly(entry.folder, whole_only)
         if found and (entry is usable[0] or not whole_only or not check_completeness(found)):
-            found.notes[:0] = [*notes, f"Using the newest complete checkpoint, {plain(entry.folder)}."]
+            found.notes[:0] = [*notes, f"Using the newest complete checkpoint, {escape(entry.folder)}."]
             return found
         if not whole_only:
             return open_folder(entry.folder)
-        notes.append(f"Passing over {plain(entry.folder)}, which is not whole; `accel-ckpt verify` on it says why.")
+        notes.append(f"Passing over {escape(entry.folder)}, which is not whole; `accel-ckpt verify` on it says why.")
     return None
 
 
@@ -214,5 +214,5 @@ def _last_whole(candidates: list[SavedCheckpoint], whole_only: bool) -> SavedChe
         if not model.problems():
             candidate.notes += passed
             return candidate
-        passed.append(f"Passing over {plain(model.location)}, which is not whole; `accel-ckpt verify` on it says why.")
+        passed.append(f"Passing over {escape(model.location)}, which is not whole; `accel-ckpt verify` on it says why.")
     return candidates[-1]

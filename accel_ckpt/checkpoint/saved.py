@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from accel_ckpt.errors import CheckpointError, DamageError, Problem, UsageError, expecting, plain, some
+from accel_ckpt.errors import CheckpointError, DamageError, Problem, UsageError, as_damage, escape, first_few
 from accel_ckpt.formats.dcp.folder import DcpFolder, is_dcp_folder, read_dcp
 from accel_ckpt.formats.optimizers import name_optimizer
 from accel_ckpt.formats.state_dict import read_state_dict
@@ -80,7 +80,7 @@ class SavedModel:
         """Its ties and its optimizer's groups, as far as the save listed them."""
         if not (self.info and (file := self.info / PARAMETERS).is_file()):
             return {}, []
-        with expecting("a list of parameters", file):
+        with as_damage("a list of parameters", file):
             listed = read_json(file)
             return dict(listed["ties"]), listed["groups"]
 
@@ -102,18 +102,18 @@ class SavedModel:
             views = self.dcp.models()
             if not views:
                 raise UsageError(
-                    f"{plain(self.location)} holds no model, only optimizer state. Give its parent folder."
+                    f"{escape(self.location)} holds no model, only optimizer state. Give its parent folder."
                 )
             return views[self.key] if self.key is not None else next(iter(views.values()))
         if self.location.is_dir():
-            raise CheckpointError(f"{plain(self.location)} holds no model that accel_ckpt can read by itself.")
+            raise CheckpointError(f"{escape(self.location)} holds no model that accel_ckpt can read by itself.")
         return read_state_dict(self.location, self.key)
 
 
 def _read_optimizer(location: Location, view: ModelView, groups: Groups | None) -> OptimizerView | None:
     if location.is_dir():
         return read_dcp(location).optimizer_of(view)
-    with expecting("an optimizer's state", location):
+    with as_damage("an optimizer's state", location):
         saved = read_torch_file(location).value
         by_name = [group["params"] for group in saved["param_groups"]]
         if all(isinstance(name, str) for names in by_name for name in names):  # FSDP puts names in place of positions.
@@ -144,10 +144,10 @@ class SavedCheckpoint:
             return self.models[name]
         if not self.models:
             raise CheckpointError(
-                f"{plain(self.folder)} holds no model's weights: a save hook or a copy left them out."
+                f"{escape(self.folder)} holds no model's weights: a save hook or a copy left them out."
             )
-        problem = "holds several models" if name is None else f"has no model '{plain(name)}'"
-        raise UsageError(f"{plain(self.folder)} {problem}. Choose one with --model: {some(self.models, 20)}.")
+        problem = "holds several models" if name is None else f"has no model '{escape(name)}'"
+        raise UsageError(f"{escape(self.folder)} {problem}. Choose one with --model: {first_few(self.models, 20)}.")
 
 
 def open_folder(folder: Location) -> SavedCheckpoint:
@@ -155,7 +155,7 @@ def open_folder(folder: Location) -> SavedCheckpoint:
     state = state_of(folder)
     if state is State.INCOMPLETE:
         raise CheckpointError(
-            f"{plain(folder)} is incomplete: a save or a deletion is under way there, or was interrupted. "
+            f"{escape(folder)} is incomplete: a save or a deletion is under way there, or was interrupted. "
             "Use the checkpoint before it."
         )
     if state is not State.COMPLETE:

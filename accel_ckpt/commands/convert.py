@@ -12,7 +12,7 @@ from accel_ckpt.checkpoint.configs import find_configs
 from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.dtypes import parse_dtype
-from accel_ckpt.errors import CheckpointError, UsageError, plain, some
+from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few
 from accel_ckpt.export.hf.choose import Arrangement, arrange, as_it_is, shapes_from
 from accel_ckpt.export.rename import Renaming
 from accel_ckpt.formats.records import records_of
@@ -53,7 +53,7 @@ def convert(
     target, wanted = local_path(destination), None if dtype is None else parse_dtype(dtype)
     shard_bytes = None if max_shard_size is None else _parse_size(max_shard_size)
     if to not in ("hf", "universal"):
-        raise UsageError(f"--to is hf or universal, not '{plain(to)}'.")
+        raise UsageError(f"--to is hf or universal, not '{escape(to)}'.")
     if to == "universal" and (dtype or config or rename or max_shard_size or exclude_frozen_parameters):
         raise UsageError("A universal checkpoint keeps its names and precision: only --model, --tag and --force apply.")
     renaming = None if rename is None else Renaming(rename)
@@ -67,7 +67,7 @@ def convert(
     notes = list(checkpoint.notes)
     if renaming:
         if idle := renaming.idle_patterns(view):
-            notes.append(f"--rename: no tensor matches {some(idle)}.")
+            notes.append(f"--rename: no tensor matches {first_few(idle)}.")
         view = renaming.apply(view, cache(lambda: shapes_from(configs)))
     if exclude_frozen_parameters and (view.frozen or view.missing):
         trained = {name: tensor for name, tensor in view.weights.items() if name not in view.frozen}
@@ -93,7 +93,7 @@ def _to_universal(checkpoint: SavedCheckpoint, saved: SavedModel, target: Path, 
 
     def outdated(folder: Path) -> list[str]:
         if is_tag_folder(LocalPath(folder)) and not (folder / "latest_universal").exists():
-            raise UsageError(f"{plain(folder)} holds a DeepSpeed checkpoint, which must stay. Name a new folder.")
+            raise UsageError(f"{escape(folder)} holds a DeepSpeed checkpoint, which must stay. Name a new folder.")
         return [name for name in LocalPath(folder).files() if name.partition("/")[0] in ENTRIES]
 
     universal = Universal(saved)
@@ -108,8 +108,8 @@ def _to_universal(checkpoint: SavedCheckpoint, saved: SavedModel, target: Path, 
 def _refuse_gaps(view: ModelView, arranged: Arrangement, source: object) -> None:
     if view.missing and arranged.blueprint.stem != "adapter_model":
         raise CheckpointError(
-            f"{plain(source)} was saved without {some(view.missing)}: they were frozen and left out, or outside the "
-            "optimizer. Pass --exclude_frozen_parameters to convert the trained weights alone."
+            f"{escape(source)} was saved without {first_few(view.missing)}: they were frozen and left out, or "
+            "outside the optimizer. Pass --exclude_frozen_parameters to convert the trained weights alone."
         )
 
 
@@ -120,13 +120,13 @@ def _outdated(folder: Path, arranged: Arrangement, view: ModelView) -> Iterable[
     read = {Path(str(record.file)).resolve() for record in records_of(view.weights.values())}
     owned = read_manifest(LocalPath(folder)).files if state_of(LocalPath(folder)) is State.COMPLETE else {}
     if precious := [name for name in names if name in owned or (folder / name).resolve() in read]:
-        raise UsageError(f"Converting into {plain(folder)} would replace the checkpoint's own {some(precious)}.")
+        raise UsageError(f"Converting into {escape(folder)} would replace the checkpoint's own {first_few(precious)}.")
     return names
 
 
 def _parse_size(size: int | str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?))?B?", str(size).strip().upper())
     if not match or not float(match[1]):
-        raise UsageError(f"'{plain(size)}' is no shard size. Write it as 5GB or 500MB.")
+        raise UsageError(f"'{escape(size)}' is no shard size. Write it as 5GB or 500MB.")
     unit: int = (1024 if match[3] else 1000) ** (" KMGT".index(match[2] or " "))
     return max(int(float(match[1]) * unit), 1)

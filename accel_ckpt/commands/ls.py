@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from accel_ckpt.errors import UnsupportedError, UsageError, plain
+from accel_ckpt.errors import UnsupportedError, UsageError, escape
 from accel_ckpt.store.folder import MANIFEST, STOCK_FOLDER
 from accel_ckpt.store.remote.addresses import Address, locate
 from accel_ckpt.store.run_folder import DAMAGED, RunEntry, entry_of, find_run, list_run
@@ -33,7 +33,7 @@ def ls(run: Address) -> list[Listed]:
     itself = list(filter(None, [entry_of(folder)]))
     entries = [entry for entry in find_run(folder) if not (itself and is_part(entry.folder.name))] or itself
     if not entries and not folder.is_dir():
-        raise UsageError(f"{plain(folder)} is no folder. Give the folder that holds a run's checkpoints.")
+        raise UsageError(f"{escape(folder)} is no folder. Give the folder that holds a run's checkpoints.")
     return [*(_listed(entry, "set aside") for entry in list_run(folder / DAMAGED)), *map(_listed, entries)]
 
 

@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.dtypes import Array
-from accel_ckpt.errors import UsageError, plain, some
+from accel_ckpt.errors import UsageError, escape, first_few
 from accel_ckpt.formats.records import checking
 from accel_ckpt.store.locks import ReadLease
 from accel_ckpt.store.remote.addresses import Address
-from accel_ckpt.view import LazyTensor, ModelView, Window
+from accel_ckpt.view import LazyTensor, ModelView, StridedView
 
 
-class _Leased(Window):
+class _Leased(StridedView):
     __slots__ = ("_lease",)
 
     def __init__(self, tensor: LazyTensor, lease: ReadLease | None) -> None:
@@ -46,7 +46,7 @@ class Checkpoint:
         slots = view.optimizer.slots if view.optimizer else {}
         if not (found := {name: named[role] for name, named in slots.items() if role in named}):
             roles = dict.fromkeys(["weights", *(slot for named in slots.values() for slot in named)])
-            raise UsageError(f"{plain(self.path)} has no role '{plain(role)}'. It has {some(roles, 20)}.")
+            raise UsageError(f"{escape(self.path)} has no role '{escape(role)}'. It has {first_few(roles, 20)}.")
         return self._leased(found)
 
     def _leased(self, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
@@ -57,7 +57,7 @@ class Checkpoint:
         """One tensor as a numpy array. `check` proves it by CRC, which under ZeRO reads its whole parameter group."""
         tensors = self.tensors(model, role)
         if name not in tensors:
-            raise UsageError(f"{plain(self.path)} has no tensor '{plain(name)}'. It has {some(tensors)}.")
+            raise UsageError(f"{escape(self.path)} has no tensor '{escape(name)}'. It has {first_few(tensors)}.")
         with checking([tensors[name]] if check else []):
             return tensors[name].numpy()
 

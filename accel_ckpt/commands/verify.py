@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from accel_ckpt.checkpoint import checks, finite
 from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
-from accel_ckpt.errors import DamageError, Problem, UnsupportedError, some
+from accel_ckpt.errors import DamageError, Problem, UnsupportedError, first_few
 from accel_ckpt.export.write import in_threads
 from accel_ckpt.formats.records import checking, records_of
 from accel_ckpt.location import Location
@@ -87,7 +87,7 @@ def _check_values(
     if not has_manifest and model.zero and (conflict := model.zero.step_conflict()):
         notes.append(f"{conflict}. Unless the optimizer was started anew, files of two saves are mixed.")
     if view.missing:
-        notes.append(f"'{model.name}' was saved without {some(view.missing)}.")
+        notes.append(f"'{model.name}' was saved without {first_few(view.missing)}.")
     return finite.problems_of(watched)
 
 
@@ -111,4 +111,4 @@ def _without_manifest(unproved: list[str]) -> str:
         "There is no manifest, so these could not be checked: that every optional file is there, "
         "and that all files are from the same save where they record no step."
     )
-    return f"{note} Nor could flipped bits in {some(unproved)}, which have no checksum." if unproved else note
+    return f"{note} Nor could flipped bits in {first_few(unproved)}, which have no checksum." if unproved else note

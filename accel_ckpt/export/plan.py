@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from accel_ckpt.dtypes import BY_NAME, Array, DType, is_castable
-from accel_ckpt.errors import CheckpointError, plain, some
+from accel_ckpt.errors import CheckpointError, escape, first_few
 from accel_ckpt.export.write import DEFAULT_SHARD_BYTES, json_bytes, write_weights
 from accel_ckpt.formats.records import checking
-from accel_ckpt.progress import Advance
+from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store.disk import require_space, write_new
 from accel_ckpt.view import LazyTensor, ModelView, Shape, cast
 
@@ -19,7 +19,7 @@ Folders = dict[str, dict[str, LazyTensor]]
 
 
 @dataclass(frozen=True)
-class Catalog:
+class ParameterIndex:
     """A model's own list of its parameters and persistent buffers."""
 
     shapes: dict[str, Shape]
@@ -42,32 +42,32 @@ class Catalog:
         extra = [name for name in view.weights if name not in self.shapes and not allow_extra]
         other = [f"{n} is {list(s)}, not {list(self.shapes[n])}" for n, s in shapes.items() if s != self.shapes[n]]
         kinds = (("it lacks {}", lacking), ("it has {}, which the model lacks", extra), ("{}", other))
-        return [sentence.format(some(names)) for sentence, names in kinds if names]
+        return [sentence.format(first_few(names)) for sentence, names in kinds if names]
 
 
 @dataclass(frozen=True)
 class Blueprint:
-    catalog: Catalog
+    index: ParameterIndex
     recipes: dict[str, dict[str, Recipe]]
     stem: str = "model"
     shard_bytes: int = DEFAULT_SHARD_BYTES
     index_metadata: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def plain(cls, catalog: Catalog, **options: Any) -> "Blueprint":
+    def plain(cls, index: ParameterIndex, **options: Any) -> "Blueprint":
         """Every weight under its own name, tied ones too, so that a strict `load_state_dict` takes them."""
-        recipes: dict[str, Recipe] = {name: lambda weights, name=name: weights[name] for name in catalog.shapes}  # type: ignore[misc]
-        return cls(catalog, {"": recipes}, **options)
+        recipes: dict[str, Recipe] = {name: lambda weights, name=name: weights[name] for name in index.shapes}  # type: ignore[misc]
+        return cls(index, {"": recipes}, **options)
 
     def has_been_applied_to(self, view: ModelView) -> bool:
         """Whether the view has the output's names and shapes already, as what `save_pretrained` wrote does."""
-        shapes = {name: _Shaped(shape, BY_NAME["float32"]) for name, shape in self.catalog.shapes.items()}
+        shapes = {name: _Shaped(shape, BY_NAME["float32"]) for name, shape in self.index.shapes.items()}
         outputs = self.recipes.get("", {}).items()
         return bool(outputs) and all(n in view.weights and view.weights[n].shape == r(shapes).shape for n, r in outputs)
 
     def arrange(self, view: ModelView, dtype: DType | None, source: object) -> Folders:
         """Refuses a view that lacks a weight which the output needs, or has it in another shape."""
-        weights = _Weights(self.catalog, view, dtype)
+        weights = _Weights(self.index, view, dtype)
         folders: Folders = {folder: {} for folder in self.recipes}
         faults: dict[str, None] = {}
         for folder, recipes in self.recipes.items():
@@ -79,10 +79,10 @@ class Blueprint:
         if faults and self.has_been_applied_to(view):
             return {"": {name: in_dtype(view, name, dtype) for name in self.recipes[""]}}
         if faults:
-            raise CheckpointError(f"{plain(source)} does not hold the whole model: {some(faults)}.")
+            raise CheckpointError(f"{escape(source)} does not hold the whole model: {first_few(faults)}.")
         return folders
 
-    def write(self, target: Path, folders: Folders, files: Mapping[str, bytes], advance: Advance) -> None:
+    def write(self, target: Path, folders: Folders, files: Mapping[str, bytes], advance: ProgressCallback) -> None:
         tensors = [tensor for named in folders.values() for tensor in named.values()]
         require_space(target, sum(tensor.nbytes for tensor in tensors))
         with checking(tensors):
@@ -102,15 +102,15 @@ class _Unfit(Exception):
 
 
 class _Weights(dict[str, LazyTensor]):
-    def __init__(self, catalog: Catalog, view: ModelView, dtype: DType | None) -> None:
-        self._catalog, self._view, self._dtype = catalog, view, dtype
+    def __init__(self, index: ParameterIndex, view: ModelView, dtype: DType | None) -> None:
+        self._index, self._view, self._dtype = index, view, dtype
 
     def __missing__(self, name: str) -> LazyTensor:
-        if (held := self._catalog.find(self._view, name)) is None:
+        if (held := self._index.find(self._view, name)) is None:
             raise _Unfit(f"{name} is missing")
         tensor = in_dtype(self._view, held, self._dtype)
-        if tensor.shape != self._catalog.shapes[name]:
-            raise _Unfit(f"{name} is {list(tensor.shape)}, not {list(self._catalog.shapes[name])}")
+        if tensor.shape != self._index.shapes[name]:
+            raise _Unfit(f"{name} is {list(tensor.shape)}, not {list(self._index.shapes[name])}")
         return tensor
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from accel_ckpt.errors import CheckpointError, DamageError, UsageError, plain
+from accel_ckpt.errors import CheckpointError, DamageError, UsageError, escape
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.store.remote.addresses import Address, locate
-from accel_ckpt.view import LazyTensor, ModelView, Shape, Window
+from accel_ckpt.view import LazyTensor, ModelView, Shape, StridedView
 
 Shapes = Callable[[], Mapping[str, Shape]]
 
@@ -29,7 +29,7 @@ class Renaming:
             shares = _shares(targets)
             if shares is None or any(target.count("*") > pattern.count("*") for target in shares):
                 raise UsageError(
-                    f"{plain(file)}: '{plain(pattern)}' must map to a name, a list of names, an object of names and "
+                    f"{escape(file)}: '{escape(pattern)}' must map to a name, a list of names, an object of names and "
                     "their shares, or null; and with no more `*` than it has itself."
                 )
             self._rules[pattern] = re.compile("(.+?)".join(map(re.escape, pattern.split("*")))), shares
@@ -43,7 +43,7 @@ class Renaming:
         for name, tensor in view.weights.items():
             for target, part in self._parts(name, tensor, shapes).items():
                 if target in renamed.weights:
-                    raise UsageError(f"--rename gives two tensors the name {plain(target)}.")
+                    raise UsageError(f"--rename gives two tensors the name {escape(target)}.")
                 renamed.weights[target], renamed.dtypes[target] = part, view.as_trained(name).dtype
                 renamed.frozen.update([target] * (name in view.frozen))
                 renamed.buffers.update([target] * (name in view.buffers))
@@ -61,11 +61,13 @@ class Renaming:
         weights = [share or (known[target][0] if known.get(target) else 1) for target, share in shares.items()]
         rows = tensor.shape[0] if tensor.shape else 0
         if not rows or any(rows * weight % sum(weights) for weight in weights):
-            raise CheckpointError(f"--rename cannot cut the {rows} rows of {plain(name)} in the proportions {weights}.")
+            raise CheckpointError(
+                f"--rename cannot cut the {rows} rows of {escape(name)} in the proportions {weights}."
+            )
         parts: dict[str, LazyTensor] = {}
         offset = 0
         for target, weight in zip(shares, weights, strict=True):
-            parts[target] = Window(tensor, offset, (rows * weight // sum(weights), *tensor.shape[1:]))
+            parts[target] = StridedView(tensor, offset, (rows * weight // sum(weights), *tensor.shape[1:]))
             offset += parts[target].numel
         return parts
 

@@ -5,15 +5,15 @@ from typing import Any
 
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.dtypes import BY_NAME
-from accel_ckpt.errors import UsageError, expecting, plain, some
+from accel_ckpt.errors import UsageError, as_damage, escape, first_few
 from accel_ckpt.export.write import in_threads
 from accel_ckpt.formats.records import checking
-from accel_ckpt.formats.torch_archive.pickles import Inert
+from accel_ckpt.formats.torch_archive.pickles import UnknownObject
 from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.formats.torch_archive.write import Call, write_torch_file
 from accel_ckpt.formats.zero.files import OPTIMIZER_STATES, ZeroFiles
 from accel_ckpt.formats.zero.shards import read_zero
-from accel_ckpt.progress import Advance
+from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import disk
 from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, cast
 
@@ -30,25 +30,27 @@ class Universal:
     def __init__(self, model: SavedModel) -> None:
         if model.zero is None or not model.zero.has_optimizer_shards:
             raise UsageError(
-                f"{plain(model.location)} has no ZeRO optimizer, which is what a universal checkpoint holds."
+                f"{escape(model.location)} has no ZeRO optimizer, which is what a universal checkpoint holds."
             )
         self._files: ZeroFiles = model.zero
         self._view: ModelView = read_zero(model.zero)  # With the engine's own names, which its loader looks for.
         self._optimizer: OptimizerView = self._view.optimizer or OptimizerView([])
         if self._optimizer.opaque:
-            raise UsageError(f"The optimizer's {some(self._optimizer.opaque)} cannot be given one parameter at a time.")
+            raise UsageError(
+                f"The optimizer's {first_few(self._optimizer.opaque)} cannot be given one parameter at a time."
+            )
         self._is_stage_3 = model.zero.optimizer(0).stage == 3
         self.tensors: dict[str, LazyTensor] = {}
         self._steps: dict[str, Any] = {}
         for name in (name for group in self._optimizer.groups for name in group.names):
             slots = {"fp32": cast(self._view.weights[name], BY_NAME["float32"]), **self._optimizer.slots.get(name, {})}
             if any("/" in part or "\0" in part or part in ("", ".", "..") for part in (name, *map(str, slots))):
-                raise UsageError(f"'{plain(name)}' or one of its slots cannot name a file.")
+                raise UsageError(f"'{escape(name)}' or one of its slots cannot name a file.")
             self.tensors |= {f"zero/{name}/{slot}.pt": tensor for slot, tensor in slots.items()}
             if "step" in (scalars := self._optimizer.scalars.get(name, {})) and not self._is_stage_3:
                 self._steps[f"zero/{name}/step.pt"] = scalars["step"]
 
-    def write(self, folder: Path, advance: Advance) -> None:
+    def write(self, folder: Path, advance: ProgressCallback) -> None:
         def write(file: tuple[str, Any]) -> None:
             (folder / file[0]).parent.mkdir(parents=True, exist_ok=True)
             with disk.DurableFile(folder / file[0]) as stream:
@@ -68,12 +70,12 @@ class Universal:
 
     def _global_state(self) -> dict[str, Any]:
         first, file = self._files.optimizer(0), self._files.optimizer_file(0)
-        with expecting(OPTIMIZER_STATES, file):
+        with as_damage(OPTIMIZER_STATES, file):
             saved = read_torch_file(file).value["optimizer_state_dict"]
             state = {
                 key: saved[key] for key in ("dynamic_loss_scale", "overflow", "clip_grad", "ds_version") if key in saved
             }
-            if isinstance(scaler := saved.get("loss_scaler"), Inert) and scaler.origin in _LOSS_SCALERS:
+            if isinstance(scaler := saved.get("loss_scaler"), UnknownObject) and scaler.origin in _LOSS_SCALERS:
                 state["loss_scaler"] = Call(scaler.origin, state=scaler.fields)
         steps = {0: {"step": first.states[0].get("step", 0)}}
         return state | {
@@ -90,10 +92,10 @@ class Universal:
         slots = {slot for named in self._optimizer.slots.values() for slot in named}
         if self._view.frozen:
             found.append(
-                f"It does not restore frozen parameters ({some(sorted(self._view.frozen), 3)}): load those first."
+                f"It does not restore frozen parameters ({first_few(sorted(self._view.frozen), 3)}): load those first."
             )
         if self._is_stage_3 and differing:
-            found.append(f"At stage 3 it gives every group the first group's {some(sorted(map(str, differing)))}.")
+            found.append(f"At stage 3 it gives every group the first group's {first_few(sorted(map(str, differing)))}.")
         if self._is_stage_3 and len(self._files.optimizer(0).masters) > 1:
             found.append("At stage 3 it shares one step counter among the groups, so Adam's count runs fast.")
         if self._is_stage_3 and slots != {"exp_avg", "exp_avg_sq"}:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from accel_ckpt.dtypes import bytes_of
 from accel_ckpt.formats.safetensors import lay_out
-from accel_ckpt.progress import Advance
+from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store.disk import DurableFile, write_new
 from accel_ckpt.view import LazyTensor
 
@@ -51,7 +51,7 @@ def write_weights(
     folder: Path,
     stem: str,
     tensors: Mapping[str, LazyTensor],
-    advance: Advance,
+    advance: ProgressCallback,
     shard_bytes: int = DEFAULT_SHARD_BYTES,
     index_metadata: Mapping[str, Any] | None = None,
 ) -> None:
@@ -75,7 +75,7 @@ def write_weights(
         write_new(folder / f"{stem}.safetensors.index.json", json_bytes(index))
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, LazyTensor], advance: Advance) -> None:
+def write_safetensors(path: Path, tensors: Mapping[str, LazyTensor], advance: ProgressCallback) -> None:
     header, order = lay_out(tensors)
     offsets, end = {}, len(header)
     for name in order:

@@ -2,7 +2,7 @@
 
 from collections.abc import Container
 
-from accel_ckpt.formats.placeholders import refuse_impostor
+from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.safetensors import is_safetensors, read_safetensors
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.formats.torch_archive.read import is_legacy, read_torch_file
@@ -22,7 +22,7 @@ def check_structure(file: Location, proved: Container[tuple[str, str]] = ()) -> 
     elif file.name.endswith(".json"):
         read_json(file)
     elif file.name.endswith(".distcp"):
-        refuse_impostor(file)  # Its chunks are found through the folder's metadata.
+        refuse_placeholder(file)  # Its chunks are found through the folder's metadata.
     elif file.name.endswith(_TORCH_SUFFIXES) or is_legacy(file) or file.read(0, min(file.size(), 4)) == LOCAL_MAGIC:
         loaded = read_torch_file(file)
         for record in loaded.records:

@@ -1,6 +1,6 @@
 """Caps on what a file may claim. Each is far above any real checkpoint, and docs/limits.md lists them."""
 
-from accel_ckpt.errors import UnsupportedError, plain
+from accel_ckpt.errors import UnsupportedError, escape
 
 METADATA_BYTES = 1 << 30
 JSON_BYTES = 100 << 20
@@ -16,7 +16,7 @@ def enforce(file: object, what: str, claimed: int, limit: int) -> None:
     if claimed > limit:
         shown = f"{claimed:,}" if claimed < 1 << 128 else "an astronomical number of"
         raise UnsupportedError(
-            f"{plain(file)} claims {shown} {what}, past the limit of {limit:,}. "
+            f"{escape(file)} claims {shown} {what}, past the limit of {limit:,}. "
             "No real checkpoint comes near that: the file is damaged or made to do harm. Use another copy."
         )
 

@@ -8,7 +8,7 @@ from accel_ckpt.location import Location
 _WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|error)", re.IGNORECASE)
 
 
-def refuse_impostor(file: Location) -> None:
+def refuse_placeholder(file: Location) -> None:
     size = file.size()
     head = file.read(0, min(size, 256))
     if not head:

@@ -5,9 +5,9 @@ import math
 from collections.abc import Mapping
 
 from accel_ckpt.dtypes import BY_NAME, DType
-from accel_ckpt.errors import UnsupportedError, damaged, expecting, plain, share_text, size_text
+from accel_ckpt.errors import UnsupportedError, as_damage, damaged, escape, share_text, size_text
 from accel_ckpt.formats import limits
-from accel_ckpt.formats.placeholders import refuse_impostor
+from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.records import Record, Stored
 from accel_ckpt.formats.torch_archive.zips import CUT_SHORT
 from accel_ckpt.location import Location
@@ -48,7 +48,7 @@ def is_safetensors(file: Location) -> bool:
 def read_safetensors(file: Location) -> dict[str, LazyTensor]:
     size = file.size()
     if not is_safetensors(file):
-        refuse_impostor(file)
+        refuse_placeholder(file)
         if size <= 9:
             raise damaged(file, f"is cut short: it ends after {size_text(size)}", CUT_SHORT)
         raise damaged(file, "does not start like a safetensors file: its start was overwritten, or bytes were added")
@@ -57,13 +57,13 @@ def read_safetensors(file: Location) -> dict[str, LazyTensor]:
     if (start := 8 + header_size) > size:
         raise damaged(file, f"is cut short: it ends after {size_text(size)}, inside its header", CUT_SHORT)
     tensors: dict[str, LazyTensor] = {}
-    with expecting("a sound safetensors file", file):
+    with as_damage("a sound safetensors file", file):
         header = json.loads(file.read(8, header_size))
         header.pop("__metadata__", None)
         end = 0
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             if entry["dtype"] not in _DTYPES:
-                raise UnsupportedError(f"{plain(file)} holds {plain(name)} in a type that we cannot read.")
+                raise UnsupportedError(f"{escape(file)} holds {escape(name)} in a type that we cannot read.")
             dtype, shape = _DTYPES[entry["dtype"]], limits.checked_shape(file, entry["shape"])
             count = math.prod(shape) * dtype.itemsize
             if entry["data_offsets"] != [end, end + count]:
@@ -81,7 +81,7 @@ def lay_out(tensors: Mapping[str, LazyTensor]) -> tuple[bytes, list[str]]:
     """A file's header, and the order in which the tensors' bytes must follow it."""
     for name, tensor in tensors.items():
         if tensor.dtype not in _CODES:
-            raise UnsupportedError(f"{plain(name)} is {tensor.dtype}, which safetensors cannot hold.")
+            raise UnsupportedError(f"{escape(name)} is {tensor.dtype}, which safetensors cannot hold.")
     order = sorted(tensors, key=lambda name: (_CODES[tensors[name].dtype], name))
     header: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0

@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from accel_ckpt.errors import DamageError, Problem, UnsupportedError, damaged, expecting, plain, some
+from accel_ckpt.errors import DamageError, Problem, UnsupportedError, as_damage, damaged, escape, first_few
 from accel_ckpt.formats.safetensors import is_safetensors, read_safetensors
 from accel_ckpt.formats.text import read_json
-from accel_ckpt.formats.torch_archive.pickles import Inert
+from accel_ckpt.formats.torch_archive.pickles import UnknownObject
 from accel_ckpt.formats.torch_archive.read import flatten_tensors, read_torch_file
 from accel_ckpt.location import Location, inside
-from accel_ckpt.view import LazyTensor, ModelView, Window
+from accel_ckpt.view import LazyTensor, ModelView, StridedView
 
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model", "module")
 """Where training scripts put the weights in a file that holds more."""
@@ -27,7 +27,7 @@ def is_index(file: Location) -> bool:
 def indexed_files(index: Location) -> dict[str, list[str]]:
     """Each file that an index names, with the tensors that it should hold."""
     files: dict[str, list[str]] = {}
-    with expecting("an index of weights", index):
+    with as_damage("an index of weights", index):
         for name, file in read_json(index)["weight_map"].items():
             inside(index.parent, file, index)
             files.setdefault(file, []).append(name)
@@ -64,7 +64,7 @@ def read_state_dict(file: Location, key: str | None = None) -> ModelView:
         try:
             part = _read_single(file.parent / name)
             if lacking := [tensor for tensor in expected if tensor not in part.weights]:
-                raise damaged(file.parent / name, f"lacks {some(lacking)}, which {file.name} places there")
+                raise damaged(file.parent / name, f"lacks {first_few(lacking)}, which {file.name} places there")
         except DamageError as error:
             problems.extend(error.problems)
         else:
@@ -82,17 +82,17 @@ def _read_single(file: Location, key: str | None = None) -> ModelView:
     value = next(iter(models.values())) if key is None else models[key]
 
     def refuse_hidden_weights(name: str, item: Any) -> None:
-        if isinstance(item, Inert) and item.origin.startswith("torch._utils._rebuild"):
+        if isinstance(item, UnknownObject) and item.origin.startswith("torch._utils._rebuild"):
             raise UnsupportedError(
-                f"{plain(file)} holds {plain(name)} as a sharded, sparse or quantized tensor. Only torch reads those."
+                f"{escape(file)} holds {escape(name)} as a sharded, sparse or quantized tensor. Only torch reads those."
             )
 
     tensors = flatten_tensors(file, value, refuse_hidden_weights)
     if not tensors or "" in tensors:
         raise UnsupportedError(
-            f"{plain(file)} holds no state dict. If it is a whole pickled model, "
+            f"{escape(file)} holds no state dict. If it is a whole pickled model, "
             "load it with torch where you trust it and save its state_dict()."
         )
     first: dict[object, LazyTensor] = {}
-    weights = {n: first.setdefault(t.identity(), t) if isinstance(t, Window) else t for n, t in tensors.items()}
+    weights = {n: first.setdefault(t.identity(), t) if isinstance(t, StridedView) else t for n, t in tensors.items()}
     return ModelView("torch state dict", weights)

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from accel_ckpt.errors import damaged, expecting
+from accel_ckpt.errors import as_damage, damaged
 from accel_ckpt.formats import limits
-from accel_ckpt.formats.placeholders import refuse_impostor
+from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.location import Location
 
 
@@ -13,13 +13,13 @@ def read_text(file: Location) -> str:
     size = file.size()
     limits.enforce(file, "bytes of text", size, limits.JSON_BYTES)
     content = file.read(0, size)
-    with expecting("text", file):
+    with as_damage("text", file):
         return content.decode(json.detect_encoding(content))
 
 
 def read_json(file: Location) -> dict[str, Any]:
-    refuse_impostor(file)
-    with expecting("valid JSON", file):
+    refuse_placeholder(file)
+    with as_damage("valid JSON", file):
         value = json.loads(read_text(file))
     if not isinstance(value, dict):
         raise damaged(file, "is not a JSON object")

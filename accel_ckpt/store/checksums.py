@@ -6,7 +6,7 @@ import xxhash
 
 from accel_ckpt.errors import COPY_AGAIN, DamageError, Problem, damaged, share_text, size_text
 from accel_ckpt.formats.file_checks import check_structure
-from accel_ckpt.formats.placeholders import refuse_impostor
+from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
 from accel_ckpt.store.manifest import FileRecord, value_digest
@@ -73,7 +73,7 @@ def check_file(folder: Location, name: str, files: Mapping[str, FileRecord], tho
 def _diagnose(file: Location, record: FileRecord, files: Mapping[str, FileRecord]) -> DamageError:
     size = file.size()
     if record.size:
-        refuse_impostor(file)
+        refuse_placeholder(file)
     try:
         proved = check_structure(file)
     except DamageError as error:

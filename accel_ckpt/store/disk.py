@@ -10,7 +10,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from accel_ckpt.errors import CheckpointError, plain, size_text
+from accel_ckpt.errors import CheckpointError, escape, size_text
 from accel_ckpt.location import Location
 
 _WRITEBACK_BYTES = 32 << 20
@@ -150,6 +150,6 @@ def require_space(target: Path, needed: int) -> None:
     usage = shutil.disk_usage(existing)
     if usage.total and usage.free < needed:  # Bucket mounts report a size of zero.
         raise CheckpointError(
-            f"{plain(target)} needs {size_text(needed)}, but only {size_text(usage.free)} are free there. "
+            f"{escape(target)} needs {size_text(needed)}, but only {size_text(usage.free)} are free there. "
             "Nothing was written. Free some space or choose another disk."
         )

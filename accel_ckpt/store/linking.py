@@ -13,7 +13,7 @@ from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.store.sinks import Sink
 
 
-class Earlier:
+class PreviousCheckpoint:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 

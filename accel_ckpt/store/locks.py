@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from accel_ckpt.errors import CheckpointError, plain
+from accel_ckpt.errors import CheckpointError, escape
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.folder import MANIFEST
 
@@ -28,7 +28,7 @@ class RunLock:
             fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno in _TAKEN:
-                holder = plain(os.pread(descriptor, 100, 0).decode(errors="replace").strip()) or "unknown"
+                holder = escape(os.pread(descriptor, 100, 0).decode(errors="replace").strip()) or "unknown"
                 close()
                 raise CheckpointError(
                     f"Another job ({holder}) is saving to {run}. Stop it first, or give this job a folder of its own."

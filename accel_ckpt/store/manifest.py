@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import xxhash
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, PositiveInt, ValidationError
 
-from accel_ckpt.errors import UnsupportedError, damaged, expecting, plain
+from accel_ckpt.errors import UnsupportedError, as_damage, damaged, escape
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location, stays_inside
 
@@ -67,7 +67,7 @@ class Document(Entry):
         version = value.get("format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise UnsupportedError(
-                f"{plain(file)} has format version {version}, and this release of accel_ckpt reads up to "
+                f"{escape(file)} has format version {version}, and this release of accel_ckpt reads up to "
                 f"{FORMAT_VERSION}. Upgrade accel_ckpt."
             )
         advice = "Copy it again. Or delete it, and the folder is checked by its structure as a stock checkpoint is."
@@ -78,7 +78,7 @@ class Document(Entry):
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"]))[:200]
             raise damaged(file, f"is not a valid manifest ({where}: {first['msg']})", advice) from error
-        with expecting("a valid manifest", file):
+        with as_damage("a valid manifest", file):
             if checksum != value_digest(value):
                 raise damaged(file, "was changed after it was written: its own checksum fails", advice)
         return document

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from accel_ckpt.errors import CheckpointError, UsageError, plain, reporting_os_errors, some
+from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few, reporting_os_errors
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
 
@@ -33,14 +33,14 @@ def staged_output(
     """
     with reporting_os_errors("write", target):
         if target.exists() and not target.is_dir():
-            raise UsageError(f"{plain(target)} is a file. Name a folder to write into.")
+            raise UsageError(f"{escape(target)} is a file. Name a folder to write into.")
         is_new = not target.is_dir()
         present = [name for name in LocalPath(target).names() if name != _STAGING]
         if present and outdated is None:
-            raise CheckpointError(f"{plain(target)} is not empty. Name a new folder.")
+            raise CheckpointError(f"{escape(target)} is not empty. Name a new folder.")
         doomed = sorted(outdated(target)) if outdated and present else []
         if doomed and not force:
-            raise CheckpointError(f"{plain(target)} already holds {some(doomed)}. Pass --force to replace that.")
+            raise CheckpointError(f"{escape(target)} already holds {first_few(doomed)}. Pass --force to replace that.")
         target = target.resolve()
         disk.make_folder(target.parent)
         staging = staging_of(target)

@@ -88,17 +88,17 @@ def find_run(folder: Location) -> list[RunEntry]:
     return entries
 
 
-class Turn(NamedTuple):
+class SaveOrder(NamedTuple):
     """A new checkpoint's place in the order of saves, as its manifest records it."""
 
     sequence: int = 0
     follows: tuple[str, ...] = ()
 
 
-def next_turn(entries: list[RunEntry], folder: Location) -> Turn:
+def next_order(entries: list[RunEntry], folder: Location) -> SaveOrder:
     """The clock puts it after saves that this folder has not seen, such as those on a mirror."""
     highest = max((entry.manifest.sequence for entry in entries if entry.manifest), default=0)
     new = RunEntry(folder, State.COMPLETE)
     stock = (entry for entry in entries if entry.state is State.STOCK and entry.folder.name != folder.name)
     follows = tuple(entry.folder.name for entry in stock if entry.series == new.series and entry.number >= new.number)
-    return Turn(max(highest + 1, time.time_ns() // 10**6), follows)
+    return SaveOrder(max(highest + 1, time.time_ns() // 10**6), follows)

@@ -54,7 +54,7 @@ def write_recorded(path: Path, produce: Callable[[Sink], object]) -> FileRecord:
     return sink.digest.record(LocalPath(path))
 
 
-def seal(path: Path, rank: int) -> FileRecord:
+def flush_and_hash(path: Path, rank: int) -> FileRecord:
     """Flushes and hashes a file that other code wrote."""
     disk.flush(path)
     return record_file(LocalPath(path), rank)

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 import torch
 
 from accel_ckpt.dtypes import DType, parse_dtype
-from accel_ckpt.errors import UsageError, require_positive, some
+from accel_ckpt.errors import UsageError, first_few, require_positive
 from accel_ckpt.store.remote.addresses import Address
 from accel_ckpt.training.backends.models import NAME, LiveModel
 
@@ -49,9 +49,9 @@ class Options:
         known = [model.name for model in models]
         for option, value in (("frozen", self.frozen), ("unsharded", self.unsharded)):
             if isinstance(value, Mapping) and (unknown := [name for name in value if name not in known]):
-                raise UsageError(f"`{option}` names {some(unknown)}, but the models are {some(known, 20)}.")
+                raise UsageError(f"`{option}` names {first_few(unknown)}, but the models are {first_few(known, 20)}.")
         if clash := [m.name for m in models if not m.trained and self.skips(m) and self.wants_copy(m)]:
-            raise UsageError(f'`unsharded` asks for a copy of {some(clash)}, which frozen="skip" leaves out.')
+            raise UsageError(f'`unsharded` asks for a copy of {first_few(clash)}, which frozen="skip" leaves out.')
 
     def skips(self, model: LiveModel) -> bool:
         return (self.frozen.get(model.name) if isinstance(self.frozen, Mapping) else self.frozen) == "skip"

@@ -17,15 +17,15 @@ from accel_ckpt.store.run_folder import (
     DAMAGED,
     NAMED_AUTOMATICALLY,
     RunEntry,
-    Turn,
+    SaveOrder,
     find_run,
     in_order,
     list_run,
     names_in,
-    next_turn,
+    next_order,
 )
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
-from accel_ckpt.training.cluster.ranks import Ranks
+from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.load.download import download
 from accel_ckpt.training.load.repair import settle_commits
 from accel_ckpt.training.log import WarnOnce, logger
@@ -55,7 +55,7 @@ class Run:
         self._lock: RunLock | None = None
         self._warn_once = WarnOnce()
 
-    def nodes(self, action: str, ranks: Ranks) -> Nodes:
+    def nodes(self, action: str, ranks: Cluster) -> Nodes:
         return find_nodes(action, self.folder, ranks, is_run=True)
 
     def claim(self, action: str, nodes: Nodes) -> None:
@@ -78,14 +78,14 @@ class Run:
     def _folders(self) -> list[Path]:
         return [self.folder / name for name in names_in(LocalPath(self.folder))]
 
-    def begin_save(self, folder: Path, step: int) -> Turn:
+    def begin_save(self, folder: Path, step: int) -> SaveOrder:
         self.clear_leftovers()
         entries = list_run(LocalPath(self.folder))
-        turn = next_turn(entries, LocalPath(folder))
-        if further := [*turn.follows, *(e.folder.name for e in entries if e.manifest and e.manifest.step > step)]:
+        order = next_order(entries, LocalPath(folder))
+        if further := [*order.follows, *(e.folder.name for e in entries if e.manifest and e.manifest.step > step)]:
             message = f"Saving step {step}, though {self.folder} holds {further[-1]}. From now on, resume() takes ours."
             self._warn_once(message, topic="behind")
-        return turn
+        return order
 
     def clear_leftovers(self) -> None:
         for folder in filterfalse(Path.is_symlink, self._folders()):
@@ -164,7 +164,7 @@ class Run:
             logger.warning(f"The mirror could not be listed, so only {self.folder} is considered. {error}")
             return []
 
-    def newest_intact(self, ranks: Ranks, check: Callable[[Path], T]) -> tuple[T | None, list[Path]]:
+    def newest_intact(self, ranks: Cluster, check: Callable[[Path], T]) -> tuple[T | None, list[Path]]:
         """Returns what `check` made of it, and the damaged ones that are newer. Only damage is a reason to go back."""
         self.claim("resume", nodes := self.nodes("resume", ranks))
         damaged: dict[Path, DamageError] = {}
@@ -188,7 +188,7 @@ class Run:
             logger.info(f"{self.folder} holds no checkpoint yet: starting from step 0.")
         return None, []
 
-    def bring_back(self, ranks: Ranks, name: str) -> None:
+    def fetch_from_mirror(self, ranks: Cluster, name: str) -> None:
         """Downloads a checkpoint that only the mirror has."""
         uploads, nodes, folder = self._uploads, self.nodes("resume", ranks), self.folder / name
 
@@ -206,7 +206,7 @@ class Run:
                 if ranks.rank == 0:
                     logger.warning(f"Going on without {name}, which is damaged on the mirror:\n{error}")
 
-    def settle(self, ranks: Ranks, damaged: list[Path]) -> None:
+    def quarantine(self, ranks: Cluster, damaged: list[Path]) -> None:
         """Once an older checkpoint has loaded, or none was found."""
 
         def set_aside() -> None:

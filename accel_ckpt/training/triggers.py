@@ -4,14 +4,14 @@ import time
 from pathlib import Path
 
 from accel_ckpt.errors import require_positive
-from accel_ckpt.training.cluster.ranks import Ranks
+from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.preemption import Preemption
 
 SAVE_FILE = "SAVE"
 
 
 class Triggers:
-    def __init__(self, ranks: Ranks, every_steps: int | None, every_minutes: float | None) -> None:
+    def __init__(self, ranks: Cluster, every_steps: int | None, every_minutes: float | None) -> None:
         if every_steps is not None:
             require_positive("every_steps", every_steps, int)
         if every_minutes is not None:

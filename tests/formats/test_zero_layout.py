@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from accel_ckpt.formats.zero.layout import place_apart, place_together
-from accel_ckpt.view import LazyTensor, Window
+from accel_ckpt.view import LazyTensor, StridedView
 
 numels = st.lists(st.integers(0, 40), min_size=1, max_size=8)
 worlds = st.integers(1, 11)
@@ -65,4 +65,7 @@ def test_a_window_reads_any_range_as_numpy_strides_it(dimensions, offset, data):
     expected = np.lib.stride_tricks.as_strided(storage[offset:], shape, [4 * stride for stride in strides]).flatten()
     start = data.draw(st.integers(0, expected.size))
     stop = data.draw(st.integers(start, expected.size))
-    assert Window(InMemory(storage), offset, shape, strides).read(start, stop).tolist() == expected[start:stop].tolist()
+    assert (
+        StridedView(InMemory(storage), offset, shape, strides).read(start, stop).tolist()
+        == expected[start:stop].tolist()
+    )

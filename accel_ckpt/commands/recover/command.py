@@ -15,7 +15,7 @@ from accel_ckpt.commands.recover import dcp, neighbours
 from accel_ckpt.commands.recover.archives import Archives, rewrite
 from accel_ckpt.commands.recover.standing import LOST, PROVED, Rescue, Standing
 from accel_ckpt.commands.recover.zero import rescue_zero
-from accel_ckpt.errors import CheckpointError, DamageError, UsageError, plain, some
+from accel_ckpt.errors import CheckpointError, DamageError, UsageError, escape, first_few
 from accel_ckpt.export.write import json_bytes, write_safetensors
 from accel_ckpt.formats.dcp.folder import METADATA, is_dcp_folder
 from accel_ckpt.formats.records import checking
@@ -53,11 +53,11 @@ def recover(
     target = local_path(destination)
     checkpoint = find_checkpoint(source, whole_only=False, despite_manifest=True)
     if isinstance(checkpoint.path, LocalPath) and target.resolve().is_relative_to(checkpoint.path.path.resolve()):
-        raise UsageError(f"{plain(target)} lies in the checkpoint, which recover never changes. Name another folder.")
+        raise UsageError(f"{escape(target)} lies in the checkpoint, which recover never changes. Name another folder.")
     if (checkpoint.folder / RECOVERY_REPORT).is_file() and checkpoint.notes:
-        raise UsageError(f"{plain(checkpoint.path)} is what recover wrote, with gaps. Run it on the original.")
+        raise UsageError(f"{escape(checkpoint.path)} is what recover wrote, with gaps. Run it on the original.")
     if not checkpoint.models:
-        raise CheckpointError(f"{plain(checkpoint.path)} holds no model. {neighbours.advice(checkpoint)}")
+        raise CheckpointError(f"{escape(checkpoint.path)} holds no model. {neighbours.advice(checkpoint)}")
     with staged_output(target) as staging:
         rescues = {name: _rescue(checkpoint, model, like, config) for name, model in checkpoint.models.items()}
         is_whole = _write_whole(checkpoint, rescues, staging)
@@ -98,10 +98,11 @@ def _rescue_dcp(checkpoint: SavedCheckpoint, model: SavedModel, like: Address | 
     if config is not None:
         return dcp.rescue_by_plan(folder, neighbours.skeleton_from(config))
     sibling = neighbours.sibling_with_metadata(folder)
-    suggestion = f"--like {plain(sibling)}" if sibling else "--like and another checkpoint of the run"
+    suggestion = f"--like {escape(sibling)}" if sibling else "--like and another checkpoint of the run"
     raise CheckpointError(
-        f"{plain(folder)} has no sound {METADATA}, under that or a temporary name. `*` does not copy dotfiles, so look "
-        f"first where it was copied from. Otherwise run this again with {suggestion}, or with --config and the model."
+        f"{escape(folder)} has no sound {METADATA}, under that or a temporary name. `*` does not copy dotfiles, so "
+        f"look first where it was copied from. Otherwise run this again with {suggestion}, or with --config and the "
+        "model."
     )
 
 
@@ -195,5 +196,5 @@ def _notes(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue]) -> list[str]
             "Checksums prove each file. Without a manifest, a file of another save shows only if it has a step."
         )
     if lost := [name for rescue in rescues.values() for name in rescue.lost]:
-        notes.append(f"{len(lost)} tensors are lost, and left out: {some(lost)}. {neighbours.advice(checkpoint)}")
+        notes.append(f"{len(lost)} tensors are lost, and left out: {first_few(lost)}. {neighbours.advice(checkpoint)}")
     return notes

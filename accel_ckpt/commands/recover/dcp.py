@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 
 from accel_ckpt.commands.recover.standing import INFERRED, LOST, PROVED, Rescue
-from accel_ckpt.errors import CheckpointError, DamageError, expecting, plain, some
+from accel_ckpt.errors import CheckpointError, DamageError, as_damage, escape, first_few
 from accel_ckpt.formats.dcp import plans as dcp_plans
 from accel_ckpt.formats.dcp.folder import (
     METADATA,
@@ -33,7 +33,7 @@ def find_metadata(folder: Location) -> DcpFolder | None:
     per_rank = [name for name in names if name.startswith("__")]
     for choice in [*([name] for name in names if name not in per_rank), *([per_rank] if per_rank else [])]:
         try:
-            with expecting("metadata", folder):
+            with as_damage("metadata", folder):
                 return parse_metadata(folder, *(read_metadata(folder / name) for name in choice))
         except DamageError:  # Perhaps the next is whole.
             continue
@@ -92,7 +92,7 @@ def rescue_like(folder: Location, sibling: Location) -> Rescue:
     owners = {chunk.item: (key, chunk) for key, tensor in like.tensors.items() for chunk in tensor.chunks}
     for item in sorted(like.items, key=lambda item: item.offset):
         expected.setdefault(item.file.name, []).append((item, *owners[item]) if item in owners else (item, "", None))
-    misfit = f"{plain(sibling)} is not of the same run and number of ranks as {plain(folder)}"
+    misfit = f"{escape(sibling)} is not of the same run and number of ranks as {escape(folder)}"
     moved: dict[Item, Item] = {}
     for name in expected.keys() | chunks.keys():
         found, wanted = chunks.get(name, []), expected.get(name, [])
@@ -100,7 +100,7 @@ def rescue_like(folder: Location, sibling: Location) -> Rescue:
             raise CheckpointError(f"{misfit}, or a file is missing: {name} has {len(found)} chunks, not {len(wanted)}.")
         for (item, key, chunk), here in zip(wanted, found, strict=True):
             if chunk and (not here.tensor or (here.tensor.shape, here.tensor.dtype) != (chunk.shape, chunk.dtype)):
-                raise CheckpointError(f"{misfit}: {name} does not hold the {list(chunk.shape)} of {plain(key)}.")
+                raise CheckpointError(f"{misfit}: {name} does not hold the {list(chunk.shape)} of {escape(key)}.")
             moved[item] = here.item
     tensors = {
         key: Tiled(t.shape, t.dtype, [Chunk(c.corner, c.shape, c.dtype, moved[c.item]) for c in t.chunks])
@@ -125,8 +125,8 @@ def rescue_by_plan(folder: Location, skeleton: dcp_plans.Skeleton) -> Rescue:
     nearest = max((progress for _, _, progress in tried), default=(0, "the start: there are no chunks"))
     if not fitting:
         raise CheckpointError(
-            f"No known way of writing this model explains every chunk in {plain(folder)}; the nearest fails at "
-            f"{plain(nearest[1])}. Check the config, or give another checkpoint of the run with --like."
+            f"No known way of writing this model explains every chunk in {escape(folder)}; the nearest fails at "
+            f"{escape(nearest[1])}. Check the config, or give another checkpoint of the run with --like."
         )
     (description, first), *others = fitting
     rescue = Rescue()
@@ -170,7 +170,9 @@ def _fit(
             elif entry.role == "exp_avg_sq":
                 squares.append((entry.name, tensor))
         if len(boxes) != len(found):
-            beyond = some(entry.name for entry, _, _ in boxes[len(found) :]) or "chunks that the model has no place for"
+            beyond = (
+                first_few(entry.name for entry, _, _ in boxes[len(found) :]) or "chunks that the model has no place for"
+            )
             return {}, (explained, f"the end of __{rank}_{number}.distcp, with {beyond}")
     for name, tensor in squares:  # Tells apart plans that shapes cannot: a mean of squares is never negative.
         if (tensor.read(0, min(tensor.numel, 256)) < 0).any():

@@ -7,7 +7,7 @@ from accel_ckpt.checkpoint.find import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.commands.recover.standing import LOWER_PRECISION, PROVED, Rescue
 from accel_ckpt.commands.verify import verify
-from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, plain
+from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, escape
 from accel_ckpt.formats.dcp.folder import METADATA
 from accel_ckpt.formats.dcp.plans import Skeleton
 from accel_ckpt.formats.state_dict import read_state_dict
@@ -72,7 +72,7 @@ def advice(checkpoint: SavedCheckpoint) -> str:
             name = entry.folder.name
             is_kin = name != own.name and re.sub(r"\d+", "0", name) == re.sub(r"\d+", "0", own.name)
             if is_kin and entry.state is not State.INCOMPLETE and _is_intact(entry.folder):
-                return f"The newest intact checkpoint beside it is {plain(entry.folder)}."
+                return f"The newest intact checkpoint beside it is {escape(entry.folder)}."
     return "No intact checkpoint of the run lies beside it."
 
 
@@ -112,9 +112,9 @@ def skeleton_from(config: Address) -> Skeleton:
     from accel_ckpt.export.hf import meta_models, save_rules
 
     source = config_source(config)
-    model = next(meta_models.skeletons(read_json(source if source.is_file() else source / CONFIG)), None)
+    model = next(meta_models.meta_models(read_json(source if source.is_file() else source / CONFIG)), None)
     if model is None:
-        raise UnsupportedError(f"{plain(config)} names no architecture that transformers has.")
-    catalog = save_rules.catalog_of(model)
+        raise UnsupportedError(f"{escape(config)} names no architecture that transformers has.")
+    index = save_rules.index_of(model)
     parameters = set(clean_names(dict(model.named_parameters(remove_duplicate=False))).values())
-    return Skeleton(catalog.shapes, frozenset(catalog.shapes.keys() - parameters), frozenset(catalog.ties))
+    return Skeleton(index.shapes, frozenset(index.shapes.keys() - parameters), frozenset(index.ties))

@@ -9,8 +9,8 @@ import numpy as np
 
 from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG, CONFIG, Configs, config_source
 from accel_ckpt.dtypes import DType, is_castable
-from accel_ckpt.errors import CheckpointError, UnsupportedError, plain, some
-from accel_ckpt.export.plan import Blueprint, Catalog, Folders, config_with_dtype
+from accel_ckpt.errors import CheckpointError, UnsupportedError, escape, first_few
+from accel_ckpt.export.plan import Blueprint, Folders, ParameterIndex, config_with_dtype
 from accel_ckpt.export.write import json_bytes
 from accel_ckpt.formats.state_dict import read_state_dict
 from accel_ckpt.formats.text import read_json
@@ -32,8 +32,8 @@ class Arrangement:
 
 
 def as_it_is(view: ModelView, dtype: DType | None, stem: str = "model") -> Arrangement:
-    catalog = Catalog({name: tensor.shape for name, tensor in view.weights.items()})
-    blueprint = Blueprint.plain(catalog, stem=stem)
+    index = ParameterIndex({name: tensor.shape for name, tensor in view.weights.items()})
+    blueprint = Blueprint.plain(index, stem=stem)
     return Arrangement(blueprint, blueprint.arrange(view, dtype, "The checkpoint"))
 
 
@@ -62,7 +62,7 @@ def shapes_from(configs: Configs) -> dict[str, Shape]:
         return {}
     from accel_ckpt.export.hf import meta_models, save_rules
 
-    return next((save_rules.catalog_of(model).shapes for model in meta_models.skeletons(configs.model)), {})
+    return next((save_rules.index_of(model).shapes for model in meta_models.meta_models(configs.model)), {})
 
 
 def _pretrained(view: ModelView, config: dict[str, Any], files: dict[str, bytes], dtype: DType | None) -> Arrangement:
@@ -77,7 +77,7 @@ def _pretrained(view: ModelView, config: dict[str, Any], files: dict[str, bytes]
         save_rules,
     )
 
-    arranged, model = _best_fit(view, meta_models.skeletons(config), dtype)
+    arranged, model = _best_fit(view, meta_models.meta_models(config), dtype)
     written = save_rules.config_files(model) | files
     written[CONFIG] = config_with_dtype(json.loads(written[CONFIG]), _main_dtype(arranged))
     notes = () if files.keys() - {"generation_config.json"} else (_NO_TOKENIZER,)
@@ -94,14 +94,14 @@ def _adapter(view: ModelView, configs: Configs, dtype: DType | None) -> Arrangem
     from accel_ckpt.export.hf import meta_models
 
     try:
-        bases = meta_models.skeletons(configs.model or _base_config(configs))
+        bases = meta_models.meta_models(configs.model or _base_config(configs))
         arranged, _ = _best_fit(view, (meta_models.with_adapters(base, configs.adapters) for base in bases), dtype)
     except UnsupportedError as error:
         saved = [file for place in configs.places if (file := place / "adapter_model.safetensors").is_file()]
         exported = read_state_dict(saved[0]) if saved and list(configs.adapters) == ["default"] else None
         if exported is None or not all(tensor.numel for tensor in exported.weights.values()):
             raise
-        note = f"{error} The adapter was taken from {plain(saved[0])}, not from the shards."
+        note = f"{error} The adapter was taken from {escape(saved[0])}, not from the shards."
         arranged = replace(as_it_is(exported, dtype, "adapter_model"), notes=(note,))
     return replace(arranged, files=files)
 
@@ -111,7 +111,7 @@ def _base_config(configs: Configs) -> dict[str, Any]:
     try:
         return read_json(config_source(name if isinstance(name, str) else "") / CONFIG)
     except CheckpointError as error:
-        raise UnsupportedError(f"The config of the adapter's base, '{plain(name)}', needs --config.") from error
+        raise UnsupportedError(f"The config of the adapter's base, '{escape(name)}', needs --config.") from error
 
 
 def _best_fit(view: ModelView, models: Iterator[Any], dtype: DType | None) -> tuple[Arrangement, Any]:
@@ -119,16 +119,16 @@ def _best_fit(view: ModelView, models: Iterator[Any], dtype: DType | None) -> tu
 
     faults: list[str] = []
     for model in models:
-        blueprint = save_rules.blueprint_of(model, save_rules.catalog_of(model))
+        blueprint = save_rules.blueprint_of(model, save_rules.index_of(model))
         try:
             folders = blueprint.arrange(view, dtype, f"For a {type(model).__name__}, the checkpoint")
         except CheckpointError as error:
             faults.append(str(error))
             continue
-        known = blueprint.catalog.shapes.keys() | folders.get("", {}).keys()
+        known = blueprint.index.shapes.keys() | folders.get("", {}).keys()
         extra = [] if save_rules.has_adapters(model) else [name for name in view.weights if name not in known]
         kept = as_it_is(replace(view, weights={name: view.weights[name] for name in extra}), dtype).folders[""]
-        notes = (f"A {type(model).__name__} has no {some(extra)}. They were written too.",) if extra else ()
+        notes = (f"A {type(model).__name__} has no {first_few(extra)}. They were written too.",) if extra else ()
         return Arrangement(
             blueprint, {**folders, "": folders.get("", {}) | kept} if kept else folders, notes=notes
         ), model

@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from accel_ckpt.errors import UnsupportedError, plain
+from accel_ckpt.errors import UnsupportedError, escape
 from accel_ckpt.formats import limits
 
 _RUNTIME_CHOICES = ("attn_implementation", "experts_implementation")
@@ -15,11 +15,13 @@ _RUNTIME_CHOICES = ("attn_implementation", "experts_implementation")
 _HEADS = ("FOR_CAUSAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_MASKED_LM_", "FOR_SEQUENCE_CLASSIFICATION_", "")
 
 
-def skeletons(config: dict[str, Any]) -> Iterator[Any]:
+def meta_models(config: dict[str, Any]) -> Iterator[Any]:
     """The architecture that the config names, then the other common ones of its family."""
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        raise UnsupportedError(f"transformers {transformers.__version__} does not know the model type '{plain(kind)}'.")
+        raise UnsupportedError(
+            f"transformers {transformers.__version__} does not know the model type '{escape(kind)}'."
+        )
     names = [*(config.get("architectures") or [])]
     names += [getattr(modeling_auto, f"MODEL_{head}MAPPING_NAMES").get(kind) for head in _HEADS]
     for name in dict.fromkeys(name for name in names if isinstance(name, str)):
@@ -34,7 +36,7 @@ def _build(cls: Any, kind: str, config: dict[str, Any]) -> Any:
         with torch.device("meta"):
             return cls(transformers.CONFIG_MAPPING[kind].from_dict(settings))
     except Exception as error:  # A model's constructor may raise anything on a config that it dislikes.
-        reason = f"{type(error).__name__}: {plain(error)[:300]}"
+        reason = f"{type(error).__name__}: {escape(error)[:300]}"
         raise UnsupportedError(f"transformers cannot build a {cls.__name__} from this config ({reason}).") from error
 
 
@@ -42,7 +44,7 @@ def _harmless(section: dict[str, Any], depth: int) -> dict[str, Any]:
     limits.enforce("config.json", "levels of nesting", depth, limits.NESTING)
     for key, value in section.items():
         if isinstance(value, int) and key.endswith(("layers", "n_layer", "experts", "num_labels")):
-            limits.enforce("config.json", plain(key), value, limits.LAYERS * (1000 if "labels" in key else 1))
+            limits.enforce("config.json", escape(key), value, limits.LAYERS * (1000 if "labels" in key else 1))
     kept = {key: value for key, value in section.items() if not any(word in key for word in _RUNTIME_CHOICES)}
     return {key: _harmless(value, depth + 1) if isinstance(value, dict) else value for key, value in kept.items()}
 
@@ -66,6 +68,6 @@ def with_adapters(base: Any, adapters: dict[str, dict[str, Any]]) -> Any:
             config.base_model_name_or_path = settings.get("base_model_name_or_path")
     except Exception as error:  # As above.
         raise UnsupportedError(
-            f"PEFT cannot build this adapter ({type(error).__name__}: {plain(error)[:300]})."
+            f"PEFT cannot build this adapter ({type(error).__name__}: {escape(error)[:300]})."
         ) from error
     return model

@@ -15,18 +15,18 @@ import torch
 from accel_ckpt import versions
 from accel_ckpt.errors import UnsupportedError
 from accel_ckpt.export.hf.trace_save import trace
-from accel_ckpt.export.plan import Blueprint, Catalog
+from accel_ckpt.export.plan import Blueprint, ParameterIndex
 from accel_ckpt.view import clean_names
 
 _NO_LIMIT = 1 << 62
 _DIFFUSERS_SHARD_BYTES = 10 * 10**9
 
 
-def catalog_of(module: torch.nn.Module) -> Catalog:
+def index_of(module: torch.nn.Module) -> ParameterIndex:
     state = {n: value for n, value in module.state_dict(keep_vars=True).items() if isinstance(value, torch.Tensor)}
     clean, first = clean_names(state), dict[int, str]()
     owners = {clean[name]: first.setdefault(id(tensor), clean[name]) for name, tensor in state.items()}
-    return Catalog(
+    return ParameterIndex(
         # ZeRO-3 leaves an empty tensor in a parameter's place, and notes the real shape on it.
         shapes={clean[name]: tuple(getattr(tensor, "ds_shape", tensor.shape)) for name, tensor in state.items()},
         ties={name: owner for name, owner in owners.items() if name != owner},
@@ -42,29 +42,29 @@ def has_adapters(model: object) -> bool:
     return _is_a(model, "peft", "PeftModel") or bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
-def blueprint_of(model: Any, catalog: Catalog) -> Blueprint:
+def blueprint_of(model: Any, index: ParameterIndex) -> Blueprint:
     if has_adapters(model) and not _is_a(model, "diffusers", "ModelMixin"):
         folders = _adapter_folders(model).items()
-        recipes = {folder: trace(partial(_adapter_state, model, name), catalog.shapes) for name, folder in folders}
-        return Blueprint(catalog, recipes, "adapter_model", _NO_LIMIT)
+        recipes = {folder: trace(partial(_adapter_state, model, name), index.shapes) for name, folder in folders}
+        return Blueprint(index, recipes, "adapter_model", _NO_LIMIT)
     if _is_a(model, "transformers", "PreTrainedModel"):
         if getattr(model, "hf_quantizer", None) is not None:
             raise UnsupportedError("A quantized model can be saved only by its own save_pretrained.")
         names = {clean_names([name])[name] for name, _ in model.named_parameters()}
-        metadata = {"total_parameters": sum(math.prod(catalog.shapes[n]) for n in names if n in catalog.shapes)}
-        recipes = {"": trace(partial(_pretrained_state, model, catalog), catalog.shapes)}
-        return Blueprint(catalog, recipes, shard_bytes=versions.pretrained_shard_bytes(), index_metadata=metadata)
+        metadata = {"total_parameters": sum(math.prod(index.shapes[n]) for n in names if n in index.shapes)}
+        recipes = {"": trace(partial(_pretrained_state, model, index), index.shapes)}
+        return Blueprint(index, recipes, shard_bytes=versions.pretrained_shard_bytes(), index_metadata=metadata)
     if _is_a(model, "diffusers", "ModelMixin"):
-        return Blueprint.plain(catalog, stem="diffusion_pytorch_model", shard_bytes=_DIFFUSERS_SHARD_BYTES)
-    return Blueprint.plain(catalog)
+        return Blueprint.plain(index, stem="diffusion_pytorch_model", shard_bytes=_DIFFUSERS_SHARD_BYTES)
+    return Blueprint.plain(index)
 
 
-def _pretrained_state(model: Any, catalog: Catalog, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _pretrained_state(model: Any, index: ParameterIndex, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     from transformers import modeling_utils
 
     patterns = modeling_utils._get_tied_weight_keys(model)
-    for owner in set(catalog.ties.values()):
-        family = sorted([owner, *(alias for alias, first in catalog.ties.items() if first == owner)])
+    for owner in set(index.ties.values()):
+        family = sorted([owner, *(alias for alias, first in index.ties.items() if first == owner)])
         declared = [name for name in family if any(re.search(pattern, name) for pattern in patterns)]
         for name in declared[: len(family) - 1]:
             del state[name]

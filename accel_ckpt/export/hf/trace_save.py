@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from accel_ckpt.dtypes import BY_NAME, Array, DType
 from accel_ckpt.errors import UnsupportedError
-from accel_ckpt.view import LazyTensor, Shape, Window
+from accel_ckpt.view import LazyTensor, Shape, StridedView
 
 Weights: TypeAlias = Mapping[str, LazyTensor]
 Recipe: TypeAlias = Callable[[Weights], LazyTensor]
@@ -74,7 +74,7 @@ class _Tracer(TorchDispatchMode):
         if tensor.dtype != owner.dtype:
             raise UnsupportedError("The model's saving code reinterprets a weight's bytes.")
         offset, shape, strides = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
-        return lambda weights: Window(base(weights), offset, shape, strides)
+        return lambda weights: StridedView(base(weights), offset, shape, strides)
 
     def _is_traced(self, value: object) -> bool:
         return isinstance(value, torch.Tensor) and value.is_meta and value.untyped_storage()._cdata in self._owners

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from accel_ckpt.dtypes import BY_NAME, Array, DType
-from accel_ckpt.errors import DamageError, Problem, UnsupportedError, damaged, expecting, plain, share_text, size_text
+from accel_ckpt.errors import DamageError, Problem, UnsupportedError, as_damage, damaged, escape, share_text, size_text
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.optimizers import add_state
-from accel_ckpt.formats.placeholders import refuse_impostor
-from accel_ckpt.formats.torch_archive.pickles import Inert, unpickle
+from accel_ckpt.formats.placeholders import refuse_placeholder
+from accel_ckpt.formats.torch_archive.pickles import UnknownObject, unpickle
 from accel_ckpt.formats.torch_archive.read import TorchFile, read_archive
 from accel_ckpt.formats.torch_archive.zips import CUT_SHORT, read_directory
 from accel_ckpt.location import Location, inside
@@ -142,7 +142,7 @@ class DcpFolder:
         """Data files that are missing, or not as long as the metadata says."""
         for file, end in self.lengths().items():
             try:
-                refuse_impostor(file)
+                refuse_placeholder(file)
                 if (size := file.size()) < end:
                     cause = f"is cut short or has lost bytes: {share_text(size, end)}"
                     raise damaged(file, cause, CUT_SHORT)
@@ -179,7 +179,7 @@ def _is_optimizer_state(path: tuple[str, ...]) -> bool:
 
 
 def read_metadata(file: Location) -> Any:
-    refuse_impostor(file)
+    refuse_placeholder(file)
     limits.enforce(file, "bytes of metadata", file.size(), limits.METADATA_BYTES)
     return unpickle(io.BytesIO(file.read(0, file.size())), file)
 
@@ -189,11 +189,11 @@ def read_dcp(folder: Location) -> DcpFolder:
     if not file.is_file():
         advice = "It is written last, and `*` does not copy dotfiles: look for it where the checkpoint came from."
         raise damaged(file, "is missing, and it alone names the tensors", advice)
-    with expecting("the metadata of a torch distributed checkpoint", file):
+    with as_damage("the metadata of a torch distributed checkpoint", file):
         return parse_metadata(folder, read_metadata(file))
 
 
-def parse_metadata(folder: Location, *parts: Inert) -> DcpFolder:
+def parse_metadata(folder: Location, *parts: UnknownObject) -> DcpFolder:
     """Several parts, if each rank wrote its own."""
     file = folder / METADATA
     shape_of = partial(limits.checked_shape, file)
@@ -201,7 +201,9 @@ def parse_metadata(folder: Location, *parts: Inert) -> DcpFolder:
     items: dict[tuple[str, Shape | None], Item] = {}
     for index, place in (pair for part in parts for pair in part.fields["storage_data"].items()):
         if place.fields.get("transform_descriptors"):
-            raise UnsupportedError(f"{plain(folder)} was written with a compressing extension, which only torch reads.")
+            raise UnsupportedError(
+                f"{escape(folder)} was written with a compressing extension, which only torch reads."
+            )
         if (name := place.fields["relative_path"]) not in files:
             files[name] = inside(folder, name, file)
         (offset,), (length,) = shape_of([place.fields["offset"]]), shape_of([place.fields["length"]])

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from accel_ckpt.errors import CheckpointError, DamageError, plain
+from accel_ckpt.errors import CheckpointError, DamageError, escape
 from accel_ckpt.formats.dcp.folder import DcpFolder, Item
 from accel_ckpt.formats.torch_archive.salvage import occurrences
 from accel_ckpt.formats.torch_archive.write import Call, pickled
@@ -35,7 +35,7 @@ def scan(folder: Location) -> dict[str, list[Found]]:
                 start += length
         if start != file.size():
             raise CheckpointError(
-                f"{plain(file)} is damaged from byte {start:,} on. Chunks have no names, and so can be told apart "
+                f"{escape(file)} is damaged from byte {start:,} on. Chunks have no names, and so can be told apart "
                 "only in whole files. Copy it again."
             )
     return chunks

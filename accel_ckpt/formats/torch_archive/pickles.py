@@ -10,12 +10,12 @@ from accel_ckpt.errors import CheckpointError, damaged
 from accel_ckpt.formats import limits
 
 
-class Inert:
+class UnknownObject:
     """Stands in for a class or function that is not on the allow-list, and keeps what it was given."""
 
     origin: ClassVar[str] = ""
 
-    def __new__(cls, *arguments: Any, **_: Any) -> "Inert":
+    def __new__(cls, *arguments: Any, **_: Any) -> "UnknownObject":
         self = super().__new__(cls)
         self.arguments, self.state, self.entries = arguments, None, {}
         return self
@@ -33,8 +33,8 @@ class Inert:
 
     add = append
 
-    def __call__(self, *arguments: Any) -> "Inert":
-        return Inert(*arguments)
+    def __call__(self, *arguments: Any) -> "UnknownObject":
+        return UnknownObject(*arguments)
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -44,10 +44,10 @@ class Inert:
         return self.state
 
 
-def _numpy_scalar(dtype: Inert, content: bytes) -> Any:
+def _numpy_scalar(dtype: UnknownObject, content: bytes) -> Any:
     """Schedules written with numpy leave these among an optimizer's options."""
     code = {"f8": "<d", "f4": "<f", "i8": "<q", "i4": "<i", "b1": "?"}.get(dtype.arguments[0])
-    return struct.unpack(code, content)[0] if code else Inert(dtype, content)
+    return struct.unpack(code, content)[0] if code else UnknownObject(dtype, content)
 
 
 ALLOWED: dict[str, Any] = {
@@ -77,7 +77,7 @@ class _Unpickler(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         origin = f"{module}.{name}"
         if origin not in self._known:
-            self._known[origin] = type("Inert", (Inert,), {"origin": origin})
+            self._known[origin] = type("UnknownObject", (UnknownObject,), {"origin": origin})
         return self._known[origin]
 
     def persistent_load(self, identifier: Any) -> Any:
@@ -87,7 +87,9 @@ class _Unpickler(pickle._Unpickler):
 
     def _build(self) -> None:
         state = self.stack.pop()
-        if isinstance(self.stack[-1], Inert):  # Attributes of anything else, a dict's `_metadata` say, are not data.
+        if isinstance(
+            self.stack[-1], UnknownObject
+        ):  # Attributes of anything else, a dict's `_metadata` say, are not data.
             self.stack[-1].state = state
 
     def _refuse(self) -> None:

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from accel_ckpt.dtypes import BY_NAME, DType
-from accel_ckpt.errors import UnsupportedError, damaged, expecting, plain, share_text, size_text
+from accel_ckpt.errors import UnsupportedError, as_damage, damaged, escape, share_text, size_text
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.records import Record, Stored
-from accel_ckpt.formats.torch_archive.pickles import ALLOWED, Inert, unpickle
+from accel_ckpt.formats.torch_archive.pickles import ALLOWED, UnknownObject, unpickle
 from accel_ckpt.formats.torch_archive.zips import CUT_SHORT, read_directory
 from accel_ckpt.location import Location
-from accel_ckpt.view import LazyTensor, Window
+from accel_ckpt.view import LazyTensor, StridedView
 
 _LEGACY_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 STORAGE_CLASSES = {
@@ -59,7 +59,7 @@ def read_archive(file: Location, records: Sequence[Record]) -> TorchFile:
     if "data.pkl" not in by_name:
         raise damaged(file, "is a zip without the data.pkl that torch.save writes")
     if "byteorder" in by_name and by_name["byteorder"].size == len("big"):
-        raise UnsupportedError(f"{plain(file)} was written on a big-endian machine. Load and save it once with torch.")
+        raise UnsupportedError(f"{escape(file)} was written on a big-endian machine. Load and save it once with torch.")
 
     def refuse(name: str, size: int) -> Record:
         raise damaged(file, f"lacks the {size:,} bytes of {name} that its pickle refers to")
@@ -95,7 +95,7 @@ def _read_legacy(file: Location) -> TorchFile:
     stream = file.stream()
     *_, value, keys = (unpickle(stream, file, _allowed(file), storage) for _ in range(5))
     position = stream.tell()
-    with expecting("a file that torch.save wrote", file):
+    with as_damage("a file that torch.save wrote", file):
         if sorted(keys) != sorted(storages):
             raise ValueError("its list of storages is wrong")
         for key in keys:
@@ -116,18 +116,20 @@ def _key(key: object) -> str:
 
 def _size(file: Location, numel: object, dtype: DType) -> int:
     if not isinstance(dtype, np.dtype):
-        raise UnsupportedError(f"{plain(file)} holds quantized tensors, which only torch itself can read.")
+        raise UnsupportedError(f"{escape(file)} holds quantized tensors, which only torch itself can read.")
     return limits.checked_shape(file, [numel])[0] * dtype.itemsize
 
 
 def _allowed(file: Location) -> dict[str, Any]:
-    def tensor(storage: Stored, offset: int, shape: Any, strides: Any, *_: Any, dtype: DType | None = None) -> Window:
+    def tensor(
+        storage: Stored, offset: int, shape: Any, strides: Any, *_: Any, dtype: DType | None = None
+    ) -> StridedView:
         (offset,) = limits.checked_shape(file, [offset])
         strides = tuple(limits.checked_shape(file, [stride])[0] for stride in strides[: limits.DIMENSIONS + 1])
         elements = storage if dtype is None else Stored(storage.record, BY_NAME[dtype.name])
         if not isinstance(elements, Stored):
             raise TypeError("a tensor has no storage")
-        window = Window(elements, offset, limits.checked_shape(file, shape), strides)
+        window = StridedView(elements, offset, limits.checked_shape(file, shape), strides)
         # Zero strides let a few bytes pose as terabytes.
         limits.enforce(file, "elements in an expanded tensor", window.numel, max(elements.numel, 1 << 28))
         return window
@@ -154,7 +156,7 @@ def flatten_tensors(
 
     def visit(name: str, item: Any, depth: int) -> None:
         check("levels of nesting", depth, limits.NESTING)
-        if isinstance(item, Inert) and item.entries:
+        if isinstance(item, UnknownObject) and item.entries:
             item = item.entries
         if isinstance(item, LazyTensor):
             found[name] = item

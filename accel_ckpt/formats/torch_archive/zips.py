@@ -6,9 +6,9 @@ Python's `zipfile` forgives bytes in front of an archive, which torch does not, 
 import struct
 from dataclasses import dataclass
 
-from accel_ckpt.errors import DamageError, UnsupportedError, damaged, plain, size_text
+from accel_ckpt.errors import DamageError, UnsupportedError, damaged, escape, size_text
 from accel_ckpt.formats import limits
-from accel_ckpt.formats.placeholders import refuse_impostor
+from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.records import Record
 from accel_ckpt.location import Location
 
@@ -78,7 +78,7 @@ def read_directory(file: Location, start: int = 0, size: int | None = None) -> l
     if ending.trailing:
         raise damaged(file, f"has {size_text(ending.trailing)} added after the end of the archive")
     if not begins_well:
-        refuse_impostor(file)
+        refuse_placeholder(file)
         raise damaged(file, f"is overwritten at byte {start:,}, where its archive should start")
     return parse_directory(file, start, ending)
 
@@ -117,7 +117,7 @@ def parse_directory(file: Location, start: int, ending: Ending) -> list[ZipRecor
             size, packed, header = _widen([size, packed, header], directory[name_end : name_end + extra_size])
             if magic == ENTRY_MAGIC and method and packed != size:
                 raise UnsupportedError(
-                    f"{plain(file)} is a compressed zip, which torch.save never writes. "
+                    f"{escape(file)} is a compressed zip, which torch.save never writes. "
                     "If it is an archive of a checkpoint, unzip it first."
                 )
             if magic != ENTRY_MAGIC or method or packed != size or header + size > ending.directory - ending.shift:
@@ -145,7 +145,7 @@ def _widen(values: list[int], extra: bytes) -> list[int]:
 
 
 def _without_ending(file: Location, start: int, size: int) -> DamageError:
-    refuse_impostor(file)
+    refuse_placeholder(file)
     if not LOCAL_MAGIC.startswith(file.read(start, min(size, 4))):
         return damaged(file, "is not a file that torch.save wrote: it neither starts nor ends like one")
     if size >= 512 and not any(file.read(start + size - 64, 64)):

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from accel_ckpt.errors import DamageError, Problem, UnsupportedError, damaged, expecting, plain
+from accel_ckpt.errors import DamageError, Problem, UnsupportedError, as_damage, damaged, escape
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.optimizers import is_scalar
-from accel_ckpt.formats.torch_archive.pickles import Inert
+from accel_ckpt.formats.torch_archive.pickles import UnknownObject
 from accel_ckpt.formats.torch_archive.read import TorchFile, read_torch_file
 from accel_ckpt.location import Location
 from accel_ckpt.view import LazyTensor
@@ -38,7 +38,7 @@ def special_layout(folder: Location) -> str | None:
 
 def unsupported_layout(folder: Location, layout: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{plain(folder)} has DeepSpeed's {layout} layout, whose weights accel_ckpt cannot put together. "
+        f"{escape(folder)} has DeepSpeed's {layout} layout, whose weights accel_ckpt cannot put together. "
         "It can still be resumed by the same job; export the weights from there."
     )
 
@@ -98,7 +98,7 @@ class ZeroFiles:
         return next(iter(prefixes), None)
 
     def _configured_prefix(self) -> str:
-        with expecting(MODEL_STATES, self.folder):
+        with as_damage(MODEL_STATES, self.folder):
             return "bf16_" if self.model_state.get("ds_config", {}).get("bf16", {}).get("enabled") else ""
 
     @cached_property
@@ -130,12 +130,12 @@ class ZeroFiles:
     def world(self) -> int:
         if self._optimizer_prefix is not None:
             return self.optimizer(0).world
-        with expecting(MODEL_STATES, self.model_file(0)):
+        with as_damage(MODEL_STATES, self.model_file(0)):
             return _world(self.model_file(0), self.model_state["dp_world_size"])
 
     def recorded_world(self) -> int:
         """All the job's ranks, which under model parallelism are more than the partitions."""
-        with expecting(MODEL_STATES, self.model_file(0)):
+        with as_damage(MODEL_STATES, self.model_file(0)):
             state = self.model_state
             return _world(self.model_file(0), state["dp_world_size"] * state.get("mp_world_size", 1))
 
@@ -143,7 +143,7 @@ class ZeroFiles:
         with self._lock:
             if rank not in self._optimizers:
                 file = self.optimizer_file(rank)
-                with expecting(OPTIMIZER_STATES, file):
+                with as_damage(OPTIMIZER_STATES, file):
                     self._optimizers[rank] = _optimizer_shard(file, self._load(file)["optimizer_state_dict"])
             return self._optimizers[rank]
 
@@ -151,7 +151,7 @@ class ZeroFiles:
         with self._lock:
             if rank not in self._models:
                 state = self._model_state(rank) if rank else self.model_state
-                with expecting(MODEL_STATES, self.model_file(rank)):
+                with as_damage(MODEL_STATES, self.model_file(rank)):
                     step = state.get("global_steps")
                     fragments = dict(state.get("frozen_param_fragments") or {})
                     self._models[rank] = ModelShard(fragments, step if isinstance(step, int) else None)
@@ -224,7 +224,7 @@ def _world(file: Location, count: Any) -> int:
 
 def _optimizer_shard(file: Location, saved: dict[str, Any]) -> OptimizerShard:
     stage = saved.get("zero_stage", 1)  # BF16_Optimizer, which serves stage 1, leaves it out.
-    stage = int(stage.arguments[0] if isinstance(stage, Inert) else stage)
+    stage = int(stage.arguments[0] if isinstance(stage, UnknownObject) else stage)
     masters = list(saved["fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"])
     runs = [master.numel for master in masters]
     if stage < 3 and "zero_stage" in saved:  # These masters were saved without their padding.

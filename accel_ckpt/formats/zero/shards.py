@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from accel_ckpt.dtypes import Array, DType
-from accel_ckpt.errors import damaged, expecting
+from accel_ckpt.errors import as_damage, damaged
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.optimizers import is_scalar, name_optimizer, options_of
 from accel_ckpt.formats.zero.files import MODEL_STATES, ZeroFiles, special_layout, unsupported_layout
 from accel_ckpt.formats.zero.layout import Placement, place_apart, place_together
 from accel_ckpt.location import Location
-from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, ParameterGroup, Shape, Window
+from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, ParameterGroup, Shape, StridedView
 
 _MIXED_UP = "Copy all the files again from one checkpoint."
 
@@ -55,7 +55,7 @@ def read_zero(files: ZeroFiles, groups: Sequence[Sequence[str]] | None = None) -
     if layout := special_layout(files.folder):
         raise unsupported_layout(files.folder, layout)
     state = files.model_state
-    with expecting(MODEL_STATES, files.model_file(0)):
+    with as_damage(MODEL_STATES, files.model_file(0)):
         if state.get("mp_world_size", 1) > 1:
             raise unsupported_layout(files.folder, "tensor-parallel")
         stage = files.optimizer(0).stage if files.has_optimizer_shards else 3 * files.is_partitioned
@@ -101,7 +101,7 @@ def _add_frozen(view: ModelView, files: ZeroFiles) -> None:
                 shape, fragment.dtype, placement, partial(fragment_of, name), files.model_file
             )
         else:
-            tensor = Window(fragment, 0, shape)
+            tensor = StridedView(fragment, 0, shape)
         view.weights[_name(name)] = tensor
 
 
@@ -192,8 +192,10 @@ def _split_groups(
         masters.append([])
         for key, weight in zip(keys, weights, strict=True):
             state = base["state"].get(group["params"][0], {})
-            split["state"][key] = {s: v if is_scalar(v) else Window(v, offset, weight.shape) for s, v in state.items()}
-            masters[-1].append(Window(flat, offset, weight.shape))
+            split["state"][key] = {
+                s: v if is_scalar(v) else StridedView(v, offset, weight.shape) for s, v in state.items()
+            }
+            masters[-1].append(StridedView(flat, offset, weight.shape))
             offset += weight.numel
         split["param_groups"].append({**group, "params": list(keys)})
     return split, masters
@@ -213,14 +215,14 @@ def _apply_ties(view: ModelView, ties: dict[str, str], held: dict[str, LazyTenso
 
 
 def _identity(tensor: LazyTensor | None) -> object:
-    return tensor.identity() if isinstance(tensor, Window) and tensor.numel else None
+    return tensor.identity() if isinstance(tensor, StridedView) and tensor.numel else None
 
 
 def _ties_of_placeholders(view: ModelView, held: dict[str, LazyTensor]) -> dict[str, str]:
     """Only rank 0's file lists ties, but in every rank's the names of one parameter share one empty storage."""
     families: dict[object, list[str]] = {}
     for name, tensor in held.items():
-        if isinstance(tensor, Window) and not tensor.numel:
+        if isinstance(tensor, StridedView) and not tensor.numel:
             families.setdefault(tensor.identity(), []).append(name)
     owners = ((names, [name for name in names if view.weights[name] is not held[name]]) for names in families.values())
     return {alias: own[0] for names, own in owners if len(own) == 1 for alias in names if alias != own[0]}

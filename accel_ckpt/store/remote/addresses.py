@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
-from accel_ckpt.errors import UsageError, plain
+from accel_ckpt.errors import UsageError, escape
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.remote.base import without_secrets
 
@@ -20,7 +20,7 @@ def local_path(address: Address) -> Path:
     text = os.fspath(address)
     if is_url(text):
         raise UsageError(
-            f"{plain(without_secrets(text))} must be a local path. `mirror=` and `accel-ckpt copy` upload."
+            f"{escape(without_secrets(text))} must be a local path. `mirror=` and `accel-ckpt copy` upload."
         )
     if not text or "\0" in text:
         raise UsageError(f"{text!r} is not a path.")

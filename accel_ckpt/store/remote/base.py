@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Self, TypeVar
 
-from accel_ckpt.errors import CheckpointError, damaged, plain
+from accel_ckpt.errors import CheckpointError, damaged, escape
 from accel_ckpt.location import Location
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ def retrying(location: object, attempt: Callable[[], T]) -> T:
         try:
             return attempt()
         except Transient as error:
-            reason = plain(without_secrets(error))
+            reason = escape(without_secrets(error))
             if pause is not None:
                 time.sleep(pause)
     # Not chained: the client library's own error may quote a signed address.
@@ -46,7 +46,7 @@ def retrying(location: object, attempt: Callable[[], T]) -> T:
 
 def refusal(location: object, reason: object) -> TransferError:
     return TransferError(
-        f"The server refuses access to {location}: {plain(without_secrets(reason))}. Check your credentials."
+        f"The server refuses access to {location}: {escape(without_secrets(reason))}. Check your credentials."
     )
 
 

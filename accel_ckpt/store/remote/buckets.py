@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from accel_ckpt.errors import CheckpointError, UsageError, damaged, plain
+from accel_ckpt.errors import CheckpointError, UsageError, damaged, escape
 from accel_ckpt.store.remote.base import Remote, Transient, refusal, retrying, without_secrets
 
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
@@ -23,7 +23,7 @@ class BucketPath(Remote):
                 f"{protocol}:// needs a driver: pip install {_DRIVERS.get(protocol, 'its fsspec package')}."
             ) from None
         except ValueError as error:
-            raise UsageError(f"Cannot use {plain(without_secrets(url))}: {plain(without_secrets(error))}.") from None
+            raise UsageError(f"Cannot use {escape(without_secrets(url))}: {escape(without_secrets(error))}.") from None
         super().__init__(f"{protocol}://", path.rstrip("/"))
 
     @contextmanager
@@ -77,7 +77,7 @@ class BucketPath(Remote):
                     self._upload(blocks())
             except FileNotFoundError as error:
                 raise CheckpointError(
-                    f"Cannot write {self}: {plain(without_secrets(error))}. Create the bucket first."
+                    f"Cannot write {self}: {escape(without_secrets(error))}. Create the bucket first."
                 ) from None
 
         retrying(self, attempt)

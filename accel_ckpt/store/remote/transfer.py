@@ -13,7 +13,7 @@ from accel_ckpt.errors import CheckpointError, DamageError, Problem, Unsupported
 from accel_ckpt.formats.file_checks import check_structure
 from accel_ckpt.formats.torch_archive.zips import LOCAL_MAGIC
 from accel_ckpt.location import LocalPath, Location
-from accel_ckpt.progress import Advance
+from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import commit, disk
 from accel_ckpt.store.checksums import Digest, check_file
 from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST, MARK, State, committed_files, read_manifest, state_of
@@ -49,7 +49,7 @@ def files_of(folder: Location, with_copy: bool = True) -> dict[str, FileRecord |
     return files
 
 
-def download(source: Location, files: Files, target: Path, advance: Advance) -> None:
+def download(source: Location, files: Files, target: Path, advance: ProgressCallback) -> None:
     """Goes on where an interrupted call stopped. The folder counts as incomplete until the end."""
     manifest = read_manifest(source) if state_of(source) is State.COMPLETE else None
     source = committed_files(source, manifest) if manifest else source
@@ -72,7 +72,7 @@ def download(source: Location, files: Files, target: Path, advance: Advance) -> 
     disk.flush(target)
 
 
-def _fetch(source: Location, name: str, record: FileRecord | None, staging: Path, advance: Advance) -> None:
+def _fetch(source: Location, name: str, record: FileRecord | None, staging: Path, advance: ProgressCallback) -> None:
     path, size = staging / name, (source / name).size()
     done = path.stat().st_size if path.is_file() and (record or _can_go_on(LocalPath(path), source / name)) else 0
     for start in (done, 0) if 0 < done <= size else (0,):
@@ -140,7 +140,7 @@ def begin_upload(target: Location) -> None:
     put(target / MARK, lambda: [json.dumps({"delete": []}).encode()])
 
 
-def upload(source: Location, files: Files, target: Location, advance: Advance) -> None:
+def upload(source: Location, files: Files, target: Location, advance: ProgressCallback) -> None:
     """Each file is hashed on its way, so that a damaged one is never published."""
 
     def checked_blocks(name: str, record: FileRecord | None) -> Iterator[memoryview]:
@@ -166,7 +166,7 @@ def folder_for(address: Address) -> Path:
     return local_path(cache) / xxhash.xxh3_64_hexdigest(without_credentials.rstrip("/").encode())
 
 
-def fetch(source: Location, target: Path, progress: Callable[[int], AbstractContextManager[Advance]]) -> None:
+def fetch(source: Location, target: Path, progress: Callable[[int], AbstractContextManager[ProgressCallback]]) -> None:
     """Brings `target`, a folder of our own making, up to date."""
     if state_of(source) in (None, State.INCOMPLETE):
         raise CheckpointError(f"{source} is not a whole checkpoint. Name one checkpoint's folder.")

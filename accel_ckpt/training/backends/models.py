@@ -11,9 +11,9 @@ from torch.distributed.fsdp import FSDPModule
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
 from accel_ckpt.checkpoint.saved import suffix
-from accel_ckpt.errors import UsageError, some
-from accel_ckpt.export.hf.save_rules import catalog_of, config_files
-from accel_ckpt.export.plan import Catalog
+from accel_ckpt.errors import UsageError, first_few
+from accel_ckpt.export.hf.save_rules import config_files, index_of
+from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.training.backends.deepspeed import internals as ds
 from accel_ckpt.training.frontends.accelerate.internals import Prepared
 from accel_ckpt.view import clean_names
@@ -76,7 +76,7 @@ class LiveModel:
         """What `frozen="skip"` leaves out, each tensor once."""
         frozen = self.frozen_names() if self.trained else None
         named = self.tensors().items()
-        return {n: t for n, t in named if (frozen is None or n in frozen) and n not in self.catalog.ties}
+        return {n: t for n, t in named if (frozen is None or n in frozen) and n not in self.index.ties}
 
     def groups(self) -> list[list[torch.nn.Parameter]]:
         if self.engine:
@@ -89,9 +89,9 @@ class LiveModel:
         return [[names.get(id(parameter), "") for parameter in group] for group in self.groups()]
 
     @cached_property
-    def catalog(self) -> Catalog:
+    def index(self) -> ParameterIndex:
         """Under FSDP1 this is a collective, so all ranks ask for it."""
-        return catalog_of(self.module)
+        return index_of(self.module)
 
     @cached_property
     def config_files(self) -> dict[str, bytes]:
@@ -119,7 +119,7 @@ def find_models(prepared: Prepared, named: Mapping[str, Any]) -> list[LiveModel]
     """Accelerate's models in its order, then those that only `named` knows."""
     names = {id(unwrap(model)): name for name, model in named.items()}
     if len(names) < len(named):
-        raise UsageError(f"`models` gives one model several names: {some(named)}. Give each model once.")
+        raise UsageError(f"`models` gives one model several names: {first_few(named)}. Give each model once.")
     held = list(prepared.models)
     known = {id(unwrap(model)) for model in held}
     held += [model for model in named.values() if id(unwrap(model)) not in known]

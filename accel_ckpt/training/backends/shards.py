@@ -10,7 +10,7 @@ from accel_ckpt.training.backends.models import LiveModel
 
 
 @dataclass(frozen=True)
-class Slab:
+class LocalShard:
     flat: torch.Tensor
     """A rank's partition of a group under ZeRO; a parameter, or its master, elsewhere."""
     members: list[tuple[torch.Tensor, Piece | None]]
@@ -20,18 +20,23 @@ class Slab:
         return flat if piece.count == flat.numel() else flat[piece.offset :][: piece.count]
 
 
-def slabs_of(model: LiveModel, rank: int) -> list[Slab]:
+def shards_of(model: LiveModel, rank: int) -> list[LocalShard]:
     flats = ds.flat_masters(model.engine) if model.engine else None
     if flats is None:
-        return [Slab(p, [(p, Piece(0, 0, 0, p.numel()))]) for group in model.groups() for p in group if p.requires_grad]
-    slabs = []
+        return [
+            LocalShard(p, [(p, Piece(0, 0, 0, p.numel()))])
+            for group in model.groups()
+            for p in group
+            if p.requires_grad
+        ]
+    shards = []
     for flat in flats:
         numels = [ds.full_numel(parameter) for parameter in flat.parameters]
         is_apart = any(map(ds.is_partitioned, flat.parameters))
         places = place_apart(numels, flat.world) if is_apart else place_together(numels, flat.master.numel(), flat.gaps)
         pieces = [place.owned_by(rank if flat.world > 1 else 0) for place in places]
-        slabs.append(Slab(flat.master, list(zip(flat.parameters, pieces, strict=True))))
-    return slabs
+        shards.append(LocalShard(flat.master, list(zip(flat.parameters, pieces, strict=True))))
+    return shards
 
 
 def whole_or_fragment(tensor: torch.Tensor, rank: int) -> tuple[int, torch.Tensor]:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.location import LocalPath
-from accel_ckpt.training.cluster.ranks import Ranks, nothing
+from accel_ckpt.training.cluster.ranks import Cluster, nothing
 from accel_ckpt.training.log import logger
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ _probed: dict[tuple[_Identity, ...], list[list[int]]] = {}
 class Nodes:
     """A node is the ranks that share a folder. Its first rank, the leader, does what is done once for that folder."""
 
-    ranks: Ranks
+    ranks: Cluster
     groups: list[list[int]]
 
     @property
@@ -50,7 +50,7 @@ class Nodes:
     def each(
         self, action: str, work: Callable[[], T], decide: Callable[[list[T]], R] = nothing, tell_all: bool = True
     ) -> R:
-        """As `Ranks.agree`, with only the leaders working; and unless `tell_all`, with only them told."""
+        """As `Cluster.agree`, with only the leaders working; and unless `tell_all`, with only them told."""
 
         def from_leaders(reports: list[Any]) -> R:
             return decide([reports[leader] for leader in self.leaders])
@@ -63,7 +63,7 @@ class Nodes:
         return self.each(action, lambda: set(work()), lambda found: {item for items in found for item in items})
 
 
-def find_nodes(action: str, folder: Path, ranks: Ranks, is_run: bool = False) -> Nodes:
+def find_nodes(action: str, folder: Path, ranks: Cluster, is_run: bool = False) -> Nodes:
     """A collective. Ranks on one machine need no probe, and the answer is kept for all of a run's checkpoints."""
 
     def plan(identities: list[_Identity]) -> tuple[list[list[int]], str | None]:

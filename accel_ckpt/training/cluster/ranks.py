@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
-from accel_ckpt.errors import CheckpointError, DamageError, describe_os_error, some
+from accel_ckpt.errors import CheckpointError, DamageError, describe_os_error, first_few
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -30,7 +30,7 @@ def nothing(*_: object) -> Any:
     return None
 
 
-class Ranks:
+class Cluster:
     """All ranks of the job, or with `alone` this one as if it were the only one."""
 
     def __init__(self, timeout: float, alone: bool = False) -> None:
@@ -47,7 +47,7 @@ class Ranks:
             self._store = PrefixStore(prefix, dist.distributed_c10d._get_default_store())
 
     @contextmanager
-    def at_work(self) -> Iterator[None]:
+    def heartbeat(self) -> Iterator[None]:
         """Tells waiting peers that this rank is not silent, however long the block takes."""
         if self.world == 1 or self._is_beating:
             yield
@@ -92,7 +92,7 @@ class Ranks:
             errors = [report for report in reports if isinstance(report, CheckpointError)]
             return _merge(errors) if errors else attempt(lambda: decide(reports))
 
-        with self.at_work():
+        with self.heartbeat():
             report = attempt(work)
             if self.world == 1:
                 outcome = judge([report])
@@ -136,7 +136,7 @@ class Ranks:
             )
         return self._groups[purpose]
 
-    def in_background(self) -> "Ranks":
+    def in_background(self) -> "Cluster":
         """A collective: the same ranks, with mailboxes of their own for another thread."""
         other = copy.copy(self)
         other._channel, other._is_beating = self.on_first("save_state", lambda: uuid.uuid4().hex), False
@@ -182,7 +182,9 @@ class Ranks:
         if silent:
             outcome: Any = self._silence(action, silent)
         elif strays := [f"rank {rank} is in {letter[0]}" for rank, letter in letters.items() if letter[0] != action]:
-            outcome = CheckpointError(f"Rank 0 is in {action}, but {some(strays)}. All ranks must make the same calls.")
+            outcome = CheckpointError(
+                f"Rank 0 is in {action}, but {first_few(strays)}. All ranks must make the same calls."
+            )
         else:
             outcome = judge([report, *(letter[2] for letter in letters.values())])
         answer, replies = pickle.dumps(outcome), [letter[1] for letter in letters.values()]
@@ -213,7 +215,7 @@ class Ranks:
 
     def _silence(self, action: str, silent: Sequence[int]) -> CheckpointError:
         return CheckpointError(
-            f"{action} waited {self.timeout:g} s for rank {some(silent)}, which did not join it. "
+            f"{action} waited {self.timeout:g} s for rank {first_few(silent)}, which did not join it. "
             "It must be called on every rank, not on rank 0 alone: remove any `if accelerator.is_main_process` "
             "around it (under plain DDP, `save_state(..., alone=True)` allows that). "
             "If the rank is only slow, raise `timeout`."

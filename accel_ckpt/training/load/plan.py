@@ -3,16 +3,16 @@
 from dataclasses import dataclass, replace
 
 from accel_ckpt.checkpoint.saved import Groups, SavedCheckpoint, SavedModel
-from accel_ckpt.errors import CheckpointError, DamageError, Problem, UnsupportedError, some
+from accel_ckpt.errors import CheckpointError, DamageError, Problem, UnsupportedError, first_few
 from accel_ckpt.export.hf import save_rules
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.training.backends.deepspeed import engines
 from accel_ckpt.training.backends.models import LiveModel, is_fsdp1, unwrap
-from accel_ckpt.training.cluster.ranks import Ranks
+from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.config import Options
 from accel_ckpt.training.load import reshard
 from accel_ckpt.training.load.repair import gather
-from accel_ckpt.training.load.verify import Sound, differing_from_fingerprint, open_saved
+from accel_ckpt.training.load.verify import VerifiedCheckpoint, differing_from_fingerprint, open_saved
 from accel_ckpt.training.log import logger
 from accel_ckpt.view import ModelView, clean_names
 
@@ -20,7 +20,7 @@ _SAME_JOB = "Nothing was loaded. Build the models as the job that saved them did
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelLoadPlan:
     """Where a live model's state lies."""
 
     name: str
@@ -34,7 +34,7 @@ class Source:
 
 
 @dataclass(frozen=True)
-class Expectations:
+class LoadOptions:
     models: list[LiveModel]
     options: Options
     strict: bool = True
@@ -42,52 +42,54 @@ class Expectations:
     with_optimizer: bool = True
 
 
-def match(sound: Sound, expected: Expectations, ranks: Ranks) -> dict[str, Source]:
+def match(verified: VerifiedCheckpoint, expected: LoadOptions, ranks: Cluster) -> dict[str, ModelLoadPlan]:
     for model in filter(is_fsdp1, expected.models):
-        _ = model.catalog  # There it takes a collective, which rank 0 could not run alone.
-    sources = ranks.on_first("load_state", lambda: _match(sound, expected, ranks.world))
+        _ = model.index  # There it takes a collective, which rank 0 could not run alone.
+    sources = ranks.on_first("load_state", lambda: _match(verified, expected, ranks.world))
     if any(source.change for source in sources.values()):
-        gather(sound.nodes, sound.folder, everything=True)
-    skipped = {record.name for record in sound.manifest.models if record.skipped} if sound.manifest else set()
+        gather(verified.nodes, verified.folder, everything=True)
+    skipped = {record.name for record in verified.manifest.models if record.skipped} if verified.manifest else set()
     for model in expected.models:
-        if model.name in skipped and (differing := differing_from_fingerprint(sound.folder, model, ranks)):
-            message = f"{sound.folder} was saved without the frozen weights of '{model.name}', and this job has others"
+        if model.name in skipped and (differing := differing_from_fingerprint(verified.folder, model, ranks)):
+            message = (
+                f"{verified.folder} was saved without the frozen weights of '{model.name}', and this job has others"
+            )
             # Trainer leaves a base out unasked, and merging an adapter for generation changes the base's last bits.
             if (
                 model.trained
                 and expected.strict
-                and ("trainer_state.json" not in sound.names or expected.options.skips(model))
+                and ("trainer_state.json" not in verified.names or expected.options.skips(model))
             ):
                 raise CheckpointError(
-                    f"{message}: {some(differing)}. Nothing was loaded. Start from the same base model."
+                    f"{message}: {first_few(differing)}. Nothing was loaded. Start from the same base model."
                 )
             if ranks.rank == 0:
-                logger.warning(f"{message}: {some(differing)}.")
+                logger.warning(f"{message}: {first_few(differing)}.")
     return sources
 
 
-def _match(sound: Sound, expected: Expectations, world: int) -> dict[str, Source]:
-    checkpoint = open_saved(sound.folder)
+def _match(verified: VerifiedCheckpoint, expected: LoadOptions, world: int) -> dict[str, ModelLoadPlan]:
+    checkpoint = open_saved(verified.folder)
     manifest = checkpoint.manifest
     saved = _by_name(checkpoint, manifest, expected) if manifest else _by_position(checkpoint, expected)
     skipped = {record.name for record in manifest.models if record.skipped} if manifest else set()
     sources = {}
     for model in expected.models:
-        if (found := saved.get(model.name)) and model.name not in sound.bad_frozen:
+        if (found := saved.get(model.name)) and model.name not in verified.bad_frozen:
             # A plain Trainer leaves an adapter's base out too, and does not say so.
-            lacks_frozen = model.name in skipped or (not manifest and "trainer_state.json" in sound.names)
-            source = Source(found.name, found.location.name, lacks_frozen)
-            sources[model.name] = _compare(model, found, source, sound, expected, world)
+            lacks_frozen = model.name in skipped or (not manifest and "trainer_state.json" in verified.names)
+            source = ModelLoadPlan(found.name, found.location.name, lacks_frozen)
+            sources[model.name] = _compare(model, found, source, verified, expected, world)
     return sources
 
 
-def _by_name(checkpoint: SavedCheckpoint, manifest: Manifest, expected: Expectations) -> dict[str, SavedModel]:
+def _by_name(checkpoint: SavedCheckpoint, manifest: Manifest, expected: LoadOptions) -> dict[str, SavedModel]:
     records, live = {m.name: m for m in manifest.models}, {m.name: m for m in expected.models}
     unclaimed = [name for name, record in records.items() if name not in live and record.path]
     unsaved = [n for n, m in live.items() if n not in records and (m.trained or not expected.options.skips(m))]
     if unclaimed or unsaved:
         raise CheckpointError(
-            f"{checkpoint.folder} holds the models {some(records, 20)}, but this job has {some(live, 20)}. "
+            f"{checkpoint.folder} holds the models {first_few(records, 20)}, but this job has {first_few(live, 20)}. "
             'Nothing was loaded. Give the same names in `models=`, or frozen="skip" for a frozen model that is new.'
         )
     for name in (name for name in live if name in records):
@@ -102,7 +104,7 @@ def _by_name(checkpoint: SavedCheckpoint, manifest: Manifest, expected: Expectat
     return {name: model for name, model in checkpoint.models.items() if name in live}
 
 
-def _by_position(checkpoint: SavedCheckpoint, expected: Expectations) -> dict[str, SavedModel]:
+def _by_position(checkpoint: SavedCheckpoint, expected: LoadOptions) -> dict[str, SavedModel]:
     saved = list(checkpoint.models.values())
     live = [model for model in expected.models if model.is_prepared]
     if len(saved) < len(live):  # People hide their frozen engines from stock save_state, which renumbers the rest.
@@ -119,7 +121,7 @@ def _by_position(checkpoint: SavedCheckpoint, expected: Expectations) -> dict[st
         )
     matched = {model.name: found for model, found in zip(live, saved, strict=True)}
     if unsaved := [m.name for m in expected.models if m.name not in matched and not expected.options.skips(m)]:
-        message = f"{checkpoint.folder} was written by stock tools and has no weights for {some(unsaved)}."
+        message = f"{checkpoint.folder} was written by stock tools and has no weights for {first_few(unsaved)}."
         if "trainer_state.json" not in checkpoint.folder.names():
             raise CheckpointError(f'{message} Nothing was loaded. Pass frozen="skip" to keep this job\'s own.')
         logger.warning(f"{message} They keep the ones that this job gave them.")
@@ -131,22 +133,27 @@ def view_for(model: LiveModel, saved: SavedModel, with_optimizer: bool = True) -
 
 
 def _compare(
-    model: LiveModel, saved: SavedModel, source: Source, sound: Sound, expected: Expectations, world: int
-) -> Source:
+    model: LiveModel,
+    saved: SavedModel,
+    source: ModelLoadPlan,
+    verified: VerifiedCheckpoint,
+    expected: LoadOptions,
+    world: int,
+) -> ModelLoadPlan:
     try:
         view = None if engines.is_rank_specific(model) else view_for(model, saved, with_optimizer=False)
     except UnsupportedError:  # DeepSpeed can load layouts that we cannot read, given the same job.
         view = None
     if view is None:
-        if sound.world != world:
-            raise CheckpointError(f"{saved.location} has a layout that loads only on its own {sound.world} ranks.")
+        if verified.world != world:
+            raise CheckpointError(f"{saved.location} has a layout that loads only on its own {verified.world} ranks.")
         return source
     if model.engine and view.trained not in (None, model.trained):
-        raise _role_mismatch(sound.folder, model.name, not model.trained)
+        raise _role_mismatch(verified.folder, model.name, not model.trained)
     absent = set(view.missing) | (model.frozen_names() if source.lacks_frozen else set())
-    ignore = frozenset(absent if expected.strict else model.catalog.shapes)
-    if differences := model.catalog.differences(view, ignore, allow_extra=not expected.strict):
-        if "trainer_state.json" not in sound.names or saved.zero or model.engine or not _is_exported(model, view):
+    ignore = frozenset(absent if expected.strict else model.index.shapes)
+    if differences := model.index.differences(view, ignore, allow_extra=not expected.strict):
+        if "trainer_state.json" not in verified.names or saved.zero or model.engine or not _is_exported(model, view):
             raise CheckpointError(
                 f"{saved.location} is not of this job's '{model.name}': {'; '.join(differences)}. {_SAME_JOB}"
             )
@@ -170,7 +177,7 @@ def _compare(
     return source
 
 
-def _other_optimizer(model: LiveModel, saved: SavedModel, view: ModelView, expected: Expectations) -> str | None:
+def _other_optimizer(model: LiveModel, saved: SavedModel, view: ModelView, expected: LoadOptions) -> str | None:
     """With the layout unchanged, state is loaded by position, and would go to other parameters unnoticed."""
     live, listed = model.group_names(), saved.listed[1]
     if not live:
@@ -194,7 +201,7 @@ def _cleaned(groups: Groups) -> list[list[str]]:
 
 def _is_exported(model: LiveModel, view: ModelView) -> bool:
     try:
-        return save_rules.blueprint_of(unwrap(model.held), model.catalog).has_been_applied_to(view)
+        return save_rules.blueprint_of(unwrap(model.held), model.index).has_been_applied_to(view)
     except UnsupportedError:  # A quantized model, whose own loader must judge.
         return True
 

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 
 from accel_ckpt.dtypes import BY_NAME
-from accel_ckpt.errors import some
+from accel_ckpt.errors import first_few
 from accel_ckpt.export.hf.trace_save import to_torch
 from accel_ckpt.training.backends.deepspeed import internals as ds
 from accel_ckpt.training.backends.models import LiveModel
-from accel_ckpt.training.backends.shards import Slab, slabs_of, whole_or_fragment
+from accel_ckpt.training.backends.shards import LocalShard, shards_of, whole_or_fragment
 from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, ParameterGroup, cast, clean_names
 
 _ELEMENTS_AT_A_TIME = 1 << 22
@@ -24,14 +24,15 @@ def obstacle(model: LiveModel, view: ModelView) -> str | None:
     if view.optimizer is None:
         return "its optimizer has other parameter groups, or was not saved"
     if view.optimizer.opaque:
-        return f"its optimizer's {some(sorted(view.optimizer.opaque))} cannot be cut for other ranks"
+        return f"its optimizer's {first_few(sorted(view.optimizer.opaque))} cannot be cut for other ranks"
     saved = _groups_by_members(view.optimizer, {name for names in live for name in names})
     for index, names in enumerate(live):
         if names and frozenset(names) not in saved:
             nearest = max(saved, key=lambda members: len(members & set(names)), default=frozenset())
-            return f"its parameter groups differ from this job's group {index} by {some(sorted(nearest ^ set(names)))}"
+            difference = first_few(sorted(nearest ^ set(names)))
+            return f"its parameter groups differ from this job's group {index} by {difference}"
     if extra := set(saved) - set(map(frozenset, live)) - {frozenset()}:
-        return f"it trains {some(sorted(frozenset.union(*extra)))}, which this job does not"
+        return f"it trains {first_few(sorted(frozenset.union(*extra)))}, which this job does not"
     if list(filter(None, saved)) != [frozenset(names) for names in live if names]:  # Schedulers go by position.
         return "its parameter groups are in another order"
     return other_kind(model, view.optimizer)
@@ -63,30 +64,30 @@ def _groups_by_members(saved: OptimizerView, trained: set[str]) -> dict[frozense
 def restore(model: LiveModel, view: ModelView, with_optimizer: bool = True) -> None:
     """A collective. Weights that the view lacks keep their values."""
     names, rank = _names_by_identity(model), torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
-    slabs = slabs_of(model, rank) if model.trained else []
+    shards = shards_of(model, rank) if model.trained else []
     with ds.rewriting_fragments(model.module, model.engine), torch.no_grad():
         done: set[int] = set()
-        for slab in slabs:
-            for parameter, piece in slab.members:
-                if (held := model.catalog.find(view, names.get(id(parameter), ""))) and piece:
-                    _read(view.weights[held], piece.start, slab.part(piece))
+        for shard in shards:
+            for parameter, piece in shard.members:
+                if (held := model.index.find(view, names.get(id(parameter), ""))) and piece:
+                    _read(view.weights[held], piece.start, shard.part(piece))
                 done.add(id(parameter))
         for name, tensor in model.tensors().items():
-            if id(tensor) not in done and (held := model.catalog.find(view, name)):
+            if id(tensor) not in done and (held := model.index.find(view, name)):
                 done.add(id(tensor))
                 _read(view.weights[held], *whole_or_fragment(tensor, rank))
         if model.engine and model.trained:
             ds.update_working_weights(model.engine)
-    if with_optimizer and slabs and view.optimizer:
-        _restore_optimizer(model, view.optimizer, slabs, names)
+    if with_optimizer and shards and view.optimizer:
+        _restore_optimizer(model, view.optimizer, shards, names)
 
 
-def _restore_optimizer(model: LiveModel, saved: OptimizerView, slabs: list[Slab], names: dict[int, str]) -> None:
+def _restore_optimizer(model: LiveModel, saved: OptimizerView, shards: list[LocalShard], names: dict[int, str]) -> None:
     optimizer, live = model.torch_optimizer, _trained_names(model)
     by_members = _groups_by_members(saved, {name for group in live for name in group})
     optimizer.state.clear()  # First, so that old and new moments are never held together.
-    keys = {id(slab.flat): key for key, slab in enumerate(slabs)}
-    states = {key: state for key, slab in enumerate(slabs) if (state := _state_of(slab, saved, names))}
+    keys = {id(shard.flat): key for key, shard in enumerate(shards)}
+    states = {key: state for key, shard in enumerate(shards) if (state := _state_of(shard, saved, names))}
     if type(optimizer).__module__.startswith("deepspeed"):  # Its kernels count steps in an int.
         for state in states.values():
             state.update({"step": int(state["step"])} if "step" in state else {})
@@ -99,16 +100,16 @@ def _restore_optimizer(model: LiveModel, saved: OptimizerView, slabs: list[Slab]
         optimizer.load_state_dict({"state": states, "param_groups": groups})
 
 
-def _state_of(slab: Slab, saved: OptimizerView, names: dict[int, str]) -> dict[str, Any]:
+def _state_of(shard: LocalShard, saved: OptimizerView, names: dict[int, str]) -> dict[str, Any]:
     state: dict[str, Any] = {}
-    for parameter, piece in slab.members:
+    for parameter, piece in shard.members:
         name = names.get(id(parameter), "")
         for slot, value in saved.scalars.get(name, {}).items():
             if slot not in state:
                 state[slot] = _value(value)
         for slot, source in saved.slots.get(name, {}).items():
             if slot not in state:
-                state[slot] = torch.zeros_like(slab.flat, memory_format=torch.contiguous_format, requires_grad=False)
+                state[slot] = torch.zeros_like(shard.flat, memory_format=torch.contiguous_format, requires_grad=False)
             if piece:
                 _read(source, piece.start, state[slot].view(-1)[piece.offset :][: piece.count])
     return state

@@ -7,21 +7,21 @@ from typing import Any
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.find import open_exactly
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
-from accel_ckpt.errors import DamageError, Problem, UsageError, some
+from accel_ckpt.errors import DamageError, Problem, UsageError, first_few
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.folder import state_of
 from accel_ckpt.store.locks import ReadLease
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.training.backends.models import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
-from accel_ckpt.training.cluster.ranks import Ranks
+from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.load.repair import gather, settle_commits
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import fingerprints
 
 
 @dataclass(frozen=True)
-class Sound:
+class VerifiedCheckpoint:
     """A checkpoint whose files have been checked."""
 
     folder: Path
@@ -49,12 +49,12 @@ def open_saved(folder: Path) -> SavedCheckpoint:
         if found is None and state_of(location):  # Its weights are lacking, or a save hook took them.
             return SavedCheckpoint(location, {})
         inside = [name for name in location.names() if state_of(location / name)]
-        hint = f" It holds the checkpoints {some(inside)}: name one, or call resume()." if inside else ""
+        hint = f" It holds the checkpoints {first_few(inside)}: name one, or call resume()." if inside else ""
         raise UsageError(f"{folder} is not a checkpoint.{' Name the folder above it.' if found else hint}")
     return found
 
 
-def check_files(folder: Path, models: list[LiveModel], ranks: Ranks) -> Sound:
+def check_files(folder: Path, models: list[LiveModel], ranks: Cluster) -> VerifiedCheckpoint:
     """Raises DamageError on all ranks, unless the files are sound or the job does not need the bad ones."""
     nodes = find_nodes("load_state", folder, ranks)
     if not nodes.each("load_state", folder.is_dir, any):
@@ -69,19 +69,21 @@ def check_files(folder: Path, models: list[LiveModel], ranks: Ranks) -> Sound:
     def check_own_share() -> list[Problem]:
         return checks.check_files(open_saved(folder), shares[ranks.rank]).problems
 
-    sound = Sound(
+    verified = VerifiedCheckpoint(
         folder, nodes=nodes, **ranks.agree("load_state", check_own_share, lambda found: _judge(folder, found))
     )
-    for name, problems in sound.bad_frozen.items():
+    for name, problems in verified.bad_frozen.items():
         model = next((model for model in models if model.name == name), None)
         if model is None or differing_from_fingerprint(folder, model, ranks, exactly=True) != []:
             raise DamageError(*problems)
         if ranks.rank == 0:
             logger.warning(f"{problems[0]}\nGoing on all the same: this job's '{name}' has the very weights saved.")
-    return replace(sound, lease=lease)
+    return replace(verified, lease=lease)
 
 
-def differing_from_fingerprint(folder: Path, model: LiveModel, ranks: Ranks, exactly: bool = False) -> list[str] | None:
+def differing_from_fingerprint(
+    folder: Path, model: LiveModel, ranks: Cluster, exactly: bool = False
+) -> list[str] | None:
     """The model's frozen weights that are not those of the save; None if it kept no fingerprint. A collective."""
     file = LocalPath(folder / fingerprints.file_name(model.name))
     saved = ranks.on_first("load_state", lambda: fingerprints.read(file) if file.is_file() else None)
@@ -115,7 +117,7 @@ def _share_out(folder: Path, nodes: Nodes) -> dict[int, list[str]]:
 
 
 def _judge(folder: Path, found: list[list[Problem]]) -> dict[str, Any]:
-    """The fields of `Sound` that are the same on all ranks."""
+    """The fields of `VerifiedCheckpoint` that are the same on all ranks."""
     checkpoint = open_saved(folder)
     manifest = checkpoint.manifest
     problems = [problem for share in found for problem in share] + checks.check_completeness(checkpoint)

@@ -10,28 +10,28 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from accel_ckpt.errors import CheckpointError, size_text, some
+from accel_ckpt.errors import CheckpointError, first_few, size_text
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import commit, disk
 from accel_ckpt.store.checksums import check_file
 from accel_ckpt.store.folder import STAGING
-from accel_ckpt.store.linking import Earlier
+from accel_ckpt.store.linking import PreviousCheckpoint
 from accel_ckpt.store.manifest import FileRecord, Manifest, ModelRecord, PartRecord, now
 from accel_ckpt.store.remote.mirror import Mirror
-from accel_ckpt.store.run_folder import Turn
-from accel_ckpt.store.sinks import seal
+from accel_ckpt.store.run_folder import SaveOrder
+from accel_ckpt.store.sinks import flush_and_hash
 from accel_ckpt.training.backends.models import LiveModel, least_bytes
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
 from accel_ckpt.training.cluster.peers import with_whole_folder
-from accel_ckpt.training.cluster.ranks import Ranks
+from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.config import Options
 from accel_ckpt.training.load.repair import settle_commits
-from accel_ckpt.training.load.verify import Sound
+from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.run import Run, StockLimit
 from accel_ckpt.training.save.background import Background
 from accel_ckpt.training.save.mirror import Uploads
-from accel_ckpt.training.save.unsharded import Copier, CopyPlan
+from accel_ckpt.training.save.unsharded import CopyPlan, UnshardedExporter
 from accel_ckpt.training.staging.snapshot import Snapshots
 from accel_ckpt.training.staging.writer import Writer, Written
 from accel_ckpt.training.state import fingerprints
@@ -40,7 +40,7 @@ _LIBRARIES = ("accel-ckpt", "torch", "accelerate", "deepspeed", "transformers", 
 
 
 @dataclass(frozen=True)
-class Contents:
+class SavedParts:
     """What a layout wrote. Only rank 0's counts."""
 
     models: list[ModelRecord]
@@ -53,7 +53,7 @@ class Contents:
 class SaveRequest:
     folder: Path
     models: list[LiveModel]
-    write: Callable[[Writer, Copier], Contents]
+    write: Callable[[Writer, UnshardedExporter], SavedParts]
     """Runs on every rank's training thread, so it may use collectives."""
     facts: Mapping[str, Any]
     """Further fields of the manifest."""
@@ -68,7 +68,7 @@ class SaveRequest:
 class Saver:
     def __init__(self, options: Options) -> None:
         self._options = options
-        self.copier, self.pending = Copier(options), Background()
+        self.exporter, self.pending = UnshardedExporter(options), Background()
         self.uploads = None if options.mirror is None else Uploads(Mirror(options.mirror))
         self.previous: Path | None = None
         """The checkpoint last saved or loaded, whose frozen weights the next may link to."""
@@ -79,25 +79,25 @@ class Saver:
         if self.uploads:
             self.uploads.wait()
 
-    def wait_together(self, ranks: Ranks) -> None:
+    def wait_together(self, ranks: Cluster) -> None:
         """Only leaders upload. The others must not run ahead of them into a collective with a watchdog."""
         self.pending.wait()
         if self.uploads:
             ranks.agree("waiting for the mirror", self.uploads.wait)
 
-    def save(self, request: SaveRequest, ranks: Ranks) -> None:
+    def save(self, request: SaveRequest, ranks: Cluster) -> None:
         self.pending.wait()
         started = time.monotonic()
         snapshots = self._snapshots if self._options.background else None
-        with ranks.at_work():
+        with ranks.heartbeat():
             if snapshots:
                 snapshots.begin()
-            nodes, turn = _stage(request, ranks)
+            nodes, order = _stage(request, ranks)
             writer = Writer(
-                request.folder / STAGING, ranks, Earlier(self.previous) if self.previous else None, snapshots
+                request.folder / STAGING, ranks, PreviousCheckpoint(self.previous) if self.previous else None, snapshots
             )
-            contents = request.write(writer, self.copier)
-            finish = partial(self._finish, request, writer, contents, turn, started)
+            parts = request.write(writer, self.exporter)
+            finish = partial(self._finish, request, writer, parts, order, started)
             if snapshots and ranks.agree("save_state", partial(_end_copying, snapshots, writer), self._can_go_on):
                 self.pending.start(partial(finish, replace(nodes, ranks=ranks.in_background())))
             else:
@@ -109,18 +109,18 @@ class Saver:
         return all(had_room)
 
     def _finish(
-        self, request: SaveRequest, writer: Writer, contents: Contents, turn: Turn, started: float, nodes: Nodes
+        self, request: SaveRequest, writer: Writer, parts: SavedParts, order: SaveOrder, started: float, nodes: Nodes
     ) -> None:
         """Touches no live state and no training group, so it can run beside training."""
         folder = request.folder
-        with nodes.ranks.at_work():
+        with nodes.ranks.heartbeat():
             with _abandoning(folder, nodes):
-                manifest = _prepare(request, writer, contents, turn, nodes)
+                manifest = _prepare(request, writer, parts, order, nodes)
             # From here on nothing is undone: if one node has committed, the next job makes the others follow.
             nodes.each("save_state", lambda: commit.commit(folder))
             nodes.each("save_state", lambda: commit.finish_move(folder))
             self.previous = folder
-            self._convert_and_mirror(folder, contents.copies, nodes)
+            self._convert_and_mirror(folder, parts.copies, nodes)
             if request.run:
                 request.run.prune(nodes, request.stock_limit, folder.name)
         if nodes.ranks.rank == 0:
@@ -128,19 +128,19 @@ class Saver:
             logger.info(f"Saved step {manifest.step}: {size} in {time.monotonic() - started:.1f} s, {folder}")
 
     def _convert_and_mirror(self, folder: Path, copies: list[CopyPlan], nodes: Nodes) -> None:
-        convert = partial(self.copier.convert, folder, copies, nodes.ranks.is_terminating)
+        convert = partial(self.exporter.convert, folder, copies, nodes.ranks.is_terminating)
         with_whole_folder("save_state", nodes, folder, convert)
         if self.uploads and nodes.is_leader:
             self.uploads.add((folder, nodes.own, nodes.ranks.world))
 
-    def catch_up(self, sound: Sound, plan: Callable[[], list[CopyPlan]]) -> None:
+    def finish_sidecars(self, verified: VerifiedCheckpoint, plan: Callable[[], list[CopyPlan]]) -> None:
         """After a resume: makes the unsharded copy and the upload that a crash or a preemption left out."""
-        if sound.manifest:
-            has_copy = sound.nodes.each("resume", lambda: commit.has_copy(sound.folder), any)
-            self._convert_and_mirror(sound.folder, [] if has_copy else plan(), sound.nodes)
+        if verified.manifest:
+            has_copy = verified.nodes.each("resume", lambda: commit.has_copy(verified.folder), any)
+            self._convert_and_mirror(verified.folder, [] if has_copy else plan(), verified.nodes)
 
 
-def _stage(request: SaveRequest, ranks: Ranks) -> tuple[Nodes, Turn]:
+def _stage(request: SaveRequest, ranks: Cluster) -> tuple[Nodes, SaveOrder]:
     folder, run = request.folder, request.run
 
     def intent() -> tuple[str, int]:
@@ -151,16 +151,16 @@ def _stage(request: SaveRequest, ranks: Ranks) -> tuple[Nodes, Turn]:
     def compare(intents: list[tuple[str, int]]) -> list[int]:
         if len(names := {name for name, _ in intents}) > 1:
             raise CheckpointError(
-                f"The ranks want to save to different folders: {some(sorted(names))}. Give all the same."
+                f"The ranks want to save to different folders: {first_few(sorted(names))}. Give all the same."
             )
         return [size for _, size in intents]
 
-    def make_room() -> Turn:
-        turn = run.begin_save(folder, request.facts["step"]) if run else Turn()
+    def make_room() -> SaveOrder:
+        order = run.begin_save(folder, request.facts["step"]) if run else SaveOrder()
         if request.before:
             request.before()
         disk.require_space(folder, sum(sizes[rank] for rank in nodes.own))
-        return turn
+        return order
 
     sizes = ranks.agree("save_state", intent, compare)
     nodes = run.nodes("save_state", ranks) if run else find_nodes("save_state", folder, ranks)
@@ -168,10 +168,10 @@ def _stage(request: SaveRequest, ranks: Ranks) -> tuple[Nodes, Turn]:
         run.claim("save_state", nodes)
     if nodes.is_split:
         settle_commits("save_state", nodes, [folder])
-    turn = max(nodes.each("save_state", make_room, sorted))
+    order = max(nodes.each("save_state", make_room, sorted))
     with _abandoning(folder, nodes):
         nodes.each("save_state", lambda: commit.stage(folder))
-    return nodes, turn
+    return nodes, order
 
 
 def _end_copying(snapshots: Snapshots, writer: Writer) -> bool:
@@ -180,7 +180,7 @@ def _end_copying(snapshots: Snapshots, writer: Writer) -> bool:
     return not writer.lacked_memory
 
 
-def _prepare(request: SaveRequest, writer: Writer, contents: Contents, turn: Turn, nodes: Nodes) -> Manifest:
+def _prepare(request: SaveRequest, writer: Writer, parts: SavedParts, order: SaveOrder, nodes: Nodes) -> Manifest:
     """Returns the manifest to the leaders."""
     staging, rank = writer.staging, nodes.ranks.rank
 
@@ -191,18 +191,22 @@ def _prepare(request: SaveRequest, writer: Writer, contents: Contents, turn: Tur
         return {name: record for report in reports for name, record in report.files.items()}
 
     def seal_the_rest() -> dict[str, FileRecord]:
-        return {name: seal(staging / name, rank) for name in LocalPath(staging).files(depth=32) if name not in files}
+        return {
+            name: flush_and_hash(staging / name, rank)
+            for name in LocalPath(staging).files(depth=32)
+            if name not in files
+        }
 
     def describe(rests: list[dict[str, FileRecord]]) -> Manifest:
         return Manifest(
             id=uuid.uuid4().hex,
             created=now(),
-            sequence=turn.sequence,
-            follows=list(turn.follows),
+            sequence=order.sequence,
+            follows=list(order.follows),
             nodes=nodes.groups if nodes.is_split else None,
-            models=contents.models,
-            optimizers=contents.optimizers,
-            schedulers=contents.schedulers,
+            models=parts.models,
+            optimizers=parts.optimizers,
+            schedulers=parts.schedulers,
             versions=_versions(),
             files=dict(sorted((files | {name: r for rest in rests[::-1] for name, r in rest.items()}).items())),
             **request.facts,

@@ -13,7 +13,7 @@ from accel_ckpt.errors import CheckpointError, UnsupportedError
 from accel_ckpt.export.hf import save_rules
 from accel_ckpt.export.plan import Blueprint, config_with_dtype
 from accel_ckpt.location import LocalPath, Location
-from accel_ckpt.progress import Advance
+from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import commit, disk
 from accel_ckpt.store.folder import CONVERTING, MODEL_INFO, UNSHARDED
 from accel_ckpt.training.backends.models import LiveModel, is_fsdp1, unwrap
@@ -35,7 +35,7 @@ class CopyPlan:
     dtype: DType | None
 
 
-class Copier:
+class UnshardedExporter:
     """Works on rank 0. Nothing that goes wrong here costs a checkpoint: it warns and goes on."""
 
     def __init__(self, options: Options) -> None:
@@ -48,7 +48,7 @@ class Copier:
         """Saves what the command line needs to convert each model later, when there may be no copy to take it from."""
         self._tokenizer_files = None
         for model in _on_first_rank(models, writer.rank):
-            listing = json.dumps({"ties": model.catalog.ties, "groups": model.group_names()}).encode()
+            listing = json.dumps({"ties": model.index.ties, "groups": model.group_names()}).encode()
             for name, content in {PARAMETERS: listing, **(self._files_beside_weights(model) or {})}.items():
                 writer.save_bytes(f"{MODEL_INFO}/{model.name}/{name}", content)
 
@@ -60,8 +60,8 @@ class Copier:
         if (beside := self._files_beside_weights(model)) is None:
             return None
         try:
-            if model.name not in self._blueprints or self._blueprints[model.name].catalog != model.catalog:
-                self._blueprints[model.name] = save_rules.blueprint_of(unwrap(model.held), model.catalog)
+            if model.name not in self._blueprints or self._blueprints[model.name].index != model.index:
+                self._blueprints[model.name] = save_rules.blueprint_of(unwrap(model.held), model.index)
         except Exception as error:
             self._no_copy(model.name, error)
             return None
@@ -116,11 +116,11 @@ class Copier:
 
 def _on_first_rank(models: list[LiveModel], rank: int) -> list[LiveModel]:
     for model in filter(is_fsdp1, models):
-        _ = model.catalog  # There it takes a collective, which rank 0 could not run alone.
+        _ = model.index  # There it takes a collective, which rank 0 could not run alone.
     return [] if rank else models
 
 
-def write_copy(checkpoint: SavedCheckpoint, plan: CopyPlan, target: Path, advance: Advance) -> None:
+def write_copy(checkpoint: SavedCheckpoint, plan: CopyPlan, target: Path, advance: ProgressCallback) -> None:
     if plan.model not in checkpoint.models:
         raise UnsupportedError("A save hook took its weights.")
     view = checkpoint.models[plan.model].view()

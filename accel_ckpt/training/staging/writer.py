@@ -16,11 +16,11 @@ from accel_ckpt.errors import CheckpointError, describe_os_error
 from accel_ckpt.export.hf.trace_save import LiveTensor
 from accel_ckpt.formats.safetensors import lay_out
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store.linking import Earlier
+from accel_ckpt.store.linking import PreviousCheckpoint
 from accel_ckpt.store.manifest import FileRecord
-from accel_ckpt.store.sinks import Sink, seal, write_recorded
+from accel_ckpt.store.sinks import Sink, flush_and_hash, write_recorded
 from accel_ckpt.training.backends.models import LiveModel
-from accel_ckpt.training.cluster.ranks import Ranks
+from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.staging.snapshot import NoRoom, Snapshots
 from accel_ckpt.training.state import fingerprints
 from accel_ckpt.training.state.fingerprints import Part
@@ -36,7 +36,11 @@ class Writer:
     """Its methods never raise. The first failure is kept for `finish`, so that this rank reaches every collective."""
 
     def __init__(
-        self, staging: Path, ranks: Ranks, earlier: Earlier | None = None, snapshots: Snapshots | None = None
+        self,
+        staging: Path,
+        ranks: Cluster,
+        earlier: PreviousCheckpoint | None = None,
+        snapshots: Snapshots | None = None,
     ) -> None:
         """With `snapshots`, state is only copied, and `finish` writes it."""
         self.staging, self.rank, self._ranks = staging, ranks.rank, ranks
@@ -134,7 +138,7 @@ class Writer:
         with self.guard():
             own = re.compile(rf"(.*/)?(__{self.rank}_\d+\.distcp|rng_state_{self.rank}\.pth)")
             names = [] if self._failure else filter(own.fullmatch, LocalPath(self.staging).files(depth=1))
-            self._written.files |= {name: seal(self.staging / name, self.rank) for name in names}
+            self._written.files |= {name: flush_and_hash(self.staging / name, self.rank) for name in names}
         if self._failure:
             raise self._failure
         return self._written

@@ -14,7 +14,7 @@ import xxhash
 
 from accel_ckpt import versions
 from accel_ckpt.errors import UsageError
-from accel_ckpt.training.load.verify import Sound
+from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import rng
 from accel_ckpt.training.state.loaders import Loader
@@ -65,11 +65,13 @@ def position_file(rank: int) -> str:
     return f"run_state/position_{rank}.pt"
 
 
-def read_position(sound: Sound, rank: int, world: int) -> Position | None:
-    if not (sound.folder / position_file(0)).is_file() or "run_state" not in sound.names:
+def read_position(verified: VerifiedCheckpoint, rank: int, world: int) -> Position | None:
+    if not (verified.folder / position_file(0)).is_file() or "run_state" not in verified.names:
         return None
-    is_own = sound.world == world and (sound.folder / position_file(rank)).is_file()
-    position = from_saved(Position, torch.load(sound.folder / position_file(rank if is_own else 0), weights_only=False))
+    is_own = verified.world == world and (verified.folder / position_file(rank)).is_file()
+    position = from_saved(
+        Position, torch.load(verified.folder / position_file(rank if is_own else 0), weights_only=False)
+    )
     return position if is_own else position.for_another_rank()
 
 

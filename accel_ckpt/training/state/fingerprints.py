@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 from zlib_ng import zlib_ng
 
 from accel_ckpt.dtypes import BY_NAME, bytes_of, is_castable
-from accel_ckpt.errors import expecting
+from accel_ckpt.errors import as_damage
 from accel_ckpt.export.hf.trace_save import LiveTensor
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
@@ -69,5 +69,5 @@ def to_bytes(fingerprint: Fingerprint) -> bytes:
 
 
 def read(file: Location) -> Fingerprint:
-    with expecting("a fingerprint", file):
+    with as_damage("a fingerprint", file):
         return {name: (str(dtype), int(crc)) for name, (dtype, crc) in read_json(file).items()}

@@ -29,7 +29,7 @@ def points_of(prepared: Any, world: int) -> Points:
     return points
 
 
-def carry_on(prepared: Any, saved_ticks: int, points: Points, world: int, is_first_rank: bool) -> None:
+def rescale_schedule(prepared: Any, saved_ticks: int, points: Points, world: int, is_first_rank: bool) -> None:
     """Call after its state was loaded."""
     vars(prepared).pop("step", None)
     natural, inner = ticks_per_step(prepared, world), prepared.scheduler

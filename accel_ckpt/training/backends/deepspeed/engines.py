@@ -21,13 +21,13 @@ _FRAGMENTS, _SHAPES = "frozen_param_fragments", "frozen_param_shapes"
 
 def save_trained(model: LiveModel, writer: Writer, tag: str, without_frozen: bool = False, **options: Any) -> None:
     """A collective: DeepSpeed's own save, with its files sent through the writer."""
-    strays = _strays(model)
+    unoptimized = _unoptimized_parameters(model)
 
     def save(state: dict[str, Any], path: str) -> None:
         with writer.guard(tag):
             if without_frozen and "module" in state:  # DeepSpeed would keep the second name of a tied one.
                 state["module"] = model.without_frozen(state["module"])
-            for name, parameter in strays.items() if "module" in state else ():
+            for name, parameter in unoptimized.items() if "module" in state else ():
                 state[_SHAPES] = {**(state[_SHAPES] or {}), name: torch.Size(ds.full_shape(parameter))}
                 state[_FRAGMENTS] = {**(state[_FRAGMENTS] or {}), name: ds.local_fragment(parameter)}
             writer.save(str(Path(path).relative_to(writer.staging)), state)
@@ -37,7 +37,7 @@ def save_trained(model: LiveModel, writer: Writer, tag: str, without_frozen: boo
         model.engine.save_checkpoint(str(writer.staging), tag, **options)
 
 
-def _strays(model: LiveModel) -> dict[str, torch.nn.Parameter]:
+def _unoptimized_parameters(model: LiveModel) -> dict[str, torch.nn.Parameter]:
     """Trainable parameters outside the optimizer, which ZeRO-3 saves nowhere. We file them with the frozen ones."""
     optimized = {id(parameter) for group in model.groups() for parameter in group}
     named = model.module.named_parameters()
@@ -46,11 +46,13 @@ def _strays(model: LiveModel) -> dict[str, torch.nn.Parameter]:
 
 def load_trained(model: LiveModel, folder: Path, tag: str, **options: Any) -> None:
     """A collective, for a checkpoint with this job's ranks and stage."""
-    if strays := _strays(model):  # First, because DeepSpeed's load ends by gathering the small parameters.
+    if unoptimized := _unoptimized_parameters(
+        model
+    ):  # First, because DeepSpeed's load ends by gathering the small parameters.
         fragments = read_state(folder / tag / _file_name(model)).get(_FRAGMENTS) or {}
         with ds.rewriting_fragments(model.module, model.engine):
-            for name in strays.keys() & fragments.keys():
-                ds.local_fragment(strays[name]).copy_(fragments[name])
+            for name in unoptimized.keys() & fragments.keys():
+                ds.local_fragment(unoptimized[name]).copy_(fragments[name])
     if not ds.load_checkpoint(model.engine, str(folder), tag, read_state, **options):
         raise CheckpointError(f"DeepSpeed found nothing to load in {folder / tag}. Check that all ranks can read it.")
 

@@ -19,11 +19,11 @@ from accel_ckpt.training.backends.models import LiveModel, is_fsdp1, owner_of
 from accel_ckpt.training.config import Options
 from accel_ckpt.training.frontends.accelerate.internals import Prepared, prepared_by
 from accel_ckpt.training.load.apply import restore_model, wants_optimizer
-from accel_ckpt.training.load.plan import Expectations, Source
-from accel_ckpt.training.load.verify import Sound
+from accel_ckpt.training.load.plan import LoadOptions, ModelLoadPlan
+from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.log import logger
-from accel_ckpt.training.save.pipeline import Contents
-from accel_ckpt.training.save.unsharded import Copier
+from accel_ckpt.training.save.pipeline import SavedParts
+from accel_ckpt.training.save.unsharded import UnshardedExporter
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import rng, schedules
 from accel_ckpt.training.state.data_position import Position, position_file, read_position
@@ -51,8 +51,8 @@ class AccelerateLayout:
         safe_serialization: bool,
         engine_options: dict[str, Any],
         writer: Writer,
-        copier: Copier,
-    ) -> Contents:
+        exporter: UnshardedExporter,
+    ) -> SavedParts:
         options = dict(engine_options)
         excludes = options.pop("exclude_frozen_parameters", False)
         skips = [m for m in self.models if self.options.skips(m) or (excludes and m.engine and m.trained)]
@@ -70,9 +70,9 @@ class AccelerateLayout:
         trained = [model.tag for model in self.models if model.engine and model.trained]
         if trained and writer.rank == 0 and options.get("save_latest", True):
             writer.save_bytes("latest", trained[0].encode())
-        models = record_models(self.models, paths, skipped, writer, copier)
+        models = record_models(self.models, paths, skipped, writer, exporter)
         schedulers = [self._record_scheduler(*numbered) for numbered in enumerate(self.prepared.schedulers)]
-        return Contents(models, optimizers, schedulers, copier.plans(self.models, writer.rank))
+        return SavedParts(models, optimizers, schedulers, exporter.plans(self.models, writer.rank))
 
     def _record_scheduler(self, index: int, scheduler: Any) -> PartRecord:
         world, owner = self.accelerator.num_processes, self._owner(scheduler.optimizers[0])
@@ -130,48 +130,58 @@ class AccelerateLayout:
     def _stateful_loaders(self) -> list[tuple[int, Any]]:
         return [pair for pair in enumerate(self.prepared.loaders) if getattr(pair[1], "use_stateful_dataloader", False)]
 
-    def expectations(self, options: dict[str, Any]) -> Expectations:
+    def expectations(self, options: dict[str, Any]) -> LoadOptions:
         strict = options.get("strict", True) and options.get("load_module_strict", True)
-        return Expectations(self.models, self.options, strict, bool(self.prepared.load_hooks), wants_optimizer(options))
+        return LoadOptions(self.models, self.options, strict, bool(self.prepared.load_hooks), wants_optimizer(options))
 
-    def require_files(self, sound: Sound, sources: dict[str, Source]) -> None:
+    def require_files(self, verified: VerifiedCheckpoint, sources: dict[str, ModelLoadPlan]) -> None:
         """Those that `read` opens besides the models'."""
-        found = len([name for name in sound.names if _CUSTOM.fullmatch(name)])
-        if found > (registered := len(self.prepared.custom_objects)) or (sound.manifest and found != registered):
+        found = len([name for name in verified.names if _CUSTOM.fullmatch(name)])
+        if found > (registered := len(self.prepared.custom_objects)) or (verified.manifest and found != registered):
             raise CheckpointError(
-                f"{sound.folder} holds {found} registered objects, but this job has {registered}. "
+                f"{verified.folder} holds {found} registered objects, but this job has {registered}. "
                 "Call register_for_checkpointing with the same objects, in the same order, as the job that saved it."
             )
-        names = [part.path for _, part in (*self._optimizer_parts(sound, sources), *self._scheduler_parts(sound))]
+        names = [part.path for _, part in (*self._optimizer_parts(verified, sources), *self._scheduler_parts(verified))]
         names += [f"custom_checkpoint_{index}.pkl" for index in range(registered)]
         by_deepspeed_alone = any(source.path.startswith("global_step") for source in sources.values())
-        sound.require(names if by_deepspeed_alone else [*names, "random_states_0.pkl"])
+        verified.require(names if by_deepspeed_alone else [*names, "random_states_0.pkl"])
 
-    def _optimizer_parts(self, sound: Sound, sources: dict[str, Source]) -> list[tuple[Any, PartRecord]]:
+    def _optimizer_parts(
+        self, verified: VerifiedCheckpoint, sources: dict[str, ModelLoadPlan]
+    ) -> list[tuple[Any, PartRecord]]:
         """Without those that come with a model that is read by name."""
         by_name = {name for name, source in sources.items() if source.change}
         numbered = [(i, o) for i, o in enumerate(self.prepared.optimizers) if self._owner(o) not in by_name]
         live = [optimizer for _, optimizer in numbered]
-        if sound.manifest:
+        if verified.manifest:
             return list(
-                zip(live, _by_owner(sound, "optimizer", sound.manifest.optimizers, map(self._owner, live)), strict=True)
+                zip(
+                    live,
+                    _by_owner(verified, "optimizer", verified.manifest.optimizers, map(self._owner, live)),
+                    strict=True,
+                )
             )
         names = (
-            f"optimizer_{i}" if f"optimizer_{i}" in sound.names else f"optimizer{suffix(i)}.bin" for i, _ in numbered
+            f"optimizer_{i}" if f"optimizer_{i}" in verified.names else f"optimizer{suffix(i)}.bin" for i, _ in numbered
         )
         return [(optimizer, PartRecord(path=name, model=None)) for optimizer, name in zip(live, names, strict=True)]
 
-    def _scheduler_parts(self, sound: Sound) -> list[tuple[Any, PartRecord]]:
+    def _scheduler_parts(self, verified: VerifiedCheckpoint) -> list[tuple[Any, PartRecord]]:
         live = self.prepared.schedulers
-        if sound.manifest:
+        if verified.manifest:
             owners = (self._owner(scheduler.optimizers[0]) for scheduler in live)
-            return list(zip(live, _by_owner(sound, "scheduler", sound.manifest.schedulers, owners), strict=True))
+            return list(zip(live, _by_owner(verified, "scheduler", verified.manifest.schedulers, owners), strict=True))
         return [(s, PartRecord(path=f"scheduler{suffix(index)}.bin", model=None)) for index, s in enumerate(live)]
 
     def read(
-        self, sound: Sound, sources: dict[str, Source], load_kwargs: dict[str, Any], model_options: dict[str, Any]
+        self,
+        verified: VerifiedCheckpoint,
+        sources: dict[str, ModelLoadPlan],
+        load_kwargs: dict[str, Any],
+        model_options: dict[str, Any],
     ) -> Position | None:
-        accelerator, folder, options = self.accelerator, sound.folder, dict(model_options)
+        accelerator, folder, options = self.accelerator, verified.folder, dict(model_options)
         device = accelerator.device if options.pop("map_location", None) == "on_device" else "cpu"
         plain = []
         for model in self.models:
@@ -181,7 +191,7 @@ class AccelerateLayout:
                     accelerator, model, folder, source.path, model.without_frozen if source.lacks_frozen else dict
                 )
             elif source and (source.change or model.is_stored_as_engine):
-                restore_model(model, sound, source, accelerator.scaler, **options)
+                restore_model(model, verified, source, accelerator.scaler, **options)
             elif _is_plain(model) and (source or self.prepared.load_hooks):
                 plain.append(model.held)
         for hook in self.prepared.load_hooks:
@@ -189,53 +199,53 @@ class AccelerateLayout:
         for model in self.models:
             if any(model.held is held for held in plain) and (model.trained or model.name in sources):
                 _read_plain(model, folder, sources.get(model.name), options)
-        for optimizer, part in self._optimizer_parts(sound, sources):
+        for optimizer, part in self._optimizer_parts(verified, sources):
             if (owner := owner_of(optimizer, self.models)) and owner.is_fsdp:
                 fsdp.load_optimizer(accelerator, optimizer, owner, folder, part.path)
             else:
                 optimizer.load_state_dict(accelerate_utils.load(folder / part.path, map_location=device, **load_kwargs))
-        self._read_rest(sound, load_kwargs)
-        self._read_random_states(sound)
-        return read_position(sound, accelerator.process_index, accelerator.num_processes)
+        self._read_rest(verified, load_kwargs)
+        self._read_random_states(verified)
+        return read_position(verified, accelerator.process_index, accelerator.num_processes)
 
-    def _read_rest(self, sound: Sound, load_kwargs: dict[str, Any]) -> None:
-        accelerator, folder = self.accelerator, sound.folder
+    def _read_rest(self, verified: VerifiedCheckpoint, load_kwargs: dict[str, Any]) -> None:
+        accelerator, folder = self.accelerator, verified.folder
         rank, world = accelerator.process_index, accelerator.num_processes
-        for scheduler, part in self._scheduler_parts(sound):
+        for scheduler, part in self._scheduler_parts(verified):
             scheduler.load_state_dict(accelerate_utils.load(folder / part.path, **load_kwargs))
-            ticks = part.ticks or (1 if scheduler.split_batches else sound.world)
-            schedules.carry_on(scheduler, ticks, part.points, world, rank == 0)
-        for index, loader in self._stateful_loaders() if sound.world == world else ():
+            ticks = part.ticks or (1 if scheduler.split_batches else verified.world)
+            schedules.rescale_schedule(scheduler, ticks, part.points, world, rank == 0)
+        for index, loader in self._stateful_loaders() if verified.world == world else ():
             names = (_own_loader_state(index, rank), f"dl_state_dict{suffix(index)}.bin")
             if file := next((folder / name for name in names if (folder / name).is_file()), None):
                 state = accelerate_utils.load(file, **{"weights_only": False, **load_kwargs})
                 loader.load_state_dict(state)
                 loader.dl_state_dict = state  # Or a save before the next batch would record the epoch's start.
-        if accelerator.scaler is not None and "scaler.pt" in sound.names:
+        if accelerator.scaler is not None and "scaler.pt" in verified.names:
             accelerator.scaler.load_state_dict(accelerate_utils.load(folder / "scaler.pt"))
         for index, custom in enumerate(self.prepared.custom_objects):
             file = folder / f"custom_checkpoint_{index}.pkl"
             custom.load_state_dict(torch.load(file, map_location="cpu", weights_only=False))
 
-    def _read_random_states(self, sound: Sound) -> None:
+    def _read_random_states(self, verified: VerifiedCheckpoint) -> None:
         accelerator, own = self.accelerator, f"random_states_{self.accelerator.process_index}.pkl"
-        if "random_states_0.pkl" not in sound.names:
-            logger.warning(f"{sound.folder} holds no random states.")
+        if "random_states_0.pkl" not in verified.names:
+            logger.warning(f"{verified.folder} holds no random states.")
             return
-        states = accelerate_utils.load(sound.folder / (own if own in sound.names else "random_states_0.pkl"))
-        if own in sound.names:
+        states = accelerate_utils.load(verified.folder / (own if own in verified.names else "random_states_0.pkl"))
+        if own in verified.names:
             rng.restore(states, accelerator.device)
         else:
             rng.branch_off(states, accelerator.process_index)
         accelerator.step = states.get("step", accelerator.step)
-        saved = sound.manifest.accumulation if sound.manifest else None
+        saved = verified.manifest.accumulation if verified.manifest else None
         is_other = (
-            saved != accelerator.gradient_accumulation_steps if saved else sound.world != accelerator.num_processes
+            saved != accelerator.gradient_accumulation_steps if saved else verified.world != accelerator.num_processes
         )
         if is_other:  # The count of batches must not put the next boundary in the wrong place.
             accelerator.step = 0
-        if accelerator.process_index == 0 and sound.world > 1 and "random_states_1.pkl" not in sound.names:
-            logger.warning(f"{sound.folder} holds only rank 0's random state. The other ranks get new streams.")
+        if accelerator.process_index == 0 and verified.world > 1 and "random_states_1.pkl" not in verified.names:
+            logger.warning(f"{verified.folder} holds only rank 0's random state. The other ranks get new streams.")
 
 
 def _is_plain(model: LiveModel) -> bool:
@@ -255,14 +265,14 @@ def write_sharded(
 
 
 def record_models(
-    models: list[LiveModel], paths: dict[str, str], skipped: set[str], writer: Writer, copier: Copier
+    models: list[LiveModel], paths: dict[str, str], skipped: set[str], writer: Writer, exporter: UnshardedExporter
 ) -> list[ModelRecord]:
     """Saves what we keep about each model beside its state, and returns its entry in the manifest."""
     for model in models:
         is_readable = not (engines.is_rank_specific(model) or is_fsdp1(model))
         if is_readable and (model.name in skipped or not (model.trained or model.is_fsdp)):
             writer.fingerprint(model, is_saved=model.name not in skipped)
-    copier.describe([model for model in models if model.name in paths], writer)
+    exporter.describe([model for model in models if model.name in paths], writer)
     return [
         ModelRecord(name=m.name, trained=m.trained, path=paths.get(m.name), skipped=m.name in skipped) for m in models
     ]
@@ -280,13 +290,15 @@ def save_once(writer: Writer, name: str, stateful: Any) -> None:
             writer.save(name, state)
 
 
-def _by_owner(sound: Sound, kind: str, saved: list[PartRecord], owners: Iterable[str | None]) -> list[PartRecord]:
+def _by_owner(
+    verified: VerifiedCheckpoint, kind: str, saved: list[PartRecord], owners: Iterable[str | None]
+) -> list[PartRecord]:
     """Each live optimizer's or scheduler's record, found by its model, so that the order of `prepare` is free."""
     remaining, parts = list(saved), []
     for owner in owners:
         if (part := next((part for part in remaining if part.model == owner), None)) is None:
             raise CheckpointError(
-                f"{sound.folder} has no state for this job's {kind} of '{owner}'. "
+                f"{verified.folder} has no state for this job's {kind} of '{owner}'. "
                 "Prepare the same objects as the job that saved it."
             )
         remaining.remove(part)
@@ -294,7 +306,7 @@ def _by_owner(sound: Sound, kind: str, saved: list[PartRecord], owners: Iterable
     return parts
 
 
-def _read_plain(model: LiveModel, folder: Path, source: Source | None, options: dict[str, Any]) -> None:
+def _read_plain(model: LiveModel, folder: Path, source: ModelLoadPlan | None, options: dict[str, Any]) -> None:
     if source is None:
         raise CheckpointError(f"{folder} has no weights for '{model.name}', and no load hook took it from the list.")
     file = folder / source.path

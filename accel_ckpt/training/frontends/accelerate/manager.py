@@ -15,14 +15,14 @@ from accel_ckpt.store.retention import Best, Retention
 from accel_ckpt.store.run_folder import RunEntry, number_in
 from accel_ckpt.training.backends.models import LiveModel, find_models
 from accel_ckpt.training.cluster.nodes import find_nodes
-from accel_ckpt.training.cluster.ranks import Ranks
+from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.config import Frozen, Options, Unsharded, as_metrics
 from accel_ckpt.training.frontends.accelerate.files import AccelerateLayout
 from accel_ckpt.training.frontends.accelerate.internals import prepared_by
 from accel_ckpt.training.load.apply import report_changes, warn_of_divergence
 from accel_ckpt.training.load.download import download
-from accel_ckpt.training.load.plan import Source, match
-from accel_ckpt.training.load.verify import Sound, check_files
+from accel_ckpt.training.load.plan import ModelLoadPlan, match
+from accel_ckpt.training.load.verify import VerifiedCheckpoint, check_files
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.preemption import TERMINATED_STATUS
 from accel_ckpt.training.run import Run
@@ -74,7 +74,7 @@ class CheckpointManager:
         self._options = Options(
             {} if models is None else models, frozen, unsharded, tokenizer, timeout, background, mirror
         )
-        self._ranks = Ranks(timeout)
+        self._ranks = Cluster(timeout)
         self._triggers = Triggers(self._ranks, every_steps, every_minutes)
         self._saver = Saver(self._options)
         self._position = DataPosition(accelerator.num_processes, accelerator.device)
@@ -129,7 +129,7 @@ class CheckpointManager:
             raise UsageError("Under DeepSpeed and FSDP each rank holds a part of the state: `alone=True` cannot work.")
         if step is not None and (isinstance(step, bool) or not hasattr(step, "__index__") or step < 0):
             raise UsageError(f"`step` must be a whole number from 0 up, not {step!r}.")
-        ranks = Ranks(self._options.timeout, alone=True) if alone else self._ranks
+        ranks = Cluster(self._options.timeout, alone=True) if alone else self._ranks
         if not accelerator.sync_gradients and ranks.rank == 0:
             logger.warning("Saving in mid-accumulation: the gradients gathered since the last step are lost on resume.")
         steps = self._steps(models)
@@ -211,11 +211,11 @@ class CheckpointManager:
         found, damaged = run.newest_intact(ranks, partial(self._check, layout, {}))
         if found:
             self._restore(*found, layout, {}, {})
-        run.settle(ranks, damaged)
+        run.quarantine(ranks, damaged)
         if found is None:
             return None
         folder, manifest, position = found[0].folder, found[0].manifest, self._position.snapshot()
-        self._saver.catch_up(found[0], lambda: self._saver.copier.plans(layout.models, ranks.rank))
+        self._saver.finish_sidecars(found[0], lambda: self._saver.exporter.plans(layout.models, ranks.rank))
         step = manifest.step if manifest else self._steps()
         if ranks.rank == 0:
             logger.info(f"Resumed at step {step} from {folder}")
@@ -246,34 +246,34 @@ class CheckpointManager:
 
     def _check(
         self, layout: AccelerateLayout, options: dict[str, Any], folder: Path
-    ) -> tuple[Sound, dict[str, Source]]:
-        sound = check_files(folder, layout.models, self._ranks)
-        sources = match(sound, layout.expectations(options), self._ranks)
-        self._ranks.on_first("load_state", lambda: layout.require_files(sound, sources))
-        return sound, sources
+    ) -> tuple[VerifiedCheckpoint, dict[str, ModelLoadPlan]]:
+        verified = check_files(folder, layout.models, self._ranks)
+        sources = match(verified, layout.expectations(options), self._ranks)
+        self._ranks.on_first("load_state", lambda: layout.require_files(verified, sources))
+        return verified, sources
 
     def _restore(
         self,
-        sound: Sound,
-        sources: dict[str, Source],
+        verified: VerifiedCheckpoint,
+        sources: dict[str, ModelLoadPlan],
         layout: AccelerateLayout,
         load_kwargs: dict[str, Any],
         options: dict[str, Any],
     ) -> None:
         def restore() -> None:
-            self._position.restore(layout.read(sound, sources, load_kwargs, options))
-            recorded = sound.manifest.optimizer_steps if sound.manifest else None
+            self._position.restore(layout.read(verified, sources, load_kwargs, options))
+            recorded = verified.manifest.optimizer_steps if verified.manifest else None
             self._counter = StepCounter.after_load(layout.models, recorded)
-            warn_of_divergence(layout.models, sound)
+            warn_of_divergence(layout.models, verified)
 
         batch = global_batch(self._accelerator, layout.models)
-        self._ranks.agree("load_state", restore, lambda _: report_changes(sound, sources, layout.models, batch))
+        self._ranks.agree("load_state", restore, lambda _: report_changes(verified, sources, layout.models, batch))
         if self._run and self._is_automatic:
             taken = self._run.candidates("load_state", self._run.nodes("load_state", self._ranks))
             self._project.iteration = max([self._project.iteration, *(number_in(other.name) + 1 for other in taken)])
-        self._saver.previous = sound.folder
-        manifest = sound.manifest
-        self._measured = (sound.folder, manifest.optimizer_steps, manifest.metrics) if manifest else None
+        self._saver.previous = verified.folder
+        manifest = verified.manifest
+        self._measured = (verified.folder, manifest.optimizer_steps, manifest.metrics) if manifest else None
         self._triggers.restart(self._steps())
 
     def _models(self) -> list[LiveModel]:

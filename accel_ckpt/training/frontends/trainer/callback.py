@@ -19,14 +19,14 @@ from accel_ckpt.store.remote.addresses import Address, local_path
 from accel_ckpt.store.retention import Best, Retention
 from accel_ckpt.store.run_folder import RunEntry
 from accel_ckpt.training.backends.models import LiveModel, find_models, unwrap
-from accel_ckpt.training.cluster.ranks import Ranks
+from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.config import Frozen, Options, Unsharded
 from accel_ckpt.training.frontends.accelerate.internals import prepared_by
 from accel_ckpt.training.frontends.trainer import position as trainer_position
 from accel_ckpt.training.frontends.trainer.internals import (
     deferring_sigterm_save,
+    patched,
     require_hooks,
-    shadowing,
     trainer_on_the_stack,
     without_closing_deletion,
     without_loading_models,
@@ -40,7 +40,7 @@ from accel_ckpt.training.frontends.trainer.loading import (
 )
 from accel_ckpt.training.frontends.trainer.position import Place, TrainerPosition
 from accel_ckpt.training.frontends.trainer.saving import TrainerWriting
-from accel_ckpt.training.load.verify import Sound, check_files
+from accel_ckpt.training.load.verify import VerifiedCheckpoint, check_files
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.preemption import TERMINATED_STATUS
 from accel_ckpt.training.run import Run
@@ -69,7 +69,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         require_hooks()
         self._options = Options({} if models is None else models, frozen, unsharded, None, timeout, background, mirror)
         self._retention, self._every_minutes = Retention(None, keep_every, keep_best), every_minutes
-        self._triggers = Triggers(Ranks(timeout, alone=True), None, every_minutes)
+        self._triggers = Triggers(Cluster(timeout, alone=True), None, every_minutes)
         self._saver = Saver(self._options)
         self._trainer: Any = None
         self._runs: dict[Path, Run] = {}
@@ -91,7 +91,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             raise UsageError(
                 "`background` cannot go with `push_to_hub`, which reads the folder as soon as a save returns."
             )
-        self._trainer, self._ranks = trainer, Ranks(self._options.timeout)
+        self._trainer, self._ranks = trainer, Cluster(self._options.timeout)
         self._triggers = Triggers(self._ranks, None, self._every_minutes)
         self._stock_save_model = trainer.save_model
         hooks: dict[str, Callable[..., Any]] = {
@@ -146,46 +146,51 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         with ExitStack() as stack:
             stack.callback(self._close)
             if resume_from_checkpoint is True:
-                sound, damaged = run.newest_intact(ranks, self._check)
-                if sound and self._saver.uploads and (best := _best_in(LocalPath(sound.folder))):
-                    run.bring_back(ranks, best)
+                verified, damaged = run.newest_intact(ranks, self._check)
+                if verified and self._saver.uploads and (best := _best_in(LocalPath(verified.folder))):
+                    run.fetch_from_mirror(ranks, best)
             else:
-                sound, damaged = self._check(local_path(resume_from_checkpoint)) if resume_from_checkpoint else None, []
-            self._position = TrainerPosition(trainer, *_place_in(sound), stack)
-            if sound:
+                verified, damaged = (
+                    self._check(local_path(resume_from_checkpoint)) if resume_from_checkpoint else None,
+                    [],
+                )
+            self._position = TrainerPosition(trainer, *_place_in(verified), stack)
+            if verified:
                 self._resume_from(
-                    sound, partial(run.settle, ranks, damaged) if resume_from_checkpoint is True else None, stack
+                    verified, partial(run.quarantine, ranks, damaged) if resume_from_checkpoint is True else None, stack
                 )
             self._is_own_sigterm_due = stack.enter_context(deferring_sigterm_save(trainer))
             preemption.watch([signal.SIGUSR1] if self._is_own_sigterm_due else [signal.SIGUSR1, signal.SIGTERM])
             stack.enter_context(without_closing_deletion(trainer))
-            return stock(str(sound.folder) if sound else None, *arguments, **options)
+            return stock(str(verified.folder) if verified else None, *arguments, **options)
 
-    def _check(self, folder: Path) -> Sound:
-        sound = check_files(folder, self._models()[1:], self._ranks)
-        require_trainer_files(sound, self._trainer.args)
-        return sound
+    def _check(self, folder: Path) -> VerifiedCheckpoint:
+        verified = check_files(folder, self._models()[1:], self._ranks)
+        require_trainer_files(verified, self._trainer.args)
+        return verified
 
-    def _resume_from(self, sound: Sound, settle: Callable[[], None] | None, stack: ExitStack) -> None:
+    def _resume_from(self, verified: VerifiedCheckpoint, settle: Callable[[], None] | None, stack: ExitStack) -> None:
         trainer, ranks = self._trainer, self._ranks
         stock_load, stock_random = trainer._load_optimizer_and_scheduler, trainer._load_rng_state
 
         def load(_: str) -> None:
             models = self._models()
-            TrainerReading(trainer, models, self._options, ranks).resume(sound, stock_load)
-            self._saver.previous = sound.folder
+            TrainerReading(trainer, models, self._options, ranks).resume(verified, stock_load)
+            self._saver.previous = verified.folder
             if settle:
                 settle()
-                writing, copier = self._writing(models), self._saver.copier
-                self._saver.catch_up(sound, lambda: writing.copies(copier, writing.top_level_plan(copier)))
-            if sound.lease:
-                sound.lease.release()
+                writing, exporter = self._writing(models), self._saver.exporter
+                self._saver.finish_sidecars(
+                    verified, lambda: writing.copies(exporter, writing.top_level_plan(exporter))
+                )
+            if verified.lease:
+                verified.lease.release()
             if ranks.rank == 0:
-                logger.info(f"Resumed at step {saved_step(sound)} from {sound.folder}")
+                logger.info(f"Resumed at step {saved_step(verified)} from {verified.folder}")
 
-        hooks = {"_load_rng_state": lambda _: load_random_states(trainer, sound, stock_random)}
+        hooks = {"_load_rng_state": lambda _: load_random_states(trainer, verified, stock_random)}
         stack.enter_context(without_loading_models(trainer))
-        stack.enter_context(shadowing(trainer, _load_optimizer_and_scheduler=load, **hooks))
+        stack.enter_context(patched(trainer, _load_optimizer_and_scheduler=load, **hooks))
 
     def _save_checkpoint(self, stock: Callable[..., None], model: Any, trial: Any = None, **options: Any) -> None:
         trainer, ranks, step = self._trainer, self._ranks, self._trainer.state.global_step
@@ -238,14 +243,14 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         if gathers or not writing.is_sharded:
             stock(output_dir, _internal_call=_internal_call)
             return
-        writing.export(local_path(trainer.args.output_dir if output_dir is None else output_dir), self._saver.copier)
+        writing.export(local_path(trainer.args.output_dir if output_dir is None else output_dir), self._saver.exporter)
         if trainer.args.push_to_hub and not _internal_call:
             trainer.push_to_hub(commit_message="Model save", revision=trainer.args.hub_revision)
 
     def _load_best_model(self, _: Callable[[], None]) -> None:
         self._saver.pending.wait()
-        sound = self._check(local_path(self._trainer.state.best_model_checkpoint))
-        TrainerReading(self._trainer, self._models(), self._options, self._ranks).load_best(sound)
+        verified = self._check(local_path(self._trainer.state.best_model_checkpoint))
+        TrainerReading(self._trainer, self._models(), self._options, self._ranks).load_best(verified)
 
     def _close(self) -> None:
         try:
@@ -275,10 +280,10 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         return models
 
 
-def _place_in(sound: Sound | None) -> tuple[Place | None, int]:
-    if sound is None or sound.manifest is None or not (file := sound.folder / trainer_position.FILE).is_file():
+def _place_in(verified: VerifiedCheckpoint | None) -> tuple[Place | None, int]:
+    if verified is None or verified.manifest is None or not (file := verified.folder / trainer_position.FILE).is_file():
         return None, 0
-    return from_saved(Place, torch.load(file, weights_only=False)), sound.manifest.step
+    return from_saved(Place, torch.load(file, weights_only=False)), verified.manifest.step
 
 
 def _all_but(name: str, entries: list[RunEntry]) -> list[RunEntry]:

@@ -55,7 +55,7 @@ def is_overridden(trainer: Any, method: str) -> bool:
 
 
 @contextmanager
-def shadowing(target: Any, **attributes: Any) -> Iterator[None]:
+def patched(target: Any, **attributes: Any) -> Iterator[None]:
     """Sets attributes on one object for the length of the block. Its class stays as it is."""
     own = vars(target)
     before = {name: own[name] for name in attributes if name in own}
@@ -72,9 +72,9 @@ def shadowing(target: Any, **attributes: Any) -> Iterator[None]:
 def without_gathering(trainer: Any) -> Iterator[None]:
     """Lets `save_model` write all but the weights, which it takes for an empty state dict."""
     with ExitStack() as stack:
-        stack.enter_context(shadowing(trainer.accelerator, get_state_dict=lambda *_, **__: {}))
+        stack.enter_context(patched(trainer.accelerator, get_state_dict=lambda *_, **__: {}))
         if trainer.is_deepspeed_enabled:
-            stack.enter_context(shadowing(trainer.deepspeed, _zero3_consolidated_16bit_state_dict=lambda **_: {}))
+            stack.enter_context(patched(trainer.deepspeed, _zero3_consolidated_16bit_state_dict=lambda **_: {}))
         yield
 
 
@@ -88,8 +88,8 @@ def without_loading_models(trainer: Any) -> Iterator[None]:
             stock(engine, *arguments, **options)
 
     with (
-        shadowing(trainer_module, deepspeed_load_checkpoint=unless_ours),
-        shadowing(trainer, _load_from_checkpoint=lambda *_, **__: None),
+        patched(trainer_module, deepspeed_load_checkpoint=unless_ours),
+        patched(trainer, _load_from_checkpoint=lambda *_, **__: None),
     ):
         yield
 
@@ -97,7 +97,7 @@ def without_loading_models(trainer: Any) -> Iterator[None]:
 @contextmanager
 def without_closing_deletion(trainer: Any) -> Iterator[None]:
     owner, name = versions.checkpoint_lister(trainer)
-    with shadowing(owner, **{name: lambda *_, **__: []}):
+    with patched(owner, **{name: lambda *_, **__: []}):
         yield
 
 
@@ -113,6 +113,6 @@ def deferring_sigterm_save(trainer: Any) -> Iterator[Callable[[], bool] | None]:
         yield None
         return
     events = ("on_pre_optimizer_step", "on_step_begin", "on_step_end", "on_epoch_end")
-    with shadowing(callback, **dict.fromkeys(events, lambda *_, **__: None)):
+    with patched(callback, **dict.fromkeys(events, lambda *_, **__: None)):
         yield lambda: bool(callback.jit_manager.is_checkpoint_requested)
     callback.jit_manager.is_checkpoint_requested = False

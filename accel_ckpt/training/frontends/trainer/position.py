@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from accel_ckpt import versions
-from accel_ckpt.training.frontends.trainer.internals import shadowing
+from accel_ckpt.training.frontends.trainer.internals import patched
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import rng
 from accel_ckpt.training.state.loaders import Loader
@@ -50,7 +50,7 @@ class TrainerPosition:
         self._on_curve: Callable[[int], float] = float
         stock_values = trainer.set_initial_training_values
         stack.enter_context(
-            shadowing(trainer, set_initial_training_values=lambda *a: self._begin(a[1], stock_values(*a)))
+            patched(trainer, set_initial_training_values=lambda *a: self._begin(a[1], stock_values(*a)))
         )
 
     def place(self) -> Place | None:
@@ -140,7 +140,7 @@ class TrainerPosition:
             self._curve_epoch = saved.curve_epoch
             self._on_curve = lambda step: saved.curve_position + (step - self._step) * pace
             hooks["create_scheduler"] = create_scheduler
-        self._stack.enter_context(shadowing(trainer, **hooks))
+        self._stack.enter_context(patched(trainer, **hooks))
 
 
 def _spread(curve: Callable[[float], float], on_curve: Callable[[int], float]) -> Callable[[int], float]:

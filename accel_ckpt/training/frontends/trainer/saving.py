@@ -24,12 +24,12 @@ from accel_ckpt.training.backends.deepspeed import engines
 from accel_ckpt.training.backends.models import LiveModel, is_fsdp1, unwrap
 from accel_ckpt.training.cluster.nodes import find_nodes
 from accel_ckpt.training.cluster.peers import with_whole_folder
-from accel_ckpt.training.cluster.ranks import Ranks
+from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.config import Options
 from accel_ckpt.training.frontends.accelerate.files import record_models, save_once, write_sharded
-from accel_ckpt.training.frontends.trainer.internals import is_overridden, shadowing, without_gathering
-from accel_ckpt.training.save.pipeline import Contents
-from accel_ckpt.training.save.unsharded import Copier, CopyPlan, write_copy
+from accel_ckpt.training.frontends.trainer.internals import is_overridden, patched, without_gathering
+from accel_ckpt.training.save.pipeline import SavedParts
+from accel_ckpt.training.save.unsharded import CopyPlan, UnshardedExporter, write_copy
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.view import LazyTensor, ModelView, clean_names
 
@@ -42,7 +42,7 @@ class TrainerWriting:
     models: list[LiveModel]
     """The one being trained comes first."""
     options: Options
-    ranks: Ranks
+    ranks: Cluster
     save_model: Callable[..., None]
     """Trainer's own, or a subclass's."""
 
@@ -66,11 +66,11 @@ class TrainerWriting:
         return save_rules.has_adapters(unwrap(model.held)) or (self.options.skips(model) and bool(model.engine))
 
     def write(
-        self, save_checkpoint: Callable[[], None], extra: dict[str, Any], writer: Writer, copier: Copier
-    ) -> Contents:
+        self, save_checkpoint: Callable[[], None], extra: dict[str, Any], writer: Writer, exporter: UnshardedExporter
+    ) -> SavedParts:
         trainer, model, staging = self.trainer, self._model, str(writer.staging)
         paths: dict[str, str] = {}
-        plan = self.top_level_plan(copier) if self.is_sharded or writer.copies_state else None
+        plan = self.top_level_plan(exporter) if self.is_sharded or writer.copies_state else None
 
         def guarded(step: Callable[[str], None]) -> Callable[..., None]:
             def in_staging(*_: Any, **__: Any) -> None:
@@ -81,7 +81,7 @@ class TrainerWriting:
 
         def save_state(_: str) -> None:
             # The last step before Trainer prunes, and after its arguments were pickled.
-            stack.enter_context(shadowing(trainer.args, save_total_limit=None))
+            stack.enter_context(patched(trainer.args, save_total_limit=None))
             with writer.guard("trainer_state.json"):
                 type(trainer.state).save_to_json(trainer.state, f"{staging}/trainer_state.json")
 
@@ -95,8 +95,8 @@ class TrainerWriting:
             "_push_from_checkpoint": lambda *_: None,
         }
         with writer.guard(), ExitStack() as stack:
-            stack.enter_context(shadowing(trainer, **steps))
-            stack.enter_context(shadowing(trainer.state, save_to_json=save_state))
+            stack.enter_context(patched(trainer, **steps))
+            stack.enter_context(patched(trainer.state, save_to_json=save_state))
             save_checkpoint()
         for name, state in extra.items() if writer.rank == 0 else ():
             writer.save(name, state)
@@ -105,21 +105,21 @@ class TrainerWriting:
             if other.name not in skipped:
                 paths[other.name] = write_sharded(trainer.accelerator, other, writer, False, {})
         records = record_models(
-            self.models, paths, skipped | ({model.name} if self._without_frozen else set()), writer, copier
+            self.models, paths, skipped | ({model.name} if self._without_frozen else set()), writer, exporter
         )
         optimizers = [PartRecord(path=paths[""], model=model.name)] if "" in paths else []
-        return Contents(records, optimizers, copies=self.copies(copier, plan))
+        return SavedParts(records, optimizers, copies=self.copies(exporter, plan))
 
-    def top_level_plan(self, copier: Copier) -> CopyPlan | None:
-        plan = copier.plan(self._model) if self.ranks.rank == 0 else None
+    def top_level_plan(self, exporter: UnshardedExporter) -> CopyPlan | None:
+        plan = exporter.plan(self._model) if self.ranks.rank == 0 else None
         return replace(plan, target="") if plan else None
 
-    def copies(self, copier: Copier, plan: CopyPlan | None) -> list[CopyPlan]:
+    def copies(self, exporter: UnshardedExporter, plan: CopyPlan | None) -> list[CopyPlan]:
         """Those that are made after the commit."""
         after_commit = (
             self.is_sharded and not self.trainer.args.save_only_model and self.options.wants_copy(self._model)
         )
-        return [*([plan] if plan and after_commit else []), *copier.plans(self.models[1:], self.ranks.rank)]
+        return [*([plan] if plan and after_commit else []), *exporter.plans(self.models[1:], self.ranks.rank)]
 
     def _write_model(self, writer: Writer, plan: CopyPlan | None, paths: dict[str, str]) -> None:
         model = self._model
@@ -141,7 +141,7 @@ class TrainerWriting:
             for name, content in plan.files.items() if plan else ():
                 disk.write_new(folder / name, content)
 
-        with without_gathering(self.trainer), shadowing(unwrap(self._model.held), save_pretrained=save_configs):
+        with without_gathering(self.trainer), patched(unwrap(self._model.held), save_pretrained=save_configs):
             if self._model.is_fsdp or not hasattr(type(unwrap(self._model.held)), "save_pretrained"):
                 if self.trainer.args.should_save:
                     self.trainer._save(str(folder), state_dict={})
@@ -213,9 +213,9 @@ class TrainerWriting:
         if not is_custom and type(trainer.lr_scheduler).__name__ != "DeepSpeedSchedulerWrapper":
             save_once(writer, "scheduler.pt", trainer.lr_scheduler)
 
-    def export(self, folder: Path, copier: Copier) -> None:
+    def export(self, folder: Path, exporter: UnshardedExporter) -> None:
         """The closing `save_model`, where Trainer's own would write no weights."""
-        plan = self.top_level_plan(copier)
+        plan = self.top_level_plan(exporter)
 
         def outdated(target: Path) -> list[str]:
             return weights_files_in(target, plan.blueprint.stem) if plan else []
