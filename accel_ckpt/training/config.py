@@ -1,5 +1,6 @@
-"""The options that the manager and the callback share, checked when they are given."""
+"""The options of the manager and the callback, checked when they are given."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -9,27 +10,33 @@ import torch
 from accel_ckpt.dtypes import DType, parse_dtype
 from accel_ckpt.errors import UsageError, first_few, require_positive
 from accel_ckpt.store.remote.addresses import Address
-from accel_ckpt.training.backends.models import NAME, LiveModel
+from accel_ckpt.store.retention import Retention
+from accel_ckpt.training.backends.base import LiveModel
 
 Frozen: TypeAlias = Literal["save", "skip"] | Mapping[str, Literal["save", "skip"]]
 Unsharded: TypeAlias = bool | str | torch.dtype | Mapping[str, bool | str | torch.dtype]
 
 
-@dataclass(frozen=True)
-class Options:
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """`CheckpointManager` describes each option."""
+
     models: Mapping[str, Any] = field(default_factory=dict)
     frozen: Frozen = "save"
     unsharded: Unsharded = True
     tokenizer: Any = None
-    timeout: float = 1800
+    retention: Retention = field(default_factory=Retention)
+    every_steps: int | None = None
+    every_minutes: float | None = None
     background: bool = False
     mirror: Address | None = None
+    timeout: float = 1800
 
     def __post_init__(self) -> None:
         if not isinstance(self.models, Mapping):
             raise UsageError('`models` maps names to models, as in models={"student": student}.')
         for name, model in self.models.items():
-            if not isinstance(name, str) or not NAME.fullmatch(name):
+            if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]*", name):
                 raise UsageError(f"`models`: {name!r} cannot name a folder. Use letters, digits, '_', '.' and '-'.")
             if not isinstance(model, torch.nn.Module):
                 raise UsageError(f"`models`: '{name}' is a {type(model).__name__}, not a module or an engine.")
@@ -44,6 +51,10 @@ class Options:
         if self.mirror is not None and str(self.mirror).lower().startswith(("http://", "https://")):
             raise UsageError("`mirror` must be a bucket or a folder: a web server can only be read.")
         require_positive("timeout", self.timeout, float)
+        if self.every_steps is not None:
+            require_positive("every_steps", self.every_steps, int)
+        if self.every_minutes is not None:
+            require_positive("every_minutes", self.every_minutes, float)
 
     def check_names(self, models: list[LiveModel]) -> None:
         known = [model.name for model in models]
@@ -68,13 +79,3 @@ class Options:
 
 def _values(option: object) -> list[object]:
     return list(option.values()) if isinstance(option, Mapping) else [option]
-
-
-def as_metrics(metrics: Mapping[str, Any] | None) -> dict[str, float]:
-    numbers = {}
-    for name, value in (metrics or {}).items():
-        try:
-            numbers[str(name)] = float(value.detach() if isinstance(value, torch.Tensor) else value)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise UsageError(f"The metric '{name}' must be one number, not a {type(value).__name__}.") from error
-    return numbers

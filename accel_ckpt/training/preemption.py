@@ -45,11 +45,11 @@ class Preemption:
         if callable(earlier):
             earlier(number, frame)
 
-    def shield(self, loader: Any) -> None:
+    def shield(self, *loaders: Any) -> None:
         """Schedulers signal every process of a job, and torch raises in the rank if one of its workers dies."""
-        base = getattr(loader, "base_dataloader", loader)
-        if self.watching and hasattr(base, "worker_init_fn") and not isinstance(base.worker_init_fn, _Shielded):
-            base.worker_init_fn = _Shielded(base.worker_init_fn)
+        for base in (getattr(loader, "base_dataloader", loader) for loader in loaders):
+            if self.watching and hasattr(base, "worker_init_fn") and not isinstance(base.worker_init_fn, _Shielded):
+                base.worker_init_fn = _Shielded(base.worker_init_fn)
 
 
 class _Shielded:

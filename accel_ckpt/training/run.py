@@ -26,10 +26,9 @@ from accel_ckpt.store.run_folder import (
 )
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
 from accel_ckpt.training.cluster.ranks import Cluster
-from accel_ckpt.training.load.download import download
-from accel_ckpt.training.load.repair import settle_commits
+from accel_ckpt.training.load.repair import download, settle_commits
 from accel_ckpt.training.log import WarnOnce, logger
-from accel_ckpt.training.save.mirror import Uploads
+from accel_ckpt.training.mirror import Uploads
 
 T = TypeVar("T")
 StockLimit = Callable[[list[RunEntry]], list[RunEntry]]
@@ -44,7 +43,7 @@ class Candidate:
 
 
 class Run:
-    """Methods that take `nodes` or `ranks` are collectives. The others are for a node's leader."""
+    """Methods that take `nodes` or `cluster` are collectives. The others are for a node's leader."""
 
     def __init__(
         self, folder: Path, retention: Retention, uploads: Uploads | None = None, bookkeeping: Path | None = None
@@ -55,11 +54,12 @@ class Run:
         self._lock: RunLock | None = None
         self._warn_once = WarnOnce()
 
-    def nodes(self, action: str, ranks: Cluster) -> Nodes:
-        return find_nodes(action, self.folder, ranks, is_run=True)
+    def nodes(self, action: str, cluster: Cluster) -> Nodes:
+        return find_nodes(action, self.folder, cluster, is_run=True)
 
-    def claim(self, action: str, nodes: Nodes) -> None:
+    def claim(self, action: str, cluster: Cluster) -> Nodes:
         """Takes the lock, and completes whatever save the last job had committed on any node."""
+        nodes = self.nodes(action, cluster)
 
         def lock() -> bool:
             is_new = self._lock is None
@@ -71,6 +71,7 @@ class Run:
         if nodes.each(action, lock, any):
             staged = nodes.union(action, lambda: (f.name for f in self._folders() if (f / STAGING).is_dir()))
             settle_commits(action, nodes, [self.folder / name for name in sorted(staged)])
+        return nodes
 
     def release(self) -> None:
         self._lock = None
@@ -119,7 +120,7 @@ class Run:
             doomed = nodes.each("save_state", survey, choose)
             nodes.each("save_state", remove)
         except CheckpointError as error:  # Too many checkpoints are no reason to end a job.
-            if nodes.ranks.rank == 0:
+            if nodes.cluster.rank == 0:
                 logger.warning(f"Checkpoints that {self.folder} need not keep could not be removed: {error}")
 
     def _is_in_use(self, folder: Path) -> bool:
@@ -137,7 +138,7 @@ class Run:
         spared = [entry for index, (entry, _) in enumerate(ours) if index in kept and self._retention.is_set]
         return [entry for entry in stock_limit(entries) if not entry.error and entry not in spared]
 
-    def candidates(self, action: str, nodes: Nodes, with_mirror: bool = False) -> list[Candidate]:
+    def candidates(self, action: str, cluster: Cluster, with_mirror: bool = False) -> list[Candidate]:
         """What could be resumed from, newest first; the mirror's copy of a checkpoint comes after the local one."""
 
         def survey() -> dict[str, RunEntry]:
@@ -153,7 +154,7 @@ class Run:
             candidates = {id(entry): candidate for entry, candidate in pairs}
             return [candidates[id(entry)] for entry in reversed(in_order(entry for entry, _ in pairs))]
 
-        return nodes.each(action, survey, merge)
+        return self.nodes(action, cluster).each(action, survey, merge)
 
     def _mirrored(self, can_do_without: bool) -> list[RunEntry]:
         try:
@@ -164,11 +165,11 @@ class Run:
             logger.warning(f"The mirror could not be listed, so only {self.folder} is considered. {error}")
             return []
 
-    def newest_intact(self, ranks: Cluster, check: Callable[[Path], T]) -> tuple[T | None, list[Path]]:
+    def newest_intact(self, cluster: Cluster, check: Callable[[Path], T]) -> tuple[T | None, list[Path]]:
         """Returns what `check` made of it, and the damaged ones that are newer. Only damage is a reason to go back."""
-        self.claim("resume", nodes := self.nodes("resume", ranks))
+        nodes = self.claim("resume", cluster)
         damaged: dict[Path, DamageError] = {}
-        for candidate in self.candidates("resume", nodes, with_mirror=True):
+        for candidate in self.candidates("resume", cluster, with_mirror=True):
             folder = self.folder / candidate.name
             try:
                 if self._uploads and (name := candidate.in_mirror):
@@ -176,7 +177,7 @@ class Run:
                 return check(folder), list(damaged)
             except DamageError as error:
                 damaged[folder] = error
-                if ranks.rank == 0:
+                if cluster.rank == 0:
                     logger.warning(f"PASSING OVER {candidate.in_mirror or folder}, WHICH IS DAMAGED:\n{error}")
         if damaged:
             raise CheckpointError(
@@ -184,13 +185,13 @@ class Run:
                 f"{next(iter(damaged.values()))}\n`accel-ckpt recover` may save the weights. "
                 "To start from zero, move the checkpoints away."
             )
-        if ranks.rank == 0:
+        if cluster.rank == 0:
             logger.info(f"{self.folder} holds no checkpoint yet: starting from step 0.")
         return None, []
 
-    def fetch_from_mirror(self, ranks: Cluster, name: str) -> None:
+    def fetch_from_mirror(self, cluster: Cluster, name: str) -> None:
         """Downloads a checkpoint that only the mirror has."""
-        uploads, nodes, folder = self._uploads, self.nodes("resume", ranks), self.folder / name
+        uploads, nodes, folder = self._uploads, self.nodes("resume", cluster), self.folder / name
 
         def newest_copy() -> str | None:
             names = [entry.folder.name for entry in self._mirrored(can_do_without=True)]
@@ -199,14 +200,14 @@ class Run:
         def is_here() -> bool:
             return state_of(LocalPath(folder)) in (State.COMPLETE, State.STOCK)
 
-        if uploads and not nodes.each("resume", is_here, any) and (found := ranks.on_first("resume", newest_copy)):
+        if uploads and not nodes.each("resume", is_here, any) and (found := cluster.on_first("resume", newest_copy)):
             try:
                 download(lambda: uploads.mirror.location() / found, folder, nodes)
             except DamageError as error:
-                if ranks.rank == 0:
+                if cluster.rank == 0:
                     logger.warning(f"Going on without {name}, which is damaged on the mirror:\n{error}")
 
-    def quarantine(self, ranks: Cluster, damaged: list[Path]) -> None:
+    def quarantine(self, cluster: Cluster, damaged: list[Path]) -> None:
         """Once an older checkpoint has loaded, or none was found."""
 
         def set_aside() -> None:
@@ -218,7 +219,7 @@ class Run:
                 logger.warning(f"The damaged {folder.name} was moved to {target}. Nothing was deleted.")
             self.clear_leftovers()
 
-        self.nodes("resume", ranks).each("resume", set_aside)
+        self.nodes("resume", cluster).each("resume", set_aside)
 
 
 def _brief(entry: RunEntry) -> RunEntry:

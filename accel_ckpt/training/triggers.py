@@ -3,21 +3,17 @@
 import time
 from pathlib import Path
 
-from accel_ckpt.errors import require_positive
 from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.training.config import Config
 from accel_ckpt.training.preemption import Preemption
 
 SAVE_FILE = "SAVE"
 
 
 class Triggers:
-    def __init__(self, ranks: Cluster, every_steps: int | None, every_minutes: float | None) -> None:
-        if every_steps is not None:
-            require_positive("every_steps", every_steps, int)
-        if every_minutes is not None:
-            require_positive("every_minutes", every_minutes, float)
-        self._ranks, self._every_steps, self._every_minutes = ranks, every_steps, every_minutes
-        self.preemption = Preemption(on_terminate=ranks.announce_termination)
+    def __init__(self, cluster: Cluster, preemption: Preemption, config: Config) -> None:
+        self._cluster, self._preemption = cluster, preemption
+        self._every_steps, self._every_minutes = config.every_steps, config.every_minutes
         self.restart(0)
 
     def restart(self, steps: int) -> None:
@@ -30,14 +26,14 @@ class Triggers:
             return False
         interval, before, self._steps = self._every_steps, self._steps, steps
         wanted = bool(interval and steps // interval > before // interval)
-        preemption = self.preemption
+        preemption = self._preemption
         if not preemption.watching and self._every_minutes is None and has_failed is None:
             return wanted
-        if self._ranks.rank == 0:
+        if self._cluster.rank == 0:
             wanted |= bool(self._every_minutes and time.monotonic() - self._since >= 60 * self._every_minutes)
             if preemption.watching and (run / SAVE_FILE).exists():
                 (run / SAVE_FILE).unlink(missing_ok=True)
                 wanted = True
         if preemption.save_requested:
             wanted, preemption.save_requested = True, False
-        return self._ranks.any(wanted or preemption.terminated or bool(has_failed))
+        return self._cluster.any(wanted or preemption.terminated or bool(has_failed))

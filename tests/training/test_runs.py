@@ -26,7 +26,6 @@ from accel_ckpt.location import LocalPath
 from accel_ckpt.store import commit
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.retention import Retention
-from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.run import Run
 from tests.support import files
@@ -286,7 +285,7 @@ def test_ls_and_choosing_among_a_thousand_read_only_manifests(root):
         (root / f"checkpoint-{step}/accel_ckpt.json").write_bytes(changed.to_bytes())
     with mock.patch("os.open", side_effect=os.open) as opened:
         lines = command("ls", root).out.splitlines()
-        assert Run(root, Retention()).candidates("resume", Nodes(Cluster(1), [[0]]))[0].name == "checkpoint-1000"
+        assert Run(root, Retention()).candidates("resume", Cluster(1))[0].name == "checkpoint-1000"
     assert {Path(call.args[0]).name for call in opened.call_args_list} == {"accel_ckpt.json"}
     assert len(lines) == 1001
     assert lines[0].split() == ["CHECKPOINT", "STEP", "AGE", "SIZE", "STATE", "METRICS"]
@@ -343,7 +342,7 @@ def test_a_second_manager_in_one_process_does_not_unlock_the_run(tmp_path):
 
     first, second = Run(tmp_path, Retention()), Run(tmp_path, Retention())
     for run in (first, second):
-        run.claim("resume", Nodes(Cluster(1), [[0]]))
+        run.claim("resume", Cluster(1))
     second.release()
     assert is_locked()
     first.release()

@@ -28,12 +28,12 @@ _probed: dict[tuple[_Identity, ...], list[list[int]]] = {}
 class Nodes:
     """A node is the ranks that share a folder. Its first rank, the leader, does what is done once for that folder."""
 
-    ranks: Cluster
+    cluster: Cluster
     groups: list[list[int]]
 
     @property
     def own(self) -> list[int]:
-        return next(group for group in self.groups if self.ranks.rank in group)
+        return next(group for group in self.groups if self.cluster.rank in group)
 
     @property
     def leaders(self) -> list[int]:
@@ -41,7 +41,7 @@ class Nodes:
 
     @property
     def is_leader(self) -> bool:
-        return self.ranks.rank in self.leaders
+        return self.cluster.rank in self.leaders
 
     @property
     def is_split(self) -> bool:
@@ -55,7 +55,7 @@ class Nodes:
         def from_leaders(reports: list[Any]) -> R:
             return decide([reports[leader] for leader in self.leaders])
 
-        return self.ranks.agree(
+        return self.cluster.agree(
             action, work if self.is_leader else nothing, from_leaders, None if tell_all else self.leaders
         )
 
@@ -63,7 +63,7 @@ class Nodes:
         return self.each(action, lambda: set(work()), lambda found: {item for items in found for item in items})
 
 
-def find_nodes(action: str, folder: Path, ranks: Cluster, is_run: bool = False) -> Nodes:
+def find_nodes(action: str, folder: Path, cluster: Cluster, is_run: bool = False) -> Nodes:
     """A collective. Ranks on one machine need no probe, and the answer is kept for all of a run's checkpoints."""
 
     def plan(identities: list[_Identity]) -> tuple[list[list[int]], str | None]:
@@ -76,15 +76,15 @@ def find_nodes(action: str, folder: Path, ranks: Cluster, is_run: bool = False) 
         return list(sites.values()), f".accel_ckpt.probe.{uuid.uuid4().hex}"
 
     key: list[_Identity] = []
-    groups, token = ranks.agree(action, lambda: _identity(folder / "checkpoint" if is_run else folder), plan)
+    groups, token = cluster.agree(action, lambda: _identity(folder / "checkpoint" if is_run else folder), plan)
     if token:
-        groups = _probe(action, folder, Nodes(ranks, groups), token)
+        groups = _probe(action, folder, Nodes(cluster, groups), token)
         _probed[tuple(key)] = groups
-        if len(groups) > 1 and ranks.rank == 0:
+        if len(groups) > 1 and cluster.rank == 0:
             logger.info(f"The ranks do not share {folder}: each of {len(groups)} nodes keeps its own ranks' files.")
-    nodes = Nodes(ranks, groups)
+    nodes = Nodes(cluster, groups)
     if nodes.is_split:
-        ranks.file_group()  # Groups are made on the training thread.
+        cluster.file_group()  # Groups are made on the training thread.
     return nodes
 
 
@@ -101,7 +101,7 @@ def _identity(folder: Path) -> _Identity:
 
 def _probe(action: str, folder: Path, sites: Nodes, token: str) -> list[list[int]]:
     """Each machine leaves a file, and looks for the others'."""
-    own, is_new = folder / f"{token}.{sites.ranks.rank}", not folder.exists()
+    own, is_new = folder / f"{token}.{sites.cluster.rank}", not folder.exists()
 
     def leave() -> bool:
         try:
@@ -116,7 +116,7 @@ def _probe(action: str, folder: Path, sites: Nodes, token: str) -> list[list[int
         while True:
             seen = {int(name.rpartition(".")[2]) for name in LocalPath(folder).names() if name.startswith(token)}
             if len(seen) >= expected or time.monotonic() > deadline:
-                return frozenset({sites.ranks.rank, *seen})
+                return frozenset({sites.cluster.rank, *seen})
             time.sleep(0.1)
 
     def join(views: list[frozenset[int]]) -> list[list[int]]:

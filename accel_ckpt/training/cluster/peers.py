@@ -28,8 +28,8 @@ def reading_across(
     if not nodes.is_split:
         yield local
         return
-    group, lock = nodes.ranks.file_group(), threading.Lock()
-    if nodes.ranks.rank != reader:
+    group, lock = nodes.cluster.file_group(), threading.Lock()
+    if nodes.cluster.rank != reader:
         _serve(local, reader, group)
         yield local
         return
@@ -87,7 +87,7 @@ def with_whole_folder(action: str, nodes: Nodes, folder: Path, work: Callable[[L
 
     def take_part() -> None:
         with reading_across(nodes, 0, folder, holders) as whole:
-            if nodes.ranks.rank == 0:
+            if nodes.cluster.rank == 0:
                 work(whole)
 
     nodes.each(action, take_part)
@@ -96,7 +96,7 @@ def with_whole_folder(action: str, nodes: Nodes, folder: Path, work: Callable[[L
 def find_holders(action: str, nodes: Nodes, folder: Path) -> dict[str, tuple[int, int]]:
     """Tells the leaders where each file is: on their own node, if it is there."""
     local = LocalPath(folder)
-    own = {name: (nodes.ranks.rank, (local / name).size()) for name in local.files()} if nodes.is_leader else {}
+    own = {name: (nodes.cluster.rank, (local / name).size()) for name in local.files()} if nodes.is_leader else {}
     merged = nodes.each(
         action, lambda: own, lambda listings: {n: h for files in listings[::-1] for n, h in files.items()}, False
     )

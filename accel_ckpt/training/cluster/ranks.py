@@ -30,18 +30,25 @@ def nothing(*_: object) -> Any:
     return None
 
 
-class Cluster:
-    """All ranks of the job, or with `alone` this one as if it were the only one."""
+def own_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
 
-    def __init__(self, timeout: float, alone: bool = False) -> None:
-        self.timeout = timeout
-        self.rank, self.world = 0, 1
+
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+class Cluster:
+    """All ranks of an Accelerator's job, or without one this rank as if it were the only one."""
+
+    def __init__(self, timeout: float, accelerator: Any = None) -> None:
+        self.timeout, self._accelerator = timeout, accelerator
+        self.rank, self.world = (own_rank(), world_size()) if accelerator else (0, 1)
         self._channel = "training"
         self._groups: dict[str, Any] = {}
         self._terminating = threading.Event()
         self._is_beating = False
-        if not alone and dist.is_initialized() and dist.get_world_size() > 1:
-            self.rank, self.world = dist.get_rank(), dist.get_world_size()
+        if self.world > 1:
             # The launcher's store outlives a restart of its workers.
             prefix = f"accel_ckpt/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
             self._store = PrefixStore(prefix, dist.distributed_c10d._get_default_store())

@@ -1,10 +1,13 @@
-"""Before a load from node-local disks: brings each node the files that its ranks will open."""
+"""Before a load: completes interrupted commits, and brings each node the files that its ranks will open."""
 
 import re
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from accel_ckpt.errors import DamageError, Problem
-from accel_ckpt.location import LocalPath
+from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.progress import progress
 from accel_ckpt.store import commit, disk
 from accel_ckpt.store.checksums import is_needed
 from accel_ckpt.store.folder import MANIFEST, State, read_manifest, state_of
@@ -57,11 +60,11 @@ def gather(nodes: Nodes, folder: Path, everything: bool = False) -> None:
     def is_wanted(name: str) -> bool:
         assert manifest
         match = _OF_ONE_RANK.fullmatch(name)
-        return everything or not match or manifest.world_size != nodes.ranks.world or int(match[1]) in nodes.own
+        return everything or not match or manifest.world_size != nodes.cluster.world or int(match[1]) in nodes.own
 
     def fetch(reader: int) -> None:
         with reading_across(nodes, reader, folder, holders) as whole:
-            if nodes.ranks.rank == reader and manifest:
+            if nodes.cluster.rank == reader and manifest:
                 names = [
                     name
                     for name in manifest.files
@@ -74,3 +77,8 @@ def gather(nodes: Nodes, folder: Path, everything: bool = False) -> None:
 
     for leader in nodes.leaders:
         nodes.each("load_state", lambda reader=leader: fetch(reader))  # type: ignore[misc]
+
+
+def download(source: Callable[[], Location], folder: Path, nodes: Nodes) -> None:
+    """A collective. From a URL or the mirror onto each node's disk, because DeepSpeed loads only from there."""
+    nodes.each("load_state", lambda: transfer.fetch(source(), folder, partial(progress, "Downloading")))

@@ -7,9 +7,7 @@ import torch
 from accel_ckpt.dtypes import BY_NAME
 from accel_ckpt.errors import first_few
 from accel_ckpt.export.hf.trace_save import to_torch
-from accel_ckpt.training.backends.deepspeed import internals as ds
-from accel_ckpt.training.backends.models import LiveModel
-from accel_ckpt.training.backends.shards import LocalShard, shards_of, whole_or_fragment
+from accel_ckpt.training.backends.base import LiveModel, LocalShard
 from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, ParameterGroup, cast, clean_names
 
 _ELEMENTS_AT_A_TIME = 1 << 22
@@ -41,13 +39,13 @@ def obstacle(model: LiveModel, view: ModelView) -> str | None:
 def other_kind(model: LiveModel, saved: OptimizerView) -> str | None:
     """Implementations of Adam may stand in for each other, so classes cannot be compared."""
     was = {"betas" in group.options for group in saved.groups if group.options}
-    now = {"betas" in group for group in model.torch_optimizer.param_groups}
+    now = {"betas" in group for group in model.backend.torch_optimizer.param_groups}
     return "it was saved by another kind of optimizer" if was and was != now else None
 
 
 def _trained_names(model: LiveModel) -> list[list[str]]:
     names = _names_by_identity(model)
-    return [[names[id(p)] for p in group if p.requires_grad and id(p) in names] for group in model.groups()]
+    return [[names[id(p)] for p in group if p.requires_grad and id(p) in names] for group in model.backend.groups()]
 
 
 def _names_by_identity(model: LiveModel) -> dict[int, str]:
@@ -63,9 +61,9 @@ def _groups_by_members(saved: OptimizerView, trained: set[str]) -> dict[frozense
 
 def restore(model: LiveModel, view: ModelView, with_optimizer: bool = True) -> None:
     """A collective. Weights that the view lacks keep their values."""
-    names, rank = _names_by_identity(model), torch.distributed.get_rank() if torch.distributed.is_initialized() else 0
-    shards = shards_of(model, rank) if model.trained else []
-    with ds.rewriting_fragments(model.module, model.engine), torch.no_grad():
+    backend, names = model.backend, _names_by_identity(model)
+    shards = backend.local_shards() if model.trained else []
+    with torch.no_grad(), backend.rewriting_weights():
         done: set[int] = set()
         for shard in shards:
             for parameter, piece in shard.members:
@@ -75,29 +73,24 @@ def restore(model: LiveModel, view: ModelView, with_optimizer: bool = True) -> N
         for name, tensor in model.tensors().items():
             if id(tensor) not in done and (held := model.index.find(view, name)):
                 done.add(id(tensor))
-                _read(view.weights[held], *whole_or_fragment(tensor, rank))
-        if model.engine and model.trained:
-            ds.update_working_weights(model.engine)
+                _read(view.weights[held], *backend.local_piece(tensor))
     if with_optimizer and shards and view.optimizer:
         _restore_optimizer(model, view.optimizer, shards, names)
 
 
 def _restore_optimizer(model: LiveModel, saved: OptimizerView, shards: list[LocalShard], names: dict[int, str]) -> None:
-    optimizer, live = model.torch_optimizer, _trained_names(model)
+    optimizer, live = model.backend.torch_optimizer, _trained_names(model)
     by_members = _groups_by_members(saved, {name for group in live for name in group})
     optimizer.state.clear()  # First, so that old and new moments are never held together.
     keys = {id(shard.flat): key for key, shard in enumerate(shards)}
     states = {key: state for key, shard in enumerate(shards) if (state := _state_of(shard, saved, names))}
-    if type(optimizer).__module__.startswith("deepspeed"):  # Its kernels count steps in an int.
-        for state in states.values():
-            state.update({"step": int(state["step"])} if "step" in state else {})
-    with ds.masters_in_groups(model.engine):
-        groups = []
-        for group, members in zip(optimizer.param_groups, live, strict=True):
-            options = by_members[frozenset(members)].options if members else {}
-            kept = {key: _value(value) for key, value in options.items() if key not in _HOW_IT_RUNS}
-            groups.append({**group, **kept, "params": [keys.get(id(p), -1 - id(p)) for p in group["params"]]})
-        optimizer.load_state_dict({"state": states, "param_groups": groups})
+
+    def restored(group: dict[str, Any], members: list[str]) -> dict[str, Any]:
+        options = by_members[frozenset(members)].options if members else {}
+        kept = {key: _value(value) for key, value in options.items() if key not in _HOW_IT_RUNS}
+        return {**group, **kept, "params": [keys.get(id(p), -1 - id(p)) for p in group["params"]]}
+
+    model.backend.load_optimizer_state(states, map(restored, optimizer.param_groups, live))
 
 
 def _state_of(shard: LocalShard, saved: OptimizerView, names: dict[int, str]) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from accel_ckpt.location import LocalPath
 from accel_ckpt.store.folder import state_of
 from accel_ckpt.store.locks import ReadLease
 from accel_ckpt.store.manifest import Manifest
-from accel_ckpt.training.backends.models import LiveModel
+from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.load.repair import gather, settle_commits
@@ -54,9 +54,9 @@ def open_saved(folder: Path) -> SavedCheckpoint:
     return found
 
 
-def check_files(folder: Path, models: list[LiveModel], ranks: Cluster) -> VerifiedCheckpoint:
+def verify(folder: Path, models: list[LiveModel], cluster: Cluster) -> VerifiedCheckpoint:
     """Raises DamageError on all ranks, unless the files are sound or the job does not need the bad ones."""
-    nodes = find_nodes("load_state", folder, ranks)
+    nodes = find_nodes("load_state", folder, cluster)
     if not nodes.each("load_state", folder.is_dir, any):
         raise UsageError(f"Tried to find {folder} but the folder does not exist.")
     settle_commits("load_state", nodes, [folder])  # DeepSpeed and torch open files by their final paths.
@@ -67,26 +67,26 @@ def check_files(folder: Path, models: list[LiveModel], ranks: Cluster) -> Verifi
     )
 
     def check_own_share() -> list[Problem]:
-        return checks.check_files(open_saved(folder), shares[ranks.rank]).problems
+        return checks.check_files(open_saved(folder), shares[cluster.rank]).problems
 
     verified = VerifiedCheckpoint(
-        folder, nodes=nodes, **ranks.agree("load_state", check_own_share, lambda found: _judge(folder, found))
+        folder, nodes=nodes, **cluster.agree("load_state", check_own_share, lambda found: _judge(folder, found))
     )
     for name, problems in verified.bad_frozen.items():
         model = next((model for model in models if model.name == name), None)
-        if model is None or differing_from_fingerprint(folder, model, ranks, exactly=True) != []:
+        if model is None or differing_from_fingerprint(folder, model, cluster, exactly=True) != []:
             raise DamageError(*problems)
-        if ranks.rank == 0:
+        if cluster.rank == 0:
             logger.warning(f"{problems[0]}\nGoing on all the same: this job's '{name}' has the very weights saved.")
     return replace(verified, lease=lease)
 
 
 def differing_from_fingerprint(
-    folder: Path, model: LiveModel, ranks: Cluster, exactly: bool = False
+    folder: Path, model: LiveModel, cluster: Cluster, exactly: bool = False
 ) -> list[str] | None:
     """The model's frozen weights that are not those of the save; None if it kept no fingerprint. A collective."""
     file = LocalPath(folder / fingerprints.file_name(model.name))
-    saved = ranks.on_first("load_state", lambda: fingerprints.read(file) if file.is_file() else None)
+    saved = cluster.on_first("load_state", lambda: fingerprints.read(file) if file.is_file() else None)
     if saved is None:
         return None
 
@@ -95,10 +95,10 @@ def differing_from_fingerprint(
         return [name for name in saved if live.get(name) != saved[name]]
 
     def measure() -> dict[str, fingerprints.Part]:
-        tensors = {name: tensor for name, tensor in model.tensors().items() if name in saved}
-        return fingerprints.measure(tensors, ranks.rank, None if exactly else saved)
+        pieces = ((name, model.backend.own_piece(tensor)) for name, tensor in model.tensors().items() if name in saved)
+        return fingerprints.measure(pieces, None if exactly else saved)
 
-    return ranks.agree("load_state", measure, compare)
+    return cluster.agree("load_state", measure, compare)
 
 
 def _share_out(folder: Path, nodes: Nodes) -> dict[int, list[str]]:

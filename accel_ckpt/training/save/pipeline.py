@@ -2,13 +2,12 @@
 
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from accel_ckpt.errors import CheckpointError, first_few, size_text
 from accel_ckpt.location import LocalPath
@@ -16,22 +15,23 @@ from accel_ckpt.store import commit, disk
 from accel_ckpt.store.checksums import check_file
 from accel_ckpt.store.folder import STAGING
 from accel_ckpt.store.linking import PreviousCheckpoint
-from accel_ckpt.store.manifest import FileRecord, Manifest, ModelRecord, PartRecord, now
+from accel_ckpt.store.manifest import FileRecord, Manifest, now
 from accel_ckpt.store.remote.mirror import Mirror
 from accel_ckpt.store.run_folder import SaveOrder
 from accel_ckpt.store.sinks import flush_and_hash
-from accel_ckpt.training.backends.models import LiveModel, least_bytes
+from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
 from accel_ckpt.training.cluster.peers import with_whole_folder
 from accel_ckpt.training.cluster.ranks import Cluster
-from accel_ckpt.training.config import Options
+from accel_ckpt.training.config import Config
 from accel_ckpt.training.load.repair import settle_commits
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.log import WarnOnce, logger
+from accel_ckpt.training.mirror import Uploads
 from accel_ckpt.training.run import Run, StockLimit
 from accel_ckpt.training.save.background import Background
-from accel_ckpt.training.save.mirror import Uploads
-from accel_ckpt.training.save.unsharded import CopyPlan, UnshardedExporter
+from accel_ckpt.training.save.parts import SavedParts, SaveInfo
+from accel_ckpt.training.save.unsharded import Export, UnshardedExporter
 from accel_ckpt.training.staging.snapshot import Snapshots
 from accel_ckpt.training.staging.writer import Writer, Written
 from accel_ckpt.training.state import fingerprints
@@ -40,36 +40,23 @@ _LIBRARIES = ("accel-ckpt", "torch", "accelerate", "deepspeed", "transformers", 
 
 
 @dataclass(frozen=True)
-class SavedParts:
-    """What a layout wrote. Only rank 0's counts."""
-
-    models: list[ModelRecord]
-    optimizers: list[PartRecord] = field(default_factory=list)
-    schedulers: list[PartRecord] = field(default_factory=list)
-    copies: list[CopyPlan] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
 class SaveRequest:
     folder: Path
     models: list[LiveModel]
-    write: Callable[[Writer, UnshardedExporter], SavedParts]
+    write: Callable[[Writer], SavedParts]
     """Runs on every rank's training thread, so it may use collectives."""
-    facts: Mapping[str, Any]
-    """Further fields of the manifest."""
+    info: SaveInfo
     run: Run | None = None
     """Given if the checkpoint lies in a run's folder."""
     before: Callable[[], None] | None = None
     """On each node, before anything is written. It may refuse the save."""
-    stock_limit: StockLimit | None = None
     weights_only: bool = False
 
 
 class Saver:
-    def __init__(self, options: Options) -> None:
-        self._options = options
-        self.exporter, self.pending = UnshardedExporter(options), Background()
-        self.uploads = None if options.mirror is None else Uploads(Mirror(options.mirror))
+    def __init__(self, config: Config, exporter: UnshardedExporter) -> None:
+        self._config, self._exporter, self.pending = config, exporter, Background()
+        self.uploads = None if config.mirror is None else Uploads(Mirror(config.mirror))
         self.previous: Path | None = None
         """The checkpoint last saved or loaded, whose frozen weights the next may link to."""
         self._snapshots, self._warn_once = Snapshots(), WarnOnce()
@@ -79,27 +66,30 @@ class Saver:
         if self.uploads:
             self.uploads.wait()
 
-    def wait_together(self, ranks: Cluster) -> None:
+    def wait_together(self, cluster: Cluster) -> None:
         """Only leaders upload. The others must not run ahead of them into a collective with a watchdog."""
         self.pending.wait()
         if self.uploads:
-            ranks.agree("waiting for the mirror", self.uploads.wait)
+            cluster.agree("waiting for the mirror", self.uploads.wait)
 
-    def save(self, request: SaveRequest, ranks: Cluster) -> None:
+    def save(self, request: SaveRequest, cluster: Cluster, stock_limit: StockLimit | None) -> None:
         self.pending.wait()
         started = time.monotonic()
-        snapshots = self._snapshots if self._options.background else None
-        with ranks.heartbeat():
+        snapshots = self._snapshots if self._config.background else None
+        with cluster.heartbeat():
             if snapshots:
                 snapshots.begin()
-            nodes, order = _stage(request, ranks)
+            nodes, order = _stage(request, cluster)
             writer = Writer(
-                request.folder / STAGING, ranks, PreviousCheckpoint(self.previous) if self.previous else None, snapshots
+                request.folder / STAGING,
+                cluster,
+                PreviousCheckpoint(self.previous) if self.previous else None,
+                snapshots,
             )
-            parts = request.write(writer, self.exporter)
-            finish = partial(self._finish, request, writer, parts, order, started)
-            if snapshots and ranks.agree("save_state", partial(_end_copying, snapshots, writer), self._can_go_on):
-                self.pending.start(partial(finish, replace(nodes, ranks=ranks.in_background())))
+            parts = request.write(writer)
+            finish = partial(self._finish, request, writer, parts, order, stock_limit, started)
+            if snapshots and cluster.agree("save_state", partial(_end_copying, snapshots, writer), self._can_go_on):
+                self.pending.start(partial(finish, replace(nodes, cluster=cluster.in_background())))
             else:
                 finish(nodes)
 
@@ -109,44 +99,50 @@ class Saver:
         return all(had_room)
 
     def _finish(
-        self, request: SaveRequest, writer: Writer, parts: SavedParts, order: SaveOrder, started: float, nodes: Nodes
+        self,
+        request: SaveRequest,
+        writer: Writer,
+        parts: SavedParts,
+        order: SaveOrder,
+        stock_limit: StockLimit | None,
+        started: float,
+        nodes: Nodes,
     ) -> None:
         """Touches no live state and no training group, so it can run beside training."""
         folder = request.folder
-        with nodes.ranks.heartbeat():
+        with nodes.cluster.heartbeat():
             with _abandoning(folder, nodes):
                 manifest = _prepare(request, writer, parts, order, nodes)
             # From here on nothing is undone: if one node has committed, the next job makes the others follow.
             nodes.each("save_state", lambda: commit.commit(folder))
             nodes.each("save_state", lambda: commit.finish_move(folder))
             self.previous = folder
-            self._convert_and_mirror(folder, parts.copies, nodes)
+            self._convert_and_mirror(folder, parts.exports, nodes)
             if request.run:
-                request.run.prune(nodes, request.stock_limit, folder.name)
-        if nodes.ranks.rank == 0:
+                request.run.prune(nodes, stock_limit, folder.name)
+        if nodes.cluster.rank == 0:
             size = size_text(sum(record.size for record in manifest.files.values()))
             logger.info(f"Saved step {manifest.step}: {size} in {time.monotonic() - started:.1f} s, {folder}")
 
-    def _convert_and_mirror(self, folder: Path, copies: list[CopyPlan], nodes: Nodes) -> None:
-        convert = partial(self.exporter.convert, folder, copies, nodes.ranks.is_terminating)
+    def _convert_and_mirror(self, folder: Path, copies: list[Export], nodes: Nodes) -> None:
+        convert = partial(self._exporter.convert, folder, copies, nodes.cluster.is_terminating)
         with_whole_folder("save_state", nodes, folder, convert)
         if self.uploads and nodes.is_leader:
-            self.uploads.add((folder, nodes.own, nodes.ranks.world))
+            self.uploads.add((folder, nodes.own, nodes.cluster.world))
 
-    def finish_sidecars(self, verified: VerifiedCheckpoint, plan: Callable[[], list[CopyPlan]]) -> None:
+    def finish_sidecars(self, verified: VerifiedCheckpoint, plan: Callable[[], list[Export]]) -> None:
         """After a resume: makes the unsharded copy and the upload that a crash or a preemption left out."""
         if verified.manifest:
             has_copy = verified.nodes.each("resume", lambda: commit.has_copy(verified.folder), any)
             self._convert_and_mirror(verified.folder, [] if has_copy else plan(), verified.nodes)
 
 
-def _stage(request: SaveRequest, ranks: Cluster) -> tuple[Nodes, SaveOrder]:
+def _stage(request: SaveRequest, cluster: Cluster) -> tuple[Nodes, SaveOrder]:
     folder, run = request.folder, request.run
 
     def intent() -> tuple[str, int]:
-        return folder.name, 0 if request.weights_only else sum(
-            least_bytes(model, ranks.rank) for model in request.models
-        )
+        trained = [] if request.weights_only else [model for model in request.models if model.trained]
+        return folder.name, sum(model.backend.least_bytes() for model in trained)
 
     def compare(intents: list[tuple[str, int]]) -> list[int]:
         if len(names := {name for name, _ in intents}) > 1:
@@ -156,16 +152,14 @@ def _stage(request: SaveRequest, ranks: Cluster) -> tuple[Nodes, SaveOrder]:
         return [size for _, size in intents]
 
     def make_room() -> SaveOrder:
-        order = run.begin_save(folder, request.facts["step"]) if run else SaveOrder()
+        order = run.begin_save(folder, request.info["step"]) if run else SaveOrder()
         if request.before:
             request.before()
         disk.require_space(folder, sum(sizes[rank] for rank in nodes.own))
         return order
 
-    sizes = ranks.agree("save_state", intent, compare)
-    nodes = run.nodes("save_state", ranks) if run else find_nodes("save_state", folder, ranks)
-    if run:
-        run.claim("save_state", nodes)
+    sizes = cluster.agree("save_state", intent, compare)
+    nodes = run.claim("save_state", cluster) if run else find_nodes("save_state", folder, cluster)
     if nodes.is_split:
         settle_commits("save_state", nodes, [folder])
     order = max(nodes.each("save_state", make_room, sorted))
@@ -182,7 +176,7 @@ def _end_copying(snapshots: Snapshots, writer: Writer) -> bool:
 
 def _prepare(request: SaveRequest, writer: Writer, parts: SavedParts, order: SaveOrder, nodes: Nodes) -> Manifest:
     """Returns the manifest to the leaders."""
-    staging, rank = writer.staging, nodes.ranks.rank
+    staging, rank = writer.staging, nodes.cluster.rank
 
     def collect(reports: list[Written]) -> dict[str, FileRecord]:
         for model in reports[0].fingerprints:
@@ -209,7 +203,7 @@ def _prepare(request: SaveRequest, writer: Writer, parts: SavedParts, order: Sav
             schedulers=parts.schedulers,
             versions=_versions(),
             files=dict(sorted((files | {name: r for rest in rests[::-1] for name, r in rest.items()}).items())),
-            **request.facts,
+            **request.info,
         )
 
     def prepare() -> None:
@@ -219,7 +213,7 @@ def _prepare(request: SaveRequest, writer: Writer, parts: SavedParts, order: Sav
                 (staging / name).unlink()
         commit.prepare(request.folder, manifest)
 
-    files = nodes.ranks.agree("save_state", writer.finish, collect, told=nodes.leaders)
+    files = nodes.cluster.agree("save_state", writer.finish, collect, told=nodes.leaders)
     manifest = nodes.each("save_state", seal_the_rest, describe, tell_all=False)
     nodes.each("save_state", prepare)
     return manifest

@@ -16,8 +16,9 @@ from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import commit, disk
 from accel_ckpt.store.folder import CONVERTING, MODEL_INFO, UNSHARDED
-from accel_ckpt.training.backends.models import LiveModel, is_fsdp1, unwrap
-from accel_ckpt.training.config import Options
+from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.cluster.ranks import own_rank
+from accel_ckpt.training.config import Config
 from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.staging.writer import Writer
 
@@ -25,7 +26,7 @@ _CANCEL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
-class CopyPlan:
+class Export:
     """All that a conversion needs from the live model, so that it can run while training goes on."""
 
     model: str
@@ -38,8 +39,8 @@ class CopyPlan:
 class UnshardedExporter:
     """Works on rank 0. Nothing that goes wrong here costs a checkpoint: it warns and goes on."""
 
-    def __init__(self, options: Options) -> None:
-        self._options, self._warn_once = options, WarnOnce()
+    def __init__(self, config: Config) -> None:
+        self._config, self._warn_once = config, WarnOnce()
         self._blueprints: dict[str, Blueprint] = {}
         self._tokenizer_files: dict[str, bytes] | None = None
         """Made once for each save: tokens may have been added since the last."""
@@ -52,28 +53,28 @@ class UnshardedExporter:
             for name, content in {PARAMETERS: listing, **(self._files_beside_weights(model) or {})}.items():
                 writer.save_bytes(f"{MODEL_INFO}/{model.name}/{name}", content)
 
-    def plans(self, models: list[LiveModel], rank: int) -> list[CopyPlan]:
-        wanted = _on_first_rank([model for model in models if self._options.wants_copy(model)], rank)
+    def plans(self, models: list[LiveModel]) -> list[Export]:
+        wanted = _on_first_rank([model for model in models if self._config.wants_copy(model)], own_rank())
         return [plan for model in wanted if (plan := self.plan(model))]
 
-    def plan(self, model: LiveModel) -> CopyPlan | None:
+    def plan(self, model: LiveModel) -> Export | None:
         if (beside := self._files_beside_weights(model)) is None:
             return None
         try:
             if model.name not in self._blueprints or self._blueprints[model.name].index != model.index:
-                self._blueprints[model.name] = save_rules.blueprint_of(unwrap(model.held), model.index)
+                self._blueprints[model.name] = save_rules.blueprint_of(model.bare, model.index)
         except Exception as error:
             self._no_copy(model.name, error)
             return None
         files = {name: content for name, content in beside.items() if not name.startswith("base/")}
-        if (dtype := self._options.copy_dtype(model)) is not None and "config.json" in files:
+        if (dtype := self._config.copy_dtype(model)) is not None and "config.json" in files:
             files["config.json"] = config_with_dtype(json.loads(files["config.json"]), dtype)
-        return CopyPlan(model.name, f"{UNSHARDED}/{model.name}", self._blueprints[model.name], files, dtype)
+        return Export(model.name, f"{UNSHARDED}/{model.name}", self._blueprints[model.name], files, dtype)
 
     def _files_beside_weights(self, model: LiveModel) -> dict[str, bytes] | None:
-        tokenizer = self._options.tokenizer
+        tokenizer = self._config.tokenizer
         try:
-            if tokenizer is None or not (model.trained or self._options.wants_copy(model)):
+            if tokenizer is None or not (model.trained or self._config.wants_copy(model)):
                 return model.config_files
             self._tokenizer_files = self._tokenizer_files or save_rules.files_written_by(tokenizer.save_pretrained)
             return self._tokenizer_files | model.config_files
@@ -81,7 +82,7 @@ class UnshardedExporter:
             self._no_copy(model.name, error)
             return None
 
-    def convert(self, folder: Path, plans: list[CopyPlan], is_terminating: Callable[[], bool], whole: Location) -> None:
+    def convert(self, folder: Path, plans: list[Export], is_terminating: Callable[[], bool], whole: Location) -> None:
         """A launcher kills the job soon after SIGTERM, so that cancels the work. The next resume makes up for it."""
         if not plans or is_terminating():
             return
@@ -115,12 +116,12 @@ class UnshardedExporter:
 
 
 def _on_first_rank(models: list[LiveModel], rank: int) -> list[LiveModel]:
-    for model in filter(is_fsdp1, models):
-        _ = model.index  # There it takes a collective, which rank 0 could not run alone.
+    for model in models:
+        _ = model.index  # That may take a collective, which rank 0 could not run alone.
     return [] if rank else models
 
 
-def write_copy(checkpoint: SavedCheckpoint, plan: CopyPlan, target: Path, advance: ProgressCallback) -> None:
+def write_copy(checkpoint: SavedCheckpoint, plan: Export, target: Path, advance: ProgressCallback) -> None:
     if plan.model not in checkpoint.models:
         raise UnsupportedError("A save hook took its weights.")
     view = checkpoint.models[plan.model].view()

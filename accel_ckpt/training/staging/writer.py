@@ -19,7 +19,6 @@ from accel_ckpt.location import LocalPath
 from accel_ckpt.store.linking import PreviousCheckpoint
 from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.store.sinks import Sink, flush_and_hash, write_recorded
-from accel_ckpt.training.backends.models import LiveModel
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.staging.snapshot import NoRoom, Snapshots
 from accel_ckpt.training.state import fingerprints
@@ -38,12 +37,12 @@ class Writer:
     def __init__(
         self,
         staging: Path,
-        ranks: Cluster,
+        cluster: Cluster,
         earlier: PreviousCheckpoint | None = None,
         snapshots: Snapshots | None = None,
     ) -> None:
         """With `snapshots`, state is only copied, and `finish` writes it."""
-        self.staging, self.rank, self._ranks = staging, ranks.rank, ranks
+        self.staging, self.rank, self._cluster = staging, cluster.rank, cluster
         self._earlier, self._snapshots = earlier, snapshots
         self.lacked_memory = False
         self._written = Written()
@@ -99,26 +98,28 @@ class Writer:
 
     def save_dcp(self, name: str, state: dict[str, Any]) -> None:
         """A collective, on a group of our own."""
-        group = self._ranks.writing_group()
+        group = self._cluster.writing_group()
 
         def save(saved: dict[str, Any]) -> None:
             dcp.save(saved, storage_writer=dcp.FileSystemWriter(self.staging / name), process_group=group)  # type: ignore[attr-defined]
 
         self.submit(name, state, save)
 
-    def fingerprint(self, model: LiveModel, is_saved: bool) -> None:
-        """Of its frozen weights. If they are being saved, their snapshot serves for this too."""
+    def save_once(self, name: str, stateful: Any) -> None:
+        """Every rank asks for the state, which may be a collective; rank 0 writes it."""
+        with self.guard(name):
+            state = stateful.state_dict()
+            if self.rank == 0:
+                self.save(name, state)
+
+    def fingerprint(self, model: str, pieces: fingerprints.Pieces, is_saved: bool) -> None:
+        """Of a model's frozen weights. If they are being saved, their snapshot serves for this too."""
+
+        def measure(found: fingerprints.Pieces) -> None:
+            self._written.fingerprints[model] = fingerprints.measure(found)
+
         with self.guard():
-            tensors = model.frozen_tensors()
-            if not is_saved:
-                self._written.fingerprints[model.name] = fingerprints.measure(tensors, self.rank)
-                return
-            pieces = {n: p for n, t in tensors.items() if (p := fingerprints.own_piece(t, self.rank)) is not None}
-
-            def measure(saved: dict[str, torch.Tensor]) -> None:
-                self._written.fingerprints[model.name] = {n: fingerprints.part_of(p) for n, p in saved.items()}
-
-            self.submit("", pieces, measure)
+            self.submit("", list(pieces), measure) if is_saved else measure(pieces)
 
     def _write(self, name: str, produce: Callable[[Sink], object], reuse: bool) -> None:
         if self._failure:

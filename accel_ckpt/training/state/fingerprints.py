@@ -1,11 +1,10 @@
 """Fingerprints of frozen weights: a CRC-32 for each tensor, the same however it is cut across ranks."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
-from torch.distributed.tensor import DTensor
 from zlib_ng import zlib_ng
 
 from accel_ckpt.dtypes import BY_NAME, bytes_of, is_castable
@@ -14,10 +13,10 @@ from accel_ckpt.export.hf.trace_save import LiveTensor
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
 from accel_ckpt.store.folder import MODEL_INFO
-from accel_ckpt.training.backends.deepspeed import internals as ds
-from accel_ckpt.training.backends.shards import whole_or_fragment
 from accel_ckpt.view import cast
 
+Pieces = Iterable[tuple[str, torch.Tensor | None]]
+"""This rank's run of each tensor's elements, if it has one."""
 Fingerprint = dict[str, tuple[str, int]]
 """Each tensor's dtype and CRC."""
 
@@ -32,18 +31,8 @@ def file_name(model: str) -> str:
     return f"{MODEL_INFO}/{model}/fingerprint.json"
 
 
-def own_piece(tensor: torch.Tensor, rank: int) -> torch.Tensor | None:
-    """This rank's run of a tensor's elements. Rank 0 stands for all where each has the whole. A collective."""
-    if isinstance(tensor, DTensor):
-        tensor = tensor.full_tensor()
-    elif ds.is_partitioned(tensor):
-        return whole_or_fragment(tensor, rank)[1]
-    return None if rank else tensor.detach()
-
-
-def measure(tensors: Mapping[str, torch.Tensor], rank: int, like: Fingerprint | None = None) -> dict[str, Part]:
+def measure(pieces: Pieces, like: Fingerprint | None = None) -> dict[str, Part]:
     """A base that was trained on in bfloat16 is the same base in float32, so `like` says what to cast to."""
-    pieces = ((name, own_piece(tensor, rank)) for name, tensor in tensors.items())
     return {name: part_of(piece, (like or {}).get(name, ("",))[0]) for name, piece in pieces if piece is not None}
 
 

@@ -10,8 +10,6 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 from accel_ckpt.errors import UsageError
-from accel_ckpt.training.backends.models import LiveModel
-from accel_ckpt.training.frontends.accelerate.internals import prepared_by
 from accel_ckpt.training.state import rng
 
 
@@ -152,14 +150,6 @@ class Loader:
             yield
         finally:
             vars(holder)["dataset"] = dataset
-
-
-def global_batch(accelerator: Any, models: list[LiveModel]) -> int | None:
-    """Samples in one optimizer step, as far as the first prepared loader, or else an engine, tells."""
-    for loader in prepared_by(accelerator).loaders[:1]:
-        if isinstance(loader, DataLoader):
-            return int(Loader(loader, accelerator.num_processes).stride * accelerator.gradient_accumulation_steps)
-    return next((model.engine.train_batch_size() for model in models if model.engine and model.trained), None)
 
 
 class _StandIn:

@@ -4,7 +4,6 @@ import glob
 import itertools
 import math
 import os
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -13,12 +12,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from accel_ckpt.errors import UnsupportedError
+from accel_ckpt.formats.torch_archive.read import is_legacy
+from accel_ckpt.location import LocalPath
 from accel_ckpt.versions import call_if_present
-
-
-def is_engine(model: object) -> bool:
-    module = sys.modules.get("deepspeed.runtime.engine")
-    return module is not None and isinstance(model, module.DeepSpeedEngine)
 
 
 def is_trained(engine: Any) -> bool:
@@ -43,14 +39,6 @@ def full_shape(tensor: Any) -> tuple[int, ...]:
 
 def full_numel(tensor: Any) -> int:
     return math.prod(full_shape(tensor))
-
-
-def local_part(parameter: Any) -> torch.Tensor:
-    """What this rank holds of a parameter, under any kind of sharding. ZeRO-3's padding is cut off."""
-    if not is_partitioned(parameter):
-        return parameter.detach().to_local() if hasattr(parameter, "to_local") else parameter.detach()  # type: ignore[no-any-return]
-    before = torch.distributed.get_rank() * parameter.ds_tensor.numel()
-    return parameter.ds_tensor.detach()[: max(parameter.ds_numel - before, 0)]  # type: ignore[no-any-return]
 
 
 def local_fragment(parameter: Any) -> torch.Tensor:
@@ -187,7 +175,13 @@ def saving_through(engine: Any, save: Callable[[Any, str], None], guard: Callabl
         del engine._copy_recovery_script
 
 
-def load_checkpoint(engine: Any, folder: str, tag: str, read: Callable[[str], Any], **options: Any) -> bool:
+def read_state(file: object) -> dict[str, Any]:
+    """Executes the file's pickle, as DeepSpeed's own load does."""
+    state: dict[str, Any] = torch.load(str(file), "cpu", weights_only=False, mmap=not is_legacy(LocalPath(str(file))))
+    return state
+
+
+def load_checkpoint(engine: Any, folder: str, tag: str, **options: Any) -> bool:
     """DeepSpeed's own load, less its fault of taking brackets in the path for a glob pattern."""
     find, original = engine._get_all_ckpt_names, engine.checkpoint_engine
 
@@ -195,7 +189,7 @@ def load_checkpoint(engine: Any, folder: str, tag: str, read: Callable[[str], An
         if not path.endswith("_optim_states.pt") or "zero_pp_rank" not in os.path.basename(path):
             return original.load(path, map_location=map_location)
         # Masters are copied into place, so mapping them saves a pass. The rest is kept, so it is cloned.
-        state = read(path)
+        state = read_state(path)
         for key in {"base_optimizer_state", "optimizer_state_dict"} & state["optimizer_state_dict"].keys():
             inner = state["optimizer_state_dict"][key]
             state["optimizer_state_dict"][key] = tree_map_only(torch.Tensor, torch.clone, inner)

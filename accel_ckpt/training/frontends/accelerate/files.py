@@ -2,318 +2,269 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-import safetensors.torch
 import torch
 from accelerate import utils as accelerate_utils
 
 from accel_ckpt.checkpoint.saved import suffix
 from accel_ckpt.errors import CheckpointError
-from accel_ckpt.store.manifest import ModelRecord, PartRecord
-from accel_ckpt.training.backends import fsdp
-from accel_ckpt.training.backends.deepspeed import engines
-from accel_ckpt.training.backends.models import LiveModel, is_fsdp1, owner_of
-from accel_ckpt.training.config import Options
+from accel_ckpt.store.manifest import PartRecord
+from accel_ckpt.training.backends.base import LiveModel, load_optimizer_file
+from accel_ckpt.training.backends.registry import find_models
+from accel_ckpt.training.config import Config
 from accel_ckpt.training.frontends.accelerate.internals import Prepared, prepared_by
-from accel_ckpt.training.load.apply import restore_model, wants_optimizer
-from accel_ckpt.training.load.plan import LoadOptions, ModelLoadPlan
+from accel_ckpt.training.frontends.base import Frontend
+from accel_ckpt.training.load.apply import load_model
+from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.log import logger
-from accel_ckpt.training.save.pipeline import SavedParts
-from accel_ckpt.training.save.unsharded import UnshardedExporter
+from accel_ckpt.training.run import StockLimit
+from accel_ckpt.training.save.parts import SavedParts, record_models
 from accel_ckpt.training.staging.writer import Writer
-from accel_ckpt.training.state import rng, schedules
-from accel_ckpt.training.state.data_position import Position, position_file, read_position
-from accel_ckpt.view import clean_names
+from accel_ckpt.training.state import rng, schedules, steps
+from accel_ckpt.training.state.data_position import DataPosition, position_file, read_position
+from accel_ckpt.training.state.loaders import Loader
 
 _CUSTOM = re.compile(r"custom_checkpoint_\d+\.pkl")
 
 
-@dataclass
-class AccelerateLayout:
-    accelerator: Any
-    models: list[LiveModel]
-    options: Options
-    prepared: Prepared = field(init=False)
+class AccelerateFrontend(Frontend):
+    def __init__(self, config: Config, accelerator: Any, total_limit_applies: bool) -> None:
+        super().__init__(config, accelerator)
+        self._total_limit_applies = total_limit_applies
+        self.data = DataPosition(accelerator.num_processes, accelerator.device)
 
-    def __post_init__(self) -> None:
-        self.prepared = prepared_by(self.accelerator)
+    @property
+    def prepared(self) -> Prepared:
+        return prepared_by(self.accelerator)
 
-    def _owner(self, optimizer: Any) -> str | None:
-        return owner.name if (owner := owner_of(optimizer, self.models)) else None
+    def models(self) -> list[LiveModel]:
+        models = find_models(self.accelerator, self.prepared.models, self.prepared.optimizers, self.config.models)
+        self.config.check_names(models)
+        return models
+
+    def global_batch(self, models: list[LiveModel]) -> int | None:
+        """As far as the first prepared loader, or else an engine, tells."""
+        for loader in self.prepared.loaders[:1]:
+            if isinstance(loader, torch.utils.data.DataLoader):
+                stride = Loader(loader, self.accelerator.num_processes).stride
+                return int(stride * self.accelerator.gradient_accumulation_steps)
+        return next(filter(None, (model.backend.global_batch for model in models)), None)
+
+    def stock_limit(self) -> StockLimit | None:
+        limit = self._total_limit_applies and self.accelerator.project_configuration.total_limit
+        return (lambda entries: entries[:-limit]) if limit else None
 
     def write(
-        self,
-        position: Position | None,
-        safe_serialization: bool,
-        engine_options: dict[str, Any],
-        writer: Writer,
-        exporter: UnshardedExporter,
+        self, models: list[LiveModel], safe_serialization: bool, engine_options: dict[str, Any], writer: Writer
     ) -> SavedParts:
         options = dict(engine_options)
         excludes = options.pop("exclude_frozen_parameters", False)
-        skips = [m for m in self.models if self.options.skips(m) or (excludes and m.engine and m.trained)]
-        skipped = {model.name for model in skips if not model.trained or (model.frozen_names() and not is_fsdp1(model))}
+        skips = [m for m in models if self.config.skips(m) or (excludes and m.backend.holds_optimizer)]
+        skipped = {m.name for m in skips if not m.trained or (m.backend.can_skip_frozen and m.frozen_names())}
+        saved = {model.name for model in models if model.trained or model.name not in skipped}
         paths = {
-            model.name: write_sharded(self.accelerator, model, writer, model.name in skipped, options)
-            for model in self.models
-            if not _is_plain(model) and (model.trained or model.name not in skipped)
+            m.name: m.backend.save(writer, m.name in skipped, **(options if m.backend.holds_optimizer else {}))
+            for m in models
+            if m.name in saved and not m.backend.is_replicated
         }
-        optimizers = [self._write_optimizer(writer, *numbered) for numbered in enumerate(self.prepared.optimizers)]
-        paths |= self._write_plain(writer, skipped, safe_serialization)
+        optimizers = [_write_optimizer(writer, models, *numbered) for numbered in enumerate(self.prepared.optimizers)]
+        with writer.guard():
+            for position, (model, state) in enumerate(self._run_save_hooks(models, writer)):
+                if model.name in saved:
+                    given = {"state": state, "position": position, "safe_serialization": safe_serialization}
+                    paths[model.name] = model.backend.save(writer, model.name in skipped, **given)
         self._write_rest(writer)
-        if position:
-            writer.save(position_file(writer.rank), vars(position))
-        trained = [model.tag for model in self.models if model.engine and model.trained]
-        if trained and writer.rank == 0 and options.get("save_latest", True):
-            writer.save_bytes("latest", trained[0].encode())
-        models = record_models(self.models, paths, skipped, writer, exporter)
-        schedulers = [self._record_scheduler(*numbered) for numbered in enumerate(self.prepared.schedulers)]
-        return SavedParts(models, optimizers, schedulers, exporter.plans(self.models, writer.rank))
+        engines = [model.tag for model in models if model.backend.holds_optimizer]
+        if engines and writer.rank == 0 and options.get("save_latest", True):
+            writer.save_bytes("latest", engines[0].encode())
+        records = record_models(models, paths, skipped, writer, self.exporter)
+        schedulers = [self._record_scheduler(models, *numbered) for numbered in enumerate(self.prepared.schedulers)]
+        return SavedParts(records, optimizers, schedulers, self.exports(models))
 
-    def _record_scheduler(self, index: int, scheduler: Any) -> PartRecord:
-        world, owner = self.accelerator.num_processes, self._owner(scheduler.optimizers[0])
+    def _record_scheduler(self, models: list[LiveModel], index: int, scheduler: Any) -> PartRecord:
+        world, owner = self.accelerator.num_processes, _owners_name(scheduler.optimizers[0], models)
         ticks, points = schedules.ticks_per_step(scheduler, world), schedules.points_of(scheduler, world)
         return PartRecord(path=f"scheduler{suffix(index)}.bin", model=owner, ticks=ticks, points=points)
 
-    def _write_optimizer(self, writer: Writer, index: int, optimizer: Any) -> PartRecord:
-        name, owner = f"optimizer{suffix(index)}.bin", owner_of(optimizer, self.models)
-        if owner and owner.is_fsdp:
-            name = fsdp.save_optimizer(self.accelerator, optimizer, owner, index, writer)
-        else:
-            save_once(writer, name, optimizer)
-        return PartRecord(path=name, model=self._owner(optimizer))
-
-    def _write_plain(self, writer: Writer, skipped: set[str], safe_serialization: bool) -> dict[str, str]:
-        """Runs the save hooks, which may take state dicts out of the list to save them in their own way."""
-        plain = [model for model in self.models if _is_plain(model)]
-        paths: dict[str, str] = {}
-        with writer.guard():
-            weights = [model.held.state_dict() for model in plain]
-            owners = {id(state): (model, state) for state, model in zip(weights, plain, strict=True)}
-            for hook in self.prepared.save_hooks:
-                try:
-                    hook(list(self.prepared.models), weights, str(writer.staging))
-                except Exception as error:  # Peers may be stuck in the hook's own barrier, which puts off the raising.
-                    logger.error(f"Rank {writer.rank}: a save hook failed: {type(error).__name__}: {error}")
-                    raise
-            for index, state in enumerate(weights[: len(plain)]):
-                model = owners[id(state)][0] if id(state) in owners else plain[index]
-                if model.name in skipped and not model.trained:
-                    continue
-                file = (
-                    f"model{suffix(index)}.safetensors" if safe_serialization else f"pytorch_model{suffix(index)}.bin"
-                )
-                paths[model.name] = file
-                if writer.rank == 0:
-                    save = writer.save_tensors if safe_serialization else writer.save
-                    save(file, model.without_frozen(state) if model.name in skipped else state, not model.trained)
-        return paths
+    def _run_save_hooks(self, models: list[LiveModel], writer: Writer) -> list[tuple[LiveModel, dict[str, Any]]]:
+        """Returns the state dicts that are left: a hook may take some out of the list, to save them in its own way."""
+        plain = [model for model in models if model.backend.is_replicated]
+        weights = [model.module.state_dict() for model in plain]
+        owners = {id(state): (model, state) for state, model in zip(weights, plain, strict=True)}
+        for hook in self.prepared.save_hooks:
+            try:
+                hook(self.prepared.models, weights, str(writer.staging))
+            except Exception as error:  # Peers may be stuck in the hook's own barrier, which puts off the raising.
+                logger.error(f"Rank {writer.rank}: a save hook failed: {type(error).__name__}: {error}")
+                raise
+        return [owners.get(id(state), (model, state)) for model, state in zip(plain, weights, strict=False)]
 
     def _write_rest(self, writer: Writer) -> None:
         for index, scheduler in enumerate(self.prepared.schedulers):
-            save_once(writer, f"scheduler{suffix(index)}.bin", scheduler)
+            writer.save_once(f"scheduler{suffix(index)}.bin", scheduler)
         for index, loader in self._stateful_loaders():
-            save_once(writer, f"dl_state_dict{suffix(index)}.bin", loader)
+            writer.save_once(f"dl_state_dict{suffix(index)}.bin", loader)
             with writer.guard():  # Stock has every rank overwrite that one file.
                 writer.save(_own_loader_state(index, writer.rank), loader.state_dict())
         if self.accelerator.scaler is not None:
-            save_once(writer, "scaler.pt", self.accelerator.scaler)
+            writer.save_once("scaler.pt", self.accelerator.scaler)
         for index, custom in enumerate(self.prepared.custom_objects):
-            save_once(writer, f"custom_checkpoint_{index}.pkl", custom)
+            writer.save_once(f"custom_checkpoint_{index}.pkl", custom)
         states = {"step": self.accelerator.step, **rng.capture(self.accelerator.device)}
         writer.save(f"random_states_{writer.rank}.pkl", states)
+        if position := self.data.snapshot():
+            writer.save(position_file(writer.rank), vars(position))
 
     def _stateful_loaders(self) -> list[tuple[int, Any]]:
         return [pair for pair in enumerate(self.prepared.loaders) if getattr(pair[1], "use_stateful_dataloader", False)]
 
-    def expectations(self, options: dict[str, Any]) -> LoadOptions:
-        strict = options.get("strict", True) and options.get("load_module_strict", True)
-        return LoadOptions(self.models, self.options, strict, bool(self.prepared.load_hooks), wants_optimizer(options))
+    def load_options(self, checkpoint: VerifiedCheckpoint, arguments: dict[str, Any]) -> LoadOptions:
+        return LoadOptions(
+            strict=arguments.get("strict", True) and arguments.get("load_module_strict", True),
+            has_hooks=bool(self.prepared.load_hooks),
+            with_optimizer=arguments.get("load_optimizer_states", True) and not arguments.get("load_module_only"),
+            frozen_is_optional="trainer_state.json" in checkpoint.names,  # DeepSpeed's part of it is ours to load too.
+            arguments=arguments,
+        )
 
-    def require_files(self, verified: VerifiedCheckpoint, sources: dict[str, ModelLoadPlan]) -> None:
-        """Those that `read` opens besides the models'."""
-        found = len([name for name in verified.names if _CUSTOM.fullmatch(name)])
-        if found > (registered := len(self.prepared.custom_objects)) or (verified.manifest and found != registered):
+    def require_files(self, plan: LoadPlan) -> None:
+        checkpoint, registered = plan.checkpoint, len(self.prepared.custom_objects)
+        found = len([name for name in checkpoint.names if _CUSTOM.fullmatch(name)])
+        if found > registered or (checkpoint.manifest and found != registered):
             raise CheckpointError(
-                f"{verified.folder} holds {found} registered objects, but this job has {registered}. "
+                f"{checkpoint.folder} holds {found} registered objects, but this job has {registered}. "
                 "Call register_for_checkpointing with the same objects, in the same order, as the job that saved it."
             )
-        names = [part.path for _, part in (*self._optimizer_parts(verified, sources), *self._scheduler_parts(verified))]
+        names = [part.path for _, part in (*self._optimizer_parts(plan), *self._scheduler_parts(plan))]
         names += [f"custom_checkpoint_{index}.pkl" for index in range(registered)]
-        by_deepspeed_alone = any(source.path.startswith("global_step") for source in sources.values())
-        verified.require(names if by_deepspeed_alone else [*names, "random_states_0.pkl"])
+        by_deepspeed_alone = any(source.path.startswith("global_step") for source in plan.sources.values())
+        checkpoint.require(names if by_deepspeed_alone else [*names, "random_states_0.pkl"])
 
-    def _optimizer_parts(
-        self, verified: VerifiedCheckpoint, sources: dict[str, ModelLoadPlan]
-    ) -> list[tuple[Any, PartRecord]]:
+    def _optimizer_parts(self, plan: LoadPlan) -> Iterable[tuple[Any, PartRecord]]:
         """Without those that come with a model that is read by name."""
-        by_name = {name for name, source in sources.items() if source.change}
-        numbered = [(i, o) for i, o in enumerate(self.prepared.optimizers) if self._owner(o) not in by_name]
-        live = [optimizer for _, optimizer in numbered]
-        if verified.manifest:
-            return list(
-                zip(
-                    live,
-                    _by_owner(verified, "optimizer", verified.manifest.optimizers, map(self._owner, live)),
-                    strict=True,
-                )
+        checkpoint, by_name = plan.checkpoint, {name for name, source in plan.sources.items() if source.change}
+        live = {i: o for i, o in enumerate(self.prepared.optimizers) if _owners_name(o, plan.models) not in by_name}
+        if checkpoint.manifest:
+            parts = _by_owner(plan, "optimizer", checkpoint.manifest.optimizers, live.values())
+        else:
+            names = (
+                f"optimizer_{i}" if f"optimizer_{i}" in checkpoint.names else f"optimizer{suffix(i)}.bin" for i in live
             )
-        names = (
-            f"optimizer_{i}" if f"optimizer_{i}" in verified.names else f"optimizer{suffix(i)}.bin" for i, _ in numbered
-        )
-        return [(optimizer, PartRecord(path=name, model=None)) for optimizer, name in zip(live, names, strict=True)]
+            parts = [PartRecord(path=name, model=None) for name in names]
+        return zip(live.values(), parts, strict=True)
 
-    def _scheduler_parts(self, verified: VerifiedCheckpoint) -> list[tuple[Any, PartRecord]]:
+    def _scheduler_parts(self, plan: LoadPlan) -> Iterable[tuple[Any, PartRecord]]:
         live = self.prepared.schedulers
-        if verified.manifest:
-            owners = (self._owner(scheduler.optimizers[0]) for scheduler in live)
-            return list(zip(live, _by_owner(verified, "scheduler", verified.manifest.schedulers, owners), strict=True))
+        if manifest := plan.checkpoint.manifest:
+            parts = _by_owner(plan, "scheduler", manifest.schedulers, (scheduler.optimizers[0] for scheduler in live))
+            return zip(live, parts, strict=True)
         return [(s, PartRecord(path=f"scheduler{suffix(index)}.bin", model=None)) for index, s in enumerate(live)]
 
-    def read(
-        self,
-        verified: VerifiedCheckpoint,
-        sources: dict[str, ModelLoadPlan],
-        load_kwargs: dict[str, Any],
-        model_options: dict[str, Any],
-    ) -> Position | None:
-        accelerator, folder, options = self.accelerator, verified.folder, dict(model_options)
+    def read(self, plan: LoadPlan) -> None:
+        accelerator, checkpoint, options = self.accelerator, plan.checkpoint, dict(plan.options.arguments)
+        load_kwargs = options.pop("load_kwargs", None) or {}
         device = accelerator.device if options.pop("map_location", None) == "on_device" else "cpu"
-        plain = []
-        for model in self.models:
-            source = sources.get(model.name)
-            if source and model.is_fsdp:
-                fsdp.load_model(
-                    accelerator, model, folder, source.path, model.without_frozen if source.lacks_frozen else dict
-                )
-            elif source and (source.change or model.is_stored_as_engine):
-                restore_model(model, verified, source, accelerator.scaler, **options)
-            elif _is_plain(model) and (source or self.prepared.load_hooks):
+        self._read_models(plan, options)
+        for optimizer, part in self._optimizer_parts(plan):
+            owner = _owner(optimizer, plan.models)
+            load = owner.backend.load_optimizer if owner else load_optimizer_file
+            load(optimizer, checkpoint.folder / part.path, map_location=device, **load_kwargs)
+        for model in (model for model in plan.models if model.optimizer):
+            steps.restart(
+                model.backend.torch_optimizer, checkpoint.manifest.optimizer_steps if checkpoint.manifest else None
+            )
+        self._read_rest(plan, load_kwargs)
+        self._read_random_states(checkpoint)
+        self.data.restore(read_position(checkpoint, accelerator.process_index, accelerator.num_processes))
+
+    def _read_models(self, plan: LoadPlan, options: dict[str, Any]) -> None:
+        """Runs the load hooks, which may take plain models out of the list to load them in their own way."""
+        plain, folder = [], plan.checkpoint.folder
+        for model in plan.models:
+            source = plan.sources.get(model.name)
+            if source and (source.change or not model.backend.is_replicated):
+                load_model(model, plan, **({} if model.backend.has_fsdp_files else options))
+            elif model.backend.is_replicated and (source or plan.options.has_hooks):
                 plain.append(model.held)
         for hook in self.prepared.load_hooks:
             hook(plain, str(folder))
-        for model in self.models:
-            if any(model.held is held for held in plain) and (model.trained or model.name in sources):
-                _read_plain(model, folder, sources.get(model.name), options)
-        for optimizer, part in self._optimizer_parts(verified, sources):
-            if (owner := owner_of(optimizer, self.models)) and owner.is_fsdp:
-                fsdp.load_optimizer(accelerator, optimizer, owner, folder, part.path)
-            else:
-                optimizer.load_state_dict(accelerate_utils.load(folder / part.path, map_location=device, **load_kwargs))
-        self._read_rest(verified, load_kwargs)
-        self._read_random_states(verified)
-        return read_position(verified, accelerator.process_index, accelerator.num_processes)
+        for model in (model for model in plan.models if any(model.held is held for held in plain)):
+            if model.name in plan.sources:
+                load_model(model, plan, **options)
+            elif model.trained:
+                raise CheckpointError(
+                    f"{folder} has no weights for '{model.name}', and no load hook took it from the list."
+                )
 
-    def _read_rest(self, verified: VerifiedCheckpoint, load_kwargs: dict[str, Any]) -> None:
-        accelerator, folder = self.accelerator, verified.folder
-        rank, world = accelerator.process_index, accelerator.num_processes
-        for scheduler, part in self._scheduler_parts(verified):
+    def _read_rest(self, plan: LoadPlan, load_kwargs: dict[str, Any]) -> None:
+        accelerator, checkpoint, folder = self.accelerator, plan.checkpoint, plan.checkpoint.folder
+        rank, world = self.cluster.rank, self.cluster.world
+        for scheduler, part in self._scheduler_parts(plan):
             scheduler.load_state_dict(accelerate_utils.load(folder / part.path, **load_kwargs))
-            ticks = part.ticks or (1 if scheduler.split_batches else verified.world)
+            ticks = part.ticks or (1 if scheduler.split_batches else checkpoint.world)
             schedules.rescale_schedule(scheduler, ticks, part.points, world, rank == 0)
-        for index, loader in self._stateful_loaders() if verified.world == world else ():
+        for index, loader in self._stateful_loaders() if checkpoint.world == world else ():
             names = (_own_loader_state(index, rank), f"dl_state_dict{suffix(index)}.bin")
             if file := next((folder / name for name in names if (folder / name).is_file()), None):
                 state = accelerate_utils.load(file, **{"weights_only": False, **load_kwargs})
                 loader.load_state_dict(state)
                 loader.dl_state_dict = state  # Or a save before the next batch would record the epoch's start.
-        if accelerator.scaler is not None and "scaler.pt" in verified.names:
+        if accelerator.scaler is not None and "scaler.pt" in checkpoint.names:
             accelerator.scaler.load_state_dict(accelerate_utils.load(folder / "scaler.pt"))
         for index, custom in enumerate(self.prepared.custom_objects):
             file = folder / f"custom_checkpoint_{index}.pkl"
             custom.load_state_dict(torch.load(file, map_location="cpu", weights_only=False))
 
-    def _read_random_states(self, verified: VerifiedCheckpoint) -> None:
-        accelerator, own = self.accelerator, f"random_states_{self.accelerator.process_index}.pkl"
-        if "random_states_0.pkl" not in verified.names:
-            logger.warning(f"{verified.folder} holds no random states.")
+    def _read_random_states(self, checkpoint: VerifiedCheckpoint) -> None:
+        accelerator, rank, names = self.accelerator, self.cluster.rank, checkpoint.names
+        if "random_states_0.pkl" not in names:
+            logger.warning(f"{checkpoint.folder} holds no random states.")
             return
-        states = accelerate_utils.load(verified.folder / (own if own in verified.names else "random_states_0.pkl"))
-        if own in verified.names:
+        is_own = f"random_states_{rank}.pkl" in names
+        states = accelerate_utils.load(checkpoint.folder / f"random_states_{rank if is_own else 0}.pkl")
+        if is_own:
             rng.restore(states, accelerator.device)
         else:
-            rng.branch_off(states, accelerator.process_index)
-        accelerator.step = states.get("step", accelerator.step)
-        saved = verified.manifest.accumulation if verified.manifest else None
-        is_other = (
-            saved != accelerator.gradient_accumulation_steps if saved else verified.world != accelerator.num_processes
-        )
-        if is_other:  # The count of batches must not put the next boundary in the wrong place.
-            accelerator.step = 0
-        if accelerator.process_index == 0 and verified.world > 1 and "random_states_1.pkl" not in verified.names:
-            logger.warning(f"{verified.folder} holds only rank 0's random state. The other ranks get new streams.")
+            rng.branch_off(states, rank)
+        saved = checkpoint.manifest.accumulation if checkpoint.manifest else None
+        is_alike = saved == accelerator.gradient_accumulation_steps if saved else checkpoint.world == self.cluster.world
+        # The count of batches must not put the next boundary in the wrong place.
+        accelerator.step = states.get("step", accelerator.step) if is_alike else 0
+        if rank == 0 and checkpoint.world > 1 and "random_states_1.pkl" not in names:
+            logger.warning(f"{checkpoint.folder} holds only rank 0's random state. The other ranks get new streams.")
 
 
-def _is_plain(model: LiveModel) -> bool:
-    return not (model.is_stored_as_engine or model.is_fsdp)
+def _write_optimizer(writer: Writer, models: list[LiveModel], position: int, optimizer: Any) -> PartRecord:
+    path = f"optimizer{suffix(position)}.bin"
+    if owner := _owner(optimizer, models):
+        return PartRecord(path=owner.backend.save_optimizer(writer, optimizer, position, path), model=owner.name)
+    writer.save_once(path, optimizer)
+    return PartRecord(path=path, model=None)
 
 
-def write_sharded(
-    accelerator: Any, model: LiveModel, writer: Writer, without_frozen: bool, options: dict[str, Any]
-) -> str:
-    if model.is_fsdp:
-        return fsdp.save_model(accelerator, model, writer, model.without_frozen if without_frozen else dict)
-    if model.engine and model.trained:
-        engines.save_trained(model, writer, model.tag, without_frozen, **options)
-    else:
-        engines.save_frozen(model, writer)
-    return model.tag
+def _owner(optimizer: Any, models: list[LiveModel]) -> LiveModel | None:
+    return next((model for model in models if model.backend.is_served_by(optimizer)), None)
 
 
-def record_models(
-    models: list[LiveModel], paths: dict[str, str], skipped: set[str], writer: Writer, exporter: UnshardedExporter
-) -> list[ModelRecord]:
-    """Saves what we keep about each model beside its state, and returns its entry in the manifest."""
-    for model in models:
-        is_readable = not (engines.is_rank_specific(model) or is_fsdp1(model))
-        if is_readable and (model.name in skipped or not (model.trained or model.is_fsdp)):
-            writer.fingerprint(model, is_saved=model.name not in skipped)
-    exporter.describe([model for model in models if model.name in paths], writer)
-    return [
-        ModelRecord(name=m.name, trained=m.trained, path=paths.get(m.name), skipped=m.name in skipped) for m in models
-    ]
+def _owners_name(optimizer: Any, models: list[LiveModel]) -> str | None:
+    return owner.name if (owner := _owner(optimizer, models)) else None
 
 
 def _own_loader_state(index: int, rank: int) -> str:
     return f"run_state/loader_{index}_rank_{rank}.pt"
 
 
-def save_once(writer: Writer, name: str, stateful: Any) -> None:
-    """Every rank asks for the state, which may be a collective; rank 0 writes it."""
-    with writer.guard(name):
-        state = stateful.state_dict()
-        if writer.rank == 0:
-            writer.save(name, state)
-
-
-def _by_owner(
-    verified: VerifiedCheckpoint, kind: str, saved: list[PartRecord], owners: Iterable[str | None]
-) -> list[PartRecord]:
+def _by_owner(plan: LoadPlan, kind: str, saved: list[PartRecord], optimizers: Iterable[Any]) -> list[PartRecord]:
     """Each live optimizer's or scheduler's record, found by its model, so that the order of `prepare` is free."""
     remaining, parts = list(saved), []
-    for owner in owners:
+    for owner in (_owners_name(optimizer, plan.models) for optimizer in optimizers):
         if (part := next((part for part in remaining if part.model == owner), None)) is None:
             raise CheckpointError(
-                f"{verified.folder} has no state for this job's {kind} of '{owner}'. "
+                f"{plan.checkpoint.folder} has no state for this job's {kind} of '{owner}'. "
                 "Prepare the same objects as the job that saved it."
             )
         remaining.remove(part)
         parts.append(part)
     return parts
-
-
-def _read_plain(model: LiveModel, folder: Path, source: ModelLoadPlan | None, options: dict[str, Any]) -> None:
-    if source is None:
-        raise CheckpointError(f"{folder} has no weights for '{model.name}', and no load hook took it from the list.")
-    file = folder / source.path
-    state = safetensors.torch.load_file(file) if file.suffix == ".safetensors" else accelerate_utils.load(file, "cpu")
-    saved = {clean: state[name] for name, clean in clean_names(state).items()}
-    live = model.held.state_dict(keep_vars=True)
-    clean = clean_names(live)
-    by_tensor = {id(live[name]): saved[clean[name]] for name in live if clean[name] in saved}  # Tied names share one.
-    named = {name: by_tensor[id(tensor)] for name, tensor in live.items() if id(tensor) in by_tensor}
-    model.held.load_state_dict(named, **{**options, "strict": False})  # The names were compared beforehand.

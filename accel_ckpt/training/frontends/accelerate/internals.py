@@ -9,7 +9,6 @@ from typing import Any
 class Prepared:
     """What an Accelerator would save, in its order."""
 
-    uses_deepspeed: bool
     models: list[Any]
     optimizers: list[Any]
     """Those with a file of their own. A DeepSpeed engine saves its optimizer itself."""
@@ -23,7 +22,6 @@ class Prepared:
 def prepared_by(accelerator: Any) -> Prepared:
     deepspeed = accelerator.distributed_type == "DEEPSPEED"
     return Prepared(
-        uses_deepspeed=deepspeed,
         models=list(accelerator._models),
         optimizers=[] if deepspeed else list(accelerator._optimizers),
         schedulers=[s for s in accelerator._schedulers if type(s).__name__ != "DeepSpeedSchedulerWrapper"],

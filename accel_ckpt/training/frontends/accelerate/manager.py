@@ -6,36 +6,41 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from accel_ckpt.errors import UsageError, require_positive
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.folder import State, state_of
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, is_url, local_path, locate
 from accel_ckpt.store.retention import Best, Retention
-from accel_ckpt.store.run_folder import RunEntry, number_in
-from accel_ckpt.training.backends.models import LiveModel, find_models
+from accel_ckpt.store.run_folder import number_in
+from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.checkpointer import Checkpointer
 from accel_ckpt.training.cluster.nodes import find_nodes
-from accel_ckpt.training.cluster.ranks import Cluster
-from accel_ckpt.training.config import Frozen, Options, Unsharded, as_metrics
-from accel_ckpt.training.frontends.accelerate.files import AccelerateLayout
-from accel_ckpt.training.frontends.accelerate.internals import prepared_by
-from accel_ckpt.training.load.apply import report_changes, warn_of_divergence
-from accel_ckpt.training.load.download import download
-from accel_ckpt.training.load.plan import ModelLoadPlan, match
-from accel_ckpt.training.load.verify import VerifiedCheckpoint, check_files
+from accel_ckpt.training.config import Config, Frozen, Unsharded
+from accel_ckpt.training.frontends.accelerate.files import AccelerateFrontend
+from accel_ckpt.training.load.plan import LoadPlan
+from accel_ckpt.training.load.repair import download
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.preemption import TERMINATED_STATUS
 from accel_ckpt.training.run import Run
-from accel_ckpt.training.save.pipeline import Saver, SaveRequest
-from accel_ckpt.training.state.data_position import DataPosition
-from accel_ckpt.training.state.loaders import Loader, global_batch
-from accel_ckpt.training.state.steps import StepCounter
-from accel_ckpt.training.triggers import Triggers
+from accel_ckpt.training.save.parts import SaveInfo
+from accel_ckpt.training.save.pipeline import SaveRequest
+from accel_ckpt.training.state.loaders import Loader
 
 
 @dataclass(frozen=True)
 class Progress:
-    """Where a resumed run stands. `epoch` and `samples` are None if the checkpoint has no data position."""
+    """Where a resumed run stands.
+
+    Attributes:
+        path: The checkpoint that was loaded.
+        step: The step that it was saved as.
+        epoch: The epoch that `batches` goes on in, from 0. None if the checkpoint has no data position.
+        samples: The samples that all ranks have seen in all epochs. None like `epoch`.
+        metrics: Those given to the save.
+    """
 
     path: Path
     step: int
@@ -47,7 +52,36 @@ class Progress:
 class CheckpointManager:
     """Saves and loads everything that an Accelerator has prepared. Every rank must make the same calls.
 
-    docs/reference.md describes the options.
+    A save is whole or absent, a load is checked before it changes anything, and each checkpoint holds a model that
+    its library loads, in `unsharded/<name>/`. As a context manager it also locks `root`, and saves on SIGTERM,
+    on SIGUSR1, and when a file named `SAVE` appears in `root`.
+
+    Args:
+        accelerator: The job's `accelerate.Accelerator`.
+        root: The run's folder, for `resume`, `save_if_due` and the `keep_*` options. Without it, the project's
+            automatic checkpoint naming decides, if that is on.
+        models: Names for the models, and engines or modules that Accelerate does not hold.
+            By default they are `model`, `model_1`, ... in the order of `prepare`.
+        frozen: "save", or "skip" to leave frozen models and parameters out; or a mapping of these by model name.
+        unsharded: Whether to write the loadable copy of each trained model, or its dtype; or a mapping by model name.
+        tokenizer: A tokenizer or processor, saved with the copy.
+        keep_last: Keep the newest so many checkpoints. Without any `keep_*` option, all are kept.
+        keep_every: Also keep those whose step is a multiple of this.
+        keep_best: Also keep the best by a metric, as in `Best("eval_loss")`.
+        every_steps: `save_if_due` saves after this many optimizer steps.
+        every_minutes: `save_if_due` saves after this many minutes.
+        background: Return from a save once the state is copied to host memory, and write it beside training.
+        mirror: A second folder or a bucket's URL that receives each checkpoint.
+        timeout: Seconds to wait for a rank that is silent.
+
+    Example:
+        >>> with CheckpointManager(accelerator, "runs/tune", every_steps=500, keep_last=3) as checkpoints:
+        ...     checkpoints.resume()
+        ...     for batch in checkpoints.batches(loader, epochs=3):
+        ...         accelerator.backward(model(**batch).loss)
+        ...         optimizer.step()
+        ...         optimizer.zero_grad()
+        ...         checkpoints.save_if_due()
     """
 
     def __init__(
@@ -70,46 +104,51 @@ class CheckpointManager:
     ) -> None:
         if accelerator.distributed_type in ("MEGATRON_LM", "XLA"):
             raise UsageError(f"accel_ckpt does not support {accelerator.distributed_type}. Use accelerator.save_state.")
-        self._accelerator, self._project = accelerator, accelerator.project_configuration
-        self._options = Options(
-            {} if models is None else models, frozen, unsharded, tokenizer, timeout, background, mirror
+        config = Config(
+            models={} if models is None else models,
+            frozen=frozen,
+            unsharded=unsharded,
+            tokenizer=tokenizer,
+            retention=Retention(keep_last, keep_every, keep_best),
+            every_steps=every_steps,
+            every_minutes=every_minutes,
+            background=background,
+            mirror=mirror,
+            timeout=timeout,
         )
-        self._ranks = Cluster(timeout)
-        self._triggers = Triggers(self._ranks, every_steps, every_minutes)
-        self._saver = Saver(self._options)
-        self._position = DataPosition(accelerator.num_processes, accelerator.device)
-        self._counter: StepCounter | None = None
+        self._accelerator, self._project = accelerator, accelerator.project_configuration
+        self._is_automatic = root is None and self._project.automatic_checkpoint_naming
+        self._frontend = AccelerateFrontend(config, accelerator, total_limit_applies=self._is_automatic)
+        self._core, self._cluster = Checkpointer(self._frontend), self._frontend.cluster
+        self._counted: LiveModel | None = None
+        """The model whose optimizer steps number the checkpoints."""
         self._measured: tuple[Path, int, dict[str, float]] | None = None
         """The folder last saved or loaded, its optimizer steps and its metrics."""
         if background:  # A save in flight may still need the process groups, which this call destroys.
-            accelerator.end_training = partial(_after, self._saver.pending.wait, accelerator.end_training)
-        retention = Retention(keep_last, keep_every, keep_best)
-        self._is_automatic = root is None and self._project.automatic_checkpoint_naming
-        self._run: Run | None = None
-        if root is not None:
-            self._run = Run(local_path(root), retention, self._saver.uploads)
-        elif self._is_automatic:
+            accelerator.end_training = partial(_after, self._core.saver.pending.wait, accelerator.end_training)
+        self._run = None if root is None else self._core.run_in(local_path(root))
+        if self._is_automatic:
             if self._project.project_dir is None:
                 raise UsageError("Automatic checkpoint naming needs a `project_dir`.")
             project = local_path(self._project.project_dir)
-            self._run = Run(project / "checkpoints", retention, self._saver.uploads, bookkeeping=project)
-        elif retention.is_set or every_steps or every_minutes:
+            self._run = self._core.run_in(project / "checkpoints", bookkeeping=project)
+        elif config.retention.is_set or every_steps or every_minutes:
             self._require_run("`keep_last`, `keep_every`, `keep_best`, `every_steps` and `every_minutes`")
 
     def __enter__(self) -> Self:
         if self._run:
-            self._run.claim("entering the manager", self._run.nodes("entering the manager", self._ranks))
-            self._triggers.preemption.watch()
-            self._shield_loaders()
+            self._run.claim("entering the manager", self._cluster)
+            self._core.preemption.watch()
+            self._core.preemption.shield(*self._frontend.prepared.loaders)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
             if kind is None:
-                self._saver.wait_together(self._ranks)
+                self._core.saver.wait_together(self._cluster)
         finally:
             self.close()
-        if kind is None and self._triggers.preemption.terminated:
+        if kind is None and self._core.preemption.terminated:
             raise SystemExit(TERMINATED_STATUS)
 
     def save_state(
@@ -122,169 +161,175 @@ class CheckpointManager:
         alone: bool = False,
         **save_model_func_kwargs: Any,
     ) -> Path:
-        """As `Accelerator.save_state`. With `alone`, one rank of a plain DDP job may call it by itself."""
-        self._saver.pending.wait()
-        accelerator, models = self._accelerator, self._models()
-        if alone and (accelerator.distributed_type == "FSDP" or any(model.engine for model in models)):
+        """Saves as `Accelerator.save_state` does. A crash at any instant leaves the last good checkpoint usable.
+
+        Args:
+            output_dir: The checkpoint's folder. By default `root/checkpoint-<step>`.
+            safe_serialization: Whether unsharded models are written as safetensors.
+            step: The number to record. By default the optimizer steps taken.
+            metrics: Numbers to record, for `keep_best` and `accel-ckpt ls`.
+            alone: Lets one rank of a plain DDP job call this by itself.
+            **save_model_func_kwargs: Passed to DeepSpeed's `save_checkpoint`.
+
+        Returns:
+            The checkpoint's folder.
+
+        Raises:
+            CheckpointError: On all ranks, if any could not write. Earlier checkpoints are untouched.
+
+        Example:
+            >>> checkpoints.save_state("out/step-100", metrics={"eval_loss": 1.9})
+        """
+        self._core.saver.pending.wait()
+        accelerator, models = self._accelerator, self._frontend.models()
+        if alone and any(model.backend.needs_all_ranks for model in models):
             raise UsageError("Under DeepSpeed and FSDP each rank holds a part of the state: `alone=True` cannot work.")
         if step is not None and (isinstance(step, bool) or not hasattr(step, "__index__") or step < 0):
             raise UsageError(f"`step` must be a whole number from 0 up, not {step!r}.")
-        ranks = Cluster(self._options.timeout, alone=True) if alone else self._ranks
-        if not accelerator.sync_gradients and ranks.rank == 0:
+        if not accelerator.sync_gradients and (alone or self._cluster.rank == 0):
             logger.warning("Saving in mid-accumulation: the gradients gathered since the last step are lost on resume.")
-        steps = self._steps(models)
-        step = steps if step is None else int(step)
-        folder = self._target(output_dir, step)
-        numbers = as_metrics(metrics)
-        if metrics is None and self._counter and self._measured and self._measured[:2] == (folder, steps):
+        steps, position = self._steps(models), self._frontend.data.snapshot()
+        folder, numbers = self._target(output_dir, steps if step is None else int(step)), _as_numbers(metrics or {})
+        if metrics is None and self._counted and self._measured and self._measured[:2] == (folder, steps):
             numbers = self._measured[2]  # The same state again must not lose its claim to be the best.
-        position = self._position.snapshot()
-        layout = AccelerateLayout(accelerator, models, self._options)
-        request = SaveRequest(
-            folder=folder,
-            models=models,
-            write=partial(layout.write, position, safe_serialization, save_model_func_kwargs),
-            facts={
-                "step": step,
-                "optimizer_steps": steps,
-                "world_size": accelerator.num_processes,
-                "accumulation": accelerator.gradient_accumulation_steps,
-                "global_batch": global_batch(accelerator, models),
-                "metrics": numbers,
-                **({"epoch": position.epoch, "samples": position.samples} if position else {}),
-            },
-            run=self._run if self._run and folder.parent.resolve() == self._run.folder.resolve() else None,
-            before=partial(_refuse_taken, folder) if self._is_automatic else None,
-            stock_limit=self._beyond_total_limit if self._is_automatic and self._project.total_limit else None,
+        info = SaveInfo(
+            step=steps if step is None else int(step),
+            optimizer_steps=steps,
+            world_size=accelerator.num_processes,
+            accumulation=accelerator.gradient_accumulation_steps,
+            global_batch=self._frontend.global_batch(models),
+            metrics=numbers,
+            epoch=position.epoch if position else None,
+            samples=position.samples if position else None,
         )
-        self._saver.save(request, ranks)
+        write = partial(self._frontend.write, models, safe_serialization, save_model_func_kwargs)
+        run = self._run if self._run and folder.parent.resolve() == self._run.folder.resolve() else None
+        before = partial(_refuse_taken, folder) if self._is_automatic else None
+        self._core.save(SaveRequest(folder, models, write, info, run, before), alone)
         self._project.iteration += 1
-        if request.run:
+        if run:
             self._measured = folder, steps, numbers
-            if not alone:  # All ranks must go on asking the triggers at the same steps.
-                self._triggers.restart(steps)
-        preemption = self._triggers.preemption
-        if preemption.watching and not alone and ranks.any(preemption.terminated):
-            self._saver.wait_together(ranks)  # Once one rank has left, the launcher kills those that still upload.
-            self.close()
-            raise SystemExit(TERMINATED_STATUS)
+        if not alone:
+            self._core.exit_if_terminated()
         return folder
 
     def save_if_due(self, metrics: Mapping[str, Any] | None = None) -> Path | None:
-        """Call after each batch, as the loop's last statement. Returns the folder if it saved."""
+        """Saves if `every_steps`, `every_minutes` or a signal asks for it. Call it after each batch, on every rank.
+
+        It saves only at an accumulation boundary. After SIGTERM it saves and then exits with status 143.
+
+        Args:
+            metrics: Numbers to record, should it save.
+
+        Returns:
+            The checkpoint's folder, or None if no save was due.
+        """
         run = self._require_run("save_if_due")
         if not self._accelerator.sync_gradients:
             return None
         steps = self._steps()
-        if self._counter is None:
+        if self._counted is None:
             raise UsageError("save_if_due counts optimizer steps, but no optimizer has been prepared.")
-        has_failed = self._saver.pending.has_failed if self._options.background else None
-        return self.save_state(metrics=metrics) if self._triggers.is_due(steps, run.folder, has_failed) else None
+        return self.save_state(metrics=metrics) if self._core.is_due(steps, run) else None
 
     def load_state(
-        self,
-        input_dir: Address | None = None,
-        load_kwargs: dict[str, Any] | None = None,
-        **load_model_func_kwargs: Any,
+        self, input_dir: Address | None = None, load_kwargs: dict[str, Any] | None = None, **load_model_func_kwargs: Any
     ) -> None:
-        """As `Accelerator.load_state`. It loads the checkpoint named, or else the newest, and never falls back."""
-        self._saver.pending.wait()
+        """Loads as `Accelerator.load_state` does, also on another number of ranks or at another ZeRO stage.
+
+        It never falls back to an older checkpoint; `resume` does. The libraries' loaders execute pickles, so load
+        only what you trust.
+
+        Args:
+            input_dir: A checkpoint's folder or URL. By default the run's newest.
+            load_kwargs: Passed to `torch.load` for optimizers and schedulers.
+            **load_model_func_kwargs: Passed to `load_state_dict`, or to DeepSpeed's `load_checkpoint`.
+
+        Raises:
+            CheckpointError: On all ranks, if a file is damaged or the checkpoint is of other models.
+
+        Example:
+            >>> checkpoints.load_state("out/step-100")
+        """
+        self._core.saver.pending.wait()
         if input_dir is not None:
             folder = transfer.folder_for(input_dir)
             if is_url(input_dir):
-                download(partial(locate, input_dir), folder, find_nodes("load_state", folder, self._ranks))
+                download(partial(locate, input_dir), folder, find_nodes("load_state", folder, self._cluster))
         else:
             run = self._require_run("load_state without a folder")
-            if not (candidates := run.candidates("load_state", run.nodes("load_state", self._ranks))):
+            if not (candidates := run.candidates("load_state", self._cluster)):
                 raise UsageError(f"{run.folder} holds no checkpoint. resume() allows a first run without one.")
             folder = run.folder / candidates[0].name
-        layout = AccelerateLayout(self._accelerator, self._models(), self._options)
-        self._restore(
-            *self._check(layout, load_model_func_kwargs, folder), layout, load_kwargs or {}, load_model_func_kwargs
-        )
+        self._apply(self._plan(folder, load_kwargs=load_kwargs, **load_model_func_kwargs))
 
     def resume(self) -> Progress | None:
-        """Loads the newest intact checkpoint. Returns None if the run has none yet."""
-        self._saver.pending.wait()
-        run, ranks = self._require_run("resume"), self._ranks
-        layout = AccelerateLayout(self._accelerator, self._models(), self._options)
-        found, damaged = run.newest_intact(ranks, partial(self._check, layout, {}))
-        if found:
-            self._restore(*found, layout, {}, {})
-        run.quarantine(ranks, damaged)
-        if found is None:
+        """Loads the newest intact checkpoint of `root` or the mirror. Damaged newer ones move to `root/damaged/`.
+
+        Returns:
+            Where the run stands, or None if it has no checkpoint yet.
+
+        Raises:
+            CheckpointError: If the run has checkpoints, but none is intact.
+
+        Example:
+            >>> start = progress.step if (progress := checkpoints.resume()) else 0
+        """
+        self._core.saver.pending.wait()
+        run = self._require_run("resume")
+        plan, damaged = run.newest_intact(self._cluster, self._plan)
+        if plan is None:
+            run.quarantine(self._cluster, damaged)
             return None
-        folder, manifest, position = found[0].folder, found[0].manifest, self._position.snapshot()
-        self._saver.finish_sidecars(found[0], lambda: self._saver.exporter.plans(layout.models, ranks.rank))
+        self._apply(plan)
+        folder, manifest, position = plan.checkpoint.folder, plan.checkpoint.manifest, self._frontend.data.snapshot()
         step = manifest.step if manifest else self._steps()
-        if ranks.rank == 0:
-            logger.info(f"Resumed at step {step} from {folder}")
-            if position is None:
-                logger.warning(f"No data position was recorded in {folder}: batches() starts at the first batch.")
+        self._core.finish_resume(plan, step, run, damaged)
+        if position is None and self._cluster.rank == 0:
+            logger.warning(f"No data position was recorded in {folder}: batches() starts at the first batch.")
         epoch, samples = (position.epoch, position.samples) if position else (None, None)
         return Progress(folder, step, epoch, samples, dict(manifest.metrics) if manifest else {})
 
     def batches(self, loader: Any, epochs: int | None = 1) -> Iterator[Any]:
-        """The loader's batches from the next unseen one, until the whole run has had `epochs` (None: no end)."""
+        """Yields the training loader's batches from the next unseen one, in the order of an unbroken run.
+
+        Args:
+            loader: A DataLoader, prepared or not.
+            epochs: For the whole run, not for this call. None has no end.
+
+        Example:
+            >>> for batch in checkpoints.batches(loader, epochs=3): ...
+        """
         if epochs is not None:
             require_positive("epochs", epochs, int)
-        self._shield_loaders(loader)
-        return self._position.batches(Loader(loader, self._accelerator.num_processes), epochs)
+        self._core.preemption.shield(*self._frontend.prepared.loaders, loader)
+        return self._frontend.data.batches(Loader(loader, self._accelerator.num_processes), epochs)
 
     def wait(self) -> None:
         """Returns when a background save, with its conversion, pruning and upload, has ended. Raises its failure."""
-        self._saver.wait()
+        self._core.saver.wait()
 
     def close(self) -> None:
         """Waits, gives the signals back and unlocks the run. The manager can still be used afterwards."""
-        try:
-            self.wait()
-        finally:
-            self._triggers.preemption.stop()
-            if self._run:
-                self._run.release()
+        self._core.close()
 
-    def _check(
-        self, layout: AccelerateLayout, options: dict[str, Any], folder: Path
-    ) -> tuple[VerifiedCheckpoint, dict[str, ModelLoadPlan]]:
-        verified = check_files(folder, layout.models, self._ranks)
-        sources = match(verified, layout.expectations(options), self._ranks)
-        self._ranks.on_first("load_state", lambda: layout.require_files(verified, sources))
-        return verified, sources
+    def _plan(self, folder: Path, /, **arguments: Any) -> LoadPlan:
+        return self._core.plan(self._core.verify(folder), arguments)
 
-    def _restore(
-        self,
-        verified: VerifiedCheckpoint,
-        sources: dict[str, ModelLoadPlan],
-        layout: AccelerateLayout,
-        load_kwargs: dict[str, Any],
-        options: dict[str, Any],
-    ) -> None:
-        def restore() -> None:
-            self._position.restore(layout.read(verified, sources, load_kwargs, options))
-            recorded = verified.manifest.optimizer_steps if verified.manifest else None
-            self._counter = StepCounter.after_load(layout.models, recorded)
-            warn_of_divergence(layout.models, verified)
-
-        batch = global_batch(self._accelerator, layout.models)
-        self._ranks.agree("load_state", restore, lambda _: report_changes(verified, sources, layout.models, batch))
+    def _apply(self, plan: LoadPlan) -> None:
+        self._core.apply(plan)
         if self._run and self._is_automatic:
-            taken = self._run.candidates("load_state", self._run.nodes("load_state", self._ranks))
+            taken = self._run.candidates("load_state", self._cluster)
             self._project.iteration = max([self._project.iteration, *(number_in(other.name) + 1 for other in taken)])
-        self._saver.previous = verified.folder
-        manifest = verified.manifest
-        self._measured = (verified.folder, manifest.optimizer_steps, manifest.metrics) if manifest else None
-        self._triggers.restart(self._steps())
-
-    def _models(self) -> list[LiveModel]:
-        models = find_models(prepared_by(self._accelerator), self._options.models)
-        self._options.check_names(models)
-        return models
+        manifest = plan.checkpoint.manifest
+        self._measured = (plan.checkpoint.folder, manifest.optimizer_steps, manifest.metrics) if manifest else None
+        self._counted = next((model for model in plan.models if model.has_optimizer), None)
+        self._core.triggers.restart(self._steps())
 
     def _steps(self, models: list[LiveModel] | None = None) -> int:
-        if self._counter is None or models:
-            self._counter = StepCounter.of(models or self._models())
-        return self._counter.steps if self._counter else 0
+        if recount := self._counted is None or models is not None:
+            self._counted = next((model for model in models or self._frontend.models() if model.has_optimizer), None)
+        return self._counted.backend.optimizer_steps(recount) if self._counted else 0
 
     def _require_run(self, what: str) -> Run:
         if self._run is None:
@@ -297,13 +342,6 @@ class CheckpointManager:
         name = f"checkpoint_{self._project.iteration}" if self._is_automatic else f"checkpoint-{step}"
         return self._require_run("save_state without a folder").folder / name
 
-    def _beyond_total_limit(self, entries: list[RunEntry]) -> list[RunEntry]:
-        return entries[: -self._project.total_limit]
-
-    def _shield_loaders(self, *others: Any) -> None:
-        for loader in (*prepared_by(self._accelerator).loaders, *others):
-            self._triggers.preemption.shield(loader)
-
 
 def _after(first: Callable[[], None], then: Callable[[], None]) -> None:
     first()
@@ -315,3 +353,13 @@ def _refuse_taken(folder: Path) -> None:
         raise UsageError(
             f"Checkpoint directory {folder} already exists. Call load_state() or resume() to go on from it."
         )
+
+
+def _as_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
+    numbers = {}
+    for name, value in metrics.items():
+        try:
+            numbers[str(name)] = float(value.detach() if isinstance(value, torch.Tensor) else value)
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise UsageError(f"The metric '{name}' must be one number, not a {type(value).__name__}.") from error
+    return numbers

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import transformers
@@ -54,6 +55,13 @@ def is_overridden(trainer: Any, method: str) -> bool:
     return getattr(type(trainer), method) is not getattr(transformers.Trainer, method)
 
 
+def as_it_is(trainer: Any, method: str) -> Callable[..., Any]:
+    """The method that the trainer has now, whatever is later set on it. Its class is asked anew at each call."""
+    return vars(trainer).get(method) or (
+        lambda *given, **named: getattr(type(trainer), method)(trainer, *given, **named)
+    )
+
+
 @contextmanager
 def patched(target: Any, **attributes: Any) -> Iterator[None]:
     """Sets attributes on one object for the length of the block. Its class stays as it is."""
@@ -66,6 +74,28 @@ def patched(target: Any, **attributes: Any) -> Iterator[None]:
         for name in attributes:
             del own[name]
         own.update(before)
+
+
+@contextmanager
+def beneath_overrides(trainer: Any, **hooks: Callable[..., Any]) -> Iterator[None]:
+    """Stands in for Trainer's own methods, so that a subclass's still run. Each hook is given the one it replaces."""
+
+    def replacement(stock: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda self, *given, **named: (
+            hook(partial(stock, self), *given, **named) if self is trainer else stock(self, *given, **named)
+        )
+
+    with ExitStack() as stack:
+        for name, hook in hooks.items():
+            stack.callback(setattr, transformers.Trainer, name, stock := getattr(transformers.Trainer, name))
+            setattr(transformers.Trainer, name, replacement(stock, hook))
+        yield
+
+
+def gathers_weights(trainer: Any) -> bool:
+    """Whether DeepSpeed is set to give `save_model` the whole weights."""
+    engine = trainer.is_deepspeed_enabled and trainer.model_wrapped
+    return bool(engine) and (engine.zero_optimization_stage() < 3 or engine.zero_gather_16bit_weights_on_model_save())
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import chain, repeat
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader
 
 from accel_ckpt import versions
@@ -149,3 +150,26 @@ def _spread(curve: Callable[[float], float], on_curve: Callable[[int], float]) -
 
     vars(spread)["is_spread"] = True
     return spread
+
+
+def load_random_states(trainer: Any, verified: Any, stock: Callable[[str], None]) -> None:
+    """Trainer names these files by the number of ranks, and leaves a new rank with the seed that all share."""
+    rank, world = trainer.args.process_index, trainer.args.world_size
+    first = "rng_state_0.pth" if verified.world > 1 else "rng_state.pth"
+    if verified.world == world or (min(verified.world, world) > 1 and rank < verified.world):
+        stock(str(verified.folder))
+    elif first in verified.names:
+        saved = _read(verified.folder / first)
+        states = {
+            "random_state": saved["python"],
+            "numpy_random_seed": saved["numpy"],
+            "torch_manual_seed": saved["cpu"],
+        }
+        rng.branch_off(states, rank)
+        if rank == 0:
+            rng.restore_host(states)
+
+
+def _read(file: Any) -> dict[str, Any]:
+    states: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=False)
+    return states

@@ -1,0 +1,106 @@
+"""Models that DeepSpeed cannot save itself: frozen engines, and modules that Accelerate does not hold.
+
+They get the model-states files that DeepSpeed would write, with ZeRO-3's parts as frozen fragments.
+"""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from accel_ckpt.checkpoint.saved import SavedModel
+from accel_ckpt.formats.zero.layout import Placement
+from accel_ckpt.training.backends.base import Backend, LiveModel
+from accel_ckpt.training.backends.deepspeed import internals as ds
+from accel_ckpt.training.backends.wrappers import is_engine
+from accel_ckpt.training.cluster.ranks import own_rank, world_size
+from accel_ckpt.training.staging.writer import Writer
+from accel_ckpt.view import clean_names
+
+FRAGMENTS, SHAPES = "frozen_param_fragments", "frozen_param_shapes"
+
+
+class TagFolderBackend(Backend):
+    def __init__(self, model: LiveModel) -> None:
+        super().__init__(model)
+        self.engine: Any = model.held if is_engine(model.held) else None
+        if self.engine:
+            self.module, self.needs_all_ranks = self.engine.module, True
+            self.is_rank_specific = ds.differs_by_rank(self.engine)
+        else:
+            self.is_rank_specific = any(isinstance(parameter, DTensor) for parameter in self.module.parameters())
+        self.is_partitioned = any(map(ds.is_partitioned, self.module.parameters()))
+        self.layout = "ZeRO-3" if self.is_partitioned else "ZeRO-0"
+
+    @classmethod
+    def claims(cls, held: Any, is_prepared: bool, accelerator: Any) -> bool:
+        return not is_prepared or accelerator.distributed_type == "DEEPSPEED"
+
+    @property
+    def file_name(self) -> str:
+        if self.is_rank_specific and not self.model.trained:
+            return f"rank_{own_rank()}_states.pt"
+        return f"zero_pp_rank_{own_rank()}_" * self.is_partitioned + "mp_rank_00_model_states.pt"
+
+    def save(self, writer: Writer, without_frozen: bool = False, **options: Any) -> str:
+        return self.save_weights(writer)
+
+    def save_weights(self, writer: Writer) -> str:
+        if writer.rank == 0 or not self.file_name.startswith("mp_rank"):
+            with writer.guard(self.model.tag):
+                writer.save(f"{self.model.tag}/{self.file_name}", self._model_states(), reuse=True)
+        return self.model.tag
+
+    def _model_states(self) -> dict[str, Any]:
+        partitioned = {name: p for name, p in self.module.named_parameters() if ds.is_partitioned(p)}
+        owners = {id(parameter): name for name, parameter in self.module.named_parameters()}
+        every = dict(self.module.named_parameters(remove_duplicate=False))
+        held = self.module.state_dict()
+        for key in held.keys() & every.keys():
+            if ds.is_partitioned(every[key]):  # A small parameter stays gathered, and would be saved twice.
+                held[key] = torch.empty(0, dtype=every[key].dtype)
+        return {
+            "module": held,
+            "buffer_names": [key for key in held if key not in every],
+            "shared_params": {key: owners[id(p)] for key, p in every.items() if owners[id(p)] != key},
+            SHAPES: {key: torch.Size(ds.full_shape(p)) for key, p in partitioned.items()} or None,
+            FRAGMENTS: {key: ds.local_fragment(p) for key, p in partitioned.items()} or None,
+            "dp_world_size": world_size(),
+            "mp_world_size": 1,
+            **dict.fromkeys(("optimizer", "param_shapes", "lr_scheduler")),
+            **dict.fromkeys(("global_steps", "global_samples", "skipped_steps"), 0),
+        }
+
+    def can_load_native(self, saved: SavedModel, world: int) -> bool:
+        if (files := saved.zero) is None or files.has_optimizer_shards or files.is_partitioned != self.is_partitioned:
+            return False
+        return not self.is_partitioned or (files.world == world and not self.model.trained)
+
+    def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
+        state, live = ds.read_state(path / self.file_name), self.module.state_dict(keep_vars=True)
+        own_names = {clean: name for name, clean in clean_names(live).items()}
+        names = {name: own_names[clean] for name, clean in clean_names(state["module"]).items()}
+        with self.rewriting_weights(), torch.no_grad():
+            for name, value in state["module"].items():
+                target = live[names[name]]
+                if not isinstance(target, torch.Tensor):
+                    self.module.get_submodule(names[name].rpartition(".")[0]).set_extra_state(value)
+                elif not ds.is_partitioned(target):
+                    target.copy_(value)
+                elif name in state[FRAGMENTS]:  # Tied names have no fragment of their own.
+                    ds.local_fragment(target).copy_(state[FRAGMENTS][name])
+
+    def local_piece(self, tensor: torch.Tensor) -> tuple[int, torch.Tensor]:
+        if not ds.is_partitioned(tensor):
+            return super().local_piece(tensor)
+        fragment = ds.local_fragment(tensor)
+        piece = Placement(ds.full_numel(tensor), max(fragment.numel(), 1)).owned_by(own_rank())
+        return (piece.start, fragment[: piece.count]) if piece else (0, fragment[:0])
+
+    def own_piece(self, tensor: Any) -> torch.Tensor | None:
+        return self.local_piece(tensor)[1] if ds.is_partitioned(tensor) else super().own_piece(tensor)
+
+    def rewriting_weights(self) -> AbstractContextManager[None]:
+        return ds.rewriting_fragments(self.module, self.engine)

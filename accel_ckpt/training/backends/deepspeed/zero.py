@@ -1,0 +1,126 @@
+"""A DeepSpeed engine with an optimizer, at any stage. DeepSpeed saves and loads it, through our writer."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from accel_ckpt.checkpoint.saved import SavedModel
+from accel_ckpt.errors import CheckpointError
+from accel_ckpt.formats.zero.layout import place_apart, place_together
+from accel_ckpt.training.backends.base import LiveModel, LocalShard, innermost
+from accel_ckpt.training.backends.deepspeed import internals as ds
+from accel_ckpt.training.backends.deepspeed.tag_folder import FRAGMENTS, SHAPES, TagFolderBackend
+from accel_ckpt.training.backends.wrappers import is_engine
+from accel_ckpt.training.cluster.ranks import own_rank
+from accel_ckpt.training.staging.writer import Writer
+from accel_ckpt.training.state import schedules
+
+
+class ZeroBackend(TagFolderBackend):
+    holds_optimizer = True
+
+    def __init__(self, model: LiveModel) -> None:
+        super().__init__(model)
+        self.stage = int(self.engine.zero_optimization_stage())
+        self.layout, self.global_batch = f"ZeRO-{self.stage}", self.engine.train_batch_size()
+        self.exports_from_shards = not self.is_rank_specific
+
+    @classmethod
+    def claims(cls, held: Any, is_prepared: bool, accelerator: Any) -> bool:
+        return is_engine(held) and ds.is_trained(held)
+
+    def save(self, writer: Writer, without_frozen: bool = False, **options: Any) -> str:
+        tag: str = options.pop("tag", self.model.tag)
+        unoptimized = self._unoptimized_parameters()
+
+        def save(state: dict[str, Any], path: str) -> None:
+            with writer.guard(tag):
+                if without_frozen and "module" in state:  # DeepSpeed would keep the second name of a tied one.
+                    state["module"] = self.model.without_frozen(state["module"])
+                for name, parameter in unoptimized.items() if "module" in state else ():
+                    state[SHAPES] = {**(state[SHAPES] or {}), name: torch.Size(ds.full_shape(parameter))}
+                    state[FRAGMENTS] = {**(state[FRAGMENTS] or {}), name: ds.local_fragment(parameter)}
+                writer.save(str(Path(path).relative_to(writer.staging)), state)
+
+        options |= {"save_latest": False, "exclude_frozen_parameters": without_frozen}
+        with writer.guard(tag), ds.saving_through(self.engine, save, lambda: writer.guard(tag)):
+            self.engine.save_checkpoint(str(writer.staging), tag, **options)
+        return tag
+
+    def _unoptimized_parameters(self) -> dict[str, torch.nn.Parameter]:
+        """Trainable parameters outside the optimizer, which ZeRO-3 saves nowhere. We file them with the frozen ones."""
+        optimized = {id(parameter) for group in self.groups() for parameter in group}
+        named = self.module.named_parameters()
+        return {name: p for name, p in named if ds.is_partitioned(p) and p.requires_grad and id(p) not in optimized}
+
+    def can_load_native(self, saved: SavedModel, world: int) -> bool:
+        """DeepSpeed's load checks little of this."""
+        if (files := saved.zero) is None:
+            return False
+        if not files.has_optimizer_shards:
+            has_masters = "optimizer_state_dict" in (files.model_state.get("optimizer") or {})
+            return not (files.is_partitioned or self.stage) and has_masters == bool(ds.flat_masters(self.engine))
+        first, names = files.optimizer(0), [list(shapes) for shapes in files.model_state["param_shapes"]]
+        is_alike = (self.stage, world) == (first.stage, files.world)
+        return is_alike and ds.partition_layout(self.engine) == (names, first.runs, first.is_bf16_optimizer)
+
+    def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
+        # First, because DeepSpeed's load ends by gathering the small parameters.
+        if unoptimized := self._unoptimized_parameters():
+            fragments = ds.read_state(path / self.file_name).get(FRAGMENTS) or {}
+            with ds.rewriting_fragments(self.module, self.engine):
+                for name in unoptimized.keys() & fragments.keys():
+                    ds.local_fragment(unoptimized[name]).copy_(fragments[name])
+        options |= {"load_module_strict": False} if lacks_frozen else {}
+        if not ds.load_checkpoint(self.engine, str(path.parent), path.name, **options):
+            raise CheckpointError(f"DeepSpeed found nothing to load in {path}. Check that all ranks can read it.")
+
+    @property
+    def torch_optimizer(self) -> Any:
+        return innermost(self.engine.optimizer)
+
+    def is_served_by(self, optimizer: Any) -> bool:
+        return self.engine.optimizer is getattr(optimizer, "optimizer", None)
+
+    def groups(self) -> list[list[torch.nn.Parameter]]:
+        return ds.optimized_parameters(self.engine)
+
+    def optimizer_steps(self, recount: bool = False) -> int:
+        return int(self.engine.global_steps)
+
+    def local_shards(self) -> list[LocalShard]:
+        shards = []
+        for master, parameters, world, gaps in ds.flat_masters(self.engine) or ():
+            numels, is_apart = list(map(ds.full_numel, parameters)), any(map(ds.is_partitioned, parameters))
+            places = place_apart(numels, world) if is_apart else place_together(numels, master.numel(), gaps)
+            pieces = [place.owned_by(own_rank() if world > 1 else 0) for place in places]
+            shards.append(LocalShard(master, list(zip(parameters, pieces, strict=True))))
+        return shards or super().local_shards()
+
+    @contextmanager
+    def rewriting_weights(self) -> Iterator[None]:
+        with super().rewriting_weights():
+            yield
+            ds.update_working_weights(self.engine)
+
+    def load_optimizer_state(self, states: dict[int, Any], groups: Iterable[dict[str, Any]]) -> None:
+        if type(self.torch_optimizer).__module__.startswith("deepspeed"):  # Its kernels count steps in an int.
+            for state in states.values():
+                state.update({"step": int(state["step"])} if "step" in state else {})
+        with ds.masters_in_groups(self.engine):
+            super().load_optimizer_state(states, groups)
+
+    def restore_counters(self, state: dict[str, Any], optimizer_state: dict[str, Any], with_scheduler: bool) -> None:
+        ds.restore_counters(self.engine, state, optimizer_state)
+        if with_scheduler and (scheduler := self.engine.lr_scheduler) is not None:
+            if state.get("lr_scheduler"):
+                scheduler.load_state_dict(state["lr_scheduler"])
+            else:
+                schedules.fast_forward(scheduler, self.engine.global_steps)
+
+    def least_bytes(self) -> int:
+        masters = [master for master in self.torch_optimizer.state if isinstance(master, torch.Tensor)]
+        return sum(tensor.nbytes for tensor in (*masters, *self._slots())) if self.stage else super().least_bytes()

@@ -1,0 +1,39 @@
+"""Finds the job's models, and gives each its name and its backend."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from accel_ckpt.checkpoint.saved import suffix
+from accel_ckpt.errors import UsageError, first_few
+from accel_ckpt.training.backends.base import Backend, LiveModel, serves
+from accel_ckpt.training.backends.deepspeed.tag_folder import TagFolderBackend
+from accel_ckpt.training.backends.deepspeed.zero import ZeroBackend
+from accel_ckpt.training.backends.fsdp import Fsdp1Backend, Fsdp2Backend
+from accel_ckpt.training.backends.replicated import ReplicatedBackend
+from accel_ckpt.training.backends.wrappers import is_engine, unwrap
+
+BACKENDS: list[type[Backend]] = [ZeroBackend, TagFolderBackend, Fsdp1Backend, Fsdp2Backend, ReplicatedBackend]
+
+
+def find_models(
+    accelerator: Any, prepared: Sequence[Any], optimizers: Sequence[Any], named: Mapping[str, Any]
+) -> list[LiveModel]:
+    """The `prepared` models in their order, then those that only `named` knows."""
+    names = {id(unwrap(model)): name for name, model in named.items()}
+    if len(names) < len(named):
+        raise UsageError(f"`models` gives one model several names: {first_few(named)}. Give each model once.")
+    known = {id(unwrap(model)) for model in prepared}
+    every = [*prepared, *(model for model in named.values() if id(unwrap(model)) not in known)]
+    # With no optimizer prepared at all, the user steps one of their own, or only evaluates.
+    goes_by_gradients = not optimizers and not any(map(is_engine, every))
+    models = []
+    for position, held in enumerate(every):
+        name, is_prepared = names.pop(id(unwrap(held)), f"model{suffix(position)}"), position < len(prepared)
+        backend = next(backend for backend in BACKENDS if backend.claims(held, is_prepared, accelerator))
+        optimizer = None if backend.holds_optimizer else next((o for o in optimizers if serves(o, held)), None)
+        trained = backend.holds_optimizer or optimizer is not None
+        trained |= goes_by_gradients and is_prepared and any(p.requires_grad for p in held.parameters())
+        models.append(LiveModel(name, position, held, is_prepared, trained, optimizer, accelerator, backend))
+    if len({model.name for model in models}) < len(models):
+        raise UsageError("A name in `models` is also the default name of another model. Name all of them.")
+    return models

@@ -1,0 +1,20 @@
+"""The modules that DeepSpeed, DDP, FSDP and torch.compile put around the user's."""
+
+import sys
+from typing import Any
+
+import torch
+from torch.nn.parallel import DataParallel, DistributedDataParallel
+
+
+def is_engine(model: object) -> bool:
+    """DeepSpeed is imported only by a job that already uses it."""
+    module = sys.modules.get("deepspeed.runtime.engine")
+    return module is not None and isinstance(model, module.DeepSpeedEngine)
+
+
+def unwrap(model: Any) -> torch.nn.Module:
+    if is_engine(model) or isinstance(model, DistributedDataParallel | DataParallel):
+        return unwrap(model.module)
+    inner = model._modules.get("_orig_mod", model._modules.get("_fsdp_wrapped_module"))
+    return model if inner is None else unwrap(inner)

@@ -1,0 +1,86 @@
+"""The one core under the manager and the callback: save, load, resume, triggers, signals, lock and mirror."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from accel_ckpt.training.cluster.ranks import Cluster, nothing
+from accel_ckpt.training.frontends.base import Frontend
+from accel_ckpt.training.load.apply import report_changes, warn_of_divergence
+from accel_ckpt.training.load.plan import LoadPlan, plan_load
+from accel_ckpt.training.load.verify import VerifiedCheckpoint, verify
+from accel_ckpt.training.log import logger
+from accel_ckpt.training.preemption import TERMINATED_STATUS, Preemption
+from accel_ckpt.training.run import Run
+from accel_ckpt.training.save.pipeline import Saver, SaveRequest
+from accel_ckpt.training.triggers import Triggers
+
+
+class Checkpointer:
+    """Every rank must make the same calls."""
+
+    def __init__(self, frontend: Frontend) -> None:
+        self.frontend, self.config, self.cluster = frontend, frontend.config, frontend.cluster
+        self.preemption = Preemption(on_terminate=self.cluster.announce_termination)
+        self.triggers = Triggers(self.cluster, self.preemption, self.config)
+        self.saver = Saver(self.config, frontend.exporter)
+        self.runs: dict[Path, Run] = {}
+
+    def run_in(self, folder: Path, bookkeeping: Path | None = None) -> Run:
+        return self.runs.setdefault(folder, Run(folder, self.config.retention, self.saver.uploads, bookkeeping))
+
+    def is_due(self, steps: int, run: Run) -> bool:
+        return self.triggers.is_due(
+            steps, run.folder, self.saver.pending.has_failed if self.config.background else None
+        )
+
+    def save(self, request: SaveRequest, alone: bool = False) -> None:
+        """With `alone`, this rank saves as if it were the only one."""
+        self.saver.save(request, Cluster(self.config.timeout) if alone else self.cluster, self.frontend.stock_limit())
+        if request.run and not alone:  # All ranks must go on asking the triggers at the same steps.
+            self.triggers.restart(request.info["optimizer_steps"])
+
+    def exit_if_terminated(self, last_words: Callable[[], object] = nothing) -> None:
+        """After a save: ends the job if any rank has had SIGTERM."""
+        if self.preemption.watching and self.cluster.any(self.preemption.terminated):
+            self.saver.wait_together(self.cluster)  # Once one rank has left, the launcher kills those that upload.
+            last_words()
+            self.close()
+            raise SystemExit(TERMINATED_STATUS)
+
+    def verify(self, folder: Path) -> VerifiedCheckpoint:
+        self.saver.pending.wait()
+        return verify(folder, self.frontend.models(), self.cluster)
+
+    def plan(self, checkpoint: VerifiedCheckpoint, arguments: dict[str, Any]) -> LoadPlan:
+        frontend = self.frontend
+        plan = plan_load(checkpoint, frontend.models(), frontend.load_options(checkpoint, arguments), self.config)
+        self.cluster.on_first("load_state", lambda: frontend.require_files(plan))
+        return plan
+
+    def apply(self, plan: LoadPlan) -> None:
+        def read() -> None:
+            self.frontend.read(plan)
+            warn_of_divergence(plan)
+
+        batch = self.frontend.global_batch(plan.models)
+        self.cluster.agree("load_state", read, lambda _: report_changes(plan, batch))
+        self.saver.previous = plan.checkpoint.folder
+
+    def finish_resume(self, plan: LoadPlan, step: int, run: Run, damaged: list[Path] | None) -> None:
+        """Does what the last job had left undone. `damaged` is None if the user named the checkpoint."""
+        if damaged is not None:
+            run.quarantine(self.cluster, damaged)
+            self.saver.finish_sidecars(plan.checkpoint, lambda: self.frontend.exports(plan.models))
+        if plan.checkpoint.lease:
+            plan.checkpoint.lease.release()
+        if self.cluster.rank == 0:
+            logger.info(f"Resumed at step {step} from {plan.checkpoint.folder}")
+
+    def close(self) -> None:
+        try:
+            self.saver.wait()
+        finally:
+            self.preemption.stop()
+            for run in self.runs.values():
+                run.release()

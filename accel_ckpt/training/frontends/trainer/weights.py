@@ -1,0 +1,128 @@
+"""The weights at the top of a Trainer's checkpoint or output folder, which `from_pretrained` loads."""
+
+import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from accel_ckpt.checkpoint.find import weights_file_in
+from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
+from accel_ckpt.errors import CheckpointError
+from accel_ckpt.export.hf.trace_save import LiveTensor
+from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.store import disk
+from accel_ckpt.store.output import staged_output, staging_of, weights_files_in
+from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.cluster.nodes import find_nodes
+from accel_ckpt.training.cluster.peers import with_whole_folder
+from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.training.frontends.trainer.internals import gathers_weights, patched, without_gathering
+from accel_ckpt.training.save.unsharded import Export, UnshardedExporter, write_copy
+from accel_ckpt.training.staging.writer import Writer
+from accel_ckpt.view import LazyTensor, ModelView, clean_names
+
+_SCRATCH = ".accel_ckpt.shards"
+
+
+@dataclass
+class TopLevelWeights:
+    trainer: Any
+    model: LiveModel
+    cluster: Cluster
+    exporter: UnshardedExporter
+    save_model: Callable[..., None]
+    """Trainer's own, or a subclass's."""
+
+    @cached_property
+    def plan(self) -> Export | None:
+        """On rank 0."""
+        plan = self.exporter.plan(self.model) if self.cluster.rank == 0 else None
+        return replace(plan, target="") if plan else None
+
+    @property
+    def is_left_to_trainer(self) -> bool:
+        """Whether its closing `save_model` writes the weights."""
+        return not self.model.backend.exports_from_shards or gathers_weights(self.trainer)
+
+    def write(self, writer: Writer, without_frozen: bool) -> str:
+        """Into a checkpoint. Returns the weights' file, or '' if they follow after the commit."""
+        if self.model.backend.exports_from_shards:
+            with writer.guard():
+                self._write_all_but_weights(writer.staging)
+            if self.trainer.args.save_only_model:  # The copy is the checkpoint, so it precedes the commit.
+                self._write_from_shards(writer.staging)
+        elif (
+            writer.copies_state
+            and self.model.backend.is_replicated
+            and self.plan
+            and len(self.plan.blueprint.recipes) == 1
+        ):
+            self._write_all_but_weights(writer.staging)
+            return self._write_from_snapshot(writer, self.plan, without_frozen)
+        else:
+            self.save_model(str(writer.staging), _internal_call=True)
+        return weights_file_in(LocalPath(writer.staging))
+
+    def export(self, folder: Path) -> None:
+        """The closing `save_model`, where Trainer's own would write no weights."""
+
+        def outdated(target: Path) -> list[str]:
+            return weights_files_in(target, self.plan.blueprint.stem) if self.plan else []
+
+        with ExitStack() as stack:
+            nodes = find_nodes("save_model", folder, self.cluster)
+            nodes.each("save_model", lambda: stack.enter_context(staged_output(folder, outdated, True)))
+            staging = staging_of(folder)
+            self.cluster.agree("save_model", lambda: self._write_all_but_weights(staging))
+            self._write_from_shards(staging)
+            nodes.each("save_model", stack.close)
+
+    def _write_all_but_weights(self, folder: Path) -> None:
+        trainer, module, plan = self.trainer, self.model.bare, self.plan
+
+        def save_configs(*_: Any, **__: Any) -> None:
+            for name, content in plan.files.items() if plan else ():
+                disk.write_new(folder / name, content)
+
+        with without_gathering(trainer), patched(module, save_pretrained=save_configs):
+            if not trainer.is_fsdp_enabled and hasattr(type(module), "save_pretrained"):
+                self.save_model(str(folder), _internal_call=True)
+            elif trainer.args.should_save:
+                trainer._save(str(folder), state_dict={})
+        if self.cluster.rank == 0:
+            (folder / "model.safetensors").unlink(missing_ok=True)  # Trainer's empty one, for a plain module.
+
+    def _write_from_snapshot(self, writer: Writer, plan: Export, without_frozen: bool) -> str:
+        def export(saved: dict[str, Any]) -> None:
+            names = {name: clean for name, clean in clean_names(saved).items() if torch.is_tensor(saved[name])}
+            weights: dict[str, LazyTensor] = {clean: LiveTensor(saved[name]) for name, clean in names.items()}
+            folders = plan.blueprint.arrange(ModelView("live", weights), None, "The model")
+            replace(plan.blueprint, shard_bytes=1 << 62).write(writer.staging, folders, {}, lambda _: None)
+
+        state, name = self.model.module.state_dict(), f"{plan.blueprint.stem}.safetensors"
+        writer.submit(name, self.model.without_frozen(state) if without_frozen else state, export)
+        return name
+
+    def _write_from_shards(self, folder: Path) -> None:
+        """A collective. Each rank writes its part of the weights, without the optimizer, for rank 0 to stream."""
+        name, writer = self.model.name, Writer(folder / _SCRATCH, self.cluster)
+        path = self.model.backend.save_weights(writer)
+
+        def convert(shards: Location) -> None:
+            if self.plan is None:
+                raise CheckpointError(f"The weights for {folder} could not be put together; a warning said why.")
+            saved = SavedCheckpoint(LocalPath(folder), {name: SavedModel(name, shards / path)})
+            write_copy(saved, replace(self.plan, files={}), folder, lambda _: None)
+
+        nodes = find_nodes("save_model", folder, self.cluster)
+        try:
+            self.cluster.agree("save_model", writer.finish)
+            with_whole_folder("save_model", nodes, writer.staging, convert)
+        finally:
+            if nodes.is_leader:
+                shutil.rmtree(writer.staging, ignore_errors=True)
