@@ -1,7 +1,12 @@
 """URLs as sources, copies and mirrors, against servers on loopback."""
 
+import base64
+import logging
+import multiprocessing
 import os
 import signal
+import socket
+import subprocess
 import threading
 import time
 import uuid
@@ -14,6 +19,7 @@ import accel_ckpt
 from accel_ckpt import CheckpointManager
 from accel_ckpt.store.remote import base as remote
 from accel_ckpt.store.remote import transfer
+from accel_ckpt.store.remote.addresses import locate
 from tests.support import files
 from tests.support.command import command
 from tests.support.files import DATA, tree
@@ -109,6 +115,75 @@ def test_a_download_goes_on_where_it_broke_and_a_bad_file_is_never_kept(tmp_path
     with web_server(tmp_path) as server:
         assert "the file at the source is itself bad" in command("copy", f"{server.url}/copy", tmp_path / "second").err
     assert not list((tmp_path / "second").rglob(SHARD))
+
+
+WEIGHTS = "dcp-torch-w2/weights.safetensors"
+
+
+def test_connections_are_reused_but_not_by_a_forked_process():
+    with web_server(DATA) as server:
+        file = locate(f"{server.url}/{WEIGHTS}")
+        assert b"".join(file.read(start, 10) for start in range(0, 100, 10)) == (DATA / WEIGHTS).read_bytes()[:100]
+        assert [request.client_port for request in server.requests] == [server.requests[0].client_port] * 11
+        child = multiprocessing.get_context("fork").Process(target=file.read, args=(0, 10))
+        child.start()
+        child.join(30)
+        file.read(0, 10)
+        assert child.exitcode == 0
+        assert server.requests[0].client_port == server.requests[-1].client_port != server.requests[-2].client_port
+
+
+def test_a_proxy_comes_from_the_environment(tmp_path, monkeypatch):
+    with web_server(tmp_path) as empty, web_server(DATA) as proxy:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "")
+        assert accel_ckpt.diff(f"{empty.url}/{WEIGHTS}", DATA / WEIGHTS).equal
+        assert (proxy.requests[0].target, empty.requests) == (f"{empty.url}/{WEIGHTS}", [])
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        assert not locate(f"{empty.url}/{WEIGHTS}").is_file()
+
+
+@pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"])
+def test_a_private_ca_is_trusted_only_when_it_is_named(tmp_path, monkeypatch, variable):
+    monkeypatch.setattr(remote, "PAUSES", (0, 0, 0))
+    for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        monkeypatch.delenv(name, raising=False)
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*make.split(), "-keyout", "key", "-out", "ca"], cwd=tmp_path, check=True, capture_output=True)
+    (tmp_path / "both").write_text((tmp_path / "key").read_text() + (tmp_path / "ca").read_text())
+    with web_server(DATA, tmp_path / "both") as server:
+        refused = command("verify", f"{server.url}/{WEIGHTS}?token=hunter3")
+        assert (refused.status, "certificate verify failed" in refused.err) == (1, True)
+        assert "hunter" not in refused.text
+        monkeypatch.setenv(variable, str(tmp_path / "ca"))
+        assert accel_ckpt.diff(f"{server.url}/{WEIGHTS}", DATA / WEIGHTS).equal
+        assert "Hostname mismatch" in command("verify", server.url.replace("127.0.0.1", "localhost")).err
+
+
+@pytest.mark.parametrize("login", ["me:p%C3%A4ss%40@", ""])
+def test_a_login_from_the_url_or_netrc_does_not_follow_a_redirect_to_another_host(tmp_path, monkeypatch, caplog, login):
+    caplog.set_level(logging.INFO)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("NETRC", raising=False)
+    (tmp_path / ".netrc").write_text("machine 127.0.0.1 login other password secret\n")
+    with web_server(tmp_path) as front, web_server(DATA) as storage:
+        front.redirect = storage.url.replace("127.0.0.1", "localhost") + "{path}?signature=hunter3"
+        assert accel_ckpt.diff(f"{front.url.replace('://', '://' + login)}/{WEIGHTS}", DATA / WEIGHTS).equal
+    expected = "Basic " + base64.b64encode(("me:päss@" if login else "other:secret").encode()).decode()
+    assert {request.headers["Authorization"] for request in front.requests} == {expected}
+    assert {request.headers["Authorization"] for request in storage.requests} == {None}
+    assert "hunter" not in caplog.text
+
+
+def test_a_redirect_that_leads_nowhere_is_reported_without_its_signature(tmp_path, monkeypatch):
+    monkeypatch.setattr(remote, "PAUSES", (0, 0, 0))
+    with web_server(tmp_path) as server, socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        ends = {"Connection refused": f"http://127.0.0.1:{deaf.getsockname()[1]}", "in a loop": server.url}
+        for message, end in ends.items():
+            server.redirect = end + "{path}?signature=hunter3"
+            outcome = command("verify", f"{server.url}/model.safetensors")
+            assert (outcome.status, message in outcome.err, "hunter" in outcome.text) == (1, True, False)
 
 
 def load(source, environment, root=None, **options):

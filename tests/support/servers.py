@@ -1,22 +1,41 @@
 """An HTTP server and an S3 server on loopback, started by the tests."""
 
+import collections
 import contextlib
+import gzip
 import http.server
 import logging
 import re
+import ssl
 import threading
 from functools import partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 _COUNTING = threading.Lock()
+Request = collections.namedtuple("Request", "target headers client_port")
 
 
 class _Handler(http.server.SimpleHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def handle(self):
+        with contextlib.suppress(ConnectionError):  # A client may hang up once it has the headers.
+            super().handle()
+
     def log_message(self, *_):
         """Quiet."""
 
     def do_GET(self):
+        self.server.requests.append(Request(self.path, self.headers, self.client_address[1]))
+        self.path = urlsplit(self.path).path  # A proxy is given the whole URL.
         server, file = self.server, Path(self.translate_path(self.path))
+        if server.redirect:
+            self.send_response(302)
+            self.send_header("Location", server.redirect.format(path=self.path))
+            self.send_header("Content-Length", "0")
+            return self.end_headers()
         span = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")) if server.ranges else None
         fault = server.fault(file.name, span and (int(span[1]), int(span[2]) + 1))
         if isinstance(fault, int) or (file.is_dir() and not server.index):
@@ -31,23 +50,34 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
         body = body[: len(body) // 2] if fault == "short" else body
         self.send_response(206 if span and fault != "page" else 200)
         self.send_header("Content-Type", "text/html" if fault == "page" else "application/octet-stream")
+        if "gzip" in self.headers.get("Accept-Encoding", ""):
+            body = gzip.compress(body)
+            self.send_header("Content-Encoding", "gzip")
         self.send_header("Content-Length", str(len(body)))
         if span and fault != "page":
             self.send_header("Content-Range", f"bytes {start}-{stop - 1}/{size}")
         self.end_headers()
-        with contextlib.suppress(ConnectionError):  # A client may hang up once it has the headers.
-            written = self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
-            with _COUNTING:
-                server.sent += written
+        self.close_connection |= fault == "cut"
+        written = self.wfile.write(body[: len(body) // 2] if fault == "cut" else body)
+        with _COUNTING:
+            server.sent += written
         return None
 
 
 @contextlib.contextmanager
-def web_server(folder):
-    """Set `ranges`, `index` and `fault` on it. `fault(name, span)` gives a status, cut, short, page or None."""
+def web_server(folder, certificate=None):
+    """Set `ranges`, `index` and `fault` on it. `fault(name, span)` gives a status, cut, short, page or None.
+
+    With `redirect`, a URL with `{path}` in it, it sends every request there. `requests` lists what it was asked.
+    """
     server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(_Handler, directory=str(folder)))
     server.ranges, server.index, server.fault, server.sent = True, True, lambda name, span: None, 0
-    server.url = f"http://127.0.0.1:{server.server_port}"
+    server.redirect, server.requests = None, []
+    if certificate:
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        context.load_cert_chain(certificate)
+        server.socket = context.wrap_socket(server.socket, server_side=True)
+    server.url = f"http{'s' if certificate else ''}://127.0.0.1:{server.server_port}"
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
     try:
         yield server

@@ -25,8 +25,8 @@ class Transient(Exception):
 
 
 def without_secrets(text: object) -> str:
-    """Drops the password and the query, which may be a signature, from each URL in a text."""
-    return re.sub(r"(\w://[^\s?]*)\?\S*", r"\1", re.sub(r"(?<=://)[^/\s]*@", "", str(text)))
+    """Drops the password and the query, which may be a signature, from each URL or URL path in a text."""
+    return re.sub(r"(/[^\s?]*)\?\S+", r"\1", re.sub(r"(?<=://)[^/\s]*@", "", str(text)))
 
 
 def retrying(location: object, attempt: Callable[[], T]) -> T:

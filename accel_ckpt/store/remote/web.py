@@ -1,19 +1,21 @@
 """Plain http(s), read-only. A folder is listed by its index page or its manifest, and a file needs neither."""
 
-import base64
 import html
-import http.client
+import io
 import json
-import netrc
+import os
 import re
+import shutil
 import tempfile
 import threading
-import urllib.error
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import IO
-from urllib.parse import quote, unquote, urljoin, urlsplit
+from functools import cache
+from typing import Any
+from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
+
+import requests
+import urllib3
 
 from accel_ckpt.errors import UsageError, damaged
 from accel_ckpt.formats import limits
@@ -22,6 +24,8 @@ from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST
 from accel_ckpt.store.remote.base import Remote, TransferError, Transient, refusal
 
 _TIMEOUT_SECONDS = 60
+_WORTH_DRAINING = 1 << 16
+"""Reading this many unwanted bytes is cheaper than a new connection."""
 _LINK = re.compile(r"""href=["']([^"'?#]+)["']""", re.IGNORECASE)
 
 
@@ -29,21 +33,30 @@ class _Absent(Exception):
     """Servers that hide their listings answer 403 for what is not there."""
 
 
+class _Connections(requests.adapters.HTTPAdapter):
+    def cert_verify(self, *_: object, **__: object) -> None:
+        """urllib3 then verifies against the system's CAs or SSL_CERT_FILE, where requests would name certifi's."""
+
+
+@cache
+def _connections(process: int) -> _Connections:
+    """Threads share a pool, but a forked process must not share its parent's sockets."""
+    return _Connections(pool_maxsize=32)
+
+
 class WebPath(Remote):
     def __init__(self, url: str) -> None:
         try:
             parts = urlsplit(url)
-            login = (
-                (unquote(parts.username), unquote(parts.password or "")) if parts.username else _netrc(parts.hostname)
-            )
         except ValueError:
             raise UsageError("That is not a valid URL.") from None
         super().__init__(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}", unquote(parts.path).rstrip("/"))
         self._query = f"?{parts.query}" if parts.query else ""
-        self._login = login and base64.b64encode(":".join(login).encode()).decode()
+        # As bytes, because requests would send text as Latin-1. Without a login, it looks in ~/.netrc.
+        self._login: Any = parts.username and tuple(map(unquote_to_bytes, (parts.username, parts.password or "")))
         self._refused: dict[str, str] = {}
         self._listed_files: set[str] = set()
-        self._whole: dict[str, IO[bytes]] = {}
+        self._whole: dict[str, io.BufferedRandom] = {}
         """Local copies, from a server without range requests."""
         self._lock = threading.Lock()
 
@@ -52,27 +65,35 @@ class WebPath(Remote):
             raise refusal(self, self._refused[self._path])
 
     @contextmanager
-    def _get(self, span: tuple[int, int] | None = None, ending: str = "") -> Iterator[http.client.HTTPResponse]:
-        request = urllib.request.Request(self._origin + quote(self._path) + ending + self._query)
+    def _get(self, span: tuple[int, int] | None = None, ending: str = "") -> Iterator[requests.Response]:
+        session = requests.Session()  # One for each request, because a session is not safe across threads.
+        session.adapters = dict.fromkeys(("http://", "https://"), _connections(os.getpid()))
+        session.headers["Accept-Encoding"] = "identity"  # Ranges count the bytes of the file itself.
         if span:
-            request.add_header("Range", f"bytes={span[0]}-{span[1] - 1}")
-        if self._login:
-            request.add_unredirected_header("Authorization", f"Basic {self._login}")
+            session.headers["Range"] = f"bytes={span[0]}-{span[1] - 1}"
+        url = self._origin + quote(self._path) + ending + self._query
         try:
-            with urllib.request.urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
-                yield response
-        except urllib.error.HTTPError as error:
-            error.close()
-            status = f"HTTP {error.code} {error.reason}"
-            if error.code in (401, 403):
-                self._refused[self._path] = status
-            if error.code in (401, 403, 404, 410, 416):
-                raise _Absent(error.code) from None
-            if error.code >= 500 or error.code in (408, 429):
-                raise Transient(status) from None
-            raise TransferError(f"The server answers {status} for {self}. Check the address.") from None
-        except (OSError, http.client.HTTPException) as error:
+            with session.get(url, auth=self._login, stream=True, timeout=_TIMEOUT_SECONDS) as response:
+                try:
+                    self._require_success(response.status_code, f"HTTP {response.status_code} {response.reason}")
+                    yield response
+                finally:
+                    if 0 < (response.raw.length_remaining or 0) < _WORTH_DRAINING:
+                        response.raw.drain_conn()
+        except requests.TooManyRedirects:
+            raise TransferError(f"The server redirects {self} in a loop. Check the address.") from None
+        except (OSError, urllib3.exceptions.HTTPError) as error:
             raise Transient(f"{type(error).__name__}: {error}") from None
+
+    def _require_success(self, code: int, status: str) -> None:
+        if code in (401, 403):
+            self._refused[self._path] = status
+        if code in (401, 403, 404, 410, 416):
+            raise _Absent(code)
+        if code >= 500 or code in (408, 429):
+            raise Transient(status)
+        if code >= 300:
+            raise TransferError(f"The server answers {status} for {self}. Check the address.")
 
     def is_file(self) -> bool:
         return self._path in self._listed_files or super().is_file()
@@ -84,28 +105,22 @@ class WebPath(Remote):
     def _look(self) -> int | None:
         try:
             with self._get((0, 1)) as response:
-                is_page = response.headers.get_content_type() == "text/html" and not re.search(
-                    r"\.[a-z]\w*$", self.name
-                )
+                is_page = _is_html(response) and not re.search(r"\.[a-z]\w*$", self.name)
                 if urlsplit(response.url).path.endswith("/") or (is_page and self._path not in self._listed_files):
                     return -1
                 total = response.headers.get("Content-Range", "").rpartition("/")[2]
-                total = total if response.status == 206 else response.headers.get("Content-Length", "")
-                return int(total) if total.isdigit() else self._keep_whole(response).seek(0, 2)
+                total = total if response.status_code == 206 else response.headers.get("Content-Length", "")
+                return int(total) if total.isdigit() else self._keep_whole(response)
         except _Absent as absent:
             if absent.args[0] == 416:
                 return 0
-        return (
-            -1
-            if self._path not in self._listed_files and self.name not in (MANIFEST, COPY_MANIFEST) and self.names()
-            else None
-        )
+        return -1 if self.name not in (MANIFEST, COPY_MANIFEST) and self.names() else None
 
     def _list(self) -> list[str]:
         names: set[str] = set()
         with suppress(_Absent), self._get(ending="/") as response:
-            page = response.read(limits.JSON_BYTES).decode(errors="replace")
-            for link in _LINK.findall(page) if response.headers.get_content_type() == "text/html" else ():
+            page = response.raw.read(limits.JSON_BYTES).decode(errors="replace")
+            for link in _LINK.findall(page) if _is_html(response) else ():
                 below = unquote(urlsplit(urljoin(response.url, html.unescape(link))).path)
                 folder, _, name = below.rstrip("/").rpartition("/")
                 if folder == self._path and name not in ("", ".", ".."):
@@ -118,7 +133,7 @@ class WebPath(Remote):
         paths: list[str] = []
         for name in (MANIFEST, COPY_MANIFEST):
             with suppress(_Absent), (self / name)._get() as response:
-                content = response.read(limits.JSON_BYTES)
+                content = response.raw.read(limits.JSON_BYTES)
                 paths.append(name)
                 with suppress(ValueError, LookupError, TypeError, RecursionError):
                     paths += filter(stays_inside, map(str, json.loads(content)["files"]))
@@ -139,8 +154,8 @@ class WebPath(Remote):
         try:
             if self._path not in self._whole:
                 with self._get((offset, offset + len(buffer))) as response:
-                    if response.status == 206:
-                        return self._receive(response, offset, buffer)
+                    if response.status_code == 206:
+                        return _receive(response, offset, buffer)
                     self._keep_whole(response)
         except _Absent:
             if self._path in self._refused:
@@ -148,37 +163,26 @@ class WebPath(Remote):
             raise damaged(self, "has gone from the server, or has shrunk") from None
         with self._lock:
             self._whole[self._path].seek(offset)
-            content = self._whole[self._path].read(len(buffer))
-        if len(content) < len(buffer):
-            del self._whole[self._path]
-            raise Transient("the server sent less than the size that it had given")
-        buffer[:] = content
+            if self._whole[self._path].readinto(buffer) < len(buffer):
+                del self._whole[self._path]
+                raise Transient("the server sent less than the size that it had given")
         return None
 
-    def _receive(self, response: http.client.HTTPResponse, offset: int, buffer: memoryview) -> None:
-        if not response.headers.get("Content-Range", "").startswith(f"bytes {offset}-"):
-            raise Transient("the server sent another range than was asked for")
-        done = 0
-        while done < len(buffer) and (count := response.readinto(buffer[done:])):
-            done += count
-        if done < len(buffer):
-            raise Transient(f"the connection ended after {done:,} of {len(buffer):,} bytes")
-
-    def _keep_whole(self, response: http.client.HTTPResponse) -> IO[bytes]:
+    def _keep_whole(self, response: requests.Response) -> int:
         with self._lock:
             if self._path not in self._whole:
                 copy = tempfile.TemporaryFile()  # noqa: SIM115  It lives as long as this location.
-                while block := response.read(BLOCK):
-                    copy.write(block)
-                if response.length:
-                    raise Transient(f"the connection ended {response.length:,} bytes early")
+                shutil.copyfileobj(response.raw, copy, BLOCK)
                 self._whole[self._path] = copy
-            return self._whole[self._path]
+            return self._whole[self._path].seek(0, os.SEEK_END)
 
 
-def _netrc(host: str | None) -> tuple[str, str] | None:
-    try:
-        found = netrc.netrc().hosts.get(host or "")
-    except (OSError, netrc.NetrcParseError):  # Most people have none.
-        return None
-    return (found[0], found[2]) if found else None
+def _receive(response: requests.Response, offset: int, buffer: memoryview) -> None:
+    if not response.headers.get("Content-Range", "").startswith(f"bytes {offset}-"):
+        raise Transient("the server sent another range than was asked for")
+    if (done := response.raw.readinto(buffer)) < len(buffer):
+        raise Transient(f"the connection ended after {done:,} of {len(buffer):,} bytes")
+
+
+def _is_html(response: requests.Response) -> bool:
+    return response.headers.get("Content-Type", "").lower().startswith("text/html")
