@@ -1,9 +1,8 @@
 """`convert`: any checkpoint's weights as a folder that `from_pretrained` loads."""
 
 import re
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal
 
@@ -13,7 +12,8 @@ from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.dtypes import parse_dtype
 from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few
-from accel_ckpt.export.hf.choose import Arrangement, arrange, as_it_is, shapes_from
+from accel_ckpt.export.hf.choose import as_it_is, choose_plan, shapes_from
+from accel_ckpt.export.plan import ExportPlan
 from accel_ckpt.export.rename import Renaming
 from accel_ckpt.formats.records import records_of
 from accel_ckpt.formats.zero.files import is_tag_folder
@@ -27,12 +27,21 @@ from accel_ckpt.view import ModelView
 
 @dataclass(frozen=True)
 class Conversion:
+    """What `convert` wrote.
+
+    Attributes:
+        source: Where the weights were read from, after a checkpoint and a model had been chosen.
+        path: The folder that was written.
+        tensors: The number of tensors in it.
+        bytes: Their size, without headers, configs and tokenizer files.
+        notes: What was chosen and what the output lacks, and any weights that hold NaN or Inf.
+    """
+
     source: str
     path: str
     tensors: int
     bytes: int
     notes: tuple[str, ...]
-    """What was chosen, and what the output lacks."""
 
 
 def convert(
@@ -49,8 +58,43 @@ def convert(
     max_shard_size: int | str | None = None,
     exclude_frozen_parameters: bool = False,
 ) -> Conversion:
-    """Streams the weights into safetensors. Without a `dtype`, each gets the one that it trained in."""
-    target, wanted = local_path(destination), None if dtype is None else parse_dtype(dtype)
+    """Writes a checkpoint's weights as a safetensors folder that `from_pretrained` loads.
+
+    The weights are streamed, on the CPU and in one process. With a config, the folder is what `save_pretrained` would
+    write. Without one, the tensors keep the model's own names, and torch is not imported.
+
+    Args:
+        source: A checkpoint, a run's folder (for its newest complete checkpoint), a model's folder, a weights file,
+            or the URL of one of these.
+        destination: A local folder. It is made if need be, and other files in it stay.
+        dtype: float32, bfloat16 or float16, as a name or a torch dtype. By default each weight gets the type that
+            it trained in. Integers and 8-bit floats are never cast.
+        to: "hf", or "universal" for DeepSpeed's universal checkpoint, which also holds the optimizer's state. With
+            that, only `model`, `tag` and `force` apply.
+        model: The name of the model to convert, if the checkpoint has several.
+        config: The model's folder, config file or name on the Hub, if the checkpoint has no config.
+        rename: A JSON file that maps name patterns to new names, such as `{"blocks.*": "model.layers.*"}`. A list of
+            names splits a tensor by rows, and null drops it.
+        force: Whether to replace an earlier output in `destination`.
+        tag: The DeepSpeed tag to read, such as "global_step500", if the folder has several.
+        max_shard_size: The most that one file may hold, in bytes or as "5GB". By default as in `save_pretrained`.
+        exclude_frozen_parameters: Whether to write the trained weights alone, without a config.
+
+    Returns:
+        A `Conversion`. Read its `notes`: they say so if the folder lacks a config or a tokenizer.
+
+    Raises:
+        UsageError: An argument is wrong, `source` holds no checkpoint, or `model` is needed.
+        DamageError: A file is missing, cut short or fails its checksum.
+        UnsupportedError: The layout cannot be converted, or the weights do not fit `config`.
+        CheckpointError: Frozen weights were not saved, `destination` holds an earlier output, or a file cannot be
+            read or written. The errors above derive from it.
+
+    Example:
+        >>> done = accel_ckpt.convert("run/checkpoint-500", "exported", dtype="bfloat16")
+        >>> model = transformers.AutoModelForCausalLM.from_pretrained(done.path)
+    """
+    target, wanted = local_path(destination), None if dtype is None else parse_dtype(dtype).name
     shard_bytes = None if max_shard_size is None else _parse_size(max_shard_size)
     if to not in ("hf", "universal"):
         raise UsageError(f"--to is hf or universal, not '{escape(to)}'.")
@@ -71,21 +115,24 @@ def convert(
         view = renaming.apply(view, cache(lambda: shapes_from(configs)))
     if exclude_frozen_parameters and (view.frozen or view.missing):
         trained = {name: tensor for name, tensor in view.weights.items() if name not in view.frozen}
-        arranged = as_it_is(replace(view, weights=trained), wanted)
+        plan, weights = as_it_is(replace(view, weights=trained), dtype=wanted), view
         notes.append("Without its frozen weights this is not a whole model, so no config was written.")
     else:
         if exclude_frozen_parameters:
             notes.append("The checkpoint marks no parameter as frozen, so none was left out.")
-        arranged = arrange(view, configs, wanted, insist=config is not None)
-        _refuse_gaps(view, arranged, saved.location)
-    blueprint = replace(arranged.blueprint, shard_bytes=shard_bytes or arranged.blueprint.shard_bytes)
-    tensors = [tensor for named in arranged.folders.values() for tensor in named.values()]
-    size = sum(tensor.nbytes for tensor in tensors)
-    outdated = lambda folder: _outdated(folder, arranged, view)  # noqa: E731
-    with staged_output(target, outdated, force) as staging, progress("Converting", size) as advance:
-        blueprint.write(staging, arranged.folders, arranged.files, advance)
-    notes += [*arranged.notes, *map(str, finite.problems_of(watched))]
-    return Conversion(str(saved.location), str(target), len(tensors), size, tuple(notes))
+        plan, weights = choose_plan(view, configs, wanted, notes, insist=config is not None)
+        if view.missing and plan.stem != "adapter_model":
+            raise CheckpointError(
+                f"{escape(saved.location)} was saved without {first_few(view.missing)}: they were frozen and left out, "
+                "or outside the optimizer. Pass --exclude_frozen_parameters to convert the trained weights alone."
+            )
+    plan = replace(plan, shard_bytes=shard_bytes or plan.shard_bytes)
+    sizes = [tensor.nbytes for named in plan.apply(weights).values() for tensor in named.values()]
+    outdated = partial(_outdated, plan, view)
+    with staged_output(target, outdated, force) as staging, progress("Converting", sum(sizes)) as advance:
+        plan.write(weights, staging, advance, saved.location)
+    notes += map(str, finite.problems_of(watched))
+    return Conversion(str(saved.location), str(target), len(sizes), sum(sizes), tuple(notes))
 
 
 def _to_universal(checkpoint: SavedCheckpoint, saved: SavedModel, target: Path, force: bool) -> Conversion:
@@ -100,23 +147,13 @@ def _to_universal(checkpoint: SavedCheckpoint, saved: SavedModel, target: Path, 
     size = sum(tensor.nbytes for tensor in universal.tensors.values())
     with staged_output(target, outdated, force) as staging, progress("Converting", size) as advance:
         universal.write(staging, advance)
-    return Conversion(
-        str(saved.location), str(target), len(universal.tensors), size, (*checkpoint.notes, *universal.warnings())
-    )
+    notes = (*checkpoint.notes, *universal.warnings())
+    return Conversion(str(saved.location), str(target), len(universal.tensors), size, notes)
 
 
-def _refuse_gaps(view: ModelView, arranged: Arrangement, source: object) -> None:
-    if view.missing and arranged.blueprint.stem != "adapter_model":
-        raise CheckpointError(
-            f"{escape(source)} was saved without {first_few(view.missing)}: they were frozen and left out, or "
-            "outside the optimizer. Pass --exclude_frozen_parameters to convert the trained weights alone."
-        )
-
-
-def _outdated(folder: Path, arranged: Arrangement, view: ModelView) -> Iterable[str]:
-    names = [name for name in arranged.files if (folder / name).exists()]
-    for below in arranged.folders:
-        names += [str(Path(below, name)) for name in weights_files_in(folder / below, arranged.blueprint.stem)]
+def _outdated(plan: ExportPlan, view: ModelView, folder: Path) -> list[str]:
+    names = [name for name in plan.files if (folder / name).exists()]
+    names += [str(Path(below, name)) for below in plan.outputs for name in weights_files_in(folder / below, plan.stem)]
     read = {Path(str(record.file)).resolve() for record in records_of(view.weights.values())}
     owned = read_manifest(LocalPath(folder)).files if state_of(LocalPath(folder)) is State.COMPLETE else {}
     if precious := [name for name in names if name in owned or (folder / name).resolve() in read]:

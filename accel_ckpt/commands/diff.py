@@ -10,7 +10,7 @@ from accel_ckpt.checkpoint.configs import find_configs
 from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.dtypes import is_castable
-from accel_ckpt.export.hf.choose import arrange
+from accel_ckpt.export.hf.choose import choose_plan
 from accel_ckpt.export.write import in_threads
 from accel_ckpt.formats.records import checking
 from accel_ckpt.progress import progress
@@ -22,23 +22,63 @@ Pairs = dict[str, tuple[LazyTensor | None, LazyTensor | None]]
 
 @dataclass(frozen=True)
 class Difference:
+    """One tensor in which two checkpoints differ.
+
+    Attributes:
+        name: Such as `head.weight`, or `head.weight (exp_avg)` for optimizer state. When several models are
+            compared, the model comes first: `ema: head.weight`.
+        detail: How many values differ and by how much, the two shapes or types, or the only side that has it.
+    """
+
     name: str
     detail: str
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """What `diff` found.
+
+    Attributes:
+        compared: The number of tensors that were looked at, weights and optimizer state together.
+        differences: One for each tensor that differs, or that only one side has.
+        notes: Which checkpoints were chosen, and what was left out or compared in a lower precision.
+    """
+
     compared: int
     differences: tuple[Difference, ...]
     notes: tuple[str, ...]
 
     @property
     def equal(self) -> bool:
+        """Whether no tensor differs."""
         return not self.differences
 
 
 def diff(first: Address, second: Address, *, model: str | None = None) -> Comparison:
-    """Compares weights, and optimizer slots where both have them; two precisions, in the lower one."""
+    """Compares the values in two checkpoints, whatever their formats and numbers of ranks.
+
+    Weights are always compared, and optimizer state if both sides have it. Two precisions are compared in the lower
+    one, so a checkpoint equals its own bfloat16 export. NaN equals NaN.
+
+    Args:
+        first: A checkpoint, a run's folder (for its newest complete checkpoint), a model's folder, a weights file,
+            or the URL of one of these.
+        second: The same, for the other side.
+        model: The name of the one model to compare. By default all are compared, if both sides have the same ones.
+
+    Returns:
+        A `Comparison`. Checkpoints that differ are no error: look at `equal` and `differences`.
+
+    Raises:
+        UsageError: A path holds no checkpoint, or `model` is needed or names no model.
+        DamageError: A file is missing, cut short or fails its checksum.
+        CheckpointError: A format is not supported, or a file cannot be read. The errors above derive from it.
+
+    Example:
+        >>> comparison = accel_ckpt.diff("run/checkpoint-500", "exported")
+        >>> for difference in comparison.differences:
+        ...     print(difference.name, difference.detail)
+    """
     sides = find_checkpoint(first), find_checkpoint(second)
     notes = [note for side in sides for note in side.notes]
     pairs: Pairs = {}
@@ -72,8 +112,8 @@ def _pair_up(sides: tuple[SavedCheckpoint, SavedCheckpoint], models: list[SavedM
     if not all(a and b for a, b in pairs.values()):  # One may have the names on disk and the other those in memory.
         configs = [find_configs(side, model, None) for side, model in zip(sides, models, strict=True)]
         if config := next((found for found in configs if found.model or found.adapters), None):
-            exact = [ModelView(view.format, view.weights) for view in views]
-            exported = _by_name(*(arrange(view, config, None, insist=False).folders.get("", {}) for view in exact))
+            chosen = [choose_plan(ModelView(view.format, view.weights), config, None, notes=[]) for view in views]
+            exported = _by_name(*(plan.apply(view).get("", {}) for plan, view in chosen))
             if exported and all(a and b for a, b in exported.values()):
                 pairs = exported
                 notes.append("The tensors were compared as save_pretrained names them.")

@@ -1,21 +1,20 @@
 """How a model's weights are named and filed for the library that will load them."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+import base64
+import json
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
-from accel_ckpt.dtypes import BY_NAME, Array, DType, is_castable
-from accel_ckpt.errors import CheckpointError, escape, first_few
-from accel_ckpt.export.write import DEFAULT_SHARD_BYTES, json_bytes, write_weights
+from accel_ckpt.dtypes import BY_NAME, DType, is_castable
+from accel_ckpt.errors import UnsupportedError, as_damage, escape, first_few
+from accel_ckpt.export.pieces import Piece, tensor_of, weights_of
+from accel_ckpt.export.write import json_bytes, write_safetensors
 from accel_ckpt.formats.records import checking
+from accel_ckpt.location import stays_inside
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store.disk import require_space, write_new
 from accel_ckpt.view import LazyTensor, ModelView, Shape, cast
-
-Recipe = Callable[[Mapping[str, LazyTensor]], LazyTensor]
-Folders = dict[str, dict[str, LazyTensor]]
-"""Tensors by name, for each sub-folder. Only PEFT's further adapters have one other than ''."""
 
 
 @dataclass(frozen=True)
@@ -46,78 +45,109 @@ class ParameterIndex:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ExportPlan:
+    """All that an export needs besides the weights. It is plain data, so any process can carry it out, at any time."""
+
     index: ParameterIndex
-    recipes: dict[str, dict[str, Recipe]]
+    outputs: dict[str, dict[str, str | Piece]]
+    """By sub-folder, then by name: a whole weight or a piece. Only PEFT's further adapters have a folder but ''."""
     stem: str = "model"
-    shard_bytes: int = DEFAULT_SHARD_BYTES
-    index_metadata: Mapping[str, Any] = field(default_factory=dict)
+    shard_bytes: int = 50 * 10**9  # As `save_pretrained` has it.
+    index_metadata: dict[str, Any] = field(default_factory=dict)
+    files: dict[str, bytes] = field(default_factory=dict)
+    """Configs, tokenizer files and the like, to be written beside the weights."""
+    dtype: str | None = None
+    """Without one, each weight gets the type that the model held it in."""
+
+    __pydantic_config__: ClassVar = {"val_json_bytes": "base64"}
 
     @classmethod
-    def plain(cls, index: ParameterIndex, **options: Any) -> "Blueprint":
+    def plain(cls, index: ParameterIndex, **options: Any) -> "ExportPlan":
         """Every weight under its own name, tied ones too, so that a strict `load_state_dict` takes them."""
-        recipes: dict[str, Recipe] = {name: lambda weights, name=name: weights[name] for name in index.shapes}  # type: ignore[misc]
-        return cls(index, {"": recipes}, **options)
+        return cls(index, {"": {name: name for name in index.shapes}}, **options)
+
+    def to_json(self) -> bytes:
+        return json.dumps(asdict(self), default=lambda content: base64.urlsafe_b64encode(content).decode()).encode()
+
+    @classmethod
+    def from_json(cls, content: bytes, file: object) -> "ExportPlan":
+        """Raises DamageError, which names `file`, if the content is no plan."""
+        from pydantic import TypeAdapter  # It takes 0.1 s to import, which a stock checkpoint need not pay.
+
+        with as_damage("an export plan", file):
+            plan = TypeAdapter(cls).validate_json(content)
+            if not all(map(stays_inside, [plan.stem, *plan.files, *filter(None, plan.outputs)])):
+                raise ValueError("it names a file outside its folder")
+        return plan
+
+    @property
+    def sources(self) -> list[str]:
+        """The weights that the export reads. A weight that is tied to one of them may stand in for it."""
+        outputs = (output for named in self.outputs.values() for output in named.values())
+        return list(dict.fromkeys(name for output in outputs for name in weights_of(output)))
+
+    def with_files(self, files: dict[str, bytes], dtype: DType | None) -> "ExportPlan":
+        """The plan that writes these files too, and its weights in `dtype`, which a config.json then names."""
+        if dtype is not None and "config.json" in files:
+            files = files | {"config.json": config_with_dtype(json.loads(files["config.json"]), dtype)}
+        return replace(self, files=files, dtype=None if dtype is None else dtype.name)
 
     def has_been_applied_to(self, view: ModelView) -> bool:
         """Whether the view has the output's names and shapes already, as what `save_pretrained` wrote does."""
-        shapes = {name: _Shaped(shape, BY_NAME["float32"]) for name, shape in self.index.shapes.items()}
-        outputs = self.recipes.get("", {}).items()
-        return bool(outputs) and all(n in view.weights and view.weights[n].shape == r(shapes).shape for n, r in outputs)
+        outputs = self.outputs.get("", {}).items()
+        shapes = {name: self.index.shapes[out] if isinstance(out, str) else out.shape for name, out in outputs}
+        return bool(shapes) and all(n in view.weights and view.weights[n].shape == s for n, s in shapes.items())
 
-    def arrange(self, view: ModelView, dtype: DType | None, source: object) -> Folders:
-        """Refuses a view that lacks a weight which the output needs, or has it in another shape."""
-        weights = _Weights(self.index, view, dtype)
-        folders: Folders = {folder: {} for folder in self.recipes}
-        faults: dict[str, None] = {}
-        for folder, recipes in self.recipes.items():
-            for name, recipe in recipes.items():
-                try:
-                    folders[folder][name] = recipe(weights)
-                except _Unfit as fault:
-                    faults[str(fault)] = None
+    def apply(self, view: ModelView, origin: object = "The checkpoint") -> dict[str, dict[str, LazyTensor]]:
+        """The outputs as lazy tensors. Raises UnsupportedError if a source is missing or has another shape."""
+        weights, faults = {}, []
+        for name in self.sources:
+            if (held := self.index.find(view, name)) is None:
+                faults.append(f"{name} is missing")
+            elif (shape := view.weights[held].shape) != self.index.shapes[name]:
+                faults.append(f"{name} is {list(shape)}, not {list(self.index.shapes[name])}")
+            else:
+                weights[name] = self._in_dtype(view, held)
         if faults and self.has_been_applied_to(view):
-            return {"": {name: in_dtype(view, name, dtype) for name in self.recipes[""]}}
+            return {"": {name: self._in_dtype(view, name) for name in self.outputs[""]}}
         if faults:
-            raise CheckpointError(f"{escape(source)} does not hold the whole model: {first_few(faults)}.")
-        return folders
+            raise UnsupportedError(f"{escape(origin)} does not hold the whole model: {first_few(faults)}.")
+        return {at: {n: tensor_of(out, weights) for n, out in named.items()} for at, named in self.outputs.items()}
 
-    def write(self, target: Path, folders: Folders, files: Mapping[str, bytes], advance: ProgressCallback) -> None:
+    def write(self, view: ModelView, target: Path, advance: ProgressCallback, origin: object) -> None:
+        """Applies the plan, and writes the weights and the files beside them. `origin` names the view in an error."""
+        folders = self.apply(view, origin)
         tensors = [tensor for named in folders.values() for tensor in named.values()]
         require_space(target, sum(tensor.nbytes for tensor in tensors))
         with checking(tensors):
             for folder, named in folders.items():
-                write_weights(target / folder, self.stem, named, advance, self.shard_bytes, self.index_metadata)
-        for name, content in files.items():
+                self._write_weights(target / folder, named, advance)
+        for name, content in self.files.items():
             write_new(target / name, content)
 
+    def _write_weights(self, folder: Path, tensors: dict[str, LazyTensor], advance: ProgressCallback) -> None:
+        """Writes `<stem>.safetensors`, or shards and an index as the Hub's libraries name them."""
+        folder.mkdir(parents=True, exist_ok=True)
+        if sum(tensor.nbytes for tensor in tensors.values()) <= self.shard_bytes:
+            write_safetensors(folder / f"{self.stem}.safetensors", tensors, advance)
+            return
+        from huggingface_hub import split_state_dict_into_shards_factory
 
-class _Shaped(LazyTensor):
-    def fill(self, start: int, out: Array) -> None:
-        raise TypeError("This tensor has only a shape.")
+        split = split_state_dict_into_shards_factory(
+            tensors,
+            get_storage_size=lambda tensor: tensor.nbytes,
+            filename_pattern=f"{self.stem}{{suffix}}.safetensors",
+            max_shard_size=self.shard_bytes,
+        )
+        for file, names in split.filename_to_tensors.items():
+            write_safetensors(folder / file, {name: tensors[name] for name in names}, advance)
+        if split.is_sharded:
+            index = {"metadata": self.index_metadata | split.metadata, "weight_map": split.tensor_to_filename}
+            write_new(folder / f"{self.stem}.safetensors.index.json", json_bytes(index))
 
-
-class _Unfit(Exception):
-    pass
-
-
-class _Weights(dict[str, LazyTensor]):
-    def __init__(self, index: ParameterIndex, view: ModelView, dtype: DType | None) -> None:
-        self._index, self._view, self._dtype = index, view, dtype
-
-    def __missing__(self, name: str) -> LazyTensor:
-        if (held := self._index.find(self._view, name)) is None:
-            raise _Unfit(f"{name} is missing")
-        tensor = in_dtype(self._view, held, self._dtype)
-        if tensor.shape != self._index.shapes[name]:
-            raise _Unfit(f"{name} is {list(tensor.shape)}, not {list(self._index.shapes[name])}")
-        return tensor
-
-
-def in_dtype(view: ModelView, name: str, dtype: DType | None) -> LazyTensor:
-    """Without a `dtype`, the one that the model held this weight in."""
-    tensor = view.weights[name]
-    return cast(tensor, dtype) if dtype is not None and is_castable(tensor.dtype) else view.as_trained(name)
+    def _in_dtype(self, view: ModelView, name: str) -> LazyTensor:
+        tensor = view.weights[name]
+        return cast(tensor, BY_NAME[self.dtype]) if self.dtype and is_castable(tensor.dtype) else view.as_trained(name)
 
 
 def config_with_dtype(config: dict[str, Any], dtype: DType) -> bytes:

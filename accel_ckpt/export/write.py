@@ -6,18 +6,15 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from accel_ckpt.dtypes import bytes_of
 from accel_ckpt.formats.safetensors import lay_out
 from accel_ckpt.progress import ProgressCallback
-from accel_ckpt.store.disk import DurableFile, write_new
+from accel_ckpt.store.disk import DurableFile
 from accel_ckpt.view import LazyTensor
 
 T = TypeVar("T")
-
-DEFAULT_SHARD_BYTES = 50 * 10**9
-"""As `save_pretrained` has it."""
 
 
 def in_threads(work: Callable[[T], object], tasks: Iterable[T], threads: int = min(os.cpu_count() or 1, 4)) -> None:
@@ -45,34 +42,6 @@ def in_threads(work: Callable[[T], object], tasks: Iterable[T], threads: int = m
         helper.join()
     if errors:
         raise errors[0]
-
-
-def write_weights(
-    folder: Path,
-    stem: str,
-    tensors: Mapping[str, LazyTensor],
-    advance: ProgressCallback,
-    shard_bytes: int = DEFAULT_SHARD_BYTES,
-    index_metadata: Mapping[str, Any] | None = None,
-) -> None:
-    """Writes `<stem>.safetensors`, or shards and an index as the Hub's libraries name them."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if sum(tensor.nbytes for tensor in tensors.values()) <= shard_bytes:
-        write_safetensors(folder / f"{stem}.safetensors", tensors, advance)
-        return
-    from huggingface_hub import split_state_dict_into_shards_factory
-
-    plan = split_state_dict_into_shards_factory(
-        dict(tensors),
-        get_storage_size=lambda tensor: tensor.nbytes,
-        filename_pattern=f"{stem}{{suffix}}.safetensors",
-        max_shard_size=shard_bytes,
-    )
-    for file, names in plan.filename_to_tensors.items():
-        write_safetensors(folder / file, {name: tensors[name] for name in names}, advance)
-    if plan.is_sharded:
-        index = {"metadata": {**(index_metadata or {}), **plan.metadata}, "weight_map": plan.tensor_to_filename}
-        write_new(folder / f"{stem}.safetensors.index.json", json_bytes(index))
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, LazyTensor], advance: ProgressCallback) -> None:

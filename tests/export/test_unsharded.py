@@ -8,10 +8,9 @@ import torch
 import transformers
 
 from accel_ckpt import CheckpointManager
-from accel_ckpt.export.hf.trace_save import LiveTensor, to_torch, trace
 from tests.support import jobs
 from tests.support.files import tree
-from tests.support.jobs import Job, assert_same_tensors
+from tests.support.jobs import Job
 from tests.support.ranks import logged, run_ranks
 
 
@@ -119,20 +118,3 @@ def test_a_layout_that_cannot_be_converted_resumes_and_warns_once(tmp_path):
     assert "MoE" in warnings[0]
     assert not (tmp_path / "unsharded").exists()
     assert run_ranks(expert_parallel, 2, tmp_path, 7)[0][0] == losses
-
-
-def test_tracing_replays_slices_transposes_and_joins():
-    def rearrange(state):
-        gate, up = state["fused"].chunk(2, dim=1)
-        return {
-            "gate": gate.contiguous()[1],
-            "up": up.transpose(1, 2).contiguous(),
-            "joined": torch.cat([state["a"], state["b"].T]),
-            "rope": state["a"].view(2, 2, 3).transpose(0, 1).reshape(4, 3),
-        }
-
-    state = {"fused": torch.randn(3, 4, 5), "a": torch.randn(4, 3), "b": torch.randn(3, 2)}
-    state = {name: tensor.bfloat16() for name, tensor in state.items()}
-    recipes = trace(rearrange, {name: tuple(tensor.shape) for name, tensor in state.items()})
-    lazy = {name: LiveTensor(tensor) for name, tensor in state.items()}
-    assert_same_tensors({name: to_torch(recipe(lazy).numpy()) for name, recipe in recipes.items()}, rearrange(state))

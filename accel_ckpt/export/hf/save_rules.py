@@ -15,7 +15,7 @@ import torch
 from accel_ckpt import versions
 from accel_ckpt.errors import UnsupportedError
 from accel_ckpt.export.hf.trace_save import trace
-from accel_ckpt.export.plan import Blueprint, ParameterIndex
+from accel_ckpt.export.plan import ExportPlan, ParameterIndex
 from accel_ckpt.view import clean_names
 
 _NO_LIMIT = 1 << 62
@@ -42,21 +42,21 @@ def has_adapters(model: object) -> bool:
     return _is_a(model, "peft", "PeftModel") or bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
-def blueprint_of(model: Any, index: ParameterIndex) -> Blueprint:
+def plan_of(model: Any, index: ParameterIndex) -> ExportPlan:
     if has_adapters(model) and not _is_a(model, "diffusers", "ModelMixin"):
         folders = _adapter_folders(model).items()
-        recipes = {folder: trace(partial(_adapter_state, model, name), index.shapes) for name, folder in folders}
-        return Blueprint(index, recipes, "adapter_model", _NO_LIMIT)
+        outputs = {folder: trace(partial(_adapter_state, model, name), index.shapes) for name, folder in folders}
+        return ExportPlan(index, outputs, "adapter_model", _NO_LIMIT)
     if _is_a(model, "transformers", "PreTrainedModel"):
         if getattr(model, "hf_quantizer", None) is not None:
             raise UnsupportedError("A quantized model can be saved only by its own save_pretrained.")
         names = {clean_names([name])[name] for name, _ in model.named_parameters()}
         metadata = {"total_parameters": sum(math.prod(index.shapes[n]) for n in names if n in index.shapes)}
-        recipes = {"": trace(partial(_pretrained_state, model, index), index.shapes)}
-        return Blueprint(index, recipes, shard_bytes=versions.pretrained_shard_bytes(), index_metadata=metadata)
+        outputs = {"": trace(partial(_pretrained_state, model, index), index.shapes)}
+        return ExportPlan(index, outputs, shard_bytes=versions.pretrained_shard_bytes(), index_metadata=metadata)
     if _is_a(model, "diffusers", "ModelMixin"):
-        return Blueprint.plain(index, stem="diffusion_pytorch_model", shard_bytes=_DIFFUSERS_SHARD_BYTES)
-    return Blueprint.plain(index)
+        return ExportPlan.plain(index, stem="diffusion_pytorch_model", shard_bytes=_DIFFUSERS_SHARD_BYTES)
+    return ExportPlan.plain(index)
 
 
 def _pretrained_state(model: Any, index: ParameterIndex, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -100,9 +100,8 @@ def _saves_embeddings(model: Any, config: Any) -> bool | str:
     layers = [model.get_input_embeddings(), model.get_output_embeddings()] if hasattr(model, "config") else []
     if any(hasattr(layer, "base_layer") for layer in layers) and not getattr(config, "trainable_token_indices", None):
         return True
-    if not re.fullmatch(r"[\w.-]+(/[\w.-]+)?", base) or not isinstance(
-        try_to_load_from_cache(base, "config.json"), str
-    ):
+    is_hub_name = re.fullmatch(r"[\w.-]+(/[\w.-]+)?", base)
+    if not is_hub_name or not isinstance(try_to_load_from_cache(base, "config.json"), str):
         return False
     original = type(model.config).from_pretrained(base, local_files_only=True)
     return bool(getattr(original, "vocab_size", None) != getattr(model.config, "vocab_size", None))

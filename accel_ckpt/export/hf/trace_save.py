@@ -1,141 +1,111 @@
-"""Learns how a library rearranges a state dict for saving, by running its own code on tensors without data.
+"""Learns how a library rearranges a state dict for saving, by running its own code on tensors without data."""
 
-The result is replayed lazily. Renames, slices and copies stream; any other operation holds its inputs in memory.
-"""
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
 
-import threading
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias
-
-import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
-from accel_ckpt.dtypes import BY_NAME, Array, DType
-from accel_ckpt.errors import UnsupportedError
-from accel_ckpt.view import LazyTensor, Shape, StridedView
+from accel_ckpt.dtypes import Array, DType
+from accel_ckpt.errors import UnsupportedError, escape
+from accel_ckpt.export.hf.torch_tensors import LiveTensor, numpy_dtype, to_torch
+from accel_ckpt.export.pieces import Join, Operation, Piece, Source
+from accel_ckpt.view import LazyTensor, Shape, cast
 
-Weights: TypeAlias = Mapping[str, LazyTensor]
-Recipe: TypeAlias = Callable[[Weights], LazyTensor]
-
-
-def numpy_dtype(dtype: torch.dtype) -> DType:
-    name = str(dtype).removeprefix("torch.")
-    if name not in BY_NAME:
-        raise UnsupportedError(f"Tensors of type {dtype} cannot be read or written without torch.")
-    return BY_NAME[name]
+State = dict[str, torch.Tensor]
 
 
-def to_torch(array: Array) -> torch.Tensor:
-    dtype: torch.dtype = getattr(torch, array.dtype.name)
-    if not array.size:
-        return torch.empty(array.shape, dtype=dtype)
-    return torch.from_numpy(array.reshape(-1).view(np.uint8)).view(dtype).reshape(array.shape)
-
-
-class LiveTensor(LazyTensor):
-    """A torch tensor, on any device, behind the view's interface."""
-
-    def __init__(self, tensor: torch.Tensor) -> None:
-        super().__init__(tensor.shape, numpy_dtype(tensor.dtype))
-        self._flat = tensor.detach().reshape(-1)
-
-    def fill(self, start: int, out: Array) -> None:
-        to_torch(out).copy_(self._flat[start : start + out.size])
-
-
-def trace(
-    rearrange: Callable[[dict[str, torch.Tensor]], Mapping[str, torch.Tensor]], shapes: Mapping[str, Shape]
-) -> dict[str, Recipe]:
+def trace(rearrange: Callable[[State], State], shapes: Mapping[str, Shape]) -> dict[str, str | Piece]:
     """For each name that `rearrange` returns, how to make its tensor from the weights."""
-    tracer = _Tracer()
     state = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-    for name, tensor in state.items():
-        tracer.own(tensor, lambda weights, name=name: weights[name])  # type: ignore[misc]
-    with tracer:
+    with _Tracer(state) as tracer:
         result = rearrange(dict(state))
-    return {name: tracer.recipe(tensor) for name, tensor in result.items()}
+    return {name: tracer.piece(tensor) for name, tensor in result.items()}
 
 
 class _Tracer(TorchDispatchMode):
-    def __init__(self) -> None:
+    def __init__(self, state: State) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._owners: dict[int, tuple[Recipe, torch.Tensor]] = {}
+        self._owners: dict[int, tuple[Source, torch.Tensor]] = {_storage(t): (name, t) for name, t in state.items()}
+        """What gives the elements of each storage. Keeping the tensor keeps the key unique."""
 
-    def own(self, tensor: torch.Tensor, recipe: Recipe) -> None:
-        """`recipe` gives the elements of this tensor's storage. Keeping the tensor keeps the key unique."""
-        self._owners[tensor.untyped_storage()._cdata] = recipe, tensor
-
-    def recipe(self, tensor: torch.Tensor) -> Recipe:
+    def piece(self, tensor: torch.Tensor) -> Piece:
         if not self._is_traced(tensor):
             raise UnsupportedError("The model's saving code makes a tensor from something other than its state dict.")
-        base, owner = self._owners[tensor.untyped_storage()._cdata]
+        source, owner = self._owners[_storage(tensor)]
         if tensor.dtype != owner.dtype:
             raise UnsupportedError("The model's saving code reinterprets a weight's bytes.")
-        offset, shape, strides = int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride()
-        return lambda weights: StridedView(base(weights), offset, shape, strides)
+        return Piece(source, int(tensor.storage_offset()), tuple(tensor.shape), tensor.stride())
 
     def _is_traced(self, value: object) -> bool:
-        return isinstance(value, torch.Tensor) and value.is_meta and value.untyped_storage()._cdata in self._owners
+        return _is_meta(value) and _storage(value) in self._owners
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if func._schema.is_mutable and any(map(self._is_traced, tree_leaves((args, kwargs)))):
+        arguments = {spec.name: value for spec, value in zip(func._schema.arguments, args, strict=False)}
+        arguments |= kwargs or {}
+        traced = [self._is_traced(value) for value in tree_leaves(arguments) if _is_meta(value)]
+        if func._schema.is_mutable and any(traced):
             raise UnsupportedError(f"The model's saving code changes a weight in place ({func}).")
         for index, output in enumerate(tree_leaves(result)):
-            if not isinstance(output, torch.Tensor) or not output.is_meta or self._is_traced(output):
-                continue
-            if func is torch.ops.aten.clone.default and output.is_contiguous():
-                self.own(output, self.recipe(args[0]))
-            else:
-                inputs = tree_map(lambda v: _Input(self.recipe(v)) if self._is_traced(v) else v, (args, kwargs or {}))
-                self.own(output, _Operation(func, inputs, index, output))
+            if all(traced) and _is_meta(output) and not self._is_traced(output):
+                self._owners[_storage(output)] = self._source(func, arguments, index, output), output
         return result
 
-
-class _Input:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
-
-
-class _Operation:
-    def __init__(self, func: Any, inputs: Any, index: int, output: torch.Tensor) -> None:
-        self.func, self.inputs, self.index, self.output = func, inputs, index, output
-
-    def __call__(self, weights: Weights) -> LazyTensor:
-        return _Computed(self, tree_map(lambda v: v.recipe(weights) if isinstance(v, _Input) else v, self.inputs))
-
-
-class _Computed(LazyTensor):
-    """An operation's result, in storage order. Each thread keeps only the last one that it computed."""
-
-    _latest = threading.local()
-
-    def __init__(self, operation: _Operation, inputs: Any) -> None:
-        self._operation, self._inputs = operation, inputs
-        traced = operation.output.dtype
+    def _source(self, func: Any, arguments: dict[str, Any], index: int, output: torch.Tensor) -> Source:
+        aten, axes = torch.ops.aten, tuple(sorted(range(output.ndim), key=output.stride, reverse=True))
+        if func is aten.clone.default:
+            return self.piece(arguments["self"].permute(axes))
+        parts = arguments["tensors"] if func in (aten.cat.default, aten.stack.default) else []
+        if parts and output.is_contiguous() and all(part.is_meta and part.dtype == output.dtype for part in parts):
+            return Join(tuple(map(self.piece, parts)), math.prod(output.shape[: arguments.get("dim", 0)]))
+        if func.namespace != "aten":
+            raise UnsupportedError(f"The model's saving code uses {func}, which is not one of torch's own operators.")
+        inputs: list[Piece] = []
+        described = {name: self._describe(value, inputs) for name, value in arguments.items()}
         # Weights are traced as float32, whatever they will be written as.
-        follows_inputs = traced == torch.float32 and (first := next(iter(self.sources()), None)) is not None
-        super().__init__((operation.output.numel(),), first.dtype if follows_inputs and first else numpy_dtype(traced))
+        dtype = None if inputs and output.dtype == torch.float32 else numpy_dtype(output.dtype).name
+        return Operation(func.__name__, described, tuple(inputs), index, axes, output.numel(), dtype)
 
-    def sources(self) -> Iterable[LazyTensor]:
-        return [leaf for leaf in tree_leaves(self._inputs) if isinstance(leaf, LazyTensor)]
-
-    def fill(self, start: int, out: Array) -> None:
-        elements: Any
-        owner, elements = getattr(self._latest, "result", (None, None))
-        if owner is not self:
-            args, kwargs = tree_map(_realize, self._inputs)
-            traced = self._operation.output
-            result = tree_leaves(self._operation.func(*args, **kwargs))[self._operation.index]
-            laid_out = torch.empty_strided(traced.shape, traced.stride(), dtype=result.dtype).copy_(result)
-            elements = laid_out.as_strided(self.shape, (1,))
-        self._latest.result = (self, elements) if start + out.size < self.numel else (None, None)
-        to_torch(out).copy_(elements[start : start + out.size])
+    def _describe(self, value: Any, inputs: list[Piece]) -> Any:
+        """As JSON, which `_argument` turns back."""
+        if isinstance(value, list | tuple):
+            return [self._describe(item, inputs) for item in value]
+        if self._is_traced(value):
+            inputs.append(self.piece(value))
+            return {"input": len(inputs) - 1}
+        if isinstance(value, torch.Tensor):
+            return {"values": value.tolist(), "torch": numpy_dtype(value.dtype).name}
+        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+            return {"torch": str(value).removeprefix("torch.")}
+        return "cpu" if isinstance(value, torch.device) else value
 
 
-def _realize(value: object) -> object:
-    if isinstance(value, LazyTensor):
-        return to_torch(value.numpy())
-    return torch.device("cpu") if isinstance(value, torch.device) else value
+def _is_meta(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_meta
+
+
+def _storage(tensor: Any) -> int:
+    return int(tensor.untyped_storage()._cdata)
+
+
+def replay(operation: Operation, inputs: list[LazyTensor], dtype: DType) -> Array:
+    """The operation's result on real values, flat and in the order in which it was traced."""
+    name, _, overload = operation.operator.partition(".")
+    func = getattr(getattr(torch.ops.aten, name, None), overload, None)
+    # A plan may come from a file, and a few operators, such as `save`, would open the path that it names.
+    if not isinstance(func, torch._ops.OpOverload) or any(spec.name == "filename" for spec in func._schema.arguments):
+        raise UnsupportedError(f"The export plan names '{escape(operation.operator)}', which is no tensor operator.")
+    results = tree_leaves(func(**{key: _argument(value, inputs) for key, value in operation.arguments.items()}))
+    return cast(LiveTensor(results[operation.result].permute(operation.axes)), dtype).read()
+
+
+def _argument(value: Any, inputs: list[LazyTensor]) -> Any:
+    if not isinstance(value, dict):
+        return [_argument(item, inputs) for item in value] if isinstance(value, list) else value
+    if "input" in value:
+        return to_torch(inputs[value["input"]].numpy())
+    constant = getattr(torch, value["torch"])
+    return torch.tensor(value["values"], dtype=constant) if "values" in value else constant

@@ -1,0 +1,118 @@
+"""How one tensor of an export is made from a model's weights: as data, and as a tensor that is read lazily."""
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from accel_ckpt.dtypes import BY_NAME, Array, DType
+from accel_ckpt.view import LazyTensor, Shape, StridedView, cast
+
+Source: TypeAlias = "str | Piece | Join | Operation"
+"""A string is the name of a weight."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Some of a source's flat elements, as `torch.as_strided` picks them."""
+
+    source: Source
+    offset: int
+    shape: Shape
+    strides: Shape
+
+
+@dataclass(frozen=True)
+class Join:
+    """The inputs side by side, each taken as a matrix of `rows` rows. Any `cat` or `stack` has this form."""
+
+    inputs: tuple[Piece, ...]
+    rows: int
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One result of an aten operator, such as `add.Tensor`. Only this kind of source needs torch."""
+
+    operator: str
+    arguments: dict[str, Any]
+    """JSON. An object stands for one of the inputs, a constant tensor, or a torch constant such as a dtype."""
+    inputs: tuple[Piece, ...]
+    result: int
+    axes: Shape
+    """The order of the result's axes in memory, which is what a piece of it counts in."""
+    numel: int
+    dtype: str | None
+    """None if the result has the type of the first input."""
+
+
+def weights_of(source: Source) -> Iterator[str]:
+    if isinstance(source, str):
+        yield source
+    else:
+        for part in (source.source,) if isinstance(source, Piece) else source.inputs:
+            yield from weights_of(part)
+
+
+def tensor_of(source: Source, weights: Mapping[str, LazyTensor]) -> LazyTensor:
+    """Pieces and joins stream. An operation, or a join of transposed pieces, holds its result in memory."""
+    if isinstance(source, str):
+        return weights[source]
+    if isinstance(source, Piece):
+        return StridedView(tensor_of(source.source, weights), source.offset, source.shape, source.strides)
+    inputs = [tensor_of(piece, weights) for piece in source.inputs]
+    if isinstance(source, Operation):
+        from accel_ckpt.export.hf.trace_save import replay
+
+        dtype = BY_NAME[source.dtype] if source.dtype else inputs[0].dtype
+        return _Held(lambda: replay(source, inputs, dtype), source.numel, dtype, inputs)
+    joined = _Joined(inputs, source.rows)
+    # Streamed, a transposed piece would be read whole for each block of the output.
+    is_transposed = any(max(piece.strides[-1:], default=1) > 1 for piece in source.inputs)
+    return _Held(joined.read, joined.numel, joined.dtype, inputs) if is_transposed else joined
+
+
+class _Joined(LazyTensor):
+    def __init__(self, parts: list[LazyTensor], rows: int) -> None:
+        super().__init__((sum(part.numel for part in parts),), parts[0].dtype)
+        self._parts = [cast(part, self.dtype) for part in parts]
+        self._edges = [0, *accumulate(part.numel // max(rows, 1) for part in parts)]
+
+    def sources(self) -> Iterable[LazyTensor]:
+        return self._parts
+
+    def fill(self, start: int, out: Array) -> None:
+        """Takes either whole rows or a part of one, and then calls itself for the rest."""
+        width = self._edges[-1]
+        row, column = divmod(start, width)
+        rows = 1 if column else max(out.size // width, 1)
+        end, blocks = min(column + out.size, width), []
+        for part, left, right in zip(self._parts, self._edges, self._edges[1:], strict=False):
+            if (count := min(end, right) - max(column, left)) > 0:
+                first = row * (right - left) + max(column - left, 0)
+                blocks.append(part.read(first, first + rows * count).reshape(rows, count))
+        done = rows * (end - column)
+        np.concatenate(blocks, axis=1, out=out[:done].reshape(rows, -1))
+        if done < out.size:
+            self.fill(start + done, out[done:])
+
+
+class _Held(LazyTensor):
+    """Flat elements that are computed all at once. Each thread keeps only the last ones that it computed."""
+
+    _latest = threading.local()
+
+    def __init__(self, compute: Callable[[], Array], numel: int, dtype: DType, inputs: list[LazyTensor]) -> None:
+        super().__init__((numel,), dtype)
+        self._compute, self._inputs = compute, inputs
+
+    def sources(self) -> Iterable[LazyTensor]:
+        return self._inputs
+
+    def fill(self, start: int, out: Array) -> None:
+        elements = self._latest.elements if getattr(self._latest, "owner", None) is self else self._compute()
+        self._latest.owner, self._latest.elements = (self, elements) if start + out.size < self.numel else (None, None)
+        out[:] = elements[start : start + out.size]
