@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 
 import accel_ckpt
 from accel_ckpt.dtypes import BY_NAME
-from accel_ckpt.export.hf.trace_save import LiveTensor, to_torch
+from accel_ckpt.export.hf.torch_tensors import LiveTensor, to_torch
 from accel_ckpt.view import cast
 from tests.support import files, jobs
 from tests.support.files import DATA

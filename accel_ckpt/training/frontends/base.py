@@ -35,7 +35,7 @@ class Frontend(ABC):
 
     def exports(self, models: list[LiveModel]) -> list[Export]:
         """The unsharded copies to make after a commit. A collective, whose result counts on rank 0."""
-        return self.exporter.plans(models)
+        return self.exporter.exports(models)
 
     @abstractmethod
     def load_options(self, checkpoint: VerifiedCheckpoint, arguments: dict[str, Any]) -> LoadOptions:

@@ -201,7 +201,7 @@ def _cleaned(groups: Groups) -> list[list[str]]:
 
 def _is_exported(model: LiveModel, view: ModelView) -> bool:
     try:
-        return save_rules.blueprint_of(model.bare, model.index).has_been_applied_to(view)
+        return save_rules.plan_of(model.bare, model.index).has_been_applied_to(view)
     except UnsupportedError:  # A quantized model, whose own loader must judge.
         return True
 

@@ -6,7 +6,7 @@ import torch
 
 from accel_ckpt.dtypes import BY_NAME
 from accel_ckpt.errors import first_few
-from accel_ckpt.export.hf.trace_save import to_torch
+from accel_ckpt.export.hf.torch_tensors import to_torch
 from accel_ckpt.training.backends.base import LiveModel, LocalShard
 from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, ParameterGroup, cast, clean_names
 

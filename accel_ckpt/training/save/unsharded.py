@@ -4,14 +4,13 @@ import json
 import shutil
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from accel_ckpt.checkpoint.saved import PARAMETERS, SavedCheckpoint, open_folder
-from accel_ckpt.dtypes import DType
 from accel_ckpt.errors import CheckpointError, UnsupportedError
 from accel_ckpt.export.hf import save_rules
-from accel_ckpt.export.plan import Blueprint, config_with_dtype
+from accel_ckpt.export.plan import ExportPlan
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import commit, disk
@@ -25,15 +24,12 @@ from accel_ckpt.training.staging.writer import Writer
 _CANCEL_SECONDS = 0.2
 
 
-@dataclass(frozen=True)
-class Export:
-    """All that a conversion needs from the live model, so that it can run while training goes on."""
+class Export(NamedTuple):
+    """It holds nothing of the live model, so it can be carried out while training goes on."""
 
     model: str
-    target: str
-    blueprint: Blueprint
-    files: dict[str, bytes]
-    dtype: DType | None
+    folder: str
+    plan: ExportPlan
 
 
 class UnshardedExporter:
@@ -41,7 +37,7 @@ class UnshardedExporter:
 
     def __init__(self, config: Config) -> None:
         self._config, self._warn_once = config, WarnOnce()
-        self._blueprints: dict[str, Blueprint] = {}
+        self._plans: dict[str, ExportPlan] = {}
         self._tokenizer_files: dict[str, bytes] | None = None
         """Made once for each save: tokens may have been added since the last."""
 
@@ -53,23 +49,21 @@ class UnshardedExporter:
             for name, content in {PARAMETERS: listing, **(self._files_beside_weights(model) or {})}.items():
                 writer.save_bytes(f"{MODEL_INFO}/{model.name}/{name}", content)
 
-    def plans(self, models: list[LiveModel]) -> list[Export]:
+    def exports(self, models: list[LiveModel]) -> list[Export]:
         wanted = _on_first_rank([model for model in models if self._config.wants_copy(model)], own_rank())
-        return [plan for model in wanted if (plan := self.plan(model))]
+        return [Export(m.name, f"{UNSHARDED}/{m.name}", plan) for m in wanted if (plan := self.plan(m))]
 
-    def plan(self, model: LiveModel) -> Export | None:
+    def plan(self, model: LiveModel) -> ExportPlan | None:
         if (beside := self._files_beside_weights(model)) is None:
             return None
         try:
-            if model.name not in self._blueprints or self._blueprints[model.name].index != model.index:
-                self._blueprints[model.name] = save_rules.blueprint_of(model.bare, model.index)
+            if model.name not in self._plans or self._plans[model.name].index != model.index:
+                self._plans[model.name] = save_rules.plan_of(model.bare, model.index)
         except Exception as error:
             self._no_copy(model.name, error)
             return None
         files = {name: content for name, content in beside.items() if not name.startswith("base/")}
-        if (dtype := self._config.copy_dtype(model)) is not None and "config.json" in files:
-            files["config.json"] = config_with_dtype(json.loads(files["config.json"]), dtype)
-        return Export(model.name, f"{UNSHARDED}/{model.name}", self._blueprints[model.name], files, dtype)
+        return self._plans[model.name].with_files(files, self._config.copy_dtype(model))
 
     def _files_beside_weights(self, model: LiveModel) -> dict[str, bytes] | None:
         tokenizer = self._config.tokenizer
@@ -82,9 +76,9 @@ class UnshardedExporter:
             self._no_copy(model.name, error)
             return None
 
-    def convert(self, folder: Path, plans: list[Export], is_terminating: Callable[[], bool], whole: Location) -> None:
+    def convert(self, folder: Path, exports: list[Export], is_terminating: Callable[[], bool], whole: Location) -> None:
         """A launcher kills the job soon after SIGTERM, so that cancels the work. The next resume makes up for it."""
-        if not plans or is_terminating():
+        if not exports or is_terminating():
             return
         asked = time.monotonic()
 
@@ -99,12 +93,12 @@ class UnshardedExporter:
             checkpoint = open_folder(whole)
             assert checkpoint.manifest
             staging = commit.stage_copy(folder)
-            for plan in plans:
+            for export in exports:
                 try:
-                    write_copy(checkpoint, plan, staging / plan.target, advance)
+                    write_copy(checkpoint, export, staging, advance)
                 except UnsupportedError as error:
-                    self._no_copy(plan.model, error)
-                    disk.remove_files(staging, [n for n in LocalPath(staging).files() if n.startswith(plan.target)])
+                    self._no_copy(export.model, error)
+                    disk.remove_files(staging, [n for n in LocalPath(staging).files() if n.startswith(export.folder)])
             commit.commit_copy(folder, checkpoint.manifest)
         except Exception as error:
             logger.warning(f"{folder} is saved and can be resumed, but has no unsharded copy. {_reason(error)}")
@@ -121,15 +115,10 @@ def _on_first_rank(models: list[LiveModel], rank: int) -> list[LiveModel]:
     return [] if rank else models
 
 
-def write_copy(checkpoint: SavedCheckpoint, plan: Export, target: Path, advance: ProgressCallback) -> None:
-    if plan.model not in checkpoint.models:
+def write_copy(checkpoint: SavedCheckpoint, export: Export, staging: Path, advance: ProgressCallback) -> None:
+    if export.model not in checkpoint.models:
         raise UnsupportedError("A save hook took its weights.")
-    view = checkpoint.models[plan.model].view()
-    try:
-        folders = plan.blueprint.arrange(view, plan.dtype, checkpoint.folder)
-    except CheckpointError as error:
-        raise UnsupportedError(str(error)) from error
-    plan.blueprint.write(target, folders, plan.files, advance)
+    export.plan.write(checkpoint.models[export.model].view(), staging / export.folder, advance, checkpoint.folder)
 
 
 def _reason(error: Exception) -> str:

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 from accel_ckpt.dtypes import bytes_of
 from accel_ckpt.errors import CheckpointError, describe_os_error
-from accel_ckpt.export.hf.trace_save import LiveTensor
+from accel_ckpt.export.hf.torch_tensors import LiveTensor
 from accel_ckpt.formats.safetensors import lay_out
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.linking import PreviousCheckpoint

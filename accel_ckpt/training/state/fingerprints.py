@@ -9,7 +9,7 @@ from zlib_ng import zlib_ng
 
 from accel_ckpt.dtypes import BY_NAME, bytes_of, is_castable
 from accel_ckpt.errors import as_damage
-from accel_ckpt.export.hf.trace_save import LiveTensor
+from accel_ckpt.export.hf.torch_tensors import LiveTensor
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
 from accel_ckpt.store.folder import MODEL_INFO

@@ -73,7 +73,7 @@ class TrainerFrontend(Frontend):
         model, is_resumable = models[0], not self.trainer.args.save_only_model
         is_due = model.backend.exports_from_shards and is_resumable and self.config.wants_copy(model)
         own = (weights or self.weights(model)).plan if is_due else None
-        return [*filter(None, [own]), *super().exports(models[1:])]
+        return ([Export(model.name, "", own)] if own else []) + super().exports(models[1:])
 
     def _skips_frozen(self, model: LiveModel) -> bool:
         is_wanted = has_adapters(model.bare) or (self.config.skips(model) and model.backend.holds_optimizer)

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from accel_ckpt.checkpoint.find import weights_file_in
-from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
+from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.errors import CheckpointError
-from accel_ckpt.export.hf.trace_save import LiveTensor
+from accel_ckpt.export.hf.torch_tensors import LiveTensor
+from accel_ckpt.export.plan import ExportPlan
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store import disk
 from accel_ckpt.store.output import staged_output, staging_of, weights_files_in
@@ -22,7 +23,7 @@ from accel_ckpt.training.cluster.nodes import find_nodes
 from accel_ckpt.training.cluster.peers import with_whole_folder
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.frontends.trainer.internals import gathers_weights, patched, without_gathering
-from accel_ckpt.training.save.unsharded import Export, UnshardedExporter, write_copy
+from accel_ckpt.training.save.unsharded import UnshardedExporter
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.view import LazyTensor, ModelView, clean_names
 
@@ -39,10 +40,9 @@ class TopLevelWeights:
     """Trainer's own, or a subclass's."""
 
     @cached_property
-    def plan(self) -> Export | None:
+    def plan(self) -> ExportPlan | None:
         """On rank 0."""
-        plan = self.exporter.plan(self.model) if self.cluster.rank == 0 else None
-        return replace(plan, target="") if plan else None
+        return self.exporter.plan(self.model) if self.cluster.rank == 0 else None
 
     @property
     def is_left_to_trainer(self) -> bool:
@@ -56,12 +56,7 @@ class TopLevelWeights:
                 self._write_all_but_weights(writer.staging)
             if self.trainer.args.save_only_model:  # The copy is the checkpoint, so it precedes the commit.
                 self._write_from_shards(writer.staging)
-        elif (
-            writer.copies_state
-            and self.model.backend.is_replicated
-            and self.plan
-            and len(self.plan.blueprint.recipes) == 1
-        ):
+        elif writer.copies_state and self.model.backend.is_replicated and self.plan and len(self.plan.outputs) == 1:
             self._write_all_but_weights(writer.staging)
             return self._write_from_snapshot(writer, self.plan, without_frozen)
         else:
@@ -72,7 +67,7 @@ class TopLevelWeights:
         """The closing `save_model`, where Trainer's own would write no weights."""
 
         def outdated(target: Path) -> list[str]:
-            return weights_files_in(target, self.plan.blueprint.stem) if self.plan else []
+            return weights_files_in(target, self.plan.stem) if self.plan else []
 
         with ExitStack() as stack:
             nodes = find_nodes("save_model", folder, self.cluster)
@@ -97,14 +92,14 @@ class TopLevelWeights:
         if self.cluster.rank == 0:
             (folder / "model.safetensors").unlink(missing_ok=True)  # Trainer's empty one, for a plain module.
 
-    def _write_from_snapshot(self, writer: Writer, plan: Export, without_frozen: bool) -> str:
+    def _write_from_snapshot(self, writer: Writer, plan: ExportPlan, without_frozen: bool) -> str:
         def export(saved: dict[str, Any]) -> None:
             names = {name: clean for name, clean in clean_names(saved).items() if torch.is_tensor(saved[name])}
             weights: dict[str, LazyTensor] = {clean: LiveTensor(saved[name]) for name, clean in names.items()}
-            folders = plan.blueprint.arrange(ModelView("live", weights), None, "The model")
-            replace(plan.blueprint, shard_bytes=1 << 62).write(writer.staging, folders, {}, lambda _: None)
+            one_file = replace(plan, shard_bytes=1 << 62, files={}, dtype=None)
+            one_file.write(ModelView("live", weights), writer.staging, lambda _: None, "The model")
 
-        state, name = self.model.module.state_dict(), f"{plan.blueprint.stem}.safetensors"
+        state, name = self.model.module.state_dict(), f"{plan.stem}.safetensors"
         writer.submit(name, self.model.without_frozen(state) if without_frozen else state, export)
         return name
 
@@ -116,8 +111,7 @@ class TopLevelWeights:
         def convert(shards: Location) -> None:
             if self.plan is None:
                 raise CheckpointError(f"The weights for {folder} could not be put together; a warning said why.")
-            saved = SavedCheckpoint(LocalPath(folder), {name: SavedModel(name, shards / path)})
-            write_copy(saved, replace(self.plan, files={}), folder, lambda _: None)
+            replace(self.plan, files={}).write(SavedModel(name, shards / path).view(), folder, lambda _: None, folder)
 
         nodes = find_nodes("save_model", folder, self.cluster)
         try:
