@@ -1,16 +1,29 @@
 """The library's errors, and the wording that they share."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from enum import StrEnum
 from numbers import Integral, Real
+from typing import TypeVar
 
 COPY_AGAIN = "Copy it again from where it was written, or use another checkpoint."
+T = TypeVar("T")
 
 
 class CheckpointError(Exception):
-    """Base of every error that accel_ckpt raises."""
+    """Base of every error that accel_ckpt raises. Its message names the file, the cause and the next step.
+
+    An error about a wrong call is also a `ValueError`. One about damaged files has `problems`, each with a `file`, a
+    `cause`, `advice` and a `kind`.
+
+    Example:
+        >>> try:
+        ...     accel_ckpt.convert("run", "model")
+        ... except accel_ckpt.CheckpointError as error:
+        ...     print(error)
+    """
 
 
 class UsageError(CheckpointError, ValueError):
@@ -21,13 +34,40 @@ class UnsupportedError(CheckpointError):
     """The checkpoint may be sound, but its layout or size is beyond our readers."""
 
 
+class Kind(StrEnum):
+    """What code goes by, since the wording of a cause may change."""
+
+    DAMAGED = "damaged"
+    """Any fault that has no kind of its own."""
+    MISSING = "missing"
+    CUT_SHORT = "cut short"
+    MIXED_UP = "mixed up"
+    """Sound in itself, but of another save or under another file's name."""
+    NOT_FINITE = "not finite"
+    """Sound, but the weights in it hold NaN or Inf."""
+
+
+_USUAL_ADVICE = {
+    Kind.CUT_SHORT: "The write or a later copy did not finish. Copy it again, or use another checkpoint.",
+    Kind.MIXED_UP: "Copy all the files again from one checkpoint.",
+}
+
+
 @dataclass(frozen=True)
 class Problem:
-    """One bad file. `cause` continues the sentence that `file` begins."""
+    """One bad file. `str()` of it is the message that the command line prints.
+
+    Attributes:
+        file: Its path or URL.
+        cause: What is wrong, continuing the sentence that `file` begins.
+        advice: The next step.
+        kind: "missing", "cut short", "mixed up", "not finite", or else "damaged".
+    """
 
     file: str
     cause: str
     advice: str = COPY_AGAIN
+    kind: Kind = Kind.DAMAGED
 
     def __str__(self) -> str:
         return f"{escape(self.file)} {escape(self.cause)}.\n{self.advice}"
@@ -43,9 +83,22 @@ class DamageError(CheckpointError):
     def __str__(self) -> str:
         return "\n".join(map(str, self.problems))
 
+    @property
+    def summary(self) -> str:
+        """The first problem, without its folder and its advice."""
+        return f"{os.path.basename(self.problems[0].file)} {self.problems[0].cause}"
 
-def damaged(file: object, cause: str, advice: str = COPY_AGAIN) -> DamageError:
-    return DamageError(Problem(str(file), cause, advice))
+
+def damaged(file: object, cause: str, advice: str | None = None, kind: Kind = Kind.DAMAGED) -> DamageError:
+    return DamageError(Problem(str(file), cause, advice or _USUAL_ADVICE.get(kind, COPY_AGAIN), kind))
+
+
+def unless_damaged(read: Callable[[], T]) -> T | None:
+    """For a file that the caller can do without: None if it is missing or damaged. I/O errors are still raised."""
+    try:
+        return read()
+    except DamageError:
+        return None
 
 
 @contextmanager

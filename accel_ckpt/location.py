@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from accel_ckpt.errors import CheckpointError, damaged, describe_os_error, reporting_os_errors
+from accel_ckpt.errors import COPY_AGAIN, CheckpointError, Kind, damaged, describe_os_error, reporting_os_errors
 
 BLOCK = 1 << 20
 """Bytes read at a time: small enough to be checksummed and written while still in the CPU's cache."""
@@ -125,11 +125,14 @@ class LocalPath(Location):
         except OSError as error:
             raise self._unreadable(error) from error
         if len(buffer):
-            raise damaged(self, f"is cut short: it ends before byte {offset + len(buffer):,}")
+            raise damaged(
+                self, f"is cut short: it ends before byte {offset + len(buffer):,}", COPY_AGAIN, Kind.CUT_SHORT
+            )
 
     def _unreadable(self, error: OSError) -> CheckpointError:
         if isinstance(error, FileNotFoundError | NotADirectoryError):
-            return damaged(self, "is a link to a file that is missing" if self.path.is_symlink() else "is missing")
+            cause = "is a link to a file that is missing" if self.path.is_symlink() else "is missing"
+            return damaged(self, cause, kind=Kind.MISSING)
         return CheckpointError(describe_os_error("read", self, error))
 
 

@@ -13,6 +13,8 @@ from accel_ckpt.errors import UsageError
 from accel_ckpt.location import BLOCK
 
 Shape: TypeAlias = tuple[int, ...]
+Groups: TypeAlias = Sequence[Sequence[str]]
+"""The names of the parameters in each of an optimizer's groups."""
 
 
 class LazyTensor(ABC):
@@ -192,9 +194,7 @@ class ModelView:
             return {clean.get(name, name): value for name, value in entries.items()}
 
         if optimizer := self.optimizer:
-            groups = [
-                ParameterGroup([clean.get(n, n) for n in group.names], group.options) for group in optimizer.groups
-            ]
+            groups = [replace(group, names=[clean.get(n, n) for n in group.names]) for group in optimizer.groups]
             optimizer = OptimizerView(groups, rekey(optimizer.slots), rekey(optimizer.scalars), optimizer.opaque)
         return replace(
             self,

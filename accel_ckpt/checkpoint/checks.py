@@ -2,31 +2,21 @@
 
 import re
 from collections.abc import Container, Iterable
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
-from accel_ckpt.errors import DamageError, Problem, first_few
-from accel_ckpt.formats.dcp.folder import METADATA, read_dcp
-from accel_ckpt.formats.file_checks import check_structure
-from accel_ckpt.formats.state_dict import indexed_files, is_index
+from accel_ckpt.errors import DamageError, Kind, Problem, first_few
+from accel_ckpt.formats.names import DCP_SUFFIX, INDEX_SUFFIX, RANK_RANDOM_STATE, STOCK_STATE
+from accel_ckpt.formats.reader import Findings
+from accel_ckpt.formats.registry import reader_for
+from accel_ckpt.formats.state_dict import indexed_files
 from accel_ckpt.formats.zero.files import special_layout
+from accel_ckpt.formats.zero.shards import ZeroReader
 from accel_ckpt.location import Location, relative_to
 from accel_ckpt.store.folder import MODEL_INFO
 from accel_ckpt.view import ModelView
 
-_STOCK_STATE = re.compile(
-    r"(random_states|custom_checkpoint)_\d+\.pkl|rng_state(_\d+)?\.pth|trainer_state\.json|scaler\.pt"
-    r"|(optimizer|scheduler|dl_state_dict)(_\d+)?\.(bin|pt)|optimizer_\d+|model\.safetensors"
-)
 _RANK_STATE = re.compile(r"rank\d+\.pt")
-_RANDOM_STATE = re.compile(r"(random_states_|rng_state_)(\d{1,6})(\.pkl|\.pth)")
-
-
-@dataclass
-class Findings:
-    problems: list[Problem] = field(default_factory=list)
-    unproved: list[str] = field(default_factory=list)
-    """Files that look whole, but have no checksum to prove it."""
 
 
 def files_to_check(checkpoint: SavedCheckpoint) -> dict[str, int]:
@@ -34,13 +24,11 @@ def files_to_check(checkpoint: SavedCheckpoint) -> dict[str, int]:
     if checkpoint.manifest:
         return {name: record.size for name, record in checkpoint.manifest.files.items()}
     folder = checkpoint.folder
-    places = (
-        [folder / name for name in folder.names() if _STOCK_STATE.fullmatch(name)] if checkpoint.is_whole_folder else []
-    )
+    places = [folder / name for name in folder.names() if checkpoint.is_whole_folder and STOCK_STATE.fullmatch(name)]
     if str(checkpoint.path) == str(folder):  # Where OLMo keeps each rank's trainer state.
         places += [folder / "train" / name for name in (folder / "train").names() if _RANK_STATE.fullmatch(name)]
     places += [model.location for model in checkpoint.models.values()]
-    files = {relative_to(folder, file): file for place in places for file in _expand(place)}
+    files = {relative_to(folder, file): file for place in places for file in reader_for(place).files()}
     return {name: _size_of(file) for name, file in files.items()}
 
 
@@ -48,49 +36,27 @@ def _size_of(place: Location) -> int:
     return place.size() if place.is_file() else sum((place / name).size() for name in place.files(depth=0))
 
 
-def _expand(place: Location) -> Iterable[Location]:
-    if place.is_dir():
-        names = [name for name in place.names() if not name.startswith(".")]
-        if any(name.endswith(".distcp") for name in names):
-            return [place]
-        return [place / name for name in names if name.endswith("_states.pt")]
-    try:
-        return [place.parent / name for name in indexed_files(place)] if is_index(place) else [place]
-    except DamageError:  # Checking the file itself will report it.
-        return [place]
-
-
 def check_files(checkpoint: SavedCheckpoint, names: Iterable[str], proved: Container[tuple[str, str]] = ()) -> Findings:
     """Reads every byte of these files."""
+    if checkpoint.manifest:
+        return Findings(_against_manifest(checkpoint, names))
     findings = Findings()
     for name in names:
-        if checkpoint.manifest:
-            from accel_ckpt.store.checksums import check_file
-
-            findings.problems += filter(None, [check_file(checkpoint.folder, name, checkpoint.manifest.files)])
-            continue
-        place = checkpoint.folder / name if name else checkpoint.folder
         try:
-            if place.is_dir():
-                _check_chunks(place, findings)
-            elif not check_structure(place, proved) and not name.endswith(".json"):
-                findings.unproved.append(str(place))
+            found = reader_for(checkpoint.folder / name if name else checkpoint.folder).check(proved)
         except DamageError as error:
-            findings.problems += error.problems
+            found = Findings(list(error.problems))
+        findings.problems += found.problems
+        findings.unproved += found.unproved
     return findings
 
 
-def _check_chunks(folder: Location, findings: Findings) -> None:
-    dcp = read_dcp(folder)
-    bad = {problem.file: problem for problem in dcp.problems()}
-    for item in dcp.items:
-        try:
-            if str(item.file) not in bad:
-                item.open().check()
-        except DamageError as error:
-            bad[str(item.file)] = error.problems[0]
-    findings.problems += bad.values()
-    findings.unproved.append(str(folder / METADATA))
+def _against_manifest(checkpoint: SavedCheckpoint, names: Iterable[str], thorough: bool = True) -> list[Problem]:
+    from accel_ckpt.store.checksums import check_file  # It imports pydantic, which a stock checkpoint does not need.
+
+    assert checkpoint.manifest
+    files = checkpoint.manifest.files
+    return [problem for name in names if (problem := check_file(checkpoint.folder, name, files, thorough))]
 
 
 def check_completeness(checkpoint: SavedCheckpoint) -> list[Problem]:
@@ -98,42 +64,37 @@ def check_completeness(checkpoint: SavedCheckpoint) -> list[Problem]:
     if checkpoint.manifest:
         return []
     problems = [problem for model in checkpoint.models.values() for problem in model.problems()]
-    matches = [match for name in checkpoint.folder.names() if (match := _RANDOM_STATE.fullmatch(name))]
+    matches = [match for name in checkpoint.folder.names() if (match := RANK_RANDOM_STATE.fullmatch(name))]
     if matches and checkpoint.is_whole_folder:
         world = stock_world_size(checkpoint) if not problems else 1 + max(int(match[2]) for match in matches)
         for rank in sorted(set(range(world)) - {int(match[2]) for match in matches})[:100]:
             file = checkpoint.folder / f"{matches[0][1]}{rank}{matches[0][3]}"
             advice = f"Rank {rank} wrote it, or was stopped before it could. Fetch it, or use another checkpoint."
-            problems.append(Problem(str(file), "is missing", advice))
+            problems.append(Problem(str(file), "is missing", advice, Kind.MISSING))
     return problems
 
 
 def check_quickly(checkpoint: SavedCheckpoint) -> list[Problem]:
     """What sizes, headers and last bytes show."""
-    if not (manifest := checkpoint.manifest):
-        return check_completeness(checkpoint)
-    from accel_ckpt.store.checksums import check_file
-
-    found = (check_file(checkpoint.folder, name, manifest.files, thorough=False) for name in manifest.files)
-    return list(filter(None, found))
+    if checkpoint.manifest:
+        return _against_manifest(checkpoint, checkpoint.manifest.files, thorough=False)
+    return check_completeness(checkpoint)
 
 
 def sound_view(checkpoint: SavedCheckpoint, model: SavedModel, with_optimizer: bool = False) -> ModelView:
     """A model's view, once all is checked that the CRCs of what is read from it will not show."""
     if manifest := checkpoint.manifest:
-        from accel_ckpt.store.checksums import check_file
-
         own = [model.location.name, f"{MODEL_INFO}/{model.name}"]
-        own += list(indexed_files(model.location)) if model.location.name.endswith(".index.json") else []
+        own += list(indexed_files(model.location)) if model.location.name.endswith(INDEX_SUFFIX) else []
         own += [model.optimizer.name] if with_optimizer and model.optimizer else []
         names = [name for name in manifest.files if any(f"{name}/".startswith(f"{entry}/") for entry in own)]
-        has_crcs = (".pt", ".bin", ".distcp")
-        found = (check_file(checkpoint.folder, n, manifest.files, thorough=not n.endswith(has_crcs)) for n in names)
-        problems = list(filter(None, found))
+        with_crcs = {name for name in names if name.endswith((".pt", ".bin", DCP_SUFFIX))}
+        problems = _against_manifest(checkpoint, with_crcs, thorough=False)
+        problems += _against_manifest(checkpoint, set(names) - with_crcs)
     else:
         problems = model.problems()
     if problems and (partial := absent_ranks(checkpoint)):
-        problems = [Problem(problem.file, problem.cause, partial) for problem in problems]
+        problems = [replace(problem, advice=partial) for problem in problems]
     if problems:
         raise DamageError(*first_for_each_file(problems))
     return model.view(with_optimizer)
@@ -154,9 +115,10 @@ def absent_ranks(checkpoint: SavedCheckpoint) -> str | None:
 
 def stock_world_size(checkpoint: SavedCheckpoint) -> int:
     """For want of a manifest: what the engines recorded, or else the highest rank with a random state."""
-    ranks = [int(match[2]) + 1 for name in checkpoint.folder.names() if (match := _RANDOM_STATE.fullmatch(name))]
-    engines = [model.zero for model in checkpoint.models.values() if model.zero and not special_layout(model.location)]
-    return max([files.recorded_world() for files in engines] or ranks, default=1)
+    ranks = [int(match[2]) + 1 for name in checkpoint.folder.names() if (match := RANK_RANDOM_STATE.fullmatch(name))]
+    engines = [model.reader for model in checkpoint.models.values() if isinstance(model.reader, ZeroReader)]
+    recorded = [engine.shards.recorded_world() for engine in engines if not special_layout(engine.location)]
+    return max(recorded or ranks, default=1)
 
 
 def first_for_each_file(problems: Iterable[Problem]) -> list[Problem]:

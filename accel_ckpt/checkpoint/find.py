@@ -5,11 +5,21 @@ from dataclasses import replace
 
 from accel_ckpt.checkpoint.checks import check_completeness
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, open_folder, positioned_models
-from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, UsageError, as_damage, escape, first_few
-from accel_ckpt.formats.dcp.folder import METADATA, is_dcp_folder, read_dcp
-from accel_ckpt.formats.state_dict import indexed_files, is_index, model_keys
+from accel_ckpt.errors import (
+    CheckpointError,
+    DamageError,
+    UnsupportedError,
+    UsageError,
+    as_damage,
+    escape,
+    first_few,
+    unless_damaged,
+)
+from accel_ckpt.formats.names import INDEX_SUFFIX, LATEST, SHARD_NUMBER, TRAINER_STATE
+from accel_ckpt.formats.registry import READERS, is_part, reader_for
+from accel_ckpt.formats.state_dict import indexed_files, is_index
 from accel_ckpt.formats.text import read_json, read_text
-from accel_ckpt.formats.zero.files import STATE_FILE, is_tag_folder, special_layout
+from accel_ckpt.formats.zero.files import ZeroFiles, is_tag_folder
 from accel_ckpt.location import Location
 from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST, RECOVERY_REPORT, State, state_of
 from accel_ckpt.store.locks import ReadLease
@@ -17,8 +27,8 @@ from accel_ckpt.store.remote.addresses import Address, locate
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY, find_run, number_in
 
 _STANDS_FOR_ITS_FOLDER = re.compile(
-    rf"{STATE_FILE.pattern}|.*\.distcp|(layer|expp_rank)_\d+.*\.pt|latest|trainer_state\.json|(adapter_)?config\.json"
-    rf"|{re.escape(METADATA)}|{re.escape(MANIFEST)}|{re.escape(COPY_MANIFEST)}"
+    rf"(layer|expp_rank)_\d+.*\.pt|(adapter_)?config\.json|{LATEST}|{re.escape(TRAINER_STATE)}"
+    rf"|{re.escape(MANIFEST)}|{re.escape(COPY_MANIFEST)}"
 )
 _WEIGHTS_NAMES = [
     f"{stem}.{ending}"
@@ -37,7 +47,7 @@ def find_checkpoint(
     """
     location = source if isinstance(source, Location) else locate(source)
     if location.is_file():
-        if not _STANDS_FOR_ITS_FOLDER.fullmatch(location.name):
+        if not (is_part(location.name) or _STANDS_FOR_ITS_FOLDER.fullmatch(location.name)):
             return _leased(_single(_index_naming(location) or location))
         location = location.parent
     elif not location.is_dir():
@@ -66,14 +76,10 @@ def _is_run(folder: Location) -> bool:
     """A run's folder often holds a final model too, which is meant only if its file is named."""
     if MANIFEST in (names := folder.names()):
         return False
+    if any(map(NAMED_AUTOMATICALLY.fullmatch, names)):
+        return True
     numbered = (folder / name for name in names if re.fullmatch(r"[^.]*\d|checkpoint", name))
-    return any(map(NAMED_AUTOMATICALLY.fullmatch, names)) or (
-        state_of(folder) is None and any(map(_holds_training, numbered))
-    )
-
-
-def _holds_training(folder: Location) -> bool:
-    return not is_tag_folder(folder) and state_of(folder) is not None
+    return state_of(folder) is None and any(not is_tag_folder(below) and state_of(below) for below in numbered)
 
 
 def _leased(checkpoint: SavedCheckpoint) -> SavedCheckpoint:
@@ -88,7 +94,7 @@ def _leased(checkpoint: SavedCheckpoint) -> SavedCheckpoint:
 
 def open_exactly(folder: Location, whole_only: bool) -> SavedCheckpoint | None:
     """The checkpoint that this folder itself is, without looking for a run's below it."""
-    if is_tag_folder(folder) or special_layout(folder) or is_dcp_folder(folder):
+    if any(reader.detect(folder) for reader in READERS):
         return _single(folder)
     checkpoint = open_folder(folder)
     return checkpoint if checkpoint.manifest else _as_stock(folder, checkpoint, whole_only)
@@ -101,7 +107,7 @@ def _as_stock(folder: Location, checkpoint: SavedCheckpoint, whole_only: bool) -
     if tags := [folder / name for name in names if not name.startswith(".") and is_tag_folder(folder / name)]:
         return _newest_tag(folder, tags, whole_only)
     for name in ("model_and_optim", "model"):  # Where OLMo-core and OLMo keep theirs.
-        if name in names and is_dcp_folder(folder / name):
+        if name in names and any(map(is_part, (folder / name).names())):
             return replace(_single(folder / name), folder=folder, is_whole_folder=True)
     if checkpoint.models:
         return checkpoint
@@ -118,9 +124,9 @@ def weights_file_in(folder: Location) -> str:
 
 def _lone_weights(folder: Location) -> list[str]:
     names = [name for name in folder.names() if not _NOT_WEIGHTS.fullmatch(name)]
-    found = [name for name in names if name.endswith(".index.json")]
-    found = found or [name for name in names if name.endswith((".safetensors", ".bin", ".pt", ".pth", ".ckpt"))]
-    if shards := [name for name in found if re.search(r"-\d+-of-\d+\.", name)]:
+    found = [name for name in names if name.endswith(INDEX_SUFFIX)]
+    found = found or [name for name in names if any(name.endswith(reader.SUFFIXES) for reader in READERS)]
+    if shards := [name for name in found if re.search(rf"{SHARD_NUMBER}\.", name)]:
         raise CheckpointError(
             f"{escape(folder)} holds {first_few(shards, 2)}, but their index.json is missing. Fetch it too."
         )
@@ -140,12 +146,9 @@ def _single(location: Location) -> SavedCheckpoint:
 
 
 def _models_at(location: Location, optimizer: Location | None = None) -> dict[str, SavedModel]:
-    """A DCP folder or a torch file may hold several, each under a key."""
+    """A file or folder may hold several, each under a key."""
     try:
-        if location.is_file():
-            keys = model_keys(location)
-        else:
-            keys = list(read_dcp(location).models()) if is_dcp_folder(location) else []
+        keys = reader_for(location).models()
     except (DamageError, UnsupportedError):  # Reported by whatever reads the model, along with any other fault.
         keys = []
     if len(keys) < 2:
@@ -154,40 +157,35 @@ def _models_at(location: Location, optimizer: Location | None = None) -> dict[st
 
 
 def _index_naming(file: Location) -> Location | None:
-    indexes = (file.parent / name for name in file.parent.names() if name.endswith(".index.json") and name[0] != ".")
-    if not re.search(r"-\d+-of-\d+\.", file.name):
+    indexes = (file.parent / name for name in file.parent.names() if name.endswith(INDEX_SUFFIX) and name[0] != ".")
+    if not re.search(rf"{SHARD_NUMBER}\.", file.name):
         return None
     return next((index for index in indexes if is_index(index) and file.name in indexed_files(index)), None)
 
 
 def _newest_tag(folder: Location, tags: list[Location], whole_only: bool) -> SavedCheckpoint:
-    latest = _latest(folder)
+    latest = unless_damaged(lambda: read_text(folder / LATEST).strip())  # It only breaks ties.
 
     def age(tag: Location) -> tuple[int, bool]:
         return _step_of(tag) if len(tags) > 1 else 0, tag.name == latest
 
-    candidates = [SavedCheckpoint(folder, {"model": SavedModel("model", tag)}) for tag in sorted(tags, key=age)]
-    chosen = _last_whole(candidates, whole_only)
-    name = chosen.model(None).location.name
+    models, notes = [SavedModel("model", tag) for tag in sorted(tags, key=age)], []
+    for model in reversed(models):
+        if not (whole_only and len(models) > 1 and model.problems()):
+            break
+        notes.append(_passing_over(model.location))
+    else:  # None is whole.
+        model, notes = models[-1], []
+    name = model.location.name
     if len(tags) > 1 or latest not in (name, None):
         aside = "" if latest in (name, None) else f" The file `latest` names '{escape(latest)[:80]}'."
-        chosen.notes.append(f"Using the newest tag, {escape(name)}.{aside} Name another's folder to choose it.")
-    return chosen
-
-
-def _latest(folder: Location) -> str | None:
-    try:
-        return read_text(folder / "latest").strip()
-    except DamageError:  # It only breaks ties, so we can do without.
-        return None
+        notes.append(f"Using the newest tag, {escape(name)}.{aside} Name another's folder to choose it.")
+    return SavedCheckpoint(folder, {"model": model}, notes=notes)
 
 
 def _step_of(tag: Location) -> int:
-    files = SavedModel("model", tag).zero
-    try:
-        step = files.model(0).step if files and not re.fullmatch(r"global_step\d+", tag.name) else None
-    except DamageError:  # Its name must serve.
-        step = None
+    is_numbered = re.fullmatch(r"global_step\d+", tag.name)
+    step = None if is_numbered else unless_damaged(lambda: ZeroFiles(tag).model(0).step)
     return number_in(tag.name) if step is None else step
 
 
@@ -203,16 +201,9 @@ def _newest(run: Location, whole_only: bool) -> SavedCheckpoint | None:
             return found
         if not whole_only:
             return open_folder(entry.folder)
-        notes.append(f"Passing over {escape(entry.folder)}, which is not whole; `accel-ckpt verify` on it says why.")
+        notes.append(_passing_over(entry.folder))
     return None
 
 
-def _last_whole(candidates: list[SavedCheckpoint], whole_only: bool) -> SavedCheckpoint:
-    passed: list[str] = []
-    for candidate in reversed(candidates if whole_only and len(candidates) > 1 else []):
-        model = candidate.model(None)
-        if not model.problems():
-            candidate.notes += passed
-            return candidate
-        passed.append(f"Passing over {escape(model.location)}, which is not whole; `accel-ckpt verify` on it says why.")
-    return candidates[-1]
+def _passing_over(folder: Location) -> str:
+    return f"Passing over {escape(folder)}, which is not whole; `accel-ckpt verify` on it says why."

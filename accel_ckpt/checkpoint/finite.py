@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from accel_ckpt.dtypes import Array, is_floating
-from accel_ckpt.errors import Problem, first_few
+from accel_ckpt.errors import Kind, Problem, first_few
 from accel_ckpt.formats.records import file_holding
 from accel_ckpt.view import LazyTensor
 
@@ -44,7 +44,8 @@ def problems_of(watched: Iterable[Watched]) -> list[Problem]:
     for tensor in watched:
         if tensor.found is not None:
             names.setdefault(str(file_holding(tensor.source, tensor.found)), []).append(tensor.name)
-    return [Problem(file, f"holds NaN or Inf in {first_few(found)}", ADVICE) for file, found in names.items()]
+    causes = {file: f"holds NaN or Inf in {first_few(found)}" for file, found in names.items()}
+    return [Problem(file, cause, ADVICE, Kind.NOT_FINITE) for file, cause in causes.items()]
 
 
 def watch(weights: dict[str, LazyTensor], buffers: set[str]) -> list[Watched]:

@@ -1,22 +1,24 @@
 """A checkpoint at rest: which models it holds, where each lies, and its view."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from accel_ckpt.errors import CheckpointError, DamageError, Problem, UsageError, as_damage, escape, first_few
-from accel_ckpt.formats.dcp.folder import DcpFolder, is_dcp_folder, read_dcp
+from accel_ckpt.formats.dcp.folder import DcpFolder, read_dcp
+from accel_ckpt.formats.dcp.reader import DcpReader
 from accel_ckpt.formats.optimizers import name_optimizer
-from accel_ckpt.formats.state_dict import read_state_dict
+from accel_ckpt.formats.reader import Reader
+from accel_ckpt.formats.registry import reader_for
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.formats.torch_archive.read import read_torch_file
-from accel_ckpt.formats.zero.files import ZeroFiles, is_tag_folder, special_layout
-from accel_ckpt.formats.zero.shards import read_zero
+from accel_ckpt.formats.zero.files import ZeroFiles
+from accel_ckpt.formats.zero.shards import ZeroReader
 from accel_ckpt.location import Location
 from accel_ckpt.store.folder import MODEL_INFO, State, committed_files, read_manifest, state_of
 from accel_ckpt.store.locks import ReadLease
+from accel_ckpt.view import Groups as Groups
 from accel_ckpt.view import ModelView, OptimizerView
 
 if TYPE_CHECKING:
@@ -26,18 +28,13 @@ PARAMETERS = "parameters.json"
 """In a model's info folder: its ties and its optimizer's groups, which some formats do not name."""
 
 _POSITIONED = [
-    re.compile(pattern)
-    for pattern in (
-        r"pytorch_model(?:_(\d+))?",
-        r"pytorch_model_fsdp_(\d+)",
-        r"pytorch_model_fsdp(?:_(\d+))?\.bin",
-        r"model(?:_(\d+))?\.safetensors",
-        r"pytorch_model(?:_(\d+))?\.bin",
-    )
+    r"pytorch_model(?:_(\d+))?",
+    r"pytorch_model_fsdp_(\d+)",
+    r"pytorch_model_fsdp(?:_(\d+))?\.bin",
+    r"model(?:_(\d+))?\.safetensors",
+    r"pytorch_model(?:_(\d+))?\.bin",
 ]
 """How Accelerate names the model at each position of `prepare`, best first."""
-
-Groups = Sequence[Sequence[str]]
 
 
 def suffix(position: int) -> str:
@@ -48,7 +45,7 @@ def suffix(position: int) -> str:
 class SavedModel:
     name: str
     location: Location
-    """A DeepSpeed tag folder, a DCP folder, a weights file or an index."""
+    """Its file or folder, in any format."""
     optimizer: Location | None = None
     """Its optimizer's file or DCP folder, where that lies apart."""
     info: Location | None = None
@@ -56,24 +53,23 @@ class SavedModel:
     """Its outer key, in a DCP folder or a torch file that holds several models."""
 
     @cached_property
-    def zero(self) -> ZeroFiles | None:
-        return ZeroFiles(self.location) if is_tag_folder(self.location) or special_layout(self.location) else None
+    def reader(self) -> Reader:
+        return reader_for(self.location, self.key)
 
-    @cached_property
+    @property
+    def zero(self) -> ZeroFiles | None:
+        return self.reader.shards if isinstance(self.reader, ZeroReader) else None
+
+    @property
     def dcp(self) -> DcpFolder | None:
-        return read_dcp(self.location) if is_dcp_folder(self.location) else None
+        return self.reader.folder if isinstance(self.reader, DcpReader) else None
 
     def problems(self) -> list[Problem]:
         """What its structure shows without reading tensors: missing, cut and mixed-up files."""
         try:
-            if self.zero:
-                return [] if special_layout(self.location) else self.zero.problems()
-            if self.dcp:
-                return list(self.dcp.problems())
-            self.view()
+            return self.reader.problems()
         except DamageError as error:
             return list(error.problems)
-        return []
 
     @cached_property
     def listed(self) -> tuple[dict[str, str], Groups]:
@@ -87,27 +83,13 @@ class SavedModel:
     def view(self, with_optimizer: bool = False, groups: Groups | None = None) -> ModelView:
         """`groups` is the caller's guess at the optimizer's parameters, for checkpoints that do not name them."""
         ties, groups = self.listed[0], self.listed[1] or groups
-        view = self._weights(groups)
+        view = self.reader.view(groups)
         for alias, owner in ties.items():
             if owner in view.weights:
                 view.weights[alias] = view.weights[owner]
         if with_optimizer and self.optimizer and view.optimizer is None:
             view.optimizer = _read_optimizer(self.optimizer, view, groups)
         return view.with_clean_names()
-
-    def _weights(self, groups: Groups | None) -> ModelView:
-        if self.zero:
-            return read_zero(self.zero, groups)
-        if self.dcp:
-            views = self.dcp.models()
-            if not views:
-                raise UsageError(
-                    f"{escape(self.location)} holds no model, only optimizer state. Give its parent folder."
-                )
-            return views[self.key] if self.key is not None else next(iter(views.values()))
-        if self.location.is_dir():
-            raise CheckpointError(f"{escape(self.location)} holds no model that accel_ckpt can read by itself.")
-        return read_state_dict(self.location, self.key)
 
 
 def _read_optimizer(location: Location, view: ModelView, groups: Groups | None) -> OptimizerView | None:
@@ -163,13 +145,8 @@ def open_folder(folder: Location) -> SavedCheckpoint:
     manifest = read_manifest(folder)
     files = committed_files(folder, manifest)
     optimizers = {part.model: files / part.path for part in reversed(manifest.optimizers)}
-    models = {
-        model.name: SavedModel(
-            model.name, files / model.path, optimizers.get(model.name), files / MODEL_INFO / model.name
-        )
-        for model in manifest.models
-        if model.path
-    }
+    places = {model.name: files / model.path for model in manifest.models if model.path}
+    models = {name: SavedModel(name, places[name], optimizers.get(name), files / MODEL_INFO / name) for name in places}
     return SavedCheckpoint(files, models, manifest)
 
 
@@ -177,7 +154,7 @@ def positioned_models(folder: Location) -> dict[str, SavedModel]:
     names = folder.names()
     # Only one kind counts: beside engines, a model.safetensors is the user's own export.
     for pattern in _POSITIONED:
-        if found := {int(match[1] or 0): name for name in names if (match := pattern.fullmatch(name))}:
+        if found := {int(match[1] or 0): name for name in names if (match := re.fullmatch(pattern, name))}:
             break
     models = {}
     for position, name in sorted(found.items()):

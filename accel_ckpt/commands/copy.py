@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.errors import CheckpointError, DamageError, reporting_os_errors
+from accel_ckpt.formats.names import LATEST
 from accel_ckpt.formats.zero.files import is_tag_folder
 from accel_ckpt.location import LocalPath
 from accel_ckpt.progress import progress
@@ -16,6 +17,16 @@ from accel_ckpt.store.remote.addresses import Address, locate
 
 @dataclass(frozen=True)
 class Copied:
+    """The outcome of `copy`.
+
+    Attributes:
+        source: The checkpoint that was chosen.
+        path: Where its copy lies.
+        files: How many files were copied, apart from the manifest.
+        bytes: Their size.
+        notes: What was chosen.
+    """
+
     source: str
     path: str
     files: int
@@ -24,7 +35,22 @@ class Copied:
 
 
 def copy(source: Address, destination: Address) -> Copied:
-    """The destination must be new, or left by an interrupted copy."""
+    """Copies a checkpoint, checking each file on its way. The copy counts as incomplete until all have arrived.
+
+    Args:
+        source: A checkpoint's folder, a run's folder (its newest checkpoint is taken) or a weights file, as a path
+            or a URL.
+        destination: A folder or a bucket's URL. It must be new, empty, or left by an interrupted copy.
+
+    Returns:
+        A `Copied`.
+
+    Raises:
+        CheckpointError: The source is damaged, the destination is not empty, or the transfer fails.
+
+    Example:
+        >>> accel_ckpt.copy("run/checkpoint-200", "s3://bucket/run/checkpoint-200")
+    """
     checkpoint, target = find_checkpoint(source), locate(destination)
     if target.is_file() or (set(target.names()) - {transfer.DOWNLOADS} and state_of(target) is not State.INCOMPLETE):
         raise CheckpointError(f"{target} is not empty. Name a new folder.")
@@ -38,22 +64,21 @@ def copy(source: Address, destination: Address) -> Copied:
         raise DamageError(*checks.first_for_each_file(problems))
     chosen = {model.location.name for model in checkpoint.models.values()}
     other_tags = {n for n in top.names() if not checkpoint.manifest and n not in chosen and is_tag_folder(top / n)}
-    left_out = other_tags | ({"latest"} if other_tags else set())
+    left_out = other_tags | ({LATEST} if other_tags else set())
     files = {n: record for n, record in files.items() if (top / n).is_file() and n.partition("/")[0] not in left_out}
     size = sum((top / name).size() for name in files)
     with reporting_os_errors("write", target), progress("Copying", size) as advance:
         if isinstance(target, LocalPath):
             transfer.download(top, files, target.path, advance)
         else:
-            if not checkpoint.manifest and (
-                problems := checks.check_files(checkpoint, checks.files_to_check(checkpoint)).problems
-            ):
+            unvouched = () if checkpoint.manifest else checks.files_to_check(checkpoint)
+            if problems := checks.check_files(checkpoint, unvouched).problems:
                 raise DamageError(*problems)
             transfer.begin_upload(target)
             transfer.upload(top, files, target, advance)
             if manifest := checkpoint.manifest:
                 transfer.put(target / MANIFEST, lambda: [manifest.to_bytes()])
             transfer.unmark(target)
-        if other_tags and (top / "latest").is_file():  # DeepSpeed's loader goes by it.
-            transfer.put(target / "latest", lambda: [min(chosen).encode()])
+        if other_tags and (top / LATEST).is_file():  # DeepSpeed's loader goes by it.
+            transfer.put(target / LATEST, lambda: [min(chosen).encode()])
     return Copied(str(checkpoint.path), str(target), len(files), size, tuple(checkpoint.notes))

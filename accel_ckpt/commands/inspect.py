@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
-from accel_ckpt.errors import DamageError, Problem, UnsupportedError
+from accel_ckpt.errors import DamageError, Problem, UnsupportedError, unless_damaged
+from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.formats.zero.files import special_layout
 from accel_ckpt.store.remote.addresses import Address
@@ -15,43 +16,87 @@ _RESUMABLE = {
     "scheduler": ("scheduler",),
     "random state": ("random_states_", "rng_state"),
     "registered objects": ("custom_checkpoint_",),
-    "trainer state": ("trainer_state.json",),
+    "trainer state": (TRAINER_STATE,),
 }
 
 
 @dataclass(frozen=True)
 class ModelSummary:
+    """One model of a checkpoint. If it cannot be read, only `name` and `format` are filled in.
+
+    Attributes:
+        name: What `model=` takes in other calls.
+        format: Such as "ZeRO-3", "DCP" or "safetensors"; or "damaged", "unsupported" or "not saved".
+        trained: Whether it had an optimizer. None where the files cannot tell.
+        ranks: How many ranks wrote it.
+        tensors: How many named tensors it has.
+        parameters: Their elements. Tied ones count once; buffers are left out where the format marks them.
+        frozen_parameters: Those of them that were not trained, where the format tells.
+        dtype: The one that most of its parameters trained in.
+        optimizer_slots: Its optimizer's state for each element, such as "exp_avg".
+        step: The step that its own files record, if any.
+    """
+
     name: str
     format: str
     trained: bool | None = None
     ranks: int | None = None
     tensors: int = 0
     parameters: int = 0
-    """Tied ones count once; buffers are left out where the format marks them."""
     frozen_parameters: int = 0
     dtype: str | None = None
-    """The one that most of its parameters trained in."""
     optimizer_slots: tuple[str, ...] = ()
     step: int | None = None
 
 
 @dataclass(frozen=True)
 class Inspection:
+    """What a checkpoint holds.
+
+    Attributes:
+        path: The checkpoint that was chosen.
+        has_manifest: False for one that was saved without accel_ckpt.
+        step: The training step, if anything records it.
+        world_size: How many ranks saved it.
+        models: A `ModelSummary` for each.
+        can_resume: The parts of a training state that it holds, such as "optimizer". Empty if there are problems.
+        metrics: Those that were saved with it.
+        versions: Of the libraries that saved it.
+        problems: The damage that sizes and headers show. `verify` reads the rest.
+        notes: What was chosen, and what could not be read.
+    """
+
     path: str
     has_manifest: bool
     step: int | None
     world_size: int
     models: tuple[ModelSummary, ...]
     can_resume: tuple[str, ...]
-    """The parts of a training state that it holds."""
     metrics: dict[str, float] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     problems: tuple[Problem, ...] = ()
-    """What the headers show. `verify` reads the rest."""
     notes: tuple[str, ...] = ()
 
 
 def inspect(source: Address, *, tag: str | None = None) -> Inspection:
+    """Says what a checkpoint holds. It reads headers alone, so it is quick at any size.
+
+    Args:
+        source: A checkpoint's folder, a run's folder (its newest checkpoint is taken) or a weights file, as a path
+            or a URL.
+        tag: The DeepSpeed tag to take, in a folder that has several. By default the newest.
+
+    Returns:
+        An `Inspection`. Damage to a model's files is reported in its `problems`, not raised.
+
+    Raises:
+        CheckpointError: There is no checkpoint at `source`, or its manifest cannot be read.
+
+    Example:
+        >>> found = accel_ckpt.inspect("run")
+        >>> found.step, found.models[0].format
+        (200, 'ZeRO-3')
+    """
     checkpoint = find_checkpoint(source, tag)
     manifest, notes = checkpoint.manifest, list(checkpoint.notes)
     problems = checks.check_quickly(checkpoint)
@@ -109,10 +154,7 @@ def _stock_ranks(checkpoint: SavedCheckpoint, models: list[ModelSummary], proble
 
 
 def _trainer_step(checkpoint: SavedCheckpoint) -> int | None:
-    try:
-        step = read_json(checkpoint.folder / "trainer_state.json").get("global_step")
-    except DamageError:  # Most checkpoints have none.
-        return None
+    step = unless_damaged(lambda: read_json(checkpoint.folder / TRAINER_STATE).get("global_step"))
     return step if isinstance(step, int) else None
 
 

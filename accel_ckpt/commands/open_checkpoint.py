@@ -21,7 +21,10 @@ class _Leased(StridedView):
 
 
 class Checkpoint:
-    """Needs no closing. Retention spares the checkpoint for as long as this or one of its tensors lives."""
+    """What `open_checkpoint` returns.
+
+    It needs no closing. Retention spares the checkpoint for as long as this or one of its tensors lives.
+    """
 
     def __init__(self, source: Address, tag: str | None = None) -> None:
         self._saved = find_checkpoint(source, tag)
@@ -29,14 +32,28 @@ class Checkpoint:
 
     @property
     def path(self) -> str:
+        """The checkpoint that was chosen."""
         return str(self._saved.path)
 
     @property
     def models(self) -> list[str]:
+        """The names of its models, which `model` takes."""
         return list(self._saved.models)
 
     def tensors(self, model: str | None = None, role: str = "weights") -> Mapping[str, LazyTensor]:
-        """Lazy tensors by name, whose reads are not checksummed. `role` is "weights" or a slot such as "exp_avg"."""
+        """A model's tensors by name, none of them read yet. Reads through them are not checksummed.
+
+        Args:
+            model: Which model, if there are several.
+            role: "weights", in the best precision saved, or a slot of the optimizer, such as "exp_avg".
+
+        Returns:
+            Lazy tensors, each with `shape`, `dtype`, `numpy()`, and `read(start, stop)` for a range of its flat
+            elements. Tied names share one.
+
+        Raises:
+            CheckpointError: There is no such model or role, or the model's files are damaged.
+        """
         saved = self._saved.model(model)
         if saved.name not in self._views:
             self._views[saved.name] = checks.sound_view(self._saved, saved, with_optimizer=True)
@@ -54,7 +71,20 @@ class Checkpoint:
         return {name: leased[id(tensor)] for name, tensor in tensors.items()}
 
     def read(self, name: str, *, model: str | None = None, role: str = "weights", check: bool = True) -> Array:
-        """One tensor as a numpy array. `check` proves it by CRC, which under ZeRO reads its whole parameter group."""
+        """Reads one tensor.
+
+        Args:
+            name: A key of `tensors()`.
+            model: Which model, if there are several.
+            role: "weights", in the best precision saved, or a slot of the optimizer, such as "exp_avg".
+            check: Proves it by CRC where the format has one. Under ZeRO that reads its whole parameter group.
+
+        Returns:
+            A numpy array in the tensor's shape.
+
+        Raises:
+            CheckpointError: There is no such tensor, or it is damaged.
+        """
         tensors = self.tensors(model, role)
         if name not in tensors:
             raise UsageError(f"{escape(self.path)} has no tensor '{escape(name)}'. It has {first_few(tensors)}.")
@@ -63,4 +93,22 @@ class Checkpoint:
 
 
 def open_checkpoint(path: Address, *, tag: str | None = None) -> Checkpoint:
+    """Opens a checkpoint in any format, to read single tensors without converting the rest.
+
+    Args:
+        path: A checkpoint's folder, a run's folder (its newest checkpoint is taken) or a weights file, as a path
+            or a URL.
+        tag: The DeepSpeed tag to take, in a folder that has several. By default the newest.
+
+    Returns:
+        A `Checkpoint`, with `path`, `models`, `tensors()` and `read()`.
+
+    Raises:
+        CheckpointError: There is no checkpoint at `path`.
+
+    Example:
+        >>> checkpoint = accel_ckpt.open_checkpoint("run/checkpoint-200")
+        >>> checkpoint.read("lm_head.weight", role="exp_avg").shape
+        (32000, 4096)
+    """
     return Checkpoint(path, tag)

@@ -5,65 +5,95 @@ from dataclasses import dataclass
 
 from accel_ckpt.checkpoint import checks, finite
 from accel_ckpt.checkpoint.find import find_checkpoint
-from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
-from accel_ckpt.errors import DamageError, Problem, UnsupportedError, first_few
+from accel_ckpt.checkpoint.saved import SavedModel
+from accel_ckpt.errors import DamageError, Kind, Problem, UnsupportedError, first_few
 from accel_ckpt.export.write import in_threads
+from accel_ckpt.formats.names import DCP_SUFFIX, METADATA
 from accel_ckpt.formats.records import checking, records_of
+from accel_ckpt.formats.zero.shards import ZeroReader
 from accel_ckpt.location import Location
 from accel_ckpt.progress import progress
-from accel_ckpt.store.folder import COPY_MANIFEST
 from accel_ckpt.store.remote.addresses import Address
 
-_RECOVERABLE = ("_states.pt", ".distcp", ".metadata")
+_RECOVERABLE = ("_states.pt", DCP_SUFFIX, METADATA)
 
 
 @dataclass(frozen=True)
 class Verification:
+    """The outcome of `verify`.
+
+    Attributes:
+        path: The checkpoint that was checked.
+        files: How many files it has. A DCP folder without a manifest counts as one.
+        bytes: Their size.
+        problems: One for each bad file, with its `file`, `cause`, `advice` and `kind`.
+        notes: What was chosen, and what could not be checked.
+    """
+
     path: str
     files: int
     bytes: int
     problems: tuple[Problem, ...]
-    """Each has a `file`, a `cause` and `advice`."""
     notes: tuple[str, ...]
-    """What was chosen, and what could not be checked."""
 
     @property
     def ok(self) -> bool:
+        """Whether no problem was found."""
         return not self.problems
 
 
 def verify(source: Address | Location, *, tag: str | None = None) -> Verification:
-    """Reads every byte of a checkpoint. Damage is reported, not raised."""
+    """Reads every byte of a checkpoint, and looks for NaN and Inf in its weights.
+
+    One that was saved without accel_ckpt has no manifest, and is checked by its structure and its own checksums.
+
+    Args:
+        source: A checkpoint's folder, a run's folder (its newest checkpoint is taken) or a weights file, as a path
+            or a URL.
+        tag: The DeepSpeed tag to take, in a folder that has several. By default the newest.
+
+    Returns:
+        A `Verification`. Damage is reported in it, not raised.
+
+    Raises:
+        CheckpointError: There is no finished checkpoint at `source`, or a file cannot be read.
+
+    Example:
+        >>> for problem in accel_ckpt.verify("run/checkpoint-200").problems:
+        ...     print(problem.file, problem.cause)
+    """
     try:
         checkpoint = find_checkpoint(source, tag, whole_only=False)
     except DamageError as error:
         return Verification(error.problems[0].file, 0, 0, error.problems, ("Nothing else could be checked.",))
     sizes, notes = checks.files_to_check(checkpoint), list(checkpoint.notes)
-    found: list[checks.Findings] = []
+    problems: list[Problem] = []
+    unproved: list[str] = []
     proved: set[tuple[str, str]] = set()
     has_manifest, models = checkpoint.manifest is not None, checkpoint.models.values()
     in_values = [problem for model in models for problem in _check_values(model, has_manifest, notes, proved)]
 
     def check(name: str) -> None:
-        found.append(checks.check_files(checkpoint, [name], proved))
+        found = checks.check_files(checkpoint, [name], proved)
+        problems.extend(found.problems)
+        unproved.extend(found.unproved)
         advance(sizes[name])
 
     with progress("Verifying", sum(sizes.values())) as advance:
         in_threads(check, sorted(sizes, key=lambda name: -sizes[name]))
-    problems = [problem for findings in found for problem in findings.problems]
-    problems += checks.check_completeness(checkpoint)
-    problems += in_values
+    problems += checks.check_completeness(checkpoint) + in_values
     if checkpoint.manifest:
-        problems += _check_copy(checkpoint)
+        from accel_ckpt.store.sidecar import SIDECARS  # It imports pydantic, which a stock checkpoint does not need.
+
+        problems += [problem for sidecar in SIDECARS for problem in sidecar.problems(checkpoint.folder)]
     else:
-        notes.append(_without_manifest(sorted(file for findings in found for file in findings.unproved)))
+        notes.append(_without_manifest(sorted(unproved)))
     problems = checks.first_for_each_file(problems)
     if partial := checks.absent_ranks(checkpoint):
         notes.append(partial)
-    elif any(problem.file.endswith(_RECOVERABLE) and problem.advice != finite.ADVICE for problem in problems):
-        notes.append(
-            f"If there is no other copy, try: accel-ckpt recover {shlex.quote(str(checkpoint.path))} NEW_FOLDER"
-        )
+    elif any(p.file.endswith(_RECOVERABLE) and p.kind is not Kind.NOT_FINITE for p in problems):
+        path = shlex.quote(str(checkpoint.path))
+        notes.append(f"If there is no other copy, try: accel-ckpt recover {path} NEW_FOLDER")
     return Verification(str(checkpoint.path), len(sizes), sum(sizes.values()), tuple(problems), tuple(notes))
 
 
@@ -84,26 +114,11 @@ def _check_values(
     except DamageError as error:
         notes.append(f"'{model.name}' could not be checked for NaN.")
         return list(error.problems)
-    if not has_manifest and model.zero and (conflict := model.zero.step_conflict()):
+    if not has_manifest and isinstance(model.reader, ZeroReader) and (conflict := model.reader.shards.step_conflict()):
         notes.append(f"{conflict}. Unless the optimizer was started anew, files of two saves are mixed.")
     if view.missing:
         notes.append(f"'{model.name}' was saved without {first_few(view.missing)}.")
     return finite.problems_of(watched)
-
-
-def _check_copy(checkpoint: SavedCheckpoint) -> list[Problem]:
-    from accel_ckpt.store.checksums import check_file
-    from accel_ckpt.store.manifest import CopyManifest
-
-    if not (checkpoint.folder / COPY_MANIFEST).is_file():
-        return []
-    try:
-        files = CopyManifest.read(checkpoint.folder / COPY_MANIFEST).files
-        problems = [problem for name in files if (problem := check_file(checkpoint.folder, name, files))]
-    except DamageError as error:
-        problems = list(error.problems)
-    advice = "It belongs to the unsharded copy, which a resume does not need. `accel-ckpt convert` makes a new one."
-    return [Problem(problem.file, problem.cause, advice) for problem in problems]
 
 
 def _without_manifest(unproved: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 
+from accel_ckpt.formats.names import DCP_SUFFIX, TORCH_SUFFIXES
 from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.safetensors import is_safetensors, read_safetensors
 from accel_ckpt.formats.text import read_json
@@ -9,7 +10,7 @@ from accel_ckpt.formats.torch_archive.read import is_legacy, read_torch_file
 from accel_ckpt.formats.torch_archive.zips import LOCAL_MAGIC
 from accel_ckpt.location import Location
 
-_TORCH_SUFFIXES = (".pt", ".pth", ".bin", ".pkl", ".ckpt")
+_TORCH_SUFFIXES = (*TORCH_SUFFIXES, ".pkl")
 
 
 def check_structure(file: Location, proved: Container[tuple[str, str]] = ()) -> bool:
@@ -21,7 +22,7 @@ def check_structure(file: Location, proved: Container[tuple[str, str]] = ()) -> 
         read_safetensors(file)
     elif file.name.endswith(".json"):
         read_json(file)
-    elif file.name.endswith(".distcp"):
+    elif file.name.endswith(DCP_SUFFIX):
         refuse_placeholder(file)  # Its chunks are found through the folder's metadata.
     elif file.name.endswith(_TORCH_SUFFIXES) or is_legacy(file) or file.read(0, min(file.size(), 4)) == LOCAL_MAGIC:
         loaded = read_torch_file(file)

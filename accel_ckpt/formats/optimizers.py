@@ -1,9 +1,9 @@
 """torch optimizer state, which knows its parameters only by position."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-from accel_ckpt.view import LazyTensor, OptimizerView, ParameterGroup, Shape
+from accel_ckpt.view import Groups, LazyTensor, OptimizerView, ParameterGroup, Shape
 
 
 def is_scalar(value: object) -> bool:
@@ -25,9 +25,7 @@ def add_state(optimizer: OptimizerView, name: str, shape: Shape, state: Mapping[
             optimizer.opaque.add(slot)
 
 
-def name_optimizer(
-    saved: Mapping[str, Any], groups: Sequence[Sequence[str]], weights: Mapping[str, LazyTensor]
-) -> OptimizerView | None:
+def name_optimizer(saved: Mapping[str, Any], groups: Groups, weights: Mapping[str, LazyTensor]) -> OptimizerView | None:
     """The view of an unsharded `optimizer.state_dict()`, or None if it does not have these groups."""
     if [len(group["params"]) for group in saved["param_groups"]] != [len(names) for names in groups]:
         return None

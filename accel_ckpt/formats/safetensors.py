@@ -4,41 +4,37 @@ import json
 import math
 from collections.abc import Mapping
 
-from accel_ckpt.dtypes import BY_NAME, DType
-from accel_ckpt.errors import UnsupportedError, as_damage, damaged, escape, share_text, size_text
+from accel_ckpt.dtypes import BY_NAME
+from accel_ckpt.errors import Kind, UnsupportedError, as_damage, damaged, escape, share_text, size_text
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.records import Record, Stored
-from accel_ckpt.formats.torch_archive.zips import CUT_SHORT
 from accel_ckpt.location import Location
 from accel_ckpt.view import LazyTensor
 
 # In the order in which the library lays tensors out, so that our files equal its own byte for byte.
-_DTYPES: dict[str, DType] = {
-    code: BY_NAME[name]
-    for code, name in {
-        "U64": "uint64",
-        "I64": "int64",
-        "F64": "float64",
-        "C64": "complex64",
-        "F32": "float32",
-        "U32": "uint32",
-        "I32": "int32",
-        "BF16": "bfloat16",
-        "F16": "float16",
-        "U16": "uint16",
-        "I16": "int16",
-        "F8_E5M2FNUZ": "float8_e5m2fnuz",
-        "F8_E4M3FNUZ": "float8_e4m3fnuz",
-        "F8_E8M0": "float8_e8m0fnu",
-        "F8_E4M3": "float8_e4m3fn",
-        "F8_E5M2": "float8_e5m2",
-        "I8": "int8",
-        "U8": "uint8",
-        "BOOL": "bool",
-    }.items()
+_DTYPES = {
+    "U64": "uint64",
+    "I64": "int64",
+    "F64": "float64",
+    "C64": "complex64",
+    "F32": "float32",
+    "U32": "uint32",
+    "I32": "int32",
+    "BF16": "bfloat16",
+    "F16": "float16",
+    "U16": "uint16",
+    "I16": "int16",
+    "F8_E5M2FNUZ": "float8_e5m2fnuz",
+    "F8_E4M3FNUZ": "float8_e4m3fnuz",
+    "F8_E8M0": "float8_e8m0fnu",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "I8": "int8",
+    "U8": "uint8",
+    "BOOL": "bool",
 }
-_CODES = {dtype: (rank, code) for rank, (code, dtype) in enumerate(_DTYPES.items())}
+_CODES = {BY_NAME[name]: (rank, code) for rank, (code, name) in enumerate(_DTYPES.items())}
 
 
 def is_safetensors(file: Location) -> bool:
@@ -50,12 +46,12 @@ def read_safetensors(file: Location) -> dict[str, LazyTensor]:
     if not is_safetensors(file):
         refuse_placeholder(file)
         if size <= 9:
-            raise damaged(file, f"is cut short: it ends after {size_text(size)}", CUT_SHORT)
+            raise damaged(file, f"is cut short: it ends after {size_text(size)}", kind=Kind.CUT_SHORT)
         raise damaged(file, "does not start like a safetensors file: its start was overwritten, or bytes were added")
     header_size = int.from_bytes(file.read(0, 8), "little")
     limits.enforce(file, "bytes of header", header_size, limits.JSON_BYTES)
     if (start := 8 + header_size) > size:
-        raise damaged(file, f"is cut short: it ends after {size_text(size)}, inside its header", CUT_SHORT)
+        raise damaged(file, f"is cut short: it ends after {size_text(size)}, inside its header", kind=Kind.CUT_SHORT)
     tensors: dict[str, LazyTensor] = {}
     with as_damage("a sound safetensors file", file):
         header = json.loads(file.read(8, header_size))
@@ -64,14 +60,14 @@ def read_safetensors(file: Location) -> dict[str, LazyTensor]:
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             if entry["dtype"] not in _DTYPES:
                 raise UnsupportedError(f"{escape(file)} holds {escape(name)} in a type that we cannot read.")
-            dtype, shape = _DTYPES[entry["dtype"]], limits.checked_shape(file, entry["shape"])
+            dtype, shape = BY_NAME[_DTYPES[entry["dtype"]]], limits.checked_shape(file, entry["shape"])
             count = math.prod(shape) * dtype.itemsize
             if entry["data_offsets"] != [end, end + count]:
                 raise ValueError(f"the offsets of {name} contradict its shape")
             tensors[name] = Stored(Record(file, name, start + end, count), dtype, shape)
             end += count
     if size < start + end:
-        raise damaged(file, f"is cut short: {share_text(size, start + end)}", CUT_SHORT)
+        raise damaged(file, f"is cut short: {share_text(size, start + end)}", kind=Kind.CUT_SHORT)
     if size > start + end:
         raise damaged(file, f"has {size_text(size - start - end)} added")
     return tensors

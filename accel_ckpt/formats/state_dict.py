@@ -1,24 +1,52 @@
 """Unsharded weights: safetensors or torch.save, in one file or behind an index, known by their content."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
-from accel_ckpt.errors import DamageError, Problem, UnsupportedError, as_damage, damaged, escape, first_few
+from accel_ckpt.errors import CheckpointError, DamageError, Problem, UnsupportedError, as_damage, escape, first_few
+from accel_ckpt.formats.file_checks import check_structure
+from accel_ckpt.formats.names import INDEX_SUFFIX, TORCH_SUFFIXES
+from accel_ckpt.formats.reader import Findings, Reader
 from accel_ckpt.formats.safetensors import is_safetensors, read_safetensors
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.formats.torch_archive.pickles import UnknownObject
 from accel_ckpt.formats.torch_archive.read import flatten_tensors, read_torch_file
 from accel_ckpt.location import Location, inside
-from accel_ckpt.view import LazyTensor, ModelView, StridedView
+from accel_ckpt.view import Groups, LazyTensor, ModelView, StridedView
 
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model", "module")
 """Where training scripts put the weights in a file that holds more."""
 _NO_MODEL = re.compile(r"optim|sched|scaler|rng|random|metric|loss|frozen_param", re.IGNORECASE)
 
 
+class StateDictReader(Reader):
+    SUFFIXES = (".safetensors", *TORCH_SUFFIXES)
+
+    def view(self, groups: Groups | None = None) -> ModelView:
+        if self.location.is_dir():
+            raise CheckpointError(f"{escape(self.location)} holds no model that accel_ckpt can read by itself.")
+        return read_state_dict(self.location, self.key)
+
+    def models(self) -> list[str]:
+        is_archive = self.location.is_file() and not (is_index(self.location) or _claims_safetensors(self.location))
+        return list(models_in(read_torch_file(self.location).value)) if is_archive else []
+
+    def files(self) -> list[Location]:
+        if (file := self.location).is_dir():
+            return []
+        try:
+            return [file.parent / name for name in indexed_files(file)] if is_index(file) else [file]
+        except DamageError:  # Checking the file itself will report it.
+            return [file]
+
+    def check(self, proved: Container[tuple[str, str]]) -> Findings:
+        is_proved = check_structure(self.location, proved) or self.location.name.endswith(".json")
+        return Findings() if is_proved else super().check(proved)
+
+
 def is_index(file: Location) -> bool:
-    if file.name.endswith(".index.json"):
+    if file.name.endswith(INDEX_SUFFIX):
         return True
     head = file.read(0, min(file.size(), 1024))
     return head.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{") and b'"weight_map"' in head
@@ -47,10 +75,6 @@ def _holds_only_tensors(item: Any) -> bool:
     return isinstance(item, Mapping) and bool(item) and all(isinstance(t, LazyTensor) for t in item.values())
 
 
-def model_keys(file: Location) -> list[str]:
-    return [""] if is_index(file) or _claims_safetensors(file) else list(models_in(read_torch_file(file).value))
-
-
 def _claims_safetensors(file: Location) -> bool:
     return is_safetensors(file) or (file.name.endswith(".safetensors") and file.read(0, min(file.size(), 2)) != b"PK")
 
@@ -63,13 +87,14 @@ def read_state_dict(file: Location, key: str | None = None) -> ModelView:
     for name, expected in indexed_files(file).items():
         try:
             part = _read_single(file.parent / name)
-            if lacking := [tensor for tensor in expected if tensor not in part.weights]:
-                raise damaged(file.parent / name, f"lacks {first_few(lacking)}, which {file.name} places there")
         except DamageError as error:
-            problems.extend(error.problems)
-        else:
-            view.format = part.format
-            view.weights |= part.weights
+            problems += error.problems
+            continue
+        if lacking := [tensor for tensor in expected if tensor not in part.weights]:
+            cause = f"lacks {first_few(lacking)}, which {file.name} places there"
+            problems.append(Problem(str(file.parent / name), cause))
+        view.format = part.format
+        view.weights |= part.weights
     if problems:
         raise DamageError(*problems)
     return view

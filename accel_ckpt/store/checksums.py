@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import xxhash
 
-from accel_ckpt.errors import COPY_AGAIN, DamageError, Problem, damaged, share_text, size_text
+from accel_ckpt.errors import COPY_AGAIN, DamageError, Kind, Problem, damaged, share_text, size_text, unless_damaged
 from accel_ckpt.formats.file_checks import check_structure
 from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.text import read_json
@@ -44,12 +44,8 @@ def record_file(file: Location, rank: int = 0) -> FileRecord:
 
 
 def _canonical(file: Location) -> str | None:
-    if not file.name.endswith("config.json"):
-        return None
-    try:
-        return value_digest(read_json(file))
-    except DamageError:  # No JSON, so only its bytes can be compared.
-        return None
+    """None for a file of which only the bytes can be compared."""
+    return unless_damaged(lambda: value_digest(read_json(file))) if file.name.endswith("config.json") else None
 
 
 def check_file(folder: Location, name: str, files: Mapping[str, FileRecord], thorough: bool = True) -> Problem | None:
@@ -77,19 +73,21 @@ def _diagnose(file: Location, record: FileRecord, files: Mapping[str, FileRecord
     try:
         proved = check_structure(file)
     except DamageError as error:
-        if size >= record.size or not error.problems[0].cause.startswith("is cut short"):
+        if size >= record.size or error.problems[0].kind is not Kind.CUT_SHORT:
             return error
         proved = False
     if proved or size == record.size:
         found = record_file(file).xxh3
         if twin := next((name for name, other in files.items() if other.xxh3 == found), None):
-            return damaged(file, f"holds what was saved as {twin}: files were swapped", "Give each back its name.")
+            cause = f"holds what was saved as {twin}: files were swapped"
+            return damaged(file, cause, "Give each back its name.", Kind.MIXED_UP)
     if proved:
+        cause = "is whole, but not the file that was saved: it is from another step or run"
         advice = "Copy all the files again from one checkpoint, or use another checkpoint."
-        return damaged(file, "is whole, but not the file that was saved: it is from another step or run", advice)
+        return damaged(file, cause, advice, Kind.MIXED_UP)
     if size < record.size:
         advice = f"Rank {record.rank}'s file was whole when saved, so a later copy did not finish. {COPY_AGAIN}"
-        return damaged(file, f"is cut short: {share_text(size, record.size)}", advice)
+        return damaged(file, f"is cut short: {share_text(size, record.size)}", advice, Kind.CUT_SHORT)
     if size > record.size:
         return damaged(file, f"has {size_text(size - record.size)} added, or was replaced after the save")
     return damaged(file, "fails its checksum: bits were flipped or zeroed, or it was overwritten after the save")

@@ -6,23 +6,21 @@ committed by writing the manifest there, and then moved up, the manifest last.
 
 import json
 import os
-import re
 import time
 from pathlib import Path
 
-from accel_ckpt.errors import DamageError, UnsupportedError
+from accel_ckpt.errors import DamageError, UnsupportedError, unless_damaged
+from accel_ckpt.formats.names import COUNTED_BY_STOCK
 from accel_ckpt.formats.text import read_json
-from accel_ckpt.formats.zero.files import STATE_FILE
 from accel_ckpt.location import LocalPath, stays_inside
 from accel_ckpt.store import disk
-from accel_ckpt.store.checksums import check_file, record_file
-from accel_ckpt.store.folder import CONVERTING, COPY_MANIFEST, MANIFEST, MARK, STAGING, State, is_moving, state_of
+from accel_ckpt.store.checksums import check_file
+from accel_ckpt.store.folder import MANIFEST, MARK, STAGING, State, is_moving, state_of
 from accel_ckpt.store.locks import exclusively
-from accel_ckpt.store.manifest import CopyManifest, Manifest
+from accel_ckpt.store.manifest import Manifest, listed_files
+from accel_ckpt.store.sidecar import SIDECARS
 
 _PREPARED = disk.partial_name(Path(STAGING, MANIFEST))
-_COUNTED_BY_STOCK = re.compile(rf"(random_states|custom_checkpoint|rng_state)_\d+\.(pkl|pth)|{STATE_FILE.pattern}")
-"""Files of a replaced stock checkpoint that stock loaders would find by pattern and take for the new one's."""
 
 
 def stage(folder: Path) -> Path:
@@ -81,19 +79,17 @@ def _move_up(folder: Path) -> None:
     older = {*_owned_files(folder), *_stock_leftovers(folder, set(new)), *new}
     disk.remove_files(folder, sorted(name for name in older if name not in new or (staging / name).exists()))
     disk.remove_files(folder, _outdated_copies(folder, manifest))
-    (folder / COPY_MANIFEST).unlink(missing_ok=True)
-    disk.move_entries(staging, folder, leave=MANIFEST)
-    os.replace(staging / MANIFEST, folder / MANIFEST)
-    disk.flush(folder)
-    disk.remove_tree(staging)
+    disk.remove_files(folder, [sidecar.manifest for sidecar in SIDECARS])
+    disk.publish(staging, folder, last=MANIFEST)
     (folder / MARK).unlink(missing_ok=True)
 
 
 def tidy(folder: Path) -> None:
     """Completes what was committed or being deleted, and discards what was neither."""
     finish_move(folder)
-    for leftover in (folder / STAGING, folder / CONVERTING, disk.partial_name(folder / COPY_MANIFEST)):
-        disk.remove_tree(leftover)
+    disk.remove_tree(folder / STAGING)
+    for sidecar in SIDECARS:
+        sidecar.discard_staged(folder)
     if state_of(LocalPath(folder)) is State.INCOMPLETE:
         disk.remove_files(folder, _doomed_files(folder))
         disk.flush(folder)
@@ -101,7 +97,7 @@ def tidy(folder: Path) -> None:
 
 
 def is_untidy(folder: Path) -> bool:
-    return not {STAGING, CONVERTING, MARK}.isdisjoint(LocalPath(folder).names())
+    return not {STAGING, MARK, *(sidecar.staging for sidecar in SIDECARS)}.isdisjoint(LocalPath(folder).names())
 
 
 def abandon(folder: Path) -> None:
@@ -112,37 +108,13 @@ def abandon(folder: Path) -> None:
 def remove(folder: Path, everything: bool = False) -> None:
     """Deletes our files, and the user's only with `everything`. The folder stops being a checkpoint first."""
     tidy(folder)
-    doomed = _all_files(folder) if everything else [*_owned_files(folder), COPY_MANIFEST]
+    doomed = _all_files(folder) if everything else [*_owned_files(folder), *(s.manifest for s in SIDECARS)]
     mark(folder, doomed)
     (folder / MANIFEST).unlink(missing_ok=True)
     disk.flush(folder)
     abandon(folder)
     if everything:
         disk.remove_tree(folder)
-
-
-def stage_copy(folder: Path) -> Path:
-    """Returns an empty folder for the unsharded copies, laid out as they will lie in the checkpoint."""
-    disk.remove_tree(folder / CONVERTING)
-    (folder / CONVERTING).mkdir()
-    return folder / CONVERTING
-
-
-def commit_copy(folder: Path, manifest: Manifest) -> None:
-    """The copies' manifest goes first, so that whatever a crash leaves is known to be ours."""
-    staging = LocalPath(folder / CONVERTING)
-    if files := {name: record_file(staging / name) for name in staging.files() if name not in manifest.files}:
-        disk.remove_files(staging.path, [name for name in staging.files() if name not in files])
-        disk.flush_folders(staging.path)
-        disk.remove_files(folder, _listed_files(folder / COPY_MANIFEST, CopyManifest))
-        disk.write_atomically(folder / COPY_MANIFEST, CopyManifest(checkpoint=manifest.id, files=files).to_bytes())
-        disk.move_entries(staging.path, folder)
-    disk.remove_tree(staging.path)
-
-
-def has_copy(folder: Path) -> bool:
-    files = _listed_files(folder / COPY_MANIFEST, CopyManifest)
-    return bool(files) and all((folder / name).is_file() for name in files)
 
 
 def mark(folder: Path, doomed: list[str]) -> None:
@@ -153,22 +125,14 @@ def mark(folder: Path, doomed: list[str]) -> None:
 
 
 def _doomed_files(folder: Path) -> list[str]:
-    try:
-        names = read_json(LocalPath(folder / MARK)).get("delete", [])
-    except DamageError:  # The crash came while the mark was being written, so before any deletion.
-        return []
+    """There are none if the crash came while the mark was being written, and so before any deletion."""
+    names = unless_damaged(lambda: read_json(LocalPath(folder / MARK)).get("delete")) or []
     return [name for name in names if isinstance(name, str) and stays_inside(name)]
 
 
 def _owned_files(folder: Path) -> list[str]:
-    return [*_listed_files(folder / COPY_MANIFEST, CopyManifest), *_listed_files(folder / MANIFEST, Manifest)]
-
-
-def _listed_files(file: Path, kind: type[Manifest] | type[CopyManifest]) -> list[str]:
-    try:
-        return list(kind.read(LocalPath(file)).files)
-    except DamageError:  # Absent or unreadable: no file is known to be ours, so none is deleted.
-        return []
+    derived = [name for sidecar in SIDECARS for name in sidecar.names(folder)]
+    return [*derived, *listed_files(LocalPath(folder / MANIFEST), Manifest)]
 
 
 def _outdated_copies(folder: Path, new: Manifest) -> list[str]:
@@ -185,7 +149,7 @@ def _stock_leftovers(folder: Path, new: set[str]) -> list[str]:
         return []
     shared = {Path(name).parent for name in new}
     names = (str(parent / name) for parent in shared for name in LocalPath(folder / parent).names())
-    return [name for name in names if _COUNTED_BY_STOCK.fullmatch(Path(name).name)]
+    return [name for name in names if COUNTED_BY_STOCK.fullmatch(Path(name).name)]
 
 
 def _all_files(folder: Path) -> list[str]:

@@ -5,7 +5,6 @@ import errno
 import os
 import shutil
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from pathlib import Path
 from types import TracebackType
 from typing import Self
@@ -75,10 +74,12 @@ def copy_file(
             advance(file.write(block))
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    partial = partial_name(path)
-    partial.unlink(missing_ok=True)
-    write_new(partial, content)
+def write_atomically(path: Path, blocks: Iterable[bytes | memoryview]) -> None:
+    make_folder(path.parent)
+    (partial := partial_name(path)).unlink(missing_ok=True)
+    with DurableFile(partial) as file:
+        for block in blocks:
+            file.write(block)
     os.replace(partial, path)
     flush(path.parent)
 
@@ -112,11 +113,27 @@ def make_folder(folder: Path) -> None:
         flush(folder.parent)
 
 
-def move_entries(source: Path, target: Path, leave: str = "") -> None:
-    """Moves a folder's entries into another, among whatever that holds. Safe to repeat after a crash."""
+def publish(staging: Path, target: Path, last: str = "") -> None:
+    """Gives flushed files their final names, and removes the staging folder. Every output appears through here.
+
+    A folder staged beside `target` becomes it by one rename. From one staged inside it, the entries move up among
+    whatever it holds, and `last` only once the others are on the disk. That can be repeated after a crash.
+    """
+    if staging.parent != target:
+        os.replace(staging, target)
+        flush(target.parent)
+        return
+    _move_entries(staging, target, leave=last)
+    if last:
+        os.replace(staging / last, target / last)
+        flush(target)
+    remove_tree(staging)
+
+
+def _move_entries(source: Path, target: Path, leave: str = "") -> None:
     for entry in sorted(source.iterdir()):
         if entry.is_dir() and (target / entry.name).is_dir():
-            move_entries(entry, target / entry.name)
+            _move_entries(entry, target / entry.name)
         elif entry.name != leave:
             os.replace(entry, target / entry.name)
     flush(target)
@@ -141,8 +158,7 @@ def remove_tree(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     else:
-        with suppress(FileNotFoundError):
-            path.unlink()
+        path.unlink(missing_ok=True)
 
 
 def require_space(target: Path, needed: int) -> None:

@@ -1,12 +1,12 @@
 """What a folder is: the one definition that listing, retention and resume share."""
 
-import re
 from collections.abc import Callable, Mapping
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
-from accel_ckpt.errors import damaged
-from accel_ckpt.formats.dcp.folder import is_dcp_folder
+from accel_ckpt.errors import Kind, damaged
+from accel_ckpt.formats.names import LATEST, STOCK_FILE, STOCK_FOLDER
+from accel_ckpt.formats.registry import is_part
 from accel_ckpt.formats.zero.files import is_tag_folder
 from accel_ckpt.location import Location
 
@@ -24,10 +24,7 @@ UNSHARDED = "unsharded"
 
 _TRAINERS_MARK = "checkpoint-is-incomplete.txt"
 """Trainer sets it for the length of its SIGTERM save."""
-_STOCK_FILE = re.compile(
-    r"random_states_\d+\.pkl|rng_state(_\d+)?\.pth|trainer_state\.json|(optimizer|scheduler)(_\d+)?\.(bin|pt)"
-)
-STOCK_FOLDER = re.compile(r"pytorch_model(_fsdp)?(_\d+)?|global_step\d+|optimizer_\d+|model_and_optim")
+_ReadInto = Callable[[str, int, memoryview], None]
 
 
 class State(StrEnum):
@@ -43,13 +40,9 @@ def state_of(folder: Location) -> State | None:
         return State.COMPLETE
     if MARK in names or _TRAINERS_MARK in names:
         return State.INCOMPLETE
-    written_by_stock = (
-        any(_STOCK_FILE.fullmatch(name) or STOCK_FOLDER.fullmatch(name) for name in names)
-        or is_tag_folder(folder)
-        or is_dcp_folder(folder)
-        or ("latest" in names and any(is_tag_folder(folder / name) for name in names))
-    )
-    return State.STOCK if written_by_stock else None
+    if any(STOCK_FILE.fullmatch(name) or STOCK_FOLDER.fullmatch(name) or is_part(name) for name in names):
+        return State.STOCK
+    return State.STOCK if LATEST in names and any(is_tag_folder(folder / name) for name in names) else None
 
 
 def is_moving(folder: Location) -> bool:
@@ -58,9 +51,7 @@ def is_moving(folder: Location) -> bool:
 
 
 def read_manifest(folder: Location) -> "Manifest":
-    from accel_ckpt.store.manifest import (
-        Manifest,  # pydantic takes 0.1 s to import, which a stock checkpoint need not pay.
-    )
+    from accel_ckpt.store.manifest import Manifest  # A stock checkpoint need not pay pydantic's 0.1 s of import.
 
     return Manifest.read(folder / STAGING / MANIFEST if is_moving(folder) else folder / MANIFEST)
 
@@ -80,13 +71,7 @@ def committed_files(folder: Location, manifest: "Manifest") -> Location:
 class ListedFolder(Location):
     """A folder whose files do not all lie in it yet, or not on this machine. It goes by the name of `folder`."""
 
-    def __init__(
-        self,
-        folder: Location,
-        sizes: Mapping[str, int],
-        read_into: Callable[[str, int, memoryview], None],
-        at: str = "",
-    ) -> None:
+    def __init__(self, folder: Location, sizes: Mapping[str, int], read_into: _ReadInto, at: str = "") -> None:
         self._folder, self._sizes, self._read_into, self._at = folder, sizes, read_into, at
 
     def __str__(self) -> str:
@@ -117,7 +102,7 @@ class ListedFolder(Location):
 
     def size(self) -> int:
         if self._at not in self._sizes:
-            raise damaged(self, "is missing")
+            raise damaged(self, "is missing", kind=Kind.MISSING)
         return self._sizes[self._at]
 
     def read_into(self, offset: int, buffer: memoryview) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 import xxhash
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, PositiveInt, ValidationError
 
-from accel_ckpt.errors import UnsupportedError, as_damage, damaged, escape
+from accel_ckpt.errors import UnsupportedError, as_damage, damaged, escape, unless_damaged
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location, stays_inside
 
@@ -114,11 +114,16 @@ class Manifest(Document):
     files: dict[RelativePath, FileRecord]
 
 
-class CopyManifest(Document):
-    """The commit and the checksums of a checkpoint's unsharded copies."""
+class SidecarManifest(Document):
+    """The commit and the checksums of the files that were derived from a checkpoint."""
 
     checkpoint: str
     files: dict[RelativePath, FileRecord]
+
+
+def listed_files(file: Location, kind: type[Manifest | SidecarManifest]) -> list[str]:
+    """If the manifest is absent or unreadable, no file is known to be ours, so none is deleted."""
+    return unless_damaged(lambda: list(kind.read(file).files)) or []
 
 
 def now() -> datetime:

@@ -1,12 +1,12 @@
 """The output folder of a command, which appears whole or not at all."""
 
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few, reporting_os_errors
+from accel_ckpt.formats.names import SHARD_NUMBER
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
 
@@ -15,7 +15,7 @@ _STAGING = ".accel_ckpt.partial"
 
 def weights_files_in(folder: Path, stem: str) -> list[str]:
     """An earlier output of this name, whether it was one file or shards and an index."""
-    pattern = re.compile(rf"{stem}(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+    pattern = re.compile(rf"{stem}({SHARD_NUMBER})?\.safetensors(\.index\.json)?")
     return list(filter(pattern.fullmatch, LocalPath(folder).names()))
 
 
@@ -34,7 +34,6 @@ def staged_output(
     with reporting_os_errors("write", target):
         if target.exists() and not target.is_dir():
             raise UsageError(f"{escape(target)} is a file. Name a folder to write into.")
-        is_new = not target.is_dir()
         present = [name for name in LocalPath(target).names() if name != _STAGING]
         if present and outdated is None:
             raise CheckpointError(f"{escape(target)} is not empty. Name a new folder.")
@@ -52,10 +51,5 @@ def staged_output(
         except BaseException:
             disk.remove_tree(staging)
             raise
-        if is_new:
-            os.replace(staging, target)
-            disk.flush(target.parent)
-        else:
-            disk.remove_files(target, doomed)  # First, so that old and new shards are never seen together.
-            disk.move_entries(staging, target)
-            disk.remove_tree(staging)
+        disk.remove_files(target, doomed)  # First, so that old and new shards are never seen together.
+        disk.publish(staging, target)

@@ -1,24 +1,34 @@
-"""Which checkpoints to keep: small pure rules, joined by "any"."""
+"""Which checkpoints to keep: those that any of the rules keeps."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal
 
 from accel_ckpt.errors import UsageError, require_positive
 
-
-class Saved(Protocol):
-    @property
-    def step(self) -> int: ...
-
-    @property
-    def metrics(self) -> Mapping[str, float]: ...
+if TYPE_CHECKING:
+    from accel_ckpt.store.manifest import Manifest
 
 
 @dataclass(frozen=True)
 class Best:
-    """Keeps the `count` checkpoints with the lowest (`mode="min"`) or highest value of a metric."""
+    """Keeps the `count` checkpoints with the lowest (`mode="min"`) or highest value of a metric.
+
+    Nothing is deleted until a checkpoint has the metric. After that, one without it, or with NaN, is never the best.
+
+    Args:
+        metric: A key of the `metrics` that are saved with each checkpoint.
+        mode: "min" if lower is better, "max" if higher is.
+        count: How many to keep.
+
+    Raises:
+        ValueError: `mode` is neither, or `count` is not a positive whole number.
+
+    Example:
+        >>> checkpoints = CheckpointManager(accelerator, "run", keep_last=2, keep_best=Best("eval_loss"))
+        >>> checkpoints.save_state(metrics={"eval_loss": 1.9})
+    """
 
     metric: str
     mode: Literal["min", "max"] = "min"
@@ -30,25 +40,12 @@ class Best:
         require_positive("count", self.count, int)
 
 
-def last(history: Sequence[Saved], count: int) -> set[int]:
-    return set(range(len(history))[-count:])
-
-
-def every(history: Sequence[Saved], interval: int) -> set[int]:
-    return {index for index, saved in enumerate(history) if saved.step % interval == 0}
-
-
-def best(history: Sequence[Saved], rule: Best) -> set[int]:
+def _best(history: Sequence["Manifest"], rule: Best) -> set[int]:
     if not any(rule.metric in saved.metrics for saved in history):  # A misspelt name must not cost the run.
         return set(range(len(history)))
     sign = 1 if rule.mode == "min" else -1
     scores = [(sign * saved.metrics.get(rule.metric, math.nan), index) for index, saved in enumerate(history)]
     return {index for _, index in sorted(score for score in scores if not math.isnan(score[0]))[: rule.count]}
-
-
-def ahead(history: Sequence[Saved]) -> set[int]:
-    """The newest, and any with more steps: after a start that forgot to resume, they hold the most work."""
-    return {index for index, saved in enumerate(history) if saved.step > history[-1].step} | last(history, 1)
 
 
 @dataclass(frozen=True)
@@ -68,11 +65,13 @@ class Retention:
     def is_set(self) -> bool:
         return self != Retention()
 
-    def keep(self, history: Sequence[Saved]) -> set[int]:
+    def keep(self, history: Sequence["Manifest"]) -> set[int]:
         """Indices into a history that is ordered oldest first."""
         if not self.is_set:
             return set(range(len(history)))
-        kept = ahead(history)
-        kept |= last(history, self.keep_last) if self.keep_last else set()
-        kept |= every(history, self.keep_every) if self.keep_every else set()
-        return kept | (best(history, self.keep_best) if self.keep_best else set())
+        kept = set(range(len(history))[-(self.keep_last or 1) :])
+        for index, saved in enumerate(history):
+            # After a start that forgot to resume, those with more steps than the newest hold the most work.
+            if saved.step > history[-1].step or (self.keep_every and saved.step % self.keep_every == 0):
+                kept.add(index)
+        return kept | (_best(history, self.keep_best) if self.keep_best else set())

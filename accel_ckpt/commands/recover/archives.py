@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from accel_ckpt.commands.recover.standing import INFERRED, LOST, PROVED, Standing
-from accel_ckpt.errors import DamageError, damaged
+from accel_ckpt.errors import DamageError, damaged, unless_damaged
 from accel_ckpt.formats.records import Record, records_of
 from accel_ckpt.formats.torch_archive.read import TorchFile, read_records, read_torch_file
 from accel_ckpt.formats.torch_archive.salvage import Lost, proved_records
@@ -46,10 +46,8 @@ class Archives:
             is_usable = False
         records, doubt = proved_records(file) if is_usable else {}, ""
         if "data.pkl" not in records:
-            peer = next(
-                (peer for peer in peers if peer.is_file() and not self._is_foreign(peer) and _if_sound(peer)), None
-            )
-            if peer is None:
+            sound = (peer for peer in peers if peer.is_file() and not self._is_foreign(peer) and _if_sound(peer))
+            if (peer := next(sound, None)) is None:
                 harm = "has lost the pickle that names its tensors" if file.is_file() else "is missing"
                 raise damaged(file, f"{harm}, and no other rank's file can stand in")
             records["data.pkl"] = read_torch_file(peer).records[0]
@@ -67,7 +65,7 @@ class Archives:
         try:
             records = records_of([tensor])
         except DamageError as error:
-            return Standing(LOST, f"{Path(error.problems[0].file).name} {error.problems[0].cause}")
+            return Standing(LOST, error.summary)
         if lost := [record for record in records if isinstance(record, Lost) and record.size]:
             return Standing(LOST, f"its part in {lost[0].file.name} is missing or fails its checksum")
         doubts = [found.doubt for record in records if (found := self.opened.get(str(record.file))) and found.doubt]
@@ -75,11 +73,8 @@ class Archives:
 
 
 def _if_sound(file: Location) -> TorchFile | None:
-    try:
-        (loaded := read_torch_file(file)).check()
-    except DamageError:  # What is wrong with it matters no longer: the scan finds what is right.
-        return None
-    return loaded
+    """What is wrong with it matters no longer: the scan finds what is right."""
+    return unless_damaged(lambda: read_torch_file(file).check())
 
 
 def rewrite(salvaged: Salvaged, target: Path) -> None:
@@ -87,11 +82,7 @@ def rewrite(salvaged: Salvaged, target: Path) -> None:
     records = salvaged.records or {record.name.partition("/")[2]: record for record in salvaged.loaded.records}
     storages = [name for name in records if name.startswith("data/")]
     last = max((int(name[5:]) for name in storages), default=-1)
-    content = [
-        (name, records[name].file.blocks(records[name].offset, records[name].offset + records[name].size))
-        if name in records
-        else (name, iter(()))
-        for name in ("data.pkl", *(f"data/{key}" for key in range(last + 1)))
-    ]
+    blocks = {name: r.file.blocks(r.offset, r.offset + r.size) for name, r in records.items()}
+    content = [(name, blocks.get(name, ())) for name in ("data.pkl", *(f"data/{key}" for key in range(last + 1)))]
     with DurableFile(target) as stream:
         write_archive(stream, [*content, ("byteorder", [b"little"]), ("version", [b"3\n"])])

@@ -13,15 +13,17 @@ from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, suffix
 from accel_ckpt.commands.recover import dcp, neighbours
 from accel_ckpt.commands.recover.archives import Archives, rewrite
-from accel_ckpt.commands.recover.standing import LOST, PROVED, Rescue, Standing
+from accel_ckpt.commands.recover.standing import INFERRED, LOST, PROVED, Rescue, Standing
 from accel_ckpt.commands.recover.zero import rescue_zero
 from accel_ckpt.errors import CheckpointError, DamageError, UsageError, escape, first_few
 from accel_ckpt.export.write import json_bytes, write_safetensors
-from accel_ckpt.formats.dcp.folder import METADATA, is_dcp_folder
+from accel_ckpt.formats.dcp.reader import DcpReader
+from accel_ckpt.formats.names import METADATA
 from accel_ckpt.formats.records import checking
 from accel_ckpt.formats.safetensors import is_safetensors
-from accel_ckpt.formats.state_dict import models_in
+from accel_ckpt.formats.state_dict import StateDictReader, models_in
 from accel_ckpt.formats.torch_archive.read import flatten_tensors
+from accel_ckpt.formats.zero.shards import ZeroReader
 from accel_ckpt.location import LocalPath, relative_to
 from accel_ckpt.progress import progress
 from accel_ckpt.store import disk
@@ -33,23 +35,54 @@ from accel_ckpt.store.remote.addresses import Address, local_path
 
 @dataclass(frozen=True)
 class Recovery:
+    """The outcome of `recover`, which is also written to accel_ckpt.recovery.json in `path`.
+
+    Attributes:
+        source: The checkpoint that was chosen.
+        path: The folder that was written.
+        is_whole: Whether `path` is a whole checkpoint, to resume from. Otherwise it holds the weights.
+        tensors: The `Standing` of each weight, by model and then by name.
+        notes: What was chosen, and what is not proved.
+    """
+
     source: str
     path: str
     is_whole: bool
-    """Whether `path` is a whole checkpoint, to resume from. Otherwise it holds the weights."""
     tensors: dict[str, dict[str, Standing]]
-    """By model, then by name."""
     notes: tuple[str, ...]
 
     @property
     def lost(self) -> list[str]:
+        """The names of the weights that could not be recovered."""
         return [name for named in self.tensors.values() for name, found in named.items() if found.standing == LOST]
 
 
 def recover(
     source: Address, destination: Address, *, like: Address | None = None, config: Address | None = None
 ) -> Recovery:
-    """Never changes the source, never fills a gap, and never mixes steps."""
+    """Saves what is left of a damaged checkpoint: all of it if possible, or else its weights.
+
+    It never changes the source, never fills a gap, and never mixes steps.
+
+    Args:
+        source: A checkpoint's folder, a run's folder (its newest checkpoint is taken) or a weights file, as a path
+            or a URL.
+        destination: A new or empty local folder, outside the checkpoint.
+        like: For a DCP folder without its `.metadata`: another checkpoint of the same run, on as many ranks.
+        config: The model's config, as a folder, a file or a Hub name, or a `torch.save` of its state dict. For a DCP
+            folder without its `.metadata` it gives the weights, if there is no checkpoint for `like`.
+
+    Returns:
+        A `Recovery`. Look at its `lost`: missing weights are left out, and raise no error.
+
+    Raises:
+        CheckpointError: Nothing can be recovered, or the destination is not empty.
+
+    Example:
+        >>> report = accel_ckpt.recover("run/checkpoint-500", "rescued")
+        >>> report.is_whole, report.lost
+        (True, [])
+    """
     target = local_path(destination)
     checkpoint = find_checkpoint(source, whole_only=False, despite_manifest=True)
     if isinstance(checkpoint.path, LocalPath) and target.resolve().is_relative_to(checkpoint.path.path.resolve()):
@@ -66,26 +99,30 @@ def recover(
         standings = {name: rescue.standings for name, rescue in rescues.items()}
         notes = (*checkpoint.notes, *_notes(checkpoint, rescues))
         report = Recovery(str(checkpoint.path), str(target), is_whole, standings, notes)
-        disk.write_new(
-            staging / RECOVERY_REPORT, json.dumps({**asdict(report), "lost": report.lost}, indent=1).encode()
-        )
+        content = json.dumps({**asdict(report), "lost": report.lost}, indent=1)
+        disk.write_new(staging / RECOVERY_REPORT, content.encode())
     return report
 
 
 def _rescue(checkpoint: SavedCheckpoint, model: SavedModel, like: Address | None, config: Address | None) -> Rescue:
     archives = Archives(lambda file: neighbours.is_foreign(checkpoint, file), checkpoint.manifest is not None)
     try:
-        if model.zero:
+        if isinstance(model.reader, ZeroReader):
             rescue = rescue_zero(model.location, archives)
-        elif is_dcp_folder(model.location):
+        elif isinstance(model.reader, DcpReader):
             rescue = _rescue_dcp(checkpoint, model, like, config)
         else:
-            rescue = _rescue_file(checkpoint, model, archives)
+            rescue = _rescue_other(checkpoint, model, archives)
     except DamageError as error:
         if (copy := neighbours.whole_copy(checkpoint, model)) is None:
             raise CheckpointError(f"{error}\nNothing could be recovered. {neighbours.advice(checkpoint)}") from error
         return copy
-    return neighbours.fill_from_copy(rescue, checkpoint, model) if rescue.lost else rescue
+    if rescue.lost and (copy := neighbours.whole_copy(checkpoint, model)):
+        if not set(rescue.lost) <= copy.weights.keys():  # It has other names, so the two cannot be mixed.
+            return copy
+        for name in rescue.lost:
+            rescue.weights[name], rescue.standings[name] = copy.weights[name], copy.standings[name]
+    return rescue
 
 
 def _rescue_dcp(checkpoint: SavedCheckpoint, model: SavedModel, like: Address | None, config: Address | None) -> Rescue:
@@ -106,10 +143,12 @@ def _rescue_dcp(checkpoint: SavedCheckpoint, model: SavedModel, like: Address | 
     )
 
 
-def _rescue_file(checkpoint: SavedCheckpoint, model: SavedModel, archives: Archives) -> Rescue:
-    rescue = Rescue()
-    if model.location.name.endswith((".safetensors", ".json")) or is_safetensors(model.location):
-        standing = (PROVED,) if checkpoint.manifest else ("inferred", "the file looks whole, but has no checksums")
+def _rescue_other(checkpoint: SavedCheckpoint, model: SavedModel, archives: Archives) -> Rescue:
+    """A torch archive is salvaged record by record. Any other format gives all its weights, if they read as sound."""
+    rescue, file = Rescue(), model.location
+    may_be_archive = isinstance(model.reader, StateDictReader) and not file.name.endswith((".safetensors", ".json"))
+    if not may_be_archive or is_safetensors(file):
+        standing = (PROVED,) if checkpoint.manifest else (INFERRED, "the file looks whole, but has no checksums")
         for name, tensor in checks.sound_view(checkpoint, model).weights.items():
             rescue.add(name, tensor, *standing)
         rescue.repairs = {}
@@ -186,11 +225,8 @@ def _write_weights(
 
 def _notes(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue]) -> list[str]:
     counts = Counter(found.standing for rescue in rescues.values() for found in rescue.standings.values())
-    notes = [
-        f"Warning: {count} tensors are {word}, not proved."
-        for word, count in counts.items()
-        if word not in (PROVED, LOST)
-    ]
+    doubtful = [word for word in counts if word not in (PROVED, LOST)]
+    notes = [f"Warning: {counts[word]} tensors are {word}, not proved." for word in doubtful]
     if not checkpoint.manifest:
         notes.append(
             "Checksums prove each file. Without a manifest, a file of another save shows only if it has a step."

@@ -1,24 +1,15 @@
 """Rescuing a DCP folder: with its metadata, with one found under another name, a sibling's, or none at all."""
 
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from accel_ckpt.commands.recover.standing import INFERRED, LOST, PROVED, Rescue
-from accel_ckpt.errors import CheckpointError, DamageError, as_damage, escape, first_few
+from accel_ckpt.errors import CheckpointError, DamageError, as_damage, escape, first_few, unless_damaged
 from accel_ckpt.formats.dcp import plans as dcp_plans
-from accel_ckpt.formats.dcp.folder import (
-    METADATA,
-    Chunk,
-    DcpFolder,
-    Item,
-    Tiled,
-    parse_metadata,
-    read_dcp,
-    read_metadata,
-)
+from accel_ckpt.formats.dcp.folder import Chunk, DcpFolder, Item, Tiled, parse_metadata, read_dcp, read_metadata
 from accel_ckpt.formats.dcp.scan import DATA_FILE, Found, metadata_bytes, scan
+from accel_ckpt.formats.names import METADATA
 from accel_ckpt.formats.records import records_of
 from accel_ckpt.location import Location
 from accel_ckpt.store.disk import copy_file, write_new
@@ -44,14 +35,12 @@ def rescue_by_metadata(dcp: DcpFolder, key: str | None, standing: str = PROVED, 
     rescue = Rescue()
     views = dcp.models()
     if key is None and len(views) != 1:  # Several models are kept apart by their outer keys.
-        weights = {
-            f"{outer}.{name}".lstrip("."): t for outer, view in views.items() for name, t in view.weights.items()
-        }
+        weights = {f"{outer}.{n}".lstrip("."): t for outer, view in views.items() for n, t in view.weights.items()}
     else:
         weights = (views[key] if key is not None else next(iter(views.values()))).weights
     for name, clean in clean_names(weights).items():
         _add_if_it_holds(rescue, clean, weights[name], standing, reason)
-    if not rescue.lost and all(_fault_in(partial(_check_item, item)) is None for item in dcp.items):
+    if not rescue.lost and all(map(_holds, dcp.items)):
         metadata = metadata_bytes(dcp)
         rescue.repairs = {str(dcp.folder / METADATA): lambda target: write_new(target, metadata)}
         too_long = {file: length for file, length in dcp.lengths().items() if file.size() > length}
@@ -59,27 +48,18 @@ def rescue_by_metadata(dcp: DcpFolder, key: str | None, standing: str = PROVED, 
     return rescue
 
 
-def _check_item(item: Item) -> None:
-    item.open().check()
-
-
-def _check_tensor(tensor: LazyTensor) -> None:
-    for record in records_of([tensor]):
-        record.check()
-
-
-def _fault_in(check: Callable[[], object]) -> str | None:
-    try:
-        check()
-    except DamageError as error:
-        return f"{error.problems[0].file.rpartition('/')[2]} {error.problems[0].cause}"
-    return None
+def _holds(item: Item) -> bool:
+    return unless_damaged(lambda: item.open().check()) is not None
 
 
 def _add_if_it_holds(rescue: Rescue, name: str, tensor: LazyTensor, standing: str, reason: str) -> None:
-    if fault := _fault_in(partial(_check_tensor, tensor)):
-        rescue.add(name, None, LOST, fault)
-    elif standing == PROVED and any(record.crc is None for record in records_of([tensor])):
+    try:
+        for record in (records := records_of([tensor])):
+            record.check()
+    except DamageError as error:
+        rescue.add(name, None, LOST, error.summary)
+        return
+    if standing == PROVED and any(record.crc is None for record in records):
         rescue.add(name, tensor, INFERRED, "its chunks look whole, but have no checksums")
     else:
         rescue.add(name, tensor, standing, reason)
@@ -153,26 +133,19 @@ def _fit(
         found = solid.get((rank, number), [])
         for (entry, row, shape), here in zip(boxes, found, strict=False):
             tensor = here.tensor
-            if (
-                tensor is None
-                or tensor.shape != shape
-                or not (entry.is_replicated or tensor.dtype.itemsize == entry.itemsize)
-            ):
-                return {}, (
-                    explained,
-                    f"{entry.name} ({entry.role}), which should be {list(shape)} in rank {rank}'s file",
-                )
+            fits = tensor and tensor.shape == shape and (entry.is_replicated or tensor.dtype.itemsize == entry.itemsize)
+            if tensor is None or not fits:
+                place = f"{entry.name} ({entry.role}), which should be {list(shape)} in rank {rank}'s file"
+                return {}, (explained, place)
             explained += 1
             if entry.role == dcp_plans.WEIGHT:
-                parts.setdefault(entry, []).append(
-                    Chunk((row, *[0] * (len(shape) - 1)), shape, tensor.dtype, here.item)
-                )
+                corner = (row, *[0] * (len(shape) - 1))
+                parts.setdefault(entry, []).append(Chunk(corner, shape, tensor.dtype, here.item))
             elif entry.role == "exp_avg_sq":
                 squares.append((entry.name, tensor))
         if len(boxes) != len(found):
-            beyond = (
-                first_few(entry.name for entry, _, _ in boxes[len(found) :]) or "chunks that the model has no place for"
-            )
+            unplaced = [entry.name for entry, _, _ in boxes[len(found) :]]
+            beyond = first_few(unplaced) or "chunks that the model has no place for"
             return {}, (explained, f"the end of __{rank}_{number}.distcp, with {beyond}")
     for name, tensor in squares:  # Tells apart plans that shapes cannot: a mean of squares is never negative.
         if (tensor.read(0, min(tensor.numel, 256)) < 0).any():

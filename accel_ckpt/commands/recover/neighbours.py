@@ -8,16 +8,16 @@ from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.commands.recover.standing import LOWER_PRECISION, PROVED, Rescue
 from accel_ckpt.commands.verify import verify
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, escape
-from accel_ckpt.formats.dcp.folder import METADATA
 from accel_ckpt.formats.dcp.plans import Skeleton
+from accel_ckpt.formats.names import METADATA
 from accel_ckpt.formats.state_dict import read_state_dict
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location, relative_to
 from accel_ckpt.store.checksums import check_file
-from accel_ckpt.store.folder import COPY_MANIFEST, UNSHARDED, State
-from accel_ckpt.store.manifest import CopyManifest
+from accel_ckpt.store.folder import UNSHARDED, State
 from accel_ckpt.store.remote.addresses import Address, locate
 from accel_ckpt.store.run_folder import list_run
+from accel_ckpt.store.sidecar import UNSHARDED_COPY
 from accel_ckpt.view import clean_names
 
 
@@ -33,17 +33,13 @@ def whole_copy(checkpoint: SavedCheckpoint, model: SavedModel) -> Rescue | None:
     manifest, top = checkpoint.manifest, checkpoint.folder
     folder = f"{UNSHARDED}/{model.name}/" if (top / UNSHARDED / model.name).is_dir() else ""
     try:
-        copy = CopyManifest.read(top / COPY_MANIFEST)
+        files = UNSHARDED_COPY.records(top, manifest)
         name = weights_file_in(top / folder if folder else top)
-        if not manifest or copy.checkpoint != manifest.id or folder + name not in copy.files:
+        if not manifest or folder + name not in files:
             return None
         if not folder and model.name != manifest.models[0].name:  # At the top lies the one that Trainer trained.
             return None
-        if any(
-            check_file(top, file, copy.files)
-            for file in copy.files
-            if file.startswith(folder) and "safetensors" in file
-        ):
+        if any(check_file(top, file, files) for file in files if file.startswith(folder) and "safetensors" in file):
             return None
         weights = read_state_dict(top / (folder + name)).weights
     except DamageError:  # There is none, or it is as bad.
@@ -52,16 +48,6 @@ def whole_copy(checkpoint: SavedCheckpoint, model: SavedModel) -> Rescue | None:
     for key, tensor in weights.items():
         is_rounded = "float" in tensor.dtype.name and tensor.dtype.itemsize < 4
         rescue.add(key, tensor, LOWER_PRECISION if is_rounded else PROVED, "taken from the unsharded copy")
-    return rescue
-
-
-def fill_from_copy(rescue: Rescue, checkpoint: SavedCheckpoint, model: SavedModel) -> Rescue:
-    if (copy := whole_copy(checkpoint, model)) is None:
-        return rescue
-    if not set(rescue.lost) <= copy.weights.keys():  # It has other names, so the two cannot be mixed.
-        return copy
-    for name in rescue.lost:
-        rescue.add(name, copy.weights[name], copy.standings[name].standing, copy.standings[name].reason)
     return rescue
 
 
@@ -87,14 +73,8 @@ def sibling_with_metadata(folder: Location) -> Location | None:
     """Beside the folder, or at the same place in a checkpoint beside its own."""
     beside = [folder.parent / name for name in folder.parent.names() if not name.startswith(("optim", "pytorch_model"))]
     cousins = [folder.parent.parent / name / folder.name for name in folder.parent.parent.names()]
-    return next(
-        (
-            other
-            for other in reversed([*cousins, *beside])
-            if (other / METADATA).is_file() and str(other) != str(folder)
-        ),
-        None,
-    )
+    others = (other for other in reversed([*cousins, *beside]) if str(other) != str(folder))
+    return next((other for other in others if (other / METADATA).is_file()), None)
 
 
 def is_weights_file(config: Address) -> bool:
@@ -106,9 +86,8 @@ def skeleton_from(config: Address) -> Skeleton:
     """From a transformers config; or, for any other model, from a state dict of it saved with torch.save."""
     if is_weights_file(config):
         view = read_state_dict(locate(config)).with_clean_names()
-        return Skeleton(
-            {name: tensor.shape for name, tensor in view.weights.items()}, aliases=frozenset(view.aliases())
-        )
+        shapes = {name: tensor.shape for name, tensor in view.weights.items()}
+        return Skeleton(shapes, aliases=frozenset(view.aliases()))
     from accel_ckpt.export.hf import meta_models, save_rules
 
     source = config_source(config)

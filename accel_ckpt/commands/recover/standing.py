@@ -11,8 +11,14 @@ PROVED, INFERRED, LOWER_PRECISION, LOST = "proved", "inferred", "lower precision
 
 @dataclass(frozen=True)
 class Standing:
+    """How far a recovered tensor can be trusted.
+
+    Attributes:
+        standing: "proved" (by checksum), "inferred", "lower precision" or "lost".
+        reason: Where it came from, or why it is lost.
+    """
+
     standing: str
-    """proved (by checksum), inferred, lower precision or lost."""
     reason: str = ""
 
 

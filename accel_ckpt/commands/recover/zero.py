@@ -1,20 +1,21 @@
 """Rescuing a DeepSpeed engine: from its shards, from the other ranks' model files, and from its 16-bit weights."""
 
 from functools import partial
-from pathlib import Path
 
 from accel_ckpt.commands.recover.archives import Archives, rewrite
 from accel_ckpt.commands.recover.standing import INFERRED, LOST, LOWER_PRECISION, Rescue, Standing
-from accel_ckpt.errors import DamageError
+from accel_ckpt.errors import DamageError, Kind
+from accel_ckpt.formats.names import STATE_FILE
 from accel_ckpt.formats.torch_archive.read import TorchFile
-from accel_ckpt.formats.zero.files import STATE_FILE, ZeroFiles
+from accel_ckpt.formats.zero.files import ZeroFiles
 from accel_ckpt.formats.zero.shards import read_zero
 from accel_ckpt.location import Location
 from accel_ckpt.view import LazyTensor, ModelView, clean_names
 
 
 def rescue_zero(folder: Location, archives: Archives) -> Rescue:
-    archives.distrusted |= _of_other_saves(folder)
+    # Sound files that must not be used: steps are never mixed.
+    archives.distrusted |= {p.file for p in ZeroFiles(folder).problems() if p.kind is Kind.MIXED_UP}
     files = ZeroFiles(folder, partial(_read, archives))
     held = {name: t for name, t in files.model_state["module"].items() if isinstance(t, LazyTensor)}
     try:
@@ -22,10 +23,7 @@ def rescue_zero(folder: Location, archives: Archives) -> Rescue:
     except DamageError as error:
         if files.is_partitioned:
             raise
-        view, fault = (
-            ModelView("", held),
-            Standing(LOST, f"{Path(error.problems[0].file).name} {error.problems[0].cause}"),
-        )
+        view, fault = ModelView("", held), Standing(LOST, error.summary)
     if not (fault or files.is_partitioned or archives.has_checksum) and (conflict := files.step_conflict()):
         has_gaps = any(archives.standing_of(tensor).standing == LOST for tensor in view.weights.values())
         fault = Standing(LOST, conflict) if has_gaps else None  # Then all come from the model file, so from one step.
@@ -52,12 +50,6 @@ def _read(archives: Archives, file: Location) -> TorchFile:
     return archives.open(file, _peers(file)).loaded
 
 
-def _of_other_saves(folder: Location) -> set[str]:
-    """Sound files that must not be used: steps are never mixed."""
-    problems = ZeroFiles(folder).problems()
-    return {problem.file for problem in problems if problem.cause.startswith(("is from step", "was written as"))}
-
-
 def _spare(
     name: str, view: ModelView, held: dict[str, LazyTensor], files: ZeroFiles, archives: Archives
 ) -> tuple[LazyTensor, Standing] | None:
@@ -78,11 +70,9 @@ def _plan_repairs(rescue: Rescue, files: ZeroFiles, archives: Archives) -> None:
     models = [files.model_file(rank) for rank in range(files.world if files.is_partitioned else 1)]
     optimizers = [files.optimizer_file(rank) for rank in range(files.world)] if files.has_optimizer_shards else []
     opened = {str(file): archives.open(file, _peers(file)) for file in (*models, *optimizers)}
-    if not any(files.model(0).fragments):  # Then all ranks' model files say the same.
-        spare = next((opened[str(file)] for file in models if opened[str(file)].is_whole), None)
-        replaced = {str(file): spare for file in models if spare and not opened[str(file)].is_whole}
-    else:
-        replaced = {}
+    are_alike = not any(files.model(0).fragments)  # Only frozen weights make the ranks' model files differ.
+    spare = next((opened[str(file)] for file in models if are_alike and opened[str(file)].is_whole), None)
+    replaced = {str(file): spare for file in models if spare and not opened[str(file)].is_whole}
     if all(salvaged.is_whole for salvaged in (opened | replaced).values()) and not rescue.lost:
         damaged = {path: salvaged for path, salvaged in opened.items() if salvaged.records} | replaced
         rescue.repairs = {path: partial(rewrite, salvaged) for path, salvaged in damaged.items()}

@@ -3,7 +3,7 @@
 import io
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -12,23 +12,19 @@ from typing import Any
 import numpy as np
 
 from accel_ckpt.dtypes import BY_NAME, Array, DType
-from accel_ckpt.errors import DamageError, Problem, UnsupportedError, as_damage, damaged, escape, share_text, size_text
+from accel_ckpt.errors import Kind, UnsupportedError, as_damage, damaged, escape
 from accel_ckpt.formats import limits
+from accel_ckpt.formats.names import METADATA
 from accel_ckpt.formats.optimizers import add_state
 from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.torch_archive.pickles import UnknownObject, unpickle
 from accel_ckpt.formats.torch_archive.read import TorchFile, read_archive
-from accel_ckpt.formats.torch_archive.zips import CUT_SHORT, read_directory
+from accel_ckpt.formats.torch_archive.zips import read_directory
 from accel_ckpt.location import Location, inside
 from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, Shape
 
-METADATA = ".metadata"
 _OPTIMIZER_KEYS = frozenset({"optim", "optimizer", "optimizers", "optim_state", "optimizer_state_dict"})
 _MODEL_KEYS = frozenset({"model", "module", "model_state", "model_state_dict", "state_dict"})
-
-
-def is_dcp_folder(folder: Location) -> bool:
-    return any(name == METADATA or (name.endswith(".distcp") and name[0] != ".") for name in folder.names())
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,10 +59,8 @@ class Chunk(LazyTensor):
         if self._opened is None:
             found = self.item.open().value
             if not isinstance(found, LazyTensor) or (found.shape, found.dtype) != (self.shape, self.dtype):
-                cause = (
-                    f"does not hold the {self.dtype} {list(self.shape)} that {METADATA} places at {self.item.offset:,}"
-                )
-                raise damaged(self.item.file, cause, "Copy all the files again from one checkpoint.")
+                wanted = f"{self.dtype} {list(self.shape)} that {METADATA} places at {self.item.offset:,}"
+                raise damaged(self.item.file, f"does not hold the {wanted}", kind=Kind.MIXED_UP)
             self._opened = found
         return self._opened
 
@@ -138,19 +132,6 @@ class DcpFolder:
             ends[item.file] = max(ends.get(item.file, 0), item.offset + item.length)
         return ends
 
-    def problems(self) -> Iterator[Problem]:
-        """Data files that are missing, or not as long as the metadata says."""
-        for file, end in self.lengths().items():
-            try:
-                refuse_placeholder(file)
-                if (size := file.size()) < end:
-                    cause = f"is cut short or has lost bytes: {share_text(size, end)}"
-                    raise damaged(file, cause, CUT_SHORT)
-                if size > end:
-                    raise damaged(file, f"has {size_text(size - end)} added, or is from another checkpoint")
-            except DamageError as error:
-                yield from error.problems
-
     def models(self) -> dict[str, ModelView]:
         """The models by their outer key, which is taken off their names. A bare state dict has the key ''."""
         ranks = len({item.file.name.removeprefix("__").partition("_")[0] for item in self.items})
@@ -162,9 +143,8 @@ class DcpFolder:
             view.optimizer = self.optimizer_of(view)
         named = {key for key in views if key.rpartition(".")[2] in _MODEL_KEYS}
         # Beside a model, a lone tensor such as an RNG state or a step count is no second model.
-        return {
-            key: view for key, view in views.items() if not named or key in named or (key and len(view.weights) > 1)
-        }
+        others = {key for key, view in views.items() if key and len(view.weights) > 1}
+        return {key: view for key, view in views.items() if not named or key in named | others}
 
     def optimizer_of(self, model: ModelView) -> OptimizerView | None:
         optimizer = OptimizerView([])
@@ -188,7 +168,7 @@ def read_dcp(folder: Location) -> DcpFolder:
     file = folder / METADATA
     if not file.is_file():
         advice = "It is written last, and `*` does not copy dotfiles: look for it where the checkpoint came from."
-        raise damaged(file, "is missing, and it alone names the tensors", advice)
+        raise damaged(file, "is missing, and it alone names the tensors", advice, Kind.MISSING)
     with as_damage("the metadata of a torch distributed checkpoint", file):
         return parse_metadata(folder, read_metadata(file))
 
@@ -222,14 +202,8 @@ def parse_metadata(folder: Location, *parts: UnknownObject) -> DcpFolder:
     nesting = {key: path for part in parts for key, path in (part.fields.get("planner_data") or {}).items()}
     paths = {key: tuple(p if isinstance(p, str) else f"{p:d}" for p in nesting.get(key) or [key]) for key in tensors}
     values = {key: item for (key, corner), item in items.items() if corner is None}
-    return DcpFolder(
-        folder,
-        tensors,
-        paths if nesting else _guess_paths(list(tensors)),
-        list(items.values()),
-        values,
-        nesting or None,
-    )
+    paths = paths if nesting else _guess_paths(list(tensors))
+    return DcpFolder(folder, tensors, paths, list(items.values()), values, nesting or None)
 
 
 def _guess_paths(keys: list[str]) -> dict[str, tuple[str, ...]]:

@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from accel_ckpt.errors import CheckpointError, DamageError, escape
+from accel_ckpt.errors import CheckpointError, escape, unless_damaged
 from accel_ckpt.formats.dcp.folder import DcpFolder, Item
 from accel_ckpt.formats.torch_archive.salvage import occurrences
 from accel_ckpt.formats.torch_archive.write import Call, pickled
@@ -42,10 +42,7 @@ def scan(folder: Location) -> dict[str, list[Found]]:
 
 
 def _is_archive(file: Location, start: int, length: int) -> bool:
-    try:
-        ending = find_ending(file, start, length)
-    except DamageError:  # Tensor data that happens to spell the magic number.
-        return False
+    ending = unless_damaged(lambda: find_ending(file, start, length))  # Tensor data may spell the magic number.
     return ending is not None and not ending.shift and not ending.trailing and ending.entries > 0
 
 
@@ -56,29 +53,22 @@ def metadata_bytes(dcp: DcpFolder) -> bytes:
         return Call("torch.Size", (shape,))
 
     def made(kind: str, **fields: object) -> Call:
-        return Call(f"{_CLASSES}.{kind}", state=fields)
+        return Call(f"{_CLASSES}.metadata.{kind}", state=fields)
 
     def place(item: Item) -> Call:
-        return made("filesystem._StorageInfo", relative_path=item.file.name, offset=item.offset, length=item.length)
+        fields = {"relative_path": item.file.name, "offset": item.offset, "length": item.length}
+        return Call(f"{_CLASSES}.filesystem._StorageInfo", state=fields)
 
-    entries: dict[str, Call] = {key: made("metadata.BytesStorageMetadata") for key in dcp.values}
-    storage = [(made("metadata.MetadataIndex", fqn=key, index=None), place(item)) for key, item in dcp.values.items()]
+    entries: dict[str, Call] = {key: made("BytesStorageMetadata") for key in dcp.values}
+    storage = {made("MetadataIndex", fqn=key, index=None): place(item) for key, item in dcp.values.items()}
+    layout = Call("torch.serialization._get_layout", ("torch.strided",))
+    memory = Call(f"{_CLASSES}.metadata._MEM_FORMAT_ENCODING", (0,))
     for key, tensor in dcp.tensors.items():
-        layout, memory = (
-            Call("torch.serialization._get_layout", ("torch.strided",)),
-            Call(f"{_CLASSES}.metadata._MEM_FORMAT_ENCODING", (0,)),
-        )
-        properties = Call(f"{_CLASSES}.metadata.TensorProperties", state=(tensor.dtype, layout, False, memory, False))
-        boxes = [
-            made("metadata.ChunkStorageMetadata", offsets=size(c.corner), sizes=size(c.shape)) for c in tensor.chunks
-        ]
-        entries[key] = made(
-            "metadata.TensorStorageMetadata", properties=properties, size=size(tensor.shape), chunks=boxes
-        )
+        boxes = []
         for number, chunk in enumerate(tensor.chunks):
-            storage.append(
-                (made("metadata.MetadataIndex", fqn=key, index=number, offset=size(chunk.corner)), place(chunk.item))
-            )
-    return pickled(
-        made("metadata.Metadata", state_dict_metadata=entries, planner_data=dcp.nesting, storage_data=dict(storage))
-    )
+            corner = size(chunk.corner)
+            boxes.append(made("ChunkStorageMetadata", offsets=corner, sizes=size(chunk.shape)))
+            storage[made("MetadataIndex", fqn=key, index=number, offset=corner)] = place(chunk.item)
+        properties = Call(f"{_CLASSES}.metadata.TensorProperties", state=(tensor.dtype, layout, False, memory, False))
+        entries[key] = made("TensorStorageMetadata", properties=properties, size=size(tensor.shape), chunks=boxes)
+    return pickled(made("Metadata", state_dict_metadata=entries, planner_data=dcp.nesting, storage_data=storage))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import IO, Any, ClassVar
 
 from accel_ckpt.dtypes import BY_NAME
-from accel_ckpt.errors import CheckpointError, damaged
+from accel_ckpt.errors import COPY_AGAIN, CheckpointError, Kind, damaged
 from accel_ckpt.formats import limits
 
 
@@ -87,9 +87,7 @@ class _Unpickler(pickle._Unpickler):
 
     def _build(self) -> None:
         state = self.stack.pop()
-        if isinstance(
-            self.stack[-1], UnknownObject
-        ):  # Attributes of anything else, a dict's `_metadata` say, are not data.
+        if isinstance(self.stack[-1], UnknownObject):  # Other attributes, a dict's `_metadata` say, are not data.
             self.stack[-1].state = state
 
     def _refuse(self) -> None:
@@ -143,6 +141,6 @@ def unpickle(
     except CheckpointError:
         raise
     except EOFError as error:
-        raise damaged(file, "is cut short: its pickle ends early") from error
+        raise damaged(file, "is cut short: its pickle ends early", COPY_AGAIN, Kind.CUT_SHORT) from error
     except Exception as error:  # The pickle module documents that bad input can raise anything.
         raise damaged(file, f"holds a broken pickle ({type(error).__name__}: {str(error)[:200]})") from error

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from accel_ckpt.dtypes import BY_NAME, DType
-from accel_ckpt.errors import UnsupportedError, as_damage, damaged, escape, share_text, size_text
+from accel_ckpt.errors import Kind, UnsupportedError, as_damage, damaged, escape, share_text, size_text
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.records import Record, Stored
 from accel_ckpt.formats.torch_archive.pickles import ALLOWED, UnknownObject, unpickle
-from accel_ckpt.formats.torch_archive.zips import CUT_SHORT, read_directory
+from accel_ckpt.formats.torch_archive.zips import read_directory
 from accel_ckpt.location import Location
 from accel_ckpt.view import LazyTensor, StridedView
 
@@ -41,9 +41,10 @@ class TorchFile:
     written_as: str | None = None
     """The name, less its extension, that the file had when torch wrote it."""
 
-    def check(self) -> None:
+    def check(self) -> "TorchFile":
         for record in self.records:
             record.check()
+        return self
 
 
 def is_legacy(file: Location) -> bool:
@@ -102,7 +103,7 @@ def _read_legacy(file: Location) -> TorchFile:
             record = storages[key].record
             record._offset, position = position + 8, position + 8 + record.size
     if position > file.size():
-        raise damaged(file, f"is cut short: {share_text(file.size(), position)}", CUT_SHORT)
+        raise damaged(file, f"is cut short: {share_text(file.size(), position)}", kind=Kind.CUT_SHORT)
     if position < file.size():
         raise damaged(file, f"has {size_text(file.size() - position)} added")
     return TorchFile(value, [stored.record for stored in storages.values()])

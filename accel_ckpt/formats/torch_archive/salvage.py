@@ -45,9 +45,9 @@ def proved_records(file: Location) -> dict[str, Record]:
     """By their names below the archive's own, such as data/3."""
     marks = list(occurrences(file, b"PK(?:\3\4|\7\x08)"))
     headers = [header for at, magic in marks if magic == LOCAL_MAGIC and (header := _header(file, at))]
-    endings = {
-        (at - size, size): crc for at, magic in marks if magic == DESCRIPTOR_MAGIC for crc, size in _described(file, at)
-    }
+    endings: dict[tuple[int, int], int] = {}
+    for at in (at for at, magic in marks if magic == DESCRIPTOR_MAGIC):
+        endings |= {(at - size, size): crc for crc, size in _described(file, at)}
     sizes_from: dict[int, list[tuple[int, int]]] = {}
     for (start, size), crc in endings.items():
         sizes_from.setdefault(start, []).append((size, crc))
@@ -125,6 +125,4 @@ def _directory(file: Location) -> dict[str, tuple[int, int]]:
     keys = [name for name in names if name.startswith("data/")]
     if keys != [f"data/{key}" for key in range(len(keys))]:  # The directory has no checksum either.
         return {}
-    return {
-        name: (record.size, record.crc) for name, record in zip(names, records, strict=True) if record.crc is not None
-    }
+    return {name: (r.size, r.crc) for name, r in zip(names, records, strict=True) if r.crc is not None}

@@ -6,7 +6,7 @@ Python's `zipfile` forgives bytes in front of an archive, which torch does not, 
 import struct
 from dataclasses import dataclass
 
-from accel_ckpt.errors import DamageError, UnsupportedError, damaged, escape, size_text
+from accel_ckpt.errors import DamageError, Kind, UnsupportedError, damaged, escape, size_text
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.records import Record
@@ -21,8 +21,6 @@ END64 = struct.Struct("<4sQ2H2I4Q")
 LOCATOR = struct.Struct("<4sIQI")
 OVERFLOW = 0xFFFFFFFF
 """In a 32-bit field: the real value is in the zip64 extension."""
-
-CUT_SHORT = "The write or a later copy did not finish. Copy it again, or use another checkpoint."
 
 
 class ZipRecord(Record):
@@ -150,5 +148,7 @@ def _without_ending(file: Location, start: int, size: int) -> DamageError:
         return damaged(file, "is not a file that torch.save wrote: it neither starts nor ends like one")
     if size >= 512 and not any(file.read(start + size - 64, 64)):
         cause = f"is cut short or zeroed at its end: its {size_text(size)} end in zeros, not in a zip directory"
-        return damaged(file, cause, CUT_SHORT)
-    return damaged(file, f"is cut short: it ends after {size_text(size)}, without its zip directory", CUT_SHORT)
+        return damaged(file, cause, kind=Kind.CUT_SHORT)
+    return damaged(
+        file, f"is cut short: it ends after {size_text(size)}, without its zip directory", kind=Kind.CUT_SHORT
+    )

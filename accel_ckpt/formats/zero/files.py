@@ -8,22 +8,21 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from accel_ckpt.errors import DamageError, Problem, UnsupportedError, as_damage, damaged, escape
+from accel_ckpt.errors import DamageError, Kind, Problem, as_damage, damaged
 from accel_ckpt.formats import limits
+from accel_ckpt.formats.names import STATE_FILE
 from accel_ckpt.formats.optimizers import is_scalar
 from accel_ckpt.formats.torch_archive.pickles import UnknownObject
 from accel_ckpt.formats.torch_archive.read import TorchFile, read_torch_file
 from accel_ckpt.location import Location
 from accel_ckpt.view import LazyTensor
 
-STATE_FILE = re.compile(r"((bf16_)?zero_pp_rank_(\d+)_?)?mp_rank_\d+_(model|optim)_states\.pt")
 _SPECIAL_LAYOUTS = {
     "MoE (expert-parallel)": re.compile(r"layer_\d+_expert_\d+_.*\.pt|expp_rank_\d+_.*\.pt"),
     "pipeline-parallel": re.compile(r"layer_\d+-model.*\.pt"),
     "tensor-parallel": re.compile(r"((bf16_)?zero_pp_rank_\d+_)?mp_rank_0*[1-9]\d*_(model|optim)_states\.pt"),
     "NVMe offload": re.compile(r"offloaded_tensors"),
 }
-_SHARED_MODEL_FILE = "mp_rank_00_model_states.pt"
 MODEL_STATES, OPTIMIZER_STATES = "a DeepSpeed model-states file", "a DeepSpeed optimizer file"
 
 
@@ -34,13 +33,6 @@ def is_tag_folder(folder: Location) -> bool:
 def special_layout(folder: Location) -> str | None:
     names = folder.names()
     return next((layout for layout, pattern in _SPECIAL_LAYOUTS.items() if any(map(pattern.fullmatch, names))), None)
-
-
-def unsupported_layout(folder: Location, layout: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{escape(folder)} has DeepSpeed's {layout} layout, whose weights accel_ckpt cannot put together. "
-        "It can still be resumed by the same job; export the weights from there."
-    )
 
 
 @dataclass(frozen=True)
@@ -74,9 +66,8 @@ class ModelShard:
 def _read_rank_file(file: Location) -> TorchFile:
     if not file.is_file():
         rank = match[1] if (match := re.search(r"pp_rank_(\d+)", file.name)) else 0
-        raise damaged(
-            file, "is missing", f"Rank {rank} wrote it. If the run had several nodes, fetch it from that rank's node."
-        )
+        advice = f"Rank {rank} wrote it. If the run had several nodes, fetch it from that rank's node."
+        raise damaged(file, "is missing", advice, Kind.MISSING)
     return read_torch_file(file)
 
 
@@ -113,9 +104,8 @@ class ZeroFiles:
         return self._optimizer_prefix is not None or bool(self.model_state.get("param_shapes"))
 
     def model_file(self, rank: int) -> Location:
-        return self.folder / (
-            f"zero_pp_rank_{rank}_{_SHARED_MODEL_FILE}" if self.is_partitioned else _SHARED_MODEL_FILE
-        )
+        prefix = f"zero_pp_rank_{rank}_" if self.is_partitioned else ""
+        return self.folder / f"{prefix}mp_rank_00_model_states.pt"
 
     def optimizer_file(self, rank: int) -> Location:
         prefix = self._configured_prefix() if self._optimizer_prefix is None else self._optimizer_prefix
@@ -175,7 +165,7 @@ class ZeroFiles:
             for rank, step in steps.items():
                 if step not in (usual, None):
                     cause = f"is from step {step:g}, but other ranks' files are from step {usual:g}"
-                    found.append(Problem(str(file_of(rank)), cause, "Copy all the files again from one checkpoint."))
+                    found.extend(damaged(file_of(rank), cause, kind=Kind.MIXED_UP).problems)
 
         numbered = [int(match[3]) + 1 for match in self._matches if match[3] and int(match[3]) < limits.RANKS]
         world = attempt(lambda: self.world) or max(numbered, default=1)
@@ -210,7 +200,8 @@ class ZeroFiles:
         loaded = self._read(file)
         original = f"{loaded.written_as}.pt"
         if original != file.name and STATE_FILE.fullmatch(original):
-            raise damaged(file, f"was written as {original}: files were swapped or renamed", "Give it back its name.")
+            cause = f"was written as {original}: files were swapped or renamed"
+            raise damaged(file, cause, "Give it back its name.", Kind.MIXED_UP)
         return loaded.value
 
 

@@ -2,19 +2,45 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from accel_ckpt.dtypes import Array, DType
-from accel_ckpt.errors import as_damage, damaged
+from accel_ckpt.errors import Kind, Problem, UnsupportedError, as_damage, damaged, escape
 from accel_ckpt.formats import limits
+from accel_ckpt.formats.names import STATE_FILE
 from accel_ckpt.formats.optimizers import is_scalar, name_optimizer, options_of
-from accel_ckpt.formats.zero.files import MODEL_STATES, ZeroFiles, special_layout, unsupported_layout
+from accel_ckpt.formats.reader import Reader
+from accel_ckpt.formats.zero.files import MODEL_STATES, ZeroFiles, special_layout
 from accel_ckpt.formats.zero.layout import Placement, place_apart, place_together
 from accel_ckpt.location import Location
-from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, ParameterGroup, Shape, StridedView
+from accel_ckpt.view import Groups, LazyTensor, ModelView, OptimizerView, ParameterGroup, Shape, StridedView
 
-_MIXED_UP = "Copy all the files again from one checkpoint."
+_FlatOf = Callable[[int], LazyTensor]
+_FileOf = Callable[[int], Location]
+"""Each takes a rank."""
+
+
+class ZeroReader(Reader):
+    PARTS = STATE_FILE
+
+    @classmethod
+    def detect(cls, location: Location) -> bool:
+        return super().detect(location) or (location.is_dir() and special_layout(location) is not None)
+
+    @cached_property
+    def shards(self) -> ZeroFiles:
+        return ZeroFiles(self.location)
+
+    def view(self, groups: Groups | None = None) -> ModelView:
+        return read_zero(self.shards, groups)
+
+    def problems(self) -> list[Problem]:
+        return [] if special_layout(self.location) else self.shards.problems()
+
+    def files(self) -> list[Location]:
+        names = self.location.names()
+        return [self.location / name for name in names if name.endswith("_states.pt") and not name.startswith(".")]
 
 
 class Partitioned(LazyTensor):
@@ -22,14 +48,7 @@ class Partitioned(LazyTensor):
 
     __slots__ = ("_file_of", "_flat_of", "_placement")
 
-    def __init__(
-        self,
-        shape: Shape,
-        dtype: DType,
-        placement: Placement,
-        flat_of: Callable[[int], LazyTensor],
-        file_of: Callable[[int], Location],
-    ) -> None:
+    def __init__(self, shape: Shape, dtype: DType, placement: Placement, flat_of: _FlatOf, file_of: _FileOf) -> None:
         super().__init__(shape, dtype)
         self._placement, self._flat_of, self._file_of = placement, flat_of, file_of
 
@@ -46,18 +65,20 @@ class Partitioned(LazyTensor):
         except LookupError:
             flat = None
         if not isinstance(flat, LazyTensor) or flat.dtype != self.dtype or flat.numel < needed:
-            raise damaged(self._file_of(rank), "does not fit the other ranks' files: it is from another run", _MIXED_UP)
+            raise damaged(
+                self._file_of(rank), "does not fit the other ranks' files: it is from another run", kind=Kind.MIXED_UP
+            )
         return flat
 
 
-def read_zero(files: ZeroFiles, groups: Sequence[Sequence[str]] | None = None) -> ModelView:
+def read_zero(files: ZeroFiles, groups: Groups | None = None) -> ModelView:
     """`groups` names the optimizer's parameters, which a stage 0 checkpoint does not."""
     if layout := special_layout(files.folder):
-        raise unsupported_layout(files.folder, layout)
+        raise _unsupported(files.folder, layout)
     state = files.model_state
     with as_damage(MODEL_STATES, files.model_file(0)):
         if state.get("mp_world_size", 1) > 1:
-            raise unsupported_layout(files.folder, "tensor-parallel")
+            raise _unsupported(files.folder, "tensor-parallel")
         stage = files.optimizer(0).stage if files.has_optimizer_shards else 3 * files.is_partitioned
         held = {_name(name): value for name, value in state["module"].items() if isinstance(value, LazyTensor)}
         view = ModelView(f"ZeRO-{stage}", dict(held), ranks=files.world, step=files.model(0).step)
@@ -81,6 +102,13 @@ def read_zero(files: ZeroFiles, groups: Sequence[Sequence[str]] | None = None) -
     return view
 
 
+def _unsupported(folder: Location, layout: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{escape(folder)} has DeepSpeed's {layout} layout, whose weights accel_ckpt cannot put together. "
+        "It can still be resumed by the same job; export the weights from there."
+    )
+
+
 def _name(name: object) -> str:
     if not isinstance(name, str):
         raise TypeError("a parameter's name is not text")
@@ -93,23 +121,22 @@ def _add_frozen(view: ModelView, files: ZeroFiles) -> None:
 
     for name, fragment in files.model(0).fragments.items():
         shape = limits.checked_shape(files.model_file(0), files.model_state["frozen_param_shapes"][name])
-        if files.is_partitioned:
-            (placement,) = place_apart([math.prod(shape)], files.world)
-            if fragment.numel != placement.run:
-                continue  # Quantized, or cut over fewer ranks: the weight is reported as missing.
-            tensor: LazyTensor = Partitioned(
-                shape, fragment.dtype, placement, partial(fragment_of, name), files.model_file
-            )
-        else:
-            tensor = StridedView(fragment, 0, shape)
-        view.weights[_name(name)] = tensor
+        if not files.is_partitioned:
+            view.weights[_name(name)] = StridedView(fragment, 0, shape)
+            continue
+        (placement,) = place_apart([math.prod(shape)], files.world)
+        if fragment.numel == placement.run:  # Else quantized, or cut over fewer ranks: it is reported as missing.
+            flat_of = partial(fragment_of, name)
+            view.weights[_name(name)] = Partitioned(shape, fragment.dtype, placement, flat_of, files.model_file)
 
 
 def _add_partitions(view: ModelView, files: ZeroFiles) -> list[str]:
     first = files.optimizer(0)
     shape_groups = files.model_state["param_shapes"]
     if len(shape_groups) != len(first.masters):
-        raise damaged(files.optimizer_file(0), "has other parameter groups than the model file lists", _MIXED_UP)
+        raise damaged(
+            files.optimizer_file(0), "has other parameter groups than the model file lists", kind=Kind.MIXED_UP
+        )
 
     def master_of(index: int, rank: int) -> LazyTensor:
         shard = files.optimizer(rank)
@@ -134,9 +161,8 @@ def _add_partitions(view: ModelView, files: ZeroFiles) -> list[str]:
                 if is_scalar(value):
                     optimizer.scalars.setdefault(name, {})[slot] = value
                 elif isinstance(value, LazyTensor) and len(value.shape) == 1 and value.numel in lengths:
-                    optimizer.slots.setdefault(name, {})[slot] = spread(
-                        value.dtype, flat_of=partial(slot_of, index, slot)
-                    )
+                    flat_of = partial(slot_of, index, slot)
+                    optimizer.slots.setdefault(name, {})[slot] = spread(value.dtype, flat_of=flat_of)
                 else:
                     optimizer.opaque.add(slot)
     return [name for names in members for name in names]
@@ -149,18 +175,17 @@ def _place(files: ZeroFiles, index: int, shapes: Iterable[Shape]) -> list[Placem
         placements = place_apart(numels, first.world)
         fits = sum(placement.run for placement in placements) == run
     else:
-        gaps = (
-            [limits.checked_shape(files.optimizer_file(0), [gap])[0] for gap in first.gaps[index]] if first.gaps else []
-        )
+        saved_gaps = first.gaps[index] if first.gaps else []
+        gaps = [limits.checked_shape(files.optimizer_file(0), [gap])[0] for gap in saved_gaps]
         placements = place_together(numels, run, gaps)
         padding = run * first.world - sum(numels) - sum(gaps)
         fits = 0 <= padding < 128 * first.world  # A run is rounded up to 2 elements, or to a wider alignment.
     if not fits:
-        raise damaged(files.optimizer_file(0), "does not fit the shapes that the model file lists", _MIXED_UP)
+        raise damaged(files.optimizer_file(0), "does not fit the shapes that the model file lists", kind=Kind.MIXED_UP)
     return placements
 
 
-def _add_replicated_optimizer(view: ModelView, saved: Any, groups: Sequence[Sequence[str]] | None) -> list[str]:
+def _add_replicated_optimizer(view: ModelView, saved: Any, groups: Groups | None) -> list[str]:
     """Stage 0 keeps the optimizer in the model file; in 16 bits, with masters one by one or joined by group."""
     if not saved or groups is None or any(name not in view.weights for names in groups for name in names):
         return []
@@ -171,9 +196,8 @@ def _add_replicated_optimizer(view: ModelView, saved: Any, groups: Sequence[Sequ
         masters = saved.get("fp32_groups")
     if "param_groups" not in base or (optimizer := name_optimizer(base, groups, view.weights)) is None:
         return []
-    named = {
-        n: m for names, group in zip(groups, masters or (), strict=False) for n, m in zip(names, group, strict=True)
-    }
+    paired = zip(groups, masters or (), strict=False)
+    named = {name: master for names, group in paired for name, master in zip(names, group, strict=True)}
     if any(master.shape != view.weights[name].shape for name, master in named.items()):
         return []
     view.optimizer = optimizer

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from accel_ckpt.errors import CheckpointError, UsageError, damaged, escape
+from accel_ckpt.errors import CheckpointError, Kind, UsageError, damaged, escape
 from accel_ckpt.store.remote.base import Remote, Transient, refusal, retrying, without_secrets
 
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
@@ -50,11 +50,8 @@ class BucketPath(Remote):
                 entries = {entry["name"].rstrip("/"): entry for entry in self._files.ls(self._path, detail=True)}
         except FileNotFoundError:
             return []
-        names = {
-            posixpath.basename(path): entry
-            for path, entry in entries.items()
-            if path.lstrip("/") != self._path.lstrip("/")
-        }
+        below = (path for path in entries if path.lstrip("/") != self._path.lstrip("/"))
+        names = {posixpath.basename(path): entries[path] for path in below}
         self._kinds.update({f"{self._path}/{name}": _kind_of(entry) for name, entry in names.items()})
         return [name for name in names if name not in ("", ".", "..")]
 
@@ -63,7 +60,7 @@ class BucketPath(Remote):
             with self._asking():
                 content = self._files.cat_file(self._path, start=offset, end=offset + len(buffer))
         except FileNotFoundError:
-            raise damaged(self, "is missing") from None
+            raise damaged(self, "is missing", kind=Kind.MISSING) from None
         if len(content) != len(buffer):
             raise Transient(f"{len(content):,} of {len(buffer):,} bytes arrived")
         buffer[:] = content
@@ -92,10 +89,8 @@ class BucketPath(Remote):
         retrying(self, attempt)
 
     def _upload(self, blocks: Iterable[bytes | memoryview]) -> None:
-        if self._origin.removesuffix("://") not in (
-            *_DRIVERS,
-            "hf",
-        ):  # Buckets have no folders, and we must not create a bucket.
+        # Buckets have no folders, and we must not create a bucket.
+        if self._origin.removesuffix("://") not in (*_DRIVERS, "hf"):
             self._files.makedirs(self.parent._path, exist_ok=True)
         file, size = self._files.open(self._path, "wb"), 0
         try:

@@ -11,14 +11,16 @@ import xxhash
 
 from accel_ckpt.errors import CheckpointError, DamageError, Problem, UnsupportedError, UsageError, damaged
 from accel_ckpt.formats.file_checks import check_structure
+from accel_ckpt.formats.names import TORCH_SUFFIXES
 from accel_ckpt.formats.torch_archive.zips import LOCAL_MAGIC
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import commit, disk
 from accel_ckpt.store.checksums import Digest, check_file
-from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST, MARK, State, committed_files, read_manifest, state_of
-from accel_ckpt.store.manifest import CopyManifest, FileRecord
+from accel_ckpt.store.folder import MANIFEST, MARK, State, committed_files, read_manifest, state_of
+from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.store.remote.addresses import Address, is_url, local_path
+from accel_ckpt.store.sidecar import SIDECARS
 
 Files = Mapping[str, FileRecord | None]
 """With a record where a manifest vouches for the file."""
@@ -32,20 +34,19 @@ _WRITTEN_BY_STOCK = re.compile(
 
 def plain_files(folder: Location) -> list[str]:
     """All but our manifests and bookkeeping."""
-    names = folder.files()
-    return [name for name in names if name not in (MANIFEST, COPY_MANIFEST) and "/.accel_ckpt" not in f"/{name}"]
+    manifests = {MANIFEST, *(sidecar.manifest for sidecar in SIDECARS)}
+    return [name for name in folder.files() if name not in manifests and "/.accel_ckpt" not in f"/{name}"]
 
 
-def files_of(folder: Location, with_copy: bool = True) -> dict[str, FileRecord | None]:
+def files_of(folder: Location, with_sidecars: bool = True) -> dict[str, FileRecord | None]:
     """A checkpoint's own files, less its manifest; of any other folder, all."""
     if state_of(folder) is not State.COMPLETE:
         return dict.fromkeys(plain_files(folder))
     manifest = read_manifest(folder)
     files: dict[str, FileRecord | None] = dict(manifest.files)
-    if with_copy and (folder / COPY_MANIFEST).is_file():
-        copy = CopyManifest.read(folder / COPY_MANIFEST)
-        if copy.checkpoint == manifest.id and all((folder / name).is_file() for name in copy.files):
-            files |= {**copy.files, COPY_MANIFEST: None}
+    for sidecar in SIDECARS if with_sidecars else ():
+        if (derived := sidecar.records(folder, manifest)) and all((folder / name).is_file() for name in derived):
+            files |= {**derived, sidecar.manifest: None}
     return files
 
 
@@ -64,10 +65,7 @@ def download(source: Location, files: Files, target: Path, advance: ProgressCall
     if manifest:
         disk.write_new(staging / MANIFEST, manifest.to_bytes())
     disk.flush_folders(staging)
-    disk.move_entries(staging, target, leave=MANIFEST)
-    if manifest:
-        os.replace(staging / MANIFEST, target / MANIFEST)
-    disk.remove_tree(staging)
+    disk.publish(staging, target, last=MANIFEST if manifest else "")
     (target / MARK).unlink()
     disk.flush(target)
 
@@ -84,9 +82,10 @@ def _fetch(source: Location, name: str, record: FileRecord | None, staging: Path
         disk.flush(path)
         if (problem := _problem_of(staging, name, record)) is None:
             return
+    assert problem
     path.unlink()
     advice = "The transfer was whole, so the file at the source is itself bad. Put it there again, or use another."
-    raise damaged(source / name, problem.cause if problem else "is damaged", advice)
+    raise damaged(source / name, problem.cause, advice, problem.kind)
 
 
 def _can_go_on(earlier: Location, source: Location) -> bool:
@@ -111,19 +110,13 @@ def _problem_of(staging: Path, name: str, record: FileRecord | None) -> Problem 
 
 
 def _is_torch_archive(file: Location) -> bool:
-    return file.name.endswith((".pt", ".bin", ".pth", ".ckpt")) and file.read(0, min(file.size(), 4)) == LOCAL_MAGIC
+    return file.name.endswith(TORCH_SUFFIXES) and file.read(0, min(file.size(), 4)) == LOCAL_MAGIC
 
 
 def put(target: Location, blocks: Callable[[], Iterable[bytes | memoryview]]) -> None:
     """The file appears whole or not at all."""
     if isinstance(target, LocalPath):
-        disk.make_folder(target.path.parent)
-        (partial := disk.partial_name(target.path)).unlink(missing_ok=True)
-        with disk.DurableFile(partial) as file:
-            for block in blocks():
-                file.write(block)
-        os.replace(partial, target.path)
-        disk.flush(target.path.parent)
+        disk.write_atomically(target.path, blocks())
     elif hasattr(target, "write"):
         target.write(blocks)
     else:
@@ -132,7 +125,6 @@ def put(target: Location, blocks: Callable[[], Iterable[bytes | memoryview]]) ->
 
 def unmark(target: Location) -> None:
     """At the end of an upload that has no manifest to overrule the mark."""
-    assert hasattr(target, "remove")
     (target / MARK).remove()  # type: ignore[attr-defined]
 
 
@@ -170,20 +162,14 @@ def fetch(source: Location, target: Path, progress: Callable[[int], AbstractCont
     """Brings `target`, a folder of our own making, up to date."""
     if state_of(source) in (None, State.INCOMPLETE):
         raise CheckpointError(f"{source} is not a whole checkpoint. Name one checkpoint's folder.")
-    files, local = files_of(source, with_copy=False), LocalPath(target)
+    files, local = files_of(source, with_sidecars=False), LocalPath(target)
     if state_of(source) is State.COMPLETE and state_of(local) is State.COMPLETE:
-        records = read_manifest(source).files
-        if not any(check_file(local, name, records) for name in records) and not manifests_differ(source, local):
+        manifest = read_manifest(source)
+        is_same = commit.committed_id(target) == manifest.id
+        if is_same and not any(check_file(local, name, manifest.files) for name in manifest.files):
             return
     if state_of(local) in (State.COMPLETE, State.STOCK):
         commit.remove(target, everything=True)
     total = sum(record.size if record else (source / name).size() for name, record in files.items())
     with progress(total) as advance:
         download(source, files, target, advance)
-
-
-def manifests_differ(first: Location, second: Location) -> bool:
-    try:
-        return read_manifest(first).id != read_manifest(second).id
-    except DamageError:  # Then they are not the same.
-        return True

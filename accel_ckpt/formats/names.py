@@ -1,0 +1,26 @@
+"""The names that Accelerate, Trainer, DeepSpeed and torch give their files."""
+
+import re
+
+TRAINER_STATE, LATEST, INDEX_SUFFIX = "trainer_state.json", "latest", ".index.json"
+TORCH_SUFFIXES = (".pt", ".bin", ".pth", ".ckpt")
+SHARD_NUMBER = r"-\d+-of-\d+"
+"""As in model-00001-of-00004.safetensors."""
+
+STATE_FILE = re.compile(r"((bf16_)?zero_pp_rank_(\d+)_?)?mp_rank_\d+_(model|optim)_states\.pt")
+"""DeepSpeed's. Group 2 is the precision's prefix, 3 the rank, and 4 "model" or "optim"."""
+METADATA, DCP_SUFFIX = ".metadata", ".distcp"
+RANK_RANDOM_STATE = re.compile(r"(random_states_|rng_state_)(\d{1,6})(\.pkl|\.pth)")
+_CUSTOM_STATE = r"custom_checkpoint_\d+\.pkl"
+
+STOCK_FILE = re.compile(
+    r"random_states_\d+\.pkl|rng_state(_\d+)?\.pth|trainer_state\.json|(optimizer|scheduler)(_\d+)?\.(bin|pt)"
+)
+STOCK_FOLDER = re.compile(r"pytorch_model(_fsdp)?(_\d+)?|global_step\d+|optimizer_\d+|model_and_optim")
+"""Any of these two kinds of entry makes its folder a checkpoint."""
+STOCK_STATE = re.compile(
+    rf"{STOCK_FILE.pattern}|{_CUSTOM_STATE}|scaler\.pt|dl_state_dict(_\d+)?\.(bin|pt)|optimizer_\d+|model\.safetensors"
+)
+"""What a stock checkpoint holds beside its models."""
+COUNTED_BY_STOCK = re.compile(rf"{RANK_RANDOM_STATE.pattern}|{_CUSTOM_STATE}|{STATE_FILE.pattern}")
+"""Files that stock loaders find by pattern, so that those of a replaced checkpoint would pass for the new one's."""
