@@ -5,24 +5,14 @@ from dataclasses import replace
 
 from accel_ckpt.checkpoint.checks import check_completeness
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, open_folder, positioned_models
-from accel_ckpt.errors import (
-    CheckpointError,
-    DamageError,
-    UnsupportedError,
-    UsageError,
-    as_damage,
-    escape,
-    first_few,
-    unless_damaged,
-)
+from accel_ckpt.errors import CheckpointError, DamageError, UsageError, escape, first_few, unless_damaged
 from accel_ckpt.formats.names import INDEX_SUFFIX, LATEST, SHARD_NUMBER, TRAINER_STATE
-from accel_ckpt.formats.registry import READERS, is_part, reader_for
+from accel_ckpt.formats.registry import READERS, is_part, model_keys
 from accel_ckpt.formats.state_dict import indexed_files, is_index
-from accel_ckpt.formats.text import read_json, read_text
+from accel_ckpt.formats.text import read_text
 from accel_ckpt.formats.zero.files import ZeroFiles, is_tag_folder
 from accel_ckpt.location import Location
-from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST, RECOVERY_REPORT, State, state_of
-from accel_ckpt.store.locks import ReadLease
+from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST, State, state_of
 from accel_ckpt.store.remote.addresses import Address, locate
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY, find_run, number_in
 
@@ -48,7 +38,7 @@ def find_checkpoint(
     location = source if isinstance(source, Location) else locate(source)
     if location.is_file():
         if not (is_part(location.name) or _STANDS_FOR_ITS_FOLDER.fullmatch(location.name)):
-            return _leased(_single(_index_naming(location) or location))
+            return _single(_index_naming(location) or location).leased()
         location = location.parent
     elif not location.is_dir():
         raise UsageError(f"{escape(location)} does not exist. Give a checkpoint, a run's folder or a weights file.")
@@ -69,7 +59,7 @@ def find_checkpoint(
             f"{escape(location)} holds no checkpoint: no DeepSpeed shards, .distcp files or weights, "
             "and no finished checkpoint folder. Check the path."
         )
-    return _leased(found)
+    return found.leased()
 
 
 def _is_run(folder: Location) -> bool:
@@ -80,16 +70,6 @@ def _is_run(folder: Location) -> bool:
         return True
     numbered = (folder / name for name in names if re.fullmatch(r"[^.]*\d|checkpoint", name))
     return state_of(folder) is None and any(not is_tag_folder(below) and state_of(below) for below in numbered)
-
-
-def _leased(checkpoint: SavedCheckpoint) -> SavedCheckpoint:
-    if (report := checkpoint.folder / RECOVERY_REPORT).is_file():
-        with as_damage("a report of recover", report):
-            entries = [entry for named in read_json(report)["tensors"].values() for entry in named.items()]
-            for standing, verb in (("lost", "lacks"), ("lower precision", "has only 16 bits of")):
-                if names := [name for name, found in entries if found["standing"] == standing]:
-                    checkpoint.notes.append(f"This is what `recover` could save, and it {verb} {first_few(names)}.")
-    return replace(checkpoint, lease=ReadLease(checkpoint.folder))
 
 
 def open_exactly(folder: Location, whole_only: bool) -> SavedCheckpoint | None:
@@ -147,11 +127,7 @@ def _single(location: Location) -> SavedCheckpoint:
 
 def _models_at(location: Location, optimizer: Location | None = None) -> dict[str, SavedModel]:
     """A file or folder may hold several, each under a key."""
-    try:
-        keys = reader_for(location).models()
-    except (DamageError, UnsupportedError):  # Reported by whatever reads the model, along with any other fault.
-        keys = []
-    if len(keys) < 2:
+    if len(keys := model_keys(location)) < 2:
         return {"model": SavedModel("model", location, optimizer)}
     return {key or "model": SavedModel(key or "model", location, key=key) for key in keys}
 
@@ -167,7 +143,9 @@ def _newest_tag(folder: Location, tags: list[Location], whole_only: bool) -> Sav
     latest = unless_damaged(lambda: read_text(folder / LATEST).strip())  # It only breaks ties.
 
     def age(tag: Location) -> tuple[int, bool]:
-        return _step_of(tag) if len(tags) > 1 else 0, tag.name == latest
+        is_plain = len(tags) == 1 or re.fullmatch(r"global_step\d+", tag.name)
+        step = None if is_plain else unless_damaged(lambda: ZeroFiles(tag).model(0).step)
+        return number_in(tag.name) if step is None else step, tag.name == latest
 
     models, notes = [SavedModel("model", tag) for tag in sorted(tags, key=age)], []
     for model in reversed(models):
@@ -181,12 +159,6 @@ def _newest_tag(folder: Location, tags: list[Location], whole_only: bool) -> Sav
         aside = "" if latest in (name, None) else f" The file `latest` names '{escape(latest)[:80]}'."
         notes.append(f"Using the newest tag, {escape(name)}.{aside} Name another's folder to choose it.")
     return SavedCheckpoint(folder, {"model": model}, notes=notes)
-
-
-def _step_of(tag: Location) -> int:
-    is_numbered = re.fullmatch(r"global_step\d+", tag.name)
-    step = None if is_numbered else unless_damaged(lambda: ZeroFiles(tag).model(0).step)
-    return number_in(tag.name) if step is None else step
 
 
 def _newest(run: Location, whole_only: bool) -> SavedCheckpoint | None:

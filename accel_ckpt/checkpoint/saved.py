@@ -16,7 +16,7 @@ from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.formats.zero.files import ZeroFiles
 from accel_ckpt.formats.zero.shards import ZeroReader
 from accel_ckpt.location import Location
-from accel_ckpt.store.folder import MODEL_INFO, State, committed_files, read_manifest, state_of
+from accel_ckpt.store.folder import MODEL_INFO, RECOVERY_REPORT, State, committed_files, read_manifest, state_of
 from accel_ckpt.store.locks import ReadLease
 from accel_ckpt.view import Groups as Groups
 from accel_ckpt.view import ModelView, OptimizerView
@@ -118,6 +118,17 @@ class SavedCheckpoint:
     @property
     def path(self) -> Location:
         return self.folder if self.is_whole_folder else next(iter(self.models.values())).location
+
+    def leased(self) -> "SavedCheckpoint":
+        """Ready for a command: safe from retention, and with a note on any gaps that `recover` left in it."""
+        if (report := self.folder / RECOVERY_REPORT).is_file():
+            with as_damage("a report of recover", report):
+                entries = [entry for named in read_json(report)["tensors"].values() for entry in named.items()]
+                for standing, verb in (("lost", "lacks"), ("lower precision", "has only 16 bits of")):
+                    if names := [name for name, found in entries if found["standing"] == standing]:
+                        self.notes.append(f"This is what `recover` could save, and it {verb} {first_few(names)}.")
+        self.lease = ReadLease(self.folder)
+        return self
 
     def model(self, name: str | None) -> SavedModel:
         if name is None and len(self.models) == 1:

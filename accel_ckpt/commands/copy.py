@@ -9,7 +9,7 @@ from accel_ckpt.formats.names import LATEST
 from accel_ckpt.formats.zero.files import is_tag_folder
 from accel_ckpt.location import LocalPath
 from accel_ckpt.progress import progress
-from accel_ckpt.store.folder import MANIFEST, State, state_of
+from accel_ckpt.store.folder import MANIFEST, MARK, State, state_of
 from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, locate
@@ -78,7 +78,7 @@ def copy(source: Address, destination: Address) -> Copied:
             transfer.upload(top, files, target, advance)
             if manifest := checkpoint.manifest:
                 transfer.put(target / MANIFEST, lambda: [manifest.to_bytes()])
-            transfer.unmark(target)
+            (target / MARK).remove()  # type: ignore[attr-defined]  # Only a bucket takes an upload.
         if other_tags and (top / LATEST).is_file():  # DeepSpeed's loader goes by it.
             transfer.put(target / LATEST, lambda: [min(chosen).encode()])
     return Copied(str(checkpoint.path), str(target), len(files), size, tuple(checkpoint.notes))

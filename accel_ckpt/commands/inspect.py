@@ -105,11 +105,12 @@ def inspect(source: Address, *, tag: str | None = None) -> Inspection:
     if manifest:
         models += [ModelSummary(m.name, "not saved", m.trained) for m in manifest.models if not m.path]
     steps = (model.step for model in models if model.trained is not False and model.step is not None)
+    recorded = checks.stock_world_size(checkpoint) if checkpoint.is_whole_folder and not (manifest or problems) else 1
     return Inspection(
         path=str(checkpoint.path),
         has_manifest=manifest is not None,
         step=manifest.step if manifest else next(steps, _trainer_step(checkpoint)),
-        world_size=manifest.world_size if manifest else _stock_ranks(checkpoint, models, problems),
+        world_size=manifest.world_size if manifest else max([recorded, *(model.ranks or 1 for model in models)]),
         models=tuple(models),
         can_resume=() if problems else _resumable(checkpoint, models),
         metrics=dict(manifest.metrics) if manifest else {},
@@ -146,11 +147,6 @@ def _summarize(model: SavedModel, problems: list[Problem], notes: list[str]) -> 
         optimizer_slots=tuple(sorted(map(str, slots))),
         step=view.step,
     )
-
-
-def _stock_ranks(checkpoint: SavedCheckpoint, models: list[ModelSummary], problems: list[Problem]) -> int:
-    recorded = checks.stock_world_size(checkpoint) if checkpoint.is_whole_folder and not problems else 1
-    return max([recorded, *(model.ranks or 1 for model in models)])
 
 
 def _trainer_step(checkpoint: SavedCheckpoint) -> int | None:

@@ -38,10 +38,10 @@ class Record:
         self._judge(zlib_ng.crc32(content))
         return content
 
-    def check(self, explain: bool = True) -> None:
+    def check(self, explain: bool = True) -> "Record":
         """Raises unless the CRC holds. Reads only the bytes that `checking` has not seen go by."""
         if self.crc is None:
-            return
+            return self
         crc = position = 0
         seen = sorted(self.tally.runs.values()) if self.tally else []
         for start, stop, part in [*seen, (self.size, self.size, 0)]:
@@ -50,6 +50,7 @@ class Record:
                     crc = zlib_ng.crc32(block, crc)
                 crc, position = zlib_ng.crc32_combine(crc, part, stop - start), stop
         self._judge(crc, explain)
+        return self
 
     def _judge(self, crc: int, explain: bool = True) -> None:
         if self.crc not in (None, crc):

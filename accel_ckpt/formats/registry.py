@@ -1,5 +1,6 @@
 """The formats that we read. A new one is a `Reader` and its entry in `READERS`."""
 
+from accel_ckpt.errors import DamageError, UnsupportedError
 from accel_ckpt.formats.dcp.reader import DcpReader
 from accel_ckpt.formats.reader import Reader
 from accel_ckpt.formats.state_dict import StateDictReader
@@ -13,6 +14,13 @@ READERS: list[type[Reader]] = [ZeroReader, DcpReader, StateDictReader]
 def reader_for(location: Location, key: str | None = None) -> Reader:
     """What no format detects is tried as a state dict, which is known by its content whatever its name."""
     return next((reader for reader in READERS if reader.detect(location)), StateDictReader)(location, key)
+
+
+def model_keys(location: Location) -> list[str]:
+    try:
+        return reader_for(location).models()
+    except (DamageError, UnsupportedError):  # Reported by whatever reads the model, along with any other fault.
+        return []
 
 
 def is_part(name: str) -> bool:

@@ -40,7 +40,7 @@ def rescue_by_metadata(dcp: DcpFolder, key: str | None, standing: str = PROVED, 
         weights = (views[key] if key is not None else next(iter(views.values()))).weights
     for name, clean in clean_names(weights).items():
         _add_if_it_holds(rescue, clean, weights[name], standing, reason)
-    if not rescue.lost and all(map(_holds, dcp.items)):
+    if not rescue.lost and unless_damaged(lambda: all(item.open().check() for item in dcp.items)):
         metadata = metadata_bytes(dcp)
         rescue.repairs = {str(dcp.folder / METADATA): lambda target: write_new(target, metadata)}
         too_long = {file: length for file, length in dcp.lengths().items() if file.size() > length}
@@ -48,14 +48,9 @@ def rescue_by_metadata(dcp: DcpFolder, key: str | None, standing: str = PROVED, 
     return rescue
 
 
-def _holds(item: Item) -> bool:
-    return unless_damaged(lambda: item.open().check()) is not None
-
-
 def _add_if_it_holds(rescue: Rescue, name: str, tensor: LazyTensor, standing: str, reason: str) -> None:
     try:
-        for record in (records := records_of([tensor])):
-            record.check()
+        records = [record.check() for record in records_of([tensor])]
     except DamageError as error:
         rescue.add(name, None, LOST, error.summary)
         return

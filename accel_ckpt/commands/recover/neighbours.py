@@ -7,7 +7,7 @@ from accel_ckpt.checkpoint.find import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.commands.recover.standing import LOWER_PRECISION, PROVED, Rescue
 from accel_ckpt.commands.verify import verify
-from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, escape
+from accel_ckpt.errors import CheckpointError, UnsupportedError, escape, unless_damaged
 from accel_ckpt.formats.dcp.plans import Skeleton
 from accel_ckpt.formats.names import METADATA
 from accel_ckpt.formats.state_dict import read_state_dict
@@ -32,20 +32,16 @@ def whole_copy(checkpoint: SavedCheckpoint, model: SavedModel) -> Rescue | None:
     """Our unsharded copy, if its checksums hold and it was made from this very checkpoint."""
     manifest, top = checkpoint.manifest, checkpoint.folder
     folder = f"{UNSHARDED}/{model.name}/" if (top / UNSHARDED / model.name).is_dir() else ""
-    try:
-        files = UNSHARDED_COPY.records(top, manifest)
-        name = weights_file_in(top / folder if folder else top)
-        if not manifest or folder + name not in files:
-            return None
-        if not folder and model.name != manifest.models[0].name:  # At the top lies the one that Trainer trained.
-            return None
-        if any(check_file(top, file, files) for file in files if file.startswith(folder) and "safetensors" in file):
-            return None
-        weights = read_state_dict(top / (folder + name)).weights
-    except DamageError:  # There is none, or it is as bad.
+    files = unless_damaged(lambda: UNSHARDED_COPY.records(top, manifest)) or {}
+    name = folder + weights_file_in(top / folder if folder else top)
+    if not manifest or name not in files:
+        return None
+    if not folder and model.name != manifest.models[0].name:  # At the top lies the one that Trainer trained.
+        return None
+    if any(check_file(top, file, files) for file in files if file.startswith(folder) and "safetensors" in file):
         return None
     rescue = Rescue()
-    for key, tensor in weights.items():
+    for key, tensor in read_state_dict(top / name).weights.items():
         is_rounded = "float" in tensor.dtype.name and tensor.dtype.itemsize < 4
         rescue.add(key, tensor, LOWER_PRECISION if is_rounded else PROVED, "taken from the unsharded copy")
     return rescue

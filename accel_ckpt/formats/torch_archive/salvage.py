@@ -4,9 +4,10 @@ import re
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
-from accel_ckpt.errors import CheckpointError, DamageError, damaged
+from accel_ckpt.errors import CheckpointError, damaged, unless_damaged
 from accel_ckpt.formats.records import Record
 from accel_ckpt.formats.torch_archive.zips import DESCRIPTOR_MAGIC, LOCAL, LOCAL_MAGIC, find_ending, parse_directory
 from accel_ckpt.location import Location
@@ -61,17 +62,16 @@ def proved_records(file: Location) -> dict[str, Record]:
     candidates += [(h.name, h.data, size, crc) for h in trusted for size, crc in sizes_from.get(h.data, [(0, 0)])]
     proved: dict[str, Record] = {}
     for name, start, size, crc in candidates:
-        if name not in proved and _holds(record := Record(file, name, start, size, crc)):
+        record = Record(file, name, start, size, crc)
+        if name not in proved and unless_damaged(partial(record.check, explain=False)) is not None:
             proved[name] = record
     return proved
 
 
-def _starts(
-    name: str, size: int, crc: int, headers: list[_Header], endings: dict[tuple[int, int], int]
-) -> Iterator[int]:
+def _starts(name: str, size: int, crc: int, headers: list[_Header], crcs: dict[tuple[int, int], int]) -> Iterator[int]:
     """After its header, or, should that be gone, before its descriptor."""
     yield from (header.data for header in headers if header.name == name)
-    yield from (start for (start, length), found in endings.items() if (length, found) == (size, crc))
+    yield from (start for (start, length), found in crcs.items() if (length, found) == (size, crc))
     if not size:
         yield 0
 
@@ -86,14 +86,6 @@ def _in_sequence(headers: list[_Header], sizes_from: dict[int, list[tuple[int, i
         if step < 1 or (step > 1 and any(gap in (16, 24) for gap in gaps)):
             doubtful |= {first, second}
     return [header for header in headers if header not in doubtful]
-
-
-def _holds(record: Record) -> bool:
-    try:
-        record.check(explain=False)
-    except DamageError:
-        return False
-    return True
 
 
 def _header(file: Location, at: int) -> _Header | None:

@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Collection
+from functools import partial
 
-from accel_ckpt.errors import DamageError
+from accel_ckpt.errors import unless_damaged
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
 from accel_ckpt.store.folder import MANIFEST, State, read_manifest, state_of
@@ -46,9 +47,7 @@ class Mirror:
             folder = self.location() / choice
             if state_of(folder) in (None, State.INCOMPLETE):
                 return choice
-            try:
-                if read_manifest(folder).id == manifest.id:
-                    return None
-            except DamageError:  # Someone else's, or beyond reading: taken either way.
-                continue
+            found = unless_damaged(partial(read_manifest, folder))  # If it is beyond reading, the name is taken too.
+            if found and found.id == manifest.id:
+                return None
         return None

@@ -123,11 +123,6 @@ def put(target: Location, blocks: Callable[[], Iterable[bytes | memoryview]]) ->
         raise UsageError(f"{target} is on a web server, which can only be read. Use a bucket or a folder.")
 
 
-def unmark(target: Location) -> None:
-    """At the end of an upload that has no manifest to overrule the mark."""
-    (target / MARK).remove()  # type: ignore[attr-defined]
-
-
 def begin_upload(target: Location) -> None:
     put(target / MARK, lambda: [json.dumps({"delete": []}).encode()])
 
