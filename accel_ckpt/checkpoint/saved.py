@@ -6,8 +6,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from accel_ckpt.errors import CheckpointError, DamageError, Problem, UsageError, as_damage, escape, first_few
-from accel_ckpt.formats.dcp.folder import DcpFolder, read_dcp
-from accel_ckpt.formats.dcp.reader import DcpReader
+from accel_ckpt.formats.dcp.folder import read_dcp
 from accel_ckpt.formats.optimizers import name_optimizer
 from accel_ckpt.formats.reader import Reader
 from accel_ckpt.formats.registry import reader_for
@@ -18,8 +17,7 @@ from accel_ckpt.formats.zero.shards import ZeroReader
 from accel_ckpt.location import Location
 from accel_ckpt.store.folder import MODEL_INFO, RECOVERY_REPORT, State, committed_files, read_manifest, state_of
 from accel_ckpt.store.locks import ReadLease
-from accel_ckpt.view import Groups as Groups
-from accel_ckpt.view import ModelView, OptimizerView
+from accel_ckpt.view import Groups, ModelView, OptimizerView
 
 if TYPE_CHECKING:
     from accel_ckpt.store.manifest import Manifest
@@ -57,12 +55,9 @@ class SavedModel:
         return reader_for(self.location, self.key)
 
     @property
-    def zero(self) -> ZeroFiles | None:
+    def zero_shards(self) -> ZeroFiles | None:
+        """For code that works on DeepSpeed's files alone."""
         return self.reader.shards if isinstance(self.reader, ZeroReader) else None
-
-    @property
-    def dcp(self) -> DcpFolder | None:
-        return self.reader.folder if isinstance(self.reader, DcpReader) else None
 
     def problems(self) -> list[Problem]:
         """What its structure shows without reading tensors: missing, cut and mixed-up files."""

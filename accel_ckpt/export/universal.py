@@ -28,18 +28,18 @@ _LOSS_SCALERS = (
 
 class Universal:
     def __init__(self, model: SavedModel) -> None:
-        if model.zero is None or not model.zero.has_optimizer_shards:
+        if model.zero_shards is None or not model.zero_shards.has_optimizer_shards:
             raise UsageError(
                 f"{escape(model.location)} has no ZeRO optimizer, which is what a universal checkpoint holds."
             )
-        self._files: ZeroFiles = model.zero
-        self._view: ModelView = read_zero(model.zero)  # With the engine's own names, which its loader looks for.
+        self._files: ZeroFiles = model.zero_shards
+        self._view: ModelView = read_zero(model.zero_shards)  # With the engine's own names, which its loader looks for.
         self._optimizer: OptimizerView = self._view.optimizer or OptimizerView([])
         if self._optimizer.opaque:
             raise UsageError(
                 f"The optimizer's {first_few(self._optimizer.opaque)} cannot be given one parameter at a time."
             )
-        self._is_stage_3 = model.zero.optimizer(0).stage == 3
+        self._is_stage_3 = model.zero_shards.optimizer(0).stage == 3
         self.tensors: dict[str, LazyTensor] = {}
         self._steps: dict[str, Any] = {}
         for name in (name for group in self._optimizer.groups for name in group.names):

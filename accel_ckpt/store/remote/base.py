@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Self, TypeVar
 
-from accel_ckpt.errors import CheckpointError, damaged, escape
+from accel_ckpt.errors import COPY_AGAIN, CheckpointError, Kind, damaged, escape
 from accel_ckpt.location import Location
 
 T = TypeVar("T")
@@ -104,7 +104,9 @@ class Remote(Location):
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if offset + len(buffer) > self.size():
-            raise damaged(self, f"is cut short: it ends before byte {offset + len(buffer):,}")
+            raise damaged(
+                self, f"is cut short: it ends before byte {offset + len(buffer):,}", COPY_AGAIN, Kind.CUT_SHORT
+            )
         if len(buffer):
             retrying(self, lambda: self._fetch(offset, buffer))
 

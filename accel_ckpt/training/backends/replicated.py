@@ -30,7 +30,7 @@ class ReplicatedBackend(Backend):
         return name
 
     def can_load_native(self, saved: SavedModel, world: int) -> bool:
-        return saved.zero is None
+        return saved.zero_shards is None
 
     def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
         is_safe = path.suffix == ".safetensors"

@@ -31,7 +31,7 @@ def load_model(model: LiveModel, plan: LoadPlan, **options: Any) -> None:
 def _carry_counters(model: LiveModel, saved: SavedModel, checkpoint: VerifiedCheckpoint, with_scheduler: bool) -> None:
     """What rank 0's files hold beside tensors. They are mapped, so their tensors are never read."""
     optimizer_state: dict[str, Any] = {}
-    if files := saved.zero:
+    if files := saved.zero_shards:
         state = ds.read_state(files.model_file(0))
         optimizer_state = state.get("optimizer") or {}
         if files.has_optimizer_shards:
@@ -67,7 +67,9 @@ def report_changes(plan: LoadPlan, global_batch: int | None) -> None:
 
 
 def _stock_global_batch(checkpoint: VerifiedCheckpoint) -> int | None:
-    states = (model.zero.model_state for model in open_saved(checkpoint.folder).models.values() if model.zero)
+    states = (
+        model.zero_shards.model_state for model in open_saved(checkpoint.folder).models.values() if model.zero_shards
+    )
     return next((s["global_samples"] // s["global_steps"] for s in states if s.get("global_steps")), None)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from accel_ckpt.checkpoint.saved import Groups, SavedCheckpoint, SavedModel
+from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.errors import CheckpointError, DamageError, Problem, UnsupportedError, first_few
 from accel_ckpt.export.hf import save_rules
 from accel_ckpt.store.manifest import Manifest
@@ -13,7 +13,7 @@ from accel_ckpt.training.load import reshard
 from accel_ckpt.training.load.repair import gather
 from accel_ckpt.training.load.verify import VerifiedCheckpoint, differing_from_fingerprint, open_saved
 from accel_ckpt.training.log import logger
-from accel_ckpt.view import ModelView, clean_names
+from accel_ckpt.view import Groups, ModelView, clean_names
 
 _SAME_JOB = "Nothing was loaded. Build the models as the job that saved them did."
 
@@ -155,19 +155,24 @@ def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: L
     absent = set(view.missing) | (model.frozen_names() if source.lacks_frozen else set())
     ignore = frozenset(absent if options.strict else model.index.shapes)
     if differences := model.index.differences(view, ignore, allow_extra=not options.strict):
-        if not options.accepts_exported or saved.zero or backend.holds_optimizer or not _is_exported(model, view):
+        if (
+            not options.accepts_exported
+            or saved.zero_shards
+            or backend.holds_optimizer
+            or not _is_exported(model, view)
+        ):
             raise CheckpointError(
                 f"{saved.location} is not of this job's '{model.name}': {'; '.join(differences)}. {_SAME_JOB}"
             )
         source = replace(source, is_exported=True)
-    if (saved.dcp is not None or "fsdp" in source.path) != backend.has_fsdp_files:
+    if (view.format == "DCP" or "fsdp" in source.path) != backend.has_fsdp_files:
         raise CheckpointError(
             f"{saved.location} is {view.format}, and only a job {'without' if backend.has_fsdp_files else 'with'} "
             "FSDP can resume from it. `accel-ckpt convert` gives its weights."
         )
     if not backend.can_load_native(saved, world):
         reason = options.with_optimizer and reshard.obstacle(model, view_for(model, saved))
-        source = replace(source, change=view.format if saved.zero else "a plain model")
+        source = replace(source, change=view.format if saved.zero_shards else "a plain model")
     else:
         reason = options.with_optimizer and not backend.has_fsdp_files and _other_optimizer(model, saved, view, plan)
     if reason:

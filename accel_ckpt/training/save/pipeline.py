@@ -18,6 +18,7 @@ from accel_ckpt.store.linking import PreviousCheckpoint
 from accel_ckpt.store.manifest import FileRecord, Manifest, now
 from accel_ckpt.store.remote.mirror import Mirror
 from accel_ckpt.store.run_folder import SaveOrder
+from accel_ckpt.store.sidecar import UNSHARDED_COPY
 from accel_ckpt.store.sinks import flush_and_hash
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
@@ -133,7 +134,7 @@ class Saver:
     def finish_sidecars(self, verified: VerifiedCheckpoint, plan: Callable[[], list[Export]]) -> None:
         """After a resume: makes the unsharded copy and the upload that a crash or a preemption left out."""
         if verified.manifest:
-            has_copy = verified.nodes.each("resume", lambda: commit.has_copy(verified.folder), any)
+            has_copy = verified.nodes.each("resume", lambda: UNSHARDED_COPY.is_whole(verified.folder), any)
             self._convert_and_mirror(verified.folder, [] if has_copy else plan(), verified.nodes)
 
 

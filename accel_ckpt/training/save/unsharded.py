@@ -13,8 +13,9 @@ from accel_ckpt.export.hf import save_rules
 from accel_ckpt.export.plan import ExportPlan
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import ProgressCallback
-from accel_ckpt.store import commit, disk
+from accel_ckpt.store import disk
 from accel_ckpt.store.folder import CONVERTING, MODEL_INFO, UNSHARDED
+from accel_ckpt.store.sidecar import UNSHARDED_COPY
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.cluster.ranks import own_rank
 from accel_ckpt.training.config import Config
@@ -92,14 +93,14 @@ class UnshardedExporter:
         try:
             checkpoint = open_folder(whole)
             assert checkpoint.manifest
-            staging = commit.stage_copy(folder)
+            staging = UNSHARDED_COPY.stage(folder)
             for export in exports:
                 try:
                     write_copy(checkpoint, export, staging, advance)
                 except UnsupportedError as error:
                     self._no_copy(export.model, error)
                     disk.remove_files(staging, [n for n in LocalPath(staging).files() if n.startswith(export.folder)])
-            commit.commit_copy(folder, checkpoint.manifest)
+            UNSHARDED_COPY.commit(folder, checkpoint.manifest)
         except Exception as error:
             logger.warning(f"{folder} is saved and can be resumed, but has no unsharded copy. {_reason(error)}")
             shutil.rmtree(folder / CONVERTING, ignore_errors=True)  # What stays is cleared by the next save.

@@ -74,7 +74,11 @@ class TagFolderBackend(Backend):
         }
 
     def can_load_native(self, saved: SavedModel, world: int) -> bool:
-        if (files := saved.zero) is None or files.has_optimizer_shards or files.is_partitioned != self.is_partitioned:
+        if (
+            (files := saved.zero_shards) is None
+            or files.has_optimizer_shards
+            or files.is_partitioned != self.is_partitioned
+        ):
             return False
         return not self.is_partitioned or (files.world == world and not self.model.trained)
 

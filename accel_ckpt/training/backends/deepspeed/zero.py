@@ -58,7 +58,7 @@ class ZeroBackend(TagFolderBackend):
 
     def can_load_native(self, saved: SavedModel, world: int) -> bool:
         """DeepSpeed's load checks little of this."""
-        if (files := saved.zero) is None:
+        if (files := saved.zero_shards) is None:
             return False
         if not files.has_optimizer_shards:
             has_masters = "optimizer_state_dict" in (files.model_state.get("optimizer") or {})

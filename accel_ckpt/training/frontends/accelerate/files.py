@@ -9,6 +9,7 @@ from accelerate import utils as accelerate_utils
 
 from accel_ckpt.checkpoint.saved import suffix
 from accel_ckpt.errors import CheckpointError
+from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.store.manifest import PartRecord
 from accel_ckpt.training.backends.base import LiveModel, load_optimizer_file
 from accel_ckpt.training.backends.registry import find_models
@@ -125,7 +126,7 @@ class AccelerateFrontend(Frontend):
             strict=arguments.get("strict", True) and arguments.get("load_module_strict", True),
             has_hooks=bool(self.prepared.load_hooks),
             with_optimizer=arguments.get("load_optimizer_states", True) and not arguments.get("load_module_only"),
-            frozen_is_optional="trainer_state.json" in checkpoint.names,  # DeepSpeed's part of it is ours to load too.
+            frozen_is_optional=TRAINER_STATE in checkpoint.names,  # DeepSpeed's part of it is ours to load too.
             arguments=arguments,
         )
 

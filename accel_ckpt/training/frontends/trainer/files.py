@@ -10,6 +10,7 @@ import torch
 
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.export.hf.save_rules import has_adapters
+from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.folder import State
@@ -32,8 +33,6 @@ from accel_ckpt.training.save.parts import SavedParts, record_models
 from accel_ckpt.training.save.unsharded import Export
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import schedules
-
-_STATE = "trainer_state.json"
 
 
 class TrainerFrontend(Frontend):
@@ -106,8 +105,8 @@ class TrainerFrontend(Frontend):
         def save_state(_: str) -> None:
             # The last step before Trainer prunes, and after its arguments were pickled.
             stack.enter_context(patched(trainer.args, save_total_limit=None))
-            with writer.guard(_STATE):
-                type(trainer.state).save_to_json(trainer.state, f"{staging}/{_STATE}")
+            with writer.guard(TRAINER_STATE):
+                type(trainer.state).save_to_json(trainer.state, f"{staging}/{TRAINER_STATE}")
 
         steps = {
             "save_model": in_staging(write_model),
@@ -150,7 +149,7 @@ class TrainerFrontend(Frontend):
 
     def require_finished(self, checkpoint: VerifiedCheckpoint) -> None:
         """A plain Trainer's folder shows by what it lacks that its save did not finish."""
-        names = [_STATE]
+        names = [TRAINER_STATE]
         if not (checkpoint.manifest or self.trainer.args.save_only_model):
             names.append("rng_state_0.pth" if checkpoint.world > 1 else "rng_state.pth")
             names += [] if _has_optimizer(checkpoint) else ["optimizer.pt"]
@@ -238,9 +237,9 @@ def _has_optimizer(checkpoint: VerifiedCheckpoint) -> bool:
 
 def saved_step(checkpoint: VerifiedCheckpoint) -> int:
     """Transformers 4 reads its own state only after the optimizer's."""
-    return int(read_json(LocalPath(checkpoint.folder / _STATE))["global_step"])
+    return int(read_json(LocalPath(checkpoint.folder / TRAINER_STATE))["global_step"])
 
 
 def best_in(folder: Location) -> str:
     """As the newest checkpoint records it: the live Trainer may have moved on, if this runs in the background."""
-    return Path(read_json(folder / _STATE).get("best_model_checkpoint") or "").name
+    return Path(read_json(folder / TRAINER_STATE).get("best_model_checkpoint") or "").name
