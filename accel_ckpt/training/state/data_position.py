@@ -5,26 +5,29 @@ states are then put back as they were, twice over: Accelerate had already fetche
 """
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any
 
 import torch
 import xxhash
 
 from accel_ckpt import versions
 from accel_ckpt.errors import UsageError
-from accel_ckpt.training.load.verify import VerifiedCheckpoint
+from accel_ckpt.training.cluster.topology import Topology
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import rng
 from accel_ckpt.training.state.loaders import Loader
 
 States = dict[str, Any]
-T = TypeVar("T")
+RANK_FILE = "run_state/position_{}.pt"
+TRAINER_FILE = "run_state/trainer_position.pt"
 
 
 @dataclass
-class Position:
+class DataPosition:
     """One rank's. It is saved as a plain dict, so its fields are part of the checkpoint's format."""
 
     epoch: int = 0
@@ -35,6 +38,7 @@ class Position:
     batches: int = 0
     """Taken in this epoch since then."""
     world: int = 0
+    data_world: int = 0
     stride: int = 0
     shuffle: States | None = None
     """The loader's generators: at the epoch's start if it has begun, else at the save."""
@@ -48,120 +52,110 @@ class Position:
     uncounted: int = 0
     """Batches that we passed over behind a stateful loader's back."""
 
-    def next_epoch(self) -> "Position":
-        return Position(self.epoch + 1, self.samples)
+    @property
+    def seen(self) -> int:
+        """Samples of this epoch."""
+        return self.offset + self.batches * self.stride
 
-    def for_another_rank(self) -> "Position":
+    def next_epoch(self) -> "DataPosition":
+        return DataPosition(self.epoch + 1, self.samples, 0, 0, self.world, self.data_world, self.stride)
+
+    def for_another_rank(self) -> "DataPosition":
         """What holds for the whole job, without what only the rank that saved it could use."""
         return replace(self, fetch=None, first=None, loader_state=None)
 
 
-def from_saved(kind: type[T], saved: dict[str, Any]) -> T:
-    """Without the fields that a later release has added."""
-    return kind(**{name: value for name, value in saved.items() if name in kind.__annotations__})
+def read_position(folder: Path, saved_world: int, topology: Topology) -> DataPosition | None:
+    """From this rank's file, or else from what holds for the whole job: rank 0's file, or Trainer's."""
+    own = RANK_FILE.format(topology.rank) if saved_world == topology.world else None
+    for name in (own, RANK_FILE.format(0), TRAINER_FILE):
+        if name and (folder / name).is_file():
+            saved = torch.load(folder / name, weights_only=False)
+            position = DataPosition(**{key: saved[key] for key in saved.keys() & DataPosition.__annotations__})
+            return position if name == own else position.for_another_rank()
+    return None
 
 
-def position_file(rank: int) -> str:
-    return f"run_state/position_{rank}.pt"
+class DataTracker:
+    """Hands out a loader's batches and keeps their position, for the manager and for Trainer."""
 
+    _position: DataPosition
+    _loader: Loader
 
-def read_position(verified: VerifiedCheckpoint, rank: int, world: int) -> Position | None:
-    if not (verified.folder / position_file(0)).is_file() or "run_state" not in verified.names:
-        return None
-    is_own = verified.world == world and (verified.folder / position_file(rank)).is_file()
-    position = from_saved(
-        Position, torch.load(verified.folder / position_file(rank if is_own else 0), weights_only=False)
-    )
-    return position if is_own else position.for_another_rank()
+    def __init__(self, topology: Topology, device: torch.device) -> None:
+        self._topology, self._device = topology, device
+        self.go_on_from(None)
 
+    def restore(self, folder: Path | None, saved_world: int) -> None:
+        """Call when the checkpoint's random states have been loaded. Without a folder, forgets the position."""
+        self.go_on_from(read_position(folder, saved_world, self._topology) if folder else None)
 
-class DataPosition:
-    def __init__(self, world: int, device: torch.device) -> None:
-        self._world, self._device = world, device
-        self._position: Position | None = None
-        self._loader: Loader | None = None
-        self._random_states: States | None = None
+    def go_on_from(self, position: DataPosition | None) -> None:
+        """As `restore`, for a position that has been read."""
+        self._position, self._has_position = position or DataPosition(), position is not None
+        self._has_loader = self._has_ended = self._is_starting = False
+        self._now = rng.capture(self._device) if position else None
+        """The random states to go on with, once the seen batches have been passed over."""
 
-    def snapshot(self) -> Position | None:
-        """None if `batches` is not in use."""
-        position, loader = self._position, self._loader
-        if position is None or loader is None:
-            return position
-        if position.start is None or loader.has_ended:
-            position = position.next_epoch() if position.start else position
-            position = replace(position, shuffle=loader.shuffle_state())
-        return replace(
-            position, loader_state=loader.outer.state_dict() if loader.is_stateful and position.samples else None
-        )
+    def snapshot(self) -> DataPosition | None:
+        """None if no loader has been followed and no position restored."""
+        position = self._position.next_epoch() if self._has_ended else self._position
+        if not self._has_loader:
+            return replace(position) if self._has_position else None
+        state = self._loader.outer.state_dict() if self._loader.is_stateful and position.samples else None
+        shuffle = position.shuffle if position.seen else self._loader.shuffle_state()
+        return replace(position, shuffle=shuffle, loader_state=state)
 
-    def restore(self, position: Position | None) -> None:
-        """Call when the checkpoint's random states have been loaded."""
-        self._position, self._loader = position, None
-        self._random_states = rng.capture(self._device) if position else None
+    def files(self) -> dict[str, States]:
+        """What this rank must `torch.save`, by name."""
+        return {RANK_FILE.format(self._topology.rank): vars(position)} if (position := self.snapshot()) else {}
 
-    def batches(self, loader: Loader, epochs: int | None) -> Iterator[Any]:
-        if self._loader and self._position:
-            if self._position.start and self._loader.outer is not loader.outer:
-                raise UsageError(
-                    "batches() keeps one position, the training loader's. Loop over other loaders directly."
-                )
-            if epochs is not None and self._position.epoch >= epochs:
-                raise UsageError(f"The run has had its {epochs} epochs: `epochs` counts the whole run, not this call.")
-        versions.mend_stateful_loader(loader.outer)
-        position, is_fresh = self.snapshot() or Position(), self._position is None
-        now, self._random_states = self._random_states or rng.capture(self._device), None
-        if (position.world, position.stride) != (self._world, loader.stride):
-            offset = position.offset + position.batches * position.stride
-            position = replace(position.for_another_rank(), offset=offset, batches=0)
-        self._position, self._loader = position, loader
-        epoch = _Epoch(loader, position, None, self._device)
-        loader.forget_iteration(and_loaded_state=not is_fresh)
-        with loader.indices_from(lambda: epoch.indices()):
-            if position.start is None and not is_fresh:
-                _return_to_epochs_edge(loader, position, now, self._device)
-            while epochs is None or position.epoch < epochs:
-                epoch = _Epoch(loader, position, now if position.start else None, self._device)
-                for batch in epoch.batches():
+    def batches(self, raw_loader: Any, epochs: int | None) -> Iterator[Any]:
+        """From the next unseen batch, until the whole run has had `epochs`."""
+        loader = Loader(raw_loader, self._topology)
+        if self._has_loader and self._position.seen and self._loader.outer is not loader.outer:
+            raise UsageError("batches() keeps one position, the training loader's. Loop over other loaders directly.")
+        if self._has_loader and epochs is not None and self._position.epoch >= epochs:
+            raise UsageError(f"The run has had its {epochs} epochs: `epochs` counts the whole run, not this call.")
+        with self.following(loader):
+            while epochs is None or self._position.epoch < epochs:
+                position = self._position
+                for batch in self.rest_of_epoch():
                     yield batch
                     if self._position is not position:
                         raise UsageError("A checkpoint was loaded inside the loop over batches(). Call it again.")
-                if not (position.batches or position.offset):
+                if not position.seen:
                     raise UsageError(f"The loader gave no batch in epoch {position.epoch}.")
-                position = self._position = position.next_epoch()
+                self.end_epoch()
 
+    @contextmanager
+    def following(self, loader: Loader) -> Iterator[None]:
+        """Takes `loader` to the position. Inside the block, call `rest_of_epoch` and `end_epoch` in turn."""
+        versions.mend_stateful_loader(loader.outer)
+        position, is_fresh, world = self.snapshot() or DataPosition(), not self._has_position, self._topology.world
+        # A position without `data_world` counted ranks that share a batch as if each had its own.
+        stride = loader.stride if position.data_world else loader.stride * world // loader.world
+        if (position.world, position.stride) != (world, stride):
+            position = replace(position.for_another_rank(), offset=position.seen, batches=0)
+        position.world, position.data_world, position.stride = world, loader.world, loader.stride
+        self._position, self._loader = position, loader
+        self._now = None if is_fresh else self._now or rng.capture(self._device)
+        self._has_position, self._has_loader, self._has_ended = True, True, False
+        loader.forget_iteration(and_loaded_state=not is_fresh)
+        with loader.indices_from(self._indices):
+            if not (position.seen or is_fresh):
+                self._return_to_epochs_edge()
+            yield
 
-def _return_to_epochs_edge(loader: Loader, position: Position, now: States, device: torch.device) -> None:
-    has_state = position.loader_state is not None and loader.is_stateful
-    if has_state:
-        loader.outer.load_state_dict(position.loader_state)
-    if has_state or (loader.base.persistent_workers and position.epoch):
-        iter(loader.base)  # The unbroken run made this iterator in an earlier epoch, with a seed drawn then.
-    loader.restore_shuffle(position.shuffle or {}, mid_epoch=False)
-    rng.restore(now, device)
-
-
-class _Epoch:
-    """One pass over the loader, which keeps `position` up to date. `now` is given if it goes on in the middle."""
-
-    def __init__(self, loader: Loader, position: Position, now: States | None, device: torch.device) -> None:
-        self._loader, self._position, self._now, self._device = loader, position, now, device
-        self._is_running = False
-
-    def batches(self) -> Iterator[Any]:
+    def rest_of_epoch(self) -> Iterator[Any]:
         loader, position = self._loader, self._position
-        position.world, position.stride = loader.world, loader.stride
         loader.set_epoch(position.epoch)
         if self._now and position.loader_state is not None and loader.is_stateful:
             loader.outer.load_state_dict(position.loader_state)
         else:
             position.uncounted = position.batches
-        dropped = passed = 0
-        if not loader.is_indexed:
-            self._begin()
-            dropped, passed = self._stream_prefix()
-        elif not self._now:  # Under dispatch only rank 0's sampler ever starts.
-            position.start, position.shuffle = rng.capture_host(), loader.shuffle_state()
-        self._is_running = True
+        dropped, passed = (0, 0) if loader.is_indexed else self._begin_stream()
+        self._is_starting = True
         with loader.stream_without_first(dropped):
             source = iter(loader.outer)
             if passed:
@@ -169,14 +163,40 @@ class _Epoch:
                 self._restore_now()
             for batch in source:
                 self._restore_now()
-                position.samples += loader.samples_in(batch, position.offset + position.batches * position.stride)
+                self._is_starting, self._has_ended = False, loader.has_ended
+                position.samples += loader.samples_in(batch, position.seen)
                 position.batches += 1
                 yield batch
         self._restore_now()
 
-    def _stream_prefix(self) -> tuple[int, int]:
-        """The samples to drop from an iterable dataset, and then the batches to read and discard."""
+    def end_epoch(self) -> None:
+        self._position, self._has_ended = self._position.next_epoch(), False
+
+    def _return_to_epochs_edge(self) -> None:
         loader, position = self._loader, self._position
+        has_state = position.loader_state is not None and loader.is_stateful
+        if has_state:
+            loader.outer.load_state_dict(position.loader_state)
+        if has_state or (loader.base.persistent_workers and position.epoch):
+            iter(loader.base)  # The unbroken run made this iterator in an earlier epoch, with a seed drawn then.
+        loader.restore_shuffle(position.shuffle or {}, mid_epoch=False)
+        self._restore_now()
+
+    def _begin_order(self) -> None:
+        """Records what the epoch's order is drawn from, or returns to that if the epoch had begun."""
+        loader, position = self._loader, self._position
+        if self._now and position.start:
+            rng.restore_host(position.start)
+            loader.restore_shuffle(position.shuffle or {}, mid_epoch=True)
+            if loader.is_indexed:  # If the sampler has a generator now, that took one draw.
+                rng.restore_host(position.start)
+        else:
+            position.start, position.shuffle = rng.capture_host(), loader.shuffle_state()
+
+    def _begin_stream(self) -> tuple[int, int]:
+        """Returns the samples to drop from an iterable dataset, and then the batches to read and discard."""
+        loader, position = self._loader, self._position
+        self._begin_order()
         if loader.reads_one_stream or not position.offset:
             return position.offset, position.uncounted
         logger.warning(
@@ -185,24 +205,18 @@ class _Epoch:
         )
         return 0, position.offset // loader.stride + position.uncounted
 
-    def _begin(self) -> None:
-        loader, position = self._loader, self._position
-        if self._now and position.start:
-            loader.return_to_epochs_start(position.start, position.shuffle or {})
-        else:
-            position.start, position.shuffle = rng.capture_host(), loader.shuffle_state()
-
     def _restore_now(self) -> None:
         if self._now:
             rng.restore(self._now, self._device)
             self._now = None
 
-    def indices(self) -> Iterator[Any]:
+    def _indices(self) -> Iterator[Any]:
         """The loader asks for each batch of indices just before it fetches it, unless it has workers."""
         loader, position = self._loader, self._position
-        if not self._is_running:
+        if not self._is_starting:  # Someone else loops over the loader, such as a callback.
+            yield from loader.indices(0)
             return
-        self._begin()
+        self._begin_order()
         unseen, fetch = position.batches * loader.fetches, position.fetch
         for number, indices in enumerate(loader.indices(position.offset)):
             if number == 0:

@@ -7,17 +7,15 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
 from accel_ckpt.errors import UsageError
-from accel_ckpt.training.backends.models import LiveModel
-from accel_ckpt.training.frontends.accelerate.internals import prepared_by
-from accel_ckpt.training.state import rng
+from accel_ckpt.training.cluster.topology import Topology
 
 
 class Loader:
-    def __init__(self, loader: Any, world: int) -> None:
-        self.outer, self.world = loader, world
+    def __init__(self, loader: Any, topology: Topology) -> None:
+        self.outer = loader
         self.base: Any = getattr(loader, "base_dataloader", loader)
         if not isinstance(self.base, DataLoader):
             raise UsageError(f"batches() takes a DataLoader, prepared or not, and not a {type(loader).__name__}.")
@@ -25,6 +23,10 @@ class Loader:
         self.is_indexed = not isinstance(self.base.dataset, IterableDataset)
         self.is_stateful = hasattr(self.base, "load_state_dict")
         self._dispatches = type(loader).__name__ == "DataLoaderDispatcher"
+        # A dispatcher gives each rank its own batch, or under tensor parallelism all ranks the same.
+        dispatched = 1 if getattr(loader, "submesh_tp", None) else topology.world
+        self.world = world = dispatched if self._dispatches else topology.data_world
+        """The ranks that get different batches."""
         self._slot = "sampler" if self.base.batch_sampler is None else "batch_sampler"
         self._indices = getattr(self.base, self._slot)
         if isinstance(self._indices, _StandIn):  # A loop over it is under way.
@@ -44,11 +46,6 @@ class Loader:
         """In one epoch of a prepared loader with an ordinary batch sampler; else 0."""
         is_known = self._is_regular and self.is_indexed and self.is_prepared and hasattr(self._sampler, "__len__")
         return len(self._sampler) if is_known else 0
-
-    @property
-    def is_ordered_by_epoch(self) -> bool:
-        """Whether an epoch's number alone decides its order."""
-        return hasattr(self._sampler, "initial_seed") or isinstance(self._sampler, SequentialSampler)
 
     @property
     def has_ended(self) -> bool:
@@ -90,13 +87,6 @@ class Loader:
         for name, generator in self._generators().items():
             if name in state:
                 generator.set_state(state[name])
-
-    def return_to_epochs_start(self, random_states: dict[str, Any], shuffle: dict[str, Any]) -> None:
-        """So that the order of an epoch that had begun is drawn again."""
-        rng.restore_host(random_states)
-        self.restore_shuffle(shuffle, mid_epoch=True)
-        if self.is_indexed:  # If the sampler has a generator now, that took one draw.
-            rng.restore_host(random_states)
 
     def forget_iteration(self, and_loaded_state: bool) -> None:
         """Drops an iterator made earlier, which has its own sampler and has perhaps drawn its order."""
@@ -152,14 +142,6 @@ class Loader:
             yield
         finally:
             vars(holder)["dataset"] = dataset
-
-
-def global_batch(accelerator: Any, models: list[LiveModel]) -> int | None:
-    """Samples in one optimizer step, as far as the first prepared loader, or else an engine, tells."""
-    for loader in prepared_by(accelerator).loaders[:1]:
-        if isinstance(loader, DataLoader):
-            return int(Loader(loader, accelerator.num_processes).stride * accelerator.gradient_accumulation_steps)
-    return next((model.engine.train_batch_size() for model in models if model.engine and model.trained), None)
 
 
 class _StandIn:

@@ -3,144 +3,156 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import chain, repeat
+from pathlib import Path
 from typing import Any
 
-from torch.utils.data import DataLoader
+import torch
 
 from accel_ckpt import versions
+from accel_ckpt.training.cluster.topology import Topology
 from accel_ckpt.training.frontends.trainer.internals import patched
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import rng
+from accel_ckpt.training.state.data_position import TRAINER_FILE, DataPosition, DataTracker, read_position
 from accel_ckpt.training.state.loaders import Loader
-
-FILE = "run_state/trainer_position.pt"
-
-
-@dataclass(frozen=True)
-class Place:
-    """Saved as a plain dict, so its fields are part of the checkpoint's format."""
-
-    epoch: int
-    offset: int
-    """Samples seen in that epoch."""
-    curve_epoch: int
-    """The steps of the learning-rate schedule that make an epoch. They are those of the run's first batch size."""
-    curve_position: float
-    start: dict[str, Any] | None = None
-    """The global generators as the sampler began the epoch, unless its number decides the order."""
-    shuffle: dict[str, Any] | None = None
-    """The loader's own generators: at that time, or between epochs at the save."""
 
 
 class TrainerPosition:
-    """Lives for one call of `train`."""
+    """Feeds Trainer's loop from a DataTracker, for one call of `train`. `folder` is the checkpoint to resume from."""
 
-    def __init__(self, trainer: Any, saved: Place | None, step: int, stack: ExitStack) -> None:
-        self._trainer, self._saved, self._step, self._stack = trainer, saved, step, stack
-        self._loader: Loader | None = None
-        self._skipped = 0
-        """The batches that Trainer is told to pass over, if we have taken over."""
-        self._has_taken_over = False
-        self._has_begun = False
-        self._drawn_from: tuple[dict[str, Any] | None, dict[str, Any] | None] = None, None
-        self._curve_epoch = 0
+    def __init__(
+        self, trainer: Any, topology: Topology, folder: Path | None, saved_world: int, saved_step: int, stack: ExitStack
+    ) -> None:
+        self._trainer, self._topology, self._stack = trainer, topology, stack
+        self._folder, self._saved_world, self._step = folder, saved_world, saved_step
+        self._tracker = DataTracker(topology, trainer.args.device)
+        self._load_rng_state = trainer._load_rng_state
+        self._is_fed = self._has_random_states = False
         self._on_curve: Callable[[int], float] = float
-        stock_values = trainer.set_initial_training_values
-        stack.enter_context(
-            patched(trainer, set_initial_training_values=lambda *a: self._begin(a[1], stock_values(*a)))
-        )
+        self._hook(trainer, set_initial_training_values=self._plan, _load_rng_state=self._load_random_states)
 
-    def place(self) -> Place | None:
-        trainer, loader, saved = self._trainer, self._loader, self._saved
-        if loader is None or not trainer.state.epoch:
-            return None
-        epoch, batches = divmod(round(trainer.state.epoch * len(loader.outer)), len(loader.outer))
-        offset = batches * loader.stride
-        if self._has_taken_over and saved and epoch == saved.epoch:
-            offset += saved.offset - self._skipped * loader.stride
-            if offset >= loader.samples:
-                epoch, offset = epoch + 1, 0
-        place = Place(epoch, offset, self._curve_epoch, self._on_curve(trainer.state.global_step))
-        if loader.is_ordered_by_epoch:
-            return place
-        start, shuffle = self._drawn_from if offset else (None, loader.shuffle_state())
-        return replace(place, start=start, shuffle=shuffle)
+    def files(self) -> dict[str, dict[str, Any]]:
+        """What this rank must `torch.save`, by name."""
+        position = self._tracker.snapshot()
+        if position is None or not (self._is_fed or self._trainer.state.global_step == self._step):
+            return {}
+        whole = {"epoch": position.epoch, "offset": position.seen, "start": position.start, "shuffle": position.shuffle}
+        whole |= {"curve_epoch": self._curve_epoch, "curve_position": self._on_curve(self._trainer.state.global_step)}
+        return self._tracker.files() | ({TRAINER_FILE: whole} if self._topology.rank == 0 else {})
 
-    def _indices(self, loader: Loader) -> Iterator[Any]:
-        """One epoch's. Trainer would draw the order of a resumed one from whatever state the generators are in."""
-        saved = None if self._has_begun or self._trainer.args.ignore_data_skip else self._saved
-        self._has_begun = True
-        if saved and saved.start:
-            loader.return_to_epochs_start(saved.start, saved.shuffle or {})
-        elif saved and saved.shuffle is not None:
-            loader.restore_shuffle(saved.shuffle, mid_epoch=False)
-        self._drawn_from = rng.capture_host(), loader.shuffle_state()
-        offset = saved.offset if saved and self._has_taken_over else 0
-        # Trainer drops the batches that it was told to pass over, so they are blanks.
-        yield from chain(repeat([], self._skipped * loader.fetches if offset else 0), loader.indices(offset))
+    def _hook(self, target: Any, **hooks: Callable[..., Any]) -> None:
+        """Each hook is given the method that it stands in for."""
+        bound = {name: partial(hook, getattr(target, name)) for name, hook in hooks.items()}
+        self._stack.enter_context(patched(target, **bound))
 
-    def _begin(self, dataloader: Any, values: tuple[Any, ...]) -> tuple[Any, ...]:
-        values = self._plan(dataloader, values)
-        if (loader := self._loader) and (self._has_taken_over or not loader.is_ordered_by_epoch):
-            self._stack.enter_context(loader.indices_from(partial(self._indices, loader)))
-        return values
-
-    def _plan(self, dataloader: Any, values: tuple[Any, ...]) -> tuple[Any, ...]:
-        """`values` are the number of epochs, the steps in one, and at the end the number of steps."""
-        trainer, saved = self._trainer, self._saved
-        loader = Loader(dataloader, trainer.args.world_size) if isinstance(dataloader, DataLoader) else None
-        self._loader = loader if loader and loader.is_indexed and loader.samples else None
-        self._curve_epoch = values[1]
-        if self._loader is None or saved is None or trainer.args.ignore_data_skip:
-            return values
-        (epochs, per_epoch, *rest, steps), accumulation = values, trainer.args.gradient_accumulation_steps
-        per_step = self._loader.stride * accumulation
-        by_steps = self._step // per_epoch, self._step % per_epoch * per_step, self._step
-        if (saved.epoch, saved.offset, saved.curve_position) == by_steps:
-            return values
-        if not versions.can_place_trainer(trainer):
-            logger.warning(
-                "With this transformers, Trainer finds its place by steps: samples may be repeated or skipped."
-            )
-            return values
-        self._has_taken_over, self._skipped = True, saved.offset // per_step * accumulation
-        left_in_epoch = math.ceil((self._loader.samples - saved.offset) / per_step)
-        if trainer.args.max_steps < 0:
-            steps = self._step + left_in_epoch + steps - (saved.epoch + 1) * per_epoch
-        else:
-            epochs = saved.epoch + 1 + math.ceil(max(steps - self._step - left_in_epoch, 0) / per_epoch)
-        self._take_over(saved, steps)
+    def _plan(self, stock: Callable[..., tuple[Any, ...]], args: Any, dataloader: Any, *more: Any) -> tuple[Any, ...]:
+        """Trainer's values are the number of epochs, the steps in one, and at the end the number of steps."""
+        epochs, per_epoch, *rest, steps = stock(args, dataloader, *more)
+        if self._can_feed(dataloader):
+            self._loader, self._curve_epoch = Loader(dataloader, self._topology), per_epoch
+            self._batches: Iterator[Any] | None = None
+            self._saved: DataPosition | None = None
+            self._hook(self._trainer, get_batch_samples=self._take_batches)
+            self._hook(self._trainer.callback_handler, on_epoch_begin=self._begin_epoch, on_epoch_end=self._end_epoch)
+            if self._folder:
+                epochs, steps = self._find_place(self._folder, epochs, per_epoch, steps)
         return (epochs, per_epoch, *rest, steps)
 
-    def _take_over(self, saved: Place, steps: int) -> None:
-        trainer, stock_state, stock_scheduler = (
-            self._trainer,
-            self._trainer._init_training_state,
-            self._trainer.create_scheduler,
-        )
-        curve_steps = math.ceil(trainer.args.num_train_epochs * saved.curve_epoch)  # The run may have been extended.
+    def _can_feed(self, dataloader: Any) -> bool:
+        """Only a prepared loader does nothing until its first batch is asked for. Ulysses wraps it later on."""
+        parallelism = getattr(self._trainer.accelerator, "parallelism_config", None)
+        is_plain = hasattr(dataloader, "base_dataloader") and not dataloader.use_stateful_dataloader
+        return is_plain and not getattr(parallelism, "sp_enabled", False)
 
-        def init_state(*arguments: Any) -> tuple[int, int]:
-            stock_state(*arguments)
-            return saved.epoch, self._skipped
+    def _find_place(self, folder: Path, epochs: int, per_epoch: int, steps: int) -> tuple[int, int]:
+        """Decides where the data goes on, and returns the numbers of epochs and steps that follow from that."""
+        args, loader, topology = self._trainer.args, self._loader, self._topology
+        saved = None if args.ignore_data_skip else read_position(folder, self._saved_world, topology)
+        epoch, taken = divmod(self._step, per_epoch)
+        batches = 0 if args.ignore_data_skip else taken * args.gradient_accumulation_steps
+        self._saved = replace(saved or DataPosition(), epoch=epoch, offset=0, batches=batches, stride=loader.stride)
+        self._saved.world, self._saved.data_world = topology.world, loader.world
+        if saved is None:
+            return epochs, steps
+        curve = torch.load(folder / TRAINER_FILE, weights_only=False)
+        if (saved.epoch, saved.seen, curve["curve_position"]) != (epoch, self._saved.seen, self._step):
+            if loader.samples and versions.can_place_trainer(self._trainer):
+                return self._go_by_samples(saved, curve, per_epoch, steps)
+            logger.warning("Here Trainer finds its place in the data by steps: samples may be repeated or skipped.")
+        elif (saved.stride, saved.offset) == (loader.stride, 0):
+            return epochs, steps
+        self._saved = self._saved.for_another_rank()
+        return epochs, steps
 
-        def create_scheduler(num_training_steps: int, *arguments: Any, **options: Any) -> Any:
+    def _go_by_samples(self, saved: DataPosition, curve: dict[str, Any], per_epoch: int, steps: int) -> tuple[int, int]:
+        args = self._trainer.args
+        per_step = self._loader.stride * args.gradient_accumulation_steps
+        self._place(saved, saved.epoch, saved.seen // per_step)
+        left_in_epoch = math.ceil((self._loader.samples - saved.seen) / per_step)
+        if args.max_steps >= 0:
+            return saved.epoch + 1 + math.ceil(max(steps - self._step - left_in_epoch, 0) / per_epoch), steps
+        steps = self._step + left_in_epoch + steps - (saved.epoch + 1) * per_epoch
+        self._curve_epoch, reached = curve["curve_epoch"], curve["curve_position"]
+        curve_steps = math.ceil(args.num_train_epochs * self._curve_epoch)  # The run may have been extended.
+        pace = (curve_steps - reached) / max(steps - self._step, 1)
+        self._on_curve = lambda step: reached + (step - self._step) * pace
+
+        def create_scheduler(stock: Callable[..., Any], num_training_steps: int, *more: Any, **options: Any) -> Any:
             """The saved curve, with what is left of it spread over the steps that are left."""
-            scheduler = stock_scheduler(curve_steps, *arguments, **options)
+            scheduler = stock(curve_steps, *more, **options)
             if hasattr(scheduler, "lr_lambdas") and not getattr(scheduler.lr_lambdas[0], "is_spread", False):
                 scheduler.lr_lambdas = [_spread(curve, self._on_curve) for curve in scheduler.lr_lambdas]
             return scheduler
 
-        hooks: dict[str, Any] = {"_init_training_state": init_state}
-        if trainer.args.max_steps < 0:
-            pace = (curve_steps - saved.curve_position) / max(steps - self._step, 1)
-            self._curve_epoch = saved.curve_epoch
-            self._on_curve = lambda step: saved.curve_position + (step - self._step) * pace
-            hooks["create_scheduler"] = create_scheduler
-        self._stack.enter_context(patched(trainer, **hooks))
+        self._hook(self._trainer, create_scheduler=create_scheduler)
+        return math.ceil(args.num_train_epochs), steps
+
+    def _place(self, saved: DataPosition, epoch: int, taken: int) -> None:
+        """The data goes on from `saved`, and Trainer counts on from `taken` steps into `epoch`."""
+
+        def init_state(stock: Callable[..., Any], *arguments: Any) -> tuple[int, int]:
+            stock(*arguments)
+            return epoch, taken * self._trainer.args.gradient_accumulation_steps
+
+        self._saved = saved
+        self._hook(self._trainer, _init_training_state=init_state)
+
+    def _begin_epoch(self, stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if self._batches is None:
+            states = rng.capture_host()  # As in Trainer, these draw an order whose start was not saved.
+            self._load_random_states(self._load_rng_state, self._folder)
+            self._tracker.go_on_from(self._saved)
+            rng.restore_host(states)
+            self._stack.enter_context(self._tracker.following(self._loader))
+            self._has_random_states = not (self._saved and self._saved.seen)
+        self._batches = self._tracker.rest_of_epoch()
+        return stock(*arguments, **options)
+
+    def _take_batches(self, stock: Callable[..., Any], _: Iterator[Any], *arguments: Any, **options: Any) -> Any:
+        self._is_fed = self._has_random_states = True
+        return stock(self._batches, *arguments, **options)
+
+    def _end_epoch(self, stock: Callable[..., Any], args: Any, state: Any, control: Any, **options: Any) -> Any:
+        if not control.should_training_stop:  # Trainer also ends an epoch that it stops in the middle of.
+            self._tracker.end_epoch()
+        return stock(args, state, control, **options)
+
+    def _load_random_states(self, stock: Callable[[str], None], folder: Path | str | None) -> None:
+        """Trainer names these files by the number of ranks, and leaves a new rank with the seed that all share."""
+        rank, world, saved_world = self._topology.rank, self._topology.world, self._saved_world
+        if folder is None or self._has_random_states:
+            return
+        if saved_world == world or (min(saved_world, world) > 1 and rank < saved_world):
+            stock(str(folder))
+        elif (first := Path(folder, "rng_state_0.pth" if saved_world > 1 else "rng_state.pth")).is_file():
+            saved = torch.load(first, map_location="cpu", weights_only=False)
+            keys = {"random_state": "python", "numpy_random_seed": "numpy", "torch_manual_seed": "cpu"}
+            states = {ours: saved[theirs] for ours, theirs in keys.items()}
+            rng.branch_off(states, rank)
+            if rank == 0:
+                rng.restore_host(states)
 
 
 def _spread(curve: Callable[[float], float], on_curve: Callable[[int], float]) -> Callable[[int], float]:
