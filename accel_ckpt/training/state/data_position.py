@@ -4,6 +4,7 @@ An epoch's order is drawn again from the random states that it began with, and t
 states are then put back as they were, twice over: Accelerate had already fetched the next batch when the save came.
 """
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -46,6 +47,8 @@ class DataPosition:
     """The global generators at the epoch's start; None if it has not begun."""
     fetch: States | None = None
     """The global generators when the next batch was fetched ahead."""
+    private: States | None = None
+    """The collator's and the dataset's own generators at the save. `start` and `fetch` hold theirs under this name."""
     first: str | None = None
     """A digest of the epoch's first indices, to notice an order that does not come again."""
     loader_state: States | None = None
@@ -62,7 +65,7 @@ class DataPosition:
 
     def for_another_rank(self) -> "DataPosition":
         """What holds for the whole job, without what only the rank that saved it could use."""
-        return replace(self, fetch=None, first=None, loader_state=None)
+        return replace(self, fetch=None, private=None, first=None, loader_state=None)
 
 
 def read_position(folder: Path, saved_world: int, topology: Topology) -> DataPosition | None:
@@ -96,6 +99,7 @@ class DataTracker:
         self._has_loader = self._has_ended = self._is_starting = False
         self._now = rng.capture(self._device) if position else None
         """The random states to go on with, once the seen batches have been passed over."""
+        self._at_save: States | None = None
 
     def snapshot(self) -> DataPosition | None:
         """None if no loader has been followed and no position restored."""
@@ -104,11 +108,19 @@ class DataTracker:
             return replace(position) if self._has_position else None
         state = self._loader.outer.state_dict() if self._loader.is_stateful and position.samples else None
         shuffle = position.shuffle if position.seen else self._loader.shuffle_state()
-        return replace(position, shuffle=shuffle, loader_state=state)
+        return replace(position, shuffle=shuffle, private=self._loader.private_states(), loader_state=state)
 
     def files(self) -> dict[str, States]:
-        """What this rank must `torch.save`, by name."""
+        """What this rank must `torch.save`, by name. Call it as the random states are saved."""
+        if self._has_loader:
+            self._at_save = rng.capture(self._device) | {"private": self._loader.private_states()}
         return {RANK_FILE.format(self._topology.rank): vars(position)} if (position := self.snapshot()) else {}
+
+    def return_to_save(self) -> None:
+        """Undoes what was drawn since `files`. A resumed run does not run the code that followed the save."""
+        if self._at_save:
+            self._now, self._at_save = self._at_save, None
+            self._restore_now()
 
     def batches(self, raw_loader: Any, epochs: int | None) -> Iterator[Any]:
         """From the next unseen batch, until the whole run has had `epochs`."""
@@ -121,7 +133,9 @@ class DataTracker:
             while epochs is None or self._position.epoch < epochs:
                 position = self._position
                 for batch in self.rest_of_epoch():
+                    self._at_save = None
                     yield batch
+                    self.return_to_save()
                     if self._position is not position:
                         raise UsageError("A checkpoint was loaded inside the loop over batches(). Call it again.")
                 if not position.seen:
@@ -139,7 +153,7 @@ class DataTracker:
             position = replace(position.for_another_rank(), offset=position.seen, batches=0)
         position.world, position.data_world, position.stride = world, loader.world, loader.stride
         self._position, self._loader = position, loader
-        self._now = None if is_fresh else self._now or rng.capture(self._device)
+        self._now = None if is_fresh else (self._now or rng.capture(self._device)) | {"private": position.private}
         self._has_position, self._has_loader, self._has_ended = True, True, False
         loader.forget_iteration(and_loaded_state=not is_fresh)
         with loader.indices_from(self._indices):
@@ -157,11 +171,7 @@ class DataTracker:
         dropped, passed = (0, 0) if loader.is_indexed else self._begin_stream()
         self._is_starting = True
         with loader.stream_without_first(dropped):
-            source = iter(loader.outer)
-            if passed:
-                next(islice(source, passed - 1, None), None)
-                self._restore_now()
-            for batch in source:
+            for batch in loader.outer if loader.is_indexed else self._stream(passed):
                 self._restore_now()
                 self._is_starting, self._has_ended = False, loader.has_ended
                 position.samples += loader.samples_in(batch, position.seen)
@@ -186,12 +196,12 @@ class DataTracker:
         """Records what the epoch's order is drawn from, or returns to that if the epoch had begun."""
         loader, position = self._loader, self._position
         if self._now and position.start:
-            rng.restore_host(position.start)
+            (rng.restore_host if loader.is_indexed else loader.restore)(position.start)
             loader.restore_shuffle(position.shuffle or {}, mid_epoch=True)
             if loader.is_indexed:  # If the sampler has a generator now, that took one draw.
                 rng.restore_host(position.start)
         else:
-            position.start, position.shuffle = rng.capture_host(), loader.shuffle_state()
+            position.start, position.shuffle = loader.capture(), loader.shuffle_state()
 
     def _begin_stream(self) -> tuple[int, int]:
         """Returns the samples to drop from an iterable dataset, and then the batches to read and discard."""
@@ -205,9 +215,25 @@ class DataTracker:
         )
         return 0, position.offset // loader.stride + position.uncounted
 
+    def _stream(self, passed: int) -> Iterator[Any]:
+        """Taking the last seen batch makes a prepared loader fetch the first unseen one, which must be as it was."""
+        loader, position = self._loader, self._position
+        source = iter(loader.outer)
+        if passed:
+            deque(islice(source, passed - 1), maxlen=0)
+            if position.fetch:
+                loader.restore(position.fetch)
+            next(source, None)
+            self._restore_now()
+        position.fetch = loader.capture()
+        for batch in source:
+            yield batch
+            position.fetch = loader.capture()
+
     def _restore_now(self) -> None:
         if self._now:
             rng.restore(self._now, self._device)
+            self._loader.restore(self._now)
             self._now = None
 
     def _indices(self) -> Iterator[Any]:
@@ -223,10 +249,10 @@ class DataTracker:
                 self._check_order(indices)
             if number >= unseen and number % loader.fetches == 0 and not loader.base.num_workers:
                 if number == unseen and fetch and loader.is_prepared:
-                    rng.restore_host(fetch)
+                    loader.restore(fetch)
                 else:
                     self._restore_now()
-                position.fetch = rng.capture_host()
+                position.fetch = loader.capture()
             if number >= position.uncounted * loader.fetches:
                 yield indices
 

@@ -11,6 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 
 from accel_ckpt.errors import UsageError
 from accel_ckpt.training.cluster.topology import Topology
+from accel_ckpt.training.state import rng
 
 
 class Loader:
@@ -40,6 +41,13 @@ class Loader:
         """Samples that all ranks take in one batch. Under a custom batch sampler, its batches instead."""
         self.fetches = world if self._dispatches and not splits else 1
         """Batches that the underlying loader makes for each one that it hands out."""
+        collator, dataset = self.base.collate_fn, self.base.dataset
+        self._makers: dict[str, Any] = {
+            "collator": getattr(collator, "data_collator", collator),  # Trainer wraps it to remove columns.
+            "dataset": dataset,
+            "inner dataset": getattr(dataset, "dataset", None),
+        }
+        """What makes the batches, and may mask or augment them with generators of its own."""
 
     @property
     def samples(self) -> int:
@@ -87,6 +95,27 @@ class Loader:
         for name, generator in self._generators().items():
             if name in state:
                 generator.set_state(state[name])
+
+    def private_states(self) -> dict[str, dict[str, Any]]:
+        """Of the collator's and the dataset's own generators."""
+        return {
+            role: {name: rng.state_of(generator) for name, generator in rng.generators_of(maker).items()}
+            for role, maker in self._makers.items()
+        }
+
+    def capture(self) -> dict[str, Any]:
+        """The states of all generators that fetching a batch may draw from."""
+        return rng.capture_host() | {"private": self.private_states()}
+
+    def restore(self, states: dict[str, Any]) -> None:
+        rng.restore_host(states)
+        for role, saved in (states.get("private") or {}).items():
+            maker = self._makers[role]
+            if "generator" in saved and hasattr(maker, "create_rng") and maker.generator is None:
+                maker.create_rng()  # transformers' collators make theirs with the first batch.
+            for name, generator in rng.generators_of(maker).items():
+                if name in saved:
+                    rng.set_state(generator, saved[name])
 
     def forget_iteration(self, and_loaded_state: bool) -> None:
         """Drops an iterator made earlier, which has its own sampler and has perhaps drawn its order."""

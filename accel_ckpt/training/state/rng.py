@@ -39,6 +39,27 @@ def restore(states: dict[str, Any], device: torch.device) -> None:
             module.set_rng_state(state, index)
 
 
+def generators_of(owner: Any) -> dict[str, Any]:
+    """Those of its attributes that are generators of torch, NumPy or Python."""
+    kinds = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+    return {name: value for name, value in getattr(owner, "__dict__", {}).items() if type(value) in kinds}
+
+
+def state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
 def branch_off(states: dict[str, Any], rank: int) -> None:
     """Seeds a rank that the saved job did not have: apart from all others, and the same at each such resume."""
     seed = xxhash.xxh32_intdigest(states["torch_manual_seed"].numpy().tobytes(), seed=rank)

@@ -1,5 +1,6 @@
 """After a resume, losses equal those of a plain loop that never heard of us."""
 
+import random
 import shutil
 
 import pytest
@@ -125,3 +126,25 @@ def misuse():
 
 def test_a_loop_that_would_silently_train_less_is_refused():
     run_ranks(misuse, 1)
+
+
+def evaluating_after_saves(root, kind, resume_from=None):
+    job, loader = job_with_loader("single", kind, seed=1 if resume_from else 0)
+    manager, losses = CheckpointManager(job.accelerator, root, every_steps=1, unsharded=False), []
+    if resume_from:
+        manager.load_state(resume_from)
+    for batch in manager.batches(loader, epochs=EPOCHS):
+        losses.append(job.step(batch))
+        if len(losses) in (5, 13) and manager.save_if_due():
+            list(torch.utils.data.DataLoader(data.Indexed(2, augment=True)))
+            random.random()
+    return losses
+
+
+@pytest.mark.parametrize("kind", ["augmented", "stream"])
+def test_what_is_drawn_after_a_save_does_not_reach_the_training(tmp_path, kind):
+    (losses,) = run_ranks(evaluating_after_saves, 1, tmp_path / "run", kind)
+    assert [losses] == run_ranks(plain_loop, 1, "single", kind, 1)
+    for step in (5, 13):
+        folder = tmp_path / f"run/checkpoint-{step}"
+        assert run_ranks(evaluating_after_saves, 1, tmp_path / str(step), kind, folder) == [losses[step:]]

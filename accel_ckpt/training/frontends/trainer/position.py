@@ -9,10 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import EarlyStoppingCallback, Trainer
+from transformers.trainer_utils import has_length
 
 from accel_ckpt import versions
+from accel_ckpt.formats.text import read_json
+from accel_ckpt.location import LocalPath
 from accel_ckpt.training.cluster.topology import Topology
-from accel_ckpt.training.frontends.trainer.internals import patched
+from accel_ckpt.training.frontends.trainer.internals import is_overridden, patched
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import rng
 from accel_ckpt.training.state.data_position import TRAINER_FILE, DataPosition, DataTracker, read_position
@@ -29,7 +33,7 @@ class TrainerPosition:
         self._folder, self._saved_world, self._step = folder, saved_world, saved_step
         self._tracker = DataTracker(topology, trainer.args.device)
         self._load_rng_state = trainer._load_rng_state
-        self._is_fed = self._has_random_states = False
+        self._is_fed = self._has_random_states = self._is_in_epoch = False
         self._on_curve: Callable[[int], float] = float
         self._hook(trainer, set_initial_training_values=self._plan, _load_rng_state=self._load_random_states)
 
@@ -38,8 +42,15 @@ class TrainerPosition:
         position = self._tracker.snapshot()
         if position is None or not (self._is_fed or self._trainer.state.global_step == self._step):
             return {}
-        whole = {"epoch": position.epoch, "offset": position.seen, "start": position.start, "shuffle": position.shuffle}
-        whole |= {"curve_epoch": self._curve_epoch, "curve_position": self._on_curve(self._trainer.state.global_step)}
+        whole = {
+            "epoch": position.epoch,
+            "offset": position.seen,
+            "start": position.start,
+            "shuffle": position.shuffle,
+            "curve_epoch": self._curve_epoch,
+            "curve_position": self._on_curve(self._trainer.state.global_step),
+            "epoch_end_due": self._is_in_epoch and not position.seen,
+        }
         return self._tracker.files() | ({TRAINER_FILE: whole} if self._topology.rank == 0 else {})
 
     def _hook(self, target: Any, **hooks: Callable[..., Any]) -> None:
@@ -54,17 +65,40 @@ class TrainerPosition:
             self._loader, self._curve_epoch = Loader(dataloader, self._topology), per_epoch
             self._batches: Iterator[Any] | None = None
             self._saved: DataPosition | None = None
+            self._is_epoch_end_due = False
             self._hook(self._trainer, get_batch_samples=self._take_batches)
-            self._hook(self._trainer.callback_handler, on_epoch_begin=self._begin_epoch, on_epoch_end=self._end_epoch)
+            events = {"on_epoch_begin": self._begin_epoch, "on_epoch_end": self._end_epoch, "on_save": self._on_save}
+            self._hook(self._trainer.callback_handler, **events)
             if self._folder:
                 epochs, steps = self._find_place(self._folder, epochs, per_epoch, steps)
+        if self._folder and (remedy := self._how_to_extend(self._folder, steps)):
+            epochs = 0  # Trainer looks at its limits only after a step.
+            if self._topology.rank == 0:
+                logger.info(f"The run ended at step {self._step}, so no step is taken. To train on, raise {remedy}.")
         return (epochs, per_epoch, *rest, steps)
+
+    def _how_to_extend(self, folder: Path, steps: int) -> str | None:
+        """The limit that the run has reached, if any. Its saved order to stop is no guide: SIGTERM gives that too."""
+        if self._step >= steps:
+            return "`max_steps`" if self._trainer.args.max_steps > 0 else "`num_train_epochs`"
+        states = read_json(LocalPath(folder / "trainer_state.json")).get("stateful_callbacks") or {}
+        for callback in self._trainer.callback_handler.callbacks:
+            if isinstance(callback, EarlyStoppingCallback) and isinstance(
+                state := states.get(type(callback).__name__), dict
+            ):
+                waited = state["attributes"].get("early_stopping_patience_counter", 0)
+                if waited >= max(callback.early_stopping_patience, 1):
+                    return "`early_stopping_patience`"
+        return None
 
     def _can_feed(self, dataloader: Any) -> bool:
         """Only a prepared loader does nothing until its first batch is asked for. Ulysses wraps it later on."""
         parallelism = getattr(self._trainer.accelerator, "parallelism_config", None)
         is_plain = hasattr(dataloader, "base_dataloader") and not dataloader.use_stateful_dataloader
-        return is_plain and not getattr(parallelism, "sp_enabled", False)
+        skips_itself = hasattr(Trainer, "get_resumed_dataloader") and is_overridden(
+            self._trainer, "get_resumed_dataloader"
+        )
+        return is_plain and not skips_itself and not getattr(parallelism, "sp_enabled", False)
 
     def _find_place(self, folder: Path, epochs: int, per_epoch: int, steps: int) -> tuple[int, int]:
         """Decides where the data goes on, and returns the numbers of epochs and steps that follow from that."""
@@ -76,20 +110,33 @@ class TrainerPosition:
         self._saved.world, self._saved.data_world = topology.world, loader.world
         if saved is None:
             return epochs, steps
-        curve = torch.load(folder / TRAINER_FILE, weights_only=False)
-        if (saved.epoch, saved.seen, curve["curve_position"]) != (epoch, self._saved.seen, self._step):
-            if loader.samples and versions.can_place_trainer(self._trainer):
-                return self._go_by_samples(saved, curve, per_epoch, steps)
+        if not saved.data_world and self._saved_world == topology.world:  # It counted ranks that share a batch.
+            saved.offset = saved.offset * loader.world // topology.world
+        whole = torch.load(folder / TRAINER_FILE, weights_only=False)
+        can_place = versions.can_place_trainer(self._trainer)
+        if not has_length(loader.outer):  # Trainer takes all steps to have been in the first pass.
+            self._saved = saved
+            if can_place:
+                self._place(saved.epoch, saved.seen // (loader.stride * args.gradient_accumulation_steps))
+        elif (saved.epoch, saved.seen, whole["curve_position"]) == (epoch, self._saved.seen, self._step):
+            if (saved.stride, saved.offset) != (loader.stride, 0):
+                self._saved = self._saved.for_another_rank()
+        elif loader.samples and can_place:
+            self._saved = saved
+            epochs, steps = self._go_by_samples(saved, whole, per_epoch, steps)
+        else:
             logger.warning("Here Trainer finds its place in the data by steps: samples may be repeated or skipped.")
-        elif (saved.stride, saved.offset) == (loader.stride, 0):
+            self._saved = self._saved.for_another_rank()
             return epochs, steps
-        self._saved = self._saved.for_another_rank()
+        if whole.get("epoch_end_due") and can_place:  # Its callbacks and its evaluation came after the save.
+            self._is_epoch_end_due = True
+            self._place(saved.epoch - 1, per_epoch)
         return epochs, steps
 
     def _go_by_samples(self, saved: DataPosition, curve: dict[str, Any], per_epoch: int, steps: int) -> tuple[int, int]:
         args = self._trainer.args
         per_step = self._loader.stride * args.gradient_accumulation_steps
-        self._place(saved, saved.epoch, saved.seen // per_step)
+        self._place(saved.epoch, saved.seen // per_step)
         left_in_epoch = math.ceil((self._loader.samples - saved.seen) / per_step)
         if args.max_steps >= 0:
             return saved.epoch + 1 + math.ceil(max(steps - self._step - left_in_epoch, 0) / per_epoch), steps
@@ -109,35 +156,50 @@ class TrainerPosition:
         self._hook(self._trainer, create_scheduler=create_scheduler)
         return math.ceil(args.num_train_epochs), steps
 
-    def _place(self, saved: DataPosition, epoch: int, taken: int) -> None:
-        """The data goes on from `saved`, and Trainer counts on from `taken` steps into `epoch`."""
+    def _place(self, epoch: int, taken: int) -> None:
+        """Has Trainer count on from `taken` steps into `epoch`."""
 
         def init_state(stock: Callable[..., Any], *arguments: Any) -> tuple[int, int]:
             stock(*arguments)
             return epoch, taken * self._trainer.args.gradient_accumulation_steps
 
-        self._saved = saved
         self._hook(self._trainer, _init_training_state=init_state)
 
     def _begin_epoch(self, stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """What callbacks draw here counts only in an epoch that had not begun before."""
+        if self._is_epoch_end_due:
+            control = stock(*arguments, **options)
+            control.should_save = False  # `restore_callback_states_from_checkpoint` brings it back.
+            self._follow()
+            return control
         if self._batches is None:
-            states = rng.capture_host()  # As in Trainer, these draw an order whose start was not saved.
-            self._load_random_states(self._load_rng_state, self._folder)
-            self._tracker.go_on_from(self._saved)
-            rng.restore_host(states)
-            self._stack.enter_context(self._tracker.following(self._loader))
-            self._has_random_states = not (self._saved and self._saved.seen)
-        self._batches = self._tracker.rest_of_epoch()
+            self._follow()
+        self._batches, self._is_in_epoch = self._tracker.rest_of_epoch(), True
         return stock(*arguments, **options)
+
+    def _follow(self) -> None:
+        states = rng.capture_host()  # As in Trainer, these draw an order whose start was not saved.
+        self._load_random_states(self._load_rng_state, self._folder)
+        self._tracker.go_on_from(self._saved)
+        rng.restore_host(states)
+        self._stack.enter_context(self._tracker.following(self._loader))
+        self._batches, self._has_random_states = iter(()), not (self._saved and self._saved.seen)
 
     def _take_batches(self, stock: Callable[..., Any], _: Iterator[Any], *arguments: Any, **options: Any) -> Any:
         self._is_fed = self._has_random_states = True
         return stock(self._batches, *arguments, **options)
 
     def _end_epoch(self, stock: Callable[..., Any], args: Any, state: Any, control: Any, **options: Any) -> Any:
-        if not control.should_training_stop:  # Trainer also ends an epoch that it stops in the middle of.
+        if self._is_in_epoch and not control.should_training_stop:  # A stop in mid-epoch comes here too.
             self._tracker.end_epoch()
+        self._is_in_epoch = self._is_epoch_end_due = False
+        self._batches = iter(())  # Lets the loader's workers go.
         return stock(args, state, control, **options)
+
+    def _on_save(self, stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        control = stock(*arguments, **options)
+        self._tracker.return_to_save()
+        return control
 
     def _load_random_states(self, stock: Callable[[str], None], folder: Path | str | None) -> None:
         """Trainer names these files by the number of ranks, and leaves a new rank with the seed that all share."""

@@ -1,0 +1,184 @@
+"""Trainer's data and random numbers after a resume, against a plain Trainer's unbroken run."""
+
+import multiprocessing
+import os
+import random
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from accel_ckpt import CheckpointCallback
+from tests.support import data, files
+from tests.support.jobs import VOCABULARY, assert_same_tensors, full_weights
+from tests.support.ranks import logged, run_ranks
+from tests.support.trainers import On, new_trainer
+
+CAN_PLACE = hasattr(transformers.Trainer, "_init_training_state")
+
+
+def row(index):
+    return {"input_ids": data.sample(index), "labels": data.sample(index)}
+
+
+class Passes(torch.utils.data.IterableDataset):
+    """Has no length, and another order in each pass."""
+
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __iter__(self):
+        return map(row, random.Random(self.epoch).sample(range(12), 12))
+
+
+class Augmented(torch.utils.data.Dataset):
+    def __init__(self):
+        self.own = np.random.default_rng(3)
+
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        tokens = data.sample(index)
+        tokens[-3:] = torch.tensor([random.randrange(9), torch.randint(9, ()), self.own.integers(9)])
+        return {"input_ids": tokens, "labels": tokens}
+
+
+class Vocabulary(transformers.ByT5Tokenizer):
+    def __len__(self):
+        return VOCABULARY
+
+
+def draw(*_):
+    torch.rand(1), random.random()
+
+
+def build(root, stream=False, augmented=False, masking=None, events=(), **options):
+    multiprocessing.current_process().name = "MainProcess"  # By that name, a seeded collator knows it is no worker.
+    backend = "single" if os.environ["WORLD_SIZE"] == "1" else "ddp"
+    trainer = new_trainer(backend, root, count=12, others=[On(**dict.fromkeys(events, draw))], **options)
+    if stream or augmented:
+        trainer.train_dataset = Passes() if stream else Augmented()
+    if masking is not None:
+        tokenizer = Vocabulary(extra_ids=0)
+        tokenizer.mask_token = tokenizer.unk_token
+        trainer.data_collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm_probability=0.6, **masking)
+    return trainer
+
+
+def outcome(trainer, resume):
+    trainer.train(resume_from_checkpoint=resume)
+    evaluations = [(entry["step"], entry["eval_loss"]) for entry in trainer.state.log_history if "eval_loss" in entry]
+    return trainer.losses, evaluations, full_weights(trainer.model)
+
+
+def unbroken_and_resumed(root, stops, options):
+    """A plain Trainer, ours, and then a chain of resumes, each from a checkpoint that the one before it wrote.
+
+    Before them come the batches that the plain Trainer had taken at each step.
+    """
+    options = {"max_steps": 8, "save_steps": 1} | options
+    local_rank, batches = os.environ["LOCAL_RANK"], {0: 0}
+
+    def run(name, resume=None, **changes):
+        os.environ["LOCAL_RANK"] = local_rank
+        trainer = build(root / name, **options | changes)
+        trainer.add_callback(
+            On(on_step_end=lambda state, _: batches.setdefault(state.global_step, len(trainer.losses)))
+        )
+        return outcome(trainer, resume and str(root / resume))
+
+    # What on_save draws is undone, so the plain Trainer goes without it.
+    events = [event for event in options.get("events", ()) if event != "on_save"]
+    runs = [run("plain", callback=None, save_strategy="no", events=events), run("0")]
+    runs += [
+        run(str(stop), f"{last}/checkpoint-{stop}", seed=1) for last, stop in zip([0, *stops], stops, strict=False)
+    ]
+    assert not [line for line in logged if line.startswith("WARNING")]
+    return batches, *runs
+
+
+EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
+CASES = {
+    "a stream": (1, [6, 7], {"stream": True}),
+    "a masked stream, accumulating": (1, [1, 2, 3], {"stream": True, "masking": {}, "gradient_accumulation_steps": 4}),
+    "a dispatched stream": (2, [3, 4], {"stream": True, "masking": {"seed": 5}, "max_steps": 7}),
+    "a sharded stream": (2, [3, 5], {"stream": True, "accelerator_config": {"dispatch_batches": False}}),
+    "a stream with a worker": (1, [7], {"stream": True, "masking": {}, "dataloader_num_workers": 1}),
+    "masking": (1, [1, 6], {"masking": {}}),
+    "seeded masking": (1, [2, 6, 7], {"masking": {"seed": 5}, "remove_unused_columns": True, **EVALUATING}),
+    "augmentation": (2, [1, 2, 5], {"augmented": True, "gradient_accumulation_steps": 2, "max_steps": 6}),
+    "callbacks that draw": (1, [2, 6], {"events": ["on_save", "on_epoch_begin", "on_step_end"]}),
+    "an epoch's end after the save": (1, [6], {"events": ["on_epoch_end"], "eval_strategy": "epoch"}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_resumes_equal_a_plain_trainers_unbroken_run(tmp_path, case):
+    world, stops, options = CASES[case]
+    if not CAN_PLACE and case in ("an epoch's end after the save", "a masked stream, accumulating"):
+        pytest.skip("this Trainer cannot be placed at an epoch's end, nor step on a stream's last, short window")
+    for batches, (losses, evaluations, weights), *ours in run_ranks(
+        unbroken_and_resumed, world, tmp_path, stops, options
+    ):
+        for stop, (rest, evaluated, reached) in zip([0, *stops], ours, strict=True):
+            assert (rest, evaluated) == (losses[batches[stop] :], evaluations)
+            assert_same_tensors(reached, weights)
+
+
+def steps_of_three_starts(root, limit, raised, patience):
+    def start(options, patience):
+        os.environ["LOCAL_RANK"] = "0"
+        stopping = [transformers.EarlyStoppingCallback(patience)] if patience else []
+        trainer = new_trainer("single", root, count=12, others=stopping, save_total_limit=2, **options)
+        trainer.train(resume_from_checkpoint=True)
+        saved = [name for name in files.tree(root) if name.startswith("checkpoint-")]
+        return len(trainer.losses), {name: (root / name).stat().st_mtime_ns for name in saved}
+
+    (first, before), (second, after) = start(limit, patience), start(limit, patience)
+    assert after == before != {}
+    assert [line for line in logged if f"ended at step {first}, so no step is taken" in line]
+    return first, second, start(raised, patience * 2)[0]
+
+
+WORSENING = {"metric_for_best_model": "loss", "greater_is_better": True, "save_steps": 2, **EVALUATING}
+WORSENING |= {"load_best_model_at_end": True, "restore_callback_states_from_checkpoint": True}
+
+
+@pytest.mark.parametrize(
+    ("limit", "raised", "patience", "steps"),
+    [
+        ({"max_steps": 3}, {"max_steps": 5}, 0, (3, 0, 2)),
+        ({"num_train_epochs": 0.5}, {"num_train_epochs": 1}, 0, (3, 0, 3)),
+        ({"num_train_epochs": 1}, {"num_train_epochs": 1.5}, 0, (6, 0, 3)),
+        (WORSENING, WORSENING, 1, (4, 0, 2)),
+    ],
+)
+def test_a_finished_run_takes_no_step_until_it_is_extended(tmp_path, limit, raised, patience, steps):
+    assert run_ranks(steps_of_three_starts, 1, tmp_path, limit, raised, patience) == [steps]
+
+
+def loads_of_a_subclass(root):
+    trainer = build(root, callback=None, max_steps=4, save_steps=2)
+    loads = []
+
+    class Own(type(trainer)):
+        def _load_rng_state(self, checkpoint):
+            loads.append(checkpoint)
+            super()._load_rng_state(checkpoint)
+
+    trainer.__class__ = Own
+    trainer.add_callback(CheckpointCallback(trainer))
+    trainer.train()
+    shutil.rmtree(root / "checkpoint-4")
+    trainer.train(resume_from_checkpoint=True)
+    return loads, trainer.losses
+
+
+def test_a_subclass_loads_the_random_states_in_its_own_way(tmp_path):
+    ((loads, losses),) = run_ranks(loads_of_a_subclass, 1, tmp_path)
+    assert (loads, losses[4:]) == ([str(tmp_path / "checkpoint-2")], losses[2:4])
