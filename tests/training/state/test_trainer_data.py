@@ -61,6 +61,7 @@ def build(root, stream=False, augmented=False, masking=None, events=(), **option
     multiprocessing.current_process().name = "MainProcess"  # By that name, a seeded collator knows it is no worker.
     backend = "single" if os.environ["WORLD_SIZE"] == "1" else "ddp"
     trainer = new_trainer(backend, root, count=12, others=[On(**dict.fromkeys(events, draw))], **options)
+    trainer.args._setup_devices = torch.device("cpu")  # transformers 4.57 cannot load onto "cpu:0".
     if stream or augmented:
         trainer.train_dataset = Passes() if stream else Augmented()
     if masking is not None:
