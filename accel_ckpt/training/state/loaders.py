@@ -7,15 +7,16 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
 from accel_ckpt.errors import UsageError
+from accel_ckpt.training.cluster.topology import Topology
 from accel_ckpt.training.state import rng
 
 
 class Loader:
-    def __init__(self, loader: Any, world: int) -> None:
-        self.outer, self.world = loader, world
+    def __init__(self, loader: Any, topology: Topology) -> None:
+        self.outer = loader
         self.base: Any = getattr(loader, "base_dataloader", loader)
         if not isinstance(self.base, DataLoader):
             raise UsageError(f"batches() takes a DataLoader, prepared or not, and not a {type(loader).__name__}.")
@@ -23,6 +24,10 @@ class Loader:
         self.is_indexed = not isinstance(self.base.dataset, IterableDataset)
         self.is_stateful = hasattr(self.base, "load_state_dict")
         self._dispatches = type(loader).__name__ == "DataLoaderDispatcher"
+        # A dispatcher gives each rank its own batch, or under tensor parallelism all ranks the same.
+        dispatched = 1 if getattr(loader, "submesh_tp", None) else topology.world
+        self.world = world = dispatched if self._dispatches else topology.data_world
+        """The ranks that get different batches."""
         self._slot = "sampler" if self.base.batch_sampler is None else "batch_sampler"
         self._indices = getattr(self.base, self._slot)
         if isinstance(self._indices, _StandIn):  # A loop over it is under way.
@@ -36,17 +41,19 @@ class Loader:
         """Samples that all ranks take in one batch. Under a custom batch sampler, its batches instead."""
         self.fetches = world if self._dispatches and not splits else 1
         """Batches that the underlying loader makes for each one that it hands out."""
+        collator, dataset = self.base.collate_fn, self.base.dataset
+        self._makers: dict[str, Any] = {
+            "collator": getattr(collator, "data_collator", collator),  # Trainer wraps it to remove columns.
+            "dataset": dataset,
+            "inner dataset": getattr(dataset, "dataset", None),
+        }
+        """What makes the batches, and may mask or augment them with generators of its own."""
 
     @property
     def samples(self) -> int:
         """In one epoch of a prepared loader with an ordinary batch sampler; else 0."""
         is_known = self._is_regular and self.is_indexed and self.is_prepared and hasattr(self._sampler, "__len__")
         return len(self._sampler) if is_known else 0
-
-    @property
-    def is_ordered_by_epoch(self) -> bool:
-        """Whether an epoch's number alone decides its order."""
-        return hasattr(self._sampler, "initial_seed") or isinstance(self._sampler, SequentialSampler)
 
     @property
     def has_ended(self) -> bool:
@@ -89,12 +96,26 @@ class Loader:
             if name in state:
                 generator.set_state(state[name])
 
-    def return_to_epochs_start(self, random_states: dict[str, Any], shuffle: dict[str, Any]) -> None:
-        """So that the order of an epoch that had begun is drawn again."""
-        rng.restore_host(random_states)
-        self.restore_shuffle(shuffle, mid_epoch=True)
-        if self.is_indexed:  # If the sampler has a generator now, that took one draw.
-            rng.restore_host(random_states)
+    def private_states(self) -> dict[str, dict[str, Any]]:
+        """Of the collator's and the dataset's own generators."""
+        return {
+            role: {name: rng.state_of(generator) for name, generator in rng.generators_of(maker).items()}
+            for role, maker in self._makers.items()
+        }
+
+    def capture(self) -> dict[str, Any]:
+        """The states of all generators that fetching a batch may draw from."""
+        return rng.capture_host() | {"private": self.private_states()}
+
+    def restore(self, states: dict[str, Any]) -> None:
+        rng.restore_host(states)
+        for role, saved in (states.get("private") or {}).items():
+            maker = self._makers[role]
+            if "generator" in saved and hasattr(maker, "create_rng") and maker.generator is None:
+                maker.create_rng()  # transformers' collators make theirs with the first batch.
+            for name, generator in rng.generators_of(maker).items():
+                if name in saved:
+                    rng.set_state(generator, saved[name])
 
     def forget_iteration(self, and_loaded_state: bool) -> None:
         """Drops an iterator made earlier, which has its own sampler and has perhaps drawn its order."""
