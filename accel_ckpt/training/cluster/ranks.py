@@ -19,6 +19,7 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
 from accel_ckpt.errors import CheckpointError, DamageError, describe_os_error, first_few
+from accel_ckpt.training.cluster.topology import Topology
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -52,6 +53,10 @@ class Cluster:
             # The launcher's store outlives a restart of its workers.
             prefix = f"accel_ckpt/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
             self._store = PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+
+    @property
+    def topology(self) -> Topology:
+        return Topology.of(self._accelerator)
 
     @contextmanager
     def heartbeat(self) -> Iterator[None]:

@@ -24,7 +24,7 @@ from accel_ckpt.training.run import StockLimit
 from accel_ckpt.training.save.parts import SavedParts, record_models
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import rng, schedules, steps
-from accel_ckpt.training.state.data_position import DataPosition, position_file, read_position
+from accel_ckpt.training.state.data_position import DataTracker
 from accel_ckpt.training.state.loaders import Loader
 
 _CUSTOM = re.compile(r"custom_checkpoint_\d+\.pkl")
@@ -34,7 +34,7 @@ class AccelerateFrontend(Frontend):
     def __init__(self, config: Config, accelerator: Any, total_limit_applies: bool) -> None:
         super().__init__(config, accelerator)
         self._total_limit_applies = total_limit_applies
-        self.data = DataPosition(accelerator.num_processes, accelerator.device)
+        self.data = DataTracker(self.cluster.topology, accelerator.device)
 
     @property
     def prepared(self) -> Prepared:
@@ -49,7 +49,7 @@ class AccelerateFrontend(Frontend):
         """As far as the first prepared loader, or else an engine, tells."""
         for loader in self.prepared.loaders[:1]:
             if isinstance(loader, torch.utils.data.DataLoader):
-                stride = Loader(loader, self.accelerator.num_processes).stride
+                stride = Loader(loader, self.cluster.topology).stride
                 return int(stride * self.accelerator.gradient_accumulation_steps)
         return next(filter(None, (model.backend.global_batch for model in models)), None)
 
@@ -115,8 +115,8 @@ class AccelerateFrontend(Frontend):
             writer.save_once(f"custom_checkpoint_{index}.pkl", custom)
         states = {"step": self.accelerator.step, **rng.capture(self.accelerator.device)}
         writer.save(f"random_states_{writer.rank}.pkl", states)
-        if position := self.data.snapshot():
-            writer.save(position_file(writer.rank), vars(position))
+        for name, state in self.data.files().items():
+            writer.save(name, state)
 
     def _stateful_loaders(self) -> list[tuple[int, Any]]:
         return [pair for pair in enumerate(self.prepared.loaders) if getattr(pair[1], "use_stateful_dataloader", False)]
@@ -178,7 +178,7 @@ class AccelerateFrontend(Frontend):
             )
         self._read_rest(plan, load_kwargs)
         self._read_random_states(checkpoint)
-        self.data.restore(read_position(checkpoint, accelerator.process_index, accelerator.num_processes))
+        self.data.restore(checkpoint.folder if "run_state" in checkpoint.names else None, checkpoint.world)
 
     def _read_models(self, plan: LoadPlan, options: dict[str, Any]) -> None:
         """Runs the load hooks, which may take plain models out of the list to load them in their own way."""

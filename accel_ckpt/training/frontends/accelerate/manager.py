@@ -27,7 +27,6 @@ from accel_ckpt.training.preemption import TERMINATED_STATUS
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save.parts import SaveInfo
 from accel_ckpt.training.save.pipeline import SaveRequest
-from accel_ckpt.training.state.loaders import Loader
 
 
 @dataclass(frozen=True)
@@ -303,7 +302,7 @@ class CheckpointManager:
         if epochs is not None:
             require_positive("epochs", epochs, int)
         self._core.preemption.shield(*self._frontend.prepared.loaders, loader)
-        return self._frontend.data.batches(Loader(loader, self._accelerator.num_processes), epochs)
+        return self._frontend.data.batches(loader, epochs)
 
     def wait(self) -> None:
         """Returns when a background save, with its conversion, pruning and upload, has ended. Raises its failure."""

@@ -3,12 +3,10 @@
 import signal
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import asdict
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
-import torch
 from transformers import TrainerCallback
 
 from accel_ckpt.errors import UsageError
@@ -19,14 +17,12 @@ from accel_ckpt.store.run_folder import RunEntry
 from accel_ckpt.training.checkpointer import Checkpointer
 from accel_ckpt.training.config import Config, Frozen, Unsharded
 from accel_ckpt.training.frontends.trainer import internals
-from accel_ckpt.training.frontends.trainer import position as trainer_position
 from accel_ckpt.training.frontends.trainer.files import TrainerFrontend, best_in, saved_step
-from accel_ckpt.training.frontends.trainer.position import Place, TrainerPosition, load_random_states
+from accel_ckpt.training.frontends.trainer.position import TrainerPosition
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save.parts import SaveInfo
 from accel_ckpt.training.save.pipeline import SaveRequest
-from accel_ckpt.training.state.data_position import from_saved
 
 
 class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
@@ -148,19 +144,14 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
                     run.fetch_from_mirror(self._cluster, best)
             elif resume_from_checkpoint:
                 found = self._verify(local_path(resume_from_checkpoint))
-            self._position = TrainerPosition(trainer, *_place_in(found), stack)
+            folder, world, step = (found.folder, found.world, saved_step(found)) if found else (None, 0, 0)
+            self._position = TrainerPosition(trainer, self._cluster.topology, folder, world, step, stack)
             if found:
-                stock_random = trainer._load_rng_state
-                stack.enter_context(
-                    internals.patched(
-                        trainer, _load_rng_state=lambda _: load_random_states(trainer, found, stock_random)
-                    )
-                )
                 stack.enter_context(self._frontend.resuming(partial(self._resume, found, run, damaged)))
             self._is_own_sigterm_due = stack.enter_context(internals.deferring_sigterm_save(trainer))
             self._core.preemption.watch([signal.SIGUSR1, *([] if self._is_own_sigterm_due else [signal.SIGTERM])])
             stack.enter_context(internals.without_closing_deletion(trainer))
-            return stock(str(found.folder) if found else None, *rest, **options)
+            return stock(folder and str(folder), *rest, **options)
 
     def _verify(self, folder: Path) -> VerifiedCheckpoint:
         self._frontend.require_finished(checkpoint := self._core.verify(folder))
@@ -173,8 +164,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def _save_checkpoint(self, stock: Callable[..., None], model: Any, trial: Any = None, **options: Any) -> None:
         trainer, frontend, step = self._trainer, self._frontend, self._trainer.state.global_step
         run, models = self._run_in(trainer._get_output_dir(trial=trial)), frontend.models()
-        place = self._position.place() if self._position else None
-        extra = {trainer_position.FILE: asdict(place)} if place else {}
+        extra = self._position.files() if self._position else {}
         info = SaveInfo(
             layout="trainer",
             step=step,
@@ -209,12 +199,6 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
 
     def _run_in(self, folder: Address) -> Run:
         return self._core.run_in(local_path(folder))
-
-
-def _place_in(checkpoint: VerifiedCheckpoint | None) -> tuple[Place | None, int]:
-    if not (checkpoint and checkpoint.manifest and (file := checkpoint.folder / trainer_position.FILE).is_file()):
-        return None, 0
-    return from_saved(Place, torch.load(file, weights_only=False)), checkpoint.manifest.step
 
 
 def _all_but(name: str, entries: list[RunEntry]) -> list[RunEntry]:

@@ -52,7 +52,7 @@ class TrainerFrontend(Frontend):
 
     def global_batch(self, models: list[LiveModel]) -> int:
         args = self.trainer.args
-        return int(args.train_batch_size * args.gradient_accumulation_steps * args.world_size)
+        return int(args.train_batch_size * args.gradient_accumulation_steps * self.cluster.topology.data_world)
 
     def stock_limit(self) -> StockLimit | None:
         return self._beyond_total_limit if self.trainer.args.save_total_limit or self.config.retention.is_set else None
@@ -121,7 +121,7 @@ class TrainerFrontend(Frontend):
             stack.enter_context(patched(trainer, **steps))
             stack.enter_context(patched(trainer.state, save_to_json=save_state))
             save_checkpoint()
-        for name, state in extra.items() if writer.rank == 0 else ():
+        for name, state in extra.items():
             writer.save(name, state)
         skipped = {other.name for other in others if not other.trained and self.config.skips(other)}
         paths |= {other.name: other.backend.save(writer) for other in others if other.name not in skipped}

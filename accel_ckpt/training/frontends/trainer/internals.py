@@ -25,6 +25,8 @@ _METHODS = {
     "_load_optimizer_and_scheduler": ["checkpoint"],
     "_load_rng_state": ["checkpoint"],
     "_load_best_model": [],
+    "get_batch_samples": ["epoch_iterator", "num_batches"],
+    "set_initial_training_values": ["args", "dataloader"],
 }
 
 

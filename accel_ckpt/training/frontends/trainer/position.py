@@ -13,6 +13,7 @@ from transformers import EarlyStoppingCallback, Trainer
 from transformers.trainer_utils import has_length
 
 from accel_ckpt import versions
+from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import LocalPath
 from accel_ckpt.training.cluster.topology import Topology
@@ -81,7 +82,7 @@ class TrainerPosition:
         """The limit that the run has reached, if any. Its saved order to stop is no guide: SIGTERM gives that too."""
         if self._step >= steps:
             return "`max_steps`" if self._trainer.args.max_steps > 0 else "`num_train_epochs`"
-        states = read_json(LocalPath(folder / "trainer_state.json")).get("stateful_callbacks") or {}
+        states = read_json(LocalPath(folder / TRAINER_STATE)).get("stateful_callbacks") or {}
         for callback in self._trainer.callback_handler.callbacks:
             if isinstance(callback, EarlyStoppingCallback) and isinstance(
                 state := states.get(type(callback).__name__), dict
@@ -223,26 +224,3 @@ def _spread(curve: Callable[[float], float], on_curve: Callable[[int], float]) -
 
     vars(spread)["is_spread"] = True
     return spread
-
-
-def load_random_states(trainer: Any, verified: Any, stock: Callable[[str], None]) -> None:
-    """Trainer names these files by the number of ranks, and leaves a new rank with the seed that all share."""
-    rank, world = trainer.args.process_index, trainer.args.world_size
-    first = "rng_state_0.pth" if verified.world > 1 else "rng_state.pth"
-    if verified.world == world or (min(verified.world, world) > 1 and rank < verified.world):
-        stock(str(verified.folder))
-    elif first in verified.names:
-        saved = _read(verified.folder / first)
-        states = {
-            "random_state": saved["python"],
-            "numpy_random_seed": saved["numpy"],
-            "torch_manual_seed": saved["cpu"],
-        }
-        rng.branch_off(states, rank)
-        if rank == 0:
-            rng.restore_host(states)
-
-
-def _read(file: Any) -> dict[str, Any]:
-    states: dict[str, Any] = torch.load(file, map_location="cpu", weights_only=False)
-    return states
