@@ -6,7 +6,8 @@ from typing import Any
 
 from accel_ckpt.training.cluster.ranks import Cluster, nothing
 from accel_ckpt.training.frontends.base import Frontend
-from accel_ckpt.training.load.apply import report_changes, warn_of_divergence
+from accel_ckpt.training.load import prove
+from accel_ckpt.training.load.apply import load_rest, report_changes, warn_of_divergence
 from accel_ckpt.training.load.plan import LoadPlan, plan_load
 from accel_ckpt.training.load.verify import VerifiedCheckpoint, verify
 from accel_ckpt.training.log import logger
@@ -58,13 +59,18 @@ class Checkpointer:
         self.cluster.on_first("load_state", lambda: frontend.require_files(plan))
         return plan
 
-    def apply(self, plan: LoadPlan) -> None:
-        def read() -> None:
-            self.frontend.read(plan)
-            warn_of_divergence(plan)
+    def apply(self, plan: LoadPlan, read: Callable[[LoadPlan], None] | None = None) -> None:
+        """Changes the live state, with the frontend's `read` or this one, and proves that it is the saved one."""
+        frontend, batch = self.frontend, self.frontend.global_batch(plan.models)
 
-        batch = self.frontend.global_batch(plan.models)
-        self.cluster.agree("load_state", read, lambda _: report_changes(plan, batch))
+        def measure() -> prove.Report:
+            loaded = plan.with_models_afresh()
+            load_rest(loaded, frontend.lone_parameters(loaded.models))
+            warn_of_divergence(loaded)
+            return prove.measure(loaded, frontend.take_stock(loaded.models, frontend.registered_states(), True))
+
+        self.cluster.agree("load_state", lambda: (read or frontend.read)(plan), lambda _: report_changes(plan, batch))
+        self.cluster.agree("load_state", measure, lambda reports: prove.judge(plan, reports))
         self.saver.previous = plan.checkpoint.folder
 
     def finish_resume(self, plan: LoadPlan, step: int, run: Run, damaged: list[Path] | None) -> None:

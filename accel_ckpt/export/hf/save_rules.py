@@ -27,10 +27,14 @@ def index_of(module: torch.nn.Module) -> ParameterIndex:
     clean, first = clean_names(state), dict[int, str]()
     owners = {clean[name]: first.setdefault(id(tensor), clean[name]) for name, tensor in state.items()}
     return ParameterIndex(
-        # ZeRO-3 leaves an empty tensor in a parameter's place, and notes the real shape on it.
-        shapes={clean[name]: tuple(getattr(tensor, "ds_shape", tensor.shape)) for name, tensor in state.items()},
+        shapes={clean[name]: _shape_of(tensor) for name, tensor in state.items()},
         ties={name: owner for name, owner in owners.items() if name != owner},
     )
+
+
+def _shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
+    """ZeRO-3 leaves an empty tensor in a parameter's place, and notes the real shape on it. A lazy one has none yet."""
+    return (0,) if torch.nn.parameter.is_lazy(tensor) else tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
 def _is_a(model: object, library: str, name: str) -> bool:

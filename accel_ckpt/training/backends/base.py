@@ -1,25 +1,27 @@
 """A model of the running job, and the `Backend` that knows how its state is spread over the ranks."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from accelerate import utils as accelerate_utils
+from torch.distributed.tensor import DTensor, Shard
 
 from accel_ckpt.checkpoint.saved import SavedModel, suffix
 from accel_ckpt.export.hf.save_rules import config_files, index_of
 from accel_ckpt.export.plan import ParameterIndex
-from accel_ckpt.formats.zero.layout import Piece
 from accel_ckpt.training.backends.wrappers import unwrap
 from accel_ckpt.training.cluster.ranks import own_rank
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import steps
-from accel_ckpt.view import clean_names
+from accel_ckpt.training.state.digests import Sharing, Span, is_plain
+from accel_ckpt.view import ModelView, clean_names
 
 
 @dataclass(frozen=True)
@@ -31,8 +33,8 @@ class LiveModel:
     """As Accelerate holds it, or as the user gave it."""
     is_prepared: bool
     trained: bool
-    optimizer: Any
-    """The first prepared optimizer that serves it, unless its backend holds the optimizer."""
+    optimizers: tuple[Any, ...]
+    """The prepared optimizers that serve it, unless its backend holds the optimizer."""
     accelerator: Any
     backend_type: type["Backend"]
 
@@ -55,24 +57,29 @@ class LiveModel:
         return f"pytorch_model{suffix(self.position)}"
 
     @property
+    def optimizer(self) -> Any:
+        return self.optimizers[0] if self.optimizers else None
+
+    @property
     def has_optimizer(self) -> bool:
         return self.optimizer is not None or self.backend.holds_optimizer
 
     def frozen_names(self) -> set[str]:
-        """Clean names of the parameters that do not learn, tied ones too."""
+        """Clean names of the parameters that do not learn, tied ones too. An adapter's own never count as such."""
         parameters = dict(self.module.named_parameters(remove_duplicate=False))
-        optimized = {id(p) for group in self.backend.groups() for p in group} if self.backend.holds_optimizer else ()
-        names = clean_names(parameters).items()
-        return {clean for n, clean in names if not parameters[n].requires_grad and id(parameters[n]) not in optimized}
+        if all(parameter.requires_grad for parameter in parameters.values()):
+            return set()
+        learning = {id(parameter) for parameter in self.backend.stepped_parameters()}
+        adapters = (
+            {name for module in self.module.modules() for name in _adapters_of(module)} if self.trained else set()
+        )
+        names = ((clean, parameters[name]) for name, clean in clean_names(parameters).items())
+        frozen = {name for name, p in names if not p.requires_grad and id(p) not in learning}
+        return {name for name in frozen if adapters.isdisjoint(name.split("."))}
 
     def without_frozen(self, state: dict[str, Any]) -> dict[str, Any]:
-        frozen = self.frozen_names()
+        frozen = {self.state_names.get(name, name) for name in self.frozen_names()}
         return {name: state[name] for name, clean in clean_names(state).items() if clean not in frozen}
-
-    def frozen_tensors(self) -> dict[str, torch.Tensor]:
-        """What `frozen="skip"` leaves out, each tensor once."""
-        frozen = self.frozen_names() if self.trained else None
-        return {n: t for n, t in self.tensors().items() if (frozen is None or n in frozen) and n not in self.index.ties}
 
     def group_names(self) -> list[list[str]]:
         """Named as in the saved state dict. A parameter of another model, in a shared optimizer, has no name."""
@@ -81,29 +88,78 @@ class LiveModel:
 
     @cached_property
     def index(self) -> ParameterIndex:
-        return index_of(self.module)
+        """By the names in its state dict."""
+        return self.backend.index()
 
     @cached_property
     def config_files(self) -> dict[str, bytes]:
         return config_files(self.bare)
 
+    @cached_property
     def tensors(self) -> dict[str, torch.Tensor]:
-        """Parameters and persistent buffers, by clean name."""
-        state = {n: t for n, t in self.module.state_dict(keep_vars=True).items() if isinstance(t, torch.Tensor)}
-        return {clean: state[name] for name, clean in clean_names(state).items()}
+        """Parameters and persistent buffers, each once, by the clean names that they have as attributes."""
+        modules = self.module.named_modules(remove_duplicate=False)
+        fleeting = {f"{at}.{name}".lstrip(".") for at, module in modules for name in module._non_persistent_buffers_set}
+        named = dict(self.module.named_parameters()) | {
+            n: b for n, b in self.module.named_buffers() if n not in fleeting
+        }
+        return {clean: named[name] for name, clean in clean_names(named).items()}
+
+    @cached_property
+    def state_names(self) -> dict[str, str]:
+        """The name in its state dict of each of `tensors` that is there. Few models make it differ."""
+        return self.backend.state_names()
+
+    def names_in(self, state: dict[str, Any]) -> dict[str, str]:
+        """Those of `tensors` that a state dict holds, by name or by address, with their clean names there."""
+        held = {clean: state[name] for name, clean in clean_names(state).items() if torch.is_tensor(state[name])}
+        if held.keys() >= self.tensors.keys():
+            return {name: name for name in self.tensors}
+        by_address = {_address(tensor): name for name, tensor in held.items()}
+        found = {name: name if name in held else by_address.get(_address(t)) for name, t in self.tensors.items()}
+        return {name: there for name, there in found.items() if there}
+
+    def names_of(self, name: str) -> set[str]:
+        """All that a file may call one of `tensors`."""
+        saved = self.state_names.get(name, name)
+        owner = self.index.ties.get(saved, saved)
+        return {name, saved, owner, *(alias for alias, first in self.index.ties.items() if first == owner)}
+
+    def find(self, view: ModelView, name: str) -> str | None:
+        return name if name in view.weights else min(self.names_of(name) & view.weights.keys(), default=None)
+
+    def modules_with_extra_state(self) -> dict[str, Any]:
+        plain = torch.nn.Module.get_extra_state
+        modules = {n: m for n, m in self.module.named_modules() if type(m).get_extra_state is not plain}
+        return {clean_names([f"{name}._extra_state".lstrip(".")]).popitem()[1]: m for name, m in modules.items()}
 
 
-@dataclass(frozen=True)
-class LocalShard:
+def _adapters_of(module: torch.nn.Module) -> Iterable[str]:
+    return names if isinstance(names := vars(module).get("peft_config"), dict) else ()
+
+
+def _address(tensor: torch.Tensor) -> object:
+    is_located = is_plain(tensor) and tensor.numel()
+    return (tensor.data_ptr(), tensor.shape, tensor.dtype) if is_located else id(tensor)
+
+
+class Weight(NamedTuple):
+    """What this rank holds of a parameter or a buffer."""
+
+    span: Span | None
+    """None if it cannot be read where it lies."""
+    is_buffer: bool = False
+    gathered: Span | None = None
+    """A whole copy that is kept beside the shards."""
+
+
+class LocalShard(NamedTuple):
     """A tensor that this rank's optimizer steps, and which part of which parameter it holds."""
 
     flat: torch.Tensor
     """A rank's partition of a group under ZeRO; a parameter, or its master, elsewhere."""
-    members: list[tuple[torch.Tensor, Piece | None]]
-
-    def part(self, piece: Piece) -> torch.Tensor:
-        flat = self.flat.detach()
-        return flat if piece.count == flat.numel() else flat[piece.offset :][: piece.count]
+    members: dict[str, Span]
+    is_master: bool = False
 
 
 class Backend(ABC):
@@ -125,6 +181,8 @@ class Backend(ABC):
     """Whether only a job of the same shape can make sense of its files."""
     exports_from_shards = False
     """Whether the weights for `from_pretrained` are streamed from its files, where Trainer would gather them."""
+    has_schedule = False
+    """Whether it saves a learning-rate scheduler itself."""
     global_batch: int | None = None
     """Samples in one optimizer step, if the backend was told."""
 
@@ -166,6 +224,30 @@ class Backend(ABC):
         """The optimizer inside Accelerate's and DeepSpeed's wrappers."""
         return innermost(self.model.optimizer)
 
+    @property
+    def torch_optimizers(self) -> list[Any]:
+        return list(self.model.optimizers)
+
+    def stepped_parameters(self) -> list[torch.Tensor]:
+        """Those that learn though their gradient may be switched off for now."""
+        return [
+            p for optimizer in self.model.optimizers for p, slots in getattr(optimizer, "state", {}).items() if slots
+        ]
+
+    def counters(self) -> dict[str, Any]:
+        """Numbers that it keeps outside the optimizer, and restores with it."""
+        return {}
+
+    def index(self) -> ParameterIndex:
+        return index_of(self.module)
+
+    def state_names(self) -> dict[str, str]:
+        return self.model.names_in(self.module.state_dict(keep_vars=True))
+
+    def overlapping_names(self) -> set[str]:
+        """Tensors that share memory with others, of which a file may hold only one."""
+        return set()
+
     def is_served_by(self, optimizer: Any) -> bool:
         return serves(optimizer, self.module)
 
@@ -178,17 +260,31 @@ class Backend(ABC):
         return steps.taken_by(self.torch_optimizer, recount)
 
     def local_shards(self) -> list[LocalShard]:
-        trained = (parameter for group in self.groups() for parameter in group if parameter.requires_grad)
-        return [LocalShard(p, [(p, Piece(0, 0, 0, p.numel()))]) for p in trained]
+        stepped = {id(p) for optimizer in self.torch_optimizers for g in optimizer.param_groups for p in g["params"]}
+        spans = ((name, p, self.span_of(p)) for name, p in self.model.tensors.items() if id(p) in stepped)
+        return [LocalShard(parameter, {name: span}) for name, parameter, span in spans if span]
 
-    def local_piece(self, tensor: Any) -> tuple[int, torch.Tensor]:
-        """Where this rank's part of a weight begins, and the memory that holds it."""
-        return 0, tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
+    def weights(self) -> dict[str, Weight]:
+        """Each of the model's `tensors`. It must not gather any."""
+        tensors = self.model.tensors.items()
+        return {name: Weight(self.span_of(t), not isinstance(t, torch.nn.Parameter)) for name, t in tensors}
 
-    def own_piece(self, tensor: Any) -> torch.Tensor | None:
-        """This rank's run of a weight's elements. Rank 0 stands for all where each has the whole. A collective."""
-        whole: torch.Tensor = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-        return None if own_rank() else whole.detach()
+    def span_of(self, tensor: Any) -> Span | None:
+        if not isinstance(tensor, DTensor):
+            return (
+                Span.whole(tensor, Sharing.OWN if self.is_rank_specific else Sharing.REPLICA)
+                if is_plain(tensor)
+                else None
+            )
+        local, first, rows = local_tensor(tensor), 0, tensor.shape[0] if tensor.dim() else 1
+        for axis, placement in enumerate(tensor.placements):
+            if type(placement) is Shard and placement.dim == 0:  # As `torch.chunk` cuts rows.
+                each = -(-rows // tensor.device_mesh.size(axis))
+                before = min(each * tensor.device_mesh.get_local_rank(axis), rows)
+                first, rows = first + before, min(each, rows - before)
+            elif not placement.is_replicate():
+                return Span.whole(local, Sharing.OWN)
+        return Span(local, 0, local.numel(), first * math.prod(tensor.shape[1:]), tensor.numel())
 
     def rewriting_weights(self) -> AbstractContextManager[None]:
         """For a block that writes into local shards and pieces."""
@@ -210,6 +306,10 @@ class Backend(ABC):
     def _slots(self) -> list[torch.Tensor]:
         states = getattr(self.torch_optimizer, "state", {}).values()
         return [value for state in states for value in state.values() if isinstance(value, torch.Tensor)]
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def innermost(optimizer: Any) -> Any:

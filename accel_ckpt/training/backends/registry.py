@@ -5,7 +5,7 @@ from typing import Any
 
 from accel_ckpt.checkpoint.saved import suffix
 from accel_ckpt.errors import UsageError, first_few
-from accel_ckpt.training.backends.base import Backend, LiveModel, serves
+from accel_ckpt.training.backends.base import Backend, LiveModel, innermost, serves
 from accel_ckpt.training.backends.deepspeed.tag_folder import TagFolderBackend
 from accel_ckpt.training.backends.deepspeed.zero import ZeroBackend
 from accel_ckpt.training.backends.fsdp import Fsdp1Backend, Fsdp2Backend
@@ -30,10 +30,14 @@ def find_models(
     for position, held in enumerate(every):
         name, is_prepared = names.pop(id(unwrap(held)), f"model{suffix(position)}"), position < len(prepared)
         backend = next(backend for backend in BACKENDS if backend.claims(held, is_prepared, accelerator))
-        optimizer = None if backend.holds_optimizer else next((o for o in optimizers if serves(o, held)), None)
-        trained = backend.holds_optimizer or optimizer is not None
+        own = (
+            ()
+            if backend.holds_optimizer
+            else tuple({id(innermost(o)): o for o in optimizers if serves(o, held)}.values())
+        )
+        trained = backend.holds_optimizer or bool(own)
         trained |= goes_by_gradients and is_prepared and any(p.requires_grad for p in held.parameters())
-        models.append(LiveModel(name, position, held, is_prepared, trained, optimizer, accelerator, backend))
+        models.append(LiveModel(name, position, held, is_prepared, trained, own, accelerator, backend))
     if len({model.name for model in models}) < len(models):
         raise UsageError("A name in `models` is also the default name of another model. Name all of them.")
     return models

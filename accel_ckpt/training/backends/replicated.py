@@ -1,14 +1,18 @@
 """A model of which every rank has the whole: one process, or DDP."""
 
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
+import torch
 from accelerate import utils as accelerate_utils
 
 from accel_ckpt.checkpoint.saved import SavedModel, suffix
+from accel_ckpt.errors import CheckpointError, first_few
 from accel_ckpt.training.backends.base import Backend
 from accel_ckpt.training.staging.writer import Writer
+from accel_ckpt.training.state.digests import is_plain
 from accel_ckpt.view import clean_names
 
 
@@ -29,15 +33,33 @@ class ReplicatedBackend(Backend):
             save(name, self.model.without_frozen(state) if without_frozen else state, not self.model.trained)
         return name
 
+    def overlapping_names(self) -> set[str]:
+        addresses = {
+            n: t.untyped_storage().data_ptr() for n, t in self.model.tensors.items() if is_plain(t) and t.numel()
+        }
+        counts = Counter(addresses.values())
+        return {name for name, address in addresses.items() if counts[address] > 1}
+
     def can_load_native(self, saved: SavedModel, world: int) -> bool:
         return saved.zero_shards is None
 
     def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
         is_safe = path.suffix == ".safetensors"
         state = safetensors.torch.load_file(path) if is_safe else accelerate_utils.load(path, "cpu")
-        saved = {clean: state[name] for name, clean in clean_names(state).items()}
         live = self.module.state_dict(keep_vars=True)
-        clean = clean_names(live)
-        by_tensor = {id(live[n]): saved[clean[n]] for n in live if clean[n] in saved}  # Tied names share one.
-        named = {name: by_tensor[id(tensor)] for name, tensor in live.items() if id(tensor) in by_tensor}
-        self.module.load_state_dict(named, **{**options, "strict": False})  # The names were compared beforehand.
+        own_names = {clean: name for name, clean in clean_names(live).items()}
+        for name, clean in clean_names(state).items():  # In place, for the `_metadata` that modules may ask for.
+            state[own_names.get(clean, name)] = state.pop(name)
+        by_tensor = {id(tensor): state[name] for name, tensor in live.items() if name in state}
+        state.update({name: by_tensor[id(t)] for name, t in live.items() if torch.is_tensor(t) and id(t) in by_tensor})
+        # What the model's `state_dict` renames or leaves out is put in place afterwards.
+        result = self.module.load_state_dict(state, **{**options, "strict": False})
+        spared = self.overlapping_names() | (self.model.frozen_names() if lacks_frozen else set())
+        needed = {name for clean, name in own_names.items() if clean not in spared and torch.is_tensor(live[name])}
+        faults = [f"it lacks {name}" for name in getattr(result, "missing_keys", ()) if name in needed]
+        faults += [f"it has {name}" for name in getattr(result, "unexpected_keys", ()) if name not in live]
+        if faults and options.get("strict", True):
+            raise CheckpointError(
+                f"{path} is not of this job's '{self.model.name}': {first_few(faults)}. "
+                "Build the model as the job that saved it did, or pass strict=False."
+            )

@@ -1,15 +1,21 @@
 """What a `Checkpointer` needs from the library whose checkpoints it writes and reads."""
 
 from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
+import torch
+
 from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.backends.inventory import REGISTERED, SCALER, SCHEDULE, Inventory, Key
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.run import StockLimit
 from accel_ckpt.training.save.unsharded import Export, UnshardedExporter
+from accel_ckpt.training.state.digests import is_plain
 
 
 class Frontend(ABC):
@@ -32,6 +38,46 @@ class Frontend(ABC):
 
     @abstractmethod
     def stock_limit(self) -> StockLimit | None: ...
+
+    @abstractmethod
+    def optimizers(self) -> list[Any]:
+        """Those with a file of their own."""
+
+    @abstractmethod
+    def schedulers(self, models: list[LiveModel]) -> list[tuple[str, Any]]:
+        """Each with the name of its model, or with ''."""
+
+    def registered(self) -> list[Any]:
+        return []
+
+    def registered_states(self) -> dict[int, Any]:
+        """Asking a data loader for its state would start an iteration."""
+        objects = enumerate(self.registered())
+        return {i: o.state_dict() for i, o in objects if isinstance(o, torch.nn.Module) or not isinstance(o, Iterable)}
+
+    def lone_parameters(self, models: list[LiveModel]) -> dict[str, torch.Tensor]:
+        """Those that an optimizer steps though no model has them, such as a loss's temperature."""
+        owners = [model.module for model in models] + [o for o in self.registered() if isinstance(o, torch.nn.Module)]
+        owned = {id(parameter) for owner in owners for parameter in owner.parameters()} if self.optimizers() else set()
+        return {
+            f"parameter {index} in group {number} of optimizer {position}": parameter
+            for position, optimizer in enumerate(self.optimizers())
+            for number, group in enumerate(optimizer.param_groups)
+            for index, parameter in enumerate(group["params"])
+            if id(parameter) not in owned and parameter.requires_grad and is_plain(parameter)
+        }
+
+    def take_stock(self, models: list[LiveModel], registered: dict[int, Any], is_after_load: bool = False) -> Inventory:
+        inventory, counts = Inventory(is_after_load), Counter[str]()
+        for model in models:
+            inventory.add_model(model)
+        inventory.add_lone_parameters(self.lone_parameters(models), self.optimizers())
+        for owner, scheduler in self.schedulers(models):
+            inventory.add_progress(Key(owner, SCHEDULE, f"{counts[owner]}: "), scheduler)
+            counts[owner] += 1
+        inventory.add_progress(Key("", SCALER, ""), self.accelerator.scaler)
+        inventory.objects |= {Key("", REGISTERED, str(index)): state for index, state in registered.items()}
+        return inventory
 
     def exports(self, models: list[LiveModel]) -> list[Export]:
         """The unsharded copies to make after a commit. A collective, whose result counts on rank 0."""

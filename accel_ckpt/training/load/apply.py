@@ -9,11 +9,13 @@ from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.errors import first_few
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.deepspeed import internals as ds
+from accel_ckpt.training.backends.inventory import BUFFER, EXTRA_STATE, WEIGHT, Key, restore_slots
 from accel_ckpt.training.load import reshard
 from accel_ckpt.training.load.plan import LoadPlan, view_for
 from accel_ckpt.training.load.verify import VerifiedCheckpoint, open_saved
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import steps
+from accel_ckpt.training.state.digests import Sharing
 
 
 def load_model(model: LiveModel, plan: LoadPlan, **options: Any) -> None:
@@ -26,6 +28,41 @@ def load_model(model: LiveModel, plan: LoadPlan, **options: Any) -> None:
     reshard.restore(model, view_for(model, saved), plan.options.with_optimizer)
     if model.trained and not options.get("load_module_only"):
         _carry_counters(model, saved, checkpoint, options.get("load_lr_scheduler_states", True))
+
+
+def load_rest(plan: LoadPlan, lone_parameters: dict[str, torch.Tensor]) -> None:
+    """After the libraries' loaders: what their files leave out, and what they cannot find under its saved name."""
+    for model in (model for model in plan.models if plan.loads(model.name)):
+        _load_renamed(model, plan)
+        modules = model.modules_with_extra_state()
+        for key, value in ((key, value) for key, value in plan.rest.items() if key.model == model.name):
+            if key.role == EXTRA_STATE and key.name in modules:
+                modules[key.name].set_extra_state(value)
+            elif key.role in (WEIGHT, BUFFER) and key.name in model.tensors:
+                _assign(model, key.name, value)
+        if plan.options.with_optimizer and model.backend.is_replicated:
+            restore_slots(model, plan.rest)
+    for name, parameter in lone_parameters.items():
+        if (value := plan.rest.get(Key("", WEIGHT, name))) is not None and value.shape == parameter.shape:
+            parameter.detach().copy_(value)
+
+
+def _load_renamed(model: LiveModel, plan: LoadPlan) -> None:
+    """A model whose `state_dict` drops a prefix seldom has a `load_state_dict` that puts it back."""
+    source = plan.sources.get(model.name)
+    if source and not source.change and (renamed := [n for n, saved in model.state_names.items() if n != saved]):
+        weights, saved = model.backend.weights(), open_saved(plan.checkpoint.folder).models[source.name]
+        spans = {name: span for name in renamed if (span := weights[name].span) and span.sharing is Sharing.REPLICA}
+        reshard.read_weights(model, view_for(model, saved, with_optimizer=False), spans)
+
+
+def _assign(model: LiveModel, name: str, value: torch.Tensor) -> None:
+    tensor = model.tensors[name]
+    if (span := model.backend.span_of(tensor)) and span.numel == value.numel():
+        part = value.reshape(-1)[span.start :][: span.count]
+        span.elements().copy_(part.view(span.elements().shape))
+    elif not isinstance(tensor, torch.nn.Parameter):  # A buffer that grows, as an observer's does.
+        tensor.data = value.to(tensor.device)
 
 
 def _carry_counters(model: LiveModel, saved: SavedModel, checkpoint: VerifiedCheckpoint, with_scheduler: bool) -> None:
@@ -76,9 +113,8 @@ def _stock_global_batch(checkpoint: VerifiedCheckpoint) -> int | None:
 def warn_of_divergence(plan: LoadPlan) -> None:
     """Each rank looks at its own part of what was loaded."""
     for model in plan.models:
-        parts = {
-            name: model.backend.local_piece(p)[1] for name, p in model.module.named_parameters() if p.requires_grad
-        }
+        frozen, weights = model.frozen_names(), model.backend.weights().items()
+        parts = {name: w.span.elements() for name, w in weights if w.span and not w.is_buffer and name not in frozen}
         parts = {name: part for name, part in parts.items() if part.numel() and part.is_floating_point()}
         if bad := [name for name, part in parts.items() if not all(end.isfinite() for end in part.aminmax())]:
             logger.warning(f"{plan.checkpoint.folder} holds NaN or Inf in {first_few(bad)}.\n{ADVICE}")

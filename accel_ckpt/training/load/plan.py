@@ -1,15 +1,21 @@
 """Whether a verified checkpoint is of this job's models, and how each must be loaded. Nothing live changes here."""
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.errors import CheckpointError, DamageError, Problem, UnsupportedError, first_few
 from accel_ckpt.export.hf import save_rules
+from accel_ckpt.export.plan import ParameterIndex
+from accel_ckpt.location import LocalPath
 from accel_ckpt.store.manifest import Manifest
+from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.backends.inventory import UNSAVED_SLOTS, Key
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.load import reshard
+from accel_ckpt.training.load.own_logic import may_adapt
 from accel_ckpt.training.load.repair import gather
 from accel_ckpt.training.load.verify import VerifiedCheckpoint, differing_from_fingerprint, open_saved
 from accel_ckpt.training.log import logger
@@ -22,7 +28,10 @@ _SAME_JOB = "Nothing was loaded. Build the models as the job that saved them did
 class LoadOptions:
     strict: bool = True
     has_hooks: bool = False
+    """Whether the user's own code takes part in loading the models."""
+    has_optimizer_hooks: bool = False
     with_optimizer: bool = True
+    with_schedule: bool = True
     frozen_is_optional: bool = False
     """Whether the library that saved it leaves frozen weights and frozen models out unasked, as Trainer does."""
     accepts_exported: bool = False
@@ -49,7 +58,48 @@ class LoadPlan:
     models: list[LiveModel]
     options: LoadOptions
     sources: dict[str, ModelLoadPlan] = field(default_factory=dict)
-    """By the live model's name, for those whose state the checkpoint has."""
+    """By the live model's name, for those whose state the library's files have."""
+
+    @property
+    def world(self) -> int:
+        return self.checkpoint.nodes.cluster.world
+
+    @cached_property
+    def digests(self) -> proof.Digests | None:
+        """Stock tools and the first release record none."""
+        is_recorded = self.checkpoint.has(proof.DIGESTS)
+        return proof.Digests.read(LocalPath(self.checkpoint.folder / proof.DIGESTS)) if is_recorded else None
+
+    @cached_property
+    def rest(self) -> dict[Key, Any]:
+        """What the library's files leave out, as this rank had it."""
+        names = [
+            proof.REST,
+            *[proof.own_rest(self.checkpoint.nodes.cluster.rank)] * (self.checkpoint.world == self.world),
+        ]
+        files = [self.checkpoint.folder / name for name in names if self.checkpoint.has(name)]
+        return {key: value for file in files for key, value in proof.read_rest(file).items()}
+
+    def with_models_afresh(self) -> "LoadPlan":
+        """Without what was noted about the models' tensors, which a load may replace."""
+        return replace(self, models=[replace(model) for model in self.models])
+
+    def names_in_rest(self, model: str) -> set[str]:
+        return (
+            {key.name for key in self.digests.in_rest if key.model == model and key.role != UNSAVED_SLOTS}
+            if self.digests
+            else set()
+        )
+
+    def model(self, name: str) -> LiveModel | None:
+        return next((model for model in self.models if model.name == name), None)
+
+    def loads(self, name: str) -> bool:
+        """Whether the model gets any state from this load. What belongs to no model does."""
+        return not name or (self.model(name) is not None and name not in self.checkpoint.bad_frozen)
+
+    def is_resharded(self, name: str) -> bool:
+        return name in self.sources and bool(self.sources[name].change)
 
 
 def plan_load(
@@ -104,7 +154,7 @@ def _by_name(checkpoint: SavedCheckpoint, manifest: Manifest, plan: LoadPlan, co
         # An evaluation job prepares no optimizer, and may switch gradients off.
         if records[name].trained != live[name].trained and any(model.has_optimizer for model in plan.models):
             raise _role_mismatch(checkpoint.folder, name, records[name].trained)
-        if not (records[name].path or records[name].skipped or plan.options.has_hooks):
+        if not (records[name].path or records[name].skipped or plan.options.has_hooks or plan.names_in_rest(name)):
             raise CheckpointError(
                 f"{checkpoint.folder} has no weights for '{name}': a save hook took them. "
                 "Register the load hook that goes with it."
@@ -141,10 +191,10 @@ def view_for(model: LiveModel, saved: SavedModel, with_optimizer: bool = True) -
 
 def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: LoadPlan) -> ModelLoadPlan:
     backend, checkpoint, options = model.backend, plan.checkpoint, plan.options
-    world = checkpoint.nodes.cluster.world
+    world = plan.world
     try:
         view = None if backend.is_rank_specific else view_for(model, saved, with_optimizer=False)
-    except UnsupportedError:  # DeepSpeed can load layouts that we cannot read, given the same job.
+    except (UnsupportedError, DamageError):  # Its checksums hold, so its own library may read it, given the same job.
         view = None
     if view is None:
         if checkpoint.world != world:
@@ -152,19 +202,14 @@ def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: L
         return source
     if backend.needs_all_ranks and view.trained not in (None, model.trained):
         raise _role_mismatch(checkpoint.folder, model.name, not model.trained)
-    absent = set(view.missing) | (model.frozen_names() if source.lacks_frozen else set())
-    ignore = frozenset(absent if options.strict else model.index.shapes)
-    if differences := model.index.differences(view, ignore, allow_extra=not options.strict):
-        if (
-            not options.accepts_exported
-            or saved.zero_shards
-            or backend.holds_optimizer
-            or not _is_exported(model, view)
-        ):
+    if differences := _differences(model, view, source, plan):
+        is_sharded = saved.zero_shards or backend.holds_optimizer
+        if options.accepts_exported and not is_sharded and _is_exported(model, view):
+            source = replace(source, is_exported=True)
+        elif is_sharded or not options.has_hooks:
             raise CheckpointError(
                 f"{saved.location} is not of this job's '{model.name}': {'; '.join(differences)}. {_SAME_JOB}"
             )
-        source = replace(source, is_exported=True)
     if (view.format == "DCP" or "fsdp" in source.path) != backend.has_fsdp_files:
         raise CheckpointError(
             f"{saved.location} is {view.format}, and only a job {'without' if backend.has_fsdp_files else 'with'} "
@@ -182,6 +227,21 @@ def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: L
     return source
 
 
+def _differences(model: LiveModel, view: ModelView, source: ModelLoadPlan, plan: LoadPlan) -> list[str]:
+    """Only what certainly cannot load: a module with load code of its own may rename or resize what it is given."""
+    index, in_rest, is_strict = model.index, plan.names_in_rest(model.name), plan.options.strict
+    elsewhere = {*view.missing, *in_rest, *(model.frozen_names() if source.lacks_frozen else ())}
+    elsewhere |= {name for name, saved in model.state_names.items() if name != saved and name in view.weights}
+    ignored = {alias for name in elsewhere for alias in model.names_of(name)} | model.backend.overlapping_names()
+    suspects = {name for name in index.shapes.keys() ^ view.weights.keys() if name not in ignored}
+    suspects |= {name for name, tensor in view.weights.items() if index.shapes.get(name, tensor.shape) != tensor.shape}
+    flexible = {name for name in suspects if may_adapt(model, name)} | (model.tensors.keys() - index.shapes.keys())
+    firm = ParameterIndex({name: shape for name, shape in index.shapes.items() if name not in flexible}, index.ties)
+    held = replace(view, weights={name: tensor for name, tensor in view.weights.items() if name not in flexible})
+    allow_extra = not is_strict or (bool(in_rest) and plan.options.accepts_exported)
+    return firm.differences(held, frozenset(ignored if is_strict else index.shapes), allow_extra)
+
+
 def _other_optimizer(model: LiveModel, saved: SavedModel, view: ModelView, plan: LoadPlan) -> str | None:
     """With the layout unchanged, state is loaded by position, and would go to other parameters unnoticed."""
     live, listed = model.group_names(), saved.listed[1]
@@ -192,7 +252,7 @@ def _other_optimizer(model: LiveModel, saved: SavedModel, view: ModelView, plan:
     if saved.optimizer and (listed or len(plan.models) == 1):  # Stock does not say whose an optimizer is.
         try:
             view = view_for(model, saved)
-        except UnsupportedError:  # State that only its own optimizer can read.
+        except (UnsupportedError, DamageError):  # State that only its own optimizer can read.
             return None
         if view.optimizer is None and not listed:
             return "its optimizer has other parameter groups"

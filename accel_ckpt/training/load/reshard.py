@@ -1,14 +1,16 @@
 """Loading by parameter name into whatever layout the live job has. Each rank reads only the ranges that it owns."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from accel_ckpt.dtypes import BY_NAME
-from accel_ckpt.errors import first_few
+from accel_ckpt.errors import CheckpointError, escape, first_few
 from accel_ckpt.export.hf.torch_tensors import to_torch
 from accel_ckpt.training.backends.base import LiveModel, LocalShard
-from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, ParameterGroup, cast, clean_names
+from accel_ckpt.training.state.digests import Span
+from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, ParameterGroup, cast
 
 _ELEMENTS_AT_A_TIME = 1 << 22
 _HOW_IT_RUNS = frozenset({"foreach", "fused", "capturable", "differentiable", "name"})
@@ -44,13 +46,8 @@ def other_kind(model: LiveModel, saved: OptimizerView) -> str | None:
 
 
 def _trained_names(model: LiveModel) -> list[list[str]]:
-    names = _names_by_identity(model)
+    names = {id(tensor): name for name, tensor in model.tensors.items()}
     return [[names[id(p)] for p in group if p.requires_grad and id(p) in names] for group in model.backend.groups()]
-
-
-def _names_by_identity(model: LiveModel) -> dict[int, str]:
-    parameters = dict(model.module.named_parameters())
-    return {id(parameters[name]): clean for name, clean in clean_names(parameters).items()}
 
 
 def _groups_by_members(saved: OptimizerView, trained: set[str]) -> dict[frozenset[str], ParameterGroup]:
@@ -61,29 +58,28 @@ def _groups_by_members(saved: OptimizerView, trained: set[str]) -> dict[frozense
 
 def restore(model: LiveModel, view: ModelView, with_optimizer: bool = True) -> None:
     """A collective. Weights that the view lacks keep their values."""
-    backend, names = model.backend, _names_by_identity(model)
-    shards = backend.local_shards() if model.trained else []
-    with torch.no_grad(), backend.rewriting_weights():
-        done: set[int] = set()
-        for shard in shards:
-            for parameter, piece in shard.members:
-                if (held := model.index.find(view, names.get(id(parameter), ""))) and piece:
-                    _read(view.weights[held], piece.start, shard.part(piece))
-                done.add(id(parameter))
-        for name, tensor in model.tensors().items():
-            if id(tensor) not in done and (held := model.index.find(view, name)):
-                done.add(id(tensor))
-                _read(view.weights[held], *backend.local_piece(tensor))
+    shards = model.backend.local_shards() if model.trained else []
+    spans = {name: weight.span for name, weight in model.backend.weights().items()}
+    with model.backend.rewriting_weights():
+        read_weights(model, view, spans | {name: span for shard in shards for name, span in shard.members.items()})
     if with_optimizer and shards and view.optimizer:
-        _restore_optimizer(model, view.optimizer, shards, names)
+        _restore_optimizer(model, view.optimizer, shards)
 
 
-def _restore_optimizer(model: LiveModel, saved: OptimizerView, shards: list[LocalShard], names: dict[int, str]) -> None:
+def read_weights(model: LiveModel, view: ModelView, spans: Mapping[str, Span | None]) -> None:
+    for name, span in spans.items():
+        if held := model.find(view, name):
+            if span is None or span.numel != view.weights[held].numel:
+                raise CheckpointError(f"{escape(name)} has another shape or lies on NVMe, and so cannot be resharded.")
+            _read(view.weights[held], span.start, span.elements())
+
+
+def _restore_optimizer(model: LiveModel, saved: OptimizerView, shards: list[LocalShard]) -> None:
     optimizer, live = model.backend.torch_optimizer, _trained_names(model)
     by_members = _groups_by_members(saved, {name for group in live for name in group})
     optimizer.state.clear()  # First, so that old and new moments are never held together.
     keys = {id(shard.flat): key for key, shard in enumerate(shards)}
-    states = {key: state for key, shard in enumerate(shards) if (state := _state_of(shard, saved, names))}
+    states = {key: state for key, shard in enumerate(shards) if (state := _state_of(shard, saved))}
 
     def restored(group: dict[str, Any], members: list[str]) -> dict[str, Any]:
         options = by_members[frozenset(members)].options if members else {}
@@ -93,18 +89,16 @@ def _restore_optimizer(model: LiveModel, saved: OptimizerView, shards: list[Loca
     model.backend.load_optimizer_state(states, map(restored, optimizer.param_groups, live))
 
 
-def _state_of(shard: LocalShard, saved: OptimizerView, names: dict[int, str]) -> dict[str, Any]:
+def _state_of(shard: LocalShard, saved: OptimizerView) -> dict[str, Any]:
     state: dict[str, Any] = {}
-    for parameter, piece in shard.members:
-        name = names.get(id(parameter), "")
+    for name, span in shard.members.items():
         for slot, value in saved.scalars.get(name, {}).items():
             if slot not in state:
                 state[slot] = _value(value)
         for slot, source in saved.slots.get(name, {}).items():
             if slot not in state:
                 state[slot] = torch.zeros_like(shard.flat, memory_format=torch.contiguous_format, requires_grad=False)
-            if piece:
-                _read(source, piece.start, state[slot].view(-1)[piece.offset :][: piece.count])
+            _read(source, span.start, span._replace(holder=state[slot]).elements())
     return state
 
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.find import open_exactly
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
@@ -12,12 +14,14 @@ from accel_ckpt.location import LocalPath
 from accel_ckpt.store.folder import state_of
 from accel_ckpt.store.locks import ReadLease
 from accel_ckpt.store.manifest import Manifest
+from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.backends.inventory import Key
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.load.repair import gather, settle_commits
 from accel_ckpt.training.log import logger
-from accel_ckpt.training.state import fingerprints
+from accel_ckpt.training.state import digests
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,10 @@ class VerifiedCheckpoint:
     """Damage to frozen models, which is harmless where the job has the same weights already."""
     lease: ReadLease | None = None
     """Keeps another job's retention away while this is loaded."""
+
+    def has(self, name: str) -> bool:
+        """For our own files below the top level."""
+        return self.manifest is not None and name.partition("/")[0] in self.names and (self.folder / name).is_file()
 
     def require(self, names: list[str]) -> None:
         if lacking := [name for name in names if name not in self.names]:
@@ -85,18 +93,25 @@ def differing_from_fingerprint(
     folder: Path, model: LiveModel, cluster: Cluster, exactly: bool = False
 ) -> list[str] | None:
     """The model's frozen weights that are not those of the save; None if it kept no fingerprint. A collective."""
-    file = LocalPath(folder / fingerprints.file_name(model.name))
-    saved = cluster.on_first("load_state", lambda: fingerprints.read(file) if file.is_file() else None)
+    file = LocalPath(folder / proof.fingerprint_file(model.name))
+    saved = cluster.on_first("load_state", lambda: proof.read_fingerprint(file) if file.is_file() else None)
     if saved is None:
         return None
 
-    def compare(parts: list[dict[str, fingerprints.Part]]) -> list[str]:
-        live = fingerprints.combine(parts)
-        return [name for name in saved if live.get(name) != saved[name]]
+    def measure() -> proof.Parts:
+        """A base that was trained on in bfloat16 is the same base in float32, so it is cast to the saved type."""
+        spans = {model.state_names.get(name, name): weight.span for name, weight in model.backend.weights().items()}
+        parts = []
+        for name, span in ((name, span) for name, span in spans.items() if span and name in saved):
+            dtype = getattr(torch, saved[name][0], None)
+            is_cast = not exactly and span.holder.is_floating_point() and getattr(dtype, "is_floating_point", False)
+            parts.append((Key("", "", name), digests.measure(span._replace(dtype=dtype if is_cast else None))))
+        return parts
 
-    def measure() -> dict[str, fingerprints.Part]:
-        pieces = ((name, model.backend.own_piece(tensor)) for name, tensor in model.tensors().items() if name in saved)
-        return fingerprints.measure(pieces, None if exactly else saved)
+    def compare(reports: list[proof.Parts]) -> list[str]:
+        live = {key.name: {(d.dtype, d.crc) for d in found} for key, found in proof.combine_ranks(reports).items()}
+        # The first release also listed what is only in the state dict, such as a quantizer's scales.
+        return [n for n in saved if (live[n] != {saved[n]} if n in live else n not in model.index.shapes)]
 
     return cluster.agree("load_state", measure, compare)
 

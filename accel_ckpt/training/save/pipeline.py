@@ -1,4 +1,4 @@
-"""A save, from top to bottom: stage, write, commit, convert, prune."""
+"""A save, from top to bottom: stage, write, check coverage, commit, convert, prune."""
 
 import time
 import uuid
@@ -31,11 +31,11 @@ from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.mirror import Uploads
 from accel_ckpt.training.run import Run, StockLimit
 from accel_ckpt.training.save.background import Background
+from accel_ckpt.training.save.coverage import Coverage, Report
 from accel_ckpt.training.save.parts import SavedParts, SaveInfo
 from accel_ckpt.training.save.unsharded import Export, UnshardedExporter
 from accel_ckpt.training.staging.snapshot import Snapshots
-from accel_ckpt.training.staging.writer import Writer, Written
-from accel_ckpt.training.state import fingerprints
+from accel_ckpt.training.staging.writer import Writer
 
 _LIBRARIES = ("accel-ckpt", "torch", "accelerate", "deepspeed", "transformers", "peft")
 
@@ -88,7 +88,8 @@ class Saver:
                 snapshots,
             )
             parts = request.write(writer)
-            finish = partial(self._finish, request, writer, parts, order, stock_limit, started)
+            (coverage := Coverage(request.models, parts, writer)).take_stock(cluster)
+            finish = partial(self._finish, request, writer, parts, coverage, order, stock_limit, started)
             if snapshots and cluster.agree("save_state", partial(_end_copying, snapshots, writer), self._can_go_on):
                 self.pending.start(partial(finish, replace(nodes, cluster=cluster.in_background())))
             else:
@@ -104,6 +105,7 @@ class Saver:
         request: SaveRequest,
         writer: Writer,
         parts: SavedParts,
+        coverage: Coverage,
         order: SaveOrder,
         stock_limit: StockLimit | None,
         started: float,
@@ -113,7 +115,7 @@ class Saver:
         folder = request.folder
         with nodes.cluster.heartbeat():
             with _abandoning(folder, nodes):
-                manifest = _prepare(request, writer, parts, order, nodes)
+                manifest = _prepare(request, writer, parts, coverage, order, nodes)
             # From here on nothing is undone: if one node has committed, the next job makes the others follow.
             nodes.each("save_state", lambda: commit.commit(folder))
             nodes.each("save_state", lambda: commit.finish_move(folder))
@@ -175,15 +177,15 @@ def _end_copying(snapshots: Snapshots, writer: Writer) -> bool:
     return not writer.lacked_memory
 
 
-def _prepare(request: SaveRequest, writer: Writer, parts: SavedParts, order: SaveOrder, nodes: Nodes) -> Manifest:
+def _prepare(
+    request: SaveRequest, writer: Writer, parts: SavedParts, coverage: Coverage, order: SaveOrder, nodes: Nodes
+) -> Manifest:
     """Returns the manifest to the leaders."""
     staging, rank = writer.staging, nodes.cluster.rank
 
-    def collect(reports: list[Written]) -> dict[str, FileRecord]:
-        for model in reports[0].fingerprints:
-            fingerprint = fingerprints.combine([report.fingerprints.get(model, {}) for report in reports])
-            disk.write_new(staging / fingerprints.file_name(model), fingerprints.to_bytes(fingerprint))
-        return {name: record for report in reports for name, record in report.files.items()}
+    def collect(reports: list[tuple[dict[str, FileRecord], Report]]) -> dict[str, FileRecord]:
+        coverage.record([measured for _, measured in reports])
+        return {name: record for written, _ in reports for name, record in written.items()}
 
     def seal_the_rest() -> dict[str, FileRecord]:
         return {
@@ -214,7 +216,9 @@ def _prepare(request: SaveRequest, writer: Writer, parts: SavedParts, order: Sav
                 (staging / name).unlink()
         commit.prepare(request.folder, manifest)
 
-    files = nodes.cluster.agree("save_state", writer.finish, collect, told=nodes.leaders)
+    files = nodes.cluster.agree(
+        "save_state", lambda: (writer.finish(), coverage.measure()), collect, told=nodes.leaders
+    )
     manifest = nodes.each("save_state", seal_the_rest, describe, tell_all=False)
     nodes.each("save_state", prepare)
     return manifest

@@ -66,6 +66,13 @@ class Snapshots:
         loader = type("Unpickler", (pickle.Unpickler,), {"persistent_load": staticmethod(shared.__getitem__)})
         return lambda: loader(io.BytesIO(stream.getvalue())).load()
 
+    def copy_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        storage = tensor.untyped_storage()
+        if (found := self._copies.get((storage.device, storage.data_ptr(), storage.nbytes()))) is None:
+            return None
+        empty = torch.empty(0, dtype=tensor.dtype, device="cpu")
+        return empty.set_(found[1], tensor.storage_offset(), tensor.shape, tensor.stride())
+
     def _copy(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
         if not storage.nbytes() or storage.device.type == "meta":
             return storage

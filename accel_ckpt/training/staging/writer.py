@@ -3,13 +3,13 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.utils._pytree import tree_leaves
 
 from accel_ckpt.dtypes import bytes_of
 from accel_ckpt.errors import CheckpointError, describe_os_error
@@ -21,14 +21,6 @@ from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.store.sinks import Sink, flush_and_hash, write_recorded
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.staging.snapshot import NoRoom, Snapshots
-from accel_ckpt.training.state import fingerprints
-from accel_ckpt.training.state.fingerprints import Part
-
-
-@dataclass
-class Written:
-    files: dict[str, FileRecord] = field(default_factory=dict)
-    fingerprints: dict[str, dict[str, Part]] = field(default_factory=dict)
 
 
 class Writer:
@@ -45,7 +37,8 @@ class Writer:
         self.staging, self.rank, self._cluster = staging, cluster.rank, cluster
         self._earlier, self._snapshots = earlier, snapshots
         self.lacked_memory = False
-        self._written = Written()
+        self._files: dict[str, FileRecord] = {}
+        self._saved_tensors: set[int] = set()
         self._put_off: list[tuple[str, Callable[[], None]]] = []
         self._failure: CheckpointError | None = None
 
@@ -73,6 +66,15 @@ class Writer:
             self._failure = CheckpointError(f"Rank {rank}: {text} Earlier checkpoints are untouched.")
             self._failure.__cause__ = error
 
+    @contextmanager
+    def at_once(self) -> Iterator[None]:
+        """For files that the user's code may go on to read or change: they are written now, and hashed at the end."""
+        snapshots, files, self._snapshots = self._snapshots, dict(self._files), None
+        try:
+            yield
+        finally:
+            self._snapshots, self._files = snapshots, files
+
     def submit(self, name: str, state: Any, work: Callable[[Any], None]) -> None:
         """Calls `work` with the state as it is now."""
         with self.guard(name):
@@ -90,7 +92,8 @@ class Writer:
         self.submit(name, state, lambda saved: self._write(name, lambda sink: torch.save(saved, sink), reuse))  # type: ignore[arg-type]
 
     def save_tensors(self, name: str, tensors: Mapping[str, torch.Tensor], reuse: bool = False) -> None:
-        """As safetensors' save_file."""
+        """As safetensors' save_file, less a module's extra state that is no tensor, which the coverage step keeps."""
+        tensors = {name: value for name, value in tensors.items() if torch.is_tensor(value)}
         self.submit(name, tensors, lambda saved: self._write(name, lambda sink: _stream(saved, sink), reuse))
 
     def save_bytes(self, name: str, content: bytes) -> None:
@@ -105,21 +108,23 @@ class Writer:
 
         self.submit(name, state, save)
 
-    def save_once(self, name: str, stateful: Any) -> None:
-        """Every rank asks for the state, which may be a collective; rank 0 writes it."""
+    def save_once(self, name: str, stateful: Any) -> Any:
+        """Every rank asks for the state, which may be a collective, and is returned it; rank 0 writes it."""
         with self.guard(name):
             state = stateful.state_dict()
             if self.rank == 0:
+                self._saved_tensors.update(map(id, filter(torch.is_tensor, tree_leaves(state))))
                 self.save(name, state)
+            return state
+        return None
 
-    def fingerprint(self, model: str, pieces: fingerprints.Pieces, is_saved: bool) -> None:
-        """Of a model's frozen weights. If they are being saved, their snapshot serves for this too."""
+    def has_saved(self, tensor: torch.Tensor) -> bool:
+        """Whether this very tensor was in a state that `save_once` was given."""
+        return id(tensor) in self._saved_tensors
 
-        def measure(found: fingerprints.Pieces) -> None:
-            self._written.fingerprints[model] = fingerprints.measure(found)
-
-        with self.guard():
-            self.submit("", list(pieces), measure) if is_saved else measure(pieces)
+    def copy_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        """The tensor as `finish` will find it, if its snapshot has been taken."""
+        return self._snapshots.copy_of(tensor) if self._snapshots else None
 
     def _write(self, name: str, produce: Callable[[Sink], object], reuse: bool) -> None:
         if self._failure:
@@ -128,9 +133,9 @@ class Writer:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # A save hook may have used the name; as with stock, the later write wins.
         linked = self._earlier.link(name, produce, path) if reuse and self._earlier else None
-        self._written.files[name] = (linked or write_recorded(path, produce)).model_copy(update={"rank": self.rank})
+        self._files[name] = (linked or write_recorded(path, produce)).model_copy(update={"rank": self.rank})
 
-    def finish(self) -> Written:
+    def finish(self) -> dict[str, FileRecord]:
         """Does what was put off, and records the files that DCP or Trainer wrote under this rank's number."""
         for name, work in self._put_off:
             with self.guard(name):
@@ -139,16 +144,17 @@ class Writer:
         with self.guard():
             own = re.compile(rf"(.*/)?(__{self.rank}_\d+\.distcp|rng_state_{self.rank}\.pth)")
             names = [] if self._failure else filter(own.fullmatch, LocalPath(self.staging).files(depth=1))
-            self._written.files |= {name: flush_and_hash(self.staging / name, self.rank) for name in names}
+            self._files |= {name: flush_and_hash(self.staging / name, self.rank) for name in names}
         if self._failure:
             raise self._failure
-        return self._written
+        return self._files
 
 
 def _stream(tensors: Mapping[str, torch.Tensor], sink: Sink) -> None:
     first: dict[object, str] = {}
     for name, tensor in tensors.items():  # The format cannot tie, so of tied names only the first is written.
-        first.setdefault((tensor.device, tensor.data_ptr() or name, tensor.dtype, tensor.shape, tensor.stride()), name)
+        address = tensor.data_ptr() if tensor.numel() else name
+        first.setdefault((tensor.device, address, tensor.dtype, tensor.shape, tensor.stride()), name)
     lazy = {name: LiveTensor(tensors[name]) for name in first.values()}
     header, order = lay_out(lazy)
     sink.write(header)

@@ -33,6 +33,11 @@ def is_partitioned(tensor: object) -> bool:
     return hasattr(tensor, "ds_id")
 
 
+def is_gathered(tensor: Any) -> bool:
+    """Small ZeRO-3 parameters stay whole between steps, beside their fragments."""
+    return is_partitioned(tensor) and tensor.ds_status.name == "AVAILABLE" and tensor.numel() == tensor.ds_numel
+
+
 def full_shape(tensor: Any) -> tuple[int, ...]:
     return tuple(getattr(tensor, "ds_shape", tensor.shape))
 
@@ -142,6 +147,11 @@ def dynamic_loss_scale(optimizer_state: dict[str, Any]) -> float | None:
     if not optimizer_state.get("dynamic_loss_scale"):
         return None
     return float(getattr(optimizer_state.get("loss_scaler"), "cur_scale", None) or optimizer_state["cur_scale"])
+
+
+def counters(engine: Any) -> dict[str, Any]:
+    scale = getattr(engine.optimizer, "loss_scale", None) if engine.fp16_enabled() else None
+    return {"global_steps": engine.global_steps, "skipped_steps": engine.skipped_steps, "loss scale": scale}
 
 
 def restore_counters(engine: Any, state: dict[str, Any], optimizer_state: dict[str, Any]) -> None:

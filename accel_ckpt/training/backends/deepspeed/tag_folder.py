@@ -11,12 +11,13 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from accel_ckpt.checkpoint.saved import SavedModel
-from accel_ckpt.formats.zero.layout import Placement
-from accel_ckpt.training.backends.base import Backend, LiveModel
+from accel_ckpt.errors import UnsupportedError
+from accel_ckpt.training.backends.base import Backend, LiveModel, Weight
 from accel_ckpt.training.backends.deepspeed import internals as ds
 from accel_ckpt.training.backends.wrappers import is_engine
 from accel_ckpt.training.cluster.ranks import own_rank, world_size
 from accel_ckpt.training.staging.writer import Writer
+from accel_ckpt.training.state.digests import Sharing, Span
 from accel_ckpt.view import clean_names
 
 FRAGMENTS, SHAPES = "frozen_param_fragments", "frozen_param_shapes"
@@ -85,26 +86,36 @@ class TagFolderBackend(Backend):
     def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
         state, live = ds.read_state(path / self.file_name), self.module.state_dict(keep_vars=True)
         own_names = {clean: name for name, clean in clean_names(live).items()}
-        names = {name: own_names[clean] for name, clean in clean_names(state["module"]).items()}
+        fragments = {clean: state[FRAGMENTS][name] for name, clean in clean_names(state[FRAGMENTS] or {}).items()}
+        held = {
+            own_names.get(clean, name): state["module"][name] for name, clean in clean_names(state["module"]).items()
+        }
         with self.rewriting_weights(), torch.no_grad():
-            for name, value in state["module"].items():
-                target = live[names[name]]
-                if not isinstance(target, torch.Tensor):
-                    self.module.get_submodule(names[name].rpartition(".")[0]).set_extra_state(value)
-                elif not ds.is_partitioned(target):
-                    target.copy_(value)
-                elif name in state[FRAGMENTS]:  # Tied names have no fragment of their own.
-                    ds.local_fragment(target).copy_(state[FRAGMENTS][name])
+            self.module.load_state_dict(
+                {n: v for n, v in held.items() if not ds.is_partitioned(live.get(n))}, strict=False
+            )
+            for name, tensor in self.model.tensors.items():
+                if ds.is_partitioned(tensor) and name in fragments:
+                    ds.local_fragment(tensor).copy_(fragments[name])
 
-    def local_piece(self, tensor: torch.Tensor) -> tuple[int, torch.Tensor]:
+    def span_of(self, tensor: Any) -> Span | None:
         if not ds.is_partitioned(tensor):
-            return super().local_piece(tensor)
-        fragment = ds.local_fragment(tensor)
-        piece = Placement(ds.full_numel(tensor), max(fragment.numel(), 1)).owned_by(own_rank())
-        return (piece.start, fragment[: piece.count]) if piece else (0, fragment[:0])
+            return super().span_of(tensor)
+        try:
+            fragment, numel = ds.local_fragment(tensor), ds.full_numel(tensor)
+        except UnsupportedError:
+            return None
+        if self.is_rank_specific:
+            return Span.whole(fragment, Sharing.OWN)
+        start = min(own_rank() * fragment.numel(), numel)
+        return Span(fragment, 0, min(fragment.numel(), numel - start), start, numel)
 
-    def own_piece(self, tensor: Any) -> torch.Tensor | None:
-        return self.local_piece(tensor)[1] if ds.is_partitioned(tensor) else super().own_piece(tensor)
+    def weights(self) -> dict[str, Weight]:
+        weights = super().weights()
+        for name, tensor in self.model.tensors.items():
+            if ds.is_gathered(tensor) and not self.is_rank_specific:
+                weights[name] = weights[name]._replace(gathered=Span.whole(tensor.data))
+        return weights
 
     def rewriting_weights(self) -> AbstractContextManager[None]:
         return ds.rewriting_fragments(self.module, self.engine)

@@ -17,6 +17,8 @@ from accel_ckpt.training.backends.wrappers import is_engine
 from accel_ckpt.training.cluster.ranks import own_rank
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import schedules
+from accel_ckpt.training.state.digests import Sharing, Span
+from accel_ckpt.view import clean_names
 
 
 class ZeroBackend(TagFolderBackend):
@@ -26,7 +28,7 @@ class ZeroBackend(TagFolderBackend):
         super().__init__(model)
         self.stage = int(self.engine.zero_optimization_stage())
         self.layout, self.global_batch = f"ZeRO-{self.stage}", self.engine.train_batch_size()
-        self.exports_from_shards = not self.is_rank_specific
+        self.exports_from_shards, self.has_schedule = not self.is_rank_specific, self.engine.lr_scheduler is not None
 
     @classmethod
     def claims(cls, held: Any, is_prepared: bool, accelerator: Any) -> bool:
@@ -34,13 +36,13 @@ class ZeroBackend(TagFolderBackend):
 
     def save(self, writer: Writer, without_frozen: bool = False, **options: Any) -> str:
         tag: str = options.pop("tag", self.model.tag)
-        unoptimized = self._unoptimized_parameters()
+        added = self._added_parameters(without_frozen)
 
         def save(state: dict[str, Any], path: str) -> None:
             with writer.guard(tag):
-                if without_frozen and "module" in state:  # DeepSpeed would keep the second name of a tied one.
-                    state["module"] = self.model.without_frozen(state["module"])
-                for name, parameter in unoptimized.items() if "module" in state else ():
+                if without_frozen and "module" in state:  # DeepSpeed would drop or keep others than we do.
+                    state["module"] = self.model.without_frozen(self.module.state_dict())
+                for name, parameter in added.items() if "module" in state else ():
                     state[SHAPES] = {**(state[SHAPES] or {}), name: torch.Size(ds.full_shape(parameter))}
                     state[FRAGMENTS] = {**(state[FRAGMENTS] or {}), name: ds.local_fragment(parameter)}
                 writer.save(str(Path(path).relative_to(writer.staging)), state)
@@ -50,11 +52,12 @@ class ZeroBackend(TagFolderBackend):
             self.engine.save_checkpoint(str(writer.staging), tag, **options)
         return tag
 
-    def _unoptimized_parameters(self) -> dict[str, torch.nn.Parameter]:
-        """Trainable parameters outside the optimizer, which ZeRO-3 saves nowhere. We file them with the frozen ones."""
-        optimized = {id(parameter) for group in self.groups() for parameter in group}
-        named = self.module.named_parameters()
-        return {name: p for name, p in named if ds.is_partitioned(p) and p.requires_grad and id(p) not in optimized}
+    def _added_parameters(self, without_frozen: bool) -> dict[str, torch.nn.Parameter]:
+        """What ZeRO-3 would save nowhere: trainable ones outside the optimizer, and frozen ones that we do not skip."""
+        optimized, skipped = set(map(id, self.stepped_parameters())), self.model.frozen_names()
+        named = {n: p for n, p in self.module.named_parameters() if ds.is_partitioned(p) and id(p) not in optimized}
+        clean = clean_names(dict(self.module.named_parameters()))
+        return {n: p for n, p in named.items() if p.requires_grad or (without_frozen and clean[n] not in skipped)}
 
     def can_load_native(self, saved: SavedModel, world: int) -> bool:
         """DeepSpeed's load checks little of this."""
@@ -69,12 +72,13 @@ class ZeroBackend(TagFolderBackend):
 
     def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
         # First, because DeepSpeed's load ends by gathering the small parameters.
-        if unoptimized := self._unoptimized_parameters():
+        if added := self._added_parameters(lacks_frozen):
             fragments = ds.read_state(path / self.file_name).get(FRAGMENTS) or {}
             with ds.rewriting_fragments(self.module, self.engine):
-                for name in unoptimized.keys() & fragments.keys():
-                    ds.local_fragment(unoptimized[name]).copy_(fragments[name])
-        options |= {"load_module_strict": False} if lacks_frozen else {}
+                for name in added.keys() & fragments.keys():
+                    ds.local_fragment(added[name]).copy_(fragments[name])
+        is_renamed = any(name != saved for name, saved in self.model.state_names.items())
+        options |= {"load_module_strict": False} if lacks_frozen or is_renamed else {}
         if not ds.load_checkpoint(self.engine, str(path.parent), path.name, **options):
             raise CheckpointError(f"DeepSpeed found nothing to load in {path}. Check that all ranks can read it.")
 
@@ -91,20 +95,37 @@ class ZeroBackend(TagFolderBackend):
     def optimizer_steps(self, recount: bool = False) -> int:
         return int(self.engine.global_steps)
 
+    @property
+    def torch_optimizers(self) -> list[Any]:
+        return [self.torch_optimizer]
+
+    def stepped_parameters(self) -> list[torch.Tensor]:
+        return [parameter for group in self.groups() for parameter in group]
+
+    def counters(self) -> dict[str, Any]:
+        return ds.counters(self.engine)
+
     def local_shards(self) -> list[LocalShard]:
-        shards = []
+        names, shards = {id(tensor): name for name, tensor in self.model.tensors.items()}, list[LocalShard]()
         for master, parameters, world, gaps in ds.flat_masters(self.engine) or ():
+            if self.is_rank_specific:
+                shards.append(LocalShard(master, {f"partition {len(shards)}": Span.whole(master, Sharing.OWN)}, True))
+                continue
             numels, is_apart = list(map(ds.full_numel, parameters)), any(map(ds.is_partitioned, parameters))
             places = place_apart(numels, world) if is_apart else place_together(numels, master.numel(), gaps)
-            pieces = [place.owned_by(own_rank() if world > 1 else 0) for place in places]
-            shards.append(LocalShard(master, list(zip(parameters, pieces, strict=True))))
+            sharing, members = Sharing.SHARD if world > 1 else Sharing.REPLICA, {}
+            for parameter, place in zip(parameters, places, strict=True):
+                _, offset, start, count = place.owned_by(own_rank() if world > 1 else 0) or (0, 0, 0, 0)
+                members[names[id(parameter)]] = Span(master, offset, count, start, place.numel, sharing)
+            shards.append(LocalShard(master, members, is_master=True))
         return shards or super().local_shards()
 
     @contextmanager
     def rewriting_weights(self) -> Iterator[None]:
         with super().rewriting_weights():
             yield
-            ds.update_working_weights(self.engine)
+            with torch.no_grad():
+                ds.update_working_weights(self.engine)
 
     def load_optimizer_state(self, states: dict[int, Any], groups: Iterable[dict[str, Any]]) -> None:
         if type(self.torch_optimizer).__module__.startswith("deepspeed"):  # Its kernels count steps in an int.

@@ -1,7 +1,8 @@
 """The files of `Accelerator.save_state`, under its names, written and read as it does."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from accel_ckpt.errors import CheckpointError
 from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.store.manifest import PartRecord
 from accel_ckpt.training.backends.base import LiveModel, load_optimizer_file
+from accel_ckpt.training.backends.inventory import REGISTERED, Key
 from accel_ckpt.training.backends.registry import find_models
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.frontends.accelerate.internals import Prepared, prepared_by
@@ -19,7 +21,7 @@ from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.load.apply import load_model
 from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
-from accel_ckpt.training.log import logger
+from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.run import StockLimit
 from accel_ckpt.training.save.parts import SavedParts, record_models
 from accel_ckpt.training.staging.writer import Writer
@@ -34,6 +36,7 @@ class AccelerateFrontend(Frontend):
     def __init__(self, config: Config, accelerator: Any, total_limit_applies: bool) -> None:
         super().__init__(config, accelerator)
         self._total_limit_applies = total_limit_applies
+        self._warn_once = WarnOnce()
         self.data = DataTracker(self.cluster.topology, accelerator.device)
 
     @property
@@ -44,6 +47,15 @@ class AccelerateFrontend(Frontend):
         models = find_models(self.accelerator, self.prepared.models, self.prepared.optimizers, self.config.models)
         self.config.check_names(models)
         return models
+
+    def optimizers(self) -> list[Any]:
+        return self.prepared.optimizers
+
+    def schedulers(self, models: list[LiveModel]) -> list[tuple[str, Any]]:
+        return [(_owners_name(each.optimizers[0], models) or "", each) for each in self.prepared.all_schedulers]
+
+    def registered(self) -> list[Any]:
+        return self.prepared.custom_objects
 
     def global_batch(self, models: list[LiveModel]) -> int | None:
         """As far as the first prepared loader, or else an engine, tells."""
@@ -71,36 +83,71 @@ class AccelerateFrontend(Frontend):
             if m.name in saved and not m.backend.is_replicated
         }
         optimizers = [_write_optimizer(writer, models, *numbered) for numbered in enumerate(self.prepared.optimizers)]
+        taken: dict[str, Collection[str]] = {}
         with writer.guard():
-            for position, (model, state) in enumerate(self._run_save_hooks(models, writer)):
+            for position, (model, state) in enumerate(self._run_save_hooks(models, writer, taken)):
                 if model.name in saved:
                     given = {"state": state, "position": position, "safe_serialization": safe_serialization}
                     paths[model.name] = model.backend.save(writer, model.name in skipped, **given)
         self._write_rest(writer)
+        registered = {i: writer.save_once(f"custom_checkpoint_{i}.pkl", o) for i, o in enumerate(self.registered())}
+        self._warn_of_lost_schedules(models)
         engines = [model.tag for model in models if model.backend.holds_optimizer]
         if engines and writer.rank == 0 and options.get("save_latest", True):
             writer.save_bytes("latest", engines[0].encode())
         records = record_models(models, paths, skipped, writer, self.exporter)
         schedulers = [self._record_scheduler(models, *numbered) for numbered in enumerate(self.prepared.schedulers)]
-        return SavedParts(records, optimizers, schedulers, self.exports(models))
+        return SavedParts(
+            records,
+            partial(self.take_stock, models, registered),
+            optimizers,
+            schedulers,
+            self.exports(models),
+            taken_by_hooks=taken,
+        )
 
     def _record_scheduler(self, models: list[LiveModel], index: int, scheduler: Any) -> PartRecord:
         world, owner = self.accelerator.num_processes, _owners_name(scheduler.optimizers[0], models)
         ticks, points = schedules.ticks_per_step(scheduler, world), schedules.points_of(scheduler, world)
         return PartRecord(path=f"scheduler{suffix(index)}.bin", model=owner, ticks=ticks, points=points)
 
-    def _run_save_hooks(self, models: list[LiveModel], writer: Writer) -> list[tuple[LiveModel, dict[str, Any]]]:
-        """Returns the state dicts that are left: a hook may take some out of the list, to save them in its own way."""
+    def _warn_of_lost_schedules(self, models: list[LiveModel]) -> None:
+        """A scheduler shows by the `initial_lr` that it leaves in its optimizer's groups."""
+        scheduled = {owner for owner, _ in self.schedulers(models)}
+        if self.cluster.rank or any(
+            hasattr(each, "optimizer") or hasattr(each, "scheduler") for each in self.registered()
+        ):
+            return
+        for model in (model for model in models if model.has_optimizer and model.name not in scheduled):
+            if not model.backend.has_schedule and any(
+                "initial_lr" in g for g in model.backend.torch_optimizer.param_groups
+            ):
+                self._warn_once(
+                    f"The optimizer of '{model.name}' has a learning-rate scheduler that is not saved, so a resumed "
+                    "run starts its schedule again. Pass it to accelerator.prepare or register_for_checkpointing."
+                )
+
+    def _run_save_hooks(
+        self, models: list[LiveModel], writer: Writer, taken: dict[str, Collection[str]]
+    ) -> list[tuple[LiveModel, dict[str, Any]]]:
+        """Returns the state dicts that are left, and notes in `taken` what a hook has removed from them or replaced."""
         plain = [model for model in models if model.backend.is_replicated]
         weights = [model.module.state_dict() for model in plain]
         owners = {id(state): (model, state) for state, model in zip(weights, plain, strict=True)}
+        given = {model.name: dict(state) for model, state in owners.values()}
         for hook in self.prepared.save_hooks:
             try:
                 hook(self.prepared.models, weights, str(writer.staging))
             except Exception as error:  # Peers may be stuck in the hook's own barrier, which puts off the raising.
                 logger.error(f"Rank {writer.rank}: a save hook failed: {type(error).__name__}: {error}")
                 raise
-        return [owners.get(id(state), (model, state)) for model, state in zip(plain, weights, strict=False)]
+        left = [owners.get(id(state), (model, state)) for model, state in zip(plain, weights, strict=False)]
+        for model in plain if self.prepared.save_hooks else ():
+            state = next((state for owner, state in left if owner is model), None)
+            kept = {name: value for name, value in given[model.name].items() if state and state.get(name) is value}
+            extra = model.modules_with_extra_state() if state is None else {}
+            taken[model.name] = (model.tensors.keys() - model.names_in(kept).keys()) | extra.keys()
+        return left
 
     def _write_rest(self, writer: Writer) -> None:
         for index, scheduler in enumerate(self.prepared.schedulers):
@@ -111,8 +158,6 @@ class AccelerateFrontend(Frontend):
                 writer.save(_own_loader_state(index, writer.rank), loader.state_dict())
         if self.accelerator.scaler is not None:
             writer.save_once("scaler.pt", self.accelerator.scaler)
-        for index, custom in enumerate(self.prepared.custom_objects):
-            writer.save_once(f"custom_checkpoint_{index}.pkl", custom)
         states = {"step": self.accelerator.step, **rng.capture(self.accelerator.device)}
         writer.save(f"random_states_{writer.rank}.pkl", states)
         for name, state in self.data.files().items():
@@ -126,6 +171,7 @@ class AccelerateFrontend(Frontend):
             strict=arguments.get("strict", True) and arguments.get("load_module_strict", True),
             has_hooks=bool(self.prepared.load_hooks),
             with_optimizer=arguments.get("load_optimizer_states", True) and not arguments.get("load_module_only"),
+            with_schedule=arguments.get("load_lr_scheduler_states", True) and not arguments.get("load_module_only"),
             frozen_is_optional=TRAINER_STATE in checkpoint.names,  # DeepSpeed's part of it is ours to load too.
             arguments=arguments,
         )
@@ -215,8 +261,8 @@ class AccelerateFrontend(Frontend):
         if accelerator.scaler is not None and "scaler.pt" in checkpoint.names:
             accelerator.scaler.load_state_dict(accelerate_utils.load(folder / "scaler.pt"))
         for index, custom in enumerate(self.prepared.custom_objects):
-            file = folder / f"custom_checkpoint_{index}.pkl"
-            custom.load_state_dict(torch.load(file, map_location="cpu", weights_only=False))
+            file, own = folder / f"custom_checkpoint_{index}.pkl", Key("", REGISTERED, str(index))
+            custom.load_state_dict(plan.rest[own] if own in plan.rest else torch.load(file, "cpu", weights_only=False))
 
     def _read_random_states(self, checkpoint: VerifiedCheckpoint) -> None:
         accelerator, rank, names = self.accelerator, self.cluster.rank, checkpoint.names

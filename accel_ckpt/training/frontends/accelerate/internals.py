@@ -13,6 +13,8 @@ class Prepared:
     optimizers: list[Any]
     """Those with a file of their own. A DeepSpeed engine saves its optimizer itself."""
     schedulers: list[Any]
+    """Those with a file of their own."""
+    all_schedulers: list[Any]
     loaders: list[Any]
     custom_objects: list[Any]
     save_hooks: list[Callable[..., None]]
@@ -25,6 +27,7 @@ def prepared_by(accelerator: Any) -> Prepared:
         models=list(accelerator._models),
         optimizers=[] if deepspeed else list(accelerator._optimizers),
         schedulers=[s for s in accelerator._schedulers if type(s).__name__ != "DeepSpeedSchedulerWrapper"],
+        all_schedulers=list(accelerator._schedulers),
         loaders=list(accelerator._dataloaders),
         custom_objects=list(accelerator._custom_objects),
         save_hooks=list(accelerator._save_model_state_pre_hook.values()),

@@ -3,6 +3,7 @@
 import signal
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
@@ -147,7 +148,8 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             folder, world, step = (found.folder, found.world, saved_step(found)) if found else (None, 0, 0)
             self._position = TrainerPosition(trainer, self._cluster.topology, folder, world, step, stack)
             if found:
-                stack.enter_context(self._frontend.resuming(partial(self._resume, found, run, damaged)))
+                plan_weights = partial(self._core.plan, found, {"weights": True})
+                stack.enter_context(self._frontend.resuming(plan_weights, partial(self._resume, found, run, damaged)))
             self._is_own_sigterm_due = stack.enter_context(internals.deferring_sigterm_save(trainer))
             self._core.preemption.watch([signal.SIGUSR1, *([] if self._is_own_sigterm_due else [signal.SIGTERM])])
             stack.enter_context(internals.without_closing_deletion(trainer))
@@ -195,7 +197,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def _load_best_model(self, stock: Callable[[], None]) -> None:
         checkpoint = self._verify(local_path(self._trainer.state.best_model_checkpoint))
         plan = self._core.plan(checkpoint, {"best": True})
-        self._cluster.agree("load_best_model", partial(self._frontend.read_best, plan, stock))
+        self._core.apply(replace(plan, models=plan.models[:1]), partial(self._frontend.read_best, stock))
 
     def _run_in(self, folder: Address) -> Run:
         return self._core.run_in(local_path(folder))

@@ -1,7 +1,7 @@
 """Trainer's own steps of saving and loading, sent into the staging folder and through the backends."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial, reduce
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,8 @@ from accel_ckpt.training.save.unsharded import Export
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import schedules
 
+_SAVE_OPTIMIZER = "_save_optimizer_and_scheduler"
+
 
 class TrainerFrontend(Frontend):
     def __init__(self, config: Config, trainer: Any) -> None:
@@ -44,11 +46,16 @@ class TrainerFrontend(Frontend):
         """The one being trained, then those in `models=`. Trainer's Accelerator forgets its models at each `train`."""
         trainer = self.trainer
         is_wrapped = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
-        optimizers = [trainer.optimizer] if trainer.optimizer and not trainer.is_deepspeed_enabled else []
         held = trainer.model_wrapped if is_wrapped else unwrap(trainer.model)
-        models = find_models(trainer.accelerator, [held], optimizers, self.config.models)
+        models = find_models(trainer.accelerator, [held], self.optimizers(), self.config.models)
         self.config.check_names(models)
         return models
+
+    def optimizers(self) -> list[Any]:
+        return [self.trainer.optimizer] if self.trainer.optimizer and not self.trainer.is_deepspeed_enabled else []
+
+    def schedulers(self, models: list[LiveModel]) -> list[tuple[str, Any]]:
+        return [(models[0].name, self.trainer.lr_scheduler)]
 
     def global_batch(self, models: list[LiveModel]) -> int:
         args = self.trainer.args
@@ -84,7 +91,7 @@ class TrainerFrontend(Frontend):
         trainer, (model, *others), staging = self.trainer, models, str(writer.staging)
         weights, without_frozen = self.weights(model), self._skips_frozen(model)
         paths: dict[str, str] = {}
-        optimizers: list[PartRecord] = []
+        written: list[list[PartRecord]] = []
 
         def in_staging(step: Callable[[str], None]) -> Callable[..., None]:
             return writer.guard()(lambda *_, **__: step(staging))
@@ -93,14 +100,11 @@ class TrainerFrontend(Frontend):
             if path := weights.write(writer, without_frozen):
                 paths[model.name] = path
 
-        def write_optimizer(stock: Callable[[str], None], _: str) -> None:
-            if internals.is_overridden(trainer, "_save_optimizer_and_scheduler"):
-                stock(staging)
-                for name in LocalPath(staging).names():
-                    if name.startswith(("global_step", "pytorch_model_fsdp")):
-                        paths[model.name] = name
-            else:
-                self._write_optimizer(model, writer, without_frozen, paths, optimizers)
+        def write_optimizer(stock: Callable[[str], None], folder: str) -> None:
+            if folder != staging:
+                return stock(folder)
+            with writer.at_once() if internals.is_overridden(trainer, _SAVE_OPTIMIZER) else nullcontext():
+                return written.append(self._write_optimizer(model, writer, without_frozen, paths))
 
         def save_state(_: str) -> None:
             # The last step before Trainer prunes, and after its arguments were pickled.
@@ -110,17 +114,28 @@ class TrainerFrontend(Frontend):
 
         steps = {
             "save_model": in_staging(write_model),
-            "_save_optimizer_and_scheduler": in_staging(
-                partial(write_optimizer, trainer._save_optimizer_and_scheduler)
-            ),
+            _SAVE_OPTIMIZER: in_staging(internals.as_it_is(trainer, _SAVE_OPTIMIZER)),
             "_save_scaler": in_staging(trainer._save_scaler),
             "_save_rng_state": in_staging(trainer._save_rng_state),
             "_push_from_checkpoint": lambda *_: None,
         }
         with writer.guard(), ExitStack() as stack:
             stack.enter_context(patched(trainer, **steps))
+            stack.enter_context(internals.beneath_overrides(trainer, **{_SAVE_OPTIMIZER: write_optimizer}))
             stack.enter_context(patched(trainer.state, save_to_json=save_state))
             save_checkpoint()
+        is_resumable = not trainer.args.save_only_model
+        if is_resumable and internals.is_overridden(trainer, _SAVE_OPTIMIZER) and not model.backend.is_replicated:
+            if shards := self.cluster.on_first("save_state", lambda: _shards_in(writer.staging)):
+                paths[model.name] = shards
+            elif model.backend.exports_from_shards:
+                paths[model.name] = weights.write_without_optimizer(writer)
+        in_files: dict[str, Collection[str]] = {}
+        if model.backend.is_replicated and writer.rank == 0:
+            with writer.guard():
+                in_files[model.name] = weights.given_back(
+                    writer.staging / paths[model.name] if model.name in paths else None
+                )
         for name, state in extra.items():
             writer.save(name, state)
         skipped = {other.name for other in others if not other.trained and self.config.skips(other)}
@@ -128,12 +143,21 @@ class TrainerFrontend(Frontend):
         records = record_models(
             models, paths, skipped | ({model.name} if without_frozen else set()), writer, self.exporter
         )
-        return SavedParts(records, optimizers, exports=self.exports(models, weights))
+        return SavedParts(
+            records,
+            partial(self.take_stock, models, {}),
+            [record for records in written[-1:] for record in records],
+            exports=self.exports(models, weights),
+            in_files=in_files,
+            has_optimizer=is_resumable,
+            optimizer_is_hooks=is_resumable and not written,
+        )
 
     def _write_optimizer(
-        self, model: LiveModel, writer: Writer, without_frozen: bool, paths: dict[str, str], records: list[PartRecord]
-    ) -> None:
+        self, model: LiveModel, writer: Writer, without_frozen: bool, paths: dict[str, str]
+    ) -> list[PartRecord]:
         """With the model's own files, if it is sharded."""
+        records = []
         trainer, backend = self.trainer, model.backend
         if backend.holds_optimizer:
             paths[model.name] = backend.save(writer, without_frozen, tag=f"global_step{backend.optimizer_steps()}")
@@ -146,6 +170,7 @@ class TrainerFrontend(Frontend):
             records.append(PartRecord(path=path, model=model.name))
         if not _is_held_by_engine(trainer.lr_scheduler):
             writer.save_once("scheduler.pt", trainer.lr_scheduler)
+        return records
 
     def require_finished(self, checkpoint: VerifiedCheckpoint) -> None:
         """A plain Trainer's folder shows by what it lacks that its save did not finish."""
@@ -156,75 +181,109 @@ class TrainerFrontend(Frontend):
         checkpoint.require(names)
 
     def load_options(self, checkpoint: VerifiedCheckpoint, arguments: dict[str, Any]) -> LoadOptions:
-        backend = self.models()[0].backend
-        with_optimizer = backend.holds_optimizer if arguments.get("best") else _has_optimizer(checkpoint)
-        if not (with_optimizer or arguments.get("best")):
+        backend, is_best = self.models()[0].backend, "best" in arguments
+        with_optimizer = backend.holds_optimizer if arguments else _has_optimizer(checkpoint)
+        if not (with_optimizer or arguments):
             if backend.needs_all_ranks:
                 raise CheckpointError(
                     f"{checkpoint.folder} holds only weights, as `save_only_model` leaves it, and a sharded job cannot "
                     "resume from that. Start a new run from it with from_pretrained."
                 )
             logger.warning(f"{checkpoint.folder} holds only weights: the optimizer and the schedule start again.")
-        return LoadOptions(with_optimizer=with_optimizer, frozen_is_optional=True, accepts_exported=True)
+        return LoadOptions(
+            has_hooks=internals.is_overridden(self.trainer, "_load_best_model" if is_best else "_load_from_checkpoint"),
+            has_optimizer_hooks=internals.is_overridden(self.trainer, "_load_optimizer_and_scheduler"),
+            with_optimizer=with_optimizer,
+            with_schedule=with_optimizer and not is_best,
+            frozen_is_optional=True,
+            accepts_exported=True,
+        )
 
     @contextmanager
-    def resuming(self, resume: Callable[[], None]) -> Iterator[None]:
-        """Trainer's own loading waits until its optimizer is prepared. Then `resume` is called, and leads to `read`."""
+    def resuming(self, plan_weights: Callable[[], LoadPlan], resume: Callable[[], None]) -> Iterator[None]:
+        """Trainer's own loading waits until its optimizer is prepared. Then `resume` is called, and leads to `read`.
+
+        A subclass's `_load_from_checkpoint` does not wait: it may change which parameters there are to optimize.
+        """
         trainer = self.trainer
         self._stock_load_model = internals.as_it_is(trainer, "_load_from_checkpoint")
         self._stock_load_optimizer = internals.as_it_is(trainer, "_load_optimizer_and_scheduler")
-        with (
-            internals.without_loading_models(trainer),
-            patched(trainer, _load_optimizer_and_scheduler=lambda _: resume()),
-        ):
+        self._has_weights = False
+
+        def load_model_early(*_: Any, **__: Any) -> None:
+            if internals.is_overridden(trainer, "_load_from_checkpoint") and not trainer.is_fsdp_enabled:
+                self.cluster.agree("load_state", partial(self._run_model_loader, plan_weights()))
+                self._has_weights = True
+
+        hooks = {"_load_from_checkpoint": load_model_early, "_load_optimizer_and_scheduler": lambda _: resume()}
+        with internals.without_loading_engine(trainer), patched(trainer, **hooks):
             yield
 
     def read(self, plan: LoadPlan) -> None:
-        trainer, (model, *others), folder = self.trainer, plan.models, str(plan.checkpoint.folder)
-        for other in others:
-            if other.name in plan.sources:
-                load_model(other, plan)
-        with internals.beneath_overrides(
-            trainer,
-            _load_from_checkpoint=partial(self._read_model, plan),
-            _load_optimizer_and_scheduler=partial(self._read_optimizer, plan),
-        ):
-            if trainer.is_deepspeed_enabled:
+        trainer, model, folder = self.trainer, plan.models[0], str(plan.checkpoint.folder)
+        for each in plan.models:
+            if each.name in plan.sources and (
+                each is not model or trainer.is_deepspeed_enabled or plan.is_resharded(each.name)
+            ):
+                load_model(each, plan)
+        if not (trainer.is_deepspeed_enabled or self._has_weights):
+            self._run_model_loader(plan)
+        with internals.beneath_overrides(trainer, _load_optimizer_and_scheduler=partial(self._read_optimizer, plan)):
+            self._stock_load_optimizer(folder)
+        trainer._load_scaler(folder)
+
+    def _run_model_loader(self, plan: LoadPlan) -> None:
+        with internals.beneath_overrides(self.trainer, _load_from_checkpoint=partial(self._read_model, plan)):
+            self._stock_load_model(str(plan.checkpoint.folder), *[plan.models[0].held] * self.trainer.is_fsdp_enabled)
+
+    def read_best(self, stock: Callable[[], None], plan: LoadPlan) -> None:
+        model, folder = plan.models[0], str(plan.checkpoint.folder)
+
+        def read(_: Callable[[], None]) -> None:
+            if self.trainer.is_deepspeed_enabled or plan.is_resharded(model.name):
                 load_model(model, plan)
             else:
-                self._stock_load_model(folder, *([model.held] if trainer.is_fsdp_enabled else []))
-            self._stock_load_optimizer(folder)
+                self._read_model(plan, partial(type(self.trainer)._load_from_checkpoint, self.trainer), folder)
 
-    def read_best(self, plan: LoadPlan, stock: Callable[[], None]) -> None:
-        load = partial(type(self.trainer)._load_from_checkpoint, self.trainer, str(plan.checkpoint.folder))
-        with internals.beneath_overrides(self.trainer, _load_best_model=lambda _: self._read_model(plan, load)):
+        with internals.beneath_overrides(self.trainer, _load_best_model=read):
             stock()
 
     def _read_model(self, plan: LoadPlan, stock: Callable[..., None], *arguments: Any, **options: Any) -> None:
-        model = plan.models[0]
-        backend, source, is_adapter = model.backend, plan.sources[model.name], has_adapters(model.bare)
-        if source.change or backend.holds_optimizer or (backend.has_fsdp_files and not source.is_exported):
-            load_model(model, plan, **({"adapter_only": is_adapter} if backend.has_fsdp_files else {}))
-        elif source.is_exported and not is_adapter and getattr(model.bare, "hf_quantizer", None) is None:
-            # Trainer would load these by their names on disk, and silently miss every fused expert.
-            dtypes = {tensor.dtype for tensor in model.tensors().values() if tensor.is_floating_point()}
+        """In place of Trainer's own loader, for a model that is no engine."""
+        model, folder = plan.models[0], plan.checkpoint.folder
+        source, is_adapter = plan.sources.get(model.name), has_adapters(model.bare)
+        if plan.is_resharded(model.name) or (
+            plan.names_in_rest(model.name) and (is_adapter or not source) and model.backend.is_replicated
+        ):
+            return  # It is read by name, or all of it is in the rest.
+        if source and model.backend.has_fsdp_files and not source.is_exported:
+            load_model(model, plan, adapter_only=is_adapter)
+            return
+        stock(*arguments, **options)
+        if source and source.is_exported and not is_adapter and getattr(model.bare, "hf_quantizer", None) is None:
+            # Trainer has gone by the names on disk, and so has silently missed every fused expert.
+            dtypes = {tensor.dtype for tensor in model.tensors.values() if tensor.is_floating_point()}
             widest = reduce(torch.promote_types, dtypes)  # It casts all to one type, which must round none.
             model.bare.load_state_dict(
-                type(model.bare).from_pretrained(plan.checkpoint.folder, dtype=widest).state_dict()
+                type(model.bare).from_pretrained(folder, dtype=widest).state_dict(), strict=False
             )
-        else:
-            stock(*arguments, **options)
 
     def _read_optimizer(self, plan: LoadPlan, stock: Callable[[str], None], folder: str) -> None:
         checkpoint, model, scheduler = plan.checkpoint, plan.models[0], self.trainer.lr_scheduler
-        if not (model.backend.holds_optimizer or plan.sources[model.name].change):
-            stock(folder)
-        elif _is_held_by_engine(scheduler):
-            return
-        elif "scheduler.pt" in checkpoint.names:
-            scheduler.load_state_dict(torch.load(checkpoint.folder / "scheduler.pt"))
-        else:
-            schedules.fast_forward(scheduler, saved_step(checkpoint))
+        if model.backend.is_replicated and not plan.is_resharded(model.name):
+            return stock(folder)
+        for name in checkpoint.names & {"optimizer_0", "optimizer.bin"} if model.backend.has_fsdp_files else ():
+            model.backend.load_optimizer(self.trainer.optimizer, checkpoint.folder / name)
+        if not _is_held_by_engine(scheduler):
+            if "scheduler.pt" in checkpoint.names:
+                scheduler.load_state_dict(torch.load(checkpoint.folder / "scheduler.pt"))
+            else:
+                schedules.fast_forward(scheduler, saved_step(checkpoint))
+        return None
+
+
+def _shards_in(staging: Path) -> str | None:
+    return next((n for n in LocalPath(staging).names() if n.startswith(("global_step", "pytorch_model_fsdp"))), None)
 
 
 def _is_held_by_engine(scheduler: Any) -> bool:

@@ -23,6 +23,7 @@ _METHODS = {
     "_push_from_checkpoint": ["checkpoint_folder"],
     "_load_from_checkpoint": ["resume_from_checkpoint", "model"],
     "_load_optimizer_and_scheduler": ["checkpoint"],
+    "_load_scaler": ["checkpoint"],
     "_load_rng_state": ["checkpoint"],
     "_load_best_model": [],
     "get_batch_samples": ["epoch_iterator", "num_batches"],
@@ -111,18 +112,15 @@ def without_gathering(trainer: Any) -> Iterator[None]:
 
 
 @contextmanager
-def without_loading_models(trainer: Any) -> Iterator[None]:
-    """Leaves the model and its engine to us, and to Trainer everything else."""
+def without_loading_engine(trainer: Any) -> Iterator[None]:
+    """Leaves the trained model's engine to us."""
     stock = trainer_module.deepspeed_load_checkpoint
 
     def unless_ours(engine: Any, *arguments: Any, **options: Any) -> None:
         if engine is not trainer.model_wrapped:
             stock(engine, *arguments, **options)
 
-    with (
-        patched(trainer_module, deepspeed_load_checkpoint=unless_ours),
-        patched(trainer, _load_from_checkpoint=lambda *_, **__: None),
-    ):
+    with patched(trainer_module, deepspeed_load_checkpoint=unless_ours):
         yield
 
 

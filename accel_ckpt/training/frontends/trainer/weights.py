@@ -12,7 +12,9 @@ import torch
 
 from accel_ckpt.checkpoint.find import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedModel
-from accel_ckpt.errors import CheckpointError
+from accel_ckpt.dtypes import bytes_of
+from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError
+from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.export.hf.torch_tensors import LiveTensor
 from accel_ckpt.export.plan import ExportPlan
 from accel_ckpt.location import LocalPath, Location
@@ -22,9 +24,10 @@ from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.cluster.nodes import find_nodes
 from accel_ckpt.training.cluster.peers import with_whole_folder
 from accel_ckpt.training.cluster.ranks import Cluster
-from accel_ckpt.training.frontends.trainer.internals import gathers_weights, patched, without_gathering
+from accel_ckpt.training.frontends.trainer.internals import gathers_weights, is_overridden, patched, without_gathering
 from accel_ckpt.training.save.unsharded import UnshardedExporter
 from accel_ckpt.training.staging.writer import Writer
+from accel_ckpt.training.state.digests import is_plain
 from accel_ckpt.view import LazyTensor, ModelView, clean_names
 
 _SCRATCH = ".accel_ckpt.shards"
@@ -62,6 +65,38 @@ class TopLevelWeights:
         else:
             self.save_model(str(writer.staging), _internal_call=True)
         return weights_file_in(LocalPath(writer.staging))
+
+    def write_without_optimizer(self, writer: Writer) -> str:
+        """A collective, for a checkpoint that turns out to have no shards to make the weights from."""
+        self._write_from_shards(writer.staging)
+        return weights_file_in(LocalPath(writer.staging))
+
+    def given_back(self, file: Path | None) -> set[str]:
+        """On rank 0: the tensors of an unsharded model that Trainer's loader gets back from `file`, bit for bit.
+
+        An adapter's files do not count. PEFT renames and drops in a way of its own for each method.
+        """
+        model, trainer = self.model, self.trainer
+        if file is None or has_adapters(model.bare):
+            return set()
+        is_custom = any(is_overridden(trainer, method) for method in ("_save", "save_model"))
+        try:
+            view = SavedModel(model.name, LocalPath(file)).view() if file.exists() else None
+        except (UnsupportedError, DamageError):  # Only the code that wrote it can read it.
+            return set()
+        plan, names = self.plan, set[str]()
+        for name, tensor in model.tensors.items():
+            if view and (held := model.find(view, name)) and _equals(view.weights[held], tensor, is_custom):
+                names.add(name)
+        # Without a view, the plan has yet to write the file from the snapshot.
+        if (
+            len(names) < len(model.tensors)
+            and plan
+            and (not view or (not is_custom and plan.has_been_applied_to(view)))
+        ):
+            sources = set(plan.sources)
+            names |= {name for name in model.tensors if not sources.isdisjoint(model.names_of(name))}
+        return names
 
     def export(self, folder: Path) -> None:
         """The closing `save_model`, where Trainer's own would write no weights."""
@@ -120,3 +155,10 @@ class TopLevelWeights:
         finally:
             if nodes.is_leader:
                 shutil.rmtree(writer.staging, ignore_errors=True)
+
+
+def _equals(saved: LazyTensor, live: torch.Tensor, by_value: bool) -> bool:
+    if not is_plain(live) or (saved.shape, saved.dtype.name) != (live.shape, str(live.dtype).removeprefix("torch.")):
+        return False
+    spans = saved.ranges() if by_value else ()
+    return all(bytes_of(saved.read(*span)) == bytes_of(LiveTensor(live).read(*span)) for span in spans)

@@ -1,0 +1,173 @@
+"""Takes stock of a job's live state. A save digests it, and a load digests it again and compares."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from accel_ckpt.errors import UnsupportedError
+from accel_ckpt.training.backends.base import LiveModel, LocalShard, local_tensor
+from accel_ckpt.training.cluster.ranks import own_rank
+from accel_ckpt.training.state.digests import Sharing, Span, is_plain
+
+WEIGHT, BUFFER, MASTER, ROUNDED = "weight", "buffer", "master weight", "rounded master weight"
+EXTRA_STATE, COUNTER, SCHEDULE, OPTION = "extra state", "counter", "schedule", "group option"
+SCALER, REGISTERED, UNSAVED_SLOTS = "scaler", "registered object", "optimizer state"
+_OF_THE_MODEL = (WEIGHT, BUFFER, ROUNDED, EXTRA_STATE)
+_NO_SLOTS = (*_OF_THE_MODEL, MASTER, COUNTER, SCHEDULE, OPTION, SCALER, REGISTERED)
+_PROGRESS = ("_step_count", "last_batch_iteration", "_last_lr", "scale", "_growth_tracker")
+"""What says how far a scheduler or a scaler has come. The rest of its state may be the script's to set."""
+
+
+class Key(NamedTuple):
+    model: str
+    """Empty for what belongs to no model."""
+    role: str
+    """One of the constants above, or an optimizer's slot."""
+    name: str
+    rank: int | None = None
+    """Given where each rank has a value of its own."""
+
+    @property
+    def is_of_the_model(self) -> bool:
+        return self.role in _OF_THE_MODEL
+
+    @property
+    def is_slot(self) -> bool:
+        return self.role not in _NO_SLOTS
+
+    def __str__(self) -> str:
+        name = f"{self.role} of {self.name}" if self.is_slot else f"{self.role} {self.name}"
+        return name + f" in '{self.model}'" * bool(self.model) + f" on rank {self.rank}" * (self.rank is not None)
+
+
+@dataclass
+class Inventory:
+    """One rank's. It holds references, not copies."""
+
+    is_after_load: bool = False
+    """Then it has each copy of a weight that the forward pass may use. A save has each value that its files give."""
+    spans: list[tuple[Key, Span]] = field(default_factory=list)
+    numbers: dict[Key, float] = field(default_factory=dict)
+    objects: dict[Key, Any] = field(default_factory=dict)
+    """The states of modules and registered objects, which only their own code understands."""
+    frozen: set[Key] = field(default_factory=set)
+    mastered: set[Key] = field(default_factory=set)
+    opaque: set[Key] = field(default_factory=set)
+    """What is there, but cannot be digested."""
+
+    def add_span(self, key: Key, span: Span | None) -> None:
+        if span is None or not is_plain(span.holder):
+            self.opaque.add(key)
+        elif span.count or not span.numel:
+            self.spans.append((key._replace(rank=own_rank()) if span.sharing is Sharing.OWN else key, span))
+
+    def add_numbers(self, key: Key, value: Any) -> None:
+        if isinstance(value, list | tuple):
+            for index, item in enumerate(value):
+                self.add_numbers(key._replace(name=f"{key.name}[{index}]"), item)
+        elif isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1):
+            self.numbers[key] = float(local_tensor(value) if isinstance(value, torch.Tensor) else value)
+
+    def add_progress(self, key: Key, stateful: Any) -> None:
+        """Of a scheduler or a scaler."""
+        state = stateful.state_dict() if hasattr(stateful, "state_dict") else None
+        for name, value in state.items() if isinstance(state, dict) else ():
+            self.add_numbers(key._replace(name=f"{key.name}{name}"), value if name in _PROGRESS else None)
+
+    def add_model(self, model: LiveModel) -> None:
+        backend, weights = model.backend, model.backend.weights()
+        try:
+            shards = backend.local_shards() if model.has_optimizer else []
+        except UnsupportedError:  # They lie on NVMe.
+            shards = []
+            self.opaque |= {Key(model.name, MASTER, name) for name in weights}
+        mastered = {name for shard in shards if shard.is_master for name in shard.members}
+        self.mastered |= {Key(model.name, WEIGHT, name) for name in mastered}
+        frozen = model.frozen_names()
+        for name, weight in weights.items():
+            key = Key(model.name, BUFFER if weight.is_buffer else WEIGHT, name)
+            self.frozen.update([key] if name in frozen else [])
+            is_made_from_master = name in mastered and weight.span and weight.span.sharing is Sharing.SHARD
+            if self.is_after_load or not is_made_from_master:
+                self.add_span(key, weight.span)
+            if self.is_after_load and weight.gathered:
+                self.add_span(key, weight.gathered)
+        for name, module in model.modules_with_extra_state().items():
+            self.objects[Key(model.name, EXTRA_STATE, name)] = module.get_extra_state()
+        slots = slots_by_tensor(backend.torch_optimizers)
+        dtypes = {} if self.is_after_load else {name: w.span.holder.dtype for name, w in weights.items() if w.span}
+        for shard in shards:
+            self._add_shard(model.name, shard, slots.get(id(shard.flat), {}), dtypes)
+        for name, number in backend.counters().items():
+            self.add_numbers(Key(model.name, COUNTER, name), number)
+        for index, group in enumerate(backend.torch_optimizer.param_groups if model.has_optimizer else ()):
+            for option in ("lr", "betas", "eps", "weight_decay", "momentum"):
+                self.add_numbers(Key(model.name, OPTION, f"{option} of group {index}"), group.get(option))
+
+    def add_lone_parameters(self, parameters: dict[str, torch.Tensor], optimizers: list[Any]) -> None:
+        slots = slots_by_tensor(optimizers) if parameters else {}
+        for name, parameter in parameters.items():
+            self.add_span(Key("", WEIGHT, name), span := Span.whole(parameter))
+            self._add_shard("", LocalShard(parameter, {name: span}), slots.get(id(parameter), {}), {})
+
+    def _add_shard(self, model: str, shard: LocalShard, slots: dict[str, Any], dtypes: dict[str, torch.dtype]) -> None:
+        members, shape = shard.members, local_tensor(shard.flat).shape
+        for name, span in members.items() if shard.is_master else ():
+            self.add_span(Key(model, MASTER, name), span)
+            if dtypes.get(name, span.holder.dtype) != span.holder.dtype:
+                self.add_span(Key(model, ROUNDED, name), span._replace(dtype=dtypes[name]))
+        for slot, value in slots.items():
+            if slot == "step" or not isinstance(value, torch.Tensor):
+                for name, span in members.items():
+                    rank = own_rank() if span.sharing is Sharing.OWN else None
+                    self.add_numbers(Key(model, slot, name, rank), value if span.count else None)
+            elif (held := local_tensor(value)).shape == shape:
+                for name, span in members.items():
+                    self.add_span(Key(model, slot, name), span._replace(holder=held))
+            elif members:  # Factors or scales, which cannot be told apart by parameter and element.
+                name, span = next(iter(members.items()))
+                is_whole = len(members) == 1 and span.sharing is Sharing.REPLICA
+                self.add_span(Key(model, slot, name), Span.whole(held, Sharing.REPLICA if is_whole else Sharing.OWN))
+
+
+def slots_by_tensor(optimizers: list[Any]) -> dict[int, dict[str, Any]]:
+    """By the identity of the tensor that is stepped. A wrapper's own slots are added to those of what it wraps."""
+    found: dict[int, dict[str, Any]] = {}
+    for state in (state for optimizer in optimizers for state in _states_within(optimizer)):
+        for tensor, slots in state.items():
+            if isinstance(tensor, torch.Tensor) and isinstance(slots, dict):
+                found.setdefault(id(tensor), {}).update({str(slot): value for slot, value in slots.items()})
+    return found
+
+
+def unsaved_slots(model: LiveModel, is_saved: Callable[[torch.Tensor], bool]) -> dict[Key, Any]:
+    """The state of each optimizer whose `state_dict` leaves some of it out, as wrappers' often do."""
+    names, found = {id(tensor): name for name, tensor in model.tensors.items()}, {}
+    for index, state in enumerate(state for optimizer in model.optimizers for state in _states_within(optimizer)):
+        own = {names[id(p)]: slots for p, slots in state.items() if id(p) in names and isinstance(slots, dict)}
+        tensors = (
+            value for slots in own.values() for value in slots.values() if torch.is_tensor(value) and value.dim()
+        )
+        if not all(map(is_saved, tensors)):
+            found[Key(model.name, UNSAVED_SLOTS, str(index))] = own
+    return found
+
+
+def restore_slots(model: LiveModel, rest: dict[Key, Any]) -> None:
+    for index, state in enumerate(state for optimizer in model.optimizers for state in _states_within(optimizer)):
+        for name, slots in rest.get(Key(model.name, UNSAVED_SLOTS, str(index)), {}).items():
+            parameter = model.tensors[name]
+            placed = {k: v.to(parameter.device) if torch.is_tensor(v) and v.dim() else v for k, v in slots.items()}
+            state[parameter] = placed | state.get(parameter, {})
+
+
+def _states_within(optimizer: Any, depth: int = 4) -> list[dict[Any, Any]]:
+    """Each once, though a wrapper may share the state of what it wraps."""
+    states = [state] if isinstance(state := getattr(optimizer, "state", None), dict) else []
+    for value in getattr(optimizer, "__dict__", {}).values() if depth else ():
+        for inner in value if isinstance(value, list | tuple) else [value]:
+            if not isinstance(inner, dict) and hasattr(inner, "param_groups"):
+                states += _states_within(inner, depth - 1)
+    return list({id(state): state for state in states}.values())

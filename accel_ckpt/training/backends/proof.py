@@ -1,0 +1,73 @@
+"""The two records that a save adds: the digests of the live state, and the state that the library's files leave out."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from accel_ckpt.errors import as_damage
+from accel_ckpt.formats.text import read_json
+from accel_ckpt.location import Location
+from accel_ckpt.store.folder import MODEL_INFO
+from accel_ckpt.training.backends.inventory import Key
+from accel_ckpt.training.state.digests import Digest, Part, combine
+
+DIGESTS = "run_state/digests.json"
+REST = "run_state/rest.pt"
+Parts = list[tuple[Key, Part]]
+
+
+def own_rest(rank: int) -> str:
+    """What this rank holds differently from rank 0."""
+    return f"run_state/rank_{rank}.pt"
+
+
+def fingerprint_file(model: str) -> str:
+    return f"{MODEL_INFO}/{model}/fingerprint.json"
+
+
+@dataclass
+class Digests:
+    values: dict[Key, Digest | float] = field(default_factory=dict)
+    in_rest: set[Key] = field(default_factory=set)
+    by_hooks: set[Key] = field(default_factory=set)
+    """What the user's own code saves, or chose not to."""
+
+    def to_bytes(self) -> bytes:
+        rows = [[*key, repr(value) if isinstance(value, float) else value] for key, value in self.values.items()]
+        lists = {"in_rest": sorted(self.in_rest, key=str), "by_hooks": sorted(self.by_hooks, key=str)}
+        return json.dumps({"values": rows, **lists}, separators=(",", ":")).encode()
+
+    @classmethod
+    def read(cls, file: Location) -> "Digests":
+        with as_damage("a list of digests", file):
+            saved = read_json(file)
+            values = {Key(*key): float(v) if isinstance(v, str) else Digest(*v) for *key, v in saved["values"]}
+            return cls(values, *({Key(*key) for key in saved[name]} for name in ("in_rest", "by_hooks")))
+
+
+def combine_ranks(reports: Iterable[Parts]) -> dict[Key, set[Digest]]:
+    by_key: defaultdict[Key, list[Part]] = defaultdict(list)
+    for key, part in (pair for report in reports for pair in report):
+        by_key[key].append(part)
+    return {key: combine(parts) for key, parts in by_key.items()}
+
+
+def as_rest(state: dict[Key, Any]) -> dict[tuple[str, ...], Any]:
+    """Without a class of ours, so that torch alone can read it."""
+    return {tuple(key[:3]): value.detach() if torch.is_tensor(value) else value for key, value in state.items()}
+
+
+def read_rest(file: Path) -> dict[Key, Any]:
+    saved = torch.load(file, "cpu", weights_only=False) if file.is_file() else {}
+    return {Key(*key): value for key, value in saved.items()}
+
+
+def read_fingerprint(file: Location) -> dict[str, tuple[str, int]]:
+    """Each frozen tensor's dtype and CRC."""
+    with as_damage("a fingerprint", file):
+        return {name: (str(dtype), int(crc)) for name, (dtype, crc) in read_json(file).items()}

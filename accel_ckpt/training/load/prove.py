@@ -1,0 +1,176 @@
+"""After a load: digests the live state again, and compares it with what was saved."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from accel_ckpt.errors import CheckpointError, first_few
+from accel_ckpt.training.backends import inventory as roles
+from accel_ckpt.training.backends import proof
+from accel_ckpt.training.backends.inventory import Inventory, Key
+from accel_ckpt.training.load.own_logic import loads_in_its_own_way
+from accel_ckpt.training.load.plan import LoadPlan
+from accel_ckpt.training.load.stock_digests import measure_files
+from accel_ckpt.training.log import logger
+from accel_ckpt.training.state import digests
+from accel_ckpt.training.state.digests import Digest
+
+Value: TypeAlias = Digest | float
+_STAND_INS = {roles.WEIGHT: (roles.WEIGHT, roles.ROUNDED, roles.MASTER), roles.MASTER: (roles.MASTER, roles.WEIGHT)}
+"""The saved values that a live one may have come from, if their dtype is the same."""
+
+
+@dataclass
+class Report:
+    """One rank's."""
+
+    parts: proof.Parts
+    values: dict[Key, Value]
+    opaque: set[Key]
+    in_files: tuple[proof.Parts, dict[Key, Value]] | None
+    """For a checkpoint without digests: those of the same spans in its files."""
+
+
+def measure(plan: LoadPlan, inventory: Inventory) -> Report:
+    """On every rank. Frozen weights that the checkpoint lacks were compared with its fingerprint before."""
+    unsaved = {key for key in inventory.frozen if key.model not in plan.sources or plan.sources[key.model].lacks_frozen}
+    inventory.spans = [(key, span) for key, span in inventory.spans if key not in unsaved]
+    values: dict[Key, Value] = {key: digests.of_value(state) for key, state in inventory.objects.items()}
+    return Report(
+        [(key, digests.measure(span)) for key, span in inventory.spans],
+        values | inventory.numbers,
+        inventory.opaque | unsaved,
+        None if plan.digests else measure_files(plan, inventory),
+    )
+
+
+def judge(plan: LoadPlan, reports: list[Report]) -> None:
+    """On rank 0. Raises if the live state is not the saved one, and else says what was proved."""
+    saved = plan.digests or proof.Digests()
+    if not plan.digests:
+        in_files = [report.in_files for report in reports if report.in_files]
+        saved.values = {key: value for _, values in in_files for key, value in values.items()}
+        saved.values |= {k: found.pop() for k, found in proof.combine_ranks(p for p, _ in in_files).items() if found}
+    verdict = _Verdict(plan, saved, set().union(*(report.opaque for report in reports)))
+    verdict.compare(_live_values(reports, saved, plan.checkpoint.world == len(reports)))
+    folder = plan.checkpoint.folder
+    if verdict.wrong:
+        raise CheckpointError(
+            f"After loading {folder}, the job's state is not the one that was saved. These differ: "
+            f"{first_few(verdict.wrong, 10)}. The files are sound, so a loader has dropped or misplaced them, and this "
+            "job must not train on. Build it as the job that saved them did, with the same library versions."
+        )
+    for reason, keys in verdict.doubtful.items():
+        logger.warning(f"After loading {folder}, these are not as they were saved: {first_few(keys)}. {reason}")
+    against = "their digests" if plan.digests else "the files"
+    passed = ", ".join(f"{count} {reason}" for reason, count in verdict.passed_over.items())
+    logger.info(
+        f"Proved {verdict.proved['tensors']} tensors and {verdict.proved['values']} other values against {against} in "
+        f"{folder}." + f" Not compared: {passed}." * bool(passed)
+    )
+
+
+def _live_values(reports: list[Report], saved: proof.Digests, is_same_world: bool) -> dict[Key, set[Value]]:
+    def own(key: Key, rank: int) -> Key:
+        return key._replace(rank=rank) if is_same_world and key._replace(rank=rank) in saved.values else key
+
+    parts = ([(own(key, rank), part) for key, part in report.parts] for rank, report in enumerate(reports))
+    live: defaultdict[Key, set[Value]] = defaultdict(set, proof.combine_ranks(parts))  # type: ignore[arg-type]
+    for rank, report in enumerate(reports):
+        for key, value in report.values.items():
+            live[own(key, rank)].add(value)
+    return live
+
+
+@dataclass
+class _Verdict:
+    plan: LoadPlan
+    saved: proof.Digests
+    opaque: set[Key]
+    proved: Counter[str] = field(default_factory=Counter)
+    passed_over: Counter[str] = field(default_factory=Counter)
+    wrong: list[Key] = field(default_factory=list)
+    doubtful: dict[str, list[Key]] = field(default_factory=dict)
+
+    def compare(self, live: dict[Key, set[Value]]) -> None:
+        values = self.saved.values
+        stepped = {(key.model, key.name) for key in values if key.role in (roles.WEIGHT, roles.MASTER)}
+        stepped &= {(key.model, key.name) for key in live if key.role == roles.WEIGHT}
+        self._with_slots = {key.model for key in values if key.is_slot or key.role == roles.OPTION}
+        for key in {**live, **values, **dict.fromkeys(self.opaque)}:
+            is_known = (key.model, key.name) in stepped or key.rank is not None
+            if key not in live and key not in self.opaque and not (key.is_slot and is_known):
+                self._note_absent(key)
+            elif reason := self._why_not_compared(key, live.get(key)):
+                self.passed_over[reason] += 1
+            elif key not in live:
+                self._differs(key)
+            elif expected := self._expected(key):
+                self._compare_one(key, live[key], expected)
+            elif not (key.is_slot and is_known and key.model in self._with_slots):
+                self.passed_over["that the checkpoint has no record of"] += 1
+            elif not all(map(_is_blank, live[key])):  # An optimizer may make its slots before its first step.
+                self._differs(key)
+
+    def _note_absent(self, key: Key) -> None:
+        if key.rank and key.role == roles.REGISTERED and self.plan.checkpoint.world != self.plan.world:
+            reason = f"Each of {self.plan.checkpoint.world} ranks had its own, and now all have rank 0's."
+            self.doubtful.setdefault(reason, []).append(key)
+        elif key.role in (roles.WEIGHT, roles.BUFFER) and key.rank is None and self.plan.loads(key.model):
+            self.passed_over["that this job's model has no name for"] += 1
+
+    def _why_not_compared(self, key: Key, found: set[Value] | None) -> str | None:
+        plan, options, model = self.plan, self.plan.options, self.plan.model(key.model)
+        if key._replace(rank=None) in self.saved.by_hooks:
+            return "that your own code saves and loads"
+        if key in self.opaque and key.role == roles.WEIGHT and key not in self.saved.values:
+            return "frozen or unreadable weights"
+        is_trained = options.with_optimizer and (model is None or model.has_optimizer)
+        is_asked_for = options.with_schedule if key.role == roles.SCHEDULE else is_trained
+        if not plan.loads(key.model) or not (key.is_of_the_model or key.role == roles.REGISTERED or is_asked_for):
+            return "that this load leaves out"
+        is_moved = plan.checkpoint.world != plan.world or plan.is_resharded(key.model)
+        is_on_nvme = key.is_slot and key._replace(role=roles.MASTER) in self.opaque
+        if key in self.opaque or is_on_nvme or found == set() or (key.rank is not None and key.is_slot and is_moved):
+            return "in a layout that cannot be digested"
+        return None
+
+    def _expected(self, key: Key) -> list[Value]:
+        keys = (key._replace(role=role) for role in _STAND_INS.get(key.role, [key.role]))
+        return [self.saved.values[other] for other in keys if other in self.saved.values]
+
+    def _compare_one(self, key: Key, found: set[Value], expected: list[Value]) -> None:
+        first = next(iter(found))
+        if isinstance(first, Digest):
+            expected = [value for value in expected if isinstance(value, Digest) and value.dtype == first.dtype]
+        if not expected:
+            self.passed_over["in another dtype"] += 1
+        elif set(map(repr, found)) <= set(map(repr, expected)):  # NaN equals NaN here.
+            self.proved["tensors" if isinstance(first, Digest) and first.dtype != "object" else "values"] += 1
+        else:
+            self._differs(key, found)
+
+    def _differs(self, key: Key, found: set[Value] | None = None) -> None:
+        plan, model = self.plan, self.plan.model(key.model)
+        is_number = not any(isinstance(value, Digest) for value in (*(found or ()), self.saved.values.get(key)))
+        if is_number and plan.is_resharded(key.model) and not (found and self._is_lost_count(key, found)):
+            self.passed_over["counters that the new layout keeps in another way"] += 1
+        elif key.role in (roles.REGISTERED, roles.EXTRA_STATE, roles.OPTION) or (
+            model and loads_in_its_own_way(model, key)
+        ):
+            self.doubtful.setdefault("Their own load code may mean to change them.", []).append(key)
+        elif key.is_of_the_model and not plan.options.strict:
+            self.doubtful.setdefault("strict=False allows that.", []).append(key)
+        elif plan.options.has_hooks if key.is_of_the_model else plan.options.has_optimizer_hooks:
+            self.doubtful.setdefault("Your own load code has had a part in them.", []).append(key)
+        else:
+            self.wrong.append(key)
+
+    def _is_lost_count(self, key: Key, found: set[Value]) -> bool:
+        """ZeRO keeps one count for a whole group, so any parameter's will do."""
+        counts = {value for other, value in self.saved.values.items() if other[:2] == key[:2]}
+        return key.role == "step" and bool(counts) and not found <= counts
+
+
+def _is_blank(value: Value) -> bool:
+    return value == (digests.of_zeros(value.dtype, value.numel) if isinstance(value, Digest) else 0)

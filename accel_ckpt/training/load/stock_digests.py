@@ -1,0 +1,78 @@
+"""For a checkpoint that has no digests: makes them from its files, through our readers."""
+
+from collections.abc import Iterator
+
+from accel_ckpt.checkpoint.saved import SavedModel
+from accel_ckpt.dtypes import bytes_of, is_castable
+from accel_ckpt.errors import DamageError, UnsupportedError
+from accel_ckpt.export.hf.torch_tensors import numpy_dtype
+from accel_ckpt.location import BLOCK
+from accel_ckpt.training.backends import proof
+from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.backends.inventory import BUFFER, MASTER, ROUNDED, WEIGHT, Inventory, Key
+from accel_ckpt.training.load.plan import LoadPlan, view_for
+from accel_ckpt.training.load.verify import open_saved
+from accel_ckpt.training.state import digests
+from accel_ckpt.training.state.digests import Digest, Part, Span
+from accel_ckpt.view import LazyTensor, ModelView, cast
+
+
+def measure_files(plan: LoadPlan, inventory: Inventory) -> tuple[proof.Parts, dict[Key, Digest | float]]:
+    """Each rank reads the spans that it holds. Slots are also listed whole, so that one which was dropped shows."""
+    parts: proof.Parts = []
+    values: dict[Key, Digest | float] = {}
+    checkpoint = open_saved(plan.checkpoint.folder)
+    for model in (model for model in plan.models if model.name in plan.sources):
+        saved = checkpoint.models[plan.sources[model.name].name]
+        if (view := _readable_view(model, saved, len(plan.models))) is None:
+            continue
+        values |= _listed_slots(model.name, view)
+        for key, span in inventory.spans:
+            if key.model == model.name and key.rank is None:
+                parts += _parts_in(view, model, saved, key, span)
+    return parts, values
+
+
+def _readable_view(model: LiveModel, saved: SavedModel, models: int) -> ModelView | None:
+    is_own_optimizer = models == 1 or bool(saved.listed[1])  # Stock does not say whose an optimizer is.
+    for with_optimizer in [True] * (is_own_optimizer and len(model.optimizers) < 2) + [False]:
+        try:
+            return None if model.backend.is_rank_specific else view_for(model, saved, with_optimizer)
+        except (UnsupportedError, DamageError):  # Its checksums hold, so only its own library can read it.
+            continue
+    return None
+
+
+def _listed_slots(model: str, view: ModelView) -> dict[Key, Digest | float]:
+    slots, scalars = (view.optimizer.slots, view.optimizer.scalars) if view.optimizer else ({}, {})
+    steps = {name: state["step"] for name, state in scalars.items() if state.get("step") is not None}
+    return {
+        **{Key(model, "step", n): float(s.read()[0] if isinstance(s, LazyTensor) else s) for n, s in steps.items()},
+        **{Key(model, slot, n): Digest("", t.numel, 0) for n, named in slots.items() for slot, t in named.items()},
+    }
+
+
+def _parts_in(view: ModelView, model: LiveModel, saved: SavedModel, key: Key, span: Span) -> Iterator[tuple[Key, Part]]:
+    dtype, name = numpy_dtype(span.holder.dtype), model.find(view, key.name)
+    if key.role not in (WEIGHT, BUFFER, MASTER):
+        tensor = view.optimizer.slots.get(key.name, {}).get(key.role) if view.optimizer else None
+    else:
+        tensor = view.weights[name] if name else None
+    if tensor is None or tensor.numel != span.numel or (key.role == MASTER and tensor.dtype != dtype):
+        return
+    files = saved.zero_shards
+    if key.role == BUFFER and files and files.is_partitioned:  # Each rank has loaded its own, and the view has one.
+        return
+    yield key, _measure(tensor, span)
+    working = files.model_state["module"].get(name) if files and key.role == WEIGHT else None
+    if isinstance(working, LazyTensor) and working.numel == span.numel and working.dtype != tensor.dtype:
+        yield key._replace(role=ROUNDED), _measure(working, span)  # Below stage 3 it is loaded apart from its master.
+
+
+def _measure(tensor: LazyTensor, span: Span) -> Part:
+    dtype, crc, stop = numpy_dtype(span.holder.dtype), 0, span.start + span.count
+    if not (tensor.dtype == dtype or (is_castable(tensor.dtype) and is_castable(dtype))):
+        return Part(tensor.dtype.name, span.numel, span.start, span.count, 0)
+    for start in range(span.start, stop, BLOCK // 4):
+        crc = digests.linear_crc(bytes_of(cast(tensor, dtype).read(start, min(start + BLOCK // 4, stop))), crc)
+    return digests.part_of(span, crc)

@@ -1,0 +1,172 @@
+"""Before the commit: adds the live state that the library's files leave out, checks that none is, and digests it."""
+
+import json
+from typing import Any
+
+from accel_ckpt.checkpoint.saved import SavedModel
+from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, first_few
+from accel_ckpt.location import LocalPath
+from accel_ckpt.store import disk
+from accel_ckpt.store.folder import MODEL_INFO
+from accel_ckpt.training.backends import proof
+from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.backends.inventory import BUFFER, EXTRA_STATE, MASTER, WEIGHT, Inventory, Key, unsaved_slots
+from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.training.save.parts import SavedParts
+from accel_ckpt.training.staging.writer import Writer
+from accel_ckpt.training.state import digests
+from accel_ckpt.training.state.digests import Digest, Sharing, Span
+from accel_ckpt.view import ModelView
+
+Report = tuple[proof.Parts, dict[Key, float]]
+
+
+class Coverage:
+    """One rank's, for one save. After `take_stock` it reads nothing that training may change."""
+
+    def __init__(self, models: list[LiveModel], parts: SavedParts, writer: Writer) -> None:
+        self._models, self._parts, self._writer = {model.name: model for model in models}, parts, writer
+        self._records = {record.name: record for record in parts.models}
+        self._digests, self._inventory = proof.Digests(), Inventory()
+        self._measured: proof.Parts = []
+        self._copied: list[tuple[Key, Span]] = []
+        self._needed: dict[Key, set[str]] = {}
+        """What the library's files must hold, with the names that it may have there."""
+
+    def take_stock(self, cluster: Cluster) -> None:
+        """A collective, on the training thread, once the frontend has handed its state to the writer."""
+        personal: dict[Key, Any] = {}
+        own: dict[Key, Digest] = {}
+        with self._writer.guard(proof.DIGESTS):
+            self._inventory = self._parts.take_stock()
+            personal = self._sort()
+            own = {key: digests.of_value(value) for key, value in personal.items()}
+        if keys := cluster.agree("save_state", lambda: own, self._compare_ranks).get(cluster.rank):
+            self._writer.save(proof.own_rest(cluster.rank), proof.as_rest({key: personal[key] for key in keys}))
+
+    def _sort(self) -> dict[Key, Any]:
+        """Returns what may differ by rank, though the library saves only rank 0's."""
+        inventory, writer = self._inventory, self._writer
+        objects = inventory.objects.items()
+        personal = {key: state for key, state in objects if not self._is_skipped(key) and self._is_saved(key)}
+        rest = {key: state for key, state in personal.items() if key.role == EXTRA_STATE}
+        for key, span in inventory.spans:
+            is_skipped, is_replica = self._is_skipped(key), span.sharing is Sharing.REPLICA
+            if not (is_skipped or self._is_saved(key)):
+                continue
+            if is_replica and not is_skipped and self._is_outside_files(key):
+                if key in inventory.frozen and not self._records[key.model].skipped:
+                    continue  # The model's own `state_dict` leaves it out, and it does not learn.
+                rest[key] = span.holder
+            elif key.model and key.rank is None and not is_skipped and writer.rank == 0:
+                self._needed[key] = self._models[key.model].names_of(key.name)
+            if is_replica and key.role == BUFFER and not is_skipped:
+                personal[key] = span.holder
+            elif not is_replica or writer.rank == 0:
+                self._measure_soon(key, span)
+        for model in self._models.values() if writer.rank == 0 and self._parts.has_optimizer else ():
+            rest |= unsaved_slots(model, writer.has_saved) if model.backend.is_replicated else {}
+        if rest and writer.rank == 0:
+            self._digests.in_rest = set(rest)
+            writer.save(proof.REST, proof.as_rest(rest))
+        inventory.numbers = {key: number for key, number in inventory.numbers.items() if self._is_saved(key)}
+        inventory.spans = []
+        return personal
+
+    def _is_skipped(self, key: Key) -> bool:
+        record = self._records.get(key.model)
+        return record is not None and record.skipped and (not record.trained or key in self._inventory.frozen)
+
+    def _is_saved(self, key: Key) -> bool:
+        """Notes on the way what the user's own code has taken over."""
+        parts = self._parts
+        if key.is_of_the_model:
+            is_hooks = key.name in parts.taken_by_hooks.get(key.model, ())
+        else:
+            is_hooks = parts.optimizer_is_hooks
+        self._digests.by_hooks.update([key] if is_hooks else [])
+        return not is_hooks and (key.is_of_the_model or parts.has_optimizer)
+
+    def _is_outside_files(self, key: Key) -> bool:
+        if key.role not in (WEIGHT, BUFFER) or key in self._inventory.mastered:
+            return False
+        return not key.model or key.name not in self._parts.in_files.get(key.model, self._models[key.model].state_names)
+
+    def _measure_soon(self, key: Key, span: Span) -> None:
+        if (copy := self._writer.copy_of(span.holder)) is not None:
+            self._copied.append((key, span._replace(holder=copy)))
+        else:
+            self._measured.append((key, digests.measure(span)))
+
+    def _compare_ranks(self, reports: list[dict[Key, Digest]]) -> dict[int, list[Key]]:
+        self._digests.values |= reports[0]
+        differing: dict[int, list[Key]] = {}
+        for rank, report in enumerate(reports):
+            for key in (key for key, digest in report.items() if digest != reports[0].get(key)):
+                differing.setdefault(rank, []).append(key)
+                self._digests.values[key._replace(rank=rank)] = report[key]
+        return differing
+
+    def measure(self) -> Report:
+        return [*self._measured, *((key, digests.measure(span)) for key, span in self._copied)], self._inventory.numbers
+
+    def record(self, reports: list[Report]) -> None:
+        """On rank 0, once all ranks have written."""
+        values, staging = self._digests.values, self._writer.staging
+        whole = {
+            key: found.pop() for key, found in proof.combine_ranks(r[0] for r in reports).items() if len(found) == 1
+        }
+        values |= whole
+        for _, numbers in reversed(reports):
+            values |= numbers
+        if lacking := [key for name in self._records for key in self._lacking(name)]:
+            raise CheckpointError(
+                f"The save to {staging.parent} would not hold the {first_few(lacking)}, so it was not committed. "
+                "Earlier checkpoints are untouched. Check any code that changes what the model or the optimizer saves."
+            )
+        for name in self._records:
+            if fingerprint := self._fingerprint(name):
+                disk.write_new(staging / proof.fingerprint_file(name), json.dumps(fingerprint).encode())
+        self._digests.values = {key: value for key, value in values.items() if not self._is_skipped(key)}
+        disk.write_new(staging / proof.DIGESTS, self._digests.to_bytes())
+
+    def _fingerprint(self, name: str) -> dict[str, tuple[str, int]]:
+        """Of a frozen model, or of the frozen weights that were left out."""
+        keys = [key for key in self._digests.values if key.model == name and key.role in (WEIGHT, BUFFER)]
+        if self._records[name].trained:
+            keys = list(filter(self._is_skipped, keys))
+        elif any(key.model == name for key in self._inventory.opaque):
+            return {}
+        names, found = self._models[name].state_names, ((key, self._digests.values[key]) for key in keys)
+        return {
+            names.get(k.name, k.name): (d.dtype, d.crc) for k, d in found if isinstance(d, Digest) and k.rank is None
+        }
+
+    def _lacking(self, name: str) -> list[Key]:
+        """Reads the staged files' headers back, as a load would."""
+        needed = {key: names for key, names in self._needed.items() if key.model == name}
+        backend, path = self._models[name].backend, self._records[name].path
+        if backend.is_replicated:  # What its optimizer leaves out is in the rest, and so is all that its files lack.
+            needed = {
+                key: names for key, names in needed.items() if key.is_of_the_model and name not in self._parts.in_files
+            }
+        if not needed or path is None:
+            return list(needed)
+        staging = LocalPath(self._writer.staging)
+        optimizer = next((staging / part.path for part in self._parts.optimizers if part.model == name), None)
+        try:
+            view = SavedModel(name, staging / path, optimizer, staging / MODEL_INFO / name).view(
+                not backend.is_replicated
+            )
+        except (UnsupportedError, DamageError):  # Only its own library reads it. The load's proof still holds.
+            return []
+        has_optimizer = optimizer is not None or bool(view.trained)
+        return [key for key, names in needed.items() if not _holds(view, key, names, has_optimizer)]
+
+
+def _holds(view: ModelView, key: Key, names: set[str], has_optimizer: bool) -> bool:
+    if key.is_of_the_model or key.role == MASTER:
+        return not names.isdisjoint(view.weights)
+    if view.optimizer is None or key.role in view.optimizer.opaque:
+        return has_optimizer
+    return any(key.role in {**view.optimizer.slots.get(n, {}), **view.optimizer.scalars.get(n, {})} for n in names)

@@ -1,0 +1,164 @@
+"""Digests of live tensors that do not depend on their sharding: the CRC-32 of each one's bytes in row-major order.
+
+A CRC is linear, so each rank digests its own span where it lies, and the spans' digests add up to the tensor's.
+"""
+
+from collections.abc import Iterable
+from enum import Enum, auto
+from typing import NamedTuple
+
+import torch
+from zlib_ng import zlib_ng
+
+_ONES = 0xFFFFFFFF
+_HOST_ELEMENTS, _DEVICE_ELEMENTS = 1 << 17, 1 << 24
+"""Taken at a time: on the host, few enough to stay in the cache after a cast; on a device, enough to fill it."""
+_DEGREE, _GAPS = 300, (145, 183, 211, 300)
+"""x^300 + x^155 + x^117 + x^89 + 1 is a multiple of CRC-32's polynomial, and so is each of its squares."""
+_REMAINDER = 2 * _DEGREE * 8
+
+
+class Sharing(Enum):
+    SHARD = auto()
+    """The ranks' spans together make up the tensor."""
+    REPLICA = auto()
+    """Every rank has the whole."""
+    OWN = auto()
+    """It has a meaning only on this rank, in a job of this shape."""
+
+
+class Span(NamedTuple):
+    """`count` elements that lie at `offset` in `holder`, and at `start` in a tensor of `numel` elements."""
+
+    holder: torch.Tensor
+    offset: int
+    count: int  # type: ignore[assignment]
+    start: int
+    numel: int
+    sharing: Sharing = Sharing.SHARD
+    dtype: torch.dtype | None = None
+    """What to round them to first."""
+
+    @classmethod
+    def whole(cls, tensor: torch.Tensor, sharing: Sharing = Sharing.REPLICA) -> "Span":
+        return cls(tensor, 0, tensor.numel(), 0, tensor.numel(), sharing)
+
+    def elements(self) -> torch.Tensor:
+        """Writing to these changes the tensor."""
+        holder = self.holder.detach()
+        return holder if self.count == holder.numel() else holder.view(-1)[self.offset :][: self.count]
+
+
+class Digest(NamedTuple):
+    dtype: str
+    numel: int
+    crc: int
+
+
+class Part(NamedTuple):
+    """A span's share of its tensor's digest."""
+
+    dtype: str
+    numel: int
+    start: int
+    count: int  # type: ignore[assignment]
+    crc: int
+
+
+def measure(span: Span) -> Part:
+    flat, dtype = span.elements().reshape(-1), span.dtype or span.holder.dtype
+    step, crc = _HOST_ELEMENTS if flat.is_cpu else _DEVICE_ELEMENTS, 0
+    for chunk in flat.split(step) if dtype != flat.dtype or not flat.is_cpu else [flat]:
+        if chunk.numel():
+            crc = _shifted(crc, chunk.numel() * dtype.itemsize) ^ _linear(
+                chunk.to(dtype).contiguous().view(torch.uint8)
+            )
+    return part_of(span, crc)
+
+
+def part_of(span: Span, linear_crc: int) -> Part:
+    dtype = span.dtype or span.holder.dtype
+    crc = _shifted(linear_crc, (span.numel - span.start - span.count) * dtype.itemsize)
+    return Part(str(dtype).removeprefix("torch."), span.numel, span.start, span.count, crc)
+
+
+def linear_crc(content: bytes | memoryview, before: int = 0) -> int:
+    """The CRC without its two inversions, which makes it zero for zeros."""
+    return zlib_ng.crc32(content, before ^ _ONES) ^ _ONES
+
+
+def _linear(content: torch.Tensor) -> int:
+    return linear_crc((content if content.is_cpu else fold(content).cpu()).numpy().data)
+
+
+def fold(content: torch.Tensor) -> torch.Tensor:
+    """A few kilobytes with the linear CRC of all these bytes, by exclusive-or alone, on the device that has them."""
+    rest = content.clone()
+    while (length := len(rest)) > _REMAINDER:
+        scale = 1 << ((length - 1) // _DEGREE).bit_length() - 1
+        head = rest[: min(length - _DEGREE * scale, _GAPS[0] * scale)]
+        for gap in _GAPS:
+            rest[gap * scale :][: len(head)] ^= head
+        rest = rest[len(head) :]
+    return rest
+
+
+def _shifted(crc: int, count: int) -> int:
+    """As if `count` zero bytes followed."""
+    return zlib_ng.crc32_combine(crc, 0, count) if crc and count else crc
+
+
+def of_zeros(dtype: str, numel: int) -> Digest:
+    return Digest(dtype, numel, _shifted(_ONES, numel * getattr(torch, dtype).itemsize) ^ _ONES)
+
+
+def combine(parts: Iterable[Part]) -> set[Digest]:
+    """The values that a tensor has among the ranks: one, unless its replicas differ; none if the spans leave gaps."""
+    distinct = sorted(set(parts))
+    shards = [part for part in distinct if 0 < part.count < part.numel]
+    sums = {(part.dtype, part.numel, part.crc) for part in distinct if part.count == part.numel}
+    end = crc = others = 0
+    for part, before in zip(shards, [None, *shards], strict=False):
+        if before and before[:4] == part[:4]:
+            others = before.crc ^ part.crc
+        elif part.start == end:
+            end, crc = end + part.count, crc ^ part.crc
+    if shards and end == shards[0].numel:
+        sums |= {(shards[0].dtype, end, crc), (shards[0].dtype, end, crc ^ others)}
+    return {Digest(dtype, numel, crc ^ of_zeros(dtype, numel).crc) for dtype, numel, crc in sums}
+
+
+def of_value(state: object) -> Digest:
+    """Of a tensor, or any state that can be pickled: the same for equal values, on whatever device."""
+    if isinstance(state, torch.Tensor) and is_plain(state):
+        return combine([measure(Span.whole(state))]).pop()
+    entered: dict[int, object] = {}
+
+    def describe(value: object) -> object:
+        if isinstance(value, torch.Tensor):
+            local = value.to_local() if hasattr(value, "to_local") else value
+            return measure(Span.whole(local)) if is_plain(local) else tuple(local.shape)
+        if value is None or isinstance(value, int | float | complex | str | bytes | torch.dtype):
+            return value
+        if isinstance(value, dict):
+            return sorted(repr((describe(key), describe(item))) for key, item in value.items())
+        if isinstance(value, list | tuple):
+            return list(map(describe, value))
+        if isinstance(value, set | frozenset):
+            return sorted(repr(describe(item)) for item in value)
+        if hasattr(value, "__qualname__") or isinstance(value, torch.device) or id(value) in entered:
+            return getattr(value, "__qualname__", None)
+        entered[id(value)] = value
+        recipe = value.__reduce_ex__(4)
+        return describe(
+            recipe if isinstance(recipe, str) else [recipe[1:3], [list(rest or ()) for rest in recipe[3:5]]]
+        )
+
+    return Digest("object", 0, zlib_ng.crc32(repr(describe(state)).encode(errors="backslashreplace")))
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its bytes are its value: it is not sparse, quantized by torch, a wrapper or without data."""
+    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
+        return False
+    return not hasattr(tensor, "__tensor_flatten__")
