@@ -1,0 +1,74 @@
+"""Digests, against the standard library's CRC-32 of the whole tensor."""
+
+import random
+import zlib
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from accel_ckpt.training.state import digests
+from accel_ckpt.training.state.digests import Span
+
+
+def crc_of(tensor):
+    return zlib.crc32(tensor.contiguous().view(-1).view(torch.uint8).numpy().tobytes())
+
+
+def cut(tensor, edges):
+    """Each span lies in a holder of its own, behind two other elements."""
+    flat = tensor.view(-1)
+    ends = [0, *sorted(edges), len(flat)]
+    for start, stop in zip(ends, ends[1:], strict=False):  # noqa: RUF007
+        yield Span(torch.cat([flat[:2].new_ones(2), flat[start:stop]]), 2, stop - start, start, len(flat))
+
+
+@given(st.integers(1, 300), st.sampled_from([torch.float32, torch.bfloat16, torch.int64, torch.uint8]), st.data())
+def test_a_digest_does_not_depend_on_where_the_tensor_is_cut(numel, dtype, data):
+    tensor = (torch.rand(numel, generator=torch.Generator().manual_seed(numel)) * 200).to(dtype)
+    parts = list(map(digests.measure, cut(tensor, data.draw(st.lists(st.integers(0, numel), max_size=5)))))
+    (digest,) = digests.combine(data.draw(st.permutations(parts * 2)))
+    assert digest == (str(dtype).removeprefix("torch."), numel, crc_of(tensor))
+
+
+def test_swapped_missing_and_unequal_spans_show():
+    tensor = torch.arange(12.0)
+    first, second = cut(tensor, [6])
+    parts = [digests.measure(first), digests.measure(second)]
+    (right,) = digests.combine(parts)
+    swapped = [digests.measure(first._replace(start=6)), digests.measure(second._replace(start=0))]
+    assert digests.combine(swapped) - {right}
+    assert digests.combine(parts[:1]) == set()
+    assert len(digests.combine([*parts, swapped[0]])) == 2
+
+
+def test_rounding_and_strides():
+    tensor = torch.randn(700, 400, generator=torch.Generator().manual_seed(0))
+    (rounded,) = digests.combine([digests.measure(Span.whole(tensor)._replace(dtype=torch.bfloat16))])
+    assert rounded.crc == crc_of(tensor.bfloat16())
+    assert digests.of_value(tensor.T).crc == crc_of(tensor.T)
+    assert digests.of_value(torch.zeros(5)) == digests.of_zeros("float32", 5)
+
+
+@pytest.mark.parametrize("size", [1, 4800, 4801, 9600, 9601, 65_537, 3_000_001])
+def test_folding_as_a_device_does_keeps_the_crc(size):
+    content = torch.randint(256, (size,), dtype=torch.uint8, generator=torch.Generator().manual_seed(size))
+    before, folded = content.clone(), digests.fold(content)
+    assert len(folded) <= 4800
+    assert digests.linear_crc(folded.numpy().data) == digests.linear_crc(content.numpy().data)
+    assert torch.equal(content, before)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+def test_a_digest_is_the_same_on_a_gpu():
+    tensor = torch.randn(20_000_003, generator=torch.Generator().manual_seed(0))
+    assert digests.of_value(tensor.cuda()).crc == crc_of(tensor)
+
+
+def test_objects_are_digested_by_value():
+    def state(seed=0, count=1):
+        return {"rng": random.Random(seed), "seen": {"b", "a"}, "mean": [torch.ones(2) * count], "of": print}
+
+    assert digests.of_value(state()) == digests.of_value(dict(reversed(state().items())))
+    assert len({digests.of_value(value) for value in (state(), state(seed=1), state(count=2))}) == 3
