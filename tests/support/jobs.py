@@ -1,5 +1,6 @@
 """Small real training jobs, and their state as the libraries' own tools report it."""
 
+import contextlib
 import os
 import random
 
@@ -8,6 +9,8 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from torch import nn
+from torch.distributed.fsdp import FullStateDictConfig, FullyShardedDataParallel, StateDictType
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 VOCABULARY = 37
 
@@ -67,20 +70,43 @@ def deepspeed_config(stage, bf16=True, zero=None, **settings):
     }
 
 
+def fsdp_settings(backend):
+    """The version and the state dict type that a backend's name stands for."""
+    return 1 if backend.startswith("fsdp1") else 2, ("FULL" if backend.endswith("-full") else "SHARDED") + "_STATE_DICT"
+
+
+def allow_fsdp_on_cpu(backend):
+    state = PartialState(cpu=True)
+    state.distributed_type = DistributedType.MULTI_GPU
+    if backend.startswith("fsdp1"):
+        state.device = torch.device("cpu")
+        # FSDP1 takes a move to the host for a copy, and frees or reuses what it has moved.
+        FlatParamHandle.to_cpu = lambda self: contextlib.nullcontext()
+        torch.Tensor.cpu = lambda self: self.clone()
+
+
+def is_layer(module, recurse, nonwrapped_numel):
+    return recurse or isinstance(module, nn.Sequential) or type(module).__name__.endswith("DecoderLayer")
+
+
 def new_accelerator(backend, config=None, accumulate=1, zero_init=False, **options):
-    """`backend` is single, ddp, fsdp, fsdp-full or zero0 to zero3."""
+    """`backend` is single, ddp, fsdp, fsdp-full, fsdp1, fsdp1-full or zero0 to zero3.
+
+    `config` holds further settings of DeepSpeed, or of the FSDP plugin.
+    """
     world = int(os.environ["WORLD_SIZE"])
     if backend == "single":
         del os.environ["LOCAL_RANK"]
-    state = PartialState(cpu=True)
+    PartialState(cpu=True)
     if backend.startswith("zero"):
         os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
         config = deepspeed_config(int(backend[-1]), gradient_accumulation_steps=accumulate, **(config or {}))
         options["deepspeed_plugin"] = DeepSpeedPlugin(hf_ds_config=config, zero3_init_flag=zero_init)
     elif backend.startswith("fsdp"):
-        state.distributed_type = DistributedType.MULTI_GPU
-        kind = "FULL_STATE_DICT" if backend == "fsdp-full" else "SHARDED_STATE_DICT"
-        options["fsdp_plugin"] = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type=kind)
+        allow_fsdp_on_cpu(backend)
+        version, kind = fsdp_settings(backend)
+        settings = ({"use_orig_params": True, "auto_wrap_policy": is_layer} if version == 1 else {}) | (config or {})
+        options["fsdp_plugin"] = FullyShardedDataParallelPlugin(fsdp_version=version, state_dict_type=kind, **settings)
     else:
         options["cpu"] = True
     accelerator = Accelerator(gradient_accumulation_steps=accumulate, **options)
@@ -138,13 +164,24 @@ class Job:
         return [self.step(torch.randint(VOCABULARY, (2, 7))) for _ in range(steps)]
 
     def weights(self):
-        return full_weights(self.module)
+        return full_weights(self.model if fsdp1_root(self.model) is not None else self.module)
+
+
+def fsdp1_root(model):
+    model = getattr(model, "_orig_mod", model)
+    return model if isinstance(model, FullyShardedDataParallel) else None
 
 
 def full_weights(module):
-    """Every parameter and persistent buffer as the forward pass sees it. A collective."""
+    """Every parameter and persistent buffer as the forward pass sees it. A collective.
+
+    Under FSDP1 it takes the model that `prepare` returned, or a Trainer's `model_wrapped`.
+    """
     import deepspeed
 
+    if (root := fsdp1_root(module)) is not None:
+        with FullyShardedDataParallel.state_dict_type(root, StateDictType.FULL_STATE_DICT, FullStateDictConfig()):
+            return {name: tensor.clone() for name, tensor in root.state_dict().items() if torch.is_tensor(tensor)}
     weights = {}
     for name, tensor in module.state_dict(keep_vars=True).items():
         # One at a time: gathering several, DeepSpeed 0.16 waits only for the last, which gloo may finish first.
