@@ -86,6 +86,8 @@ def _adapter_folders(model: Any) -> dict[str, str]:
 def _adapter_state(model: Any, adapter: str, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     from peft import get_peft_model_state_dict
 
+    if model.peft_config[adapter].is_prompt_learning:  # PEFT would run its encoder, which under ZeRO-3 is a collective.
+        raise UnsupportedError("PEFT computes a learned prompt as it saves, so only save_pretrained can write it.")
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
         embeddings = _saves_embeddings(model, model.peft_config[adapter])

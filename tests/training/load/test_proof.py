@@ -129,6 +129,7 @@ def load_with_each_sabotage(backend, folder):
                 with sabotage(job), pytest.raises(CheckpointError) as error:
                     manager.load_state(folder / kind)
                 caught[kind, sabotage] = str(error.value)
+                inner(job.optimizer).state.clear()
                 manager.load_state(folder / kind)
     return caught, logged
 

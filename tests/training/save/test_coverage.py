@@ -27,7 +27,9 @@ def forgetful(job, backend):
 
     def without_squares(self):
         state = real(self)
-        state["state"] = {k: {s: v for s, v in slots.items() if s != "exp_avg_sq"} for k, slots in state["state"].items()}
+        state["state"] = {
+            k: {s: v for s, v in slots.items() if s != "exp_avg_sq"} for k, slots in state["state"].items()
+        }
         return state
 
     return mock.patch.object(torch.optim.Optimizer, "state_dict", without_squares)
@@ -77,7 +79,9 @@ def leave_out(folder, is_resuming, background):
         (model(torch.ones(1, 2).long()) / temperature).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        return {name: t.detach().clone() for name, t in [*net.named_parameters(), ("seen", net.seen), ("t", temperature)]}
+        return {
+            name: t.detach().clone() for name, t in [*net.named_parameters(), ("seen", net.seen), ("t", temperature)]
+        }
 
     if is_resuming:
         manager.load_state(folder)

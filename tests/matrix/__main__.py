@@ -1,0 +1,39 @@
+"""python -m tests.matrix [PATTERN] [--stock]: runs the cells whose names match, and prints the table."""
+
+import argparse
+import re
+import sys
+
+from tests.matrix.cells import EXACT, UNTRAINABLE, Cell, every_cell, outcomes
+from tests.matrix.setups import EVERY_BACKEND, SETUPS
+
+HEADINGS = ("Set-up", "One process", "DDP", "ZeRO-2", "ZeRO-3", "FSDP1", "FSDP2")
+
+
+def entry(found, setup, backend):
+    """One word where the manager and the callback agree."""
+    words = {frontend: found.get(Cell(setup, backend, frontend)) for frontend in SETUPS[setup].frontends}
+    words = {frontend: word.replace(UNTRAINABLE, "-") for frontend, word in words.items() if word}
+    return "".join(set(words.values())) if len(set(words.values())) < 2 else " / ".join(words.values())
+
+
+def print_table(found):
+    rows = [[setup, *(entry(found, setup, backend) for backend in EVERY_BACKEND)] for setup in SETUPS]
+    for row in (HEADINGS, ["---"] * len(HEADINGS), *(row for row in rows if any(row[1:]))):
+        print(f"| {' | '.join(row)} |")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help='a regular expression, such as "QLoRA, zero2"')
+    parser.add_argument("--stock", action="store_true", help="also save and resume each cell without accel_ckpt")
+    args, ours, stock = parser.parse_args(), {}, {}
+    for cell in (cell for cell in every_cell() if re.search(args.pattern, str(cell))):
+        (ours[cell], details), other = outcomes(cell, args.stock)
+        stock |= {cell: other[0]} if other else {}
+        print(f"{cell}: {ours[cell]}" + (f"; stock: {other[0]}" if other else ""), flush=True)
+        print(details[-2500:] * (ours[cell] != EXACT), file=sys.stderr, flush=True, end="")
+    for found in filter(None, (ours, stock)):
+        print()
+        print_table(found)
+    sys.exit(any(word not in (EXACT, UNTRAINABLE) for word in ours.values()))

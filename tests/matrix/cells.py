@@ -1,0 +1,166 @@
+"""One cell: a job is saved after three steps, and a differently initialised one resumes it for three more."""
+
+import itertools
+import os
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+
+from accel_ckpt import CheckpointCallback, CheckpointManager
+from tests.matrix.setups import SETUPS, row
+from tests.support import jobs
+from tests.support.ranks import RanksFailed, logged, run_ranks
+from tests.support.trainers import On
+
+SAVED_AT, STEPS = 3, 6
+EXACT, UNTRAINABLE, WRONG, FAILS = "exact", "does not train", "wrong", "fails"
+
+
+@dataclass(frozen=True)
+class Cell:
+    setup: str
+    backend: str
+    frontend: str
+
+    def __str__(self):
+        return f"{self.setup}, {self.backend}, {self.frontend}"
+
+
+def every_cell():
+    return [Cell(name, *pair) for name, s in SETUPS.items() for pair in itertools.product(s.backends, s.frontends)]
+
+
+def build(setup, is_resuming):
+    """A resumed job has the same frozen base, and other values wherever a checkpoint must supply them."""
+    if "fp16" in setup.deepspeed:
+        from deepspeed.accelerator import get_accelerator
+
+        type(get_accelerator()).is_fp16_supported = lambda _: True
+        type(get_accelerator()).supported_dtypes = lambda _: [torch.float, torch.bfloat16, torch.half]
+    torch._dynamo.config.disable = True  # The wrapper matters, not the tracing.
+    jobs.seed_everything(0)
+    model = setup.model()
+    for name, parameter in model.named_parameters() if is_resuming else ():
+        if parameter.requires_grad or ".ref." in name:
+            parameter.data.add_(torch.randn_like(parameter))
+    return model.train()
+
+
+def draw_as_an_evaluation_does(*_):
+    list(torch.utils.data.DataLoader(list(map(row, range(2)))))
+
+
+def with_the_manager(setup, backend, root, is_ours, is_resuming, steps):
+    compiled = {"dynamo_backend": "eager"} if setup.is_compiled else {}
+    accelerator = jobs.new_accelerator(backend, setup.deepspeed if backend.startswith("zero") else None, **compiled)
+    model, dataset = build(setup, is_resuming), setup.dataset()
+    optimizer = setup.optimizer([parameter for parameter in model.parameters() if parameter.requires_grad], lr=0.02)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda tick: 1 / (1 + tick / 10))
+    loader = torch.utils.data.DataLoader(dataset, 2, shuffle=isinstance(dataset, list), collate_fn=setup.collator)
+    model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
+    if factor := setup.registered and setup.registered():
+        accelerator.register_for_checkpointing(factor)
+    getattr(optimizer, "train", lambda: None)()
+    jobs.seed_everything(100 + accelerator.process_index + 10 * is_resuming)
+    saver, losses = CheckpointManager(accelerator) if is_ours else accelerator, []
+    if is_resuming:
+        saver.load_state(root)
+    batches = saver.batches(loader, None) if is_ours else (batch for _ in itertools.count() for batch in loader)
+    for batch in itertools.islice(batches, steps - SAVED_AT * is_resuming):
+        accelerator.backward(loss := model(**batch)["loss"] * (factor(batch) if factor else 1))
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+        if root and len(losses) == SAVED_AT and not is_resuming:
+            saver.save_state(root)
+            if setup.evaluates:
+                draw_as_an_evaluation_does()
+    return losses
+
+
+def with_the_callback(setup, backend, root, is_ours, is_resuming, steps):
+    options = {"torch_compile": True, "torch_compile_backend": "eager"} if setup.is_compiled else {}
+    if backend == "single":
+        del os.environ["LOCAL_RANK"]
+    elif backend.startswith("zero"):
+        auto = ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"]
+        config = jobs.deepspeed_config(int(backend[-1]), **dict.fromkeys(auto, "auto"), **setup.deepspeed)
+        options |= {"deepspeed": config, "fp16" if "fp16" in config else "bf16": True}
+    elif backend.startswith("fsdp"):
+        version, kind = jobs.fsdp_settings(backend)
+        config = {"sync_module_states": False, "cpu_ram_efficient_loading": False, "use_orig_params": True}
+        options |= {"fsdp": True, "fsdp_config": (config if version == 1 else {}) | {"version": version}}
+        options["fsdp_config"]["state_dict_type"] = kind
+    model, losses = build(setup, is_resuming), []
+    options |= {"save_steps": SAVED_AT} if root else {"save_strategy": "no"}
+    options |= {"report_to": "none", "disable_tqdm": True, "remove_unused_columns": False, "use_cpu": True}
+    arguments = transformers.TrainingArguments(
+        root or "unused", per_device_train_batch_size=2, max_steps=STEPS, **options
+    )
+    if backend.startswith("fsdp"):
+        jobs.allow_fsdp_on_cpu(backend)
+
+    def stop(state, control):
+        control.should_training_stop |= state.global_step == steps
+
+    class Recording(setup.trainer):
+        def create_optimizer(self, model=None):
+            trained = [parameter for parameter in (model or self.model).parameters() if parameter.requires_grad]
+            self.optimizer = self.optimizer or setup.optimizer(trained, lr=0.02)
+            return self.optimizer
+
+        def training_step(self, *given):
+            losses.append((loss := super().training_step(*given)).item())
+            return loss
+
+    events = On(on_step_end=stop, **({"on_save": draw_as_an_evaluation_does} if setup.evaluates else {}))
+    callbacks = [events, *([CheckpointCallback()] if is_ours else [])]
+    trainer = Recording(model, arguments, setup.collator, setup.dataset(), callbacks=callbacks)
+    assert trainer.args.world_size == int(os.environ["WORLD_SIZE"])
+    assert (trainer.is_deepspeed_enabled, trainer.is_fsdp_enabled) == ("zero" in backend, "fsdp" in backend)
+    trainer.train(resume_from_checkpoint=is_resuming or None)
+    return losses
+
+
+def _job(cell, folder, *arguments):
+    os.chdir(folder)
+    train = with_the_manager if cell.frontend == "manager" else with_the_callback
+    return list(map(repr, train(SETUPS[cell.setup], cell.backend, *arguments))), logged
+
+
+def _run(cell, folder, root, is_ours, is_resuming, steps):
+    """Each rank's losses, and rank 0's log."""
+    world = 1 if cell.backend == "single" else 2
+    ranks = run_ranks(
+        _job, world, cell, folder, root and str(Path(folder, root)), is_ours, is_resuming, steps, deadline=40
+    )
+    return [losses for losses, _ in ranks], ranks[0][1]
+
+
+def _resumed(cell, folder, unbroken, is_ours):
+    root = "ours" if is_ours else "stock"
+    try:
+        first, _ = _run(cell, folder, root, is_ours, False, SAVED_AT)
+        second, log = _run(cell, folder, root, is_ours, True, STEPS)
+    except (RanksFailed, TimeoutError) as error:
+        return FAILS, str(error)
+    if [before + after for before, after in zip(first, second, strict=True)] != unbroken:
+        return WRONG, f"unbroken {unbroken}, resumed {second}"
+    if is_ours and not any(re.search(r"Proved [1-9]\d* tensors", line) for line in log):
+        return WRONG, f"nothing was proved: {log}"
+    return EXACT, "\n".join(log)
+
+
+def outcomes(cell, with_stock=True):
+    """Ours and stock's, each with its details. The reference is the same job without us and without any save."""
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            unbroken, _ = _run(cell, folder, None, False, False, STEPS)
+        except (RanksFailed, TimeoutError) as error:
+            return (UNTRAINABLE, str(error)), (UNTRAINABLE, "")
+        return _resumed(cell, folder, unbroken, True), _resumed(cell, folder, unbroken, False) if with_stock else None
