@@ -30,8 +30,8 @@ if __name__ == "__main__":
     args, ours, stock = parser.parse_args(), {}, {}
     for cell in (cell for cell in every_cell() if re.search(args.pattern, str(cell))):
         (ours[cell], details), other = outcomes(cell, args.stock)
-        stock |= {cell: other[0]} if other else {}
-        print(f"{cell}: {ours[cell]}" + (f"; stock: {other[0]}" if other else ""), flush=True)
+        stock |= {cell: other[0]} if args.stock else {}
+        print(f"{cell}: {ours[cell]}" + (f"; stock: {other[0]}" if args.stock else ""), flush=True)
         print(details[-2500:] * (ours[cell] != EXACT), file=sys.stderr, flush=True, end="")
     for found in filter(None, (ours, stock)):
         print()

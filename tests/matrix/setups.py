@@ -55,7 +55,9 @@ def qlora():
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
     four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
     with tempfile.TemporaryDirectory() as folder:
-        transformers.LlamaForCausalLM(transformers.LlamaConfig(jobs.VOCABULARY, **sizes)).save_pretrained(folder)
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=jobs.VOCABULARY, **sizes)).save_pretrained(
+            folder
+        )
         base = transformers.AutoModelForCausalLM.from_pretrained(
             folder, quantization_config=four_bits, device_map={"": "cpu"}
         )

@@ -98,9 +98,9 @@ def skip_a_layer(job):
         for parameter, value in kept:
             local(parameter).copy_(value)
 
-    with mock.patch.object(torch.nn.Module, "_load_from_state_dict", skipping):
-        with after(torch.nn.Module, "load_state_dict", put_back):
-            yield
+    patch = mock.patch.object(torch.nn.Module, "_load_from_state_dict", skipping)
+    with patch, after(torch.nn.Module, "load_state_dict", put_back):
+        yield
 
 
 SABOTAGE = {

@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -63,7 +63,8 @@ class TopLevelWeights:
             self._write_all_but_weights(writer.staging)
             return self._write_from_snapshot(writer, self.plan, without_frozen)
         else:
-            self.save_model(str(writer.staging), _internal_call=True)
+            with _only_tensors(self.model):
+                self.save_model(str(writer.staging), _internal_call=True)
         return weights_file_in(LocalPath(writer.staging))
 
     def write_without_optimizer(self, writer: Writer) -> str:
@@ -155,6 +156,20 @@ class TopLevelWeights:
         finally:
             if nodes.is_leader:
                 shutil.rmtree(writer.staging, ignore_errors=True)
+
+
+def _only_tensors(model: LiveModel) -> AbstractContextManager[None]:
+    """safetensors refuses a module's extra state that is no tensor. The coverage step keeps that."""
+    state_dict = model.bare.state_dict
+
+    def tensors_of(*arguments: Any, **options: Any) -> dict[str, Any]:
+        state: dict[str, Any] = state_dict(*arguments, **options)
+        for name in [name for name, value in state.items() if not torch.is_tensor(value)]:
+            del state[name]
+        return state
+
+    is_needed = model.backend.is_replicated and model.modules_with_extra_state()
+    return patched(model.bare, state_dict=tensors_of) if is_needed else nullcontext()
 
 
 def _equals(saved: LazyTensor, live: torch.Tensor, by_value: bool) -> bool:
