@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections import defaultdict
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from unittest import mock
 
@@ -18,7 +18,11 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 from accel_ckpt import CheckpointManager
+from accel_ckpt.training import checkpointer
 from accel_ckpt.training.cluster import ranks
+from accel_ckpt.training.frontends.base import Frontend
+from accel_ckpt.training.load import prove
+from accel_ckpt.training.save.coverage import Coverage
 from tests.support.jobs import Job, deepspeed_config
 from tests.support.ranks import run_ranks
 
@@ -39,6 +43,24 @@ class Stopwatch:
         yield
         dist.barrier()
         self.seconds[name].append(time.perf_counter() - started)
+
+    @contextmanager
+    def inside(self, name, *functions):
+        """This rank's time in some of the product's own functions, each given as its owner and its name."""
+        self.seconds[name].append(0)
+
+        def timed(function):
+            def call(*arguments):
+                started, result = time.perf_counter(), function(*arguments)
+                self.seconds[name][-1] += time.perf_counter() - started
+                return result
+
+            return call
+
+        with ExitStack() as stack:
+            for owner, attribute in functions:
+                stack.enter_context(mock.patch.object(owner, attribute, timed(getattr(owner, attribute))))
+            yield
 
     def medians(self):
         return {name: statistics.median(times) for name, times in self.seconds.items()}
@@ -97,12 +119,14 @@ def blocking(size, folder):
         with watch("ours with the unsharded copy"):
             whole.save_state(folder)
         clear(folder)
-        with watch("ours, no copy"):
+        coverage = [(Coverage, step) for step in ("take_stock", "measure", "record")]
+        with watch("ours, no copy"), watch.inside("of which coverage and digests", *coverage):
             bare.save_state(folder)
     for _ in range(REPEATS):
         with watch("stock load"):
             job.accelerator.load_state(folder)
-        with watch("checked load"):
+        proof = (Frontend, "take_stock"), (checkpointer, "load_rest"), (prove, "measure"), (prove, "judge")
+        with watch("checked load"), watch.inside("of which the proof", *proof):
             bare.load_state(folder)
     return watch.medians(), memory
 
@@ -130,7 +154,7 @@ def background(size, folder):
         with watch("plain copy"):
             for buffer, tensor in zip(buffers, tensors, strict=True):
                 buffer.copy_(tensor)
-        with watch("background stall"):
+        with watch("background stall"), watch.inside("of which taking stock", (Coverage, "take_stock")):
             manager.save_state(folder)
         manager.wait()
     del buffers
