@@ -40,21 +40,15 @@ _HOMES = {
     "CheckpointCallback": "training.frontends.trainer.callback",
     "Best": "store.retention",
     "Progress": "training.frontends.accelerate.manager",
-    "ls": "commands.ls",
-    "convert": "commands.convert",
-    "copy": "commands.copy",
-    "diff": "commands.diff",
-    "inspect": "commands.inspect",
-    "open_checkpoint": "commands.open_checkpoint",
     "recover": "commands.recover.command",
-    "verify": "commands.verify",
 }
+"""Any other name is a command, in the module of that name."""
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+    return getattr(import_module("." + _HOMES.get(name, f"commands.{name}"), __name__), name)
 
 
 def __dir__() -> list[str]:

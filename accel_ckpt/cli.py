@@ -163,9 +163,7 @@ def recover(
     from accel_ckpt.commands.recover.standing import PROVED
 
     report = recover(source, destination, like=like, config=config)
-    rows = [
-        (m, name, found.standing, found.reason) for m, named in report.tensors.items() for name, found in named.items()
-    ]
+    rows = [(m, name, t.standing, t.reason) for m, named in report.tensors.items() for name, t in named.items()]
     if unproved := [row for row in rows if row[2] != PROVED]:
         _print_table([("MODEL", "TENSOR", "STANDING", "WHY"), *unproved])
     if proved := len(rows) - len(unproved):

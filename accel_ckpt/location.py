@@ -61,6 +61,9 @@ class Location(ABC):
             self.read_into(offset, block)
             yield block
 
+    def _ends_before(self, stop: int) -> CheckpointError:
+        return damaged(self, f"is cut short: it ends before byte {stop:,}", COPY_AGAIN, Kind.CUT_SHORT)
+
     def stream(self) -> io.BufferedReader:
         return io.BufferedReader(_Stream(self), 1 << 16)
 
@@ -125,9 +128,7 @@ class LocalPath(Location):
         except OSError as error:
             raise self._unreadable(error) from error
         if len(buffer):
-            raise damaged(
-                self, f"is cut short: it ends before byte {offset + len(buffer):,}", COPY_AGAIN, Kind.CUT_SHORT
-            )
+            raise self._ends_before(offset + len(buffer))
 
     def _unreadable(self, error: OSError) -> CheckpointError:
         if isinstance(error, FileNotFoundError | NotADirectoryError):

@@ -20,11 +20,11 @@ Groups: TypeAlias = Sequence[Sequence[str]]
 class LazyTensor(ABC):
     """A tensor on disk. Ranges count flat elements in row-major order, because ZeRO cuts through rows."""
 
-    __slots__ = ("dtype", "shape")
+    __slots__ = ("_sources", "dtype", "shape")
 
-    def __init__(self, shape: Iterable[int], dtype: DType) -> None:
+    def __init__(self, shape: Iterable[int], dtype: DType, sources: Sequence["LazyTensor"] = ()) -> None:
         self.shape: Shape = tuple(shape)
-        self.dtype = dtype
+        self.dtype, self._sources = dtype, sources
 
     def __repr__(self) -> str:
         return f"<LazyTensor {self.dtype} {list(self.shape)}>"
@@ -62,21 +62,18 @@ class LazyTensor(ABC):
 
     def sources(self) -> Iterable["LazyTensor"]:
         """The tensors that this one is made from."""
-        return ()
+        return self._sources
 
 
 class Cast(LazyTensor):
     __slots__ = ("_source",)
 
     def __init__(self, source: LazyTensor, dtype: DType) -> None:
-        super().__init__(source.shape, dtype)
+        super().__init__(source.shape, dtype, (source,))
         self._source = source
 
     def fill(self, start: int, out: Array) -> None:
         cast_into(self._source.read(start, start + out.size), out)
-
-    def sources(self) -> Iterable[LazyTensor]:
-        return (self._source,)
 
 
 def cast(tensor: LazyTensor, dtype: DType) -> LazyTensor:
@@ -89,7 +86,7 @@ class StridedView(LazyTensor):
     __slots__ = ("_offset", "_source", "_strides")
 
     def __init__(self, source: LazyTensor, offset: int, shape: Iterable[int], strides: Shape | None = None) -> None:
-        super().__init__(shape, source.dtype)
+        super().__init__(shape, source.dtype, (source,))
         self._source, self._offset = source, offset
         self._strides = None if strides is None or _is_contiguous(self.shape, strides) else strides
         reach = self.numel if self._strides is None else _reach(self.shape, self._strides)
@@ -123,9 +120,6 @@ class StridedView(LazyTensor):
                 byte_strides = [stride * span.itemsize for stride in strides]
                 out[done : done + count].reshape(rows)[...] = np.ndarray(rows, span.dtype, span, 0, byte_strides)
             done += count
-
-    def sources(self) -> Iterable[LazyTensor]:
-        return (self._source,)
 
 
 def _reach(shape: Shape, strides: Shape) -> int:

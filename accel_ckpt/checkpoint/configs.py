@@ -3,8 +3,7 @@
 import fnmatch
 import os
 import re
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.errors import CheckpointError, UsageError, escape
@@ -23,8 +22,7 @@ _COMPANIONS = [
 _REMOTE_CODE = ["configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"]
 
 
-@dataclass(frozen=True)
-class Configs:
+class Configs(NamedTuple):
     model: dict[str, Any] | None
     """For an adapter, its base's."""
     adapters: dict[str, dict[str, Any]]

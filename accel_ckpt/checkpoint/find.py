@@ -107,9 +107,8 @@ def _lone_weights(folder: Location) -> list[str]:
     found = [name for name in names if name.endswith(INDEX_SUFFIX)]
     found = found or [name for name in names if any(name.endswith(reader.SUFFIXES) for reader in READERS)]
     if shards := [name for name in found if re.search(rf"{SHARD_NUMBER}\.", name)]:
-        raise CheckpointError(
-            f"{escape(folder)} holds {first_few(shards, 2)}, but their index.json is missing. Fetch it too."
-        )
+        held = first_few(shards, 2)
+        raise CheckpointError(f"{escape(folder)} holds {held}, but their index.json is missing. Fetch it too.")
     if len(found) > 1:
         raise UsageError(f"{escape(folder)} holds several weights files: {first_few(found)}. Name one.")
     return found

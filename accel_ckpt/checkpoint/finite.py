@@ -26,7 +26,7 @@ class Watched(LazyTensor):
     """Notes the first NaN or Inf that is read through it."""
 
     def __init__(self, name: str, source: LazyTensor) -> None:
-        super().__init__(source.shape, source.dtype)
+        super().__init__(source.shape, source.dtype, (source,))
         self.name, self.source = name, source
         self.found: int | None = None
 
@@ -34,9 +34,6 @@ class Watched(LazyTensor):
         self.source.fill(start, out)
         if self.found is None and (index := first_not_finite(out)) is not None:
             self.found = start + index
-
-    def sources(self) -> Iterable[LazyTensor]:
-        return (self.source,)
 
 
 def problems_of(watched: Iterable[Watched]) -> list[Problem]:

@@ -88,9 +88,8 @@ def diff(first: Address, second: Address, *, model: str | None = None) -> Compar
             pairs |= {f"{name}: {key}": pair for key, pair in named.items()}
     else:
         unnamed = [len(side.models) == 1 and any(model in other.models for other in sides) for side in sides]
-        pairs = _pair_up(
-            sides, [s.model(None if only else model) for s, only in zip(sides, unnamed, strict=True)], notes
-        )
+        models = [side.model(None if only else model) for side, only in zip(sides, unnamed, strict=True)]
+        pairs = _pair_up(sides, models, notes)
     if lowered := sum(a.dtype != b.dtype and _comparable(a, b) for a, b in pairs.values() if a and b):
         notes.append(f"{lowered} tensors have two precisions, and were compared in the lower.")
     details: dict[str, str | None] = {}

@@ -10,7 +10,6 @@ from accel_ckpt.errors import DamageError, Kind, Problem, UnsupportedError, firs
 from accel_ckpt.export.write import in_threads
 from accel_ckpt.formats.names import DCP_SUFFIX, METADATA
 from accel_ckpt.formats.records import checking, records_of
-from accel_ckpt.formats.zero.shards import ZeroReader
 from accel_ckpt.location import Location
 from accel_ckpt.progress import progress
 from accel_ckpt.store.remote.addresses import Address
@@ -114,7 +113,7 @@ def _check_values(
     except DamageError as error:
         notes.append(f"'{model.name}' could not be checked for NaN.")
         return list(error.problems)
-    if not has_manifest and isinstance(model.reader, ZeroReader) and (conflict := model.reader.shards.step_conflict()):
+    if not has_manifest and model.zero_shards and (conflict := model.zero_shards.step_conflict()):
         notes.append(f"{conflict}. Unless the optimizer was started anew, files of two saves are mixed.")
     if view.missing:
         notes.append(f"'{model.name}' was saved without {first_few(view.missing)}.")

@@ -1,7 +1,7 @@
 """How one tensor of an export is made from a model's weights: as data, and as a tensor that is read lazily."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, TypeAlias
@@ -77,12 +77,9 @@ def tensor_of(source: Source, weights: Mapping[str, LazyTensor]) -> LazyTensor:
 
 class _Joined(LazyTensor):
     def __init__(self, parts: list[LazyTensor], rows: int) -> None:
-        super().__init__((sum(part.numel for part in parts),), parts[0].dtype)
+        super().__init__((sum(part.numel for part in parts),), parts[0].dtype, parts)
         self._parts = [cast(part, self.dtype) for part in parts]
         self._edges = [0, *accumulate(part.numel // max(rows, 1) for part in parts)]
-
-    def sources(self) -> Iterable[LazyTensor]:
-        return self._parts
 
     def fill(self, start: int, out: Array) -> None:
         """Takes either whole rows or a part of one, and then calls itself for the rest."""
@@ -106,11 +103,8 @@ class _Held(LazyTensor):
     _latest = threading.local()
 
     def __init__(self, compute: Callable[[], Array], numel: int, dtype: DType, inputs: list[LazyTensor]) -> None:
-        super().__init__((numel,), dtype)
-        self._compute, self._inputs = compute, inputs
-
-    def sources(self) -> Iterable[LazyTensor]:
-        return self._inputs
+        super().__init__((numel,), dtype, inputs)
+        self._compute = compute
 
     def fill(self, start: int, out: Array) -> None:
         elements = self._latest.elements if getattr(self._latest, "owner", None) is self else self._compute()

@@ -2,6 +2,7 @@
 
 import base64
 import json
+from collections.abc import Container
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -31,9 +32,7 @@ class ParameterIndex:
         family = (name, owner, *(alias for alias, first in self.ties.items() if first == owner))
         return next((member for member in family if member in view.weights), None)
 
-    def differences(
-        self, view: ModelView, ignore: frozenset[str] = frozenset(), allow_extra: bool = False
-    ) -> list[str]:
+    def differences(self, view: ModelView, ignore: Container[str] = (), allow_extra: bool = False) -> list[str]:
         """In words, with the checkpoint's side first."""
         found = {name: self.find(view, name) for name in self.shapes}
         shapes = {name: view.weights[held].shape for name, held in found.items() if held}
@@ -155,9 +154,7 @@ def config_with_dtype(config: dict[str, Any], dtype: DType) -> bytes:
 
     def relabel(section: dict[str, Any]) -> dict[str, Any]:
         keys = [key for key in ("dtype", "torch_dtype") if isinstance(section.get(key), str)]
-        nested = {
-            key: relabel(part) for key, part in section.items() if isinstance(part, dict) and "model_type" in part
-        }
+        nested = {key: relabel(sub) for key, sub in section.items() if isinstance(sub, dict) and "model_type" in sub}
         return section | nested | dict.fromkeys(keys, dtype.name)
 
     names_one = config.get("dtype") or config.get("torch_dtype")

@@ -61,9 +61,8 @@ class Renaming:
         weights = [share or (known[target][0] if known.get(target) else 1) for target, share in shares.items()]
         rows = tensor.shape[0] if tensor.shape else 0
         if not rows or any(rows * weight % sum(weights) for weight in weights):
-            raise CheckpointError(
-                f"--rename cannot cut the {rows} rows of {escape(name)} in the proportions {weights}."
-            )
+            what = f"the {rows} rows of {escape(name)}"
+            raise CheckpointError(f"--rename cannot cut {what} in the proportions {weights}.")
         parts: dict[str, LazyTensor] = {}
         offset = 0
         for target, weight in zip(shares, weights, strict=True):

@@ -11,35 +11,29 @@ from accel_ckpt.formats.records import checking
 from accel_ckpt.formats.torch_archive.pickles import UnknownObject
 from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.formats.torch_archive.write import Call, write_torch_file
-from accel_ckpt.formats.zero.files import OPTIMIZER_STATES, ZeroFiles
+from accel_ckpt.formats.zero.files import OPTIMIZER_STATES
 from accel_ckpt.formats.zero.shards import read_zero
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import disk
-from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, cast
+from accel_ckpt.view import LazyTensor, OptimizerView, cast
 
 ENTRIES = ("zero", "latest_universal", "mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt")
 _THREADS = 8
 """More than there may be cores: most are waiting for a small file to be flushed."""
-_LOSS_SCALERS = (
-    "deepspeed.runtime.fp16.loss_scaler.LossScaler",
-    "deepspeed.runtime.fp16.loss_scaler.DynamicLossScaler",
-)
+_GLOBAL_KEYS = ("dynamic_loss_scale", "overflow", "clip_grad", "ds_version")
+_LOSS_SCALERS = [f"deepspeed.runtime.fp16.loss_scaler.{name}" for name in ("LossScaler", "DynamicLossScaler")]
 
 
 class Universal:
     def __init__(self, model: SavedModel) -> None:
-        if model.zero_shards is None or not model.zero_shards.has_optimizer_shards:
-            raise UsageError(
-                f"{escape(model.location)} has no ZeRO optimizer, which is what a universal checkpoint holds."
-            )
-        self._files: ZeroFiles = model.zero_shards
-        self._view: ModelView = read_zero(model.zero_shards)  # With the engine's own names, which its loader looks for.
-        self._optimizer: OptimizerView = self._view.optimizer or OptimizerView([])
-        if self._optimizer.opaque:
-            raise UsageError(
-                f"The optimizer's {first_few(self._optimizer.opaque)} cannot be given one parameter at a time."
-            )
-        self._is_stage_3 = model.zero_shards.optimizer(0).stage == 3
+        if (files := model.zero_shards) is None or not files.has_optimizer_shards:
+            where = escape(model.location)
+            raise UsageError(f"{where} has no ZeRO optimizer, which is what a universal checkpoint holds.")
+        self._files, self._view = files, read_zero(files)  # With the engine's own names, which its loader looks for.
+        self._optimizer = self._view.optimizer or OptimizerView([])
+        if opaque := self._optimizer.opaque:
+            raise UsageError(f"The optimizer's {first_few(opaque)} cannot be given one parameter at a time.")
+        self._is_stage_3 = files.optimizer(0).stage == 3
         self.tensors: dict[str, LazyTensor] = {}
         self._steps: dict[str, Any] = {}
         for name in (name for group in self._optimizer.groups for name in group.names):
@@ -60,9 +54,8 @@ class Universal:
         # As ds_to_universal has it: bare tensors at stage 3, dicts below.
         payloads = {name: tensor if self._is_stage_3 else {"param": tensor} for name, tensor in self.tensors.items()}
         with checking(self.tensors.values()):
-            in_threads(
-                write, (payloads | self._steps | {"zero/optimizer_state.pt": self._global_state()}).items(), _THREADS
-            )
+            files = payloads | self._steps | {"zero/optimizer_state.pt": self._global_state()}
+            in_threads(write, files.items(), _THREADS)
         model_file = self._files.model_file(0)
         read_torch_file(model_file).check()
         disk.copy_file(model_file, folder / model_file.name)
@@ -72,28 +65,19 @@ class Universal:
         first, file = self._files.optimizer(0), self._files.optimizer_file(0)
         with as_damage(OPTIMIZER_STATES, file):
             saved = read_torch_file(file).value["optimizer_state_dict"]
-            state = {
-                key: saved[key] for key in ("dynamic_loss_scale", "overflow", "clip_grad", "ds_version") if key in saved
-            }
+            state = {key: saved[key] for key in _GLOBAL_KEYS if key in saved}
             if isinstance(scaler := saved.get("loss_scaler"), UnknownObject) and scaler.origin in _LOSS_SCALERS:
                 state["loss_scaler"] = Call(scaler.origin, state=scaler.fields)
-        steps = {0: {"step": first.states[0].get("step", 0)}}
-        return state | {
-            "param_groups": first.param_groups,
-            "optimizer_state_dict": {"state": steps, "param_groups": first.param_groups},
-        }
+        inner = {"state": {0: {"step": first.states[0].get("step", 0)}}, "param_groups": first.param_groups}
+        return state | {"param_groups": first.param_groups, "optimizer_state_dict": inner}
 
     def warnings(self) -> list[str]:
         """Where the known faults of DeepSpeed's loader will bite this checkpoint."""
         groups, found = self._optimizer.groups, []
-        differing = {
-            key for group in groups for key, value in group.options.items() if value != groups[0].options.get(key)
-        }
+        differing = {key for g in groups for key, value in g.options.items() if value != groups[0].options.get(key)}
         slots = {slot for named in self._optimizer.slots.values() for slot in named}
-        if self._view.frozen:
-            found.append(
-                f"It does not restore frozen parameters ({first_few(sorted(self._view.frozen), 3)}): load those first."
-            )
+        if frozen := sorted(self._view.frozen):
+            found.append(f"It does not restore frozen parameters ({first_few(frozen, 3)}): load those first.")
         if self._is_stage_3 and differing:
             found.append(f"At stage 3 it gives every group the first group's {first_few(sorted(map(str, differing)))}.")
         if self._is_stage_3 and len(self._files.optimizer(0).masters) > 1:

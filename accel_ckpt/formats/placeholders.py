@@ -12,10 +12,8 @@ def refuse_placeholder(file: Location) -> None:
     size = file.size()
     head = file.read(0, min(size, 256))
     if not head:
-        advice = (
-            "The write or a later copy never began; a full disk does that. Copy it again, or use another checkpoint."
-        )
-        raise damaged(file, "is empty", advice)
+        why = "The write or a later copy never began; a full disk does that."
+        raise damaged(file, "is empty", f"{why} Copy it again, or use another checkpoint.")
     if head.startswith(b"version https://git-lfs"):
         raise damaged(file, "is a git-lfs pointer, not the file that it stands for", "Run `git lfs pull` beside it.")
     if _WEB_PAGE.match(head):

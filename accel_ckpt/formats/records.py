@@ -103,17 +103,8 @@ class Stored(LazyTensor):
 
 
 def records_of(tensors: Iterable[LazyTensor]) -> list[Record]:
-    found: dict[Record, None] = {}
-
-    def visit(tensor: LazyTensor) -> None:
-        if isinstance(tensor, Stored):
-            found[tensor.record] = None
-        for source in tensor.sources():
-            visit(source)
-
-    for tensor in tensors:
-        visit(tensor)
-    return list(found)
+    below = ([tensor.record] if isinstance(tensor, Stored) else records_of(tensor.sources()) for tensor in tensors)
+    return list(dict.fromkeys(record for records in below for record in records))
 
 
 def file_holding(tensor: LazyTensor, index: int) -> Location:

@@ -6,7 +6,6 @@ import os
 import shutil
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from types import TracebackType
 from typing import Self
 
 from accel_ckpt.errors import CheckpointError, escape, size_text
@@ -46,7 +45,7 @@ class DurableFile:
             self._unflushed = 0
             _sync_file_range(self._descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITEBACK)
 
-    def __exit__(self, _: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+    def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
         try:
             if error is None:
                 os.fsync(self._descriptor)

@@ -1,8 +1,8 @@
 """Opens torch files as far as they can be proved, with a peer's pickle where a file has lost its own."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from accel_ckpt.commands.recover.standing import INFERRED, LOST, PROVED, Standing
 from accel_ckpt.errors import DamageError, damaged, unless_damaged
@@ -15,8 +15,7 @@ from accel_ckpt.store.disk import DurableFile
 from accel_ckpt.view import LazyTensor
 
 
-@dataclass(frozen=True)
-class Salvaged:
+class Salvaged(NamedTuple):
     loaded: TorchFile
     records: dict[str, Record]
     """Empty if the file is sound as it is."""

@@ -23,7 +23,6 @@ from accel_ckpt.formats.records import checking
 from accel_ckpt.formats.safetensors import is_safetensors
 from accel_ckpt.formats.state_dict import StateDictReader, models_in
 from accel_ckpt.formats.torch_archive.read import flatten_tensors
-from accel_ckpt.formats.zero.shards import ZeroReader
 from accel_ckpt.location import LocalPath, relative_to
 from accel_ckpt.progress import progress
 from accel_ckpt.store import disk
@@ -107,7 +106,7 @@ def recover(
 def _rescue(checkpoint: SavedCheckpoint, model: SavedModel, like: Address | None, config: Address | None) -> Rescue:
     archives = Archives(lambda file: neighbours.is_foreign(checkpoint, file), checkpoint.manifest is not None)
     try:
-        if isinstance(model.reader, ZeroReader):
+        if model.zero_shards:
             rescue = rescue_zero(model.location, archives)
         elif isinstance(model.reader, DcpReader):
             rescue = _rescue_dcp(checkpoint, model, like, config)

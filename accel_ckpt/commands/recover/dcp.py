@@ -1,6 +1,7 @@
 """Rescuing a DCP folder: with its metadata, with one found under another name, a sibling's, or none at all."""
 
 import re
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -23,11 +24,8 @@ def find_metadata(folder: Location) -> DcpFolder | None:
     names = [name for name in folder.names() if _OTHER_NAMES.fullmatch(name) and not name.startswith("._")]
     per_rank = [name for name in names if name.startswith("__")]
     for choice in [*([name] for name in names if name not in per_rank), *([per_rank] if per_rank else [])]:
-        try:
-            with as_damage("metadata", folder):
-                return parse_metadata(folder, *(read_metadata(folder / name) for name in choice))
-        except DamageError:  # Perhaps the next is whole.
-            continue
+        with suppress(DamageError), as_damage("metadata", folder):  # Perhaps the next is whole.
+            return parse_metadata(folder, *(read_metadata(folder / name) for name in choice))
     return None
 
 
@@ -55,9 +53,8 @@ def _add_if_it_holds(rescue: Rescue, name: str, tensor: LazyTensor, standing: st
         rescue.add(name, None, LOST, error.summary)
         return
     if standing == PROVED and any(record.crc is None for record in records):
-        rescue.add(name, tensor, INFERRED, "its chunks look whole, but have no checksums")
-    else:
-        rescue.add(name, tensor, standing, reason)
+        standing, reason = INFERRED, "its chunks look whole, but have no checksums"
+    rescue.add(name, tensor, standing, reason)
 
 
 def rescue_like(folder: Location, sibling: Location) -> Rescue:
@@ -91,9 +88,7 @@ def rescue_by_plan(folder: Location, skeleton: dcp_plans.Skeleton) -> Rescue:
     world = 1 + max((rank for rank, _ in chunks), default=0)
     counts = [1 + max((number for rank, number in chunks if rank == own), default=0) for own in range(world)]
     # Step counts and empty chunks say nothing about the weights, and writers differ in where they put them.
-    solid = {
-        file: [f for f in found if f.tensor and f.tensor.shape and f.tensor.numel] for file, found in chunks.items()
-    }
+    solid = {at: [f for f in found if f.tensor and f.tensor.shape and f.tensor.numel] for at, found in chunks.items()}
     sizes = sorted({f.tensor.dtype.itemsize for found in solid.values() for f in found if f.tensor})
     tried = [(description, *_fit(plan, solid, world)) for description, plan in dcp_plans.plans(skeleton, counts, sizes)]
     fitting = [(description, weights) for description, weights, _ in tried if weights]

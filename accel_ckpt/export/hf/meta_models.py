@@ -19,9 +19,8 @@ def meta_models(config: dict[str, Any]) -> Iterator[Any]:
     """The architecture that the config names, then the other common ones of its family."""
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
-        raise UnsupportedError(
-            f"transformers {transformers.__version__} does not know the model type '{escape(kind)}'."
-        )
+        library = f"transformers {transformers.__version__}"
+        raise UnsupportedError(f"{library} does not know the model type '{escape(kind)}'.")
     names = [*(config.get("architectures") or [])]
     names += [getattr(modeling_auto, f"MODEL_{head}MAPPING_NAMES").get(kind) for head in _HEADS]
     for name in dict.fromkeys(name for name in names if isinstance(name, str)):
@@ -67,7 +66,6 @@ def with_adapters(base: Any, adapters: dict[str, dict[str, Any]]) -> Any:
                     model.add_adapter(name, config)
             config.base_model_name_or_path = settings.get("base_model_name_or_path")
     except Exception as error:  # As above.
-        raise UnsupportedError(
-            f"PEFT cannot build this adapter ({type(error).__name__}: {escape(error)[:300]})."
-        ) from error
+        reason = f"{type(error).__name__}: {escape(error)[:300]}"
+        raise UnsupportedError(f"PEFT cannot build this adapter ({reason}).") from error
     return model

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,8 +27,7 @@ _OPTIMIZER_KEYS = frozenset({"optim", "optimizer", "optimizers", "optim_state", 
 _MODEL_KEYS = frozenset({"model", "module", "model_state", "model_state_dict", "state_dict"})
 
 
-@dataclass(frozen=True, slots=True)
-class Item:
+class Item(NamedTuple):
     """One whole torch.save archive inside a .distcp file."""
 
     file: Location
@@ -71,8 +70,8 @@ class Tiled(LazyTensor):
     __slots__ = ("_by_rows", "_first_rows", "chunks")
 
     def __init__(self, shape: Shape, dtype: DType, chunks: Iterable[Chunk]) -> None:
-        super().__init__(shape, dtype)
         self.chunks = sorted((chunk for chunk in chunks if chunk.numel), key=lambda chunk: chunk.corner)
+        super().__init__(shape, dtype, self.chunks)
         self._first_rows = [chunk.corner[0] if shape else 0 for chunk in self.chunks]
         self._by_rows = all(chunk.shape[1:] == shape[1:] for chunk in self.chunks)
         within = all(c + n <= size for k in self.chunks for c, n, size in zip(k.corner, k.shape, shape, strict=True))
@@ -109,9 +108,6 @@ class Tiled(LazyTensor):
                 part = chunk.read((low - top) * width, (high - top) * width)
                 rows[slice(low - first, high - first), *box] = part.reshape(high - low, *chunk.shape[1:])
         return rows
-
-    def sources(self) -> Iterable[LazyTensor]:
-        return self.chunks
 
 
 @dataclass(frozen=True)
@@ -181,9 +177,8 @@ def parse_metadata(folder: Location, *parts: UnknownObject) -> DcpFolder:
     items: dict[tuple[str, Shape | None], Item] = {}
     for index, place in (pair for part in parts for pair in part.fields["storage_data"].items()):
         if place.fields.get("transform_descriptors"):
-            raise UnsupportedError(
-                f"{escape(folder)} was written with a compressing extension, which only torch reads."
-            )
+            cause = "was written with a compressing extension, which only torch reads"
+            raise UnsupportedError(f"{escape(folder)} {cause}.")
         if (name := place.fields["relative_path"]) not in files:
             files[name] = inside(folder, name, file)
         (offset,), (length,) = shape_of([place.fields["offset"]]), shape_of([place.fields["length"]])

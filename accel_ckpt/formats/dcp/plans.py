@@ -2,24 +2,22 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import product
+from typing import NamedTuple
 
 from accel_ckpt.view import Shape
 
 WEIGHT, MOMENTS, STEP = "weight", ("exp_avg", "exp_avg_sq"), "step"
 
 
-@dataclass(frozen=True)
-class Skeleton:
+class Skeleton(NamedTuple):
     shapes: Mapping[str, Shape]
     """In the order of the state dict."""
     buffers: frozenset[str] = frozenset()
     aliases: frozenset[str] = frozenset()
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     name: str
     role: str
     whole: Shape

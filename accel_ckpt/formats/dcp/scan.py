@@ -1,7 +1,7 @@
 """A DCP folder without its metadata: the chunks that its files hold, and new metadata for them."""
 
 import re
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from accel_ckpt.errors import CheckpointError, escape, unless_damaged
 from accel_ckpt.formats.dcp.folder import DcpFolder, Item
@@ -15,8 +15,7 @@ DATA_FILE = re.compile(r"__(\d{1,6})_(\d{1,6})\.distcp")
 _CLASSES = "torch.distributed.checkpoint"
 
 
-@dataclass(frozen=True)
-class Found:
+class Found(NamedTuple):
     item: Item
     tensor: LazyTensor | None
     """None for a pickled value, such as a learning rate."""

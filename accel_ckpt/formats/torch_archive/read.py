@@ -2,9 +2,7 @@
 
 import io
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,8 +32,7 @@ STORAGE_CLASSES = {
 }
 
 
-@dataclass(frozen=True)
-class TorchFile:
+class TorchFile(NamedTuple):
     value: Any
     records: Sequence[Record]
     written_as: str | None = None
@@ -122,9 +119,7 @@ def _size(file: Location, numel: object, dtype: DType) -> int:
 
 
 def _allowed(file: Location) -> dict[str, Any]:
-    def tensor(
-        storage: Stored, offset: int, shape: Any, strides: Any, *_: Any, dtype: DType | None = None
-    ) -> StridedView:
+    def tensor(storage: Any, offset: int, shape: Any, strides: Any, *_: Any, dtype: DType | None = None) -> LazyTensor:
         (offset,) = limits.checked_shape(file, [offset])
         strides = tuple(limits.checked_shape(file, [stride])[0] for stride in strides[: limits.DIMENSIONS + 1])
         elements = storage if dtype is None else Stored(storage.record, BY_NAME[dtype.name])
@@ -153,10 +148,9 @@ def flatten_tensors(
     """The tensors in nested dicts and lists, under dotted names."""
     found: dict[str, LazyTensor] = {}
     entered: set[int] = set()
-    check = partial(limits.enforce, file)
 
     def visit(name: str, item: Any, depth: int) -> None:
-        check("levels of nesting", depth, limits.NESTING)
+        limits.enforce(file, "levels of nesting", depth, limits.NESTING)
         if isinstance(item, UnknownObject) and item.entries:
             item = item.entries
         if isinstance(item, LazyTensor):

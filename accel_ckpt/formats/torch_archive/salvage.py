@@ -3,9 +3,9 @@
 import re
 import struct
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import NamedTuple
 
 from accel_ckpt.errors import CheckpointError, damaged, unless_damaged
 from accel_ckpt.formats.records import Record
@@ -26,8 +26,7 @@ class Lost(Record):
         raise damaged(self.file, f"has lost {self.name}")
 
 
-@dataclass(frozen=True)
-class _Header:
+class _Header(NamedTuple):
     name: str
     position: int
     data: int

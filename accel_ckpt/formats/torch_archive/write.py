@@ -96,13 +96,10 @@ def write_archive(stream: Any, records: Iterable[tuple[str, Iterable[bytes | mem
             crc, size = zlib_ng.crc32(block, crc), size + stream.write(block)
         stream.write(struct.pack("<4sI2Q", zips.DESCRIPTOR_MAGIC, crc, size, size))
         wide, many = struct.pack("<2H3Q", 1, 24, size, size, header), zips.OVERFLOW
-        entry = zips.ENTRY.pack(
-            zips.ENTRY_MAGIC, _ZIP64, *_COMMON, crc, many, many, len(name), len(wide), 0, 0, 0, 0, many
-        )
-        entries.append(entry + name + wide)
+        fields = (_ZIP64, *_COMMON, crc, many, many, len(name), len(wide), 0, 0, 0, 0, many)
+        entries.append(zips.ENTRY.pack(zips.ENTRY_MAGIC, *fields) + name + wide)
     start, directory, count = stream.tell(), b"".join(entries), len(entries)
-    end = zips.END64.pack(
-        zips.END64_MAGIC, zips.END64.size - 12, _ZIP64, _ZIP64, 0, 0, count, count, len(directory), start
-    )
+    extent = (count, count, len(directory), start)
+    end = zips.END64.pack(zips.END64_MAGIC, zips.END64.size - 12, _ZIP64, _ZIP64, 0, 0, *extent)
     end += zips.LOCATOR.pack(zips.LOCATOR_MAGIC, 0, start + len(directory), 1)
     stream.write(directory + end + zips.END.pack(zips.END_MAGIC, 0, 0, 0xFFFF, 0xFFFF, zips.OVERFLOW, zips.OVERFLOW, 0))

@@ -4,7 +4,7 @@ Python's `zipfile` forgives bytes in front of an archive, which torch does not, 
 """
 
 import struct
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from accel_ckpt.errors import DamageError, Kind, UnsupportedError, damaged, escape, size_text
 from accel_ckpt.formats import limits
@@ -45,8 +45,7 @@ class ZipRecord(Record):
         return self._offset
 
 
-@dataclass(frozen=True)
-class Ending:
+class Ending(NamedTuple):
     """What the last bytes of an archive say about the rest."""
 
     directory: int
@@ -107,9 +106,8 @@ def parse_directory(file: Location, start: int, ending: Ending) -> list[ZipRecor
     records, at = list[ZipRecord](), 0
     try:
         while at < len(directory):
-            magic, _, _, _, method, _, _, crc, packed, size, name_size, extra_size, comment_size, _, _, _, header = (
-                ENTRY.unpack_from(directory, at)
-            )
+            fields = ENTRY.unpack_from(directory, at)
+            magic, _, _, _, method, _, _, crc, packed, size, name_size, extra_size, comment_size, *_, header = fields
             name_end = at + ENTRY.size + name_size
             name = directory[at + ENTRY.size : name_end].decode(errors="surrogateescape")
             size, packed, header = _widen([size, packed, header], directory[name_end : name_end + extra_size])
@@ -146,9 +144,7 @@ def _without_ending(file: Location, start: int, size: int) -> DamageError:
     refuse_placeholder(file)
     if not LOCAL_MAGIC.startswith(file.read(start, min(size, 4))):
         return damaged(file, "is not a file that torch.save wrote: it neither starts nor ends like one")
+    cause = f"is cut short: it ends after {size_text(size)}, without its zip directory"
     if size >= 512 and not any(file.read(start + size - 64, 64)):
         cause = f"is cut short or zeroed at its end: its {size_text(size)} end in zeros, not in a zip directory"
-        return damaged(file, cause, kind=Kind.CUT_SHORT)
-    return damaged(
-        file, f"is cut short: it ends after {size_text(size)}, without its zip directory", kind=Kind.CUT_SHORT
-    )
+    return damaged(file, cause, kind=Kind.CUT_SHORT)

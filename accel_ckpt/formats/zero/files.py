@@ -4,9 +4,8 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from accel_ckpt.errors import DamageError, Kind, Problem, as_damage, damaged
 from accel_ckpt.formats import limits
@@ -35,8 +34,7 @@ def special_layout(folder: Location) -> str | None:
     return next((layout for layout, pattern in _SPECIAL_LAYOUTS.items() if any(map(pattern.fullmatch, names))), None)
 
 
-@dataclass(frozen=True)
-class OptimizerShard:
+class OptimizerShard(NamedTuple):
     """One rank's part. Lists run over its flat tensors: groups at stages 1 and 2, sub-groups at stage 3."""
 
     stage: int
@@ -57,8 +55,7 @@ class OptimizerShard:
         return float(step.read()[0]) if isinstance(step, LazyTensor) else step
 
 
-@dataclass(frozen=True)
-class ModelShard:
+class ModelShard(NamedTuple):
     fragments: dict[str, LazyTensor]
     step: int | None
 
@@ -231,14 +228,6 @@ def _optimizer_shard(file: Location, saved: dict[str, Any]) -> OptimizerShard:
         group_indices, states = [index for index, _ in owners], [dict(base["state"].get(key, {})) for _, key in owners]
     else:  # An elastic checkpoint lists the states alone, and a stripped one has none.
         states = [dict(state) for state in base or [{}] * len(masters)]
-    return OptimizerShard(
-        stage=stage,
-        world=_world(file, saved["partition_count"]),
-        masters=masters,
-        states=states,
-        group_indices=group_indices,
-        param_groups=param_groups,
-        runs=runs,
-        is_bf16_optimizer="zero_stage" not in saved,
-        gaps=saved.get("param_alignment_paddings"),
-    )
+    world, gaps = _world(file, saved["partition_count"]), saved.get("param_alignment_paddings")
+    is_bf16_optimizer = "zero_stage" not in saved
+    return OptimizerShard(stage, world, masters, states, group_indices, param_groups, runs, gaps, is_bf16_optimizer)

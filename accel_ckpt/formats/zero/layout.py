@@ -1,7 +1,6 @@
 """Where ZeRO puts each element of each parameter. Pure arithmetic, shared by reading and by resharding."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -15,8 +14,7 @@ class Piece(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
-@dataclass(frozen=True)
-class Placement:
+class Placement(NamedTuple):
     """One parameter, lying `lead` elements into a sequence that is cut into equal runs, one for each rank.
 
     A rank keeps its run at `base` in its flat tensor.

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
+from itertools import accumulate
 from typing import Any
 
 from accel_ckpt.dtypes import Array, DType
@@ -65,9 +66,8 @@ class Partitioned(LazyTensor):
         except LookupError:
             flat = None
         if not isinstance(flat, LazyTensor) or flat.dtype != self.dtype or flat.numel < needed:
-            raise damaged(
-                self._file_of(rank), "does not fit the other ranks' files: it is from another run", kind=Kind.MIXED_UP
-            )
+            cause = "does not fit the other ranks' files: it is from another run"
+            raise damaged(self._file_of(rank), cause, kind=Kind.MIXED_UP)
         return flat
 
 
@@ -134,9 +134,8 @@ def _add_partitions(view: ModelView, files: ZeroFiles) -> list[str]:
     first = files.optimizer(0)
     shape_groups = files.model_state["param_shapes"]
     if len(shape_groups) != len(first.masters):
-        raise damaged(
-            files.optimizer_file(0), "has other parameter groups than the model file lists", kind=Kind.MIXED_UP
-        )
+        cause = "has other parameter groups than the model file lists"
+        raise damaged(files.optimizer_file(0), cause, kind=Kind.MIXED_UP)
 
     def master_of(index: int, rank: int) -> LazyTensor:
         shard = files.optimizer(rank)
@@ -207,22 +206,17 @@ def _add_replicated_optimizer(view: ModelView, saved: Any, groups: Groups | None
 
 def _split_groups(
     base: dict[str, Any], flats: Sequence[LazyTensor], groups: Sequence[Sequence[LazyTensor]]
-) -> tuple[dict[str, Any], list[list[LazyTensor]]]:
+) -> tuple[dict[str, Any], list[list[StridedView]]]:
     """Rewrites the state of one flat tensor for each group as that of its parameters."""
-    split: dict[str, Any] = {"state": {}, "param_groups": []}
-    masters: list[list[LazyTensor]] = []
+    states: list[dict[str, Any]] = []
+    param_groups, masters = [], []
     for flat, group, weights in zip(flats, base["param_groups"], groups, strict=True):
-        keys, offset = range(len(split["state"]), len(split["state"]) + len(weights)), 0
-        masters.append([])
-        for key, weight in zip(keys, weights, strict=True):
-            state = base["state"].get(group["params"][0], {})
-            split["state"][key] = {
-                s: v if is_scalar(v) else StridedView(v, offset, weight.shape) for s, v in state.items()
-            }
-            masters[-1].append(StridedView(flat, offset, weight.shape))
-            offset += weight.numel
-        split["param_groups"].append({**group, "params": list(keys)})
-    return split, masters
+        state, keys = base["state"].get(group["params"][0], {}), range(len(states), len(states) + len(weights))
+        places = list(zip(accumulate((w.numel for w in weights), initial=0), (w.shape for w in weights), strict=False))
+        states += [{s: v if is_scalar(v) else StridedView(v, *place) for s, v in state.items()} for place in places]
+        masters.append([StridedView(flat, *place) for place in places])
+        param_groups.append({**group, "params": list(keys)})
+    return {"state": dict(enumerate(states)), "param_groups": param_groups}, masters
 
 
 def _apply_ties(view: ModelView, ties: dict[str, str], held: dict[str, LazyTensor], trained: Sequence[str]) -> None:

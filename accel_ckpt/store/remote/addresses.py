@@ -19,9 +19,8 @@ def is_url(address: Address) -> bool:
 def local_path(address: Address) -> Path:
     text = os.fspath(address)
     if is_url(text):
-        raise UsageError(
-            f"{escape(without_secrets(text))} must be a local path. `mirror=` and `accel-ckpt copy` upload."
-        )
+        shown = escape(without_secrets(text))
+        raise UsageError(f"{shown} must be a local path. `mirror=` and `accel-ckpt copy` upload.")
     if not text or "\0" in text:
         raise UsageError(f"{text!r} is not a path.")
     return Path(unquote(urlsplit(text).path) if text.startswith("file://") else os.path.expanduser(text))

@@ -7,7 +7,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from typing import Self, TypeVar
 
-from accel_ckpt.errors import COPY_AGAIN, CheckpointError, Kind, damaged, escape
+from accel_ckpt.errors import CheckpointError, damaged, escape
 from accel_ckpt.location import Location
 
 T = TypeVar("T")
@@ -45,9 +45,8 @@ def retrying(location: object, attempt: Callable[[], T]) -> T:
 
 
 def refusal(location: object, reason: object) -> TransferError:
-    return TransferError(
-        f"The server refuses access to {location}: {escape(without_secrets(reason))}. Check your credentials."
-    )
+    said = escape(without_secrets(reason))
+    return TransferError(f"The server refuses access to {location}: {said}. Check your credentials.")
 
 
 class Remote(Location):
@@ -97,16 +96,13 @@ class Remote(Location):
 
     def names(self) -> list[str]:
         if self._path not in self._listings:
-            self._listings[self._path] = (
-                [] if self._kinds.get(self._path, -1) != -1 else sorted(retrying(self, self._list))
-            )
+            may_be_folder = self._kinds.get(self._path, -1) == -1
+            self._listings[self._path] = sorted(retrying(self, self._list)) if may_be_folder else []
         return self._listings[self._path]
 
     def read_into(self, offset: int, buffer: memoryview) -> None:
         if offset + len(buffer) > self.size():
-            raise damaged(
-                self, f"is cut short: it ends before byte {offset + len(buffer):,}", COPY_AGAIN, Kind.CUT_SHORT
-            )
+            raise self._ends_before(offset + len(buffer))
         if len(buffer):
             retrying(self, lambda: self._fetch(offset, buffer))
 

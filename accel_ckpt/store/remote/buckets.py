@@ -2,7 +2,7 @@
 
 import posixpath
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from accel_ckpt.errors import CheckpointError, Kind, UsageError, damaged, escape
@@ -19,15 +19,15 @@ class BucketPath(Remote):
         try:
             self._files, path = fsspec.core.url_to_fs(url, use_listings_cache=False, skip_instance_cache=True)
         except ImportError:
-            raise UsageError(
-                f"{protocol}:// needs a driver: pip install {_DRIVERS.get(protocol, 'its fsspec package')}."
-            ) from None
+            driver = _DRIVERS.get(protocol, "its fsspec package")
+            raise UsageError(f"{protocol}:// needs a driver: pip install {driver}.") from None
         except ValueError as error:
             raise UsageError(f"Cannot use {escape(without_secrets(url))}: {escape(without_secrets(error))}.") from None
         super().__init__(f"{protocol}://", path.rstrip("/"))
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
+        """Around a block or a function: turns a driver's errors into ours."""
         try:
             yield
         except (CheckpointError, FileNotFoundError, Transient):
@@ -38,18 +38,14 @@ class BucketPath(Remote):
             raise Transient(f"{type(error).__name__}: {error}") from None
 
     def _look(self) -> int | None:
-        try:
-            with self._asking():
-                return _kind_of(self._files.info(self._path))
-        except FileNotFoundError:
-            return None
+        with suppress(FileNotFoundError), self._asking():
+            return _kind_of(self._files.info(self._path))
+        return None
 
     def _list(self) -> list[str]:
-        try:
-            with self._asking():
-                entries = {entry["name"].rstrip("/"): entry for entry in self._files.ls(self._path, detail=True)}
-        except FileNotFoundError:
-            return []
+        entries = {}
+        with suppress(FileNotFoundError), self._asking():
+            entries = {entry["name"].rstrip("/"): entry for entry in self._files.ls(self._path, detail=True)}
         below = (path for path in entries if path.lstrip("/") != self._path.lstrip("/"))
         names = {posixpath.basename(path): entries[path] for path in below}
         self._kinds.update({f"{self._path}/{name}": _kind_of(entry) for name, entry in names.items()})
@@ -67,26 +63,16 @@ class BucketPath(Remote):
 
     def write(self, blocks: Callable[[], Iterable[bytes | memoryview]]) -> None:
         """An object store shows the file only once it is whole. `blocks` is called anew for each attempt."""
-
-        def attempt() -> None:
-            try:
-                with self._asking():
-                    self._upload(blocks())
-            except FileNotFoundError as error:
-                raise CheckpointError(
-                    f"Cannot write {self}: {escape(without_secrets(error))}. Create the bucket first."
-                ) from None
-
-        retrying(self, attempt)
+        try:
+            retrying(self, self._asking()(lambda: self._upload(blocks())))
+        except FileNotFoundError as error:
+            reason = escape(without_secrets(error))
+            raise CheckpointError(f"Cannot write {self}: {reason}. Create the bucket first.") from None
         self._kinds.clear()
         self._listings.clear()
 
     def remove(self) -> None:
-        def attempt() -> None:
-            with self._asking():
-                self._files.rm_file(self._path)
-
-        retrying(self, attempt)
+        retrying(self, self._asking()(lambda: self._files.rm_file(self._path)))
 
     def _upload(self, blocks: Iterable[bytes | memoryview]) -> None:
         # Buckets have no folders, and we must not create a bucket.
