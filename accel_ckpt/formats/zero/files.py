@@ -22,6 +22,8 @@ _SPECIAL_LAYOUTS = {
     "tensor-parallel": re.compile(r"((bf16_)?zero_pp_rank_\d+_)?mp_rank_0*[1-9]\d*_(model|optim)_states\.pt"),
     "NVMe offload": re.compile(r"offloaded_tensors"),
 }
+FRAGMENT_KEYS = [("frozen_param_fragments", "frozen_param_shapes"), ("kept_param_fragments", "kept_param_shapes")]
+"""DeepSpeed's loader wants every frozen parameter under its own keys or none, so a selection goes under ours."""
 MODEL_STATES, OPTIMIZER_STATES = "a DeepSpeed model-states file", "a DeepSpeed optimizer file"
 
 
@@ -140,7 +142,9 @@ class ZeroFiles:
                 state = self._model_state(rank) if rank else self.model_state
                 with as_damage(MODEL_STATES, self.model_file(rank)):
                     step = state.get("global_steps")
-                    fragments = dict(state.get("frozen_param_fragments") or {})
+                    fragments = {
+                        name: part for key, _ in FRAGMENT_KEYS for name, part in (state.get(key) or {}).items()
+                    }
                     self._models[rank] = ModelShard(fragments, step if isinstance(step, int) else None)
             return self._models[rank]
 

@@ -12,7 +12,7 @@ from accel_ckpt.formats import limits
 from accel_ckpt.formats.names import STATE_FILE
 from accel_ckpt.formats.optimizers import is_scalar, name_optimizer, options_of
 from accel_ckpt.formats.reader import Reader
-from accel_ckpt.formats.zero.files import MODEL_STATES, ZeroFiles, special_layout
+from accel_ckpt.formats.zero.files import FRAGMENT_KEYS, MODEL_STATES, ZeroFiles, special_layout
 from accel_ckpt.formats.zero.layout import Placement, place_apart, place_together
 from accel_ckpt.location import Location
 from accel_ckpt.view import Groups, LazyTensor, ModelView, OptimizerView, ParameterGroup, Shape, StridedView
@@ -119,8 +119,9 @@ def _add_frozen(view: ModelView, files: ZeroFiles) -> None:
     def fragment_of(name: str, rank: int) -> LazyTensor:
         return files.model(rank).fragments[name]
 
+    shapes = {name: shape for _, key in FRAGMENT_KEYS for name, shape in (files.model_state.get(key) or {}).items()}
     for name, fragment in files.model(0).fragments.items():
-        shape = limits.checked_shape(files.model_file(0), files.model_state["frozen_param_shapes"][name])
+        shape = limits.checked_shape(files.model_file(0), shapes[name])
         if not files.is_partitioned:
             view.weights[_name(name)] = StridedView(fragment, 0, shape)
             continue

@@ -202,6 +202,8 @@ def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: L
         return source
     if backend.needs_all_ranks and view.trained not in (None, model.trained):
         raise _role_mismatch(checkpoint.folder, model.name, not model.trained)
+    if source.lacks_frozen and not checkpoint.manifest:  # Stock does not say whether it has left them out.
+        source = replace(source, lacks_frozen=not all(model.find(view, name) for name in model.frozen_names()))
     if differences := _differences(model, view, source, plan):
         is_sharded = saved.zero_shards or backend.holds_optimizer
         if options.accepts_exported and not is_sharded and _is_exported(model, view):
