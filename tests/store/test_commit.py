@@ -171,4 +171,4 @@ def ddp_main_process_only(folder):
 
 
 def test_under_ddp_rank_0_may_save_alone(tmp_path):
-    assert "holds only rank 0's random state" in run_ranks(ddp_main_process_only, 2, tmp_path)[0][-1]
+    assert "holds only rank 0's random state" in run_ranks(ddp_main_process_only, 2, tmp_path)[0][-2]
