@@ -21,20 +21,38 @@ class RunLock:
     """One writer for a run, until dropped. A POSIX record lock, because forked loader workers do not inherit those."""
 
     def __init__(self, folder: Path, run: Path) -> None:
-        descriptor = os.open(folder / RUN_LOCK, os.O_RDWR | os.O_CREAT, 0o666)
-        close = weakref.finalize(self, os.close, descriptor)
-        close.atexit = False
-        try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in _TAKEN:
-                holder = escape(os.pread(descriptor, 100, 0).decode(errors="replace").strip()) or "unknown"
-                close()
-                raise CheckpointError(
-                    f"Another job ({holder}) is saving to {run}. Stop it first, or give this job a folder of its own."
-                ) from error
+        file = folder / RUN_LOCK
+        while not _take(descriptor := os.open(file, os.O_RDWR | os.O_CREAT, 0o666), file, run):
+            os.close(descriptor)
+        weakref.finalize(self, _give_up, descriptor, file.absolute(), os.getpid())
         with suppress(OSError):  # Only a courtesy, which a full disk must not turn into a failure to resume.
             os.pwrite(descriptor, f"process {os.getpid()} on {socket.gethostname()}".ljust(100).encode(), 0)
+
+
+def _take(descriptor: int, file: Path, run: Path) -> bool:
+    """False if the job before has removed this file meanwhile, so that a lock on it would keep nobody out."""
+    try:
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        if error.errno not in _TAKEN:
+            return True
+        holder = escape(os.pread(descriptor, 100, 0).decode(errors="replace").strip()) or "unknown"
+        os.close(descriptor)
+        raise CheckpointError(
+            f"Another job ({holder}) is saving to {run}. Stop it first, or give this job a folder of its own."
+        ) from error
+    return _is_still_at(descriptor, file)
+
+
+def _is_still_at(descriptor: int, file: Path) -> bool:
+    return file.exists() and os.path.samestat(os.fstat(descriptor), file.stat())
+
+
+def _give_up(descriptor: int, file: Path, owner: int) -> None:
+    with suppress(OSError):  # A file that stays does no harm: the lock ends with the descriptor.
+        if os.getpid() == owner and _is_still_at(descriptor, file):
+            file.unlink()
+    os.close(descriptor)
 
 
 _run_locks: weakref.WeakValueDictionary[tuple[int, int, int], RunLock] = weakref.WeakValueDictionary()

@@ -1,9 +1,12 @@
 """The one core under the manager and the callback: save, load, resume, triggers, signals, lock and mirror."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from accel_ckpt.export.hf.save_rules import has_adapters
+from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.cluster.ranks import Cluster, nothing
 from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.load import prove
@@ -37,9 +40,17 @@ class Checkpointer:
 
     def save(self, request: SaveRequest, alone: bool = False) -> None:
         """With `alone`, this rank saves as if it were the only one."""
-        self.saver.save(request, Cluster(self.config.timeout) if alone else self.cluster, self.frontend.stock_limit())
+        cluster = Cluster(self.config.timeout) if alone else self.cluster
+        for model in (model for model in request.models if has_adapters(model.bare) and model.trained):
+            _ = model.index  # That may take a collective, which rank 0 could not run alone.
+            model.kept.update(cluster.on_first("save_state", partial(self._needed_by_adapter, model)))
+        self.saver.save(request, cluster, self.frontend.stock_limit())
         if request.run and not alone:  # All ranks must go on asking the triggers at the same steps.
             self.triggers.restart(request.info["optimizer_steps"])
+
+    def _needed_by_adapter(self, model: LiveModel) -> set[str]:
+        plan = self.frontend.exporter.plan(model)
+        return {name for source in plan.sources for name in model.names_of(source)} if plan else set()
 
     def exit_if_terminated(self, last_words: Callable[[], object] = nothing) -> None:
         """After a save: ends the job if any rank has had SIGTERM."""

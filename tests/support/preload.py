@@ -31,7 +31,13 @@ for module in (
 ):
     importlib.import_module(module)
 
-with contextlib.suppress(ModuleNotFoundError):  # Older DeepSpeed has no Muon.
-    importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+# The oldest supported set has none of these.
+for module in (
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "sentence_transformers",
+    *(f"trl.trainer.{kind}_trainer" for kind in ("sft", "dpo", "grpo")),
+):
+    with contextlib.suppress(ModuleNotFoundError):
+        importlib.import_module(module)
 
 gc.freeze()  # DeepSpeed collects garbage as it starts, which takes 0.3 s with all these modules to look through.

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -37,6 +37,8 @@ class LiveModel:
     """The prepared optimizers that serve it, unless its backend holds the optimizer."""
     accelerator: Any
     backend_type: type["Backend"]
+    kept: set[str] = field(default_factory=set)
+    """Frozen weights that are saved though the others are left out, because the adapter's file has them."""
 
     @cached_property
     def backend(self) -> "Backend":
@@ -75,7 +77,7 @@ class LiveModel:
         )
         names = ((clean, parameters[name]) for name, clean in clean_names(parameters).items())
         frozen = {name for name, p in names if not p.requires_grad and id(p) not in learning}
-        return {name for name in frozen if adapters.isdisjoint(name.split("."))}
+        return {name for name in frozen if adapters.isdisjoint(name.split(".")) and name not in self.kept}
 
     def without_frozen(self, state: dict[str, Any]) -> dict[str, Any]:
         frozen = {self.state_names.get(name, name) for name in self.frozen_names()}
@@ -179,6 +181,8 @@ class Backend(ABC):
     needs_all_ranks = False
     is_rank_specific = False
     """Whether only a job of the same shape can make sense of its files."""
+    is_partitioned = False
+    """Whether its parameters look empty outside `gathered`."""
     exports_from_shards = False
     """Whether the weights for `from_pretrained` are streamed from its files, where Trainer would gather them."""
     has_schedule = False
@@ -285,6 +289,10 @@ class Backend(ABC):
             elif not placement.is_replicate():
                 return Span.whole(local, Sharing.OWN)
         return Span(local, 0, local.numel(), first * math.prod(tensor.shape[1:]), tensor.numel())
+
+    def gathered(self) -> AbstractContextManager[None]:
+        """For a block that reads the whole parameters, on every rank."""
+        return nullcontext()
 
     def rewriting_weights(self) -> AbstractContextManager[None]:
         """For a block that writes into local shards and pieces."""

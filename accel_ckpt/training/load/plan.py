@@ -46,6 +46,8 @@ class ModelLoadPlan:
     """The checkpoint's name for the model."""
     path: str
     lacks_frozen: bool = False
+    kept: frozenset[str] = frozenset()
+    """The frozen weights that it has all the same."""
     change: str | None = None
     """The saved layout, in words, if it is not the live one and the state must be read by name."""
     is_exported: bool = False
@@ -110,6 +112,8 @@ def plan_load(
     for model in models:
         _ = model.index  # That may take a collective, which rank 0 could not run alone.
     sources = cluster.on_first("load_state", lambda: _match(plan, config))
+    for model in (model for model in models if model.name in sources):
+        model.kept.update(sources[model.name].kept)
     if any(source.change for source in sources.values()):
         gather(checkpoint.nodes, checkpoint.folder, everything=True)
     for model in (model for model in models if model.name in _skipped(checkpoint.manifest)):
@@ -202,8 +206,12 @@ def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: L
         return source
     if backend.needs_all_ranks and view.trained not in (None, model.trained):
         raise _role_mismatch(checkpoint.folder, model.name, not model.trained)
-    if source.lacks_frozen and not checkpoint.manifest:  # Stock does not say whether it has left them out.
-        source = replace(source, lacks_frozen=not all(model.find(view, name) for name in model.frozen_names()))
+    if source.lacks_frozen:  # Stock does not even say whether it has left any out.
+        frozen = model.frozen_names()
+        kept = frozenset(
+            name for name in frozen if model.find(view, name) or model.names_of(name) & plan.names_in_rest(model.name)
+        )
+        source = replace(source, lacks_frozen=bool(checkpoint.manifest) or kept != frozen, kept=kept)
     if differences := _differences(model, view, source, plan):
         is_sharded = saved.zero_shards or backend.holds_optimizer
         if options.accepts_exported and not is_sharded and _is_exported(model, view):

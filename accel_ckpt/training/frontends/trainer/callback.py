@@ -14,7 +14,7 @@ from accel_ckpt.errors import UsageError
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.remote.addresses import Address, local_path
 from accel_ckpt.store.retention import Best, Retention
-from accel_ckpt.store.run_folder import RunEntry
+from accel_ckpt.store.run_folder import DAMAGED, RunEntry
 from accel_ckpt.training.checkpointer import Checkpointer
 from accel_ckpt.training.config import Config, Frozen, Unsharded
 from accel_ckpt.training.frontends.trainer import internals
@@ -24,6 +24,9 @@ from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save.parts import SaveInfo
 from accel_ckpt.training.save.pipeline import SaveRequest
+from accel_ckpt.training.triggers import SAVE_FILE
+
+_NOT_FOR_THE_HUB = [".accel_ckpt*", "*/.accel_ckpt*", f"{DAMAGED}/*", SAVE_FILE]
 
 
 class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
@@ -99,6 +102,8 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         for name in ("train", "_save_checkpoint", "save_model", "_load_best_model"):
             hook = partial(getattr(self, f"_{name.lstrip('_')}"), internals.as_it_is(trainer, name))
             setattr(trainer, name, wraps(getattr(trainer, name))(hook))
+        for name in ("_push_from_checkpoint", "push_to_hub"):
+            setattr(trainer, name, internals.uploading_without(_NOT_FOR_THE_HUB)(getattr(trainer, name)))
 
     # Trainer's events.
 
@@ -187,7 +192,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def _save_model(self, stock: Callable[..., None], output_dir: Any = None, _internal_call: bool = False) -> None:
         self._core.saver.pending.wait()
         trainer, weights = self._trainer, self._frontend.weights(self._frontend.models()[0])
-        if weights.is_left_to_trainer:
+        if weights.is_left_to_trainer():
             stock(output_dir, _internal_call=_internal_call)
             return
         weights.export(local_path(trainer.args.output_dir if output_dir is None else output_dir))

@@ -19,10 +19,12 @@ from accel_ckpt.store.run_folder import RunEntry
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.registry import find_models
 from accel_ckpt.training.backends.wrappers import unwrap
+from accel_ckpt.training.cluster.ranks import nothing
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.frontends.trainer import internals
 from accel_ckpt.training.frontends.trainer.internals import patched
+from accel_ckpt.training.frontends.trainer.library_save import LibrarySave
 from accel_ckpt.training.frontends.trainer.weights import TopLevelWeights
 from accel_ckpt.training.load.apply import load_model
 from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
@@ -41,6 +43,7 @@ class TrainerFrontend(Frontend):
     def __init__(self, config: Config, trainer: Any) -> None:
         super().__init__(config, trainer.accelerator)
         self.trainer, self._stock_save_model = trainer, trainer.save_model
+        self._library = LibrarySave(trainer, self.cluster, trainer.save_model)
 
     def models(self) -> list[LiveModel]:
         """The one being trained, then those in `models=`. Trainer's Accelerator forgets its models at each `train`."""
@@ -73,12 +76,14 @@ class TrainerFrontend(Frontend):
         return [entry for entry in entries[:-1] if entry.folder.name != best][: max(len(entries) - limit, 0)]
 
     def weights(self, model: LiveModel) -> TopLevelWeights:
-        return TopLevelWeights(self.trainer, model, self.cluster, self.exporter, self._stock_save_model)
+        is_wanted = self.config.wants_copy(model)
+        return TopLevelWeights(
+            self.trainer, model, self.cluster, self.exporter, self._stock_save_model, self._library, is_wanted
+        )
 
     def exports(self, models: list[LiveModel], weights: TopLevelWeights | None = None) -> list[Export]:
-        model, is_resumable = models[0], not self.trainer.args.save_only_model
-        is_due = model.backend.exports_from_shards and is_resumable and self.config.wants_copy(model)
-        own = (weights or self.weights(model)).plan if is_due else None
+        model, weights = models[0], weights or self.weights(models[0])
+        own = weights.plan if weights.is_made_after_commit else None
         return ([Export(model.name, "", own)] if own else []) + super().exports(models[1:])
 
     def _skips_frozen(self, model: LiveModel) -> bool:
@@ -90,6 +95,7 @@ class TrainerFrontend(Frontend):
     ) -> SavedParts:
         trainer, (model, *others), staging = self.trainer, models, str(writer.staging)
         weights, without_frozen = self.weights(model), self._skips_frozen(model)
+        is_untraced = bool(weights.untraced)  # Asked now, while no rank can have failed in a subclass's code.
         paths: dict[str, str] = {}
         written: list[list[PartRecord]] = []
 
@@ -131,6 +137,8 @@ class TrainerFrontend(Frontend):
             elif model.backend.exports_from_shards:
                 paths[model.name] = weights.write_without_optimizer(writer)
         in_files: dict[str, Collection[str]] = {}
+        if is_untraced:  # Such code may write on every rank.
+            self.cluster.agree("save_state")
         if model.backend.is_replicated and writer.rank == 0:
             with writer.guard():
                 in_files[model.name] = weights.given_back(
@@ -182,7 +190,8 @@ class TrainerFrontend(Frontend):
 
     def load_options(self, checkpoint: VerifiedCheckpoint, arguments: dict[str, Any]) -> LoadOptions:
         backend, is_best = self.models()[0].backend, "best" in arguments
-        with_optimizer = backend.holds_optimizer if arguments else _has_optimizer(checkpoint)
+        has_hooks = internals.is_overridden(self.trainer, "_load_best_model" if is_best else "_load_from_checkpoint")
+        with_optimizer = backend.holds_optimizer and not has_hooks if arguments else _has_optimizer(checkpoint)
         if not (with_optimizer or arguments):
             if backend.needs_all_ranks:
                 raise CheckpointError(
@@ -191,7 +200,7 @@ class TrainerFrontend(Frontend):
                 )
             logger.warning(f"{checkpoint.folder} holds only weights: the optimizer and the schedule start again.")
         return LoadOptions(
-            has_hooks=internals.is_overridden(self.trainer, "_load_best_model" if is_best else "_load_from_checkpoint"),
+            has_hooks=has_hooks,
             has_optimizer_hooks=internals.is_overridden(self.trainer, "_load_optimizer_and_scheduler"),
             with_optimizer=with_optimizer,
             with_schedule=with_optimizer and not is_best,
@@ -245,7 +254,9 @@ class TrainerFrontend(Frontend):
             else:
                 self._read_model(plan, partial(type(self.trainer)._load_from_checkpoint, self.trainer), folder)
 
-        with internals.beneath_overrides(self.trainer, _load_best_model=read):
+        if is_early := plan.options.has_hooks and model.backend.holds_optimizer:  # Few overrides can load an engine.
+            read(stock)
+        with internals.beneath_overrides(self.trainer, _load_best_model=nothing if is_early else read):
             stock()
 
     def _read_model(self, plan: LoadPlan, stock: Callable[..., None], *arguments: Any, **options: Any) -> None:

@@ -102,6 +102,19 @@ def gathers_weights(trainer: Any) -> bool:
 
 
 @contextmanager
+def with_gathering(trainer: Any, state_dict: Callable[[], Any] | None = None) -> Iterator[None]:
+    """Lets `save_model` get the whole weights, whatever the config says: by the library's gather, or `state_dict`."""
+    if trainer.is_deepspeed_enabled:
+        own = {"_zero3_consolidated_16bit_state_dict": lambda **_: state_dict()} if state_dict else {}
+        with patched(trainer.deepspeed, zero_gather_16bit_weights_on_model_save=lambda: True, **own):
+            yield
+    else:
+        plugin = trainer.accelerator.state.fsdp_plugin
+        with patched(plugin, state_dict_type=type(plugin.state_dict_type).FULL_STATE_DICT):
+            yield
+
+
+@contextmanager
 def without_gathering(trainer: Any) -> Iterator[None]:
     """Lets `save_model` write all but the weights, which it takes for an empty state dict."""
     with ExitStack() as stack:
@@ -146,3 +159,19 @@ def deferring_sigterm_save(trainer: Any) -> Iterator[Callable[[], bool] | None]:
     with patched(callback, **dict.fromkeys(events, lambda *_, **__: None)):
         yield lambda: bool(callback.jit_manager.is_checkpoint_requested)
     callback.jit_manager.is_checkpoint_requested = False
+
+
+@contextmanager
+def uploading_without(patterns: list[str]) -> Iterator[None]:
+    """Keeps these files out of whatever Trainer pushes to the Hub."""
+
+    def upload_folder(stock: Callable[..., Any], **options: Any) -> Any:
+        return stock(**options | {"ignore_patterns": [*(options.get("ignore_patterns") or ()), *patterns]})
+
+    owner = trainer_module.hf_api() if hasattr(trainer_module, "hf_api") else trainer_module  # As in transformers 4.
+    same_client = {} if owner is trainer_module else {"hf_api": lambda: owner}
+    with (
+        patched(trainer_module, **same_client),
+        patched(owner, upload_folder=partial(upload_folder, owner.upload_folder)),
+    ):
+        yield

@@ -25,12 +25,14 @@ from accel_ckpt.training.cluster.nodes import find_nodes
 from accel_ckpt.training.cluster.peers import with_whole_folder
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.frontends.trainer.internals import gathers_weights, is_overridden, patched, without_gathering
+from accel_ckpt.training.frontends.trainer.library_save import LibrarySave
 from accel_ckpt.training.save.unsharded import UnshardedExporter
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state.digests import is_plain
 from accel_ckpt.view import LazyTensor, ModelView, clean_names
 
 _SCRATCH = ".accel_ckpt.shards"
+_TRACED = ("PreTrainedModel", "PeftModel")
 
 
 @dataclass
@@ -41,25 +43,54 @@ class TopLevelWeights:
     exporter: UnshardedExporter
     save_model: Callable[..., None]
     """Trainer's own, or a subclass's."""
+    library: LibrarySave
+    is_wanted: bool
+    """False with `unsharded=False`."""
 
     @cached_property
     def plan(self) -> ExportPlan | None:
         """On rank 0."""
         return self.exporter.plan(self.model) if self.cluster.rank == 0 else None
 
+    @cached_property
+    def untraced(self) -> str | None:
+        """A collective. Why the library's own code must write the weights, if it must."""
+        trainer, model = self.trainer, self.model
+        name, backend = type(trainer).__name__, model.backend
+        if is_overridden(trainer, "_save"):
+            return f"{name} has a `_save` of its own"
+        if is_overridden(trainer, "save_model") and (backend.is_replicated or gathers_weights(trainer)):
+            return f"{name} has a `save_model` of its own"
+        owners = [kind.__name__ for kind in type(model.bare).__mro__ if "save_pretrained" in vars(kind)]
+        if owners and owners[0] not in _TRACED and not set(owners).isdisjoint(_TRACED):
+            return f"{owners[0]} has a `save_pretrained` of its own"
+        is_planned = not backend.exports_from_shards or self.cluster.on_first("save_model", lambda: bool(self.plan))
+        return None if is_planned else f"What {type(model.bare).__name__}.save_pretrained does cannot be traced"
+
     @property
-    def is_left_to_trainer(self) -> bool:
-        """Whether its closing `save_model` writes the weights."""
-        return not self.model.backend.exports_from_shards or gathers_weights(self.trainer)
+    def is_made_after_commit(self) -> bool:
+        is_resumable = not self.trainer.args.save_only_model
+        return self.model.backend.exports_from_shards and is_resumable and self.is_wanted and not self.untraced
 
     def write(self, writer: Writer, without_frozen: bool) -> str:
         """Into a checkpoint. Returns the weights' file, or '' if they follow after the commit."""
-        if self.model.backend.exports_from_shards:
+        backend, is_all = self.model.backend, self.trainer.args.save_only_model
+        if backend.exports_from_shards and self.untraced:
+            is_stock = gathers_weights(self.trainer)  # Then Trainer alone writes them too.
+            if self.is_wanted or is_all or is_stock:
+                self.library.write(self.model, writer.staging, self.untraced, may_fail=not (is_all or is_stock))
+        elif backend.exports_from_shards:
             with writer.guard():
                 self._write_all_but_weights(writer.staging)
-            if self.trainer.args.save_only_model:  # The copy is the checkpoint, so it precedes the commit.
+            if is_all:  # The copy is the checkpoint, so it precedes the commit.
                 self._write_from_shards(writer.staging)
-        elif writer.copies_state and self.model.backend.is_replicated and self.plan and len(self.plan.outputs) == 1:
+        elif (
+            writer.copies_state
+            and backend.is_replicated
+            and not self.untraced
+            and self.plan
+            and len(self.plan.outputs) == 1
+        ):
             self._write_all_but_weights(writer.staging)
             return self._write_from_snapshot(writer, self.plan, without_frozen)
         else:
@@ -69,7 +100,8 @@ class TopLevelWeights:
 
     def write_without_optimizer(self, writer: Writer) -> str:
         """A collective, for a checkpoint that turns out to have no shards to make the weights from."""
-        self._write_from_shards(writer.staging)
+        if not self.untraced:
+            self._write_from_shards(writer.staging)
         return weights_file_in(LocalPath(writer.staging))
 
     def given_back(self, file: Path | None) -> set[str]:
@@ -80,15 +112,20 @@ class TopLevelWeights:
         model, trainer = self.model, self.trainer
         if file is None or has_adapters(model.bare):
             return set()
-        is_custom = any(is_overridden(trainer, method) for method in ("_save", "save_model"))
+        is_custom = bool(self.untraced)
+        loads_itself = is_custom and is_overridden(trainer, "_load_from_checkpoint")
         try:
             view = SavedModel(model.name, LocalPath(file)).view() if file.exists() else None
         except (UnsupportedError, DamageError):  # Only the code that wrote it can read it.
             return set()
         plan, names = self.plan, set[str]()
         for name, tensor in model.tensors.items():
-            if view and (held := model.find(view, name)) and _equals(view.weights[held], tensor, is_custom):
-                names.add(name)
+            # A subclass that loads for itself may have saved an inner model, whose names are ours less a prefix.
+            tails = [name.split(".", cut)[-1] for cut in range(1, name.count(".") + 1)] if loads_itself else []
+            held = (
+                [view.weights[n] for n in (model.find(view, name), *tails) if n and n in view.weights] if view else []
+            )
+            names.update([name] if any(_equals(saved, tensor, is_custom) for saved in held) else [])
         # Without a view, the plan has yet to write the file from the snapshot.
         if (
             len(names) < len(model.tensors)
@@ -99,8 +136,17 @@ class TopLevelWeights:
             names |= {name for name in model.tensors if not sources.isdisjoint(model.names_of(name))}
         return names
 
+    def is_left_to_trainer(self) -> bool:
+        """A collective. Whether Trainer's closing `save_model` writes the weights by itself."""
+        backend = self.model.backend
+        is_gathered = gathers_weights(self.trainer) and not (backend.is_partitioned and self.untraced)
+        return not backend.exports_from_shards or is_gathered
+
     def export(self, folder: Path) -> None:
-        """The closing `save_model`, where Trainer's own would write no weights."""
+        """The closing `save_model`, where Trainer's own would write no weights, or empty ones."""
+        if self.untraced:
+            self.library.write(self.model, folder, self.untraced, may_fail=False)
+            return
 
         def outdated(target: Path) -> list[str]:
             return weights_files_in(target, self.plan.stem) if self.plan else []
