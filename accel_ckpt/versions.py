@@ -1,8 +1,12 @@
 """Where the supported versions of the libraries under us behave differently."""
 
 import re
+import sys
 from collections.abc import Iterable
+from types import ModuleType
 from typing import Any
+
+from accel_ckpt.errors import CheckpointError
 
 
 def _converts_weights() -> bool:
@@ -61,8 +65,17 @@ def _leave_as_it_is() -> None:
     """As later releases do."""
 
 
-def call_if_present(optimizer: Any, *methods: str) -> None:
-    """DeepSpeed's optimizers differ in their upkeep by stage and by release."""
-    for method in methods:
-        if hasattr(optimizer, method):
-            getattr(optimizer, method)()
+def require_names(library: str, owner: Any, names: Iterable[str]) -> None:
+    """Raises if a module, class or object of the library lacks one of the names that we rely on."""
+    if lacking := [name for name in names if not hasattr(owner, name)]:
+        label = owner.__name__ if isinstance(owner, type | ModuleType) else type(owner).__name__
+        raise CheckpointError(
+            f"{library} {sys.modules[library].__version__} lacks {', '.join(f'{label}.{name}' for name in lacking)}, "
+            f"which accel_ckpt uses. Upgrade accel_ckpt, or install a version of {library} that its docs list."
+        )
+
+
+def recent_deepspeed_names(optimizer: Any, names: Iterable[str]) -> list[str]:
+    """Of names that DeepSpeed 0.16 lacks and 0.20.3 has, those to rely on. A release in between may have any."""
+    has_all = tuple(map(int, re.findall(r"\d+", sys.modules["deepspeed"].__version__)[:3])) >= (0, 20, 3)
+    return [name for name in names if has_all or hasattr(optimizer, name)]

@@ -11,6 +11,7 @@ from accelerate import utils as accelerate_utils
 from accel_ckpt.checkpoint.saved import SavedModel, suffix
 from accel_ckpt.errors import CheckpointError, first_few
 from accel_ckpt.training.backends.base import Backend
+from accel_ckpt.training.backends.quantized import require_same_scales, scales_of
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state.digests import is_plain
 from accel_ckpt.view import clean_names
@@ -50,6 +51,8 @@ class ReplicatedBackend(Backend):
         own_names = {clean: name for name, clean in clean_names(live).items()}
         for name, clean in clean_names(state).items():  # In place, for the `_metadata` that modules may ask for.
             state[own_names.get(clean, name)] = state.pop(name)
+        if options.get("strict", True) and not lacks_frozen:
+            require_same_scales(scales_of(self.module), state, path)
         by_tensor = {id(tensor): state[name] for name, tensor in live.items() if name in state}
         state.update({name: by_tensor[id(t)] for name, t in live.items() if torch.is_tensor(t) and id(t) in by_tensor})
         # What the model's `state_dict` renames or leaves out is put in place afterwards.

@@ -148,9 +148,10 @@ def _stage(request: SaveRequest, cluster: Cluster) -> tuple[Nodes, SaveOrder]:
         return folder.name, sum(model.backend.least_bytes() for model in trained)
 
     def compare(intents: list[tuple[str, int]]) -> list[int]:
-        if len(names := {name for name, _ in intents}) > 1:
+        if len(names := {name for name, _ in intents}) > 1 and (run or request.models):
             raise CheckpointError(
-                f"The ranks want to save to different folders: {first_few(sorted(names))}. Give all the same."
+                f"The ranks want to save to different folders: {first_few(sorted(names))}. Each would get only a part "
+                "of the job's state, so none could be resumed exactly. Give all ranks the same."
             )
         return [size for _, size in intents]
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from accel_ckpt.checkpoint.saved import PARAMETERS, SavedCheckpoint, open_folder
+from accel_ckpt.checkpoint.saved import PARAMETERS, SavedCheckpoint, SavedModel, open_folder
 from accel_ckpt.errors import CheckpointError, UnsupportedError
 from accel_ckpt.export.hf import save_rules
 from accel_ckpt.export.plan import ExportPlan
@@ -21,6 +21,7 @@ from accel_ckpt.training.cluster.ranks import own_rank
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.staging.writer import Writer
+from accel_ckpt.view import LazyTensor, ModelView, clean_names
 
 _CANCEL_SECONDS = 0.2
 
@@ -119,7 +120,22 @@ def _on_first_rank(models: list[LiveModel], rank: int) -> list[LiveModel]:
 def write_copy(checkpoint: SavedCheckpoint, export: Export, staging: Path, advance: ProgressCallback) -> None:
     if export.model not in checkpoint.models:
         raise UnsupportedError("A save hook took its weights.")
-    export.plan.write(checkpoint.models[export.model].view(), staging / export.folder, advance, checkpoint.folder)
+    view = view_to_copy(checkpoint.models[export.model], export.plan.dtype)
+    export.plan.write(view, staging / export.folder, advance, checkpoint.folder)
+
+
+def view_to_copy(saved: SavedModel, dtype: str | None) -> ModelView:
+    """Below stage 3 the files have the weights that the model ran with, which need not be its masters rounded.
+
+    A schedule-free optimizer's `eval()`, for one, moves the masters alone.
+    """
+    view, files = saved.view(), saved.zero_shards
+    held = files.model_state["module"] if files and not files.is_partitioned else {}
+    for name, clean in clean_names(held).items():
+        is_whole = isinstance(held[name], LazyTensor) and clean in view.weights
+        if is_whole and held[name].shape == view.weights[clean].shape and dtype in (None, held[name].dtype.name):
+            view.weights[clean] = held[name]
+    return view
 
 
 def _reason(error: Exception) -> str:

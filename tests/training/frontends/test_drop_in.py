@@ -287,6 +287,7 @@ def test_the_manifest_counts_optimizer_steps(tmp_path):
     (log,) = run_ranks(steps_without_a_counter_in_the_state, 1, tmp_path, True)
     assert manifest_of(tmp_path)["step"] == 6
     assert manifest_of(tmp_path)["metrics"] == {"loss": 0.5, "diverged": "NaN"}
-    assert len(log) == 1
-    assert log[0].startswith("INFO: Saved step 6: ")
-    assert log[0].endswith(str(tmp_path))
+    assert len(log) == 2
+    assert log[0].startswith("INFO: Proved ")
+    assert log[1].startswith("INFO: Saved step 6: ")
+    assert log[1].endswith(str(tmp_path))

@@ -4,8 +4,10 @@ import glob
 import itertools
 import math
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -14,14 +16,131 @@ from torch.utils._pytree import tree_map_only
 from accel_ckpt.errors import UnsupportedError
 from accel_ckpt.formats.torch_archive.read import is_legacy
 from accel_ckpt.location import LocalPath
-from accel_ckpt.versions import call_if_present
+from accel_ckpt.versions import recent_deepspeed_names, require_names
+
+_ENGINE_MODULE = "deepspeed.runtime.engine"
+_PLACEHOLDERS = ("DeepSpeedZeRoOffload", "DummyOptim")
+_ENGINE_METHODS = (
+    "_copy_recovery_script",
+    "_get_all_ckpt_names",
+    "_get_all_zero_checkpoint_names",
+    "_get_rank_zero_ckpt_name",
+    "_get_zero_ckpt_name",
+    "_get_zero_param_shapes",
+    "load_universal_checkpoint",
+)
+_COUNTERS = ("global_steps", "global_samples", "skipped_steps")
+_ENGINE_FIELDS = (
+    "basic_optimizer",
+    "checkpoint_engine",
+    "has_moe_layers",
+    "mp_world_size",
+    "pipeline_parallelism",
+    "seq_dp_world_size",
+    *_COUNTERS,
+)
+_PARAMETER_FIELDS = ("ds_id", "ds_numel", "ds_secondary_tensor", "ds_shape", "ds_status", "ds_tensor")
+_GAPS = "round_robin_bit16_padding"
+
+
+@dataclass(frozen=True)
+class _Wrapper:
+    """What one of DeepSpeed's optimizer classes calls the things that we use."""
+
+    masters: str
+    groups: str
+    """The model's parameters, in the user's order."""
+    flat_order: str
+    """The same, in the order in which they lie in the masters."""
+    is_sharded: bool = True
+    before_load: tuple[str, ...] = ()
+    after_load: tuple[str, ...] = ()
+    others: tuple[str, ...] = ()
+    recent: tuple[str, ...] = ()
+    """Those that older releases lack."""
+
+    def names(self, optimizer: Any) -> list[str]:
+        names = (self.masters, self.groups, self.flat_order, *self.before_load, *self.after_load, *self.others)
+        return [name for name in names if name not in self.recent] + recent_deepspeed_names(optimizer, self.recent)
+
+
+_RELINK = ("_link_all_hp_params", "_relink_hp_params_optimizer_state")
+_ZERO3 = _Wrapper(
+    "fp32_partitioned_groups_flat",
+    "fp16_groups",
+    "fp16_groups",
+    before_load=("_set_fp32_optimizer_param_groups",),
+    after_load=("_clear_fp32_optimizer_param_groups", "_move_state_to_backup_optimizer", "_link_all_hp_params"),
+    others=("fp16_partitioned_groups_flat_numel", "loss_scaler", "sub_group_to_group_id", "swap_optimizer"),
+    recent=("_move_state_to_backup_optimizer",),
+)
+_ZERO2 = _Wrapper(
+    "single_partition_of_fp32_groups",
+    "bit16_groups",
+    "round_robin_bit16_groups",
+    after_load=_RELINK,
+    others=("loss_scaler", "update_lp_params"),
+    recent=(_RELINK[1], _GAPS),
+)
+_BF16 = _Wrapper(
+    "fp32_groups_flat_partition",
+    "bf16_groups",
+    "bf16_groups",
+    after_load=_RELINK,
+    others=("update_lp_params",),
+    recent=(_RELINK[1],),
+)
+_FUSED = _Wrapper("fp32_groups_flat", "fp16_groups", "fp16_groups", is_sharded=False)
+_UNFUSED = _Wrapper("fp32_groups", "fp16_groups", "fp16_groups", is_sharded=False)
+_WRAPPERS = {
+    "DeepSpeedZeroOptimizer_Stage3": _ZERO3,
+    "DeepSpeedZeroOptimizer": _ZERO2,
+    "BF16_Optimizer": _BF16,
+    "FP16_Optimizer": _FUSED,
+    "FP16_UnfusedOptimizer": _UNFUSED,
+}
+"""By the exact class: a subclass may cut its partitions in another way, as MiCS does."""
+
+
+def _wrapper_of(engine: Any) -> _Wrapper | None:
+    return _WRAPPERS.get(type(engine.optimizer).__name__)
+
+
+def has_known_optimizer(engine: Any) -> bool:
+    """Any other is saved and loaded by DeepSpeed alone."""
+    return _wrapper_of(engine) is not None or engine.optimizer is engine.basic_optimizer
+
+
+def require_library() -> None:
+    if module := sys.modules.get(_ENGINE_MODULE):
+        require_names("deepspeed", module, ("DeepSpeedEngine", *_PLACEHOLDERS))
+        require_names("deepspeed", module.DeepSpeedEngine, _ENGINE_METHODS)
+
+
+def require_engine(engine: Any) -> None:
+    """Raises if a name that this module uses for such an engine is not there."""
+    require_library()
+    require_names("deepspeed", engine, _ENGINE_FIELDS)
+    optimizer = engine.optimizer
+    if engine.zero_optimization_stage() == 3:
+        parameter = next(filter(is_partitioned, engine.module.parameters()), next(engine.module.parameters(), None))
+        require_names("deepspeed", parameter, () if parameter is None else _PARAMETER_FIELDS)
+        require_names("deepspeed", optimizer, itertools.chain(*_around_rewriting(engine)))
+    if (wrapper := _wrapper_of(engine)) and is_trained(engine):
+        require_names("deepspeed", optimizer, ["optimizer", *wrapper.names(optimizer)])
+        require_names("deepspeed", _loss_scaler(engine), ["cur_scale"] * engine.fp16_enabled())
 
 
 def is_trained(engine: Any) -> bool:
     """A frozen engine has no optimizer, ZeRO-3's offload hooks in its place, or a wrapper around a dummy."""
-    inner = getattr(engine.optimizer, "optimizer", None)
-    placeholders = {type(engine.optimizer).__name__, type(inner).__name__}
-    return engine.optimizer is not None and not placeholders & {"DeepSpeedZeRoOffload", "DummyOptim"}
+    placeholders = tuple(getattr(sys.modules[_ENGINE_MODULE], name) for name in _PLACEHOLDERS)
+    layers = engine.optimizer, getattr(engine.optimizer, "optimizer", None)
+    return engine.optimizer is not None and not any(isinstance(layer, placeholders) for layer in layers)
+
+
+def _call(optimizer: Any, methods: Iterable[str]) -> None:
+    for method in methods:
+        getattr(optimizer, method)()
 
 
 def differs_by_rank(engine: Any) -> bool:
@@ -60,28 +179,35 @@ def local_fragment(parameter: Any) -> torch.Tensor:
 @contextmanager
 def rewriting_fragments(module: torch.nn.Module, engine: Any) -> Iterator[None]:
     """Drops the gathered and hpZ copies of ZeRO-3 parameters, which would outlive a change to their fragments."""
-    optimizer = getattr(engine, "optimizer", None)
-    call_if_present(optimizer, "checkpoint_event_prologue")
-    call_if_present(optimizer, "partition_all_parameters")
+    before, after = _around_rewriting(engine)
+    _call(engine and engine.optimizer, before)
     yield
     parameter: Any
     for parameter in filter(is_partitioned, module.parameters()):
         parameter.ds_secondary_tensor = None
-    call_if_present(optimizer, "checkpoint_event_epilogue")
+    _call(engine and engine.optimizer, after)
+
+
+def _around_rewriting(engine: Any) -> tuple[list[str], list[str]]:
+    """The optimizer's methods to call before and after."""
+    if engine is None or engine.optimizer is None or engine.zero_optimization_stage() < 3:
+        return [], []
+    if isinstance(engine.optimizer, sys.modules[_ENGINE_MODULE].DeepSpeedZeRoOffload):
+        return ["partition_all_parameters"], []
+    return ["checkpoint_event_prologue"], ["checkpoint_event_epilogue"]
 
 
 def optimized_parameters(engine: Any) -> list[list[torch.nn.Parameter]]:
-    """The model's own parameters by group, in the user's order. The optimizer itself holds flat masters."""
-    optimizer = engine.optimizer
-    if hasattr(optimizer, "sub_group_to_group_id"):
-        groups: list[list[torch.nn.Parameter]] = [[] for _ in optimizer.optimizer.param_groups]
-        for index, parameters in enumerate(optimizer.fp16_groups):
-            groups[optimizer.sub_group_to_group_id[index]] += parameters
-        return groups
-    for attribute in ("bit16_groups", "bf16_groups", "fp16_groups"):
-        if hasattr(optimizer, attribute):
-            return [list(group) for group in getattr(optimizer, attribute)]
-    return [list(group["params"]) for group in optimizer.param_groups]
+    """The model's own parameters by group, in the user's order. Empty for an optimizer that we do not know."""
+    optimizer, wrapper = engine.optimizer, _wrapper_of(engine)
+    if wrapper is None:
+        return [list(group["params"]) for group in optimizer.param_groups] if has_known_optimizer(engine) else []
+    if wrapper is not _ZERO3:
+        return [list(group) for group in getattr(optimizer, wrapper.groups)]
+    groups: list[list[torch.nn.Parameter]] = [[] for _ in optimizer.optimizer.param_groups]
+    for index, parameters in enumerate(optimizer.fp16_groups):
+        groups[optimizer.sub_group_to_group_id[index]] += parameters
+    return groups
 
 
 class FlatMaster(NamedTuple):
@@ -94,36 +220,42 @@ class FlatMaster(NamedTuple):
 
 def flat_masters(engine: Any) -> list[FlatMaster] | None:
     """What the optimizer steps in place of the parameters; None if it steps those themselves."""
-    optimizer, world = engine.optimizer, engine.seq_dp_world_size
-    if getattr(optimizer, "swap_optimizer", False):
+    optimizer, wrapper = engine.optimizer, _wrapper_of(engine)
+    if not has_known_optimizer(engine):
+        raise unknown_optimizer(engine)
+    if wrapper is None:
+        return None
+    if wrapper is _ZERO3 and optimizer.swap_optimizer:
         raise UnsupportedError("An optimizer that is offloaded to NVMe loads only a checkpoint of its own layout.")
-    for masters, groups, ranks in (
-        ("fp32_partitioned_groups_flat", "fp16_groups", world),
-        ("single_partition_of_fp32_groups", "round_robin_bit16_groups", world),
-        ("fp32_groups_flat_partition", "bf16_groups", world),
-        ("fp32_groups_flat", "fp16_groups", 1),
-    ):
-        if hasattr(optimizer, masters):
-            gaps = getattr(optimizer, "round_robin_bit16_padding", None) or itertools.repeat(None)
-            rows = zip(getattr(optimizer, masters), getattr(optimizer, groups), gaps, strict=False)
-            return [FlatMaster(master, list(parameters), ranks, gap) for master, parameters, gap in rows]
-    if hasattr(optimizer, "fp32_groups"):
-        pairs = zip(itertools.chain(*optimizer.fp32_groups), itertools.chain(*optimizer.fp16_groups), strict=True)
+    masters, groups = getattr(optimizer, wrapper.masters), getattr(optimizer, wrapper.flat_order)
+    if wrapper is _UNFUSED:
+        pairs = zip(itertools.chain(*masters), itertools.chain(*groups), strict=True)
         return [FlatMaster(master, [parameter], 1) for master, parameter in pairs]
-    return None
+    world = engine.seq_dp_world_size if wrapper.is_sharded else 1
+    gaps = getattr(optimizer, _GAPS) if _GAPS in wrapper.names(optimizer) else None
+    rows = zip(masters, groups, gaps or itertools.repeat(None), strict=False)
+    return [FlatMaster(master, list(parameters), world, gap) for master, parameters, gap in rows]
+
+
+def unknown_optimizer(engine: Any) -> UnsupportedError:
+    return UnsupportedError(
+        f"accel_ckpt does not know how {type(engine.optimizer).__name__} spreads its state over the ranks, so it "
+        "cannot reshard into it. Nothing was loaded. Resume with the ZeRO stage and the number of ranks that saved."
+    )
 
 
 def partition_layout(engine: Any) -> tuple[list[list[str]], list[int], bool]:
     """The names in each flat tensor, their lengths, and whether BF16_Optimizer, with its own files, holds them."""
-    optimizer = engine.optimizer
-    runs = getattr(optimizer, "fp16_partitioned_groups_flat_numel", None)
-    runs = runs or [flat.master.numel() for flat in flat_masters(engine) or ()]
-    return [list(shapes) for shapes in engine._get_zero_param_shapes()], list(runs), hasattr(optimizer, "bf16_groups")
+    if (wrapper := _wrapper_of(engine)) is _ZERO3:
+        runs = list(engine.optimizer.fp16_partitioned_groups_flat_numel)
+    else:
+        runs = [flat.master.numel() for flat in flat_masters(engine) or ()]
+    return [list(shapes) for shapes in engine._get_zero_param_shapes()], runs, wrapper is _BF16
 
 
 def update_working_weights(engine: Any) -> None:
     """From the masters, as after a step. A collective."""
-    if hasattr(engine.optimizer, "update_lp_params") and engine.zero_optimization_stage() < 3:
+    if _wrapper_of(engine) in (_ZERO2, _BF16):
         engine.optimizer.update_lp_params()
         return
     for flat in flat_masters(engine) or ():
@@ -136,11 +268,17 @@ def update_working_weights(engine: Any) -> None:
 @contextmanager
 def masters_in_groups(engine: Any) -> Iterator[None]:
     """For loading the inner optimizer's state. ZeRO-3 keeps that optimizer's groups empty between steps."""
-    optimizer = getattr(engine, "optimizer", None)
-    call_if_present(optimizer, "_set_fp32_optimizer_param_groups")
+    optimizer, wrapper = engine.optimizer, _wrapper_of(engine)
+    _call(optimizer, wrapper.before_load if wrapper else ())
     yield
-    call_if_present(optimizer, "_clear_fp32_optimizer_param_groups", "_move_state_to_backup_optimizer")
-    call_if_present(optimizer, "_link_all_hp_params", "_relink_hp_params_optimizer_state")
+    _call(optimizer, [name for name in wrapper.after_load if name in wrapper.names(optimizer)] if wrapper else ())
+
+
+def _loss_scaler(engine: Any) -> Any:
+    """What has `cur_scale` under fp16. Without ZeRO, older releases keep it in the optimizer itself."""
+    if _wrapper_of(engine) in (_ZERO2, _ZERO3):
+        return engine.optimizer.loss_scaler
+    return getattr(engine.optimizer, "loss_scale_config", engine.optimizer)
 
 
 def dynamic_loss_scale(optimizer_state: dict[str, Any]) -> float | None:
@@ -150,19 +288,28 @@ def dynamic_loss_scale(optimizer_state: dict[str, Any]) -> float | None:
 
 
 def counters(engine: Any) -> dict[str, Any]:
-    scale = getattr(engine.optimizer, "loss_scale", None) if engine.fp16_enabled() else None
+    scale = _loss_scaler(engine).cur_scale if engine.fp16_enabled() and _wrapper_of(engine) else None
     return {"global_steps": engine.global_steps, "skipped_steps": engine.skipped_steps, "loss scale": scale}
 
 
 def restore_counters(engine: Any, state: dict[str, Any], optimizer_state: dict[str, Any]) -> None:
-    for counter in ("global_steps", "global_samples", "skipped_steps"):
+    for counter in _COUNTERS:
         setattr(engine, counter, state.get(counter, getattr(engine, counter)))
-    optimizer, saved = engine.optimizer, optimizer_state.get("loss_scaler")
-    if saved is not None and type(saved) is type(getattr(optimizer, "loss_scaler", None)):
-        optimizer.loss_scaler = saved
+    saved = optimizer_state.get("loss_scaler")
+    if saved is not None and type(saved) is type(_loss_scaler(engine)):
+        engine.optimizer.loss_scaler = saved
     elif (scale := dynamic_loss_scale(optimizer_state)) and engine.fp16_enabled():
-        holder = getattr(optimizer, "loss_scaler", None) or getattr(optimizer, "loss_scale_config", optimizer)
-        holder.cur_scale = scale
+        _loss_scaler(engine).cur_scale = scale
+
+
+@contextmanager
+def _in_own_format(engine: Any) -> Iterator[None]:
+    """`load_universal` stays in the config after its one use, and changes the files that DeepSpeed reads and writes."""
+    engine.load_universal_checkpoint = lambda: False
+    try:
+        yield
+    finally:
+        del engine.load_universal_checkpoint
 
 
 @contextmanager
@@ -179,7 +326,8 @@ def saving_through(engine: Any, save: Callable[[Any, str], None], guard: Callabl
         copy_scripts_guarded,
     )
     try:
-        yield
+        with _in_own_format(engine):
+            yield
     finally:
         engine.checkpoint_engine = original
         del engine._copy_recovery_script
@@ -216,10 +364,12 @@ def load_checkpoint(engine: Any, folder: str, tag: str, **options: Any) -> bool:
 
     engine._get_all_ckpt_names = lambda path, tag: find(glob.escape(path), tag)
     engine._get_all_zero_checkpoint_names = shard_names
-    if not engine.load_universal_checkpoint():
+    is_universal = engine.load_universal_checkpoint() and os.path.isdir(os.path.join(folder, tag, "zero"))
+    if not is_universal:
         engine.checkpoint_engine = _CheckpointEngine(original, load=load)
     try:
-        return engine.load_checkpoint(folder, tag, **options)[0] is not None
+        with nullcontext() if is_universal else _in_own_format(engine):
+            return engine.load_checkpoint(folder, tag, **options)[0] is not None
     finally:
         engine.checkpoint_engine = original
         del engine._get_all_ckpt_names, engine._get_all_zero_checkpoint_names

@@ -9,10 +9,12 @@ import torch
 
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.errors import CheckpointError
+from accel_ckpt.formats.zero.files import ZeroFiles
 from accel_ckpt.formats.zero.layout import place_apart, place_together
 from accel_ckpt.training.backends.base import LiveModel, LocalShard, innermost
 from accel_ckpt.training.backends.deepspeed import internals as ds
 from accel_ckpt.training.backends.deepspeed.tag_folder import FRAGMENTS, SHAPES, TagFolderBackend
+from accel_ckpt.training.backends.quantized import require_same_scales, scales_of
 from accel_ckpt.training.backends.wrappers import is_engine
 from accel_ckpt.training.cluster.ranks import own_rank
 from accel_ckpt.training.staging.writer import Writer
@@ -32,7 +34,10 @@ class ZeroBackend(TagFolderBackend):
 
     @classmethod
     def claims(cls, held: Any, is_prepared: bool, accelerator: Any) -> bool:
-        return is_engine(held) and ds.is_trained(held)
+        if not is_engine(held):
+            return False
+        ds.require_engine(held)  # Every engine comes by here before anything else is asked of it.
+        return ds.is_trained(held)
 
     def save(self, writer: Writer, without_frozen: bool = False, **options: Any) -> str:
         tag: str = options.pop("tag", self.model.tag)
@@ -61,7 +66,12 @@ class ZeroBackend(TagFolderBackend):
 
     def can_load_native(self, saved: SavedModel, world: int) -> bool:
         """DeepSpeed's load checks little of this."""
-        if (files := saved.zero_shards) is None:
+        files = saved.zero_shards
+        if not ds.has_known_optimizer(self.engine):
+            if files is None or not self._has_own_stage_and_world(files, world):
+                raise ds.unknown_optimizer(self.engine)
+            return True
+        if files is None:
             return False
         if not files.has_optimizer_shards:
             has_masters = "optimizer_state_dict" in (files.model_state.get("optimizer") or {})
@@ -70,7 +80,16 @@ class ZeroBackend(TagFolderBackend):
         is_alike = (self.stage, world) == (first.stage, files.world)
         return is_alike and ds.partition_layout(self.engine) == (names, first.runs, first.is_bf16_optimizer)
 
+    def _has_own_stage_and_world(self, files: ZeroFiles, world: int) -> bool:
+        if not files.has_optimizer_shards:
+            return not (files.is_partitioned or self.stage)
+        first = files.optimizer(0)
+        return files.world == world and self.stage in ((0, 1) if first.is_bf16_optimizer else (first.stage,))
+
     def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
+        scales = scales_of(self.module)
+        if scales and options.get("load_module_strict", True) and not lacks_frozen:
+            require_same_scales(scales, ds.read_state(path / self.file_name)["module"], path)
         # First, because DeepSpeed's load ends by gathering the small parameters.
         if added := self._added_parameters(lacks_frozen):
             fragments = ds.read_state(path / self.file_name).get(FRAGMENTS) or {}
@@ -78,7 +97,7 @@ class ZeroBackend(TagFolderBackend):
                 for name in added.keys() & fragments.keys():
                     ds.local_fragment(added[name]).copy_(fragments[name])
         is_renamed = any(name != saved for name, saved in self.model.state_names.items())
-        options |= {"load_module_strict": False} if lacks_frozen or is_renamed else {}
+        options |= {"load_module_strict": False} if lacks_frozen or is_renamed or scales else {}
         if not ds.load_checkpoint(self.engine, str(path.parent), path.name, **options):
             raise CheckpointError(f"DeepSpeed found nothing to load in {path}. Check that all ranks can read it.")
 
@@ -100,7 +119,8 @@ class ZeroBackend(TagFolderBackend):
         return [self.torch_optimizer]
 
     def stepped_parameters(self) -> list[torch.Tensor]:
-        return [parameter for group in self.groups() for parameter in group]
+        groups = self.groups() or [[p for p in self.module.parameters() if p.requires_grad]]
+        return [parameter for group in groups for parameter in group]
 
     def counters(self) -> dict[str, Any]:
         return ds.counters(self.engine)
@@ -143,5 +163,5 @@ class ZeroBackend(TagFolderBackend):
                 schedules.fast_forward(scheduler, self.engine.global_steps)
 
     def least_bytes(self) -> int:
-        masters = [master for master in self.torch_optimizer.state if isinstance(master, torch.Tensor)]
+        masters = [master for master in getattr(self.torch_optimizer, "state", ()) if isinstance(master, torch.Tensor)]
         return sum(tensor.nbytes for tensor in (*masters, *self._slots())) if self.stage else super().least_bytes()

@@ -16,7 +16,7 @@ from accel_ckpt.training.backends.base import LiveModel, load_optimizer_file
 from accel_ckpt.training.backends.inventory import REGISTERED, Key
 from accel_ckpt.training.backends.registry import find_models
 from accel_ckpt.training.config import Config
-from accel_ckpt.training.frontends.accelerate.internals import Prepared, prepared_by
+from accel_ckpt.training.frontends.accelerate.internals import Prepared, has_saved_sampler, prepared_by
 from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.load.apply import load_model
 from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
@@ -152,6 +152,8 @@ class AccelerateFrontend(Frontend):
     def _write_rest(self, writer: Writer) -> None:
         for index, scheduler in enumerate(self.prepared.schedulers):
             writer.save_once(f"scheduler{suffix(index)}.bin", scheduler)
+        for name, loader in self._sampler_files().items() if writer.rank == 0 else ():
+            writer.save(name, loader.get_sampler())
         for index, loader in self._stateful_loaders():
             writer.save_once(f"dl_state_dict{suffix(index)}.bin", loader)
             with writer.guard():  # Stock has every rank overwrite that one file.
@@ -163,10 +165,16 @@ class AccelerateFrontend(Frontend):
         for name, state in self.data.files().items():
             writer.save(name, state)
 
+    def _sampler_files(self) -> dict[str, Any]:
+        loaders = enumerate(self.prepared.loaders)
+        return {f"sampler{suffix(index)}.bin": loader for index, loader in loaders if has_saved_sampler(loader)}
+
     def _stateful_loaders(self) -> list[tuple[int, Any]]:
         return [pair for pair in enumerate(self.prepared.loaders) if getattr(pair[1], "use_stateful_dataloader", False)]
 
     def load_options(self, checkpoint: VerifiedCheckpoint, arguments: dict[str, Any]) -> LoadOptions:
+        if (where := arguments.get("map_location")) not in (None, "cpu", "on_device"):  # A TypeError, as stock's is.
+            raise TypeError(f"Unsupported optimizer map location passed: {where!r}. Give None, 'cpu' or 'on_device'.")
         return LoadOptions(
             strict=arguments.get("strict", True) and arguments.get("load_module_strict", True),
             has_hooks=bool(self.prepared.load_hooks),
@@ -252,6 +260,9 @@ class AccelerateFrontend(Frontend):
             scheduler.load_state_dict(accelerate_utils.load(folder / part.path, **load_kwargs))
             ticks = part.ticks or (1 if scheduler.split_batches else checkpoint.world)
             schedules.rescale_schedule(scheduler, ticks, part.points, world, rank == 0)
+        for name, loader in self._sampler_files().items():
+            if name in checkpoint.names:  # The first release wrote none.
+                loader.set_sampler(accelerate_utils.load(folder / name, weights_only=False))
         for index, loader in self._stateful_loaders() if checkpoint.world == world else ():
             names = (_own_loader_state(index, rank), f"dl_state_dict{suffix(index)}.bin")
             if file := next((folder / name for name in names if (folder / name).is_file()), None):

@@ -15,11 +15,12 @@ from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, is_url, local_path, locate
 from accel_ckpt.store.retention import Best, Retention
 from accel_ckpt.store.run_folder import number_in
-from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.backends.base import LiveModel, innermost
 from accel_ckpt.training.checkpointer import Checkpointer
 from accel_ckpt.training.cluster.nodes import find_nodes
 from accel_ckpt.training.config import Config, Frozen, Unsharded
 from accel_ckpt.training.frontends.accelerate.files import AccelerateFrontend
+from accel_ckpt.training.frontends.accelerate.internals import require_libraries
 from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.load.repair import download
 from accel_ckpt.training.log import logger
@@ -103,6 +104,7 @@ class CheckpointManager:
     ) -> None:
         if accelerator.distributed_type in ("MEGATRON_LM", "XLA"):
             raise UsageError(f"accel_ckpt does not support {accelerator.distributed_type}. Use accelerator.save_state.")
+        require_libraries(accelerator)
         config = Config(
             models={} if models is None else models,
             frozen=frozen,
@@ -316,7 +318,11 @@ class CheckpointManager:
         return self._core.plan(self._core.verify(folder), arguments)
 
     def _apply(self, plan: LoadPlan) -> None:
+        optimizers = (innermost(each) for model in plan.models for each in model.backend.torch_optimizers)
+        in_train_mode = list(filter(_is_in_train_mode, optimizers))
         self._core.apply(plan)
+        for optimizer in in_train_mode:  # It changes the weights, so it comes after the proof.
+            optimizer.train()
         if self._run and self._is_automatic:
             taken = self._run.candidates("load_state", self._cluster)
             self._project.iteration = max([self._project.iteration, *(number_in(other.name) + 1 for other in taken)])
@@ -345,6 +351,11 @@ class CheckpointManager:
 def _after(first: Callable[[], None], then: Callable[[], None]) -> None:
     first()
     then()
+
+
+def _is_in_train_mode(optimizer: Any) -> bool:
+    """A schedule-free optimizer is saved in eval mode, and a load would undo the script's earlier `train()`."""
+    return hasattr(optimizer, "train") and any(group.get("train_mode") for group in optimizer.param_groups)
 
 
 def _refuse_taken(folder: Path) -> None:
