@@ -70,7 +70,7 @@ def in_fp16_without_zero(folder, seed):
     if seed:
         manager.load_state(folder)
     else:
-        job.train(3)
+        job.train(12)  # Until a step has not overflowed, the masters are ahead by the one with which DeepSpeed starts.
         manager.save_state(folder)
     return job.weights(), job.train(2)
 

@@ -133,7 +133,7 @@ def with_a_parameter_outside_the_optimizer(folder, seed):
     job.module = jobs.Net()
     job.module.spare = torch.nn.Linear(5, 3)
     optimizer = torch.optim.SGD(job.module.block.parameters(), lr=0.1)
-    job.accelerator.prepare(job.module, optimizer)
+    job.model, job.optimizer = job.accelerator.prepare(job.module, optimizer)
     manager = CheckpointManager(job.accelerator)
     (manager.load_state if seed else manager.save_state)(folder)
     return job.weights()

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from accel_ckpt import CheckpointError, CheckpointManager
 from accel_ckpt.training.run import FolderLock
+from accel_ckpt.versions import mend_stateful_loader
 from tests.support import jobs
 from tests.support.files import tree
 from tests.support.jobs import Job
@@ -112,6 +113,7 @@ def in_a_folder_for_each_rank(root):
     mock.patch("accel_ckpt.training.cluster.nodes.PATIENCE_SECONDS", 0.1).start()
     accelerator = jobs.new_accelerator("ddp", dataloader_config=STATEFUL)
     loader, manager = accelerator.prepare(DataLoader(range(32), batch_size=2)), CheckpointManager(accelerator)
+    mend_stateful_loader(loader)
     own, rest = root / f"rank {accelerator.process_index}", []
     for index, batch in enumerate(loader):
         rest += batch.tolist() * (index > 2)
