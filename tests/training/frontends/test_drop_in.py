@@ -133,7 +133,7 @@ def with_a_parameter_outside_the_optimizer(folder, seed):
     job.module = jobs.Net()
     job.module.spare = torch.nn.Linear(5, 3)
     optimizer = torch.optim.SGD(job.module.block.parameters(), lr=0.1)
-    job.accelerator.prepare(job.module, optimizer)
+    job.model, job.optimizer = job.accelerator.prepare(job.module, optimizer)
     manager = CheckpointManager(job.accelerator)
     (manager.load_state if seed else manager.save_state)(folder)
     return job.weights()
@@ -287,6 +287,7 @@ def test_the_manifest_counts_optimizer_steps(tmp_path):
     (log,) = run_ranks(steps_without_a_counter_in_the_state, 1, tmp_path, True)
     assert manifest_of(tmp_path)["step"] == 6
     assert manifest_of(tmp_path)["metrics"] == {"loss": 0.5, "diverged": "NaN"}
-    assert len(log) == 1
-    assert log[0].startswith("INFO: Saved step 6: ")
-    assert log[0].endswith(str(tmp_path))
+    assert len(log) == 2
+    assert log[0].startswith("INFO: Proved ")
+    assert log[1].startswith("INFO: Saved step 6: ")
+    assert log[1].endswith(str(tmp_path))
