@@ -8,12 +8,14 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import ClassVar
 
 from accel_ckpt.errors import CheckpointError, escape
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.folder import MANIFEST
 
 RUN_LOCK = ".accel_ckpt.lock"
+_LOCAL_DISKS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "apfs")
 _TAKEN = (errno.EAGAIN, errno.EACCES)
 
 
@@ -55,11 +57,60 @@ def _give_up(descriptor: int, file: Path, owner: int) -> None:
     os.close(descriptor)
 
 
+class FolderLock:
+    """One writer for a run, until dropped, with no file to show for it."""
+
+    _held: ClassVar = weakref.WeakValueDictionary[tuple[int, int], "FolderLock"]()
+
+    def __init__(self, folder: Path) -> None:
+        descriptor = os.open(folder, os.O_RDONLY)
+        self._close = weakref.finalize(self, os.close, descriptor)
+        self._close.atexit = False
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:  # Any other error means that the file system has no locks.
+            if error.errno == errno.EWOULDBLOCK:
+                self._close()
+                raise CheckpointError(
+                    f"Another job is saving to {folder}. Stop it first, or give this job a folder of its own."
+                ) from error
+
+    @classmethod
+    def on(cls, folder: Path) -> "FolderLock":
+        """A process's managers share one, or they would lock each other out."""
+        status = os.stat(folder)
+        identity = status.st_dev, status.st_ino
+        lock = cls._held[identity] = cls._held.get(identity) or cls(folder)
+        return lock
+
+    @classmethod
+    def leave_to_parent(cls) -> None:
+        """A forked loader worker would keep the run locked after the job's end."""
+        for lock in list(cls._held.values()):
+            lock._close()
+        cls._held.clear()
+
+
+os.register_at_fork(after_in_child=FolderLock.leave_to_parent)
+
+
 _run_locks: weakref.WeakValueDictionary[tuple[int, int, int], RunLock] = weakref.WeakValueDictionary()
 
 
-def lock_run(folder: Path, run: Path) -> RunLock:
-    """A process's managers share one lock: closing any descriptor of the file would end it for all."""
+def _is_on_a_local_disk(folder: Path) -> bool:
+    import psutil
+
+    mounts = (mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint))
+    return getattr(max(mounts, key=lambda mount: len(mount.mountpoint), default=None), "fstype", None) in _LOCAL_DISKS
+
+
+def lock_run(folder: Path, run: Path) -> RunLock | FolderLock:
+    """A process's managers share one lock: closing any descriptor of the file would end it for all.
+
+    A `folder` that is not the `run` itself is the user's, and gets a file only where other machines must see the lock.
+    """
+    if folder != run and _is_on_a_local_disk(run):
+        return FolderLock.on(run)
 
     def identity() -> tuple[int, int, int]:
         status = os.stat(folder / RUN_LOCK)

@@ -1,20 +1,17 @@
 """The folder that a job saves into again and again: its lock, its retention, and what to resume from."""
 
-import errno
-import fcntl
 import os
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from itertools import count, filterfalse
 from pathlib import Path
-from typing import ClassVar, TypeVar
+from typing import TypeVar
 
 from accel_ckpt.errors import CheckpointError, DamageError
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import commit, disk
 from accel_ckpt.store.folder import STAGING, State, state_of
-from accel_ckpt.store.locks import RunLock, is_being_read, lock_run
+from accel_ckpt.store.locks import FolderLock, RunLock, is_being_read, lock_run
 from accel_ckpt.store.retention import Retention
 from accel_ckpt.store.run_folder import (
     DAMAGED,
@@ -45,43 +42,6 @@ class Candidate:
     in_mirror: str | None = None
 
 
-class FolderLock:
-    """One writer for a run, until dropped, with no file to show for it. NFS keeps such a lock within one machine."""
-
-    _held: ClassVar = weakref.WeakValueDictionary[tuple[int, int], "FolderLock"]()
-
-    def __init__(self, folder: Path) -> None:
-        descriptor = os.open(folder, os.O_RDONLY)
-        self._close = weakref.finalize(self, os.close, descriptor)
-        self._close.atexit = False
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:  # Any other error means that the file system has no locks.
-            if error.errno == errno.EWOULDBLOCK:
-                self._close()
-                raise CheckpointError(
-                    f"Another job is saving to {folder}. Stop it first, or give this job a folder of its own."
-                ) from error
-
-    @classmethod
-    def on(cls, folder: Path) -> "FolderLock":
-        """A process's managers share one, or they would lock each other out."""
-        status = os.stat(folder)
-        identity = status.st_dev, status.st_ino
-        lock = cls._held[identity] = cls._held.get(identity) or cls(folder)
-        return lock
-
-    @classmethod
-    def leave_to_parent(cls) -> None:
-        """A forked loader worker would keep the run locked after the job's end."""
-        for lock in list(cls._held.values()):
-            lock._close()
-        cls._held.clear()
-
-
-os.register_at_fork(after_in_child=FolderLock.leave_to_parent)
-
-
 class Run:
     """Methods that take `nodes` or `cluster` are collectives. The others are for a node's leader."""
 
@@ -105,8 +65,7 @@ class Run:
             is_new = self._lock is None
             if is_new:
                 disk.make_folder(self.folder)
-                may_hold_file = self._bookkeeping == self.folder
-                self._lock = lock_run(self.folder, self.folder) if may_hold_file else FolderLock.on(self.folder)
+                self._lock = lock_run(self._bookkeeping, self.folder)
             return is_new
 
         if nodes.each(action, lock, any):

@@ -62,6 +62,10 @@ class ModelShard(NamedTuple):
     step: int | None
 
 
+def fragments_in(state: dict[str, Any]) -> dict[str, Any]:
+    return {name: part for key, _ in FRAGMENT_KEYS for name, part in (state.get(key) or {}).items()}
+
+
 def _read_rank_file(file: Location) -> TorchFile:
     if not file.is_file():
         rank = match[1] if (match := re.search(r"pp_rank_(\d+)", file.name)) else 0
@@ -142,9 +146,7 @@ class ZeroFiles:
                 state = self._model_state(rank) if rank else self.model_state
                 with as_damage(MODEL_STATES, self.model_file(rank)):
                     step = state.get("global_steps")
-                    fragments = {
-                        name: part for key, _ in FRAGMENT_KEYS for name, part in (state.get(key) or {}).items()
-                    }
+                    fragments = fragments_in(state)
                     self._models[rank] = ModelShard(fragments, step if isinstance(step, int) else None)
             return self._models[rank]
 
@@ -224,7 +226,9 @@ def _optimizer_shard(file: Location, saved: dict[str, Any]) -> OptimizerShard:
     base = saved.get("optimizer_state_dict" if stage == 3 else "base_optimizer_state")
     param_groups: list[dict[str, Any]] = []
     group_indices = list(range(len(masters)))
-    if isinstance(base, dict):
+    if isinstance(base, dict) and "param_groups" not in base:  # A wrapper's, which only that wrapper can read.
+        states = [{"wrapped state": base}] * len(masters)
+    elif isinstance(base, dict):
         param_groups = [dict(group) for group in base["param_groups"]]
         owners = [(index, key) for index, group in enumerate(param_groups) for key in group["params"]]
         if len(owners) != len(masters):

@@ -66,7 +66,9 @@ class Nodes:
 def find_nodes(action: str, folder: Path, cluster: Cluster, is_run: bool = False) -> Nodes:
     """A collective. Ranks on one machine need no probe, and the answer is kept for all of a run's checkpoints."""
 
-    def plan(identities: list[_Identity]) -> tuple[list[list[int]], str | None]:
+    def plan(reports: list[tuple[_Identity, str]]) -> tuple[list[list[int]], str | None]:
+        is_one_name = len({name for _, name in reports}) == 1
+        identities = [(host, disk, at if is_one_name else f"{at}/{name}") for (host, disk, at), name in reports]
         sites: dict[_Identity, list[int]] = {}
         for rank, identity in enumerate(identities):
             sites.setdefault(identity, []).append(rank)
@@ -76,7 +78,8 @@ def find_nodes(action: str, folder: Path, cluster: Cluster, is_run: bool = False
         return list(sites.values()), f".accel_ckpt.probe.{uuid.uuid4().hex}"
 
     key: list[_Identity] = []
-    groups, token = cluster.agree(action, lambda: _identity(folder / "checkpoint" if is_run else folder), plan)
+    checkpoint = folder / "checkpoint" if is_run else folder
+    groups, token = cluster.agree(action, lambda: (_identity(checkpoint), checkpoint.resolve().name), plan)
     if token:
         groups = _probe(action, folder, Nodes(cluster, groups), token)
         _probed[tuple(key)] = groups

@@ -26,6 +26,8 @@ def measure_files(plan: LoadPlan, inventory: Inventory) -> tuple[proof.Parts, di
         saved = checkpoint.models[plan.sources[model.name].name]
         if (view := _readable_view(model, saved, len(plan.models))) is None:
             continue
+        if view.optimizer and view.optimizer.opaque:  # Any slot may lie inside those, as bitsandbytes' do.
+            view.optimizer = None
         values |= _listed_slots(model.name, view)
         for key, span in inventory.spans:
             if key.model == model.name and key.rank is None:

@@ -167,6 +167,6 @@ class Coverage:
 def _holds(view: ModelView, key: Key, names: set[str], has_optimizer: bool) -> bool:
     if key.is_of_the_model or key.role == MASTER:
         return not names.isdisjoint(view.weights)
-    if view.optimizer is None or key.role in view.optimizer.opaque:
+    if view.optimizer is None or view.optimizer.opaque:  # bitsandbytes packs its slots into one of another name.
         return has_optimizer
     return any(key.role in {**view.optimizer.slots.get(n, {}), **view.optimizer.scalars.get(n, {})} for n in names)

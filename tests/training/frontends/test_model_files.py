@@ -85,7 +85,8 @@ def test_the_model_files_are_a_plain_trainers(tmp_path, base, kind, backend):
     run_ranks(train, 2, kind, backend, base, tmp_path / "stock", False)
     log, _ = run_ranks(train, 2, kind, backend, base, tmp_path / "ours", True)
     for name in ("checkpoint-1", "checkpoint-2", "final"):
-        assert (expected := weights_in(tmp_path / "stock" / name))
+        expected = weights_in(tmp_path / "stock" / name)
+        assert expected
         jobs.assert_same_tensors(weights_in(tmp_path / "ours" / name), expected)
     is_untraced = kind in ("inner model", "own save_pretrained")
     assert len([line for line in log if "so it is called for each save" in line]) == is_untraced, log

@@ -6,7 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -174,6 +174,17 @@ def local_fragment(parameter: Any) -> torch.Tensor:
             'exactly. Pass frozen="skip" for its model.'
         )
     return fragment.data  # type: ignore[no-any-return]
+
+
+@contextmanager
+def gathered(module: torch.nn.Module) -> Iterator[None]:
+    """One at a time: of several, DeepSpeed 0.16 waits only for the last."""
+    from deepspeed.runtime.zero import GatheredParameters
+
+    with ExitStack() as stack:
+        for parameter in filter(is_partitioned, module.parameters()):
+            stack.enter_context(GatheredParameters([parameter]))
+        yield
 
 
 @contextmanager

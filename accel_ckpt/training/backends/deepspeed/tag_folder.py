@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.errors import UnsupportedError
+from accel_ckpt.formats.zero.files import FRAGMENT_KEYS, fragments_in
 from accel_ckpt.training.backends.base import Backend, LiveModel, Weight
 from accel_ckpt.training.backends.deepspeed import internals as ds
 from accel_ckpt.training.backends.wrappers import is_engine
@@ -20,7 +21,7 @@ from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state.digests import Sharing, Span
 from accel_ckpt.view import clean_names
 
-FRAGMENTS, SHAPES = "frozen_param_fragments", "frozen_param_shapes"
+_FRAGMENTS, _SHAPES = FRAGMENT_KEYS[0]
 
 
 class TagFolderBackend(Backend):
@@ -66,8 +67,8 @@ class TagFolderBackend(Backend):
             "module": held,
             "buffer_names": [key for key in held if key not in every],
             "shared_params": {key: owners[id(p)] for key, p in every.items() if owners[id(p)] != key},
-            SHAPES: {key: torch.Size(ds.full_shape(p)) for key, p in partitioned.items()} or None,
-            FRAGMENTS: {key: ds.local_fragment(p) for key, p in partitioned.items()} or None,
+            _SHAPES: {key: torch.Size(ds.full_shape(p)) for key, p in partitioned.items()} or None,
+            _FRAGMENTS: {key: ds.local_fragment(p) for key, p in partitioned.items()} or None,
             "dp_world_size": world_size(),
             "mp_world_size": 1,
             **dict.fromkeys(("optimizer", "param_shapes", "lr_scheduler")),
@@ -86,7 +87,8 @@ class TagFolderBackend(Backend):
     def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
         state, live = ds.read_state(path / self.file_name), self.module.state_dict(keep_vars=True)
         own_names = {clean: name for name, clean in clean_names(live).items()}
-        fragments = {clean: state[FRAGMENTS][name] for name, clean in clean_names(state[FRAGMENTS] or {}).items()}
+        saved = fragments_in(state)
+        fragments = {clean: saved[name] for name, clean in clean_names(saved).items()}
         held = {
             own_names.get(clean, name): state["module"][name] for name, clean in clean_names(state["module"]).items()
         }
@@ -116,6 +118,9 @@ class TagFolderBackend(Backend):
             if ds.is_gathered(tensor) and not self.is_rank_specific:
                 weights[name] = weights[name]._replace(gathered=Span.whole(tensor.data))
         return weights
+
+    def gathered(self) -> AbstractContextManager[None]:
+        return ds.gathered(self.module)
 
     def rewriting_weights(self) -> AbstractContextManager[None]:
         return ds.rewriting_fragments(self.module, self.engine)

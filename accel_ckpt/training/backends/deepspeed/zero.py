@@ -9,11 +9,11 @@ import torch
 
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.errors import CheckpointError
-from accel_ckpt.formats.zero.files import ZeroFiles
+from accel_ckpt.formats.zero.files import FRAGMENT_KEYS, ZeroFiles, fragments_in
 from accel_ckpt.formats.zero.layout import place_apart, place_together
 from accel_ckpt.training.backends.base import LiveModel, LocalShard, innermost
 from accel_ckpt.training.backends.deepspeed import internals as ds
-from accel_ckpt.training.backends.deepspeed.tag_folder import FRAGMENTS, SHAPES, TagFolderBackend
+from accel_ckpt.training.backends.deepspeed.tag_folder import TagFolderBackend
 from accel_ckpt.training.backends.quantized import require_same_scales, scales_of
 from accel_ckpt.training.backends.wrappers import is_engine
 from accel_ckpt.training.cluster.ranks import own_rank
@@ -41,15 +41,15 @@ class ZeroBackend(TagFolderBackend):
 
     def save(self, writer: Writer, without_frozen: bool = False, **options: Any) -> str:
         tag: str = options.pop("tag", self.model.tag)
-        added = self._added_parameters(without_frozen)
+        added, (fragments, shapes) = self._added_parameters(without_frozen), FRAGMENT_KEYS[without_frozen]
 
         def save(state: dict[str, Any], path: str) -> None:
             with writer.guard(tag):
                 if without_frozen and "module" in state:  # DeepSpeed would drop or keep others than we do.
                     state["module"] = self.model.without_frozen(self.module.state_dict())
                 for name, parameter in added.items() if "module" in state else ():
-                    state[SHAPES] = {**(state[SHAPES] or {}), name: torch.Size(ds.full_shape(parameter))}
-                    state[FRAGMENTS] = {**(state[FRAGMENTS] or {}), name: ds.local_fragment(parameter)}
+                    state[shapes] = {**(state.get(shapes) or {}), name: torch.Size(ds.full_shape(parameter))}
+                    state[fragments] = {**(state.get(fragments) or {}), name: ds.local_fragment(parameter)}
                 writer.save(str(Path(path).relative_to(writer.staging)), state)
 
         options |= {"save_latest": False, "exclude_frozen_parameters": without_frozen}
@@ -92,7 +92,7 @@ class ZeroBackend(TagFolderBackend):
             require_same_scales(scales, ds.read_state(path / self.file_name)["module"], path)
         # First, because DeepSpeed's load ends by gathering the small parameters.
         if added := self._added_parameters(lacks_frozen):
-            fragments = ds.read_state(path / self.file_name).get(FRAGMENTS) or {}
+            fragments = fragments_in(ds.read_state(path / self.file_name))
             with ds.rewriting_fragments(self.module, self.engine):
                 for name in added.keys() & fragments.keys():
                     ds.local_fragment(added[name]).copy_(fragments[name])

@@ -114,6 +114,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self._trainer is None:
             raise UsageError("With add_callback, pass the trainer: trainer.add_callback(CheckpointCallback(trainer)).")
+        self._frontend.models()  # What is wrong with them, or with their library, must not wait for the first save.
         self._is_preempted = False
         self._core.triggers.restart(state.global_step)
         self._core.preemption.shield(given.get("train_dataloader"))

@@ -1,5 +1,6 @@
 """Runs a library's or a subclass's own save of a sharded model, with the real weights, where we cannot trace it."""
 
+import re
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -8,6 +9,8 @@ from typing import Any
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, first_few
 from accel_ckpt.formats.state_dict import read_state_dict
 from accel_ckpt.location import LocalPath
+from accel_ckpt.store import disk
+from accel_ckpt.store.run_folder import DAMAGED
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.frontends.trainer import internals
@@ -34,7 +37,7 @@ class LibrarySave:
                 raise
             if self._cluster.rank == 0:
                 self._warn_once(f"Checkpoints can be resumed, but hold no weights for from_pretrained. {error}")
-            self._cluster.on_first("save_model", lambda: [file.unlink() for file in _weights_files(folder)])
+            self._cluster.on_first("save_model", lambda: disk.remove_files(folder, _weights_files(folder)))
 
     def _write_whole(self, model: LiveModel, folder: Path) -> None:
         """Trainer hands `_save` the gathered weights. Code that reads the model instead needs them in the model."""
@@ -61,18 +64,18 @@ class LibrarySave:
         self._cluster.agree("save_model", save, lambda _: None if has_empty else _refuse_empty_tensors(folder))
 
 
-def _weights_files(folder: Path) -> list[Path]:
+def _weights_files(folder: Path) -> list[str]:
     """An output folder also holds the run's checkpoints."""
-    found = (file for pattern in ("*.safetensors", "*model*.bin") for file in folder.rglob(pattern))
-    return [file for file in found if not file.relative_to(folder).parts[0].startswith("checkpoint-")]
+    own = (name for name in LocalPath(folder).files() if not name.startswith(("checkpoint-", f"{DAMAGED}/")))
+    return [name for name in own if re.search(r"(\.safetensors|model[^/]*\.bin)$", name)]
 
 
 def _refuse_empty_tensors(folder: Path) -> None:
     """That is what a ZeRO-3 parameter looks like to code that has not gathered it."""
     for file in _weights_files(folder):
         try:
-            weights = read_state_dict(LocalPath(file)).weights
+            weights = read_state_dict(LocalPath(folder / file)).weights
         except (UnsupportedError, DamageError):  # Only the code that wrote it can read it.
             continue
         if empty := [name for name, tensor in weights.items() if tensor.shape == (0,)]:
-            raise CheckpointError(f"{file.name} was written with empty tensors for {first_few(empty)}.")
+            raise CheckpointError(f"{folder / file} was written with empty tensors for {first_few(empty)}.")

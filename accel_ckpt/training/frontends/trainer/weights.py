@@ -26,7 +26,7 @@ from accel_ckpt.training.cluster.peers import with_whole_folder
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.frontends.trainer.internals import gathers_weights, is_overridden, patched, without_gathering
 from accel_ckpt.training.frontends.trainer.library_save import LibrarySave
-from accel_ckpt.training.save.unsharded import UnshardedExporter
+from accel_ckpt.training.save.unsharded import UnshardedExporter, view_to_copy
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state.digests import is_plain
 from accel_ckpt.view import LazyTensor, ModelView, clean_names
@@ -193,7 +193,8 @@ class TopLevelWeights:
         def convert(shards: Location) -> None:
             if self.plan is None:
                 raise CheckpointError(f"The weights for {folder} could not be put together; a warning said why.")
-            replace(self.plan, files={}).write(SavedModel(name, shards / path).view(), folder, lambda _: None, folder)
+            view = view_to_copy(SavedModel(name, shards / path), self.plan.dtype)
+            replace(self.plan, files={}).write(view, folder, lambda _: None, folder)
 
         nodes = find_nodes("save_model", folder, self.cluster)
         try:
