@@ -13,6 +13,10 @@ def is_engine(model: object) -> bool:
     return module is not None and isinstance(model, module.DeepSpeedEngine)
 
 
+def uncompiled(model: Any) -> Any:
+    return model._modules.get("_orig_mod", model)
+
+
 def unwrap(model: Any) -> torch.nn.Module:
     if is_engine(model) or isinstance(model, DistributedDataParallel | DataParallel):
         return unwrap(model.module)

@@ -6,6 +6,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 _counts: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
+_loaded: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
 
 
 def _count(optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -27,6 +28,11 @@ def taken_by(optimizer: torch.optim.Optimizer, recount: bool) -> int:
     return _counts.get(optimizer, 0)
 
 
+def note_loaded(optimizer: torch.optim.Optimizer, count: int) -> None:
+    """Under FSDP1, a rank that holds no part of any trained parameter has no state to tell the count from."""
+    _counts[optimizer] = _loaded[optimizer] = count
+
+
 def restart(optimizer: torch.optim.Optimizer, recorded: int | None) -> None:
     """After a load, the steps that this process had taken count no longer."""
-    _counts[optimizer] = kept_by(optimizer) if recorded is None else recorded
+    _counts[optimizer] = _loaded.pop(optimizer, kept_by(optimizer)) if recorded is None else recorded

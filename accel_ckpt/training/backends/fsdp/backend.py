@@ -1,0 +1,396 @@
+"""Both versions of FSDP write the files that Accelerate would, and read either kind, whichever they would write."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed.checkpoint as dcp
+from accelerate.utils import is_peft_model
+from torch.distributed import fsdp
+from torch.distributed.checkpoint import state_dict as distributed_state
+from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map, tree_map_only
+
+from accel_ckpt.checkpoint.saved import SavedModel, suffix
+from accel_ckpt.errors import CheckpointError, first_few
+from accel_ckpt.export.hf.save_rules import _adapter_state
+from accel_ckpt.export.plan import ParameterIndex
+from accel_ckpt.training.backends.base import Backend, LiveModel, LocalShard, innermost, serves
+from accel_ckpt.training.backends.fsdp import internals
+from accel_ckpt.training.backends.fsdp.files import SavedState, Stored, read_span, read_whole
+from accel_ckpt.training.backends.wrappers import uncompiled, unwrap
+from accel_ckpt.training.cluster.ranks import own_rank
+from accel_ckpt.training.log import logger
+from accel_ckpt.training.staging.writer import Writer
+from accel_ckpt.training.state import steps
+from accel_ckpt.training.state.digests import Span
+from accel_ckpt.view import ModelView, clean_names
+
+
+class _FsdpBackend(Backend):
+    has_fsdp_files = needs_all_ranks = True
+    _may_leave_out_frozen: ClassVar[bool]
+    """Whether FSDP bears a `state_dict` method that drops or renames frozen parameters."""
+
+    def __init__(self, model: LiveModel) -> None:
+        self.model, position = model, model.position
+        self.is_sharded = model.accelerator.state.fsdp_plugin.state_dict_type.name != "FULL_STATE_DICT"
+        self.exports_from_shards = self.is_sharded
+        self.path = f"pytorch_model_fsdp_{position}" if self.is_sharded else f"pytorch_model_fsdp{suffix(position)}.bin"
+
+    @abstractmethod
+    def _model_state(self, without_frozen: bool) -> dict[str, Any]:
+        """A collective. A full state dict counts only on rank 0."""
+
+    @abstractmethod
+    def _optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        """As `_model_state`, by parameter name."""
+
+    @abstractmethod
+    def _in_shards(self) -> AbstractContextManager[object]:
+        """For a block in which the model gives and takes sharded state dicts."""
+
+    @abstractmethod
+    def _members(self, stepped: torch.Tensor) -> list[torch.Tensor]:
+        """The parameters of `module` that this tensor of an optimizer holds a part of on some rank."""
+
+    @abstractmethod
+    def _read_slots(self, stepped: torch.Tensor, states: list[dict[str, Any]], saved: SavedState) -> dict[str, Any]:
+        """Its optimizer state, from that of each of its members."""
+
+    def can_load_native(self, saved: SavedModel, world: int) -> bool:
+        return True
+
+    def is_served_by(self, optimizer: Any) -> bool:
+        return serves(optimizer, self.model.held)
+
+    def groups(self) -> list[list[Any]]:
+        return [[member for p in group for member in self._members(p)] for group in super().groups()]
+
+    def stepped_parameters(self) -> list[torch.Tensor]:
+        return [member for stepped in super().stepped_parameters() for member in self._members(stepped)]
+
+    def index(self) -> ParameterIndex:
+        with self._under_own_names(self.module):
+            return super().index()
+
+    def state_names(self) -> dict[str, str]:
+        with self._under_own_names(self.module):
+            return super().state_names()
+
+    @cached_property
+    def _hides_parameters(self) -> bool:
+        named = {n: p for n, p in self.module.named_parameters() if p.requires_grad or not self._may_leave_out_frozen}
+        return not set(clean_names(self.module.state_dict()).values()) >= set(map(self._clean.__getitem__, named))
+
+    @cached_property
+    def _clean(self) -> dict[str, str]:
+        return clean_names([*dict(self.module.named_parameters()), *dict(self.module.named_buffers())])
+
+    @contextmanager
+    def _under_own_names(self, model: torch.nn.Module) -> Iterator[None]:
+        """Passes over `state_dict` methods that drop or rename parameters, on which FSDP's own saving fails."""
+        plain = torch.nn.Module.state_dict
+        modules = [m for m in model.modules() if type(m).state_dict is not plain and "state_dict" not in vars(m)]
+        modules = [m for m in modules if unwrap(m) is m] if modules and self._hides_parameters else []
+        for module in modules:
+            vars(module)["state_dict"] = partial(plain, module)
+        try:
+            yield
+        finally:
+            for module in modules:
+                del vars(module)["state_dict"]
+
+    @property
+    def _has_peft_names(self) -> bool:
+        """PEFT computes a learned prompt's entry by running the model, which its shards cannot do."""
+        return is_peft_model(self.model.bare) and not self.model.bare.active_peft_config.is_prompt_learning
+
+    def _as_peft_names(self, state: dict[str, Any]) -> dict[str, Any]:
+        cleaned = {clean: state[name] for name, clean in clean_names(state).items()}
+        return _adapter_state(self.model.bare, self.model.bare.active_adapter, cleaned)
+
+    @cached_property
+    def _peft_names(self) -> dict[str, str]:
+        """Each name that the active adapter's tensors have in a plain Trainer's files, and the tensor's own."""
+        if not self._has_peft_names:
+            return {}
+        state = self.module.state_dict()
+        own = {id(state[name]): clean for name, clean in clean_names(state).items()}
+        names = {name: own[id(t)] for name, t in self._as_peft_names(state).items() if id(t) in own}
+        return {name: clean for name, clean in names.items() if name not in self.model.index.shapes}
+
+    def view(self, saved: SavedModel, with_optimizer: bool) -> ModelView:
+        """With an adapter's tensors under their own names."""
+        renamed = replace(saved)
+        renamed.listed = {own: name for name, own in self._peft_names.items()} | saved.listed[0], saved.listed[1]
+        view = super().view(renamed, with_optimizer)
+        if is_peft_model(self.model.bare):
+            view.weights = {name: tensor for name, tensor in view.weights.items() if name not in self._peft_names}
+            if saved.info is None and view.weights.keys() >= set(self._peft_names.values()):  # Stock keeps little else.
+                view.missing = [name for name in self.model.index.shapes if name not in view.weights]
+        return view
+
+    def save(self, writer: Writer, without_frozen: bool = False, **options: Any) -> str:
+        """With `adapter_only`, the files also hold all that a plain Trainer asks of them, under the names it uses."""
+        is_for_trainer = bool(options.get("adapter_only"))
+        without_frozen &= is_peft_model(self.model.bare) or not is_for_trainer
+        with writer.guard(self.path):
+            with self._under_own_names(self.model.held):
+                state = self._model_state(without_frozen)
+            if self.is_sharded or writer.rank == 0:
+                adapter = self._as_peft_names(state) if is_for_trainer and self._wants_peft_names else {}
+                state = adapter | (self.model.without_frozen(state) if without_frozen else state)
+                # Of buffers that differ by rank, DCP would keep any rank's.
+                state = {name: value for name, value in state.items() if writer.rank == 0 or isinstance(value, DTensor)}
+                self._write(writer, self.path, "model", state)
+        return self.path
+
+    @property
+    def _wants_peft_names(self) -> bool:
+        return self._has_peft_names
+
+    def save_optimizer(self, writer: Writer, optimizer: Any, position: int, name: str) -> str:
+        path = f"optimizer_{position}" if self.is_sharded else f"optimizer{suffix(position)}.bin"
+        with writer.guard(path):
+            self._write(writer, path, "optimizer", self._optimizer_state(innermost(optimizer)))
+        return path
+
+    def _write(self, writer: Writer, path: str, key: str, state: Any) -> None:
+        if self.is_sharded:
+            writer.save_dcp(path, {key: state})
+        elif writer.rank == 0:
+            writer.save(path, state)
+
+    def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
+        """Fills the model's own sharded state dict and hands it back, so that its modules' load code runs."""
+        saved = SavedState(path, "model")
+        values = {self._peft_names.get(clean, clean): saved.state[n] for n, clean in clean_names(saved.state).items()}
+        frozen, lacking = self.model.frozen_names(), []
+        with self._in_shards(), self._under_own_names(self.model.held), torch.no_grad():
+            state = self.model.held.state_dict()
+            for name, clean in clean_names(state).items():
+                held = clean if clean in values else min(self.model.names_of(clean) & values.keys(), default=None)
+                target = internals.as_dtensor(state[name])
+                if held is None:
+                    lacking += [clean] * (clean not in frozen and clean in self.model.tensors)
+                elif clean.endswith("_extra_state"):
+                    state[name] = state[name] if saved.has_rest else read_whole(values[held])
+                elif torch.is_tensor(target) and target.shape == values[held].shape:
+                    saved.fill(target, values[held])
+                else:  # A buffer that its module resizes.
+                    state[name] = read_whole(values[held])
+            saved.finish()
+            self.model.held.load_state_dict(state, strict=False)
+        if lacking and not saved.has_rest and own_rank() == 0:
+            logger.warning(f"{path} does not hold {first_few(lacking)}. They keep the values that this job gave them.")
+
+    def load_optimizer(self, optimizer: Any, path: Path, **options: Any) -> None:
+        """Makes the slots that the file has, where torch would take a step to learn which there are."""
+        inner, saved = innermost(optimizer), SavedState(path, "optimizer")
+        names = {id(tensor): name for name, tensor in self.model.tensors.items()}
+        members = [[names[id(m)] for p in group["params"] for m in self._members(p)] for group in inner.param_groups]
+        states, groups = _by_name(saved.state, members, path)
+        if _has_own_slots(inner, states, self.model.tensors):
+            self._load_into_own_slots(inner, path)
+            return
+        inner.state.clear()  # First, so that old and new moments are never held together.
+        stepped = [parameter for group in inner.param_groups for parameter in group["params"]]
+        keys = {id(parameter): key for key, parameter in enumerate(stepped)}
+        read = (self._read_slots(p, [states.get(names[id(m)], {}) for m in self._members(p)], saved) for p in stepped)
+        slots = {key: state for key, state in enumerate(read) if state}
+        saved.finish()
+        pairs = zip(inner.param_groups, groups, strict=True)
+        restored = [live | group | {"params": [keys[id(p)] for p in live["params"]]} for live, group in pairs]
+        inner.load_state_dict({"state": slots, "param_groups": restored})
+        steps.note_loaded(inner, max((int(state["step"]) for state in states.values() if "step" in state), default=0))
+
+    def _load_into_own_slots(self, optimizer: Any, path: Path) -> None:
+        """Only the optimizer knows how factored or quantized slots are sharded, so torch has it take a blank step."""
+        if path.is_dir():
+            state = {"optimizer": distributed_state.get_optimizer_state_dict(self.model.held, optimizer)}
+            dcp.load(state, storage_reader=dcp.FileSystemReader(path))  # type: ignore[attr-defined]
+        else:
+            state = {"optimizer": torch.load(path, map_location="cpu", mmap=True)}
+        kind = distributed_state.StateDictOptions(full_state_dict=not path.is_dir())
+        distributed_state.set_optimizer_state_dict(self.model.held, optimizer, state["optimizer"], options=kind)
+
+
+class Fsdp1Backend(_FsdpBackend):
+    """`module` is the model as it was before wrapping, with stand-ins for the parameters that FSDP has flattened."""
+
+    _may_leave_out_frozen = False
+
+    @classmethod
+    def claims(cls, held: Any, is_prepared: bool, accelerator: Any) -> bool:
+        return isinstance(uncompiled(held), fsdp.FullyShardedDataParallel)
+
+    @cached_property
+    def _unflattened(self) -> tuple[torch.nn.Module, list[internals.Member]]:
+        return internals.without_flattening(self.model.held)
+
+    @cached_property
+    def module(self) -> torch.nn.Module:  # type: ignore[override]
+        return self._unflattened[0]
+
+    @cached_property
+    def _by_stand_in(self) -> dict[int, internals.Member]:
+        return {id(member.stand_in): member for member in self._unflattened[1]}
+
+    @cached_property
+    def _by_stepped(self) -> dict[int, list[internals.Member]]:
+        found: dict[int, list[internals.Member]] = {}
+        for member in self._unflattened[1]:
+            found.setdefault(id(member.stepped), []).append(member)
+        return found
+
+    def _members(self, stepped: torch.Tensor) -> list[torch.Tensor]:
+        return [member.stand_in for member in self._by_stepped.get(id(stepped), ())] or [stepped]
+
+    def span_of(self, tensor: Any) -> Span | None:
+        return member.in_shard() if (member := self._by_stand_in.get(id(tensor))) else super().span_of(tensor)
+
+    def local_shards(self) -> list[LocalShard]:
+        names = {id(tensor): name for name, tensor in self.model.tensors.items()}
+        stepped = (p for optimizer in self.torch_optimizers for g in optimizer.param_groups for p in g["params"])
+        flattened = ((p, self._by_stepped[id(p)]) for p in stepped if id(p) in self._by_stepped)
+        shards = [LocalShard(p, {names[id(m.stand_in)]: m.in_stepped() for m in members}) for p, members in flattened]
+        return shards + super().local_shards()  # Those are the parameters that FSDP was told to ignore.
+
+    def _in_shards(self) -> AbstractContextManager[object]:
+        configs = (
+            fsdp.ShardedStateDictConfig(offload_to_cpu=True),
+            fsdp.ShardedOptimStateDictConfig(offload_to_cpu=True),
+        )
+        kind = fsdp.StateDictType.SHARDED_STATE_DICT
+        return fsdp.FullyShardedDataParallel.state_dict_type(self.model.held, kind, *configs)
+
+    def _as_it_saves(self) -> AbstractContextManager[object]:
+        if self.is_sharded:
+            return self._in_shards()
+        on_first = dict.fromkeys(["offload_to_cpu", "rank0_only"], self.model.accelerator.num_processes > 1)
+        configs = fsdp.FullStateDictConfig(**on_first), fsdp.FullOptimStateDictConfig(**on_first)
+        kind = fsdp.StateDictType.FULL_STATE_DICT
+        return fsdp.FullyShardedDataParallel.state_dict_type(self.model.held, kind, *configs)
+
+    def _model_state(self, without_frozen: bool) -> dict[str, Any]:
+        with self._as_it_saves():
+            return {name: internals.as_dtensor(value) for name, value in self.model.held.state_dict().items()}
+
+    def _optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        with self._as_it_saves():
+            state = fsdp.FullyShardedDataParallel.optim_state_dict(self.model.held, optimizer)
+        return tree_map(internals.as_dtensor, state)  # type: ignore[no-any-return]
+
+    def _read_slots(self, stepped: torch.Tensor, states: list[dict[str, Any]], saved: SavedState) -> dict[str, Any]:
+        if id(stepped) not in self._by_stepped:
+            return read_whole(states[0])  # type: ignore[no-any-return]
+        slots: dict[str, Any] = {}
+        for member, state in zip(self._by_stepped[id(stepped)], states, strict=True):
+            if member.original is not None and not member.count:  # It gets no gradient here, so its count would lag.
+                continue
+            for slot, value in state.items():
+                if not _has_shape_of(member.stand_in, slot, value):
+                    slots[slot] = read_whole(value)
+                    continue
+                if slot not in slots:
+                    slots[slot] = torch.zeros_like(stepped.detach())
+                read_span(value, member.in_stepped()._replace(holder=slots[slot]))
+        return slots
+
+
+class Fsdp2Backend(_FsdpBackend):
+    _may_leave_out_frozen = True
+
+    @classmethod
+    def claims(cls, held: Any, is_prepared: bool, accelerator: Any) -> bool:
+        return isinstance(unwrap(held), fsdp.FSDPModule)
+
+    @cached_property
+    def module(self) -> torch.nn.Module:  # type: ignore[override]
+        """A forward pass without a backward pass leaves gathered parameters in the place of the optimizer's."""
+        for module in self.model.held.modules():
+            if isinstance(module, fsdp.FSDPModule):
+                module.reshard()
+        return self.model.held  # type: ignore[no-any-return]
+
+    def _members(self, stepped: torch.Tensor) -> list[torch.Tensor]:
+        return [stepped]
+
+    def _in_shards(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    @property
+    def _wants_peft_names(self) -> bool:
+        return self.is_sharded and self._has_peft_names
+
+    def _model_state(self, without_frozen: bool) -> dict[str, Any]:
+        state = {_in_file(name): value for name, value in self.module.state_dict().items()}
+        return self._gathered(self.model.without_frozen(state) if without_frozen and not self.is_sharded else state)
+
+    def _optimizer_state(self, optimizer: Any) -> dict[str, Any]:
+        """torch's own function would take a step if the optimizer has no state yet."""
+        names = {id(parameter): _in_file(name) for name, parameter in self.module.named_parameters()}
+        by_key = [names[id(parameter)] for group in optimizer.param_groups for parameter in group["params"]]
+        state = optimizer.state_dict()
+        groups = [group | {"params": [by_key[key] for key in group["params"]]} for group in state["param_groups"]]
+        return self._gathered(
+            {"state": {by_key[k]: slots for k, slots in state["state"].items()}, "param_groups": groups}
+        )
+
+    def _gathered(self, state: dict[str, Any]) -> dict[str, Any]:
+        def gather(tensor: DTensor) -> torch.Tensor | None:
+            whole = tensor.to(tensor.device_mesh.device_type).full_tensor()
+            return whole.cpu() if own_rank() == 0 else None
+
+        return state if self.is_sharded else tree_map_only(DTensor, gather, state)
+
+    def _read_slots(self, stepped: torch.Tensor, states: list[dict[str, Any]], saved: SavedState) -> dict[str, Any]:
+        slots = {}
+        for slot, value in states[0].items():
+            if _has_shape_of(stepped, slot, value):
+                slots[slot] = torch.empty_like(stepped.detach())
+                saved.fill(slots[slot], value)
+            else:
+                slots[slot] = read_whole(value)
+        return slots
+
+
+def _in_file(name: str) -> str:
+    """Without the parts that wrappers add. A leading `module.` is the user's own here."""
+    return clean_names([name, ""])[name]
+
+
+def _has_shape_of(parameter: torch.Tensor, slot: str, value: Any) -> bool:
+    return slot != "step" and isinstance(value, Stored) and value.shape == parameter.shape
+
+
+def _has_own_slots(optimizer: Any, states: dict[str, Any], tensors: dict[str, torch.Tensor]) -> bool:
+    slots = ((tensors[name], value) for name in states.keys() & tensors.keys() for value in states[name].values())
+    is_factored = any(isinstance(value, Stored) and value.shape not in ((), p.shape) for p, value in slots)
+    return is_factored or type(optimizer).__module__.startswith("torchao.")
+
+
+def _by_name(saved: dict[str, Any], members: list[list[str]], path: Path) -> tuple[dict[str, Any], list[Any]]:
+    """Each parameter's state, and the options for each of the live groups, whose parameters `members` names."""
+    groups, states = saved["param_groups"], saved.get("state", {})
+    keys = [key for group in groups for key in group["params"]]
+    if all(isinstance(key, int) for key in keys):  # As Accelerate 1.6 saved them.
+        names = dict(zip(map(str, keys), (name for group in members for name in group), strict=False))
+    else:
+        names = clean_names(keys)
+    owners = {names.get(str(key)): group for group in groups for key in group["params"]}
+    options = []
+    for index, group in enumerate(members):
+        found = next((owners[name] for name in group if name in owners), None if group else groups[index % len(groups)])
+        if found is None:
+            raise CheckpointError(
+                f"{path} has no optimizer group with {first_few(group)}. Build it as the saving job did."
+            )
+        options.append({key: read_whole(value) for key, value in found.items() if key != "param_names"})
+    return {names[str(key)]: state for key, state in states.items() if str(key) in names}, options

@@ -1,0 +1,78 @@
+"""Reads a sharded or a full state dict, so that each rank touches only the part that it holds."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils._pytree import tree_map
+
+from accel_ckpt.export.hf.torch_tensors import to_torch
+from accel_ckpt.formats.dcp.folder import read_dcp
+from accel_ckpt.location import LocalPath
+from accel_ckpt.training.backends import proof
+from accel_ckpt.training.backends.fsdp import internals
+from accel_ckpt.training.state.digests import Span
+from accel_ckpt.view import LazyTensor
+
+Stored = torch.Tensor | LazyTensor
+"""Mapped from a full state dict's file, or in a DCP folder."""
+
+
+class SavedState:
+    """`state` is what was saved, with its tensors not yet read. Nothing here is a collective."""
+
+    def __init__(self, path: Path, outer_key: str) -> None:
+        self._path, self._keys, self._wanted = path, dict[int, str](), dict[str, Any]()
+        self.has_rest = (path.parent / proof.REST).is_file()
+        """Whether the modules' extra state, which may be any object, also lies beside it."""
+        if not path.is_dir():
+            self.state = torch.load(path, map_location="cpu", mmap=True, weights_only=not self.has_rest)
+            return
+        folder = read_dcp(LocalPath(path))
+        self._keys = {id(tensor): key for key, tensor in folder.tensors.items()}
+        self._wanted = small = dict.fromkeys(folder.values)
+        small |= {
+            k: torch.empty((), dtype=getattr(torch, t.dtype.name)) for k, t in folder.tensors.items() if not t.shape
+        }
+        self.finish()
+        self.state = internals.nested(folder.tensors | small, folder.nesting or {})[outer_key]
+
+    def fill(self, target: torch.Tensor, source: Stored) -> None:
+        """`target` has the source's shape, and may be a DTensor. It is complete after `finish`."""
+        if isinstance(source, LazyTensor):
+            if (first := self._wanted.setdefault(self._keys[id(source)], target)) is not target:
+                self.finish()  # A tie that this job does not have, or has in separate copies.
+                target.detach().copy_(first)
+        elif isinstance(target, DTensor):
+            part = distribute_tensor(source.detach(), target.device_mesh, target.placements, src_data_rank=None)
+            target.detach().to_local().copy_(part.to_local())
+        else:
+            target.detach().copy_(source)
+
+    def finish(self) -> None:
+        if self._wanted:
+            dcp.load(self._wanted, storage_reader=dcp.FileSystemReader(self._path), no_dist=True)  # type: ignore[attr-defined]
+        self._wanted = {}
+
+
+def read_span(source: Stored, span: Span) -> None:
+    stop, target = span.start + span.count, span.elements()
+    part = (
+        to_torch(source.read(span.start, stop))
+        if isinstance(source, LazyTensor)
+        else source.flatten()[span.start : stop]
+    )
+    target.copy_(part.view(target.shape))
+
+
+def read_whole(saved: Any) -> Any:
+    """A copy that does not depend on the file."""
+
+    def read(leaf: Any) -> Any:
+        if isinstance(leaf, LazyTensor):
+            return to_torch(leaf.numpy())
+        return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
+
+    return tree_map(read, saved)
