@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-import transformers
 
 from accel_ckpt import CheckpointCallback, CheckpointManager
 from tests.matrix.setups import SETUPS, row
 from tests.support import jobs
+from tests.support.arguments import new_arguments
 from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.trainers import On
 
@@ -85,25 +85,9 @@ def with_the_manager(setup, backend, root, is_ours, is_resuming, steps):
 
 def with_the_callback(setup, backend, root, is_ours, is_resuming, steps):
     options = {"torch_compile": True, "torch_compile_backend": "eager"} if setup.is_compiled else {}
-    if backend == "single":
-        del os.environ["LOCAL_RANK"]
-    elif backend.startswith("zero"):
-        auto = ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"]
-        config = jobs.deepspeed_config(int(backend[-1]), **dict.fromkeys(auto, "auto"), **setup.deepspeed)
-        options |= {"deepspeed": config, "fp16" if "fp16" in config else "bf16": True}
-    elif backend.startswith("fsdp"):
-        version, kind = jobs.fsdp_settings(backend)
-        config = {"sync_module_states": False, "cpu_ram_efficient_loading": False, "use_orig_params": True}
-        options |= {"fsdp": True, "fsdp_config": (config if version == 1 else {}) | {"version": version}}
-        options["fsdp_config"]["state_dict_type"] = kind
-    model, losses = build(setup, is_resuming), []
     options |= {"save_steps": SAVED_AT} if root else {"save_strategy": "no"}
-    options |= {"report_to": "none", "disable_tqdm": True, "remove_unused_columns": False, "use_cpu": True}
-    arguments = transformers.TrainingArguments(
-        root or "unused", per_device_train_batch_size=2, max_steps=STEPS, **options
-    )
-    if backend.startswith("fsdp"):
-        jobs.allow_fsdp_on_cpu(backend)
+    model, losses = build(setup, is_resuming), []
+    arguments = new_arguments(backend, root or "unused", setup.deepspeed, max_steps=STEPS, **options)
 
     def stop(state, control):
         control.should_training_stop |= state.global_step == steps

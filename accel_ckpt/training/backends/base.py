@@ -211,6 +211,10 @@ class Backend(ABC):
     def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
         """`options` are those of the library's own load."""
 
+    def view(self, saved: SavedModel, with_optimizer: bool) -> ModelView:
+        """Its files, under the names that this model has."""
+        return saved.view(with_optimizer, groups=self.model.group_names())
+
     def save_weights(self, writer: Writer) -> str:
         """Without the optimizer."""
         return self.save(writer)

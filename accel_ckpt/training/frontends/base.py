@@ -57,7 +57,7 @@ class Frontend(ABC):
 
     def lone_parameters(self, models: list[LiveModel]) -> dict[str, torch.Tensor]:
         """Those that an optimizer steps though no model has them, such as a loss's temperature."""
-        owners = [model.module for model in models] + [o for o in self.registered() if isinstance(o, torch.nn.Module)]
+        owners = [model.held for model in models] + [o for o in self.registered() if isinstance(o, torch.nn.Module)]
         owned = {id(parameter) for owner in owners for parameter in owner.parameters()} if self.optimizers() else set()
         return {
             f"parameter {index} in group {number} of optimizer {position}": parameter

@@ -190,7 +190,7 @@ def _by_position(checkpoint: SavedCheckpoint, plan: LoadPlan, config: Config) ->
 
 
 def view_for(model: LiveModel, saved: SavedModel, with_optimizer: bool = True) -> ModelView:
-    return saved.view(with_optimizer, groups=model.group_names())
+    return model.backend.view(saved, with_optimizer)
 
 
 def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: LoadPlan) -> ModelLoadPlan:

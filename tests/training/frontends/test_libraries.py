@@ -11,8 +11,9 @@ import transformers
 from accel_ckpt import CheckpointCallback
 from tests.matrix.setups import lora
 from tests.support import jobs
+from tests.support.arguments import new_arguments
 from tests.support.ranks import logged, run_ranks
-from tests.support.trainers import On, new_arguments
+from tests.support.trainers import On
 
 datasets = pytest.importorskip("datasets")
 sentence_transformers = pytest.importorskip("sentence_transformers")

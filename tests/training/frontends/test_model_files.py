@@ -13,8 +13,9 @@ from safetensors.torch import load_file
 from accel_ckpt import CheckpointCallback
 from tests.matrix import setups
 from tests.support import files, jobs
+from tests.support.arguments import new_arguments
 from tests.support.ranks import logged, run_ranks
-from tests.support.trainers import new_arguments, new_trainer
+from tests.support.trainers import new_trainer
 
 
 class Renaming(transformers.LlamaForCausalLM):

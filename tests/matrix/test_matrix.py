@@ -1,0 +1,45 @@
+"""A part of the matrix that has every set-up, and every backend under both frontends. `make matrix` runs all."""
+
+import itertools
+
+import pytest
+
+from tests.matrix.cells import EXACT, Cell, outcomes
+from tests.matrix.setups import EVERY_BACKEND, SETUPS
+
+PART = [
+    Cell("full fine-tuning", "fsdp1", "manager"),
+    Cell("compiled", "fsdp1", "callback"),
+    Cell("named adapter, projector beside it", "ddp", "callback"),
+    Cell("reference adapter", "zero3", "callback"),
+    Cell("DoRA by `add_adapter`", "single", "callback"),
+    Cell("LoKr inside a wrapper", "zero2", "manager"),
+    Cell("p-tuning", "zero3", "manager"),
+    Cell("QLoRA", "single", "callback"),
+    Cell("value head", "zero2", "callback"),
+    Cell("value head", "single", "manager"),
+    Cell("shared storage", "single", "manager"),
+    Cell("non-tensor state, buffers by rank", "zero2", "manager"),
+    Cell("registered object by rank", "fsdp", "manager"),
+    Cell("fp16 with skipped steps", "zero2", "callback"),
+    Cell("`load_universal` left on", "zero3", "manager"),
+    Cell("optimizer with its own state dict", "single", "callback"),
+    Cell("optimizer that leaves slots out", "ddp", "manager"),
+    Cell("schedule-free optimizer", "fsdp", "callback"),
+    Cell("stream in its second pass", "single", "callback"),
+    Cell("random masking", "single", "callback"),
+    Cell("evaluation after the save", "single", "manager"),
+    Cell("subclass with state of its own", "zero2", "callback"),
+    Cell("subclass that saves the inner model", "single", "callback"),
+]
+
+
+def test_the_part_covers_the_matrix():
+    assert {cell.setup for cell in PART} == set(SETUPS)
+    assert {(c.backend, c.frontend) for c in PART} == set(itertools.product(EVERY_BACKEND, ["manager", "callback"]))
+
+
+@pytest.mark.parametrize("cell", PART, ids=str)
+def test_a_resumed_run_equals_an_unbroken_one(cell):
+    (outcome, details), _ = outcomes(cell, with_stock=False)
+    assert outcome == EXACT, details
