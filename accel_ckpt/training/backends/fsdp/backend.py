@@ -113,7 +113,8 @@ class _FsdpBackend(Backend):
 
     def _as_peft_names(self, state: dict[str, Any]) -> dict[str, Any]:
         cleaned = {clean: state[name] for name, clean in clean_names(state).items()}
-        return _adapter_state(self.model.bare, self.model.bare.active_adapter, cleaned)
+        # Not the wrapped model: PEFT asks submodules for their state dicts, which under FSDP1 is a collective.
+        return _adapter_state(unwrap(self.module), self.model.bare.active_adapter, cleaned)
 
     @cached_property
     def _peft_names(self) -> dict[str, str]:
