@@ -345,7 +345,7 @@ class Fsdp2Backend(_FsdpBackend):
         )
 
     def _gathered(self, state: dict[str, Any]) -> dict[str, Any]:
-        def gather(tensor: DTensor) -> torch.Tensor | None:
+        def gather(tensor: Any) -> torch.Tensor | None:
             whole = tensor.to(tensor.device_mesh.device_type).full_tensor()
             return whole.cpu() if own_rank() == 0 else None
 

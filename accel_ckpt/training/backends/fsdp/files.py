@@ -47,7 +47,7 @@ class SavedState:
                 target.detach().copy_(first)
         elif isinstance(target, DTensor):
             part = distribute_tensor(source.detach(), target.device_mesh, target.placements, src_data_rank=None)
-            target.detach().to_local().copy_(part.to_local())
+            target.to_local().detach().copy_(part.to_local())
         else:
             target.detach().copy_(source)
 

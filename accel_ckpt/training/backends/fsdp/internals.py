@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel
@@ -31,7 +31,7 @@ class Member(NamedTuple):
 
     @property
     def stepped(self) -> torch.Tensor:
-        return self.flat if self.original is None else self.original  # type: ignore[no-any-return]
+        return self.flat if self.original is None else self.original
 
     def in_shard(self) -> Span:
         shard = getattr(self.flat, "_local_shard", self.flat.data)  # The first forward pass or state dict sets it.
