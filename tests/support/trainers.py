@@ -7,6 +7,7 @@ import transformers
 
 from accel_ckpt import CheckpointCallback
 from tests.support import data, jobs
+from tests.support.arguments import new_arguments
 
 
 class RecordingTrainer(transformers.Trainer):
@@ -32,19 +33,7 @@ class On(transformers.TrainerCallback):
 def new_trainer(backend, root, kind="llama", seed=0, stop_at=None, callback=(), others=(), count=24, **arguments):
     """`callback` holds the CheckpointCallback's options, or is None for a plain Trainer."""
     world, is_fsdp = int(os.environ["WORLD_SIZE"]), backend.startswith("fsdp")
-    if backend == "single":
-        del os.environ["LOCAL_RANK"]
-    if backend.startswith("zero"):
-        auto = dict.fromkeys(
-            ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"], "auto"
-        )
-        arguments |= {"deepspeed": jobs.deepspeed_config(int(backend[-1]), **auto), "bf16": True}
-    elif is_fsdp:
-        version, state_dict_type = jobs.fsdp_settings(backend)
-        config = {"version": version, "state_dict_type": state_dict_type}
-        if version == 1:
-            config |= {"sync_module_states": False, "cpu_ram_efficient_loading": False, "use_orig_params": True}
-        arguments |= {"fsdp": True, "fsdp_config": config | arguments.get("fsdp_config", {})}
+    args = new_arguments(backend, root, **({"num_train_epochs": 2, "save_steps": 4} | arguments))
     torch.manual_seed(0 if kind == "lora" else seed)
     model = jobs.new_model(kind)
     for name, parameter in model.named_parameters():
@@ -53,11 +42,6 @@ def new_trainer(backend, root, kind="llama", seed=0, stop_at=None, callback=(), 
     for module in model.modules():
         if hasattr(module, "attention_dropout"):
             module.attention_dropout = 0.1
-    defaults = {"per_device_train_batch_size": 2, "num_train_epochs": 2, "learning_rate": 0.01, "save_steps": 4}
-    quiet = {"report_to": "none", "disable_tqdm": True, "remove_unused_columns": False, "optim": "adamw_torch"}
-    args = transformers.TrainingArguments(str(root), use_cpu=True, **(defaults | quiet | arguments))
-    if is_fsdp:
-        jobs.allow_fsdp_on_cpu(backend)
 
     def stop(state, control):
         control.should_training_stop |= state.global_step == stop_at

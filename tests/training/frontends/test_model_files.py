@@ -52,8 +52,12 @@ def train(kind, backend, base, root, is_ours, seed=0):
     model, trainer_type = KINDS[kind](base)
     dataset, callbacks = list(map(setups.row, range(8))), [CheckpointCallback()] * is_ours
     trainer = trainer_type(model, arguments, transformers.default_data_collator, dataset, callbacks=callbacks)
-    trainer.create_optimizer = lambda *_: trainer.optimizer  # Trainer's own has an empty group, which ZeRO drops.
-    trainer.optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=0.02)
+
+    def create_optimizer(*_):  # Trainer's own has an empty group, which ZeRO drops.
+        trainer.optimizer = torch.optim.AdamW([p for p in trainer.model.parameters() if p.requires_grad], lr=0.02)
+        return trainer.optimizer
+
+    trainer.create_optimizer = create_optimizer
     trainer.train(resume_from_checkpoint=str(root / "checkpoint-1") if seed else None)
     trainer.save_model(root / "final")
     return logged

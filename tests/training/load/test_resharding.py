@@ -96,7 +96,7 @@ def test_two_to_three_to_two_ranks_gives_an_unbroken_runs_losses(tmp_path):
 
 @pytest.mark.parametrize(("backend", "stretch"), [("zero3", False), ("zero1", True), ("fsdp", False)])
 def test_with_the_same_global_batch_training_goes_on_within_rounding(tmp_path, backend, stretch):
-    options = {"config": {"bf16": False}, "stretch": stretch}
+    options = {"config": None if backend == "fsdp" else {"bf16": False}, "stretch": stretch}
     expected = run_ranks(with_data, 2, tmp_path / "unbroken", backend, 3, **options)[0][0]
     steps = run_ranks(with_data, 2, tmp_path / "run", backend, 3, stop=5, **options)[0][0]
     for stop in (4, None):  # The second resume, on the same ranks, must keep the pace that the first one set.
