@@ -8,7 +8,8 @@ from accel_ckpt.errors import UsageError, first_few
 from accel_ckpt.training.backends.base import Backend, LiveModel, innermost, serves
 from accel_ckpt.training.backends.deepspeed.tag_folder import TagFolderBackend
 from accel_ckpt.training.backends.deepspeed.zero import ZeroBackend
-from accel_ckpt.training.backends.fsdp.backend import Fsdp1Backend, Fsdp2Backend
+from accel_ckpt.training.backends.fsdp.version1 import Fsdp1Backend
+from accel_ckpt.training.backends.fsdp.version2 import Fsdp2Backend
 from accel_ckpt.training.backends.replicated import ReplicatedBackend
 from accel_ckpt.training.backends.wrappers import is_engine, unwrap
 

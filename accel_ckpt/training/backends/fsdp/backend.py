@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -11,28 +11,25 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed.checkpoint as dcp
 from accelerate.utils import is_peft_model
-from torch.distributed import fsdp
 from torch.distributed.checkpoint import state_dict as distributed_state
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map, tree_map_only
 
 from accel_ckpt.checkpoint.saved import SavedModel, suffix
 from accel_ckpt.errors import CheckpointError, first_few
 from accel_ckpt.export.hf.save_rules import _adapter_state
 from accel_ckpt.export.plan import ParameterIndex
-from accel_ckpt.training.backends.base import Backend, LiveModel, LocalShard, innermost, serves
+from accel_ckpt.training.backends.base import Backend, LiveModel, innermost, serves
 from accel_ckpt.training.backends.fsdp import internals
-from accel_ckpt.training.backends.fsdp.files import SavedState, Stored, read_span, read_whole
-from accel_ckpt.training.backends.wrappers import uncompiled, unwrap
+from accel_ckpt.training.backends.fsdp.files import SavedState, Stored, read_whole
+from accel_ckpt.training.backends.wrappers import unwrap
 from accel_ckpt.training.cluster.ranks import own_rank
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import steps
-from accel_ckpt.training.state.digests import Span
 from accel_ckpt.view import ModelView, clean_names
 
 
-class _FsdpBackend(Backend):
+class FsdpBackend(Backend):
     has_fsdp_files = needs_all_ranks = True
     _may_leave_out_frozen: ClassVar[bool]
     """Whether FSDP bears a `state_dict` method that drops or renames frozen parameters."""
@@ -222,152 +219,7 @@ class _FsdpBackend(Backend):
         distributed_state.set_optimizer_state_dict(self.model.held, optimizer, state["optimizer"], options=kind)
 
 
-class Fsdp1Backend(_FsdpBackend):
-    """`module` is the model as it was before wrapping, with stand-ins for the parameters that FSDP has flattened."""
-
-    _may_leave_out_frozen = False
-
-    @classmethod
-    def claims(cls, held: Any, is_prepared: bool, accelerator: Any) -> bool:
-        return isinstance(uncompiled(held), fsdp.FullyShardedDataParallel)
-
-    @cached_property
-    def _unflattened(self) -> tuple[torch.nn.Module, list[internals.Member]]:
-        return internals.without_flattening(self.model.held)
-
-    @cached_property
-    def module(self) -> torch.nn.Module:  # type: ignore[override]
-        return self._unflattened[0]
-
-    @cached_property
-    def _by_stand_in(self) -> dict[int, internals.Member]:
-        return {id(member.stand_in): member for member in self._unflattened[1]}
-
-    @cached_property
-    def _by_stepped(self) -> dict[int, list[internals.Member]]:
-        found: dict[int, list[internals.Member]] = {}
-        for member in self._unflattened[1]:
-            found.setdefault(id(member.stepped), []).append(member)
-        return found
-
-    def _members(self, stepped: torch.Tensor) -> list[torch.Tensor]:
-        return [member.stand_in for member in self._by_stepped.get(id(stepped), ())] or [stepped]
-
-    def span_of(self, tensor: Any) -> Span | None:
-        return member.in_shard() if (member := self._by_stand_in.get(id(tensor))) else super().span_of(tensor)
-
-    def local_shards(self) -> list[LocalShard]:
-        names = {id(tensor): name for name, tensor in self.model.tensors.items()}
-        stepped = (p for optimizer in self.torch_optimizers for g in optimizer.param_groups for p in g["params"])
-        flattened = ((p, self._by_stepped[id(p)]) for p in stepped if id(p) in self._by_stepped)
-        shards = [LocalShard(p, {names[id(m.stand_in)]: m.in_stepped() for m in members}) for p, members in flattened]
-        return shards + super().local_shards()  # Those are the parameters that FSDP was told to ignore.
-
-    def _in_shards(self) -> AbstractContextManager[object]:
-        configs = (
-            fsdp.ShardedStateDictConfig(offload_to_cpu=True),
-            fsdp.ShardedOptimStateDictConfig(offload_to_cpu=True),
-        )
-        kind = fsdp.StateDictType.SHARDED_STATE_DICT
-        return fsdp.FullyShardedDataParallel.state_dict_type(self.model.held, kind, *configs)
-
-    def _as_it_saves(self) -> AbstractContextManager[object]:
-        if self.is_sharded:
-            return self._in_shards()
-        on_first = dict.fromkeys(["offload_to_cpu", "rank0_only"], self.model.accelerator.num_processes > 1)
-        configs = fsdp.FullStateDictConfig(**on_first), fsdp.FullOptimStateDictConfig(**on_first)
-        kind = fsdp.StateDictType.FULL_STATE_DICT
-        return fsdp.FullyShardedDataParallel.state_dict_type(self.model.held, kind, *configs)
-
-    def _model_state(self, without_frozen: bool) -> dict[str, Any]:
-        with self._as_it_saves():
-            return {name: internals.as_dtensor(value) for name, value in self.model.held.state_dict().items()}
-
-    def _optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        with self._as_it_saves():
-            state = fsdp.FullyShardedDataParallel.optim_state_dict(self.model.held, optimizer)
-        return tree_map(internals.as_dtensor, state)  # type: ignore[no-any-return]
-
-    def _read_slots(self, stepped: torch.Tensor, states: list[dict[str, Any]], saved: SavedState) -> dict[str, Any]:
-        if id(stepped) not in self._by_stepped:
-            return read_whole(states[0])  # type: ignore[no-any-return]
-        slots: dict[str, Any] = {}
-        for member, state in zip(self._by_stepped[id(stepped)], states, strict=True):
-            if member.original is not None and not member.count:  # It gets no gradient here, so its count would lag.
-                continue
-            for slot, value in state.items():
-                if not _has_shape_of(member.stand_in, slot, value):
-                    slots[slot] = read_whole(value)
-                    continue
-                if slot not in slots:
-                    slots[slot] = torch.zeros_like(stepped.detach())
-                read_span(value, member.in_stepped()._replace(holder=slots[slot]))
-        return slots
-
-
-class Fsdp2Backend(_FsdpBackend):
-    _may_leave_out_frozen = True
-
-    @classmethod
-    def claims(cls, held: Any, is_prepared: bool, accelerator: Any) -> bool:
-        return isinstance(unwrap(held), fsdp.FSDPModule)
-
-    @cached_property
-    def module(self) -> torch.nn.Module:  # type: ignore[override]
-        """A forward pass without a backward pass leaves gathered parameters in the place of the optimizer's."""
-        for module in self.model.held.modules():
-            if isinstance(module, fsdp.FSDPModule):
-                module.reshard()
-        return self.model.held  # type: ignore[no-any-return]
-
-    def _members(self, stepped: torch.Tensor) -> list[torch.Tensor]:
-        return [stepped]
-
-    def _in_shards(self) -> AbstractContextManager[object]:
-        return nullcontext()
-
-    @property
-    def _wants_peft_names(self) -> bool:
-        return self.is_sharded and self._has_peft_names
-
-    def _model_state(self, without_frozen: bool) -> dict[str, Any]:
-        state = {_in_file(name): value for name, value in self.module.state_dict().items()}
-        return self._gathered(self.model.without_frozen(state) if without_frozen and not self.is_sharded else state)
-
-    def _optimizer_state(self, optimizer: Any) -> dict[str, Any]:
-        """torch's own function would take a step if the optimizer has no state yet."""
-        names = {id(parameter): _in_file(name) for name, parameter in self.module.named_parameters()}
-        by_key = [names[id(parameter)] for group in optimizer.param_groups for parameter in group["params"]]
-        state = optimizer.state_dict()
-        groups = [group | {"params": [by_key[key] for key in group["params"]]} for group in state["param_groups"]]
-        return self._gathered(
-            {"state": {by_key[k]: slots for k, slots in state["state"].items()}, "param_groups": groups}
-        )
-
-    def _gathered(self, state: dict[str, Any]) -> dict[str, Any]:
-        def gather(tensor: Any) -> torch.Tensor | None:
-            whole = tensor.to(tensor.device_mesh.device_type).full_tensor()
-            return whole.cpu() if own_rank() == 0 else None
-
-        return state if self.is_sharded else tree_map_only(DTensor, gather, state)
-
-    def _read_slots(self, stepped: torch.Tensor, states: list[dict[str, Any]], saved: SavedState) -> dict[str, Any]:
-        slots = {}
-        for slot, value in states[0].items():
-            if _has_shape_of(stepped, slot, value):
-                slots[slot] = torch.empty_like(stepped.detach())
-                saved.fill(slots[slot], value)
-            else:
-                slots[slot] = read_whole(value)
-        return slots
-
-
-def _in_file(name: str) -> str:
-    """Without the parts that wrappers add. A leading `module.` is the user's own here."""
-    return clean_names([name, ""])[name]
-
-
-def _has_shape_of(parameter: torch.Tensor, slot: str, value: Any) -> bool:
+def has_shape_of(parameter: torch.Tensor, slot: str, value: Any) -> bool:
     return slot != "step" and isinstance(value, Stored) and value.shape == parameter.shape
 
 
