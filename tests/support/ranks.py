@@ -1,5 +1,6 @@
 """Runs a function on real ranks, each a new process, within a deadline."""
 
+import faulthandler
 import logging
 import multiprocessing
 import os
@@ -13,6 +14,7 @@ import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
 
+_PRINT_STACKS = signal.SIGURG
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
 
@@ -56,6 +58,10 @@ def _supervise(processes, deadline, grace):
         wait([process.sentinel for process in running], timeout=0.1)
         if not failed and any(process.exitcode for process in processes):
             end, failed = time.monotonic() + grace, True
+    if running and not failed:
+        for process in running:
+            os.kill(process.pid, _PRINT_STACKS)
+        time.sleep(0.3)
     for process in processes:
         try:
             os.killpg(process.pid, signal.SIGKILL)  # The rank's own group, which holds its loader workers.
@@ -70,6 +76,7 @@ def _rank_main(function, args, kwargs, rank, world, port, output):
     log = os.open(output.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
+    faulthandler.register(_PRINT_STACKS, 2)
     multiprocessing.set_start_method("fork", force=True)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
