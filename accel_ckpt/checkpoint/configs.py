@@ -29,6 +29,7 @@ class Configs(NamedTuple):
     files: dict[str, bytes]
     """Tokenizer files and the like, to be copied as they are."""
     places: list[Location]
+    """The checkpoint's own folders that may hold a saved model. A config that the user gave is not among them."""
 
 
 def find_configs(checkpoint: SavedCheckpoint, model: SavedModel, given: Address | None) -> Configs:
@@ -38,7 +39,7 @@ def find_configs(checkpoint: SavedCheckpoint, model: SavedModel, given: Address 
         places[:0] = [model.info, model.info / "base"]
     if not checkpoint.is_whole_folder and model.location.is_dir():
         places.append(folder.parent)
-    named_file = None
+    named_file, own = None, list(places)
     if given is not None:
         source = config_source(given)
         named_file = source if source.is_file() and source.name != ADAPTER_CONFIG else None
@@ -52,7 +53,7 @@ def find_configs(checkpoint: SavedCheckpoint, model: SavedModel, given: Address 
         if "tokenizer_config.json" in files:  # Two tokenizers' files must not be mixed.
             names = [name for name in names if name == "generation_config.json"]
         files = {name: _content(place / name) for name in names if (place / name).is_file()} | files
-    return Configs(config, next(filter(None, map(_adapters_in, places)), {}), files, places)
+    return Configs(config, next(filter(None, map(_adapters_in, places)), {}), files, own)
 
 
 def is_companion(name: str) -> bool:

@@ -13,8 +13,10 @@ from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.dtypes import parse_dtype
 from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few
 from accel_ckpt.export.hf.choose import as_it_is, choose_plan, shapes_from
-from accel_ckpt.export.plan import ExportPlan
+from accel_ckpt.export.origin import Origin
+from accel_ckpt.export.plan import ADAPTER_STEM, OUTSIDE_ADAPTER, ExportPlan
 from accel_ckpt.export.rename import Renaming
+from accel_ckpt.export.state_names import under_state_names
 from accel_ckpt.formats.records import records_of
 from accel_ckpt.formats.zero.files import is_tag_folder
 from accel_ckpt.location import LocalPath
@@ -106,29 +108,34 @@ def convert(
     view = checks.sound_view(checkpoint, saved)
     if to == "universal":
         return _to_universal(checkpoint, saved, target, force)
+    origin = Origin(checkpoint, saved)
+    view = origin.with_rest(under_state_names(view))
     watched = finite.watch(view.weights, view.buffers)
     configs = find_configs(checkpoint, saved, config)
-    notes = list(checkpoint.notes)
+    notes = [*checkpoint.notes, *origin.notes()]
     if renaming:
         if idle := renaming.idle_patterns(view):
             notes.append(f"--rename: no tensor matches {first_few(idle)}.")
+        if dropped := renaming.dropped(view):
+            notes.append(f"--rename dropped {first_few(dropped)}.")
         view = renaming.apply(view, cache(lambda: shapes_from(configs)))
     if exclude_frozen_parameters and (view.frozen or view.missing):
         trained = {name: tensor for name, tensor in view.weights.items() if name not in view.frozen}
         plan, weights = as_it_is(replace(view, weights=trained), dtype=wanted), view
-        notes.append("Without its frozen weights this is not a whole model, so no config was written.")
+        frozen = first_few([*sorted(view.frozen), *view.missing])
+        notes.append(f"Without its frozen weights ({frozen}) this is not a whole model, so no config was written.")
     else:
         if exclude_frozen_parameters:
             notes.append("The checkpoint marks no parameter as frozen, so none was left out.")
-        plan, weights = choose_plan(view, configs, wanted, notes, insist=config is not None)
-        if view.missing and plan.stem != "adapter_model":
+        plan, weights = choose_plan(view, configs, wanted, notes, insist=config is not None, origin=origin)
+        if view.missing and plan.stem != ADAPTER_STEM:
             raise CheckpointError(
                 f"{escape(saved.location)} was saved without {first_few(view.missing)}: they were frozen and left out, "
                 "or outside the optimizer. Pass --exclude_frozen_parameters to convert the trained weights alone."
             )
     plan = replace(plan, shard_bytes=shard_bytes or plan.shard_bytes)
-    sizes = [tensor.nbytes for named in plan.apply(weights).values() for tensor in named.values()]
-    outdated = partial(_outdated, plan, view)
+    sizes = [tensor.nbytes for tensor in plan.tensors(weights)]
+    outdated = partial(_outdated, plan, weights)
     with staged_output(target, outdated, force) as staging, progress("Converting", sum(sizes)) as advance:
         plan.write(weights, staging, advance, saved.location)
     notes += map(str, finite.problems_of(watched))
@@ -152,7 +159,8 @@ def _to_universal(checkpoint: SavedCheckpoint, saved: SavedModel, target: Path, 
 
 
 def _outdated(plan: ExportPlan, view: ModelView, folder: Path) -> list[str]:
-    names = [name for name in plan.files if (folder / name).exists()]
+    beside = [*plan.files, *[OUTSIDE_ADAPTER] * (plan.stem == ADAPTER_STEM)]
+    names = [name for name in beside if (folder / name).exists()]
     names += [str(Path(below, name)) for below in plan.outputs for name in weights_files_in(folder / below, plan.stem)]
     read = {Path(str(record.file)).resolve() for record in records_of(view.weights.values())}
     owned = read_manifest(LocalPath(folder)).files if state_of(LocalPath(folder)) is State.COMPLETE else {}

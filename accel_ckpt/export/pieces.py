@@ -1,5 +1,6 @@
 """How one tensor of an export is made from a model's weights: as data, and as a tensor that is read lazily."""
 
+import math
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import numpy as np
 from accel_ckpt.dtypes import BY_NAME, Array, DType
 from accel_ckpt.view import LazyTensor, Shape, StridedView, cast
 
-Source: TypeAlias = "str | Piece | Join | Operation"
+Source: TypeAlias = "str | Piece | Join | Operation | Prompt | Constant"
 """A string is the name of a weight."""
 
 
@@ -35,7 +36,7 @@ class Join:
 
 @dataclass(frozen=True)
 class Operation:
-    """One result of an aten operator, such as `add.Tensor`. Only this kind of source needs torch."""
+    """One result of an aten operator, such as `add.Tensor`. It needs torch, as a prompt does."""
 
     operator: str
     arguments: dict[str, Any]
@@ -49,10 +50,32 @@ class Operation:
     """None if the result has the type of the first input."""
 
 
+@dataclass(frozen=True)
+class Prompt:
+    """What a PEFT prompt encoder with these settings gives, when the inputs are its weights of these names."""
+
+    settings: dict[str, Any]
+    names: tuple[str, ...]
+    inputs: tuple[Piece, ...]
+    numel: int
+
+
+@dataclass(frozen=True)
+class Constant:
+    """A tensor that a library saves, though it is in no state dict."""
+
+    content: bytes
+    dtype: str
+
+
+def whole(source: Source, shape: Shape) -> Piece:
+    return Piece(source, 0, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+
+
 def weights_of(source: Source) -> Iterator[str]:
     if isinstance(source, str):
         yield source
-    else:
+    elif not isinstance(source, Constant):
         for part in (source.source,) if isinstance(source, Piece) else source.inputs:
             yield from weights_of(part)
 
@@ -63,7 +86,14 @@ def tensor_of(source: Source, weights: Mapping[str, LazyTensor]) -> LazyTensor:
         return weights[source]
     if isinstance(source, Piece):
         return StridedView(tensor_of(source.source, weights), source.offset, source.shape, source.strides)
+    if isinstance(source, Constant):
+        elements = np.frombuffer(source.content, BY_NAME[source.dtype])
+        return _Held(lambda: elements, elements.size, elements.dtype, [])
     inputs = [tensor_of(piece, weights) for piece in source.inputs]
+    if isinstance(source, Prompt):
+        from accel_ckpt.export.hf.prompts import compute
+
+        return _Held(lambda: compute(source, inputs, inputs[0].dtype), source.numel, inputs[0].dtype, inputs)
     if isinstance(source, Operation):
         from accel_ckpt.export.hf.trace_save import replay
 

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Container
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,12 +10,16 @@ from typing import Any, ClassVar
 from accel_ckpt.dtypes import BY_NAME, DType, is_castable
 from accel_ckpt.errors import UnsupportedError, as_damage, escape, first_few
 from accel_ckpt.export.pieces import Piece, tensor_of, weights_of
+from accel_ckpt.export.state_names import under_state_names
 from accel_ckpt.export.write import json_bytes, write_safetensors
 from accel_ckpt.formats.records import checking
 from accel_ckpt.location import stays_inside
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store.disk import require_space, write_new
 from accel_ckpt.view import LazyTensor, ModelView, Shape, cast
+
+ADAPTER_STEM = "adapter_model"
+OUTSIDE_ADAPTER = "trained_outside_adapter.safetensors"
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,8 @@ class ExportPlan:
     """Configs, tokenizer files and the like, to be written beside the weights."""
     dtype: str | None = None
     """Without one, each weight gets the type that the model held it in."""
+    outside: tuple[str, ...] = ()
+    """Weights that train, though no adapter's file has them. They go into a file of their own, under these names."""
 
     __pydantic_config__: ClassVar = {"val_json_bytes": "base64"}
 
@@ -83,7 +89,7 @@ class ExportPlan:
     def sources(self) -> list[str]:
         """The weights that the export reads. A weight that is tied to one of them may stand in for it."""
         outputs = (output for named in self.outputs.values() for output in named.values())
-        return list(dict.fromkeys(name for output in outputs for name in weights_of(output)))
+        return list(dict.fromkeys([*(name for output in outputs for name in weights_of(output)), *self.outside]))
 
     def with_files(self, files: dict[str, bytes], dtype: DType | None) -> "ExportPlan":
         """The plan that writes these files too, and its weights in `dtype`, which a config.json then names."""
@@ -99,30 +105,57 @@ class ExportPlan:
 
     def apply(self, view: ModelView, origin: object = "The checkpoint") -> dict[str, dict[str, LazyTensor]]:
         """The outputs as lazy tensors. Raises UnsupportedError if a source is missing or has another shape."""
-        weights, faults = {}, []
-        for name in self.sources:
-            if (held := self.index.find(view, name)) is None:
-                faults.append(f"{name} is missing")
-            elif (shape := view.weights[held].shape) != self.index.shapes[name]:
-                faults.append(f"{name} is {list(shape)}, not {list(self.index.shapes[name])}")
-            else:
-                weights[name] = self._in_dtype(view, held)
-        if faults and self.has_been_applied_to(view):
+        if self._is_done(view):
             return {"": {name: self._in_dtype(view, name) for name in self.outputs[""]}}
-        if faults:
-            raise UnsupportedError(f"{escape(origin)} does not hold the whole model: {first_few(faults)}.")
+        weights = self._weights(view, self.sources, origin)
         return {at: {n: tensor_of(out, weights) for n, out in named.items()} for at, named in self.outputs.items()}
+
+    def tensors(self, view: ModelView, origin: object = "The checkpoint") -> list[LazyTensor]:
+        """All that `write` writes."""
+        outputs = [tensor for named in self.apply(view, origin).values() for tensor in named.values()]
+        return [*outputs, *self._weights(view, self.outside, origin).values()]
+
+    def names_read(self, view: ModelView) -> list[str]:
+        """Of a view that fits."""
+        if self._is_done(view):
+            return list(self.outputs[""])
+        return [held for name in self.sources if (held := self.index.find(view, name))]
 
     def write(self, view: ModelView, target: Path, advance: ProgressCallback, origin: object) -> None:
         """Applies the plan, and writes the weights and the files beside them. `origin` names the view in an error."""
-        folders = self.apply(view, origin)
-        tensors = [tensor for named in folders.values() for tensor in named.values()]
+        view = under_state_names(view)
+        folders, outside = self.apply(view, origin), self._weights(view, self.outside, origin)
+        tensors = [tensor for named in (*folders.values(), outside) for tensor in named.values()]
         require_space(target, sum(tensor.nbytes for tensor in tensors))
         with checking(tensors):
             for folder, named in folders.items():
                 self._write_weights(target / folder, named, advance)
+            if outside:
+                write_safetensors(target / OUTSIDE_ADAPTER, outside, advance)
         for name, content in self.files.items():
             write_new(target / name, content)
+
+    def only_outside(self) -> "ExportPlan":
+        """The plan for a folder that PEFT has saved the adapter in. It writes nothing if nothing else trains."""
+        return replace(self, outputs={}, files={})
+
+    def _is_done(self, view: ModelView) -> bool:
+        is_one_file = len(self.outputs) == 1 and not self.outside
+        return is_one_file and self.has_been_applied_to(view) and bool(self._faults(view, self.sources))
+
+    def _faults(self, view: ModelView, names: Iterable[str]) -> list[str]:
+        faults = []
+        for name in names:
+            if (held := self.index.find(view, name)) is None:
+                faults.append(f"{name} is missing")
+            elif (shape := view.weights[held].shape) != self.index.shapes[name]:
+                faults.append(f"{name} is {list(shape)}, not {list(self.index.shapes[name])}")
+        return faults
+
+    def _weights(self, view: ModelView, names: Sequence[str], origin: object) -> dict[str, LazyTensor]:
+        if faults := self._faults(view, names):
+            raise UnsupportedError(f"{escape(origin)} does not hold the whole model: {first_few(faults)}.")
+        return {name: self._in_dtype(view, held) for name in names if (held := self.index.find(view, name))}
 
     def _write_weights(self, folder: Path, tensors: dict[str, LazyTensor], advance: ProgressCallback) -> None:
         """Writes `<stem>.safetensors`, or shards and an index as the Hub's libraries name them."""

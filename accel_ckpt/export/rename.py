@@ -37,6 +37,10 @@ class Renaming:
     def idle_patterns(self, view: ModelView) -> list[str]:
         return [pattern for pattern, (rule, _) in self._rules.items() if not any(map(rule.fullmatch, view.weights))]
 
+    def dropped(self, view: ModelView) -> list[str]:
+        shares = {n: next((s for rule, s in self._rules.values() if rule.fullmatch(n)), None) for n in view.weights}
+        return [name for name, targets in shares.items() if targets == {}]
+
     def apply(self, view: ModelView, shapes: Shapes) -> ModelView:
         """The first rule that matches a whole name counts. Other names stay."""
         renamed = replace(view, weights={}, dtypes={}, frozen=set(), buffers=set(), optimizer=None)

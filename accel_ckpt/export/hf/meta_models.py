@@ -1,6 +1,9 @@
 """Models without weights, built from a config, to learn what `save_pretrained` would write. No remote code runs."""
 
-from collections.abc import Iterator
+import json
+import tempfile
+from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,9 +12,13 @@ from transformers.models.auto import modeling_auto
 
 from accel_ckpt.errors import UnsupportedError, escape
 from accel_ckpt.formats import limits
+from accel_ckpt.view import Shape
 
 _RUNTIME_CHOICES = ("attn_implementation", "experts_implementation")
 """These may name kernels on the Hub, which transformers would download and run."""
+_PLAIN_STARTS = {"init_lora_weights": True, "prompt_tuning_init": "RANDOM"}
+"""Other ways to start an adapter would decompose the base, which has no data, or fetch a tokenizer."""
+_AROUND_EMBEDDINGS = ("", "base_layer.", "original_module.", "modules_to_save.default.", "token_adapter.base_layer.")
 _HEADS = ("FOR_CAUSAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_MASKED_LM_", "FOR_SEQUENCE_CLASSIFICATION_", "")
 
 
@@ -32,8 +39,11 @@ def meta_models(config: dict[str, Any]) -> Iterator[Any]:
 def _build(cls: Any, kind: str, config: dict[str, Any]) -> Any:
     settings = _harmless(config, 0)
     try:
+        with tempfile.TemporaryDirectory() as folder:  # Only its file reader decodes what JSON cannot say, as Inf.
+            (file := Path(folder, "config.json")).write_text(json.dumps(settings))
+            parsed = transformers.CONFIG_MAPPING[kind].from_json_file(file)
         with torch.device("meta"):
-            return cls(transformers.CONFIG_MAPPING[kind].from_dict(settings))
+            return cls(parsed)
     except Exception as error:  # A model's constructor may raise anything on a config that it dislikes.
         reason = f"{type(error).__name__}: {escape(error)[:300]}"
         raise UnsupportedError(f"transformers cannot build a {cls.__name__} from this config ({reason}).") from error
@@ -48,23 +58,53 @@ def _harmless(section: dict[str, Any], depth: int) -> dict[str, Any]:
     return {key: _harmless(value, depth + 1) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
-def with_adapters(base: Any, adapters: dict[str, dict[str, Any]]) -> Any:
+def resize_to(base: Any, shapes: Mapping[str, Shape]) -> bool:
+    """Gives the base the vocabulary that the saved embeddings have. Returns whether that is another than its own."""
+    size = getattr(base.config, "vocab_size", None)
+    tables = [
+        name for name, m in base.named_modules() if isinstance(m, torch.nn.Embedding) and m.num_embeddings == size
+    ]
+    endings = tuple(f"{name}.{inner}weight" for name in tables[:1] for inner in _AROUND_EMBEDDINGS)
+    rows = next((shape[0] for name, shape in shapes.items() if name.endswith(endings) and len(shape) == 2), size)
+    if rows != size:
+        with torch.device("meta"):
+            base.resize_token_embeddings(rows, mean_resizing=False)
+    return bool(rows != size)
+
+
+def _peft() -> Any:
     try:
         import peft
     except ModuleNotFoundError as error:
         raise UnsupportedError("Converting an adapter needs PEFT: pip install peft.") from error
-    model = None
+    return peft
+
+
+def tuner_prefix(settings: dict[str, Any]) -> str:
+    """How the names of a method's parameters begin, such as `lora_`."""
+    return str(_peft().mapping.PEFT_TYPE_TO_PREFIX_MAPPING.get(settings.get("peft_type"), "prompt_encoder"))
+
+
+def with_adapters(base: Any, adapters: dict[str, dict[str, Any]], is_wrapped: bool) -> Any:
+    """As a PeftModel, or else as transformers' `add_adapter` makes it."""
+    peft, model = _peft(), base
     try:
         for name, settings in adapters.items():
             config = peft.PeftConfig.from_peft_type(**settings)
-            if hasattr(config, "init_lora_weights"):  # Some schemes would decompose the base, which has no data.
-                config.init_lora_weights = True
+            config.inference_mode = False  # For inference, a prompt's encoder is left out.
+            for option, plain in _PLAIN_STARTS.items():
+                if hasattr(config, option):
+                    setattr(config, option, plain)
             with torch.device("meta"):
-                if model is None:
+                if not is_wrapped:
+                    base.add_adapter(config, name)
+                elif model is base:
                     model = peft.get_peft_model(base, config, adapter_name=name)
                 else:
                     model.add_adapter(name, config)
             config.base_model_name_or_path = settings.get("base_model_name_or_path")
+        if not is_wrapped:
+            base.set_adapter(list(adapters))
     except Exception as error:  # As above.
         reason = f"{type(error).__name__}: {escape(error)[:300]}"
         raise UnsupportedError(f"PEFT cannot build this adapter ({reason}).") from error

@@ -4,7 +4,6 @@ import copy
 import math
 import re
 import tempfile
-import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -14,11 +13,11 @@ import torch
 
 from accel_ckpt import versions
 from accel_ckpt.errors import UnsupportedError
+from accel_ckpt.export.hf.skeleton import shape_of, skeleton_of
 from accel_ckpt.export.hf.trace_save import trace
 from accel_ckpt.export.plan import ExportPlan, ParameterIndex
 from accel_ckpt.view import clean_names
 
-_NO_LIMIT = 1 << 62
 _DIFFUSERS_SHARD_BYTES = 10 * 10**9
 
 
@@ -27,14 +26,9 @@ def index_of(module: torch.nn.Module) -> ParameterIndex:
     clean, first = clean_names(state), dict[int, str]()
     owners = {clean[name]: first.setdefault(id(tensor), clean[name]) for name, tensor in state.items()}
     return ParameterIndex(
-        shapes={clean[name]: _shape_of(tensor) for name, tensor in state.items()},
+        shapes={clean[name]: shape_of(tensor) for name, tensor in state.items()},
         ties={name: owner for name, owner in owners.items() if name != owner},
     )
-
-
-def _shape_of(tensor: torch.Tensor) -> tuple[int, ...]:
-    """ZeRO-3 leaves an empty tensor in a parameter's place, and notes the real shape on it. A lazy one has none yet."""
-    return (0,) if torch.nn.parameter.is_lazy(tensor) else tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
 def _is_a(model: object, library: str, name: str) -> bool:
@@ -47,10 +41,14 @@ def has_adapters(model: object) -> bool:
 
 
 def plan_of(model: Any, index: ParameterIndex) -> ExportPlan:
+    """Safe on one rank alone: it runs no collective or forward pass, draws no random number and asks no server."""
     if has_adapters(model) and not _is_a(model, "diffusers", "ModelMixin"):
-        folders = _adapter_folders(model).items()
-        outputs = {folder: trace(partial(_adapter_state, model, name), index.shapes) for name, folder in folders}
-        return ExportPlan(index, outputs, "adapter_model", _NO_LIMIT)
+        from accel_ckpt.export.hf import adapters
+
+        plan = adapters.adapter_plan(model, index, resized=bool(adapters.is_resized(model)))
+        whole = skeleton_of(model, {name: torch.empty(shape, device="meta") for name, shape in index.shapes.items()})
+        trained = [name for name, p in whole.named_parameters(remove_duplicate=False) if p.requires_grad]
+        return adapters.with_outside(plan, trained, dict(whole.named_buffers()))
     if _is_a(model, "transformers", "PreTrainedModel"):
         if getattr(model, "hf_quantizer", None) is not None:
             raise UnsupportedError("A quantized model can be saved only by its own save_pretrained.")
@@ -66,6 +64,7 @@ def plan_of(model: Any, index: ParameterIndex) -> ExportPlan:
 def _pretrained_state(model: Any, index: ParameterIndex, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     from transformers import modeling_utils
 
+    model = skeleton_of(model, state)
     patterns = modeling_utils._get_tied_weight_keys(model)
     for owner in set(index.ties.values()):
         family = sorted([owner, *(alias for alias, first in index.ties.items() if first == owner)])
@@ -77,50 +76,15 @@ def _pretrained_state(model: Any, index: ParameterIndex, state: dict[str, torch.
     return versions.names_on_disk(model, state)
 
 
-def _adapter_folders(model: Any) -> dict[str, str]:
-    if not _is_a(model, "peft", "PeftModel"):  # transformers saves the one active adapter of its own models.
-        return {model.active_adapters()[0]: ""}
-    return {name: "" if name == "default" else name for name in model.peft_config}
-
-
-def _adapter_state(model: Any, adapter: str, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    from peft import get_peft_model_state_dict
-
-    if model.peft_config[adapter].is_prompt_learning:  # PEFT would run its encoder, which under ZeRO-3 is a collective.
-        raise UnsupportedError("PEFT computes a learned prompt as it saves, so only save_pretrained can write it.")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
-        embeddings = _saves_embeddings(model, model.peft_config[adapter])
-        chosen = get_peft_model_state_dict(model, state, adapter, save_embedding_layers=embeddings)
-    prefix = "" if _is_a(model, "peft", "PeftModel") else "base_model.model."
-    return {prefix + name: tensor for name, tensor in chosen.items()}
-
-
-def _saves_embeddings(model: Any, config: Any) -> bool | str:
-    """PEFT's own rule, except that a resized vocabulary is noticed without asking the Hub."""
-    from huggingface_hub import try_to_load_from_cache
-
-    base = config.base_model_name_or_path
-    if not base or Path(base).is_dir():
-        return "auto"
-    layers = [model.get_input_embeddings(), model.get_output_embeddings()] if hasattr(model, "config") else []
-    if any(hasattr(layer, "base_layer") for layer in layers) and not getattr(config, "trainable_token_indices", None):
-        return True
-    is_hub_name = re.fullmatch(r"[\w.-]+(/[\w.-]+)?", base)
-    if not is_hub_name or not isinstance(try_to_load_from_cache(base, "config.json"), str):
-        return False
-    original = type(model.config).from_pretrained(base, local_files_only=True)
-    return bool(getattr(original, "vocab_size", None) != getattr(model.config, "vocab_size", None))
-
-
 def config_files(model: Any) -> dict[str, bytes]:
     """What `save_pretrained` writes beside the weights. For an adapter, its base's config is under `base/`."""
     if _is_a(model, "diffusers", "ModelMixin"):
         return files_written_by(model.save_config)
     if has_adapters(model):
-        base = model.get_base_model() if _is_a(model, "peft", "PeftModel") else model
-        files = {f"base/{name}": content for name, content in _pretrained_files(base).items()}
-        return files | files_written_by(partial(_save_adapter_configs, model, base))
+        from accel_ckpt.export.hf import adapters
+
+        files = {f"base/{name}": content for name, content in _pretrained_files(adapters.base_of(model)).items()}
+        return files | files_written_by(partial(adapters.save_configs, model))
     return _pretrained_files(model)
 
 
@@ -139,18 +103,6 @@ def _save_configs(model: Any, folder: str) -> None:
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)
-
-
-def _save_adapter_configs(model: Any, base: Any, folder: str) -> None:
-    for name, below in _adapter_folders(model).items():
-        config = copy.deepcopy(model.peft_config[name])
-        mapping = None
-        if base is not model:
-            config.inference_mode = True
-            config.base_model_name_or_path = config.base_model_name_or_path or getattr(base, "name_or_path", "") or None
-            if config.task_type is None:
-                mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
-        config.save_pretrained(str(Path(folder, below)), auto_mapping_dict=mapping)
 
 
 def files_written_by(save: Callable[[str], object]) -> dict[str, bytes]:

@@ -8,10 +8,10 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from accel_ckpt.dtypes import Array, DType
+from accel_ckpt.dtypes import Array, DType, bytes_of
 from accel_ckpt.errors import UnsupportedError, escape
 from accel_ckpt.export.hf.torch_tensors import LiveTensor, numpy_dtype, to_torch
-from accel_ckpt.export.pieces import Join, Operation, Piece, Source
+from accel_ckpt.export.pieces import Constant, Join, Operation, Piece, Source, whole
 from accel_ckpt.view import LazyTensor, Shape, cast
 
 State = dict[str, torch.Tensor]
@@ -32,6 +32,9 @@ class _Tracer(TorchDispatchMode):
         """What gives the elements of each storage. Keeping the tensor keeps the key unique."""
 
     def piece(self, tensor: torch.Tensor) -> Piece:
+        if not (tensor.is_meta or tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)):
+            elements = LiveTensor(tensor).read()
+            return whole(Constant(bytes(bytes_of(elements)), elements.dtype.name), tuple(tensor.shape))
         if not self._is_traced(tensor):
             raise UnsupportedError("The model's saving code makes a tensor from something other than its state dict.")
         source, owner = self._owners[_storage(tensor)]

@@ -1,0 +1,103 @@
+"""What PEFT would save for a model with adapters, and what the model trains besides."""
+
+import copy
+import re
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import peft
+import torch
+from huggingface_hub import try_to_load_from_cache
+
+from accel_ckpt.export.hf.prompts import prompt_of
+from accel_ckpt.export.hf.skeleton import skeleton_of
+from accel_ckpt.export.hf.trace_save import State, trace
+from accel_ckpt.export.pieces import Piece
+from accel_ckpt.export.plan import ADAPTER_STEM, ExportPlan, ParameterIndex
+
+_NO_LIMIT = 1 << 62
+
+
+def base_of(model: Any) -> Any:
+    return model.get_base_model() if isinstance(model, peft.PeftModel) else model
+
+
+def folders_of(model: Any) -> dict[str, str]:
+    if isinstance(model, peft.PeftModel):
+        return {name: "" if name == "default" else name for name in model.peft_config}
+    first, *others = model.active_adapters()  # transformers saves the active one, and refuses if there are more.
+    return {first: ""} | {name: name for name in others}
+
+
+def adapter_plan(model: Any, index: ParameterIndex, resized: bool) -> ExportPlan:
+    """`resized` says that the vocabulary is not the base's, for which PEFT saves the embeddings too."""
+    outputs = {folder: _outputs(model, name, index, resized) for name, folder in folders_of(model).items()}
+    return ExportPlan(index, outputs, ADAPTER_STEM, _NO_LIMIT)
+
+
+def with_outside(plan: ExportPlan, trained: Iterable[str], buffers: Iterable[str]) -> ExportPlan:
+    """The plan that also writes the trained parameters that no adapter's file has, and their modules' buffers."""
+    ties = plan.index.ties
+    covered = {ties.get(name, name) for name in plan.sources}
+    owners = {ties.get(name, name) for name in trained} - covered
+    modules = {name.rpartition(".")[0] for name in owners}
+    owners |= {name for name in buffers if name.rpartition(".")[0] in modules} - covered
+    return replace(plan, outside=tuple(name for name in plan.index.shapes if name in owners))
+
+
+def _outputs(model: Any, adapter: str, index: ParameterIndex, resized: bool) -> dict[str, str | Piece]:
+    computed: dict[str, str | Piece] = {}
+
+    def stand_in_for_prompt(state: State, _: str) -> torch.Tensor:
+        computed["prompt_embeddings"] = prompt_of(model.peft_config[adapter], adapter, index.shapes)
+        return next(iter(state.values()))
+
+    def adapter_state(state: State) -> State:
+        skeleton = skeleton_of(model, state)
+        vars(skeleton)["get_prompt_embedding_to_save"] = partial(stand_in_for_prompt, state)
+        config = skeleton.peft_config[adapter] = copy.deepcopy(model.peft_config[adapter])
+        config.base_model_name_or_path = None  # Or PEFT would ask the Hub for the size of the base's vocabulary.
+        if config.peft_type == "ADALORA" and config.rank_pattern:  # A list would become a mask without data.
+            config.rank_pattern = {n: torch.tensor(kept, device="cpu") for n, kept in config.rank_pattern.items()}
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
+            chosen = peft.get_peft_model_state_dict(skeleton, state, adapter, save_embedding_layers=resized or "auto")
+        prefix = "" if isinstance(model, peft.PeftModel) else "base_model.model."
+        return {prefix + name: tensor for name, tensor in chosen.items()}
+
+    return trace(adapter_state, index.shapes) | computed
+
+
+def is_resized(model: Any) -> bool | None:
+    """None if the base has a name, but its config is neither in a folder nor in the Hub's cache."""
+    names = [config.base_model_name_or_path for config in model.peft_config.values()]
+    size = getattr(getattr(model, "config", None), "vocab_size", None)
+    if not size or not (base := next(filter(None, names), None)):
+        return False
+    file: object = str(Path(base, "config.json"))
+    if not Path(base).is_dir() and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", base):
+        file = try_to_load_from_cache(base, "config.json")
+    if not (isinstance(file, str) and Path(file).is_file()):
+        return None
+    return bool(type(model.config).from_pretrained(Path(file).parent).vocab_size != size)
+
+
+def save_configs(model: Any, folder: str) -> None:
+    base = base_of(model)
+    for name, below in folders_of(model).items():
+        config = copy.deepcopy(model.peft_config[name])
+        mapping = None
+        if config.peft_type == "ADALORA" and config.rank_pattern:
+            config.rank_pattern = {key.replace(f".{name}", ""): kept for key, kept in config.rank_pattern.items()}
+        if base is not model:
+            config.inference_mode = True
+            config.base_model_name_or_path = config.base_model_name_or_path or getattr(base, "name_or_path", "") or None
+            if config.task_type is None:
+                mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+        config.save_pretrained(str(Path(folder, below)), auto_mapping_dict=mapping)
+    if base is model and model.can_generate():
+        model.generation_config.save_pretrained(folder)

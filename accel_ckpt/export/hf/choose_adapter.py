@@ -1,0 +1,225 @@
+"""Chooses how a saved model with adapters is written: from its weights, or from what PEFT saved of them."""
+
+import re
+from collections import Counter
+from collections.abc import Container, Iterator
+from dataclasses import replace
+from typing import Any
+
+from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG, CONFIG, Configs, config_source
+from accel_ckpt.errors import CheckpointError, UnsupportedError, escape, first_few
+from accel_ckpt.export.hf.fit import Fit, best_fit, left_out, same_values
+from accel_ckpt.export.origin import Origin
+from accel_ckpt.export.plan import ADAPTER_STEM, OUTSIDE_ADAPTER, ExportPlan, ParameterIndex
+from accel_ckpt.export.write import json_bytes
+from accel_ckpt.formats.state_dict import read_state_dict
+from accel_ckpt.formats.text import read_json
+from accel_ckpt.location import Location
+from accel_ckpt.view import LazyTensor, ModelView
+
+Weights = dict[str, LazyTensor]
+Choice = tuple[ExportPlan, ModelView]
+_WRAPPED = ("base_model.", "prompt_embeddings")
+_ADDED_BY_PEFT = frozenset({"base_model", "model", "modules_to_save", "base_layer", "weight"})
+
+
+def has_adapter_weights(view: ModelView, configs: Configs) -> bool:
+    """A merged model has none, whatever config lies beside it."""
+    marks = {"base_model", "prompt_embeddings", "prompt_encoder", *configs.adapters}
+    marks |= {f"{settings.get('peft_type')}_".lower() for settings in configs.adapters.values()}
+    return any(part in marks or part.partition("_")[0] + "_" in marks for n in view.weights for part in n.split("."))
+
+
+def choose_adapter(view: ModelView, configs: Configs, origin: Origin | None, notes: list[str]) -> Choice:
+    if _is_as_peft_saved(view, configs, origin):
+        plan, view = _carried_over(view, configs, origin, notes)
+    else:
+        plan, view = _from_live_names(view, configs, origin, notes)
+    if plan.outside:
+        notes.append(f"The adapter lacks {first_few(plan.outside)}, which may have trained. See {OUTSIDE_ADAPTER}.")
+    files = {name: content for name, content in configs.files.items() if name != "generation_config.json"}
+    for name, settings in configs.adapters.items():
+        if _folder_of(name) in plan.outputs:
+            files[f"{_folder_of(name)}/{ADAPTER_CONFIG}".lstrip("/")] = json_bytes(settings)
+        else:
+            notes.append(f"The adapter '{escape(name)}' has a config, but no weights in the checkpoint.")
+    return replace(plan, files=files), view
+
+
+def _folder_of(adapter: str) -> str:
+    return "" if adapter == "default" else adapter
+
+
+def _is_as_peft_saved(view: ModelView, configs: Configs, origin: Origin | None) -> bool:
+    """A live model's names hold the adapter's, and a whole model has weights outside the adapter."""
+    if origin and origin.is_adapter_file:
+        return True
+    if view.format.startswith("ZeRO") or any(part in configs.adapters for n in view.weights for part in n.split(".")):
+        return False
+    is_named = any(re.search(r"\.lora_[AB]\.\w+\.weight$|^prompt_encoder\.", name) for name in view.weights)
+    return not is_named and all(name.startswith(_WRAPPED) for name in view.weights)
+
+
+def _carried_over(view: ModelView, configs: Configs, origin: Origin | None, notes: list[str]) -> Choice:
+    """The view is one adapter's file. The others lie beside it, and so may what trained outside them."""
+    if origin is None or not origin.is_adapter_file:
+        return _joined({"": view.weights}, {})
+    folder, rest = origin.model.location.parent, origin.rest
+    folders = {"": view.weights} | _adapters_saved_in(folder, [name for name in configs.adapters if name != "default"])
+    further = [name for name in folder.names() if name not in folders and _file_in(folder / name).is_file()]
+    if further:
+        notes.append(f"The adapters in {first_few(further)} have no config, and were left out.")
+    outside = read_state_dict(folder / OUTSIDE_ADAPTER).weights if (folder / OUTSIDE_ADAPTER).is_file() else {}
+    return _joined(folders, outside | _not_among(folders, rest, configs.adapters.keys() | further, notes))
+
+
+def _not_among(folders: dict[str, Weights], live: Weights, adapters: Container[str], notes: list[str]) -> Weights:
+    """Those of a live model's tensors that belong to no adapter. Notes those of an adapter that PEFT did not save."""
+    saved = {_bare(name, adapters) for weights in folders.values() for name in weights}
+    others = {name: tensor for name, tensor in live.items() if _bare(name, adapters) not in saved}
+    if inner := [name for name in others if any(part in adapters for part in name.split("."))]:
+        notes.append(f"PEFT does not save {first_few(inner)} under such a name, so neither does this.")
+    return {name: tensor for name, tensor in others.items() if name not in inner}
+
+
+def _bare(name: str, adapters: Container[str]) -> tuple[str, ...]:
+    """Equal for a tensor's name in a live model and in an adapter's file, for most methods."""
+    return tuple(part for part in name.split(".") if part not in _ADDED_BY_PEFT and part not in adapters)
+
+
+def _file_in(folder: Location) -> Location:
+    return folder / f"{ADAPTER_STEM}.safetensors"
+
+
+def _adapters_saved_in(place: Location, adapters: list[str]) -> dict[str, Weights]:
+    files = {_folder_of(name): _file_in(place if name == "default" else place / name) for name in adapters}
+    return {folder: read_state_dict(file).weights for folder, file in files.items() if file.is_file()}
+
+
+def _joined(folders: dict[str, Weights], outside: Weights) -> Choice:
+    """One view of several files, and the plan that parts them again."""
+    weights = {f"{folder}/{name}": tensor for folder, named in folders.items() for name, tensor in named.items()}
+    index = ParameterIndex({name: tensor.shape for name, tensor in (weights | outside).items()})
+    outputs: dict[str, Any] = {at: {name: f"{at}/{name}" for name in named} for at, named in folders.items()}
+    return ExportPlan(index, outputs, ADAPTER_STEM, 1 << 62, outside=tuple(outside)), ModelView("", weights | outside)
+
+
+def _from_live_names(view: ModelView, configs: Configs, origin: Origin | None, notes: list[str]) -> Choice:
+    trained = origin.trained(view) if origin else set()
+    saved, own_notes = _saved_with(view, configs), list[str]()
+    try:
+        fit = _fitted(view, configs, trained, own_notes)
+    except UnsupportedError as error:
+        if not saved:
+            raise
+        notes.append(str(error))
+    else:
+        if all(fit.plan.outputs.get(folder, {}).keys() == weights.keys() for folder, weights in saved.items()):
+            notes += own_notes
+            return _with_all_that_trained(fit, trained, origin, notes), fit.view
+    notes.append("The adapter was taken from the file that PEFT saved in the checkpoint, which has the same values.")
+    live = {name: view.as_trained(name) for name in view.weights if name in (trained or ())}
+    outside = _not_among(saved, live, configs.adapters, notes)
+    _note_the_base([name for name in view.weights if name not in live], trained is not None, notes)
+    return _joined(saved, outside)
+
+
+def _saved_with(view: ModelView, configs: Configs) -> dict[str, Weights]:
+    """The adapters' files in the checkpoint itself, if they are whole and of the same moment as the view."""
+    for place in configs.places:
+        saved = _adapters_saved_in(place, list(configs.adapters))
+        if len(saved) == len(configs.adapters) and all(
+            _agrees(saved[_folder_of(name)], view, name, configs.adapters) for name in configs.adapters
+        ):
+            return saved
+    return {}
+
+
+def _agrees(saved: Weights, view: ModelView, adapter: str, adapters: Container[str]) -> bool:
+    live = {_bare(name, adapters): tensor for name, tensor in view.weights.items() if adapter in name.split(".")}
+    pairs = [(tensor, live[bare]) for name, tensor in saved.items() if (bare := _bare(name, adapters)) in live]
+    return bool(pairs) and all(t.numel for t in saved.values()) and all(same_values(*pair) for pair in pairs)
+
+
+def _fitted(view: ModelView, configs: Configs, trained: set[str] | None, notes: list[str]) -> Fit:
+    from accel_ckpt.export.hf import meta_models, save_rules  # Seconds of imports.
+
+    def candidates() -> Iterator[tuple[ExportPlan, Any]]:
+        for base in meta_models.meta_models(configs.model or _base_config(configs)):
+            is_grown = meta_models.resize_to(base, {name: tensor.shape for name, tensor in view.weights.items()})
+            model = meta_models.with_adapters(base, adapters, is_wrapped)
+            from accel_ckpt.export.hf.adapters import adapter_plan, is_resized  # PEFT is there, as just proved.
+
+            index, resized = save_rules.index_of(model), is_grown or is_resized(model)
+            plan = adapter_plan(model, index, bool(resized))
+            if resized is None and (larger := adapter_plan(model, index, True)).outputs != plan.outputs:
+                unsure.append(larger := replace(larger, outputs=at_their_folders(larger)))
+                yield larger, model
+            yield replace(plan, outputs=at_their_folders(plan)), model
+
+    def at_their_folders(plan: ExportPlan) -> dict[str, Any]:
+        return dict(zip(map(_folder_of, configs.adapters), plan.outputs.values(), strict=True))
+
+    adapters, unsure = _as_the_weights_name_them(view, configs.adapters, trained), list[ExportPlan]()
+    is_wrapped = any(re.search(r"(^|\.)(base_model|prompt_encoder)\.", name) for name in view.weights)
+    fit = best_fit(view, candidates(), notes)
+    if any(fit.plan is plan for plan in unsure):
+        notes.append("The base's own config is not at hand to show whether tokens were added, so embeddings are kept.")
+    return fit
+
+
+def _as_the_weights_name_them(view: ModelView, adapters: dict[str, Any], trained: set[str] | None) -> dict[str, Any]:
+    """A lone config does not say what its adapter was called."""
+    parts = {part for name in view.weights for part in name.split(".")}
+    if list(adapters) != ["default"] or "default" in parts:
+        return adapters
+    from accel_ckpt.export.hf.meta_models import tuner_prefix
+
+    pattern = re.compile(rf"(?:^|\.)(?:{re.escape(tuner_prefix(adapters['default']))}\w*|prompt_encoder)\.([^.]+)")
+    found = {match[1] for name in trained or view.weights if (match := pattern.search(name))} - {"weight", "bias"}
+    if len(found) > 1:
+        raise UnsupportedError(
+            f"The checkpoint has the adapters {first_few(sorted(found))}, and the config does not say which it is for. "
+            "Give --config a folder that has each one's adapter_config.json in a sub-folder of its name."
+        )
+    return {next(iter(found), "default"): adapters["default"]}
+
+
+def _with_all_that_trained(fit: Fit, trained: set[str] | None, origin: Origin | None, notes: list[str]) -> ExportPlan:
+    from accel_ckpt.export.hf.adapters import with_outside
+
+    plan, view, is_known = fit.plan, fit.view, trained is not None
+    parameters = dict(fit.model.named_parameters(remove_duplicate=False))
+    buffers = view.buffers | (plan.index.shapes.keys() - parameters.keys())
+    learned = {fit.names[name] for name in trained or () if name in fit.names}
+    if origin and not is_known and (shapes := origin.stepped_shapes()):
+        # By shape, which may take frozen parameters too. Those are the base's own, and do no harm.
+        own = {id(p): tuple(p.shape) for name, p in parameters.items() if p.requires_grad and name in view.weights}
+        shapes, is_known = shapes - Counter(own.values()), True
+        learned = {name for name, tensor in view.weights.items() if tensor.shape in shapes and name not in buffers}
+    unread = left_out(plan, view)
+    shapes_held = {name: view.weights[name].shape for name in unread}
+    plan = replace(plan, index=replace(plan.index, shapes=plan.index.shapes | shapes_held))
+    plan = with_outside(plan, learned.intersection(unread), buffers.intersection(unread))
+    unread = left_out(plan, view)
+    if strangers := [name for name in unread if name not in fit.plan.index.shapes]:
+        notes.append(f"The configs do not describe {first_few(strangers)}, which were left out.")
+    _note_the_base([name for name in unread if name in fit.plan.index.shapes], is_known, notes)
+    return plan
+
+
+def _note_the_base(names: list[str], is_known: bool, notes: list[str]) -> None:
+    if names:
+        doubt = "" if is_known else " The checkpoint does not say whether any of them trained."
+        notes.append(f"{len(names)} tensors of the base are no part of the adapter: {first_few(names, 2)}.{doubt}")
+
+
+def _base_config(configs: Configs) -> dict[str, Any]:
+    name = next(iter(configs.adapters.values())).get("base_model_name_or_path")
+    try:
+        return read_json(config_source(name if isinstance(name, str) else "") / CONFIG)
+    except CheckpointError as error:
+        raise UnsupportedError(
+            f"The config of the adapter's base, '{escape(name)}', was not found. "
+            f"Give --config a folder that has its {CONFIG} beside the {ADAPTER_CONFIG}."
+        ) from error

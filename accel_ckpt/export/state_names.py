@@ -1,0 +1,46 @@
+"""For a wrapper whose `state_dict` drops a prefix: DeepSpeed files its parameters under their names as attributes."""
+
+from dataclasses import replace
+
+from accel_ckpt.dtypes import bytes_of
+from accel_ckpt.view import ModelView, cast
+
+_SAMPLE = 4096
+
+
+def under_state_names(view: ModelView) -> ModelView:
+    """Each weight once, under its name in the state dict, which under ZeRO-3 is otherwise an empty placeholder's."""
+    if not view.format.startswith("ZeRO"):
+        return view
+    strays, missing = [name for name in view.weights if name not in view.dtypes], set(view.missing)
+
+    def is_second_name(stray: str, name: str) -> bool:
+        if name not in view.weights:
+            return name in missing
+        ours, theirs = view.weights[stray], view.weights[name]
+        if name not in view.dtypes or ours.shape != theirs.shape:
+            return False
+        count = min(ours.numel, _SAMPLE)
+        return bytes_of(cast(ours, theirs.dtype).read(0, count)) == bytes_of(theirs.read(0, count))
+
+    found = {}
+    for stray in strays:
+        tails = (stray.split(".", count)[-1] for count in range(1, stray.count(".") + 1))
+        if name := next((tail for tail in tails if is_second_name(stray, tail)), None):
+            found[stray] = name
+    if not found:
+        return view
+    moved = {name: view.weights[stray] for stray, name in found.items()}
+    # A tied name follows the tensor that it shared.
+    newer = {id(view.weights[name]): tensor for name, tensor in moved.items() if name in view.weights}
+    weights = {
+        name: newer.get(id(tensor), tensor) for name, tensor in view.weights.items() if name not in found
+    } | moved
+    learning = {id(view.weights[stray]) for stray in found if stray not in view.frozen}
+    frozen = {found.get(name, name) for name in view.frozen}
+    return replace(
+        view,
+        weights=weights,
+        frozen={name for name in frozen if id(weights[name]) not in learning},
+        missing=[name for name in view.missing if name not in moved],
+    )
