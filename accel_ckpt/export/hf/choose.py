@@ -73,7 +73,7 @@ def _pretrained(
         from accel_ckpt.export.hf import meta_models, save_rules  # Seconds of imports, which only a config needs.
 
         plans = ((save_rules.plan_of(m, save_rules.index_of(m)), m) for m in meta_models.meta_models(config))
-        plan, model, view, _ = best_fit(view, plans, notes)
+        plan, model, view, *_ = best_fit(view, plans, notes)
         plan = _with_the_others(plan, view, model, notes)
         if not files.keys() - {"generation_config.json"}:
             notes.append(_NO_TOKENIZER)

@@ -135,8 +135,10 @@ def _saved_with(view: ModelView, configs: Configs) -> dict[str, Weights]:
     return {}
 
 
-def _agrees(saved: Weights, view: ModelView, adapter: str, adapters: Container[str]) -> bool:
-    live = {_bare(name, adapters): tensor for name, tensor in view.weights.items() if adapter in name.split(".")}
+def _agrees(saved: Weights, view: ModelView, adapter: str, adapters: dict[str, Any]) -> bool:
+    """Judged by the adapter's own tensors, since a frozen one agrees at any time. X-LoRA's bear the method's name."""
+    method = f"_{adapters[adapter].get('peft_type')}_".lower()
+    live = {_bare(n, adapters): tensor for n, tensor in view.weights.items() if adapter in n.split(".") or method in n}
     pairs = [(tensor, live[bare]) for name, tensor in saved.items() if (bare := _bare(name, adapters)) in live]
     return bool(pairs) and all(t.numel for t in saved.values()) and all(same_values(*pair) for pair in pairs)
 
@@ -144,10 +146,18 @@ def _agrees(saved: Weights, view: ModelView, adapter: str, adapters: Container[s
 def _fitted(view: ModelView, configs: Configs, trained: set[str] | None, notes: list[str]) -> Fit:
     from accel_ckpt.export.hf import meta_models, save_rules  # Seconds of imports.
 
+    def adapted(base: Any) -> tuple[Any, bool]:
+        is_grown = meta_models.resize_to(base, {name: tensor.shape for name, tensor in view.weights.items()})
+        return meta_models.with_adapters(base, adapters, is_wrapped), is_grown
+
+    def is_whole(fit: Fit) -> bool:
+        """The base's config may name another head than the one that trained with the adapter."""
+        own = (name for name in fit.view.weights if any(part in adapters for part in name.split(".")))
+        return all(name in fit.plan.index.shapes for name in own)
+
     def candidates() -> Iterator[tuple[ExportPlan, Any]]:
-        for base in meta_models.meta_models(configs.model or _base_config(configs)):
-            is_grown = meta_models.resize_to(base, {name: tensor.shape for name, tensor in view.weights.items()})
-            model = meta_models.with_adapters(base, adapters, is_wrapped)
+        bases = meta_models.meta_models(configs.model or _base_config(configs))
+        for model, is_grown in meta_models.those_that_build(adapted, bases):
             from accel_ckpt.export.hf.adapters import adapter_plan, is_resized  # PEFT is there, as just proved.
 
             index, resized = save_rules.index_of(model), is_grown or is_resized(model)
@@ -162,7 +172,7 @@ def _fitted(view: ModelView, configs: Configs, trained: set[str] | None, notes: 
 
     adapters, unsure = _as_the_weights_name_them(view, configs.adapters, trained), list[ExportPlan]()
     is_wrapped = any(re.search(r"(^|\.)(base_model|prompt_encoder)\.", name) for name in view.weights)
-    fit = best_fit(view, candidates(), notes)
+    fit = best_fit(view, candidates(), notes, is_whole)
     if any(fit.plan is plan for plan in unsure):
         notes.append("The base's own config is not at hand to show whether tokens were added, so embeddings are kept.")
     return fit

@@ -1,7 +1,7 @@
 """Finds which of several plans fits a saved model, below which prefix, and what the plan then leaves out."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,17 +20,37 @@ class Fit(NamedTuple):
     """Without the prefix."""
     names: dict[str, str]
     """What the view calls each of the checkpoint's tensors."""
+    prefix: str = ""
 
 
-def best_fit(view: ModelView, candidates: Iterable[tuple[ExportPlan, Any]], notes: list[str]) -> Fit:
-    """The first that fits the names as they are; or else the first that fits those below a wrapper's prefix."""
-    tried, faults = [], []
+Candidates = Iterable[tuple[ExportPlan, Any]]
+
+
+def best_fit(view: ModelView, candidates: Candidates, notes: list[str], is_whole: Callable[[Fit], bool] = bool) -> Fit:
+    """The first that fits and is whole, or else the first that fits."""
+    best, faults = None, list[str]()
+    for fit in _fits(view, candidates, faults):
+        if is_whole(fit):
+            best = fit
+            break
+        best = best or fit
+    if best is None:
+        raise UnsupportedError(faults[0] if faults else "The config names no architecture that transformers has.")
+    if best.prefix:
+        notes.append(f"The model lies below '{escape(best.prefix)}' in the checkpoint. That prefix was dropped.")
+    return best
+
+
+def _fits(view: ModelView, candidates: Candidates, faults: list[str]) -> Iterator[Fit]:
+    """Those that fit the names as they are, then those that fit the names below a wrapper's prefix."""
+    misfits = []
     for plan, model in candidates:
-        if (fault := _fault(plan, view, f"For a {type(model).__name__}, the checkpoint")) is None:
-            return Fit(plan, model, view, {name: name for name in view.weights})
-        tried.append((plan, model))
-        faults.append(fault)
-    for plan, model in tried:
+        if fault := _fault(plan, view, f"For a {type(model).__name__}, the checkpoint"):
+            misfits.append((plan, model))
+            faults.append(fault)
+        else:
+            yield Fit(plan, model, view, {name: name for name in view.weights})
+    for plan, model in misfits:
         inner = {prefix: _below(prefix, view) for prefix in _prefixes(plan, view)}
         fitting = [prefix for prefix, names in inner.items() if _fault(plan, _renamed(view, names), "") is None]
         if len({tuple(id(view.weights[n]) for n in view.weights if n.startswith(p)) for p in fitting}) > 1:
@@ -39,9 +59,7 @@ def best_fit(view: ModelView, candidates: Iterable[tuple[ExportPlan, Any]], note
                 f'Choose one with --rename, as in {{"{escape(fitting[0])}*": "*", "*": null}}.'
             )
         if fitting:
-            notes.append(f"The model lies below '{escape(fitting[0])}' in the checkpoint. That prefix was dropped.")
-            return Fit(plan, model, _renamed(view, inner[fitting[0]]), inner[fitting[0]])
-    raise UnsupportedError(faults[0] if faults else "The config names no architecture that transformers has.")
+            yield Fit(plan, model, _renamed(view, inner[fitting[0]]), inner[fitting[0]], fitting[0])
 
 
 def _fault(plan: ExportPlan, view: ModelView, origin: str) -> str | None:

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ _RUNTIME_CHOICES = ("attn_implementation", "experts_implementation")
 """These may name kernels on the Hub, which transformers would download and run."""
 _PLAIN_STARTS = {"init_lora_weights": True, "prompt_tuning_init": "RANDOM"}
 """Other ways to start an adapter would decompose the base, which has no data, or fetch a tokenizer."""
+_READ_THEMSELVES = ("BOFT", "UNILORA")
+"""These look at the values of their own small tensors as they are built."""
 _AROUND_EMBEDDINGS = ("", "base_layer.", "original_module.", "modules_to_save.default.", "token_adapter.base_layer.")
 _HEADS = ("FOR_CAUSAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_MASKED_LM_", "FOR_SEQUENCE_CLASSIFICATION_", "")
 
@@ -30,10 +32,24 @@ def meta_models(config: dict[str, Any]) -> Iterator[Any]:
         raise UnsupportedError(f"{library} does not know the model type '{escape(kind)}'.")
     names = [*(config.get("architectures") or [])]
     names += [getattr(modeling_auto, f"MODEL_{head}MAPPING_NAMES").get(kind) for head in _HEADS]
-    for name in dict.fromkeys(name for name in names if isinstance(name, str)):
-        cls = getattr(transformers, name, None)
-        if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel):
-            yield _build(cls, kind, config)
+    known = (getattr(transformers, name, None) for name in dict.fromkeys(n for n in names if isinstance(n, str)))
+    classes = (cls for cls in known if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel))
+    yield from those_that_build(lambda cls: _build(cls, kind, config), classes)
+
+
+def those_that_build(build: Callable[[Any], Any], choices: Iterable[Any]) -> Iterator[Any]:
+    """Not each head of a family suits a config or an adapter. If none does, raises what the first raised."""
+    errors, is_any = [], False
+    for choice in choices:
+        try:
+            built = build(choice)
+        except UnsupportedError as error:
+            errors.append(error)
+        else:
+            is_any = True
+            yield built
+    if errors and not is_any:
+        raise errors[0]
 
 
 def _build(cls: Any, kind: str, config: dict[str, Any]) -> Any:
@@ -95,7 +111,7 @@ def with_adapters(base: Any, adapters: dict[str, dict[str, Any]], is_wrapped: bo
             for option, plain in _PLAIN_STARTS.items():
                 if hasattr(config, option):
                     setattr(config, option, plain)
-            with torch.device("meta"):
+            with torch.random.fork_rng(()), torch.device("cpu" if config.peft_type in _READ_THEMSELVES else "meta"):
                 if not is_wrapped:
                     base.add_adapter(config, name)
                 elif model is base:
@@ -106,6 +122,6 @@ def with_adapters(base: Any, adapters: dict[str, dict[str, Any]], is_wrapped: bo
         if not is_wrapped:
             base.set_adapter(list(adapters))
     except Exception as error:  # As above.
-        reason = f"{type(error).__name__}: {escape(error)[:300]}"
-        raise UnsupportedError(f"PEFT cannot build this adapter ({reason}).") from error
+        reason = f"{type(error).__name__}: {escape(error)[:200]}"
+        raise UnsupportedError(f"PEFT cannot build this adapter on a base without weights ({reason}).") from error
     return model

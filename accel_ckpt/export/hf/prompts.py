@@ -37,6 +37,7 @@ def compute(prompt: Prompt, inputs: list[LazyTensor], dtype: DType) -> Array:
     if (kind := prompt.settings.get("peft_type")) not in _COMPUTED:
         raise UnsupportedError(f"A prompt of the kind '{escape(kind)}' can be saved only by its own save_pretrained.")
     config = peft.PeftConfig.from_peft_type(**prompt.settings)
+    config.token_dim = prompt.settings["token_dim"]  # CPT's config forgets it.
     config.inference_mode = kind == "CPT"  # In training, CPT starts from the base's embeddings.
     with torch.device("meta"):
         encoder = peft.PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type](config, *[None] * (kind == "CPT"))
@@ -44,5 +45,5 @@ def compute(prompt: Prompt, inputs: list[LazyTensor], dtype: DType) -> Array:
     encoder.load_state_dict(weights, assign=True)
     tokens = torch.arange(config.num_virtual_tokens * config.num_transformer_submodules, device="cpu")
     model = SimpleNamespace(prompt_encoder={"": encoder.eval()}, prompt_tokens={"": tokens}, peft_config={"": config})
-    with torch.no_grad():
+    with torch.enable_grad():  # As PEFT has it. Without, an LSTM takes a kernel that rounds differently.
         return cast(LiveTensor(peft.PeftModel.get_prompt_embedding_to_save(model, "")), dtype).read()
