@@ -11,7 +11,7 @@ from accel_ckpt.errors import CheckpointError, DamageError
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import commit, disk
 from accel_ckpt.store.folder import STAGING, State, state_of
-from accel_ckpt.store.locks import RunLock, is_being_read, lock_run
+from accel_ckpt.store.locks import FolderLock, RunLock, is_being_read, lock_run
 from accel_ckpt.store.retention import Retention
 from accel_ckpt.store.run_folder import (
     DAMAGED,
@@ -51,7 +51,7 @@ class Run:
         """`bookkeeping` is for a folder in which stock tools would trip on any name that is not a checkpoint's."""
         self.folder, self._retention, self._uploads = folder, retention, uploads
         self._bookkeeping = bookkeeping or folder
-        self._lock: RunLock | None = None
+        self._lock: RunLock | FolderLock | None = None
         self._warn_once = WarnOnce()
 
     def nodes(self, action: str, cluster: Cluster) -> Nodes:
