@@ -38,9 +38,16 @@ class Checkpointer:
             steps, run.folder, self.saver.pending.has_failed if self.config.background else None
         )
 
+    def require_savable(self) -> None:
+        """What is wrong with the models, or with their library, must not wait for the first save."""
+        for model in self.frontend.models():
+            model.backend.require_savable()
+
     def save(self, request: SaveRequest, alone: bool = False) -> None:
         """With `alone`, this rank saves as if it were the only one."""
         cluster = Cluster(self.config.timeout) if alone else self.cluster
+        for model in request.models:
+            model.backend.require_savable()
         for model in (model for model in request.models if has_adapters(model.bare) and model.trained):
             _ = model.index  # That may take a collective, which rank 0 could not run alone.
             model.kept.update(cluster.on_first("save_state", partial(self._needed_by_adapter, model)))

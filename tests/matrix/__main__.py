@@ -4,7 +4,7 @@ import argparse
 import re
 import sys
 
-from tests.matrix.cells import EXACT, UNTRAINABLE, Cell, every_cell, outcomes
+from tests.matrix.cells import EXACT, REFUSED, UNTRAINABLE, Cell, every_cell, outcomes
 from tests.matrix.setups import EVERY_BACKEND, SETUPS
 
 HEADINGS = ("Set-up", "One process", "DDP", "ZeRO-2", "ZeRO-3", "FSDP1", "FSDP2")
@@ -36,4 +36,4 @@ if __name__ == "__main__":
     for found in filter(None, (ours, stock)):
         print()
         print_table(found)
-    sys.exit(any(word not in (EXACT, UNTRAINABLE) for word in ours.values()))
+    sys.exit(any(word not in (EXACT, REFUSED, UNTRAINABLE) for word in ours.values()))

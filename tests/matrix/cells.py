@@ -17,7 +17,7 @@ from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.trainers import On
 
 SAVED_AT, STEPS = 3, 6
-EXACT, UNTRAINABLE, WRONG, FAILS = "exact", "does not train", "wrong", "fails"
+EXACT, REFUSED, UNTRAINABLE, WRONG, FAILS = "exact", "refused", "does not train", "wrong", "fails"
 
 
 @dataclass(frozen=True)
@@ -126,13 +126,21 @@ def _run(cell, folder, root, is_ours, is_resuming, steps):
     return [losses for losses, _ in ranks], ranks[0][1]
 
 
+def _is_refused_before_training(cell, folder):
+    try:
+        _run(cell, folder, "refused", True, False, 1)  # Too few steps for a save.
+    except RanksFailed as error:
+        return "accel_ckpt.errors.UnsupportedError" in str(error)
+    return False
+
+
 def _resumed(cell, folder, unbroken, is_ours):
     root = "ours" if is_ours else "stock"
     try:
         first, _ = _run(cell, folder, root, is_ours, False, SAVED_AT)
         second, log = _run(cell, folder, root, is_ours, True, STEPS)
     except (RanksFailed, TimeoutError) as error:
-        return FAILS, str(error)
+        return REFUSED if is_ours and _is_refused_before_training(cell, folder) else FAILS, str(error)
     if [before + after for before, after in zip(first, second, strict=True)] != unbroken:
         return WRONG, f"unbroken {unbroken}, resumed {second}"
     if is_ours and not any(re.search(r"Proved [1-9]\d* tensors", line) for line in log):

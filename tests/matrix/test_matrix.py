@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from tests.matrix.cells import EXACT, Cell, outcomes
+from tests.matrix.cells import EXACT, REFUSED, Cell, outcomes
 from tests.matrix.setups import EVERY_BACKEND, SETUPS
 
 PART = [
@@ -43,3 +43,10 @@ def test_the_part_covers_the_matrix():
 def test_a_resumed_run_equals_an_unbroken_one(cell):
     (outcome, details), _ = outcomes(cell, with_stock=False)
     assert outcome == EXACT, details
+
+
+@pytest.mark.parametrize(("backend", "frontend"), [("fsdp1", "manager"), ("fsdp", "callback")])
+def test_what_no_save_could_hold_is_refused_before_training(backend, frontend):
+    (outcome, details), _ = outcomes(Cell("optimizer with its own state dict", backend, frontend), with_stock=False)
+    assert outcome == REFUSED, details
+    assert "FSDP cannot save a Lookahead" in details

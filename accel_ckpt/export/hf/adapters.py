@@ -35,7 +35,7 @@ def folders_of(model: Any) -> dict[str, str]:
 
 def adapter_plan(model: Any, index: ParameterIndex, resized: bool) -> ExportPlan:
     """`resized` says that the vocabulary is not the base's, for which PEFT saves the embeddings too."""
-    outputs = {folder: _outputs(model, name, index, resized) for name, folder in folders_of(model).items()}
+    outputs = {folder: outputs_of(model, name, index, resized) for name, folder in folders_of(model).items()}
     return ExportPlan(index, outputs, ADAPTER_STEM, _NO_LIMIT)
 
 
@@ -49,7 +49,7 @@ def with_outside(plan: ExportPlan, trained: Iterable[str], buffers: Iterable[str
     return replace(plan, outside=tuple(name for name in plan.index.shapes if name in owners))
 
 
-def _outputs(model: Any, adapter: str, index: ParameterIndex, resized: bool) -> dict[str, str | Piece]:
+def outputs_of(model: Any, adapter: str, index: ParameterIndex, resized: bool) -> dict[str, str | Piece]:
     computed: dict[str, str | Piece] = {}
 
     def stand_in_for_prompt(state: State, _: str) -> torch.Tensor:

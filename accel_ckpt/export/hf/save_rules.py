@@ -61,6 +61,14 @@ def plan_of(model: Any, index: ParameterIndex) -> ExportPlan:
     return ExportPlan.plain(index)
 
 
+def adapter_sources(model: Any, index: ParameterIndex) -> dict[str, str]:
+    """Each name in the active adapter's file that stands for a whole weight, and that weight's name in the model."""
+    from accel_ckpt.export.hf import adapters
+
+    outputs = adapters.outputs_of(model, model.active_adapter, index, bool(adapters.is_resized(model)))
+    return {name: source for name, source in outputs.items() if isinstance(source, str)}
+
+
 def _pretrained_state(model: Any, index: ParameterIndex, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     from transformers import modeling_utils
 

@@ -215,6 +215,10 @@ class Backend(ABC):
         """Its files, under the names that this model has."""
         return saved.view(with_optimizer, groups=self.model.group_names())
 
+    def require_savable(self) -> None:
+        """Before training: raises UnsupportedError if every save would fail."""
+        return
+
     def save_weights(self, writer: Writer) -> str:
         """Without the optimizer."""
         return self.save(writer)

@@ -107,6 +107,28 @@ def test_the_frozen_weights_that_an_adapter_needs_are_restored(tmp_path, base, k
     assert not [line for line in log if line.startswith("WARNING") and "Saving step" not in line]
 
 
+def train_beside_adapter(backend, root):
+    arguments = new_arguments(backend, root, max_steps=1, save_steps=1)
+    torch.manual_seed(0)
+    model = peft.get_peft_model(jobs.tiny_transformer("llama"), setups.lora())
+    model.base_model.model.model.norm.weight.requires_grad_(True)
+    dataset, collator = list(map(setups.row, range(8))), transformers.default_data_collator
+    trainer = transformers.Trainer(model, arguments, collator, dataset, callbacks=[CheckpointCallback()])
+    trainer.train()
+    trainer.save_model(root / "final")
+    return trainer.accelerator.get_state_dict(trainer.model_wrapped if backend == "zero2" else trainer.model)
+
+
+@pytest.mark.parametrize("backend", ["ddp", "zero2", "fsdp1-full"])
+def test_what_trains_beside_an_adapter_is_exported_beside_it(tmp_path, backend):
+    live, _ = run_ranks(train_beside_adapter, 2, backend, tmp_path)
+    expected = {(name := "base_model.model.model.norm.weight"): live[name]}
+    assert (live[name] != 1).any()
+    for folder in ["final", *["checkpoint-1"] * (backend != "fsdp1-full")]:
+        assert (tmp_path / folder / "adapter_model.safetensors").is_file()
+        jobs.assert_same_tensors(load_file(tmp_path / folder / "trained_outside_adapter.safetensors"), expected)
+
+
 def push(root):
     pushed = set()
 

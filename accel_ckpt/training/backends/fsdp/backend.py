@@ -15,8 +15,8 @@ from torch.distributed.checkpoint import state_dict as distributed_state
 from torch.distributed.tensor import DTensor
 
 from accel_ckpt.checkpoint.saved import SavedModel, suffix
-from accel_ckpt.errors import CheckpointError, first_few
-from accel_ckpt.export.hf.save_rules import _adapter_state
+from accel_ckpt.errors import CheckpointError, UnsupportedError, first_few
+from accel_ckpt.export.hf.save_rules import adapter_sources
 from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.training.backends.base import Backend, LiveModel, innermost, serves
 from accel_ckpt.training.backends.fsdp import internals
@@ -62,6 +62,15 @@ class FsdpBackend(Backend):
 
     def can_load_native(self, saved: SavedModel, world: int) -> bool:
         return True
+
+    def require_savable(self) -> None:
+        for optimizer in map(innermost, self.model.optimizers):
+            is_its_own = type(optimizer).state_dict is not torch.optim.Optimizer.state_dict
+            if is_its_own and not {"state", "param_groups"} <= optimizer.state_dict().keys():
+                raise UnsupportedError(
+                    f"FSDP cannot save a {type(optimizer).__name__}: its state dict has no 'state' and 'param_groups'. "
+                    "Give it those of torch's optimizers, or train it under DDP or DeepSpeed."
+                )
 
     def is_served_by(self, optimizer: Any) -> bool:
         return serves(optimizer, self.model.held)
@@ -110,27 +119,25 @@ class FsdpBackend(Backend):
 
     def _as_peft_names(self, state: dict[str, Any]) -> dict[str, Any]:
         cleaned = {clean: state[name] for name, clean in clean_names(state).items()}
-        # Not the wrapped model: PEFT asks submodules for their state dicts, which under FSDP1 is a collective.
-        return _adapter_state(unwrap(self.module), self.model.bare.active_adapter, cleaned)
+        return {name: cleaned[own] for name, own in self._peft_names.items() if own in cleaned}
 
     @cached_property
     def _peft_names(self) -> dict[str, str]:
         """Each name that the active adapter's tensors have in a plain Trainer's files, and the tensor's own."""
-        if not self._has_peft_names:
-            return {}
-        state = self.module.state_dict()
-        own = {id(state[name]): clean for name, clean in clean_names(state).items()}
-        names = {name: own[id(t)] for name, t in self._as_peft_names(state).items() if id(t) in own}
-        return {name: clean for name, clean in names.items() if name not in self.model.index.shapes}
+        return adapter_sources(unwrap(self.module), self.model.index) if self._has_peft_names else {}
+
+    @property
+    def _aliases(self) -> dict[str, str]:
+        return {name: own for name, own in self._peft_names.items() if name not in self.model.index.shapes}
 
     def view(self, saved: SavedModel, with_optimizer: bool) -> ModelView:
         """With an adapter's tensors under their own names."""
-        renamed = replace(saved)
-        renamed.listed = {own: name for name, own in self._peft_names.items()} | saved.listed[0], saved.listed[1]
+        renamed, aliases = replace(saved), self._aliases
+        renamed.listed = {own: name for name, own in aliases.items()} | saved.listed[0], saved.listed[1]
         view = super().view(renamed, with_optimizer)
         if is_peft_model(self.model.bare):
-            view.weights = {name: tensor for name, tensor in view.weights.items() if name not in self._peft_names}
-            if saved.info is None and view.weights.keys() >= set(self._peft_names.values()):  # Stock keeps little else.
+            view.weights = {name: tensor for name, tensor in view.weights.items() if name not in aliases}
+            if saved.info is None and view.weights.keys() >= set(aliases.values()):  # Stock keeps little else.
                 view.missing = [name for name in self.model.index.shapes if name not in view.weights]
         return view
 

@@ -303,6 +303,7 @@ class CheckpointManager:
         """
         if epochs is not None:
             require_positive("epochs", epochs, int)
+        self._core.require_savable()
         self._core.preemption.shield(*self._frontend.prepared.loaders, loader)
         return self._frontend.data.batches(loader, epochs)
 

@@ -114,7 +114,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self._trainer is None:
             raise UsageError("With add_callback, pass the trainer: trainer.add_callback(CheckpointCallback(trainer)).")
-        self._frontend.models()  # What is wrong with them, or with their library, must not wait for the first save.
+        self._core.require_savable()
         self._is_preempted = False
         self._core.triggers.restart(state.global_step)
         self._core.preemption.shield(given.get("train_dataloader"))
@@ -193,10 +193,12 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def _save_model(self, stock: Callable[..., None], output_dir: Any = None, _internal_call: bool = False) -> None:
         self._core.saver.pending.wait()
         trainer, weights = self._trainer, self._frontend.weights(self._frontend.models()[0])
+        folder = trainer.args.output_dir if output_dir is None else output_dir
         if weights.is_left_to_trainer():
             stock(output_dir, _internal_call=_internal_call)
+            weights.add_what_trains_beside_adapter(Path(folder))
             return
-        weights.export(local_path(trainer.args.output_dir if output_dir is None else output_dir))
+        weights.export(local_path(folder))
         if trainer.args.push_to_hub and not _internal_call:
             trainer.push_to_hub(commit_message="Model save", revision=trainer.args.hub_revision)
 

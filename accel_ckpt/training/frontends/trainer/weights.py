@@ -1,8 +1,8 @@
 """The weights at the top of a Trainer's checkpoint or output folder, which `from_pretrained` loads."""
 
 import shutil
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -96,6 +96,8 @@ class TopLevelWeights:
         else:
             with _only_tensors(self.model):
                 self.save_model(str(writer.staging), _internal_call=True)
+            if backend.is_replicated:
+                self._write_outside_from_model(writer.staging)
         return weights_file_in(LocalPath(writer.staging))
 
     def write_without_optimizer(self, writer: Writer) -> str:
@@ -151,12 +153,33 @@ class TopLevelWeights:
         def outdated(target: Path) -> list[str]:
             return weights_files_in(target, self.plan.stem) if self.plan else []
 
+        with self._staged(folder, outdated) as staging:
+            self.cluster.agree("save_model", lambda: self._write_all_but_weights(staging))
+            self._write_from_shards(staging)
+
+    def add_what_trains_beside_adapter(self, folder: Path) -> None:
+        """After Trainer's own `save_model`, which drops it. A collective under ZeRO-3 and FSDP, as that is."""
+        if not has_adapters(self.model.bare):
+            return
+        if not (self.model.backend.is_partitioned or self.trainer.is_fsdp_enabled):
+            self._write_outside_from_model(folder)
+        elif self.cluster.on_first("save_model", lambda: bool(self.plan and self.plan.outside)):
+            with self._staged(folder, lambda _: []) as staging:
+                self._write_from_shards(staging, only_outside=True)
+
+    def _write_outside_from_model(self, folder: Path) -> None:
+        if self.plan and self.plan.outside:
+            with staged_output(folder, lambda _: [], True) as staging:
+                self.plan.only_outside().write(
+                    _view_of(self.model.module.state_dict()), staging, lambda _: None, folder
+                )
+
+    @contextmanager
+    def _staged(self, folder: Path, outdated: Callable[[Path], list[str]]) -> Iterator[Path]:
         with ExitStack() as stack:
             nodes = find_nodes("save_model", folder, self.cluster)
             nodes.each("save_model", lambda: stack.enter_context(staged_output(folder, outdated, True)))
-            staging = staging_of(folder)
-            self.cluster.agree("save_model", lambda: self._write_all_but_weights(staging))
-            self._write_from_shards(staging)
+            yield staging_of(folder)
             nodes.each("save_model", stack.close)
 
     def _write_all_but_weights(self, folder: Path) -> None:
@@ -176,16 +199,14 @@ class TopLevelWeights:
 
     def _write_from_snapshot(self, writer: Writer, plan: ExportPlan, without_frozen: bool) -> str:
         def export(saved: dict[str, Any]) -> None:
-            names = {name: clean for name, clean in clean_names(saved).items() if torch.is_tensor(saved[name])}
-            weights: dict[str, LazyTensor] = {clean: LiveTensor(saved[name]) for name, clean in names.items()}
             one_file = replace(plan, shard_bytes=1 << 62, files={}, dtype=None)
-            one_file.write(ModelView("live", weights), writer.staging, lambda _: None, "The model")
+            one_file.write(_view_of(saved), writer.staging, lambda _: None, "The model")
 
         state, name = self.model.module.state_dict(), f"{plan.stem}.safetensors"
         writer.submit(name, self.model.without_frozen(state) if without_frozen else state, export)
         return name
 
-    def _write_from_shards(self, folder: Path) -> None:
+    def _write_from_shards(self, folder: Path, only_outside: bool = False) -> None:
         """A collective. Each rank writes its part of the weights, without the optimizer, for rank 0 to stream."""
         name, writer = self.model.name, Writer(folder / _SCRATCH, self.cluster)
         path = self.model.backend.save_weights(writer)
@@ -194,7 +215,8 @@ class TopLevelWeights:
             if self.plan is None:
                 raise CheckpointError(f"The weights for {folder} could not be put together; a warning said why.")
             view = view_to_copy(SavedModel(name, shards / path), self.plan.dtype)
-            replace(self.plan, files={}).write(view, folder, lambda _: None, folder)
+            plan = self.plan.only_outside() if only_outside else replace(self.plan, files={})
+            plan.write(view, folder, lambda _: None, folder)
 
         nodes = find_nodes("save_model", folder, self.cluster)
         try:
@@ -203,6 +225,11 @@ class TopLevelWeights:
         finally:
             if nodes.is_leader:
                 shutil.rmtree(writer.staging, ignore_errors=True)
+
+
+def _view_of(state: dict[str, Any]) -> ModelView:
+    names = {name: clean for name, clean in clean_names(state).items() if torch.is_tensor(state[name])}
+    return ModelView("live", {clean: LiveTensor(state[name]) for name, clean in names.items()})
 
 
 def _only_tensors(model: LiveModel) -> AbstractContextManager[None]:
