@@ -121,10 +121,12 @@ class _FsdpBackend(Backend):
         """Each name that the active adapter's tensors have in a plain Trainer's files, and the tensor's own."""
         if not self._has_peft_names:
             return {}
-        state = self.module.state_dict()
-        own = {id(state[name]): clean for name, clean in clean_names(state).items()}
-        names = {name: own[id(t)] for name, t in self._as_peft_names(state).items() if id(t) in own}
-        return {name: clean for name, clean in names.items() if name not in self.model.index.shapes}
+        # PEFT would gather real shards, and rank 0 asks alone.
+        state = {name: torch.empty(shape, device="meta") for name, shape in self.model.index.shapes.items()}
+        own = {id(tensor): name for name, tensor in state.items()}
+        return {
+            name: own[id(t)] for name, t in self._as_peft_names(state).items() if id(t) in own and name not in state
+        }
 
     def view(self, saved: SavedModel, with_optimizer: bool) -> ModelView:
         """With an adapter's tensors under their own names."""
