@@ -111,22 +111,20 @@ class _FsdpBackend(Backend):
         """PEFT computes a learned prompt's entry by running the model, which its shards cannot do."""
         return is_peft_model(self.model.bare) and not self.model.bare.active_peft_config.is_prompt_learning
 
-    def _as_peft_names(self, state: dict[str, Any]) -> dict[str, Any]:
-        cleaned = {clean: state[name] for name, clean in clean_names(state).items()}
-        # Not the wrapped model: PEFT asks submodules for their state dicts, which under FSDP1 is a collective.
-        return _adapter_state(unwrap(self.module), self.model.bare.active_adapter, cleaned)
+    @cached_property
+    def _adapter_sources(self) -> dict[str, str]:
+        """Each name in a plain Trainer's files for the active adapter, and the own name of the tensor under it."""
+        if not self._has_peft_names:
+            return {}
+        # PEFT gathers real shards, and asks wrapped submodules for their state dicts. Rank 0 may be here alone.
+        state = {name: torch.empty(shape, device="meta") for name, shape in self.model.index.shapes.items()}
+        own = {id(tensor): name for name, tensor in state.items()}
+        chosen = _adapter_state(unwrap(self.module), self.model.bare.active_adapter, dict(state))
+        return {name: own[id(tensor)] for name, tensor in chosen.items() if id(tensor) in own}
 
     @cached_property
     def _peft_names(self) -> dict[str, str]:
-        """Each name that the active adapter's tensors have in a plain Trainer's files, and the tensor's own."""
-        if not self._has_peft_names:
-            return {}
-        # PEFT would gather real shards, and rank 0 asks alone.
-        state = {name: torch.empty(shape, device="meta") for name, shape in self.model.index.shapes.items()}
-        own = {id(tensor): name for name, tensor in state.items()}
-        return {
-            name: own[id(t)] for name, t in self._as_peft_names(state).items() if id(t) in own and name not in state
-        }
+        return {name: own for name, own in self._adapter_sources.items() if name not in self.model.index.shapes}
 
     def view(self, saved: SavedModel, with_optimizer: bool) -> ModelView:
         """With an adapter's tensors under their own names."""
@@ -147,7 +145,9 @@ class _FsdpBackend(Backend):
             with self._under_own_names(self.model.held):
                 state = self._model_state(without_frozen)
             if self.is_sharded or writer.rank == 0:
-                adapter = self._as_peft_names(state) if is_for_trainer and self._wants_peft_names else {}
+                sources = self._adapter_sources if is_for_trainer and self._wants_peft_names else {}
+                held = {clean: name for name, clean in clean_names(state).items()}
+                adapter = {name: state[held[own]] for name, own in sources.items()}
                 state = adapter | (self.model.without_frozen(state) if without_frozen else state)
                 # Of buffers that differ by rank, DCP would keep any rank's.
                 state = {name: value for name, value in state.items() if writer.rank == 0 or isinstance(value, DTensor)}
