@@ -251,13 +251,15 @@ def train(backend, root, kind, seed, ours, stop_at=None):
 )
 def test_a_plain_trainer_and_the_callback_resume_from_each_other(tmp_path, backend, kind):
     expected = run_ranks(train, 2, backend, tmp_path, kind, 0, False, deadline=40)[0][0]
+    shutil.rmtree(tmp_path / "checkpoint-6")
+    after_its_own = run_ranks(train, 2, backend, tmp_path, kind, 2, False, deadline=40)[0][0]
     for step in (4, 6):
         shutil.rmtree(tmp_path / f"checkpoint-{step}")
     ours, _, (proved, passed_over) = run_ranks(train, 2, backend, tmp_path, kind, 1, True, 4, deadline=40)[0]
     plain = run_ranks(train, 2, backend, tmp_path, kind, 2, False, deadline=40)[0][0]
     assert proved == 3 * {"tied": 20, "lora": 4, "lora and norm": 5}[kind] and "cannot be digested" not in passed_over
-    # Stock reads no moments under FSDP1 with shards, so its second step differs after any checkpoint.
-    assert (ours + plain)[: 3 if backend == "fsdp1" else 4] == expected[2 : 5 if backend == "fsdp1" else 6]
+    assert ours == expected[2:4]
+    assert plain == after_its_own  # Under FSDP1 that is not the unbroken run: stock loses moments or an adapter.
 
 
 @pytest.mark.parametrize(
