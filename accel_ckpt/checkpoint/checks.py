@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
-from accel_ckpt.errors import DamageError, Kind, Problem, first_few
+from accel_ckpt.errors import DamageError, Kind, Problem, UnsupportedError, escape, first_few
 from accel_ckpt.formats.names import DCP_SUFFIX, INDEX_SUFFIX, RANK_RANDOM_STATE, STOCK_STATE
 from accel_ckpt.formats.reader import Findings
 from accel_ckpt.formats.registry import reader_for
@@ -26,7 +26,7 @@ def files_to_check(checkpoint: SavedCheckpoint) -> dict[str, int]:
     places = [folder / name for name in folder.names() if checkpoint.is_whole_folder and STOCK_STATE.fullmatch(name)]
     if str(checkpoint.path) == str(folder):  # Where OLMo keeps each rank's trainer state.
         places += [folder / "train" / name for name in (folder / "train").names() if _RANK_STATE.fullmatch(name)]
-    places += [model.location for model in checkpoint.models.values()]
+    places += [model.location for model in checkpoint.all_models.values()]
     files = {relative_to(folder, file): file for place in places for file in reader_for(place).files()}
     return {name: _size_of(file) for name, file in files.items()}
 
@@ -84,7 +84,10 @@ def sound_view(checkpoint: SavedCheckpoint, model: SavedModel, with_optimizer: b
     """A model's view, once all is checked that the CRCs of what is read from it will not show."""
     if manifest := checkpoint.manifest:
         own = [model.location.name, f"{MODEL_INFO}/{model.name}"]
-        own += list(indexed_files(model.location)) if model.location.name.endswith(INDEX_SUFFIX) else []
+        if model.name in checkpoint.by_hooks:  # Its whole folder, with its config.
+            own = [relative_to(checkpoint.folder, model.location).partition("/")[0]]
+        elif model.location.name.endswith(INDEX_SUFFIX):
+            own += indexed_files(model.location)
         own += [model.optimizer.name] if with_optimizer and model.optimizer else []
         names = [name for name in manifest.files if any(f"{name}/".startswith(f"{entry}/") for entry in own)]
         with_crcs = {name for name in names if name.endswith((".pt", ".bin", DCP_SUFFIX))}
@@ -96,7 +99,17 @@ def sound_view(checkpoint: SavedCheckpoint, model: SavedModel, with_optimizer: b
         problems = [replace(problem, advice=partial) for problem in problems]
     if problems:
         raise DamageError(*first_for_each_file(problems))
-    return model.view(with_optimizer)
+    view = model.view(with_optimizer)
+    if model.location.is_file() and (fault := emptied_by_zero3(model.location, view)):
+        raise UnsupportedError(f"{fault} Use the checkpoint's shards, which hold the weights.")
+    return view
+
+
+def emptied_by_zero3(file: object, view: ModelView) -> str | None:
+    """Says so if the file has the empty tensors that ZeRO-3 leaves in place of a model's parameters."""
+    if empty := [name for name, tensor in view.weights.items() if tensor.shape == (0,) and name.endswith("weight")]:
+        return f"{escape(file)} has no values for {first_few(empty)}: it was saved under ZeRO-3 without gathering them."
+    return None
 
 
 def absent_ranks(checkpoint: SavedCheckpoint) -> str | None:

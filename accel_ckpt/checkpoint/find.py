@@ -6,7 +6,7 @@ from dataclasses import replace
 from accel_ckpt.checkpoint.checks import check_completeness
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, open_folder, positioned_models
 from accel_ckpt.errors import CheckpointError, DamageError, UsageError, escape, first_few, unless_damaged
-from accel_ckpt.formats.names import INDEX_SUFFIX, LATEST, SHARD_NUMBER, TRAINER_STATE
+from accel_ckpt.formats.names import INDEX_SUFFIX, LATEST, LORA_STEM, SHARD_NUMBER, STOCK_FOLDER, TRAINER_STATE
 from accel_ckpt.formats.registry import READERS, is_part, model_keys
 from accel_ckpt.formats.state_dict import indexed_files, is_index
 from accel_ckpt.formats.text import read_text
@@ -25,7 +25,12 @@ _WEIGHTS_NAMES = [
     for stem in ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_model")
     for ending in ("safetensors.index.json", "safetensors", "bin.index.json", "bin")
 ]
-_NOT_WEIGHTS = re.compile(r"\..*|(optim|scheduler|scaler|rng_state|random_states|training_args|dl_state|rank\d).*")
+_LORA_NAMES = [f"{LORA_STEM}.safetensors", f"{LORA_STEM}.bin"]
+_LORA = "lora"
+"""The name of the model that is a checkpoint's own LoRA file."""
+_NOT_WEIGHTS = re.compile(
+    r"\..*|(optim|scheduler|sampler|scaler|rng_state|random_states|training_args|dl_state|rank\d).*"
+)
 
 
 def find_checkpoint(
@@ -59,7 +64,43 @@ def find_checkpoint(
             f"{escape(location)} holds no checkpoint: no DeepSpeed shards, .distcp files or weights, "
             "and no finished checkpoint folder. Check the path."
         )
-    return found.leased()
+    names_one_model = any(reader.detect(location) for reader in READERS)
+    return (found if names_one_model else _with_hooks_models(found)).leased()
+
+
+def _with_hooks_models(checkpoint: SavedCheckpoint) -> SavedCheckpoint:
+    folder, models, files = checkpoint.folder, checkpoint.models, _written_by_hooks(checkpoint)
+    if not (models or checkpoint.manifest) and (not files or len(_weights_files(folder)) == 1):
+        for name in _lone_weights(folder):  # A hook's only file at the top is the checkpoint's model.
+            models = {_LORA: SavedModel(_LORA, folder / name)} if name in _LORA_NAMES else _models_at(folder / name)
+    taken = {str(model.location) for model in models.values()}
+    # A folder may have the name that `models=` gave to the shards beside it.
+    places = {f"{name}/" if name in models else name: folder / file for name, file in files.items()}
+    by_hooks = {name: SavedModel(name, file) for name, file in places.items() if str(file) not in taken}
+    return replace(checkpoint, models=models, by_hooks=by_hooks)
+
+
+def _written_by_hooks(checkpoint: SavedCheckpoint) -> dict[str, str]:
+    """The weights file of each folder that a library's own save wrote, by the folder's name, and a LoRA at the top."""
+    folder, manifest = checkpoint.folder, checkpoint.manifest
+    if manifest:
+        files = list(manifest.files)
+    else:
+        names = folder.names() if checkpoint.is_whole_folder and _is_accelerates(folder) else []
+        folders = [name for name in names if not (name.startswith(".") or STOCK_FOLDER.fullmatch(name))]
+        files = [*names, *(f"{name}/{below}" for name in folders for below in (folder / name).names())]
+    if TRAINER_STATE in files:  # Trainer runs no hooks. Its folders are parts of its one model.
+        return {}
+    found = {_LORA: lora} if (lora := next((name for name in _LORA_NAMES if name in files), None)) else {}
+    for wanted in (*_WEIGHTS_NAMES, *_LORA_NAMES):
+        for file in (file for file in files if file.partition("/")[2] == wanted):
+            found.setdefault(file.partition("/")[0], file)
+    return dict(sorted(found.items()))
+
+
+def _is_accelerates(folder: Location) -> bool:
+    names = folder.names()
+    return TRAINER_STATE not in names and any(name.startswith("random_states_") for name in names)
 
 
 def _is_run(folder: Location) -> bool:
@@ -91,6 +132,8 @@ def _as_stock(folder: Location, checkpoint: SavedCheckpoint, whole_only: bool) -
             return replace(_single(folder / name), folder=folder, is_whole_folder=True)
     if checkpoint.models:
         return checkpoint
+    if _is_accelerates(folder) and not weights_file_in(folder):  # Then only a hook can have written weights.
+        return checkpoint if _weights_files(folder) or _written_by_hooks(checkpoint) else None
     files = [name] if (name := weights_file_in(folder)) else _lone_weights(folder)
     optimizer = folder / "optimizer.pt" if "optimizer.pt" in names else None
     return SavedCheckpoint(folder, _models_at(folder / files[0], optimizer)) if files else None
@@ -102,10 +145,14 @@ def weights_file_in(folder: Location) -> str:
     return next((name for name in _WEIGHTS_NAMES if name in names), "")
 
 
-def _lone_weights(folder: Location) -> list[str]:
+def _weights_files(folder: Location) -> list[str]:
     names = [name for name in folder.names() if not _NOT_WEIGHTS.fullmatch(name)]
     found = [name for name in names if name.endswith(INDEX_SUFFIX)]
-    found = found or [name for name in names if any(name.endswith(reader.SUFFIXES) for reader in READERS)]
+    return found or [name for name in names if any(name.endswith(reader.SUFFIXES) for reader in READERS)]
+
+
+def _lone_weights(folder: Location) -> list[str]:
+    found = _weights_files(folder)
     if shards := [name for name in found if re.search(rf"{SHARD_NUMBER}\.", name)]:
         held = first_few(shards, 2)
         raise CheckpointError(f"{escape(folder)} holds {held}, but their index.json is missing. Fetch it too.")

@@ -109,6 +109,17 @@ class SavedCheckpoint:
     is_whole_folder: bool = True
     """False when one model's own file or folder was named, and whatever lies beside it is not meant."""
     lease: ReadLease | None = None
+    by_hooks: dict[str, SavedModel] = field(default_factory=dict)
+    """Further models, which save hooks wrote. Only commands look for them: in a job, the load hooks read them."""
+
+    @property
+    def all_models(self) -> dict[str, SavedModel]:
+        return self.models | self.by_hooks
+
+    @property
+    def main_models(self) -> dict[str, SavedModel]:
+        """Those that a command means when it is given no name."""
+        return self.models or self.by_hooks
 
     @property
     def path(self) -> Location:
@@ -126,16 +137,16 @@ class SavedCheckpoint:
         return self
 
     def model(self, name: str | None) -> SavedModel:
-        if name is None and len(self.models) == 1:
-            return next(iter(self.models.values()))
-        if name in self.models:
-            return self.models[name]
-        if not self.models:
+        if name is None and len(self.main_models) == 1:
+            return next(iter(self.main_models.values()))
+        if name in self.all_models:
+            return self.all_models[name]
+        if not self.all_models:
             raise CheckpointError(
                 f"{escape(self.folder)} holds no model's weights: a save hook or a copy left them out."
             )
         problem = "holds several models" if name is None else f"has no model '{escape(name)}'"
-        raise UsageError(f"{escape(self.folder)} {problem}. Choose one with --model: {first_few(self.models, 20)}.")
+        raise UsageError(f"{escape(self.folder)} {problem}. Choose one with --model: {first_few(self.all_models, 20)}.")
 
 
 def open_folder(folder: Location) -> SavedCheckpoint:

@@ -10,6 +10,7 @@ from accel_ckpt.checkpoint.configs import find_configs
 from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.dtypes import is_castable
+from accel_ckpt.errors import UnsupportedError, escape, first_few
 from accel_ckpt.export.hf.choose import choose_plan
 from accel_ckpt.export.write import in_threads
 from accel_ckpt.formats.records import checking
@@ -65,6 +66,7 @@ def diff(first: Address, second: Address, *, model: str | None = None) -> Compar
             or the URL of one of these.
         second: The same, for the other side.
         model: The name of the one model to compare. By default all are compared, if both sides have the same ones.
+            That includes what save hooks wrote, such as "unet_ema".
 
     Returns:
         A `Comparison`. Checkpoints that differ are no error: look at `equal` and `differences`.
@@ -82,14 +84,13 @@ def diff(first: Address, second: Address, *, model: str | None = None) -> Compar
     sides = find_checkpoint(first), find_checkpoint(second)
     notes = [note for side in sides for note in side.notes]
     pairs: Pairs = {}
-    if model is None and len(sides[0].models) > 1 and sides[0].models.keys() == sides[1].models.keys():
-        for name in sides[0].models:
-            named = _pair_up(sides, [side.models[name] for side in sides], notes)
-            pairs |= {f"{name}: {key}": pair for key, pair in named.items()}
+    if model is None and len(sides[0].main_models) > 1 and sides[0].main_models.keys() == sides[1].main_models.keys():
+        for name in sides[0].main_models:
+            pairs |= _pair_up_named(sides, name, notes)
     else:
-        unnamed = [len(side.models) == 1 and any(model in other.models for other in sides) for side in sides]
-        models = [side.model(None if only else model) for side, only in zip(sides, unnamed, strict=True)]
-        pairs = _pair_up(sides, models, notes)
+        pairs = _pair_up(sides, [_meant(sides[0], sides[1], model), _meant(sides[1], sides[0], model)], notes)
+    if model is None:
+        pairs |= _pair_up_hooks_models(sides, notes)
     if lowered := sum(a.dtype != b.dtype and _comparable(a, b) for a, b in pairs.values() if a and b):
         notes.append(f"{lowered} tensors have two precisions, and were compared in the lower.")
     details: dict[str, str | None] = {}
@@ -105,17 +106,43 @@ def diff(first: Address, second: Address, *, model: str | None = None) -> Compar
     return Comparison(len(pairs), differences, tuple(notes))
 
 
+def _meant(side: SavedCheckpoint, other: SavedCheckpoint, name: str | None) -> SavedModel:
+    """A side with only one model need not have the name that chooses among the other's."""
+    is_alone = len(side.main_models if name in other.models else side.all_models) == 1
+    return side.model(None if is_alone and name in other.all_models and name not in side.all_models else name)
+
+
+def _pair_up_named(sides: tuple[SavedCheckpoint, SavedCheckpoint], name: str, notes: list[str]) -> Pairs:
+    pairs = _pair_up(sides, [side.all_models[name] for side in sides], notes)
+    return {f"{name}: {key}": pair for key, pair in pairs.items()}
+
+
+def _pair_up_hooks_models(sides: tuple[SavedCheckpoint, SavedCheckpoint], notes: list[str]) -> Pairs:
+    """Those beside the models that were compared already."""
+    first, second = (side.all_models.keys() - side.main_models.keys() for side in sides)
+    pairs: Pairs = {}
+    for name in sorted(first & second):
+        try:
+            pairs |= _pair_up_named(sides, name, notes)
+        except UnsupportedError as error:
+            notes.append(f"'{escape(name)}' was not compared. {error}")
+    if first ^ second:
+        notes.append(f"A save hook wrote {first_few(sorted(first ^ second))}, which only --model compares.")
+    return pairs
+
+
 def _pair_up(sides: tuple[SavedCheckpoint, SavedCheckpoint], models: list[SavedModel], notes: list[str]) -> Pairs:
     views = [checks.sound_view(side, model, with_optimizer=True) for side, model in zip(sides, models, strict=True)]
     pairs = _by_name(*(view.weights for view in views))
     if not all(a and b for a, b in pairs.values()):  # One may have the names on disk and the other those in memory.
         configs = [find_configs(side, model, None) for side, model in zip(sides, models, strict=True)]
-        if config := next((found for found in configs if found.model or found.adapters), None):
-            chosen = [choose_plan(ModelView(view.format, view.weights), config, None, notes=[]) for view in views]
-            exported = _by_name(*(plan.apply(view).get("", {}) for plan, view in chosen))
-            if exported and all(a and b for a, b in exported.values()):
-                pairs = exported
-                notes.append("The tensors were compared as save_pretrained names them.")
+        described = configs[0] if models[0].info else configs[1]
+        config = next((found for found in configs if found.model or found.adapters), described)
+        chosen = [choose_plan(ModelView(view.format, view.weights), config, None, notes=[]) for view in views]
+        exported = _by_name(*(plan.apply(view).get("", {}) for plan, view in chosen))
+        if exported and all(a and b for a, b in exported.values()):
+            pairs = exported
+            notes.append("The tensors were compared as save_pretrained names them.")
     slots = [view.optimizer.slots if view.optimizer else {} for view in views]
     if all(slots):
         pairs |= _by_name(*({f"{n} ({s})": t for n, named in side.items() for s, t in named.items()} for side in slots))

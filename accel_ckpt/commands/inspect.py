@@ -58,7 +58,7 @@ class Inspection:
         has_manifest: False for one that was saved without accel_ckpt.
         step: The training step, if anything records it.
         world_size: How many ranks saved it.
-        models: A `ModelSummary` for each.
+        models: A `ModelSummary` for each. Those that save hooks wrote, such as "unet_ema", follow the job's own.
         can_resume: The parts of a training state that it holds, such as "optimizer". Empty if there are problems.
         metrics: Those that were saved with it.
         versions: Of the libraries that saved it.
@@ -101,9 +101,10 @@ def inspect(source: Address, *, tag: str | None = None) -> Inspection:
     manifest, notes = checkpoint.manifest, list(checkpoint.notes)
     problems = checks.check_quickly(checkpoint)
     notes += filter(None, [checks.absent_ranks(checkpoint)])
-    models = [_summarize(model, problems, notes) for model in checkpoint.models.values()]
+    models = [_summarize(model, problems, notes) for model in checkpoint.all_models.values()]
     if manifest:
-        models += [ModelSummary(m.name, "not saved", m.trained) for m in manifest.models if not m.path]
+        unsaved = [model for model in manifest.models if not model.path and model.name not in checkpoint.by_hooks]
+        models += [ModelSummary(model.name, "not saved", model.trained) for model in unsaved]
     steps = (model.step for model in models if model.trained is not False and model.step is not None)
     recorded = checks.stock_world_size(checkpoint) if checkpoint.is_whole_folder and not (manifest or problems) else 1
     return Inspection(
@@ -130,6 +131,7 @@ def _summarize(model: SavedModel, problems: list[Problem], notes: list[str]) -> 
     except DamageError as error:
         problems += error.problems
         return ModelSummary(model.name, "damaged")
+    notes += filter(None, [checks.emptied_by_zero3(model.location, view)])
     counted = view.weights.keys() - view.aliases().keys() - view.buffers
     by_dtype: Counter[str] = Counter()
     for name in counted:
