@@ -16,6 +16,7 @@ from accel_ckpt.training.backends.base import LiveModel, load_optimizer_file
 from accel_ckpt.training.backends.inventory import REGISTERED, Key
 from accel_ckpt.training.backends.registry import find_models
 from accel_ckpt.training.config import Config
+from accel_ckpt.training.frontends.accelerate.hooks import run_load_hooks, run_save_hooks
 from accel_ckpt.training.frontends.accelerate.internals import Prepared, has_saved_sampler, prepared_by
 from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.load.apply import load_model
@@ -85,7 +86,8 @@ class AccelerateFrontend(Frontend):
         optimizers = [_write_optimizer(writer, models, *numbered) for numbered in enumerate(self.prepared.optimizers)]
         taken: dict[str, Collection[str]] = {}
         with writer.guard():
-            for position, (model, state) in enumerate(self._run_save_hooks(models, writer, taken)):
+            left = run_save_hooks(self.prepared, models, writer, taken, self._warn_once)
+            for position, (model, state) in enumerate(left):
                 if model.name in saved:
                     given = {"state": state, "position": position, "safe_serialization": safe_serialization}
                     paths[model.name] = model.backend.save(writer, model.name in skipped, **given)
@@ -126,28 +128,6 @@ class AccelerateFrontend(Frontend):
                     f"The optimizer of '{model.name}' has a learning-rate scheduler that is not saved, so a resumed "
                     "run starts its schedule again. Pass it to accelerator.prepare or register_for_checkpointing."
                 )
-
-    def _run_save_hooks(
-        self, models: list[LiveModel], writer: Writer, taken: dict[str, Collection[str]]
-    ) -> list[tuple[LiveModel, dict[str, Any]]]:
-        """Returns the state dicts that are left, and notes in `taken` what a hook has removed from them or replaced."""
-        plain = [model for model in models if model.backend.is_replicated]
-        weights = [model.module.state_dict() for model in plain]
-        owners = {id(state): (model, state) for state, model in zip(weights, plain, strict=True)}
-        given = {model.name: dict(state) for model, state in owners.values()}
-        for hook in self.prepared.save_hooks:
-            try:
-                hook(self.prepared.models, weights, str(writer.staging))
-            except Exception as error:  # Peers may be stuck in the hook's own barrier, which puts off the raising.
-                logger.error(f"Rank {writer.rank}: a save hook failed: {type(error).__name__}: {error}")
-                raise
-        left = [owners.get(id(state), (model, state)) for model, state in zip(plain, weights, strict=False)]
-        for model in plain if self.prepared.save_hooks else ():
-            state = next((state for owner, state in left if owner is model), None)
-            kept = {name: value for name, value in given[model.name].items() if state and state.get(name) is value}
-            extra = model.modules_with_extra_state() if state is None else {}
-            taken[model.name] = (model.tensors.keys() - model.names_in(kept).keys()) | extra.keys()
-        return left
 
     def _write_rest(self, writer: Writer) -> None:
         for index, scheduler in enumerate(self.prepared.schedulers):
@@ -239,13 +219,11 @@ class AccelerateFrontend(Frontend):
         plain, folder = [], plan.checkpoint.folder
         for model in plan.models:
             source = plan.sources.get(model.name)
-            if source and (source.change or not model.backend.is_replicated):
+            if source and (source.change or not (model.backend.is_replicated and model.is_prepared)):
                 load_model(model, plan, **({} if model.backend.has_fsdp_files else options))
-            elif model.backend.is_replicated and (source or plan.options.has_hooks):
-                plain.append(model.held)
-        for hook in self.prepared.load_hooks:
-            hook(plain, str(folder))
-        for model in (model for model in plan.models if any(model.held is held for held in plain)):
+            elif model.backend.is_replicated and (source or (plan.options.has_hooks and _is_for_hooks(model, plan))):
+                plain.append(model)
+        for model in run_load_hooks(self.prepared, plan.models, plain, folder, self.cluster.rank):
             if model.name in plan.sources:
                 load_model(model, plan, **options)
             elif model.trained:
@@ -292,6 +270,12 @@ class AccelerateFrontend(Frontend):
         accelerator.step = states.get("step", accelerator.step) if is_alike else 0
         if rank == 0 and checkpoint.world > 1 and "random_states_1.pkl" not in names:
             logger.warning(f"{checkpoint.folder} holds only rank 0's random state. The other ranks get new streams.")
+
+
+def _is_for_hooks(model: LiveModel, plan: LoadPlan) -> bool:
+    """In the first release, a save hook could also take a model that was not prepared."""
+    records = plan.checkpoint.manifest.models if plan.checkpoint.manifest else []
+    return model.is_prepared or any(r.name == model.name and not (r.path or r.skipped) for r in records)
 
 
 def _write_optimizer(writer: Writer, models: list[LiveModel], position: int, optimizer: Any) -> PartRecord:
