@@ -17,6 +17,7 @@ from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import ADAPTER_STEM, OUTSIDE_ADAPTER, ExportPlan
 from accel_ckpt.export.rename import Renaming
 from accel_ckpt.export.state_names import under_state_names
+from accel_ckpt.formats.names import LORA_STEM
 from accel_ckpt.formats.records import records_of
 from accel_ckpt.formats.zero.files import is_tag_folder
 from accel_ckpt.location import LocalPath
@@ -128,7 +129,7 @@ def convert(
         if exclude_frozen_parameters:
             notes.append("The checkpoint marks no parameter as frozen, so none was left out.")
         plan, weights = choose_plan(view, configs, wanted, notes, insist=config is not None, origin=origin)
-        if view.missing and plan.stem != ADAPTER_STEM:
+        if view.missing and plan.stem not in (ADAPTER_STEM, LORA_STEM):
             raise CheckpointError(
                 f"{escape(saved.location)} was saved without {first_few(view.missing)}: they were frozen and left out, "
                 "or outside the optimizer. Pass --exclude_frozen_parameters to convert the trained weights alone."

@@ -63,6 +63,8 @@ class ExportPlan:
     """Without one, each weight gets the type that the model held it in."""
     outside: tuple[str, ...] = ()
     """Weights that train, though no adapter's file has them. They go into a file of their own, under these names."""
+    headers: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By sub-folder: metadata for the header of its safetensors file."""
 
     __pydantic_config__: ClassVar = {"val_json_bytes": "base64"}
 
@@ -129,7 +131,7 @@ class ExportPlan:
         require_space(target, sum(tensor.nbytes for tensor in tensors))
         with checking(tensors):
             for folder, named in folders.items():
-                self._write_weights(target / folder, named, advance)
+                self._write_weights(target / folder, named, advance, self.headers.get(folder))
             if outside:
                 write_safetensors(target / OUTSIDE_ADAPTER, outside, advance)
         for name, content in self.files.items():
@@ -157,11 +159,13 @@ class ExportPlan:
             raise UnsupportedError(f"{escape(origin)} does not hold the whole model: {first_few(faults)}.")
         return {name: self._in_dtype(view, held) for name in names if (held := self.index.find(view, name))}
 
-    def _write_weights(self, folder: Path, tensors: dict[str, LazyTensor], advance: ProgressCallback) -> None:
+    def _write_weights(
+        self, folder: Path, tensors: dict[str, LazyTensor], advance: ProgressCallback, header: dict[str, str] | None
+    ) -> None:
         """Writes `<stem>.safetensors`, or shards and an index as the Hub's libraries name them."""
         folder.mkdir(parents=True, exist_ok=True)
         if sum(tensor.nbytes for tensor in tensors.values()) <= self.shard_bytes:
-            write_safetensors(folder / f"{self.stem}.safetensors", tensors, advance)
+            write_safetensors(folder / f"{self.stem}.safetensors", tensors, advance, header)
             return
         from huggingface_hub import split_state_dict_into_shards_factory
 

@@ -44,8 +44,10 @@ def in_threads(work: Callable[[T], object], tasks: Iterable[T], threads: int = m
         raise errors[0]
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, LazyTensor], advance: ProgressCallback) -> None:
-    header, order = lay_out(tensors)
+def write_safetensors(
+    path: Path, tensors: Mapping[str, LazyTensor], advance: ProgressCallback, metadata: Mapping[str, str] | None = None
+) -> None:
+    header, order = lay_out(tensors, metadata)
     offsets, end = {}, len(header)
     for name in order:
         offsets[name], end = end, end + tensors[name].nbytes

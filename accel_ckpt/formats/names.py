@@ -4,6 +4,8 @@ import re
 
 TRAINER_STATE, LATEST, INDEX_SUFFIX = "trainer_state.json", "latest", ".index.json"
 TORCH_SUFFIXES = (".pt", ".bin", ".pth", ".ckpt")
+LORA_STEM = "pytorch_lora_weights"
+"""What diffusers names an adapter's file."""
 SHARD_NUMBER = r"-\d+-of-\d+"
 """As in model-00001-of-00004.safetensors."""
 

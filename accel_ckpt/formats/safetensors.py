@@ -73,13 +73,19 @@ def read_safetensors(file: Location) -> dict[str, LazyTensor]:
     return tensors
 
 
-def lay_out(tensors: Mapping[str, LazyTensor]) -> tuple[bytes, list[str]]:
+def read_metadata(file: Location) -> dict[str, str]:
+    """The free text in the header of a file that `read_safetensors` has taken."""
+    with as_damage("a sound safetensors file", file):
+        return dict(json.loads(file.read(8, int.from_bytes(file.read(0, 8), "little"))).get("__metadata__") or {})
+
+
+def lay_out(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str] | None = None) -> tuple[bytes, list[str]]:
     """A file's header, and the order in which the tensors' bytes must follow it."""
     for name, tensor in tensors.items():
         if tensor.dtype not in _CODES:
             raise UnsupportedError(f"{escape(name)} is {tensor.dtype}, which safetensors cannot hold.")
     order = sorted(tensors, key=lambda name: (_CODES[tensors[name].dtype], name))
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     end = 0
     for name in order:
         tensor = tensors[name]

@@ -7,11 +7,11 @@ from typing import Any
 from accel_ckpt.checkpoint.configs import CONFIG, Configs
 from accel_ckpt.dtypes import BY_NAME, is_castable
 from accel_ckpt.errors import UnsupportedError, first_few
+from accel_ckpt.export.hf import diffusers
 from accel_ckpt.export.hf.choose_adapter import choose_adapter, has_adapter_weights
 from accel_ckpt.export.hf.fit import best_fit, left_out, same_values
 from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import ExportPlan, ParameterIndex, config_with_dtype
-from accel_ckpt.export.write import json_bytes
 from accel_ckpt.view import ModelView, Shape
 
 _NO_CONFIG = (
@@ -38,13 +38,12 @@ def choose_plan(
 
     A config that does not fit is an error if the user gave it (`insist`), and else is passed over with a note.
     """
+    if plan := diffusers.choose_plan(view, configs, dtype, notes):
+        return plan, view
     try:
         if configs.adapters and has_adapter_weights(view, configs):
             plan, view = choose_adapter(view, configs, origin, notes)
             return replace(plan, dtype=dtype), view
-        if configs.model and "_diffusers_version" in configs.model:
-            files = {CONFIG: json_bytes(configs.model)}
-            return as_it_is(view, stem="diffusion_pytorch_model", files=files, dtype=dtype), view
         if configs.model and (insist or "model_type" in configs.model):
             return _pretrained(view, configs.model, configs.files, dtype, notes)
         notes.append(_NO_CONFIG)

@@ -13,12 +13,11 @@ import torch
 
 from accel_ckpt import versions
 from accel_ckpt.errors import UnsupportedError
+from accel_ckpt.export.hf import diffusers
 from accel_ckpt.export.hf.skeleton import shape_of, skeleton_of
 from accel_ckpt.export.hf.trace_save import trace
 from accel_ckpt.export.plan import ExportPlan, ParameterIndex
 from accel_ckpt.view import clean_names
-
-_DIFFUSERS_SHARD_BYTES = 10 * 10**9
 
 
 def index_of(module: torch.nn.Module) -> ParameterIndex:
@@ -42,7 +41,9 @@ def has_adapters(model: object) -> bool:
 
 def plan_of(model: Any, index: ParameterIndex) -> ExportPlan:
     """Safe on one rank alone: it runs no collective or forward pass, draws no random number and asks no server."""
-    if has_adapters(model) and not _is_a(model, "diffusers", "ModelMixin"):
+    if diffusers.is_diffusers(model):
+        return diffusers.plan_of(model, index)
+    if has_adapters(model):
         from accel_ckpt.export.hf import adapters
 
         plan = adapters.adapter_plan(model, index, resized=bool(adapters.is_resized(model)))
@@ -56,8 +57,6 @@ def plan_of(model: Any, index: ParameterIndex) -> ExportPlan:
         metadata = {"total_parameters": sum(math.prod(index.shapes[n]) for n in names if n in index.shapes)}
         outputs = {"": trace(partial(_pretrained_state, model, index), index.shapes)}
         return ExportPlan(index, outputs, shard_bytes=versions.pretrained_shard_bytes(), index_metadata=metadata)
-    if _is_a(model, "diffusers", "ModelMixin"):
-        return ExportPlan.plain(index, stem="diffusion_pytorch_model", shard_bytes=_DIFFUSERS_SHARD_BYTES)
     return ExportPlan.plain(index)
 
 
@@ -86,8 +85,8 @@ def _pretrained_state(model: Any, index: ParameterIndex, state: dict[str, torch.
 
 def config_files(model: Any) -> dict[str, bytes]:
     """What `save_pretrained` writes beside the weights. For an adapter, its base's config is under `base/`."""
-    if _is_a(model, "diffusers", "ModelMixin"):
-        return files_written_by(model.save_config)
+    if diffusers.is_diffusers(model):
+        return diffusers.config_files(model)
     if has_adapters(model):
         from accel_ckpt.export.hf import adapters
 

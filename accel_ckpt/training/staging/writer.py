@@ -61,6 +61,8 @@ class Writer:
         if self._failure is None:
             if isinstance(os_error := error if isinstance(error, OSError) else error.__context__, OSError):
                 text = describe_os_error("write", self.staging / name, os_error)
+            elif isinstance(error, CheckpointError):
+                text, error = str(error), error.__cause__ or error
             else:
                 text = f"Could not write {self.staging / name}: {type(error).__name__}: {error}"
             self._failure = CheckpointError(f"Rank {rank}: {text} Earlier checkpoints are untouched.")
