@@ -53,7 +53,7 @@ class Origin:
 
     def trained(self, view: ModelView) -> set[str] | None:
         """The parameters that learned, or None where the files do not name them."""
-        if view.format.startswith("ZeRO") and view.frozen | set(view.missing):
+        if view.format.startswith("ZeRO") and view.frozen:
             return view.weights.keys() - view.frozen - view.buffers
         with_optimizer = unless_damaged(lambda: self.model.view(with_optimizer=True))
         if optimizer := with_optimizer.optimizer if with_optimizer else None:

@@ -1,5 +1,6 @@
 """PEFT's adapters, from a live model's plan and through convert, against what save_pretrained writes."""
 
+import copy
 import shutil
 from unittest import mock
 
@@ -9,11 +10,12 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from accel_ckpt import CheckpointError, convert
+from accel_ckpt import CheckpointCallback, CheckpointError, convert
 from accel_ckpt.export.hf import save_rules
 from accel_ckpt.export.plan import ExportPlan
 from tests.export.test_plan import view_of
 from tests.support.jobs import assert_same_tensors
+from tests.support.ranks import run_ranks
 from tests.zoo.architectures import tiny
 from tests.zoo.methods import LLAMA, METHODS, config_of
 from tests.zoo.trial import OUTSIDE, assert_equal, configs_in, scrambled, tensors_in
@@ -49,13 +51,15 @@ def write(plan, view, folder):
 
 @pytest.mark.parametrize("kind", [*KINDS, "shira"])
 def test_a_plan_gives_what_peft_saves_without_running_the_model(tmp_path, kind):
-    model, drawn = adapted(tmp_path, kind), torch.get_rng_state()
+    model = adapted(tmp_path, kind)
+    drawn, settings = torch.get_rng_state(), copy.deepcopy(model.peft_config)
     with mock.patch.object(torch.nn.Module, "__call__", side_effect=AssertionError("a forward pass")):
         plan = save_rules.plan_of(model, save_rules.index_of(model))
     files = {name: content for name, content in save_rules.config_files(model).items() if not name.startswith("base/")}
     plan = ExportPlan.from_json(plan.with_files(files, None).to_json(), "plan.json")
     write(plan, view_of({name: model.state_dict()[name] for name in plan.sources}), tmp_path / "ours")
     assert torch.equal(drawn, torch.get_rng_state())
+    assert model.peft_config == settings
     model.eval().save_pretrained(tmp_path / "theirs")
     assert_equal(tensors_in(tmp_path / "ours"), tensors_in(tmp_path / "theirs"))
     assert configs_in(tmp_path / "ours") == configs_in(tmp_path / "theirs")
@@ -121,6 +125,23 @@ def test_saved_adapters_are_all_carried_over_and_one_without_a_config_is_named(t
     shutil.rmtree(tmp_path / "theirs/ref")
     done = convert(stock_checkpoint(tmp_path / "saved", model), tmp_path / "one", config=tmp_path / "theirs")
     assert any("do not describe" in note and "lora_A.ref" in note for note in done.notes)
+
+
+def train_unsharded(folder, kind):
+    model = adapted(folder, kind)
+    arguments = transformers.TrainingArguments(folder / "run", max_steps=1, use_cpu=True, report_to=[])
+    data = [{"input_ids": torch.arange(8), "labels": torch.arange(8)}] * 8
+    transformers.Trainer(model, arguments, train_dataset=data, callbacks=[CheckpointCallback()]).train()
+    model.save_pretrained(folder / "theirs")
+    return {name: p.detach() for name, p in model.named_parameters() if p.requires_grad and "lora_" not in name}
+
+
+@pytest.mark.parametrize("kind", ["lora-outside", "lora-add-adapter-named"])
+def test_from_a_trainers_checkpoint_convert_adds_what_only_the_rest_holds(tmp_path, kind):
+    (outside,) = run_ranks(train_unsharded, 1, tmp_path, kind)
+    convert(tmp_path / "run", tmp_path / "out")
+    assert_equal(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "theirs"))
+    assert_same_tensors(load_file(file) if (file := tmp_path / "out" / OUTSIDE).exists() else {}, outside)
 
 
 def test_embeddings_are_kept_where_the_base_cannot_show_that_it_was_not_resized(tmp_path):

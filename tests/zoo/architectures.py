@@ -8,7 +8,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-MOST_ELEMENTS = 6_000_000
+MOST_ELEMENTS = 8_000_000
 VOCABULARY = 128
 _HEADS_FIRST = ["IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM"]
 _DEPTH = re.compile(r"(.*_)?(layers?|depth|blocks)")

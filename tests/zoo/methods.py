@@ -78,7 +78,6 @@ def _mixture(base):
     folder = f"{base.name_or_path}/expert"
     with torch.random.fork_rng():
         _method("LORA")(type(base).from_pretrained(base.name_or_path)).save_pretrained(folder)
-    base.config.use_cache = False
     return _method("XLORA", hidden_size=base.config.hidden_size, xlora_size=8, adapters={"0": folder})(base)
 
 

@@ -88,7 +88,9 @@ class Trial:
         return model
 
     def base(self):
-        return getattr(transformers, self.architecture).from_pretrained(self.folder / "base", dtype=torch.bfloat16)
+        base = getattr(transformers, self.architecture).from_pretrained(self.folder / "base", dtype=torch.bfloat16)
+        base.config.use_cache = False  # X-LoRA insists.
+        return base
 
     def save(self, model):
         self.step = "the library's ZeRO-3"

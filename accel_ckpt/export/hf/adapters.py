@@ -59,17 +59,22 @@ def _outputs(model: Any, adapter: str, index: ParameterIndex, resized: bool) -> 
     def adapter_state(state: State) -> State:
         skeleton = skeleton_of(model, state)
         vars(skeleton)["get_prompt_embedding_to_save"] = partial(stand_in_for_prompt, state)
-        config = skeleton.peft_config[adapter] = copy.deepcopy(model.peft_config[adapter])
-        config.base_model_name_or_path = None  # Or PEFT would ask the Hub for the size of the base's vocabulary.
-        if config.peft_type == "ADALORA" and config.rank_pattern:  # A list would become a mask without data.
-            config.rank_pattern = {n: torch.tensor(kept, device="cpu") for n, kept in config.rank_pattern.items()}
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
-            chosen = peft.get_peft_model_state_dict(skeleton, state, adapter, save_embedding_layers=resized or "auto")
-        prefix = "" if isinstance(model, peft.PeftModel) else "base_model.model."
-        return {prefix + name: tensor for name, tensor in chosen.items()}
+        return saved_of(skeleton, adapter, state, resized)
 
     return trace(adapter_state, index.shapes) | computed
+
+
+def saved_of(skeleton: Any, adapter: str, state: State, resized: bool) -> State:
+    """It changes the skeleton's config."""
+    config = skeleton.peft_config[adapter] = copy.deepcopy(skeleton.peft_config[adapter])
+    config.base_model_name_or_path = None  # Or PEFT would ask the Hub for the size of the base's vocabulary.
+    if config.peft_type == "ADALORA" and config.rank_pattern:  # A list would become a mask without data.
+        config.rank_pattern = {name: torch.tensor(kept, device="cpu") for name, kept in config.rank_pattern.items()}
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
+        chosen = peft.get_peft_model_state_dict(skeleton, state, adapter, save_embedding_layers=resized or "auto")
+    prefix = "" if isinstance(skeleton, peft.PeftModel) else "base_model.model."
+    return {prefix + name: tensor for name, tensor in chosen.items()}
 
 
 def is_resized(model: Any) -> bool | None:

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -70,7 +70,8 @@ def _carried_over(view: ModelView, configs: Configs, origin: Origin | None, note
     if further:
         notes.append(f"The adapters in {first_few(further)} have no config, and were left out.")
     outside = read_state_dict(folder / OUTSIDE_ADAPTER).weights if (folder / OUTSIDE_ADAPTER).is_file() else {}
-    return _joined(folders, outside | _not_among(folders, rest, configs.adapters.keys() | further, notes))
+    adapters = {*configs.adapters, *further, *_other_names(rest, configs.adapters)}
+    return _joined(folders, outside | _not_among(folders, rest, adapters, notes))
 
 
 def _not_among(folders: dict[str, Weights], live: Weights, adapters: Container[str], notes: list[str]) -> Weights:
@@ -178,21 +179,24 @@ def _fitted(view: ModelView, configs: Configs, trained: set[str] | None, notes: 
     return fit
 
 
-def _as_the_weights_name_them(view: ModelView, adapters: dict[str, Any], trained: set[str] | None) -> dict[str, Any]:
-    """A lone config does not say what its adapter was called."""
-    parts = {part for name in view.weights for part in name.split(".")}
-    if list(adapters) != ["default"] or "default" in parts:
-        return adapters
+def _other_names(names: Collection[str], adapters: dict[str, Any]) -> set[str]:
+    """A lone config does not say what its adapter was called, but the names of a live model's weights do."""
+    if not names or list(adapters) != ["default"] or any("default" in name.split(".") for name in names):
+        return set()
     from accel_ckpt.export.hf.meta_models import tuner_prefix
 
     pattern = re.compile(rf"(?:^|\.)(?:{re.escape(tuner_prefix(adapters['default']))}\w*|prompt_encoder)\.([^.]+)")
-    found = {match[1] for name in trained or view.weights if (match := pattern.search(name))} - {"weight", "bias"}
+    return {match[1] for name in names if (match := pattern.search(name))} - {"weight", "bias"}
+
+
+def _as_the_weights_name_them(view: ModelView, adapters: dict[str, Any], trained: set[str] | None) -> dict[str, Any]:
+    found = _other_names(trained or view.weights, adapters) if _other_names(view.weights, adapters) else set()
     if len(found) > 1:
         raise UnsupportedError(
             f"The checkpoint has the adapters {first_few(sorted(found))}, and the config does not say which it is for. "
             "Give --config a folder that has each one's adapter_config.json in a sub-folder of its name."
         )
-    return {next(iter(found), "default"): adapters["default"]}
+    return {found.pop(): adapters["default"]} if found else adapters
 
 
 def _with_all_that_trained(fit: Fit, trained: set[str] | None, origin: Origin | None, notes: list[str]) -> ExportPlan:
@@ -225,11 +229,11 @@ def _note_the_base(names: list[str], is_known: bool, notes: list[str]) -> None:
 
 
 def _base_config(configs: Configs) -> dict[str, Any]:
-    name = next(iter(configs.adapters.values())).get("base_model_name_or_path")
+    name = next(iter(configs.adapters.values())).get("base_model_name_or_path") or ""
     try:
-        return read_json(config_source(name if isinstance(name, str) else "") / CONFIG)
+        return read_json(config_source(str(name)) / CONFIG)
     except CheckpointError as error:
         raise UnsupportedError(
-            f"The config of the adapter's base, '{escape(name)}', was not found. "
+            f"The config of the adapter's base ({escape(name) or 'it names none'}) was not found. "
             f"Give --config a folder that has its {CONFIG} beside the {ADAPTER_CONFIG}."
         ) from error
