@@ -27,6 +27,8 @@ multitask_prompt_tuning p_tuning p_tuning-lstm prefix_tuning-projected prompt_tu
 
 
 def adapted(folder, kind):
+    if f"peft-{kind.partition('-')[0]}" not in METHODS:
+        pytest.skip(f"peft {peft.__version__} lacks this method")
     architecture, adapt = METHODS[f"peft-{kind}"]
     tiny(architecture).save_pretrained(folder / "base")
     return scrambled(adapt(getattr(transformers, architecture).from_pretrained(folder / "base")), everything=False)

@@ -12,7 +12,7 @@ MOST_ELEMENTS = 8_000_000
 VOCABULARY = 128
 _HEADS_FIRST = ["IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM"]
 _DEPTH = re.compile(r"(.*_)?(layers?|depth|blocks)")
-_KEPT = re.compile(r"image|patch|window|kernel|chunk|stride|rate|freq|hop|fft|mask|_ids?$|_index$|^id2|offset|theta")
+_KEPT = re.compile(r"image|patch|window|kernel|chunk|stride|rate|freq|hop|fft|mask|_ids?$|_index$|^top_k$|offset|theta")
 _RULES = [
     (r"vocab|codebook_size|max_.*(pos|len)|n_positions|n_ctx|buckets", VOCABULARY),
     (r"per_tok|(?<!index_)top_?k|moe_k", 2),
