@@ -31,6 +31,7 @@ def main():
                 scores["PEFT" if name.startswith("peft-") else "architectures"][kind] += 1
                 if detail:
                     print(f"{kind:9}{name}: {detail}", flush=True)
+            print(f"{sum(score.total() for score in scores.values())} of {len(names)}, up to {name}", file=sys.stderr)
     for group, score in scores.items():
         print(f"{group}: {score.total()} tried", *(f"{count} {kind}" for kind, count in score.most_common()), sep=", ")
     return any(score["FAILED"] for score in scores.values())

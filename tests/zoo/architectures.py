@@ -135,5 +135,7 @@ def _with_each_kind_of_layer(settings, small):
     lists = [key for key, value in settings.items() if isinstance(value, list) and len(value) == layers]
     rows = [repr([settings[key][layer] for key in lists if "type" in key]) for layer in range(layers)]
     kept = sorted({0, 1, *map(rows.index, rows)})
-    small |= {key: None for key in ("out_features", "out_indices", "per_layer_config") if key in small}
+    small |= {key: None for key in ("out_features", "out_indices") if key in small}
+    if special := {int(layer): values for layer, values in (settings.get("per_layer_config") or {}).items()}:
+        small["per_layer_config"] = {new: special[old] for new, old in enumerate(kept) if old in special}
     return small | {depth: len(kept)} | {key: [small[key][layer] for layer in kept] for key in lists if small[key]}

@@ -68,7 +68,10 @@ class Trial:
             assert configs_in(folder).keys() == configs_in(theirs).keys(), f"other configs; {notes}"
         self.step = "the copy"
         assert configs_in(copy) == configs_in(theirs), "its config differs"
-        for self.step, folder in (("loading the copy", copy), ("loading what convert wrote", converted)):
+        loads = {"loading the copy": copy}
+        if self.adapt or configs_in(converted) != configs_in(copy):  # Else it is the same model, as just proved.
+            loads["loading what convert wrote"] = converted
+        for self.step, folder in loads.items():
             try:
                 self.load(folder)
             except Exception:
@@ -106,8 +109,11 @@ class Trial:
         self.step = "the library's save_pretrained"
         engine.destroy()  # Its hooks would free the gathered weights as a prompt's encoder runs.
         with deepspeed.zero.GatheredParameters(list(model.parameters())):
-            self.live = {name: value.clone() for name, value in model.state_dict().items() if torch.is_tensor(value)}
-            model.eval().save_pretrained(self.folder / "theirs")
+            # Copies, as Trainer passes: gathered weights may share one buffer, which save_pretrained takes for ties.
+            state = {name: t for name, t in model.state_dict(keep_vars=True).items() if torch.is_tensor(t)}
+            copies = {id(tensor): tensor.detach().clone() for tensor in state.values()}
+            self.live = {name: copies[id(tensor)] for name, tensor in state.items()}
+            model.eval().save_pretrained(self.folder / "theirs", state_dict=dict(self.live))
         unset_hf_deepspeed_config()
 
     def load(self, folder):
