@@ -45,6 +45,7 @@ def computes(state):
         "scaled": (a.T * 2 + 1).contiguous(),
         "clamped": a.clamp(min=0, max=float("inf")),
         "picked": a[torch.tensor([2, 0])],
+        "listed": a[:, [2, 0]][[True, False, False, True]],
         "reversed": a.index_select(0, torch.arange(3, -1, -1, device=a.device)),
         "order": b.sort(dim=0, stable=True).indices,
         "half": a.to(torch.float16),

@@ -68,8 +68,6 @@ def saved_of(skeleton: Any, adapter: str, state: State, resized: bool) -> State:
     """It changes the skeleton's config."""
     config = skeleton.peft_config[adapter] = copy.deepcopy(skeleton.peft_config[adapter])
     config.base_model_name_or_path = None  # Or PEFT would ask the Hub for the size of the base's vocabulary.
-    if config.peft_type == "ADALORA" and config.rank_pattern:  # A list would become a mask without data.
-        config.rank_pattern = {name: torch.tensor(kept, device="cpu") for name, kept in config.rank_pattern.items()}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Setting `save_embedding_layers`")
         chosen = peft.get_peft_model_state_dict(skeleton, state, adapter, save_embedding_layers=resized or "auto")

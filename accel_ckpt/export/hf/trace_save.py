@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -20,9 +21,19 @@ State = dict[str, torch.Tensor]
 def trace(rearrange: Callable[[State], State], shapes: Mapping[str, Shape]) -> dict[str, str | Piece]:
     """For each name that `rearrange` returns, how to make its tensor from the weights."""
     state = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
-    with _Tracer(state) as tracer:
+    with _IndicesOnCpu(), _Tracer(state) as tracer:
         result = rearrange(dict(state))
     return {name: tracer.piece(tensor) for name, tensor in result.items()}
+
+
+class _IndicesOnCpu(TorchFunctionMode):
+    """torch would put a list of indices on the indexed tensor's device, where its values are lost."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.__getitem__:
+            axes = args[1] if isinstance(args[1], tuple) else (args[1],)
+            args = args[0], tuple(torch.tensor(a, device="cpu") if isinstance(a, list) and a else a for a in axes)
+        return func(*args, **(kwargs or {}))
 
 
 class _Tracer(TorchDispatchMode):
