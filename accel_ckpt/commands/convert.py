@@ -128,10 +128,9 @@ def convert(
         if exclude_frozen_parameters:
             notes.append("The checkpoint marks no parameter as frozen, so none was left out.")
         plan, weights = choose_plan(view, configs, wanted, notes, insist=config is not None, origin=origin)
-        lacking = [name for name in view.missing if plan.index.find(weights, name) is None]  # A tied one is there.
-        if lacking and plan.stem != ADAPTER_STEM:
+        if view.missing and plan.stem != ADAPTER_STEM:
             raise CheckpointError(
-                f"{escape(saved.location)} was saved without {first_few(lacking)}: they were frozen and left out, "
+                f"{escape(saved.location)} was saved without {first_few(view.missing)}: they were frozen and left out, "
                 "or outside the optimizer. Pass --exclude_frozen_parameters to convert the trained weights alone."
             )
     plan = replace(plan, shard_bytes=shard_bytes or plan.shard_bytes)

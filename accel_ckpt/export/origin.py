@@ -49,9 +49,7 @@ class Origin:
         rest = {} if self.is_adapter_file else self.rest
         newer = {id(view.weights[name]): tensor for name, tensor in rest.items() if name in view.weights}
         weights = {name: newer.get(id(tensor), tensor) for name, tensor in view.weights.items()} | rest
-        ties = self.model.listed[0].items()
-        weights |= {alias: weights[owner] for alias, owner in ties if alias in view.missing and owner in weights}
-        return replace(view, weights=weights, missing=[name for name in view.missing if name not in weights])
+        return replace(view, weights=weights, missing=[name for name in view.missing if name not in rest])
 
     def trained(self, view: ModelView) -> set[str] | None:
         """The parameters that learned, or None where the files do not name them."""

@@ -12,7 +12,8 @@ def under_state_names(view: ModelView) -> ModelView:
     """Each weight once, under its name in the state dict, which under ZeRO-3 is otherwise an empty placeholder's."""
     if not view.format.startswith("ZeRO"):
         return view
-    strays, missing = [name for name in view.weights if name not in view.dtypes], set(view.missing)
+    unlisted = {id(tensor) for name, tensor in view.weights.items() if name not in view.dtypes}
+    strays, missing = [name for name, tensor in view.weights.items() if id(tensor) in unlisted], set(view.missing)
 
     def is_second_name(stray: str, name: str) -> bool:
         if name not in view.weights:
