@@ -8,11 +8,11 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-MOST_ELEMENTS = 6_000_000
+MOST_ELEMENTS = 8_000_000
 VOCABULARY = 128
 _HEADS_FIRST = ["IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ", "MASKED_LM", "CAUSAL_LM"]
 _DEPTH = re.compile(r"(.*_)?(layers?|depth|blocks)")
-_KEPT = re.compile(r"image|patch|window|kernel|chunk|stride|rate|freq|hop|fft|mask|_ids?$|_index$|^id2|offset|theta")
+_KEPT = re.compile(r"image|patch|window|kernel|chunk|stride|rate|freq|hop|fft|mask|_ids?$|_index$|^top_k$|offset|theta")
 _RULES = [
     (r"vocab|codebook_size|max_.*(pos|len)|n_positions|n_ctx|buckets", VOCABULARY),
     (r"per_tok|(?<!index_)top_?k|moe_k", 2),
@@ -135,5 +135,7 @@ def _with_each_kind_of_layer(settings, small):
     lists = [key for key, value in settings.items() if isinstance(value, list) and len(value) == layers]
     rows = [repr([settings[key][layer] for key in lists if "type" in key]) for layer in range(layers)]
     kept = sorted({0, 1, *map(rows.index, rows)})
-    small |= {key: None for key in ("out_features", "out_indices", "per_layer_config") if key in small}
+    small |= {key: None for key in ("out_features", "out_indices") if key in small}
+    if special := {int(layer): values for layer, values in (settings.get("per_layer_config") or {}).items()}:
+        small["per_layer_config"] = {new: special[old] for new, old in enumerate(kept) if old in special}
     return small | {depth: len(kept)} | {key: [small[key][layer] for layer in kept] for key in lists if small[key]}
