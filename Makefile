@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAUNCH := PATH="$(CURDIR)/$(BIN):$$PATH" accelerate launch
 
-.PHONY: demo test lint bench faults matrix test-oldest test-install
+.PHONY: demo test lint bench faults matrix zoo test-oldest test-install
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -31,6 +31,9 @@ faults: .venv/installed
 
 matrix: .venv/installed
 	$(BIN)/python -m tests.matrix
+
+zoo: .venv/installed
+	$(BIN)/python -m tests.zoo
 
 .venv-oldest/installed: requirements-oldest.txt pyproject.toml
 	$(PYTHON) -m venv .venv-oldest

@@ -160,7 +160,7 @@ def _to_universal(checkpoint: SavedCheckpoint, saved: SavedModel, target: Path, 
 
 
 def _outdated(plan: ExportPlan, view: ModelView, folder: Path) -> list[str]:
-    beside = [*plan.files, *[OUTSIDE_ADAPTER] * (plan.stem == ADAPTER_STEM)]
+    beside = [*plan.files, *[OUTSIDE_ADAPTER] * (plan.stem in (ADAPTER_STEM, LORA_STEM))]
     names = [name for name in beside if (folder / name).exists()]
     names += [str(Path(below, name)) for below in plan.outputs for name in weights_files_in(folder / below, plan.stem)]
     read = {Path(str(record.file)).resolve() for record in records_of(view.weights.values())}

@@ -61,8 +61,8 @@ class ExportPlan:
     """Configs, tokenizer files and the like, to be written beside the weights."""
     dtype: str | None = None
     """Without one, each weight gets the type that the model held it in."""
-    outside: tuple[str, ...] = ()
-    """Weights that train, though no adapter's file has them. They go into a file of their own, under these names."""
+    outside: dict[str, str] = field(default_factory=dict)
+    """Weights that train, though no adapter's file has them, by their names in a file of their own."""
     headers: dict[str, dict[str, str]] = field(default_factory=dict)
     """By sub-folder: metadata for the header of its safetensors file."""
 
@@ -91,7 +91,7 @@ class ExportPlan:
     def sources(self) -> list[str]:
         """The weights that the export reads. A weight that is tied to one of them may stand in for it."""
         outputs = (output for named in self.outputs.values() for output in named.values())
-        return list(dict.fromkeys([*(name for output in outputs for name in weights_of(output)), *self.outside]))
+        return list(dict.fromkeys(name for output in (*outputs, *self.outside.values()) for name in weights_of(output)))
 
     def with_files(self, files: dict[str, bytes], dtype: DType | None) -> "ExportPlan":
         """The plan that writes these files too, and its weights in `dtype`, which a config.json then names."""
@@ -115,7 +115,7 @@ class ExportPlan:
     def tensors(self, view: ModelView, origin: object = "The checkpoint") -> list[LazyTensor]:
         """All that `write` writes."""
         outputs = [tensor for named in self.apply(view, origin).values() for tensor in named.values()]
-        return [*outputs, *self._weights(view, self.outside, origin).values()]
+        return [*outputs, *self._outside(view, origin).values()]
 
     def names_read(self, view: ModelView) -> list[str]:
         """Of a view that fits."""
@@ -126,7 +126,7 @@ class ExportPlan:
     def write(self, view: ModelView, target: Path, advance: ProgressCallback, origin: object) -> None:
         """Applies the plan, and writes the weights and the files beside them. `origin` names the view in an error."""
         view = under_state_names(view)
-        folders, outside = self.apply(view, origin), self._weights(view, self.outside, origin)
+        folders, outside = self.apply(view, origin), self._outside(view, origin)
         tensors = [tensor for named in (*folders.values(), outside) for tensor in named.values()]
         require_space(target, sum(tensor.nbytes for tensor in tensors))
         with checking(tensors):
@@ -158,6 +158,10 @@ class ExportPlan:
         if faults := self._faults(view, names):
             raise UnsupportedError(f"{escape(origin)} does not hold the whole model: {first_few(faults)}.")
         return {name: self._in_dtype(view, held) for name in names if (held := self.index.find(view, name))}
+
+    def _outside(self, view: ModelView, origin: object) -> dict[str, LazyTensor]:
+        weights = self._weights(view, list(self.outside.values()), origin)
+        return {name: weights[source] for name, source in self.outside.items()}
 
     def _write_weights(
         self, folder: Path, tensors: dict[str, LazyTensor], advance: ProgressCallback, header: dict[str, str] | None

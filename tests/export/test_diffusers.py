@@ -17,6 +17,7 @@ from accel_ckpt.errors import DamageError, UnsupportedError, UsageError
 from tests.support.jobs import Job, assert_same_tensors, full_weights, new_accelerator
 from tests.support.ranks import logged, run_ranks
 from tests.test_examples import run_example
+from tests.zoo.trial import OUTSIDE
 
 LORA = "pytorch_lora_weights.safetensors"
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
@@ -191,7 +192,7 @@ def test_a_text_encoder_beside_the_denoiser(saved, tmp_path):
 def test_what_trained_outside_the_adapter_lies_beside_it(saved, tmp_path):
     for folder in copy_and_conversion(saved[0] / "more", tmp_path):
         model = pipeline_with("cogvideox", folder).transformer
-        assert not model.load_state_dict(load_file(folder / "outside_adapter" / LORA), strict=False).unexpected_keys
+        assert not model.load_state_dict(load_file(folder / OUTSIDE), strict=False).unexpected_keys
         assert are_close(output_of("cogvideox", model), saved[1]["more"])
 
 

@@ -31,9 +31,10 @@ for module in (
 ):
     importlib.import_module(module)
 
-# The oldest supported set has none of these.
+# The oldest supported set lacks these.
 for module in (
     "deepspeed.runtime.zero.muon.muon_optimizer",
+    "diffusers.models.unets.unet_2d_condition",
     "sentence_transformers",
     *(f"trl.trainer.{kind}_trainer" for kind in ("sft", "dpo", "grpo")),
 ):

@@ -46,7 +46,7 @@ def with_outside(plan: ExportPlan, trained: Iterable[str], buffers: Iterable[str
     owners = {ties.get(name, name) for name in trained} - covered
     modules = {name.rpartition(".")[0] for name in owners}
     owners |= {name for name in buffers if name.rpartition(".")[0] in modules} - covered
-    return replace(plan, outside=tuple(name for name in plan.index.shapes if name in owners))
+    return replace(plan, outside={name: name for name in plan.index.shapes if name in owners})
 
 
 def outputs_of(model: Any, adapter: str, index: ParameterIndex, resized: bool) -> dict[str, str | Piece]:

@@ -102,7 +102,8 @@ def _joined(folders: dict[str, Weights], outside: Weights) -> Choice:
     weights = {f"{folder}/{name}": tensor for folder, named in folders.items() for name, tensor in named.items()}
     index = ParameterIndex({name: tensor.shape for name, tensor in (weights | outside).items()})
     outputs: dict[str, Any] = {at: {name: f"{at}/{name}" for name in named} for at, named in folders.items()}
-    return ExportPlan(index, outputs, ADAPTER_STEM, 1 << 62, outside=tuple(outside)), ModelView("", weights | outside)
+    plan = ExportPlan(index, outputs, ADAPTER_STEM, 1 << 62, outside={name: name for name in outside})
+    return plan, ModelView("", weights | outside)
 
 
 def _from_live_names(view: ModelView, configs: Configs, origin: Origin | None, notes: list[str]) -> Choice:

@@ -12,7 +12,7 @@ from typing import Any
 from accel_ckpt.checkpoint.configs import CONFIG, Configs
 from accel_ckpt.errors import as_damage, first_few
 from accel_ckpt.export.pieces import Piece
-from accel_ckpt.export.plan import ExportPlan, ParameterIndex
+from accel_ckpt.export.plan import OUTSIDE_ADAPTER, ExportPlan, ParameterIndex
 from accel_ckpt.export.write import json_bytes
 from accel_ckpt.formats.names import LORA_STEM
 from accel_ckpt.formats.records import records_of
@@ -25,8 +25,6 @@ _SETTINGS = "lora_adapter_metadata"
 """The key in a LoRA file's header. Without it, diffusers takes alpha to be the rank."""
 _RECORD = "diffusers_adapters.json"
 """Beside a saved model's config: its `Adapters`."""
-_OUTSIDE = "outside_adapter"
-"""The folder for trained weights that are no adapter's. `load_lora_weights` refuses a file that has any."""
 
 _COMPONENT = re.compile(r"(unet|transformer|text_encoder)(_\d)?")
 _COMPONENT_OF_CLASS = {"unet": "unet", "controlnet": "controlnet", "autoencoder": "vae"}
@@ -110,10 +108,9 @@ def _lora_plan(index: ParameterIndex, adapters: Adapters) -> ExportPlan:
                 files.setdefault(match[2], {})[f"{component}.{match[1]}{ending}"] = name
     folders = {adapter: "" if adapter == "default" or len(files) == 1 else adapter for adapter in files}
     outputs = {folders[adapter]: named for adapter, named in files.items()}
-    if outside := {_name_after_loading(name): name for name in adapters.trained if name in index.shapes}:
-        outputs[_OUTSIDE] = {**outside}
+    outside = {_name_after_loading(name): name for name in adapters.trained if name in index.shapes}
     headers = {folder: _header(adapters, adapter) for adapter, folder in folders.items()}
-    return ExportPlan(index, outputs, LORA_STEM, _NO_LIMIT, headers=headers)
+    return ExportPlan(index, outputs, LORA_STEM, _NO_LIMIT, outside=outside, headers=headers)
 
 
 def _name_after_loading(name: str) -> str:
@@ -142,8 +139,8 @@ def choose_plan(view: ModelView, configs: Configs, dtype: str | None, notes: lis
         return None
     if adapters := _recorded(view, configs) or (config and _guessed(view, config, configs, notes)):
         plan = _lora_plan(index, adapters)
-        if _OUTSIDE in plan.outputs:
-            notes.append(f"{first_few(plan.outputs[_OUTSIDE])} trained outside the adapter, and are in {_OUTSIDE}/.")
+        if plan.outside:
+            notes.append(f"{first_few(plan.outside)} trained outside the adapter, and are in {OUTSIDE_ADAPTER}.")
         written = set(plan.sources)
         if base := [name for name in view.weights if name not in written]:
             notes.append(f"This is the adapter alone. The base's {first_few(base)} were not written.")
