@@ -19,6 +19,8 @@ from tests.support.ranks import logged, run_ranks
 from tests.test_examples import run_example
 from tests.zoo.trial import OUTSIDE
 
+pytest.importorskip("diffusers")
+
 LORA = "pytorch_lora_weights.safetensors"
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
 
