@@ -39,7 +39,8 @@ class UnshardedExporter:
 
     def __init__(self, config: Config) -> None:
         self._config, self._warn_once = config, WarnOnce()
-        self._plans: dict[str, ExportPlan] = {}
+        self._plans: dict[str, tuple[object, ExportPlan]] = {}
+        """Each with what it was made for."""
         self._tokenizer_files: dict[str, bytes] | None = None
         """Made once for each save: tokens may have been added since the last."""
 
@@ -59,13 +60,14 @@ class UnshardedExporter:
         if (beside := self._files_beside_weights(model)) is None:
             return None
         try:
-            if model.name not in self._plans or self._plans[model.name].index != model.index:
-                self._plans[model.name] = save_rules.plan_of(model.bare, model.index)
+            made_for = _what_a_plan_depends_on(model)
+            if model.name not in self._plans or self._plans[model.name][0] != made_for:
+                self._plans[model.name] = made_for, save_rules.plan_of(model.bare, model.index)
         except Exception as error:
             self._no_copy(model.name, error)
             return None
         files = {name: content for name, content in beside.items() if not name.startswith("base/")}
-        return self._plans[model.name].with_files(files, self._config.copy_dtype(model))
+        return self._plans[model.name][1].with_files(files, self._config.copy_dtype(model))
 
     def _files_beside_weights(self, model: LiveModel) -> dict[str, bytes] | None:
         tokenizer = self._config.tokenizer
@@ -109,6 +111,12 @@ class UnshardedExporter:
     def _no_copy(self, model: str, error: Exception) -> None:
         message = f"Checkpoints can be resumed, but have no unsharded copy of '{model}'. {_reason(error)}"
         self._warn_once(message, topic=model)
+
+
+def _what_a_plan_depends_on(model: LiveModel) -> object:
+    """A run may unfreeze a module, switch adapters, or prune them as AdaLoRA does."""
+    trained = [tensor.requires_grad for tensor in model.tensors.values()]
+    return model.index, trained, repr(getattr(model.bare, "peft_config", None))
 
 
 def _on_first_rank(models: list[LiveModel], rank: int) -> list[LiveModel]:

@@ -89,7 +89,7 @@ class TopLevelWeights:
             and backend.is_replicated
             and not self.untraced
             and self.plan
-            and len(self.plan.outputs) == 1
+            and list(self.plan.outputs) == [""]
         ):
             self._write_all_but_weights(writer.staging)
             return self._write_from_snapshot(writer, self.plan, without_frozen)
