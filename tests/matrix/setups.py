@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 import peft
 import torch
 import transformers
+from safetensors.torch import save_file
 from torch import nn
 
 from tests.support import data, jobs
@@ -55,9 +56,9 @@ def qlora():
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "num_attention_heads": 2}
     four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_use_double_quant=True)
     with tempfile.TemporaryDirectory() as folder:
-        transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=jobs.VOCABULARY, **sizes)).save_pretrained(
-            folder
-        )
+        whole = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=jobs.VOCABULARY, **sizes))
+        whole.config.to_json_file(f"{folder}/config.json")  # `save_pretrained` writes only on rank 0.
+        save_file(whole.state_dict(), f"{folder}/model.safetensors")
         base = transformers.AutoModelForCausalLM.from_pretrained(
             folder, quantization_config=four_bits, device_map={"": "cpu"}
         )

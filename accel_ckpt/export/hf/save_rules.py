@@ -16,6 +16,7 @@ from accel_ckpt.errors import UnsupportedError
 from accel_ckpt.export.hf import diffusers
 from accel_ckpt.export.hf.skeleton import shape_of, skeleton_of
 from accel_ckpt.export.hf.trace_save import trace
+from accel_ckpt.export.pieces import weights_of, whole
 from accel_ckpt.export.plan import ExportPlan, ParameterIndex
 from accel_ckpt.view import clean_names
 
@@ -47,9 +48,9 @@ def plan_of(model: Any, index: ParameterIndex) -> ExportPlan:
         from accel_ckpt.export.hf import adapters
 
         plan = adapters.adapter_plan(model, index, resized=bool(adapters.is_resized(model)))
-        whole = skeleton_of(model, {name: torch.empty(shape, device="meta") for name, shape in index.shapes.items()})
-        trained = [name for name, p in whole.named_parameters(remove_duplicate=False) if p.requires_grad]
-        return adapters.with_outside(plan, trained, dict(whole.named_buffers()))
+        skeleton = skeleton_of(model, {name: torch.empty(shape, device="meta") for name, shape in index.shapes.items()})
+        trained = [name for name, p in skeleton.named_parameters(remove_duplicate=False) if p.requires_grad]
+        return adapters.with_outside(plan, trained, dict(skeleton.named_buffers()))
     if _is_a(model, "transformers", "PreTrainedModel"):
         if getattr(model, "hf_quantizer", None) is not None:
             raise UnsupportedError("A quantized model can be saved only by its own save_pretrained.")
@@ -65,7 +66,8 @@ def adapter_sources(model: Any, index: ParameterIndex) -> dict[str, str]:
     from accel_ckpt.export.hf import adapters
 
     outputs = adapters.outputs_of(model, model.active_adapter, index, bool(adapters.is_resized(model)))
-    return {name: source for name, source in outputs.items() if isinstance(source, str)}
+    sources = {name: next(weights_of(output), "") for name, output in outputs.items()}
+    return {name: own for name, own in sources.items() if own and outputs[name] == whole(own, index.shapes[own])}
 
 
 def _pretrained_state(model: Any, index: ParameterIndex, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:

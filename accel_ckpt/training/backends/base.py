@@ -113,13 +113,11 @@ class LiveModel:
         return self.backend.state_names()
 
     def names_in(self, state: dict[str, Any]) -> dict[str, str]:
-        """Those of `tensors` that a state dict holds, by name or by address, with their clean names there."""
+        """Those of `tensors` that a state dict holds uncast, by name or by address, with their clean names there."""
         held = {clean: state[name] for name, clean in clean_names(state).items() if torch.is_tensor(state[name])}
-        if held.keys() >= self.tensors.keys():
-            return {name: name for name in self.tensors}
-        by_address = {_address(tensor): name for name, tensor in held.items()}
+        by_address = {} if held.keys() >= self.tensors.keys() else {_address(t): name for name, t in held.items()}
         found = {name: name if name in held else by_address.get(_address(t)) for name, t in self.tensors.items()}
-        return {name: there for name, there in found.items() if there}
+        return {name: there for name, there in found.items() if there and held[there].dtype == self.tensors[name].dtype}
 
     def names_of(self, name: str) -> set[str]:
         """All that a file may call one of `tensors`."""

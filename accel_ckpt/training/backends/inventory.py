@@ -56,6 +56,8 @@ class Inventory:
     mastered: set[Key] = field(default_factory=set)
     opaque: set[Key] = field(default_factory=set)
     """What is there, but cannot be digested."""
+    self_loading: set[Key] = field(default_factory=set)
+    """The progress of schedulers and scalers that load in a way of their own."""
 
     def add_span(self, key: Key, span: Span | None) -> None:
         if span is None or not is_plain(span.holder):
@@ -73,8 +75,11 @@ class Inventory:
     def add_progress(self, key: Key, stateful: Any) -> None:
         """Of a scheduler or a scaler."""
         state = stateful.state_dict() if hasattr(stateful, "state_dict") else None
+        before = set(self.numbers)
         for name, value in state.items() if isinstance(state, dict) else ():
             self.add_numbers(key._replace(name=f"{key.name}{name}"), value if name in _PROGRESS else None)
+        if has_own_loader(getattr(stateful, "scheduler", stateful)):
+            self.self_loading |= self.numbers.keys() - before
 
     def add_model(self, model: LiveModel) -> None:
         backend, weights = model.backend, model.backend.weights()
@@ -130,6 +135,12 @@ class Inventory:
                 name, span = next(iter(members.items()))
                 is_whole = len(members) == 1 and span.sharing is Sharing.REPLICA
                 self.add_span(Key(model, slot, name), Span.whole(held, Sharing.REPLICA if is_whole else Sharing.OWN))
+
+
+def has_own_loader(stateful: object) -> bool:
+    """Whether its `load_state_dict` is from none of the libraries whose loaders give back all that was saved."""
+    owners = (kind.__module__ for kind in type(stateful).__mro__ if "load_state_dict" in vars(kind))
+    return not all(owner.startswith(("torch.", "deepspeed.", "accelerate.")) for owner in owners)
 
 
 def slots_by_tensor(optimizers: list[Any]) -> dict[int, dict[str, Any]]:

@@ -15,7 +15,7 @@ from accel_ckpt.training.load.plan import LoadPlan, view_for
 from accel_ckpt.training.load.verify import VerifiedCheckpoint, open_saved
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import steps
-from accel_ckpt.training.state.digests import Sharing
+from accel_ckpt.training.state.digests import Sharing, of_value
 
 
 def load_model(model: LiveModel, plan: LoadPlan, **options: Any) -> None:
@@ -37,7 +37,8 @@ def load_rest(plan: LoadPlan, lone_parameters: dict[str, torch.Tensor]) -> None:
         modules = model.modules_with_extra_state()
         for key, value in ((key, value) for key, value in plan.rest.items() if key.model == model.name):
             if key.role == EXTRA_STATE and key.name in modules:
-                modules[key.name].set_extra_state(value)
+                if of_value(modules[key.name].get_extra_state()) != of_value(value):  # Setting it twice may add it up.
+                    modules[key.name].set_extra_state(value)
             elif key.role in (WEIGHT, BUFFER) and key.name in model.tensors:
                 _assign(model, key.name, value)
         if plan.options.with_optimizer and model.backend.is_replicated:

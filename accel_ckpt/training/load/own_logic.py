@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from accel_ckpt.training.backends.base import LiveModel
-from accel_ckpt.training.backends.inventory import Key
+from accel_ckpt.training.backends.inventory import Key, has_own_loader
 
 _LOADING = ("load_state_dict", "_load_from_state_dict")
 _SAVING = ("state_dict", "_save_to_state_dict")
@@ -25,7 +25,8 @@ def loads_in_its_own_way(model: LiveModel, key: Key) -> bool:
     if key.is_of_the_model:
         return any(_has_own(module, _LOADING, ("torch.", *_SHARDING)) for module in _modules_above(model, key.name))
     hooks = (f"_optimizer_load_state_dict_{when}_hooks" for when in ("pre", "post"))
-    return model.has_optimizer and any(getattr(model.backend.torch_optimizer, name, None) for name in hooks)
+    optimizer = model.backend.torch_optimizer if model.has_optimizer else None
+    return any(getattr(optimizer, name, None) for name in hooks) or (key.is_slot and has_own_loader(optimizer))
 
 
 def _modules_above(model: LiveModel, name: str) -> Iterator[torch.nn.Module]:

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.errors import CheckpointError, DamageError, Problem, UnsupportedError, first_few
 from accel_ckpt.export.hf import save_rules
@@ -246,6 +248,9 @@ def _differences(model: LiveModel, view: ModelView, source: ModelLoadPlan, plan:
     suspects = {name for name in index.shapes.keys() ^ view.weights.keys() if name not in ignored}
     suspects |= {name for name, tensor in view.weights.items() if index.shapes.get(name, tensor.shape) != tensor.shape}
     flexible = {name for name in suspects if may_adapt(model, name)} | (model.tensors.keys() - index.shapes.keys())
+    flexible |= {n for n, t in view.weights.items() if (t.shape, index.shapes.get(n)) == ((1,), ())}  # As torch allows.
+    if plan.options.accepts_exported and model.backend.is_replicated:  # Trainer leaves a new buffer as it is.
+        ignored |= {name for name, tensor in model.tensors.items() if not isinstance(tensor, torch.nn.Parameter)}
     firm = ParameterIndex({name: shape for name, shape in index.shapes.items() if name not in flexible}, index.ties)
     held = replace(view, weights={name: tensor for name, tensor in view.weights.items() if name not in flexible})
     allow_extra = not is_strict or (bool(in_rest) and plan.options.accepts_exported)

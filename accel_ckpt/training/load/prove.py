@@ -27,6 +27,7 @@ class Report:
     parts: proof.Parts
     values: dict[Key, Value]
     opaque: set[Key]
+    self_loading: set[Key]
     in_files: tuple[proof.Parts, dict[Key, Value]] | None
     """For a checkpoint without digests: those of the same spans in its files."""
 
@@ -40,6 +41,7 @@ def measure(plan: LoadPlan, inventory: Inventory) -> Report:
         [(key, digests.measure(span)) for key, span in inventory.spans],
         values | inventory.numbers,
         inventory.opaque | unsaved,
+        inventory.self_loading,
         None if plan.digests else measure_files(plan, inventory),
     )
 
@@ -51,7 +53,7 @@ def judge(plan: LoadPlan, reports: list[Report]) -> None:
         in_files = [report.in_files for report in reports if report.in_files]
         saved.values = {key: value for _, values in in_files for key, value in values.items()}
         saved.values |= {k: found.pop() for k, found in proof.combine_ranks(p for p, _ in in_files).items() if found}
-    verdict = _Verdict(plan, saved, set().union(*(report.opaque for report in reports)))
+    verdict = _Verdict(plan, saved, set().union(*(report.opaque for report in reports)), reports[0].self_loading)
     verdict.compare(_live_values(reports, saved, plan.checkpoint.world == len(reports)))
     folder = plan.checkpoint.folder
     if verdict.wrong:
@@ -87,6 +89,7 @@ class _Verdict:
     plan: LoadPlan
     saved: proof.Digests
     opaque: set[Key]
+    self_loading: set[Key]
     proved: Counter[str] = field(default_factory=Counter)
     passed_over: Counter[str] = field(default_factory=Counter)
     wrong: list[Key] = field(default_factory=list)
@@ -96,7 +99,8 @@ class _Verdict:
         values = self.saved.values
         stepped = {(key.model, key.name) for key in values if key.role in (roles.WEIGHT, roles.MASTER)}
         stepped &= {(key.model, key.name) for key in live if key.role == roles.WEIGHT}
-        self._with_slots = {key.model for key in values if key.is_slot or key.role == roles.OPTION}
+        # Our readers cannot name every slot in a stock checkpoint, so there only a slot that they found can differ.
+        with_slots = {key.model for key in values if self.plan.digests and (key.is_slot or key.role == roles.OPTION)}
         for key in {**live, **values, **dict.fromkeys(self.opaque)}:
             is_known = (key.model, key.name) in stepped or key.rank is not None
             if key not in live and key not in self.opaque and not (key.is_slot and is_known):
@@ -107,7 +111,7 @@ class _Verdict:
                 self._differs(key)
             elif expected := self._expected(key):
                 self._compare_one(key, live[key], expected)
-            elif not (key.is_slot and is_known and key.model in self._with_slots):
+            elif not (key.is_slot and is_known and key.model in with_slots):
                 self.passed_over["that the checkpoint has no record of"] += 1
             elif not all(map(_is_blank, live[key])):  # An optimizer may make its slots before its first step.
                 self._differs(key)
@@ -155,8 +159,10 @@ class _Verdict:
         is_number = not any(isinstance(value, Digest) for value in (*(found or ()), self.saved.values.get(key)))
         if is_number and plan.is_resharded(key.model) and not (found and self._is_lost_count(key, found)):
             self.passed_over["counters that the new layout keeps in another way"] += 1
-        elif key.role in (roles.REGISTERED, roles.EXTRA_STATE, roles.OPTION) or (
-            model and loads_in_its_own_way(model, key)
+        elif (
+            key.role in (roles.REGISTERED, roles.EXTRA_STATE, roles.OPTION)
+            or key in self.self_loading
+            or (model and loads_in_its_own_way(model, key))
         ):
             self.doubtful.setdefault("Their own load code may mean to change them.", []).append(key)
         elif key.is_of_the_model and not plan.options.strict:

@@ -115,13 +115,14 @@ class Writer:
         with self.guard(name):
             state = stateful.state_dict()
             if self.rank == 0:
-                self._saved_tensors.update(map(id, filter(torch.is_tensor, tree_leaves(state))))
+                if hasattr(stateful, "param_groups"):
+                    self._saved_tensors.update(map(id, filter(torch.is_tensor, tree_leaves(state))))
                 self.save(name, state)
             return state
         return None
 
     def has_saved(self, tensor: torch.Tensor) -> bool:
-        """Whether this very tensor was in a state that `save_once` was given."""
+        """Whether this very tensor was in the state of an optimizer that `save_once` was given."""
         return id(tensor) in self._saved_tensors
 
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor | None:

@@ -3,10 +3,13 @@
 A CRC is linear, so each rank digests its own span where it lies, and the spans' digests add up to the tensor's.
 """
 
+import copyreg
 from collections.abc import Iterable
 from enum import Enum, auto
+from functools import partial
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from zlib_ng import zlib_ng
 
@@ -70,9 +73,9 @@ def measure(span: Span) -> Part:
     step, crc = _HOST_ELEMENTS if flat.is_cpu else _DEVICE_ELEMENTS, 0
     for chunk in flat.split(step) if dtype != flat.dtype or not flat.is_cpu else [flat]:
         if chunk.numel():
-            crc = _shifted(crc, chunk.numel() * dtype.itemsize) ^ _linear(
-                chunk.to(dtype).contiguous().view(torch.uint8)
-            )
+            dense = chunk.to(dtype).resolve_conj().resolve_neg().contiguous()
+            content = dense.as_strided(dense.shape, [1]).view(torch.uint8)  # One element is dense at any stride.
+            crc = _shifted(crc, len(content)) ^ _linear(content)
     return part_of(span, crc)
 
 
@@ -132,33 +135,36 @@ def of_value(state: object) -> Digest:
     """Of a tensor, or any state that can be pickled: the same for equal values, on whatever device."""
     if isinstance(state, torch.Tensor) and is_plain(state):
         return combine([measure(Span.whole(state))]).pop()
-    entered: dict[int, object] = {}
+    return Digest("object", 0, zlib_ng.crc32(repr(_described(state, ())).encode(errors="backslashreplace")))
 
-    def describe(value: object) -> object:
-        if isinstance(value, torch.Tensor):
-            local = value.to_local() if hasattr(value, "to_local") else value
-            return measure(Span.whole(local)) if is_plain(local) else tuple(local.shape)
-        if value is None or isinstance(value, int | float | complex | str | bytes | torch.dtype):
-            return value
-        if isinstance(value, dict):
-            return sorted(repr((describe(key), describe(item))) for key, item in value.items())
-        if isinstance(value, list | tuple):
-            return list(map(describe, value))
-        if isinstance(value, set | frozenset):
-            return sorted(repr(describe(item)) for item in value)
-        if hasattr(value, "__qualname__") or isinstance(value, torch.device) or id(value) in entered:
-            return getattr(value, "__qualname__", None)
-        entered[id(value)] = value
-        recipe = value.__reduce_ex__(4)
-        return describe(
-            recipe if isinstance(recipe, str) else [recipe[1:3], [list(rest or ()) for rest in recipe[3:5]]]
-        )
 
-    return Digest("object", 0, zlib_ng.crc32(repr(describe(state)).encode(errors="backslashreplace")))
+def _described(value: object, within: tuple[int, ...]) -> object:
+    """As data whose `repr` is short, and has no address. `within` are the identities of the objects around it."""
+    if value is None or isinstance(value, int | float | complex | str | torch.dtype):
+        return value
+    if isinstance(value, torch.Tensor):
+        local = value.to_local() if hasattr(value, "to_local") else value
+        return measure(Span.whole(local)) if is_plain(local) else str(local.dtype)
+    if isinstance(value, bytes | bytearray):
+        return zlib_ng.crc32(value)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        return str(value.dtype), value.shape, zlib_ng.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+    if hasattr(value, "__qualname__") or isinstance(value, torch.device) or id(value) in within:
+        return getattr(value, "__qualname__", None)
+    describe = partial(_described, within=(*within, id(value)))
+    if isinstance(value, dict):
+        return sorted(repr((describe(key), describe(item))) for key, item in value.items())
+    if isinstance(value, list | tuple):
+        return list(map(describe, value))
+    if isinstance(value, set | frozenset):
+        return sorted(repr(describe(item)) for item in value)
+    reduce = copyreg.dispatch_table.get(type(value))
+    recipe = reduce(value) if reduce else value.__reduce_ex__(4)
+    return describe(recipe if isinstance(recipe, str) else [recipe[1:3], [list(rest or ()) for rest in recipe[3:5]]])
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its bytes are its value: it is not sparse, quantized by torch, a wrapper or without data."""
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
         return False
-    return not hasattr(tensor, "__tensor_flatten__")
+    return not (tensor.is_nested or hasattr(tensor, "__tensor_flatten__"))

@@ -129,6 +129,19 @@ def test_what_trains_beside_an_adapter_is_exported_beside_it(tmp_path, backend):
         jobs.assert_same_tensors(load_file(tmp_path / folder / "trained_outside_adapter.safetensors"), expected)
 
 
+def with_a_buffer(root, is_resuming):
+    trainer = new_trainer("single", root, seed=int(is_resuming), max_steps=6)
+    if is_resuming:
+        trainer.model.register_buffer("tally", torch.zeros(3))
+    trainer.train(resume_from_checkpoint=str(root / "checkpoint-4") if is_resuming else None)
+    return trainer.losses
+
+
+def test_a_buffer_that_the_checkpoint_lacks_is_left_as_trainer_leaves_it(tmp_path):
+    (unbroken,) = run_ranks(with_a_buffer, 1, tmp_path, False)
+    assert run_ranks(with_a_buffer, 1, tmp_path, True) == [unbroken[4:]]
+
+
 def push(root):
     pushed = set()
 
