@@ -10,6 +10,7 @@ from tests.matrix.setups import EVERY_BACKEND, SETUPS
 PART = [
     Cell("full fine-tuning", "fsdp1", "callback"),
     Cell("compiled", "fsdp1", "manager"),
+    Cell("compiled", "fsdp", "manager"),
     Cell("named adapter, projector beside it", "ddp", "callback"),
     Cell("reference adapter", "zero3", "callback"),
     Cell("DoRA by `add_adapter`", "single", "callback"),

@@ -21,7 +21,8 @@ class Fsdp2Backend(FsdpBackend):
 
     @classmethod
     def claims(cls, held: Any, is_prepared: bool, accelerator: Any) -> bool:
-        return isinstance(unwrap(held), fsdp.FSDPModule)
+        """Accelerate shards the wrapper of a compiled model, not the model."""
+        return any(isinstance(module, fsdp.FSDPModule) for module in (held, unwrap(held)))
 
     @cached_property
     def module(self) -> torch.nn.Module:  # type: ignore[override]
