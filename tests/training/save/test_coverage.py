@@ -15,14 +15,14 @@ from tests.support.ranks import logged, run_ranks
 def forgetful(job, backend):
     """Makes the library's own state dict leave something out that no other file can hold."""
     if backend == "fsdp":
-        from torch.distributed.checkpoint import state_dict
+        whole = nn.Module.state_dict
 
-        real = state_dict.get_model_state_dict
-        return mock.patch.object(
-            state_dict,
-            "get_model_state_dict",
-            lambda *given, **options: {n: t for n, t in real(*given, **options).items() if n != "block.0.weight"},
-        )
+        def without_a_weight(*given, **options):
+            state = whole(*given, **options)
+            state.pop("block.0.weight", None)
+            return state
+
+        return mock.patch.object(nn.Module, "state_dict", without_a_weight)
     real = torch.optim.Optimizer.state_dict
 
     def without_squares(self):
