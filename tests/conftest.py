@@ -11,6 +11,7 @@ os.environ.update(HF_HUB_OFFLINE="1", TOKENIZERS_PARALLELISM="false")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
 settings.load_profile("seeded")
 
+NOT_ON_CPU = "it cannot on CPU ranks"
 # What the oldest supported libraries cannot do themselves: the release that the tests need, and why.
 NEEDS_NEWER = [
     ("accelerate", "1.16", r"fsdp-full", "it has no FULL_STATE_DICT for FSDP2"),
@@ -23,8 +24,10 @@ NEEDS_NEWER = [
         "transformers",
         "5",
         r"test_trainer.*(unbroken_runs_losses|plain_trainer)\w*\[(ddp|fsdp)",
-        "it cannot on CPU ranks",
+        NOT_ON_CPU,
     ),
+    ("transformers", "5", r"test_matrix.*(ddp|fsdp1?)(, |-)callback|test_model_files.*(ddp|fsdp)", NOT_ON_CPU),
+    ("transformers", "5", r"test_fsdp.*(plain_trainer|beside_an_adapter)|under_trainer.*(ddp|fsdp)", NOT_ON_CPU),
     ("transformers", "5", r"trainer_examples.lora", "its schedule fails when DeepSpeed drops an empty group"),
     ("transformers", "5", r"own_sigterm_save", "its Trainer has none"),
     ("transformers", "5", r"data_goes_on_by_samples", "its Trainer has no hook for the place in the data"),
