@@ -46,7 +46,7 @@ class Checkpointer:
     def save(self, request: SaveRequest, alone: bool = False) -> None:
         """With `alone`, this rank saves as if it were the only one."""
         cluster = Cluster(self.config.timeout) if alone else self.cluster
-        for model in request.models:
+        for model in () if request.weights_only else request.models:
             model.backend.require_savable()
         for model in (model for model in request.models if has_adapters(model.bare) and model.trained):
             _ = model.index  # That may take a collective, which rank 0 could not run alone.

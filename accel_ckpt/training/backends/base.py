@@ -113,11 +113,11 @@ class LiveModel:
         return self.backend.state_names()
 
     def names_in(self, state: dict[str, Any]) -> dict[str, str]:
-        """Those of `tensors` that a state dict holds uncast, by name or by address, with their clean names there."""
+        """Those of `tensors` that a state dict holds, by name or by address, with their clean names there."""
         held = {clean: state[name] for name, clean in clean_names(state).items() if torch.is_tensor(state[name])}
         by_address = {} if held.keys() >= self.tensors.keys() else {_address(t): name for name, t in held.items()}
         found = {name: name if name in held else by_address.get(_address(t)) for name, t in self.tensors.items()}
-        return {name: there for name, there in found.items() if there and held[there].dtype == self.tensors[name].dtype}
+        return {name: there for name, there in found.items() if there}
 
     def names_of(self, name: str) -> set[str]:
         """All that a file may call one of `tensors`."""
@@ -252,7 +252,10 @@ class Backend(ABC):
         return index_of(self.module)
 
     def state_names(self) -> dict[str, str]:
-        return self.model.names_in(self.module.state_dict(keep_vars=True))
+        """A tensor that the state dict casts does not count as being in it."""
+        state, tensors = self.module.state_dict(keep_vars=True), self.model.tensors
+        held = {clean: state[name] for name, clean in clean_names(state).items()}
+        return {n: there for n, there in self.model.names_in(state).items() if held[there].dtype == tensors[n].dtype}
 
     def overlapping_names(self) -> set[str]:
         """Tensors that share memory with others, of which a file may hold only one."""

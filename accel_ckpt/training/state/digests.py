@@ -135,11 +135,11 @@ def of_value(state: object) -> Digest:
     """Of a tensor, or any state that can be pickled: the same for equal values, on whatever device."""
     if isinstance(state, torch.Tensor) and is_plain(state):
         return combine([measure(Span.whole(state))]).pop()
-    return Digest("object", 0, zlib_ng.crc32(repr(_described(state, ())).encode(errors="backslashreplace")))
+    return Digest("object", 0, zlib_ng.crc32(repr(_described(state, (), {})).encode(errors="backslashreplace")))
 
 
-def _described(value: object, within: tuple[int, ...]) -> object:
-    """As data whose `repr` is short, and has no address. `within` are the identities of the objects around it."""
+def _described(value: object, within: tuple[int, ...], entered: dict[int, object]) -> object:
+    """As data with a short `repr`. A container may lie `within` itself, and any other object is `entered` once."""
     if value is None or isinstance(value, int | float | complex | str | torch.dtype):
         return value
     if isinstance(value, torch.Tensor):
@@ -149,15 +149,18 @@ def _described(value: object, within: tuple[int, ...]) -> object:
         return zlib_ng.crc32(value)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         return str(value.dtype), value.shape, zlib_ng.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-    if hasattr(value, "__qualname__") or isinstance(value, torch.device) or id(value) in within:
-        return getattr(value, "__qualname__", None)
-    describe = partial(_described, within=(*within, id(value)))
+    if isinstance(value, torch.device) or id(value) in within or id(value) in entered:
+        return None
+    describe = partial(_described, within=(*within, id(value)), entered=entered)
     if isinstance(value, dict):
         return sorted(repr((describe(key), describe(item))) for key, item in value.items())
     if isinstance(value, list | tuple):
         return list(map(describe, value))
     if isinstance(value, set | frozenset):
         return sorted(repr(describe(item)) for item in value)
+    if hasattr(value, "__qualname__"):
+        return value.__qualname__
+    entered[id(value)] = value
     reduce = copyreg.dispatch_table.get(type(value))
     recipe = reduce(value) if reduce else value.__reduce_ex__(4)
     return describe(recipe if isinstance(recipe, str) else [recipe[1:3], [list(rest or ()) for rest in recipe[3:5]]])

@@ -87,6 +87,7 @@ class Odds:
 CASES = {
     "odd buffers": {"model": OddBuffers},
     "saved in half": {"model": SavesInHalf},
+    "saved in half, with a hook": {"model": SavesInHalf, "hook": lambda *_: None},
     "extra state that adds up": {"model": History},
     "own optimizer loader": {"optimizer": DropsScratch, "warns": True},
     "own scheduler loader": {"scheduler": RestoresByStepping, "warns": True},
@@ -102,6 +103,8 @@ def train(name, backend, folder, is_resuming):
     model = case.get("model", Plain)()
     optimizer = case.get("optimizer", torch.optim.AdamW)(model.parameters(), lr=0.05)
     model, optimizer, scheduler = accelerator.prepare(model, optimizer, case.get("scheduler", Decay)(optimizer))
+    if "hook" in case:
+        accelerator.register_save_state_pre_hook(case["hook"])
     if "registered" in case:
         accelerator.register_for_checkpointing(case["registered"]())
 

@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -72,3 +73,17 @@ def test_objects_are_digested_by_value():
 
     assert digests.of_value(state()) == digests.of_value(dict(reversed(state().items())))
     assert len({digests.of_value(value) for value in (state(), state(seed=1), state(count=2))}) == 3
+
+
+class Attributes(dict):
+    __getattr__ = dict.get
+
+
+def test_dicts_with_attributes_and_objects_that_all_know_each_other_are_digested():
+    assert digests.of_value(Attributes(a=1)) != digests.of_value(Attributes(a=2))
+    peers = [SimpleNamespace(number=number) for number in range(20)]
+    for peer in peers:
+        peer.others = list(peers)
+    before = digests.of_value(peers)
+    peers[-1].number = 0
+    assert digests.of_value(peers) != before

@@ -114,7 +114,10 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_begin(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         if self._trainer is None:
             raise UsageError("With add_callback, pass the trainer: trainer.add_callback(CheckpointCallback(trainer)).")
-        self._core.require_savable()
+        if args.save_only_model:
+            self._frontend.models()  # What is wrong with them must not wait for the first save.
+        else:
+            self._core.require_savable()
         self._is_preempted = False
         self._core.triggers.restart(state.global_step)
         self._core.preemption.shield(given.get("train_dataloader"))

@@ -163,7 +163,9 @@ class TopLevelWeights:
             return
         if not (self.model.backend.is_partitioned or self.trainer.is_fsdp_enabled):
             self._write_outside_from_model(folder)
-        elif self.cluster.on_first("save_model", lambda: bool(self.plan and self.plan.outside)):
+            return
+        _ = self.model.index  # That may take a collective, which rank 0 could not run alone.
+        if self.cluster.on_first("save_model", lambda: bool(self.plan and self.plan.outside)):
             with self._staged(folder, lambda _: []) as staging:
                 self._write_from_shards(staging, only_outside=True)
 
