@@ -20,6 +20,8 @@ from accel_ckpt.view import LazyTensor, ModelView, Shape, cast
 
 ADAPTER_STEM = "adapter_model"
 OUTSIDE_ADAPTER = "trained_outside_adapter.safetensors"
+ONE_FILE = 1 << 62
+"""A `shard_bytes` that no model reaches."""
 
 
 @dataclass(frozen=True)

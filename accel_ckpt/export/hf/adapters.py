@@ -17,9 +17,7 @@ from accel_ckpt.export.hf.prompts import prompt_of
 from accel_ckpt.export.hf.skeleton import skeleton_of
 from accel_ckpt.export.hf.trace_save import State, trace
 from accel_ckpt.export.pieces import Piece
-from accel_ckpt.export.plan import ADAPTER_STEM, ExportPlan, ParameterIndex
-
-_NO_LIMIT = 1 << 62
+from accel_ckpt.export.plan import ADAPTER_STEM, ONE_FILE, ExportPlan, ParameterIndex
 
 
 def base_of(model: Any) -> Any:
@@ -36,7 +34,7 @@ def folders_of(model: Any) -> dict[str, str]:
 def adapter_plan(model: Any, index: ParameterIndex, resized: bool) -> ExportPlan:
     """`resized` says that the vocabulary is not the base's, for which PEFT saves the embeddings too."""
     outputs = {folder: outputs_of(model, name, index, resized) for name, folder in folders_of(model).items()}
-    return ExportPlan(index, outputs, ADAPTER_STEM, _NO_LIMIT)
+    return ExportPlan(index, outputs, ADAPTER_STEM, ONE_FILE)
 
 
 def with_outside(plan: ExportPlan, trained: Iterable[str], buffers: Iterable[str]) -> ExportPlan:

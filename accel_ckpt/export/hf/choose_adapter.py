@@ -10,7 +10,7 @@ from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG, CONFIG, Configs, confi
 from accel_ckpt.errors import CheckpointError, UnsupportedError, escape, first_few
 from accel_ckpt.export.hf.fit import Fit, best_fit, left_out, same_values
 from accel_ckpt.export.origin import Origin
-from accel_ckpt.export.plan import ADAPTER_STEM, OUTSIDE_ADAPTER, ExportPlan, ParameterIndex
+from accel_ckpt.export.plan import ADAPTER_STEM, ONE_FILE, OUTSIDE_ADAPTER, ExportPlan, ParameterIndex
 from accel_ckpt.export.write import json_bytes
 from accel_ckpt.formats.state_dict import read_state_dict
 from accel_ckpt.formats.text import read_json
@@ -102,7 +102,7 @@ def _joined(folders: dict[str, Weights], outside: Weights) -> Choice:
     weights = {f"{folder}/{name}": tensor for folder, named in folders.items() for name, tensor in named.items()}
     index = ParameterIndex({name: tensor.shape for name, tensor in (weights | outside).items()})
     outputs: dict[str, Any] = {at: {name: f"{at}/{name}" for name in named} for at, named in folders.items()}
-    plan = ExportPlan(index, outputs, ADAPTER_STEM, 1 << 62, outside={name: name for name in outside})
+    plan = ExportPlan(index, outputs, ADAPTER_STEM, ONE_FILE, outside={name: name for name in outside})
     return plan, ModelView("", weights | outside)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from accel_ckpt.checkpoint.configs import CONFIG, Configs
 from accel_ckpt.errors import as_damage, first_few
 from accel_ckpt.export.pieces import Piece
-from accel_ckpt.export.plan import OUTSIDE_ADAPTER, ExportPlan, ParameterIndex
+from accel_ckpt.export.plan import ONE_FILE, OUTSIDE_ADAPTER, ExportPlan, ParameterIndex
 from accel_ckpt.export.write import json_bytes
 from accel_ckpt.formats.names import LORA_STEM
 from accel_ckpt.formats.records import records_of
@@ -20,7 +20,7 @@ from accel_ckpt.formats.safetensors import is_safetensors, read_metadata
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.view import ModelView, clean_names
 
-_STEM, _SHARD_BYTES, _NO_LIMIT = "diffusion_pytorch_model", 10 * 10**9, 1 << 62
+_STEM, _SHARD_BYTES = "diffusion_pytorch_model", 10 * 10**9
 _SETTINGS = "lora_adapter_metadata"
 """The key in a LoRA file's header. Without it, diffusers takes alpha to be the rank."""
 _RECORD = "diffusers_adapters.json"
@@ -110,7 +110,7 @@ def _lora_plan(index: ParameterIndex, adapters: Adapters) -> ExportPlan:
     outputs = {folders[adapter]: named for adapter, named in files.items()}
     outside = {_name_after_loading(name): name for name in adapters.trained if name in index.shapes}
     headers = {folder: _header(adapters, adapter) for adapter, folder in folders.items()}
-    return ExportPlan(index, outputs, LORA_STEM, _NO_LIMIT, outside=outside, headers=headers)
+    return ExportPlan(index, outputs, LORA_STEM, ONE_FILE, outside=outside, headers=headers)
 
 
 def _name_after_loading(name: str) -> str:
@@ -133,7 +133,7 @@ def choose_plan(view: ModelView, configs: Configs, dtype: str | None, notes: lis
         names: dict[str, str | Piece] = {re.sub(r"^(\w+)\.module\.", r"\1.", name): name for name in index.shapes}
         if names.keys() != index.shapes.keys():
             notes.append("The names had a DeepSpeed engine's `module.`, which diffusers cannot load. It was removed.")
-        return ExportPlan(index, {"": names}, LORA_STEM, _NO_LIMIT, headers={"": header}, dtype=dtype)
+        return ExportPlan(index, {"": names}, LORA_STEM, ONE_FILE, headers={"": header}, dtype=dtype)
     config = configs.model if configs.model and "_diffusers_version" in configs.model else None
     if configs.adapters and any(name.startswith("base_model.") for name in view.weights):  # `get_peft_model` made it.
         return None

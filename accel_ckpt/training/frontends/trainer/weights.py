@@ -16,7 +16,7 @@ from accel_ckpt.dtypes import bytes_of
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.export.hf.torch_tensors import LiveTensor
-from accel_ckpt.export.plan import ExportPlan
+from accel_ckpt.export.plan import ONE_FILE, ExportPlan
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store import disk
 from accel_ckpt.store.output import staged_output, staging_of, weights_files_in
@@ -201,7 +201,7 @@ class TopLevelWeights:
 
     def _write_from_snapshot(self, writer: Writer, plan: ExportPlan, without_frozen: bool) -> str:
         def export(saved: dict[str, Any]) -> None:
-            one_file = replace(plan, shard_bytes=1 << 62, files={}, dtype=None)
+            one_file = replace(plan, shard_bytes=ONE_FILE, files={}, dtype=None)
             one_file.write(_view_of(saved), writer.staging, lambda _: None, "The model")
 
         state, name = self.model.module.state_dict(), f"{plan.stem}.safetensors"
