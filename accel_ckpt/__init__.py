@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from accel_ckpt.commands.ls import ls
     from accel_ckpt.commands.open_checkpoint import open_checkpoint
     from accel_ckpt.commands.recover.command import recover
+    from accel_ckpt.commands.rollback import rollback
     from accel_ckpt.commands.verify import verify
     from accel_ckpt.store.retention import Best
     from accel_ckpt.training.frontends.accelerate.manager import CheckpointManager, Progress
@@ -31,6 +32,7 @@ __all__ = [
     "ls",
     "open_checkpoint",
     "recover",
+    "rollback",
     "verify",
 ]
 

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 import typer
 
-from accel_ckpt.errors import CheckpointError, UsageError, describe_os_error, escape, size_text
+from accel_ckpt.errors import CheckpointError, UsageError, describe_os_error, escape, first_few, size_text
 
 app = typer.Typer(
     help="Inspect, verify, convert and rescue training checkpoints. Exit status: 0 sound or equal; "
@@ -24,6 +24,7 @@ app = typer.Typer(
 )
 
 Source = Annotated[str, typer.Argument(metavar="SRC", help="A checkpoint, a run's folder, a tag folder or a file.")]
+Run = Annotated[str, typer.Argument(metavar="RUN", help="The folder that holds a run's checkpoints.")]
 Destination = Annotated[str, typer.Argument(metavar="DST", help="The folder to write.")]
 Tag = Annotated[str | None, typer.Option("--tag", "-t", help="A DeepSpeed tag folder in SRC. Default: the newest.")]
 Model = Annotated[str | None, typer.Option(help="Which model, if there are several.")]
@@ -31,7 +32,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print the report as JSON.")]
 
 
 @app.command()
-def ls(run: Annotated[str, typer.Argument(metavar="RUN", help="The folder that holds a run's checkpoints.")]) -> None:
+def ls(run: Run) -> None:
     """List a run's checkpoints, oldest first: step, age, size, state and metrics."""
     from accel_ckpt.commands.ls import ls
 
@@ -184,6 +185,26 @@ def copy(
     done = copy(source, destination)
     _print_notes(done.notes)
     print(f"Copied {done.files} files ({size_text(done.bytes)}) from {escape(done.source)} to {escape(done.path)}.")
+
+
+@app.command()
+def rollback(
+    run: Run,
+    to: Annotated[int, typer.Option(help="The step of the checkpoint to go on from.", metavar="STEP")],
+    skip_steps: Annotated[int, typer.Option(help="Pass over the data of this many steps.", metavar="N")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Make the next resume go on from an earlier checkpoint. Nothing is deleted."""
+    from accel_ckpt.commands.rollback import rollback
+
+    done = rollback(run, to=to, skip_steps=skip_steps)
+    if as_json:
+        _print_json(done)
+        return
+    skipping = f", and passes over the data of {skip_steps} steps" if skip_steps else ""
+    print(f"The next resume takes {escape(done.path)}{skipping}.")
+    if done.abandoned:
+        print(f"Abandoned, and yours to delete: {first_few(done.abandoned, 20)}.")
 
 
 def _age(created: datetime) -> str:

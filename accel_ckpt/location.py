@@ -77,12 +77,16 @@ class Location(ABC):
 
 
 class LocalPath(Location):
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = Path(path)
+    """It shows as it was typed, and keeps its meaning when the working directory changes."""
+
+    def __init__(self, path: str | os.PathLike[str], start: str = "") -> None:
+        self._typed = Path(path)
+        self._start = start or ("" if self._typed.is_absolute() else os.getcwd())
+        self.path = Path(self._start, self._typed) if self._start else self._typed
         self._text = str(self.path)
 
     def __str__(self) -> str:
-        return self._text
+        return str(self._typed)
 
     @property
     def name(self) -> str:
@@ -90,10 +94,11 @@ class LocalPath(Location):
 
     @property
     def parent(self) -> "LocalPath":
-        return LocalPath(self.path.resolve().parent if self.path.name in ("", "..") else self.path.parent)
+        is_unnamed = self._typed.name in ("", "..")
+        return LocalPath(self.path.resolve().parent if is_unnamed else self._typed.parent, self._start)
 
     def __truediv__(self, relative: str) -> "LocalPath":
-        return LocalPath(self.path / relative)
+        return LocalPath(self._typed / relative, self._start)
 
     def is_file(self) -> bool:
         with reporting_os_errors("read", self):

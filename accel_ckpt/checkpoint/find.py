@@ -1,5 +1,7 @@
 """From whatever path people give to the checkpoint that they mean."""
 
+from accel_ckpt.store.retention import last_healthy
+from accel_ckpt.store.run_folder import RunEntry
 import re
 from dataclasses import replace
 
@@ -211,7 +213,7 @@ def _newest(run: Location, whole_only: bool) -> SavedCheckpoint | None:
     entries = find_run(run)
     if not (usable := [entry for entry in entries if entry.state is not State.INCOMPLETE]):
         return None
-    notes: list[str] = []
+    usable, notes = _on_the_line(run, usable, takes_diverged=not whole_only)
     for entry in reversed(usable):
         found = open_exactly(entry.folder, whole_only)
         if found and (entry is usable[0] or not whole_only or not check_completeness(found)):
@@ -221,6 +223,19 @@ def _newest(run: Location, whole_only: bool) -> SavedCheckpoint | None:
             return open_folder(entry.folder)
         notes.append(_passing_over(entry.folder))
     return None
+
+
+def _on_the_line(run: Location, entries: list[RunEntry], takes_diverged: bool) -> tuple[list[RunEntry], list[str]]:
+    """Those that a resume would consider, and a note on any newer ones that had diverged."""
+    if not any(entry.manifest for entry in entries) and not any(".accel_ckpt.line." in name for name in run.names()):
+        return entries, []  # A stock run need not pay for pydantic's import.
+    from accel_ckpt.store.lineage import line_in
+
+    entries = list(filter(line_in(run, entries).holds, entries))
+    if takes_diverged or (healthy := last_healthy(entries)) is None:
+        return entries, []
+    end = entries.index(healthy) + 1
+    return entries[:end], [f"Passing over {first_few(e.folder.name for e in entries[end:])}: the run had diverged."]
 
 
 def _passing_over(folder: Location) -> str:

@@ -1,5 +1,6 @@
 """A checkpoint at rest: which models it holds, where each lies, and its view."""
 
+from accel_ckpt.store.pinned import pinned
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -151,6 +152,7 @@ class SavedCheckpoint:
 
 def open_folder(folder: Location) -> SavedCheckpoint:
     """The checkpoint that is exactly this folder, with the models that a manifest or Accelerate's names show."""
+    folder = pinned(folder)
     state = state_of(folder)
     if state is State.INCOMPLETE:
         raise CheckpointError(

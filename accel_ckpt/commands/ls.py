@@ -1,5 +1,6 @@
 """`ls`: a run's checkpoints, from their manifests alone."""
 
+from accel_ckpt.store.lineage import line_in
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -18,7 +19,8 @@ class Listed:
         path: Its folder's path or URL.
         name: Its folder's name.
         state: "complete" (or "complete, on N nodes"), "incomplete", "stock" (saved without accel_ckpt), "damaged" (its
-            manifest), "newer format", or "set aside" (by a resume that found it damaged).
+            manifest), "newer format", "not finite" (the run had diverged), "abandoned" (the run went back to an
+            earlier one), or "set aside" (by a resume that found it damaged).
         step: The training step at which it was saved.
         created: When it was saved.
         bytes: Its size, without the unsharded copy.
@@ -61,7 +63,9 @@ def ls(run: Address) -> list[Listed]:
     entries = [entry for entry in find_run(folder) if not (itself and is_part(entry.folder.name))] or itself
     if not entries and not folder.is_dir():
         raise UsageError(f"{escape(folder)} is no folder. Give the folder that holds a run's checkpoints.")
-    return [*(_listed(entry, "set aside") for entry in list_run(folder / DAMAGED)), *map(_listed, entries)]
+    line = line_in(folder, entries)
+    aside = [_listed(entry, "set aside") for entry in list_run(folder / DAMAGED)]
+    return aside + [_listed(entry, None if line.holds(entry) else "abandoned") for entry in entries]
 
 
 def _listed(entry: RunEntry, state: str | None = None) -> Listed:
@@ -70,6 +74,7 @@ def _listed(entry: RunEntry, state: str | None = None) -> Listed:
     path, name = str(entry.folder), entry.folder.name
     if not (manifest := entry.manifest):
         return Listed(path, name, state or entry.state.value)
+    state = state or ("not finite" if manifest.health in ("inf", "nan") else None)
     state = state or (f"complete, on {len(manifest.nodes)} nodes" if manifest.nodes else entry.state.value)
     size = sum(record.size for record in manifest.files.values())
     return Listed(path, name, state, manifest.step, manifest.created, size, dict(manifest.metrics))

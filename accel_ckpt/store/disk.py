@@ -1,5 +1,6 @@
 """Writing so that it survives a power cut: data is flushed before it is named, folders after they change."""
 
+from accel_ckpt.location import LocalPath
 import ctypes
 import errno
 import os
@@ -119,14 +120,26 @@ def publish(staging: Path, target: Path, last: str = "") -> None:
     whatever it holds, and `last` only once the others are on the disk. That can be repeated after a crash.
     """
     if staging.parent != target:
-        os.replace(staging, target)
-        flush(target.parent)
+        move_folder(staging, target)
         return
     _move_entries(staging, target, leave=last)
     if last:
         os.replace(staging / last, target / last)
         flush(target)
     remove_tree(staging)
+
+
+def move_folder(source: Path, target: Path) -> None:
+    os.replace(source, target)
+    flush(target.parent)
+
+
+def link_or_copy(source: Path, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:  # A file system without links. The copy reports any other cause.
+        copy_file(LocalPath(source), target)
 
 
 def _move_entries(source: Path, target: Path, leave: str = "") -> None:
@@ -151,6 +164,12 @@ def remove_files(folder: Path, names: Iterable[str]) -> None:
 def remove_if_empty(folder: Path) -> None:
     if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
         folder.rmdir()
+
+
+def empty(folder: Path, but: str) -> None:
+    for entry in folder.iterdir():
+        if entry.name != but:
+            remove_tree(entry)
 
 
 def remove_tree(path: Path) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
-from accel_ckpt.errors import Kind, damaged
+from accel_ckpt.errors import DamageError, Kind, damaged
 from accel_ckpt.formats.names import LATEST, STOCK_FILE, STOCK_FOLDER
 from accel_ckpt.formats.registry import is_part
 from accel_ckpt.formats.zero.files import is_tag_folder
@@ -64,8 +64,14 @@ def committed_files(folder: Location, manifest: "Manifest") -> Location:
     def current(name: str) -> Location:
         return staged if (staged := folder / STAGING / name).is_file() else folder / name
 
+    def read_into(name: str, offset: int, buffer: memoryview) -> None:
+        try:
+            current(name).read_into(offset, buffer)
+        except DamageError:  # It may have moved up this instant.
+            current(name).read_into(offset, buffer)
+
     sizes = {name: current(name).size() for name in (*manifest.files, MANIFEST) if current(name).is_file()}
-    return ListedFolder(folder, sizes, lambda name, offset, buffer: current(name).read_into(offset, buffer))
+    return ListedFolder(folder, sizes, read_into)
 
 
 class ListedFolder(Location):

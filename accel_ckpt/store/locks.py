@@ -19,6 +19,10 @@ _LOCAL_DISKS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "apfs")
 _TAKEN = (errno.EAGAIN, errno.EACCES)
 
 
+class Busy(CheckpointError):
+    """Another job has the lock."""
+
+
 class RunLock:
     """One writer for a run, until dropped. A POSIX record lock, because forked loader workers do not inherit those."""
 
@@ -26,9 +30,14 @@ class RunLock:
         file = folder / RUN_LOCK
         while not _take(descriptor := os.open(file, os.O_RDWR | os.O_CREAT, 0o666), file, run):
             os.close(descriptor)
-        weakref.finalize(self, _give_up, descriptor, file.absolute(), os.getpid())
+        self._descriptor, self._file = descriptor, [file.absolute()]
+        weakref.finalize(self, _give_up, descriptor, self._file, os.getpid())
         with suppress(OSError):  # Only a courtesy, which a full disk must not turn into a failure to resume.
             os.pwrite(descriptor, f"process {os.getpid()} on {socket.gethostname()}".ljust(100).encode(), 0)
+
+    def follow(self, folder: Path) -> None:
+        """After its folder was renamed."""
+        self._file[0] = folder / RUN_LOCK
 
 
 def _take(descriptor: int, file: Path, run: Path) -> bool:
@@ -40,7 +49,7 @@ def _take(descriptor: int, file: Path, run: Path) -> bool:
             return True
         holder = escape(os.pread(descriptor, 100, 0).decode(errors="replace").strip()) or "unknown"
         os.close(descriptor)
-        raise CheckpointError(
+        raise Busy(
             f"Another job ({holder}) is saving to {run}. Stop it first, or give this job a folder of its own."
         ) from error
     return _is_still_at(descriptor, file)
@@ -50,7 +59,8 @@ def _is_still_at(descriptor: int, file: Path) -> bool:
     return file.exists() and os.path.samestat(os.fstat(descriptor), file.stat())
 
 
-def _give_up(descriptor: int, file: Path, owner: int) -> None:
+def _give_up(descriptor: int, place: list[Path], owner: int) -> None:
+    file = place[0]
     with suppress(OSError):  # A file that stays does no harm: the lock ends with the descriptor.
         if os.getpid() == owner and _is_still_at(descriptor, file):
             file.unlink()
@@ -71,9 +81,15 @@ class FolderLock:
         except OSError as error:  # Any other error means that the file system has no locks.
             if error.errno == errno.EWOULDBLOCK:
                 self._close()
-                raise CheckpointError(
+                raise Busy(
                     f"Another job is saving to {folder}. Stop it first, or give this job a folder of its own."
                 ) from error
+
+        if not _is_still_at(descriptor, folder):
+            raise FileNotFoundError(errno.ENOENT, "The folder was moved", str(folder))
+
+    def follow(self, folder: Path) -> None:
+        """It is on the folder itself, and moves with it."""
 
     @classmethod
     def on(cls, folder: Path) -> "FolderLock":
@@ -104,7 +120,15 @@ def _is_on_a_local_disk(folder: Path) -> bool:
     return getattr(max(mounts, key=lambda mount: len(mount.mountpoint), default=None), "fstype", None) in _LOCAL_DISKS
 
 
-def lock_run(folder: Path, run: Path) -> RunLock | FolderLock:
+Lock = RunLock | FolderLock
+
+
+def lock_folder(folder: Path) -> Lock:
+    """For one save. It takes a file only where other machines must see the lock."""
+    return FolderLock.on(folder) if _is_on_a_local_disk(folder) else lock_run(folder, folder)
+
+
+def lock_run(folder: Path, run: Path) -> Lock:
     """A process's managers share one lock: closing any descriptor of the file would end it for all.
 
     A `folder` that is not the `run` itself is the user's, and gets a file only where other machines must see the lock.

@@ -1,5 +1,7 @@
 """accel_ckpt.json: what a checkpoint holds. docs/format.md specifies it."""
 
+from collections.abc import Iterable
+from typing import get_args
 import json
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self
@@ -12,6 +14,17 @@ from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location, stays_inside
 
 FORMAT_VERSION = 1
+Health = Literal["finite", "inf", "nan"]
+"""Of the trained weights and the optimizer's state, from best to worst."""
+
+
+def severity(health: str | None) -> int:
+    """What nobody has looked at passes for finite."""
+    return get_args(Health).index(health or "finite")
+
+
+def worst(found: Iterable[Health]) -> Health:
+    return max(found, key=severity, default="finite")
 
 
 def _inside(name: str) -> str:
@@ -58,6 +71,24 @@ class PartRecord(Entry):
     """Of a scheduler's curve, where that is a function and so not part of its state."""
 
 
+class Lineage(Entry):
+    """Where a save stands in its run's history. store/lineage.py explains it."""
+
+    run: str
+    folder: str
+    """The name of the run's folder."""
+    place: str
+    """A digest of that folder's path."""
+    parent: str | None = None
+    stretch: str
+    ancestors: dict[str, int] = {}
+    """For each earlier stretch on the line, the last `sequence` that is on it."""
+    left_behind: list[str] = []
+    """Abandoned checkpoints that have no `sequence` to go by."""
+    skips: dict[str, int] = {}
+    """For the target of each rollback, the steps whose data a resume from it passes over."""
+
+
 class Document(Entry):
     """A JSON file with a format version, and a checksum of its own value."""
 
@@ -96,6 +127,8 @@ class Manifest(Document):
     """Rises with each save into one run's folder, whatever the clock does."""
     follows: list[str] = []
     """Stock checkpoints that were there before this one, though their numbers are no lower."""
+    lineage: Lineage | None = None
+    health: Health | None = None
     layout: Literal["accelerate", "trainer"] = "accelerate"
     step: int
     optimizer_steps: int
@@ -112,6 +145,13 @@ class Manifest(Document):
     metrics: dict[str, float] = {}
     versions: dict[str, str] = {}
     files: dict[RelativePath, FileRecord]
+
+
+class LineRecord(Document):
+    """The end of a run's current line, apart from any checkpoint."""
+
+    sequence: int
+    lineage: Lineage
 
 
 class SidecarManifest(Document):

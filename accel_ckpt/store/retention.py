@@ -1,5 +1,7 @@
 """Which checkpoints to keep: those that any of the rules keeps."""
 
+from accel_ckpt.store.folder import State
+from accel_ckpt.store.run_folder import RunEntry
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,12 +42,20 @@ class Best:
         require_positive("count", self.count, int)
 
 
-def _best(history: Sequence["Manifest"], rule: Best) -> set[int]:
-    if not any(rule.metric in saved.metrics for saved in history):  # A misspelt name must not cost the run.
-        return set(range(len(history)))
+def best_of(history: Sequence["Manifest"], rule: Best) -> set[int]:
     sign = 1 if rule.mode == "min" else -1
     scores = [(sign * saved.metrics.get(rule.metric, math.nan), index) for index, saved in enumerate(history)]
-    return {index for _, index in sorted(score for score in scores if not math.isnan(score[0]))[: rule.count]}
+    sound = (score for score in scores if not math.isnan(score[0]) and history[score[1]].health != "nan")
+    return {index for _, index in sorted(sound)[: rule.count]}
+
+
+def last_healthy(line: Sequence[RunEntry]) -> RunEntry | None:
+    """The newest checkpoint from before a divergence. None unless the newest of all has diverged."""
+    from accel_ckpt.store.manifest import severity  # `Best` need not pay for pydantic's import.
+
+    usable = [entry for entry in line if entry.state is not State.INCOMPLETE and not entry.error]
+    healthy = min(reversed(usable), key=lambda entry: severity(entry.health), default=None)
+    return None if healthy is None or healthy is usable[-1] else healthy
 
 
 @dataclass(frozen=True)
@@ -74,4 +84,6 @@ class Retention:
             # After a start that forgot to resume, those with more steps than the newest hold the most work.
             if saved.step > history[-1].step or (self.keep_every and saved.step % self.keep_every == 0):
                 kept.add(index)
-        return kept | (_best(history, self.keep_best) if self.keep_best else set())
+        if (rule := self.keep_best) and not any(rule.metric in saved.metrics for saved in history):
+            return set(range(len(history)))  # A misspelt name must not cost the run.
+        return kept | (best_of(history, rule) if rule else set())

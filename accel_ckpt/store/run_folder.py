@@ -1,5 +1,7 @@
 """A run's folder: its checkpoints, in the order in which they were saved."""
 
+import os
+from accel_ckpt.location import LocalPath
 import re
 import time
 from collections.abc import Iterable
@@ -14,7 +16,7 @@ if TYPE_CHECKING:
     from accel_ckpt.store.manifest import Manifest
 
 NAMED_AUTOMATICALLY = re.compile(r"checkpoint[-_]\d+(\.[0-9a-f]{8})?(\.mirror)?")
-"""The suffixes are those of a checkpoint that came back from the mirror."""
+"""The suffixes are those of a checkpoint whose name another save has taken."""
 _AUTOMATIC = "checkpoint-0"
 DAMAGED = "damaged"
 """Where a resume sets damaged checkpoints aside."""
@@ -34,10 +36,28 @@ class RunEntry:
         return number_in(self.folder.name)
 
     @property
+    def key(self) -> str:
+        """What a lineage calls it."""
+        return self.manifest.id if self.manifest else self.folder.name
+
+    @property
+    def step(self) -> int:
+        return self.manifest.step if self.manifest else self.number
+
+    @property
+    def health(self) -> str | None:
+        return self.manifest.health if self.manifest else None
+
+    @property
     def series(self) -> str:
         """The same for names that differ only in their numbers."""
         name = self.folder.name
         return _AUTOMATIC if NAMED_AUTOMATICALLY.fullmatch(name) else re.sub(r"\d+", "0", name)
+
+
+def base_name(name: str) -> str:
+    """The name that it was saved under."""
+    return re.sub(r"(\.[0-9a-f]{8})?(\.mirror)?$", "", name, count=1)
 
 
 def number_in(name: str) -> int:
@@ -54,14 +74,19 @@ def entry_of(folder: Location) -> RunEntry | None:
         return RunEntry(folder, state, error=error)
 
 
-def names_in(run: Location) -> list[str]:
-    """Those that may be checkpoints. A volume's `lost+found` is closed to all but root."""
-    return [name for name in run.names() if not name.startswith(".") and name != "lost+found"]
+def folders_in(run: Location) -> list[str]:
+    """The names that may be checkpoints. What cannot be opened, such as `lost+found`, is none unless named as one."""
+
+    def can_be_opened(name: str) -> bool:
+        return not isinstance(run, LocalPath) or os.access(os.path.join(run.path, name, ""), os.R_OK | os.X_OK)
+
+    names = (name for name in run.names() if not name.startswith(".") and name != "lost+found")
+    return [name for name in names if NAMED_AUTOMATICALLY.fullmatch(name) or can_be_opened(name)]
 
 
 def list_run(run: Location) -> list[RunEntry]:
     """Oldest first. Reads manifests and nothing else."""
-    return in_order(entry for name in names_in(run) if (entry := entry_of(run / name)))
+    return in_order(entry for name in folders_in(run) if (entry := entry_of(run / name)))
 
 
 def in_order(unordered: Iterable[RunEntry]) -> list[RunEntry]:
@@ -88,17 +113,14 @@ def find_run(folder: Location) -> list[RunEntry]:
     return entries
 
 
-class SaveOrder(NamedTuple):
-    """A new checkpoint's place in the order of saves, as its manifest records it."""
-
-    sequence: int = 0
-    follows: tuple[str, ...] = ()
-
-
-def next_order(entries: list[RunEntry], folder: Location) -> SaveOrder:
+def next_sequence(entries: Iterable[RunEntry], after: int) -> int:
     """The clock puts it after saves that this folder has not seen, such as those on a mirror."""
-    highest = max((entry.manifest.sequence for entry in entries if entry.manifest), default=0)
+    highest = max([after, *(entry.manifest.sequence for entry in entries if entry.manifest)])
+    return max(highest + 1, time.time_ns() // 10**6)
+
+
+def stock_ahead_of(entries: Iterable[RunEntry], folder: Location) -> list[str]:
+    """The stock checkpoints that would pass for newer than a save to `folder`."""
     new = RunEntry(folder, State.COMPLETE)
     stock = (entry for entry in entries if entry.state is State.STOCK and entry.folder.name != folder.name)
-    follows = tuple(entry.folder.name for entry in stock if entry.series == new.series and entry.number >= new.number)
-    return SaveOrder(max(highest + 1, time.time_ns() // 10**6), follows)
+    return [entry.folder.name for entry in stock if entry.series == new.series and entry.number >= new.number]

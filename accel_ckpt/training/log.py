@@ -2,6 +2,8 @@
 
 import logging
 
+from accel_ckpt.errors import escape
+
 logger = logging.getLogger("accel_ckpt")
 
 
@@ -11,6 +13,13 @@ class _UnlessConfigured(logging.StreamHandler):  # type: ignore[type-arg]
             super().emit(record)
 
 
+def _as_text(record: logging.LogRecord) -> bool:
+    """A folder's name may hold what a terminal would act on."""
+    record.msg = "\n".join(map(escape, str(record.msg).split("\n")))
+    return True
+
+
+logger.addFilter(_as_text)
 _handler = _UnlessConfigured()
 _handler.setFormatter(logging.Formatter("[accel_ckpt] %(levelname)s %(message)s"))
 logger.addHandler(_handler)

@@ -1,45 +1,28 @@
-"""The folder that a job saves into again and again: its lock, its retention, and what to resume from."""
+"""The folder that a job saves into again and again: its lock, its current line and its retention."""
 
-import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from itertools import count, filterfalse
+from dataclasses import replace
+from itertools import count
 from pathlib import Path
-from typing import TypeVar
 
-from accel_ckpt.errors import CheckpointError, DamageError
+from accel_ckpt.errors import CheckpointError, first_few
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store import commit, disk
-from accel_ckpt.store.folder import STAGING, State, state_of
-from accel_ckpt.store.locks import FolderLock, RunLock, is_being_read, lock_run
-from accel_ckpt.store.retention import Retention
-from accel_ckpt.store.run_folder import (
-    DAMAGED,
-    NAMED_AUTOMATICALLY,
-    RunEntry,
-    SaveOrder,
-    find_run,
-    in_order,
-    list_run,
-    names_in,
-    next_order,
-)
+from accel_ckpt.store import commit, disk, draft, lineage
+from accel_ckpt.store.folder import STAGING
+from accel_ckpt.store.lineage import Line
+from accel_ckpt.store.locks import Lock, is_being_read, lock_run
+from accel_ckpt.store.manifest import Manifest
+from accel_ckpt.store.retention import Retention, best_of, last_healthy
+from accel_ckpt.store.run_folder import DAMAGED, NAMED_AUTOMATICALLY, RunEntry, folders_in, in_order, list_run
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
 from accel_ckpt.training.cluster.ranks import Cluster
-from accel_ckpt.training.load.repair import download, settle_commits
+from accel_ckpt.training.load.repair import settle_commits
 from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.mirror import Uploads
 
-T = TypeVar("T")
 StockLimit = Callable[[list[RunEntry]], list[RunEntry]]
 """Picks what a stock setting would delete, which takes whole folders."""
-
-
-@dataclass(frozen=True)
-class Candidate:
-    name: str
-    """Relative to the run's folder, which may have another path on each node."""
-    in_mirror: str | None = None
+_Survey = tuple[list[RunEntry], list[Line], set[str]]
 
 
 class Run:
@@ -49,9 +32,9 @@ class Run:
         self, folder: Path, retention: Retention, uploads: Uploads | None = None, bookkeeping: Path | None = None
     ) -> None:
         """`bookkeeping` is for a folder in which stock tools would trip on any name that is not a checkpoint's."""
-        self.folder, self._retention, self._uploads = folder, retention, uploads
-        self._bookkeeping = bookkeeping or folder
-        self._lock: RunLock | FolderLock | None = None
+        self.folder, self._retention, self.uploads = folder, retention, uploads
+        self.bookkeeping = bookkeeping or folder
+        self._lock: Lock | None = None
         self._warn_once = WarnOnce()
 
     def nodes(self, action: str, cluster: Cluster) -> Nodes:
@@ -62,11 +45,11 @@ class Run:
         nodes = self.nodes(action, cluster)
 
         def lock() -> bool:
-            is_new = self._lock is None
-            if is_new:
-                disk.make_folder(self.folder)
-                self._lock = lock_run(self._bookkeeping, self.folder)
-            return is_new
+            if self._lock:
+                return False
+            disk.make_folder(self.folder)
+            self._lock = lock_run(self.bookkeeping, self.folder)
+            return True
 
         if nodes.each(action, lock, any):
             staged = nodes.union(action, lambda: (f.name for f in self._folders() if (f / STAGING).is_dir()))
@@ -77,40 +60,67 @@ class Run:
         self._lock = None
 
     def _folders(self) -> list[Path]:
-        return [self.folder / name for name in names_in(LocalPath(self.folder))]
+        return [self.folder / name for name in folders_in(LocalPath(self.folder))]
 
-    def begin_save(self, folder: Path, step: int) -> SaveOrder:
-        self.clear_leftovers()
-        entries = list_run(LocalPath(self.folder))
-        order = next_order(entries, LocalPath(folder))
-        if further := [*order.follows, *(e.folder.name for e in entries if e.manifest and e.manifest.step > step)]:
-            message = f"Saving step {step}, though {self.folder} holds {further[-1]}. From now on, resume() takes ours."
-            self._warn_once(message, topic="behind")
-        return order
+    def entries(self) -> list[RunEntry]:
+        return list(map(brief, list_run(LocalPath(self.folder))))
+
+    def records(self) -> list[Line]:
+        return lineage.read_records(LocalPath(self.bookkeeping))
+
+    def record(self, line: Line) -> None:
+        """Keeps the line current, should its own checkpoints be damaged or deleted."""
+        if line not in self.records():
+            lineage.write_record(LocalPath(self.bookkeeping), line)
+        if self.uploads:
+            self.uploads.add_record(line)
+
+    def note_first_save(self, manifest: Manifest, is_first_rank: bool) -> None:
+        """After the commit that begins a stretch."""
+        line, entries = Line.ending_in(manifest), self.entries()
+        if abandoned := [entry.folder.name for entry in entries if not line.holds(entry)]:
+            self.record(line)
+        if abandoned and is_first_rank:
+            self._warn_once(
+                f"The run has left {first_few(abandoned)} behind. Abandoned checkpoints are not resumed, counted or "
+                f"deleted. `accel-ckpt ls {self.folder}` marks them; delete their folders once you do not need them."
+            )
 
     def clear_leftovers(self) -> None:
-        for folder in filterfalse(Path.is_symlink, self._folders()):
-            if commit.is_untidy(folder):
-                commit.abandon(folder)
-            elif NAMED_AUTOMATICALLY.fullmatch(folder.name):
-                disk.remove_if_empty(folder)
+        draft.clear_hidden(self.bookkeeping)
+        for folder in (folder for folder in self._folders() if not folder.is_symlink()):
+            if commit.is_untidy(folder) or (NAMED_AUTOMATICALLY.fullmatch(folder.name) and not any(folder.iterdir())):
+                draft.clear_if_idle(folder)
+
+    def must_keep(self, old: RunEntry, new: Manifest) -> bool:
+        """Whether the `new` save may not take the place of the `old` one, which has its name."""
+        assert old.manifest
+        entries, line, rule = self.entries(), Line.ending_in(new), self._retention.keep_best
+        healthy = last_healthy([*filter(line.holds, entries), RunEntry(old.folder, old.state, new)])
+        if healthy and healthy.key == old.key:
+            return True
+        is_same_state = line.holds(old) and old.manifest.optimizer_steps == new.optimizer_steps
+        if rule is None or is_same_state or not NAMED_AUTOMATICALLY.fullmatch(old.folder.name):
+            return False
+        history = [*(entry.manifest for entry in entries if entry.manifest), new]
+        return any(history[index].id == old.key for index in best_of(history, rule))
 
     def prune(self, nodes: Nodes, stock_limit: StockLimit | None, committed: str | None = None) -> None:
         """Rank 0 decides for all nodes. What was just `committed` is the newest, whatever else lies there."""
         if not (self._retention.is_set or stock_limit):
             return
 
-        def survey() -> list[tuple[RunEntry, bool]]:
-            entries = [e for e in list_run(LocalPath(self.folder)) if NAMED_AUTOMATICALLY.fullmatch(e.folder.name)]
-            return [(_brief(entry), self._is_in_use(self.folder / entry.folder.name)) for entry in entries]
+        def survey() -> _Survey:
+            entries = self.entries()
+            return entries, self.records(), {e.folder.name for e in entries if self._is_in_use(e.folder.name)}
 
-        def choose(surveys: list[list[tuple[RunEntry, bool]]]) -> list[str]:
-            in_use = {entry.folder.name for found in surveys for entry, used in found if used}
-            entries = in_order({entry.folder.name: entry for found in surveys[::-1] for entry, _ in found}.values())
+        def choose(surveys: list[_Survey]) -> list[str]:
+            in_use = {name for *_, names in surveys for name in names}
+            entries = in_order({entry.folder.name: entry for found, *_ in surveys[::-1] for entry in found}.values())
             entries.sort(key=lambda entry: entry.folder.name == committed)
-            return [
-                entry.folder.name for entry in self._doomed(entries, stock_limit) if entry.folder.name not in in_use
-            ]
+            line = Line.of(entries, [record for _, records, _ in surveys for record in records])
+            doomed = self._doomed(list(filter(line.holds, entries)), stock_limit)
+            return [entry.folder.name for entry in doomed if entry.folder.name not in in_use]
 
         def remove() -> None:
             for name in filter(lambda name: (self.folder / name).is_dir(), doomed):
@@ -123,105 +133,49 @@ class Run:
             if nodes.cluster.rank == 0:
                 logger.warning(f"Checkpoints that {self.folder} need not keep could not be removed: {error}")
 
-    def _is_in_use(self, folder: Path) -> bool:
+    def _is_in_use(self, name: str) -> bool:
         """A link leads to another run's checkpoint, or to one that the user has moved away to keep."""
-        return folder.is_symlink() or is_being_read(folder) or bool(self._uploads and self._uploads.holds(folder))
+        folder = self.folder / name
+        return folder.is_symlink() or is_being_read(folder) or bool(self.uploads and self.uploads.holds(folder))
 
-    def _doomed(self, entries: list[RunEntry], stock_limit: StockLimit | None) -> list[RunEntry]:
+    def _doomed(self, on_the_line: list[RunEntry], stock_limit: StockLimit | None) -> list[RunEntry]:
+        entries = [entry for entry in on_the_line if NAMED_AUTOMATICALLY.fullmatch(entry.folder.name)]
         ours = [(entry, entry.manifest) for entry in entries if entry.manifest]
         kept = self._retention.keep([manifest for _, manifest in ours])
         rule = self._retention.keep_best
         if rule and not any(rule.metric in manifest.metrics for _, manifest in ours):
             self._warn_once(f"No checkpoint has the metric '{rule.metric}' of `keep_best` yet, so none is removed.")
         if stock_limit is None:
-            return [entry for index, (entry, _) in enumerate(ours) if index not in kept]
-        spared = [entry for index, (entry, _) in enumerate(ours) if index in kept and self._retention.is_set]
-        return [entry for entry in stock_limit(entries) if not entry.error and entry not in spared]
+            doomed = [entry for index, (entry, _) in enumerate(ours) if index not in kept]
+        else:
+            spared = {entry.key for index, (entry, _) in enumerate(ours) if index in kept and self._retention.is_set}
+            doomed = [entry for entry in stock_limit(entries) if not entry.error and entry.key not in spared]
+        healthy = last_healthy(on_the_line)
+        return [entry for entry in doomed if entry is not healthy]
 
-    def candidates(self, action: str, cluster: Cluster, with_mirror: bool = False) -> list[Candidate]:
-        """What could be resumed from, newest first; the mirror's copy of a checkpoint comes after the local one."""
-
-        def survey() -> dict[str, RunEntry]:
-            entries = [entry for entry in find_run(LocalPath(self.folder)) if entry.state is not State.INCOMPLETE]
-            return {os.path.relpath(str(entry.folder), self.folder): _brief(entry) for entry in entries}
-
-        def merge(surveys: list[dict[str, RunEntry]]) -> list[Candidate]:
-            local = {name: entry for found in surveys[::-1] for name, entry in found.items()}
-            pairs = [(entry, Candidate(name)) for name, entry in local.items()]
-            for entry in self._mirrored(bool(local)) if with_mirror else ():
-                name = entry.folder.name
-                pairs.insert(0, (entry, Candidate(f"{name}.mirror" if name in local else name, in_mirror=name)))
-            candidates = {id(entry): candidate for entry, candidate in pairs}
-            return [candidates[id(entry)] for entry in reversed(in_order(entry for entry, _ in pairs))]
-
-        return self.nodes(action, cluster).each(action, survey, merge)
-
-    def _mirrored(self, can_do_without: bool) -> list[RunEntry]:
-        try:
-            return self._uploads.mirror.entries() if self._uploads else []
-        except CheckpointError as error:
-            if not can_do_without:  # Or an outage would start the run from zero.
-                raise
-            logger.warning(f"The mirror could not be listed, so only {self.folder} is considered. {error}")
-            return []
-
-    def newest_intact(self, cluster: Cluster, check: Callable[[Path], T]) -> tuple[T | None, list[Path]]:
-        """Returns what `check` made of it, and the damaged ones that are newer. Only damage is a reason to go back."""
-        nodes = self.claim("resume", cluster)
-        damaged: dict[Path, DamageError] = {}
-        for candidate in self.candidates("resume", cluster, with_mirror=True):
-            folder = self.folder / candidate.name
-            try:
-                if self._uploads and (name := candidate.in_mirror):
-                    download(lambda name=name: self._uploads.mirror.location() / name, folder, nodes)  # type: ignore[misc]
-                return check(folder), list(damaged)
-            except DamageError as error:
-                damaged[folder] = error
-                if cluster.rank == 0:
-                    logger.warning(f"PASSING OVER {candidate.in_mirror or folder}, WHICH IS DAMAGED:\n{error}")
-        if damaged:
-            raise CheckpointError(
-                f"None of the {len(damaged)} checkpoints of {self.folder} is intact, so nothing was loaded or moved.\n"
-                f"{next(iter(damaged.values()))}\n`accel-ckpt recover` may save the weights. "
-                "To start from zero, move the checkpoints away."
-            )
-        if cluster.rank == 0:
-            logger.info(f"{self.folder} holds no checkpoint yet: starting from step 0.")
-        return None, []
-
-    def fetch_from_mirror(self, cluster: Cluster, name: str) -> None:
-        """Downloads a checkpoint that only the mirror has."""
-        uploads, nodes, folder = self._uploads, self.nodes("resume", cluster), self.folder / name
-
-        def newest_copy() -> str | None:
-            names = [entry.folder.name for entry in self._mirrored(can_do_without=True)]
-            return next((found for found in reversed(names) if found.partition(".")[0] == name), None)
-
-        def is_here() -> bool:
-            return state_of(LocalPath(folder)) in (State.COMPLETE, State.STOCK)
-
-        if uploads and not nodes.each("resume", is_here, any) and (found := cluster.on_first("resume", newest_copy)):
-            try:
-                download(lambda: uploads.mirror.location() / found, folder, nodes)
-            except DamageError as error:
-                if cluster.rank == 0:
-                    logger.warning(f"Going on without {name}, which is damaged on the mirror:\n{error}")
+    def set_aside(self, folder: Path) -> None:
+        if folder.is_dir():
+            target = move_aside(folder, self.bookkeeping)
+            logger.warning(f"The damaged {folder.name} was moved to {target}. Nothing was deleted.")
 
     def quarantine(self, cluster: Cluster, damaged: list[Path]) -> None:
         """Once an older checkpoint has loaded, or none was found."""
 
         def set_aside() -> None:
-            for folder in filter(Path.is_dir, damaged):
-                disk.make_folder(aside := self._bookkeeping / DAMAGED)
-                names = (folder.name + (f".{number}" if number else "") for number in count())
-                target = next(aside / name for name in names if not (aside / name).exists())
-                os.replace(folder, target)
-                logger.warning(f"The damaged {folder.name} was moved to {target}. Nothing was deleted.")
+            for folder in damaged:
+                self.set_aside(folder)
             self.clear_leftovers()
 
         self.nodes("resume", cluster).each("resume", set_aside)
 
 
-def _brief(entry: RunEntry) -> RunEntry:
+def move_aside(folder: Path, beside: Path) -> Path:
+    disk.make_folder(aside := beside / DAMAGED)
+    names = (folder.name + (f".{number}" if number else "") for number in count())
+    disk.move_folder(folder, target := next(aside / name for name in names if not (aside / name).exists()))
+    return target
+
+
+def brief(entry: RunEntry) -> RunEntry:
     """Without the list of files, which would be most of what ranks exchange."""
     return replace(entry, manifest=entry.manifest and entry.manifest.model_copy(update={"files": {}}))

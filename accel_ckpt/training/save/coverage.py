@@ -1,5 +1,11 @@
 """Before the commit: adds the live state that the library's files leave out, checks that none is, and digests it."""
 
+import math
+from pathlib import Path
+import torch
+from accel_ckpt.store.manifest import Health, worst
+from accel_ckpt.training.log import logger
+from accel_ckpt.training.backends.inventory import ROUNDED
 import json
 from typing import Any
 
@@ -18,7 +24,7 @@ from accel_ckpt.training.state import digests
 from accel_ckpt.training.state.digests import Digest, Sharing, Span
 from accel_ckpt.view import ModelView
 
-Report = tuple[proof.Parts, dict[Key, float]]
+Report = tuple[proof.Parts, dict[Key, float], dict[Key, Health]]
 
 
 class Coverage:
@@ -30,6 +36,7 @@ class Coverage:
         self._digests, self._inventory = proof.Digests(), Inventory()
         self._measured: proof.Parts = []
         self._copied: list[tuple[Key, Span]] = []
+        self._not_finite: dict[Key, Health] = {}
         self._needed: dict[Key, set[str]] = {}
         """What the library's files must hold, with the names that it may have there."""
 
@@ -96,7 +103,13 @@ class Coverage:
         if (copy := self._writer.copy_of(span.holder)) is not None:
             self._copied.append((key, span._replace(holder=copy)))
         else:
-            self._measured.append((key, digests.measure(span)))
+            self._measure(key, span)
+
+    def _measure(self, key: Key, span: Span) -> None:
+        self._measured.append((key, digests.measure(span)))
+        is_trained = key.role not in (BUFFER, ROUNDED) and key not in self._inventory.frozen
+        if is_trained and (not key.model or self._records[key.model].trained) and (found := _health(span)) != "finite":
+            self._not_finite[key] = found
 
     def _compare_ranks(self, reports: list[dict[Key, Digest]]) -> dict[int, list[Key]]:
         self._digests.values |= reports[0]
@@ -108,20 +121,22 @@ class Coverage:
         return differing
 
     def measure(self) -> Report:
-        return [*self._measured, *((key, digests.measure(span)) for key, span in self._copied)], self._inventory.numbers
+        for key, span in self._copied:
+            self._measure(key, span)
+        return self._measured, self._inventory.numbers, self._not_finite
 
-    def record(self, reports: list[Report]) -> None:
+    def record(self, reports: list[Report], folder: Path) -> Health:
         """On rank 0, once all ranks have written."""
         values, staging = self._digests.values, self._writer.staging
         whole = {
             key: found.pop() for key, found in proof.combine_ranks(r[0] for r in reports).items() if len(found) == 1
         }
         values |= whole
-        for _, numbers in reversed(reports):
+        for _, numbers, _ in reversed(reports):
             values |= numbers
         if lacking := [key for name in self._records for key in self._lacking(name)]:
             raise CheckpointError(
-                f"The save to {staging.parent} would not hold the {first_few(lacking)}, so it was not committed. "
+                f"The save to {folder} would not hold the {first_few(lacking)}, so it was not committed. "
                 "Earlier checkpoints are untouched. Check any code that changes what the model or the optimizer saves."
             )
         for name in self._records:
@@ -129,6 +144,13 @@ class Coverage:
                 disk.write_new(staging / proof.fingerprint_file(name), json.dumps(fingerprint).encode())
         self._digests.values = {key: value for key, value in values.items() if not self._is_skipped(key)}
         disk.write_new(staging / proof.DIGESTS, self._digests.to_bytes())
+        if not_finite := [pair for *_, found in reports for pair in found.items()]:
+            logger.warning(
+                f"The state being saved to {folder} is not finite: there is NaN or Inf in the "
+                f"{first_few(dict.fromkeys(key for key, _ in not_finite), 3)}. The run seems to have diverged. "
+                "Its last finite checkpoint is kept, and a resume goes back to that."
+            )
+        return worst(health for _, health in not_finite)
 
     def _fingerprint(self, name: str) -> dict[str, tuple[str, int]]:
         """Of a frozen model, or of the frozen weights that were left out."""
@@ -162,6 +184,15 @@ class Coverage:
             return []
         has_optimizer = optimizer is not None or bool(view.trained)
         return [key for key, names in needed.items() if not _holds(view, key, names, has_optimizer)]
+
+
+def _health(span: Span) -> Health:
+    """In one pass, and without a temporary of the tensor's size."""
+    values = torch.view_as_real(values.resolve_conj()) if (values := span.elements()).is_complex() else values
+    if not (values.numel() and values.is_floating_point() and values.element_size() > 1):
+        return "finite"
+    ends = [float(end) for end in values.aminmax()]
+    return "nan" if any(map(math.isnan, ends)) else "inf" if any(map(math.isinf, ends)) else "finite"
 
 
 def _holds(view: ModelView, key: Key, names: set[str], has_optimizer: bool) -> bool:

@@ -1,0 +1,75 @@
+"""Where a job's state has come from, and so which line its next save is on."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from accel_ckpt.location import LocalPath
+from accel_ckpt.store import lineage
+from accel_ckpt.store.folder import State
+from accel_ckpt.store.lineage import NO_STRETCH, Line
+from accel_ckpt.store.manifest import Lineage, Manifest
+from accel_ckpt.store.run_folder import RunEntry, list_run, next_sequence, stock_ahead_of
+from accel_ckpt.training.run import Run
+
+
+class Place(NamedTuple):
+    """A new checkpoint's place among the others, as its manifest records it."""
+
+    sequence: int
+    follows: list[str]
+    lineage: Lineage
+    begins_stretch: bool
+
+
+class Ancestry:
+    """Every rank keeps one, and they agree."""
+
+    def __init__(self) -> None:
+        self._loaded: RunEntry | None = None
+        self._starts_afresh = False
+        self._saved: dict[Path, tuple[str, Place]] = {}
+        """By the folder that it lies in: the id and place of the last save since the last load."""
+
+    def note_load(self, folder: Path, manifest: Manifest | None) -> None:
+        self._loaded = RunEntry(LocalPath(folder), State.COMPLETE if manifest else State.STOCK, manifest)
+        self._saved, self._starts_afresh = {}, False
+
+    def note_fresh_start(self) -> None:
+        """After a load of weights alone."""
+        self._loaded, self._saved, self._starts_afresh = None, {}, True
+
+    def note_save(self, folder: Path, checkpoint: str, place: Place) -> None:
+        self._saved[folder.parent] = checkpoint, place
+
+    def place(self, folder: Path, steps: int, run: Run | None) -> Place:
+        """On a node's leader. Without a run, the folder above is listed only if the job has loaded from it."""
+        home, loaded = LocalPath(folder.parent), self._loaded
+        parent, last = self._saved.get(folder.parent, (None, None))
+        is_from_here = bool(loaded and Path(str(loaded.folder)).parent.resolve() == folder.parent.resolve())
+        entries = run.entries() if run else list_run(home) if is_from_here and not last else []
+        line = Line.of(entries, run.records()) if run else lineage.line_in(home, entries) if entries else Line()
+        sequence = next_sequence(entries, max(line.sequence, last.sequence if last else 0))
+        follows = stock_ahead_of(entries, LocalPath(folder))
+        if last and (not run or last.lineage.stretch):
+            return Place(sequence, follows, last.lineage.model_copy(update={"parent": parent}), False)
+        fresh = lineage.new_lineage(home, line).model_copy(update={"parent": loaded and loaded.key})
+        known = loaded.manifest.lineage if loaded and loaded.manifest else None
+        if loaded and (is_from_here or self._is_a_copy(loaded, entries, line)):
+            return Place(sequence, follows, lineage.going_on_from(loaded, entries, fresh), True)
+        if run is None:
+            changes = {"stretch": NO_STRETCH} | ({"run": known.run} if known else {})
+            return Place(sequence, follows, fresh.model_copy(update=changes), False)
+        # The script may have loaded by its own means. Unless it is behind the run, it is taken to go on with it.
+        newest = next((e for e in reversed(entries) if e.state is not State.INCOMPLETE and line.holds(e)), None)
+        is_behind = newest and newest.manifest and steps < newest.manifest.optimizer_steps
+        if newest and not (is_behind or self._starts_afresh or (known and known.stretch)):
+            return Place(sequence, follows, lineage.going_on_from(newest, entries, fresh), True)
+        return Place(sequence, follows, fresh, True)
+
+    @staticmethod
+    def _is_a_copy(loaded: RunEntry, entries: list[RunEntry], line: Line) -> bool:
+        """Whether what was loaded from elsewhere is one of this run's checkpoints."""
+        if loaded.manifest is None:
+            return False
+        known = loaded.manifest.lineage
+        return any(e.key == loaded.key for e in entries) or bool(known and line.lineage and known.run == line.lineage.run)
