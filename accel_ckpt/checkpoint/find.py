@@ -1,7 +1,5 @@
 """From whatever path people give to the checkpoint that they mean."""
 
-from accel_ckpt.store.retention import last_healthy
-from accel_ckpt.store.run_folder import RunEntry
 import re
 from dataclasses import replace
 
@@ -16,7 +14,8 @@ from accel_ckpt.formats.zero.files import ZeroFiles, is_tag_folder
 from accel_ckpt.location import Location
 from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST, State, state_of
 from accel_ckpt.store.remote.addresses import Address, locate
-from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY, find_run, number_in
+from accel_ckpt.store.retention import last_healthy
+from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY, RunEntry, find_run, number_in
 
 _STANDS_FOR_ITS_FOLDER = re.compile(
     rf"(layer|expp_rank)_\d+.*\.pt|(adapter_)?config\.json|{LATEST}|{re.escape(TRAINER_STATE)}"

@@ -1,6 +1,5 @@
 """A checkpoint at rest: which models it holds, where each lies, and its view."""
 
-from accel_ckpt.store.pinned import pinned
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,6 +17,7 @@ from accel_ckpt.formats.zero.shards import ZeroReader
 from accel_ckpt.location import Location
 from accel_ckpt.store.folder import MODEL_INFO, RECOVERY_REPORT, State, committed_files, read_manifest, state_of
 from accel_ckpt.store.locks import ReadLease
+from accel_ckpt.store.pinned import pinned
 from accel_ckpt.view import Groups, ModelView, OptimizerView
 
 if TYPE_CHECKING:

@@ -1,12 +1,12 @@
 """`ls`: a run's checkpoints, from their manifests alone."""
 
-from accel_ckpt.store.lineage import line_in
 from dataclasses import dataclass, field
 from datetime import datetime
 
 from accel_ckpt.errors import UnsupportedError, UsageError, escape
 from accel_ckpt.formats.names import STOCK_FOLDER, TRAINER_STATE
 from accel_ckpt.store.folder import MANIFEST
+from accel_ckpt.store.lineage import line_in
 from accel_ckpt.store.remote.addresses import Address, locate
 from accel_ckpt.store.run_folder import DAMAGED, RunEntry, entry_of, find_run, list_run
 

@@ -1,6 +1,5 @@
 """Writing so that it survives a power cut: data is flushed before it is named, folders after they change."""
 
-from accel_ckpt.location import LocalPath
 import ctypes
 import errno
 import os
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from accel_ckpt.errors import CheckpointError, escape, size_text
-from accel_ckpt.location import Location
+from accel_ckpt.location import LocalPath, Location
 
 _WRITEBACK_BYTES = 32 << 20
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)

@@ -36,6 +36,10 @@ class Draft:
     def is_hidden(self) -> bool:
         return self._home != self.folder
 
+    def staging(self, is_hidden: bool) -> Path:
+        """Where the files go, on any rank, once the leader has said whether it `is_hidden`."""
+        return self._hide_in / hidden_name(self.folder) if self._hide_in and is_hidden else self.folder / STAGING
+
     def begin(self, timeout: float) -> None:
         """Waits for any other job's save to this folder, and makes an empty folder to write into."""
         deadline = time.monotonic() + timeout
@@ -47,8 +51,7 @@ class Draft:
             commit.stage(self.folder)
 
     def _choose_home(self) -> Path:
-        is_new = self._hide_in and not os.path.lexists(self.folder)
-        return self._hide_in / hidden_name(self.folder) if self._hide_in and is_new else self.folder
+        return self.staging(True) if self._hide_in and not os.path.lexists(self.folder) else self.folder
 
     def _take_lock(self, is_last_try: bool) -> bool:
         self._home = self._choose_home()
@@ -60,7 +63,7 @@ class Draft:
             if is_last_try:
                 raise
             return False
-        if self._home != self._choose_home():
+        if self.is_hidden and os.path.lexists(self.folder):
             self.abandon()
         return self._lock is not None
 
@@ -104,7 +107,7 @@ def require_written(staging: Path, files: dict[str, FileRecord]) -> None:
 
     if lost := [name for name in files if not is_there(name)]:
         raise CheckpointError(
-            f"Something removed or changed {first_few(lost)} in {staging} while it was being saved, so the save was not "
+            f"Something removed or changed {first_few(lost)} in {staging} while it was being saved, so it was not "
             "committed. Earlier checkpoints are untouched. Keep other jobs and cleaning scripts out of that folder."
         )
 
@@ -137,6 +140,9 @@ def clear_if_idle(folder: Path) -> bool:
     return True
 
 
-def clear_hidden(parent: Path) -> None:
+def clear_hidden(parent: Path, like: str | None = None) -> None:
+    """With `like`, only those whose names differ from it in their numbers: the folder may hold other jobs' saves."""
+    kind = like and re.sub(r"\d+", "0", hidden_name(Path(like)))
     for name in filter(HIDDEN.fullmatch, LocalPath(parent).names()):
-        clear_if_idle(parent / name)
+        if kind in (None, re.sub(r"\d+", "0", name)):
+            clear_if_idle(parent / name)

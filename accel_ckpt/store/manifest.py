@@ -1,10 +1,9 @@
 """accel_ckpt.json: what a checkpoint holds. docs/format.md specifies it."""
 
-from collections.abc import Iterable
-from typing import get_args
 import json
+from collections.abc import Iterable
 from datetime import datetime
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 import xxhash
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, PositiveInt, ValidationError

@@ -1,13 +1,13 @@
 """Which checkpoints to keep: those that any of the rules keeps."""
 
-from accel_ckpt.store.folder import State
-from accel_ckpt.store.run_folder import RunEntry
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from accel_ckpt.errors import UsageError, require_positive
+from accel_ckpt.store.folder import State
+from accel_ckpt.store.run_folder import RunEntry
 
 if TYPE_CHECKING:
     from accel_ckpt.store.manifest import Manifest

@@ -1,15 +1,17 @@
 """A run's folder: its checkpoints, in the order in which they were saved."""
 
 import os
-from accel_ckpt.location import LocalPath
 import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from accel_ckpt.errors import DamageError, UnsupportedError
-from accel_ckpt.location import Location
+from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.store import disk
 from accel_ckpt.store.folder import State, read_manifest, state_of
 
 if TYPE_CHECKING:
@@ -63,6 +65,13 @@ def base_name(name: str) -> str:
 def number_in(name: str) -> int:
     numbers = re.findall(r"\d{1,18}", name)
     return int(numbers[-1]) if numbers else -1
+
+
+def move_aside(folder: Path, beside: Path) -> Path:
+    disk.make_folder(aside := beside / DAMAGED)
+    names = (folder.name + (f".{number}" if number else "") for number in count())
+    disk.move_folder(folder, target := next(aside / name for name in names if not (aside / name).exists()))
+    return target
 
 
 def entry_of(folder: Location) -> RunEntry | None:

@@ -1,65 +1,152 @@
 """Mirroring beside training. A failed upload is reported and tried again later; it never stops the job."""
 
 import threading
+import time
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
+from accel_ckpt.errors import CheckpointError
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.folder import State, state_of
+from accel_ckpt.store.lineage import Line
 from accel_ckpt.store.remote.base import without_secrets
 from accel_ckpt.store.remote.mirror import Mirror
+from accel_ckpt.training.at_exit import before_exit
+from accel_ckpt.training.cluster import watchdog
+from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.log import logger
 
-_HELD = 3
-"""The one that is uploading, and the two newest."""
-_Upload = tuple[Path, Collection[int], int]
+_HELD = 2
+"""Of those that wait, the newest are spared by retention. A link slower than the saves must not fill the disk."""
+_BUSY, _PROGRESS = "uploading", "uploaded"
+_NEWS_SECONDS = 0.2
+
+
+class Upload(NamedTuple):
+    folder: Path
+    ranks: Collection[int]
+    world: int
+
+
+class _Overtaken(CheckpointError):
+    """The job is being terminated, and has little time left for a newer checkpoint."""
 
 
 class Uploads:
-    """One thread on each node's first rank."""
+    """One thread on each node's first rank. The newest checkpoint goes first."""
 
-    def __init__(self, mirror: Mirror) -> None:
-        self.mirror = mirror
-        self._queue: list[_Upload] = []
-        self._failed: list[_Upload] = []
+    def __init__(self, mirror: Mirror, cluster: Cluster) -> None:
+        self.mirror, self._cluster = mirror, cluster
+        self._waiting: list[Upload] = []
+        self._failed: dict[Path, tuple[Upload, str]] = {}
+        self._current: Upload | None = None
+        self._last: Upload | None = None
+        """Until it has arrived, or its failure has been raised."""
+        self._line: Line | None = None
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
+        self._news_at = 0.0
 
     def holds(self, folder: Path) -> bool:
         """Whether retention must leave it. A failed one is not held, or an outage would fill the disk."""
         with self._lock:
-            return any(upload[0] == folder for upload in self._queue)
+            return any(upload and upload.folder == folder for upload in (self._current, *self._waiting[-_HELD:]))
 
-    def add(self, *uploads: _Upload) -> None:
+    def add(self, upload: Upload) -> None:
         with self._lock:
-            self._queue, self._failed = [*self._queue, *self._failed, *uploads], []
-            # A link that is slower than the saves must not fill the disk: older ones wait, and may be pruned.
-            while uploads and len(self._queue) > _HELD:
-                self._failed.append(self._queue.pop(1))
-            if self._queue and self._thread is None:
-                self._thread = threading.Thread(target=self._drain, name="accel_ckpt upload", daemon=False)
+            self._failed.pop(upload.folder, None)
+            self._waiting = [*(other for other in self._waiting if other.folder != upload.folder), upload]
+            self._last = upload
+        before_exit(self.finish)
+        self._start()
+
+    def add_record(self, line: Line) -> None:
+        """A change of line, so that a job with only the mirror to go by does not resume what was abandoned."""
+        self._line = line
+        before_exit(self.finish)
+        self._start()
+
+    def _start(self) -> None:
+        """Gives those that failed before another try."""
+        with self._lock:
+            self._waiting = [*(upload for upload, _ in self._failed.values()), *self._waiting]
+            self._waiting.sort(key=lambda upload: upload is self._last)
+            self._failed = {}
+            if (self._waiting or self._line) and self._thread is None:
+                self._cluster.tally(_BUSY, 1)
+                self._thread = threading.Thread(target=self._drain, name="accel_ckpt upload", daemon=True)
                 self._thread.start()
 
     def wait(self) -> None:
-        """Gives those that failed before one more try."""
-        self.add()
-        if (thread := self._thread) is not None:
-            thread.join()
+        """Also for other nodes' uploads, or this rank would run ahead into a collective with a watchdog."""
+        self._start()
+        if thread := self._thread:
+            try:
+                watchdog.join(thread, self._cluster.timeout)
+            except CheckpointError as error:
+                logger.warning(f"Not waiting any longer for the mirror. {error}")
+                return
+        progress, since = None, time.monotonic()
+        while self._cluster.tally(_BUSY) and time.monotonic() - since < self._cluster.timeout:
+            if progress != (progress := self._cluster.tally(_PROGRESS)):
+                since = time.monotonic()
+            time.sleep(_NEWS_SECONDS / 4)
+
+    def finish(self) -> None:
+        if self._last or self._line or self._thread:
+            self.wait()
+        self.require_arrival()
+
+    def require_arrival(self) -> None:
+        """Raises, once, if this rank's part of the last checkpoint is not on the mirror."""
+        last, self._last = self._last, None
+        if last:
+            reason = self._failed[last.folder][1] if last.folder in self._failed else "The upload has stalled."
+            raise CheckpointError(
+                f"{last.folder} is saved, but did not reach the mirror {self.mirror}. {reason}\n"
+                "Keep this disk until it has: the next resume uploads it, and so does `accel-ckpt copy`."
+            )
 
     def _drain(self) -> None:
         while True:
+            self._send_line()
             with self._lock:
-                if not self._queue:
-                    self._thread = None
+                if not self._waiting:
+                    self._current = self._thread = None
+                    self._cluster.tally(_BUSY, -1)
                     return
-                folder, ranks, world = upload = self._queue[0]
-            failed = []
+                self._current = upload = self._waiting.pop()
             try:
-                if state_of(LocalPath(folder)) is State.COMPLETE:  # One that failed may have been pruned since.
-                    self.mirror.upload(LocalPath(folder), ranks, world)
+                # One that had to wait may have been pruned since.
+                if upload is self._last or state_of(LocalPath(upload.folder)) is State.COMPLETE:
+                    self.mirror.upload(LocalPath(upload.folder), upload.ranks, upload.world, self._advance)
+                with self._lock:
+                    self._last = None if self._last is upload else self._last
             except Exception as error:
-                logger.warning(f"{folder} is not mirrored yet; the next save tries again. {without_secrets(error)}")
-                failed.append(upload)
-            with self._lock:
-                self._queue.pop(0)
-                self._failed += failed
+                with self._lock:
+                    self._failed[upload.folder] = upload, without_secrets(error)
+                if not isinstance(error, _Overtaken):
+                    logger.warning(
+                        f"{upload.folder} is not mirrored yet; the next save tries again. {without_secrets(error)}"
+                    )
+
+    def _send_line(self) -> None:
+        if line := self._line:
+            try:
+                self.mirror.record(line)
+            except Exception as error:
+                logger.warning(f"The mirror does not know yet that the run went back. {without_secrets(error)}")
+            else:
+                self._line = None if self._line is line else self._line
+
+    def _advance(self, _: int) -> None:
+        if time.monotonic() - self._news_at > _NEWS_SECONDS:
+            self._news_at = time.monotonic()
+            self._cluster.tally(_PROGRESS, 1)
+            if (
+                self._last not in (None, self._current)
+                and self._last in self._waiting
+                and self._cluster.is_terminating()
+            ):
+                raise _Overtaken

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import count
 from pathlib import Path
 
 from accel_ckpt.errors import CheckpointError, first_few
@@ -13,7 +12,14 @@ from accel_ckpt.store.lineage import Line
 from accel_ckpt.store.locks import Lock, is_being_read, lock_run
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.retention import Retention, best_of, last_healthy
-from accel_ckpt.store.run_folder import DAMAGED, NAMED_AUTOMATICALLY, RunEntry, folders_in, in_order, list_run
+from accel_ckpt.store.run_folder import (
+    NAMED_AUTOMATICALLY,
+    RunEntry,
+    folders_in,
+    in_order,
+    list_run,
+    move_aside,
+)
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.load.repair import settle_commits
@@ -167,13 +173,6 @@ class Run:
             self.clear_leftovers()
 
         self.nodes("resume", cluster).each("resume", set_aside)
-
-
-def move_aside(folder: Path, beside: Path) -> Path:
-    disk.make_folder(aside := beside / DAMAGED)
-    names = (folder.name + (f".{number}" if number else "") for number in count())
-    disk.move_folder(folder, target := next(aside / name for name in names if not (aside / name).exists()))
-    return target
 
 
 def brief(entry: RunEntry) -> RunEntry:

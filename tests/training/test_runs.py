@@ -1,5 +1,6 @@
 """A run's folder: choosing what to resume, when to save, signals, retention and locks."""
 
+from accel_ckpt.training.resume import candidates
 import errno
 import json
 import math
@@ -224,7 +225,7 @@ def test_retention_keeps_the_union_and_whatever_is_not_ours_or_is_being_read(roo
     st.sampled_from(["min", "max"]),
 )
 def test_retention_rules(entries, count, mode):
-    history = [SimpleNamespace(step=step, metrics={} if v is None else {"m": v}) for step, v in entries]
+    history = [SimpleNamespace(step=step, health=None, metrics={} if v is None else {"m": v}) for step, v in entries]
     rules = {"keep_last": count, "keep_every": 7, "keep_best": Best("m", mode, count)}
     alone = {name: Retention(**{name: rule}).keep(history) for name, rule in rules.items()}
     assert Retention(**rules).keep(history) == set().union(*alone.values())
@@ -285,7 +286,7 @@ def test_ls_and_choosing_among_a_thousand_read_only_manifests(root):
         (root / f"checkpoint-{step}/accel_ckpt.json").write_bytes(changed.to_bytes())
     with mock.patch("os.open", side_effect=os.open) as opened:
         lines = command("ls", root).out.splitlines()
-        assert Run(root, Retention()).candidates("resume", Cluster(1))[0].name == "checkpoint-1000"
+        assert candidates("resume", Run(root, Retention()), Cluster(1))[0].name == "checkpoint-1000"
     assert {Path(call.args[0]).name for call in opened.call_args_list} == {"accel_ckpt.json"}
     assert len(lines) == 1001
     assert lines[0].split() == ["CHECKPOINT", "STEP", "AGE", "SIZE", "STATE", "METRICS"]

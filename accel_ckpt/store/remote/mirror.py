@@ -1,25 +1,21 @@
 """A second place for a run's checkpoints. Nodes need no meeting: whichever finishes last writes the manifest."""
 
-from accel_ckpt.errors import CheckpointError
-from accel_ckpt.progress import ProgressCallback
-from accel_ckpt.store.lineage import Line, read_records, record_of
-from accel_ckpt.store.pinned import pinned
-from accel_ckpt.store.remote.addresses import is_url, local_path
-from accel_ckpt.store.remote.base import without_secrets
-from accel_ckpt.store.run_folder import base_name
 import json
 from collections.abc import Collection
 from functools import partial
 
-from accel_ckpt.errors import unless_damaged
+from accel_ckpt.errors import CheckpointError, unless_damaged
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
+from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store.folder import MANIFEST, State, read_manifest, state_of
+from accel_ckpt.store.lineage import Line, read_records, record_of
 from accel_ckpt.store.manifest import Manifest
+from accel_ckpt.store.pinned import pinned
 from accel_ckpt.store.remote import transfer
-from accel_ckpt.store.remote.addresses import Address, locate
-from accel_ckpt.store.run_folder import RunEntry, list_run
-
+from accel_ckpt.store.remote.addresses import Address, is_url, local_path, locate
+from accel_ckpt.store.remote.base import without_secrets
+from accel_ckpt.store.run_folder import RunEntry, base_name, list_run
 
 _CLAIM = ".accel_ckpt.uploading."
 

@@ -5,14 +5,16 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from accel_ckpt.errors import DamageError, Problem
+from accel_ckpt.errors import CheckpointError, DamageError, Problem
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import progress
 from accel_ckpt.store import commit, disk
 from accel_ckpt.store.checksums import is_needed
+from accel_ckpt.store.draft import HIDDEN, clear_if_idle
 from accel_ckpt.store.folder import MANIFEST, State, read_manifest, state_of
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.remote import transfer
+from accel_ckpt.store.run_folder import move_aside, number_in
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.cluster.peers import find_holders, reading_across
 
@@ -30,6 +32,28 @@ def settle_commits(action: str, nodes: Nodes, folders: list[Path]) -> None:
 
     committed = nodes.union(action, lambda: filter(None, map(commit.committed_id, folders))) if nodes.is_split else None
     nodes.each(action, settle)
+
+
+def refuse_half_written(nodes: Nodes, folder: Path) -> None:
+    """A script that takes the highest `checkpoint-N` would take this one at every start, so it is cleared away."""
+
+    def is_half_written() -> bool:
+        names, is_numbered = LocalPath(folder).names(), number_in(folder.name) >= 0
+        is_marked = state_of(LocalPath(folder)) is State.INCOMPLETE and transfer.DOWNLOADS not in names
+        return not folder.is_symlink() and bool(
+            HIDDEN.fullmatch(folder.name) or (is_numbered and (is_marked or not names))
+        )
+
+    def clear() -> str:
+        if not clear_if_idle(folder):
+            return "Another job is still writing it. Load the checkpoint before it, or wait."
+        moved = f"moved to {move_aside(folder, folder.parent)}" if folder.exists() else "cleared away"
+        return f"It has been {moved}. Start the job again, to load the checkpoint before it."
+
+    if nodes.each("load_state", is_half_written, all):
+        raise CheckpointError(
+            f"{folder} is incomplete: its save did not finish. {nodes.each('load_state', clear, min)}"
+        )
 
 
 def gather(nodes: Nodes, folder: Path, everything: bool = False) -> None:

@@ -1,5 +1,6 @@
 """Where a job's state has come from, and so which line its next save is on."""
 
+import uuid
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ class Place(NamedTuple):
     follows: list[str]
     lineage: Lineage
     begins_stretch: bool
+    id: str = ""
 
 
 class Ancestry:
@@ -27,8 +29,8 @@ class Ancestry:
     def __init__(self) -> None:
         self._loaded: RunEntry | None = None
         self._starts_afresh = False
-        self._saved: dict[Path, tuple[str, Place]] = {}
-        """By the folder that it lies in: the id and place of the last save since the last load."""
+        self._saved: dict[Path, Place] = {}
+        """By the folder that it lies in: the last save since the last load."""
 
     def note_load(self, folder: Path, manifest: Manifest | None) -> None:
         self._loaded = RunEntry(LocalPath(folder), State.COMPLETE if manifest else State.STOCK, manifest)
@@ -38,20 +40,23 @@ class Ancestry:
         """After a load of weights alone."""
         self._loaded, self._saved, self._starts_afresh = None, {}, True
 
-    def note_save(self, folder: Path, checkpoint: str, place: Place) -> None:
-        self._saved[folder.parent] = checkpoint, place
+    def note_save(self, folder: Path, place: Place) -> None:
+        self._saved[folder.parent] = place
 
     def place(self, folder: Path, steps: int, run: Run | None) -> Place:
         """On a node's leader. Without a run, the folder above is listed only if the job has loaded from it."""
+        return self._place(folder, steps, run)._replace(id=uuid.uuid4().hex)
+
+    def _place(self, folder: Path, steps: int, run: Run | None) -> Place:
         home, loaded = LocalPath(folder.parent), self._loaded
-        parent, last = self._saved.get(folder.parent, (None, None))
+        last = self._saved.get(folder.parent)
         is_from_here = bool(loaded and Path(str(loaded.folder)).parent.resolve() == folder.parent.resolve())
         entries = run.entries() if run else list_run(home) if is_from_here and not last else []
         line = Line.of(entries, run.records()) if run else lineage.line_in(home, entries) if entries else Line()
         sequence = next_sequence(entries, max(line.sequence, last.sequence if last else 0))
         follows = stock_ahead_of(entries, LocalPath(folder))
-        if last and (not run or last.lineage.stretch):
-            return Place(sequence, follows, last.lineage.model_copy(update={"parent": parent}), False)
+        if last:
+            return Place(sequence, follows, last.lineage.model_copy(update={"parent": last.id}), False)
         fresh = lineage.new_lineage(home, line).model_copy(update={"parent": loaded and loaded.key})
         known = loaded.manifest.lineage if loaded and loaded.manifest else None
         if loaded and (is_from_here or self._is_a_copy(loaded, entries, line)):
@@ -72,4 +77,6 @@ class Ancestry:
         if loaded.manifest is None:
             return False
         known = loaded.manifest.lineage
-        return any(e.key == loaded.key for e in entries) or bool(known and line.lineage and known.run == line.lineage.run)
+        return any(e.key == loaded.key for e in entries) or bool(
+            known and line.lineage and known.run == line.lineage.run
+        )

@@ -1,23 +1,32 @@
 """Before the commit: adds the live state that the library's files leave out, checks that none is, and digests it."""
 
+import json
 import math
 from pathlib import Path
-import torch
-from accel_ckpt.store.manifest import Health, worst
-from accel_ckpt.training.log import logger
-from accel_ckpt.training.backends.inventory import ROUNDED
-import json
 from typing import Any
+
+import torch
 
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, first_few
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
 from accel_ckpt.store.folder import MODEL_INFO
+from accel_ckpt.store.manifest import Health, worst
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.base import LiveModel
-from accel_ckpt.training.backends.inventory import BUFFER, EXTRA_STATE, MASTER, WEIGHT, Inventory, Key, unsaved_slots
+from accel_ckpt.training.backends.inventory import (
+    BUFFER,
+    EXTRA_STATE,
+    MASTER,
+    ROUNDED,
+    WEIGHT,
+    Inventory,
+    Key,
+    unsaved_slots,
+)
 from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.training.log import logger
 from accel_ckpt.training.save.parts import SavedParts
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import digests
