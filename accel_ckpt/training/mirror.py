@@ -125,10 +125,10 @@ class Uploads:
                     self._last = None if self._last is upload else self._last
             except Exception as error:
                 with self._lock:
-                    self._failed[upload.folder] = upload, without_secrets(error)
+                    self._failed[upload.folder] = upload, (reason := without_secrets(error))
                 if not isinstance(error, _Overtaken):
                     logger.warning(
-                        f"{upload.folder} is not mirrored yet; the next save tries again. {without_secrets(error)}"
+                        f"{upload.folder} is not mirrored yet; the next save tries again. {reason}"
                     )
 
     def _send_line(self) -> None:
@@ -145,8 +145,7 @@ class Uploads:
             self._news_at = time.monotonic()
             self._cluster.tally(_PROGRESS, 1)
             if (
-                self._last not in (None, self._current)
-                and self._last in self._waiting
+                self._last in self._waiting
                 and self._cluster.is_terminating()
             ):
                 raise _Overtaken

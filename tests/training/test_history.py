@@ -161,7 +161,7 @@ def roll_back(top):
     second.save(4), second.save(5), second.manager.close()
     assert set(states(root).values()) == {"complete"}
     before = files.tree(root)
-    assert command("rollback", root, "--to", "9").code == 2
+    assert command("rollback", root, "--to", "9").status == 2
     assert "checkpoint-4, checkpoint-5" in command("rollback", root, "--to", "3").out
     assert files.tree(root).items() > before.items()
     assert Tagged(root, **options).resumed() == 3
@@ -208,7 +208,7 @@ def samples_seen(root, frontend, last_step):
 @pytest.mark.parametrize("frontend", ["manager", "callback"])
 def test_a_rollback_can_skip_data(tmp_path, frontend):
     seen = run_ranks(samples_seen, 2, tmp_path, frontend, 5, deadline=40)[1]
-    assert command("rollback", tmp_path, "--to", "1", "--skip-steps", "2").code == 0
+    assert command("rollback", tmp_path, "--to", "1", "--skip-steps", "2").status == 0
     after = [run_ranks(samples_seen, 2, tmp_path, frontend, step, deadline=40)[1] for step in (2, 3)]
     each = len(seen) // 5
     assert after == [seen[3 * each : 4 * each], seen[4 * each :]]

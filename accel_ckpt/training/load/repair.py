@@ -40,9 +40,8 @@ def refuse_half_written(nodes: Nodes, folder: Path) -> None:
     def is_half_written() -> bool:
         names, is_numbered = LocalPath(folder).names(), number_in(folder.name) >= 0
         is_marked = state_of(LocalPath(folder)) is State.INCOMPLETE and transfer.DOWNLOADS not in names
-        return not folder.is_symlink() and bool(
-            HIDDEN.fullmatch(folder.name) or (is_numbered and (is_marked or not names))
-        )
+        is_left_over = HIDDEN.fullmatch(folder.name) or (is_numbered and (is_marked or not names))
+        return bool(is_left_over) and folder.is_dir() and not folder.is_symlink()
 
     def clear() -> str:
         if not clear_if_idle(folder):
@@ -51,9 +50,8 @@ def refuse_half_written(nodes: Nodes, folder: Path) -> None:
         return f"It has been {moved}. Start the job again, to load the checkpoint before it."
 
     if nodes.each("load_state", is_half_written, all):
-        raise CheckpointError(
-            f"{folder} is incomplete: its save did not finish. {nodes.each('load_state', clear, min)}"
-        )
+        outcome = nodes.each("load_state", clear, min)
+        raise CheckpointError(f"{folder} is incomplete: its save did not finish. {outcome}")
 
 
 def gather(nodes: Nodes, folder: Path, everything: bool = False) -> None:

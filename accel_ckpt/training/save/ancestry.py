@@ -77,6 +77,5 @@ class Ancestry:
         if loaded.manifest is None:
             return False
         known = loaded.manifest.lineage
-        return any(e.key == loaded.key for e in entries) or bool(
-            known and line.lineage and known.run == line.lineage.run
-        )
+        is_same_run = bool(known and line.lineage and known.run == line.lineage.run)
+        return is_same_run or any(entry.key == loaded.key for entry in entries)
