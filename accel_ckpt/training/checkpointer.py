@@ -1,6 +1,8 @@
 """The one core under the manager and the callback: save, load, resume, triggers, signals, lock and mirror."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -8,6 +10,7 @@ from typing import Any
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.cluster.ranks import Cluster, nothing
+from accel_ckpt.training.config import Hyperparameters
 from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.load import prove
 from accel_ckpt.training.load.apply import load_rest, report_changes, warn_of_divergence
@@ -77,9 +80,17 @@ class Checkpointer:
         self.cluster.on_first("load_state", lambda: frontend.require_files(plan))
         return plan
 
-    def apply(self, plan: LoadPlan, read: Callable[[LoadPlan], None] | None = None) -> None:
+    def apply(
+        self,
+        plan: LoadPlan,
+        read: Callable[[LoadPlan], None] | None = None,
+        hyperparameters: Hyperparameters = "checkpoint",
+    ) -> None:
         """Changes the live state, with the frontend's `read` or this one, and proves that it is the saved one."""
         frontend, batch = self.frontend, self.frontend.global_batch(plan.models)
+        course, is_scripts = frontend.course(plan.models), hyperparameters == "script"
+        if is_scripts:
+            plan = replace(plan, options=replace(plan.options, with_schedule=False))
 
         def measure() -> prove.Report:
             loaded = plan.with_models_afresh()
@@ -87,14 +98,22 @@ class Checkpointer:
             warn_of_divergence(loaded)
             return prove.measure(loaded, frontend.take_stock(loaded.models, frontend.registered_states(), True))
 
-        self.cluster.agree("load_state", lambda: (read or frontend.read)(plan), lambda _: report_changes(plan, batch))
+        with course.loading_only_positions() if is_scripts else nullcontext():
+            self.cluster.agree(
+                "load_state", lambda: (read or frontend.read)(plan), lambda _: report_changes(plan, batch)
+            )
         self.cluster.agree("load_state", measure, lambda reports: prove.judge(plan, reports))
+        if is_scripts:
+            self.cluster.agree("load_state", partial(course.prevail, self.cluster.world))
+        elif self.cluster.rank == 0:
+            course.warn_if_overridden(plan.checkpoint.folder)
         self.saver.previous = plan.checkpoint.folder
 
     def finish_resume(self, plan: LoadPlan, step: int, run: Run, damaged: list[Path] | None) -> None:
         """Does what the last job had left undone. `damaged` is None if the user named the checkpoint."""
         if damaged is not None:
             run.quarantine(self.cluster, damaged)
+        if damaged is not None and plan.sources:
             self.saver.finish_sidecars(plan.checkpoint, lambda: self.frontend.exports(plan.models))
         if plan.checkpoint.lease:
             plan.checkpoint.lease.release()

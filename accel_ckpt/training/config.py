@@ -15,6 +15,12 @@ from accel_ckpt.training.backends.base import LiveModel
 
 Frozen: TypeAlias = Literal["save", "skip"] | Mapping[str, Literal["save", "skip"]]
 Unsharded: TypeAlias = bool | str | torch.dtype | Mapping[str, bool | str | torch.dtype]
+Hyperparameters: TypeAlias = Literal["checkpoint", "script"]
+
+
+def require_hyperparameters(choice: object) -> None:
+    if choice not in ("checkpoint", "script"):
+        raise UsageError(f'`hyperparameters` is "checkpoint" or "script", not {choice!r}.')
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -315,6 +315,12 @@ class Backend(ABC):
         """After a load by name: what the backend keeps beside tensors, from dicts that have DeepSpeed's keys."""
         return
 
+    def forget_progress(self) -> None:
+        """Drops gathered gradients, and sets the counts that it keeps outside the optimizer to zero."""
+        self.model.held.zero_grad()
+        if self.holds_optimizer:
+            self.restore_counters(dict.fromkeys(("global_steps", "global_samples", "skipped_steps"), 0), {}, False)
+
     def least_bytes(self) -> int:
         """A lower bound on what this rank writes, so that no save which would fit is refused."""
         weights = [parameter for parameter in self.module.parameters() if parameter.requires_grad]

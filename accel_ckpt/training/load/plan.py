@@ -63,6 +63,8 @@ class LoadPlan:
     options: LoadOptions
     sources: dict[str, ModelLoadPlan] = field(default_factory=dict)
     """By the live model's name, for those whose state the library's files have."""
+    skip_steps: int = 0
+    """The optimizer steps whose data is passed over after the load."""
 
     @property
     def world(self) -> int:

@@ -58,12 +58,17 @@ def _groups_by_members(saved: OptimizerView, trained: set[str]) -> dict[frozense
 
 def restore(model: LiveModel, view: ModelView, with_optimizer: bool = True) -> None:
     """A collective. Weights that the view lacks keep their values."""
-    shards = model.backend.local_shards() if model.trained else []
-    spans = {name: weight.span for name, weight in model.backend.weights().items()}
     with model.backend.rewriting_weights():
-        read_weights(model, view, spans | {name: span for shard in shards for name, span in shard.members.items()})
-    if with_optimizer and shards and view.optimizer:
+        read_weights(model, view, spans_to_fill(model))
+    if with_optimizer and model.trained and view.optimizer and (shards := model.backend.local_shards()):
         _restore_optimizer(model, view.optimizer, shards)
+
+
+def spans_to_fill(model: LiveModel) -> dict[str, Span | None]:
+    """This rank's part of each weight: of its master, if it has one."""
+    masters = [shard for shard in model.backend.local_shards() if shard.is_master] if model.trained else []
+    spans = {name: weight.span for name, weight in model.backend.weights().items()}
+    return spans | {name: span for shard in masters for name, span in shard.members.items()}
 
 
 def read_weights(model: LiveModel, view: ModelView, spans: Mapping[str, Span | None]) -> None:

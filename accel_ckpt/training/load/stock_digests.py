@@ -65,13 +65,16 @@ def _parts_in(view: ModelView, model: LiveModel, saved: SavedModel, key: Key, sp
     files = saved.zero_shards
     if key.role == BUFFER and files and files.is_partitioned:  # Each rank has loaded its own, and the view has one.
         return
-    yield key, _measure(tensor, span)
+    yield key, measure_stored(tensor, span)
     working = files.model_state["module"].get(name) if files and key.role == WEIGHT else None
     if isinstance(working, LazyTensor) and working.numel == span.numel and working.dtype != tensor.dtype:
-        yield key._replace(role=ROUNDED), _measure(working, span)  # Below stage 3 it is loaded apart from its master.
+        yield (
+            key._replace(role=ROUNDED),
+            measure_stored(working, span),
+        )  # Below stage 3 it is loaded apart from its master.
 
 
-def _measure(tensor: LazyTensor, span: Span) -> Part:
+def measure_stored(tensor: LazyTensor, span: Span) -> Part:
     dtype, crc, stop = numpy_dtype(span.holder.dtype), 0, span.start + span.count
     if not (tensor.dtype == dtype or (is_castable(tensor.dtype) and is_castable(dtype))):
         return Part(tensor.dtype.name, span.numel, span.start, span.count, 0)

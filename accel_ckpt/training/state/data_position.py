@@ -54,6 +54,8 @@ class DataPosition:
     loader_state: States | None = None
     uncounted: int = 0
     """Batches that we passed over behind a stateful loader's back."""
+    steps_to_skip: int = 0
+    """Optimizer steps whose batches are still to be drawn and dropped."""
 
     @property
     def seen(self) -> int:
@@ -61,7 +63,8 @@ class DataPosition:
         return self.offset + self.batches * self.stride
 
     def next_epoch(self) -> "DataPosition":
-        return DataPosition(self.epoch + 1, self.samples, 0, 0, self.world, self.data_world, self.stride)
+        fresh = DataPosition(self.epoch + 1, self.samples, 0, 0, self.world, self.data_world, self.stride)
+        return replace(fresh, steps_to_skip=self.steps_to_skip)
 
     def for_another_rank(self) -> "DataPosition":
         """What holds for the whole job, without what only the rank that saved it could use."""
@@ -101,6 +104,16 @@ class DataTracker:
         """The random states to go on with, once the seen batches have been passed over."""
         self._at_save: States | None = None
 
+    def skip(self, steps: int) -> None:
+        """After `restore`: has `batches` pass over the data of this many optimizer steps."""
+        if self._has_position:
+            self._position.steps_to_skip += steps
+        elif steps and self._topology.rank == 0:
+            logger.warning(
+                f"The data of {steps} steps is not skipped: the checkpoint has no data position. "
+                "Loop over batches(), or skip that data in the script."
+            )
+
     def snapshot(self) -> DataPosition | None:
         """None if no loader has been followed and no position restored."""
         position = self._position.next_epoch() if self._has_ended else self._position
@@ -122,9 +135,9 @@ class DataTracker:
             self._now, self._at_save = self._at_save, None
             self._restore_now()
 
-    def batches(self, raw_loader: Any, epochs: int | None) -> Iterator[Any]:
-        """From the next unseen batch, until the whole run has had `epochs`."""
-        loader = Loader(raw_loader, self._topology)
+    def batches(self, raw_loader: Any, epochs: int | None, gradient_state: Any) -> Iterator[Any]:
+        """From the next unseen batch, until the whole run has had `epochs`. `gradient_state` is Accelerate's."""
+        loader, dropped = Loader(raw_loader, self._topology), 0
         if self._has_loader and self._position.seen and self._loader.outer is not loader.outer:
             raise UsageError("batches() keeps one position, the training loader's. Loop over other loaders directly.")
         if self._has_loader and epochs is not None and self._position.epoch >= epochs:
@@ -134,6 +147,12 @@ class DataTracker:
                 position = self._position
                 for batch in self.rest_of_epoch():
                     self._at_save = None
+                    if position.steps_to_skip:
+                        dropped += 1
+                        is_cut_short = loader.has_ended and gradient_state.sync_with_dataloader
+                        if dropped == gradient_state.num_steps or is_cut_short:
+                            position.steps_to_skip, dropped = position.steps_to_skip - 1, 0
+                        continue
                     yield batch
                     self.return_to_save()
                     if self._position is not position:

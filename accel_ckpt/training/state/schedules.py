@@ -31,10 +31,8 @@ def points_of(prepared: Any, world: int) -> Points:
 
 def rescale_schedule(prepared: Any, saved_ticks: int, points: Points, world: int, is_first_rank: bool) -> None:
     """Call after its state was loaded."""
-    vars(prepared).pop("step", None)
+    return_to_own_pace(prepared)
     natural, inner = ticks_per_step(prepared, world), prepared.scheduler
-    for part in _with_functions(inner):
-        part.lr_lambdas = [getattr(function, "at_own_pace", function) for function in part.lr_lambdas]
     if saved_ticks == natural or not prepared.step_with_optimizer:
         return
     if curve := _curve(prepared):
@@ -57,6 +55,12 @@ def rescale_schedule(prepared: Any, saved_ticks: int, points: Points, world: int
             for part in _with_functions(inner):  # Its milestones were loaded, and count the saved ticks.
                 part.lr_lambdas = [_at_saved_pace(function, natural / saved_ticks) for function in part.lr_lambdas]
     prepared.step = _FixedPace(prepared, saved_ticks)
+
+
+def return_to_own_pace(prepared: Any) -> None:
+    vars(prepared).pop("step", None)
+    for part in _with_functions(prepared.scheduler):
+        part.lr_lambdas = [getattr(function, "at_own_pace", function) for function in part.lr_lambdas]
 
 
 def fast_forward(scheduler: Any, steps: int) -> None:

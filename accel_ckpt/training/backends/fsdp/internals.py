@@ -68,6 +68,15 @@ def _flat_parameters(model: torch.nn.Module) -> Iterator[Any]:
             yield flat
 
 
+def drop_gathered(model: torch.nn.Module) -> None:
+    """A forward pass without a backward pass leaves the root's gathered copy, which the next one would use."""
+    for unit in FullyShardedDataParallel.fsdp_modules(model):
+        handle = unit._handle
+        if handle and handle.uses_sharded_strategy and hasattr(handle.flat_param, "_local_shard"):
+            if not handle.needs_unshard():
+                handle.reshard(True)
+
+
 def _require(owner: object, names: tuple[str, ...]) -> None:
     if lacking := [name for name in names if name not in dir(owner) and name not in vars(owner)]:
         raise UnsupportedError(

@@ -57,6 +57,10 @@ class Fsdp1Backend(FsdpBackend):
         shards = [LocalShard(p, {names[id(m.stand_in)]: m.in_stepped() for m in members}) for p, members in flattened]
         return shards + super().local_shards()  # Those are the parameters that FSDP was told to ignore.
 
+    def rewriting_weights(self) -> AbstractContextManager[None]:
+        internals.drop_gathered(self.model.held)
+        return super().rewriting_weights()
+
     def _in_shards(self) -> AbstractContextManager[object]:
         configs = (
             fsdp.ShardedStateDictConfig(offload_to_cpu=True),

@@ -3,15 +3,17 @@
 import re
 from collections.abc import Collection, Iterable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from accelerate import utils as accelerate_utils
 
 from accel_ckpt.checkpoint.saved import suffix
-from accel_ckpt.errors import CheckpointError
+from accel_ckpt.errors import CheckpointError, UsageError
 from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.store.manifest import PartRecord
+from accel_ckpt.store.remote.addresses import Address
 from accel_ckpt.training.backends.base import LiveModel, load_optimizer_file
 from accel_ckpt.training.backends.inventory import REGISTERED, Key
 from accel_ckpt.training.backends.registry import find_models
@@ -22,6 +24,7 @@ from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.load.apply import load_model
 from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
+from accel_ckpt.training.load.weights import load_weights
 from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.run import StockLimit
 from accel_ckpt.training.save.parts import SavedParts, record_models
@@ -213,6 +216,29 @@ class AccelerateFrontend(Frontend):
         self._read_rest(plan, load_kwargs)
         self._read_random_states(checkpoint)
         self.data.restore(checkpoint.folder if "run_state" in checkpoint.names else None, checkpoint.world)
+        self.data.skip(plan.skip_steps)
+
+    def start_from(self, source: Address, arguments: dict[str, Any]) -> None:
+        """A collective. Loads the weights alone, and leaves all else as it is before a run's first step."""
+        models, prepared, cluster = self.models(), self.prepared, self.cluster
+
+        def run_hooks(offered: list[LiveModel], folder: Path) -> list[LiveModel]:
+            return run_load_hooks(prepared, models, offered, folder, cluster.rank)
+
+        strict = arguments.get("strict", True) and arguments.get("load_module_strict", True)
+        hooks = run_hooks if prepared.load_hooks else None
+        load_weights(source, models, cluster, strict, hooks, self.lone_parameters(models))
+        cluster.agree("load_state", partial(self.course(models).start_afresh, cluster.world))
+        self.accelerator.step = 0
+        self.data.go_on_from(None)
+
+    def means_weights_alone(self, only: object, arguments: dict[str, Any]) -> bool:
+        """Only DeepSpeed's own loader can place the weights of a model that differs by rank."""
+        if only not in (None, "weights"):
+            raise UsageError(f'`only` is "weights" or None, not {only!r}.')
+        return bool(only) or (
+            bool(arguments.get("load_module_only")) and not any(m.backend.is_rank_specific for m in self.models())
+        )
 
     def _read_models(self, plan: LoadPlan, options: dict[str, Any]) -> None:
         """Runs the load hooks, which may take plain models out of the list to load them in their own way."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 
@@ -18,7 +18,7 @@ from accel_ckpt.store.run_folder import number_in
 from accel_ckpt.training.backends.base import LiveModel, innermost
 from accel_ckpt.training.checkpointer import Checkpointer
 from accel_ckpt.training.cluster.nodes import find_nodes
-from accel_ckpt.training.config import Config, Frozen, Unsharded
+from accel_ckpt.training.config import Config, Frozen, Hyperparameters, Unsharded, require_hyperparameters
 from accel_ckpt.training.frontends.accelerate.files import AccelerateFrontend
 from accel_ckpt.training.frontends.accelerate.internals import require_libraries
 from accel_ckpt.training.load.plan import LoadPlan
@@ -234,7 +234,12 @@ class CheckpointManager:
         return self.save_state(metrics=metrics) if self._core.is_due(steps, run) else None
 
     def load_state(
-        self, input_dir: Address | None = None, load_kwargs: dict[str, Any] | None = None, **load_model_func_kwargs: Any
+        self,
+        input_dir: Address | None = None,
+        load_kwargs: dict[str, Any] | None = None,
+        *,
+        only: Literal["weights"] | None = None,
+        **load_model_func_kwargs: Any,
     ) -> None:
         """Loads as `Accelerator.load_state` does, also on another number of ranks or at another ZeRO stage.
 
@@ -244,6 +249,8 @@ class CheckpointManager:
         Args:
             input_dir: A checkpoint's folder or URL. By default the run's newest.
             load_kwargs: Passed to `torch.load` for optimizers and schedulers.
+            only: "weights" loads them alone, from any checkpoint, run, model folder or weights file. The optimizer,
+                the step count, the schedule and the data position start afresh.
             **load_model_func_kwargs: Passed to `load_state_dict`, or to DeepSpeed's `load_checkpoint`.
 
         Raises:
@@ -253,19 +260,29 @@ class CheckpointManager:
             >>> checkpoints.load_state("out/step-100")
         """
         self._core.saver.pending.wait()
+        is_weights_alone = self._frontend.means_weights_alone(only, load_model_func_kwargs)
         if input_dir is not None:
             folder = transfer.folder_for(input_dir)
-            if is_url(input_dir):
+            if is_url(input_dir) and not is_weights_alone:
                 download(partial(locate, input_dir), folder, find_nodes("load_state", folder, self._cluster))
         else:
             run = self._require_run("load_state without a folder")
             if not (candidates := run.candidates("load_state", self._cluster)):
                 raise UsageError(f"{run.folder} holds no checkpoint. resume() allows a first run without one.")
             folder = run.folder / candidates[0].name
-        self._apply(self._plan(folder, load_kwargs=load_kwargs, **load_model_func_kwargs))
+        if is_weights_alone:
+            self._start_from(folder if input_dir is None else input_dir, load_model_func_kwargs)
+        else:
+            self._apply(self._plan(folder, load_kwargs=load_kwargs, **load_model_func_kwargs))
 
-    def resume(self) -> Progress | None:
+    def resume(
+        self, *, init_from: Address | None = None, hyperparameters: Hyperparameters = "checkpoint"
+    ) -> Progress | None:
         """Loads the newest intact checkpoint of `root` or the mirror. Damaged newer ones move to `root/damaged/`.
+
+        Args:
+            init_from: Weights to start from while the run has no checkpoint, as for `load_state(only="weights")`.
+            hyperparameters: "script" keeps the script's learning rates, group options and schedule, at the saved step.
 
         Returns:
             Where the run stands, or None if it has no checkpoint yet.
@@ -277,12 +294,15 @@ class CheckpointManager:
             >>> start = progress.step if (progress := checkpoints.resume()) else 0
         """
         self._core.saver.pending.wait()
+        require_hyperparameters(hyperparameters)
         run = self._require_run("resume")
         plan, damaged = run.newest_intact(self._cluster, self._plan)
         if plan is None:
             run.quarantine(self._cluster, damaged)
+            if init_from is not None:
+                self._start_from(init_from, {})
             return None
-        self._apply(plan)
+        self._apply(plan, hyperparameters)
         folder, manifest, position = plan.checkpoint.folder, plan.checkpoint.manifest, self._frontend.data.snapshot()
         step = manifest.step if manifest else self._steps()
         self._core.finish_resume(plan, step, run, damaged)
@@ -305,7 +325,7 @@ class CheckpointManager:
             require_positive("epochs", epochs, int)
         self._core.require_savable()
         self._core.preemption.shield(*self._frontend.prepared.loaders, loader)
-        return self._frontend.data.batches(loader, epochs)
+        return self._frontend.data.batches(loader, epochs, self._accelerator.gradient_state)
 
     def wait(self) -> None:
         """Returns when a background save, with its conversion, pruning and upload, has ended. Raises its failure."""
@@ -318,10 +338,15 @@ class CheckpointManager:
     def _plan(self, folder: Path, /, **arguments: Any) -> LoadPlan:
         return self._core.plan(self._core.verify(folder), arguments)
 
-    def _apply(self, plan: LoadPlan) -> None:
+    def _start_from(self, source: Address, arguments: dict[str, Any]) -> None:
+        self._frontend.start_from(source, arguments)
+        self._measured = self._counted = None
+        self._core.triggers.restart(0)
+
+    def _apply(self, plan: LoadPlan, hyperparameters: Hyperparameters = "checkpoint") -> None:
         optimizers = (innermost(each) for model in plan.models for each in model.backend.torch_optimizers)
         in_train_mode = list(filter(_is_in_train_mode, optimizers))
-        self._core.apply(plan)
+        self._core.apply(plan, hyperparameters=hyperparameters)
         for optimizer in in_train_mode:  # It changes the weights, so it comes after the proof.
             optimizer.train()
         if self._run and self._is_automatic:

@@ -16,7 +16,7 @@ from accel_ckpt.store.remote.addresses import Address, local_path
 from accel_ckpt.store.retention import Best, Retention
 from accel_ckpt.store.run_folder import DAMAGED, RunEntry
 from accel_ckpt.training.checkpointer import Checkpointer
-from accel_ckpt.training.config import Config, Frozen, Unsharded
+from accel_ckpt.training.config import Config, Frozen, Hyperparameters, Unsharded, require_hyperparameters
 from accel_ckpt.training.frontends.trainer import internals
 from accel_ckpt.training.frontends.trainer.files import TrainerFrontend, best_in, saved_step
 from accel_ckpt.training.frontends.trainer.position import TrainerPosition
@@ -46,6 +46,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         background: Go on training once the state is copied to host memory, and write it meanwhile.
         mirror: A second folder or a bucket's URL that receives each checkpoint.
         timeout: Seconds to wait for a rank that is silent.
+        hyperparameters: "script" resumes with the script's learning rates, group options and schedule.
 
     Example:
         >>> trainer = Trainer(model, arguments, train_dataset=dataset, callbacks=[CheckpointCallback()])
@@ -65,7 +66,10 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         background: bool = False,
         mirror: Address | None = None,
         timeout: float = 1800,
+        hyperparameters: Hyperparameters = "checkpoint",
     ) -> None:
+        require_hyperparameters(hyperparameters)
+        self._hyperparameters = hyperparameters
         internals.require_hooks()
         self._config = Config(
             models={} if models is None else models,
@@ -162,14 +166,19 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             self._is_own_sigterm_due = stack.enter_context(internals.deferring_sigterm_save(trainer))
             self._core.preemption.watch([signal.SIGUSR1, *([] if self._is_own_sigterm_due else [signal.SIGTERM])])
             stack.enter_context(internals.without_closing_deletion(trainer))
-            return stock(folder and str(folder), *rest, **options)
+            output = stock(folder and str(folder), *rest, **options)
+            self._core.exit_if_terminated()
+            return output
 
     def _verify(self, folder: Path) -> VerifiedCheckpoint:
         self._frontend.require_finished(checkpoint := self._core.verify(folder))
         return checkpoint
 
     def _resume(self, checkpoint: VerifiedCheckpoint, run: Run, damaged: list[Path] | None) -> None:
-        self._core.apply(plan := self._core.plan(checkpoint, {}))
+        if self._frontend.needs_weights_by_name(checkpoint):
+            plan = self._frontend.read_weights_by_name(checkpoint)
+        else:
+            self._core.apply(plan := self._core.plan(checkpoint, {}), hyperparameters=self._hyperparameters)
         self._core.finish_resume(plan, saved_step(checkpoint), run, damaged)
 
     def _save_checkpoint(self, stock: Callable[..., None], model: Any, trial: Any = None, **options: Any) -> None:

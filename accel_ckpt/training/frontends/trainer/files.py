@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from accel_ckpt.errors import CheckpointError
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.formats.text import read_json
@@ -29,6 +28,7 @@ from accel_ckpt.training.frontends.trainer.weights import TopLevelWeights
 from accel_ckpt.training.load.apply import load_model
 from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
+from accel_ckpt.training.load.weights import load_weights
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.run import StockLimit
 from accel_ckpt.training.save.parts import SavedParts, record_models
@@ -193,12 +193,7 @@ class TrainerFrontend(Frontend):
         has_hooks = internals.is_overridden(self.trainer, "_load_best_model" if is_best else "_load_from_checkpoint")
         with_optimizer = backend.holds_optimizer and not has_hooks if arguments else _has_optimizer(checkpoint)
         if not (with_optimizer or arguments):
-            if backend.needs_all_ranks:
-                raise CheckpointError(
-                    f"{checkpoint.folder} holds only weights, as `save_only_model` leaves it, and a sharded job cannot "
-                    "resume from that. Start a new run from it with from_pretrained."
-                )
-            logger.warning(f"{checkpoint.folder} holds only weights: the optimizer and the schedule start again.")
+            _warn_of_weights_alone(checkpoint)
         return LoadOptions(
             has_hooks=has_hooks,
             has_optimizer_hooks=internals.is_overridden(self.trainer, "_load_optimizer_and_scheduler"),
@@ -207,6 +202,17 @@ class TrainerFrontend(Frontend):
             frozen_is_optional=True,
             accepts_exported=True,
         )
+
+    def needs_weights_by_name(self, checkpoint: VerifiedCheckpoint) -> bool:
+        """Whether `save_only_model` wrote it, in a form that this job's own loader cannot take."""
+        is_sharded = self.models()[0].backend.needs_all_ranks or "pytorch_model_fsdp.bin" in checkpoint.names
+        return is_sharded and not _has_optimizer(checkpoint)
+
+    def read_weights_by_name(self, checkpoint: VerifiedCheckpoint) -> LoadPlan:
+        """A collective. Returns a plan that says what was loaded."""
+        _warn_of_weights_alone(checkpoint)
+        load_weights(checkpoint.folder, models := self.models(), self.cluster)
+        return LoadPlan(checkpoint, models, LoadOptions(with_optimizer=False, with_schedule=False))
 
     @contextmanager
     def resuming(self, plan_weights: Callable[[], LoadPlan], resume: Callable[[], None]) -> Iterator[None]:
@@ -291,6 +297,10 @@ class TrainerFrontend(Frontend):
             else:
                 schedules.fast_forward(scheduler, saved_step(checkpoint))
         return None
+
+
+def _warn_of_weights_alone(checkpoint: VerifiedCheckpoint) -> None:
+    logger.warning(f"{checkpoint.folder} holds only weights: the optimizer and the schedule start again.")
 
 
 def _shards_in(staging: Path) -> str | None:

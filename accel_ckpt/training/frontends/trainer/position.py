@@ -13,6 +13,7 @@ from transformers import EarlyStoppingCallback, Trainer
 from transformers.trainer_utils import has_length
 
 from accel_ckpt import versions
+from accel_ckpt.errors import CheckpointError
 from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import LocalPath
@@ -25,13 +26,24 @@ from accel_ckpt.training.state.loaders import Loader
 
 
 class TrainerPosition:
-    """Feeds Trainer's loop from a DataTracker, for one call of `train`. `folder` is the checkpoint to resume from."""
+    """Feeds Trainer's loop from a DataTracker, for one call of `train`. `folder` is the checkpoint to resume from.
+
+    The data of `skip_steps` optimizer steps is passed over. The run keeps its number of steps, and so reads further.
+    """
 
     def __init__(
-        self, trainer: Any, topology: Topology, folder: Path | None, saved_world: int, saved_step: int, stack: ExitStack
+        self,
+        trainer: Any,
+        topology: Topology,
+        folder: Path | None,
+        saved_world: int,
+        saved_step: int,
+        stack: ExitStack,
+        skip_steps: int = 0,
     ) -> None:
         self._trainer, self._topology, self._stack = trainer, topology, stack
         self._folder, self._saved_world, self._step = folder, saved_world, saved_step
+        self._skip_steps, self._skipped_samples = skip_steps, 0
         self._tracker = DataTracker(topology, trainer.args.device)
         self._load_rng_state = trainer._load_rng_state
         self._is_fed = self._has_random_states = self._is_in_epoch = False
@@ -50,6 +62,7 @@ class TrainerPosition:
             "shuffle": position.shuffle,
             "curve_epoch": self._curve_epoch,
             "curve_position": self._on_curve(self._trainer.state.global_step),
+            "skipped_samples": self._skipped_samples,
             "epoch_end_due": self._is_in_epoch and not position.seen,
         }
         return self._tracker.files() | ({TRAINER_FILE: whole} if self._topology.rank == 0 else {})
@@ -62,6 +75,8 @@ class TrainerPosition:
     def _plan(self, stock: Callable[..., tuple[Any, ...]], args: Any, dataloader: Any, *more: Any) -> tuple[Any, ...]:
         """Trainer's values are the number of epochs, the steps in one, and at the end the number of steps."""
         epochs, per_epoch, *rest, steps = stock(args, dataloader, *more)
+        if self._skip_steps:
+            self._require_skippable(dataloader)
         if self._can_feed(dataloader):
             self._loader, self._curve_epoch = Loader(dataloader, self._topology), per_epoch
             self._batches: Iterator[Any] | None = None
@@ -72,11 +87,44 @@ class TrainerPosition:
             self._hook(self._trainer.callback_handler, **events)
             if self._folder:
                 epochs, steps = self._find_place(self._folder, epochs, per_epoch, steps)
+                self._skip(per_epoch)
+                epochs += math.ceil(self._skipped_samples / self._per_step / per_epoch)
         if self._folder and (remedy := self._how_to_extend(self._folder, steps)):
             epochs = 0  # Trainer looks at its limits only after a step.
             if self._topology.rank == 0:
                 logger.info(f"The run ended at step {self._step}, so no step is taken. To train on, raise {remedy}.")
         return (epochs, per_epoch, *rest, steps)
+
+    @property
+    def _per_step(self) -> int:
+        return int(self._loader.stride * self._trainer.args.gradient_accumulation_steps)
+
+    def _require_skippable(self, dataloader: Any) -> None:
+        obstacles = {
+            "`ignore_data_skip` is set": self._trainer.args.ignore_data_skip,
+            "the dataset has no length": not has_length(dataloader),
+            "the loader is stateful, or is not Trainer's own": not self._can_feed(dataloader),
+            "this Trainer does not let its place be set": not versions.can_place_trainer(self._trainer),
+        }
+        if obstacle := next((text for text, applies in obstacles.items() if applies), None):
+            raise CheckpointError(
+                f"The data of {self._skip_steps} steps cannot be skipped after {self._folder}: {obstacle}. "
+                "Roll back without --skip-steps, and take that data out of the dataset."
+            )
+
+    def _skip(self, per_epoch: int) -> None:
+        if not (self._skip_steps and (saved := self._saved)):
+            return
+        accumulation, taken = self._trainer.args.gradient_accumulation_steps, saved.seen // self._per_step
+        left = math.ceil((self._loader.samples - saved.seen) / self._per_step) if saved.offset else per_epoch - taken
+        if self._skip_steps < left:
+            saved = replace(saved, batches=saved.batches + self._skip_steps * accumulation, fetch=None)
+        else:
+            epochs, taken = divmod(self._skip_steps - left, per_epoch)
+            saved = replace(saved.next_epoch(), epoch=saved.epoch + 1 + epochs, batches=taken * accumulation)
+        self._skipped_samples += self._skip_steps * self._per_step
+        self._saved, self._is_epoch_end_due = saved, False
+        self._place(saved.epoch, saved.seen // self._per_step)
 
     def _how_to_extend(self, folder: Path, steps: int) -> str | None:
         """The limit that the run has reached, if any. Its saved order to stop is no guide: SIGTERM gives that too."""
@@ -105,7 +153,9 @@ class TrainerPosition:
         """Decides where the data goes on, and returns the numbers of epochs and steps that follow from that."""
         args, loader, topology = self._trainer.args, self._loader, self._topology
         saved = None if args.ignore_data_skip else read_position(folder, self._saved_world, topology)
-        epoch, taken = divmod(self._step, per_epoch)
+        whole = torch.load(folder / TRAINER_FILE, weights_only=False) if saved else {}
+        self._skipped_samples = whole.get("skipped_samples", 0)
+        epoch, taken = divmod(self._step + self._skipped_samples // self._per_step, per_epoch)
         batches = 0 if args.ignore_data_skip else taken * args.gradient_accumulation_steps
         self._saved = replace(saved or DataPosition(), epoch=epoch, offset=0, batches=batches, stride=loader.stride)
         self._saved.world, self._saved.data_world = topology.world, loader.world
@@ -113,7 +163,6 @@ class TrainerPosition:
             return epochs, steps
         if not saved.data_world and self._saved_world == topology.world:  # It counted ranks that share a batch.
             saved.offset = saved.offset * loader.world // topology.world
-        whole = torch.load(folder / TRAINER_FILE, weights_only=False)
         can_place = versions.can_place_trainer(self._trainer)
         if not has_length(loader.outer):  # Trainer takes all steps to have been in the first pass.
             self._saved = saved
@@ -122,6 +171,8 @@ class TrainerPosition:
         elif (saved.epoch, saved.seen, whole["curve_position"]) == (epoch, self._saved.seen, self._step):
             if (saved.stride, saved.offset) != (loader.stride, 0):
                 self._saved = self._saved.for_another_rank()
+            if self._skipped_samples and can_place:
+                self._place(epoch, taken)
         elif loader.samples and can_place:
             self._saved = saved
             epochs, steps = self._go_by_samples(saved, whole, per_epoch, steps)
@@ -135,13 +186,12 @@ class TrainerPosition:
         return epochs, steps
 
     def _go_by_samples(self, saved: DataPosition, curve: dict[str, Any], per_epoch: int, steps: int) -> tuple[int, int]:
-        args = self._trainer.args
-        per_step = self._loader.stride * args.gradient_accumulation_steps
+        args, per_step = self._trainer.args, self._per_step
         self._place(saved.epoch, saved.seen // per_step)
         left_in_epoch = math.ceil((self._loader.samples - saved.seen) / per_step)
         if args.max_steps >= 0:
             return saved.epoch + 1 + math.ceil(max(steps - self._step - left_in_epoch, 0) / per_epoch), steps
-        steps = self._step + left_in_epoch + steps - (saved.epoch + 1) * per_epoch
+        steps = self._step + left_in_epoch + steps + self._skipped_samples // per_step - (saved.epoch + 1) * per_epoch
         self._curve_epoch, reached = curve["curve_epoch"], curve["curve_position"]
         curve_steps = math.ceil(args.num_train_epochs * self._curve_epoch)  # The run may have been extended.
         pace = (curve_steps - reached) / max(steps - self._step, 1)
