@@ -16,6 +16,7 @@ import xxhash
 from accel_ckpt.errors import CheckpointError, first_few, unless_damaged
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store import disk
+from accel_ckpt.store.folder import State
 from accel_ckpt.store.manifest import Lineage, LineRecord, Manifest
 from accel_ckpt.store.run_folder import RunEntry, in_order
 
@@ -33,7 +34,7 @@ class Line:
 
     @classmethod
     def of(cls, entries: Iterable[RunEntry], records: Iterable["Line"] = ()) -> "Line":
-        ends = [*records, *(cls.ending_in(e.manifest) for e in entries if _stretch_of(e.manifest))]
+        ends = [*records, *(cls.ending_in(e.manifest) for e in entries if e.manifest and _stretch_of(e.manifest))]
         return max(ends, key=lambda line: line.sequence, default=cls())
 
     @classmethod
@@ -55,10 +56,6 @@ class Line:
         return manifest.sequence <= self.ancestors.get(stretch, -1) or (
             not stretch and manifest.sequence > self.sequence
         )
-
-    def skip_after(self, entry: RunEntry) -> int:
-        """The steps whose data a rollback to this checkpoint passes over."""
-        return self.lineage.skips.get(entry.key, 0) if self.lineage else 0
 
 
 def _stretch_of(manifest: Manifest | None) -> str:
@@ -129,6 +126,13 @@ def records_folder(run: Location, entries: Sequence[RunEntry]) -> Location:
 
 def line_in(run: Location, entries: Sequence[RunEntry]) -> Line:
     return Line.of(entries, read_records(records_folder(run, entries)))
+
+
+def skip_after(checkpoint: Location, manifest: Manifest | None) -> int:
+    """The steps whose data a rollback to this checkpoint passes over."""
+    entry = RunEntry(checkpoint, State.COMPLETE, manifest)
+    line = Line.of([], read_records(records_folder(checkpoint.parent, [entry])))
+    return line.lineage.skips.get(entry.key, 0) if line.lineage else 0
 
 
 def join_mirror(run: Location, line: Line, local: Sequence[RunEntry], ends: Sequence[Line]) -> Line:

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from accel_ckpt.errors import CheckpointError
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.cluster.ranks import Cluster, nothing
@@ -30,7 +31,7 @@ class Checkpointer:
         self.frontend, self.config, self.cluster = frontend, frontend.config, frontend.cluster
         self.preemption = Preemption(on_terminate=self.cluster.announce_termination)
         self.triggers = Triggers(self.cluster, self.preemption, self.config)
-        self.saver = Saver(self.config, frontend.exporter)
+        self.saver = Saver(self.config, frontend.exporter, self.cluster)
         self.runs: dict[Path, Run] = {}
 
     def run_in(self, folder: Path, bookkeeping: Path | None = None) -> Run:
@@ -65,9 +66,10 @@ class Checkpointer:
     def exit_if_terminated(self, last_words: Callable[[], object] = nothing) -> None:
         """After a save: ends the job if any rank has had SIGTERM."""
         if self.preemption.watching and self.cluster.any(self.preemption.terminated):
-            self.saver.wait_together(self.cluster)  # Once one rank has left, the launcher kills those that upload.
+            self.saver.wait()
+            self.cluster.agree("waiting for the mirror")  # Once one rank has left, the launcher kills the others.
             last_words()
-            self.close()
+            self.close(is_failing=True)
             raise SystemExit(TERMINATED_STATUS)
 
     def verify(self, folder: Path) -> VerifiedCheckpoint:
@@ -76,9 +78,10 @@ class Checkpointer:
 
     def plan(self, checkpoint: VerifiedCheckpoint, arguments: dict[str, Any]) -> LoadPlan:
         frontend = self.frontend
-        plan = plan_load(checkpoint, frontend.models(), frontend.load_options(checkpoint, arguments), self.config)
-        self.cluster.on_first("load_state", lambda: frontend.require_files(plan))
-        return plan
+        with checkpoint.unchanged():
+            plan = plan_load(checkpoint, frontend.models(), frontend.load_options(checkpoint, arguments), self.config)
+            self.cluster.on_first("load_state", lambda: frontend.require_files(plan))
+        return replace(plan, skip_steps=checkpoint.skip_steps)
 
     def apply(
         self,
@@ -98,16 +101,18 @@ class Checkpointer:
             warn_of_divergence(loaded)
             return prove.measure(loaded, frontend.take_stock(loaded.models, frontend.registered_states(), True))
 
+        unchanged = plan.checkpoint.unchanged
         with course.loading_only_positions() if is_scripts else nullcontext():
-            self.cluster.agree(
-                "load_state", lambda: (read or frontend.read)(plan), lambda _: report_changes(plan, batch)
-            )
-        self.cluster.agree("load_state", measure, lambda reports: prove.judge(plan, reports))
+            load = unchanged()(partial(read or frontend.read, plan))
+            self.cluster.agree("load_state", load, lambda _: report_changes(plan, batch))
+        self.cluster.agree("load_state", unchanged()(measure), lambda reports: prove.judge(plan, reports))
         if is_scripts:
             self.cluster.agree("load_state", partial(course.prevail, self.cluster.world))
         elif self.cluster.rank == 0:
             course.warn_if_overridden(plan.checkpoint.folder)
         self.saver.previous = plan.checkpoint.folder
+        if read is None:
+            self.saver.ancestry.note_load(plan.checkpoint.folder, plan.checkpoint.manifest)
 
     def finish_resume(self, plan: LoadPlan, step: int, run: Run, damaged: list[Path] | None) -> None:
         """Does what the last job had left undone. `damaged` is None if the user named the checkpoint."""
@@ -120,9 +125,16 @@ class Checkpointer:
         if self.cluster.rank == 0:
             logger.info(f"Resumed at step {step} from {plan.checkpoint.folder}")
 
-    def close(self) -> None:
+    def close(self, is_failing: bool = False) -> None:
+        """If the job `is_failing` already, a checkpoint that has not reached the mirror is only logged."""
         try:
-            self.saver.wait()
+            self.saver.pending.wait()
+            try:
+                self.saver.finish()
+            except CheckpointError as error:
+                if not is_failing:
+                    raise
+                logger.error(str(error))
         finally:
             self.preemption.stop()
             for run in self.runs.values():

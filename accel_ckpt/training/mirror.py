@@ -127,9 +127,7 @@ class Uploads:
                 with self._lock:
                     self._failed[upload.folder] = upload, (reason := without_secrets(error))
                 if not isinstance(error, _Overtaken):
-                    logger.warning(
-                        f"{upload.folder} is not mirrored yet; the next save tries again. {reason}"
-                    )
+                    logger.warning(f"{upload.folder} is not mirrored yet; the next save tries again. {reason}")
 
     def _send_line(self) -> None:
         if line := self._line:
@@ -144,8 +142,5 @@ class Uploads:
         if time.monotonic() - self._news_at > _NEWS_SECONDS:
             self._news_at = time.monotonic()
             self._cluster.tally(_PROGRESS, 1)
-            if (
-                self._last in self._waiting
-                and self._cluster.is_terminating()
-            ):
+            if self._last in self._waiting and self._cluster.is_terminating():
                 raise _Overtaken

@@ -7,7 +7,7 @@ from pathlib import Path
 from accel_ckpt.errors import CheckpointError, first_few
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import commit, disk, draft, lineage
-from accel_ckpt.store.folder import STAGING
+from accel_ckpt.store.folder import STAGING, State
 from accel_ckpt.store.lineage import Line
 from accel_ckpt.store.locks import Lock, is_being_read, lock_run
 from accel_ckpt.store.manifest import Manifest
@@ -91,6 +91,14 @@ class Run:
                 f"The run has left {first_few(abandoned)} behind. Abandoned checkpoints are not resumed, counted or "
                 f"deleted. `accel-ckpt ls {self.folder}` marks them; delete their folders once you do not need them."
             )
+
+    def next_number(self, cluster: Cluster) -> int:
+        """For automatic naming, which must not reuse the name of an abandoned checkpoint either."""
+
+        def after_own() -> int:
+            return max((entry.number + 1 for entry in self.entries() if entry.state is not State.INCOMPLETE), default=0)
+
+        return self.nodes("load_state", cluster).each("load_state", after_own, sorted)[-1]
 
     def clear_leftovers(self) -> None:
         draft.clear_hidden(self.bookkeeping)

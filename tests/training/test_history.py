@@ -1,7 +1,5 @@
 """A run's history: divergence, going back, a shared mirror, and other jobs at work in the same folders."""
 
-from accelerate import Accelerator
-from accel_ckpt.store.manifest import value_digest
 import contextlib
 import json
 import os
@@ -14,12 +12,14 @@ from unittest import mock
 
 import pytest
 import torch
+from accelerate import Accelerator
 from accelerate.utils import ProjectConfiguration
 from transformers.trainer_utils import get_last_checkpoint
 
 import accel_ckpt
 from accel_ckpt import Best, CheckpointError, CheckpointManager
 from accel_ckpt.store import commit
+from accel_ckpt.store.manifest import value_digest
 from accel_ckpt.store.remote.mirror import Mirror
 from tests.support import files
 from tests.support.command import command
@@ -299,7 +299,7 @@ def race(top):
         saver.job.scheduler.state_dict = lambda: os.remove(f"{folder}/optimizer.bin") or {}
 
     saver.job.accelerator.register_save_state_pre_hook(clean_up)
-    with pytest.raises(CheckpointError, match="optimizer.bin"):
+    with pytest.raises(CheckpointError, match=r"optimizer\.bin"):
         saver.save(3, latest)
     assert accel_ckpt.verify(latest).ok
 

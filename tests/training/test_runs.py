@@ -1,6 +1,5 @@
 """A run's folder: choosing what to resume, when to save, signals, retention and locks."""
 
-from accel_ckpt.training.resume import candidates
 import errno
 import json
 import math
@@ -28,6 +27,7 @@ from accel_ckpt.store import commit
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.retention import Retention
 from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.training.resume import candidates
 from accel_ckpt.training.run import Run
 from tests.support import files
 from tests.support.command import command

@@ -164,6 +164,9 @@ class Cluster:
         """Whether any rank has had SIGTERM."""
         return self._terminating.is_set() or (self.world > 1 and self._store.check(["terminating"]))
 
+    def tally(self, name: str, change: int = 0) -> int:
+        return self._store.add(name, change) if self.world > 1 else 0
+
     def as_checkpoint_error(self, action: str, error: Exception) -> CheckpointError:
         if isinstance(error, CheckpointError):
             return error

@@ -50,7 +50,7 @@ def refuse_half_written(nodes: Nodes, folder: Path) -> None:
         return f"It has been {moved}. Start the job again, to load the checkpoint before it."
 
     if nodes.each("load_state", is_half_written, all):
-        outcome = nodes.each("load_state", clear, min)
+        outcome = nodes.each("load_state", clear, lambda said: said[0])
         raise CheckpointError(f"{folder} is incomplete: its save did not finish. {outcome}")
 
 

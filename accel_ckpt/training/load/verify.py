@@ -1,5 +1,7 @@
 """The checks before a load. They are split across ranks, and nothing live changes until all agree."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -12,14 +14,16 @@ from accel_ckpt.checkpoint.saved import SavedCheckpoint
 from accel_ckpt.errors import DamageError, Problem, UsageError, first_few
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.folder import state_of
+from accel_ckpt.store.lineage import skip_after
 from accel_ckpt.store.locks import ReadLease
 from accel_ckpt.store.manifest import Manifest
+from accel_ckpt.store.pinned import Pin
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.inventory import Key
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
 from accel_ckpt.training.cluster.ranks import Cluster
-from accel_ckpt.training.load.repair import gather, settle_commits
+from accel_ckpt.training.load.repair import gather, refuse_half_written, settle_commits
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import digests
 
@@ -39,6 +43,19 @@ class VerifiedCheckpoint:
     """Damage to frozen models, which is harmless where the job has the same weights already."""
     lease: ReadLease | None = None
     """Keeps another job's retention away while this is loaded."""
+
+    pin: Pin | None = None
+    skip_steps: int = 0
+    """Those whose data a rollback to it passes over."""
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Around code that opens its files by path. If it was saved again meanwhile, that is the error to raise."""
+        try:
+            yield
+        finally:
+            if self.pin:
+                self.pin.require_same()
 
     def has(self, name: str) -> bool:
         """For our own files below the top level."""
@@ -68,7 +85,9 @@ def verify(folder: Path, models: list[LiveModel], cluster: Cluster) -> VerifiedC
     if not nodes.each("load_state", folder.is_dir, any):
         raise UsageError(f"Tried to find {folder} but the folder does not exist.")
     settle_commits("load_state", nodes, [folder])  # DeepSpeed and torch open files by their final paths.
+    refuse_half_written(nodes, folder)
     gather(nodes, folder)
+    pin = Pin(LocalPath(folder))
     lease = ReadLease(LocalPath(folder))
     shares = nodes.each(
         "load_state", lambda: _share_out(folder, nodes), lambda found: {r: s for own in found for r, s in own.items()}
@@ -86,7 +105,7 @@ def verify(folder: Path, models: list[LiveModel], cluster: Cluster) -> VerifiedC
             raise DamageError(*problems)
         if cluster.rank == 0:
             logger.warning(f"{problems[0]}\nGoing on all the same: this job's '{name}' has the very weights saved.")
-    return replace(verified, lease=lease)
+    return replace(verified, lease=lease, pin=pin)
 
 
 def differing_from_fingerprint(
@@ -144,6 +163,7 @@ def _judge(folder: Path, found: list[list[Problem]]) -> dict[str, Any]:
     names = {name.partition("/")[0] for name in manifest.files} if manifest else checkpoint.folder.names()
     return {
         "manifest": manifest and manifest.model_copy(update={"files": {}}),
+        "skip_steps": skip_after(checkpoint.folder, manifest),
         "names": frozenset(names),
         "world": manifest.world_size if manifest else checks.stock_world_size(checkpoint),
         "bad_frozen": {name: bad for name, bad in bad_frozen.items() if bad},

@@ -14,7 +14,6 @@ from accel_ckpt.store.folder import State, state_of
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, is_url, local_path, locate
 from accel_ckpt.store.retention import Best, Retention
-from accel_ckpt.store.run_folder import number_in
 from accel_ckpt.training.backends.base import LiveModel, innermost
 from accel_ckpt.training.checkpointer import Checkpointer
 from accel_ckpt.training.cluster.nodes import find_nodes
@@ -25,6 +24,7 @@ from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.load.repair import download
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.preemption import TERMINATED_STATUS
+from accel_ckpt.training.resume import candidates, newest_intact
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save.parts import SaveInfo
 from accel_ckpt.training.save.pipeline import SaveRequest
@@ -72,7 +72,7 @@ class CheckpointManager:
         every_minutes: `save_if_due` saves after this many minutes.
         background: Return from a save once the state is copied to host memory, and write it beside training.
         mirror: A second folder or a bucket's URL that receives each checkpoint.
-        timeout: Seconds to wait for a rank that is silent.
+        timeout: Seconds without progress on any rank, after which a save or a load fails.
 
     Example:
         >>> with CheckpointManager(accelerator, "runs/tune", every_steps=500, keep_last=3) as checkpoints:
@@ -127,11 +127,13 @@ class CheckpointManager:
         """The folder last saved or loaded, its optimizer steps and its metrics."""
         if background:  # A save in flight may still need the process groups, which this call destroys.
             accelerator.end_training = partial(_after, self._core.saver.pending.wait, accelerator.end_training)
-        self._run = None if root is None else self._core.run_in(local_path(root))
+        self._start: Path | None = None
+        """The working directory that the run's folder was given relative to."""
+        self._run = None if root is None else self._core.run_in(self._fixed(root))
         if self._is_automatic:
             if self._project.project_dir is None:
                 raise UsageError("Automatic checkpoint naming needs a `project_dir`.")
-            project = local_path(self._project.project_dir)
+            project = self._fixed(self._project.project_dir)
             self._run = self._core.run_in(project / "checkpoints", bookkeeping=project)
         elif config.retention.is_set or every_steps or every_minutes:
             self._require_run("`keep_last`, `keep_every`, `keep_best`, `every_steps` and `every_minutes`")
@@ -146,9 +148,9 @@ class CheckpointManager:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         try:
             if kind is None:
-                self._core.saver.wait_together(self._cluster)
+                self._core.saver.finish(self._cluster)
         finally:
-            self.close()
+            self._core.close(is_failing=kind is not None)
         if kind is None and self._core.preemption.terminated:
             raise SystemExit(TERMINATED_STATUS)
 
@@ -212,7 +214,7 @@ class CheckpointManager:
             self._measured = folder, steps, numbers
         if not alone:
             self._core.exit_if_terminated()
-        return folder
+        return self._as_given(folder) if output_dir is None or self._is_automatic else local_path(output_dir)
 
     def save_if_due(self, metrics: Mapping[str, Any] | None = None) -> Path | None:
         """Saves if `every_steps`, `every_minutes` or a signal asks for it. Call it after each batch, on every rank.
@@ -262,14 +264,14 @@ class CheckpointManager:
         self._core.saver.pending.wait()
         is_weights_alone = self._frontend.means_weights_alone(only, load_model_func_kwargs)
         if input_dir is not None:
-            folder = transfer.folder_for(input_dir)
+            folder = transfer.folder_for(input_dir).absolute()
             if is_url(input_dir) and not is_weights_alone:
                 download(partial(locate, input_dir), folder, find_nodes("load_state", folder, self._cluster))
         else:
             run = self._require_run("load_state without a folder")
-            if not (candidates := run.candidates("load_state", self._cluster)):
+            if not (found := candidates("load_state", run, self._cluster)):
                 raise UsageError(f"{run.folder} holds no checkpoint. resume() allows a first run without one.")
-            folder = run.folder / candidates[0].name
+            folder = run.folder / found[0].name
         if is_weights_alone:
             self._start_from(folder if input_dir is None else input_dir, load_model_func_kwargs)
         else:
@@ -278,7 +280,9 @@ class CheckpointManager:
     def resume(
         self, *, init_from: Address | None = None, hyperparameters: Hyperparameters = "checkpoint"
     ) -> Progress | None:
-        """Loads the newest intact checkpoint of `root` or the mirror. Damaged newer ones move to `root/damaged/`.
+        """Loads the newest intact, finite checkpoint of the run's current line, from `root` or the mirror.
+
+        Damaged newer ones move to `root/damaged/`.
 
         Args:
             init_from: Weights to start from while the run has no checkpoint, as for `load_state(only="weights")`.
@@ -288,7 +292,7 @@ class CheckpointManager:
             Where the run stands, or None if it has no checkpoint yet.
 
         Raises:
-            CheckpointError: If the run has checkpoints, but none is intact.
+            CheckpointError: If the run has checkpoints, but none is intact and finite.
 
         Example:
             >>> start = progress.step if (progress := checkpoints.resume()) else 0
@@ -296,7 +300,7 @@ class CheckpointManager:
         self._core.saver.pending.wait()
         require_hyperparameters(hyperparameters)
         run = self._require_run("resume")
-        plan, damaged = run.newest_intact(self._cluster, self._plan)
+        plan, damaged = newest_intact(run, self._cluster, self._plan)
         if plan is None:
             run.quarantine(self._cluster, damaged)
             if init_from is not None:
@@ -309,7 +313,7 @@ class CheckpointManager:
         if position is None and self._cluster.rank == 0:
             logger.warning(f"No data position was recorded in {folder}: batches() starts at the first batch.")
         epoch, samples = (position.epoch, position.samples) if position else (None, None)
-        return Progress(folder, step, epoch, samples, dict(manifest.metrics) if manifest else {})
+        return Progress(self._as_given(folder), step, epoch, samples, dict(manifest.metrics) if manifest else {})
 
     def batches(self, loader: Any, epochs: int | None = 1) -> Iterator[Any]:
         """Yields the training loader's batches from the next unseen one, in the order of an unbroken run.
@@ -332,7 +336,11 @@ class CheckpointManager:
         self._core.saver.wait()
 
     def close(self) -> None:
-        """Waits, gives the signals back and unlocks the run. The manager can still be used afterwards."""
+        """Waits, gives the signals back and unlocks the run. The manager can still be used afterwards.
+
+        Raises:
+            CheckpointError: If a background save failed, or the last checkpoint did not reach the mirror.
+        """
         self._core.close()
 
     def _plan(self, folder: Path, /, **arguments: Any) -> LoadPlan:
@@ -340,6 +348,7 @@ class CheckpointManager:
 
     def _start_from(self, source: Address, arguments: dict[str, Any]) -> None:
         self._frontend.start_from(source, arguments)
+        self._core.saver.ancestry.note_fresh_start()
         self._measured = self._counted = None
         self._core.triggers.restart(0)
 
@@ -350,8 +359,7 @@ class CheckpointManager:
         for optimizer in in_train_mode:  # It changes the weights, so it comes after the proof.
             optimizer.train()
         if self._run and self._is_automatic:
-            taken = self._run.candidates("load_state", self._cluster)
-            self._project.iteration = max([self._project.iteration, *(number_in(other.name) + 1 for other in taken)])
+            self._project.iteration = max(self._project.iteration, self._run.next_number(self._cluster))
         manifest = plan.checkpoint.manifest
         self._measured = (plan.checkpoint.folder, manifest.optimizer_steps, manifest.metrics) if manifest else None
         self._counted = next((model for model in plan.models if model.has_optimizer), None)
@@ -362,6 +370,14 @@ class CheckpointManager:
             self._counted = next((model for model in models or self._frontend.models() if model.has_optimizer), None)
         return self._counted.backend.optimizer_steps(recount) if self._counted else 0
 
+    def _fixed(self, run: Address) -> Path:
+        self._start = None if local_path(run).is_absolute() else Path.cwd()
+        return local_path(run).absolute()
+
+    def _as_given(self, folder: Path) -> Path:
+        """A checkpoint of the run, relative if the run's folder was and that still leads to it."""
+        return folder.relative_to(self._start) if self._start and self._start == Path.cwd() else folder
+
     def _require_run(self, what: str) -> Run:
         if self._run is None:
             raise UsageError(f"{what}: the manager needs a `root`, or a project with automatic checkpoint naming.")
@@ -369,7 +385,7 @@ class CheckpointManager:
 
     def _target(self, output_dir: Address | None, step: int) -> Path:
         if output_dir is not None and not self._is_automatic:
-            return local_path(output_dir)
+            return local_path(output_dir).absolute()
         name = f"checkpoint_{self._project.iteration}" if self._is_automatic else f"checkpoint-{step}"
         return self._require_run("save_state without a folder").folder / name
 

@@ -1,5 +1,6 @@
 """CheckpointCallback: the manager's guarantees for Hugging Face Trainer, through the same `Checkpointer`."""
 
+import os
 import signal
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
@@ -10,23 +11,26 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from accel_ckpt.errors import UsageError
+from accel_ckpt.errors import DamageError, UsageError
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.remote.addresses import Address, local_path
 from accel_ckpt.store.retention import Best, Retention
-from accel_ckpt.store.run_folder import DAMAGED, RunEntry
+from accel_ckpt.store.run_folder import DAMAGED, RunEntry, base_name
 from accel_ckpt.training.checkpointer import Checkpointer
+from accel_ckpt.training.cluster.ranks import nothing
 from accel_ckpt.training.config import Config, Frozen, Hyperparameters, Unsharded, require_hyperparameters
 from accel_ckpt.training.frontends.trainer import internals
 from accel_ckpt.training.frontends.trainer.files import TrainerFrontend, best_in, saved_step
 from accel_ckpt.training.frontends.trainer.position import TrainerPosition
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
+from accel_ckpt.training.log import logger
+from accel_ckpt.training.resume import named_on_the_line, newest_intact
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save.parts import SaveInfo
 from accel_ckpt.training.save.pipeline import SaveRequest
 from accel_ckpt.training.triggers import SAVE_FILE
 
-_NOT_FOR_THE_HUB = [".accel_ckpt*", "*/.accel_ckpt*", f"{DAMAGED}/*", SAVE_FILE]
+_NOT_FOR_THE_HUB = ["*.accel_ckpt*", f"{DAMAGED}/*", SAVE_FILE]
 
 
 class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
@@ -45,7 +49,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         every_minutes: Also save after this many minutes.
         background: Go on training once the state is copied to host memory, and write it meanwhile.
         mirror: A second folder or a bucket's URL that receives each checkpoint.
-        timeout: Seconds to wait for a rank that is silent.
+        timeout: Seconds without progress on any rank, after which a save or a load fails.
         hyperparameters: "script" resumes with the script's learning rates, group options and schedule.
 
     Example:
@@ -85,6 +89,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         self._position: TrainerPosition | None = None
         self._is_own_sigterm_due: Callable[[], bool] | None = None
         self._is_preempted = False
+        self._runs: dict[Path, Run] = {}
         self._evaluation: tuple[int, dict[str, float]] = (-1, {})
         if trainer is not None:
             self._attach(trainer)
@@ -138,10 +143,10 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
 
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """With a limit of one, Trainer ends by deleting all but the best. A preempted run still needs its newest."""
-        self._core.saver.wait_together(self._cluster)
+        self._core.saver.wait()
         if args.save_total_limit == 1 and state.best_model_checkpoint and not self._is_preempted:
             best = local_path(state.best_model_checkpoint)
-            if run := self._core.runs.get(best.parent):
+            if run := self._runs.get(best.parent):
                 run.prune(run.nodes("train", self._cluster), partial(_all_but, best.name))
 
     # Trainer's methods, each given the one that it stands in for.
@@ -149,17 +154,18 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def _train(self, stock: Callable[..., Any], resume_from_checkpoint: Any = None, *rest: Any, **options: Any) -> Any:
         trainer, run = self._trainer, self._run_in(self._trainer.args.output_dir)
         with ExitStack() as stack:
-            stack.callback(self._core.close)
+            stack.push(lambda kind, *_: self._core.close(is_failing=kind is not None))
             stack.callback(setattr, self, "_position", None)
             found, damaged = None, None
             if resume_from_checkpoint is True:
-                found, damaged = run.newest_intact(self._cluster, self._verify)
-                if found and self._config.mirror and (best := best_in(LocalPath(found.folder))):
-                    run.fetch_from_mirror(self._cluster, best)
+                found, damaged = newest_intact(run, self._cluster, self._verify)
+                if found and self._config.mirror:
+                    self._fetch_best(run, found)
             elif resume_from_checkpoint:
-                found = self._verify(local_path(resume_from_checkpoint))
+                found = self._verify(local_path(resume_from_checkpoint).absolute())
             folder, world, step = (found.folder, found.world, saved_step(found)) if found else (None, 0, 0)
-            self._position = TrainerPosition(trainer, self._cluster.topology, folder, world, step, stack)
+            skip = found.skip_steps if found else 0
+            self._position = TrainerPosition(trainer, self._cluster.topology, folder, world, step, stack, skip)
             if found:
                 plan_weights = partial(self._core.plan, found, {"weights": True})
                 stack.enter_context(self._frontend.resuming(plan_weights, partial(self._resume, found, run, damaged)))
@@ -168,7 +174,17 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             stack.enter_context(internals.without_closing_deletion(trainer))
             output = stock(folder and str(folder), *rest, **options)
             self._core.exit_if_terminated()
+            self._core.saver.finish(self._cluster)
             return output
+
+    def _fetch_best(self, run: Run, resumed: VerifiedCheckpoint) -> None:
+        """Trainer forgets a best checkpoint whose folder is not there."""
+        if (best := best_in(LocalPath(resumed.folder))) not in ("", base_name(resumed.folder.name)):
+            try:
+                named_on_the_line(run, self._cluster, best, nothing)
+            except DamageError as error:
+                if self._cluster.rank == 0:
+                    logger.warning(f"Going on without {best}, which is damaged on the mirror:\n{error}")
 
     def _verify(self, folder: Path) -> VerifiedCheckpoint:
         self._frontend.require_finished(checkpoint := self._core.verify(folder))
@@ -177,6 +193,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def _resume(self, checkpoint: VerifiedCheckpoint, run: Run, damaged: list[Path] | None) -> None:
         if self._frontend.needs_weights_by_name(checkpoint):
             plan = self._frontend.read_weights_by_name(checkpoint)
+            self._core.saver.ancestry.note_load(checkpoint.folder, checkpoint.manifest)
         else:
             self._core.apply(plan := self._core.plan(checkpoint, {}), hyperparameters=self._hyperparameters)
         self._core.finish_resume(plan, saved_step(checkpoint), run, damaged)
@@ -195,7 +212,10 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         )
         folder = run.folder / f"checkpoint-{step}"
         write = partial(frontend.write, models, lambda: stock(model, trial, **options), extra)
-        self._core.save(SaveRequest(folder, models, write, info, run, weights_only=trainer.args.save_only_model))
+        if trainer.state.best_global_step == step:  # Trainer looks for the folder, which has no name yet.
+            trainer.state.best_model_checkpoint = os.path.join(trainer._get_output_dir(trial=trial), folder.name)
+        may_hide = not internals.is_overridden(trainer, "_save_checkpoint")
+        self._core.save(SaveRequest(folder, models, write, info, run, None, trainer.args.save_only_model, may_hide))
         if trainer.args.push_to_hub:
             trainer._push_from_checkpoint(str(folder))
         self._core.exit_if_terminated(
@@ -215,14 +235,19 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             trainer.push_to_hub(commit_message="Model save", revision=trainer.args.hub_revision)
 
     def _load_best_model(self, stock: Callable[[], None]) -> None:
-        checkpoint = self._verify(local_path(self._trainer.state.best_model_checkpoint))
+        self._core.saver.wait()
+        best = local_path(self._trainer.state.best_model_checkpoint)
+        checkpoint = named_on_the_line(self._run_in(best.parent), self._cluster, best.name, self._verify)
         plan = self._core.plan(checkpoint, {"best": True})
         self._core.apply(replace(plan, models=plan.models[:1]), partial(self._frontend.read_best, stock))
 
     def _run_in(self, folder: Address) -> Run:
-        return self._core.run_in(local_path(folder))
+        """A relative folder stays where it was at first, though the script may change its working directory."""
+        if (given := local_path(folder)) not in self._runs:
+            self._runs[given] = self._core.run_in(given.absolute())
+        return self._runs[given]
 
 
 def _all_but(name: str, entries: list[RunEntry]) -> list[RunEntry]:
-    others = [entry for entry in entries if entry.folder.name != name]
+    others = [entry for entry in entries if base_name(entry.folder.name) != name]
     return others if len(others) < len(entries) else []

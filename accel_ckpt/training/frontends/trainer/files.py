@@ -14,7 +14,7 @@ from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.folder import State
 from accel_ckpt.store.manifest import PartRecord
-from accel_ckpt.store.run_folder import RunEntry
+from accel_ckpt.store.run_folder import RunEntry, base_name
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.registry import find_models
 from accel_ckpt.training.backends.wrappers import unwrap
@@ -73,7 +73,7 @@ class TrainerFrontend(Frontend):
             return []
         entries = [entry for entry in entries if entry.state is not State.INCOMPLETE]
         best = best_in(entries[-1].folder)
-        return [entry for entry in entries[:-1] if entry.folder.name != best][: max(len(entries) - limit, 0)]
+        return [entry for entry in entries[:-1] if base_name(entry.folder.name) != best][: max(len(entries) - limit, 0)]
 
     def weights(self, model: LiveModel) -> TopLevelWeights:
         is_wanted = self.config.wants_copy(model)
