@@ -3,6 +3,7 @@
 import re
 from collections.abc import Container, Iterable
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.errors import DamageError, Kind, Problem, UnsupportedError, escape, first_few
@@ -14,6 +15,9 @@ from accel_ckpt.formats.zero.files import special_layout
 from accel_ckpt.location import Location, relative_to
 from accel_ckpt.store.folder import MODEL_INFO
 from accel_ckpt.view import ModelView
+
+if TYPE_CHECKING:
+    from accel_ckpt.store.resaved import Resaved
 
 _RANK_STATE = re.compile(r"rank\d+\.pt")
 
@@ -58,6 +62,28 @@ def _against_manifest(checkpoint: SavedCheckpoint, names: Iterable[str], thoroug
     return [problem for name in names if (problem := check_file(checkpoint.folder, name, files, thorough))]
 
 
+def replaced_weights(checkpoint: SavedCheckpoint, model: SavedModel) -> "Resaved | None":
+    """If the user's own export has replaced the model's file by one that is rounded or has other names."""
+    manifest, file = checkpoint.manifest, model.location
+    record = manifest.files.get(relative_to(checkpoint.folder, file)) if manifest else None
+    if not (record and record.samples and file.is_file()) or file.size() == record.size:
+        return None
+    from accel_ckpt.store.resaved import resaved_weights
+
+    found = resaved_weights(checkpoint.folder, file.name, record)
+    return found if found and (found.rounded or found.copy) else None
+
+
+def describe_replaced(checkpoint: SavedCheckpoint, model: SavedModel, found: "Resaved") -> str:
+    text = f"{escape(model.location)} was replaced after the save, by the same weights in another type or layout."
+    if found.copy:
+        text += f" They are also in {escape(checkpoint.folder / found.copy)}, which a load reads instead."
+    if found.rounded:
+        text += f" Only rounded values are left of {first_few(found.rounded)}, so a resume is not exact."
+        text += " Export to a folder of its own."
+    return text
+
+
 def check_completeness(checkpoint: SavedCheckpoint) -> list[Problem]:
     """For a checkpoint without a manifest: files that are missing, or that do not belong together."""
     if checkpoint.manifest:
@@ -99,6 +125,8 @@ def sound_view(checkpoint: SavedCheckpoint, model: SavedModel, with_optimizer: b
         problems = [replace(problem, advice=partial) for problem in problems]
     if problems:
         raise DamageError(*first_for_each_file(problems))
+    if found := replaced_weights(checkpoint, model):
+        checkpoint.notes.append(describe_replaced(checkpoint, model, found))
     view = model.view(with_optimizer)
     if model.location.is_file() and (fault := emptied_by_zero3(model.location, view)):
         raise UnsupportedError(f"{fault} Use the checkpoint's shards, which hold the weights.")

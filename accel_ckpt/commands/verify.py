@@ -1,12 +1,12 @@
 """`verify`: every bad file of a checkpoint, each with its cause and the next step."""
 
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from accel_ckpt.checkpoint import checks, finite
 from accel_ckpt.checkpoint.find import find_checkpoint
-from accel_ckpt.checkpoint.saved import SavedModel
-from accel_ckpt.errors import DamageError, Kind, Problem, UnsupportedError, first_few
+from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
+from accel_ckpt.errors import CheckpointError, DamageError, Kind, Problem, UnsupportedError, first_few
 from accel_ckpt.export.write import in_threads
 from accel_ckpt.formats.names import DCP_SUFFIX, METADATA
 from accel_ckpt.formats.records import checking, records_of
@@ -15,6 +15,9 @@ from accel_ckpt.progress import progress
 from accel_ckpt.store.remote.addresses import Address
 
 _RECOVERABLE = ("_states.pt", DCP_SUFFIX, METADATA)
+_MENDABLE = (
+    "Its parity file can rebuild it: a load mends it, in every checkpoint that shares it, if it may write there."
+)
 
 
 @dataclass(frozen=True)
@@ -88,12 +91,28 @@ def verify(source: Address | Location, *, tag: str | None = None) -> Verificatio
     else:
         notes.append(_without_manifest(sorted(unproved)))
     problems = checks.first_for_each_file(problems)
+    problems = _with_mending(checkpoint, problems) if checkpoint.manifest else problems
+    for model in models:
+        if replaced := checks.replaced_weights(checkpoint, model):
+            notes.append(checks.describe_replaced(checkpoint, model, replaced))
     if partial := checks.absent_ranks(checkpoint):
         notes.append(partial)
-    elif any(p.file.endswith(_RECOVERABLE) and p.kind is not Kind.NOT_FINITE for p in problems):
+    elif any(
+        p.file.endswith(_RECOVERABLE) and p.kind is not Kind.NOT_FINITE and p.advice != _MENDABLE for p in problems
+    ):
         path = shlex.quote(str(checkpoint.path))
         notes.append(f"If there is no other copy, try: accel-ckpt recover {path} NEW_FOLDER")
     return Verification(str(checkpoint.path), len(sizes), sum(sizes.values()), tuple(problems), tuple(notes))
+
+
+def _with_mending(checkpoint: SavedCheckpoint, problems: list[Problem]) -> list[Problem]:
+    from accel_ckpt.store.parity import rebuild
+
+    assert checkpoint.manifest
+    folder, files = checkpoint.folder, checkpoint.manifest.files
+    bad = {problem.file for problem in problems if problem.kind is not Kind.NOT_FINITE}
+    mendable = {str(folder / n) for n in files if str(folder / n) in bad and rebuild(folder, n, files) is not None}
+    return [replace(problem, advice=_MENDABLE) if problem.file in mendable else problem for problem in problems]
 
 
 def _check_values(
@@ -113,6 +132,11 @@ def _check_values(
     except DamageError as error:
         notes.append(f"'{model.name}' could not be checked for NaN.")
         return list(error.problems)
+    except CheckpointError as error:
+        if not has_manifest:  # With one, the check of each file tells whether an unreadable block can be rebuilt.
+            raise
+        notes.append(f"'{model.name}' could not be checked for NaN. {error}")
+        return []
     if not has_manifest and model.zero_shards and (conflict := model.zero_shards.step_conflict()):
         notes.append(f"{conflict}. Unless the optimizer was started anew, files of two saves are mixed.")
     if view.missing:

@@ -1,15 +1,29 @@
 """Recording a file's size and checksum, and saying how it has changed since."""
 
+import errno
 from collections.abc import Mapping
 
 import xxhash
 
-from accel_ckpt.errors import COPY_AGAIN, DamageError, Kind, Problem, damaged, share_text, size_text, unless_damaged
+from accel_ckpt.errors import (
+    COPY_AGAIN,
+    CheckpointError,
+    DamageError,
+    Kind,
+    Problem,
+    UnsupportedError,
+    damaged,
+    share_text,
+    size_text,
+    unless_damaged,
+)
 from accel_ckpt.formats.file_checks import check_structure
 from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
 from accel_ckpt.store.manifest import FileRecord, value_digest
+from accel_ckpt.store.parity import is_parity, parity_name
+from accel_ckpt.store.resaved import hash_of, is_resaved_setting, resaved_weights, samples_of
 
 _TAIL = 4096
 _NOT_STATE = frozenset({"latest", "zero_to_fp32.py", "zero_to_torch.py", "README.md"})
@@ -17,7 +31,7 @@ _NOT_STATE = frozenset({"latest", "zero_to_fp32.py", "zero_to_torch.py", "README
 
 
 def is_needed(name: str) -> bool:
-    return name.rpartition("/")[2] not in _NOT_STATE
+    return name.rpartition("/")[2] not in _NOT_STATE and not is_parity(name)
 
 
 class Digest:
@@ -31,9 +45,14 @@ class Digest:
         self._hash.update(data)
         self._tail = (self._tail + bytes(data[-_TAIL:]))[-_TAIL:]
 
+    @property
+    def xxh3(self) -> str:
+        return self._hash.hexdigest()
+
     def record(self, file: Location, rank: int = 0) -> FileRecord:
         tail = xxhash.xxh3_64_hexdigest(self._tail)
-        return FileRecord(size=self.size, xxh3=self._hash.hexdigest(), tail=tail, canonical=_canonical(file), rank=rank)
+        canonical, samples = _canonical(file), samples_of(file)
+        return FileRecord(size=self.size, xxh3=self.xxh3, tail=tail, canonical=canonical, samples=samples, rank=rank)
 
 
 def record_file(file: Location, rank: int = 0) -> FileRecord:
@@ -48,21 +67,31 @@ def _canonical(file: Location) -> str | None:
     return unless_damaged(lambda: value_digest(read_json(file))) if file.name.endswith("config.json") else None
 
 
+def is_unchanged(file: Location, record: FileRecord, thorough: bool = True) -> bool:
+    """Whether it has the very bytes; unless `thorough`, the size and the last bytes."""
+    if (size := file.size()) != record.size:
+        return False
+    start = max(size - _TAIL, 0)
+    ends_alike = xxhash.xxh3_64_hexdigest(file.read(start, size - start)) == record.tail
+    return ends_alike and (not thorough or hash_of(file) == record.xxh3)
+
+
 def check_file(folder: Location, name: str, files: Mapping[str, FileRecord], thorough: bool = True) -> Problem | None:
-    """Compares a file with its record; unless `thorough`, only by its size and its last bytes."""
+    """Compares a file with its record. One that a library wrote again from the same state passes too."""
     file, record = folder / name, files[name]
     if not is_needed(name):
         return None
     try:
-        if (size := file.size()) == record.size:
-            start = max(size - _TAIL, 0)
-            ends_alike = xxhash.xxh3_64_hexdigest(file.read(start, size - start)) == record.tail
-            if ends_alike and (not thorough or record_file(file).xxh3 == record.xxh3):
-                return None
-        if record.canonical is None or record.canonical != _canonical(file):
+        if is_unchanged(file, record, thorough) or (record.canonical and record.canonical == _canonical(file)):
+            return None
+        if not (is_resaved_setting(folder, name, record) or resaved_weights(folder, name, record, thorough)):
             raise _diagnose(file, record, files)
     except DamageError as error:
         return error.problems[0]
+    except CheckpointError as error:
+        if parity_name(name) not in files or getattr(error.__cause__, "errno", None) != errno.EIO:
+            raise
+        return Problem(str(file), "has blocks that the disk cannot read")
     return None
 
 
@@ -76,8 +105,10 @@ def _diagnose(file: Location, record: FileRecord, files: Mapping[str, FileRecord
         if size >= record.size or error.problems[0].kind is not Kind.CUT_SHORT:
             return error
         proved = False
+    except UnsupportedError:  # Such as a flipped bit that makes a header claim gigabytes.
+        proved = False
     if proved or size == record.size:
-        found = record_file(file).xxh3
+        found = hash_of(file)
         if twin := next((name for name, other in files.items() if other.xxh3 == found), None):
             cause = f"holds what was saved as {twin}: files were swapped"
             return damaged(file, cause, "Give each back its name.", Kind.MIXED_UP)

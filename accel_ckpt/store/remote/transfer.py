@@ -16,10 +16,11 @@ from accel_ckpt.formats.torch_archive.zips import LOCAL_MAGIC
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import commit, disk
-from accel_ckpt.store.checksums import Digest, check_file
+from accel_ckpt.store.checksums import Digest, check_file, is_needed
 from accel_ckpt.store.folder import MANIFEST, MARK, State, committed_files, read_manifest, state_of
 from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.store.remote.addresses import Address, is_url, local_path
+from accel_ckpt.store.resaved import WEIGHTS_FILES
 from accel_ckpt.store.sidecar import SIDECARS
 
 Files = Mapping[str, FileRecord | None]
@@ -43,8 +44,14 @@ def files_of(folder: Location, with_sidecars: bool = True) -> dict[str, FileReco
     if state_of(folder) is not State.COMPLETE:
         return dict.fromkeys(plain_files(folder))
     manifest = read_manifest(folder)
-    files: dict[str, FileRecord | None] = dict(manifest.files)
-    for sidecar in SIDECARS if with_sidecars else ():
+    held = committed_files(folder, manifest)
+    files: dict[str, FileRecord | None] = {
+        name: record for name, record in manifest.files.items() if is_needed(name) or (held / name).is_file()
+    }
+    # Where the user's export has replaced the weights, the unsharded copy has the exact ones.
+    weights = {name: manifest.files[name].size for name in WEIGHTS_FILES if name in files and (held / name).is_file()}
+    is_replaced = any((held / name).size() != size for name, size in weights.items())
+    for sidecar in SIDECARS if with_sidecars or is_replaced else ():
         if (derived := sidecar.records(folder, manifest)) and all((folder / name).is_file() for name in derived):
             files |= {**derived, sidecar.manifest: None}
     return files
@@ -59,8 +66,8 @@ def download(source: Location, files: Files, target: Path, advance: ProgressCall
     disk.require_space(target, sum(r.size if r else (source / name).size() for name, r in files.items()) - arrived)
     disk.make_folder(staging)
     commit.mark(target, list(files))
-    for name, record in files.items():
-        _fetch(source, name, record, staging, advance)
+    for name in sorted(files, key=WEIGHTS_FILES.__contains__):  # Those may need the others to vouch for them.
+        _fetch(source, name, files[name], staging, advance)
     disk.remove_files(staging, [name for name in LocalPath(staging).files() if name not in files])
     if manifest:
         disk.write_new(staging / MANIFEST, manifest.to_bytes())
@@ -99,6 +106,8 @@ def _problem_of(staging: Path, name: str, record: FileRecord | None) -> Problem 
     if record:
         return check_file(LocalPath(staging), name, {name: record})
     file = LocalPath(staging / name)
+    if file.name.startswith("._"):  # macOS keeps a file's attributes under its name, with this in front.
+        return None
     try:
         if _WRITTEN_BY_STOCK.fullmatch(file.name) or _is_torch_archive(file):  # Others are the user's, in any format.
             check_structure(file)
@@ -136,7 +145,7 @@ def upload(source: Location, files: Files, target: Location, advance: ProgressCa
             digest.update(block)
             advance(len(block))
             yield block
-        is_same = record is None or digest.record(source / name).xxh3 == record.xxh3
+        is_same = record is None or digest.xxh3 == record.xxh3
         if record and not is_same and (problem := check_file(source, name, {name: record})):
             raise DamageError(problem)
 

@@ -9,11 +9,13 @@ import torch
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.find import open_exactly
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
-from accel_ckpt.errors import DamageError, Problem, UsageError, first_few
+from accel_ckpt.errors import DamageError, Problem, UsageError, escape, first_few
 from accel_ckpt.location import LocalPath
+from accel_ckpt.store import parity
 from accel_ckpt.store.folder import state_of
 from accel_ckpt.store.locks import ReadLease
 from accel_ckpt.store.manifest import Manifest
+from accel_ckpt.store.resaved import Resaved
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.inventory import Key
@@ -37,6 +39,8 @@ class VerifiedCheckpoint:
     nodes: Nodes
     bad_frozen: dict[str, list[Problem]] = field(default_factory=dict)
     """Damage to frozen models, which is harmless where the job has the same weights already."""
+    replaced: dict[str, Resaved] = field(default_factory=dict)
+    """The models whose file the user's own export has replaced."""
     lease: ReadLease | None = None
     """Keeps another job's retention away while this is loaded."""
 
@@ -75,7 +79,9 @@ def verify(folder: Path, models: list[LiveModel], cluster: Cluster) -> VerifiedC
     )
 
     def check_own_share() -> list[Problem]:
-        return checks.check_files(open_saved(folder), shares[cluster.rank]).problems
+        checkpoint = open_saved(folder)
+        problems = checks.check_files(checkpoint, shares[cluster.rank]).problems
+        return [left for problem in problems if (left := _mend(folder, checkpoint.manifest, problem))]
 
     verified = VerifiedCheckpoint(
         folder, nodes=nodes, **cluster.agree("load_state", check_own_share, lambda found: _judge(folder, found))
@@ -87,6 +93,23 @@ def verify(folder: Path, models: list[LiveModel], cluster: Cluster) -> VerifiedC
         if cluster.rank == 0:
             logger.warning(f"{problems[0]}\nGoing on all the same: this job's '{name}' has the very weights saved.")
     return replace(verified, lease=lease)
+
+
+def _mend(folder: Path, manifest: Manifest | None, problem: Problem) -> Problem | None:
+    """Returns the problem if it remains."""
+    files, name = manifest.files if manifest else {}, problem.file.removeprefix(f"{folder}/")
+    if name not in files or (patches := parity.rebuild(LocalPath(folder), name, files)) is None:
+        return problem
+    try:
+        parity.mend(folder / name, patches, files[name].size)
+    except OSError as error:
+        advice = f"Its parity file can rebuild it, but it cannot be written ({error.strerror}). Make it writable, or "
+        return replace(problem, advice=f"{advice}copy the folder with `cp -r` and load the copy, which mends that.")
+    logger.warning(
+        f"{escape(problem.file)} {escape(problem.cause)}.\nIt was mended from its parity file, in every checkpoint "
+        "that shares it, and has its saved checksum again. Have the disk checked."
+    )
+    return None
 
 
 def differing_from_fingerprint(
@@ -142,7 +165,13 @@ def _judge(folder: Path, found: list[list[Problem]]) -> dict[str, Any]:
     if len(problems) > sum(map(len, bad_frozen.values())):
         raise DamageError(*problems)
     names = {name.partition("/")[0] for name in manifest.files} if manifest else checkpoint.folder.names()
+    replaced = {}
+    for name, model in checkpoint.models.items():
+        if resaved := checks.replaced_weights(checkpoint, model):
+            replaced[name] = resaved
+            logger.warning(checks.describe_replaced(checkpoint, model, resaved))
     return {
+        "replaced": replaced,
         "manifest": manifest and manifest.model_copy(update={"files": {}}),
         "names": frozenset(names),
         "world": manifest.world_size if manifest else checks.stock_world_size(checkpoint),

@@ -1,14 +1,21 @@
 """Engines without an optimizer, of each kind that DeepSpeed makes."""
 
+import errno
+import os
+import random
+import shutil
+from unittest import mock
+
 import pytest
 import safetensors.torch
 import torch
 from accelerate import Accelerator
 
+import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
-from tests.support.files import manifest_of
+from tests.support.files import flip_bit, manifest_of, shard, splice
 from tests.support.jobs import assert_same_tensors
-from tests.support.ranks import RanksFailed, run_ranks
+from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.teachers import Distillation
 
 KINDS = ["stage 3", "stage 3, small parameters whole", "stage 0 bf16", "stage 0 fp32", "evaluation mode", "outside"]
@@ -126,3 +133,65 @@ def test_a_mismatch_is_refused_before_anything_changes(tmp_path):
 def test_bad_options_are_refused_at_construction(options, message):
     with pytest.raises(CheckpointError, match=message):
         CheckpointManager(Accelerator(cpu=True), **options)
+
+
+def mend_every_kind_of_bad_block(root):
+    accelerator, teacher = Accelerator(cpu=True), torch.nn.Linear(900, 901)
+    student = torch.nn.Linear(2, 2)
+    accelerator.prepare(student, torch.optim.AdamW(student.parameters()), teacher)
+    manager, weight = CheckpointManager(accelerator, unsharded=False), teacher.weight.detach().clone()
+    first, second, third = (root / name for name in "abc")
+    manager.save_state(first)
+    shutil.rmtree(first / "run_state/parity")
+    manager.save_state(second)
+    manager.save_state(third)
+    (parity,) = (third / "run_state/parity").iterdir()
+    file = third / "model_1.safetensors"
+    assert (file.stat().st_nlink, parity.stat().st_nlink, parity.stat().st_size) == (3, 2, 2**20 + 50 * 8)
+    content = file.read_bytes()
+
+    def assert_mended():
+        assert "a load mends it" in accel_ckpt.verify(third).problems[0].advice
+        teacher.weight.data.zero_()
+        logged.clear()
+        manager.load_state(third)
+        assert "It was mended" in logged[0]
+        assert torch.equal(teacher.weight, weight)
+        assert (first / file.name).read_bytes() == content
+
+    for start, stop, new in [(3, 4, b"x"), (10**6, 1_900_000, bytes(900_000)), (3 * 10**6, None, b""), (0, 0, None)]:
+        file.write_bytes(content + b"more") if new is None else splice(file, start, stop, new)
+        assert_mended()
+
+    def unreadable(descriptor, buffers, offset, preadv=os.preadv):
+        is_bad = os.fstat(descriptor).st_ino == file.stat().st_ino and file.stat().st_mtime_ns == 0
+        if is_bad and offset <= 2 * 10**6 < offset + len(buffers[0]):
+            raise OSError(errno.EIO, "Input/output error")
+        return preadv(descriptor, buffers, offset)
+
+    os.utime(file, ns=(0, 0))  # A disk replaces a bad sector when that is written.
+    with mock.patch("os.preadv", unreadable):
+        assert_mended()
+
+    teacher.weight.data.zero_()
+    flip_bit(file)
+    read_only = mock.patch("accel_ckpt.store.parity.mend", side_effect=OSError(errno.EROFS, "Read-only file system"))
+    with read_only, pytest.raises(CheckpointError, match=r"cannot be written \(Read-only"):
+        manager.load_state(third)
+    splice(parity, 400, None, random.randbytes(2**20))  # It would rebuild wrong bytes.
+    harmed = file.read_bytes()
+    with pytest.raises(CheckpointError, match="fails its checksum"):
+        manager.load_state(third)
+    assert file.read_bytes() == harmed
+
+
+def test_one_bad_block_of_a_linked_file_is_mended_for_every_checkpoint(tmp_path):
+    run_ranks(mend_every_kind_of_bad_block, 1, tmp_path, deadline=40)
+
+
+def test_each_rank_mends_its_own_frozen_shard(tmp_path):
+    unbroken = run_ranks(save, 2, tmp_path, "stage 3", deadline=40)
+    for rank in range(2):
+        flip_bit(shard(tmp_path / "pytorch_model_1", rank, "model"))
+    assert_same_tensors(run_ranks(load, 2, tmp_path, "stage 3", deadline=40)[1][0], unbroken[1][0])
+    assert accel_ckpt.verify(tmp_path).ok
