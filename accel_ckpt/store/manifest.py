@@ -35,6 +35,8 @@ class FileRecord(Entry):
     """Of the last bytes alone. A torch archive ends in its records' CRCs, so this tells cheaply which file it is."""
     canonical: str | None = None
     """Of a config's value, which stays the same when an editor saves it again."""
+    samples: dict[str, str] | None = None
+    """Of a few values from each tensor of a weights file, by the 16-bit type that they were cast to."""
     rank: int = 0
 
 

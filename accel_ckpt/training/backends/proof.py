@@ -12,11 +12,12 @@ import torch
 from accel_ckpt.errors import as_damage
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
+from accel_ckpt.store import resaved
 from accel_ckpt.store.folder import MODEL_INFO
 from accel_ckpt.training.backends.inventory import Key
 from accel_ckpt.training.state.digests import Digest, Part, combine
 
-DIGESTS = "run_state/digests.json"
+DIGESTS = resaved.DIGESTS
 REST = "run_state/rest.pt"
 Parts = list[tuple[Key, Part]]
 

@@ -11,6 +11,7 @@ from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.deepspeed import internals as ds
 from accel_ckpt.training.backends.inventory import BUFFER, EXTRA_STATE, WEIGHT, Key, restore_slots
 from accel_ckpt.training.load import reshard
+from accel_ckpt.training.load.from_copy import load_from_copy
 from accel_ckpt.training.load.plan import LoadPlan, view_for
 from accel_ckpt.training.load.verify import VerifiedCheckpoint, open_saved
 from accel_ckpt.training.log import logger
@@ -21,6 +22,9 @@ from accel_ckpt.training.state.digests import Sharing, of_value
 def load_model(model: LiveModel, plan: LoadPlan, **options: Any) -> None:
     """A collective. `options` are those of the library's own loader."""
     checkpoint, source = plan.checkpoint, plan.sources[model.name]
+    if source.copy:
+        load_from_copy(model, checkpoint.folder / source.copy, source.is_exported)
+        return
     if not source.change:
         model.backend.load_native(checkpoint.folder / source.path, source.lacks_frozen, **options)
         return

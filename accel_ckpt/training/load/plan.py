@@ -54,6 +54,8 @@ class ModelLoadPlan:
     """The saved layout, in words, if it is not the live one and the state must be read by name."""
     is_exported: bool = False
     """Whether it has the names of `save_pretrained` where those differ from the model's own."""
+    copy: str | None = None
+    """The folder of the unsharded copy, if that stands in for a file that the user's own export has replaced."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,10 @@ class LoadPlan:
         """Whether the model gets any state from this load. What belongs to no model does."""
         return not name or (self.model(name) is not None and name not in self.checkpoint.bad_frozen)
 
+    def is_rounded(self, name: str) -> bool:
+        replaced, source = self.checkpoint.replaced.get(name), self.sources.get(name)
+        return bool(replaced and source and (replaced.rounded or not source.copy))
+
     def is_resharded(self, name: str) -> bool:
         return name in self.sources and bool(self.sources[name].change)
 
@@ -143,6 +149,8 @@ def _match(plan: LoadPlan, config: Config) -> dict[str, ModelLoadPlan]:
         if (found := saved.get(model.name)) and model.name not in plan.checkpoint.bad_frozen:
             lacks_frozen = model.name in _skipped(manifest) or (not manifest and plan.options.frozen_is_optional)
             source = ModelLoadPlan(found.name, found.location.name, lacks_frozen)
+            if (replaced := plan.checkpoint.replaced.get(found.name)) and model.backend.is_replicated:
+                source = replace(source, copy=replaced.copy)
             sources[model.name] = _compare(model, found, source, plan)
     return sources
 
@@ -216,7 +224,8 @@ def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: L
         source = replace(source, lacks_frozen=bool(checkpoint.manifest) or kept != frozen, kept=kept)
     if differences := _differences(model, view, source, plan):
         is_sharded = saved.zero_shards or backend.holds_optimizer
-        if options.accepts_exported and not is_sharded and _is_exported(model, view):
+        accepts_exported = options.accepts_exported or source.copy
+        if accepts_exported and not is_sharded and _is_exported(model, view):
             source = replace(source, is_exported=True)
         elif is_sharded or not options.has_hooks:
             raise CheckpointError(

@@ -16,7 +16,7 @@ from accel_ckpt.errors import CheckpointError, describe_os_error
 from accel_ckpt.export.hf.torch_tensors import LiveTensor
 from accel_ckpt.formats.safetensors import lay_out
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store.linking import PreviousCheckpoint
+from accel_ckpt.store.linking import PreviousCheckpoint, write_shared
 from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.store.sinks import Sink, flush_and_hash, write_recorded
 from accel_ckpt.training.cluster.ranks import Cluster
@@ -135,8 +135,11 @@ class Writer:
         path = self.staging / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # A save hook may have used the name; as with stock, the later write wins.
-        linked = self._earlier.link(name, produce, path) if reuse and self._earlier else None
-        self._files[name] = (linked or write_recorded(path, produce)).model_copy(update={"rank": self.rank})
+        if reuse:
+            records = write_shared(self.staging, name, produce, self._earlier)
+        else:
+            records = {name: write_recorded(path, produce)}
+        self._files |= {each: record.model_copy(update={"rank": self.rank}) for each, record in records.items()}
 
     def finish(self) -> dict[str, FileRecord]:
         """Does what was put off, and records the files that DCP or Trainer wrote under this rank's number."""

@@ -217,6 +217,7 @@ def test_an_unchanged_frozen_engine_is_linked(tmp_path, kind, background):
     for folder in (folders[0], *folders[2:]):
         shutil.rmtree(folder)
     assert accel_ckpt.verify(folders[1]).ok
+    shutil.rmtree(folders[1] / "run_state/parity")
     files.flip_bit(teacher_file(folders[1]))
     step, _, log = run_ranks(resume_with_a_teacher, 3, tmp_path / "run", kind, 0)[0]
     assert (step, "has the very weights saved" in log[0]) == (2, True)
