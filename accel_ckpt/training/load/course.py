@@ -79,7 +79,7 @@ class Course:
         self._place_schedules(world, is_at_start=True)
         for _, scheduler in self._schedulers:
             if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
-                scheduler._reset()  # type: ignore[no-untyped-call]
+                scheduler._reset()
 
     def _place_schedules(self, world: int, is_at_start: bool) -> None:
         for wrapper, scheduler in (pair for pair in self._schedulers if can_be_placed(pair[1])):

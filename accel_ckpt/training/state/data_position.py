@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import xxhash
+from accelerate.state import GradientState
 
 from accel_ckpt import versions
 from accel_ckpt.errors import UsageError
@@ -135,9 +136,9 @@ class DataTracker:
             self._now, self._at_save = self._at_save, None
             self._restore_now()
 
-    def batches(self, raw_loader: Any, epochs: int | None, gradient_state: Any) -> Iterator[Any]:
-        """From the next unseen batch, until the whole run has had `epochs`. `gradient_state` is Accelerate's."""
-        loader, dropped = Loader(raw_loader, self._topology), 0
+    def batches(self, raw_loader: Any, epochs: int | None) -> Iterator[Any]:
+        """From the next unseen batch, until the whole run has had `epochs`."""
+        loader, gradient_state, dropped = Loader(raw_loader, self._topology), GradientState(), 0
         if self._has_loader and self._position.seen and self._loader.outer is not loader.outer:
             raise UsageError("batches() keeps one position, the training loader's. Loop over other loaders directly.")
         if self._has_loader and epochs is not None and self._position.epoch >= epochs:

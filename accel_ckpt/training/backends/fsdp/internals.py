@@ -72,9 +72,9 @@ def drop_gathered(model: torch.nn.Module) -> None:
     """A forward pass without a backward pass leaves the root's gathered copy, which the next one would use."""
     for unit in FullyShardedDataParallel.fsdp_modules(model):
         handle = unit._handle
-        if handle and handle.uses_sharded_strategy and hasattr(handle.flat_param, "_local_shard"):
-            if not handle.needs_unshard():
-                handle.reshard(True)
+        has_run = handle and hasattr(handle.flat_param, "_local_shard")
+        if handle and has_run and handle.uses_sharded_strategy and not handle.needs_unshard():
+            handle.reshard(True)
 
 
 def _require(owner: object, names: tuple[str, ...]) -> None:

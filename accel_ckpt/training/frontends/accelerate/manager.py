@@ -325,7 +325,7 @@ class CheckpointManager:
             require_positive("epochs", epochs, int)
         self._core.require_savable()
         self._core.preemption.shield(*self._frontend.prepared.loaders, loader)
-        return self._frontend.data.batches(loader, epochs, self._accelerator.gradient_state)
+        return self._frontend.data.batches(loader, epochs)
 
     def wait(self) -> None:
         """Returns when a background save, with its conversion, pruning and upload, has ended. Raises its failure."""
