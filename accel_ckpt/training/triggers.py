@@ -31,9 +31,13 @@ class Triggers:
             return wanted
         if self._cluster.rank == 0:
             wanted |= bool(self._every_minutes and time.monotonic() - self._since >= 60 * self._every_minutes)
-            if preemption.watching and (run / SAVE_FILE).exists():
-                (run / SAVE_FILE).unlink(missing_ok=True)
-                wanted = True
+            wanted |= preemption.watching and self._take_request(run / SAVE_FILE)
         if preemption.save_requested:
             wanted, preemption.save_requested = True, False
         return self._cluster.any(wanted or preemption.terminated or bool(has_failed))
+
+    def _take_request(self, file: Path) -> bool:
+        with self._cluster.heartbeat():  # The disk may have stalled.
+            if is_there := file.exists():
+                file.unlink(missing_ok=True)
+        return is_there

@@ -129,7 +129,13 @@ def slow_conversion(folder):
     dist.init_process_group("gloo", timeout=timedelta(seconds=4))
     job = Job("zero3")
     real = unsharded.write_copy
-    with mock.patch.object(unsharded, "write_copy", lambda *arguments: (time.sleep(6), real(*arguments))):
+
+    def slowly(*arguments):
+        for _ in range(12):
+            time.sleep(0.5)
+        real(*arguments)
+
+    with mock.patch.object(unsharded, "write_copy", slowly):
         CheckpointManager(job.accelerator, timeout=2).save_state(folder)
     return job.train(1)
 

@@ -3,28 +3,28 @@
 Errors travel as values: a rank that fails still reaches the meeting, and all ranks raise the same error.
 """
 
+import builtins
 import copy
-import os
-import pickle
 import threading
-import time
-import uuid
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
 
 from accel_ckpt.errors import CheckpointError, DamageError, describe_os_error, first_few
+from accel_ckpt.training.cluster.link import link_of_job
+from accel_ckpt.training.cluster.rounds import Round
 from accel_ckpt.training.cluster.topology import Topology
+from accel_ckpt.training.cluster.watchdog import StallError, Watch, watching
+from accel_ckpt.training.log import logger
 
 T = TypeVar("T")
 R = TypeVar("R")
 _A_DAY = 86400
-_LAST_READ_SECONDS = 10
+_VOTE = "The vote on whether to save (save_if_due)"
 
 
 def nothing(*_: object) -> Any:
@@ -39,6 +39,24 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+class _Letter(NamedTuple):
+    action: str
+    depth: int
+    content: Any
+
+
+@dataclass
+class _Operation:
+    """What one thread does in one outermost `heartbeat` block."""
+
+    watch: Watch
+    round: Round | None
+    depth: int = 0
+    """How many calls of `agree` are open: the work of one may hold another."""
+    settled: tuple[int, CheckpointError] | None = None
+    """A depth and an error. Some rank has left the meeting at that depth, so it and all within it only raise."""
+
+
 class Cluster:
     """All ranks of an Accelerator's job, or without one this rank as if it were the only one."""
 
@@ -48,11 +66,8 @@ class Cluster:
         self._channel = "training"
         self._groups: dict[str, Any] = {}
         self._terminating = threading.Event()
-        self._is_beating = False
-        if self.world > 1:
-            # The launcher's store outlives a restart of its workers.
-            prefix = f"accel_ckpt/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
-            self._store = PrefixStore(prefix, dist.distributed_c10d._get_default_store())
+        self._operation: _Operation | None = None
+        self._link = link_of_job() if self.world > 1 else None
 
     @property
     def topology(self) -> Topology:
@@ -60,24 +75,27 @@ class Cluster:
 
     @contextmanager
     def heartbeat(self) -> Iterator[None]:
-        """Tells waiting peers that this rank is not silent, however long the block takes."""
-        if self.world == 1 or self._is_beating:
+        """Puts the block under the watchdog. It may take any time, as long as some rank makes progress.
+
+        Once a wait in the block has been given up, its other meetings raise at once, and their work is left out.
+        """
+        with self._operating():
             yield
+
+    @contextmanager
+    def _operating(self) -> Iterator[_Operation]:
+        if self._operation:
+            yield self._operation
             return
-        done, self._is_beating = threading.Event(), True
-
-        def beat() -> None:
-            while not done.wait(min(self.timeout / 5, 5)):
-                self._store.add(f"beat/{self.rank}", 1)
-
-        heart = threading.Thread(target=beat, name="accel_ckpt heartbeat", daemon=True)
-        heart.start()
+        round_ = Round(self._link, self._channel, self.rank, self.world, self.timeout) if self._link else None
         try:
-            yield
+            with watching(self.timeout, own_rank(), round_.share if round_ else None) as watch:
+                self._operation = _Operation(watch, round_)
+                yield self._operation
         finally:
-            done.set()
-            self._is_beating = False
-            heart.join()
+            self._operation = None
+            if round_:
+                round_.leave()
 
     def agree(
         self,
@@ -91,6 +109,21 @@ class Cluster:
         `action` names what is being done, as in "save_state". If any part raises, all ranks raise one error.
         A large decision can be `told` to some ranks only; the others get None.
         """
+        decision: R = self._meet(
+            action, work, decide, lambda all_, rank: all_ if told is None or rank in told else None
+        )
+        return decision
+
+    def deal(self, action: str, work: Callable[[], T], decide: Callable[[list[T]], list[R]]) -> R:
+        """As `agree`, but the decision is a list, and each rank gets only its own item."""
+        dealt = self._meet(action, work, decide, lambda items, rank: [items[rank]])
+        own: R = dealt[0]
+        return own
+
+    def _meet(
+        self, action: str, work: Callable[[], Any], decide: Callable[[Any], Any], part: Callable[[Any, int], Any]
+    ) -> Any:
+        """Rank 0 gets the decision, and each of the others its `part` of it."""
         causes: list[BaseException] = []
 
         def attempt(function: Callable[[], Any]) -> Any:
@@ -100,69 +133,125 @@ class Cluster:
                 causes.append(error)
                 return self.as_checkpoint_error(action, error)
 
-        def judge(reports: list[Any]) -> Any:
-            errors = [report for report in reports if isinstance(report, CheckpointError)]
-            return _merge(errors) if errors else attempt(lambda: decide(reports))
+        def judge(letters: list[_Letter]) -> Any:
+            if errors := [letter.content for letter in letters if isinstance(letter.content, CheckpointError)]:
+                return _merge(errors)
+            if strays := [f"rank {rank} is in {it.action}" for rank, it in enumerate(letters) if it.action != action]:
+                return CheckpointError(
+                    f"Rank 0 is in {action}, but {first_few(strays)}. All ranks must make the same calls."
+                )
+            return attempt(lambda: decide([letter.content for letter in letters]))
 
-        with self.heartbeat():
-            report = attempt(work)
-            if self.world == 1:
-                outcome = judge([report])
-            else:
-                outcome = self._follow(action, report) if self.rank else self._lead(action, report, judge, told)
+        with self._operating() as operation:
+            if operation.settled:
+                raise operation.settled[1]
+            operation.depth += 1
+            try:
+                with _noting_stalls(operation):
+                    if operation.round:
+                        operation.round.enter()
+                    letter = _Letter(action, operation.depth, attempt(work))
+                    outcome = operation.settled[1] if operation.settled else self._send(operation, letter, judge, part)
+            finally:
+                if operation.settled and operation.settled[0] == operation.depth:
+                    operation.settled = None
+                operation.depth -= 1
         if isinstance(outcome, CheckpointError):
             raise outcome from (outcome.__cause__ if outcome in causes else next(iter(causes), None))
-        decision: R = outcome
-        return decision
+        return outcome
+
+    def _send(
+        self,
+        operation: _Operation,
+        own: _Letter,
+        judge: Callable[[list[_Letter]], Any],
+        part: Callable[[Any, int], Any],
+    ) -> Any:
+        def when_slow() -> None:
+            if isinstance(own.content, CheckpointError) and not isinstance(own.content, DamageError):
+                logger.error(f"Rank {self.rank} waits for the others to raise this: {own.content}")
+
+        if operation.round is None:
+            return judge([own])
+        if self.rank:
+            depth, outcome = operation.round.ask(own.action, own, operation.watch, when_slow)
+            if self._terminating.is_set():  # Rank 0 clears what was announced before its first meeting.
+                self.announce_termination()
+        else:
+            posted = operation.round.collect(own.action, operation.watch, when_slow)
+            letters = [own, *(letter for _, letter in posted)]
+            depth, outcome = min(letter.depth for letter in letters), judge(letters)
+            is_error = isinstance(outcome, CheckpointError)
+            operation.round.answer(
+                {to: (depth, outcome if is_error else part(outcome, rank)) for rank, (to, _) in enumerate(posted, 1)}
+            )
+        if isinstance(outcome, CheckpointError) and depth < own.depth:
+            operation.settled = depth, outcome
+        return outcome
 
     def on_first(self, action: str, work: Callable[[], R]) -> R:
         """Rank 0 works once all have arrived, and all get the result."""
         return self.agree(action, decide=lambda _: work())
 
+    def together(self, action: str, work: Callable[[], T]) -> T:
+        """Each rank keeps its own result. If `work` raises on one, all raise at their next meeting in it or after."""
+        results: list[T] = []
+        self.agree(action, lambda: results.append(work()))
+        return results[0]
+
+    def run_foreign(self, action: str, work: Callable[[], object]) -> None:
+        """As `agree`, for code that is not ours. Its barriers become meetings, which notice a peer's failure."""
+        stock, thread = dist.barrier, threading.current_thread()
+
+        def barrier(group: Any = None, async_op: bool = False, *others: Any, **options: Any) -> Any:
+            if group in (None, dist.group.WORLD) and not async_op and threading.current_thread() is thread:
+                return self.agree(f"a barrier in {action}")
+            return stock(group, async_op, *others, **options)
+
+        def run() -> None:
+            dist.barrier = barrier if self.world > 1 else stock
+            try:
+                work()
+            finally:
+                dist.barrier = stock
+
+        self.agree(action, run)
+
     def any(self, vote: bool) -> bool:
-        """Quick enough for every step: one all-reduce, on a gloo group of our own."""
+        """Quick enough for every step: one counter in the store."""
         if self.world == 1:
             return vote
-        value = torch.tensor([int(vote)], device="cpu")
-        try:
-            dist.all_reduce(value, dist.ReduceOp.MAX, self._group("votes"))
-        except RuntimeError as error:
-            raise CheckpointError(
-                f"Rank {self.rank} could not agree with its peers on whether to save. "
-                f"Every rank must call save_if_due after every batch. ({error})"
-            ) from error
-        return bool(value)
-
-    def writing_group(self) -> Any:
-        """For DCP's collectives, which may run beside training. Call it on the training thread."""
-        return self._group("writing") if self.world > 1 else None
+        with self._operating() as operation, _noting_stalls(operation):
+            if operation.settled:
+                raise operation.settled[1]
+            assert operation.round
+            operation.round.enter()
+            return operation.round.vote(
+                _VOTE, vote, operation.watch, lambda: self.agree(_VOTE, lambda: vote, builtins.any)
+            )
 
     def file_group(self) -> Any:
         """For files that cross nodes. A node may wait for its turn for as long as a conversion takes."""
-        return self._group("files", _A_DAY)
-
-    def _group(self, purpose: str, seconds: float = 0) -> Any:
-        if purpose not in self._groups:
-            self._groups[purpose] = dist.new_group(
-                backend="gloo", timeout=timedelta(seconds=max(seconds, self.timeout))
-            )
-        return self._groups[purpose]
+        if "files" not in self._groups:
+            self._groups["files"] = dist.new_group(backend="gloo", timeout=timedelta(seconds=max(_A_DAY, self.timeout)))
+        return self._groups["files"]
 
     def in_background(self) -> "Cluster":
-        """A collective: the same ranks, with mailboxes of their own for another thread."""
+        """The same ranks, with mailboxes of their own for another thread."""
         other = copy.copy(self)
-        other._channel, other._is_beating = self.on_first("save_state", lambda: uuid.uuid4().hex), False
+        other._channel, other._operation = "background", None
         return other
 
     def announce_termination(self) -> None:
         self._terminating.set()
-        if self.world > 1:
-            with suppress(RuntimeError):  # In a signal handler, and the store may have had the signal too.
-                self._store.set("terminating", "1")
+        if self._link:  # In a signal handler, and the store may have had the signal too: no answer is awaited.
+            self._link.submit(lambda store: store.set("terminating", "1"))
 
     def is_terminating(self) -> bool:
         """Whether any rank has had SIGTERM."""
-        return self._terminating.is_set() or (self.world > 1 and self._store.check(["terminating"]))
+        return self._terminating.is_set() or bool(
+            self._link and self._link.call(lambda store: store.check(["terminating"]), self.timeout)
+        )
 
     def as_checkpoint_error(self, action: str, error: Exception) -> CheckpointError:
         if isinstance(error, CheckpointError):
@@ -171,72 +260,14 @@ class Cluster:
             return CheckpointError(f"Rank {self.rank}: {describe_os_error('write or read', 'a file', error)}")
         return CheckpointError(f"Rank {self.rank} failed in {action}: {type(error).__name__}: {error}")
 
-    # Each rank has one mailbox and meetings are not numbered, so a call that timed out leaves nobody out of step.
 
-    def _follow(self, action: str, report: object) -> Any:
-        mailbox, reply = f"{self._channel}/from/{self.rank}", f"{self._channel}/to/{uuid.uuid4().hex}"
-        self._store.set(mailbox, pickle.dumps((action, reply, report)))  # type: ignore[arg-type]
-        if self._wait_for({0: reply}):
-            self._store.delete_key(mailbox)
-            return self._silence(action, [0])
-        outcome = pickle.loads(self._store.get(reply))
-        self._store.delete_key(reply)
-        return outcome
-
-    def _lead(
-        self, action: str, report: object, judge: Callable[[list[Any]], Any], told: Collection[int] | None
-    ) -> Any:
-        mailboxes = {rank: f"{self._channel}/from/{rank}" for rank in range(1, self.world)}
-        silent = self._wait_for(mailboxes)
-        letters = {rank: pickle.loads(self._store.get(key)) for rank, key in mailboxes.items() if rank not in silent}
-        for rank in letters:
-            self._store.delete_key(mailboxes[rank])
-        if silent:
-            outcome: Any = self._silence(action, silent)
-        elif strays := [f"rank {rank} is in {letter[0]}" for rank, letter in letters.items() if letter[0] != action]:
-            outcome = CheckpointError(
-                f"Rank 0 is in {action}, but {first_few(strays)}. All ranks must make the same calls."
-            )
-        else:
-            outcome = judge([report, *(letter[2] for letter in letters.values())])
-        answer, replies = pickle.dumps(outcome), [letter[1] for letter in letters.values()]
-        for rank, reply in zip(letters, replies, strict=True):
-            is_told = told is None or rank in told or isinstance(outcome, CheckpointError)
-            self._store.set(reply, answer if is_told else pickle.dumps(None))  # type: ignore[arg-type]
-        # This process may host the store, and must not exit while a peer has yet to read from it.
-        started = time.monotonic()
-        for reply in replies:
-            while self._store.check([reply]) and time.monotonic() - started < _LAST_READ_SECONDS:
-                _pause(started)
-        return outcome
-
-    def _wait_for(self, keys: dict[int, str]) -> list[int]:
-        """Waits until each rank has set its key. Returns the ranks that stayed silent for the whole timeout."""
-        started = looked = time.monotonic()
-        heard = dict.fromkeys(keys, (-1, started))
-        while not self._store.check(list(keys.values())):
-            _pause(started)
-            if (now := time.monotonic()) - looked > min(self.timeout / 10, 5):
-                looked, absent = now, [rank for rank, key in keys.items() if not self._store.check([key])]
-                for rank in absent:
-                    if (beats := self._store.add(f"beat/{rank}", 0)) != heard[rank][0]:
-                        heard[rank] = beats, now
-                if any(now - heard[rank][1] > self.timeout for rank in absent):
-                    return absent
-        return []
-
-    def _silence(self, action: str, silent: Sequence[int]) -> CheckpointError:
-        return CheckpointError(
-            f"{action} waited {self.timeout:g} s for rank {first_few(silent)}, which did not join it. "
-            "It must be called on every rank, not on rank 0 alone: remove any `if accelerator.is_main_process` "
-            "around it (under plain DDP, `save_state(..., alone=True)` allows that). "
-            "If the rank is only slow, raise `timeout`."
-        )
-
-
-def _pause(started: float) -> None:
-    """Short waits end promptly, and long ones spare the store. A blocking wait would lock out other threads."""
-    time.sleep(min(max((time.monotonic() - started) / 20, 0.0002), 0.25))
+@contextmanager
+def _noting_stalls(operation: _Operation) -> Iterator[None]:
+    try:
+        yield
+    except StallError as error:
+        operation.settled = 0, error
+        raise
 
 
 def _merge(errors: list[CheckpointError]) -> CheckpointError:

@@ -61,7 +61,7 @@ class Watch:
             self.quiet += seconds
         self._used = used
         self._unshared += seconds
-        if self._share and self._unshared >= min(self.timeout / 10, 5):
+        if self._share and self._unshared >= min(self.timeout / 10, 1):
             self._unshared = 0.0
             self._share(self)
         if self.has_stalled and not self.is_waiting:

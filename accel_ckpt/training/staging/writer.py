@@ -3,12 +3,12 @@
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.api import CheckpointException
 from torch.utils._pytree import tree_leaves
 
 from accel_ckpt.dtypes import bytes_of
@@ -20,11 +20,15 @@ from accel_ckpt.store.linking import PreviousCheckpoint
 from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.store.sinks import Sink, flush_and_hash, write_recorded
 from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.training.cluster.watchdog import StallError
+from accel_ckpt.training.log import logger
 from accel_ckpt.training.staging.snapshot import NoRoom, Snapshots
+
+_UNTOUCHED = " Earlier checkpoints are untouched."
 
 
 class Writer:
-    """Its methods never raise. The first failure is kept for `finish`, so that this rank reaches every collective."""
+    """Only a stall is raised. The first failure is kept for `finish`, so that this rank reaches every collective."""
 
     def __init__(
         self,
@@ -34,12 +38,13 @@ class Writer:
         snapshots: Snapshots | None = None,
     ) -> None:
         """With `snapshots`, state is only copied, and `finish` writes it."""
-        self.staging, self.rank, self._cluster = staging, cluster.rank, cluster
+        self.staging, self.rank, self.cluster = staging, cluster.rank, cluster
         self._earlier, self._snapshots = earlier, snapshots
         self.lacked_memory = False
         self._files: dict[str, FileRecord] = {}
         self._saved_tensors: set[int] = set()
         self._put_off: list[tuple[str, Callable[[], None]]] = []
+        self._put_off_dcp: list[tuple[str, Callable[[], Any]]] = []
         self._failure: CheckpointError | None = None
 
     @property
@@ -47,26 +52,34 @@ class Writer:
         return self._snapshots is not None
 
     @contextmanager
-    def guard(self, name: str = "") -> Iterator[None]:
-        """For code that writes by itself. `name` is the file or folder to blame if the error names none."""
+    def guard(self, name: str = "", ends_in_dcp: bool = False) -> Iterator[None]:
+        """For code that writes by itself. `name` is the file or folder to blame if the error names none.
+
+        Peers wait in the `save_dcp` that a block `ends_in_dcp`, so this rank goes there even if the block fails.
+        """
         try:
             yield
-        except CheckpointException as error:  # DCP has gathered its ranks' errors, and raises them on all.
-            rank, (cause, _) = min(error.failures.items())
-            self._fail(rank, name, cause)
+        except StallError:
+            raise
         except Exception as error:
-            self._fail(self.rank, name, error)
+            self._fail(name, error)
+            if ends_in_dcp:
+                self.save_dcp(name, {})
 
-    def _fail(self, rank: int, name: str, error: BaseException) -> None:
+    def _fail(self, name: str, error: BaseException) -> None:
         if self._failure is None:
-            if isinstance(os_error := error if isinstance(error, OSError) else error.__context__, OSError):
-                text = describe_os_error("write", self.staging / name, os_error)
+            if isinstance(error, CheckpointError) and str(error).startswith("Rank "):  # A meeting has raised it.
+                text, error = str(error).removesuffix(_UNTOUCHED), error.__cause__ or error
+            elif isinstance(os_error := error if isinstance(error, OSError) else error.__context__, OSError):
+                text = f"Rank {self.rank}: {describe_os_error('write', self.staging / name, os_error)}"
             elif isinstance(error, CheckpointError):
-                text, error = str(error), error.__cause__ or error
+                text, error = f"Rank {self.rank}: {error}", error.__cause__ or error
             else:
-                text = f"Could not write {self.staging / name}: {type(error).__name__}: {error}"
-            self._failure = CheckpointError(f"Rank {rank}: {text} Earlier checkpoints are untouched.")
+                text = f"Rank {self.rank}: Could not write {self.staging / name}: {type(error).__name__}: {error}"
+            self._failure = CheckpointError(text + _UNTOUCHED)
             self._failure.__cause__ = error
+            if re.match(rf"Rank {self.rank}\b", text):  # Raising it may have to wait for the others, or the next save.
+                logger.error(str(self._failure))
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
@@ -83,11 +96,15 @@ class Writer:
             if self._snapshots is None:
                 work(state)
                 return
-            try:
-                recall = self._snapshots.take(state)
-            except NoRoom:  # The whole save now blocks, so the live state will not change under us.
-                self.lacked_memory, recall = True, lambda: state
+            recall = self._copy(self._snapshots, state)
             self._put_off.append((name, lambda: work(recall())))
+
+    def _copy(self, snapshots: Snapshots, state: Any) -> Callable[[], Any]:
+        try:
+            return snapshots.take(state)
+        except NoRoom:  # The whole save now blocks, so the live state will not change under us.
+            self.lacked_memory = True
+            return lambda: state
 
     def save(self, name: str, state: Any, reuse: bool = False) -> None:
         """As torch.save. With `reuse`, an equal file of the previous checkpoint is linked instead."""
@@ -102,13 +119,45 @@ class Writer:
         self.submit(name, None, lambda _: self._write(name, lambda sink: sink.write(content), reuse=False))
 
     def save_dcp(self, name: str, state: dict[str, Any]) -> None:
-        """A collective, on a group of our own."""
-        group = self._cluster.writing_group()
+        """A collective. A rank that has failed takes part all the same, so that the ranks stay in step."""
+        if self._snapshots is None:
+            with self.guard(name):
+                self._write_dcp(name, lambda: state, self.cluster)
+            return
+        recall: Callable[[], Any] = dict
+        with self.guard(name):
+            recall = self._copy(self._snapshots, state)
+        self._put_off_dcp.append((name, recall))
 
-        def save(saved: dict[str, Any]) -> None:
-            dcp.save(saved, storage_writer=dcp.FileSystemWriter(self.staging / name), process_group=group)  # type: ignore[attr-defined]
+    def _write_dcp(self, name: str, recall: Callable[[], Any], cluster: Cluster) -> None:
+        """The steps of `dcp.save`, with our meetings in place of its collectives."""
+        planner, storage = dcp.DefaultSavePlanner(), dcp.FileSystemWriter(self.staging / name)  # type: ignore[attr-defined]
+        metadata = []
 
-        self.submit(name, state, save)
+        def guarded(step: Callable[..., Any], *arguments: Any) -> Any:
+            with self.guard(name):
+                if not self._failure:
+                    return step(*arguments)
+            assert self._failure
+            raise self._failure
+
+        def plan_own() -> Any:
+            planner.set_up_planner(recall(), storage.storage_meta(), self.rank == 0)
+            storage.set_up_storage_writer(self.rank == 0)
+            return storage.prepare_local_plan(planner.create_local_plan())
+
+        def plan_all(plans: list[Any]) -> Any:
+            plans, of_all = planner.create_global_plan(plans)
+            metadata.append(of_all)
+            return storage.prepare_global_plan(plans)
+
+        action = f"the save of {name}"
+        plan = cluster.deal(action, partial(guarded, plan_own), partial(guarded, plan_all))
+        cluster.agree(
+            action,
+            partial(guarded, lambda: storage.write_data(planner.finish_plan(plan), planner).wait()),
+            partial(guarded, lambda results: storage.finish(metadata[0], results)),
+        )
 
     def save_once(self, name: str, stateful: Any) -> Any:
         """Every rank asks for the state, which may be a collective, and is returned it; rank 0 writes it."""
@@ -138,12 +187,19 @@ class Writer:
         linked = self._earlier.link(name, produce, path) if reuse and self._earlier else None
         self._files[name] = (linked or write_recorded(path, produce)).model_copy(update={"rank": self.rank})
 
-    def finish(self) -> dict[str, FileRecord]:
-        """Does what was put off, and records the files that DCP or Trainer wrote under this rank's number."""
+    def finish(self, cluster: Cluster | None = None) -> dict[str, FileRecord]:
+        """Does what was put off, and records the files that DCP or Trainer wrote under this rank's number.
+
+        A collective. Another thread than the training thread must give its own `cluster`.
+        """
         for name, work in self._put_off:
             with self.guard(name):
                 work()
         self._put_off.clear()
+        while self._put_off_dcp:
+            name, recall = self._put_off_dcp.pop(0)
+            with self.guard(name):
+                self._write_dcp(name, recall, cluster or self.cluster)
         with self.guard():
             own = re.compile(rf"(.*/)?(__{self.rank}_\d+\.distcp|rng_state_{self.rank}\.pth)")
             names = [] if self._failure else filter(own.fullmatch, LocalPath(self.staging).files(depth=1))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -325,7 +326,7 @@ def _in_own_format(engine: Any) -> Iterator[None]:
 
 @contextmanager
 def saving_through(engine: Any, save: Callable[[Any, str], None], guard: Callable[[], Any]) -> Iterator[None]:
-    """Sends an engine's files to `save`. Nothing in the block may raise, or peers would wait at its barriers."""
+    """Sends an engine's files to `save`. If the block raises on one rank, the others are not left waiting."""
     original, copy_scripts = engine.checkpoint_engine, engine._copy_recovery_script
 
     def copy_scripts_guarded(folder: str) -> None:
@@ -337,11 +338,23 @@ def saving_through(engine: Any, save: Callable[[Any, str], None], guard: Callabl
         copy_scripts_guarded,
     )
     try:
-        with _in_own_format(engine):
+        with _in_own_format(engine), _without_waiting(engine):
             yield
     finally:
         engine.checkpoint_engine = original
         del engine._copy_recovery_script
+
+
+@contextmanager
+def _without_waiting(engine: Any) -> Iterator[None]:
+    """A save's barriers guard folders and `latest`, which are ours. Its epilogue is a collective, so it always runs."""
+    comm, optimizer = sys.modules[_ENGINE_MODULE].dist, engine.optimizer
+    with ExitStack() as stack:
+        if epilogue := getattr(optimizer, "checkpoint_event_epilogue", None):
+            stack.callback(epilogue)
+            stack.enter_context(patch.object(optimizer, "checkpoint_event_epilogue", lambda: None))
+        stack.enter_context(patch.object(comm, "barrier", lambda *_, **__: None))
+        yield
 
 
 def read_state(file: object) -> dict[str, Any]:

@@ -15,8 +15,9 @@ from accel_ckpt.formats.state_dict import StateDictReader, read_state_dict
 from accel_ckpt.location import LocalPath
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.wrappers import is_engine
+from accel_ckpt.training.cluster.ranks import Cluster, nothing
 from accel_ckpt.training.frontends.accelerate.internals import Prepared
-from accel_ckpt.training.log import WarnOnce, logger
+from accel_ckpt.training.log import WarnOnce
 from accel_ckpt.training.staging.writer import Writer
 
 Hook = Callable[..., None]
@@ -46,15 +47,21 @@ def run_save_hooks(
     """Returns the state dicts that are left, and notes in `taken` what a hook has removed from them or replaced."""
     plain = [model for model in models if model.backend.is_replicated and model.is_prepared]
     engines = _engines(models)
-    states = [model.module.state_dict() for model in plain]
+    states: list[dict[str, Any]] = []
+
+    def begin() -> list[Hook]:
+        states.extend(model.module.state_dict() for model in plain)
+        return list(prepared.save_hooks)
+
+    hooks = _as_many_on_all_ranks("save_state", begin, writer.cluster)
     owners = {id(state): (model, state) for state, model in zip(states, plain, strict=True)}
     given = {model.name: dict(state) for model, state in owners.values()}
     weights = _EmptyButPoppable(list(engines), lambda module: module.state_dict()) if engines else []
     weights += states
     seen = {model.tag for model in models} | {"run_state"}
-    for hook in prepared.save_hooks:
+    for hook in hooks:
         with writer.guard():  # After a failure the next hook still runs: peers may wait in its collectives.
-            _call("save", hook, models, writer.rank, prepared.models, weights, str(writer.staging))
+            _call("save", hook, models, writer.cluster, prepared.models, weights, str(writer.staging))
             if engines and writer.rank == 0:
                 _warn_of_useless_files(hook, writer.staging, seen, engines, warn)
     left = [owners.get(id(state), (model, state)) for model, state in zip(plain, weights, strict=False)]
@@ -68,13 +75,13 @@ def run_save_hooks(
 
 
 def run_load_hooks(
-    prepared: Prepared, models: list[LiveModel], offered: list[LiveModel], folder: Path, rank: int
+    prepared: Prepared, models: list[LiveModel], offered: list[LiveModel], folder: Path, cluster: Cluster
 ) -> list[LiveModel]:
     """Returns those of the `offered` models that no hook has taken, to load them in its own way."""
     held = _EmptyButPoppable(engines, lambda module: module) if (engines := _engines(models)) else []
     held += [model.held for model in offered]
-    for hook in prepared.load_hooks:
-        _call("load", hook, models, rank, held, str(folder))
+    for hook in _as_many_on_all_ranks("load_state", lambda: list(prepared.load_hooks), cluster):
+        _call("load", hook, models, cluster, held, str(folder))
     return [model for model in offered if any(model.held is left for left in held)]
 
 
@@ -82,15 +89,29 @@ def _engines(models: list[LiveModel]) -> list[LiveModel]:
     return [model for model in models if model.is_prepared and is_engine(model.held)]
 
 
-def _call(kind: str, hook: Hook, models: list[LiveModel], rank: int, *arguments: object) -> None:
-    try:
-        hook(*arguments)
-    except Exception as error:
-        message = f"Your {kind} hook `{_name_of(hook)}` raised {type(error).__name__}: {str(error).rstrip('.')}."
-        if library := "DeepSpeed" if _engines(models) else any(m.backend.has_fsdp_files for m in models) and "FSDP":
-            message += f" Under {library}, {_ADVICE[kind, library]}"
-        logger.error(f"Rank {rank}: {message}")  # Peers may be stuck in the hook's own barrier, which puts off raising.
-        raise CheckpointError(message) from error
+def _as_many_on_all_ranks(action: str, find: Callable[[], list[Hook]], cluster: Cluster) -> list[Hook]:
+    """The ranks meet after each hook, and a script may register one on rank 0 alone."""
+    hooks: list[Hook] = []
+
+    def count() -> int:
+        hooks.extend(find())
+        return len(hooks)
+
+    most: int = cluster.agree(action, count, max)
+    return hooks + [nothing] * (most - len(hooks))
+
+
+def _call(kind: str, hook: Hook, models: list[LiveModel], cluster: Cluster, *arguments: object) -> None:
+    def run() -> None:
+        try:
+            hook(*arguments)
+        except Exception as error:
+            message = f"Your {kind} hook `{_name_of(hook)}` raised {type(error).__name__}: {str(error).rstrip('.')}."
+            if library := "DeepSpeed" if _engines(models) else any(m.backend.has_fsdp_files for m in models) and "FSDP":
+                message += f" Under {library}, {_ADVICE[kind, library]}"
+            raise CheckpointError(f"Rank {cluster.rank}: {message}") from error
+
+    cluster.run_foreign(f"a {kind} hook", run)
 
 
 def _name_of(hook: Hook) -> str:

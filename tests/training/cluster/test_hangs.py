@@ -1,0 +1,195 @@
+"""Whatever one rank does or fails to do, the others get an error that names it, and later saves work."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from unittest import mock
+
+import pytest
+import torch.distributed as dist
+
+from accel_ckpt import CheckpointError, CheckpointManager
+from accel_ckpt.training.cluster import rounds
+from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.training.staging.snapshot import Snapshots
+from tests.support import jobs
+from tests.support.jobs import Job, assert_same_tensors
+from tests.support.ranks import RanksFailed, logged, run_ranks
+
+
+def failure(call, *arguments):
+    with pytest.raises(CheckpointError) as caught:
+        call(*arguments)
+    return str(caught.value)
+
+
+def raise_on(rank):
+    if dist.get_rank() == rank:
+        raise MemoryError("boom")
+
+
+def meetings():
+    accelerator = jobs.new_accelerator("ddp")
+    cluster, rank = Cluster(1, accelerator), dist.get_rank()
+    store = dist.distributed_c10d._get_default_store()
+    assert cluster.world == 3
+
+    # What an earlier start of the job left in a launcher's store.
+    store.set("accel_ckpt/training", "a" * 32 + "an old reason")
+    store.set("accel_ckpt/terminating", "1")
+    dist.barrier()
+    time.sleep(0.2 * (rank == 0))
+    assert cluster.agree("sum", lambda: rank, sum) == 3
+    assert not cluster.is_terminating()
+
+    large = bytes([rank]) * (9 << 20)
+    assert cluster.deal("swap", lambda: large, lambda all_: all_[::-1]) == bytes([2 - rank]) * (9 << 20)
+
+    def votes():
+        assert [cluster.any(step % 4 == rank) for step in range(40)] == [True, True, True, False] * 10
+
+    votes()
+    keys = store.num_keys()
+    votes()
+    assert store.num_keys() < keys + 10
+
+    def slow_work():
+        for _ in range(15 * (rank == 2)):
+            time.sleep(0.1)
+
+    cluster.agree("slow", slow_work)
+
+    if rank != 1:
+        with mock.patch.object(rounds, "PATIENCE_SECONDS", 0.6):
+            assert "waited 1 s for rank 1," in failure(cluster.any, False)
+    dist.barrier()
+    votes()
+
+    with cluster.heartbeat():
+        assert "waited 1 s for rank 2," in failure(cluster.agree, "late", lambda: time.sleep(2 * (rank == 2)))
+        assert "late waited" in failure(cluster.agree, "clearing up")
+    dist.barrier()
+    assert cluster.agree("sum", lambda: rank, sum) == 3
+
+    def fails_before_the_barrier():
+        raise_on(1)
+        dist.barrier()
+
+    nested = failure(cluster.agree, "outer", lambda: (raise_on(2), cluster.run_foreign("inner", dist.barrier)))
+    assert nested == "Rank 2 failed in outer: MemoryError: boom"
+    assert "Rank 1 failed in hook" in failure(cluster.run_foreign, "hook", fails_before_the_barrier)
+    votes()
+    return logged
+
+
+def test_meetings_and_votes_name_the_absent_and_go_on_afterwards():
+    lines = [line for lines in run_ranks(meetings, 3, deadline=40) for line in lines]
+    assert sum("has waited 0.6 s for rank 1" in line for line in lines) == 1
+
+
+def stalled(folder, how, background):
+    job = Job("ddp")
+    CheckpointManager(job.accelerator).save_state(folder / "first")
+    manager = CheckpointManager(job.accelerator, timeout=1, background=background)
+
+    def stall(_):
+        os.kill(os.getpid(), signal.SIGSTOP) if how == "stopped" else threading.Event().wait()
+
+    if job.rank == (0 if how == "stopped" else 1):
+        os.fsync = os.fdatasync = stall
+    message = failure(lambda: (manager.save_state(folder / "second"), manager.wait()))
+    (folder / f"error {job.rank}").write_text(message)
+    if how == "stopped":
+        sys.exit(3)
+    return message
+
+
+def test_a_rank_stuck_on_its_disk_is_named_and_ends(tmp_path):
+    with pytest.raises(RanksFailed, match="Rank 1 has made no progress for 1 s. It stands in .*stall") as caught:
+        run_ranks(stalled, 2, tmp_path, "stuck", False, deadline=40)
+    assert caught.value.exit_codes[1] == 1
+    message = (tmp_path / "error 0").read_text()
+    assert "waited 1 s for rank 1" in message
+    assert "stall (test_hangs.py" in message
+    assert str(tmp_path / "second") in message
+
+
+def test_a_stuck_background_save_raises_on_all_ranks(tmp_path):
+    first, second = run_ranks(stalled, 2, tmp_path, "stuck", True, deadline=40)
+    assert "waited 1 s for rank 1" in first
+    assert "has made no progress for 1 s" in second
+
+
+def test_a_stopped_rank_0_is_named(tmp_path):
+    with pytest.raises(RanksFailed):
+        run_ranks(stalled, 2, tmp_path, "stopped", False, deadline=40)
+    assert "(rank 0, or its launcher), which does not answer" in (tmp_path / "error 1").read_text()
+
+
+def failing_once(backend, background, folder):
+    job = Job(backend, config={"zero": {"stage3_param_persistence_threshold": 20}} if backend == "zero3" else None)
+    accelerator = job.accelerator
+    manager = CheckpointManager(accelerator, background=background)
+
+    def save(name):
+        manager.save_state(folder / name)
+        manager.wait()
+
+    def fails(call, *arguments):
+        message = failure(call, *arguments)
+        assert message.startswith("Rank 1"), message
+        assert "boom" in message
+        job.train(1)
+
+    def hook(*_):
+        accelerator.wait_for_everyone()
+        raise_on(1)
+        accelerator.wait_for_everyone()
+
+    job.train(1)
+    if backend == "zero3":
+        with job.module.register_state_dict_pre_hook(lambda *_: raise_on(1)):
+            fails(save, "state")
+    if backend == "fsdp":
+        target, name = (Snapshots, "take") if background else (job.module, "state_dict")
+        real = getattr(target, name)
+        with mock.patch.object(target, name, lambda *given, **named: raise_on(1) or real(*given, **named)):
+            fails(save, "state")
+    with accelerator.register_save_state_pre_hook(hook):
+        fails(save, "hook")
+    if job.rank == 0:
+        accelerator.register_save_state_pre_hook(lambda *_: None)
+    save("good")
+    saved = job.weights()
+    with accelerator.register_load_state_pre_hook(hook):
+        fails(manager.load_state, folder / "good")
+    manager.load_state(folder / "good")
+    assert_same_tensors(job.weights(), saved)
+    return logged
+
+
+@pytest.mark.parametrize(("backend", "background"), [("zero3", False), ("fsdp", False), ("fsdp", True)])
+def test_an_error_on_one_rank_is_raised_on_all_and_later_saves_work(tmp_path, backend, background):
+    _, lines = run_ranks(failing_once, 2, backend, background, tmp_path, deadline=40)
+    assert any(line.startswith("ERROR: Rank 1") and "boom" in line for line in lines)
+    assert [path.name for path in tmp_path.iterdir()] == ["good"]
+
+
+ENDS_WITH_A_STUCK_SAVE = """
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from accel_ckpt.training.at_exit import before_exit
+from accel_ckpt.training.save.background import Background
+
+before_exit(lambda: ThreadPoolExecutor().submit(print, "pools still work").result())
+Background(0.3).start(threading.Event().wait)
+"""
+
+
+def test_a_stuck_save_does_not_keep_the_process_alive():
+    ended = subprocess.run([sys.executable, "-c", ENDS_WITH_A_STUCK_SAVE], capture_output=True, text=True, timeout=40)
+    assert (ended.returncode, ended.stdout) == (1, "pools still work\n")
+    assert "The last save failed: The thread `accel_ckpt save` has made no progress" in ended.stderr
