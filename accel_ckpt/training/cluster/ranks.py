@@ -254,7 +254,12 @@ class Cluster:
         )
 
     def tally(self, name: str, change: int = 0) -> int:
-        return self._store.add(name, change) if self.world > 1 else 0
+        """A counter that all ranks share, for news that needs no meeting. A change is not waited for."""
+        if self._link and change:
+            self._link.submit(lambda store: store.add(name, change))
+        elif self._link:
+            return int(self._link.call(lambda store: store.add(name, 0), self.timeout))
+        return 0
 
     def as_checkpoint_error(self, action: str, error: Exception) -> CheckpointError:
         if isinstance(error, CheckpointError):

@@ -103,7 +103,7 @@ class Saver:
             with _abandoning(staged.draft, staged.nodes):
                 earlier = PreviousCheckpoint(self.previous) if self.previous else None
                 writer = Writer(staged.staging, cluster, earlier, snapshots)
-                parts = request.write(writer)
+                parts = cluster.together("save_state", partial(request.write, writer))
                 (coverage := Coverage(request.models, parts, writer)).take_stock(cluster)
                 end_copying = partial(_end_copying, self._snapshots, writer)
                 goes_on = snapshots and cluster.agree("save_state", end_copying, self._can_go_on)
@@ -217,7 +217,7 @@ def _prepare(staged: _Staged, writer: Writer, parts: SavedParts, coverage: Cover
     own: dict[str, FileRecord] = {}
 
     def write() -> tuple[dict[str, FileRecord], Report]:
-        own.update(writer.finish())
+        own.update(writer.finish(nodes.cluster))
         return own, coverage.measure()
 
     def collect(reports: list[tuple[dict[str, FileRecord], Report]]) -> tuple[dict[str, FileRecord], Health]:

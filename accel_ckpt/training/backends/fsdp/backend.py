@@ -145,7 +145,7 @@ class FsdpBackend(Backend):
         """With `adapter_only`, the files also hold all that a plain Trainer asks of them, under the names it uses."""
         is_for_trainer = bool(options.get("adapter_only"))
         without_frozen &= is_peft_model(self.model.bare) or not is_for_trainer
-        with writer.guard(self.path):
+        with writer.guard(self.path, ends_in_dcp=self.is_sharded):
             with self._under_own_names(self.model.held):
                 state = self._model_state(without_frozen)
             if self.is_sharded or writer.rank == 0:
@@ -162,7 +162,7 @@ class FsdpBackend(Backend):
 
     def save_optimizer(self, writer: Writer, optimizer: Any, position: int, name: str) -> str:
         path = f"optimizer_{position}" if self.is_sharded else f"optimizer{suffix(position)}.bin"
-        with writer.guard(path):
+        with writer.guard(path, ends_in_dcp=self.is_sharded):
             self._write(writer, path, "optimizer", self._optimizer_state(innermost(optimizer)))
         return path
 

@@ -249,7 +249,7 @@ class AccelerateFrontend(Frontend):
                 load_model(model, plan, **({} if model.backend.has_fsdp_files else options))
             elif model.backend.is_replicated and (source or (plan.options.has_hooks and _is_for_hooks(model, plan))):
                 plain.append(model)
-        for model in run_load_hooks(self.prepared, plan.models, plain, folder, self.cluster.rank):
+        for model in run_load_hooks(self.prepared, plan.models, plain, folder, self.cluster):
             if model.name in plan.sources:
                 load_model(model, plan, **options)
             elif model.trained:

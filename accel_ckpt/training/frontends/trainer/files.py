@@ -129,7 +129,7 @@ class TrainerFrontend(Frontend):
             stack.enter_context(patched(trainer, **steps))
             stack.enter_context(internals.beneath_overrides(trainer, **{_SAVE_OPTIMIZER: write_optimizer}))
             stack.enter_context(patched(trainer.state, save_to_json=save_state))
-            save_checkpoint()
+            self.cluster.run_foreign("Trainer's save", save_checkpoint)
         is_resumable = not trainer.args.save_only_model
         if is_resumable and internals.is_overridden(trainer, _SAVE_OPTIMIZER) and not model.backend.is_replicated:
             if shards := self.cluster.on_first("save_state", lambda: _shards_in(writer.staging)):
