@@ -223,7 +223,7 @@ class AccelerateFrontend(Frontend):
         models, prepared, cluster = self.models(), self.prepared, self.cluster
 
         def run_hooks(offered: list[LiveModel], folder: Path) -> list[LiveModel]:
-            return run_load_hooks(prepared, models, offered, folder, cluster.rank)
+            return run_load_hooks(prepared, models, offered, folder, cluster)
 
         strict = arguments.get("strict", True) and arguments.get("load_module_strict", True)
         hooks = run_hooks if prepared.load_hooks else None
