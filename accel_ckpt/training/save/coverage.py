@@ -26,6 +26,7 @@ from accel_ckpt.training.backends.inventory import (
     unsaved_slots,
 )
 from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.training.load.live_names import under_live_names
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.save.parts import SavedParts
 from accel_ckpt.training.staging.writer import Writer
@@ -189,6 +190,8 @@ class Coverage:
             view = SavedModel(name, staging / path, optimizer, staging / MODEL_INFO / name).view(
                 not backend.is_replicated
             )
+            if path.endswith((".safetensors", ".index.json")) and not backend.is_replicated:  # An export.
+                view = under_live_names(self._models[name], view)
         except (UnsupportedError, DamageError):  # Only its own library reads it. The load's proof still holds.
             return []
         has_optimizer = optimizer is not None or bool(view.trained)
