@@ -74,11 +74,14 @@ def meetings():
     dist.barrier()
     assert cluster.agree("sum", lambda: rank, sum) == 3
 
+    def waits():
+        dist.barrier()
+
     def fails_before_the_barrier():
         raise_on(1)
         dist.barrier()
 
-    nested = failure(cluster.agree, "outer", lambda: (raise_on(2), cluster.run_foreign("inner", dist.barrier)))
+    nested = failure(cluster.agree, "outer", lambda: (raise_on(2), cluster.run_foreign("inner", waits)))
     assert nested == "Rank 2 failed in outer: MemoryError: boom"
     assert "Rank 1 failed in hook" in failure(cluster.run_foreign, "hook", fails_before_the_barrier)
     votes()

@@ -97,7 +97,7 @@ def _as_many_on_all_ranks(action: str, find: Callable[[], list[Hook]], cluster: 
         hooks.extend(find())
         return len(hooks)
 
-    most: int = cluster.agree(action, count, max)
+    most = cluster.agree(action, count, lambda counts: max(counts))
     return hooks + [nothing] * (most - len(hooks))
 
 
