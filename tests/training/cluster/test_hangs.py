@@ -74,11 +74,14 @@ def meetings():
     dist.barrier()
     assert cluster.agree("sum", lambda: rank, sum) == 3
 
+    def waits():
+        dist.barrier()
+
     def fails_before_the_barrier():
         raise_on(1)
         dist.barrier()
 
-    nested = failure(cluster.agree, "outer", lambda: (raise_on(2), cluster.run_foreign("inner", dist.barrier)))
+    nested = failure(cluster.agree, "outer", lambda: (raise_on(2), cluster.run_foreign("inner", waits)))
     assert nested == "Rank 2 failed in outer: MemoryError: boom"
     assert "Rank 1 failed in hook" in failure(cluster.run_foreign, "hook", fails_before_the_barrier)
     votes()
@@ -108,7 +111,7 @@ def stalled(folder, how, background):
 
 
 def test_a_rank_stuck_on_its_disk_is_named_and_ends(tmp_path):
-    with pytest.raises(RanksFailed, match="Rank 1 has made no progress for 1 s. It stands in .*stall") as caught:
+    with pytest.raises(RanksFailed, match=r"Rank 1 has made no progress for 1 s\. It stands in .*stall") as caught:
         run_ranks(stalled, 2, tmp_path, "stuck", False, deadline=40)
     assert caught.value.exit_codes[1] == 1
     message = (tmp_path / "error 0").read_text()
