@@ -11,6 +11,7 @@ from typing import TypeVar
 from accel_ckpt.dtypes import bytes_of
 from accel_ckpt.formats.safetensors import lay_out
 from accel_ckpt.progress import ProgressCallback
+from accel_ckpt.store.abilities import abilities_of
 from accel_ckpt.store.disk import DurableFile
 from accel_ckpt.view import LazyTensor
 
@@ -58,10 +59,13 @@ def write_safetensors(
         file.write_at(offsets[name] + start * elements.itemsize, bytes_of(elements))
         advance(elements.nbytes)
 
+    writes_anywhere = abilities_of(path.parent).writes_anywhere
     with DurableFile(path) as file:
         file.write_at(0, header)
-        # In the model's order, not the file's: that is how the shards hold them.
-        in_threads(copy, ((name, *span) for name, tensor in tensors.items() for span in tensor.ranges()))
+        if writes_anywhere:  # In the model's order, not the file's: that is how the shards hold them.
+            in_threads(copy, ((name, *span) for name, tensor in tensors.items() for span in tensor.ranges()))
+        else:
+            in_threads(copy, ((name, *span) for name in order for span in tensors[name].ranges()), threads=1)
 
 
 def json_bytes(value: object) -> bytes:

@@ -9,18 +9,28 @@ import os
 import time
 from pathlib import Path
 
-from accel_ckpt.errors import DamageError, UnsupportedError, unless_damaged
+from accel_ckpt.errors import DamageError, UnsupportedError
 from accel_ckpt.formats.names import COUNTED_BY_STOCK
-from accel_ckpt.formats.text import read_json
-from accel_ckpt.location import LocalPath, stays_inside
+from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
 from accel_ckpt.store.checksums import check_file
-from accel_ckpt.store.folder import MANIFEST, MARK, STAGING, State, is_moving, state_of
+from accel_ckpt.store.folder import (
+    EVERYTHING,
+    MANIFEST,
+    MARK,
+    PREPARED,
+    STAGING,
+    State,
+    is_moving,
+    marked_for_deletion,
+    state_of,
+)
+from accel_ckpt.store.lock_file import RUN_LOCK
 from accel_ckpt.store.locks import exclusively
 from accel_ckpt.store.manifest import Manifest, listed_files
 from accel_ckpt.store.sidecar import SIDECARS
 
-_PREPARED = disk.partial_name(Path(STAGING, MANIFEST))
+_PREPARED = Path(STAGING, PREPARED)
 
 
 def stage(folder: Path) -> Path:
@@ -41,7 +51,7 @@ def prepare(folder: Path, manifest: Manifest) -> None:
 
 
 def commit(folder: Path) -> None:
-    os.replace(folder / _PREPARED, folder / STAGING / MANIFEST)
+    disk.move(folder / _PREPARED, folder / STAGING / MANIFEST)
     disk.flush(folder / STAGING)
 
 
@@ -50,7 +60,7 @@ def prepared_id(folder: Path) -> str | None:
 
 
 def committed_id(folder: Path) -> str | None:
-    return _id_in(folder / STAGING / MANIFEST) or _id_in(folder / MANIFEST)
+    return (is_moving(LocalPath(folder)) and _id_in(folder / STAGING / MANIFEST)) or _id_in(folder / MANIFEST)
 
 
 def _id_in(file: Path) -> str | None:
@@ -80,13 +90,15 @@ def _move_up(folder: Path) -> None:
     disk.remove_files(folder, sorted(name for name in older if name not in new or (staging / name).exists()))
     disk.remove_files(folder, _outdated_copies(folder, manifest))
     disk.remove_files(folder, [sidecar.manifest for sidecar in SIDECARS])
-    disk.publish(staging, folder, last=MANIFEST)
+    disk.publish(staging, folder, last=MANIFEST, names=new)
     (folder / MARK).unlink(missing_ok=True)
 
 
 def tidy(folder: Path) -> None:
     """Completes what was committed or being deleted, and discards what was neither."""
     finish_move(folder)
+    if (folder / _PREPARED).exists():  # A copy of it that is left alone would count as committed.
+        (folder / STAGING / MANIFEST).unlink(missing_ok=True)
     disk.remove_tree(folder / STAGING)
     for sidecar in SIDECARS:
         sidecar.discard_staged(folder)
@@ -125,9 +137,8 @@ def mark(folder: Path, doomed: list[str]) -> None:
 
 
 def _doomed_files(folder: Path) -> list[str]:
-    """There are none if the crash came while the mark was being written, and so before any deletion."""
-    names = unless_damaged(lambda: read_json(LocalPath(folder / MARK)).get("delete")) or []
-    return [name for name in names if isinstance(name, str) and stays_inside(name)]
+    names = marked_for_deletion(LocalPath(folder))
+    return [name for name in _all_files(folder) if name not in (MARK, RUN_LOCK)] if names == EVERYTHING else names
 
 
 def _owned_files(folder: Path) -> list[str]:

@@ -5,11 +5,14 @@ import errno
 import os
 import shutil
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 from accel_ckpt.errors import CheckpointError, escape, size_text
 from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.store.abilities import NOT_SUPPORTED, known_abilities
+from accel_ckpt.store.folder import MANIFEST, MARK
 
 _WRITEBACK_BYTES = 32 << 20
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
@@ -74,12 +77,15 @@ def copy_file(
 
 
 def write_atomically(path: Path, blocks: Iterable[bytes | memoryview]) -> None:
+    """On a mount without rename, a crash may leave a part of it."""
     make_folder(path.parent)
-    (partial := partial_name(path)).unlink(missing_ok=True)
+    known = known_abilities(path.parent)
+    (partial := path if known and not known.renames_files else partial_name(path)).unlink(missing_ok=True)
     with DurableFile(partial) as file:
         for block in blocks:
             file.write(block)
-    os.replace(partial, path)
+    if partial != path:
+        move(partial, path)
     flush(path.parent)
 
 
@@ -112,25 +118,63 @@ def make_folder(folder: Path) -> None:
         flush(folder.parent)
 
 
-def publish(staging: Path, target: Path, last: str = "") -> None:
+def publish(staging: Path, target: Path, last: str = "", names: Iterable[str] = ()) -> None:
     """Gives flushed files their final names, and removes the staging folder. Every output appears through here.
 
     A folder staged beside `target` becomes it by one rename. From one staged inside it, the entries move up among
     whatever it holds, and `last` only once the others are on the disk. That can be repeated after a crash.
+    `names` are files that must not be missed, though a cached listing lacks what other machines wrote.
     """
     if staging.parent != target:
         move_folder(staging, target)
         return
     _move_entries(staging, target, leave=last)
+    for name in (name for name in names if (staging / name).exists()):
+        make_folder((target / name).parent)
+        move(staging / name, target / name)
+        flush((target / name).parent)
     if last:
-        os.replace(staging / last, target / last)
+        move(staging / last, target / last)
         flush(target)
     remove_tree(staging)
 
 
+def move(source: Path, target: Path) -> None:
+    """A file. Without rename it is copied, and the source goes only once the copy is on the disk."""
+    if not _rename(source, target):
+        target.unlink(missing_ok=True)
+        copy_file(LocalPath(source), target)
+        flush(target.parent)
+        source.unlink()
+
+
 def move_folder(source: Path, target: Path) -> None:
-    os.replace(source, target)
+    """Where that takes several steps, the target is marked incomplete meanwhile, and a manifest moves last."""
+    if not _rename_folder(source, target):
+        make_folder(target)
+        if not (mark := target / MARK).exists():
+            write_new(mark, b"{}")
+        _move_entries(source, target, leave=MANIFEST)
+        if (source / MANIFEST).exists():
+            move(source / MANIFEST, target / MANIFEST)
+        mark.unlink(missing_ok=True)
+        remove_tree(source)
     flush(target.parent)
+
+
+def _rename(source: Path, target: Path) -> bool:
+    try:
+        os.replace(source, target)
+    except OSError as error:
+        if error.errno not in NOT_SUPPORTED:
+            raise
+        return False
+    return True
+
+
+def _rename_folder(source: Path, target: Path) -> bool:
+    known = known_abilities(source)
+    return (known is None or known.renames_folders) and _rename(source, target)
 
 
 def link_or_copy(source: Path, target: Path) -> None:
@@ -142,11 +186,14 @@ def link_or_copy(source: Path, target: Path) -> None:
 
 
 def _move_entries(source: Path, target: Path, leave: str = "") -> None:
-    for entry in sorted(source.iterdir()):
-        if entry.is_dir() and (target / entry.name).is_dir():
+    """Configs and indexes go after the weights, so that a loader which finds them finds all."""
+    for entry in sorted(source.iterdir(), key=lambda entry: (entry.suffix == ".json", entry.name)):
+        if not entry.is_dir() or entry.is_symlink():
+            if entry.name != leave:
+                move(entry, target / entry.name)
+        elif (target / entry.name).is_dir() or not _rename_folder(entry, target / entry.name):
+            make_folder(target / entry.name)
             _move_entries(entry, target / entry.name)
-        elif entry.name != leave:
-            os.replace(entry, target / entry.name)
     flush(target)
 
 
@@ -162,7 +209,8 @@ def remove_files(folder: Path, names: Iterable[str]) -> None:
 
 def remove_if_empty(folder: Path) -> None:
     if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
-        folder.rmdir()
+        with suppress(FileNotFoundError):  # A bucket's folder goes with its last file.
+            folder.rmdir()
 
 
 def empty(folder: Path, but: str) -> None:
@@ -173,9 +221,14 @@ def empty(folder: Path, but: str) -> None:
 
 def remove_tree(path: Path) -> None:
     if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path)
+        shutil.rmtree(path, onerror=_unless_gone)
     else:
         path.unlink(missing_ok=True)
+
+
+def _unless_gone(_: object, path: object, failure: tuple[object, BaseException, object]) -> None:
+    if not isinstance(failure[1], FileNotFoundError):
+        raise failure[1]
 
 
 def require_space(target: Path, needed: int) -> None:

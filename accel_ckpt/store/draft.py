@@ -3,16 +3,23 @@
 import os
 import re
 import time
+from contextlib import suppress
+from enum import Enum, auto
 from pathlib import Path
 
 from accel_ckpt.errors import CheckpointError, first_few
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import commit, disk
-from accel_ckpt.store.folder import MANIFEST, STAGING
-from accel_ckpt.store.locks import RUN_LOCK, Busy, Lock, lock_folder
+from accel_ckpt.store.abilities import PROBE, abilities_of
+from accel_ckpt.store.folder import EVERYTHING, MANIFEST, MARK, STAGING
+from accel_ckpt.store.lock_file import RUN_LOCK, Busy
+from accel_ckpt.store.locks import Lock, lock_folder
 from accel_ckpt.store.manifest import FileRecord, Manifest
 
 HIDDEN = re.compile(r"\..+\.accel_ckpt\.new")
+BOOKKEEPING = (RUN_LOCK, MARK)
+"""What may lie among a draft's files without being one."""
+_PROBE_SECONDS = 600
 _POLL_SECONDS = 0.05
 
 
@@ -20,42 +27,52 @@ def hidden_name(folder: Path) -> str:
     return f".{folder.name[:100]}.accel_ckpt.new"
 
 
-class Draft:
-    """For a node's leader.
+class Mode(Enum):
+    STAGED = auto()
+    """In the folder's staging folder, and moved up after the commit. See store/commit.py."""
+    HIDDEN = auto()
+    """A new folder, under a hidden name. Renaming it is the commit, so scripts never find it half-written."""
+    DIRECT = auto()
+    """A new folder on a mount that cannot rename one. It is marked incomplete until its manifest is written."""
 
-    With `hide_in`, a folder that does not exist yet is written there under a hidden name, and renaming it is the
-    commit. Then a script that takes the highest `checkpoint-N` never finds a half-written one.
-    """
+
+class Draft:
+    """For a node's leader. `hide_in` says where a new folder may be hidden, and that nobody else writes into it."""
 
     def __init__(self, folder: Path, hide_in: Path | None = None) -> None:
-        self.folder, self._hide_in = folder, hide_in
-        self._home = folder
+        self.folder, self._hide_in, self.mode = folder, hide_in, Mode.STAGED
         self._lock: Lock | None = None
+        self._manifest = b""
+
+    def staging(self, mode: Mode) -> Path:
+        """Where the files go, on any rank, once the leader has chosen the mode."""
+        if self._hide_in and mode is Mode.HIDDEN:
+            return self._hide_in / hidden_name(self.folder)
+        return self.folder if mode is Mode.DIRECT else self.folder / STAGING
 
     @property
-    def is_hidden(self) -> bool:
-        return self._home != self.folder
-
-    def staging(self, is_hidden: bool) -> Path:
-        """Where the files go, on any rank, once the leader has said whether it `is_hidden`."""
-        return self._hide_in / hidden_name(self.folder) if self._hide_in and is_hidden else self.folder / STAGING
+    def _home(self) -> Path:
+        return self.staging(self.mode) if self.mode is Mode.HIDDEN else self.folder
 
     def begin(self, timeout: float) -> None:
         """Waits for any other job's save to this folder, and makes an empty folder to write into."""
         deadline = time.monotonic() + timeout
         while not self._take_lock(is_last_try=time.monotonic() > deadline):
             time.sleep(_POLL_SECONDS)
-        if self.is_hidden:
+        if self.mode is Mode.HIDDEN:
             disk.empty(self._home, but=RUN_LOCK)
+        elif self.mode is Mode.DIRECT and set(LocalPath(self.folder).names()) <= {RUN_LOCK}:
+            commit.mark(self.folder, EVERYTHING)
         else:
+            self.mode = Mode.STAGED
             commit.stage(self.folder)
 
-    def _choose_home(self) -> Path:
-        return self.staging(True) if self._hide_in and not os.path.lexists(self.folder) else self.folder
-
     def _take_lock(self, is_last_try: bool) -> bool:
-        self._home = self._choose_home()
         disk.make_folder(self.folder.parent)
+        is_new = not os.path.lexists(self.folder)
+        abilities = abilities_of((self._hide_in or self.folder.parent) if is_new else self.folder)
+        if_new = Mode.HIDDEN if abilities.renames_folders else Mode.DIRECT
+        self.mode = if_new if is_new and self._hide_in else Mode.STAGED
         disk.make_folder(self._home)
         try:
             self._lock = lock_folder(self._home)
@@ -63,22 +80,29 @@ class Draft:
             if is_last_try:
                 raise
             return False
-        if self.is_hidden and os.path.lexists(self.folder):
+        if self.mode is Mode.HIDDEN and os.path.lexists(self.folder):
             self.abandon()
         return self._lock is not None
 
     def prepare(self, manifest: Manifest) -> None:
         """Every file in the manifest must have been flushed."""
-        if self.is_hidden:
-            disk.write_new(self._home / MANIFEST, manifest.to_bytes())
-            disk.flush_folders(self._home)
-        else:
+        if self.mode is Mode.STAGED:
             commit.prepare(self.folder, manifest)
+            return
+        self._manifest = manifest.to_bytes()
+        if self.mode is Mode.HIDDEN:
+            disk.write_new(self._home / MANIFEST, self._manifest)
+        disk.flush_folders(self._home)
 
     def commit(self) -> None:
         assert self._lock
-        if not self.is_hidden:
+        self._lock.require_held()
+        if self.mode is Mode.STAGED:
             commit.commit(self.folder)
+        elif self.mode is Mode.DIRECT:
+            disk.write_new(self.folder / MANIFEST, self._manifest)
+            (self.folder / MARK).unlink()
+            disk.flush(self.folder)
         elif os.path.lexists(self.folder):  # The user's own code has made it meanwhile.
             self._lock = None
             self._lock = lock_folder(self.folder)
@@ -87,11 +111,11 @@ class Draft:
         else:
             disk.move_folder(self._home, self.folder)
             self._lock.follow(self.folder)
-        self._home = self.folder
+        self.mode = Mode.STAGED
 
     def abandon(self) -> None:
         if self._lock and self._home.is_dir():
-            disk.empty(self._home, but=RUN_LOCK) if self.is_hidden else commit.tidy(self.folder)
+            disk.empty(self._home, but=RUN_LOCK) if self.mode is Mode.HIDDEN else commit.tidy(self.folder)
             self.release()
             disk.remove_if_empty(self._home)
 
@@ -143,6 +167,10 @@ def clear_if_idle(folder: Path) -> bool:
 def clear_hidden(parent: Path, like: str | None = None) -> None:
     """With `like`, only those whose names differ from it in their numbers: the folder may hold other jobs' saves."""
     kind = like and re.sub(r"\d+", "0", hidden_name(Path(like)))
-    for name in filter(HIDDEN.fullmatch, LocalPath(parent).names()):
-        if kind in (None, re.sub(r"\d+", "0", name)):
+    for name in LocalPath(parent).names():
+        if HIDDEN.fullmatch(name) and kind in (None, re.sub(r"\d+", "0", name)):
             clear_if_idle(parent / name)
+        elif name.startswith(PROBE):
+            with suppress(FileNotFoundError):  # It was a live job's.
+                if not like or time.time() - (parent / name).stat().st_mtime > _PROBE_SECONDS:
+                    disk.remove_tree(parent / name)

@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from enum import StrEnum
 from typing import TYPE_CHECKING
 
-from accel_ckpt.errors import DamageError, Kind, damaged
+from accel_ckpt.errors import DamageError, Kind, damaged, unless_damaged
 from accel_ckpt.formats.names import LATEST, STOCK_FILE, STOCK_FOLDER
 from accel_ckpt.formats.registry import is_part
+from accel_ckpt.formats.text import read_json
 from accel_ckpt.formats.zero.files import is_tag_folder
-from accel_ckpt.location import Location
+from accel_ckpt.location import LocalPath, Location, stays_inside
 
 if TYPE_CHECKING:
     from accel_ckpt.store.manifest import Manifest
@@ -18,6 +19,10 @@ COPY_MANIFEST = "accel_ckpt.unsharded.json"
 RECOVERY_REPORT = "accel_ckpt.recovery.json"
 MARK = ".accel_ckpt.incomplete"
 STAGING = ".accel_ckpt.staging"
+PREPARED = f".{MANIFEST}.partial"
+"""A staged manifest before its commit."""
+EVERYTHING = ["*"]
+"""In a mark: the folder was made for a save, so all in it belongs to that."""
 CONVERTING = ".accel_ckpt.converting"
 MODEL_INFO = "model_info"
 UNSHARDED = "unsharded"
@@ -36,7 +41,8 @@ class State(StrEnum):
 def state_of(folder: Location) -> State | None:
     """None for a folder that is no checkpoint at all."""
     names = folder.names()
-    if MANIFEST in names or (STAGING in names and is_moving(folder)):
+    is_torn = MARK in names and MANIFEST in names and _has_half_a_manifest(folder)
+    if (MANIFEST in names and not is_torn) or (STAGING in names and is_moving(folder)):
         return State.COMPLETE
     if MARK in names or _TRAINERS_MARK in names:
         return State.INCOMPLETE
@@ -47,7 +53,20 @@ def state_of(folder: Location) -> State | None:
 
 def is_moving(folder: Location) -> bool:
     """Whether a save was committed, but its entries have not all moved up from the staging folder."""
-    return (folder / STAGING / MANIFEST).is_file()
+    # Without rename, the commit copies the prepared manifest, and counts once the original is gone.
+    return (folder / STAGING / MANIFEST).is_file() and not (folder / STAGING / PREPARED).is_file()
+
+
+def marked_for_deletion(folder: Location) -> list[str]:
+    """Nothing, if the crash came while the mark was being written, and so before any deletion."""
+    names = unless_damaged(lambda: read_json(folder / MARK).get("delete")) or []
+    return [name for name in names if isinstance(name, str) and stays_inside(name)]
+
+
+def _has_half_a_manifest(folder: Location) -> bool:
+    """Only a save that is written directly into its folder can leave one."""
+    is_direct = isinstance(folder, LocalPath) and marked_for_deletion(folder) == EVERYTHING
+    return is_direct and unless_damaged(lambda: read_json(folder / MANIFEST)) is None
 
 
 def read_manifest(folder: Location) -> "Manifest":

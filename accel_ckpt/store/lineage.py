@@ -88,7 +88,7 @@ def going_on_from(parent: RunEntry, entries: Sequence[RunEntry], fresh: Lineage)
     if not _stretch_of(parent.manifest):
         loose = [e.manifest.sequence for e in before if e.manifest and not _stretch_of(e.manifest) and line.holds(e)]
         ancestors[NO_STRETCH] = max([ancestors.get(NO_STRETCH, 0), *loose])
-    left += [entry.key for entry in after if not (entry.error or (entry.manifest and entry.manifest.sequence))]
+    left += [e.key for e in after if e.state is State.STOCK or (e.manifest and not e.manifest.sequence)]
     known = parent.manifest.lineage if parent.manifest else None
     changes = {"run": known.run} if known and known.stretch else {}
     return fresh.model_copy(

@@ -3,72 +3,20 @@
 import errno
 import fcntl
 import os
-import socket
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import ClassVar
 
-from accel_ckpt.errors import CheckpointError, escape
 from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.store.abilities import abilities_of, is_on_a_local_disk
 from accel_ckpt.store.folder import MANIFEST
-
-RUN_LOCK = ".accel_ckpt.lock"
-_LOCAL_DISKS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "apfs")
-_TAKEN = (errno.EAGAIN, errno.EACCES)
-
-
-class Busy(CheckpointError):
-    """Another job has the lock."""
-
-
-class RunLock:
-    """One writer for a run, until dropped. A POSIX record lock, because forked loader workers do not inherit those."""
-
-    def __init__(self, folder: Path, run: Path) -> None:
-        file = folder / RUN_LOCK
-        while not _take(descriptor := os.open(file, os.O_RDWR | os.O_CREAT, 0o666), file, run):
-            os.close(descriptor)
-        self._descriptor, self._file = descriptor, [file.absolute()]
-        weakref.finalize(self, _give_up, descriptor, self._file, os.getpid())
-        with suppress(OSError):  # Only a courtesy, which a full disk must not turn into a failure to resume.
-            os.pwrite(descriptor, f"process {os.getpid()} on {socket.gethostname()}".ljust(100).encode(), 0)
-
-    def follow(self, folder: Path) -> None:
-        """After its folder was renamed."""
-        self._file[0] = folder / RUN_LOCK
-
-
-def _take(descriptor: int, file: Path, run: Path) -> bool:
-    """False if the job before has removed this file meanwhile, so that a lock on it would keep nobody out."""
-    try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:
-        if error.errno not in _TAKEN:
-            return True
-        holder = escape(os.pread(descriptor, 100, 0).decode(errors="replace").strip()) or "unknown"
-        os.close(descriptor)
-        raise Busy(
-            f"Another job ({holder}) is saving to {run}. Stop it first, or give this job a folder of its own."
-        ) from error
-    return _is_still_at(descriptor, file)
-
-
-def _is_still_at(descriptor: int, file: Path) -> bool:
-    return file.exists() and os.path.samestat(os.fstat(descriptor), file.stat())
-
-
-def _give_up(descriptor: int, place: list[Path], owner: int) -> None:
-    file = place[0]
-    with suppress(OSError):  # A file that stays does no harm: the lock ends with the descriptor.
-        if os.getpid() == owner and _is_still_at(descriptor, file):
-            file.unlink()
-    os.close(descriptor)
+from accel_ckpt.store.lock_file import RUN_LOCK, TAKEN, Busy, LockFile, is_still_at
 
 
 class FolderLock:
-    """One writer for a run, until dropped, with no file to show for it."""
+    """Held until dropped, with no file to show for it. Other machines do not see it."""
 
     _held: ClassVar = weakref.WeakValueDictionary[tuple[int, int], "FolderLock"]()
 
@@ -85,11 +33,8 @@ class FolderLock:
                     f"Another job is saving to {folder}. Stop it first, or give this job a folder of its own."
                 ) from error
 
-        if not _is_still_at(descriptor, folder):
+        if not is_still_at(descriptor, folder):
             raise FileNotFoundError(errno.ENOENT, "The folder was moved", str(folder))
-
-    def follow(self, folder: Path) -> None:
-        """It is on the folder itself, and moves with it."""
 
     @classmethod
     def on(cls, folder: Path) -> "FolderLock":
@@ -110,22 +55,28 @@ class FolderLock:
 os.register_at_fork(after_in_child=FolderLock.leave_to_parent)
 
 
-_run_locks: weakref.WeakValueDictionary[tuple[int, int, int], RunLock] = weakref.WeakValueDictionary()
+_lock_files: weakref.WeakValueDictionary[tuple[int, int, int], LockFile] = weakref.WeakValueDictionary()
 
 
-def _is_on_a_local_disk(folder: Path) -> bool:
-    import psutil
+class Lock:
+    """One writer for a folder, until dropped. Where the file system allows no kind of lock, it holds nothing."""
 
-    mounts = (mount for mount in psutil.disk_partitions(all=True) if folder.resolve().is_relative_to(mount.mountpoint))
-    return getattr(max(mounts, key=lambda mount: len(mount.mountpoint), default=None), "fstype", None) in _LOCAL_DISKS
+    def __init__(self, held: LockFile | FolderLock | None) -> None:
+        self._held = held
 
+    def follow(self, folder: Path) -> None:
+        """After its folder was renamed."""
+        if isinstance(self._held, LockFile):
+            self._held.follow(folder)
 
-Lock = RunLock | FolderLock
+    def require_held(self) -> None:
+        if isinstance(self._held, LockFile):
+            self._held.require_held()
 
 
 def lock_folder(folder: Path) -> Lock:
     """For one save. It takes a file only where other machines must see the lock."""
-    return FolderLock.on(folder) if _is_on_a_local_disk(folder) else lock_run(folder, folder)
+    return Lock(FolderLock.on(folder)) if is_on_a_local_disk(folder) else lock_run(folder, folder)
 
 
 def lock_run(folder: Path, run: Path) -> Lock:
@@ -133,17 +84,28 @@ def lock_run(folder: Path, run: Path) -> Lock:
 
     A `folder` that is not the `run` itself is the user's, and gets a file only where other machines must see the lock.
     """
-    if folder != run and _is_on_a_local_disk(run):
-        return FolderLock.on(run)
+    if folder != run and is_on_a_local_disk(run):
+        return Lock(FolderLock.on(run))
+    if not _can_hold_a_lock_file(folder):
+        return Lock(None)
 
     def identity() -> tuple[int, int, int]:
         status = os.stat(folder / RUN_LOCK)
         return os.getpid(), status.st_dev, status.st_ino
 
-    if not (folder / RUN_LOCK).exists() or (lock := _run_locks.get(identity())) is None:
-        lock = RunLock(folder, run)
-        _run_locks[identity()] = lock
-    return lock
+    if not (folder / RUN_LOCK).exists() or (held := _lock_files.get(identity())) is None:
+        held = LockFile(folder, run)
+        _lock_files[identity()] = held
+    return Lock(held)
+
+
+def _can_hold_a_lock_file(folder: Path) -> bool:
+    try:
+        return abilities_of(folder).writes_anywhere
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # A job on a full disk must still be able to resume.
+            raise
+        return True
 
 
 class ReadLease:
@@ -175,7 +137,7 @@ def exclusively(file: Path) -> Iterator[bool]:
         descriptors.append(os.open(file, os.O_RDWR))
         fcntl.flock(descriptors[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
-        is_free = not (descriptors and error.errno in _TAKEN)
+        is_free = not (descriptors and error.errno in TAKEN)
     try:
         yield is_free
     finally:

@@ -9,6 +9,7 @@ from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few, re
 from accel_ckpt.formats.names import SHARD_NUMBER
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
+from accel_ckpt.store.abilities import abilities_of
 
 _STAGING = ".accel_ckpt.partial"
 
@@ -42,6 +43,7 @@ def staged_output(
             raise CheckpointError(f"{escape(target)} already holds {first_few(doomed)}. Pass --force to replace that.")
         target = target.resolve()
         disk.make_folder(target.parent)
+        abilities_of(target if target.is_dir() else target.parent)
         staging = staging_of(target)
         disk.remove_tree(staging)  # Left by an attempt that was killed.
         staging.mkdir()

@@ -45,7 +45,7 @@ class Best:
 def best_of(history: Sequence["Manifest"], rule: Best) -> set[int]:
     sign = 1 if rule.mode == "min" else -1
     scores = [(sign * saved.metrics.get(rule.metric, math.nan), index) for index, saved in enumerate(history)]
-    sound = (score for score in scores if not math.isnan(score[0]) and history[score[1]].health != "nan")
+    sound = (score for score in scores if not math.isnan(score[0]) and history[score[1]].health in (None, "finite"))
     return {index for _, index in sorted(sound)[: rule.count]}
 
 

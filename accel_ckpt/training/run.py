@@ -52,6 +52,7 @@ class Run:
 
         def lock() -> bool:
             if self._lock:
+                self.require_lock()
                 return False
             disk.make_folder(self.folder)
             self._lock = lock_run(self.bookkeeping, self.folder)
@@ -61,6 +62,10 @@ class Run:
             staged = nodes.union(action, lambda: (f.name for f in self._folders() if (f / STAGING).is_dir()))
             settle_commits(action, nodes, [self.folder / name for name in sorted(staged)])
         return nodes
+
+    def require_lock(self) -> None:
+        if self._lock:
+            self._lock.require_held()
 
     def release(self) -> None:
         self._lock = None
@@ -84,7 +89,8 @@ class Run:
     def note_first_save(self, manifest: Manifest, is_first_rank: bool) -> None:
         """After the commit that begins a stretch."""
         line, entries = Line.ending_in(manifest), self.entries()
-        if abandoned := [entry.folder.name for entry in entries if not line.holds(entry)]:
+        abandoned = [entry.folder.name for entry in entries if not line.holds(entry)]
+        if abandoned or self.records():
             self.record(line)
         if abandoned and is_first_rank:
             self._warn_once(

@@ -113,7 +113,11 @@ def full_disk_on_one_rank(backend, folder, victim):
 
 @pytest.mark.parametrize(
     ("backend", "victim", "file"),
-    [("zero3", 1, "rank_1_mp_rank_00_model_states.pt"), ("ddp", 1, "random_states_1.pkl"), ("fsdp", 0, "incomplete")],
+    [
+        ("zero3", 1, "rank_1_mp_rank_00_model_states.pt"),
+        ("ddp", 1, "random_states_1.pkl"),
+        ("fsdp", 0, "scheduler.bin"),
+    ],
 )
 def test_a_full_disk_raises_one_error_everywhere_and_training_goes_on(tmp_path, backend, victim, file):
     first, second = run_ranks(full_disk_on_one_rank, 2, backend, tmp_path, victim)

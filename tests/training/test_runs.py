@@ -239,8 +239,8 @@ def test_retention_rules(entries, count, mode):
 HOLDER = """
 import os, sys, time
 from pathlib import Path
-from accel_ckpt.store.locks import RunLock
-lock = RunLock(Path(sys.argv[1]), Path(sys.argv[1]))
+from accel_ckpt.store.locks import lock_run
+lock = lock_run(Path(sys.argv[1]), Path(sys.argv[1]))
 worker = os.fork()
 print(worker, flush=True) if worker else None
 time.sleep(60)

@@ -6,8 +6,10 @@ from functools import partial
 
 from accel_ckpt.errors import CheckpointError, unless_damaged
 from accel_ckpt.formats.text import read_json
-from accel_ckpt.location import Location
+from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import ProgressCallback
+from accel_ckpt.store import disk
+from accel_ckpt.store.abilities import abilities_of
 from accel_ckpt.store.folder import MANIFEST, State, read_manifest, state_of
 from accel_ckpt.store.lineage import Line, read_records, record_of
 from accel_ckpt.store.manifest import Manifest
@@ -43,6 +45,9 @@ class Mirror:
 
     def upload(self, folder: Location, ranks: Collection[int], world: int, advance: ProgressCallback) -> None:
         """The files of these ranks, if the mirror lacks them."""
+        if isinstance(place := self.location(), LocalPath):
+            disk.make_folder(place.path)
+            abilities_of(place.path)
         folder = pinned(folder)
         manifest = read_manifest(folder)
         name = self._claim_name(base_name(folder.name), manifest)

@@ -16,6 +16,7 @@ from accel_ckpt.formats.torch_archive.zips import LOCAL_MAGIC
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import commit, disk
+from accel_ckpt.store.abilities import abilities_of
 from accel_ckpt.store.checksums import Digest, check_file, is_needed
 from accel_ckpt.store.folder import MANIFEST, MARK, State, committed_files, read_manifest, state_of
 from accel_ckpt.store.manifest import FileRecord
@@ -80,8 +81,10 @@ def download(source: Location, files: Files, target: Path, advance: ProgressCall
 def _fetch(source: Location, name: str, record: FileRecord | None, staging: Path, advance: ProgressCallback) -> None:
     path, size = staging / name, (source / name).size()
     done = path.stat().st_size if path.is_file() and (record or _can_go_on(LocalPath(path), source / name)) else 0
-    for start in (done, 0) if 0 < done <= size else (0,):
+    for start in (done, 0) if 0 < done <= size and abilities_of(staging).writes_anywhere else (0,):
         path.parent.mkdir(parents=True, exist_ok=True)
+        if not start:
+            path.unlink(missing_ok=True)
         advance(start)
         with path.open("ab" if start else "wb") as file:
             for block in (source / name).blocks(start):

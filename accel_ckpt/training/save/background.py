@@ -4,6 +4,8 @@ import threading
 import weakref
 from collections.abc import Callable
 
+import torch
+
 from accel_ckpt.training.at_exit import before_exit, fail_at_exit
 from accel_ckpt.training.cluster import watchdog
 
@@ -22,8 +24,12 @@ class Background:
         return self._error is not None
 
     def start(self, work: Callable[[], None]) -> None:
+        device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+
         def run() -> None:
             try:
+                if device is not None:  # A new thread's is GPU 0, where any call would open a context.
+                    torch.cuda.set_device(device)
                 work()
             except BaseException as error:
                 self._error = error

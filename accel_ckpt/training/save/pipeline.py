@@ -12,9 +12,8 @@ from accel_ckpt.errors import CheckpointError, first_few, size_text
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import commit, disk
 from accel_ckpt.store.checksums import check_file
-from accel_ckpt.store.draft import Draft, clear_hidden, keep_a_copy, require_written
+from accel_ckpt.store.draft import BOOKKEEPING, Draft, Mode, clear_hidden, keep_a_copy, require_written
 from accel_ckpt.store.linking import PreviousCheckpoint
-from accel_ckpt.store.locks import RUN_LOCK
 from accel_ckpt.store.manifest import FileRecord, Health, Manifest, now, severity
 from accel_ckpt.store.remote.mirror import Mirror
 from accel_ckpt.store.run_folder import entry_of
@@ -36,6 +35,7 @@ from accel_ckpt.training.save.background import Background
 from accel_ckpt.training.save.coverage import Coverage, Report
 from accel_ckpt.training.save.parts import SavedParts, SaveInfo
 from accel_ckpt.training.save.unsharded import Export, UnshardedExporter
+from accel_ckpt.training.staging.memory import Need, share_out
 from accel_ckpt.training.staging.snapshot import Snapshots
 from accel_ckpt.training.staging.writer import Writer
 
@@ -95,10 +95,8 @@ class Saver:
 
     def save(self, request: SaveRequest, cluster: Cluster, stock_limit: StockLimit | None) -> None:
         self.pending.wait()
-        snapshots = self._snapshots if self._config.background else None
         with cluster.heartbeat():
-            if snapshots:
-                snapshots.begin()
+            snapshots = self._begin_snapshot(request, cluster) if self._config.background else None
             staged = self._stage(request, cluster)
             with _abandoning(staged.draft, staged.nodes):
                 earlier = PreviousCheckpoint(self.previous) if self.previous else None
@@ -110,7 +108,26 @@ class Saver:
             if goes_on:
                 staged = replace(staged, nodes=replace(staged.nodes, cluster=cluster.in_background()))
             finish = partial(self._finish, staged, writer, parts, coverage, stock_limit)
-            self.pending.start(finish) if goes_on else finish()
+            if goes_on:
+                self.pending.start(finish)
+                return
+            self._snapshots.free()
+            finish()
+
+    def _begin_snapshot(self, request: SaveRequest, cluster: Cluster) -> Snapshots | None:
+        """None if it would not fit on every machine."""
+
+        def need() -> Need:
+            return self._snapshots.need(_intent(request)[1])
+
+        def share(needs: list[Need]) -> list[int | None]:
+            allowances = share_out(needs)
+            return [*allowances] if self._can_go_on([allowances is not None]) and allowances else [None] * len(needs)
+
+        if (allowance := cluster.deal("save_state", need, share)) is None:
+            return None
+        self._snapshots.begin(allowance)
+        return self._snapshots
 
     def _stage(self, request: SaveRequest, cluster: Cluster) -> _Staged:
         folder, run, started = request.folder, request.run, time.monotonic()
@@ -122,17 +139,17 @@ class Saver:
         may_hide = request.may_hide and not (self._config.background or nodes.is_split)
         draft = Draft(folder, (run.bookkeeping if run else folder.parent) if may_hide else None)
 
-        def begin() -> tuple[Place, bool]:
+        def begin() -> tuple[Place, Mode]:
             run.clear_leftovers() if run else clear_hidden(folder.parent, like=folder.name)
             if request.before:
                 request.before()
             disk.require_space(folder, sum(sizes[rank] for rank in nodes.own))
             draft.begin(cluster.timeout)
-            return self.ancestry.place(folder, request.info["optimizer_steps"], run), draft.is_hidden
+            return self.ancestry.place(folder, request.info["optimizer_steps"], run), draft.mode
 
         with _abandoning(draft, nodes):
-            place, is_hidden = nodes.each("save_state", begin, _best_informed)
-        return _Staged(request, nodes, draft, draft.staging(is_hidden), place, started)
+            place, mode = nodes.each("save_state", begin, _best_informed)
+        return _Staged(request, nodes, draft, draft.staging(mode), place, started)
 
     def _compare(self, request: SaveRequest, intents: list[tuple[str, int]]) -> list[int]:
         folders = sorted({folder for folder, _ in intents})
@@ -199,10 +216,10 @@ def _intent(request: SaveRequest) -> tuple[str, int]:
     return str(request.folder), sum(model.backend.least_bytes() for model in trained)
 
 
-def _best_informed(found: list[tuple[Place, bool]]) -> tuple[Place, bool]:
+def _best_informed(found: list[tuple[Place, Mode]]) -> tuple[Place, Mode]:
     """A node that is new to the job knows nothing of the run's past."""
-    place, is_hidden = max(found, key=lambda pair: len(pair[0].lineage.ancestors))
-    return place._replace(sequence=max(other.sequence for other, _ in found)), is_hidden
+    place, mode = max(found, key=lambda pair: len(pair[0].lineage.ancestors))
+    return place._replace(sequence=max(other.sequence for other, _ in found)), mode
 
 
 def _end_copying(snapshots: Snapshots, writer: Writer) -> bool:
@@ -225,7 +242,7 @@ def _prepare(staged: _Staged, writer: Writer, parts: SavedParts, coverage: Cover
         return {name: record for written, _ in reports for name, record in written.items()}, health
 
     def seal_the_rest() -> dict[str, FileRecord]:
-        names = (name for name in LocalPath(staging).files(depth=32) if name not in files and name != RUN_LOCK)
+        names = (name for name in LocalPath(staging).files(depth=32) if name not in files and name not in BOOKKEEPING)
         own.update(rest := {name: flush_and_hash(staging / name, rank) for name in names})
         return rest
 
@@ -254,6 +271,8 @@ def _prepare(staged: _Staged, writer: Writer, parts: SavedParts, coverage: Cover
             # A file that every node wrote for itself must be the same on all, or only the first node's counts.
             if manifest.files[name].rank not in nodes.own and check_file(LocalPath(staging), name, manifest.files):
                 (staging / name).unlink()
+        if request.run:
+            request.run.require_lock()
         _spare_the_old(request, manifest)
         staged.draft.prepare(manifest)
 

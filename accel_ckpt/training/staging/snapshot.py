@@ -1,19 +1,15 @@
 """Copies of training state in host memory, for a save that goes on while training changes the original."""
 
 import io
-import os
 import pickle
-import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-import psutil
 import torch
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
-_HEADROOM = 0.9
+from accel_ckpt.training.staging.memory import Need, new_buffer
 
 
 class NoRoom(Exception):
@@ -27,14 +23,24 @@ class Snapshots:
         self._spare: dict[tuple[int, bool], list[torch.Tensor]] = defaultdict(list)
         self._taken: list[tuple[tuple[int, bool], torch.Tensor]] = []
         self._copies: dict[object, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
-        self._allowance = 0
+        self._allowance = self._last_size = 0
 
-    def begin(self) -> None:
-        """The last save must have ended."""
+    def need(self, least: int) -> Need:
+        """`least` is what the backends are sure to save. The last snapshot tells what comes on top."""
+        held = sum(buffer.nbytes for _, buffer in self._taken) + sum(map(_bytes_in, self._spare.values()))
+        return Need.here(max(least, self._last_size), held)
+
+    def begin(self, allowance: int) -> None:
+        """It may allocate so many more bytes. The last save must have ended."""
         for kind, buffer in self._taken:
             self._spare[kind].append(buffer)
         self._taken, self._copies = [], {}  # An interrupt may have kept the last save from its `end`.
-        self._allowance = int(_HEADROOM * available_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        self._allowance, self._last_size = allowance, 0
+
+    def free(self) -> None:
+        """Memory that is too short for a snapshot is better left to training."""
+        self._taken, self._copies = [], {}
+        self._spare.clear()
 
     def end(self) -> None:
         """Returns once all copies have arrived, and lets go of the originals and of unused buffers."""
@@ -78,34 +84,22 @@ class Snapshots:
             return storage
         if (key := (storage.device, storage.data_ptr(), storage.nbytes())) not in self._copies:
             kind = (storage.nbytes(), storage.device.type == "cuda")
-            buffer = self._spare[kind].pop() if self._spare[kind] else self._allocate(*kind)
+            self._last_size += storage.nbytes()
+            buffer = self._spare[kind].pop() if self._spare[kind] else self._allocate(kind[0], storage.device)
             self._taken.append((kind, buffer))
             buffer.copy_(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage), non_blocking=True)
             self._copies[key] = storage, buffer.untyped_storage()  # Holding the original keeps its address unique.
         return self._copies[key][1]
 
-    def _allocate(self, size: int, pinned: bool) -> torch.Tensor:
+    def _allocate(self, size: int, device: torch.device) -> torch.Tensor:
         self._allowance -= size
         if self._allowance < 0:
             raise NoRoom
-        buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
-        if pinned:  # In place: torch's allocator of pinned memory rounds each size up to a power of two.
-            runtime = torch.cuda.cudart()
-            torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), size, 0))
-            weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.data_ptr()).atexit = False
-        return buffer
+        try:
+            return new_buffer(size, device)
+        except OSError as error:  # Such as a limit on the address space.
+            raise NoRoom from error
 
 
-def available_memory() -> int:
-    """The machine's, or less under a container's or a scheduler's limit."""
-    available: int = psutil.virtual_memory().available
-    membership = Path("/proc/self/cgroup")
-    for line in membership.read_text().splitlines() if membership.exists() else ():
-        _, controllers, name = line.split(":", 2)
-        files = ("memory.limit_in_bytes", "total_rss") if "memory" in controllers else ("memory.max", "anon")
-        group = Path("/sys/fs/cgroup", controllers, name.lstrip("/"))
-        for folder in (group, *group.parents[:-3]):
-            if (folder / files[0]).is_file() and (limit := (folder / files[0]).read_text().strip()).isdigit():
-                usage = dict(row.split() for row in (folder / "memory.stat").read_text().splitlines())
-                available = min(available, int(limit) - int(usage.get(files[1], 0)))
-    return available
+def _bytes_in(buffers: list[torch.Tensor]) -> int:
+    return sum(buffer.nbytes for buffer in buffers)

@@ -16,6 +16,7 @@ from accel_ckpt.errors import CheckpointError, describe_os_error
 from accel_ckpt.export.hf.torch_tensors import LiveTensor
 from accel_ckpt.formats.safetensors import lay_out
 from accel_ckpt.location import LocalPath
+from accel_ckpt.store import disk
 from accel_ckpt.store.linking import PreviousCheckpoint, write_shared
 from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.store.sinks import Sink, flush_and_hash, write_recorded
@@ -131,7 +132,7 @@ class Writer:
 
     def _write_dcp(self, name: str, recall: Callable[[], Any], cluster: Cluster) -> None:
         """The steps of `dcp.save`, with our meetings in place of its collectives."""
-        planner, storage = dcp.DefaultSavePlanner(), dcp.FileSystemWriter(self.staging / name)  # type: ignore[attr-defined]
+        planner, storage = dcp.DefaultSavePlanner(), _storage_in(self.staging / name)  # type: ignore[attr-defined]
         metadata = []
 
         def guarded(step: Callable[..., Any], *arguments: Any) -> Any:
@@ -210,6 +211,13 @@ class Writer:
         if self._failure:
             raise self._failure
         return self._files
+
+
+def _storage_in(folder: Path) -> Any:
+    """It copies nothing ahead, for which it would open a stream on this thread's GPU, and it can do without rename."""
+    storage: Any = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # type: ignore[attr-defined]
+    storage.fs.rename = lambda source, target: disk.move(Path(source), Path(target))
+    return storage
 
 
 def _stream(tensors: Mapping[str, torch.Tensor], sink: Sink) -> None:

@@ -145,10 +145,10 @@ def test_a_snapshot_keeps_ties_and_views_and_is_pinned_for_a_gpu(device):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     flat, snapshots = torch.arange(10.0, device=device), Snapshots()
-    snapshots.begin()
+    snapshots.begin(1000)
     snapshots.take(flat.add_(1))  # A save that an interrupt cut short.
     flat.sub_(1)
-    snapshots.begin()
+    snapshots.begin(1000)
     recall = snapshots.take({"flat": flat, "view": flat[2:6].view(2, 2), "note": [1]})
     snapshots.end()
     flat.zero_()

@@ -18,11 +18,11 @@ from accel_ckpt.checkpoint.saved import SavedModel, suffix
 from accel_ckpt.errors import CheckpointError, UnsupportedError, first_few
 from accel_ckpt.export.hf.save_rules import adapter_sources
 from accel_ckpt.export.plan import ParameterIndex
-from accel_ckpt.training.backends.base import Backend, LiveModel, innermost, serves
+from accel_ckpt.training.backends.base import Backend, LiveModel, innermost, local_tensor, serves
 from accel_ckpt.training.backends.fsdp import internals
 from accel_ckpt.training.backends.fsdp.files import SavedState, Stored, read_whole
 from accel_ckpt.training.backends.wrappers import unwrap
-from accel_ckpt.training.cluster.ranks import own_rank
+from accel_ckpt.training.cluster.ranks import own_rank, world_size
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import steps
@@ -71,6 +71,22 @@ class FsdpBackend(Backend):
                     f"FSDP cannot save a {type(optimizer).__name__}: its state dict has no 'state' and 'param_groups'. "
                     "Give it those of torch's optimizers, or train it under DDP or DeepSpeed."
                 )
+
+    def least_bytes(self) -> int:
+        if not self.is_sharded:
+            return super().least_bytes()
+        stepped = (
+            p for optimizer in self.model.optimizers for group in optimizer.param_groups for p in group["params"]
+        )
+        held = (tensor for tensor in (*stepped, *self._slots()) if tensor.dim())
+        return sum(local_tensor(tensor).nbytes for tensor in held) // self._replicas
+
+    @property
+    def _replicas(self) -> int:
+        """How many ranks hold each shard, as under HSDP. Only one of them writes it."""
+        whole = sum(parameter.numel() for parameter in self.module.parameters())
+        own = sum(local_tensor(parameter).numel() for parameter in self.model.held.parameters())
+        return max(round(own * world_size() / max(whole, 1)), 1)
 
     def is_served_by(self, optimizer: Any) -> bool:
         return serves(optimizer, self.model.held)

@@ -1,0 +1,93 @@
+"""What a folder's file system can do, by its own answers. Bucket mounts lack much that a disk has."""
+
+import errno
+import fcntl
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+PROBE = ".accel_ckpt.abilities."
+NOT_SUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV, errno.EINVAL, errno.EMFILE, errno.ESPIPE)
+"""What mounts answer. EMFILE is gcsfuse's word for a folder that it will not rename."""
+_ALSO_REFUSALS = (errno.ENOLCK, errno.EBADF, errno.EIO, errno.EACCES, errno.EMLINK)
+_LOCAL_DISKS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "apfs")
+
+
+@dataclass(frozen=True)
+class Abilities:
+    renames_files: bool
+    renames_folders: bool
+    """In one step. A FUSE mount that says yes may be copying object by object, so it does not count."""
+    links: bool
+    locks: bool
+    writes_anywhere: bool
+    """Whether a file can be opened again and written at any offset."""
+    is_local: bool
+    """Whether it is a disk that no other machine can see."""
+
+
+_known: dict[tuple[int, Path], Abilities] = {}
+
+
+def abilities_of(folder: Path) -> Abilities:
+    """Tries each on a scratch file, once for a folder and all below it. The folder must exist."""
+    if (found := known_abilities(folder)) is None:
+        found = _known[folder.stat().st_dev, folder.resolve()] = _probe(folder)
+    return found
+
+
+def known_abilities(folder: Path) -> Abilities | None:
+    device, resolved = folder.stat().st_dev, folder.resolve()
+    return next(filter(None, (_known.get((device, above)) for above in (resolved, *resolved.parents))), None)
+
+
+def kind_of_mount(folder: Path) -> str:
+    import psutil
+
+    resolved = folder.resolve()
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if resolved.is_relative_to(mount.mountpoint)]
+    return max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype if mounts else ""
+
+
+def is_on_a_local_disk(folder: Path) -> bool:
+    return known.is_local if (known := known_abilities(folder)) else kind_of_mount(folder) in _LOCAL_DISKS
+
+
+def _probe(folder: Path) -> Abilities:
+    scratch, kind = folder / f"{PROBE}{uuid.uuid4().hex}", kind_of_mount(folder)
+    file = scratch / "inner/file"
+    try:
+        file.parent.mkdir(parents=True)
+        file.write_bytes(b"x")
+        return Abilities(
+            locks=_works(partial(_with_open, file, lambda opened: fcntl.lockf(opened, fcntl.LOCK_EX | fcntl.LOCK_NB))),
+            writes_anywhere=_works(partial(_with_open, file, lambda opened: os.pwrite(opened, b"x", 8))),
+            links=_works(lambda: os.link(file, file.with_name("link"))),
+            renames_files=_works(lambda: os.replace(file, file.with_name("renamed"))),
+            renames_folders=not kind.startswith("fuse") and _works(lambda: os.replace(file.parent, scratch / "moved")),
+            is_local=kind in _LOCAL_DISKS,
+        )
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)  # On a mount, a folder may go by itself with its last file.
+
+
+def _with_open(file: Path, use: Callable[[int], object]) -> None:
+    descriptor = os.open(file, os.O_RDWR)
+    try:
+        use(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _works(attempt: Callable[[], object]) -> bool:
+    try:
+        attempt()
+    except OSError as error:
+        if error.errno not in (*NOT_SUPPORTED, *_ALSO_REFUSALS):
+            raise
+        return False
+    return True
