@@ -6,13 +6,16 @@ from pathlib import Path
 from .campaign import Campaign
 from .subjects import SUBJECTS
 
+IN_MEMORY = "/dev/shm"
+"""A kill cannot tell whether data was flushed, so waiting for a disk would show nothing more."""
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("subjects", nargs="*", help=f"any of {', '.join(SUBJECTS)}; default: all")
     parser.add_argument("--points", type=int, default=sys.maxsize, help="a seeded sample of this many for each")
     args, failed = parser.parse_args(), False
     for subject in args.subjects or SUBJECTS:
-        with tempfile.TemporaryDirectory() as work:
+        with tempfile.TemporaryDirectory(dir=IN_MEMORY) as work:
             campaign = Campaign(subject, Path(work))
             outcomes = campaign.tally(campaign.sample(args.points))
         print(f"{subject}: {outcomes.total()} of {len(campaign.faults())} points, {dict(outcomes)}", flush=True)

@@ -1,14 +1,18 @@
 """Runs faults against a subject, and judges what a resume in a new process then gives."""
 
+import hashlib
 import itertools
+import pickle
 import random
 import shutil
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 from tests.support.ranks import RanksFailed, run_ranks
 
+from .forks import DEADLINE
 from .injection import NEED_SPACE, Fault
+from .strikes import Striker
 from .subjects import SUBJECTS
 
 WORLD = 2
@@ -16,6 +20,19 @@ WORLD = 2
 
 def _call(subject, seed, method, *arguments):
     return getattr(SUBJECTS[subject](seed), method)(*arguments)
+
+
+def _strike_each(subject, root, faults):
+    striker = Striker(root, faults)
+    with striker.ending_copies():
+        SUBJECTS[subject]().two_more_saves(root, striker)
+    return striker.operations, striker.struck
+
+
+def _content(root):
+    """Every name and every byte."""
+    found = [(str(path.relative_to(root)), path.is_file() and path.read_bytes()) for path in sorted(root.rglob("*"))]
+    return hashlib.sha256(pickle.dumps(found)).digest()
 
 
 class Campaign:
@@ -28,20 +45,22 @@ class Campaign:
                 self._run(1, "resume", shutil.copytree(work / f"after-{steps}", work / f"read-{steps}"))
             )
         assert len({tuple(state) for state in self._states}) == 3
-        self.operations = self._run(0, "two_more_saves", self._fresh_root(), None)
+        self.operations = [operations for operations, _ in self._strike([])]
+        """By rank and by save."""
 
-    def _run(self, seed, method, *arguments, **options):
-        return run_ranks(_call, WORLD, self._subject, seed, method, *arguments, deadline=30, **options)
+    def _run(self, seed, method, *arguments, deadline=30):
+        return run_ranks(_call, WORLD, self._subject, seed, method, *arguments, deadline=deadline)
 
-    def _fresh_root(self):
-        root = self._work / f"run-{next(self._numbers)}"
+    def _strike(self, faults):
+        root = shutil.copytree(self._work / "after-1", self._work / f"run-{next(self._numbers)}")
         Path(f"{root}.journal").write_text("0\n")
-        return shutil.copytree(self._work / "after-1", root)
+        return run_ranks(_strike_each, WORLD, self._subject, root, faults, deadline=30 + DEADLINE * len(faults))
 
     def faults(self):
         return [
-            Fault(mode, rank, index)
-            for rank, operations in enumerate(self.operations)
+            Fault(mode, rank, save, index)
+            for rank, saves in enumerate(self.operations)
+            for save, operations in enumerate(saves)
             for index, (kind, _) in enumerate(operations)
             for mode in ("kill rank", "kill job", "full disk")
             if mode != "full disk" or kind in NEED_SPACE
@@ -49,18 +68,6 @@ class Campaign:
 
     def sample(self, count):
         return random.Random(0).sample(faults := self.faults(), min(count, len(faults)))
-
-    def _strike(self, fault):
-        """Returns the run's folder as the fault left it; None if the fault never came."""
-        root = self._fresh_root()
-        try:
-            # The survivor gets a moment in which to do harm, as it would before a launcher notices.
-            self._run(0, "two_more_saves", root, fault, grace=0.05)
-        except RanksFailed:
-            if fault.mode == "full disk" and self._subject != "stock":
-                raise
-            return root
-        return root if fault.mode == "full disk" else None  # Ranks race to make a folder, so their counts vary.
 
     def _judge(self, root, state):
         committed = max(map(int, Path(f"{root}.journal").read_text().split()))
@@ -72,23 +79,31 @@ class Campaign:
     def _resume(self, roots):
         """One new job resumes from each in turn, unless its subject can resume only once."""
         try:
-            return [list(state) for state in zip(*self._run(1, "resume_each", roots), strict=True)]
+            states = self._run(1, "resume_each", roots, deadline=30 + len(roots))
+            return [list(state) for state in zip(*states, strict=True)]
         except (RanksFailed, TimeoutError):
             return [[None]] if len(roots) == 1 else [self._resume([root])[0] for root in roots]
 
     def tally(self, faults):
-        outcomes, struck = Counter(), {}
-        for fault in faults:
-            try:
-                if root := self._strike(fault):
-                    struck[root] = fault
-            except TimeoutError:
+        outcomes, struck = Counter(), defaultdict(dict)
+        for fault, ending, root in self._strike(faults)[0][1]:
+            if ending == "hang":
                 outcomes["hang"] += 1
-        roots, size = list(struck), SUBJECTS[self._subject].resumes_in_one_job
-        for batch in (roots[start : start + size] for start in range(0, len(roots), size)):
-            for root, state in zip(batch, self._resume(batch), strict=True):
-                outcomes[outcome := self._judge(root, state)] += 1
-                if outcome != "sound" and self._subject != "stock":
-                    fault = struck[root]
-                    print(f"{outcome}: {fault} at {self.operations[fault.rank][fault.index]}", flush=True)
+                self._report("hang", fault)
+            elif ending == "died" and fault.mode == "full disk" and self._subject != "stock":
+                outcomes["ended by a full disk"] += 1
+                self._report("ended by a full disk", fault)
+            elif ending == "died" or fault.mode == "full disk":  # Ranks race to make a folder, so a kill may not come.
+                struck[_content(root)][root] = fault
+        groups, size = list(struck.values()), SUBJECTS[self._subject].resumes_in_one_job
+        for batch in (groups[start : start + size] for start in range(0, len(groups), size)):
+            for alike, state in zip(batch, self._resume([next(iter(alike)) for alike in batch]), strict=True):
+                for root, fault in alike.items():
+                    outcomes[outcome := self._judge(root, state)] += 1
+                    if outcome != "sound":
+                        self._report(outcome, fault)
         return outcomes
+
+    def _report(self, outcome, fault):
+        if self._subject != "stock":
+            print(f"{outcome}: {fault} at {self.operations[fault.rank][fault.save][fault.index]}", flush=True)

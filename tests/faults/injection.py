@@ -12,6 +12,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from .forks import gather
+
 NEED_SPACE = ("mkdir", "create", "write")
 
 
@@ -20,34 +22,43 @@ class Fault:
     mode: str
     """kill rank, kill job or full disk."""
     rank: int
+    save: int
     index: int
 
 
 class Injector:
-    def __init__(self, root, fault=None):
+    def __init__(self, root):
         self.root, self.operations = str(root), []
-        self._fault = fault if fault and fault.rank == dist.get_rank() else None
+        """A list for each save."""
         self._journal = os.open(f"{root}.journal", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        self._pids = [None] * dist.get_world_size()
-        dist.all_gather_object(self._pids, os.getpid())
-        self._lock, self.is_full, self._saves = threading.Lock(), False, 0
+        self._lock, self._fault, self._pids = threading.Lock(), None, []
+        self.is_full = self.is_paused = False
 
-    def note_commit(self, number=None):
+    def arm(self, fault):
+        """A collective."""
+        self._pids = gather(os.getpid())
+        self._fault = fault if fault.rank == dist.get_rank() else None
+
+    def note_commit(self):
         """The journal says which save a resume must not fall behind."""
-        os.write(self._journal, f"{self._saves if number is None else number}\n".encode())
+        os.write(self._journal, f"{len(self.operations)}\n".encode())
 
     def begin_save(self):
-        self._saves, self.is_full = self._saves + 1, False
+        if not self.operations:
+            self._start()
+        self.operations.append([])
+        self.is_full = False
 
     def _before(self, kind, target, half=None):
         path = os.readlink(f"/proc/self/fd/{target}") if isinstance(target, int) else os.path.abspath(target)
-        if not path.startswith(f"{self.root}/") or (kind == "mkdir" and os.path.isdir(path)):
+        if self.is_paused or not path.startswith(f"{self.root}/") or (kind == "mkdir" and os.path.isdir(path)):
             return
         if kind == "unlink" and not os.path.lexists(path):
             return
         with self._lock:
-            self.operations.append((kind, os.path.relpath(path, self.root)))
-            if self._fault and self._fault.index == len(self.operations) - 1:
+            save, index = len(self.operations) - 1, len(self.operations[-1])
+            self.operations[-1].append((kind, os.path.relpath(path, self.root)))
+            if self._fault and (self._fault.save, self._fault.index) == (save, index):
                 if half:
                     half()
                 if self._fault.mode != "full disk":
@@ -58,7 +69,7 @@ class Injector:
         if self.is_full and kind in NEED_SPACE:
             raise OSError(errno.ENOSPC, "No space left on device", None if kind == "write" else path)
 
-    def start(self):
+    def _start(self):
         def watch(name, kind):
             real = getattr(os, name)
 

@@ -3,13 +3,15 @@
 import contextlib
 import hashlib
 
+import torch
+import transformers
 from accelerate.utils import ProjectConfiguration
 
-from accel_ckpt import CheckpointError, CheckpointManager
-from tests.support.jobs import Job
-from tests.support.trainers import new_trainer
-
-from .injection import Injector
+from accel_ckpt import CheckpointCallback, CheckpointError, CheckpointManager
+from tests.support import data
+from tests.support.arguments import new_arguments
+from tests.support.jobs import VOCABULARY, Job
+from tests.support.trainers import On, RecordingTrainer
 
 
 def fingerprint(job):
@@ -19,14 +21,13 @@ def fingerprint(job):
 
 
 class Subject:
-    resumes_in_one_job = 1
+    resumes_in_one_job = 40
 
     def resume_each(self, roots):
         return [self.resume(root) for root in roots]
 
 
 class Manager(Subject):
-    resumes_in_one_job = 20
     options = (("keep_last", 1),)
 
     def __init__(self, seed=0):
@@ -40,18 +41,15 @@ class Manager(Subject):
         with self.manager(root) as manager:
             manager.save_state()
 
-    def two_more_saves(self, root, fault):
-        injector = Injector(root, fault)
+    def two_more_saves(self, root, injector):
         with self.manager(root) as manager:
             manager.resume()
-            injector.start()
             for _ in range(2):
                 self.job.train(1)
                 injector.begin_save()
                 with contextlib.suppress(CheckpointError):  # After a full disk, training goes on.
                     manager.save_state(step=2)
                     manager.wait()
-        return injector.operations
 
     def resume(self, root):
         with self.manager(root) as manager:
@@ -66,34 +64,51 @@ class Callback(Subject):
     def __init__(self, seed=0):
         self._seed = seed
 
-    def _trainer(self, root, **arguments):
-        return new_trainer("zero3", root, seed=self._seed, save_steps=1, save_total_limit=1, **arguments)
+    def _trainer(self, root, steps, **arguments):
+        """It stops after so many steps of its own. One layer makes the same files as many."""
+        arguments = new_arguments("zero3", root, save_steps=1, save_total_limit=1, **arguments)
+        torch.manual_seed(self._seed)
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        config = transformers.LlamaConfig(vocab_size=VOCABULARY, attention_dropout=0.1, **sizes)
+
+        def stop(state, control):
+            control.should_training_stop |= len(trainer.losses) == steps
+
+        trainer = RecordingTrainer(
+            transformers.LlamaForCausalLM(config),
+            arguments,
+            train_dataset=[{"input_ids": data.sample(index), "labels": data.sample(index)} for index in range(24)],
+            data_collator=transformers.default_data_collator,
+            processing_class=transformers.ByT5Tokenizer(extra_ids=0),
+            callbacks=[On(on_step_end=stop), CheckpointCallback()],
+        )
+        assert trainer.is_deepspeed_enabled
+        return trainer
 
     def first_save(self, root, steps=1):
-        self._trainer(root, stop_at=steps).train()
+        self._trainer(root, steps).train()
 
-    def two_more_saves(self, root, fault):
-        trainer = self._trainer(root, stop_at=3)
-        injector, save = Injector(root, fault), trainer._save_checkpoint
+    def two_more_saves(self, root, injector):
+        trainer = self._trainer(root, 2)
+        save = trainer._save_checkpoint
 
         def watched_save(*arguments):
-            if trainer.state.global_step == 2:
-                injector.start()
             injector.begin_save()
             with contextlib.suppress(CheckpointError):
                 save(*arguments)
 
         trainer._save_checkpoint = watched_save
         trainer.train(resume_from_checkpoint=True)
-        return injector.operations
 
     def resume(self, root):
-        trainer = self._trainer(root, stop_at=5, save_strategy="no")
+        trainer = self._trainer(root, 2, save_strategy="no")
         trainer.train(resume_from_checkpoint=True)
-        return repr(trainer.losses) if len(trainer.losses) < 5 else None
+        return repr(trainer.losses) if trainer.state.global_step > 2 else None
 
 
 class Stock(Subject):
+    resumes_in_one_job = 1
+
     def __init__(self, seed=0):
         self.project = ProjectConfiguration("unset", automatic_checkpoint_naming=True, total_limit=1)
         self.job = Job("zero3", seed=seed, model={"dropout": 0.1}, project_config=self.project)
@@ -103,13 +118,12 @@ class Stock(Subject):
         self.job.train(steps)
         self.job.accelerator.save_state()
 
-    def two_more_saves(self, root, fault):
-        injector, accelerator = Injector(root, fault), self.job.accelerator
+    def two_more_saves(self, root, injector):
+        accelerator = self.job.accelerator
         self.project.set_directories(str(root))
         accelerator.load_state()
         accelerator.wait_for_everyone()
         self.project.iteration = 1
-        injector.start()
         for _ in range(2):
             self.job.train(1)
             injector.begin_save()
@@ -117,7 +131,6 @@ class Stock(Subject):
             accelerator.wait_for_everyone()
             injector.note_commit()
             self.project.automatic_checkpoint_naming = False
-        return injector.operations
 
     def resume(self, root):
         self.project.set_directories(str(root))

@@ -19,7 +19,7 @@ def test_no_fault_loses_a_checkpoint(campaign):
 
 
 def test_data_and_folders_are_flushed_before_the_commit_and_the_commit_before_any_deletion(campaign):
-    leader, follower = campaign.operations
+    leader, follower = (first + second for first, second in campaign.operations)
     staging = "checkpoint-2/.accel_ckpt.staging"
     commit = leader.index(("rename", f"{staging}/.accel_ckpt.json.partial"))
     before, after = leader[:commit], leader[commit:]

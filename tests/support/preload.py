@@ -20,12 +20,15 @@ for module in (
     "accel_ckpt.training.frontends.accelerate.manager",
     "accel_ckpt.training.frontends.trainer.callback",
     "tests.support.jobs",
+    "tests.support.trainers",
+    "accel_ckpt.cli",
     "accelerate",
     "peft",
     "torch._dynamo",
     "torch.distributed.checkpoint.state_dict",
     "torchdata.stateful_dataloader",
     "transformers.trainer",
+    "transformers.models.byt5.tokenization_byt5",
     "transformers.models.llama.modeling_llama",
     "transformers.models.mixtral.modeling_mixtral",
 ):
@@ -34,11 +37,25 @@ for module in (
 # The oldest supported set lacks these.
 for module in (
     "deepspeed.runtime.zero.muon.muon_optimizer",
+    "deepspeed.comm.mori",
+    "deepspeed.module_inject.auto_ep_layer",
+    "deepspeed.module_inject.auto_ep_presets.registry",
+    "deepspeed.runtime.determinism",
+    "deepspeed.runtime.quantization.config",
+    "deepspeed.runtime.superoffload.superoffload_stage3",
+    "deepspeed.utils.pin_memory",
+    "torch._subclasses.schema_check_mode",
+    "torch.profiler._cupti_monitor",
+    "torch.utils.serialization",
     "diffusers.models.unets.unet_2d_condition",
     "sentence_transformers",
     *(f"trl.trainer.{kind}_trainer" for kind in ("sft", "dpo", "grpo")),
 ):
     with contextlib.suppress(ModuleNotFoundError):
         importlib.import_module(module)
+
+with contextlib.suppress(ModuleNotFoundError):
+    # Its first call compiles a thousand patterns, which each rank that saves or loads a transformer would repeat.
+    importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 
 gc.freeze()  # DeepSpeed collects garbage as it starts, which takes 0.3 s with all these modules to look through.

@@ -1,0 +1,64 @@
+"""Copies a running job, so that each fault costs a part of one save instead of a whole start.
+
+Each rank forks. The copies connect to each other through a store and gloo groups of their own, and are then a job like
+any other, while the ranks that they came from act as their launcher.
+"""
+
+import gc
+import os
+import signal
+import socket
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+from accel_ckpt.training.cluster.ranks import Cluster
+
+GRACE = 0.05
+"""The survivor gets a moment in which to do harm, as it would before a launcher notices."""
+DEADLINE = 30
+
+
+def gather(value):
+    dist.all_gather_object(values := [None] * dist.get_world_size(), value)
+    return values
+
+
+def fork_job():
+    """A collective. Returns None in the copies; in the ranks, once the copies are gone, whether they ended in time."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = gather(listener.getsockname()[1])[0]
+        if not (pid := os.fork()):
+            return _reconnect(port, listener.detach())
+    copies = [os.pidfd_open(each) for each in gather(pid)]
+    if ended := wait(copies, DEADLINE):
+        wait([copies[dist.get_rank()]], GRACE)
+    os.kill(pid, signal.SIGKILL)
+    in_time = all(gather(bool(ended)))
+    os.waitpid(pid, 0)
+    for copy in copies:
+        os.close(copy)
+    dist.barrier()
+    return in_time
+
+
+_inherited = []
+"""Their threads did not survive the fork, so their destructors would wait for ever."""
+
+
+def _reconnect(port, listener):
+    rank, world, groups = dist.get_rank(), dist.get_world_size(), dist.distributed_c10d._world.pg_map
+    hosting = {"master_listen_fd": listener} if rank == 0 else {}
+    store = dist.TCPStore("127.0.0.1", port, world, rank == 0, wait_for_workers=False, use_libuv=False, **hosting)
+    _inherited.append(dict(groups))
+    for group, (name, _) in list(groups.items()):
+        own = dist.PrefixStore(group.group_name, store)
+        backend = dist.ProcessGroupGloo(own, group.rank(), group.size())
+        # A group keeps the first backend of each type, so the new one takes a type that is still free.
+        group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
+        groups[group] = name, own
+    for cluster in gc.get_objects():
+        if type(cluster) is Cluster and cluster.world > 1:
+            _inherited.append(cluster._store)
+            cluster._store = dist.PrefixStore("accel_ckpt", store)
