@@ -28,6 +28,7 @@ bench: .venv/installed
 
 faults: .venv/installed
 	$(BIN)/python -m tests.faults
+	$(BIN)/python -m tests.faults.histories
 
 matrix: .venv/installed
 	$(BIN)/python -m tests.matrix

@@ -3,11 +3,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+from . import IN_MEMORY
 from .campaign import Campaign
 from .subjects import SUBJECTS
-
-IN_MEMORY = "/dev/shm"
-"""A kill cannot tell whether data was flushed, so waiting for a disk would show nothing more."""
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()

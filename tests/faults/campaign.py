@@ -37,7 +37,7 @@ def _content(root):
 
 class Campaign:
     def __init__(self, subject, work):
-        self._subject, self._work = subject, work
+        self.subject, self._work = subject, work
         self._states, self._numbers = [], itertools.count()
         for steps in (1, 2, 3):
             self._run(0, "first_save", work / f"after-{steps}", steps)
@@ -49,12 +49,12 @@ class Campaign:
         """By rank and by save."""
 
     def _run(self, seed, method, *arguments, deadline=30):
-        return run_ranks(_call, WORLD, self._subject, seed, method, *arguments, deadline=deadline)
+        return run_ranks(_call, WORLD, self.subject, seed, method, *arguments, deadline=deadline)
 
     def _strike(self, faults):
         root = shutil.copytree(self._work / "after-1", self._work / f"run-{next(self._numbers)}")
         Path(f"{root}.journal").write_text("0\n")
-        return run_ranks(_strike_each, WORLD, self._subject, root, faults, deadline=30 + DEADLINE * len(faults))
+        return run_ranks(_strike_each, WORLD, self.subject, root, faults, deadline=30 + DEADLINE * len(faults))
 
     def faults(self):
         return [
@@ -90,12 +90,12 @@ class Campaign:
             if ending == "hang":
                 outcomes["hang"] += 1
                 self._report("hang", fault)
-            elif ending == "died" and fault.mode == "full disk" and self._subject != "stock":
+            elif ending == "died" and fault.mode == "full disk" and self.subject != "stock":
                 outcomes["ended by a full disk"] += 1
                 self._report("ended by a full disk", fault)
             elif ending == "died" or fault.mode == "full disk":  # Ranks race to make a folder, so a kill may not come.
                 struck[_content(root)][root] = fault
-        groups, size = list(struck.values()), SUBJECTS[self._subject].resumes_in_one_job
+        groups, size = list(struck.values()), SUBJECTS[self.subject].resumes_in_one_job
         for batch in (groups[start : start + size] for start in range(0, len(groups), size)):
             for alike, state in zip(batch, self._resume([next(iter(alike)) for alike in batch]), strict=True):
                 for root, fault in alike.items():
@@ -105,5 +105,5 @@ class Campaign:
         return outcomes
 
     def _report(self, outcome, fault):
-        if self._subject != "stock":
+        if self.subject != "stock":
             print(f"{outcome}: {fault} at {self.operations[fault.rank][fault.save][fault.index]}", flush=True)

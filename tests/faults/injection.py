@@ -15,6 +15,8 @@ import torch.distributed as dist
 from .forks import gather
 
 NEED_SPACE = ("mkdir", "create", "write")
+HIDDEN, STAGED_MANIFEST = ".accel_ckpt.new", ".staging/accel_ckpt.json"
+"""A save is committed by renaming the first, or by giving a file the name of the second."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Injector:
 
     def _before(self, kind, target, half=None):
         path = os.readlink(f"/proc/self/fd/{target}") if isinstance(target, int) else os.path.abspath(target)
-        if self.is_paused or not path.startswith(f"{self.root}/") or (kind == "mkdir" and os.path.isdir(path)):
+        if self.is_paused or not f"{path}/".startswith(f"{self.root}/") or (kind == "mkdir" and os.path.isdir(path)):
             return
         if kind == "unlink" and not os.path.lexists(path):
             return
@@ -77,7 +79,7 @@ class Injector:
                 folder = options.get("dir_fd")
                 self._before(kind, target if folder is None else f"{os.readlink(f'/proc/self/fd/{folder}')}/{target}")
                 result = real(target, *rest, **options)
-                if kind == "rename" and str(rest[0]).endswith(".staging/accel_ckpt.json"):
+                if kind == "rename" and (str(target).endswith(HIDDEN) or str(rest[0]).endswith(STAGED_MANIFEST)):
                     self.note_commit()
                 return result
 

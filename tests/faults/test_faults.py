@@ -3,6 +3,7 @@
 import pytest
 
 from tests.faults.campaign import Campaign
+from tests.faults.injection import HIDDEN
 from tests.faults.subjects import SUBJECTS
 
 
@@ -18,23 +19,44 @@ def test_no_fault_loses_a_checkpoint(campaign):
     assert outcomes["sound"] >= 4
 
 
-def test_data_and_folders_are_flushed_before_the_commit_and_the_commit_before_any_deletion(campaign):
-    leader, follower = (first + second for first, second in campaign.operations)
-    staging = "checkpoint-2/.accel_ckpt.staging"
-    commit = leader.index(("rename", f"{staging}/.accel_ckpt.json.partial"))
-    before, after = leader[:commit], leader[commit:]
+def assert_flushed(staging, before, follower, *further_folders):
     for operations in (before, follower):
         for index, (kind, path) in enumerate(operations):
             if kind in ("create", "write") and path.startswith(staging):
                 assert ("flush", path) in operations[index:]
-    folders = {
-        path.rpartition("/")[0] for kind, path in before + follower if kind == "create" and path.startswith(staging)
-    }
-    assert {("flush", folder) for folder in {*folders, staging, "checkpoint-2"}} <= set(before)
-    assert after[1] == ("flush", staging)
-    published = after.index(("rename", f"{staging}/accel_ckpt.json"))
-    assert after[published - 1] == after[published + 1] == ("flush", "checkpoint-2")
-    old = [operation for operation in after if operation[1].startswith("checkpoint-1")]
-    assert after.index(old[0]) > published
+    made = [path for kind, path in before + follower if kind == "create" and path.startswith(staging)]
+    folders = {path.rpartition("/")[0] for path in made}
+    assert {("flush", folder) for folder in {*folders, staging, *further_folders}} <= set(before)
+
+
+def published_by_a_rename(name, leader, follower):
+    hidden = f".{name}{HIDDEN}"
+    commit = leader.index(("rename", hidden))
+    assert_flushed(hidden, leader[:commit], follower)
+    assert [path for kind, path in leader[:commit] if kind == "create"][-1] == f"{hidden}/accel_ckpt.json"
+    assert not [path for _, path in leader[:commit] + follower if path.startswith(name)]
+    assert leader[commit + 1] == ("flush", ".")
+    return commit + 1
+
+
+def published_from_inside(name, leader, follower):
+    staging = f"{name}/.accel_ckpt.staging"
+    commit = leader.index(("rename", f"{staging}/.accel_ckpt.json.partial"))
+    assert_flushed(staging, leader[:commit], follower, name)
+    assert leader[commit + 1] == ("flush", staging)
+    published = leader.index(("rename", f"{staging}/accel_ckpt.json"))
+    assert leader[published - 1] == leader[published + 1] == ("flush", name)
+    return published + 1
+
+
+def test_data_and_folders_are_flushed_before_the_commit_and_the_commit_before_any_deletion(campaign):
+    first, second = zip(*campaign.operations, strict=True)
+    publish = published_from_inside if campaign.subject == "background" else published_by_a_rename
+    published, leader = publish("checkpoint-2", *first), first[0]
+    old = [operation for operation in leader if operation[1].startswith("checkpoint-1")]
+    assert leader.index(old[0]) > published
     assert next(path for kind, path in old if kind == "unlink") == "checkpoint-1/accel_ckpt.json"
-    assert not [path for _, path in before if path.startswith("checkpoint-1")]
+    if campaign.subject == "trainer":
+        published_by_a_rename("checkpoint-3", *second)
+    else:
+        published_from_inside("checkpoint-2", *second)
