@@ -17,6 +17,7 @@ from accel_ckpt.formats.zero.shards import ZeroReader
 from accel_ckpt.location import Location
 from accel_ckpt.store.folder import MODEL_INFO, RECOVERY_REPORT, State, committed_files, read_manifest, state_of
 from accel_ckpt.store.locks import ReadLease
+from accel_ckpt.store.pinned import pinned
 from accel_ckpt.view import Groups, ModelView, OptimizerView
 
 if TYPE_CHECKING:
@@ -151,6 +152,7 @@ class SavedCheckpoint:
 
 def open_folder(folder: Location) -> SavedCheckpoint:
     """The checkpoint that is exactly this folder, with the models that a manifest or Accelerate's names show."""
+    folder = pinned(folder)
     state = state_of(folder)
     if state is State.INCOMPLETE:
         raise CheckpointError(
