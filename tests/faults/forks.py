@@ -6,6 +6,7 @@ any other, while the ranks that they came from act as their launcher.
 
 import gc
 import os
+import random
 import signal
 import socket
 from multiprocessing.connection import wait
@@ -29,7 +30,9 @@ def fork_job():
     """A collective. Returns None in the copies; in the ranks, once the copies are gone, whether they ended in time."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = gather(listener.getsockname()[1])[0]
+        state = random.getstate()
         if not (pid := os.fork()):
+            random.setstate(state)  # Python seeds it anew in a fork.
             return _reconnect(port, listener.detach())
     copies = [os.pidfd_open(each) for each in gather(pid)]
     if ended := wait(copies, DEADLINE):
