@@ -194,8 +194,9 @@ class History:
         else:
             with self._reading(run) if how != "save" else contextlib.nullcontext():
                 job.save(*arguments)
-        after, now_mirrored = {copy.save for copy in self.on_disk(run)}, self.on_mirror(run)
-        self.story.append(f"  leaves {[(copy.path.name, copy.save.tag) for copy in self.on_disk(run)]}")
+        left, now_mirrored = self.on_disk(run), self.on_mirror(run)
+        after = {copy.save for copy in left}
+        self.story.append(f"  leaves {[(copy.path.name, copy.save.tag) for copy in left]}")
         assert set(mirrored) <= set(now_mirrored), "the mirror lost a checkpoint"
         is_mirrored = any(copy.save is save for copy in now_mirrored)
         if save not in after:
@@ -360,7 +361,7 @@ def _play_share(seeds):
             try:
                 history.play()
             except Exception:
-                failure = traceback.format_exc(limit=-4)
+                failure = traceback.format_exc(limit=-3)
         results.append((seed, history.story, history.seen, failure))
     return results
 

@@ -4,8 +4,9 @@ Nothing here may run a tensor operation: thread pools do not survive a fork.
 """
 
 import contextlib
+import functools
 import gc
-import importlib
+import importlib.metadata
 import os
 
 os.environ.update(OMP_NUM_THREADS="1", DS_ACCELERATOR=os.environ.get("DS_ACCELERATOR", "cpu"))
@@ -57,5 +58,11 @@ for module in (
 with contextlib.suppress(ModuleNotFoundError):
     # Its first call compiles a thousand patterns, which each rank that saves or loads a transformer would repeat.
     importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+
+# Accelerate asks again for each loader and each model that it sees, and each answer parses a package's whole README.
+for name in ("metadata", "version"):
+    setattr(importlib.metadata, name, look_up := functools.cache(getattr(importlib.metadata, name)))
+    for package in ("accelerate", "deepspeed", "peft", "torch", "torchdata", "transformers"):
+        look_up(package)
 
 gc.freeze()  # DeepSpeed collects garbage as it starts, which takes 0.3 s with all these modules to look through.
