@@ -1,5 +1,7 @@
 """The checks before a load. They are split across ranks, and nothing live changes until all agree."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,17 +11,21 @@ import torch
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.find import open_exactly
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
-from accel_ckpt.errors import DamageError, Problem, UsageError, first_few
+from accel_ckpt.errors import DamageError, Problem, UsageError, escape, first_few
 from accel_ckpt.location import LocalPath
+from accel_ckpt.store import parity
 from accel_ckpt.store.folder import state_of
+from accel_ckpt.store.lineage import skip_after
 from accel_ckpt.store.locks import ReadLease
 from accel_ckpt.store.manifest import Manifest
+from accel_ckpt.store.pinned import Pin
+from accel_ckpt.store.resaved import Resaved
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.inventory import Key
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
 from accel_ckpt.training.cluster.ranks import Cluster
-from accel_ckpt.training.load.repair import gather, settle_commits
+from accel_ckpt.training.load.repair import gather, refuse_half_written, settle_commits
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import digests
 
@@ -37,8 +43,23 @@ class VerifiedCheckpoint:
     nodes: Nodes
     bad_frozen: dict[str, list[Problem]] = field(default_factory=dict)
     """Damage to frozen models, which is harmless where the job has the same weights already."""
+    replaced: dict[str, Resaved] = field(default_factory=dict)
+    """The models whose file the user's own export has replaced."""
     lease: ReadLease | None = None
     """Keeps another job's retention away while this is loaded."""
+
+    pin: Pin | None = None
+    skip_steps: int = 0
+    """Those whose data a rollback to it passes over."""
+
+    @contextmanager
+    def unchanged(self) -> Iterator[None]:
+        """Around code that opens its files by path. If it was saved again meanwhile, that is the error to raise."""
+        try:
+            yield
+        finally:
+            if self.pin:
+                self.pin.require_same()
 
     def has(self, name: str) -> bool:
         """For our own files below the top level."""
@@ -68,14 +89,18 @@ def verify(folder: Path, models: list[LiveModel], cluster: Cluster) -> VerifiedC
     if not nodes.each("load_state", folder.is_dir, any):
         raise UsageError(f"Tried to find {folder} but the folder does not exist.")
     settle_commits("load_state", nodes, [folder])  # DeepSpeed and torch open files by their final paths.
+    refuse_half_written(nodes, folder)
     gather(nodes, folder)
+    pin = Pin(LocalPath(folder))
     lease = ReadLease(LocalPath(folder))
     shares = nodes.each(
         "load_state", lambda: _share_out(folder, nodes), lambda found: {r: s for own in found for r, s in own.items()}
     )
 
     def check_own_share() -> list[Problem]:
-        return checks.check_files(open_saved(folder), shares[cluster.rank]).problems
+        checkpoint = open_saved(folder)
+        problems = checks.check_files(checkpoint, shares[cluster.rank]).problems
+        return [left for problem in problems if (left := _mend(folder, checkpoint.manifest, problem))]
 
     verified = VerifiedCheckpoint(
         folder, nodes=nodes, **cluster.agree("load_state", check_own_share, lambda found: _judge(folder, found))
@@ -86,7 +111,24 @@ def verify(folder: Path, models: list[LiveModel], cluster: Cluster) -> VerifiedC
             raise DamageError(*problems)
         if cluster.rank == 0:
             logger.warning(f"{problems[0]}\nGoing on all the same: this job's '{name}' has the very weights saved.")
-    return replace(verified, lease=lease)
+    return replace(verified, lease=lease, pin=pin)
+
+
+def _mend(folder: Path, manifest: Manifest | None, problem: Problem) -> Problem | None:
+    """Returns the problem if it remains."""
+    files, name = manifest.files if manifest else {}, problem.file.removeprefix(f"{folder}/")
+    if name not in files or (patches := parity.rebuild(LocalPath(folder), name, files)) is None:
+        return problem
+    try:
+        parity.mend(folder / name, patches, files[name].size)
+    except OSError as error:
+        advice = f"Its parity file can rebuild it, but it cannot be written ({error.strerror}). Make it writable, or "
+        return replace(problem, advice=f"{advice}copy the folder with `cp -r` and load the copy, which mends that.")
+    logger.warning(
+        f"{escape(problem.file)} {escape(problem.cause)}.\nIt was mended from its parity file, in every checkpoint "
+        "that shares it, and has its saved checksum again. Have the disk checked."
+    )
+    return None
 
 
 def differing_from_fingerprint(
@@ -142,8 +184,15 @@ def _judge(folder: Path, found: list[list[Problem]]) -> dict[str, Any]:
     if len(problems) > sum(map(len, bad_frozen.values())):
         raise DamageError(*problems)
     names = {name.partition("/")[0] for name in manifest.files} if manifest else checkpoint.folder.names()
+    replaced = {}
+    for name, model in checkpoint.models.items():
+        if resaved := checks.replaced_weights(checkpoint, model):
+            replaced[name] = resaved
+            logger.warning(checks.describe_replaced(checkpoint, model, resaved))
     return {
+        "replaced": replaced,
         "manifest": manifest and manifest.model_copy(update={"files": {}}),
+        "skip_steps": skip_after(checkpoint.folder, manifest),
         "names": frozenset(names),
         "world": manifest.world_size if manifest else checks.stock_world_size(checkpoint),
         "bad_frozen": {name: bad for name, bad in bad_frozen.items() if bad},

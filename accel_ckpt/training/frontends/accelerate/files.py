@@ -223,7 +223,7 @@ class AccelerateFrontend(Frontend):
         models, prepared, cluster = self.models(), self.prepared, self.cluster
 
         def run_hooks(offered: list[LiveModel], folder: Path) -> list[LiveModel]:
-            return run_load_hooks(prepared, models, offered, folder, cluster.rank)
+            return run_load_hooks(prepared, models, offered, folder, cluster)
 
         strict = arguments.get("strict", True) and arguments.get("load_module_strict", True)
         hooks = run_hooks if prepared.load_hooks else None
@@ -249,7 +249,7 @@ class AccelerateFrontend(Frontend):
                 load_model(model, plan, **({} if model.backend.has_fsdp_files else options))
             elif model.backend.is_replicated and (source or (plan.options.has_hooks and _is_for_hooks(model, plan))):
                 plain.append(model)
-        for model in run_load_hooks(self.prepared, plan.models, plain, folder, self.cluster.rank):
+        for model in run_load_hooks(self.prepared, plan.models, plain, folder, self.cluster):
             if model.name in plan.sources:
                 load_model(model, plan, **options)
             elif model.trained:
