@@ -87,14 +87,13 @@ class Campaign:
     def tally(self, faults):
         outcomes, struck = Counter(), defaultdict(dict)
         for fault, ending, root in self._strike(faults)[0][1]:
-            if ending == "hang":
-                outcomes["hang"] += 1
-                self._report("hang", fault)
-            elif ending == "died" and fault.mode == "full disk" and self.subject != "stock":
-                outcomes["ended by a full disk"] += 1
-                self._report("ended by a full disk", fault)
-            elif ending == "died" or fault.mode == "full disk":  # Ranks race to make a folder, so a kill may not come.
+            if ending == "died" and fault.mode == "full disk" and self.subject != "stock":
+                ending = "ended by a full disk"
+            if ending in ("died", "finished"):
                 struck[_content(root)][root] = fault
+            elif ending != "missed":  # Ranks race to make a folder, so their counts vary.
+                outcomes[ending] += 1
+                self._report(ending, fault)
         groups, size = list(struck.values()), SUBJECTS[self.subject].resumes_in_one_job
         for batch in (groups[start : start + size] for start in range(0, len(groups), size)):
             for alike, state in zip(batch, self._resume([next(iter(alike)) for alike in batch]), strict=True):

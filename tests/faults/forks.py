@@ -4,7 +4,6 @@ Each rank forks. The copies connect to each other through a store and gloo group
 any other, while the ranks that they came from act as their launcher.
 """
 
-import gc
 import os
 import random
 import signal
@@ -14,7 +13,7 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
-from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.training.cluster.link import link_of_job
 
 GRACE = 0.05
 """The survivor gets a moment in which to do harm, as it would before a launcher notices."""
@@ -61,7 +60,4 @@ def _reconnect(port, listener):
         # A group keeps the first backend of each type, so the new one takes a type that is still free.
         group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
         groups[group] = name, own
-    for cluster in gc.get_objects():
-        if type(cluster) is Cluster and cluster.world > 1:
-            _inherited.append(cluster._store)
-            cluster._store = dist.PrefixStore("accel_ckpt", store)
+    link_of_job().__init__()  # Its thread is gone, and it must use the new store.

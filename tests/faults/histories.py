@@ -256,12 +256,14 @@ class History:
     def delete(self, run):
         if len(copies := self.on_disk(run)) > 1:
             self._tell("delete", path := self.random.choice(copies[-2:]).path)
+            self.let_go()
             shutil.rmtree(path)
             self._check_states(run)
 
     def wipe(self, run):
         if run.mirror_knows_line and self.on_mirror(run):
             self._tell("wipe", run.folder)
+            self.let_go()
             shutil.rmtree(run.folder)
             self.job(run)
 

@@ -61,6 +61,7 @@ class Injector:
             save, index = len(self.operations) - 1, len(self.operations[-1])
             self.operations[-1].append((kind, os.path.relpath(path, self.root)))
             if self._fault and (self._fault.save, self._fault.index) == (save, index):
+                os.close(os.open(f"{self.root}.fired", os.O_CREAT))
                 if half:
                     half()
                 if self._fault.mode != "full disk":

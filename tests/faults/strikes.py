@@ -54,13 +54,21 @@ class Striker(Injector):
                 os.rename(self.root, left := Path(f"{self.root}-{len(self.struck)}"))
                 shutil.copy(journal, f"{left}.journal")
                 journal.write_text(so_far)
-                ending = "finished" if self._finished.exists() else "died" if in_time else "hang"
-                self._finished.unlink(missing_ok=True)
+                ending = self._ending(in_time)
                 self.struck.append((fault, ending, left))
         if is_first:
             os.rename(original, self.root)
         dist.barrier()
         self.is_paused = False
+
+    def _ending(self, in_time):
+        """A copy that ends by itself before its fault must not pass for one that was killed."""
+        has_finished, has_fired = self._finished.exists(), (fired := Path(f"{self.root}.fired")).exists()
+        self._finished.unlink(missing_ok=True)
+        fired.unlink(missing_ok=True)
+        if not has_fired:
+            return "missed" if has_finished else "ended before the fault"
+        return "finished" if has_finished else "died" if in_time else "hang"
 
     @contextlib.contextmanager
     def ending_copies(self):
