@@ -3,6 +3,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from . import IN_MEMORY
 from .campaign import Campaign
 from .subjects import SUBJECTS
 
@@ -12,7 +13,7 @@ if __name__ == "__main__":
     parser.add_argument("--points", type=int, default=sys.maxsize, help="a seeded sample of this many for each")
     args, failed = parser.parse_args(), False
     for subject in args.subjects or SUBJECTS:
-        with tempfile.TemporaryDirectory() as work:
+        with tempfile.TemporaryDirectory(dir=IN_MEMORY) as work:
             campaign = Campaign(subject, Path(work))
             outcomes = campaign.tally(campaign.sample(args.points))
         print(f"{subject}: {outcomes.total()} of {len(campaign.faults())} points, {dict(outcomes)}", flush=True)
