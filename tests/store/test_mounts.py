@@ -1,0 +1,127 @@
+"""Bucket mounts and NFS: no rename, no lock, stale listings, and a lock that a dead machine has left."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from safetensors.torch import load_file
+
+import accel_ckpt
+from accel_ckpt import CheckpointError, CheckpointManager
+from accel_ckpt.store import lock_file
+from accel_ckpt.store.locks import lock_run
+from tests.support import files, mounts
+from tests.support.jobs import Job, assert_same_tensors
+from tests.support.ranks import logged, run_ranks
+
+
+def live_on(kind, top, backend, background, seed, steps):
+    if kind:
+        mounts.imitate(kind, lambda path: path.startswith(f"{top}/"))
+    job = Job(backend, seed=seed, kind="tied")
+    options = {"keep_last": 2, "background": background, "mirror": top / "mirror"}
+    with CheckpointManager(job.accelerator, top / "run", **options) as manager:
+        progress = manager.resume()
+        for _ in range(steps):
+            job.train(1)
+            manager.save_state()
+        manager.save_state()
+    if job.rank == 0:
+        accel_ckpt.convert(top / "run", top / f"model-{seed}")
+        accel_ckpt.convert(top / "run", top / f"model-{seed}", force=True)
+        accel_ckpt.rollback(top / "run", to=3)
+    assert not [line for line in logged if line.startswith("WARNING") and "damaged" not in line.lower()]
+    return progress and progress.step, job.weights(), job.train(2)
+
+
+def assert_a_run_works_on(kind, top, backend, background):
+    _, weights, losses = run_ranks(live_on, 2, kind, top, backend, background, 0, 3, deadline=90)[1]
+    assert [entry.name for entry in accel_ckpt.ls(top / "run")] == ["checkpoint-2", "checkpoint-3"]
+    exported = {name: tensor for name, tensor in weights.items() if name != "lm_head.weight"}
+    for folder in ("model-0", "run/checkpoint-3/unsharded/model"):
+        assert_same_tensors(load_file(top / folder / "model.safetensors"), exported)
+    (top / "run/checkpoint-3/scheduler.bin").unlink()
+    step, _, after = run_ranks(live_on, 2, kind, top, backend, background, 1, 0, deadline=90)[1]
+    assert (step, after) == (3, losses)
+    assert (top / "run/damaged/checkpoint-3/accel_ckpt.json").is_file()
+    assert [accel_ckpt.verify(top / name).ok for name in ("run", "mirror")] == [True, True]
+    assert [name for name in os.listdir(top / "run/checkpoint-3") if name.startswith(".")] == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "backend", "background"),
+    [("gcsfuse", "zero2", False), ("mountpoint-s3", "fsdp", False), ("mountpoint-s3", "zero3", True)],
+)
+def test_a_run_saves_prunes_mirrors_converts_and_resumes_on_a_mount(tmp_path, kind, backend, background):
+    assert_a_run_works_on(kind, tmp_path, backend, background)
+
+
+@pytest.mark.skipif("ACCEL_CKPT_TEST_MOUNT" not in os.environ, reason="ACCEL_CKPT_TEST_MOUNT names no real mount")
+@pytest.mark.parametrize(("backend", "background"), [("zero3", False), ("fsdp", True)])
+def test_the_same_on_a_real_mount(backend, background):
+    (top := Path(os.environ["ACCEL_CKPT_TEST_MOUNT"], f"test-{os.getpid()}-{backend}")).mkdir()
+    try:
+        assert_a_run_works_on(None, top, backend, background)
+    finally:
+        shutil.rmtree(top, ignore_errors=True)
+
+
+def with_stale_listings(folder):
+    job, listdir = Job("zero2"), os.listdir
+    manager = CheckpointManager(job.accelerator)
+    for _ in range(2):
+        job.train(1)
+        with mock.patch("os.listdir", lambda path: [n for n in listdir(path) if job.rank or "_1" not in n]):
+            manager.save_state(folder)
+
+
+def test_files_that_a_cached_listing_lacks_are_committed_all_the_same(tmp_path):
+    run_ranks(with_stale_listings, 2, tmp_path / "latest", deadline=40)
+    assert accel_ckpt.verify(tmp_path / "latest").ok
+    assert files.manifest_of(tmp_path / "latest")["optimizer_steps"] == 2
+
+
+HOLDER = """
+import socket, sys
+from pathlib import Path
+from accel_ckpt.store import lock_file, locks
+socket.gethostname, lock_file.BEAT_SECONDS = lambda: "another-node", 0.05
+lock = locks.lock_run(Path(sys.argv[1]), Path(sys.argv[1]))
+print(flush=True)
+sys.stdin.readline()
+lock.require_held()
+"""
+
+
+@contextmanager
+def held_from_another_node(folder):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    with subprocess.Popen([sys.executable, "-c", HOLDER, folder], **pipes) as holder:
+        holder.stdout.readline()
+        try:
+            with mock.patch.multiple(lock_file, STALE_SECONDS=1.0, BEAT_SECONDS=0.1):
+                yield holder
+        finally:
+            holder.kill()
+
+
+def test_a_silent_nodes_lock_is_taken_over_and_a_live_ones_is_not(tmp_path):
+    with held_from_another_node(tmp_path) as holder:
+        with pytest.raises(CheckpointError, match=rf"Another job \(process {holder.pid} on another-node\) is saving"):
+            lock_run(tmp_path, tmp_path)
+        with mock.patch("fcntl.lockf"), pytest.raises(CheckpointError, match="another-node"):
+            lock_run(tmp_path, tmp_path)  # As on a FUSE mount, where each machine has locks of its own.
+        holder.send_signal(signal.SIGSTOP)  # Its lock stays, as on an NFS server whose client has died.
+        time.sleep(0.2)
+        lock = lock_run(tmp_path, tmp_path)
+        holder.send_signal(signal.SIGCONT)
+        assert b"has taken" in holder.communicate(b"\n", timeout=20)[1]
+        lock.require_held()
+        assert (tmp_path / lock_file.RUN_LOCK).exists()
