@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import torch
@@ -26,6 +27,12 @@ class Fault:
     rank: int
     save: int
     index: int
+
+
+def _commits_without_rename(removed):
+    """On a mount, it is by removing the mark or the prepared manifest from beside a whole manifest."""
+    is_last = removed.name in (".accel_ckpt.incomplete", ".accel_ckpt.json.partial") and removed.is_absolute()
+    return is_last and removed.with_name("accel_ckpt.json").exists()
 
 
 class Injector:
@@ -80,7 +87,9 @@ class Injector:
                 folder = options.get("dir_fd")
                 self._before(kind, target if folder is None else f"{os.readlink(f'/proc/self/fd/{folder}')}/{target}")
                 result = real(target, *rest, **options)
-                if kind == "rename" and (str(target).endswith(HIDDEN) or str(rest[0]).endswith(STAGED_MANIFEST)):
+                if (kind == "rename" and (str(target).endswith(HIDDEN) or str(rest[0]).endswith(STAGED_MANIFEST))) or (
+                    kind == "unlink" and not self.is_paused and _commits_without_rename(Path(target))
+                ):
                     self.note_commit()
                 return result
 

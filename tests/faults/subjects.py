@@ -2,13 +2,14 @@
 
 import contextlib
 import hashlib
+import re
 
 import torch
 import transformers
 from accelerate.utils import ProjectConfiguration
 
 from accel_ckpt import CheckpointCallback, CheckpointError, CheckpointManager
-from tests.support import data
+from tests.support import data, mounts
 from tests.support.arguments import new_arguments
 from tests.support.jobs import VOCABULARY, Job
 from tests.support.trainers import On, RecordingTrainer
@@ -58,6 +59,18 @@ class Manager(Subject):
 
 class Background(Manager):
     options = (("keep_last", 1), ("background", True))
+
+
+class OnGcsfuse(Manager):
+    mount = "gcsfuse"
+
+    def __init__(self, seed=0):
+        super().__init__(seed)
+        mounts.imitate(self.mount, lambda path: re.search(r"/(run|after|read)-[^/]*/.", path))
+
+
+class OnMountpoint(OnGcsfuse):
+    mount = "mountpoint-s3"
 
 
 class Callback(Subject):
@@ -138,4 +151,11 @@ class Stock(Subject):
         return fingerprint(self.job)
 
 
-SUBJECTS = {"manager": Manager, "background": Background, "trainer": Callback, "stock": Stock}
+SUBJECTS = {
+    "manager": Manager,
+    "background": Background,
+    "trainer": Callback,
+    "gcsfuse": OnGcsfuse,
+    "mountpoint-s3": OnMountpoint,
+    "stock": Stock,
+}

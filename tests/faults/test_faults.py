@@ -4,10 +4,9 @@ import pytest
 
 from tests.faults.campaign import Campaign
 from tests.faults.injection import HIDDEN
-from tests.faults.subjects import SUBJECTS
 
 
-@pytest.fixture(scope="module", params=[name for name in SUBJECTS if name != "stock"])
+@pytest.fixture(scope="module", params=["manager", "background", "trainer"])
 def campaign(request, tmp_path_factory):
     return Campaign(request.param, tmp_path_factory.mktemp("faults"))
 
@@ -60,3 +59,8 @@ def test_data_and_folders_are_flushed_before_the_commit_and_the_commit_before_an
         published_by_a_rename("checkpoint-3", *second)
     else:
         published_from_inside("checkpoint-2", *second)
+
+
+def test_no_fault_loses_a_checkpoint_without_rename(tmp_path):
+    campaign = Campaign("mountpoint-s3", tmp_path)
+    assert campaign.tally(campaign.sample(5)).keys() == {"sound"}
