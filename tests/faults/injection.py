@@ -87,9 +87,8 @@ class Injector:
                 folder = options.get("dir_fd")
                 self._before(kind, target if folder is None else f"{os.readlink(f'/proc/self/fd/{folder}')}/{target}")
                 result = real(target, *rest, **options)
-                if (kind == "rename" and (str(target).endswith(HIDDEN) or str(rest[0]).endswith(STAGED_MANIFEST))) or (
-                    kind == "unlink" and not self.is_paused and _commits_without_rename(Path(target))
-                ):
+                is_named = kind == "rename" and (str(target).endswith(HIDDEN) or str(rest[0]).endswith(STAGED_MANIFEST))
+                if is_named or (kind == "unlink" and not self.is_paused and _commits_without_rename(Path(target))):
                     self.note_commit()
                 return result
 

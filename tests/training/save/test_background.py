@@ -8,6 +8,7 @@ import sys
 import threading
 from unittest import mock
 
+import fsspec
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,7 +17,7 @@ from safetensors.torch import load_file
 import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
 from accel_ckpt.training.staging.snapshot import Snapshots
-from tests.support import files, jobs
+from tests.support import files, jobs, servers
 from tests.support.jobs import Job, assert_same_tensors
 from tests.support.ranks import logged, run_ranks
 from tests.support.teachers import Distillation
@@ -103,7 +104,8 @@ from accel_ckpt import CheckpointManager
 
 def slow(*arguments, pwrite=os.pwrite):
     if threading.current_thread() is not threading.main_thread():
-        threading.main_thread().join()
+        while not threading._SHUTTING_DOWN:
+            time.sleep(0.01)
         if sys.argv[2] == "fail":
             raise OSError(28, "No space left on device")
     return pwrite(*arguments)
@@ -111,16 +113,22 @@ def slow(*arguments, pwrite=os.pwrite):
 os.pwrite = slow
 accelerator = Accelerator(cpu=True)
 accelerator.prepare(torch.nn.Linear(2, 2))
-CheckpointManager(accelerator, background=True).save_state(sys.argv[1])
+CheckpointManager(accelerator, background=True, mirror=sys.argv[3]).save_state(sys.argv[1])
 """
 
 
-def test_a_normal_exit_finishes_the_save_or_fails(tmp_path):
-    command = [sys.executable, "-c", SCRIPT]
-    good, bad = (subprocess.Popen([*command, tmp_path / how, how], stderr=subprocess.PIPE) for how in ("work", "fail"))
-    assert b"The last save failed" in bad.communicate(timeout=120)[1]
-    assert b"Saved step 0" in good.communicate(timeout=120)[1]
-    assert (good.returncode, bad.returncode) == (0, 1)
+def test_a_normal_exit_finishes_the_save_and_its_upload_or_fails(tmp_path):
+    (tmp_path / "file").touch()
+    mirrors = {"work": "s3://bucket/run", "fail": tmp_path / "mirror", "unmirrored": tmp_path / "file/mirror"}
+    with servers.s3_server() as environment, mock.patch.dict(os.environ, environment):
+        fsspec.filesystem("s3", skip_instance_cache=True).mkdir("bucket")
+        lines = ([sys.executable, "-c", SCRIPT, tmp_path / how, how, mirror] for how, mirror in mirrors.items())
+        good, bad, unmirrored = processes = [subprocess.Popen(line, stderr=subprocess.PIPE) for line in lines]
+        assert b"The last save failed" in bad.communicate(timeout=120)[1]
+        assert b"did not reach the mirror" in unmirrored.communicate(timeout=120)[1]
+        assert b"Saved step 0" in good.communicate(timeout=120)[1]
+        assert accel_ckpt.verify("s3://bucket/run/work").ok
+    assert [job.returncode for job in processes] == [0, 1, 1]
     assert (tmp_path / "work/unsharded/model/model.safetensors").is_file()
 
 
