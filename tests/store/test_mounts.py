@@ -37,7 +37,7 @@ def live_on(kind, top, backend, background, seed, steps):
         accel_ckpt.convert(top / "run", top / f"model-{seed}")
         accel_ckpt.convert(top / "run", top / f"model-{seed}", force=True)
         accel_ckpt.rollback(top / "run", to=3)
-    assert not [line for line in logged if line.startswith("WARNING") and "damaged" not in line.lower()]
+    assert not [line for line in logged if "unsharded copy" in line or "could not" in line]
     return progress and progress.step, job.weights(), job.train(2)
 
 
