@@ -252,6 +252,7 @@ def train_with_a_mirror(root, mirror, environment, die_at=None):
             job.train(1)
             weights.append(job.weights())
             manager.save_state()
+            manager.wait()
     return weights
 
 

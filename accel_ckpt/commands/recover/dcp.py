@@ -8,12 +8,13 @@ from functools import partial
 from accel_ckpt.commands.recover.standing import INFERRED, LOST, PROVED, Rescue
 from accel_ckpt.errors import CheckpointError, DamageError, as_damage, escape, first_few, unless_damaged
 from accel_ckpt.formats.dcp import plans as dcp_plans
-from accel_ckpt.formats.dcp.folder import Chunk, DcpFolder, Item, Tiled, parse_metadata, read_dcp, read_metadata
+from accel_ckpt.formats.dcp.folder import DcpFolder, Item, StoredChunk, parse_metadata, read_dcp, read_metadata
 from accel_ckpt.formats.dcp.scan import DATA_FILE, Found, metadata_bytes, scan
 from accel_ckpt.formats.names import METADATA
 from accel_ckpt.formats.records import records_of
 from accel_ckpt.location import Location
 from accel_ckpt.store.disk import copy_file, write_new
+from accel_ckpt.tiles import Tiled
 from accel_ckpt.view import LazyTensor, clean_names
 
 _OTHER_NAMES = re.compile(r"\.?metadata(\.\w+)?|__\d+\.metadata(\.tmp)?|.*\.metadata|\.?tmp.*")
@@ -60,7 +61,7 @@ def _add_if_it_holds(rescue: Rescue, name: str, tensor: LazyTensor, standing: st
 def rescue_like(folder: Location, sibling: Location) -> Rescue:
     """Chunks are matched by position, because a value that grew by a byte has moved all that follow it."""
     like, chunks = read_dcp(sibling), scan(folder)
-    expected: dict[str, list[tuple[Item, str, Chunk | None]]] = {}
+    expected: dict[str, list[tuple[Item, str, StoredChunk | None]]] = {}
     owners = {chunk.item: (key, chunk) for key, tensor in like.tensors.items() for chunk in tensor.chunks}
     for item in sorted(like.items, key=lambda item: item.offset):
         expected.setdefault(item.file.name, []).append((item, *owners[item]) if item in owners else (item, "", None))
@@ -75,7 +76,7 @@ def rescue_like(folder: Location, sibling: Location) -> Rescue:
                 raise CheckpointError(f"{misfit}: {name} does not hold the {list(chunk.shape)} of {escape(key)}.")
             moved[item] = here.item
     tensors = {
-        key: Tiled(t.shape, t.dtype, [Chunk(c.corner, c.shape, c.dtype, moved[c.item]) for c in t.chunks])
+        key: Tiled(t.shape, t.dtype, [StoredChunk(c.corner, c.shape, c.dtype, moved[c.item]) for c in t.chunks])
         for key, t in like.tensors.items()
     }
     values = {key: moved[item] for key, item in like.values.items()}
@@ -112,9 +113,9 @@ def rescue_by_plan(folder: Location, skeleton: dcp_plans.Skeleton) -> Rescue:
 
 def _fit(
     plan: dcp_plans.Plan, solid: dict[tuple[int, int], list[Found]], world: int
-) -> tuple[dict[str, Tiled], tuple[int, str]]:
+) -> tuple[dict[str, Tiled[StoredChunk]], tuple[int, str]]:
     """The weights, if the plan explains every chunk; and how far it got, with the place where it failed."""
-    parts: dict[dcp_plans.Entry, list[Chunk]] = {}
+    parts: dict[dcp_plans.Entry, list[StoredChunk]] = {}
     squares: list[tuple[str, LazyTensor]] = []
     explained = 0
     for (rank, number), entries in plan.items():
@@ -130,7 +131,7 @@ def _fit(
             explained += 1
             if entry.role == dcp_plans.WEIGHT:
                 corner = (row, *[0] * (len(shape) - 1))
-                parts.setdefault(entry, []).append(Chunk(corner, shape, tensor.dtype, here.item))
+                parts.setdefault(entry, []).append(StoredChunk(corner, shape, tensor.dtype, here.item))
             elif entry.role == "exp_avg_sq":
                 squares.append((entry.name, tensor))
         if len(boxes) != len(found):

@@ -1,15 +1,10 @@
 """torch.distributed.checkpoint folders, as FSDP and OLMo-core write them."""
 
 import io
-import math
-from bisect import bisect_right
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from accel_ckpt.dtypes import BY_NAME, Array, DType
 from accel_ckpt.errors import Kind, UnsupportedError, as_damage, damaged, escape
@@ -21,6 +16,7 @@ from accel_ckpt.formats.torch_archive.pickles import UnknownObject, unpickle
 from accel_ckpt.formats.torch_archive.read import TorchFile, read_archive
 from accel_ckpt.formats.torch_archive.zips import read_directory
 from accel_ckpt.location import Location, inside
+from accel_ckpt.tiles import Chunk, Tiled
 from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, Shape
 
 _OPTIMIZER_KEYS = frozenset({"optim", "optimizer", "optimizers", "optim_state", "optimizer_state_dict"})
@@ -38,13 +34,13 @@ class Item(NamedTuple):
         return read_archive(self.file, read_directory(self.file, self.offset, self.length))
 
 
-class Chunk(LazyTensor):
-    """A box of a larger tensor, with its corner at `corner`."""
+class StoredChunk(Chunk):
+    """Its archive is opened when it is first read."""
 
-    __slots__ = ("_opened", "corner", "item")
+    __slots__ = ("_opened", "item")
 
     def __init__(self, corner: Shape, shape: Shape, dtype: DType, item: Item) -> None:
-        super().__init__(shape, dtype)
+        LazyTensor.__init__(self, shape, dtype)
         self.corner, self.item = corner, item
         self._opened: LazyTensor | None = None
 
@@ -64,56 +60,10 @@ class Chunk(LazyTensor):
         return self._opened
 
 
-class Tiled(LazyTensor):
-    """A tensor that chunks cover exactly. FSDP cuts it by rows; tensor parallelism also cuts the rows."""
-
-    __slots__ = ("_by_rows", "_first_rows", "chunks")
-
-    def __init__(self, shape: Shape, dtype: DType, chunks: Iterable[Chunk]) -> None:
-        self.chunks = sorted((chunk for chunk in chunks if chunk.numel), key=lambda chunk: chunk.corner)
-        super().__init__(shape, dtype, self.chunks)
-        self._first_rows = [chunk.corner[0] if shape else 0 for chunk in self.chunks]
-        self._by_rows = all(chunk.shape[1:] == shape[1:] for chunk in self.chunks)
-        within = all(c + n <= size for k in self.chunks for c, n, size in zip(k.corner, k.shape, shape, strict=True))
-        if not within or sum(chunk.numel for chunk in self.chunks) != self.numel or self._overlaps():
-            raise ValueError(f"the chunks of a tensor of shape {list(shape)} do not cover it")
-
-    def _overlaps(self) -> bool:
-        if self._by_rows:
-            return any(a.corner[0] + a.shape[0] > b.corner[0] for a, b in pairwise(self.chunks))
-        low = np.array([chunk.corner for chunk in self.chunks])
-        high = low + np.array([chunk.shape for chunk in self.chunks])
-        return any(((low[i] < high[:i]) & (low[:i] < high[i])).all(axis=1).any() for i in range(len(low)))
-
-    def fill(self, start: int, out: Array) -> None:
-        row_size, stop = math.prod(self.shape[1:]), start + out.size
-        if not self._by_rows:
-            rows = self._rows(start // row_size, -(-stop // row_size))
-            out[:] = rows.reshape(-1)[start % row_size :][: out.size]
-            return
-        index, position = bisect_right(self._first_rows, start // row_size) - 1, start
-        while position < stop:
-            chunk, within = self.chunks[index], position - self._first_rows[index] * row_size
-            count = min(chunk.numel - within, stop - position)
-            chunk.fill(within, out[position - start :][:count])
-            index, position = index + 1, position + count
-
-    def _rows(self, first: int, last: int) -> Array:
-        rows = np.empty((last - first, *self.shape[1:]), self.dtype)
-        for chunk in self.chunks:
-            top, width = chunk.corner[0], math.prod(chunk.shape[1:])
-            low, high = max(first, top), min(last, top + chunk.shape[0])
-            if low < high:
-                box = (slice(c, c + n) for c, n in zip(chunk.corner[1:], chunk.shape[1:], strict=True))
-                part = chunk.read((low - top) * width, (high - top) * width)
-                rows[slice(low - first, high - first), *box] = part.reshape(high - low, *chunk.shape[1:])
-        return rows
-
-
 @dataclass(frozen=True)
 class DcpFolder:
     folder: Location
-    tensors: dict[str, Tiled]
+    tensors: dict[str, Tiled[StoredChunk]]
     paths: dict[str, tuple[str, ...]]
     """Each tensor's keys in the nested dict that was saved."""
     items: list[Item]
@@ -191,7 +141,9 @@ def parse_metadata(folder: Location, *parts: UnknownObject) -> DcpFolder:
             boxes = {shape_of(box.fields["offsets"]): shape_of(box.fields["sizes"]) for box in entry.fields["chunks"]}
             described.setdefault(key, (shape_of(entry.fields["size"]), dtype, {}))[2].update(boxes)
     tensors = {
-        key: Tiled(shape, dtype, [Chunk(at, box, dtype, items[key, at]) for at, box in boxes.items() if 0 not in box])
+        key: Tiled(
+            shape, dtype, [StoredChunk(at, box, dtype, items[key, at]) for at, box in boxes.items() if 0 not in box]
+        )
         for key, (shape, dtype, boxes) in described.items()
     }
     nesting = {key: path for part in parts for key, path in (part.fields.get("planner_data") or {}).items()}

@@ -62,7 +62,8 @@ class Inventory:
     def add_span(self, key: Key, span: Span | None) -> None:
         if span is None or not is_plain(span.holder):
             self.opaque.add(key)
-        elif span.count or not span.numel:
+        elif span.count or not span.whole_numel:
+            key = key._replace(name=span.whole_name(key.name))
             self.spans.append((key._replace(rank=own_rank()) if span.sharing is Sharing.OWN else key, span))
 
     def add_numbers(self, key: Key, value: Any) -> None:
@@ -127,7 +128,7 @@ class Inventory:
             if slot == "step" or not isinstance(value, torch.Tensor):
                 for name, span in members.items():
                     rank = own_rank() if span.sharing is Sharing.OWN else None
-                    self.add_numbers(Key(model, slot, name, rank), value if span.count else None)
+                    self.add_numbers(Key(model, slot, span.whole_name(name), rank), value if span.count else None)
             elif (held := local_tensor(value)).shape == shape:
                 for name, span in members.items():
                     self.add_span(Key(model, slot, name), span._replace(holder=held))

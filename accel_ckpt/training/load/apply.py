@@ -7,6 +7,7 @@ import torch
 from accel_ckpt.checkpoint.finite import ADVICE
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.errors import first_few
+from accel_ckpt.export.hf.torch_tensors import LiveTensor
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.deepspeed import internals as ds
 from accel_ckpt.training.backends.inventory import BUFFER, EXTRA_STATE, WEIGHT, Key, restore_slots
@@ -63,9 +64,8 @@ def _load_renamed(model: LiveModel, plan: LoadPlan) -> None:
 
 def _assign(model: LiveModel, name: str, value: torch.Tensor) -> None:
     tensor = model.tensors[name]
-    if (span := model.backend.span_of(tensor)) and span.numel == value.numel():
-        part = value.reshape(-1)[span.start :][: span.count]
-        span.elements().copy_(part.view(span.elements().shape))
+    if (span := model.backend.span_of(tensor)) and span.whole_numel == value.numel():
+        reshard.fill(span, LiveTensor(value))
     elif not isinstance(tensor, torch.nn.Parameter):  # A buffer that grows, as an observer's does.
         tensor.data = value.to(tensor.device)
 

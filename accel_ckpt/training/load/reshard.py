@@ -8,7 +8,8 @@ import torch
 from accel_ckpt.dtypes import BY_NAME
 from accel_ckpt.errors import CheckpointError, escape, first_few
 from accel_ckpt.export.hf.torch_tensors import to_torch
-from accel_ckpt.training.backends.base import LiveModel, LocalShard
+from accel_ckpt.tiles import part_of
+from accel_ckpt.training.backends.base import LiveModel, LocalShard, local_tensor
 from accel_ckpt.training.state.digests import Span
 from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, ParameterGroup, cast
 
@@ -73,10 +74,10 @@ def spans_to_fill(model: LiveModel) -> dict[str, Span | None]:
 
 def read_weights(model: LiveModel, view: ModelView, spans: Mapping[str, Span | None]) -> None:
     for name, span in spans.items():
-        if held := model.find(view, name):
-            if span is None or span.numel != view.weights[held].numel:
+        if held := model.find(view, span.whole_name(name) if span else name):
+            if span is None or span.whole_numel != view.weights[held].numel:
                 raise CheckpointError(f"{escape(name)} has another shape or lies on NVMe, and so cannot be resharded.")
-            _read(view.weights[held], span.start, span.elements())
+            fill(span, view.weights[held])
 
 
 def _restore_optimizer(model: LiveModel, saved: OptimizerView, shards: list[LocalShard]) -> None:
@@ -96,14 +97,14 @@ def _restore_optimizer(model: LiveModel, saved: OptimizerView, shards: list[Loca
 
 def _state_of(shard: LocalShard, saved: OptimizerView) -> dict[str, Any]:
     state: dict[str, Any] = {}
-    for name, span in shard.members.items():
+    for name, span in ((span.whole_name(name), span) for name, span in shard.members.items()):
         for slot, value in saved.scalars.get(name, {}).items():
             if slot not in state:
                 state[slot] = _value(value)
         for slot, source in saved.slots.get(name, {}).items():
             if slot not in state:
                 state[slot] = torch.zeros_like(shard.flat, memory_format=torch.contiguous_format, requires_grad=False)
-            _read(source, span.start, span._replace(holder=state[slot]).elements())
+            fill(span._replace(holder=local_tensor(state[slot])), source)
     return state
 
 
@@ -111,8 +112,8 @@ def _value(saved: Any) -> Any:
     return to_torch(saved.numpy()) if isinstance(saved, LazyTensor) else saved
 
 
-def _read(source: LazyTensor, start: int, target: torch.Tensor) -> None:
-    """Fills `target` with the elements from `start` on."""
+def fill(span: Span, whole: LazyTensor) -> None:
+    source, start, target = part_of(whole, span.placement), span.start, span.elements()
     if not target.is_contiguous():
         target.copy_(to_torch(source.read(start, start + target.numel())).view(target.shape))
         return

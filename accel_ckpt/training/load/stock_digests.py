@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.dtypes import bytes_of, is_castable
 from accel_ckpt.errors import DamageError, UnsupportedError
-from accel_ckpt.export.hf.torch_tensors import numpy_dtype
+from accel_ckpt.export.hf.torch_tensors import numpy_dtype, to_torch
 from accel_ckpt.location import BLOCK
+from accel_ckpt.tiles import part_of
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.inventory import BUFFER, MASTER, ROUNDED, WEIGHT, Inventory, Key
@@ -60,7 +61,7 @@ def _parts_in(view: ModelView, model: LiveModel, saved: SavedModel, key: Key, sp
         tensor = view.optimizer.slots.get(key.name, {}).get(key.role) if view.optimizer else None
     else:
         tensor = view.weights[name] if name else None
-    if tensor is None or tensor.numel != span.numel or (key.role == MASTER and tensor.dtype != dtype):
+    if tensor is None or tensor.numel != span.whole_numel or (key.role == MASTER and tensor.dtype != dtype):
         return
     files = saved.zero_shards
     if key.role == BUFFER and files and files.is_partitioned:  # Each rank has loaded its own, and the view has one.
@@ -78,6 +79,9 @@ def measure_stored(tensor: LazyTensor, span: Span) -> Part:
     dtype, crc, stop = numpy_dtype(span.holder.dtype), 0, span.start + span.count
     if not (tensor.dtype == dtype or (is_castable(tensor.dtype) and is_castable(dtype))):
         return Part(tensor.dtype.name, span.numel, span.start, span.count, 0)
+    if span.placement:
+        held = to_torch(cast(part_of(tensor, span.placement), dtype).read(span.start, stop))
+        return digests.measure(span._replace(holder=held, offset=0))
     for start in range(span.start, stop, BLOCK // 4):
         crc = digests.linear_crc(bytes_of(cast(tensor, dtype).read(start, min(start + BLOCK // 4, stop))), crc)
     return digests.part_of(span, crc)

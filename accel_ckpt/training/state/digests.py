@@ -4,14 +4,19 @@ A CRC is linear, so each rank digests its own span where it lies, and the spans'
 """
 
 import copyreg
+import math
 from collections.abc import Iterable
 from enum import Enum, auto
-from functools import partial
+from functools import partial, reduce
+from operator import add, lt, sub, xor
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from zlib_ng import zlib_ng
+
+from accel_ckpt.tiles import Placement, blocks_in, index_of
+from accel_ckpt.view import Shape
 
 _ONES = 0xFFFFFFFF
 _HOST_ELEMENTS, _DEVICE_ELEMENTS = 1 << 17, 1 << 24
@@ -41,6 +46,15 @@ class Span(NamedTuple):
     sharing: Sharing = Sharing.SHARD
     dtype: torch.dtype | None = None
     """What to round them to first."""
+    placement: Placement | None = None
+    """Given if that tensor of `numel` elements is itself boxes of a larger one, as under tensor parallelism."""
+
+    @property
+    def whole_numel(self) -> int:
+        return math.prod(self.placement.whole) if self.placement else self.numel
+
+    def whole_name(self, name: str) -> str:
+        return (self.placement and self.placement.name) or name
 
     @classmethod
     def whole(cls, tensor: torch.Tensor, sharing: Sharing = Sharing.REPLICA) -> "Span":
@@ -66,9 +80,13 @@ class Part(NamedTuple):
     start: int
     count: int  # type: ignore[assignment]
     crc: int
+    boxes: tuple[tuple[int, int, int], ...] = ()
+    """For a span that is not one range of its tensor: the `start`, `count` and `crc` of each box in it."""
 
 
 def measure(span: Span) -> Part:
+    if span.placement:
+        return _measure_boxes(span, span.placement)
     flat, dtype = span.elements().reshape(-1), span.dtype or span.holder.dtype
     step, crc = _HOST_ELEMENTS if flat.is_cpu else _DEVICE_ELEMENTS, 0
     for chunk in flat.split(step) if dtype != flat.dtype or not flat.is_cpu else [flat]:
@@ -79,10 +97,48 @@ def measure(span: Span) -> Part:
     return part_of(span, crc)
 
 
+def _measure_boxes(span: Span, placement: Placement) -> Part:
+    flat, found = span.elements().reshape(-1), []
+    for corner, shape in blocks_in(placement.part, span.start, span.start + span.count):
+        block = flat[index_of(corner, placement.part) - span.start :][: math.prod(shape)].view(shape)
+        for box in placement.boxes:
+            low = tuple(map(max, corner, box.in_part))
+            high = tuple(map(min, map(add, corner, shape), map(add, box.in_part, box.shape)))
+            if all(map(lt, low, high)):
+                held = block[tuple(map(slice, map(sub, low, corner), map(sub, high, corner)))]
+                start = index_of(tuple(map(add, box.in_whole, map(sub, low, box.in_part))), placement.whole)
+                found.append((start, held.numel(), _crc_of_box(held, start, placement.whole, span)))
+    return Part(_name_of(span), span.whole_numel, 0, 0, 0, tuple(found))
+
+
+def _crc_of_box(box: torch.Tensor, start: int, whole: Shape, span: Span) -> int:
+    """As if the rest of the tensor were zeros. Rows with gaps between them are padded, a few at a time."""
+    if box.dim() > 1 and box.shape[-1] == whole[-1]:
+        return _crc_of_box(box.flatten(-2), start, (*whole[:-2], whole[-2] * whole[-1]), span)
+    if box.dim() <= 1:
+        return measure(Span(box, 0, box.numel(), start, span.whole_numel, dtype=span.dtype)).crc
+    crc, stride = 0, math.prod(whole[1:])
+    if box.dim() > 2 or len(box) == 1:
+        for index, row in enumerate(box):
+            crc ^= _crc_of_box(row, start + index * stride, whole[1:], span)
+        return crc
+    step = max((_HOST_ELEMENTS if box.is_cpu else _DEVICE_ELEMENTS) // stride, 1)
+    padded = torch.zeros(min(step, len(box)), stride, dtype=span.dtype or box.dtype, device=box.device)
+    for index, rows in enumerate(box.split(step)):
+        padded[: len(rows), : box.shape[1]] = rows
+        used = padded.view(-1)[: (len(rows) - 1) * stride + box.shape[1]]
+        crc ^= measure(Span(used, 0, len(used), start + index * step * stride, span.whole_numel)).crc
+    return crc
+
+
+def _name_of(span: Span) -> str:
+    return str(span.dtype or span.holder.dtype).removeprefix("torch.")
+
+
 def part_of(span: Span, linear_crc: int) -> Part:
     dtype = span.dtype or span.holder.dtype
     crc = _shifted(linear_crc, (span.numel - span.start - span.count) * dtype.itemsize)
-    return Part(str(dtype).removeprefix("torch."), span.numel, span.start, span.count, crc)
+    return Part(_name_of(span), span.numel, span.start, span.count, crc)
 
 
 def linear_crc(content: bytes | memoryview, before: int = 0) -> int:
@@ -120,6 +176,7 @@ def combine(parts: Iterable[Part]) -> set[Digest]:
     distinct = sorted(set(parts))
     shards = [part for part in distinct if 0 < part.count < part.numel]
     sums = {(part.dtype, part.numel, part.crc) for part in distinct if part.count == part.numel}
+    sums |= _sums_of_boxes([part for part in distinct if part.boxes])
     end = crc = others = 0
     for part, before in zip(shards, [None, *shards], strict=False):
         if before and before[:4] == part[:4]:
@@ -129,6 +186,15 @@ def combine(parts: Iterable[Part]) -> set[Digest]:
     if shards and end == shards[0].numel:
         sums |= {(shards[0].dtype, end, crc), (shards[0].dtype, end, crc ^ others)}
     return {Digest(dtype, numel, crc ^ of_zeros(dtype, numel).crc) for dtype, numel, crc in sums}
+
+
+def _sums_of_boxes(parts: list[Part]) -> set[tuple[str, int, int]]:
+    crcs, others = dict[tuple[int, int], int](), 0
+    for start, count, crc in (box for part in parts for box in part.boxes):
+        others = crcs.setdefault((start, count), crc) ^ crc or others
+    if not parts or sum(count for _, count in crcs) != parts[0].numel:
+        return set()
+    return {(parts[0].dtype, parts[0].numel, reduce(xor, crcs.values(), other)) for other in (0, others)}
 
 
 def of_value(state: object) -> Digest:
@@ -161,8 +227,8 @@ def _described(value: object, within: tuple[int, ...], entered: dict[int, object
     if hasattr(value, "__qualname__"):
         return value.__qualname__
     entered[id(value)] = value
-    reduce = copyreg.dispatch_table.get(type(value))
-    recipe = reduce(value) if reduce else value.__reduce_ex__(4)
+    reducer = copyreg.dispatch_table.get(type(value))
+    recipe = reducer(value) if reducer else value.__reduce_ex__(4)
     return describe(recipe if isinstance(recipe, str) else [recipe[1:3], [list(rest or ()) for rest in recipe[3:5]]])
 
 
