@@ -84,11 +84,11 @@ class SavedModel:
             if owner in view.weights:
                 view.weights[alias] = view.weights[owner]
         if with_optimizer and self.optimizer and view.optimizer is None:
-            view.optimizer = _read_optimizer(self.optimizer, view, groups)
+            view.optimizer = read_optimizer(self.optimizer, view, groups)
         return view.with_clean_names()
 
 
-def _read_optimizer(location: Location, view: ModelView, groups: Groups | None) -> OptimizerView | None:
+def read_optimizer(location: Location, view: ModelView, groups: Groups | None) -> OptimizerView | None:
     if location.is_dir():
         return read_dcp(location).optimizer_of(view)
     with as_damage("an optimizer's state", location):

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+import uuid
 from contextlib import suppress
 from enum import Enum, auto
 from pathlib import Path
@@ -84,13 +85,13 @@ class Draft:
             self.abandon()
         return self._lock is not None
 
-    def prepare(self, manifest: Manifest) -> None:
-        """Every file in the manifest must have been flushed."""
-        if self.mode is Mode.STAGED:
+    def prepare(self, manifest: Manifest | None) -> None:
+        """Every file in the manifest must have been flushed. Only a new folder can do without one."""
+        if self.mode is Mode.STAGED and manifest:
             commit.prepare(self.folder, manifest)
             return
-        self._manifest = manifest.to_bytes()
-        if self.mode is Mode.HIDDEN:
+        self._manifest = manifest.to_bytes() if manifest else b""
+        if self.mode is Mode.HIDDEN and manifest:
             disk.write_new(self._home / MANIFEST, self._manifest)
         disk.flush_folders(self._home)
 
@@ -100,7 +101,8 @@ class Draft:
         if self.mode is Mode.STAGED:
             commit.commit(self.folder)
         elif self.mode is Mode.DIRECT:
-            disk.write_new(self.folder / MANIFEST, self._manifest)
+            if self._manifest:
+                disk.write_new(self.folder / MANIFEST, self._manifest)
             (self.folder / MARK).unlink()
             disk.flush(self.folder)
         elif os.path.lexists(self.folder):  # The user's own code has made it meanwhile.
@@ -136,14 +138,20 @@ def require_written(staging: Path, files: dict[str, FileRecord]) -> None:
         )
 
 
-def keep_a_copy(folder: Path, manifest: Manifest) -> Path:
-    """Of the checkpoint that is about to be replaced, under a longer name. Hard links make it free."""
-    target = folder.with_name(f"{folder.name}.{manifest.id[:8]}")
-    if commit.committed_id(target) != manifest.id:
-        draft = Draft(target)
+def keep_a_copy(folder: Path, manifest: Manifest | None) -> Path:
+    """Of the checkpoint that is about to be replaced. Hard links make it free.
+
+    Its name does not begin as the folder's does, since scripts read a number from every `checkpoint*`.
+    """
+    target = folder.with_name(f"kept-{folder.name}.{manifest.id[:8] if manifest else uuid.uuid4().hex[:8]}")
+    if not manifest or commit.committed_id(target) != manifest.id:
+        draft = Draft(target, hide_in=folder.parent)
         draft.begin(timeout=0)
-        for name in (name for name in manifest.files if (folder / name).is_file()):
-            disk.link_or_copy(folder / name, target / STAGING / name)
+        names = (
+            manifest.files if manifest else (n for n in LocalPath(folder).files() if not n.startswith(".accel_ckpt"))
+        )
+        for name in (name for name in names if (folder / name).is_file()):
+            disk.link_or_copy(folder / name, draft.staging(draft.mode) / name)
         draft.prepare(manifest)
         draft.commit()
         commit.finish_move(target)

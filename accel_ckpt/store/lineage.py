@@ -128,11 +128,9 @@ def line_in(run: Location, entries: Sequence[RunEntry]) -> Line:
     return Line.of(entries, read_records(records_folder(run, entries)))
 
 
-def skip_after(checkpoint: Location, manifest: Manifest | None) -> int:
-    """The steps whose data a rollback to this checkpoint passes over."""
-    entry = RunEntry(checkpoint, State.COMPLETE, manifest)
-    line = Line.of([], read_records(records_folder(checkpoint.parent, [entry])))
-    return line.lineage.skips.get(entry.key, 0) if line.lineage else 0
+def recorded_line(checkpoint: RunEntry) -> Line:
+    """As the records beside a checkpoint have it, without a look at any other checkpoint."""
+    return Line.of([], read_records(records_folder(checkpoint.folder.parent, [checkpoint])))
 
 
 def join_mirror(run: Location, line: Line, local: Sequence[RunEntry], ends: Sequence[Line]) -> Line:

@@ -42,7 +42,7 @@ class LockFile:
 
     def require_held(self) -> None:
         """A job that was frozen for long may have been taken for dead."""
-        if not self._held.is_in_place() and (holder := _holder(_read(self._held.file))):
+        if not self._held.is_in_place() and (holder := _holder(_read(self._held.file))) not in ("", self._held.name):
             raise Busy(f"Another job ({escape(holder)}) has taken {self._run} over, so this one must not save there.")
 
 

@@ -45,8 +45,10 @@ class Best:
 def best_of(history: Sequence["Manifest"], rule: Best) -> set[int]:
     sign = 1 if rule.mode == "min" else -1
     scores = [(sign * saved.metrics.get(rule.metric, math.nan), index) for index, saved in enumerate(history)]
-    sound = (score for score in scores if not math.isnan(score[0]) and history[score[1]].health in (None, "finite"))
-    return {index for _, index in sorted(sound)[: rule.count]}
+    known = [score for score in scores if not math.isnan(score[0])]
+    finite = [score for score in known if history[score[1]].health in (None, "finite")]
+    is_never_finite = all(saved.health not in (None, "finite") for saved in history)  # Then it may be meant.
+    return {index for _, index in sorted(known if is_never_finite else finite)[: rule.count]}
 
 
 def last_healthy(line: Sequence[RunEntry]) -> RunEntry | None:

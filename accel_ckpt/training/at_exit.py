@@ -11,13 +11,15 @@ from contextlib import suppress
 from accel_ckpt.training.log import logger
 
 _callbacks: list[Callable[[], None]] = []
-_failed = threading.Event()
+_failed, _has_ended = threading.Event(), threading.Event()
 
 
 def before_exit(callback: Callable[[], None], first: bool = False) -> None:
     """Calls it once when this process ends, while thread pools still work. If it raises, the exit status is 1."""
     if callback not in _callbacks:
         _callbacks.insert(0 if first else len(_callbacks), callback)
+    if _has_ended.is_set():  # Training goes on in a thread that has outlived the script, so nobody would wait.
+        _run_callbacks()
 
 
 def fail_at_exit(message: str) -> None:
@@ -42,7 +44,13 @@ def _set_status() -> None:
         os._exit(1)  # Raising here would leave the exit status at 0.
 
 
-threading._register_atexit(_run_callbacks)  # type: ignore[attr-defined]
+def _at_the_scripts_end() -> None:
+    _run_callbacks()
+    _has_ended.set()
+    _run_callbacks()
+
+
+threading._register_atexit(_at_the_scripts_end)  # type: ignore[attr-defined]
 atexit.register(_set_status)
 os.register_at_fork(after_in_child=_callbacks.clear)
 os.register_at_fork(after_in_child=_failed.clear)

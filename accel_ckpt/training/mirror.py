@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -46,7 +47,7 @@ class Uploads:
         self._line: Line | None = None
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
-        self._news_at = 0.0
+        self._news_at, self._is_used = 0.0, False
 
     def holds(self, folder: Path) -> bool:
         """Whether retention must leave it. A failed one is not held, or an outage would fill the disk."""
@@ -58,14 +59,14 @@ class Uploads:
             self._failed.pop(upload.folder, None)
             self._waiting = [*(other for other in self._waiting if other.folder != upload.folder), upload]
             self._last = upload
-        before_exit(self.finish)
         self._start()
+        before_exit(self.finish)
 
     def add_record(self, line: Line) -> None:
         """A change of line, so that a job with only the mirror to go by does not resume what was abandoned."""
         self._line = line
-        before_exit(self.finish)
         self._start()
+        before_exit(self.finish)
 
     def _start(self) -> None:
         """Gives those that failed before another try."""
@@ -74,6 +75,7 @@ class Uploads:
             self._waiting.sort(key=lambda upload: upload is self._last)
             self._failed = {}
             if (self._waiting or self._line) and self._thread is None:
+                self._is_used = True
                 self._cluster.tally(_BUSY, 1)
                 self._thread = threading.Thread(target=self._drain, name="accel_ckpt upload", daemon=True)
                 self._thread.start()
@@ -87,6 +89,10 @@ class Uploads:
             except CheckpointError as error:
                 logger.warning(f"Not waiting any longer for the mirror. {error}")
                 return
+        with suppress(watchdog.StallError):  # Rank 0 has left, which it does only once nobody uploads.
+            self._wait_for_other_nodes()
+
+    def _wait_for_other_nodes(self) -> None:
         progress, since = None, time.monotonic()
         while self._cluster.tally(_BUSY) and time.monotonic() - since < self._cluster.timeout:
             if progress != (progress := self._cluster.tally(_PROGRESS)):
@@ -94,7 +100,7 @@ class Uploads:
             time.sleep(_NEWS_SECONDS / 4)
 
     def finish(self) -> None:
-        if self._last or self._line or self._thread:
+        if self._is_used:
             self.wait()
         self.require_arrival()
 

@@ -14,7 +14,7 @@ from accel_ckpt.store.lineage import Line
 from accel_ckpt.store.run_folder import RunEntry, base_name, find_run, in_order
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.cluster.ranks import Cluster
-from accel_ckpt.training.load.health import health_of_files
+from accel_ckpt.training.load.health import has_finite_weights
 from accel_ckpt.training.load.repair import download
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.run import Run, brief
@@ -46,15 +46,20 @@ def candidates(action: str, run: Run, cluster: Cluster, with_mirror: bool = Fals
         mirrored, records = _on_the_mirror(run, can_do_without=bool(local)) if with_mirror else ([], [])
         ends = [Line.of([entry]) for entry in mirrored]
         line = lineage.join_mirror(here, line, list(local.values()), [*ends, *records])
-        if line != own and line.lineage and line.lineage.folder != here.name:
+        if line != own and line.lineage and line.lineage.place != lineage.place_of(here):
             logger.warning(
-                f"Going on from the mirror's run that was saved from a folder named '{line.lineage.folder}'. "
+                f"Going on from the mirror's run, saved from another path, ending in '{line.lineage.folder}'. "
                 f"If {run.folder} is another run, stop this job, empty that folder and give it a mirror of its own."
             )
         pairs = [(entry, Candidate(name, entry.health)) for name, entry in local.items() if line.holds(entry)]
         for entry in (e for e, end in zip(mirrored, ends, strict=True) if line.holds(e) and _may_be_of(line, end, e)):
             name = entry.folder.name
             pairs.insert(0, (entry, Candidate(_local_name(entry, local, mirrored, line), entry.health, name)))
+        if local and not pairs:
+            raise CheckpointError(
+                f"{run.folder} holds only checkpoints that the run has abandoned: {first_few(local)}. Nothing was "
+                f"loaded. Choose one with `accel-ckpt rollback {run.folder} --to STEP`, or move them away."
+            )
         by_entry = {id(entry): candidate for entry, candidate in pairs}
         has_left_some = not all(map(line.holds, local.values())) or line in records
         ordered = [by_entry[id(entry)] for entry in reversed(in_order(entry for entry, _ in pairs))]
@@ -94,7 +99,8 @@ def _local_name(entry: RunEntry, local: dict[str, RunEntry], mirrored: list[RunE
 def newest_intact(run: Run, cluster: Cluster, check: Callable[[Path], T]) -> tuple[T | None, list[Path]]:
     """Returns what `check` made of it, and the damaged ones that are newer.
 
-    Inf alone may be meant, as in a table of forbidden transitions, so it is taken if the run has nothing finite.
+    Inf may be meant, as in a table of forbidden transitions, so it is taken if the run has nothing finite. So is
+    whatever stock tools saved, which cannot say whether it was finite to begin with.
     """
     nodes, damaged = run.claim("resume", cluster), dict[Path, DamageError]()
     waiting, diverged = candidates("resume", run, cluster, with_mirror=True), list[Candidate]()
@@ -105,7 +111,8 @@ def newest_intact(run: Run, cluster: Cluster, check: Callable[[Path], T]) -> tup
                 if candidate.health in (None, "finite") or takes_inf:
                     folder = _brought_here(run, nodes, candidate, damaged)
                     found = check(folder)
-                    candidate = replace(candidate, health=candidate.health or health_of_files(folder, nodes))
+                    if candidate.health is None:
+                        candidate = replace(candidate, health="finite" if has_finite_weights(folder, nodes) else "inf")
                     if candidate.health == "finite" or takes_inf:
                         if diverged and not takes_inf:
                             warn(f"PASSING OVER {_names(diverged)}: not finite, so the run had diverged by then.")

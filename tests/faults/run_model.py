@@ -31,6 +31,10 @@ class Copy:
     path: Path
     is_intact: bool
 
+    @property
+    def is_local(self):
+        return self.path.parent.name != "mirror"
+
 
 def line_to(head):
     """Oldest first."""
@@ -48,7 +52,7 @@ def state_of(save, head):
 def resumable(head, copies):
     """The outcomes that a resume may have: a save, None for a start from zero, or a refusal."""
     if not (line := on_line(head, copies)):
-        return [None]
+        return [REFUSAL] if any(copy.is_local for copy in copies) else [None]
     intact = on_line(head, [copy for copy in copies if copy.is_intact])
     if finite := [save for save in intact if save.is_finite]:
         return finite[-1:]
@@ -57,7 +61,7 @@ def resumable(head, copies):
 
 
 def best_of(saves, policy):
-    return sorted((save for save in saves if save.is_finite), key=lambda save: save.score)[: policy.best or 0]
+    return sorted([save for save in saves if save.is_finite] or saves, key=lambda save: save.score)[: policy.best or 0]
 
 
 def retained(line, policy, is_trainer):

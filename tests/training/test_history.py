@@ -92,8 +92,12 @@ def kinds_of_divergence(top):
     rolling = Tagged()
     for tag, poison in ((1, None), (2, None), (3, float("nan")), (4, None)):
         rolling.save(tag, top / "rolling/latest", poison=poison)
-    (kept,) = (top / "rolling").glob("latest.*")
+    (kept,) = (top / "rolling").glob("kept-latest.*")
     assert accel_ckpt.open_checkpoint(kept).read("seen")[0] == 2
+
+    rolling.job.accelerator.save_state(top / "of stock/latest")
+    (stock_files := files.tree(top / "of stock/latest")) and rolling.save(5, top / "of stock/latest")
+    assert [files.tree(kept) for kept in (top / "of stock").glob("kept-*")] == [stock_files]
 
     for name, poison in (("inf", float("inf")), ("nan", float("nan"))):
         Tagged(top / name).save(7, poison=poison)
@@ -121,12 +125,23 @@ def go_back(top):
     second.save(103, metrics={"loss": 0.85})
     best = next(name for name in states(root) if "." in name)
     assert states(root) == {"2": "complete", best: "abandoned", "4": "abandoned", "5": "abandoned", "3": "complete"}
-    assert accel_ckpt.verify(root / f"checkpoint-{best}").ok
+    assert accel_ckpt.verify(root / best).ok
     assert any("delete their folders" in line for line in logged)
     saved = [files.manifest_of(root / f"checkpoint-{step}") for step in (2, 3)]
     assert (saved[1]["lineage"]["parent"], saved[1]["lineage"]["run"]) == (saved[0]["id"], saved[0]["lineage"]["run"])
     (root / "checkpoint-3/accel_ckpt.json").write_text("{")
     assert [Tagged(root).resumed(), Tagged(root).resumed()] == [2, 2]
+    shutil.rmtree(root / "checkpoint-2")
+    with pytest.raises(CheckpointError, match="only checkpoints that the run has abandoned"):
+        Tagged(root).resumed()
+    Tagged().manager.load_state(root / "checkpoint-5")
+    assert any("WHICH THE RUN HAD ABANDONED" in line for line in logged)
+
+    lasting = Tagged(top / "two managers", keep_last=2)
+    for tag in range(3):
+        lasting.save(tag), lasting.job.train(1)
+        CheckpointManager(lasting.job.accelerator, top / "two managers", keep_last=2).save_state()
+    assert states(top / "two managers") == {"5": "complete", "6": "complete"}
 
     stock = Tagged()
     for tag in (1, 2, 4, 5):

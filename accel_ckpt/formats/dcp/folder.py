@@ -7,17 +7,17 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from accel_ckpt.dtypes import BY_NAME, Array, DType
-from accel_ckpt.errors import Kind, UnsupportedError, as_damage, damaged, escape
+from accel_ckpt.errors import Kind, UnsupportedError, as_damage, damaged, escape, unless_damaged
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.names import METADATA
-from accel_ckpt.formats.optimizers import add_state
+from accel_ckpt.formats.optimizers import add_state, options_of
 from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.torch_archive.pickles import UnknownObject, unpickle
 from accel_ckpt.formats.torch_archive.read import TorchFile, read_archive
 from accel_ckpt.formats.torch_archive.zips import read_directory
 from accel_ckpt.location import Location, inside
 from accel_ckpt.tiles import Chunk, Tiled
-from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, Shape
+from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, ParameterGroup, Shape
 
 _OPTIMIZER_KEYS = frozenset({"optim", "optimizer", "optimizers", "optim_state", "optimizer_state_dict"})
 _MODEL_KEYS = frozenset({"model", "module", "model_state", "model_state_dict", "state_dict"})
@@ -97,7 +97,22 @@ class DcpFolder:
         for key, tensor in self.tensors.items():
             if _is_optimizer_state(path := self.paths[key]) and path[-2] in model.weights:
                 add_state(optimizer, path[-2], model.weights[path[-2]].shape, {path[-1]: tensor})
-        return optimizer if optimizer.slots or optimizer.scalars else None
+        for key, keys in (self.nesting or {}).items():
+            if key in self.values and keys[-3:-2] == ("state",) and (name := str(keys[-2])) in model.weights:
+                add_state(optimizer, name, model.weights[name].shape, {str(keys[-1]): self.values[key].open().value})
+        optimizer.groups = unless_damaged(self._groups) or []  # The weights are of use without them.
+        return optimizer if optimizer.slots or optimizer.scalars or optimizer.groups else None
+
+    def _groups(self) -> list[ParameterGroup]:
+        """None unless they name their parameters."""
+        found: dict[tuple[str | int, ...], dict[str, Any]] = {}
+        for key, path in (self.nesting or {}).items():
+            if path[-3:-2] == ("param_groups",) and isinstance(path[-2], int):
+                value = self.tensors[key] if key in self.tensors else self.values[key].open().value
+                found.setdefault(path[:-1], {})[str(path[-1])] = value
+        groups = [found[path] for path in sorted(found, key=lambda path: (str(path[:-1]), path[-1]))]
+        is_named = all(isinstance(name, str) for group in groups for name in group.get("params", [0]))
+        return [ParameterGroup(group["params"], options_of(group)) for group in groups] if is_named else []
 
 
 def _is_optimizer_state(path: tuple[str, ...]) -> bool:

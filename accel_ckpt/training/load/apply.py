@@ -13,7 +13,7 @@ from accel_ckpt.training.backends.deepspeed import internals as ds
 from accel_ckpt.training.backends.inventory import BUFFER, EXTRA_STATE, WEIGHT, Key, restore_slots
 from accel_ckpt.training.load import reshard
 from accel_ckpt.training.load.from_copy import load_from_copy
-from accel_ckpt.training.load.plan import LoadPlan, view_for
+from accel_ckpt.training.load.plan import LoadPlan, view_by_name, view_for
 from accel_ckpt.training.load.verify import VerifiedCheckpoint, open_saved
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import steps
@@ -30,7 +30,7 @@ def load_model(model: LiveModel, plan: LoadPlan, **options: Any) -> None:
         model.backend.load_native(checkpoint.folder / source.path, source.lacks_frozen, **options)
         return
     saved = open_saved(checkpoint.folder).models[source.name]
-    reshard.restore(model, view_for(model, saved), plan.options.with_optimizer)
+    reshard.restore(model, view_by_name(model, saved), plan.options.with_optimizer)
     if model.trained and not options.get("load_module_only"):
         _carry_counters(model, saved, checkpoint, options.get("load_lr_scheduler_states", True))
 

@@ -1,24 +1,47 @@
-"""Whether a checkpoint that does not say so had diverged: one of stock tools, or of the first release."""
+"""NaN and Inf in the live state, and in checkpoints that do not record their health."""
 
+import math
 from itertools import islice
 from pathlib import Path
 
-import numpy as np
+import torch
 
 from accel_ckpt.checkpoint.finite import first_not_finite
 from accel_ckpt.dtypes import is_floating
 from accel_ckpt.errors import DamageError, UnsupportedError
-from accel_ckpt.store.manifest import Health, worst
+from accel_ckpt.store.manifest import Health
+from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.backends.inventory import WEIGHT, Key
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.load.verify import open_saved
+from accel_ckpt.training.state.digests import Span, is_plain
 
 
-def health_of_files(folder: Path, nodes: Nodes) -> Health:
+def health_of(span: Span) -> Health:
+    """In one pass, and without a temporary of the tensor's size."""
+    values = torch.view_as_real(values.resolve_conj()) if (values := span.elements()).is_complex() else values
+    if not (values.numel() and values.is_floating_point() and values.element_size() > 1 and is_plain(values)):
+        return "finite"
+    ends = [float(end) for end in values.aminmax()]
+    return "nan" if any(map(math.isnan, ends)) else "inf" if any(map(math.isinf, ends)) else "finite"
+
+
+def weights_not_finite(models: list[LiveModel]) -> set[Key]:
+    """Among this rank's parts of the trained weights."""
+    found = set()
+    for model in (model for model in models if model.trained):
+        frozen = model.frozen_names()
+        for name, (span, is_buffer, _) in model.backend.weights().items():
+            if span and not is_buffer and name not in frozen and health_of(span) != "finite":
+                found.add(Key(model.name, WEIGHT, span.whole_name(name)))
+    return found
+
+
+def has_finite_weights(folder: Path, nodes: Nodes) -> bool:
     """A collective, in which each rank reads a share of the weights. Node-local parts cannot be read so, and pass."""
     cluster = nodes.cluster
 
-    def read_share() -> Health:
-        found: set[Health] = set()
+    def read_share() -> bool:
         for model in () if nodes.is_split else open_saved(folder).models.values():
             try:
                 view = model.view()
@@ -26,9 +49,9 @@ def health_of_files(folder: Path, nodes: Nodes) -> Health:
                 continue
             trained = [t for n, t in view.weights.items() if n not in view.buffers and n not in view.frozen]
             spans = ((tensor, span) for tensor in trained if is_floating(tensor.dtype) for span in tensor.ranges())
-            for tensor, span in islice(spans, cluster.rank, None, cluster.world):
-                if first_not_finite(elements := tensor.read(*span)) is not None:
-                    found.add("nan" if np.isnan(elements.astype(np.float32)).any() else "inf")
-        return worst(found)
+            own = islice(spans, cluster.rank, None, cluster.world)
+            if any(first_not_finite(tensor.read(*span)) is not None for tensor, span in own):
+                return False
+        return True
 
-    return cluster.agree("resume", read_share, worst)
+    return cluster.agree("resume", read_share, all)

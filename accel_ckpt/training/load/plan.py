@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
+from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, read_optimizer
 from accel_ckpt.errors import CheckpointError, DamageError, Problem, UnsupportedError, first_few
 from accel_ckpt.export.hf import save_rules
 from accel_ckpt.export.plan import ParameterIndex
@@ -17,6 +17,7 @@ from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.inventory import UNSAVED_SLOTS, Key
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.load import reshard
+from accel_ckpt.training.load.live_names import under_live_names
 from accel_ckpt.training.load.own_logic import may_adapt
 from accel_ckpt.training.load.repair import gather
 from accel_ckpt.training.load.verify import VerifiedCheckpoint, differing_from_fingerprint, open_saved
@@ -205,6 +206,16 @@ def view_for(model: LiveModel, saved: SavedModel, with_optimizer: bool = True) -
     return model.backend.view(saved, with_optimizer)
 
 
+def view_by_name(model: LiveModel, saved: SavedModel) -> ModelView:
+    """For resharding. Trainer files the weights under their library's names, and the optimizer under the model's."""
+    view = view_for(model, saved)
+    if saved.zero_shards or (renamed := under_live_names(model, view)) is view:
+        return view
+    if saved.optimizer and renamed.weights.keys() - view.weights.keys():
+        renamed.optimizer = read_optimizer(saved.optimizer, renamed, saved.listed[1] or model.group_names())
+    return renamed
+
+
 def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: LoadPlan) -> ModelLoadPlan:
     backend, checkpoint, options = model.backend, plan.checkpoint, plan.options
     world = plan.world
@@ -214,8 +225,12 @@ def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: L
         view = None
     if view is None:
         if checkpoint.world != world:
-            raise CheckpointError(f"{saved.location} has a layout that loads only on its own {checkpoint.world} ranks.")
+            raise _cannot_move(model, saved, f"its layout loads only on its own {checkpoint.world} ranks")
         return source
+    is_of_fsdp = view.format == "DCP" or "fsdp" in source.path
+    is_native = is_of_fsdp == backend.has_fsdp_files and backend.can_load_native(saved, world)
+    if not is_native:
+        view = view_by_name(model, saved)
     if backend.needs_all_ranks and view.trained not in (None, model.trained):
         raise _role_mismatch(checkpoint.folder, model.name, not model.trained)
     if source.lacks_frozen:  # Stock does not even say whether it has left any out.
@@ -225,7 +240,7 @@ def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: L
         )
         source = replace(source, lacks_frozen=bool(checkpoint.manifest) or kept != frozen, kept=kept)
     if differences := _differences(model, view, source, plan):
-        is_sharded = saved.zero_shards or backend.holds_optimizer
+        is_sharded = saved.zero_shards or backend.holds_optimizer or not is_native
         accepts_exported = options.accepts_exported or source.copy
         if accepts_exported and not is_sharded and _is_exported(model, view):
             source = replace(source, is_exported=True)
@@ -233,21 +248,22 @@ def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: L
             raise CheckpointError(
                 f"{saved.location} is not of this job's '{model.name}': {'; '.join(differences)}. {_SAME_JOB}"
             )
-    if (view.format == "DCP" or "fsdp" in source.path) != backend.has_fsdp_files:
-        raise CheckpointError(
-            f"{saved.location} is {view.format}, and only a job {'without' if backend.has_fsdp_files else 'with'} "
-            "FSDP can resume from it. `accel-ckpt convert` gives its weights."
-        )
-    if not backend.can_load_native(saved, world):
-        reason = options.with_optimizer and reshard.obstacle(model, view_for(model, saved))
-        source = replace(source, change=view.format if saved.zero_shards else "a plain model")
-    else:
+    if is_native:
         reason = options.with_optimizer and not backend.has_fsdp_files and _other_optimizer(model, saved, view, plan)
+    else:
+        reason = options.with_optimizer and reshard.obstacle(model, view)
+        was = view.format if saved.zero_shards else "FSDP" if is_of_fsdp else "a plain model"
+        source = replace(source, change=was)
     if reason:
-        raise CheckpointError(
-            f"{saved.location} cannot be loaded into this job's '{model.name}': {reason}. {_SAME_JOB}"
-        )
+        raise _cannot_move(model, saved, reason)
     return source
+
+
+def _cannot_move(model: LiveModel, saved: SavedModel, reason: str) -> CheckpointError:
+    return CheckpointError(
+        f"{saved.location} cannot be loaded into this job's '{model.name}': {reason}. Nothing was loaded. Build the "
+        'job as the one that saved it, or take the weights alone with load_state(..., only="weights").'
+    )
 
 
 def _differences(model: LiveModel, view: ModelView, source: ModelLoadPlan, plan: LoadPlan) -> list[str]:

@@ -22,7 +22,7 @@ def obstacle(model: LiveModel, view: ModelView) -> str | None:
     """Why the saved optimizer cannot become this model's."""
     if not any(live := _trained_names(model)):
         return None
-    if view.optimizer is None:
+    if view.optimizer is None or not view.optimizer.groups:
         return "its optimizer has other parameter groups, or was not saved"
     if view.optimizer.opaque:
         return f"its optimizer's {first_few(sorted(view.optimizer.opaque))} cannot be cut for other ranks"
@@ -85,7 +85,9 @@ def _restore_optimizer(model: LiveModel, saved: OptimizerView, shards: list[Loca
     by_members = _groups_by_members(saved, {name for group in live for name in group})
     optimizer.state.clear()  # First, so that old and new moments are never held together.
     keys = {id(shard.flat): key for key, shard in enumerate(shards)}
-    states = {key: state for key, shard in enumerate(shards) if (state := _state_of(shard, saved))}
+    states = {
+        key: state for key, shard in enumerate(shards) if shard.flat.numel() and (state := _state_of(shard, saved))
+    }
 
     def restored(group: dict[str, Any], members: list[str]) -> dict[str, Any]:
         options = by_members[frozenset(members)].options if members else {}

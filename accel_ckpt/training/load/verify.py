@@ -14,12 +14,13 @@ from accel_ckpt.checkpoint.saved import SavedCheckpoint
 from accel_ckpt.errors import DamageError, Problem, UsageError, escape, first_few
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import parity
-from accel_ckpt.store.folder import state_of
-from accel_ckpt.store.lineage import skip_after
+from accel_ckpt.store.folder import State, state_of
+from accel_ckpt.store.lineage import recorded_line
 from accel_ckpt.store.locks import ReadLease
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.pinned import Pin
 from accel_ckpt.store.resaved import Resaved
+from accel_ckpt.store.run_folder import RunEntry
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.inventory import Key
@@ -192,8 +193,20 @@ def _judge(folder: Path, found: list[list[Problem]]) -> dict[str, Any]:
     return {
         "replaced": replaced,
         "manifest": manifest and manifest.model_copy(update={"files": {}}),
-        "skip_steps": skip_after(checkpoint.folder, manifest),
+        "skip_steps": _skip_after(RunEntry(checkpoint.folder, State.COMPLETE, manifest)),
         "names": frozenset(names),
         "world": manifest.world_size if manifest else checks.stock_world_size(checkpoint),
         "bad_frozen": {name: bad for name, bad in bad_frozen.items() if bad},
     }
+
+
+def _skip_after(checkpoint: RunEntry) -> int:
+    """Warns if it is abandoned: a script that takes the highest folder would undo a rollback unawares."""
+    if (line := recorded_line(checkpoint)).lineage is None:
+        return 0
+    if not line.holds(checkpoint) and (not checkpoint.manifest or checkpoint.manifest.sequence < line.sequence):
+        logger.warning(
+            f"LOADING {checkpoint.folder}, WHICH THE RUN HAD ABANDONED. The next save undoes that. If the script takes "
+            "the highest checkpoint by itself, stop it, and move the abandoned ones out of the run's folder."
+        )
+    return line.lineage.skips.get(checkpoint.key, 0)

@@ -55,6 +55,12 @@ class Ancestry:
         line = Line.of(entries, run.records()) if run else lineage.line_in(home, entries) if entries else Line()
         sequence = next_sequence(entries, max(line.sequence, last.sequence if last else 0))
         follows = stock_ahead_of(entries, LocalPath(folder))
+        newest = next((e for e in reversed(entries) if e.state is not State.INCOMPLETE and line.holds(e)), None)
+        is_behind = newest and newest.manifest and steps < newest.manifest.optimizer_steps
+        if last and newest and not is_behind and _has_gone_on(line, last):
+            return Place(
+                sequence, follows, lineage.going_on_from(newest, entries, lineage.new_lineage(home, line)), True
+            )
         if last:
             return Place(sequence, follows, last.lineage.model_copy(update={"parent": last.id}), False)
         fresh = lineage.new_lineage(home, line).model_copy(update={"parent": loaded and loaded.key})
@@ -65,8 +71,6 @@ class Ancestry:
             changes = {"stretch": NO_STRETCH} | ({"run": known.run} if known else {})
             return Place(sequence, follows, fresh.model_copy(update=changes), False)
         # The script may have loaded by its own means. Unless it is behind the run, it is taken to go on with it.
-        newest = next((e for e in reversed(entries) if e.state is not State.INCOMPLETE and line.holds(e)), None)
-        is_behind = newest and newest.manifest and steps < newest.manifest.optimizer_steps
         if newest and not (is_behind or self._starts_afresh or (known and known.stretch)):
             return Place(sequence, follows, lineage.going_on_from(newest, entries, fresh), True)
         return Place(sequence, follows, fresh, True)
@@ -79,3 +83,8 @@ class Ancestry:
         known = loaded.manifest.lineage
         is_same_run = bool(known and line.lineage and known.run == line.lineage.run)
         return is_same_run or any(entry.key == loaded.key for entry in entries)
+
+
+def _has_gone_on(line: Line, last: Place) -> bool:
+    """Whether another manager of this job has saved since."""
+    return line.sequence > last.sequence and line.ancestors.get(last.lineage.stretch) == last.sequence

@@ -1,11 +1,8 @@
 """Before the commit: adds the live state that the library's files leave out, checks that none is, and digests it."""
 
 import json
-import math
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, first_few
@@ -26,6 +23,7 @@ from accel_ckpt.training.backends.inventory import (
     unsaved_slots,
 )
 from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.training.load.health import health_of
 from accel_ckpt.training.load.live_names import under_live_names
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.save.parts import SavedParts
@@ -40,7 +38,8 @@ Report = tuple[proof.Parts, dict[Key, float], dict[Key, Health]]
 class Coverage:
     """One rank's, for one save. After `take_stock` it reads nothing that training may change."""
 
-    def __init__(self, models: list[LiveModel], parts: SavedParts, writer: Writer) -> None:
+    def __init__(self, models: list[LiveModel], parts: SavedParts, writer: Writer, never_finite: set[Key]) -> None:
+        self._never_finite = never_finite
         self._models, self._parts, self._writer = {model.name: model for model in models}, parts, writer
         self._records = {record.name: record for record in parts.models}
         self._digests, self._inventory = proof.Digests(), Inventory()
@@ -118,7 +117,12 @@ class Coverage:
     def _measure(self, key: Key, span: Span) -> None:
         self._measured.append((key, digests.measure(span)))
         is_trained = key.role not in (BUFFER, ROUNDED) and key not in self._inventory.frozen
-        if is_trained and (not key.model or self._records[key.model].trained) and (found := _health(span)) != "finite":
+        is_trained &= key._replace(role=WEIGHT if key.role == MASTER else key.role, rank=None) not in self._never_finite
+        if (
+            is_trained
+            and (not key.model or self._records[key.model].trained)
+            and (found := health_of(span)) != "finite"
+        ):
             self._not_finite[key] = found
 
     def _compare_ranks(self, reports: list[dict[Key, Digest]]) -> dict[int, list[Key]]:
@@ -196,15 +200,6 @@ class Coverage:
             return []
         has_optimizer = optimizer is not None or bool(view.trained)
         return [key for key, names in needed.items() if not _holds(view, key, names, has_optimizer)]
-
-
-def _health(span: Span) -> Health:
-    """In one pass, and without a temporary of the tensor's size."""
-    values = torch.view_as_real(values.resolve_conj()) if (values := span.elements()).is_complex() else values
-    if not (values.numel() and values.is_floating_point() and values.element_size() > 1):
-        return "finite"
-    ends = [float(end) for end in values.aminmax()]
-    return "nan" if any(map(math.isnan, ends)) else "inf" if any(map(math.isinf, ends)) else "finite"
 
 
 def _holds(view: ModelView, key: Key, names: set[str], has_optimizer: bool) -> bool:

@@ -13,6 +13,7 @@ from accel_ckpt.location import LocalPath
 from accel_ckpt.store import commit, disk
 from accel_ckpt.store.checksums import check_file
 from accel_ckpt.store.draft import BOOKKEEPING, Draft, Mode, clear_hidden, keep_a_copy, require_written
+from accel_ckpt.store.folder import State
 from accel_ckpt.store.linking import PreviousCheckpoint
 from accel_ckpt.store.manifest import FileRecord, Health, Manifest, now, severity
 from accel_ckpt.store.remote.mirror import Mirror
@@ -20,6 +21,7 @@ from accel_ckpt.store.run_folder import entry_of
 from accel_ckpt.store.sidecar import UNSHARDED_COPY
 from accel_ckpt.store.sinks import flush_and_hash
 from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.backends.inventory import Key
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
 from accel_ckpt.training.cluster.peers import with_whole_folder
 from accel_ckpt.training.cluster.ranks import Cluster
@@ -75,6 +77,8 @@ class Saver:
         self._config, self._exporter, self.pending = config, exporter, Background(config.timeout)
         self.uploads = None if config.mirror is None else Uploads(Mirror(config.mirror), cluster)
         self.ancestry = Ancestry()
+        self.never_finite: set[Key] = set()
+        """What held NaN or Inf before this job trained it, and so is no sign of a divergence."""
         self.previous: Path | None = None
         """The checkpoint last saved or loaded, whose frozen weights the next may link to."""
         self._snapshots, self._warn_once = Snapshots(), WarnOnce()
@@ -102,7 +106,7 @@ class Saver:
                 earlier = PreviousCheckpoint(self.previous) if self.previous else None
                 writer = Writer(staged.staging, cluster, earlier, snapshots)
                 parts = cluster.together("save_state", partial(request.write, writer))
-                (coverage := Coverage(request.models, parts, writer)).take_stock(cluster)
+                (coverage := Coverage(request.models, parts, writer, self.never_finite)).take_stock(cluster)
                 end_copying = partial(_end_copying, self._snapshots, writer)
                 goes_on = snapshots and cluster.agree("save_state", end_copying, self._can_go_on)
             if goes_on:
@@ -285,16 +289,13 @@ def _prepare(staged: _Staged, writer: Writer, parts: SavedParts, coverage: Cover
 def _spare_the_old(request: SaveRequest, new: Manifest) -> None:
     """The best checkpoint, and the last from before a divergence, outlive a save under their name."""
     entry = entry_of(LocalPath(request.folder))
-    if not (entry and (old := entry.manifest) and new.lineage):
+    if entry is None or entry.state is State.INCOMPLETE or entry.error:
         return
-    if request.run:
-        is_kept = request.run.must_keep(entry, new)
-    else:
-        is_ours = old.id == new.lineage.parent or (old.lineage and old.lineage.run == new.lineage.run)
-        is_kept = bool(is_ours) and severity(old.health) < severity(new.health)
-    if is_kept:
-        what = "the last finite checkpoint" if severity(old.health) < severity(new.health) else "one of the best"
-        logger.warning(f"{request.folder} held {what}, which is now kept as {keep_a_copy(request.folder, old).name}.")
+    is_healthier = severity(entry.health) < severity(new.health)
+    if request.run.must_keep(entry, new) if request.run else is_healthier:
+        kept = keep_a_copy(request.folder, entry.manifest)
+        what = "a checkpoint from before the run diverged" if is_healthier else "one of the best checkpoints"
+        logger.warning(f"{request.folder} held {what}, which is now kept as {kept.name}.")
 
 
 @contextmanager

@@ -39,6 +39,8 @@ class DataPosition:
     """Samples of this epoch that were seen with another number of ranks or another batch size."""
     batches: int = 0
     """Taken in this epoch since then."""
+    pieces: int = 0
+    """Taken of the next batch, which Ulysses hands out in several."""
     world: int = 0
     data_world: int = 0
     stride: int = 0
@@ -63,8 +65,12 @@ class DataPosition:
         """Samples of this epoch."""
         return self.offset + self.batches * self.stride
 
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.seen or self.pieces)
+
     def next_epoch(self) -> "DataPosition":
-        fresh = DataPosition(self.epoch + 1, self.samples, 0, 0, self.world, self.data_world, self.stride)
+        fresh = DataPosition(self.epoch + 1, self.samples, 0, 0, 0, self.world, self.data_world, self.stride)
         return replace(fresh, steps_to_skip=self.steps_to_skip)
 
     def for_another_rank(self) -> "DataPosition":
@@ -121,7 +127,7 @@ class DataTracker:
         if not self._has_loader:
             return replace(position) if self._has_position else None
         state = self._loader.outer.state_dict() if self._loader.is_stateful and position.samples else None
-        shuffle = position.shuffle if position.seen else self._loader.shuffle_state()
+        shuffle = position.shuffle if position.has_begun else self._loader.shuffle_state()
         return replace(position, shuffle=shuffle, private=self._loader.private_states(), loader_state=state)
 
     def files(self) -> dict[str, States]:
@@ -170,14 +176,14 @@ class DataTracker:
         # A position without `data_world` counted ranks that share a batch as if each had its own.
         stride = loader.stride if position.data_world else loader.stride * world // loader.world
         if (position.world, position.stride) != (world, stride):
-            position = replace(position.for_another_rank(), offset=position.seen, batches=0)
+            position = replace(position.for_another_rank(), offset=position.seen, batches=0, pieces=0)
         position.world, position.data_world, position.stride = world, loader.world, loader.stride
         self._position, self._loader = position, loader
         self._now = None if is_fresh else (self._now or rng.capture(self._device)) | {"private": position.private}
         self._has_position, self._has_loader, self._has_ended = True, True, False
         loader.forget_iteration(and_loaded_state=not is_fresh)
         with loader.indices_from(self._indices):
-            if not (position.seen or is_fresh):
+            if not (position.has_begun or is_fresh):
                 self._return_to_epochs_edge()
             yield
 
@@ -189,14 +195,24 @@ class DataTracker:
         else:
             position.uncounted = position.batches
         dropped, passed = (0, 0) if loader.is_indexed else self._begin_stream()
-        self._is_starting = True
+        self._is_starting, fetch = True, position.fetch
         with loader.stream_without_first(dropped):
             for batch in loader.outer if loader.is_indexed else self._stream(passed):
                 self._restore_now()
-                self._is_starting, self._has_ended = False, loader.has_ended
-                position.samples += loader.samples_in(batch, position.seen)
-                position.batches += 1
-                yield batch
+                self._is_starting, samples = False, loader.samples_in(batch, position.seen)
+                *pieces, last = loader.pieces_of(batch)
+                ahead, position.fetch = position.fetch, fetch  # Until its last piece, a resume fetches it again.
+                for piece in pieces[position.pieces :]:
+                    position.pieces += 1
+                    yield piece
+                position.fetch = fetch = ahead
+                position.samples, position.batches, position.pieces = (
+                    position.samples + samples,
+                    position.batches + 1,
+                    0,
+                )
+                self._has_ended = loader.has_ended
+                yield last
         self._restore_now()
 
     def end_epoch(self) -> None:

@@ -16,7 +16,10 @@ from accel_ckpt.training.state import rng
 
 class Loader:
     def __init__(self, loader: Any, topology: Topology) -> None:
-        self.outer = loader
+        is_adapter = type(loader).__name__ == "UlyssesSPDataLoaderAdapter"
+        self.adapter: Any = loader if is_adapter else None
+        """Under Ulysses. It hands out each batch of a group of ranks in turn, cut along the sequence."""
+        self.outer = loader = loader.dl if is_adapter else loader
         self.base: Any = getattr(loader, "base_dataloader", loader)
         if not isinstance(self.base, DataLoader):
             raise UsageError(f"batches() takes a DataLoader, prepared or not, and not a {type(loader).__name__}.")
@@ -67,6 +70,16 @@ class Loader:
         leaves = torch.utils._pytree.tree_leaves(dict(batch) if hasattr(batch, "keys") else batch)
         rows = next((len(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.dim()), None)
         return rows * self.world if rows is not None and (self.has_ended or not self._is_regular) else self.stride
+
+    def pieces_of(self, batch: Any) -> list[Any]:
+        """What the script is given in place of one batch. A collective under Ulysses."""
+        if self.adapter is None:
+            return [batch]
+        own, self.adapter.iter = self.adapter.iter, iter([batch])
+        try:
+            return [next(self.adapter) for _ in range(self.adapter.sp_world_size)]
+        finally:
+            self.adapter.iter = own
 
     def set_epoch(self, epoch: int) -> None:
         for part in (self.outer,) if self.is_prepared else (self._batcher, self._sampler, self.base.dataset):

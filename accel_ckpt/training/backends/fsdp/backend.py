@@ -31,6 +31,7 @@ from accel_ckpt.view import ModelView, clean_names
 
 class FsdpBackend(Backend):
     has_fsdp_files = needs_all_ranks = True
+    layout = "FSDP"
     _may_leave_out_frozen: ClassVar[bool]
     """Whether FSDP bears a `state_dict` method that drops or renames frozen parameters."""
 

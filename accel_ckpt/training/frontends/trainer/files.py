@@ -289,7 +289,8 @@ class TrainerFrontend(Frontend):
         checkpoint, model, scheduler = plan.checkpoint, plan.models[0], self.trainer.lr_scheduler
         if model.backend.is_replicated and not plan.is_resharded(model.name):
             return stock(folder)
-        for name in checkpoint.names & {"optimizer_0", "optimizer.bin"} if model.backend.has_fsdp_files else ():
+        is_native_fsdp = model.backend.has_fsdp_files and not plan.is_resharded(model.name)
+        for name in checkpoint.names & {"optimizer_0", "optimizer.bin"} if is_native_fsdp else ():
             model.backend.load_optimizer(self.trainer.optimizer, checkpoint.folder / name)
         if not _is_held_by_engine(scheduler):
             if "scheduler.pt" in checkpoint.names:

@@ -48,6 +48,8 @@ class TrainerPosition:
         self._load_rng_state = trainer._load_rng_state
         self._is_fed = self._has_random_states = self._is_in_epoch = False
         self._on_curve: Callable[[int], float] = float
+        self._pieces = getattr(getattr(trainer.accelerator, "parallelism_config", None), "sp_size", 1)
+        """What Trainer counts as batches in each one of the loader's, under Ulysses."""
         self._hook(trainer, set_initial_training_values=self._plan, _load_rng_state=self._load_random_states)
 
     def files(self) -> dict[str, dict[str, Any]]:
@@ -63,7 +65,7 @@ class TrainerPosition:
             "curve_epoch": self._curve_epoch,
             "curve_position": self._on_curve(self._trainer.state.global_step),
             "skipped_samples": self._skipped_samples,
-            "epoch_end_due": self._is_in_epoch and not position.seen,
+            "epoch_end_due": self._is_in_epoch and not position.has_begun,
         }
         return self._tracker.files() | ({TRAINER_FILE: whole} if self._topology.rank == 0 else {})
 
@@ -85,6 +87,9 @@ class TrainerPosition:
             self._hook(self._trainer, get_batch_samples=self._take_batches)
             events = {"on_epoch_begin": self._begin_epoch, "on_epoch_end": self._end_epoch, "on_save": self._on_save}
             self._hook(self._trainer.callback_handler, **events)
+            if self._pieces > 1:
+                self._hook(self._trainer.accelerator, deepspeed_ulysses_dl_adapter=self._adapt)
+                self._hook(self._trainer, get_resumed_dataloader=lambda _, loader, *__: loader)
             if self._folder:
                 epochs, steps = self._find_place(self._folder, epochs, per_epoch, steps)
                 self._skip(per_epoch)
@@ -95,9 +100,16 @@ class TrainerPosition:
                 logger.info(f"The run ended at step {self._step}, so no step is taken. To train on, raise {remedy}.")
         return (epochs, per_epoch, *rest, steps)
 
+    def _adapt(self, stock: Callable[..., Any], *arguments: Any) -> Any:
+        self._loader.adapter = stock(*arguments)
+        return self._loader.adapter
+
     @property
     def _per_step(self) -> int:
-        return int(self._loader.stride * self._trainer.args.gradient_accumulation_steps)
+        return int(self._loader.stride * self._trainer.args.gradient_accumulation_steps // self._pieces)
+
+    def _steps_into(self, position: DataPosition) -> int:
+        return (position.seen + position.pieces * self._loader.stride // self._pieces) // self._per_step
 
     def _require_skippable(self, dataloader: Any) -> None:
         obstacles = {
@@ -115,16 +127,18 @@ class TrainerPosition:
     def _skip(self, per_epoch: int) -> None:
         if not (self._skip_steps and (saved := self._saved)):
             return
-        accumulation, taken = self._trainer.args.gradient_accumulation_steps, saved.seen // self._per_step
+        accumulation, taken = self._trainer.args.gradient_accumulation_steps, self._steps_into(saved)
         left = math.ceil((self._loader.samples - saved.seen) / self._per_step) if saved.offset else per_epoch - taken
         if self._skip_steps < left:
-            saved = replace(saved, batches=saved.batches + self._skip_steps * accumulation, fetch=None)
+            batches, pieces = divmod(saved.pieces + self._skip_steps * accumulation, self._pieces)
+            saved = replace(saved, batches=saved.batches + batches, pieces=pieces, fetch=None)
         else:
             epochs, taken = divmod(self._skip_steps - left, per_epoch)
-            saved = replace(saved.next_epoch(), epoch=saved.epoch + 1 + epochs, batches=taken * accumulation)
+            batches, pieces = divmod(taken * accumulation, self._pieces)
+            saved = replace(saved.next_epoch(), epoch=saved.epoch + 1 + epochs, batches=batches, pieces=pieces)
         self._skipped_samples += self._skip_steps * self._per_step
         self._saved, self._is_epoch_end_due = saved, False
-        self._place(saved.epoch, saved.seen // self._per_step)
+        self._place(saved.epoch, self._steps_into(saved))
 
     def _how_to_extend(self, folder: Path, steps: int) -> str | None:
         """The limit that the run has reached, if any. Its saved order to stop is no guide: SIGTERM gives that too."""
@@ -141,13 +155,12 @@ class TrainerPosition:
         return None
 
     def _can_feed(self, dataloader: Any) -> bool:
-        """Only a prepared loader does nothing until its first batch is asked for. Ulysses wraps it later on."""
-        parallelism = getattr(self._trainer.accelerator, "parallelism_config", None)
+        """Only a prepared loader does nothing until its first batch is asked for."""
         is_plain = hasattr(dataloader, "base_dataloader") and not dataloader.use_stateful_dataloader
         skips_itself = hasattr(Trainer, "get_resumed_dataloader") and is_overridden(
             self._trainer, "get_resumed_dataloader"
         )
-        return is_plain and not skips_itself and not getattr(parallelism, "sp_enabled", False)
+        return is_plain and not skips_itself
 
     def _find_place(self, folder: Path, epochs: int, per_epoch: int, steps: int) -> tuple[int, int]:
         """Decides where the data goes on, and returns the numbers of epochs and steps that follow from that."""
@@ -156,9 +169,9 @@ class TrainerPosition:
         whole = torch.load(folder / TRAINER_FILE, weights_only=False) if saved else {}
         self._skipped_samples = whole.get("skipped_samples", 0)
         epoch, taken = divmod(self._step + self._skipped_samples // self._per_step, per_epoch)
-        batches = 0 if args.ignore_data_skip else taken * args.gradient_accumulation_steps
+        batches, pieces = divmod(0 if args.ignore_data_skip else taken * args.gradient_accumulation_steps, self._pieces)
         self._saved = replace(saved or DataPosition(), epoch=epoch, offset=0, batches=batches, stride=loader.stride)
-        self._saved.world, self._saved.data_world = topology.world, loader.world
+        self._saved.world, self._saved.data_world, self._saved.pieces = topology.world, loader.world, pieces
         if saved is None:
             return epochs, steps
         if not saved.data_world and self._saved_world == topology.world:  # It counted ranks that share a batch.
@@ -167,7 +180,7 @@ class TrainerPosition:
         if not has_length(loader.outer):  # Trainer takes all steps to have been in the first pass.
             self._saved = saved
             if can_place:
-                self._place(saved.epoch, saved.seen // (loader.stride * args.gradient_accumulation_steps))
+                self._place(saved.epoch, self._steps_into(saved))
         elif (saved.epoch, saved.seen, whole["curve_position"]) == (epoch, self._saved.seen, self._step):
             if (saved.stride, saved.offset) != (loader.stride, 0):
                 self._saved = self._saved.for_another_rank()
@@ -187,7 +200,7 @@ class TrainerPosition:
 
     def _go_by_samples(self, saved: DataPosition, curve: dict[str, Any], per_epoch: int, steps: int) -> tuple[int, int]:
         args, per_step = self._trainer.args, self._per_step
-        self._place(saved.epoch, saved.seen // per_step)
+        self._place(saved.epoch, self._steps_into(saved))
         left_in_epoch = math.ceil((self._loader.samples - saved.seen) / per_step)
         if args.max_steps >= 0:
             return saved.epoch + 1 + math.ceil(max(steps - self._step - left_in_epoch, 0) / per_epoch), steps
@@ -234,7 +247,7 @@ class TrainerPosition:
         self._tracker.go_on_from(self._saved)
         rng.restore_host(states)
         self._stack.enter_context(self._tracker.following(self._loader))
-        self._batches, self._has_random_states = iter(()), not (self._saved and self._saved.seen)
+        self._batches, self._has_random_states = iter(()), not (self._saved and self._saved.has_begun)
 
     def _take_batches(self, stock: Callable[..., Any], _: Iterator[Any], *arguments: Any, **options: Any) -> Any:
         self._is_fed = self._has_random_states = True

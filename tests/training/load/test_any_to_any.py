@@ -1,0 +1,140 @@
+"""Every back end resumes from every other, with the optimizer, the schedule and the data."""
+
+import itertools
+import os
+
+import pytest
+import torch
+from accelerate import Accelerator, DeepSpeedPlugin, ParallelismConfig, PartialState
+
+import accel_ckpt
+from accel_ckpt import CheckpointError, CheckpointManager
+from tests.support import data, jobs
+from tests.support.jobs import Job, as_torch, assert_same_tensors
+from tests.support.ranks import logged, run_ranks
+from tests.support.trainers import new_trainer
+
+BACKENDS = {"single": 1, "ddp": 2, "zero1": 2, "zero3": 2, "fsdp": 3, "fsdp-full": 2, "fsdp1": 2, "fsdp1-full": 2}
+
+
+def stored(folder):
+    checkpoint = accel_ckpt.open_checkpoint(folder)
+    roles = ("weights", "exp_avg", "exp_avg_sq")
+    return {f"{role} {n}": as_torch(t.numpy()) for role in roles for n, t in checkpoint.tensors(role=role).items()}
+
+
+def take_over(backend, sources, target, seed=1):
+    """Loads each, and saves what it then holds. Trains on from the last."""
+    job = Job(backend, seed=seed, config={"bf16": False} if backend.startswith("zero") else None)
+    manager = CheckpointManager(job.accelerator, unsharded=False)
+    for source in sources:
+        manager.load_state(source)
+        manager.save_state(target / source.name)
+    jobs.seed_everything(0)  # All ranks take the same batch, so their number makes no difference.
+    losses = job.train(2)
+    manager.save_state(target / backend)
+    assert not [line for line in logged if "Proved" in line and "layout that cannot" in line]
+    return losses, job.optimizer.param_groups[1]["lr"]
+
+
+def test_each_back_end_resumes_from_each_other(tmp_path):
+    """A chain in which each trains on, and then each takes over what all the others have saved."""
+    saves, outcomes = [], {}
+    for backend, world in BACKENDS.items():
+        outcomes[backend] = run_ranks(take_over, world, backend, saves, tmp_path / "chain" / backend, deadline=60)[0]
+        saves.append(tmp_path / "chain" / backend / backend)
+    for number, (backend, world) in enumerate(list(BACKENDS.items())[:-1]):
+        run_ranks(take_over, world, backend, saves[number + 1 :], tmp_path / "back" / backend, deadline=60)
+    for (first, source), (second, backend) in itertools.permutations(enumerate(BACKENDS), 2):
+        taken = tmp_path / ("chain" if first < second else "back") / backend / source
+        assert_same_tensors(stored(taken), stored(saves[first]))
+    expected = run_ranks(unbroken, 1, len(BACKENDS))[0]
+    for (losses, rate), (expected_losses, expected_rate) in zip(outcomes.values(), expected, strict=True):
+        assert [*losses, rate] == pytest.approx([*expected_losses, expected_rate], rel=1e-3)
+
+
+def unbroken(legs):
+    job = Job("single", seed=1)
+    return [(jobs.seed_everything(0) or job.train(2), job.optimizer.param_groups[1]["lr"]) for _ in range(legs)]
+
+
+def with_trainer(backend, root, kind, stop_at):
+    trainer = new_trainer(backend, root, kind, seed=stop_at, stop_at=stop_at, save_steps=2)
+    trainer.train(resume_from_checkpoint=True)
+    proofs = [line for line in logged if "Proved" in line or "are not as they were saved" in line]
+    return trainer.seen, trainer.rates, proofs
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "lora"])
+def test_trainer_moves_between_back_ends(tmp_path, kind):
+    seen, rates, _ = run_ranks(with_trainer, 2, "ddp", tmp_path / "unbroken", kind, 10, deadline=60)[1]
+    legs = enumerate(["ddp", "fsdp", "zero3", "fsdp1", "ddp"], 1)
+    parts = [run_ranks(with_trainer, 2, name, tmp_path / "run", kind, 2 * n, deadline=60) for n, name in legs]
+    assert ([i for part in parts for i in part[1][0]], [r for part in parts for r in part[1][1]]) == (seen, rates)
+    assert [len(part[0][2]) for part in parts] == [0, 1, 1, 1, 1]
+
+
+def with_factored_state(backend, folder):
+    job = Job(backend, optimizer=("Adafactor", {}))
+    manager = CheckpointManager(job.accelerator)
+    if not folder.exists():
+        job.train(1)
+        manager.save_state(folder)
+        return job.weights()
+    before = job.weights()
+    with pytest.raises(CheckpointError, match=r'cannot be cut for other ranks.*only="weights"'):
+        manager.load_state(folder)
+    assert_same_tensors(job.weights(), before)
+    manager.load_state(folder, only="weights")
+    return job.weights()
+
+
+def test_what_cannot_move_is_refused_and_its_weights_can(tmp_path):
+    saved = run_ranks(with_factored_state, 1, "single", tmp_path / "saved")[0]
+    assert_same_tensors(run_ranks(with_factored_state, 2, "fsdp", tmp_path / "saved", deadline=40)[1], saved)
+
+
+def sequence_parallel():
+    import deepspeed
+    from accelerate.utils import DeepSpeedSequenceParallelConfig
+
+    PartialState(cpu=True)
+    deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
+    handler = DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True, sp_attn_implementation="sdpa")
+    return ParallelismConfig(sp_backend="deepspeed", sp_size=2, sp_handler=handler)
+
+
+ROWS = [
+    {**dict.fromkeys(("input_ids", "labels"), data.sample(n)[:4]), "position_ids": torch.arange(4)} for n in range(8)
+]
+
+
+def with_ulysses(frontend, root, stop):
+    os.environ["ACCELERATE_USE_DEEPSPEED"], seed = "true", int(root.exists())
+    if frontend == "callback":
+        options = {"save_steps": 1, "parallelism_config": sequence_parallel(), "max_steps": 8}
+        trainer = new_trainer("zero2", root, seed=seed, stop_at=stop, **options)
+        trainer.train_dataset = ROWS
+        trainer.train(resume_from_checkpoint=True)
+        return trainer.losses
+    plugin = DeepSpeedPlugin(hf_ds_config=jobs.deepspeed_config(2))
+    accelerator = Accelerator(deepspeed_plugin=plugin, parallelism_config=sequence_parallel())
+    jobs.seed_everything(seed)
+    model, loader = jobs.new_model("llama"), torch.utils.data.DataLoader(ROWS, batch_size=2, shuffle=True)
+    model, _, loader = accelerator.prepare(model, torch.optim.AdamW(model.parameters()), loader)
+    losses = []
+    with CheckpointManager(accelerator, root, every_steps=1) as manager:
+        start = progress.step if (progress := manager.resume()) else 0
+        for _, batch in zip(range(start, stop), manager.batches(loader, epochs=2), strict=False):
+            loss = model(input_ids=batch["input_ids"], position_ids=batch["position_ids"]).logits.float().pow(2).mean()
+            accelerator.backward(loss)
+            losses.append(loss.item())
+            manager.save_if_due()
+    return losses
+
+
+@pytest.mark.parametrize("frontend", ["manager", "callback"])
+def test_ulysses_resumes_between_the_pieces_of_a_batch(tmp_path, frontend):
+    expected = run_ranks(with_ulysses, 2, frontend, tmp_path / "unbroken", 8, deadline=40)[1]
+    parts = [run_ranks(with_ulysses, 2, frontend, tmp_path / "run", stop, deadline=40)[1] for stop in (3, 5, 8)]
+    assert (len(expected), [loss for part in parts for loss in part]) == (8, expected)
