@@ -111,8 +111,8 @@ class DcpFolder:
                 value = self.tensors[key] if key in self.tensors else self.values[key].open().value
                 found.setdefault(path[:-1], {})[str(path[-1])] = value
         groups = [found[path] for path in sorted(found, key=lambda path: (str(path[:-1]), path[-1]))]
-        is_named = all(isinstance(name, str) for group in groups for name in group.get("params", [0]))
-        return [ParameterGroup(group["params"], options_of(group)) for group in groups] if is_named else []
+        is_named = all(isinstance(name, str) for group in groups for name in group.get("params", ()))
+        return [ParameterGroup(group.get("params", []), options_of(group)) for group in groups] if is_named else []
 
 
 def _is_optimizer_state(path: tuple[str, ...]) -> bool:

@@ -25,7 +25,9 @@ def stored(folder):
 
 def take_over(backend, sources, target, seed=1):
     """Loads each, and saves what it then holds. Trains on from the last."""
-    job = Job(backend, seed=seed, config={"bf16": False} if backend.startswith("zero") else None)
+    job = Job(
+        backend, seed=seed, config={"bf16": False, "gradient_clipping": 0.0} if backend.startswith("zero") else None
+    )
     manager = CheckpointManager(job.accelerator, unsharded=False)
     for source in sources:
         manager.load_state(source)
@@ -49,8 +51,8 @@ def test_each_back_end_resumes_from_each_other(tmp_path):
         taken = tmp_path / ("chain" if first < second else "back") / backend / source
         assert_same_tensors(stored(taken), stored(saves[first]))
     expected = run_ranks(unbroken, 1, len(BACKENDS))[0]
-    for (losses, rate), (expected_losses, expected_rate) in zip(outcomes.values(), expected, strict=True):
-        assert [*losses, rate] == pytest.approx([*expected_losses, expected_rate], rel=1e-3)
+    for (backend, (losses, rate)), (expected_losses, expected_rate) in zip(outcomes.items(), expected, strict=True):
+        assert [*losses, rate] == pytest.approx([*expected_losses, expected_rate], rel=1e-3), backend
 
 
 def unbroken(legs):
