@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAUNCH := PATH="$(CURDIR)/$(BIN):$$PATH" accelerate launch
 
-.PHONY: demo test lint bench faults matrix zoo test-oldest test-install
+.PHONY: demo test lint bench faults clusters matrix zoo test-oldest test-install
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -28,6 +28,9 @@ bench: .venv/installed
 
 faults: .venv/installed
 	$(BIN)/python -m tests.faults
+
+clusters: .venv/installed
+	$(BIN)/pytest tests/clusters/launches.py
 
 matrix: .venv/installed
 	$(BIN)/python -m tests.matrix

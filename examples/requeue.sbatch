@@ -11,9 +11,10 @@
 accelerate launch --config_file configs/zero3.yaml --num_processes "$SLURM_GPUS_ON_NODE" examples/long_run.py "$@" &
 launcher=$!
 
-# The launcher passes SIGTERM on to the ranks, which save and exit, and kills them 30 seconds later.
+# SIGTERM goes straight to the ranks, the launcher's children, which save and exit. The launcher would pass it on too,
+# but kill them 30 seconds later. It gets the signal only if it has not started them yet.
 out_of_time=
-trap 'out_of_time=yes; kill -TERM "$launcher"' USR1
+trap 'out_of_time=yes; pkill -TERM -P "$launcher" || kill -TERM "$launcher"' USR1
 
 wait "$launcher"
 status=$?

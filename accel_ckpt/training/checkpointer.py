@@ -10,7 +10,7 @@ from typing import Any
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.training.backends.base import LiveModel
-from accel_ckpt.training.cluster.ranks import Cluster, nothing
+from accel_ckpt.training.cluster.ranks import nothing
 from accel_ckpt.training.config import Hyperparameters
 from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.load import prove
@@ -49,7 +49,7 @@ class Checkpointer:
 
     def save(self, request: SaveRequest, alone: bool = False) -> None:
         """With `alone`, this rank saves as if it were the only one."""
-        cluster = Cluster(self.config.timeout) if alone else self.cluster
+        cluster = self.cluster.alone() if alone else self.cluster
         for model in () if request.weights_only else request.models:
             model.backend.require_savable()
         for model in (model for model in request.models if has_adapters(model.bare) and model.trained):

@@ -12,6 +12,7 @@ from accel_ckpt.errors import UsageError, first_few, require_positive
 from accel_ckpt.store.remote.addresses import Address
 from accel_ckpt.store.retention import Retention
 from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.cluster.ranks import Storage
 
 Frozen: TypeAlias = Literal["save", "skip"] | Mapping[str, Literal["save", "skip"]]
 Unsharded: TypeAlias = bool | str | torch.dtype | Mapping[str, bool | str | torch.dtype]
@@ -36,6 +37,7 @@ class Config:
     every_minutes: float | None = None
     background: bool = False
     mirror: Address | None = None
+    storage: Storage = None
     timeout: float = 1800
 
     def __post_init__(self) -> None:
@@ -56,6 +58,8 @@ class Config:
             raise UsageError("`tokenizer` must be a tokenizer or processor, with a save_pretrained method.")
         if self.mirror is not None and str(self.mirror).lower().startswith(("http://", "https://")):
             raise UsageError("`mirror` must be a bucket or a folder: a web server can only be read.")
+        if self.storage not in (None, "shared", "local"):
+            raise UsageError(f'`storage` is "shared", "local" or None, not {self.storage!r}.')
         require_positive("timeout", self.timeout, float)
         if self.every_steps is not None:
             require_positive("every_steps", self.every_steps, int)

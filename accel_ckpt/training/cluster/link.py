@@ -1,25 +1,28 @@
 """This process's link to torch's key-value store. Calls run on a worker, since a host that is stopped never answers."""
 
+import os
 import pickle
 import queue
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
-from functools import partial
+from contextlib import closing
 from typing import Any, TypeVar
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore
+from torch._C._distributed_c10d import PrefixStore, TCPStore
 
+from accel_ckpt.training.cluster.tcp import Client, Server, Ticket
+from accel_ckpt.training.cluster.topology import machine
 from accel_ckpt.training.cluster.watchdog import TICK, StallError
 from accel_ckpt.training.log import logger
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 20.0
 """A longer wait is logged."""
-_PIECE = 4 << 20
-"""The store takes at most 8 MiB a value."""
+_LARGE = 256 << 10
+"""A larger message goes from rank to rank. The store serves one request at a time, and NCCL needs it too."""
 _HOST = "the host of torch's key-value store (rank 0, or its launcher)"
 _Job = tuple[Callable[[Any], Any], Future[Any]]
 
@@ -34,6 +37,14 @@ class Link:
         store = PrefixStore("accel_ckpt", dist.distributed_c10d._get_default_store())
         threading.Thread(target=_work, args=(store, self._jobs), name="accel_ckpt store", daemon=True).start()
         weakref.finalize(self, self._jobs.put, None).atexit = False
+        self._rank, self._store_host = dist.get_rank(), _host_of(store)
+        self._servers: dict[bool, Server] = {}
+        self._servers_lock = threading.Lock()
+        self._unread: dict[tuple[str, int], tuple[Server, Ticket]] = {}
+        """By channel and reader, the last large message. One that was never read goes when the next is sent."""
+        key, network = f"network/{self._rank}", _network()
+        self._network = network
+        self.submit(lambda store: store.set(key, network))
 
     def submit(self, job: Callable[[Any], T]) -> Future[T]:
         """Has `job` called with the store. It never blocks, and is safe in a signal handler."""
@@ -56,30 +67,56 @@ class Link:
             "It may be stopped, or its machine may be down."
         )
 
-    def put(self, key: str, message: object, timeout: float) -> None:
-        """`key` appears once the whole message is there."""
+    def server_for(self, readers: Iterable[int], timeout: float) -> Server:
+        """It listens on loopback only, unless a reader is on another machine."""
+        keys = [f"network/{rank}" for rank in readers]
+        # If rank 0 has yet to say where it is, it has yet to open its round, and is then sent the message again.
+        networks = self.call(lambda store: {store.compare_set(key, "", "") for key in keys}, timeout)
+        is_loopback = networks <= {self._network, b""}
+        with self._servers_lock:
+            if is_loopback not in self._servers:
+                self._servers[is_loopback] = Server(self._rank, is_loopback, self._store_host)
+            return self._servers[is_loopback]
+
+    def client(self, ticket: Ticket, timeout: float) -> Client:
+        return Client(ticket, self._store_host, timeout)
+
+    def put(self, key: str, message: object, channel: str, reader: int, timeout: float) -> None:
+        def read_once(*_: object) -> bytes:
+            server.withdraw(ticket)
+            return data
+
+        if earlier := self._unread.pop((channel, reader), None):
+            earlier[0].withdraw(earlier[1])
         data = pickle.dumps(message)
-        starts = range(_PIECE, len(data), _PIECE)
-        for number, start in enumerate(starts):
-            self.call(partial(_set, f"{key}/{number}", data[start : start + _PIECE]), timeout)
-        self.call(partial(_set, key, len(starts).to_bytes(4) + data[:_PIECE]), timeout)
+        if len(data) > _LARGE:
+            server = self.server_for([reader], timeout)
+            ticket = server.offer(read_once, timeout)
+            self._unread[channel, reader] = server, ticket
+        value = pickle.dumps((ticket, len(data)) if len(data) > _LARGE else data)
+        self.call(lambda store: store.set(key, value), timeout)
 
     def take(self, key: str, timeout: float) -> Any:
-        """The message must be there. `key` is the last of it to go."""
-
-        def read(store: Any) -> list[bytes]:
-            first = store.get(key)
-            rest = [f"{key}/{number}" for number in range(int.from_bytes(first[:4]))]
-            pieces = [first[4:], *map(store.get, rest)]
-            for name in (*rest, key):
-                store.delete_key(name)
-            return pieces
-
-        return pickle.loads(b"".join(self.call(read, timeout)))
+        """The message must be there. `key` goes once all of it has arrived."""
+        data = pickle.loads(self.call(lambda store: store.get(key), timeout))
+        if isinstance(data, tuple):
+            ticket, data = data[0], bytearray(data[1])
+            with closing(self.client(ticket, timeout)) as client:
+                client.read_into("a message", 0, memoryview(data))
+        self.call(lambda store: store.delete_key(key), timeout)
+        return pickle.loads(data)
 
 
-def _set(key: str, value: bytes, store: Any) -> None:
-    store.set(key, value)
+def _host_of(store: Any) -> str | None:
+    while isinstance(store, PrefixStore):
+        store = store.underlying_store
+    return store.host if isinstance(store, TCPStore) else None
+
+
+def _network() -> bytes:
+    """Equal for processes that have the same loopback interface."""
+    namespace = "/proc/self/ns/net"
+    return f"{machine()} {os.path.exists(namespace) and os.stat(namespace).st_ino}".encode()
 
 
 def _work(store: Any, jobs: "queue.SimpleQueue[_Job | None]") -> None:

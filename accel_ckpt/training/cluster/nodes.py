@@ -1,7 +1,7 @@
-"""Which ranks see the same folder. Found by a probe: a setting would be wrong sooner or later."""
+"""Which ranks see the same folder. Found by a probe, unless the option `storage` says."""
 
 import os
-import socket
+import re
 import time
 import uuid
 from collections.abc import Callable, Iterable
@@ -10,9 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from accel_ckpt.errors import CheckpointError
+from accel_ckpt.errors import CheckpointError, first_few
 from accel_ckpt.location import LocalPath
+from accel_ckpt.store.remote import transfer
 from accel_ckpt.training.cluster.ranks import Cluster, nothing
+from accel_ckpt.training.cluster.topology import machine
 from accel_ckpt.training.log import logger
 
 T = TypeVar("T")
@@ -62,6 +64,19 @@ class Nodes:
     def union(self, action: str, work: Callable[[], Iterable[str]]) -> set[str]:
         return self.each(action, lambda: set(work()), lambda found: {item for items in found for item in items})
 
+    def require_visible(self, paths: Iterable[Path]) -> None:
+        """Holds storage="shared" to its word: this rank must come to see what other ranks have written."""
+        if self.cluster.storage != "shared":
+            return
+        deadline = time.monotonic() + PATIENCE_SECONDS
+        while paths := [path for path in paths if not path.exists()]:
+            if time.monotonic() > deadline:
+                raise CheckpointError(
+                    f'storage="shared" was given, but rank {self.cluster.rank} does not see what another rank wrote: '
+                    f'{first_few(map(str, paths), 2)}. Check the mounts, or pass storage="local".'
+                )
+            time.sleep(0.1)
+
 
 def find_nodes(action: str, folder: Path, cluster: Cluster, is_run: bool = False) -> Nodes:
     """A collective. Ranks on one machine need no probe, and the answer is kept for all of a run's checkpoints."""
@@ -73,11 +88,14 @@ def find_nodes(action: str, folder: Path, cluster: Cluster, is_run: bool = False
         for rank, identity in enumerate(identities):
             sites.setdefault(identity, []).append(rank)
         key[:] = identities
+        if storage:
+            return list(sites.values()) if storage == "local" else [list(range(cluster.world))], None
         if len(sites) == 1 or tuple(key) in _probed:
             return _probed.get(tuple(key), list(sites.values())), None
         return list(sites.values()), f".accel_ckpt.probe.{uuid.uuid4().hex}"
 
     key: list[_Identity] = []
+    storage = None if _is_download(folder) else cluster.storage
     checkpoint = folder / "checkpoint" if is_run else folder
     groups, token = cluster.agree(action, lambda: (_identity(checkpoint), checkpoint.resolve().name), plan)
     if token:
@@ -85,40 +103,41 @@ def find_nodes(action: str, folder: Path, cluster: Cluster, is_run: bool = False
         _probed[tuple(key)] = groups
         if len(groups) > 1 and cluster.rank == 0:
             logger.info(f"The ranks do not share {folder}: each of {len(groups)} nodes keeps its own ranks' files.")
-    nodes = Nodes(cluster, groups)
-    if nodes.is_split:
-        cluster.file_group()  # Groups are made on the training thread.
-    return nodes
+    return Nodes(cluster, groups)
+
+
+def _is_download(folder: Path) -> bool:
+    """The cache is not where the user saves, so `storage` says nothing about it."""
+    cache = transfer.folder_for("s3://any/checkpoint").absolute().parent
+    return any(path.parent == cache and re.fullmatch("[0-9a-f]{16}", path.name) for path in (folder, *folder.parents))
 
 
 def _identity(folder: Path) -> _Identity:
-    boot = Path("/proc/sys/kernel/random/boot_id")
     resolved = folder.resolve()
     existing = next(path for path in (resolved, *resolved.parents) if path.exists())
-    return (
-        socket.gethostname() + (boot.read_text() if boot.exists() else ""),
-        os.stat(existing).st_dev,
-        str(resolved.parent),
-    )
+    return machine(), os.stat(existing).st_dev, str(resolved.parent)
 
 
 def _probe(action: str, folder: Path, sites: Nodes, token: str) -> list[list[int]]:
     """Each machine leaves a file, and looks for the others'."""
     own, is_new = folder / f"{token}.{sites.cluster.rank}", not folder.exists()
 
-    def leave() -> bool:
+    def leave() -> dict[int, str]:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             own.touch()
         except OSError:  # Read-only: the machine then stands alone, which does no harm where nothing is written.
-            return False
-        return True
+            return {}
+        return {sites.cluster.rank: machine()}
 
     def look() -> frozenset[int]:
-        deadline = time.monotonic() + PATIENCE_SECONDS
+        deadline, here = time.monotonic() + PATIENCE_SECONDS, machine()
+        elsewhere = {rank for rank, host in left.items() if host != here}  # A machine sees its own files at once.
         while True:
+            # Listings and look-ups by name are cached apart, and either may be stale.
             seen = {int(name.rpartition(".")[2]) for name in LocalPath(folder).names() if name.startswith(token)}
-            if len(seen) >= expected or time.monotonic() > deadline:
+            seen |= {rank for rank in left.keys() - seen if os.path.exists(folder / f"{token}.{rank}")}
+            if seen >= elsewhere or time.monotonic() > deadline:
                 return frozenset({sites.cluster.rank, *seen})
             time.sleep(0.1)
 
@@ -130,7 +149,7 @@ def _probe(action: str, folder: Path, sites: Nodes, token: str) -> list[list[int
             groups.setdefault(view, []).extend(site)
         return [sorted(group) for group in groups.values()]
 
-    expected = sites.each(action, leave, sum)
+    left = sites.each(action, leave, lambda found: {rank: host for each in found for rank, host in each.items()})
     groups = sites.each(action, look, join)
 
     def clear() -> None:

@@ -9,21 +9,20 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch.distributed as dist
 
 from accel_ckpt.errors import CheckpointError, DamageError, describe_os_error, first_few
 from accel_ckpt.training.cluster.link import link_of_job
-from accel_ckpt.training.cluster.rounds import Round
+from accel_ckpt.training.cluster.rounds import ADVICE, Round
 from accel_ckpt.training.cluster.topology import Topology
 from accel_ckpt.training.cluster.watchdog import StallError, Watch, watching
 from accel_ckpt.training.log import logger
 
 T = TypeVar("T")
 R = TypeVar("R")
-_A_DAY = 86400
+Storage: TypeAlias = Literal["shared", "local"] | None
 _VOTE = "The vote on whether to save (save_if_due)"
 
 
@@ -60,11 +59,10 @@ class _Operation:
 class Cluster:
     """All ranks of an Accelerator's job, or without one this rank as if it were the only one."""
 
-    def __init__(self, timeout: float, accelerator: Any = None) -> None:
-        self.timeout, self._accelerator = timeout, accelerator
+    def __init__(self, timeout: float, accelerator: Any = None, storage: Storage = None) -> None:
+        self.timeout, self._accelerator, self.storage = timeout, accelerator, storage
         self.rank, self.world = (own_rank(), world_size()) if accelerator else (0, 1)
         self._channel = "training"
-        self._groups: dict[str, Any] = {}
         self._terminating = threading.Event()
         self._operation: _Operation | None = None
         self._link = link_of_job() if self.world > 1 else None
@@ -87,10 +85,10 @@ class Cluster:
         if self._operation:
             yield self._operation
             return
-        round_ = Round(self._link, self._channel, self.rank, self.world, self.timeout) if self._link else None
+        round_ = Round(self._link, self._channel, own_rank(), self.world, self.timeout) if self._link else None
         try:
             with watching(self.timeout, own_rank(), round_.share if round_ else None) as watch:
-                self._operation = _Operation(watch, round_)
+                self._operation = _Operation(watch, round_ if self.world > 1 else None)
                 yield self._operation
         finally:
             self._operation = None
@@ -138,7 +136,7 @@ class Cluster:
                 return _merge(errors)
             if strays := [f"rank {rank} is in {it.action}" for rank, it in enumerate(letters) if it.action != action]:
                 return CheckpointError(
-                    f"Rank 0 is in {action}, but {first_few(strays)}. All ranks must make the same calls."
+                    f"Rank 0 is in {action}, but {first_few(strays)}. All ranks must make the same calls. {ADVICE}"
                 )
             return attempt(lambda: decide([letter.content for letter in letters]))
 
@@ -230,11 +228,18 @@ class Cluster:
                 _VOTE, vote, operation.watch, lambda: self.agree(_VOTE, lambda: vote, builtins.any)
             )
 
-    def file_group(self) -> Any:
-        """For files that cross nodes. A node may wait for its turn for as long as a conversion takes."""
-        if "files" not in self._groups:
-            self._groups["files"] = dist.new_group(backend="gloo", timeout=timedelta(seconds=max(_A_DAY, self.timeout)))
-        return self._groups["files"]
+    def wait_until(self, action: str, is_over: Callable[[Any], bool]) -> None:
+        """Polls `is_over` with the store. It is no meeting, but the wait is logged and given up like one."""
+        with self._operating() as operation, _noting_stalls(operation):
+            assert operation.round
+            operation.round.enter()
+            operation.round.wait_until(action, is_over, operation.watch)
+
+    def alone(self) -> "Cluster":
+        """This rank as if it were the only one. The others still hear of its progress, should they wait for it."""
+        other = copy.copy(self)
+        other.rank, other.world, other.storage, other._operation = 0, 1, None, None
+        return other
 
     def in_background(self) -> "Cluster":
         """The same ranks, with mailboxes of their own for another thread."""

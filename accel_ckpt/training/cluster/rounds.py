@@ -8,10 +8,12 @@ import time
 import uuid
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from accel_ckpt.errors import first_few
 from accel_ckpt.training.cluster.link import PATIENCE_SECONDS, Link
+from accel_ckpt.training.cluster.tcp import UnreachableError
 from accel_ckpt.training.cluster.watchdog import StallError, Watch, whereabouts
 from accel_ckpt.training.log import logger
 
@@ -20,10 +22,7 @@ _LONGEST_PAUSE = 0.1
 _LAST_READ_SECONDS = 10
 _YES = 1 << 32
 """A vote's counter holds the voters in its low half, and the ayes in its high half."""
-_ADVICE = (
-    "It must be called on every rank, not on rank 0 alone: remove any `if accelerator.is_main_process` "
-    "around it (under plain DDP, `save_state(..., alone=True)` allows that)."
-)
+ADVICE = "It must be called on every rank, not on rank 0 alone: remove any `if accelerator.is_main_process` around it."
 
 
 class Reopened(Exception):
@@ -60,27 +59,40 @@ class Round:
         """Sends the letter to rank 0, and returns its answer."""
         reply = f"{self._channel}/to/{uuid.uuid4().hex}"
         while True:
-            self._link.put(self._key(f"from/{self._rank}"), (reply, letter), self._timeout)
+            self._link.put(self._key(f"from/{self._rank}"), (reply, letter), self._channel, 0, self._timeout)
             try:
                 self._wait(action, lambda store: store.check([reply]), watch, when_slow)
             except Reopened:
                 continue
-            return self._link.take(reply, self._timeout)
+            return self._take(reply)
 
     def collect(self, action: str, watch: Watch, when_slow: Callable[[], None]) -> list[tuple[str, Any]]:
         """On rank 0: the others' addresses and letters."""
         keys, token = [self._key(f"from/{rank}") for rank in range(1, self._world)], self._token
         self._wait(action, lambda store: store.check(keys) and self._present_token(store) == token, watch, when_slow)
-        return [self._link.take(key, self._timeout) for key in keys]
+        return [self._take(key) for key in keys]
+
+    def _take(self, key: str) -> Any:
+        try:
+            return self._link.take(key, self._timeout)
+        except UnreachableError as error:  # The store still answers, so the others need not wait.
+            self._end(f"On rank {self._rank}: {error}")
+            raise
+
+    def wait_until(self, action: str, is_over: Callable[[Any], bool], watch: Watch) -> None:
+        """For something in the store that belongs to no round."""
+        while True:
+            with suppress(Reopened):
+                return self._wait(action, is_over, watch, lambda: None)
 
     def answer(self, answers: dict[str, object]) -> None:
-        for address, answer in answers.items():
-            self._link.put(address, answer, self._timeout)
+        for rank, (address, answer) in enumerate(answers.items(), 1):
+            self._link.put(address, answer, self._channel, rank, self._timeout)
         # This process may host the store, and must not exit while a peer has yet to read from it.
         started, unread = time.monotonic(), list(answers)
         while unread and time.monotonic() - started < _LAST_READ_SECONDS:
             if self._call(lambda store: store.check(unread[-1:])):
-                _pause(started)
+                pause(started)
             else:
                 unread.pop()
 
@@ -127,7 +139,7 @@ class Round:
                         if self._call(lambda store: store.add(speaker, 1)) == 1:
                             own.append(speaker)
                             self._say_for_whom(action, is_moving=watch.quiet < PATIENCE_SECONDS / 2)
-                    _pause(started)
+                    pause(started)
         finally:
             if own:
                 self._link.submit(lambda store: [store.delete_key(key) for key in own])
@@ -146,10 +158,13 @@ class Round:
             f"{action} waited {self._timeout:g} s for rank {ranks}, which did not join it and made no progress. "
             f"{details} If the rank is only slow, raise `timeout`."
         )
+        self._end(reason)
+        return StallError(reason)
+
+    def _end(self, reason: str) -> None:
         logger.error(reason)
         self._call(lambda store: store.compare_set(self._channel, self._token, (uuid.uuid4().hex + reason).encode()))
         time.sleep(3 * _LONGEST_PAUSE)  # This process may host the store, from which the others read the reason.
-        return StallError(reason)
 
     def _absent(self, action: str) -> tuple[str, str]:
         """The ranks that are not waiting here, and what they last reported."""
@@ -163,7 +178,7 @@ class Round:
             stands = {rank: read(store, f"{self._channel}/stands/{rank}") for rank in absent}
             known = [f"Rank {rank} stands {place}." for rank, place in stands.items() if place]
             others = [f"Rank {rank} is in {waits[rank]}." for rank in absent if waits[rank] not in ("", action)]
-            return first_few(absent), " ".join(known[:3] or [*others[:3], "It may be stopped or busy.", _ADVICE])
+            return first_few(absent), " ".join(known[:3] or [*others[:3], "It may be stopped or busy.", ADVICE])
 
         return self._call(look)
 
@@ -191,6 +206,6 @@ class Round:
             self._link.submit(lambda store: self._report(store, ""))
 
 
-def _pause(started: float) -> None:
+def pause(started: float) -> None:
     """Short waits end promptly, and long ones spare the store. A blocking wait would lock out other threads."""
     time.sleep(min(max((time.monotonic() - started) / 20, 0.0001), _LONGEST_PAUSE))

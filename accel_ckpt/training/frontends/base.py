@@ -27,7 +27,7 @@ class Frontend(ABC):
 
     def __init__(self, config: Config, accelerator: Any) -> None:
         self.config, self.accelerator = config, accelerator
-        self.cluster = Cluster(config.timeout, accelerator)
+        self.cluster = Cluster(config.timeout, accelerator, config.storage)
         self.exporter = UnshardedExporter(config)
 
     @abstractmethod

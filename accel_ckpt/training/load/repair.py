@@ -16,7 +16,7 @@ from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.run_folder import move_aside, number_in
 from accel_ckpt.training.cluster.nodes import Nodes
-from accel_ckpt.training.cluster.peers import find_holders, reading_across
+from accel_ckpt.training.cluster.peers import reading_across
 
 _OF_ONE_RANK = re.compile(r".*(?:zero_pp_rank_|random_states_|rng_state_|position_|loader_\d+_rank_|/rank_)(\d+)[._].*")
 
@@ -56,10 +56,13 @@ def refuse_half_written(nodes: Nodes, folder: Path) -> None:
 
 def gather(nodes: Nodes, folder: Path, everything: bool = False) -> None:
     """A collective. Nodes may have come back in another order, or be new, as long as some node has each file."""
-    if not nodes.is_split:
-        return
+    if nodes.is_split:
+        with reading_across("load_state", nodes, folder) as (whole, elsewhere):
+            _fetch_lacking(nodes, folder, whole, elsewhere, everything)
+
+
+def _fetch_lacking(nodes: Nodes, folder: Path, whole: Location, elsewhere: dict[str, int], everything: bool) -> None:
     local = LocalPath(folder)
-    holders = find_holders("load_state", nodes, folder)
 
     def agreed(manifests: list[Manifest | None]) -> Manifest | None:
         found = [manifest for manifest in manifests if manifest]
@@ -69,7 +72,7 @@ def gather(nodes: Nodes, folder: Path, everything: bool = False) -> None:
             )
         advice = "None of this job's nodes has it. Run on the node of rank {} too, or use another checkpoint."
         files = found[0].files if found else {}
-        if lacking := [name for name in files if name not in holders and is_needed(name)]:
+        if lacking := [name for name in files if not (whole / name).is_file() and is_needed(name)]:
             raise DamageError(
                 *(Problem(str(folder / name), "is missing", advice.format(files[name].rank)) for name in lacking)
             )
@@ -84,21 +87,15 @@ def gather(nodes: Nodes, folder: Path, everything: bool = False) -> None:
         match = _OF_ONE_RANK.fullmatch(name)
         return everything or not match or manifest.world_size != nodes.cluster.world or int(match[1]) in nodes.own
 
-    def fetch(reader: int) -> None:
-        with reading_across(nodes, reader, folder, holders) as whole:
-            if nodes.cluster.rank == reader and manifest:
-                names = [
-                    name
-                    for name in manifest.files
-                    if name in holders and holders[name][0] != reader and is_wanted(name)
-                ]
-                disk.require_space(folder, sum(holders[name][1] for name in names))
-                if state_of(local) is not State.COMPLETE:
-                    transfer.put(local / MANIFEST, lambda: [manifest.to_bytes()])
-                transfer.upload(whole, {name: manifest.files[name] for name in names}, local, lambda _: None)
+    def fetch() -> None:
+        if manifest:
+            names = [name for name in manifest.files if name in elsewhere and is_wanted(name)]
+            disk.require_space(folder, sum(elsewhere[name] for name in names))
+            if state_of(local) is not State.COMPLETE:
+                transfer.put(local / MANIFEST, lambda: [manifest.to_bytes()])
+            transfer.upload(whole, {name: manifest.files[name] for name in names}, local, lambda _: None)
 
-    for leader in nodes.leaders:
-        nodes.each("load_state", lambda reader=leader: fetch(reader))  # type: ignore[misc]
+    nodes.each("load_state", fetch)
 
 
 def download(source: Callable[[], Location], folder: Path, nodes: Nodes) -> None:

@@ -117,7 +117,7 @@ def test_a_rank_stuck_on_its_disk_is_named_and_ends(tmp_path):
     message = (tmp_path / "error 0").read_text()
     assert "waited 1 s for rank 1" in message
     assert "stall (test_hangs.py" in message
-    assert str(tmp_path / "second") in message
+    assert f"at {tmp_path}/.second." in message
 
 
 def test_a_stuck_background_save_raises_on_all_ranks(tmp_path):

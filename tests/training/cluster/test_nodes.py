@@ -3,13 +3,14 @@
 import os
 import shutil
 import threading
+from pathlib import Path
 from unittest import mock
 
 import pytest
 from safetensors.torch import load_file
 
 import accel_ckpt
-from accel_ckpt import CheckpointManager
+from accel_ckpt import CheckpointError, CheckpointManager
 from accel_ckpt.location import LocalPath
 from accel_ckpt.training.cluster import nodes
 from tests.support import files
@@ -81,12 +82,13 @@ def test_a_checkpoint_counts_only_when_every_nodes_part_is_there(tmp_path):
 
 def on_a_slow_network(root):
     job = Job("zero2")
-    visible, names = threading.Event(), LocalPath.names
+    visible, names, exists = threading.Event(), LocalPath.names, os.path.exists
     threading.Timer(1, visible.set).start()
     mock.patch("socket.gethostname", return_value=f"machine-{job.rank}").start()
     mock.patch.object(
         LocalPath, "names", lambda self: [n for n in names(self) if visible.is_set() or "probe" not in n]
     ).start()
+    mock.patch("os.path.exists", lambda path: exists(path) and (visible.is_set() or "probe" not in str(path))).start()
     CheckpointManager(job.accelerator, root).save_state()
     return logged
 
@@ -95,6 +97,45 @@ def test_machines_that_share_a_slow_file_system_are_one_node(tmp_path):
     assert not [line for line in run_ranks(on_a_slow_network, 2, tmp_path)[0] if "do not share" in line]
     assert files.manifest_of(tmp_path / "checkpoint-0")["nodes"] is None
     assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-0"]
+
+
+def probed_or_told(root):
+    job = Job("zero2")
+    job.train(1)
+    accelerator, names = job.accelerator, LocalPath.names
+
+    def saved_on(name, **options):
+        CheckpointManager(accelerator, **options).save_state(f"{name}/saved")
+        return job.rank == 0 and files.manifest_of(Path(name, "saved"))["nodes"]
+
+    # With this patience, a wait for a probe's file would outlast the test.
+    nodes.PATIENCE_SECONDS = 600
+    (own := root / f"disk {job.rank}").mkdir()
+    os.chdir(own)
+    found = [saved_on("one machine")]
+    mock.patch("socket.gethostname", return_value=f"machine-{job.rank}").start()
+    found.append(saved_on("told", storage="local"))
+    os.chdir(root)
+    with mock.patch.object(LocalPath, "names", lambda self: [n for n in names(self) if "probe" not in n]):
+        found.append(saved_on("stale listing"))
+    with mock.patch.object(nodes, "_probe", side_effect=AssertionError):
+        found.append(saved_on("shared", storage="shared"))
+
+    nodes.PATIENCE_SECONDS = 0.1
+    os.chdir(own)
+    with pytest.raises(CheckpointError, match='storage="shared" was given, but rank 1 does not see'):
+        saved_on("wrong", storage="shared")
+    Path("wrong/.saved.accel_ckpt.new").mkdir(parents=True, exist_ok=True)  # As a crash leaves it.
+    with pytest.raises(CheckpointError, match='storage="shared" was given, but rank 0 does not see'):
+        saved_on("wrong", storage="shared")
+    assert not Path("wrong/saved").exists()
+    with pytest.raises(ValueError, match="`storage` is"):
+        CheckpointManager(accelerator, storage="nfs")
+    return found
+
+
+def test_the_probe_needs_no_listing_and_storage_overrides_it(tmp_path):
+    assert run_ranks(probed_or_told, 2, tmp_path, deadline=40)[0] == [[[0], [1]], [[0], [1]], None, None]
 
 
 def with_trainer(disks, stop_at):

@@ -17,6 +17,8 @@ from accel_ckpt.store.retention import Best, Retention
 from accel_ckpt.training.backends.base import LiveModel, innermost
 from accel_ckpt.training.checkpointer import Checkpointer
 from accel_ckpt.training.cluster.nodes import find_nodes
+from accel_ckpt.training.cluster.ranks import Storage
+from accel_ckpt.training.cluster.roll_call import roll_call_of_job
 from accel_ckpt.training.config import Config, Frozen, Hyperparameters, Unsharded, require_hyperparameters
 from accel_ckpt.training.frontends.accelerate.files import AccelerateFrontend
 from accel_ckpt.training.frontends.accelerate.internals import require_libraries
@@ -72,6 +74,7 @@ class CheckpointManager:
         every_minutes: `save_if_due` saves after this many minutes.
         background: Return from a save once the state is copied to host memory, and write it beside training.
         mirror: A second folder or a bucket's URL that receives each checkpoint.
+        storage: "shared" if all machines see one folder, "local" if each has its own. By default a probe tells.
         timeout: Seconds without progress on any rank, after which a save or a load fails.
 
     Example:
@@ -100,6 +103,7 @@ class CheckpointManager:
         every_minutes: float | None = None,
         background: bool = False,
         mirror: Address | None = None,
+        storage: Storage = None,
         timeout: float = 1800,
     ) -> None:
         if accelerator.distributed_type in ("MEGATRON_LM", "XLA"):
@@ -115,12 +119,14 @@ class CheckpointManager:
             every_minutes=every_minutes,
             background=background,
             mirror=mirror,
+            storage=storage,
             timeout=timeout,
         )
         self._accelerator, self._project = accelerator, accelerator.project_configuration
         self._is_automatic = root is None and self._project.automatic_checkpoint_naming
         self._frontend = AccelerateFrontend(config, accelerator, total_limit_applies=self._is_automatic)
         self._core, self._cluster = Checkpointer(self._frontend), self._frontend.cluster
+        self._roll_call = roll_call_of_job(self._cluster.rank) if self._cluster.world > 1 else None
         self._counted: LiveModel | None = None
         """The model whose optimizer steps number the checkpoints."""
         self._measured: tuple[Path, int, dict[str, float]] | None = None
@@ -166,12 +172,14 @@ class CheckpointManager:
     ) -> Path:
         """Saves as `Accelerator.save_state` does. A crash at any instant leaves the last good checkpoint usable.
 
+        Under plain DDP, rank 0 saves alone if the other ranks do not make the call within ten seconds.
+
         Args:
             output_dir: The checkpoint's folder. By default `root/checkpoint-<step>`.
             safe_serialization: Whether unsharded models are written as safetensors.
             step: The number to record. By default the optimizer steps taken.
             metrics: Numbers to record, for `keep_best` and `accel-ckpt ls`.
-            alone: Lets one rank of a plain DDP job call this by itself.
+            alone: Says that this rank of a plain DDP job calls by itself, so it waits for no other.
             **save_model_func_kwargs: Passed to DeepSpeed's `save_checkpoint`.
 
         Returns:
@@ -184,11 +192,38 @@ class CheckpointManager:
             >>> checkpoints.save_state("out/step-100", metrics={"eval_loss": 1.9})
         """
         self._core.saver.pending.wait()
-        accelerator, models = self._accelerator, self._frontend.models()
-        if alone and any(model.backend.needs_all_ranks for model in models):
+        models = self._frontend.models()
+        is_sharded = any(model.backend.needs_all_ranks for model in models)
+        if alone and is_sharded:
             raise UsageError("Under DeepSpeed and FSDP each rank holds a part of the state: `alone=True` cannot work.")
         if step is not None and (isinstance(step, bool) or not hasattr(step, "__index__") or step < 0):
             raise UsageError(f"`step` must be a whole number from 0 up, not {step!r}.")
+        save = partial(self._save, models, output_dir, safe_serialization, step, metrics, save_model_func_kwargs)
+        if is_sharded:  # A rank that is alone must wait here, where it is told so, and not in a collective.
+            self._cluster.agree("save_state")
+        if alone or is_sharded or not self._roll_call:
+            return save(alone)
+        name = "" if output_dir is None or self._is_automatic else local_path(output_dir).name
+        with self._roll_call.taken(self._cluster, name, self._steps(models), self._project.iteration) as call:
+            if self._is_automatic and self._cluster.rank:
+                self._project.iteration = call.iteration
+            if call.state != "saved":
+                return save(call.state == "alone")
+        folder = self._target(output_dir, call.steps if step is None else int(step))
+        self._project.iteration += 1
+        return self._returned(output_dir, folder)
+
+    def _save(
+        self,
+        models: list[LiveModel],
+        output_dir: Address | None,
+        safe_serialization: bool,
+        step: int | None,
+        metrics: Mapping[str, Any] | None,
+        engine_options: dict[str, Any],
+        alone: bool,
+    ) -> Path:
+        accelerator = self._accelerator
         if not accelerator.sync_gradients and (alone or self._cluster.rank == 0):
             logger.warning("Saving in mid-accumulation: the gradients gathered since the last step are lost on resume.")
         steps, position = self._steps(models), self._frontend.data.snapshot()
@@ -205,7 +240,7 @@ class CheckpointManager:
             epoch=position.epoch if position else None,
             samples=position.samples if position else None,
         )
-        write = partial(self._frontend.write, models, safe_serialization, save_model_func_kwargs)
+        write = partial(self._frontend.write, models, safe_serialization, engine_options)
         run = self._run if self._run and folder.parent.resolve() == self._run.folder.resolve() else None
         before = partial(_refuse_taken, folder) if self._is_automatic else None
         self._core.save(SaveRequest(folder, models, write, info, run, before), alone)
@@ -214,6 +249,9 @@ class CheckpointManager:
             self._measured = folder, steps, numbers
         if not alone:
             self._core.exit_if_terminated()
+        return self._returned(output_dir, folder)
+
+    def _returned(self, output_dir: Address | None, folder: Path) -> Path:
         return self._as_given(folder) if output_dir is None or self._is_automatic else local_path(output_dir)
 
     def save_if_due(self, metrics: Mapping[str, Any] | None = None) -> Path | None:
@@ -233,7 +271,12 @@ class CheckpointManager:
         steps = self._steps()
         if self._counted is None:
             raise UsageError("save_if_due counts optimizer steps, but no optimizer has been prepared.")
-        return self.save_state(metrics=metrics) if self._core.is_due(steps, run) else None
+        if not self._core.is_due(steps, run):
+            return None
+        self._core.saver.pending.wait()
+        if self._is_automatic:  # Rank 0 may have saved alone.
+            self._project.iteration = self._cluster.on_first("save_state", lambda: self._project.iteration)
+        return self._save(self._frontend.models(), None, True, None, metrics, {}, alone=False)
 
     def load_state(
         self,

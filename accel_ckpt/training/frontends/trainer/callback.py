@@ -17,7 +17,7 @@ from accel_ckpt.store.remote.addresses import Address, local_path
 from accel_ckpt.store.retention import Best, Retention
 from accel_ckpt.store.run_folder import DAMAGED, RunEntry, base_name
 from accel_ckpt.training.checkpointer import Checkpointer
-from accel_ckpt.training.cluster.ranks import nothing
+from accel_ckpt.training.cluster.ranks import Storage, nothing
 from accel_ckpt.training.config import Config, Frozen, Hyperparameters, Unsharded, require_hyperparameters
 from accel_ckpt.training.frontends.trainer import internals
 from accel_ckpt.training.frontends.trainer.files import TrainerFrontend, best_in, saved_step
@@ -49,6 +49,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         every_minutes: Also save after this many minutes.
         background: Go on training once the state is copied to host memory, and write it meanwhile.
         mirror: A second folder or a bucket's URL that receives each checkpoint.
+        storage: "shared" if all machines see one folder, "local" if each has its own. By default a probe tells.
         timeout: Seconds without progress on any rank, after which a save or a load fails.
         hyperparameters: "script" resumes with the script's learning rates, group options and schedule.
 
@@ -69,6 +70,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         every_minutes: float | None = None,
         background: bool = False,
         mirror: Address | None = None,
+        storage: Storage = None,
         timeout: float = 1800,
         hyperparameters: Hyperparameters = "checkpoint",
     ) -> None:
@@ -83,6 +85,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             every_minutes=every_minutes,
             background=background,
             mirror=mirror,
+            storage=storage,
             timeout=timeout,
         )
         self._trainer: Any = None
