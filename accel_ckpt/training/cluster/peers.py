@@ -9,7 +9,7 @@ from accel_ckpt.location import BLOCK, LocalPath, Location
 from accel_ckpt.store.folder import ListedFolder
 from accel_ckpt.training.cluster.link import link_of_job
 from accel_ckpt.training.cluster.nodes import Nodes
-from accel_ckpt.training.cluster.tcp import Ticket
+from accel_ckpt.training.cluster.tcp import Client, Ticket
 
 
 @contextmanager
@@ -41,7 +41,8 @@ def reading_across(action: str, nodes: Nodes, folder: Path) -> Iterator[tuple[Lo
             holders[name].read_into(name, offset + start, buffer[start : start + BLOCK])
 
     with ExitStack() as stack:
-        holders, elsewhere = {}, {}
+        holders: dict[str, Client] = {}
+        elsewhere: dict[str, int] = {}
         for ticket, sizes in nodes.each(action, offer, list, tell_all=False) or ():
             client = stack.enter_context(closing(link.client(ticket, timeout)))
             for name in sizes.keys() - own.keys() - elsewhere.keys():
