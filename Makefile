@@ -28,6 +28,7 @@ bench: .venv/installed
 
 faults: .venv/installed
 	$(BIN)/python -m tests.faults
+	$(BIN)/python -m tests.faults.histories
 
 clusters: .venv/installed
 	$(BIN)/pytest tests/clusters/launches.py
