@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from accel_ckpt.errors import CheckpointError
 
 if TYPE_CHECKING:
+    from accel_ckpt.checkup.command import doctor
     from accel_ckpt.commands.convert import convert
     from accel_ckpt.commands.copy import copy
     from accel_ckpt.commands.diff import diff
@@ -28,6 +29,7 @@ __all__ = [
     "convert",
     "copy",
     "diff",
+    "doctor",
     "inspect",
     "ls",
     "open_checkpoint",
@@ -42,6 +44,7 @@ _HOMES = {
     "CheckpointCallback": "training.frontends.trainer.callback",
     "Best": "store.retention",
     "Progress": "training.frontends.accelerate.manager",
+    "doctor": "checkup.command",
     "recover": "commands.recover.command",
 }
 """Any other name is a command, in the module of that name."""

@@ -4,6 +4,7 @@ import dataclasses
 import io
 import json
 import os
+import signal
 import sys
 import time
 from collections.abc import Iterable, Sequence
@@ -205,6 +206,35 @@ def rollback(
     print(f"The next resume takes {escape(done.path)}{skipping}.")
     if done.abandoned:
         print(f"Abandoned, and yours to delete: {first_few(done.abandoned, 20)}.")
+
+
+@app.command()
+def doctor(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="Where the job would keep its checkpoints.")],
+    mirror: Annotated[str | None, typer.Option(help="A folder or bucket, for a round trip.", metavar="URL")] = None,
+    params: Annotated[str | None, typer.Option(help="Forecast saves of such a model.", metavar="70B")] = None,
+    as_json: Json = False,
+) -> None:
+    """Prove that checkpoints work on this machine and folder; under torchrun, on all nodes."""
+    from accel_ckpt.checkup.command import doctor
+
+    earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that it clears up.
+    try:
+        report = doctor(folder, mirror=mirror, params=params)
+    finally:
+        signal.signal(signal.SIGTERM, earlier)
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun stops all ranks once one has failed, perhaps before this prints.
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    is_first = os.environ.get("RANK", "0") == "0"
+    if is_first and as_json:
+        _print_json(report, ok=report.ok)
+    elif is_first:
+        rows = []
+        for check in report.checks:
+            rows.append((check.result, check.name, check.detail.replace("\n", " ")))
+            rows += [(" ", " ", f"-> {check.remedy}")] * bool(check.remedy)
+        _print_table(rows)
+    raise typer.Exit(0 if report.ok else 1)
 
 
 def _age(created: datetime) -> str:

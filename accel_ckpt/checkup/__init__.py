@@ -1,0 +1,1 @@
+"""`doctor`: proves on the machines, network and storage of a job that its checkpoints work."""

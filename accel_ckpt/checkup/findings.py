@@ -1,0 +1,63 @@
+"""What a check finds on one rank, and the report that all ranks' findings make."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from accel_ckpt.errors import first_few
+
+Result = Literal["pass", "warn", "fail", "skip"]
+_WORST_FIRST: tuple[Result, ...] = ("fail", "warn", "pass", "skip")
+
+
+@dataclass(frozen=True)
+class Check:
+    """One line of `doctor`'s report.
+
+    Attributes:
+        name: What was checked.
+        result: "pass", "warn", "fail" or "skip": the worst of any rank.
+        detail: What was seen.
+        remedy: The next step. Empty if the check passed.
+    """
+
+    name: str
+    result: Result
+    detail: str
+    remedy: str = ""
+
+
+@dataclass(frozen=True)
+class Checkup:
+    """The outcome of `doctor`, the same on all ranks.
+
+    Attributes:
+        checks: Each `Check`, in the order in which they ran.
+    """
+
+    checks: tuple[Check, ...]
+
+    @property
+    def ok(self) -> bool:
+        """Whether no check failed."""
+        return all(check.result != "fail" for check in self.checks)
+
+
+@dataclass(frozen=True)
+class Finding:
+    result: Result
+    detail: str
+    remedy: str = ""
+    measured: Mapping[str, Any] = field(default_factory=dict)
+    """For the checks that follow from others."""
+    is_knock_on: bool = False
+    """This rank was stopped because another had failed."""
+
+
+def merge(name: str, findings: Sequence[Finding]) -> Check:
+    """The worst finding, with its ranks if not all have it."""
+    own = {rank: finding for rank, finding in enumerate(findings) if not finding.is_knock_on}
+    worst = min(own.values(), key=lambda finding: _WORST_FIRST.index(finding.result))
+    ranks = [rank for rank, finding in own.items() if finding.result == worst.result]
+    is_named = len(ranks) == len(findings) or worst.result == "pass" or worst.detail.startswith("Rank ")
+    return Check(name, worst.result, ("" if is_named else f"Rank {first_few(ranks)}: ") + worst.detail, worst.remedy)
