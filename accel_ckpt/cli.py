@@ -229,7 +229,7 @@ def doctor(
     if is_first and as_json:
         _print_json(report, ok=report.ok)
     elif is_first:
-        rows = []
+        rows: list[tuple[str, str, str]] = []
         for check in report.checks:
             rows.append((check.result, check.name, check.detail.replace("\n", " ")))
             rows += [(" ", " ", f"-> {check.remedy}")] * bool(check.remedy)

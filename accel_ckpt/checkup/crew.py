@@ -12,10 +12,12 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any, NoReturn, TypeVar
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import HashStore, PrefixStore, TCPStore
+from torch.distributed.rendezvous import rendezvous
 
 from accel_ckpt.checkup.findings import Finding
 from accel_ckpt.errors import CheckpointError, describe_os_error
@@ -25,7 +27,7 @@ T = TypeVar("T")
 PATIENCE_SECONDS = 120.0
 """For a check, and for the other ranks to start."""
 _KNOCK_ON_SECONDS = 2.0
-"""After a failure on one rank, the others have this long to report their own."""
+"""After a failure on one rank, the others have this long to end by themselves."""
 _TICK = 0.1
 
 
@@ -41,7 +43,7 @@ class Crew:
     def join(self) -> None:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             try:
-                store, rank, world = next(dist.rendezvous("env://", timeout=timedelta(seconds=PATIENCE_SECONDS)))
+                store, rank, world = next(rendezvous("env://", timeout=timedelta(seconds=PATIENCE_SECONDS)))
                 # torchrun's store outlives a restart, and its nodes may differ in their counts of restarts.
                 self._prefix = f"accel_ckpt doctor/{(store.add('accel_ckpt doctor', 1) - 1) // world}"
             except (RuntimeError, ValueError) as error:
@@ -86,9 +88,9 @@ class Crew:
     def store_of_check(self) -> Any:
         """In a check's process: a connection and keys of its own, for its process group."""
         if self._store is None:
-            return dist.HashStore()
+            return HashStore()
         address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-        return dist.PrefixStore(self._key("group"), dist.TCPStore(address, port, wait_for_workers=False))
+        return PrefixStore(self._key("group"), TCPStore(address, port, wait_for_workers=False))
 
     def run(self, work: Callable[[], Finding], remedy: str, is_joint: bool = False) -> list[Finding]:
         """Every rank's finding. `remedy` is for work that raises, dies or stalls.
@@ -103,8 +105,9 @@ class Crew:
         os.close(writing)
         try:
             finding = self._await(child, reading, remedy, is_joint)
-            if finding.result == "fail":
-                self._ask(lambda store: store.set(self._key("failed"), ""))
+            if finding.result == "fail" and is_joint:
+                failures = self._ask(lambda store: store.add(self._key("failed"), 1)) or 1
+                finding = replace(finding, is_knock_on=failures > 1)
             return self.gather(finding)  # The process stays until now, or its peers would lose their connections.
         finally:
             os.close(reading)
@@ -119,8 +122,7 @@ class Crew:
             if is_joint and not has_peer_failed and self._ask(lambda store: store.check([self._key("failed")])):
                 end, has_peer_failed = time.monotonic() + _KNOCK_ON_SECONDS, True
             if time.monotonic() > end:
-                detail = f"It did not end within {PATIENCE_SECONDS:g} s."
-                return Finding("fail", detail, remedy, is_knock_on=has_peer_failed and self.loss is None)
+                return Finding("fail", f"It did not end within {PATIENCE_SECONDS:g} s.", remedy)
         with open(pipe, "rb", closefd=False) as stream:
             if stream.peek(1):
                 finding: Finding = pickle.load(stream)

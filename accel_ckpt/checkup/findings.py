@@ -51,13 +51,15 @@ class Finding:
     measured: Mapping[str, Any] = field(default_factory=dict)
     """For the checks that follow from others."""
     is_knock_on: bool = False
-    """This rank was stopped because another had failed."""
+    """Another rank had failed before, in work that they did together."""
 
 
 def merge(name: str, findings: Sequence[Finding]) -> Check:
     """The worst finding, with its ranks if not all have it."""
     own = {rank: finding for rank, finding in enumerate(findings) if not finding.is_knock_on}
+    own = own or dict(enumerate(findings))  # The rank that failed first has been lost since.
     worst = min(own.values(), key=lambda finding: _WORST_FIRST.index(finding.result))
     ranks = [rank for rank, finding in own.items() if finding.result == worst.result]
-    is_named = len(ranks) == len(findings) or worst.result == "pass" or worst.detail.startswith("Rank ")
+    is_everywhere = len(ranks) == len(findings) or all(finding.detail == worst.detail for finding in findings)
+    is_named = is_everywhere or worst.result == "pass" or worst.detail.startswith("Rank ")
     return Check(name, worst.result, ("" if is_named else f"Rank {first_few(ranks)}: ") + worst.detail, worst.remedy)

@@ -54,7 +54,9 @@ def _stall(count: int, ranks: Measured) -> Finding:
         f" s more for a bf16 unsharded copy; with background=True, for {copying:,.1f} s."
     )
     if copying > _LONG_STALL_SECONDS:
-        return Finding("warn", detail, "Run doctor on as many ranks as the job has. If it has no more, save less often.")
+        return Finding(
+            "warn", detail, "Run doctor on as many ranks as the job has. If it has no more, save less often."
+        )
     return Finding("pass", detail)
 
 

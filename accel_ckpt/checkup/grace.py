@@ -5,6 +5,8 @@ import re
 import shutil
 import subprocess
 
+import psutil
+
 from accel_ckpt.checkup.findings import Finding
 from accel_ckpt.checkup.site import Site
 
@@ -12,7 +14,7 @@ USUAL_SECONDS = 30
 """The default of torchrun, of SLURM and of Kubernetes."""
 _LEAST_SECONDS = 10
 REMEDY = (
-    "Allow more time after SIGTERM, in each that applies: TORCH_ELASTIC_SHUTDOWN_TIMEOUT for torchrun, "
+    "Allow more time after SIGTERM, in each that applies: --shutdown-timeout for torchrun, "
     "`#SBATCH --signal` ahead of SLURM's time limit, terminationGracePeriodSeconds in Kubernetes."
 )
 
@@ -35,6 +37,9 @@ def _torchrun() -> tuple[str, int] | None:
         return None
     from torch.distributed.launcher.api import LaunchConfig
 
+    for launcher in psutil.Process().parents()[:2]:  # The rank's own process, and what started that.
+        if given := re.search(r" --shutdown[-_]timeout[= ](\d+)", " ".join(launcher.cmdline())):
+            return "torchrun", int(given[1])
     # It reads the variable as the launcher did, in those releases of torch that have one.
     return "torchrun", getattr(LaunchConfig(1, 1, 1), "shutdown_timeout", USUAL_SECONDS)
 
