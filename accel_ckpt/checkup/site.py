@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,8 @@ class Site:
         """Makes the process group, and returns Accelerate's `PartialState`."""
         from accelerate import PartialState
 
-        logger.setLevel(logging.WARNING)
+        logger.setLevel(logging.ERROR)  # What a tiny job is warned of would only mislead.
+        warnings.simplefilter("ignore", FutureWarning)
         _unset(*_CHOICE_OF_BACK_END)
         rank, world = self.crew.rank, self.crew.world
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(world), ACCELERATE_USE_DEEPSPEED=str(uses_deepspeed).lower())

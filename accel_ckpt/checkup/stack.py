@@ -75,7 +75,7 @@ def private_names(site: Site) -> Finding:
 def memory(site: Site) -> Finding:
     """What each rank may use, and how fast a snapshot fills it while the machine's other ranks do the same."""
     share = available_memory() // local_ranks()
-    detail, measured = f"{size_text(share)} of host memory is free for each of {local_ranks()} ranks", {"memory": share}
+    detail, measured = f"{size_text(share)} of host memory is free for each rank", {"memory": share}
     if share < 4 * _SAMPLE_BYTES:
         return Finding("fail", f"{detail}.", "Raise the job's memory limit, or run fewer ranks on a node.", measured)
     source = torch.ones(_SAMPLE_BYTES, dtype=torch.uint8, device=site.device())

@@ -100,11 +100,11 @@ def back_end(name: str, site: Site) -> Finding:
             if on_gpu:
                 torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated() if on_gpu else 0
-            checkpoints.save_state()
+            saved = checkpoints.save_state()
             if on_gpu:
                 peaks.append(torch.cuda.max_memory_allocated() - before)
             unbroken = job.train()
-            checkpoints.resume()
+            checkpoints.load_state(saved)
             if (resumed := job.train()) != unbroken:
                 return Finding("fail", f"With background={mode!r}, {_unequal(resumed, unbroken)}", REMEDY)
     detail = f"Saved, trained on and reloaded with equal losses, with background={first_few(map(repr, MODES))}."
