@@ -7,12 +7,17 @@ import os
 import signal
 import threading
 from dataclasses import dataclass
+from pathlib import Path
 from unittest import mock
 
 import torch
 import torch.distributed as dist
 
+from .forks import gather
+
 NEED_SPACE = ("mkdir", "create", "write")
+HIDDEN, STAGED_MANIFEST = ".accel_ckpt.new", ".staging/accel_ckpt.json"
+"""A save is committed by renaming the first, or by giving a file the name of the second."""
 
 
 @dataclass(frozen=True)
@@ -20,34 +25,50 @@ class Fault:
     mode: str
     """kill rank, kill job or full disk."""
     rank: int
+    save: int
     index: int
 
 
-class Injector:
-    def __init__(self, root, fault=None):
-        self.root, self.operations = str(root), []
-        self._fault = fault if fault and fault.rank == dist.get_rank() else None
-        self._journal = os.open(f"{root}.journal", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        self._pids = [None] * dist.get_world_size()
-        dist.all_gather_object(self._pids, os.getpid())
-        self._lock, self.is_full, self._saves = threading.Lock(), False, 0
+def _commits_without_rename(removed):
+    """On a mount, it is by removing the mark or the prepared manifest from beside a whole manifest."""
+    is_last = removed.name in (".accel_ckpt.incomplete", ".accel_ckpt.json.partial") and removed.is_absolute()
+    return is_last and removed.with_name("accel_ckpt.json").exists()
 
-    def note_commit(self, number=None):
+
+class Injector:
+    def __init__(self, root):
+        self.root, self.operations = str(root), []
+        """A list for each save."""
+        self._journal = os.open(f"{root}.journal", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        self._lock, self._fault, self._pids = threading.Lock(), None, []
+        self.is_full = self.is_paused = False
+
+    def arm(self, fault):
+        """A collective."""
+        self._pids = gather(os.getpid())
+        self._fault = fault if fault.rank == dist.get_rank() else None
+
+    def note_commit(self):
         """The journal says which save a resume must not fall behind."""
-        os.write(self._journal, f"{self._saves if number is None else number}\n".encode())
+        os.write(self._journal, f"{len(self.operations)}\n".encode())
 
     def begin_save(self):
-        self._saves, self.is_full = self._saves + 1, False
+        if not self.operations:
+            self._start()
+        self.operations.append([])
+        self.is_full = False
 
     def _before(self, kind, target, half=None):
         path = os.readlink(f"/proc/self/fd/{target}") if isinstance(target, int) else os.path.abspath(target)
-        if not path.startswith(f"{self.root}/") or (kind == "mkdir" and os.path.isdir(path)):
+        if self.is_paused or not f"{path}/".startswith(f"{self.root}/") or (kind == "mkdir" and os.path.isdir(path)):
             return
         if kind == "unlink" and not os.path.lexists(path):
             return
         with self._lock:
-            self.operations.append((kind, os.path.relpath(path, self.root)))
-            if self._fault and self._fault.index == len(self.operations) - 1:
+            save, index = len(self.operations) - 1, len(self.operations[-1])
+            self.operations[-1].append((kind, os.path.relpath(path, self.root)))
+            if self._fault and (self._fault.save, self._fault.index) == (save, index):
+                os.close(os.open(f"{self.root}.fired", os.O_CREAT))
                 if half:
                     half()
                 if self._fault.mode != "full disk":
@@ -58,7 +79,7 @@ class Injector:
         if self.is_full and kind in NEED_SPACE:
             raise OSError(errno.ENOSPC, "No space left on device", None if kind == "write" else path)
 
-    def start(self):
+    def _start(self):
         def watch(name, kind):
             real = getattr(os, name)
 
@@ -66,7 +87,8 @@ class Injector:
                 folder = options.get("dir_fd")
                 self._before(kind, target if folder is None else f"{os.readlink(f'/proc/self/fd/{folder}')}/{target}")
                 result = real(target, *rest, **options)
-                if kind == "rename" and str(rest[0]).endswith(".staging/accel_ckpt.json"):
+                is_named = kind == "rename" and (str(target).endswith(HIDDEN) or str(rest[0]).endswith(STAGED_MANIFEST))
+                if is_named or (kind == "unlink" and not self.is_paused and _commits_without_rename(Path(target))):
                     self.note_commit()
                 return result
 
