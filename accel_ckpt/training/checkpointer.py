@@ -7,14 +7,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from accel_ckpt.errors import CheckpointError
+from accel_ckpt.checkpoint.finite import ADVICE
+from accel_ckpt.errors import CheckpointError, first_few
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.cluster.ranks import nothing
 from accel_ckpt.training.config import Hyperparameters
 from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.load import prove
-from accel_ckpt.training.load.apply import load_rest, report_changes, warn_of_divergence
+from accel_ckpt.training.load.apply import load_rest, report_changes
+from accel_ckpt.training.load.health import weights_not_finite
 from accel_ckpt.training.load.plan import LoadPlan, plan_load
 from accel_ckpt.training.load.verify import VerifiedCheckpoint, verify
 from accel_ckpt.training.log import logger
@@ -46,6 +48,11 @@ class Checkpointer:
         """What is wrong with the models, or with their library, must not wait for the first save."""
         for model in self.frontend.models():
             model.backend.require_savable()
+
+    def note_untrained(self, models: list[LiveModel]) -> None:
+        """What is not finite before the first step was built so, and does not make a checkpoint a diverged one."""
+        if not any(model.has_optimizer and model.backend.optimizer_steps() for model in models):
+            self.saver.never_finite = weights_not_finite(models)
 
     def save(self, request: SaveRequest, alone: bool = False) -> None:
         """With `alone`, this rank saves as if it were the only one."""
@@ -95,10 +102,16 @@ class Checkpointer:
         if is_scripts:
             plan = replace(plan, options=replace(plan.options, with_schedule=False))
 
+        if not (is_finite := bool(plan.checkpoint.manifest and plan.checkpoint.manifest.health == "finite")):
+            self.note_untrained(plan.models)
+
         def measure() -> prove.Report:
             loaded = plan.with_models_afresh()
             load_rest(loaded, frontend.lone_parameters(loaded.models))
-            warn_of_divergence(loaded)
+            found = weights_not_finite(loaded.models)
+            self.saver.never_finite = found if is_finite else found & self.saver.never_finite
+            if diverged := sorted(key.name for key in found - self.saver.never_finite):
+                logger.warning(f"{plan.checkpoint.folder} holds NaN or Inf in {first_few(diverged)}.\n{ADVICE}")
             return prove.measure(loaded, frontend.take_stock(loaded.models, frontend.registered_states(), True))
 
         unchanged = plan.checkpoint.unchanged

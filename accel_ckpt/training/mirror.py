@@ -16,11 +16,12 @@ from accel_ckpt.store.remote.mirror import Mirror
 from accel_ckpt.training.at_exit import before_exit
 from accel_ckpt.training.cluster import watchdog
 from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.training.cluster.rounds import UPLOADING
 from accel_ckpt.training.log import logger
 
 _HELD = 2
 """Of those that wait, the newest are spared by retention. A link slower than the saves must not fill the disk."""
-_BUSY, _PROGRESS = "uploading", "uploaded"
+_PROGRESS = "uploaded"
 _NEWS_SECONDS = 0.2
 
 
@@ -76,7 +77,7 @@ class Uploads:
             self._failed = {}
             if (self._waiting or self._line) and self._thread is None:
                 self._is_used = True
-                self._cluster.tally(_BUSY, 1)
+                self._cluster.tally(UPLOADING, 1)
                 self._thread = threading.Thread(target=self._drain, name="accel_ckpt upload", daemon=True)
                 self._thread.start()
 
@@ -94,7 +95,7 @@ class Uploads:
 
     def _wait_for_other_nodes(self) -> None:
         progress, since = None, time.monotonic()
-        while self._cluster.tally(_BUSY) and time.monotonic() - since < self._cluster.timeout:
+        while self._cluster.tally(UPLOADING) and time.monotonic() - since < self._cluster.timeout:
             if progress != (progress := self._cluster.tally(_PROGRESS)):
                 since = time.monotonic()
             time.sleep(_NEWS_SECONDS / 4)
@@ -120,7 +121,7 @@ class Uploads:
             with self._lock:
                 if not self._waiting:
                     self._current = self._thread = None
-                    self._cluster.tally(_BUSY, -1)
+                    self._cluster.tally(UPLOADING, -1)
                     return
                 self._current = upload = self._waiting.pop()
             try:

@@ -105,6 +105,13 @@ def kinds_of_divergence(top):
     with pytest.raises(CheckpointError, match="had diverged in checkpoint-1"):
         Tagged(top / "nan").resumed()
 
+    for tag in (1, 2):  # As a parameter that is never used may be.
+        built_so = Tagged(top / "built so")
+        built_so.job.module.register_parameter("unused", torch.nn.Parameter(torch.full([2], float("nan"))))
+        assert built_so.resumed() == (tag - 1 or None)
+        built_so.save(tag)
+    assert set(states(top / "built so").values()) == {"complete"}
+
     stock = Tagged()
     for tag in (1, 2):
         stock.save(tag, top / "unused", poison=tag == 2 and float("nan"))

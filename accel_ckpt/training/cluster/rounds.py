@@ -18,6 +18,8 @@ from accel_ckpt.training.cluster.watchdog import StallError, Watch, whereabouts
 from accel_ckpt.training.log import logger
 
 T = TypeVar("T")
+UPLOADING = "uploading"
+"""A counter of the nodes that are uploading to the mirror."""
 _LONGEST_PAUSE = 0.1
 _LAST_READ_SECONDS = 10
 _YES = 1 << 32
@@ -51,7 +53,7 @@ class Round:
         if self._rank == 0 and self._channel not in self._link.opened:  # A launcher's store outlives its workers.
             self._call(lambda store: store.set(self._channel, uuid.uuid4().hex))
             if not self._link.opened:
-                self._call(lambda store: store.delete_key("terminating"))
+                self._call(lambda store: [store.delete_key(key) for key in ("terminating", UPLOADING)])
             self._link.opened.add(self._channel)
         self._token = self._token or self._call(self._present_token)
 

@@ -25,17 +25,20 @@ class Topology:
     data_rank: int
     data_world: int
     """Less than `world` under tensor or context parallelism, where neighbouring ranks share a batch."""
+    pieces: int = 1
+    """Under Ulysses, the steps that the batches of a group of ranks take, one after the other."""
 
     @classmethod
     def of(cls, accelerator: Any) -> "Topology":
         """Counts as Accelerate's `prepare_data_loader` does. It goes by the configuration, so call it at any time."""
         rank, world, sharing = accelerator.process_index, accelerator.num_processes, 1
+        pieces = getattr(getattr(accelerator, "parallelism_config", None), "sp_size", 1)
         if accelerator.distributed_type == "DEEPSPEED":
             config = accelerator.state.deepspeed_plugin.deepspeed_config
             sharing = config.get("tensor_parallel", {}).get("autotp_size") or 1
         elif parallelism := getattr(accelerator, "parallelism_config", None):
             sharing = parallelism.tp_size * parallelism.cp_size
-        return cls(rank, world, rank // sharing, world // sharing)
+        return cls(rank, world, rank // sharing, world // sharing, pieces)
 
 
 def machine() -> str:

@@ -4,19 +4,24 @@ Time is counted in short ticks, so a job that was suspended has not stalled for 
 """
 
 import os
+import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
 from traceback import walk_stack
 from types import FrameType
 
+import psutil
+
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.training.log import logger
 
 TICK = 0.1
+_STARTS = ("run", "_bootstrap", "_bootstrap_inner")
+"""The frames that every thread but the main one begins with."""
 GRACE_SECONDS = 3.0
 """From a stall to the end of a process whose main thread is stuck. Its peers raise in that time."""
 
@@ -31,6 +36,8 @@ class Watch:
     def __init__(self, timeout: float, rank: int, share: Callable[["Watch"], None] | None) -> None:
         """The monitor calls `share` now and then, to exchange news with other ranks. It must not block."""
         self.thread, self.timeout, self.rank, self._share = threading.current_thread(), timeout, rank, share
+        self._earlier = threading.enumerate()
+        """Threads that cannot be working for this operation."""
         self.is_waiting = False
         self.has_news = True
         """Whether the thread has made progress that the other ranks have not heard of."""
@@ -53,7 +60,7 @@ class Watch:
             self.is_waiting = False
 
     def tick(self, seconds: float) -> None:
-        used = _cpu_seconds(self.thread)
+        used = _cpu_seconds(self.thread, self._earlier)
         if used != self._used and not self.is_waiting:
             self.idle, self.quiet, self.has_news, self._has_warned = 0.0, 0.0, True, False
         else:
@@ -118,9 +125,9 @@ def _timed(wait: Callable[[float], object]) -> float:
 
 def join(thread: threading.Thread, timeout: float) -> None:
     """Returns when the thread has ended. Raises StallError once it has made no progress for `timeout` seconds."""
-    quiet, used = 0.0, -1.0
+    quiet, used, earlier = 0.0, -1.0, threading.enumerate()
     while thread.is_alive():
-        seconds, before, used = _timed(thread.join), used, _cpu_seconds(thread)
+        seconds, before, used = _timed(thread.join), used, _cpu_seconds(thread, earlier)
         quiet = quiet + seconds if used == before else 0.0
         if watch := _watches.get(thread):  # It knows whether the thread waits for a rank that is at work.
             quiet = 0.0 if watch.is_waiting else watch.quiet
@@ -148,13 +155,22 @@ def _frames(thread: threading.Thread) -> list[FrameType]:
     return [frame for frame, _ in walk_stack(innermost)] if innermost else []
 
 
-def _cpu_seconds(thread: threading.Thread) -> float:
-    """A thread that waits for a pool is as busy as the pools are."""
-    threads = [thread]
-    if any("concurrent/futures" in frame.f_code.co_filename for frame in _frames(thread)[:4]):
-        threads += [other for other in threading.enumerate() if other.name.startswith("ThreadPoolExecutor")]
+def _cpu_seconds(thread: threading.Thread, idle: Collection[threading.Thread] = ()) -> float:
+    """A thread that waits for other threads or for a process is as busy as they are, the `idle` ones apart."""
+    threads, children = [thread], 0.0
+    files = " ".join(frame.f_code.co_filename for frame in _frames(thread)[:3] if frame.f_code.co_name not in _STARTS)
+    if re.search(r"concurrent/futures|/threading\.py|/queue\.py", files):
+        others = (other for other in threading.enumerate() if other not in idle or "ThreadPoolExecutor" in other.name)
+        threads += [other for other in others if not other.name.startswith(("accel_ckpt", "MainThread"))]
     try:
+        if "/subprocess.py" in files:
+            children = sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
         # Linux's clock of a thread. pthread_getcpuclockid gives the same, but may crash if the thread has just ended.
-        return sum(time.clock_gettime(~(each.native_id or 0) << 3 | 6) for each in threads)
-    except OSError:  # A thread has ended, which is progress.
+        return children + sum(time.clock_gettime(~_native_id(each) << 3 | 6) for each in threads)
+    except (OSError, psutil.Error):  # One has ended, which is progress.
         return time.monotonic()
+
+
+def _native_id(thread: threading.Thread) -> int:
+    """After a plain fork, Python still has the parent's for the main thread."""
+    return os.getpid() if thread is threading.main_thread() else thread.native_id or 0

@@ -4,9 +4,7 @@ from typing import Any
 
 import torch
 
-from accel_ckpt.checkpoint.finite import ADVICE
 from accel_ckpt.checkpoint.saved import SavedModel
-from accel_ckpt.errors import first_few
 from accel_ckpt.export.hf.torch_tensors import LiveTensor
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.deepspeed import internals as ds
@@ -113,13 +111,3 @@ def _stock_global_batch(checkpoint: VerifiedCheckpoint) -> int | None:
         model.zero_shards.model_state for model in open_saved(checkpoint.folder).models.values() if model.zero_shards
     )
     return next((s["global_samples"] // s["global_steps"] for s in states if s.get("global_steps")), None)
-
-
-def warn_of_divergence(plan: LoadPlan) -> None:
-    """Each rank looks at its own part of what was loaded."""
-    for model in plan.models:
-        frozen, weights = model.frozen_names(), model.backend.weights().items()
-        parts = {name: w.span.elements() for name, w in weights if w.span and not w.is_buffer and name not in frozen}
-        parts = {name: part for name, part in parts.items() if part.numel() and part.is_floating_point()}
-        if bad := [name for name, part in parts.items() if not all(end.isfinite() for end in part.aminmax())]:
-            logger.warning(f"{plan.checkpoint.folder} holds NaN or Inf in {first_few(bad)}.\n{ADVICE}")

@@ -153,6 +153,8 @@ class Saver:
 
         with _abandoning(draft, nodes):
             place, mode = nodes.each("save_state", begin, _best_informed)
+            if cluster.storage == "shared":
+                cluster.agree("save_state", lambda: nodes.require_visible([draft.staging(mode)]))
         return _Staged(request, nodes, draft, draft.staging(mode), place, started)
 
     def _compare(self, request: SaveRequest, intents: list[tuple[str, int]]) -> list[int]:
@@ -275,6 +277,7 @@ def _prepare(staged: _Staged, writer: Writer, parts: SavedParts, coverage: Cover
             # A file that every node wrote for itself must be the same on all, or only the first node's counts.
             if manifest.files[name].rank not in nodes.own and check_file(LocalPath(staging), name, manifest.files):
                 (staging / name).unlink()
+        nodes.require_visible(staging / name for name in manifest.files)
         if request.run:
             request.run.require_lock()
         _spare_the_old(request, manifest)

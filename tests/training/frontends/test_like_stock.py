@@ -13,7 +13,7 @@ from accelerate.utils import ProjectConfiguration
 from torch.utils.data import DataLoader, IterableDataset
 
 from accel_ckpt import CheckpointError, CheckpointManager
-from accel_ckpt.training.run import FolderLock
+from accel_ckpt.store.locks import FolderLock
 from accel_ckpt.versions import mend_stateful_loader
 from tests.support import jobs
 from tests.support.files import tree

@@ -66,7 +66,7 @@ class AccelerateFrontend(Frontend):
         for loader in self.prepared.loaders[:1]:
             if isinstance(loader, torch.utils.data.DataLoader):
                 stride = Loader(loader, self.cluster.topology).stride
-                return int(stride * self.accelerator.gradient_accumulation_steps)
+                return int(stride * self.accelerator.gradient_accumulation_steps // self.cluster.topology.pieces)
         return next(filter(None, (model.backend.global_batch for model in models)), None)
 
     def stock_limit(self) -> StockLimit | None:

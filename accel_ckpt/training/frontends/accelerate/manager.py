@@ -348,6 +348,7 @@ class CheckpointManager:
             run.quarantine(self._cluster, damaged)
             if init_from is not None:
                 self._start_from(init_from, {})
+            self._core.note_untrained(self._frontend.models())
             return None
         self._apply(plan, hyperparameters)
         folder, manifest, position = plan.checkpoint.folder, plan.checkpoint.manifest, self._frontend.data.snapshot()

@@ -130,6 +130,8 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             self._frontend.models()  # What is wrong with them must not wait for the first save.
         else:
             self._core.require_savable()
+        if not state.global_step:
+            self._core.note_untrained(self._frontend.models())
         self._is_preempted = False
         self._core.triggers.restart(state.global_step)
         self._core.preemption.shield(given.get("train_dataloader"))

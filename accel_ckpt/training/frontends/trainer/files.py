@@ -61,8 +61,8 @@ class TrainerFrontend(Frontend):
         return [(models[0].name, self.trainer.lr_scheduler)]
 
     def global_batch(self, models: list[LiveModel]) -> int:
-        args = self.trainer.args
-        return int(args.train_batch_size * args.gradient_accumulation_steps * self.cluster.topology.data_world)
+        args, topology = self.trainer.args, self.cluster.topology
+        return int(args.train_batch_size * args.gradient_accumulation_steps * topology.data_world // topology.pieces)
 
     def stock_limit(self) -> StockLimit | None:
         return self._beyond_total_limit if self.trainer.args.save_total_limit or self.config.retention.is_set else None

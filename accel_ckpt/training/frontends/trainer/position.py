@@ -48,8 +48,7 @@ class TrainerPosition:
         self._load_rng_state = trainer._load_rng_state
         self._is_fed = self._has_random_states = self._is_in_epoch = False
         self._on_curve: Callable[[int], float] = float
-        self._pieces = getattr(getattr(trainer.accelerator, "parallelism_config", None), "sp_size", 1)
-        """What Trainer counts as batches in each one of the loader's, under Ulysses."""
+        self._pieces = topology.pieces
         self._hook(trainer, set_initial_training_values=self._plan, _load_rng_state=self._load_random_states)
 
     def files(self) -> dict[str, dict[str, Any]]:
