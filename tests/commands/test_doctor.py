@@ -21,6 +21,7 @@ import accel_ckpt
 from accel_ckpt.checkup import command as checkup
 from accel_ckpt.checkup import crew, forecast, grace, stack, trials
 from accel_ckpt.checkup.findings import Finding
+from accel_ckpt.location import LocalPath
 from accel_ckpt.training.cluster import link, nodes
 from tests.support.command import command
 from tests.support.ranks import run_ranks
@@ -131,6 +132,17 @@ def test_a_wrong_reload_or_conversion(tmp_path):
     run_ranks(broken_library, 1, tmp_path, deadline=40)
 
 
+@contextmanager
+def on_a_machine_that_sees_no_new_files():
+    exists = os.path.exists
+    with (
+        mock.patch("socket.gethostname", lambda: "another"),
+        mock.patch.object(LocalPath, "names", lambda _: []),
+        mock.patch("os.path.exists", lambda path: "probe" not in str(path) and exists(path)),
+    ):
+        yield
+
+
 def broken_cluster(top):
     rank = int(os.environ["RANK"])
     keeps_the_store = next(torch.distributed.rendezvous("env://"))
@@ -143,6 +155,8 @@ def broken_cluster(top):
     expect(checks["DDP"], "skip", "network")
     with mock.patch.object(nodes, "PATIENCE_SECONDS", 0.1):
         expect(examine(top / f"disk{rank}", "folder", "shared folder")["shared folder"], "warn", "2 nodes", "mirror=")
+        with on_rank(1, on_a_machine_that_sees_no_new_files()):
+            expect(examine(top, "shared folder")["shared folder"], "fail", "disagree")
     take = link.Link.take
     with on_rank(1, mock.patch.object(link.Link, "take", lambda *given: garbled(take(*given)))):
         expect(examine(top, "network")["network"], "fail", "came back changed")
