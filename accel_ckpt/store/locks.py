@@ -134,8 +134,15 @@ def exclusively(file: Path) -> Iterator[bool]:
     descriptors: list[int] = []
     is_free = True
     try:
-        descriptors.append(os.open(file, os.O_RDWR))
-        fcntl.flock(descriptors[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # NFS wants a file open for writing. A bucket mount would take that for a wish to replace it.
+        descriptors.append(os.open(file, os.O_RDONLY))
+        try:
+            fcntl.flock(descriptors[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno != errno.EBADF:
+                raise
+            descriptors.append(os.open(file, os.O_RDWR))
+            fcntl.flock(descriptors[1], fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:
         is_free = not (descriptors and error.errno in TAKEN)
     try:
