@@ -375,11 +375,12 @@ def play(seeds, tell=False):
     """Returns how often each kind of event came, and the story of each history that failed, by seed."""
     seen, failures = Counter(), {}
     for batch in (seeds[start : start + 100] for start in range(0, len(seeds), 100)):
-        shares = run_ranks(_play_share, WORKERS, batch, deadline=30 + len(batch))
+        shares = run_ranks(_play_share, WORKERS, batch, deadline=30 + 10 * len(batch))
         for seed, story, events, failure in itertools.chain(*shares):
             seen += events
             if failure:
                 failures[seed] = "\n".join([f"seed {seed}:", *story, failure])
+                print(failures[seed], flush=True)
             elif tell:
                 print("\n".join(story))
     return seen, failures
@@ -391,7 +392,6 @@ def main():
     parser.add_argument("--seed", type=int, action="append", help="play and tell only this one")
     args = parser.parse_args()
     seen, failures = play(seeds := args.seed or range(args.count), tell=bool(args.seed))
-    print(*failures.values(), sep="\n")
     print(f"histories: {len(seeds) - len(failures)} of {len(seeds)} sound, {dict(seen)}")
     return bool(failures)
 

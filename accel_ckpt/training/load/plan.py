@@ -212,8 +212,9 @@ def view_by_name(model: LiveModel, saved: SavedModel) -> ModelView:
     if saved.zero_shards or (renamed := under_live_names(model, view)) is view:
         return view
     if saved.optimizer and renamed.weights.keys() - view.weights.keys():
-        renamed.optimizer = read_optimizer(saved.optimizer, renamed, saved.listed[1] or model.group_names())
-    return renamed
+        optimizer = read_optimizer(saved.optimizer, renamed, saved.listed[1] or model.group_names())
+        return replace(renamed, optimizer=optimizer).with_clean_names()
+    return replace(renamed, optimizer=view.optimizer)
 
 
 def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: LoadPlan) -> ModelLoadPlan:
