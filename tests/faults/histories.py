@@ -27,7 +27,18 @@ from tests.support.command import command
 from tests.support.ranks import run_ranks
 
 from . import IN_MEMORY
-from .run_model import REFUSAL, Copy, Save, best_of, line_to, on_line, resumable, retained, state_of
+from .run_model import (
+    REFUSAL,
+    Copy,
+    Save,
+    best_of,
+    line_to,
+    on_line,
+    resumable,
+    retained,
+    spared_by_a_divergence,
+    state_of,
+)
 from .tagged_jobs import RESUME, ManagerJob, Policy, TrainerJob
 
 EVENTS = 8
@@ -216,9 +227,7 @@ class History:
         must = retained(line, self.policy, self.frontend is TrainerJob) | (set(saves) - set(line) - replaced)
         must |= {held.save for held, _ in self.readers if held in before} - replaced
         must |= replaced & set(best_of([*saves, save], self.policy))
-        if not any(other.is_finite for other in line):  # What a diverged save replaces may be all that is left.
-            healthier = {old for old in replaced if old.is_finite or (old.health, save.health) == ("Inf", "NaN")}
-            must |= {old for old in healthier if all(other.health != "Inf" or other is save for other in line)}
+        must |= spared_by_a_divergence(line, replaced)
         may = must | (replaced & set(best_of(saves, self.policy))) | (set() if is_exact else set(line))
         may |= {held.save for held, _ in self.readers} & set(line)
         assert must <= after, f"lost {must - after}"

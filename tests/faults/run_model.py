@@ -71,3 +71,12 @@ def retained(line, policy, is_trainer):
     periodic = [save for save in line if policy.keep_every and save.step % policy.keep_every == 0]
     finite = [save for save in line if save.is_finite]
     return {*line[-(policy.keep_last or 1) :], *periodic, *best_of(line, policy), *finite[-1:]}
+
+
+def spared_by_a_divergence(line, replaced):
+    """The line's last healthy save; or, if it has none, what its newest save replaces, if that is healthier."""
+    level = {"finite": 0, "Inf": 1, "NaN": 2}
+    healthy = min(reversed(line), key=lambda save: level[save.health])
+    if healthy is not line[-1]:
+        return {healthy}
+    return {old for old in replaced if level[old.health] < level[healthy.health]}
