@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from accel_ckpt.commands.rollback import rollback
     from accel_ckpt.commands.verify import verify
     from accel_ckpt.store.retention import Best
-    from accel_ckpt.training.frontends.accelerate.manager import CheckpointManager, Progress
+    from accel_ckpt.training.frontends.accelerate.manager import CheckpointManager
+    from accel_ckpt.training.frontends.accelerate.progress import Progress
     from accel_ckpt.training.frontends.trainer.callback import CheckpointCallback
 
 __all__ = [
@@ -43,7 +44,7 @@ _HOMES = {
     "CheckpointManager": "training.frontends.accelerate.manager",
     "CheckpointCallback": "training.frontends.trainer.callback",
     "Best": "store.retention",
-    "Progress": "training.frontends.accelerate.manager",
+    "Progress": "training.frontends.accelerate.progress",
     "doctor": "checkup.command",
     "recover": "commands.recover.command",
 }

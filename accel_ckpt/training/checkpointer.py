@@ -22,7 +22,8 @@ from accel_ckpt.training.load.verify import VerifiedCheckpoint, verify
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.preemption import TERMINATED_STATUS, Preemption
 from accel_ckpt.training.run import Run
-from accel_ckpt.training.save.pipeline import Saver, SaveRequest
+from accel_ckpt.training.save.pipeline import Saver
+from accel_ckpt.training.save.request import SaveRequest
 from accel_ckpt.training.triggers import Triggers
 
 

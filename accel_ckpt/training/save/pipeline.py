@@ -3,24 +3,16 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from functools import cache, partial
-from importlib import metadata
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from accel_ckpt.errors import CheckpointError, first_few, size_text
-from accel_ckpt.location import LocalPath
 from accel_ckpt.store import commit, disk
-from accel_ckpt.store.checksums import check_file
-from accel_ckpt.store.draft import BOOKKEEPING, Draft, Mode, clear_hidden, keep_a_copy, require_written
-from accel_ckpt.store.folder import State
+from accel_ckpt.store.draft import Draft, Mode, clear_hidden
 from accel_ckpt.store.linking import PreviousCheckpoint
-from accel_ckpt.store.manifest import FileRecord, Health, Manifest, now, severity
 from accel_ckpt.store.remote.mirror import Mirror
-from accel_ckpt.store.run_folder import entry_of
 from accel_ckpt.store.sidecar import UNSHARDED_COPY
-from accel_ckpt.store.sinks import flush_and_hash
-from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.inventory import Key
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
 from accel_ckpt.training.cluster.peers import with_whole_folder
@@ -31,45 +23,17 @@ from accel_ckpt.training.load.repair import settle_commits
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.mirror import Upload, Uploads
-from accel_ckpt.training.run import Run, StockLimit
+from accel_ckpt.training.run import StockLimit
 from accel_ckpt.training.save.ancestry import Ancestry, Place
 from accel_ckpt.training.save.background import Background
-from accel_ckpt.training.save.coverage import Coverage, Report
-from accel_ckpt.training.save.parts import SavedParts, SaveInfo
+from accel_ckpt.training.save.coverage import Coverage
+from accel_ckpt.training.save.parts import SavedParts
+from accel_ckpt.training.save.prepare import prepare_commit
+from accel_ckpt.training.save.request import SaveRequest, StagedSave
 from accel_ckpt.training.save.unsharded import Export, UnshardedExporter
 from accel_ckpt.training.staging.memory import Need, share_out
 from accel_ckpt.training.staging.snapshot import Snapshots
 from accel_ckpt.training.staging.writer import Writer
-
-_LIBRARIES = ("accel-ckpt", "torch", "accelerate", "deepspeed", "transformers", "peft")
-
-
-@dataclass(frozen=True)
-class SaveRequest:
-    folder: Path
-    models: list[LiveModel]
-    write: Callable[[Writer], SavedParts]
-    """Runs on every rank's training thread, so it may use collectives."""
-    info: SaveInfo
-    run: Run | None = None
-    """Given if the checkpoint lies in a run's folder."""
-    before: Callable[[], None] | None = None
-    """On each node, before anything is written. It may refuse the save."""
-    weights_only: bool = False
-    may_hide: bool = True
-    """False if the user's code expects the folder to be there while it is written."""
-
-
-@dataclass(frozen=True)
-class _Staged:
-    """A save that has a folder to write into. Only leaders use the draft."""
-
-    request: SaveRequest
-    nodes: Nodes
-    draft: Draft
-    staging: Path
-    place: Place
-    started: float
 
 
 class Saver:
@@ -133,7 +97,7 @@ class Saver:
         self._snapshots.begin(allowance)
         return self._snapshots
 
-    def _stage(self, request: SaveRequest, cluster: Cluster) -> _Staged:
+    def _stage(self, request: SaveRequest, cluster: Cluster) -> StagedSave:
         folder, run, started = request.folder, request.run, time.monotonic()
         sizes = cluster.agree("save_state", partial(_intent, request), partial(self._compare, request))
         nodes = run.claim("save_state", cluster) if run else find_nodes("save_state", folder, cluster)
@@ -155,7 +119,7 @@ class Saver:
             place, mode = nodes.each("save_state", begin, _best_informed)
             if cluster.storage == "shared":
                 cluster.agree("save_state", lambda: nodes.require_visible([draft.staging(mode)]))
-        return _Staged(request, nodes, draft, draft.staging(mode), place, started)
+        return StagedSave(request, nodes, draft, draft.staging(mode), place, started)
 
     def _compare(self, request: SaveRequest, intents: list[tuple[str, int]]) -> list[int]:
         folders = sorted({folder for folder, _ in intents})
@@ -178,7 +142,7 @@ class Saver:
         return all(had_room)
 
     def _finish(
-        self, staged: _Staged, writer: Writer, parts: SavedParts, coverage: Coverage, stock_limit: StockLimit | None
+        self, staged: StagedSave, writer: Writer, parts: SavedParts, coverage: Coverage, stock_limit: StockLimit | None
     ) -> None:
         """Touches no live state and no training group, so it can run beside training."""
         request, nodes, draft, folder = staged.request, staged.nodes, staged.draft, staged.request.folder
@@ -191,7 +155,7 @@ class Saver:
         with nodes.cluster.heartbeat(), ExitStack() as stack:
             stack.callback(draft.release)
             with _abandoning(draft, nodes):
-                manifest = _prepare(staged, writer, parts, coverage)
+                manifest = prepare_commit(staged, writer, parts, coverage)
             # From here on nothing is undone: if one node has committed, the next job makes the others follow.
             nodes.each("save_state", draft.commit)
             self.previous = folder
@@ -234,73 +198,6 @@ def _end_copying(snapshots: Snapshots, writer: Writer) -> bool:
     return not writer.lacked_memory
 
 
-def _prepare(staged: _Staged, writer: Writer, parts: SavedParts, coverage: Coverage) -> Manifest:
-    """Returns the manifest to the leaders."""
-    request, nodes, staging, rank = staged.request, staged.nodes, writer.staging, staged.nodes.cluster.rank
-    own: dict[str, FileRecord] = {}
-
-    def write() -> tuple[dict[str, FileRecord], Report]:
-        own.update(writer.finish(nodes.cluster))
-        return own, coverage.measure()
-
-    def collect(reports: list[tuple[dict[str, FileRecord], Report]]) -> tuple[dict[str, FileRecord], Health]:
-        health = coverage.record([measured for _, measured in reports], request.folder)
-        return {name: record for written, _ in reports for name, record in written.items()}, health
-
-    def seal_the_rest() -> dict[str, FileRecord]:
-        names = (name for name in LocalPath(staging).files(depth=32) if name not in files and name not in BOOKKEEPING)
-        own.update(rest := {name: flush_and_hash(staging / name, rank) for name in names})
-        return rest
-
-    def describe(rests: list[dict[str, FileRecord]]) -> Manifest:
-        return Manifest(
-            id=staged.place.id,
-            created=now(),
-            sequence=staged.place.sequence,
-            follows=staged.place.follows,
-            lineage=staged.place.lineage,
-            health=health,
-            nodes=nodes.groups if nodes.is_split else None,
-            models=parts.models,
-            optimizers=parts.optimizers,
-            schedulers=parts.schedulers,
-            versions=_versions(),
-            files=dict(sorted((files | {name: r for rest in rests[::-1] for name, r in rest.items()}).items())),
-            **request.info,
-        )
-
-    def prepare() -> None:
-        require_written(staging, own)
-        if not nodes.is_leader:
-            return
-        for name in own.keys() & manifest.files.keys() if nodes.is_split else ():
-            # A file that every node wrote for itself must be the same on all, or only the first node's counts.
-            if manifest.files[name].rank not in nodes.own and check_file(LocalPath(staging), name, manifest.files):
-                (staging / name).unlink()
-        nodes.require_visible(staging / name for name in manifest.files)
-        if request.run:
-            request.run.require_lock()
-        _spare_the_old(request, manifest)
-        staged.draft.prepare(manifest)
-
-    files, health = nodes.cluster.agree("save_state", write, collect, told=nodes.leaders) or ({}, "finite")
-    manifest = nodes.each("save_state", seal_the_rest, describe, tell_all=False)
-    nodes.cluster.agree("save_state", prepare)
-    return manifest
-
-
-def _spare_the_old(request: SaveRequest, new: Manifest) -> None:
-    """The best checkpoint, and the last from before a divergence, outlive a save under their name."""
-    entry = entry_of(LocalPath(request.folder))
-    if entry is None or entry.state is State.INCOMPLETE or entry.error:
-        return
-    is_healthier = severity(entry.health) < severity(new.health)
-    if request.run.must_keep(entry, new) if request.run else is_healthier:
-        kept = keep_a_copy(request.folder, entry.manifest)
-        what = "a checkpoint from before the run diverged" if is_healthier else "one of the best checkpoints"
-        logger.warning(f"{request.folder} held {what}, which is now kept as {kept.name}.")
-
-
 @contextmanager
 def _abandoning(draft: Draft, nodes: Nodes) -> Iterator[None]:
     """The error of the block is the one to raise, so a second one while clearing up is only logged."""
@@ -318,9 +215,3 @@ def _abandoning(draft: Draft, nodes: Nodes) -> Iterator[None]:
             nodes.each("save_state", abandon)
         draft.release()
         raise
-
-
-@cache
-def _versions() -> dict[str, str]:
-    installed = {name: next(iter(metadata.distributions(name=name)), None) for name in _LIBRARIES}
-    return {name: found.version for name, found in installed.items() if found}

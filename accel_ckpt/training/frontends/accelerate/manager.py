@@ -1,7 +1,6 @@
 """CheckpointManager: `save_state` and `load_state` that lose nothing, and a run that looks after itself."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -9,10 +8,8 @@ from typing import Any, Literal, Self
 import torch
 
 from accel_ckpt.errors import UsageError, require_positive
-from accel_ckpt.location import LocalPath
-from accel_ckpt.store.folder import State, state_of
 from accel_ckpt.store.remote import transfer
-from accel_ckpt.store.remote.addresses import Address, is_url, local_path, locate
+from accel_ckpt.store.remote.addresses import Address, is_url, locate
 from accel_ckpt.store.retention import Best, Retention
 from accel_ckpt.training.backends.base import LiveModel, innermost
 from accel_ckpt.training.checkpointer import Checkpointer
@@ -21,34 +18,16 @@ from accel_ckpt.training.cluster.ranks import Storage
 from accel_ckpt.training.cluster.roll_call import roll_call_of_job
 from accel_ckpt.training.config import Config, Frozen, Hyperparameters, Unsharded, require_hyperparameters
 from accel_ckpt.training.frontends.accelerate.files import AccelerateFrontend
+from accel_ckpt.training.frontends.accelerate.folders import Folders, names_automatically
 from accel_ckpt.training.frontends.accelerate.internals import require_libraries
+from accel_ckpt.training.frontends.accelerate.progress import Progress
 from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.load.repair import download
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.preemption import TERMINATED_STATUS
 from accel_ckpt.training.resume import candidates, newest_intact
-from accel_ckpt.training.run import Run
 from accel_ckpt.training.save.parts import SaveInfo
-from accel_ckpt.training.save.pipeline import SaveRequest
-
-
-@dataclass(frozen=True)
-class Progress:
-    """Where a resumed run stands.
-
-    Attributes:
-        path: The checkpoint that was loaded.
-        step: The step that it was saved as.
-        epoch: The epoch that `batches` goes on in, from 0. None if the checkpoint has no data position.
-        samples: The samples that all ranks have seen in all epochs. None like `epoch`.
-        metrics: Those given to the save.
-    """
-
-    path: Path
-    step: int
-    epoch: int | None
-    samples: int | None
-    metrics: Mapping[str, float]
+from accel_ckpt.training.save.request import SaveRequest
 
 
 class CheckpointManager:
@@ -123,8 +102,7 @@ class CheckpointManager:
             timeout=timeout,
         )
         self._accelerator, self._project = accelerator, accelerator.project_configuration
-        self._is_automatic = root is None and self._project.automatic_checkpoint_naming
-        self._frontend = AccelerateFrontend(config, accelerator, total_limit_applies=self._is_automatic)
+        self._frontend = AccelerateFrontend(config, accelerator, names_automatically(root, self._project))
         self._core, self._cluster = Checkpointer(self._frontend), self._frontend.cluster
         self._roll_call = roll_call_of_job(self._cluster.rank) if self._cluster.world > 1 else None
         self._counted: LiveModel | None = None
@@ -133,20 +111,13 @@ class CheckpointManager:
         """The folder last saved or loaded, its optimizer steps and its metrics."""
         if background:  # A save in flight may still need the process groups, which this call destroys.
             accelerator.end_training = partial(_after, self._core.saver.pending.wait, accelerator.end_training)
-        self._start: Path | None = None
-        """The working directory that the run's folder was given relative to."""
-        self._run = None if root is None else self._core.run_in(self._fixed(root))
-        if self._is_automatic:
-            if self._project.project_dir is None:
-                raise UsageError("Automatic checkpoint naming needs a `project_dir`.")
-            project = self._fixed(self._project.project_dir)
-            self._run = self._core.run_in(project / "checkpoints", bookkeeping=project)
-        elif config.retention.is_set or every_steps or every_minutes:
-            self._require_run("`keep_last`, `keep_every`, `keep_best`, `every_steps` and `every_minutes`")
+        self._folders = Folders(self._core, root, self._project)
+        if config.retention.is_set or every_steps or every_minutes:
+            self._folders.require_run("`keep_last`, `keep_every`, `keep_best`, `every_steps` and `every_minutes`")
 
     def __enter__(self) -> Self:
-        if self._run:
-            self._run.claim("entering the manager", self._cluster)
+        if self._folders.run:
+            self._folders.run.claim("entering the manager", self._cluster)
             self._core.preemption.watch()
             self._core.preemption.shield(*self._frontend.prepared.loaders)
         return self
@@ -203,15 +174,15 @@ class CheckpointManager:
             self._cluster.agree("save_state")
         if alone or is_sharded or not self._roll_call:
             return save(alone)
-        name = "" if output_dir is None or self._is_automatic else local_path(output_dir).name
+        name = named.name if (named := self._folders.named_by_script(output_dir)) else ""
         with self._roll_call.taken(self._cluster, name, self._steps(models), self._project.iteration) as call:
-            if self._is_automatic and self._cluster.rank:
+            if self._folders.is_automatic and self._cluster.rank:
                 self._project.iteration = call.iteration
             if call.state != "saved":
                 return save(call.state == "alone")
-        folder = self._target(output_dir, call.steps if step is None else int(step))
+        folder = self._folders.target(output_dir, call.steps if step is None else int(step))
         self._project.iteration += 1
-        return self._returned(output_dir, folder)
+        return self._folders.as_given(folder, output_dir)
 
     def _save(
         self,
@@ -227,7 +198,10 @@ class CheckpointManager:
         if not accelerator.sync_gradients and (alone or self._cluster.rank == 0):
             logger.warning("Saving in mid-accumulation: the gradients gathered since the last step are lost on resume.")
         steps, position = self._steps(models), self._frontend.data.snapshot()
-        folder, numbers = self._target(output_dir, steps if step is None else int(step)), _as_numbers(metrics or {})
+        folder, numbers = (
+            self._folders.target(output_dir, steps if step is None else int(step)),
+            _as_numbers(metrics or {}),
+        )
         if metrics is None and self._counted and self._measured and self._measured[:2] == (folder, steps):
             numbers = self._measured[2]  # The same state again must not lose its claim to be the best.
         info = SaveInfo(
@@ -241,18 +215,14 @@ class CheckpointManager:
             samples=position.samples if position else None,
         )
         write = partial(self._frontend.write, models, safe_serialization, engine_options)
-        run = self._run if self._run and folder.parent.resolve() == self._run.folder.resolve() else None
-        before = partial(_refuse_taken, folder) if self._is_automatic else None
+        run, before = self._folders.run_holding(folder), partial(self._folders.refuse_if_taken, folder)
         self._core.save(SaveRequest(folder, models, write, info, run, before), alone)
         self._project.iteration += 1
         if run:
             self._measured = folder, steps, numbers
         if not alone:
             self._core.exit_if_terminated()
-        return self._returned(output_dir, folder)
-
-    def _returned(self, output_dir: Address | None, folder: Path) -> Path:
-        return self._as_given(folder) if output_dir is None or self._is_automatic else local_path(output_dir)
+        return self._folders.as_given(folder, output_dir)
 
     def save_if_due(self, metrics: Mapping[str, Any] | None = None) -> Path | None:
         """Saves if `every_steps`, `every_minutes` or a signal asks for it. Call it after each batch, on every rank.
@@ -265,7 +235,7 @@ class CheckpointManager:
         Returns:
             The checkpoint's folder, or None if no save was due.
         """
-        run = self._require_run("save_if_due")
+        run = self._folders.require_run("save_if_due")
         if not self._accelerator.sync_gradients:
             return None
         steps = self._steps()
@@ -274,7 +244,7 @@ class CheckpointManager:
         if not self._core.is_due(steps, run):
             return None
         self._core.saver.pending.wait()
-        if self._is_automatic:  # Rank 0 may have saved alone.
+        if self._folders.is_automatic:  # Rank 0 may have saved alone.
             self._project.iteration = self._cluster.on_first("save_state", lambda: self._project.iteration)
         return self._save(self._frontend.models(), None, True, None, metrics, {}, alone=False)
 
@@ -311,7 +281,7 @@ class CheckpointManager:
             if is_url(input_dir) and not is_weights_alone:
                 download(partial(locate, input_dir), folder, find_nodes("load_state", folder, self._cluster))
         else:
-            run = self._require_run("load_state without a folder")
+            run = self._folders.require_run("load_state without a folder")
             if not (found := candidates("load_state", run, self._cluster)):
                 raise UsageError(f"{run.folder} holds no checkpoint. resume() allows a first run without one.")
             folder = run.folder / found[0].name
@@ -342,7 +312,7 @@ class CheckpointManager:
         """
         self._core.saver.pending.wait()
         require_hyperparameters(hyperparameters)
-        run = self._require_run("resume")
+        run = self._folders.require_run("resume")
         plan, damaged = newest_intact(run, self._cluster, self._plan)
         if plan is None:
             run.quarantine(self._cluster, damaged)
@@ -357,7 +327,9 @@ class CheckpointManager:
         if position is None and self._cluster.rank == 0:
             logger.warning(f"No data position was recorded in {folder}: batches() starts at the first batch.")
         epoch, samples = (position.epoch, position.samples) if position else (None, None)
-        return Progress(self._as_given(folder), step, epoch, samples, dict(manifest.metrics) if manifest else {})
+        return Progress(
+            self._folders.as_given(folder), step, epoch, samples, dict(manifest.metrics) if manifest else {}
+        )
 
     def batches(self, loader: Any, epochs: int | None = 1) -> Iterator[Any]:
         """Yields the training loader's batches from the next unseen one, in the order of an unbroken run.
@@ -402,8 +374,8 @@ class CheckpointManager:
         self._core.apply(plan, hyperparameters=hyperparameters)
         for optimizer in in_train_mode:  # It changes the weights, so it comes after the proof.
             optimizer.train()
-        if self._run and self._is_automatic:
-            self._project.iteration = max(self._project.iteration, self._run.next_number(self._cluster))
+        if self._folders.run and self._folders.is_automatic:
+            self._project.iteration = max(self._project.iteration, self._folders.run.next_number(self._cluster))
         manifest = plan.checkpoint.manifest
         self._measured = (plan.checkpoint.folder, manifest.optimizer_steps, manifest.metrics) if manifest else None
         self._counted = next((model for model in plan.models if model.has_optimizer), None)
@@ -414,25 +386,6 @@ class CheckpointManager:
             self._counted = next((model for model in models or self._frontend.models() if model.has_optimizer), None)
         return self._counted.backend.optimizer_steps(recount) if self._counted else 0
 
-    def _fixed(self, run: Address) -> Path:
-        self._start = None if local_path(run).is_absolute() else Path.cwd()
-        return local_path(run).absolute()
-
-    def _as_given(self, folder: Path) -> Path:
-        """A checkpoint of the run, relative if the run's folder was and that still leads to it."""
-        return folder.relative_to(self._start) if self._start and self._start == Path.cwd() else folder
-
-    def _require_run(self, what: str) -> Run:
-        if self._run is None:
-            raise UsageError(f"{what}: the manager needs a `root`, or a project with automatic checkpoint naming.")
-        return self._run
-
-    def _target(self, output_dir: Address | None, step: int) -> Path:
-        if output_dir is not None and not self._is_automatic:
-            return local_path(output_dir).absolute()
-        name = f"checkpoint_{self._project.iteration}" if self._is_automatic else f"checkpoint-{step}"
-        return self._require_run("save_state without a folder").folder / name
-
 
 def _after(first: Callable[[], None], then: Callable[[], None]) -> None:
     first()
@@ -442,13 +395,6 @@ def _after(first: Callable[[], None], then: Callable[[], None]) -> None:
 def _is_in_train_mode(optimizer: Any) -> bool:
     """A schedule-free optimizer is saved in eval mode, and a load would undo the script's earlier `train()`."""
     return hasattr(optimizer, "train") and any(group.get("train_mode") for group in optimizer.param_groups)
-
-
-def _refuse_taken(folder: Path) -> None:
-    if state_of(LocalPath(folder)) in (State.COMPLETE, State.STOCK):
-        raise UsageError(
-            f"Checkpoint directory {folder} already exists. Call load_state() or resume() to go on from it."
-        )
 
 
 def _as_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:

@@ -27,7 +27,7 @@ from accel_ckpt.training.log import logger
 from accel_ckpt.training.resume import named_on_the_line, newest_intact
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save.parts import SaveInfo
-from accel_ckpt.training.save.pipeline import SaveRequest
+from accel_ckpt.training.save.request import SaveRequest
 from accel_ckpt.training.triggers import SAVE_FILE
 
 _NOT_FOR_THE_HUB = ["*.accel_ckpt*", f"{DAMAGED}/*", SAVE_FILE]

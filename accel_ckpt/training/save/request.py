@@ -1,0 +1,41 @@
+"""A save as a frontend asks for it, and once it has a folder to write into."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from accel_ckpt.store.draft import Draft
+from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.cluster.nodes import Nodes
+from accel_ckpt.training.run import Run
+from accel_ckpt.training.save.ancestry import Place
+from accel_ckpt.training.save.parts import SavedParts, SaveInfo
+from accel_ckpt.training.staging.writer import Writer
+
+
+@dataclass(frozen=True)
+class SaveRequest:
+    folder: Path
+    models: list[LiveModel]
+    write: Callable[[Writer], SavedParts]
+    """Runs on every rank's training thread, so it may use collectives."""
+    info: SaveInfo
+    run: Run | None = None
+    """Given if the checkpoint lies in a run's folder."""
+    before: Callable[[], None] | None = None
+    """On each node, before anything is written. It may refuse the save."""
+    weights_only: bool = False
+    may_hide: bool = True
+    """False if the user's code expects the folder to be there while it is written."""
+
+
+@dataclass(frozen=True)
+class StagedSave:
+    """A save that has a folder to write into. Only leaders use the draft."""
+
+    request: SaveRequest
+    nodes: Nodes
+    draft: Draft
+    staging: Path
+    place: Place
+    started: float
