@@ -96,3 +96,7 @@ def remote(work, ram):
 
 def nodes(work, ram):
     subprocess.run([sys.executable, "-m", "benchmarks.training", "400M", work / "saved", "two_nodes"], check=True)
+
+
+def moves(work, ram):
+    subprocess.run([sys.executable, "-m", "benchmarks.moves", "400M", work / "moves"], check=True)

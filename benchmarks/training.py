@@ -19,7 +19,7 @@ import torch.distributed.checkpoint as dcp
 
 from accel_ckpt import CheckpointManager
 from accel_ckpt.training import checkpointer
-from accel_ckpt.training.cluster import ranks
+from accel_ckpt.training.cluster.link import Link
 from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.load import prove
 from accel_ckpt.training.save.coverage import Coverage
@@ -196,7 +196,7 @@ def steady_state(size, folder):
 
 
 def two_nodes(size, folder):
-    """Each rank has a folder of its own. Also counts what one save sends through the key-value store."""
+    """Each rank has a folder of its own. Also counts what one save sends to rank 0."""
     job, watch = trained_job(size), Stopwatch()
     own = folder / f"node-{job.rank}" / "checkpoint"
     bare, whole = CheckpointManager(job.accelerator, unsharded=False), CheckpointManager(job.accelerator)
@@ -206,9 +206,9 @@ def two_nodes(size, folder):
         with watch(name):
             manager.save_state(own)
     clear(folder)
-    with mock.patch.object(ranks, "pickle", mock.Mock(wraps=pickle)) as counted:
+    with mock.patch.object(Link, "put", autospec=True, side_effect=Link.put) as counted:
         bare.save_state(folder / "shared")
-        sent = [len(pickle.dumps(call.args[0])) for call in counted.dumps.call_args_list]
+        sent = [len(pickle.dumps(call.args[2])) for call in counted.call_args_list]
     clear(folder)
     counts = [None, None]
     dist.all_gather_object(counts, {"meetings in a save": len(sent), "bytes that a rank sends to them": sum(sent)})
