@@ -41,7 +41,12 @@ class Crew:
         self._prefix, self._round = "", 0
 
     def join(self) -> None:
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        started = (
+            int(os.environ.get(name, 1)) for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
+        )
+        if "WORLD_SIZE" not in os.environ and max(started) > 1:
+            self.loss = "srun or mpirun has started ranks that know nothing of each other. Have it start torchrun"
+        elif int(os.environ.get("WORLD_SIZE", 1)) > 1:
             try:
                 store, rank, world = next(rendezvous("env://", timeout=timedelta(seconds=PATIENCE_SECONDS)))
                 # torchrun's store outlives a restart, and its nodes may differ in their counts of restarts.

@@ -6,18 +6,21 @@ committed by writing the manifest there, and then moved up, the manifest last.
 
 import json
 import os
+import re
 import time
 from pathlib import Path
 
-from accel_ckpt.errors import DamageError, UnsupportedError
-from accel_ckpt.formats.names import COUNTED_BY_STOCK
+from accel_ckpt.errors import DamageError, UnsupportedError, unless_damaged
+from accel_ckpt.formats.names import COUNTED_BY_STOCK, STOCK_FOLDER, STOCK_STATE
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
+from accel_ckpt.store.abilities import is_on_a_local_disk
 from accel_ckpt.store.checksums import check_file
 from accel_ckpt.store.folder import (
     EVERYTHING,
     MANIFEST,
     MARK,
+    MODEL_INFO,
     PREPARED,
     STAGING,
     State,
@@ -25,11 +28,15 @@ from accel_ckpt.store.folder import (
     marked_for_deletion,
     state_of,
 )
-from accel_ckpt.store.lock_file import RUN_LOCK
-from accel_ckpt.store.locks import exclusively
+from accel_ckpt.store.locks import exclusively, has_locks
 from accel_ckpt.store.manifest import Manifest, listed_files
 from accel_ckpt.store.sidecar import SIDECARS
 
+_OF_A_SAVE = re.compile(
+    rf"{STOCK_STATE.pattern}|{STOCK_FOLDER.pattern}|{re.escape(MANIFEST)}|{MODEL_INFO}|run_state|latest|zero_to_\w+\.py"
+    r"|(adapter_|pytorch_)?model(_fsdp)?(_\d+)?\.(safetensors|bin)|sampler(_\d+)?\.bin|training_args\.bin"
+)
+_STILL_SECONDS = 10.0
 _PREPARED = Path(STAGING, PREPARED)
 
 
@@ -68,6 +75,17 @@ def _id_in(file: Path) -> str | None:
         return Manifest.read(LocalPath(file)).id
     except (DamageError, UnsupportedError):  # Absent, half-written, or not ours to judge here.
         return None
+
+
+def wait_for_its_mover(folder: Path) -> None:
+    """For a reader, where no lock shows whether the job that is moving a save up is alive: watches it for a while."""
+    here, seen, since = LocalPath(folder), None, time.monotonic()
+    if not is_moving(here) or (is_on_a_local_disk(folder) and has_locks(folder / STAGING / MANIFEST)):
+        return
+    while is_moving(here) and time.monotonic() - since < _STILL_SECONDS:
+        if seen != (seen := unless_damaged(lambda: [(name, (here / name).size()) for name in here.files()])):
+            since = time.monotonic()
+        time.sleep(0.2)
 
 
 def finish_move(folder: Path) -> None:
@@ -138,7 +156,10 @@ def mark(folder: Path, doomed: list[str]) -> None:
 
 def _doomed_files(folder: Path) -> list[str]:
     names = marked_for_deletion(LocalPath(folder))
-    return [name for name in _all_files(folder) if name not in (MARK, RUN_LOCK)] if names == EVERYTHING else names
+    if names != EVERYTHING:
+        return names
+    # The user may have put files there since the crash, so only what every save writes is taken for ours.
+    return [name for name in _all_files(folder) if _OF_A_SAVE.fullmatch(name.partition("/")[0])]
 
 
 def _owned_files(folder: Path) -> list[str]:

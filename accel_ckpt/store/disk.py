@@ -4,7 +4,7 @@ import ctypes
 import errno
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -145,12 +145,17 @@ def move(source: Path, target: Path) -> None:
         target.unlink(missing_ok=True)
         copy_file(LocalPath(source), target)
         flush(target.parent)
+        if target.stat().st_size != source.stat().st_size:
+            raise OSError(errno.EBUSY, "Another job is writing it too", str(target))
         source.unlink()
 
 
 def move_folder(source: Path, target: Path) -> None:
     """Where that takes several steps, the target is marked incomplete meanwhile, and a manifest moves last."""
-    if not _rename_folder(source, target):
+    if source.is_symlink():  # What it leads to is not ours to move.
+        target.symlink_to(source.resolve())
+        source.unlink()
+    elif not _rename_folder(source, target):
         make_folder(target)
         if not (mark := target / MARK).exists():
             write_new(mark, b"{}")
@@ -213,9 +218,9 @@ def remove_if_empty(folder: Path) -> None:
             folder.rmdir()
 
 
-def empty(folder: Path, but: str) -> None:
+def empty(folder: Path, but: Container[str]) -> None:
     for entry in folder.iterdir():
-        if entry.name != but:
+        if entry.name not in but:
             remove_tree(entry)
 
 

@@ -61,7 +61,7 @@ class Draft:
         while not self._take_lock(is_last_try=time.monotonic() > deadline):
             time.sleep(_POLL_SECONDS)
         if self.mode is Mode.HIDDEN:
-            disk.empty(self._home, but=RUN_LOCK)
+            disk.empty(self._home, but=[RUN_LOCK])
         elif self.mode is Mode.DIRECT and set(LocalPath(self.folder).names()) <= {RUN_LOCK}:
             commit.mark(self.folder, EVERYTHING)
         else:
@@ -74,6 +74,8 @@ class Draft:
         abilities = abilities_of((self._hide_in or self.folder.parent) if is_new else self.folder)
         if_new = Mode.HIDDEN if abilities.renames_folders else Mode.DIRECT
         self.mode = if_new if is_new and self._hide_in else Mode.STAGED
+        if self.mode is Mode.HIDDEN and self._home.is_symlink():
+            raise CheckpointError(f"{self._home} is a link, where a save makes a folder of its own. Remove the link.")
         disk.make_folder(self._home)
         try:
             self._lock = lock_folder(self._home)
@@ -117,7 +119,9 @@ class Draft:
 
     def abandon(self) -> None:
         if self._lock and self._home.is_dir():
-            disk.empty(self._home, but=RUN_LOCK) if self.mode is Mode.HIDDEN else commit.tidy(self.folder)
+            if self.mode is Mode.DIRECT:  # All in it is this save's. The mark goes last.
+                disk.empty(self.folder, but=BOOKKEEPING)
+            disk.empty(self._home, but=[RUN_LOCK]) if self.mode is Mode.HIDDEN else commit.tidy(self.folder)
             self.release()
             disk.remove_if_empty(self._home)
 
@@ -166,7 +170,7 @@ def clear_if_idle(folder: Path) -> bool:
         return False
     except FileNotFoundError:
         return True
-    disk.empty(folder, but=RUN_LOCK) if HIDDEN.fullmatch(folder.name) else commit.tidy(folder)
+    disk.empty(folder, but=[RUN_LOCK]) if HIDDEN.fullmatch(folder.name) else commit.tidy(folder)
     del lock
     disk.remove_if_empty(folder)
     return True
@@ -176,7 +180,7 @@ def clear_hidden(parent: Path, like: str | None = None) -> None:
     """With `like`, only those whose names differ from it in their numbers: the folder may hold other jobs' saves."""
     kind = like and re.sub(r"\d+", "0", hidden_name(Path(like)))
     for name in LocalPath(parent).names():
-        if HIDDEN.fullmatch(name) and kind in (None, re.sub(r"\d+", "0", name)):
+        if HIDDEN.fullmatch(name) and not (parent / name).is_symlink() and kind in (None, re.sub(r"\d+", "0", name)):
             clear_if_idle(parent / name)
         elif name.startswith(PROBE):
             with suppress(FileNotFoundError):  # It was a live job's.

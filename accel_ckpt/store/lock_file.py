@@ -17,7 +17,7 @@ TAKEN = (errno.EAGAIN, errno.EACCES)
 BEAT_SECONDS = 4.0
 STALE_SECONDS = 30.0
 """A holder on another machine that has not rewritten its file for this long is taken to be dead."""
-_LENGTH = 128
+_LENGTH = 256
 
 
 class Busy(CheckpointError):
@@ -71,7 +71,7 @@ class _Held:
         # A full disk must not turn into a failure to resume. A lost beat only lets a second job in sooner.
         with self._writing, suppress(OSError):
             if not self._is_given_up.is_set():
-                os.pwrite(self._descriptor, f"{self.name}\n{number}".ljust(_LENGTH).encode(), 0)
+                os.pwrite(self._descriptor, f"{self.name}\n{_boot()}\n{number}".ljust(_LENGTH).encode(), 0)
                 os.fsync(self._descriptor)
 
     def give_up(self) -> None:
@@ -86,10 +86,11 @@ class _Held:
 def _take(file: Path, run: Path) -> int:
     has_broken_in = False
     while True:
-        descriptor = os.open(file, os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         is_free, text = _try_to_lock(descriptor), os.pread(descriptor, _LENGTH, 0).decode(errors="replace")
         holder = _holder(text)
         is_elsewhere = " on " in holder and not holder.endswith(f" on {socket.gethostname()}")
+        is_elsewhere |= text.count("\n") > 1 and text.split("\n")[1] != _boot()  # A pod's successor has its name.
         if not is_elsewhere and (is_free or (has_broken_in and not holder)):
             if is_still_at(descriptor, file):  # Or the job before has just removed it, and it keeps nobody out.
                 return descriptor
@@ -127,6 +128,11 @@ def _read(file: Path) -> str:
             return opened.read(_LENGTH).decode(errors="replace")
     except FileNotFoundError:
         return ""
+
+
+def _boot() -> str:
+    file = Path("/proc/sys/kernel/random/boot_id")
+    return file.read_text().strip() if file.exists() else ""
 
 
 def _holder(text: str) -> str:

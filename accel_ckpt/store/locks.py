@@ -154,3 +154,12 @@ def exclusively(file: Path) -> Iterator[bool]:
 def is_being_read(folder: Path) -> bool:
     with exclusively(folder / MANIFEST) as is_free:
         return not is_free
+
+
+def has_locks(file: Path) -> bool:
+    try:
+        with file.open("rb") as opened:
+            fcntl.flock(opened, fcntl.LOCK_UN)
+    except OSError as error:
+        return error.errno == errno.ENOENT
+    return True

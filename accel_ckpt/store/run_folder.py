@@ -50,6 +50,10 @@ class RunEntry:
     def health(self) -> str | None:
         return self.manifest.health if self.manifest else None
 
+    def is_healthier_than(self, other: "Manifest") -> bool:
+        """One that nobody has looked at may hold the same Inf."""
+        return (self.health, other.health) in (("finite", "inf"), ("finite", "nan"), ("inf", "nan"), (None, "nan"))
+
     @property
     def series(self) -> str:
         """The same for names that differ only in their numbers."""

@@ -10,7 +10,7 @@ from accel_ckpt.store import commit, disk, draft, lineage
 from accel_ckpt.store.folder import STAGING, State
 from accel_ckpt.store.lineage import Line
 from accel_ckpt.store.locks import Lock, is_being_read, lock_run
-from accel_ckpt.store.manifest import Manifest, severity
+from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.retention import Retention, best_of, last_healthy
 from accel_ckpt.store.run_folder import (
     NAMED_AUTOMATICALLY,
@@ -116,7 +116,7 @@ class Run:
         """Whether the `new` save may not take the place of the `old` one, which has its name."""
         entries, line, rule = self.entries(), Line.ending_in(new), self._retention.keep_best
         healthy = last_healthy([*filter(line.holds, entries), RunEntry(old.folder, old.state, new)])
-        if healthy.key == old.key if healthy else severity(old.health) < severity(new.health):
+        if healthy.key == old.key if healthy else old.is_healthier_than(new):
             return True
         if old.manifest is None:
             return False

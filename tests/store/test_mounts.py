@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
 from accel_ckpt.store import lock_file
+from accel_ckpt.store.draft import Draft
 from accel_ckpt.store.locks import lock_run
 from tests.support import files, mounts
 from tests.support.jobs import Job, assert_same_tensors
@@ -125,3 +126,25 @@ def test_a_silent_nodes_lock_is_taken_over_and_a_live_ones_is_not(tmp_path):
         assert b"has taken" in holder.communicate(b"\n", timeout=20)[1]
         lock.require_held()
         assert (tmp_path / lock_file.RUN_LOCK).exists()
+
+
+def after_a_kill_on_a_mount(top):
+    mounts.imitate("gcsfuse", lambda path: path.startswith(f"{top}/"))
+    job = Job("single")
+    manager = CheckpointManager(job.accelerator)
+    with mock.patch.object(Draft, "commit", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        manager.save_state(top / "out")
+    (top / "out/accel_ckpt.json").write_text("{")
+    assert [entry.state for entry in accel_ckpt.ls(top)] == ["incomplete"]
+    (top / "out/notes.txt").write_text("mine")
+    manager.save_state(top / "out/final")
+    (top / "precious").mkdir(), (top / "precious/file").touch()
+    (top / ".step-1.accel_ckpt.new").symlink_to(top / "precious")
+    for name in ("out", "step-9"):
+        manager.save_state(top / name)
+
+
+def test_clearing_up_after_a_kill_takes_nothing_of_the_users(tmp_path):
+    run_ranks(after_a_kill_on_a_mount, 1, tmp_path, deadline=40)
+    assert [(tmp_path / name).is_file() for name in ("out/notes.txt", "precious/file")] == [True, True]
+    assert accel_ckpt.verify(tmp_path / "out/final").ok

@@ -99,8 +99,9 @@ def find_nodes(action: str, folder: Path, cluster: Cluster, is_run: bool = False
     checkpoint = folder / "checkpoint" if is_run else folder
     groups, token = cluster.agree(action, lambda: (_identity(checkpoint), checkpoint.resolve().name), plan)
     if token:
-        groups = _probe(action, folder, Nodes(cluster, groups), token)
-        _probed[tuple(key)] = groups
+        groups, is_sure = _probe(action, folder, Nodes(cluster, groups), token)
+        if is_sure:
+            _probed[tuple(key)] = groups
         if len(groups) > 1 and cluster.rank == 0:
             logger.info(f"The ranks do not share {folder}: each of {len(groups)} nodes keeps its own ranks' files.")
     return Nodes(cluster, groups)
@@ -118,8 +119,8 @@ def _identity(folder: Path) -> _Identity:
     return machine(), os.stat(existing).st_dev, str(resolved.parent)
 
 
-def _probe(action: str, folder: Path, sites: Nodes, token: str) -> list[list[int]]:
-    """Each machine leaves a file, and looks for the others'."""
+def _probe(action: str, folder: Path, sites: Nodes, token: str) -> tuple[list[list[int]], bool]:
+    """Each machine leaves a file, and looks for the others'. Also returns whether all could write theirs."""
     own, is_new = folder / f"{token}.{sites.cluster.rank}", not folder.exists()
 
     def leave() -> dict[int, str]:
@@ -159,4 +160,4 @@ def _probe(action: str, folder: Path, sites: Nodes, token: str) -> list[list[int
                 folder.rmdir()
 
     sites.each(action, clear)
-    return groups
+    return groups, len(left) == len(sites.groups)

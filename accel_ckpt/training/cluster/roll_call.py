@@ -86,6 +86,8 @@ class RollCall:
             self._is_alone_at[earlier.site] = self._was_alone = False
         is_expected_alone = self._is_alone_at.get(call.site, self._was_alone)
         seconds = min(SHORT_SECONDS if is_expected_alone else LONG_SECONDS, cluster.timeout)
+        if self._is_alone_at.get(call.site) is False:  # All have come to this line before, so one is only slow.
+            seconds = cluster.timeout
         self._board.append(call)
         if len(self._board) > _REMEMBERED:
             forgotten = self._board.pop(0)
@@ -115,13 +117,18 @@ class RollCall:
 
     def _answer(self, cluster: Cluster, own: Call) -> Call:
         call: Call | None = None
+        started = time.monotonic()
 
         def is_decided(store: Any) -> bool:
             nonlocal call
             board = {each["id"]: Call(**each) for each in json.loads(store.compare_set(_BOARD, "", "") or "[]")}
             self._signed &= board.keys()
             call = board.get(call.id) if call else None
-            if not call and (call := _match(own, [each for each in board.values() if each.id not in self._signed])):
+            # A save that rank 0 has made from another line may be followed at once by the one that this rank means.
+            is_late = time.monotonic() - started > min(LONG_SECONDS, cluster.timeout / 2)
+            unsigned = (each for each in board.values() if each.id not in self._signed)
+            meant = [each for each in unsigned if is_late or each.state == "open" or each.site == own.site]
+            if not call and (call := _match(own, meant)):
                 self._signed.add(call.id)
                 store.add(call.key, 1)
             return bool(call and call.state in ("together", "saved"))

@@ -11,6 +11,7 @@ import secrets
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -68,9 +69,11 @@ class Server:
 
     def _accept(self) -> None:
         while True:
-            with suppress(ConnectionError):  # The caller has hung up already.
+            try:
                 connection, _ = self._listener.accept()
                 threading.Thread(target=self._serve, args=(connection,), name="accel_ckpt peer", daemon=True).start()
+            except (OSError, RuntimeError):  # Out of descriptors or threads for now. A reader reports what it misses.
+                time.sleep(0.1)
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, suppress(OSError):  # The reader is done, or reports the broken connection itself.

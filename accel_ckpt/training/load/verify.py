@@ -13,7 +13,7 @@ from accel_ckpt.checkpoint.find import open_exactly
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
 from accel_ckpt.errors import DamageError, Problem, UsageError, escape, first_few
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store import parity
+from accel_ckpt.store import commit, parity
 from accel_ckpt.store.folder import State, state_of
 from accel_ckpt.store.lineage import recorded_line
 from accel_ckpt.store.locks import ReadLease
@@ -89,6 +89,7 @@ def verify(folder: Path, models: list[LiveModel], cluster: Cluster) -> VerifiedC
     nodes = find_nodes("load_state", folder, cluster)
     if not nodes.each("load_state", folder.is_dir, any):
         raise UsageError(f"Tried to find {folder} but the folder does not exist.")
+    nodes.each("load_state", lambda: commit.wait_for_its_mover(folder))
     settle_commits("load_state", nodes, [folder])  # DeepSpeed and torch open files by their final paths.
     refuse_half_written(nodes, folder)
     gather(nodes, folder)

@@ -117,13 +117,12 @@ class Coverage:
     def _measure(self, key: Key, span: Span) -> None:
         self._measured.append((key, digests.measure(span)))
         is_trained = key.role not in (BUFFER, ROUNDED) and key not in self._inventory.frozen
-        is_trained &= key._replace(role=WEIGHT if key.role == MASTER else key.role, rank=None) not in self._never_finite
-        if (
-            is_trained
-            and (not key.model or self._records[key.model].trained)
-            and (found := health_of(span)) != "finite"
-        ):
-            self._not_finite[key] = found
+        if is_trained and (not key.model or self._records[key.model].trained):
+            weight = key._replace(role=WEIGHT if key.role == MASTER else key.role, rank=None)
+            if (found := health_of(span)) == "finite":  # It may have been given its first values only later.
+                self._never_finite.discard(weight)
+            elif weight not in self._never_finite:
+                self._not_finite[key] = found
 
     def _compare_ranks(self, reports: list[dict[Key, Digest]]) -> dict[int, list[Key]]:
         self._digests.values |= reports[0]

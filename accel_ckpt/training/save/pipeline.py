@@ -108,7 +108,12 @@ class Saver:
         draft = Draft(folder, (run.bookkeeping if run else folder.parent) if may_hide else None)
 
         def begin() -> tuple[Place, Mode]:
-            run.clear_leftovers() if run else clear_hidden(folder.parent, like=folder.name)
+            try:
+                run.clear_leftovers() if run else clear_hidden(folder.parent, like=folder.name)
+            except (OSError, CheckpointError) as error:  # They may be another user's.
+                self._warn_once(
+                    f"What earlier saves left in {folder.parent} was not cleared away: {error}", "leftovers"
+                )
             if request.before:
                 request.before()
             disk.require_space(folder, sum(sizes[rank] for rank in nodes.own))

@@ -7,7 +7,7 @@ from accel_ckpt.location import LocalPath
 from accel_ckpt.store.checksums import check_file
 from accel_ckpt.store.draft import BOOKKEEPING, keep_a_copy, require_written
 from accel_ckpt.store.folder import State
-from accel_ckpt.store.manifest import FileRecord, Health, Manifest, now, severity
+from accel_ckpt.store.manifest import FileRecord, Health, Manifest, now
 from accel_ckpt.store.run_folder import entry_of
 from accel_ckpt.store.sinks import flush_and_hash
 from accel_ckpt.training.log import logger
@@ -79,7 +79,7 @@ def _spare_the_old(request: SaveRequest, new: Manifest) -> None:
     entry = entry_of(LocalPath(request.folder))
     if entry is None or entry.state is State.INCOMPLETE or entry.error:
         return
-    is_healthier = severity(entry.health) < severity(new.health)
+    is_healthier = entry.is_healthier_than(new)
     if request.run.must_keep(entry, new) if request.run else is_healthier:
         kept = keep_a_copy(request.folder, entry.manifest)
         what = "a checkpoint from before the run diverged" if is_healthier else "one of the best checkpoints"

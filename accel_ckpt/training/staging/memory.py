@@ -64,7 +64,8 @@ def _in_use(group: Path, is_old: bool) -> int:
     usage = dict(row.partition(" ")[::2] for row in _text(group / "memory.stat").splitlines())
     total = _text(group / ("memory.usage_in_bytes" if is_old else "memory.current"))
     found = usage.get("total_rss" if is_old else "anon", total).strip()
-    return int(found) if found.isdigit() else psutil.Process().memory_info().rss
+    shared = usage.get("total_shmem" if is_old else "shmem", "0")  # As in /dev/shm, which does not give way.
+    return int(found) + int(shared) if found.isdigit() else psutil.Process().memory_info().rss
 
 
 def _text(file: Path) -> str:

@@ -1,6 +1,7 @@
 """CheckpointManager: `save_state` and `load_state` that lose nothing, and a run that looks after itself."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -111,6 +112,8 @@ class CheckpointManager:
         """The folder last saved or loaded, its optimizer steps and its metrics."""
         if background:  # A save in flight may still need the process groups, which this call destroys.
             accelerator.end_training = partial(_after, self._core.saver.pending.wait, accelerator.end_training)
+        with suppress(UsageError):  # The models may not all be prepared yet. A save raises what is still wrong then.
+            self._core.note_untrained(self._frontend.models())
         self._folders = Folders(self._core, root, self._project)
         if config.retention.is_set or every_steps or every_minutes:
             self._folders.require_run("`keep_last`, `keep_every`, `keep_best`, `every_steps` and `every_minutes`")
