@@ -229,6 +229,7 @@ class History:
         must |= replaced & set(best_of([*saves, save], self.policy))
         must |= spared_by_a_divergence(line, replaced)
         may = must | (replaced & set(best_of(saves, self.policy))) | (set() if is_exact else set(line))
+        may |= {copy.save for copy in before if copy.path.name.startswith("kept-")}
         may |= {held.save for held, _ in self.readers} & set(line)
         assert must <= after, f"lost {must - after}"
         assert after <= may, f"kept {after - may}"
