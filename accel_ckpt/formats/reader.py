@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from accel_ckpt.errors import Problem
 from accel_ckpt.location import Location
-from accel_ckpt.view import Groups, ModelView
+from accel_ckpt.view import Groups, ModelView, OptimizerView
 
 
 @dataclass
@@ -41,6 +41,10 @@ class Reader(ABC):
     @abstractmethod
     def view(self, groups: Groups | None = None) -> ModelView:
         """Reads headers only. `groups` names the optimizer's parameters, for formats that do not."""
+
+    def optimizer(self) -> OptimizerView | None:
+        """For a format whose optimizer has files of its own, which `view` does not open."""
+        return None
 
     def models(self) -> list[str]:
         """The keys of the models, in a format that can hold several."""
