@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.errors import CheckpointError, UsageError, escape
 from accel_ckpt.formats import limits
+from accel_ckpt.formats.rank_files.reader import RankFilesReader
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.folder import UNSHARDED
@@ -35,6 +36,8 @@ class Configs(NamedTuple):
 def find_configs(checkpoint: SavedCheckpoint, model: SavedModel, given: Address | None) -> Configs:
     folder = checkpoint.folder
     places = [folder / UNSHARDED / model.name, folder / model.name, folder]
+    if isinstance(model.reader, RankFilesReader):
+        places[:0] = [model.location / "lora_adapter", model.location / "huggingface"]
     if model.info:
         places[:0] = [model.info, model.info / "base"]
     if not checkpoint.is_whole_folder and model.location.is_dir():

@@ -7,6 +7,7 @@ from accel_ckpt.checkpoint.checks import check_completeness
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, open_folder, positioned_models
 from accel_ckpt.errors import CheckpointError, DamageError, UsageError, escape, first_few, unless_damaged
 from accel_ckpt.formats.names import INDEX_SUFFIX, LATEST, LORA_STEM, SHARD_NUMBER, STOCK_FOLDER, TRAINER_STATE
+from accel_ckpt.formats.rank_files.reader import roles_in
 from accel_ckpt.formats.registry import READERS, is_part, model_keys
 from accel_ckpt.formats.state_dict import indexed_files, is_index
 from accel_ckpt.formats.text import read_text
@@ -128,6 +129,8 @@ def _as_stock(folder: Location, checkpoint: SavedCheckpoint, whole_only: bool) -
     names = folder.names()
     if tags := [folder / name for name in names if not name.startswith(".") and is_tag_folder(folder / name)]:
         return _newest_tag(folder, tags, whole_only)
+    if roles := roles_in(folder, names):
+        return SavedCheckpoint(folder, {role: SavedModel(role, folder / role) for role in roles})
     for name in ("model_and_optim", "model"):  # Where OLMo-core and OLMo keep theirs.
         if name in names and any(map(is_part, (folder / name).names())):
             return replace(_single(folder / name), folder=folder, is_whole_folder=True)

@@ -83,8 +83,8 @@ class SavedModel:
         for alias, owner in ties.items():
             if owner in view.weights:
                 view.weights[alias] = view.weights[owner]
-        if with_optimizer and self.optimizer and view.optimizer is None:
-            view.optimizer = read_optimizer(self.optimizer, view, groups)
+        if with_optimizer and view.optimizer is None:
+            view.optimizer = read_optimizer(self.optimizer, view, groups) if self.optimizer else self.reader.optimizer()
         return view.with_clean_names()
 
 

@@ -2,12 +2,14 @@
 
 from accel_ckpt.errors import DamageError, UnsupportedError
 from accel_ckpt.formats.dcp.reader import DcpReader
+from accel_ckpt.formats.distributed_safetensors import DistributedSafetensorsReader
+from accel_ckpt.formats.rank_files.reader import RankFilesReader
 from accel_ckpt.formats.reader import Reader
 from accel_ckpt.formats.state_dict import StateDictReader
 from accel_ckpt.formats.zero.shards import ZeroReader
 from accel_ckpt.location import Location
 
-READERS: list[type[Reader]] = [ZeroReader, DcpReader, StateDictReader]
+READERS: list[type[Reader]] = [ZeroReader, RankFilesReader, DistributedSafetensorsReader, DcpReader, StateDictReader]
 """The first that detects a location reads it."""
 
 

@@ -10,8 +10,8 @@ from accel_ckpt.formats.names import INDEX_SUFFIX, TORCH_SUFFIXES
 from accel_ckpt.formats.reader import Findings, Reader
 from accel_ckpt.formats.safetensors import is_safetensors, read_safetensors
 from accel_ckpt.formats.text import read_json
-from accel_ckpt.formats.torch_archive.pickles import UnknownObject
 from accel_ckpt.formats.torch_archive.read import flatten_tensors, read_torch_file
+from accel_ckpt.formats.torch_archive.sharded import is_wrapped_tensor
 from accel_ckpt.location import Location, inside
 from accel_ckpt.view import Groups, LazyTensor, ModelView, StridedView
 
@@ -107,7 +107,7 @@ def _read_single(file: Location, key: str | None = None) -> ModelView:
     value = next(iter(models.values())) if key is None else models[key]
 
     def refuse_hidden_weights(name: str, item: Any) -> None:
-        if isinstance(item, UnknownObject) and item.origin.startswith("torch._utils._rebuild"):
+        if is_wrapped_tensor(item):
             raise UnsupportedError(
                 f"{escape(file)} holds {escape(name)} as a sharded, sparse or quantized tensor. Only torch reads those."
             )

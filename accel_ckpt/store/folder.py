@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from accel_ckpt.errors import DamageError, Kind, damaged, unless_damaged
 from accel_ckpt.formats.names import LATEST, STOCK_FILE, STOCK_FOLDER
+from accel_ckpt.formats.rank_files.reader import roles_in
 from accel_ckpt.formats.registry import is_part
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.formats.zero.files import is_tag_folder
@@ -48,7 +49,8 @@ def state_of(folder: Location) -> State | None:
         return State.INCOMPLETE
     if any(STOCK_FILE.fullmatch(name) or STOCK_FOLDER.fullmatch(name) or is_part(name) for name in names):
         return State.STOCK
-    return State.STOCK if LATEST in names and any(is_tag_folder(folder / name) for name in names) else None
+    has_tags = LATEST in names and any(is_tag_folder(folder / name) for name in names)
+    return State.STOCK if has_tags or roles_in(folder, names) else None
 
 
 def is_moving(folder: Location) -> bool:

@@ -50,7 +50,18 @@ def _numpy_scalar(dtype: UnknownObject, content: bytes) -> Any:
     return struct.unpack(code, content)[0] if code else UnknownObject(dtype, content)
 
 
+def _attribute(owner: Any, name: str) -> Any:
+    """How protocol 2 names a class inside another."""
+    is_class = isinstance(owner, type) and issubclass(owner, UnknownObject)
+    return _stand_in(f"{owner.origin}.{name}") if is_class else UnknownObject(owner, name)
+
+
+def _stand_in(origin: str) -> type:
+    return type("UnknownObject", (UnknownObject,), {"origin": origin})
+
+
 ALLOWED: dict[str, Any] = {
+    "__builtin__.getattr": _attribute,
     "collections.OrderedDict": lambda pairs=(): dict(pairs),
     "collections.defaultdict": lambda factory=None: {},
     "_codecs.encode": lambda text, encoding: str.encode(text, "latin-1"),  # How protocol 2 writes bytes.
@@ -77,7 +88,7 @@ class _Unpickler(pickle._Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         origin = f"{module}.{name}"
         if origin not in self._known:
-            self._known[origin] = type("UnknownObject", (UnknownObject,), {"origin": origin})
+            self._known[origin] = _stand_in(origin)
         return self._known[origin]
 
     def persistent_load(self, identifier: Any) -> Any:

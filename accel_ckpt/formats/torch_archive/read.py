@@ -136,10 +136,17 @@ def _allowed(file: Location) -> dict[str, Any]:
         "torch._utils._rebuild_tensor_v3": lambda *given: tensor(*given[:4], dtype=given[6]),
         "torch._utils._rebuild_parameter": lambda data, *_: data,
         "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
-        "torch._tensor._rebuild_from_type_v2": lambda rebuild, _, arguments, state: rebuild(*arguments),
+        "torch._tensor._rebuild_from_type_v2": _of_subclass,
         "torch.storage.UntypedStorage": BY_NAME["uint8"],
         **{f"torch.{kind}": BY_NAME[name] for name, kind in STORAGE_CLASSES.items()},
     }
+
+
+def _of_subclass(rebuild: Callable[..., Any], _: Any, arguments: tuple[Any, ...], state: Any) -> Any:
+    """A wrapper such as DTensor has its data in its state."""
+    if isinstance(tensor := rebuild(*arguments), UnknownObject):
+        tensor.state = state
+    return tensor
 
 
 def flatten_tensors(

@@ -1,0 +1,79 @@
+"""One tensor from what each rank's file holds of it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from accel_ckpt.errors import DamageError, Kind, UnsupportedError, damaged, escape
+from accel_ckpt.formats.records import records_of
+from accel_ckpt.formats.torch_archive.sharded import is_wrapped_tensor, local_part
+from accel_ckpt.location import Location
+from accel_ckpt.tiles import joined
+from accel_ckpt.view import LazyTensor, StridedView
+
+
+class RankFile(NamedTuple):
+    file: Location
+    rank: int
+    value: Any
+    """What it holds, or one entry of that."""
+
+
+class Joined(NamedTuple):
+    tensor: LazyTensor
+    identity: object
+    """Equal for tied tensors."""
+    holders: Sequence[int] = ()
+    """The first rank to hold each part. None for a plain tensor, which is rank 0's."""
+    differs: bool = False
+    """Whether the ranks' plain tensors have different values, as a batch norm's statistics do."""
+
+
+def swapped(file: Location, was: str) -> DamageError:
+    return damaged(file, f"was written as {was}, and has been renamed or swapped", kind=Kind.MIXED_UP)
+
+
+def join(name: str, entries: Sequence[RankFile]) -> Joined:
+    """An entry's value is None if its file lacks the tensor."""
+    parts = {e.rank: local_part(e.file, name, e.value) for e in entries if is_wrapped_tensor(e.value)}
+    if not parts:
+        return _plain(name, entries)
+    for rank, part in parts.items():
+        if part.rank not in (None, rank):
+            raise swapped(entries[rank].file, f"the file of rank {part.rank}")
+    first_rank, first = next(iter(parts.items()))
+    odd = [e.file for e in entries if e.rank not in parts or parts[e.rank].whole != first.whole]
+    if odd and first.ranks == len(entries):
+        cause = f"does not hold {name} as {entries[first_rank].file.name} does: they are of different models"
+        raise damaged(odd[0], cause, kind=Kind.MIXED_UP)
+    pieces = [piece for part in parts.values() for piece in part.pieces]
+    if odd or not pieces:
+        raise _only_on_some(entries[first_rank].file, name)
+    try:
+        if len({tensor.dtype for tensor, _ in pieces}) > 1:
+            raise ValueError("its shards have different types")
+        tensor = joined(pieces)
+    except ValueError as error:
+        cause = f"holds shards of {name} that do not belong together: {error}"
+        raise damaged(entries[0].file.parent, cause, kind=Kind.MIXED_UP) from error
+    holders = {tuple(placement for _, placement in part.pieces): rank for rank, part in reversed(parts.items())}
+    identity = tuple((_identity(local), placement) for local, placement in pieces if local.numel)
+    return Joined(tensor, identity or name, sorted(holders.values()))
+
+
+def _plain(name: str, entries: Sequence[RankFile]) -> Joined:
+    tensors = [entry.value for entry in entries]
+    if not all(isinstance(tensor, LazyTensor) for tensor in tensors) or len({t.shape for t in tensors}) > 1:
+        raise _only_on_some(entries[0].file, name)
+    checksums = {tuple(record.crc for record in records_of([tensor])) for tensor in tensors}
+    return Joined(tensors[0], _identity(tensors[0]), differs=len(checksums) > 1)
+
+
+def _identity(tensor: LazyTensor) -> object:
+    return tensor.identity() if isinstance(tensor, StridedView) else tensor
+
+
+def _only_on_some(file: Location, name: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{escape(file.parent)} holds {escape(name)} on some ranks only, or in different shapes, in a layout that "
+        "accel_ckpt does not know. Gather the weights with the program that saved them."
+    )
