@@ -1,6 +1,5 @@
 """A model of the running job, and the `Backend` that knows how its state is spread over the ranks."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,11 +10,12 @@ from typing import Any, ClassVar, NamedTuple
 
 import torch
 from accelerate import utils as accelerate_utils
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 
 from accel_ckpt.checkpoint.saved import SavedModel, suffix
 from accel_ckpt.export.hf.save_rules import config_files, index_of
 from accel_ckpt.export.plan import ParameterIndex
+from accel_ckpt.training.backends.dtensors import span_of_dtensor
 from accel_ckpt.training.backends.wrappers import unwrap
 from accel_ckpt.training.cluster.ranks import own_rank
 from accel_ckpt.training.staging.writer import Writer
@@ -283,21 +283,10 @@ class Backend(ABC):
         return {name: Weight(self.span_of(t), not isinstance(t, torch.nn.Parameter)) for name, t in tensors}
 
     def span_of(self, tensor: Any) -> Span | None:
-        if not isinstance(tensor, DTensor):
-            return (
-                Span.whole(tensor, Sharing.OWN if self.is_rank_specific else Sharing.REPLICA)
-                if is_plain(tensor)
-                else None
-            )
-        local, first, rows = local_tensor(tensor), 0, tensor.shape[0] if tensor.dim() else 1
-        for axis, placement in enumerate(tensor.placements):
-            if type(placement) is Shard and placement.dim == 0:  # As `torch.chunk` cuts rows.
-                each = -(-rows // tensor.device_mesh.size(axis))
-                before = min(each * tensor.device_mesh.get_local_rank(axis), rows)
-                first, rows = first + before, min(each, rows - before)
-            elif not placement.is_replicate():
-                return Span.whole(local, Sharing.OWN)
-        return Span(local, 0, local.numel(), first * math.prod(tensor.shape[1:]), tensor.numel())
+        if isinstance(tensor, DTensor):
+            return span_of_dtensor(tensor)
+        sharing = Sharing.OWN if self.is_rank_specific else Sharing.REPLICA
+        return Span.whole(tensor, sharing) if is_plain(tensor) else None
 
     def gathered(self) -> AbstractContextManager[None]:
         """For a block that reads the whole parameters, on every rank."""

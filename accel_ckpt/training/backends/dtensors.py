@@ -1,0 +1,85 @@
+"""Where a live DTensor's local elements belong in the whole."""
+
+import math
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import planner
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from accel_ckpt.formats.meshes import Cut, placement_of
+from accel_ckpt.tiles import Placement
+from accel_ckpt.training.state.digests import Sharing, Span
+
+
+def span_of_dtensor(tensor: DTensor) -> Span:
+    local, cuts = tensor._local_tensor, _cuts_of(tensor)
+    if cuts is None or (placement := placement_of(tuple(tensor.shape), cuts)).part != local.shape:
+        return Span.whole(local, Sharing.OWN)
+    if any(cut.dim or cut.groups > 1 for cut in cuts):
+        return Span.whole(local, Sharing.SHARD)._replace(placement=placement)
+    first_row = placement.boxes[0].in_whole[0] if cuts and placement.boxes else 0
+    return Span(local, 0, local.numel(), first_row * math.prod(tensor.shape[1:]), tensor.numel())
+
+
+def _cuts_of(tensor: DTensor) -> list[Cut] | None:
+    """None if the rank's values are no part of the whole, as a partial sum's are not."""
+    mesh, cuts = tensor.device_mesh, []
+    if (coordinate := mesh.get_coordinate()) is None:
+        return None
+    for placement, ranks, position in zip(tensor.placements, mesh.shape, coordinate, strict=True):
+        if isinstance(placement, Shard | _StridedShard):
+            cuts.append(Cut(placement.dim, ranks, position, getattr(placement, "split_factor", 1)))
+        elif not placement.is_replicate():
+            return None
+    return cuts
+
+
+def for_dcp(value: Any) -> Any:
+    """The same memory in a form that DCP and a snapshot can take.
+
+    DCP takes a DTensor for one box, which a packed weight is not. And torch cannot pickle one that starts in the
+    middle of its storage, as a shard that `from_pretrained` has cut on the CPU does.
+    """
+    cuts = _cuts_of(value) if isinstance(value, DTensor) else None
+    if cuts is None or not (value.storage_offset() or any(cut.groups > 1 for cut in cuts)):
+        return value
+    local, placement = value._local_tensor.detach(), placement_of(tuple(value.shape), cuts)
+    return _Boxes(local, placement) if placement.part == local.shape else value
+
+
+class _Boxes(torch.Tensor):
+    """A local tensor with the methods through which DCP saves and loads any sharded one."""
+
+    placement: Placement
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, local: torch.Tensor, placement: Placement) -> "_Boxes":
+        boxes = local.as_subclass(cls)
+        boxes.placement = placement
+        return boxes
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _Boxes, (self.as_subclass(torch.Tensor), self.placement)
+
+    def size(self) -> torch.Size:  # type: ignore[override]
+        return torch.Size(self.placement.whole)
+
+    def __create_chunk_list__(self) -> list[ChunkStorageMetadata]:
+        return [ChunkStorageMetadata(torch.Size(box.in_whole), torch.Size(box.shape)) for box in self.placement.boxes]
+
+    def __create_write_items__(self, name: str, _: object) -> list[planner.WriteItem]:
+        return [
+            planner.WriteItem(
+                MetadataIndex(name, chunk.offsets),
+                planner.WriteItemType.SHARD,
+                tensor_data=planner.TensorWriteData(chunk, TensorProperties.create_from_tensor(self), self.size()),
+            )
+            for chunk in self.__create_chunk_list__()
+        ]
+
+    def __get_tensor_shard__(self, index: MetadataIndex) -> torch.Tensor:
+        box = next(box for box in self.placement.boxes if box.in_whole == index.offset)
+        return self[tuple(slice(at, at + size) for at, size in zip(box.in_part, box.shape, strict=True))]
