@@ -19,6 +19,7 @@ from accel_ckpt.errors import CheckpointError, UnsupportedError, first_few
 from accel_ckpt.export.hf.save_rules import adapter_sources
 from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.training.backends.base import Backend, LiveModel, innermost, local_tensor, serves
+from accel_ckpt.training.backends.dtensors import for_dcp
 from accel_ckpt.training.backends.fsdp import internals
 from accel_ckpt.training.backends.fsdp.files import SavedState, Stored, read_whole
 from accel_ckpt.training.backends.wrappers import unwrap
@@ -37,9 +38,11 @@ class FsdpBackend(Backend):
 
     def __init__(self, model: LiveModel) -> None:
         self.model, position = model, model.position
-        self.is_sharded = model.accelerator.state.fsdp_plugin.state_dict_type.name != "FULL_STATE_DICT"
-        self.exports_from_shards = self.is_sharded
+        self.is_sharded = self.exports_from_shards = self._writes_shards()
         self.path = f"pytorch_model_fsdp_{position}" if self.is_sharded else f"pytorch_model_fsdp{suffix(position)}.bin"
+
+    def _writes_shards(self) -> bool:
+        return bool(self.model.accelerator.state.fsdp_plugin.state_dict_type.name != "FULL_STATE_DICT")
 
     @abstractmethod
     def _model_state(self, without_frozen: bool) -> dict[str, Any]:
@@ -185,7 +188,7 @@ class FsdpBackend(Backend):
 
     def _write(self, writer: Writer, path: str, key: str, state: Any) -> None:
         if self.is_sharded:
-            writer.save_dcp(path, {key: state})
+            writer.save_dcp(path, {key: _with_boxes(state)})
         elif writer.rank == 0:
             writer.save(path, state)
 
@@ -241,6 +244,10 @@ class FsdpBackend(Backend):
             state = {"optimizer": torch.load(path, map_location="cpu", mmap=True)}
         kind = distributed_state.StateDictOptions(full_state_dict=not path.is_dir())
         distributed_state.set_optimizer_state_dict(self.model.held, optimizer, state["optimizer"], options=kind)
+
+
+def _with_boxes(state: Any) -> Any:
+    return {key: _with_boxes(value) for key, value in state.items()} if isinstance(state, dict) else for_dcp(state)
 
 
 def has_shape_of(parameter: torch.Tensor, slot: str, value: Any) -> bool:

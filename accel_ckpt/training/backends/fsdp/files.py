@@ -12,6 +12,7 @@ from accel_ckpt.export.hf.torch_tensors import to_torch
 from accel_ckpt.formats.dcp.folder import read_dcp
 from accel_ckpt.location import LocalPath
 from accel_ckpt.training.backends import proof
+from accel_ckpt.training.backends.dtensors import for_dcp
 from accel_ckpt.training.backends.fsdp import internals
 from accel_ckpt.training.state.digests import Span
 from accel_ckpt.view import LazyTensor
@@ -53,6 +54,7 @@ class SavedState:
 
     def finish(self) -> None:
         if self._wanted:
+            self._wanted.update({key: for_dcp(target) for key, target in self._wanted.items()})
             dcp.load(self._wanted, storage_reader=dcp.FileSystemReader(self._path), no_dist=True)  # type: ignore[attr-defined]
         self._wanted = {}
 
