@@ -11,9 +11,17 @@ from accel_ckpt.training.backends.deepspeed.zero import ZeroBackend
 from accel_ckpt.training.backends.fsdp.version1 import Fsdp1Backend
 from accel_ckpt.training.backends.fsdp.version2 import Fsdp2Backend
 from accel_ckpt.training.backends.replicated import ReplicatedBackend
+from accel_ckpt.training.backends.self_sharded import SelfShardedBackend
 from accel_ckpt.training.backends.wrappers import is_engine, unwrap
 
-BACKENDS: list[type[Backend]] = [ZeroBackend, TagFolderBackend, Fsdp1Backend, Fsdp2Backend, ReplicatedBackend]
+BACKENDS: list[type[Backend]] = [
+    ZeroBackend,
+    TagFolderBackend,
+    Fsdp1Backend,
+    SelfShardedBackend,
+    Fsdp2Backend,
+    ReplicatedBackend,
+]
 
 
 def find_models(
