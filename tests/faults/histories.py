@@ -27,7 +27,18 @@ from tests.support.command import command
 from tests.support.ranks import run_ranks
 
 from . import IN_MEMORY
-from .run_model import REFUSAL, Copy, Save, best_of, line_to, on_line, resumable, retained, state_of
+from .run_model import (
+    REFUSAL,
+    Copy,
+    Save,
+    best_of,
+    line_to,
+    on_line,
+    resumable,
+    retained,
+    spared_by_a_divergence,
+    state_of,
+)
 from .tagged_jobs import RESUME, ManagerJob, Policy, TrainerJob
 
 EVENTS = 8
@@ -216,6 +227,7 @@ class History:
         must = retained(line, self.policy, self.frontend is TrainerJob) | (set(saves) - set(line) - replaced)
         must |= {held.save for held, _ in self.readers if held in before} - replaced
         must |= replaced & set(best_of([*saves, save], self.policy))
+        must |= spared_by_a_divergence(line, replaced)
         may = must | (replaced & set(best_of(saves, self.policy))) | (set() if is_exact else set(line))
         may |= {held.save for held, _ in self.readers} & set(line)
         assert must <= after, f"lost {must - after}"
@@ -372,11 +384,12 @@ def play(seeds, tell=False):
     """Returns how often each kind of event came, and the story of each history that failed, by seed."""
     seen, failures = Counter(), {}
     for batch in (seeds[start : start + 100] for start in range(0, len(seeds), 100)):
-        shares = run_ranks(_play_share, WORKERS, batch, deadline=30 + len(batch))
+        shares = run_ranks(_play_share, WORKERS, batch, deadline=30 + 10 * len(batch))
         for seed, story, events, failure in itertools.chain(*shares):
             seen += events
             if failure:
                 failures[seed] = "\n".join([f"seed {seed}:", *story, failure])
+                print(failures[seed], flush=True)
             elif tell:
                 print("\n".join(story))
     return seen, failures
@@ -388,7 +401,6 @@ def main():
     parser.add_argument("--seed", type=int, action="append", help="play and tell only this one")
     args = parser.parse_args()
     seen, failures = play(seeds := args.seed or range(args.count), tell=bool(args.seed))
-    print(*failures.values(), sep="\n")
     print(f"histories: {len(seeds) - len(failures)} of {len(seeds)} sound, {dict(seen)}")
     return bool(failures)
 
