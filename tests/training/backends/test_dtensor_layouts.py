@@ -4,10 +4,11 @@ import itertools
 import os
 import re
 
+import accelerate
 import pytest
 import torch
 import transformers
-from accelerate import Accelerator, FullyShardedDataParallelPlugin, ParallelismConfig
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, GradientState
 from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
@@ -101,9 +102,9 @@ class Job:
     def _options(layout):
         if layout in BY_ACCELERATE:
             plugin = FullyShardedDataParallelPlugin(fsdp_version=2, state_dict_type="SHARDED_STATE_DICT")
-            return {"fsdp_plugin": plugin, "parallelism_config": ParallelismConfig(**BY_ACCELERATE[layout])}
+            return {"fsdp_plugin": plugin, "parallelism_config": accelerate.ParallelismConfig(**BY_ACCELERATE[layout])}
         sizes = BY_TRANSFORMERS[layout]
-        parallelism = ParallelismConfig(tp_size=sizes.get("tp_size"), dp_shard_size=sizes.get("fsdp_size"))
+        parallelism = accelerate.ParallelismConfig(tp_size=sizes.get("tp_size"), dp_shard_size=sizes.get("fsdp_size"))
         return {"parallelism_config": parallelism} if "tp_size" in sizes else {}
 
     def train(self):
