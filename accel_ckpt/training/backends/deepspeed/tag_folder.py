@@ -4,17 +4,22 @@ They get the model-states files that DeepSpeed would write, with ZeRO-3's parts 
 """
 
 from contextlib import AbstractContextManager
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.errors import UnsupportedError
+from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.formats.zero.files import FRAGMENT_KEYS, fragments_in
 from accel_ckpt.training.backends.base import Backend, LiveModel, Weight
-from accel_ckpt.training.backends.deepspeed import internals as ds
+from accel_ckpt.training.backends.deepspeed.internals import files as engine_files
+from accel_ckpt.training.backends.deepspeed.internals import parameters as zero3
+from accel_ckpt.training.backends.deepspeed.internals import splits
 from accel_ckpt.training.backends.wrappers import is_engine
 from accel_ckpt.training.cluster.ranks import own_rank, world_size
 from accel_ckpt.training.staging.writer import Writer
@@ -28,12 +33,14 @@ class TagFolderBackend(Backend):
     def __init__(self, model: LiveModel) -> None:
         super().__init__(model)
         self.engine: Any = model.held if is_engine(model.held) else None
+        self.split = splits.split_of(self.engine) if self.engine else None
         if self.engine:
             self.module, self.needs_all_ranks = self.engine.module, True
-            self.is_rank_specific = ds.differs_by_rank(self.engine)
+            self.is_rank_specific = splits.differs_by_rank(self.engine) and not (self.split and model.trained)
+            self.is_split = self.split is not None
         else:
             self.is_rank_specific = any(isinstance(parameter, DTensor) for parameter in self.module.parameters())
-        self.is_partitioned = any(map(ds.is_partitioned, self.module.parameters()))
+        self.is_partitioned = any(map(zero3.is_partitioned, self.module.parameters()))
         self.layout = "ZeRO-3" if self.is_partitioned else "ZeRO-0"
 
     @classmethod
@@ -56,19 +63,19 @@ class TagFolderBackend(Backend):
         return self.model.tag
 
     def _model_states(self) -> dict[str, Any]:
-        partitioned = {name: p for name, p in self.module.named_parameters() if ds.is_partitioned(p)}
+        partitioned = {name: p for name, p in self.module.named_parameters() if zero3.is_partitioned(p)}
         owners = {id(parameter): name for name, parameter in self.module.named_parameters()}
         every = dict(self.module.named_parameters(remove_duplicate=False))
         held = self.module.state_dict()
         for key in held.keys() & every.keys():
-            if ds.is_partitioned(every[key]):  # A small parameter stays gathered, and would be saved twice.
+            if zero3.is_partitioned(every[key]):  # A small parameter stays gathered, and would be saved twice.
                 held[key] = torch.empty(0, dtype=every[key].dtype)
         return {
             "module": held,
             "buffer_names": [key for key in held if key not in every],
             "shared_params": {key: owners[id(p)] for key, p in every.items() if owners[id(p)] != key},
-            _SHAPES: {key: torch.Size(ds.full_shape(p)) for key, p in partitioned.items()} or None,
-            _FRAGMENTS: {key: ds.local_fragment(p) for key, p in partitioned.items()} or None,
+            _SHAPES: {key: torch.Size(zero3.full_shape(p)) for key, p in partitioned.items()} or None,
+            _FRAGMENTS: {key: zero3.local_fragment(p) for key, p in partitioned.items()} or None,
             "dp_world_size": world_size(),
             "mp_world_size": 1,
             **dict.fromkeys(("optimizer", "param_shapes", "lr_scheduler")),
@@ -85,7 +92,7 @@ class TagFolderBackend(Backend):
         return not self.is_partitioned or (files.world == world and not self.model.trained)
 
     def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
-        state, live = ds.read_state(path / self.file_name), self.module.state_dict(keep_vars=True)
+        state, live = engine_files.read_state(path / self.file_name), self.module.state_dict(keep_vars=True)
         own_names = {clean: name for name, clean in clean_names(live).items()}
         saved = fragments_in(state)
         fragments = {clean: saved[name] for name, clean in clean_names(saved).items()}
@@ -94,33 +101,64 @@ class TagFolderBackend(Backend):
         }
         with self.rewriting_weights(), torch.no_grad():
             self.module.load_state_dict(
-                {n: v for n, v in held.items() if not ds.is_partitioned(live.get(n))}, strict=False
+                {n: v for n, v in held.items() if not zero3.is_partitioned(live.get(n))}, strict=False
             )
             for name, tensor in self.model.tensors.items():
-                if ds.is_partitioned(tensor) and name in fragments:
-                    ds.local_fragment(tensor).copy_(fragments[name])
+                if zero3.is_partitioned(tensor) and name in fragments:
+                    zero3.local_fragment(tensor).copy_(fragments[name])
+
+    def index(self) -> ParameterIndex:
+        """Of the model before it was split."""
+        own = super().index()
+        if (split := self.split) is None:
+            return own
+        shapes, ties = {}, {}
+        for index in splits.of_each_stage(self.engine, "index", own):
+            for name, shape in index.shapes.items():
+                whole = split.placements[name].whole if name in split.placements else shape
+                shapes |= dict.fromkeys(split.whole_names(name), whole)
+            for alias, owner in index.ties.items():
+                pairs = zip(split.whole_names(alias), split.whole_names(owner), strict=False)
+                ties |= {name: first for name, first in pairs if name != first}
+        return ParameterIndex(shapes, ties)
+
+    def state_names(self) -> dict[str, str]:
+        names = super().state_names()
+        return {name: self.split.whole_name(saved) for name, saved in names.items()} if self.split else names
+
+    @cached_property
+    def _names(self) -> dict[int, str]:
+        return {id(tensor): name for name, tensor in self.model.tensors.items()}
+
+    def _placed(self, tensor: torch.Tensor, span: Span) -> Span:
+        """In a split model every rank vouches for what it holds, because rank 0 may have another value or none."""
+        if self.split is None:
+            return span
+        placement = self.split.placements.get(self._names[id(tensor)])
+        is_everywhere = not (placement or isinstance(tensor, torch.nn.Parameter) or self.engine.pipeline_parallelism)
+        return span if is_everywhere else span._replace(sharing=Sharing.SHARD, placement=placement)
 
     def span_of(self, tensor: Any) -> Span | None:
-        if not ds.is_partitioned(tensor):
-            return super().span_of(tensor)
+        if not zero3.is_partitioned(tensor):
+            return self._placed(tensor, Span.whole(tensor)) if self.split else super().span_of(tensor)
         try:
-            fragment, numel = ds.local_fragment(tensor), ds.full_numel(tensor)
+            fragment, numel = zero3.local_fragment(tensor), zero3.full_numel(tensor)
         except UnsupportedError:
             return None
-        if self.is_rank_specific:
+        if self.is_rank_specific and not self.split:
             return Span.whole(fragment, Sharing.OWN)
-        start = min(own_rank() * fragment.numel(), numel)
-        return Span(fragment, 0, min(fragment.numel(), numel - start), start, numel)
+        start = min(dist.get_rank(zero3.partition_group(tensor)) * fragment.numel(), numel)
+        return self._placed(tensor, Span(fragment, 0, min(fragment.numel(), numel - start), start, numel))
 
     def weights(self) -> dict[str, Weight]:
         weights = super().weights()
         for name, tensor in self.model.tensors.items():
-            if ds.is_gathered(tensor) and not self.is_rank_specific:
-                weights[name] = weights[name]._replace(gathered=Span.whole(tensor.data))
+            if zero3.is_gathered(tensor) and (self.split or not self.is_rank_specific):
+                weights[name] = weights[name]._replace(gathered=self._placed(tensor, Span.whole(tensor.data)))
         return weights
 
     def gathered(self) -> AbstractContextManager[None]:
-        return ds.gathered(self.module)
+        return zero3.gathered(self.module)
 
     def rewriting_weights(self) -> AbstractContextManager[None]:
-        return ds.rewriting_fragments(self.module, self.engine)
+        return zero3.rewriting_fragments(self.module, self.engine)

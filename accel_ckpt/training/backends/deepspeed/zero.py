@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,17 @@ import torch
 
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.errors import CheckpointError
+from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.formats.zero.files import FRAGMENT_KEYS, ZeroFiles, fragments_in
 from accel_ckpt.formats.zero.layout import place_apart, place_together
 from accel_ckpt.training.backends.base import LiveModel, LocalShard, innermost
-from accel_ckpt.training.backends.deepspeed import internals as ds
+from accel_ckpt.training.backends.deepspeed import layout
+from accel_ckpt.training.backends.deepspeed.internals import checks, muon, optimizers, splits, swap
+from accel_ckpt.training.backends.deepspeed.internals import files as engine_files
+from accel_ckpt.training.backends.deepspeed.internals import parameters as zero3
 from accel_ckpt.training.backends.deepspeed.tag_folder import TagFolderBackend
 from accel_ckpt.training.backends.quantized import require_same_scales, scales_of
 from accel_ckpt.training.backends.wrappers import is_engine
-from accel_ckpt.training.cluster.ranks import own_rank
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import schedules
 from accel_ckpt.training.state.digests import Sharing, Span
@@ -30,14 +34,15 @@ class ZeroBackend(TagFolderBackend):
         super().__init__(model)
         self.stage = int(self.engine.zero_optimization_stage())
         self.layout, self.global_batch = f"ZeRO-{self.stage}", self.engine.train_batch_size()
+        self.layout += f" with {self.split.kind}" if self.split else ""
         self.exports_from_shards, self.has_schedule = not self.is_rank_specific, self.engine.lr_scheduler is not None
 
     @classmethod
     def claims(cls, held: Any, is_prepared: bool, accelerator: Any) -> bool:
         if not is_engine(held):
             return False
-        ds.require_engine(held)  # Every engine comes by here before anything else is asked of it.
-        return ds.is_trained(held)
+        checks.require_engine(held)  # Every engine comes by here before anything else is asked of it.
+        return optimizers.is_trained(held)
 
     def save(self, writer: Writer, without_frozen: bool = False, **options: Any) -> str:
         tag: str = options.pop("tag", self.model.tag)
@@ -45,40 +50,67 @@ class ZeroBackend(TagFolderBackend):
 
         def save(state: dict[str, Any], path: str) -> None:
             with writer.guard(tag):
-                if without_frozen and "module" in state:  # DeepSpeed would drop or keep others than we do.
+                if without_frozen and state.get("module"):  # DeepSpeed would drop or keep others than we do.
                     state["module"] = self.model.without_frozen(self.module.state_dict())
                 for name, parameter in added.items() if "module" in state else ():
-                    state[shapes] = {**(state.get(shapes) or {}), name: torch.Size(ds.full_shape(parameter))}
-                    state[fragments] = {**(state.get(fragments) or {}), name: ds.local_fragment(parameter)}
+                    state[shapes] = {**(state.get(shapes) or {}), name: torch.Size(zero3.full_shape(parameter))}
+                    state[fragments] = {**(state.get(fragments) or {}), name: zero3.local_fragment(parameter)}
+                if "module" in state and (boundaries := splits.stage_boundaries(self.engine)):
+                    state[layout.STAGE_BOUNDARIES] = boundaries
                 writer.save(str(Path(path).relative_to(writer.staging)), state)
 
         options |= {"save_latest": False, "exclude_frozen_parameters": without_frozen}
-        with writer.guard(tag), ds.saving_through(self.engine, save, lambda: writer.guard(tag)):
+        with writer.guard(tag), engine_files.saving_through(self.engine, save, lambda: writer.guard(tag)):
             self.engine.save_checkpoint(str(writer.staging), tag, **options)
         return tag
+
+    def save_weights(self, writer: Writer) -> str:
+        """Only DeepSpeed's own files say how a model is split, or that MiCS has cut it across some of the ranks."""
+        return self.save(writer) if self.split or optimizers.is_mics(self.engine) else super().save_weights(writer)
 
     def _added_parameters(self, without_frozen: bool) -> dict[str, torch.nn.Parameter]:
         """What ZeRO-3 would save nowhere: trainable ones outside the optimizer, and frozen ones that we do not skip."""
         optimized, skipped = set(map(id, self.stepped_parameters())), self.model.frozen_names()
-        named = {n: p for n, p in self.module.named_parameters() if ds.is_partitioned(p) and id(p) not in optimized}
+        named = {n: p for n, p in self.module.named_parameters() if zero3.is_partitioned(p) and id(p) not in optimized}
         clean = clean_names(dict(self.module.named_parameters()))
         return {n: p for n, p in named.items() if p.requires_grad or (without_frozen and clean[n] not in skipped)}
 
+    def layout_obstacle(self, saved: SavedModel, is_readable: bool) -> str | None:
+        engine, files = self.engine, saved.zero_shards
+        if self.split and engine.pipeline_parallelism:
+            if not (files and layout.has_same_stages(engine, files, self._groups_by_stage())):
+                return "it was not saved by a pipeline that is cut into the same stages"
+        elif optimizers.is_mics(engine):
+            if not (files and self._has_own_partitions(files)):
+                return "MiCS resumes only with the shard size and the ranks that saved"
+        elif splits.differs_by_rank(engine) and (self.is_rank_specific or not is_readable):
+            is_alike = files and layout.has_same_ranks(engine, files)
+            if not (files and is_alike and (not self.stage or layout.has_same_shapes(engine, files))):
+                return "it is split over the ranks in another way, and accel_ckpt cannot undo this kind of split"
+        return None
+
+    def _has_own_partitions(self, files: ZeroFiles) -> bool:
+        is_alike = files.has_optimizer_shards and layout.has_same_ranks(self.engine, files)
+        return is_alike and layout.has_same_partitions(self.engine, files)
+
     def can_load_native(self, saved: SavedModel, world: int) -> bool:
         """DeepSpeed's load checks little of this."""
-        files = saved.zero_shards
-        if not ds.has_known_optimizer(self.engine):
+        engine, files = self.engine, saved.zero_shards
+        if not optimizers.has_known_optimizer(engine):
             if files is None or not self._has_own_stage_and_world(files, world):
-                raise ds.unknown_optimizer(self.engine)
+                raise optimizers.unknown_optimizer(engine)
             return True
-        if files is None:
+        # It drops part of the state under NVMe offload, and fails under MiCS.
+        if files is None or swap.is_swapping(engine) or optimizers.is_mics(engine) or layout.was_swapping(files):
             return False
-        if not files.has_optimizer_shards:
-            has_masters = "optimizer_state_dict" in (files.model_state.get("optimizer") or {})
-            return not (files.is_partitioned or self.stage) and has_masters == bool(ds.flat_masters(self.engine))
-        first, names = files.optimizer(0), [list(shapes) for shapes in files.model_state["param_shapes"]]
-        is_alike = (self.stage, world) == (first.stage, files.world)
-        return is_alike and ds.partition_layout(self.engine) == (names, first.runs, first.is_bf16_optimizer)
+        if files.has_optimizer_shards:
+            return self._has_own_partitions(files)
+        if self.stage or files.is_partitioned:
+            return False
+        if self.split or layout.is_split(files):
+            return layout.has_same_ranks(engine, files) and layout.has_same_expert_ranks(engine, files)
+        has_masters = "optimizer_state_dict" in (files.model_state.get("optimizer") or {})
+        return has_masters == bool(optimizers.flat_masters(engine))
 
     def _has_own_stage_and_world(self, files: ZeroFiles, world: int) -> bool:
         if not files.has_optimizer_shards:
@@ -89,17 +121,19 @@ class ZeroBackend(TagFolderBackend):
     def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
         scales = scales_of(self.module)
         if scales and options.get("load_module_strict", True) and not lacks_frozen:
-            require_same_scales(scales, ds.read_state(path / self.file_name)["module"], path)
+            require_same_scales(scales, engine_files.read_state(path / self.file_name)["module"], path)
         # First, because DeepSpeed's load ends by gathering the small parameters.
         if added := self._added_parameters(lacks_frozen):
-            fragments = fragments_in(ds.read_state(path / self.file_name))
-            with ds.rewriting_fragments(self.module, self.engine):
+            fragments = fragments_in(engine_files.read_state(path / self.file_name))
+            with zero3.rewriting_fragments(self.module, self.engine):
                 for name in added.keys() & fragments.keys():
-                    ds.local_fragment(added[name]).copy_(fragments[name])
-        is_renamed = any(name != saved for name, saved in self.model.state_names.items())
+                    zero3.local_fragment(added[name]).copy_(fragments[name])
+        is_renamed = not self.split and any(name != saved for name, saved in self.model.state_names.items())
         options |= {"load_module_strict": False} if lacks_frozen or is_renamed or scales else {}
-        if not ds.load_checkpoint(self.engine, str(path.parent), path.name, **options):
+        if not engine_files.load_checkpoint(self.engine, str(path.parent), path.name, **options):
             raise CheckpointError(f"DeepSpeed found nothing to load in {path}. Check that all ranks can read it.")
+        zero3.drop_secondary_copies(self.module, self.engine)
+        muon.adopt_momentum(self.engine)
 
     @property
     def torch_optimizer(self) -> Any:
@@ -109,7 +143,20 @@ class ZeroBackend(TagFolderBackend):
         return self.engine.optimizer is getattr(optimizer, "optimizer", None)
 
     def groups(self) -> list[list[torch.nn.Parameter]]:
-        return ds.optimized_parameters(self.engine)
+        return optimizers.optimized_parameters(self.engine)
+
+    def index(self) -> ParameterIndex:
+        self._groups_by_stage()  # All ranks are here, and rank 0 will ask alone.
+        return super().index()
+
+    def _groups_by_stage(self) -> list[list[list[str]]]:
+        return splits.of_each_stage(self.engine, "groups", super().trained_names())
+
+    def trained_names(self) -> list[list[str]]:
+        if (split := self.split) is None:
+            return super().trained_names()
+        groups = (chain(*parts) for parts in zip_longest(*self._groups_by_stage(), fillvalue=()))
+        return [list(dict.fromkeys(chain(*map(split.whole_names, names)))) for names in groups]
 
     def optimizer_steps(self, recount: bool = False) -> int:
         return int(self.engine.global_steps)
@@ -123,21 +170,27 @@ class ZeroBackend(TagFolderBackend):
         return [parameter for group in groups for parameter in group]
 
     def counters(self) -> dict[str, Any]:
-        return ds.counters(self.engine)
+        return optimizers.counters(self.engine)
 
     def local_shards(self) -> list[LocalShard]:
-        names, shards = {id(tensor): name for name, tensor in self.model.tensors.items()}, list[LocalShard]()
-        for master, parameters, world, gaps in ds.flat_masters(self.engine) or ():
+        shards = list[LocalShard]()
+        for master, parameters, rank, world, gaps in optimizers.flat_masters(self.engine) or ():
+            swapped = swap.SwappedSlots.of(self.engine, master)
+            held = swapped.contents(master) if swapped else master
             if self.is_rank_specific:
-                shards.append(LocalShard(master, {f"partition {len(shards)}": Span.whole(master, Sharing.OWN)}, True))
+                members = {f"partition {len(shards)}": Span.whole(held, Sharing.OWN)}
+                shards.append(LocalShard(master, members, True, swapped))
                 continue
-            numels, is_apart = list(map(ds.full_numel, parameters)), any(map(ds.is_partitioned, parameters))
+            numels, is_apart = list(map(zero3.full_numel, parameters)), any(map(zero3.is_partitioned, parameters))
             places = place_apart(numels, world) if is_apart else place_together(numels, master.numel(), gaps)
             sharing, members = Sharing.SHARD if world > 1 else Sharing.REPLICA, {}
             for parameter, place in zip(parameters, places, strict=True):
-                _, offset, start, count = place.owned_by(own_rank() if world > 1 else 0) or (0, 0, 0, 0)
-                members[names[id(parameter)]] = Span(master, offset, count, start, place.numel, sharing)
-            shards.append(LocalShard(master, members, is_master=True))
+                _, offset, start, count = place.owned_by(rank) or (0, 0, 0, 0)
+                span = Span(held, offset, count, start, place.numel, sharing)
+                members[self._names[id(parameter)]] = self._placed(parameter, span)
+            shards.append(
+                LocalShard(master, members, True, swapped or muon.WholeMatrices.of(self.engine, master, members))
+            )
         return shards or super().local_shards()
 
     @contextmanager
@@ -145,20 +198,23 @@ class ZeroBackend(TagFolderBackend):
         with super().rewriting_weights():
             yield
             with torch.no_grad():
-                ds.update_working_weights(self.engine)
+                optimizers.update_working_weights(self.engine)
 
     def load_optimizer_state(self, states: dict[int, Any], groups: Iterable[dict[str, Any]]) -> None:
         if type(self.torch_optimizer).__module__.startswith("deepspeed"):  # Its kernels count steps in an int.
             for state in states.values():
                 state.update({"step": int(state["step"])} if "step" in state else {})
-        with ds.masters_in_groups(self.engine):
+        with optimizers.masters_in_groups(self.engine):
             super().load_optimizer_state(states, groups)
+        swap.register_slots(self.engine)
+        muon.adopt_momentum(self.engine)
 
     def restore_counters(self, state: dict[str, Any], optimizer_state: dict[str, Any], with_scheduler: bool) -> None:
-        ds.restore_counters(self.engine, state, optimizer_state)
+        optimizers.restore_counters(self.engine, state, optimizer_state)
         if with_scheduler and (scheduler := self.engine.lr_scheduler) is not None:
-            if state.get("lr_scheduler"):
-                scheduler.load_state_dict(state["lr_scheduler"])
+            saved, groups = state.get("lr_scheduler"), self.torch_optimizer.param_groups
+            if saved and len(saved.get("base_lrs", groups)) == len(groups):  # Experts have groups of their own.
+                scheduler.load_state_dict(saved)
             else:
                 schedules.fast_forward(scheduler, self.engine.global_steps)
 

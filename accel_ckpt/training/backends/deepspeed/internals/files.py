@@ -1,0 +1,124 @@
+"""DeepSpeed's own save and load, run on our terms."""
+
+import glob
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from accel_ckpt.formats.torch_archive.read import is_legacy
+from accel_ckpt.location import LocalPath
+from accel_ckpt.training.backends.deepspeed.internals.parameters import ENGINE_MODULE
+
+
+@contextmanager
+def _in_own_format(engine: Any) -> Iterator[None]:
+    """`load_universal` stays in the config after its one use, and changes the files that DeepSpeed reads and writes."""
+    engine.load_universal_checkpoint = lambda: False
+    try:
+        yield
+    finally:
+        del engine.load_universal_checkpoint
+
+
+@contextmanager
+def saving_through(engine: Any, save: Callable[[Any, str], None], guard: Callable[[], Any]) -> Iterator[None]:
+    """Sends an engine's files to `save`. If the block raises on one rank, the others are not left waiting."""
+    original, copy_scripts = engine.checkpoint_engine, engine._copy_recovery_script
+
+    def copy_scripts_guarded(folder: str) -> None:
+        with guard():
+            copy_scripts(folder)
+
+    engine.checkpoint_engine, engine._copy_recovery_script = (
+        _CheckpointEngine(original, save=lambda state_dict, path: save(state_dict, path)),
+        copy_scripts_guarded,
+    )
+    try:
+        with _in_own_format(engine), _without_waiting(engine):
+            yield
+    finally:
+        engine.checkpoint_engine = original
+        del engine._copy_recovery_script
+
+
+@contextmanager
+def _without_waiting(engine: Any) -> Iterator[None]:
+    """A save's barriers guard folders and `latest`, which are ours. Its epilogue is a collective, so it always runs."""
+    comm, optimizer = sys.modules[ENGINE_MODULE].dist, engine.optimizer
+    with ExitStack() as stack:
+        if epilogue := getattr(optimizer, "checkpoint_event_epilogue", None):
+            stack.callback(epilogue)
+            stack.enter_context(patch.object(optimizer, "checkpoint_event_epilogue", lambda: None))
+        stack.enter_context(patch.object(comm, "barrier", lambda *_, **__: None))
+        yield
+
+
+def read_state(file: object) -> dict[str, Any]:
+    """Executes the file's pickle, as DeepSpeed's own load does."""
+    state: dict[str, Any] = torch.load(str(file), "cpu", weights_only=False, mmap=not is_legacy(LocalPath(str(file))))
+    return state
+
+
+def load_checkpoint(engine: Any, folder: str, tag: str, **options: Any) -> bool:
+    """DeepSpeed's own load, less its fault of taking brackets in the path for a glob pattern."""
+    find, original = engine._get_all_ckpt_names, engine.checkpoint_engine
+
+    def load(path: str, map_location: object = None) -> Any:
+        if not path.endswith("_optim_states.pt") or "zero_pp_rank" not in os.path.basename(path):
+            return original.load(path, map_location=map_location)
+        # Masters are copied into place, so mapping them saves a pass. The rest is kept, so it is cloned.
+        state = read_state(path)
+        for key in {"base_optimizer_state", "optimizer_state_dict"} & state["optimizer_state_dict"].keys():
+            inner = state["optimizer_state_dict"][key]
+            state["optimizer_state_dict"][key] = tree_map_only(torch.Tensor, torch.clone, inner)
+        return state
+
+    def shard_names(path: str, tag: str, bf16: bool) -> list[str] | None:
+        """DeepSpeed wants to see every rank's file, though each rank reads only its own."""
+        own = engine._get_zero_ckpt_name(path, tag)
+        if os.path.basename(own).startswith("bf16") == bf16 and os.path.exists(own):
+            part = int(own.rpartition("mp_rank_")[2].partition("_")[0])
+            ranks = range(engine.seq_dp_world_size)
+            return [engine._get_rank_zero_ckpt_name(path, tag, part, rank, bf16) for rank in ranks]
+        return type(engine)._get_all_zero_checkpoint_names(engine, path, tag, bf16)  # type: ignore[no-any-return]
+
+    engine._get_all_ckpt_names = lambda path, tag: find(glob.escape(path), tag)
+    engine._get_all_zero_checkpoint_names = shard_names
+    is_universal = engine.load_universal_checkpoint() and os.path.isdir(os.path.join(folder, tag, "zero"))
+    if not is_universal:
+        engine.checkpoint_engine = _CheckpointEngine(original, load=load)
+    try:
+        with nullcontext() if is_universal else _in_own_format(engine):
+            return engine.load_checkpoint(folder, tag, **options)[0] is not None
+    finally:
+        engine.checkpoint_engine = original
+        del engine._get_all_ckpt_names, engine._get_all_zero_checkpoint_names
+
+
+class _CheckpointEngine:
+    """Stands in for an engine's own, with some methods replaced."""
+
+    def __init__(self, original: Any, **methods: Callable[..., Any]) -> None:
+        self._original = original
+        vars(self).update(methods)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def create(self, *_: object, **__: object) -> bool:
+        """Folders are made as files are written, and the commit is ours."""
+        return True
+
+    makedirs = commit = create
+
+    def is_decoupled(self) -> bool:
+        return False
+
+    def preserves_storage_sharing(self) -> bool:
+        return True
