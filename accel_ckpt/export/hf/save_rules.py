@@ -54,8 +54,8 @@ def plan_of(model: Any, index: ParameterIndex) -> ExportPlan:
     if _is_a(model, "transformers", "PreTrainedModel"):
         if getattr(model, "hf_quantizer", None) is not None:
             raise UnsupportedError("A quantized model can be saved only by its own save_pretrained.")
-        names = {clean_names([name])[name] for name, _ in model.named_parameters()}
-        metadata = {"total_parameters": sum(math.prod(index.shapes[n]) for n in names if n in index.shapes)}
+        others = {*index.ties, *(clean_names([name])[name] for name, _ in model.named_buffers())}
+        metadata = {"total_parameters": sum(math.prod(shape) for n, shape in index.shapes.items() if n not in others)}
         outputs = {"": trace(partial(_pretrained_state, model, index), index.shapes)}
         return ExportPlan(index, outputs, shard_bytes=versions.pretrained_shard_bytes(), index_metadata=metadata)
     return ExportPlan.plain(index)

@@ -141,7 +141,9 @@ class TopLevelWeights:
     def is_left_to_trainer(self) -> bool:
         """A collective. Whether Trainer's closing `save_model` writes the weights by itself."""
         backend = self.model.backend
-        is_gathered = gathers_weights(self.trainer) and not (backend.is_partitioned and self.untraced)
+        is_gathered = gathers_weights(self.trainer) and not (
+            backend.is_split or (backend.is_partitioned and self.untraced)
+        )
         return not backend.exports_from_shards or is_gathered
 
     def export(self, folder: Path) -> None:
