@@ -153,6 +153,18 @@ class Weight(NamedTuple):
     """A whole copy that is kept beside the shards."""
 
 
+class SlotLayout(ABC):
+    """For optimizer slots that are not simply tensors like the one that is stepped."""
+
+    @abstractmethod
+    def new(self, slot: str) -> torch.Tensor:
+        """What the optimizer's state holds for a slot of zeros."""
+
+    @abstractmethod
+    def spans(self, members: dict[str, Span], tensor: torch.Tensor, every_copy: bool) -> dict[str, Span]:
+        """Where each parameter's values lie. With `every_copy`, also those that another rank vouches for."""
+
+
 class LocalShard(NamedTuple):
     """A tensor that this rank's optimizer steps, and which part of which parameter it holds."""
 
@@ -160,6 +172,7 @@ class LocalShard(NamedTuple):
     """A rank's partition of a group under ZeRO; a parameter, or its master, elsewhere."""
     members: dict[str, Span]
     is_master: bool = False
+    slot_layout: SlotLayout | None = None
 
 
 class Backend(ABC):
@@ -179,6 +192,8 @@ class Backend(ABC):
     needs_all_ranks = False
     is_rank_specific = False
     """Whether only a job of the same shape can make sense of its files."""
+    is_split = False
+    """Whether a rank's modules are a part of the model that `index` describes, as with experts or a pipeline."""
     is_partitioned = False
     """Whether its parameters look empty outside `gathered`."""
     exports_from_shards = False
@@ -208,6 +223,10 @@ class Backend(ABC):
     @abstractmethod
     def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
         """`options` are those of the library's own load."""
+
+    def layout_obstacle(self, saved: SavedModel, is_readable: bool) -> str | None:
+        """Why these files can be loaded neither by the library nor by name. `is_readable` is whether by us."""
+        return None
 
     def view(self, saved: SavedModel, with_optimizer: bool) -> ModelView:
         """Its files, under the names that this model has."""
@@ -267,6 +286,11 @@ class Backend(ABC):
     def groups(self) -> list[list[torch.nn.Parameter]]:
         """The model's own parameters by optimizer group."""
         return [list(group["params"]) for group in self.model.optimizer.param_groups] if self.model.optimizer else []
+
+    def trained_names(self) -> list[list[str]]:
+        """By optimizer group: the parameters that learn, on any rank."""
+        names = {id(tensor): name for name, tensor in self.model.tensors.items()}
+        return [[names[id(p)] for p in group if p.requires_grad and id(p) in names] for group in self.groups()]
 
     def optimizer_steps(self, recount: bool = False) -> int:
         """With `recount`, also looks at the optimizer's own state, which may wait for the device."""

@@ -84,16 +84,17 @@ class Inventory:
 
     def add_model(self, model: LiveModel) -> None:
         backend, weights = model.backend, model.backend.weights()
+        whole = {name: weight.span.whole_name(name) if weight.span else name for name, weight in weights.items()}
         try:
             shards = backend.local_shards() if model.has_optimizer else []
-        except UnsupportedError:  # They lie on NVMe.
+        except UnsupportedError:  # An optimizer that we do not know has them.
             shards = []
-            self.opaque |= {Key(model.name, MASTER, name) for name in weights}
+            self.opaque |= {Key(model.name, MASTER, name) for name in whole.values()}
         mastered = {name for shard in shards if shard.is_master for name in shard.members}
-        self.mastered |= {Key(model.name, WEIGHT, name) for name in mastered}
+        self.mastered |= {Key(model.name, WEIGHT, whole.get(name, name)) for name in mastered}
         frozen = model.frozen_names()
         for name, weight in weights.items():
-            key = Key(model.name, BUFFER if weight.is_buffer else WEIGHT, name)
+            key = Key(model.name, BUFFER if weight.is_buffer else WEIGHT, whole[name])
             self.frozen.update([key] if name in frozen else [])
             is_made_from_master = name in mastered and weight.span and weight.span.sharing is Sharing.SHARD
             if self.is_after_load or not is_made_from_master:
@@ -129,6 +130,9 @@ class Inventory:
                 for name, span in members.items():
                     rank = own_rank() if span.sharing is Sharing.OWN else None
                     self.add_numbers(Key(model, slot, span.whole_name(name), rank), value if span.count else None)
+            elif shard.slot_layout:
+                for name, span in shard.slot_layout.spans(members, value, every_copy=False).items():
+                    self.add_span(Key(model, slot, name), span)
             elif (held := local_tensor(value)).shape == shape:
                 for name, span in members.items():
                     self.add_span(Key(model, slot, name), span._replace(holder=held))

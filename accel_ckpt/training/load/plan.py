@@ -14,6 +14,7 @@ from accel_ckpt.location import LocalPath
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.backends.deepspeed.expert_groups import regrouped
 from accel_ckpt.training.backends.inventory import UNSAVED_SLOTS, Key
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.load import reshard
@@ -209,11 +210,14 @@ def view_for(model: LiveModel, saved: SavedModel, with_optimizer: bool = True) -
 def view_by_name(model: LiveModel, saved: SavedModel) -> ModelView:
     """For resharding. Trainer files the weights under their library's names, and the optimizer under the model's."""
     view = view_for(model, saved)
-    if saved.zero_shards or (renamed := under_live_names(model, view)) is view:
-        return view
-    if saved.optimizer and renamed.weights.keys() - view.weights.keys():
-        renamed.optimizer = read_optimizer(saved.optimizer, renamed, saved.listed[1] or model.group_names())
-    return renamed
+    if not saved.zero_shards and (renamed := under_live_names(model, view)) is not view:
+        if saved.optimizer and renamed.weights.keys() - view.weights.keys():
+            renamed.optimizer = read_optimizer(saved.optimizer, renamed, saved.listed[1] or model.group_names())
+        view = renamed
+    if view.optimizer and model.has_optimizer:
+        backend = model.backend
+        view.optimizer = regrouped(view.optimizer, backend.trained_names(), backend.torch_optimizer.param_groups)
+    return view
 
 
 def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: LoadPlan) -> ModelLoadPlan:
@@ -223,6 +227,8 @@ def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: L
         view = None if backend.is_rank_specific else view_for(model, saved, with_optimizer=False)
     except (UnsupportedError, DamageError):  # Its checksums hold, so its own library may read it, given the same job.
         view = None
+    if reason := backend.layout_obstacle(saved, is_readable=view is not None):
+        raise _cannot_move(model, saved, reason)
     if view is None:
         if checkpoint.world != world:
             raise _cannot_move(model, saved, f"its layout loads only on its own {checkpoint.world} ranks")

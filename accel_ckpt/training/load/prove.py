@@ -134,8 +134,8 @@ class _Verdict:
         if not plan.loads(key.model) or not (key.is_of_the_model or key.role == roles.REGISTERED or is_asked_for):
             return "that this load leaves out"
         is_moved = plan.checkpoint.world != plan.world or plan.is_resharded(key.model)
-        is_on_nvme = key.is_slot and key._replace(role=roles.MASTER) in self.opaque
-        if key in self.opaque or is_on_nvme or found == set() or (key.rank is not None and key.is_slot and is_moved):
+        is_hidden = key.is_slot and key._replace(role=roles.MASTER) in self.opaque
+        if key in self.opaque or is_hidden or found == set() or (key.rank is not None and key.is_slot and is_moved):
             return "in a layout that cannot be digested"
         return None
 

@@ -20,7 +20,7 @@ _HOW_IT_RUNS = frozenset({"foreach", "fused", "capturable", "differentiable", "n
 
 def obstacle(model: LiveModel, view: ModelView) -> str | None:
     """Why the saved optimizer cannot become this model's."""
-    if not any(live := _trained_names(model)):
+    if not any(live := model.backend.trained_names()):
         return None
     if view.optimizer is None or not view.optimizer.groups:
         return "its optimizer has other parameter groups, or was not saved"
@@ -44,11 +44,6 @@ def other_kind(model: LiveModel, saved: OptimizerView) -> str | None:
     was = {"betas" in group.options for group in saved.groups if group.options}
     now = {"betas" in group for group in model.backend.torch_optimizer.param_groups}
     return "it was saved by another kind of optimizer" if was and was != now else None
-
-
-def _trained_names(model: LiveModel) -> list[list[str]]:
-    names = {id(tensor): name for name, tensor in model.tensors.items()}
-    return [[names[id(p)] for p in group if p.requires_grad and id(p) in names] for group in model.backend.groups()]
 
 
 def _groups_by_members(saved: OptimizerView, trained: set[str]) -> dict[frozenset[str], ParameterGroup]:
@@ -81,13 +76,12 @@ def read_weights(model: LiveModel, view: ModelView, spans: Mapping[str, Span | N
 
 
 def _restore_optimizer(model: LiveModel, saved: OptimizerView, shards: list[LocalShard]) -> None:
-    optimizer, live = model.backend.torch_optimizer, _trained_names(model)
+    optimizer, live = model.backend.torch_optimizer, model.backend.trained_names()
     by_members = _groups_by_members(saved, {name for group in live for name in group})
     optimizer.state.clear()  # First, so that old and new moments are never held together.
     keys = {id(shard.flat): key for key, shard in enumerate(shards)}
-    states = {
-        key: state for key, shard in enumerate(shards) if shard.flat.numel() and (state := _state_of(shard, saved))
-    }
+    stepped = [(key, shard) for key, shard in enumerate(shards) if shard.flat.numel() or shard.slot_layout]
+    states = {key: state for key, shard in stepped if (state := _state_of(shard, saved))}
 
     def restored(group: dict[str, Any], members: list[str]) -> dict[str, Any]:
         options = by_members[frozenset(members)].options if members else {}
@@ -98,15 +92,19 @@ def _restore_optimizer(model: LiveModel, saved: OptimizerView, shards: list[Loca
 
 
 def _state_of(shard: LocalShard, saved: OptimizerView) -> dict[str, Any]:
-    state: dict[str, Any] = {}
-    for name, span in ((span.whole_name(name), span) for name, span in shard.members.items()):
-        for slot, value in saved.scalars.get(name, {}).items():
-            if slot not in state:
-                state[slot] = _value(value)
-        for slot, source in saved.slots.get(name, {}).items():
-            if slot not in state:
-                state[slot] = torch.zeros_like(shard.flat, memory_format=torch.contiguous_format, requires_grad=False)
-            fill(span._replace(holder=local_tensor(state[slot])), source)
+    names, layout = [span.whole_name(name) for name, span in shard.members.items()], shard.slot_layout
+    scalars = {slot: value for name in reversed(names) for slot, value in saved.scalars.get(name, {}).items()}
+    state = {slot: _value(value) for slot, value in scalars.items()}
+    for slot in dict.fromkeys(slot for name in names for slot in saved.slots.get(name, ())):
+        if layout:
+            state[slot] = layout.new(slot)
+            spans = layout.spans(shard.members, state[slot], every_copy=True)
+        else:
+            state[slot] = torch.zeros_like(shard.flat, memory_format=torch.contiguous_format, requires_grad=False)
+            spans = {name: span._replace(holder=local_tensor(state[slot])) for name, span in shard.members.items()}
+        for name, span in spans.items():
+            if source := saved.slots.get(span.whole_name(name), {}).get(slot):
+                fill(span, source)
     return state
 
 

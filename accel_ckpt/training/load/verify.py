@@ -143,9 +143,9 @@ def differing_from_fingerprint(
 
     def measure() -> proof.Parts:
         """A base that was trained on in bfloat16 is the same base in float32, so it is cast to the saved type."""
-        spans = {model.state_names.get(name, name): weight.span for name, weight in model.backend.weights().items()}
+        spans = [(model.state_names.get(name, name), weight.span) for name, weight in model.backend.weights().items()]
         parts = []
-        for name, span in ((name, span) for name, span in spans.items() if span and name in saved):
+        for name, span in ((name, span) for name, span in spans if span and name in saved):
             dtype = getattr(torch, saved[name][0], None)
             is_cast = not exactly and span.holder.is_floating_point() and getattr(dtype, "is_floating_point", False)
             parts.append((Key("", "", name), digests.measure(span._replace(dtype=dtype if is_cast else None))))

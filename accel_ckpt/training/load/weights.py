@@ -136,10 +136,10 @@ class _WeightsLoad:
                 "Build the same model, or pass strict=False to load only the names that both have."
             )
         spans = {n: span for n, span in reshard.spans_to_fill(model).items() if model.find(view, n)}
-        if model.backend.is_rank_specific or any(s is None or s.sharing is digests.Sharing.OWN for s in spans.values()):
+        if any(s is None or s.sharing is digests.Sharing.OWN for s in spans.values()):
             raise UnsupportedError(
-                f"'{model.name}' is quantized, on NVMe, or split by tensor, pipeline or expert parallelism, so its "
-                f"weights cannot be read by name. Nothing was loaded. Build it from {path} with from_pretrained."
+                f"'{model.name}' is quantized, has weights on NVMe, or is split in an unknown way, "
+                f"so they cannot be read by name. Nothing was loaded. Build it from {path} with from_pretrained."
             )
         if absent:
             self._warn(f"{path} does not hold {first_few(absent)}. They keep the values that this job gave them.")
@@ -180,7 +180,8 @@ class _WeightsLoad:
         for model in (replace(model) for model in self.models if model.name in self._views):
             view, weights = self._views[model.name], model.backend.weights().items()
             spans = [*reshard.spans_to_fill(model).items(), *((n, s) for n, w in weights for s in (w.span, w.gathered))]
-            places = {(n, id(s.holder)): (s, held) for n, s in spans if s and (held := model.find(view, n))}
+            found = ((n, s, model.find(view, s.whole_name(n))) for n, s in spans if s)
+            places = {(n, id(s.holder)): (s, held) for n, s, held in found if held}
             wrong = {h for s, h in places.values() if digests.measure(s) != measure_stored(view.weights[h], s)}
             if wrong:
                 raise CheckpointError(
