@@ -87,12 +87,15 @@ class Tiled(LazyTensor, Generic[C]):
             for row in range(start // row_size, -(-stop // row_size)):
                 first = max(start, row * row_size)
                 self._row(row).fill(first - row * row_size, out[first - start : (row + 1) * row_size - start])
-        elif start % row_size or stop % row_size:
-            rows = np.empty((-(-stop // row_size) - start // row_size) * row_size, self.dtype)
-            self._fill_rows(start // row_size, rows)
-            out[:] = rows[start % row_size :][: out.size]
-        else:
-            self._fill_rows(start // row_size, out)
+        else:  # Nothing is read twice, or its checksum could not be taken on the way.
+            low = min(start + -start % row_size, stop)
+            high = max(stop - stop % row_size, low)
+            if start < low:
+                self._row(start // row_size).fill(start % row_size, out[: low - start])
+            if low < high:
+                self._fill_rows(low // row_size, out[low - start : high - start])
+            if high < stop:
+                self._row(high // row_size).fill(0, out[high - start :])
 
     def _row(self, row: int) -> "Tiled[Chunk]":
         held = (chunk for chunk in self.chunks if 0 <= row - chunk.corner[0] < chunk.shape[0])

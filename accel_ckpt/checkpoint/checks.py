@@ -11,7 +11,6 @@ from accel_ckpt.formats.names import DCP_SUFFIX, INDEX_SUFFIX, RANK_RANDOM_STATE
 from accel_ckpt.formats.reader import Findings
 from accel_ckpt.formats.registry import reader_for
 from accel_ckpt.formats.state_dict import indexed_files
-from accel_ckpt.formats.zero.files import special_layout
 from accel_ckpt.location import Location, relative_to
 from accel_ckpt.store.folder import MODEL_INFO
 from accel_ckpt.view import ModelView
@@ -157,7 +156,7 @@ def stock_world_size(checkpoint: SavedCheckpoint) -> int:
     """For want of a manifest: what the engines recorded, or else the highest rank with a random state."""
     ranks = [int(match[2]) + 1 for name in checkpoint.folder.names() if (match := RANK_RANDOM_STATE.fullmatch(name))]
     engines = filter(None, (model.zero_shards for model in checkpoint.models.values()))
-    recorded = [files.recorded_world() for files in engines if not special_layout(files.folder)]
+    recorded = [files.recorded_world() for files in engines if files.has_model_file]
     return max(recorded or ranks, default=1)
 
 

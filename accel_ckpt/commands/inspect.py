@@ -9,7 +9,7 @@ from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.errors import DamageError, Problem, UnsupportedError, unless_damaged
 from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.formats.text import read_json
-from accel_ckpt.formats.zero.files import special_layout
+from accel_ckpt.formats.zero.parallel import signs_in
 from accel_ckpt.store.remote.addresses import Address
 
 _RESUMABLE = {
@@ -35,6 +35,7 @@ class ModelSummary:
         dtype: The one that most of its parameters trained in.
         optimizer_slots: Its optimizer's state for each element, such as "exp_avg".
         step: The step that its own files record, if any.
+        layout: How DeepSpeed had split or offloaded it, such as "tensor-parallel 2". Empty for plain ZeRO.
     """
 
     name: str
@@ -47,6 +48,7 @@ class ModelSummary:
     dtype: str | None = None
     optimizer_slots: tuple[str, ...] = ()
     step: int | None = None
+    layout: str = ""
 
 
 @dataclass(frozen=True)
@@ -126,12 +128,14 @@ def _summarize(model: SavedModel, problems: list[Problem], notes: list[str]) -> 
         view = model.view(with_optimizer=True)
     except UnsupportedError as error:
         notes.append(str(error))
-        layout = special_layout(model.location)
-        return ModelSummary(model.name, f"DeepSpeed {layout}" if layout else "unsupported")
+        signs = signs_in(model.location.names())
+        return ModelSummary(model.name, f"DeepSpeed {signs[0]}" if signs else "unsupported")
     except DamageError as error:
         problems += error.problems
         return ModelSummary(model.name, "damaged")
     notes += filter(None, [checks.emptied_by_zero3(model.location, view)])
+    if layout := str(model.zero_shards.layout) if model.zero_shards else "":
+        notes.append(f"The layout of '{model.name}' is: {layout}.")
     counted = view.weights.keys() - view.aliases().keys() - view.buffers
     by_dtype: Counter[str] = Counter()
     for name in counted:
@@ -148,6 +152,7 @@ def _summarize(model: SavedModel, problems: list[Problem], notes: list[str]) -> 
         dtype=by_dtype.most_common(1)[0][0] if by_dtype else None,
         optimizer_slots=tuple(sorted(map(str, slots))),
         step=view.step,
+        layout=layout,
     )
 
 

@@ -10,6 +10,7 @@ from accel_ckpt.errors import CheckpointError, DamageError, Kind, Problem, Unsup
 from accel_ckpt.export.write import in_threads
 from accel_ckpt.formats.names import DCP_SUFFIX, METADATA
 from accel_ckpt.formats.records import checking, records_of
+from accel_ckpt.formats.zero.shards import tied_layers_without_a_file
 from accel_ckpt.location import Location
 from accel_ckpt.progress import progress
 from accel_ckpt.store.remote.addresses import Address
@@ -139,6 +140,8 @@ def _check_values(
         return []
     if not has_manifest and model.zero_shards and (conflict := model.zero_shards.step_conflict()):
         notes.append(f"{conflict}. Unless the optimizer was started anew, files of two saves are mixed.")
+    if not has_manifest and model.zero_shards and (tied := tied_layers_without_a_file(model.zero_shards)):
+        notes.append(f"No layer file holds {first_few(tied)}. Unless each use has a `forward_fn`, one is missing.")
     if view.missing:
         notes.append(f"'{model.name}' was saved without {first_few(view.missing)}.")
     return finite.problems_of(watched)

@@ -5,7 +5,7 @@ from typing import Any
 
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.dtypes import BY_NAME
-from accel_ckpt.errors import UsageError, as_damage, escape, first_few
+from accel_ckpt.errors import UnsupportedError, UsageError, as_damage, escape, first_few
 from accel_ckpt.export.write import in_threads
 from accel_ckpt.formats.records import checking
 from accel_ckpt.formats.torch_archive.pickles import UnknownObject
@@ -29,8 +29,18 @@ class Universal:
         if (files := model.zero_shards) is None or not files.has_optimizer_shards:
             where = escape(model.location)
             raise UsageError(f"{where} has no ZeRO optimizer, which is what a universal checkpoint holds.")
+        if files.layout.is_split:
+            raise UnsupportedError(
+                f"{escape(model.location)} is {files.layout}, for which accel_ckpt writes no universal checkpoint. "
+                "Resume it with the manager, or use DeepSpeed's ds_to_universal."
+            )
         self._files, self._view = files, read_zero(files)  # With the engine's own names, which its loader looks for.
         self._optimizer = self._view.optimizer or OptimizerView([])
+        if any(map(files.keeps_momentum_whole, range(len(files.optimizer(0).masters)))):
+            raise UnsupportedError(
+                f"{escape(model.location)} holds Muon's momentum_buffer, which DeepSpeed's universal loader "
+                "lays out wrongly at stages 1 and 2. Resume it with the manager."
+            )
         if opaque := self._optimizer.opaque:
             raise UsageError(f"The optimizer's {first_few(opaque)} cannot be given one parameter at a time.")
         self._is_stage_3 = files.optimizer(0).stage == 3

@@ -4,10 +4,11 @@ from functools import partial
 
 from accel_ckpt.commands.recover.archives import Archives, rewrite
 from accel_ckpt.commands.recover.standing import INFERRED, LOST, LOWER_PRECISION, Rescue, Standing
-from accel_ckpt.errors import DamageError, Kind
+from accel_ckpt.errors import DamageError, Kind, UnsupportedError, escape
 from accel_ckpt.formats.names import STATE_FILE
 from accel_ckpt.formats.torch_archive.read import TorchFile
 from accel_ckpt.formats.zero.files import ZeroFiles
+from accel_ckpt.formats.zero.parallel import MOE, layout_of, signs_in
 from accel_ckpt.formats.zero.shards import read_zero
 from accel_ckpt.location import Location
 from accel_ckpt.view import LazyTensor, ModelView, clean_names
@@ -17,6 +18,11 @@ def rescue_zero(folder: Location, archives: Archives) -> Rescue:
     # Sound files that must not be used: steps are never mixed.
     archives.distrusted |= {p.file for p in ZeroFiles(folder).problems() if p.kind is Kind.MIXED_UP}
     files = ZeroFiles(folder, partial(_read, archives))
+    if layout := next(iter(signs_in(folder.names())), None) or _recorded_layout(files):
+        raise UnsupportedError(
+            f"{escape(folder)} has DeepSpeed's {layout} layout, which recover cannot mend. `verify` names its "
+            "damaged files: copy those again, or use another checkpoint."
+        )
     held = {name: t for name, t in files.model_state["module"].items() if isinstance(t, LazyTensor)}
     try:
         view, fault = read_zero(files), None
@@ -38,6 +44,14 @@ def rescue_zero(folder: Location, archives: Archives) -> Rescue:
     if fault is None:
         _plan_repairs(rescue, files, archives)
     return rescue
+
+
+def _recorded_layout(files: ZeroFiles) -> str | None:
+    state = files.model_state
+    if state.get("num_experts"):
+        return MOE
+    layout = layout_of(state, set())
+    return str(layout) if layout.is_split or layout.nvme else None
 
 
 def _peers(file: Location) -> list[Location]:

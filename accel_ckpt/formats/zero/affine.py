@@ -50,7 +50,10 @@ def placement_of(entry: Entry, rank: int) -> Placement:
 
 def autoep_placement(name: str, entry: Entry, rank: int) -> Placement:
     """Where `experts.w1`, `w2` or `w3` lies in the `gate_up_proj` or `down_proj` that AutoEP made it from."""
-    placement = placement_of(entry, rank)
+    return before_autoep(name, placement_of(entry, rank))
+
+
+def before_autoep(name: str, placement: Placement) -> Placement:
     if not (match := _EXPERTS.fullmatch(name)):
         raise _unknown(f"AutoEP has split {escape(name)}")
     if match[2] == "2":

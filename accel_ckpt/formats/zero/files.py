@@ -1,27 +1,25 @@
 """The files in a DeepSpeed tag folder: which there should be, and the few facts kept from each."""
 
+import math
 import re
 import threading
 from collections import Counter
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from accel_ckpt.errors import DamageError, Kind, Problem, as_damage, damaged
+from accel_ckpt.errors import DamageError, Kind, Problem, UnsupportedError, as_damage, damaged
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.names import STATE_FILE
 from accel_ckpt.formats.optimizers import is_scalar
 from accel_ckpt.formats.torch_archive.pickles import UnknownObject
 from accel_ckpt.formats.torch_archive.read import TorchFile, read_torch_file
+from accel_ckpt.formats.zero import parallel
+from accel_ckpt.formats.zero.nvme import swap_in
+from accel_ckpt.formats.zero.parallel import EXPERT_FILE, LAYER_FILE, ParallelLayout, unknown_variant
 from accel_ckpt.location import Location
 from accel_ckpt.view import LazyTensor
 
-_SPECIAL_LAYOUTS = {
-    "MoE (expert-parallel)": re.compile(r"layer_\d+_expert_\d+_.*\.pt|expp_rank_\d+_.*\.pt"),
-    "pipeline-parallel": re.compile(r"layer_\d+-model.*\.pt"),
-    "tensor-parallel": re.compile(r"((bf16_)?zero_pp_rank_\d+_)?mp_rank_0*[1-9]\d*_(model|optim)_states\.pt"),
-    "NVMe offload": re.compile(r"offloaded_tensors"),
-}
 FRAGMENT_KEYS = [("frozen_param_fragments", "frozen_param_shapes"), ("kept_param_fragments", "kept_param_shapes")]
 """DeepSpeed's loader wants every frozen parameter under its own keys or none, so a selection goes under ours."""
 MODEL_STATES, OPTIMIZER_STATES = "a DeepSpeed model-states file", "a DeepSpeed optimizer file"
@@ -29,11 +27,6 @@ MODEL_STATES, OPTIMIZER_STATES = "a DeepSpeed model-states file", "a DeepSpeed o
 
 def is_tag_folder(folder: Location) -> bool:
     return any(STATE_FILE.fullmatch(name) for name in folder.names())
-
-
-def special_layout(folder: Location) -> str | None:
-    names = folder.names()
-    return next((layout for layout, pattern in _SPECIAL_LAYOUTS.items() if any(map(pattern.fullmatch, names))), None)
 
 
 class OptimizerShard(NamedTuple):
@@ -49,6 +42,8 @@ class OptimizerShard(NamedTuple):
     """Each flat tensor's length with its padding."""
     gaps: list[list[int]] | None
     is_bf16_optimizer: bool
+    counts: list[int]
+    """The ranks that each flat tensor is cut among: for experts, fewer than `world`."""
 
     @property
     def step(self) -> float | None:
@@ -69,17 +64,21 @@ def fragments_in(state: dict[str, Any]) -> dict[str, Any]:
 def _read_rank_file(file: Location) -> TorchFile:
     if not file.is_file():
         rank = match[1] if (match := re.search(r"pp_rank_(\d+)", file.name)) else 0
-        advice = f"Rank {rank} wrote it. If the run had several nodes, fetch it from that rank's node."
+        writer = f"Rank {rank}" if STATE_FILE.fullmatch(file.name) and "mp_rank_00" in file.name else "One rank"
+        advice = f"{writer} wrote it. If the run had several nodes, fetch it from that rank's node."
         raise damaged(file, "is missing", advice, Kind.MISSING)
     return read_torch_file(file)
 
 
 class ZeroFiles:
-    """Opens each rank's files when they are first needed."""
+    """The files of one model-parallel rank, the first by default. Each is opened when it is first needed."""
 
-    def __init__(self, folder: Location, read: Callable[[Location], TorchFile] = _read_rank_file) -> None:
-        self.folder, self._read = folder, read
-        self._matches = [match for name in folder.names() if (match := STATE_FILE.fullmatch(name))]
+    def __init__(
+        self, folder: Location, read: Callable[[Location], TorchFile] = _read_rank_file, part: int = 0
+    ) -> None:
+        self.folder, self._read, self.part, self._names = folder, read, part, folder.names()
+        self._matches = [match for name in self._names if (match := STATE_FILE.fullmatch(name))]
+        self._tensors: dict[str, dict[str, LazyTensor]] = {}
         self._optimizers: dict[int, OptimizerShard] = {}
         self._models: dict[int, ModelShard] = {}
         self._lock = threading.RLock()
@@ -103,16 +102,20 @@ class ZeroFiles:
         return self.optimizer(0).stage == 3
 
     @property
+    def has_model_file(self) -> bool:
+        return any(match[4] == "model" for match in self._matches)
+
+    @property
     def has_optimizer_shards(self) -> bool:
         return self._optimizer_prefix is not None or bool(self.model_state.get("param_shapes"))
 
     def model_file(self, rank: int) -> Location:
         prefix = f"zero_pp_rank_{rank}_" if self.is_partitioned else ""
-        return self.folder / f"{prefix}mp_rank_00_model_states.pt"
+        return self.folder / f"{prefix}mp_rank_{self.part:02d}_model_states.pt"
 
     def optimizer_file(self, rank: int) -> Location:
         prefix = self._configured_prefix() if self._optimizer_prefix is None else self._optimizer_prefix
-        return self.folder / f"{prefix}zero_pp_rank_{rank}_mp_rank_00_optim_states.pt"
+        return self.folder / f"{prefix}zero_pp_rank_{rank}_mp_rank_{self.part:02d}_optim_states.pt"
 
     @cached_property
     def model_state(self) -> dict[str, Any]:
@@ -121,10 +124,99 @@ class ZeroFiles:
 
     @cached_property
     def world(self) -> int:
+        """The data-parallel ranks that wrote files."""
         if self._optimizer_prefix is not None:
-            return self.optimizer(0).world
+            first = self.optimizer(0)
+            if first.stage == 3 or not first.param_groups or not all(group.get("moe") for group in first.param_groups):
+                return first.world
         with as_damage(MODEL_STATES, self.model_file(0)):
             return _world(self.model_file(0), self.model_state["dp_world_size"])
+
+    @cached_property
+    def layout(self) -> ParallelLayout:
+        with as_damage(MODEL_STATES, self.model_file(0)):
+            return parallel.layout_of(self.model_state, self._expert_degrees())
+
+    def _expert_degrees(self) -> set[int]:
+        """MoE records its degree only in the names of the optimizer's groups, or at stage 0 in those of its files."""
+        if not self.model_state.get("num_experts"):
+            return set()
+        degrees = {layer["ep_size"] for layer in self.model_state.get("ds_autoep_layers") or ()}
+        if self.has_optimizer_shards:
+            first = self.optimizer(0)
+            named = (re.fullmatch(r"ep_size_(\d+)", str(group.get("name"))) for group in first.param_groups)
+            degrees |= {int(match[1]) for match in named if match}
+        ranks = {name.split("_")[2] for name in self._names if name.startswith("expp_rank_")}
+        return degrees or {len(ranks) or 1}
+
+    @cached_property
+    def parts(self) -> list["ZeroFiles"]:
+        """The files of each tensor-parallel rank or pipeline stage."""
+        with as_damage(MODEL_STATES, self.model_file(0)):
+            return self._first_parts(_world(self.model_file(0), self.model_state.get("mp_world_size", 1)))
+
+    def _first_parts(self, count: int) -> list["ZeroFiles"]:
+        return [self if part == self.part else ZeroFiles(self.folder, self._read, part) for part in range(count)]
+
+    def require_known_layout(self) -> None:
+        if not self._matches and (signs := parallel.signs_in(self._names)):
+            raise unknown_variant(self.folder, signs[0], "it has neither a model file nor an optimizer file")
+        state = self.model_state
+        if not isinstance(state.get("num_experts") or [], list):
+            raise unknown_variant(self.folder, parallel.MOE, "its experts are not filed by layer")
+        for sign in parallel.signs_in(self._names):
+            if not self.layout.explains(sign):
+                raise unknown_variant(self.folder, sign, "its model file does not describe that layout's files")
+        is_sliced = any(match[2].strip("-model_0") for match in map(LAYER_FILE.fullmatch, self._names) if match)
+        if is_sliced or (self.layout.pipeline and self.layout.tensor > 1):
+            raise unknown_variant(self.folder, parallel.PIPELINE, "nothing records how its layers are split")
+
+    def keeps_momentum_whole(self, index: int) -> bool:
+        """Whether Muon's momentum for a flat tensor is laid out as `KeptWhole`, and not like the master."""
+        first = self.optimizer(0)
+        is_muon = bool(first.param_groups and first.param_groups[first.group_indices[index]].get("use_muon"))
+        is_offloaded = is_muon and parallel.offload_device(self.model_state) != "none"
+        return is_muon and first.stage < 3 and not (first.is_bf16_optimizer or is_offloaded)
+
+    def expert_files(self) -> list[tuple[Location, int]]:
+        """One for each expert, with its layer's number of experts. Any tensor-parallel rank may have written it."""
+        if self.is_partitioned:
+            return []
+        names, found = set(self._names), []
+        with as_damage(MODEL_STATES, self.model_file(0)):
+            counts = self.model_state.get("num_experts") or []
+            limits.enforce(self.model_file(0), "experts", sum(counts), limits.ENTRIES)
+            parts = range(self.part, self.part + self.layout.tensor)
+            for layer, count in enumerate(counts):
+                for expert in range(count):
+                    choices = [f"layer_{layer}_expert_{expert}_mp_rank_{part:02d}_model_states.pt" for part in parts]
+                    found.append((self.folder / next((name for name in choices if name in names), choices[0]), count))
+        return found
+
+    def layer_files(self) -> dict[int, Location]:
+        """A pipeline's, by number: all that are there, and those of the layers that this stage's model file names."""
+        matches = [match for match in map(LAYER_FILE.fullmatch, self._names) if match]
+        numbers = {int(match[1]) for match in matches}
+        with as_damage(MODEL_STATES, self.model_file(0)):
+            state = self.model_state
+            if state["module"] is not None:
+                return {}
+            names = [
+                name
+                for named in (*(state.get("param_shapes") or ()), state.get("buffer_names") or ())
+                for name in named
+            ]
+            numbers |= {int(first) for name in names if (first := name.partition(".")[0]).isdecimal()}
+        infix = matches[0][2] if matches else ""
+        return {number: self.folder / f"layer_{number:02d}{infix}-model_states.pt" for number in sorted(numbers)}
+
+    def tensors_in(self, file: Location) -> dict[str, LazyTensor]:
+        """Those of an expert's or a layer's file."""
+        if file.name not in self._tensors:
+            with as_damage("a state dict", file):
+                entries = self._load(file).value.items()
+                self._tensors[file.name] = {str(key): value for key, value in entries if isinstance(value, LazyTensor)}
+        return self._tensors[file.name]
 
     def recorded_world(self) -> int:
         """All the job's ranks, which under model parallelism are more than the partitions."""
@@ -137,8 +229,17 @@ class ZeroFiles:
             if rank not in self._optimizers:
                 file = self.optimizer_file(rank)
                 with as_damage(OPTIMIZER_STATES, file):
-                    self._optimizers[rank] = _optimizer_shard(file, self._load(file)["optimizer_state_dict"])
+                    loaded = self._load(file)
+                    if not all(flat.numel for flat in loaded.value["optimizer_state_dict"].get("fp32_flat_groups", ())):
+                        self._swap_in(rank, loaded)
+                    self._optimizers[rank] = _optimizer_shard(file, loaded.value["optimizer_state_dict"])
             return self._optimizers[rank]
+
+    def _swap_in(self, rank: int, loaded: TorchFile) -> None:
+        state, world = self.model_state, loaded.value["optimizer_state_dict"]["partition_count"]
+        if parallel.offload_device(state) == "nvme":
+            runs = [sum(-(-math.prod(shape) // world) for shape in shapes.values()) for shapes in state["param_shapes"]]
+            swap_in(self.optimizer_file(rank), loaded, rank * state.get("mp_world_size", 1) + self.part, runs)
 
     def model(self, rank: int) -> ModelShard:
         with self._lock:
@@ -161,22 +262,34 @@ class ZeroFiles:
                 found.extend(error.problems)
                 return None
 
-        def compare(file_of: Callable[[int], Location], shard_of: Callable[[int], Any], world: int) -> None:
-            steps = {rank: attempt(lambda r=rank: shard_of(r).step) for rank in range(world)}  # type: ignore[misc]
+        def compare(readers: dict[Location, Callable[[], Any]]) -> None:
+            steps = {file: shard.step for file, read in readers.items() if (shard := attempt(read))}
             known = Counter(step for step in steps.values() if step is not None)
             usual = max(known, key=lambda step: (known[step], step), default=None)
-            for rank, step in steps.items():
+            for file, step in steps.items():
                 if step not in (usual, None):
                     cause = f"is from step {step:g}, but other ranks' files are from step {usual:g}"
-                    found.extend(damaged(file_of(rank), cause, kind=Kind.MIXED_UP).problems)
+                    found.extend(damaged(file, cause, kind=Kind.MIXED_UP).problems)
 
+        try:
+            attempt(self.require_known_layout)
+        except UnsupportedError:  # Nothing says which files it should have. Whatever reads it gives this refusal.
+            return []
         numbered = [int(match[3]) + 1 for match in self._matches if match[3] and int(match[3]) < limits.RANKS]
-        world = attempt(lambda: self.world) or max(numbered, default=1)
+        ranks = range(attempt(lambda: self.world) or max(numbered, default=1))
+        named_parts = {match[0].partition("mp_rank_")[2].partition("_")[0] for match in self._matches}
+        parts = attempt(lambda: self.parts) or self._first_parts(max(len(named_parts), 1))
         partitioned = attempt(lambda: self.is_partitioned)
         if partitioned is not None:
-            compare(self.model_file, self.model, world if partitioned else 1)
+            compare({p.model_file(r): partial(p.model, r) for p in parts for r in (ranks if partitioned else [0])})
         if attempt(lambda: self.has_optimizer_shards):
-            compare(self.optimizer_file, self.optimizer, world)
+            compare({p.optimizer_file(r): partial(p.optimizer, r) for p in parts for r in ranks})
+        if (layout := attempt(lambda: self.layout)) and layout.is_split:
+            for part in parts[:: layout.tensor]:
+                for file, _ in attempt(part.expert_files) or ():
+                    attempt(partial(part.tensors_in, file))
+                for file in (attempt(part.layer_files) or {}).values():
+                    attempt(partial(self.tensors_in, file))
         return list(dict.fromkeys(found))
 
     def step_conflict(self) -> str | None:
@@ -194,18 +307,18 @@ class ZeroFiles:
         return None
 
     def _model_state(self, rank: int) -> dict[str, Any]:
-        state = self._load(self.model_file(rank))
+        state = self._load(self.model_file(rank)).value
         if not isinstance(state, dict) or "module" not in state:
             raise damaged(self.model_file(rank), f"is not {MODEL_STATES}")
         return state
 
-    def _load(self, file: Location) -> Any:
+    def _load(self, file: Location) -> TorchFile:
         loaded = self._read(file)
         original = f"{loaded.written_as}.pt"
-        if original != file.name and STATE_FILE.fullmatch(original):
+        if original != file.name and any(kind.fullmatch(original) for kind in (STATE_FILE, EXPERT_FILE, LAYER_FILE)):
             cause = f"was written as {original}: files were swapped or renamed"
             raise damaged(file, cause, "Give it back its name.", Kind.MIXED_UP)
-        return loaded.value
+        return loaded
 
 
 def _world(file: Location, count: Any) -> int:
@@ -238,4 +351,10 @@ def _optimizer_shard(file: Location, saved: dict[str, Any]) -> OptimizerShard:
         states = [dict(state) for state in base or [{}] * len(masters)]
     world, gaps = _world(file, saved["partition_count"]), saved.get("param_alignment_paddings")
     is_bf16_optimizer = "zero_stage" not in saved
-    return OptimizerShard(stage, world, masters, states, group_indices, param_groups, runs, gaps, is_bf16_optimizer)
+    counts = [entry["partition_count"] for entry in saved.get("ds_zero_partition_groups") or ()] or saved[
+        "partition_count"
+    ]
+    counts = counts if isinstance(counts, list) else [counts] * len(masters)
+    return OptimizerShard(
+        stage, world, masters, states, group_indices, param_groups, runs, gaps, is_bf16_optimizer, counts
+    )

@@ -1,5 +1,6 @@
 """Where ZeRO puts each element of each parameter. Pure arithmetic, shared by reading and by resharding."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -35,6 +36,30 @@ class Placement(NamedTuple):
     def owned_by(self, rank: int) -> Piece | None:
         start, stop = max(rank * self.run - self.lead, 0), min((rank + 1) * self.run - self.lead, self.numel)
         return next(self.pieces(start, stop), None)
+
+
+class KeptWhole(NamedTuple):
+    """Muon's momentum at stages 1 and 2: a rank joins whole copies of all the parameters that its run touches.
+
+    An element is read from the rank that owns it. The copy begins at `base` on the first such rank, and at 0 on others.
+    """
+
+    owned: Placement
+    base: int
+
+    def pieces(self, start: int, stop: int) -> Iterator[Piece]:
+        for piece in self.owned.pieces(start, stop):
+            is_first = piece.rank == self.owned.lead // self.owned.run
+            yield piece._replace(offset=self.base * is_first + piece.start)
+
+
+def keep_whole(placements: Sequence[Placement]) -> list[KeptWhole]:
+    """`placements` are those of `place_together`."""
+    filled, found = Counter[int](), []
+    for placement in placements:
+        found.append(KeptWhole(placement, filled[placement.lead // placement.run] if placement.numel else 0))
+        filled.update({piece.rank: placement.numel for piece in placement.pieces(0, placement.numel)})
+    return found
 
 
 def place_together(numels: Sequence[int], run: int, gaps: Sequence[int] | None = None) -> list[Placement]:

@@ -1,25 +1,21 @@
-"""A DeepSpeed tag folder as a view: stages 0 to 3, with or without an optimizer."""
+"""A DeepSpeed tag folder as a view of the model before it was split."""
 
-import math
-from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
-from itertools import accumulate
-from typing import Any
 
-from accel_ckpt.dtypes import Array, DType
-from accel_ckpt.errors import Kind, Problem, UnsupportedError, as_damage, damaged, escape
-from accel_ckpt.formats import limits
+from accel_ckpt.errors import Problem, as_damage, escape
 from accel_ckpt.formats.names import STATE_FILE
-from accel_ckpt.formats.optimizers import is_scalar, name_optimizer, options_of
 from accel_ckpt.formats.reader import Reader
-from accel_ckpt.formats.zero.files import FRAGMENT_KEYS, MODEL_STATES, ZeroFiles, special_layout
-from accel_ckpt.formats.zero.layout import Placement, place_apart, place_together
+from accel_ckpt.formats.zero import autotp
+from accel_ckpt.formats.zero.experts import Experts
+from accel_ckpt.formats.zero.files import MODEL_STATES, ZeroFiles
+from accel_ckpt.formats.zero.join import Place, join_views, whole
+from accel_ckpt.formats.zero.nvme import SWAP_SUFFIX
+from accel_ckpt.formats.zero.parallel import SWAP_FOLDER, signs_in, unknown_variant
+from accel_ckpt.formats.zero.partitions import read_part
+from accel_ckpt.formats.zero.pipeline import add_layers
 from accel_ckpt.location import Location
-from accel_ckpt.view import Groups, LazyTensor, ModelView, OptimizerView, ParameterGroup, Shape, StridedView
-
-_FlatOf = Callable[[int], LazyTensor]
-_FileOf = Callable[[int], Location]
-"""Each takes a rank."""
+from accel_ckpt.tiles import Placement
+from accel_ckpt.view import Groups, ModelView
 
 
 class ZeroReader(Reader):
@@ -27,7 +23,7 @@ class ZeroReader(Reader):
 
     @classmethod
     def detect(cls, location: Location) -> bool:
-        return super().detect(location) or (location.is_dir() and special_layout(location) is not None)
+        return super().detect(location) or (location.is_dir() and bool(signs_in(location.names())))
 
     @cached_property
     def shards(self) -> ZeroFiles:
@@ -37,211 +33,57 @@ class ZeroReader(Reader):
         return read_zero(self.shards, groups)
 
     def problems(self) -> list[Problem]:
-        return [] if special_layout(self.location) else self.shards.problems()
+        return self.shards.problems()
 
     def files(self) -> list[Location]:
-        names = self.location.names()
-        return [self.location / name for name in names if name.endswith("_states.pt") and not name.startswith(".")]
-
-
-class Partitioned(LazyTensor):
-    """A parameter, or one of its optimizer slots, spread over the ranks' flat tensors."""
-
-    __slots__ = ("_file_of", "_flat_of", "_placement")
-
-    def __init__(self, shape: Shape, dtype: DType, placement: Placement, flat_of: _FlatOf, file_of: _FileOf) -> None:
-        super().__init__(shape, dtype)
-        self._placement, self._flat_of, self._file_of = placement, flat_of, file_of
-
-    def fill(self, start: int, out: Array) -> None:
-        for rank, offset, first, count in self._placement.pieces(start, start + out.size):
-            self._flat(rank, offset + count).fill(offset, out[first - start : first - start + count])
-
-    def sources(self) -> Iterable[LazyTensor]:
-        return (self._flat(rank, offset + count) for rank, offset, _, count in self._placement.pieces(0, self.numel))
-
-    def _flat(self, rank: int, needed: int) -> LazyTensor:
-        try:
-            flat = self._flat_of(rank)
-        except LookupError:
-            flat = None
-        if not isinstance(flat, LazyTensor) or flat.dtype != self.dtype or flat.numel < needed:
-            cause = "does not fit the other ranks' files: it is from another run"
-            raise damaged(self._file_of(rank), cause, kind=Kind.MIXED_UP)
-        return flat
+        names = [name for name in self.location.names() if name.endswith("_states.pt") and not name.startswith(".")]
+        names += [
+            f"{SWAP_FOLDER}/{name}" for name in (self.location / SWAP_FOLDER).files() if name.endswith(SWAP_SUFFIX)
+        ]
+        return [self.location / name for name in names]
 
 
 def read_zero(files: ZeroFiles, groups: Groups | None = None) -> ModelView:
     """`groups` names the optimizer's parameters, which a stage 0 checkpoint does not."""
-    if layout := special_layout(files.folder):
-        raise _unsupported(files.folder, layout)
-    state = files.model_state
+    files.require_known_layout()
+    if not (layout := files.layout).is_split:
+        return read_part(files, groups)
     with as_damage(MODEL_STATES, files.model_file(0)):
-        if state.get("mp_world_size", 1) > 1:
-            raise _unsupported(files.folder, "tensor-parallel")
-        stage = files.optimizer(0).stage if files.has_optimizer_shards else 3 * files.is_partitioned
-        held = {_name(name): value for name, value in state["module"].items() if isinstance(value, LazyTensor)}
-        view = ModelView(f"ZeRO-{stage}", dict(held), ranks=files.world, step=files.model(0).step)
-        view.dtypes = {name: tensor.dtype for name, tensor in held.items()}
-        view.trained = files.has_optimizer_shards or bool(state.get("optimizer"))
-        _add_frozen(view, files)
-        if files.has_optimizer_shards:
-            trained = _add_partitions(view, files)
-        else:
-            trained = _add_replicated_optimizer(view, state.get("optimizer"), groups)
-        ties = {_name(alias): _name(owner) for alias, owner in (state.get("shared_params") or {}).items()}
-        _apply_ties(view, ties or _ties_of_placeholders(view, held), held, trained)
-        buffers = view.buffers = set(state.get("buffer_names") or ())
-        if files.is_partitioned:  # There, `module` holds an empty placeholder for each parameter.
-            view.missing = [n for n, t in held.items() if view.weights[n] is t and t.shape == (0,) and n not in buffers]
-            for name in view.missing:
-                del view.weights[name]
-        if trained:
-            learning = {id(view.weights[name]) for name in trained}
-            view.frozen = {name for name, t in view.weights.items() if id(t) not in learning and name not in buffers}
-    return view
+        view = _read_stage(files.parts, groups) if layout.pipeline is None else _read_pipeline(files)[0]
+        view.ranks *= len(files.parts)
+        return view
 
 
-def _unsupported(folder: Location, layout: str) -> UnsupportedError:
-    return UnsupportedError(
-        f"{escape(folder)} has DeepSpeed's {layout} layout, whose weights accel_ckpt cannot put together. "
-        "It can still be resumed by the same job; export the weights from there."
-    )
+def tied_layers_without_a_file(files: ZeroFiles) -> list[str]:
+    """A doubt, not damage: DeepSpeed writes no file for a tied layer that has a `forward_fn`."""
+    return [] if files.layout.pipeline is None else _read_pipeline(files)[1]
 
 
-def _name(name: object) -> str:
-    if not isinstance(name, str):
-        raise TypeError("a parameter's name is not text")
-    return name
+def _read_pipeline(files: ZeroFiles) -> tuple[ModelView, list[str]]:
+    stages = [_read_stage([part], None) for part in files.parts]
+    view = _join(files, [(stage, partial(_as_it_is, stage)) for stage in stages])
+    return view, add_layers(view, files) if files.model_state["module"] is None else []
 
 
-def _add_frozen(view: ModelView, files: ZeroFiles) -> None:
-    def fragment_of(name: str, rank: int) -> LazyTensor:
-        return files.model(rank).fragments[name]
-
-    shapes = {name: shape for _, key in FRAGMENT_KEYS for name, shape in (files.model_state.get(key) or {}).items()}
-    for name, fragment in files.model(0).fragments.items():
-        shape = limits.checked_shape(files.model_file(0), shapes[name])
-        if not files.is_partitioned:
-            view.weights[_name(name)] = StridedView(fragment, 0, shape)
-            continue
-        (placement,) = place_apart([math.prod(shape)], files.world)
-        if fragment.numel == placement.run:  # Else quantized, or cut over fewer ranks: it is reported as missing.
-            flat_of = partial(fragment_of, name)
-            view.weights[_name(name)] = Partitioned(shape, fragment.dtype, placement, flat_of, files.model_file)
+def _read_stage(parts: list[ZeroFiles], groups: Groups | None) -> ModelView:
+    files = parts[0]
+    experts = Experts(parts) if files.model_state.get("num_experts") else None
+    views = [read_part(part, None if experts else groups, without=experts or ()) for part in parts]
+    view = views[0]
+    if len(views) > 1:
+        places = autotp.placements(files, views)
+        view = _join(
+            files, [(own, {n: p[rank] for n, p in places.items()}.__getitem__) for rank, own in enumerate(views)]
+        )
+    return experts.added_to(view) if experts else view
 
 
-def _add_partitions(view: ModelView, files: ZeroFiles) -> list[str]:
-    first = files.optimizer(0)
-    shape_groups = files.model_state["param_shapes"]
-    if len(shape_groups) != len(first.masters):
-        cause = "has other parameter groups than the model file lists"
-        raise damaged(files.optimizer_file(0), cause, kind=Kind.MIXED_UP)
-
-    def master_of(index: int, rank: int) -> LazyTensor:
-        shard = files.optimizer(rank)
-        if (shard.world, shard.runs) != (first.world, first.runs):
-            raise LookupError
-        return shard.masters[index]
-
-    def slot_of(index: int, slot: str, rank: int) -> Any:
-        return files.optimizer(rank).states[index][slot]
-
-    members: list[list[str]] = [[] for _ in first.param_groups or first.masters]
-    options = [options_of(group) for group in first.param_groups] or [{} for _ in members]
-    optimizer = view.optimizer = OptimizerView([ParameterGroup(*group) for group in zip(members, options, strict=True)])
-    for index, saved_shapes in enumerate(shape_groups):
-        shapes = {_name(name): limits.checked_shape(files.model_file(0), shape) for name, shape in saved_shapes.items()}
-        members[first.group_indices[index]].extend(shapes)
-        lengths = (first.runs[index], first.masters[index].numel)
-        for (name, shape), placement in zip(shapes.items(), _place(files, index, shapes.values()), strict=True):
-            spread = partial(Partitioned, shape, placement=placement, file_of=files.optimizer_file)
-            view.weights[name] = spread(first.masters[index].dtype, flat_of=partial(master_of, index))
-            for slot, value in first.states[index].items():
-                if is_scalar(value):
-                    optimizer.scalars.setdefault(name, {})[slot] = value
-                elif isinstance(value, LazyTensor) and len(value.shape) == 1 and value.numel in lengths:
-                    flat_of = partial(slot_of, index, slot)
-                    optimizer.slots.setdefault(name, {})[slot] = spread(value.dtype, flat_of=flat_of)
-                else:
-                    optimizer.opaque.add(slot)
-    return [name for names in members for name in names]
+def _as_it_is(view: ModelView, name: str) -> Placement:
+    return whole(view.weights[name])
 
 
-def _place(files: ZeroFiles, index: int, shapes: Iterable[Shape]) -> list[Placement]:
-    first = files.optimizer(0)
-    numels, run = [math.prod(shape) for shape in shapes], first.runs[index]
-    if first.stage == 3:
-        placements = place_apart(numels, first.world)
-        fits = sum(placement.run for placement in placements) == run
-    else:
-        saved_gaps = first.gaps[index] if first.gaps else []
-        gaps = [limits.checked_shape(files.optimizer_file(0), [gap])[0] for gap in saved_gaps]
-        placements = place_together(numels, run, gaps)
-        padding = run * first.world - sum(numels) - sum(gaps)
-        fits = 0 <= padding < 128 * first.world  # A run is rounded up to 2 elements, or to a wider alignment.
-    if not fits:
-        raise damaged(files.optimizer_file(0), "does not fit the shapes that the model file lists", kind=Kind.MIXED_UP)
-    return placements
-
-
-def _add_replicated_optimizer(view: ModelView, saved: Any, groups: Groups | None) -> list[str]:
-    """Stage 0 keeps the optimizer in the model file; in 16 bits, with masters one by one or joined by group."""
-    if not saved or groups is None or any(name not in view.weights for names in groups for name in names):
-        return []
-    base = saved.get("optimizer_state_dict", saved)
-    if "fp32_groups_flat" in saved:
-        base, masters = _split_groups(base, saved["fp32_groups_flat"], [[view.weights[n] for n in g] for g in groups])
-    else:
-        masters = saved.get("fp32_groups")
-    if "param_groups" not in base or (optimizer := name_optimizer(base, groups, view.weights)) is None:
-        return []
-    paired = zip(groups, masters or (), strict=False)
-    named = {name: master for names, group in paired for name, master in zip(names, group, strict=True)}
-    if any(master.shape != view.weights[name].shape for name, master in named.items()):
-        return []
-    view.optimizer = optimizer
-    view.weights |= named
-    return [name for names in groups for name in names]
-
-
-def _split_groups(
-    base: dict[str, Any], flats: Sequence[LazyTensor], groups: Sequence[Sequence[LazyTensor]]
-) -> tuple[dict[str, Any], list[list[StridedView]]]:
-    """Rewrites the state of one flat tensor for each group as that of its parameters."""
-    states: list[dict[str, Any]] = []
-    param_groups, masters = [], []
-    for flat, group, weights in zip(flats, base["param_groups"], groups, strict=True):
-        state, keys = base["state"].get(group["params"][0], {}), range(len(states), len(states) + len(weights))
-        places = list(zip(accumulate((w.numel for w in weights), initial=0), (w.shape for w in weights), strict=False))
-        states += [{s: v if is_scalar(v) else StridedView(v, *place) for s, v in state.items()} for place in places]
-        masters.append([StridedView(flat, *place) for place in places])
-        param_groups.append({**group, "params": list(keys)})
-    return {"state": dict(enumerate(states)), "param_groups": param_groups}, masters
-
-
-def _apply_ties(view: ModelView, ties: dict[str, str], held: dict[str, LazyTensor], trained: Sequence[str]) -> None:
-    """Ties are listed under ZeRO. At stage 0 they show only as views of the same bytes."""
-    owners = {identity: name for name in reversed([*trained, *held]) if (identity := _identity(held.get(name)))}
-    for name, tensor in held.items():
-        if identity := _identity(tensor):
-            ties.setdefault(name, owners[identity])
-    for alias, owner in ties.items():
-        # Below stage 3, DeepSpeed finds ties by address, and so takes all empty parameters for one.
-        if owner in view.weights and (view.weights[owner].numel or alias not in view.weights):
-            view.weights[alias] = view.weights[owner]
-            view.dtypes[alias] = view.dtypes.get(owner, view.weights[owner].dtype)
-
-
-def _identity(tensor: LazyTensor | None) -> object:
-    return tensor.identity() if isinstance(tensor, StridedView) and tensor.numel else None
-
-
-def _ties_of_placeholders(view: ModelView, held: dict[str, LazyTensor]) -> dict[str, str]:
-    """Only rank 0's file lists ties, but in every rank's the names of one parameter share one empty storage."""
-    families: dict[object, list[str]] = {}
-    for name, tensor in held.items():
-        if isinstance(tensor, StridedView) and not tensor.numel:
-            families.setdefault(tensor.identity(), []).append(name)
-    owners = ((names, [name for name in names if view.weights[name] is not held[name]]) for names in families.values())
-    return {alias: own[0] for names, own in owners if len(own) == 1 for alias in names if alias != own[0]}
+def _join(files: ZeroFiles, parts: list[tuple[ModelView, Place]]) -> ModelView:
+    try:
+        return join_views(parts)
+    except ValueError as error:
+        raise unknown_variant(files.folder, str(files.layout), escape(error)) from error

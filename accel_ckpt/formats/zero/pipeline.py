@@ -1,0 +1,39 @@
+"""The layer files of a PipelineModule, which stand in for the `module` of its stages' model files."""
+
+from accel_ckpt.formats.zero.files import ZeroFiles
+from accel_ckpt.formats.zero.join import look_alike
+from accel_ckpt.view import LazyTensor, ModelView, StridedView
+
+_TIED = "tied_modules."
+
+
+def add_layers(view: ModelView, files: ZeroFiles) -> list[str]:
+    """Adds what the optimizers do not hold. Returns the tied modules that no layer file was found for."""
+    tied: dict[str, dict[str, LazyTensor]] = {}
+    for name, master in view.weights.items():
+        if name.startswith(_TIED):
+            key, _, rest = name.removeprefix(_TIED).partition(".")
+            tied.setdefault(_TIED + key, {})[rest] = master
+    own, unseen = {name.partition(".")[0] for name in (*view.weights, *view.buffers)}, dict.fromkeys(tied)
+    for number, file in files.layer_files().items():
+        held, prefix = files.tensors_in(file), str(number)
+        if prefix not in own:  # Nothing maps a tied module's key to its layers' numbers, so values must.
+            prefix = next((key for key, masters in tied.items() if _is_copy(held, masters)), prefix)
+            unseen.pop(prefix, None)
+        owners = {_identity(t): f"{prefix}.{key}" for key, t in held.items() if f"{prefix}.{key}" in view.weights}
+        for key, tensor in held.items():
+            view.dtypes[name := f"{prefix}.{key}"] = tensor.dtype
+            if name not in view.weights:
+                owner = owners.setdefault(_identity(tensor), name) if tensor.numel else name
+                view.weights[name] = view.weights.get(owner, tensor)
+                if view.optimizer and name not in view.buffers and (owner == name or owner in view.frozen):
+                    view.frozen.add(name)
+    return list(unseen)
+
+
+def _is_copy(held: dict[str, LazyTensor], masters: dict[str, LazyTensor]) -> bool:
+    return all(key in held and look_alike(held[key], master) for key, master in masters.items())
+
+
+def _identity(tensor: LazyTensor) -> object:
+    return tensor.identity() if isinstance(tensor, StridedView) else tensor
