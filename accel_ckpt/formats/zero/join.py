@@ -63,7 +63,7 @@ def _add_groups(
     free = list(groups)
     for group in own:
         if (index := next((i for i, (_, g) in enumerate(free) if _options(g) == _options(group)), None)) is None:
-            groups.append(entry := ({}, group))
+            groups.append(entry := (dict[str, None](), group))
         else:
             entry = free.pop(index)
         entry[0].update(dict.fromkeys(names[name] for name in group.names))
