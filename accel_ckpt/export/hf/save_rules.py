@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from accel_ckpt import versions
-from accel_ckpt.errors import UnsupportedError
+from accel_ckpt.errors import UnsupportedError, first_few
 from accel_ckpt.export.hf import diffusers
 from accel_ckpt.export.hf.skeleton import shape_of, skeleton_of
 from accel_ckpt.export.hf.trace_save import trace
@@ -42,6 +42,7 @@ def has_adapters(model: object) -> bool:
 
 def plan_of(model: Any, index: ParameterIndex) -> ExportPlan:
     """Safe on one rank alone: it runs no collective or forward pass, draws no random number and asks no server."""
+    require_names_before_autoep(model, index)
     if diffusers.is_diffusers(model):
         return diffusers.plan_of(model, index)
     if has_adapters(model):
@@ -59,6 +60,17 @@ def plan_of(model: Any, index: ParameterIndex) -> ExportPlan:
         outputs = {"": trace(partial(_pretrained_state, model, index), index.shapes)}
         return ExportPlan(index, outputs, shard_bytes=versions.pretrained_shard_bytes(), index_metadata=metadata)
     return ExportPlan.plain(index)
+
+
+def require_names_before_autoep(model: Any, index: ParameterIndex) -> None:
+    """AutoEP keeps no note of how a model stored its experts. `index` assumes the usual way, which is checked here."""
+    if not _is_a(model, "transformers", "PreTrainedModel"):
+        return
+    if any(getattr(module, "_is_autoep_layer", False) for module in model.modules()):
+        with torch.device("meta"):
+            before = index_of(type(model)(copy.deepcopy(model.config))).shapes
+        if other := [name for name, shape in before.items() if "experts" in name and index.shapes.get(name) != shape]:
+            raise UnsupportedError(f"AutoEP has repacked {first_few(other)} in a way that accel_ckpt cannot undo.")
 
 
 def adapter_sources(model: Any, index: ParameterIndex) -> dict[str, str]:

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.formats.zero.files import ZeroFiles
 from accel_ckpt.training.backends.deepspeed.internals import optimizers, splits
 from accel_ckpt.view import Shape
@@ -16,26 +15,13 @@ def _listed(groups: Any) -> list[list[tuple[str, Shape]]]:
 
 
 def has_same_ranks(engine: Any, files: ZeroFiles) -> bool:
-    state = files.model_state
-    saved = state.get("dp_world_size"), state.get("mp_world_size", 1), state.get("num_experts") or None
-    return saved == (engine.seq_dp_world_size, engine.mp_world_size, list(engine.num_experts) or None) and (
-        not engine.has_moe_layers or splits.rank_order(state.get("ds_config") or {}) == splits.rank_order(engine.config)
-    )
-
-
-def is_split(files: ZeroFiles) -> bool:
-    state = files.model_state
-    return bool(state.get("mp_world_size", 1) > 1 or state.get("num_experts") or state["module"] is None)
-
-
-def was_swapping(files: ZeroFiles) -> bool:
-    return (files.folder / "offloaded_tensors").is_dir()
-
-
-def has_same_expert_ranks(engine: Any, files: ZeroFiles) -> bool:
-    """Without ZeRO, where each expert-parallel rank writes an optimizer file."""
-    written = {name.split("_")[2] for name in files.folder.names() if name.startswith("expp_rank_")}
-    return len(written) == splits.expert_ranks(engine)
+    state, saved, live = files.model_state, files.layout, splits.layout_of(engine)
+    is_alike = (saved.tensor, saved.pipeline) == (live.tensor, live.pipeline)
+    is_alike &= saved.is_data_before_experts == live.is_data_before_experts
+    # Under ZeRO the shapes show each layer's degree. Without it, the files show only the largest.
+    is_alike &= bool(saved.experts) == bool(live.experts)
+    is_alike &= files.has_optimizer_shards or saved.experts[-1:] == live.experts[-1:]
+    return is_alike and state.get("dp_world_size", files.world) == engine.seq_dp_world_size
 
 
 def has_same_shapes(engine: Any, files: ZeroFiles) -> bool:
@@ -53,12 +39,11 @@ def has_same_partitions(engine: Any, files: ZeroFiles) -> bool:
 def has_same_stages(engine: Any, files: ZeroFiles, groups: list[list[list[str]]]) -> bool:
     """`groups` has the names that each live stage trains."""
     state = files.model_state
-    if state["module"] is not None or state["mp_world_size"] != len(groups):
+    if files.layout.pipeline != len(groups):
         return False
     if STAGE_BOUNDARIES in state:
         return list(state[STAGE_BOUNDARIES]) == splits.stage_boundaries(engine)
-    for stage, live in enumerate(groups if state.get("param_shapes") else ()):
-        saved = read_torch_file(files.folder / f"mp_rank_{stage:02d}_model_states.pt").value["param_shapes"]
-        if {name for group in saved for name in group} != {name for group in live for name in group}:
-            return False
-    return True
+    if not files.has_optimizer_shards:  # Nothing else says which stage had a layer.
+        return True
+    saved = [{name for shapes in part.model_state["param_shapes"] for name in shapes} for part in files.parts]
+    return saved == [{name for names in stage for name in names} for stage in groups]

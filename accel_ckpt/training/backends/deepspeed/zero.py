@@ -34,7 +34,7 @@ class ZeroBackend(TagFolderBackend):
         super().__init__(model)
         self.stage = int(self.engine.zero_optimization_stage())
         self.layout, self.global_batch = f"ZeRO-{self.stage}", self.engine.train_batch_size()
-        self.layout += f" with {self.split.kind}" if self.split else ""
+        self.layout += f" ({splits.layout_of(self.engine)})" if self.split else ""
         self.exports_from_shards, self.has_schedule = not self.is_rank_specific, self.engine.lr_scheduler is not None
 
     @classmethod
@@ -83,7 +83,7 @@ class ZeroBackend(TagFolderBackend):
         elif optimizers.is_mics(engine):
             if not (files and self._has_own_partitions(files)):
                 return "MiCS resumes only with the shard size and the ranks that saved"
-        elif splits.differs_by_rank(engine) and (self.is_rank_specific or not is_readable):
+        elif self.is_rank_specific or (not is_readable and (self.split or (files and files.layout.is_split))):
             is_alike = files and layout.has_same_ranks(engine, files)
             if not (files and is_alike and (not self.stage or layout.has_same_shapes(engine, files))):
                 return "it is split over the ranks in another way, and accel_ckpt cannot undo this kind of split"
@@ -101,14 +101,14 @@ class ZeroBackend(TagFolderBackend):
                 raise optimizers.unknown_optimizer(engine)
             return True
         # It drops part of the state under NVMe offload, and fails under MiCS.
-        if files is None or swap.is_swapping(engine) or optimizers.is_mics(engine) or layout.was_swapping(files):
+        if files is None or swap.is_swapping(engine) or optimizers.is_mics(engine) or files.layout.nvme:
             return False
         if files.has_optimizer_shards:
             return self._has_own_partitions(files)
         if self.stage or files.is_partitioned:
             return False
-        if self.split or layout.is_split(files):
-            return layout.has_same_ranks(engine, files) and layout.has_same_expert_ranks(engine, files)
+        if (self.split or files.layout.is_split) and not layout.has_same_ranks(engine, files):
+            return False
         has_masters = "optimizer_state_dict" in (files.model_state.get("optimizer") or {})
         return has_masters == bool(optimizers.flat_masters(engine))
 
@@ -119,12 +119,12 @@ class ZeroBackend(TagFolderBackend):
         return files.world == world and self.stage in ((0, 1) if first.is_bf16_optimizer else (first.stage,))
 
     def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
-        scales = scales_of(self.module)
+        scales, file = scales_of(self.module), engine_files.model_file(self.engine, path)
         if scales and options.get("load_module_strict", True) and not lacks_frozen:
-            require_same_scales(scales, engine_files.read_state(path / self.file_name)["module"], path)
+            require_same_scales(scales, engine_files.read_state(file)["module"], path)
         # First, because DeepSpeed's load ends by gathering the small parameters.
         if added := self._added_parameters(lacks_frozen):
-            fragments = fragments_in(engine_files.read_state(path / self.file_name))
+            fragments = fragments_in(engine_files.read_state(file))
             with zero3.rewriting_fragments(self.module, self.engine):
                 for name in added.keys() & fragments.keys():
                     zero3.local_fragment(added[name]).copy_(fragments[name])
@@ -201,9 +201,12 @@ class ZeroBackend(TagFolderBackend):
                 optimizers.update_working_weights(self.engine)
 
     def load_optimizer_state(self, states: dict[int, Any], groups: Iterable[dict[str, Any]]) -> None:
-        if type(self.torch_optimizer).__module__.startswith("deepspeed"):  # Its kernels count steps in an int.
-            for state in states.values():
-                state.update({"step": int(state["step"])} if "step" in state else {})
+        counting = getattr(self.torch_optimizer, "aux_optimizer", None) or self.torch_optimizer  # Muon's Adam.
+        for state in (state for state in states.values() if "step" in state):
+            if type(counting).__module__.startswith("deepspeed"):  # Its kernels count steps in an int.
+                state["step"] = int(state["step"])
+            elif counting is not self.torch_optimizer:  # torch's own load would see to this.
+                state["step"] = torch.tensor(float(state["step"]))
         with optimizers.masters_in_groups(self.engine):
             super().load_optimizer_state(states, groups)
         swap.register_slots(self.engine)

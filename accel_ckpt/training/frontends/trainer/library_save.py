@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, first_few
+from accel_ckpt.export.hf.save_rules import require_names_before_autoep
 from accel_ckpt.formats.state_dict import read_state_dict
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
@@ -24,20 +25,44 @@ class LibrarySave:
         self._trainer, self._cluster, self._save_model = trainer, cluster, save_model
         self._warn_once, self._reads_the_model = WarnOnce(), False
 
-    def write(self, model: LiveModel, folder: Path, reason: str, may_fail: bool) -> None:
-        """A collective. With `may_fail`, for a staging folder, a failure only costs its weights and a warning."""
+    def write(self, model: LiveModel, folder: Path, reason: str, may_fail: bool, whole: dict[str, Any] | None) -> None:
+        """A collective. With `may_fail`, for a staging folder, a failure only costs its weights and a warning.
+
+        `whole` stands in for what the library would gather. Rank 0 alone has its entries.
+        """
         if self._cluster.rank == 0:
-            is_spread = model.backend.is_partitioned or self._trainer.is_fsdp_enabled
+            is_spread = model.backend.is_partitioned or model.backend.is_split or self._trainer.is_fsdp_enabled
             cost = " The whole model is gathered in rank 0's memory for that." * is_spread
             self._warn_once(f"{reason}, so it is called for each save, and training waits until it has written.{cost}")
         try:
-            self._write_whole(model, folder)
+            if whole is None:
+                self._write_whole(model, folder)
+            else:
+                self._write_given(model, folder, whole)
         except CheckpointError as error:
             if not may_fail:
                 raise
             if self._cluster.rank == 0:
                 self._warn_once(f"Checkpoints can be resumed, but hold no weights for from_pretrained. {error}")
             self._cluster.on_first("save_model", lambda: disk.remove_files(folder, _weights_files(folder)))
+
+    def warn_of_parts(self, model: LiveModel) -> None:
+        if model.backend.is_rank_specific and self._cluster.rank == 0:
+            self._warn_once(
+                "accel_ckpt does not know how this model is split over the ranks. Checkpoints can be resumed, but the "
+                "weights for from_pretrained are Trainer's own, and may hold only rank 0's part of the model."
+            )
+
+    def _write_given(self, model: LiveModel, folder: Path, whole: dict[str, Any]) -> None:
+        def save() -> None:
+            require_names_before_autoep(model.bare, model.index)
+            with (
+                internals.with_gathering(self._trainer, whole.copy),
+                internals.patched(self._trainer.accelerator, get_state_dict=lambda *_, **__: whole.copy()),
+            ):
+                self._save_model(str(folder), _internal_call=True)
+
+        self._cluster.agree("save_model", save)
 
     def _write_whole(self, model: LiveModel, folder: Path) -> None:
         """Trainer hands `_save` the gathered weights. Code that reads the model instead needs them in the model."""

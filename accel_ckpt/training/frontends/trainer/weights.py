@@ -15,9 +15,9 @@ from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.dtypes import bytes_of
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError
 from accel_ckpt.export.hf.save_rules import has_adapters
-from accel_ckpt.export.hf.torch_tensors import LiveTensor
+from accel_ckpt.export.hf.torch_tensors import LiveTensor, to_torch
 from accel_ckpt.export.plan import ONE_FILE, ExportPlan
-from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
 from accel_ckpt.store.output import staged_output, staging_of, weights_files_in
 from accel_ckpt.training.backends.base import LiveModel
@@ -76,9 +76,9 @@ class TopLevelWeights:
         """Into a checkpoint. Returns the weights' file, or '' if they follow after the commit."""
         backend, is_all = self.model.backend, self.trainer.args.save_only_model
         if backend.exports_from_shards and self.untraced:
-            is_stock = gathers_weights(self.trainer)  # Then Trainer alone writes them too.
+            is_stock = gathers_weights(self.trainer) and not backend.is_split  # Then Trainer alone writes them too.
             if self.is_wanted or is_all or is_stock:
-                self.library.write(self.model, writer.staging, self.untraced, may_fail=not (is_all or is_stock))
+                self._write_by_library(writer.staging, self.untraced, may_fail=not (is_all or is_stock))
         elif backend.exports_from_shards:
             with writer.guard():
                 self._write_all_but_weights(writer.staging)
@@ -94,6 +94,7 @@ class TopLevelWeights:
             self._write_all_but_weights(writer.staging)
             return self._write_from_snapshot(writer, self.plan, without_frozen)
         else:
+            self.library.warn_of_parts(self.model)
             with _only_tensors(self.model):
                 self.save_model(str(writer.staging), _internal_call=True)
             if backend.is_replicated:
@@ -141,6 +142,7 @@ class TopLevelWeights:
     def is_left_to_trainer(self) -> bool:
         """A collective. Whether Trainer's closing `save_model` writes the weights by itself."""
         backend = self.model.backend
+        self.library.warn_of_parts(self.model)
         is_gathered = gathers_weights(self.trainer) and not (
             backend.is_split or (backend.is_partitioned and self.untraced)
         )
@@ -149,7 +151,7 @@ class TopLevelWeights:
     def export(self, folder: Path) -> None:
         """The closing `save_model`, where Trainer's own would write no weights, or empty ones."""
         if self.untraced:
-            self.library.write(self.model, folder, self.untraced, may_fail=False)
+            self._write_by_library(folder, self.untraced, may_fail=False)
             return
 
         def outdated(target: Path) -> list[str]:
@@ -163,7 +165,7 @@ class TopLevelWeights:
         """After Trainer's own `save_model`, which drops it. A collective under ZeRO-3 and FSDP, as that is."""
         if not has_adapters(self.model.bare):
             return
-        if not (self.model.backend.is_partitioned or self.trainer.is_fsdp_enabled):
+        if not (self.model.backend.is_partitioned or self.model.backend.is_split or self.trainer.is_fsdp_enabled):
             self._write_outside_from_model(folder)
             return
         _ = self.model.index  # That may take a collective, which rank 0 could not run alone.
@@ -210,25 +212,40 @@ class TopLevelWeights:
         writer.submit(name, self.model.without_frozen(state) if without_frozen else state, export)
         return name
 
+    def _write_by_library(self, folder: Path, reason: str, may_fail: bool) -> None:
+        """A collective. DeepSpeed cannot gather experts, so a split model is put together from its shards."""
+        whole: dict[str, torch.Tensor] | None = None
+        if self.model.backend.is_split:
+            whole = {}
+            self._read_shards(folder, lambda saved: whole.update(_state_of(view_to_copy(saved, None))))
+        self.library.write(self.model, folder, reason, may_fail, whole)
+
     def _write_from_shards(self, folder: Path, only_outside: bool = False) -> None:
+        def convert(saved: SavedModel) -> None:
+            if self.plan is None:
+                raise CheckpointError(f"The weights for {folder} could not be put together; a warning said why.")
+            plan = self.plan.only_outside() if only_outside else replace(self.plan, files={})
+            plan.write(view_to_copy(saved, self.plan.dtype), folder, lambda _: None, folder)
+
+        self._read_shards(folder, convert)
+
+    def _read_shards(self, folder: Path, read: Callable[[SavedModel], object]) -> None:
         """A collective. Each rank writes its part of the weights, without the optimizer, for rank 0 to stream."""
         name, writer = self.model.name, Writer(folder / _SCRATCH, self.cluster)
         path = self.model.backend.save_weights(writer)
-
-        def convert(shards: Location) -> None:
-            if self.plan is None:
-                raise CheckpointError(f"The weights for {folder} could not be put together; a warning said why.")
-            view = view_to_copy(SavedModel(name, shards / path), self.plan.dtype)
-            plan = self.plan.only_outside() if only_outside else replace(self.plan, files={})
-            plan.write(view, folder, lambda _: None, folder)
-
         nodes = find_nodes("save_model", folder, self.cluster)
         try:
             self.cluster.agree("save_model", writer.finish)
-            with_whole_folder("save_model", nodes, writer.staging, convert)
+            with_whole_folder("save_model", nodes, writer.staging, lambda shards: read(SavedModel(name, shards / path)))
         finally:
             if nodes.is_leader:
                 shutil.rmtree(writer.staging, ignore_errors=True)
+
+
+def _state_of(view: ModelView) -> dict[str, torch.Tensor]:
+    aliases = view.aliases()
+    state = {name: to_torch(view.as_trained(name).numpy()) for name in view.weights if name not in aliases}
+    return state | {alias: state[owner] for alias, owner in aliases.items()}
 
 
 def _view_of(state: dict[str, Any]) -> ModelView:

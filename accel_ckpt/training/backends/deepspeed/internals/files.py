@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -57,6 +58,11 @@ def _without_waiting(engine: Any) -> Iterator[None]:
             stack.enter_context(patch.object(optimizer, "checkpoint_event_epilogue", lambda: None))
         stack.enter_context(patch.object(comm, "barrier", lambda *_, **__: None))
         yield
+
+
+def model_file(engine: Any, folder: Path) -> str:
+    """The one that this rank loads."""
+    return str(engine._get_ckpt_name(str(folder.parent), folder.name))
 
 
 def read_state(file: object) -> dict[str, Any]:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from accel_ckpt.errors import UnsupportedError
 from accel_ckpt.export.hf.save_rules import index_of
 from accel_ckpt.formats.zero import affine
+from accel_ckpt.formats.zero.parallel import ParallelLayout
 from accel_ckpt.tiles import Placement
 from accel_ckpt.view import Shape, clean_names
 
@@ -22,7 +23,6 @@ _gathered: WeakKeyDictionary[Any, dict[str, list[Any]]] = WeakKeyDictionary()
 class Split:
     """Its keys are the clean names in this rank's state dict. A tensor that it does not list is whole."""
 
-    kind: str
     placements: dict[str, Placement] = field(default_factory=dict)
     peers: dict[str, list[str]] = field(default_factory=dict)
     """For an expert that is a module of its own: the names of those that the ranks hold in its place."""
@@ -45,7 +45,7 @@ def split_of(engine: Any) -> Split | None:
         return None
     if engine.pipeline_parallelism:
         is_alone = not engine.has_moe_layers and engine.grid.get_slice_parallel_world_size() == 1
-        return Split("a pipeline") if is_alone else None
+        return Split() if is_alone else None
     if engine.has_moe_layers and engine.mp_world_size > 1:
         return None
     shapes = index_of(engine.module).shapes
@@ -65,7 +65,7 @@ def _by_tensors(engine: Any, shapes: dict[str, Shape]) -> Split | None:
     found |= {alias: found[owner] for alias, owner in index_of(engine.module).ties.items() if owner in found}
     if any(shapes.get(name) != placement.part for name, placement in found.items()):  # Changed since it was split.
         return None
-    return Split("AutoTP", {name: placement for name, placement in found.items() if placement.part != placement.whole})
+    return Split({name: placement for name, placement in found.items() if placement.part != placement.whole})
 
 
 def _by_layer_class(module: Any, shapes: dict[str, Shape], rank: int, world: int) -> dict[str, Placement]:
@@ -88,7 +88,7 @@ def _by_experts(module: Any, shapes: dict[str, Shape]) -> Split:
     named = dict(module.named_modules())
     modules = {clean: named[path] for path, clean in clean_names(named).items()}
     layers = {path: layer for path, layer in modules.items() if getattr(layer, "_is_autoep_layer", False)}
-    split = Split("AutoEP" if layers else "MoE")
+    split = Split()
     for name, shape in shapes.items():
         in_place = Placement.one_box(shape, shape, (0,) * len(shape))
         if match := _EXPERT.fullmatch(name):
@@ -122,12 +122,10 @@ def stage_boundaries(engine: Any) -> list[int] | None:
     return list(map(int, engine.module.parts)) if engine.pipeline_parallelism else None
 
 
-def expert_ranks(engine: Any) -> int:
-    """The most ranks that one layer's experts are spread over, or 0."""
+def layout_of(engine: Any) -> ParallelLayout:
+    """As its files would show it."""
+    stages = engine.num_stages if engine.pipeline_parallelism else None
     layers = engine.module.modules() if engine.has_moe_layers else ()
-    return max((getattr(layer, "ep_size", 0) for layer in layers), default=0)
-
-
-def rank_order(config: dict[str, Any]) -> bool:
-    """The setting that decides which ranks hold the same experts."""
-    return bool(config.get("use_data_before_expert_parallelism"))
+    degrees = {layer.ep_size for layer in layers if hasattr(layer, "ep_size")}
+    is_data_first = bool(degrees and engine.config.get("use_data_before_expert_parallelism"))
+    return ParallelLayout(engine.mp_world_size // (stages or 1), stages, tuple(sorted(degrees)), is_data_first)
