@@ -259,7 +259,8 @@ def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: L
     else:
         reason = options.with_optimizer and reshard.obstacle(model, view)
         was = view.format if saved.zero_shards else "FSDP" if is_of_fsdp else "a plain model"
-        source = replace(source, change=was)
+        files = saved.zero_shards
+        source = replace(source, change=f"{was} ({files.layout})" if files and files.layout.is_split else was)
     if reason:
         raise _cannot_move(model, saved, reason)
     return source

@@ -67,8 +67,8 @@ def _parts_in(view: ModelView, model: LiveModel, saved: SavedModel, key: Key, sp
     if key.role == BUFFER and files and files.is_partitioned:  # Each rank has loaded its own, and the view has one.
         return
     yield key, measure_stored(tensor, span)
-    working = files.model_state["module"].get(name) if files and key.role == WEIGHT else None
-    if isinstance(working, LazyTensor) and working.numel == span.numel and working.dtype != tensor.dtype:
+    working = (files.model_state["module"] or {}).get(name) if files and key.role == WEIGHT else None
+    if isinstance(working, LazyTensor) and working.numel == span.whole_numel and working.dtype != tensor.dtype:
         yield (
             key._replace(role=ROUNDED),
             measure_stored(working, span),

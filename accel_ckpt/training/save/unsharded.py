@@ -138,7 +138,7 @@ def view_to_copy(saved: SavedModel, dtype: str | None) -> ModelView:
     A schedule-free optimizer's `eval()`, for one, moves the masters alone.
     """
     view, files = saved.view(), saved.zero_shards
-    held = files.model_state["module"] if files and not files.is_partitioned else {}
+    held = (files and not files.is_partitioned and files.model_state["module"]) or {}
     for name, clean in clean_names(held).items():
         is_whole = isinstance(held[name], LazyTensor) and clean in view.weights
         if is_whole and held[name].shape == view.weights[clean].shape and dtype in (None, held[name].dtype.name):
