@@ -38,6 +38,20 @@ def convert(work, ram):
     commands["cat"] = ["sh", "-c", 'cat "$0"/pytorch_model/* > /dev/null', source]
     report("verify", side_by_side(commands, out))
     shutil.rmtree(work / "fp32")
+    tensor_parallel(work, ram)
+
+
+def tensor_parallel(work, ram):
+    """Both hold only masters, in two files. AutoTP has cut a third of them through their rows."""
+    sources = {"AutoTP": workload(work, "autotp", "autotp", "400M", "2")}
+    sources["plain ZeRO-3"] = workload(work, "400M-2", "synthetic", "400M", "2")
+    commands = {
+        f"accel-ckpt convert, {name}": [ACCEL_CKPT, "convert", source, ram / "out", "--dtype", "float32"]
+        for name, source in sources.items()
+    }
+    report("AutoTP to float32, RAM disk", side_by_side(commands, ram / "out"))
+    for source in sources.values():
+        shutil.rmtree(source)
 
 
 def dcp(work, ram):

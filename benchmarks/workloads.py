@@ -1,5 +1,6 @@
 """The checkpoints that the benchmarks read. Run as a script, so that the measuring process stays small."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -36,25 +37,48 @@ def stock_checkpoint(folder, backend):
         job.module.config.save_pretrained(folder.parent / "config")
 
 
-def synthetic_checkpoint(folder, size, world):
+def shapes_of(size):
+    return {name: parameter.shape for name, parameter in llama(size, "meta").named_parameters()}
+
+
+def synthetic_checkpoint(folder, shapes, world, part=0, **recorded):
     """ZeRO-3's files with zeros for masters and no moments: shapes that this machine could not train."""
-    shapes = {name: parameter.shape for name, parameter in llama(size, "meta").named_parameters()}
     flat = torch.zeros(sum(-(-shape.numel() // world) for shape in shapes.values()))
     model = {
         "module": dict.fromkeys(shapes, torch.empty(0).bfloat16()),
         "param_shapes": [shapes],
         "dp_world_size": world,
+        **recorded,
     }
     optimizer = {"zero_stage": 3, "partition_count": world, "fp32_flat_groups": [flat]}
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     for rank in range(world):
-        torch.save(model, folder / f"zero_pp_rank_{rank}_mp_rank_00_model_states.pt")
-        torch.save({"optimizer_state_dict": optimizer}, folder / f"zero_pp_rank_{rank}_mp_rank_00_optim_states.pt")
+        torch.save(model, folder / f"zero_pp_rank_{rank}_mp_rank_{part:02d}_model_states.pt")
+        torch.save(
+            {"optimizer_state_dict": optimizer}, folder / f"zero_pp_rank_{rank}_mp_rank_{part:02d}_optim_states.pt"
+        )
+
+
+def autotp_checkpoint(folder, shapes, degree):
+    """The same, as AutoTP splits a Llama, with DeepSpeed's own affine maps."""
+    from deepspeed.checkpoint.affine import contiguous_split_map, replicated_map
+
+    maps = {name: replicated_map(shape, degree) for name, shape in shapes.items()}
+    for name in filter(re.compile(r"_proj\.").search, shapes):
+        axis = int(name.endswith(("o_proj.weight", "down_proj.weight")))
+        maps[name] = contiguous_split_map(shapes[name], [shapes[name][axis] // degree] * degree, axis)
+    entries = {f"^{re.escape(name)}$": affine_map.to_dict() for name, affine_map in maps.items()}
+    info = {"affine_map": {"version": 1, "params": entries}}
+    for part in range(degree):
+        local = {name: torch.Size(affine_map.shard_shapes[part]) for name, affine_map in maps.items()}
+        synthetic_checkpoint(folder, local, 1, part, mp_world_size=degree, universal_checkpoint_info=info)
 
 
 if __name__ == "__main__":
     target, kind, *shape = Path(sys.argv[1]), *sys.argv[2:]
     if kind == "synthetic":
-        synthetic_checkpoint(target, shape[0], int(shape[1]))
+        synthetic_checkpoint(target, shapes_of(shape[0]), int(shape[1]))
+    elif kind == "autotp":
+        autotp_checkpoint(target, shapes_of(shape[0]), int(shape[1]))
     else:
         run_ranks(stock_checkpoint, 2, target, kind, deadline=900)

@@ -14,6 +14,7 @@ Entry = Mapping[str, Any]
 """One parameter's affine map, as `ParamAffineMap.to_dict` writes it."""
 _VERSION = 1
 _ROUTER = re.compile(r"(.*?)\.(?:router|gate)\.(?:gate\.(weight|bias)|(e_score_correction_bias))")
+_SHARED = re.compile(r"(.*?)\.shared_experts((?:_gate)?\..*)")
 _EXPERTS = re.compile(r"(.*\.experts)\.w([123])")
 
 
@@ -66,8 +67,13 @@ def before_autoep(name: str, placement: Placement) -> Placement:
     return Placement((experts, 2 * rows, columns), placement.part, tuple(boxes), f"{match[1]}.gate_up_proj")
 
 
-def name_before_autoep(name: str, layers: Container[str]) -> str:
-    """`layers` are the paths of the modules that AutoEP replaced. A router's two names give the same one."""
+def name_before_autoep(name: str, layers: Container[str], names: Container[str] = ()) -> str:
+    """`layers` are the paths of the modules that AutoEP replaced. A router's two names give the same one.
+
+    `names` are all the model's, in which a gate shows that the shared experts are Qwen's `shared_expert`.
+    """
+    if (match := _SHARED.fullmatch(name)) and match[1] in layers and f"{match[1]}.shared_experts_gate.weight" in names:
+        return f"{match[1]}.shared_expert{match[2]}"
     if (match := _ROUTER.fullmatch(name)) and match[1] in layers:
         return f"{match[1]}.gate.{match[2] or match[3]}"
     if (match := _EXPERTS.fullmatch(name)) and match[1].removesuffix(".experts") in layers:

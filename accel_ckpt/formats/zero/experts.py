@@ -35,6 +35,7 @@ class Experts:
         self._entries: dict[str, Entry] = {
             n: e for layer in layers for n, e in entries_in(layer["affine_maps"]).items()
         }
+        self._rename = partial(name_before_autoep, layers=self._paths, names=self._files.model_state["module"])
         self._counts: dict[str, int] = {}
 
     def __contains__(self, name: object) -> bool:
@@ -42,8 +43,7 @@ class Experts:
 
     def added_to(self, dense: ModelView) -> ModelView:
         """`dense` has all the other tensors, under DeepSpeed's names."""
-        stored, trained = self._stored(), self._trained()
-        rename = partial(name_before_autoep, layers=self._paths)
+        stored, trained, rename = self._stored(), self._trained(), self._rename
         dtypes = {rename(name): dtype for name, dtype in dense.dtypes.items()}
         # A router has two names. Only the one that the optimizer knows has the master.
         kept = {name: t for name, t in dense.weights.items() if not self._is_second_name(name)}
@@ -86,7 +86,7 @@ class Experts:
 
     def _trained(self) -> list[tuple[ModelView, Place]]:
         files, found = self._files, list[tuple[ModelView, Place]]()
-        for index, shapes in enumerate(files.model_state["param_shapes"] if files.has_optimizer_shards else ()):
+        for index, shapes in enumerate(files.param_shapes):
             groups = self._holders(index) if any(name in self for name in shapes) else []
             for rank, holders in enumerate(groups):
                 view = ModelView("", {}, optimizer=empty_optimizer(files))
@@ -110,7 +110,7 @@ class Experts:
         if name in self._entries:
             return autoep_placement(name, self._entries[name], rank)
         if not (match := _MOE_NAME.fullmatch(name)):
-            return whole(view.weights[name], name_before_autoep(name, self._paths))
+            return whole(view.weights[name], self._rename(name))
         number = rank * (self._counts[match[1]] // degree) + int(match[2])
         return whole(view.weights[name], f"{match[1]}{number}{match[3]}")
 

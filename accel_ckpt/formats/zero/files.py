@@ -44,6 +44,8 @@ class OptimizerShard(NamedTuple):
     is_bf16_optimizer: bool
     counts: list[int]
     """The ranks that each flat tensor is cut among: for experts, fewer than `world`."""
+    slices: list[dict[str, Any]]
+    """Below stage 3, the parameters that each flat tensor has a part of, with that part's `numel`."""
 
     @property
     def step(self) -> float | None:
@@ -133,6 +135,19 @@ class ZeroFiles:
             return _world(self.model_file(0), self.model_state["dp_world_size"])
 
     @cached_property
+    def param_shapes(self) -> list[dict[str, Any]]:
+        """For each flat tensor. Stage 0 lists none for BF16_Optimizer, so a pipeline's parameters are given flat."""
+        if not self.has_optimizer_shards:
+            return []
+        if (listed := self.model_state["param_shapes"]) is not None:
+            return list(listed)
+        numels, held = [Counter[str]() for _ in self.optimizer(0).masters], self.model_state["module"] or {}
+        for rank in range(self.world):
+            for counted, slices in zip(numels, self.optimizer(rank).slices, strict=True):
+                counted.update({name: address.fields["numel"] for name, address in slices.items()})
+        return [{name: held[name].shape if name in held else (n,) for name, n in named.items()} for named in numels]
+
+    @cached_property
     def layout(self) -> ParallelLayout:
         with as_damage(MODEL_STATES, self.model_file(0)):
             return parallel.layout_of(self.model_state, self._expert_degrees())
@@ -201,11 +216,7 @@ class ZeroFiles:
             state = self.model_state
             if state["module"] is not None:
                 return {}
-            names = [
-                name
-                for named in (*(state.get("param_shapes") or ()), state.get("buffer_names") or ())
-                for name in named
-            ]
+            names = [name for named in (*self.param_shapes, state.get("buffer_names") or ()) for name in named]
             numbers |= {int(first) for name in names if (first := name.partition(".")[0]).isdecimal()}
         infix = matches[0][2] if matches else ""
         return {number: self.folder / f"layer_{number:02d}{infix}-model_states.pt" for number in sorted(numbers)}
@@ -354,7 +365,8 @@ def _optimizer_shard(file: Location, saved: dict[str, Any]) -> OptimizerShard:
     counts = [entry["partition_count"] for entry in saved.get("ds_zero_partition_groups") or ()] or saved[
         "partition_count"
     ]
+    slices = saved.get("param_slice_mappings") or []
     counts = counts if isinstance(counts, list) else [counts] * len(masters)
     return OptimizerShard(
-        stage, world, masters, states, group_indices, param_groups, runs, gaps, is_bf16_optimizer, counts
+        stage, world, masters, states, group_indices, param_groups, runs, gaps, is_bf16_optimizer, counts, slices
     )

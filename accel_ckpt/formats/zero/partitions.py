@@ -114,7 +114,7 @@ def empty_optimizer(files: ZeroFiles) -> OptimizerView:
 
 
 def _add_partitions(view: ModelView, files: ZeroFiles, without: Container[str]) -> list[str]:
-    shape_groups = files.model_state["param_shapes"]
+    shape_groups = files.param_shapes
     if len(shape_groups) != len(files.optimizer(0).masters):
         cause = "has other parameter groups than the model file lists"
         raise damaged(files.optimizer_file(0), cause, kind=Kind.MIXED_UP)
@@ -143,7 +143,7 @@ def add_flat(view: ModelView, files: ZeroFiles, index: int, holders: Sequence[Ho
     def file_of(rank: int) -> Location:
         return holders[rank].files.optimizer_file(holders[rank].rank)
 
-    saved_shapes, run = files.model_state["param_shapes"][index], first.runs[index]
+    saved_shapes, run = files.param_shapes[index], first.runs[index]
     shapes = {_name(name): limits.checked_shape(files.model_file(0), shape) for name, shape in saved_shapes.items()}
     optimizer.groups = [
         ParameterGroup([*group.names, *shapes], group.options) if position == first.group_indices[index] else group

@@ -1,8 +1,12 @@
 """The layer files of a PipelineModule, which stand in for the `module` of its stages' model files."""
 
+import math
+
+from accel_ckpt.errors import first_few
 from accel_ckpt.formats.zero.files import ZeroFiles
 from accel_ckpt.formats.zero.join import look_alike
-from accel_ckpt.view import LazyTensor, ModelView, StridedView
+from accel_ckpt.formats.zero.parallel import PIPELINE, unknown_variant
+from accel_ckpt.view import LazyTensor, ModelView, Shape, StridedView
 
 _TIED = "tied_modules."
 
@@ -20,6 +24,8 @@ def add_layers(view: ModelView, files: ZeroFiles) -> list[str]:
         if prefix not in own:  # Nothing maps a tied module's key to its layers' numbers, so values must.
             prefix = next((key for key, masters in tied.items() if _is_copy(held, masters)), prefix)
             unseen.pop(prefix, None)
+        for key, tensor in held.items():
+            _give_shape(view, f"{prefix}.{key}", tensor.shape)
         owners = {_identity(t): f"{prefix}.{key}" for key, t in held.items() if f"{prefix}.{key}" in view.weights}
         for key, tensor in held.items():
             view.dtypes[name := f"{prefix}.{key}"] = tensor.dtype
@@ -28,11 +34,25 @@ def add_layers(view: ModelView, files: ZeroFiles) -> list[str]:
                 view.weights[name] = view.weights.get(owner, tensor)
                 if view.optimizer and name not in view.buffers and (owner == name or owner in view.frozen):
                     view.frozen.add(name)
+    if unseen and files.model_state["param_shapes"] is None:
+        raise unknown_variant(files.folder, PIPELINE, f"no layer file gives the shapes in {first_few(unseen)}")
     return list(unseen)
 
 
+def _give_shape(view: ModelView, name: str, shape: Shape) -> None:
+    """At stage 0 only the layer files have the shapes."""
+    if (master := view.weights.get(name)) and master.shape != shape and master.shape == (math.prod(shape),):
+        view.weights[name] = StridedView(master, 0, shape)
+        slots = view.optimizer.slots.get(name, {}) if view.optimizer else {}
+        slots |= {slot: StridedView(tensor, 0, shape) for slot, tensor in slots.items()}
+
+
 def _is_copy(held: dict[str, LazyTensor], masters: dict[str, LazyTensor]) -> bool:
-    return all(key in held and look_alike(held[key], master) for key, master in masters.items())
+    return all(key in held and look_alike(_flat(held[key]), _flat(master)) for key, master in masters.items())
+
+
+def _flat(tensor: LazyTensor) -> LazyTensor:
+    return StridedView(tensor, 0, (tensor.numel,))
 
 
 def _identity(tensor: LazyTensor) -> object:
