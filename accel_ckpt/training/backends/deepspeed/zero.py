@@ -47,6 +47,8 @@ class ZeroBackend(TagFolderBackend):
     def save(self, writer: Writer, without_frozen: bool = False, **options: Any) -> str:
         tag: str = options.pop("tag", self.model.tag)
         added, (fragments, shapes) = self._added_parameters(without_frozen), FRAGMENT_KEYS[without_frozen]
+        if self.engine.pipeline_parallelism:  # Its loader would look for every frozen parameter under its own keys.
+            fragments, shapes = FRAGMENT_KEYS[1]
 
         def save(state: dict[str, Any], path: str) -> None:
             with writer.guard(tag):
@@ -54,7 +56,7 @@ class ZeroBackend(TagFolderBackend):
                     state["module"] = self.model.without_frozen(self.module.state_dict())
                 for name, parameter in added.items() if "module" in state else ():
                     state[shapes] = {**(state.get(shapes) or {}), name: torch.Size(zero3.full_shape(parameter))}
-                    state[fragments] = {**(state.get(fragments) or {}), name: zero3.local_fragment(parameter)}
+                    state[fragments] = {**(state.get(fragments) or {}), name: zero3.own_elements(parameter)}
                 if "module" in state and (boundaries := splits.stage_boundaries(self.engine)):
                     state[layout.STAGE_BOUNDARIES] = boundaries
                 writer.save(str(Path(path).relative_to(writer.staging)), state)
@@ -69,8 +71,14 @@ class ZeroBackend(TagFolderBackend):
         return self.save(writer) if self.split or optimizers.is_mics(self.engine) else super().save_weights(writer)
 
     def _added_parameters(self, without_frozen: bool) -> dict[str, torch.nn.Parameter]:
-        """What ZeRO-3 would save nowhere: trainable ones outside the optimizer, and frozen ones that we do not skip."""
+        """What ZeRO-3 would save nowhere: trainable ones outside the optimizer, and frozen ones that we do not skip.
+
+        A pipeline files a tied layer by number, and not at all if it has a `forward_fn`. Only ZeRO's files name it.
+        """
         optimized, skipped = set(map(id, self.stepped_parameters())), self.model.frozen_names()
+        if self.engine.pipeline_parallelism:
+            tied = self.module.get_submodule("tied_modules").named_parameters("tied_modules")
+            return {name: p for name, p in tied if not (self.stage and id(p) in optimized)}
         named = {n: p for n, p in self.module.named_parameters() if zero3.is_partitioned(p) and id(p) not in optimized}
         clean = clean_names(dict(self.module.named_parameters()))
         return {n: p for n, p in named.items() if p.requires_grad or (without_frozen and clean[n] not in skipped)}
@@ -127,7 +135,7 @@ class ZeroBackend(TagFolderBackend):
             fragments = fragments_in(engine_files.read_state(file))
             with zero3.rewriting_fragments(self.module, self.engine):
                 for name in added.keys() & fragments.keys():
-                    zero3.local_fragment(added[name]).copy_(fragments[name])
+                    zero3.own_elements(added[name]).copy_(fragments[name])
         is_renamed = not self.split and any(name != saved for name, saved in self.model.state_names.items())
         options |= {"load_module_strict": False} if lacks_frozen or is_renamed or scales else {}
         if not engine_files.load_checkpoint(self.engine, str(path.parent), path.name, **options):

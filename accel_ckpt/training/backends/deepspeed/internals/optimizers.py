@@ -15,8 +15,7 @@ from accel_ckpt.training.backends.deepspeed.internals import swap
 from accel_ckpt.training.backends.deepspeed.internals.parameters import (
     ENGINE_MODULE,
     call_each,
-    is_partitioned,
-    local_fragment,
+    own_elements,
     partition_group,
 )
 from accel_ckpt.versions import recent_deepspeed_names
@@ -179,7 +178,7 @@ def update_working_weights(engine: Any) -> None:
         engine.optimizer.reset_swap_buffers()
         return
     for flat in flat_masters(engine) or ():
-        targets = [local_fragment(p) if is_partitioned(p) else p.data for p in flat.parameters]
+        targets = list(map(own_elements, flat.parameters))
         parts = flat.master.detach().view(-1).split([target.numel() for target in targets])
         for target, part in zip(targets, parts, strict=True):
             target.copy_(part.view(target.shape))

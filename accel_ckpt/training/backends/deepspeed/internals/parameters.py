@@ -60,6 +60,10 @@ def local_fragment(parameter: Any) -> torch.Tensor:
     return fragment.data  # type: ignore[no-any-return]
 
 
+def own_elements(parameter: Any) -> torch.Tensor:
+    return local_fragment(parameter) if is_partitioned(parameter) else parameter.data  # type: ignore[no-any-return]
+
+
 @contextmanager
 def gathered(module: torch.nn.Module) -> Iterator[None]:
     """One at a time: of several, DeepSpeed 0.16 waits only for the last."""
