@@ -83,6 +83,16 @@ def test_nvme(tmp_path, nvme, settings):
     saved.assert_resumes()
 
 
+@pytest.mark.parametrize("has_optimizer_there", [True, False])
+def test_parameters_on_nvme(tmp_path, nvme, has_optimizer_there):
+    offload = {"device": "nvme", "nvme_path": nvme, "max_in_cpu": 0, "buffer_size": 10_000, "buffer_count": 30}
+    zero = {"offload_param": offload, "offload_optimizer": {"device": "cpu"}}
+    saved = Saved(tmp_path / "checkpoint", job("zero3", 2, "wide", nvme=has_optimizer_there and nvme, zero=zero))
+    saved.assert_copy_is_right()
+    saved.assert_resumes()
+    saved.assert_resumes(job("zero2", 2, "wide"))
+
+
 def test_nvme_under_trainer(tmp_path, nvme):
     assert_trainer_resumes(tmp_path, job("zero3", 2, nvme=nvme), job("zero2", 2))
 

@@ -19,15 +19,14 @@ from tests.support.jobs import new_accelerator, two_groups
 
 _SIZES = {"vocab_size": 24, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
 _SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 4, "initializer_range": 0.3}
+_VARIANTS = {"tied": {"tie_word_embeddings": True, "intermediate_size": 17}, "wide": {"hidden_size": 64}}
 _ADAM = {"type": "AdamW", "params": {"lr": 0.01, "torch_adam": True}}
 
 
 def new_transformer(kind):
     if kind == "mixtral":
         return transformers.MixtralForCausalLM(transformers.MixtralConfig(**_SIZES, num_local_experts=4))
-    sizes = _SIZES | {"tied": {"tie_word_embeddings": True, "intermediate_size": 17}, "wide": {"hidden_size": 64}}.get(
-        kind, {}
-    )
+    sizes = _SIZES | _VARIANTS.get(kind, {})
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, attention_bias=True))
     model.model.layers[0].mlp.up_proj.requires_grad_(False)
     return model
@@ -52,7 +51,7 @@ def _pipeline(stages, method):
         return hidden @ embedding.weight.T
 
     layers = [TiedLayerSpec("embed", nn.Embedding, 24, 7), *(LayerSpec(nn.Linear, 7, size) for size in (7, 7, 7, 7))]
-    layers += [TiedLayerSpec("embed", nn.Embedding, 24, 7, forward_fn=head)]
+    layers += [LayerSpec(nn.Tanh), LayerSpec(nn.Tanh), TiedLayerSpec("embed", nn.Embedding, 24, 7, forward_fn=head)]
     return PipelineModule(layers, num_stages=stages, loss_fn=_loss, partition_method=method)
 
 
@@ -82,10 +81,10 @@ def settings_of(kind, tp=0, ep=0, muon=False, nvme=None, zero=None):
     if muon:
         torch._dynamo.config.disable = True  # Compiling its step takes a minute.
         settings["zero"]["reduce_scatter"] = False
+    _swap_small_tensors()
+    settings["aio"] = {"block_size": 1024}
     if nvme:
-        _swap_small_tensors()
         settings["zero"]["offload_optimizer"] = {"device": "nvme", "nvme_path": f"{nvme}/{os.getpid()}"}
-        settings["aio"] = {"block_size": 1024}
     return settings
 
 

@@ -46,7 +46,7 @@ def test_a_pipeline_resumes_with_its_own_cut_and_gives_weights_to_another(tmp_pa
     saved = Saved(tmp_path, ("zero1", 2, {"kind": "pipeline", "cut": (2, "uniform")}))
     saved.assert_copy_is_right()
     saved.assert_resumes()
-    saved.assert_gives_weights(("zero1", 2, {"kind": "pipeline", "cut": (2, "type:embedding")}), is_refused=True)
+    saved.assert_gives_weights(("zero1", 2, {"kind": "pipeline", "cut": (2, "type:linear")}), is_refused=True)
 
 
 def test_hpz_forgets_its_copies_of_frozen_weights(tmp_path):

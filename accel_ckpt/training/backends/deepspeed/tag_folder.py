@@ -24,7 +24,7 @@ from accel_ckpt.training.backends.wrappers import is_engine
 from accel_ckpt.training.cluster.ranks import own_rank, world_size
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state.digests import Sharing, Span
-from accel_ckpt.view import clean_names
+from accel_ckpt.view import Shape, clean_names
 
 _FRAGMENTS, _SHAPES = FRAGMENT_KEYS[0]
 
@@ -112,7 +112,7 @@ class TagFolderBackend(Backend):
         own = super().index()
         if (split := self.split) is None:
             return own
-        shapes, ties = {}, {}
+        shapes, ties = dict[str, Shape](), dict[str, str]()
         for index in splits.of_each_stage(self.engine, "index", own):
             for name, shape in index.shapes.items():
                 whole = split.placements[name].whole if name in split.placements else shape

@@ -71,7 +71,7 @@ class ZeroBackend(TagFolderBackend):
         return self.save(writer) if self.split or optimizers.is_mics(self.engine) else super().save_weights(writer)
 
     def _added_parameters(self, without_frozen: bool) -> dict[str, torch.nn.Parameter]:
-        """What ZeRO-3 would save nowhere: trainable ones outside the optimizer, and frozen ones that we do not skip.
+        """What ZeRO-3 would save nowhere: trainable ones outside the optimizer, frozen ones on NVMe or not skipped.
 
         A pipeline files a tied layer by number, and not at all if it has a `forward_fn`. Only ZeRO's files name it.
         """
@@ -81,7 +81,9 @@ class ZeroBackend(TagFolderBackend):
             return {name: p for name, p in tied if not (self.stage and id(p) in optimized)}
         named = {n: p for n, p in self.module.named_parameters() if zero3.is_partitioned(p) and id(p) not in optimized}
         clean = clean_names(dict(self.module.named_parameters()))
-        return {n: p for n, p in named.items() if p.requires_grad or (without_frozen and clean[n] not in skipped)}
+        if without_frozen:
+            return {n: p for n, p in named.items() if p.requires_grad or clean[n] not in skipped}
+        return {n: p for n, p in named.items() if p.requires_grad or zero3.is_on_nvme(p)}
 
     def layout_obstacle(self, saved: SavedModel, is_readable: bool) -> str | None:
         engine, files = self.engine, saved.zero_shards
@@ -109,7 +111,8 @@ class ZeroBackend(TagFolderBackend):
                 raise optimizers.unknown_optimizer(engine)
             return True
         # It drops part of the state under NVMe offload, and fails under MiCS.
-        if files is None or swap.is_swapping(engine) or optimizers.is_mics(engine) or files.layout.nvme:
+        is_on_nvme = swap.is_swapping(engine) or any(map(zero3.is_on_nvme, self.module.parameters()))
+        if files is None or is_on_nvme or optimizers.is_mics(engine) or files.layout.nvme:
             return False
         if files.has_optimizer_shards:
             return self._has_own_partitions(files)

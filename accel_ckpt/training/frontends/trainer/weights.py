@@ -229,7 +229,7 @@ class TopLevelWeights:
 
         self._read_shards(folder, convert)
 
-    def _read_shards(self, folder: Path, read: Callable[[SavedModel], object]) -> None:
+    def _read_shards(self, folder: Path, read: Callable[[SavedModel], None]) -> None:
         """A collective. Each rank writes its part of the weights, without the optimizer, for rank 0 to stream."""
         name, writer = self.model.name, Writer(folder / _SCRATCH, self.cluster)
         path = self.model.backend.save_weights(writer)

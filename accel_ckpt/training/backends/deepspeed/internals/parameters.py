@@ -49,19 +49,26 @@ def partition_group(parameter: Any) -> Any:
     return parameter.comm.param_shard_group if hasattr(parameter, "comm") else parameter.ds_process_group
 
 
+def is_on_nvme(parameter: Any) -> bool:
+    return is_partitioned(parameter) and getattr(parameter.ds_tensor, "final_location", None) == "nvme"
+
+
 def local_fragment(parameter: Any) -> torch.Tensor:
     """This rank's part of a ZeRO-3 parameter, with its padding."""
     fragment: Any = parameter.ds_tensor
+    if is_on_nvme(parameter) and fragment.status.name != "AVAILABLE":  # Writing to this changes the file.
+        path = parameter.nvme_swapper.get_path(parameter, must_exist=True)
+        return torch.from_file(path, shared=True, size=fragment.ds_numel, dtype=parameter.dtype)
     if fragment.numel() != fragment.ds_numel or fragment.dtype != parameter.dtype:
         raise UnsupportedError(
-            "A frozen parameter is quantized by DeepSpeed or offloaded to NVMe, and cannot be saved or restored "
+            "A frozen parameter is quantized by DeepSpeed, and cannot be saved or restored "
             'exactly. Pass frozen="skip" for its model.'
         )
     return fragment.data  # type: ignore[no-any-return]
 
 
 def own_elements(parameter: Any) -> torch.Tensor:
-    return local_fragment(parameter) if is_partitioned(parameter) else parameter.data  # type: ignore[no-any-return]
+    return local_fragment(parameter) if is_partitioned(parameter) else parameter.data
 
 
 @contextmanager
@@ -80,8 +87,12 @@ def rewriting_fragments(module: torch.nn.Module, engine: Any) -> Iterator[None]:
     """Drops the gathered and hpZ copies of ZeRO-3 parameters, which would outlive a change to their fragments."""
     before, after = around_rewriting(engine)
     call_each(engine and engine.optimizer, before)
-    yield
     parameter: Any
+    for parameter in filter(is_on_nvme, module.parameters()):
+        parameter.nvme_swapper.synchronize_reads()
+        if not parameter.requires_grad:  # No step writes it back, so a change to a prefetched copy would be lost.
+            parameter.nvme_swapper.remove_partition_and_release_buffers([parameter])
+    yield
     for parameter in filter(is_partitioned, module.parameters()):
         parameter.ds_secondary_tensor = None
     call_each(engine and engine.optimizer, after)
