@@ -227,8 +227,8 @@ def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: L
         view = None if backend.is_rank_specific else view_for(model, saved, with_optimizer=False)
     except (UnsupportedError, DamageError):  # Its checksums hold, so its own library may read it, given the same job.
         view = None
-    if reason := backend.layout_obstacle(saved, is_readable=view is not None):
-        raise _cannot_move(model, saved, reason)
+    if obstacle := backend.layout_obstacle(saved, is_readable=view is not None):
+        raise _cannot_move(model, saved, obstacle)
     if view is None:
         if checkpoint.world != world:
             raise _cannot_move(model, saved, f"its layout loads only on its own {checkpoint.world} ranks")

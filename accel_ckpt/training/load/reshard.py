@@ -71,7 +71,7 @@ def read_weights(model: LiveModel, view: ModelView, spans: Mapping[str, Span | N
     for name, span in spans.items():
         if held := model.find(view, span.whole_name(name) if span else name):
             if span is None or span.whole_numel != view.weights[held].numel:
-                raise CheckpointError(f"{escape(name)} has another shape or lies on NVMe, and so cannot be resharded.")
+                raise CheckpointError(f"{escape(name)} has another shape or is quantized, and so cannot be resharded.")
             fill(span, view.weights[held])
 
 

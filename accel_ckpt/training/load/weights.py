@@ -138,7 +138,7 @@ class _WeightsLoad:
         spans = {n: span for n, span in reshard.spans_to_fill(model).items() if model.find(view, n)}
         if any(s is None or s.sharing is digests.Sharing.OWN for s in spans.values()):
             raise UnsupportedError(
-                f"'{model.name}' is quantized, has weights on NVMe, or is split in an unknown way, "
+                f"'{model.name}' is quantized or is split in an unknown way, "
                 f"so they cannot be read by name. Nothing was loaded. Build it from {path} with from_pretrained."
             )
         if absent:
