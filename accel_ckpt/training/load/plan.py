@@ -212,8 +212,10 @@ def view_by_name(model: LiveModel, saved: SavedModel) -> ModelView:
     view = view_for(model, saved)
     if not saved.zero_shards and (renamed := under_live_names(model, view)) is not view:
         if saved.optimizer and renamed.weights.keys() - view.weights.keys():
-            renamed.optimizer = read_optimizer(saved.optimizer, renamed, saved.listed[1] or model.group_names())
-        view = renamed
+            optimizer = read_optimizer(saved.optimizer, renamed, saved.listed[1] or model.group_names())
+            view = replace(renamed, optimizer=optimizer).with_clean_names()
+        else:
+            view = replace(renamed, optimizer=view.optimizer)
     if view.optimizer and model.has_optimizer:
         backend = model.backend
         view.optimizer = regrouped(view.optimizer, backend.trained_names(), backend.torch_optimizer.param_groups)
