@@ -111,10 +111,12 @@ def expert_parallel(folder, seed):
     return job.train(2), [line for line in logged if line.startswith("WARNING")]
 
 
-def test_a_layout_that_cannot_be_converted_resumes_and_warns_once(tmp_path):
+def test_expert_parallelism_resumes_and_its_copy_has_all_experts(tmp_path):
     (losses, warnings), _ = run_ranks(expert_parallel, 2, tmp_path, 0)
-    assert len(warnings) == 1
-    assert "no unsharded copy of 'model'" in warnings[0]
-    assert "MoE" in warnings[0]
-    assert not (tmp_path / "unsharded").exists()
+    assert not warnings
+    (file,) = (tmp_path / "unsharded").rglob("*.safetensors")
+    tag, copy = tmp_path / "pytorch_model", safetensors.torch.load_file(file)
+    for expert in range(2):
+        name = f"moe.deepspeed_moe.experts.deepspeed_experts.{expert}.weight"
+        assert torch.equal(copy[name], torch.load(tag / f"layer_0_expert_{expert}_mp_rank_00_model_states.pt")[name])
     assert run_ranks(expert_parallel, 2, tmp_path, 7)[0][0] == losses
