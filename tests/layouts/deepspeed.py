@@ -51,6 +51,11 @@ def test_a_stock_checkpoint_resumes_and_moves(tmp_path, name):
     saved.assert_resumes(MOVES[name][1])
 
 
+@pytest.mark.parametrize("is_stock", [False, True])
+def test_copies_that_have_drifted_apart_resume(tmp_path, is_stock):
+    Saved(tmp_path, job("zero1", 2, tp=2, drifts=True), is_stock).assert_resumes()
+
+
 @pytest.mark.parametrize("name", ["autotp", "autoep-zero3", "hpz"])
 def test_trainer(tmp_path, name):
     first, other, *_ = MOVES[name]

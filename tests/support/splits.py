@@ -27,7 +27,7 @@ def new_transformer(kind):
     if kind == "mixtral":
         return transformers.MixtralForCausalLM(transformers.MixtralConfig(**_SIZES, num_local_experts=4))
     sizes = _SIZES | _VARIANTS.get(kind, {})
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, attention_bias=True))
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, attention_bias=kind != "llama"))
     model.model.layers[0].mlp.up_proj.requires_grad_(False)
     return model
 
@@ -152,7 +152,7 @@ class WholeState:
 class SplitJob(WholeState):
     """`kind` is llama, tied, wide, mixtral, moe or pipeline. `cut` is a pipeline's `num_stages` and method."""
 
-    def __init__(self, backend, kind="llama", seed=0, cut=None, **options):
+    def __init__(self, backend, kind="llama", seed=0, cut=None, drifts=False, **options):
         settings = settings_of(kind, **options)
         self.kind, tp = kind, options.get("tp", 1)
         is_deepspeed = backend.startswith("zero")
@@ -163,12 +163,14 @@ class SplitJob(WholeState):
             transformers.integrations.deepspeed.unset_hf_deepspeed_config()
         torch.manual_seed(seed)
         module = _pipeline(*cut) if cut else Mixture(options["ep"]) if kind == "moe" else new_transformer(kind)
+        if drifts:
+            module.model.norm.weight.register_hook(lambda gradient: gradient * (-1) ** dist.get_rank())
         shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
         if "mics_shard_size" in settings["zero"]:
             _allow_mics()
             config = accelerator.state.deepspeed_plugin.deepspeed_config
             known = {key: config[key] for key in ("train_micro_batch_size_per_gpu", "bf16", "zero_optimization")}
-            deepspeed.zero.MiCS_Init(module=module, config_dict_or_path=known)
+            deepspeed.zero.MiCS_Init(module=module.bfloat16(), config_dict_or_path=known)
         if tp > 1 and deepspeed.__version__.startswith("0.16"):
             module = deepspeed.tp_model_init(module, tp, torch.bfloat16)
 

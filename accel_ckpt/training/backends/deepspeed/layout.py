@@ -18,15 +18,16 @@ def has_same_ranks(engine: Any, files: ZeroFiles) -> bool:
     state, saved, live = files.model_state, files.layout, splits.layout_of(engine)
     is_alike = (saved.tensor, saved.pipeline) == (live.tensor, live.pipeline)
     is_alike &= saved.is_data_before_experts == live.is_data_before_experts
-    # Under ZeRO the shapes show each layer's degree. Without it, the files show only the largest.
+    # The shapes, if they are listed, show each layer's degree. Else the files show only the largest.
     is_alike &= bool(saved.experts) == bool(live.experts)
-    is_alike &= files.has_optimizer_shards or saved.experts[-1:] == live.experts[-1:]
+    is_alike &= bool(state.get("param_shapes")) or saved.experts[-1:] == live.experts[-1:]
     return is_alike and state.get("dp_world_size", files.world) == engine.seq_dp_world_size
 
 
 def has_same_shapes(engine: Any, files: ZeroFiles) -> bool:
-    """On rank 0, under ZeRO."""
-    return _listed(files.model_state.get("param_shapes") or ()) == _listed(optimizers.flat_shapes(engine))
+    """On rank 0, under ZeRO. With experts, DeepSpeed 0.16 lists none."""
+    saved = files.model_state.get("param_shapes")
+    return not saved or _listed(saved) == _listed(optimizers.flat_shapes(engine))
 
 
 def has_same_partitions(engine: Any, files: ZeroFiles) -> bool:

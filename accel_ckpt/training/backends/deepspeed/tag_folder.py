@@ -38,6 +38,7 @@ class TagFolderBackend(Backend):
             self.module, self.needs_all_ranks = self.engine.module, True
             self.is_rank_specific = splits.differs_by_rank(self.engine) and not (self.split and model.trained)
             self.is_split = self.split is not None
+            self.repeats_whole_tensors = bool(self.split and self.split.repeats_whole_tensors)
         else:
             self.is_rank_specific = any(isinstance(parameter, DTensor) for parameter in self.module.parameters())
         self.is_partitioned = any(map(zero3.is_partitioned, self.module.parameters()))

@@ -53,10 +53,12 @@ class ZeroBackend(TagFolderBackend):
         def save(state: dict[str, Any], path: str) -> None:
             with writer.guard(tag):
                 if without_frozen and state.get("module"):  # DeepSpeed would drop or keep others than we do.
-                    state["module"] = self.model.without_frozen(self.module.state_dict())
+                    state["module"] = self.model.without_frozen(engine_files.model_file_entries(self.engine))
                 for name, parameter in added.items() if "module" in state else ():
                     state[shapes] = {**(state.get(shapes) or {}), name: torch.Size(zero3.full_shape(parameter))}
                     state[fragments] = {**(state.get(fragments) or {}), name: zero3.own_elements(parameter)}
+                if "module" in state and self.stage and "param_shapes" not in state:  # DeepSpeed 0.16, with experts.
+                    state["param_shapes"] = optimizers.flat_shapes(self.engine)
                 if "module" in state and (boundaries := splits.stage_boundaries(self.engine)):
                     state[layout.STAGE_BOUNDARIES] = boundaries
                 writer.save(str(Path(path).relative_to(writer.staging)), state)

@@ -25,6 +25,7 @@ _ENGINE_METHODS = (
     "_get_all_ckpt_names",
     "_get_all_zero_checkpoint_names",
     "_get_ckpt_name",
+    "_get_non_moe_state_dict",
     "_get_rank_zero_ckpt_name",
     "_get_zero_ckpt_name",
     "_get_zero_param_shapes",

@@ -60,6 +60,12 @@ def _without_waiting(engine: Any) -> Iterator[None]:
         yield
 
 
+def model_file_entries(engine: Any) -> dict[str, Any]:
+    """The module's state dict, less the experts, which DeepSpeed files elsewhere."""
+    state: dict[str, Any] = engine.module.state_dict()
+    return engine._get_non_moe_state_dict(state) if engine.has_moe_layers else state
+
+
 def model_file(engine: Any, folder: Path) -> str:
     """The one that this rank loads."""
     return str(engine._get_ckpt_name(str(folder.parent), folder.name))

@@ -26,6 +26,8 @@ class Split:
     placements: dict[str, Placement] = field(default_factory=dict)
     peers: dict[str, list[str]] = field(default_factory=dict)
     """For an expert that is a module of its own: the names of those that the ranks hold in its place."""
+    repeats_whole_tensors: bool = False
+    """Whether another rank is the first to hold each tensor that is whole here."""
 
     def whole_name(self, name: str) -> str:
         return (name in self.placements and self.placements[name].name) or name
@@ -65,7 +67,8 @@ def _by_tensors(engine: Any, shapes: dict[str, Shape]) -> Split | None:
     found |= {alias: found[owner] for alias, owner in index_of(engine.module).ties.items() if owner in found}
     if any(shapes.get(name) != placement.part for name, placement in found.items()):  # Changed since it was split.
         return None
-    return Split({name: placement for name, placement in found.items() if placement.part != placement.whole})
+    cut = {name: placement for name, placement in found.items() if placement.part != placement.whole}
+    return Split(cut, repeats_whole_tensors=rank > 0)
 
 
 def _by_layer_class(module: Any, shapes: dict[str, Shape], rank: int, world: int) -> dict[str, Placement]:
