@@ -194,6 +194,8 @@ class Backend(ABC):
     """Whether only a job of the same shape can make sense of its files."""
     is_split = False
     """Whether a rank's modules are a part of the model that `index` describes, as with experts or a pipeline."""
+    repeats_whole_tensors = False
+    """Whether this tensor-parallel rank saves its own copies of the tensors that are not split. They can drift."""
     is_partitioned = False
     """Whether its parameters look empty outside `gathered`."""
     exports_from_shards = False
