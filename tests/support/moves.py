@@ -82,7 +82,7 @@ def train(layout, root, seed=0, resume=None, has_own_save=False):
 
 def assert_holds(folder, masters):
     if (folder / "config.json").exists():
-        model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        model, info = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto", output_loading_info=True)
         assert not any(info.values())
         held = model.state_dict()
     else:
