@@ -36,6 +36,9 @@ def measure(plan: LoadPlan, inventory: Inventory) -> Report:
     """On every rank. Frozen weights that the checkpoint lacks were compared with its fingerprint before."""
     unsaved = {key for key in inventory.frozen if key.model not in plan.sources or plan.sources[key.model].lacks_frozen}
     inventory.spans = [(key, span) for key, span in inventory.spans if key not in unsaved]
+    if not plan.digests:  # Our readers give only the first rank's copy to compare with.
+        repeating = {model.name for model in plan.models if model.backend.repeats_whole_tensors}
+        inventory.spans = [(key, span) for key, span in inventory.spans if span.placement or key.model not in repeating]
     values: dict[Key, Value] = {key: digests.of_value(state) for key, state in inventory.objects.items()}
     return Report(
         [(key, digests.measure(span)) for key, span in inventory.spans],
@@ -134,8 +137,8 @@ class _Verdict:
         if not plan.loads(key.model) or not (key.is_of_the_model or key.role == roles.REGISTERED or is_asked_for):
             return "that this load leaves out"
         is_moved = plan.checkpoint.world != plan.world or plan.is_resharded(key.model)
-        is_on_nvme = key.is_slot and key._replace(role=roles.MASTER) in self.opaque
-        if key in self.opaque or is_on_nvme or found == set() or (key.rank is not None and key.is_slot and is_moved):
+        is_hidden = key.is_slot and key._replace(role=roles.MASTER) in self.opaque
+        if key in self.opaque or is_hidden or found == set() or (key.rank is not None and key.is_slot and is_moved):
             return "in a layout that cannot be digested"
         return None
 
