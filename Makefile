@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAUNCH := PATH="$(CURDIR)/$(BIN):$$PATH" accelerate launch
 
-.PHONY: demo test lint bench faults clusters matrix zoo test-oldest test-install
+.PHONY: demo test lint bench faults clusters layouts matrix zoo test-oldest test-install
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -32,6 +32,9 @@ faults: .venv/installed
 
 clusters: .venv/installed
 	$(BIN)/pytest tests/clusters/launches.py
+
+layouts: .venv/installed
+	$(BIN)/python -m tests.layouts.deepspeed
 
 matrix: .venv/installed
 	$(BIN)/python -m tests.matrix

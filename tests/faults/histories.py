@@ -224,12 +224,14 @@ class History:
         saves = [copy.save for copy in before]
         replaced = {copy.save for copy in before if copy.path.name == f"checkpoint-{save.step}"}
         line = [*on_line(save, before), save]
-        must = retained(line, self.policy, self.frontend is TrainerJob) | (set(saves) - set(line) - replaced)
+        is_trainer = self.frontend is TrainerJob
+        must = retained(line, self.policy, is_trainer) | (set(saves) - set(line) - replaced)
         must |= {held.save for held, _ in self.readers if held in before} - replaced
         must |= replaced & set(best_of([*saves, save], self.policy))
         must |= spared_by_a_divergence(line, replaced)
         may = must | (replaced & set(best_of(saves, self.policy))) | (set() if is_exact else set(line))
-        may |= {copy.save for copy in before if copy.path.name.startswith("kept-")}
+        if kept := {copy.save for copy in before if copy.path.name.startswith("kept-")}:  # Neither counted nor pruned.
+            may |= kept | retained([other for other in line if other not in kept], self.policy, is_trainer)
         may |= {held.save for held, _ in self.readers} & set(line)
         assert must <= after, f"lost {must - after}"
         assert after <= may, f"kept {after - may}"

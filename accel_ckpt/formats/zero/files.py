@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from accel_ckpt.errors import DamageError, Kind, Problem, UnsupportedError, as_damage, damaged
+from accel_ckpt.errors import DamageError, Kind, Problem, UnsupportedError, as_damage, damaged, escape
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.names import STATE_FILE
 from accel_ckpt.formats.optimizers import is_scalar
@@ -139,6 +139,11 @@ class ZeroFiles:
         """For each flat tensor. Stage 0 lists none for BF16_Optimizer, so a pipeline's parameters are given flat."""
         if not self.has_optimizer_shards:
             return []
+        if "param_shapes" not in self.model_state and "num_experts" in self.model_state:
+            raise UnsupportedError(
+                f"{escape(self.folder)} does not list its parameters, as DeepSpeed 0.16 saves a model with experts. "
+                "Only the job that saved it can load it. Save it again from there, with accel_ckpt."
+            )
         if (listed := self.model_state["param_shapes"]) is not None:
             return list(listed)
         numels, held = [Counter[str]() for _ in self.optimizer(0).masters], self.model_state["module"] or {}

@@ -54,6 +54,8 @@ class ModelLoadPlan:
     """The frozen weights that it has all the same."""
     change: str | None = None
     """The saved layout, in words, if it is not the live one and the state must be read by name."""
+    has_schedule: bool = False
+    """Whether a learning-rate schedule lies in its DeepSpeed files."""
     is_exported: bool = False
     """Whether it has the names of `save_pretrained` where those differ from the model's own."""
     copy: str | None = None
@@ -263,6 +265,7 @@ def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: L
         was = view.format if saved.zero_shards else "FSDP" if is_of_fsdp else "a plain model"
         files = saved.zero_shards
         source = replace(source, change=f"{was} ({files.layout})" if files and files.layout.is_split else was)
+        source = replace(source, has_schedule=bool(files and files.model_state.get("lr_scheduler")))
     if reason:
         raise _cannot_move(model, saved, reason)
     return source

@@ -18,6 +18,7 @@ from accel_ckpt.store.run_folder import move_aside, number_in
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.cluster.peers import reading_across
 
+_OF_A_SPLIT_MODEL = re.compile(r"mp_rank_01|/layer_\d|/expp_rank_")
 _OF_ONE_RANK = re.compile(r".*(?:zero_pp_rank_|random_states_|rng_state_|position_|loader_\d+_rank_|/rank_)(\d+)[._].*")
 
 
@@ -82,10 +83,19 @@ def _fetch_lacking(nodes: Nodes, folder: Path, whole: Location, elsewhere: dict[
         "load_state", lambda: read_manifest(local) if state_of(local) is State.COMPLETE else None, agreed, False
     )
 
+    # A model-parallel job numbers its files by data-parallel rank, and DeepSpeed looks for all of them.
+    is_split = bool(manifest and any(map(_OF_A_SPLIT_MODEL.search, manifest.files)))
+
     def is_wanted(name: str) -> bool:
         assert manifest
         match = _OF_ONE_RANK.fullmatch(name)
-        return everything or not match or manifest.world_size != nodes.cluster.world or int(match[1]) in nodes.own
+        return (
+            everything
+            or is_split
+            or not match
+            or manifest.world_size != nodes.cluster.world
+            or int(match[1]) in nodes.own
+        )
 
     def fetch() -> None:
         if manifest:

@@ -6,6 +6,7 @@ import os
 import pytest
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, ParallelismConfig, PartialState
+from accelerate.utils import DummyScheduler
 
 import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
@@ -140,3 +141,26 @@ def test_ulysses_resumes_between_the_pieces_of_a_batch(tmp_path, frontend):
     expected = run_ranks(with_ulysses, 2, frontend, tmp_path / "unbroken", 8, deadline=40)[1]
     parts = [run_ranks(with_ulysses, 2, frontend, tmp_path / "run", stop, deadline=40)[1] for stop in (3, 5, 8)]
     assert (len(expected), [loss for part in parts for loss in part]) == (8, expected)
+
+
+IN_CONFIG = {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.1, "warmup_num_steps": 10}}}
+
+
+def with_a_warm_up(backend, folder):
+    accelerator = jobs.new_accelerator(backend, IN_CONFIG if backend == "zero2" else None)
+    optimizer = torch.optim.AdamW((model := jobs.Net()).parameters(), lr=0.1)
+    if backend == "ddp":
+        accelerator.prepare(
+            model, optimizer, schedule := torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: n / 20)
+        )
+        CheckpointManager(accelerator).load_state(folder)
+        return schedule.last_epoch, optimizer.param_groups[0]["lr"]
+    model, *_ = accelerator.prepare(model, optimizer, DummyScheduler(optimizer))
+    for _ in range(3):
+        accelerator.backward(jobs.loss_of(model, torch.arange(8).view(2, 4)))
+    return CheckpointManager(accelerator).save_state(folder)
+
+
+def test_a_scripts_schedule_takes_over_from_deepspeeds_own(tmp_path):
+    run_ranks(with_a_warm_up, 1, "zero2", tmp_path / "saved", deadline=40)
+    assert run_ranks(with_a_warm_up, 2, "ddp", tmp_path / "saved", deadline=40) == [(6, pytest.approx(0.03))] * 2

@@ -194,11 +194,17 @@ class AccelerateFrontend(Frontend):
         return zip(live.values(), parts, strict=True)
 
     def _scheduler_parts(self, plan: LoadPlan) -> Iterable[tuple[Any, PartRecord]]:
-        live = self.prepared.schedulers
+        live = [scheduler for scheduler in self.prepared.schedulers if not self._was_in_engine(scheduler, plan)]
         if manifest := plan.checkpoint.manifest:
             parts = _by_owner(plan, "scheduler", manifest.schedulers, (scheduler.optimizers[0] for scheduler in live))
             return zip(live, parts, strict=True)
         return [(s, PartRecord(path=f"scheduler{suffix(index)}.bin", model=None)) for index, s in enumerate(live)]
+
+    def _was_in_engine(self, scheduler: Any, plan: LoadPlan) -> bool:
+        """Whether the saved job's schedule was DeepSpeed's own, which only an engine can load."""
+        source = plan.sources.get(_owners_name(scheduler.optimizers[0], plan.models) or "")
+        has_files = any(name.startswith("scheduler") for name in plan.checkpoint.names)
+        return bool(source and source.change and source.has_schedule and not has_files)
 
     def read(self, plan: LoadPlan) -> None:
         accelerator, checkpoint, options = self.accelerator, plan.checkpoint, dict(plan.options.arguments)
@@ -260,6 +266,11 @@ class AccelerateFrontend(Frontend):
     def _read_rest(self, plan: LoadPlan, load_kwargs: dict[str, Any]) -> None:
         accelerator, checkpoint, folder = self.accelerator, plan.checkpoint, plan.checkpoint.folder
         rank, world = self.cluster.rank, self.cluster.world
+        for scheduler in (each for each in self.prepared.schedulers if self._was_in_engine(each, plan)):
+            owner = _owner(scheduler.optimizers[0], plan.models)
+            assert owner
+            ticks = schedules.ticks_per_step(scheduler, world)
+            schedules.fast_forward(scheduler.scheduler, owner.backend.optimizer_steps(recount=True) * ticks)
         for scheduler, part in self._scheduler_parts(plan):
             scheduler.load_state_dict(accelerate_utils.load(folder / part.path, **load_kwargs))
             ticks = part.ticks or (1 if scheduler.split_batches else checkpoint.world)
