@@ -50,11 +50,6 @@ def checkpoint_lister(trainer: Any) -> tuple[Any, str]:
     return (trainer, "_sorted_checkpoints") if hasattr(trainer, "_sorted_checkpoints") else (module, "sort_checkpoints")
 
 
-def names_slots_by_position(keys: Iterable[str]) -> bool:
-    """Accelerate 1.6 saved an FSDP2 optimizer's state by position, where later releases use the parameters' names."""
-    return any(re.fullmatch(r"optimizer\.state\.\d+\.\w+", key) for key in keys)
-
-
 def mend_stateful_loader(loader: Any) -> None:
     """Accelerate 1.6 moves a sharded loader's state back by a batch for each other rank, which repeats batches."""
     if type(loader).__name__ == "DataLoaderShard":

@@ -97,13 +97,6 @@ def _pretrained_state(model: Any, index: ParameterIndex, state: dict[str, torch.
     return versions.names_on_disk(model, state)
 
 
-def _adapter_state(model: Any, adapter: str, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The entries of a real state dict that PEFT saves, under its names. Not for prompt learning."""
-    from accel_ckpt.export.hf import adapters
-
-    return adapters.saved_of(skeleton_of(model, {}), adapter, state, resized=bool(adapters.is_resized(model)))
-
-
 def config_files(model: Any) -> dict[str, bytes]:
     """What `save_pretrained` writes beside the weights. For an adapter, its base's config is under `base/`."""
     if diffusers.is_diffusers(model):

@@ -10,9 +10,9 @@ import torch
 from accelerate.utils import DummyOptim, DummyScheduler
 from torch.optim import lr_scheduler
 
+import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
 from accel_ckpt.training.checkpointer import Checkpointer
-from accel_ckpt.training.frontends.trainer import callback
 from tests.support import data, jobs
 from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.trainers import On, new_trainer
@@ -118,7 +118,8 @@ def test_the_scripts_hyperparameters_win_and_last(backend, tmp_path):
 
 def batches_by_step(root, steps, skip=0):
     plan = Checkpointer.plan
-    Checkpointer.plan = lambda *given: replace(plan(*given), skip_steps=skip)
+    if skip:
+        Checkpointer.plan = lambda *given: replace(plan(*given), skip_steps=skip)
     job, loader = data.job_with_loader("ddp", "seedable", accumulate=2)
     manager, seen = CheckpointManager(job.accelerator, root, unsharded=False), [[]]
     manager.resume()
@@ -141,11 +142,12 @@ def test_a_skip_crosses_epochs_and_survives_a_save(tmp_path):
 
 
 def trainer_skips(root):
-    position, local_rank = callback.TrainerPosition, os.environ["LOCAL_RANK"]
+    local_rank = os.environ["LOCAL_RANK"]
 
     def train(name, skip=0, resume=True, **options):
         os.environ["LOCAL_RANK"] = local_rank
-        callback.TrainerPosition = partial(position, skip_steps=skip)
+        if skip:
+            accel_ckpt.rollback(root / name, to=2, skip_steps=skip)
         trainer = new_trainer("single", root / name, count=12, save_steps=2, **options)
         trainer.train(resume_from_checkpoint=resume)
         return trainer
