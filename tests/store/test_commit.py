@@ -11,6 +11,7 @@ import pytest
 import torch.distributed as dist
 
 from accel_ckpt import CheckpointError, CheckpointManager
+from accel_ckpt.store.abilities import abilities_of
 from tests.support import files
 from tests.support.jobs import Job, assert_same_tensors
 from tests.support.ranks import RanksFailed, logged, run_ranks
@@ -46,6 +47,7 @@ def test_a_second_save_replaces_the_first_and_keeps_the_users_files(tmp_path, fi
 def die_while_replacing(folder, renames):
     job = Job("zero3")
     job.train(2)
+    abilities_of(folder)  # Its trial renames must not count.
     real, count = os.replace, iter(range(1000))
     with mock.patch("os.replace", lambda *paths: os._exit(9) if next(count) == renames else real(*paths)):
         CheckpointManager(job.accelerator).save_state(folder)
