@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LAUNCH := PATH="$(CURDIR)/$(BIN):$$PATH" accelerate launch
 
-.PHONY: demo test lint bench faults clusters layouts matrix zoo test-oldest test-install
+.PHONY: demo test test-all lint bench faults clusters layouts matrix zoo test-oldest test-install
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -16,6 +16,9 @@ demo: .venv/installed
 
 test: .venv/installed
 	$(BIN)/pytest
+
+test-all: .venv/installed
+	$(BIN)/pytest --all
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -49,7 +52,7 @@ zoo: .venv/installed
 	touch $@
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/pytest
+	.venv-oldest/bin/pytest --all
 
 test-install:
 	PYTHON=$(PYTHON) bash tests/install.sh

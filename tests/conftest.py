@@ -34,7 +34,36 @@ NEEDS_NEWER = [
 ]
 
 
-def pytest_collection_modifyitems(items):
+# Further instances of what other tests show, and the slowest launches. `make test-all` runs them too.
+WIDER = [
+    r"test_exact_resume.*unbroken_runs\[ddp-(stateful-|stateful workers|split|dispatched|sharded|own|unprep|stream)",
+    r"test_trainer.py.*unbroken_runs_losses\[(zero3-tied|fsdp-lora|ddp-mixtral|zero2)",
+    r"test_trainer.py.*(we_from_its\[fsdp|comes_again\[zero2)",
+    r"test_trainer_data.*unbroken_run\[(a dispatched|a sharded|seeded|a stream\]|a stream with)",
+    r"test_proof.*each_sabotage.*\[(fsdp1?-full|zero2)",
+    r"test_fsdp.*(is_proved\[fsdp1?-(False|full)|each_other\[fsdp1?-full|other_type\[fsdp1-)",
+    r"test_libraries.*\[(embedding-zero|DPO)",
+    r"test_any_to_any.*(between_back_ends\[mixtral|pieces_of_a_batch\[manager)",
+    r"test_resharding.*within_rounding\[(zero1|fsdp)",
+    r"test_background.*refuses_another\[(zero2|fsdp)",
+    r"test_nodes.*another_order\[zero2",
+    r"test_remote.*(over_a_thousand_keys|copies_to_and_from_a_bucket)",
+    r"test_examples.*(slurm|cannot_be_imported)",
+    r"test_matrix.*(zero3, callback|fsdp1?, |zero3, manager)",
+    r"test_doctor.*(in_a_bucket|faults_of_one_rank)",
+    r"test_faults.*(background|without_rename)",
+]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the wider tests")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all"):
+        wider = [item for item in items if any(re.search(pattern, item.nodeid) for pattern in WIDER)]
+        config.hook.pytest_deselected(items=wider)
+        items[:] = [item for item in items if item not in wider]
     for library, release, pattern, reason in NEEDS_NEWER:
         if Version(installed := version(library)) < Version(release):
             for item in (item for item in items if re.search(pattern, item.nodeid)):

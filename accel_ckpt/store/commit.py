@@ -34,7 +34,8 @@ from accel_ckpt.store.sidecar import SIDECARS
 
 _OF_A_SAVE = re.compile(
     rf"{STOCK_STATE.pattern}|{STOCK_FOLDER.pattern}|{re.escape(MANIFEST)}|{MODEL_INFO}|run_state|latest|zero_to_\w+\.py"
-    r"|(adapter_|pytorch_)?model(_fsdp)?(_\d+)?\.(safetensors|bin)|sampler(_\d+)?\.bin|training_args\.bin"
+    r"|(adapter_|pytorch_)?model(_fsdp)?(_\d+|-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|sampler(_\d+)?\.bin|training_args\.bin"
 )
 _STILL_SECONDS = 10.0
 _PREPARED = Path(STAGING, PREPARED)

@@ -4,8 +4,11 @@ import shutil
 
 import pytest
 import torch
+import torch.distributed as dist
 import transformers
 from safetensors.torch import load_file
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 
 import accel_ckpt
 from accel_ckpt.errors import DamageError, Kind, UnsupportedError
@@ -16,6 +19,7 @@ from accel_ckpt.location import LocalPath
 from tests.formats.test_formats import read_all
 from tests.support.files import DATA
 from tests.support.jobs import assert_same_tensors
+from tests.support.ranks import run_ranks
 
 SAMPLES = sorted(path.name for pattern in ("verl*", "tpplan*") for path in DATA.glob(pattern))
 
@@ -124,3 +128,21 @@ def test_fsdp_cuts_what_tensor_parallelism_has_left():
         boxes = placement_of((17,), [Cut(0, 4, data, groups=2), Cut(0, 2, tensor)]).boxes
         held = [row for box in boxes for row in range(box.in_whole[0], box.in_whole[0] + box.shape[0])]
         assert held == [*(part.tolist() for part in rows.chunk(2)[tensor].chunk(4)), []][data]
+
+
+def save_experts_by_group(folder):
+    """Each rank has experts of its own, under one name."""
+    dist.init_process_group("gloo")
+    world, groups = init_device_mesh("cpu", (2,)), init_device_mesh("cpu", (2, 1), mesh_dim_names=("ep", "shard"))
+    own = torch.full((2, 3), float(rank := dist.get_rank()))
+    for kind, experts in (("plain", own), ("sub-mesh", DTensor.from_local(own, groups["shard"], [Shard(0)]))):
+        (folder / kind).mkdir(exist_ok=True)
+        state = {"dense.weight": DTensor.from_local(own, world, [Shard(0)]), "experts.weight": experts}
+        torch.save(state, folder / kind / f"model_world_size_2_rank_{rank}.pt")
+
+
+def test_experts_that_each_group_holds_under_one_name_are_refused(tmp_path):
+    run_ranks(save_experts_by_group, 2, tmp_path, deadline=40)
+    for kind in ("plain", "sub-mesh"):
+        with pytest.raises(accel_ckpt.CheckpointError, match="differently on each"):
+            accel_ckpt.convert(tmp_path / kind, tmp_path / "out")

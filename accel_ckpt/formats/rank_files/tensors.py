@@ -48,6 +48,9 @@ def join(name: str, entries: Sequence[RankFile]) -> Joined:
     pieces = [piece for part in parts.values() for piece in part.pieces]
     if odd or not pieces:
         raise _only_on_some(entries[first_rank].file, name)
+    by_place = {(placement, _checksums(local)) for local, placement in pieces if local.numel}
+    if first.ranks != len(entries) and len(by_place) > len({placement for placement, _ in by_place}):
+        raise _only_on_some(entries[first_rank].file, name)  # Each group of ranks has its own, as of experts.
     try:
         if len({tensor.dtype for tensor, _ in pieces}) > 1:
             raise ValueError("its shards have different types")
@@ -64,8 +67,14 @@ def _plain(name: str, entries: Sequence[RankFile]) -> Joined:
     tensors = [entry.value for entry in entries]
     if not all(isinstance(tensor, LazyTensor) for tensor in tensors) or len({t.shape for t in tensors}) > 1:
         raise _only_on_some(entries[0].file, name)
-    checksums = {tuple(record.crc for record in records_of([tensor])) for tensor in tensors}
-    return Joined(tensors[0], _identity(tensors[0]), differs=len(checksums) > 1)
+    differs = len(set(map(_checksums, tensors))) > 1
+    if differs and len(tensors[0].shape) > 1:  # A running statistic may differ. A matrix is a rank's own weight.
+        raise _only_on_some(entries[0].file, name)
+    return Joined(tensors[0], _identity(tensors[0]), differs=differs)
+
+
+def _checksums(tensor: LazyTensor) -> tuple[int | None, ...]:
+    return tuple(record.crc for record in records_of([tensor]))
 
 
 def _identity(tensor: LazyTensor) -> object:
@@ -74,6 +83,6 @@ def _identity(tensor: LazyTensor) -> object:
 
 def _only_on_some(file: Location, name: str) -> UnsupportedError:
     return UnsupportedError(
-        f"{escape(file.parent)} holds {escape(name)} on some ranks only, or in different shapes, in a layout that "
+        f"{escape(file.parent)} holds {escape(name)} on some ranks only, or differently on each, in a layout that "
         "accel_ckpt does not know. Gather the weights with the program that saved them."
     )

@@ -25,6 +25,8 @@ from accel_ckpt.training.log import WarnOnce
 
 LONG_SECONDS = 10.0
 SHORT_SECONDS = 0.5
+_SLOW_SECONDS = 120.0
+"""Well short of the ten minutes after which NCCL ends ranks that wait in the next step."""
 _BOARD = "roll_call"
 _REMEMBERED = 32
 
@@ -86,8 +88,8 @@ class RollCall:
             self._is_alone_at[earlier.site] = self._was_alone = False
         is_expected_alone = self._is_alone_at.get(call.site, self._was_alone)
         seconds = min(SHORT_SECONDS if is_expected_alone else LONG_SECONDS, cluster.timeout)
-        if self._is_alone_at.get(call.site) is False:  # All have come to this line before, so one is only slow.
-            seconds = cluster.timeout
+        if self._is_alone_at.get(call.site) is False:  # All have come to this line before, so one may be slow.
+            seconds = min(_SLOW_SECONDS, cluster.timeout)
         self._board.append(call)
         if len(self._board) > _REMEMBERED:
             forgotten = self._board.pop(0)

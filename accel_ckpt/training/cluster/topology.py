@@ -28,6 +28,10 @@ class Topology:
     pieces: int = 1
     """Under Ulysses, the steps that the batches of a group of ranks take, one after the other."""
 
+    @property
+    def shares_batches(self) -> bool:
+        return self.data_world < self.world
+
     @classmethod
     def of(cls, accelerator: Any) -> "Topology":
         """Counts as Accelerate's `prepare_data_loader` does. It goes by the configuration, so call it at any time."""

@@ -6,6 +6,8 @@ import torch
 
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.export.hf.torch_tensors import LiveTensor
+from accel_ckpt.formats.torch_archive.read import read_torch_file
+from accel_ckpt.formats.zero.files import ZeroFiles
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.deepspeed import internals as ds
 from accel_ckpt.training.backends.inventory import BUFFER, EXTRA_STATE, WEIGHT, Key, restore_slots
@@ -71,7 +73,9 @@ def _assign(model: LiveModel, name: str, value: torch.Tensor) -> None:
 def _carry_counters(model: LiveModel, saved: SavedModel, checkpoint: VerifiedCheckpoint, with_scheduler: bool) -> None:
     """What rank 0's files hold beside tensors. They are mapped, so their tensors are never read."""
     optimizer_state: dict[str, Any] = {}
-    if files := saved.zero_shards:
+    if (files := saved.zero_shards) and not model.backend.holds_optimizer:  # DeepSpeed may not even be installed.
+        state, optimizer_state = {}, _loss_scale_in(files) if model.accelerator.scaler else {}
+    elif files:
         state = ds.read_state(files.model_file(0))
         optimizer_state = state.get("optimizer") or {}
         if files.has_optimizer_shards:
@@ -84,6 +88,15 @@ def _carry_counters(model: LiveModel, saved: SavedModel, checkpoint: VerifiedChe
     model.backend.restore_counters(state, optimizer_state, with_scheduler)
     if (scaler := model.accelerator.scaler) is not None and (scale := ds.dynamic_loss_scale(optimizer_state)):
         scaler.load_state_dict({**scaler.state_dict(), "scale": scale})
+
+
+def _loss_scale_in(files: ZeroFiles) -> dict[str, Any]:
+    """Through our own reader, which makes no object of the scaler."""
+    state = files.model_state.get("optimizer") or {}
+    if files.has_optimizer_shards:
+        state = read_torch_file(files.optimizer_file(0)).value["optimizer_state_dict"]
+    scale = getattr(state.get("loss_scaler"), "fields", state).get("cur_scale")
+    return {"dynamic_loss_scale": state.get("dynamic_loss_scale"), "cur_scale": scale}
 
 
 def report_changes(plan: LoadPlan, global_batch: int | None) -> None:

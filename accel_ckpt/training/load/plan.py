@@ -34,6 +34,8 @@ class LoadOptions:
     has_hooks: bool = False
     """Whether the user's own code takes part in loading the models."""
     has_optimizer_hooks: bool = False
+    has_schedulers: bool = False
+    """Whether the job has schedulers outside its engines."""
     with_optimizer: bool = True
     with_schedule: bool = True
     frozen_is_optional: bool = False
@@ -239,6 +241,9 @@ def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: L
         return source
     is_of_fsdp = view.format == "DCP" or "fsdp" in source.path
     is_native = is_of_fsdp == backend.has_fsdp_files and backend.can_load_native(saved, world)
+    had_schedule = bool(saved.zero_shards and saved.zero_shards.model_state.get("lr_scheduler"))
+    if options.with_schedule and had_schedule != backend.has_schedule and (options.has_schedulers or not had_schedule):
+        is_native = False  # DeepSpeed cannot load a schedule that has moved into its engine or out of it.
     if not is_native:
         view = view_by_name(model, saved)
     if backend.needs_all_ranks and view.trained not in (None, model.trained):
@@ -265,7 +270,7 @@ def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: L
         was = view.format if saved.zero_shards else "FSDP" if is_of_fsdp else "a plain model"
         files = saved.zero_shards
         source = replace(source, change=f"{was} ({files.layout})" if files and files.layout.is_split else was)
-        source = replace(source, has_schedule=bool(files and files.model_state.get("lr_scheduler")))
+        source = replace(source, has_schedule=had_schedule)
     if reason:
         raise _cannot_move(model, saved, reason)
     return source

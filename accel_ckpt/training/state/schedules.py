@@ -5,12 +5,12 @@ so a few points of the saved curve tell which this is. Either way, step n gets t
 """
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.training.log import logger
+from accel_ckpt.training.state.schedule_position import can_be_placed, place, position_in
 
 Points = list[tuple[int, float]]
 """The factor of the first group's rate at some optimizer steps; for joined schedulers, the sum of their factors."""
@@ -65,16 +65,25 @@ def return_to_own_pace(prepared: Any) -> None:
 
 def fast_forward(scheduler: Any, steps: int) -> None:
     """For a schedule that the saved job kept elsewhere, inside or outside its engine, in a form of its own."""
-    done = scheduler.last_epoch if hasattr(scheduler, "last_epoch") else scheduler.last_batch_iteration + 1
-    if done > steps:
+    if can_be_placed(scheduler):
+        for group, rate in zip(scheduler.optimizer.param_groups, getattr(scheduler, "base_lrs", ()), strict=False):
+            group["initial_lr"] = rate
+        place(scheduler, steps)
+    elif steps < getattr(scheduler, "last_epoch", 0):
         raise CheckpointError("The checkpoint has no state for this job's scheduler, which is already past its step.")
-    if hasattr(scheduler, "last_epoch"):  # Some schedules go by the groups' present rates, which were just loaded.
-        for group, rate in zip(scheduler.optimizer.param_groups, scheduler.get_last_lr(), strict=True):
-            group["lr"] = rate
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Detected call of `lr_scheduler.step")
-        for _ in range(steps - done):
+    else:
+        for _ in range(steps - getattr(scheduler, "last_epoch", 0)):
             scheduler.step()
+
+
+def load_or_place(scheduler: Any, saved: dict[str, Any] | None, steps: int | None = None) -> None:
+    """Loads the state if it fits. That of another kind of scheduler, or of other groups, gives only the position."""
+    live = scheduler.state_dict()
+    is_other_kind = saved is None or ("last_batch_iteration" in saved) != ("last_batch_iteration" in live)
+    if saved is None or is_other_kind or len(saved.get("base_lrs", ())) != len(live.get("base_lrs", ())):
+        fast_forward(scheduler, position_in(saved) if saved and steps is None else steps or 0)
+    else:
+        scheduler.load_state_dict(saved)
 
 
 class _FixedPace:

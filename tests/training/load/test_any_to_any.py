@@ -2,17 +2,20 @@
 
 import itertools
 import os
+from functools import partial
 
 import pytest
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin, ParallelismConfig, PartialState
-from accelerate.utils import DummyScheduler
+from accelerate.utils import DummyOptim, DummyScheduler
 
 import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
+from accel_ckpt.training.state.schedule_position import position_in
 from tests.support import data, jobs
 from tests.support.jobs import Job, as_torch, assert_same_tensors
 from tests.support.ranks import logged, run_ranks
+from tests.support.splits import SplitJob
 from tests.support.trainers import new_trainer
 
 BACKENDS = {"single": 1, "ddp": 2, "zero1": 2, "zero3": 2, "fsdp": 3, "fsdp-full": 2, "fsdp1": 2, "fsdp1-full": 2}
@@ -146,21 +149,48 @@ def test_ulysses_resumes_between_the_pieces_of_a_batch(tmp_path, frontend):
 IN_CONFIG = {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.1, "warmup_num_steps": 10}}}
 
 
-def with_a_warm_up(backend, folder):
-    accelerator = jobs.new_accelerator(backend, IN_CONFIG if backend == "zero2" else None)
-    optimizer = torch.optim.AdamW((model := jobs.Net()).parameters(), lr=0.1)
-    if backend == "ddp":
-        accelerator.prepare(
-            model, optimizer, schedule := torch.optim.lr_scheduler.LambdaLR(optimizer, lambda n: n / 20)
-        )
-        CheckpointManager(accelerator).load_state(folder)
-        return schedule.last_epoch, optimizer.param_groups[0]["lr"]
-    model, *_ = accelerator.prepare(model, optimizer, DummyScheduler(optimizer))
+def with_a_warm_up(backend, kind, source, target=None):
+    """Returns the schedule's position and the rate, after a second load that follows some training."""
+    in_config = (
+        {"optimizer": {"type": "AdamW", "params": {"lr": 0.1, "torch_adam": True}}} if kind == "callable" else {}
+    )
+    accelerator = jobs.new_accelerator(backend, IN_CONFIG if kind == "config" else in_config)
+    model, curve = jobs.Net(), partial(torch.optim.lr_scheduler.LambdaLR, lr_lambda=lambda tick: tick / 20)
+    optimizer = DummyOptim(None) if kind == "callable" else torch.optim.AdamW(model.parameters(), lr=0.1)
+    schedule = (
+        curve(optimizer)
+        if kind == "script"
+        else DummyScheduler(optimizer, lr_scheduler_callable=(in_config and curve) or None)
+    )
+    model, optimizer, schedule = accelerator.prepare(model, optimizer, schedule)
+    manager = CheckpointManager(accelerator)
+    if source:
+        manager.load_state(source)
     for _ in range(3):
         accelerator.backward(jobs.loss_of(model, torch.arange(8).view(2, 4)))
-    return CheckpointManager(accelerator).save_state(folder)
+        optimizer.step(), schedule.step()
+    manager.load_state(source) if source else manager.save_state(target)
+    return position_in(schedule.scheduler.state_dict()), optimizer.param_groups[0]["lr"]
 
 
-def test_a_scripts_schedule_takes_over_from_deepspeeds_own(tmp_path):
-    run_ranks(with_a_warm_up, 1, "zero2", tmp_path / "saved", deadline=40)
-    assert run_ranks(with_a_warm_up, 2, "ddp", tmp_path / "saved", deadline=40) == [(6, pytest.approx(0.03))] * 2
+def test_schedules_in_the_config_and_in_the_script_stand_in_for_each_other(tmp_path):
+    run = partial(run_ranks, with_a_warm_up, deadline=40)
+    (warm,) = run(1, "zero2", "config", None, tmp_path / "config")
+    run(1, "zero2", "script", None, tmp_path / "script")
+    assert run(2, "ddp", "script", tmp_path / "config") == [(6, pytest.approx(0.03))] * 2
+    for backend, kind in (("zero2", "script"), ("zero3", "callable")):
+        assert run(1, backend, kind, tmp_path / "config") == [(3, pytest.approx(0.015))]
+    assert run(1, "zero2", "config", tmp_path / "script") == [warm]
+
+
+def draw_after_a_move(folder, split):
+    job = SplitJob("zero1", **({"tp": 2} if split else {}))
+    manager = CheckpointManager(job.accelerator, unsharded=False)
+    jobs.seed_everything(job.accelerator.process_index)
+    manager.load_state(folder) if split else manager.save_state(folder)
+    return torch.rand(1).item()
+
+
+def test_ranks_that_come_to_share_a_batch_draw_alike(tmp_path):
+    draws = [run_ranks(draw_after_a_move, 2, tmp_path / "saved", split, deadline=40) for split in (False, True)]
+    assert [len(set(each)) for each in draws] == [2, 1]

@@ -228,11 +228,7 @@ class ZeroBackend(TagFolderBackend):
     def restore_counters(self, state: dict[str, Any], optimizer_state: dict[str, Any], with_scheduler: bool) -> None:
         optimizers.restore_counters(self.engine, state, optimizer_state)
         if with_scheduler and (scheduler := self.engine.lr_scheduler) is not None:
-            saved, groups = state.get("lr_scheduler"), self.torch_optimizer.param_groups
-            if saved and len(saved.get("base_lrs", groups)) == len(groups):  # Experts have groups of their own.
-                scheduler.load_state_dict(saved)
-            else:
-                schedules.fast_forward(scheduler, self.engine.global_steps)
+            schedules.load_or_place(scheduler, state.get("lr_scheduler") or None, self.engine.global_steps)
 
     def least_bytes(self) -> int:
         masters = [master for master in getattr(self.torch_optimizer, "state", ()) if isinstance(master, torch.Tensor)]

@@ -161,6 +161,7 @@ class AccelerateFrontend(Frontend):
         return LoadOptions(
             strict=arguments.get("strict", True) and arguments.get("load_module_strict", True),
             has_hooks=bool(self.prepared.load_hooks),
+            has_schedulers=bool(self.prepared.schedulers),
             with_optimizer=arguments.get("load_optimizer_states", True) and not arguments.get("load_module_only"),
             with_schedule=arguments.get("load_lr_scheduler_states", True) and not arguments.get("load_module_only"),
             frozen_is_optional=TRAINER_STATE in checkpoint.names,  # DeepSpeed's part of it is ours to load too.
@@ -220,7 +221,7 @@ class AccelerateFrontend(Frontend):
                 model.backend.torch_optimizer, checkpoint.manifest.optimizer_steps if checkpoint.manifest else None
             )
         self._read_rest(plan, load_kwargs)
-        self._read_random_states(checkpoint)
+        self._read_random_states(plan)
         self.data.restore(checkpoint.folder if "run_state" in checkpoint.names else None, checkpoint.world)
         self.data.skip(plan.skip_steps)
 
@@ -272,7 +273,11 @@ class AccelerateFrontend(Frontend):
             ticks = schedules.ticks_per_step(scheduler, world)
             schedules.fast_forward(scheduler.scheduler, owner.backend.optimizer_steps(recount=True) * ticks)
         for scheduler, part in self._scheduler_parts(plan):
-            scheduler.load_state_dict(accelerate_utils.load(folder / part.path, **load_kwargs))
+            saved = accelerate_utils.load(folder / part.path, **load_kwargs)
+            if plan.is_resharded(_owners_name(scheduler.optimizers[0], plan.models) or ""):
+                schedules.load_or_place(scheduler.scheduler, saved)
+            else:
+                scheduler.load_state_dict(saved)
             ticks = part.ticks or (1 if scheduler.split_batches else checkpoint.world)
             schedules.rescale_schedule(scheduler, ticks, part.points, world, rank == 0)
         for name, loader in self._sampler_files().items():
@@ -290,17 +295,22 @@ class AccelerateFrontend(Frontend):
             file, own = folder / f"custom_checkpoint_{index}.pkl", Key("", REGISTERED, str(index))
             custom.load_state_dict(plan.rest[own] if own in plan.rest else torch.load(file, "cpu", weights_only=False))
 
-    def _read_random_states(self, checkpoint: VerifiedCheckpoint) -> None:
+    def _read_random_states(self, plan: LoadPlan) -> None:
+        checkpoint, topology = plan.checkpoint, self.cluster.topology
         accelerator, rank, names = self.accelerator, self.cluster.rank, checkpoint.names
         if "random_states_0.pkl" not in names:
             logger.warning(f"{checkpoint.folder} holds no random states.")
             return
-        is_own = f"random_states_{rank}.pkl" in names
+        # Ranks that share a batch must draw alike, which those of another layout had no reason to do.
+        is_regrouped = topology.shares_batches and (
+            checkpoint.world != plan.world or any(map(plan.is_resharded, plan.sources))
+        )
+        is_own = f"random_states_{rank}.pkl" in names and not is_regrouped
         states = accelerate_utils.load(checkpoint.folder / f"random_states_{rank if is_own else 0}.pkl")
         if is_own:
             rng.restore(states, accelerator.device)
         else:
-            rng.branch_off(states, rank)
+            rng.branch_off(states, topology.data_rank)
         saved = checkpoint.manifest.accumulation if checkpoint.manifest else None
         is_alike = saved == accelerator.gradient_accumulation_steps if saved else checkpoint.world == self.cluster.world
         # The count of batches must not put the next boundary in the wrong place.

@@ -293,10 +293,8 @@ class TrainerFrontend(Frontend):
         for name in checkpoint.names & {"optimizer_0", "optimizer.bin"} if is_native_fsdp else ():
             model.backend.load_optimizer(self.trainer.optimizer, checkpoint.folder / name)
         if not _is_held_by_engine(scheduler):
-            if "scheduler.pt" in checkpoint.names:
-                scheduler.load_state_dict(torch.load(checkpoint.folder / "scheduler.pt"))
-            else:
-                schedules.fast_forward(scheduler, saved_step(checkpoint))
+            saved = torch.load(checkpoint.folder / "scheduler.pt") if "scheduler.pt" in checkpoint.names else None
+            schedules.load_or_place(scheduler, saved, saved_step(checkpoint))
         return None
 
 

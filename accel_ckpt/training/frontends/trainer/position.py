@@ -269,15 +269,22 @@ class TrainerPosition:
         rank, world, saved_world = self._topology.rank, self._topology.world, self._saved_world
         if folder is None or self._has_random_states:
             return
-        if saved_world == world or (min(saved_world, world) > 1 and rank < saved_world):
+        is_regrouped = self._topology.shares_batches and self._had_other_groups(Path(folder))
+        if not is_regrouped and (saved_world == world or (min(saved_world, world) > 1 and rank < saved_world)):
             stock(str(folder))
         elif (first := Path(folder, "rng_state_0.pth" if saved_world > 1 else "rng_state.pth")).is_file():
             saved = torch.load(first, map_location="cpu", weights_only=False)
             keys = {"random_state": "python", "numpy_random_seed": "numpy", "torch_manual_seed": "cpu"}
             states = {ours: saved[theirs] for ours, theirs in keys.items()}
-            rng.branch_off(states, rank)
-            if rank == 0:
+            rng.branch_off(states, self._topology.data_rank)
+            if self._topology.data_rank == 0:
                 rng.restore_host(states)
+
+    def _had_other_groups(self, folder: Path) -> bool:
+        """Ranks that share a batch must draw alike, which those of another layout had no reason to do."""
+        saved = read_position(folder, self._saved_world, self._topology)
+        was = saved.data_world if saved and saved.data_world else self._topology.data_world
+        return (self._saved_world, was) != (self._topology.world, self._topology.data_world)
 
 
 def _spread(curve: Callable[[float], float], on_curve: Callable[[int], float]) -> Callable[[int], float]:

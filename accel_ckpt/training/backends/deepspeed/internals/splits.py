@@ -100,7 +100,7 @@ def _by_experts(module: Any, shapes: dict[str, Shape]) -> Split:
             split.peers[name] = [f"{match[1]}{number}{match[3]}" for number in numbers]
             own = split.peers[name][dist.get_rank(layer.deepspeed_moe.ep_group)]
             split.placements[name] = replace(in_place, name=own)
-        elif (before := affine.name_before_autoep(name, layers)) != name:
+        elif (before := affine.name_before_autoep(name, layers, shapes)) != name:
             path, _, matrix = name.rpartition(".experts.")
             if path in layers:
                 entry = layers[path].expert_affine_maps()[matrix].to_dict()
