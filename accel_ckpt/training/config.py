@@ -16,6 +16,8 @@ from accel_ckpt.training.cluster.ranks import Storage
 
 Frozen: TypeAlias = Literal["save", "skip"] | Mapping[str, Literal["save", "skip"]]
 Unsharded: TypeAlias = bool | str | torch.dtype | Mapping[str, bool | str | torch.dtype]
+ConvertOn: TypeAlias = Literal["rank0", "all"]
+BackgroundMode: TypeAlias = bool | Literal["overlap"]
 Hyperparameters: TypeAlias = Literal["checkpoint", "script"]
 
 
@@ -35,7 +37,8 @@ class Config:
     retention: Retention = field(default_factory=Retention)
     every_steps: int | None = None
     every_minutes: float | None = None
-    background: bool = False
+    background: BackgroundMode = False
+    convert_on: ConvertOn = "rank0"
     mirror: Address | None = None
     storage: Storage = None
     timeout: float = 1800
@@ -58,6 +61,10 @@ class Config:
             raise UsageError("`tokenizer` must be a tokenizer or processor, with a save_pretrained method.")
         if self.mirror is not None and str(self.mirror).lower().startswith(("http://", "https://")):
             raise UsageError("`mirror` must be a bucket or a folder: a web server can only be read.")
+        if isinstance(self.background, str) and self.background != "overlap":
+            raise UsageError(f'`background` is True, False or "overlap", not {self.background!r}.')
+        if self.convert_on not in ("rank0", "all"):
+            raise UsageError(f'`convert_on` is "rank0" or "all", not {self.convert_on!r}.')
         if self.storage not in (None, "shared", "local"):
             raise UsageError(f'`storage` is "shared", "local" or None, not {self.storage!r}.')
         require_positive("timeout", self.timeout, float)

@@ -15,6 +15,7 @@ from accel_ckpt.store.remote.base import without_secrets
 from accel_ckpt.store.remote.mirror import Mirror
 from accel_ckpt.training.at_exit import before_exit
 from accel_ckpt.training.cluster import watchdog
+from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.cluster.rounds import UPLOADING
 from accel_ckpt.training.log import logger
@@ -54,6 +55,10 @@ class Uploads:
         """Whether retention must leave it. A failed one is not held, or an outage would fill the disk."""
         with self._lock:
             return any(upload and upload.folder == folder for upload in (self._current, *self._waiting[-_HELD:]))
+
+    def send(self, folder: Path, nodes: Nodes) -> None:
+        """A collective, which returns once the upload has started."""
+        nodes.each("save_state", lambda: self.add(Upload(folder, nodes.own, nodes.cluster.world)))
 
     def add(self, upload: Upload) -> None:
         with self._lock:

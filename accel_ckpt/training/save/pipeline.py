@@ -15,14 +15,13 @@ from accel_ckpt.store.remote.mirror import Mirror
 from accel_ckpt.store.sidecar import UNSHARDED_COPY
 from accel_ckpt.training.backends.inventory import Key
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
-from accel_ckpt.training.cluster.peers import with_whole_folder
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.cluster.watchdog import StallError
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.load.repair import settle_commits
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.log import WarnOnce, logger
-from accel_ckpt.training.mirror import Upload, Uploads
+from accel_ckpt.training.mirror import Uploads
 from accel_ckpt.training.run import StockLimit
 from accel_ckpt.training.save.ancestry import Ancestry, Place
 from accel_ckpt.training.save.background import Background
@@ -174,10 +173,9 @@ class Saver:
             logger.info(f"Saved step {manifest.step}: {size} in {time.monotonic() - staged.started:.1f} s, {folder}")
 
     def _convert_and_mirror(self, folder: Path, copies: list[Export], nodes: Nodes) -> None:
-        convert = partial(self._exporter.convert, folder, copies, nodes.cluster.is_terminating)
-        with_whole_folder("save_state", nodes, folder, convert)
-        if uploads := self.uploads:
-            nodes.each("save_state", lambda: uploads.add(Upload(folder, nodes.own, nodes.cluster.world)))
+        self._exporter.convert(folder, copies, nodes)
+        if self.uploads:
+            self.uploads.send(folder, nodes)
 
     def finish_sidecars(self, verified: VerifiedCheckpoint, plan: Callable[[], list[Export]]) -> None:
         """After a resume: makes the unsharded copy and the upload that a crash or a preemption left out."""

@@ -4,6 +4,7 @@ import json
 import shutil
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,8 @@ from accel_ckpt.store import disk
 from accel_ckpt.store.folder import CONVERTING, MODEL_INFO, UNSHARDED
 from accel_ckpt.store.sidecar import UNSHARDED_COPY
 from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.cluster.nodes import Nodes
+from accel_ckpt.training.cluster.peers import with_whole_folder
 from accel_ckpt.training.cluster.ranks import own_rank
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.log import WarnOnce, logger
@@ -80,7 +83,14 @@ class UnshardedExporter:
             self._no_copy(model.name, error)
             return None
 
-    def convert(self, folder: Path, exports: list[Export], is_terminating: Callable[[], bool], whole: Location) -> None:
+    def convert(self, folder: Path, exports: list[Export], nodes: Nodes) -> None:
+        """A collective."""
+        convert = partial(self._convert, folder, exports, nodes.cluster.is_terminating)
+        with_whole_folder("save_state", nodes, folder, convert)
+
+    def _convert(
+        self, folder: Path, exports: list[Export], is_terminating: Callable[[], bool], whole: Location
+    ) -> None:
         """A launcher kills the job soon after SIGTERM, so that cancels the work. The next resume makes up for it."""
         if not exports or is_terminating():
             return

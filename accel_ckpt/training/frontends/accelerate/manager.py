@@ -17,7 +17,15 @@ from accel_ckpt.training.checkpointer import Checkpointer
 from accel_ckpt.training.cluster.nodes import find_nodes
 from accel_ckpt.training.cluster.ranks import Storage
 from accel_ckpt.training.cluster.roll_call import roll_call_of_job
-from accel_ckpt.training.config import Config, Frozen, Hyperparameters, Unsharded, require_hyperparameters
+from accel_ckpt.training.config import (
+    BackgroundMode,
+    Config,
+    ConvertOn,
+    Frozen,
+    Hyperparameters,
+    Unsharded,
+    require_hyperparameters,
+)
 from accel_ckpt.training.frontends.accelerate.files import AccelerateFrontend
 from accel_ckpt.training.frontends.accelerate.folders import Folders, names_automatically
 from accel_ckpt.training.frontends.accelerate.internals import require_libraries
@@ -53,6 +61,8 @@ class CheckpointManager:
         every_steps: `save_if_due` saves after this many optimizer steps.
         every_minutes: `save_if_due` saves after this many minutes.
         background: Return from a save once the state is copied to host memory, and write it beside training.
+            "overlap" also copies the weights and the optimizer state beside the next forward and backward pass.
+        convert_on: Who writes the loadable copy: "rank0", or "all" for a share on each rank.
         mirror: A second folder or a bucket's URL that receives each checkpoint.
         storage: "shared" if all machines see one folder, "local" if each has its own. By default a probe tells.
         timeout: Seconds without progress on any rank, after which a save or a load fails.
@@ -81,7 +91,8 @@ class CheckpointManager:
         keep_best: Best | None = None,
         every_steps: int | None = None,
         every_minutes: float | None = None,
-        background: bool = False,
+        background: BackgroundMode = False,
+        convert_on: ConvertOn = "rank0",
         mirror: Address | None = None,
         storage: Storage = None,
         timeout: float = 1800,
@@ -98,6 +109,7 @@ class CheckpointManager:
             every_steps=every_steps,
             every_minutes=every_minutes,
             background=background,
+            convert_on=convert_on,
             mirror=mirror,
             storage=storage,
             timeout=timeout,

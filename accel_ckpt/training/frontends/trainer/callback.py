@@ -18,7 +18,15 @@ from accel_ckpt.store.retention import Best, Retention
 from accel_ckpt.store.run_folder import DAMAGED, RunEntry, base_name
 from accel_ckpt.training.checkpointer import Checkpointer
 from accel_ckpt.training.cluster.ranks import Storage, nothing
-from accel_ckpt.training.config import Config, Frozen, Hyperparameters, Unsharded, require_hyperparameters
+from accel_ckpt.training.config import (
+    BackgroundMode,
+    Config,
+    ConvertOn,
+    Frozen,
+    Hyperparameters,
+    Unsharded,
+    require_hyperparameters,
+)
 from accel_ckpt.training.frontends.trainer import internals
 from accel_ckpt.training.frontends.trainer.files import TrainerFrontend, best_in, saved_step
 from accel_ckpt.training.frontends.trainer.position import TrainerPosition
@@ -48,6 +56,8 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         keep_best: Spare the best by a metric of the evaluation at the same step, as in `Best("eval_loss")`.
         every_minutes: Also save after this many minutes.
         background: Go on training once the state is copied to host memory, and write it meanwhile.
+            "overlap" also copies the weights and the optimizer state beside the next forward and backward pass.
+        convert_on: Who writes the loadable copy: "rank0", or "all" for a share on each rank.
         mirror: A second folder or a bucket's URL that receives each checkpoint.
         storage: "shared" if all machines see one folder, "local" if each has its own. By default a probe tells.
         timeout: Seconds without progress on any rank, after which a save or a load fails.
@@ -68,7 +78,8 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         keep_every: int | None = None,
         keep_best: Best | None = None,
         every_minutes: float | None = None,
-        background: bool = False,
+        background: BackgroundMode = False,
+        convert_on: ConvertOn = "rank0",
         mirror: Address | None = None,
         storage: Storage = None,
         timeout: float = 1800,
@@ -84,6 +95,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             retention=Retention(None, keep_every, keep_best),
             every_minutes=every_minutes,
             background=background,
+            convert_on=convert_on,
             mirror=mirror,
             storage=storage,
             timeout=timeout,
