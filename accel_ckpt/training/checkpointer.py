@@ -1,7 +1,7 @@
 """The one core under the manager and the callback: save, load, resume, triggers, signals, lock and mirror."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from accel_ckpt.training.load.verify import VerifiedCheckpoint, verify
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.preemption import TERMINATED_STATUS, Preemption
 from accel_ckpt.training.run import Run
+from accel_ckpt.training.save.costs import Cost, Costs
 from accel_ckpt.training.save.pipeline import Saver
 from accel_ckpt.training.save.request import SaveRequest
 from accel_ckpt.training.triggers import Triggers
@@ -34,13 +35,15 @@ class Checkpointer:
         self.frontend, self.config, self.cluster = frontend, frontend.config, frontend.cluster
         self.preemption = Preemption(on_terminate=self.cluster.announce_termination)
         self.triggers = Triggers(self.cluster, self.preemption, self.config)
-        self.saver = Saver(self.config, frontend.exporter, self.cluster)
+        self._costs = Costs(frontend.track)
+        self.saver = Saver(self.config, frontend.exporter, self.cluster, self._costs)
         self.runs: dict[Path, Run] = {}
 
     def run_in(self, folder: Path, bookkeeping: Path | None = None) -> Run:
         return self.runs.setdefault(folder, Run(folder, self.config.retention, self.saver.uploads, bookkeeping))
 
     def is_due(self, steps: int, run: Run) -> bool:
+        self._costs.report()
         return self.triggers.is_due(
             steps, run.folder, self.saver.pending.has_failed if self.config.background else None
         )
@@ -55,7 +58,19 @@ class Checkpointer:
         if not any(model.has_optimizer and model.backend.optimizer_steps() for model in models):
             self.saver.never_finite = weights_not_finite(models)
 
-    def save(self, request: SaveRequest, alone: bool = False) -> None:
+    def warm(self) -> None:
+        """Readies the buffers of the first background save, if the job has its optimizer by now."""
+        if self.saver.is_cold:
+            with suppress(UsageError):  # The models may not all be prepared yet.
+                self.saver.warm(self.frontend.models())
+
+    def begin_save(self) -> Cost:
+        """Waits for the last save, which counts as a stall of the new one."""
+        cost = Cost()
+        self.saver.settle()
+        return cost
+
+    def save(self, request: SaveRequest, cost: Cost, alone: bool = False) -> None:
         """With `alone`, this rank saves as if it were the only one."""
         cluster = self.cluster.alone() if alone else self.cluster
         for model in () if request.weights_only else request.models:
@@ -63,7 +78,7 @@ class Checkpointer:
         for model in (model for model in request.models if has_adapters(model.bare) and model.trained):
             _ = model.index  # That may take a collective, which rank 0 could not run alone.
             model.kept.update(cluster.on_first("save_state", partial(self._needed_by_adapter, model)))
-        self.saver.save(request, cluster, self.frontend.stock_limit())
+        self.saver.save(request, cluster, self.frontend.stock_limit(), cost)
         if request.run and not alone:  # All ranks must go on asking the triggers at the same steps.
             self.triggers.restart(request.info["optimizer_steps"])
 
@@ -81,7 +96,7 @@ class Checkpointer:
             raise SystemExit(TERMINATED_STATUS)
 
     def verify(self, folder: Path) -> VerifiedCheckpoint:
-        self.saver.pending.wait()
+        self.saver.settle()
         return verify(folder, self.frontend.models(), self.cluster)
 
     def plan(self, checkpoint: VerifiedCheckpoint, arguments: dict[str, Any]) -> LoadPlan:
@@ -142,7 +157,7 @@ class Checkpointer:
     def close(self, is_failing: bool = False) -> None:
         """If the job `is_failing` already, a checkpoint that has not reached the mirror is only logged."""
         try:
-            self.saver.pending.wait()
+            self.saver.settle()
             try:
                 self.saver.finish()
             except CheckpointError as error:

@@ -175,6 +175,14 @@ class LocalShard(NamedTuple):
     slot_layout: SlotLayout | None = None
 
 
+class Masters(NamedTuple):
+    """What an optimizer steps in place of the weights that the model runs with."""
+
+    tensors: list[torch.Tensor]
+    views: list[torch.Tensor]
+    """Of those and of their slots, which the library keeps."""
+
+
 class Backend(ABC):
     """One kind of sharding, for one model. The defaults suit a model of which every rank has the whole.
 
@@ -200,6 +208,8 @@ class Backend(ABC):
     """Whether its parameters look empty outside `gathered`."""
     exports_from_shards = False
     """Whether the weights for `from_pretrained` are streamed from its files, where Trainer would gather them."""
+    saves_in_place = True
+    """Whether it hands the writer the live tensors, and not gathered or cut copies."""
     has_schedule = False
     """Whether it saves a learning-rate scheduler itself."""
     global_batch: int | None = None
@@ -302,6 +312,10 @@ class Backend(ABC):
         stepped = {id(p) for optimizer in self.torch_optimizers for g in optimizer.param_groups for p in g["params"]}
         spans = ((name, p, self.span_of(p)) for name, p in self.model.tensors.items() if id(p) in stepped)
         return [LocalShard(parameter, {name: span}) for name, parameter, span in spans if span]
+
+    def masters(self) -> Masters | None:
+        """None if they, or the optimizer's slots, may move or change between two steps."""
+        return Masters([], [])
 
     def weights(self) -> dict[str, Weight]:
         """Each of the model's `tensors`. It must not gather any."""

@@ -48,6 +48,10 @@ class Frontend(ABC):
     def schedulers(self, models: list[LiveModel]) -> list[tuple[str, Any]]:
         """Each with the name of its model, or with ''."""
 
+    @abstractmethod
+    def track(self, figures: dict[str, float], step: int) -> None:
+        """On rank 0: hands them to the job's trackers."""
+
     def registered(self) -> list[Any]:
         return []
 

@@ -26,6 +26,7 @@ from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.load.health import health_of
 from accel_ckpt.training.load.live_names import under_live_names
 from accel_ckpt.training.log import logger
+from accel_ckpt.training.save.frozen import FrozenDigests
 from accel_ckpt.training.save.parts import SavedParts
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import digests
@@ -36,10 +37,17 @@ Report = tuple[proof.Parts, dict[Key, float], dict[Key, Health]]
 
 
 class Coverage:
-    """One rank's, for one save. After `take_stock` it reads nothing that training may change."""
+    """One rank's, for one save. After `take_stock` it reads nothing that training changes."""
 
-    def __init__(self, models: list[LiveModel], parts: SavedParts, writer: Writer, never_finite: set[Key]) -> None:
-        self._never_finite = never_finite
+    def __init__(
+        self,
+        models: list[LiveModel],
+        parts: SavedParts,
+        writer: Writer,
+        never_finite: set[Key],
+        frozen: FrozenDigests,
+    ) -> None:
+        self._never_finite, self._frozen = never_finite, frozen
         self._models, self._parts, self._writer = {model.name: model for model in models}, parts, writer
         self._records = {record.name: record for record in parts.models}
         self._digests, self._inventory = proof.Digests(), Inventory()
@@ -53,6 +61,7 @@ class Coverage:
         """A collective, on the training thread, once the frontend has handed its state to the writer."""
         personal: dict[Key, Any] = {}
         own: dict[Key, Digest] = {}
+        self._frozen.begin()
         with self._writer.guard(proof.DIGESTS):
             self._inventory = self._parts.take_stock()
             personal = self._sort()
@@ -111,6 +120,8 @@ class Coverage:
     def _measure_soon(self, key: Key, span: Span) -> None:
         if (copy := self._writer.copy_of(span.holder)) is not None:
             self._copied.append((key, span._replace(holder=copy)))
+        elif self._writer.copies_state and key.role == WEIGHT and self._is_skipped(key):
+            self._measured += self._frozen.add(key, span)
         else:
             self._measure(key, span)
 
@@ -136,7 +147,7 @@ class Coverage:
     def measure(self) -> Report:
         for key, span in self._copied:
             self._measure(key, span)
-        return self._measured, self._inventory.numbers, self._not_finite
+        return self._measured + self._frozen.measure(), self._inventory.numbers, self._not_finite
 
     def record(self, reports: list[Report], folder: Path) -> Health:
         """On rank 0, once all ranks have written."""

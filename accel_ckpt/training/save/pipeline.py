@@ -13,6 +13,7 @@ from accel_ckpt.store.draft import Draft, Mode, clear_hidden
 from accel_ckpt.store.linking import PreviousCheckpoint
 from accel_ckpt.store.remote.mirror import Mirror
 from accel_ckpt.store.sidecar import UNSHARDED_COPY
+from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.inventory import Key
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
 from accel_ckpt.training.cluster.ranks import Cluster
@@ -23,63 +24,85 @@ from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.mirror import Uploads
 from accel_ckpt.training.run import StockLimit
+from accel_ckpt.training.save import forecast
 from accel_ckpt.training.save.ancestry import Ancestry, Place
 from accel_ckpt.training.save.background import Background
+from accel_ckpt.training.save.costs import Cost, Costs
 from accel_ckpt.training.save.coverage import Coverage
+from accel_ckpt.training.save.frozen import FrozenDigests
 from accel_ckpt.training.save.parts import SavedParts
 from accel_ckpt.training.save.prepare import prepare_commit
 from accel_ckpt.training.save.request import SaveRequest, StagedSave
 from accel_ckpt.training.save.unsharded import Export, UnshardedExporter
+from accel_ckpt.training.staging import guard
 from accel_ckpt.training.staging.memory import Need, share_out
 from accel_ckpt.training.staging.snapshot import Snapshots
 from accel_ckpt.training.staging.writer import Writer
 
 
 class Saver:
-    def __init__(self, config: Config, exporter: UnshardedExporter, cluster: Cluster) -> None:
-        self._config, self._exporter, self.pending = config, exporter, Background(config.timeout)
+    def __init__(self, config: Config, exporter: UnshardedExporter, cluster: Cluster, costs: Costs) -> None:
+        self._config, self._exporter, self._costs = config, exporter, costs
+        self.pending = Background(config.timeout)
         self.uploads = None if config.mirror is None else Uploads(Mirror(config.mirror), cluster)
         self.ancestry = Ancestry()
         self.never_finite: set[Key] = set()
         """What held NaN or Inf before this job trained it, and so is no sign of a divergence."""
         self.previous: Path | None = None
         """The checkpoint last saved or loaded, whose frozen weights the next may link to."""
-        self._snapshots, self._warn_once = Snapshots(), WarnOnce()
+        self._snapshots, self._frozen, self._warn_once = Snapshots(), FrozenDigests(), WarnOnce()
+        self.is_cold = bool(config.background)
+        """Whether a first snapshot would find no buffers."""
+
+    def warm(self, models: list[LiveModel]) -> None:
+        if self.is_cold and any(model.has_optimizer for model in models):
+            self.is_cold = False
+            self._snapshots.buffers.warm(forecast.buffer_sizes(models))
+
+    def settle(self) -> None:
+        """Returns once no save is being written, and raises the failure of one that was."""
+        guard.lift()
+        self.pending.wait()
+        self._costs.report()
 
     def wait(self) -> None:
-        self.pending.wait()
+        self.settle()
         if self.uploads:
             self.uploads.wait()
 
     def finish(self, cluster: Cluster | None = None) -> None:
         """As `wait`, and raises if the last checkpoint is not on the mirror: with a `cluster`, on all its ranks."""
-        self.pending.wait()
+        self.settle()
         if self.uploads and cluster:
             self.uploads.wait()
             cluster.agree("waiting for the mirror", self.uploads.require_arrival)
         elif self.uploads:
             self.uploads.finish()
 
-    def save(self, request: SaveRequest, cluster: Cluster, stock_limit: StockLimit | None) -> None:
-        self.pending.wait()
+    def save(self, request: SaveRequest, cluster: Cluster, stock_limit: StockLimit | None, cost: Cost) -> None:
+        self.is_cold = False
         with cluster.heartbeat():
             snapshots = self._begin_snapshot(request, cluster) if self._config.background else None
-            staged = self._stage(request, cluster)
+            staged = self._stage(request, cluster, cost)
             with _abandoning(staged.draft, staged.nodes):
                 earlier = PreviousCheckpoint(self.previous) if self.previous else None
                 writer = Writer(staged.staging, cluster, earlier, snapshots)
                 parts = cluster.together("save_state", partial(request.write, writer))
-                (coverage := Coverage(request.models, parts, writer, self.never_finite)).take_stock(cluster)
+                coverage = Coverage(request.models, parts, writer, self.never_finite, self._frozen)
+                coverage.take_stock(cluster)
                 end_copying = partial(_end_copying, self._snapshots, writer)
                 goes_on = snapshots and cluster.agree("save_state", end_copying, self._can_go_on)
             if goes_on:
                 staged = replace(staged, nodes=replace(staged.nodes, cluster=cluster.in_background()))
             finish = partial(self._finish, staged, writer, parts, coverage, stock_limit)
             if goes_on:
+                self._snapshots.overlap.start(cost.add_stall)
                 self.pending.start(finish)
-                return
-            self._snapshots.free()
-            finish()
+            else:
+                self._snapshots.free()
+                finish()
+        cost.add_stall(time.monotonic() - cost.asked)
+        self._costs.report()
 
     def _begin_snapshot(self, request: SaveRequest, cluster: Cluster) -> Snapshots | None:
         """None if it would not fit on every machine."""
@@ -93,10 +116,11 @@ class Saver:
 
         if (allowance := cluster.deal("save_state", need, share)) is None:
             return None
-        self._snapshots.begin(allowance)
+        overlaps = self._config.background == "overlap" and not request.weights_only
+        self._snapshots.begin(allowance, forecast.changed_only_by_steps(request.models) if overlaps else None)
         return self._snapshots
 
-    def _stage(self, request: SaveRequest, cluster: Cluster) -> StagedSave:
+    def _stage(self, request: SaveRequest, cluster: Cluster, cost: Cost) -> StagedSave:
         folder, run, started = request.folder, request.run, time.monotonic()
         sizes = cluster.agree("save_state", partial(_intent, request), partial(self._compare, request))
         nodes = run.claim("save_state", cluster) if run else find_nodes("save_state", folder, cluster)
@@ -123,7 +147,7 @@ class Saver:
             place, mode = nodes.each("save_state", begin, _best_informed)
             if cluster.storage == "shared":
                 cluster.agree("save_state", lambda: nodes.require_visible([draft.staging(mode)]))
-        return StagedSave(request, nodes, draft, draft.staging(mode), place, started)
+        return StagedSave(request, nodes, draft, draft.staging(mode), place, started, cost)
 
     def _compare(self, request: SaveRequest, intents: list[tuple[str, int]]) -> list[int]:
         folders = sorted({folder for folder, _ in intents})
@@ -162,15 +186,17 @@ class Saver:
                 manifest = prepare_commit(staged, writer, parts, coverage)
             # From here on nothing is undone: if one node has committed, the next job makes the others follow.
             nodes.each("save_state", draft.commit)
-            self.previous = folder
+            self.previous, staged.cost.written = folder, time.monotonic() - staged.started
             self.ancestry.note_save(folder, staged.place)
             nodes.each("save_state", after_commit)
             self._convert_and_mirror(folder, parts.exports, nodes)
             if request.run:
                 request.run.prune(nodes, stock_limit, folder.name)
         if nodes.cluster.rank == 0:
-            size = size_text(sum(record.size for record in manifest.files.values()))
-            logger.info(f"Saved step {manifest.step}: {size} in {time.monotonic() - staged.started:.1f} s, {folder}")
+            cost, seconds = staged.cost, time.monotonic() - staged.started
+            cost.step, cost.size = manifest.step, sum(record.size for record in manifest.files.values())
+            self._costs.ended.append(cost)
+            logger.info(f"Saved step {manifest.step}: {size_text(cost.size)} in {seconds:.1f} s, {folder}")
 
     def _convert_and_mirror(self, folder: Path, copies: list[Export], nodes: Nodes) -> None:
         self._exporter.convert(folder, copies, nodes)

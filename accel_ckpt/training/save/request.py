@@ -9,6 +9,7 @@ from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save.ancestry import Place
+from accel_ckpt.training.save.costs import Cost
 from accel_ckpt.training.save.parts import SavedParts, SaveInfo
 from accel_ckpt.training.staging.writer import Writer
 
@@ -39,3 +40,4 @@ class StagedSave:
     staging: Path
     place: Place
     started: float
+    cost: Cost

@@ -23,7 +23,8 @@ from accel_ckpt.store.sinks import Sink, flush_and_hash, write_recorded
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.cluster.watchdog import StallError
 from accel_ckpt.training.log import logger
-from accel_ckpt.training.staging.snapshot import NoRoom, Snapshots
+from accel_ckpt.training.staging.buffers import NoRoom
+from accel_ckpt.training.staging.snapshot import Snapshots
 
 _UNTOUCHED = " Earlier checkpoints are untouched."
 
@@ -196,6 +197,9 @@ class Writer:
 
         A collective. Another thread than the training thread must give its own `cluster`.
         """
+        if self._snapshots:
+            with self.guard():
+                self._snapshots.overlap.finish()
         for name, work in self._put_off:
             with self.guard(name):
                 work()

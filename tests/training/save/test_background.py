@@ -42,13 +42,13 @@ def train_during_the_save(backend, root):
     manager.save_state()
     manager.wait()
     job.train(1)
-    buffers = {buffer.data_ptr() for _, buffer in manager._core.saver._snapshots._taken}
+    buffers = {buffer.data_ptr() for _, buffer in manager._core.saver._snapshots.buffers.taken}
     weights, go = job.weights(), hold_up_writing()
     folder = manager.save_state()
     (folder / f"notes-{job.rank}.txt").write_text("The folder exists, and is the user's to write into.")
     losses = job.train(3)
     assert not (folder / "accel_ckpt.json").exists()
-    assert {buffer.data_ptr() for _, buffer in manager._core.saver._snapshots._taken} == buffers
+    assert {buffer.data_ptr() for _, buffer in manager._core.saver._snapshots.buffers.taken} == buffers
     dist.barrier()
     go.set()
     job.accelerator.end_training()

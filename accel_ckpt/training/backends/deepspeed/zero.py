@@ -13,7 +13,7 @@ from accel_ckpt.errors import CheckpointError
 from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.formats.zero.files import FRAGMENT_KEYS, ZeroFiles, fragments_in
 from accel_ckpt.formats.zero.layout import place_apart, place_together
-from accel_ckpt.training.backends.base import LiveModel, LocalShard, innermost
+from accel_ckpt.training.backends.base import LiveModel, LocalShard, Masters, innermost
 from accel_ckpt.training.backends.deepspeed import layout
 from accel_ckpt.training.backends.deepspeed.internals import checks, muon, optimizers, splits, swap
 from accel_ckpt.training.backends.deepspeed.internals import files as engine_files
@@ -205,6 +205,12 @@ class ZeroBackend(TagFolderBackend):
                 LocalShard(master, members, True, swapped or muon.WholeMatrices.of(self.engine, master, members))
             )
         return shards or super().local_shards()
+
+    def masters(self) -> Masters | None:
+        if swap.is_swapping(self.engine) or not optimizers.has_known_optimizer(self.engine):
+            return None
+        flats = optimizers.flat_masters(self.engine) or ()
+        return Masters([flat.master for flat in flats], optimizers.fragment_views(self.engine))
 
     @contextmanager
     def rewriting_weights(self) -> Iterator[None]:

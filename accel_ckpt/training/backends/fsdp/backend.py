@@ -39,6 +39,7 @@ class FsdpBackend(Backend):
     def __init__(self, model: LiveModel) -> None:
         self.model, position = model, model.position
         self.is_sharded = self.exports_from_shards = self._writes_shards()
+        self.saves_in_place &= self.is_sharded
         self.path = f"pytorch_model_fsdp_{position}" if self.is_sharded else f"pytorch_model_fsdp{suffix(position)}.bin"
 
     def _writes_shards(self) -> bool:

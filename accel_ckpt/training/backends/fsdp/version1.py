@@ -19,6 +19,7 @@ from accel_ckpt.training.state.digests import Span
 class Fsdp1Backend(FsdpBackend):
     """`module` is the model as it was before wrapping, with stand-ins for the parameters that FSDP has flattened."""
 
+    saves_in_place = False
     _may_leave_out_frozen = False
 
     @classmethod

@@ -61,6 +61,13 @@ class AccelerateFrontend(Frontend):
     def registered(self) -> list[Any]:
         return self.prepared.custom_objects
 
+    def track(self, figures: dict[str, float], step: int) -> None:
+        for tracker in self.accelerator.trackers:
+            if tracker.name == "wandb":  # It drops what is logged with a lower step, and the script's may be lower.
+                tracker.log(figures, commit=False)
+            else:
+                tracker.log(figures, step=step)
+
     def global_batch(self, models: list[LiveModel]) -> int | None:
         """As far as the first prepared loader, or else an engine, tells."""
         for loader in self.prepared.loaders[:1]:

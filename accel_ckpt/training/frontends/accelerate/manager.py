@@ -35,6 +35,7 @@ from accel_ckpt.training.load.repair import download
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.preemption import TERMINATED_STATUS
 from accel_ckpt.training.resume import candidates, newest_intact
+from accel_ckpt.training.save.costs import Cost
 from accel_ckpt.training.save.parts import SaveInfo
 from accel_ckpt.training.save.request import SaveRequest
 
@@ -123,9 +124,10 @@ class CheckpointManager:
         self._measured: tuple[Path, int, dict[str, float]] | None = None
         """The folder last saved or loaded, its optimizer steps and its metrics."""
         if background:  # A save in flight may still need the process groups, which this call destroys.
-            accelerator.end_training = partial(_after, self._core.saver.pending.wait, accelerator.end_training)
+            accelerator.end_training = partial(_after, self._core.saver.settle, accelerator.end_training)
         with suppress(UsageError):  # The models may not all be prepared yet. A save raises what is still wrong then.
             self._core.note_untrained(self._frontend.models())
+        self._core.warm()
         self._folders = Folders(self._core, root, self._project)
         if config.retention.is_set or every_steps or every_minutes:
             self._folders.require_run("`keep_last`, `keep_every`, `keep_best`, `every_steps` and `every_minutes`")
@@ -177,14 +179,14 @@ class CheckpointManager:
         Example:
             >>> checkpoints.save_state("out/step-100", metrics={"eval_loss": 1.9})
         """
-        self._core.saver.pending.wait()
+        cost = self._core.begin_save()
         models = self._frontend.models()
         is_sharded = any(model.backend.needs_all_ranks for model in models)
         if alone and is_sharded:
             raise UsageError("Under DeepSpeed and FSDP each rank holds a part of the state: `alone=True` cannot work.")
         if step is not None and (isinstance(step, bool) or not hasattr(step, "__index__") or step < 0):
             raise UsageError(f"`step` must be a whole number from 0 up, not {step!r}.")
-        save = partial(self._save, models, output_dir, safe_serialization, step, metrics, save_model_func_kwargs)
+        save = partial(self._save, cost, models, output_dir, safe_serialization, step, metrics, save_model_func_kwargs)
         if is_sharded:  # A rank that is alone must wait here, where it is told so, and not in a collective.
             self._cluster.agree("save_state")
         if alone or is_sharded or not self._roll_call:
@@ -201,6 +203,7 @@ class CheckpointManager:
 
     def _save(
         self,
+        cost: Cost,
         models: list[LiveModel],
         output_dir: Address | None,
         safe_serialization: bool,
@@ -231,7 +234,7 @@ class CheckpointManager:
         )
         write = partial(self._frontend.write, models, safe_serialization, engine_options)
         run, before = self._folders.run_holding(folder), partial(self._folders.refuse_if_taken, folder)
-        self._core.save(SaveRequest(folder, models, write, info, run, before), alone)
+        self._core.save(SaveRequest(folder, models, write, info, run, before), cost, alone)
         self._project.iteration += 1
         if run:
             self._measured = folder, steps, numbers
@@ -257,11 +260,12 @@ class CheckpointManager:
         if self._counted is None:
             raise UsageError("save_if_due counts optimizer steps, but no optimizer has been prepared.")
         if not self._core.is_due(steps, run):
+            self._core.warm()
             return None
-        self._core.saver.pending.wait()
+        cost = self._core.begin_save()
         if self._folders.is_automatic:  # Rank 0 may have saved alone.
             self._project.iteration = self._cluster.on_first("save_state", lambda: self._project.iteration)
-        return self._save(self._frontend.models(), None, True, None, metrics, {}, alone=False)
+        return self._save(cost, self._frontend.models(), None, True, None, metrics, {}, alone=False)
 
     def load_state(
         self,
@@ -289,7 +293,7 @@ class CheckpointManager:
         Example:
             >>> checkpoints.load_state("out/step-100")
         """
-        self._core.saver.pending.wait()
+        self._core.saver.settle()
         is_weights_alone = self._frontend.means_weights_alone(only, load_model_func_kwargs)
         if input_dir is not None:
             folder = transfer.folder_for(input_dir).absolute()
@@ -325,7 +329,7 @@ class CheckpointManager:
         Example:
             >>> start = progress.step if (progress := checkpoints.resume()) else 0
         """
-        self._core.saver.pending.wait()
+        self._core.saver.settle()
         require_hyperparameters(hyperparameters)
         run = self._folders.require_run("resume")
         plan, damaged = newest_intact(run, self._cluster, self._plan)

@@ -145,6 +145,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         if not state.global_step:
             self._core.note_untrained(self._frontend.models())
         self._is_preempted = False
+        self._core.warm()
         self._core.triggers.restart(state.global_step)
         self._core.preemption.shield(given.get("train_dataloader"))
 
@@ -217,6 +218,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
 
     def _save_checkpoint(self, stock: Callable[..., None], model: Any, trial: Any = None, **options: Any) -> None:
         trainer, frontend, step = self._trainer, self._frontend, self._trainer.state.global_step
+        cost = self._core.begin_save()
         run, models = self._run_in(trainer._get_output_dir(trial=trial)), frontend.models()
         extra = self._position.files() if self._position else {}
         info = SaveInfo(
@@ -232,7 +234,10 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         if trainer.state.best_global_step == step:  # Trainer looks for the folder, which has no name yet.
             trainer.state.best_model_checkpoint = os.path.join(trainer._get_output_dir(trial=trial), folder.name)
         may_hide = not internals.is_overridden(trainer, "_save_checkpoint")
-        self._core.save(SaveRequest(folder, models, write, info, run, None, trainer.args.save_only_model, may_hide))
+        request = SaveRequest(folder, models, write, info, run, None, trainer.args.save_only_model, may_hide)
+        self._core.save(request, cost)
+        if trainer.control.should_training_stop:  # The trackers are closed before our `on_train_end`.
+            self._core.saver.settle()
         if trainer.args.push_to_hub:
             trainer._push_from_checkpoint(str(folder))
         self._core.exit_if_terminated(
@@ -240,7 +245,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         )
 
     def _save_model(self, stock: Callable[..., None], output_dir: Any = None, _internal_call: bool = False) -> None:
-        self._core.saver.pending.wait()
+        self._core.saver.settle()
         trainer, weights = self._trainer, self._frontend.weights(self._frontend.models()[0])
         folder = trainer.args.output_dir if output_dir is None else output_dir
         if weights.is_left_to_trainer():

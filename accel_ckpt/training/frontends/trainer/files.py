@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.integrations import get_reporting_integration_callbacks
 
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.formats.names import TRAINER_STATE
@@ -59,6 +60,14 @@ class TrainerFrontend(Frontend):
 
     def schedulers(self, models: list[LiveModel]) -> list[tuple[str, Any]]:
         return [(models[0].name, self.trainer.lr_scheduler)]
+
+    def track(self, figures: dict[str, float], step: int) -> None:
+        """Not by `trainer.log`, which subclasses make a collective, and whose history scripts read."""
+        trainer = self.trainer
+        reporting = tuple(get_reporting_integration_callbacks(trainer.args.report_to))
+        for callback in trainer.callback_handler.callbacks if trainer.is_in_train else ():
+            if isinstance(callback, reporting) or type(callback).__module__.startswith("transformers.integrations"):
+                callback.on_log(trainer.args, trainer.state, trainer.control, logs=dict(figures), model=trainer.model)
 
     def global_batch(self, models: list[LiveModel]) -> int:
         args, topology = self.trainer.args, self.cluster.topology

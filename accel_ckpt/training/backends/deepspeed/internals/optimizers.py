@@ -149,6 +149,13 @@ def flat_masters(engine: Any) -> list[FlatMaster] | None:
     ]
 
 
+def fragment_views(engine: Any) -> list[torch.Tensor]:
+    """Below stage 3, `safe_set_full_fp32_param` and its kin write through these."""
+    parameters = itertools.chain(*optimized_parameters(engine))
+    mappings = filter(None, (getattr(parameter, "_hp_mapping", None) for parameter in parameters))
+    return [view for each in mappings for view in (each.hp_fragment, *(each.optim_fragment or {}).values())]
+
+
 def unknown_optimizer(engine: Any) -> UnsupportedError:
     return UnsupportedError(
         f"accel_ckpt does not know how {type(engine.optimizer).__name__} spreads its state over the ranks, so it "

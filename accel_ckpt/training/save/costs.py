@@ -1,0 +1,41 @@
+"""What each save has cost, for the job's trackers."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from accel_ckpt.training.log import WarnOnce
+
+
+@dataclass
+class Cost:
+    """One save's, filled in as it goes."""
+
+    asked: float = field(default_factory=time.monotonic)
+    stalled: float = 0.0
+    """Seconds for which this rank did not train."""
+    written: float = 0.0
+    """Seconds from its start to the commit."""
+    step: int = 0
+    size: int = 0
+
+    def add_stall(self, seconds: float) -> None:
+        self.stalled += seconds
+
+
+class Costs:
+    """A save may end on the writer thread, but trackers are called from the training thread alone."""
+
+    def __init__(self, track: Callable[[dict[str, float], int], None]) -> None:
+        self._track, self._warn_once = track, WarnOnce()
+        self.ended = deque[Cost]()
+
+    def report(self) -> None:
+        while self.ended:
+            cost = self.ended.popleft()
+            figures = {"stall_seconds": cost.stalled, "write_seconds": cost.written, "bytes": cost.size}
+            try:
+                self._track({f"checkpoint/{name}": value for name, value in figures.items()}, cost.step)
+            except Exception as error:  # A tracker that is down, or closed, must not end the job.
+                self._warn_once(f"A tracker did not take the figures of a save: {type(error).__name__}: {error}", "log")

@@ -1,0 +1,88 @@
+"""The host buffers of snapshots. They are kept between saves: filling new memory takes five times as long as a copy."""
+
+import mmap
+import threading
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+
+from accel_ckpt.training.at_exit import before_exit
+from accel_ckpt.training.cluster.topology import local_ranks
+from accel_ckpt.training.log import logger
+from accel_ckpt.training.staging.memory import available_memory, new_buffer
+
+_WARM_SHARE = 0.4
+"""Of the free memory. The ranks have not agreed on it, and the job may not have allocated all its own yet."""
+_Kind = tuple[int, bool]
+
+
+class NoRoom(Exception):
+    pass
+
+
+class Buffers:
+    def __init__(self) -> None:
+        self._spare: dict[_Kind, list[torch.Tensor]] = defaultdict(list)
+        self.taken: list[tuple[_Kind, torch.Tensor]] = []
+        self._allowance = 0
+        self._to_warm: list[tuple[int, torch.device]] = []
+        self._warming: threading.Thread | None = None
+
+    def warm(self, sizes: Iterable[tuple[int, torch.device]]) -> None:
+        """Starts to allocate and touch the buffers that the first save is expected to ask for, if there is room."""
+        wanted = list(sizes)
+        if sum(size for size, _ in wanted) * local_ranks() < _WARM_SHARE * available_memory():
+            self._to_warm = wanted
+            self._warming = threading.Thread(target=self._warm, name="accel_ckpt buffers", daemon=True)
+            self._warming.start()
+            before_exit(self._stop_warming)
+
+    def _warm(self) -> None:
+        try:
+            for size, device in self._to_warm:
+                buffer = new_buffer(size, device)
+                buffer[:: mmap.PAGESIZE].zero_()
+                self._spare[size, device.type == "cuda"].append(buffer)
+        except (OSError, RuntimeError) as error:
+            logger.info(f"The first background save will have to allocate its buffers itself: {error}")
+
+    def _stop_warming(self) -> None:
+        self._to_warm.clear()
+        if self._warming:
+            self._warming.join()
+
+    def held(self) -> int:
+        """In bytes."""
+        self._stop_warming()
+        spare = sum(size * len(buffers) for (size, _), buffers in self._spare.items())
+        return spare + sum(size for (size, _), _ in self.taken)
+
+    def take_back(self, allowance: int) -> None:
+        """For a new snapshot, which may allocate so many more bytes."""
+        for kind, buffer in self.taken:
+            self._spare[kind].append(buffer)
+        self.taken, self._allowance = [], allowance
+
+    def take(self, size: int, device: torch.device) -> torch.Tensor:
+        kind = (size, device.type == "cuda")
+        buffer = self._spare[kind].pop() if self._spare[kind] else self._allocate(size, device)
+        self.taken.append((kind, buffer))
+        return buffer
+
+    def _allocate(self, size: int, device: torch.device) -> torch.Tensor:
+        self._allowance -= size
+        if self._allowance < 0:
+            raise NoRoom
+        try:
+            return new_buffer(size, device)
+        except OSError as error:  # Such as a limit on the address space.
+            raise NoRoom from error
+
+    def free_spare(self) -> None:
+        self._spare.clear()
+
+    def free(self) -> None:
+        self._stop_warming()
+        self.taken = []
+        self._spare.clear()

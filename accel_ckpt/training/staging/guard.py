@@ -1,0 +1,55 @@
+"""Makes every use of some tensors wait for something, without their owner's help."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+_DESCRIPTIVE = ("device", "dtype", "grad", "grad_dtype", "is_cpu", "is_cuda", "ndim", "requires_grad", "shape")
+_HARMLESS = {"__hash__", "__len__", "dim", "element_size", "is_floating_point", "numel", "size", *_DESCRIPTIVE}
+"""These do not reach the values. With offloading, a backward pass sets and fills the masters' `grad`."""
+
+_guarded: list[tuple[torch.Tensor, type[torch.Tensor]]] = []
+_waits: list[Callable[[], None]] = []
+
+
+def guard(tensors: Iterable[torch.Tensor], wait: Callable[[], None]) -> None:
+    """Until `lift`, each tensor is of a subclass that torch consults before any operation, `.data` included."""
+    _hook_steps()
+    _waits.append(wait)
+    for tensor in tensors:
+        if not hasattr(tensor, "_is_guarded"):
+            _guarded.append((tensor, type(tensor)))
+            tensor.__class__ = _guarded_kind(type(tensor))
+
+
+def lift() -> None:
+    """Waits, and makes the tensors what they were. Not for the writer thread: a class must not change in mid-call."""
+    while _waits:
+        _waits[-1]()
+        del _waits[-1:]
+    while _guarded:
+        tensor, kind = _guarded.pop()
+        tensor.__class__ = kind
+
+
+@cache
+def _hook_steps() -> None:
+    """A fused optimizer hands its tensors straight to a kernel."""
+    register_optimizer_step_pre_hook(lambda *_: lift())
+
+
+@cache
+def _guarded_kind(kind: type[torch.Tensor]) -> type[torch.Tensor]:
+    members = {"__slots__": (), "__torch_function__": classmethod(_on_use), "_is_guarded": True}
+    return type(kind.__name__, (kind,), members)
+
+
+def _on_use(_: type, function: Any, __: object, arguments: Any = (), options: Any = None) -> Any:
+    is_property = function.__name__ in ("__get__", "__set__")
+    if getattr(function.__self__ if is_property else function, "__name__", "") not in _HARMLESS:
+        lift()
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*arguments, **(options or {}))

@@ -1,0 +1,263 @@
+"""Whatever a script changes straight after an overlapped save, the checkpoint holds the state at the call."""
+
+import os
+import threading
+from unittest import mock
+
+import pytest
+import schedulefree
+import torch
+from accelerate import Accelerator
+
+import accel_ckpt
+from accel_ckpt import CheckpointError, CheckpointManager
+from accel_ckpt.training.save.pipeline import Saver
+from accel_ckpt.training.staging import buffers, overlap
+from accel_ckpt.training.state import digests
+from tests.support import jobs
+from tests.support.jobs import Job
+from tests.support.ranks import run_ranks
+
+
+class Held:
+    """Keeps the writer thread from starting until the block ends, and counts the bytes that are copied late."""
+
+    def __enter__(self):
+        self.go, self.late, finish, copy = threading.Event(), 0, Saver._finish, overlap._copy
+
+        def held(*arguments):
+            assert self.go.wait(30)
+            finish(*arguments)
+
+        def counted(source, buffer):
+            self.late += len(source)
+            copy(source, buffer)
+
+        self.patches = [mock.patch.object(Saver, "_finish", held), mock.patch.object(overlap, "_copy", counted)]
+        for patch in self.patches:
+            patch.start()
+        return self
+
+    def __exit__(self, *_):
+        self.go.set()
+        for patch in self.patches:
+            patch.stop()
+
+
+def with_batch_norm():
+    model = jobs.Net()
+    model.block.append(torch.nn.BatchNorm1d(7))
+    return model
+
+
+def inner_optimizer(job):
+    return (
+        job.optimizer.optimizer.optimizer if hasattr(job.optimizer.optimizer, "optimizer") else job.optimizer.optimizer
+    )
+
+
+def local(tensor):
+    return getattr(tensor, "ds_tensor", getattr(tensor, "_local_tensor", tensor))
+
+
+def swap_in_an_average(job, _):
+    for parameter in job.module.parameters():
+        local(parameter).data.mul_(0.5)
+
+
+def reset_the_moments(job, _):
+    for state in inner_optimizer(job).state.values():
+        state["exp_avg"].data.zero_()
+
+
+def set_a_master(job, _):
+    from deepspeed.utils import safe_set_full_fp32_param
+
+    safe_set_full_fp32_param(job.module.embed.weight, torch.ones(jobs.VOCABULARY, 13))
+
+
+def set_a_moment(job, _):
+    from deepspeed.utils import safe_set_full_optimizer_state
+
+    safe_set_full_optimizer_state(job.module.embed.weight, torch.ones(jobs.VOCABULARY, 13), "exp_avg")
+
+
+def forward_and_backward(job, _):
+    jobs.loss_of(job.model, torch.randint(jobs.VOCABULARY, (2, 7))).sum()
+    with torch.no_grad():
+        jobs.loss_of(job.model, torch.randint(jobs.VOCABULARY, (2, 7)))
+
+
+CHANGES = {
+    "a step": lambda job, _: job.train(2),
+    "batch statistics": forward_and_backward,
+    "an average": swap_in_an_average,
+    "moments": reset_the_moments,
+    "a stock load": lambda job, root: job.accelerator.load_state(root / "earlier"),
+}
+OF_DEEPSPEED = {"a master": set_a_master, "a moment": set_a_moment}
+WITHOUT_WAIT = ("batch statistics", "an average")
+
+
+def tensors_in(folder):
+    with accel_ckpt.open_checkpoint(folder) as checkpoint:
+        slots = {slot: checkpoint.optimizer_state(slot) for slot in ("exp_avg", "exp_avg_sq")}
+        every = {"weight": checkpoint.tensors(), **slots}
+        return {(kind, name): t.numpy().tobytes() for kind, tensors in every.items() for name, t in tensors.items()}
+
+
+def change_everything(backend, root):
+    job = Job(backend, model=with_batch_norm())
+    manager = CheckpointManager(job.accelerator, background="overlap", unsharded=False)
+    job.train(1)
+    CheckpointManager(job.accelerator, unsharded=False).save_state(root / "earlier")
+    for name, change in (CHANGES | OF_DEEPSPEED if backend.startswith("zero") else CHANGES).items():
+        job.train(1)
+        job.accelerator.save_state(root / "stock" / name)
+        with Held() as held:
+            manager.save_state(root / name)
+            assert not held.late
+            change(job, root)
+            has_state = backend != "ddp" or job.rank == 0
+            assert bool(held.late) == (has_state and name not in WITHOUT_WAIT), name
+        manager.wait()
+        assert tensors_in(root / name) == tensors_in(root / "stock" / name), name
+    assert {type(state["exp_avg"]).__module__ for state in inner_optimizer(job).state.values()} <= {
+        "torch",
+        "torch.distributed.tensor",
+    }
+    manager.save_state(root / "last")
+    return job.train(2)
+
+
+def go_on(backend, root):
+    job = Job(backend, seed=1, model=with_batch_norm())
+    CheckpointManager(job.accelerator).load_state(root / "last")
+    return job.train(2)
+
+
+@pytest.mark.parametrize("backend", ["zero3", "zero2", "ddp", "fsdp"])
+def test_the_state_at_the_call_is_on_disk(tmp_path, backend):
+    unbroken = run_ranks(change_everything, 2, backend, tmp_path, deadline=60)
+    assert run_ranks(go_on, 2, backend, tmp_path) == unbroken
+
+
+def schedule_free(root):
+    accelerator = jobs.new_accelerator("zero2")
+    model = jobs.Net()
+    optimizer = schedulefree.AdamWScheduleFree([p for p in model.parameters() if p.requires_grad], lr=0.01)
+    engine, _ = accelerator.prepare(model, optimizer)
+    optimizer.train()
+    for _ in range(3):
+        accelerator.backward(jobs.loss_of(engine, torch.randint(jobs.VOCABULARY, (2, 7))))
+    manager, masters = CheckpointManager(accelerator, background="overlap"), jobs.masters(engine)
+    with Held() as held:
+        manager.save_state(root)
+        optimizer.eval()
+    manager.wait()
+    assert not held.late
+    assert not torch.equal(jobs.masters(engine)["scale"], masters["scale"])
+    with accel_ckpt.open_checkpoint(root) as checkpoint:
+        jobs.assert_same_tensors({name: jobs.as_torch(checkpoint.tensors()[name].numpy()) for name in masters}, masters)
+
+
+def test_an_optimizer_that_is_not_known_is_copied_at_once(tmp_path):
+    run_ranks(schedule_free, 2, tmp_path)
+
+
+def through_an_earlier_view(root):
+    job = Job("single")
+    job.train(1)
+    manager = CheckpointManager(job.accelerator, root, background="overlap")
+    manager.save_state(step=1)
+    manager.wait()
+    view = next(iter(job.optimizer.state.values()))["exp_avg"].view(-1)
+    with Held():
+        manager.save_state(step=2)
+        view.zero_()
+    with pytest.raises(CheckpointError, match="changed through an earlier view"):
+        manager.wait()
+    assert [entry.name for entry in accel_ckpt.ls(root)] == ["checkpoint-1"]
+
+
+def test_a_change_that_could_not_wait_fails_the_save(tmp_path):
+    run_ranks(through_an_earlier_view, 1, tmp_path)
+
+
+def first_save(backend, folder):
+    job = Job(backend, model={"width": 64})
+    manager = CheckpointManager(job.accelerator, background=True)
+    job.train(1)
+    manager._core.saver._snapshots.buffers._warming.join()
+    with mock.patch.object(buffers, "new_buffer", side_effect=buffers.new_buffer) as allocated:
+        manager.save_state(folder)
+        manager.wait()
+    taken = sum(size for (size, _), _ in manager._core.saver._snapshots.buffers.taken)
+    random_state_and_frozen = 6000 + 64 * 65 * 4
+    assert sum(call.args[0] for call in allocated.call_args_list) < random_state_and_frozen + 1000
+    return taken
+
+
+@pytest.mark.parametrize("backend", ["zero3", "zero2", "ddp", "fsdp"])
+def test_the_first_save_finds_its_buffers(tmp_path, backend):
+    assert run_ranks(first_save, 2, backend, tmp_path)[0] > 50_000
+
+
+def skip_a_base(backend, root):
+    job = Job(backend, kind="lora")
+    manager = CheckpointManager(job.accelerator, background=True, frozen="skip")
+    base = [local(p).data for name, p in job.module.named_parameters() if "base_layer" in name]
+    pristine, here, measure = [tensor.clone() for tensor in base], [], digests.measure
+
+    def counted(span):
+        here.append(span.count * (threading.current_thread() is threading.main_thread()))
+        return measure(span)
+
+    def restore():
+        for tensor, values in zip(base, pristine, strict=True):
+            tensor.copy_(values)
+
+    job.train(1)
+    with mock.patch.object(digests, "measure", counted):
+        manager.save_state(root / "plain")
+        manager.wait()
+        with Held():
+            manager.save_state(root / "merged afterwards")
+            torch._foreach_add_(base, 1)
+        manager.wait()
+    assert sum(here) < 100 < len(here) * 10
+    with Held():
+        manager.save_state(root / "merged before")
+        restore()
+    manager.wait()
+    base[0].view(-1)[1] += 1
+    manager.save_state(root / "one value changed")
+    manager.wait()
+    restore()
+    for name in ("plain", "merged afterwards"):
+        manager.load_state(root / name)
+    for name in ("merged before", "one value changed"):
+        with pytest.raises(CheckpointError, match=r"this job has others: .*base_layer"):
+            manager.load_state(root / name)
+
+
+@pytest.mark.parametrize("backend", ["zero3", "ddp"])
+def test_a_base_is_digested_beside_training_as_it_was_at_the_call(tmp_path, backend):
+    run_ranks(skip_a_base, 2, backend, tmp_path)
+
+
+def fused_on_a_gpu(folder):
+    del os.environ["LOCAL_RANK"]
+    job = Job("", accelerator=Accelerator(), optimizer=("AdamW", {"fused": True}))
+    batch = torch.randint(jobs.VOCABULARY, (2, 7), device="cuda")
+    manager = CheckpointManager(job.accelerator, background="overlap")
+    job.step(batch)
+    manager.save_state(folder)
+    expected = job.step(batch), job.step(batch)
+    manager.load_state(folder)
+    assert (job.step(batch), job.step(batch)) == expected
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_an_overlapped_save_from_a_gpu_resumes(tmp_path):
+    run_ranks(fused_on_a_gpu, 1, tmp_path)
