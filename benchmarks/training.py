@@ -1,4 +1,4 @@
-"""Saves and loads in a live job, beside stock, a plain copy and DCP's async_save. Run as a script, for one size."""
+"""Saves and loads in a live job, beside stock. Run as a script, for one size."""
 
 import os
 import pickle
@@ -15,7 +15,6 @@ from unittest import mock
 import psutil
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 
 from accel_ckpt import CheckpointManager
 from accel_ckpt.training import checkpointer
@@ -93,11 +92,6 @@ def clear(folder):
     dist.barrier()
 
 
-def state_tensors(job):
-    states = job.model.optimizer.optimizer.state
-    return [t.detach() for flat, state in states.items() for t in (flat, state["exp_avg"], state["exp_avg_sq"])]
-
-
 def blocking(size, folder):
     job, watch, memory = trained_job(size), Stopwatch(), {}
     bare, whole = CheckpointManager(job.accelerator, unsharded=False), CheckpointManager(job.accelerator)
@@ -137,43 +131,6 @@ def other_ranks(size, folder):
         with watch("checked load of 2 ranks on 3"):
             CheckpointManager(job.accelerator).load_state(folder)
     return watch.medians(), {}
-
-
-def background(size, folder):
-    job, watch, memory = trained_job(size), Stopwatch(), {}
-    tensors, manager = state_tensors(job), CheckpointManager(job.accelerator, background=True)
-    memory["one rank's state"] = sum(tensor.nbytes for tensor in tensors) / 2**20
-    clear(folder)
-    with peak_growth(memory, "background save"):
-        with watch("first background stall"):
-            manager.save_state(folder)
-        manager.wait()
-    buffers = [tensor.clone() for tensor in tensors]
-    for _ in range(REPEATS):
-        clear(folder)
-        with watch("plain copy"):
-            for buffer, tensor in zip(buffers, tensors, strict=True):
-                buffer.copy_(tensor)
-        with watch("background stall"), watch.inside("of which taking stock", (Coverage, "take_stock")):
-            manager.save_state(folder)
-        manager.wait()
-    del buffers
-    for _ in range(1 if size == "400M" else REPEATS):  # A step of the larger takes half a minute on a CPU.
-        clear(folder)
-        with watch("training step"):
-            job.train(1)
-        manager.save_state(folder)
-        with watch("training step beside a write"):
-            job.train(1)
-        manager.wait()
-    del manager
-    for _ in range(REPEATS):
-        clear(folder)
-        with watch("DCP async_save stall"):
-            future = dcp.async_save({f"{job.rank}.{n}": t for n, t in enumerate(tensors)}, checkpoint_id=folder)
-        future.result()
-    clear(folder)
-    return watch.medians(), memory
 
 
 def steady_state(size, folder):
@@ -248,7 +205,7 @@ def frozen(size, folder):
 
 if __name__ == "__main__":
     size, folder = sys.argv[1], Path(sys.argv[2])
-    parts = {"blocking": 2, "other_ranks": 3, "background": 2, "frozen" if size == "400M" else "steady_state": 2}
+    parts = {"blocking": 2, "other_ranks": 3, "frozen" if size == "400M" else "steady_state": 2}
     print(f"\nSaving and loading the {size} Llama, ZeRO-3")
     for part in sys.argv[3:] or parts:
         seconds, others = run_ranks(globals()[part], parts.get(part, 2), size, folder, deadline=1800)[0]

@@ -15,7 +15,7 @@ from accel_ckpt.training.cluster.nodes import find_nodes
 from accel_ckpt.training.cluster.ranks import Cluster
 
 BACK_ENDS = ("DDP", "ZeRO-2", "ZeRO-3", "FSDP1", "FSDP2")
-MODES: list[Any] = [False, True]
+MODES: list[Any] = [False, True, "overlap"]
 """The values of `background`."""
 REMEDY = "Do not rely on this until it passes. Mend any failure above; if there is none, report this output."
 _WIDTH, _LAYERS = 256, 4

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from accel_ckpt.checkpoint.finite import ADVICE
-from accel_ckpt.errors import CheckpointError, first_few
+from accel_ckpt.errors import CheckpointError, UsageError, first_few
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.cluster.ranks import nothing
@@ -67,7 +67,7 @@ class Checkpointer:
     def begin_save(self) -> Cost:
         """Waits for the last save, which counts as a stall of the new one."""
         cost = Cost()
-        self.saver.settle()
+        self.saver.wait_for_writing()
         return cost
 
     def save(self, request: SaveRequest, cost: Cost, alone: bool = False) -> None:
@@ -96,7 +96,7 @@ class Checkpointer:
             raise SystemExit(TERMINATED_STATUS)
 
     def verify(self, folder: Path) -> VerifiedCheckpoint:
-        self.saver.settle()
+        self.saver.wait_for_writing()
         return verify(folder, self.frontend.models(), self.cluster)
 
     def plan(self, checkpoint: VerifiedCheckpoint, arguments: dict[str, Any]) -> LoadPlan:
@@ -157,7 +157,7 @@ class Checkpointer:
     def close(self, is_failing: bool = False) -> None:
         """If the job `is_failing` already, a checkpoint that has not reached the mirror is only logged."""
         try:
-            self.saver.settle()
+            self.saver.wait_for_writing()
             try:
                 self.saver.finish()
             except CheckpointError as error:

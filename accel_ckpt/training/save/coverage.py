@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, first_few
 from accel_ckpt.location import LocalPath
@@ -53,9 +55,11 @@ class Coverage:
         self._digests, self._inventory = proof.Digests(), Inventory()
         self._measured: proof.Parts = []
         self._copied: list[tuple[Key, Span]] = []
+        self._copies: dict[int, torch.Tensor | None] = {}
+        """By the identity of what holds a span. Under ZeRO, one tensor holds hundreds."""
         self._not_finite: dict[Key, Health] = {}
-        self._needed: dict[Key, set[str]] = {}
-        """What the library's files must hold, with the names that it may have there."""
+        self._needed: list[Key] = []
+        """What the library's files must hold."""
 
     def take_stock(self, cluster: Cluster) -> None:
         """A collective, on the training thread, once the frontend has handed its state to the writer."""
@@ -84,13 +88,15 @@ class Coverage:
                     continue  # The model's own `state_dict` leaves it out, and it does not learn.
                 rest[key] = span.holder
             elif key.model and key.rank is None and not is_skipped and writer.rank == 0:
-                self._needed[key] = self._models[key.model].names_of(key.name)
+                self._needed.append(key)
             if is_replica and key.role == BUFFER and not is_skipped:
                 personal[key] = span.holder
             elif not is_replica or writer.rank == 0:
                 self._measure_soon(key, span)
         for model in self._models.values() if writer.rank == 0 and self._parts.has_optimizer else ():
             rest |= unsaved_slots(model, writer.has_saved) if model.backend.is_replicated else {}
+        for model in self._models.values() if writer.rank == 0 else ():
+            _ = model.state_names  # The writer thread must not be the first to ask.
         if rest and writer.rank == 0:
             self._digests.in_rest = set(rest)
             writer.save(proof.REST, proof.as_rest(rest))
@@ -118,8 +124,10 @@ class Coverage:
         return not key.model or key.name not in self._parts.in_files.get(key.model, self._models[key.model].state_names)
 
     def _measure_soon(self, key: Key, span: Span) -> None:
-        if (copy := self._writer.copy_of(span.holder)) is not None:
-            self._copied.append((key, span._replace(holder=copy)))
+        if (holder := id(span.holder)) not in self._copies:
+            self._copies[holder] = self._writer.copy_of(span.holder)
+        if self._copies[holder] is not None:
+            self._copied.append((key, span))
         elif self._writer.copies_state and key.role == WEIGHT and self._is_skipped(key):
             self._measured += self._frozen.add(key, span)
         else:
@@ -146,7 +154,7 @@ class Coverage:
 
     def measure(self) -> Report:
         for key, span in self._copied:
-            self._measure(key, span)
+            self._measure(key, span._replace(holder=self._copies[id(span.holder)]))  # type: ignore[arg-type]
         return self._measured + self._frozen.measure(), self._inventory.numbers, self._not_finite
 
     def record(self, reports: list[Report], folder: Path) -> Health:
@@ -190,7 +198,7 @@ class Coverage:
 
     def _lacking(self, name: str) -> list[Key]:
         """Reads the staged files' headers back, as a load would."""
-        needed = {key: names for key, names in self._needed.items() if key.model == name}
+        needed = {key: self._models[name].names_of(key.name) for key in self._needed if key.model == name}
         backend, path = self._models[name].backend, self._records[name].path
         if backend.is_replicated:  # What its optimizer leaves out is in the rest, and so is all that its files lack.
             needed = {

@@ -59,20 +59,20 @@ class Saver:
             self.is_cold = False
             self._snapshots.buffers.warm(forecast.buffer_sizes(models))
 
-    def settle(self) -> None:
+    def wait_for_writing(self) -> None:
         """Returns once no save is being written, and raises the failure of one that was."""
         guard.lift()
         self.pending.wait()
         self._costs.report()
 
     def wait(self) -> None:
-        self.settle()
+        self.wait_for_writing()
         if self.uploads:
             self.uploads.wait()
 
     def finish(self, cluster: Cluster | None = None) -> None:
         """As `wait`, and raises if the last checkpoint is not on the mirror: with a `cluster`, on all its ranks."""
-        self.settle()
+        self.wait_for_writing()
         if self.uploads and cluster:
             self.uploads.wait()
             cluster.agree("waiting for the mirror", self.uploads.require_arrival)

@@ -9,9 +9,14 @@ import torch
 
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.training.staging import guard
+from accel_ckpt.training.staging.memory import copy_bytes
 
 _CHUNK = 64 << 20
 """Between two of these, training's own small transfers get their turn."""
+_CHANGED = (
+    'The optimizer\'s state was changed through an earlier view of it while background="overlap" was still copying '
+    "it. Call wait() before such a change, or use background=True."
+)
 
 
 class Overlap:
@@ -58,13 +63,12 @@ class Overlap:
 
     def _require_unchanged(self) -> None:
         if any(tensor._version != version for tensor, version in zip(self._tensors, self._versions, strict=False)):
-            raise CheckpointError(
-                'The optimizer\'s state was changed through an earlier view of it while background="overlap" was '
-                "still copying it. Call wait() before such a change, or use background=True."
-            )
+            raise CheckpointError(_CHANGED)
 
 
 def _copy(source: torch.Tensor, buffer: torch.Tensor) -> None:
     """It blocks this thread, and on a GPU only a stream of its own."""
-    with torch.cuda.stream(torch.cuda.Stream(source.device)) if source.is_cuda else nullcontext():  # type: ignore[no-untyped-call]
-        buffer.copy_(source)
+    with torch.cuda.stream(torch.cuda.Stream(source.device)) if source.is_cuda else nullcontext():
+        if source.untyped_storage().nbytes() < source.storage_offset() + len(source):
+            raise CheckpointError(_CHANGED)
+        copy_bytes(source, buffer)

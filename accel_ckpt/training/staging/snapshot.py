@@ -9,7 +9,7 @@ import torch
 from torch.distributed.tensor._dtensor_spec import DTensorSpec
 
 from accel_ckpt.training.staging.buffers import Buffers
-from accel_ckpt.training.staging.memory import Need
+from accel_ckpt.training.staging.memory import Need, copy_bytes
 from accel_ckpt.training.staging.overlap import Overlap
 
 Address: TypeAlias = tuple[torch.device, int, int]
@@ -96,6 +96,6 @@ class Snapshots:
             self._last_size += storage.nbytes()
             buffer = self.buffers.take(storage.nbytes(), storage.device)
             source = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-            self.overlap.add(source, buffer) if key in self._late else buffer.copy_(source, non_blocking=True)
+            self.overlap.add(source, buffer) if key in self._late else copy_bytes(source, buffer, non_blocking=True)
             self._copies[key] = storage, buffer.untyped_storage()  # Holding the original keeps its address unique.
         return self._copies[key][1]

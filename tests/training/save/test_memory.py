@@ -25,7 +25,8 @@ def test_the_ranks_of_a_machine_share_its_memory():
 def with_memory_running_out(root):
     job = Job("ddp")
     manager = CheckpointManager(job.accelerator, root, background=True)
-    allocated = mock.patch("accel_ckpt.training.staging.snapshot.new_buffer", side_effect=memory.new_buffer).start()
+    manager._core.saver._snapshots.free()  # Of the warmed buffers.
+    allocated = mock.patch("accel_ckpt.training.staging.buffers.new_buffer", side_effect=memory.new_buffer).start()
     job.train(1)
     counts = []
     for available in (100, 10**9, 10**9):

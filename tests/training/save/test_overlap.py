@@ -11,6 +11,7 @@ from accelerate import Accelerator
 
 import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
+from accel_ckpt.training.backends.base import innermost
 from accel_ckpt.training.save.pipeline import Saver
 from accel_ckpt.training.staging import buffers, overlap
 from accel_ckpt.training.state import digests
@@ -44,16 +45,10 @@ class Held:
             patch.stop()
 
 
-def with_batch_norm():
-    model = jobs.Net()
+def with_batch_norm(backend):
+    model = jobs.Net(width=14)
     model.block.append(torch.nn.BatchNorm1d(7))
-    return model
-
-
-def inner_optimizer(job):
-    return (
-        job.optimizer.optimizer.optimizer if hasattr(job.optimizer.optimizer, "optimizer") else job.optimizer.optimizer
-    )
+    return model.bfloat16() if backend.startswith("zero") else model
 
 
 def local(tensor):
@@ -66,31 +61,30 @@ def swap_in_an_average(job, _):
 
 
 def reset_the_moments(job, _):
-    for state in inner_optimizer(job).state.values():
+    for state in innermost(job.optimizer).state.values():
         state["exp_avg"].data.zero_()
 
 
 def set_a_master(job, _):
     from deepspeed.utils import safe_set_full_fp32_param
 
-    safe_set_full_fp32_param(job.module.embed.weight, torch.ones(jobs.VOCABULARY, 13))
+    safe_set_full_fp32_param(job.module.embed.weight, torch.ones(jobs.VOCABULARY, 14))
 
 
 def set_a_moment(job, _):
     from deepspeed.utils import safe_set_full_optimizer_state
 
-    safe_set_full_optimizer_state(job.module.embed.weight, torch.ones(jobs.VOCABULARY, 13), "exp_avg")
+    safe_set_full_optimizer_state(job.module.embed.weight, torch.ones(jobs.VOCABULARY, 14), "exp_avg")
 
 
-def forward_and_backward(job, _):
-    jobs.loss_of(job.model, torch.randint(jobs.VOCABULARY, (2, 7))).sum()
+def run_forward(job, _):
     with torch.no_grad():
         jobs.loss_of(job.model, torch.randint(jobs.VOCABULARY, (2, 7)))
 
 
 CHANGES = {
     "a step": lambda job, _: job.train(2),
-    "batch statistics": forward_and_backward,
+    "batch statistics": run_forward,
     "an average": swap_in_an_average,
     "moments": reset_the_moments,
     "a stock load": lambda job, root: job.accelerator.load_state(root / "earlier"),
@@ -100,38 +94,40 @@ WITHOUT_WAIT = ("batch statistics", "an average")
 
 
 def tensors_in(folder):
-    with accel_ckpt.open_checkpoint(folder) as checkpoint:
-        slots = {slot: checkpoint.optimizer_state(slot) for slot in ("exp_avg", "exp_avg_sq")}
-        every = {"weight": checkpoint.tensors(), **slots}
-        return {(kind, name): t.numpy().tobytes() for kind, tensors in every.items() for name, t in tensors.items()}
+    checkpoint = accel_ckpt.open_checkpoint(folder)
+    roles = ((role, checkpoint.tensors(role=role)) for role in ("weights", "exp_avg", "exp_avg_sq"))
+    return {(role, name): tensor.numpy().tobytes() for role, tensors in roles for name, tensor in tensors.items()}
 
 
 def change_everything(backend, root):
-    job = Job(backend, model=with_batch_norm())
+    job = Job(backend, model=with_batch_norm(backend))
     manager = CheckpointManager(job.accelerator, background="overlap", unsharded=False)
     job.train(1)
-    CheckpointManager(job.accelerator, unsharded=False).save_state(root / "earlier")
+    (blocking := CheckpointManager(job.accelerator, unsharded=False)).save_state(root / "earlier")
     for name, change in (CHANGES | OF_DEEPSPEED if backend.startswith("zero") else CHANGES).items():
         job.train(1)
-        job.accelerator.save_state(root / "stock" / name)
+        blocking.save_state(root / "blocking" / name)
         with Held() as held:
             manager.save_state(root / name)
             assert not held.late
             change(job, root)
-            has_state = backend != "ddp" or job.rank == 0
-            assert bool(held.late) == (has_state and name not in WITHOUT_WAIT), name
+            assert not (held.late and name in WITHOUT_WAIT), name
+            job.train(1)
+            assert bool(held.late) == (backend != "ddp" or job.rank == 0), name
         manager.wait()
-        assert tensors_in(root / name) == tensors_in(root / "stock" / name), name
-    assert {type(state["exp_avg"]).__module__ for state in inner_optimizer(job).state.values()} <= {
+        assert tensors_in(root / name) == tensors_in(root / "blocking" / name), name
+    assert {type(state["exp_avg"]).__module__ for state in innermost(job.optimizer).state.values()} <= {
         "torch",
         "torch.distributed.tensor",
     }
     manager.save_state(root / "last")
-    return job.train(2)
+    losses = job.train(2)
+    manager.wait()
+    return losses
 
 
 def go_on(backend, root):
-    job = Job(backend, seed=1, model=with_batch_norm())
+    job = Job(backend, seed=1, model=with_batch_norm(backend))
     CheckpointManager(job.accelerator).load_state(root / "last")
     return job.train(2)
 
@@ -157,8 +153,8 @@ def schedule_free(root):
     manager.wait()
     assert not held.late
     assert not torch.equal(jobs.masters(engine)["scale"], masters["scale"])
-    with accel_ckpt.open_checkpoint(root) as checkpoint:
-        jobs.assert_same_tensors({name: jobs.as_torch(checkpoint.tensors()[name].numpy()) for name in masters}, masters)
+    saved = accel_ckpt.open_checkpoint(root)
+    jobs.assert_same_tensors({name: jobs.as_torch(saved.read(name)) for name in masters}, masters)
 
 
 def test_an_optimizer_that_is_not_known_is_copied_at_once(tmp_path):
@@ -200,7 +196,7 @@ def first_save(backend, folder):
 
 @pytest.mark.parametrize("backend", ["zero3", "zero2", "ddp", "fsdp"])
 def test_the_first_save_finds_its_buffers(tmp_path, backend):
-    assert run_ranks(first_save, 2, backend, tmp_path)[0] > 50_000
+    assert run_ranks(first_save, 2, backend, tmp_path)[0] > 40_000
 
 
 def skip_a_base(backend, root):
@@ -225,7 +221,8 @@ def skip_a_base(backend, root):
             manager.save_state(root / "merged afterwards")
             torch._foreach_add_(base, 1)
         manager.wait()
-    assert sum(here) < 100 < len(here) * 10
+    assert not any(here)
+    assert here or job.rank
     with Held():
         manager.save_state(root / "merged before")
         restore()

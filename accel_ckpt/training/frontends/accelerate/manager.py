@@ -124,7 +124,7 @@ class CheckpointManager:
         self._measured: tuple[Path, int, dict[str, float]] | None = None
         """The folder last saved or loaded, its optimizer steps and its metrics."""
         if background:  # A save in flight may still need the process groups, which this call destroys.
-            accelerator.end_training = partial(_after, self._core.saver.settle, accelerator.end_training)
+            accelerator.end_training = partial(_after, self._core.saver.wait_for_writing, accelerator.end_training)
         with suppress(UsageError):  # The models may not all be prepared yet. A save raises what is still wrong then.
             self._core.note_untrained(self._frontend.models())
         self._core.warm()
@@ -293,7 +293,7 @@ class CheckpointManager:
         Example:
             >>> checkpoints.load_state("out/step-100")
         """
-        self._core.saver.settle()
+        self._core.saver.wait_for_writing()
         is_weights_alone = self._frontend.means_weights_alone(only, load_model_func_kwargs)
         if input_dir is not None:
             folder = transfer.folder_for(input_dir).absolute()
@@ -329,9 +329,10 @@ class CheckpointManager:
         Example:
             >>> start = progress.step if (progress := checkpoints.resume()) else 0
         """
-        self._core.saver.settle()
+        self._core.saver.wait_for_writing()
         require_hyperparameters(hyperparameters)
         run = self._folders.require_run("resume")
+        self._core.warm()
         plan, damaged = newest_intact(run, self._cluster, self._plan)
         if plan is None:
             run.quarantine(self._cluster, damaged)

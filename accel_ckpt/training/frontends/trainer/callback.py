@@ -237,7 +237,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         request = SaveRequest(folder, models, write, info, run, None, trainer.args.save_only_model, may_hide)
         self._core.save(request, cost)
         if trainer.control.should_training_stop:  # The trackers are closed before our `on_train_end`.
-            self._core.saver.settle()
+            self._core.saver.wait_for_writing()
         if trainer.args.push_to_hub:
             trainer._push_from_checkpoint(str(folder))
         self._core.exit_if_terminated(
@@ -245,7 +245,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         )
 
     def _save_model(self, stock: Callable[..., None], output_dir: Any = None, _internal_call: bool = False) -> None:
-        self._core.saver.settle()
+        self._core.saver.wait_for_writing()
         trainer, weights = self._trainer, self._frontend.weights(self._frontend.models()[0])
         folder = trainer.args.output_dir if output_dir is None else output_dir
         if weights.is_left_to_trainer():

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.integrations import get_reporting_integration_callbacks
 
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.formats.names import TRAINER_STATE
@@ -64,9 +63,8 @@ class TrainerFrontend(Frontend):
     def track(self, figures: dict[str, float], step: int) -> None:
         """Not by `trainer.log`, which subclasses make a collective, and whose history scripts read."""
         trainer = self.trainer
-        reporting = tuple(get_reporting_integration_callbacks(trainer.args.report_to))
         for callback in trainer.callback_handler.callbacks if trainer.is_in_train else ():
-            if isinstance(callback, reporting) or type(callback).__module__.startswith("transformers.integrations"):
+            if any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__):
                 callback.on_log(trainer.args, trainer.state, trainer.control, logs=dict(figures), model=trainer.model)
 
     def global_batch(self, models: list[LiveModel]) -> int:
