@@ -1,5 +1,6 @@
 """What a background save costs training, beside a plain copy and DCP's async_save. Run as a script, for one size."""
 
+import os
 import sys
 import time
 from pathlib import Path
@@ -65,6 +66,13 @@ def background(size, folder):
             with watch("background stall"):
                 manager.save_state(folder)
             manager.wait()
+        clear(folder)
+        with watch("plain write until durable"):
+            folder.mkdir(parents=True, exist_ok=True)
+            with open(folder / str(job.rank), "wb", buffering=0) as file:
+                for buffer, _ in pairs:
+                    file.write(buffer.numpy())
+                os.fsync(file.fileno())
     del pairs, buffer, manager
     time_dcp(job, folder, watch)
     return watch.medians(), memory
