@@ -60,7 +60,7 @@ def ls(run: Address) -> list[Listed]:
         return bool(STOCK_FOLDER.fullmatch(name)) and not is_own_tag
 
     itself = list(filter(None, [entry_of(folder)]))
-    entries = [entry for entry in find_run(folder) if not (itself and is_part(entry.folder.name))] or itself
+    entries = [entry for entry in find_run(folder) if not (itself and is_part(entry.name))] or itself
     if not entries and not folder.is_dir():
         raise UsageError(f"{escape(folder)} is no folder. Give the folder that holds a run's checkpoints.")
     line = line_in(folder, entries)
@@ -71,10 +71,9 @@ def ls(run: Address) -> list[Listed]:
 def _listed(entry: RunEntry, state: str | None = None) -> Listed:
     if entry.error and not state:
         state = "newer format" if isinstance(entry.error, UnsupportedError) else "damaged"
-    path, name = str(entry.folder), entry.folder.name
+    path, name = str(entry.folder), entry.name
     if not (manifest := entry.manifest):
         return Listed(path, name, state or entry.state.value)
     state = state or ("not finite" if manifest.health in ("inf", "nan") else None)
     state = state or (f"complete, on {len(manifest.nodes)} nodes" if manifest.nodes else entry.state.value)
-    size = sum(record.size for record in manifest.files.values())
-    return Listed(path, name, state, manifest.step, manifest.created, size, dict(manifest.metrics))
+    return Listed(path, name, state, manifest.step, manifest.created, entry.size, dict(manifest.metrics))

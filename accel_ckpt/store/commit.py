@@ -30,6 +30,7 @@ from accel_ckpt.store.folder import (
 )
 from accel_ckpt.store.locks import exclusively, has_locks
 from accel_ckpt.store.manifest import Manifest, listed_files
+from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
 from accel_ckpt.store.sidecar import SIDECARS
 
 _OF_A_SAVE = re.compile(
@@ -37,6 +38,7 @@ _OF_A_SAVE = re.compile(
     r"|(adapter_|pytorch_)?model(_fsdp)?(_\d+|-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
     r"|sampler(_\d+)?\.bin|training_args\.bin"
 )
+_WHILE_AT_WORK = {STAGING, MARK, *(sidecar.staging for sidecar in SIDECARS)}
 _STILL_SECONDS = 10.0
 _PREPARED = Path(STAGING, PREPARED)
 
@@ -127,8 +129,13 @@ def tidy(folder: Path) -> None:
     (folder / MARK).unlink(missing_ok=True)
 
 
-def is_untidy(folder: Path) -> bool:
-    return not {STAGING, MARK, *(sidecar.staging for sidecar in SIDECARS)}.isdisjoint(LocalPath(folder).names())
+def is_left_over(run: Path, name: str) -> bool:
+    """Whether a save or a removal has not ended in this folder of a run."""
+    try:
+        names = os.listdir(os.path.join(run, name))
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return not _WHILE_AT_WORK.isdisjoint(names) if names else bool(NAMED_AUTOMATICALLY.fullmatch(name))
 
 
 def abandon(folder: Path) -> None:

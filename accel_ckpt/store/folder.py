@@ -41,7 +41,10 @@ class State(StrEnum):
 
 def state_of(folder: Location) -> State | None:
     """None for a folder that is no checkpoint at all."""
-    names = folder.names()
+    return state_by_names(folder, folder.names())
+
+
+def state_by_names(folder: Location, names: list[str]) -> State | None:
     is_torn = MARK in names and MANIFEST in names and _has_half_a_manifest(folder)
     if (MANIFEST in names and not is_torn) or (STAGING in names and is_moving(folder)):
         return State.COMPLETE
@@ -74,7 +77,11 @@ def _has_half_a_manifest(folder: Location) -> bool:
 def read_manifest(folder: Location) -> "Manifest":
     from accel_ckpt.store.manifest import Manifest  # A stock checkpoint need not pay pydantic's 0.1 s of import.
 
-    return Manifest.read(folder / STAGING / MANIFEST if is_moving(folder) else folder / MANIFEST)
+    return Manifest.read(manifest_in(folder))
+
+
+def manifest_in(folder: Location) -> Location:
+    return folder / STAGING / MANIFEST if is_moving(folder) else folder / MANIFEST
 
 
 def committed_files(folder: Location, manifest: "Manifest") -> Location:

@@ -9,7 +9,7 @@ import re
 import uuid
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import xxhash
 
@@ -34,14 +34,16 @@ class Line:
 
     @classmethod
     def of(cls, entries: Iterable[RunEntry], records: Iterable["Line"] = ()) -> "Line":
-        ends = [*records, *(cls.ending_in(e.manifest) for e in entries if e.manifest and _stretch_of(e.manifest))]
+        saves = (entry.manifest for entry in entries if entry.manifest and _stretch_of(entry.manifest))
+        newest = max(saves, key=lambda manifest: manifest.sequence, default=None)
+        ends = [*records, *([cls.ending_in(newest)] if newest else [])]
         return max(ends, key=lambda line: line.sequence, default=cls())
 
     @classmethod
     def ending_in(cls, manifest: Manifest) -> "Line":
         return cls(manifest.sequence, manifest.lineage)
 
-    @property
+    @cached_property
     def ancestors(self) -> dict[str, int]:
         return self.lineage.ancestors | {self.lineage.stretch: self.sequence} if self.lineage else {}
 
@@ -84,7 +86,7 @@ def going_on_from(parent: RunEntry, entries: Sequence[RunEntry], fresh: Lineage)
     position = next(index for index, entry in enumerate(ordered) if entry is parent)
     before, after = ordered[: position + 1], ordered[position + 1 :]
     line = Line.of(before)
-    ancestors, left = line.ancestors, list(line.lineage.left_behind) if line.lineage else []
+    ancestors, left = dict(line.ancestors), list(line.lineage.left_behind) if line.lineage else []
     if not _stretch_of(parent.manifest):
         loose = [e.manifest.sequence for e in before if e.manifest and not _stretch_of(e.manifest) and line.holds(e)]
         ancestors[NO_STRETCH] = max([ancestors.get(NO_STRETCH, 0), *loose])
@@ -120,7 +122,7 @@ def write_record(folder: LocalPath, line: Line) -> None:
 
 def records_folder(run: Location, entries: Sequence[RunEntry]) -> Location:
     """Accelerate takes every name in its automatic `checkpoints` folder for a checkpoint, so there they lie above."""
-    automatic = (entry.folder.parent for entry in entries if re.fullmatch(r"checkpoint_\d+", entry.folder.name))
+    automatic = (entry.folder.parent for entry in entries if re.fullmatch(r"checkpoint_\d+", entry.name))
     return next((folder.parent for folder in automatic if folder.name == "checkpoints"), run)
 
 

@@ -1,15 +1,18 @@
 """accel_ckpt.json: what a checkpoint holds. docs/format.md specifies it."""
 
 import json
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self, get_args
 
 import xxhash
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, PositiveInt, ValidationError
 
-from accel_ckpt.errors import UnsupportedError, as_damage, damaged, escape, unless_damaged
-from accel_ckpt.formats.text import read_json
+from accel_ckpt.errors import DamageError, UnsupportedError, as_damage, damaged, escape, unless_damaged
+from accel_ckpt.formats.placeholders import refuse_placeholder
+from accel_ckpt.formats.text import read_text
 from accel_ckpt.location import Location, stays_inside
 
 FORMAT_VERSION = 1
@@ -26,8 +29,12 @@ def worst(found: Iterable[Health]) -> Health:
     return max(found, key=severity, default="finite")
 
 
+_PLAIN_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
+"""Nearly all names are such, and a manifest may hold thousands."""
+
+
 def _inside(name: str) -> str:
-    if not stays_inside(name):
+    if not (_PLAIN_NAME.fullmatch(name) or stays_inside(name)):
         raise ValueError("it names a file outside its folder")
     return name
 
@@ -95,7 +102,14 @@ class Document(Entry):
 
     @classmethod
     def read(cls, file: Location) -> Self:
-        value = read_json(file)
+        return cls.from_text(text_of(file), file)
+
+    @classmethod
+    def from_text(cls, text: str, file: Location) -> Self:
+        with _as_json(file):
+            value, with_floats = json.loads(text), json.loads(text, parse_int=float)
+        if not isinstance(value, dict):
+            raise damaged(file, "is not a JSON object")
         version = value.get("format_version")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise UnsupportedError(
@@ -104,6 +118,7 @@ class Document(Entry):
             )
         advice = "Copy it again. Or delete it, and the folder is checked by its structure as a stock checkpoint is."
         checksum = value.pop("checksum", None)
+        with_floats.pop("checksum", None)
         try:
             document = cls.model_validate(value)
         except ValidationError as error:
@@ -111,7 +126,7 @@ class Document(Entry):
             where = ".".join(map(str, first["loc"]))[:200]
             raise damaged(file, f"is not a valid manifest ({where}: {first['msg']})", advice) from error
         with as_damage("a valid manifest", file):
-            if checksum != value_digest(value):
+            if checksum != _digest(with_floats):
                 raise damaged(file, "was changed after it was written: its own checksum fails", advice)
         return document
 
@@ -162,6 +177,21 @@ class SidecarManifest(Document):
     files: dict[RelativePath, FileRecord]
 
 
+def text_of(file: Location) -> str:
+    with _as_json(file):
+        return read_text(file)
+
+
+@contextmanager
+def _as_json(file: Location) -> Iterator[None]:
+    try:
+        with as_damage("valid JSON", file):
+            yield
+    except DamageError:
+        refuse_placeholder(file)  # That names the cause better.
+        raise
+
+
 def listed_files(file: Location, kind: type[Manifest | SidecarManifest]) -> list[str]:
     """If the manifest is absent or unreadable, no file is known to be ours, so none is deleted."""
     return unless_damaged(lambda: list(kind.read(file).files)) or []
@@ -173,5 +203,8 @@ def now() -> datetime:
 
 def value_digest(value: Any) -> str:
     """The same whatever the key order, the indentation, or the spelling of 1.0."""
-    canonical = json.dumps(json.loads(json.dumps(value), parse_int=float), sort_keys=True, separators=(",", ":"))
-    return xxhash.xxh3_128_hexdigest(canonical.encode())
+    return _digest(json.loads(json.dumps(value), parse_int=float))
+
+
+def _digest(with_floats: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(with_floats, sort_keys=True, separators=(",", ":")).encode())

@@ -3,16 +3,21 @@
 import os
 import re
 import time
+from bisect import bisect_right
+from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import xxhash
+
 from accel_ckpt.errors import DamageError, UnsupportedError
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store import disk
-from accel_ckpt.store.folder import State, read_manifest, state_of
+from accel_ckpt.store.folder import MANIFEST, STAGING, State, manifest_in, state_by_names
 
 if TYPE_CHECKING:
     from accel_ckpt.store.manifest import Manifest
@@ -29,18 +34,27 @@ class RunEntry:
     folder: Location
     state: State
     manifest: "Manifest | None" = None
-    error: DamageError | UnsupportedError | None = None
+    """Without its list of files, if it comes from a listing."""
+    error: DamageError | UnsupportedError | None = field(default=None, compare=False)
     """Why a complete checkpoint's manifest could not be read."""
+    size: int | None = None
+    """Of the files in its manifest."""
+    digest: int | None = None
+    """Of its manifest's text."""
 
-    @property
+    @cached_property
+    def name(self) -> str:
+        return self.folder.name
+
+    @cached_property
     def number(self) -> int:
         """The number in its name, which is all that orders a checkpoint without a manifest."""
-        return number_in(self.folder.name)
+        return number_in(self.name)
 
     @property
     def key(self) -> str:
         """What a lineage calls it."""
-        return self.manifest.id if self.manifest else self.folder.name
+        return self.manifest.id if self.manifest else self.name
 
     @property
     def step(self) -> int:
@@ -54,11 +68,14 @@ class RunEntry:
         """One that nobody has looked at may hold the same Inf."""
         return (self.health, other.health) in (("finite", "inf"), ("finite", "nan"), ("inf", "nan"), (None, "nan"))
 
-    @property
+    @cached_property
+    def is_named_automatically(self) -> bool:
+        return bool(NAMED_AUTOMATICALLY.fullmatch(self.name))
+
+    @cached_property
     def series(self) -> str:
         """The same for names that differ only in their numbers."""
-        name = self.folder.name
-        return _AUTOMATIC if NAMED_AUTOMATICALLY.fullmatch(name) else re.sub(r"\d+", "0", name)
+        return _AUTOMATIC if self.is_named_automatically else re.sub(r"\d+", "0", self.name)
 
 
 def base_name(name: str) -> str:
@@ -78,23 +95,36 @@ def move_aside(folder: Path, beside: Path) -> Path:
     return target
 
 
-def entry_of(folder: Location) -> RunEntry | None:
-    if (state := state_of(folder)) is None:
-        return None
+def entry_of(folder: Location, earlier: RunEntry | None = None) -> RunEntry | None:
+    """It reads the folder in any case, but does not parse the manifest of an `earlier` entry again."""
+    if (state := state_by_names(folder, names := folder.names())) is not State.COMPLETE:
+        return RunEntry(folder, state) if state else None
+    from accel_ckpt.store.manifest import Manifest, text_of  # A stock run need not pay for pydantic's import.
+
     try:
-        return RunEntry(folder, state, read_manifest(folder) if state is State.COMPLETE else None)
+        text = text_of(file := manifest_in(folder) if STAGING in names else folder / MANIFEST)
+        digest = xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))
+        if earlier and earlier.digest == digest:
+            return RunEntry(folder, state, earlier.manifest, None, earlier.size, digest)
+        manifest = Manifest.from_text(text, file)
     except (DamageError, UnsupportedError) as error:
         return RunEntry(folder, state, error=error)
+    size = sum(record.size for record in manifest.files.values())
+    manifest.files.clear()  # They would be most of what a job remembers, and of what its ranks exchange.
+    return RunEntry(folder, state, manifest, None, size, digest)
 
 
 def folders_in(run: Location) -> list[str]:
-    """The names that may be checkpoints. What cannot be opened, such as `lost+found`, is none unless named as one."""
+    return [name for name in run.names() if may_be_a_checkpoint(run, name)]
 
-    def can_be_opened(name: str) -> bool:
-        return not isinstance(run, LocalPath) or os.access(os.path.join(run.path, name, ""), os.R_OK | os.X_OK)
 
-    names = (name for name in run.names() if not name.startswith(".") and name != "lost+found")
-    return [name for name in names if NAMED_AUTOMATICALLY.fullmatch(name) or can_be_opened(name)]
+def may_be_a_checkpoint(run: Location, name: str) -> bool:
+    """What cannot be opened, such as `lost+found`, is none unless named as one."""
+    if name.startswith(".") or name == "lost+found":
+        return False
+    if NAMED_AUTOMATICALLY.fullmatch(name) or not isinstance(run, LocalPath):
+        return True
+    return os.access(os.path.join(run.path, name, ""), os.R_OK | os.X_OK)
 
 
 def list_run(run: Location) -> list[RunEntry]:
@@ -104,23 +134,26 @@ def list_run(run: Location) -> list[RunEntry]:
 
 def in_order(unordered: Iterable[RunEntry]) -> list[RunEntry]:
     entries = list(unordered)
-    ours = [(entry.series, entry.number, entry.manifest) for entry in entries if entry.manifest]
+    by_series = defaultdict[str, list[RunEntry]](list)
+    if not all(entry.manifest for entry in entries):
+        for entry in sorted((e for e in entries if e.manifest and e.number >= 0), key=lambda e: e.number):
+            by_series[entry.series].append(entry)
 
     def order(entry: RunEntry) -> tuple[int, int, int, float]:
         if entry.manifest:
             return entry.manifest.sequence, 0, entry.manifest.step, entry.manifest.created.timestamp()
         # It follows the last of ours with a lower number in a name of its kind. A backup's date is no step.
-        own = entry.series, entry.number
-        lower = [manifest for series, number, manifest in ours if series == own[0] and 0 <= number <= own[1]]
-        before = (m.sequence for m in lower if entry.state is not State.STOCK or entry.folder.name not in m.follows)
-        return max(before, default=-1), 1 + (own[0] == _AUTOMATIC), own[1], 0
+        ours = by_series[entry.series]
+        lower = (e.manifest for e in ours[: bisect_right(ours, entry.number, key=lambda e: e.number)] if e.manifest)
+        before = (m.sequence for m in lower if entry.state is not State.STOCK or entry.name not in m.follows)
+        return max(before, default=-1), 1 + (entry.series == _AUTOMATIC), entry.number, 0
 
     return sorted(entries, key=order)
 
 
-def find_run(folder: Location) -> list[RunEntry]:
-    """Also finds the checkpoints that Accelerate's automatic naming puts one level down."""
-    entries = list_run(folder)
+def find_run(folder: Location, listed: list[RunEntry] | None = None) -> list[RunEntry]:
+    """Also finds the checkpoints that Accelerate's automatic naming puts one level down from those `listed`."""
+    entries = list_run(folder) if listed is None else listed
     if all(entry.state is State.INCOMPLETE for entry in entries):
         return [*list_run(folder / "checkpoints"), *entries]
     return entries
@@ -135,5 +168,5 @@ def next_sequence(entries: Iterable[RunEntry], after: int) -> int:
 def stock_ahead_of(entries: Iterable[RunEntry], folder: Location) -> list[str]:
     """The stock checkpoints that would pass for newer than a save to `folder`."""
     new = RunEntry(folder, State.COMPLETE)
-    stock = (entry for entry in entries if entry.state is State.STOCK and entry.folder.name != folder.name)
-    return [entry.folder.name for entry in stock if entry.series == new.series and entry.number >= new.number]
+    stock = (entry for entry in entries if entry.state is State.STOCK and entry.name != new.name)
+    return [entry.name for entry in stock if entry.series == new.series and entry.number >= new.number]

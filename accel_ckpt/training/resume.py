@@ -1,13 +1,12 @@
 """Chooses what a run goes on from: the newest intact, finite checkpoint of its current line, on disk or the mirror."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
 from accel_ckpt.errors import CheckpointError, DamageError, first_few
-from accel_ckpt.location import LocalPath
+from accel_ckpt.location import LocalPath, relative_to
 from accel_ckpt.store import disk, lineage
 from accel_ckpt.store.folder import State
 from accel_ckpt.store.lineage import Line
@@ -17,10 +16,9 @@ from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.load.health import has_finite_weights
 from accel_ckpt.training.load.repair import download
 from accel_ckpt.training.log import logger
-from accel_ckpt.training.run import Run, brief
+from accel_ckpt.training.run import ByName, Run
 
 T = TypeVar("T")
-_Survey = tuple[dict[str, RunEntry], list[Line]]
 
 
 @dataclass(frozen=True)
@@ -36,13 +34,12 @@ def candidates(action: str, run: Run, cluster: Cluster, with_mirror: bool = Fals
     """The current line, newest first. The mirror's copy of a checkpoint comes after the local one."""
     here, nodes = LocalPath(run.folder), run.nodes(action, cluster)
 
-    def survey() -> _Survey:
-        entries = [entry for entry in find_run(here) if entry.state is not State.INCOMPLETE]
-        return {os.path.relpath(str(e.folder), run.folder): brief(e) for e in entries}, run.records()
+    def find() -> ByName:
+        entries = [entry for entry in find_run(here, run.entries()) if entry.state is not State.INCOMPLETE]
+        return {relative_to(here, e.folder): e for e in entries}
 
-    def merge(surveys: list[_Survey]) -> tuple[list[Candidate], Line | None]:
-        local = {name: entry for found, _ in surveys[::-1] for name, entry in found.items()}
-        line = own = Line.of(local.values(), [record for _, records in surveys for record in records])
+    def choose(local: ByName, own_records: list[Line]) -> tuple[list[Candidate], Line | None]:
+        line = own = Line.of(local.values(), own_records)
         mirrored, records = _on_the_mirror(run, can_do_without=bool(local)) if with_mirror else ([], [])
         ends = [Line.of([entry]) for entry in mirrored]
         line = lineage.join_mirror(here, line, list(local.values()), [*ends, *records])
@@ -65,7 +62,7 @@ def candidates(action: str, run: Run, cluster: Cluster, with_mirror: bool = Fals
         ordered = [by_entry[id(entry)] for entry in reversed(in_order(entry for entry, _ in pairs))]
         return ordered, line if with_mirror and has_left_some else None
 
-    found, to_record = nodes.each(action, survey, merge)
+    found, to_record = run.survey(action, nodes, find, choose)
     if to_record:
         nodes.each(action, lambda: run.record(to_record))
     return found

@@ -1,8 +1,8 @@
 """The folder that a job saves into again and again: its lock, its current line and its retention."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from accel_ckpt.errors import CheckpointError, first_few
 from accel_ckpt.location import LocalPath
@@ -11,15 +11,9 @@ from accel_ckpt.store.folder import STAGING, State
 from accel_ckpt.store.lineage import Line
 from accel_ckpt.store.locks import Lock, is_being_read, lock_run
 from accel_ckpt.store.manifest import Manifest
-from accel_ckpt.store.retention import Retention, best_of, last_healthy
-from accel_ckpt.store.run_folder import (
-    NAMED_AUTOMATICALLY,
-    RunEntry,
-    folders_in,
-    in_order,
-    list_run,
-    move_aside,
-)
+from accel_ckpt.store.retention import Best, Retention, best_of, last_healthy
+from accel_ckpt.store.run_folder import RunEntry, folders_in, in_order, move_aside
+from accel_ckpt.store.run_memory import RunMemory
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.load.repair import settle_commits
@@ -28,7 +22,11 @@ from accel_ckpt.training.mirror import Uploads
 
 StockLimit = Callable[[list[RunEntry]], list[RunEntry]]
 """Picks what a stock setting would delete, which takes whole folders."""
-_Survey = tuple[list[RunEntry], list[Line], set[str]]
+T = TypeVar("T")
+ByName = dict[str, RunEntry]
+_NEWEST = 16
+"""How many of the newest checkpoints are read again before an older one is removed in their favour."""
+_TRIES = 3
 
 
 class Run:
@@ -41,6 +39,9 @@ class Run:
         self.folder, self._retention, self.uploads = folder, retention, uploads
         self.bookkeeping = bookkeeping or folder
         self._lock: Lock | None = None
+        self._memory = RunMemory(folder)
+        self._leftovers: list[str] | None = None
+        """The folders to tidy before the next save. None if a save has not ended, so that it may be any."""
         self._warn_once = WarnOnce()
 
     def nodes(self, action: str, cluster: Cluster) -> Nodes:
@@ -58,8 +59,12 @@ class Run:
             self._lock = lock_run(self.bookkeeping, self.folder)
             return True
 
+        def find_staged() -> list[str]:
+            self._leftovers = self._find_leftovers()
+            return [name for name in self._leftovers if (self.folder / name / STAGING).is_dir()]
+
         if nodes.each(action, lock, any):
-            staged = nodes.union(action, lambda: (f.name for f in self._folders() if (f / STAGING).is_dir()))
+            staged = nodes.union(action, find_staged)
             settle_commits(action, nodes, [self.folder / name for name in sorted(staged)])
         return nodes
 
@@ -68,13 +73,31 @@ class Run:
             self._lock.require_held()
 
     def release(self) -> None:
-        self._lock = None
+        self._lock, self._memory = None, RunMemory(self.folder)
 
-    def _folders(self) -> list[Path]:
-        return [self.folder / name for name in folders_in(LocalPath(self.folder))]
+    def _find_leftovers(self) -> list[str]:
+        return [name for name in folders_in(LocalPath(self.folder)) if commit.is_left_over(self.folder, name)]
 
-    def entries(self) -> list[RunEntry]:
-        return list(map(brief, list_run(LocalPath(self.folder))))
+    def entries(self, quickly: bool = False) -> list[RunEntry]:
+        return self._memory.entries(quickly)
+
+    def survey(
+        self, action: str, nodes: Nodes, find: Callable[[], ByName], decide: Callable[[ByName, list[Line]], T]
+    ) -> T:
+        """Rank 0 decides by what any node finds, and by all their records. Nodes send it only what it lacks."""
+        own: ByName = {}
+
+        def report() -> tuple[ByName, list[Line]]:
+            found = own if nodes.is_split else find()
+            return {name: e for name, e in found.items() if not nodes.cluster.rank or name not in known}, self.records()
+
+        def merge(reports: list[tuple[ByName, list[Line]]]) -> T:
+            entries = {name: entry for found, _ in reports[::-1] for name, entry in found.items()}
+            return decide(entries, [record for _, records in reports for record in records])
+
+        if nodes.is_split:
+            known = nodes.each(action, lambda: own.update(find()), lambda _: set(own), tell_all=False)
+        return nodes.each(action, report, merge)
 
     def records(self) -> list[Line]:
         return lineage.read_records(LocalPath(self.bookkeeping))
@@ -86,10 +109,13 @@ class Run:
         if self.uploads:
             self.uploads.add_record(line)
 
+    def note_change(self, name: str) -> None:
+        self._memory.forget(name)
+
     def note_first_save(self, manifest: Manifest, is_first_rank: bool) -> None:
         """After the commit that begins a stretch."""
-        line, entries = Line.ending_in(manifest), self.entries()
-        abandoned = [entry.folder.name for entry in entries if not line.holds(entry)]
+        line, entries = Line.ending_in(manifest), self.entries(quickly=True)
+        abandoned = [entry.name for entry in entries if not line.holds(entry)]
         if abandoned or self.records():
             self.record(line)
         if abandoned and is_first_rank:
@@ -107,52 +133,84 @@ class Run:
         return self.nodes("load_state", cluster).each("load_state", after_own, sorted)[-1]
 
     def clear_leftovers(self) -> None:
+        known, self._leftovers = self._leftovers, None
         draft.clear_hidden(self.bookkeeping)
-        for folder in (folder for folder in self._folders() if not folder.is_symlink()):
-            if commit.is_untidy(folder) or (NAMED_AUTOMATICALLY.fullmatch(folder.name) and not any(folder.iterdir())):
-                draft.clear_if_idle(folder)
+        for name in self._find_leftovers() if known is None else known:
+            if commit.is_left_over(self.folder, name) and not (self.folder / name).is_symlink():
+                draft.clear_if_idle(self.folder / name)
 
     def must_keep(self, old: RunEntry, new: Manifest) -> bool:
         """Whether the `new` save may not take the place of the `old` one, which has its name."""
-        entries, line, rule = self.entries(), Line.ending_in(new), self._retention.keep_best
+        for _ in range(_TRIES):
+            verdict, trusted = self._judge(old, new)
+            if self._memory.confirm(entry.name for entry in trusted):
+                return verdict
+        return True
+
+    def _judge(self, old: RunEntry, new: Manifest) -> tuple[bool, list[RunEntry]]:
+        """Also returns the checkpoints on whose account `old` could go."""
+        self._memory.confirm([old.name])
+        entries, line, rule = self.entries(quickly=True), Line.ending_in(new), self._retention.keep_best
         healthy = last_healthy([*filter(line.holds, entries), RunEntry(old.folder, old.state, new)])
+        trusted = [healthy] if healthy else []
         if healthy.key == old.key if healthy else old.is_healthier_than(new):
-            return True
+            return True, []
         if old.manifest is None:
-            return False
+            return False, trusted
         is_same_state = line.holds(old) and old.manifest.optimizer_steps == new.optimizer_steps
-        if rule is None or is_same_state or not NAMED_AUTOMATICALLY.fullmatch(old.folder.name):
-            return False
-        history = [*(entry.manifest for entry in entries if entry.manifest), new]
-        return any(history[index].id == old.key for index in best_of(history, rule))
+        if rule is None or is_same_state or not old.is_named_automatically:
+            return False, trusted
+        best = _best_among([*entries, RunEntry(old.folder, old.state, new)], rule)
+        return any(entry.key == old.key for entry in best), [*trusted, *best]
 
     def prune(self, nodes: Nodes, stock_limit: StockLimit | None, committed: str | None = None) -> None:
-        """Rank 0 decides for all nodes. What was just `committed` is the newest, whatever else lies there."""
-        if not (self._retention.is_set or stock_limit):
-            return
-
-        def survey() -> _Survey:
-            entries = self.entries()
-            return entries, self.records(), {e.folder.name for e in entries if self._is_in_use(e.folder.name)}
-
-        def choose(surveys: list[_Survey]) -> list[str]:
-            in_use = {name for *_, names in surveys for name in names}
-            entries = in_order({entry.folder.name: entry for found, *_ in surveys[::-1] for entry in found}.values())
-            entries.sort(key=lambda entry: entry.folder.name == committed)
-            line = Line.of(entries, [record for _, records, _ in surveys for record in records])
-            doomed = self._doomed(list(filter(line.holds, entries)), stock_limit)
-            return [entry.folder.name for entry in doomed if entry.folder.name not in in_use]
-
-        def remove() -> None:
-            for name in filter(lambda name: (self.folder / name).is_dir(), doomed):
-                commit.remove(self.folder / name, everything=stock_limit is not None)
-
+        """Ends a save. What was just `committed` is the newest, whatever else lies there."""
         try:
-            doomed = nodes.each("save_state", survey, choose)
-            nodes.each("save_state", remove)
+            if self._retention.is_set or stock_limit:
+                self._remove_surplus(nodes, stock_limit, committed)
+            self._leftovers = self._memory.untidy()
         except CheckpointError as error:  # Too many checkpoints are no reason to end a job.
             if nodes.cluster.rank == 0:
                 logger.warning(f"Checkpoints that {self.folder} need not keep could not be removed: {error}")
+
+    def _remove_surplus(self, nodes: Nodes, stock_limit: StockLimit | None, committed: str | None) -> None:
+        """Rank 0 decides for all nodes, from memory. If a folder has changed that this rests on, it decides again."""
+
+        def find() -> ByName:
+            return {entry.name: entry for entry in self.entries(quickly=committed is not None)}
+
+        def choose(found: ByName, records: list[Line]) -> tuple[list[str], list[str]]:
+            entries = sorted(in_order(found.values()), key=lambda entry: entry.name == committed)
+            line = Line.of(entries, records)
+            on_the_line = list(filter(line.holds, entries))
+            doomed = [entry.name for entry in self._doomed(on_the_line, stock_limit)]
+            return doomed, [entry.name for entry in self._trusted(on_the_line)]
+
+        def confirm() -> set[str] | None:
+            return set(filter(self._is_in_use, doomed)) if self._memory.confirm({*doomed, *trusted}) else None
+
+        def spare(in_use: list[set[str] | None]) -> list[str] | None:
+            spared = set[str]().union(*filter(None, in_use))
+            return None if None in in_use else [name for name in doomed if name not in spared]
+
+        def remove() -> None:
+            for name in filter(lambda name: (self.folder / name).is_dir(), confirmed or []):
+                self.note_change(name)
+                commit.remove(self.folder / name, everything=stock_limit is not None)
+
+        for _ in range(_TRIES):
+            doomed, trusted = self.survey("save_state", nodes, find, choose)
+            if not doomed:
+                return
+            if (confirmed := nodes.each("save_state", confirm, spare)) is not None:
+                nodes.each("save_state", remove)
+                return
+
+    def _trusted(self, on_the_line: list[RunEntry]) -> list[RunEntry]:
+        """Those for whose sake others are removed."""
+        counted, rule = [entry for entry in on_the_line if entry.is_named_automatically], self._retention.keep_best
+        best = _best_among(counted, rule) if rule else []
+        return [*on_the_line[-1:], *counted[-_NEWEST:], *best, *filter(None, [last_healthy(on_the_line)])]
 
     def _is_in_use(self, name: str) -> bool:
         """A link leads to another run's checkpoint, or to one that the user has moved away to keep."""
@@ -160,7 +218,7 @@ class Run:
         return folder.is_symlink() or is_being_read(folder) or bool(self.uploads and self.uploads.holds(folder))
 
     def _doomed(self, on_the_line: list[RunEntry], stock_limit: StockLimit | None) -> list[RunEntry]:
-        entries = [entry for entry in on_the_line if NAMED_AUTOMATICALLY.fullmatch(entry.folder.name)]
+        entries = [entry for entry in on_the_line if entry.is_named_automatically]
         ours = [(entry, entry.manifest) for entry in entries if entry.manifest]
         kept = self._retention.keep([manifest for _, manifest in ours])
         rule = self._retention.keep_best
@@ -169,7 +227,7 @@ class Run:
         if stock_limit is None:
             doomed = [entry for index, (entry, _) in enumerate(ours) if index not in kept]
         else:
-            spared = {entry.key for index, (entry, _) in enumerate(ours) if index in kept and self._retention.is_set}
+            spared = {ours[index][0].key for index in kept} if self._retention.is_set else set()
             doomed = [entry for entry in stock_limit(entries) if not entry.error and entry.key not in spared]
         healthy = last_healthy(on_the_line)
         return [entry for entry in doomed if entry is not healthy]
@@ -186,10 +244,11 @@ class Run:
             for folder in damaged:
                 self.set_aside(folder)
             self.clear_leftovers()
+            self._leftovers = []
 
         self.nodes("resume", cluster).each("resume", set_aside)
 
 
-def brief(entry: RunEntry) -> RunEntry:
-    """Without the list of files, which would be most of what ranks exchange."""
-    return replace(entry, manifest=entry.manifest and entry.manifest.model_copy(update={"files": {}}))
+def _best_among(entries: list[RunEntry], rule: Best) -> list[RunEntry]:
+    ours = [(entry, entry.manifest) for entry in entries if entry.manifest]
+    return [ours[index][0] for index in best_of([manifest for _, manifest in ours], rule)]

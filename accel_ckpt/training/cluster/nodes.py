@@ -7,6 +7,7 @@ import uuid
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -33,17 +34,17 @@ class Nodes:
     cluster: Cluster
     groups: list[list[int]]
 
-    @property
+    @cached_property
     def own(self) -> list[int]:
         return next(group for group in self.groups if self.cluster.rank in group)
 
-    @property
+    @cached_property
     def leaders(self) -> list[int]:
         return [group[0] for group in self.groups]
 
     @property
     def is_leader(self) -> bool:
-        return self.cluster.rank in self.leaders
+        return self.cluster.rank == self.own[0]
 
     @property
     def is_split(self) -> bool:

@@ -107,9 +107,8 @@ class Cluster:
         `action` names what is being done, as in "save_state". If any part raises, all ranks raise one error.
         A large decision can be `told` to some ranks only; the others get None.
         """
-        decision: R = self._meet(
-            action, work, decide, lambda all_, rank: all_ if told is None or rank in told else None
-        )
+        hearers = range(self.world) if told is None else set(told)
+        decision: R = self._meet(action, work, decide, lambda all_, rank: all_ if rank in hearers else None)
         return decision
 
     def deal(self, action: str, work: Callable[[], T], decide: Callable[[list[T]], list[R]]) -> R:

@@ -51,7 +51,7 @@ class Ancestry:
         home, loaded = LocalPath(folder.parent), self._loaded
         last = self._saved.get(folder.parent)
         is_from_here = bool(loaded and Path(str(loaded.folder)).parent.resolve() == folder.parent.resolve())
-        entries = run.entries() if run else list_run(home) if is_from_here and not last else []
+        entries = run.entries(quickly=bool(last)) if run else list_run(home) if is_from_here and not last else []
         line = Line.of(entries, run.records()) if run else lineage.line_in(home, entries) if entries else Line()
         sequence = next_sequence(entries, max(line.sequence, last.sequence if last else 0))
         follows = stock_ahead_of(entries, LocalPath(folder))

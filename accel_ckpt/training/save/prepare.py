@@ -6,7 +6,7 @@ from importlib import metadata
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.checksums import check_file
 from accel_ckpt.store.draft import BOOKKEEPING, keep_a_copy, require_written
-from accel_ckpt.store.folder import State
+from accel_ckpt.store.folder import State, read_manifest
 from accel_ckpt.store.manifest import FileRecord, Health, Manifest, now
 from accel_ckpt.store.run_folder import entry_of
 from accel_ckpt.store.sinks import flush_and_hash
@@ -67,6 +67,8 @@ def prepare_commit(staged: StagedSave, writer: Writer, parts: SavedParts, covera
             request.run.require_lock()
         _spare_the_old(request, manifest)
         staged.draft.prepare(manifest)
+        if request.run:
+            request.run.note_change(request.folder.name)
 
     files, health = nodes.cluster.agree("save_state", write, collect, told=nodes.leaders) or ({}, "finite")
     manifest = nodes.each("save_state", seal_the_rest, describe, tell_all=False)
@@ -81,7 +83,7 @@ def _spare_the_old(request: SaveRequest, new: Manifest) -> None:
         return
     is_healthier = entry.is_healthier_than(new)
     if request.run.must_keep(entry, new) if request.run else is_healthier:
-        kept = keep_a_copy(request.folder, entry.manifest)
+        kept = keep_a_copy(request.folder, entry.manifest and read_manifest(entry.folder))
         what = "a checkpoint from before the run diverged" if is_healthier else "one of the best checkpoints"
         logger.warning(f"{request.folder} held {what}, which is now kept as {kept.name}.")
 

@@ -1,0 +1,108 @@
+"""What a job remembers of its run's checkpoints, so that a save need not read them all.
+
+A folder is read again when its `_signature` has changed. Whoever changes a checkpoint beside a job must therefore write
+its manifest, or add, rename or remove a file directly in its folder, as `disk.write_atomically` does.
+
+In a long run a change can go unseen for some saves, so nothing may be deleted without `confirm`.
+"""
+
+import os
+import threading
+import time
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from accel_ckpt.location import LocalPath
+from accel_ckpt.store import commit
+from accel_ckpt.store.folder import MANIFEST
+from accel_ckpt.store.run_folder import RunEntry, entry_of, in_order, may_be_a_checkpoint
+
+_LOOKS = 64
+"""How many known folders a quick survey looks at: those that have waited longest."""
+_TICK_NS = 2 * 10**9
+"""A second change may get the same time stamp as the first, if it comes within this of it."""
+
+_Signature = tuple[tuple[int, int, int, int] | None, ...]
+
+
+class _Known(NamedTuple):
+    signature: _Signature | None
+    """None if it cannot be relied on."""
+    entry: RunEntry | None
+    is_untidy: bool
+
+
+class RunMemory:
+    def __init__(self, folder: Path) -> None:
+        self._folder = LocalPath(folder)
+        self._known: dict[str, _Known] = {}
+        """In the order of the last look at them."""
+        self._lock = threading.Lock()
+
+    def entries(self, quickly: bool = False) -> list[RunEntry]:
+        """Oldest first, without their lists of files.
+
+        `quickly` notices folders that have come or gone, but looks only at some of the others, which take turns.
+        """
+        with self._lock:
+            names = dict.fromkeys(self._folder.names())
+            for name in self._known.keys() - names:
+                del self._known[name]
+            due = islice(self._known, _LOOKS if quickly else None)
+            for name in dict.fromkeys([*due, *self._untidy(), *(name for name in names if name not in self._known)]):
+                self._look_at(name)
+            return in_order(entry for name in names if (entry := self._known[name].entry))
+
+    def confirm(self, names: Iterable[str]) -> bool:
+        """Reads these folders again, whatever their signatures say. False if one was not as remembered."""
+        with self._lock:
+            before = {name: _entry_in(self._known.get(name)) for name in names}
+            after = {name: self._look_at(name, must_read=True).entry for name in before}
+            for name in (name for name, entry in after.items() if entry is None):
+                del self._known[name]  # It may not be there, and must then count as new when it comes.
+            return before == after
+
+    def forget(self, name: str) -> None:
+        """For a folder that this job changes: the next survey reads it."""
+        with self._lock:
+            self._known.pop(name, None)
+
+    def untidy(self) -> list[str]:
+        """Those in which a save or a removal had not ended when they were last read."""
+        with self._lock:
+            return self._untidy()
+
+    def _untidy(self) -> list[str]:
+        return [name for name, known in self._known.items() if known.is_untidy]
+
+    def _look_at(self, name: str, must_read: bool = False) -> _Known:
+        known, signature = self._known.get(name), _signature(os.path.join(self._folder.path, name))
+        if must_read or not known or known.is_untidy or not signature or signature != known.signature:
+            known = self._read(name, signature, _entry_in(known))
+        self._known.pop(name, None)
+        self._known[name] = known
+        return known
+
+    def _read(self, name: str, signature: _Signature | None, earlier: RunEntry | None) -> _Known:
+        if not may_be_a_checkpoint(self._folder, name):
+            return _Known(signature, None, False)
+        folder = earlier.folder if earlier else self._folder / name
+        return _Known(signature, entry_of(folder, earlier), commit.is_left_over(self._folder.path, name))
+
+
+def _entry_in(known: _Known | None) -> RunEntry | None:
+    return known.entry if known else None
+
+
+def _signature(folder: str) -> _Signature | None:
+    def of(path: str) -> tuple[int, int, int, int] | None:
+        try:
+            status = os.stat(path)
+        except OSError:  # Reading the folder tells whether that matters.
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+    signature = of(folder), of(os.path.join(folder, MANIFEST))
+    return None if any(part and time.time_ns() - part[-1] < _TICK_NS for part in signature) else signature
