@@ -21,6 +21,7 @@ from accel_ckpt.store.manifest import Lineage, LineRecord, Manifest
 from accel_ckpt.store.run_folder import RunEntry, in_order
 
 _RECORD = re.compile(r"\.accel_ckpt\.line\.\d+\.json")
+_ACCELERATES = re.compile(r"checkpoint_\d+")
 NO_STRETCH = ""
 """Of a checkpoint that was saved by the first release, or into a folder that its job knew nothing about."""
 
@@ -122,7 +123,7 @@ def write_record(folder: LocalPath, line: Line) -> None:
 
 def records_folder(run: Location, entries: Sequence[RunEntry]) -> Location:
     """Accelerate takes every name in its automatic `checkpoints` folder for a checkpoint, so there they lie above."""
-    automatic = (entry.folder.parent for entry in entries if re.fullmatch(r"checkpoint_\d+", entry.name))
+    automatic = (entry.folder.parent for entry in entries if _ACCELERATES.fullmatch(entry.name))
     return next((folder.parent for folder in automatic if folder.name == "checkpoints"), run)
 
 

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from typing import Annotated, Any, Literal, Self, get_args
 
@@ -16,13 +16,15 @@ from accel_ckpt.formats.text import read_text
 from accel_ckpt.location import Location, stays_inside
 
 FORMAT_VERSION = 1
+_HEAD_BYTES = 1 << 16
 Health = Literal["finite", "inf", "nan"]
 """Of the trained weights and the optimizer's state, from best to worst."""
+_BEST_TO_WORST = get_args(Health)
 
 
 def severity(health: str | None) -> int:
     """What nobody has looked at passes for finite."""
-    return get_args(Health).index(health or "finite")
+    return _BEST_TO_WORST.index(health or "finite")
 
 
 def worst(found: Iterable[Health]) -> Health:
@@ -161,6 +163,19 @@ class Manifest(Document):
     metrics: dict[str, float] = {}
     versions: dict[str, str] = {}
     files: dict[RelativePath, FileRecord]
+
+    @classmethod
+    def skim(cls, file: Location) -> Self | None:
+        """What precedes a long list of files. It is NOT checked, since the checksum covers the whole.
+
+        None if the manifest is short, or its head is not as we write it.
+        """
+        with suppress(DamageError), as_damage("a valid manifest", file):  # Reading the whole of it names the cause.
+            if file.size() > _HEAD_BYTES:
+                head, found, _ = file.read(0, _HEAD_BYTES).partition(b'\n "files": {')
+                if found and (value := json.loads(head + b'"files": {}}')).get("format_version") == FORMAT_VERSION:
+                    return cls.model_validate(value)
+        return None
 
 
 class LineRecord(Document):

@@ -56,8 +56,10 @@ def last_healthy(line: Sequence[RunEntry]) -> RunEntry | None:
     from accel_ckpt.store.manifest import severity  # `Best` need not pay for pydantic's import.
 
     usable = [entry for entry in line if entry.state is not State.INCOMPLETE and not entry.error]
-    healthy = min(reversed(usable), key=lambda entry: severity(entry.health), default=None)
-    return None if healthy is None or healthy is usable[-1] else healthy
+    if not usable or not severity(usable[-1].health):
+        return None
+    healthy = min(reversed(usable), key=lambda entry: severity(entry.health))
+    return None if healthy is usable[-1] else healthy
 
 
 @dataclass(frozen=True)

@@ -37,10 +37,15 @@ class RunEntry:
     """Without its list of files, if it comes from a listing."""
     error: DamageError | UnsupportedError | None = field(default=None, compare=False)
     """Why a complete checkpoint's manifest could not be read."""
-    size: int | None = None
+    size: int | None = field(default=None, compare=False)
     """Of the files in its manifest."""
-    digest: int | None = None
+    digest: int | None = field(default=None, compare=False)
     """Of its manifest's text."""
+
+    @property
+    def is_skimmed(self) -> bool:
+        """Whether its manifest has yet to be checked."""
+        return self.manifest is not None and self.digest is None
 
     @cached_property
     def name(self) -> str:
@@ -69,6 +74,11 @@ class RunEntry:
         return (self.health, other.health) in (("finite", "inf"), ("finite", "nan"), ("inf", "nan"), (None, "nan"))
 
     @cached_property
+    def saved_as(self) -> tuple[int, int, int, float] | None:
+        """Its place in the order of saves, if its manifest tells."""
+        return (saved.sequence, 0, saved.step, saved.created.timestamp()) if (saved := self.manifest) else None
+
+    @cached_property
     def is_named_automatically(self) -> bool:
         return bool(NAMED_AUTOMATICALLY.fullmatch(self.name))
 
@@ -95,14 +105,17 @@ def move_aside(folder: Path, beside: Path) -> Path:
     return target
 
 
-def entry_of(folder: Location, earlier: RunEntry | None = None) -> RunEntry | None:
+def entry_of(folder: Location, earlier: RunEntry | None = None, may_skim: bool = False) -> RunEntry | None:
     """It reads the folder in any case, but does not parse the manifest of an `earlier` entry again."""
     if (state := state_by_names(folder, names := folder.names())) is not State.COMPLETE:
         return RunEntry(folder, state) if state else None
     from accel_ckpt.store.manifest import Manifest, text_of  # A stock run need not pay for pydantic's import.
 
+    file = manifest_in(folder) if STAGING in names else folder / MANIFEST
+    if may_skim and not (earlier and earlier.digest) and (head := Manifest.skim(file)):
+        return RunEntry(folder, state, head)
     try:
-        text = text_of(file := manifest_in(folder) if STAGING in names else folder / MANIFEST)
+        text = text_of(file)
         digest = xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))
         if earlier and earlier.digest == digest:
             return RunEntry(folder, state, earlier.manifest, None, earlier.size, digest)
@@ -139,16 +152,14 @@ def in_order(unordered: Iterable[RunEntry]) -> list[RunEntry]:
         for entry in sorted((e for e in entries if e.manifest and e.number >= 0), key=lambda e: e.number):
             by_series[entry.series].append(entry)
 
-    def order(entry: RunEntry) -> tuple[int, int, int, float]:
-        if entry.manifest:
-            return entry.manifest.sequence, 0, entry.manifest.step, entry.manifest.created.timestamp()
+    def guess(entry: RunEntry) -> tuple[int, int, int, float]:
         # It follows the last of ours with a lower number in a name of its kind. A backup's date is no step.
         ours = by_series[entry.series]
         lower = (e.manifest for e in ours[: bisect_right(ours, entry.number, key=lambda e: e.number)] if e.manifest)
         before = (m.sequence for m in lower if entry.state is not State.STOCK or entry.name not in m.follows)
         return max(before, default=-1), 1 + (entry.series == _AUTOMATIC), entry.number, 0
 
-    return sorted(entries, key=order)
+    return sorted(entries, key=lambda entry: entry.saved_as or guess(entry))
 
 
 def find_run(folder: Location, listed: list[RunEntry] | None = None) -> list[RunEntry]:

@@ -3,7 +3,8 @@
 A folder is read again when its `_signature` has changed. Whoever changes a checkpoint beside a job must therefore write
 its manifest, or add, rename or remove a file directly in its folder, as `disk.write_atomically` does.
 
-In a long run a change can go unseen for some saves, so nothing may be deleted without `confirm`.
+In a long run a change can go unseen for some saves, and of an older checkpoint's long manifest only the head is read.
+So nothing may be deleted without `confirm`.
 """
 
 import os
@@ -11,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterable
 from itertools import islice
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -53,7 +55,12 @@ class RunMemory:
             due = islice(self._known, _LOOKS if quickly else None)
             for name in dict.fromkeys([*due, *self._untidy(), *(name for name in names if name not in self._known)]):
                 self._look_at(name)
-            return in_order(entry for name in names if (entry := self._known[name].entry))
+            while True:
+                entries = in_order(entry for name in names if (entry := self._known[name].entry))
+                if not (unchecked := {entry.name for entry in _ends(entries) if entry.is_skimmed}):
+                    return entries
+                for name in unchecked:
+                    self._look_at(name, must_read=True)
 
     def confirm(self, names: Iterable[str]) -> bool:
         """Reads these folders again, whatever their signatures say. False if one was not as remembered."""
@@ -80,16 +87,22 @@ class RunMemory:
     def _look_at(self, name: str, must_read: bool = False) -> _Known:
         known, signature = self._known.get(name), _signature(os.path.join(self._folder.path, name))
         if must_read or not known or known.is_untidy or not signature or signature != known.signature:
-            known = self._read(name, signature, _entry_in(known))
+            known = self._read(name, signature, _entry_in(known), may_skim=not must_read)
         self._known.pop(name, None)
         self._known[name] = known
         return known
 
-    def _read(self, name: str, signature: _Signature | None, earlier: RunEntry | None) -> _Known:
+    def _read(self, name: str, signature: _Signature | None, earlier: RunEntry | None, may_skim: bool) -> _Known:
         if not may_be_a_checkpoint(self._folder, name):
             return _Known(signature, None, False)
         folder = earlier.folder if earlier else self._folder / name
-        return _Known(signature, entry_of(folder, earlier), commit.is_left_over(self._folder.path, name))
+        return _Known(signature, entry_of(folder, earlier, may_skim), commit.is_left_over(self._folder.path, name))
+
+
+def _ends(entries: list[RunEntry]) -> list[RunEntry]:
+    """Those that the run's line may end in. Damage to the newest can make it look old, but leaves it its name."""
+    ours = [entry for entry in entries if entry.manifest]
+    return [*ours[-2:], max(ours, key=attrgetter("number"))] if ours else []
 
 
 def _entry_in(known: _Known | None) -> RunEntry | None:
