@@ -10,6 +10,7 @@ from accel_ckpt.store.folder import State
 from accel_ckpt.store.lineage import NO_STRETCH, Line
 from accel_ckpt.store.manifest import Lineage, Manifest
 from accel_ckpt.store.run_folder import RunEntry, list_run, next_sequence, stock_ahead_of
+from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.run import Run
 
 
@@ -43,9 +44,9 @@ class Ancestry:
     def note_save(self, folder: Path, place: Place) -> None:
         self._saved[folder.parent] = place
 
-    def place(self, folder: Path, steps: int, run: Run | None) -> Place:
-        """On a node's leader. Without a run, the folder above is listed only if the job has loaded from it."""
-        return self._place(folder, steps, run)._replace(id=uuid.uuid4().hex)
+    def place(self, folder: Path, steps: int, run: Run | None, nodes: Nodes) -> Place:
+        """A collective. Without a run, the folder above is listed only if the job has loaded from it."""
+        return nodes.each("save_state", lambda: self._place(folder, steps, run), _best_informed)
 
     def _place(self, folder: Path, steps: int, run: Run | None) -> Place:
         home, loaded = LocalPath(folder.parent), self._loaded
@@ -83,6 +84,12 @@ class Ancestry:
         known = loaded.manifest.lineage
         is_same_run = bool(known and line.lineage and known.run == line.lineage.run)
         return is_same_run or any(entry.key == loaded.key for entry in entries)
+
+
+def _best_informed(found: list[Place]) -> Place:
+    """A node that is new to the job knows nothing of the run's past."""
+    place = max(found, key=lambda place: len(place.lineage.ancestors))
+    return place._replace(sequence=max(other.sequence for other in found), id=uuid.uuid4().hex)
 
 
 def _has_gone_on(line: Line, last: Place) -> bool:

@@ -23,7 +23,7 @@ from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.mirror import Uploads
 from accel_ckpt.training.run import StockLimit
-from accel_ckpt.training.save.ancestry import Ancestry, Place
+from accel_ckpt.training.save.ancestry import Ancestry
 from accel_ckpt.training.save.background import Background
 from accel_ckpt.training.save.coverage import Coverage
 from accel_ckpt.training.save.parts import SavedParts
@@ -106,7 +106,7 @@ class Saver:
         may_hide = request.may_hide and not (self._config.background or nodes.is_split)
         draft = Draft(folder, (run.bookkeeping if run else folder.parent) if may_hide else None)
 
-        def begin() -> tuple[Place, Mode]:
+        def begin() -> Mode:
             try:
                 run.clear_leftovers() if run else clear_hidden(folder.parent, like=folder.name)
             except (OSError, CheckpointError) as error:  # They may be another user's.
@@ -117,13 +117,13 @@ class Saver:
                 request.before()
             disk.require_space(folder, sum(sizes[rank] for rank in nodes.own))
             draft.begin(cluster.timeout)
-            return self.ancestry.place(folder, request.info["optimizer_steps"], run), draft.mode
+            return draft.mode
 
         with _abandoning(draft, nodes):
-            place, mode = nodes.each("save_state", begin, _best_informed)
+            mode = nodes.each("save_state", begin, lambda modes: modes[0])
             if cluster.storage == "shared":
                 cluster.agree("save_state", lambda: nodes.require_visible([draft.staging(mode)]))
-        return StagedSave(request, nodes, draft, draft.staging(mode), place, started)
+        return StagedSave(request, nodes, draft, draft.staging(mode), started)
 
     def _compare(self, request: SaveRequest, intents: list[tuple[str, int]]) -> list[int]:
         folders = sorted({folder for folder, _ in intents})
@@ -153,17 +153,18 @@ class Saver:
 
         def after_commit() -> None:
             commit.finish_move(folder)
-            if request.run and staged.place.begins_stretch:
+            if request.run and place.begins_stretch:
                 request.run.note_first_save(manifest, nodes.cluster.rank == 0)
 
         with nodes.cluster.heartbeat(), ExitStack() as stack:
             stack.callback(draft.release)
             with _abandoning(draft, nodes):
-                manifest = prepare_commit(staged, writer, parts, coverage)
+                place = self.ancestry.place(folder, request.info["optimizer_steps"], request.run, nodes)
+                manifest = prepare_commit(staged, place, writer, parts, coverage)
             # From here on nothing is undone: if one node has committed, the next job makes the others follow.
             nodes.each("save_state", draft.commit)
             self.previous = folder
-            self.ancestry.note_save(folder, staged.place)
+            self.ancestry.note_save(folder, place)
             nodes.each("save_state", after_commit)
             self._convert_and_mirror(folder, parts.exports, nodes)
             if request.run:
@@ -187,12 +188,6 @@ class Saver:
 def _intent(request: SaveRequest) -> tuple[str, int]:
     trained = [] if request.weights_only else [model for model in request.models if model.trained]
     return str(request.folder), sum(model.backend.least_bytes() for model in trained)
-
-
-def _best_informed(found: list[tuple[Place, Mode]]) -> tuple[Place, Mode]:
-    """A node that is new to the job knows nothing of the run's past."""
-    place, mode = max(found, key=lambda pair: len(pair[0].lineage.ancestors))
-    return place._replace(sequence=max(other.sequence for other, _ in found)), mode
 
 
 def _end_copying(snapshots: Snapshots, writer: Writer) -> bool:

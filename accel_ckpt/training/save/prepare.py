@@ -11,6 +11,7 @@ from accel_ckpt.store.manifest import FileRecord, Health, Manifest, now
 from accel_ckpt.store.run_folder import entry_of
 from accel_ckpt.store.sinks import flush_and_hash
 from accel_ckpt.training.log import logger
+from accel_ckpt.training.save.ancestry import Place
 from accel_ckpt.training.save.coverage import Coverage, Report
 from accel_ckpt.training.save.parts import SavedParts
 from accel_ckpt.training.save.request import SaveRequest, StagedSave
@@ -19,7 +20,7 @@ from accel_ckpt.training.staging.writer import Writer
 _LIBRARIES = ("accel-ckpt", "torch", "accelerate", "deepspeed", "transformers", "peft")
 
 
-def prepare_commit(staged: StagedSave, writer: Writer, parts: SavedParts, coverage: Coverage) -> Manifest:
+def prepare_commit(staged: StagedSave, place: Place, writer: Writer, parts: SavedParts, coverage: Coverage) -> Manifest:
     """Returns the manifest to the leaders."""
     request, nodes, staging, rank = staged.request, staged.nodes, writer.staging, staged.nodes.cluster.rank
     own: dict[str, FileRecord] = {}
@@ -39,11 +40,11 @@ def prepare_commit(staged: StagedSave, writer: Writer, parts: SavedParts, covera
 
     def describe(rests: list[dict[str, FileRecord]]) -> Manifest:
         return Manifest(
-            id=staged.place.id,
+            id=place.id,
             created=now(),
-            sequence=staged.place.sequence,
-            follows=staged.place.follows,
-            lineage=staged.place.lineage,
+            sequence=place.sequence,
+            follows=place.follows,
+            lineage=place.lineage,
             health=health,
             nodes=nodes.groups if nodes.is_split else None,
             models=parts.models,

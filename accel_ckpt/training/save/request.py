@@ -8,7 +8,6 @@ from accel_ckpt.store.draft import Draft
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.run import Run
-from accel_ckpt.training.save.ancestry import Place
 from accel_ckpt.training.save.parts import SavedParts, SaveInfo
 from accel_ckpt.training.staging.writer import Writer
 
@@ -37,5 +36,4 @@ class StagedSave:
     nodes: Nodes
     draft: Draft
     staging: Path
-    place: Place
     started: float
