@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from accel_ckpt.commands.recover.command import recover
     from accel_ckpt.commands.rollback import rollback
     from accel_ckpt.commands.verify import verify
+    from accel_ckpt.launch.install import install
     from accel_ckpt.store.retention import Best
     from accel_ckpt.training.frontends.accelerate.manager import CheckpointManager
     from accel_ckpt.training.frontends.accelerate.progress import Progress
@@ -32,6 +33,7 @@ __all__ = [
     "diff",
     "doctor",
     "inspect",
+    "install",
     "ls",
     "open_checkpoint",
     "recover",
@@ -45,6 +47,7 @@ _HOMES = {
     "CheckpointCallback": "training.frontends.trainer.callback",
     "Best": "store.retention",
     "Progress": "training.frontends.accelerate.progress",
+    "install": "launch.install",
     "doctor": "checkup.command",
     "recover": "commands.recover.command",
 }

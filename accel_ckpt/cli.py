@@ -12,9 +12,11 @@ from datetime import datetime
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from accel_ckpt.errors import CheckpointError, UsageError, describe_os_error, escape, first_few, size_text
 
+_GIVEN_ENVIRONMENT = dict(os.environ)
 app = typer.Typer(
     help="Inspect, verify, convert and rescue training checkpoints. Exit status: 0 sound or equal; "
     "1 damaged, different or failed; 2 wrong usage.",
@@ -235,6 +237,47 @@ def doctor(
             rows += [(" ", " ", f"-> {check.remedy}")] * bool(check.remedy)
         _print_table(rows)
     raise typer.Exit(0 if report.ok else 1)
+
+
+class _Run(TyperCommand):
+    def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
+        """Lets `--background` stand without a value."""
+        for at, argument in enumerate(arguments[: arguments.index("--") if "--" in arguments else None]):
+            if argument == "--background" and arguments[at + 1 : at + 2] not in (["overlap"], ["true"], ["false"]):
+                arguments[at] = "--background=true"
+                break
+        return super().parse_args(context, arguments)
+
+
+def _flag(metavar: str, text: str) -> Any:
+    return typer.Option(None, metavar=metavar, help=text)
+
+
+@app.command(cls=_Run, context_settings={"allow_interspersed_args": False})
+def run(
+    context: typer.Context,
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    resume: Annotated[bool, typer.Option("--resume", help="Trainer: go on, though the script does not ask.")] = False,
+    background: str | None = _flag("[overlap]", "Write checkpoints beside training."),
+    every_steps: str | None = _flag("N", "Trainer: also save after this many steps."),
+    every_minutes: str | None = _flag("N", "Trainer: also save after this many minutes."),
+    keep_last: str | None = _flag("N", "Keep only the newest so many."),
+    keep_every: str | None = _flag("N", "Also keep those whose step is a multiple of this."),
+    keep_best: str | None = _flag("[max:]METRIC", "Trainer: also keep the one with the lowest, or highest, value."),
+    mirror: str | None = _flag("URL", "A folder or bucket that receives each checkpoint."),
+    frozen: str | None = _flag("save|skip", "Whether to save frozen weights."),
+    unsharded: str | None = _flag("false|DTYPE", "The copy that from_pretrained loads."),
+    convert_on: str | None = _flag("rank0|all", "Who writes that copy."),
+    hyperparameters: str | None = _flag("script", "Trainer: resume with the script's learning rate and schedule."),
+    root: str | None = _flag("DIR", "Where an Accelerate script keeps its checkpoints, if not in `project_dir`."),
+    storage: str | None = _flag("shared|local", "Whether the nodes share the folder. Default: found out."),
+    timeout: str | None = _flag("SECONDS", "Without progress, after which a save or a load fails."),
+) -> None:
+    """Run a training command, unedited, with its checkpoints going through accel_ckpt."""
+    from accel_ckpt.launch.run import run
+
+    flags = {name: str(value) for name, value in context.params.items() if value and name != "command"}
+    run(command, flags, _GIVEN_ENVIRONMENT)
 
 
 def _age(created: datetime) -> str:

@@ -34,6 +34,22 @@ class UnsupportedError(CheckpointError):
     """The checkpoint may be sound, but its layout or size is beyond our readers."""
 
 
+class DifferentFoldersError(CheckpointError):
+    """The ranks want to save to folders of different names."""
+
+    def __init__(self, *folders: str) -> None:
+        super().__init__(*folders)
+        self.folders = folders
+        """By rank."""
+
+    def __str__(self) -> str:
+        names = sorted({os.path.basename(folder) for folder in self.folders})
+        return (
+            f"The ranks want to save to different folders: {first_few(names)}. Each would get only a part "
+            "of the job's state, so none could be resumed exactly. Give all ranks the same."
+        )
+
+
 class Kind(StrEnum):
     """What code goes by, since the wording of a cause may change."""
 

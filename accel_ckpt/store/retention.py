@@ -42,6 +42,12 @@ class Best:
         require_positive("count", self.count, int)
 
 
+def parse_best(text: str) -> Best:
+    """From METRIC, min:METRIC or max:METRIC."""
+    mode, _, metric = text.partition(":")
+    return Best(metric, "max" if mode == "max" else "min") if mode in ("min", "max") and metric else Best(text)
+
+
 def best_of(history: Sequence["Manifest"], rule: Best) -> set[int]:
     sign = 1 if rule.mode == "min" else -1
     scores = [(sign * saved.metrics.get(rule.metric, math.nan), index) for index, saved in enumerate(history)]

@@ -26,6 +26,7 @@ from accel_ckpt.training.save.costs import Cost, Costs
 from accel_ckpt.training.save.pipeline import Saver
 from accel_ckpt.training.save.request import SaveRequest
 from accel_ckpt.training.triggers import Triggers
+from accel_ckpt.usage import note_use
 
 
 class Checkpointer:
@@ -38,6 +39,7 @@ class Checkpointer:
         self._costs = Costs(frontend.track)
         self.saver = Saver(self.config, frontend.exporter, self.cluster, self._costs)
         self.runs: dict[Path, Run] = {}
+        note_use()
 
     def run_in(self, folder: Path, bookkeeping: Path | None = None) -> Run:
         return self.runs.setdefault(folder, Run(folder, self.config.retention, self.saver.uploads, bookkeeping))
@@ -78,6 +80,8 @@ class Checkpointer:
         for model in (model for model in request.models if has_adapters(model.bare) and model.trained):
             _ = model.index  # That may take a collective, which rank 0 could not run alone.
             model.kept.update(cluster.on_first("save_state", partial(self._needed_by_adapter, model)))
+        if self.frontend.saves_on_each_node() and not any(m.backend.needs_all_ranks for m in request.models):
+            request = replace(request, on_each_node=True)  # Stock gives no node another's shards either.
         self.saver.save(request, cluster, self.frontend.stock_limit(), cost)
         if request.run and not alone:  # All ranks must go on asking the triggers at the same steps.
             self.triggers.restart(request.info["optimizer_steps"])

@@ -3,13 +3,17 @@
 import os
 import signal
 import threading
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
 from accel_ckpt.training.log import logger
 
 TERMINATED_STATUS = 128 + signal.SIGTERM
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_LEAST_PATIENCE_SECONDS = 10.0
 
 
 class Preemption:
@@ -18,16 +22,49 @@ class Preemption:
         self._on_terminate = on_terminate
         self._earlier: dict[int, Any] = {}
         self._owner = os.getpid()
+        self._asked: float | None = None
+        """When `watch_while_asked` was last called."""
+        self._longest_gap, self._save_lock = 0.0, threading.RLock()
+        self._before_exit: Callable[[], object] = lambda: None
 
-    def watch(self, signals: Iterable[int] = (signal.SIGTERM, signal.SIGUSR1)) -> None:
-        self.watching = True
+    def watch(self, signals: Iterable[int] = _SIGNALS) -> None:
+        self.watching, self._asked = True, None
         if threading.current_thread() is not threading.main_thread():
             logger.warning("Python gives signals only to the main thread, so SIGTERM and SIGUSR1 will not save.")
-        elif not self._earlier:
-            self._earlier = {number: signal.signal(number, self._handle) for number in signals}
+        else:
+            self._earlier |= {n: signal.signal(n, self._handle) for n in signals if n not in self._earlier}
+
+    def watch_while_asked(self, before_exit: Callable[[], object]) -> None:
+        """For a job that does not say when its loop ends. It leaves a signal to the script's own handler, if any.
+
+        SIGTERM still ends the process if no save follows it, after `before_exit`.
+        """
+        if self._asked is not None:
+            self._longest_gap = max(self._longest_gap, time.monotonic() - self._asked)
+        elif self.watching:
+            return
+        else:
+            self.watch(number for number in _SIGNALS if signal.getsignal(number) == signal.SIG_DFL)
+        self._asked, self._before_exit = time.monotonic(), before_exit
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Keeps `watch_while_asked` from ending the process in the block."""
+        with self._save_lock:
+            yield
+
+    def _exit_unless_saved(self) -> None:
+        time.sleep(seconds := max(_LEAST_PATIENCE_SECONDS, 3 * self._longest_gap))
+        with self._save_lock:
+            if self._asked is not None:  # Else a save has come, and the job is ending by itself.
+                try:
+                    logger.warning(f"Exiting: SIGTERM came {seconds:.0f} s ago, and save_if_due has not saved since.")
+                    self._before_exit()
+                finally:
+                    os._exit(TERMINATED_STATUS)
 
     def stop(self) -> None:
-        self.watching = False
+        self.watching, self._asked = False, None
         for number, handler in self._earlier.items():
             if signal.getsignal(number) == self._handle:  # Or the user has since installed one of their own.
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
@@ -40,6 +77,8 @@ class Preemption:
             if number == signal.SIGTERM:
                 self.terminated = True
                 self._on_terminate()
+                if self._asked is not None:
+                    threading.Thread(target=self._exit_unless_saved, daemon=True).start()
         elif number == signal.SIGTERM and not callable(earlier):  # A forked child, which must stay stoppable.
             os._exit(TERMINATED_STATUS)
         if callable(earlier):
@@ -48,7 +87,7 @@ class Preemption:
     def shield(self, *loaders: Any) -> None:
         """Schedulers signal every process of a job, and torch raises in the rank if one of its workers dies."""
         for base in (getattr(loader, "base_dataloader", loader) for loader in loaders):
-            if self.watching and hasattr(base, "worker_init_fn") and not isinstance(base.worker_init_fn, _Shielded):
+            if hasattr(base, "worker_init_fn") and not isinstance(base.worker_init_fn, _Shielded):
                 base.worker_init_fn = _Shielded(base.worker_init_fn)
 
 

@@ -52,6 +52,9 @@ class Frontend(ABC):
     def track(self, figures: dict[str, float], step: int) -> None:
         """On rank 0: hands them to the job's trackers."""
 
+    @abstractmethod
+    def saves_on_each_node(self) -> bool: ...
+
     def registered(self) -> list[Any]:
         return []
 

@@ -1,5 +1,6 @@
 """Before a load: completes interrupted commits, and brings each node the files that its ranks will open."""
 
+import os
 import re
 from collections.abc import Callable
 from functools import partial
@@ -11,12 +12,13 @@ from accel_ckpt.progress import progress
 from accel_ckpt.store import commit, disk
 from accel_ckpt.store.checksums import is_needed
 from accel_ckpt.store.draft import HIDDEN, clear_if_idle
-from accel_ckpt.store.folder import MANIFEST, State, read_manifest, state_of
+from accel_ckpt.store.folder import MANIFEST, STAGING, State, read_manifest, state_of
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.run_folder import move_aside, number_in
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.cluster.peers import reading_across
+from accel_ckpt.training.log import logger
 
 _OF_A_SPLIT_MODEL = re.compile(r"mp_rank_01|/layer_\d|/expp_rank_")
 _OF_ONE_RANK = re.compile(r".*(?:zero_pp_rank_|random_states_|rng_state_|position_|loader_\d+_rank_|/rank_)(\d+)[._].*")
@@ -38,21 +40,40 @@ def settle_commits(action: str, nodes: Nodes, folders: list[Path]) -> None:
 def refuse_half_written(nodes: Nodes, folder: Path) -> None:
     """A script that takes the highest `checkpoint-N` would take this one at every start, so it is cleared away."""
 
-    def is_half_written() -> bool:
-        names, is_numbered = LocalPath(folder).names(), number_in(folder.name) >= 0
-        is_marked = state_of(LocalPath(folder)) is State.INCOMPLETE and transfer.DOWNLOADS not in names
-        is_left_over = HIDDEN.fullmatch(folder.name) or (is_numbered and (is_marked or not names))
-        return bool(is_left_over) and folder.is_dir() and not folder.is_symlink()
-
     def clear() -> str:
-        if not clear_if_idle(folder):
+        if not (outcome := _clear(folder)):
             return "Another job is still writing it. Load the checkpoint before it, or wait."
-        moved = f"moved to {move_aside(folder, folder.parent)}" if folder.exists() else "cleared away"
-        return f"It has been {moved}. Start the job again, to load the checkpoint before it."
+        return f"It has been {outcome}. Start the job again, to load the checkpoint before it."
 
-    if nodes.each("load_state", is_half_written, all):
+    if nodes.each("load_state", partial(_is_half_written, folder), all):
         outcome = nodes.each("load_state", clear, lambda said: said[0])
         raise CheckpointError(f"{folder} is incomplete: its save did not finish. {outcome}")
+
+
+def clear_half_written(run: Path) -> None:
+    """Without the other ranks. One that is ready for its commit stays, since another node may have made that."""
+    try:
+        names = [name for name in os.listdir(run) if number_in(name) >= 0] if run.is_dir() else []
+        for folder in (run / name for name in sorted(names, key=number_in)[-1:]):
+            is_ours = (folder / STAGING).is_dir() and not commit.prepared_id(folder)
+            if is_ours and _is_half_written(folder) and (outcome := _clear(folder)):
+                logger.warning(f"{folder} was incomplete: its save did not finish. It has been {outcome}.")
+    except (OSError, CheckpointError) as error:
+        logger.warning(f"Could not look for a half-written checkpoint in {run}: {error}")
+
+
+def _is_half_written(folder: Path) -> bool:
+    names, is_numbered = LocalPath(folder).names(), number_in(folder.name) >= 0
+    is_marked = state_of(LocalPath(folder)) is State.INCOMPLETE and transfer.DOWNLOADS not in names
+    is_left_over = HIDDEN.fullmatch(folder.name) or (is_numbered and (is_marked or not names))
+    return bool(is_left_over) and folder.is_dir() and not folder.is_symlink()
+
+
+def _clear(folder: Path) -> str | None:
+    """Says what became of it. None if a job is still writing it."""
+    if not clear_if_idle(folder):
+        return None
+    return f"moved to {move_aside(folder, folder.parent)}" if folder.exists() else "cleared away"
 
 
 def gather(nodes: Nodes, folder: Path, everything: bool = False) -> None:

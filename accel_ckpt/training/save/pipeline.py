@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from accel_ckpt.errors import CheckpointError, first_few, size_text
+from accel_ckpt.errors import CheckpointError, DifferentFoldersError, first_few, size_text
 from accel_ckpt.store import commit, disk
 from accel_ckpt.store.draft import Draft, Mode, clear_hidden
 from accel_ckpt.store.linking import PreviousCheckpoint
@@ -19,7 +19,7 @@ from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.cluster.watchdog import StallError
 from accel_ckpt.training.config import Config
-from accel_ckpt.training.load.repair import settle_commits
+from accel_ckpt.training.load.repair import gather, settle_commits
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.mirror import Uploads
@@ -151,11 +151,8 @@ class Saver:
 
     def _compare(self, request: SaveRequest, intents: list[tuple[str, int]]) -> list[int]:
         folders = sorted({folder for folder, _ in intents})
-        if len(names := {Path(folder).name for folder in folders}) > 1 and (request.run or request.models):
-            raise CheckpointError(
-                f"The ranks want to save to different folders: {first_few(sorted(names))}. Each would get only a part "
-                "of the job's state, so none could be resumed exactly. Give all ranks the same."
-            )
+        if len({Path(folder).name for folder in folders}) > 1 and (request.run or request.models):
+            raise DifferentFoldersError(*(folder for folder, _ in intents))
         if len(folders) > 1:
             self._warn_once(
                 f"The ranks save to different paths: {first_few(folders, 2)}. Unless those lead to one folder, each "
@@ -190,6 +187,8 @@ class Saver:
             self.previous, staged.cost.written = folder, time.monotonic() - staged.started
             self.ancestry.note_save(folder, place)
             nodes.each("save_state", after_commit)
+            if request.on_each_node:
+                _copy_to_each_node(nodes, folder)
             self._convert_and_mirror(folder, parts.exports, nodes)
             if request.run:
                 request.run.prune(nodes, stock_limit, folder.name)
@@ -214,6 +213,16 @@ class Saver:
 def _intent(request: SaveRequest) -> tuple[str, int]:
     trained = [] if request.weights_only else [model for model in request.models if model.trained]
     return str(request.folder), sum(model.backend.least_bytes() for model in trained)
+
+
+def _copy_to_each_node(nodes: Nodes, folder: Path) -> None:
+    try:
+        gather(nodes, folder, everything=True)
+    except StallError:
+        raise
+    except CheckpointError as error:
+        if nodes.cluster.rank == 0:
+            logger.warning(f"{folder} is saved, but not every node has all of it. {error}")
 
 
 def _end_copying(snapshots: Snapshots, writer: Writer) -> bool:

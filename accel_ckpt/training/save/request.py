@@ -27,6 +27,8 @@ class SaveRequest:
     weights_only: bool = False
     may_hide: bool = True
     """False if the user's code expects the folder to be there while it is written."""
+    on_each_node: bool = False
+    """Whether each node's own disk must get the whole checkpoint."""
 
 
 @dataclass(frozen=True)

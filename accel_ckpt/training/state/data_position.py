@@ -5,8 +5,8 @@ states are then put back as they were, twice over: Accelerate had already fetche
 """
 
 from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -26,6 +26,7 @@ from accel_ckpt.training.state.loaders import Loader
 States = dict[str, Any]
 RANK_FILE = "run_state/position_{}.pt"
 TRAINER_FILE = "run_state/trainer_position.pt"
+_LOADED_INSIDE = "A checkpoint was loaded inside the loop over batches() or epochs(). Call it again."
 
 
 @dataclass
@@ -59,6 +60,8 @@ class DataPosition:
     """Batches that we passed over behind a stateful loader's back."""
     steps_to_skip: int = 0
     """Optimizer steps whose batches are still to be drawn and dropped."""
+    has_end_to_run: bool = False
+    """Whether the script had yet to run its code for the end of the epoch before this."""
 
     @property
     def seen(self) -> int:
@@ -110,6 +113,7 @@ class DataTracker:
         self._now = rng.capture(self._device) if position else None
         """The random states to go on with, once the seen batches have been passed over."""
         self._at_save: States | None = None
+        self._loops_by_epoch = False
 
     def skip(self, steps: int) -> None:
         """After `restore`: has `batches` pass over the data of this many optimizer steps."""
@@ -123,7 +127,9 @@ class DataTracker:
 
     def snapshot(self) -> DataPosition | None:
         """None if no loader has been followed and no position restored."""
-        position = self._position.next_epoch() if self._has_ended else self._position
+        position = self._position
+        if self._has_ended:
+            position = replace(position.next_epoch(), has_end_to_run=self._loops_by_epoch)
         if not self._has_loader:
             return replace(position) if self._has_position else None
         state = self._loader.outer.state_dict() if self._loader.is_stateful and position.samples else None
@@ -144,29 +150,59 @@ class DataTracker:
 
     def batches(self, raw_loader: Any, epochs: int | None) -> Iterator[Any]:
         """From the next unseen batch, until the whole run has had `epochs`."""
-        loader, gradient_state, dropped = Loader(raw_loader, self._topology), GradientState(), 0
+        with closing(self.epochs(raw_loader, epochs, is_by_epoch=False)) as loop:
+            for _, batches in loop:
+                yield from batches
+
+    def epochs(
+        self, raw_loader: Any, epochs: int | None, is_by_epoch: bool = True
+    ) -> Generator[tuple[int, Iterator[Any]], None, None]:
+        """The same, with each epoch's number."""
+        loader = Loader(raw_loader, self._topology)
         if self._has_loader and self._position.seen and self._loader.outer is not loader.outer:
             raise UsageError("batches() keeps one position, the training loader's. Loop over other loaders directly.")
         if self._has_loader and epochs is not None and self._position.epoch >= epochs:
             raise UsageError(f"The run has had its {epochs} epochs: `epochs` counts the whole run, not this call.")
         with self.following(loader):
+            self._loops_by_epoch, self._dropped = is_by_epoch, 0
+            if self._position.has_end_to_run and is_by_epoch:
+                yield self._position.epoch - 1, self._no_batches(rng.capture(self._device))
+                self.return_to_save()
+            self._position.has_end_to_run = False
             while epochs is None or self._position.epoch < epochs:
                 position = self._position
-                for batch in self.rest_of_epoch():
+                with closing(self._unseen_batches()) as batches:
+                    yield position.epoch, batches
+                if not self._has_loader:
+                    raise UsageError(_LOADED_INSIDE)
+                if self._position is position:  # The script has left its inner loop early.
                     self._at_save = None
-                    if position.steps_to_skip:
-                        dropped += 1
-                        is_cut_short = loader.has_ended and gradient_state.sync_with_dataloader
-                        if dropped == gradient_state.num_steps or is_cut_short:
-                            position.steps_to_skip, dropped = position.steps_to_skip - 1, 0
-                        continue
-                    yield batch
-                    self.return_to_save()
-                    if self._position is not position:
-                        raise UsageError("A checkpoint was loaded inside the loop over batches(). Call it again.")
-                if not position.seen:
-                    raise UsageError(f"The loader gave no batch in epoch {position.epoch}.")
-                self.end_epoch()
+                    self.end_epoch()
+                self.return_to_save()
+
+    def _no_batches(self, states: States) -> Iterator[Any]:
+        """The unbroken run did not run the code for the epoch's start again."""
+        rng.restore(states, self._device)
+        self._position.has_end_to_run = False
+        yield from ()
+
+    def _unseen_batches(self) -> Generator[Any, None, None]:
+        position, gradient_state = self._position, GradientState()
+        for batch in self.rest_of_epoch():
+            self._at_save = None
+            if position.steps_to_skip:
+                self._dropped += 1
+                is_cut_short = self._loader.has_ended and gradient_state.sync_with_dataloader
+                if self._dropped == gradient_state.num_steps or is_cut_short:
+                    position.steps_to_skip, self._dropped = position.steps_to_skip - 1, 0
+                continue
+            yield batch
+            self.return_to_save()
+            if self._position is not position:
+                raise UsageError(_LOADED_INSIDE)
+        if not position.seen:
+            raise UsageError(f"The loader gave no batch in epoch {position.epoch}.")
+        self.end_epoch()
 
     @contextmanager
     def following(self, loader: Loader) -> Iterator[None]:

@@ -68,6 +68,9 @@ class AccelerateFrontend(Frontend):
             else:
                 tracker.log(figures, step=step)
 
+    def saves_on_each_node(self) -> bool:
+        return bool(self.accelerator.project_configuration.save_on_each_node)
+
     def global_batch(self, models: list[LiveModel]) -> int | None:
         """As far as the first prepared loader, or else an engine, tells."""
         for loader in self.prepared.loaders[:1]:

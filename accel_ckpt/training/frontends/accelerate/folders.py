@@ -19,7 +19,7 @@ class Folders:
     """All paths are absolute inside, so that a later `chdir` changes nothing."""
 
     def __init__(self, core: Checkpointer, root: Address | None, project: Any) -> None:
-        self._project, self.is_automatic = project, names_automatically(root, project)
+        self._core, self._project, self.is_automatic = core, project, names_automatically(root, project)
         if self.is_automatic and project.project_dir is None:
             raise UsageError("Automatic checkpoint naming needs a `project_dir`.")
         self.run: Run | None = None
@@ -29,6 +29,9 @@ class Folders:
             top = local_path(given).absolute()
             self._start = None if local_path(given).is_absolute() else Path.cwd()
             self.run = core.run_in(top / "checkpoints", bookkeeping=top) if self.is_automatic else core.run_in(top)
+
+    def take_as_run(self, folder: Path) -> None:
+        self.run = self._core.run_in(folder.absolute())
 
     def require_run(self, what: str) -> Run:
         if self.run is None:

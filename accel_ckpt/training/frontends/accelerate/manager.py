@@ -44,8 +44,8 @@ class CheckpointManager:
     """Saves and loads everything that an Accelerator has prepared. Every rank must make the same calls.
 
     A save is whole or absent, a load is checked before it changes anything, and each checkpoint holds a model that
-    its library loads, in `unsharded/<name>/`. As a context manager it also locks `root`, and saves on SIGTERM,
-    on SIGUSR1, and when a file named `SAVE` appears in `root`.
+    its library loads, in `unsharded/<name>/`. `save_if_due` also saves on SIGTERM, on SIGUSR1, and when a file named
+    `SAVE` appears in `root`. As a context manager it locks `root` at once, and ends by waiting for the last save.
 
     Args:
         accelerator: The job's `accelerate.Accelerator`.
@@ -77,6 +77,8 @@ class CheckpointManager:
         ...         optimizer.zero_grad()
         ...         checkpoints.save_if_due()
     """
+
+    _needs_a_run_at_once = True
 
     def __init__(
         self,
@@ -129,7 +131,7 @@ class CheckpointManager:
             self._core.note_untrained(self._frontend.models())
         self._core.warm()
         self._folders = Folders(self._core, root, self._project)
-        if config.retention.is_set or every_steps or every_minutes:
+        if self._needs_a_run_at_once and (config.retention.is_set or every_steps or every_minutes):
             self._folders.require_run("`keep_last`, `keep_every`, `keep_best`, `every_steps` and `every_minutes`")
 
     def __enter__(self) -> Self:
@@ -234,12 +236,13 @@ class CheckpointManager:
         )
         write = partial(self._frontend.write, models, safe_serialization, engine_options)
         run, before = self._folders.run_holding(folder), partial(self._folders.refuse_if_taken, folder)
-        self._core.save(SaveRequest(folder, models, write, info, run, before), cost, alone)
-        self._project.iteration += 1
-        if run:
-            self._measured = folder, steps, numbers
-        if not alone:
-            self._core.exit_if_terminated()
+        with self._core.preemption.saving():
+            self._core.save(SaveRequest(folder, models, write, info, run, before), cost, alone)
+            self._project.iteration += 1
+            if run:
+                self._measured = folder, steps, numbers
+            if not alone:
+                self._core.exit_if_terminated()
         return self._folders.as_given(folder, output_dir)
 
     def save_if_due(self, metrics: Mapping[str, Any] | None = None) -> Path | None:
@@ -254,6 +257,7 @@ class CheckpointManager:
             The checkpoint's folder, or None if no save was due.
         """
         run = self._folders.require_run("save_if_due")
+        self._core.preemption.watch_while_asked(self._core.saver.pending.wait)
         if not self._accelerator.sync_gradients:
             return None
         steps = self._steps()
@@ -333,6 +337,7 @@ class CheckpointManager:
         require_hyperparameters(hyperparameters)
         run = self._folders.require_run("resume")
         self._core.warm()
+        self._core.preemption.shield(*self._frontend.prepared.loaders)
         plan, damaged = newest_intact(run, self._cluster, self._plan)
         if plan is None:
             run.quarantine(self._cluster, damaged)
@@ -361,11 +366,32 @@ class CheckpointManager:
         Example:
             >>> for batch in checkpoints.batches(loader, epochs=3): ...
         """
+        return self._loop(self._frontend.data.batches, loader, epochs)
+
+    def epochs(self, loader: Any, count: int | None) -> Iterator[tuple[int, Iterator[Any]]]:
+        """As `batches`, for a script with a loop over epochs: yields each epoch's number and its unseen batches.
+
+        After a save at an epoch's last batch, a resumed run gets that epoch without batches, so that the code at its
+        end runs. Leaving the inner loop early ends the epoch.
+
+        Args:
+            loader: A DataLoader, prepared or not.
+            count: The epochs of the whole run. None has no end.
+
+        Example:
+            >>> for epoch, batches in checkpoints.epochs(loader, 3):
+            ...     for batch in batches: ...
+            ...     evaluate()
+        """
+        return self._loop(self._frontend.data.epochs, loader, count)
+
+    def _loop(self, over: Callable[[Any, int | None], Iterator[Any]], loader: Any, epochs: int | None) -> Iterator[Any]:
         if epochs is not None:
             require_positive("epochs", epochs, int)
         self._core.require_savable()
-        self._core.preemption.shield(*self._frontend.prepared.loaders, loader)
-        return self._frontend.data.batches(loader, epochs)
+        if self._folders.run:
+            self._core.preemption.shield(*self._frontend.prepared.loaders, loader)
+        return over(loader, epochs)
 
     def wait(self) -> None:
         """Returns when a background save, with its conversion, pruning and upload, has ended. Raises its failure."""

@@ -39,6 +39,8 @@ from accel_ckpt.training.save.request import SaveRequest
 from accel_ckpt.training.triggers import SAVE_FILE
 
 _NOT_FOR_THE_HUB = ["*.accel_ckpt*", f"{DAMAGED}/*", SAVE_FILE]
+_REPLACED = ("train", "_save_checkpoint", "save_model", "_load_best_model")
+_UPLOADING = ("_push_from_checkpoint", "push_to_hub")
 
 
 class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
@@ -67,6 +69,9 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         >>> trainer = Trainer(model, arguments, train_dataset=dataset, callbacks=[CheckpointCallback()])
         >>> trainer.train(resume_from_checkpoint=True)  # Starts afresh if there is nothing to resume.
     """
+
+    _gives_way = False
+    """Whether a callback that is added later takes its place."""
 
     def __init__(
         self,
@@ -115,6 +120,9 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             self._core.saver.wait()
 
     def _attach(self, trainer: Any) -> None:
+        for other in list(trainer.callback_handler.callbacks):
+            if isinstance(other, CheckpointCallback) and other._gives_way:
+                other._give_way()
         if self._trainer is not None or "_save_checkpoint" in vars(trainer):
             raise UsageError("A Trainer takes one CheckpointCallback, and a CheckpointCallback serves one Trainer.")
         if self._config.background and trainer.args.push_to_hub:
@@ -123,11 +131,17 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             )
         self._trainer, self._frontend = trainer, TrainerFrontend(self._config, trainer)
         self._core, self._cluster = Checkpointer(self._frontend), self._frontend.cluster
-        for name in ("train", "_save_checkpoint", "save_model", "_load_best_model"):
+        self._found = {name: vars(trainer).get(name) for name in (*_REPLACED, *_UPLOADING)}
+        for name in _REPLACED:
             hook = partial(getattr(self, f"_{name.lstrip('_')}"), internals.as_it_is(trainer, name))
             setattr(trainer, name, wraps(getattr(trainer, name))(hook))
-        for name in ("_push_from_checkpoint", "push_to_hub"):
+        for name in _UPLOADING:
             setattr(trainer, name, internals.uploading_without(_NOT_FOR_THE_HUB)(getattr(trainer, name)))
+
+    def _give_way(self) -> None:
+        self._trainer.remove_callback(self)
+        for name, found in self._found.items():
+            setattr(self._trainer, name, found) if found else delattr(self._trainer, name)
 
     # Trainer's events.
 

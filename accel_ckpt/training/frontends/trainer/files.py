@@ -67,6 +67,9 @@ class TrainerFrontend(Frontend):
             if any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__):
                 callback.on_log(trainer.args, trainer.state, trainer.control, logs=dict(figures), model=trainer.model)
 
+    def saves_on_each_node(self) -> bool:
+        return bool(self.trainer.args.save_on_each_node)
+
     def global_batch(self, models: list[LiveModel]) -> int:
         args, topology = self.trainer.args, self.cluster.topology
         return int(args.train_batch_size * args.gradient_accumulation_steps * topology.data_world // topology.pieces)

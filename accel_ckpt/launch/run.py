@@ -1,0 +1,26 @@
+"""`accel-ckpt run`: becomes the command, so that its signals and its exit status are the command's own."""
+
+import os
+import shutil
+import signal
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from accel_ckpt.errors import UsageError, escape
+from accel_ckpt.launch.options import as_variables
+from accel_ckpt.usage import watch_for_use
+
+_STARTUP = str(Path(__file__).with_name("startup"))
+
+
+def run(command: Sequence[str], flags: Mapping[str, str], environment: Mapping[str, str]) -> NoReturn:
+    variables = {**environment, **as_variables(flags, environment)}
+    if not (program := shutil.which(command[0])):
+        advice = " Put `python` in front of a script." * command[0].endswith(".py")
+        raise UsageError(f"'{escape(command[0])}' is not a program that can be run.{advice}")
+    others = variables["PYTHONPATH"].split(os.pathsep) if variables.get("PYTHONPATH") else []
+    variables["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([_STARTUP, *others]))
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that.
+        signal.signal(number, signal.SIG_DFL)
+    os.execve(program, list(command), variables | watch_for_use())

@@ -1,0 +1,142 @@
+"""`install`, under scripts that do not know of it."""
+
+import os
+from pathlib import Path
+from unittest import mock
+
+import pytest
+from accelerate.utils import ProjectConfiguration
+from transformers.trainer_utils import get_last_checkpoint
+
+import accel_ckpt
+from accel_ckpt import CheckpointCallback, CheckpointManager
+from tests.launch import script
+from tests.support.jobs import Job, assert_same_tensors, full_weights
+from tests.support.ranks import RanksFailed, logged, run_ranks
+from tests.support.trainers import On, new_trainer
+from tests.training.cluster.test_nodes import move_in
+
+
+def names_in(run):
+    return [each.name for each in accel_ckpt.ls(run) if each.state == "complete"]
+
+
+def installed(function, *arguments, **options):
+    accel_ckpt.install(**options)
+    accel_ckpt.install()
+    return function(*arguments), list(logged)
+
+
+def test_a_script_that_is_killed_in_mid_save_goes_on_at_its_next_start(tmp_path):
+    world, _, weights = run_ranks(script.train, 2, tmp_path / "stock")[0]
+    with pytest.raises(RanksFailed):
+        run_ranks(installed, 2, script.train, tmp_path / "run", 4, background=True)
+    assert (tmp_path / "run/checkpoint-4").is_dir()
+    result, log = run_ranks(installed, 2, script.train, tmp_path / "run", background=True, every_minutes=5)[0]
+    assert result == (2, 2, weights) == (world, 2, weights)
+    assert names_in(tmp_path / "run") == ["checkpoint-2", "checkpoint-4", "checkpoint-6"]
+    assert sum("Active: " in line for line in log) == sum("`every_minutes` had no effect" in line for line in log) == 1
+
+
+def save_or_load(backend, root, seed):
+    """Each rank has a folder of its own, as when the name has a time in it."""
+    job = Job(backend, seed=seed)
+    folder = root / f"at-{job.rank}"
+    if seed:
+        job.accelerator.load_state(input_dir=folder)
+    else:
+        job.train(2)
+        assert job.accelerator.save_state(output_dir=folder) == root / "at-0"
+        (folder / "notes.txt").write_text("mine")
+    return job.train(2)
+
+
+@pytest.mark.parametrize("backend", ["ddp", "zero3"])
+def test_another_folder_on_each_rank(tmp_path, backend):
+    first, second = (run_ranks(installed, 2, save_or_load, backend, tmp_path, seed) for seed in (0, 1))
+    assert [losses for losses, _ in first] == [losses for losses, _ in second]
+    assert "goes, whole, into rank 0's" in "".join(first[0][1])
+
+
+def beside_a_manager(root):
+    job = Job("zero2")
+    with CheckpointManager(job.accelerator, root) as manager:
+        for step in (1, 2, 3):
+            job.train(1)
+            job.accelerator.save_state(root / f"checkpoint-{step}") if step != 2 else manager.save_state()
+        job.accelerator.save_state(root / "final")
+
+
+def test_beside_a_manager(tmp_path):
+    _, log = run_ranks(installed, 2, beside_a_manager, tmp_path, keep_last=2)[0]
+    assert names_in(tmp_path) == ["checkpoint-2", "checkpoint-3", "final"]
+    assert "count only folders named checkpoint-N" in "".join(log)
+
+
+def on_each_node(disks, backend):
+    move_in(disks)
+    job = Job(backend, project_config=ProjectConfiguration(save_on_each_node=True))
+    job.train(1)
+    job.accelerator.save_state("checkpoint")
+
+
+def test_save_on_each_node_gives_each_disk_the_whole(tmp_path):
+    run_ranks(installed, 2, on_each_node, disks := [tmp_path / "a", tmp_path / "b"], "ddp")
+    assert [accel_ckpt.verify(disk / "checkpoint").ok for disk in disks] == [True, True]
+    assert (disks[1] / "checkpoint/optimizer.bin").is_file()
+
+
+def with_a_moved_name(folder):
+    job = Job("ddp")
+    with mock.patch("accel_ckpt.training.frontends.accelerate.internals._FIELDS", ["_gone"]):
+        job.accelerator.save_state(folder)
+
+
+def test_what_cannot_be_served_is_left_to_stock(tmp_path):
+    _, log = run_ranks(installed, 2, with_a_moved_name, tmp_path)[0]
+    assert "as it would without accel_ckpt" in log[-1]
+    assert {"model.safetensors", "accel_ckpt.json"} & set(os.listdir(tmp_path)) == {"model.safetensors"}
+
+
+def framework(backend, root, resumes, die_at=None):
+    """It looks for the highest checkpoint itself, or never resumes."""
+
+    def die(state, _):
+        if state.global_step == die_at:
+            script.die_at_a_write_into(f"checkpoint-{die_at}")
+
+    trainer = new_trainer(backend, root, callback=None, others=[On(on_step_end=die)], max_steps=10)
+    trainer.train(resume_from_checkpoint=get_last_checkpoint(root) if resumes and Path(root).is_dir() else None)
+    return len(trainer.losses), full_weights(trainer.model)
+
+
+@pytest.mark.parametrize(("backend", "resumes"), [("zero3", True), ("ddp", False)])
+def test_a_trainer_that_is_killed_in_mid_save_goes_on(tmp_path, backend, resumes):
+    steps, weights = run_ranks(framework, 2, backend, tmp_path / "stock", False)[0]
+    options = {"background": True, "resume": not resumes, "keep_last": 2}
+    with pytest.raises(RanksFailed):
+        run_ranks(installed, 2, framework, backend, tmp_path / "run", resumes, 8, **options)
+    (left, resumed), _ = run_ranks(installed, 2, framework, backend, tmp_path / "run", resumes, **options)[0]
+    assert left == steps * 6 // 10
+    assert_same_tensors(resumed, weights)
+    assert names_in(tmp_path / "run") == ["checkpoint-8", "checkpoint-10"]
+
+
+def with_its_own_callback(root, is_added_later):
+    trainer = new_trainer("ddp", root, callback=None if is_added_later else {"mirror": root / "own"}, max_steps=4)
+    if is_added_later:
+        trainer.add_callback(CheckpointCallback(trainer, mirror=root / "own"))
+    trainer.train()
+
+
+@pytest.mark.parametrize("is_added_later", [False, True])
+def test_the_scripts_own_callback_wins(tmp_path, is_added_later):
+    _, log = run_ranks(installed, 2, with_its_own_callback, tmp_path, is_added_later, mirror=tmp_path / "other")[0]
+    assert (names_in(tmp_path / "own"), (tmp_path / "other").exists()) == (["checkpoint-4"], False)
+    assert sum("Saved step" in line for line in log) == 1
+
+
+@pytest.mark.parametrize("options", [{"keep_first": 1}, {"keep_last": 0}, {"background": "later"}])
+def test_wrong_options_are_refused_at_once(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        accel_ckpt.install(**options)
