@@ -3,9 +3,10 @@
 import io
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from accel_ckpt.errors import COPY_AGAIN, CheckpointError, Kind, damaged, describe_os_error, reporting_os_errors
 
@@ -13,8 +14,47 @@ BLOCK = 1 << 20
 """Bytes read at a time: small enough to be checksummed and written while still in the CPU's cache."""
 
 
+class Span(NamedTuple):
+    """A range that is about to be read."""
+
+    file: "Location"
+    start: int
+    stop: int
+    data: int
+    """How many of its bytes. The rest are headers and padding."""
+    first: float
+    last: float
+    """When its start and its end will be needed, on any scale that the spans of one plan share."""
+
+
+class Planner(ABC):
+    """Fetches ahead for the files of one server."""
+
+    @abstractmethod
+    def expecting(self, spans: Iterable[Span]) -> AbstractContextManager[None]: ...
+
+
+@contextmanager
+def expecting(spans: Iterable[Span]) -> Iterator[None]:
+    """Says what the block will read. It is only a hint: any read gives the same bytes without it."""
+    planned: dict[Planner, list[Span]] = {}
+    for span in spans:
+        if planner := span.file.planner:
+            planned.setdefault(planner, []).append(span)
+    with ExitStack() as stack:
+        while planned:
+            planner = next(iter(planned))
+            stack.enter_context(planner.expecting(planned.pop(planner)))
+        yield
+
+
 class Location(ABC):
     """A read-only path. It holds no open file, so a checkpoint may have more shards than a process may open."""
+
+    @property
+    def planner(self) -> Planner | None:
+        """None where a read costs no round trip."""
+        return None
 
     @property
     @abstractmethod
@@ -51,12 +91,9 @@ class Location(ABC):
 
     def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
         """Streams a range through one buffer, which the next block overwrites."""
-        return self._blocks(start, stop, BLOCK)
-
-    def _blocks(self, start: int, stop: int | None, length: int) -> Iterator[memoryview]:
         stop = self.size() if stop is None else stop
-        buffer = memoryview(bytearray(min(length, max(stop - start, 0))))
-        for offset in range(start, stop, length):
+        buffer = memoryview(bytearray(min(BLOCK, max(stop - start, 0))))
+        for offset in range(start, stop, BLOCK):
             block = buffer[: stop - offset]
             self.read_into(offset, block)
             yield block

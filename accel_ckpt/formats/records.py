@@ -2,6 +2,7 @@
 
 import re
 import threading
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -9,7 +10,7 @@ from zlib_ng import zlib_ng
 
 from accel_ckpt.dtypes import Array, DType, bytes_of
 from accel_ckpt.errors import DamageError, Problem, damaged
-from accel_ckpt.location import Location
+from accel_ckpt.location import Location, Span, expecting
 from accel_ckpt.view import LazyTensor
 
 _HOLE = re.compile(rb"\0{64,}")
@@ -27,6 +28,10 @@ class Record:
     @property
     def offset(self) -> int:
         return self._offset
+
+    def span(self, first: float, last: float) -> Span:
+        """Known without a read."""
+        return Span(self.file, self._offset, self._offset + self.size, self.size, first, last)
 
     def read_into(self, start: int, buffer: memoryview) -> None:
         self.file.read_into(self.offset + start, buffer)
@@ -102,6 +107,56 @@ class Stored(LazyTensor):
         self.record.read_into(start * self.dtype.itemsize, bytes_of(out))
 
 
+class Enclosed(LazyTensor):
+    """A tensor in an archive of its own. `checking` leaves it closed, since opening it costs a remote file requests."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def tally(self, is_on: bool) -> None:
+        """While it is on, what the archive holds must go through `tallied` when it is opened."""
+
+    @abstractmethod
+    def is_closed(self) -> bool: ...
+
+    @abstractmethod
+    def span(self, first: float, last: float) -> Span:
+        """Of the whole archive."""
+
+
+def tallied(opened: LazyTensor) -> None:
+    _set_tallies(records_of([opened]), True)
+
+
+def _set_tallies(parts: Iterable[Record | Enclosed], is_on: bool) -> None:
+    for part in parts:
+        if isinstance(part, Record):
+            part.tally = _Tally() if is_on and part.crc is not None else None
+        else:
+            part.tally(is_on)
+
+
+def _parts_of(tensor: LazyTensor) -> Iterator[Record | Enclosed]:
+    if isinstance(tensor, Stored):
+        yield tensor.record
+    elif isinstance(tensor, Enclosed) and tensor.is_closed():
+        yield tensor
+    else:
+        for source in tensor.sources():
+            yield from _parts_of(source)
+
+
+def _turns(tensors: Iterable[LazyTensor]) -> dict[Record | Enclosed, tuple[int, int]]:
+    """For what they are read from: how many of their bytes come before its first use, and up to its last."""
+    turns: dict[Record | Enclosed, tuple[int, int]] = {}
+    done = 0
+    for tensor in tensors:
+        turn = done, (done := done + tensor.nbytes)
+        for part in _parts_of(tensor):
+            turns[part] = (turns[part][0], done) if part in turns else turn
+    return turns
+
+
 def records_of(tensors: Iterable[LazyTensor]) -> list[Record]:
     below = ([tensor.record] if isinstance(tensor, Stored) else records_of(tensor.sources()) for tensor in tensors)
     return list(dict.fromkeys(record for records in below for record in records))
@@ -121,20 +176,25 @@ def file_holding(tensor: LazyTensor, index: int) -> Location:
 
 @contextmanager
 def checking(tensors: Iterable[LazyTensor]) -> Iterator[None]:
-    """Proves by CRC, when the block ends, what it read of these tensors, without reading it twice."""
-    records = [record for record in records_of(tensors) if record.crc is not None]
-    for record in records:
-        record.tally = _Tally()
+    """Proves by CRC, when the block ends, what it read of these tensors, without reading it twice.
+
+    Remote files fetch ahead, on the guess that the block reads all of the tensors, in this order.
+    """
+    turns = _turns(tensors)
+    _set_tallies(turns, True)
+    records: list[Record] = []
     try:
-        yield
-        problems: dict[str, Problem] = {}
-        for record in records:
-            try:
-                record.check()
-            except DamageError as error:
-                problems.setdefault(str(record.file), error.problems[0])
+        with expecting(part.span(*turn) for part, turn in turns.items()):
+            yield
+            problems: dict[str, Problem] = {}
+            for part in turns:
+                records += (own := [part] if isinstance(part, Record) else records_of([part]))
+                for record in own:
+                    try:
+                        record.check()
+                    except DamageError as error:
+                        problems.setdefault(str(record.file), error.problems[0])
         if problems:
             raise DamageError(*problems.values())
     finally:
-        for record in records:
-            record.tally = None
+        _set_tallies([*turns, *records], False)

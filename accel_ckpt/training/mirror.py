@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Collection
+import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -12,10 +12,10 @@ from accel_ckpt.location import LocalPath
 from accel_ckpt.store.folder import State, state_of
 from accel_ckpt.store.lineage import Line
 from accel_ckpt.store.remote.base import without_secrets
-from accel_ckpt.store.remote.mirror import Mirror
+from accel_ckpt.store.remote.mirror import Mirror, Share
 from accel_ckpt.training.at_exit import before_exit
 from accel_ckpt.training.cluster import watchdog
-from accel_ckpt.training.cluster.nodes import Nodes
+from accel_ckpt.training.cluster.nodes import PATIENCE_SECONDS, Nodes
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.cluster.rounds import UPLOADING
 from accel_ckpt.training.log import logger
@@ -28,8 +28,16 @@ _NEWS_SECONDS = 0.2
 
 class Upload(NamedTuple):
     folder: Path
-    ranks: Collection[int]
-    world: int
+    share: Share
+    is_leader: bool
+    """Whether this rank committed it, and so sees it at once."""
+
+
+class _Backlog(NamedTuple):
+    held: set[str]
+    is_behind: bool
+    """Whether the joint upload has yet to end."""
+    job: str
 
 
 class _Overtaken(CheckpointError):
@@ -37,7 +45,11 @@ class _Overtaken(CheckpointError):
 
 
 class Uploads:
-    """One thread on each node's first rank. The newest checkpoint goes first."""
+    """One thread on each rank, for that rank's files. The newest checkpoint goes first.
+
+    Over a slow link, ranks would each skip other checkpoints and complete none. So one at a time is the joint upload,
+    which no rank skips.
+    """
 
     def __init__(self, mirror: Mirror, cluster: Cluster) -> None:
         self.mirror, self._cluster = mirror, cluster
@@ -46,25 +58,50 @@ class Uploads:
         self._current: Upload | None = None
         self._last: Upload | None = None
         """Until it has arrived, or its failure has been raised."""
+        self._joint: Upload | None = None
+        self._held_by_others: set[str] = set()
+        self._job = uuid.uuid4().hex[:12]
         self._line: Line | None = None
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
-        self._news_at, self._is_used = 0.0, False
+        self._is_overtaken = False
+        self._news_at, self._is_used, self._is_leader = 0.0, False, True
 
     def holds(self, folder: Path) -> bool:
         """Whether retention must leave it. A failed one is not held, or an outage would fill the disk."""
+        return folder.name in self._held_by_others or folder in self._held()
+
+    def _held(self) -> set[Path]:
         with self._lock:
-            return any(upload and upload.folder == folder for upload in (self._current, *self._waiting[-_HELD:]))
+            return {upload.folder for upload in (self._current, self._joint, *self._waiting[-_HELD:]) if upload}
 
     def send(self, folder: Path, nodes: Nodes) -> None:
-        """A collective, which returns once the upload has started."""
-        nodes.each("save_state", lambda: self.add(Upload(folder, nodes.own, nodes.cluster.world)))
+        """A collective, which returns once the upload has started on all ranks."""
 
-    def add(self, upload: Upload) -> None:
+        def own() -> _Backlog:
+            with self._lock:  # The new one is about to take a place among those that wait.
+                earlier = [upload for upload in self._waiting if upload.folder != folder]
+                held = (self._current, self._joint, *earlier[1 - _HELD :])
+                return _Backlog({upload.folder.name for upload in held if upload}, bool(self._joint), self._job)
+
+        def merge(all_: list[_Backlog]) -> _Backlog:
+            held = {name for backlog in all_[1:] for name in backlog.held}
+            return _Backlog(held, any(backlog.is_behind for backlog in all_), all_[0].job)
+
+        cluster = nodes.cluster
+        backlog = cluster.agree("save_state", own, merge)
+        if cluster.world == self._cluster.world:
+            self._held_by_others, self._is_leader = backlog.held, nodes.is_leader
+        upload = Upload(folder, Share(cluster.rank, cluster.world, backlog.job), nodes.is_leader)
+        cluster.agree("save_state", lambda: self._add(upload, is_joint=not backlog.is_behind))
+
+    def _add(self, upload: Upload, is_joint: bool) -> None:
         with self._lock:
             self._failed.pop(upload.folder, None)
             self._waiting = [*(other for other in self._waiting if other.folder != upload.folder), upload]
             self._last = upload
+            if is_joint or (self._joint and self._joint.folder == upload.folder):
+                self._joint = upload
         self._start()
         before_exit(self.finish)
 
@@ -87,18 +124,23 @@ class Uploads:
                 self._thread.start()
 
     def wait(self) -> None:
-        """Also for other nodes' uploads, or this rank would run ahead into a collective with a watchdog."""
+        """Also for other ranks' uploads, or this rank would run ahead into a collective with a watchdog."""
+        if self._wait_for_own():
+            with suppress(watchdog.StallError):  # Rank 0 has left, which it does only once nobody uploads.
+                self._wait_for_other_ranks()
+            self._held_by_others = set()
+
+    def _wait_for_own(self) -> bool:
         self._start()
         if thread := self._thread:
             try:
                 watchdog.join(thread, self._cluster.timeout)
             except CheckpointError as error:
                 logger.warning(f"Not waiting any longer for the mirror. {error}")
-                return
-        with suppress(watchdog.StallError):  # Rank 0 has left, which it does only once nobody uploads.
-            self._wait_for_other_nodes()
+                return False
+        return True
 
-    def _wait_for_other_nodes(self) -> None:
+    def _wait_for_other_ranks(self) -> None:
         progress, since = None, time.monotonic()
         while self._cluster.tally(UPLOADING) and time.monotonic() - since < self._cluster.timeout:
             if progress != (progress := self._cluster.tally(_PROGRESS)):
@@ -106,8 +148,10 @@ class Uploads:
             time.sleep(_NEWS_SECONDS / 4)
 
     def finish(self) -> None:
-        if self._is_used:
+        if self._is_used and self._is_leader:
             self.wait()
+        elif self._is_used:
+            self._wait_for_own()
         self.require_arrival()
 
     def require_arrival(self) -> None:
@@ -128,11 +172,18 @@ class Uploads:
                     self._current = self._thread = None
                     self._cluster.tally(UPLOADING, -1)
                     return
-                self._current = upload = self._waiting.pop()
+                joint = None if self._is_overtaken else self._joint
+                self._current = upload = joint if joint and joint in self._waiting else self._waiting[-1]
+                self._waiting.remove(upload)
             try:
-                # One that had to wait may have been pruned since.
-                if upload is self._last or state_of(LocalPath(upload.folder)) is State.COMPLETE:
-                    self.mirror.upload(LocalPath(upload.folder), upload.ranks, upload.world, self._advance)
+                deadline = time.monotonic() + PATIENCE_SECONDS * (upload is self._last and not upload.is_leader)
+                while (
+                    not (is_whole := state_of(LocalPath(upload.folder)) is State.COMPLETE)
+                    and time.monotonic() < deadline
+                ):
+                    time.sleep(_NEWS_SECONDS)
+                if is_whole or upload is self._last:  # One that had to wait may have been pruned since.
+                    self.mirror.upload(LocalPath(upload.folder), upload.share, self._advance)
                 with self._lock:
                     self._last = None if self._last is upload else self._last
             except Exception as error:
@@ -140,6 +191,8 @@ class Uploads:
                     self._failed[upload.folder] = upload, (reason := without_secrets(error))
                 if not isinstance(error, _Overtaken):
                     logger.warning(f"{upload.folder} is not mirrored yet; the next save tries again. {reason}")
+            with self._lock:
+                self._joint = None if self._joint is upload else self._joint
 
     def _send_line(self) -> None:
         if line := self._line:
@@ -155,4 +208,6 @@ class Uploads:
             self._news_at = time.monotonic()
             self._cluster.tally(_PROGRESS, 1)
             if self._last in self._waiting and self._cluster.is_terminating():
-                raise _Overtaken
+                self._is_overtaken = True
+        if self._is_overtaken and self._last in self._waiting:
+            raise _Overtaken

@@ -18,7 +18,7 @@ import torch
 import accel_ckpt
 from accel_ckpt import CheckpointManager
 from accel_ckpt.store.remote import base as remote
-from accel_ckpt.store.remote import transfer
+from accel_ckpt.store.remote import buckets, transfer
 from accel_ckpt.store.remote.addresses import locate
 from tests.support import files
 from tests.support.command import command
@@ -120,7 +120,9 @@ def test_a_download_goes_on_where_it_broke_and_a_bad_file_is_never_kept(tmp_path
 WEIGHTS = "dcp-torch-w2/weights.safetensors"
 
 
-def test_connections_are_reused_but_not_by_a_forked_process():
+def test_connections_are_reused_but_not_by_a_forked_process(monkeypatch):
+    for name, value in {"EDGE": 1, "_SMALL": 0, "_MARGIN": 0}.items():  # So that each read is a request.
+        monkeypatch.setattr(remote, name, value)
     with web_server(DATA) as server:
         file = locate(f"{server.url}/{WEIGHTS}")
         assert b"".join(file.read(start, 10) for start in range(0, 100, 10)) == (DATA / WEIGHTS).read_bytes()[:100]
@@ -128,7 +130,7 @@ def test_connections_are_reused_but_not_by_a_forked_process():
         child = multiprocessing.get_context("fork").Process(target=file.read, args=(0, 10))
         child.start()
         child.join(30)
-        file.read(0, 10)
+        file.read(100, 10)
         assert child.exitcode == 0
         assert server.requests[0].client_port == server.requests[-1].client_port != server.requests[-2].client_port
 
@@ -228,6 +230,32 @@ def test_copies_to_and_from_a_bucket(tmp_path, saved, bucket):
     assert "Create the bucket first" in command("copy", source, "s3://no-such-bucket/step").err
 
 
+def test_a_large_file_goes_up_in_parallel_parts_and_appears_whole_or_not_at_all(bucket, monkeypatch):
+    import s3fs
+
+    monkeypatch.setattr(buckets, "_PART", 5 << 20)
+    content, call, meeting = os.urandom(11 << 20), s3fs.S3FileSystem.call_s3, threading.Barrier(3, timeout=10)
+
+    def together(files, method, **options):
+        meeting.wait() if method == "upload_part" and options["Key"] == "whole" else None
+        return call(files, method, **options)
+
+    def blocks(then=None):
+        yield from (content[start : start + (1 << 20)] for start in range(0, len(content), 1 << 20))
+        if then:
+            raise then
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "call_s3", together)
+    transfer.put(locate(f"{bucket}/whole"), blocks, len(content))
+    with pytest.raises(accel_ckpt.CheckpointError, match="fails its checksum"):
+        transfer.put(
+            locate(f"{bucket}/bad"), lambda: blocks(accel_ckpt.CheckpointError("fails its checksum")), 11 << 20
+        )
+    files = s3fs.S3FileSystem(skip_instance_cache=True)
+    assert (locate(bucket).names(), files.list_multipart_uploads(bucket.removeprefix("s3://"))) == (["whole"], [])
+    assert files.cat_file(f"{bucket}/whole") == locate(f"{bucket}/whole").read(0, len(content)) == content
+
+
 def test_a_listing_of_over_a_thousand_keys(saved, bucket):
     import s3fs
 
@@ -241,10 +269,10 @@ def train_with_a_mirror(root, mirror, environment, die_at=None):
     job = Job("zero3", model={"width": 700})
     put, weights = transfer.put, []
 
-    def dying_put(target, blocks):
-        if f"checkpoint-{die_at}/" in str(target) and target.name == SHARD:
+    def dying_put(target, *rest):
+        if f"checkpoint-{die_at}/" in str(target) and target.name == SHARD.replace("rank_1", "rank_0"):
             os._exit(9)
-        put(target, blocks)
+        put(target, *rest)
 
     mock.patch.object(transfer, "put", dying_put).start()
     with CheckpointManager(job.accelerator, root, mirror=mirror, keep_last=1, background=True) as manager:

@@ -10,7 +10,7 @@ from accel_ckpt.errors import DamageError, Kind, UnsupportedError, damaged, esca
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.records import Record
-from accel_ckpt.location import Location
+from accel_ckpt.location import Location, Span
 
 LOCAL_MAGIC, ENTRY_MAGIC, END_MAGIC = b"PK\3\4", b"PK\1\2", b"PK\5\6"
 END64_MAGIC, LOCATOR_MAGIC, DESCRIPTOR_MAGIC = b"PK\6\6", b"PK\6\7", b"PK\7\x08"
@@ -19,6 +19,8 @@ ENTRY = struct.Struct("<4s6H3I5H2I")
 END = struct.Struct("<4s4H2IH")
 END64 = struct.Struct("<4sQ2H2I4Q")
 LOCATOR = struct.Struct("<4sIQI")
+_USUAL_EXTRA = 128
+"""torch pads a header so that the data is aligned to 64 bytes."""
 OVERFLOW = 0xFFFFFFFF
 """In a 32-bit field: the real value is in the zip64 extension."""
 
@@ -31,6 +33,10 @@ class ZipRecord(Record):
     def __init__(self, file: Location, name: str, header: int, size: int, crc: int | None) -> None:
         super().__init__(file, name, -1, size, crc)
         self.header = header
+
+    def span(self, first: float, last: float) -> Span:
+        stop = self.header + LOCAL.size + len(self.name) + _USUAL_EXTRA + self.size
+        return Span(self.file, self.header, stop, self.size, first, last)
 
     @property
     def offset(self) -> int:

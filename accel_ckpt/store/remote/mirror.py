@@ -1,11 +1,9 @@
-"""A second place for a run's checkpoints. Nodes need no meeting: whichever finishes last writes the manifest."""
+"""A second place for a run's checkpoints. Ranks need no meeting: whichever finishes last writes the manifest."""
 
-import json
-from collections.abc import Collection
 from functools import partial
+from typing import NamedTuple
 
 from accel_ckpt.errors import CheckpointError, unless_damaged
-from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import disk
@@ -20,6 +18,16 @@ from accel_ckpt.store.remote.base import without_secrets
 from accel_ckpt.store.run_folder import RunEntry, base_name, list_run
 
 _CLAIM = ".accel_ckpt.uploading."
+_BEGUN, _RECEIPT = ".accel_ckpt.begun.", ".accel_ckpt.uploaded."
+
+
+class Share(NamedTuple):
+    """One rank's part of an upload: the files that it wrote."""
+
+    rank: int
+    world: int
+    job: str
+    """The same on all ranks. What an earlier job left half-uploaded counts for nothing, and may be written over."""
 
 
 class Mirror:
@@ -43,31 +51,32 @@ class Mirror:
         if not (file := self.location() / name).is_file():
             transfer.put(file, lambda: [content])
 
-    def upload(self, folder: Location, ranks: Collection[int], world: int, advance: ProgressCallback) -> None:
-        """The files of these ranks, if the mirror lacks them."""
+    def upload(self, folder: Location, share: Share, advance: ProgressCallback) -> None:
+        """A rank's files, if the mirror lacks the checkpoint."""
         if isinstance(place := self.location(), LocalPath):
             disk.make_folder(place.path)
             abilities_of(place.path)
         folder = pinned(folder)
         manifest = read_manifest(folder)
-        name = self._claim_name(base_name(folder.name), manifest)
+        name = self._claim_name(base_name(folder.name), manifest, share.job)
         if name is None:
             return
-        receipt = f".accel_ckpt.uploaded.{manifest.id}.{min(ranks)}"
-        files = {n: r for n, r in transfer.files_of(folder).items() if (r.rank if r else 0) % world in ranks}
+        files = {n: r for n, r in transfer.files_of(folder).items() if (r.rank if r else 0) % share.world == share.rank}
         transfer.upload(folder, files, target := self.location() / name, advance)
-        transfer.put(target / receipt, lambda: [json.dumps(dict.fromkeys(files)).encode()])
-        target = self.location() / name
-        receipts = [other for other in target.names() if other.startswith(receipt.rpartition(".")[0])]
-        if manifest.files.keys() <= {file for other in receipts for file in read_json(target / other)}:
-            transfer.put(target / MANIFEST, lambda: [manifest.to_bytes()])
+        receipt = f"{_RECEIPT}{manifest.id}.{share.job}.{share.world}."
+        transfer.put(target / f"{receipt}{share.rank}", lambda: [b""])
+        if {f"{receipt}{rank}" for rank in range(share.world)} <= set(target.names()):
+            transfer.put_shared(target / MANIFEST, manifest.to_bytes())
 
-    def _claim_name(self, name: str, manifest: Manifest) -> str | None:
+    def _claim_name(self, name: str, manifest: Manifest, job: str) -> str | None:
         """None if it is there already. Nothing is ever replaced, so a name that is taken gets a suffix."""
         claim = _CLAIM + (f"{manifest.lineage.run}.{manifest.lineage.place}" if manifest.lineage else "")
+        begun = f"{_BEGUN}{job}.{manifest.id}"
 
-        def is_another_runs(choice: str) -> bool:
-            return any(other.startswith(_CLAIM) and other != claim for other in (self.location() / choice).names())
+        def is_taken(folder: Location) -> bool:
+            """By another run, or by another save of this job, which a slower rank may yet complete."""
+            rivals = (other for other in folder.names() if other.startswith((_CLAIM, f"{_BEGUN}{job}.")))
+            return begun not in folder.names() and any(other != claim for other in rivals)
 
         for choice in (name, longer := f"{name}.{manifest.id[:8]}"):
             folder = self.location() / choice
@@ -75,9 +84,12 @@ class Mirror:
                 found = unless_damaged(partial(read_manifest, folder))  # If it is beyond reading, the name is taken.
                 if found and found.id == manifest.id:
                     return None
-            elif choice == longer or not is_another_runs(choice):
+            elif choice == longer or not is_taken(folder):
+                if begun in folder.names():
+                    return choice
                 transfer.begin_upload(folder)
-                transfer.put(folder / claim, lambda: [b""])
-                if choice == longer or not is_another_runs(choice):  # Two runs may have come at the same instant.
+                transfer.put_shared(folder / claim, b"")
+                if choice == longer or not is_taken(folder):  # Two runs may have come at the same instant.
+                    transfer.put_shared(folder / begun, b"")
                     return choice
         raise CheckpointError(f"{self}/{longer} holds another checkpoint, or a damaged manifest. Move it away.")

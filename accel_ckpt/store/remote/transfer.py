@@ -3,8 +3,9 @@
 import json
 import os
 import re
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 
 import xxhash
@@ -16,17 +17,19 @@ from accel_ckpt.formats.torch_archive.zips import LOCAL_MAGIC
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import commit, disk
-from accel_ckpt.store.abilities import abilities_of
+from accel_ckpt.store.abilities import abilities_of, known_abilities
 from accel_ckpt.store.checksums import Digest, check_file, is_needed
 from accel_ckpt.store.folder import MANIFEST, MARK, State, committed_files, read_manifest, state_of
 from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.store.remote.addresses import Address, is_url, local_path
+from accel_ckpt.store.remote.tasks import side_by_side
 from accel_ckpt.store.resaved import WEIGHTS_FILES
 from accel_ckpt.store.sidecar import SIDECARS
 
 Files = Mapping[str, FileRecord | None]
 """With a record where a manifest vouches for the file."""
 DOWNLOADS = ".accel_ckpt.download"
+_FILES_AT_ONCE = 4
 _ARCHIVE_END = 1 << 16
 _WRITTEN_BY_STOCK = re.compile(
     r".*(\.safetensors|\.distcp|_states\.pt)"
@@ -125,18 +128,32 @@ def _is_torch_archive(file: Location) -> bool:
     return file.name.endswith(TORCH_SUFFIXES) and file.read(0, min(file.size(), 4)) == LOCAL_MAGIC
 
 
-def put(target: Location, blocks: Callable[[], Iterable[bytes | memoryview]]) -> None:
-    """The file appears whole or not at all."""
+def put(target: Location, blocks: Callable[[], Iterable[bytes | memoryview]], size: int = 0) -> None:
+    """The file appears whole or not at all. Given its `size`, a large one goes in parallel parts."""
     if isinstance(target, LocalPath):
         disk.write_atomically(target.path, blocks())
     elif hasattr(target, "write"):
-        target.write(blocks)
+        target.write(blocks, size)
     else:
         raise UsageError(f"{target} is on a web server, which can only be read. Use a bucket or a folder.")
 
 
+def put_shared(target: Location, content: bytes) -> None:
+    """As `put`, for a file that several ranks may write at once, each with the same content."""
+    if not isinstance(target, LocalPath):
+        return put(target, lambda: [content])
+    disk.make_folder(folder := target.path.parent)
+    if (known := known_abilities(folder)) and not known.renames_files:
+        with suppress(FileExistsError):
+            disk.write_new(target.path, content)
+    else:
+        disk.write_new(own := folder / f".accel_ckpt.{uuid.uuid4().hex}.partial", content)
+        disk.move(own, target.path)
+    return disk.flush(folder)
+
+
 def begin_upload(target: Location) -> None:
-    put(target / MARK, lambda: [json.dumps({"delete": []}).encode()])
+    put_shared(target / MARK, json.dumps({"delete": []}).encode())
 
 
 def upload(source: Location, files: Files, target: Location, advance: ProgressCallback) -> None:
@@ -152,8 +169,14 @@ def upload(source: Location, files: Files, target: Location, advance: ProgressCa
         if record and not is_same and (problem := check_file(source, name, {name: record})):
             raise DamageError(problem)
 
-    for name, record in files.items():
-        put(target / name, lambda name=name, record=record: checked_blocks(name, record))  # type: ignore[misc]
+    def send(name: str) -> None:
+        put(target / name, lambda: checked_blocks(name, files[name]), (source / name).size())
+
+    if isinstance(target, LocalPath):  # A disk gains nothing from several streams.
+        for name in files:
+            send(name)
+    else:
+        side_by_side(send, files, _FILES_AT_ONCE)
 
 
 def folder_for(address: Address) -> Path:

@@ -8,10 +8,10 @@ import re
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any
+from typing import Any, Self
 from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
 import requests
@@ -21,9 +21,11 @@ from accel_ckpt.errors import UsageError, damaged
 from accel_ckpt.formats import limits
 from accel_ckpt.location import BLOCK, stays_inside
 from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST
+from accel_ckpt.store.remote import base
 from accel_ckpt.store.remote.base import Remote, TransferError, Transient, refusal
 
 _TIMEOUT_SECONDS = 60
+_CHUNK = BLOCK // 2
 _WORTH_DRAINING = 1 << 16
 """Reading this many unwanted bytes is cheaper than a new connection."""
 _LINK = re.compile(r"""href=["']([^"'?#]+)["']""", re.IGNORECASE)
@@ -41,7 +43,7 @@ class _Connections(requests.adapters.HTTPAdapter):
 @cache
 def _connections(process: int) -> _Connections:
     """Threads share a pool, but a forked process must not share its parent's sockets."""
-    return _Connections(pool_maxsize=32)
+    return _Connections(pool_maxsize=128)
 
 
 class WebPath(Remote):
@@ -104,13 +106,17 @@ class WebPath(Remote):
 
     def _look(self) -> int | None:
         try:
-            with self._get((0, 1)) as response:
+            with self._get((0, base.EDGE)) as response:
                 is_page = _is_html(response) and not re.search(r"\.[a-z]\w*$", self.name)
                 if urlsplit(response.url).path.endswith("/") or (is_page and self._path not in self._listed_files):
                     return -1
                 total = response.headers.get("Content-Range", "").rpartition("/")[2]
                 total = total if response.status_code == 206 else response.headers.get("Content-Length", "")
-                return int(total) if total.isdigit() else self._keep_whole(response)
+                if not total.isdigit():
+                    return self._keep_whole(response)
+                if response.status_code == 206:
+                    self._keep_start(b"".join(_receive(response, 0, min(int(total), base.EDGE))))
+                return int(total)
         except _Absent as absent:
             if absent.args[0] == 416:
                 return 0
@@ -135,6 +141,9 @@ class WebPath(Remote):
             with suppress(_Absent), (self / name)._get() as response:
                 content = response.raw.read(limits.JSON_BYTES)
                 paths.append(name)
+                if response.headers.get("Content-Length") == str(len(content)):
+                    (self / name)._keep_start(content)
+                    self._kinds[f"{self._path}/{name}"] = len(content)
                 with suppress(ValueError, LookupError, TypeError, RecursionError):
                     paths += filter(stays_inside, map(str, json.loads(content)["files"]))
         below: dict[str, set[str]] = {}
@@ -150,23 +159,29 @@ class WebPath(Remote):
     def names(self) -> list[str]:
         return [] if self._path in self._listed_files else super().names()
 
-    def _fetch(self, offset: int, buffer: memoryview) -> None:
+    def _fetch(self, offset: int, count: int) -> Iterator[bytes]:
         try:
             if self._path not in self._whole:
-                with self._get((offset, offset + len(buffer))) as response:
+                with self._get((offset, offset + count)) as response:
                     if response.status_code == 206:
-                        return _receive(response, offset, buffer)
+                        yield from _receive(response, offset, count)
+                        return
                     self._keep_whole(response)
         except _Absent:
             if self._path in self._refused:
                 raise refusal(self, self._refused[self._path]) from None
             raise damaged(self, "has gone from the server, or has shrunk") from None
-        with self._lock:
-            self._whole[self._path].seek(offset)
-            if self._whole[self._path].readinto(buffer) < len(buffer):
-                del self._whole[self._path]
+        copy = self._whole.get(self._path)
+        for start in range(offset, offset + count, BLOCK):
+            wanted = min(BLOCK, offset + count - start)
+            if not copy or len(chunk := os.pread(copy.fileno(), wanted, start)) < wanted:
+                self._whole.pop(self._path, None)
                 raise Transient("the server sent less than the size that it had given")
-        return None
+            yield chunk
+
+    def _ask_series(self, question: Hashable, ask: Callable[[Self], object]) -> None:
+        if not self._whole:  # Without range requests, a wrong guess would cost a whole file.
+            super()._ask_series(question, ask)
 
     def _keep_whole(self, response: requests.Response) -> int:
         with self._lock:
@@ -177,11 +192,13 @@ class WebPath(Remote):
             return self._whole[self._path].seek(0, os.SEEK_END)
 
 
-def _receive(response: requests.Response, offset: int, buffer: memoryview) -> None:
+def _receive(response: requests.Response, offset: int, count: int) -> Iterator[bytes]:
     if not response.headers.get("Content-Range", "").startswith(f"bytes {offset}-"):
         raise Transient("the server sent another range than was asked for")
-    if (done := response.raw.readinto(buffer)) < len(buffer):
-        raise Transient(f"the connection ended after {done:,} of {len(buffer):,} bytes")
+    for done in range(0, count, _CHUNK):
+        if len(chunk := response.raw.read(wanted := min(_CHUNK, count - done))) < wanted:
+            raise Transient(f"the connection ended after {done + len(chunk):,} of {count:,} bytes")
+        yield chunk
 
 
 def _is_html(response: requests.Response) -> bool:
