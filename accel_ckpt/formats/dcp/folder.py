@@ -12,10 +12,11 @@ from accel_ckpt.formats import limits
 from accel_ckpt.formats.names import METADATA
 from accel_ckpt.formats.optimizers import add_state, options_of
 from accel_ckpt.formats.placeholders import refuse_placeholder
+from accel_ckpt.formats.records import Enclosed, tallied
 from accel_ckpt.formats.torch_archive.pickles import UnknownObject, unpickle
 from accel_ckpt.formats.torch_archive.read import TorchFile, read_archive
 from accel_ckpt.formats.torch_archive.zips import read_directory
-from accel_ckpt.location import Location, inside
+from accel_ckpt.location import Location, Span, inside
 from accel_ckpt.tiles import Chunk, Tiled
 from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, ParameterGroup, Shape
 
@@ -30,18 +31,21 @@ class Item(NamedTuple):
     offset: int
     length: int
 
+    def span(self, first: float, last: float) -> Span:
+        return Span(self.file, self.offset, self.offset + self.length, self.length, first, last)
+
     def open(self) -> TorchFile:
         return read_archive(self.file, read_directory(self.file, self.offset, self.length))
 
 
-class StoredChunk(Chunk):
+class StoredChunk(Chunk, Enclosed):
     """Its archive is opened when it is first read."""
 
-    __slots__ = ("_opened", "item")
+    __slots__ = ("_is_tallied", "_opened", "item")
 
     def __init__(self, corner: Shape, shape: Shape, dtype: DType, item: Item) -> None:
         LazyTensor.__init__(self, shape, dtype)
-        self.corner, self.item = corner, item
+        self.corner, self.item, self._is_tallied = corner, item, False
         self._opened: LazyTensor | None = None
 
     def fill(self, start: int, out: Array) -> None:
@@ -50,13 +54,24 @@ class StoredChunk(Chunk):
     def sources(self) -> Iterable[LazyTensor]:
         return (self._tensor(),)
 
+    def tally(self, is_on: bool) -> None:
+        self._is_tallied = is_on
+
+    def is_closed(self) -> bool:
+        return self._opened is None
+
+    def span(self, first: float, last: float) -> Span:
+        return self.item.span(first, last)._replace(data=self.nbytes)
+
     def _tensor(self) -> LazyTensor:
         if self._opened is None:
             found = self.item.open().value
             if not isinstance(found, LazyTensor) or (found.shape, found.dtype) != (self.shape, self.dtype):
                 wanted = f"{self.dtype} {list(self.shape)} that {METADATA} places at {self.item.offset:,}"
                 raise damaged(self.item.file, f"does not hold the {wanted}", kind=Kind.MIXED_UP)
-            self._opened = found
+            if self._is_tallied:
+                tallied(found)
+            self._opened = self._opened or found  # Another thread may be reading its own already.
         return self._opened
 
 

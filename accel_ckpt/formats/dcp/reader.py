@@ -9,6 +9,7 @@ from accel_ckpt.formats.dcp.folder import DcpFolder, read_dcp
 from accel_ckpt.formats.names import DCP_SUFFIX, METADATA
 from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.reader import Findings, Reader
+from accel_ckpt.location import expecting
 from accel_ckpt.view import Groups, ModelView
 
 
@@ -45,10 +46,12 @@ class DcpReader(Reader):
 
     def check(self, proved: Container[tuple[str, str]]) -> Findings:
         bad = {problem.file: problem for problem in self.problems()}
-        for item in self.folder.items:
-            try:
-                if str(item.file) not in bad:
-                    item.open().check()
-            except DamageError as error:
-                bad[str(item.file)] = error.problems[0]
+        items = [item for item in self.folder.items if str(item.file) not in bad]
+        with expecting(item.span(turn, turn + 1) for turn, item in enumerate(items)):
+            for item in items:
+                try:
+                    if str(item.file) not in bad:
+                        item.open().check()
+                except DamageError as error:
+                    bad[str(item.file)] = error.problems[0]
         return Findings(list(bad.values()), [str(self.location / METADATA)])
