@@ -5,7 +5,7 @@ import os
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import xxhash
@@ -144,8 +144,11 @@ def put_shared(target: Location, content: bytes) -> None:
         return put(target, lambda: [content])
     disk.make_folder(folder := target.path.parent)
     if (known := known_abilities(folder)) and not known.renames_files:
-        with suppress(FileExistsError):
+        try:
             disk.write_new(target.path, content)
+        except (FileExistsError, PermissionError):  # Mountpoint gives the second for a file that is there.
+            if not target.is_file():
+                raise
     else:
         disk.write_new(own := folder / f".accel_ckpt.{uuid.uuid4().hex}.partial", content)
         disk.move(own, target.path)
