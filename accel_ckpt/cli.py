@@ -1,6 +1,8 @@
 """The accel-ckpt command: arguments in, text out. Each command calls the public function of its name."""
 
+import atexit
 import dataclasses
+import gc
 import io
 import json
 import os
@@ -276,6 +278,8 @@ def _print_json(report: Any, **verdict: bool) -> None:
 
 def main() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy would start a thread for each core, and we use none.
+    gc.set_threshold(50_000)  # Imports make many objects and no garbage.
+    atexit.register(gc.freeze)  # Nor is there any need to look for garbage on the way out.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -103,6 +103,10 @@ class StridedView(LazyTensor):
         """Equal for two windows onto the same elements."""
         return self._source, self._offset, self.shape, self._strides
 
+    def whole_source(self) -> LazyTensor | None:
+        """The source, if this has all of its elements in their order."""
+        return self._source if self._strides is None and self.numel == self._source.numel else None
+
     def _gather(self, offset: int, shape: Shape, strides: Shape, start: int, out: Array) -> None:
         if _is_contiguous(shape, strides):
             self._source.fill(offset + start, out)

@@ -1,11 +1,12 @@
 """The command line against the stock converters, cp and cat. Whole processes, with the source in the page cache."""
 
+import json
 import os
 import shutil
 import subprocess
 import sys
 
-from .measure import ACCEL_CKPT, BIN, report, run_once, side_by_side
+from .measure import ACCEL_CKPT, BIN, report, side_by_side
 
 
 def workload(work, name, *recipe):
@@ -27,6 +28,7 @@ def convert(work, ram):
         "zero_to_fp32.py": [sys.executable, source / "zero_to_fp32.py", source, out, "--safe_serialization"],
         "accel-ckpt convert --config": ours(out, "--dtype", "float32", "--config", work / "config"),
     }
+    side_by_side({"cp": commands["cp"]}, out, 2)  # Warms the page cache and the RAM disk's pages.
     report("ZeRO-3 to float32, RAM disk", side_by_side(commands, out))
     commands = {"accel-ckpt convert": ours(work / "out", "--dtype", "float32")}
     commands["cp"] = ["cp", "-r", "--reflink=never", work / "fp32", work / "out"]
@@ -68,6 +70,10 @@ def memory(work, ram):
         commands = {"accel-ckpt convert": [ACCEL_CKPT, "convert", source, work / "out"]}
         report(f"{size} on {world} ranks, ulimit -n 256", side_by_side(commands, work / "out", 1, open_files=256))
         shutil.rmtree(source)
+    source = workload(work, "lora-1024", "lora", "1024")
+    commands = {"accel-ckpt convert": [ACCEL_CKPT, "convert", source, work / "out"]}
+    report("LoRA with 700 frozen tensors on 1,024 ranks", side_by_side(commands, work / "out", 1, open_files=256))
+    shutil.rmtree(source)
 
 
 def universal(work, ram):
@@ -95,17 +101,19 @@ def training(work, ram):
         subprocess.run([sys.executable, "-m", "benchmarks.training", size, work / "saved"], check=True)
 
 
-def remote(work, ram):
-    from tests.support.servers import web_server
-
-    workload(work, "zero3")
-    with web_server(work) as server:
-        command = [ACCEL_CKPT, "convert", f"{server.url}/zero3", ram / "remote", "--dtype", "float32"]
-        seconds = run_once(command).seconds
-        weights, fetched, server.sent = (ram / "remote/model.safetensors").stat().st_size, server.sent, 0
-        run_once([ACCEL_CKPT, "inspect", f"{server.url}/zero3"])
-    print(f"\nconvert over HTTP: {fetched / weights:.4f}x the weights, {seconds:.1f} s; inspect: {server.sent} bytes")
-    shutil.rmtree(ram / "remote")
+def stored_plan(work, ram):
+    """Our own checkpoint with its config, and the share of its copy that each rank wrote with convert_on="all"."""
+    source, out = workload(work, "ours"), ram / "out"
+    commands = {"accel-ckpt convert, ours with its config": [ACCEL_CKPT, "convert", source, out]}
+    commands["accel-ckpt convert, stock without one"] = [ACCEL_CKPT, "convert", workload(work, "zero3"), out]
+    commands["cp"] = ["cp", "-r", source / "unsharded/model", out]
+    report("ZeRO-3 to bfloat16 by the stored plan, RAM disk", side_by_side(commands, out))
+    files = json.loads((source / "accel_ckpt.unsharded.json").read_text())["files"]
+    parts = files["unsharded/model/model.safetensors"]["parts"]
+    print(
+        f'convert_on="all": the largest share is {max(parts) * len(parts) / sum(parts):.3f}/{len(parts)} of the bytes'
+    )
+    shutil.rmtree(source)
 
 
 def nodes(work, ram):

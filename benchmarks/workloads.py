@@ -1,5 +1,6 @@
 """The checkpoints that the benchmarks read. Run as a script, so that the measuring process stays small."""
 
+import io
 import re
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 
+from accel_ckpt import CheckpointManager
 from tests.support.jobs import Job
 from tests.support.ranks import run_ranks
 
@@ -37,6 +39,10 @@ def stock_checkpoint(folder, backend):
         job.module.config.save_pretrained(folder.parent / "config")
 
 
+def our_checkpoint(folder):
+    CheckpointManager(trained_job("400M").accelerator, convert_on="all").save_state(folder)
+
+
 def shapes_of(size):
     return {name: parameter.shape for name, parameter in llama(size, "meta").named_parameters()}
 
@@ -57,6 +63,28 @@ def synthetic_checkpoint(folder, shapes, world, part=0, **recorded):
         torch.save(
             {"optimizer_state_dict": optimizer}, folder / f"zero_pp_rank_{rank}_mp_rank_{part:02d}_optim_states.pt"
         )
+
+
+def lora_checkpoint(folder, world, trained=10, frozen=700):
+    """ZeRO-3's files, in which every rank has a fragment of each frozen tensor. They are alike, so links will do."""
+    shape = torch.Size([world, 4])
+    shapes = {f"layers.{index}.lora_A.weight": shape for index in range(trained)}
+    base = {f"layers.{index}.weight": shape for index in range(frozen)}
+    model = {
+        "module": {name: torch.empty(0).bfloat16() for name in shapes | base},
+        "param_shapes": [shapes],
+        "frozen_param_shapes": base,
+        "frozen_param_fragments": {name: torch.full([4], index).bfloat16() for index, name in enumerate(base)},
+        "dp_world_size": world,
+    }
+    optimizer = {"zero_stage": 3, "partition_count": world, "fp32_flat_groups": [torch.zeros(4 * trained)]}
+    folder.mkdir(parents=True)
+    for kind, state in (("model", model), ("optim", {"optimizer_state_dict": optimizer})):
+        first, *others = (folder / f"zero_pp_rank_{rank}_mp_rank_00_{kind}_states.pt" for rank in range(world))
+        torch.save(state, content := io.BytesIO())  # Or the archive would bear the first file's name.
+        first.write_bytes(content.getvalue())
+        for other in others:
+            other.hardlink_to(first)
 
 
 def autotp_checkpoint(folder, shapes, degree):
@@ -80,5 +108,9 @@ if __name__ == "__main__":
         synthetic_checkpoint(target, shapes_of(shape[0]), int(shape[1]))
     elif kind == "autotp":
         autotp_checkpoint(target, shapes_of(shape[0]), int(shape[1]))
+    elif kind == "lora":
+        lora_checkpoint(target, int(shape[0]))
+    elif kind == "ours":
+        run_ranks(our_checkpoint, 2, target, deadline=900)
     else:
         run_ranks(stock_checkpoint, 2, target, kind, deadline=900)

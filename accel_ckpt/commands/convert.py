@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 from accel_ckpt.checkpoint import checks, finite
-from accel_ckpt.checkpoint.configs import find_configs
+from accel_ckpt.checkpoint.configs import CONFIG, find_configs
 from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.dtypes import parse_dtype
@@ -17,9 +17,11 @@ from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import ADAPTER_STEM, OUTSIDE_ADAPTER, ExportPlan
 from accel_ckpt.export.rename import Renaming
 from accel_ckpt.export.state_names import under_state_names
+from accel_ckpt.export.stored import stored_plan
 from accel_ckpt.formats.names import LORA_STEM
 from accel_ckpt.formats.records import records_of
 from accel_ckpt.formats.zero.files import is_tag_folder
+from accel_ckpt.formats.zero.partitions import fragments_of
 from accel_ckpt.location import LocalPath
 from accel_ckpt.progress import progress
 from accel_ckpt.store.folder import State, read_manifest, state_of
@@ -64,7 +66,8 @@ def convert(
     """Writes a checkpoint's weights as a safetensors folder that `from_pretrained` loads.
 
     The weights are streamed, on the CPU and in one process. With a config, the folder is what `save_pretrained` would
-    write. Without one, the tensors keep the model's own names, and torch is not imported.
+    write. Without one, the tensors keep the model's own names. torch is imported only to apply a config that
+    accel_ckpt did not save, or to compute a tensor.
 
     Args:
         source: A checkpoint, a run's folder (for its newest complete checkpoint), a model's folder, a weights file,
@@ -128,7 +131,9 @@ def convert(
     else:
         if exclude_frozen_parameters:
             notes.append("The checkpoint marks no parameter as frozen, so none was left out.")
-        plan, weights = choose_plan(view, configs, wanted, notes, insist=config is not None, origin=origin)
+        has_own_config = saved.info and (configs.adapters or (saved.info / CONFIG).is_file())
+        stored = stored_plan(saved, notes) if has_own_config and config is None and rename is None else None
+        plan, weights = choose_plan(view, configs, wanted, notes, config is not None, origin, stored)
         if view.missing and plan.stem not in (ADAPTER_STEM, LORA_STEM):
             raise CheckpointError(
                 f"{escape(saved.location)} was saved without {first_few(view.missing)}: they were frozen and left out, "
@@ -163,7 +168,10 @@ def _outdated(plan: ExportPlan, view: ModelView, folder: Path) -> list[str]:
     beside = [*plan.files, *[OUTSIDE_ADAPTER] * (plan.stem in (ADAPTER_STEM, LORA_STEM))]
     names = [name for name in beside if (folder / name).exists()]
     names += [str(Path(below, name)) for below in plan.outputs for name in weights_files_in(folder / below, plan.stem)]
-    read = {Path(str(record.file)).resolve() for record in records_of(view.weights.values())}
+    sources = [
+        tensor for tensor in view.weights.values() if names and not fragments_of(tensor)
+    ]  # Those are in .pt files.
+    read = {Path(file).resolve() for file in {str(record.file) for record in records_of(sources)}}
     owned = read_manifest(LocalPath(folder)).files if state_of(LocalPath(folder)) is State.COMPLETE else {}
     if precious := [name for name in names if name in owned or (folder / name).resolve() in read]:
         raise UsageError(f"Converting into {escape(folder)} would replace the checkpoint's own {first_few(precious)}.")

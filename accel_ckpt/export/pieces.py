@@ -14,6 +14,8 @@ from accel_ckpt.view import LazyTensor, Shape, StridedView, cast
 
 Source: TypeAlias = "str | Piece | Join | Operation | Prompt | Constant"
 """A string is the name of a weight."""
+_EXPANDED = 1 << 28
+"""Zero strides would let a few elements pose as terabytes."""
 
 
 @dataclass(frozen=True)
@@ -78,6 +80,34 @@ def weights_of(source: Source) -> Iterator[str]:
     elif not isinstance(source, Constant):
         for part in (source.source,) if isinstance(source, Piece) else source.inputs:
             yield from weights_of(part)
+
+
+def needs_torch(source: Source) -> bool:
+    if isinstance(source, Piece):
+        return needs_torch(source.source)
+    return any(map(needs_torch, source.inputs)) if isinstance(source, Join) else isinstance(source, Operation | Prompt)
+
+
+def size_of(source: Source, shapes: Mapping[str, Shape]) -> int:
+    """Its elements. Raises ValueError or KeyError if it cannot be made from weights of these shapes."""
+    if isinstance(source, str):
+        return math.prod(shapes[source])
+    if isinstance(source, Constant):
+        return np.frombuffer(source.content, BY_NAME[source.dtype]).size
+    if isinstance(source, Piece):
+        numel, held = math.prod(source.shape), size_of(source.source, shapes)
+        last = source.offset + sum((n - 1) * stride for n, stride in zip(source.shape, source.strides, strict=True))
+        if min((source.offset, *source.shape, *source.strides)) < 0 or (numel and last >= held):
+            raise ValueError("a piece lies outside its source")
+        if numel > max(held, _EXPANDED):
+            raise ValueError("a piece is far larger than its source")
+        return numel
+    sizes = [size_of(piece, shapes) for piece in source.inputs]
+    if not isinstance(source, Join):
+        return source.numel
+    if not sizes or any(size and (source.rows < 1 or size % source.rows) for size in sizes):
+        raise ValueError("the inputs of a join do not have its rows")
+    return sum(sizes)
 
 
 def tensor_of(source: Source, weights: Mapping[str, LazyTensor]) -> LazyTensor:

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -9,10 +10,10 @@ from typing import Any, ClassVar
 
 from accel_ckpt.dtypes import BY_NAME, DType, is_castable
 from accel_ckpt.errors import UnsupportedError, as_damage, escape, first_few
-from accel_ckpt.export.pieces import Piece, tensor_of, weights_of
+from accel_ckpt.export.pieces import Piece, size_of, tensor_of, weights_of
+from accel_ckpt.export.ranges import ByteRange, ranges_of, whole_files_of
 from accel_ckpt.export.state_names import under_state_names
-from accel_ckpt.export.write import json_bytes, write_safetensors
-from accel_ckpt.formats.records import checking
+from accel_ckpt.export.write import WeightsFile, checking_the_rest, json_bytes
 from accel_ckpt.location import stays_inside
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store.disk import require_space, write_new
@@ -47,6 +48,30 @@ class ParameterIndex:
         other = [f"{n} is {list(s)}, not {list(self.shapes[n])}" for n, s in shapes.items() if s != self.shapes[n]]
         kinds = (("it lacks {}", lacking), ("it has {}, which the model lacks", extra), ("{}", other))
         return [sentence.format(first_few(names)) for sentence, names in kinds if names]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The files that plans make of their views, by their paths below the output's folder."""
+
+    weights: dict[str, WeightsFile] = field(default_factory=dict)
+    others: dict[str, bytes] = field(default_factory=dict)
+
+    @property
+    def tensors(self) -> list[LazyTensor]:
+        return [tensor for file in self.weights.values() for tensor in file.tensors.values()]
+
+    def add(self, folder: str, other: "Layout") -> None:
+        self.weights.update({str(Path(folder, name)): file for name, file in other.weights.items()})
+        self.others.update({str(Path(folder, name)): content for name, content in other.others.items()})
+
+    def share(self, rank: int, world: int, cuts_files: bool) -> list[ByteRange]:
+        """What one of `world` ranks writes of the weights: an equal run of the bytes, or else whole files."""
+        return (ranges_of if cuts_files else whole_files_of)(self.weights, rank, world)
+
+    def write_others(self, target: Path) -> None:
+        for name, content in self.others.items():
+            write_new(target / name, content)
 
 
 @dataclass(frozen=True)
@@ -85,15 +110,21 @@ class ExportPlan:
 
         with as_damage("an export plan", file):
             plan = TypeAdapter(cls).validate_json(content)
-            if not all(map(stays_inside, [plan.stem, *plan.files, *filter(None, plan.outputs)])):
+            names = [*plan.files, *filter(None, plan.outputs)]
+            if not (re.fullmatch(r"\w+", plan.stem) and all(map(stays_inside, names))):
                 raise ValueError("it names a file outside its folder")
+            for output in plan._all_outputs:
+                size_of(output, plan.index.shapes)
         return plan
 
     @property
     def sources(self) -> list[str]:
         """The weights that the export reads. A weight that is tied to one of them may stand in for it."""
-        outputs = (output for named in self.outputs.values() for output in named.values())
-        return list(dict.fromkeys(name for output in (*outputs, *self.outside.values()) for name in weights_of(output)))
+        return list(dict.fromkeys(name for output in self._all_outputs for name in weights_of(output)))
+
+    @property
+    def _all_outputs(self) -> list[str | Piece]:
+        return [*(output for named in self.outputs.values() for output in named.values()), *self.outside.values()]
 
     def with_files(self, files: dict[str, bytes], dtype: DType | None) -> "ExportPlan":
         """The plan that writes these files too, and its weights in `dtype`, which a config.json then names."""
@@ -127,17 +158,30 @@ class ExportPlan:
 
     def write(self, view: ModelView, target: Path, advance: ProgressCallback, origin: object) -> None:
         """Applies the plan, and writes the weights and the files beside them. `origin` names the view in an error."""
-        view = under_state_names(view)
-        folders, outside = self.apply(view, origin), self._outside(view, origin)
-        tensors = [tensor for named in (*folders.values(), outside) for tensor in named.values()]
-        require_space(target, sum(tensor.nbytes for tensor in tensors))
-        with checking(tensors):
-            for folder, named in folders.items():
-                self._write_weights(target / folder, named, advance, self.headers.get(folder))
-            if outside:
-                write_safetensors(target / OUTSIDE_ADAPTER, outside, advance)
-        for name, content in self.files.items():
-            write_new(target / name, content)
+        layout = self.lay_out(view, origin)
+        require_space(target, sum(tensor.nbytes for tensor in layout.tensors))
+        with checking_the_rest(layout.tensors):
+            for name, file in layout.weights.items():
+                file.write(target / name, advance)
+        layout.write_others(target)
+
+    def lay_out(self, view: ModelView, origin: object) -> Layout:
+        """The files that `write` writes. Every process that has the same view gets the same."""
+        view, layout = under_state_names(view), Layout()
+        for folder, named in self.apply(view, origin).items():
+            layout.add(folder, self._filed(named, self.headers.get(folder)))
+        outside = self._outside(view, origin)
+        layout.add("", Layout({OUTSIDE_ADAPTER: WeightsFile(outside)} if outside else {}, self.files))
+        return layout
+
+    def with_outside(self, trained: Iterable[str], buffers: Iterable[str]) -> "ExportPlan":
+        """The plan that also writes the trained parameters that no adapter's file has, and their modules' buffers."""
+        ties = self.index.ties
+        covered = {ties.get(name, name) for name in self.sources}
+        owners = {ties.get(name, name) for name in trained} - covered
+        modules = {name.rpartition(".")[0] for name in owners}
+        owners |= {name for name in buffers if name.rpartition(".")[0] in modules} - covered
+        return replace(self, outside={name: name for name in self.index.shapes if name in owners})
 
     def only_outside(self) -> "ExportPlan":
         """The plan for a folder that PEFT has saved the adapter in. It writes nothing if nothing else trains."""
@@ -165,14 +209,10 @@ class ExportPlan:
         weights = self._weights(view, list(self.outside.values()), origin)
         return {name: weights[source] for name, source in self.outside.items()}
 
-    def _write_weights(
-        self, folder: Path, tensors: dict[str, LazyTensor], advance: ProgressCallback, header: dict[str, str] | None
-    ) -> None:
-        """Writes `<stem>.safetensors`, or shards and an index as the Hub's libraries name them."""
-        folder.mkdir(parents=True, exist_ok=True)
+    def _filed(self, tensors: dict[str, LazyTensor], header: dict[str, str] | None) -> Layout:
+        """As `<stem>.safetensors`, or as shards and an index with the names that the Hub's libraries give them."""
         if sum(tensor.nbytes for tensor in tensors.values()) <= self.shard_bytes:
-            write_safetensors(folder / f"{self.stem}.safetensors", tensors, advance, header)
-            return
+            return Layout({f"{self.stem}.safetensors": WeightsFile(tensors, header)})
         from huggingface_hub import split_state_dict_into_shards_factory
 
         split = split_state_dict_into_shards_factory(
@@ -181,11 +221,10 @@ class ExportPlan:
             filename_pattern=f"{self.stem}{{suffix}}.safetensors",
             max_shard_size=self.shard_bytes,
         )
-        for file, names in split.filename_to_tensors.items():
-            write_safetensors(folder / file, {name: tensors[name] for name in names}, advance)
-        if split.is_sharded:
-            index = {"metadata": self.index_metadata | split.metadata, "weight_map": split.tensor_to_filename}
-            write_new(folder / f"{self.stem}.safetensors.index.json", json_bytes(index))
+        shards = {file: {name: tensors[name] for name in names} for file, names in split.filename_to_tensors.items()}
+        index = {"metadata": self.index_metadata | split.metadata, "weight_map": split.tensor_to_filename}
+        others = {f"{self.stem}.safetensors.index.json": json_bytes(index)} if split.is_sharded else {}
+        return Layout({file: WeightsFile(named) for file, named in shards.items()}, others)
 
     def _in_dtype(self, view: ModelView, name: str) -> LazyTensor:
         tensor = view.weights[name]

@@ -3,19 +3,23 @@
 import json
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import TypeVar
 
 from accel_ckpt.dtypes import bytes_of
+from accel_ckpt.formats.records import checking
 from accel_ckpt.formats.safetensors import lay_out
+from accel_ckpt.formats.zero.partitions import fragments_of
+from accel_ckpt.location import BLOCK
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store.abilities import abilities_of
 from accel_ckpt.store.disk import DurableFile
 from accel_ckpt.view import LazyTensor
 
 T = TypeVar("T")
+_RECORDS_AT_ONCE = 16_384
 
 
 def in_threads(work: Callable[[T], object], tasks: Iterable[T], threads: int = min(os.cpu_count() or 1, 4)) -> None:
@@ -45,27 +49,70 @@ def in_threads(work: Callable[[T], object], tasks: Iterable[T], threads: int = m
         raise errors[0]
 
 
-def write_safetensors(
-    path: Path, tensors: Mapping[str, LazyTensor], advance: ProgressCallback, metadata: Mapping[str, str] | None = None
-) -> None:
-    header, order = lay_out(tensors, metadata)
-    offsets, end = {}, len(header)
-    for name in order:
-        offsets[name], end = end, end + tensors[name].nbytes
+class WeightsFile:
+    """A safetensors file that is yet to be written."""
 
-    def copy(task: tuple[str, int, int]) -> None:
-        name, start, stop = task
-        elements = tensors[name].read(start, stop)
-        file.write_at(offsets[name] + start * elements.itemsize, bytes_of(elements))
-        advance(elements.nbytes)
+    def __init__(self, tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str] | None = None) -> None:
+        self.tensors = tensors
+        self._header, order = lay_out(tensors, metadata)
+        self._offsets, self.size = dict[str, int](), len(self._header)
+        for name in order:
+            self._offsets[name], self.size = self.size, self.size + tensors[name].nbytes
 
-    writes_anywhere = abilities_of(path.parent).writes_anywhere
-    with DurableFile(path) as file:
-        file.write_at(0, header)
-        if writes_anywhere:  # In the model's order, not the file's: that is how the shards hold them.
-            in_threads(copy, ((name, *span) for name, tensor in tensors.items() for span in tensor.ranges()))
-        else:
-            in_threads(copy, ((name, *span) for name in order for span in tensors[name].ranges()), threads=1)
+    def tensors_in(self, start: int, stop: int) -> Iterator[tuple[LazyTensor, int, int]]:
+        """Those that have a part in a range of the file's bytes, each with the range of its own bytes."""
+        for name, offset in self._offsets.items():
+            if (first := max(start - offset, 0)) < (last := min(stop - offset, self.tensors[name].nbytes)):
+                yield self.tensors[name], first, last
+
+    def blocks(self, start: int, stop: int) -> Iterator[bytes | memoryview]:
+        """A range of the file's bytes, in order."""
+        if start < len(self._header):
+            yield self._header[start:stop]
+        for tensor, first, last in self.tensors_in(start, stop):
+            width = tensor.dtype.itemsize
+            for low in range(first, last, BLOCK):
+                high = min(low + BLOCK, last)
+                yield bytes_of(tensor.read(low // width, -(-high // width)))[low % width :][: high - low]
+
+    def write(self, path: Path, advance: ProgressCallback) -> None:
+        """It proves frozen parameters' fragments by itself, a few at a time. `checking_the_rest` proves the others."""
+
+        def copy(task: tuple[str, int, int]) -> None:
+            name, start, stop = task
+            elements = self.tensors[name].read(start, stop)
+            file.write_at(self._offsets[name] + start * elements.itemsize, bytes_of(elements))
+            advance(elements.nbytes)
+
+        path.parent.mkdir(parents=True, exist_ok=True)
+        writes_anywhere = abilities_of(path.parent).writes_anywhere
+        with DurableFile(path) as file:
+            file.write_at(0, self._header)
+            # Where it can, in the model's order, not the file's: that is how the shards hold them.
+            for names, fragmented in self._batches(self.tensors if writes_anywhere else self._offsets):
+                tasks = ((name, *span) for name in names for span in self.tensors[name].ranges())
+                with checking(fragmented):
+                    in_threads(copy, tasks) if writes_anywhere else in_threads(copy, tasks, threads=1)
+
+    def _batches(self, order: Iterable[str]) -> Iterator[tuple[list[str], list[LazyTensor]]]:
+        names, fragmented, records = list[str](), list[LazyTensor](), 0
+        for name in order:
+            names.append(name)
+            if count := fragments_of(self.tensors[name]):
+                fragmented.append(self.tensors[name])
+            if (records := records + count) >= _RECORDS_AT_ONCE:
+                yield names, fragmented
+                names, fragmented, records = [], [], 0
+        yield names, fragmented
+
+
+def checking_the_rest(tensors: Iterable[LazyTensor]) -> AbstractContextManager[None]:
+    """Around `WeightsFile.write`: one record may hold the weights of several files."""
+    return checking([tensor for tensor in tensors if not fragments_of(tensor)])
+
+
+def write_safetensors(path: Path, tensors: Mapping[str, LazyTensor], advance: ProgressCallback) -> None:
+    WeightsFile(tensors).write(path, advance)
 
 
 def json_bytes(value: object) -> bytes:

@@ -1,7 +1,9 @@
 """Recording a file's size and checksum, and saying how it has changed since."""
 
 import errno
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import accumulate
+from typing import NamedTuple
 
 import xxhash
 
@@ -21,9 +23,10 @@ from accel_ckpt.formats.file_checks import check_structure
 from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
+from accel_ckpt.store.file_hash import FileHash, hash_of, joined_hash
 from accel_ckpt.store.manifest import FileRecord, value_digest
 from accel_ckpt.store.parity import is_parity, parity_name
-from accel_ckpt.store.resaved import hash_of, is_resaved_setting, resaved_weights, samples_of
+from accel_ckpt.store.resaved import is_resaved_setting, resaved_weights, samples_of
 
 _TAIL = 4096
 _NOT_STATE = frozenset({"latest", "zero_to_fp32.py", "zero_to_torch.py", "README.md"})
@@ -34,20 +37,14 @@ def is_needed(name: str) -> bool:
     return name.rpartition("/")[2] not in _NOT_STATE and not is_parity(name)
 
 
-class Digest:
-    """Takes a file's bytes in order."""
+class Digest(FileHash):
+    """It also keeps the file's last bytes, for its record."""
 
-    def __init__(self) -> None:
-        self.size, self._hash, self._tail = 0, xxhash.xxh3_128(), b""
+    _tail = b""
 
     def update(self, data: bytes | memoryview) -> None:
-        self.size += len(data)
-        self._hash.update(data)
+        super().update(data)
         self._tail = (self._tail + bytes(data[-_TAIL:]))[-_TAIL:]
-
-    @property
-    def xxh3(self) -> str:
-        return self._hash.hexdigest()
 
     def record(self, file: Location, rank: int = 0) -> FileRecord:
         tail = xxhash.xxh3_64_hexdigest(self._tail)
@@ -62,6 +59,24 @@ def record_file(file: Location, rank: int = 0) -> FileRecord:
     return digest.record(file, rank)
 
 
+class Part(NamedTuple):
+    """A range of a file, hashed by the rank that wrote it."""
+
+    start: int
+    size: int
+    xxh3: str
+
+
+def record_parts(file: Location, parts: Iterable[Part]) -> FileRecord:
+    """For a file that was hashed as it was written. Raises unless the parts make up all of it."""
+    starts, sizes, hashes = zip(*sorted(parts), strict=True)
+    if (*starts, size := file.size()) != tuple(accumulate(sizes, initial=0)):
+        raise damaged(file, f"is not the {size_text(sum(sizes))} that the ranks wrote", "Check that they share it.")
+    tail = xxhash.xxh3_64_hexdigest(file.read(max(size - _TAIL, 0), min(size, _TAIL)))
+    several = list(sizes) if len(sizes) > 1 else None
+    return FileRecord(size=size, xxh3=joined_hash(hashes), tail=tail, samples=samples_of(file), parts=several)
+
+
 def _canonical(file: Location) -> str | None:
     """None for a file of which only the bytes can be compared."""
     return unless_damaged(lambda: value_digest(read_json(file))) if file.name.endswith("config.json") else None
@@ -73,7 +88,7 @@ def is_unchanged(file: Location, record: FileRecord, thorough: bool = True) -> b
         return False
     start = max(size - _TAIL, 0)
     ends_alike = xxhash.xxh3_64_hexdigest(file.read(start, size - start)) == record.tail
-    return ends_alike and (not thorough or hash_of(file) == record.xxh3)
+    return ends_alike and (not thorough or hash_of(file, record.parts) == record.xxh3)
 
 
 def check_file(folder: Location, name: str, files: Mapping[str, FileRecord], thorough: bool = True) -> Problem | None:

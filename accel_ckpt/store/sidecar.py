@@ -1,5 +1,6 @@
 """Files derived from a checkpoint after its commit. They have a manifest of their own, and a resume needs none."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -30,16 +31,17 @@ class Sidecar:
         disk.remove_tree(folder / self.staging)
         disk.remove_tree(disk.partial_name(folder / self.manifest))
 
-    def commit(self, folder: Path, checkpoint: Manifest) -> None:
-        """Its manifest goes first, so that whatever a crash leaves is known to be ours."""
-        staging = LocalPath(folder / self.staging)
-        if files := {name: record_file(staging / name) for name in staging.files() if name not in checkpoint.files}:
+    def commit(self, folder: Path, checkpoint: Manifest, known: Mapping[str, FileRecord] | None = None) -> None:
+        """Its manifest goes first, so that whatever a crash leaves is known to be ours. `known` files are not read."""
+        staging, known = LocalPath(folder / self.staging), known or {}
+        names = [name for name in sorted({*staging.files(), *known}) if name not in checkpoint.files]
+        if files := {name: known.get(name) or record_file(staging / name) for name in names}:
             disk.remove_files(staging.path, [name for name in staging.files() if name not in files])
             disk.flush_folders(staging.path)
             disk.remove_files(folder, self.names(folder))
             manifest = SidecarManifest(checkpoint=checkpoint.id, files=files)
             disk.write_atomically(folder / self.manifest, [manifest.to_bytes()])
-            disk.publish(staging.path, folder)
+            disk.publish(staging.path, folder, names=[name for name in known if name in files])
         self.discard_staged(folder)
 
     def names(self, folder: Path) -> list[str]:

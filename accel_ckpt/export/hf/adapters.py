@@ -3,8 +3,6 @@
 import copy
 import re
 import warnings
-from collections.abc import Iterable
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -35,16 +33,6 @@ def adapter_plan(model: Any, index: ParameterIndex, resized: bool) -> ExportPlan
     """`resized` says that the vocabulary is not the base's, for which PEFT saves the embeddings too."""
     outputs = {folder: outputs_of(model, name, index, resized) for name, folder in folders_of(model).items()}
     return ExportPlan(index, outputs, ADAPTER_STEM, ONE_FILE)
-
-
-def with_outside(plan: ExportPlan, trained: Iterable[str], buffers: Iterable[str]) -> ExportPlan:
-    """The plan that also writes the trained parameters that no adapter's file has, and their modules' buffers."""
-    ties = plan.index.ties
-    covered = {ties.get(name, name) for name in plan.sources}
-    owners = {ties.get(name, name) for name in trained} - covered
-    modules = {name.rpartition(".")[0] for name in owners}
-    owners |= {name for name in buffers if name.rpartition(".")[0] in modules} - covered
-    return replace(plan, outside={name: name for name in plan.index.shapes if name in owners})
 
 
 def outputs_of(model: Any, adapter: str, index: ParameterIndex, resized: bool) -> dict[str, str | Piece]:

@@ -9,7 +9,7 @@ from accel_ckpt.dtypes import BY_NAME, is_castable
 from accel_ckpt.errors import UnsupportedError, first_few
 from accel_ckpt.export.hf import diffusers
 from accel_ckpt.export.hf.choose_adapter import choose_adapter, has_adapter_weights
-from accel_ckpt.export.hf.fit import best_fit, left_out, same_values
+from accel_ckpt.export.hf.fit import best_fit, fit_of, left_out, same_values
 from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import ExportPlan, ParameterIndex, config_with_dtype
 from accel_ckpt.view import ModelView, Shape
@@ -33,19 +33,21 @@ def choose_plan(
     notes: list[str],
     insist: bool = False,
     origin: Origin | None = None,
+    stored: ExportPlan | None = None,
 ) -> tuple[ExportPlan, ModelView]:
     """A plan, and the view to apply it to. Adds to `notes` what the user should know of the choice.
 
     A config that does not fit is an error if the user gave it (`insist`), and else is passed over with a note.
+    `stored` is the plan that was saved with these configs. Where it fits, no model is built from them.
     """
     if plan := diffusers.choose_plan(view, configs, dtype, notes):
         return plan, view
     try:
         if configs.adapters and has_adapter_weights(view, configs):
-            plan, view = choose_adapter(view, configs, origin, notes)
+            plan, view = choose_adapter(view, configs, origin, stored, notes)
             return replace(plan, dtype=dtype), view
         if configs.model and (insist or "model_type" in configs.model):
-            return _pretrained(view, configs.model, configs.files, dtype, notes)
+            return _pretrained(view, configs.model, configs.files, dtype, stored, notes)
         notes.append(_NO_CONFIG)
     except UnsupportedError as error:
         if insist:
@@ -63,27 +65,36 @@ def shapes_from(configs: Configs) -> dict[str, Shape]:
 
 
 def _pretrained(
-    view: ModelView, config: dict[str, Any], files: dict[str, bytes], dtype: str | None, notes: list[str]
+    view: ModelView,
+    config: dict[str, Any],
+    files: dict[str, bytes],
+    dtype: str | None,
+    stored: ExportPlan | None,
+    notes: list[str],
 ) -> tuple[ExportPlan, ModelView]:
     if "auto_map" in config or "quantization_config" in config:
         plan = as_it_is(view, dtype=dtype)
         notes.append(_UNCHECKED)
     else:
-        from accel_ckpt.export.hf import meta_models, save_rules  # Seconds of imports, which only a config needs.
+        if stored and (stored.stem, list(stored.outputs)) == ("model", [""]) and fit_of(stored, view):
+            plan, kind, defaults = stored, first_few(config.get("architectures") or ["model"]), {}
+        else:
+            from accel_ckpt.export.hf import meta_models, save_rules  # Seconds of imports.
 
-        plans = ((save_rules.plan_of(m, save_rules.index_of(m)), m) for m in meta_models.meta_models(config))
-        plan, model, view, *_ = best_fit(view, plans, notes)
-        plan = _with_the_others(plan, view, model, notes)
+            plans = ((save_rules.plan_of(m, save_rules.index_of(m)), m) for m in meta_models.meta_models(config))
+            plan, model, view, *_ = best_fit(view, plans, notes)
+            kind, defaults = type(model).__name__, save_rules.config_files(model)
+            config = json.loads(defaults[CONFIG])
+        plan = _with_the_others(plan, view, kind, notes)
         if not files.keys() - {"generation_config.json"}:
             notes.append(_NO_TOKENIZER)
-        plan, files = replace(plan, dtype=dtype), save_rules.config_files(model) | files
-        config = json.loads(files[CONFIG])
+        plan, files = replace(plan, dtype=dtype), defaults | files
     floats = [tensor for tensor in plan.apply(view)[""].values() if is_castable(tensor.dtype)]
     main = max(floats, key=lambda tensor: tensor.numel).dtype if floats else BY_NAME["float32"]
     return replace(plan, files=files | {CONFIG: config_with_dtype(config, main)}), view
 
 
-def _with_the_others(plan: ExportPlan, view: ModelView, model: Any, notes: list[str]) -> ExportPlan:
+def _with_the_others(plan: ExportPlan, view: ModelView, kind: str, notes: list[str]) -> ExportPlan:
     """The plan that also writes what the config does not account for. What it then leaves out, it notes."""
     read, ties = plan.names_read(view), plan.index.ties
     by_owner = {ties.get(name, name): view.weights[name] for name in read}
@@ -93,7 +104,6 @@ def _with_the_others(plan: ExportPlan, view: ModelView, model: Any, notes: list[
             untied += [] if same_values(twin, view.weights[name]) else [name]
         else:
             (unsaved if name in plan.index.shapes or name in plan.outputs[""] else extra).append(name)
-    kind = type(model).__name__
     for names, note in (
         (extra, f"A {kind} has no {{}}. They were written too."),
         (untied, "The config ties {} to a weight with other values. Both were written; check tie_word_embeddings."),

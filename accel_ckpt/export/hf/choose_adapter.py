@@ -8,7 +8,7 @@ from typing import Any
 
 from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG, CONFIG, Configs, config_source
 from accel_ckpt.errors import CheckpointError, UnsupportedError, escape, first_few
-from accel_ckpt.export.hf.fit import Fit, best_fit, left_out, same_values
+from accel_ckpt.export.hf.fit import Fit, best_fit, fit_of, left_out, same_values
 from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import ADAPTER_STEM, ONE_FILE, OUTSIDE_ADAPTER, ExportPlan, ParameterIndex
 from accel_ckpt.export.write import json_bytes
@@ -30,11 +30,15 @@ def has_adapter_weights(view: ModelView, configs: Configs) -> bool:
     return any(part in marks or part.partition("_")[0] + "_" in marks for n in view.weights for part in n.split("."))
 
 
-def choose_adapter(view: ModelView, configs: Configs, origin: Origin | None, notes: list[str]) -> Choice:
+def choose_adapter(
+    view: ModelView, configs: Configs, origin: Origin | None, stored: ExportPlan | None, notes: list[str]
+) -> Choice:
+    if stored and (stored.stem, set(stored.outputs)) != (ADAPTER_STEM, set(map(_folder_of, configs.adapters))):
+        stored = None
     if _is_as_peft_saved(view, configs, origin):
-        plan, view = _carried_over(view, configs, origin, notes)
+        plan, view = _carried_over(view, configs, origin, stored, notes)
     else:
-        plan, view = _from_live_names(view, configs, origin, notes)
+        plan, view = _from_live_names(view, configs, origin, stored, notes)
     if plan.outside:
         notes.append(f"The adapter lacks {first_few(plan.outside)}, which may have trained. See {OUTSIDE_ADAPTER}.")
     files = {name: content for name, content in configs.files.items() if name != "generation_config.json"}
@@ -60,7 +64,9 @@ def _is_as_peft_saved(view: ModelView, configs: Configs, origin: Origin | None) 
     return not is_named and all(name.startswith(_WRAPPED) for name in view.weights)
 
 
-def _carried_over(view: ModelView, configs: Configs, origin: Origin | None, notes: list[str]) -> Choice:
+def _carried_over(
+    view: ModelView, configs: Configs, origin: Origin | None, stored: ExportPlan | None, notes: list[str]
+) -> Choice:
     """The view is one adapter's file. The others lie beside it, and so may what trained outside them."""
     if origin is None or not origin.is_adapter_file:
         return _joined({"": view.weights}, {})
@@ -70,7 +76,8 @@ def _carried_over(view: ModelView, configs: Configs, origin: Origin | None, note
     if further:
         notes.append(f"The adapters in {first_few(further)} have no config, and were left out.")
     outside = read_state_dict(folder / OUTSIDE_ADAPTER).weights if (folder / OUTSIDE_ADAPTER).is_file() else {}
-    adapters = {*configs.adapters, *further, *_other_names(rest, configs.adapters)}
+    live = [*rest, *stored.index.shapes] if stored and rest else list(rest)
+    adapters = {*configs.adapters, *further, *_other_names(live, configs.adapters)}
     return _joined(folders, outside | _not_among(folders, rest, adapters, notes))
 
 
@@ -106,11 +113,13 @@ def _joined(folders: dict[str, Weights], outside: Weights) -> Choice:
     return plan, ModelView("", weights | outside)
 
 
-def _from_live_names(view: ModelView, configs: Configs, origin: Origin | None, notes: list[str]) -> Choice:
+def _from_live_names(
+    view: ModelView, configs: Configs, origin: Origin | None, stored: ExportPlan | None, notes: list[str]
+) -> Choice:
     trained = origin.trained(view) if origin else set()
     saved, own_notes = _saved_with(view, configs), list[str]()
     try:
-        fit = _fitted(view, configs, trained, own_notes)
+        fit = (stored and fit_of(stored, view)) or _fitted(view, configs, trained, own_notes)
     except UnsupportedError as error:
         if not saved:
             raise
@@ -201,13 +210,11 @@ def _as_the_weights_name_them(view: ModelView, adapters: dict[str, Any], trained
 
 
 def _with_all_that_trained(fit: Fit, trained: set[str] | None, origin: Origin | None, notes: list[str]) -> ExportPlan:
-    from accel_ckpt.export.hf.adapters import with_outside
-
-    plan, view, is_known = fit.plan, fit.view, trained is not None
-    parameters = dict(fit.model.named_parameters(remove_duplicate=False))
-    buffers = view.buffers | (plan.index.shapes.keys() - parameters.keys())
-    learned = {fit.names[name] for name in trained or () if name in fit.names}
-    if origin and not is_known and (shapes := origin.stepped_shapes()):
+    plan, view, is_known = replace(fit.plan, outside={}), fit.view, trained is not None
+    parameters = dict(fit.model.named_parameters(remove_duplicate=False)) if fit.model else {}
+    buffers = view.buffers | (plan.index.shapes.keys() - parameters.keys() if fit.model else set())
+    learned = {fit.names[name] for name in trained or () if name in fit.names} | set(fit.plan.outside.values())
+    if origin and fit.model and not is_known and (shapes := origin.stepped_shapes()):
         # By shape, which may take frozen parameters too. Those are the base's own, and do no harm.
         own = {id(p): tuple(p.shape) for name, p in parameters.items() if p.requires_grad and name in view.weights}
         shapes, is_known = shapes - Counter(own.values()), True
@@ -215,7 +222,7 @@ def _with_all_that_trained(fit: Fit, trained: set[str] | None, origin: Origin | 
     unread = left_out(plan, view)
     shapes_held = {name: view.weights[name].shape for name in unread}
     plan = replace(plan, index=replace(plan.index, shapes=plan.index.shapes | shapes_held))
-    plan = with_outside(plan, learned.intersection(unread), buffers.intersection(unread))
+    plan = plan.with_outside(learned.intersection(unread), buffers.intersection(unread))
     unread = left_out(plan, view)
     if strangers := [name for name in unread if name not in fit.plan.index.shapes]:
         notes.append(f"The configs do not describe {first_few(strangers)}, which were left out.")

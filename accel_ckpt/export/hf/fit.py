@@ -41,6 +41,11 @@ def best_fit(view: ModelView, candidates: Candidates, notes: list[str], is_whole
     return best
 
 
+def fit_of(plan: ExportPlan, view: ModelView) -> Fit | None:
+    """For a plan that was made for the saved model itself, and so needs none built."""
+    return None if _fault(plan, view, "") else Fit(plan, None, view, {name: name for name in view.weights})
+
+
 def _fits(view: ModelView, candidates: Candidates, faults: list[str]) -> Iterator[Fit]:
     """Those that fit the names as they are, then those that fit the names below a wrapper's prefix."""
     misfits = []

@@ -51,7 +51,7 @@ def plan_of(model: Any, index: ParameterIndex) -> ExportPlan:
         plan = adapters.adapter_plan(model, index, resized=bool(adapters.is_resized(model)))
         skeleton = skeleton_of(model, {name: torch.empty(shape, device="meta") for name, shape in index.shapes.items()})
         trained = [name for name, p in skeleton.named_parameters(remove_duplicate=False) if p.requires_grad]
-        return adapters.with_outside(plan, trained, dict(skeleton.named_buffers()))
+        return plan.with_outside(trained, dict(skeleton.named_buffers()))
     if _is_a(model, "transformers", "PreTrainedModel"):
         if getattr(model, "hf_quantizer", None) is not None:
             raise UnsupportedError("A quantized model can be saved only by its own save_pretrained.")

@@ -4,7 +4,7 @@ import math
 import re
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from accel_ckpt.formats.optimizers import is_scalar
 from accel_ckpt.formats.torch_archive.pickles import UnknownObject
 from accel_ckpt.formats.torch_archive.read import TorchFile, read_torch_file
 from accel_ckpt.formats.zero import parallel
+from accel_ckpt.formats.zero.fragments import pack
 from accel_ckpt.formats.zero.nvme import swap_in
 from accel_ckpt.formats.zero.parallel import EXPERT_FILE, LAYER_FILE, ParallelLayout, unknown_variant
 from accel_ckpt.location import Location
@@ -55,7 +56,7 @@ class OptimizerShard(NamedTuple):
 
 
 class ModelShard(NamedTuple):
-    fragments: dict[str, LazyTensor]
+    fragments: Mapping[str, LazyTensor]
     step: int | None
 
 
@@ -83,6 +84,7 @@ class ZeroFiles:
         self._tensors: dict[str, dict[str, LazyTensor]] = {}
         self._optimizers: dict[int, OptimizerShard] = {}
         self._models: dict[int, ModelShard] = {}
+        self._fragment_positions: dict[str, int] = {}
         self._lock = threading.RLock()
 
     @cached_property
@@ -263,9 +265,16 @@ class ZeroFiles:
                 state = self._model_state(rank) if rank else self.model_state
                 with as_damage(MODEL_STATES, self.model_file(rank)):
                     step = state.get("global_steps")
-                    fragments = fragments_in(state)
+                    found = fragments_in(state)
+                    is_packed = rank and self._read is _read_rank_file  # Another reader may know its records again.
+                    fragments = pack(self.model_file(rank), found, self._positions(found)) if is_packed else found
                     self._models[rank] = ModelShard(fragments, step if isinstance(step, int) else None)
             return self._models[rank]
+
+    def _positions(self, fragments: dict[str, Any]) -> dict[str, int]:
+        """All ranks name the same fragments, so one copy of the names serves."""
+        self._fragment_positions = self._fragment_positions or {name: at for at, name in enumerate(fragments)}
+        return self._fragment_positions
 
     def problems(self) -> list[Problem]:
         """Missing and broken files, and files that disagree with the other ranks' about the step."""

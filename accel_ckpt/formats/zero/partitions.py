@@ -56,6 +56,23 @@ class Partitioned(LazyTensor):
         return flat
 
 
+class Fragmented(Partitioned):
+    """A frozen parameter under ZeRO-3. It has a record of its own in each rank's file."""
+
+    __slots__ = ()
+
+    @property
+    def records(self) -> int:
+        return -(-self.numel // max(self._placement.run, 1)) if isinstance(self._placement, Placement) else 0
+
+
+def fragments_of(tensor: LazyTensor) -> int:
+    """How many records of frozen parameters a tensor is read from."""
+    if isinstance(tensor, Partitioned):
+        return tensor.records if isinstance(tensor, Fragmented) else 0
+    return sum(map(fragments_of, tensor.sources()))
+
+
 def read_part(files: ZeroFiles, groups: Groups | None = None, without: Container[str] = ()) -> ModelView:
     """`without` names the experts. They are left out, along with the flat tensors that hold them."""
     state = files.model_state
@@ -104,7 +121,7 @@ def _add_frozen(view: ModelView, files: ZeroFiles) -> None:
         (placement,) = place_apart([math.prod(shape)], files.world)
         if fragment.numel == placement.run:  # Else quantized, or cut over fewer ranks: it is reported as missing.
             flat_of = partial(fragment_of, name)
-            view.weights[_name(name)] = Partitioned(shape, fragment.dtype, placement, flat_of, files.model_file)
+            view.weights[_name(name)] = Fragmented(shape, fragment.dtype, placement, flat_of, files.model_file)
 
 
 def empty_optimizer(files: ZeroFiles) -> OptimizerView:

@@ -1,9 +1,11 @@
-"""The loadable copy of a model that rank 0 makes from a committed checkpoint's own files."""
+"""The loadable copy of a model that is made from a committed checkpoint's own files."""
 
 import json
 import shutil
 import time
-from collections.abc import Callable
+from collections import defaultdict
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -11,22 +13,30 @@ from typing import NamedTuple
 from accel_ckpt.checkpoint.saved import PARAMETERS, SavedCheckpoint, SavedModel, open_folder
 from accel_ckpt.errors import CheckpointError, UnsupportedError
 from accel_ckpt.export.hf import save_rules
-from accel_ckpt.export.plan import ExportPlan
+from accel_ckpt.export.hf.tokenizer_files import TokenizerFiles
+from accel_ckpt.export.plan import ExportPlan, Layout
+from accel_ckpt.export.share import Written, prove, write_share
+from accel_ckpt.export.stored import STORED_PLAN
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import disk
-from accel_ckpt.store.folder import CONVERTING, MODEL_INFO, UNSHARDED
+from accel_ckpt.store.abilities import abilities_of
+from accel_ckpt.store.checksums import Part, record_parts
+from accel_ckpt.store.folder import CONVERTING, MODEL_INFO, UNSHARDED, read_manifest
 from accel_ckpt.store.sidecar import UNSHARDED_COPY
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes
-from accel_ckpt.training.cluster.peers import with_whole_folder
-from accel_ckpt.training.cluster.ranks import own_rank
+from accel_ckpt.training.cluster.peers import reading_across, with_whole_folder
+from accel_ckpt.training.cluster.ranks import Cluster, own_rank
+from accel_ckpt.training.cluster.watchdog import StallError
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.view import LazyTensor, ModelView, clean_names
 
 _CANCEL_SECONDS = 0.2
+_RANKS_THAT_ASK = 64
+"""More writers than this ask less often whether the job is being terminated, to spare the store."""
 
 
 class Export(NamedTuple):
@@ -37,22 +47,29 @@ class Export(NamedTuple):
     plan: ExportPlan
 
 
+class _Traced(NamedTuple):
+    made_for: object
+    plan: ExportPlan | None
+    content: bytes = b""
+    """The plan as JSON."""
+    failure: str = ""
+
+
 class UnshardedExporter:
-    """Works on rank 0. Nothing that goes wrong here costs a checkpoint: it warns and goes on."""
+    """Rank 0 makes the plans. Nothing that goes wrong here costs a checkpoint: it warns and goes on."""
 
     def __init__(self, config: Config) -> None:
         self._config, self._warn_once = config, WarnOnce()
-        self._plans: dict[str, tuple[object, ExportPlan]] = {}
-        """Each with what it was made for."""
-        self._tokenizer_files: dict[str, bytes] | None = None
-        """Made once for each save: tokens may have been added since the last."""
+        self._traced: dict[str, _Traced] = {}
+        self.tokenizer_files = TokenizerFiles()
 
     def describe(self, models: list[LiveModel], writer: Writer) -> None:
         """Saves what the command line needs to convert each model later, when there may be no copy to take it from."""
-        self._tokenizer_files = None
         for model in _on_first_rank(models, writer.rank):
-            listing = json.dumps({"ties": model.index.ties, "groups": model.group_names()}).encode()
-            for name, content in {PARAMETERS: listing, **(self._files_beside_weights(model) or {})}.items():
+            files = {PARAMETERS: json.dumps({"ties": model.index.ties, "groups": model.group_names()}).encode()}
+            if (beside := self._files_beside_weights(model)) is not None:
+                files |= beside | ({STORED_PLAN: content} if (content := self._trace(model).content) else {})
+            for name, content in files.items():
                 writer.save_bytes(f"{MODEL_INFO}/{model.name}/{name}", content)
 
     def exports(self, models: list[LiveModel]) -> list[Export]:
@@ -62,65 +79,132 @@ class UnshardedExporter:
     def plan(self, model: LiveModel) -> ExportPlan | None:
         if (beside := self._files_beside_weights(model)) is None:
             return None
-        try:
-            made_for = _what_a_plan_depends_on(model)
-            if model.name not in self._plans or self._plans[model.name][0] != made_for:
-                self._plans[model.name] = made_for, save_rules.plan_of(model.bare, model.index)
-        except Exception as error:
-            self._no_copy(model.name, error)
+        if (traced := self._trace(model)).plan is None:
+            self._no_copy(model.name, traced.failure)
             return None
         files = {name: content for name, content in beside.items() if not name.startswith("base/")}
-        return self._plans[model.name][1].with_files(files, self._config.copy_dtype(model))
+        return traced.plan.with_files(files, self._config.copy_dtype(model))
+
+    def _trace(self, model: LiveModel) -> _Traced:
+        """Once for each change of the model. A failure is told to whoever wants a copy."""
+        made_for = _what_a_plan_depends_on(model)
+        if model.name not in self._traced or self._traced[model.name].made_for != made_for:
+            try:
+                plan = save_rules.plan_of(model.bare, model.index)
+                self._traced[model.name] = _Traced(made_for, plan, plan.to_json())
+            except Exception as error:
+                self._traced[model.name] = _Traced(made_for, None, failure=_reason(error))
+        return self._traced[model.name]
 
     def _files_beside_weights(self, model: LiveModel) -> dict[str, bytes] | None:
         tokenizer = self._config.tokenizer
         try:
             if tokenizer is None or not (model.trained or self._config.wants_copy(model)):
                 return model.config_files
-            self._tokenizer_files = self._tokenizer_files or save_rules.files_written_by(tokenizer.save_pretrained)
-            return self._tokenizer_files | model.config_files
+            return self.tokenizer_files.of(tokenizer) | model.config_files
         except Exception as error:
-            self._no_copy(model.name, error)
+            self._no_copy(model.name, _reason(error))
             return None
 
     def convert(self, folder: Path, exports: list[Export], nodes: Nodes) -> None:
-        """A collective."""
-        convert = partial(self._convert, folder, exports, nodes.cluster.is_terminating)
-        with_whole_folder("save_state", nodes, folder, convert)
+        """A collective. Rank 0's `exports` count."""
+        if self._config.convert_on == "all" and len(nodes.groups[0]) > 1:
+            self._convert_together(folder, exports, nodes)
+        else:
+            with_whole_folder("save_state", nodes, folder, partial(self._convert, folder, exports, nodes.cluster))
 
-    def _convert(
-        self, folder: Path, exports: list[Export], is_terminating: Callable[[], bool], whole: Location
-    ) -> None:
-        """A launcher kills the job soon after SIGTERM, so that cancels the work. The next resume makes up for it."""
-        if not exports or is_terminating():
+    def _convert(self, folder: Path, exports: list[Export], cluster: Cluster, whole: Location) -> None:
+        if not exports or cluster.is_terminating():
             return
-        asked = time.monotonic()
-
-        def advance(_: int) -> None:
-            nonlocal asked
-            if time.monotonic() - asked > _CANCEL_SECONDS:
-                asked = time.monotonic()
-                if is_terminating():
-                    raise CheckpointError("The job is being terminated; the copy is made when it resumes.")
-
         try:
-            checkpoint = open_folder(whole)
+            checkpoint, advance = open_folder(whole), _until_terminated(cluster, _CANCEL_SECONDS)
             assert checkpoint.manifest
             staging = UNSHARDED_COPY.stage(folder)
             for export in exports:
                 try:
                     write_copy(checkpoint, export, staging, advance)
                 except UnsupportedError as error:
-                    self._no_copy(export.model, error)
+                    self._no_copy(export.model, _reason(error))
                     disk.remove_files(staging, [n for n in LocalPath(staging).files() if n.startswith(export.folder)])
             UNSHARDED_COPY.commit(folder, checkpoint.manifest)
         except Exception as error:
-            logger.warning(f"{folder} is saved and can be resumed, but has no unsharded copy. {_reason(error)}")
-            shutil.rmtree(folder / CONVERTING, ignore_errors=True)  # What stays is cleared by the next save.
+            _give_up(folder, error)
 
-    def _no_copy(self, model: str, error: Exception) -> None:
-        message = f"Checkpoints can be resumed, but have no unsharded copy of '{model}'. {_reason(error)}"
-        self._warn_once(message, topic=model)
+    def _convert_together(self, folder: Path, exports: list[Export], nodes: Nodes) -> None:
+        """The copy must lie whole in one folder, so the writers are the ranks that share rank 0's."""
+        cluster, writers, staging, layout = nodes.cluster, nodes.groups[0], folder / CONVERTING, Layout()
+        advance = _until_terminated(cluster, _CANCEL_SECONDS * max(len(writers) / _RANKS_THAT_ASK, 1))
+
+        def begin() -> tuple[list[Export], bool]:
+            if not exports or cluster.is_terminating():
+                return [], False
+            checkpoint, possible = open_folder(whole), []
+            for export in exports:
+                try:
+                    layout.add(export.folder, _layout_of(checkpoint, export))
+                    possible.append(export._replace(plan=replace(export.plan, files={})))
+                except UnsupportedError as error:
+                    self._no_copy(export.model, _reason(error))
+            if not possible:
+                return [], False
+            disk.require_space(folder, sum(file.size for file in layout.weights.values()))
+            abilities = abilities_of(UNSHARDED_COPY.stage(folder))
+            layout.write_others(staging)
+            # A bucket mount takes a write at any offset, but then uploads that machine's whole file.
+            return possible, abilities.writes_anywhere and abilities.renames_folders
+
+        def write() -> Written:
+            if cluster.rank not in writers:
+                return Written({}, {})
+            if cluster.rank:
+                checkpoint = open_folder(whole)
+                for export in possible:
+                    layout.add(export.folder, _layout_of(checkpoint, export))
+            share = layout.share(writers.index(cluster.rank), len(writers), cuts_files)
+            return write_share(share, staging, whole, advance)
+
+        def commit(reports: list[Written]) -> None:
+            prove(layout.tensors, whole, reports)
+            parts = defaultdict[str, list[Part]](list)
+            for name, part in (entry for report in reports for entry in report.parts.items()):
+                parts[name].append(part)
+            known = {name: record_parts(LocalPath(staging / name), parts[name]) for name in layout.weights}
+            UNSHARDED_COPY.commit(folder, read_manifest(whole), known)
+
+        try:
+            with ExitStack() as stack:
+                readers = Nodes(cluster, [*([rank] for rank in writers), *nodes.groups[1:]])
+                across = stack.enter_context(reading_across("save_state", readers, folder)) if nodes.is_split else None
+                whole = across[0] if across else LocalPath(folder)
+                possible, cuts_files = cluster.on_first("save_state", begin)
+                if possible:
+                    cluster.agree("save_state", write, commit)
+        except StallError:
+            raise
+        except CheckpointError as error:
+            cluster.on_first("save_state", partial(_give_up, folder, error))
+
+    def _no_copy(self, model: str, reason: str) -> None:
+        self._warn_once(f"Checkpoints can be resumed, but have no unsharded copy of '{model}'. {reason}", topic=model)
+
+
+def _until_terminated(cluster: Cluster, seconds: float) -> ProgressCallback:
+    """A launcher kills the job soon after SIGTERM, so that cancels the work. The next resume makes up for it."""
+    asked = time.monotonic()
+
+    def advance(_: int) -> None:
+        nonlocal asked
+        if time.monotonic() - asked > seconds:
+            asked = time.monotonic()
+            if cluster.is_terminating():
+                raise CheckpointError("The job is being terminated; the copy is made when it resumes.")
+
+    return advance
+
+
+def _give_up(folder: Path, error: Exception) -> None:
+    logger.warning(f"{folder} is saved and can be resumed, but has no unsharded copy. {_reason(error)}")
+    shutil.rmtree(folder / CONVERTING, ignore_errors=True)  # What stays is cleared by the next save.
 
 
 def _what_a_plan_depends_on(model: LiveModel) -> object:
@@ -136,10 +220,17 @@ def _on_first_rank(models: list[LiveModel], rank: int) -> list[LiveModel]:
 
 
 def write_copy(checkpoint: SavedCheckpoint, export: Export, staging: Path, advance: ProgressCallback) -> None:
+    export.plan.write(_view_for(checkpoint, export), staging / export.folder, advance, checkpoint.folder)
+
+
+def _layout_of(checkpoint: SavedCheckpoint, export: Export) -> Layout:
+    return export.plan.lay_out(_view_for(checkpoint, export), checkpoint.folder)
+
+
+def _view_for(checkpoint: SavedCheckpoint, export: Export) -> ModelView:
     if export.model not in checkpoint.models:
         raise UnsupportedError("A save hook took its weights.")
-    view = view_to_copy(checkpoint.models[export.model], export.plan.dtype)
-    export.plan.write(view, staging / export.folder, advance, checkpoint.folder)
+    return view_to_copy(checkpoint.models[export.model], export.plan.dtype)
 
 
 def view_to_copy(saved: SavedModel, dtype: str | None) -> ModelView:

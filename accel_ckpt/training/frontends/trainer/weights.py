@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.dtypes import bytes_of
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError
 from accel_ckpt.export.hf.save_rules import has_adapters
+from accel_ckpt.export.hf.tokenizer_files import is_stock
 from accel_ckpt.export.hf.torch_tensors import LiveTensor, to_torch
 from accel_ckpt.export.plan import ONE_FILE, ExportPlan
 from accel_ckpt.location import LocalPath
@@ -76,9 +78,9 @@ class TopLevelWeights:
         """Into a checkpoint. Returns the weights' file, or '' if they follow after the commit."""
         backend, is_all = self.model.backend, self.trainer.args.save_only_model
         if backend.exports_from_shards and self.untraced:
-            is_stock = gathers_weights(self.trainer) and not backend.is_split  # Then Trainer alone writes them too.
-            if self.is_wanted or is_all or is_stock:
-                self._write_by_library(writer.staging, self.untraced, may_fail=not (is_all or is_stock))
+            is_trainers = gathers_weights(self.trainer) and not backend.is_split  # Then Trainer alone writes them too.
+            if self.is_wanted or is_all or is_trainers:
+                self._write_by_library(writer.staging, self.untraced, may_fail=not (is_all or is_trainers))
         elif backend.exports_from_shards:
             with writer.guard():
                 self._write_all_but_weights(writer.staging)
@@ -95,7 +97,7 @@ class TopLevelWeights:
             return self._write_from_snapshot(writer, self.plan, without_frozen)
         else:
             self.library.warn_of_parts(self.model)
-            with _only_tensors(self.model):
+            with _only_tensors(self.model), self._with_kept_tokenizer():
                 self.save_model(str(writer.staging), _internal_call=True)
             if backend.is_replicated:
                 self._write_outside_from_model(writer.staging)
@@ -195,13 +197,26 @@ class TopLevelWeights:
             for name, content in plan.files.items() if plan else ():
                 disk.write_new(folder / name, content)
 
-        with without_gathering(trainer), patched(module, save_pretrained=save_configs):
+        with without_gathering(trainer), patched(module, save_pretrained=save_configs), self._with_kept_tokenizer():
             if not trainer.is_fsdp_enabled and hasattr(type(module), "save_pretrained"):
                 self.save_model(str(folder), _internal_call=True)
             elif trainer.args.should_save:
                 trainer._save(str(folder), state_dict={})
         if self.cluster.rank == 0:
             (folder / "model.safetensors").unlink(missing_ok=True)  # Trainer's empty one, for a plain module.
+
+    def _with_kept_tokenizer(self) -> AbstractContextManager[None]:
+        """Trainer's own code only saves it. A subclass's might do more, and so gets the real one."""
+        trainer, tokenizer = self.trainer, self.trainer.processing_class
+        if not is_stock(tokenizer) or is_overridden(trainer, "_save") or is_overridden(trainer, "save_model"):
+            return nullcontext()
+
+        def save(folder: str) -> None:
+            for name, content in self.exporter.tokenizer_files.of(tokenizer).items():
+                Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+                Path(folder, name).write_bytes(content)
+
+        return patched(trainer, processing_class=SimpleNamespace(save_pretrained=save))
 
     def _write_from_snapshot(self, writer: Writer, plan: ExportPlan, without_frozen: bool) -> str:
         def export(saved: dict[str, Any]) -> None:

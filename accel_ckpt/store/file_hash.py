@@ -1,0 +1,39 @@
+"""A file's `xxh3`. XXH3 cannot be put together from parts, so a file that several ranks wrote hashes their hashes."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import xxhash
+
+from accel_ckpt.location import Location
+
+
+class FileHash:
+    """Takes a file's bytes in order. To compare with a record, give it the record's `parts`."""
+
+    def __init__(self, parts: Sequence[int] | None = None) -> None:
+        self.size, self._hashes = 0, [xxhash.xxh3_128()]
+        self._cuts = list(accumulate(parts[:-1]))[::-1] if parts else []
+
+    def update(self, data: bytes | memoryview) -> None:
+        while self._cuts and (count := self._cuts[-1] - self.size) < len(data):
+            self._hashes[-1].update(data[:count])
+            self._hashes.append(xxhash.xxh3_128())
+            self.size, data = self._cuts.pop(), memoryview(data)[count:]
+        self.size += len(data)
+        self._hashes[-1].update(data)
+
+    @property
+    def xxh3(self) -> str:
+        return joined_hash([part.hexdigest() for part in self._hashes])
+
+
+def joined_hash(hashes: Sequence[str]) -> str:
+    return hashes[0] if len(hashes) == 1 else xxhash.xxh3_128_hexdigest("".join(hashes).encode())
+
+
+def hash_of(file: Location, parts: Sequence[int] | None = None) -> str:
+    digest = FileHash(parts)
+    for block in file.blocks():
+        digest.update(block)
+    return digest.xxh3
