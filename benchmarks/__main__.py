@@ -12,7 +12,7 @@ from . import commands
 
 BENCHMARKS = {
     name: getattr(commands, name)
-    for name in ("convert", "dcp", "memory", "universal", "recover", "remote", "training", "nodes", "moves")
+    for name in ("convert", "dcp", "memory", "universal", "recover", "stored_plan", "training", "nodes", "moves")
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

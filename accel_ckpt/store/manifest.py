@@ -50,6 +50,8 @@ class FileRecord(Entry):
     samples: dict[str, str] | None = None
     """Of a few values from each tensor of a weights file, by the 16-bit type that they were cast to."""
     rank: int = 0
+    parts: list[PositiveInt] | None = None
+    """The sizes of the ranges that several ranks wrote. `xxh3` is then that of the ranges' own hashes."""
 
 
 class ModelRecord(Entry):

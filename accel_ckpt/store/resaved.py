@@ -16,6 +16,7 @@ from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.safetensors import read_metadata, read_safetensors
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
+from accel_ckpt.store.file_hash import hash_of
 from accel_ckpt.store.folder import COPY_MANIFEST, UNSHARDED
 from accel_ckpt.store.manifest import FileRecord, SidecarManifest
 from accel_ckpt.view import LazyTensor
@@ -137,7 +138,7 @@ def _from_copy(folder: Location, tensors: Tensors, models: list[_Digests]) -> Re
         if match := re.fullmatch(rf"({UNSHARDED}/[^/]+)/model[^/]*\.safetensors", name):
             copies[match[1]].append(name)
     for place, names in copies.items():
-        if any(not (folder / name).is_file() or hash_of(folder / name) != files[name].xxh3 for name in names):
+        if any(not (folder / n).is_file() or hash_of(folder / n, files[n].parts) != files[n].xxh3 for n in names):
             continue
         copy = {key: tensor for name in names for key, tensor in read_safetensors(folder / name).items()}
         shared = copy.keys() & tensors.keys()
@@ -152,13 +153,6 @@ def _is_cast_of(tensor: LazyTensor, exact: LazyTensor) -> bool:
     return tensor.shape == exact.shape and all(
         bytes_of(tensor.read(*span)) == bytes_of(_cast(exact.read(*span), tensor.dtype)) for span in tensor.ranges()
     )
-
-
-def hash_of(file: Location) -> str:
-    digest = xxhash.xxh3_128()
-    for block in file.blocks():
-        digest.update(block)
-    return digest.hexdigest()
 
 
 def is_resaved_setting(folder: Location, name: str, record: FileRecord) -> bool:
