@@ -64,6 +64,10 @@ class LazyTensor(ABC):
         """The tensors that this one is made from."""
         return self._sources
 
+    def count_fragments(self) -> int:
+        """How many records it is read from that each hold one rank's part of a frozen parameter. It opens nothing."""
+        return sum(source.count_fragments() for source in self._sources)
+
 
 class Cast(LazyTensor):
     __slots__ = ("_source",)

@@ -21,7 +21,6 @@ from accel_ckpt.export.stored import stored_plan
 from accel_ckpt.formats.names import LORA_STEM
 from accel_ckpt.formats.records import records_of
 from accel_ckpt.formats.zero.files import is_tag_folder
-from accel_ckpt.formats.zero.partitions import fragments_of
 from accel_ckpt.location import LocalPath
 from accel_ckpt.progress import progress
 from accel_ckpt.store.folder import State, read_manifest, state_of
@@ -168,9 +167,7 @@ def _outdated(plan: ExportPlan, view: ModelView, folder: Path) -> list[str]:
     beside = [*plan.files, *[OUTSIDE_ADAPTER] * (plan.stem in (ADAPTER_STEM, LORA_STEM))]
     names = [name for name in beside if (folder / name).exists()]
     names += [str(Path(below, name)) for below in plan.outputs for name in weights_files_in(folder / below, plan.stem)]
-    sources = [
-        tensor for tensor in view.weights.values() if names and not fragments_of(tensor)
-    ]  # Those are in .pt files.
+    sources = [t for t in view.weights.values() if names and not t.count_fragments()]  # Those are in .pt files.
     read = {Path(file).resolve() for file in {str(record.file) for record in records_of(sources)}}
     owned = read_manifest(LocalPath(folder)).files if state_of(LocalPath(folder)) is State.COMPLETE else {}
     if precious := [name for name in names if name in owned or (folder / name).resolve() in read]:

@@ -11,7 +11,6 @@ from typing import TypeVar
 from accel_ckpt.dtypes import bytes_of
 from accel_ckpt.formats.records import checking
 from accel_ckpt.formats.safetensors import lay_out
-from accel_ckpt.formats.zero.partitions import fragments_of
 from accel_ckpt.location import BLOCK
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store.abilities import abilities_of
@@ -98,7 +97,7 @@ class WeightsFile:
         names, fragmented, records = list[str](), list[LazyTensor](), 0
         for name in order:
             names.append(name)
-            if count := fragments_of(self.tensors[name]):
+            if count := self.tensors[name].count_fragments():
                 fragmented.append(self.tensors[name])
             if (records := records + count) >= _RECORDS_AT_ONCE:
                 yield names, fragmented
@@ -108,7 +107,7 @@ class WeightsFile:
 
 def checking_the_rest(tensors: Iterable[LazyTensor]) -> AbstractContextManager[None]:
     """Around `WeightsFile.write`: one record may hold the weights of several files."""
-    return checking([tensor for tensor in tensors if not fragments_of(tensor)])
+    return checking([tensor for tensor in tensors if not tensor.count_fragments()])
 
 
 def write_safetensors(path: Path, tensors: Mapping[str, LazyTensor], advance: ProgressCallback) -> None:

@@ -61,16 +61,8 @@ class Fragmented(Partitioned):
 
     __slots__ = ()
 
-    @property
-    def records(self) -> int:
+    def count_fragments(self) -> int:
         return -(-self.numel // max(self._placement.run, 1)) if isinstance(self._placement, Placement) else 0
-
-
-def fragments_of(tensor: LazyTensor) -> int:
-    """How many records of frozen parameters a tensor is read from."""
-    if isinstance(tensor, Partitioned):
-        return tensor.records if isinstance(tensor, Fragmented) else 0
-    return sum(map(fragments_of, tensor.sources()))
 
 
 def read_part(files: ZeroFiles, groups: Groups | None = None, without: Container[str] = ()) -> ModelView:
