@@ -64,6 +64,10 @@ class LazyTensor(ABC):
         """The tensors that this one is made from."""
         return self._sources
 
+    def count_fragments(self) -> int:
+        """How many records it is read from that each hold one rank's part of a frozen parameter. It opens nothing."""
+        return sum(source.count_fragments() for source in self._sources)
+
 
 class Cast(LazyTensor):
     __slots__ = ("_source",)
@@ -102,6 +106,10 @@ class StridedView(LazyTensor):
     def identity(self) -> object:
         """Equal for two windows onto the same elements."""
         return self._source, self._offset, self.shape, self._strides
+
+    def whole_source(self) -> LazyTensor | None:
+        """The source, if this has all of its elements in their order."""
+        return self._source if self._strides is None and self.numel == self._source.numel else None
 
     def _gather(self, offset: int, shape: Shape, strides: Shape, start: int, out: Array) -> None:
         if _is_contiguous(shape, strides):
