@@ -10,10 +10,8 @@ from pathlib import Path
 
 from . import commands
 
-BENCHMARKS = {
-    name: getattr(commands, name)
-    for name in ("convert", "dcp", "memory", "universal", "recover", "stored_plan", "training", "nodes", "moves")
-}
+NAMES = "convert dcp memory universal recover stored_plan remote training stalls scale nodes moves".split()
+BENCHMARKS = {name: getattr(commands, name) for name in NAMES}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)}; default: all")

@@ -101,6 +101,19 @@ def training(work, ram):
         subprocess.run([sys.executable, "-m", "benchmarks.training", size, work / "saved"], check=True)
 
 
+def stalls(work, ram):
+    for size in ("400M", "40M"):
+        subprocess.run([sys.executable, "-m", "benchmarks.stalls", size, work / "saved"], check=True)
+
+
+def scale(work, ram):
+    subprocess.run([sys.executable, "-m", "benchmarks.scale", work / "scale"], check=True)
+
+
+def remote(work, ram):
+    subprocess.run([sys.executable, "-m", "benchmarks.remote", work / "remote"], check=True)
+
+
 def stored_plan(work, ram):
     """Our own checkpoint with its config, and the share of its copy that each rank wrote with convert_on="all"."""
     source, out = workload(work, "ours"), ram / "out"

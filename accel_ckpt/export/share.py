@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from accel_ckpt.export.ranges import ByteRange
-from accel_ckpt.formats.records import Record, _Tally, checking, records_of
+from accel_ckpt.formats.records import Record, Tally, checking, records_of
 from accel_ckpt.location import Location, relative_to
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store.checksums import Part
@@ -27,7 +27,7 @@ class Written(NamedTuple):
 def write_share(ranges: list[ByteRange], target: Path, source: Location, advance: ProgressCallback) -> Written:
     """In order, so that it is hashed on the way. The source's records span several shares, so `prove` judges them."""
     records = records_of(tensor for part in ranges for tensor, _, _ in part.file.tensors_in(part.start, part.stop))
-    tallies = [(record, _Tally()) for record in records if record.crc is not None]
+    tallies = [(record, Tally()) for record in records if record.crc is not None]
     for record, tally in tallies:
         record.tally = tally
     try:

@@ -23,7 +23,7 @@ class Record:
 
     def __init__(self, file: Location, name: str, offset: int, size: int, crc: int | None = None) -> None:
         self.file, self.name, self._offset, self.size, self.crc = file, name, offset, size, crc
-        self.tally: _Tally | None = None
+        self.tally: Tally | None = None
 
     @property
     def offset(self) -> int:
@@ -70,7 +70,7 @@ class Record:
         return "bits were flipped or overwritten"
 
 
-class _Tally:
+class Tally:
     """The CRCs of the ranges read so far. Neighbours are joined, so reading in any order costs little memory."""
 
     __slots__ = ("_ends", "runs")
@@ -131,7 +131,7 @@ def tallied(opened: LazyTensor) -> None:
 def _set_tallies(parts: Iterable[Record | Enclosed], is_on: bool) -> None:
     for part in parts:
         if isinstance(part, Record):
-            part.tally = _Tally() if is_on and part.crc is not None else None
+            part.tally = Tally() if is_on and part.crc is not None else None
         else:
             part.tally(is_on)
 
@@ -166,7 +166,7 @@ def file_holding(tensor: LazyTensor, index: int) -> Location:
     """The file that one element is read from."""
     records = records_of([tensor])
     for record in records:
-        record.tally = _Tally()
+        record.tally = Tally()
     tensor.read(index, index + 1)
     touched = [record for record in records if record.tally and record.tally.runs]
     for record in records:
