@@ -163,7 +163,7 @@ def upload(source: Location, files: Files, target: Location, advance: ProgressCa
     """Each file is hashed on its way, so that a damaged one is never published."""
 
     def checked_blocks(name: str, record: FileRecord | None) -> Iterator[memoryview]:
-        digest = Digest()
+        digest = Digest(record.parts if record else None)
         for block in (source / name).blocks():
             digest.update(block)
             advance(len(block))
