@@ -1,6 +1,9 @@
 """Before the commit: adds the live state that the library's files leave out, checks that none is, and digests it."""
 
 import json
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -152,9 +155,24 @@ class Coverage:
                 self._digests.values[key._replace(rank=rank)] = report[key]
         return differing
 
+    @contextmanager
+    def digesting_copies(self) -> Iterator[None]:
+        """Beside a block that writes them, and so mostly waits for the disk."""
+
+        def digest() -> None:
+            for key, span in self._copied:
+                self._measure(key, span._replace(holder=self._copies[id(span.holder)]))  # type: ignore[arg-type]
+
+        if not self._copied:
+            yield
+            return
+        self._writer.complete_copies()
+        with ThreadPoolExecutor(1, "accel_ckpt digests") as pool:
+            done = pool.submit(digest)
+            yield
+            done.result()
+
     def measure(self) -> Report:
-        for key, span in self._copied:
-            self._measure(key, span._replace(holder=self._copies[id(span.holder)]))  # type: ignore[arg-type]
         return self._measured + self._frozen.measure(), self._inventory.numbers, self._not_finite
 
     def record(self, reports: list[Report], folder: Path) -> Health:

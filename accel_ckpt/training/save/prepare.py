@@ -26,7 +26,8 @@ def prepare_commit(staged: StagedSave, place: Place, writer: Writer, parts: Save
     own: dict[str, FileRecord] = {}
 
     def write() -> tuple[dict[str, FileRecord], Report]:
-        own.update(writer.finish(nodes.cluster))
+        with coverage.digesting_copies():
+            own.update(writer.finish(nodes.cluster))
         return own, coverage.measure()
 
     def collect(reports: list[tuple[dict[str, FileRecord], Report]]) -> tuple[dict[str, FileRecord], Health]:

@@ -192,14 +192,17 @@ class Writer:
             records = {name: write_recorded(path, produce)}
         self._files |= {each: record.model_copy(update={"rank": self.rank}) for each, record in records.items()}
 
+    def complete_copies(self) -> None:
+        if self._snapshots:
+            with self.guard():
+                self._snapshots.overlap.finish()
+
     def finish(self, cluster: Cluster | None = None) -> dict[str, FileRecord]:
         """Does what was put off, and records the files that DCP or Trainer wrote under this rank's number.
 
         A collective. Another thread than the training thread must give its own `cluster`.
         """
-        if self._snapshots:
-            with self.guard():
-                self._snapshots.overlap.finish()
+        self.complete_copies()
         for name, work in self._put_off:
             with self.guard(name):
                 work()
