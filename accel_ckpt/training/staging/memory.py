@@ -96,7 +96,8 @@ def copy_bytes(source: torch.Tensor, buffer: torch.Tensor, non_blocking: bool = 
     if source.is_cpu and torch.get_num_threads() == 1:
         ctypes.memmove(buffer.data_ptr(), source.data_ptr(), len(source))
     else:
-        buffer.copy_(source, non_blocking=non_blocking)
+        with torch.inference_mode():  # A buffer that a save made in this mode can be filled in no other.
+            buffer.copy_(source, non_blocking=non_blocking)
 
 
 def _pin(buffer: torch.Tensor, device: torch.device) -> None:

@@ -180,6 +180,24 @@ def test_a_change_that_could_not_wait_fails_the_save(tmp_path):
     run_ranks(through_an_earlier_view, 1, tmp_path)
 
 
+def save_in_inference_mode(root):
+    """With several threads, torch makes the copies, as it does from a GPU."""
+    torch.set_num_threads(2)
+    job = Job("single", optimizer=("AdamW", {"amsgrad": True}))
+    manager = CheckpointManager(job.accelerator, background="overlap", unsharded=False)
+    job.train(1)
+    CheckpointManager(job.accelerator, unsharded=False).save_state(root / "blocking")
+    with torch.inference_mode():
+        manager.save_state(root / "within")
+    manager.save_state(root / "after")
+    manager.wait()
+
+
+def test_a_save_may_come_in_inference_mode(tmp_path):
+    run_ranks(save_in_inference_mode, 1, tmp_path, deadline=40)
+    assert tensors_in(tmp_path / "within") == tensors_in(tmp_path / "after") == tensors_in(tmp_path / "blocking")
+
+
 def first_save(backend, folder):
     job = Job(backend, model={"width": 64})
     manager = CheckpointManager(job.accelerator, background=True)
