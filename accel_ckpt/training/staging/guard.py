@@ -1,5 +1,6 @@
 """Makes every use of some tensors wait for something, without their owner's help."""
 
+import os
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
@@ -13,6 +14,7 @@ _HARMLESS = {"__hash__", "__len__", "dim", "element_size", "is_floating_point", 
 
 _guarded: list[tuple[torch.Tensor, type[torch.Tensor]]] = []
 _waits: list[Callable[[], None]] = []
+os.register_at_fork(after_in_child=_waits.clear)  # A child has memory of its own, and no thread to wait for.
 
 
 def guard(tensors: Iterable[torch.Tensor], wait: Callable[[], None]) -> None:

@@ -1,5 +1,6 @@
 """Whatever a script changes straight after an overlapped save, the checkpoint holds the state at the call."""
 
+import multiprocessing
 import os
 import threading
 from unittest import mock
@@ -196,6 +197,30 @@ def save_in_inference_mode(root):
 def test_a_save_may_come_in_inference_mode(tmp_path):
     run_ranks(save_in_inference_mode, 1, tmp_path, deadline=40)
     assert tensors_in(tmp_path / "within") == tensors_in(tmp_path / "after") == tensors_in(tmp_path / "blocking")
+
+
+def fork_during_the_copy(folder):
+    job, copy, is_copying, has_forked = Job("single"), overlap._copy, threading.Event(), threading.Event()
+    manager = CheckpointManager(job.accelerator, background="overlap", unsharded=False)
+    job.train(1)
+
+    def held(*arguments):
+        is_copying.set()
+        assert has_forked.wait(20)
+        copy(*arguments)
+
+    with mock.patch.object(overlap, "_copy", held):
+        manager.save_state(folder)
+        assert is_copying.wait(20)
+        (child := multiprocessing.Process(target=reset_the_moments, args=(job, None))).start()
+        has_forked.set()
+        manager.wait()
+    child.join(10)
+    return child.exitcode
+
+
+def test_a_process_that_is_forked_during_the_copy_does_not_wait_for_it(tmp_path):
+    assert run_ranks(fork_during_the_copy, 1, tmp_path, deadline=40) == [0]
 
 
 def first_save(backend, folder):
