@@ -31,6 +31,8 @@ class Upload(NamedTuple):
     share: Share
     is_leader: bool
     """Whether this rank committed it, and so sees it at once."""
+    tally: str
+    """Counts the ranks that have sent their share, and found another's lacking."""
 
 
 class _Backlog(NamedTuple):
@@ -38,6 +40,7 @@ class _Backlog(NamedTuple):
     is_behind: bool
     """Whether the joint upload has yet to end."""
     job: str
+    tally: str = ""
 
 
 class _Overtaken(CheckpointError):
@@ -59,6 +62,8 @@ class Uploads:
         self._last: Upload | None = None
         """Until it has arrived, or its failure has been raised."""
         self._joint: Upload | None = None
+        self._unconfirmed: Upload | None = None
+        """On rank 0, the last one, until it has been asked whether the shares met."""
         self._held_by_others: set[str] = set()
         self._job = uuid.uuid4().hex[:12]
         self._line: Line | None = None
@@ -86,13 +91,16 @@ class Uploads:
 
         def merge(all_: list[_Backlog]) -> _Backlog:
             held = {name for backlog in all_[1:] for name in backlog.held}
-            return _Backlog(held, any(backlog.is_behind for backlog in all_), all_[0].job)
+            return _Backlog(held, any(backlog.is_behind for backlog in all_), all_[0].job, uuid.uuid4().hex)
 
         cluster = nodes.cluster
+        if scattered := self._scattered():
+            logger.warning(scattered)
         backlog = cluster.agree("save_state", own, merge)
         if cluster.world == self._cluster.world:
             self._held_by_others, self._is_leader = backlog.held, nodes.is_leader
-        upload = Upload(folder, Share(cluster.rank, cluster.world, backlog.job), nodes.is_leader)
+        upload = Upload(folder, Share(cluster.rank, cluster.world, backlog.job), nodes.is_leader, backlog.tally)
+        self._unconfirmed = upload if cluster.rank == 0 and cluster.world > 1 else None
         cluster.agree("save_state", lambda: self._add(upload, is_joint=not backlog.is_behind))
 
     def _add(self, upload: Upload, is_joint: bool) -> None:
@@ -163,6 +171,18 @@ class Uploads:
                 f"{last.folder} is saved, but did not reach the mirror {self.mirror}. {reason}\n"
                 "Keep this disk until it has: the next resume uploads it, and so does `accel-ckpt copy`."
             )
+        if scattered := self._scattered():
+            raise CheckpointError(scattered)
+
+    def _scattered(self) -> str | None:
+        """What to say, once, if all ranks have sent their shares and not even the last of them found the others'."""
+        upload, self._unconfirmed = self._unconfirmed, None
+        if upload is None or self._cluster.tally(upload.tally) < upload.share.world:
+            return None
+        return (
+            f"{upload.folder} is saved, but is incomplete on the mirror {self.mirror}: the ranks do not see each "
+            "other's files there. Give all ranks the same `mirror`, a bucket or a folder that all machines share."
+        )
 
     def _drain(self) -> None:
         while True:
@@ -183,7 +203,9 @@ class Uploads:
                 ):
                     time.sleep(_NEWS_SECONDS)
                 if is_whole or upload is self._last:  # One that had to wait may have been pruned since.
-                    self.mirror.upload(LocalPath(upload.folder), upload.share, self._advance)
+                    lacks_others = self.mirror.upload(LocalPath(upload.folder), upload.share, self._advance)
+                    if lacks_others:
+                        self._cluster.tally(upload.tally, 1)
                 with self._lock:
                     self._last = None if self._last is upload else self._last
             except Exception as error:

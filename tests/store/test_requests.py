@@ -21,7 +21,7 @@ from accel_ckpt.store.remote.addresses import locate
 from accel_ckpt.store.remote.mirror import Mirror
 from tests.support.files import tree
 from tests.support.jobs import Job
-from tests.support.ranks import run_ranks
+from tests.support.ranks import logged, run_ranks
 from tests.support.servers import hub_server, web_server
 
 PIECE, RANKS = 1 << 18, 12
@@ -185,3 +185,22 @@ def test_ranks_share_an_upload_and_a_mirror_is_listed_side_by_side(tmp_path):
         )
         assert len(Mirror(server.url).survey()[0]) == 20
         assert max(Counter(request.target for request in server.requests if "-" in request.target).values()) == 1
+
+
+def mirror_on_each_ranks_own_disk(top):
+    job = Job("zero2")
+    manager = CheckpointManager(job.accelerator, top / "run", mirror=top / f"disk {job.rank}")
+    for _ in range(2):
+        job.train(1)
+        manager.save_state()
+        manager.wait()
+    if job.rank == 0:
+        with pytest.raises(accel_ckpt.CheckpointError, match="checkpoint-2 is saved, but is incomplete on the mirror"):
+            manager.close()
+    return job.accelerator.num_processes, logged
+
+
+def test_a_mirror_that_the_ranks_do_not_share_is_reported(tmp_path):
+    world, lines = run_ranks(mirror_on_each_ranks_own_disk, 2, tmp_path, deadline=40)[0]
+    assert world == 2
+    assert any("checkpoint-1 is saved, but is incomplete on the mirror" in line for line in lines)

@@ -51,8 +51,8 @@ class Mirror:
         if not (file := self.location() / name).is_file():
             transfer.put(file, lambda: [content])
 
-    def upload(self, folder: Location, share: Share, advance: ProgressCallback) -> None:
-        """A rank's files, if the mirror lacks the checkpoint."""
+    def upload(self, folder: Location, share: Share, advance: ProgressCallback) -> bool:
+        """A rank's files, if the mirror lacks the checkpoint. True if it still lacks another rank's."""
         if isinstance(place := self.location(), LocalPath):
             disk.make_folder(place.path)
             abilities_of(place.path)
@@ -60,13 +60,15 @@ class Mirror:
         manifest = read_manifest(folder)
         name = self._claim_name(base_name(folder.name), manifest, share.job)
         if name is None:
-            return
+            return False
         files = {n: r for n, r in transfer.files_of(folder).items() if (r.rank if r else 0) % share.world == share.rank}
         transfer.upload(folder, files, target := self.location() / name, advance)
         receipt = f"{_RECEIPT}{manifest.id}.{share.job}.{share.world}."
         transfer.put(target / f"{receipt}{share.rank}", lambda: [b""])
-        if {f"{receipt}{rank}" for rank in range(share.world)} <= set(target.names()):
-            transfer.put_shared(target / MANIFEST, manifest.to_bytes())
+        if {f"{receipt}{rank}" for rank in range(share.world)} - set(target.names()):
+            return True
+        transfer.put_shared(target / MANIFEST, manifest.to_bytes())
+        return False
 
     def _claim_name(self, name: str, manifest: Manifest, job: str) -> str | None:
         """None if it is there already. Nothing is ever replaced, so a name that is taken gets a suffix."""
