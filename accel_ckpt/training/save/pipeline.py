@@ -44,6 +44,8 @@ class Saver:
     def __init__(self, config: Config, exporter: UnshardedExporter, cluster: Cluster, costs: Costs) -> None:
         self._config, self._exporter, self._costs = config, exporter, costs
         self.pending = Background(config.timeout)
+        self.wait_for_writing = partial(_wait_for_writing, self.pending, costs)
+        """Not a method: the Accelerator keeps it, and must not keep the buffers of a manager that was dropped."""
         self.uploads = None if config.mirror is None else Uploads(Mirror(config.mirror), cluster)
         self.ancestry = Ancestry()
         self.never_finite: set[Key] = set()
@@ -58,12 +60,6 @@ class Saver:
         if self.is_cold and any(model.has_optimizer for model in models):
             self.is_cold = False
             self._snapshots.buffers.warm(forecast.buffer_sizes(models))
-
-    def wait_for_writing(self) -> None:
-        """Returns once no save is being written, and raises the failure of one that was."""
-        guard.lift()
-        self.pending.wait()
-        self._costs.report()
 
     def wait(self) -> None:
         self.wait_for_writing()
@@ -209,6 +205,13 @@ class Saver:
         if verified.manifest:
             has_copy = verified.nodes.each("resume", lambda: UNSHARDED_COPY.is_whole(verified.folder), any)
             self._convert_and_mirror(verified.folder, [] if has_copy else plan(), verified.nodes)
+
+
+def _wait_for_writing(pending: Background, costs: Costs) -> None:
+    """Returns once no save is being written, and raises the failure of one that was."""
+    guard.lift()
+    pending.wait()
+    costs.report()
 
 
 def _intent(request: SaveRequest) -> tuple[str, int]:

@@ -4,6 +4,7 @@ import mmap
 import threading
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 
@@ -36,7 +37,7 @@ class Buffers:
             self._to_warm = wanted
             self._warming = threading.Thread(target=self._warm, name="accel_ckpt buffers", daemon=True)
             self._warming.start()
-            before_exit(self._stop_warming)
+            before_exit(partial(_stop, wanted, self._warming))  # A method would keep the buffers until the exit.
 
     def _warm(self) -> None:
         try:
@@ -48,9 +49,8 @@ class Buffers:
             logger.info(f"The first background save will have to allocate its buffers itself: {error}")
 
     def _stop_warming(self) -> None:
-        self._to_warm.clear()
         if self._warming:
-            self._warming.join()
+            _stop(self._to_warm, self._warming)
 
     def held(self) -> int:
         """In bytes."""
@@ -86,3 +86,8 @@ class Buffers:
         self._stop_warming()
         self.taken = []
         self._spare.clear()
+
+
+def _stop(to_warm: list[tuple[int, torch.device]], warming: threading.Thread) -> None:
+    to_warm.clear()
+    warming.join()

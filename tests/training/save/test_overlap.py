@@ -1,8 +1,10 @@
 """Whatever a script changes straight after an overlapped save, the checkpoint holds the state at the call."""
 
+import gc
 import multiprocessing
 import os
 import threading
+import weakref
 from unittest import mock
 
 import pytest
@@ -240,6 +242,21 @@ def first_save(backend, folder):
 @pytest.mark.parametrize("backend", ["zero3", "zero2", "ddp", "fsdp"])
 def test_the_first_save_finds_its_buffers(tmp_path, backend):
     assert run_ranks(first_save, 2, backend, tmp_path)[0] > 40_000
+
+
+def drop_the_manager(root):
+    job = Job("single")
+    job.train(1)
+    with CheckpointManager(job.accelerator, root, background=True) as manager:
+        manager.save_state()
+    kept = weakref.ref(manager._core.saver._snapshots.buffers)
+    del manager
+    gc.collect()
+    return kept() is None
+
+
+def test_a_dropped_manager_gives_its_buffers_back(tmp_path):
+    assert run_ranks(drop_the_manager, 1, tmp_path, deadline=40) == [True]
 
 
 def skip_a_base(backend, root):
