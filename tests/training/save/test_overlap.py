@@ -141,6 +141,22 @@ def test_the_state_at_the_call_is_on_disk(tmp_path, backend):
     assert run_ranks(go_on, 2, backend, tmp_path) == unbroken
 
 
+def average_in_float32(root):
+    job = Job("zero3", config={"bf16": False})
+    manager = CheckpointManager(job.accelerator, background="overlap", unsharded=False)
+    job.train(1)
+    CheckpointManager(job.accelerator, unsharded=False).save_state(root / "blocking")
+    with Held():
+        manager.save_state(root / "overlapped")
+        swap_in_an_average(job, root)
+    manager.wait()
+
+
+def test_masters_that_the_model_runs_with_are_copied_at_once(tmp_path):
+    run_ranks(average_in_float32, 2, tmp_path, deadline=40)
+    assert tensors_in(tmp_path / "overlapped") == tensors_in(tmp_path / "blocking")
+
+
 def schedule_free(root):
     accelerator = jobs.new_accelerator("zero2")
     model = jobs.Net()

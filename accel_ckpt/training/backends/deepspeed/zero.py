@@ -210,7 +210,8 @@ class ZeroBackend(TagFolderBackend):
         if swap.is_swapping(self.engine) or not optimizers.has_known_optimizer(self.engine):
             return None
         flats = optimizers.flat_masters(self.engine) or ()
-        return Masters([flat.master for flat in flats], optimizers.fragment_views(self.engine))
+        apart = [flat.master for flat in flats if not optimizers.is_also_the_weights(flat)]
+        return Masters(apart, optimizers.fragment_views(self.engine))
 
     @contextmanager
     def rewriting_weights(self) -> Iterator[None]:

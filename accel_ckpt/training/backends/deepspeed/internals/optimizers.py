@@ -128,6 +128,12 @@ class FlatMaster(NamedTuple):
     gaps: list[int] | None = None
 
 
+def is_also_the_weights(flat: FlatMaster) -> bool:
+    """In float32, ZeRO-3 steps the very memory that the model runs with."""
+    held = (getattr(parameter, "ds_tensor", parameter) for parameter in flat.parameters[:1])
+    return any(each.untyped_storage().data_ptr() == flat.master.untyped_storage().data_ptr() for each in held)
+
+
 def flat_masters(engine: Any) -> list[FlatMaster] | None:
     """What the optimizer steps in place of the parameters; None if it steps those themselves."""
     optimizer, wrapper = engine.optimizer, wrapper_of(engine)
