@@ -1,7 +1,10 @@
 """Whatever a script changes straight after an overlapped save, the checkpoint holds the state at the call."""
 
+import gc
+import multiprocessing
 import os
 import threading
+import weakref
 from unittest import mock
 
 import pytest
@@ -138,6 +141,22 @@ def test_the_state_at_the_call_is_on_disk(tmp_path, backend):
     assert run_ranks(go_on, 2, backend, tmp_path) == unbroken
 
 
+def average_in_float32(root):
+    job = Job("zero3", config={"bf16": False})
+    manager = CheckpointManager(job.accelerator, background="overlap", unsharded=False)
+    job.train(1)
+    CheckpointManager(job.accelerator, unsharded=False).save_state(root / "blocking")
+    with Held():
+        manager.save_state(root / "overlapped")
+        swap_in_an_average(job, root)
+    manager.wait()
+
+
+def test_masters_that_the_model_runs_with_are_copied_at_once(tmp_path):
+    run_ranks(average_in_float32, 2, tmp_path, deadline=40)
+    assert tensors_in(tmp_path / "overlapped") == tensors_in(tmp_path / "blocking")
+
+
 def schedule_free(root):
     accelerator = jobs.new_accelerator("zero2")
     model = jobs.Net()
@@ -180,6 +199,48 @@ def test_a_change_that_could_not_wait_fails_the_save(tmp_path):
     run_ranks(through_an_earlier_view, 1, tmp_path)
 
 
+def save_in_inference_mode(root):
+    """With several threads, torch makes the copies, as it does from a GPU."""
+    torch.set_num_threads(2)
+    job = Job("single", optimizer=("AdamW", {"amsgrad": True}))
+    manager = CheckpointManager(job.accelerator, background="overlap", unsharded=False)
+    job.train(1)
+    CheckpointManager(job.accelerator, unsharded=False).save_state(root / "blocking")
+    with torch.inference_mode():
+        manager.save_state(root / "within")
+    manager.save_state(root / "after")
+    manager.wait()
+
+
+def test_a_save_may_come_in_inference_mode(tmp_path):
+    run_ranks(save_in_inference_mode, 1, tmp_path, deadline=40)
+    assert tensors_in(tmp_path / "within") == tensors_in(tmp_path / "after") == tensors_in(tmp_path / "blocking")
+
+
+def fork_during_the_copy(folder):
+    job, copy, is_copying, has_forked = Job("single"), overlap._copy, threading.Event(), threading.Event()
+    manager = CheckpointManager(job.accelerator, background="overlap", unsharded=False)
+    job.train(1)
+
+    def held(*arguments):
+        is_copying.set()
+        assert has_forked.wait(20)
+        copy(*arguments)
+
+    with mock.patch.object(overlap, "_copy", held):
+        manager.save_state(folder)
+        assert is_copying.wait(20)
+        (child := multiprocessing.Process(target=reset_the_moments, args=(job, None))).start()
+        has_forked.set()
+        manager.wait()
+    child.join(10)
+    return child.exitcode
+
+
+def test_a_process_that_is_forked_during_the_copy_does_not_wait_for_it(tmp_path):
+    assert run_ranks(fork_during_the_copy, 1, tmp_path, deadline=40) == [0]
+
+
 def first_save(backend, folder):
     job = Job(backend, model={"width": 64})
     manager = CheckpointManager(job.accelerator, background=True)
@@ -197,6 +258,21 @@ def first_save(backend, folder):
 @pytest.mark.parametrize("backend", ["zero3", "zero2", "ddp", "fsdp"])
 def test_the_first_save_finds_its_buffers(tmp_path, backend):
     assert run_ranks(first_save, 2, backend, tmp_path)[0] > 40_000
+
+
+def drop_the_manager(root):
+    job = Job("single")
+    job.train(1)
+    with CheckpointManager(job.accelerator, root, background=True) as manager:
+        manager.save_state()
+    kept = weakref.ref(manager._core.saver._snapshots.buffers)
+    del manager
+    gc.collect()
+    return kept() is None
+
+
+def test_a_dropped_manager_gives_its_buffers_back(tmp_path):
+    assert run_ranks(drop_the_manager, 1, tmp_path, deadline=40) == [True]
 
 
 def skip_a_base(backend, root):
