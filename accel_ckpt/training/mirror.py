@@ -4,6 +4,7 @@ import threading
 import time
 import uuid
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,13 +12,15 @@ from accel_ckpt.errors import CheckpointError
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.folder import State, state_of
 from accel_ckpt.store.lineage import Line
+from accel_ckpt.store.remote.addresses import is_url
 from accel_ckpt.store.remote.base import without_secrets
 from accel_ckpt.store.remote.mirror import Mirror, Share
 from accel_ckpt.training.at_exit import before_exit
 from accel_ckpt.training.cluster import watchdog
 from accel_ckpt.training.cluster.nodes import PATIENCE_SECONDS, Nodes
-from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.training.cluster.ranks import Cluster, nothing
 from accel_ckpt.training.cluster.rounds import UPLOADING
+from accel_ckpt.training.cluster.topology import machine
 from accel_ckpt.training.log import logger
 
 _HELD = 2
@@ -40,6 +43,8 @@ class _Backlog(NamedTuple):
     is_behind: bool
     """Whether the joint upload has yet to end."""
     job: str
+    places: set[str]
+    """Where the ranks would write. A folder on another machine may be another folder."""
     tally: str = ""
 
 
@@ -56,6 +61,7 @@ class Uploads:
 
     def __init__(self, mirror: Mirror, cluster: Cluster) -> None:
         self.mirror, self._cluster = mirror, cluster
+        self._place = "" if is_url(str(mirror)) else f"{machine()} {mirror}"
         self._waiting: list[Upload] = []
         self._failed: dict[Path, tuple[Upload, str]] = {}
         self._current: Upload | None = None
@@ -87,11 +93,14 @@ class Uploads:
             with self._lock:  # The new one is about to take a place among those that wait.
                 earlier = [upload for upload in self._waiting if upload.folder != folder]
                 held = (self._current, self._joint, *earlier[1 - _HELD :])
-                return _Backlog({upload.folder.name for upload in held if upload}, bool(self._joint), self._job)
+                return _Backlog(
+                    {upload.folder.name for upload in held if upload}, bool(self._joint), self._job, {self._place}
+                )
 
         def merge(all_: list[_Backlog]) -> _Backlog:
             held = {name for backlog in all_[1:] for name in backlog.held}
-            return _Backlog(held, any(backlog.is_behind for backlog in all_), all_[0].job, uuid.uuid4().hex)
+            places = {place for backlog in all_ for place in backlog.places}
+            return _Backlog(held, any(each.is_behind for each in all_), all_[0].job, places, uuid.uuid4().hex)
 
         cluster = nodes.cluster
         if scattered := self._scattered():
@@ -99,9 +108,11 @@ class Uploads:
         backlog = cluster.agree("save_state", own, merge)
         if cluster.world == self._cluster.world:
             self._held_by_others, self._is_leader = backlog.held, nodes.is_leader
-        upload = Upload(folder, Share(cluster.rank, cluster.world, backlog.job), nodes.is_leader, backlog.tally)
-        self._unconfirmed = upload if cluster.rank == 0 and cluster.world > 1 else None
-        cluster.agree("save_state", lambda: self._add(upload, is_joint=not backlog.is_behind))
+        senders = cluster.world if nodes.is_split or len(backlog.places) == 1 else 1
+        upload = Upload(folder, Share(cluster.rank, senders, backlog.job), nodes.is_leader, backlog.tally)
+        self._unconfirmed = upload if cluster.rank == 0 and senders > 1 else None
+        add = partial(self._add, upload, is_joint=not backlog.is_behind)
+        cluster.agree("save_state", add if cluster.rank < senders else nothing)
 
     def _add(self, upload: Upload, is_joint: bool) -> None:
         with self._lock:

@@ -23,6 +23,7 @@ from tests.support.files import tree
 from tests.support.jobs import Job
 from tests.support.ranks import logged, run_ranks
 from tests.support.servers import hub_server, web_server
+from tests.training.cluster.test_nodes import move_in
 
 PIECE, RANKS = 1 << 18, 12
 WEIGHTS = {f"w{n}": torch.arange(RANKS * 2000.0).view(RANKS, -1) + n for n in range(50)}
@@ -187,14 +188,15 @@ def test_ranks_share_an_upload_and_a_mirror_is_listed_side_by_side(tmp_path):
         assert max(Counter(request.target for request in server.requests if "-" in request.target).values()) == 1
 
 
-def mirror_on_each_ranks_own_disk(top):
+def mirror_on_each_ranks_own_disk(top, is_split=True):
+    move_in([top / "a", top / "b"] if is_split else [top])
     job = Job("zero2")
-    manager = CheckpointManager(job.accelerator, top / "run", mirror=top / f"disk {job.rank}")
+    manager = CheckpointManager(job.accelerator, "run", mirror=top / f"disk {job.rank}")
     for _ in range(2):
         job.train(1)
         manager.save_state()
         manager.wait()
-    if job.rank == 0:
+    if job.rank == 0 and is_split:
         with pytest.raises(accel_ckpt.CheckpointError, match="checkpoint-2 is saved, but is incomplete on the mirror"):
             manager.close()
     return job.accelerator.num_processes, logged
@@ -204,3 +206,9 @@ def test_a_mirror_that_the_ranks_do_not_share_is_reported(tmp_path):
     world, lines = run_ranks(mirror_on_each_ranks_own_disk, 2, tmp_path, deadline=40)[0]
     assert world == 2
     assert any("checkpoint-1 is saved, but is incomplete on the mirror" in line for line in lines)
+
+
+def test_rank_0_alone_fills_a_mirror_folder_that_the_others_may_not_see(tmp_path):
+    run_ranks(mirror_on_each_ranks_own_disk, 2, tmp_path, is_split=False, deadline=40)
+    assert accel_ckpt.verify(tmp_path / "disk 0/checkpoint-2").ok
+    assert not (tmp_path / "disk 1").exists()

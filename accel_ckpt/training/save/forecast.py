@@ -40,7 +40,7 @@ def _large(slots: dict[str, Any]) -> list[torch.Tensor]:
     return [value for slot, value in slots.items() if slot != "step" and torch.is_tensor(value)]
 
 
-def buffer_sizes(models: list[LiveModel]) -> Iterator[tuple[int, torch.device]]:
+def buffer_sizes(models: list[LiveModel]) -> Iterator[int]:
     """Of what this rank saves of the trained state, also before the first step has made the optimizer's slots."""
     held: list[torch.Tensor] = []
     for model in (model for model in models if model.has_optimizer and model.backend.saves_in_place):
@@ -53,11 +53,11 @@ def buffer_sizes(models: list[LiveModel]) -> Iterator[tuple[int, torch.device]]:
         for shard in filter(_is_saved_here, shards):
             flat, own = local_tensor(shard.flat), _large(slots.get(id(shard.flat), {}))
             held += [flat, *map(local_tensor, own)]
-            yield from [(flat.nbytes, flat.device)] * (2 if has_two_moments and not own else 0)
+            yield from [flat.nbytes] * (2 if has_two_moments and not own else 0)
         for name, (span, *_) in model.backend.weights().items() if own_rank() == 0 else ():
             held += [span.holder] if span and span.sharing is Sharing.REPLICA and name not in frozen else []
     addresses = {address_of(tensor.untyped_storage()) for tensor in held if is_plain(tensor)}
-    yield from ((size, device) for device, _, size in addresses if size)
+    yield from (size for *_, size in addresses if size)
 
 
 def _is_saved_here(shard: LocalShard) -> bool:

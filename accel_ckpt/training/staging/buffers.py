@@ -11,7 +11,7 @@ import torch
 from accel_ckpt.training.at_exit import before_exit
 from accel_ckpt.training.cluster.topology import local_ranks
 from accel_ckpt.training.log import logger
-from accel_ckpt.training.staging.memory import available_memory, new_buffer
+from accel_ckpt.training.staging.memory import available_memory, new_buffer, pin
 
 _WARM_SHARE = 0.4
 """Of the free memory. The ranks have not agreed on it, and the job may not have allocated all its own yet."""
@@ -27,24 +27,25 @@ class Buffers:
         self._spare: dict[_Kind, list[torch.Tensor]] = defaultdict(list)
         self.taken: list[tuple[_Kind, torch.Tensor]] = []
         self._allowance = 0
-        self._to_warm: list[tuple[int, torch.device]] = []
+        self._to_warm: list[int] = []
         self._warming: threading.Thread | None = None
 
-    def warm(self, sizes: Iterable[tuple[int, torch.device]]) -> None:
+    def warm(self, sizes: Iterable[int]) -> None:
         """Starts to allocate and touch the buffers that the first save is expected to ask for, if there is room."""
         wanted = list(sizes)
-        if sum(size for size, _ in wanted) * local_ranks() < _WARM_SHARE * available_memory():
+        if sum(wanted) * local_ranks() < _WARM_SHARE * available_memory():
             self._to_warm = wanted
             self._warming = threading.Thread(target=self._warm, name="accel_ckpt buffers", daemon=True)
             self._warming.start()
             before_exit(partial(_stop, wanted, self._warming))  # A method would keep the buffers until the exit.
 
     def _warm(self) -> None:
+        """It leaves pinning to the save: a CUDA call from another thread would break the capture of a graph."""
         try:
-            for size, device in self._to_warm:
-                buffer = new_buffer(size, device)
+            for size in self._to_warm:
+                buffer = new_buffer(size)
                 buffer[:: mmap.PAGESIZE].zero_()
-                self._spare[size, device.type == "cuda"].append(buffer)
+                self._spare[size, False].append(buffer)
         except (OSError, RuntimeError) as error:
             logger.info(f"The first background save will have to allocate its buffers itself: {error}")
 
@@ -71,13 +72,18 @@ class Buffers:
         return buffer
 
     def _allocate(self, size: int, device: torch.device) -> torch.Tensor:
-        self._allowance -= size
-        if self._allowance < 0:
+        if warm := self._spare[size, False]:
+            buffer = warm.pop()
+        elif (left := self._allowance - size) < 0:
             raise NoRoom
-        try:
-            return new_buffer(size, device)
-        except OSError as error:  # Such as a limit on the address space.
-            raise NoRoom from error
+        else:
+            try:
+                buffer, self._allowance = new_buffer(size), left
+            except OSError as error:  # Such as a limit on the address space.
+                raise NoRoom from error
+        if device.type == "cuda":
+            pin(buffer, device)
+        return buffer
 
     def free_spare(self) -> None:
         self._spare.clear()
@@ -88,6 +94,6 @@ class Buffers:
         self._spare.clear()
 
 
-def _stop(to_warm: list[tuple[int, torch.device]], warming: threading.Thread) -> None:
+def _stop(to_warm: list[int], warming: threading.Thread) -> None:
     to_warm.clear()
     warming.join()

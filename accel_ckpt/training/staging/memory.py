@@ -76,8 +76,8 @@ def _text(file: Path) -> str:
         return ""
 
 
-def new_buffer(size: int, device: torch.device) -> torch.Tensor:
-    """For copies from `device`. A forked loader worker would keep the old pages of each buffer that is filled again."""
+def new_buffer(size: int) -> torch.Tensor:
+    """A forked loader worker would keep the old pages of each buffer that is filled again."""
     if size < _MAPPED_FROM:
         buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
     else:
@@ -86,8 +86,6 @@ def new_buffer(size: int, device: torch.device) -> torch.Tensor:
             with suppress(OSError):  # A kernel without it costs memory or speed, and nothing else.
                 pages.madvise(advice)
         buffer = torch.frombuffer(pages, dtype=torch.uint8)
-    if device.type == "cuda":
-        _pin(buffer, device)
     return buffer
 
 
@@ -100,7 +98,7 @@ def copy_bytes(source: torch.Tensor, buffer: torch.Tensor, non_blocking: bool = 
             buffer.copy_(source, non_blocking=non_blocking)
 
 
-def _pin(buffer: torch.Tensor, device: torch.device) -> None:
+def pin(buffer: torch.Tensor, device: torch.device) -> None:
     """In place: torch's allocator of pinned memory rounds each size up to a power of two."""
     runtime = torch.cuda.cudart()
     with torch.cuda.device(device):

@@ -4,6 +4,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import cache
 
 import torch
 
@@ -68,7 +69,12 @@ class Overlap:
 
 def _copy(source: torch.Tensor, buffer: torch.Tensor) -> None:
     """It blocks this thread, and on a GPU only a stream of its own."""
-    with torch.cuda.stream(torch.cuda.Stream(source.device)) if source.is_cuda else nullcontext():
+    with torch.cuda.stream(_side_stream(source.device)) if source.is_cuda else nullcontext():
         if source.untyped_storage().nbytes() < source.storage_offset() + len(source):
             raise CheckpointError(_CHANGED)
         copy_bytes(source, buffer)
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)

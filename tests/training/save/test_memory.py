@@ -46,7 +46,7 @@ def test_a_snapshot_is_sized_first_and_its_buffers_are_freed_when_it_does_not_fi
 
 
 def seen_by_a_fork():
-    buffer = memory.new_buffer(1 << 20, torch.device("cpu")).fill_(1)
+    buffer = memory.new_buffer(1 << 20).fill_(1)
     if not (worker := os.fork()):
         os._exit(int(buffer[mmap.PAGESIZE]))
     return os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]), int(buffer[mmap.PAGESIZE])

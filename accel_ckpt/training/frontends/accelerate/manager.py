@@ -62,7 +62,7 @@ class CheckpointManager:
         every_steps: `save_if_due` saves after this many optimizer steps.
         every_minutes: `save_if_due` saves after this many minutes.
         background: Return from a save once the state is copied to host memory, and write it beside training.
-            "overlap" also copies the weights and the optimizer state beside the next forward and backward pass.
+            "overlap" copies the optimizer state and any master weights beside the next forward and backward pass.
         convert_on: Who writes the loadable copy: "rank0", or "all" for a share on each rank.
         mirror: A second folder or a bucket's URL that receives each checkpoint.
         storage: "shared" if all machines see one folder, "local" if each has its own. By default a probe tells.

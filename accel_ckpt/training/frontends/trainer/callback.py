@@ -56,7 +56,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         keep_best: Spare the best by a metric of the evaluation at the same step, as in `Best("eval_loss")`.
         every_minutes: Also save after this many minutes.
         background: Go on training once the state is copied to host memory, and write it meanwhile.
-            "overlap" also copies the weights and the optimizer state beside the next forward and backward pass.
+            "overlap" copies the optimizer state and any master weights beside the next forward and backward pass.
         convert_on: Who writes the loadable copy: "rank0", or "all" for a share on each rank.
         mirror: A second folder or a bucket's URL that receives each checkpoint.
         storage: "shared" if all machines see one folder, "local" if each has its own. By default a probe tells.
