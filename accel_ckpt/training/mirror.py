@@ -4,6 +4,7 @@ import threading
 import time
 import uuid
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,13 +12,15 @@ from accel_ckpt.errors import CheckpointError
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.folder import State, state_of
 from accel_ckpt.store.lineage import Line
+from accel_ckpt.store.remote.addresses import is_url
 from accel_ckpt.store.remote.base import without_secrets
 from accel_ckpt.store.remote.mirror import Mirror, Share
 from accel_ckpt.training.at_exit import before_exit
 from accel_ckpt.training.cluster import watchdog
 from accel_ckpt.training.cluster.nodes import PATIENCE_SECONDS, Nodes
-from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.training.cluster.ranks import Cluster, nothing
 from accel_ckpt.training.cluster.rounds import UPLOADING
+from accel_ckpt.training.cluster.topology import machine
 from accel_ckpt.training.log import logger
 
 _HELD = 2
@@ -31,6 +34,8 @@ class Upload(NamedTuple):
     share: Share
     is_leader: bool
     """Whether this rank committed it, and so sees it at once."""
+    tally: str
+    """Counts the ranks that have sent their share, and found another's lacking."""
 
 
 class _Backlog(NamedTuple):
@@ -38,6 +43,9 @@ class _Backlog(NamedTuple):
     is_behind: bool
     """Whether the joint upload has yet to end."""
     job: str
+    places: set[str]
+    """Where the ranks would write. A folder on another machine may be another folder."""
+    tally: str = ""
 
 
 class _Overtaken(CheckpointError):
@@ -53,12 +61,15 @@ class Uploads:
 
     def __init__(self, mirror: Mirror, cluster: Cluster) -> None:
         self.mirror, self._cluster = mirror, cluster
+        self._place = "" if is_url(str(mirror)) else f"{machine()} {mirror}"
         self._waiting: list[Upload] = []
         self._failed: dict[Path, tuple[Upload, str]] = {}
         self._current: Upload | None = None
         self._last: Upload | None = None
         """Until it has arrived, or its failure has been raised."""
         self._joint: Upload | None = None
+        self._unconfirmed: Upload | None = None
+        """On rank 0, the last one, until it has been asked whether the shares met."""
         self._held_by_others: set[str] = set()
         self._job = uuid.uuid4().hex[:12]
         self._line: Line | None = None
@@ -82,18 +93,26 @@ class Uploads:
             with self._lock:  # The new one is about to take a place among those that wait.
                 earlier = [upload for upload in self._waiting if upload.folder != folder]
                 held = (self._current, self._joint, *earlier[1 - _HELD :])
-                return _Backlog({upload.folder.name for upload in held if upload}, bool(self._joint), self._job)
+                return _Backlog(
+                    {upload.folder.name for upload in held if upload}, bool(self._joint), self._job, {self._place}
+                )
 
         def merge(all_: list[_Backlog]) -> _Backlog:
             held = {name for backlog in all_[1:] for name in backlog.held}
-            return _Backlog(held, any(backlog.is_behind for backlog in all_), all_[0].job)
+            places = {place for backlog in all_ for place in backlog.places}
+            return _Backlog(held, any(each.is_behind for each in all_), all_[0].job, places, uuid.uuid4().hex)
 
         cluster = nodes.cluster
+        if scattered := self._scattered():
+            logger.warning(scattered)
         backlog = cluster.agree("save_state", own, merge)
         if cluster.world == self._cluster.world:
             self._held_by_others, self._is_leader = backlog.held, nodes.is_leader
-        upload = Upload(folder, Share(cluster.rank, cluster.world, backlog.job), nodes.is_leader)
-        cluster.agree("save_state", lambda: self._add(upload, is_joint=not backlog.is_behind))
+        senders = cluster.world if nodes.is_split or len(backlog.places) == 1 else 1
+        upload = Upload(folder, Share(cluster.rank, senders, backlog.job), nodes.is_leader, backlog.tally)
+        self._unconfirmed = upload if cluster.rank == 0 and senders > 1 else None
+        add = partial(self._add, upload, is_joint=not backlog.is_behind)
+        cluster.agree("save_state", add if cluster.rank < senders else nothing)
 
     def _add(self, upload: Upload, is_joint: bool) -> None:
         with self._lock:
@@ -163,6 +182,18 @@ class Uploads:
                 f"{last.folder} is saved, but did not reach the mirror {self.mirror}. {reason}\n"
                 "Keep this disk until it has: the next resume uploads it, and so does `accel-ckpt copy`."
             )
+        if scattered := self._scattered():
+            raise CheckpointError(scattered)
+
+    def _scattered(self) -> str | None:
+        """What to say, once, if all ranks have sent their shares and not even the last of them found the others'."""
+        upload, self._unconfirmed = self._unconfirmed, None
+        if upload is None or self._cluster.tally(upload.tally) < upload.share.world:
+            return None
+        return (
+            f"{upload.folder} is saved, but is incomplete on the mirror {self.mirror}: the ranks do not see each "
+            "other's files there. Give all ranks the same `mirror`, a bucket or a folder that all machines share."
+        )
 
     def _drain(self) -> None:
         while True:
@@ -183,7 +214,9 @@ class Uploads:
                 ):
                     time.sleep(_NEWS_SECONDS)
                 if is_whole or upload is self._last:  # One that had to wait may have been pruned since.
-                    self.mirror.upload(LocalPath(upload.folder), upload.share, self._advance)
+                    lacks_others = self.mirror.upload(LocalPath(upload.folder), upload.share, self._advance)
+                    if lacks_others:
+                        self._cluster.tally(upload.tally, 1)
                 with self._lock:
                     self._last = None if self._last is upload else self._last
             except Exception as error:
