@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum
 from numbers import Integral, Real
 from typing import TypeVar
 
@@ -48,6 +48,12 @@ class DifferentFoldersError(CheckpointError):
             f"The ranks want to save to different folders: {first_few(names)}. Each would get only a part "
             "of the job's state, so none could be resumed exactly. Give all ranks the same."
         )
+
+
+class StrEnum(str, Enum):
+    """`enum.StrEnum`, which Python 3.10 lacks."""
+
+    __str__ = str.__str__
 
 
 class Kind(StrEnum):

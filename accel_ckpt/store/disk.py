@@ -7,7 +7,8 @@ import shutil
 from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
+
+from typing_extensions import Self
 
 from accel_ckpt.errors import CheckpointError, escape, size_text
 from accel_ckpt.location import LocalPath, Location

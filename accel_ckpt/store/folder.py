@@ -1,10 +1,9 @@
 """What a folder is: the one definition that listing, retention and resume share."""
 
 from collections.abc import Callable, Mapping
-from enum import StrEnum
 from typing import TYPE_CHECKING
 
-from accel_ckpt.errors import DamageError, Kind, damaged, unless_damaged
+from accel_ckpt.errors import DamageError, Kind, StrEnum, damaged, unless_damaged
 from accel_ckpt.formats.names import LATEST, STOCK_FILE, STOCK_FOLDER
 from accel_ckpt.formats.rank_files.reader import roles_in
 from accel_ckpt.formats.registry import is_part

@@ -5,10 +5,11 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, get_args
 
 import xxhash
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, PositiveInt, ValidationError
+from typing_extensions import Self
 
 from accel_ckpt.errors import DamageError, UnsupportedError, as_damage, damaged, escape, unless_damaged
 from accel_ckpt.formats.placeholders import refuse_placeholder

@@ -8,7 +8,9 @@ from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, ClassVar, Self, TypeVar, cast
+from typing import Any, ClassVar, TypeVar, cast
+
+from typing_extensions import Self
 
 from accel_ckpt.errors import CheckpointError, damaged, escape
 from accel_ckpt.location import BLOCK, Location, Planner, Span

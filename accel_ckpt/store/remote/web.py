@@ -11,11 +11,12 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any, Self
+from typing import Any
 from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
 import requests
 import urllib3
+from typing_extensions import Self
 
 from accel_ckpt.errors import UsageError, damaged
 from accel_ckpt.formats import limits

@@ -6,7 +6,7 @@ import queue
 import threading
 import weakref
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from concurrent import futures
 from contextlib import closing
 from typing import Any, TypeVar
 
@@ -24,7 +24,7 @@ PATIENCE_SECONDS = 20.0
 _LARGE = 256 << 10
 """A larger message goes from rank to rank. The store serves one request at a time, and NCCL needs it too."""
 _HOST = "the host of torch's key-value store (rank 0, or its launcher)"
-_Job = tuple[Callable[[Any], Any], Future[Any]]
+_Job = tuple[Callable[[Any], Any], futures.Future[Any]]
 
 
 class Link:
@@ -46,9 +46,9 @@ class Link:
         self._network = network
         self.submit(lambda store: store.set(key, network))
 
-    def submit(self, job: Callable[[Any], T]) -> Future[T]:
+    def submit(self, job: Callable[[Any], T]) -> futures.Future[T]:
         """Has `job` called with the store. It never blocks, and is safe in a signal handler."""
-        future: Future[T] = Future()
+        future: futures.Future[T] = futures.Future()
         self._jobs.put((job, future))
         return future
 
@@ -57,7 +57,7 @@ class Link:
         for tick in range(int(timeout / TICK) + 1):
             try:
                 return future.result(TICK)
-            except TimeoutError:
+            except futures.TimeoutError:
                 if tick == int(PATIENCE_SECONDS / TICK):
                     logger.warning(f"Rank {dist.get_rank()} has waited {PATIENCE_SECONDS:g} s for {_HOST}.")
             except RuntimeError as error:

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Literal, NotRequired, TypedDict
+from typing import Literal
+
+from typing_extensions import NotRequired, TypedDict
 
 from accel_ckpt.store.manifest import ModelRecord, PartRecord
 from accel_ckpt.training.backends.base import LiveModel

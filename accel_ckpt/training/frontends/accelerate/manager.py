@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import torch
+from typing_extensions import Self
 
 from accel_ckpt.errors import UsageError, require_positive
 from accel_ckpt.store.remote import transfer
