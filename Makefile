@@ -1,4 +1,5 @@
 PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
 LAUNCH := PATH="$(CURDIR)/$(BIN):$$PATH" accelerate launch
 
@@ -46,7 +47,7 @@ zoo: .venv/installed
 	$(BIN)/python -m tests.zoo
 
 .venv-oldest/installed: requirements-oldest.txt pyproject.toml
-	$(PYTHON) -m venv .venv-oldest
+	$(OLDEST_PYTHON) -m venv .venv-oldest
 	.venv-oldest/bin/pip install --quiet $$(grep '^torch==' requirements-oldest.txt)
 	.venv-oldest/bin/pip install --quiet --requirement requirements-oldest.txt --editable .
 	touch $@

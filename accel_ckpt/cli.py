@@ -16,7 +16,15 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from accel_ckpt.errors import CheckpointError, UsageError, describe_os_error, escape, first_few, size_text
+from accel_ckpt.errors import (
+    CheckpointError,
+    UsageError,
+    describe_os_error,
+    escape,
+    first_few,
+    needing_packages,
+    size_text,
+)
 
 _GIVEN_ENVIRONMENT = dict(os.environ)
 app = typer.Typer(
@@ -220,7 +228,8 @@ def doctor(
     as_json: Json = False,
 ) -> None:
     """Prove that checkpoints work on this machine and folder; under torchrun, on all nodes."""
-    from accel_ckpt.checkup.command import doctor
+    with needing_packages("doctor"):
+        from accel_ckpt.checkup.command import doctor
 
     earlier = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that it clears up.
     try:

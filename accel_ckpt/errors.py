@@ -9,6 +9,7 @@ from numbers import Integral, Real
 from typing import TypeVar
 
 COPY_AGAIN = "Copy it again from where it was written, or use another checkpoint."
+NOT_INSTALLED = "which is not installed"
 T = TypeVar("T")
 
 
@@ -140,6 +141,18 @@ def reporting_os_errors(action: str, path: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise CheckpointError(describe_os_error(action, path, error)) from error
+
+
+@contextmanager
+def needing_packages(purpose: str) -> Iterator[None]:
+    """Around an import of the training libraries, which a machine that only reads checkpoints may lack."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = str(error.name).partition(".")[0]
+        if package not in ("torch", "transformers", "accelerate", "peft"):
+            raise
+        raise UnsupportedError(f"{purpose} needs {package}, {NOT_INSTALLED}: pip install {package}.") from error
 
 
 def describe_os_error(action: str, path: object, error: OSError) -> str:

@@ -60,6 +60,11 @@ def _leave_as_it_is() -> None:
     """As later releases do."""
 
 
+def fsdp2_runs_on_cpu() -> bool:
+    """In torch 2.6 it records events on streams, which a CPU's lack."""
+    return hasattr(sys.modules["torch"].cpu.Stream, "record_event")
+
+
 def require_names(library: str, owner: Any, names: Iterable[str]) -> None:
     """Raises if a module, class or object of the library lacks one of the names that we rely on."""
     if lacking := [name for name in names if not hasattr(owner, name)]:

@@ -51,6 +51,7 @@ WIDER = [
     r"test_examples.*(slurm|cannot_be_imported)",
     r"test_matrix.*(zero3, callback|fsdp1?, |zero3, manager)",
     r"test_doctor.*(in_a_bucket|faults_of_one_rank)",
+    r"test_missing_packages.*transformers",
     r"test_faults.*(background|without_rename)",
 ]
 

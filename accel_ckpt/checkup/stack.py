@@ -16,7 +16,7 @@ from accel_ckpt.training.cluster.topology import local_ranks
 from accel_ckpt.training.staging.memory import available_memory
 
 TESTED = {
-    "torch": ("2.13", "2.13"),
+    "torch": ("2.6", "2.13"),
     "accelerate": ("1.6", "1.16"),
     "deepspeed": ("0.16.4", "0.20"),
     "transformers": ("4.57", "5.27"),
@@ -34,17 +34,18 @@ def _numbers(release: str) -> list[int]:
 
 
 def versions(_: Site) -> Finding:
-    found = {name: metadata.version(name) for name in TESTED if name != "deepspeed" or has_deepspeed()}
+    found = {name: metadata.version(name) for name in TESTED if find_spec(name)}
     detail = ", ".join(map(" ".join, {"Python": platform.python_version(), **found}.items())) + "."
     old = [name for name in found if _numbers(found[name]) < _numbers(TESTED[name][0])]
     new = [name for name in found if _numbers(found[name])[:2] > _numbers(TESTED[name][1])]
-    if required := [name for name in old if name != "torch"]:  # The package asks for no particular torch.
-        wanted = " ".join(f"'{name}>={TESTED[name][0]}'" for name in required)
-        return Finding("fail", f"{detail} Too old: {first_few(required)}.", f"pip install {wanted}")
-    if untested := old + new:
-        tested = ", ".join(f"{name} {TESTED[name][1]}" for name in untested)
+    absent = [name for name in TESTED if name not in found and name != "deepspeed"]
+    for fault, names in (("Not installed", absent), ("Too old", old)):
+        if wanted := " ".join(f"'{name}>={TESTED[name][0]}'" for name in names):
+            return Finding("fail", f"{detail} {fault}: {first_few(names)}.", f"pip install {wanted}")
+    if new:
+        tested = ", ".join(f"{name} {TESTED[name][1]}" for name in new)
         remedy = f"Go by the checks below. If one fails, install {tested}."
-        return Finding("warn", f"{detail} Not tested with this {first_few(untested)}.", remedy)
+        return Finding("warn", f"{detail} Not tested with this {first_few(new)}.", remedy)
     return Finding("pass", detail)
 
 

@@ -13,6 +13,7 @@ from accel_ckpt.checkup.stack import has_deepspeed
 from accel_ckpt.errors import first_few, size_text
 from accel_ckpt.training.cluster.nodes import find_nodes
 from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.versions import fsdp2_runs_on_cpu
 
 BACK_ENDS = ("DDP", "ZeRO-2", "ZeRO-3", "FSDP1", "FSDP2")
 MODES: list[Any] = [False, True, "overlap"]
@@ -88,13 +89,18 @@ def _accelerator(site: Site, back_end: str) -> Any:
     return Accelerator(fsdp_plugin=plugin)
 
 
-def back_end(name: str, site: Site) -> Finding:
+def _reason_to_skip(name: str, site: Site) -> Finding | None:
     if name.startswith("ZeRO") and not has_deepspeed():
         return Finding("skip", "DeepSpeed is not installed.", "If the job uses it: pip install deepspeed")
-    on_gpu = site.device().type == "cuda"
-    if name == "FSDP1" and not on_gpu:
-        return Finding("skip", "FSDP1 needs a GPU.", "If the job uses it, run doctor on the GPU nodes.")
-    job, peaks = TinyJob(site, name), []
+    if site.device().type != "cuda" and (name == "FSDP1" or (name == "FSDP2" and not fsdp2_runs_on_cpu())):
+        return Finding("skip", f"{name} needs a GPU.", "If the job uses it, run doctor on the GPU nodes.")
+    return None
+
+
+def back_end(name: str, site: Site) -> Finding:
+    if skipped := _reason_to_skip(name, site):
+        return skipped
+    job, peaks, on_gpu = TinyJob(site, name), [], site.device().type == "cuda"
     for mode in MODES:
         with job.manager(site.folder / f"{name}-{mode}", background=mode) as checkpoints:
             if on_gpu:
@@ -132,7 +138,9 @@ def conversion(site: Site) -> Finding:
 
     from accel_ckpt.commands.convert import convert
 
-    job = TinyJob(site, name := "ZeRO-3" if has_deepspeed() else "FSDP2")
+    if skipped := _reason_to_skip(name := "ZeRO-3" if has_deepspeed() else "FSDP2", site):
+        return skipped
+    job = TinyJob(site, name)
     with job.manager(site.folder / "conversion") as checkpoints:
         saved = checkpoints.save_state()
     live, outputs = job.weights(), {"the unsharded copy": saved / "unsharded" / "model"}

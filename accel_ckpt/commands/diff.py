@@ -10,7 +10,7 @@ from accel_ckpt.checkpoint.configs import find_configs
 from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.dtypes import is_castable
-from accel_ckpt.errors import UnsupportedError, escape, first_few
+from accel_ckpt.errors import NOT_INSTALLED, UnsupportedError, escape, first_few
 from accel_ckpt.export.hf.choose import choose_plan
 from accel_ckpt.export.write import in_threads
 from accel_ckpt.formats.records import checking
@@ -138,11 +138,14 @@ def _pair_up(sides: tuple[SavedCheckpoint, SavedCheckpoint], models: list[SavedM
         configs = [find_configs(side, model, None) for side, model in zip(sides, models, strict=True)]
         described = configs[0] if models[0].info else configs[1]
         config = next((found for found in configs if found.model or found.adapters), described)
-        chosen = [choose_plan(ModelView(view.format, view.weights), config, None, notes=[]) for view in views]
+        said: list[str] = []
+        chosen = [choose_plan(ModelView(view.format, view.weights), config, None, said) for view in views]
         exported = _by_name(*(plan.apply(view).get("", {}) for plan, view in chosen))
         if exported and all(a and b for a, b in exported.values()):
             pairs = exported
             notes.append("The tensors were compared as save_pretrained names them.")
+        else:
+            notes += [note for note in said if NOT_INSTALLED in note][:1]
     slots = [view.optimizer.slots if view.optimizer else {} for view in views]
     if all(slots):
         pairs |= _by_name(*({f"{n} ({s})": t for n, named in side.items() for s, t in named.items()} for side in slots))

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from accel_ckpt.dtypes import BY_NAME, Array, DType
+from accel_ckpt.errors import needing_packages
 from accel_ckpt.view import LazyTensor, Shape, StridedView, cast
 
 Source: TypeAlias = "str | Piece | Join | Operation | Prompt | Constant"
@@ -121,11 +122,13 @@ def tensor_of(source: Source, weights: Mapping[str, LazyTensor]) -> LazyTensor:
         return _Held(lambda: elements, elements.size, elements.dtype, [])
     inputs = [tensor_of(piece, weights) for piece in source.inputs]
     if isinstance(source, Prompt):
-        from accel_ckpt.export.hf.prompts import compute
+        with needing_packages("Computing a tensor of this model"):
+            from accel_ckpt.export.hf.prompts import compute
 
         return _Held(lambda: compute(source, inputs, inputs[0].dtype), source.numel, inputs[0].dtype, inputs)
     if isinstance(source, Operation):
-        from accel_ckpt.export.hf.trace_save import replay
+        with needing_packages("Computing a tensor of this model"):
+            from accel_ckpt.export.hf.trace_save import replay
 
         dtype = BY_NAME[source.dtype] if source.dtype else inputs[0].dtype
         return _Held(lambda: replay(source, inputs, dtype), source.numel, dtype, inputs)

@@ -13,6 +13,12 @@ os.environ.update(OMP_NUM_THREADS="1", DS_ACCELERATOR=os.environ.get("DS_ACCELER
 
 import deepspeed
 
+from accel_ckpt.versions import fsdp2_runs_on_cpu
+from tests.support import old_torch
+
+if not fsdp2_runs_on_cpu():
+    old_torch.allow_fsdp2_on_cpu()
+
 # Skips a C++ build of a minute or more; gloo does the work instead.
 deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 

@@ -7,7 +7,7 @@ from accel_ckpt.checkpoint.find import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.commands.recover.standing import LOWER_PRECISION, PROVED, Rescue
 from accel_ckpt.commands.verify import verify
-from accel_ckpt.errors import CheckpointError, UnsupportedError, escape, unless_damaged
+from accel_ckpt.errors import CheckpointError, UnsupportedError, escape, needing_packages, unless_damaged
 from accel_ckpt.formats.dcp.plans import Skeleton
 from accel_ckpt.formats.names import METADATA
 from accel_ckpt.formats.state_dict import read_state_dict
@@ -84,7 +84,8 @@ def skeleton_from(config: Address) -> Skeleton:
         view = read_state_dict(locate(config)).with_clean_names()
         shapes = {name: tensor.shape for name, tensor in view.weights.items()}
         return Skeleton(shapes, aliases=frozenset(view.aliases()))
-    from accel_ckpt.export.hf import meta_models, save_rules
+    with needing_packages("Applying a config"):
+        from accel_ckpt.export.hf import meta_models, save_rules
 
     source = config_source(config)
     model = next(meta_models.meta_models(read_json(source if source.is_file() else source / CONFIG)), None)

@@ -6,7 +6,7 @@ from typing import Any
 
 from accel_ckpt.checkpoint.configs import CONFIG, Configs
 from accel_ckpt.dtypes import BY_NAME, is_castable
-from accel_ckpt.errors import UnsupportedError, first_few
+from accel_ckpt.errors import UnsupportedError, first_few, needing_packages
 from accel_ckpt.export.hf import diffusers
 from accel_ckpt.export.hf.choose_adapter import choose_adapter, has_adapter_weights
 from accel_ckpt.export.hf.fit import best_fit, fit_of, left_out, same_values
@@ -59,7 +59,8 @@ def choose_plan(
 def shapes_from(configs: Configs) -> dict[str, Shape]:
     if not (configs.model and "model_type" in configs.model):
         return {}
-    from accel_ckpt.export.hf import meta_models, save_rules
+    with needing_packages("Applying a config"):
+        from accel_ckpt.export.hf import meta_models, save_rules
 
     return next((save_rules.index_of(model).shapes for model in meta_models.meta_models(configs.model)), {})
 
@@ -79,7 +80,8 @@ def _pretrained(
         if stored and (stored.stem, list(stored.outputs)) == ("model", [""]) and fit_of(stored, view):
             plan, kind, defaults = stored, first_few(config.get("architectures") or ["model"]), {}
         else:
-            from accel_ckpt.export.hf import meta_models, save_rules  # Seconds of imports.
+            with needing_packages("Applying a config"):
+                from accel_ckpt.export.hf import meta_models, save_rules  # Seconds of imports.
 
             plans = ((save_rules.plan_of(m, save_rules.index_of(m)), m) for m in meta_models.meta_models(config))
             plan, model, view, *_ = best_fit(view, plans, notes)

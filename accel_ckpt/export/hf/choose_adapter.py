@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG, CONFIG, Configs, config_source
-from accel_ckpt.errors import CheckpointError, UnsupportedError, escape, first_few
+from accel_ckpt.errors import CheckpointError, UnsupportedError, escape, first_few, needing_packages
 from accel_ckpt.export.hf.fit import Fit, best_fit, fit_of, left_out, same_values
 from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import ADAPTER_STEM, ONE_FILE, OUTSIDE_ADAPTER, ExportPlan, ParameterIndex
@@ -155,7 +155,8 @@ def _agrees(saved: Weights, view: ModelView, adapter: str, adapters: dict[str, A
 
 
 def _fitted(view: ModelView, configs: Configs, trained: set[str] | None, notes: list[str]) -> Fit:
-    from accel_ckpt.export.hf import meta_models, save_rules  # Seconds of imports.
+    with needing_packages("Converting this adapter"):
+        from accel_ckpt.export.hf import meta_models, save_rules  # Seconds of imports.
 
     def adapted(base: Any) -> tuple[Any, bool]:
         is_grown = meta_models.resize_to(base, {name: tensor.shape for name, tensor in view.weights.items()})
@@ -193,7 +194,8 @@ def _other_names(names: Collection[str], adapters: dict[str, Any]) -> set[str]:
     """A lone config does not say what its adapter was called, but the names of a live model's weights do."""
     if not names or list(adapters) != ["default"] or any("default" in name.split(".") for name in names):
         return set()
-    from accel_ckpt.export.hf.meta_models import tuner_prefix
+    with needing_packages("Converting this adapter"):
+        from accel_ckpt.export.hf.meta_models import tuner_prefix
 
     pattern = re.compile(rf"(?:^|\.)(?:{re.escape(tuner_prefix(adapters['default']))}\w*|prompt_encoder)\.([^.]+)")
     return {match[1] for name in names if (match := pattern.search(name))} - {"weight", "bias"}

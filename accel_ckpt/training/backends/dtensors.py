@@ -9,9 +9,11 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
+from accel_ckpt.errors import UnsupportedError
 from accel_ckpt.formats.meshes import Cut, placement_of
 from accel_ckpt.tiles import Placement
 from accel_ckpt.training.state.digests import Sharing, Span
+from accel_ckpt.view import Shape
 
 
 def span_of_dtensor(tensor: DTensor) -> Span:
@@ -22,6 +24,21 @@ def span_of_dtensor(tensor: DTensor) -> Span:
         return Span.whole(local, Sharing.SHARD)._replace(placement=placement)
     first_row = placement.boxes[0].in_whole[0] if cuts and placement.boxes else 0
     return Span(local, 0, local.numel(), first_row * math.prod(tensor.shape[1:]), tensor.numel())
+
+
+def fill_own_part(target: DTensor, whole: torch.Tensor) -> None:
+    """Copies only this rank's elements. In torch 2.6, `distribute_tensor` would send rank 0's to the others."""
+    local, cuts = target._local_tensor.detach(), _cuts_of(target)
+    if not local.numel():
+        return
+    if cuts is None or (placement := placement_of(tuple(target.shape), cuts)).part != local.shape:
+        raise UnsupportedError(f"A full state dict cannot fill a DTensor of {target.placements}. Save a sharded one.")
+    for box in placement.boxes:
+        local[_slices(box.in_part, box.shape)].copy_(whole[_slices(box.in_whole, box.shape)])
+
+
+def _slices(corner: Shape, shape: Shape) -> tuple[slice, ...]:
+    return tuple(slice(at, at + size) for at, size in zip(corner, shape, strict=True))
 
 
 def _cuts_of(tensor: DTensor) -> list[Cut] | None:
@@ -82,4 +99,4 @@ class _Boxes(torch.Tensor):
 
     def __get_tensor_shard__(self, index: MetadataIndex) -> torch.Tensor:
         box = next(box for box in self.placement.boxes if box.in_whole == index.offset)
-        return self[tuple(slice(at, at + size) for at, size in zip(box.in_part, box.shape, strict=True))]
+        return self[_slices(box.in_part, box.shape)]

@@ -4,15 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
 from accel_ckpt.export.hf.torch_tensors import to_torch
 from accel_ckpt.formats.dcp.folder import read_dcp
 from accel_ckpt.location import LocalPath
 from accel_ckpt.training.backends import proof
-from accel_ckpt.training.backends.dtensors import for_dcp
+from accel_ckpt.training.backends.dtensors import fill_own_part, for_dcp
 from accel_ckpt.training.backends.fsdp import internals
 from accel_ckpt.training.state.digests import Span
 from accel_ckpt.view import LazyTensor
@@ -47,15 +46,14 @@ class SavedState:
                 self.finish()  # A tie that this job does not have, or has in separate copies.
                 target.detach().copy_(first)
         elif isinstance(target, DTensor):
-            part = distribute_tensor(source.detach(), target.device_mesh, target.placements, src_data_rank=None)
-            target.to_local().detach().copy_(part.to_local())
+            fill_own_part(target, source.detach())
         else:
             target.detach().copy_(source)
 
     def finish(self) -> None:
         if self._wanted:
             self._wanted.update({key: for_dcp(target) for key, target in self._wanted.items()})
-            dcp.load(self._wanted, storage_reader=dcp.FileSystemReader(self._path), no_dist=True)  # type: ignore[attr-defined]
+            internals.load_alone(self._wanted, self._path)
         self._wanted = {}
 
 

@@ -1,11 +1,14 @@
 """Every use of FSDP's private names."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
+from torch.distributed.checkpoint.filesystem import FileSystemReader
+from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Shard
@@ -107,6 +110,11 @@ def as_dtensor(value: Any) -> Any:
     local = shards[0].tensor if shards else torch.empty(0, *whole.shape[1:], dtype=whole.dtype, device="cpu")
     mesh = DeviceMesh.from_group(value._process_group, local.device.type)
     return DTensor.from_local(local.detach(), mesh, [Shard(0)], shape=whole.shape, stride=whole.stride())
+
+
+def load_alone(state: dict[str, Any], folder: Path) -> None:
+    """`dcp.load` without collectives, for which it has no option in torch 2.6."""
+    _load_state_dict(state, FileSystemReader(folder), no_dist=True)
 
 
 def nested(flat: dict[str, Any], nesting: dict[str, Any]) -> dict[str, Any]:
