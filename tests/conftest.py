@@ -14,7 +14,8 @@ settings.load_profile("seeded")
 NOT_ON_CPU = "it cannot on CPU ranks"
 # What the oldest supported libraries cannot do themselves: the release that the tests need, and why.
 NEEDS_NEWER = [
-    ("accelerate", "1.16", r"fsdp-full", "it has no FULL_STATE_DICT for FSDP2"),
+    ("torch", "2.7", r"boxes_are_those_that_torch_gives", "its distribute_tensor cannot cut without sending"),
+    ("accelerate", "1.16", r"fsdp-full|other_type\[saver[23]", "it has no FULL_STATE_DICT for FSDP2"),
     ("accelerate", "1.16", r"we_and_stock_resume.*\[fsdp-", "its own load restores no FSDP2 optimizer state"),
     ("accelerate", "1.16", r"zero2-seedable-3|at_accumulation_boundaries", "accumulate() fails under ZeRO-2"),
     ("deepspeed", "0.20", r"each_variant.*config[34]|back_again\[variants", "it lacks or fails on this ZeRO option"),
@@ -29,6 +30,7 @@ NEEDS_NEWER = [
     ("transformers", "5", r"test_matrix.*(ddp|fsdp1?)(, |-)callback|test_model_files.*(ddp|fsdp)", NOT_ON_CPU),
     ("transformers", "5", r"test_fsdp.*(plain_trainer|beside_an_adapter)|under_trainer.*(ddp|fsdp)", NOT_ON_CPU),
     ("transformers", "5", r"trainer_examples.lora", "its schedule fails when DeepSpeed drops an empty group"),
+    ("transformers", "5", r"transformers_loads.*autoep2-zero3", "its Mixtral has other weights than the sample's"),
     ("transformers", "5", r"own_sigterm_save", "its Trainer has none"),
     ("transformers", "5", r"data_goes_on_by_samples", "its Trainer has no hook for the place in the data"),
 ]

@@ -16,11 +16,12 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
+from transformers.distributed import DistributedConfig
 
 import accel_ckpt
 from accel_ckpt import CheckpointCallback, CheckpointManager
 from accel_ckpt.export.hf.torch_tensors import LiveTensor
-from accel_ckpt.training.backends.dtensors import span_of_dtensor
+from accel_ckpt.training.backends.dtensors import fill_own_part, span_of_dtensor
 from accel_ckpt.training.load.reshard import fill
 from tests.support import jobs
 from tests.support.arguments import new_arguments
@@ -44,7 +45,7 @@ BY_ACCELERATE = {
     "plugin-tp": {"dp_shard_size": 2, "tp_size": 2},
 }
 needs_distributed_config = pytest.mark.skipif(
-    not hasattr(transformers.distributed.DistributedConfig, "fsdp_size"), reason="transformers is too old"
+    not hasattr(DistributedConfig, "fsdp_size"), reason="transformers is too old"
 )
 
 
@@ -65,7 +66,7 @@ def root(tmp_path_factory):
 def load_model(folder, layout):
     options = {"experts_implementation": "eager"}
     if layout in BY_TRANSFORMERS:
-        options["distributed_config"] = transformers.distributed.DistributedConfig(**BY_TRANSFORMERS[layout])
+        options["distributed_config"] = DistributedConfig(**BY_TRANSFORMERS[layout])
     return transformers.AutoModelForCausalLM.from_pretrained(folder, **options).train()
 
 
@@ -184,6 +185,8 @@ def assert_filled_like(sharded, whole):
     span = span_of_dtensor(sharded)._replace(holder=torch.zeros(expected.shape))
     fill(span, LiveTensor(whole))
     assert span.whole_numel == whole.numel() and torch.equal(span.holder, expected), sharded.placements
+    fill_own_part(blank := torch.zeros_like(sharded.detach()), whole)
+    assert torch.equal(blank.to_local(), expected), sharded.placements
 
 
 def compare_with_torch():
