@@ -4,11 +4,12 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum
 from numbers import Integral, Real
 from typing import TypeVar
 
 COPY_AGAIN = "Copy it again from where it was written, or use another checkpoint."
+NOT_INSTALLED = "which is not installed"
 T = TypeVar("T")
 
 
@@ -48,6 +49,12 @@ class DifferentFoldersError(CheckpointError):
             f"The ranks want to save to different folders: {first_few(names)}. Each would get only a part "
             "of the job's state, so none could be resumed exactly. Give all ranks the same."
         )
+
+
+class StrEnum(str, Enum):
+    """`enum.StrEnum`, which Python 3.10 lacks."""
+
+    __str__ = str.__str__
 
 
 class Kind(StrEnum):
@@ -134,6 +141,18 @@ def reporting_os_errors(action: str, path: object) -> Iterator[None]:
         yield
     except OSError as error:
         raise CheckpointError(describe_os_error(action, path, error)) from error
+
+
+@contextmanager
+def needing_packages(purpose: str) -> Iterator[None]:
+    """Around an import of the training libraries, which a machine that only reads checkpoints may lack."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        package = str(error.name).partition(".")[0]
+        if package not in ("torch", "transformers", "accelerate", "peft"):
+            raise
+        raise UnsupportedError(f"{purpose} needs {package}, {NOT_INSTALLED}: pip install {package}.") from error
 
 
 def describe_os_error(action: str, path: object, error: OSError) -> str:
