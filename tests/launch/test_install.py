@@ -1,11 +1,14 @@
 """`install`, under scripts that do not know of it."""
 
 import os
+import shutil
 from pathlib import Path
 from unittest import mock
 
 import pytest
 from accelerate.utils import ProjectConfiguration
+from safetensors.torch import load_file, save_file
+from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
 import accel_ckpt
@@ -13,7 +16,7 @@ from accel_ckpt import CheckpointCallback, CheckpointManager
 from tests.launch import script
 from tests.support.jobs import Job, assert_same_tensors, full_weights
 from tests.support.ranks import RanksFailed, logged, run_ranks
-from tests.support.trainers import On, new_trainer
+from tests.support.trainers import On, RecordingTrainer, new_trainer
 from tests.training.cluster.test_nodes import move_in
 
 
@@ -116,10 +119,51 @@ def test_a_trainer_that_is_killed_in_mid_save_goes_on(tmp_path, backend, resumes
     options = {"background": True, "resume": not resumes, "keep_last": 2}
     with pytest.raises(RanksFailed):
         run_ranks(installed, 2, framework, backend, tmp_path / "run", resumes, 8, **options)
-    (left, resumed), _ = run_ranks(installed, 2, framework, backend, tmp_path / "run", resumes, **options)[0]
+    (left, resumed), log = run_ranks(installed, 2, framework, backend, tmp_path / "run", resumes, **options)[0]
     assert left == steps * 6 // 10
     assert_same_tensors(resumed, weights)
     assert names_in(tmp_path / "run") == ["checkpoint-8", "checkpoint-10"]
+    assert "Training waits" not in "".join(log)
+
+
+def with_a_callback_that_copies_the_weights(root):
+    """Frameworks read them there, to split off a value head for one."""
+
+    class Copy(TrainerCallback):
+        def on_save(self, args, state, control, **_):
+            if args.should_save:
+                folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
+                save_file(load_file(folder / "model.safetensors"), folder / "copy.safetensors")
+
+    trainer = new_trainer("zero3", root, callback=None, others=[Copy()], max_steps=4)
+    trainer.train()
+    assert type(trainer.args).output_dir is None
+    return full_weights(trainer.model)
+
+
+def test_a_callback_that_reads_a_background_save_finds_it_whole(tmp_path):
+    weights, log = run_ranks(installed, 2, with_a_callback_that_copies_the_weights, tmp_path, background=True)[0]
+    assert_same_tensors(load_file(tmp_path / "checkpoint-4/copy.safetensors"), weights)
+    assert sum("Training waits for each save" in line for line in log) == 1
+
+
+def with_a_save_that_looks_above_its_folder(backend, root):
+    def save(self, output_dir, state_dict=None):
+        Trainer._save(self, output_dir, state_dict)
+        shutil.copy(os.path.join(os.path.dirname(output_dir), "args.json"), output_dir)
+
+    RecordingTrainer._save = save
+    new_trainer(backend, root, callback=None, max_steps=4).train()
+
+
+@pytest.mark.parametrize("backend", ["ddp", "zero3"])
+def test_a_subclass_finds_the_runs_files_above_the_folder_that_it_saves_to(tmp_path, backend):
+    (tmp_path / "args.json").write_text("the run's")
+    (tmp_path / ".accel_ckpt.saving.0").symlink_to("left by a crash")
+    run_ranks(installed, 2, with_a_save_that_looks_above_its_folder, backend, tmp_path, background=True, deadline=40)
+    assert (tmp_path / "checkpoint-4/args.json").read_text() == "the run's"
+    assert sorted(os.listdir(tmp_path)) == ["args.json", "checkpoint-4"]
+    assert accel_ckpt.verify(tmp_path).ok
 
 
 def with_its_own_callback(root, is_added_later):

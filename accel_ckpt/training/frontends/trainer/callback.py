@@ -31,7 +31,7 @@ from accel_ckpt.training.frontends.trainer import internals
 from accel_ckpt.training.frontends.trainer.files import TrainerFrontend, best_in, saved_step
 from accel_ckpt.training.frontends.trainer.position import TrainerPosition
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
-from accel_ckpt.training.log import logger
+from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.resume import named_on_the_line, newest_intact
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save.parts import SaveInfo
@@ -108,7 +108,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         self._trainer: Any = None
         self._position: TrainerPosition | None = None
         self._is_own_sigterm_due: Callable[[], bool] | None = None
-        self._is_preempted = False
+        self._is_preempted, self._warn_once = False, WarnOnce()
         self._runs: dict[Path, Run] = {}
         self._evaluation: tuple[int, dict[str, float]] = (-1, {})
         if trainer is not None:
@@ -204,10 +204,17 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             self._is_own_sigterm_due = stack.enter_context(internals.deferring_sigterm_save(trainer))
             self._core.preemption.watch([signal.SIGUSR1, *([] if self._is_own_sigterm_due else [signal.SIGTERM])])
             stack.enter_context(internals.without_closing_deletion(trainer))
+            if self._config.background:
+                stack.enter_context(internals.before_on_save_finds_the_folder(trainer, self._wait_for_a_callback))
             output = stock(folder and str(folder), *rest, **options)
             self._core.exit_if_terminated()
             self._core.saver.finish(self._cluster)
             return output
+
+    def _wait_for_a_callback(self) -> None:
+        if self._cluster.rank == 0:
+            self._warn_once("Training waits for each save, because a callback's `on_save` reads `args.output_dir`.")
+        self._core.saver.wait_for_writing()
 
     def _fetch_best(self, run: Run, resumed: VerifiedCheckpoint) -> None:
         """Trainer forgets a best checkpoint whose folder is not there."""

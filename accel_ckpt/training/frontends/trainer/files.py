@@ -22,6 +22,7 @@ from accel_ckpt.training.cluster.ranks import nothing
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.frontends.trainer import internals
+from accel_ckpt.training.frontends.trainer.beside import saving_beside_the_checkpoints
 from accel_ckpt.training.frontends.trainer.internals import patched
 from accel_ckpt.training.frontends.trainer.library_save import LibrarySave
 from accel_ckpt.training.frontends.trainer.weights import TopLevelWeights
@@ -42,8 +43,8 @@ _SAVE_OPTIMIZER = "_save_optimizer_and_scheduler"
 class TrainerFrontend(Frontend):
     def __init__(self, config: Config, trainer: Any) -> None:
         super().__init__(config, trainer.accelerator)
-        self.trainer, self._stock_save_model = trainer, trainer.save_model
-        self._library = LibrarySave(trainer, self.cluster, trainer.save_model)
+        self.trainer, self._stock_save_model = trainer, saving_beside_the_checkpoints(trainer)
+        self._library = LibrarySave(trainer, self.cluster, self._stock_save_model)
 
     def models(self) -> list[LiveModel]:
         """The one being trained, then those in `models=`. Trainer's Accelerator forgets its models at each `train`."""

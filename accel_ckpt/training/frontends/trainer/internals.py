@@ -1,10 +1,12 @@
 """Every hook into Trainer, which has no public ones for saving and loading."""
 
 import inspect
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import transformers
 from transformers import trainer as trainer_module
@@ -159,6 +161,27 @@ def deferring_sigterm_save(trainer: Any) -> Iterator[Callable[[], bool] | None]:
     with patched(callback, **dict.fromkeys(events, lambda *_, **__: None)):
         yield lambda: bool(callback.jit_manager.is_checkpoint_requested)
     callback.jit_manager.is_checkpoint_requested = False
+
+
+@contextmanager
+def before_on_save_finds_the_folder(trainer: Any, wait: Callable[[], None]) -> Iterator[None]:
+    """Calls `wait` when an `on_save` reads `args.output_dir`. Most callbacks never do, and so lose no time."""
+    stock = trainer.callback_handler.on_save
+
+    def on_save(*given: Any, **named: Any) -> Any:
+        thread = threading.current_thread()
+
+        def read(args: Any) -> Any:
+            if threading.current_thread() is thread:
+                wait()
+            return vars(args)["output_dir"]
+
+        field = property(read, lambda args, folder: vars(args).update(output_dir=folder))
+        with mock.patch.object(type(trainer.args), "output_dir", field, create=True):
+            return stock(*given, **named)
+
+    with patched(trainer.callback_handler, on_save=on_save):
+        yield
 
 
 @contextmanager
