@@ -13,9 +13,13 @@ if TYPE_CHECKING:
     from accel_ckpt.commands.inspect import inspect
     from accel_ckpt.commands.ls import ls
     from accel_ckpt.commands.open_checkpoint import open_checkpoint
+    from accel_ckpt.commands.prune.command import prune
     from accel_ckpt.commands.recover.command import recover
     from accel_ckpt.commands.rollback import rollback
+    from accel_ckpt.commands.save import save
+    from accel_ckpt.commands.score import score
     from accel_ckpt.commands.verify import verify
+    from accel_ckpt.commands.watch import watch
     from accel_ckpt.launch.install import install
     from accel_ckpt.store.retention import Best
     from accel_ckpt.training.frontends.accelerate.manager import CheckpointManager
@@ -36,9 +40,13 @@ __all__ = [
     "install",
     "ls",
     "open_checkpoint",
+    "prune",
     "recover",
     "rollback",
+    "save",
+    "score",
     "verify",
+    "watch",
 ]
 
 # Imported on first use: the command line must not pay the seconds that torch takes to import.
@@ -49,6 +57,7 @@ _HOMES = {
     "Progress": "training.frontends.accelerate.progress",
     "install": "launch.install",
     "doctor": "checkup.command",
+    "prune": "commands.prune.command",
     "recover": "commands.recover.command",
 }
 """Any other name is a command, in the module of that name."""

@@ -50,7 +50,10 @@ def test_the_readme(tmp_path, monkeypatch):
     assert [entry.state for entry in accel_ckpt.ls(tmp_path / "trainer")] == ["complete"] * 3
     monkeypatch.chdir(tmp_path)
     lines = [
-        shlex.split(line) for block in snippets("sh") for line in block.splitlines() if line.startswith("accel-ckpt")
+        shlex.split(line)
+        for block in snippets("sh")
+        for line in block.splitlines()
+        if re.match("accel-ckpt (?!run)", line)
     ]
     assert [command(*line[1:]).status for line in lines] == [0] * 4
 

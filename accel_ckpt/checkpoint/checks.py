@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
-from accel_ckpt.errors import DamageError, Kind, Problem, UnsupportedError, escape, first_few
+from accel_ckpt.errors import DamageError, Kind, Problem, UnsupportedError, UsageError, escape, first_few
 from accel_ckpt.formats.names import DCP_SUFFIX, INDEX_SUFFIX, RANK_RANDOM_STATE, STOCK_STATE
 from accel_ckpt.formats.reader import Findings
 from accel_ckpt.formats.registry import reader_for
@@ -108,9 +108,9 @@ def check_quickly(checkpoint: SavedCheckpoint) -> list[Problem]:
 def sound_view(checkpoint: SavedCheckpoint, model: SavedModel, with_optimizer: bool = False) -> ModelView:
     """A model's view, once all is checked that the CRCs of what is read from it will not show."""
     if manifest := checkpoint.manifest:
-        own = [model.location.name, f"{MODEL_INFO}/{model.name}"]
-        if model.name in checkpoint.by_hooks:  # Its whole folder, with its config.
-            own = [relative_to(checkpoint.folder, model.location).partition("/")[0]]
+        own = [path := relative_to(checkpoint.folder, model.location), f"{MODEL_INFO}/{model.name}"]
+        if "/" in path:  # A save hook's folder, or the copy that is left of a checkpoint: all of it, with its config.
+            own[0] = path.rpartition("/")[0]
         elif model.location.name.endswith(INDEX_SUFFIX):
             own += indexed_files(model.location)
         own += [model.optimizer.name] if with_optimizer and model.optimizer else []
@@ -137,6 +137,13 @@ def emptied_by_zero3(file: object, view: ModelView) -> str | None:
     if empty := [name for name, tensor in view.weights.items() if tensor.shape == (0,) and name.endswith("weight")]:
         return f"{escape(file)} has no values for {first_few(empty)}: it was saved under ZeRO-3 without gathering them."
     return None
+
+
+def only_weights(folder: object) -> UsageError:
+    return UsageError(
+        f"{escape(folder)} was cut down to its weights, so training cannot go on from it exactly. Use a checkpoint "
+        'that is whole, or start a new run from it with load_state(only="weights") or resume(init_from=).'
+    )
 
 
 def absent_ranks(checkpoint: SavedCheckpoint) -> str | None:

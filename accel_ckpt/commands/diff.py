@@ -96,7 +96,7 @@ def diff(first: Address, second: Address, *, model: str | None = None) -> Compar
     details: dict[str, str | None] = {}
 
     def compare(name: str) -> None:
-        details[name] = _compare(*pairs[name])
+        details[name] = difference(*pairs[name])
         advance(sum(tensor.nbytes for tensor in pairs[name] if tensor))
 
     tensors = [tensor for pair in pairs.values() for tensor in pair if tensor]
@@ -165,7 +165,7 @@ def _comparable(first: LazyTensor, second: LazyTensor) -> bool:
     return first.dtype == second.dtype or (is_castable(first.dtype) and is_castable(second.dtype))
 
 
-def _compare(first: LazyTensor | None, second: LazyTensor | None) -> str | None:
+def difference(first: LazyTensor | None, second: LazyTensor | None) -> str | None:
     if first is None or second is None:
         return f"only in the {'first' if first else 'second'}"
     if first.shape != second.shape:

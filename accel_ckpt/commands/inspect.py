@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
+from accel_ckpt.checkpoint.trainer_state import read_trainer_state
 from accel_ckpt.errors import DamageError, Problem, UnsupportedError, unless_damaged
 from accel_ckpt.formats.names import TRAINER_STATE
-from accel_ckpt.formats.text import read_json
 from accel_ckpt.formats.zero.parallel import signs_in
 from accel_ckpt.store.remote.addresses import Address
+from accel_ckpt.store.scores import read_scores
 
 _RESUMABLE = {
     "scheduler": ("scheduler",),
@@ -62,7 +63,7 @@ class Inspection:
         world_size: How many ranks saved it.
         models: A `ModelSummary` for each. Those that save hooks wrote, such as "unet_ema", follow the job's own.
         can_resume: The parts of a training state that it holds, such as "optimizer". Empty if there are problems.
-        metrics: Those that were saved with it.
+        metrics: Those that were saved with it, and its scores.
         versions: Of the libraries that saved it.
         problems: The damage that sizes and headers show. `verify` reads the rest.
         notes: What was chosen, and what could not be read.
@@ -116,7 +117,8 @@ def inspect(source: Address, *, tag: str | None = None) -> Inspection:
         world_size=manifest.world_size if manifest else max([recorded, *(model.ranks or 1 for model in models)]),
         models=tuple(models),
         can_resume=() if problems else _resumable(checkpoint, models),
-        metrics=dict(manifest.metrics) if manifest else {},
+        metrics=(manifest.metrics if manifest else {})
+        | read_scores(checkpoint.folder, manifest.scored_as if manifest else None),
         versions=dict(manifest.versions) if manifest else {},
         problems=tuple(checks.first_for_each_file(problems)),
         notes=tuple(notes),
@@ -157,11 +159,13 @@ def _summarize(model: SavedModel, problems: list[Problem], notes: list[str]) -> 
 
 
 def _trainer_step(checkpoint: SavedCheckpoint) -> int | None:
-    step = unless_damaged(lambda: read_json(checkpoint.folder / TRAINER_STATE).get("global_step"))
-    return step if isinstance(step, int) else None
+    state = unless_damaged(lambda: read_trainer_state(checkpoint.folder))
+    return state.step if state else None
 
 
 def _resumable(checkpoint: SavedCheckpoint, models: list[ModelSummary]) -> tuple[str, ...]:
+    if checkpoint.manifest and checkpoint.manifest.weights_only:
+        return ("weights",)
     names = checkpoint.folder.names() if checkpoint.is_whole_folder else []
     optimizer = any(m.optimizer_slots or m.trained for m in models) or any(n.startswith("optimizer") for n in names)
     parts = ["weights"] * bool(models) + ["optimizer"] * optimizer

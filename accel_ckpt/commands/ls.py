@@ -1,30 +1,33 @@
-"""`ls`: a run's checkpoints, from their manifests alone."""
+"""`ls`: a run's checkpoints, from their names and small files."""
 
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from accel_ckpt.errors import UnsupportedError, UsageError, escape
-from accel_ckpt.formats.names import STOCK_FOLDER, TRAINER_STATE
-from accel_ckpt.store.folder import MANIFEST
-from accel_ckpt.store.lineage import line_in
+from accel_ckpt.checkpoint.member import Member
+from accel_ckpt.checkpoint.selector import selected
+from accel_ckpt.checkpoint.survey import survey_of
+from accel_ckpt.errors import UnsupportedError
 from accel_ckpt.store.remote.addresses import Address, locate
-from accel_ckpt.store.run_folder import DAMAGED, RunEntry, entry_of, find_run, list_run
+from accel_ckpt.store.run_folder import DAMAGED, list_run
 
 
 @dataclass(frozen=True)
 class Listed:
-    """One checkpoint of a run. Without a readable manifest, only its path, name and state are known.
+    """One checkpoint of a run. What its files do not tell is None.
 
     Attributes:
         path: Its folder's path or URL.
         name: Its folder's name.
-        state: "complete" (or "complete, on N nodes"), "incomplete", "stock" (saved without accel_ckpt), "damaged" (its
-            manifest), "newer format", "not finite" (the run had diverged), "abandoned" (the run went back to an
-            earlier one), or "set aside" (by a resume that found it damaged).
+        state: "complete" (or "complete, on N nodes"), "stock" (saved without accel_ckpt), "weights only" (cut down by
+            `prune` or `keep_resumable`), "incomplete", "damaged", "newer format", "not finite" (the run had diverged),
+            "abandoned" (the run went back to an earlier one), or "set aside" (by a resume that found it damaged).
         step: The training step at which it was saved.
         created: When it was saved.
         bytes: Its size, without the unsharded copy.
-        metrics: Those that were saved with it.
+        metrics: Those that were saved with it, or logged by Trainer at its step, and its scores.
+        model: The folder that holds its model in one piece, if that is ready.
+        is_best: Whether `RUN@best` means it.
+        is_resumed: Whether a resume would take it, unless reading every byte shows damage.
     """
 
     path: str
@@ -34,10 +37,13 @@ class Listed:
     created: datetime | None = None
     bytes: int | None = None
     metrics: dict[str, float] = field(default_factory=dict)
+    model: str | None = None
+    is_best: bool = False
+    is_resumed: bool = False
 
 
 def ls(run: Address) -> list[Listed]:
-    """Lists a run's checkpoints. It reads their manifests alone; `verify` checks the files.
+    """Lists a run's checkpoints, ours and stock ones. It reads no weights; `verify` checks those.
 
     Args:
         run: The folder that holds the checkpoints, or one checkpoint, as a path or a URL.
@@ -52,28 +58,30 @@ def ls(run: Address) -> list[Listed]:
         >>> [(entry.name, entry.step) for entry in accel_ckpt.ls("run")]
         [('checkpoint-100', 100), ('checkpoint-200', 200)]
     """
-    folder = locate(run)
+    survey = survey_of(locate(selected(run)))
+    resumed, damaged = survey.resumed
 
-    def is_part(name: str) -> bool:
-        """DeepSpeed's own tags are checkpoints of a run; Accelerate's, and Trainer's one, are parts of a checkpoint."""
-        is_own_tag = name.startswith("global_step") and not {MANIFEST, TRAINER_STATE} & set(folder.names())
-        return bool(STOCK_FOLDER.fullmatch(name)) and not is_own_tag
+    def listed(member: Member, state: str) -> Listed:
+        model = str(member.model) if member.model and member not in damaged else None
+        facts = member.known_step, member.created, member.size, member.metrics, model
+        return Listed(str(member.folder), member.name, state, *facts, member is survey.best, member is resumed)
 
-    itself = list(filter(None, [entry_of(folder)]))
-    entries = [entry for entry in find_run(folder) if not (itself and is_part(entry.name))] or itself
-    if not entries and not folder.is_dir():
-        raise UsageError(f"{escape(folder)} is no folder. Give the folder that holds a run's checkpoints.")
-    line = line_in(folder, entries)
-    aside = [_listed(entry, "set aside") for entry in list_run(folder / DAMAGED)]
-    return aside + [_listed(entry, None if line.holds(entry) else "abandoned") for entry in entries]
+    aside = [listed(Member(entry), "set aside") for entry in list_run(survey.folder / DAMAGED)]
+    return aside + [listed(member, "damaged" if member in damaged else _state(member)) for member in survey.members]
 
 
-def _listed(entry: RunEntry, state: str | None = None) -> Listed:
-    if entry.error and not state:
-        state = "newer format" if isinstance(entry.error, UnsupportedError) else "damaged"
-    path, name = str(entry.folder), entry.name
-    if not (manifest := entry.manifest):
-        return Listed(path, name, state or entry.state.value)
-    state = state or ("not finite" if manifest.health in ("inf", "nan") else None)
-    state = state or (f"complete, on {len(manifest.nodes)} nodes" if manifest.nodes else entry.state.value)
-    return Listed(path, name, state, manifest.step, manifest.created, entry.size, dict(manifest.metrics))
+def _state(member: Member) -> str:
+    entry = member.entry
+    if member.is_abandoned:
+        return "abandoned"
+    if entry.error:
+        return "newer format" if isinstance(entry.error, UnsupportedError) else "damaged"
+    if not member.is_finished:
+        return "incomplete"
+    if member.health in ("inf", "nan"):
+        return "not finite"
+    if entry.is_weights_only:
+        return "weights only"
+    return (
+        f"complete, on {len(nodes)} nodes" if (nodes := entry.manifest and entry.manifest.nodes) else entry.state.value
+    )

@@ -4,16 +4,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from accel_ckpt.checkpoint import checks
-from accel_ckpt.checkpoint.find import open_exactly
-from accel_ckpt.errors import DamageError, UsageError, escape, first_few, reporting_os_errors
-from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.checkpoint.survey import Survey, survey_of
+from accel_ckpt.errors import DamageError, UsageError, escape, reporting_os_errors
+from accel_ckpt.location import LocalPath
 from accel_ckpt.store import lineage
-from accel_ckpt.store.folder import State
 from accel_ckpt.store.lineage import Line
 from accel_ckpt.store.locks import lock_run
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, locate
-from accel_ckpt.store.run_folder import RunEntry, find_run, next_sequence
+from accel_ckpt.store.run_folder import RunEntry, next_sequence
 
 
 @dataclass(frozen=True)
@@ -54,10 +53,10 @@ def rollback(run: Address, *, to: int, skip_steps: int = 0) -> RolledBack:
     for name, number in (("to", to), ("skip_steps", skip_steps)):
         if isinstance(number, bool) or not isinstance(number, int) or number < 0:
             raise UsageError(f"`{name}` must be a whole number from 0 up, not {number!r}.")
-    folder = locate(run)
-    entries = [entry for entry in find_run(folder) if entry.state is not State.INCOMPLETE and not entry.error]
+    survey = survey_of(folder := locate(run))
+    entries = [member.entry for member in survey.members if member.is_usable]
     current, records = lineage.line_in(folder, entries), lineage.records_folder(folder, entries)
-    target = _choose(folder, entries, current, to)
+    target = _choose(survey, to)
     fresh = lineage.new_lineage(target.folder.parent, current)
     if known := target.manifest and target.manifest.lineage:  # `run` may be the mirror, or have been moved.
         fresh = fresh.model_copy(update={"folder": known.folder, "place": known.place})
@@ -71,17 +70,12 @@ def rollback(run: Address, *, to: int, skip_steps: int = 0) -> RolledBack:
     return RolledBack(str(target.folder), to, skip_steps, tuple(e.folder.name for e in entries if not line.holds(e)))
 
 
-def _choose(run: Location, entries: list[RunEntry], line: Line, step: int) -> RunEntry:
-    if not (found := [entry for entry in entries if entry.step == step]):
-        steps = first_few(sorted({entry.step for entry in entries}, reverse=True), 20) or "none"
-        raise UsageError(
-            f"{escape(run)} has no checkpoint of step {step}. It has: {steps}. "
-            "If only the mirror has that step, give the mirror's address as RUN."
-        )
-    target = max(reversed(found), key=line.holds)
+def _choose(survey: Survey, step: int) -> RunEntry:
+    target = survey.at_step(step, " If only the mirror has that step, give the mirror's address as RUN.")
     if target.health == "nan":
         raise UsageError(f"{escape(target.folder)} holds NaN: the run had diverged by then. Choose an earlier step.")
-    checkpoint = open_exactly(target.folder, whole_only=False)
-    if checkpoint and not checks.absent_ranks(checkpoint) and (problems := checks.check_quickly(checkpoint)):
-        raise DamageError(*checks.first_for_each_file(problems))
-    return target
+    if target.entry.is_weights_only:
+        raise checks.only_weights(target.folder)
+    if target.problems:
+        raise DamageError(*checks.first_for_each_file(target.problems))
+    return target.entry

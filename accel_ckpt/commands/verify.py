@@ -6,14 +6,17 @@ from dataclasses import dataclass, replace
 from accel_ckpt.checkpoint import checks, finite
 from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
-from accel_ckpt.errors import CheckpointError, DamageError, Kind, Problem, UnsupportedError, first_few
+from accel_ckpt.checkpoint.selector import selected
+from accel_ckpt.checkpoint.survey import survey_of
+from accel_ckpt.errors import CheckpointError, DamageError, Kind, Problem, UnsupportedError, escape, first_few
 from accel_ckpt.export.write import in_threads
 from accel_ckpt.formats.names import DCP_SUFFIX, METADATA
 from accel_ckpt.formats.records import checking, records_of
 from accel_ckpt.formats.zero.shards import tied_layers_without_a_file
 from accel_ckpt.location import Location
 from accel_ckpt.progress import progress
-from accel_ckpt.store.remote.addresses import Address
+from accel_ckpt.store.remote.addresses import Address, locate
+from accel_ckpt.store.run_folder import entry_of
 
 _RECOVERABLE = ("_states.pt", DCP_SUFFIX, METADATA)
 _MENDABLE = (
@@ -31,6 +34,7 @@ class Verification:
         bytes: Their size.
         problems: One for each bad file, with its `file`, `cause`, `advice` and `kind`.
         notes: What was chosen, and what could not be checked.
+        checkpoints: With `all`, a `Verification` for each. The other attributes are then those of the whole run.
     """
 
     path: str
@@ -38,6 +42,7 @@ class Verification:
     bytes: int
     problems: tuple[Problem, ...]
     notes: tuple[str, ...]
+    checkpoints: tuple["Verification", ...] = ()
 
     @property
     def ok(self) -> bool:
@@ -45,7 +50,7 @@ class Verification:
         return not self.problems
 
 
-def verify(source: Address | Location, *, tag: str | None = None) -> Verification:
+def verify(source: Address | Location, *, tag: str | None = None, all: bool = False) -> Verification:
     """Reads every byte of a checkpoint, and looks for NaN and Inf in its weights.
 
     One that was saved without accel_ckpt has no manifest, and is checked by its structure and its own checksums.
@@ -54,6 +59,7 @@ def verify(source: Address | Location, *, tag: str | None = None) -> Verificatio
         source: A checkpoint's folder, a run's folder (its newest checkpoint is taken) or a weights file, as a path
             or a URL.
         tag: The DeepSpeed tag to take, in a folder that has several. By default the newest.
+        all: Check every finished checkpoint of the run.
 
     Returns:
         A `Verification`. Damage is reported in it, not raised.
@@ -65,6 +71,8 @@ def verify(source: Address | Location, *, tag: str | None = None) -> Verificatio
         >>> for problem in accel_ckpt.verify("run/checkpoint-200").problems:
         ...     print(problem.file, problem.cause)
     """
+    if all:
+        return _verify_all(source if isinstance(source, Location) else locate(selected(source)), tag)
     try:
         checkpoint = find_checkpoint(source, tag, whole_only=False)
     except DamageError as error:
@@ -96,6 +104,8 @@ def verify(source: Address | Location, *, tag: str | None = None) -> Verificatio
     for model in models:
         if replaced := checks.replaced_weights(checkpoint, model):
             notes.append(checks.describe_replaced(checkpoint, model, replaced))
+    if checkpoint.manifest and checkpoint.manifest.weights_only:
+        notes.append("It was cut down to its weights, and cannot be resumed.")
     if partial := checks.absent_ranks(checkpoint):
         notes.append(partial)
     elif any(
@@ -104,6 +114,31 @@ def verify(source: Address | Location, *, tag: str | None = None) -> Verificatio
         path = shlex.quote(str(checkpoint.path))
         notes.append(f"If there is no other copy, try: accel-ckpt recover {path} NEW_FOLDER")
     return Verification(str(checkpoint.path), len(sizes), sum(sizes.values()), tuple(problems), tuple(notes))
+
+
+def _verify_all(run: Location, tag: str | None) -> Verification:
+    found, notes = list[Verification](), list[str]()
+    for member in survey_of(run).members:
+        try:
+            found += [verify(member.folder, tag=tag)] if member.is_finished else []
+        except CheckpointError as error:
+            found.append(
+                Verification(
+                    str(member.folder), 0, 0, (Problem(str(member.folder), "was not checked", str(error)),), ()
+                )
+            )
+        if not member.is_finished:
+            notes.append(f"{escape(member.folder)} is incomplete, and was not checked.")
+        elif not found[-1].ok and (now := entry_of(member.folder)) != member.entry and not member.entry.error:
+            found.pop()
+            notes.append(
+                f"{escape(member.folder)} was {'saved again' if now else 'removed'} while it was being checked."
+            )
+    if not found and not notes:
+        return verify(run, tag=tag)
+    problems = tuple(problem for each in found for problem in each.problems)
+    files, size = sum(each.files for each in found), sum(each.bytes for each in found)
+    return Verification(str(run), files, size, problems, tuple(notes), tuple(found))
 
 
 def _with_mending(checkpoint: SavedCheckpoint, problems: list[Problem]) -> list[Problem]:

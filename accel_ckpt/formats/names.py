@@ -3,6 +3,7 @@
 import re
 
 TRAINER_STATE, LATEST, INDEX_SUFFIX = "trainer_state.json", "latest", ".index.json"
+TRAINING_ARGUMENTS = "training_args.bin"
 TORCH_SUFFIXES = (".pt", ".bin", ".pth", ".ckpt")
 LORA_STEM = "pytorch_lora_weights"
 """What diffusers names an adapter's file."""

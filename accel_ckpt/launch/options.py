@@ -50,6 +50,7 @@ PARSERS: dict[str, Callable[[str], object]] = {
     "keep_last": _positive(int),
     "keep_every": _positive(int),
     "keep_best": parse_best,
+    "keep_resumable": _positive(int),
     "mirror": _address,
     "frozen": _one_of("save", "skip"),
     "unsharded": _unsharded,

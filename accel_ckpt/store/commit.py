@@ -8,6 +8,7 @@ import json
 import os
 import re
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from accel_ckpt.errors import DamageError, UnsupportedError, unless_damaged
@@ -22,6 +23,7 @@ from accel_ckpt.store.folder import (
     MARK,
     MODEL_INFO,
     PREPARED,
+    SCORES,
     STAGING,
     State,
     is_moving,
@@ -33,7 +35,7 @@ from accel_ckpt.store.manifest import Manifest, listed_files
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
 from accel_ckpt.store.sidecar import SIDECARS
 
-_OF_A_SAVE = re.compile(
+OF_A_SAVE = re.compile(
     rf"{STOCK_STATE.pattern}|{STOCK_FOLDER.pattern}|{re.escape(MANIFEST)}|{MODEL_INFO}|run_state|latest|zero_to_\w+\.py"
     r"|(adapter_|pytorch_)?model(_fsdp)?(_\d+|-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
     r"|sampler(_\d+)?\.bin|training_args\.bin"
@@ -107,7 +109,7 @@ def _move_up(folder: Path) -> None:
     manifest = Manifest.read(LocalPath(staging / MANIFEST))
     new = manifest.files
     # The old version goes first, so that stock tools, which know no manifest, never see a mixture of the two.
-    older = {*_owned_files(folder), *_stock_leftovers(folder, set(new)), *new}
+    older = {*_owned_files(folder), *manifest.replaces, *_stock_leftovers(folder, set(new)), *new}
     disk.remove_files(folder, sorted(name for name in older if name not in new or (staging / name).exists()))
     disk.remove_files(folder, _outdated_copies(folder, manifest))
     disk.remove_files(folder, [sidecar.manifest for sidecar in SIDECARS])
@@ -143,16 +145,20 @@ def abandon(folder: Path) -> None:
     disk.remove_if_empty(folder)
 
 
-def remove(folder: Path, everything: bool = False) -> None:
+def remove(folder: Path, everything: bool = False, stock_files: Iterable[str] = ()) -> None:
     """Deletes our files, and the user's only with `everything`. The folder stops being a checkpoint first."""
     tidy(folder)
-    doomed = _all_files(folder) if everything else [*_owned_files(folder), *(s.manifest for s in SIDECARS)]
-    mark(folder, doomed)
+    mark(folder, all_files(folder) if everything else [*own_files(folder), *stock_files])
     (folder / MANIFEST).unlink(missing_ok=True)
     disk.flush(folder)
     abandon(folder)
     if everything:
         disk.remove_tree(folder)
+
+
+def own_files(folder: Path) -> list[str]:
+    """All that a removal deletes, apart from the manifest."""
+    return [*_owned_files(folder), SCORES, *(sidecar.manifest for sidecar in SIDECARS)]
 
 
 def mark(folder: Path, doomed: list[str]) -> None:
@@ -167,7 +173,7 @@ def _doomed_files(folder: Path) -> list[str]:
     if names != EVERYTHING:
         return names
     # The user may have put files there since the crash, so only what every save writes is taken for ours.
-    return [name for name in _all_files(folder) if _OF_A_SAVE.fullmatch(name.partition("/")[0])]
+    return [name for name in all_files(folder) if OF_A_SAVE.fullmatch(name.partition("/")[0])]
 
 
 def _owned_files(folder: Path) -> list[str]:
@@ -192,6 +198,6 @@ def _stock_leftovers(folder: Path, new: set[str]) -> list[str]:
     return [name for name in names if COUNTED_BY_STOCK.fullmatch(Path(name).name)]
 
 
-def _all_files(folder: Path) -> list[str]:
+def all_files(folder: Path) -> list[str]:
     """Links to folders are not followed: what they point to is not in this checkpoint."""
     return [str(Path(parent, name).relative_to(folder)) for parent, _, names in os.walk(folder) for name in names]

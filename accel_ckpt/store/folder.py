@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 MANIFEST = "accel_ckpt.json"
 COPY_MANIFEST = "accel_ckpt.unsharded.json"
 RECOVERY_REPORT = "accel_ckpt.recovery.json"
+SCORES = "accel_ckpt.scores.json"
 MARK = ".accel_ckpt.incomplete"
 STAGING = ".accel_ckpt.staging"
 PREPARED = f".{MANIFEST}.partial"
@@ -24,10 +25,12 @@ PREPARED = f".{MANIFEST}.partial"
 EVERYTHING = ["*"]
 """In a mark: the folder was made for a save, so all in it belongs to that."""
 CONVERTING = ".accel_ckpt.converting"
+MADE_FROM = ".accel_ckpt.checkpoint"
+"""In a model that `watch` converted for a command: its checkpoint's path."""
 MODEL_INFO = "model_info"
 UNSHARDED = "unsharded"
 
-_TRAINERS_MARK = "checkpoint-is-incomplete.txt"
+TRAINERS_MARK = "checkpoint-is-incomplete.txt"
 """Trainer sets it for the length of its SIGTERM save."""
 _ReadInto = Callable[[str, int, memoryview], None]
 
@@ -47,7 +50,7 @@ def state_by_names(folder: Location, names: list[str]) -> State | None:
     is_torn = MARK in names and MANIFEST in names and _has_half_a_manifest(folder)
     if (MANIFEST in names and not is_torn) or (STAGING in names and is_moving(folder)):
         return State.COMPLETE
-    if MARK in names or _TRAINERS_MARK in names:
+    if MARK in names or TRAINERS_MARK in names:
         return State.INCOMPLETE
     if any(STOCK_FILE.fullmatch(name) or STOCK_FOLDER.fullmatch(name) or is_part(name) for name in names):
         return State.STOCK

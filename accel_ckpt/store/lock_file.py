@@ -40,6 +40,9 @@ class LockFile:
         """After its folder was renamed."""
         self._held.file = folder / RUN_LOCK
 
+    def is_in(self, folder: Path) -> bool:
+        return self._held.file.parent.resolve() == folder.resolve()
+
     def require_held(self) -> None:
         """A job that was frozen for long may have been taken for dead."""
         if not self._held.is_in_place() and (holder := _holder(_read(self._held.file))) not in ("", self._held.name):
@@ -88,9 +91,7 @@ def _take(file: Path, run: Path) -> int:
     while True:
         descriptor = os.open(file, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)
         is_free, text = _try_to_lock(descriptor), os.pread(descriptor, _LENGTH, 0).decode(errors="replace")
-        holder = _holder(text)
-        is_elsewhere = " on " in holder and not holder.endswith(f" on {socket.gethostname()}")
-        is_elsewhere |= text.count("\n") > 1 and text.split("\n")[1] != _boot()  # A pod's successor has its name.
+        holder, is_elsewhere = _holder(text), _is_elsewhere(text)
         if not is_elsewhere and (is_free or (has_broken_in and not holder)):
             if is_still_at(descriptor, file):  # Or the job before has just removed it, and it keeps nobody out.
                 return descriptor
@@ -105,9 +106,25 @@ def _take(file: Path, run: Path) -> int:
         has_broken_in = True
 
 
-def _try_to_lock(descriptor: int) -> bool:
+def has_live_holder(file: Path) -> bool:
+    """It takes no lock, so keeps no job out. Not for the holder's own process, whose lock it would end."""
     try:
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with file.open("rb") as opened:
+            is_free, text = _try_to_lock(opened.fileno(), only_ask=True), opened.read(_LENGTH).decode(errors="replace")
+            silent = time.time() - os.fstat(opened.fileno()).st_mtime
+    except (FileNotFoundError, NotADirectoryError):
+        return False
+    return _is_alive(file, text, silent, is_free) if _is_elsewhere(text) else not is_free
+
+
+def _is_elsewhere(text: str) -> bool:
+    is_other_host = " on " in (holder := _holder(text)) and not holder.endswith(f" on {socket.gethostname()}")
+    return is_other_host or (text.count("\n") > 1 and text.split("\n")[1] != _boot())  # A pod's successor has its name.
+
+
+def _try_to_lock(descriptor: int, only_ask: bool = False) -> bool:
+    try:
+        os.lockf(descriptor, os.F_TEST, 0) if only_ask else fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError as error:  # Any other error means that the file system has no locks.
         return error.errno not in TAKEN
     return True

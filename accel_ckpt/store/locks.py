@@ -9,10 +9,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import ClassVar
 
+from accel_ckpt.errors import CheckpointError
+from accel_ckpt.formats.names import STOCK_FILE, STOCK_FOLDER
+from accel_ckpt.formats.registry import is_part
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.abilities import abilities_of, is_on_a_local_disk
 from accel_ckpt.store.folder import MANIFEST
-from accel_ckpt.store.lock_file import RUN_LOCK, TAKEN, Busy, LockFile, is_still_at
+from accel_ckpt.store.lock_file import RUN_LOCK, TAKEN, Busy, LockFile, has_live_holder, is_still_at
 
 
 class FolderLock:
@@ -108,16 +111,45 @@ def _can_hold_a_lock_file(folder: Path) -> bool:
         return True
 
 
+def is_locked(folder: Path, run: Path) -> bool:
+    """Whether a live job has what `lock_run` gives."""
+    if folder != run and is_on_a_local_disk(run):
+        descriptor = os.open(run, os.O_RDONLY)
+        try:
+            return not _share(descriptor)
+        finally:
+            os.close(descriptor)
+    is_ours = any(held.is_in(folder) for (process, *_), held in list(_lock_files.items()) if process == os.getpid())
+    return is_ours or has_live_holder(folder / RUN_LOCK)
+
+
+def leased_file(folder: Path) -> Path:
+    """What readers lock. Not the folder itself, since that is what a save locks."""
+    names = [] if (folder / MANIFEST).exists() else LocalPath(folder).names()
+    stock = (name for name in names if STOCK_FILE.fullmatch(name) or STOCK_FOLDER.fullmatch(name) or is_part(name))
+    return folder / next(stock, MANIFEST)
+
+
 class ReadLease:
     """Keeps retention away from a checkpoint until it is released, or dropped."""
 
     def __init__(self, folder: Location) -> None:
         descriptors: list[int] = []
         self.release = weakref.finalize(self, _unlock, descriptors, os.getpid())
+        self.is_refused = False
+        """Whether the checkpoint is being removed or cut down already."""
         if isinstance(folder, LocalPath):
-            with suppress(OSError):  # No manifest or no locks: then we have nothing that retention would heed.
-                descriptors.append(os.open(folder.path / MANIFEST, os.O_RDONLY))
-                fcntl.flock(descriptors[0], fcntl.LOCK_SH | fcntl.LOCK_NB)
+            with suppress(OSError, CheckpointError):  # What is wrong with the folder is for the read to report.
+                descriptors.append(os.open(leased_file(folder.path), os.O_RDONLY | os.O_NONBLOCK))
+                self.is_refused = not _share(descriptors[0])
+
+
+def _share(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:  # Any other error means that the file system has no locks.
+        return error.errno not in TAKEN
+    return True
 
 
 def _unlock(descriptors: list[int], owner: int) -> None:
@@ -135,7 +167,7 @@ def exclusively(file: Path) -> Iterator[bool]:
     is_free = True
     try:
         # NFS wants a file open for writing. A bucket mount would take that for a wish to replace it.
-        descriptors.append(os.open(file, os.O_RDONLY))
+        descriptors.append(os.open(file, os.O_RDONLY | os.O_NONBLOCK))
         try:
             fcntl.flock(descriptors[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
@@ -152,8 +184,21 @@ def exclusively(file: Path) -> Iterator[bool]:
 
 
 def is_being_read(folder: Path) -> bool:
-    with exclusively(folder / MANIFEST) as is_free:
+    with exclusively(leased_file(folder)) as is_free:
         return not is_free
+
+
+@contextmanager
+def unless_in_use(folder: Path) -> Iterator[bool]:
+    """Keeps saves and other jobs' retention away from a checkpoint. Yields False if it is being read or written."""
+    held: list[Lock] = []
+    with exclusively(leased_file(folder)) as is_free:
+        with suppress(Busy):
+            held += [lock_folder(folder)] if is_free else []
+        try:
+            yield bool(held)
+        finally:
+            held.clear()
 
 
 def has_locks(file: Path) -> bool:

@@ -164,8 +164,21 @@ class Manifest(Document):
     optimizers: list[PartRecord] = []
     schedulers: list[PartRecord] = []
     metrics: dict[str, float] = {}
+    best_by: str | None = None
+    """The job's `keep_best`, as "min:METRIC" or "max:METRIC"."""
     versions: dict[str, str] = {}
+    weights_only: bool = False
+    """Whether it has been cut down to its weights."""
+    was_stock: bool = False
+    """Whether it had no manifest before that. It then keeps a stock checkpoint's place in its run."""
+    replaces: list[RelativePath] = []
+    """The stock files that its commit deletes."""
     files: dict[RelativePath, FileRecord]
+
+    @property
+    def scored_as(self) -> str | None:
+        """What its scores call it. A stock checkpoint's outlast a cut."""
+        return None if self.was_stock else self.id
 
     @classmethod
     def skim(cls, file: Location) -> Self | None:

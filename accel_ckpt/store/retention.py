@@ -1,16 +1,26 @@
 """Which checkpoints to keep: those that any of the rules keeps."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal, Protocol
 
 from accel_ckpt.errors import UsageError, require_positive
 from accel_ckpt.store.folder import State
 from accel_ckpt.store.run_folder import RunEntry
 
-if TYPE_CHECKING:
-    from accel_ckpt.store.manifest import Manifest
+
+class Saved(Protocol):
+    """What the rules know of a checkpoint."""
+
+    @property
+    def step(self) -> int: ...
+
+    @property
+    def metrics(self) -> Mapping[str, float]: ...
+
+    @property
+    def health(self) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -20,7 +30,7 @@ class Best:
     Nothing is deleted until a checkpoint has the metric. After that, one without it, or with NaN, is never the best.
 
     Args:
-        metric: A key of the `metrics` that are saved with each checkpoint.
+        metric: A key of the `metrics` that are saved with each checkpoint, or a name that `score` records.
         mode: "min" if lower is better, "max" if higher is.
         count: How many to keep.
 
@@ -41,6 +51,9 @@ class Best:
             raise UsageError(f'`mode` is "min" or "max", not {self.mode!r}.')
         require_positive("count", self.count, int)
 
+    def __str__(self) -> str:
+        return f"{self.mode}:{self.metric}"
+
 
 def parse_best(text: str) -> Best:
     """From METRIC, min:METRIC or max:METRIC."""
@@ -48,7 +61,7 @@ def parse_best(text: str) -> Best:
     return Best(metric, "max" if mode == "max" else "min") if mode in ("min", "max") and metric else Best(text)
 
 
-def best_of(history: Sequence["Manifest"], rule: Best) -> set[int]:
+def best_of(history: Sequence[Saved], rule: Best) -> set[int]:
     sign = 1 if rule.mode == "min" else -1
     scores = [(sign * saved.metrics.get(rule.metric, math.nan), index) for index, saved in enumerate(history)]
     known = [score for score in scores if not math.isnan(score[0])]
@@ -61,7 +74,9 @@ def last_healthy(line: Sequence[RunEntry]) -> RunEntry | None:
     """The newest checkpoint from before a divergence. None unless the newest of all has diverged."""
     from accel_ckpt.store.manifest import severity  # `Best` need not pay for pydantic's import.
 
-    usable = [entry for entry in line if entry.state is not State.INCOMPLETE and not entry.error]
+    usable = [
+        entry for entry in line if entry.state is not State.INCOMPLETE and not (entry.error or entry.is_weights_only)
+    ]
     if not usable or not severity(usable[-1].health):
         return None
     healthy = min(reversed(usable), key=lambda entry: severity(entry.health))
@@ -73,19 +88,21 @@ class Retention:
     keep_last: int | None = None
     keep_every: int | None = None
     keep_best: Best | None = None
+    keep_resumable: int | None = None
 
     def __post_init__(self) -> None:
-        for name, count in (("keep_last", self.keep_last), ("keep_every", self.keep_every)):
-            if count is not None:
+        for name in ("keep_last", "keep_every", "keep_resumable"):
+            if (count := getattr(self, name)) is not None:
                 require_positive(name, count, int)
         if self.keep_best is not None and not isinstance(self.keep_best, Best):
             raise UsageError('`keep_best` takes a rule, such as Best("eval_loss", mode="min", count=1).')
 
     @property
     def is_set(self) -> bool:
-        return self != Retention()
+        """Whether it removes any checkpoint."""
+        return bool(self.keep_last or self.keep_every or self.keep_best)
 
-    def keep(self, history: Sequence["Manifest"]) -> set[int]:
+    def keep(self, history: Sequence[Saved]) -> set[int]:
         """Indices into a history that is ordered oldest first."""
         if not self.is_set:
             return set(range(len(history)))
@@ -97,3 +114,8 @@ class Retention:
         if (rule := self.keep_best) and not any(rule.metric in saved.metrics for saved in history):
             return set(range(len(history)))  # A misspelt name must not cost the run.
         return kept | (best_of(history, rule) if rule else set())
+
+    def cut(self, resumable: Sequence[Saved]) -> list[int]:
+        """Indices of those to cut down to their weights, among the resumable checkpoints that are kept."""
+        older = resumable[: -self.keep_resumable] if self.keep_resumable else []
+        return [index for index, saved in enumerate(older) if saved.step <= resumable[-1].step]

@@ -6,7 +6,7 @@ import time
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
 from pathlib import Path
@@ -17,7 +17,8 @@ import xxhash
 from accel_ckpt.errors import DamageError, UnsupportedError
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store import disk
-from accel_ckpt.store.folder import MANIFEST, STAGING, State, manifest_in, state_by_names
+from accel_ckpt.store.folder import MANIFEST, SCORES, STAGING, State, manifest_in, state_by_names
+from accel_ckpt.store.scores import read_scores
 
 if TYPE_CHECKING:
     from accel_ckpt.store.manifest import Manifest
@@ -41,6 +42,18 @@ class RunEntry:
     """Of the files in its manifest."""
     digest: int | None = field(default=None, compare=False)
     """Of its manifest's text."""
+    scores: dict[str, float] = field(default_factory=dict)
+    cut_from_stock: "Manifest | None" = None
+    """The manifest that a stock checkpoint got when it was cut down. It has no place in a lineage, so is kept apart."""
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        saved = self.manifest or self.cut_from_stock
+        return (saved.metrics if saved else {}) | self.scores
+
+    @property
+    def is_weights_only(self) -> bool:
+        return bool(self.cut_from_stock or (self.manifest and self.manifest.weights_only))
 
     @property
     def is_skimmed(self) -> bool:
@@ -107,11 +120,25 @@ def move_aside(folder: Path, beside: Path) -> Path:
 
 def entry_of(folder: Location, earlier: RunEntry | None = None, may_skim: bool = False) -> RunEntry | None:
     """It reads the folder in any case, but does not parse the manifest of an `earlier` entry again."""
-    if (state := state_by_names(folder, names := folder.names())) is not State.COMPLETE:
-        return RunEntry(folder, state) if state else None
+    if (state := state_by_names(folder, names := folder.names())) is State.COMPLETE:
+        entry = _with_manifest(
+            folder, manifest_in(folder) if STAGING in names else folder / MANIFEST, earlier, may_skim
+        )
+    elif state:
+        entry = RunEntry(folder, state)
+    else:
+        return None
+    if entry.manifest and entry.manifest.was_stock:
+        entry = RunEntry(folder, State.STOCK, size=entry.size, cut_from_stock=entry.manifest)
+    return (
+        replace(entry, scores=read_scores(folder, entry.manifest and entry.manifest.id)) if SCORES in names else entry
+    )
+
+
+def _with_manifest(folder: Location, file: Location, earlier: RunEntry | None, may_skim: bool) -> RunEntry:
     from accel_ckpt.store.manifest import Manifest, text_of  # A stock run need not pay for pydantic's import.
 
-    file = manifest_in(folder) if STAGING in names else folder / MANIFEST
+    state = State.COMPLETE
     if may_skim and not (earlier and earlier.digest) and (head := Manifest.skim(file)):
         return RunEntry(folder, state, head)
     try:
@@ -181,3 +208,9 @@ def stock_ahead_of(entries: Iterable[RunEntry], folder: Location) -> list[str]:
     new = RunEntry(folder, State.COMPLETE)
     stock = (entry for entry in entries if entry.state is State.STOCK and entry.name != new.name)
     return [entry.name for entry in stock if entry.series == new.series and entry.number >= new.number]
+
+
+def holds_a_lineage(run: Location, entries: Iterable[RunEntry]) -> bool:
+    """If not, every checkpoint is on the current line."""
+    homes = [run, run.parent] if run.name == "checkpoints" else [run]
+    return any(e.manifest for e in entries) or any(".accel_ckpt.line." in n for home in homes for n in home.names())

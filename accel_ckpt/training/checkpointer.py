@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from accel_ckpt.checkpoint.finite import ADVICE
+from accel_ckpt.checkpoint.selector import may_select, selected
 from accel_ckpt.errors import CheckpointError, UsageError, first_few
 from accel_ckpt.export.hf.save_rules import has_adapters
+from accel_ckpt.store.remote.addresses import Address
 from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.cluster.ranks import nothing
 from accel_ckpt.training.config import Hyperparameters
@@ -98,6 +100,10 @@ class Checkpointer:
             last_words()
             self.close(is_failing=True)
             raise SystemExit(TERMINATED_STATUS)
+
+    def selected(self, address: Address) -> Address:
+        """Rank 0 reads `RUN@best` and the like for all, since a score may arrive at any time."""
+        return self.cluster.on_first("load_state", partial(selected, address)) if may_select(address) else address
 
     def verify(self, folder: Path) -> VerifiedCheckpoint:
         self.saver.wait_for_writing()

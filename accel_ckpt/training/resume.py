@@ -57,6 +57,12 @@ def candidates(action: str, run: Run, cluster: Cluster, with_mirror: bool = Fals
                 f"{run.folder} holds only checkpoints that the run has abandoned: {first_few(local)}. Nothing was "
                 f"loaded. Choose one with `accel-ckpt rollback {run.folder} --to STEP`, or move them away."
             )
+        if pairs and with_mirror and all(entry.is_weights_only for entry, _ in pairs):
+            raise CheckpointError(
+                f"{run.folder} holds only checkpoints that were cut down to their weights: {first_few(local)}. Nothing "
+                "was loaded. Start a new run in another folder, with resume(init_from=) or from_pretrained."
+            )
+        pairs = [pair for pair in pairs if not pair[0].is_weights_only] or pairs
         by_entry = {id(entry): candidate for entry, candidate in pairs}
         has_left_some = not all(map(line.holds, local.values())) or line in records
         ordered = [by_entry[id(entry)] for entry in reversed(in_order(entry for entry, _ in pairs))]

@@ -1,15 +1,17 @@
 """The folder that a job saves into again and again: its lock, its current line and its retention."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TypeVar
 
-from accel_ckpt.errors import CheckpointError, first_few
+from accel_ckpt.checkpoint.member import Member
+from accel_ckpt.commands.prune.cut import Cut
+from accel_ckpt.errors import CheckpointError, first_few, reporting_os_errors
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import commit, disk, draft, lineage
 from accel_ckpt.store.folder import STAGING, State
 from accel_ckpt.store.lineage import Line
-from accel_ckpt.store.locks import Lock, is_being_read, lock_run
+from accel_ckpt.store.locks import Lock, is_being_read, lock_run, unless_in_use
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.retention import Best, Retention, best_of, last_healthy
 from accel_ckpt.store.run_folder import RunEntry, folders_in, in_order, move_aside
@@ -36,12 +38,13 @@ class Run:
         self, folder: Path, retention: Retention, uploads: Uploads | None = None, bookkeeping: Path | None = None
     ) -> None:
         """`bookkeeping` is for a folder in which stock tools would trip on any name that is not a checkpoint's."""
-        self.folder, self._retention, self.uploads = folder, retention, uploads
+        self.folder, self.retention, self.uploads = folder, retention, uploads
         self.bookkeeping = bookkeeping or folder
         self._lock: Lock | None = None
         self._memory = RunMemory(folder)
         self._leftovers: list[str] | None = None
         """The folders to tidy before the next save. None if a save has not ended, so that it may be any."""
+        self._uncuttable: set[str] = set()
         self._warn_once = WarnOnce()
 
     def nodes(self, action: str, cluster: Cluster) -> Nodes:
@@ -121,7 +124,7 @@ class Run:
         if abandoned and is_first_rank:
             self._warn_once(
                 f"The run has left {first_few(abandoned)} behind. Abandoned checkpoints are not resumed, counted or "
-                f"deleted. `accel-ckpt ls {self.folder}` marks them; delete their folders once you do not need them."
+                f"deleted. Once you do not need them, run `accel-ckpt prune {self.folder} --abandoned`."
             )
 
     def next_number(self, cluster: Cluster) -> int:
@@ -150,7 +153,7 @@ class Run:
     def _judge(self, old: RunEntry, new: Manifest) -> tuple[bool, list[RunEntry]]:
         """Also returns the checkpoints on whose account `old` could go."""
         self._memory.confirm([old.name])
-        entries, line, rule = self.entries(quickly=True), Line.ending_in(new), self._retention.keep_best
+        entries, line, rule = self.entries(quickly=True), Line.ending_in(new), self.retention.keep_best
         healthy = last_healthy([*filter(line.holds, entries), RunEntry(old.folder, old.state, new)])
         trusted = [healthy] if healthy else []
         if healthy.key == old.key if healthy else old.is_healthier_than(new):
@@ -163,11 +166,15 @@ class Run:
         best = _best_among([*entries, RunEntry(old.folder, old.state, new)], rule)
         return any(entry.key == old.key for entry in best), [*trusted, *best]
 
-    def prune(self, nodes: Nodes, stock_limit: StockLimit | None, committed: str | None = None) -> None:
+    def prune(
+        self, nodes: Nodes, stock_limit: StockLimit | None, committed: str | None = None, is_resumable: bool = False
+    ) -> None:
         """Ends a save. What was just `committed` is the newest, whatever else lies there."""
         try:
-            if self._retention.is_set or stock_limit:
+            if self.retention.is_set or stock_limit:
                 self._remove_surplus(nodes, stock_limit, committed)
+            if self.retention.keep_resumable and is_resumable:
+                self._cut_down(nodes, committed)
             self._leftovers = self._memory.untidy()
         except CheckpointError as error:  # Too many checkpoints are no reason to end a job.
             if nodes.cluster.rank == 0:
@@ -180,9 +187,7 @@ class Run:
             return {entry.name: entry for entry in self.entries(quickly=committed is not None)}
 
         def choose(found: ByName, records: list[Line]) -> tuple[list[str], list[str]]:
-            entries = sorted(in_order(found.values()), key=lambda entry: entry.name == committed)
-            line = Line.of(entries, records)
-            on_the_line = list(filter(line.holds, entries))
+            on_the_line = _on_the_line(found.values(), records, committed)
             doomed = [entry.name for entry in self._doomed(on_the_line, stock_limit)]
             return doomed, [entry.name for entry in self._trusted(on_the_line)]
 
@@ -206,9 +211,48 @@ class Run:
                 nodes.each("save_state", remove)
                 return
 
+    def _cut_down(self, nodes: Nodes, committed: str | None) -> None:
+        """Rank 0's node has the unsharded copy, and so keeps the weights. Other nodes then remove their parts."""
+
+        def choose() -> list[RunEntry]:
+            if nodes.cluster.is_terminating():
+                return []
+            line = _on_the_line(self.entries(quickly=True), self.records(), committed)
+            whole = [e for e in line if e.manifest and e.is_named_automatically and not e.is_weights_only]
+            due, healthy = [whole[index] for index in self.retention.cut(whole)], last_healthy(line)
+            due = [entry for entry in due if entry is not healthy and entry.key not in self._uncuttable]
+            if due and nodes.is_split:  # Each node's Trainer will load its best from its own disk.
+                state = Member(whole[-1]).trainer_state
+                due = [entry for entry in due if not state or entry.name != state.best]
+            trusted = [*due, *whole[-(self.retention.keep_resumable or 1) :], *filter(None, [healthy])]
+            return due if due and self._memory.confirm(entry.name for entry in trusted) else []
+
+        def remove_parts() -> None:
+            for name in (name for name in done if nodes.cluster.rank and (self.folder / name).is_dir()):
+                self.note_change(name)
+                commit.remove(self.folder / name)
+
+        done = nodes.cluster.on_first("save_state", lambda: [entry.name for entry in choose() if self._cut(entry)])
+        if done and nodes.is_split:
+            nodes.each("save_state", remove_parts)
+
+    def _cut(self, entry: RunEntry) -> bool:
+        if self._is_in_use(entry.name):
+            return False
+        self.note_change(entry.name)
+        try:
+            with reporting_os_errors("cut down", entry.folder), unless_in_use(self.folder / entry.name) as is_ours:
+                if is_ours:
+                    Cut(Member(entry), self.folder / entry.name).carry_out(lambda _: None)
+                return is_ours
+        except CheckpointError as error:
+            self._uncuttable.add(entry.key)
+            logger.warning(f"{entry.folder} stays whole, as it could not be cut down to its weights. {error}")
+            return False
+
     def _trusted(self, on_the_line: list[RunEntry]) -> list[RunEntry]:
         """Those for whose sake others are removed."""
-        counted, rule = [entry for entry in on_the_line if entry.is_named_automatically], self._retention.keep_best
+        counted, rule = [entry for entry in on_the_line if entry.is_named_automatically], self.retention.keep_best
         best = _best_among(counted, rule) if rule else []
         return [*on_the_line[-1:], *counted[-_NEWEST:], *best, *filter(None, [last_healthy(on_the_line)])]
 
@@ -219,15 +263,14 @@ class Run:
 
     def _doomed(self, on_the_line: list[RunEntry], stock_limit: StockLimit | None) -> list[RunEntry]:
         entries = [entry for entry in on_the_line if entry.is_named_automatically]
-        ours = [(entry, entry.manifest) for entry in entries if entry.manifest]
-        kept = self._retention.keep([manifest for _, manifest in ours])
-        rule = self._retention.keep_best
-        if rule and not any(rule.metric in manifest.metrics for _, manifest in ours):
+        ours = [entry for entry in entries if entry.manifest]
+        kept, rule = self.retention.keep(ours), self.retention.keep_best
+        if rule and not any(rule.metric in entry.metrics for entry in ours):
             self._warn_once(f"No checkpoint has the metric '{rule.metric}' of `keep_best` yet, so none is removed.")
         if stock_limit is None:
-            doomed = [entry for index, (entry, _) in enumerate(ours) if index not in kept]
+            doomed = [entry for index, entry in enumerate(ours) if index not in kept]
         else:
-            spared = {ours[index][0].key for index in kept} if self._retention.is_set else set()
+            spared = {ours[index].key for index in kept} if self.retention.is_set else set()
             doomed = [entry for entry in stock_limit(entries) if not entry.error and entry.key not in spared]
         healthy = last_healthy(on_the_line)
         return [entry for entry in doomed if entry is not healthy]
@@ -250,5 +293,10 @@ class Run:
 
 
 def _best_among(entries: list[RunEntry], rule: Best) -> list[RunEntry]:
-    ours = [(entry, entry.manifest) for entry in entries if entry.manifest]
-    return [ours[index][0] for index in best_of([manifest for _, manifest in ours], rule)]
+    ours = [entry for entry in entries if entry.manifest]
+    return [ours[index] for index in best_of(ours, rule)]
+
+
+def _on_the_line(found: Iterable[RunEntry], records: list[Line], committed: str | None) -> list[RunEntry]:
+    entries = sorted(in_order(found), key=lambda entry: entry.name == committed)
+    return list(filter(Line.of(entries, records).holds, entries))

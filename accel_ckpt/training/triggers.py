@@ -3,11 +3,10 @@
 import time
 from pathlib import Path
 
+from accel_ckpt.store.jobs import SAVE_FILE
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.preemption import Preemption
-
-SAVE_FILE = "SAVE"
 
 
 class Triggers:

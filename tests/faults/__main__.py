@@ -1,19 +1,27 @@
 import argparse
 import sys
 import tempfile
+from itertools import product
 from pathlib import Path
 
-from . import IN_MEMORY
+from tests.support.runs import KINDS, sample_run
+
+from . import IN_MEMORY, prunes
 from .campaign import Campaign
 from .subjects import SUBJECTS
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("subjects", nargs="*", help=f"any of {', '.join(SUBJECTS)}; default: all")
+    parser.add_argument("subjects", nargs="*", help=f"any of {', '.join(SUBJECTS)}, prune; default: all")
     parser.add_argument("--points", type=int, default=sys.maxsize, help="a seeded sample of this many for each")
     parser.add_argument("--dir", default=IN_MEMORY, help="where the runs lie, such as on a real mount")
     args, failed = parser.parse_args(), False
-    for subject in args.subjects or SUBJECTS:
+    for kind, mount in product(KINDS, (None, "mountpoint-s3")) if "prune" in (args.subjects or ["prune"]) else ():
+        with tempfile.TemporaryDirectory(dir=args.dir) as work:
+            outcomes, points = prunes.campaign(sample_run(kind, Path(work, "run")), Path(work), mount, args.points)
+        print(f"prune, {kind}, {mount or 'disk'}: {outcomes.total()} of {points} points, {dict(outcomes)}", flush=True)
+        failed |= outcomes.keys() != {"sound"}
+    for subject in (name for name in args.subjects or SUBJECTS if name != "prune"):
         with tempfile.TemporaryDirectory(dir=args.dir, ignore_cleanup_errors=True) as work:
             campaign = Campaign(subject, Path(work))
             outcomes = campaign.tally(campaign.sample(args.points))

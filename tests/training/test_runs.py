@@ -282,15 +282,15 @@ def test_ls_and_choosing_among_a_thousand_read_only_manifests(root):
     manifest = Manifest.read(LocalPath(root / "checkpoint-3/accel_ckpt.json"))
     for step in range(4, 1001):
         (root / f"checkpoint-{step}").mkdir()
-        changed = manifest.model_copy(update={"step": step, "sequence": manifest.sequence + step})
+        changed = manifest.model_copy(update={"step": step, "sequence": manifest.sequence + step, "files": {}})
         (root / f"checkpoint-{step}/accel_ckpt.json").write_bytes(changed.to_bytes())
     with mock.patch("os.open", side_effect=os.open) as opened:
         lines = command("ls", root).out.splitlines()
         assert candidates("resume", Run(root, Retention()), Cluster(1))[0].name == "checkpoint-1000"
     assert {Path(call.args[0]).name for call in opened.call_args_list} == {"accel_ckpt.json"}
     assert len(lines) == 1001
-    assert lines[0].split() == ["CHECKPOINT", "STEP", "AGE", "SIZE", "STATE", "METRICS"]
-    assert lines[2].split()[:2] + lines[2].split()[-2:] == ["checkpoint-2", "2", "complete", "loss=1"]
+    assert lines[0].split() == ["CHECKPOINT", "STEP", "AGE", "SIZE", "STATE", "MODEL", "MARK", "METRICS"]
+    assert lines[2].split()[:2] + lines[2].split()[-4:] == ["checkpoint-2", "2", "complete", "ready", "best", "loss=1"]
 
 
 @pytest.mark.parametrize(

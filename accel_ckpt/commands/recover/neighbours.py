@@ -3,7 +3,7 @@
 import re
 
 from accel_ckpt.checkpoint.configs import CONFIG, config_source
-from accel_ckpt.checkpoint.find import weights_file_in
+from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.commands.recover.standing import LOWER_PRECISION, PROVED, Rescue
 from accel_ckpt.commands.verify import verify

@@ -10,6 +10,7 @@ from accel_ckpt.store import disk
 from accel_ckpt.store.abilities import abilities_of
 from accel_ckpt.store.folder import MANIFEST, State, read_manifest, state_of
 from accel_ckpt.store.lineage import Line, read_records, record_of
+from accel_ckpt.store.locks import ReadLease
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.pinned import pinned
 from accel_ckpt.store.remote import transfer
@@ -56,10 +57,10 @@ class Mirror:
         if isinstance(place := self.location(), LocalPath):
             disk.make_folder(place.path)
             abilities_of(place.path)
-        folder = pinned(folder)
+        folder, _lease = pinned(folder), ReadLease(folder)  # `accel-ckpt prune` does not know of the upload.
         manifest = read_manifest(folder)
-        name = self._claim_name(base_name(folder.name), manifest, share.job)
-        if name is None:
+        # One that was cut down while it waited counts as pruned: other ranks may have sent parts of the whole.
+        if manifest.weights_only or not (name := self._claim_name(base_name(folder.name), manifest, share.job)):
             return False
         files = {n: r for n, r in transfer.files_of(folder).items() if (r.rank if r else 0) % share.world == share.rank}
         transfer.upload(folder, files, target := self.location() / name, advance)

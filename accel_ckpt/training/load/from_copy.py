@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from accel_ckpt.checkpoint.find import weights_file_in
+from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.location import LocalPath
 from accel_ckpt.training.backends.base import LiveModel

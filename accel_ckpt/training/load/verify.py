@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from accel_ckpt.checkpoint import checks
-from accel_ckpt.checkpoint.find import open_exactly
+from accel_ckpt.checkpoint.contents import open_exactly
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
 from accel_ckpt.errors import DamageError, Problem, UsageError, escape, first_few
 from accel_ckpt.location import LocalPath
@@ -81,6 +81,8 @@ def open_saved(folder: Path) -> SavedCheckpoint:
         inside = [name for name in location.names() if state_of(location / name)]
         hint = f" It holds the checkpoints {first_few(inside)}: name one, or call resume()." if inside else ""
         raise UsageError(f"{folder} is not a checkpoint.{' Name the folder above it.' if found else hint}")
+    if found.manifest and found.manifest.weights_only:
+        raise checks.only_weights(folder)
     return found
 
 

@@ -187,7 +187,7 @@ class Saver:
                 _copy_to_each_node(nodes, folder)
             self._convert_and_mirror(folder, parts.exports, nodes)
             if request.run:
-                request.run.prune(nodes, stock_limit, folder.name)
+                request.run.prune(nodes, stock_limit, folder.name, is_resumable=not request.weights_only)
         if nodes.cluster.rank == 0:
             cost, seconds = staged.cost, time.monotonic() - staged.started
             cost.step, cost.size = manifest.step, sum(record.size for record in manifest.files.values())

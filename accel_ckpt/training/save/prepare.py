@@ -51,6 +51,7 @@ def prepare_commit(staged: StagedSave, place: Place, writer: Writer, parts: Save
             models=parts.models,
             optimizers=parts.optimizers,
             schedulers=parts.schedulers,
+            best_by=str(rule) if (rule := request.run and request.run.retention.keep_best) else None,
             versions=_versions(),
             files=dict(sorted((files | {name: r for rest in rests[::-1] for name, r in rest.items()}).items())),
             **request.info,

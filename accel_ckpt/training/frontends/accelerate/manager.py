@@ -6,13 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-import torch
 from typing_extensions import Self
 
 from accel_ckpt.errors import UsageError, require_positive
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, is_url, locate
 from accel_ckpt.store.retention import Best, Retention
+from accel_ckpt.store.scores import as_numbers
 from accel_ckpt.training.backends.base import LiveModel, innermost
 from accel_ckpt.training.checkpointer import Checkpointer
 from accel_ckpt.training.cluster.nodes import find_nodes
@@ -60,6 +60,7 @@ class CheckpointManager:
         keep_last: Keep the newest so many checkpoints. Without any `keep_*` option, all are kept.
         keep_every: Also keep those whose step is a multiple of this.
         keep_best: Also keep the best by a metric, as in `Best("eval_loss")`.
+        keep_resumable: Of those that are kept, cut all but the newest so many down to their weights.
         every_steps: `save_if_due` saves after this many optimizer steps.
         every_minutes: `save_if_due` saves after this many minutes.
         background: Return from a save once the state is copied to host memory, and write it beside training.
@@ -93,6 +94,7 @@ class CheckpointManager:
         keep_last: int | None = None,
         keep_every: int | None = None,
         keep_best: Best | None = None,
+        keep_resumable: int | None = None,
         every_steps: int | None = None,
         every_minutes: float | None = None,
         background: BackgroundMode = False,
@@ -109,7 +111,7 @@ class CheckpointManager:
             frozen=frozen,
             unsharded=unsharded,
             tokenizer=tokenizer,
-            retention=Retention(keep_last, keep_every, keep_best),
+            retention=Retention(keep_last, keep_every, keep_best, keep_resumable),
             every_steps=every_steps,
             every_minutes=every_minutes,
             background=background,
@@ -132,8 +134,8 @@ class CheckpointManager:
             self._core.note_untrained(self._frontend.models())
         self._core.warm()
         self._folders = Folders(self._core, root, self._project)
-        if self._needs_a_run_at_once and (config.retention.is_set or every_steps or every_minutes):
-            self._folders.require_run("`keep_last`, `keep_every`, `keep_best`, `every_steps` and `every_minutes`")
+        if self._needs_a_run_at_once and (config.retention != Retention() or every_steps or every_minutes):
+            self._folders.require_run("The `keep_*` and `every_*` options")
 
     def __enter__(self) -> Self:
         if self._folders.run:
@@ -221,7 +223,7 @@ class CheckpointManager:
         steps, position = self._steps(models), self._frontend.data.snapshot()
         folder, numbers = (
             self._folders.target(output_dir, steps if step is None else int(step)),
-            _as_numbers(metrics or {}),
+            as_numbers(metrics or {}),
         )
         if metrics is None and self._counted and self._measured and self._measured[:2] == (folder, steps):
             numbers = self._measured[2]  # The same state again must not lose its claim to be the best.
@@ -286,7 +288,7 @@ class CheckpointManager:
         only what you trust.
 
         Args:
-            input_dir: A checkpoint's folder or URL. By default the run's newest.
+            input_dir: A checkpoint's folder or URL, or `RUN@400` or `RUN@best`. By default the run's newest.
             load_kwargs: Passed to `torch.load` for optimizers and schedulers.
             only: "weights" loads them alone, from any checkpoint, run, model folder or weights file. The optimizer,
                 the step count, the schedule and the data position start afresh.
@@ -301,6 +303,7 @@ class CheckpointManager:
         self._core.saver.wait_for_writing()
         is_weights_alone = self._frontend.means_weights_alone(only, load_model_func_kwargs)
         if input_dir is not None:
+            input_dir = self._core.selected(input_dir)
             folder = transfer.folder_for(input_dir).absolute()
             if is_url(input_dir) and not is_weights_alone:
                 download(partial(locate, input_dir), folder, find_nodes("load_state", folder, self._cluster))
@@ -442,13 +445,3 @@ def _after(first: Callable[[], None], then: Callable[[], None]) -> None:
 def _is_in_train_mode(optimizer: Any) -> bool:
     """A schedule-free optimizer is saved in eval mode, and a load would undo the script's earlier `train()`."""
     return hasattr(optimizer, "train") and any(group.get("train_mode") for group in optimizer.param_groups)
-
-
-def _as_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:
-    numbers = {}
-    for name, value in metrics.items():
-        try:
-            numbers[str(name)] = float(value.detach() if isinstance(value, torch.Tensor) else value)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise UsageError(f"The metric '{name}' must be one number, not a {type(value).__name__}.") from error
-    return numbers

@@ -13,9 +13,10 @@ from transformers import TrainerCallback
 
 from accel_ckpt.errors import DamageError, UsageError
 from accel_ckpt.location import LocalPath
+from accel_ckpt.store.jobs import SAVE_FILE
 from accel_ckpt.store.remote.addresses import Address, local_path
 from accel_ckpt.store.retention import Best, Retention
-from accel_ckpt.store.run_folder import DAMAGED, RunEntry, base_name
+from accel_ckpt.store.run_folder import DAMAGED, RunEntry, base_name, entry_of
 from accel_ckpt.training.checkpointer import Checkpointer
 from accel_ckpt.training.cluster.ranks import Storage, nothing
 from accel_ckpt.training.config import (
@@ -31,12 +32,12 @@ from accel_ckpt.training.frontends.trainer import internals
 from accel_ckpt.training.frontends.trainer.files import TrainerFrontend, best_in, saved_step
 from accel_ckpt.training.frontends.trainer.position import TrainerPosition
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
+from accel_ckpt.training.load.weights import load_weights
 from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.resume import named_on_the_line, newest_intact
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save.parts import SaveInfo
 from accel_ckpt.training.save.request import SaveRequest
-from accel_ckpt.training.triggers import SAVE_FILE
 
 _NOT_FOR_THE_HUB = ["*.accel_ckpt*", f"{DAMAGED}/*", SAVE_FILE]
 _REPLACED = ("train", "_save_checkpoint", "save_model", "_load_best_model")
@@ -56,6 +57,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         unsharded: Whether to write the loadable weights of a sharded model, or their dtype; or a mapping by name.
         keep_every: Spare the checkpoints whose step is a multiple of this from `save_total_limit`.
         keep_best: Spare the best by a metric of the evaluation at the same step, as in `Best("eval_loss")`.
+        keep_resumable: Of the checkpoints that are kept, cut all but the newest so many down to their weights.
         every_minutes: Also save after this many minutes.
         background: Go on training once the state is copied to host memory, and write it meanwhile.
             "overlap" copies the optimizer state and any master weights beside the next forward and backward pass.
@@ -82,6 +84,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         unsharded: Unsharded = True,
         keep_every: int | None = None,
         keep_best: Best | None = None,
+        keep_resumable: int | None = None,
         every_minutes: float | None = None,
         background: BackgroundMode = False,
         convert_on: ConvertOn = "rank0",
@@ -97,7 +100,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             models={} if models is None else models,
             frozen=frozen,
             unsharded=unsharded,
-            retention=Retention(None, keep_every, keep_best),
+            retention=Retention(None, keep_every, keep_best, keep_resumable),
             every_minutes=every_minutes,
             background=background,
             convert_on=convert_on,
@@ -194,7 +197,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
                 if found and self._config.mirror:
                     self._fetch_best(run, found)
             elif resume_from_checkpoint:
-                found = self._verify(local_path(resume_from_checkpoint).absolute())
+                found = self._verify(local_path(self._core.selected(resume_from_checkpoint)).absolute())
             folder, world, step = (found.folder, found.world, saved_step(found)) if found else (None, 0, 0)
             skip = found.skip_steps if found else 0
             self._position = TrainerPosition(trainer, self._cluster.topology, folder, world, step, stack, skip)
@@ -280,15 +283,23 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def _load_best_model(self, stock: Callable[[], None]) -> None:
         self._core.saver.wait()
         best = local_path(self._trainer.state.best_model_checkpoint)
+        if self._cluster.on_first("load_state", partial(_is_cut_down, best)):
+            model = self._frontend.models()[0]
+            return load_weights(best, [model], self._cluster) if model.backend.needs_all_ranks else stock()
         checkpoint = named_on_the_line(self._run_in(best.parent), self._cluster, best.name, self._verify)
         plan = self._core.plan(checkpoint, {"best": True})
         self._core.apply(replace(plan, models=plan.models[:1]), partial(self._frontend.read_best, stock))
+        return None
 
     def _run_in(self, folder: Address) -> Run:
         """A relative folder stays where it was at first, though the script may change its working directory."""
         if (given := local_path(folder)) not in self._runs:
             self._runs[given] = self._core.run_in(given.absolute())
         return self._runs[given]
+
+
+def _is_cut_down(folder: Path) -> bool:
+    return bool((entry := entry_of(LocalPath(folder))) and entry.is_weights_only)
 
 
 def _all_but(name: str, entries: list[RunEntry]) -> list[RunEntry]:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from accel_ckpt.checkpoint.find import weights_file_in
+from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.dtypes import bytes_of
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError

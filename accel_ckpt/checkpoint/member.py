@@ -1,0 +1,184 @@
+"""One checkpoint of a run, ours or stock, as far as its names and small files tell."""
+
+import os
+import re
+from dataclasses import dataclass
+from datetime import datetime
+from functools import cached_property
+
+from accel_ckpt.checkpoint import checks
+from accel_ckpt.checkpoint.contents import open_exactly, weights_file_in
+from accel_ckpt.checkpoint.saved import SavedModel
+from accel_ckpt.checkpoint.trainer_state import TrainerState, read_trainer_state
+from accel_ckpt.errors import DamageError, Problem, UnsupportedError, UsageError, unless_damaged
+from accel_ckpt.formats.names import STOCK_FOLDER, TRAINER_STATE
+from accel_ckpt.formats.registry import is_part
+from accel_ckpt.formats.torch_archive.read import read_torch_file
+from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.store.folder import CONVERTING, SCORES, UNSHARDED, State
+from accel_ckpt.store.run_folder import RunEntry
+from accel_ckpt.view import LazyTensor
+
+CLOSING_FILES = frozenset({TRAINER_STATE, "random_states_0.pkl"})
+"""What Trainer and Accelerate write last."""
+_NAMED_BY_STEP = re.compile(r"checkpoint-\d+|.*steps?[-_=]?\d+")
+_OPTIMIZER = re.compile(r"optim.*|global_step\d+|pytorch_model(_\d+)?|model_and_optim")
+_HEADER_BYTES = 1 << 20
+"""A weights file that is larger holds values."""
+
+
+@dataclass(eq=False)
+class Member:
+    entry: RunEntry
+    is_abandoned: bool = False
+    lacks_closing_file: bool = False
+    """Of a stock checkpoint: its save has not ended, or never did."""
+
+    @property
+    def folder(self) -> Location:
+        return self.entry.folder
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    @property
+    def health(self) -> str | None:
+        return self.entry.health
+
+    @cached_property
+    def names(self) -> list[str]:
+        return self.folder.names()
+
+    @property
+    def is_finished(self) -> bool:
+        return self.entry.state is not State.INCOMPLETE and not self.lacks_closing_file
+
+    @property
+    def is_usable(self) -> bool:
+        return self.is_finished and not self.entry.error
+
+    @property
+    def is_plain_stock(self) -> bool:
+        return self.entry.state is State.STOCK and not self.entry.cut_from_stock
+
+    @cached_property
+    def trainer_state(self) -> TrainerState | None:
+        return unless_damaged(lambda: read_trainer_state(self.folder)) if TRAINER_STATE in self.names else None
+
+    @cached_property
+    def known_step(self) -> int | None:
+        if saved := self.entry.manifest or self.entry.cut_from_stock:
+            return saved.step
+        if not (self.is_plain_stock and self.is_finished):
+            return None
+        if self.trainer_state:
+            return self.trainer_state.step
+        if _NAMED_BY_STEP.fullmatch(self.name):
+            return self.entry.number
+        try:
+            return self._step_in_files()
+        except (DamageError, UnsupportedError, UsageError, LookupError, TypeError):  # It is only for display.
+            return None
+
+    @property
+    def step(self) -> int:
+        return self.entry.number if self.known_step is None else self.known_step
+
+    def _step_in_files(self) -> int | None:
+        """For a name such as `checkpoint_3` or `epoch_1`, whose number is no step."""
+        if "optimizer.bin" in self.names:
+            states = read_torch_file(self.folder / "optimizer.bin").value["state"]
+            step = states[min(states)]["step"] if states else 0
+            return int(step.read()[0] if isinstance(step, LazyTensor) else step)
+        found = open_exactly(self.folder, whole_only=False)
+        engines = filter(None, (model.zero_shards for model in (found.models.values() if found else ())))
+        return max((engine.model(0).step or 0 for engine in engines), default=None)
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        logged = self.trainer_state.metrics if self.is_plain_stock and self.trainer_state else {}
+        return logged | self.entry.metrics
+
+    @cached_property
+    def created(self) -> datetime | None:
+        if saved := self.entry.manifest or self.entry.cut_from_stock:
+            return saved.created
+        if not (self.is_plain_stock and isinstance(self.folder, LocalPath)):
+            return None
+        own = (name for name in self.names if STOCK_FOLDER.fullmatch(name) or is_part(name) or "optim" in name)
+        file = min(CLOSING_FILES.intersection(self.names), default=None) or next(own, "")
+        try:
+            return datetime.fromtimestamp(os.stat(os.path.join(self.folder.path, file)).st_mtime).astimezone()
+        except FileNotFoundError:  # The job has just removed it.
+            return None
+
+    @cached_property
+    def size(self) -> int | None:
+        if not self.is_plain_stock:
+            return self.entry.size
+        if isinstance(self.folder, LocalPath):
+            return _size_below(str(self.folder.path))
+        return sum((self.folder / name).size() for name in self.folder.files() if name != SCORES) or None
+
+    @property
+    def has_optimizer(self) -> bool:
+        """False once it is cut down, and for one that `save_only_model` wrote."""
+        if self.entry.is_weights_only:
+            return False
+        is_trainers = TRAINER_STATE in self.names
+        return not is_trainers or any(map(_OPTIMIZER.fullmatch, self.names))
+
+    @cached_property
+    def model(self) -> Location | None:
+        """The folder that holds its first trained model in one piece, if one does yet."""
+        if not self.is_usable or CONVERTING in self.names:
+            return None
+        saved = self.entry.manifest or self.entry.cut_from_stock
+        record = next((model for model in saved.models if model.trained), None) if saved else None
+        if record and UNSHARDED in self.names and _holds_weights(copy := self.folder / f"{UNSHARDED}/{record.name}"):
+            return copy
+        if saved and saved.layout == "accelerate" and not saved.weights_only:
+            return None  # The file that Accelerate wrote has no config beside it.
+        return self.folder if (file := weights_file_in(self.folder)) and self._has_values(file) else None
+
+    def _has_values(self, name: str) -> bool:
+        """Under ZeRO-3, a stock save can leave a file of empty tensors."""
+        file = self.folder / name
+        if not (self.is_plain_stock and any(map(STOCK_FOLDER.fullmatch, self.names))) or file.size() > _HEADER_BYTES:
+            return True
+        try:
+            view = SavedModel("model", file).view()
+        except (DamageError, UnsupportedError):
+            return False
+        return bool(view.weights) and not checks.emptied_by_zero3(file, view)
+
+    @cached_property
+    def problems(self) -> list[Problem]:
+        """What sizes, headers and last bytes show. That the other nodes hold the rest is no problem."""
+        try:
+            found = open_exactly(self.folder, whole_only=False)
+            return checks.check_quickly(found) if found and not checks.absent_ranks(found) else []
+        except DamageError as error:
+            return list(error.problems)
+        except (UnsupportedError, UsageError):  # What we cannot read need not be damaged.
+            return []
+
+
+def _holds_weights(folder: Location) -> bool:
+    """Whatever its library calls them. A copy's index is moved into place last."""
+    names = [name for name in folder.names() if ".safetensors" in name]
+    return any("-of-" not in name for name in names) or any(
+        _holds_weights(folder / n) for n in folder.names() if not names
+    )
+
+
+def _size_below(folder: str) -> int:
+    total = 0
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                total += _size_below(entry.path) if entry.is_dir(follow_symlinks=False) else entry.stat().st_size
+    except FileNotFoundError:  # The job is removing it.
+        pass
+    return total

@@ -1,0 +1,52 @@
+"""What trainer_state.json says of its checkpoint."""
+
+import json
+from contextlib import suppress
+from pathlib import PurePosixPath
+from typing import Any, NamedTuple
+
+from accel_ckpt.errors import as_damage
+from accel_ckpt.formats.names import TRAINER_STATE
+from accel_ckpt.formats.text import read_json
+from accel_ckpt.location import Location
+
+_END_BYTES = 4096
+_LOG, _RECORD = b'"log_history": [', b"\n    {\n"
+
+
+class TrainerState(NamedTuple):
+    step: int
+    is_last_step: bool
+    best: str
+    """The name of the folder that Trainer holds to be the best, or ''."""
+    metrics: dict[str, float]
+    """What was logged at this very step."""
+
+
+def read_trainer_state(folder: Location) -> TrainerState:
+    file = folder / TRAINER_STATE
+    state = _without_early_logs(file) or read_json(file)
+    with as_damage("a Trainer's state", file):
+        step = int(state["global_step"])
+        logged = (pair for log in state.get("log_history") or () if log.get("step") == step for pair in log.items())
+        metrics = {name: float(value) for name, value in logged if type(value) in (int, float) and name != "step"}
+        best = PurePosixPath(state.get("best_model_checkpoint") or "").name
+        return TrainerState(step, step >= (state.get("max_steps") or 0), best, metrics)
+
+
+def _without_early_logs(file: Location) -> dict[str, Any] | None:
+    """Each checkpoint repeats the whole run's log, so reading them all would take quadratic time.
+
+    None if the file is short, or is not laid out as Trainer writes it.
+    """
+    size, length = file.size(), _END_BYTES
+    head = file.read(0, _END_BYTES).partition(_LOG)[0] if size > 2 * _END_BYTES else b""
+    while head and 2 * length < size:
+        with suppress(ValueError, LookupError, TypeError):
+            state: dict[str, Any] = json.loads(
+                head + _LOG + b"{" + file.read(size - length, length).split(_RECORD, 1)[1]
+            )
+            if state["log_history"][0]["step"] < state["global_step"]:
+                return state
+        length *= 4
+    return None

@@ -1,0 +1,145 @@
+"""The commands that work on a run's folder."""
+
+import sys
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from accel_ckpt.cli import printing
+from accel_ckpt.cli.arguments import Json, Run, Source
+from accel_ckpt.cli.listing import table_of
+from accel_ckpt.cli.printing import metrics_text, print_json, print_notes, print_table
+from accel_ckpt.cli.signals import exiting_on_sigterm
+from accel_ckpt.errors import (
+    UsageError,
+    escape,
+    first_few,
+    size_text,
+)
+
+if TYPE_CHECKING:
+    from accel_ckpt.commands.watch import Watched
+
+
+def ls(run: Run, as_json: Json = False) -> None:
+    """List a run's checkpoints, oldest first, and mark the best and the one that a resume would take."""
+    from accel_ckpt.commands.ls import ls
+
+    entries = ls(run)
+    print_json(entries) if as_json else print_table(table_of(entries) if entries else [["No checkpoints."]])
+
+
+def _count(text: str) -> Any:
+    return typer.Option(None, metavar="N", help=text)
+
+
+def prune(
+    run: Run,
+    keep_last: int | None = _count("Keep only the newest so many."),
+    keep_every: int | None = _count("Also keep those whose step is a multiple of this."),
+    keep_best: Annotated[
+        str | None, typer.Option(metavar="[max:]METRIC", help="Also keep the one with the lowest, or highest, value.")
+    ] = None,
+    keep_resumable: int | None = _count("Cut all but the newest so many down to their weights."),
+    abandoned: Annotated[bool, typer.Option("--abandoned", help="Remove those that the run went back from.")] = False,
+    damaged: Annotated[bool, typer.Option("--damaged", help="Remove damaged ones.")] = False,
+    incomplete: Annotated[bool, typer.Option("--incomplete", help="Remove half-written ones.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do it. Without this, only show the plan.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Free disk space: remove checkpoints, or cut them down to their weights."""
+    from accel_ckpt.commands.prune.command import prune
+
+    done = prune(
+        run,
+        keep_last=keep_last,
+        keep_every=keep_every,
+        keep_best=keep_best,
+        keep_resumable=keep_resumable,
+        abandoned=abandoned,
+        damaged=damaged,
+        incomplete=incomplete,
+        yes=yes,
+    )
+    if as_json:
+        print_json(done, ok=done.ok)
+    else:
+        rows = [(c.name, c.action, (c.bytes and size_text(c.bytes)) or None, c.reason) for c in done.checkpoints]
+        print_table([("CHECKPOINT", "ACTION", "FREES", "WHY"), *rows] if rows else [["No checkpoints."]])
+        print_notes([*done.notes, *done.failures])
+        if all(each.action == "keep" for each in done.checkpoints):
+            print("Nothing was deleted." if yes else "There is nothing to delete.")
+        else:
+            freed = size_text(done.bytes)
+            print(f"Freed {freed}." if yes else f"This would free {freed}. Add --yes to do it.")
+    raise typer.Exit(0 if done.ok else 1)
+
+
+def watch(
+    run: Run,
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="With {model}, {checkpoint} or {step}.")
+    ],
+    once: Annotated[bool, typer.Option("--once", help="End when no checkpoint is waiting.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON for each checkpoint.")] = False,
+) -> None:
+    """Run a command once on each checkpoint, in order, and wait for new ones."""
+    from accel_ckpt.commands.watch import watch
+
+    def report(turn: "Watched") -> None:
+        if as_json:
+            print(printing.as_json(turn), flush=True)
+        elif turn.status == 0:
+            print_notes([f"Done: {turn.path}"])
+        else:
+            print_notes([f"Failed: {turn.path}. {turn.error or f'The command ended with status {turn.status}.'}"])
+
+    with exiting_on_sigterm():
+        turns = watch(run, command, once=once, report=report, stdout=sys.__stderr__ if as_json else None)
+    raise typer.Exit(1 if any(turn.status != 0 for turn in turns) else 0)
+
+
+def score(
+    source: Source, scores: Annotated[list[str], typer.Argument(metavar="NAME=VALUE...")], as_json: Json = False
+) -> None:
+    """Record numbers for a checkpoint, which ls, RUN@max:NAME and keep_best then see."""
+    from accel_ckpt.commands.score import score
+
+    if wrong := [each for each in scores if "=" not in each]:
+        raise UsageError(f"'{escape(wrong[0])}' is no score. Write it as accuracy=0.71.")
+    named: dict[str, Any] = {name: value for name, _, value in (each.rpartition("=") for each in scores)}
+    done = score(source, named)
+    recorded = {name: done.metrics[name] for name in named}
+    print_json(done) if as_json else print(escape(f"Recorded {metrics_text(recorded)} for {done.path}."))
+
+
+def save(
+    run: Run,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait for the checkpoint, and print its path.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Ask the running job for a checkpoint."""
+    from accel_ckpt.commands.save import save
+
+    with exiting_on_sigterm():
+        done = save(run, wait=wait)
+    print_json(done) if as_json else print(escape(done.path or f"The job in {done.run} saves after its next step."))
+
+
+def rollback(
+    run: Run,
+    to: Annotated[int, typer.Option(help="The step of the checkpoint to go on from.", metavar="STEP")],
+    skip_steps: Annotated[int, typer.Option(help="Pass over the data of this many steps.", metavar="N")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Make the next resume go on from an earlier checkpoint. Nothing is deleted."""
+    from accel_ckpt.commands.rollback import rollback
+
+    done = rollback(run, to=to, skip_steps=skip_steps)
+    if as_json:
+        print_json(done)
+        return
+    skipping = f", and passes over the data of {skip_steps} steps" if skip_steps else ""
+    print(f"The next resume takes {escape(done.path)}{skipping}.")
+    if done.abandoned:
+        print(f"Abandoned: {first_few(done.abandoned, 20)}. `accel-ckpt prune --abandoned` removes them.")

@@ -1,0 +1,1 @@
+"""Removing checkpoints, and cutting them down to their weights."""

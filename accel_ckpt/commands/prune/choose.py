@@ -1,0 +1,114 @@
+"""What becomes of each checkpoint of a run, and why."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from accel_ckpt.checkpoint.member import Member
+from accel_ckpt.checkpoint.survey import Survey
+from accel_ckpt.commands.verify import verify
+from accel_ckpt.errors import Kind, StrEnum, UnsupportedError
+from accel_ckpt.formats.names import LATEST, STOCK_FOLDER
+from accel_ckpt.formats.text import read_text
+from accel_ckpt.store.retention import Retention, best_of
+
+
+class Action(StrEnum):
+    KEEP = "keep"
+    CUT_DOWN = "cut down"
+    REMOVE = "remove"
+
+
+class Verdict(NamedTuple):
+    action: Action
+    reason: str
+
+
+RESUMED = Verdict(Action.KEEP, "a resume would take it")
+
+
+@dataclass(frozen=True)
+class Wishes:
+    retention: Retention
+    abandoned: bool
+    damaged: bool
+    incomplete: bool
+
+
+def choose(survey: Survey, wishes: Wishes, reads_all: bool) -> dict[Member, Verdict]:
+    """With `reads_all`, the checkpoint for whose sake others go is proved byte by byte."""
+    damaged = {member for member in survey.line if member.problems}
+    verdicts = _choose(survey, wishes, damaged, anchor := _first_to_resume(survey, damaged))
+    diverged: set[Member] = set()
+    while reads_all and anchor and any(verdict.action is not Action.KEEP for verdict in verdicts.values()):
+        kinds = {problem.kind for problem in verify(anchor.folder).problems}
+        is_meant = anchor.health == "inf" or anchor in diverged
+        if not kinds - ({Kind.NOT_FINITE} if is_meant else set()):
+            break
+        (diverged if kinds == {Kind.NOT_FINITE} else damaged).add(anchor)
+        anchor = _first_to_resume(survey, damaged | diverged) or _first_to_resume(survey, damaged)
+        verdicts = _choose(survey, wishes, damaged, anchor)
+    return verdicts
+
+
+def _first_to_resume(survey: Survey, passed_over: set[Member]) -> Member | None:
+    """Where no checkpoint has an optimizer, the newest weights stand in."""
+    found = [member for member in (*survey.in_order_of_resume(), *reversed(survey.line)) if member not in passed_over]
+    sound = [member for member in found if member.health != "nan"]
+    return next((member for member in sound if member.has_optimizer), next(iter(sound), None))
+
+
+def _choose(survey: Survey, wishes: Wishes, damaged: set[Member], anchor: Member | None) -> dict[Member, Verdict]:
+    if anchor is None:
+        return dict.fromkeys(survey.members, Verdict(Action.KEEP, "no checkpoint of the run is intact and finite"))
+    counted = _main_series([member for member in survey.line if member not in damaged])
+    verdicts = dict.fromkeys(survey.line, Verdict(Action.KEEP, "not named as the others are"))
+    verdicts |= _by_the_rules(survey, counted, anchor, wishes.retention)
+    for member in survey.members:
+        if isinstance(member.entry.error, UnsupportedError):
+            verdicts[member] = Verdict(Action.KEEP, "newer format")
+        elif not member.is_finished:
+            verdicts[member] = on_request("incomplete", wishes.incomplete)
+        elif member.entry.error or member in damaged:
+            verdicts[member] = on_request("damaged", wishes.damaged)
+        elif member.is_abandoned:
+            verdicts[member] = on_request("abandoned", wishes.abandoned)
+    latest = read_text(survey.folder / LATEST).strip() if (survey.folder / LATEST).is_file() else None
+    for member in (member for member in survey.members if member.name == latest):
+        verdicts[member] = Verdict(Action.KEEP, "the file `latest` names it")
+    verdicts[anchor] = RESUMED
+    return {member: verdicts[member] for member in survey.members}
+
+
+def on_request(state: str, is_requested: bool) -> Verdict:
+    return Verdict(Action.REMOVE, state) if is_requested else Verdict(Action.KEEP, f"{state}: --{state} removes it")
+
+
+def _main_series(members: list[Member]) -> list[Member]:
+    """Those named checkpoint-N; or else the largest set of names that differ only in their numbers."""
+    if automatic := [member for member in members if member.entry.is_named_automatically]:
+        return automatic
+    sizes = Counter(member.entry.series for member in reversed(members) if member.entry.number >= 0)
+    return [member for series, _ in sizes.most_common(1) for member in members if member.entry.series == series]
+
+
+def _by_the_rules(survey: Survey, counted: list[Member], anchor: Member, rules: Retention) -> dict[Member, Verdict]:
+    kept = [counted[index] for index in sorted(rules.keep(counted))] if counted else []
+    best = [counted[index] for index in best_of(counted, rules.keep_best)] if rules.keep_best else []
+    reasons = dict.fromkeys(kept, "") | dict.fromkeys(best, f"best by {rules.keep_best}")
+    if (trainers := survey.trainers_best) in counted and trainers:
+        reasons[trainers] = reasons.get(trainers) or "Trainer's best"
+    verdicts = dict.fromkeys(counted, Verdict(Action.REMOVE, "no rule keeps it"))
+    verdicts |= {member: Verdict(Action.KEEP, reason) for member, reason in reasons.items()}
+    resumable = [member for member in counted if (member in reasons or member is anchor) and member.has_optimizer]
+    for member in (resumable[index] for index in rules.cut(resumable)):
+        is_needed = member is trainers and _must_stay_whole(member, counted[-1])
+        verdicts[member] = Verdict(Action.KEEP if is_needed else Action.CUT_DOWN, reasons.get(member, ""))
+    return verdicts
+
+
+def _must_stay_whole(best: Member, newest: Member) -> bool:
+    """At the end of training, a plain Trainer loads a sharded model's best weights from the shards."""
+    has_ended = not newest.trainer_state or newest.trainer_state.is_last_step
+    is_sharded = any(STOCK_FOLDER.fullmatch(name) or "_fsdp" in name for name in best.names)
+    return newest.is_plain_stock and is_sharded and not has_ended

@@ -1,0 +1,198 @@
+"""Cutting a checkpoint down to its weights. That is a save over its folder, so it is whole or absent as any save is."""
+
+import uuid
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from accel_ckpt.checkpoint import checks
+from accel_ckpt.checkpoint.configs import CONFIG, find_configs
+from accel_ckpt.checkpoint.contents import LORA_NAMES, open_exactly, weights_file_in
+from accel_ckpt.checkpoint.member import Member
+from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
+from accel_ckpt.commands.diff import difference
+from accel_ckpt.commands.prune import files
+from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, escape, first_few, unless_damaged
+from accel_ckpt.export.hf.choose import choose_plan
+from accel_ckpt.export.origin import Origin
+from accel_ckpt.export.plan import ADAPTER_STEM, OUTSIDE_ADAPTER, ExportPlan
+from accel_ckpt.export.state_names import under_state_names
+from accel_ckpt.export.stored import stored_plan
+from accel_ckpt.export.write import in_threads
+from accel_ckpt.formats.names import LORA_STEM, TRAINER_STATE
+from accel_ckpt.formats.records import checking
+from accel_ckpt.location import LocalPath, Location, relative_to
+from accel_ckpt.progress import ProgressCallback
+from accel_ckpt.store import commit
+from accel_ckpt.store.abilities import abilities_of
+from accel_ckpt.store.checksums import check_file, is_needed, is_unchanged, record_file
+from accel_ckpt.store.draft import require_written
+from accel_ckpt.store.folder import MANIFEST, SCORES, UNSHARDED
+from accel_ckpt.store.manifest import FileRecord, Manifest, ModelRecord, now
+from accel_ckpt.store.sidecar import UNSHARDED_COPY
+from accel_ckpt.view import LazyTensor, ModelView
+
+
+@dataclass
+class Cut:
+    """What is left is each trained model in one piece, frozen models, what save hooks wrote, and the small files."""
+
+    member: Member
+    folder: Path
+
+    def __post_init__(self) -> None:
+        if (found := open_exactly(LocalPath(self.folder), whole_only=False)) is None:
+            raise UnsupportedError(f"{escape(self.folder)} holds no weights that accel_ckpt can read.")
+        self._checkpoint, self._here, self._old = found, LocalPath(self.folder), found.manifest
+        copy = unless_damaged(lambda: UNSHARDED_COPY.records(self._here, self._old)) if self._old else None
+        self._copy = copy if copy and all((self.folder / name).is_file() for name in copy) else {}
+        self._known = (self._old.files if self._old else {}) | self._copy
+        present = set(files.saved_files(self.folder)) - {MANIFEST, SCORES, UNSHARDED_COPY.manifest}
+        self._files = present | set(filter(is_needed, self._known))
+
+    @cached_property
+    def _trained(self) -> list[SavedModel]:
+        models = self._checkpoint.models
+        if self._old:
+            return [models[record.name] for record in self._old.models if record.trained and record.path]
+        if any(model.key and model.location.is_file() for model in models.values()):
+            raise UnsupportedError(f"{escape(self.folder)} has several models in one file. Convert each by itself.")
+        return [model for model in models.values() if model.key or model.view().trained is not False]
+
+    def forecast(self) -> tuple[set[str], int]:
+        """By headers alone: the files that go, and the bytes that conversions add."""
+        added = 0
+        for model in self._replaced:
+            if not (self._copy_of(model) or ("" in self._places(model) and self.member.model)):
+                view = model.view()
+                added += sum(view.as_trained(name).nbytes for name in view.weights.keys() - view.aliases().keys())
+        return self._doomed, added
+
+    def carry_out(self, advance: ProgressCallback) -> None:
+        """The caller keeps others away. Nothing is deleted until all that stays has been read and found sound."""
+        abilities_of(self.folder)
+        staging = commit.stage(self.folder)
+        try:
+            paths = {m.name: self._copy_of(m) or self._convert(m, staging, advance) for m in self._replaced}
+            written = {name: record_file(LocalPath(staging / name)) for name in LocalPath(staging).files()}
+            kept = self._records(sorted(self._files - self._doomed))
+            manifest = self._manifest(paths, kept | written)
+            commit.prepare(self.folder, manifest)
+            require_written(staging, written)
+            require_written(self.folder, kept)
+            commit.commit(self.folder)
+        finally:
+            commit.tidy(self.folder)  # It completes what was committed, and discards what was not.
+
+    def _path(self, model: SavedModel) -> str:
+        return relative_to(self._here, model.location)
+
+    @cached_property
+    def _replaced(self) -> list[SavedModel]:
+        """A single file gives way only to a copy, and not where a config beside it makes the folder loadable."""
+        top = weights_file_in(self._here)
+
+        def gives_way(model: SavedModel) -> bool:
+            if self._path(model) == top:
+                return bool(self._copy_of(model)) and not (self._here / CONFIG).is_file()
+            return bool(self._copy_of(model) or (top and "" in self._places(model)))
+
+        return [model for model in self._trained if not model.location.is_file() or gives_way(model)]
+
+    @cached_property
+    def _doomed(self) -> set[str]:
+        of_models = (files.of_model(self._path(model), self._files) for model in self._replaced)
+        return files.for_resuming(self._checkpoint, self._files).union(*of_models)
+
+    def _places(self, model: SavedModel) -> list[str]:
+        """Where its copy belongs, best first. Trainer's lies at the top."""
+        is_trainers = TRAINER_STATE in self.member.names and model is self._trained[0]
+        return [""] * is_trainers + [f"{UNSHARDED}/{model.name}/"]
+
+    def _copy_of(self, model: SavedModel) -> str | None:
+        """The weights file of the copy that its save made."""
+        found = (place + _weights_in(self._here / place) for place in self._places(model))
+        return next((name for name in found if name in self._copy), None)
+
+    def _convert(self, model: SavedModel, staging: Path, advance: ProgressCallback) -> str:
+        """Returns its weights file: one that was there and equals the shards, or else a new one."""
+        plan, view = plan_of(self._checkpoint, model)
+        for place in self._places(model):
+            if not (there := _weights_in(self._here / place)):
+                lacking = {n: content for n, content in plan.files.items() if not (self.folder / place / n).exists()}
+                replace(plan, files=lacking).write(view, staging / place, advance, model.location)
+                if not _holds(written := LocalPath(staging / place), plan, view):
+                    raise UnsupportedError(
+                        f"'{escape(model.name)}' does not convert to one model that reads back equal."
+                    )
+                return place + _weights_in(written)
+            if place + there in self._files and _holds(self._here / place, plan, view):
+                return place + there
+        raise CheckpointError(f"{escape(self.folder / place)} holds other weights than the checkpoint. Move it away.")
+
+    def _records(self, names: list[str]) -> dict[str, FileRecord]:
+        """Reads every byte of these files. One that a library has written again from the same state passes."""
+        here, known = self._here, self._known
+        same = {n for n in names if n in known and (here / n).is_file() and is_unchanged(here / n, known[n])}
+        problems = [found for n in names if n in known and n not in same and (found := check_file(here, n, known))]
+        if not self._old:
+            problems = checks.check_files(
+                self._checkpoint, checks.files_to_check(self._checkpoint).keys() & names
+            ).problems
+        if problems:
+            raise DamageError(*problems)
+        return {name: known[name] if name in same else record_file(here / name) for name in names}
+
+    def _manifest(self, paths: dict[str, str], records: dict[str, FileRecord]) -> Manifest:
+        if old := self._old:
+            models = [record.model_copy(update={"path": paths.get(record.name, record.path)}) for record in old.models]
+            changes = {"models": models, "optimizers": [], "schedulers": [], "nodes": None, "files": records}
+            return old.model_copy(update=changes | {"weights_only": True})
+        return Manifest(
+            id=uuid.uuid4().hex,
+            created=self.member.created or now(),
+            layout="trainer" if TRAINER_STATE in self.member.names else "accelerate",
+            step=max(self.member.step, 0),
+            optimizer_steps=max(self.member.step, 0),
+            world_size=checks.stock_world_size(self._checkpoint),
+            models=[
+                ModelRecord(name=name, trained=model in self._trained, path=paths.get(name) or self._path(model))
+                for name, model in self._checkpoint.models.items()
+            ],
+            metrics=self.member.trainer_state.metrics if self.member.trainer_state else {},
+            weights_only=True,
+            was_stock=True,
+            replaces=sorted(self._doomed),
+            files=records,
+        )
+
+
+def plan_of(checkpoint: SavedCheckpoint, saved: SavedModel) -> tuple[ExportPlan, ModelView]:
+    origin, configs = Origin(checkpoint, saved), find_configs(checkpoint, saved, None)
+    view = origin.with_rest(under_state_names(checks.sound_view(checkpoint, saved)))
+    has_own_config = saved.info and (configs.adapters or (saved.info / CONFIG).is_file())
+    stored = stored_plan(saved, []) if has_own_config else None
+    plan, weights = choose_plan(view, configs, None, [], False, origin, stored)
+    if view.missing and plan.stem not in (ADAPTER_STEM, LORA_STEM):
+        raise UnsupportedError(f"{escape(saved.location)} was saved without {first_few(view.missing)}.")
+    return plan, weights
+
+
+def _weights_in(folder: Location) -> str:
+    return weights_file_in(folder) or next((name for name in LORA_NAMES if (folder / name).is_file()), "")
+
+
+def _holds(folder: Location, plan: ExportPlan, view: ModelView) -> bool:
+    """Whether the folder has every tensor that the plan makes of the view, with equal values."""
+    pairs: list[tuple[LazyTensor, LazyTensor | None]] = []
+    for name, file in plan.lay_out(view, folder).weights.items():
+        place = (folder / name).parent
+        found = place / (OUTSIDE_ADAPTER if name == OUTSIDE_ADAPTER else _weights_in(place) or name)
+        held = unless_damaged(SavedModel("model", found).view)
+        pairs += [(tensor, held.weights.get(key) if held else None) for key, tensor in file.tensors.items()]
+    if not _weights_in(folder) or any(held is None or held.dtype.itemsize < t.dtype.itemsize for t, held in pairs):
+        return False
+    differences: list[str | None] = []
+    with checking([tensor for pair in pairs for tensor in pair if tensor]):
+        in_threads(lambda pair: differences.append(difference(*pair)), pairs)
+    return not any(differences)
