@@ -4,6 +4,7 @@ The model is tiny, so that the run's bookkeeping is all there is to see. The ear
 """
 
 import itertools
+import json
 import logging
 import statistics
 import sys
@@ -99,10 +100,27 @@ def measure(folder, count, ranks):
     return {label: statistics.median(values) for label, values in seconds.items()}
 
 
+def list_stock_run(folder, count=2000):
+    """A plain Trainer's. Each state repeats the log, which gains a line with each checkpoint."""
+    seconds, log = defaultdict(list), []
+    with tempfile.TemporaryDirectory(dir=folder) as work:
+        for step in range(10, 10 * count + 1, 10):
+            (checkpoint := Path(work, f"checkpoint-{step}")).mkdir()
+            for name in "config.json model.safetensors optimizer.pt rng_state.pth scheduler.pt".split():
+                (checkpoint / name).touch()
+            log.append(json.dumps({"loss": 1.0, "step": step}, indent=2).replace("\n", "\n    "))
+            state = f'{{"global_step": {step}, "log_history": [\n    ' + ",\n    ".join(log) + "]}"
+            (checkpoint / "trainer_state.json").write_text(state)
+        with cpu(seconds, "ls"):
+            assert len(accel_ckpt.ls(work)) == count
+    print(f"\nCPU for ls of {count:,} stock checkpoints: {1000 * seconds['ls'][0]:.0f} ms")
+
+
 def main(folder):
     folder.mkdir(parents=True, exist_ok=True)
     logging.disable(logging.WARNING)
     measure(folder, 0, 1)  # Imports and other costs of a first call.
+    list_stock_run(folder)
     results = {name: measure(folder, *size) for name, size in RUNS.items()}
     print(f"\n{'CPU by the size of the run':<64}" + "".join(f"{name:>24}" for name in RUNS))
     for label, empty in results["empty"].items():

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import accel_ckpt
 from tests.support import data, jobs
@@ -24,8 +25,8 @@ ROOT = Path(__file__).parent.parent
 ENVIRONMENT = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "CXX": "no-compiler"}
 
 
-def snippets(language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+def snippets(language, page="README.md"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
 def run_snippets(folder):
@@ -163,3 +164,27 @@ def test_a_deepspeed_that_cannot_be_imported_does_no_harm(tmp_path):
     (tmp_path / "deepspeed.py").write_text("raise RuntimeError('CUDA_HOME does not exist')")
     subprocess.run([sys.executable, "-c", WITHOUT_DEEPSPEED], cwd=tmp_path, check=True, timeout=120)
     assert (tmp_path / "model/model.safetensors").is_file()
+
+
+def train_an_adapter(base, root):
+    torch.manual_seed(0)
+    jobs.new_model("llama").save_pretrained(own := base / os.environ["RANK"])
+    trainer = new_trainer("zero3", root, "lora", max_steps=4, save_steps=1, eval_strategy="steps", eval_steps=1)
+    trainer.model.peft_config["default"].base_model_name_or_path = str(own)
+    trainer.train()
+
+
+def test_the_page_on_everyday_work(tmp_path, monkeypatch):
+    run_ranks(train_an_adapter, 2, tmp_path / "base", tmp_path / "runs/tune")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", ENVIRONMENT["PATH"])
+    (script,) = snippets("python", "docs/everyday.md")
+    Path("evaluate.py").write_text(f"measure_accuracy = lambda folder: int(folder[-1]) / 10\n{script}")
+    lines = [shlex.split(line) for block in snippets("sh", "docs/everyday.md") for line in block.splitlines()]
+    assert [(outcome.status, outcome.err * outcome.status) for outcome in (command(*line[1:]) for line in lines)] == [
+        (0, "")
+    ] * 8
+    left = [(entry.step, entry.state, entry.metrics["accuracy"]) for entry in accel_ckpt.ls("runs/tune")]
+    assert left == [(2, "weights only", 0.93), (3, "weights only", 0.3), (4, "complete", 0.4)]
+    for folder in ("best", "averaged"):
+        assert not any(transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)[1].values())

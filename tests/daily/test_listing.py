@@ -127,8 +127,22 @@ def test_verify_all_finds_damage_in_an_older_checkpoint(run):
 
 @pytest.mark.parametrize(
     "words",
-    ["ls X", "inspect X", "verify X", "convert X Y", "diff X Y", "recover X Y", "copy X Y", "rollback X --to 1"]
-    + ["prune X --keep-last 1", "score X a=1", "save X", "watch X --once {model}", "ls", "prune X --keep-last many"],
+    [
+        "ls X",
+        "inspect X",
+        "verify X",
+        "convert X Y",
+        "diff X Y",
+        "recover X Y",
+        "copy X Y",
+        "rollback X --to 1",
+        "prune X --keep-last 1",
+        "score X a=1",
+        "save X",
+        "watch X --once {model}",
+        "ls",
+        "prune X --keep-last many",
+    ],
 )
 def test_errors_are_json_too(tmp_path, monkeypatch, words):
     monkeypatch.chdir(tmp_path)

@@ -155,7 +155,7 @@ def test_wrong_rules_are_refused(ours, options):
 def go_on(root, backend, kind):
     job = Job(backend, seed=0 if kind == "lora" else 5, kind=kind)
     manager = CheckpointManager(job.accelerator, root)
-    with pytest.raises(CheckpointError, match='cut down to its weights.*only="weights"'):
+    with pytest.raises(CheckpointError, match=r'cut down to its weights.*only="weights"'):
         manager.load_state(f"{root}@1")
     manager.load_state(f"{root}@1", only="weights")
     early = job.weights()
