@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 
@@ -26,10 +27,11 @@ def state_tensors(job):
 def dcp_saver(job, folder):
     """At its best: with a stager that keeps its buffers. It is given a few flat tensors, and no model."""
     stager = DefaultStager(StagingOptions(False, False, False, False))
+    group = dist.new_group()  # Its thread's collectives must not cross the stopwatch's, or training's.
     state = {f"{job.rank}.{number}": tensor for number, tensor in enumerate(state_tensors(job))}
 
     def save():
-        return dcp.async_save(state, checkpoint_id=folder, async_stager=stager)
+        return dcp.async_save(state, checkpoint_id=folder, async_stager=stager, process_group=group)
 
     save().result()
     return save
