@@ -10,7 +10,9 @@ from pathlib import Path
 
 from . import commands
 
-NAMES = "convert dcp memory universal recover stored_plan remote training stalls scale nodes moves".split()
+NAMES = (
+    "convert dcp memory universal recover stored_plan merge average remote training stalls scale nodes moves".split()
+)
 BENCHMARKS = {name: getattr(commands, name) for name in NAMES}
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -96,6 +96,30 @@ def recover(work, ram):
     shutil.rmtree(broken)
 
 
+def merge(work, ram):
+    script, source, out = [sys.executable, "-m", "benchmarks.merging"], work / "lora-400M", ram / "out"
+    subprocess.run([*script, "adapter", source], check=True)
+    commands = {"accel-ckpt convert --merge-lora": [ACCEL_CKPT, "convert", source / "adapter", out, "--merge-lora"]}
+    commands["PEFT's load, merge and save"] = [*script, "peft", source / "adapter", out]
+    commands["cp of the base"] = ["cp", "-r", source / "base", out]
+    side_by_side({"cp": commands["cp of the base"]}, out, 2)
+    report("LoRA into a bfloat16 base, RAM disk", side_by_side(commands, out))
+    shutil.rmtree(source)
+
+
+def average(work, ram):
+    """Against cat of two checkpoints' weights and cp of the third's."""
+    plain = 'cat "$0"/checkpoint-[12]/* > /dev/null && cp -r --reflink=never "$0"/checkpoint-3 "$1"'
+    for dtype in ("bfloat16", "float32"):
+        subprocess.run([sys.executable, "-m", "benchmarks.merging", "run", run := work / "three", dtype], check=True)
+        for place, out in (("RAM disk", ram / "out"), ("disk, both flushed", work / "out")):
+            commands = {"accel-ckpt convert --average 3": [ACCEL_CKPT, "convert", run, out, "--average", "3"]}
+            commands["cat and cp"] = ["sh", "-c", plain, run, out]
+            side_by_side({"cp": commands["cat and cp"]}, out, 2)
+            report(f"The mean of three in {dtype}, {place}", side_by_side(commands, out, flush=out.parent == work))
+        shutil.rmtree(run)
+
+
 def training(work, ram):
     for size in ("400M", "40M"):
         subprocess.run([sys.executable, "-m", "benchmarks.training", size, work / "saved"], check=True)

@@ -3,6 +3,7 @@
 import fnmatch
 import os
 import re
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
@@ -14,13 +15,13 @@ from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.folder import UNSHARDED
 from accel_ckpt.store.remote.addresses import Address, locate
 
-CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+CONFIG, ADAPTER_CONFIG, TOKENIZER_CONFIG = "config.json", "adapter_config.json", "tokenizer_config.json"
 _COMPANIONS = [
     *"generation_config.json tokenizer* special_tokens_map.json added_tokens.json vocab.* merges.txt".split(),
     *"spiece.model sentencepiece*.model spm.model *.spm *.tiktoken tekken.json normalizer.json bpe.codes".split(),
     *"chat_template.* *processor_config.json".split(),
 ]
-_REMOTE_CODE = ["configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"]
+REMOTE_CODE = ["configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"]
 
 
 class Configs(NamedTuple):
@@ -49,18 +50,23 @@ def find_configs(checkpoint: SavedCheckpoint, model: SavedModel, given: Address 
         places.insert(0, source.parent if source.is_file() else source)
     config_file = named_file or next((place / CONFIG for place in places if (place / CONFIG).is_file()), None)
     config = read_json(config_file) if config_file else None
-    patterns = _COMPANIONS + (_REMOTE_CODE if config and "auto_map" in config else [])
+    return Configs(config, next(filter(None, map(_adapters_in, places)), {}), companions_in(places, config), own)
+
+
+def companions_in(places: list[Location], config: dict[str, Any] | None) -> dict[str, bytes]:
+    """Tokenizer files and the like. The first place that has one counts."""
+    patterns = _COMPANIONS + (REMOTE_CODE if config and "auto_map" in config else [])
     files: dict[str, bytes] = {}
     for place in places:
         names = [name for name in place.names() if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)]
-        if "tokenizer_config.json" in files:  # Two tokenizers' files must not be mixed.
+        if TOKENIZER_CONFIG in files:  # Two tokenizers' files must not be mixed.
             names = [name for name in names if name == "generation_config.json"]
         files = {name: _content(place / name) for name in names if (place / name).is_file()} | files
-    return Configs(config, next(filter(None, map(_adapters_in, places)), {}), files, own)
+    return files
 
 
 def is_companion(name: str) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in _COMPANIONS + _REMOTE_CODE)
+    return any(fnmatch.fnmatchcase(name, pattern) for pattern in _COMPANIONS + REMOTE_CODE)
 
 
 def _adapters_in(place: Location) -> dict[str, dict[str, Any]]:
@@ -79,15 +85,24 @@ def config_source(given: Address) -> Location:
     path = locate(given)
     if path.is_file() or (path / CONFIG).is_file() or (path / ADAPTER_CONFIG).is_file():
         return path
-    if path.is_dir() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", os.fspath(given)):
+    if path.is_dir() or not is_hub_name(os.fspath(given)):
         raise UsageError(f"There is no {CONFIG} in {escape(given)}. Give a model's folder or its name on the Hub.")
+    return from_hub(os.fspath(given))
+
+
+def is_hub_name(name: str) -> bool:
+    return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name))
+
+
+def from_hub(name: str, revision: str | None = None, further: Iterable[str] = ()) -> Location:
+    """The folder in the Hub's cache, with the model's configs, its tokenizer and the files that match `further`."""
     from huggingface_hub import snapshot_download
 
     try:
-        wanted = [CONFIG, ADAPTER_CONFIG, *_COMPANIONS]
-        return LocalPath(snapshot_download(os.fspath(given), allow_patterns=wanted))
+        wanted = [CONFIG, ADAPTER_CONFIG, *_COMPANIONS, *further]
+        return LocalPath(snapshot_download(name, revision=revision, allow_patterns=wanted))
     except Exception as error:  # The Hub's client raises those of whichever HTTP library it uses.
         reason = str(error).strip().partition("\n")[0]
         raise CheckpointError(
-            f"'{escape(given)}' is no folder here, and could not be fetched from the Hub: {escape(reason)}"
+            f"'{escape(name)}' is no folder here, and could not be fetched from the Hub: {escape(reason)}"
         ) from error

@@ -4,15 +4,18 @@ import re
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from accel_ckpt.checkpoint import checks, finite
-from accel_ckpt.checkpoint.configs import CONFIG, find_configs
+from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG, CONFIG, Configs, find_configs
 from accel_ckpt.checkpoint.find import find_checkpoint
+from accel_ckpt.checkpoint.predecessors import checkpoint_name, last_checkpoints
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.dtypes import parse_dtype
-from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few
-from accel_ckpt.export.hf.choose import as_it_is, choose_plan, shapes_from
+from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few, require_positive
+from accel_ckpt.export.average import Term, mean_of
+from accel_ckpt.export.hf.choose import as_it_is, choose_plan, plan_without_libraries, shapes_from
+from accel_ckpt.export.lora.merge import Merger
 from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import ADAPTER_STEM, OUTSIDE_ADAPTER, ExportPlan
 from accel_ckpt.export.rename import Renaming
@@ -61,6 +64,9 @@ def convert(
     tag: str | None = None,
     max_shard_size: int | str | None = None,
     exclude_frozen_parameters: bool = False,
+    merge_lora: bool = False,
+    base: Address | None = None,
+    average: int | None = None,
 ) -> Conversion:
     """Writes a checkpoint's weights as a safetensors folder that `from_pretrained` loads.
 
@@ -84,14 +90,21 @@ def convert(
         tag: The DeepSpeed tag to read, such as "global_step500", if the folder has several.
         max_shard_size: The most that one file may hold, in bytes or as "5GB". By default as in `save_pretrained`.
         exclude_frozen_parameters: Whether to write the trained weights alone, without a config.
+        merge_lora: Whether to merge the checkpoint's LoRA adapter into its base and write a whole model, as PEFT's
+            `merge_and_unload` and `save_pretrained` would.
+        base: With `merge_lora`, the base's folder or name on the Hub. By default the checkpoint's own frozen weights,
+            or else the model that the adapter's config names.
+        average: The number of checkpoints whose mean is written: that of `source` and those before it in its run.
+            With `merge_lora`, it is the mean of the merged models.
 
     Returns:
         A `Conversion`. Read its `notes`: they say so if the folder lacks a config or a tokenizer.
 
     Raises:
-        UsageError: An argument is wrong, `source` holds no checkpoint, or `model` is needed.
-        DamageError: A file is missing, cut short or fails its checksum.
-        UnsupportedError: The layout cannot be converted, or the weights do not fit `config`.
+        UsageError: An argument is wrong, `source` holds no checkpoint or too few, or `model` is needed.
+        DamageError: A file is missing, cut short or fails its checksum, or a checkpoint to average holds NaN or Inf.
+        UnsupportedError: The layout cannot be converted, the weights do not fit `config`, the adapter cannot be merged
+            into this base, or the checkpoints to average differ in their tensors.
         CheckpointError: Frozen weights were not saved, `destination` holds an earlier output, or a file cannot be
             read or written. The errors above derive from it.
 
@@ -103,48 +116,119 @@ def convert(
     shard_bytes = None if max_shard_size is None else _parse_size(max_shard_size)
     if to not in ("hf", "universal"):
         raise UsageError(f"--to is hf or universal, not '{escape(to)}'.")
-    if to == "universal" and (dtype or config or rename or max_shard_size or exclude_frozen_parameters):
+    if average is not None:
+        require_positive("average", average, int)
+    only_for_hf = (dtype, config, rename, max_shard_size, exclude_frozen_parameters, merge_lora, base, average)
+    if to == "universal" and any(only_for_hf):
         raise UsageError("A universal checkpoint keeps its names and precision: only --model, --tag and --force apply.")
-    renaming = None if rename is None else Renaming(rename)
+    if base is not None and not merge_lora:
+        raise UsageError("--base names the model that an adapter is merged into. Add --merge-lora.")
+    if merge_lora and exclude_frozen_parameters:
+        raise UsageError("A merged model is mostly frozen weights. Drop --exclude_frozen_parameters or --merge-lora.")
+    if merge_lora and (target / ADAPTER_CONFIG).exists():
+        raise UsageError(
+            f"{escape(target)} holds an adapter, which from_pretrained would add again. Name a new folder."
+        )
+    merger = Merger(base, wanted, from_masters=bool(wanted) or (average or 1) > 1) if merge_lora else None
+    options = _Options(wanted, config, None if rename is None else Renaming(rename), exclude_frozen_parameters, merger)
     checkpoint = find_checkpoint(source, tag)
-    saved = checkpoint.model(model)
-    view = checks.sound_view(checkpoint, saved)
+    saved, notes = checkpoint.model(model), list[str]()
     if to == "universal":
+        checks.sound_view(checkpoint, saved)
         return _to_universal(checkpoint, saved, target, force)
-    origin = Origin(checkpoint, saved)
-    view = origin.with_rest(under_state_names(view))
-    watched = finite.watch(view.weights, view.buffers)
-    configs = find_configs(checkpoint, saved, config)
-    notes = [*checkpoint.notes, *origin.notes()]
-    if renaming:
-        if idle := renaming.idle_patterns(view):
-            notes.append(f"--rename: no tensor matches {first_few(idle)}.")
-        if dropped := renaming.dropped(view):
-            notes.append(f"--rename dropped {first_few(dropped)}.")
-        view = renaming.apply(view, cache(lambda: shapes_from(configs)))
-    if exclude_frozen_parameters and (view.frozen or view.missing):
-        trained = {name: tensor for name, tensor in view.weights.items() if name not in view.frozen}
-        plan, weights = as_it_is(replace(view, weights=trained), dtype=wanted), view
-        frozen = first_few([*sorted(view.frozen), *view.missing])
-        notes.append(f"Without its frozen weights ({frozen}) this is not a whole model, so no config was written.")
+    checkpoints = last_checkpoints(checkpoint, average or 1)  # Their leases last while this list does.
+    if len(checkpoints) > 1:
+        (plan, weights), watched = _mean_of(checkpoints, model, options, notes), []
     else:
-        if exclude_frozen_parameters:
-            notes.append("The checkpoint marks no parameter as frozen, so none was left out.")
-        has_own_config = saved.info and (configs.adapters or (saved.info / CONFIG).is_file())
-        stored = stored_plan(saved, notes) if has_own_config and config is None and rename is None else None
-        plan, weights = choose_plan(view, configs, wanted, notes, config is not None, origin, stored)
-        if view.missing and plan.stem not in (ADAPTER_STEM, LORA_STEM):
-            raise CheckpointError(
-                f"{escape(saved.location)} was saved without {first_few(view.missing)}: they were frozen and left out, "
-                "or outside the optimizer. Pass --exclude_frozen_parameters to convert the trained weights alone."
-            )
+        plan, weights, watched = _export_of(Origin(checkpoint, saved), options, notes)
     plan = replace(plan, shard_bytes=shard_bytes or plan.shard_bytes)
     sizes = [tensor.nbytes for tensor in plan.tensors(weights)]
     outdated = partial(_outdated, plan, weights)
     with staged_output(target, outdated, force) as staging, progress("Converting", sum(sizes)) as advance:
         plan.write(weights, staging, advance, saved.location)
-    notes += map(str, finite.problems_of(watched))
+    if not merger:
+        notes += map(str, finite.problems_of(watched))
+    elif not_finite := [tensor.name for tensor in watched if tensor.found is not None]:
+        notes.append(f"The merged model has NaN or Inf in {first_few(not_finite)}. Check the adapter and its base.")
     return Conversion(str(saved.location), str(target), len(sizes), sum(sizes), tuple(notes))
+
+
+class _Options(NamedTuple):
+    dtype: str | None
+    config: Address | None
+    renaming: Renaming | None
+    exclude_frozen: bool
+    merger: Merger | None
+
+
+class _Export(NamedTuple):
+    plan: ExportPlan
+    view: ModelView
+    watched: list[finite.Watched]
+
+
+def _export_of(origin: Origin, options: _Options, notes: list[str], averaged_with: Configs | None = None) -> _Export:
+    """For one of several that are averaged, `averaged_with` are the configs to use. The mean then watches for NaN."""
+    checkpoint, saved, is_alone = origin.checkpoint, origin.model, averaged_with is None
+    view = origin.with_rest(under_state_names(checks.sound_view(checkpoint, saved)))
+    watched = finite.watch(view.weights, view.buffers) if is_alone and not options.merger else []
+    configs = averaged_with or find_configs(checkpoint, saved, options.config)
+    notes += [*checkpoint.notes, *origin.notes()]
+    if renaming := options.renaming:
+        if idle := renaming.idle_patterns(view):
+            notes.append(f"--rename: no tensor matches {first_few(idle)}.")
+        if dropped := renaming.dropped(view):
+            notes.append(f"--rename dropped {first_few(dropped)}.")
+        view = renaming.apply(view, cache(lambda: shapes_from(configs)))
+    if options.merger:
+        plan, view = options.merger.merge(origin, view, configs, notes)
+        return _Export(plan, view, finite.watch(view.weights, view.buffers) if is_alone else [])
+    if options.exclude_frozen and (view.frozen or view.missing):
+        trained = {name: tensor for name, tensor in view.weights.items() if name not in view.frozen}
+        frozen = first_few([*sorted(view.frozen), *view.missing])
+        notes.append(f"Without its frozen weights ({frozen}) this is not a whole model, so no config was written.")
+        return _Export(as_it_is(replace(view, weights=trained), dtype=options.dtype), view, watched)
+    if options.exclude_frozen:
+        notes.append("The checkpoint marks no parameter as frozen, so none was left out.")
+    stored = None
+    if options.config is None and not renaming:
+        has_own_config = saved.info and (configs.adapters or (saved.info / CONFIG).is_file())
+        stored = stored_plan(saved, notes) if has_own_config else None
+        stored = stored or (None if is_alone else plan_without_libraries(origin, view, configs))
+    plan, weights = choose_plan(view, configs, options.dtype, notes, options.config is not None, origin, stored)
+    if view.missing and plan.stem not in (ADAPTER_STEM, LORA_STEM):
+        raise CheckpointError(
+            f"{escape(saved.location)} was saved without {first_few(view.missing)}: they were frozen and left out, "
+            "or outside the optimizer. Pass --exclude_frozen_parameters to convert the trained weights alone."
+        )
+    return _Export(plan, weights, watched)
+
+
+def _mean_of(
+    checkpoints: list[SavedCheckpoint], model: str | None, options: _Options, notes: list[str]
+) -> tuple[ExportPlan, ModelView]:
+    """Each is exported by its own plan, since formats differ in their names. One without a config borrows one."""
+    origins = [Origin(checkpoint, checkpoint.model(model)) for checkpoint in checkpoints]
+    own_notes, exports, shared = list[str](), [], None
+    for origin in reversed(origins):
+        if (configs := find_configs(origin.checkpoint, origin.model, options.config)).model or configs.adapters:
+            shared = configs
+            break
+    for origin in reversed(origins):
+        configs = find_configs(origin.checkpoint, origin.model, options.config)
+        if shared and not (configs.model or configs.adapters):
+            configs = shared._replace(places=configs.places)
+        plan, view, _ = _export_of(origin, options, own_notes, configs)
+        # Only the newest brings its tokenizer, which may be large.
+        exports.append(Term(origin.model.location, replace(plan, files={}) if exports else plan, view))
+    notes += dict.fromkeys(own_notes)
+    notes.append(f"This is the mean of {', '.join(escape(checkpoint_name(origin.checkpoint)) for origin in origins)}.")
+    if exports[0].plan.stem in (ADAPTER_STEM, LORA_STEM):
+        notes.append(
+            "Each of the adapter's tensors was averaged, which is not the mean of the models: LoRA multiplies A and B. "
+            "Add --merge-lora for that."
+        )
+    return mean_of(exports[::-1])
 
 
 def _to_universal(checkpoint: SavedCheckpoint, saved: SavedModel, target: Path, force: bool) -> Conversion:

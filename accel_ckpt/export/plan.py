@@ -148,7 +148,7 @@ class ExportPlan:
     def tensors(self, view: ModelView, origin: object = "The checkpoint") -> list[LazyTensor]:
         """All that `write` writes."""
         outputs = [tensor for named in self.apply(view, origin).values() for tensor in named.values()]
-        return [*outputs, *self._outside(view, origin).values()]
+        return [*outputs, *self.outside_tensors(view, origin).values()]
 
     def names_read(self, view: ModelView) -> list[str]:
         """Of a view that fits."""
@@ -170,7 +170,7 @@ class ExportPlan:
         view, layout = under_state_names(view), Layout()
         for folder, named in self.apply(view, origin).items():
             layout.add(folder, self._filed(named, self.headers.get(folder)))
-        outside = self._outside(view, origin)
+        outside = self.outside_tensors(view, origin)
         layout.add("", Layout({OUTSIDE_ADAPTER: WeightsFile(outside)} if outside else {}, self.files))
         return layout
 
@@ -205,7 +205,7 @@ class ExportPlan:
             raise UnsupportedError(f"{escape(origin)} does not hold the whole model: {first_few(faults)}.")
         return {name: self._in_dtype(view, held) for name in names if (held := self.index.find(view, name))}
 
-    def _outside(self, view: ModelView, origin: object) -> dict[str, LazyTensor]:
+    def outside_tensors(self, view: ModelView, origin: object) -> dict[str, LazyTensor]:
         weights = self._weights(view, list(self.outside.values()), origin)
         return {name: weights[source] for name, source in self.outside.items()}
 

@@ -9,9 +9,11 @@ from accel_ckpt.dtypes import BY_NAME, is_castable
 from accel_ckpt.errors import UnsupportedError, first_few, needing_packages
 from accel_ckpt.export.hf import diffusers
 from accel_ckpt.export.hf.choose_adapter import choose_adapter, has_adapter_weights
+from accel_ckpt.export.hf.decoders import decoder_of
 from accel_ckpt.export.hf.fit import best_fit, fit_of, left_out, same_values
 from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import ExportPlan, ParameterIndex, config_with_dtype
+from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.view import ModelView, Shape
 
 _NO_CONFIG = (
@@ -19,7 +21,7 @@ _NO_CONFIG = (
     "Pass --config with the model's folder or Hub name for that."
 )
 _UNCHECKED = "The model has code of its own or is quantized, so its tensors were not checked against its config."
-_NO_TOKENIZER = "No tokenizer or processor was found. If the model has one, copy it from where the run started."
+NO_TOKENIZER = "No tokenizer or processor was found. If the model has one, copy it from where the run started."
 
 
 def as_it_is(view: ModelView, **options: Any) -> ExportPlan:
@@ -56,6 +58,16 @@ def choose_plan(
     return as_it_is(view, files=configs.files, dtype=dtype), view
 
 
+def plan_without_libraries(origin: Origin, view: ModelView, configs: Configs) -> ExportPlan | None:
+    """For a common decoder, and for a model whose files Trainer had `save_pretrained` write."""
+    if not configs.model or configs.adapters:
+        return None
+    if (decoder := decoder_of(configs.model)) and (plan := decoder.plan_of(configs.model, view.weights)):
+        return plan
+    folder, is_saved = origin.model.location.parent, origin.model.location.name.startswith("model.safetensors")
+    return as_it_is(view) if is_saved and (folder / TRAINER_STATE).is_file() and (folder / CONFIG).is_file() else None
+
+
 def shapes_from(configs: Configs) -> dict[str, Shape]:
     if not (configs.model and "model_type" in configs.model):
         return {}
@@ -89,7 +101,7 @@ def _pretrained(
             config = json.loads(defaults[CONFIG])
         plan = _with_the_others(plan, view, kind, notes)
         if not files.keys() - {"generation_config.json"}:
-            notes.append(_NO_TOKENIZER)
+            notes.append(NO_TOKENIZER)
         plan, files = replace(plan, dtype=dtype), defaults | files
     floats = [tensor for tensor in plan.apply(view)[""].values() if is_castable(tensor.dtype)]
     main = max(floats, key=lambda tensor: tensor.numel).dtype if floats else BY_NAME["float32"]

@@ -24,14 +24,14 @@ _AROUND_EMBEDDINGS = ("", "base_layer.", "original_module.", "modules_to_save.de
 _HEADS = ("FOR_CAUSAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_MASKED_LM_", "FOR_SEQUENCE_CLASSIFICATION_", "")
 
 
-def meta_models(config: dict[str, Any]) -> Iterator[Any]:
-    """The architecture that the config names, then the other common ones of its family."""
+def meta_models(config: dict[str, Any], others: bool = True) -> Iterator[Any]:
+    """The architecture that the config names, then the `others` of its family that are common."""
     kind = config.get("model_type")
     if not isinstance(kind, str) or kind not in transformers.CONFIG_MAPPING:
         library = f"transformers {transformers.__version__}"
         raise UnsupportedError(f"{library} does not know the model type '{escape(kind)}'.")
     names = [*(config.get("architectures") or [])]
-    names += [getattr(modeling_auto, f"MODEL_{head}MAPPING_NAMES").get(kind) for head in _HEADS]
+    names += [getattr(modeling_auto, f"MODEL_{head}MAPPING_NAMES").get(kind) for head in _HEADS if others]
     known = (getattr(transformers, name, None) for name in dict.fromkeys(n for n in names if isinstance(n, str)))
     classes = (cls for cls in known if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel))
     yield from those_that_build(lambda cls: _build(cls, kind, config), classes)

@@ -1,0 +1,166 @@
+"""A checkpoint's tensors, sorted by their part in a merge and named as in the model without its adapter."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG, Configs
+from accel_ckpt.dtypes import DType
+from accel_ckpt.errors import UnsupportedError, as_damage, escape, first_few
+from accel_ckpt.export.lora.settings import Settings
+from accel_ckpt.export.origin import Origin
+from accel_ckpt.export.plan import ADAPTER_STEM, OUTSIDE_ADAPTER
+from accel_ckpt.formats.state_dict import read_state_dict
+from accel_ckpt.formats.text import read_json
+from accel_ckpt.view import LazyTensor, ModelView
+
+Weights = dict[str, LazyTensor]
+Fingerprint = dict[str, tuple[str, int]]
+_WRAPPED = re.compile(r"(?:.*?\.)??base_model\.model\.")
+_OWN = re.compile(
+    r"(?P<module>.+?)(?:\.token_adapter)?\.(?P<role>lora_(?:embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_\w+)"
+    r"(?:\.(?P<adapter>(?!weight$|bias$)[^.]+))?(?:\.weight|(?P<bias>\.bias))?"
+)
+_COPY = re.compile(r"(?P<module>.+?)\.modules_to_save\.(?:(?P<adapter>[^.]+)\.)?(?P<below>.+)")
+_AROUND_THE_BASE = frozenset({"base_layer", "original_module", "token_adapter"})
+
+
+@dataclass
+class Adapter:
+    settings: Settings
+    layers: dict[str, Weights] = field(default_factory=dict)
+    """By module, then by PEFT's name for the tensor, such as `lora_A` or `lora_B.bias`."""
+    tokens: Weights = field(default_factory=dict)
+    """By module: the rows of its trainable tokens."""
+    copies: Weights = field(default_factory=dict)
+    """Of `modules_to_save`. Unlike `weights`, each stands for one name only, even if the base ties it to others."""
+    weights: Weights = field(default_factory=dict)
+    """Those of the base that the checkpoint holds: all, or those that trained or were resized."""
+    dtypes: dict[str, DType] = field(default_factory=dict)
+    """The types that the model held these in."""
+    may_have_changed: set[str] = field(default_factory=set)
+    """Those of `weights` that are known to train, and buffers."""
+    holds_base: bool = False
+    fingerprint: Fingerprint = field(default_factory=dict)
+    """The type and CRC of each frozen weight that the save left out."""
+
+
+def read_adapter(origin: Origin, view: ModelView, configs: Configs, from_masters: bool, notes: list[str]) -> Adapter:
+    """Without `from_masters`, tensors are rounded to the types that they trained in, as in PEFT's own file."""
+    key, location = _choose_adapter(origin, configs, notes), origin.model.location
+    adapter = Adapter(settings := Settings(configs.adapters[key], location))
+    matches = [match for name in view.weights if (match := _OWN.fullmatch(name))]
+    if not matches:
+        raise settings.refusal("the checkpoint holds no LoRA weights", "If it is merged already, drop --merge-lora.")
+    live_name = _live_name(key, {match["adapter"] for match in matches} - {None}, configs, settings)
+    if len(prefixes := {_prefix_of(match[0]) for match in matches}) > 1:
+        raise settings.refusal(f"there are adapters below each of {first_few(prefixes)}", "Drop one with --rename.")
+    prefix, changing = prefixes.pop(), view.buffers | (origin.trained(view) or set() if live_name else set())
+    for name, tensor in view.weights.items():
+        held = tensor if from_masters else view.as_trained(name)
+        if name.startswith(prefix) and (own := _sort(adapter, name.removeprefix(prefix), held, live_name)):
+            adapter.dtypes[own] = view.as_trained(name).dtype
+            adapter.may_have_changed.update([own] * (name in changing))
+    strangers = [name for name in view.weights if not name.startswith(prefix)]
+    adapter.fingerprint = _fingerprint(origin)
+    lacks_frozen = view.missing or adapter.fingerprint or (view.format.startswith("ZeRO") and not view.frozen)
+    has_a_layer = any(".base_layer." in name for name in view.weights)
+    adapter.holds_base = bool(live_name and has_a_layer and not lacks_frozen)
+    if origin.is_adapter_file:
+        beside = origin.model.location.parent / OUTSIDE_ADAPTER
+        outside = (read_state_dict(beside).weights if beside.is_file() else {}) | origin.rest
+        inner = next(filter(None, map(_prefix_of, outside)), "")
+        strangers += [name for name in outside if not name.startswith(inner)]
+        adapter.weights |= {own: outside[name] for name, own in _of_the_base(outside).items()}
+    elif not adapter.holds_base:
+        adapter.weights = _saved_embeddings(configs, key, settings) | adapter.weights
+    if strangers:
+        notes.append(f"{first_few(strangers)} lie outside the model that has the adapter, and were left out.")
+    return adapter
+
+
+def _choose_adapter(origin: Origin, configs: Configs, notes: list[str]) -> str:
+    names, place = list(configs.adapters), escape(origin.model.location)
+    if not names:
+        raise UnsupportedError(
+            f"No {ADAPTER_CONFIG} was found for {place}. If it has a LoRA adapter of PEFT's, "
+            "give --config the folder with that file. If not, drop --merge-lora."
+        )
+    if "default" not in names and len(names) > 1:
+        raise UnsupportedError(
+            f"{place} has the adapters {first_few(names)}. Convert it without --merge-lora, "
+            "and then merge the sub-folder of the one that you want."
+        )
+    chosen = "default" if "default" in names else names[0]
+    if others := [name for name in names if name != chosen]:
+        notes.append(f"Only the adapter 'default' was merged, and not {first_few(others)}.")
+    return chosen
+
+
+def _live_name(key: str, found: set[str], configs: Configs, settings: Settings) -> str | None:
+    """What the tensors' names call the adapter, which a lone config does not say. None in a file that PEFT saved."""
+    if not found or (len(found) == 1 == len(configs.adapters)):
+        return next(iter(found), None)
+    if key in found and found <= configs.adapters.keys():
+        return key
+    raise settings.refusal(
+        f"it has weights of the adapters {first_few(sorted(found))}, and configs of {first_few(configs.adapters)}",
+        f"Give --config a folder that has each one's {ADAPTER_CONFIG} in a sub-folder of its name.",
+    )
+
+
+def _prefix_of(name: str) -> str:
+    """What a PeftModel, and any wrapper around it, put before the model's own name. `add_adapter` puts nothing."""
+    return match[0] if (match := _WRAPPED.match(name)) else ""
+
+
+def _sort(adapter: Adapter, name: str, tensor: LazyTensor, live_name: str | None) -> str | None:
+    """Files the tensor. Returns its name in the base, if it is one of the base's."""
+    if match := _OWN.fullmatch(name):
+        if match["adapter"] != live_name or match["role"] == "trainable_tokens_original":
+            return None
+        if match["role"] == "trainable_tokens_delta":
+            adapter.tokens[match["module"]] = tensor
+        else:
+            adapter.layers.setdefault(match["module"], {})[match["role"] + (match["bias"] or "")] = tensor
+    elif match := _COPY.fullmatch(name):
+        if match["adapter"] == live_name:  # PEFT's file has these a second time, under their plain names.
+            adapter.copies[f"{match['module']}.{match['below']}"] = tensor
+    elif live_name in name.split(".") and ".lora_" in name:
+        raise adapter.settings.refusal(f"accel_ckpt does not know what {escape(name)} is")
+    elif (own := _unwrapped(name)) == name and not live_name and adapter.settings.is_copied(name):
+        adapter.copies[name] = tensor
+    else:
+        adapter.weights[own] = tensor
+        return own
+    return None
+
+
+def _unwrapped(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part not in _AROUND_THE_BASE)
+
+
+def _of_the_base(named: Mapping[str, object]) -> dict[str, str]:
+    """Of a live model's names, those that belong to no adapter, each with what the base calls it."""
+    prefix = next(filter(None, map(_prefix_of, named)), "")
+    names = (name for name in named if name.startswith(prefix) and not (_OWN.fullmatch(name) or _COPY.fullmatch(name)))
+    return {name: _unwrapped(name.removeprefix(prefix)) for name in names}
+
+
+def _fingerprint(origin: Origin) -> Fingerprint:
+    if not (origin.model.info and (file := origin.model.info / "fingerprint.json").is_file()):
+        return {}
+    with as_damage("a fingerprint", file):
+        saved = read_json(file)
+        return {own: (str(saved[name][0]), int(saved[name][1])) for name, own in _of_the_base(saved).items()}
+
+
+def _saved_embeddings(configs: Configs, key: str, settings: Settings) -> Weights:
+    """Trainer keeps frozen weights out of the shards, but PEFT's file beside them has those that were resized."""
+    files = (place / f"{key}/{ADAPTER_STEM}.safetensors".removeprefix("default/") for place in configs.places)
+    if not (file := next((file for file in files if file.is_file()), None)):
+        return {}
+    saved = Adapter(settings)
+    for name, tensor in read_state_dict(file).weights.items():
+        _sort(saved, name.removeprefix(_prefix_of(name)), tensor, None)
+    return {name: tensor for name, tensor in saved.weights.items() if tensor.numel}

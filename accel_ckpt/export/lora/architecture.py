@@ -1,0 +1,59 @@
+"""What a merge must know of the model that the adapter trained on, and how to learn that without torch."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from accel_ckpt.errors import UnsupportedError
+from accel_ckpt.export.hf.decoders import HEAD, decoder_of, without_stale_buffers
+from accel_ckpt.export.lora.adapter import Adapter, Weights
+from accel_ckpt.export.plan import ExportPlan, ParameterIndex
+from accel_ckpt.view import ModelView
+
+HEAD_TASKS = {"SEQ_CLS": "SEQUENCE_CLASSIFICATION", "TOKEN_CLS": "TOKEN_CLASSIFICATION"}
+HEAD_TASKS |= {"QUESTION_ANS": "QUESTION_ANSWERING"}
+"""PEFT's tasks that put a new head on the base, with transformers' names for them."""
+
+
+class Misfit(UnsupportedError):
+    """The adapter and the base do not make up this architecture. They may make up another."""
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str
+    plan: ExportPlan
+    """That of its `save_pretrained`."""
+    config: dict[str, Any] | None
+    base: Weights
+    """The base's tensors, under the names that the live model has for them."""
+    embedding: str | None = None
+    """The name of the input embedding's weight."""
+    transposed: Collection[str] | None = None
+    """The modules whose weights have their inputs first, such as GPT-2's Conv1D. None if that is not known."""
+    optional: Collection[str] = ()
+    """Tensors that a saved model may lack."""
+    files: dict[str, bytes] = field(default_factory=dict)
+    """For want of the base's own."""
+    can_generate: bool = True
+    joined: Weights = field(default_factory=dict)
+    """The tensors in the base's files that the live model joins or rearranges, by their names in those files."""
+
+
+def named_architecture(config: dict[str, Any] | None, base: Weights, adapter: Adapter) -> Architecture | None:
+    """The one that the config names, if it is a common decoder or has code of its own, which is never run."""
+    settings, name = adapter.settings, ((config or {}).get("architectures") or ["model"])[0]
+    base, weights = without_stale_buffers(base), without_stale_buffers(base | adapter.weights)
+    if config and (settings.get("task_type") in HEAD_TASKS or settings.class_name not in (None, name)):
+        return None
+    if config and (decoder := decoder_of(config)) and (plan := decoder.plan_of(config, weights | adapter.copies)):
+        rows = plan.index.shapes[decoder.embedding][0]
+        if {decoder.embedding, HEAD} & (adapter.weights | adapter.copies).keys():  # It may have been resized.
+            config = config | {"vocab_size": rows}
+        if config.get("vocab_size") == rows:
+            return Architecture(name, plan, config, base, decoder.embedding, decoder.transposed(weights))
+    if config and "auto_map" not in config:
+        return None
+    view = ModelView("", base or weights)
+    index = ParameterIndex({name: tensor.shape for name, tensor in view.weights.items()}, view.aliases())
+    return Architecture(name, ExportPlan.plain(index), config, base)

@@ -1,0 +1,90 @@
+"""Finding the base of an adapter, and proving that it is the one that the adapter trained on."""
+
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from zlib_ng import zlib_ng
+
+from accel_ckpt.checkpoint.configs import CONFIG, REMOTE_CODE, companions_in, from_hub, is_hub_name
+from accel_ckpt.checkpoint.find import weights_file_in
+from accel_ckpt.dtypes import BY_NAME, DType, bytes_of, is_castable
+from accel_ckpt.errors import UnsupportedError, UsageError, escape
+from accel_ckpt.export.lora.adapter import Fingerprint, Weights
+from accel_ckpt.export.write import in_threads
+from accel_ckpt.formats.records import checking
+from accel_ckpt.formats.state_dict import read_state_dict
+from accel_ckpt.formats.text import read_json
+from accel_ckpt.location import Location
+from accel_ckpt.store.remote.addresses import Address, locate
+from accel_ckpt.view import LazyTensor, cast
+
+_WEIGHTS_ON_THE_HUB = (
+    ["model.safetensors", "model.safetensors.index.json", "model*-of-*.safetensors"],
+    ["pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin"],
+)
+"""The second kind is fetched only for want of the first."""
+
+
+@dataclass
+class Base:
+    name: str
+    config: dict[str, Any] | None = None
+    weights: Weights = field(default_factory=dict)
+    files: dict[str, bytes] = field(default_factory=dict)
+    _crcs: dict[tuple[LazyTensor, tuple[DType, ...]], int] = field(default_factory=dict)
+
+    def differing(self, weights: Weights, fingerprint: Fingerprint) -> list[str]:
+        """Those of `weights`, which are its own, that the fingerprint shows not to be what trained."""
+        differing = set[str]()
+
+        def compare(name: str) -> None:
+            dtype, crc = BY_NAME[fingerprint[name][0]], fingerprint[name][1]
+            # A job may load the base in 16 bits, and then hold it in more.
+            ways = [(dtype,), *((BY_NAME[half], dtype) for half in ("bfloat16", "float16") if dtype.itemsize > 2)]
+            if not any(self._crc(weights[name], dtypes) == crc for dtypes in ways):
+                differing.add(name)
+
+        with checking(weights.values()):
+            in_threads(compare, weights)
+        return [name for name in weights if name in differing]
+
+    def _crc(self, tensor: LazyTensor, dtypes: tuple[DType, ...]) -> int:
+        if (key := (tensor, dtypes)) not in self._crcs:
+            crc = 0
+            for dtype in dtypes if is_castable(tensor.dtype) else ():
+                tensor = cast(tensor, dtype)
+            for span in tensor.ranges():
+                crc = zlib_ng.crc32(bytes_of(tensor.read(*span)), crc)
+            self._crcs[key] = crc
+        return self._crcs[key]
+
+
+def open_base(given: Address, revision: str | None, with_weights: bool = True) -> Base:
+    """From a model's folder, a URL, or a name on the Hub."""
+    name, folder = os.fspath(given), locate(given)
+    if not folder.is_dir():
+        if folder.is_file() or not is_hub_name(name):
+            raise UsageError(f"The base {escape(folder)} is no folder. Give --base a model's folder or its Hub name.")
+        folder = _fetch(name, revision, with_weights)
+    else:
+        name = str(folder)
+    config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else None
+    base = Base(name, config, files=companions_in([folder], config))
+    if not with_weights:
+        return base
+    if not (file := weights_file_in(folder)) or file.startswith("adapter_"):
+        raise UsageError(f"The base {escape(name)} holds no model's weights. Give --base what save_pretrained wrote.")
+    if config and config.get("quantization_config"):
+        raise UnsupportedError(
+            f"The base {escape(name)} is quantized, and merging would round the adapter away. "
+            "Give --base the model that it was made from."
+        )
+    base.weights = read_state_dict(folder / file).weights
+    return base
+
+
+def _fetch(name: str, revision: str | None, with_weights: bool) -> Location:
+    """A model's own code is only copied."""
+    folder = from_hub(name, revision, [*REMOTE_CODE, *(_WEIGHTS_ON_THE_HUB[0] if with_weights else ())])
+    return from_hub(name, revision, _WEIGHTS_ON_THE_HUB[1]) if with_weights and not weights_file_in(folder) else folder

@@ -1,0 +1,111 @@
+"""`--merge-lora`: finds an adapter's base and architecture, and gives the plan of the merged model."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from accel_ckpt.checkpoint.configs import TOKENIZER_CONFIG, Configs
+from accel_ckpt.dtypes import is_castable
+from accel_ckpt.errors import CheckpointError, UnsupportedError, escape, needing_packages
+from accel_ckpt.export.lora.adapter import Adapter, read_adapter
+from accel_ckpt.export.lora.architecture import Architecture, Misfit, named_architecture
+from accel_ckpt.export.lora.base import Base, open_base
+from accel_ckpt.export.lora.model import MergedModel
+from accel_ckpt.export.lora.output import output_of
+from accel_ckpt.export.lora.tensors import Cache
+from accel_ckpt.export.origin import Origin
+from accel_ckpt.export.plan import ExportPlan
+from accel_ckpt.store.remote.addresses import Address, is_url
+from accel_ckpt.view import ModelView
+
+_QUANTIZATION = "quantization_config"
+
+
+@dataclass
+class Merger:
+    """It may merge several checkpoints of one run, and then opens and proves their base once."""
+
+    given_base: Address | None
+    dtype: str | None
+    from_masters: bool
+    _bases: dict[object, Base] = field(default_factory=dict)
+    _cache: Cache = field(default_factory=Cache)
+
+    def merge(
+        self, origin: Origin, view: ModelView, configs: Configs, notes: list[str]
+    ) -> tuple[ExportPlan, ModelView]:
+        """A plan, and the view to apply it to. Weights that change are float32 in it, as master weights are."""
+        adapter, config = read_adapter(origin, view, configs, self.from_masters, notes), configs.model
+        if config and config.get(_QUANTIZATION):
+            if self.given_base is None:
+                raise adapter.settings.refusal("it trained on a quantized base", "Give --base the unquantized model.")
+            adapter, config = _without_quantized(adapter), {k: v for k, v in config.items() if k != _QUANTIZATION}
+            notes.append("The adapter trained on a quantized base, so the merged model's outputs differ a little.")
+        base = self._base_of(adapter, configs, notes)
+        model = self._first_fit(adapter, base, config or base.config)
+        notes.append(model.prove_base())
+        return output_of(model, configs.files, self.dtype, notes)
+
+    def _first_fit(self, adapter: Adapter, base: Base, config: dict[str, Any] | None) -> MergedModel:
+        faults = list[str]()
+        for architecture in _architectures(config, base, adapter, faults):
+            try:
+                return MergedModel(adapter, base, architecture, self._cache)
+            except Misfit as misfit:
+                faults.append(f"for a {escape(architecture.name)}, {misfit}")
+        raise adapter.settings.refusal(faults[0], f"Check that {escape(base.name)} is its base, or give --base.")
+
+    def _base_of(self, adapter: Adapter, configs: Configs, notes: list[str]) -> Base:
+        settings, given = adapter.settings, self.given_base
+        if settings.changed_the_base and not (adapter.holds_base or (given and adapter.fingerprint)):
+            raise settings.refusal(
+                f"init_lora_weights='{escape(settings.get('init_lora_weights'))}' changed the base, "
+                "and the checkpoint does not hold that base",
+                "Load and merge it with PEFT, or save it with path_initial_model_for_weight_conversion.",
+            )
+        named = str(settings.get("base_model_name_or_path") or "")
+        named = "" if is_url(named) else named  # A checkpoint does not choose the servers that we ask.
+        if given is None and adapter.holds_base:
+            own = Base("the base in the checkpoint")
+            if named and not (configs.model and TOKENIZER_CONFIG in configs.files):
+                try:
+                    return replace(self._open(named, settings.get("revision"), False), name=own.name)
+                except CheckpointError as error:
+                    notes.append(f"The config and tokenizer of the base were not found. {error}")
+            return own
+        if not (given or named):
+            raise settings.refusal("its config names no base", "Give --base the model's folder or Hub name.")
+        return self._open(given or named, settings.get("revision") if given in (None, named) else None, True)
+
+    def _open(self, *arguments: Any) -> Base:
+        if arguments not in self._bases:
+            self._bases[arguments] = open_base(*arguments)
+        return self._bases[arguments]
+
+
+def _architectures(
+    config: dict[str, Any] | None, base: Base, adapter: Adapter, faults: list[str]
+) -> Iterator[Architecture]:
+    """The likeliest first. transformers is imported only once the one that needs no library has failed."""
+    if architecture := named_architecture(config, base.weights, adapter):
+        yield architecture
+    if config:
+        try:
+            with needing_packages("Merging into this model"):
+                from accel_ckpt.export.hf.adapted_models import built_architectures  # Seconds of imports.
+
+            yield from built_architectures(config, base.weights, adapter)
+        except UnsupportedError as error:
+            faults.append(str(error).removesuffix("."))
+    faults.append("its base's config names no architecture that transformers has")
+
+
+def _without_quantized(adapter: Adapter) -> Adapter:
+    """The given base takes the place of each quantized module. Nothing can prove that it is the right one."""
+
+    def module_of(name: str) -> str:
+        return name.partition(".weight")[0] if ".weight" in name else name.rpartition(".")[0]
+
+    quantized = {module_of(name) for name, tensor in adapter.weights.items() if not is_castable(tensor.dtype)}
+    kept = {n: tensor for n, tensor in adapter.weights.items() if n.endswith(".bias") or module_of(n) not in quantized}
+    return replace(adapter, weights=kept, holds_base=False, fingerprint={})

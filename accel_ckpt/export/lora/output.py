@@ -1,0 +1,110 @@
+"""The tensors, config and tokenizer files under which a merged model is written."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+from accel_ckpt.checkpoint.configs import CONFIG, TOKENIZER_CONFIG
+from accel_ckpt.dtypes import BY_NAME, DType, is_castable
+from accel_ckpt.errors import escape, first_few
+from accel_ckpt.export.hf.choose import NO_TOKENIZER
+from accel_ckpt.export.lora.model import MergedModel
+from accel_ckpt.export.lora.ties import are_same, families_of
+from accel_ckpt.export.pieces import Piece, weights_of
+from accel_ckpt.export.plan import ExportPlan, ParameterIndex, config_with_dtype
+from accel_ckpt.view import ModelView
+
+_GENERATION = "generation_config.json"
+_ADDED_TOKEN = re.compile(rb'"id":\s*(\d+),\s*"content"')
+
+
+def output_of(
+    model: MergedModel, own_files: dict[str, bytes], dtype: str | None, notes: list[str]
+) -> tuple[ExportPlan, ModelView]:
+    """`own_files` are the checkpoint's tokenizer files and the like."""
+    architecture, plan, weights = model.architecture, model.architecture.plan, dict(model.weights)
+    outputs = {n: out for n, out in plan.outputs[""].items() if all(name in weights for name in weights_of(out))}
+    if absent := [name for name in plan.outputs[""] if name not in outputs]:
+        notes.append(f"The base has no {first_few(absent)}, and so neither has the output.")
+    if dropped := [name for name in architecture.base if name not in plan.index.shapes]:
+        notes.append(f"A {escape(architecture.name)} has no {first_few(dropped)}, which were left out.")
+    for name, tensor in architecture.joined.items():  # Joining experts only to split them again is slow.
+        if name in outputs and all(weights[n] is architecture.base.get(n) for n in weights_of(outputs[name])):
+            outputs[name], weights[f"base/{name}"] = f"base/{name}", tensor
+    untied = _untied_config(model, notes)
+    outputs |= _tied_to_write(model, everything=untied is not None)
+    dtypes, main = _dtypes(model)
+    files = _files(model, own_files, notes)
+    if config := untied or architecture.config:
+        files[CONFIG] = config_with_dtype(config, BY_NAME[dtype] if dtype else main)
+    else:
+        notes.append(f"No {CONFIG} was found, so from_pretrained cannot load the folder. Pass --config for that.")
+    index = ParameterIndex({name: tensor.shape for name, tensor in weights.items()})
+    buffers = {name for name in weights if not name.endswith(("weight", "bias")) and name not in model.changed}
+    view = ModelView("", weights, dtypes, buffers=buffers)
+    return replace(plan, index=index, outputs={"": outputs}, files=files, dtype=dtype), view
+
+
+def _untied_config(model: MergedModel, notes: list[str]) -> dict[str, Any] | None:
+    """Needed if the adapter has changed tied weights in different ways."""
+    weights, config = model.weights, model.architecture.config
+    held = ([name for name in family if name in weights] for family in model.families)
+    parted = [names for names in held if not all(are_same(weights[names[0]], weights[name]) for name in names)]
+    if not parted:
+        return None
+    names = first_few(name for family in parted for name in family)
+    if not config or config.get("is_encoder_decoder") or any(model.architecture.embedding not in f for f in parted):
+        raise model.adapter.settings.refusal(
+            f"it changes {names} in different ways, and this model cannot untie them", "Keep it as an adapter."
+        )
+    notes.append(f"The adapter changes {names} in different ways, so they are no longer tied.")
+
+    def untied(section: dict[str, Any]) -> dict[str, Any]:
+        nested = {key: untied(sub) for key, sub in section.items() if key == "text_config" and isinstance(sub, dict)}
+        return section | nested | {"tie_word_embeddings": False}
+
+    return untied(config)
+
+
+def _tied_to_write(model: MergedModel, everything: bool) -> dict[str, str | Piece]:
+    """Of the names that `save_pretrained` leaves out as tied, those that need a tensor of their own."""
+    plan, weights, outputs = model.architecture.plan, model.weights, dict[str, str | Piece]()
+    sources = set(plan.sources)
+    for family in families_of(plan.index):
+        held = [name for name in family if name in weights]
+        written = [weights[name] for name in held if name in sources]
+        for name in (name for name in held if name not in sources):
+            if everything or not any(are_same(weights[name], tensor) for tensor in written):
+                outputs[name] = name
+                written.append(weights[name])
+    return outputs
+
+
+def _dtypes(model: MergedModel) -> tuple[dict[str, DType], DType]:
+    """Each weight gets the type that it has in the base, and a new one that of the base's largest."""
+    own = {} if model.base.weights else model.adapter.dtypes
+    dtypes = {name: own.get(name, tensor.dtype) for name, tensor in model.frozen.items() if is_castable(tensor.dtype)}
+    main = dtypes[max(dtypes, key=lambda name: model.frozen[name].numel)]
+    return {name: dtypes.get(name, main) for name, t in model.weights.items() if is_castable(t.dtype)}, main
+
+
+def _files(model: MergedModel, own: dict[str, bytes], notes: list[str]) -> dict[str, bytes]:
+    base = model.base.files
+    if TOKENIZER_CONFIG in own:  # Two tokenizers' files must not be mixed.
+        base = {n: text for n, text in base.items() if n.endswith((_GENERATION, "processor_config.json", ".py"))}
+    files = model.architecture.files | base | own
+    if not model.architecture.can_generate:
+        files.pop(_GENERATION, None)
+    if not files.keys() - {_GENERATION}:
+        notes.append(NO_TOKENIZER)
+    last = max(map(int, _ADDED_TOKEN.findall(own.get("tokenizer.json", b""))), default=-1)
+    if (
+        model.vocabulary
+        and last >= model.vocabulary
+        and own["tokenizer.json"] != model.base.files.get("tokenizer.json")
+    ):
+        notes.append(
+            f"The tokenizer has a token {last}, but the model has only {model.vocabulary} embeddings. "
+            "If they were resized for training, the checkpoint does not hold them."
+        )
+    return files

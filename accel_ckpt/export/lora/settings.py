@@ -1,0 +1,74 @@
+"""What an adapter_config.json says about merging, and whether all that it says is understood."""
+
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from accel_ckpt.errors import UnsupportedError, as_damage, escape, first_few
+
+USE_PEFT = "Convert without --merge-lora, and merge with PEFT's merge_and_unload if that can."
+_UNDERSTOOD = """alpha_pattern auto_mapping base_model_name_or_path bias ensure_weight_tying fan_in_fan_out
+init_lora_weights lora_alpha lora_bias modules_to_save peft_type peft_version r rank_pattern revision target_parameters
+task_type trainable_token_indices use_dora use_rslora"""
+_OF_NO_EFFECT = """astra_config corda_config eva_config exclude_modules inference_mode layers_pattern
+layers_to_transform loftq_config lora_dropout lora_ga_config megatron_core modules_to_tie qalora_group_size
+runtime_config target_modules target_modules_to_tie"""
+"""They say how training starts or runs, or which layers have an adapter, which its tensors show."""
+_KNOWN = frozenset(f"{_UNDERSTOOD} {_OF_NO_EFFECT}".split())
+_LEAVE_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+"""Values of `init_lora_weights`. PiSSA and its like subtract the first adapter from the base."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    values: dict[str, Any]
+    origin: object
+    """Names the adapter in an error."""
+
+    def __post_init__(self) -> None:
+        if (method := self.values.get("peft_type")) != "LORA":
+            raise self.refusal(f"its method is {escape(method)}, and only LoRA is merged")
+        # Each variant is off by default, and an empty section of settings would switch one on.
+        unknown = [k for k, value in self.values.items() if k not in _KNOWN and value not in (None, False, [])]
+        if unknown:
+            raise self.refusal(f"its config sets {first_few(unknown)}, which accel_ckpt cannot merge")
+
+    def get(self, key: str) -> Any:
+        return self.values.get(key)
+
+    def refusal(self, cause: str, advice: str = USE_PEFT) -> UnsupportedError:
+        return UnsupportedError(f"The adapter in {escape(self.origin)} cannot be merged: {cause}. {advice}")
+
+    @property
+    def changed_the_base(self) -> bool:
+        return str(self.get("init_lora_weights")).lower() not in _LEAVE_THE_BASE
+
+    @property
+    def class_name(self) -> str | None:
+        """Of the model that trained. PEFT records it only for an adapter without a task."""
+        name = mapping.get("base_model_class") if isinstance(mapping := self.get("auto_mapping"), dict) else None
+        return name.removeprefix("FSDP") if isinstance(name, str) else None
+
+    def is_at_least(self, *release: int) -> bool:
+        """Whether such a release of PEFT saved it."""
+        return tuple(map(int, re.findall(r"\d+", str(self.get("peft_version")))[:2])) >= release
+
+    def rank_and_scale(self, target: str) -> tuple[int, float]:
+        with as_damage("a sound adapter config", f"{self.origin}'s adapter_config.json"):
+            rank, alpha = self._for(target, "rank_pattern", "r"), self._for(target, "alpha_pattern", "lora_alpha")
+            return int(rank), float(alpha / (math.sqrt(rank) if self.get("use_rslora") else rank))
+
+    def _for(self, target: str, patterns: str, usual: str) -> Any:
+        matches = (v for pattern, v in (self.get(patterns) or {}).items() if re.match(rf"(.*\.)?({pattern})$", target))
+        return next(matches, self.values.get(usual, 8))
+
+    def is_copied(self, name: str) -> bool:
+        """Whether the tensor belongs to one of `modules_to_save`, of which PEFT trains a copy."""
+        return any(f".{module}." in f".{name}" for module in self.get("modules_to_save") or ())
+
+    def token_indices(self, module: str) -> Any:
+        """None if they are given by module, and not for this one."""
+        if not isinstance(indices := self.get("trainable_token_indices"), dict):
+            return indices
+        return next((rows for ending, rows in indices.items() if f".{module}".endswith(f".{ending}")), None)

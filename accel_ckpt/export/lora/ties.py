@@ -1,0 +1,38 @@
+"""Tied weights, which files hold once, twice, or twice with different values."""
+
+from accel_ckpt.export.hf.fit import same_values
+from accel_ckpt.export.lora.adapter import Weights
+from accel_ckpt.export.plan import ParameterIndex
+from accel_ckpt.view import LazyTensor
+
+Families = list[list[str]]
+"""Groups of names that share one tensor."""
+
+
+def families_of(index: ParameterIndex) -> Families:
+    families: dict[str, list[str]] = {}
+    for alias, owner in index.ties.items():
+        families.setdefault(owner, [owner]).append(alias)
+    return list(families.values())
+
+
+def share_tied(weights: Weights, families: Families) -> tuple[Weights, Families]:
+    """Gives tied names one tensor. Like `from_pretrained`, it leaves those untied that have different values."""
+    shared, kept = dict(weights), Families()
+    for family in families:
+        groups: dict[LazyTensor, list[str]] = {}
+        for name in (name for name in family if name in weights):
+            shared[name] = next((tensor for tensor in groups if are_same(tensor, weights[name])), weights[name])
+            groups.setdefault(shared[name], []).append(name)
+        if not groups:
+            kept.append(family)
+            continue
+        first, absent = next(iter(groups)), [name for name in family if name not in weights]
+        shared |= dict.fromkeys(absent, first)
+        groups[first] += absent
+        kept += [names for names in groups.values() if len(names) > 1]
+    return shared, kept
+
+
+def are_same(first: LazyTensor, second: LazyTensor) -> bool:
+    return first is second or same_values(first, second)
