@@ -138,7 +138,7 @@ def convert(
         return _to_universal(checkpoint, saved, target, force)
     checkpoints = last_checkpoints(checkpoint, average or 1)  # Their leases last while this list does.
     if len(checkpoints) > 1:
-        (plan, weights), watched = _mean_of(checkpoints, model, options, notes), []
+        (plan, weights), watched = _mean_of(checkpoints, model, options, notes), list[finite.Watched]()
     else:
         plan, weights, watched = _export_of(Origin(checkpoint, saved), options, notes)
     plan = replace(plan, shard_bytes=shard_bytes or plan.shard_bytes)
@@ -209,7 +209,7 @@ def _mean_of(
 ) -> tuple[ExportPlan, ModelView]:
     """Each is exported by its own plan, since formats differ in their names. One without a config borrows one."""
     origins = [Origin(checkpoint, checkpoint.model(model)) for checkpoint in checkpoints]
-    own_notes, exports, shared = list[str](), [], None
+    own_notes, exports, shared = list[str](), list[Term](), None
     for origin in reversed(origins):
         if (configs := find_configs(origin.checkpoint, origin.model, options.config)).model or configs.adapters:
             shared = configs

@@ -8,6 +8,7 @@ import sys
 
 import peft
 import pytest
+import tokenizers
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -376,25 +377,36 @@ def test_our_checkpoints_and_stock_ones_merge_and_the_base_is_proved(tmp_path, b
     assert "tensors were checked" in assert_merged(tmp_path, "skipped", expected)
 
 
-def train_with_trainer(folder, backend, callbacks):
-    gather = {"zero": {"stage3_gather_16bit_weights_on_model_save": True}}
-    arguments = new_arguments(backend, folder / "run", deepspeed=gather, max_steps=1, save_steps=1)
-    model, rows = trainable(folder, resized=True), [{"input_ids": data.sample(0), "labels": data.sample(0)}] * 4
-    trainer = transformers.Trainer(model, arguments, train_dataset=rows, callbacks=[new() for new in callbacks])
+def train_with_trainer(folder, backend, is_ours, resized):
+    arguments = new_arguments(backend, folder / "run", max_steps=1, save_steps=1)
+    model, rows = trainable(folder, resized), [{"input_ids": data.sample(0), "labels": data.sample(0)}] * 4
+    callbacks = [CheckpointCallback()] if is_ours else []
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows, callbacks=callbacks)
     trainer.train()
     assert trainer.args.world_size == int(os.environ["WORLD_SIZE"])
     return jobs.full_weights(model)
 
 
-@pytest.mark.parametrize(("backend", "is_ours"), [("single", False), ("single", True), ("zero3", False)])
+@pytest.mark.parametrize("is_ours", [False, True], ids=["stock", "ours"])
+@pytest.mark.parametrize("backend", ["single", "zero2", "zero3"])
 def test_a_trainers_checkpoints_merge_with_their_resized_embeddings(tmp_path, backend, is_ours):
     save_base(tmp_path)
-    world, callbacks = 1 + (backend == "zero3"), [CheckpointCallback] * is_ours
-    weights = run_ranks(train_with_trainer, world, tmp_path, backend, callbacks)[0]
-    assert_merged(tmp_path, "run", merge_by_peft(tmp_path, weights, resized=True))
-    assert json.loads((tmp_path / "ours/config.json").read_text())["vocab_size"] == VOCABULARY + 5
+    resized = is_ours or backend != "zero3"  # There, stock saves frozen embeddings nowhere.
+    weights = run_ranks(train_with_trainer, 1 + (backend != "single"), tmp_path, backend, is_ours, resized)[0]
+    expected = merge_by_peft(tmp_path, weights, resized)
+    assert_merged(tmp_path, "run", expected)
+    assert json.loads((tmp_path / "ours/config.json").read_text())["vocab_size"] == len(expected["lm_head.weight"])
     if is_ours:
         assert "is not the base" in refusal(tmp_path, "run", base=save_other_base(tmp_path))
+
+
+def test_tokens_that_have_no_embedding_are_noted(tmp_path):
+    adapted(tmp_path)
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, "0"))
+    tokenizer.add_tokens(["<new>"])
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "adapter")
+    notes = convert(tmp_path / "adapter", tmp_path / "ours", merge_lora=True).notes
+    assert f"a token {VOCABULARY}, but the model has only {VOCABULARY} embeddings" in notes[-1]
 
 
 def merge_distilgpt2(folder):

@@ -36,6 +36,8 @@ def built_architectures(config: dict[str, Any], base: Weights, adapter: Adapter)
         meta_models.resize_to(model, shapes)
         plan = save_rules.plan_of(model, save_rules.index_of(model))
         plan, weights, joined = _as_loaded(plan, model.base_model_prefix, without_stale_buffers(base))
+        for part in filter(None, (getattr(model.config, key, None) for key in model.config.sub_configs)):
+            part.dtype = model.dtype  # As `from_pretrained` leaves it.
         files = save_rules.config_files(model)
         yield Architecture(
             name=type(model).__name__,

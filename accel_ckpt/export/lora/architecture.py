@@ -43,17 +43,19 @@ class Architecture:
 def named_architecture(config: dict[str, Any] | None, base: Weights, adapter: Adapter) -> Architecture | None:
     """The one that the config names, if it is a common decoder or has code of its own, which is never run."""
     settings, name = adapter.settings, ((config or {}).get("architectures") or ["model"])[0]
-    base, weights = without_stale_buffers(base), without_stale_buffers(base | adapter.weights)
+    base, own = without_stale_buffers(base), adapter.weights | adapter.copies
+    weights = base or without_stale_buffers(adapter.weights)
     if config and (settings.get("task_type") in HEAD_TASKS or settings.class_name not in (None, name)):
         return None
-    if config and (decoder := decoder_of(config)) and (plan := decoder.plan_of(config, weights | adapter.copies)):
-        rows = plan.index.shapes[decoder.embedding][0]
-        if {decoder.embedding, HEAD} & (adapter.weights | adapter.copies).keys():  # It may have been resized.
-            config = config | {"vocab_size": rows}
-        if config.get("vocab_size") == rows:
-            return Architecture(name, plan, config, base, decoder.embedding, decoder.transposed(weights))
+    if config and (decoder := decoder_of(config)):
+        tables = {table: own[table] for table in (decoder.embedding, HEAD) if table in own}  # They may be resized.
+        if plan := decoder.plan_of(config, weights | tables):
+            rows = plan.index.shapes[HEAD][0]
+            if tables or config.get("vocab_size") == rows:
+                resized = config | {"vocab_size": rows}
+                return Architecture(name, plan, resized, base, decoder.embedding, decoder.transposed(weights))
     if config and "auto_map" not in config:
         return None
-    view = ModelView("", base or weights)
+    view = ModelView("", weights)
     index = ParameterIndex({name: tensor.shape for name, tensor in view.weights.items()}, view.aliases())
     return Architecture(name, ExportPlan.plain(index), config, base)

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from accel_ckpt.errors import UnsupportedError, as_damage, escape, first_few
+from accel_ckpt.errors import UnsupportedError, escape, first_few
 
 USE_PEFT = "Convert without --merge-lora, and merge with PEFT's merge_and_unload if that can."
 _UNDERSTOOD = """alpha_pattern auto_mapping base_model_name_or_path bias ensure_weight_tying fan_in_fan_out
@@ -55,9 +55,12 @@ class Settings:
         return tuple(map(int, re.findall(r"\d+", str(self.get("peft_version")))[:2])) >= release
 
     def rank_and_scale(self, target: str) -> tuple[int, float]:
-        with as_damage("a sound adapter config", f"{self.origin}'s adapter_config.json"):
+        try:
             rank, alpha = self._for(target, "rank_pattern", "r"), self._for(target, "alpha_pattern", "lora_alpha")
             return int(rank), float(alpha / (math.sqrt(rank) if self.get("use_rslora") else rank))
+        except (re.error, ArithmeticError, AttributeError, TypeError, ValueError) as error:
+            cause = f"its config gives no rank and alpha for {escape(target)} ({escape(error)})"
+            raise self.refusal(cause, "Check its adapter_config.json.") from error
 
     def _for(self, target: str, patterns: str, usual: str) -> Any:
         matches = (v for pattern, v in (self.get(patterns) or {}).items() if re.match(rf"(.*\.)?({pattern})$", target))
