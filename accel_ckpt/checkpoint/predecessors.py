@@ -1,82 +1,65 @@
 """The checkpoints that came before one in its run."""
 
 from accel_ckpt.checkpoint.find import find_checkpoint
+from accel_ckpt.checkpoint.member import Member
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
+from accel_ckpt.checkpoint.survey import Survey
 from accel_ckpt.errors import UsageError, escape, first_few
-from accel_ckpt.formats.zero.files import ZeroFiles, is_tag_folder
 from accel_ckpt.location import Location
-from accel_ckpt.store.folder import State
-from accel_ckpt.store.run_folder import RunEntry, list_run, number_in
 
 
-def last_checkpoints(last: SavedCheckpoint, count: int) -> list[SavedCheckpoint]:
-    """`last` and the `count - 1` before it, oldest first. Each has its lease."""
-    if count == 1:
-        return [last]
-    tag = _bare_tag(last)
-    earlier = _tags_before(tag) if tag else _folders_before(last)
+def last_checkpoints(last: SavedCheckpoint, count: int) -> dict[str, SavedCheckpoint]:
+    """`last` and the `count - 1` before it, by name and oldest first. Each has its lease."""
+    survey, end = _place_of(last)
+    earlier = _before(end, survey)
     if len(earlier) < count - 1:
-        names = first_few([*(folder.name for folder in earlier), checkpoint_name(last)], 10)
+        names = first_few((member.name for member in [*earlier, end]), 10)
         raise UsageError(
-            f"--average {count} needs {count} checkpoints, but {escape((tag or last.folder).parent)} has "
-            f"{len(earlier) + 1} up to this one: {names}. Average fewer."
+            f"--average {count} needs {count} checkpoints, but {escape(survey.folder)} has {len(earlier) + 1} "
+            f"up to this one: {names}. Average fewer."
         )
-    return [*(find_checkpoint(folder) for folder in earlier[1 - count :]), last]
+    chosen = earlier[len(earlier) + 1 - count :]
+    return {member.name: find_checkpoint(member.folder) for member in chosen} | {end.name: last}
 
 
-def checkpoint_name(checkpoint: SavedCheckpoint) -> str:
-    return (_bare_tag(checkpoint) or checkpoint.folder).name
+def _place_of(checkpoint: SavedCheckpoint) -> tuple[Survey, Member]:
+    """A folder of several tags, as DeepSpeed itself writes one, is a run."""
+    tags = [] if checkpoint.manifest else [model.location for model in checkpoint.models.values() if model.zero_shards]
+    if len(tags) == 1 and (found := _as_member(tags[0])) and len(found[0].members) > 1:
+        return found
+    if str(checkpoint.path) == str(checkpoint.folder) and (found := _as_member(checkpoint.folder)):
+        return found
+    raise UsageError(
+        f"{escape(checkpoint.path)} is not one of a run's checkpoint folders, so --average finds none before it. "
+        "Give the run's folder or a checkpoint's, and --model if it has several."
+    )
 
 
-def _bare_tag(checkpoint: SavedCheckpoint) -> Location | None:
-    """Its tag's folder, if the run is a folder of tags, as DeepSpeed itself writes one."""
-    if checkpoint.manifest or len(checkpoint.models) != 1:
-        return None
-    tag = next(iter(checkpoint.models.values())).location
-    if not tag.is_dir() or tag.name.startswith("pytorch_model") or not is_tag_folder(tag):
-        return None
-    return tag if len(_tags_in(tag.parent)) > 1 else None
+def _as_member(folder: Location) -> tuple[Survey, Member] | None:
+    survey = Survey(folder.parent)
+    return next(((survey, member) for member in survey.members if member.name == folder.name), None)
 
 
-def _tags_in(folder: Location) -> list[Location]:
-    return [folder / name for name in folder.names() if not name.startswith(".") and is_tag_folder(folder / name)]
+def _before(end: Member, survey: Survey) -> list[Member]:
+    """On its own line, which for one that a rollback has left behind is not the run's."""
+    members, manifest = survey.members[: survey.members.index(end)], end.entry.manifest
+    if end.is_abandoned and manifest:
+        from accel_ckpt.store.lineage import Line  # A stock run need not pay for pydantic's import.
 
-
-def _tags_before(last: Location) -> list[Location]:
-    def step_of(tag: Location) -> int:
-        recorded = None if tag.name.startswith("global_step") else ZeroFiles(tag).model(0).step
-        return number_in(tag.name) if recorded is None else recorded
-
-    by_step, end = {step_of(tag): tag for tag in _tags_in(last.parent)}, step_of(last)
-    return [by_step[step] for step in sorted(by_step) if step < end]
-
-
-def _folders_before(last: SavedCheckpoint) -> list[Location]:
-    run = last.folder.parent
-    entries = [entry for entry in list_run(run) if entry.state is not State.INCOMPLETE]
-    names = [entry.name for entry in entries]
-    if last.folder.name not in names or str(last.path) != str(last.folder):
-        raise UsageError(
-            f"{escape(last.path)} is not one of a run's checkpoint folders, so --average finds none before it. "
-            "Give the run's folder or a checkpoint's, and --model if it has several."
-        )
-    end = entries[names.index(last.folder.name)]
-    before = _on_its_line(run, entries, end)
+        members = [member for member in members if Line.ending_in(manifest).holds(member.entry)]
+    elif not end.is_abandoned:
+        members = [member for member in members if not member.is_abandoned]
     # A stock folder with another kind of name, such as `best`, has no known place in the run.
-    before = [entry for entry in before if (entry.manifest and end.manifest) or entry.series == end.series]
-    # One step may have been saved under two names, and must count once.
-    by_step = {entry.manifest.step if entry.manifest else entry.name: entry for entry in [*before, end]}
-    return [entry.folder for entry in before if by_step[entry.manifest.step if entry.manifest else entry.name] is entry]
+    members = [m for m in members if m.is_finished and (m.entry.series == end.entry.series or _are_ours(m, end))]
+    # A step that was saved under two names counts once.
+    newest = {_moment_of(member): member for member in [*members, end]}
+    return [member for member in members if newest[_moment_of(member)] is member]
 
 
-def _on_its_line(run: Location, entries: list[RunEntry], end: RunEntry) -> list[RunEntry]:
-    """Those before `end`, without any that a rollback or a resume from an earlier one has left behind."""
-    before = entries[: entries.index(end)]
-    if not any(entry.manifest for entry in entries):
-        return before  # A stock run need not pay for pydantic's import.
-    from accel_ckpt.store.lineage import Line, line_in
+def _are_ours(*members: Member) -> bool:
+    """One whose manifest is damaged counts, so that it is reported."""
+    return all(member.entry.manifest or member.entry.error for member in members)
 
-    line = line_in(run, entries)
-    if not line.holds(end):
-        line = Line.ending_in(end.manifest) if end.manifest else Line()
-    return list(filter(line.holds, before))
+
+def _moment_of(member: Member) -> int | str:
+    return member.entry.manifest.step if member.entry.manifest else member.name

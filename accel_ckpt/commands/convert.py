@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from accel_ckpt.checkpoint import checks, finite
 from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG, CONFIG, Configs, find_configs
 from accel_ckpt.checkpoint.find import find_checkpoint
-from accel_ckpt.checkpoint.predecessors import checkpoint_name, last_checkpoints
+from accel_ckpt.checkpoint.predecessors import last_checkpoints
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.dtypes import parse_dtype
 from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few, require_positive
@@ -136,8 +136,8 @@ def convert(
     if to == "universal":
         checks.sound_view(checkpoint, saved)
         return _to_universal(checkpoint, saved, target, force)
-    checkpoints = last_checkpoints(checkpoint, average or 1)  # Their leases last while this list does.
-    if len(checkpoints) > 1:
+    if average and average > 1:
+        checkpoints = last_checkpoints(checkpoint, average)  # Their leases last until the output is written.
         (plan, weights), watched = _mean_of(checkpoints, model, options, notes), list[finite.Watched]()
     else:
         plan, weights, watched = _export_of(Origin(checkpoint, saved), options, notes)
@@ -205,10 +205,10 @@ def _export_of(origin: Origin, options: _Options, notes: list[str], averaged_wit
 
 
 def _mean_of(
-    checkpoints: list[SavedCheckpoint], model: str | None, options: _Options, notes: list[str]
+    checkpoints: dict[str, SavedCheckpoint], model: str | None, options: _Options, notes: list[str]
 ) -> tuple[ExportPlan, ModelView]:
     """Each is exported by its own plan, since formats differ in their names. One without a config borrows one."""
-    origins = [Origin(checkpoint, checkpoint.model(model)) for checkpoint in checkpoints]
+    origins = [Origin(checkpoint, checkpoint.model(model)) for checkpoint in checkpoints.values()]
     own_notes, exports, shared = list[str](), list[Term](), None
     for origin in reversed(origins):
         if (configs := find_configs(origin.checkpoint, origin.model, options.config)).model or configs.adapters:
@@ -222,7 +222,7 @@ def _mean_of(
         # Only the newest brings its tokenizer, which may be large.
         exports.append(Term(origin.model.location, replace(plan, files={}) if exports else plan, view))
     notes += dict.fromkeys(own_notes)
-    notes.append(f"This is the mean of {', '.join(escape(checkpoint_name(origin.checkpoint)) for origin in origins)}.")
+    notes.append(f"This is the mean of {first_few(checkpoints, len(checkpoints))}.")
     if exports[0].plan.stem in (ADAPTER_STEM, LORA_STEM):
         notes.append(
             "Each of the adapter's tensors was averaged, which is not the mean of the models: LoRA multiplies A and B. "

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from accel_ckpt import CheckpointError, CheckpointManager, convert
+from accel_ckpt import CheckpointError, CheckpointManager, convert, prune
 from tests.export.test_merge import adapted, tensors_in
 from tests.support import files, jobs
 from tests.support.ranks import run_ranks
@@ -67,6 +67,10 @@ def test_our_checkpoints_are_averaged_along_their_line(tmp_path, backend):
     assert torch.equal(rounded["head.weight"], mean(states[2:4])["embed.weight"].to(dtype))
     with pytest.raises(ValueError, match="has 3 up to this one: step-1, step-2, final"):
         averaged(run, 4)
+    prune(run, keep_resumable=1, yes=True)
+    convert(f"{run}@2", tmp_path / "cut", average=2)
+    expected = mean(states[:2])["embed.weight"].to(dtype)
+    torch.testing.assert_close(tensors_in(tmp_path / "cut")["head.weight"], expected, atol=1e-4, rtol=2**-7)
 
 
 def train_with_trainer(folder, backend, kind, callback, seed):
@@ -94,6 +98,10 @@ def test_formats_with_different_names_are_averaged_by_those_of_the_output(tmp_pa
         tolerance = {} if count == 2 and last != 4 else {"atol": 5e-4, "rtol": 2**-7}
         torch.testing.assert_close(tensors_in(output), tensors_in(tmp_path / "theirs"), **tolerance)
         assert not any(type(model).from_pretrained(output, output_loading_info=True)[1].values())
+    prune(run, keep_resumable=3, yes=True)
+    assert not list(run.glob("checkpoint-3/global_step*"))
+    convert(run / "checkpoint-6", tmp_path / "cut", average=5)
+    torch.testing.assert_close(tensors_in(tmp_path / "cut"), tensors_in(tmp_path / "6-5"), **tolerance)
     code = "import sys, accel_ckpt; accel_ckpt.convert(*sys.argv[1:], average=2); assert 'torch' not in sys.modules"
     subprocess.run([sys.executable, "-c", code, run / "checkpoint-6", tmp_path / "light"], check=True, timeout=60)
     files.cut_short(run / "checkpoint-5/model.safetensors")

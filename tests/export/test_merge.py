@@ -13,7 +13,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from accel_ckpt import CheckpointCallback, CheckpointError, CheckpointManager, convert
+from accel_ckpt import CheckpointCallback, CheckpointError, CheckpointManager, convert, prune
 from accel_ckpt.export.hf import save_rules
 from accel_ckpt.export.hf.decoders import DECODERS
 from accel_ckpt.export.lora import tensors
@@ -375,6 +375,29 @@ def test_our_checkpoints_and_stock_ones_merge_and_the_base_is_proved(tmp_path, b
         assert "tensors were checked" in assert_merged(tmp_path, source, expected, base=tmp_path / "base")
         assert "differs in model.layers.1.mlp.down_proj.weight." in refusal(tmp_path, source, base=other)
     assert "tensors were checked" in assert_merged(tmp_path, "skipped", expected)
+
+
+def save_three(folder, frozen):
+    job = jobs.Job("zero3", model=trainable(folder))
+    manager, states = CheckpointManager(job.accelerator, frozen=frozen), []
+    for step in (1, 2, 3):
+        job.train(1)
+        manager.save_state(folder / f"run/step-{step}")
+        states.append(job.weights())
+    return states
+
+
+@pytest.mark.parametrize("frozen", ["save", "skip"])
+def test_checkpoints_that_were_cut_down_merge_alone_and_as_a_mean(tmp_path, frozen):
+    save_base(tmp_path)
+    merged = [merge_by_peft(tmp_path, state) for state in run_ranks(save_three, 1, tmp_path, frozen)[0]]
+    assert prune(tmp_path / "run", keep_resumable=1, yes=True) and not (tmp_path / "run/step-1/pytorch_model").exists()
+    assert_merged(tmp_path, "run@1", merged[0])
+    convert(tmp_path / "run", tmp_path / "mean", merge_lora=True, average=3, dtype="float32")
+    expected = {name: torch.stack([model[name].float() for model in merged]).mean(0) for name in merged[0]}
+    torch.testing.assert_close(tensors_in(tmp_path / "mean"), expected, atol=2e-3, rtol=2**-7)
+    convert(tmp_path / "run", tmp_path / "adapters", average=3)
+    assert (tmp_path / "adapters/adapter_model.safetensors").exists()
 
 
 def train_with_trainer(folder, backend, is_ours, resized):

@@ -7,7 +7,7 @@ from typing import Any
 from zlib_ng import zlib_ng
 
 from accel_ckpt.checkpoint.configs import CONFIG, REMOTE_CODE, companions_in, from_hub, is_hub_name
-from accel_ckpt.checkpoint.find import weights_file_in
+from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.dtypes import BY_NAME, DType, bytes_of, is_castable
 from accel_ckpt.errors import UnsupportedError, UsageError, escape
 from accel_ckpt.export.lora.adapter import Fingerprint, Weights
