@@ -110,7 +110,8 @@ class Tiled(LazyTensor, Generic[C]):
             if low < high:
                 box = (slice(c, c + n) for c, n in zip(chunk.corner[1:], chunk.shape[1:], strict=True))
                 part = chunk.read((low - top) * width, (high - top) * width)
-                rows[(slice(low - first, high - first), *box)] = part.reshape(high - low, *chunk.shape[1:])
+                place = slice(low - first, high - first), *box
+                rows[place] = part.reshape(high - low, *chunk.shape[1:])
 
 
 def strides_of(shape: Shape) -> Shape:

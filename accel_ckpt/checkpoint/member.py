@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -23,6 +24,7 @@ CLOSING_FILES = frozenset({TRAINER_STATE, "random_states_0.pkl"})
 """What Trainer and Accelerate write last."""
 _NAMED_BY_STEP = re.compile(r"checkpoint-\d+|.*steps?[-_=]?\d+")
 _OPTIMIZER = re.compile(r"optim.*|global_step\d+|pytorch_model(_\d+)?|model_and_optim")
+_OPTIMIZER_FILE = re.compile(r"optimizer(_\d+)?\.(pt|bin)")
 _HEADER_BYTES = 1 << 20
 """A weights file that is larger holds values."""
 
@@ -158,11 +160,20 @@ class Member:
         """What sizes, headers and last bytes show. That the other nodes hold the rest is no problem."""
         try:
             found = open_exactly(self.folder, whole_only=False)
+            if self.is_plain_stock:
+                self._read_optimizers_headers()
             return checks.check_quickly(found) if found and not checks.absent_ranks(found) else []
         except DamageError as error:
             return list(error.problems)
         except (UnsupportedError, UsageError):  # What we cannot read need not be damaged.
             return []
+
+    def _read_optimizers_headers(self) -> None:
+        """Trainer writes random states only with an optimizer, so these show that one is missing."""
+        is_lost = not self.has_optimizer and any(name.startswith("rng_state") for name in self.names)
+        for name in [*filter(_OPTIMIZER_FILE.fullmatch, self.names), *["optimizer.pt"] * is_lost]:
+            with suppress(UnsupportedError):
+                read_torch_file(self.folder / name)
 
 
 def _holds_weights(folder: Location) -> bool:

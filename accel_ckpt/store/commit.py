@@ -148,7 +148,13 @@ def abandon(folder: Path) -> None:
 def remove(folder: Path, everything: bool = False, stock_files: Iterable[str] = ()) -> None:
     """Deletes our files, and the user's only with `everything`. The folder stops being a checkpoint first."""
     tidy(folder)
-    mark(folder, all_files(folder) if everything else [*own_files(folder), *stock_files])
+    doomed = all_files(folder) if everything else [*own_files(folder), *stock_files]
+    try:
+        mark(folder, doomed)
+    except OSError as error:  # A full disk is the very reason to delete.
+        if error.errno not in disk.NO_SPACE:
+            raise
+        disk.remove_files(folder, sorted(doomed, key=lambda name: name == MANIFEST))
     (folder / MANIFEST).unlink(missing_ok=True)
     disk.flush(folder)
     abandon(folder)

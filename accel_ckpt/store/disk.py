@@ -15,6 +15,7 @@ from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.abilities import NOT_SUPPORTED, known_abilities
 from accel_ckpt.store.folder import MANIFEST, MARK
 
+NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 _WRITEBACK_BYTES = 32 << 20
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
 _START_WRITEBACK = 2

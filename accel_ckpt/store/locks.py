@@ -14,6 +14,7 @@ from accel_ckpt.formats.names import STOCK_FILE, STOCK_FOLDER
 from accel_ckpt.formats.registry import is_part
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.abilities import abilities_of, is_on_a_local_disk
+from accel_ckpt.store.disk import NO_SPACE
 from accel_ckpt.store.folder import MANIFEST
 from accel_ckpt.store.lock_file import RUN_LOCK, TAKEN, Busy, LockFile, has_live_holder, is_still_at
 
@@ -106,7 +107,7 @@ def _can_hold_a_lock_file(folder: Path) -> bool:
     try:
         return abilities_of(folder).writes_anywhere
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):  # A job on a full disk must still be able to resume.
+        if error.errno not in NO_SPACE:  # A job on a full disk must still be able to resume.
             raise
         return True
 

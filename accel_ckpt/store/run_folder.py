@@ -131,7 +131,9 @@ def entry_of(folder: Location, earlier: RunEntry | None = None, may_skim: bool =
     if entry.manifest and entry.manifest.was_stock:
         entry = RunEntry(folder, State.STOCK, size=entry.size, cut_from_stock=entry.manifest)
     return (
-        replace(entry, scores=read_scores(folder, entry.manifest and entry.manifest.id)) if SCORES in names else entry
+        replace(entry, scores=read_scores(folder, entry.manifest.id if entry.manifest else None))
+        if SCORES in names
+        else entry
     )
 
 

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from safetensors.torch import load_file
 import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
 from tests.faults import prunes
+from tests.faults.injection import Injector
 from tests.support import files, runs
 from tests.support.command import command
 from tests.support.jobs import Job, assert_same_tensors
@@ -95,8 +97,24 @@ def test_a_checkpoint_with_a_bad_shard_is_left_as_it_is(samples, tmp_path):
         files.flip_bit(shard, offset)
     before = files.tree(run.at(2))
     done = command("prune", run.top, "--keep-resumable", "1", "--yes", "--json")
-    assert files.tree(run.at(2)) == before and states(run.top)[1] == "weights only"
+    assert done.status == 1 and files.tree(run.at(2)) == before and states(run.top)[1] == "weights only"
     assert json.loads(done.out)["checkpoints"][1]["action"] == "keep"
+
+
+def prune_a_full_disk(top, rules):
+    """Nothing can be written until a file has been deleted."""
+    injector, count = Injector(top), len(files.tree(top))
+    injector.begin_save()
+    with mock.patch.object(Injector, "is_full", property(lambda _: len(files.tree(top)) >= count), create=True):
+        return accel_ckpt.prune(top, yes=True, **rules)
+
+
+@pytest.mark.parametrize("rules", [{"keep_last": 3, "keep_resumable": 1}, {"keep_resumable": 1}])
+def test_it_works_on_a_disk_that_is_full(run, rules):
+    done = run_ranks(prune_a_full_disk, 1, run.top, rules)[0]
+    has_room = "keep_last" in rules or accel_ckpt.ls(run.top)[0].model
+    assert done.ok == bool(has_room) and accel_ckpt.verify(run.top, all=True).ok
+    assert list(states(run.top).values())[-3:-1] == ["weights only" if has_room else "stock"] * 2
 
 
 def test_nothing_goes_while_no_checkpoint_is_intact(plain):
@@ -140,7 +158,7 @@ def test_one_that_is_being_read_and_a_link_are_left(run, tmp_path):
 
 def test_deepspeeds_own_tags(tmp_path):
     for step in (1, 2, 3):
-        shutil.copytree(files.DATA / "ds0.16.4-zero3-w8/checkpoint/pytorch_model", tmp_path / f"global_step{step}")
+        shutil.copytree(files.DATA / "ds0.16.4-zero3-w8/checkpoint/global_step3", tmp_path / f"global_step{step}")
     (tmp_path / "latest").write_text("global_step2")
     assert actions(accel_ckpt.prune(tmp_path, keep_resumable=1, yes=True)) == ["cut down", "keep", "keep"]
     assert accel_ckpt.diff(f"{tmp_path}@1", tmp_path).equal

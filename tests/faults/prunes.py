@@ -12,6 +12,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 import accel_ckpt
+from accel_ckpt.store import abilities
 from tests.support import files, mounts
 from tests.support.jobs import assert_same_tensors
 from tests.support.ranks import run_ranks
@@ -27,6 +28,7 @@ def _prune_in_a_fork(top, mount, fault=None):
     log = Path(f"{top}.operations")
     if not (pid := os.fork()):
         try:
+            abilities._known.clear()
             if mount:
                 mounts.imitate(mount, lambda path: path.startswith(f"{top}/"))
             injector = Injector(top)
@@ -71,7 +73,7 @@ def _campaign(sample, work, mount, count):
             _judge(sample, run, mount, _visible(unharmed.top))
             outcomes["sound"] += 1
         except (AssertionError, accel_ckpt.CheckpointError):
-            outcomes[f"{fault.mode} at {operations[fault.index]}: {traceback.format_exc(-1)}"] += 1
+            outcomes[f"{fault.mode} at {operations[fault.index]}: {traceback.format_exc(3)}"] += 1
         shutil.rmtree(run.top)
     return outcomes, len(faults)
 

@@ -48,6 +48,8 @@ class Cut:
         self._copy = copy if copy and all((self.folder / name).is_file() for name in copy) else {}
         self._known = (self._old.files if self._old else {}) | self._copy
         present = set(files.saved_files(self.folder)) - {MANIFEST, SCORES, UNSHARDED_COPY.manifest}
+        self._world_size = found.manifest.world_size if found.manifest else checks.stock_world_size(found)
+        self._exports: dict[str, tuple[ExportPlan, ModelView]] = {}
         self._files = present | set(filter(is_needed, self._known))
 
     @cached_property
@@ -70,14 +72,24 @@ class Cut:
 
     def carry_out(self, advance: ProgressCallback) -> None:
         """The caller keeps others away. Nothing is deleted until all that stays has been read and found sound."""
-        abilities_of(self.folder)
-        staging = commit.stage(self.folder)
+        kept = self._records(sorted(self._files - self._doomed))
+        found = {model.name: self._copy_of(model) or self._equal_file_of(model) for model in self._replaced}
         try:
-            paths = {m.name: self._copy_of(m) or self._convert(m, staging, advance) for m in self._replaced}
+            self._commit(kept, found, advance)
+        except OSError as error:
+            if error.errno not in disk.NO_SPACE or not (self._doomed and all(found.values())):
+                raise
+            # The weights are safe, and only the new manifest lacks room.
+            present = filter(Path.exists, (self.folder / name for name in self._doomed))
+            max(present, key=lambda file: file.stat().st_size).unlink()
+            self._commit(kept, found, advance)
+
+    def _commit(self, kept: dict[str, FileRecord], found: dict[str, str | None], advance: ProgressCallback) -> None:
+        try:
+            staging = commit.stage(self.folder)
+            paths = {m.name: found[m.name] or self._convert(m, staging, advance) for m in self._replaced}
             written = {name: record_file(LocalPath(staging / name)) for name in LocalPath(staging).files()}
-            kept = self._records(sorted(self._files - self._doomed))
-            manifest = self._manifest(paths, kept | written)
-            commit.prepare(self.folder, manifest)
+            commit.prepare(self.folder, self._manifest(paths, kept | written))
             require_written(staging, written)
             require_written(self.folder, kept)
             commit.commit(self.folder)
@@ -114,21 +126,32 @@ class Cut:
         found = (place + _weights_in(self._here / place) for place in self._places(model))
         return next((name for name in found if name in self._copy), None)
 
-    def _convert(self, model: SavedModel, staging: Path, advance: ProgressCallback) -> str:
-        """Returns its weights file: one that was there and equals the shards, or else a new one."""
-        plan, view = plan_of(self._checkpoint, model)
+    def _equal_file_of(self, model: SavedModel) -> str | None:
+        """A weights file that the library saved beside the shards, if it has their values."""
         for place in self._places(model):
-            if not (there := _weights_in(self._here / place)):
-                lacking = {n: content for n, content in plan.files.items() if not (self.folder / place / n).exists()}
-                replace(plan, files=lacking).write(view, staging / place, advance, model.location)
-                if not _holds(written := LocalPath(staging / place), plan, view):
-                    raise UnsupportedError(
-                        f"'{escape(model.name)}' does not convert to one model that reads back equal."
-                    )
-                return place + _weights_in(written)
-            if place + there in self._files and _holds(self._here / place, plan, view):
-                return place + there
-        raise CheckpointError(f"{escape(self.folder / place)} holds other weights than the checkpoint. Move it away.")
+            name = place + _weights_in(self._here / place)
+            if name in self._files and _holds(self._here / place, *self._export_of(model)):
+                return name
+        return None
+
+    def _export_of(self, model: SavedModel) -> tuple[ExportPlan, ModelView]:
+        if model.name not in self._exports:
+            self._exports[model.name] = plan_of(self._checkpoint, model)
+        return self._exports[model.name]
+
+    def _convert(self, model: SavedModel, staging: Path, advance: ProgressCallback) -> str:
+        """Returns the new weights file."""
+        (plan, view), places = self._export_of(model), self._places(model)
+        if (place := next((place for place in places if not _weights_in(self._here / place)), None)) is None:
+            raise CheckpointError(
+                f"{escape(self.folder / places[-1])} holds other weights than the shards. Move it away."
+            )
+        abilities_of(staging)
+        lacking = {name: content for name, content in plan.files.items() if not (self.folder / place / name).exists()}
+        replace(plan, files=lacking).write(view, staging / place, advance, model.location)
+        if not _holds(written := LocalPath(staging / place), plan, view):
+            raise UnsupportedError(f"'{escape(model.name)}' does not convert to one model that reads back equal.")
+        return place + _weights_in(written)
 
     def _records(self, names: list[str]) -> dict[str, FileRecord]:
         """Reads every byte of these files. One that a library has written again from the same state passes."""
@@ -154,7 +177,7 @@ class Cut:
             layout="trainer" if TRAINER_STATE in self.member.names else "accelerate",
             step=max(self.member.step, 0),
             optimizer_steps=max(self.member.step, 0),
-            world_size=checks.stock_world_size(self._checkpoint),
+            world_size=self._world_size,
             models=[
                 ModelRecord(name=name, trained=model in self._trained, path=paths.get(name) or self._path(model))
                 for name, model in self._checkpoint.models.items()

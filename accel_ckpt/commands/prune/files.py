@@ -26,7 +26,7 @@ _WITH_SHARDS = re.compile(rf"{LATEST}|zero_to_\w+\.py")
 def saved_files(folder: Path) -> list[str]:
     """By its manifest, or else by the names that the libraries use."""
     present = commit.all_files(folder)
-    if (folder / MANIFEST).exists() and unless_damaged(lambda: read_manifest(LocalPath(folder))):
+    if unless_damaged(lambda: read_manifest(LocalPath(folder))):
         return sorted({MANIFEST, *commit.own_files(folder)}.intersection(present))
     known = {SCORES, UNSHARDED, TRAINERS_MARK, *LORA_NAMES, *commit.own_files(folder), *_folders_of_models(folder)}
     known |= {"README.md"} if ADAPTER_CONFIG in present else set()  # PEFT writes one.
