@@ -93,8 +93,8 @@ def test_it_never_takes_the_last_one_that_can_be_resumed(run, harm):
 def test_a_checkpoint_with_a_bad_shard_is_left_as_it_is(samples, tmp_path):
     run = samples("stock ZeRO-3").copied_to(tmp_path / "run")
     shard = files.shard(run.at(2), 1)
-    for offset, _ in files.records(shard):
-        files.flip_bit(shard, offset)
+    for offset, size in files.records(shard):
+        files.flip_bit(shard, offset) if size > 8 else None  # Not the step counts, which a quick look reads.
     before = files.tree(run.at(2))
     done = command("prune", run.top, "--keep-resumable", "1", "--yes", "--json")
     assert done.status == 1 and files.tree(run.at(2)) == before and states(run.top)[1] == "weights only"

@@ -23,7 +23,7 @@ from accel_ckpt.formats.names import LORA_STEM, TRAINER_STATE
 from accel_ckpt.formats.records import checking
 from accel_ckpt.location import LocalPath, Location, relative_to
 from accel_ckpt.progress import ProgressCallback
-from accel_ckpt.store import commit
+from accel_ckpt.store import commit, disk
 from accel_ckpt.store.abilities import abilities_of
 from accel_ckpt.store.checksums import check_file, is_needed, is_unchanged, record_file
 from accel_ckpt.store.draft import require_written
