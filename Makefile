@@ -1,7 +1,6 @@
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
-LAUNCH := PATH="$(CURDIR)/$(BIN):$$PATH" accelerate launch
 
 .PHONY: demo test test-all lint bench faults clusters layouts matrix zoo test-oldest test-install
 
@@ -12,8 +11,7 @@ LAUNCH := PATH="$(CURDIR)/$(BIN):$$PATH" accelerate launch
 	touch $@
 
 demo: .venv/installed
-	$(LAUNCH) --config_file configs/distil.yaml examples/distil.py --output out/demo --steps 4
-	$(LAUNCH) --config_file configs/distil.yaml examples/distil.py --output out/demo --steps 8 --load out/demo/step-4
+	@PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
 
 test: .venv/installed
 	$(BIN)/pytest

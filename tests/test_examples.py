@@ -31,7 +31,7 @@ def snippets(language, page="README.md"):
 
 def run_snippets(folder):
     os.chdir(folder)
-    drop_in, long_run, _ = snippets("python")
+    _, drop_in, long_run = snippets("python")
     accelerator, model = jobs.new_accelerator("zero3"), jobs.new_model("llama")
     samples = [{"input_ids": data.sample(n), "labels": data.sample(n)} for n in range(20)]
     prepared = accelerator.prepare(
@@ -42,7 +42,7 @@ def run_snippets(folder):
 
 
 def run_trainer_snippet(folder):
-    exec(snippets("python")[2], {"trainer": new_trainer("zero2", folder, callback=None)})
+    exec(snippets("python")[0], {"trainer": new_trainer("zero2", folder, callback=None)})
 
 
 def test_the_readme(tmp_path, monkeypatch):
@@ -56,11 +56,11 @@ def test_the_readme(tmp_path, monkeypatch):
         for line in block.splitlines()
         if re.match("accel-ckpt (?!run)", line)
     ]
-    assert [command(*line[1:]).status for line in lines] == [0] * 4
+    assert [command(*line[1:]).status for line in lines] == [0] * 5
 
 
 def test_links_in_the_docs_lead_somewhere():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")):
         for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^)]+)\)", page.read_text())):
             file = page.parent / target if target else page
             assert file.exists(), (page, target)

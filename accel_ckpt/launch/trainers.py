@@ -33,7 +33,7 @@ class InstalledCallback(CheckpointCallback):
     _gives_way = True
 
     def __init__(self, trainer: Any, options: Options) -> None:
-        own = only(options, inspect.signature(CheckpointCallback).parameters)
+        own = only(options, inspect.signature(CheckpointCallback).parameters.keys() - {"keep_last"})
         if trainer.args.push_to_hub and own.pop("background", False):
             warn(trainer.accelerator, "Saves block, because `push_to_hub` reads each folder as soon as it is saved.")
         super().__init__(**own)

@@ -232,7 +232,9 @@ class Uploads:
             try:
                 self.mirror.record(line)
             except Exception as error:
-                logger.warning(f"The mirror does not know yet that the run went back. {without_secrets(error)}")
+                logger.warning(
+                    f"The rollback is not on the mirror yet; the next save tries again. {without_secrets(error)}"
+                )
             else:
                 self._line = None if self._line is line else self._line
 

@@ -178,7 +178,7 @@ def _by_name(checkpoint: SavedCheckpoint, manifest: Manifest, plan: LoadPlan, co
             raise _role_mismatch(checkpoint.folder, name, records[name].trained)
         if not (records[name].path or records[name].skipped or plan.options.has_hooks or plan.names_in_rest(name)):
             raise CheckpointError(
-                f"{checkpoint.folder} has no weights for '{name}': a save hook took them. "
+                f"{checkpoint.folder} has no weights for '{name}': a save hook removed that model from `weights`. "
                 "Register the load hook that goes with it."
             )
     return {name: model for name, model in checkpoint.models.items() if name in live}

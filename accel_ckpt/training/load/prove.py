@@ -167,13 +167,15 @@ class _Verdict:
             or key in self.self_loading
             or (model and loads_in_its_own_way(model, key))
         ):
-            self.doubtful.setdefault("Their own load code may mean to change them.", []).append(key)
+            self.doubtful.setdefault("They have load code of their own, which may do that on purpose.", []).append(key)
         elif key.role in (roles.WEIGHT, roles.MASTER, roles.BUFFER) and plan.is_rounded(key.model):
             self.doubtful.setdefault("An export has replaced their file by a rounded one.", []).append(key)
         elif key.is_of_the_model and not plan.options.strict:
             self.doubtful.setdefault("strict=False allows that.", []).append(key)
         elif plan.options.has_hooks if key.is_of_the_model else plan.options.has_optimizer_hooks:
-            self.doubtful.setdefault("Your own load code has had a part in them.", []).append(key)
+            self.doubtful.setdefault(
+                "Your load hook or Trainer subclass loaded them, and may do that on purpose.", []
+            ).append(key)
         else:
             self.wrong.append(key)
 

@@ -107,7 +107,7 @@ class _WeightsLoad:
                 self._for_hooks.append(model)
             elif name not in skipped:
                 raise CheckpointError(
-                    f"{saved.path} has no weights for '{model.name}': a save hook took them. "
+                    f"{saved.path} has no weights for '{model.name}': a save hook removed that model from `weights`. "
                     "Register the load hook that goes with it, or name the folder that the hook wrote."
                 )
 
@@ -140,7 +140,8 @@ class _WeightsLoad:
         if any(s is None or s.sharing is digests.Sharing.OWN for s in spans.values()):
             raise UnsupportedError(
                 f"'{model.name}' is quantized or is split in an unknown way, "
-                f"so they cannot be read by name. Nothing was loaded. Build it from {path} with from_pretrained."
+                f"so its weights cannot be loaded one by one. Nothing was loaded. "
+                f"Build it from {path} with from_pretrained."
             )
         if absent:
             self._warn(f"{path} does not hold {first_few(absent)}. They keep the values that this job gave them.")
@@ -166,14 +167,20 @@ class _WeightsLoad:
                 elif name in view.weights:
                     module.set_extra_state(to_torch(view.weights[name].numpy()))
                 else:
-                    self._warn(f"{name} of '{model.name}' is no weight, and keeps the value that this job gave it.")
+                    self._warn(
+                        f"{name} of '{model.name}' is a module's extra state, not a weight, "
+                        "and keeps the value that this job gave it."
+                    )
         for name, parameter in lone_parameters.items():
             if (value := self._rest.get(Key("", WEIGHT, name))) is not None and value.shape == parameter.shape:
                 parameter.detach().copy_(value)
         if self._for_hooks and self.run_hooks:
             folder = folder_for(self.source) if is_url(self.source) else Path(str(self._saved.folder))
             if left := [model.name for model in self.run_hooks(self._for_hooks, folder) if model.trained]:
-                raise CheckpointError(f"{folder} has no weights for {first_few(left)}, and no load hook took them.")
+                raise CheckpointError(
+                    f"{folder} has no weights for {first_few(left)}, and no load hook loaded that model. "
+                    "Register the one that goes with the save hook."
+                )
 
     def prove(self) -> None:
         """Each copy of each weight that this rank holds, masters too, against the same elements in the files."""

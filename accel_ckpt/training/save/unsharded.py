@@ -229,7 +229,7 @@ def _layout_of(checkpoint: SavedCheckpoint, export: Export) -> Layout:
 
 def _view_for(checkpoint: SavedCheckpoint, export: Export) -> ModelView:
     if export.model not in checkpoint.models:
-        raise UnsupportedError("A save hook took its weights.")
+        raise UnsupportedError("A save hook removed this model from `weights`, so the hook has to save and load it.")
     return view_to_copy(checkpoint.models[export.model], export.plan.dtype)
 
 

@@ -26,7 +26,9 @@ from accel_ckpt.training.state.loaders import Loader
 States = dict[str, Any]
 RANK_FILE = "run_state/position_{}.pt"
 TRAINER_FILE = "run_state/trainer_position.pt"
-_LOADED_INSIDE = "A checkpoint was loaded inside the loop over batches() or epochs(). Call it again."
+_LOADED_INSIDE = (
+    "A checkpoint was loaded inside the loop over batches() or epochs(). Start that loop anew after a load."
+)
 
 
 @dataclass

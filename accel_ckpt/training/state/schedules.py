@@ -45,7 +45,9 @@ def rescale_schedule(prepared: Any, saved_ticks: int, points: Points, world: int
             return sum(now is None or not math.isclose(now, then, rel_tol=1e-9, abs_tol=1e-15) for now, then in found)
 
         if is_first_rank and not points:
-            logger.warning("The schedule keeps its saved pace. If its totals depend on the number of ranks, check it.")
+            logger.warning(
+                "The learning-rate schedule was not rescaled. Check it, if its length depends on the number of ranks."
+            )
         elif is_first_rank and min(misses(saved_ticks), misses(natural)):
             logger.warning("This job's learning-rate schedule is not the saved one. It goes on from the same step.")
         if misses(natural) < misses(saved_ticks):

@@ -355,3 +355,8 @@ def unable_to_remove(root):
 def test_a_closing_deletion_that_fails_is_a_warning(tmp_path):
     (log,) = run_ranks(unable_to_remove, 1, tmp_path)
     assert ("could not be removed" in log[-1], checkpoints_in(tmp_path)) == (True, [2, 4])
+
+
+def test_keep_last_points_to_trainers_own_limit():
+    with pytest.raises(ValueError, match="save_total_limit=2"):
+        CheckpointCallback(keep_last=2)

@@ -98,7 +98,7 @@ class ZeroBackend(TagFolderBackend):
         elif self.is_rank_specific or (not is_readable and (self.split or (files and files.layout.is_split))):
             is_alike = files and layout.has_same_ranks(engine, files)
             if not (files and is_alike and (not self.stage or layout.has_same_shapes(engine, files))):
-                return "it is split over the ranks in another way, and accel_ckpt cannot undo this kind of split"
+                return "it was saved with other parallel degrees, in a layout that resumes only with the same ones"
         return None
 
     def _has_own_partitions(self, files: ZeroFiles) -> bool:

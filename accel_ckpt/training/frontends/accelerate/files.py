@@ -271,7 +271,8 @@ class AccelerateFrontend(Frontend):
                 load_model(model, plan, **options)
             elif model.trained:
                 raise CheckpointError(
-                    f"{folder} has no weights for '{model.name}', and no load hook took it from the list."
+                    f"{folder} has no weights for '{model.name}': a save hook removed it from `weights`, "
+                    "so a load hook has to load it and remove it from `models`."
                 )
 
     def _read_rest(self, plan: LoadPlan, load_kwargs: dict[str, Any]) -> None:

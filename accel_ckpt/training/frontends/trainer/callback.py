@@ -55,6 +55,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         models: Further models to save by name, such as a reference model or an EMA.
         frozen: "save", or "skip" to leave frozen models and parameters out; or a mapping of these by model name.
         unsharded: Whether to write the loadable weights of a sharded model, or their dtype; or a mapping by name.
+        keep_last: Not taken: Trainer's `save_total_limit` does that.
         keep_every: Spare the checkpoints whose step is a multiple of this from `save_total_limit`.
         keep_best: Spare the best by a metric of the evaluation at the same step, as in `Best("eval_loss")`.
         keep_resumable: Of the checkpoints that are kept, cut all but the newest so many down to their weights.
@@ -82,6 +83,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         models: Mapping[str, Any] | None = None,
         frozen: Frozen = "save",
         unsharded: Unsharded = True,
+        keep_last: None = None,
         keep_every: int | None = None,
         keep_best: Best | None = None,
         keep_resumable: int | None = None,
@@ -93,6 +95,8 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         timeout: float = 1800,
         hyperparameters: Hyperparameters = "checkpoint",
     ) -> None:
+        if keep_last is not None:
+            raise UsageError(f"With Trainer, set save_total_limit={keep_last} in TrainingArguments, not `keep_last`.")
         require_hyperparameters(hyperparameters)
         self._hyperparameters = hyperparameters
         internals.require_hooks()

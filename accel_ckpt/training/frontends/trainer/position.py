@@ -115,7 +115,9 @@ class TrainerPosition:
             "`ignore_data_skip` is set": self._trainer.args.ignore_data_skip,
             "the dataset has no length": not has_length(dataloader),
             "the loader is stateful, or is not Trainer's own": not self._can_feed(dataloader),
-            "this Trainer does not let its place be set": not versions.can_place_trainer(self._trainer),
+            "this Trainer has no hook for setting the position in the data": not versions.can_place_trainer(
+                self._trainer
+            ),
         }
         if obstacle := next((text for text, applies in obstacles.items() if applies), None):
             raise CheckpointError(
@@ -189,7 +191,7 @@ class TrainerPosition:
             self._saved = saved
             epochs, steps = self._go_by_samples(saved, whole, per_epoch, steps)
         else:
-            logger.warning("Here Trainer finds its place in the data by steps: samples may be repeated or skipped.")
+            logger.warning("This Trainer resumes its data by steps, not samples, so some may be repeated or skipped.")
             self._saved = self._saved.for_another_rank()
             return epochs, steps
         if whole.get("epoch_end_due") and can_place:  # Its callbacks and its evaluation came after the save.
