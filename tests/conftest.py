@@ -55,6 +55,13 @@ WIDER = [
     r"test_doctor.*(in_a_bucket|faults_of_one_rank)",
     r"test_missing_packages.*transformers",
     r"test_faults.*(background|without_rename)",
+    r"test_epochs.*zero2-workers",
+    r"test_exact_resume.*unbroken_runs\[(ddp-workers|zero2-seedable|ddp-augmented)",
+    r"test_prune.*(its_own_down\[(fsdp|zero3-mixtral)|no_kill.*mountpoint|can_be_resumed\[.*(remove|cut_short))",
+    r"test_fsdp.*each_other\[fsdp1-",
+    r"test_diffusers.*the_example_resumes",
+    r"test_any_to_any.*between_back_ends\[lora",
+    r"test_examples.*trainer_examples\[lora",
 ]
 
 

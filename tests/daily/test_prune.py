@@ -103,9 +103,9 @@ def test_a_checkpoint_with_a_bad_shard_is_left_as_it_is(samples, tmp_path):
 
 def prune_a_full_disk(top, rules):
     """Nothing can be written until a file has been deleted."""
-    injector, count = Injector(top), len(files.tree(top))
+    injector, size = Injector(top), size_of(top)
     injector.begin_save()
-    with mock.patch.object(Injector, "is_full", property(lambda _: len(files.tree(top)) >= count), create=True):
+    with mock.patch.object(Injector, "is_full", property(lambda _: size_of(top) >= size), create=True):
         return accel_ckpt.prune(top, yes=True, **rules)
 
 

@@ -109,7 +109,10 @@ class History:
     def _check_states(self, run):
         for entry in (entry for entry in self._listed(run) if entry.state not in ("set aside", "incomplete")):
             expected = state_of(self.saves[int(entry.metrics["tag"])], run.head)
-            assert entry.state == expected, f"ls calls {entry.name} {entry.state}, not {expected}"
+            is_rotten = not self._copy(entry.metrics["tag"], Path(entry.path)).is_intact
+            assert entry.state in (expected, *["damaged"] * is_rotten), (
+                f"ls calls {entry.name} {entry.state}, not {expected}"
+            )
 
     # Jobs.
 

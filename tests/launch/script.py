@@ -9,6 +9,9 @@ from pathlib import Path
 import torch
 from accelerate import Accelerator
 
+_trained = []
+"""Dropping a DDP model just after its last collective can deadlock in gloo's destructor, also without accel_ckpt."""
+
 
 def train(output, die_at=None):
     accelerator = Accelerator(cpu=True, project_dir=output)
@@ -27,6 +30,7 @@ def train(output, die_at=None):
         if step % 2 == 0:
             accelerator.save_state(f"{output}/checkpoint-{step}")
     weights = accelerator.unwrap_model(model).weight.tolist()
+    _trained.append(model)
     accelerator.end_training()
     return accelerator.num_processes, start, weights
 

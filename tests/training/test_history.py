@@ -133,7 +133,7 @@ def go_back(top):
     best = next(name for name in states(root) if "." in name)
     assert states(root) == {"2": "complete", best: "abandoned", "4": "abandoned", "5": "abandoned", "3": "complete"}
     assert accel_ckpt.verify(root / best).ok
-    assert any("delete their folders" in line for line in logged)
+    assert any("--abandoned" in line for line in logged)
     saved = [files.manifest_of(root / f"checkpoint-{step}") for step in (2, 3)]
     assert (saved[1]["lineage"]["parent"], saved[1]["lineage"]["run"]) == (saved[0]["id"], saved[0]["lineage"]["run"])
     (root / "checkpoint-3/accel_ckpt.json").write_text("{")

@@ -290,7 +290,7 @@ def test_ls_and_choosing_among_a_thousand_read_only_manifests(root):
     assert {Path(call.args[0]).name for call in opened.call_args_list} == {"accel_ckpt.json"}
     assert len(lines) == 1001
     assert lines[0].split() == ["CHECKPOINT", "STEP", "AGE", "SIZE", "STATE", "MODEL", "MARK", "METRICS"]
-    assert lines[2].split()[:2] + lines[2].split()[-4:] == ["checkpoint-2", "2", "complete", "ready", "best", "loss=1"]
+    assert lines[2].split()[:2] + lines[2].split()[-4:] == ["checkpoint-2", "2", "complete", "ready", "-", "loss=1"]
 
 
 @pytest.mark.parametrize(

@@ -135,7 +135,8 @@ class CheckpointManager:
         self._core.warm()
         self._folders = Folders(self._core, root, self._project)
         if self._needs_a_run_at_once and (config.retention != Retention() or every_steps or every_minutes):
-            self._folders.require_run("The `keep_*` and `every_*` options")
+            given = vars(config.retention) | {"every_steps": every_steps, "every_minutes": every_minutes}
+            self._folders.require_run(", ".join(f"`{name}`" for name, value in given.items() if value))
 
     def __enter__(self) -> Self:
         if self._folders.run:
