@@ -1,20 +1,21 @@
 """The mean of several exports of one model, tensor by tensor, whatever formats they are read from."""
 
+import threading
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from accel_ckpt.checkpoint.finite import first_not_finite
-from accel_ckpt.dtypes import BY_NAME, Array, DType, bytes_of, cast_into, is_castable
-from accel_ckpt.errors import Kind, UnsupportedError, damaged, escape, first_few
+from accel_ckpt.dtypes import BY_NAME, Array, DType, cast_into, is_castable
+from accel_ckpt.errors import DamageError, Kind, UnsupportedError, damaged, escape, first_few
 from accel_ckpt.export.plan import OUTSIDE_ADAPTER, ExportPlan, ParameterIndex
-from accel_ckpt.view import LazyTensor, ModelView
+from accel_ckpt.view import LazyTensor, ModelView, cast
 
 _Key = tuple[str, str]
 """An output's sub-folder and name."""
 _SAMPLE = 32
+_buffers = threading.local()
 
 
 class Term(NamedTuple):
@@ -99,31 +100,54 @@ class Mean(LazyTensor):
         self._sum_dtype = BY_NAME["float64" if dtype.itemsize == 8 else "float32"]
 
     def fill(self, start: int, out: Array) -> None:
-        total, first = np.empty(out.size, self._sum_dtype), self._terms[0].read(start, start + out.size)
-        is_constant = True
-        cast_into(first, total)
+        total = out if out.dtype == self._sum_dtype else _scratch("total", out.size, self._sum_dtype)
+        first = total if self._terms[0].dtype == total.dtype else _scratch("block", out.size, self._terms[0].dtype)
+        self._terms[0].fill(start, first)
+        if first is not total:
+            cast_into(first, total)
+        sample, may_be_constant = total[:_SAMPLE].copy(), True
         with np.errstate(over="ignore", invalid="ignore"):
             for term in self._terms[1:]:
-                block = term.read(start, start + out.size)
-                is_constant = is_constant and _are_equal(first, block)
-                total += block.astype(self._sum_dtype, copy=False)
+                term.fill(start, block := _scratch("block", out.size, term.dtype))
+                if block.dtype != total.dtype:
+                    cast_into(block, wide := _scratch("cast", out.size, total.dtype))
+                    block = wide
+                may_be_constant = may_be_constant and bool((block[:_SAMPLE] == sample).all())
+                total += block
             total /= len(self._terms)
-        if first_not_finite(total) is not None:
-            total = self._with_care(start, out.size)
-        cast_into(first if is_constant else total, out)  # Rounding must not move a frozen weight.
+            # The sum of squares is the quickest test, and the careful one follows if it only overflowed.
+            is_finite = np.isfinite(total @ total)
+        if may_be_constant or not is_finite:
+            cast_into(self._with_care(start, total), out)
+        elif total is not out:
+            cast_into(total, out)
 
-    def _with_care(self, start: int, count: int) -> Array:
-        """A mask holds -Inf in the same places in each checkpoint, or a number so low that its sum overflows."""
-        total, masked = np.zeros(count), None
+    def _with_care(self, start: int, mean: Array) -> Array:
+        """Keeps what all have alike: a frozen weight, which rounding would move, and a mask's -Inf or lowest number."""
+        first = cast(self._terms[0], mean.dtype).read(start, start + mean.size)
+        is_alike, masked = np.ones(mean.size, bool), first == -np.inf
         for term, origin in zip(self._terms, self._origins, strict=True):
-            block = term.read(start, start + count).astype(np.float64)
-            masked = np.isneginf(block) if masked is None else masked
-            if not np.array_equal(np.isneginf(block), masked) or not (np.isfinite(block) | masked).all():
-                culprit = self._origins[0] if np.isfinite(block).all() else origin
-                advice = "The run had diverged when this was saved. Average checkpoints from before that."
-                raise damaged(culprit, f"holds NaN or Inf in {self._name}", advice, Kind.NOT_FINITE)
-            total += block / len(self._terms)
-        return total
+            block = cast(term, mean.dtype).read(start, start + mean.size)
+            is_alike &= (is_same := block == first)
+            if not (np.isfinite(block) | (masked & is_same)).all():
+                raise self._diverged(origin)
+        if (masked & ~is_alike).any():
+            raise self._diverged(self._origins[0])
+        if not (np.isfinite(mean) | is_alike).all():
+            raise UnsupportedError(f"The sum of {escape(self._name)} overflows. Convert one checkpoint alone.")
+        return np.where(is_alike, first, mean)
+
+    def _diverged(self, origin: object) -> DamageError:
+        advice = "The run had diverged when this was saved. Average checkpoints from before that."
+        return damaged(origin, f"holds NaN or Inf in {self._name}", advice, Kind.NOT_FINITE)
+
+
+def _scratch(purpose: str, count: int, dtype: DType) -> Array:
+    """This thread's own. Fresh memory for each block would cost more in page faults than the sums do."""
+    buffers: dict[str, Array] = vars(_buffers)
+    if purpose not in buffers or buffers[purpose].size < count * dtype.itemsize:
+        buffers[purpose] = np.empty(count * dtype.itemsize, np.uint8)
+    return buffers[purpose][: count * dtype.itemsize].view(dtype)
 
 
 class Unchanged(LazyTensor):
@@ -136,15 +160,8 @@ class Unchanged(LazyTensor):
     def fill(self, start: int, out: Array) -> None:
         self._terms[-1].fill(start, out)
         for term, origin in zip(self._terms[:-1], self._origins, strict=False):
-            if not _are_equal(term.read(start, start + out.size), out):
+            if term.read(start, start + out.size).tobytes() != out.tobytes():
                 raise UnsupportedError(
                     f"{escape(self._name)} is {self.dtype}, which cannot be averaged, and differs between "
                     f"{escape(origin)} and {escape(self._origins[-1])}. Convert one checkpoint alone."
                 )
-
-
-def _are_equal(first: Array, second: Array) -> bool:
-    if first.dtype != second.dtype:  # As a master weight and its rounded copy may be.
-        return bool(np.array_equal(first.astype(np.float64), second.astype(np.float64)))
-    ours, theirs = (np.frombuffer(bytes_of(array), np.uint8) for array in (first, second))
-    return bool(np.array_equal(ours[:_SAMPLE], theirs[:_SAMPLE]) and np.array_equal(ours, theirs))
