@@ -31,6 +31,8 @@ NEEDS_NEWER = [
     ("transformers", "5", r"test_fsdp.*(plain_trainer|beside_an_adapter)|under_trainer.*(ddp|fsdp)", NOT_ON_CPU),
     ("transformers", "5", r"trainer_examples.lora", "its schedule fails when DeepSpeed drops an empty group"),
     ("transformers", "5", r"transformers_loads.*autoep2-zero3", "its Mixtral has other weights than the sample's"),
+    ("transformers", "5", r"test_merge.*peft_merges\[(transposed-)?experts", "its experts are one module each"),
+    ("transformers", "5", r"test_merge.*embeddings\[fsdp", NOT_ON_CPU),
     ("transformers", "5", r"own_sigterm_save", "its Trainer has none"),
     ("transformers", "5", r"data_goes_on_by_samples", "its Trainer has no hook for the place in the data"),
 ]
@@ -55,6 +57,9 @@ WIDER = [
     r"test_doctor.*(in_a_bucket|faults_of_one_rank)",
     r"test_missing_packages.*transformers",
     r"test_faults.*(background|without_rename)",
+    r"test_merge.*(is_proved\[(ddp|fsdp)|resized_embeddings\[(fsdp|zero2-ours|zero3-ours)|as_a_mean\[skip)",
+    r"test_merge.*(peft_merges\[(convolutions\]|renamed|transposed|no-head)|needs_no_torch\[beside)",
+    r"test_average.*(their_line\[ddp|of_the_output\[tied)",
 ]
 
 

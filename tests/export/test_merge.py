@@ -17,6 +17,7 @@ from accel_ckpt import CheckpointCallback, CheckpointError, CheckpointManager, c
 from accel_ckpt.export.hf import save_rules
 from accel_ckpt.export.hf.decoders import DECODERS
 from accel_ckpt.export.lora import tensors
+from accel_ckpt.export.lora.architecture import SAVED_AS_TRAINED
 from tests.export.test_adapters import stock_checkpoint
 from tests.export.test_plan import view_of
 from tests.support import data, files, jobs
@@ -211,8 +212,17 @@ def test_each_listed_decoder_is_as_transformers_saves_it(kind):
     assert decoder.transposed(index.shapes) == {n for n, m in model.named_modules() if type(m).__name__ == "Conv1D"}
 
 
-def test_the_tokenizer_is_the_checkpoints_or_else_the_bases_and_a_decoder_needs_no_torch(tmp_path):
-    adapted(tmp_path, "dora")
+@pytest.mark.parametrize("name", SAVED_AS_TRAINED)
+def test_each_further_listed_model_keeps_the_meaning_of_its_names_when_saved(tmp_path, name):
+    (model := tiny(name)).save_pretrained(tmp_path)
+    live, saved = model.state_dict(), tensors_in(tmp_path)
+    assert (shared := live.keys() & saved.keys()) and all(torch.equal(live[key], saved[key]) for key in shared)
+    assert not any(type(module).__name__ == "Conv1D" for module in model.modules())
+
+
+@pytest.mark.parametrize("kind", ["dora", "beside-experts"])
+def test_the_tokenizer_is_the_checkpoints_or_else_the_bases_and_a_common_model_needs_no_torch(tmp_path, kind):
+    adapted(tmp_path, kind)
     transformers.ByT5Tokenizer(extra_ids=1).save_pretrained(tmp_path / "base")
     code = "import sys, accel_ckpt; sys.modules['torch'] = None; accel_ckpt.convert(*sys.argv[1:], merge_lora=True)"
     subprocess.run([sys.executable, "-c", code, tmp_path / "adapter", tmp_path / "first"], check=True, timeout=60)
@@ -411,7 +421,7 @@ def train_with_trainer(folder, backend, is_ours, resized):
 
 
 @pytest.mark.parametrize("is_ours", [False, True], ids=["stock", "ours"])
-@pytest.mark.parametrize("backend", ["single", "zero2", "zero3"])
+@pytest.mark.parametrize("backend", ["single", "zero2", "zero3", "fsdp"])
 def test_a_trainers_checkpoints_merge_with_their_resized_embeddings(tmp_path, backend, is_ours):
     save_base(tmp_path)
     resized = is_ours or backend != "zero3"  # There, stock saves frozen embeddings nowhere.

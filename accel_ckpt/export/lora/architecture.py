@@ -13,6 +13,10 @@ from accel_ckpt.view import ModelView
 HEAD_TASKS = {"SEQ_CLS": "SEQUENCE_CLASSIFICATION", "TOKEN_CLS": "TOKEN_CLASSIFICATION"}
 HEAD_TASKS |= {"QUESTION_ANS": "QUESTION_ANSWERING"}
 """PEFT's tasks that put a new head on the base, with transformers' names for them."""
+SAVED_AS_TRAINED = """BartForConditionalGeneration BloomForCausalLM DeepseekV3ForCausalLM FalconForCausalLM
+GPTNeoXForCausalLM MixtralForCausalLM OlmoeForCausalLM OPTForCausalLM Qwen2MoeForCausalLM Qwen3MoeForCausalLM
+T5ForConditionalGeneration WhisperForConditionalGeneration""".split()
+"""Further models in which a name means the same tensor in the files and in the live model, as a test shows."""
 
 
 class Misfit(UnsupportedError):
@@ -36,12 +40,13 @@ class Architecture:
     files: dict[str, bytes] = field(default_factory=dict)
     """For want of the base's own."""
     can_generate: bool = True
+    knows_ties: bool = True
     joined: Weights = field(default_factory=dict)
     """The tensors in the base's files that the live model joins or rearranges, by their names in those files."""
 
 
 def named_architecture(config: dict[str, Any] | None, base: Weights, adapter: Adapter) -> Architecture | None:
-    """The one that the config names, if it is a common decoder or has code of its own, which is never run."""
+    """The one that the config names, if it is a common one or has code of its own, which is never run."""
     settings, name = adapter.settings, ((config or {}).get("architectures") or ["model"])[0]
     base, own = without_stale_buffers(base), adapter.weights | adapter.copies
     weights = base or without_stale_buffers(adapter.weights)
@@ -54,8 +59,12 @@ def named_architecture(config: dict[str, Any] | None, base: Weights, adapter: Ad
             if tables or config.get("vocab_size") == rows:
                 resized = config | {"vocab_size": rows}
                 return Architecture(name, plan, resized, base, decoder.embedding, decoder.transposed(weights))
-    if config and "auto_map" not in config:
-        return None
     view = ModelView("", weights)
-    index = ParameterIndex({name: tensor.shape for name, tensor in view.weights.items()}, view.aliases())
-    return Architecture(name, ExportPlan.plain(index), config, base)
+    plan = ExportPlan.plain(ParameterIndex({n: tensor.shape for n, tensor in weights.items()}, view.aliases()))
+    if not config or "auto_map" in config:
+        return Architecture(name, plan, config, base, knows_ties=False)
+    # Experts are joined in the live model, so any name of theirs sends the merge to transformers.
+    has_its_names = base and {*own, *adapter.fingerprint} <= base.keys() and not settings.get("target_parameters")
+    if name in SAVED_AS_TRAINED and has_its_names and not plan.index.ties:
+        return Architecture(name, plan, config, base, transposed=(), knows_ties=False)
+    return None

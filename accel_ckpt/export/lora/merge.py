@@ -6,7 +6,7 @@ from typing import Any
 
 from accel_ckpt.checkpoint.configs import TOKENIZER_CONFIG, Configs
 from accel_ckpt.dtypes import is_castable
-from accel_ckpt.errors import CheckpointError, UnsupportedError, escape, needing_packages
+from accel_ckpt.errors import CheckpointError, UnsupportedError, escape, first_few, needing_packages
 from accel_ckpt.export.lora.adapter import Adapter, read_adapter
 from accel_ckpt.export.lora.architecture import Architecture, Misfit, named_architecture
 from accel_ckpt.export.lora.base import Base, open_base
@@ -44,6 +44,9 @@ class Merger:
         base = self._base_of(adapter, configs, notes)
         model = self._first_fit(adapter, base, config or base.config)
         notes.append(model.prove_base())
+        named = first_few((config or base.config or {}).get("architectures") or ())
+        if named and named != model.architecture.name:
+            notes.append(f"The adapter is for a {escape(model.architecture.name)}, so that is written, not a {named}.")
         return output_of(model, configs.files, self.dtype, notes)
 
     def _first_fit(self, adapter: Adapter, base: Base, config: dict[str, Any] | None) -> MergedModel:

@@ -78,7 +78,10 @@ class MergedModel:
             raise Misfit(first_few(f"{n} is {list(weights[n].shape)}, not {list(shapes[n])}" for n in other))
         if unsaved := [name for name in needed if settings.is_copied(name) and name not in self.changed]:
             raise Misfit(f"the adapter lacks {first_few(unsaved)}, which are among its modules_to_save")
-        if architecture.transposed is None and (architecture.config or {}).get("tie_word_embeddings", True):
+        config = architecture.config or {}
+        if not architecture.knows_ties and (
+            config.get("tie_word_embeddings", True) or config.get("is_encoder_decoder")
+        ):
             tables = [name for name in self.changed if weights[name].shape[:1] == (self.vocabulary,)]
             if tables or any(name in self.changed for family in self.families for name in family):
                 raise Misfit("the adapter changes embeddings that may be tied, which only the model's code can tell")
