@@ -424,10 +424,13 @@ def train_with_trainer(folder, backend, is_ours, resized):
 @pytest.mark.parametrize("backend", ["single", "zero2", "zero3", "fsdp"])
 def test_a_trainers_checkpoints_merge_with_their_resized_embeddings(tmp_path, backend, is_ours):
     save_base(tmp_path)
-    resized = is_ours or backend != "zero3"  # There, stock saves frozen embeddings nowhere.
+    resized = is_ours or backend in ("single", "zero2")  # Elsewhere, stock does not save frozen embeddings.
     weights = run_ranks(train_with_trainer, 1 + (backend != "single"), tmp_path, backend, is_ours, resized)[0]
     expected = merge_by_peft(tmp_path, weights, resized)
-    assert_merged(tmp_path, "run", expected)
+    if lacks_config := backend == "fsdp" and not is_ours:
+        assert "No adapter_config.json" in refusal(tmp_path, "run")
+        trainable(tmp_path).peft_config["default"].save_pretrained(tmp_path / "config")
+    assert_merged(tmp_path, "run", expected, config=tmp_path / "config" if lacks_config else None)
     assert json.loads((tmp_path / "ours/config.json").read_text())["vocab_size"] == len(expected["lm_head.weight"])
     if is_ours:
         assert "is not the base" in refusal(tmp_path, "run", base=save_other_base(tmp_path))
