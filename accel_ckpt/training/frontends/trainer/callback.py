@@ -40,6 +40,7 @@ from accel_ckpt.training.triggers import SAVE_FILE
 
 _NOT_FOR_THE_HUB = ["*.accel_ckpt*", f"{DAMAGED}/*", SAVE_FILE]
 _REPLACED = ("train", "_save_checkpoint", "save_model", "_load_best_model")
+_OF_SAVE_MODEL = ("output_dir", "_internal_call")
 _UPLOADING = ("_push_from_checkpoint", "push_to_hub")
 
 
@@ -133,7 +134,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         self._core, self._cluster = Checkpointer(self._frontend), self._frontend.cluster
         self._found = {name: vars(trainer).get(name) for name in (*_REPLACED, *_UPLOADING)}
         for name in _REPLACED:
-            hook = partial(getattr(self, f"_{name.lstrip('_')}"), internals.as_it_is(trainer, name))
+            hook = internals.standing_in(trainer, name, getattr(self, f"_{name.lstrip('_')}"))
             setattr(trainer, name, wraps(getattr(trainer, name))(hook))
         for name in _UPLOADING:
             setattr(trainer, name, internals.uploading_without(_NOT_FOR_THE_HUB)(getattr(trainer, name)))
@@ -237,7 +238,9 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             self._core.apply(plan := self._core.plan(checkpoint, {}), hyperparameters=self._hyperparameters)
         self._core.finish_resume(plan, saved_step(checkpoint), run, damaged)
 
-    def _save_checkpoint(self, stock: Callable[..., None], model: Any, trial: Any = None, **options: Any) -> None:
+    def _save_checkpoint(
+        self, stock: Callable[..., None], model: Any, trial: Any = None, *rest: Any, **named: Any
+    ) -> None:
         trainer, frontend, step = self._trainer, self._frontend, self._trainer.state.global_step
         cost = self._core.begin_save()
         run, models = self._run_in(trainer._get_output_dir(trial=trial)), frontend.models()
@@ -251,7 +254,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             metrics=self._evaluation[1] if self._evaluation[0] == step else {},
         )
         folder = run.folder / f"checkpoint-{step}"
-        write = partial(frontend.write, models, lambda: stock(model, trial, **options), extra)
+        write = partial(frontend.write, models, lambda: stock(model, trial, *rest, **named), extra)
         if trainer.state.best_global_step == step:  # Trainer looks for the folder, which has no name yet.
             trainer.state.best_model_checkpoint = os.path.join(trainer._get_output_dir(trial=trial), folder.name)
         may_hide = not internals.is_overridden(trainer, "_save_checkpoint")
@@ -265,17 +268,21 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             lambda: trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
         )
 
-    def _save_model(self, stock: Callable[..., None], output_dir: Any = None, _internal_call: bool = False) -> None:
+    def _save_model(self, stock: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
         self._core.saver.wait_for_writing()
+        call = dict(zip(_OF_SAVE_MODEL, given, strict=False)) | named
+        if len(given) > len(_OF_SAVE_MODEL) or call.keys() - _OF_SAVE_MODEL:  # Only the subclass knows what they mean.
+            return stock(*given, **named)
         trainer, weights = self._trainer, self._frontend.weights(self._frontend.models()[0])
-        folder = trainer.args.output_dir if output_dir is None else output_dir
+        folder = trainer.args.output_dir if call.get("output_dir") is None else call["output_dir"]
         if weights.is_left_to_trainer():
-            stock(output_dir, _internal_call=_internal_call)
+            result = stock(*given, **named)
             weights.add_what_trains_beside_adapter(Path(folder))
-            return
+            return result
         weights.export(local_path(folder))
-        if trainer.args.push_to_hub and not _internal_call:
+        if trainer.args.push_to_hub and not call.get("_internal_call"):
             trainer.push_to_hub(commit_message="Model save", revision=trainer.args.hub_revision)
+        return None
 
     def _load_best_model(self, stock: Callable[[], None]) -> None:
         self._core.saver.wait()

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import transformers
 from transformers import trainer as trainer_module
@@ -82,6 +81,16 @@ def patched(target: Any, **attributes: Any) -> Iterator[None]:
 
 
 @contextmanager
+def _set_on_class(kind: type, name: str, value: Any) -> Iterator[None]:
+    before = dict(vars(kind))
+    setattr(kind, name, value)
+    try:
+        yield
+    finally:
+        setattr(kind, name, before[name]) if name in before else delattr(kind, name)
+
+
+@contextmanager
 def beneath_overrides(trainer: Any, **hooks: Callable[..., Any]) -> Iterator[None]:
     """Stands in for Trainer's own methods, so that a subclass's still run. Each hook is given the one it replaces."""
 
@@ -92,9 +101,22 @@ def beneath_overrides(trainer: Any, **hooks: Callable[..., Any]) -> Iterator[Non
 
     with ExitStack() as stack:
         for name, hook in hooks.items():
-            stack.callback(setattr, transformers.Trainer, name, stock := getattr(transformers.Trainer, name))
-            setattr(transformers.Trainer, name, replacement(stock, hook))
+            stock = getattr(transformers.Trainer, name)
+            stack.enter_context(_set_on_class(transformers.Trainer, name, replacement(stock, hook)))
         yield
+
+
+def standing_in(trainer: Any, method: str, hook: Callable[..., Any]) -> Callable[..., Any]:
+    """What to set on the trainer. A subclass's `train` with other arguments comes to `hook` by `super().train`."""
+    found, first = as_it_is(trainer, method), list(inspect.signature(getattr(trainer, method)).parameters.values())[:1]
+    if method != "train" or any(p.name == "resume_from_checkpoint" or p.kind is p.VAR_POSITIONAL for p in first):
+        return partial(hook, found)
+
+    def beneath(*given: Any, **named: Any) -> Any:
+        with beneath_overrides(trainer, **{method: hook}):
+            return found(*given, **named)
+
+    return beneath
 
 
 def gathers_weights(trainer: Any) -> bool:
@@ -166,18 +188,16 @@ def deferring_sigterm_save(trainer: Any) -> Iterator[Callable[[], bool] | None]:
 @contextmanager
 def before_on_save_finds_the_folder(trainer: Any, wait: Callable[[], None]) -> Iterator[None]:
     """Calls `wait` when an `on_save` reads `args.output_dir`. Most callbacks never do, and so lose no time."""
-    stock = trainer.callback_handler.on_save
+    stock, thread = trainer.callback_handler.on_save, threading.current_thread()
+
+    def read(args: Any) -> Any:
+        if threading.current_thread() is thread:  # The save must not wait for itself.
+            wait()
+        return vars(args)["output_dir"]
 
     def on_save(*given: Any, **named: Any) -> Any:
-        thread = threading.current_thread()
-
-        def read(args: Any) -> Any:
-            if threading.current_thread() is thread:
-                wait()
-            return vars(args)["output_dir"]
-
-        field = property(read, lambda args, folder: vars(args).update(output_dir=folder))
-        with mock.patch.object(type(trainer.args), "output_dir", field, create=True):
+        watched = property(read, lambda args, folder: vars(args).update(output_dir=folder))
+        with _set_on_class(type(trainer.args), "output_dir", watched):
             return stock(*given, **named)
 
     with patched(trainer.callback_handler, on_save=on_save):
