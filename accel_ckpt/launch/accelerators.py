@@ -7,6 +7,7 @@ from typing import Any
 
 from accel_ckpt.errors import CheckpointError, DifferentFoldersError, first_few
 from accel_ckpt.launch.adoption import RETENTION, Options, announce, only, warn, warn_of_stock
+from accel_ckpt.launch.housekeeping import wait_before_housekeeping
 from accel_ckpt.store.remote.addresses import is_url, local_path
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
 from accel_ckpt.training.frontends.accelerate.manager import CheckpointManager
@@ -29,6 +30,13 @@ def save_state(
 ) -> Any:
     if (manager := _manager(options, accelerator, output_dir)) is None:
         return stock(accelerator, output_dir, *rest, **named)
+    folder = _save(manager, accelerator, output_dir, *rest, **named)
+    if options.get("background"):
+        wait_before_housekeeping(folder, manager._core.saver.wait_for_writing)
+    return folder
+
+
+def _save(manager: CheckpointManager, accelerator: Any, output_dir: Any, /, *rest: Any, **named: Any) -> Path:
     try:
         return manager.save_state(output_dir, *rest, **named)
     except DifferentFoldersError as error:

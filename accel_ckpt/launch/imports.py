@@ -32,7 +32,8 @@ class _Finder:
 
             def run_and_tell(module: ModuleType) -> None:
                 run(module)
-                self._then(module)
+                if module.__name__ == name:  # A zip file's loader serves all its modules.
+                    self._then(module)
 
             spec.loader.exec_module = run_and_tell
         return spec  # type: ignore[no-any-return]

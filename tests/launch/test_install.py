@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 from unittest import mock
 
@@ -164,6 +165,54 @@ def test_a_subclass_finds_the_runs_files_above_the_folder_that_it_saves_to(tmp_p
     assert (tmp_path / "checkpoint-4/args.json").read_text() == "the run's"
     assert sorted(os.listdir(tmp_path)) == ["args.json", "checkpoint-4"]
     assert accel_ckpt.verify(tmp_path).ok
+
+
+def with_other_arguments(root, steps):
+    class Subclass(RecordingTrainer):
+        def train(self, *, stage):
+            return stage, super().train(resume_from_checkpoint=get_last_checkpoint(root)).global_step
+
+        def save_model(self, output_dir=None, _internal_call=False, note=None):
+            super().save_model(output_dir, _internal_call)
+            return note
+
+    with mock.patch("tests.support.trainers.RecordingTrainer", Subclass):
+        trainer = new_trainer("ddp", root, callback=None, max_steps=steps)
+    results = trainer.train(stage="first"), trainer.save_model(root / "noted", note="mine"), len(trainer.losses)
+    if trainer.is_world_process_zero():
+        trainer.save_model(root / "alone")
+    return results
+
+
+def test_a_subclass_keeps_its_own_arguments_and_results(tmp_path):
+    run_ranks(installed, 2, with_other_arguments, tmp_path, 4)
+    results, log = run_ranks(installed, 2, with_other_arguments, tmp_path, 6, background=True)[0]
+    assert results == (("first", 6), "mine", 2)
+    assert "Resumed at step 4" in "".join(log)
+    assert_same_tensors(*(load_file(tmp_path / name / "model.safetensors") for name in ("alone", "checkpoint-6")))
+
+
+def with_housekeeping(root, act):
+    """The save is slow, and the script takes it for written."""
+    job, fsync = Job("ddp"), os.fsync
+    job.train(1)
+    job.accelerator.save_state(root / "checkpoint-1")
+    with mock.patch("os.fsync", lambda descriptor: time.sleep(0.02) or fsync(descriptor)):
+        job.accelerator.save_state(root / "checkpoint-2")
+        if job.rank == 0:
+            getattr(shutil, act[0])(*(root / name for name in act[1:]))
+            names = names_in(root)
+        job.accelerator.end_training()
+    return job.rank == 0 and names
+
+
+@pytest.mark.parametrize(
+    ("act", "left"),
+    [(("rmtree", "checkpoint-1"), set()), (("copytree", "checkpoint-2", "best"), {"checkpoint-1", "best"})],
+)
+def test_a_script_deletes_and_copies_only_once_the_background_save_is_whole(tmp_path, act, left):
+    names, _ = run_ranks(installed, 2, with_housekeeping, tmp_path, act, background=True)[0]
+    assert set(names) == {"checkpoint-2", *left}
 
 
 def with_its_own_callback(root, is_added_later):
