@@ -45,11 +45,12 @@ def doctor(
 
 class RunCommand(TyperCommand):
     def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
-        """Lets `--background` stand without a value."""
-        for at, argument in enumerate(arguments[: arguments.index("--") if "--" in arguments else None]):
-            if argument == "--background" and arguments[at + 1 : at + 2] not in (["overlap"], ["true"], ["false"]):
+        """Lets `--background` stand without a value. The command's own arguments stay as they are."""
+        at = 0
+        while at < len(arguments) and arguments[at].startswith("--") and arguments[at] != "--":
+            if arguments[at] == "--background" and arguments[at + 1 : at + 2] not in (["overlap"], ["true"], ["false"]):
                 arguments[at] = "--background=true"
-                break
+            at += 1 if "=" in arguments[at] or arguments[at] == "--resume" else 2
         return super().parse_args(context, arguments)
 
 
