@@ -1,5 +1,6 @@
 """`accel-ckpt run`: becomes the command, so that its signals and its exit status are the command's own."""
 
+import errno
 import os
 import shutil
 import signal
@@ -23,4 +24,10 @@ def run(command: Sequence[str], flags: Mapping[str, str], environment: Mapping[s
     variables["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([_STARTUP, *others]))
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that.
         signal.signal(number, signal.SIG_DFL)
-    os.execve(program, list(command), variables | watch_for_use())
+    variables |= watch_for_use()
+    try:
+        os.execve(program, list(command), variables)
+    except OSError as error:
+        if error.errno != errno.ENOEXEC:
+            raise UsageError(f"'{escape(command[0])}' could not be started: {error.strerror}.") from error
+    os.execve("/bin/sh", ["sh", program, *command[1:]], variables)  # As a shell runs a script without a `#!` line.

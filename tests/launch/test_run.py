@@ -42,6 +42,13 @@ def test_the_command_gets_the_options_and_nothing_else():
     assert not Path(new["ACCEL_CKPT_UNUSED"]).exists()
 
 
+def test_a_script_without_a_first_line_runs_and_keeps_flags_that_look_like_ours(tmp_path):
+    (job := tmp_path / "job.sh").write_text('echo "$@" $ACCEL_CKPT_BACKGROUND')
+    job.chmod(0o755)
+    assert run("--keep-last", 2, job, "--background").stdout == "--background\n"
+    assert run("--resume", "--background", job, "--background").stdout == "--background true\n"
+
+
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL])
 def test_signals_reach_the_command(number):
     line = [*RUN, "--", "sh", "-c", "trap 'exit 5' USR1; echo up; while :; do sleep 0.05; done"]
