@@ -166,7 +166,10 @@ def may_be_a_checkpoint(run: Location, name: str) -> bool:
         return False
     if NAMED_AUTOMATICALLY.fullmatch(name) or not isinstance(run, LocalPath):
         return True
-    return os.access(os.path.join(run.path, name, ""), os.R_OK | os.X_OK)
+    path = os.path.join(run.path, name)
+    if os.path.islink(path) and os.path.dirname(os.path.realpath(path)) == os.path.realpath(run.path):
+        return False  # A second name, such as `last-checkpoint`, which its owner moves from save to save.
+    return os.access(os.path.join(path, ""), os.R_OK | os.X_OK)
 
 
 def list_run(run: Location) -> list[RunEntry]:

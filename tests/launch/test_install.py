@@ -127,6 +127,14 @@ def test_a_trainer_that_is_killed_in_mid_save_goes_on(tmp_path, backend, resumes
     assert "Training waits" not in "".join(log)
 
 
+def test_a_link_to_the_last_checkpoint_is_no_second_one(tmp_path):
+    run_ranks(installed, 2, framework, "ddp", tmp_path, False)
+    (tmp_path / "last-checkpoint").symlink_to("checkpoint-10")
+    _, log = run_ranks(installed, 2, framework, "ddp", tmp_path, False, resume=True)[0]
+    assert f"INFO: Resumed at step 10 from {tmp_path}/checkpoint-10" in log
+    assert names_in(tmp_path) == ["checkpoint-4", "checkpoint-8", "checkpoint-10"]
+
+
 def with_a_callback_that_copies_the_weights(root):
     """Frameworks read them there, to split off a value head for one."""
 
