@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 from accelerate.utils import ProjectConfiguration
 from safetensors.torch import load_file, save_file
+from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -40,6 +41,25 @@ def test_a_script_that_is_killed_in_mid_save_goes_on_at_its_next_start(tmp_path)
     assert result == (2, 2, weights) == (world, 2, weights)
     assert names_in(tmp_path / "run") == ["checkpoint-2", "checkpoint-4", "checkpoint-6"]
     assert sum("Active: " in line for line in log) == sum("`every_minutes` had no effect" in line for line in log) == 1
+
+
+def epochs_of_a_shuffled_loader(root, first):
+    job, orders = Job("ddp"), []
+    loader = job.accelerator.prepare(DataLoader(range(16), batch_size=2, shuffle=True))
+    if first:
+        job.accelerator.load_state(root / f"epoch_{first - 1}")
+    for epoch in range(first, 3):
+        orders.append([batch.tolist() for batch in loader])
+        job.accelerator.save_state(root / f"epoch_{epoch}")
+    return orders
+
+
+def test_a_save_between_epochs_keeps_the_order_of_the_next(tmp_path):
+    unbroken = run_ranks(epochs_of_a_shuffled_loader, 2, tmp_path / "stock", 0)
+    run_ranks(installed, 2, epochs_of_a_shuffled_loader, tmp_path / "run", 0)
+    resumed = run_ranks(installed, 2, epochs_of_a_shuffled_loader, tmp_path / "run", 1)
+    assert [orders for orders, _ in resumed] == [orders[1:] for orders in unbroken]
+    assert unbroken[0][0] != unbroken[0][1]
 
 
 def save_or_load(backend, root, seed):

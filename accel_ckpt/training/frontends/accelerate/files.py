@@ -154,9 +154,20 @@ class AccelerateFrontend(Frontend):
         if self.accelerator.scaler is not None:
             writer.save_once("scaler.pt", self.accelerator.scaler)
         states = {"step": self.accelerator.step, **rng.capture(self.accelerator.device)}
+        if self.data.snapshot() is None and (shufflers := self._shufflers_between_epochs()):
+            states["shufflers"] = {index: generator.get_state() for index, generator in shufflers.items()}
         writer.save(f"random_states_{writer.rank}.pkl", states)
         for name, state in self.data.files().items():
             writer.save(name, state)
+
+    def _shufflers_between_epochs(self) -> dict[int, torch.Generator]:
+        """On several ranks `prepare` gives a sampler a generator of its own, which stock starts again at a resume."""
+        running = self.accelerator.gradient_state.dataloader_references
+        return {
+            index: generator
+            for index, loader in enumerate(self.prepared.loaders)
+            if loader not in running and (generator := getattr(loader, "synchronized_generator", None)) is not None
+        }
 
     def _sampler_files(self) -> dict[str, Any]:
         loaders = enumerate(self.prepared.loaders)
@@ -321,6 +332,9 @@ class AccelerateFrontend(Frontend):
             rng.restore(states, accelerator.device)
         else:
             rng.branch_off(states, topology.data_rank)
+        for index, generator in self._shufflers_between_epochs().items():
+            if (state := states.get("shufflers", {}).get(index)) is not None:
+                generator.set_state(state)
         saved = checkpoint.manifest.accumulation if checkpoint.manifest else None
         is_alike = saved == accelerator.gradient_accumulation_steps if saved else checkpoint.world == self.cluster.world
         # The count of batches must not put the next boundary in the wrong place.
