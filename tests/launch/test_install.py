@@ -2,12 +2,14 @@
 
 import os
 import shutil
+import time
 from pathlib import Path
 from unittest import mock
 
 import pytest
 from accelerate.utils import ProjectConfiguration
 from safetensors.torch import load_file, save_file
+from torch.utils.data import DataLoader
 from transformers import Trainer, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -39,6 +41,25 @@ def test_a_script_that_is_killed_in_mid_save_goes_on_at_its_next_start(tmp_path)
     assert result == (2, 2, weights) == (world, 2, weights)
     assert names_in(tmp_path / "run") == ["checkpoint-2", "checkpoint-4", "checkpoint-6"]
     assert sum("Active: " in line for line in log) == sum("`every_minutes` had no effect" in line for line in log) == 1
+
+
+def epochs_of_a_shuffled_loader(root, first):
+    job, orders = Job("ddp"), []
+    loader = job.accelerator.prepare(DataLoader(range(16), batch_size=2, shuffle=True))
+    if first:
+        job.accelerator.load_state(root / f"epoch_{first - 1}")
+    for epoch in range(first, 3):
+        orders.append([batch.tolist() for batch in loader])
+        job.accelerator.save_state(root / f"epoch_{epoch}")
+    return orders
+
+
+def test_a_save_between_epochs_keeps_the_order_of_the_next(tmp_path):
+    unbroken = run_ranks(epochs_of_a_shuffled_loader, 2, tmp_path / "stock", 0)
+    run_ranks(installed, 2, epochs_of_a_shuffled_loader, tmp_path / "run", 0)
+    resumed = run_ranks(installed, 2, epochs_of_a_shuffled_loader, tmp_path / "run", 1)
+    assert [orders for orders, _ in resumed] == [orders[1:] for orders in unbroken]
+    assert unbroken[0][0] != unbroken[0][1]
 
 
 def save_or_load(backend, root, seed):
@@ -126,6 +147,14 @@ def test_a_trainer_that_is_killed_in_mid_save_goes_on(tmp_path, backend, resumes
     assert "Training waits" not in "".join(log)
 
 
+def test_a_link_to_the_last_checkpoint_is_no_second_one(tmp_path):
+    run_ranks(installed, 2, framework, "ddp", tmp_path, False)
+    (tmp_path / "last-checkpoint").symlink_to("checkpoint-10")
+    _, log = run_ranks(installed, 2, framework, "ddp", tmp_path, False, resume=True)[0]
+    assert f"INFO: Resumed at step 10 from {tmp_path}/checkpoint-10" in log
+    assert names_in(tmp_path) == ["checkpoint-4", "checkpoint-8", "checkpoint-10"]
+
+
 def with_a_callback_that_copies_the_weights(root):
     """Frameworks read them there, to split off a value head for one."""
 
@@ -164,6 +193,54 @@ def test_a_subclass_finds_the_runs_files_above_the_folder_that_it_saves_to(tmp_p
     assert (tmp_path / "checkpoint-4/args.json").read_text() == "the run's"
     assert sorted(os.listdir(tmp_path)) == ["args.json", "checkpoint-4"]
     assert accel_ckpt.verify(tmp_path).ok
+
+
+def with_other_arguments(root, steps):
+    class Subclass(RecordingTrainer):
+        def train(self, *, stage):
+            return stage, super().train(resume_from_checkpoint=get_last_checkpoint(root)).global_step
+
+        def save_model(self, output_dir=None, _internal_call=False, note=None):
+            super().save_model(output_dir, _internal_call)
+            return note
+
+    with mock.patch("tests.support.trainers.RecordingTrainer", Subclass):
+        trainer = new_trainer("ddp", root, callback=None, max_steps=steps)
+    results = trainer.train(stage="first"), trainer.save_model(root / "noted", note="mine"), len(trainer.losses)
+    if trainer.is_world_process_zero():
+        trainer.save_model(root / "alone")
+    return results
+
+
+def test_a_subclass_keeps_its_own_arguments_and_results(tmp_path):
+    run_ranks(installed, 2, with_other_arguments, tmp_path, 4)
+    results, log = run_ranks(installed, 2, with_other_arguments, tmp_path, 6, background=True)[0]
+    assert results == (("first", 6), "mine", 2)
+    assert "Resumed at step 4" in "".join(log)
+    assert_same_tensors(*(load_file(tmp_path / name / "model.safetensors") for name in ("alone", "checkpoint-6")))
+
+
+def with_housekeeping(root, act):
+    """The save is slow, and the script takes it for written."""
+    job, fsync = Job("ddp"), os.fsync
+    job.train(1)
+    job.accelerator.save_state(root / "checkpoint-1")
+    with mock.patch("os.fsync", lambda descriptor: time.sleep(0.02) or fsync(descriptor)):
+        job.accelerator.save_state(root / "checkpoint-2")
+        if job.rank == 0:
+            getattr(shutil, act[0])(*(root / name for name in act[1:]))
+            names = names_in(root)
+        job.accelerator.end_training()
+    return job.rank == 0 and names
+
+
+@pytest.mark.parametrize(
+    ("act", "left"),
+    [(("rmtree", "checkpoint-1"), set()), (("copytree", "checkpoint-2", "best"), {"checkpoint-1", "best"})],
+)
+def test_a_script_deletes_and_copies_only_once_the_background_save_is_whole(tmp_path, act, left):
+    names, _ = run_ranks(installed, 2, with_housekeeping, tmp_path, act, background=True)[0]
+    assert set(names) == {"checkpoint-2", *left}
 
 
 def with_its_own_callback(root, is_added_later):
