@@ -6,13 +6,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
+from itertools import chain
 
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.contents import open_exactly, weights_file_in
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.checkpoint.trainer_state import TrainerState, read_trainer_state
 from accel_ckpt.errors import DamageError, Problem, UnsupportedError, UsageError, unless_damaged
-from accel_ckpt.formats.names import STOCK_FOLDER, TRAINER_STATE
+from accel_ckpt.formats.names import STOCK_FILE, STOCK_FOLDER, TORCH_SUFFIXES, TRAINER_STATE
 from accel_ckpt.formats.registry import is_part
 from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.location import LocalPath, Location
@@ -23,7 +24,7 @@ from accel_ckpt.view import LazyTensor
 CLOSING_FILES = frozenset({TRAINER_STATE, "random_states_0.pkl"})
 """What Trainer and Accelerate write last."""
 _NAMED_BY_STEP = re.compile(r"checkpoint-\d+|.*steps?[-_=]?\d+")
-_OPTIMIZER = re.compile(r"optim.*|global_step\d+|pytorch_model(_\d+)?|model_and_optim")
+_OPTIMIZER = re.compile(r"optim(izer)?(_\d+)?(\.\w+)?|model_and_optim")
 _OPTIMIZER_FILE = re.compile(r"optimizer(_\d+)?\.(pt|bin)")
 _HEADER_BYTES = 1 << 20
 """A weights file that is larger holds values."""
@@ -35,6 +36,8 @@ class Member:
     is_abandoned: bool = False
     lacks_closing_file: bool = False
     """Of a stock checkpoint: its save has not ended, or never did."""
+    ends_in_its_count: bool = True
+    """False if the last number in its name is, say, a loss or a day of the month."""
 
     @property
     def folder(self) -> Location:
@@ -76,7 +79,7 @@ class Member:
             return None
         if self.trainer_state:
             return self.trainer_state.step
-        if _NAMED_BY_STEP.fullmatch(self.name):
+        if self.ends_in_its_count and _NAMED_BY_STEP.fullmatch(self.name):
             return self.entry.number
         try:
             return self._step_in_files()
@@ -108,12 +111,27 @@ class Member:
             return saved.created
         if not (self.is_plain_stock and isinstance(self.folder, LocalPath)):
             return None
-        own = (name for name in self.names if STOCK_FOLDER.fullmatch(name) or is_part(name) or "optim" in name)
-        file = min(CLOSING_FILES.intersection(self.names), default=None) or next(own, "")
+        # Not a folder's time, which a score or a note changes.
+        file = min(CLOSING_FILES.intersection(self.names), default=None) or self._first_saved_file or ""
         try:
             return datetime.fromtimestamp(os.stat(os.path.join(self.folder.path, file)).st_mtime).astimezone()
         except FileNotFoundError:  # The job has just removed it.
             return None
+
+    @cached_property
+    def _first_saved_file(self) -> str | None:
+        at_top = (name for name in self.names if is_part(name) or STOCK_FILE.fullmatch(name))
+        folders = (name for name in self.names if not name.startswith("."))
+        below = (f"{name}/{inner}" for name in folders for inner in (self.folder / name).names() if is_part(inner))
+        return next(chain(at_top, below), None)
+
+    @property
+    def is_remnant(self) -> bool:
+        """A removal has left nothing but the user's files, in a folder that is named as one of shards is."""
+        if not self.is_plain_stock or self._first_saved_file or weights_file_in(self.folder):
+            return False
+        inner = [name for top in filter(STOCK_FOLDER.fullmatch, self.names) for name in (self.folder / top).names()]
+        return bool(inner) and not any(name.endswith((*TORCH_SUFFIXES, ".safetensors")) for name in inner)
 
     @cached_property
     def size(self) -> int | None:
@@ -123,13 +141,26 @@ class Member:
             return _size_below(str(self.folder.path))
         return sum((self.folder / name).size() for name in self.folder.files() if name != SCORES) or None
 
-    @property
+    @cached_property
     def has_optimizer(self) -> bool:
-        """False once it is cut down, and for one that `save_only_model` wrote."""
+        """False once it is cut down, if it was saved without one, and if that has been deleted or is yet to come."""
         if self.entry.is_weights_only:
             return False
-        is_trainers = TRAINER_STATE in self.names
-        return not is_trainers or any(map(_OPTIMIZER.fullmatch, self.names))
+        if any(map(_OPTIMIZER.fullmatch, self.names)) or (self.entry.manifest and TRAINER_STATE not in self.names):
+            return True
+        if TRAINER_STATE in self.names and not any(map(STOCK_FOLDER.fullmatch, self.names)):
+            return False
+        try:
+            found = open_exactly(self.folder, whole_only=False)
+            models = found.models.values() if found else ()
+            return any((view := m.view()).trained or view.optimizer or m.reader.optimizer() for m in models)
+        except (DamageError, UnsupportedError, UsageError):  # Reading it names the cause.
+            return True
+
+    @property
+    def has_lost_optimizer(self) -> bool:
+        """Trainer writes random states only with an optimizer. People delete that to free space."""
+        return self.is_plain_stock and any(n.startswith("rng_state") for n in self.names) and not self.has_optimizer
 
     @cached_property
     def model(self) -> Location | None:
@@ -169,9 +200,7 @@ class Member:
             return []
 
     def _read_optimizers_headers(self) -> None:
-        """Trainer writes random states only with an optimizer, so these show that one is missing."""
-        is_lost = not self.has_optimizer and any(name.startswith("rng_state") for name in self.names)
-        for name in [*filter(_OPTIMIZER_FILE.fullmatch, self.names), *["optimizer.pt"] * is_lost]:
+        for name in filter(_OPTIMIZER_FILE.fullmatch, self.names):
             with suppress(UnsupportedError):
                 read_torch_file(self.folder / name)
 

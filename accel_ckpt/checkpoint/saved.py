@@ -15,7 +15,15 @@ from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.formats.zero.files import ZeroFiles
 from accel_ckpt.formats.zero.shards import ZeroReader
 from accel_ckpt.location import Location
-from accel_ckpt.store.folder import MODEL_INFO, RECOVERY_REPORT, State, committed_files, read_manifest, state_of
+from accel_ckpt.store.folder import (
+    MODEL_INFO,
+    RECOVERY_REPORT,
+    State,
+    committed_files,
+    is_saved_over,
+    read_manifest,
+    state_of,
+)
 from accel_ckpt.store.locks import ReadLease
 from accel_ckpt.store.pinned import pinned
 from accel_ckpt.view import Groups, ModelView, OptimizerView
@@ -159,9 +167,8 @@ def open_folder(folder: Location) -> SavedCheckpoint:
             f"{escape(folder)} is incomplete: a save or a deletion is under way there, or was interrupted. "
             "Use the checkpoint before it."
         )
-    if state is not State.COMPLETE:
+    if state is not State.COMPLETE or is_saved_over(folder, manifest := read_manifest(folder)):
         return SavedCheckpoint(folder, positioned_models(folder))
-    manifest = read_manifest(folder)
     files = committed_files(folder, manifest)
     optimizers = {part.model: files / part.path for part in reversed(manifest.optimizers)}
     places = {model.name: files / model.path for model in manifest.models if model.path}

@@ -1,9 +1,10 @@
 """A run at rest: its checkpoints, the best of them, and the one that a resume would take."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise
 
 from accel_ckpt.checkpoint.member import CLOSING_FILES, Member
 from accel_ckpt.errors import UsageError, escape, first_few
@@ -22,7 +23,7 @@ class Survey:
     def __init__(self, folder: Location) -> None:
         """`folder` is a run's, or a lone checkpoint's."""
         self.folder, entries = folder, _entries_in(folder)
-        self.members = [Member(entry) for entry in entries]
+        self.members = _by_all_numbers([member for member in map(Member, entries) if not member.is_remnant])
         """Oldest first."""
         if holds_a_lineage(folder, entries):
             from accel_ckpt.store.lineage import line_in  # A stock run need not pay for pydantic's import.
@@ -52,7 +53,7 @@ class Survey:
         """What a resume would take, and those before it that a quick look finds damaged."""
         damaged: list[Member] = []
         for member in islice(self.in_order_of_resume(), _CHECKED):
-            if not (isinstance(self.folder, LocalPath) and member.problems):
+            if not (isinstance(self.folder, LocalPath) and (member.problems or member.has_lost_optimizer)):
                 return member, damaged
             damaged.append(member)
         return None, damaged
@@ -107,6 +108,31 @@ def survey_of(folder: Location) -> Survey:
     if not survey.members and not folder.is_dir():
         raise UsageError(f"{escape(folder)} is no folder. Give the folder that holds a run's checkpoints.")
     return survey
+
+
+def _by_all_numbers(members: list[Member]) -> list[Member]:
+    """Stock checkpoints come ordered by their last number, which is wrong for `step100-loss2.91` or for a date.
+
+    Where all the numbers of their names give another order, the times of their saves choose between the two.
+    """
+
+    def numbers(member: Member) -> list[int]:
+        return [int(number) for number in re.findall(r"\d{1,18}", member.name)]
+
+    def out_of_time(order: list[Member]) -> int:
+        return sum(bool(a.created and b.created and a.created > b.created) for a, b in pairwise(order))
+
+    places = defaultdict[str, list[int]](list)
+    for place, member in enumerate(members):
+        if not member.entry.is_named_automatically:
+            places[member.entry.series].append(place)
+    for own in places.values():
+        series = [members[place] for place in own]
+        other = sorted(series, key=numbers)
+        if other != series and not any(m.entry.manifest for m in series) and out_of_time(other) <= out_of_time(series):
+            for place, member in zip(own, other, strict=True):
+                members[place], member.ends_in_its_count = member, False
+    return members
 
 
 def _entries_in(folder: Location) -> list[RunEntry]:

@@ -53,6 +53,8 @@ def score(source: Address, scores: Mapping[str, float] | None = None, /, **named
     Example:
         >>> accel_ckpt.score("run@400", {"accuracy": 0.71})
     """
+    if not isinstance(scores, Mapping | None):
+        raise UsageError(f"A score needs a name, as in score(source, accuracy={scores!r}).")
     if not (numbers := as_numbers({**(scores or {}), **named})) or not all(numbers):
         raise UsageError("Give at least one score, and each a name, as in accuracy=0.71.")
     with reporting_os_errors("write", source):

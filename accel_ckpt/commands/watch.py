@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,13 +81,14 @@ def watch(
     Example:
         >>> accel_ckpt.watch("run", ["python", "evaluate.py", "{model}"], once=True)
     """
-    if isinstance(command, str) or not any(_PLACEHOLDER.search(os.fspath(word)) for word in command):
+    words = list(map(str, command)) if isinstance(command, Iterable) and not isinstance(command, str) else []
+    if not any(map(_PLACEHOLDER.search, words)):
         raise UsageError("Give the command as a list of words, with {model}, {checkpoint} or {step} among them.")
     top, results = local_path(run).absolute(), []
     if once or not top.parent.is_dir():  # Else the job may have yet to make the folder.
         survey_of(LocalPath(top))
     with reporting_os_errors("watch", top), ExitStack() as stack:
-        watcher = _Watcher(top, [os.fspath(word) for word in command], stdout, stack)
+        watcher = _Watcher(top, words, stdout, stack)
         while (waiting := watcher.look()) or not once:
             if waiting and watcher.is_ready(waiting[0]):
                 results.append(watcher.take_turn(waiting[0]))

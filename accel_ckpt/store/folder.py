@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from accel_ckpt.errors import DamageError, Kind, StrEnum, damaged, unless_damaged
-from accel_ckpt.formats.names import LATEST, STOCK_FILE, STOCK_FOLDER
+from accel_ckpt.formats.names import LATEST, RANK_RANDOM_STATE, STOCK_FILE, STOCK_FOLDER
 from accel_ckpt.formats.rank_files.reader import roles_in
 from accel_ckpt.formats.registry import is_part
 from accel_ckpt.formats.text import read_json
@@ -80,6 +80,13 @@ def read_manifest(folder: Location) -> "Manifest":
     from accel_ckpt.store.manifest import Manifest  # A stock checkpoint need not pay pydantic's 0.1 s of import.
 
     return Manifest.read(manifest_in(folder))
+
+
+def is_saved_over(folder: Location, manifest: "Manifest") -> bool:
+    """Whether a stock job has saved into a checkpoint that was cut down, whose manifest then tells of an older one."""
+    if not manifest.weights_only or is_moving(folder):
+        return False
+    return any(RANK_RANDOM_STATE.fullmatch(n) or n == "rng_state.pth" or is_part(n) for n in folder.names())
 
 
 def manifest_in(folder: Location) -> Location:

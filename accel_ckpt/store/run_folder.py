@@ -17,7 +17,7 @@ import xxhash
 from accel_ckpt.errors import DamageError, UnsupportedError
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store import disk
-from accel_ckpt.store.folder import MANIFEST, SCORES, STAGING, State, manifest_in, state_by_names
+from accel_ckpt.store.folder import MANIFEST, SCORES, STAGING, State, is_saved_over, manifest_in, state_by_names
 from accel_ckpt.store.scores import read_scores
 
 if TYPE_CHECKING:
@@ -128,7 +128,9 @@ def entry_of(folder: Location, earlier: RunEntry | None = None, may_skim: bool =
         entry = RunEntry(folder, state)
     else:
         return None
-    if entry.manifest and entry.manifest.was_stock:
+    if entry.manifest and is_saved_over(folder, entry.manifest):
+        entry = RunEntry(folder, State.STOCK)
+    elif entry.manifest and entry.manifest.was_stock:
         entry = RunEntry(folder, State.STOCK, size=entry.size, cut_from_stock=entry.manifest)
     return (
         replace(entry, scores=read_scores(folder, entry.manifest.id if entry.manifest else None))

@@ -1,7 +1,11 @@
 """What becomes of each checkpoint of a run, and why."""
 
+import os
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
 from typing import NamedTuple
 
 from accel_ckpt.checkpoint.member import Member
@@ -10,7 +14,9 @@ from accel_ckpt.commands.verify import verify
 from accel_ckpt.errors import Kind, StrEnum, UnsupportedError
 from accel_ckpt.formats.names import LATEST, STOCK_FOLDER
 from accel_ckpt.formats.text import read_text
+from accel_ckpt.formats.zero.files import is_tag_folder
 from accel_ckpt.store.retention import Retention, best_of
+from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
 
 
 class Action(StrEnum):
@@ -25,6 +31,7 @@ class Verdict(NamedTuple):
 
 
 RESUMED = Verdict(Action.KEEP, "a resume would take it")
+_CLEARLY_LATER = timedelta(minutes=1)
 
 
 @dataclass(frozen=True)
@@ -64,6 +71,8 @@ def _choose(survey: Survey, wishes: Wishes, damaged: set[Member], anchor: Member
     counted = _main_series([member for member in survey.line if member not in damaged])
     verdicts = dict.fromkeys(survey.line, Verdict(Action.KEEP, "not named as the others are"))
     verdicts |= _by_the_rules(survey, counted, anchor, wishes.retention)
+    if later := _saved_after(anchor, counted):
+        verdicts[later] = Verdict(Action.KEEP, "saved last, though its number is lower")
     for member in survey.members:
         if isinstance(member.entry.error, UnsupportedError):
             verdicts[member] = Verdict(Action.KEEP, "newer format")
@@ -73,11 +82,41 @@ def _choose(survey: Survey, wishes: Wishes, damaged: set[Member], anchor: Member
             verdicts[member] = on_request("damaged", wishes.damaged)
         elif member.is_abandoned:
             verdicts[member] = on_request("abandoned", wishes.abandoned)
-    latest = read_text(survey.folder / LATEST).strip() if (survey.folder / LATEST).is_file() else None
-    for member in (member for member in survey.members if member.name == latest):
-        verdicts[member] = Verdict(Action.KEEP, "the file `latest` names it")
+    for member, reason in _untouchable(survey):
+        verdicts[member] = Verdict(Action.KEEP, reason)
     verdicts[anchor] = RESUMED
     return {member: verdicts[member] for member in survey.members}
+
+
+def _saved_after(anchor: Member, counted: list[Member]) -> Member | None:
+    """The newest save of a stock job that has gone back, or has started again, in the same folder."""
+    times = {m: m.created for m in counted if m.is_plain_stock and m.created and m.step < anchor.step}
+    last = max(times, key=times.__getitem__, default=None)
+    return last if last and anchor.created and times[last] - anchor.created > _CLEARLY_LATER else None
+
+
+def _untouchable(survey: Survey) -> Iterator[tuple[Member, str]]:
+    latest = read_text(survey.folder / LATEST).strip() if (survey.folder / LATEST).is_file() else None
+    homes = {Path(str(survey.folder)), *(Path(str(member.folder)).parent for member in survey.members)}
+    links = [path for home in homes if home.is_dir() for path in home.iterdir() if path.is_symlink()]
+    targets = {link: Path(os.path.realpath(link)) for link in links}
+    linked = {folder: link.name for link, target in targets.items() for folder in (target, *target.parents)}
+    for member in survey.members:
+        path = Path(str(member.folder))
+        if member.name == latest:
+            yield member, "the file `latest` names it"
+        elif linked and not path.is_symlink() and (link := linked.get(Path(os.path.realpath(path)))):
+            yield member, f"the link `{link}` points to it"
+        elif member.is_plain_stock and _is_a_run(member):
+            yield member, "a run with checkpoints of its own"
+
+
+def _is_a_run(member: Member) -> bool:
+    """A run's folder often holds the final model and state, as a checkpoint's does."""
+    if any(NAMED_AUTOMATICALLY.fullmatch(name) or name == "checkpoints" for name in member.names):
+        return True
+    others = (name for name in member.names if not name.startswith((".", "pytorch_model")))
+    return LATEST in member.names and sum(is_tag_folder(member.folder / name) for name in others) > 1
 
 
 def on_request(state: str, is_requested: bool) -> Verdict:
@@ -99,6 +138,9 @@ def _by_the_rules(survey: Survey, counted: list[Member], anchor: Member, rules: 
     if (trainers := survey.trainers_best) in counted and trainers:
         reasons[trainers] = reasons.get(trainers) or "Trainer's best"
     verdicts = dict.fromkeys(counted, Verdict(Action.REMOVE, "no rule keeps it"))
+    if rule := rules.keep_best:
+        unjudged = (member for member in counted if rule.metric not in member.metrics)
+        verdicts |= dict.fromkeys(unjudged, Verdict(Action.REMOVE, f"has no {rule.metric}, and no rule keeps it"))
     verdicts |= {member: Verdict(Action.KEEP, reason) for member, reason in reasons.items()}
     resumable = [member for member in counted if (member in reasons or member is anchor) and member.has_optimizer]
     for member in (resumable[index] for index in rules.cut(resumable)):

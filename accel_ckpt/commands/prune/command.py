@@ -118,6 +118,8 @@ def prune(
             "Say what to keep or remove: --keep-last, --keep-every, --keep-best, --keep-resumable, --abandoned, "
             "--damaged or --incomplete."
         )
+    if not isinstance(yes, bool):  # "no" would count as true.
+        raise UsageError(f"`yes` is True or False, not {yes!r}.")
     top = LocalPath(local_path(run))
     with reporting_os_errors("prune", top):
         survey = survey_of(top)

@@ -1,6 +1,7 @@
 """Cutting a checkpoint down to its weights. That is a save over its folder, so it is whole or absent as any save is."""
 
 import uuid
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from accel_ckpt.checkpoint.member import Member
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.commands.diff import difference
 from accel_ckpt.commands.prune import files
+from accel_ckpt.dtypes import DType, is_castable
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, escape, first_few, unless_damaged
 from accel_ckpt.export.hf.choose import choose_plan
 from accel_ckpt.export.origin import Origin
@@ -31,6 +33,8 @@ from accel_ckpt.store.folder import MANIFEST, SCORES, UNSHARDED
 from accel_ckpt.store.manifest import FileRecord, Manifest, ModelRecord, now
 from accel_ckpt.store.sidecar import UNSHARDED_COPY
 from accel_ckpt.view import LazyTensor, ModelView
+
+_ENGINES_TENSORS = ("module", "optimizer", "frozen_param_fragments", "universal_checkpoint_info")
 
 
 @dataclass
@@ -109,12 +113,16 @@ class Cut:
                 return bool(self._copy_of(model)) and not (self._here / CONFIG).is_file()
             return bool(self._copy_of(model) or (top and "" in self._places(model)))
 
-        return [model for model in self._trained if not model.location.is_file() or gives_way(model)]
+        replaced = [model for model in self._trained if not model.location.is_file() or gives_way(model)]
+        for model in replaced:
+            _require_no_client_weights(model)
+        return replaced
 
     @cached_property
     def _doomed(self) -> set[str]:
         of_models = (files.of_model(self._path(model), self._files) for model in self._replaced)
-        return files.for_resuming(self._checkpoint, self._files).union(*of_models)
+        rounded = (self._files_of_rounded_copy(model) for model in self._replaced)
+        return files.for_resuming(self._checkpoint, self._files).union(*of_models, *rounded)
 
     def _places(self, model: SavedModel) -> list[str]:
         """Where its copy belongs, best first. Trainer's lies at the top."""
@@ -122,15 +130,29 @@ class Cut:
         return [""] * is_trainers + [f"{UNSHARDED}/{model.name}/"]
 
     def _copy_of(self, model: SavedModel) -> str | None:
-        """The weights file of the copy that its save made."""
+        """The weights file of the copy that its save made, unless `unsharded=` asked for a type that rounds them."""
+        name = self._any_copy_of(model)
+        return name if name and not _is_rounded(SavedModel("model", self._here / name), model) else None
+
+    def _any_copy_of(self, model: SavedModel) -> str | None:
         found = (place + _weights_in(self._here / place) for place in self._places(model))
         return next((name for name in found if name in self._copy), None)
+
+    def _files_of_rounded_copy(self, model: SavedModel) -> set[str]:
+        """A new conversion takes their place."""
+        if not (file := self._any_copy_of(model)) or self._copy_of(model):
+            return set()
+        beside = (name for name in self._copy if Path(name).parent == Path(file).parent)
+        return {name for name in beside if ".safetensors" in name or Path(name).name == CONFIG}
+
+    def _stays(self, name: str) -> bool:
+        return (self.folder / name).is_file() and name not in self._doomed
 
     def _equal_file_of(self, model: SavedModel) -> str | None:
         """A weights file that the library saved beside the shards, if it has their values."""
         for place in self._places(model):
             name = place + _weights_in(self._here / place)
-            if name in self._files and _holds(self._here / place, *self._export_of(model)):
+            if name in self._files - self._doomed and _holds(self._here / place, *self._export_of(model)):
                 return name
         return None
 
@@ -142,12 +164,12 @@ class Cut:
     def _convert(self, model: SavedModel, staging: Path, advance: ProgressCallback) -> str:
         """Returns the new weights file."""
         (plan, view), places = self._export_of(model), self._places(model)
-        if (place := next((place for place in places if not _weights_in(self._here / place)), None)) is None:
+        if (place := next((p for p in places if not self._stays(p + _weights_in(self._here / p))), None)) is None:
             raise CheckpointError(
                 f"{escape(self.folder / places[-1])} holds other weights than the shards. Move it away."
             )
         abilities_of(staging)
-        lacking = {name: content for name, content in plan.files.items() if not (self.folder / place / name).exists()}
+        lacking = {name: content for name, content in plan.files.items() if not self._stays(place + name)}
         replace(plan, files=lacking).write(view, staging / place, advance, model.location)
         if not _holds(written := LocalPath(staging / place), plan, view):
             raise UnsupportedError(f"'{escape(model.name)}' does not convert to one model that reads back equal.")
@@ -203,6 +225,32 @@ def plan_of(checkpoint: SavedCheckpoint, saved: SavedModel) -> tuple[ExportPlan,
 
 def _weights_in(folder: Location) -> str:
     return weights_file_in(folder) or next((name for name in LORA_NAMES if (folder / name).is_file()), "")
+
+
+def _require_no_client_weights(model: SavedModel) -> None:
+    """DeepSpeed puts a script's `client_state` into the shards, and some scripts keep an EMA there."""
+
+    def has_matrix(value: object) -> bool:
+        if isinstance(value, LazyTensor):
+            return len(value.shape) > 1 and is_castable(value.dtype)
+        inner = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+        return any(map(has_matrix, inner))
+
+    state = model.zero_shards.model_state if model.zero_shards and model.zero_shards.has_model_file else {}
+    if keys := [str(key) for key, value in state.items() if key not in _ENGINES_TENSORS and has_matrix(value)]:
+        raise UnsupportedError(f"{escape(model.location)} has further weights in its client state ({first_few(keys)}).")
+
+
+def _is_rounded(copy: SavedModel, model: SavedModel) -> bool:
+    held, trained = _main_type(copy.view()), _main_type(model.view())
+    return held is not None and trained is not None and held != trained and held.itemsize <= trained.itemsize
+
+
+def _main_type(view: ModelView) -> DType | None:
+    counts = Counter[DType]()
+    for name in view.weights.keys() - view.frozen:
+        counts[view.as_trained(name).dtype] += view.weights[name].numel
+    return max(filter(is_castable, counts), key=counts.__getitem__, default=None)
 
 
 def _holds(folder: Location, plan: ExportPlan, view: ModelView) -> bool:

@@ -1,0 +1,188 @@
+"""The everyday commands on runs that people have named, linked, stripped and saved over in their own ways."""
+
+import os
+import shutil
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+import accel_ckpt
+from accel_ckpt import CheckpointError
+from tests.daily.test_prune import actions, make_old, states
+from tests.support import files, runs
+from tests.support.jobs import Job, assert_same_tensors
+from tests.support.ranks import run_ranks
+
+ZERO = files.DATA / "ds0.16.4-zero3-w8/checkpoint"
+
+
+def by_accelerate(root, seed=0, hook=False):
+    job, weights = Job("single", seed, "llama"), {}
+    if hook:
+        job.accelerator.register_save_state_pre_hook(lambda models, _, out: models[0].save_pretrained(f"{out}/ema"))
+    for step in (1, 2, 3):
+        job.train(1)
+        job.accelerator.save_state(f"{root}/step_{step}")
+        weights[step] = job.weights()
+    return weights
+
+
+@pytest.fixture(scope="module")
+def accelerates(tmp_path_factory):
+    top = tmp_path_factory.mktemp("accelerate") / "run"
+    weights = run_ranks(by_accelerate, 1, top, hook=True)[0]
+    return runs.SampleRun(top, {step: f"step_{step}" for step in weights}, weights)
+
+
+@pytest.fixture
+def stock(accelerates, tmp_path):
+    return accelerates.copied_to(tmp_path / "run")
+
+
+@pytest.mark.parametrize(("backend", "world"), [("single", 1), ("fsdp", 2)])
+def test_a_rounded_copy_does_not_stand_in_for_the_weights(tmp_path, backend, world):
+    root = tmp_path / "run"
+    weights = run_ranks(runs.by_manager, world, root, backend, "llama", 2, unsharded="float16", keep_resumable=1)[0]
+    assert states(root)[1] == "weights only" and accel_ckpt.verify(root, all=True).ok
+    accel_ckpt.convert(f"{root}@1", tmp_path / "model")
+    assert_same_tensors(load_file(tmp_path / "model/model.safetensors"), weights[1])
+
+
+@pytest.mark.parametrize(
+    ("sample", "below"),
+    [
+        ("ds0.16.4-zero3-w8/checkpoint", ""),
+        ("parallel/ds0.20.3-offload-nvme-zero3-w2/checkpoint", ""),
+        ("parallel/ds0.20.3-pipe2-zero1-w4/checkpoint", ""),
+        ("dcp-olmo-core-w3/step2", ""),
+        ("tpplan2-w2/checkpoint", ""),
+        ("verl-fsdp2-w3/checkpoint", "actor"),
+    ],
+)
+def test_all_of_a_save_goes_and_the_users_files_stay_in_every_folder(tmp_path, sample, below):
+    for step in (1, 2, 3):
+        shutil.copytree(files.DATA / sample, tmp_path / f"step{step}" / below)
+    mine = [folder / "notes.txt" for folder in tmp_path.rglob("*") if folder.is_dir()]
+    for file in mine:
+        file.write_text("mine")
+    assert actions(accel_ckpt.prune(tmp_path, keep_last=2, keep_resumable=1, yes=True)) == [
+        "remove",
+        "cut down",
+        "keep",
+    ]
+    assert all(file.exists() for file in mine)
+    assert {os.path.basename(name) for name in files.tree(tmp_path / "step1")} == {"notes.txt"}
+    assert not [name for name in files.tree(tmp_path / "step2") if name.endswith((".pt", ".distcp", ".swp"))]
+    assert accel_ckpt.diff(tmp_path / "step2", tmp_path / "step3").equal
+    assert list(states(tmp_path).values()) == ["weights only", "stock"] and accel_ckpt.verify(tmp_path, all=True).ok
+
+
+def test_a_score_does_not_make_a_checkpoint_new_to_watch(tmp_path):
+    shutil.copytree(files.DATA / "verl-fsdp2-w3/checkpoint", tmp_path / "global_step_1/actor")
+    make_old(tmp_path)
+    assert len(accel_ckpt.watch(tmp_path, ["true", "{step}"], once=True)) == 1
+    accel_ckpt.score(f"{tmp_path}@1", accuracy=1)
+    assert accel_ckpt.watch(tmp_path, ["true", "{step}"], once=True) == []
+
+
+def test_a_model_that_the_user_put_into_a_checkpoint_is_not_taken_for_a_hooks(stock):
+    make_old(stock.top)
+    for step in (1, 2):
+        (stock.at(step) / "merged").mkdir()
+        save_file({"weight": torch.ones(1)}, stock.at(step) / "merged/model.safetensors")
+    accel_ckpt.prune(stock.top, keep_last=2, keep_resumable=1, yes=True)
+    accel_ckpt.prune(stock.top, keep_last=1, yes=True)
+    assert list(files.tree(stock.at(1))) == list(files.tree(stock.at(2))) == ["merged/model.safetensors"]
+
+
+def test_one_without_its_optimizer_is_not_the_last_resumable_one(stock):
+    (stock.at(3) / "optimizer.bin").unlink()
+    assert actions(accel_ckpt.prune(stock.top, keep_resumable=1, yes=True)) == ["cut down", "keep", "keep"]
+
+
+def test_nor_is_one_whose_optimizer_verl_has_yet_to_write(tmp_path):
+    for step in (1, 2):
+        shutil.copytree(files.DATA / "verl-fsdp2-w3/checkpoint", tmp_path / f"global_step_{step}/actor")
+    for file in tmp_path.glob("global_step_2/actor/optim*"):
+        file.unlink()
+    assert actions(accel_ckpt.prune(tmp_path, keep_last=1, keep_resumable=1)) == ["keep"] * 2
+
+
+def test_weights_whose_optimizer_the_user_has_deleted_are_not_damaged(plain):
+    (plain.at(2) / "optimizer.pt").unlink()
+    make_old(plain.top)
+    assert set(actions(accel_ckpt.prune(plain.top, damaged=True, yes=True))) == {"keep"}
+    assert [turn.status for turn in accel_ckpt.watch(plain.top, ["test", "-d", "{model}"], once=True)] == [0] * 4
+
+
+def test_what_a_link_in_the_run_points_to_stays(run):
+    (link := run.at(1).with_name("chosen")).symlink_to(run.at(1).name)
+    whole = files.tree(run.at(1))
+    accel_ckpt.prune(run.top, keep_last=1, yes=True)
+    assert files.tree(link) == whole and not run.at(3).exists()
+
+
+def test_a_folder_of_runs_is_not_taken_for_a_run(plain, tmp_path):
+    for name in ("trainer_state.json", "model.safetensors"):  # As `save_state` and `save_model` leave them.
+        shutil.copy(plain.at(4) / name, plain.top)
+    for seed in (1, 2):
+        shutil.copytree(plain.top, tmp_path / f"runs/seed{seed}")
+        shutil.copytree(ZERO, tmp_path / f"engines/seed{seed}")
+        shutil.copytree(ZERO / "global_step3", tmp_path / f"engines/seed{seed}/global_step4")
+    for name in ("runs", "engines"):
+        assert actions(accel_ckpt.prune(tmp_path / name, keep_last=1, yes=True)) == ["keep"] * 2
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("step100-loss2.91", "step200-loss2.45", "step300-loss1.07"),
+        ("epoch0_step500", "epoch0_step900", "epoch1_step100"),
+        ("2025-01-30", "2025-01-31", "2025-02-01"),
+    ],
+)
+def test_the_last_number_in_a_name_need_not_give_the_order(stock, names):
+    for step, name in enumerate(names, 1):
+        stock.at(step).rename(stock.top / name)
+    assert tuple(entry.name for entry in accel_ckpt.ls(stock.top)) == names
+    accel_ckpt.prune(stock.top, keep_last=1, keep_resumable=1, yes=True)
+    assert [(entry.name, entry.state) for entry in accel_ckpt.ls(stock.top)] == [(names[-1], "stock")]
+
+
+def test_the_newest_save_of_a_plain_trainer_that_started_again_stays(plain):
+    make_old(plain.top)
+    os.utime(plain.at(1) / "trainer_state.json", (time.time(),) * 2)
+    assert actions(accel_ckpt.prune(plain.top, keep_last=1, keep_resumable=1))[::3] == ["keep"] * 2
+
+
+def test_a_stock_save_over_one_that_was_cut_down_counts(samples, tmp_path):
+    run = samples("stock ZeRO-3").copied_to(tmp_path / "run")
+    accel_ckpt.prune(run.top, keep_resumable=1, yes=True)
+    shutil.copytree(run.at(4), run.at(1), dirs_exist_ok=True)
+    assert accel_ckpt.ls(run.top)[0].state == "stock" and accel_ckpt.verify(run.at(1)).ok
+    accel_ckpt.copy(run.at(1), tmp_path / "copy")
+    accel_ckpt.convert(tmp_path / "copy", tmp_path / "model")
+    assert_same_tensors(load_file(tmp_path / "model/model.safetensors"), run.weights[4])
+    accel_ckpt.prune(run.top, keep_last=1, yes=True)
+    assert not run.at(1).exists()
+
+
+def test_an_ema_in_deepspeeds_client_state_is_not_dropped(tmp_path):
+    for step in (1, 2):
+        shutil.copytree(files.DATA / "ds0.20.3-zero2-w3-frozen/checkpoint", tmp_path / f"step{step}")
+    file = next(tmp_path.glob("step1/*/mp_rank_00_model_states.pt"))
+    torch.save(torch.load(file, weights_only=False) | {"ema": {"weight": torch.ones(2, 2)}}, file)
+    done = accel_ckpt.prune(tmp_path, keep_resumable=1, yes=True)
+    assert "client state (ema)" in done.failures[0] and file.exists()
+
+
+def test_wrong_arguments_delete_nothing(plain):
+    with pytest.raises(CheckpointError, match="True or False"):
+        accel_ckpt.prune(plain.top, keep_last=1, yes="no")
+    with pytest.raises(CheckpointError, match="list of words"):
+        accel_ckpt.watch(plain.top, print, once=True)
+    with pytest.raises(CheckpointError, match="needs a name"):
+        accel_ckpt.score(plain.at(1), 0.5)
+    assert len(states(plain.top)) == 4
