@@ -9,6 +9,7 @@ from itertools import islice, pairwise
 from accel_ckpt.checkpoint.member import CLOSING_FILES, Member
 from accel_ckpt.errors import UsageError, escape, first_few
 from accel_ckpt.formats.names import STOCK_FOLDER, TRAINER_STATE, TRAINING_ARGUMENTS
+from accel_ckpt.formats.rank_files.reader import roles_in
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.folder import MANIFEST
 from accel_ckpt.store.retention import Best, best_of, parse_best
@@ -139,7 +140,8 @@ def _entries_in(folder: Location) -> list[RunEntry]:
     def is_part(name: str) -> bool:
         """DeepSpeed's own tags are checkpoints of a run; Accelerate's, and Trainer's one, are parts of a checkpoint."""
         is_own_tag = name.startswith("global_step") and not {MANIFEST, TRAINER_STATE} & set(folder.names())
-        return bool(STOCK_FOLDER.fullmatch(name)) and not is_own_tag
+        is_shards = STOCK_FOLDER.fullmatch(name) or name in ("optim", "optimizer", *roles_in(folder, [name]))
+        return bool(is_shards) and not is_own_tag
 
     itself = list(filter(None, [entry_of(folder)]))
     return [entry for entry in find_run(folder) if not (itself and is_part(entry.name))] or itself

@@ -98,7 +98,7 @@ def verify(source: Address | Location, *, tag: str | None = None, all: bool = Fa
 
         problems += [problem for sidecar in SIDECARS for problem in sidecar.problems(checkpoint.folder)]
     else:
-        notes.append(_without_manifest(sorted(unproved)))
+        notes.append(_without_manifest(sorted(name.removeprefix(f"{checkpoint.folder}/") for name in unproved)))
     problems = checks.first_for_each_file(problems)
     problems = _with_mending(checkpoint, problems) if checkpoint.manifest else problems
     for model in models:

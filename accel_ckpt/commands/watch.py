@@ -32,6 +32,7 @@ _COPY_SECONDS = 10.0
 _EXIT_SECONDS = 10.0
 _HELD = 200
 """How many waiting checkpoints are kept from pruning. Each takes an open file."""
+_REMOVED = "It was removed before its turn. Raise save_total_limit, or start the job with `accel-ckpt run`."
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,8 @@ class _Watcher:
                 if any("{model}" in word for word in self._command):
                     values["model"] = stack.enter_context(_model_of(member, self._home / "model"))
             except CheckpointError as error:
-                result = Watched(str(member.folder), member.step, None, str(error))
+                reason = str(error) if member.folder.is_dir() else _REMOVED
+                result = Watched(str(member.folder), member.step, None, reason)
             else:
                 words = [_PLACEHOLDER.sub(lambda match: values[match[1]], word) for word in self._command]
                 result = Watched(str(member.folder), member.step, self._run(words))

@@ -157,8 +157,9 @@ def test_the_newest_save_of_a_plain_trainer_that_started_again_stays(plain):
     assert actions(accel_ckpt.prune(plain.top, keep_last=1, keep_resumable=1))[::3] == ["keep"] * 2
 
 
-def test_a_stock_save_over_one_that_was_cut_down_counts(samples, tmp_path):
-    run = samples("stock ZeRO-3").copied_to(tmp_path / "run")
+@pytest.mark.parametrize("kind", ["plain Trainer", "stock ZeRO-3"])
+def test_a_stock_save_over_one_that_was_cut_down_counts(samples, tmp_path, kind):
+    run = samples(kind).copied_to(tmp_path / "run")
     accel_ckpt.prune(run.top, keep_resumable=1, yes=True)
     shutil.copytree(run.at(4), run.at(1), dirs_exist_ok=True)
     assert accel_ckpt.ls(run.top)[0].state == "stock" and accel_ckpt.verify(run.at(1)).ok

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -219,6 +220,10 @@ class _Pruner:
         return result
 
     def _failed(self, result: Pruned, error: CheckpointError) -> Pruned:
+        with suppress(OSError):
+            disk.remove_if_empty(Path(result.path))
+        if not os.path.lexists(result.path):
+            return replace(result, action=Action.KEEP.value, reason="the job has removed it", bytes=0)
         verb = "removed" if result.action == Action.REMOVE else "cut down"
         self.failures.append(f"{escape(result.path)} was not {verb}. {error}")
         return replace(result, action=Action.KEEP.value, reason=f"could not be {verb}", bytes=0)

@@ -19,8 +19,8 @@ from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import commit, disk
 from accel_ckpt.store.abilities import abilities_of, known_abilities
 from accel_ckpt.store.checksums import Digest, check_file, is_needed
-from accel_ckpt.store.folder import MANIFEST, MARK, State, committed_files, read_manifest, state_of
-from accel_ckpt.store.manifest import FileRecord
+from accel_ckpt.store.folder import MANIFEST, MARK, State, committed_files, is_saved_over, read_manifest, state_of
+from accel_ckpt.store.manifest import FileRecord, Manifest
 from accel_ckpt.store.remote.addresses import Address, is_url, local_path
 from accel_ckpt.store.remote.tasks import side_by_side
 from accel_ckpt.store.resaved import WEIGHTS_FILES
@@ -43,11 +43,15 @@ def plain_files(folder: Location) -> list[str]:
     return [name for name in folder.files() if name not in manifests and "/.accel_ckpt" not in f"/{name}"]
 
 
+def _manifest_of(folder: Location) -> Manifest | None:
+    manifest = read_manifest(folder) if state_of(folder) is State.COMPLETE else None
+    return None if manifest and is_saved_over(folder, manifest) else manifest
+
+
 def files_of(folder: Location, with_sidecars: bool = True) -> dict[str, FileRecord | None]:
     """A checkpoint's own files, less its manifest; of any other folder, all."""
-    if state_of(folder) is not State.COMPLETE:
+    if not (manifest := _manifest_of(folder)):
         return dict.fromkeys(plain_files(folder))
-    manifest = read_manifest(folder)
     held = committed_files(folder, manifest)
     files: dict[str, FileRecord | None] = {
         name: record for name, record in manifest.files.items() if is_needed(name) or (held / name).is_file()
@@ -63,7 +67,7 @@ def files_of(folder: Location, with_sidecars: bool = True) -> dict[str, FileReco
 
 def download(source: Location, files: Files, target: Path, advance: ProgressCallback) -> None:
     """Goes on where an interrupted call stopped. The folder counts as incomplete until the end."""
-    manifest = read_manifest(source) if state_of(source) is State.COMPLETE else None
+    manifest = _manifest_of(source)
     source = committed_files(source, manifest) if manifest else source
     staging = target / DOWNLOADS
     arrived = sum(path.stat().st_size for path in staging.rglob("*") if path.is_file())
