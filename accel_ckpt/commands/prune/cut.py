@@ -1,7 +1,6 @@
 """Cutting a checkpoint down to its weights. That is a save over its folder, so it is whole or absent as any save is."""
 
 import uuid
-from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -54,6 +53,7 @@ class Cut:
         present = set(files.saved_files(self.folder)) - {MANIFEST, SCORES, UNSHARDED_COPY.manifest}
         self._world_size = found.manifest.world_size if found.manifest else checks.stock_world_size(found)
         self._exports: dict[str, tuple[ExportPlan, ModelView]] = {}
+        self._is_exact: dict[str, bool] = {}
         self._files = present | set(filter(is_needed, self._known))
 
     @cached_property
@@ -131,8 +131,9 @@ class Cut:
 
     def _copy_of(self, model: SavedModel) -> str | None:
         """The weights file of the copy that its save made, unless `unsharded=` asked for a type that rounds them."""
-        name = self._any_copy_of(model)
-        return name if name and not _is_rounded(SavedModel("model", self._here / name), model) else None
+        if (name := self._any_copy_of(model)) and name not in self._is_exact:
+            self._is_exact[name] = not _is_rounded(SavedModel("model", self._here / name), model)
+        return name if name and self._is_exact[name] else None
 
     def _any_copy_of(self, model: SavedModel) -> str | None:
         found = (place + _weights_in(self._here / place) for place in self._places(model))
@@ -242,15 +243,15 @@ def _require_no_client_weights(model: SavedModel) -> None:
 
 
 def _is_rounded(copy: SavedModel, model: SavedModel) -> bool:
-    held, trained = _main_type(copy.view()), _main_type(model.view())
-    return held is not None and trained is not None and held != trained and held.itemsize <= trained.itemsize
+    """Also true of a narrow adapter on a wider base, which then costs a needless conversion."""
+    held = _types_in(copy)
+    return any(all(other.itemsize <= dtype.itemsize for other in held) for dtype in _types_in(model) - held)
 
 
-def _main_type(view: ModelView) -> DType | None:
-    counts = Counter[DType]()
-    for name in view.weights.keys() - view.frozen:
-        counts[view.as_trained(name).dtype] += view.weights[name].numel
-    return max(filter(is_castable, counts), key=counts.__getitem__, default=None)
+def _types_in(model: SavedModel) -> set[DType]:
+    """By rank 0's files alone: the others may be on other nodes."""
+    tensors = (model.zero_shards.model_state["module"] or {}) if model.zero_shards else model.view().weights
+    return {each.dtype for each in tensors.values() if isinstance(each, LazyTensor) and is_castable(each.dtype)}
 
 
 def _holds(folder: Location, plan: ExportPlan, view: ModelView) -> bool:
