@@ -4,7 +4,7 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,6 +32,7 @@ _COPY_SECONDS = 10.0
 _EXIT_SECONDS = 10.0
 _HELD = 200
 """How many waiting checkpoints are kept from pruning. Each takes an open file."""
+_REMOVED = "It was removed before its turn. Raise save_total_limit, or start the job with `accel-ckpt run`."
 
 
 @dataclass(frozen=True)
@@ -81,13 +82,14 @@ def watch(
     Example:
         >>> accel_ckpt.watch("run", ["python", "evaluate.py", "{model}"], once=True)
     """
-    if isinstance(command, str) or not any(_PLACEHOLDER.search(os.fspath(word)) for word in command):
+    words = list(map(str, command)) if isinstance(command, Iterable) and not isinstance(command, str) else []
+    if not any(map(_PLACEHOLDER.search, words)):
         raise UsageError("Give the command as a list of words, with {model}, {checkpoint} or {step} among them.")
     top, results = local_path(run).absolute(), []
     if once or not top.parent.is_dir():  # Else the job may have yet to make the folder.
         survey_of(LocalPath(top))
     with reporting_os_errors("watch", top), ExitStack() as stack:
-        watcher = _Watcher(top, [os.fspath(word) for word in command], stdout, stack)
+        watcher = _Watcher(top, words, stdout, stack)
         while (waiting := watcher.look()) or not once:
             if waiting and watcher.is_ready(waiting[0]):
                 results.append(watcher.take_turn(waiting[0]))
@@ -152,7 +154,8 @@ class _Watcher:
                 if any("{model}" in word for word in self._command):
                     values["model"] = stack.enter_context(_model_of(member, self._home / "model"))
             except CheckpointError as error:
-                result = Watched(str(member.folder), member.step, None, str(error))
+                reason = str(error) if member.folder.is_dir() else _REMOVED
+                result = Watched(str(member.folder), member.step, None, reason)
             else:
                 words = [_PLACEHOLDER.sub(lambda match: values[match[1]], word) for word in self._command]
                 result = Watched(str(member.folder), member.step, self._run(words))

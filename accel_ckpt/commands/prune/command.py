@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -118,6 +119,8 @@ def prune(
             "Say what to keep or remove: --keep-last, --keep-every, --keep-best, --keep-resumable, --abandoned, "
             "--damaged or --incomplete."
         )
+    if not isinstance(yes, bool):  # "no" would count as true.
+        raise UsageError(f"`yes` is True or False, not {yes!r}.")
     top = LocalPath(local_path(run))
     with reporting_os_errors("prune", top):
         survey = survey_of(top)
@@ -217,6 +220,10 @@ class _Pruner:
         return result
 
     def _failed(self, result: Pruned, error: CheckpointError) -> Pruned:
+        with suppress(OSError):
+            disk.remove_if_empty(Path(result.path))
+        if not os.path.lexists(result.path):
+            return replace(result, action=Action.KEEP.value, reason="the job has removed it", bytes=0)
         verb = "removed" if result.action == Action.REMOVE else "cut down"
         self.failures.append(f"{escape(result.path)} was not {verb}. {error}")
         return replace(result, action=Action.KEEP.value, reason=f"could not be {verb}", bytes=0)
