@@ -13,6 +13,7 @@ from accel_ckpt.checkpoint.contents import (
 )
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, open_folder, positioned_models
 from accel_ckpt.checkpoint.selector import selected
+from accel_ckpt.checkpoint.survey import entries_in_order
 from accel_ckpt.errors import CheckpointError, DamageError, UsageError, escape, first_few
 from accel_ckpt.formats.names import LATEST, TRAINER_STATE
 from accel_ckpt.formats.registry import READERS, is_part
@@ -21,7 +22,7 @@ from accel_ckpt.location import Location
 from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST, State, state_of
 from accel_ckpt.store.remote.addresses import Address, locate
 from accel_ckpt.store.retention import last_healthy
-from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY, RunEntry, find_run, holds_a_lineage
+from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY, RunEntry, holds_a_lineage
 
 _STANDS_FOR_ITS_FOLDER = re.compile(
     rf"(layer|expp_rank)_\d+.*\.pt|(adapter_)?config\.json|{LATEST}|{re.escape(TRAINER_STATE)}"
@@ -75,7 +76,7 @@ def _is_run(folder: Location) -> bool:
 
 
 def _newest(run: Location, whole_only: bool) -> SavedCheckpoint | None:
-    entries = find_run(run)
+    entries = entries_in_order(run)
     if not (usable := [entry for entry in entries if entry.state is not State.INCOMPLETE]):
         return None
     usable, notes = _on_the_line(run, usable, takes_diverged=not whole_only)

@@ -111,6 +111,11 @@ def survey_of(folder: Location) -> Survey:
     return survey
 
 
+def entries_in_order(run: Location) -> list[RunEntry]:
+    """As a survey orders them, without its further reads."""
+    return [member.entry for member in _by_all_numbers(list(map(Member, find_run(run))))]
+
+
 def _by_all_numbers(members: list[Member]) -> list[Member]:
     """Stock checkpoints come ordered by their last number, which is wrong for `step100-loss2.91` or for a date.
 

@@ -2,25 +2,22 @@
 
 import re
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from accel_ckpt.checkpoint import checks, finite
-from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG, CONFIG, Configs, find_configs
+from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG
 from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.checkpoint.predecessors import last_checkpoints
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.dtypes import parse_dtype
-from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few, require_positive
-from accel_ckpt.export.average import Term, mean_of
-from accel_ckpt.export.hf.choose import as_it_is, choose_plan, plan_without_libraries, shapes_from
+from accel_ckpt.errors import UsageError, escape, first_few, require_positive
 from accel_ckpt.export.lora.merge import Merger
+from accel_ckpt.export.of_checkpoint import ExportOptions, export_of, export_of_mean
 from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import ADAPTER_STEM, OUTSIDE_ADAPTER, ExportPlan
 from accel_ckpt.export.rename import Renaming
-from accel_ckpt.export.state_names import under_state_names
-from accel_ckpt.export.stored import stored_plan
 from accel_ckpt.formats.names import LORA_STEM
 from accel_ckpt.formats.records import records_of
 from accel_ckpt.formats.zero.files import is_tag_folder
@@ -130,7 +127,9 @@ def convert(
             f"{escape(target)} holds an adapter, which from_pretrained would add again. Name a new folder."
         )
     merger = Merger(base, wanted, from_masters=bool(wanted) or (average or 1) > 1) if merge_lora else None
-    options = _Options(wanted, config, None if rename is None else Renaming(rename), exclude_frozen_parameters, merger)
+    options = ExportOptions(
+        wanted, config, None if rename is None else Renaming(rename), exclude_frozen_parameters, merger
+    )
     checkpoint = find_checkpoint(source, tag)
     saved, notes = checkpoint.model(model), list[str]()
     if to == "universal":
@@ -138,9 +137,9 @@ def convert(
         return _to_universal(checkpoint, saved, target, force)
     if average and average > 1:
         checkpoints = last_checkpoints(checkpoint, average)  # Their leases last until the output is written.
-        (plan, weights), watched = _mean_of(checkpoints, model, options, notes), list[finite.Watched]()
+        (plan, weights), watched = export_of_mean(checkpoints, model, options, notes), list[finite.Watched]()
     else:
-        plan, weights, watched = _export_of(Origin(checkpoint, saved), options, notes)
+        plan, weights, watched = export_of(Origin(checkpoint, saved), options, notes)
     plan = replace(plan, shard_bytes=shard_bytes or plan.shard_bytes)
     sizes = [tensor.nbytes for tensor in plan.tensors(weights)]
     outdated = partial(_outdated, plan, weights)
@@ -151,84 +150,6 @@ def convert(
     elif not_finite := [tensor.name for tensor in watched if tensor.found is not None]:
         notes.append(f"The merged model has NaN or Inf in {first_few(not_finite)}. Check the adapter and its base.")
     return Conversion(str(saved.location), str(target), len(sizes), sum(sizes), tuple(notes))
-
-
-class _Options(NamedTuple):
-    dtype: str | None
-    config: Address | None
-    renaming: Renaming | None
-    exclude_frozen: bool
-    merger: Merger | None
-
-
-class _Export(NamedTuple):
-    plan: ExportPlan
-    view: ModelView
-    watched: list[finite.Watched]
-
-
-def _export_of(origin: Origin, options: _Options, notes: list[str], averaged_with: Configs | None = None) -> _Export:
-    """For one of several that are averaged, `averaged_with` are the configs to use. The mean then watches for NaN."""
-    checkpoint, saved, is_alone = origin.checkpoint, origin.model, averaged_with is None
-    view = origin.with_rest(under_state_names(checks.sound_view(checkpoint, saved)))
-    watched = finite.watch(view.weights, view.buffers) if is_alone and not options.merger else []
-    configs = averaged_with or find_configs(checkpoint, saved, options.config)
-    notes += [*checkpoint.notes, *origin.notes()]
-    if renaming := options.renaming:
-        if idle := renaming.idle_patterns(view):
-            notes.append(f"--rename: no tensor matches {first_few(idle)}.")
-        if dropped := renaming.dropped(view):
-            notes.append(f"--rename dropped {first_few(dropped)}.")
-        view = renaming.apply(view, cache(lambda: shapes_from(configs)))
-    if options.merger:
-        plan, view = options.merger.merge(origin, view, configs, notes)
-        return _Export(plan, view, finite.watch(view.weights, view.buffers) if is_alone else [])
-    if options.exclude_frozen and (view.frozen or view.missing):
-        trained = {name: tensor for name, tensor in view.weights.items() if name not in view.frozen}
-        frozen = first_few([*sorted(view.frozen), *view.missing])
-        notes.append(f"Without its frozen weights ({frozen}) this is not a whole model, so no config was written.")
-        return _Export(as_it_is(replace(view, weights=trained), dtype=options.dtype), view, watched)
-    if options.exclude_frozen:
-        notes.append("The checkpoint marks no parameter as frozen, so none was left out.")
-    stored = None
-    if options.config is None and not renaming:
-        has_own_config = saved.info and (configs.adapters or (saved.info / CONFIG).is_file())
-        stored = stored_plan(saved, notes) if has_own_config else None
-        stored = stored or (None if is_alone else plan_without_libraries(origin, view, configs))
-    plan, weights = choose_plan(view, configs, options.dtype, notes, options.config is not None, origin, stored)
-    if view.missing and plan.stem not in (ADAPTER_STEM, LORA_STEM):
-        raise CheckpointError(
-            f"{escape(saved.location)} was saved without {first_few(view.missing)}: they were frozen and left out, "
-            "or outside the optimizer. Pass --exclude_frozen_parameters to convert the trained weights alone."
-        )
-    return _Export(plan, weights, watched)
-
-
-def _mean_of(
-    checkpoints: dict[str, SavedCheckpoint], model: str | None, options: _Options, notes: list[str]
-) -> tuple[ExportPlan, ModelView]:
-    """Each is exported by its own plan, since formats differ in their names. One without a config borrows one."""
-    origins = [Origin(checkpoint, checkpoint.model(model)) for checkpoint in checkpoints.values()]
-    own_notes, exports, shared = list[str](), list[Term](), None
-    for origin in reversed(origins):
-        if (configs := find_configs(origin.checkpoint, origin.model, options.config)).model or configs.adapters:
-            shared = configs
-            break
-    for origin in reversed(origins):
-        configs = find_configs(origin.checkpoint, origin.model, options.config)
-        if shared and not (configs.model or configs.adapters):
-            configs = shared._replace(places=configs.places)
-        plan, view, _ = _export_of(origin, options, own_notes, configs)
-        # Only the newest brings its tokenizer, which may be large.
-        exports.append(Term(origin.model.location, replace(plan, files={}) if exports else plan, view))
-    notes += dict.fromkeys(own_notes)
-    notes.append(f"This is the mean of {first_few(checkpoints, len(checkpoints))}.")
-    if exports[0].plan.stem in (ADAPTER_STEM, LORA_STEM):
-        notes.append(
-            "Each of the adapter's tensors was averaged, which is not the mean of the models: LoRA multiplies A and B. "
-            "Add --merge-lora for that."
-        )
-    return mean_of(exports[::-1])
 
 
 def _to_universal(checkpoint: SavedCheckpoint, saved: SavedModel, target: Path, force: bool) -> Conversion:

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import accel_ckpt
-from accel_ckpt import CheckpointError
+from accel_ckpt import CheckpointError, CheckpointManager
 from tests.daily.test_prune import actions, make_old, states
 from tests.support import files, runs
 from tests.support.jobs import Job, assert_same_tensors
@@ -187,3 +187,18 @@ def test_wrong_arguments_delete_nothing(plain):
     with pytest.raises(CheckpointError, match="needs a name"):
         accel_ckpt.score(plain.at(1), 0.5)
     assert len(states(plain.top)) == 4
+
+
+def test_a_runs_newest_is_not_the_one_with_the_highest_loss_in_its_name(plain):
+    for step, loss in zip(plain.names, ("2.91", "2.50", "1.99", "1.07"), strict=True):
+        plain.at(step).rename(plain.top / f"step{step}-loss{loss}")
+    assert accel_ckpt.inspect(plain.top).step == 4
+
+
+def save_without_frozen_weights(folder):
+    CheckpointManager(Job("single").accelerator, frozen="skip").save_state(folder)
+
+
+def test_convert_says_that_frozen_weights_were_left_out(tmp_path):
+    run_ranks(save_without_frozen_weights, 1, tmp_path / "saved")
+    assert "lacks the frozen weights" in " ".join(accel_ckpt.convert(tmp_path / "saved", tmp_path / "model").notes)

@@ -6,21 +6,19 @@ from functools import cached_property
 from pathlib import Path
 
 from accel_ckpt.checkpoint import checks
-from accel_ckpt.checkpoint.configs import CONFIG, find_configs
+from accel_ckpt.checkpoint.configs import CONFIG
 from accel_ckpt.checkpoint.contents import LORA_NAMES, open_exactly, weights_file_in
 from accel_ckpt.checkpoint.member import Member
-from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
+from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.commands.diff import difference
 from accel_ckpt.commands.prune import files
 from accel_ckpt.dtypes import DType, is_castable
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, escape, first_few, unless_damaged
-from accel_ckpt.export.hf.choose import choose_plan
+from accel_ckpt.export.of_checkpoint import ExportOptions, export_of
 from accel_ckpt.export.origin import Origin
-from accel_ckpt.export.plan import ADAPTER_STEM, OUTSIDE_ADAPTER, ExportPlan
-from accel_ckpt.export.state_names import under_state_names
-from accel_ckpt.export.stored import stored_plan
+from accel_ckpt.export.plan import OUTSIDE_ADAPTER, ExportPlan
 from accel_ckpt.export.write import in_threads
-from accel_ckpt.formats.names import LORA_STEM, TRAINER_STATE
+from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.formats.records import checking
 from accel_ckpt.location import LocalPath, Location, relative_to
 from accel_ckpt.progress import ProgressCallback
@@ -159,7 +157,8 @@ class Cut:
 
     def _export_of(self, model: SavedModel) -> tuple[ExportPlan, ModelView]:
         if model.name not in self._exports:
-            self._exports[model.name] = plan_of(self._checkpoint, model)
+            export = export_of(Origin(self._checkpoint, model), ExportOptions(), notes=[])
+            self._exports[model.name] = export.plan, export.view
         return self._exports[model.name]
 
     def _convert(self, model: SavedModel, staging: Path, advance: ProgressCallback) -> str:
@@ -211,17 +210,6 @@ class Cut:
             replaces=sorted(self._doomed),
             files=records,
         )
-
-
-def plan_of(checkpoint: SavedCheckpoint, saved: SavedModel) -> tuple[ExportPlan, ModelView]:
-    origin, configs = Origin(checkpoint, saved), find_configs(checkpoint, saved, None)
-    view = origin.with_rest(under_state_names(checks.sound_view(checkpoint, saved)))
-    has_own_config = saved.info and (configs.adapters or (saved.info / CONFIG).is_file())
-    stored = stored_plan(saved, []) if has_own_config else None
-    plan, weights = choose_plan(view, configs, None, [], False, origin, stored)
-    if view.missing and plan.stem not in (ADAPTER_STEM, LORA_STEM):
-        raise UnsupportedError(f"{escape(saved.location)} was saved without {first_few(view.missing)}.")
-    return plan, weights
 
 
 def _weights_in(folder: Location) -> str:

@@ -1,0 +1,104 @@
+"""From a saved model, or several to average, to the plan and the view that write it out."""
+
+from dataclasses import replace
+from functools import cache
+from typing import NamedTuple
+
+from accel_ckpt.checkpoint import checks, finite
+from accel_ckpt.checkpoint.configs import CONFIG, Configs, find_configs
+from accel_ckpt.checkpoint.saved import SavedCheckpoint
+from accel_ckpt.errors import CheckpointError, escape, first_few
+from accel_ckpt.export.average import Term, mean_of
+from accel_ckpt.export.hf.choose import as_it_is, choose_plan, plan_without_libraries, shapes_from
+from accel_ckpt.export.lora.merge import Merger
+from accel_ckpt.export.origin import Origin
+from accel_ckpt.export.plan import ADAPTER_STEM, ExportPlan
+from accel_ckpt.export.rename import Renaming
+from accel_ckpt.export.state_names import under_state_names
+from accel_ckpt.export.stored import stored_plan
+from accel_ckpt.formats.names import LORA_STEM
+from accel_ckpt.store.remote.addresses import Address
+from accel_ckpt.view import ModelView
+
+
+class ExportOptions(NamedTuple):
+    dtype: str | None = None
+    config: Address | None = None
+    renaming: Renaming | None = None
+    exclude_frozen: bool = False
+    merger: Merger | None = None
+
+
+class Export(NamedTuple):
+    plan: ExportPlan
+    view: ModelView
+    watched: list[finite.Watched]
+
+
+def export_of(origin: Origin, options: ExportOptions, notes: list[str], averaged_with: Configs | None = None) -> Export:
+    """For one of several that are averaged, `averaged_with` are the configs to use. The mean then watches for NaN."""
+    checkpoint, saved, is_alone = origin.checkpoint, origin.model, averaged_with is None
+    view = origin.with_rest(under_state_names(checks.sound_view(checkpoint, saved)))
+    watched = finite.watch(view.weights, view.buffers) if is_alone and not options.merger else []
+    configs = averaged_with or find_configs(checkpoint, saved, options.config)
+    notes += [*checkpoint.notes, *origin.notes()]
+    if renaming := options.renaming:
+        if idle := renaming.idle_patterns(view):
+            notes.append(f"--rename: no tensor matches {first_few(idle)}.")
+        if dropped := renaming.dropped(view):
+            notes.append(f"--rename dropped {first_few(dropped)}.")
+        view = renaming.apply(view, cache(lambda: shapes_from(configs)))
+    if options.merger:
+        plan, view = options.merger.merge(origin, view, configs, notes)
+        return Export(plan, view, finite.watch(view.weights, view.buffers) if is_alone else [])
+    if options.exclude_frozen and (view.frozen or view.missing):
+        trained = {name: tensor for name, tensor in view.weights.items() if name not in view.frozen}
+        frozen = first_few([*sorted(view.frozen), *view.missing])
+        notes.append(f"Without its frozen weights ({frozen}) this is not a whole model, so no config was written.")
+        return Export(as_it_is(replace(view, weights=trained), dtype=options.dtype), view, watched)
+    if options.exclude_frozen:
+        notes.append("The checkpoint marks no parameter as frozen, so none was left out.")
+    stored = None
+    if options.config is None and not renaming:
+        has_own_config = saved.info and (configs.adapters or (saved.info / CONFIG).is_file())
+        stored = stored_plan(saved, notes) if has_own_config else None
+        stored = stored or (None if is_alone else plan_without_libraries(origin, view, configs))
+    plan, weights = choose_plan(view, configs, options.dtype, notes, options.config is not None, origin, stored)
+    if view.missing and plan.stem not in (ADAPTER_STEM, LORA_STEM):
+        raise CheckpointError(
+            f"{escape(saved.location)} was saved without {first_few(view.missing)}: they were frozen and left out, "
+            "or outside the optimizer. Pass --exclude_frozen_parameters to convert the trained weights alone."
+        )
+    is_skipped = any(
+        m.name == saved.name and m.skipped for m in (checkpoint.manifest.models if checkpoint.manifest else ())
+    )
+    if is_skipped and plan.stem not in (ADAPTER_STEM, LORA_STEM):
+        notes.append('The checkpoint was saved with frozen="skip", so the output lacks the frozen weights.')
+    return Export(plan, weights, watched)
+
+
+def export_of_mean(
+    checkpoints: dict[str, SavedCheckpoint], model: str | None, options: ExportOptions, notes: list[str]
+) -> tuple[ExportPlan, ModelView]:
+    """Each is exported by its own plan, since formats differ in their names. One without a config borrows one."""
+    origins = [Origin(checkpoint, checkpoint.model(model)) for checkpoint in checkpoints.values()]
+    own_notes, exports, shared = list[str](), list[Term](), None
+    for origin in reversed(origins):
+        if (configs := find_configs(origin.checkpoint, origin.model, options.config)).model or configs.adapters:
+            shared = configs
+            break
+    for origin in reversed(origins):
+        configs = find_configs(origin.checkpoint, origin.model, options.config)
+        if shared and not (configs.model or configs.adapters):
+            configs = shared._replace(places=configs.places)
+        plan, view, _ = export_of(origin, options, own_notes, configs)
+        # Only the newest brings its tokenizer, which may be large.
+        exports.append(Term(origin.model.location, replace(plan, files={}) if exports else plan, view))
+    notes += dict.fromkeys(own_notes)
+    notes.append(f"This is the mean of {first_few(checkpoints, len(checkpoints))}.")
+    if exports[0].plan.stem in (ADAPTER_STEM, LORA_STEM):
+        notes.append(
+            "Each of the adapter's tensors was averaged, which is not the mean of the models: LoRA multiplies A and B. "
+            "Add --merge-lora for that."
+        )
+    return mean_of(exports[::-1])
