@@ -17,7 +17,7 @@ from accel_ckpt.formats.names import STOCK_FILE, STOCK_FOLDER, TORCH_SUFFIXES, T
 from accel_ckpt.formats.registry import is_part
 from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.location import LocalPath, Location
-from accel_ckpt.store.folder import CONVERTING, SCORES, UNSHARDED, State
+from accel_ckpt.store.folder import CONVERTING, MANIFEST, SCORES, UNSHARDED, State
 from accel_ckpt.store.run_folder import RunEntry
 from accel_ckpt.view import LazyTensor
 
@@ -178,7 +178,11 @@ class Member:
     def _has_values(self, name: str) -> bool:
         """Under ZeRO-3, a stock save can leave a file of empty tensors."""
         file = self.folder / name
-        if not (self.is_plain_stock and any(map(STOCK_FOLDER.fullmatch, self.names))) or file.size() > _HEADER_BYTES:
+        if not (self.is_plain_stock and any(map(STOCK_FOLDER.fullmatch, self.names))):
+            return True
+        if MANIFEST in self.names:  # It was cut down and then saved over, so the file may be the older save's.
+            return False
+        if file.size() > _HEADER_BYTES:
             return True
         try:
             view = SavedModel("model", file).view()

@@ -86,7 +86,13 @@ def is_saved_over(folder: Location, manifest: "Manifest") -> bool:
     """Whether a stock job has saved into a checkpoint that was cut down, whose manifest then tells of an older one."""
     if not manifest.weights_only or is_moving(folder):
         return False
-    return any(RANK_RANDOM_STATE.fullmatch(n) or n == "rng_state.pth" or is_part(n) for n in folder.names())
+    names = folder.names()
+    if any(RANK_RANDOM_STATE.fullmatch(n) or n == "rng_state.pth" or is_part(n) for n in names):
+        return True
+    # DeepSpeed by itself and verl write no random states at the top, so only the return of their shards tells.
+    emptied = {place for place, _, name in (path.rpartition("/") for path in manifest.replaces) if is_part(name)}
+    has_shards = any(is_part(name) for place in emptied.intersection(names) for name in (folder / place).names())
+    return has_shards or (LATEST in names and LATEST in manifest.replaces)
 
 
 def manifest_in(folder: Location) -> Location:

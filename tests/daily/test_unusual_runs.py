@@ -16,6 +16,7 @@ from tests.support.jobs import Job, assert_same_tensors
 from tests.support.ranks import run_ranks
 
 ZERO = files.DATA / "ds0.16.4-zero3-w8/checkpoint"
+ZERO_2 = files.DATA / "ds0.20.3-zero2-w3-frozen/checkpoint"
 
 
 def by_accelerate(root, seed=0, hook=False):
@@ -172,11 +173,44 @@ def test_a_stock_save_over_one_that_was_cut_down_counts(samples, tmp_path, kind)
 
 def test_an_ema_in_deepspeeds_client_state_is_not_dropped(tmp_path):
     for step in (1, 2):
-        shutil.copytree(files.DATA / "ds0.20.3-zero2-w3-frozen/checkpoint", tmp_path / f"step{step}")
+        shutil.copytree(ZERO_2, tmp_path / f"step{step}")
     file = next(tmp_path.glob("step1/*/mp_rank_00_model_states.pt"))
     torch.save(torch.load(file, weights_only=False) | {"ema": {"weight": torch.ones(2, 2)}}, file)
     done = accel_ckpt.prune(tmp_path, keep_resumable=1, yes=True)
     assert "client state (ema)" in done.failures[0] and file.exists()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "below"),
+    [
+        ("ds0.20.3-zero2-w3-frozen", "ds0.16.4-zero3-w8", ""),
+        ("verl-fsdp2-w3", "verl-fsdp1-orig-params-w3", "actor"),
+    ],
+)
+def test_so_does_one_that_writes_no_random_states(tmp_path, first, second, below):
+    for step in (1, 2):
+        shutil.copytree(files.DATA / first / "checkpoint", tmp_path / f"step{step}" / below)
+    accel_ckpt.prune(tmp_path, keep_resumable=1, yes=True)
+    shutil.copytree(new := files.DATA / second / "checkpoint", tmp_path / "step1" / below, dirs_exist_ok=True)
+    assert states(tmp_path)[1] == "stock" and accel_ckpt.diff(tmp_path / "step1", new).equal
+    make_old(tmp_path)
+    assert actions(accel_ckpt.prune(tmp_path, keep_resumable=1, yes=True)) == ["cut down", "keep"]
+    assert accel_ckpt.diff(tmp_path / "step1", new).equal and accel_ckpt.verify(tmp_path, all=True).ok
+
+
+def test_the_model_of_a_cut_does_not_pass_for_that_of_the_shards_saved_over_it(tmp_path):
+    def save(sample, step):
+        folder = shutil.copytree(sample, tmp_path / f"checkpoint-{step}", dirs_exist_ok=True)
+        (folder / "trainer_state.json").write_text(f'{{"global_step": {step}}}')
+        return folder
+
+    save(ZERO_2, 1), save(ZERO_2, 2)
+    accel_ckpt.prune(tmp_path, keep_resumable=1, yes=True)
+    folder = save(ZERO, 1)
+    assert accel_ckpt.ls(tmp_path)[0].model is None
+    make_old(tmp_path)
+    assert accel_ckpt.prune(tmp_path, keep_resumable=1, yes=True).ok
+    assert accel_ckpt.diff(folder / "model.safetensors", ZERO).equal
 
 
 def test_wrong_arguments_delete_nothing(plain):

@@ -18,15 +18,16 @@ from accel_ckpt.export.of_checkpoint import ExportOptions, export_of
 from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import OUTSIDE_ADAPTER, ExportPlan
 from accel_ckpt.export.write import in_threads
-from accel_ckpt.formats.names import TRAINER_STATE
+from accel_ckpt.formats.names import INDEX_SUFFIX, TRAINER_STATE
 from accel_ckpt.formats.records import checking
+from accel_ckpt.formats.state_dict import indexed_files
 from accel_ckpt.location import LocalPath, Location, relative_to
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import commit, disk
 from accel_ckpt.store.abilities import abilities_of
 from accel_ckpt.store.checksums import check_file, is_needed, is_unchanged, record_file
 from accel_ckpt.store.draft import require_written
-from accel_ckpt.store.folder import MANIFEST, SCORES, UNSHARDED
+from accel_ckpt.store.folder import MANIFEST, SCORES, UNSHARDED, read_manifest
 from accel_ckpt.store.manifest import FileRecord, Manifest, ModelRecord, now
 from accel_ckpt.store.sidecar import UNSHARDED_COPY
 from accel_ckpt.view import LazyTensor, ModelView
@@ -120,7 +121,21 @@ class Cut:
     def _doomed(self) -> set[str]:
         of_models = (files.of_model(self._path(model), self._files) for model in self._replaced)
         rounded = (self._files_of_rounded_copy(model) for model in self._replaced)
-        return files.for_resuming(self._checkpoint, self._files).union(*of_models, *rounded)
+        return files.for_resuming(self._checkpoint, self._files).union(*of_models, *rounded, self._outdated())
+
+    def _outdated(self) -> set[str]:
+        """The conversions of an earlier cut, if a stock job has since saved new shards over it."""
+        if self._old or not (earlier := unless_damaged(lambda: read_manifest(self._here))):
+            return set()
+        sharded = {model.name for model in self._replaced if not model.location.is_file()}
+        paths = [model.path for model in earlier.models if model.name in sharded and model.path]
+        shards = (
+            str(Path(path).with_name(name))
+            for path in paths
+            if path.endswith(INDEX_SUFFIX) and (self.folder / path).is_file()
+            for name in indexed_files(self._here / path)
+        )
+        return self._files.intersection([*paths, *shards])
 
     def _places(self, model: SavedModel) -> list[str]:
         """Where its copy belongs, best first. Trainer's lies at the top."""
