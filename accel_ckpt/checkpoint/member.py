@@ -146,7 +146,9 @@ class Member:
         """False once it is cut down, if it was saved without one, and if that has been deleted or is yet to come."""
         if self.entry.is_weights_only:
             return False
-        if any(map(_OPTIMIZER.fullmatch, self.names)) or (self.entry.manifest and TRAINER_STATE not in self.names):
+        places = (self.folder / name for name in self.names if _OPTIMIZER.fullmatch(name))
+        is_there = any(place.is_file() or place.names() for place in places)
+        if is_there or (self.entry.manifest and TRAINER_STATE not in self.names):
             return True
         if TRAINER_STATE in self.names and not any(map(STOCK_FOLDER.fullmatch, self.names)):
             return False

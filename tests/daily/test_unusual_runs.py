@@ -213,6 +213,21 @@ def test_the_model_of_a_cut_does_not_pass_for_that_of_the_shards_saved_over_it(t
     assert accel_ckpt.diff(folder / "model.safetensors", ZERO).equal
 
 
+def test_an_emptied_optimizer_folder_is_no_optimizer(stock):
+    (stock.at(3) / "optimizer.bin").unlink()
+    (stock.at(3) / "optimizer_0").mkdir()
+    assert actions(accel_ckpt.prune(stock.top, keep_resumable=1, yes=True)) == ["cut down", "keep", "keep"]
+
+
+def test_zero_2_without_its_optimizer_files_still_has_its_weights(tmp_path):
+    for step, sample in enumerate((ZERO_2, ZERO, ZERO)):
+        shutil.copytree(sample, tmp_path / f"step{step}")
+    for file in tmp_path.glob("step[01]/*/*_optim_states.pt"):
+        file.unlink()
+    make_old(tmp_path)
+    assert actions(accel_ckpt.prune(tmp_path, damaged=True, yes=True)) == ["keep", "remove", "keep"]
+
+
 def test_wrong_arguments_delete_nothing(plain):
     with pytest.raises(CheckpointError, match="True or False"):
         accel_ckpt.prune(plain.top, keep_last=1, yes="no")

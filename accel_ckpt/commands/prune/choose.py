@@ -32,6 +32,7 @@ class Verdict(NamedTuple):
 
 RESUMED = Verdict(Action.KEEP, "a resume would take it")
 _CLEARLY_LATER = timedelta(minutes=1)
+_ZERO_OPTIMIZER = "_optim_states.pt"
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,8 @@ def _choose(survey: Survey, wishes: Wishes, damaged: set[Member], anchor: Member
             verdicts[member] = Verdict(Action.KEEP, "newer format")
         elif not member.is_finished:
             verdicts[member] = on_request("incomplete", wishes.incomplete)
+        elif member in damaged and _is_stripped(member):
+            verdicts[member] = Verdict(Action.KEEP, "has its weights, but no optimizer")
         elif member.entry.error or member in damaged:
             verdicts[member] = on_request("damaged", wishes.damaged)
         elif member.is_abandoned:
@@ -86,6 +89,16 @@ def _choose(survey: Survey, wishes: Wishes, damaged: set[Member], anchor: Member
         verdicts[member] = Verdict(Action.KEEP, reason)
     verdicts[anchor] = RESUMED
     return {member: verdicts[member] for member in survey.members}
+
+
+def _is_stripped(member: Member) -> bool:
+    """People delete all of DeepSpeed's optimizer files where the weights are also elsewhere, as below stage 3."""
+    gone = [Path(p.file) for p in member.problems if p.kind is Kind.MISSING and p.file.endswith(_ZERO_OPTIMIZER)]
+    if not (member.is_plain_stock and gone) or len(gone) < len(member.problems):
+        return False
+    tags = {file.parent for file in gone}
+    has_weights = member.model or all((tag / "mp_rank_00_model_states.pt").is_file() for tag in tags)
+    return bool(has_weights) and not any(any(tag.glob(f"*{_ZERO_OPTIMIZER}")) for tag in tags)
 
 
 def _saved_after(anchor: Member, counted: list[Member]) -> Member | None:
