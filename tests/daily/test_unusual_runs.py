@@ -228,6 +228,13 @@ def test_zero_2_without_its_optimizer_files_still_has_its_weights(tmp_path):
     assert actions(accel_ckpt.prune(tmp_path, damaged=True, yes=True)) == ["keep", "remove", "keep"]
 
 
+def test_nor_is_a_folder_of_runs_whose_checkpoints_have_names_of_their_own(stock, tmp_path):
+    shutil.copytree(stock.at(3), stock.top, dirs_exist_ok=True)
+    for seed in (1, 2):
+        shutil.copytree(stock.top, tmp_path / f"runs/seed{seed}")
+    assert actions(accel_ckpt.prune(tmp_path / "runs", keep_last=1, yes=True)) == ["keep"] * 2
+
+
 def test_wrong_arguments_delete_nothing(plain):
     with pytest.raises(CheckpointError, match="True or False"):
         accel_ckpt.prune(plain.top, keep_last=1, yes="no")

@@ -8,13 +8,14 @@ from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
 
-from accel_ckpt.checkpoint.member import Member
+from accel_ckpt.checkpoint.member import CLOSING_FILES, Member
 from accel_ckpt.checkpoint.survey import Survey
 from accel_ckpt.commands.verify import verify
 from accel_ckpt.errors import Kind, StrEnum, UnsupportedError
 from accel_ckpt.formats.names import LATEST, STOCK_FOLDER
 from accel_ckpt.formats.text import read_text
 from accel_ckpt.formats.zero.files import is_tag_folder
+from accel_ckpt.store.folder import MANIFEST
 from accel_ckpt.store.retention import Retention, best_of
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
 
@@ -128,7 +129,9 @@ def _is_a_run(member: Member) -> bool:
     """A run's folder often holds the final model and state, as a checkpoint's does."""
     if any(NAMED_AUTOMATICALLY.fullmatch(name) or name == "checkpoints" for name in member.names):
         return True
-    others = (name for name in member.names if not name.startswith((".", "pytorch_model")))
+    others = [name for name in member.names if not name.startswith((".", "pytorch_model"))]
+    if any({MANIFEST, *CLOSING_FILES}.intersection((member.folder / name).names()) for name in others):
+        return True
     return LATEST in member.names and sum(is_tag_folder(member.folder / name) for name in others) > 1
 
 
