@@ -6,6 +6,7 @@ import time
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 import accel_ckpt
@@ -171,11 +172,12 @@ def test_a_stock_save_over_one_that_was_cut_down_counts(samples, tmp_path, kind)
     assert not run.at(1).exists()
 
 
-def test_an_ema_in_deepspeeds_client_state_is_not_dropped(tmp_path):
+@pytest.mark.parametrize("ema", [{"weight": torch.ones(2, 2)}, torch.nn.Linear(2, 2), torch.ones(5000)])
+def test_an_ema_in_deepspeeds_client_state_is_not_dropped(tmp_path, ema):
     for step in (1, 2):
         shutil.copytree(ZERO_2, tmp_path / f"step{step}")
     file = next(tmp_path.glob("step1/*/mp_rank_00_model_states.pt"))
-    torch.save(torch.load(file, weights_only=False) | {"ema": {"weight": torch.ones(2, 2)}}, file)
+    torch.save(torch.load(file, weights_only=False) | {"ema": ema}, file)
     done = accel_ckpt.prune(tmp_path, keep_resumable=1, yes=True)
     assert "client state (ema)" in done.failures[0] and file.exists()
 
@@ -233,6 +235,15 @@ def test_nor_is_a_folder_of_runs_whose_checkpoints_have_names_of_their_own(stock
     for seed in (1, 2):
         shutil.copytree(stock.top, tmp_path / f"runs/seed{seed}")
     assert actions(accel_ckpt.prune(tmp_path / "runs", keep_last=1, yes=True)) == ["keep"] * 2
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_nor_is_a_lone_matrix_beside_a_model_in_a_distributed_checkpoint(tmp_path):
+    state = {"model": torch.nn.Linear(2, 2).state_dict(), "optimizer": {"state": {"weight": {"m": torch.ones(2, 2)}}}}
+    for step, extra in enumerate(({"head": {"weight": torch.ones(1, 2)}}, {"rng": torch.get_rng_state()}, {})):
+        dcp.save(state | extra, checkpoint_id=tmp_path / f"step{step}", no_dist=True)
+    done = accel_ckpt.prune(tmp_path, keep_resumable=1, yes=True)
+    assert actions(done) == ["keep", "cut down", "keep"] and "(head.weight)" in done.failures[0]
 
 
 def test_wrong_arguments_delete_nothing(plain):

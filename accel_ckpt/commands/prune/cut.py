@@ -1,5 +1,6 @@
 """Cutting a checkpoint down to its weights. That is a save over its folder, so it is whole or absent as any save is."""
 
+import re
 import uuid
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -18,9 +19,12 @@ from accel_ckpt.export.of_checkpoint import ExportOptions, export_of
 from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import OUTSIDE_ADAPTER, ExportPlan
 from accel_ckpt.export.write import in_threads
+from accel_ckpt.formats.dcp.reader import DcpReader
 from accel_ckpt.formats.names import INDEX_SUFFIX, TRAINER_STATE
 from accel_ckpt.formats.records import checking
 from accel_ckpt.formats.state_dict import indexed_files
+from accel_ckpt.formats.torch_archive.pickles import UnknownObject
+from accel_ckpt.formats.zero.files import FRAGMENT_KEYS
 from accel_ckpt.location import LocalPath, Location, relative_to
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import commit, disk
@@ -32,7 +36,10 @@ from accel_ckpt.store.manifest import FileRecord, Manifest, ModelRecord, now
 from accel_ckpt.store.sidecar import UNSHARDED_COPY
 from accel_ckpt.view import LazyTensor, ModelView
 
-_ENGINES_TENSORS = ("module", "optimizer", "frozen_param_fragments", "universal_checkpoint_info")
+_ENGINES_TENSORS = ("module", "optimizer", "universal_checkpoint_info", *(key for key, _ in FRAGMENT_KEYS))
+_OF_AN_OPTIMIZER = re.compile(r"optim|(^|\.)(state|param_groups)\.")
+_FLAT_WEIGHTS = 4096
+"""A vector of this length is taken for weights, which ZeRO-3 keeps flat."""
 
 
 @dataclass
@@ -114,7 +121,7 @@ class Cut:
 
         replaced = [model for model in self._trained if not model.location.is_file() or gives_way(model)]
         for model in replaced:
-            _require_no_client_weights(model)
+            _require_no_further_weights(model)
         return replaced
 
     @cached_property
@@ -231,18 +238,29 @@ def _weights_in(folder: Location) -> str:
     return weights_file_in(folder) or next((name for name in LORA_NAMES if (folder / name).is_file()), "")
 
 
-def _require_no_client_weights(model: SavedModel) -> None:
-    """DeepSpeed puts a script's `client_state` into the shards, and some scripts keep an EMA there."""
-
-    def has_matrix(value: object) -> bool:
-        if isinstance(value, LazyTensor):
-            return len(value.shape) > 1 and is_castable(value.dtype)
-        inner = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-        return any(map(has_matrix, inner))
-
+def _require_no_further_weights(model: SavedModel) -> None:
+    """Scripts put an EMA or an extra head into the shards, where no conversion takes it along."""
     state = model.zero_shards.model_state if model.zero_shards and model.zero_shards.has_model_file else {}
-    if keys := [str(key) for key, value in state.items() if key not in _ENGINES_TENSORS and has_matrix(value)]:
+    if keys := [str(key) for key, value in state.items() if key not in _ENGINES_TENSORS and _has_weights(value, set())]:
         raise UnsupportedError(f"{escape(model.location)} has further weights in its client state ({first_few(keys)}).")
+    if isinstance(reader := model.reader, DcpReader):
+        dcp = reader.folder
+        taken = {id(tensor) for view in dcp.models().values() for tensor in view.weights.values()}
+        left = (key for key, tensor in dcp.tensors.items() if id(tensor) not in taken and _has_weights(tensor, set()))
+        if keys := [key for key in left if not _OF_AN_OPTIMIZER.search(key)]:
+            raise UnsupportedError(f"{escape(model.location)} has weights outside its models ({first_few(keys)}).")
+
+
+def _has_weights(value: object, seen: set[int]) -> bool:
+    if isinstance(value, LazyTensor):
+        return is_castable(value.dtype) and (len(value.shape) > 1 or value.numel >= _FLAT_WEIGHTS)
+    if id(value) in seen:
+        return False
+    seen.add(id(value))
+    if isinstance(value, UnknownObject):  # Such as a whole module.
+        return any(_has_weights(part, seen) for part in (value.arguments, value.state, value.entries))
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return any(_has_weights(each, seen) for each in inner)
 
 
 def _is_rounded(copy: SavedModel, model: SavedModel) -> bool:
