@@ -17,7 +17,7 @@ from accel_ckpt.formats.text import read_text
 from accel_ckpt.formats.zero.files import is_tag_folder
 from accel_ckpt.store.folder import MANIFEST
 from accel_ckpt.store.retention import Retention, best_of
-from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
+from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY, may_be_a_checkpoint
 
 
 class Action(StrEnum):
@@ -129,7 +129,7 @@ def _is_a_run(member: Member) -> bool:
     """A run's folder often holds the final model and state, as a checkpoint's does."""
     if any(NAMED_AUTOMATICALLY.fullmatch(name) or name == "checkpoints" for name in member.names):
         return True
-    others = [name for name in member.names if not name.startswith((".", "pytorch_model"))]
+    others = [n for n in member.names if not n.startswith("pytorch_model") and may_be_a_checkpoint(member.folder, n)]
     if any({MANIFEST, *CLOSING_FILES}.intersection((member.folder / name).names()) for name in others):
         return True
     return LATEST in member.names and sum(is_tag_folder(member.folder / name) for name in others) > 1
