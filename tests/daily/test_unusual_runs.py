@@ -269,3 +269,10 @@ def save_without_frozen_weights(folder):
 def test_convert_says_that_frozen_weights_were_left_out(tmp_path):
     run_ranks(save_without_frozen_weights, 1, tmp_path / "saved")
     assert "lacks the frozen weights" in " ".join(accel_ckpt.convert(tmp_path / "saved", tmp_path / "model").notes)
+
+
+def test_a_stock_save_over_one_of_ours_is_not_removed_as_damaged(ours, samples):
+    make_old(ours.top)
+    shutil.copytree(samples("stock ZeRO-3").at(3), ours.at(2), copy_function=shutil.copy, dirs_exist_ok=True)
+    assert not accel_ckpt.verify(ours.at(2)).ok
+    assert actions(accel_ckpt.prune(ours.top, damaged=True, yes=True)) == ["keep"] * 4

@@ -82,6 +82,8 @@ def _choose(survey: Survey, wishes: Wishes, damaged: set[Member], anchor: Member
             verdicts[member] = on_request("incomplete", wishes.incomplete)
         elif member in damaged and _is_stripped(member):
             verdicts[member] = Verdict(Action.KEEP, "has its weights, but no optimizer")
+        elif member in damaged and _was_saved_over(member):
+            verdicts[member] = Verdict(Action.KEEP, f"a stock job saved over it: delete its {MANIFEST}")
         elif member.entry.error or member in damaged:
             verdicts[member] = on_request("damaged", wishes.damaged)
         elif member.is_abandoned:
@@ -90,6 +92,15 @@ def _choose(survey: Survey, wishes: Wishes, damaged: set[Member], anchor: Member
         verdicts[member] = Verdict(Action.KEEP, reason)
     verdicts[anchor] = RESUMED
     return {member: verdicts[member] for member in survey.members}
+
+
+def _was_saved_over(member: Member) -> bool:
+    """Then it fails the checksums of an earlier save, though it may be sound."""
+    folder, closing = Path(str(member.folder)), CLOSING_FILES.intersection(member.names)
+    if MANIFEST not in member.names:
+        return False
+    committed = (folder / MANIFEST).stat().st_mtime
+    return any((folder / name).stat().st_mtime - committed > _CLEARLY_LATER.total_seconds() for name in closing)
 
 
 def _is_stripped(member: Member) -> bool:
