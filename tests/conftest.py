@@ -1,6 +1,7 @@
 import os
 import re
 from importlib.metadata import version
+from platform import python_version
 
 import pytest
 from hypothesis import settings
@@ -14,6 +15,19 @@ settings.load_profile("seeded")
 NOT_ON_CPU = "it cannot on CPU ranks"
 # What the oldest supported libraries cannot do themselves: the release that the tests need, and why.
 NEEDS_NEWER = [
+    ("python", "3.11", r"test_faults|no_kill_loses|disk_that_is_full", "faults cannot be injected into its pathlib"),
+    ("torch", "2.13", r"torchs_writers_is_replayed|side_by_side\[dcp", "its DCP lacks options that these save with"),
+    ("torch", "2.13", r"grace_is_the_shortest", "its torchrun has no shutdown timeout to set"),
+    ("huggingface_hub", "1", r"the_hub_is_asked", "its client does not take the test's loopback address"),
+    ("accelerate", "1.16", r"each_sabotage.*\[fsdp\]|on_disk\[fsdp\]", "it names no FSDP2 optimizer state"),
+    ("accelerate", "1.16", r"pieces_of_a_batch", "it has no sequence parallelism"),
+    ("deepspeed", "0.20", r"at_the_call_is_on_disk\[zero2", "its accessor fails on this optimizer state"),
+    ("transformers", "5", r"copy_lies_at_the_top|files_of_stock\[fsdp|sharded_trainers_resume", NOT_ON_CPU),
+    ("transformers", "5", r"test_install.*(goes_on\[ddp|link_to_the_last|own_arguments)", NOT_ON_CPU),
+    ("transformers", "5", r"any_to_any.*trainer_moves", NOT_ON_CPU),
+    ("transformers", "5", r"test_histories|trainer_skips_data|skip_data\[callback", "its Trainer cannot skip data"),
+    ("transformers", "5", r"test_zoo.*architectures|peft_merges\[tied-copy", "its configs have other fields"),
+    ("peft", "0.22", r"resized_embeddings\[zero3-stock", "its own save fails under ZeRO-3"),
     ("torch", "2.7", r"boxes_are_those_that_torch_gives", "its distribute_tensor cannot cut without sending"),
     ("accelerate", "1.16", r"fsdp-full|other_type\[saver[23]", "it has no FULL_STATE_DICT for FSDP2"),
     ("accelerate", "1.16", r"we_and_stock_resume.*\[fsdp-", "its own load restores no FSDP2 optimizer state"),
@@ -80,6 +94,6 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=wider)
         items[:] = [item for item in items if item not in wider]
     for library, release, pattern, reason in NEEDS_NEWER:
-        if Version(installed := version(library)) < Version(release):
+        if Version(installed := python_version() if library == "python" else version(library)) < Version(release):
             for item in (item for item in items if re.search(pattern, item.nodeid)):
                 item.add_marker(pytest.mark.skip(reason=f"{library} {installed}: {reason}"))

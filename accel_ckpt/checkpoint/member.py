@@ -12,13 +12,13 @@ from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.contents import open_exactly, weights_file_in
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.checkpoint.trainer_state import TrainerState, read_trainer_state
-from accel_ckpt.errors import DamageError, Problem, UnsupportedError, UsageError, unless_damaged
+from accel_ckpt.errors import CheckpointError, DamageError, Problem, UnsupportedError, UsageError, unless_damaged
 from accel_ckpt.formats.names import STOCK_FILE, STOCK_FOLDER, TORCH_SUFFIXES, TRAINER_STATE
 from accel_ckpt.formats.registry import is_part
 from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.folder import CONVERTING, MANIFEST, SCORES, UNSHARDED, State
-from accel_ckpt.store.run_folder import RunEntry
+from accel_ckpt.store.run_folder import RunEntry, entry_of
 from accel_ckpt.view import LazyTensor
 
 CLOSING_FILES = frozenset({TRAINER_STATE, "random_states_0.pkl"})
@@ -184,9 +184,9 @@ class Member:
             return True
         if MANIFEST in self.names:  # It was cut down and then saved over, so the file may be the older save's.
             return False
-        if file.size() > _HEADER_BYTES:
-            return True
         try:
+            if file.size() > _HEADER_BYTES:
+                return True
             view = SavedModel("model", file).view()
         except (DamageError, UnsupportedError):
             return False
@@ -204,6 +204,17 @@ class Member:
             return list(error.problems)
         except (UnsupportedError, UsageError):  # What we cannot read need not be damaged.
             return []
+        except CheckpointError as error:
+            if not self.has_changed():
+                raise
+            return [Problem(str(self.folder), "changed while it was being read", str(error))]
+
+    def has_changed(self) -> bool:
+        """Whether a job has removed it, or saved under its name, since it was listed."""
+        now = entry_of(self.folder)
+        if now and self.is_plain_stock and Member(now).created != self.created:
+            return True
+        return now is None or (now.state, now.digest) != (self.entry.state, self.entry.digest)
 
     def _read_optimizers_headers(self) -> None:
         for name in filter(_OPTIMIZER_FILE.fullmatch, self.names):

@@ -135,7 +135,7 @@ def test_the_best_stays_whole_while_a_plain_trainer_may_load_its_shards(samples,
     run = samples("plain Trainer, ZeRO-3").copied_to(tmp_path / "run")
     shutil.rmtree(run.at(4))
     assert actions(accel_ckpt.prune(run.top, keep_resumable=1, yes=True)) == ["cut down", "keep", "keep"]
-    model = transformers.AutoModelForCausalLM.from_pretrained(run.at(1))
+    model = transformers.AutoModelForCausalLM.from_pretrained(run.at(1), dtype="auto")
     assert_same_tensors(model.state_dict(), run.weights[1])
 
 
@@ -237,7 +237,8 @@ def test_trainer_loads_a_best_model_that_was_cut_down(tmp_path, backend):
     assert list(states(tmp_path).values()) == ["weights only"] * 3 + ["complete"]
     assert_same_tensors(weights["end"], weights[2])
     assert_same_tensors(
-        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-1").state_dict(), weights[1]
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-1", dtype="auto").state_dict(),
+        weights[1],
     )
 
 

@@ -276,3 +276,8 @@ def test_a_stock_save_over_one_of_ours_is_not_removed_as_damaged(ours, samples):
     shutil.copytree(samples("stock ZeRO-3").at(3), ours.at(2), copy_function=shutil.copy, dirs_exist_ok=True)
     assert not accel_ckpt.verify(ours.at(2)).ok
     assert actions(accel_ckpt.prune(ours.top, damaged=True, yes=True)) == ["keep"] * 4
+
+
+def test_a_copy_that_is_not_in_place_yet_does_not_make_the_newest_damaged(ours):
+    (ours.at(4) / "unsharded/model/model.safetensors").unlink()
+    assert actions(accel_ckpt.prune(ours.top, keep_last=1, damaged=True, yes=True)) == ["remove"] * 3 + ["keep"]

@@ -191,7 +191,8 @@ class KeepsATally(transformers.Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint):
         super()._load_optimizer_and_scheduler(checkpoint)
-        self.tally = torch.load(f"{checkpoint}/tally-{self.args.process_index}.pt")
+        if checkpoint:
+            self.tally = torch.load(f"{checkpoint}/tally-{self.args.process_index}.pt")
 
 
 class SavesTheInnerModel(transformers.Trainer):

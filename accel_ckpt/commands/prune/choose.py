@@ -11,13 +11,15 @@ from typing import NamedTuple
 from accel_ckpt.checkpoint.member import CLOSING_FILES, Member
 from accel_ckpt.checkpoint.survey import Survey
 from accel_ckpt.commands.verify import verify
-from accel_ckpt.errors import Kind, StrEnum, UnsupportedError
+from accel_ckpt.errors import CheckpointError, Kind, StrEnum, UnsupportedError
 from accel_ckpt.formats.names import LATEST, STOCK_FOLDER
 from accel_ckpt.formats.text import read_text
 from accel_ckpt.formats.zero.files import is_tag_folder
-from accel_ckpt.store.folder import MANIFEST
+from accel_ckpt.location import relative_to
+from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST
 from accel_ckpt.store.retention import Retention, best_of
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY, may_be_a_checkpoint
+from accel_ckpt.store.sidecar import UNSHARDED_COPY
 
 
 class Action(StrEnum):
@@ -50,7 +52,7 @@ def choose(survey: Survey, wishes: Wishes, reads_all: bool) -> dict[Member, Verd
     verdicts = _choose(survey, wishes, damaged, anchor := _first_to_resume(survey, damaged))
     diverged: set[Member] = set()
     while reads_all and anchor and any(verdict.action is not Action.KEEP for verdict in verdicts.values()):
-        kinds = {problem.kind for problem in verify(anchor.folder).problems}
+        kinds = _faults_of(anchor)
         is_meant = anchor.health == "inf" or anchor in diverged
         if not kinds - ({Kind.NOT_FINITE} if is_meant else set()):
             break
@@ -58,6 +60,18 @@ def choose(survey: Survey, wishes: Wishes, reads_all: bool) -> dict[Member, Verd
         anchor = _first_to_resume(survey, damaged | diverged) or _first_to_resume(survey, damaged)
         verdicts = _choose(survey, wishes, damaged, anchor)
     return verdicts
+
+
+def _faults_of(member: Member) -> set[Kind]:
+    """Not those of its unsharded copy, which a resume does not need and the job may still be moving into place."""
+    try:
+        problems = verify(member.folder).problems
+        derived = {COPY_MANIFEST, *UNSHARDED_COPY.names(Path(str(member.folder)))}
+        return {problem.kind for problem in problems if relative_to(member.folder, problem.file) not in derived}
+    except CheckpointError:
+        if not member.has_changed():
+            raise
+        return {Kind.MISSING}
 
 
 def _first_to_resume(survey: Survey, passed_over: set[Member]) -> Member | None:
@@ -97,10 +111,11 @@ def _choose(survey: Survey, wishes: Wishes, damaged: set[Member], anchor: Member
 def _was_saved_over(member: Member) -> bool:
     """Then it fails the checksums of an earlier save, though it may be sound."""
     folder, closing = Path(str(member.folder)), CLOSING_FILES.intersection(member.names)
-    if MANIFEST not in member.names:
+    try:
+        committed = (folder / MANIFEST).stat().st_mtime
+        return any((folder / name).stat().st_mtime - committed > _CLEARLY_LATER.total_seconds() for name in closing)
+    except FileNotFoundError:  # It is a stock one, or the job is removing it.
         return False
-    committed = (folder / MANIFEST).stat().st_mtime
-    return any((folder / name).stat().st_mtime - committed > _CLEARLY_LATER.total_seconds() for name in closing)
 
 
 def _is_stripped(member: Member) -> bool:

@@ -24,7 +24,7 @@ from accel_ckpt.store.locks import is_being_read, unless_in_use
 from accel_ckpt.store.remote.addresses import Address, local_path
 from accel_ckpt.store.remote.transfer import DOWNLOADS
 from accel_ckpt.store.retention import Best, Retention, parse_best
-from accel_ckpt.store.run_folder import DAMAGED, RunEntry, entry_of, list_run
+from accel_ckpt.store.run_folder import DAMAGED, RunEntry, list_run
 
 _IDLE_SECONDS = 600
 """A plain Trainer takes no lock, and some mounts have none, so only time tells that a save has died."""
@@ -189,6 +189,8 @@ class _Pruner:
             doomed, self._to_write[member] = Cut(member, folder).forecast()
             return replace(result, bytes=max(self._tally.freed_by(folder, doomed) - self._to_write[member], 0))
         except CheckpointError as error:
+            if _has_changed(member):
+                return replace(result, action=Action.KEEP.value, reason=_IN_USE)
             return self._failed(result, error)
 
     def carry_out(self, planned: dict[Member, Pruned]) -> dict[Member, Pruned]:
@@ -245,15 +247,12 @@ def _obstacle(member: Member) -> str | None:
         return _IN_USE
     if member.is_finished and not (member.is_plain_stock and member.problems):
         return None
-    changed = max(os.lstat(folder / name).st_mtime for name in ("", *commit.all_files(folder)))
+    try:
+        changed = max(os.lstat(folder / name).st_mtime for name in ("", *commit.all_files(folder)))
+    except FileNotFoundError:  # The job has just moved it.
+        return _IN_USE
     return "a job may still be writing it" if time.time() - changed < _IDLE_SECONDS else None
 
 
 def _has_changed(member: Member) -> bool:
-    """Since the plan was made, by a save under its name."""
-    if HIDDEN.fullmatch(member.name):
-        return False
-    now = entry_of(member.folder)
-    if now and member.is_plain_stock and Member(now).created != member.created:
-        return True
-    return now is None or (now.state, now.digest) != (member.entry.state, member.entry.digest)
+    return not HIDDEN.fullmatch(member.name) and member.has_changed()

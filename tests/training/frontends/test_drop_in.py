@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 import safetensors.torch
@@ -69,7 +70,7 @@ def test_we_and_stock_resume_from_our_checkpoint(tmp_path, backend, world, confi
     assert_same_tensors(safetensors.torch.load_file(folder / "unsharded/model/model.safetensors"), unbroken[0][0])
     manifest = manifest_of(folder)
     assert (manifest["format_version"], manifest["step"], manifest["world_size"]) == (1, 3, world)
-    assert manifest["versions"]["torch"] == torch.__version__
+    assert manifest["versions"]["torch"] == version("torch")
     ours = {name: len(data) for name, data in tree(folder).items() if not name.startswith(("accel_ckpt", "unsharded"))}
     assert {name: record["size"] for name, record in manifest["files"].items()} == ours
 

@@ -153,7 +153,7 @@ def with_state_that_stock_loses(folder, seed):
     accelerator.register_for_checkpointing(fragments := Fragments(module))
     manager = CheckpointManager(accelerator)
     (manager.load_state if seed else manager.save_state)(folder)
-    return torch.cat(fragments.parts).tolist(), logged
+    return torch.cat(fragments.parts).view(torch.int16).tolist(), logged  # The padding may be NaN.
 
 
 def test_each_rank_gets_its_own_object_back_and_a_lost_schedule_is_named(tmp_path):

@@ -4,9 +4,10 @@ import itertools
 import os
 from functools import partial
 
+import accelerate
 import pytest
 import torch
-from accelerate import Accelerator, DeepSpeedPlugin, ParallelismConfig, PartialState
+from accelerate import Accelerator, DeepSpeedPlugin, PartialState
 from accelerate.utils import DummyOptim, DummyScheduler
 
 import accel_ckpt
@@ -107,7 +108,7 @@ def sequence_parallel():
     PartialState(cpu=True)
     deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
     handler = DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True, sp_attn_implementation="sdpa")
-    return ParallelismConfig(sp_backend="deepspeed", sp_size=2, sp_handler=handler)
+    return accelerate.ParallelismConfig(sp_backend="deepspeed", sp_size=2, sp_handler=handler)
 
 
 ROWS = [
