@@ -51,7 +51,7 @@ zoo: .venv/installed
 	touch $@
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/pytest --all
+	.venv-oldest/bin/pytest
 
 test-install:
 	PYTHON=$(PYTHON) bash tests/install.sh

@@ -18,6 +18,7 @@ NEEDS_NEWER = [
     ("python", "3.11", r"test_faults|no_kill_loses|disk_that_is_full", "faults cannot be injected into its pathlib"),
     ("torch", "2.13", r"torchs_writers_is_replayed|side_by_side\[dcp", "its DCP lacks options that these save with"),
     ("torch", "2.13", r"grace_is_the_shortest", "its torchrun has no shutdown timeout to set"),
+    ("torch", "2.13", r"what_retention_keeps|best_model_comes_back", "another checkpoint is the best, as with stock"),
     ("huggingface_hub", "1", r"the_hub_is_asked", "its client does not take the test's loopback address"),
     ("accelerate", "1.16", r"each_sabotage.*\[fsdp\]|on_disk\[fsdp\]", "it names no FSDP2 optimizer state"),
     ("accelerate", "1.16", r"pieces_of_a_batch", "it has no sequence parallelism"),

@@ -46,12 +46,12 @@ class RunEntry:
     cut_from_stock: "Manifest | None" = None
     """The manifest that a stock checkpoint got when it was cut down. It has no place in a lineage, so is kept apart."""
 
-    @property
+    @cached_property
     def metrics(self) -> dict[str, float]:
         saved = self.manifest or self.cut_from_stock
         return (saved.metrics if saved else {}) | self.scores
 
-    @property
+    @cached_property
     def is_weights_only(self) -> bool:
         return bool(self.cut_from_stock or (self.manifest and self.manifest.weights_only))
 
@@ -69,16 +69,16 @@ class RunEntry:
         """The number in its name, which is all that orders a checkpoint without a manifest."""
         return number_in(self.name)
 
-    @property
+    @cached_property
     def key(self) -> str:
         """What a lineage calls it."""
         return self.manifest.id if self.manifest else self.name
 
-    @property
+    @cached_property
     def step(self) -> int:
         return self.manifest.step if self.manifest else self.number
 
-    @property
+    @cached_property
     def health(self) -> str | None:
         return self.manifest.health if self.manifest else None
 
