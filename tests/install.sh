@@ -30,7 +30,7 @@ for source in ${1:-wheel git}; do
       pip wheel --quiet --no-deps --wheel-dir dist "$checkout"
       url="file://$(echo "$work"/dist/*.whl)"
     else
-      url="git+file://$checkout"
+      url="git+file://localhost$checkout"
     fi
 
     pip install --quiet "accel-ckpt @ $url"
