@@ -22,6 +22,7 @@ NEEDS_NEWER = [
     ("huggingface_hub", "1", r"the_hub_is_asked", "its client does not take the test's loopback address"),
     ("accelerate", "1.16", r"each_sabotage.*\[fsdp\]|on_disk\[fsdp\]", "it names no FSDP2 optimizer state"),
     ("accelerate", "1.16", r"pieces_of_a_batch", "it has no sequence parallelism"),
+    ("accelerate", "1.16", r"each_back_end_resumes_from_each_other", "it has no FULL_STATE_DICT for FSDP2"),
     ("deepspeed", "0.20", r"at_the_call_is_on_disk\[zero2", "its accessor fails on this optimizer state"),
     ("transformers", "5", r"copy_lies_at_the_top|files_of_stock\[fsdp|sharded_trainers_resume", NOT_ON_CPU),
     ("transformers", "5", r"test_install.*(goes_on\[ddp|link_to_the_last|own_arguments)", NOT_ON_CPU),

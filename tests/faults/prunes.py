@@ -23,6 +23,14 @@ RULES = {"keep_last": 3, "keep_resumable": 1, "yes": True}
 """They remove the first checkpoint, and cut the next two down."""
 
 
+class _FreesSpace(Injector):
+    """A full disk has room again once a file of the run has been deleted."""
+
+    def _before(self, kind, target, half=None):
+        self.is_full &= not (kind == "unlink" and ".accel_ckpt" not in str(target) and os.path.lexists(target))
+        super()._before(kind, target, half)
+
+
 def _prune_in_a_fork(top, mount, fault=None):
     """Returns the operations, if it lived to the end."""
     log = Path(f"{top}.operations")
@@ -31,7 +39,7 @@ def _prune_in_a_fork(top, mount, fault=None):
             abilities._known.clear()
             if mount:
                 mounts.imitate(mount, lambda path: path.startswith(f"{top}/"))
-            injector = Injector(top)
+            injector = _FreesSpace(top)
             injector._fault = fault
             injector.begin_save()
             with contextlib.suppress(accel_ckpt.CheckpointError):

@@ -12,7 +12,8 @@ from accel_ckpt.checkpoint.survey import Survey, survey_of
 from accel_ckpt.commands.prune.choose import RESUMED, Action, Verdict, Wishes, choose, on_request
 from accel_ckpt.commands.prune.cut import Cut
 from accel_ckpt.commands.prune.files import Tally, saved_files
-from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few, reporting_os_errors
+from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few, reporting_os_errors, unless_damaged
+from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import LocalPath, relative_to
 from accel_ckpt.progress import ProgressCallback, progress
 from accel_ckpt.store import commit, disk
@@ -152,7 +153,10 @@ def _path(member: Member) -> Path:
 def _end_interrupted_work(member: Member) -> bool:
     """A removal or a cut that was decided, and then killed. Returns whether there was one."""
     is_doomed = MARK in member.names and DOWNLOADS not in member.names and STAGING not in member.names
-    is_doomed = is_doomed and marked_for_deletion(member.folder) not in ([], EVERYTHING)
+    if is_doomed and unless_damaged(lambda: read_json(member.folder / MARK)) is None:
+        is_doomed = len(member.names) > 1  # Killed as it wrote the mark. Without that, it is a checkpoint again.
+    else:
+        is_doomed = is_doomed and marked_for_deletion(member.folder) not in ([], EVERYTHING)
     if _path(member).is_symlink() or not (is_doomed or (member.entry.is_weights_only and is_moving(member.folder))):
         return False
     with unless_in_use(_path(member)) as is_ours:

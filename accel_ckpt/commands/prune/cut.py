@@ -31,7 +31,7 @@ from accel_ckpt.store import commit, disk
 from accel_ckpt.store.abilities import abilities_of
 from accel_ckpt.store.checksums import check_file, is_needed, is_unchanged, record_file
 from accel_ckpt.store.draft import require_written
-from accel_ckpt.store.folder import MANIFEST, SCORES, UNSHARDED, read_manifest
+from accel_ckpt.store.folder import MANIFEST, SCORES, UNSHARDED, is_moving, read_manifest
 from accel_ckpt.store.manifest import FileRecord, Manifest, ModelRecord, now
 from accel_ckpt.store.sidecar import UNSHARDED_COPY
 from accel_ckpt.view import LazyTensor, ModelView
@@ -87,10 +87,10 @@ class Cut:
         try:
             self._commit(kept, found, advance)
         except OSError as error:
-            if error.errno not in disk.NO_SPACE or not (self._doomed and all(found.values())):
+            present = [file for name in self._doomed if (file := self.folder / name).exists()]
+            if error.errno not in disk.NO_SPACE or is_moving(self._here) or not (present and all(found.values())):
                 raise
             # The weights are safe, and only the new manifest lacks room.
-            present = filter(Path.exists, (self.folder / name for name in self._doomed))
             max(present, key=lambda file: file.stat().st_size).unlink()
             self._commit(kept, found, advance)
 
