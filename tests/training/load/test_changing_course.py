@@ -83,7 +83,9 @@ def other_rates(backend, root):
         accelerator.free_memory()
         model = jobs.Net()
         if kind == "config":
-            accelerator.deepspeed_plugin.deepspeed_config["optimizer"]["params"].update(lr=lr, weight_decay=lr)
+            accelerator.deepspeed_plugin.deepspeed_config["optimizer"]["params"].update(
+                lr=lr, weight_decay=lr, torch_adam=True
+            )
             accelerator.deepspeed_plugin.deepspeed_config["scheduler"]["params"]["warmup_max_lr"] = lr
             scheduler = DummyScheduler(optimizer := DummyOptim(model.parameters(), lr, weight_decay=lr), 20, 9)
         else:
