@@ -216,6 +216,7 @@ class _Pruner:
                     if result.action == Action.REMOVE:
                         commit.remove(folder, stock_files=_doomed(member))
                     else:
+                        commit.tidy(folder)  # A killed cut's staged manifest would look like a save during ours.
                         Cut(member, folder).carry_out(advance)
                 disk.remove_if_empty(folder)
         except CheckpointError as error:
