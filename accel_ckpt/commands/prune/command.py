@@ -59,7 +59,7 @@ class Pruning:
         done: False if it is only the plan.
         bytes: The space freed. Files that other checkpoints share do not count.
         checkpoints: A `Pruned` for each, oldest first.
-        failures: Why a checkpoint could not be removed or cut down. It was left as it was.
+        failures: Why a checkpoint could not be removed or cut down.
         notes: Your own files that were left in a removed checkpoint's folder.
     """
 
@@ -186,7 +186,7 @@ class _Pruner:
         if verdict.action is Action.KEEP:
             return result
         if obstacle := _obstacle(member):
-            return replace(result, action=Action.KEEP.value, reason=obstacle)
+            return _kept(result, obstacle)
         try:
             if verdict.action is Action.REMOVE:
                 return replace(result, bytes=self._tally.freed_by(folder, _doomed(member)))
@@ -194,7 +194,7 @@ class _Pruner:
             return replace(result, bytes=max(self._tally.freed_by(folder, doomed) - self._to_write[member], 0))
         except CheckpointError as error:
             if _has_changed(member):
-                return replace(result, action=Action.KEEP.value, reason=_IN_USE)
+                return _kept(result, _IN_USE)
             return self._failed(result, error)
 
     def carry_out(self, planned: dict[Member, Pruned]) -> dict[Member, Pruned]:
@@ -212,7 +212,7 @@ class _Pruner:
                     return replace(result, bytes=0)
                 with unless_in_use(folder) as is_ours:
                     if not is_ours or _has_changed(member):
-                        return replace(result, action=Action.KEEP.value, reason=_IN_USE, bytes=0)
+                        return _kept(result, _IN_USE)
                     if result.action == Action.REMOVE:
                         commit.remove(folder, stock_files=_doomed(member))
                     else:
@@ -230,10 +230,14 @@ class _Pruner:
         with suppress(OSError):
             disk.remove_if_empty(Path(result.path))
         if not os.path.lexists(result.path):
-            return replace(result, action=Action.KEEP.value, reason="the job has removed it", bytes=0)
+            return _kept(result, "the job has removed it")
         verb = "removed" if result.action == Action.REMOVE else "cut down"
         self.failures.append(f"{escape(result.path)} was not {verb}. {error}")
-        return replace(result, action=Action.KEEP.value, reason=f"could not be {verb}", bytes=0)
+        return _kept(result, f"could not be {verb}")
+
+
+def _kept(result: Pruned, reason: str) -> Pruned:
+    return replace(result, action=Action.KEEP.value, reason=reason, bytes=0)
 
 
 def _doomed(member: Member) -> list[str]:
