@@ -12,7 +12,7 @@ from accel_ckpt.checkpoint.selector import may_select, selected
 from accel_ckpt.errors import CheckpointError, UsageError, first_few
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.store.remote.addresses import Address
-from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.cluster.ranks import nothing
 from accel_ckpt.training.config import Hyperparameters
 from accel_ckpt.training.frontends.base import Frontend
@@ -80,7 +80,7 @@ class Checkpointer:
         for model in () if request.weights_only else request.models:
             model.backend.require_savable()
         for model in (model for model in request.models if has_adapters(model.bare) and model.trained):
-            _ = model.index  # That may take a collective, which rank 0 could not run alone.
+            index_on_all_ranks(model)
             model.kept.update(cluster.on_first("save_state", partial(self._needed_by_adapter, model)))
         if self.frontend.saves_on_each_node() and not any(m.backend.needs_all_ranks for m in request.models):
             request = replace(request, on_each_node=True)  # Stock gives no node another's shards either.

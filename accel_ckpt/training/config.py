@@ -11,7 +11,7 @@ from accel_ckpt.dtypes import DType, parse_dtype
 from accel_ckpt.errors import UsageError, first_few, require_positive
 from accel_ckpt.store.remote.addresses import Address
 from accel_ckpt.store.retention import Retention
-from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.ranks import Storage
 
 Frozen: TypeAlias = Literal["save", "skip"] | Mapping[str, Literal["save", "skip"]]

@@ -122,8 +122,8 @@ def newest_intact(run: Run, cluster: Cluster, check: Callable[[Path], T]) -> tup
                         return found, list(damaged)
                 diverged.append(candidate)
             except DamageError as error:
-                damaged[Path(error_folder := run.folder / candidate.name)] = error
-                warn(f"PASSING OVER {candidate.in_mirror or error_folder}, WHICH IS DAMAGED:\n{error}")
+                damaged[run.folder / candidate.name] = error
+                warn(f"PASSING OVER {candidate.in_mirror or run.folder / candidate.name}, WHICH IS DAMAGED:\n{error}")
         waiting = [candidate for candidate in diverged if candidate.health == "inf"]
     if damaged or diverged:
         raise _nothing_to_resume(run, damaged, diverged)

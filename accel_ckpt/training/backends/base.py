@@ -1,10 +1,8 @@
-"""A model of the running job, and the `Backend` that knows how its state is spread over the ranks."""
+"""The `Backend`, which knows how a live model's state is spread over the ranks."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -12,135 +10,16 @@ import torch
 from accelerate import utils as accelerate_utils
 from torch.distributed.tensor import DTensor
 
-from accel_ckpt.checkpoint.saved import SavedModel, suffix
-from accel_ckpt.export.hf.save_rules import config_files, index_of
+from accel_ckpt.checkpoint.saved import SavedModel
+from accel_ckpt.export.hf.save_rules import index_of
 from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.training.backends.dtensors import span_of_dtensor
-from accel_ckpt.training.backends.wrappers import unwrap
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.ranks import own_rank
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import steps
 from accel_ckpt.training.state.digests import Sharing, Span, is_plain
 from accel_ckpt.view import ModelView, clean_names
-
-
-@dataclass(frozen=True)
-class LiveModel:
-    name: str
-    position: int
-    """In the order of `prepare`. Models given only in `models=` come last."""
-    held: Any
-    """As Accelerate holds it, or as the user gave it."""
-    is_prepared: bool
-    trained: bool
-    optimizers: tuple[Any, ...]
-    """The prepared optimizers that serve it, unless its backend holds the optimizer."""
-    accelerator: Any
-    backend_type: type["Backend"]
-    kept: set[str] = field(default_factory=set)
-    """Frozen weights that are saved though the others are left out, because the adapter's file has them."""
-
-    @cached_property
-    def backend(self) -> "Backend":
-        return self.backend_type(self)
-
-    @property
-    def bare(self) -> Any:
-        """The user's own module."""
-        return unwrap(self.held)
-
-    @property
-    def module(self) -> torch.nn.Module:
-        """The module whose state dict is saved."""
-        return self.backend.module
-
-    @property
-    def tag(self) -> str:
-        return f"pytorch_model{suffix(self.position)}"
-
-    @property
-    def optimizer(self) -> Any:
-        return self.optimizers[0] if self.optimizers else None
-
-    @property
-    def has_optimizer(self) -> bool:
-        return self.optimizer is not None or self.backend.holds_optimizer
-
-    def frozen_names(self) -> set[str]:
-        """Clean names of the parameters that do not learn, tied ones too. An adapter's own never count as such."""
-        parameters = dict(self.module.named_parameters(remove_duplicate=False))
-        if all(parameter.requires_grad for parameter in parameters.values()):
-            return set()
-        learning = {id(parameter) for parameter in self.backend.stepped_parameters()}
-        adapters = (
-            {name for module in self.module.modules() for name in _adapters_of(module)} if self.trained else set()
-        )
-        names = ((clean, parameters[name]) for name, clean in clean_names(parameters).items())
-        frozen = {name for name, p in names if not p.requires_grad and id(p) not in learning}
-        return {name for name in frozen if adapters.isdisjoint(name.split(".")) and name not in self.kept}
-
-    def without_frozen(self, state: dict[str, Any]) -> dict[str, Any]:
-        frozen = {self.state_names.get(name, name) for name in self.frozen_names()}
-        return {name: state[name] for name, clean in clean_names(state).items() if clean not in frozen}
-
-    def group_names(self) -> list[list[str]]:
-        """Named as in the saved state dict. A parameter of another model, in a shared optimizer, has no name."""
-        names = {id(parameter): name for name, parameter in self.module.named_parameters()}
-        return [[names.get(id(parameter), "") for parameter in group] for group in self.backend.groups()]
-
-    @cached_property
-    def index(self) -> ParameterIndex:
-        """By the names in its state dict."""
-        return self.backend.index()
-
-    @cached_property
-    def config_files(self) -> dict[str, bytes]:
-        return config_files(self.bare)
-
-    @cached_property
-    def tensors(self) -> dict[str, torch.Tensor]:
-        """Parameters and persistent buffers, each once, by the clean names that they have as attributes."""
-        modules = self.module.named_modules(remove_duplicate=False)
-        fleeting = {f"{at}.{name}".lstrip(".") for at, module in modules for name in module._non_persistent_buffers_set}
-        named = dict(self.module.named_parameters()) | {
-            n: b for n, b in self.module.named_buffers() if n not in fleeting
-        }
-        return {clean: named[name] for name, clean in clean_names(named).items()}
-
-    @cached_property
-    def state_names(self) -> dict[str, str]:
-        """The name in its state dict of each of `tensors` that is there. Few models make it differ."""
-        return self.backend.state_names()
-
-    def names_in(self, state: dict[str, Any]) -> dict[str, str]:
-        """Those of `tensors` that a state dict holds, by name or by address, with their clean names there."""
-        held = {clean: state[name] for name, clean in clean_names(state).items() if torch.is_tensor(state[name])}
-        by_address = {} if held.keys() >= self.tensors.keys() else {_address(t): name for name, t in held.items()}
-        found = {name: name if name in held else by_address.get(_address(t)) for name, t in self.tensors.items()}
-        return {name: there for name, there in found.items() if there}
-
-    def names_of(self, name: str) -> set[str]:
-        """All that a file may call one of `tensors`."""
-        saved = self.state_names.get(name, name)
-        owner = self.index.ties.get(saved, saved)
-        return {name, saved, owner, *(alias for alias, first in self.index.ties.items() if first == owner)}
-
-    def find(self, view: ModelView, name: str) -> str | None:
-        return name if name in view.weights else min(self.names_of(name) & view.weights.keys(), default=None)
-
-    def modules_with_extra_state(self) -> dict[str, Any]:
-        plain = torch.nn.Module.get_extra_state
-        modules = {n: m for n, m in self.module.named_modules() if type(m).get_extra_state is not plain}
-        return {clean_names([f"{name}._extra_state".lstrip(".")]).popitem()[1]: m for name, m in modules.items()}
-
-
-def _adapters_of(module: torch.nn.Module) -> Iterable[str]:
-    return names if isinstance(names := vars(module).get("peft_config"), dict) else ()
-
-
-def _address(tensor: torch.Tensor) -> object:
-    is_located = is_plain(tensor) and tensor.numel()
-    return (tensor.data_ptr(), tensor.shape, tensor.dtype) if is_located else id(tensor)
 
 
 class Weight(NamedTuple):
@@ -301,7 +180,7 @@ class Backend(ABC):
 
     def trained_names(self) -> list[list[str]]:
         """By optimizer group: the parameters that learn, on any rank."""
-        names = {id(tensor): name for name, tensor in self.model.tensors.items()}
+        names = self.model.names_by_id
         return [[names[id(p)] for p in group if p.requires_grad and id(p) in names] for group in self.groups()]
 
     def optimizer_steps(self, recount: bool = False) -> int:

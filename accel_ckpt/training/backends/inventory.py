@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from accel_ckpt.errors import UnsupportedError
-from accel_ckpt.training.backends.base import LiveModel, LocalShard, local_tensor
+from accel_ckpt.training.backends.base import LocalShard, local_tensor
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.ranks import own_rank
 from accel_ckpt.training.state.digests import Sharing, Span, is_plain
 
@@ -160,7 +161,7 @@ def slots_by_tensor(optimizers: list[Any]) -> dict[int, dict[str, Any]]:
 
 def unsaved_slots(model: LiveModel, is_saved: Callable[[torch.Tensor], bool]) -> dict[Key, Any]:
     """The state of each optimizer whose `state_dict` leaves some of it out, as wrappers' often do."""
-    names, found = {id(tensor): name for name, tensor in model.tensors.items()}, {}
+    names, found = model.names_by_id, {}
     for index, state in enumerate(state for optimizer in model.optimizers for state in _states_within(optimizer)):
         own = {names[id(p)]: slots for p, slots in state.items() if id(p) in names and isinstance(slots, dict)}
         tensors = (
@@ -177,6 +178,12 @@ def restore_slots(model: LiveModel, rest: dict[Key, Any]) -> None:
             parameter = model.tensors[name]
             placed = {k: v.to(parameter.device) if torch.is_tensor(v) and v.dim() else v for k, v in slots.items()}
             state[parameter] = placed | state.get(parameter, {})
+
+
+def restore_lone_parameters(parameters: dict[str, torch.Tensor], rest: dict[Key, Any]) -> None:
+    for name, parameter in parameters.items():
+        if (value := rest.get(Key("", WEIGHT, name))) is not None and value.shape == parameter.shape:
+            parameter.detach().copy_(value)
 
 
 def _states_within(optimizer: Any, depth: int = 4) -> list[dict[Any, Any]]:

@@ -5,11 +5,12 @@ from typing import Any
 
 from accel_ckpt.checkpoint.saved import suffix
 from accel_ckpt.errors import UsageError, first_few
-from accel_ckpt.training.backends.base import Backend, LiveModel, innermost, serves
+from accel_ckpt.training.backends.base import Backend, innermost, serves
 from accel_ckpt.training.backends.deepspeed.tag_folder import TagFolderBackend
 from accel_ckpt.training.backends.deepspeed.zero import ZeroBackend
 from accel_ckpt.training.backends.fsdp.version1 import Fsdp1Backend
 from accel_ckpt.training.backends.fsdp.version2 import Fsdp2Backend
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.replicated import ReplicatedBackend
 from accel_ckpt.training.backends.self_sharded import SelfShardedBackend
 from accel_ckpt.training.backends.wrappers import is_engine, unwrap

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.inventory import REGISTERED, SCALER, SCHEDULE, Inventory, Key
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.load.course import Course

@@ -8,12 +8,18 @@ from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.export.hf.torch_tensors import LiveTensor
 from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.formats.zero.files import ZeroFiles
-from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.deepspeed import internals as ds
-from accel_ckpt.training.backends.inventory import BUFFER, EXTRA_STATE, WEIGHT, Key, restore_slots
+from accel_ckpt.training.backends.inventory import (
+    BUFFER,
+    EXTRA_STATE,
+    WEIGHT,
+    restore_lone_parameters,
+    restore_slots,
+)
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.load import reshard
 from accel_ckpt.training.load.from_copy import load_from_copy
-from accel_ckpt.training.load.plan import LoadPlan, view_by_name, view_for
+from accel_ckpt.training.load.plan import LoadPlan, view_by_name
 from accel_ckpt.training.load.verify import VerifiedCheckpoint, open_saved
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import steps
@@ -48,9 +54,7 @@ def load_rest(plan: LoadPlan, lone_parameters: dict[str, torch.Tensor]) -> None:
                 _assign(model, key.name, value)
         if plan.options.with_optimizer and model.backend.is_replicated:
             restore_slots(model, plan.rest)
-    for name, parameter in lone_parameters.items():
-        if (value := plan.rest.get(Key("", WEIGHT, name))) is not None and value.shape == parameter.shape:
-            parameter.detach().copy_(value)
+    restore_lone_parameters(lone_parameters, plan.rest)
 
 
 def _load_renamed(model: LiveModel, plan: LoadPlan) -> None:
@@ -59,7 +63,7 @@ def _load_renamed(model: LiveModel, plan: LoadPlan) -> None:
     if source and not source.change and (renamed := [n for n, saved in model.state_names.items() if n != saved]):
         weights, saved = model.backend.weights(), open_saved(plan.checkpoint.folder).models[source.name]
         spans = {name: span for name in renamed if (span := weights[name].span) and span.sharing is Sharing.REPLICA}
-        reshard.read_weights(model, view_for(model, saved, with_optimizer=False), spans)
+        reshard.read_weights(model, model.backend.view(saved, with_optimizer=False), spans)
 
 
 def _assign(model: LiveModel, name: str, value: torch.Tensor) -> None:
@@ -101,7 +105,7 @@ def _loss_scale_in(files: ZeroFiles) -> dict[str, Any]:
 
 def report_changes(plan: LoadPlan, global_batch: int | None) -> None:
     """On rank 0."""
-    checkpoint, world = plan.checkpoint, plan.checkpoint.nodes.cluster.world
+    checkpoint, world = plan.checkpoint, plan.world
     changes = [f"{checkpoint.world} ranks to {world}"] * (checkpoint.world != world)
     for model in plan.models:
         was = plan.sources[model.name].change if model.name in plan.sources else None

@@ -11,8 +11,10 @@ from typing import Any
 
 import torch
 
-from accel_ckpt.training.backends.base import LiveModel, innermost
+from accel_ckpt.training.backends.base import innermost
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.log import logger
+from accel_ckpt.training.patching import patched
 from accel_ckpt.training.state import schedules, steps
 from accel_ckpt.training.state.schedule_position import can_be_placed, note_position, place, position_in
 
@@ -40,8 +42,7 @@ class Course:
 
         with ExitStack() as stack:
             for scheduler in (inner for _, inner in self._schedulers if can_be_placed(inner)):
-                scheduler.load_state_dict = partial(take_position, scheduler)
-                stack.callback(delattr, scheduler, "load_state_dict")
+                stack.enter_context(patched(scheduler, load_state_dict=partial(take_position, scheduler)))
             yield
 
     def prevail(self, world: int) -> None:

@@ -1,4 +1,4 @@
-"""Loading a model from its unsharded copy, where the user's own export has replaced its file."""
+"""Loading a model from weights in its library's format, such as its unsharded copy."""
 
 from functools import reduce
 from pathlib import Path
@@ -8,15 +8,20 @@ import torch
 from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.location import LocalPath
-from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.load import reshard
 
 
+def load_by_from_pretrained(model: LiveModel, folder: Path) -> None:
+    """Only transformers can undo what its `save_pretrained` has renamed and split."""
+    dtypes = {tensor.dtype for tensor in model.tensors.values() if tensor.is_floating_point()}
+    widest = reduce(torch.promote_types, dtypes)  # It casts all to one type, which must round none.
+    model.bare.load_state_dict(type(model.bare).from_pretrained(folder, dtype=widest).state_dict(), strict=False)
+
+
 def load_from_copy(model: LiveModel, folder: Path, is_exported: bool) -> None:
-    if is_exported:  # Only transformers can undo what its `save_pretrained` has renamed and split.
-        dtypes = {tensor.dtype for tensor in model.tensors.values() if tensor.is_floating_point()}
-        loaded = type(model.bare).from_pretrained(folder, dtype=reduce(torch.promote_types, dtypes))
-        model.bare.load_state_dict(loaded.state_dict(), strict=False)
+    if is_exported:
+        load_by_from_pretrained(model, folder)
         return
     view = SavedModel(model.name, LocalPath(folder / weights_file_in(LocalPath(folder)))).view()
     weights = model.backend.weights().items()

@@ -10,8 +10,8 @@ from accel_ckpt.checkpoint.finite import first_not_finite
 from accel_ckpt.dtypes import is_floating
 from accel_ckpt.errors import DamageError, UnsupportedError
 from accel_ckpt.store.manifest import Health
-from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.inventory import WEIGHT, Key
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.load.verify import open_saved
 from accel_ckpt.training.state.digests import Span, is_plain

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from accel_ckpt.export.hf import save_rules
 from accel_ckpt.export.invert import before_export
-from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.view import ModelView
 
 
 def under_live_names(model: LiveModel, view: ModelView) -> ModelView:
     """Its `missing` also lists what the library never saves, such as an adapter's base.
 
-    Safe on one rank alone, once all ranks have asked for `model.index`.
+    Safe on one rank alone, after `index_on_all_ranks`.
     """
     known = model.index.shapes
     if all(

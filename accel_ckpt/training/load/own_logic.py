@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.inventory import Key, has_own_loader
+from accel_ckpt.training.backends.live_model import LiveModel
 
 _LOADING = ("load_state_dict", "_load_from_state_dict")
 _SAVING = ("state_dict", "_save_to_state_dict")

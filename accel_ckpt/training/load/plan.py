@@ -13,15 +13,16 @@ from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.training.backends import proof
-from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.deepspeed.expert_groups import regrouped
 from accel_ckpt.training.backends.inventory import UNSAVED_SLOTS, Key
+from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.load import reshard
+from accel_ckpt.training.load.frozen import other_base, saved_without_frozen
 from accel_ckpt.training.load.live_names import under_live_names
 from accel_ckpt.training.load.own_logic import may_adapt
 from accel_ckpt.training.load.repair import gather
-from accel_ckpt.training.load.verify import VerifiedCheckpoint, differing_from_fingerprint, open_saved
+from accel_ckpt.training.load.verify import VerifiedCheckpoint, open_saved
 from accel_ckpt.training.log import logger
 from accel_ckpt.view import Groups, ModelView, clean_names
 
@@ -125,27 +126,20 @@ def plan_load(
 ) -> LoadPlan:
     """A collective."""
     cluster, plan = checkpoint.nodes.cluster, LoadPlan(checkpoint, models, options)
-    for model in models:
-        _ = model.index  # That may take a collective, which rank 0 could not run alone.
+    index_on_all_ranks(*models)
     sources = cluster.on_first("load_state", lambda: _match(plan, config))
     for model in (model for model in models if model.name in sources):
         model.kept.update(sources[model.name].kept)
     if any(source.change for source in sources.values()):
         gather(checkpoint.nodes, checkpoint.folder, everything=True)
-    for model in (model for model in models if model.name in _skipped(checkpoint.manifest)):
-        if differing := differing_from_fingerprint(checkpoint.folder, model, cluster):
-            message = f"{checkpoint.folder} was saved without the frozen weights of '{model.name}', "
-            message += f"and this job has others: {first_few(differing)}."
+    for model in (model for model in models if model.name in saved_without_frozen(checkpoint.manifest)):
+        if message := other_base(checkpoint.folder, model, cluster):
             # Merging an adapter for generation changes the base's last bits, so only those who asked are refused.
             if model.trained and options.strict and (not options.frozen_is_optional or config.skips(model)):
                 raise CheckpointError(f"{message} Nothing was loaded. Start from the same base model.")
             if cluster.rank == 0:
                 logger.warning(message)
     return replace(plan, sources=sources)
-
-
-def _skipped(manifest: Manifest | None) -> set[str]:
-    return {record.name for record in manifest.models if record.skipped} if manifest else set()
 
 
 def _match(plan: LoadPlan, config: Config) -> dict[str, ModelLoadPlan]:
@@ -155,7 +149,9 @@ def _match(plan: LoadPlan, config: Config) -> dict[str, ModelLoadPlan]:
     sources = {}
     for model in plan.models:
         if (found := saved.get(model.name)) and model.name not in plan.checkpoint.bad_frozen:
-            lacks_frozen = model.name in _skipped(manifest) or (not manifest and plan.options.frozen_is_optional)
+            lacks_frozen = model.name in saved_without_frozen(manifest) or (
+                not manifest and plan.options.frozen_is_optional
+            )
             source = ModelLoadPlan(found.name, found.location.name, lacks_frozen)
             if (replaced := plan.checkpoint.replaced.get(found.name)) and model.backend.is_replicated:
                 source = replace(source, copy=replaced.copy)
@@ -207,13 +203,9 @@ def _by_position(checkpoint: SavedCheckpoint, plan: LoadPlan, config: Config) ->
     return matched
 
 
-def view_for(model: LiveModel, saved: SavedModel, with_optimizer: bool = True) -> ModelView:
-    return model.backend.view(saved, with_optimizer)
-
-
 def view_by_name(model: LiveModel, saved: SavedModel) -> ModelView:
     """For resharding. Trainer files the weights under their library's names, and the optimizer under the model's."""
-    view = view_for(model, saved)
+    view = model.backend.view(saved, with_optimizer=True)
     if not saved.zero_shards and (renamed := under_live_names(model, view)) is not view:
         if saved.optimizer and renamed.weights.keys() - view.weights.keys():
             optimizer = read_optimizer(saved.optimizer, renamed, saved.listed[1] or model.group_names())
@@ -230,7 +222,7 @@ def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: L
     backend, checkpoint, options = model.backend, plan.checkpoint, plan.options
     world = plan.world
     try:
-        view = None if backend.is_rank_specific else view_for(model, saved, with_optimizer=False)
+        view = None if backend.is_rank_specific else backend.view(saved, with_optimizer=False)
     except (UnsupportedError, DamageError):  # Its checksums hold, so its own library may read it, given the same job.
         view = None
     if obstacle := backend.layout_obstacle(saved, is_readable=view is not None):
@@ -310,7 +302,7 @@ def _other_optimizer(model: LiveModel, saved: SavedModel, view: ModelView, plan:
         return "its optimizer has other parameter groups, or lists their parameters in another order"
     if saved.optimizer and (listed or len(plan.models) == 1):  # Stock does not say whose an optimizer is.
         try:
-            view = view_for(model, saved)
+            view = model.backend.view(saved, with_optimizer=True)
         except (UnsupportedError, DamageError):  # State that only its own optimizer can read.
             return None
         if view.optimizer is None and not listed:

@@ -9,7 +9,8 @@ from accel_ckpt.dtypes import BY_NAME
 from accel_ckpt.errors import CheckpointError, escape, first_few
 from accel_ckpt.export.hf.torch_tensors import to_torch
 from accel_ckpt.tiles import part_of
-from accel_ckpt.training.backends.base import LiveModel, LocalShard, local_tensor
+from accel_ckpt.training.backends.base import LocalShard, local_tensor
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.state.digests import Span
 from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, ParameterGroup, cast
 

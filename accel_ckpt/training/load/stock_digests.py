@@ -9,9 +9,9 @@ from accel_ckpt.export.hf.torch_tensors import numpy_dtype, to_torch
 from accel_ckpt.location import BLOCK
 from accel_ckpt.tiles import part_of
 from accel_ckpt.training.backends import proof
-from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.inventory import BUFFER, MASTER, ROUNDED, WEIGHT, Inventory, Key
-from accel_ckpt.training.load.plan import LoadPlan, view_for
+from accel_ckpt.training.backends.live_model import LiveModel
+from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.load.verify import open_saved
 from accel_ckpt.training.state import digests
 from accel_ckpt.training.state.digests import Digest, Part, Span
@@ -40,7 +40,7 @@ def _readable_view(model: LiveModel, saved: SavedModel, models: int) -> ModelVie
     is_own_optimizer = models == 1 or bool(saved.listed[1])  # Stock does not say whose an optimizer is.
     for with_optimizer in [True] * (is_own_optimizer and len(model.optimizers) < 2) + [False]:
         try:
-            return None if model.backend.is_rank_specific else view_for(model, saved, with_optimizer)
+            return None if model.backend.is_rank_specific else model.backend.view(saved, with_optimizer)
         except (UnsupportedError, DamageError):  # Its checksums hold, so only its own library can read it.
             continue
     return None

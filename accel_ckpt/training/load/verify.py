@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.contents import open_exactly
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
@@ -21,14 +19,12 @@ from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.pinned import Pin
 from accel_ckpt.store.resaved import Resaved
 from accel_ckpt.store.run_folder import RunEntry
-from accel_ckpt.training.backends import proof
-from accel_ckpt.training.backends.base import LiveModel
-from accel_ckpt.training.backends.inventory import Key
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
 from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.training.load.frozen import differing_from_fingerprint
 from accel_ckpt.training.load.repair import gather, refuse_half_written, settle_commits
 from accel_ckpt.training.log import logger
-from accel_ckpt.training.state import digests
 
 
 @dataclass(frozen=True)
@@ -133,33 +129,6 @@ def _mend(folder: Path, manifest: Manifest | None, problem: Problem) -> Problem 
         "that shares it, and has its saved checksum again. Have the disk checked."
     )
     return None
-
-
-def differing_from_fingerprint(
-    folder: Path, model: LiveModel, cluster: Cluster, exactly: bool = False
-) -> list[str] | None:
-    """The model's frozen weights that are not those of the save; None if it kept no fingerprint. A collective."""
-    file = LocalPath(folder / proof.fingerprint_file(model.name))
-    saved = cluster.on_first("load_state", lambda: proof.read_fingerprint(file) if file.is_file() else None)
-    if saved is None:
-        return None
-
-    def measure() -> proof.Parts:
-        """A base that was trained on in bfloat16 is the same base in float32, so it is cast to the saved type."""
-        spans = [(model.state_names.get(name, name), weight.span) for name, weight in model.backend.weights().items()]
-        parts = []
-        for name, span in ((name, span) for name, span in spans if span and name in saved):
-            dtype = getattr(torch, saved[name][0], None)
-            is_cast = not exactly and span.holder.is_floating_point() and getattr(dtype, "is_floating_point", False)
-            parts.append((Key("", "", name), digests.measure(span._replace(dtype=dtype if is_cast else None))))
-        return parts
-
-    def compare(reports: list[proof.Parts]) -> list[str]:
-        live = {key.name: {(d.dtype, d.crc) for d in found} for key, found in proof.combine_ranks(reports).items()}
-        # The first release also listed what is only in the state dict, such as a quantizer's scales.
-        return [n for n in saved if (live[n] != {saved[n]} if n in live else n not in model.index.shapes)]
-
-    return cluster.agree("load_state", measure, compare)
 
 
 def _share_out(folder: Path, nodes: Nodes) -> dict[int, list[str]]:

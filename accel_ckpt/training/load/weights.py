@@ -17,15 +17,15 @@ from accel_ckpt.export.plan import ADAPTER_STEM, OUTSIDE_ADAPTER, ParameterIndex
 from accel_ckpt.store.remote.addresses import Address, is_url
 from accel_ckpt.store.remote.transfer import folder_for
 from accel_ckpt.training.backends import proof
-from accel_ckpt.training.backends.base import LiveModel
-from accel_ckpt.training.backends.inventory import BUFFER, EXTRA_STATE, WEIGHT, Key
+from accel_ckpt.training.backends.inventory import BUFFER, EXTRA_STATE, WEIGHT, Key, restore_lone_parameters
+from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.cluster.nodes import find_nodes
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.load import reshard
+from accel_ckpt.training.load.frozen import other_base, saved_without_frozen
 from accel_ckpt.training.load.live_names import under_live_names
 from accel_ckpt.training.load.repair import gather
 from accel_ckpt.training.load.stock_digests import measure_stored
-from accel_ckpt.training.load.verify import differing_from_fingerprint
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import digests
 from accel_ckpt.view import ModelView
@@ -44,8 +44,7 @@ def load_weights(
     lone_parameters: dict[str, torch.Tensor] | None = None,
 ) -> None:
     """A collective. Nothing changes until the files, the names and the shapes are found good on every rank."""
-    for model in models:
-        _ = model.index  # That may take a collective, so it must not follow anything that can fail on one rank.
+    index_on_all_ranks(*models)
     _gather_from_nodes(source, cluster)
     load = _WeightsLoad(source, models, cluster, strict, run_hooks)
     cluster.agree(_ACTION, load.open, _require_one_save)
@@ -97,7 +96,7 @@ class _WeightsLoad:
         self._names = _match(saved, self.models, has_hooks=bool(self.run_hooks))
         self._views: dict[str, ModelView] = {}
         self._for_hooks: list[LiveModel] = []
-        skipped = {record.name for record in saved.manifest.models if record.skipped} if saved.manifest else set()
+        skipped = saved_without_frozen(saved.manifest)
         for model in self.models:
             if (name := self._names.get(model.name)) is None:
                 self._warn(f"{saved.path} has no weights for '{model.name}', which keeps its own.")
@@ -149,14 +148,10 @@ class _WeightsLoad:
 
     def warn_of_other_base(self) -> None:
         """A collective."""
-        manifest = None if is_url(self.source) else self._saved.manifest
-        skipped = {record.name for record in manifest.models if record.skipped} if manifest else set()
+        skipped = saved_without_frozen(None if is_url(self.source) else self._saved.manifest)
         for model in (model for model in self.models if model.name in skipped):
-            if differing := differing_from_fingerprint(Path(str(self._saved.folder)), model, self.cluster):
-                self._warn(
-                    f"{self._saved.path} was saved without the frozen weights of '{model.name}', "
-                    f"and this job has others: {first_few(differing)}."
-                )
+            if message := other_base(Path(str(self._saved.folder)), model, self.cluster):
+                self._warn(message)
 
     def read(self, lone_parameters: dict[str, torch.Tensor]) -> None:
         for model in (model for model in self.models if model.name in self._views):
@@ -171,9 +166,7 @@ class _WeightsLoad:
                         f"{name} of '{model.name}' is a module's extra state, not a weight, "
                         "and keeps the value that this job gave it."
                     )
-        for name, parameter in lone_parameters.items():
-            if (value := self._rest.get(Key("", WEIGHT, name))) is not None and value.shape == parameter.shape:
-                parameter.detach().copy_(value)
+        restore_lone_parameters(lone_parameters, self._rest)
         if self._for_hooks and self.run_hooks:
             folder = folder_for(self.source) if is_url(self.source) else Path(str(self._saved.folder))
             if left := [model.name for model in self.run_hooks(self._for_hooks, folder) if model.trained]:

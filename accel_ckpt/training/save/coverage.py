@@ -16,7 +16,6 @@ from accel_ckpt.store import disk
 from accel_ckpt.store.folder import MODEL_INFO
 from accel_ckpt.store.manifest import Health, worst
 from accel_ckpt.training.backends import proof
-from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.inventory import (
     BUFFER,
     EXTRA_STATE,
@@ -27,6 +26,7 @@ from accel_ckpt.training.backends.inventory import (
     Key,
     unsaved_slots,
 )
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.load.health import health_of
 from accel_ckpt.training.load.live_names import under_live_names

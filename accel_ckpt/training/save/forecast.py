@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from accel_ckpt.errors import UnsupportedError
-from accel_ckpt.training.backends.base import LiveModel, LocalShard, innermost, local_tensor
+from accel_ckpt.training.backends.base import LocalShard, innermost, local_tensor
 from accel_ckpt.training.backends.inventory import slots_by_tensor
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.ranks import own_rank
 from accel_ckpt.training.staging.snapshot import Late, address_of
 from accel_ckpt.training.state.digests import Sharing, is_plain

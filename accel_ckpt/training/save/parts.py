@@ -7,8 +7,8 @@ from typing import Literal
 from typing_extensions import NotRequired, TypedDict
 
 from accel_ckpt.store.manifest import ModelRecord, PartRecord
-from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.inventory import Inventory
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.save.unsharded import Export, UnshardedExporter
 from accel_ckpt.training.staging.writer import Writer
 

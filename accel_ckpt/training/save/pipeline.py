@@ -13,8 +13,8 @@ from accel_ckpt.store.draft import Draft, Mode, clear_hidden
 from accel_ckpt.store.linking import PreviousCheckpoint
 from accel_ckpt.store.remote.mirror import Mirror
 from accel_ckpt.store.sidecar import UNSHARDED_COPY
-from accel_ckpt.training.backends.base import LiveModel
 from accel_ckpt.training.backends.inventory import Key
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.cluster.watchdog import StallError

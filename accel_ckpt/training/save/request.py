@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from accel_ckpt.store.draft import Draft
-from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save.costs import Cost

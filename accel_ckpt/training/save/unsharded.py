@@ -24,7 +24,7 @@ from accel_ckpt.store.abilities import abilities_of
 from accel_ckpt.store.checksums import Part, record_parts
 from accel_ckpt.store.folder import CONVERTING, MODEL_INFO, UNSHARDED, read_manifest
 from accel_ckpt.store.sidecar import UNSHARDED_COPY
-from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.cluster.peers import reading_across, with_whole_folder
 from accel_ckpt.training.cluster.ranks import Cluster, own_rank
@@ -214,8 +214,7 @@ def _what_a_plan_depends_on(model: LiveModel) -> object:
 
 
 def _on_first_rank(models: list[LiveModel], rank: int) -> list[LiveModel]:
-    for model in models:
-        _ = model.index  # That may take a collective, which rank 0 could not run alone.
+    index_on_all_ranks(*models)
     return [] if rank else models
 
 

@@ -12,17 +12,17 @@ from accel_ckpt.training.staging.buffers import Buffers
 from accel_ckpt.training.staging.memory import Need, copy_bytes
 from accel_ckpt.training.staging.overlap import Overlap
 
-Address: TypeAlias = tuple[torch.device, int, int]
+MemoryAddress: TypeAlias = tuple[torch.device, int, int]
 
 
-def address_of(storage: torch.UntypedStorage) -> Address:
+def address_of(storage: torch.UntypedStorage) -> MemoryAddress:
     return storage.device, storage.data_ptr(), storage.nbytes()
 
 
 class Late(NamedTuple):
     """What may be copied after the save has returned."""
 
-    addresses: set[Address]
+    addresses: set[MemoryAddress]
     tensors: list[torch.Tensor]
     """All the known ways to reach that memory."""
 
@@ -32,8 +32,8 @@ class Snapshots:
 
     def __init__(self) -> None:
         self.buffers = Buffers()
-        self._copies: dict[Address, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
-        self._late: set[Address] = set()
+        self._copies: dict[MemoryAddress, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
+        self._late: set[MemoryAddress] = set()
         self.overlap = Overlap([])
         self._last_size = 0
 

@@ -4,7 +4,6 @@ They get the model-states files that DeepSpeed would write, with ZeRO-3's parts 
 """
 
 from contextlib import AbstractContextManager
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +15,11 @@ from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.errors import UnsupportedError
 from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.formats.zero.files import FRAGMENT_KEYS, fragments_in
-from accel_ckpt.training.backends.base import Backend, LiveModel, Weight
+from accel_ckpt.training.backends.base import Backend, Weight
 from accel_ckpt.training.backends.deepspeed.internals import files as engine_files
 from accel_ckpt.training.backends.deepspeed.internals import parameters as zero3
 from accel_ckpt.training.backends.deepspeed.internals import splits
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.wrappers import is_engine
 from accel_ckpt.training.cluster.ranks import own_rank, world_size
 from accel_ckpt.training.staging.writer import Writer
@@ -127,15 +127,11 @@ class TagFolderBackend(Backend):
         names = super().state_names()
         return {name: self.split.whole_name(saved) for name, saved in names.items()} if self.split else names
 
-    @cached_property
-    def _names(self) -> dict[int, str]:
-        return {id(tensor): name for name, tensor in self.model.tensors.items()}
-
     def _placed(self, tensor: torch.Tensor, span: Span) -> Span:
         """In a split model every rank vouches for what it holds, because rank 0 may have another value or none."""
         if self.split is None:
             return span
-        placement = self.split.placements.get(self._names[id(tensor)])
+        placement = self.split.placements.get(self.model.names_by_id[id(tensor)])
         is_everywhere = not (placement or isinstance(tensor, torch.nn.Parameter) or self.engine.pipeline_parallelism)
         return span if is_everywhere else span._replace(sharing=Sharing.SHARD, placement=placement)
 

@@ -13,12 +13,13 @@ from accel_ckpt.errors import CheckpointError
 from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.formats.zero.files import FRAGMENT_KEYS, ZeroFiles, fragments_in
 from accel_ckpt.formats.zero.layout import place_apart, place_together
-from accel_ckpt.training.backends.base import LiveModel, LocalShard, Masters, innermost
+from accel_ckpt.training.backends.base import LocalShard, Masters, innermost
 from accel_ckpt.training.backends.deepspeed import layout
 from accel_ckpt.training.backends.deepspeed.internals import checks, muon, optimizers, splits, swap
 from accel_ckpt.training.backends.deepspeed.internals import files as engine_files
 from accel_ckpt.training.backends.deepspeed.internals import parameters as zero3
 from accel_ckpt.training.backends.deepspeed.tag_folder import TagFolderBackend
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.quantized import require_same_scales, scales_of
 from accel_ckpt.training.backends.wrappers import is_engine
 from accel_ckpt.training.staging.writer import Writer
@@ -200,7 +201,7 @@ class ZeroBackend(TagFolderBackend):
             for parameter, place in zip(parameters, places, strict=True):
                 _, offset, start, count = place.owned_by(rank) or (0, 0, 0, 0)
                 span = Span(held, offset, count, start, place.numel, sharing)
-                members[self._names[id(parameter)]] = self._placed(parameter, span)
+                members[self.model.names_by_id[id(parameter)]] = self._placed(parameter, span)
             shards.append(
                 LocalShard(master, members, True, swapped or muon.WholeMatrices.of(self.engine, master, members))
             )

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -18,13 +18,15 @@ from accel_ckpt.checkpoint.saved import SavedModel, suffix
 from accel_ckpt.errors import CheckpointError, UnsupportedError, first_few
 from accel_ckpt.export.hf.save_rules import adapter_sources
 from accel_ckpt.export.plan import ParameterIndex
-from accel_ckpt.training.backends.base import Backend, LiveModel, innermost, local_tensor, serves
+from accel_ckpt.training.backends.base import Backend, innermost, local_tensor, serves
 from accel_ckpt.training.backends.dtensors import for_dcp
 from accel_ckpt.training.backends.fsdp import internals
 from accel_ckpt.training.backends.fsdp.files import SavedState, Stored, read_whole
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.wrappers import unwrap
 from accel_ckpt.training.cluster.ranks import own_rank, world_size
 from accel_ckpt.training.log import logger
+from accel_ckpt.training.patching import patched
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import steps
 from accel_ckpt.view import ModelView, clean_names
@@ -125,13 +127,10 @@ class FsdpBackend(Backend):
         plain = torch.nn.Module.state_dict
         modules = [m for m in model.modules() if type(m).state_dict is not plain and "state_dict" not in vars(m)]
         modules = [m for m in modules if unwrap(m) is m] if modules and self._hides_parameters else []
-        for module in modules:
-            vars(module)["state_dict"] = partial(plain, module)
-        try:
-            yield
-        finally:
+        with ExitStack() as stack:
             for module in modules:
-                del vars(module)["state_dict"]
+                stack.enter_context(patched(module, state_dict=partial(plain, module)))
+            yield
 
     @property
     def _has_peft_names(self) -> bool:
@@ -219,7 +218,7 @@ class FsdpBackend(Backend):
     def load_optimizer(self, optimizer: Any, path: Path, **options: Any) -> None:
         """Makes the slots that the file has, where torch would take a step to learn which there are."""
         inner, saved = innermost(optimizer), SavedState(path, "optimizer")
-        names = {id(tensor): name for name, tensor in self.model.tensors.items()}
+        names = self.model.names_by_id
         members = [[names[id(m)] for p in group["params"] for m in self._members(p)] for group in inner.param_groups]
         states, groups = _by_name(saved.state, members, path)
         if _has_own_slots(inner, states, self.model.tensors):

@@ -52,7 +52,7 @@ class Fsdp1Backend(FsdpBackend):
         return member.in_shard() if (member := self._by_stand_in.get(id(tensor))) else super().span_of(tensor)
 
     def local_shards(self) -> list[LocalShard]:
-        names = {id(tensor): name for name, tensor in self.model.tensors.items()}
+        names = self.model.names_by_id
         stepped = (p for optimizer in self.torch_optimizers for g in optimizer.param_groups for p in g["params"])
         flattened = ((p, self._by_stepped[id(p)]) for p in stepped if id(p) in self._by_stepped)
         shards = [LocalShard(p, {names[id(m.stand_in)]: m.in_stepped() for m in members}) for p, members in flattened]

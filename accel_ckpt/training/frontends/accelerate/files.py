@@ -14,8 +14,9 @@ from accel_ckpt.errors import CheckpointError, UsageError
 from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.store.manifest import PartRecord
 from accel_ckpt.store.remote.addresses import Address
-from accel_ckpt.training.backends.base import LiveModel, load_optimizer_file
+from accel_ckpt.training.backends.base import load_optimizer_file
 from accel_ckpt.training.backends.inventory import REGISTERED, Key
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.registry import find_models
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.frontends.accelerate.hooks import run_load_hooks, run_save_hooks
@@ -180,7 +181,7 @@ class AccelerateFrontend(Frontend):
         if (where := arguments.get("map_location")) not in (None, "cpu", "on_device"):  # A TypeError, as stock's is.
             raise TypeError(f"Unsupported optimizer map location passed: {where!r}. Give None, 'cpu' or 'on_device'.")
         return LoadOptions(
-            strict=arguments.get("strict", True) and arguments.get("load_module_strict", True),
+            strict=_is_strict(arguments),
             has_hooks=bool(self.prepared.load_hooks),
             has_schedulers=bool(self.prepared.schedulers),
             with_optimizer=arguments.get("load_optimizer_states", True) and not arguments.get("load_module_only"),
@@ -253,7 +254,7 @@ class AccelerateFrontend(Frontend):
         def run_hooks(offered: list[LiveModel], folder: Path) -> list[LiveModel]:
             return run_load_hooks(prepared, models, offered, folder, cluster)
 
-        strict = arguments.get("strict", True) and arguments.get("load_module_strict", True)
+        strict = _is_strict(arguments)
         hooks = run_hooks if prepared.load_hooks else None
         load_weights(source, models, cluster, strict, hooks, self.lone_parameters(models))
         cluster.agree("load_state", partial(self.course(models).start_afresh, cluster.world))
@@ -342,6 +343,11 @@ class AccelerateFrontend(Frontend):
         accelerator.step = states.get("step", accelerator.step) if is_alike else 0
         if rank == 0 and checkpoint.world > 1 and "random_states_1.pkl" not in names:
             logger.warning(f"{checkpoint.folder} holds only rank 0's random state. The other ranks get new streams.")
+
+
+def _is_strict(arguments: dict[str, Any]) -> bool:
+    """By torch's option or DeepSpeed's."""
+    return bool(arguments.get("strict", True) and arguments.get("load_module_strict", True))
 
 
 def _is_for_hooks(model: LiveModel, plan: LoadPlan) -> bool:

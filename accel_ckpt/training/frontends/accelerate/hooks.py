@@ -13,7 +13,7 @@ from accel_ckpt.checkpoint.checks import emptied_by_zero3
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError
 from accel_ckpt.formats.state_dict import StateDictReader, read_state_dict
 from accel_ckpt.location import LocalPath
-from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.wrappers import is_engine
 from accel_ckpt.training.cluster.ranks import Cluster, nothing
 from accel_ckpt.training.frontends.accelerate.internals import Prepared

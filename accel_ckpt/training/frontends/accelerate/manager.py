@@ -13,7 +13,8 @@ from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, is_url, locate
 from accel_ckpt.store.retention import Best, Retention
 from accel_ckpt.store.scores import as_numbers
-from accel_ckpt.training.backends.base import LiveModel, innermost
+from accel_ckpt.training.backends.base import innermost
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.checkpointer import Checkpointer
 from accel_ckpt.training.cluster.nodes import find_nodes
 from accel_ckpt.training.cluster.ranks import Storage

@@ -11,6 +11,7 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from accel_ckpt.checkpoint.trainer_state import read_trainer_state
 from accel_ckpt.errors import DamageError, UsageError
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.jobs import SAVE_FILE
@@ -29,7 +30,7 @@ from accel_ckpt.training.config import (
     require_hyperparameters,
 )
 from accel_ckpt.training.frontends.trainer import internals
-from accel_ckpt.training.frontends.trainer.files import TrainerFrontend, best_in, saved_step
+from accel_ckpt.training.frontends.trainer.files import TrainerFrontend, saved_step
 from accel_ckpt.training.frontends.trainer.position import TrainerPosition
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.load.weights import load_weights
@@ -226,7 +227,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
 
     def _fetch_best(self, run: Run, resumed: VerifiedCheckpoint) -> None:
         """Trainer forgets a best checkpoint whose folder is not there."""
-        if (best := best_in(LocalPath(resumed.folder))) not in ("", base_name(resumed.folder.name)):
+        if (best := read_trainer_state(LocalPath(resumed.folder)).best) not in ("", base_name(resumed.folder.name)):
             try:
                 named_on_the_line(run, self._cluster, best, nothing)
             except DamageError as error:

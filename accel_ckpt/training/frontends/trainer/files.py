@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import partial, reduce
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from accel_ckpt.checkpoint.trainer_state import read_trainer_state
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.formats.names import TRAINER_STATE
-from accel_ckpt.formats.text import read_json
-from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.location import LocalPath
 from accel_ckpt.store.folder import State
 from accel_ckpt.store.manifest import PartRecord
 from accel_ckpt.store.run_folder import RunEntry, base_name
-from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.registry import find_models
 from accel_ckpt.training.backends.wrappers import unwrap
 from accel_ckpt.training.cluster.ranks import nothing
@@ -23,14 +23,15 @@ from accel_ckpt.training.config import Config
 from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.frontends.trainer import internals
 from accel_ckpt.training.frontends.trainer.beside import saving_beside_the_checkpoints
-from accel_ckpt.training.frontends.trainer.internals import patched
 from accel_ckpt.training.frontends.trainer.library_save import LibrarySave
 from accel_ckpt.training.frontends.trainer.weights import TopLevelWeights
 from accel_ckpt.training.load.apply import load_model
+from accel_ckpt.training.load.from_copy import load_by_from_pretrained
 from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.load.weights import load_weights
 from accel_ckpt.training.log import logger
+from accel_ckpt.training.patching import patched
 from accel_ckpt.training.run import StockLimit
 from accel_ckpt.training.save.parts import SavedParts, record_models
 from accel_ckpt.training.save.unsharded import Export
@@ -83,7 +84,7 @@ class TrainerFrontend(Frontend):
         if (limit := self.trainer.args.save_total_limit or 0) <= 0:
             return []
         entries = [entry for entry in entries if entry.state is not State.INCOMPLETE]
-        best = best_in(entries[-1].folder)
+        best = read_trainer_state(entries[-1].folder).best  # Beside a background save, the live Trainer moves on.
         return [entry for entry in entries[:-1] if base_name(entry.folder.name) != best][: max(len(entries) - limit, 0)]
 
     def weights(self, model: LiveModel) -> TopLevelWeights:
@@ -290,11 +291,7 @@ class TrainerFrontend(Frontend):
         stock(*arguments, **options)
         if source and source.is_exported and not is_adapter and getattr(model.bare, "hf_quantizer", None) is None:
             # Trainer has gone by the names on disk, and so has silently missed every fused expert.
-            dtypes = {tensor.dtype for tensor in model.tensors.values() if tensor.is_floating_point()}
-            widest = reduce(torch.promote_types, dtypes)  # It casts all to one type, which must round none.
-            model.bare.load_state_dict(
-                type(model.bare).from_pretrained(folder, dtype=widest).state_dict(), strict=False
-            )
+            load_by_from_pretrained(model, folder)
 
     def _read_optimizer(self, plan: LoadPlan, stock: Callable[[str], None], folder: str) -> None:
         checkpoint, model, scheduler = plan.checkpoint, plan.models[0], self.trainer.lr_scheduler
@@ -327,9 +324,4 @@ def _has_optimizer(checkpoint: VerifiedCheckpoint) -> bool:
 
 def saved_step(checkpoint: VerifiedCheckpoint) -> int:
     """Transformers 4 reads its own state only after the optimizer's."""
-    return int(read_json(LocalPath(checkpoint.folder / TRAINER_STATE))["global_step"])
-
-
-def best_in(folder: Location) -> str:
-    """As the newest checkpoint records it: the live Trainer may have moved on, if this runs in the background."""
-    return Path(read_json(folder / TRAINER_STATE).get("best_model_checkpoint") or "").name
+    return read_trainer_state(LocalPath(checkpoint.folder)).step

@@ -12,6 +12,7 @@ from transformers import trainer as trainer_module
 
 from accel_ckpt import versions
 from accel_ckpt.errors import CheckpointError
+from accel_ckpt.training.patching import patched
 
 _METHODS = {
     "_save_checkpoint": ["model", "trial"],
@@ -64,20 +65,6 @@ def as_it_is(trainer: Any, method: str) -> Callable[..., Any]:
     return vars(trainer).get(method) or (
         lambda *given, **named: getattr(type(trainer), method)(trainer, *given, **named)
     )
-
-
-@contextmanager
-def patched(target: Any, **attributes: Any) -> Iterator[None]:
-    """Sets attributes on one object for the length of the block. Its class stays as it is."""
-    own = vars(target)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del own[name]
-        own.update(before)
 
 
 @contextmanager

@@ -12,10 +12,11 @@ from accel_ckpt.formats.state_dict import read_state_dict
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
 from accel_ckpt.store.run_folder import DAMAGED
-from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.frontends.trainer import internals
 from accel_ckpt.training.log import WarnOnce
+from accel_ckpt.training.patching import patched
 
 
 class LibrarySave:
@@ -58,7 +59,7 @@ class LibrarySave:
             require_names_before_autoep(model.bare, model.index)
             with (
                 internals.with_gathering(self._trainer, whole.copy),
-                internals.patched(self._trainer.accelerator, get_state_dict=lambda *_, **__: whole.copy()),
+                patched(self._trainer.accelerator, get_state_dict=lambda *_, **__: whole.copy()),
             ):
                 self._save_model(str(folder), _internal_call=True)
 

@@ -18,8 +18,9 @@ from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import LocalPath
 from accel_ckpt.training.cluster.topology import Topology
-from accel_ckpt.training.frontends.trainer.internals import is_overridden, patched
+from accel_ckpt.training.frontends.trainer.internals import is_overridden
 from accel_ckpt.training.log import logger
+from accel_ckpt.training.patching import patched
 from accel_ckpt.training.state import rng
 from accel_ckpt.training.state.data_position import TRAINER_FILE, DataPosition, DataTracker, read_position
 from accel_ckpt.training.state.loaders import Loader

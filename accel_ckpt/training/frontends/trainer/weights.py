@@ -22,12 +22,13 @@ from accel_ckpt.export.plan import ONE_FILE, ExportPlan
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
 from accel_ckpt.store.output import staged_output, staging_of, weights_files_in
-from accel_ckpt.training.backends.base import LiveModel
+from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.cluster.nodes import find_nodes
 from accel_ckpt.training.cluster.peers import with_whole_folder
 from accel_ckpt.training.cluster.ranks import Cluster
-from accel_ckpt.training.frontends.trainer.internals import gathers_weights, is_overridden, patched, without_gathering
+from accel_ckpt.training.frontends.trainer.internals import gathers_weights, is_overridden, without_gathering
 from accel_ckpt.training.frontends.trainer.library_save import LibrarySave
+from accel_ckpt.training.patching import patched
 from accel_ckpt.training.save.unsharded import UnshardedExporter, view_to_copy
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state.digests import is_plain
@@ -170,7 +171,7 @@ class TopLevelWeights:
         if not (self.model.backend.is_partitioned or self.model.backend.is_split or self.trainer.is_fsdp_enabled):
             self._write_outside_from_model(folder)
             return
-        _ = self.model.index  # That may take a collective, which rank 0 could not run alone.
+        index_on_all_ranks(self.model)
         if self.cluster.on_first("save_model", lambda: bool(self.plan and self.plan.outside)):
             with self._staged(folder, lambda _: []) as staging:
                 self._write_from_shards(staging, only_outside=True)

@@ -4,10 +4,9 @@ import glob
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch.utils._pytree import tree_map_only
@@ -15,16 +14,12 @@ from torch.utils._pytree import tree_map_only
 from accel_ckpt.formats.torch_archive.read import is_legacy
 from accel_ckpt.location import LocalPath
 from accel_ckpt.training.backends.deepspeed.internals.parameters import ENGINE_MODULE
+from accel_ckpt.training.patching import patched
 
 
-@contextmanager
-def _in_own_format(engine: Any) -> Iterator[None]:
+def _in_own_format(engine: Any) -> AbstractContextManager[None]:
     """`load_universal` stays in the config after its one use, and changes the files that DeepSpeed reads and writes."""
-    engine.load_universal_checkpoint = lambda: False
-    try:
-        yield
-    finally:
-        del engine.load_universal_checkpoint
+    return patched(engine, load_universal_checkpoint=lambda: False)
 
 
 @contextmanager
@@ -36,16 +31,13 @@ def saving_through(engine: Any, save: Callable[[Any, str], None], guard: Callabl
         with guard():
             copy_scripts(folder)
 
-    engine.checkpoint_engine, engine._copy_recovery_script = (
-        _CheckpointEngine(original, save=lambda state_dict, path: save(state_dict, path)),
-        copy_scripts_guarded,
-    )
-    try:
-        with _in_own_format(engine), _without_waiting(engine):
-            yield
-    finally:
-        engine.checkpoint_engine = original
-        del engine._copy_recovery_script
+    saving = _CheckpointEngine(original, save=lambda state_dict, path: save(state_dict, path))
+    with (
+        patched(engine, checkpoint_engine=saving, _copy_recovery_script=copy_scripts_guarded),
+        _in_own_format(engine),
+        _without_waiting(engine),
+    ):
+        yield
 
 
 @contextmanager
@@ -55,8 +47,8 @@ def _without_waiting(engine: Any) -> Iterator[None]:
     with ExitStack() as stack:
         if epilogue := getattr(optimizer, "checkpoint_event_epilogue", None):
             stack.callback(epilogue)
-            stack.enter_context(patch.object(optimizer, "checkpoint_event_epilogue", lambda: None))
-        stack.enter_context(patch.object(comm, "barrier", lambda *_, **__: None))
+            stack.enter_context(patched(optimizer, checkpoint_event_epilogue=lambda: None))
+        stack.enter_context(patched(comm, barrier=lambda *_, **__: None))
         yield
 
 
@@ -100,17 +92,17 @@ def load_checkpoint(engine: Any, folder: str, tag: str, **options: Any) -> bool:
             return [engine._get_rank_zero_ckpt_name(path, tag, part, rank, bf16) for rank in ranks]
         return type(engine)._get_all_zero_checkpoint_names(engine, path, tag, bf16)  # type: ignore[no-any-return]
 
-    engine._get_all_ckpt_names = lambda path, tag: find(glob.escape(path), tag)
-    engine._get_all_zero_checkpoint_names = shard_names
-    is_universal = engine.load_universal_checkpoint() and os.path.isdir(os.path.join(folder, tag, "zero"))
-    if not is_universal:
-        engine.checkpoint_engine = _CheckpointEngine(original, load=load)
-    try:
-        with nullcontext() if is_universal else _in_own_format(engine):
-            return engine.load_checkpoint(folder, tag, **options)[0] is not None
-    finally:
-        engine.checkpoint_engine = original
-        del engine._get_all_ckpt_names, engine._get_all_zero_checkpoint_names
+    def model_names(path: str, tag: str) -> Any:
+        return find(glob.escape(path), tag)
+
+    with ExitStack() as stack:
+        stack.enter_context(
+            patched(engine, _get_all_ckpt_names=model_names, _get_all_zero_checkpoint_names=shard_names)
+        )
+        if not (engine.load_universal_checkpoint() and os.path.isdir(os.path.join(folder, tag, "zero"))):
+            stack.enter_context(patched(engine, checkpoint_engine=_CheckpointEngine(original, load=load)))
+            stack.enter_context(_in_own_format(engine))
+        return engine.load_checkpoint(folder, tag, **options)[0] is not None
 
 
 class _CheckpointEngine:

@@ -1,0 +1,56 @@
+"""Frozen weights that a checkpoint leaves out, or has lost: its fingerprint tells whether the job has the same."""
+
+from pathlib import Path
+
+import torch
+
+from accel_ckpt.errors import first_few
+from accel_ckpt.location import LocalPath
+from accel_ckpt.store.manifest import Manifest
+from accel_ckpt.training.backends import proof
+from accel_ckpt.training.backends.inventory import Key
+from accel_ckpt.training.backends.live_model import LiveModel
+from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.training.state import digests
+
+
+def saved_without_frozen(manifest: Manifest | None) -> set[str]:
+    """The names of those models."""
+    return {record.name for record in manifest.models if record.skipped} if manifest else set()
+
+
+def other_base(folder: Path, model: LiveModel, cluster: Cluster) -> str | None:
+    """A collective. What to say if the weights that were left out are not this job's."""
+    if differing := differing_from_fingerprint(folder, model, cluster):
+        return (
+            f"{folder} was saved without the frozen weights of '{model.name}', "
+            f"and this job has others: {first_few(differing)}."
+        )
+    return None
+
+
+def differing_from_fingerprint(
+    folder: Path, model: LiveModel, cluster: Cluster, exactly: bool = False
+) -> list[str] | None:
+    """The model's frozen weights that are not those of the save; None if it kept no fingerprint. A collective."""
+    file = LocalPath(folder / proof.fingerprint_file(model.name))
+    saved = cluster.on_first("load_state", lambda: proof.read_fingerprint(file) if file.is_file() else None)
+    if saved is None:
+        return None
+
+    def measure() -> proof.Parts:
+        """A base that was trained on in bfloat16 is the same base in float32, so it is cast to the saved type."""
+        spans = [(model.state_names.get(name, name), weight.span) for name, weight in model.backend.weights().items()]
+        parts = []
+        for name, span in ((name, span) for name, span in spans if span and name in saved):
+            dtype = getattr(torch, saved[name][0], None)
+            is_cast = not exactly and span.holder.is_floating_point() and getattr(dtype, "is_floating_point", False)
+            parts.append((Key("", "", name), digests.measure(span._replace(dtype=dtype if is_cast else None))))
+        return parts
+
+    def compare(reports: list[proof.Parts]) -> list[str]:
+        live = {key.name: {(d.dtype, d.crc) for d in found} for key, found in proof.combine_ranks(reports).items()}
+        # The first release also listed what is only in the state dict, such as a quantizer's scales.
+        return [n for n in saved if (live[n] != {saved[n]} if n in live else n not in model.index.shapes)]
+
+    return cluster.agree("load_state", measure, compare)
