@@ -178,7 +178,7 @@ class Round:
             waits = {rank: read(store, self._key(f"waits/{rank}")) for rank in range(self._world)}
             absent = [rank for rank in waits if waits[rank] != action and rank != self._rank] or [0]
             stands = {rank: read(store, f"{self._channel}/stands/{rank}") for rank in absent}
-            known = [f"Rank {rank} stands {place}." for rank, place in stands.items() if place]
+            known = [f"Rank {rank} is stuck {place}." for rank, place in stands.items() if place]
             others = [f"Rank {rank} is in {waits[rank]}." for rank in absent if waits[rank] not in ("", action)]
             return first_few(absent), " ".join(known[:3] or [*others[:3], "It may be stopped or busy.", ADVICE])
 

@@ -137,7 +137,7 @@ def join(thread: threading.Thread, timeout: float) -> None:
 
 def _no_progress(thread: threading.Thread, timeout: float) -> str:
     return (
-        f"has made no progress for {timeout:g} s. It stands {whereabouts(thread)}. "
+        f"has made no progress for {timeout:g} s. It is stuck {whereabouts(thread)}. "
         "Check the disk and the network; if they are only slow, raise `timeout`."
     )
 

@@ -111,7 +111,7 @@ def stalled(folder, how, background):
 
 
 def test_a_rank_stuck_on_its_disk_is_named_and_ends(tmp_path):
-    with pytest.raises(RanksFailed, match=r"Rank 1 has made no progress for 1 s\. It stands in .*stall") as caught:
+    with pytest.raises(RanksFailed, match=r"Rank 1 has made no progress for 1 s\. It is stuck in .*stall") as caught:
         run_ranks(stalled, 2, tmp_path, "stuck", False, deadline=40)
     assert caught.value.exit_codes[1] == 1
     message = (tmp_path / "error 0").read_text()
