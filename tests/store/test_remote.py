@@ -17,8 +17,8 @@ import torch
 
 import accel_ckpt
 from accel_ckpt import CheckpointManager
-from accel_ckpt.store.remote import base as remote
-from accel_ckpt.store.remote import buckets, transfer
+from accel_ckpt.store.remote import base, buckets, transfer
+from accel_ckpt.store.remote import location as remote
 from accel_ckpt.store.remote.addresses import locate
 from tests.support import files
 from tests.support.command import command
@@ -45,7 +45,7 @@ def saved(tmp_path_factory):
 
 @pytest.fixture
 def web(saved, monkeypatch):
-    monkeypatch.setattr(remote, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(base, "PAUSES", (0, 0, 0))
     with web_server(saved[0].parent) as server:
         server.checkpoint = f"{server.url}/run%20%C3%A9/checkpoint-1"
         yield server
@@ -147,7 +147,7 @@ def test_a_proxy_comes_from_the_environment(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE"])
 def test_a_private_ca_is_trusted_only_when_it_is_named(tmp_path, monkeypatch, variable):
-    monkeypatch.setattr(remote, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(base, "PAUSES", (0, 0, 0))
     for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
         monkeypatch.delenv(name, raising=False)
     make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
@@ -178,7 +178,7 @@ def test_a_login_from_the_url_or_netrc_does_not_follow_a_redirect_to_another_hos
 
 
 def test_a_redirect_that_leads_nowhere_is_reported_without_its_signature(tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(base, "PAUSES", (0, 0, 0))
     with web_server(tmp_path) as server, socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         ends = {"Connection refused": f"http://127.0.0.1:{deaf.getsockname()[1]}", "in a loop": server.url}
@@ -362,7 +362,7 @@ def test_no_rank_leaves_on_sigterm_before_the_mirror_has_the_save(tmp_path):
 
 
 def test_a_download_that_goes_on_does_not_keep_a_file_that_has_changed(tmp_path, monkeypatch):
-    monkeypatch.setattr(remote, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(base, "PAUSES", (0, 0, 0))
     (source := tmp_path / "last").mkdir()
 
     def save_as_stock(value):

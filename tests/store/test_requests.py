@@ -15,8 +15,8 @@ import torch.distributed.checkpoint as dcp
 import accel_ckpt
 from accel_ckpt import CheckpointManager
 from accel_ckpt.location import Span, expecting
-from accel_ckpt.store.remote import base as remote
-from accel_ckpt.store.remote import spool, tasks
+from accel_ckpt.store.remote import base, spool, tasks
+from accel_ckpt.store.remote import location as remote
 from accel_ckpt.store.remote.addresses import locate
 from accel_ckpt.store.remote.mirror import Mirror
 from tests.support.files import tree
@@ -32,7 +32,7 @@ SIZE = sum(weight.nbytes for weight in WEIGHTS.values())
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(remote, "PAUSES", (0, 0, 0))
+    monkeypatch.setattr(base, "PAUSES", (0, 0, 0))
     monkeypatch.setattr(remote, "_STREAM_BLOCK", PIECE)
     monkeypatch.setattr(spool, "_IN_MEMORY", 1 << 18)
 

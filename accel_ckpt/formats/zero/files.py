@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 from accel_ckpt.errors import DamageError, Kind, Problem, UnsupportedError, as_damage, damaged, escape
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.names import STATE_FILE
-from accel_ckpt.formats.optimizers import is_scalar
-from accel_ckpt.formats.torch_archive.pickles import UnknownObject
 from accel_ckpt.formats.torch_archive.read import TorchFile, read_torch_file
 from accel_ckpt.formats.zero import parallel
 from accel_ckpt.formats.zero.fragments import pack
 from accel_ckpt.formats.zero.nvme import swap_in
+from accel_ckpt.formats.zero.optimizer_file import OptimizerShard, checked_world, optimizer_shard
 from accel_ckpt.formats.zero.parallel import EXPERT_FILE, LAYER_FILE, ParallelLayout, unknown_variant
 from accel_ckpt.location import Location
 from accel_ckpt.view import LazyTensor
@@ -28,31 +27,6 @@ MODEL_STATES, OPTIMIZER_STATES = "a DeepSpeed model-states file", "a DeepSpeed o
 
 def is_tag_folder(folder: Location) -> bool:
     return any(STATE_FILE.fullmatch(name) for name in folder.names())
-
-
-class OptimizerShard(NamedTuple):
-    """One rank's part. Lists run over its flat tensors: groups at stages 1 and 2, sub-groups at stage 3."""
-
-    stage: int
-    world: int
-    masters: list[LazyTensor]
-    states: list[dict[str, Any]]
-    group_indices: list[int]
-    param_groups: list[dict[str, Any]]
-    runs: list[int]
-    """Each flat tensor's length with its padding."""
-    gaps: list[list[int]] | None
-    is_bf16_optimizer: bool
-    counts: list[int]
-    """The ranks that each flat tensor is cut among: for experts, fewer than `world`."""
-    slices: list[dict[str, Any]]
-    """Below stage 3, the parameters that each flat tensor has a part of, with that part's `numel`."""
-
-    @property
-    def step(self) -> float | None:
-        entries = (*self.states, *self.param_groups)
-        step = next((entry["step"] for entry in entries if is_scalar(entry.get("step", ""))), None)
-        return float(step.read()[0]) if isinstance(step, LazyTensor) else step
 
 
 class ModelShard(NamedTuple):
@@ -134,7 +108,7 @@ class ZeroFiles:
             if first.stage == 3 or not first.param_groups or not all(group.get("moe") for group in first.param_groups):
                 return first.world
         with as_damage(MODEL_STATES, self.model_file(0)):
-            return _world(self.model_file(0), self.model_state["dp_world_size"])
+            return checked_world(self.model_file(0), self.model_state["dp_world_size"])
 
     @cached_property
     def param_shapes(self) -> list[dict[str, Any]]:
@@ -175,7 +149,7 @@ class ZeroFiles:
     def parts(self) -> list["ZeroFiles"]:
         """The files of each tensor-parallel rank or pipeline stage."""
         with as_damage(MODEL_STATES, self.model_file(0)):
-            return self._first_parts(_world(self.model_file(0), self.model_state.get("mp_world_size", 1)))
+            return self._first_parts(checked_world(self.model_file(0), self.model_state.get("mp_world_size", 1)))
 
     def _first_parts(self, count: int) -> list["ZeroFiles"]:
         return [self if part == self.part else ZeroFiles(self.folder, self._read, part) for part in range(count)]
@@ -240,7 +214,7 @@ class ZeroFiles:
         """All the job's ranks, which under model parallelism are more than the partitions."""
         with as_damage(MODEL_STATES, self.model_file(0)):
             state = self.model_state
-            return _world(self.model_file(0), state["dp_world_size"] * state.get("mp_world_size", 1))
+            return checked_world(self.model_file(0), state["dp_world_size"] * state.get("mp_world_size", 1))
 
     def optimizer(self, rank: int) -> OptimizerShard:
         with self._lock:
@@ -250,7 +224,7 @@ class ZeroFiles:
                     loaded = self._load(file)
                     if not all(flat.numel for flat in loaded.value["optimizer_state_dict"].get("fp32_flat_groups", ())):
                         self._swap_in(rank, loaded)
-                    self._optimizers[rank] = _optimizer_shard(file, loaded.value["optimizer_state_dict"])
+                    self._optimizers[rank] = optimizer_shard(file, loaded.value["optimizer_state_dict"])
             return self._optimizers[rank]
 
     def _swap_in(self, rank: int, loaded: TorchFile) -> None:
@@ -344,43 +318,3 @@ class ZeroFiles:
             cause = f"was written as {original}: files were swapped or renamed"
             raise damaged(file, cause, "Give it back its name.", Kind.MIXED_UP)
         return loaded
-
-
-def _world(file: Location, count: Any) -> int:
-    world: int = max(count) if isinstance(count, list) else count
-    if type(world) is not int or world < 1:
-        raise ValueError("its number of ranks is no positive number")
-    limits.enforce(file, "ranks", world, limits.RANKS)
-    return world
-
-
-def _optimizer_shard(file: Location, saved: dict[str, Any]) -> OptimizerShard:
-    stage = saved.get("zero_stage", 1)  # BF16_Optimizer, which serves stage 1, leaves it out.
-    stage = int(stage.arguments[0] if isinstance(stage, UnknownObject) else stage)
-    masters = list(saved["fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"])
-    runs = [master.numel for master in masters]
-    if stage < 3 and "zero_stage" in saved:  # These masters were saved without their padding.
-        runs = [run + int(padding) for run, padding in zip(runs, saved["group_paddings"], strict=True)]
-    base = saved.get("optimizer_state_dict" if stage == 3 else "base_optimizer_state")
-    param_groups: list[dict[str, Any]] = []
-    group_indices = list(range(len(masters)))
-    if isinstance(base, dict) and "param_groups" not in base:  # A wrapper's, which only that wrapper can read.
-        states = [{"wrapped state": base}] * len(masters)
-    elif isinstance(base, dict):
-        param_groups = [dict(group) for group in base["param_groups"]]
-        owners = [(index, key) for index, group in enumerate(param_groups) for key in group["params"]]
-        if len(owners) != len(masters):
-            raise ValueError(f"its optimizer has {len(owners)} flat tensors and {len(masters)} masters")
-        group_indices, states = [index for index, _ in owners], [dict(base["state"].get(key, {})) for _, key in owners]
-    else:  # An elastic checkpoint lists the states alone, and a stripped one has none.
-        states = [dict(state) for state in base or [{}] * len(masters)]
-    world, gaps = _world(file, saved["partition_count"]), saved.get("param_alignment_paddings")
-    is_bf16_optimizer = "zero_stage" not in saved
-    counts = [entry["partition_count"] for entry in saved.get("ds_zero_partition_groups") or ()] or saved[
-        "partition_count"
-    ]
-    slices = saved.get("param_slice_mappings") or []
-    counts = counts if isinstance(counts, list) else [counts] * len(masters)
-    return OptimizerShard(
-        stage, world, masters, states, group_indices, param_groups, runs, gaps, is_bf16_optimizer, counts, slices
-    )

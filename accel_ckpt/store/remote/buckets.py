@@ -7,7 +7,8 @@ from functools import partial
 from typing import Any
 
 from accel_ckpt.errors import CheckpointError, Kind, UsageError, damaged, escape
-from accel_ckpt.store.remote.base import Remote, Transient, refusal, retrying, without_secrets
+from accel_ckpt.store.remote.base import Transient, refusal, retrying, without_secrets
+from accel_ckpt.store.remote.location import Remote
 from accel_ckpt.store.remote.tasks import side_by_side
 
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}

@@ -22,8 +22,9 @@ from accel_ckpt.errors import UsageError, damaged
 from accel_ckpt.formats import limits
 from accel_ckpt.location import BLOCK, stays_inside
 from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST
-from accel_ckpt.store.remote import base
-from accel_ckpt.store.remote.base import Remote, TransferError, Transient, refusal
+from accel_ckpt.store.remote import location
+from accel_ckpt.store.remote.base import TransferError, Transient, refusal
+from accel_ckpt.store.remote.location import Remote
 
 _TIMEOUT_SECONDS = 60
 _CHUNK = BLOCK // 2
@@ -107,7 +108,7 @@ class WebPath(Remote):
 
     def _look(self) -> int | None:
         try:
-            with self._get((0, base.EDGE)) as response:
+            with self._get((0, location.EDGE)) as response:
                 is_page = _is_html(response) and not re.search(r"\.[a-z]\w*$", self.name)
                 if urlsplit(response.url).path.endswith("/") or (is_page and self._path not in self._listed_files):
                     return -1
@@ -116,7 +117,7 @@ class WebPath(Remote):
                 if not total.isdigit():
                     return self._keep_whole(response)
                 if response.status_code == 206:
-                    self._keep_start(b"".join(_receive(response, 0, min(int(total), base.EDGE))))
+                    self._keep_start(b"".join(_receive(response, 0, min(int(total), location.EDGE))))
                 return int(total)
         except _Absent as absent:
             if absent.args[0] == 416:

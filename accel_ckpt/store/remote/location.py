@@ -1,0 +1,268 @@
+"""A location on a server, read in few requests: answers and headers are kept, and data is fetched ahead."""
+
+import os
+import posixpath
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, ClassVar, TypeVar, cast
+
+from typing_extensions import Self
+
+from accel_ckpt.errors import damaged
+from accel_ckpt.location import BLOCK, Location, Planner, Span
+from accel_ckpt.store.folder import MANIFEST
+from accel_ckpt.store.remote.base import retrying, without_secrets
+from accel_ckpt.store.remote.plan import Piece, Plan, pieces_of
+from accel_ckpt.store.remote.spool import Reader, Spool
+from accel_ckpt.store.remote.tasks import Crew, Task
+
+T = TypeVar("T")
+_STREAM_BLOCK = 8 << 20
+"""The most that one request asks for."""
+EDGE = 16 << 10
+"""Formats keep their headers at a file's ends, so this much of an end is fetched at once."""
+_SMALL = 1 << 20
+"""If the ends of a file of this size do not hold all its headers, the rest of it is fetched."""
+_MARGIN = 2 << 10
+"""Fetched around any other header."""
+
+
+class _Fetched(Planner):
+    """What one process has asked of one server."""
+
+    def __init__(self, width: int) -> None:
+        self.process, self._width, self.crew, self.spool = os.getpid(), width, Crew(2 * width), Spool()
+        self.answers: dict[tuple[str, str], Task[Any]] = {}
+        self.headers: dict[str, list[Piece]] = {}
+        self.plans: list[Plan] = []
+        self.askers: dict[Hashable, str | None] = {}
+        """For a question about a series of names, the path that asked it first; None once all have."""
+
+    @contextmanager
+    def expecting(self, spans: Iterable[Span]) -> Iterator[None]:
+        by_file: dict[str, list[Span]] = {}
+        for span in spans:
+            by_file.setdefault(cast(Remote, span.file)._path, []).append(span)
+        files = {path: cast(Remote, own[0].file) for path, own in by_file.items()}
+        pieces = {path: file._pieces_for(by_file.pop(path)) for path, file in files.items()}
+        del spans
+        self.plans.append(plan := Plan(pieces, lambda spool, it: files[it.path]._store(spool, it), self._width))
+        try:
+            yield
+        finally:
+            self.plans.remove(plan)
+            plan.close()
+
+
+class Remote(Location):
+    """Paths below one server. What is learnt about them is remembered, so make a new one to see changes.
+
+    Readers go through the ranks' files, or a run's checkpoints, one at a time. So what has been asked of two names that
+    differ only in their numbers is asked of all such names in their folder, side by side.
+    """
+
+    _WIDTH: ClassVar[int] = 16
+    """How many requests for data run at once."""
+
+    def __init__(self, origin: str, path: str) -> None:
+        self._origin, self._path = origin, path
+        self._kinds: dict[str, int | None] = {}
+        """A file's size, -1 for a folder, None for nothing."""
+        self._listings: dict[str, list[str]] = {}
+        self._shared = [_Fetched(self._WIDTH)]
+
+    @property
+    def planner(self) -> _Fetched:
+        if self._shared[0].process != os.getpid():  # A fork takes no thread along, and must not share the spool.
+            self._shared[0] = _Fetched(self._WIDTH)
+        return self._shared[0]
+
+    def _forget(self) -> None:
+        for known in (self._kinds, self._listings, self.planner.answers, self.planner.headers, self.planner.askers):
+            known.clear()
+
+    def __str__(self) -> str:
+        return without_secrets(self._origin) + self._path
+
+    def _at(self, path: str) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _path=path)
+        return other
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self._path)
+
+    @property
+    def parent(self) -> Self:
+        return self._at(posixpath.dirname(self._path).rstrip("/") if "/" in self._path else self._path)
+
+    def __truediv__(self, relative: str) -> Self:
+        return self._at(f"{self._path}/{relative}".rstrip("/"))
+
+    def _ask_series(self, question: Hashable, ask: Callable[[Self], object]) -> None:
+        askers, form = self.planner.askers, re.sub(r"\d+", "0", self.name)
+        key = self.parent._path, form, question
+        if "0" in form and askers.setdefault(key, self._path) not in (self._path, None):
+            askers[key] = None
+            for name in self.parent.names():
+                if name != self.name and re.sub(r"\d+", "0", name) == form:
+                    # Only a guess. A failure is kept for whoever needs that answer.
+                    self.planner.crew.start(Task(partial(ask, self.parent / name)))
+
+    def _once(self, question: str, ask: Callable[[], T]) -> T:
+        answer: T = self.planner.answers.setdefault((question, self._path), Task(lambda: retrying(self, ask))).result()
+        return answer
+
+    def _is_ruled_out(self) -> bool:
+        """By what is known of the nearest folder above it that has been seen."""
+        if (parent := self.parent)._path == self._path:
+            return False
+        if siblings := self._listings.get(parent._path):
+            return self.name not in siblings
+        return (kind := self._kinds.get(parent._path)) != -1 and (kind is not None or parent._is_ruled_out())
+
+    def _kind(self) -> int | None:
+        if self._path not in self._kinds:
+            self._ask_series("kind", Remote._kind)
+        if self._path not in self._kinds:
+            self._kinds[self._path] = None if self._is_ruled_out() else self._once("kind", self._look)
+        return self._kinds[self._path]
+
+    def is_file(self) -> bool:
+        return self._kind() not in (None, -1)
+
+    def is_dir(self) -> bool:
+        return self._kind() == -1
+
+    def size(self) -> int:
+        if (size := self._kind()) is None or size < 0:
+            raise damaged(self, "is missing", "Upload it again, or use another checkpoint.")
+        return size
+
+    def names(self) -> list[str]:
+        if self._path not in self._listings:
+            if self._kinds.get(self._path, -1) != -1 or self._is_ruled_out():
+                return []
+            self._ask_series("names", Remote._survey)
+            self._listings[self._path] = sorted(self._once("names", self._list))
+        return self._listings[self._path]
+
+    def _survey(self) -> None:
+        """All that listing a run needs of one checkpoint."""
+        if MANIFEST in self.names() and (size := (self / MANIFEST).size()) <= _STREAM_BLOCK:
+            (self / MANIFEST)._fetch_header(0, size)
+
+    def read(self, offset: int, count: int) -> bytes:
+        """For headers: it fetches a little more, and keeps it."""
+        buffer = bytearray(count)
+        self._fill(offset, memoryview(buffer), is_header=count <= _STREAM_BLOCK)
+        return bytes(buffer)
+
+    def read_into(self, offset: int, buffer: memoryview) -> None:
+        self._fill(offset, buffer, is_header=False)
+
+    def blocks(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
+        stop = self.size() if stop is None else stop
+        if start >= stop or self._planned_at(start):
+            yield from super().blocks(start, stop)
+            return
+        with self.planner.expecting([Span(self, start, stop, stop - start, 0, 1)]):
+            buffer = memoryview(bytearray(step := min(BLOCK, _STREAM_BLOCK, stop - start)))
+            for offset in range(start, stop, step):
+                self.read_into(offset, block := buffer[: stop - offset])
+                yield block
+
+    def _fill(self, offset: int, buffer: memoryview, is_header: bool) -> None:
+        if (stop := offset + len(buffer)) > self.size():
+            raise self._ends_before(stop)
+        while offset < stop:
+            if planned := self._planned_at(offset):
+                plan, piece = planned
+                plan.read_into(piece, offset, buffer[: (count := piece.stop - offset)])
+            elif (header := self._header_at(offset)) and header.task:
+                header.task.result()(offset - header.start, buffer[: (count := header.stop - offset)])
+            elif is_header or self.size() <= 2 * EDGE:
+                self._want_header(offset, stop)
+                continue
+            elif len(buffer) > _STREAM_BLOCK:
+                with self.planner.expecting([Span(self, offset, stop, len(buffer), 0, 1)]):
+                    return self.read_into(offset, buffer)
+            else:
+                return retrying(self, partial(self._fetch_into, offset, buffer))
+            offset, buffer = offset + count, buffer[count:]
+        return None
+
+    def _fetch_into(self, offset: int, buffer: memoryview) -> None:
+        for chunk in self._fetch(offset, len(buffer)):
+            buffer[: len(chunk)] = chunk
+            buffer = buffer[len(chunk) :]
+
+    def _planned_at(self, offset: int) -> tuple[Plan, Piece] | None:
+        for plan in tuple(self.planner.plans):
+            if piece := plan.piece_at(self._path, offset):
+                return plan, piece
+        return None
+
+    def _pieces_for(self, spans: Iterable[Span]) -> list[Piece]:
+        pieces = pieces_of(self._path, spans, self.size(), _STREAM_BLOCK)
+        return [piece for piece in pieces if self._first_lacking(piece.start) < piece.stop]
+
+    def _store(self, spool: Spool, piece: Piece) -> Reader:
+        count = piece.stop - piece.start
+        return retrying(self, lambda: spool.store(count, self._fetch(piece.start, count)))
+
+    def _header_at(self, offset: int) -> Piece | None:
+        held = reversed(self.planner.headers.get(self._path, ()))
+        return next((piece for piece in held if piece.start <= offset < piece.stop), None)
+
+    def _first_lacking(self, offset: int) -> int:
+        while piece := self._header_at(offset):
+            offset = piece.stop
+        return offset
+
+    def _want_header(self, start: int, stop: int) -> None:
+        if start >= self.size() - EDGE:
+            self._ask_series("end", lambda other: other._fetch_header(max(other.size() - EDGE, 0), other.size()))
+        else:
+            self._ask_series(start // EDGE, lambda other: other._fetch_header(start, stop))
+        self._fetch_header(start, stop)
+
+    def _fetch_header(self, start: int, stop: int) -> None:
+        if self._first_lacking(start) >= min(stop, size := self.size()):
+            return
+        held = self.planner.headers.get(self._path, [])
+        if size <= 2 * EDGE or (size <= _SMALL and len(held) > 1):
+            start, stop = 0, size
+        elif start < EDGE:
+            start, stop = 0, max(stop + _MARGIN, EDGE)
+        elif stop > size - EDGE:  # A larger archive may have a longer directory.
+            start, stop = min(start - _MARGIN, size - max(EDGE, min(size // 64, 4 * EDGE))), size
+        else:
+            start, stop = start - _MARGIN, stop + _MARGIN
+        stop = min(stop, size)
+        if (known := self._header_at(stop - 1)) and known.stop == size:
+            stop = known.start
+        piece = Piece(self._path, self._first_lacking(max(start, 0)), stop)
+        if piece.start < stop:
+            piece.task = Task(partial(self._store, self.planner.spool, piece))
+            self.planner.headers.setdefault(self._path, []).append(piece)
+            piece.task.run()
+
+    def _keep_start(self, content: bytes) -> None:
+        """Of what came with the answer to another question."""
+        reader = self.planner.spool.store(len(content), [content])
+        self.planner.headers.setdefault(self._path, []).append(Piece(self._path, 0, len(content), Task(lambda: reader)))
+
+    @abstractmethod
+    def _look(self) -> int | None: ...
+
+    @abstractmethod
+    def _list(self) -> list[str]: ...
+
+    @abstractmethod
+    def _fetch(self, offset: int, count: int) -> Iterator[bytes]:
+        """One request, for exactly these bytes."""
