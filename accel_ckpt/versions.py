@@ -9,6 +9,11 @@ from typing import Any
 from accel_ckpt.errors import CheckpointError
 
 
+def release_numbers(release: str) -> tuple[int, ...]:
+    """(2, 6, 0) for "2.6.0+cu124"."""
+    return tuple(map(int, re.findall(r"\d+", release)[:3]))
+
+
 def _converts_weights() -> bool:
     from transformers import modeling_utils
 
@@ -77,5 +82,5 @@ def require_names(library: str, owner: Any, names: Iterable[str]) -> None:
 
 def recent_deepspeed_names(optimizer: Any, names: Iterable[str]) -> list[str]:
     """Of names that DeepSpeed 0.16 lacks and 0.20.3 has, those to rely on. A release in between may have any."""
-    has_all = tuple(map(int, re.findall(r"\d+", sys.modules["deepspeed"].__version__)[:3])) >= (0, 20, 3)
+    has_all = release_numbers(sys.modules["deepspeed"].__version__) >= (0, 20, 3)
     return [name for name in names if has_all or hasattr(optimizer, name)]

@@ -69,6 +69,9 @@ class LazyTensor(ABC):
         return sum(source.count_fragments() for source in self._sources)
 
 
+Weights: TypeAlias = dict[str, LazyTensor]
+
+
 class Cast(LazyTensor):
     __slots__ = ("_source",)
 
@@ -128,6 +131,11 @@ class StridedView(LazyTensor):
                 byte_strides = [stride * span.itemsize for stride in strides]
                 out[done : done + count].reshape(rows)[...] = np.ndarray(rows, span.dtype, span, 0, byte_strides)
             done += count
+
+
+def identity_of(tensor: LazyTensor) -> object:
+    """Equal for tied tensors, which a torch file holds as views of the same elements."""
+    return tensor.identity() if isinstance(tensor, StridedView) else tensor
 
 
 def _reach(shape: Shape, strides: Shape) -> int:
@@ -209,12 +217,13 @@ class ModelView:
         )
 
 
-_WRAPPERS = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+"""The attributes in which wrappers keep the module that they wrap."""
 
 
 def clean_names(names: Iterable[str]) -> dict[str, str]:
     """Each name without the parts that DDP, FSDP, torch.compile and activation checkpointing add."""
-    cleaned = {name: ".".join(part for part in name.split(".") if part not in _WRAPPERS) for name in names}
+    cleaned = {name: ".".join(part for part in name.split(".") if part not in WRAPPED) for name in names}
     while cleaned and all(name.startswith("module.") for name in cleaned.values()):
         cleaned = {name: clean.removeprefix("module.") for name, clean in cleaned.items()}
     return cleaned

@@ -1,7 +1,6 @@
 """Checks of the libraries and of the host's memory."""
 
 import platform
-import re
 import time
 from collections.abc import Sequence
 from importlib import import_module, metadata
@@ -14,6 +13,7 @@ from accel_ckpt.checkup.site import Site
 from accel_ckpt.errors import first_few, size_text
 from accel_ckpt.training.cluster.topology import local_ranks
 from accel_ckpt.training.staging.memory import available_memory
+from accel_ckpt.versions import release_numbers
 
 TESTED = {
     "torch": ("2.6", "2.13"),
@@ -29,15 +29,11 @@ def has_deepspeed() -> bool:
     return find_spec("deepspeed") is not None
 
 
-def _numbers(release: str) -> list[int]:
-    return list(map(int, re.findall(r"\d+", release)[:3]))
-
-
 def versions(_: Site) -> Finding:
     found = {name: metadata.version(name) for name in TESTED if find_spec(name)}
     detail = ", ".join(map(" ".join, {"Python": platform.python_version(), **found}.items())) + "."
-    old = [name for name in found if _numbers(found[name]) < _numbers(TESTED[name][0])]
-    new = [name for name in found if _numbers(found[name])[:2] > _numbers(TESTED[name][1])]
+    old = [name for name in found if release_numbers(found[name]) < release_numbers(TESTED[name][0])]
+    new = [name for name in found if release_numbers(found[name])[:2] > release_numbers(TESTED[name][1])]
     absent = [name for name in TESTED if name not in found and name != "deepspeed"]
     for fault, names in (("Not installed", absent), ("Too old", old)):
         if wanted := " ".join(f"'{name}>={TESTED[name][0]}'" for name in names):

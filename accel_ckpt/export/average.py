@@ -52,7 +52,7 @@ def mean_of(terms: Sequence[Term]) -> tuple[ExportPlan, ModelView]:
             is_packed = name.endswith(("weight", "weight_packed", "qzeros"))
             weights[label] = tensors[-1] if is_count and not is_packed else Unchanged(name, tensors, origins)
         folders.setdefault(folder, {})[name] = label
-    outside, index = folders.pop(OUTSIDE_ADAPTER, {}), ParameterIndex({n: t.shape for n, t in weights.items()})
+    outside, index = folders.pop(OUTSIDE_ADAPTER, {}), ParameterIndex.of(weights)
     plan = replace(last.plan, index=index, outputs={at: dict(named) for at, named in folders.items()}, outside=outside)
     return replace(plan, dtype=None), ModelView("", weights)
 

@@ -10,6 +10,7 @@ import numpy as np
 from accel_ckpt.dtypes import Array
 from accel_ckpt.export.pieces import Join, Piece, Source, whole
 from accel_ckpt.export.plan import ExportPlan
+from accel_ckpt.tiles import strides_of
 from accel_ckpt.view import LazyTensor, ModelView, Shape, StridedView, cast
 
 _Parts = list[tuple[Piece, LazyTensor]]
@@ -57,7 +58,7 @@ class _Placed:
 
     def __init__(self, piece: Piece, tensor: LazyTensor) -> None:
         axes = sorted(range(len(piece.shape)), key=lambda axis: -piece.strides[axis])
-        own = whole("", piece.shape).strides
+        own = strides_of(piece.shape)
         self.tensor = StridedView(tensor, 0, [piece.shape[a] for a in axes], tuple(own[a] for a in axes))
         self._offset, self._axes = piece.offset, [(piece.shape[a], piece.strides[a]) for a in reversed(axes)]
 

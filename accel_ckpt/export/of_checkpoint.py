@@ -12,11 +12,10 @@ from accel_ckpt.export.average import Term, mean_of
 from accel_ckpt.export.hf.choose import as_it_is, choose_plan, plan_without_libraries, shapes_from
 from accel_ckpt.export.lora.merge import Merger
 from accel_ckpt.export.origin import Origin
-from accel_ckpt.export.plan import ADAPTER_STEM, ExportPlan
+from accel_ckpt.export.plan import ExportPlan
 from accel_ckpt.export.rename import Renaming
 from accel_ckpt.export.state_names import under_state_names
 from accel_ckpt.export.stored import stored_plan
-from accel_ckpt.formats.names import LORA_STEM
 from accel_ckpt.store.remote.addresses import Address
 from accel_ckpt.view import ModelView
 
@@ -64,7 +63,7 @@ def export_of(origin: Origin, options: ExportOptions, notes: list[str], averaged
         stored = stored_plan(saved, notes) if has_own_config else None
         stored = stored or (None if is_alone else plan_without_libraries(origin, view, configs))
     plan, weights = choose_plan(view, configs, options.dtype, notes, options.config is not None, origin, stored)
-    if view.missing and plan.stem not in (ADAPTER_STEM, LORA_STEM):
+    if view.missing and not plan.is_of_an_adapter:
         raise CheckpointError(
             f"{escape(saved.location)} was saved without {first_few(view.missing)}: they were frozen and left out, "
             "or outside the optimizer. Pass --exclude_frozen_parameters to convert the trained weights alone."
@@ -72,7 +71,7 @@ def export_of(origin: Origin, options: ExportOptions, notes: list[str], averaged
     is_skipped = any(
         m.name == saved.name and m.skipped for m in (checkpoint.manifest.models if checkpoint.manifest else ())
     )
-    if is_skipped and plan.stem not in (ADAPTER_STEM, LORA_STEM):
+    if is_skipped and not plan.is_of_an_adapter:
         notes.append('The checkpoint was saved with frozen="skip", so the output lacks the frozen weights.')
     return Export(plan, weights, watched)
 
@@ -82,11 +81,10 @@ def export_of_mean(
 ) -> tuple[ExportPlan, ModelView]:
     """Each is exported by its own plan, since formats differ in their names. One without a config borrows one."""
     origins = [Origin(checkpoint, checkpoint.model(model)) for checkpoint in checkpoints.values()]
-    own_notes, exports, shared = list[str](), list[Term](), None
-    for origin in reversed(origins):
-        if (configs := find_configs(origin.checkpoint, origin.model, options.config)).model or configs.adapters:
-            shared = configs
-            break
+    # One at a time, since each brings its tokenizer's files.
+    found = (find_configs(origin.checkpoint, origin.model, options.config) for origin in reversed(origins))
+    shared = next((configs for configs in found if configs.model or configs.adapters), None)
+    own_notes, exports = list[str](), list[Term]()
     for origin in reversed(origins):
         configs = find_configs(origin.checkpoint, origin.model, options.config)
         if shared and not (configs.model or configs.adapters):
@@ -96,7 +94,7 @@ def export_of_mean(
         exports.append(Term(origin.model.location, replace(plan, files={}) if exports else plan, view))
     notes += dict.fromkeys(own_notes)
     notes.append(f"This is the mean of {first_few(checkpoints, len(checkpoints))}.")
-    if exports[0].plan.stem in (ADAPTER_STEM, LORA_STEM):
+    if exports[0].plan.is_of_an_adapter:
         notes.append(
             "Each of the adapter's tensors was averaged, which is not the mean of the models: LoRA multiplies A and B. "
             "Add --merge-lora for that."

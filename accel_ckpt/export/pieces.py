@@ -11,6 +11,7 @@ import numpy as np
 
 from accel_ckpt.dtypes import BY_NAME, Array, DType
 from accel_ckpt.errors import needing_packages
+from accel_ckpt.tiles import strides_of
 from accel_ckpt.view import LazyTensor, Shape, StridedView, cast
 
 Source: TypeAlias = "str | Piece | Join | Operation | Prompt | Constant"
@@ -72,7 +73,7 @@ class Constant:
 
 
 def whole(source: Source, shape: Shape) -> Piece:
-    return Piece(source, 0, shape, tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))))
+    return Piece(source, 0, shape, strides_of(shape))
 
 
 def weights_of(source: Source) -> Iterator[str]:
@@ -81,6 +82,12 @@ def weights_of(source: Source) -> Iterator[str]:
     elif not isinstance(source, Constant):
         for part in (source.source,) if isinstance(source, Piece) else source.inputs:
             yield from weights_of(part)
+
+
+def whole_weights(outputs: Mapping[str, Source], shapes: Mapping[str, Shape]) -> dict[str, str]:
+    """The outputs that are a weight under another name, each with that weight's name."""
+    first = {name: next(weights_of(output), "") for name, output in outputs.items()}
+    return {name: own for name, own in first.items() if own and outputs[name] == whole(own, shapes[own])}
 
 
 def needs_torch(source: Source) -> bool:

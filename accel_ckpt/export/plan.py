@@ -3,7 +3,7 @@
 import base64
 import json
 import re
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -14,6 +14,7 @@ from accel_ckpt.export.pieces import Piece, size_of, tensor_of, weights_of
 from accel_ckpt.export.ranges import ByteRange, ranges_of, whole_files_of
 from accel_ckpt.export.state_names import under_state_names
 from accel_ckpt.export.write import WeightsFile, checking_the_rest, json_bytes
+from accel_ckpt.formats.names import LORA_STEM
 from accel_ckpt.location import stays_inside
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store.disk import require_space, write_new
@@ -32,6 +33,11 @@ class ParameterIndex:
     shapes: dict[str, Shape]
     ties: dict[str, str] = field(default_factory=dict)
     """Each tied name, and the first name of the same tensor."""
+
+    @classmethod
+    def of(cls, weights: Mapping[str, LazyTensor]) -> "ParameterIndex":
+        """Without ties."""
+        return cls({name: tensor.shape for name, tensor in weights.items()})
 
     def find(self, view: ModelView, name: str) -> str | None:
         """The name under which the view holds this weight, which may be one that is tied to it."""
@@ -80,7 +86,7 @@ class ExportPlan:
 
     index: ParameterIndex
     outputs: dict[str, dict[str, str | Piece]]
-    """By sub-folder, then by name: a whole weight or a piece. Only PEFT's further adapters have a folder but ''."""
+    """By sub-folder, then by name: a whole weight or a piece. The folder is '', except for further adapters."""
     stem: str = "model"
     shard_bytes: int = 50 * 10**9  # As `save_pretrained` has it.
     index_metadata: dict[str, Any] = field(default_factory=dict)
@@ -116,6 +122,10 @@ class ExportPlan:
             for output in plan._all_outputs:
                 size_of(output, plan.index.shapes)
         return plan
+
+    @property
+    def is_of_an_adapter(self) -> bool:
+        return self.stem in (ADAPTER_STEM, LORA_STEM)
 
     @property
     def sources(self) -> list[str]:

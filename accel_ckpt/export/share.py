@@ -5,13 +5,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from accel_ckpt.export.ranges import ByteRange
-from accel_ckpt.formats.records import Record, Tally, checking, records_of
+from accel_ckpt.formats.records import Record, checking, records_of, tallying
 from accel_ckpt.location import Location, relative_to
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store.checksums import Part
 from accel_ckpt.store.disk import DurableFile
 from accel_ckpt.store.file_hash import FileHash
-from accel_ckpt.store.sinks import SharedFile
 from accel_ckpt.view import LazyTensor
 
 
@@ -27,21 +26,16 @@ class Written(NamedTuple):
 def write_share(ranges: list[ByteRange], target: Path, source: Location, advance: ProgressCallback) -> Written:
     """In order, so that it is hashed on the way. The source's records span several shares, so `prove` judges them."""
     records = records_of(tensor for part in ranges for tensor, _, _ in part.file.tensors_in(part.start, part.stop))
-    tallies = [(record, Tally()) for record in records if record.crc is not None]
-    for record, tally in tallies:
-        record.tally = tally
-    try:
+    with tallying([record for record in records if record.crc is not None]) as tallies:
         parts = {part.name: _write_range(part, target / part.name, advance) for part in ranges}
-    finally:
-        for record in records:
-            record.tally = None
-    return Written(parts, {_key(source, record): list(tally.runs.values()) for record, tally in tallies if tally.runs})
+    read = {_key(source, record): list(tally.runs.values()) for record, tally in tallies.items() if tally.runs}
+    return Written(parts, read)
 
 
 def _write_range(part: ByteRange, path: Path, advance: ProgressCallback) -> Part:
     path.parent.mkdir(parents=True, exist_ok=True)
     digest, is_whole = FileHash(), part.stop - part.start == part.file.size
-    with (DurableFile if is_whole else SharedFile)(path) as file:
+    with DurableFile(path, is_shared=not is_whole) as file:
         for block in part.file.blocks(part.start, part.stop):
             file.write_at(part.start + digest.size, block)
             digest.update(block)

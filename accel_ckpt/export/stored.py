@@ -1,7 +1,7 @@
 """The plan that a save stored beside a model, which spares `convert` the model's libraries."""
 
 from accel_ckpt.checkpoint.saved import SavedModel
-from accel_ckpt.errors import DamageError, as_damage, escape
+from accel_ckpt.errors import DamageError, escape
 from accel_ckpt.export.pieces import needs_torch
 from accel_ckpt.export.plan import ExportPlan
 from accel_ckpt.formats import limits
@@ -18,9 +18,8 @@ def stored_plan(model: SavedModel, notes: list[str]) -> ExportPlan | None:
     if not (model.info and (file := model.info / STORED_PLAN).is_file()):
         return None
     try:
-        with as_damage("an export plan", file):
-            limits.enforce(file, "bytes of JSON", file.size(), limits.JSON_BYTES)
-            plan = ExportPlan.from_json(file.read(0, file.size()), file)
+        limits.enforce(file, "bytes of JSON", file.size(), limits.JSON_BYTES)
+        plan = ExportPlan.from_json(file.read(0, file.size()), file)
     except DamageError as error:  # Such as a later release's.
         notes.append(f"{escape(file)} {error.problems[0].cause}, and was passed over.")
         return None

@@ -19,9 +19,10 @@ from accel_ckpt.view import LazyTensor
 
 T = TypeVar("T")
 _RECORDS_AT_ONCE = 16_384
+_THREADS = min(os.cpu_count() or 1, 4)
 
 
-def in_threads(work: Callable[[T], object], tasks: Iterable[T], threads: int = min(os.cpu_count() or 1, 4)) -> None:
+def in_threads(work: Callable[[T], object], tasks: Iterable[T], threads: int = _THREADS) -> None:
     """Unlike an executor's `map`, draws the tasks one at a time, and so holds no more than it is working on."""
     remaining, lock, errors = iter(tasks), threading.Lock(), list[BaseException]()
 
@@ -91,7 +92,7 @@ class WeightsFile:
             for names, fragmented in self._batches(self.tensors if writes_anywhere else self._offsets):
                 tasks = ((name, *span) for name in names for span in self.tensors[name].ranges())
                 with checking(fragmented):
-                    in_threads(copy, tasks) if writes_anywhere else in_threads(copy, tasks, threads=1)
+                    in_threads(copy, tasks, _THREADS if writes_anywhere else 1)
 
     def _batches(self, order: Iterable[str]) -> Iterator[tuple[list[str], list[LazyTensor]]]:
         names, fragmented, records = list[str](), list[LazyTensor](), 0

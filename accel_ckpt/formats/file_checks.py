@@ -7,7 +7,7 @@ from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.safetensors import is_safetensors, read_safetensors
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.formats.torch_archive.read import is_legacy, read_torch_file
-from accel_ckpt.formats.torch_archive.zips import LOCAL_MAGIC
+from accel_ckpt.formats.torch_archive.zips import starts_like_a_zip
 from accel_ckpt.location import Location, expecting
 
 _TORCH_SUFFIXES = (*TORCH_SUFFIXES, ".pkl")
@@ -24,7 +24,7 @@ def check_structure(file: Location, proved: Container[tuple[str, str]] = ()) -> 
         read_json(file)
     elif file.name.endswith(DCP_SUFFIX):
         refuse_placeholder(file)  # Its chunks are found through the folder's metadata.
-    elif file.name.endswith(_TORCH_SUFFIXES) or is_legacy(file) or file.read(0, min(file.size(), 4)) == LOCAL_MAGIC:
+    elif file.name.endswith(_TORCH_SUFFIXES) or is_legacy(file) or starts_like_a_zip(file):
         loaded = read_torch_file(file)
         unproved = [record for record in loaded.records if (str(file), record.name) not in proved]
         with expecting(record.span(turn, turn + 1) for turn, record in enumerate(unproved)):

@@ -3,7 +3,9 @@
 import re
 
 TRAINER_STATE, LATEST, INDEX_SUFFIX = "trainer_state.json", "latest", ".index.json"
-TRAINING_ARGUMENTS = "training_args.bin"
+TRAINING_ARGUMENTS, GENERATION_CONFIG = "training_args.bin", "generation_config.json"
+AUTOMATIC_FOLDER = "checkpoints"
+"""Where Accelerate's automatic naming puts the checkpoints, below the project's folder."""
 TORCH_SUFFIXES = (".pt", ".bin", ".pth", ".ckpt")
 LORA_STEM = "pytorch_lora_weights"
 """What diffusers names an adapter's file."""
@@ -27,3 +29,8 @@ STOCK_STATE = re.compile(
 """What a stock checkpoint holds beside its models."""
 COUNTED_BY_STOCK = re.compile(rf"{RANK_RANDOM_STATE.pattern}|{_CUSTOM_STATE}|{STATE_FILE.pattern}")
 """Files that stock loaders find by pattern, so that those of a replaced checkpoint would pass for the new one's."""
+
+
+def series_of(name: str) -> str:
+    """The same for names that differ only in their numbers."""
+    return re.sub(r"\d+", "0", name)

@@ -3,7 +3,7 @@
 import re
 import threading
 from abc import abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from zlib_ng import zlib_ng
@@ -162,16 +162,31 @@ def records_of(tensors: Iterable[LazyTensor]) -> list[Record]:
     return list(dict.fromkeys(record for records in below for record in records))
 
 
+def crc_of(tensor: LazyTensor) -> int:
+    """Of its elements, in their order."""
+    crc = 0
+    for span in tensor.ranges():
+        crc = zlib_ng.crc32(bytes_of(tensor.read(*span)), crc)
+    return crc
+
+
+@contextmanager
+def tallying(records: Sequence[Record]) -> Iterator[dict[Record, Tally]]:
+    """Notes which bytes of each record the block reads. Unlike `checking`, it proves nothing."""
+    tallies = {record: Tally() for record in records}
+    for record, tally in tallies.items():
+        record.tally = tally
+    try:
+        yield tallies
+    finally:
+        _set_tallies(records, False)
+
+
 def file_holding(tensor: LazyTensor, index: int) -> Location:
     """The file that one element is read from."""
-    records = records_of([tensor])
-    for record in records:
-        record.tally = Tally()
-    tensor.read(index, index + 1)
-    touched = [record for record in records if record.tally and record.tally.runs]
-    for record in records:
-        record.tally = None
-    return touched[0].file
+    with tallying(records_of([tensor])) as tallies:
+        tensor.read(index, index + 1)
+    return next(record.file for record, tally in tallies.items() if tally.runs)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from accel_ckpt.formats.text import read_json
 from accel_ckpt.formats.torch_archive.read import flatten_tensors, read_torch_file
 from accel_ckpt.formats.torch_archive.sharded import is_wrapped_tensor
 from accel_ckpt.location import Location, inside
-from accel_ckpt.view import Groups, LazyTensor, ModelView, StridedView
+from accel_ckpt.view import Groups, LazyTensor, ModelView, identity_of
 
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model", "module")
 """Where training scripts put the weights in a file that holds more."""
@@ -119,5 +119,5 @@ def _read_single(file: Location, key: str | None = None) -> ModelView:
             "load it with torch where you trust it and save its state_dict()."
         )
     first: dict[object, LazyTensor] = {}
-    weights = {n: first.setdefault(t.identity(), t) if isinstance(t, StridedView) else t for n, t in tensors.items()}
+    weights = {name: first.setdefault(identity_of(tensor), tensor) for name, tensor in tensors.items()}
     return ModelView("torch state dict", weights)

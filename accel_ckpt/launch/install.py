@@ -1,7 +1,7 @@
 """`install`: every Accelerator and Trainer of this process saves and loads through accel_ckpt."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache, wraps
 from importlib import import_module
 from typing import Any
@@ -42,12 +42,14 @@ def install(**options: Any) -> None:
 
 @cache
 def _patch_when_imported() -> None:
-    when_imported("accelerate.accelerator", lambda module: _patch(module.Accelerator, "accelerators"))
-    when_imported("transformers.trainer", lambda module: _patch(module.Trainer, "trainers"))
+    methods = ("__init__", "save_state", "load_state")
+    when_imported("accelerate.accelerator", lambda module: _patch(module.Accelerator, methods, "accelerators"))
+    when_imported("transformers.trainer", lambda module: _patch(module.Trainer, ["__init__"], "trainers"))
 
 
-def _patch(kind: type, home: str) -> None:
-    for method in {"accelerators": ["__init__", "save_state", "load_state"], "trainers": ["__init__"]}[home]:
+def _patch(kind: type, methods: Iterable[str], home: str) -> None:
+    """`home` is the module beside this one that has their stand-ins."""
+    for method in methods:
         setattr(kind, method, _standing_in_for(getattr(kind, method), home, method.strip("_")))
 
 

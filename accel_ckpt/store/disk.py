@@ -24,9 +24,10 @@ _START_WRITEBACK = 2
 class DurableFile:
     """A new file that is on the disk once its `with` block has ended. Threads may write to it side by side."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, is_shared: bool = False) -> None:
+        """Other processes write other ranges of a file that `is_shared`, so it may exist already."""
         self._path, self._unflushed, self._appended = path, 0, 0
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | (0 if is_shared else os.O_EXCL), 0o666)
 
     def __enter__(self) -> Self:
         return self

@@ -9,6 +9,7 @@ from enum import Enum, auto
 from pathlib import Path
 
 from accel_ckpt.errors import CheckpointError, first_few
+from accel_ckpt.formats.names import series_of
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import commit, disk
 from accel_ckpt.store.abilities import PROBE, abilities_of
@@ -121,7 +122,10 @@ class Draft:
         if self._lock and self._home.is_dir():
             if self.mode is Mode.DIRECT:  # All in it is this save's. The mark goes last.
                 disk.empty(self.folder, but=BOOKKEEPING)
-            disk.empty(self._home, but=[RUN_LOCK]) if self.mode is Mode.HIDDEN else commit.tidy(self.folder)
+            if self.mode is Mode.HIDDEN:
+                disk.empty(self._home, but=[RUN_LOCK])
+            else:
+                commit.tidy(self.folder)
             self.release()
             disk.remove_if_empty(self._home)
 
@@ -170,7 +174,10 @@ def clear_if_idle(folder: Path) -> bool:
         return False
     except FileNotFoundError:
         return True
-    disk.empty(folder, but=[RUN_LOCK]) if HIDDEN.fullmatch(folder.name) else commit.tidy(folder)
+    if HIDDEN.fullmatch(folder.name):
+        disk.empty(folder, but=[RUN_LOCK])
+    else:
+        commit.tidy(folder)
     del lock
     disk.remove_if_empty(folder)
     return True
@@ -178,9 +185,9 @@ def clear_if_idle(folder: Path) -> bool:
 
 def clear_hidden(parent: Path, like: str | None = None) -> None:
     """With `like`, only those whose names differ from it in their numbers: the folder may hold other jobs' saves."""
-    kind = like and re.sub(r"\d+", "0", hidden_name(Path(like)))
+    series = like and series_of(hidden_name(Path(like)))
     for name in LocalPath(parent).names():
-        if HIDDEN.fullmatch(name) and not (parent / name).is_symlink() and kind in (None, re.sub(r"\d+", "0", name)):
+        if HIDDEN.fullmatch(name) and not (parent / name).is_symlink() and series in (None, series_of(name)):
             clear_if_idle(parent / name)
         elif name.startswith(PROBE):
             with suppress(FileNotFoundError):  # It was a live job's.

@@ -52,10 +52,15 @@ def state_by_names(folder: Location, names: list[str]) -> State | None:
         return State.COMPLETE
     if MARK in names or TRAINERS_MARK in names:
         return State.INCOMPLETE
-    if any(STOCK_FILE.fullmatch(name) or STOCK_FOLDER.fullmatch(name) or is_part(name) for name in names):
+    if any(map(is_sign_of_stock, names)):
         return State.STOCK
     has_tags = LATEST in names and any(is_tag_folder(folder / name) for name in names)
     return State.STOCK if has_tags or roles_in(folder, names) else None
+
+
+def is_sign_of_stock(name: str) -> bool:
+    """Whether an entry of this name makes a folder without a manifest a checkpoint."""
+    return bool(STOCK_FILE.fullmatch(name) or STOCK_FOLDER.fullmatch(name) or is_part(name))
 
 
 def is_moving(folder: Location) -> bool:

@@ -14,13 +14,13 @@ from functools import cached_property, partial
 import xxhash
 
 from accel_ckpt.errors import CheckpointError, first_few, unless_damaged
+from accel_ckpt.formats.names import AUTOMATIC_FOLDER
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store import disk
 from accel_ckpt.store.folder import State
 from accel_ckpt.store.manifest import Lineage, LineRecord, Manifest
-from accel_ckpt.store.run_folder import RunEntry, in_order
+from accel_ckpt.store.run_folder import LINE_RECORD, RunEntry, in_order
 
-_RECORD = re.compile(r"\.accel_ckpt\.line\.\d+\.json")
 _ACCELERATES = re.compile(r"checkpoint_\d+")
 NO_STRETCH = ""
 """Of a checkpoint that was saved by the first release, or into a folder that its job knew nothing about."""
@@ -106,7 +106,7 @@ def read_records(folder: Location) -> list[Line]:
 
 
 def record_names(folder: Location) -> list[str]:
-    return list(filter(_RECORD.fullmatch, folder.names()))
+    return list(filter(LINE_RECORD.fullmatch, folder.names()))
 
 
 def record_of(line: Line) -> tuple[str, bytes]:
@@ -124,7 +124,7 @@ def write_record(folder: LocalPath, line: Line) -> None:
 def records_folder(run: Location, entries: Sequence[RunEntry]) -> Location:
     """Accelerate takes every name in its automatic `checkpoints` folder for a checkpoint, so there they lie above."""
     automatic = (entry.folder.parent for entry in entries if _ACCELERATES.fullmatch(entry.name))
-    return next((folder.parent for folder in automatic if folder.name == "checkpoints"), run)
+    return next((folder.parent for folder in automatic if folder.name == AUTOMATIC_FOLDER), run)
 
 
 def line_in(run: Location, entries: Sequence[RunEntry]) -> Line:

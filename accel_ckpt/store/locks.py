@@ -10,12 +10,10 @@ from pathlib import Path
 from typing import ClassVar
 
 from accel_ckpt.errors import CheckpointError
-from accel_ckpt.formats.names import STOCK_FILE, STOCK_FOLDER
-from accel_ckpt.formats.registry import is_part
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.abilities import abilities_of, is_on_a_local_disk
 from accel_ckpt.store.disk import NO_SPACE
-from accel_ckpt.store.folder import MANIFEST
+from accel_ckpt.store.folder import MANIFEST, is_sign_of_stock
 from accel_ckpt.store.lock_file import RUN_LOCK, TAKEN, Busy, LockFile, has_live_holder, is_still_at
 
 
@@ -127,8 +125,7 @@ def is_locked(folder: Path, run: Path) -> bool:
 def leased_file(folder: Path) -> Path:
     """What readers lock. Not the folder itself, since that is what a save locks."""
     names = [] if (folder / MANIFEST).exists() else LocalPath(folder).names()
-    stock = (name for name in names if STOCK_FILE.fullmatch(name) or STOCK_FOLDER.fullmatch(name) or is_part(name))
-    return folder / next(stock, MANIFEST)
+    return folder / next(filter(is_sign_of_stock, names), MANIFEST)
 
 
 class ReadLease:

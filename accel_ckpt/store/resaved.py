@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 import xxhash
-from zlib_ng import zlib_ng
 
 from accel_ckpt.dtypes import BY_NAME, Array, DType, bytes_of, cast_into, is_castable
 from accel_ckpt.errors import DamageError, UnsupportedError, as_damage
 from accel_ckpt.formats.file_checks import check_structure
 from accel_ckpt.formats.placeholders import refuse_placeholder
+from accel_ckpt.formats.records import crc_of
 from accel_ckpt.formats.safetensors import read_metadata, read_safetensors
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
@@ -102,7 +102,7 @@ def _read_digests(file: Location) -> list[_Digests]:
 
 def _rounded(tensors: Tensors, models: list[_Digests], strictly: bool = False, sound: bool = False) -> list[str] | None:
     """The tensors that were saved in another type, or None if any is of another save. `sound` ones may be renamed."""
-    found = {name: (tensor.dtype.name, _crc(tensor)) for name, tensor in tensors.items()}
+    found = {name: (tensor.dtype.name, crc_of(tensor)) for name, tensor in tensors.items()}
 
     def against(digests: _Digests) -> list[str] | None:
         saved, rounded = set().union(*digests.values()), []
@@ -121,13 +121,6 @@ def _rounded(tensors: Tensors, models: list[_Digests], strictly: bool = False, s
     most = max((len(digests.keys() & found.keys()) for digests in models), default=0)
     verdicts = (against(digests) for digests in models if len(digests.keys() & found.keys()) == most)
     return min((verdict for verdict in verdicts if verdict is not None), key=len, default=None)
-
-
-def _crc(tensor: LazyTensor) -> int:
-    crc = 0
-    for span in tensor.ranges():
-        crc = zlib_ng.crc32(bytes_of(tensor.read(*span)), crc)
-    return crc
 
 
 def _from_copy(folder: Location, tensors: Tensors, models: list[_Digests]) -> Resaved | None:

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 import xxhash
 
 from accel_ckpt.errors import DamageError, UnsupportedError
+from accel_ckpt.formats.names import AUTOMATIC_FOLDER, series_of
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store import disk
 from accel_ckpt.store.folder import MANIFEST, SCORES, STAGING, State, is_saved_over, manifest_in, state_by_names
@@ -25,7 +26,9 @@ if TYPE_CHECKING:
 
 NAMED_AUTOMATICALLY = re.compile(r"checkpoint[-_]\d+(\.[0-9a-f]{8})?(\.mirror)?")
 """The suffixes are those of a checkpoint whose name another save has taken."""
-_AUTOMATIC = "checkpoint-0"
+_AUTOMATIC_SERIES = "checkpoint-0"
+LINE_RECORD = re.compile(r"\.accel_ckpt\.line\.\d+\.json")
+"""The files that store/lineage.py keeps beside the checkpoints."""
 DAMAGED = "damaged"
 """Where a resume sets damaged checkpoints aside."""
 
@@ -98,7 +101,7 @@ class RunEntry:
     @cached_property
     def series(self) -> str:
         """The same for names that differ only in their numbers."""
-        return _AUTOMATIC if self.is_named_automatically else re.sub(r"\d+", "0", self.name)
+        return _AUTOMATIC_SERIES if self.is_named_automatically else series_of(self.name)
 
 
 def base_name(name: str) -> str:
@@ -121,9 +124,8 @@ def move_aside(folder: Path, beside: Path) -> Path:
 def entry_of(folder: Location, earlier: RunEntry | None = None, may_skim: bool = False) -> RunEntry | None:
     """It reads the folder in any case, but does not parse the manifest of an `earlier` entry again."""
     if (state := state_by_names(folder, names := folder.names())) is State.COMPLETE:
-        entry = _with_manifest(
-            folder, manifest_in(folder) if STAGING in names else folder / MANIFEST, earlier, may_skim
-        )
+        file = manifest_in(folder) if STAGING in names else folder / MANIFEST
+        entry = _with_manifest(folder, file, earlier, may_skim)
     elif state:
         entry = RunEntry(folder, state)
     else:
@@ -132,11 +134,9 @@ def entry_of(folder: Location, earlier: RunEntry | None = None, may_skim: bool =
         entry = RunEntry(folder, State.STOCK)
     elif entry.manifest and entry.manifest.was_stock:
         entry = RunEntry(folder, State.STOCK, size=entry.size, cut_from_stock=entry.manifest)
-    return (
-        replace(entry, scores=read_scores(folder, entry.manifest.id if entry.manifest else None))
-        if SCORES in names
-        else entry
-    )
+    if SCORES in names:
+        return replace(entry, scores=read_scores(folder, entry.manifest.id if entry.manifest else None))
+    return entry
 
 
 def _with_manifest(folder: Location, file: Location, earlier: RunEntry | None, may_skim: bool) -> RunEntry:
@@ -191,7 +191,7 @@ def in_order(unordered: Iterable[RunEntry]) -> list[RunEntry]:
         ours = by_series[entry.series]
         lower = (e.manifest for e in ours[: bisect_right(ours, entry.number, key=lambda e: e.number)] if e.manifest)
         before = (m.sequence for m in lower if entry.state is not State.STOCK or entry.name not in m.follows)
-        return max(before, default=-1), 1 + (entry.series == _AUTOMATIC), entry.number, 0
+        return max(before, default=-1), 1 + (entry.series == _AUTOMATIC_SERIES), entry.number, 0
 
     return sorted(entries, key=lambda entry: entry.saved_as or guess(entry))
 
@@ -200,7 +200,7 @@ def find_run(folder: Location, listed: list[RunEntry] | None = None) -> list[Run
     """Also finds the checkpoints that Accelerate's automatic naming puts one level down from those `listed`."""
     entries = list_run(folder) if listed is None else listed
     if all(entry.state is State.INCOMPLETE for entry in entries):
-        return [*list_run(folder / "checkpoints"), *entries]
+        return [*list_run(folder / AUTOMATIC_FOLDER), *entries]
     return entries
 
 
@@ -219,5 +219,5 @@ def stock_ahead_of(entries: Iterable[RunEntry], folder: Location) -> list[str]:
 
 def holds_a_lineage(run: Location, entries: Iterable[RunEntry]) -> bool:
     """If not, every checkpoint is on the current line."""
-    homes = [run, run.parent] if run.name == "checkpoints" else [run]
-    return any(e.manifest for e in entries) or any(".accel_ckpt.line." in n for home in homes for n in home.names())
+    homes = [run, run.parent] if run.name == AUTOMATIC_FOLDER else [run]
+    return any(e.manifest for e in entries) or any(LINE_RECORD.fullmatch(n) for home in homes for n in home.names())

@@ -1,6 +1,5 @@
 """Files that are hashed as they are written."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 
@@ -47,14 +46,6 @@ class Sink:
                 self._parity.update(block)
         except OSError as error:
             self.error = error
-
-
-class SharedFile(disk.DurableFile):
-    """A file of which other processes write other ranges."""
-
-    def __init__(self, path: Path) -> None:
-        self._path, self._unflushed, self._appended = path, 0, 0
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
 
 
 def write_recorded(path: Path, produce: Callable[[Sink], object], parity: Parity | None = None) -> FileRecord:

@@ -14,11 +14,11 @@ from accel_ckpt.checkpoint.configs import CONFIG
 from accel_ckpt.export.hf import meta_models, save_rules
 from accel_ckpt.export.hf.decoders import without_stale_buffers
 from accel_ckpt.export.invert import before_export
-from accel_ckpt.export.lora.adapter import Adapter, Weights
+from accel_ckpt.export.lora.adapter import Adapter
 from accel_ckpt.export.lora.architecture import HEAD_TASKS, Architecture
-from accel_ckpt.export.pieces import weights_of, whole
+from accel_ckpt.export.pieces import whole_weights
 from accel_ckpt.export.plan import ExportPlan
-from accel_ckpt.view import ModelView, Shape
+from accel_ckpt.view import ModelView, Shape, Weights
 
 _OLD_SPELLINGS = {
     "LayerNorm.gamma": "LayerNorm.weight",
@@ -85,10 +85,10 @@ def _as_loaded(plan: ExportPlan, prefix: str, base: Weights) -> tuple[ExportPlan
         old, new = next(known, (name, name))
         saved[new], spelled[new] = tensor, old
     # A weight that is only renamed is taken as it is, whatever its shape: the vocabulary may have been resized.
-    sources = {name: next(weights_of(output), "") for name, output in outputs.items() if name in saved}
-    renamed = {name: own for name, own in sources.items() if own and outputs[name] == whole(own, shapes[own])}
+    held = {name: output for name, output in outputs.items() if name in saved}
+    renamed = whole_weights(held, shapes)
     others = before_export(plan, ModelView("", {name: saved[name] for name in saved if name not in renamed})).weights
-    joined = {name: saved[name] for name in sources if name not in renamed}
+    joined = {name: saved[name] for name in held if name not in renamed}
     plan = replace(plan, outputs={"": {spelled.get(name, name): output for name, output in outputs.items()}})
     return plan, others | {own: saved[name] for name, own in renamed.items()}, joined
 

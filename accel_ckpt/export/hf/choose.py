@@ -13,7 +13,7 @@ from accel_ckpt.export.hf.decoders import decoder_of
 from accel_ckpt.export.hf.fit import best_fit, fit_of, left_out, same_values
 from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import ExportPlan, ParameterIndex, config_with_dtype
-from accel_ckpt.formats.names import TRAINER_STATE
+from accel_ckpt.formats.names import GENERATION_CONFIG, TRAINER_STATE
 from accel_ckpt.view import ModelView, Shape
 
 _NO_CONFIG = (
@@ -25,7 +25,7 @@ NO_TOKENIZER = "No tokenizer or processor was found. If the model has one, copy 
 
 
 def as_it_is(view: ModelView, **options: Any) -> ExportPlan:
-    return ExportPlan.plain(ParameterIndex({name: tensor.shape for name, tensor in view.weights.items()}), **options)
+    return ExportPlan.plain(ParameterIndex.of(view.weights), **options)
 
 
 def choose_plan(
@@ -100,7 +100,7 @@ def _pretrained(
             kind, defaults = type(model).__name__, save_rules.config_files(model)
             config = json.loads(defaults[CONFIG])
         plan = _with_the_others(plan, view, kind, notes)
-        if not files.keys() - {"generation_config.json"}:
+        if not files.keys() - {GENERATION_CONFIG}:
             notes.append(NO_TOKENIZER)
         plan, files = replace(plan, dtype=dtype), defaults | files
     floats = [tensor for tensor in plan.apply(view)[""].values() if is_castable(tensor.dtype)]

@@ -12,12 +12,12 @@ from accel_ckpt.export.hf.fit import Fit, best_fit, fit_of, left_out, same_value
 from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import ADAPTER_STEM, ONE_FILE, OUTSIDE_ADAPTER, ExportPlan, ParameterIndex
 from accel_ckpt.export.write import json_bytes
+from accel_ckpt.formats.names import GENERATION_CONFIG
 from accel_ckpt.formats.state_dict import read_state_dict
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
-from accel_ckpt.view import LazyTensor, ModelView
+from accel_ckpt.view import ModelView, Weights
 
-Weights = dict[str, LazyTensor]
 Choice = tuple[ExportPlan, ModelView]
 _WRAPPED = ("base_model.", "prompt_embeddings")
 _ADDED_BY_PEFT = frozenset({"base_model", "model", "modules_to_save", "base_layer", "weight"})
@@ -41,7 +41,7 @@ def choose_adapter(
         plan, view = _from_live_names(view, configs, origin, stored, notes)
     if plan.outside:
         notes.append(f"The adapter lacks {first_few(plan.outside)}, which may have trained. See {OUTSIDE_ADAPTER}.")
-    files = {name: content for name, content in configs.files.items() if name != "generation_config.json"}
+    files = {name: content for name, content in configs.files.items() if name != GENERATION_CONFIG}
     for name, settings in configs.adapters.items():
         if _folder_of(name) in plan.outputs:
             files[f"{_folder_of(name)}/{ADAPTER_CONFIG}".lstrip("/")] = json_bytes(settings)
@@ -107,7 +107,7 @@ def _adapters_saved_in(place: Location, adapters: list[str]) -> dict[str, Weight
 def _joined(folders: dict[str, Weights], outside: Weights) -> Choice:
     """One view of several files, and the plan that parts them again."""
     weights = {f"{folder}/{name}": tensor for folder, named in folders.items() for name, tensor in named.items()}
-    index = ParameterIndex({name: tensor.shape for name, tensor in (weights | outside).items()})
+    index = ParameterIndex.of(weights | outside)
     outputs: dict[str, Any] = {at: {name: f"{at}/{name}" for name in named} for at, named in folders.items()}
     plan = ExportPlan(index, outputs, ADAPTER_STEM, ONE_FILE, outside={name: name for name in outside})
     return plan, ModelView("", weights | outside)

@@ -11,6 +11,7 @@ from typing import Any
 
 from accel_ckpt.checkpoint.configs import CONFIG, Configs
 from accel_ckpt.errors import as_damage, first_few
+from accel_ckpt.export.hf.classes import is_a
 from accel_ckpt.export.pieces import Piece
 from accel_ckpt.export.plan import ONE_FILE, OUTSIDE_ADAPTER, ExportPlan, ParameterIndex
 from accel_ckpt.export.write import json_bytes
@@ -66,7 +67,7 @@ def config_files(model: Any) -> dict[str, bytes]:
 
 
 def _is_model(model: Any) -> bool:
-    return any(cls.__name__ == "ModelMixin" and cls.__module__.startswith("diffusers") for cls in type(model).__mro__)
+    return is_a(model, "diffusers", "ModelMixin")
 
 
 def _adapted_parts(model: Any) -> dict[str, Any]:
@@ -128,7 +129,7 @@ def _header(adapters: Adapters, adapter: str) -> dict[str, str]:
 
 def choose_plan(view: ModelView, configs: Configs, dtype: str | None, notes: list[str]) -> ExportPlan | None:
     """For saved weights. None if nothing shows that they are diffusers'."""
-    index = ParameterIndex({name: tensor.shape for name, tensor in view.weights.items()})
+    index = ParameterIndex.of(view.weights)
     if (header := _header_of_lora_file(view)) is not None:
         names: dict[str, str | Piece] = {re.sub(r"^(\w+)\.module\.", r"\1.", name): name for name in index.shapes}
         if names.keys() != index.shapes.keys():

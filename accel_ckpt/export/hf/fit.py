@@ -108,6 +108,8 @@ def left_out(plan: ExportPlan, view: ModelView) -> list[str]:
 
 def same_values(first: LazyTensor, second: LazyTensor) -> bool:
     """In the lower of their precisions."""
+    if first is second:
+        return True
     dtype = min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
     first, second = cast(first, dtype), cast(second, dtype)
     return first.shape == second.shape and all(

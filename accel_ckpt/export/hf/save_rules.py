@@ -14,9 +14,10 @@ import torch
 from accel_ckpt import versions
 from accel_ckpt.errors import UnsupportedError, first_few
 from accel_ckpt.export.hf import diffusers
+from accel_ckpt.export.hf.classes import is_a
 from accel_ckpt.export.hf.skeleton import shape_of, skeleton_of
 from accel_ckpt.export.hf.trace_save import trace
-from accel_ckpt.export.pieces import weights_of, whole
+from accel_ckpt.export.pieces import whole_weights
 from accel_ckpt.export.plan import ExportPlan, ParameterIndex
 from accel_ckpt.view import clean_names
 
@@ -31,13 +32,8 @@ def index_of(module: torch.nn.Module) -> ParameterIndex:
     )
 
 
-def _is_a(model: object, library: str, name: str) -> bool:
-    """By name, so that a library is never imported only to learn that it is not in use."""
-    return any(cls.__name__ == name and cls.__module__.startswith(library) for cls in type(model).__mro__)
-
-
 def has_adapters(model: object) -> bool:
-    return _is_a(model, "peft", "PeftModel") or bool(getattr(model, "_hf_peft_config_loaded", False))
+    return is_a(model, "peft", "PeftModel") or bool(getattr(model, "_hf_peft_config_loaded", False))
 
 
 def plan_of(model: Any, index: ParameterIndex) -> ExportPlan:
@@ -52,7 +48,7 @@ def plan_of(model: Any, index: ParameterIndex) -> ExportPlan:
         skeleton = skeleton_of(model, {name: torch.empty(shape, device="meta") for name, shape in index.shapes.items()})
         trained = [name for name, p in skeleton.named_parameters(remove_duplicate=False) if p.requires_grad]
         return plan.with_outside(trained, dict(skeleton.named_buffers()))
-    if _is_a(model, "transformers", "PreTrainedModel"):
+    if is_a(model, "transformers", "PreTrainedModel"):
         if getattr(model, "hf_quantizer", None) is not None:
             raise UnsupportedError("A quantized model can be saved only by its own save_pretrained.")
         others = {*index.ties, *(clean_names([name])[name] for name, _ in model.named_buffers())}
@@ -64,7 +60,7 @@ def plan_of(model: Any, index: ParameterIndex) -> ExportPlan:
 
 def require_names_before_autoep(model: Any, index: ParameterIndex) -> None:
     """AutoEP keeps no note of how a model stored its experts. `index` assumes the usual way, which is checked here."""
-    if not _is_a(model, "transformers", "PreTrainedModel"):
+    if not is_a(model, "transformers", "PreTrainedModel"):
         return
     if any(getattr(module, "_is_autoep_layer", False) for module in model.modules()):
         with torch.device("meta"):
@@ -78,8 +74,7 @@ def adapter_sources(model: Any, index: ParameterIndex) -> dict[str, str]:
     from accel_ckpt.export.hf import adapters
 
     outputs = adapters.outputs_of(model, model.active_adapter, index, bool(adapters.is_resized(model)))
-    sources = {name: next(weights_of(output), "") for name, output in outputs.items()}
-    return {name: own for name, own in sources.items() if own and outputs[name] == whole(own, index.shapes[own])}
+    return whole_weights(outputs, index.shapes)
 
 
 def _pretrained_state(model: Any, index: ParameterIndex, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
@@ -110,7 +105,7 @@ def config_files(model: Any) -> dict[str, bytes]:
 
 
 def _pretrained_files(model: Any) -> dict[str, bytes]:
-    return files_written_by(partial(_save_configs, model)) if _is_a(model, "transformers", "PreTrainedModel") else {}
+    return files_written_by(partial(_save_configs, model)) if is_a(model, "transformers", "PreTrainedModel") else {}
 
 
 def _save_configs(model: Any, folder: str) -> None:

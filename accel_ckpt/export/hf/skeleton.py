@@ -6,9 +6,7 @@ from typing import Any
 
 import torch
 
-from accel_ckpt.view import Shape
-
-_INNER = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+from accel_ckpt.view import WRAPPED, Shape
 
 
 def shape_of(tensor: torch.Tensor) -> Shape:
@@ -24,7 +22,7 @@ def skeleton_of(model: Any, state: Mapping[str, torch.Tensor]) -> Any:
     copies: dict[int, Any] = {}
 
     def copy_of(module: torch.nn.Module, prefix: str) -> Any:
-        if inner := [child for name, child in module._modules.items() if name in _INNER and child is not None]:
+        if inner := [child for name, child in module._modules.items() if name in WRAPPED and child is not None]:
             return copies.setdefault(id(module), copy_of(inner[0], prefix))
         if id(module) in copies:
             return copies[id(module)]

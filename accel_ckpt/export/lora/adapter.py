@@ -12,9 +12,8 @@ from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import ADAPTER_STEM, OUTSIDE_ADAPTER
 from accel_ckpt.formats.state_dict import read_state_dict
 from accel_ckpt.formats.text import read_json
-from accel_ckpt.view import LazyTensor, ModelView
+from accel_ckpt.view import LazyTensor, ModelView, Weights
 
-Weights = dict[str, LazyTensor]
 Fingerprint = dict[str, tuple[str, int]]
 _WRAPPED = re.compile(r"(?:.*?\.)??base_model\.model\.")
 _OWN = re.compile(

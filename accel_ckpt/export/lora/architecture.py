@@ -6,9 +6,9 @@ from typing import Any
 
 from accel_ckpt.errors import UnsupportedError
 from accel_ckpt.export.hf.decoders import HEAD, decoder_of, without_stale_buffers
-from accel_ckpt.export.lora.adapter import Adapter, Weights
+from accel_ckpt.export.lora.adapter import Adapter
 from accel_ckpt.export.plan import ExportPlan, ParameterIndex
-from accel_ckpt.view import ModelView
+from accel_ckpt.view import ModelView, Weights
 
 HEAD_TASKS = {"SEQ_CLS": "SEQUENCE_CLASSIFICATION", "TOKEN_CLS": "TOKEN_CLASSIFICATION"}
 HEAD_TASKS |= {"QUESTION_ANS": "QUESTION_ANSWERING"}

@@ -4,20 +4,18 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from zlib_ng import zlib_ng
-
 from accel_ckpt.checkpoint.configs import CONFIG, REMOTE_CODE, companions_in, from_hub, is_hub_name
 from accel_ckpt.checkpoint.contents import weights_file_in
-from accel_ckpt.dtypes import BY_NAME, DType, bytes_of, is_castable
+from accel_ckpt.dtypes import BY_NAME, DType, is_castable
 from accel_ckpt.errors import UnsupportedError, UsageError, escape
-from accel_ckpt.export.lora.adapter import Fingerprint, Weights
+from accel_ckpt.export.lora.adapter import Fingerprint
 from accel_ckpt.export.write import in_threads
-from accel_ckpt.formats.records import checking
+from accel_ckpt.formats.records import checking, crc_of
 from accel_ckpt.formats.state_dict import read_state_dict
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
 from accel_ckpt.store.remote.addresses import Address, locate
-from accel_ckpt.view import LazyTensor, cast
+from accel_ckpt.view import LazyTensor, Weights, cast
 
 _WEIGHTS_ON_THE_HUB = (
     ["model.safetensors", "model.safetensors.index.json", "model*-of-*.safetensors"],
@@ -51,12 +49,9 @@ class Base:
 
     def _crc(self, tensor: LazyTensor, dtypes: tuple[DType, ...]) -> int:
         if (key := (tensor, dtypes)) not in self._crcs:
-            crc = 0
             for dtype in dtypes if is_castable(tensor.dtype) else ():
                 tensor = cast(tensor, dtype)
-            for span in tensor.ranges():
-                crc = zlib_ng.crc32(bytes_of(tensor.read(*span)), crc)
-            self._crcs[key] = crc
+            self._crcs[key] = crc_of(tensor)
         return self._crcs[key]
 
 

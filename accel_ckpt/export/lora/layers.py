@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from accel_ckpt.dtypes import is_castable
 from accel_ckpt.errors import escape, first_few
-from accel_ckpt.export.lora.adapter import Adapter, Weights
+from accel_ckpt.export.lora.adapter import Adapter
 from accel_ckpt.export.lora.architecture import Architecture, Misfit
 from accel_ckpt.export.lora.settings import Settings
 from accel_ckpt.export.lora.tensors import (
@@ -19,7 +19,7 @@ from accel_ckpt.export.lora.tensors import (
     expert_factors,
 )
 from accel_ckpt.tiles import Chunk, Tiled
-from accel_ckpt.view import LazyTensor, StridedView
+from accel_ckpt.view import LazyTensor, StridedView, Weights
 
 _NESTED = ".base_layer"
 

@@ -4,13 +4,14 @@ from accel_ckpt.dtypes import BY_NAME
 from accel_ckpt.errors import escape, first_few
 from accel_ckpt.export.hf.decoders import without_stale_buffers
 from accel_ckpt.export.hf.fit import same_values
-from accel_ckpt.export.lora.adapter import Adapter, Weights
+from accel_ckpt.export.lora.adapter import Adapter
 from accel_ckpt.export.lora.architecture import Architecture, Misfit
 from accel_ckpt.export.lora.base import Base
 from accel_ckpt.export.lora.layers import Layers
 from accel_ckpt.export.lora.tensors import Cache
 from accel_ckpt.export.lora.ties import families_of, share_tied
 from accel_ckpt.formats.records import checking
+from accel_ckpt.view import Weights
 
 
 class MergedModel:

@@ -8,13 +8,14 @@ from accel_ckpt.checkpoint.configs import CONFIG, TOKENIZER_CONFIG
 from accel_ckpt.dtypes import BY_NAME, DType, is_castable
 from accel_ckpt.errors import escape, first_few
 from accel_ckpt.export.hf.choose import NO_TOKENIZER
+from accel_ckpt.export.hf.fit import same_values
 from accel_ckpt.export.lora.model import MergedModel
-from accel_ckpt.export.lora.ties import are_same, families_of
+from accel_ckpt.export.lora.ties import families_of
 from accel_ckpt.export.pieces import Piece, weights_of
 from accel_ckpt.export.plan import ExportPlan, ParameterIndex, config_with_dtype
+from accel_ckpt.formats.names import GENERATION_CONFIG
 from accel_ckpt.view import ModelView
 
-_GENERATION = "generation_config.json"
 _ADDED_TOKEN = re.compile(rb'"id":\s*(\d+),\s*"content"')
 
 
@@ -39,7 +40,7 @@ def output_of(
         files[CONFIG] = config_with_dtype(config, BY_NAME[dtype] if dtype else main)
     else:
         notes.append(f"No {CONFIG} was found, so from_pretrained cannot load the folder. Pass --config for that.")
-    index = ParameterIndex({name: tensor.shape for name, tensor in weights.items()})
+    index = ParameterIndex.of(weights)
     buffers = {name for name in weights if not name.endswith(("weight", "bias")) and name not in model.changed}
     view = ModelView("", weights, dtypes, buffers=buffers)
     return replace(plan, index=index, outputs={"": outputs}, files=files, dtype=dtype), view
@@ -49,7 +50,7 @@ def _untied_config(model: MergedModel, notes: list[str]) -> dict[str, Any] | Non
     """Needed if the adapter has changed tied weights in different ways."""
     weights, config = model.weights, model.architecture.config
     held = ([name for name in family if name in weights] for family in model.families)
-    parted = [names for names in held if not all(are_same(weights[names[0]], weights[name]) for name in names)]
+    parted = [names for names in held if not all(same_values(weights[names[0]], weights[name]) for name in names)]
     if not parted:
         return None
     names = first_few(name for family in parted for name in family)
@@ -74,7 +75,7 @@ def _tied_to_write(model: MergedModel, everything: bool) -> dict[str, str | Piec
         held = [name for name in family if name in weights]
         written = [weights[name] for name in held if name in sources]
         for name in (name for name in held if name not in sources):
-            if everything or not any(are_same(weights[name], tensor) for tensor in written):
+            if everything or not any(same_values(weights[name], tensor) for tensor in written):
                 outputs[name] = name
                 written.append(weights[name])
     return outputs
@@ -91,11 +92,11 @@ def _dtypes(model: MergedModel) -> tuple[dict[str, DType], DType]:
 def _files(model: MergedModel, own: dict[str, bytes], notes: list[str]) -> dict[str, bytes]:
     base = model.base.files
     if TOKENIZER_CONFIG in own:  # Two tokenizers' files must not be mixed.
-        base = {n: text for n, text in base.items() if n.endswith((_GENERATION, "processor_config.json", ".py"))}
+        base = {n: text for n, text in base.items() if n.endswith((GENERATION_CONFIG, "processor_config.json", ".py"))}
     files = model.architecture.files | base | own
     if not model.architecture.can_generate:
-        files.pop(_GENERATION, None)
-    if not files.keys() - {_GENERATION}:
+        files.pop(GENERATION_CONFIG, None)
+    if not files.keys() - {GENERATION_CONFIG}:
         notes.append(NO_TOKENIZER)
     last = max(map(int, _ADDED_TOKEN.findall(own.get("tokenizer.json", b""))), default=-1)
     if (

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from accel_ckpt.errors import UnsupportedError, escape, first_few
+from accel_ckpt.versions import release_numbers
 
 USE_PEFT = "Convert without --merge-lora, and merge with PEFT's merge_and_unload if that can."
 _UNDERSTOOD = """alpha_pattern auto_mapping base_model_name_or_path bias ensure_weight_tying fan_in_fan_out
@@ -52,7 +53,7 @@ class Settings:
 
     def is_at_least(self, *release: int) -> bool:
         """Whether such a release of PEFT saved it."""
-        return tuple(map(int, re.findall(r"\d+", str(self.get("peft_version")))[:2])) >= release
+        return release_numbers(str(self.get("peft_version"))) >= release
 
     def rank_and_scale(self, target: str) -> tuple[int, float]:
         try:

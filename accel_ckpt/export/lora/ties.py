@@ -1,9 +1,8 @@
 """Tied weights, which files hold once, twice, or twice with different values."""
 
 from accel_ckpt.export.hf.fit import same_values
-from accel_ckpt.export.lora.adapter import Weights
 from accel_ckpt.export.plan import ParameterIndex
-from accel_ckpt.view import LazyTensor
+from accel_ckpt.view import LazyTensor, Weights
 
 Families = list[list[str]]
 """Groups of names that share one tensor."""
@@ -22,7 +21,7 @@ def share_tied(weights: Weights, families: Families) -> tuple[Weights, Families]
     for family in families:
         groups: dict[LazyTensor, list[str]] = {}
         for name in (name for name in family if name in weights):
-            shared[name] = next((tensor for tensor in groups if are_same(tensor, weights[name])), weights[name])
+            shared[name] = next((tensor for tensor in groups if same_values(tensor, weights[name])), weights[name])
             groups.setdefault(shared[name], []).append(name)
         if not groups:
             kept.append(family)
@@ -32,7 +31,3 @@ def share_tied(weights: Weights, families: Families) -> tuple[Weights, Families]
         groups[first] += absent
         kept += [names for names in groups.values() if len(names) > 1]
     return shared, kept
-
-
-def are_same(first: LazyTensor, second: LazyTensor) -> bool:
-    return first is second or same_values(first, second)

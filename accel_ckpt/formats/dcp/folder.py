@@ -1,4 +1,4 @@
-"""torch.distributed.checkpoint folders, as FSDP and OLMo-core write them."""
+"""What a DCP folder's metadata says: its tensors, where their chunks lie, and which are a model's."""
 
 import io
 from collections.abc import Iterable
@@ -119,7 +119,7 @@ class DcpFolder:
         return optimizer if optimizer.slots or optimizer.scalars or optimizer.groups else None
 
     def _groups(self) -> list[ParameterGroup]:
-        """None unless they name their parameters."""
+        """Empty unless they name their parameters."""
         found: dict[tuple[str | int, ...], dict[str, Any]] = {}
         for key, path in (self.nesting or {}).items():
             if path[-3:-2] == ("param_groups",) and isinstance(path[-2], int):

@@ -8,7 +8,7 @@ from accel_ckpt.formats.records import records_of
 from accel_ckpt.formats.torch_archive.sharded import is_wrapped_tensor, local_part
 from accel_ckpt.location import Location
 from accel_ckpt.tiles import joined
-from accel_ckpt.view import LazyTensor, StridedView
+from accel_ckpt.view import LazyTensor, identity_of
 
 
 class RankFile(NamedTuple):
@@ -23,7 +23,7 @@ class Joined(NamedTuple):
     identity: object
     """Equal for tied tensors."""
     holders: Sequence[int] = ()
-    """The first rank to hold each part. None for a plain tensor, which is rank 0's."""
+    """The first rank to hold each part. Empty for a plain tensor, which is rank 0's."""
     differs: bool = False
     """Whether the ranks' plain tensors have different values, as a batch norm's statistics do."""
 
@@ -59,7 +59,7 @@ def join(name: str, entries: Sequence[RankFile]) -> Joined:
         cause = f"holds shards of {name} that do not belong together: {error}"
         raise damaged(entries[0].file.parent, cause, kind=Kind.MIXED_UP) from error
     holders = {tuple(placement for _, placement in part.pieces): rank for rank, part in reversed(parts.items())}
-    identity = tuple((_identity(local), placement) for local, placement in pieces if local.numel)
+    identity = tuple((identity_of(local), placement) for local, placement in pieces if local.numel)
     return Joined(tensor, identity or name, sorted(holders.values()))
 
 
@@ -70,15 +70,11 @@ def _plain(name: str, entries: Sequence[RankFile]) -> Joined:
     differs = len(set(map(_checksums, tensors))) > 1
     if differs and len(tensors[0].shape) > 1:  # A running statistic may differ. A matrix is a rank's own weight.
         raise _only_on_some(entries[0].file, name)
-    return Joined(tensors[0], _identity(tensors[0]), differs=differs)
+    return Joined(tensors[0], identity_of(tensors[0]), differs=differs)
 
 
 def _checksums(tensor: LazyTensor) -> tuple[int | None, ...]:
     return tuple(record.crc for record in records_of([tensor]))
-
-
-def _identity(tensor: LazyTensor) -> object:
-    return tensor.identity() if isinstance(tensor, StridedView) else tensor
 
 
 def _only_on_some(file: Location, name: str) -> UnsupportedError:

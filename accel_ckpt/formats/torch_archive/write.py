@@ -13,6 +13,7 @@ from accel_ckpt.dtypes import bytes_of
 from accel_ckpt.errors import UnsupportedError
 from accel_ckpt.formats.torch_archive import zips
 from accel_ckpt.formats.torch_archive.read import STORAGE_CLASSES
+from accel_ckpt.tiles import strides_of
 from accel_ckpt.view import LazyTensor
 
 _ALIGNMENT = 64
@@ -65,8 +66,7 @@ def pickled(value: Any, tensors: list[LazyTensor] | None = None) -> bytes:
         tensors.append(item)
         kind, key = name(f"torch.{STORAGE_CLASSES[item.dtype.name]}"), str(len(tensors) - 1)
         storage = many(["storage"]) + kind + many([key, "cpu", item.numel])[1:] + pickle.TUPLE + pickle.BINPERSID
-        strides = tuple(int(np.prod(item.shape[axis + 1 :], dtype=np.int64)) for axis in range(len(item.shape)))
-        rest = many([0, item.shape, strides, False, Call("collections.OrderedDict")])[1:]
+        rest = many([0, item.shape, strides_of(item.shape), False, Call("collections.OrderedDict")])[1:]
         return name("torch._utils._rebuild_tensor_v2") + pickle.MARK + storage + rest + pickle.TUPLE + pickle.REDUCE
 
     return pickle.PROTO + b"\2" + one(value) + pickle.STOP

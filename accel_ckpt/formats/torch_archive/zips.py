@@ -63,6 +63,10 @@ class Ending(NamedTuple):
     trailing: int
 
 
+def starts_like_a_zip(file: Location) -> bool:
+    return file.read(0, min(file.size(), len(LOCAL_MAGIC))) == LOCAL_MAGIC
+
+
 def read_directory(file: Location, start: int = 0, size: int | None = None) -> list[ZipRecord]:
     """The records of the archive that fills `size` bytes from `start`. Raises with the cause if it is not whole."""
     size = file.size() if size is None else size

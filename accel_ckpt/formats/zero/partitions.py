@@ -163,10 +163,8 @@ def add_flat(view: ModelView, files: ZeroFiles, index: int, holders: Sequence[Ho
     for (name, shape), placement in zip(shapes.items(), placements, strict=True):
         view.weights[name] = Partitioned(shape, first.masters[index].dtype, placement, master_of, file_of)
         for slot, value in first.states[index].items():
-            is_whole, is_flat = (
-                bool(copies) and slot == "momentum_buffer",
-                isinstance(value, LazyTensor) and len(value.shape) == 1,
-            )
+            is_whole = bool(copies) and slot == "momentum_buffer"
+            is_flat = isinstance(value, LazyTensor) and len(value.shape) == 1
             if is_scalar(value):
                 optimizer.scalars.setdefault(name, {})[slot] = value
             elif is_flat and (is_whole or value.numel in (run, first.masters[index].numel)):

@@ -6,7 +6,7 @@ from accel_ckpt.errors import first_few
 from accel_ckpt.formats.zero.files import ZeroFiles
 from accel_ckpt.formats.zero.join import look_alike
 from accel_ckpt.formats.zero.parallel import PIPELINE, unknown_variant
-from accel_ckpt.view import LazyTensor, ModelView, Shape, StridedView
+from accel_ckpt.view import LazyTensor, ModelView, Shape, StridedView, identity_of
 
 _TIED = "tied_modules."
 
@@ -26,11 +26,11 @@ def add_layers(view: ModelView, files: ZeroFiles) -> list[str]:
             unseen.pop(prefix, None)
         for key, tensor in held.items():
             _give_shape(view, f"{prefix}.{key}", tensor.shape)
-        owners = {_identity(t): f"{prefix}.{key}" for key, t in held.items() if f"{prefix}.{key}" in view.weights}
+        owners = {identity_of(t): f"{prefix}.{key}" for key, t in held.items() if f"{prefix}.{key}" in view.weights}
         for key, tensor in held.items():
             view.dtypes[name := f"{prefix}.{key}"] = tensor.dtype
             if name not in view.weights:
-                owner = owners.setdefault(_identity(tensor), name) if tensor.numel else name
+                owner = owners.setdefault(identity_of(tensor), name) if tensor.numel else name
                 view.weights[name] = view.weights.get(owner, tensor)
                 if view.optimizer and name not in view.buffers and (owner == name or owner in view.frozen):
                     view.frozen.add(name)
@@ -53,7 +53,3 @@ def _is_copy(held: dict[str, LazyTensor], masters: dict[str, LazyTensor]) -> boo
 
 def _flat(tensor: LazyTensor) -> LazyTensor:
     return StridedView(tensor, 0, (tensor.numel,))
-
-
-def _identity(tensor: LazyTensor) -> object:
-    return tensor.identity() if isinstance(tensor, StridedView) else tensor

@@ -2,7 +2,6 @@
 
 import os
 import posixpath
-import re
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ from typing import Any, ClassVar, TypeVar, cast
 from typing_extensions import Self
 
 from accel_ckpt.errors import damaged
+from accel_ckpt.formats.names import series_of
 from accel_ckpt.location import BLOCK, Location, Planner, Span
 from accel_ckpt.store.folder import MANIFEST
 from accel_ckpt.store.remote.base import retrying, without_secrets
@@ -104,12 +104,12 @@ class Remote(Location):
         return self._at(f"{self._path}/{relative}".rstrip("/"))
 
     def _ask_series(self, question: Hashable, ask: Callable[[Self], object]) -> None:
-        askers, form = self.planner.askers, re.sub(r"\d+", "0", self.name)
-        key = self.parent._path, form, question
-        if "0" in form and askers.setdefault(key, self._path) not in (self._path, None):
+        askers, series = self.planner.askers, series_of(self.name)
+        key = self.parent._path, series, question
+        if "0" in series and askers.setdefault(key, self._path) not in (self._path, None):
             askers[key] = None
             for name in self.parent.names():
-                if name != self.name and re.sub(r"\d+", "0", name) == form:
+                if name != self.name and series_of(name) == series:
                     # Only a guess. A failure is kept for whoever needs that answer.
                     self.planner.crew.start(Task(partial(ask, self.parent / name)))
 

@@ -34,11 +34,8 @@ def pieces_of(path: str, spans: Iterable[Span], size: int, length: int) -> Itera
     """In the file's order, each of at most `length` bytes."""
     piece = None
     for span in sorted(spans, key=lambda span: span.start):
-        position, stop, whole = (
-            max(span.start, piece.stop if piece else 0),
-            min(span.stop, size),
-            span.stop - span.start,
-        )
+        position = max(span.start, piece.stop if piece else 0)
+        stop, whole = min(span.stop, size), span.stop - span.start
         while position < stop:
             if piece is None or position - piece.stop > _GAP or position >= piece.start + length:
                 yield from [piece] if piece else []

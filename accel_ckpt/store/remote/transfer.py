@@ -13,7 +13,7 @@ import xxhash
 from accel_ckpt.errors import CheckpointError, DamageError, Problem, UnsupportedError, UsageError, damaged
 from accel_ckpt.formats.file_checks import check_structure
 from accel_ckpt.formats.names import TORCH_SUFFIXES
-from accel_ckpt.formats.torch_archive.zips import LOCAL_MAGIC
+from accel_ckpt.formats.torch_archive.zips import starts_like_a_zip
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import commit, disk
@@ -129,7 +129,7 @@ def _problem_of(staging: Path, name: str, record: FileRecord | None) -> Problem 
 
 
 def _is_torch_archive(file: Location) -> bool:
-    return file.name.endswith(TORCH_SUFFIXES) and file.read(0, min(file.size(), 4)) == LOCAL_MAGIC
+    return file.name.endswith(TORCH_SUFFIXES) and starts_like_a_zip(file)
 
 
 def put(target: Location, blocks: Callable[[], Iterable[bytes | memoryview]], size: int = 0) -> None:
