@@ -75,7 +75,7 @@ class Location(ABC):
 
     @abstractmethod
     def names(self) -> list[str]:
-        """The folder's entries, sorted; none if this is no folder."""
+        """The folder's entries, sorted; none if this is not a folder."""
 
     @abstractmethod
     def size(self) -> int: ...

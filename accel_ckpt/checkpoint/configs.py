@@ -104,5 +104,5 @@ def from_hub(name: str, revision: str | None = None, further: Iterable[str] = ()
     except Exception as error:  # The Hub's client raises those of whichever HTTP library it uses.
         reason = str(error).strip().partition("\n")[0]
         raise CheckpointError(
-            f"'{escape(name)}' is no folder here, and could not be fetched from the Hub: {escape(reason)}"
+            f"'{escape(name)}' is not a local folder, and could not be fetched from the Hub: {escape(reason)}"
         ) from error

@@ -40,9 +40,11 @@ def network(site: Site) -> Finding:
     if cluster.rank == last and returned != message:
         return Finding("fail", f"A message of {size_text(_LARGE_BYTES)} came back changed.", REMEDY)
     detail = (
-        f"{cluster.world} ranks on {dist.get_backend()} meet in {latency * 1000:.1f} ms. "
+        f"{cluster.world} ranks on {dist.get_backend()} synchronize in {latency * 1000:.1f} ms. "
         f"A message of {size_text(_LARGE_BYTES)} goes there and back in {time.monotonic() - started:.2f} s."
     )
     if latency > _SLOW_SECONDS:
-        return Finding("warn", detail, "Each save has dozens of meetings. Put MASTER_ADDR on the fastest network.")
+        return Finding(
+            "warn", detail, "Each save synchronizes the ranks dozens of times. Put MASTER_ADDR on the fastest network."
+        )
     return Finding("pass", detail)

@@ -40,7 +40,7 @@ def versions(_: Site) -> Finding:
             return Finding("fail", f"{detail} {fault}: {first_few(names)}.", f"pip install {wanted}")
     if new:
         tested = ", ".join(f"{name} {TESTED[name][1]}" for name in new)
-        remedy = f"Go by the checks below. If one fails, install {tested}."
+        remedy = f"It may work all the same. If a check below fails, install {tested}."
         return Finding("warn", f"{detail} Not tested with this {first_few(new)}.", remedy)
     return Finding("pass", detail)
 

@@ -35,7 +35,9 @@ def folder(site: Site) -> Finding:
     abilities, free = abilities_of(site.folder), shutil.disk_usage(site.folder).free
     detail = f"{site.folder.parent} has {size_text(free)} free."
     if lacking := [text for name, text in _WITHOUT.items() if not getattr(abilities, name)]:
-        remedy = "Saves allow for that. For every guarantee, save to a disk or NFS, and name the bucket in `mirror=`."
+        remedy = (
+            "Saves work without that. For every guarantee, save to a disk or NFS, and name the bucket in `mirror=`."
+        )
         return Finding("warn", f"{detail} It cannot {'; or '.join(lacking)}.", remedy, {"free": free})
     return Finding("pass", f"{detail} It renames, links and locks.", measured={"free": free})
 
@@ -46,7 +48,9 @@ def sharing(site: Site) -> Finding:
     if not nodes.is_split:
         return Finding("pass", f"All {nodes.cluster.world} ranks see the same folder.", measured=measured)
     detail = f"{len(nodes.groups)} nodes have a folder of their own. Their first ranks are {first_few(nodes.leaders)}."
-    remedy = "A lost node takes its part of each checkpoint along: set `mirror=`. If it is shared, check the mounts."
+    remedy = (
+        "If a node is lost, so is its part of each checkpoint: set `mirror=`. If it should be shared, check the mounts."
+    )
     return Finding("warn", detail, remedy, measured)
 
 
@@ -106,5 +110,9 @@ def remove_rest(site: Site, absent: list[Path]) -> Finding:
         with suppress(OSError):  # Another rank was first, or someone has put a file there meanwhile.
             path.rmdir()
     if left := [top for top in _local_folders(site) if os.path.lexists(top)]:
-        return Finding("fail", f"{first_few(left)} could not be removed.", "Remove it. Pruning needs that right too.")
+        return Finding(
+            "fail",
+            f"{first_few(left)} could not be removed.",
+            "Remove it yourself, and give the job permission to delete: pruning needs it.",
+        )
     return Finding("pass", "Nothing is left behind.")

@@ -18,7 +18,7 @@ from accel_ckpt.versions import fsdp2_runs_on_cpu
 BACK_ENDS = ("DDP", "ZeRO-2", "ZeRO-3", "FSDP1", "FSDP2")
 MODES: list[Any] = [False, True, "overlap"]
 """The values of `background`."""
-REMEDY = "Do not rely on this until it passes. Mend any failure above; if there is none, report this output."
+REMEDY = "Do not rely on this until it passes. Fix any failure above; if there is none, report this output."
 _WIDTH, _LAYERS = 256, 4
 _MODEL_BYTES = 4 * _WIDTH * (_WIDTH + 1) * _LAYERS
 _WORKSPACE_BYTES = 64 << 20

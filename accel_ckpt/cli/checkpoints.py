@@ -147,7 +147,7 @@ def recover(
     destination: Destination,
     like: Annotated[str | None, typer.Option(help="Another checkpoint of the run, for a lost .metadata.")] = None,
     config: Annotated[
-        str | None, typer.Option(help="The model's folder, Hub name or state dict, failing that.")
+        str | None, typer.Option(help="Without --like: the model's folder, Hub name or state dict.")
     ] = None,
     as_json: Json = False,
 ) -> None:

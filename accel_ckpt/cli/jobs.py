@@ -61,22 +61,24 @@ def _flag(metavar: str, text: str) -> Any:
 def run(
     context: typer.Context,
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
-    resume: Annotated[bool, typer.Option("--resume", help="Trainer: go on, though the script does not ask.")] = False,
+    resume: Annotated[
+        bool, typer.Option("--resume", help="Trainer: resume even if the script does not ask to.")
+    ] = False,
     background: str | None = _flag("[overlap]", "Write checkpoints beside training."),
     every_steps: str | None = _flag("N", "Trainer: also save after this many steps."),
     every_minutes: str | None = _flag("N", "Trainer: also save after this many minutes."),
-    keep_last: str | None = _flag("N", "Keep only the newest so many."),
+    keep_last: str | None = _flag("N", "Keep only the newest N."),
     keep_every: str | None = _flag("N", "Also keep those whose step is a multiple of this."),
     keep_best: str | None = _flag("[max:]METRIC", "Trainer: also keep the one with the lowest, or highest, value."),
-    keep_resumable: str | None = _flag("N", "Cut all but the newest so many down to their weights."),
+    keep_resumable: str | None = _flag("N", "Cut all but the newest N down to their weights."),
     mirror: str | None = _flag("URL", "A folder or bucket that receives each checkpoint."),
     frozen: str | None = _flag("save|skip", "Whether to save frozen weights."),
     unsharded: str | None = _flag("false|DTYPE", "The copy that from_pretrained loads."),
     convert_on: str | None = _flag("rank0|all", "Who writes that copy."),
     hyperparameters: str | None = _flag("script", "Trainer: resume with the script's learning rate and schedule."),
     root: str | None = _flag("DIR", "Where an Accelerate script keeps its checkpoints, if not in `project_dir`."),
-    storage: str | None = _flag("shared|local", "Whether the nodes share the folder. Default: found out."),
-    timeout: str | None = _flag("SECONDS", "Without progress, after which a save or a load fails."),
+    storage: str | None = _flag("shared|local", "Whether the nodes share the folder. Default: test it."),
+    timeout: str | None = _flag("SECONDS", "Fail a save or a load after this long without progress."),
 ) -> None:
     """Run a training command, unedited, with its checkpoints going through accel_ckpt."""
     from accel_ckpt.launch.run import run

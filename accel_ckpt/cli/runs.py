@@ -35,12 +35,12 @@ def _count(text: str) -> Any:
 
 def prune(
     run: Run,
-    keep_last: int | None = _count("Keep only the newest so many."),
+    keep_last: int | None = _count("Keep only the newest N."),
     keep_every: int | None = _count("Also keep those whose step is a multiple of this."),
     keep_best: Annotated[
         str | None, typer.Option(metavar="[max:]METRIC", help="Also keep the one with the lowest, or highest, value.")
     ] = None,
-    keep_resumable: int | None = _count("Cut all but the newest so many down to their weights."),
+    keep_resumable: int | None = _count("Cut all but the newest N down to their weights."),
     abandoned: Annotated[bool, typer.Option("--abandoned", help="Remove those that the run went back from.")] = False,
     damaged: Annotated[bool, typer.Option("--damaged", help="Remove damaged ones.")] = False,
     incomplete: Annotated[bool, typer.Option("--incomplete", help="Remove half-written ones.")] = False,
@@ -106,7 +106,7 @@ def score(
     from accel_ckpt.commands.score import score
 
     if wrong := [each for each in scores if "=" not in each]:
-        raise UsageError(f"'{escape(wrong[0])}' is no score. Write it as accuracy=0.71.")
+        raise UsageError(f"'{escape(wrong[0])}' is not a score. Write it as accuracy=0.71.")
     named: dict[str, Any] = {name: value for name, _, value in (each.rpartition("=") for each in scores)}
     done = score(source, named)
     recorded = {name: done.metrics[name] for name in named}
@@ -129,7 +129,7 @@ def save(
 def rollback(
     run: Run,
     to: Annotated[int, typer.Option(help="The step of the checkpoint to go on from.", metavar="STEP")],
-    skip_steps: Annotated[int, typer.Option(help="Pass over the data of this many steps.", metavar="N")] = 0,
+    skip_steps: Annotated[int, typer.Option(help="Skip the data of this many steps.", metavar="N")] = 0,
     as_json: Json = False,
 ) -> None:
     """Make the next resume go on from an earlier checkpoint. Nothing is deleted."""
@@ -139,7 +139,7 @@ def rollback(
     if as_json:
         print_json(done)
         return
-    skipping = f", and passes over the data of {skip_steps} steps" if skip_steps else ""
+    skipping = f", and skips the data of {skip_steps} steps" if skip_steps else ""
     print(f"The next resume takes {escape(done.path)}{skipping}.")
     if done.abandoned:
         print(f"Abandoned: {first_few(done.abandoned, 20)}. `accel-ckpt prune --abandoned` removes them.")

@@ -61,7 +61,7 @@ def score(source: Address, scores: Mapping[str, float] | None = None, /, **named
         folder = _checkpoint_of(local_path(selected(source)))
         held = [ReadLease(folder), _wait_for_lock(folder.path)]
         if not (entry := entry_of(folder)) or not Member(entry).is_usable:
-            raise UsageError(f"{escape(folder)} is incomplete or damaged, so it takes no score.")
+            raise UsageError(f"{escape(folder)} is incomplete or damaged, so it cannot be scored.")
         abilities_of(folder.path)
         add_scores(folder, entry.manifest.id if entry.manifest else None, numbers)
         held.clear()

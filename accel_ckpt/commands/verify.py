@@ -20,7 +20,7 @@ from accel_ckpt.store.run_folder import entry_of
 
 _RECOVERABLE = ("_states.pt", DCP_SUFFIX, METADATA)
 _MENDABLE = (
-    "Its parity file can rebuild it: a load mends it, in every checkpoint that shares it, if it may write there."
+    "Its parity file can rebuild it: a load repairs it, in every checkpoint that shares it, if it may write there."
 )
 
 

@@ -20,7 +20,7 @@ def rescue_zero(folder: Location, archives: Archives) -> Rescue:
     files = ZeroFiles(folder, partial(_read, archives))
     if layout := next(iter(signs_in(folder.names())), None) or _recorded_layout(files):
         raise UnsupportedError(
-            f"{escape(folder)} has DeepSpeed's {layout} layout, which recover cannot mend. `verify` names its "
+            f"{escape(folder)} has DeepSpeed's {layout} layout, which recover cannot repair. `verify` names its "
             "damaged files: copy those again, or use another checkpoint."
         )
     held = {name: t for name, t in files.model_state["module"].items() if isinstance(t, LazyTensor)}

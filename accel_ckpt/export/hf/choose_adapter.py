@@ -186,7 +186,9 @@ def _fitted(view: ModelView, configs: Configs, trained: set[str] | None, notes: 
     is_wrapped = any(re.search(r"(^|\.)(base_model|prompt_encoder)\.", name) for name in view.weights)
     fit = best_fit(view, candidates(), notes, is_whole)
     if any(fit.plan is plan for plan in unsure):
-        notes.append("The base's own config is not at hand to show whether tokens were added, so embeddings are kept.")
+        notes.append(
+            "The embeddings were kept, since the base's config was not found to show whether tokens were added."
+        )
     return fit
 
 

@@ -111,7 +111,7 @@ def replay(operation: Operation, inputs: list[LazyTensor], dtype: DType) -> Arra
     func = getattr(getattr(torch.ops.aten, name, None), overload, None)
     # A plan may come from a file, and a few operators, such as `save`, would open the path that it names.
     if not isinstance(func, torch._ops.OpOverload) or any(spec.name == "filename" for spec in func._schema.arguments):
-        raise UnsupportedError(f"The export plan names '{escape(operation.operator)}', which is no tensor operator.")
+        raise UnsupportedError(f"The export plan names '{escape(operation.operator)}', which is not a tensor operator.")
     results = tree_leaves(func(**{key: _argument(value, inputs) for key, value in operation.arguments.items()}))
     return cast(LiveTensor(results[operation.result].permute(operation.axes)), dtype).read()
 

@@ -60,7 +60,9 @@ def open_base(given: Address, revision: str | None, with_weights: bool = True) -
     name, folder = os.fspath(given), locate(given)
     if not folder.is_dir():
         if folder.is_file() or not is_hub_name(name):
-            raise UsageError(f"The base {escape(folder)} is no folder. Give --base a model's folder or its Hub name.")
+            raise UsageError(
+                f"The base {escape(folder)} is not a folder. Give --base a model's folder or its Hub name."
+            )
         folder = _fetch(name, revision, with_weights)
     else:
         name = str(folder)

@@ -8,7 +8,7 @@ from typing import Any
 from accel_ckpt.errors import UnsupportedError, escape, first_few
 from accel_ckpt.versions import release_numbers
 
-USE_PEFT = "Convert without --merge-lora, and merge with PEFT's merge_and_unload if that can."
+USE_PEFT = "Convert without --merge-lora, and try PEFT's merge_and_unload."
 _UNDERSTOOD = """alpha_pattern auto_mapping base_model_name_or_path bias ensure_weight_tying fan_in_fan_out
 init_lora_weights lora_alpha lora_bias modules_to_save peft_type peft_version r rank_pattern revision target_parameters
 task_type trainable_token_indices use_dora use_rslora"""

@@ -125,7 +125,7 @@ def _mend(folder: Path, manifest: Manifest | None, problem: Problem) -> Problem 
         advice = f"Its parity file can rebuild it, but it cannot be written ({error.strerror}). Make it writable, or "
         return replace(problem, advice=f"{advice}copy the folder with `cp -r` and load the copy, which mends that.")
     logger.warning(
-        f"{escape(problem.file)} {escape(problem.cause)}.\nIt was mended from its parity file, in every checkpoint "
+        f"{escape(problem.file)} {escape(problem.cause)}.\nIt was repaired from its parity file, in every checkpoint "
         "that shares it, and has its saved checksum again. Have the disk checked."
     )
     return None

@@ -151,11 +151,11 @@ def mend_every_kind_of_bad_block(root):
     content = file.read_bytes()
 
     def assert_mended():
-        assert "a load mends it" in accel_ckpt.verify(third).problems[0].advice
+        assert "a load repairs it" in accel_ckpt.verify(third).problems[0].advice
         teacher.weight.data.zero_()
         logged.clear()
         manager.load_state(third)
-        assert "It was mended" in logged[0]
+        assert "It was repaired" in logged[0]
         assert torch.equal(teacher.weight, weight)
         assert (first / file.name).read_bytes() == content
 
