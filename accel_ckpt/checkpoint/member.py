@@ -105,6 +105,10 @@ class Member:
         logged = self.trainer_state.metrics if self.is_plain_stock and self.trainer_state else {}
         return logged | self.entry.metrics
 
+    def remember_time(self) -> datetime | None:
+        """Reads when it was saved, so that `has_changed` can tell a later save under the same name."""
+        return self.created
+
     @cached_property
     def created(self) -> datetime | None:
         if saved := self.entry.manifest or self.entry.cut_from_stock:

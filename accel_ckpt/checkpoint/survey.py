@@ -11,11 +11,12 @@ from accel_ckpt.errors import UsageError, escape, first_few
 from accel_ckpt.formats.names import STOCK_FOLDER, TRAINER_STATE, TRAINING_ARGUMENTS
 from accel_ckpt.formats.rank_files.reader import roles_in
 from accel_ckpt.location import LocalPath, Location
-from accel_ckpt.store.folder import MANIFEST
+from accel_ckpt.store.folder import MANIFEST, State
 from accel_ckpt.store.retention import Best, best_of, parse_best
-from accel_ckpt.store.run_folder import RunEntry, entry_of, find_run, holds_a_lineage
+from accel_ckpt.store.run_folder import RunEntry, entry_of, find_run, holds_a_lineage, in_order, list_run
 
 _VALIDATION_LOSS = re.compile(r"(eval|val|valid|validation)[_/]loss")
+_DECIMAL = re.compile(r"(?<![\d.])\d+\.\d+(?!\.?\d)")
 _CHECKED = 8
 """How many damaged checkpoints a listing passes over in its search for the one to resume."""
 
@@ -26,10 +27,13 @@ class Survey:
         self.folder, entries = folder, _entries_in(folder)
         self.members = _by_all_numbers([member for member in map(Member, entries) if not member.is_remnant])
         """Oldest first."""
+        self.line_chosen_at = 0.0
+        """When the newest save or rollback was made, in seconds of the clock."""
         if holds_a_lineage(folder, entries):
             from accel_ckpt.store.lineage import line_in  # A stock run need not pay for pydantic's import.
 
             line = line_in(folder, entries)
+            self.line_chosen_at = (line.sequence + 1) / 1000
             for member in self.members:
                 member.is_abandoned = not line.holds(member.entry)
         stock = [member for member in self.members if member.is_plain_stock]
@@ -107,38 +111,64 @@ class Survey:
 def survey_of(folder: Location) -> Survey:
     survey = Survey(folder)
     if not survey.members and not folder.is_dir():
-        raise UsageError(f"{escape(folder)} is no folder. Give the folder that holds a run's checkpoints.")
+        raise UsageError(f"{escape(folder)} is not a folder. Give the folder that holds a run's checkpoints.")
     return survey
 
 
 def entries_in_order(run: Location) -> list[RunEntry]:
     """As a survey orders them, without its further reads."""
-    return [member.entry for member in _by_all_numbers(list(map(Member, find_run(run))))]
+    return [member.entry for member in _by_all_numbers(list(map(Member, _entries_below(run))))]
+
+
+def _entries_below(run: Location) -> list[RunEntry]:
+    """One without a number, such as `final`, does not hide those in `checkpoints`."""
+    listed = list_run(run)
+    unnumbered = [e for e in listed if e.number < 0 and e.name != "checkpoints" and e.state is not State.INCOMPLETE]
+    found = find_run(run, [entry for entry in listed if entry not in unnumbered])
+    return in_order([*found, *unnumbered]) if unnumbered else found
 
 
 def _by_all_numbers(members: list[Member]) -> list[Member]:
-    """Stock checkpoints come ordered by their last number, which is wrong for `step100-loss2.91` or for a date.
-
-    Where all the numbers of their names give another order, the times of their saves choose between the two.
-    """
-
-    def numbers(member: Member) -> list[int]:
-        return [int(number) for number in re.findall(r"\d{1,18}", member.name)]
-
-    def out_of_time(order: list[Member]) -> int:
-        return sum(bool(a.created and b.created and a.created > b.created) for a, b in pairwise(order))
-
+    """Stock checkpoints come ordered by their last number, which is wrong for `step100-loss2.91` or for a date."""
     places = defaultdict[str, list[int]](list)
     for place, member in enumerate(members):
         if not member.entry.is_named_automatically:
             places[member.entry.series].append(place)
     for own in places.values():
         series = [members[place] for place in own]
-        other = sorted(series, key=numbers)
-        if other != series and not any(m.entry.manifest for m in series) and out_of_time(other) <= out_of_time(series):
-            for place, member in zip(own, other, strict=True):
-                members[place], member.ends_in_its_count = member, False
+        if not any(member.entry.manifest for member in series):
+            for place, member in zip(own, _reordered(series), strict=True):
+                members[place] = member
     return members
+
+
+def _reordered(series: list[Member]) -> list[Member]:
+    """Where the whole numbers in their names give another order, the times of their saves choose between the two.
+
+    Where the names have only a decimal, as `loss2.91` has, their steps give the order, or else those times.
+    """
+
+    def numbers(member: Member) -> list[int]:
+        return [int(number) for number in re.findall(r"\d{1,18}", _DECIMAL.sub("", member.name))]
+
+    def time_of(member: Member) -> float:
+        return member.created.timestamp() if member.created else 0
+
+    def out_of_time(order: list[Member]) -> int:
+        return sum(bool(a.created and b.created and a.created > b.created) for a, b in pairwise(order))
+
+    has_decimal = bool(_DECIMAL.search(series[0].name))
+    for member in series if has_decimal else ():
+        member.ends_in_its_count = bool(re.search(r"(?<![\d.])\d+$", member.name))
+    if has_decimal and len({tuple(numbers(member)) for member in series}) == 1:
+        has_steps = all(member.known_step is not None for member in series)
+        return sorted(series, key=lambda member: (member.step if has_steps else 0, time_of(member)))
+    other = sorted(series, key=lambda member: (numbers(member), time_of(member) if has_decimal else 0))
+    if other == series or out_of_time(other) > out_of_time(series):
+        return series
+    for member in series:
+        member.ends_in_its_count = False
+    return other
 
 
 def _entries_in(folder: Location) -> list[RunEntry]:
@@ -149,4 +179,4 @@ def _entries_in(folder: Location) -> list[RunEntry]:
         return bool(is_shards) and not is_own_tag
 
     itself = list(filter(None, [entry_of(folder)]))
-    return [entry for entry in find_run(folder) if not (itself and is_part(entry.name))] or itself
+    return [entry for entry in _entries_below(folder) if not (itself and is_part(entry.name))] or itself

@@ -8,24 +8,27 @@ from typing import Literal
 
 from accel_ckpt.checkpoint import checks, finite
 from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG
+from accel_ckpt.checkpoint.contents import open_exactly
 from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.checkpoint.predecessors import last_checkpoints
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
+from accel_ckpt.checkpoint.sentence_modules import sentence_modules
 from accel_ckpt.dtypes import parse_dtype
-from accel_ckpt.errors import UsageError, escape, first_few, require_positive
+from accel_ckpt.errors import UsageError, escape, first_few, require_positive, unless_damaged
 from accel_ckpt.export.lora.merge import Merger
 from accel_ckpt.export.of_checkpoint import ExportOptions, export_of, export_of_mean
 from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import ADAPTER_STEM, OUTSIDE_ADAPTER, ExportPlan
 from accel_ckpt.export.rename import Renaming
-from accel_ckpt.formats.names import LORA_STEM
+from accel_ckpt.formats.names import LORA_STEM, STOCK_FILE, TRAINER_STATE
 from accel_ckpt.formats.records import records_of
 from accel_ckpt.formats.zero.files import is_tag_folder
-from accel_ckpt.location import LocalPath
+from accel_ckpt.location import LocalPath, relative_to
 from accel_ckpt.progress import progress
 from accel_ckpt.store.folder import State, read_manifest, state_of
 from accel_ckpt.store.output import staged_output, weights_files_in
 from accel_ckpt.store.remote.addresses import Address, local_path
+from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
 from accel_ckpt.view import ModelView
 
 
@@ -121,10 +124,11 @@ def convert(
     if base is not None and not merge_lora:
         raise UsageError("--base names the model that an adapter is merged into. Add --merge-lora.")
     if merge_lora and exclude_frozen_parameters:
-        raise UsageError("A merged model is mostly frozen weights. Drop --exclude_frozen_parameters or --merge-lora.")
+        raise UsageError("A merged model is mostly frozen weights. Drop --exclude-frozen-parameters or --merge-lora.")
     if merge_lora and (target / ADAPTER_CONFIG).exists():
         raise UsageError(
-            f"{escape(target)} holds an adapter, which from_pretrained would add again. Name a new folder."
+            f"{escape(target)} holds an adapter, which from_pretrained would apply on top of the merged model. "
+            "Name a new folder."
         )
     merger = Merger(base, wanted, from_masters=bool(wanted) or (average or 1) > 1) if merge_lora else None
     options = ExportOptions(
@@ -140,7 +144,9 @@ def convert(
         (plan, weights), watched = export_of_mean(checkpoints, model, options, notes), list[finite.Watched]()
     else:
         plan, weights, watched = export_of(Origin(checkpoint, saved), options, notes)
-    plan = replace(plan, shard_bytes=shard_bytes or plan.shard_bytes)
+    is_in_place = isinstance(checkpoint.folder, LocalPath) and checkpoint.folder.path.resolve() == target.resolve()
+    modules = {} if is_in_place else sentence_modules(checkpoint, saved, (average or 1) > 1, notes)
+    plan = replace(plan, shard_bytes=shard_bytes or plan.shard_bytes, files=modules | plan.files)
     sizes = [tensor.nbytes for tensor in plan.tensors(weights)]
     outdated = partial(_outdated, plan, weights)
     with staged_output(target, outdated, force) as staging, progress("Converting", sum(sizes)) as advance:
@@ -174,15 +180,30 @@ def _outdated(plan: ExportPlan, view: ModelView, folder: Path) -> list[str]:
     names += [str(Path(below, name)) for below in plan.outputs for name in weights_files_in(folder / below, plan.stem)]
     sources = [t for t in view.weights.values() if names and not t.count_fragments()]  # Those are in .pt files.
     read = {Path(file).resolve() for file in {str(record.file) for record in records_of(sources)}}
-    owned = read_manifest(LocalPath(folder)).files if state_of(LocalPath(folder)) is State.COMPLETE else {}
+    owned = _files_of_checkpoint(LocalPath(folder)) if names else set()
     if precious := [name for name in names if name in owned or (folder / name).resolve() in read]:
-        raise UsageError(f"Converting into {escape(folder)} would replace the checkpoint's own {first_few(precious)}.")
+        raise UsageError(
+            f"Converting into {escape(folder)} would replace the checkpoint's own {first_few(precious)}. "
+            "Name a new folder."
+        )
     return names
+
+
+def _files_of_checkpoint(folder: LocalPath) -> set[str]:
+    """If the folder is one. A run's folder may have a trainer_state.json too, beside an export of its final model."""
+    if state_of(folder) is State.COMPLETE:
+        return set(read_manifest(folder).files)
+    names = folder.names()
+    has_state = any(STOCK_FILE.fullmatch(name) for name in names if name != TRAINER_STATE)
+    if not (has_state or (TRAINER_STATE in names and NAMED_AUTOMATICALLY.fullmatch(folder.path.resolve().name))):
+        return set()
+    found = unless_damaged(lambda: open_exactly(folder, whole_only=False))
+    return {relative_to(folder, model.location) for model in (found.models.values() if found else ())}
 
 
 def _parse_size(size: int | str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([KMGT])(I?))?B?", str(size).strip().upper())
     if not match or not float(match[1]):
-        raise UsageError(f"'{escape(size)}' is no shard size. Write it as 5GB or 500MB.")
+        raise UsageError(f"'{escape(size)}' is not a shard size. Write it as 5GB or 500MB.")
     unit: int = (1024 if match[3] else 1000) ** (" KMGT".index(match[2] or " "))
     return max(int(float(match[1]) * unit), 1)

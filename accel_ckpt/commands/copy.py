@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.find import find_checkpoint
-from accel_ckpt.errors import CheckpointError, DamageError, reporting_os_errors
+from accel_ckpt.checkpoint.member import CLOSING_FILES
+from accel_ckpt.errors import CheckpointError, DamageError, escape, first_few, reporting_os_errors
 from accel_ckpt.formats.names import LATEST
 from accel_ckpt.formats.zero.files import is_tag_folder
-from accel_ckpt.location import LocalPath
+from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import progress
-from accel_ckpt.store.folder import MANIFEST, MARK, State, state_of
+from accel_ckpt.store.folder import EVERYTHING, MANIFEST, MARK, STAGING, State, marked_for_deletion, state_of
 from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, locate
@@ -24,7 +25,7 @@ class Copied:
         path: Where its copy lies.
         files: How many files were copied, apart from the manifest.
         bytes: Their size.
-        notes: What was chosen.
+        notes: What was chosen, and what was left out.
     """
 
     source: str
@@ -52,8 +53,8 @@ def copy(source: Address, destination: Address) -> Copied:
         >>> accel_ckpt.copy("run/checkpoint-200", "s3://bucket/run/checkpoint-200")
     """
     checkpoint, target = find_checkpoint(source), locate(destination)
-    if target.is_file() or (set(target.names()) - {transfer.DOWNLOADS} and state_of(target) is not State.INCOMPLETE):
-        raise CheckpointError(f"{target} is not empty. Name a new folder.")
+    if target.is_file() or (set(target.names()) - {transfer.DOWNLOADS} and not _is_begun_copy(target)):
+        raise CheckpointError(f"{escape(target)} is not empty. Name a new folder.")
     top = checkpoint.folder if checkpoint.manifest else checkpoint.path
     files: dict[str, FileRecord | None]
     if top.is_file():
@@ -63,9 +64,18 @@ def copy(source: Address, destination: Address) -> Copied:
     if problems := checks.check_quickly(checkpoint):
         raise DamageError(*checks.first_for_each_file(problems))
     chosen = {model.location.name for model in checkpoint.models.values()}
-    other_tags = {n for n in top.names() if not checkpoint.manifest and n not in chosen and is_tag_folder(top / n)}
+    # Beside Trainer's or Accelerate's state, a further tag is part of the checkpoint, and not another step.
+    is_run_of_tags = not checkpoint.manifest and CLOSING_FILES.isdisjoint(top.names())
+    other_tags = {name for name in top.names() if is_run_of_tags and name not in chosen and is_tag_folder(top / name)}
     left_out = other_tags | ({LATEST} if other_tags else set())
     files = {n: record for n, record in files.items() if (top / n).is_file() and n.partition("/")[0] not in left_out}
+    arrived = {name for name in transfer.plain_files(target) if "/." not in f"/{name}"}
+    if foreign := sorted(arrived - {*files, LATEST}):
+        raise CheckpointError(
+            f"{escape(target)} holds {first_few(foreign)} from an interrupted copy of another checkpoint. "
+            "Empty it, or name a new folder."
+        )
+    notes = [*checkpoint.notes, *[f"Other tags were not copied: {first_few(sorted(other_tags))}."] * bool(other_tags)]
     size = sum((top / name).size() for name in files)
     with reporting_os_errors("write", target), progress("Copying", size) as advance:
         if isinstance(target, LocalPath):
@@ -81,4 +91,12 @@ def copy(source: Address, destination: Address) -> Copied:
             (target / MARK).remove()  # type: ignore[attr-defined]  # Only a bucket takes an upload.
         if other_tags and (top / LATEST).is_file():  # DeepSpeed's loader goes by it.
             transfer.put(target / LATEST, lambda: [min(chosen).encode()])
-    return Copied(str(checkpoint.path), str(target), len(files), size, tuple(checkpoint.notes))
+    return Copied(str(checkpoint.path), str(target), len(files), size, tuple(notes))
+
+
+def _is_begun_copy(folder: Location) -> bool:
+    """A save that is under way, or was killed, is incomplete too, and must not be written over."""
+    names = folder.names()
+    if state_of(folder) is not State.INCOMPLETE or MARK not in names or STAGING in names:
+        return False
+    return marked_for_deletion(folder) != EVERYTHING

@@ -1,13 +1,20 @@
 """Which checkpoints to keep: those that any of the rules keeps."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from accel_ckpt.errors import UsageError, require_positive
+from accel_ckpt.errors import UsageError, escape, require_positive
 from accel_ckpt.store.folder import State
 from accel_ckpt.store.run_folder import RunEntry
+
+_HIGHER_IS_BETTER = re.compile(
+    r"(^|[\W_])(acc|accurac(y|ies)|f1|precision|recall|auc|auroc|bleu|rouge\w*|m?iou|map|mrr|ndcg|rewards?|score"
+    r"|exact_match|pearson|spearman|correlation)($|[\W_\d])",
+    re.IGNORECASE,
+)
 
 
 class Saved(Protocol):
@@ -58,7 +65,12 @@ class Best:
 def parse_best(text: str) -> Best:
     """From METRIC, min:METRIC or max:METRIC."""
     mode, _, metric = text.partition(":")
-    return Best(metric, "max" if mode == "max" else "min") if mode in ("min", "max") and metric else Best(text)
+    if mode in ("min", "max") and metric:
+        return Best(metric, "max" if mode == "max" else "min")
+    if _HIGHER_IS_BETTER.search(text) and not text.endswith("loss"):  # The lowest would be kept, and the best removed.
+        name = escape(text)
+        raise UsageError(f"A bare name keeps the lowest value. Write max:{name} for the highest, or min:{name}.")
+    return Best(text)
 
 
 def best_of(history: Sequence[Saved], rule: Best) -> set[int]:

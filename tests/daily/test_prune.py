@@ -170,6 +170,13 @@ def test_wrong_rules_are_refused(ours, options):
     assert len(states(ours.top)) == 4
 
 
+@pytest.mark.parametrize("metric", ["accuracy", "eval_f1", "rewards/margins"])
+def test_a_metric_that_should_be_high_needs_its_direction(plain, metric):
+    accel_ckpt.score(plain.at(1), {metric: 0.9})
+    done = command("prune", plain.top, "--keep-best", metric, "--yes")
+    assert done.status == 2 and f"max:{metric}" in done.err and len(states(plain.top)) == 4
+
+
 def go_on(root, backend, kind):
     job = Job(backend, seed=0 if kind == "lora" else 5, kind=kind)
     manager = CheckpointManager(job.accelerator, root)

@@ -4,6 +4,7 @@ import os
 import shutil
 import time
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -99,6 +100,45 @@ def test_a_model_that_the_user_put_into_a_checkpoint_is_not_taken_for_a_hooks(st
     assert list(files.tree(stock.at(1))) == list(files.tree(stock.at(2))) == ["merged/model.safetensors"]
 
 
+def test_files_that_only_resemble_a_saves_and_later_exports_stay(stock):
+    alike = ["tokenizer_notes.md", "vocab_counts.csv", "train.py", "zero_to_hero.py", "README.md"]
+    for name in alike:
+        (stock.at(1) / name).write_text("mine")
+    make_old(stock.top)
+    (stock.at(1) / "config.json").write_text("{}")
+    accel_ckpt.prune(stock.top, keep_last=1, yes=True)
+    assert set(files.tree(stock.at(1))) == {*alike, "config.json"} and not stock.at(2).exists()
+
+
+@pytest.mark.parametrize("link", ["best.safetensors", "serve/model.safetensors", "step_3/teacher.safetensors"])
+def test_so_does_a_checkpoint_that_a_link_leads_into(stock, link):
+    (stock.top / link).parent.mkdir(exist_ok=True)
+    (stock.top / link).symlink_to(stock.at(1) / "model.safetensors")
+    accel_ckpt.prune(stock.top, keep_last=1, yes=True)
+    assert (stock.top / link).exists() and not stock.at(2).exists()
+
+
+def test_a_final_save_does_not_hide_the_numbered_ones(stock, tmp_path):
+    for step, name in enumerate(("checkpoints/checkpoint_0", "checkpoints/checkpoint_1", "final"), 1):
+        shutil.copytree(stock.at(step), tmp_path / "project" / name)
+    assert sorted(entry.step for entry in accel_ckpt.ls(tmp_path / "project")) == [1, 2, 3]
+
+
+def test_one_that_a_plain_trainer_saved_again_after_a_rollback_is_not_abandoned(plain):
+    make_old(plain.top)
+    accel_ckpt.rollback(plain.top, to=2)
+    os.utime(plain.at(3) / "trainer_state.json", (time.time() + 1,) * 2)
+    accel_ckpt.prune(plain.top, abandoned=True, yes=True)
+    assert plain.at(3).exists() and not plain.at(4).exists()
+
+
+def test_convert_does_not_replace_a_stock_checkpoints_weights(plain):
+    before = files.tree(plain.at(2))
+    with pytest.raises(CheckpointError, match="the checkpoint's own model"):
+        accel_ckpt.convert(plain.at(4), plain.at(2), force=True)
+    assert files.tree(plain.at(2)) == before
+
+
 def test_one_without_its_optimizer_is_not_the_last_resumable_one(stock):
     (stock.at(3) / "optimizer.bin").unlink()
     assert actions(accel_ckpt.prune(stock.top, keep_resumable=1, yes=True)) == ["cut down", "keep", "keep"]
@@ -142,6 +182,7 @@ def test_a_folder_of_runs_is_not_taken_for_a_run(plain, tmp_path):
     [
         ("step100-loss2.91", "step200-loss2.45", "step300-loss1.07"),
         ("epoch0_step500", "epoch0_step900", "epoch1_step100"),
+        ("loss2.91", "loss2.45", "loss1.07"),
         ("2025-01-30", "2025-01-31", "2025-02-01"),
     ],
 )
@@ -172,7 +213,7 @@ def test_a_stock_save_over_one_that_was_cut_down_counts(samples, tmp_path, kind)
     assert not run.at(1).exists()
 
 
-@pytest.mark.parametrize("ema", [{"weight": torch.ones(2, 2)}, torch.nn.Linear(2, 2), torch.ones(5000)])
+@pytest.mark.parametrize("ema", [{"weight": torch.ones(2, 2)}, torch.nn.Linear(2, 2), torch.ones(5000), np.ones(3)])
 def test_an_ema_in_deepspeeds_client_state_is_not_dropped(tmp_path, ema):
     for step in (1, 2):
         shutil.copytree(ZERO_2, tmp_path / f"step{step}")

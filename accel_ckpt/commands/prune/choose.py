@@ -15,7 +15,7 @@ from accel_ckpt.errors import CheckpointError, Kind, StrEnum, UnsupportedError
 from accel_ckpt.formats.names import LATEST, STOCK_FOLDER
 from accel_ckpt.formats.text import read_text
 from accel_ckpt.formats.zero.files import is_tag_folder
-from accel_ckpt.location import relative_to
+from accel_ckpt.location import LocalPath, relative_to
 from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST
 from accel_ckpt.store.retention import Retention, best_of
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY, may_be_a_checkpoint
@@ -34,6 +34,7 @@ class Verdict(NamedTuple):
 
 
 RESUMED = Verdict(Action.KEEP, "a resume would take it")
+_NAMED_OTHERWISE = Verdict(Action.KEEP, "not named as the others are")
 _CLEARLY_LATER = timedelta(minutes=1)
 _ZERO_OPTIMIZER = "_optim_states.pt"
 
@@ -85,27 +86,36 @@ def _choose(survey: Survey, wishes: Wishes, damaged: set[Member], anchor: Member
     if anchor is None:
         return dict.fromkeys(survey.members, Verdict(Action.KEEP, "no checkpoint of the run is intact and finite"))
     counted = _main_series([member for member in survey.line if member not in damaged])
-    verdicts = dict.fromkeys(survey.line, Verdict(Action.KEEP, "not named as the others are"))
+    verdicts = dict.fromkeys(survey.line, _NAMED_OTHERWISE)
     verdicts |= _by_the_rules(survey, counted, anchor, wishes.retention)
     if later := _saved_after(anchor, counted):
         verdicts[later] = Verdict(Action.KEEP, "saved last, though its number is lower")
     for member in survey.members:
         if isinstance(member.entry.error, UnsupportedError):
-            verdicts[member] = Verdict(Action.KEEP, "newer format")
+            verdicts[member] = Verdict(Action.KEEP, "saved by a newer accel_ckpt")
         elif not member.is_finished:
             verdicts[member] = on_request("incomplete", wishes.incomplete)
         elif member in damaged and _is_stripped(member):
             verdicts[member] = Verdict(Action.KEEP, "has its weights, but no optimizer")
         elif member in damaged and _was_saved_over(member):
-            verdicts[member] = Verdict(Action.KEEP, f"a stock job saved over it: delete its {MANIFEST}")
+            verdicts[member] = Verdict(Action.KEEP, f"saved over without accel_ckpt: delete its {MANIFEST}")
         elif member.entry.error or member in damaged:
             verdicts[member] = on_request("damaged", wishes.damaged)
         elif member.is_abandoned:
-            verdicts[member] = on_request("abandoned", wishes.abandoned)
+            verdicts[member] = _if_abandoned(member, survey, wishes.abandoned)
     for member, reason in _untouchable(survey):
         verdicts[member] = Verdict(Action.KEEP, reason)
     verdicts[anchor] = RESUMED
     return {member: verdicts[member] for member in survey.members}
+
+
+def _if_abandoned(member: Member, survey: Survey, is_requested: bool) -> Verdict:
+    """A rollback knows a stock checkpoint only by its name, which a job may have used again since."""
+    if member.entry.series not in {each.entry.series for each in _main_series(survey.members)}:
+        return _NAMED_OTHERWISE
+    if not member.entry.manifest and member.created and member.created.timestamp() > survey.line_chosen_at:
+        return Verdict(Action.KEEP, "saved again after the rollback")
+    return on_request("abandoned", is_requested)
 
 
 def _was_saved_over(member: Member) -> bool:
@@ -137,18 +147,30 @@ def _saved_after(anchor: Member, counted: list[Member]) -> Member | None:
 
 def _untouchable(survey: Survey) -> Iterator[tuple[Member, str]]:
     latest = read_text(survey.folder / LATEST).strip() if (survey.folder / LATEST).is_file() else None
-    homes = {Path(str(survey.folder)), *(Path(str(member.folder)).parent for member in survey.members)}
-    links = [path for home in homes if home.is_dir() for path in home.iterdir() if path.is_symlink()]
-    targets = {link: Path(os.path.realpath(link)) for link in links}
-    linked = {folder: link.name for link, target in targets.items() for folder in (target, *target.parents)}
+    linked = _link_targets(survey)
     for member in survey.members:
         path = Path(str(member.folder))
         if member.name == latest:
             yield member, "the file `latest` names it"
         elif linked and not path.is_symlink() and (link := linked.get(Path(os.path.realpath(path)))):
-            yield member, f"the link `{link}` points to it"
+            yield member, f"the link `{link}` needs it"
         elif member.is_plain_stock and _is_a_run(member):
             yield member, "a run with checkpoints of its own"
+
+
+def _link_targets(survey: Survey) -> dict[Path, str]:
+    """By folder, a link that leads into it from outside: from the run's top, a folder there, or another checkpoint."""
+    top, folders = Path(str(survey.folder)), [Path(str(member.folder)) for member in survey.members]
+    homes = [LocalPath(home) for home in {top, *(folder.parent for folder in folders)}]
+    paths = [home.path / name for home in homes for name in home.names()]
+    others = (path for path in paths if not path.is_symlink() and os.access(path, os.R_OK | os.X_OK))
+    paths += [path / name for path in list(others) for name in LocalPath(path).names()]
+    paths += [Path(at, name) for folder in folders for at, below, names in os.walk(folder) for name in below + names]
+    linked = {}
+    for link in filter(os.path.islink, paths):
+        target, own = Path(os.path.realpath(link)), Path(os.path.realpath(link.parent), link.name).parents
+        linked |= {folder: os.path.relpath(link, top) for folder in (target, *target.parents) if folder not in own}
+    return linked
 
 
 def _is_a_run(member: Member) -> bool:

@@ -181,7 +181,8 @@ class _Pruner:
         self.failures, self.notes = list[str](), list[str]()
 
     def plan(self, member: Member, verdict: Verdict) -> Pruned:
-        folder, _ = _path(member), member.created  # It is read now, to tell later whether it was saved again.
+        folder = _path(member)
+        member.remember_time()
         result = Pruned(str(member.folder), relative_to(self._top, member.folder), verdict.action.value, verdict.reason)
         if verdict.action is Action.KEEP:
             return result
@@ -216,13 +217,14 @@ class _Pruner:
                     if result.action == Action.REMOVE:
                         commit.remove(folder, stock_files=_doomed(member))
                     else:
-                        commit.tidy(folder)  # A killed cut's staged manifest would look like a save during ours.
                         Cut(member, folder).carry_out(advance)
                 disk.remove_if_empty(folder)
         except CheckpointError as error:
             return self._failed(result, error)
         if result.action == Action.REMOVE and (left := commit.all_files(folder)):
-            self.notes.append(f"Left in {escape(member.folder)}, as no save is known to write it: {first_few(left)}.")
+            self.notes.append(
+                f"{escape(member.folder)} still holds {first_few(left)}, which may be yours and not the save's."
+            )
         advance(result.bytes)
         return result
 
@@ -251,7 +253,7 @@ def _doomed(member: Member) -> list[str]:
 def _obstacle(member: Member) -> str | None:
     folder = _path(member)
     if folder.is_symlink():
-        return "a link"
+        return "it is a link"
     if is_being_read(folder):
         return _IN_USE
     if member.is_finished and not (member.is_plain_stock and member.problems):

@@ -1,31 +1,24 @@
 """Cutting a checkpoint down to its weights. That is a save over its folder, so it is whole or absent as any save is."""
 
-import re
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.configs import CONFIG
-from accel_ckpt.checkpoint.contents import LORA_NAMES, open_exactly, weights_file_in
+from accel_ckpt.checkpoint.contents import open_exactly, weights_file_in
 from accel_ckpt.checkpoint.member import Member
-from accel_ckpt.checkpoint.saved import SavedModel
-from accel_ckpt.commands.diff import difference
+from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.commands.prune import files
-from accel_ckpt.dtypes import DType, is_castable
-from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, escape, first_few, unless_damaged
+from accel_ckpt.commands.prune.safeguards import holds, is_rounded, require_no_further_weights, weights_in
+from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, escape, unless_damaged
 from accel_ckpt.export.of_checkpoint import ExportOptions, export_of
 from accel_ckpt.export.origin import Origin
-from accel_ckpt.export.plan import OUTSIDE_ADAPTER, ExportPlan
-from accel_ckpt.export.write import in_threads
-from accel_ckpt.formats.dcp.reader import DcpReader
+from accel_ckpt.export.plan import ExportPlan
 from accel_ckpt.formats.names import INDEX_SUFFIX, TRAINER_STATE
-from accel_ckpt.formats.records import checking
 from accel_ckpt.formats.state_dict import indexed_files
-from accel_ckpt.formats.torch_archive.pickles import UnknownObject
-from accel_ckpt.formats.zero.files import FRAGMENT_KEYS
-from accel_ckpt.location import LocalPath, Location, relative_to
+from accel_ckpt.location import LocalPath, relative_to
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import commit, disk
 from accel_ckpt.store.abilities import abilities_of
@@ -34,33 +27,47 @@ from accel_ckpt.store.draft import require_written
 from accel_ckpt.store.folder import MANIFEST, SCORES, UNSHARDED, is_moving, read_manifest
 from accel_ckpt.store.manifest import FileRecord, Manifest, ModelRecord, now
 from accel_ckpt.store.sidecar import UNSHARDED_COPY
-from accel_ckpt.view import LazyTensor, ModelView
-
-_ENGINES_TENSORS = ("module", "optimizer", "universal_checkpoint_info", *(key for key, _ in FRAGMENT_KEYS))
-_OF_AN_OPTIMIZER = re.compile(r"optim|(^|\.)(state|param_groups)\.")
-_FLAT_WEIGHTS = 4096
-"""A vector of this length is taken for weights, which ZeRO-3 keeps flat."""
+from accel_ckpt.view import ModelView
 
 
-@dataclass
 class Cut:
-    """What is left is each trained model in one piece, frozen models, what save hooks wrote, and the small files."""
+    """What is left is each trained model in one piece, frozen models, what save hooks wrote, and the small files.
 
-    member: Member
-    folder: Path
+    It reads the folder once, at first use. So a `forecast`, which takes no lock, needs a `Cut` of its own.
+    """
 
-    def __post_init__(self) -> None:
-        if (found := open_exactly(LocalPath(self.folder), whole_only=False)) is None:
-            raise UnsupportedError(f"{escape(self.folder)} holds no weights that accel_ckpt can read.")
-        self._checkpoint, self._here, self._old = found, LocalPath(self.folder), found.manifest
-        copy = unless_damaged(lambda: UNSHARDED_COPY.records(self._here, self._old)) if self._old else None
-        self._copy = copy if copy and all((self.folder / name).is_file() for name in copy) else {}
-        self._known = (self._old.files if self._old else {}) | self._copy
-        present = set(files.saved_files(self.folder)) - {MANIFEST, SCORES, UNSHARDED_COPY.manifest}
-        self._world_size = found.manifest.world_size if found.manifest else checks.stock_world_size(found)
+    def __init__(self, member: Member, folder: Path) -> None:
+        self.member, self.folder, self._here = member, folder, LocalPath(folder)
         self._exports: dict[str, tuple[ExportPlan, ModelView]] = {}
         self._is_exact: dict[str, bool] = {}
-        self._files = present | set(filter(is_needed, self._known))
+
+    @cached_property
+    def _checkpoint(self) -> SavedCheckpoint:
+        if (found := open_exactly(self._here, whole_only=False)) is None:
+            raise UnsupportedError(f"{escape(self.folder)} holds no weights that accel_ckpt can read.")
+        return found
+
+    @property
+    def _old(self) -> Manifest | None:
+        return self._checkpoint.manifest
+
+    @cached_property
+    def _copy(self) -> dict[str, FileRecord]:
+        """The files of its unsharded copy, if all are there."""
+        copy = unless_damaged(lambda: UNSHARDED_COPY.records(self._here, self._old)) if self._old else None
+        return copy if copy and all((self.folder / name).is_file() for name in copy) else {}
+
+    @cached_property
+    def _known(self) -> dict[str, FileRecord]:
+        return (self._old.files if self._old else {}) | self._copy
+
+    @cached_property
+    def _files(self) -> set[str]:
+        """Those of the save. A model's own count whenever they were written."""
+        present = set(files.saved_files(self.folder)) - {MANIFEST, SCORES, UNSHARDED_COPY.manifest}
+        unsharded = (model for model in self._checkpoint.models.values() if not self._old and model.location.is_file())
+        present |= {relative_to(self._here, file) for model in unsharded for file in model.reader.files()}
+        return present | set(filter(is_needed, self._known))
 
     @cached_property
     def _trained(self) -> list[SavedModel]:
@@ -68,7 +75,9 @@ class Cut:
         if self._old:
             return [models[record.name] for record in self._old.models if record.trained and record.path]
         if any(model.key and model.location.is_file() for model in models.values()):
-            raise UnsupportedError(f"{escape(self.folder)} has several models in one file. Convert each by itself.")
+            raise UnsupportedError(
+                f"{escape(self.folder)} has several models in one file. Export each with `accel-ckpt convert --model`."
+            )
         return [model for model in models.values() if model.key or model.view().trained is not False]
 
     def forecast(self) -> tuple[set[str], int]:
@@ -82,24 +91,28 @@ class Cut:
 
     def carry_out(self, advance: ProgressCallback) -> None:
         """The caller keeps others away. Nothing is deleted until all that stays has been read and found sound."""
+        commit.tidy(self.folder)  # What a killed cut has staged would look like a save during ours.
         kept = self._records(sorted(self._files - self._doomed))
         found = {model.name: self._copy_of(model) or self._equal_file_of(model) for model in self._replaced}
+        ranks = self._old.world_size if self._old else checks.stock_world_size(self._checkpoint)
         try:
-            self._commit(kept, found, advance)
+            self._commit(kept, found, ranks, advance)
         except OSError as error:
             present = [file for name in self._doomed if (file := self.folder / name).exists()]
             if error.errno not in disk.NO_SPACE or is_moving(self._here) or not (present and all(found.values())):
                 raise
             # The weights are safe, and only the new manifest lacks room.
             max(present, key=lambda file: file.stat().st_size).unlink()
-            self._commit(kept, found, advance)
+            self._commit(kept, found, ranks, advance)
 
-    def _commit(self, kept: dict[str, FileRecord], found: dict[str, str | None], advance: ProgressCallback) -> None:
+    def _commit(
+        self, kept: dict[str, FileRecord], found: dict[str, str | None], ranks: int, advance: ProgressCallback
+    ) -> None:
         try:
             staging = commit.stage(self.folder)
             paths = {m.name: found[m.name] or self._convert(m, staging, advance) for m in self._replaced}
             written = {name: record_file(LocalPath(staging / name)) for name in LocalPath(staging).files()}
-            commit.prepare(self.folder, self._manifest(paths, kept | written))
+            commit.prepare(self.folder, self._manifest(paths, kept | written, ranks))
             require_written(staging, written)
             require_written(self.folder, kept)
             commit.commit(self.folder)
@@ -121,7 +134,7 @@ class Cut:
 
         replaced = [model for model in self._trained if not model.location.is_file() or gives_way(model)]
         for model in replaced:
-            _require_no_further_weights(model)
+            require_no_further_weights(model)
         return replaced
 
     @cached_property
@@ -152,11 +165,11 @@ class Cut:
     def _copy_of(self, model: SavedModel) -> str | None:
         """The weights file of the copy that its save made, unless `unsharded=` asked for a type that rounds them."""
         if (name := self._any_copy_of(model)) and name not in self._is_exact:
-            self._is_exact[name] = not _is_rounded(SavedModel("model", self._here / name), model)
+            self._is_exact[name] = not is_rounded(SavedModel("model", self._here / name), model)
         return name if name and self._is_exact[name] else None
 
     def _any_copy_of(self, model: SavedModel) -> str | None:
-        found = (place + _weights_in(self._here / place) for place in self._places(model))
+        found = (place + weights_in(self._here / place) for place in self._places(model))
         return next((name for name in found if name in self._copy), None)
 
     def _files_of_rounded_copy(self, model: SavedModel) -> set[str]:
@@ -172,8 +185,8 @@ class Cut:
     def _equal_file_of(self, model: SavedModel) -> str | None:
         """A weights file that the library saved beside the shards, if it has their values."""
         for place in self._places(model):
-            name = place + _weights_in(self._here / place)
-            if name in self._files - self._doomed and _holds(self._here / place, *self._export_of(model)):
+            name = place + weights_in(self._here / place)
+            if name in self._files - self._doomed and holds(self._here / place, *self._export_of(model)):
                 return name
         return None
 
@@ -186,16 +199,20 @@ class Cut:
     def _convert(self, model: SavedModel, staging: Path, advance: ProgressCallback) -> str:
         """Returns the new weights file."""
         (plan, view), places = self._export_of(model), self._places(model)
-        if (place := next((p for p in places if not self._stays(p + _weights_in(self._here / p))), None)) is None:
+        if (place := next((p for p in places if not self._stays(p + weights_in(self._here / p))), None)) is None:
             raise CheckpointError(
-                f"{escape(self.folder / places[-1])} holds other weights than the shards. Move it away."
+                f"{escape(self.folder / places[-1])} already holds weights that differ from the shards', and the "
+                "converted model would replace them. Move that folder away, and prune again."
             )
         abilities_of(staging)
         lacking = {name: content for name, content in plan.files.items() if not self._stays(place + name)}
         replace(plan, files=lacking).write(view, staging / place, advance, model.location)
-        if not _holds(written := LocalPath(staging / place), plan, view):
-            raise UnsupportedError(f"'{escape(model.name)}' does not convert to one model that reads back equal.")
-        return place + _weights_in(written)
+        if not holds(written := LocalPath(staging / place), plan, view):
+            raise UnsupportedError(
+                f"{escape(model.location)} was converted, but the result did not read back with the same values. "
+                "The shards were kept."
+            )
+        return place + weights_in(written)
 
     def _records(self, names: list[str]) -> dict[str, FileRecord]:
         """Reads every byte of these files. One that a library has written again from the same state passes."""
@@ -210,7 +227,7 @@ class Cut:
             raise DamageError(*problems)
         return {name: known[name] if name in same else record_file(here / name) for name in names}
 
-    def _manifest(self, paths: dict[str, str], records: dict[str, FileRecord]) -> Manifest:
+    def _manifest(self, paths: dict[str, str], records: dict[str, FileRecord], ranks: int) -> Manifest:
         if old := self._old:
             models = [record.model_copy(update={"path": paths.get(record.name, record.path)}) for record in old.models]
             changes = {"models": models, "optimizers": [], "schedulers": [], "nodes": None, "files": records}
@@ -221,7 +238,7 @@ class Cut:
             layout="trainer" if TRAINER_STATE in self.member.names else "accelerate",
             step=max(self.member.step, 0),
             optimizer_steps=max(self.member.step, 0),
-            world_size=self._world_size,
+            world_size=ranks,
             models=[
                 ModelRecord(name=name, trained=model in self._trained, path=paths.get(name) or self._path(model))
                 for name, model in self._checkpoint.models.items()
@@ -232,60 +249,3 @@ class Cut:
             replaces=sorted(self._doomed),
             files=records,
         )
-
-
-def _weights_in(folder: Location) -> str:
-    return weights_file_in(folder) or next((name for name in LORA_NAMES if (folder / name).is_file()), "")
-
-
-def _require_no_further_weights(model: SavedModel) -> None:
-    """Scripts put an EMA or an extra head into the shards, where no conversion takes it along."""
-    state = model.zero_shards.model_state if model.zero_shards and model.zero_shards.has_model_file else {}
-    if keys := [str(key) for key, value in state.items() if key not in _ENGINES_TENSORS and _has_weights(value, set())]:
-        raise UnsupportedError(f"{escape(model.location)} has further weights in its client state ({first_few(keys)}).")
-    if isinstance(reader := model.reader, DcpReader):
-        dcp = reader.folder
-        taken = {id(tensor) for view in dcp.models().values() for tensor in view.weights.values()}
-        left = (key for key, tensor in dcp.tensors.items() if id(tensor) not in taken and _has_weights(tensor, set()))
-        if keys := [key for key in left if not _OF_AN_OPTIMIZER.search(key)]:
-            raise UnsupportedError(f"{escape(model.location)} has weights outside its models ({first_few(keys)}).")
-
-
-def _has_weights(value: object, seen: set[int]) -> bool:
-    if isinstance(value, LazyTensor):
-        return is_castable(value.dtype) and (len(value.shape) > 1 or value.numel >= _FLAT_WEIGHTS)
-    if id(value) in seen:
-        return False
-    seen.add(id(value))
-    if isinstance(value, UnknownObject):  # Such as a whole module.
-        return any(_has_weights(part, seen) for part in (value.arguments, value.state, value.entries))
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return any(_has_weights(each, seen) for each in inner)
-
-
-def _is_rounded(copy: SavedModel, model: SavedModel) -> bool:
-    """Also true of a narrow adapter on a wider base, which then costs a needless conversion."""
-    held = _types_in(copy)
-    return any(all(other.itemsize <= dtype.itemsize for other in held) for dtype in _types_in(model) - held)
-
-
-def _types_in(model: SavedModel) -> set[DType]:
-    """By rank 0's files alone: the others may be on other nodes."""
-    tensors = (model.zero_shards.model_state["module"] or {}) if model.zero_shards else model.view().weights
-    return {each.dtype for each in tensors.values() if isinstance(each, LazyTensor) and is_castable(each.dtype)}
-
-
-def _holds(folder: Location, plan: ExportPlan, view: ModelView) -> bool:
-    """Whether the folder has every tensor that the plan makes of the view, with equal values."""
-    pairs: list[tuple[LazyTensor, LazyTensor | None]] = []
-    for name, file in plan.lay_out(view, folder).weights.items():
-        place = (folder / name).parent
-        found = place / (OUTSIDE_ADAPTER if name == OUTSIDE_ADAPTER else _weights_in(place) or name)
-        held = unless_damaged(SavedModel("model", found).view)
-        pairs += [(tensor, held.weights.get(key) if held else None) for key, tensor in file.tensors.items()]
-    if not _weights_in(folder) or any(held is None or held.dtype.itemsize < t.dtype.itemsize for t, held in pairs):
-        return False
-    differences: list[str | None] = []
-    with checking([tensor for pair in pairs for tensor in pair if tensor]):
-        in_threads(lambda pair: differences.append(difference(*pair)), pairs)
-    return not any(differences)

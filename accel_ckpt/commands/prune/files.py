@@ -5,17 +5,20 @@ import os
 import re
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG, CONFIG, is_companion
 from accel_ckpt.checkpoint.contents import open_exactly, with_hooks_models
 from accel_ckpt.checkpoint.member import CLOSING_FILES
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
+from accel_ckpt.checkpoint.sentence_modules import MODULES, SENTENCE_SETTINGS
 from accel_ckpt.errors import CheckpointError, unless_damaged
 from accel_ckpt.formats.names import LATEST, LORA_STEM, SHARD_NUMBER, STOCK_FOLDER
 from accel_ckpt.formats.rank_files.reader import roles_in
 from accel_ckpt.formats.registry import is_part
-from accel_ckpt.location import LocalPath, relative_to
+from accel_ckpt.formats.text import read_json
+from accel_ckpt.location import LocalPath, Location, relative_to
 from accel_ckpt.store import commit
 from accel_ckpt.store.folder import (
     COPY_MANIFEST,
@@ -35,40 +38,71 @@ _FOR_RESUMING = re.compile(
     r"(optimizer|scheduler|sampler|scaler|dl_state_dict)(_\d+)?\.(bin|pt)|optimizer_\d+/.*"
     r"|random_states_\d+\.pkl|rng_state(_\d+)?\.pth|run_state/(position_|loader_|rank_|trainer_position).*"
 )
-_WITH_SHARDS = re.compile(rf"{LATEST}|zero_to_\w+\.py")
+_WITH_SHARDS = re.compile(rf"{LATEST}|zero_to_(fp32|torch)\.py")
 _FURTHER_SHARDS = re.compile(r"(layer|expp_rank)_\d+[\w-]*_states\.pt|offloaded_tensors/.*\.swp|fsdp_config\.json")
 _BESIDE_SHARDS = ("huggingface", "lora_adapter")
 """The folders in which verl saves a role's config and its weights in one piece."""
 _WEIGHTS = re.compile(
     rf"((adapter_|pytorch_|diffusion_pytorch_)?model|{LORA_STEM})({SHARD_NUMBER})?\.(safetensors|bin)(\.index\.json)?"
 )
-_SENTENCE_TRANSFORMER = re.compile(r"(modules|sentence_\w+_config|config_sentence_transformers)\.json")
+_NUMBERED_WEIGHTS = re.compile(r"(pytorch_)?model(_fsdp)?(_\d+)?\.(safetensors|bin)")
+"""Accelerate's, for the models in the order of `prepare`."""
+_SETTINGS = re.compile(
+    r"((adapter_|generation_|(audio_)?tokenizer_|(video_)?preprocessor_|processor_)?config|tokenizer|tekken"
+    r"|special_tokens_map|added_tokens|normalizer|chat_template|vocab)\.json|(vocab|merges)\.txt|chat_template\.jinja"
+    r"|(tokenizer|spiece|sentencepiece(\.bpe)?|spm)\.model|tokenizer\.model\.v\d+|(source|target)\.spm|bpe\.codes"
+)
+"""Exact names. The patterns by which `convert` takes such files along would also match `tokenizer_notes.md`."""
 _SAME_SAVE_SECONDS = 60
 
 
 def saved_files(folder: Path) -> list[str]:
-    """By its manifest, or else by the names that the libraries use."""
+    """By its manifest, or else by the names that the libraries use and the time of the save."""
     present, here = commit.all_files(folder), LocalPath(folder)
     if (manifest := unless_damaged(lambda: read_manifest(here))) and not is_saved_over(here, manifest):
         return sorted({MANIFEST, *commit.own_files(folder)}.intersection(present))
     own = {SCORES, TRAINERS_MARK, *commit.own_files(folder)}
-    own |= {"README.md"} if {ADAPTER_CONFIG, "modules.json"} & set(present) else set()  # Their libraries write one.
     own |= {"data.pt"} if roles_in(here, here.names()) else set()  # verl's data position.
-    ours = (MODEL_INFO, "run_state", UNSHARDED) if {MANIFEST, COPY_MANIFEST, MARK} & set(present) else ()
+    is_ours = not {MANIFEST, COPY_MANIFEST, MARK}.isdisjoint(present)
     of_shards, of_models = _folders_of_models(folder, present)
+    further = _remote_code(here, present)
+    further |= {"README.md"} if {ADAPTER_CONFIG, MODULES} & set(present) else set()  # Their libraries write one.
 
-    def is_saved(name: str) -> bool:
+    def is_state(name: str) -> bool:
         top, _, below = name.partition("/")
-        if name in own or top in ours or _is_shard(name) or _OTHERS_STATE.fullmatch(name):
+        if _is_shard(name) or _OTHERS_STATE.fullmatch(name) or (is_ours and top in (MODEL_INFO, "run_state")):
             return True
-        if not below:
-            return bool(commit.OF_A_SAVE.fullmatch(name)) or _is_of_a_model(name)
-        if top in of_shards or STOCK_FOLDER.fullmatch(top):
-            inner, _, leaf = below.partition("/")
-            return _is_shard(below) or (inner in _BESIDE_SHARDS and _is_of_a_model(leaf))
-        return top in of_models and _is_of_a_model(below)
+        if below:
+            return (top in of_shards or bool(STOCK_FOLDER.fullmatch(top))) and _is_shard(below)
+        if name.startswith("zero_to_"):
+            return bool(_WITH_SHARDS.fullmatch(name))
+        return bool(commit.OF_A_SAVE.fullmatch(name)) and not is_of_a_model(name)
 
-    return sorted(filter(is_saved, present))
+    def is_of_a_model(name: str) -> bool:
+        *above, leaf = name.split("/")
+        if not above:
+            return name in further or bool(_NUMBERED_WEIGHTS.fullmatch(name)) or _is_pretrained(name)
+        if above[0] in of_shards or STOCK_FOLDER.fullmatch(above[0]):
+            return len(above) == 2 and above[1] in _BESIDE_SHARDS and _is_pretrained(leaf)
+        return above[0] in of_models and len(above) == 1 and _is_pretrained(leaf)
+
+    def is_our_copy(name: str) -> bool:
+        return is_ours and name.startswith(f"{UNSHARDED}/") and _is_pretrained(Path(name).name)
+
+    # People export and merge into a checkpoint's folder, under the very names that a save uses.
+    state = set(filter(is_state, present))
+    end = max((_written_at(folder / name) for name in state), default=math.inf) + _SAME_SAVE_SECONDS
+    models = {name for name in filter(is_of_a_model, present) if _written_at(folder / name) < end}
+    return sorted(state | models | own.intersection(present) | set(filter(is_our_copy, present)))
+
+
+def _remote_code(folder: Location, present: list[str]) -> set[str]:
+    """The Python files that a config's `auto_map` names, which `save_pretrained` has copied there."""
+    configs = (name for name in present if name.endswith(CONFIG) and _SETTINGS.fullmatch(name))
+    if not any(name.endswith(".py") and not name.startswith("zero_to_") for name in present):
+        return set()
+    maps = [(unless_damaged(partial(read_json, folder / name)) or {}).get("auto_map") for name in configs]
+    return {f"{module}.py" for module in re.findall(r"(\w+)\.\w+'", str(maps))}
 
 
 def _folders_of_models(folder: Path, present: list[str]) -> tuple[set[str], set[str]]:
@@ -83,7 +117,7 @@ def _folders_of_models(folder: Path, present: list[str]) -> tuple[set[str], set[
     files = [relative_to(here, model.location) for model in by_hooks]
     if ADAPTER_CONFIG in present:
         files += [name for name in present if name.partition("/")[2] == ADAPTER_CONFIG]
-    if "modules.json" in present:
+    if MODULES in present:
         files += [name for name in present if re.fullmatch(rf"\d+_\w+/{CONFIG}", name)]
     end = max((_written_at(folder / name) for name in CLOSING_FILES.intersection(present)), default=math.inf)
     in_time = [name for name in files if _written_at(folder / name) < end + _SAME_SAVE_SECONDS]
@@ -102,9 +136,9 @@ def _is_setting(name: str) -> bool:
     return name in (CONFIG, ADAPTER_CONFIG) or is_companion(name)
 
 
-def _is_of_a_model(name: str) -> bool:
-    is_known = _WEIGHTS.fullmatch(name) or _SENTENCE_TRANSFORMER.fullmatch(name)
-    return "/" not in name and bool(is_known or _is_setting(name))
+def _is_pretrained(name: str) -> bool:
+    """Whether `save_pretrained` writes a file of this name."""
+    return any(pattern.fullmatch(name) for pattern in (_WEIGHTS, _SETTINGS, SENTENCE_SETTINGS))
 
 
 def _is_shard(name: str) -> bool:

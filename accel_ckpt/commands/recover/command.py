@@ -96,7 +96,7 @@ def recover(
         if not is_whole:
             _write_weights(checkpoint, rescues, staging, config)
         standings = {name: rescue.standings for name, rescue in rescues.items()}
-        notes = (*checkpoint.notes, *_notes(checkpoint, rescues))
+        notes = (*checkpoint.notes, *_notes(checkpoint, rescues), *(() if is_whole else _left_behind(checkpoint)))
         report = Recovery(str(checkpoint.path), str(target), is_whole, standings, notes)
         content = json.dumps({**asdict(report), "lost": report.lost}, indent=1)
         disk.write_new(staging / RECOVERY_REPORT, content.encode())
@@ -220,6 +220,17 @@ def _write_weights(
         configs = find_configs(checkpoint, checkpoint.model(None), named)
         for name, content in (configs.files | ({CONFIG: json_bytes(configs.model)} if configs.model else {})).items():
             disk.write_new(staging / name, content)
+
+
+def _left_behind(checkpoint: SavedCheckpoint) -> list[str]:
+    """What may be weights too, and so a reason to keep the original."""
+    registered = [name for name in checkpoint.path.names() if name.startswith("custom_checkpoint_")]
+    if not (names := [*checkpoint.by_hooks, *registered]):
+        return []
+    return [
+        f"What save hooks and registered objects wrote is not in the output: {first_few(names)}. "
+        f"Copy it from {escape(checkpoint.path)} before you delete that."
+    ]
 
 
 def _notes(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue]) -> list[str]:

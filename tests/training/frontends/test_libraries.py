@@ -8,9 +8,9 @@ import tokenizers
 import torch
 import transformers
 
-from accel_ckpt import CheckpointCallback
+from accel_ckpt import CheckpointCallback, convert
 from tests.matrix.setups import lora
-from tests.support import jobs
+from tests.support import files, jobs
 from tests.support.arguments import new_arguments
 from tests.support.ranks import logged, run_ranks
 from tests.support.trainers import On
@@ -117,6 +117,10 @@ def test_checkpoints_open_resume_and_give_the_best(tmp_path, bases, kind, backen
     assert any(not torch.equal(tensor, unbroken[2][name]) for name, tensor in unbroken[4].items())
     (opened,) = run_ranks(reopen, 1, kind, tmp_path / "checkpoint-4")
     jobs.assert_same_tensors({name: t.to(unbroken[4][name].dtype) for name, t in opened.items()}, unbroken[4])
+    if kind == "embedding":
+        convert(tmp_path / "checkpoint-4", tmp_path / "converted")
+        assert files.tree(tmp_path / "converted/1_Pooling") == files.tree(tmp_path / "checkpoint-4/1_Pooling") != {}
+        jobs.assert_same_tensors(run_ranks(reopen, 1, kind, tmp_path / "converted")[0], opened)
     shutil.rmtree(tmp_path / "checkpoint-4")
     (resumed, log), _ = run_ranks(train, 2, kind, backend, bases, tmp_path, True)
     jobs.assert_same_tensors(resumed[4], unbroken[4])
