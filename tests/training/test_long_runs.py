@@ -15,6 +15,8 @@ from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk, run_memory
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.run_memory import RunMemory
+from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.training.staging.writer import Writer
 from tests.support.jobs import Job
 from tests.support.long_runs import add_earlier_checkpoints
 from tests.support.ranks import run_ranks
@@ -69,6 +71,16 @@ def test_a_save_touches_no_more_files_in_a_longer_run(tmp_path):
     assert [calls["training"] for calls in long] == [calls["training"] for calls in short]
     # Each folder that has its turn takes two calls, and which of them have changed is a matter of chance.
     assert all(calls["writer"] <= short[-1]["writer"] + 40 for calls in long[1:]), (short, long)
+
+
+def test_a_rank_does_not_look_at_the_files_of_the_others(tmp_path):
+    (tmp_path / "optimizer_0").mkdir()
+    for rank in range(200):
+        for name in (f"rng_state_{rank}.pth", f"optimizer_0/__{rank}_0.distcp"):
+            (tmp_path / name).write_text("state")
+    with mock.patch("os.stat", side_effect=os.stat) as stat:
+        recorded = Writer(tmp_path, Cluster(5)).finish()
+    assert set(recorded) == {"rng_state_0.pth", "optimizer_0/__0_0.distcp"} and stat.call_count < 20
 
 
 def change_beside_a_job(work):

@@ -15,7 +15,6 @@ from accel_ckpt.dtypes import bytes_of
 from accel_ckpt.errors import CheckpointError, describe_os_error
 from accel_ckpt.export.hf.torch_tensors import LiveTensor
 from accel_ckpt.formats.safetensors import lay_out
-from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
 from accel_ckpt.store.linking import PreviousCheckpoint, write_shared
 from accel_ckpt.store.manifest import FileRecord
@@ -78,7 +77,7 @@ class Writer:
                 text, error = f"Rank {self.rank}: {error}", error.__cause__ or error
             else:
                 text = f"Rank {self.rank}: Could not write {self.staging / name}: {type(error).__name__}: {error}"
-            self._failure = CheckpointError(text + _UNTOUCHED)
+            self._failure = CheckpointError(f"{text.removesuffix('.')}.{_UNTOUCHED}")
             self._failure.__cause__ = error
             if re.match(rf"Rank {self.rank}\b", text):  # Raising it may have to wait for the others, or the next save.
                 logger.error(str(self._failure))
@@ -212,9 +211,10 @@ class Writer:
             with self.guard(name):
                 self._write_dcp(name, recall, cluster or self.cluster)
         with self.guard():
-            own = re.compile(rf"(.*/)?(__{self.rank}_\d+\.distcp|rng_state_{self.rank}\.pth)")
-            names = [] if self._failure else filter(own.fullmatch, LocalPath(self.staging).files(depth=1))
-            self._files |= {name: flush_and_hash(self.staging / name, self.rank) for name in names}
+            # By name alone: if every rank looked at every file, the cost would grow with the square of their number.
+            own = (f"__{self.rank}_*.distcp", f"*/__{self.rank}_*.distcp", f"rng_state_{self.rank}.pth")
+            for file in () if self._failure else (file for pattern in own for file in self.staging.glob(pattern)):
+                self._files[str(file.relative_to(self.staging))] = flush_and_hash(file, self.rank)
         if self._failure:
             raise self._failure
         return self._files
