@@ -1,6 +1,7 @@
 """`install`, under scripts that do not know of it."""
 
 import os
+import pickle
 import shutil
 import time
 from pathlib import Path
@@ -80,6 +81,84 @@ def test_another_folder_on_each_rank(tmp_path, backend):
     first, second = (run_ranks(installed, 2, save_or_load, backend, tmp_path, seed) for seed in (0, 1))
     assert [losses for losses, _ in first] == [losses for losses, _ in second]
     assert "goes, whole, into rank 0's" in "".join(first[0][1])
+
+
+def with_a_time_in_the_path(root):
+    rank = os.environ["RANK"]
+    job = Job("ddp", project_config=(project := ProjectConfiguration(str(root / f"automatic-{rank}"))))
+    job.accelerator.save_state(named := root / f"named-{rank}/checkpoint-1")
+    job.accelerator.load_state(named)
+    project.automatic_checkpoint_naming, project.iteration = True, 0
+    job.accelerator.save_state()
+
+
+def with_a_time_in_the_output_dir(root):
+    new_trainer("ddp", root / f"trainer-{os.environ['RANK']}", callback=None, max_steps=4).train()
+
+
+def test_a_time_higher_up_in_the_path(tmp_path):
+    for job in (with_a_time_in_the_path, with_a_time_in_the_output_dir):
+        run_ranks(installed, 2, job, tmp_path, keep_last=2)
+    for name in ("named-0/checkpoint-1", "automatic-0/checkpoints/checkpoint_0", "trainer-0/checkpoint-4"):
+        assert accel_ckpt.verify(tmp_path / name).ok
+    assert not list(tmp_path.glob("*-1/**/*.p*"))
+
+
+def load_apart(root):
+    job, weights = Job("ddp"), []
+    for step in (0, 1):
+        job.train(1)
+        job.accelerator.save_state(root / f"step{step}")
+        weights.append(job.weights())
+    job.accelerator.load_state(root / f"step{job.rank}")
+    assert_same_tensors(job.weights(), weights[job.rank])
+    job.accelerator.load_state(root / "step1")
+    assert job.rank or "Proved" in logged[-1]
+    with mock.patch("accel_ckpt.training.cluster.roll_call.LONG_SECONDS", 0.5):
+        job.accelerator.load_state(root / "step0") if job.rank == 0 else None
+    job.accelerator.wait_for_everyone()
+    assert_same_tensors(job.weights(), weights[job.rank])
+
+
+def test_ranks_that_load_different_checkpoints_or_alone_get_what_they_name(tmp_path):
+    _, log = run_ranks(installed, 2, load_apart, tmp_path)[0]
+    assert "do not all load one checkpoint" in "".join(log)
+
+
+def change_the_project(root):
+    project = ProjectConfiguration(str(root / "first"), automatic_checkpoint_naming=True, total_limit=1)
+    job = Job("single", project_config=project)
+    for stage in ("first", "second"):
+        project.set_directories(str(root / stage))
+        job.accelerator.save_state(), job.accelerator.save_state()
+        project.automatic_checkpoint_naming = False
+        job.accelerator.save_state(root / f"best-{stage}")
+        project.automatic_checkpoint_naming = True
+    job.accelerator.end_training()
+    job.accelerator.free_memory()
+    assert pickle.loads(pickle.dumps(job.accelerator)).project_dir == str(root / "second")
+    return sorted(str(file.parent.relative_to(root)) for file in root.rglob("optimizer.bin"))
+
+
+def test_a_project_that_changes_between_saves_leaves_the_folders_that_stock_does(tmp_path):
+    [stock] = run_ranks(change_the_project, 1, tmp_path / "stock")
+    [(ours, _)] = run_ranks(installed, 1, change_the_project, tmp_path / "ours", background=True)
+    assert ours == stock and len(stock) == 4
+
+
+def folds(root, names):
+    trainers = (new_trainer("single", root / name, callback=None, max_steps=4) for name in names)
+    return [len(trainer.losses) for trainer in trainers if trainer.train()]
+
+
+@pytest.mark.parametrize("names", ["aa", "ab"])
+def test_a_later_trainer_of_the_script_does_not_resume_an_earlier_one(tmp_path, names):
+    [(steps, log)] = run_ranks(installed, 1, folds, tmp_path, names, resume=True, mirror=tmp_path / "mirror")
+    assert steps[0] == steps[1] > 0 and ("its own `output_dir`" in "".join(log)) == (names == "aa")
+    if names == "ab":
+        shutil.rmtree(tmp_path / "b")
+        [(steps, log)] = run_ranks(installed, 1, folds, tmp_path, names, resume=True, mirror=tmp_path / "mirror")
+        assert steps == [0, 0]
 
 
 def beside_a_manager(root):

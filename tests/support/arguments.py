@@ -12,7 +12,7 @@ def new_arguments(backend, root, deepspeed=None, kind=transformers.TrainingArgum
     given = {"per_device_train_batch_size": 2, "learning_rate": 0.01, "optim": "adamw_torch", "bf16": False}
     given |= {"report_to": "none", "disable_tqdm": True, "remove_unused_columns": False}
     if backend == "single":
-        del os.environ["LOCAL_RANK"]
+        os.environ.pop("LOCAL_RANK", None)
     elif backend.startswith("zero"):
         auto = ["train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"]
         config = jobs.deepspeed_config(int(backend[-1]), **dict.fromkeys(auto, "auto"), **(deepspeed or {}))

@@ -51,7 +51,7 @@ def by_accelerate(root, backend="zero3", kind="llama"):
     return weights
 
 
-def by_trainer(root, backend, kind="llama", callback=None, **arguments):
+def by_trainer(root, backend, kind="llama", callback=None, resume=None, others=(), **arguments):
     """Its evaluations report `LOSSES` as `eval_val`."""
     weights = {}
     note = On(on_save=lambda state, _: weights.update({state.global_step: full_weights(trainer.model)}))
@@ -61,13 +61,13 @@ def by_trainer(root, backend, kind="llama", callback=None, **arguments):
         root,
         kind,
         callback=callback,
-        others=[note],
+        others=[note, *others],
         metric_for_best_model="val",
         greater_is_better=False,
         **arguments,
     )
     trainer.compute_metrics = lambda _: {"val": LOSSES[trainer.state.global_step]}
-    trainer.train()
+    trainer.train(resume_from_checkpoint=resume)
     return weights | {"end": full_weights(trainer.model)}
 
 

@@ -1,6 +1,7 @@
 """Real Trainers on each backend."""
 
 import os
+from functools import partial
 
 import torch
 import transformers
@@ -27,7 +28,10 @@ class On(transformers.TrainerCallback):
 
     def __init__(self, **events):
         for event, function in events.items():
-            setattr(self, event, lambda args, state, control, function=function, **_: function(state, control) and None)
+            setattr(self, event, partial(self._call, function))
+
+    def _call(self, function, args, state, control, **_):
+        function(state, control)
 
 
 def new_trainer(backend, root, kind="llama", seed=0, stop_at=None, callback=(), others=(), count=24, **arguments):

@@ -1,6 +1,8 @@
 """A second place for a run's checkpoints. Ranks need no meeting: whichever finishes last writes the manifest."""
 
+from collections.abc import Collection
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from accel_ckpt.errors import CheckpointError, unless_damaged
@@ -9,7 +11,7 @@ from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import disk
 from accel_ckpt.store.abilities import abilities_of
 from accel_ckpt.store.folder import MANIFEST, State, read_manifest, state_of
-from accel_ckpt.store.lineage import Line, read_records, record_of
+from accel_ckpt.store.lineage import Line, place_of, read_records, record_of
 from accel_ckpt.store.locks import ReadLease
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.pinned import pinned
@@ -34,6 +36,8 @@ class Share(NamedTuple):
 class Mirror:
     def __init__(self, address: Address) -> None:
         self._address = address if is_url(address) else local_path(address).absolute()
+        self.other_runs: Collection[Path] = ()
+        """Folders whose checkpoints are known not to be this run's."""
 
     def __str__(self) -> str:
         return without_secrets(self._address)
@@ -44,8 +48,13 @@ class Mirror:
 
     def survey(self) -> tuple[list[RunEntry], list[Line]]:
         """Its checkpoints and its records of lines, of whichever runs share it."""
-        location = self.location()
-        return [entry for entry in list_run(location) if entry.state is not State.INCOMPLETE], read_records(location)
+        location, others = self.location(), {place_of(LocalPath(run)) for run in self.other_runs}
+
+        def may_be_ours(line: Line) -> bool:
+            return not (line.lineage and line.lineage.place in others)
+
+        entries = (entry for entry in list_run(location) if entry.state is not State.INCOMPLETE)
+        return [e for e in entries if may_be_ours(Line.of([e]))], list(filter(may_be_ours, read_records(location)))
 
     def record(self, line: Line) -> None:
         name, content = record_of(line)

@@ -108,6 +108,17 @@ def find_nodes(action: str, folder: Path, cluster: Cluster, is_run: bool = False
     return Nodes(cluster, groups)
 
 
+def here() -> str:
+    """Ranks that have this in common mean the same by a path."""
+    return machine() + os.getcwd()
+
+
+def differ_on_a_machine(places: Iterable[tuple[str, str]]) -> bool:
+    """Given each rank's `here` and path. Then the paths are not the nodes' own disks, but hold a time or the like."""
+    distinct = set(places)
+    return len(distinct) > len({host for host, _ in distinct})
+
+
 def _is_download(folder: Path) -> bool:
     """The cache is not where the user saves, so `storage` says nothing about it."""
     cache = transfer.folder_for("s3://any/checkpoint").absolute().parent

@@ -29,6 +29,7 @@ _SLOW_SECONDS = 120.0
 """Well short of the ten minutes after which NCCL ends ranks that wait in the next step."""
 _BOARD = "roll_call"
 _REMEMBERED = 32
+_SAVE = "save_state"
 
 
 @dataclass
@@ -41,7 +42,7 @@ class Call:
     site: int
     """Stands for the lines of the script that led here."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
-    state: Literal["open", "together", "alone", "saved"] = "open"
+    state: Literal["open", "together", "alone", "done"] = "open"
     error: str = ""
 
     @property
@@ -64,25 +65,25 @@ class RollCall:
             link.submit(lambda store: store.delete_key(_BOARD))
 
     @contextmanager
-    def taken(self, cluster: Cluster, name: str, steps: int, iteration: int) -> Iterator[Call]:
-        """Gives rank 0's call: to save "together", for rank 0 to save "alone" in the block, or "saved" by it."""
+    def taken(self, cluster: Cluster, name: str, steps: int, iteration: int, action: str = _SAVE) -> Iterator[Call]:
+        """Gives rank 0's call: to act "together", for rank 0 to act "alone" in the block, or "done" by it."""
         own = Call(name, steps, iteration, _site())
         if cluster.rank:
-            yield self._answer(cluster, own)
+            yield self._answer(cluster, own, action)
             return
         try:
             with cluster.heartbeat():
-                self._hold(cluster, own)
+                self._hold(cluster, own, action)
             yield own
         except BaseException as error:
             own.error = str(error) or type(error).__name__
             raise
         finally:
             if own.state != "together":
-                own.state = "saved"
+                own.state = "done"
                 self._post(cluster)
 
-    def _hold(self, cluster: Cluster, call: Call) -> None:
+    def _hold(self, cluster: Cluster, call: Call, action: str) -> None:
         for earlier in [earlier for earlier in self._unanswered if self._is_full(cluster, earlier)]:
             self._unanswered.remove(earlier)
             self._is_alone_at[earlier.site] = self._was_alone = False
@@ -104,6 +105,7 @@ class RollCall:
         self._post(cluster)
         if not is_full:
             self._unanswered.append(call)
+        if not is_full and action == _SAVE:
             self._warn_once(
                 f"Not all ranks called save_state within {seconds:g} s, so rank 0 saves alone. Such a checkpoint lacks "
                 "the other ranks' random states. Call it on every rank to keep them, or pass alone=True not to wait.",
@@ -117,7 +119,7 @@ class RollCall:
         board = json.dumps([asdict(call) for call in self._board])
         self._link.call(lambda store: store.set(_BOARD, board), cluster.timeout)
 
-    def _answer(self, cluster: Cluster, own: Call) -> Call:
+    def _answer(self, cluster: Cluster, own: Call, action: str) -> Call:
         call: Call | None = None
         started = time.monotonic()
 
@@ -133,11 +135,11 @@ class RollCall:
             if not call and (call := _match(own, meant)):
                 self._signed.add(call.id)
                 store.add(call.key, 1)
-            return bool(call and call.state in ("together", "saved"))
+            return bool(call and call.state in ("together", "done"))
 
-        cluster.wait_until("save_state", is_decided)
+        cluster.wait_until(action, is_decided)
         assert call
-        if call.error and call.state == "saved":
+        if call.error and call.state == "done":
             raise CheckpointError(f"Rank 0 saved alone, and failed: {call.error}")
         return call
 

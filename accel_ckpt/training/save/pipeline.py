@@ -15,7 +15,7 @@ from accel_ckpt.store.remote.mirror import Mirror
 from accel_ckpt.store.sidecar import UNSHARDED_COPY
 from accel_ckpt.training.backends.inventory import Key
 from accel_ckpt.training.backends.live_model import LiveModel
-from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
+from accel_ckpt.training.cluster.nodes import Nodes, differ_on_a_machine, find_nodes, here
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.cluster.watchdog import StallError
 from accel_ckpt.training.config import Config
@@ -50,6 +50,8 @@ class Saver:
         self.ancestry = Ancestry()
         self.never_finite: set[Key] = set()
         """What held NaN or Inf before this job trained it, and so is no sign of a divergence."""
+        self.needs_one_path = False
+        """Whether to refuse a save for which ranks of one machine give different paths."""
         self.previous: Path | None = None
         """The checkpoint last saved or loaded, whose frozen weights the next may link to."""
         self._snapshots, self._frozen, self._warn_once = Snapshots(), FrozenDigests(), WarnOnce()
@@ -145,10 +147,12 @@ class Saver:
                 cluster.agree("save_state", lambda: nodes.require_visible([draft.staging(mode)]))
         return StagedSave(request, nodes, draft, draft.staging(mode), started, cost)
 
-    def _compare(self, request: SaveRequest, intents: list[tuple[str, int]]) -> list[int]:
-        folders = sorted({folder for folder, _ in intents})
-        if len({Path(folder).name for folder in folders}) > 1 and (request.run or request.models):
-            raise DifferentFoldersError(*(folder for folder, _ in intents))
+    def _compare(self, request: SaveRequest, intents: list[tuple[tuple[str, str], int]]) -> list[int]:
+        places = [place for place, _ in intents]
+        folders = sorted({folder for _, folder in places})
+        is_scattered = self.needs_one_path and not request.on_each_node and differ_on_a_machine(places)
+        if (is_scattered or len({Path(folder).name for folder in folders}) > 1) and (request.run or request.models):
+            raise DifferentFoldersError(*(folder for _, folder in places))
         if len(folders) > 1:
             self._warn_once(
                 f"The ranks save to different paths: {first_few(folders, 2)}. Unless those lead to one folder, each "
@@ -213,9 +217,9 @@ def _wait_for_writing(pending: Background, costs: Costs) -> None:
     costs.report()
 
 
-def _intent(request: SaveRequest) -> tuple[str, int]:
+def _intent(request: SaveRequest) -> tuple[tuple[str, str], int]:
     trained = [] if request.weights_only else [model for model in request.models if model.trained]
-    return str(request.folder), sum(model.backend.least_bytes() for model in trained)
+    return (here(), str(request.folder)), sum(model.backend.least_bytes() for model in trained)
 
 
 def _copy_to_each_node(nodes: Nodes, folder: Path) -> None:

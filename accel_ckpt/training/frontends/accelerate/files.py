@@ -1,7 +1,7 @@
 """The files of `Accelerator.save_state`, under its names, written and read as it does."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,7 @@ _CUSTOM = re.compile(r"custom_checkpoint_\d+\.pkl")
 
 
 class AccelerateFrontend(Frontend):
-    def __init__(self, config: Config, accelerator: Any, total_limit_applies: bool) -> None:
+    def __init__(self, config: Config, accelerator: Any, total_limit_applies: Callable[[], bool]) -> None:
         super().__init__(config, accelerator)
         self._total_limit_applies = total_limit_applies
         self._warn_once = WarnOnce()
@@ -81,7 +81,7 @@ class AccelerateFrontend(Frontend):
         return next(filter(None, (model.backend.global_batch for model in models)), None)
 
     def stock_limit(self) -> StockLimit | None:
-        limit = self._total_limit_applies and self.accelerator.project_configuration.total_limit
+        limit = self._total_limit_applies() and self.accelerator.project_configuration.total_limit
         return (lambda entries: entries[:-limit]) if limit else None
 
     def write(

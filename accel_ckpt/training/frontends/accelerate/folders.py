@@ -1,7 +1,7 @@
 """Where a manager's checkpoints go: into `root`, by Accelerate's automatic naming, or wherever the script says."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from accel_ckpt.errors import UsageError
 from accel_ckpt.location import LocalPath
@@ -15,28 +15,51 @@ def names_automatically(root: Address | None, project: Any) -> bool:
     return root is None and bool(project.automatic_checkpoint_naming)
 
 
+class _Place(NamedTuple):
+    run: Run
+    start: Path | None
+    """The working directory that the run's folder was given relative to."""
+
+
 class Folders:
-    """All paths are absolute inside, so that a later `chdir` changes nothing."""
+    """All paths are absolute inside, so that a later `chdir` changes nothing.
+
+    The project's settings are read at each use, as with stock: scripts change them between saves.
+    """
 
     def __init__(self, core: Checkpointer, root: Address | None, project: Any) -> None:
-        self._core, self._project, self.is_automatic = core, project, names_automatically(root, project)
-        if self.is_automatic and project.project_dir is None:
+        self._core, self._root, self._project = core, root, project
+        self._given = None if root is None else self._place_at(local_path(root))
+        self._automatic: dict[Path, _Place] = {}
+        self._place()
+
+    @property
+    def is_automatic(self) -> bool:
+        return names_automatically(self._root, self._project)
+
+    @property
+    def run(self) -> Run | None:
+        return place.run if (place := self._place()) else None
+
+    def _place(self) -> _Place | None:
+        if not self.is_automatic:
+            return self._given
+        if self._project.project_dir is None:
             raise UsageError("Automatic checkpoint naming needs a `project_dir`.")
-        self.run: Run | None = None
-        self._start: Path | None = None
-        """The working directory that the run's folder was given relative to."""
-        if (given := project.project_dir if self.is_automatic else root) is not None:
-            top = local_path(given).absolute()
-            self._start = None if local_path(given).is_absolute() else Path.cwd()
-            self.run = core.run_in(top / "checkpoints", bookkeeping=top) if self.is_automatic else core.run_in(top)
+        if (given := local_path(self._project.project_dir)) not in self._automatic:
+            self._automatic[given] = self._place_at(given / "checkpoints", bookkeeping=given.absolute())
+        return self._automatic[given]
+
+    def _place_at(self, folder: Path, bookkeeping: Path | None = None) -> _Place:
+        return _Place(self._core.run_in(folder.absolute(), bookkeeping), None if folder.is_absolute() else Path.cwd())
 
     def take_as_run(self, folder: Path) -> None:
-        self.run = self._core.run_in(folder.absolute())
+        self._given = self._place_at(folder.absolute())
 
     def require_run(self, what: str) -> Run:
-        if self.run is None:
+        if (run := self.run) is None:
             raise UsageError(f"{what}: the manager needs a `root`, or a project with automatic checkpoint naming.")
-        return self.run
+        return run
 
     def named_by_script(self, output_dir: Address | None) -> Path | None:
         """Automatic naming ignores it, as with stock."""
@@ -49,15 +72,15 @@ class Folders:
         return self.require_run("save_state without a folder").folder / name
 
     def run_holding(self, folder: Path) -> Run | None:
-        return self.run if self.run and folder.parent.resolve() == self.run.folder.resolve() else None
+        return run if (run := self.run) and folder.parent.resolve() == run.folder.resolve() else None
 
     def as_given(self, folder: Path, output_dir: Address | None = None) -> Path:
         """For the script: relative if what it gave was, and that still leads there."""
-        is_relative = self._start and self._start == Path.cwd()
+        is_relative = (place := self._place()) and place.start and place.start == Path.cwd()
         return self.named_by_script(output_dir) or (folder.relative_to(Path.cwd()) if is_relative else folder)
 
     def refuse_if_taken(self, folder: Path) -> None:
-        if self.is_automatic and state_of(LocalPath(folder)) in (State.COMPLETE, State.STOCK):
+        if state_of(LocalPath(folder)) in (State.COMPLETE, State.STOCK):
             raise UsageError(
                 f"Checkpoint directory {folder} already exists. Call load_state() or resume() to go on from it."
             )

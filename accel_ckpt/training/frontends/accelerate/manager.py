@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -32,6 +33,7 @@ from accel_ckpt.training.frontends.accelerate.files import AccelerateFrontend
 from accel_ckpt.training.frontends.accelerate.folders import Folders, names_automatically
 from accel_ckpt.training.frontends.accelerate.internals import require_libraries
 from accel_ckpt.training.frontends.accelerate.progress import Progress
+from accel_ckpt.training.frontends.accelerate.step_count import StepCount
 from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.load.repair import download
 from accel_ckpt.training.log import logger
@@ -122,15 +124,14 @@ class CheckpointManager:
             timeout=timeout,
         )
         self._accelerator, self._project = accelerator, accelerator.project_configuration
-        self._frontend = AccelerateFrontend(config, accelerator, names_automatically(root, self._project))
+        self._frontend = AccelerateFrontend(config, accelerator, partial(names_automatically, root, self._project))
         self._core, self._cluster = Checkpointer(self._frontend), self._frontend.cluster
         self._roll_call = roll_call_of_job(self._cluster.rank) if self._cluster.world > 1 else None
-        self._counted: LiveModel | None = None
-        """The model whose optimizer steps number the checkpoints."""
+        self._steps = StepCount(self._frontend)
         self._measured: tuple[Path, int, dict[str, float]] | None = None
         """The folder last saved or loaded, its optimizer steps and its metrics."""
         if background:  # A save in flight may still need the process groups, which this call destroys.
-            accelerator.end_training = partial(_after, self._core.saver.wait_for_writing, accelerator.end_training)
+            accelerator.end_training = _After(self._core.saver.wait_for_writing, accelerator.end_training)
         with suppress(UsageError):  # The models may not all be prepared yet. A save raises what is still wrong then.
             self._core.note_untrained(self._frontend.models())
         self._core.warm()
@@ -199,10 +200,10 @@ class CheckpointManager:
         if alone or is_sharded or not self._roll_call:
             return save(alone)
         name = named.name if (named := self._folders.named_by_script(output_dir)) else ""
-        with self._roll_call.taken(self._cluster, name, self._steps(models), self._project.iteration) as call:
+        with self._roll_call.taken(self._cluster, name, self._steps.now(models), self._project.iteration) as call:
             if self._folders.is_automatic and self._cluster.rank:
                 self._project.iteration = call.iteration
-            if call.state != "saved":
+            if call.state != "done":
                 return save(call.state == "alone")
         folder = self._folders.target(output_dir, call.steps if step is None else int(step))
         self._project.iteration += 1
@@ -222,12 +223,12 @@ class CheckpointManager:
         accelerator = self._accelerator
         if not accelerator.sync_gradients and (alone or self._cluster.rank == 0):
             logger.warning("Saving in mid-accumulation: the gradients gathered since the last step are lost on resume.")
-        steps, position = self._steps(models), self._frontend.data.snapshot()
+        steps, position = self._steps.now(models), self._frontend.data.snapshot()
         folder, numbers = (
             self._folders.target(output_dir, steps if step is None else int(step)),
             as_numbers(metrics or {}),
         )
-        if metrics is None and self._counted and self._measured and self._measured[:2] == (folder, steps):
+        if metrics is None and self._steps.has_optimizer and self._measured and self._measured[:2] == (folder, steps):
             numbers = self._measured[2]  # The same state again must not lose its claim to be the best.
         info = SaveInfo(
             step=steps if step is None else int(step),
@@ -240,7 +241,8 @@ class CheckpointManager:
             samples=position.samples if position else None,
         )
         write = partial(self._frontend.write, models, safe_serialization, engine_options)
-        run, before = self._folders.run_holding(folder), partial(self._folders.refuse_if_taken, folder)
+        run = self._folders.run_holding(folder)
+        before = partial(self._folders.refuse_if_taken, folder) if self._folders.is_automatic else None
         with self._core.preemption.saving():
             self._core.save(SaveRequest(folder, models, write, info, run, before), cost, alone)
             self._project.iteration += 1
@@ -265,8 +267,8 @@ class CheckpointManager:
         self._core.preemption.watch_while_asked(self._core.saver.pending.wait)
         if not self._accelerator.sync_gradients:
             return None
-        steps = self._steps()
-        if self._counted is None:
+        steps = self._steps.now()
+        if not self._steps.has_optimizer:
             raise UsageError("save_if_due counts optimizer steps, but no optimizer has been prepared.")
         if not self._core.is_due(steps, run):
             self._core.warm()
@@ -353,7 +355,7 @@ class CheckpointManager:
             return None
         self._apply(plan, hyperparameters)
         folder, manifest, position = plan.checkpoint.folder, plan.checkpoint.manifest, self._frontend.data.snapshot()
-        step = manifest.step if manifest else self._steps()
+        step = manifest.step if manifest else self._steps.now()
         self._core.finish_resume(plan, step, run, damaged)
         if position is None and self._cluster.rank == 0:
             logger.warning(f"No data position was recorded in {folder}: batches() starts at the first batch.")
@@ -417,8 +419,8 @@ class CheckpointManager:
     def _start_from(self, source: Address, arguments: dict[str, Any]) -> None:
         self._frontend.start_from(source, arguments)
         self._core.saver.ancestry.note_fresh_start()
-        self._measured = self._counted = None
-        self._core.triggers.restart(0)
+        self._measured = None
+        self._core.triggers.restart(self._steps.restart(None))
 
     def _apply(self, plan: LoadPlan, hyperparameters: Hyperparameters = "checkpoint") -> None:
         optimizers = (innermost(each) for model in plan.models for each in model.backend.torch_optimizers)
@@ -430,18 +432,21 @@ class CheckpointManager:
             self._project.iteration = max(self._project.iteration, self._folders.run.next_number(self._cluster))
         manifest = plan.checkpoint.manifest
         self._measured = (plan.checkpoint.folder, manifest.optimizer_steps, manifest.metrics) if manifest else None
-        self._counted = next((model for model in plan.models if model.has_optimizer), None)
-        self._core.triggers.restart(self._steps())
-
-    def _steps(self, models: list[LiveModel] | None = None) -> int:
-        if recount := self._counted is None or models is not None:
-            self._counted = next((model for model in models or self._frontend.models() if model.has_optimizer), None)
-        return self._counted.backend.optimizer_steps(recount) if self._counted else 0
+        self._core.triggers.restart(self._steps.restart(plan.models, manifest.optimizer_steps if manifest else 0))
 
 
-def _after(first: Callable[[], None], then: Callable[[], None]) -> None:
-    first()
-    then()
+@dataclass
+class _After:
+    wait: Callable[[], None]
+    then: Callable[[], None]
+
+    def __call__(self) -> None:
+        self.wait()
+        self.then()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """An Accelerator can be pickled, and its copy has no save to wait for."""
+        return partial, (self.then,)
 
 
 def _is_in_train_mode(optimizer: Any) -> bool:
