@@ -50,7 +50,12 @@ NEEDS_NEWER = [
     ("transformers", "5", r"test_merge.*peft_merges\[(transposed-)?experts", "its experts are one module each"),
     ("transformers", "5", r"test_merge.*embeddings\[fsdp", NOT_ON_CPU),
     ("transformers", "5", r"own_sigterm_save", "its Trainer has none"),
-    ("transformers", "5", r"data_goes_on_by_samples", "its Trainer has no hook for the place in the data"),
+    (
+        "transformers",
+        "5",
+        r"data_goes_on_by_samples|a_callback_ends_early",
+        "its Trainer has no hook for the place in the data",
+    ),
 ]
 
 

@@ -1,6 +1,7 @@
 """The modules that a SentenceTransformer keeps beside its transformer, such as pooling and dense layers."""
 
 import re
+from typing import Any
 
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.contents import weights_file_in
@@ -23,7 +24,8 @@ def sentence_modules(
     if not (top / MODULES).is_file():
         return {}
     with as_damage("a SentenceTransformer's list of modules", top / MODULES):
-        paths = {str(module["name"]): module["path"] for module in read_json(top / MODULES)}
+        modules: Any = read_json(top / MODULES)
+        paths = {str(module["name"]): module["path"] for module in modules}
         paths = {name: path for name, path in paths.items() if path and stays_inside(path)}
     names = list(filter(SENTENCE_SETTINGS.fullmatch, top.names()))
     names += [f"{path}/{name}" for path in paths.values() for name in (top / path).files()]

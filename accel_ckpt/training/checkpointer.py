@@ -92,9 +92,13 @@ class Checkpointer:
         plan = self.frontend.exporter.plan(model)
         return {name for source in plan.sources for name in model.names_of(source)} if plan else set()
 
+    def is_terminated(self) -> bool:
+        """Whether any rank has had SIGTERM."""
+        return self.preemption.watching and self.cluster.any(self.preemption.terminated)
+
     def exit_if_terminated(self, last_words: Callable[[], object] = nothing) -> None:
         """After a save: ends the job if any rank has had SIGTERM."""
-        if self.preemption.watching and self.cluster.any(self.preemption.terminated):
+        if self.is_terminated():
             self.saver.wait()
             self.cluster.agree("waiting for the mirror")  # Once one rank has left, the launcher kills the others.
             last_words()

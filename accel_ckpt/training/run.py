@@ -221,7 +221,7 @@ class Run:
             whole = [e for e in line if e.manifest and e.is_named_automatically and not e.is_weights_only]
             due, healthy = [whole[index] for index in self.retention.cut(whole)], last_healthy(line)
             due = [entry for entry in due if entry is not healthy and entry.key not in self._uncuttable]
-            if due and nodes.is_split:  # Each node's Trainer will load its best from its own disk.
+            if due:  # Trainer may end by loading its best, and by deleting all others.
                 state = Member(whole[-1]).trainer_state
                 due = [entry for entry in due if not state or entry.name != state.best]
             trusted = [*due, *whole[-(self.retention.keep_resumable or 1) :], *filter(None, [healthy])]

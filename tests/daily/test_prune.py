@@ -237,16 +237,20 @@ def test_the_last_one_before_a_divergence_stays_whole(tmp_path):
     assert run_ranks(diverge, 1, tmp_path) == [2]
 
 
-@pytest.mark.parametrize("backend", ["zero3", "single"])
-def test_trainer_loads_a_best_model_that_was_cut_down(tmp_path, backend):
-    options = {"callback": {"keep_resumable": 1}, "load_best_model_at_end": True}
-    weights = run_ranks(runs.by_trainer, 1 + (backend != "single"), tmp_path, backend, **options)[0]
-    assert list(states(tmp_path).values()) == ["weights only"] * 3 + ["complete"]
+@pytest.mark.parametrize(("backend", "kind"), [("zero3", "llama"), ("single", "mixtral")])
+def test_trainers_best_stays_whole_until_the_end_and_is_loaded_if_cut_down_later(tmp_path, backend, kind):
+    options, world = {"callback": {"keep_resumable": 1}, "load_best_model_at_end": True}, 1 + (backend != "single")
+    weights = run_ranks(runs.by_trainer, world, tmp_path, backend, kind, **options)[0]
+    assert list(states(tmp_path).values()) == ["weights only", "complete"] * 2
     assert_same_tensors(weights["end"], weights[2])
     assert_same_tensors(
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-1", dtype="auto").state_dict(),
         weights[1],
     )
+    accel_ckpt.prune(tmp_path, keep_resumable=1, yes=True)
+    assert states(tmp_path)[2] == "weights only"
+    again = run_ranks(runs.by_trainer, world, tmp_path, backend, kind, resume=True, **options)[0]
+    assert_same_tensors(again["end"], weights[2])
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from accel_ckpt.checkpoint.member import CLOSING_FILES, Member
 from accel_ckpt.checkpoint.survey import Survey
 from accel_ckpt.commands.verify import verify
 from accel_ckpt.errors import CheckpointError, Kind, StrEnum, UnsupportedError
-from accel_ckpt.formats.names import LATEST, STOCK_FOLDER
+from accel_ckpt.formats.names import LATEST
 from accel_ckpt.formats.text import read_text
 from accel_ckpt.formats.zero.files import is_tag_folder
 from accel_ckpt.location import LocalPath, relative_to
@@ -166,7 +166,7 @@ def _link_targets(survey: Survey) -> dict[Path, str]:
     others = (path for path in paths if not path.is_symlink() and os.access(path, os.R_OK | os.X_OK))
     paths += [path / name for path in list(others) for name in LocalPath(path).names()]
     paths += [Path(at, name) for folder in folders for at, below, names in os.walk(folder) for name in below + names]
-    linked = {}
+    linked: dict[Path, str] = {}
     for link in filter(os.path.islink, paths):
         target, own = Path(os.path.realpath(link)), Path(os.path.realpath(link.parent), link.name).parents
         linked |= {folder: os.path.relpath(link, top) for folder in (target, *target.parents) if folder not in own}
@@ -208,13 +208,11 @@ def _by_the_rules(survey: Survey, counted: list[Member], anchor: Member, rules: 
     verdicts |= {member: Verdict(Action.KEEP, reason) for member, reason in reasons.items()}
     resumable = [member for member in counted if (member in reasons or member is anchor) and member.has_optimizer]
     for member in (resumable[index] for index in rules.cut(resumable)):
-        is_needed = member is trainers and _must_stay_whole(member, counted[-1])
+        is_needed = member is trainers and _is_still_training(counted[-1])
         verdicts[member] = Verdict(Action.KEEP if is_needed else Action.CUT_DOWN, reasons.get(member, ""))
     return verdicts
 
 
-def _must_stay_whole(best: Member, newest: Member) -> bool:
-    """At the end of training, a plain Trainer loads a sharded model's best weights from the shards."""
-    has_ended = not newest.trainer_state or newest.trainer_state.is_last_step
-    is_sharded = any(STOCK_FOLDER.fullmatch(name) or "_fsdp" in name for name in best.names)
-    return newest.is_plain_stock and is_sharded and not has_ended
+def _is_still_training(newest: Member) -> bool:
+    """At the end of training, Trainer may load its best from the shards, and delete all others."""
+    return bool(newest.trainer_state and not newest.trainer_state.is_last_step)

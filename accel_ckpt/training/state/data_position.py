@@ -253,6 +253,10 @@ class DataTracker:
                 yield last
         self._restore_now()
 
+    def note_last_batch(self) -> None:
+        """The loop will leave the epoch early, before it takes another."""
+        self._has_ended = True
+
     def end_epoch(self) -> None:
         self._position, self._has_ended = self._position.next_epoch(), False
 

@@ -12,7 +12,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from accel_ckpt.checkpoint.trainer_state import read_trainer_state
-from accel_ckpt.errors import DamageError, UsageError
+from accel_ckpt.errors import DamageError, Kind, UsageError
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.jobs import SAVE_FILE
 from accel_ckpt.store.remote.addresses import Address, local_path
@@ -33,7 +33,6 @@ from accel_ckpt.training.frontends.trainer import internals
 from accel_ckpt.training.frontends.trainer.files import TrainerFrontend, saved_step
 from accel_ckpt.training.frontends.trainer.position import TrainerPosition
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
-from accel_ckpt.training.load.weights import load_weights
 from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.resume import named_on_the_line, newest_intact
 from accel_ckpt.training.run import Run
@@ -119,6 +118,9 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         self._is_own_sigterm_due: Callable[[], bool] | None = None
         self._is_preempted, self._warn_once = False, WarnOnce()
         self._runs: dict[Path, Run] = {}
+        self._own_run: Run | None = None
+        """The one that this call of `train` saves to."""
+        self._is_save_due = self._is_last_step = False
         self._evaluation: tuple[int, dict[str, float]] = (-1, {})
         if trainer is not None:
             self._attach(trainer)
@@ -167,15 +169,24 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             self._core.require_savable()
         if not state.global_step:
             self._core.note_untrained(self._frontend.models())
-        self._is_preempted = False
+        self._is_preempted = self._is_save_due = self._is_last_step = False
+        self._follow_moved_best(args, state)
         self._core.warm()
         self._core.triggers.restart(state.global_step)
         self._core.preemption.shield(given.get("train_dataloader"))
 
+    def _follow_moved_best(self, args: Any, state: Any) -> None:
+        """Trainer knows its best by path, and forgets it if the run's folder has been renamed."""
+        if state.best_global_step and not os.path.isdir(state.best_model_checkpoint or ""):
+            moved = os.path.join(args.output_dir, f"checkpoint-{state.best_global_step}")
+            state.best_model_checkpoint = moved if os.path.isdir(moved) else state.best_model_checkpoint
+
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        control.should_save |= self._core.is_due(state.global_step, self._run_in(args.output_dir))
+        self._is_last_step = state.global_step >= state.max_steps
+        self._is_save_due = self._core.is_due(state.global_step, self._run_in(args.output_dir))
         if self._is_own_sigterm_due and self._cluster.any(self._is_own_sigterm_due()):
-            self._is_preempted = control.should_save = control.should_training_stop = True
+            self._is_preempted = self._is_save_due = control.should_training_stop = True
+        control.should_save |= self._is_save_due
 
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
         numbers = {name: value for name, value in (metrics or {}).items() if isinstance(value, int | float)}
@@ -185,15 +196,19 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """With a limit of one, Trainer ends by deleting all but the best. A preempted run still needs its newest."""
         self._core.saver.wait()
-        if args.save_total_limit == 1 and state.best_model_checkpoint and not self._is_preempted:
-            best = local_path(state.best_model_checkpoint)
-            if run := self._runs.get(best.parent):
+        if args.save_total_limit == 1 and state.best_model_checkpoint:
+            best, is_preempted = (
+                local_path(state.best_model_checkpoint),
+                self._is_preempted or self._core.is_terminated(),
+            )
+            if not is_preempted and (run := self._own_run) and run is self._run_in(best.parent):
                 run.prune(run.nodes("train", self._cluster), partial(_all_but, best.name))
 
     # Trainer's methods, each given the one that it stands in for.
 
     def _train(self, stock: Callable[..., Any], resume_from_checkpoint: Any = None, *rest: Any, **options: Any) -> Any:
         trainer, run = self._trainer, self._run_in(self._trainer.args.output_dir)
+        self._own_run = run
         with ExitStack() as stack:
             stack.push(lambda kind, *_: self._core.close(is_failing=kind is not None))
             stack.callback(setattr, self, "_position", None)
@@ -213,6 +228,8 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             self._is_own_sigterm_due = stack.enter_context(internals.deferring_sigterm_save(trainer))
             self._core.preemption.watch([signal.SIGUSR1, *([] if self._is_own_sigterm_due else [signal.SIGTERM])])
             stack.enter_context(internals.without_closing_deletion(trainer))
+            stack.enter_context(internals.saving_also_if(trainer, lambda: self._is_save_due))
+            stack.enter_context(internals.with_each_loader(trainer, self._core.preemption.shield))
             if self._config.background:
                 stack.enter_context(internals.before_on_save_finds_the_folder(trainer, self._wait_for_a_callback))
             output = stock(folder and str(folder), *rest, **options)
@@ -252,6 +269,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         trainer, frontend, step = self._trainer, self._frontend, self._trainer.state.global_step
         cost = self._core.begin_save()
         run, models = self._run_in(trainer._get_output_dir(trial=trial)), frontend.models()
+        self._own_run, self._is_save_due = run, False
         extra = self._position.files() if self._position else {}
         info = SaveInfo(
             layout="trainer",
@@ -272,9 +290,10 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             self._core.saver.wait_for_writing()
         if trainer.args.push_to_hub:
             trainer._push_from_checkpoint(str(folder))
-        self._core.exit_if_terminated(
-            lambda: trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
-        )
+        if not self._is_last_step:  # A resumed run would take no step, and so miss the closing evaluation.
+            self._core.exit_if_terminated(
+                lambda: trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+            )
 
     def _save_model(self, stock: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
         self._core.saver.wait_for_writing()
@@ -295,13 +314,26 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def _load_best_model(self, stock: Callable[[], None]) -> None:
         self._core.saver.wait()
         best = local_path(self._trainer.state.best_model_checkpoint)
+        if checkpoint := self._if_whole(best):
+            plan = self._core.plan(checkpoint, {"best": True})
+            self._core.apply(replace(plan, models=plan.models[:1]), partial(self._frontend.read_best, stock))
+        else:
+            self._frontend.read_best_by_name(stock, best)
+
+    def _if_whole(self, best: Path) -> VerifiedCheckpoint | None:
+        """None if it may hold no more than its weights, which are all that is needed."""
         if self._cluster.on_first("load_state", partial(_is_cut_down, best)):
-            model = self._frontend.models()[0]
-            return load_weights(best, [model], self._cluster) if model.backend.needs_all_ranks else stock()
-        checkpoint = named_on_the_line(self._run_in(best.parent), self._cluster, best.name, self._verify)
-        plan = self._core.plan(checkpoint, {"best": True})
-        self._core.apply(replace(plan, models=plan.models[:1]), partial(self._frontend.read_best, stock))
-        return None
+            return None
+        try:
+            if (run := self._run_in(best.parent)) is self._own_run:
+                return named_on_the_line(run, self._cluster, best.name, self._verify)
+            return self._verify(best.absolute())
+        except DamageError as error:
+            if any(problem.kind is not Kind.MISSING for problem in error.problems):
+                raise
+            if self._cluster.rank == 0:
+                logger.warning(f"Loading only the weights of {best}: {error.summary}.")
+            return None
 
     def _run_in(self, folder: Address) -> Run:
         """A relative folder stays where it was at first, though the script may change its working directory."""
@@ -315,5 +347,6 @@ def _is_cut_down(folder: Path) -> bool:
 
 
 def _all_but(name: str, entries: list[RunEntry]) -> list[RunEntry]:
-    others = [entry for entry in entries if base_name(entry.folder.name) != name]
+    """Nothing, unless that one is there and can be resumed."""
+    others = [entry for entry in entries if base_name(entry.folder.name) != name or entry.is_weights_only]
     return others if len(others) < len(entries) else []

@@ -277,6 +277,16 @@ class TrainerFrontend(Frontend):
         with internals.beneath_overrides(self.trainer, _load_best_model=nothing if is_early else read):
             stock()
 
+    def read_best_by_name(self, stock: Callable[[], None], folder: Path) -> None:
+        """A collective. Few overrides can load a sharded model."""
+        model = self.models()[0]
+        if model.backend.needs_all_ranks:
+            return load_weights(folder, [model], self.cluster)
+        with internals.beneath_overrides(
+            self.trainer, _load_best_model=lambda _: load_weights(folder, [model], self.cluster)
+        ):
+            return stock()
+
     def _read_model(self, plan: LoadPlan, stock: Callable[..., None], *arguments: Any, **options: Any) -> None:
         """In place of Trainer's own loader, for a model that is no engine."""
         model, folder = plan.models[0], plan.checkpoint.folder

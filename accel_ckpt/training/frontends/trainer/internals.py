@@ -28,6 +28,7 @@ _METHODS = {
     "_load_scaler": ["checkpoint"],
     "_load_rng_state": ["checkpoint"],
     "_load_best_model": [],
+    "_determine_best_metric": ["metrics", "trial"],
     "get_batch_samples": ["epoch_iterator", "num_batches"],
     "set_initial_training_values": ["args", "dataloader"],
 }
@@ -152,6 +153,31 @@ def without_loading_engine(trainer: Any) -> Iterator[None]:
 def without_closing_deletion(trainer: Any) -> Iterator[None]:
     owner, name = versions.checkpoint_lister(trainer)
     with patched(owner, **{name: lambda *_, **__: []}):
+        yield
+
+
+@contextmanager
+def saving_also_if(trainer: Any, is_due: Callable[[], bool]) -> Iterator[None]:
+    """With `save_strategy="best"`, an evaluation that is not the best cancels whatever save was asked for."""
+    stock = as_it_is(trainer, "_determine_best_metric")
+
+    def should_save(*given: Any, **named: Any) -> Any:
+        return stock(*given, **named) or (trainer.args.save_strategy == "best" and is_due())
+
+    with patched(trainer, _determine_best_metric=should_save):
+        yield
+
+
+@contextmanager
+def with_each_loader(trainer: Any, take: Callable[[Any], None]) -> Iterator[None]:
+    """Hands over each loader that is prepared, such as an evaluation's, before it starts its workers."""
+    stock = trainer.accelerator.prepare_data_loader
+
+    def prepare(*given: Any, **named: Any) -> Any:
+        take(loader := stock(*given, **named))
+        return loader
+
+    with patched(trainer.accelerator, prepare_data_loader=prepare):
         yield
 
 

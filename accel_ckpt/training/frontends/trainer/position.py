@@ -54,6 +54,8 @@ class TrainerPosition:
 
     def files(self) -> dict[str, dict[str, Any]]:
         """What this rank must `torch.save`, by name."""
+        if self._is_in_epoch and self._trainer.control.should_epoch_stop:
+            self._tracker.note_last_batch()
         position = self._tracker.snapshot()
         if position is None or not (self._is_fed or self._trainer.state.global_step == self._step):
             return {}
@@ -190,7 +192,11 @@ class TrainerPosition:
                 self._place(epoch, taken)
         elif loader.samples and can_place:
             self._saved = saved
-            epochs, steps = self._go_by_samples(saved, whole, per_epoch, steps)
+            pace = (saved.stride, saved.offset, whole["curve_epoch"], whole["curve_position"], self._skipped_samples)
+            if pace == (loader.stride, 0, per_epoch, self._step, 0):  # Only a callback has ended epochs early.
+                self._place(saved.epoch, self._steps_into(saved))
+            else:
+                epochs, steps = self._go_by_samples(saved, whole, per_epoch, steps)
         else:
             logger.warning("This Trainer resumes its data by steps, not samples, so some may be repeated or skipped.")
             self._saved = self._saved.for_another_rank()
