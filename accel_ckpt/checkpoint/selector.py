@@ -51,6 +51,7 @@ def _choose(survey: Survey, selector: str) -> Member:
     if survey.best is None:
         raise UsageError(
             f"Nothing says which checkpoint in {escape(survey.folder)} is the best. Name a metric, as in "
-            f"RUN@min:METRIC or RUN@max:METRIC. They have: {first_few(survey.metric_names, 20) or 'none'}."
+            f"RUN@min:METRIC or RUN@max:METRIC. They have: {first_few(survey.metric_names, 20) or 'none'}. "
+            "To record one, save with `metrics=`, or run `accel-ckpt score`."
         )
     return survey.best

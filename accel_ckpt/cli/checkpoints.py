@@ -1,15 +1,16 @@
 """The commands that work on one checkpoint."""
 
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Annotated
 
 import typer
 
 from accel_ckpt.cli.arguments import Json, Source
 from accel_ckpt.cli.printing import metrics_text, print_json, print_notes, print_paragraphs, print_table
-from accel_ckpt.errors import (
-    escape,
-    size_text,
-)
+from accel_ckpt.errors import DamageError, escape, size_text
 
 Destination = Annotated[str, typer.Argument(metavar="DST", help="The folder to write.")]
 Tag = Annotated[str | None, typer.Option("--tag", "-t", help="A DeepSpeed tag folder in SRC. Default: the newest.")]
@@ -99,27 +100,38 @@ def convert(
     """Write the weights as a safetensors folder that from_pretrained loads."""
     from accel_ckpt.commands.convert import convert
 
-    done = convert(
-        source,
-        destination,
-        dtype=dtype,
-        to=to,  # type: ignore[arg-type]
-        rename=rename,
-        model=model,
-        config=config,
-        force=force,
-        tag=tag,
-        max_shard_size=max_shard_size,
-        exclude_frozen_parameters=exclude_frozen_parameters,
-        merge_lora=merge_lora,
-        base=base,
-        average=average,
-    )
+    with _naming_the_way_out():
+        done = convert(
+            source,
+            destination,
+            dtype=dtype,
+            to=to,  # type: ignore[arg-type]
+            rename=rename,
+            model=model,
+            config=config,
+            force=force,
+            tag=tag,
+            max_shard_size=max_shard_size,
+            exclude_frozen_parameters=exclude_frozen_parameters,
+            merge_lora=merge_lora,
+            base=base,
+            average=average,
+        )
     if as_json:
         print_json(done)
         return
     print_notes(done.notes)
     print(f"Wrote {done.tensors} tensors ({size_text(done.bytes)}) from {escape(done.source)} to {escape(done.path)}.")
+
+
+@contextmanager
+def _naming_the_way_out() -> Iterator[None]:
+    try:
+        yield
+    except DamageError as error:
+        *first, last = error.problems
+        advice = f"{last.advice}\n`accel-ckpt verify` checks the other files, and says if `recover` can help."
+        raise DamageError(*first, replace(last, advice=advice)) from error
 
 
 def diff(
@@ -165,8 +177,9 @@ def recover(
     if proved := len(rows) - len(unproved):
         print(f"{'The other' if unproved else 'All'} {proved} tensors are proved by checksum.")
     print_notes(report.notes)
-    written = "a whole checkpoint, to resume from or convert," if report.is_whole else "the weights, to convert,"
+    written = "a whole checkpoint, which a job can resume from," if report.is_whole else "the weights"
     print(f"Wrote {written} and the report to {escape(report.path)}.")
+    print(f"For a model, run: accel-ckpt convert {escape(shlex.quote(report.path))} NEW_FOLDER")
     raise typer.Exit(1 if report.lost else 0)
 
 

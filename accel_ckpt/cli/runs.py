@@ -10,12 +10,7 @@ from accel_ckpt.cli.arguments import Json, Run, Source
 from accel_ckpt.cli.listing import table_of
 from accel_ckpt.cli.printing import metrics_text, print_json, print_notes, print_table
 from accel_ckpt.cli.signals import exiting_on_sigterm
-from accel_ckpt.errors import (
-    UsageError,
-    escape,
-    first_few,
-    size_text,
-)
+from accel_ckpt.errors import UsageError, escape, first_few, size_text
 
 if TYPE_CHECKING:
     from accel_ckpt.commands.watch import Watched
@@ -27,6 +22,8 @@ def ls(run: Run, as_json: Json = False) -> None:
 
     entries = ls(run)
     print_json(entries) if as_json else print_table(table_of(entries) if entries else [["No checkpoints."]])
+    if not as_json and any(entry.state in ("damaged", "set aside") for entry in entries):
+        print_notes(["Others may be damaged too: `accel-ckpt verify --all` reads every byte of each."])
 
 
 def _count(text: str) -> Any:
@@ -72,6 +69,8 @@ def prune(
         else:
             freed = size_text(done.bytes)
             print(f"Freed {freed}." if yes else f"This would free {freed}. Add --yes to do it.")
+        if not yes:
+            print_notes(["No checksums were read. With --yes, those of the checkpoint to resume are checked first."])
     raise typer.Exit(0 if done.ok else 1)
 
 

@@ -66,7 +66,7 @@ class Record:
         blocks = self.file.blocks(self.offset, self.offset + self.size)
         longest = max((hole.end() - hole.start() for block in blocks for hole in _HOLE.finditer(block)), default=0)
         if longest:
-            return f"a run of {longest:,} zero bytes suggests that a part was zeroed, or else bits were flipped"
+            return f"bits were flipped, or a run of {longest:,} zero bytes suggests that a part was zeroed"
         return "bits were flipped or overwritten"
 
 

@@ -165,3 +165,10 @@ def test_version_and_completion(monkeypatch):
     }.items():
         monkeypatch.setenv(name, value)
     assert command().out.split() == ["--keep-resumable"]
+
+
+def test_a_damaged_newest_one_leads_on_to_the_others_and_to_recover(ours, tmp_path):
+    files.cut_short(files.shard(ours.at(4), 0))
+    assert "verify --all" in command("ls", ours.top).err
+    assert "accel-ckpt verify" in command("convert", ours.top, tmp_path / "model").err
+    assert "accel-ckpt recover" in command("verify", ours.top).out

@@ -131,7 +131,7 @@ class _Verdict:
         if key._replace(rank=None) in self.saved.by_hooks:
             return "that your own code saves and loads"
         if key in self.opaque and key.role == roles.WEIGHT and key not in self.saved.values:
-            return "frozen or unreadable weights"
+            return "weights that the save left out"
         is_trained = options.with_optimizer and (model is None or model.has_optimizer)
         is_asked_for = options.with_schedule if key.role == roles.SCHEDULE else is_trained
         if not plan.loads(key.model) or not (key.is_of_the_model or key.role == roles.REGISTERED or is_asked_for):
