@@ -60,19 +60,19 @@ def load_state(
 ) -> Any:
     if (manager := _manager(options, accelerator, None)) is None:
         return stock(accelerator, input_dir, *rest, **named)
+    manager._core.saver.wait_for_writing()
     if _do_all_load(manager) and (source := _common_source(manager, input_dir)):
         return manager.load_state(*source, *rest, **named)
     warn(accelerator, "The ranks do not all load one checkpoint, so Accelerate loads it, without accel_ckpt's checks.")
-    manager._core.saver.wait_for_writing()
     return stock(accelerator, input_dir, *rest, **named)
 
 
 def _do_all_load(manager: CheckpointManager) -> bool:
-    """Under DDP, rank 0 may load the best one by itself, to export it. A resume needs all, however late they come."""
+    """Under DDP, rank 0 may load by itself, to export the best one, or before the others."""
     is_sharded = any(model.backend.needs_all_ranks for model in manager._frontend.models())
-    if is_sharded or not manager._roll_call or not (steps := manager._steps.now()):
+    if is_sharded or not manager._roll_call:
         return True
-    with manager._roll_call.taken(manager._cluster, "load_state", steps, 0, "load_state") as call:
+    with manager._roll_call.taken(manager._cluster, "load_state", manager._steps.now(), 0, "load_state") as call:
         return call.state == "together"
 
 
@@ -89,7 +89,11 @@ def _common_source(manager: CheckpointManager, input_dir: Any) -> list[Any]:
     has_one_name = len({Path(folder).name for _, folder in places}) == 1
     if all(exist):
         return [input_dir] if has_one_name and not differ_on_a_machine(places) else []
-    return [input_dir if has_one_name and not (exist[0] and differ_on_a_machine(places)) else places[0][1]]
+    if has_one_name and not (exist[0] and differ_on_a_machine(places)):
+        return [input_dir]
+    absent = first_few(folder for (_, folder), is_there in zip(places, exist, strict=True) if not is_there)
+    warn(manager._accelerator, f"There is no checkpoint in {absent}, so all ranks load rank 0's {places[0][1]}.")
+    return [places[0][1]]
 
 
 def _manager(options: Options, accelerator: Any, saving_to: Any) -> CheckpointManager | None:

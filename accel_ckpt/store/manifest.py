@@ -153,6 +153,7 @@ class Manifest(Document):
     layout: Literal["accelerate", "trainer"] = "accelerate"
     step: int
     optimizer_steps: int
+    counted_optimizer: int = 0
     world_size: PositiveInt
     nodes: list[list[int]] | None = None
     """The ranks of each node, if they did not share the folder."""

@@ -313,7 +313,7 @@ def test_convert_says_that_frozen_weights_were_left_out(tmp_path):
 
 
 def test_a_stock_save_over_one_of_ours_is_not_removed_as_damaged(ours, samples):
-    make_old(ours.top)
+    os.utime(ours.at(2) / "accel_ckpt.json", (time.time() - 5,) * 2)
     shutil.copytree(samples("stock ZeRO-3").at(3), ours.at(2), copy_function=shutil.copy, dirs_exist_ok=True)
     assert not accel_ckpt.verify(ours.at(2)).ok
     assert actions(accel_ckpt.prune(ours.top, damaged=True, yes=True)) == ["keep"] * 4

@@ -125,6 +125,19 @@ def test_ranks_that_load_different_checkpoints_or_alone_get_what_they_name(tmp_p
     assert "do not all load one checkpoint" in "".join(log)
 
 
+def load_in_turn(root):
+    job = Job("ddp")
+    job.accelerator.save_state(root)
+    saved, job = job.weights(), Job("ddp", seed=1)
+    with mock.patch("accel_ckpt.training.cluster.roll_call._SLOW_SECONDS", 0.5), job.accelerator.main_process_first():
+        job.accelerator.load_state(root)
+    assert_same_tensors(job.weights(), saved)
+
+
+def test_ranks_may_load_one_after_the_other(tmp_path):
+    run_ranks(installed, 2, load_in_turn, tmp_path, deadline=40)
+
+
 def change_the_project(root):
     project = ProjectConfiguration(str(root / "first"), automatic_checkpoint_naming=True, total_limit=1)
     job = Job("single", project_config=project)

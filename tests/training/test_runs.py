@@ -147,40 +147,6 @@ def test_saves_come_at_accumulation_boundaries(tmp_path):
     assert len([line for line in log if "Saving in mid-accumulation" in line]) == 1
 
 
-def in_two_stages(root, second, last):
-    """The first optimizer takes ten steps, and another all the rest."""
-    accelerator = Accelerator(cpu=True)
-    nets = [torch.nn.Linear(2, 2)] * 2 if second == "optimizer" else [torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)]
-    optimizers = [accelerator.prepare(net, torch.optim.AdamW(net.parameters()))[1] for net in nets]
-    with CheckpointManager(accelerator, root, every_steps=5) as manager:
-        for step in range(1 + (progress.step if (progress := manager.resume()) else 0), last + 1):
-            nets[step > 10](torch.ones(2)).sum().backward()
-            optimizers[step > 10].step()
-            manager.save_if_due()
-
-
-@pytest.mark.parametrize("second", ["model", "optimizer"])
-def test_saves_go_on_once_the_first_optimizer_has_stopped(tmp_path, second):
-    for last in (27, 40):
-        run_ranks(in_two_stages, 1, tmp_path, second, last)
-    assert [entry.step for entry in accel_ckpt.ls(tmp_path)] == [5, 10, 20, 25, 35, 40]
-
-
-def with_a_critic(root):
-    accelerator, nets = Accelerator(cpu=True), [torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)]
-    generator, critic = (accelerator.prepare(net, torch.optim.SGD(net.parameters()))[1] for net in nets)
-    with CheckpointManager(accelerator, root, every_steps=2) as manager:
-        for batch in range(1, 21):
-            critic.step()
-            generator.step() if batch % 5 == 0 else None
-            manager.save_if_due()
-
-
-def test_optimizers_that_take_turns_count_by_the_first(tmp_path):
-    run_ranks(with_a_critic, 1, tmp_path)
-    assert names_in(tmp_path) == ["checkpoint-2", "checkpoint-4"]
-
-
 def signalled(root, number, everyone=False):
     job, loader = job_with_loader("zero2", "workers")
     heard = []

@@ -123,7 +123,7 @@ def _was_saved_over(member: Member) -> bool:
     folder, closing = Path(str(member.folder)), CLOSING_FILES.intersection(member.names)
     try:
         committed = (folder / MANIFEST).stat().st_mtime
-        return any((folder / name).stat().st_mtime - committed > _CLEARLY_LATER.total_seconds() for name in closing)
+        return any((folder / name).stat().st_mtime > committed for name in closing)
     except FileNotFoundError:  # It is a stock one, or the job is removing it.
         return False
 

@@ -87,9 +87,10 @@ class RollCall:
         for earlier in [earlier for earlier in self._unanswered if self._is_full(cluster, earlier)]:
             self._unanswered.remove(earlier)
             self._is_alone_at[earlier.site] = self._was_alone = False
-        is_expected_alone = self._is_alone_at.get(call.site, self._was_alone)
+        is_expected_alone = self._is_alone_at.get(call.site, self._was_alone and action == _SAVE)
         seconds = min(SHORT_SECONDS if is_expected_alone else LONG_SECONDS, cluster.timeout)
-        if self._is_alone_at.get(call.site) is False:  # All have come to this line before, so one may be slow.
+        if self._is_alone_at.get(call.site) is False or (action != _SAVE and not call.steps):
+            # All have come to this line before, or the job is starting, so one may be slow.
             seconds = min(_SLOW_SECONDS, cluster.timeout)
         self._board.append(call)
         if len(self._board) > _REMEMBERED:

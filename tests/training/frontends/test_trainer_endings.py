@@ -10,7 +10,7 @@ import pytest
 import accel_ckpt
 from tests.support import files
 from tests.support.jobs import assert_same_tensors, full_weights
-from tests.support.ranks import RanksFailed, run_ranks
+from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.runs import by_trainer
 from tests.support.trainers import On, new_trainer
 
@@ -53,6 +53,17 @@ def test_the_best_needs_only_its_weights(tmp_path):
     assert_same_tensors(weights["end"], weights[2])
     with pytest.raises(RanksFailed, match=r"model\.safetensors"):
         run_ranks(without_the_file_of_the_best, 1, tmp_path / "lost", "model.safetensors")
+
+
+def without_the_best(root):
+    remove = On(on_save=lambda state, _: state.global_step == 4 and shutil.rmtree(root / "checkpoint-2"))
+    return by_trainer(root, "single", others=[remove], **BEST), logged
+
+
+def test_a_best_that_is_gone_does_not_cost_the_finished_run(tmp_path):
+    [(weights, log)] = run_ranks(without_the_best, 1, tmp_path)
+    assert_same_tensors(weights["end"], weights[4])
+    assert "keeps the last step's weights" in "".join(log)
 
 
 def signalled(root, number, step, resume=None, **arguments):

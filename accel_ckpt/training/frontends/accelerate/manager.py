@@ -223,7 +223,7 @@ class CheckpointManager:
         accelerator = self._accelerator
         if not accelerator.sync_gradients and (alone or self._cluster.rank == 0):
             logger.warning("Saving in mid-accumulation: the gradients gathered since the last step are lost on resume.")
-        steps, position = self._steps.now(models), self._frontend.data.snapshot()
+        steps, position = self._steps.for_save(models), self._frontend.data.snapshot()
         folder, numbers = (
             self._folders.target(output_dir, steps if step is None else int(step)),
             as_numbers(metrics or {}),
@@ -233,6 +233,7 @@ class CheckpointManager:
         info = SaveInfo(
             step=steps if step is None else int(step),
             optimizer_steps=steps,
+            counted_optimizer=self._steps.followed,
             world_size=accelerator.num_processes,
             accumulation=accelerator.gradient_accumulation_steps,
             global_batch=self._frontend.global_batch(models),
@@ -420,7 +421,7 @@ class CheckpointManager:
         self._frontend.start_from(source, arguments)
         self._core.saver.ancestry.note_fresh_start()
         self._measured = None
-        self._core.triggers.restart(self._steps.restart(None))
+        self._core.triggers.restart(self._steps.restart(self._frontend.models(), None))
 
     def _apply(self, plan: LoadPlan, hyperparameters: Hyperparameters = "checkpoint") -> None:
         optimizers = (innermost(each) for model in plan.models for each in model.backend.torch_optimizers)
@@ -432,7 +433,7 @@ class CheckpointManager:
             self._project.iteration = max(self._project.iteration, self._folders.run.next_number(self._cluster))
         manifest = plan.checkpoint.manifest
         self._measured = (plan.checkpoint.folder, manifest.optimizer_steps, manifest.metrics) if manifest else None
-        self._core.triggers.restart(self._steps.restart(plan.models, manifest.optimizer_steps if manifest else 0))
+        self._core.triggers.restart(self._steps.restart(plan.models, manifest))
 
 
 @dataclass

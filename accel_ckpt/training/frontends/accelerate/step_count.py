@@ -1,5 +1,6 @@
 """The number of steps that a job has taken, which names its checkpoints and times its saves."""
 
+from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.training.backends.base import innermost
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.frontends.accelerate.files import AccelerateFrontend
@@ -10,48 +11,74 @@ _IDLE_STEPS = 10
 
 
 class StepCount:
-    """The first optimizer's steps. Once that has stopped, as in a second stage of training, the others' are added."""
+    """It follows the first optimizer. Once that has stopped, as in a second stage of training, it follows another."""
 
     def __init__(self, frontend: AccelerateFrontend) -> None:
         self._frontend = frontend
         self._trained: list[LiveModel] = []
         self._prepared: list[int] = []
-        self._last: list[int] = []
-        self._added = self._idle = 0
+        self._last: dict[object, int] = {}
+        """The count of each optimizer or engine, when last seen."""
+        self._followed: object = None
+        self._busiest: object = None
+        self._steps = self._idle = 0
+        self._saved: int | None = None
 
     @property
     def has_optimizer(self) -> bool:
-        return bool(self._trained)
+        return bool(self._last)
+
+    @property
+    def followed(self) -> int:
+        """Its position, which the manifest keeps."""
+        return list(self._last).index(self._followed) if self._last else 0
 
     def now(self, models: list[LiveModel] | None = None) -> int:
-        """Quick enough for every batch. Given the models, it also takes the count in the optimizer's own state."""
+        """Quick enough for every batch. Given the models, it also takes the count in an optimizer's own state."""
         counts = self._counts(models)
-        if counts[:1] != self._last[:1]:
-            self._idle = 0
-        elif len(counts) > 1:
-            before, last = self._idle, [*self._last, *[0] * len(counts)]
-            self._idle += max(count - earlier for count, earlier in zip(counts, last, strict=False))
-            if self._idle >= _IDLE_STEPS:
-                self._added += self._idle - (before if before >= _IDLE_STEPS else 0)
-        self._last = counts
-        return sum(counts[:1]) + self._added
+        moved, self._last = {key: count - self._last.get(key, 0) for key, count in counts.items()}, counts
+        if not moved:
+            return self._steps
+        if moved[first := next(iter(moved))] or self._followed not in moved:
+            self._followed = first
+        if moved[self._followed]:
+            self._steps, self._idle = self._steps + moved[self._followed], 0
+        elif (most := max(moved.values())) > 0:
+            self._busiest, self._idle = max(moved, key=moved.__getitem__), self._idle + most
+        if self._idle >= _IDLE_STEPS:
+            self._hand_over()
+        return self._steps
 
-    def restart(self, models: list[LiveModel] | None, saved: int = 0) -> int:
-        """After a load. An engine brings back only its own steps, and not those that were added."""
-        self._trained = []
+    def for_save(self, models: list[LiveModel]) -> int:
+        """A state that has moved on must not replace the last one under its number."""
+        if self.now(models) == self._saved and self._idle:
+            self._hand_over()
+        self._saved = self._steps
+        return self._steps
+
+    def restart(self, models: list[LiveModel], manifest: Manifest | None) -> int:
+        """After a load."""
         self._last, self._idle = self._counts(models), 0
-        self._added = max(saved - self._last[0], 0) if len(self._last) > 1 else 0
-        return self.now()
+        keys, position = list(self._last), manifest.counted_optimizer if manifest else 0
+        self._followed = next(iter(keys[position:] or keys), None)
+        self._steps = self._saved = manifest.optimizer_steps if manifest and keys else self._last.get(self._followed, 0)
+        return self._steps
 
-    def _counts(self, models: list[LiveModel] | None) -> list[int]:
-        optimizers = self._frontend.optimizers()
-        prepared = list(map(id, optimizers))
-        if recount := models is not None or not self._trained or prepared != self._prepared:
+    def _hand_over(self) -> None:
+        self._steps, self._idle = self._steps + self._idle, 0
+        self._followed = self._busiest if self._busiest in self._last else self._followed
+
+    def _counts(self, models: list[LiveModel] | None) -> dict[object, int]:
+        prepared = self._frontend.prepared
+        identities = list(map(id, (*prepared.models, *prepared.optimizers)))
+        if recount := models is not None or not self._trained or identities != self._prepared:
             self._trained = [model for model in models or self._frontend.models() if model.has_optimizer]
-            self._prepared = prepared
-        if not self._trained:
-            return []
-        first, *others = self._trained
-        engines = [model.backend.optimizer_steps() for model in others if model.backend.holds_optimizer]
-        further = (innermost(each) for each in optimizers if each is not first.optimizer)
-        return [first.backend.optimizer_steps(recount), *engines, *(steps.taken_by(each, False) for each in further)]
+            self._prepared = identities
+        counts = {
+            model.held if model.backend.holds_optimizer else innermost(model.optimizer): model.backend.optimizer_steps(
+                recount
+            )
+            for model in self._trained
+        }
+        further = (each for each in map(innermost, prepared.optimizers) if counts and each not in counts)
+        return counts | {each: steps.taken_by(each, False) for each in further}

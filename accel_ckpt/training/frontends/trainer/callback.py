@@ -314,7 +314,10 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def _load_best_model(self, stock: Callable[[], None]) -> None:
         self._core.saver.wait()
         best = local_path(self._trainer.state.best_model_checkpoint)
-        if checkpoint := self._if_whole(best):
+        if not self._config.mirror and not self._cluster.any(best.is_dir()):
+            if self._cluster.rank == 0:
+                logger.warning(f"The best checkpoint, {best}, is gone, so the model keeps the last step's weights.")
+        elif checkpoint := self._if_whole(best):
             plan = self._core.plan(checkpoint, {"best": True})
             self._core.apply(replace(plan, models=plan.models[:1]), partial(self._frontend.read_best, stock))
         else:
