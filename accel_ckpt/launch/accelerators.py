@@ -13,6 +13,7 @@ from accel_ckpt.store.folder import State, state_of
 from accel_ckpt.store.remote.addresses import is_url, local_path
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
 from accel_ckpt.training.cluster.nodes import differ_on_a_machine, here
+from accel_ckpt.training.cluster.roll_call import Call
 from accel_ckpt.training.frontends.accelerate.manager import CheckpointManager
 from accel_ckpt.training.load.repair import clear_half_written
 
@@ -72,7 +73,7 @@ def _do_all_load(manager: CheckpointManager) -> bool:
     is_sharded = any(model.backend.needs_all_ranks for model in manager._frontend.models())
     if is_sharded or not manager._roll_call:
         return True
-    with manager._roll_call.taken(manager._cluster, "load_state", manager._steps.now(), 0, "load_state") as call:
+    with manager._roll_call.taken(manager._cluster, Call("load_state", manager._steps.moment), "load_state") as call:
         return call.state == "together"
 
 

@@ -12,6 +12,7 @@ from accel_ckpt.errors import CheckpointError
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.folder import State, state_of
 from accel_ckpt.store.lineage import Line
+from accel_ckpt.store.pinned import SavedAgain
 from accel_ckpt.store.remote.addresses import is_url
 from accel_ckpt.store.remote.base import without_secrets
 from accel_ckpt.store.remote.mirror import Mirror, Share
@@ -222,7 +223,12 @@ class Uploads:
             except Exception as error:
                 with self._lock:
                     self._failed[upload.folder] = upload, (reason := without_secrets(error))
-                if not isinstance(error, _Overtaken):
+                if isinstance(error, SavedAgain):
+                    logger.warning(
+                        f"{upload.folder} was replaced before its upload ended. If that happens at each save, none "
+                        "reaches the mirror until the job ends: save to numbered folders, or less often."
+                    )
+                elif not isinstance(error, _Overtaken):
                     logger.warning(f"{upload.folder} is not mirrored yet; the next save tries again. {reason}")
             with self._lock:
                 self._joint = None if self._joint is upload else self._joint

@@ -127,10 +127,18 @@ def test_ranks_that_load_different_checkpoints_or_alone_get_what_they_name(tmp_p
 
 def load_in_turn(root):
     job = Job("ddp")
-    job.accelerator.save_state(root)
+    job.train(2)
+    job.accelerator.save_state(root / "first")
     saved, job = job.weights(), Job("ddp", seed=1)
-    with mock.patch("accel_ckpt.training.cluster.roll_call._SLOW_SECONDS", 0.5), job.accelerator.main_process_first():
-        job.accelerator.load_state(root)
+    with mock.patch.multiple("accel_ckpt.training.cluster.roll_call", _SLOW_SECONDS=0.5, LONG_SECONDS=0.5):
+        with job.accelerator.main_process_first():
+            job.accelerator.load_state(root / "first")
+        assert_same_tensors(job.weights(), saved)
+        job.train(1)
+        job.accelerator.save_state(root / "best") if job.rank == 0 else None
+        saved, _ = job.weights(), job.train(1)
+        with job.accelerator.main_process_first():
+            job.accelerator.load_state(root / "best")
     assert_same_tensors(job.weights(), saved)
 
 

@@ -225,7 +225,9 @@ def test_retention_keeps_the_union_and_whatever_is_not_ours_or_is_being_read(roo
     st.sampled_from(["min", "max"]),
 )
 def test_retention_rules(entries, count, mode):
-    history = [SimpleNamespace(step=step, health=None, metrics={} if v is None else {"m": v}) for step, v in entries]
+    history = [
+        SimpleNamespace(name="", step=step, health=None, metrics={} if v is None else {"m": v}) for step, v in entries
+    ]
     rules = {"keep_last": count, "keep_every": 7, "keep_best": Best("m", mode, count)}
     alone = {name: Retention(**{name: rule}).keep(history) for name, rule in rules.items()}
     assert Retention(**rules).keep(history) == set().union(*alone.values())

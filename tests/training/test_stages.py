@@ -60,16 +60,33 @@ def test_it_does_not_start_again_with_an_optimizer_that_is_prepared_later(tmp_pa
     assert steps_in(tmp_path) == [2, 4, 6, 8]
 
 
-def with_a_critic(root):
-    accelerator, nets = Accelerator(cpu=True), [torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)]
+def with_a_critic(root, alone):
+    accelerator, nets = jobs.new_accelerator("ddp"), [torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)]
     generator, critic = (accelerator.prepare(net, torch.optim.SGD(net.parameters()))[1] for net in nets)
-    with CheckpointManager(accelerator, root, every_steps=2) as manager:
+    with CheckpointManager(accelerator, root, every_steps=2, timeout=20) as manager:
         for batch in range(1, 21):
             critic.step()
             generator.step() if batch % 5 == 0 else None
+            if batch == 13 and (accelerator.is_main_process or not alone):
+                manager.save_state(root / "best", alone=alone)
             manager.save_if_due()
 
 
-def test_optimizers_that_take_turns_count_by_the_first(tmp_path):
-    run_ranks(with_a_critic, 1, tmp_path)
-    assert steps_in(tmp_path) == [2, 4]
+@pytest.mark.parametrize("alone", [False, True])
+def test_optimizers_that_take_turns_count_by_the_first(tmp_path, alone):
+    run_ranks(with_a_critic, 2, tmp_path, alone, deadline=40)
+    assert [entry.name for entry in accel_ckpt.ls(tmp_path)] == ["checkpoint-2", "best", "checkpoint-4"]
+
+
+def with_a_skipped_step(root):
+    job = jobs.Job("single")
+    with CheckpointManager(job.accelerator, root, keep_last=1, keep_every=4) as manager:
+        for step in range(1, 7):
+            job.train(step != 2)
+            manager.save_state(root / f"checkpoint-{step}")
+
+
+def test_a_step_that_the_optimizer_skipped_does_not_cost_the_milestones(tmp_path):
+    run_ranks(with_a_skipped_step, 1, tmp_path)
+    assert {"checkpoint-4", "checkpoint-6"} <= (names := {e.name for e in accel_ckpt.ls(tmp_path)})
+    assert "checkpoint-3" not in names

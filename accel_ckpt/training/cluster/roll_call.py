@@ -36,10 +36,12 @@ _SAVE = "save_state"
 class Call:
     name: str
     """Of the folder, if the script gave one."""
-    steps: int
-    iteration: int
+    moment: int
+    """Where in the job it was made, by which a rank that comes late knows it."""
+    steps: int = 0
+    iteration: int = 0
     """Accelerate's count of saves, in which ranks that were absent fall behind."""
-    site: int
+    site: int = 0
     """Stands for the lines of the script that led here."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
     state: Literal["open", "together", "alone", "done"] = "open"
@@ -65,9 +67,9 @@ class RollCall:
             link.submit(lambda store: store.delete_key(_BOARD))
 
     @contextmanager
-    def taken(self, cluster: Cluster, name: str, steps: int, iteration: int, action: str = _SAVE) -> Iterator[Call]:
+    def taken(self, cluster: Cluster, own: Call, action: str = _SAVE) -> Iterator[Call]:
         """Gives rank 0's call: to act "together", for rank 0 to act "alone" in the block, or "done" by it."""
-        own = Call(name, steps, iteration, _site())
+        own.site = _site()
         if cluster.rank:
             yield self._answer(cluster, own, action)
             return
@@ -89,7 +91,7 @@ class RollCall:
             self._is_alone_at[earlier.site] = self._was_alone = False
         is_expected_alone = self._is_alone_at.get(call.site, self._was_alone and action == _SAVE)
         seconds = min(SHORT_SECONDS if is_expected_alone else LONG_SECONDS, cluster.timeout)
-        if self._is_alone_at.get(call.site) is False or (action != _SAVE and not call.steps):
+        if self._is_alone_at.get(call.site) is False or (action != _SAVE and not call.moment):
             # All have come to this line before, or the job is starting, so one may be slow.
             seconds = min(_SLOW_SECONDS, cluster.timeout)
         self._board.append(call)
@@ -147,7 +149,7 @@ class RollCall:
 
 def _match(own: Call, calls: list[Call]) -> Call | None:
     """Ranks that give different folders on one line are in the same save, which then tells them so."""
-    calls = [call for call in calls if call.state == "open" or (call.state != "together" and call.steps == own.steps)]
+    calls = [call for call in calls if call.state == "open" or (call.state != "together" and call.moment == own.moment)]
     same_name = [call for call in calls if call.name == own.name]
     same_site = [call for call in calls if call.site == own.site]
     ranked = [call for call in same_name if call in same_site] or same_name[::-1] or same_site[::-1]

@@ -7,9 +7,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 _counts: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
 _loaded: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
+_in_this_process: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
 
 
 def _count(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    _in_this_process[optimizer] = _in_this_process.get(optimizer, 0) + 1
     _counts[optimizer] = _counts.get(optimizer, 0) + 1
 
 
@@ -26,6 +28,11 @@ def taken_by(optimizer: torch.optim.Optimizer, recount: bool) -> int:
     if recount:
         _counts[optimizer] = max(kept_by(optimizer), _counts.get(optimizer, 0))
     return _counts.get(optimizer, 0)
+
+
+def taken_in_this_process(optimizer: torch.optim.Optimizer) -> int:
+    """No save or load changes it, so it is the same on ranks that took no part in one."""
+    return _in_this_process.get(optimizer, 0)
 
 
 def note_loaded(optimizer: torch.optim.Optimizer, count: int) -> None:

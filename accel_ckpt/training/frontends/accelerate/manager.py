@@ -19,7 +19,7 @@ from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.checkpointer import Checkpointer
 from accel_ckpt.training.cluster.nodes import find_nodes
 from accel_ckpt.training.cluster.ranks import Storage
-from accel_ckpt.training.cluster.roll_call import roll_call_of_job
+from accel_ckpt.training.cluster.roll_call import Call, roll_call_of_job
 from accel_ckpt.training.config import (
     BackgroundMode,
     Config,
@@ -200,7 +200,8 @@ class CheckpointManager:
         if alone or is_sharded or not self._roll_call:
             return save(alone)
         name = named.name if (named := self._folders.named_by_script(output_dir)) else ""
-        with self._roll_call.taken(self._cluster, name, self._steps.now(models), self._project.iteration) as call:
+        own = Call(name, self._steps.moment, self._steps.now(models), self._project.iteration)
+        with self._roll_call.taken(self._cluster, own) as call:
             if self._folders.is_automatic and self._cluster.rank:
                 self._project.iteration = call.iteration
             if call.state != "done":
@@ -223,7 +224,9 @@ class CheckpointManager:
         accelerator = self._accelerator
         if not accelerator.sync_gradients and (alone or self._cluster.rank == 0):
             logger.warning("Saving in mid-accumulation: the gradients gathered since the last step are lost on resume.")
-        steps, position = self._steps.for_save(models), self._frontend.data.snapshot()
+        is_named_by_count = output_dir is None and step is None and not self._folders.is_automatic
+        steps = self._steps.now(models) if alone else self._steps.for_joint_save(models, is_named_by_count)
+        position = self._frontend.data.snapshot()
         folder, numbers = (
             self._folders.target(output_dir, steps if step is None else int(step)),
             as_numbers(metrics or {}),

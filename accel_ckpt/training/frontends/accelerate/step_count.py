@@ -49,11 +49,19 @@ class StepCount:
             self._hand_over()
         return self._steps
 
-    def for_save(self, models: list[LiveModel]) -> int:
-        """A state that has moved on must not replace the last one under its number."""
-        if self.now(models) == self._saved and self._idle:
-            self._hand_over()
-        self._saved = self._steps
+    @property
+    def moment(self) -> int:
+        """Tells where in the job a call was made, alike on all ranks."""
+        return sum(steps.taken_in_this_process(innermost(each)) for each in self._frontend.optimizers())
+
+    def for_joint_save(self, models: list[LiveModel], names_the_folder: bool) -> int:
+        """A collective. Rank 0 decides, since it may have seen more of several optimizers in saves of its own."""
+        if self.now(models) == self._saved and self._idle and names_the_folder:
+            self._hand_over()  # Or a state that has moved on would replace the last one.
+        if len(self._last) > 1:
+            first = self._frontend.cluster.on_first("save_state", lambda: (self._steps, self._idle, self.followed))
+            self._steps, self._idle, self._followed = *first[:2], list(self._last)[first[2]]
+        self._saved = self._steps if names_the_folder else self._saved
         return self._steps
 
     def restart(self, models: list[LiveModel], manifest: Manifest | None) -> int:

@@ -34,7 +34,7 @@ from accel_ckpt.training.frontends.trainer.files import TrainerFrontend, saved_s
 from accel_ckpt.training.frontends.trainer.position import TrainerPosition
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.log import WarnOnce, logger
-from accel_ckpt.training.resume import named_on_the_line, newest_intact
+from accel_ckpt.training.resume import candidates, named_on_the_line, newest_intact
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save.parts import SaveInfo
 from accel_ckpt.training.save.request import SaveRequest
@@ -314,7 +314,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def _load_best_model(self, stock: Callable[[], None]) -> None:
         self._core.saver.wait()
         best = local_path(self._trainer.state.best_model_checkpoint)
-        if not self._config.mirror and not self._cluster.any(best.is_dir()):
+        if not (self._cluster.any(best.is_dir()) or self._is_on_the_mirror(best.name)):
             if self._cluster.rank == 0:
                 logger.warning(f"The best checkpoint, {best}, is gone, so the model keeps the last step's weights.")
         elif checkpoint := self._if_whole(best):
@@ -322,6 +322,11 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             self._core.apply(replace(plan, models=plan.models[:1]), partial(self._frontend.read_best, stock))
         else:
             self._frontend.read_best_by_name(stock, best)
+
+    def _is_on_the_mirror(self, name: str) -> bool:
+        run = self._own_run
+        found = candidates("load_state", run, self._cluster, with_mirror=True) if run and run.uploads else []
+        return any(base_name(candidate.name) == name for candidate in found)
 
     def _if_whole(self, best: Path) -> VerifiedCheckpoint | None:
         """None if it may hold no more than its weights, which are all that is needed."""
