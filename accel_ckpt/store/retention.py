@@ -124,15 +124,15 @@ class Retention:
         kept = set(range(len(history))[-(self.keep_last or 1) :])
         for index, saved in enumerate(history):
             # After a start that forgot to resume, those with more steps than the newest hold the most work.
-            if saved.step > history[-1].step or self._is_milestone(saved):
+            if saved.step > history[-1].step or self.is_milestone(saved):
                 kept.add(index)
         if (rule := self.keep_best) and not any(rule.metric in saved.metrics for saved in history):
             return set(range(len(history)))  # A misspelt name must not cost the run.
         return kept | (best_of(history, rule) if rule else set())
 
-    def _is_milestone(self, saved: Saved) -> bool:
+    def is_milestone(self, saved: Saved) -> bool:
         """A script that names the folder also counts the steps that fp16 has skipped, and the optimizer does not."""
-        steps = [saved.step, *map(int, re.findall(r"^checkpoint-(\d+)$", saved.name))]
+        steps = [saved.step, *(int(n) for n in re.findall(r"^checkpoint[-_](\d+)$", saved.name) if int(n) > saved.step)]
         return any(self.keep_every and step % self.keep_every == 0 for step in steps)
 
     def cut(self, resumable: Sequence[Saved]) -> list[int]:

@@ -267,6 +267,7 @@ class Run:
         kept, rule = self.retention.keep(ours), self.retention.keep_best
         if rule and not any(rule.metric in entry.metrics for entry in ours):
             self._warn_once(f"No checkpoint has the metric '{rule.metric}' of `keep_best` yet, so none is removed.")
+        self._warn_of_missed_milestone(ours[-2:])
         if stock_limit is None:
             doomed = [entry for index, entry in enumerate(ours) if index not in kept]
         else:
@@ -274,6 +275,16 @@ class Run:
             doomed = [entry for entry in stock_limit(entries) if not entry.error and entry.key not in spared]
         healthy = last_healthy(on_the_line)
         return [entry for entry in doomed if entry is not healthy]
+
+    def _warn_of_missed_milestone(self, newest: list[RunEntry]) -> None:
+        if not (every := self.retention.keep_every) or not newest or any(map(self.retention.is_milestone, newest)):
+            return
+        if newest[0].step < (step := newest[-1].step // every * every):
+            self._warn_once(
+                f"`keep_every` has no checkpoint of step {step} to keep. Save at multiples of {every}. If your own "
+                "count differs, as it does once fp16 has skipped a step, pass it as save_state(step=).",
+                topic="milestone",
+            )
 
     def set_aside(self, folder: Path) -> None:
         if folder.is_dir():

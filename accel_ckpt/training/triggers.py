@@ -6,7 +6,14 @@ from pathlib import Path
 from accel_ckpt.store.jobs import SAVE_FILE
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.config import Config
+from accel_ckpt.training.log import logger
 from accel_ckpt.training.preemption import Preemption
+
+_MOST_IDLE_CALLS = 200
+_STANDS_STILL = (
+    f"save_if_due has seen no optimizer step in {_MOST_IDLE_CALLS} calls, and saves only after one, also on SIGTERM. "
+    "Unless gradients are still being accumulated, pass the optimizer that steps to accelerator.prepare."
+)
 
 
 class Triggers:
@@ -18,11 +25,16 @@ class Triggers:
     def restart(self, steps: int) -> None:
         """After a save or a load."""
         self._steps, self._since = steps, time.monotonic()
+        self._idle_calls = 0
 
     def is_due(self, steps: int, run: Path, has_failed: bool | None = None) -> bool:
         """`has_failed` is given if saves run in the background. The save that it asks for raises the failure."""
         if steps == self._steps:  # No optimizer step since the last call: gradients are still being gathered.
+            self._idle_calls += 1
+            if self._idle_calls == _MOST_IDLE_CALLS and self._cluster.rank == 0:
+                logger.warning(_STANDS_STILL)
             return False
+        self._idle_calls = 0
         interval, before, self._steps = self._every_steps, self._steps, steps
         wanted = bool(interval and steps // interval > before // interval)
         preemption = self._preemption

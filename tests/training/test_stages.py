@@ -7,7 +7,7 @@ from accelerate import Accelerator
 import accel_ckpt
 from accel_ckpt import CheckpointManager
 from tests.support import jobs
-from tests.support.ranks import run_ranks
+from tests.support.ranks import logged, run_ranks
 
 
 def steps_in(run):
@@ -30,7 +30,7 @@ def in_two_stages(root, second, last, is_by_hand):
 def test_the_count_goes_on_once_the_first_optimizer_has_stopped(tmp_path, second, is_by_hand):
     for last in (27, 35):
         run_ranks(in_two_stages, 1, tmp_path, second, last, is_by_hand)
-    assert steps_in(tmp_path) == [5, 10, *[15] * is_by_hand, 20, 25, 30, 35]
+    assert steps_in(tmp_path) == [5, 10, 20, 25, 30, 35]
 
 
 def with_a_later_optimizer(root, backend, how):
@@ -78,15 +78,49 @@ def test_optimizers_that_take_turns_count_by_the_first(tmp_path, alone):
     assert [entry.name for entry in accel_ckpt.ls(tmp_path)] == ["checkpoint-2", "best", "checkpoint-4"]
 
 
-def with_a_skipped_step(root):
+class Subclass(torch.optim.AdamW):
+    def step(self, closure=None):
+        return super().step(closure)
+
+
+class Wrapper(torch.optim.Optimizer):
+    """As SAM does, it has the script call another method than `step`."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {})
+        self.base_optimizer = torch.optim.AdamW(self.param_groups)
+
+    def second_step(self):
+        self.base_optimizer.step()
+
+
+def with_an_unusual_optimizer(root, kind):
+    accelerator, net = Accelerator(cpu=True), torch.nn.Linear(2, 2)
+    unprepared, optimizer = torch.optim.AdamW(net.parameters()), kind(net.parameters())
+    accelerator.prepare(net, optimizer)
+    with CheckpointManager(accelerator, root, every_steps=2) as manager:
+        for step in range(210):
+            getattr(optimizer, "second_step", optimizer.step)() if step < 5 else unprepared.step()
+            manager.save_if_due()
+    return logged
+
+
+@pytest.mark.parametrize("kind", [Subclass, Wrapper])
+def test_each_step_counts_once_and_a_count_that_stands_still_warns(tmp_path, kind):
+    [log] = run_ranks(with_an_unusual_optimizer, 1, tmp_path, kind)
+    assert steps_in(tmp_path) == [2, 4] and sum("has seen no optimizer step" in line for line in log) == 1
+
+
+def with_a_skipped_step(root, name):
     job = jobs.Job("single")
     with CheckpointManager(job.accelerator, root, keep_last=1, keep_every=4) as manager:
         for step in range(1, 7):
             job.train(step != 2)
-            manager.save_state(root / f"checkpoint-{step}")
+            manager.save_state(root / name.format(step)) if name else step % 2 or manager.save_state()
+    return logged
 
 
-def test_a_step_that_the_optimizer_skipped_does_not_cost_the_milestones(tmp_path):
-    run_ranks(with_a_skipped_step, 1, tmp_path)
-    assert {"checkpoint-4", "checkpoint-6"} <= (names := {e.name for e in accel_ckpt.ls(tmp_path)})
-    assert "checkpoint-3" not in names
+@pytest.mark.parametrize("name", ["checkpoint-{}", "checkpoint_{}", None])
+def test_a_step_that_the_optimizer_skipped_does_not_silently_cost_the_milestones(tmp_path, name):
+    [log] = run_ranks(with_a_skipped_step, 1, tmp_path, name)
+    assert (3 in steps_in(tmp_path)) == bool(name) != ("no checkpoint of step 4" in "".join(log))

@@ -3,20 +3,28 @@
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-_counts: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
+_is_stepping: WeakKeyDictionary[torch.optim.Optimizer, bool] = WeakKeyDictionary()
+_seen: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
+_offsets: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
+"""What to add to the steps that this process has seen."""
 _loaded: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
-_in_this_process: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
 
 
-def _count(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    _in_this_process[optimizer] = _in_this_process.get(optimizer, 0) + 1
-    _counts[optimizer] = _counts.get(optimizer, 0) + 1
+def _begin(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    _is_stepping[optimizer] = True
+
+
+def _end(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """A subclass that calls `super().step()` runs the hooks twice."""
+    _seen[optimizer] = _seen.get(optimizer, 0) + _is_stepping.get(optimizer, False)
+    _is_stepping[optimizer] = False
 
 
 # For all optimizers, because a manager may be made before the one that matters is prepared.
-register_optimizer_step_post_hook(_count)
+register_optimizer_step_pre_hook(_begin)
+register_optimizer_step_post_hook(_end)
 
 
 def kept_by(optimizer: torch.optim.Optimizer) -> int:
@@ -24,22 +32,26 @@ def kept_by(optimizer: torch.optim.Optimizer) -> int:
     return int(next((state["step"] for state in optimizer.state.values() if "step" in state), 0))
 
 
-def taken_by(optimizer: torch.optim.Optimizer, recount: bool) -> int:
-    if recount:
-        _counts[optimizer] = max(kept_by(optimizer), _counts.get(optimizer, 0))
-    return _counts.get(optimizer, 0)
-
-
 def taken_in_this_process(optimizer: torch.optim.Optimizer) -> int:
-    """No save or load changes it, so it is the same on ranks that took no part in one."""
-    return _in_this_process.get(optimizer, 0)
+    """No save or load changes it. A wrapper such as SAM or Lookahead runs no hook, but the optimizer in it does."""
+    inner = (each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer))
+    return _seen.get(optimizer) or max((_seen.get(each, 0) for each in inner), default=0)
+
+
+def taken_by(optimizer: torch.optim.Optimizer, recount: bool) -> int:
+    seen = taken_in_this_process(optimizer)
+    if recount:
+        _offsets[optimizer] = max(kept_by(optimizer) - seen, _offsets.get(optimizer, 0))
+    return seen + _offsets.get(optimizer, 0)
 
 
 def note_loaded(optimizer: torch.optim.Optimizer, count: int) -> None:
     """Under FSDP1, a rank that holds no part of any trained parameter has no state to tell the count from."""
-    _counts[optimizer] = _loaded[optimizer] = count
+    restart(optimizer, count)
+    _loaded[optimizer] = count
 
 
 def restart(optimizer: torch.optim.Optimizer, recorded: int | None) -> None:
     """After a load, the steps that this process had taken count no longer."""
-    _counts[optimizer] = _loaded.pop(optimizer, kept_by(optimizer)) if recorded is None else recorded
+    count = _loaded.pop(optimizer, kept_by(optimizer)) if recorded is None else recorded
+    _offsets[optimizer] = count - taken_in_this_process(optimizer)

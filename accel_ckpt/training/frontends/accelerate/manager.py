@@ -200,7 +200,7 @@ class CheckpointManager:
         if alone or is_sharded or not self._roll_call:
             return save(alone)
         name = named.name if (named := self._folders.named_by_script(output_dir)) else ""
-        own = Call(name, self._steps.moment, self._steps.now(models), self._project.iteration)
+        own = Call(name, self._steps.moment, self._steps.for_one_rank().now(models), self._project.iteration)
         with self._roll_call.taken(self._cluster, own) as call:
             if self._folders.is_automatic and self._cluster.rank:
                 self._project.iteration = call.iteration
@@ -224,19 +224,18 @@ class CheckpointManager:
         accelerator = self._accelerator
         if not accelerator.sync_gradients and (alone or self._cluster.rank == 0):
             logger.warning("Saving in mid-accumulation: the gradients gathered since the last step are lost on resume.")
-        is_named_by_count = output_dir is None and step is None and not self._folders.is_automatic
-        steps = self._steps.now(models) if alone else self._steps.for_joint_save(models, is_named_by_count)
-        position = self._frontend.data.snapshot()
+        count = self._steps.for_one_rank() if alone else self._steps
+        steps, position = count.now(models), self._frontend.data.snapshot()
         folder, numbers = (
             self._folders.target(output_dir, steps if step is None else int(step)),
             as_numbers(metrics or {}),
         )
-        if metrics is None and self._steps.has_optimizer and self._measured and self._measured[:2] == (folder, steps):
+        if metrics is None and count.has_optimizer and self._measured and self._measured[:2] == (folder, steps):
             numbers = self._measured[2]  # The same state again must not lose its claim to be the best.
         info = SaveInfo(
             step=steps if step is None else int(step),
             optimizer_steps=steps,
-            counted_optimizer=self._steps.followed,
+            counted_optimizer=count.followed,
             world_size=accelerator.num_processes,
             accumulation=accelerator.gradient_accumulation_steps,
             global_batch=self._frontend.global_batch(models),

@@ -1,5 +1,7 @@
 """The number of steps that a job has taken, which names its checkpoints and times its saves."""
 
+from copy import copy
+
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.training.backends.base import innermost
 from accel_ckpt.training.backends.live_model import LiveModel
@@ -20,9 +22,7 @@ class StepCount:
         self._last: dict[object, int] = {}
         """The count of each optimizer or engine, when last seen."""
         self._followed: object = None
-        self._busiest: object = None
         self._steps = self._idle = 0
-        self._saved: int | None = None
 
     @property
     def has_optimizer(self) -> bool:
@@ -43,38 +43,28 @@ class StepCount:
             self._followed = first
         if moved[self._followed]:
             self._steps, self._idle = self._steps + moved[self._followed], 0
-        elif (most := max(moved.values())) > 0:
-            self._busiest, self._idle = max(moved, key=moved.__getitem__), self._idle + most
+        else:
+            self._idle += max(moved.values())
         if self._idle >= _IDLE_STEPS:
-            self._hand_over()
+            self._steps, self._idle, self._followed = self._steps + self._idle, 0, max(moved, key=moved.__getitem__)
         return self._steps
 
     @property
     def moment(self) -> int:
-        """Tells where in the job a call was made, alike on all ranks."""
-        return sum(steps.taken_in_this_process(innermost(each)) for each in self._frontend.optimizers())
+        """Tells where in the job a call was made. It is alike on ranks that took no part in a save or a load."""
+        return sum(steps.taken_in_this_process(innermost(each)) for each in self._frontend.optimizers()[:1])
 
-    def for_joint_save(self, models: list[LiveModel], names_the_folder: bool) -> int:
-        """A collective. Rank 0 decides, since it may have seen more of several optimizers in saves of its own."""
-        if self.now(models) == self._saved and self._idle and names_the_folder:
-            self._hand_over()  # Or a state that has moved on would replace the last one.
-        if len(self._last) > 1:
-            first = self._frontend.cluster.on_first("save_state", lambda: (self._steps, self._idle, self.followed))
-            self._steps, self._idle, self._followed = *first[:2], list(self._last)[first[2]]
-        self._saved = self._steps if names_the_folder else self._saved
-        return self._steps
+    def for_one_rank(self) -> "StepCount":
+        """Only calls that all ranks make may move the count, or they would differ on when to save."""
+        return copy(self)
 
     def restart(self, models: list[LiveModel], manifest: Manifest | None) -> int:
         """After a load."""
         self._last, self._idle = self._counts(models), 0
         keys, position = list(self._last), manifest.counted_optimizer if manifest else 0
         self._followed = next(iter(keys[position:] or keys), None)
-        self._steps = self._saved = manifest.optimizer_steps if manifest and keys else self._last.get(self._followed, 0)
+        self._steps = manifest.optimizer_steps if manifest and keys else self._last.get(self._followed, 0)
         return self._steps
-
-    def _hand_over(self) -> None:
-        self._steps, self._idle = self._steps + self._idle, 0
-        self._followed = self._busiest if self._busiest in self._last else self._followed
 
     def _counts(self, models: list[LiveModel] | None) -> dict[object, int]:
         prepared = self._frontend.prepared
@@ -82,11 +72,10 @@ class StepCount:
         if recount := models is not None or not self._trained or identities != self._prepared:
             self._trained = [model for model in models or self._frontend.models() if model.has_optimizer]
             self._prepared = identities
-        counts = {
-            model.held if model.backend.holds_optimizer else innermost(model.optimizer): model.backend.optimizer_steps(
-                recount
-            )
-            for model in self._trained
-        }
+        counts = {_stepper(model): model.backend.optimizer_steps(recount) for model in self._trained}
         further = (each for each in map(innermost, prepared.optimizers) if counts and each not in counts)
         return counts | {each: steps.taken_by(each, False) for each in further}
+
+
+def _stepper(model: LiveModel) -> object:
+    return model.held if model.backend.holds_optimizer else innermost(model.optimizer)
