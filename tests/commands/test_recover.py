@@ -296,8 +296,8 @@ def test_the_tokenizer_comes_along_through_recover_and_convert(tmp_path, through
     splice(victim, size - 1, None)
     assert f"is cut short: {size - 1:,} of {size:,} bytes" in command("verify", source).out
     for name, written in (("whole", "a whole checkpoint"), ("weights", "the weights")):
-        summary, ending = command("recover", source, tmp_path / name).out.splitlines()
-        assert (summary.startswith("All "), written in ending) == (True, True)
+        summary, ending, next_step = command("recover", source, tmp_path / name).out.splitlines()
+        assert (summary.startswith("All "), written in ending, "convert" in next_step) == (True, True, True)
         model = accel_ckpt.convert(tmp_path / name, tmp_path / f"model from {name}")
         assert model.notes == ()
         assert isinstance(transformers.AutoTokenizer.from_pretrained(model.path), transformers.ByT5Tokenizer)

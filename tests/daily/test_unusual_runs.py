@@ -282,7 +282,7 @@ def test_nor_is_a_folder_of_runs_whose_checkpoints_have_names_of_their_own(stock
 def test_nor_is_a_lone_matrix_beside_a_model_in_a_distributed_checkpoint(tmp_path):
     state = {"model": torch.nn.Linear(2, 2).state_dict(), "optimizer": {"state": {"weight": {"m": torch.ones(2, 2)}}}}
     for step, extra in enumerate(({"head": {"weight": torch.ones(1, 2)}}, {"rng": torch.get_rng_state()}, {})):
-        dcp.save(state | extra, checkpoint_id=tmp_path / f"step{step}", no_dist=True)
+        dcp.save(state | extra, checkpoint_id=tmp_path / f"step{step}")
     done = accel_ckpt.prune(tmp_path, keep_resumable=1, yes=True)
     assert actions(done) == ["keep", "cut down", "keep"] and "(head.weight)" in done.failures[0]
 

@@ -154,7 +154,7 @@ def test_embeddings_are_kept_where_the_base_cannot_show_that_it_was_not_resized(
     shutil.rmtree(tmp_path / "base")
     done = convert(saved, tmp_path / "out", config=tmp_path / "theirs")
     assert_equal(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "theirs"))
-    assert any("embeddings are kept" in note for note in done.notes)
+    assert any("embeddings were kept" in note for note in done.notes)
 
 
 def test_the_head_that_trained_counts_and_not_the_one_that_the_bases_config_names(tmp_path):

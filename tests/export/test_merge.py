@@ -247,7 +247,7 @@ def test_the_tokenizer_is_the_checkpoints_or_else_the_bases_and_a_common_model_n
         ({"modules_to_save": ["norm"]}, "lacks model.norm.weight"),
         ({"task_type": "SEQ_CLS"}, "score.weight"),
         ({"base_model_name_or_path": None}, "Give --base"),
-        ({"base_model_name_or_path": "/no/such/base"}, "is no folder"),
+        ({"base_model_name_or_path": "/no/such/base"}, "is not a folder"),
     ],
 )
 def test_a_config_that_cannot_be_merged_rightly_is_refused(tmp_path, changes, cause):

@@ -132,7 +132,7 @@ def test_a_view_that_does_not_fit_the_sources_is_refused(state):
 def test_a_plan_may_name_only_atens_tensor_operators(state, operator):
     content = json.loads(traced(lambda state: {"a": state["a"] + 1}).to_json())
     content["outputs"][""]["a"]["source"]["operator"] = operator
-    with pytest.raises(UnsupportedError, match="no tensor operator"):
+    with pytest.raises(UnsupportedError, match="not a tensor operator"):
         ExportPlan.from_json(json.dumps(content).encode(), "plan.json").apply(view_of(state))[""]["a"].read()
 
 

@@ -65,7 +65,7 @@ def test_verify_and_convert_name_the_file_and_the_cause(tmp_path, cause, rank):
     (problem,) = accel_ckpt.verify(source).problems
     assert (problem.file, cause in problem.cause) == (str(victim), True)
     outcome = command("convert", source, tmp_path / "out")
-    assert (outcome.status, outcome.err) == (1, f"{problem}\n")
+    assert (outcome.status, outcome.err.partition("\n`accel-ckpt verify`")[0]) == (1, str(problem))
     assert [path.name for path in tmp_path.iterdir()] == ["sample"]
 
 
@@ -104,7 +104,7 @@ def test_damaged_dcp(tmp_path, name, harm, cause):
     harm(source / name)
     (problem,) = accel_ckpt.verify(source).problems
     assert (problem.file, cause in str(problem)) == (str(source / name), True)
-    assert command("convert", source, tmp_path / "out").err == f"{problem}\n"
+    assert command("convert", source, tmp_path / "out").err.startswith(f"{problem}\n")
 
 
 def test_damaged_safetensors(tmp_path):

@@ -127,7 +127,7 @@ def test_an_unknown_split_is_refused_and_is_no_damage(name, change, tmp_path):
 
 @pytest.mark.parametrize("name", [AUTOTP, MOE, AUTOEP, PIPELINE, NVME])
 def test_recover_and_universal_refuse_what_they_would_get_wrong(name, tmp_path):
-    with pytest.raises(UnsupportedError, match="recover cannot mend"):
+    with pytest.raises(UnsupportedError, match="recover cannot repair"):
         accel_ckpt.recover(DATA / name / "checkpoint", tmp_path / "out")
     if name != NVME:
         with pytest.raises(UnsupportedError, match="no universal checkpoint"):
