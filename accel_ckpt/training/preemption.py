@@ -14,6 +14,7 @@ from accel_ckpt.training.log import logger
 TERMINATED_STATUS = 128 + signal.SIGTERM
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _LEAST_PATIENCE_SECONDS = 10.0
+_forking = threading.local()
 
 
 class Preemption:
@@ -79,35 +80,32 @@ class Preemption:
                 self._on_terminate()
                 if self._asked is not None:
                     threading.Thread(target=self._exit_unless_saved, daemon=True).start()
-        elif number == signal.SIGTERM and not callable(earlier):  # A forked child, which must stay stoppable.
+        elif number == signal.SIGTERM and not callable(earlier):  # In a forked child, from the script's handler.
             os._exit(TERMINATED_STATUS)
         if callable(earlier):
             earlier(number, frame)
 
-    def shield(self, *loaders: Any) -> None:
-        """Schedulers signal every process of a job, and torch raises in the rank if one of its workers dies."""
-        for base in (getattr(loader, "base_dataloader", loader) for loader in loaders):
-            if hasattr(base, "worker_init_fn") and not isinstance(base.worker_init_fn, _Shielded):
-                base.worker_init_fn = _Shielded(base.worker_init_fn)
+
+def _block_for_fork() -> None:
+    """Python forgets a signal that reaches a child just after the fork."""
+    is_ours = _owner_of(signal.getsignal(signal.SIGTERM)) is not None
+    _forking.has_blocked = is_ours and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
 
 
-class _Shielded:
-    """Starts a loader worker that heeds SIGTERM only from its own rank."""
-
-    def __init__(self, initialize: Callable[[int], None] | None) -> None:
-        self._initialize = initialize
-
-    def __call__(self, worker: int) -> None:
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-        if hasattr(signal, "sigwaitinfo"):
-            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-            signal.signal(signal.SIGTERM, lambda *_: None)  # For threads that already run, and do not block it.
-            threading.Thread(target=_exit_when_told_by, args=(os.getppid(),), daemon=True).start()
-        if self._initialize:
-            self._initialize(worker)
+def _unblock() -> None:
+    if getattr(_forking, "has_blocked", False):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
 
 
-def _exit_when_told_by(parent: int) -> None:
-    while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent:
-        continue
-    os._exit(0)
+def _restore_in_child() -> None:
+    """A handler runs only between bytecodes, so with ours a pool's process could outlive its `terminate()`."""
+    while owner := _owner_of(signal.getsignal(signal.SIGTERM)):
+        signal.signal(signal.SIGTERM, owner._earlier.pop(signal.SIGTERM, None) or signal.SIG_DFL)
+    _unblock()
+
+
+def _owner_of(handler: object) -> Preemption | None:
+    return owner if isinstance(owner := getattr(handler, "__self__", None), Preemption) else None
+
+
+os.register_at_fork(before=_block_for_fork, after_in_parent=_unblock, after_in_child=_restore_in_child)

@@ -14,6 +14,7 @@ from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, is_url, locate
 from accel_ckpt.store.retention import Best, Retention
 from accel_ckpt.store.scores import as_numbers
+from accel_ckpt.training import loader_workers
 from accel_ckpt.training.backends.base import innermost
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.checkpointer import Checkpointer
@@ -144,7 +145,7 @@ class CheckpointManager:
         if self._folders.run:
             self._folders.run.claim("entering the manager", self._cluster)
             self._core.preemption.watch()
-            self._core.preemption.shield(*self._frontend.prepared.loaders)
+            loader_workers.shield(*self._frontend.prepared.loaders)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -348,7 +349,7 @@ class CheckpointManager:
         require_hyperparameters(hyperparameters)
         run = self._folders.require_run("resume")
         self._core.warm()
-        self._core.preemption.shield(*self._frontend.prepared.loaders)
+        loader_workers.shield(*self._frontend.prepared.loaders)
         plan, damaged = newest_intact(run, self._cluster, self._plan)
         if plan is None:
             run.quarantine(self._cluster, damaged)
@@ -401,7 +402,7 @@ class CheckpointManager:
             require_positive("epochs", epochs, int)
         self._core.require_savable()
         if self._folders.run:
-            self._core.preemption.shield(*self._frontend.prepared.loaders, loader)
+            loader_workers.shield(*self._frontend.prepared.loaders, loader)
         return over(loader, epochs)
 
     def wait(self) -> None:

@@ -18,6 +18,7 @@ from accel_ckpt.store.jobs import SAVE_FILE
 from accel_ckpt.store.remote.addresses import Address, local_path
 from accel_ckpt.store.retention import Best, Retention
 from accel_ckpt.store.run_folder import DAMAGED, RunEntry, base_name, entry_of
+from accel_ckpt.training import loader_workers
 from accel_ckpt.training.checkpointer import Checkpointer
 from accel_ckpt.training.cluster.ranks import Storage, nothing
 from accel_ckpt.training.config import (
@@ -173,7 +174,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         self._follow_moved_best(args, state)
         self._core.warm()
         self._core.triggers.restart(state.global_step)
-        self._core.preemption.shield(given.get("train_dataloader"))
+        loader_workers.shield(given.get("train_dataloader"))
 
     def _follow_moved_best(self, args: Any, state: Any) -> None:
         """Trainer knows its best by path, and forgets it if the run's folder has been renamed."""
@@ -229,7 +230,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             self._core.preemption.watch([signal.SIGUSR1, *([] if self._is_own_sigterm_due else [signal.SIGTERM])])
             stack.enter_context(internals.without_closing_deletion(trainer))
             stack.enter_context(internals.saving_also_if(trainer, lambda: self._is_save_due))
-            stack.enter_context(internals.with_each_loader(trainer, self._core.preemption.shield))
+            stack.enter_context(internals.with_each_loader(trainer, loader_workers.shield))
             if self._config.background:
                 stack.enter_context(internals.before_on_save_finds_the_folder(trainer, self._wait_for_a_callback))
             output = stock(folder and str(folder), *rest, **options)

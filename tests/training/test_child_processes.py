@@ -1,0 +1,99 @@
+"""Catching SIGTERM for a save must not keep a script from ending its own children, or from exiting."""
+
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+
+from accel_ckpt import CheckpointManager
+from tests.support.jobs import Job
+from tests.support.ranks import run_ranks
+
+
+def busy_in_c():
+    sum(range(10**13))
+
+
+def terminate_forked_children(root):
+    def exit_code(after):
+        (child := multiprocessing.get_context("fork").Process(target=busy_in_c)).start()
+        time.sleep(after)
+        child.terminate()
+        child.join(5)
+        return child.exitcode
+
+    accelerator = Job("single").accelerator
+    with CheckpointManager(accelerator, root / "a"), CheckpointManager(accelerator, root / "b"):
+        codes = {exit_code(after) for after in (0.3, 0, 0, 0, 0)}
+        return codes, signal.pthread_sigmask(signal.SIG_BLOCK, []), callable(signal.getsignal(signal.SIGTERM))
+
+
+def test_a_forked_child_ends_on_terminate(tmp_path):
+    assert run_ranks(terminate_forked_children, 1, tmp_path) == [({-signal.SIGTERM}, set(), True)]
+
+
+class Decoded(torch.utils.data.Dataset):
+    """Each sample is the exit code of a subprocess that the worker has terminated."""
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        (decoder := subprocess.Popen(["sleep", "60"])).terminate()
+        return decoder.wait(5)
+
+
+def terminate_in_and_of_a_worker(root, stateful):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    kind = StatefulDataLoader if stateful else torch.utils.data.DataLoader
+    loader = kind(Decoded(), num_workers=1)
+    with CheckpointManager(Job("single").accelerator, root) as manager:
+        batches = manager.batches(loader)
+        code = int(next(batches))
+        (worker,) = multiprocessing.active_children()
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        os.kill(worker.pid, signal.SIGTERM)
+        worker.join(0.3)
+        has_survived = worker.is_alive()
+        worker.terminate()
+        worker.join(5)
+        return code, has_survived, worker.is_alive()
+
+
+@pytest.mark.parametrize("stateful", [False, True])
+def test_a_worker_survives_sigterm_but_terminate_works_in_it_and_on_it(tmp_path, stateful):
+    assert run_ranks(terminate_in_and_of_a_worker, 1, tmp_path, stateful) == [(-signal.SIGTERM, True, False)]
+
+
+CRASH = """
+import sys, torch
+from accelerate import Accelerator
+from accel_ckpt import CheckpointManager
+
+accelerator = Accelerator(cpu=True)
+loaders = [
+    accelerator.prepare(torch.utils.data.DataLoader(range(99), num_workers=1, multiprocessing_context=method))
+    for method in ("fork", "spawn", "forkserver")
+]
+with CheckpointManager(accelerator, sys.argv[1]):
+    iterators = list(map(iter, loaders))
+    raise RuntimeError(f"crashed at {[int(next(each)) for each in iterators]}")
+"""
+
+
+def test_a_crashed_job_exits_with_workers_of_each_start_method_alive(tmp_path):
+    with subprocess.Popen(
+        [sys.executable, "-c", CRASH, tmp_path], stderr=subprocess.PIPE, start_new_session=True
+    ) as job:
+        try:
+            output = job.communicate(timeout=120)[1].decode()
+        except subprocess.TimeoutExpired:
+            os.killpg(job.pid, signal.SIGKILL)
+            raise
+    assert (job.returncode, output.splitlines()[-1]) == (1, "RuntimeError: crashed at [0, 0, 0]")
