@@ -190,6 +190,7 @@ def with_qlora(backend, root, resume, options, base_seed=0):
         base.save_pretrained(root / "base")
         nf4 = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
         model = type(base).from_pretrained(root / "base", quantization_config=nf4, device_map={"": "cpu"})
+        model.train()  # Else, on a CPU with AVX-512 BF16, bitsandbytes rounds the scales at the first forward pass.
         torch.manual_seed(len(resume))
         return peft.get_peft_model(model, peft.LoraConfig(r=64, target_modules=["q_proj", "up_proj"]))
 
