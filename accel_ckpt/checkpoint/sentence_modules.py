@@ -1,13 +1,13 @@
 """The modules that a SentenceTransformer keeps beside its transformer, such as pooling and dense layers."""
 
+import json
 import re
-from typing import Any
 
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.errors import DamageError, as_damage, escape, first_few
-from accel_ckpt.formats.text import read_json
+from accel_ckpt.formats.text import read_text
 from accel_ckpt.location import Location, stays_inside
 
 MODULES = "modules.json"
@@ -24,8 +24,7 @@ def sentence_modules(
     if not (top / MODULES).is_file():
         return {}
     with as_damage("a SentenceTransformer's list of modules", top / MODULES):
-        modules: Any = read_json(top / MODULES)
-        paths = {str(module["name"]): module["path"] for module in modules}
+        paths = {str(module["name"]): module["path"] for module in json.loads(read_text(top / MODULES))}
         paths = {name: path for name, path in paths.items() if path and stays_inside(path)}
     names = list(filter(SENTENCE_SETTINGS.fullmatch, top.names()))
     names += [f"{path}/{name}" for path in paths.values() for name in (top / path).files()]
