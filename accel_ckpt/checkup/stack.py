@@ -29,6 +29,10 @@ def has_deepspeed() -> bool:
     return find_spec("deepspeed") is not None
 
 
+def skip_without_transformers() -> Finding | None:
+    return None if find_spec("transformers") else Finding("skip", "It needs transformers.", "pip install transformers")
+
+
 def versions(_: Site) -> Finding:
     found = {name: metadata.version(name) for name in TESTED if find_spec(name)}
     detail = ", ".join(map(" ".join, {"Python": platform.python_version(), **found}.items())) + "."
@@ -53,6 +57,8 @@ def same_on_all(findings: Sequence[Finding]) -> Sequence[Finding]:
 
 
 def private_names(site: Site) -> Finding:
+    if skipped := skip_without_transformers():
+        return skipped
     from accelerate import Accelerator
 
     from accel_ckpt.training.backends.deepspeed.internals import require_library

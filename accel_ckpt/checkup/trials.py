@@ -9,7 +9,7 @@ from torch import nn
 
 from accel_ckpt.checkup.findings import Finding
 from accel_ckpt.checkup.site import TIMEOUT, Site
-from accel_ckpt.checkup.stack import has_deepspeed
+from accel_ckpt.checkup.stack import has_deepspeed, skip_without_transformers
 from accel_ckpt.errors import first_few, size_text
 from accel_ckpt.training.cluster.nodes import find_nodes
 from accel_ckpt.training.cluster.ranks import Cluster
@@ -92,6 +92,8 @@ def _accelerator(site: Site, back_end: str) -> Any:
 def _reason_to_skip(name: str, site: Site) -> Finding | None:
     if name.startswith("ZeRO") and not has_deepspeed():
         return Finding("skip", "DeepSpeed is not installed.", "If the job uses it: pip install deepspeed")
+    if name != "DDP" and (skipped := skip_without_transformers()):
+        return skipped
     if site.device().type != "cuda" and (name == "FSDP1" or (name == "FSDP2" and not fsdp2_runs_on_cpu())):
         return Finding("skip", f"{name} needs a GPU.", "If the job uses it, run doctor on the GPU nodes.")
     return None

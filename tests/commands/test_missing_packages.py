@@ -63,4 +63,4 @@ def test_doctor_makes_the_checks_that_need_no_transformers(tmp_path):
     done = without("transformers", "doctor", tmp_path, "--json")
     checks = {check["name"]: check for check in json.loads(done.stdout)["checks"]}
     assert (done.returncode, checks["versions"]["remedy"]) == (1, "pip install 'transformers>=4.57'")
-    assert [checks[name]["result"] for name in ("folder", "DDP", "conversion")] == ["pass"] * 3
+    assert [checks[name]["result"] for name in ("folder", "DDP", "ZeRO-3")] == ["pass", "pass", "skip"]
