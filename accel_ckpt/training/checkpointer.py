@@ -36,10 +36,10 @@ class Checkpointer:
 
     def __init__(self, frontend: Frontend) -> None:
         self.frontend, self.config, self.cluster = frontend, frontend.config, frontend.cluster
-        self.preemption = Preemption(on_terminate=self.cluster.announce_termination)
-        self.triggers = Triggers(self.cluster, self.preemption, self.config)
         self._costs = Costs(frontend.track)
         self.saver = Saver(self.config, frontend.exporter, self.cluster, self._costs)
+        self.preemption = Preemption(self.cluster.announce_termination, self.saver.pending.wait)
+        self.triggers = Triggers(self.cluster, self.preemption, self.config)
         self.runs: dict[Path, Run] = {}
         note_use()
 

@@ -17,6 +17,7 @@ from typing import Any
 
 import psutil
 import torch.multiprocessing
+from torch.utils.data._utils.worker import ManagerWatchdog
 
 _NAME = "pt_data_worker+"
 """Of a process that ignores SIGTERM. The rank has no other way to tell it from its other children."""
@@ -29,6 +30,12 @@ def shield(*loaders: Any) -> None:
             base.worker_init_fn = _Shielded(getattr(base, "worker_init_fn", None))
 
 
+def overlook_deaths() -> None:
+    """After SIGTERM, for workers that started unshielded. A loader that is asked for a batch still notices."""
+    if getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+
 class _Shielded:
     """A `worker_init_fn`."""
 
@@ -39,12 +46,14 @@ class _Shielded:
         pid, parent = os.getpid(), multiprocessing.parent_process()
 
         def on_sigterm(*_: object) -> None:
-            if os.getpid() != pid or not _is_shielded(pid):  # Forked or renamed since, so no SIGKILL would follow.
-                os._exit(0)
+            if os.getpid() != pid or not _is_shielded(pid) or not psutil.pid_exists(self._rank):
+                os._exit(0)  # Forked, renamed or orphaned since, so no SIGKILL would follow.
 
         signal.signal(signal.SIGUSR1, signal.SIG_IGN)
         if parent and parent.pid == self._rank:
             getattr(torch.multiprocessing, "_set_thread_name", str)(_NAME)
+            if os.getppid() != self._rank:  # torch would leave with the fork server, which SIGTERM ends.
+                setattr(ManagerWatchdog, "is_alive", staticmethod(parent.is_alive))  # noqa: B010
         if _is_shielded(pid):
             signal.signal(signal.SIGTERM, on_sigterm)
             signal.siginterrupt(signal.SIGTERM, False)

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -9,24 +10,27 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from accel_ckpt.training import loader_workers
 from accel_ckpt.training.log import logger
 
 TERMINATED_STATUS = 128 + signal.SIGTERM
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _LEAST_PATIENCE_SECONDS = 10.0
+_SLOW_CALL_SECONDS = 60.0
+"""Giving up on a call that is only slow would cost the save."""
 _forking = threading.local()
 
 
 class Preemption:
-    def __init__(self, on_terminate: Callable[[], None]) -> None:
+    def __init__(self, on_terminate: Callable[[], None], before_exit: Callable[[], object]) -> None:
+        """`before_exit` runs on another thread, if the main thread does not end the process after SIGTERM."""
         self.save_requested = self.terminated = self.watching = False
-        self._on_terminate = on_terminate
+        self._on_terminate, self._before_exit = on_terminate, before_exit
         self._earlier: dict[int, Any] = {}
         self._owner = os.getpid()
         self._asked: float | None = None
         """When `watch_while_asked` was last called."""
         self._longest_gap, self._save_lock = 0.0, threading.RLock()
-        self._before_exit: Callable[[], object] = lambda: None
 
     def watch(self, signals: Iterable[int] = _SIGNALS) -> None:
         self.watching, self._asked = True, None
@@ -35,10 +39,10 @@ class Preemption:
         else:
             self._earlier |= {n: signal.signal(n, self._handle) for n in signals if n not in self._earlier}
 
-    def watch_while_asked(self, before_exit: Callable[[], object]) -> None:
+    def watch_while_asked(self) -> None:
         """For a job that does not say when its loop ends. It leaves a signal to the script's own handler, if any.
 
-        SIGTERM still ends the process if no save follows it, after `before_exit`.
+        SIGTERM still ends the process if no save follows it.
         """
         if self._asked is not None:
             self._longest_gap = max(self._longest_gap, time.monotonic() - self._asked)
@@ -46,7 +50,7 @@ class Preemption:
             return
         else:
             self.watch(number for number in _SIGNALS if signal.getsignal(number) == signal.SIG_DFL)
-        self._asked, self._before_exit = time.monotonic(), before_exit
+        self._asked = time.monotonic()
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -58,11 +62,25 @@ class Preemption:
         time.sleep(seconds := max(_LEAST_PATIENCE_SECONDS, 3 * self._longest_gap))
         with self._save_lock:
             if self._asked is not None:  # Else a save has come, and the job is ending by itself.
-                try:
-                    logger.warning(f"Exiting: SIGTERM came {seconds:.0f} s ago, and save_if_due has not saved since.")
-                    self._before_exit()
-                finally:
-                    os._exit(TERMINATED_STATUS)
+                self._exit(f"SIGTERM came {seconds:.0f} s ago, and save_if_due has not saved since.")
+
+    def _exit_if_stuck(self) -> None:
+        """A pool or a queue waits for ever for a process that SIGTERM has ended, in a step or at exit."""
+        call, since = None, time.monotonic()
+        while True:
+            time.sleep(0.5)
+            patience = _SLOW_CALL_SECONDS if self.watching else _LEAST_PATIENCE_SECONDS
+            if (current := _multiprocessing_call()) is not call:
+                call, since = current, time.monotonic()
+            elif call and time.monotonic() - since > patience:
+                self._exit(f"the script has waited {patience:.0f} s for a child process that SIGTERM may have ended.")
+
+    def _exit(self, reason: str) -> None:
+        try:
+            logger.warning(f"Exiting: {reason}")
+            self._before_exit()
+        finally:
+            os._exit(TERMINATED_STATUS)
 
     def stop(self) -> None:
         self.watching, self._asked = False, None
@@ -77,13 +95,27 @@ class Preemption:
             self.save_requested = True
             if number == signal.SIGTERM:
                 self.terminated = True
+                loader_workers.overlook_deaths()
                 self._on_terminate()
+                threading.Thread(target=self._exit_if_stuck, daemon=True).start()
                 if self._asked is not None:
                     threading.Thread(target=self._exit_unless_saved, daemon=True).start()
         elif number == signal.SIGTERM and not callable(earlier):  # In a forked child, from the script's handler.
             os._exit(TERMINATED_STATUS)
         if callable(earlier):
             earlier(number, frame)
+
+
+def _multiprocessing_call() -> FrameType | None:
+    """The call in which the main thread is waiting, if it is multiprocessing's, or that of the copy in `datasets`."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame and _package_of(frame) in ("threading", "selectors", "queue"):
+        frame = frame.f_back
+    return frame if frame and _package_of(frame) in ("multiprocessing", "multiprocess") else None
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def _block_for_fork() -> None:

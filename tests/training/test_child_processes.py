@@ -7,12 +7,15 @@ import subprocess
 import sys
 import time
 
+import psutil
 import pytest
 import torch
 
+import accel_ckpt
 from accel_ckpt import CheckpointManager
+from accel_ckpt.training import preemption
 from tests.support.jobs import Job
-from tests.support.ranks import run_ranks
+from tests.support.ranks import RanksFailed, run_ranks
 
 
 def busy_in_c():
@@ -97,3 +100,46 @@ def test_a_crashed_job_exits_with_workers_of_each_start_method_alive(tmp_path):
             os.killpg(job.pid, signal.SIGKILL)
             raise
     assert (job.returncode, output.splitlines()[-1]) == (1, "RuntimeError: crashed at [0, 0, 0]")
+
+
+def terminate_the_job():
+    """As a scheduler does. torch lets a worker go quietly if the signal is from its own rank."""
+    children = [str(child.pid) for child in psutil.Process().children(recursive=True)]
+    subprocess.run(["sh", "-c", 'kill "$@"', "-", str(os.getpid()), *children], check=False)
+    time.sleep(0.3)
+
+
+def terminated_beside(root, children):
+    preemption._SLOW_CALL_SECONDS, preemption._LEAST_PATIENCE_SECONDS = 4, 1
+    job, fork = Job("single"), multiprocessing.get_context("fork")
+    if children == "workers that had started":
+        idle = torch.utils.data.DataLoader(range(2), num_workers=1, persistent_workers=True)
+        list(idle)
+    with fork.Pool(1) as pool, CheckpointManager(job.accelerator, root) as manager:
+        job.train(1)
+        if children == "a fork server":
+            batches = manager.batches(
+                torch.utils.data.DataLoader(range(9), num_workers=1, multiprocessing_context="forkserver")
+            )
+            next(batches)
+        if children == "a slow pool":
+            os.kill(os.getpid(), signal.SIGTERM)
+            pool.apply(time.sleep, [2.5])
+        else:
+            result = pool.apply_async(time.sleep, [60 if children == "a busy pool" else 0])
+            time.sleep(0.3)
+            terminate_the_job()
+            result.get()
+        if children == "a fork server":
+            assert list(map(int, batches)) == list(range(1, 9))
+        manager.save_if_due()
+
+
+@pytest.mark.parametrize(
+    "children", ["an idle pool", "a busy pool", "a slow pool", "workers that had started", "a fork server"]
+)
+def test_sigterm_ends_a_job_with_children_and_saves_if_the_step_can_end(tmp_path, children):
+    with pytest.raises(RanksFailed) as failure:
+        run_ranks(terminated_beside, 1, tmp_path, children, deadline=60)
+    assert failure.value.exit_codes == [143]
+    assert [entry.state for entry in accel_ckpt.ls(tmp_path)] == ([] if children == "a busy pool" else ["complete"])

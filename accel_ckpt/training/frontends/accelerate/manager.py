@@ -268,7 +268,7 @@ class CheckpointManager:
             The checkpoint's folder, or None if no save was due.
         """
         run = self._folders.require_run("save_if_due")
-        self._core.preemption.watch_while_asked(self._core.saver.pending.wait)
+        self._core.preemption.watch_while_asked()
         if not self._accelerator.sync_gradients:
             return None
         steps = self._steps.now()
