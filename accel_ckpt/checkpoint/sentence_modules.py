@@ -12,6 +12,8 @@ from accel_ckpt.location import Location, stays_inside
 
 MODULES = "modules.json"
 SENTENCE_SETTINGS = re.compile(r"(modules|sentence_\w+_config|config_sentence_transformers)\.json")
+TRANSFORMER_PREFIX = r"0\.(?:auto_)?model\."
+"""Of the transformer's own names, in a live SentenceTransformer."""
 _MOST_BYTES = 1 << 30
 """They are held in memory."""
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG, CONFIG, Configs, config_source
+from accel_ckpt.checkpoint.sentence_modules import TRANSFORMER_PREFIX
 from accel_ckpt.errors import CheckpointError, UnsupportedError, escape, first_few, needing_packages
 from accel_ckpt.export.hf.fit import Fit, best_fit, fit_of, left_out, same_values
 from accel_ckpt.export.origin import Origin
@@ -92,7 +93,8 @@ def _not_among(folders: dict[str, Weights], live: Weights, adapters: Container[s
 
 def _bare(name: str, adapters: Container[str]) -> tuple[str, ...]:
     """Equal for a tensor's name in a live model and in an adapter's file, for most methods."""
-    return tuple(part for part in name.split(".") if part not in _ADDED_BY_PEFT and part not in adapters)
+    parts = re.sub(f"^{TRANSFORMER_PREFIX}", "", name).split(".")
+    return tuple(part for part in parts if part not in _ADDED_BY_PEFT and part not in adapters)
 
 
 def _file_in(folder: Location) -> Location:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG, Configs
+from accel_ckpt.checkpoint.sentence_modules import MODULES, TRANSFORMER_PREFIX
 from accel_ckpt.dtypes import DType
 from accel_ckpt.errors import UnsupportedError, as_damage, escape, first_few
 from accel_ckpt.export.lora.settings import Settings
@@ -15,7 +16,7 @@ from accel_ckpt.formats.text import read_json
 from accel_ckpt.view import LazyTensor, ModelView, Weights
 
 Fingerprint = dict[str, tuple[str, int]]
-_WRAPPED = re.compile(r"(?:.*?\.)??base_model\.model\.")
+_WRAPPED = re.compile(rf"(?:.*?\.)??base_model\.model\.|{TRANSFORMER_PREFIX}")
 _OWN = re.compile(
     r"(?P<module>.+?)(?:\.token_adapter)?\.(?P<role>lora_(?:embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_\w+)"
     r"(?:\.(?P<adapter>(?!weight$|bias$)[^.]+))?(?:\.weight|(?P<bias>\.bias))?"
@@ -73,7 +74,7 @@ def read_adapter(origin: Origin, view: ModelView, configs: Configs, from_masters
         adapter.weights |= {own: outside[name] for name, own in _of_the_base(outside).items()}
     elif not adapter.holds_base:
         adapter.weights = _saved_embeddings(configs, key, settings) | adapter.weights
-    if strangers:
+    if strangers and not any((place / MODULES).is_file() for place in configs.places):  # Those are copied as files.
         notes.append(f"{first_few(strangers)} lie outside the model that has the adapter, and were left out.")
     return adapter
 

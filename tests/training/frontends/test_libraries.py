@@ -126,3 +126,29 @@ def test_checkpoints_open_resume_and_give_the_best(tmp_path, bases, kind, backen
     jobs.assert_same_tensors(resumed[4], unbroken[4])
     jobs.assert_same_tensors(resumed["end"], unbroken[2])
     assert not [line for line in log if "not as they were saved" in line]
+
+
+def embed(model):
+    return model.encode(["w1 w2 w3", "w9 w4"], convert_to_tensor=True)
+
+
+def train_an_adapter_below_a_dense_layer(bases, root):
+    from sentence_transformers.sentence_transformer import losses, modules
+
+    kind = sentence_transformers.SentenceTransformerTrainingArguments
+    parts = [modules.Transformer(str(bases / "bert")), modules.Pooling(16), modules.Dense(16, 8)]
+    model = sentence_transformers.SentenceTransformer(modules=parts, device="cpu")
+    model.add_adapter(peft.LoraConfig(r=2, init_lora_weights=False))
+    args, loss = new_arguments("single", root, kind=kind, max_steps=2), losses.MultipleNegativesRankingLoss(model)
+    trainer = sentence_transformers.SentenceTransformerTrainer(model, args, loss=loss, **texts("anchor", "positive"))
+    trainer.add_callback(CheckpointCallback(trainer))
+    trainer.train()
+    results = [convert(root, root / f"out-{merges}", merge_lora=merges) for merges in (False, True)]
+    opened = [sentence_transformers.SentenceTransformer(str(result.path), device="cpu") for result in results]
+    return embed(model), list(map(embed, opened)), " ".join(note for result in results for note in result.notes)
+
+
+def test_an_embedding_models_adapter_converts_and_merges(tmp_path, bases):
+    [(live, converted, notes)] = run_ranks(train_an_adapter_below_a_dense_layer, 1, bases, tmp_path)
+    torch.testing.assert_close(converted, [live, live])
+    assert "left out" not in notes and "PEFT does not save" not in notes
