@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-from accel_ckpt.training import loader_workers
+from accel_ckpt.training import loader_workers, script_handlers
 from accel_ckpt.training.log import logger
 
 TERMINATED_STATUS = 128 + signal.SIGTERM
@@ -25,6 +25,7 @@ class Preemption:
     def __init__(self, on_terminate: Callable[[], None], before_exit: Callable[[], object]) -> None:
         """`before_exit` runs on another thread, if the main thread does not end the process after SIGTERM."""
         self.save_requested = self.terminated = self.watching = False
+        self._ends_job = True
         self._on_terminate, self._before_exit = on_terminate, before_exit
         self._earlier: dict[int, Any] = {}
         self._owner = os.getpid()
@@ -32,8 +33,9 @@ class Preemption:
         """When `watch_while_asked` was last called."""
         self._longest_gap, self._save_lock = 0.0, threading.RLock()
 
-    def watch(self, signals: Iterable[int] = _SIGNALS) -> None:
-        self.watching, self._asked = True, None
+    def watch(self, signals: Iterable[int] = _SIGNALS, ends_job: bool = True) -> None:
+        """Unless it `ends_job`, SIGTERM only asks for a save."""
+        self.watching, self._asked, self._ends_job = True, None, ends_job
         if threading.current_thread() is not threading.main_thread():
             logger.warning("Python gives signals only to the main thread, so SIGTERM and SIGUSR1 will not save.")
         else:
@@ -93,7 +95,7 @@ class Preemption:
         earlier = self._earlier.get(number)
         if os.getpid() == self._owner:
             self.save_requested = True
-            if number == signal.SIGTERM:
+            if number == signal.SIGTERM and self._ends_job:
                 self.terminated = True
                 loader_workers.overlook_deaths()
                 self._on_terminate()
@@ -103,7 +105,7 @@ class Preemption:
         elif number == signal.SIGTERM and not callable(earlier):  # In a forked child, from the script's handler.
             os._exit(TERMINATED_STATUS)
         if callable(earlier):
-            earlier(number, frame)
+            script_handlers.run(earlier, number, frame)
 
 
 def _multiprocessing_call() -> FrameType | None:

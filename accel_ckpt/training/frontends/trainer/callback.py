@@ -18,7 +18,7 @@ from accel_ckpt.store.jobs import SAVE_FILE
 from accel_ckpt.store.remote.addresses import Address, local_path
 from accel_ckpt.store.retention import Best, Retention
 from accel_ckpt.store.run_folder import DAMAGED, RunEntry, base_name, entry_of
-from accel_ckpt.training import loader_workers
+from accel_ckpt.training import loader_workers, script_handlers
 from accel_ckpt.training.checkpointer import Checkpointer
 from accel_ckpt.training.cluster.ranks import Storage, nothing
 from accel_ckpt.training.config import (
@@ -227,7 +227,9 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
                 plan_weights = partial(self._core.plan, found, {"weights": True})
                 stack.enter_context(self._frontend.resuming(plan_weights, partial(self._resume, found, run, damaged)))
             self._is_own_sigterm_due = stack.enter_context(internals.deferring_sigterm_save(trainer))
-            self._core.preemption.watch([signal.SIGUSR1, *([] if self._is_own_sigterm_due else [signal.SIGTERM])])
+            signals = [signal.SIGUSR1, *([] if self._is_own_sigterm_due else [signal.SIGTERM])]
+            script_stops_itself = self._gives_way and script_handlers.of_script(signal.SIGTERM)
+            self._core.preemption.watch(signals, ends_job=not script_stops_itself)
             stack.enter_context(internals.without_closing_deletion(trainer))
             stack.enter_context(internals.saving_also_if(trainer, lambda: self._is_save_due))
             stack.enter_context(internals.with_each_loader(trainer, loader_workers.shield))
@@ -286,7 +288,8 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             trainer.state.best_model_checkpoint = os.path.join(trainer._get_output_dir(trial=trial), folder.name)
         may_hide = not internals.is_overridden(trainer, "_save_checkpoint")
         request = SaveRequest(folder, models, write, info, run, None, trainer.args.save_only_model, may_hide)
-        self._core.save(request, cost)
+        with self._core.holding_handlers():
+            self._core.save(request, cost)
         if trainer.control.should_training_stop:  # The trackers are closed before our `on_train_end`.
             self._core.saver.wait_for_writing()
         if trainer.args.push_to_hub:

@@ -1,0 +1,61 @@
+"""A script's own signal handlers, which often save and then end the process."""
+
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from types import FrameType
+from typing import Any
+
+_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP)
+_put_off: dict[int, dict[int, Any]] = {}
+"""By process, while it saves: the handler of each signal that has come."""
+
+
+def of_script(number: int) -> Any:
+    """The handler that the script, or one of its libraries, has set. Else None."""
+    handler = signal.getsignal(number)
+    is_ours = str(getattr(handler, "__module__", "")).startswith("accel_ckpt.")
+    return handler if callable(handler) and handler is not signal.default_int_handler and not is_ours else None
+
+
+def run(handler: Any, number: int, frame: FrameType | None) -> None:
+    """Now, or after the save that is going on."""
+    if (waiting := _put_off.get(os.getpid())) is None:
+        handler(number, frame)
+    else:
+        waiting[number] = handler
+
+
+@contextmanager
+def around_save(wait_for_writing: Callable[[], object]) -> Iterator[None]:
+    """Handlers wait for the block, since a save inside a save would mix up the ranks' messages.
+
+    If a handler has made this save, it is written by the block's end: the process may not exit in an orderly way.
+    """
+    if threading.current_thread() is not threading.main_thread() or os.getpid() in _put_off:
+        yield
+        return
+    handlers: dict[int, Any] = {number: handler for number in _SIGNALS if (handler := of_script(number))}
+    codes = {id(getattr(handler, "__code__", None)) for handler in (run, *handlers.values())}
+
+    def put_off(number: int, frame: FrameType | None) -> None:
+        run(handlers[number], number, frame)
+
+    try:
+        _put_off[os.getpid()] = {}
+        for number in handlers:
+            signal.signal(number, put_off)
+        yield
+        if any(id(frame.f_code) in codes for frame, _ in traceback.walk_stack(sys._getframe())):
+            wait_for_writing()
+    finally:
+        for number, handler in handlers.items():
+            if signal.getsignal(number) is put_off:
+                signal.signal(number, handler)
+        with ExitStack() as stack:  # Each gets its turn, even if another raises.
+            for number, handler in _put_off.pop(os.getpid()).items():
+                stack.callback(run, handler, number, sys._getframe())
