@@ -129,6 +129,25 @@ def test_what_trains_beside_an_adapter_is_exported_beside_it(tmp_path, backend):
         jobs.assert_same_tensors(load_file(tmp_path / folder / "trained_outside_adapter.safetensors"), expected)
 
 
+def save_a_value_head(root, backend, frozen):
+    import deepspeed
+
+    arguments = new_arguments(backend, root, max_steps=1, save_strategy="no")
+    model, dataset = setups.ValueHead(), list(map(setups.row, range(8)))
+    model.inner.model.norm.weight.requires_grad_(not frozen)
+    callbacks, collator = [CheckpointCallback()], transformers.default_data_collator
+    (trainer := transformers.Trainer(model, arguments, collator, dataset, callbacks=callbacks)).train()
+    trainer.save_model(root / "final")
+    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+
+
+@pytest.mark.parametrize(("backend", "frozen"), [("zero3", False), ("zero3", True), ("zero2", True)])
+def test_the_closing_save_of_a_wrapper_whose_state_dict_drops_its_prefix(tmp_path, backend, frozen):
+    live, _ = run_ranks(save_a_value_head, 2, tmp_path, backend, frozen)
+    jobs.assert_same_tensors(load_file(tmp_path / "final/model.safetensors"), live)
+
+
 def with_a_buffer(root, is_resuming):
     trainer = new_trainer("single", root, seed=int(is_resuming), max_steps=6)
     if is_resuming:

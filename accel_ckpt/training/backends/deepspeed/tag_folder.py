@@ -68,12 +68,14 @@ class TagFolderBackend(Backend):
         owners = {id(parameter): name for name, parameter in self.module.named_parameters()}
         every = dict(self.module.named_parameters(remove_duplicate=False))
         held = self.module.state_dict()
-        for key in held.keys() & every.keys():
-            if zero3.is_partitioned(every[key]):  # A small parameter stays gathered, and would be saved twice.
-                held[key] = torch.empty(0, dtype=every[key].dtype)
+        # A wrapper's state dict may have other names than its parameters.
+        known = {n: p for n, p in self.module.state_dict(keep_vars=True).items() if id(p) in owners} | every
+        for key in held.keys() & known.keys():
+            if zero3.is_partitioned(known[key]):  # A small parameter stays gathered, and would be saved twice.
+                held[key] = torch.empty(0, dtype=known[key].dtype)
         return {
             "module": held,
-            "buffer_names": [key for key in held if key not in every],
+            "buffer_names": [key for key in held if key not in known],
             "shared_params": {key: owners[id(p)] for key, p in every.items() if owners[id(p)] != key},
             _SHAPES: {key: torch.Size(zero3.full_shape(p)) for key, p in partitioned.items()} or None,
             _FRAGMENTS: {key: zero3.local_fragment(p) for key, p in partitioned.items()} or None,
