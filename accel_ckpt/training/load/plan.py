@@ -132,10 +132,14 @@ def plan_load(
         model.kept.update(sources[model.name].kept)
     if any(source.change for source in sources.values()):
         gather(checkpoint.nodes, checkpoint.folder, everything=True)
-    for model in (model for model in models if model.name in saved_without_frozen(checkpoint.manifest)):
+    skipped = saved_without_frozen(checkpoint.manifest)
+    # A trained model's own save code may have left frozen weights out too.
+    trained = {record.name for record in checkpoint.manifest.models if record.trained} if checkpoint.manifest else set()
+    for model in (model for model in models if model.name in skipped | trained):
         if message := other_base(checkpoint.folder, model, cluster):
             # Merging an adapter for generation changes the base's last bits, so only those who asked are refused.
-            if model.trained and options.strict and (not options.frozen_is_optional or config.skips(model)):
+            is_asked = config.skips(model) or (model.name in skipped and not options.frozen_is_optional)
+            if model.trained and options.strict and is_asked:
                 raise CheckpointError(f"{message} Nothing was loaded. Start from the same base model.")
             if cluster.rank == 0:
                 logger.warning(message)

@@ -63,6 +63,8 @@ class Coverage:
         self._not_finite: dict[Key, Health] = {}
         self._needed: list[Key] = []
         """What the library's files must hold."""
+        self._left_out: set[Key] = set()
+        """Frozen weights that the model's own code does not save, such as the base inside a SentenceTransformer."""
 
     def take_stock(self, cluster: Cluster) -> None:
         """A collective, on the training thread, once the frontend has handed its state to the writer."""
@@ -88,8 +90,9 @@ class Coverage:
                 continue
             if is_replica and not is_skipped and self._is_outside_files(key):
                 if key in inventory.frozen and not self._records[key.model].skipped:
-                    continue  # The model's own `state_dict` leaves it out, and it does not learn.
-                rest[key] = span.holder
+                    self._left_out.add(key)
+                else:
+                    rest[key] = span.holder
             elif key.model and key.rank is None and not is_skipped and writer.rank == 0:
                 self._needed.append(key)
             if is_replica and key.role == BUFFER and not is_skipped:
@@ -109,7 +112,8 @@ class Coverage:
 
     def _is_skipped(self, key: Key) -> bool:
         record = self._records.get(key.model)
-        return record is not None and record.skipped and (not record.trained or key in self._inventory.frozen)
+        is_asked = record is not None and record.skipped and (not record.trained or key in self._inventory.frozen)
+        return is_asked or key in self._left_out
 
     def _is_saved(self, key: Key) -> bool:
         """Notes on the way what the user's own code has taken over."""

@@ -8,7 +8,7 @@ import tokenizers
 import torch
 import transformers
 
-from accel_ckpt import CheckpointCallback, convert
+from accel_ckpt import CheckpointCallback, CheckpointError, convert
 from tests.matrix.setups import lora
 from tests.support import files, jobs
 from tests.support.arguments import new_arguments
@@ -132,7 +132,7 @@ def embed(model):
     return model.encode(["w1 w2 w3", "w9 w4"], convert_to_tensor=True)
 
 
-def train_an_adapter_below_a_dense_layer(bases, root):
+def adapter_below_a_dense_layer(bases, root, **options):
     from sentence_transformers.sentence_transformer import losses, modules
 
     kind = sentence_transformers.SentenceTransformerTrainingArguments
@@ -141,14 +141,37 @@ def train_an_adapter_below_a_dense_layer(bases, root):
     model.add_adapter(peft.LoraConfig(r=2, init_lora_weights=False))
     args, loss = new_arguments("single", root, kind=kind, max_steps=2), losses.MultipleNegativesRankingLoss(model)
     trainer = sentence_transformers.SentenceTransformerTrainer(model, args, loss=loss, **texts("anchor", "positive"))
-    trainer.add_callback(CheckpointCallback(trainer))
-    trainer.train()
+    trainer.add_callback(CheckpointCallback(trainer, **options))
+    return trainer
+
+
+def train_and_convert(bases, root):
+    (trainer := adapter_below_a_dense_layer(bases, root)).train()
     results = [convert(root, root / f"out-{merges}", merge_lora=merges) for merges in (False, True)]
     opened = [sentence_transformers.SentenceTransformer(str(result.path), device="cpu") for result in results]
-    return embed(model), list(map(embed, opened)), " ".join(note for result in results for note in result.notes)
+    return embed(trainer.model), list(map(embed, opened)), " ".join(note for result in results for note in result.notes)
 
 
 def test_an_embedding_models_adapter_converts_and_merges(tmp_path, bases):
-    [(live, converted, notes)] = run_ranks(train_an_adapter_below_a_dense_layer, 1, bases, tmp_path)
+    [(live, converted, notes)] = run_ranks(train_and_convert, 1, bases, tmp_path)
     torch.testing.assert_close(converted, [live, live])
     assert "left out" not in notes and "PEFT does not save" not in notes
+
+
+def resume_onto_bases(bases, root, background):
+    def resume(change, **options):
+        logged.clear()
+        trainer = adapter_below_a_dense_layer(bases, root, **options)
+        next(p for p in trainer.model.parameters() if not p.requires_grad).data += change
+        trainer.train(resume_from_checkpoint=str(root / "checkpoint-2"))
+        return "this job has others" in "".join(logged)
+
+    adapter_below_a_dense_layer(bases, root, background=background).train()
+    with pytest.raises(CheckpointError, match="same base model"):
+        resume(1, frozen="skip")
+    return resume(0), resume(1)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_an_embedding_models_adapter_notices_another_base(tmp_path, bases, background):
+    assert run_ranks(resume_onto_bases, 1, bases, tmp_path, background) == [(False, True)]
