@@ -1,7 +1,7 @@
 """The one core under the manager and the callback: save, load, resume, triggers, signals, lock and mirror."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,6 @@ from accel_ckpt.checkpoint.selector import may_select, selected
 from accel_ckpt.errors import CheckpointError, UsageError, first_few
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.store.remote.addresses import Address
-from accel_ckpt.training import script_handlers
 from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.cluster.ranks import nothing
 from accel_ckpt.training.config import Hyperparameters
@@ -68,9 +67,6 @@ class Checkpointer:
         if self.saver.is_cold:
             with suppress(UsageError):  # The models may not all be prepared yet.
                 self.saver.warm(self.frontend.models())
-
-    def holding_handlers(self) -> AbstractContextManager[None]:
-        return script_handlers.around_save(self.saver.wait_for_writing)
 
     def begin_save(self) -> Cost:
         """Waits for the last save, which counts as a stall of the new one."""

@@ -1,14 +1,17 @@
 """Signals that ask for a save: SIGUSR1, and SIGTERM, which also ends the job."""
 
+import multiprocessing
 import os
 import signal
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any
+
+import psutil
 
 from accel_ckpt.training import loader_workers, script_handlers
 from accel_ckpt.training.log import logger
@@ -24,7 +27,7 @@ _forking = threading.local()
 class Preemption:
     def __init__(self, on_terminate: Callable[[], None], before_exit: Callable[[], object]) -> None:
         """`before_exit` runs on another thread, if the main thread does not end the process after SIGTERM."""
-        self.save_requested = self.terminated = self.watching = False
+        self.save_requested = self.has_had_sigterm = self.watching = False
         self._ends_job = True
         self._on_terminate, self._before_exit = on_terminate, before_exit
         self._earlier: dict[int, Any] = {}
@@ -32,6 +35,10 @@ class Preemption:
         self._asked: float | None = None
         """When `watch_while_asked` was last called."""
         self._longest_gap, self._save_lock = 0.0, threading.RLock()
+
+    @property
+    def terminated(self) -> bool:
+        return self.has_had_sigterm and self._ends_job
 
     def watch(self, signals: Iterable[int] = _SIGNALS, ends_job: bool = True) -> None:
         """Unless it `ends_job`, SIGTERM only asks for a save."""
@@ -68,19 +75,23 @@ class Preemption:
 
     def _exit_if_stuck(self) -> None:
         """A pool or a queue waits for ever for a process that SIGTERM has ended, in a step or at exit."""
-        call, since = None, time.monotonic()
+        call, since, signalled = None, time.monotonic(), time.time()
         while True:
             time.sleep(0.5)
-            patience = _SLOW_CALL_SECONDS if self.watching else _LEAST_PATIENCE_SECONDS
             if (current := _multiprocessing_call()) is not call:
                 call, since = current, time.monotonic()
-            elif call and time.monotonic() - since > patience:
+            is_closing_a_pool = call and call.f_code.co_name == "_help_stuff_finish"  # On a dead worker's lock.
+            patience = _LEAST_PATIENCE_SECONDS if is_closing_a_pool else _SLOW_CALL_SECONDS
+            is_overdue = call and time.monotonic() - since > patience
+            if is_overdue and (is_closing_a_pool or (self.watching and _has_lost_a_child(signalled))):
                 self._exit(f"the script has waited {patience:.0f} s for a child process that SIGTERM may have ended.")
 
     def _exit(self, reason: str) -> None:
         try:
             logger.warning(f"Exiting: {reason}")
             self._before_exit()
+            for child in (child for child in multiprocessing.active_children() if child.daemon):
+                child.terminate()  # As an orderly exit does.
         finally:
             os._exit(TERMINATED_STATUS)
 
@@ -95,8 +106,8 @@ class Preemption:
         earlier = self._earlier.get(number)
         if os.getpid() == self._owner:
             self.save_requested = True
+            self.has_had_sigterm |= number == signal.SIGTERM
             if number == signal.SIGTERM and self._ends_job:
-                self.terminated = True
                 loader_workers.overlook_deaths()
                 self._on_terminate()
                 threading.Thread(target=self._exit_if_stuck, daemon=True).start()
@@ -114,6 +125,14 @@ def _multiprocessing_call() -> FrameType | None:
     while frame and _package_of(frame) in ("threading", "selectors", "queue"):
         frame = frame.f_back
     return frame if frame and _package_of(frame) in ("multiprocessing", "multiprocess") else None
+
+
+def _has_lost_a_child(since: float) -> bool:
+    """It is still a zombie, or a pool has replaced it. A process's time of birth is known to a second."""
+    with suppress(psutil.NoSuchProcess):
+        children = psutil.Process().children()
+        return any(child.status() == psutil.STATUS_ZOMBIE or child.create_time() > since - 2 for child in children)
+    return True
 
 
 def _package_of(frame: FrameType) -> str:

@@ -4,8 +4,7 @@ import os
 import signal
 import sys
 import threading
-import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
 from typing import Any
@@ -31,16 +30,12 @@ def run(handler: Any, number: int, frame: FrameType | None) -> None:
 
 
 @contextmanager
-def around_save(wait_for_writing: Callable[[], object]) -> Iterator[None]:
-    """Handlers wait for the block, since a save inside a save would mix up the ranks' messages.
-
-    If a handler has made this save, it is written by the block's end: the process may not exit in an orderly way.
-    """
+def held() -> Iterator[None]:
+    """Handlers wait for the block, since a save inside a save would mix up the ranks' messages."""
     if threading.current_thread() is not threading.main_thread() or os.getpid() in _put_off:
         yield
         return
     handlers: dict[int, Any] = {number: handler for number in _SIGNALS if (handler := of_script(number))}
-    codes = {id(getattr(handler, "__code__", None)) for handler in (run, *handlers.values())}
 
     def put_off(number: int, frame: FrameType | None) -> None:
         run(handlers[number], number, frame)
@@ -50,8 +45,6 @@ def around_save(wait_for_writing: Callable[[], object]) -> Iterator[None]:
         for number in handlers:
             signal.signal(number, put_off)
         yield
-        if any(id(frame.f_code) in codes for frame, _ in traceback.walk_stack(sys._getframe())):
-            wait_for_writing()
     finally:
         for number, handler in handlers.items():
             if signal.getsignal(number) is put_off:

@@ -110,7 +110,7 @@ def terminate_the_job():
 
 
 def terminated_beside(root, children):
-    preemption._SLOW_CALL_SECONDS, preemption._LEAST_PATIENCE_SECONDS = 4, 1
+    preemption._SLOW_CALL_SECONDS, preemption._LEAST_PATIENCE_SECONDS = 1, 1
     job, fork = Job("single"), multiprocessing.get_context("fork")
     if children == "workers that had started":
         idle = torch.utils.data.DataLoader(range(2), num_workers=1, persistent_workers=True)
@@ -123,8 +123,9 @@ def terminated_beside(root, children):
             )
             next(batches)
         if children == "a slow pool":
+            time.sleep(3)
             os.kill(os.getpid(), signal.SIGTERM)
-            pool.apply(time.sleep, [2.5])
+            pool.apply(time.sleep, [3])
         else:
             result = pool.apply_async(time.sleep, [60 if children == "a busy pool" else 0])
             time.sleep(0.3)

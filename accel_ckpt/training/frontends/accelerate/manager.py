@@ -14,7 +14,7 @@ from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, is_url, locate
 from accel_ckpt.store.retention import Best, Retention
 from accel_ckpt.store.scores import as_numbers
-from accel_ckpt.training import loader_workers
+from accel_ckpt.training import loader_workers, script_handlers
 from accel_ckpt.training.backends.base import innermost
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.checkpointer import Checkpointer
@@ -188,18 +188,6 @@ class CheckpointManager:
         Example:
             >>> checkpoints.save_state("out/step-100", metrics={"eval_loss": 1.9})
         """
-        with self._core.holding_handlers():
-            return self._save_state(output_dir, safe_serialization, step, metrics, alone, save_model_func_kwargs)
-
-    def _save_state(
-        self,
-        output_dir: Address | None,
-        safe_serialization: bool,
-        step: int | None,
-        metrics: Mapping[str, Any] | None,
-        alone: bool,
-        engine_options: dict[str, Any],
-    ) -> Path:
         cost = self._core.begin_save()
         models = self._frontend.models()
         is_sharded = any(model.backend.needs_all_ranks for model in models)
@@ -207,10 +195,12 @@ class CheckpointManager:
             raise UsageError("Under DeepSpeed and FSDP each rank holds a part of the state: `alone=True` cannot work.")
         if step is not None and (isinstance(step, bool) or not hasattr(step, "__index__") or step < 0):
             raise UsageError(f"`step` must be a whole number from 0 up, not {step!r}.")
-        save = partial(self._save, cost, models, output_dir, safe_serialization, step, metrics, engine_options)
+        save = partial(self._save, cost, models, output_dir, safe_serialization, step, metrics, save_model_func_kwargs)
         if is_sharded:  # A rank that is alone must wait here, where it is told so, and not in a collective.
-            self._cluster.agree("save_state")
-        if alone or is_sharded or not self._roll_call:
+            with script_handlers.held():
+                self._cluster.agree("save_state")
+                return save(alone)
+        if alone or not self._roll_call:
             return save(alone)
         name = named.name if (named := self._folders.named_by_script(output_dir)) else ""
         own = Call(name, self._steps.moment, self._steps.for_one_rank().now(models), self._project.iteration)
@@ -223,6 +213,7 @@ class CheckpointManager:
         self._project.iteration += 1
         return self._folders.as_given(folder, output_dir)
 
+    @script_handlers.held()  # Not in the roll call: a rank that has yet to come may be in its handler.
     def _save(
         self,
         cost: Cost,
@@ -286,14 +277,13 @@ class CheckpointManager:
         steps = self._steps.now()
         if not self._steps.has_optimizer:
             raise UsageError("save_if_due counts optimizer steps, but no optimizer has been prepared.")
-        with self._core.holding_handlers():
-            if not self._core.is_due(steps, run):
-                self._core.warm()
-                return None
-            cost = self._core.begin_save()
-            if self._folders.is_automatic:  # Rank 0 may have saved alone.
-                self._project.iteration = self._cluster.on_first("save_state", lambda: self._project.iteration)
-            return self._save(cost, self._frontend.models(), None, True, None, metrics, {}, alone=False)
+        if not self._core.is_due(steps, run):
+            self._core.warm()
+            return None
+        cost = self._core.begin_save()
+        if self._folders.is_automatic:  # Rank 0 may have saved alone.
+            self._project.iteration = self._cluster.on_first("save_state", lambda: self._project.iteration)
+        return self._save(cost, self._frontend.models(), None, True, None, metrics, {}, alone=False)
 
     def load_state(
         self,

@@ -200,7 +200,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         if args.save_total_limit == 1 and state.best_model_checkpoint:
             best, is_preempted = (
                 local_path(state.best_model_checkpoint),
-                self._is_preempted or self._core.is_terminated(),
+                self._is_preempted or self._cluster.any(self._core.preemption.has_had_sigterm),
             )
             if not is_preempted and (run := self._own_run) and run is self._run_in(best.parent):
                 run.prune(run.nodes("train", self._cluster), partial(_all_but, best.name))
@@ -288,7 +288,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             trainer.state.best_model_checkpoint = os.path.join(trainer._get_output_dir(trial=trial), folder.name)
         may_hide = not internals.is_overridden(trainer, "_save_checkpoint")
         request = SaveRequest(folder, models, write, info, run, None, trainer.args.save_only_model, may_hide)
-        with self._core.holding_handlers():
+        with script_handlers.held():
             self._core.save(request, cost)
         if trainer.control.should_training_stop:  # The trackers are closed before our `on_train_end`.
             self._core.saver.wait_for_writing()
