@@ -1,6 +1,7 @@
 """What transformers, PEFT and diffusers would save for a model, live or built without weights from its config."""
 
 import copy
+import inspect
 import math
 import re
 import tempfile
@@ -22,8 +23,24 @@ from accel_ckpt.export.plan import ExportPlan, ParameterIndex
 from accel_ckpt.view import clean_names
 
 
+def live_state(module: torch.nn.Module) -> dict[str, Any]:
+    """Its state dict with the parameters themselves, even if its own `state_dict` takes no `keep_vars`."""
+    arguments = inspect.signature(module.state_dict).parameters.values()
+    if any(argument.name == "keep_vars" or argument.kind is argument.VAR_KEYWORD for argument in arguments):
+        return module.state_dict(keep_vars=True)
+    own = {_memory_of(tensor): tensor for tensor in (*module.buffers(), *module.parameters())}
+    return {name: own.get(_memory_of(value), value) for name, value in module.state_dict().items()}
+
+
+def _memory_of(value: Any) -> object:
+    """Not the address, which all of ZeRO-3's empty placeholders share."""
+    if isinstance(value, torch.Tensor) and value.layout is torch.strided:
+        return value.untyped_storage()._cdata, value.storage_offset(), value.shape, value.stride(), value.dtype
+    return id(value)
+
+
 def index_of(module: torch.nn.Module) -> ParameterIndex:
-    state = {n: value for n, value in module.state_dict(keep_vars=True).items() if isinstance(value, torch.Tensor)}
+    state = {n: value for n, value in live_state(module).items() if isinstance(value, torch.Tensor)}
     clean, first = clean_names(state), dict[int, str]()
     owners = {clean[name]: first.setdefault(id(tensor), clean[name]) for name, tensor in state.items()}
     return ParameterIndex(

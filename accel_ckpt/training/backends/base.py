@@ -11,7 +11,7 @@ from accelerate import utils as accelerate_utils
 from torch.distributed.tensor import DTensor
 
 from accel_ckpt.checkpoint.saved import SavedModel
-from accel_ckpt.export.hf.save_rules import index_of
+from accel_ckpt.export.hf.save_rules import index_of, live_state
 from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.training.backends.dtensors import span_of_dtensor
 from accel_ckpt.training.backends.live_model import LiveModel
@@ -163,7 +163,7 @@ class Backend(ABC):
 
     def state_names(self) -> dict[str, str]:
         """A tensor that the state dict casts does not count as being in it."""
-        state, tensors = self.module.state_dict(keep_vars=True), self.model.tensors
+        state, tensors = live_state(self.module), self.model.tensors
         held = {clean: state[name] for name, clean in clean_names(state).items()}
         return {n: there for n, there in self.model.names_in(state).items() if held[there].dtype == tensors[n].dtype}
 

@@ -10,6 +10,7 @@ from accelerate import utils as accelerate_utils
 
 from accel_ckpt.checkpoint.saved import SavedModel, suffix
 from accel_ckpt.errors import CheckpointError, first_few
+from accel_ckpt.export.hf.save_rules import live_state
 from accel_ckpt.training.backends.base import Backend
 from accel_ckpt.training.backends.quantized import require_same_scales, scales_of
 from accel_ckpt.training.staging.writer import Writer
@@ -47,7 +48,7 @@ class ReplicatedBackend(Backend):
     def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
         is_safe = path.suffix == ".safetensors"
         state = safetensors.torch.load_file(path) if is_safe else accelerate_utils.load(path, "cpu")
-        live = self.module.state_dict(keep_vars=True)
+        live = live_state(self.module)
         own_names = {clean: name for name, clean in clean_names(live).items()}
         for name, clean in clean_names(state).items():  # In place, for the `_metadata` that modules may ask for.
             state[own_names.get(clean, name)] = state.pop(name)

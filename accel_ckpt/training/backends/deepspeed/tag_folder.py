@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor
 
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.errors import UnsupportedError
+from accel_ckpt.export.hf.save_rules import live_state
 from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.formats.zero.files import FRAGMENT_KEYS, fragments_in
 from accel_ckpt.training.backends.base import Backend, Weight
@@ -69,7 +70,7 @@ class TagFolderBackend(Backend):
         every = dict(self.module.named_parameters(remove_duplicate=False))
         held = self.module.state_dict()
         # A wrapper's state dict may have other names than its parameters.
-        known = {n: p for n, p in self.module.state_dict(keep_vars=True).items() if id(p) in owners} | every
+        known = {n: p for n, p in live_state(self.module).items() if id(p) in owners} | every
         for key in held.keys() & known.keys():
             if zero3.is_partitioned(known[key]):  # A small parameter stays gathered, and would be saved twice.
                 held[key] = torch.empty(0, dtype=known[key].dtype)
@@ -95,7 +96,7 @@ class TagFolderBackend(Backend):
         return not self.is_partitioned or (files.world == world and not self.model.trained)
 
     def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
-        state, live = engine_files.read_state(path / self.file_name), self.module.state_dict(keep_vars=True)
+        state, live = engine_files.read_state(path / self.file_name), live_state(self.module)
         own_names = {clean: name for name, clean in clean_names(live).items()}
         saved = fragments_in(state)
         fragments = {clean: saved[name] for name, clean in clean_names(saved).items()}
