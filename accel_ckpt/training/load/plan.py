@@ -41,6 +41,8 @@ class LoadOptions:
     with_schedule: bool = True
     frozen_is_optional: bool = False
     """Whether the library that saved it leaves frozen weights and frozen models out unasked, as Trainer does."""
+    compares_base: bool = True
+    """False if the user's own loader has run since the frozen weights were compared with their fingerprint."""
     accepts_exported: bool = False
     """Whether the frontend can load weights that have the names of `save_pretrained`."""
     arguments: dict[str, Any] = field(default_factory=dict)
@@ -135,10 +137,10 @@ def plan_load(
     skipped = saved_without_frozen(checkpoint.manifest)
     # A trained model's own save code may have left frozen weights out too.
     trained = {record.name for record in checkpoint.manifest.models if record.trained} if checkpoint.manifest else set()
-    for model in (model for model in models if model.name in skipped | trained):
+    for model in (model for model in models if model.name in skipped | trained and options.compares_base):
         if message := other_base(checkpoint.folder, model, cluster):
             # Merging an adapter for generation changes the base's last bits, so only those who asked are refused.
-            is_asked = config.skips(model) or (model.name in skipped and not options.frozen_is_optional)
+            is_asked = model.name in skipped and (config.skips(model) or not options.frozen_is_optional)
             if model.trained and options.strict and is_asked:
                 raise CheckpointError(f"{message} Nothing was loaded. Start from the same base model.")
             if cluster.rank == 0:

@@ -8,7 +8,7 @@ import tokenizers
 import torch
 import transformers
 
-from accel_ckpt import CheckpointCallback, CheckpointError, convert
+from accel_ckpt import CheckpointCallback, convert
 from tests.matrix.setups import lora
 from tests.support import files, jobs
 from tests.support.arguments import new_arguments
@@ -164,14 +164,12 @@ def resume_onto_bases(bases, root, background):
         trainer = adapter_below_a_dense_layer(bases, root, **options)
         next(p for p in trainer.model.parameters() if not p.requires_grad).data += change
         trainer.train(resume_from_checkpoint=str(root / "checkpoint-2"))
-        return "this job has others" in "".join(logged)
+        return "".join(logged).count("this job has others")
 
     adapter_below_a_dense_layer(bases, root, background=background).train()
-    with pytest.raises(CheckpointError, match="same base model"):
-        resume(1, frozen="skip")
-    return resume(0), resume(1)
+    return resume(0), resume(1), resume(1, frozen="skip")
 
 
 @pytest.mark.parametrize("background", [False, True])
 def test_an_embedding_models_adapter_notices_another_base(tmp_path, bases, background):
-    assert run_ranks(resume_onto_bases, 1, bases, tmp_path, background) == [(False, True)]
+    assert run_ranks(resume_onto_bases, 1, bases, tmp_path, background) == [(0, 1, 1)]

@@ -46,6 +46,7 @@ class TrainerFrontend(Frontend):
         super().__init__(config, trainer.accelerator)
         self.trainer, self._stock_save_model = trainer, saving_beside_the_checkpoints(trainer)
         self._library = LibrarySave(trainer, self.cluster, self._stock_save_model)
+        self._has_weights = False
 
     def models(self) -> list[LiveModel]:
         """The one being trained, then those in `models=`. Trainer's Accelerator forgets its models at each `train`."""
@@ -212,6 +213,7 @@ class TrainerFrontend(Frontend):
             with_optimizer=with_optimizer,
             with_schedule=with_optimizer and not is_best,
             frozen_is_optional=True,
+            compares_base=bool(arguments) or not self._has_weights,
             accepts_exported=True,
         )
 
