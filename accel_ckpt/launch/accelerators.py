@@ -12,6 +12,7 @@ from accel_ckpt.location import LocalPath
 from accel_ckpt.store.folder import State, state_of
 from accel_ckpt.store.remote.addresses import is_url, local_path
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
+from accel_ckpt.training import script_handlers
 from accel_ckpt.training.cluster.nodes import differ_on_a_machine, here
 from accel_ckpt.training.cluster.roll_call import Call
 from accel_ckpt.training.frontends.accelerate.manager import CheckpointManager
@@ -37,6 +38,8 @@ def save_state(
     folder = _save(options, manager, accelerator, output_dir, *rest, **named)
     if options.get("background"):
         wait_before_housekeeping(folder, manager._core.saver.wait_for_writing)
+        if script_handlers.is_running():  # Its next step may be to have the job requeued.
+            manager._core.saver.wait_for_writing()
     return folder
 
 

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import FrameType
@@ -19,6 +20,14 @@ def of_script(number: int) -> Any:
     handler = signal.getsignal(number)
     is_ours = str(getattr(handler, "__module__", "")).startswith("accel_ckpt.")
     return handler if callable(handler) and handler is not signal.default_int_handler and not is_ours else None
+
+
+def is_running() -> bool:
+    """Whether a handler has made this call. It may have taken itself off, so as not to be entered twice."""
+    handlers = [run, *filter(None, map(of_script, _SIGNALS))]
+    codes = {id(getattr(getattr(handler, "func", handler), "__code__", None)) for handler in handlers}
+    is_ignoring = signal.SIG_IGN in map(signal.getsignal, (signal.SIGTERM, signal.SIGUSR1))
+    return is_ignoring or any(id(frame.f_code) in codes for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def run(handler: Any, number: int, frame: FrameType | None) -> None:

@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 import time
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -18,13 +19,15 @@ from tests.support.trainers import On, new_trainer
 ENDINGS = {
     "exit": (lambda: sys.exit(7), 7),
     "_exit": (lambda: os._exit(7), 7),
+    "requeue": (lambda: os.system(f"kill -9 {os.getpid():d}"), -signal.SIGKILL),
     "kill": (lambda: os.kill(os.getpid(), signal.SIGTERM), -signal.SIGTERM),
 }
 
 
 def save_in_a_handler(root, backend, number, is_in_a_save, ending, has_manager=False):
     def save_and_end(*_):
-        signal.signal(number, signal.SIG_DFL)
+        if ending == "kill":
+            signal.signal(number, signal.SIG_DFL)
         saver.save_state(root / "preempted")
         job.accelerator.wait_for_everyone()  # Rank 0 hosts the key-value store.
         ENDINGS[ending][0]()
@@ -36,7 +39,7 @@ def save_in_a_handler(root, backend, number, is_in_a_save, ending, has_manager=F
 
     job, fsync, struck = Job(backend), os.fsync, []
     assert job.accelerator.num_processes == 2
-    signal.signal(number, save_and_end)
+    signal.signal(number, partial(save_and_end))
     saver = CheckpointManager(job.accelerator, root).__enter__() if has_manager else job.accelerator
     job.train(1)
     mock.patch("os.fsync", lambda descriptor: time.sleep(0.01) or fsync(descriptor)).start()
@@ -52,6 +55,7 @@ def save_in_a_handler(root, backend, number, is_in_a_save, ending, has_manager=F
         (("ddp", signal.SIGTERM, True, "exit"), False),
         (("zero2", signal.SIGUSR1, True, "_exit"), True),
         (("ddp", signal.SIGTERM, False, "kill"), True),
+        (("ddp", signal.SIGUSR1, False, "requeue"), True),
         (("ddp", signal.SIGUSR1, True, "exit", True), False),
     ],
 )
