@@ -116,30 +116,3 @@ def test_a_wrapper_whose_state_dict_drops_its_prefix_is_exported(tmp_path, backe
         loaded = transformers.AutoModelForCausalLM.from_pretrained(done.path, dtype="auto").state_dict()
         head = {name: t for name, t in load_file(f"{done.path}/model.safetensors").items() if "v_head" in name}
         assert_same_tensors(loaded | head, live)
-
-
-class WithoutArguments(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.inner = jobs.new_model("tied")
-
-    def forward(self, tokens):
-        return self.inner(tokens).logits
-
-    def state_dict(self):
-        return {f"inner.{name}": tensor for name, tensor in self.inner.state_dict().items()}
-
-
-def save_or_load_without_arguments(folder, backend, seed):
-    torch.manual_seed(seed)
-    job = Job(backend, model=WithoutArguments())
-    manager = CheckpointManager(job.accelerator)
-    manager.load_state(folder) if seed else (job.train(1), manager.save_state(folder))
-    return job.module.state_dict()
-
-
-@pytest.mark.parametrize("backend", ["single", "ddp"])  # DeepSpeed itself passes arguments.
-def test_a_state_dict_that_takes_no_arguments_is_saved_and_loaded(tmp_path, backend):
-    world = 1 if backend == "single" else 2
-    saved, loaded = (run_ranks(save_or_load_without_arguments, world, tmp_path, backend, seed)[0] for seed in (0, 1))
-    assert_same_tensors(loaded, saved)

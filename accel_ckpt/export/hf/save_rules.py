@@ -23,10 +23,14 @@ from accel_ckpt.export.plan import ExportPlan, ParameterIndex
 from accel_ckpt.view import clean_names
 
 
+def takes(method: Callable[..., Any], keyword: str) -> bool:
+    """A module's override may take less than torch's method does."""
+    return any(p.name == keyword or p.kind is p.VAR_KEYWORD for p in inspect.signature(method).parameters.values())
+
+
 def live_state(module: torch.nn.Module) -> dict[str, Any]:
     """Its state dict with the parameters themselves, even if its own `state_dict` takes no `keep_vars`."""
-    arguments = inspect.signature(module.state_dict).parameters.values()
-    if any(argument.name == "keep_vars" or argument.kind is argument.VAR_KEYWORD for argument in arguments):
+    if takes(module.state_dict, "keep_vars"):
         return module.state_dict(keep_vars=True)
     own = {_memory_of(tensor): tensor for tensor in (*module.buffers(), *module.parameters())}
     return {name: own.get(_memory_of(value), value) for name, value in module.state_dict().items()}

@@ -1,6 +1,7 @@
 """A model of which every rank has the whole: one process, or DDP."""
 
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,8 @@ import torch
 from accelerate import utils as accelerate_utils
 
 from accel_ckpt.checkpoint.saved import SavedModel, suffix
-from accel_ckpt.errors import CheckpointError, first_few
-from accel_ckpt.export.hf.save_rules import live_state
+from accel_ckpt.errors import CheckpointError, UsageError, first_few
+from accel_ckpt.export.hf.save_rules import live_state, takes
 from accel_ckpt.training.backends.base import Backend
 from accel_ckpt.training.backends.quantized import require_same_scales, scales_of
 from accel_ckpt.training.staging.writer import Writer
@@ -31,6 +32,12 @@ class ReplicatedBackend(Backend):
         ending, is_safe = suffix(options.get("position", self.model.position)), options.get("safe_serialization", True)
         name = f"model{ending}.safetensors" if is_safe else f"pytorch_model{ending}.bin"
         if writer.rank == 0:
+            nested = [n for n, value in state.items() if isinstance(value, Mapping) and not n.endswith("_extra_state")]
+            if is_safe and nested:
+                raise UsageError(
+                    f"The state dict of '{self.model.name}' has dicts under {first_few(nested)}, which safetensors "
+                    "cannot hold. Pass safe_serialization=False."
+                )
             save = writer.save_tensors if is_safe else writer.save
             save(name, self.model.without_frozen(state) if without_frozen else state, not self.model.trained)
         return name
@@ -57,7 +64,8 @@ class ReplicatedBackend(Backend):
         by_tensor = {id(tensor): state[name] for name, tensor in live.items() if name in state}
         state.update({name: by_tensor[id(t)] for name, t in live.items() if torch.is_tensor(t) and id(t) in by_tensor})
         # What the model's `state_dict` renames or leaves out is put in place afterwards.
-        result = self.module.load_state_dict(state, **{**options, "strict": False})
+        lenient = {"strict": False} if takes(self.module.load_state_dict, "strict") else {}
+        result = self.module.load_state_dict(state, **options | lenient)
         spared = self.overlapping_names() | (self.model.frozen_names() if lacks_frozen else set())
         needed = {name for clean, name in own_names.items() if clean not in spared and torch.is_tensor(live[name])}
         faults = [f"it lacks {name}" for name in getattr(result, "missing_keys", ()) if name in needed]

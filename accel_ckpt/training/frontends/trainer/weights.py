@@ -139,7 +139,7 @@ class TopLevelWeights:
             and (not view or (not is_custom and plan.has_been_applied_to(view)))
         ):
             sources = set(plan.sources)
-            names |= {name for name in model.tensors if not sources.isdisjoint(model.names_of(name))}
+            names |= {name for name in model.state_names if not sources.isdisjoint(model.names_of(name))}
         return names
 
     def is_left_to_trainer(self) -> bool:
