@@ -25,6 +25,8 @@ _MANAGER = "_accel_ckpt_manager"
 def init(options: Options, stock: Callable[..., None], accelerator: Any, /, *arguments: Any, **named: Any) -> None:
     stock(accelerator, *arguments, **named)
     announce(options, accelerator)
+    if options.get("background"):
+        script_handlers.remember_replaced()
     run = options.get("root") or accelerator.project_dir
     if run and accelerator.is_local_main_process:  # Before the script looks for its highest `checkpoint-N`.
         clear_half_written(local_path(run))

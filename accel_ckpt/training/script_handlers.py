@@ -7,12 +7,14 @@ import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache, partial, wraps
 from types import FrameType
 from typing import Any
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP)
 _put_off: dict[int, dict[int, Any]] = {}
 """By process, while it saves: the handler of each signal that has come."""
+_replaced: set[object] = set()
 
 
 def of_script(number: int) -> Any:
@@ -23,11 +25,27 @@ def of_script(number: int) -> Any:
 
 
 def is_running() -> bool:
-    """Whether a handler has made this call. It may have taken itself off, so as not to be entered twice."""
-    handlers = [run, *filter(None, map(of_script, _SIGNALS))]
-    codes = {id(getattr(getattr(handler, "func", handler), "__code__", None)) for handler in handlers}
-    is_ignoring = signal.SIG_IGN in map(signal.getsignal, (signal.SIGTERM, signal.SIGUSR1))
-    return is_ignoring or any(id(frame.f_code) in codes for frame, _ in traceback.walk_stack(sys._getframe()))
+    """Whether a handler has made this call."""
+    codes = _replaced | {_code_of(handler) for handler in (run, *map(of_script, signal.valid_signals()))}
+    return any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe()))
+
+
+@cache
+def remember_replaced() -> None:
+    """For `is_running`: many a handler first takes itself off, so as not to be entered twice."""
+
+    @wraps(stock := signal.signal)
+    def replace(*given: Any, **named: Any) -> Any:
+        _replaced.add(_code_of(handler := stock(*given, **named)))
+        return handler
+
+    signal.signal = replace
+
+
+def _code_of(handler: Any) -> object:
+    function = handler.func if isinstance(handler, partial) else handler
+    method = type(function).__call__ if callable(function) else None
+    return getattr(function, "__code__", None) or getattr(method, "__code__", None)
 
 
 def run(handler: Any, number: int, frame: FrameType | None) -> None:

@@ -26,7 +26,7 @@ ENDINGS = {
 
 def save_in_a_handler(root, backend, number, is_in_a_save, ending, has_manager=False):
     def save_and_end(*_):
-        if ending == "kill":
+        if ending != "_exit":
             signal.signal(number, signal.SIG_DFL)
         saver.save_state(root / "preempted")
         job.accelerator.wait_for_everyone()  # Rank 0 hosts the key-value store.
@@ -55,7 +55,7 @@ def save_in_a_handler(root, backend, number, is_in_a_save, ending, has_manager=F
         (("ddp", signal.SIGTERM, True, "exit"), False),
         (("zero2", signal.SIGUSR1, True, "_exit"), True),
         (("ddp", signal.SIGTERM, False, "kill"), True),
-        (("ddp", signal.SIGUSR1, False, "requeue"), True),
+        (("ddp", signal.SIGXCPU, False, "requeue"), True),
         (("ddp", signal.SIGUSR1, True, "exit", True), False),
     ],
 )
