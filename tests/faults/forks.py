@@ -8,12 +8,14 @@ import os
 import random
 import signal
 import socket
+import time
 from multiprocessing.connection import wait
 
 import torch
 import torch.distributed as dist
 
 from accel_ckpt.training.cluster.link import link_of_job
+from tests.support.ranks import PRINT_STACKS
 
 GRACE = 0.05
 """The survivor gets a moment in which to do harm, as it would before a launcher notices."""
@@ -25,17 +27,21 @@ def gather(value):
     return values
 
 
-def fork_job():
+def fork_job(log):
     """A collective. Returns None in the copies; in the ranks, once the copies are gone, whether they ended in time."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = gather(listener.getsockname()[1])[0]
         state = random.getstate()
         if not (pid := os.fork()):
+            os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
             random.setstate(state)  # Python seeds it anew in a fork.
             return _reconnect(port, listener.detach())
     copies = [os.pidfd_open(each) for each in gather(pid)]
     if ended := wait(copies, DEADLINE):
         wait([copies[dist.get_rank()]], GRACE)
+    else:
+        os.kill(pid, PRINT_STACKS)
+        time.sleep(0.3)
     os.kill(pid, signal.SIGKILL)
     in_time = all(gather(bool(ended)))
     os.waitpid(pid, 0)

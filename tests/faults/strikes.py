@@ -45,7 +45,7 @@ class Striker(Injector):
         for fault in (fault for fault in self._faults if fault.save == len(self.operations) - 1):
             if is_first:
                 shutil.copytree(original, self.root)
-            if (in_time := fork_job()) is None:
+            if (in_time := fork_job(f"{self.root}.log")) is None:
                 _repeat_ids_and_times(now)
                 self.arm(fault)
                 self.is_paused = False
@@ -66,8 +66,10 @@ class Striker(Injector):
         has_finished, has_fired = self._finished.exists(), (fired := Path(f"{self.root}.fired")).exists()
         self._finished.unlink(missing_ok=True)
         fired.unlink(missing_ok=True)
+        log = Path(f"{self.root}.log").read_text()
+        Path(f"{self.root}.log").unlink()
         if not has_fired:
-            return "missed" if has_finished else "ended before the fault"
+            return "missed" if has_finished else f"{'ended' if in_time else 'stuck'} before the fault\n{log}"
         return "finished" if has_finished else "died" if in_time else "hang"
 
     @contextlib.contextmanager

@@ -14,7 +14,7 @@ import traceback
 from multiprocessing.connection import wait
 from pathlib import Path
 
-_PRINT_STACKS = signal.SIGURG
+PRINT_STACKS = signal.SIGURG
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["tests.support.preload"])
 
@@ -60,7 +60,7 @@ def _supervise(processes, deadline, grace):
             end, failed = time.monotonic() + grace, True
     if running and not failed:
         for process in running:
-            os.kill(process.pid, _PRINT_STACKS)
+            os.kill(process.pid, PRINT_STACKS)
         time.sleep(0.3)
     for process in processes:
         try:
@@ -76,7 +76,7 @@ def _rank_main(function, args, kwargs, rank, world, port, output):
     log = os.open(output.with_suffix(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    faulthandler.register(_PRINT_STACKS, 2)
+    faulthandler.register(PRINT_STACKS, 2)
     multiprocessing.set_start_method("fork", force=True)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world), LOCAL_WORLD_SIZE=str(world))
     os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
