@@ -27,7 +27,8 @@ def of_script(number: int) -> Any:
 def is_running() -> bool:
     """Whether a handler has made this call."""
     codes = _replaced | {_code_of(handler) for handler in (run, *map(of_script, signal.valid_signals()))}
-    return any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe()))
+    is_ignoring = signal.SIG_IGN in map(signal.getsignal, (signal.SIGTERM, signal.SIGUSR1))  # As a handler may set.
+    return is_ignoring or any(frame.f_code in codes for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 @cache
