@@ -1,4 +1,4 @@
-"""Models that override `state_dict` or `load_state_dict`."""
+"""Models that override `state_dict` or `load_state_dict`, and TorchScript's."""
 
 import pytest
 import torch
@@ -36,25 +36,56 @@ class Nested(WithoutArguments):
         self.inner.load_state_dict(state["inner"])
 
 
+class WithACount(WithoutArguments):
+    def state_dict(self):
+        return super().state_dict() | {"count": 3}
+
+    def load_state_dict(self, state):
+        assert state.pop("count") == 3
+        super().load_state_dict(state)
+
+
+class Scripted(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        layers = torch.nn.Embedding(jobs.VOCABULARY, 4), torch.nn.Linear(4, jobs.VOCABULARY)
+        self.inner = torch.nn.Sequential(*layers)
+
+    def forward(self, tokens):
+        return self.inner(tokens)
+
+
+def scripted():
+    return torch.jit.script(Scripted())
+
+
+def partly_frozen():
+    (model := WithoutArguments()).inner.model.norm.requires_grad_(False)
+    return model
+
+
 def save_or_load(folder, backend, kind, seed):
     torch.manual_seed(seed)
     job = Job(backend, model=kind())
-    manager = CheckpointManager(job.accelerator, folder)
+    manager = CheckpointManager(job.accelerator, folder, frozen="skip")
     if seed:
         manager.load_state()
         return job.module.inner.state_dict()
     job.train(1)
-    if kind is Nested:
+    if needs_pickle := kind in (Nested, WithACount):
         with pytest.raises(CheckpointError, match="safe_serialization=False"):
             manager.save_state()
         assert not accel_ckpt.ls(folder)
-    manager.save_state(safe_serialization=kind is not Nested)
+    manager.save_state(safe_serialization=not needs_pickle)
     return job.module.inner.state_dict()
 
 
 # DeepSpeed itself passes arguments to both methods.
-@pytest.mark.parametrize(("backend", "kind"), [("ddp", WithoutArguments), ("single", Nested)])
-def test_methods_that_take_no_options_save_and_load(tmp_path, backend, kind):
+@pytest.mark.parametrize(
+    ("backend", "kind"),
+    [("ddp", WithoutArguments), *(("single", kind) for kind in (Nested, WithACount, scripted, partly_frozen))],
+)
+def test_the_model_saves_and_loads(tmp_path, backend, kind):
     world = 1 if backend == "single" else 2
     saved, loaded = (run_ranks(save_or_load, world, tmp_path, backend, kind, seed)[0] for seed in (0, 1))
     assert_same_tensors(loaded, saved)

@@ -1,7 +1,6 @@
 """A model of which every rank has the whole: one process, or DDP."""
 
 from collections import Counter
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +31,11 @@ class ReplicatedBackend(Backend):
         ending, is_safe = suffix(options.get("position", self.model.position)), options.get("safe_serialization", True)
         name = f"model{ending}.safetensors" if is_safe else f"pytorch_model{ending}.bin"
         if writer.rank == 0:
-            nested = [n for n, value in state.items() if isinstance(value, Mapping) and not n.endswith("_extra_state")]
-            if is_safe and nested:
+            others = [n for n, value in state.items() if not (torch.is_tensor(value) or n.endswith("_extra_state"))]
+            if is_safe and others:
                 raise UsageError(
-                    f"The state dict of '{self.model.name}' has dicts under {first_few(nested)}, which safetensors "
-                    "cannot hold. Pass safe_serialization=False."
+                    f"The state dict of '{self.model.name}' has values that are no tensors: {first_few(others)}. "
+                    "safetensors cannot hold them, so pass safe_serialization=False."
                 )
             save = writer.save_tensors if is_safe else writer.save
             save(name, self.model.without_frozen(state) if without_frozen else state, not self.model.trained)
@@ -65,8 +64,10 @@ class ReplicatedBackend(Backend):
         state.update({name: by_tensor[id(t)] for name, t in live.items() if torch.is_tensor(t) and id(t) in by_tensor})
         # What the model's `state_dict` renames or leaves out is put in place afterwards.
         lenient = {"strict": False} if takes(self.module.load_state_dict, "strict") else {}
-        result = self.module.load_state_dict(state, **options | lenient)
         spared = self.overlapping_names() | (self.model.frozen_names() if lacks_frozen else set())
+        if not lenient:
+            state.update({n: live[n] for clean, n in own_names.items() if clean in spared and n not in state})
+        result = self.module.load_state_dict(state, **options | lenient)
         needed = {name for clean, name in own_names.items() if clean not in spared and torch.is_tensor(live[name])}
         faults = [f"it lacks {name}" for name in getattr(result, "missing_keys", ()) if name in needed]
         faults += [f"it has {name}" for name in getattr(result, "unexpected_keys", ()) if name not in live]

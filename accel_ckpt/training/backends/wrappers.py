@@ -14,11 +14,16 @@ def is_engine(model: object) -> bool:
 
 
 def uncompiled(model: Any) -> Any:
-    return model._modules.get("_orig_mod", model)
+    return _child(model, "_orig_mod", model)
 
 
 def unwrap(model: Any) -> torch.nn.Module:
     if is_engine(model) or isinstance(model, DistributedDataParallel | DataParallel):
         return unwrap(model.module)
-    inner = model._modules.get("_orig_mod", model._modules.get("_fsdp_wrapped_module"))
+    inner = _child(model, "_orig_mod", _child(model, "_fsdp_wrapped_module", None))
     return model if inner is None else unwrap(inner)
+
+
+def _child(model: Any, name: str, default: Any) -> Any:
+    """TorchScript's table of children has no `get`."""
+    return model._modules[name] if name in model._modules else default  # noqa: SIM401
