@@ -12,7 +12,7 @@ from tests.support.ranks import RanksFailed, run_ranks
 
 from .forks import DEADLINE
 from .injection import NEED_SPACE, Fault
-from .strikes import Striker
+from .strikes import UNCONNECTED, Striker
 from .subjects import SUBJECTS
 
 WORLD = 2
@@ -86,7 +86,10 @@ class Campaign:
 
     def tally(self, faults):
         outcomes, struck = Counter(), defaultdict(dict)
-        for fault, ending, root in self._strike(faults)[0][1]:
+        strikes = self._strike(faults)[0][1]
+        if again := [fault for fault, ending, _ in strikes if ending == UNCONNECTED]:
+            strikes = [strike for strike in strikes if strike[1] != UNCONNECTED] + self._strike(again)[0][1]
+        for fault, ending, root in strikes:
             if ending == "died" and fault.mode == "full disk" and self.subject != "stock":
                 ending = "ended by a full disk"
             if ending in ("died", "finished"):

@@ -16,6 +16,9 @@ import torch.distributed as dist
 from .forks import fork_job
 from .injection import Injector
 
+UNCONNECTED = "unconnected"
+"""Now and then gloo hangs as it connects the copies, before any of their work."""
+
 
 def _repeat_ids_and_times(now):
     """Copies that get equally far then leave equal bytes, and one resume speaks for them all."""
@@ -48,6 +51,7 @@ class Striker(Injector):
             if (in_time := fork_job(f"{self.root}.log")) is None:
                 _repeat_ids_and_times(now)
                 self.arm(fault)
+                Path(f"{self.root}.armed").touch()
                 self.is_paused = False
                 return
             if is_first:
@@ -68,6 +72,9 @@ class Striker(Injector):
         fired.unlink(missing_ok=True)
         log = Path(f"{self.root}.log").read_text()
         Path(f"{self.root}.log").unlink()
+        if not (armed := Path(f"{self.root}.armed")).exists() and not has_fired:
+            return UNCONNECTED
+        armed.unlink(missing_ok=True)
         if not has_fired:
             return "missed" if has_finished else f"{'ended' if in_time else 'stuck'} before the fault\n{log}"
         return "finished" if has_finished else "died" if in_time else "hang"
