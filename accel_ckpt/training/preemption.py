@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -14,6 +13,7 @@ from typing import Any
 import psutil
 
 from accel_ckpt.training import loader_workers, script_handlers
+from accel_ckpt.training.cluster import watchdog
 from accel_ckpt.training.log import logger
 
 TERMINATED_STATUS = 128 + signal.SIGTERM
@@ -75,16 +75,16 @@ class Preemption:
 
     def _exit_if_stuck(self) -> None:
         """A pool or a queue waits for ever for a process that SIGTERM has ended, in a step or at exit."""
-        call, since, signalled = None, time.monotonic(), time.time()
+        used, since, signalled = -1.0, time.monotonic(), time.time()
         while True:
             time.sleep(0.5)
-            if (current := _multiprocessing_call()) is not call:
-                call, since = current, time.monotonic()
-            is_closing_a_pool = call and call.f_code.co_name == "_help_stuff_finish"  # On a dead worker's lock.
-            patience = _LEAST_PATIENCE_SECONDS if is_closing_a_pool else _SLOW_CALL_SECONDS
-            is_overdue = call and time.monotonic() - since > patience
-            if is_overdue and (is_closing_a_pool or (self.watching and _has_lost_a_child(signalled))):
-                self._exit(f"the script has waited {patience:.0f} s for a child process that SIGTERM may have ended.")
+            if (now := watchdog.cpu_seconds(threading.main_thread())) != used:
+                used, since = now, time.monotonic()
+            if (seconds := time.monotonic() - since) > _LEAST_PATIENCE_SECONDS and (call := _multiprocessing_call()):
+                is_closing_a_pool = call.f_code.co_name == "_help_stuff_finish"  # It waits for a dead worker's lock.
+                is_overdue = self.watching and seconds > _SLOW_CALL_SECONDS
+                if is_closing_a_pool or (is_overdue and _has_lost_a_child(signalled)):
+                    self._exit(f"the script has waited {seconds:.0f} s for a process that SIGTERM may have ended.")
 
     def _exit(self, reason: str) -> None:
         try:
@@ -121,9 +121,8 @@ class Preemption:
 
 def _multiprocessing_call() -> FrameType | None:
     """The call in which the main thread is waiting, if it is multiprocessing's, or that of the copy in `datasets`."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame and _package_of(frame) in ("threading", "selectors", "queue"):
-        frame = frame.f_back
+    frames = watchdog.innermost_frames(threading.main_thread(), 6)
+    frame = next((each for each in frames if _package_of(each) not in ("threading", "selectors", "queue")), None)
     return frame if frame and _package_of(frame) in ("multiprocessing", "multiprocess") else None
 
 

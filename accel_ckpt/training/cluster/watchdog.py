@@ -3,6 +3,7 @@
 Time is counted in short ticks, so a job that was suspended has not stalled for that long.
 """
 
+import gc
 import os
 import re
 import sys
@@ -11,7 +12,6 @@ import time
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
-from traceback import walk_stack
 from types import FrameType
 
 import psutil
@@ -22,6 +22,7 @@ from accel_ckpt.training.log import logger
 TICK = 0.1
 _STARTS = ("run", "_bootstrap", "_bootstrap_inner")
 """The frames that every thread but the main one begins with."""
+_UNSEEN = (-1.0, 0.0)
 GRACE_SECONDS = 3.0
 """From a stall to the end of a process whose main thread is stuck. Its peers raise in that time."""
 
@@ -43,7 +44,7 @@ class Watch:
         """Whether the thread has made progress that the other ranks have not heard of."""
         self.idle = self.quiet = 0.0
         """Seconds without progress in this thread, and on any rank."""
-        self._unshared, self._used, self._has_warned = 0.0, -1.0, False
+        self._unshared, self._used, self._has_warned = 0.0, _UNSEEN, False
 
     @property
     def has_stalled(self) -> bool:
@@ -60,7 +61,7 @@ class Watch:
             self.is_waiting = False
 
     def tick(self, seconds: float) -> None:
-        used = _cpu_seconds(self.thread, self._earlier)
+        used = _cpu_used(self.thread, self._earlier, self._used)
         if used != self._used and not self.is_waiting:
             self.idle, self.quiet, self.has_news, self._has_warned = 0.0, 0.0, True, False
         else:
@@ -125,9 +126,9 @@ def _timed(wait: Callable[[float], object]) -> float:
 
 def join(thread: threading.Thread, timeout: float) -> None:
     """Returns when the thread has ended. Raises StallError once it has made no progress for `timeout` seconds."""
-    quiet, used, earlier = 0.0, -1.0, threading.enumerate()
+    quiet, used, earlier = 0.0, _UNSEEN, threading.enumerate()
     while thread.is_alive():
-        seconds, before, used = _timed(thread.join), used, _cpu_seconds(thread, earlier)
+        seconds, before, used = _timed(thread.join), used, _cpu_used(thread, earlier, used)
         quiet = quiet + seconds if used == before else 0.0
         if watch := _watches.get(thread):  # It knows whether the thread waits for a rank that is at work.
             quiet = 0.0 if watch.is_waiting else watch.quiet
@@ -144,31 +145,51 @@ def _no_progress(thread: threading.Thread, timeout: float) -> str:
 
 def whereabouts(thread: threading.Thread) -> str:
     """Its innermost calls, and the file that they work on. Reads no source, as that disk may have stalled too."""
-    frames = _frames(thread)[:6]
+    frames = innermost_frames(thread, 6)
     calls = [f"{f.f_code.co_name} ({os.path.basename(f.f_code.co_filename)}:{f.f_lineno})" for f in frames[:4]]
     paths = (value for frame in frames for value in list(frame.f_locals.values()) if issubclass(type(value), PurePath))
     return f"in {' < '.join(calls)}" + (f", at {path}" if (path := next(paths, None)) else "")
 
 
-def _frames(thread: threading.Thread) -> list[FrameType]:
-    innermost = sys._current_frames().get(thread.ident or 0)
-    return [frame for frame, _ in walk_stack(innermost)] if innermost else []
-
-
-def _cpu_seconds(thread: threading.Thread, idle: Collection[threading.Thread] = ()) -> float:
-    """A thread that waits for other threads or for a process is as busy as they are, the `idle` ones apart."""
-    threads, children = [thread], 0.0
-    files = " ".join(frame.f_code.co_filename for frame in _frames(thread)[:3] if frame.f_code.co_name not in _STARTS)
-    if re.search(r"concurrent/futures|/threading\.py|/queue\.py", files):
-        others = (other for other in threading.enumerate() if other not in idle or "ThreadPoolExecutor" in other.name)
-        threads += [other for other in others if not other.name.startswith(("accel_ckpt", "MainThread"))]
+def innermost_frames(thread: threading.Thread, count: int) -> list[FrameType]:
+    """For a thread that stands still. On Python 3.11 a collection in here lets it run on, and the process crashes."""
+    frames, collects = list[FrameType](), gc.isenabled()
+    gc.disable()
     try:
+        frame = sys._current_frames().get(thread.ident or 0)
+        while frame and len(frames) < count:
+            frames.append(frame)
+            frame = frame.f_back
+    finally:
+        if collects:
+            gc.enable()
+    return frames
+
+
+def cpu_seconds(thread: threading.Thread) -> float:
+    # Linux's clock of a thread. pthread_getcpuclockid gives the same, but may crash if the thread has just ended.
+    return time.clock_gettime(~_native_id(thread) << 3 | 6)
+
+
+def _cpu_used(
+    thread: threading.Thread, idle: Collection[threading.Thread], before: tuple[float, float]
+) -> tuple[float, float]:
+    """Its own seconds. If it stands still, also those of the threads or processes that it waits for, but the `idle`."""
+    try:
+        if (own := cpu_seconds(thread)) != before[0]:
+            return own, 0.0
+        codes = (frame.f_code for frame in innermost_frames(thread, 3))
+        files, helpers = " ".join(code.co_filename for code in codes if code.co_name not in _STARTS), 0.0
+        if re.search(r"concurrent/futures|/threading\.py|/queue\.py", files):
+            others = (each for each in threading.enumerate() if each not in idle or "ThreadPoolExecutor" in each.name)
+            helpers += sum(
+                cpu_seconds(each) for each in others if not each.name.startswith(("accel_ckpt", "MainThread"))
+            )
         if "/subprocess.py" in files:
-            children = sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
-        # Linux's clock of a thread. pthread_getcpuclockid gives the same, but may crash if the thread has just ended.
-        return children + sum(time.clock_gettime(~_native_id(each) << 3 | 6) for each in threads)
+            helpers += sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
+        return own, helpers
     except (OSError, psutil.Error):  # One has ended, which is progress.
-        return time.monotonic()
+        return time.monotonic(), 0.0
 
 
 def _native_id(thread: threading.Thread) -> int:

@@ -1,5 +1,6 @@
 """Whatever one rank does or fails to do, the others get an error that names it, and later saves work."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 import torch.distributed as dist
 
 from accel_ckpt import CheckpointError, CheckpointManager
-from accel_ckpt.training.cluster import rounds
+from accel_ckpt.training.cluster import rounds, watchdog
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.staging.snapshot import Snapshots
 from tests.support import jobs
@@ -196,3 +197,25 @@ def test_a_stuck_save_does_not_keep_the_process_alive():
     ended = subprocess.run([sys.executable, "-c", ENDS_WITH_A_STUCK_SAVE], capture_output=True, text=True, timeout=40)
     assert (ended.returncode, ended.stdout) == (1, "pools still work\n")
     assert "The last save failed: The thread `accel_ckpt save` has made no progress" in ended.stderr
+
+
+def call_and_return_under_watch():
+    def descend(depth):
+        return descend(depth - 1) if depth else sum(range(50))
+
+    def let_others_run(phase, _):
+        if phase == "start" and threading.current_thread() is not threading.main_thread():
+            time.sleep(1e-4)  # As a finalizer that closes a file does.
+
+    watchdog.TICK, end = 1e-3, time.monotonic() + 2
+    gc.callbacks.append(let_others_run)
+    gc.set_threshold(1)
+    with watchdog.watching(100, 0) as watch:
+        watch.has_news = False
+        while time.monotonic() < end:
+            descend(300), descend(3)
+    return watch.has_news, watch.has_stalled
+
+
+def test_watching_a_running_thread_does_not_crash_the_process():
+    assert run_ranks(call_and_return_under_watch, 1) == [(True, False)]
