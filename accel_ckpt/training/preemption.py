@@ -78,8 +78,9 @@ class Preemption:
         used, since, signalled = -1.0, time.monotonic(), time.time()
         while True:
             time.sleep(0.5)
-            if (now := watchdog.cpu_seconds(threading.main_thread())) != used:
-                used, since = now, time.monotonic()
+            before, used = used, watchdog.cpu_seconds(threading.main_thread())
+            if used - before > 0.01:  # A signal's handler takes less.
+                since = time.monotonic()
             if (seconds := time.monotonic() - since) > _LEAST_PATIENCE_SECONDS and (call := _multiprocessing_call()):
                 is_closing_a_pool = call.f_code.co_name == "_help_stuff_finish"  # It waits for a dead worker's lock.
                 is_overdue = self.watching and seconds > _SLOW_CALL_SECONDS

@@ -185,7 +185,7 @@ def _cpu_used(
             helpers += sum(
                 cpu_seconds(each) for each in others if not each.name.startswith(("accel_ckpt", "MainThread"))
             )
-        if "/subprocess.py" in files:
+        if re.search(r"/subprocess\.py|/multiprocessing/", files):
             helpers += sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
         return own, helpers
     except (OSError, psutil.Error):  # One has ended, which is progress.

@@ -1,6 +1,7 @@
 """Whatever one rank does or fails to do, the others get an error that names it, and later saves work."""
 
 import gc
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -219,3 +220,19 @@ def call_and_return_under_watch():
 
 def test_watching_a_running_thread_does_not_crash_the_process():
     assert run_ranks(call_and_return_under_watch, 1) == [(True, False)]
+
+
+def wait_for_a_busy_child():
+    def spin(end):
+        while time.monotonic() < end:
+            pass
+
+    watchdog.GRACE_SECONDS = 0
+    with watchdog.watching(0.7, 0) as watch:
+        (child := multiprocessing.Process(target=spin, args=(time.monotonic() + 2,))).start()
+        child.join()
+        return watch.has_stalled
+
+
+def test_waiting_for_a_busy_child_process_is_no_stall():
+    assert run_ranks(wait_for_a_busy_child, 1) == [False]
