@@ -154,7 +154,8 @@ def whereabouts(thread: threading.Thread) -> str:
 def innermost_frames(thread: threading.Thread, count: int) -> list[FrameType]:
     """For a thread that stands still. On Python 3.11 a collection in here lets it run on, and the process crashes."""
     frames, collects = list[FrameType](), gc.isenabled()
-    gc.disable()
+    if collects:  # Else another thread may be about to switch it on again.
+        gc.disable()
     try:
         frame = sys._current_frames().get(thread.ident or 0)
         while frame and len(frames) < count:
