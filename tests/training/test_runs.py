@@ -22,8 +22,10 @@ from hypothesis import strategies as st
 
 import accel_ckpt
 from accel_ckpt import Best, CheckpointError, CheckpointManager
+from accel_ckpt.errors import DamageError
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import commit
+from accel_ckpt.store.locks import is_being_read
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.retention import Retention
 from accel_ckpt.training.cluster.ranks import Cluster
@@ -217,6 +219,21 @@ def test_retention_keeps_the_union_and_whatever_is_not_ours_or_is_being_read(roo
     assert names_in(root) == ["before-the-change", *(f"checkpoint-{step}" for step in (0, 1, 2, 3, 5, 7, 8))]
     assert list(tree(root / "checkpoint-2")) == ["notes.txt"]
     assert reader.read("scale").shape == (1,)
+
+
+def is_read_after_a_refusal(checkpoint):
+    manager = CheckpointManager(Job("zero2").accelerator)
+    with pytest.raises(CheckpointError, match="fails its checksum") as refusal:
+        manager.load_state(checkpoint)
+    torch.distributed.barrier()
+    is_read = torch.distributed.get_rank() == 0 and is_being_read(checkpoint)  # Two that ask would see each other.
+    torch.distributed.barrier()
+    return is_read, refusal.type  # Its traceback has lived until here.
+
+
+def test_a_refused_load_does_not_keep_retention_away(root):
+    files.flip_bit(files.shard(root / "checkpoint-1", 1))
+    assert run_ranks(is_read_after_a_refusal, 2, root / "checkpoint-1") == [(False, DamageError)] * 2
 
 
 @given(

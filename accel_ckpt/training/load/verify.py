@@ -93,6 +93,14 @@ def verify(folder: Path, models: list[LiveModel], cluster: Cluster) -> VerifiedC
     gather(nodes, folder)
     pin = Pin(LocalPath(folder))
     lease = ReadLease(LocalPath(folder))
+    try:
+        return replace(_check(folder, models, cluster, nodes), lease=lease, pin=pin)
+    except BaseException:
+        lease.release()  # The traceback would hold it, and keep retention away until the collector runs.
+        raise
+
+
+def _check(folder: Path, models: list[LiveModel], cluster: Cluster, nodes: Nodes) -> VerifiedCheckpoint:
     shares = nodes.each(
         "load_state", lambda: _share_out(folder, nodes), lambda found: {r: s for own in found for r, s in own.items()}
     )
@@ -111,7 +119,7 @@ def verify(folder: Path, models: list[LiveModel], cluster: Cluster) -> VerifiedC
             raise DamageError(*problems)
         if cluster.rank == 0:
             logger.warning(f"{problems[0]}\nGoing on all the same: this job's '{name}' has the very weights saved.")
-    return replace(verified, lease=lease, pin=pin)
+    return verified
 
 
 def _mend(folder: Path, manifest: Manifest | None, problem: Problem) -> Problem | None:
