@@ -1,9 +1,11 @@
 """This process's link to torch's key-value store. Calls run on a worker, since a host that is stopped never answers."""
 
+import atexit
 import os
 import pickle
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent import futures
@@ -21,6 +23,7 @@ from accel_ckpt.training.log import logger
 T = TypeVar("T")
 PATIENCE_SECONDS = 20.0
 """A longer wait is logged."""
+_EXIT_SECONDS = 3.0
 _LARGE = 256 << 10
 """A larger message goes from rank to rank. The store serves one request at a time, and NCCL needs it too."""
 _HOST = "the host of torch's key-value store (rank 0, or its launcher)"
@@ -35,7 +38,9 @@ class Link:
         """By channel, the round of the last vote, and how many that round has had."""
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         store = PrefixStore("accel_ckpt", dist.distributed_c10d._get_default_store())
-        threading.Thread(target=_work, args=(store, self._jobs), name="accel_ckpt store", daemon=True).start()
+        worker = threading.Thread(target=_work, args=(store, self._jobs), name="accel_ckpt store", daemon=True)
+        worker.start()
+        atexit.register(_await_idle, worker, self._jobs)
         weakref.finalize(self, self._jobs.put, None).atexit = False
         self._rank, self._store_host = dist.get_rank(), _host_of(store)
         self._servers: dict[bool, Server] = {}
@@ -126,6 +131,15 @@ def _work(store: Any, jobs: "queue.SimpleQueue[_Job | None]") -> None:
         except Exception as error:
             item[1].set_exception(error)
         del item  # It refers to the link, which must be free to go.
+
+
+def _await_idle(worker: threading.Thread, jobs: "queue.SimpleQueue[_Job | None]") -> None:
+    """A thread that returns from torch while the interpreter shuts down aborts the process."""
+    last: futures.Future[None] = futures.Future()
+    jobs.put((lambda _: None, last))
+    deadline = time.monotonic() + _EXIT_SECONDS
+    while worker.is_alive() and not last.done() and time.monotonic() < deadline:
+        worker.join(0.001)
 
 
 _links: weakref.WeakKeyDictionary[Any, Link] = weakref.WeakKeyDictionary()

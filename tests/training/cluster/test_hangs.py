@@ -200,6 +200,32 @@ def test_a_stuck_save_does_not_keep_the_process_alive():
     assert "The last save failed: The thread `accel_ckpt save` has made no progress" in ended.stderr
 
 
+ENDS_WITH_A_REQUEST_UNDER_WAY = """
+import datetime, gc, sys, time
+import torch.distributed as dist
+from accel_ckpt.training.cluster.link import link_of_job
+
+class SlowShutdown:
+    def __del__(self, sleep=time.sleep):
+        sleep(1)
+
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+link_of_job().submit(lambda store: store.wait(["absent"], datetime.timedelta(seconds=float(sys.argv[1]))))
+dist.destroy_process_group()
+gc.disable()
+garbage = SlowShutdown()
+garbage.cycle = garbage
+del garbage
+"""
+
+
+@pytest.mark.parametrize("answered_after", ["0.8", "1000"])
+def test_a_request_to_the_store_neither_aborts_nor_holds_up_the_exit(answered_after):
+    command = [sys.executable, "-c", ENDS_WITH_A_REQUEST_UNDER_WAY, answered_after]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=40)
+    assert ended.returncode == 0, ended.stderr
+
+
 def call_and_return_under_watch():
     def descend(depth):
         return descend(depth - 1) if depth else sum(range(50))
