@@ -17,7 +17,8 @@ from accel_ckpt.training.log import WarnOnce
 _HEADROOM = 0.9
 _MAPPED_FROM = 1 << 18
 """Smaller buffers come from the heap: a process may have only so many mappings."""
-_WIPE_ON_FORK = 18
+_HUGE_PAGES, _WIPE_ON_FORK = 14, 18
+"""Linux's numbers. `mmap` has only those that Python was built with, and conda's Python may have neither."""
 _warn_once = WarnOnce()
 
 
@@ -82,7 +83,7 @@ def new_buffer(size: int) -> torch.Tensor:
         buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
     else:
         pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        for advice in (_WIPE_ON_FORK, mmap.MADV_HUGEPAGE):
+        for advice in (_WIPE_ON_FORK, _HUGE_PAGES):
             with suppress(OSError):  # A kernel without it costs memory or speed, and nothing else.
                 pages.madvise(advice)
         buffer = torch.frombuffer(pages, dtype=torch.uint8)

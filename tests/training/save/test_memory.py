@@ -45,6 +45,11 @@ def test_a_snapshot_is_sized_first_and_its_buffers_are_freed_when_it_does_not_fi
     assert "Host memory cannot hold a copy" in warning
 
 
+def test_a_python_built_without_huge_pages_makes_buffers(monkeypatch):
+    monkeypatch.delattr(mmap, "MADV_HUGEPAGE", raising=False)
+    assert memory.new_buffer(1 << 20).fill_(1).sum() == 1 << 20
+
+
 def seen_by_a_fork():
     buffer = memory.new_buffer(1 << 20).fill_(1)
     if not (worker := os.fork()):
