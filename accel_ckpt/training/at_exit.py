@@ -10,6 +10,8 @@ from contextlib import suppress
 
 from accel_ckpt.training.log import logger
 
+CAN_START_THREADS = not (3, 12) <= sys.version_info < (3, 12, 3)
+"""Whether work that outlives the script may start threads."""
 _callbacks: list[Callable[[], None]] = []
 _failed, _has_ended = threading.Event(), threading.Event()
 

@@ -13,6 +13,7 @@ from accel_ckpt.store.draft import Draft, Mode, clear_hidden
 from accel_ckpt.store.linking import PreviousCheckpoint
 from accel_ckpt.store.remote.mirror import Mirror
 from accel_ckpt.store.sidecar import UNSHARDED_COPY
+from accel_ckpt.training import at_exit
 from accel_ckpt.training.backends.inventory import Key
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes, differ_on_a_machine, find_nodes, here
@@ -103,12 +104,18 @@ class Saver:
         self._costs.report()
 
     def _begin_snapshot(self, request: SaveRequest, cluster: Cluster) -> Snapshots | None:
-        """None if it would not fit on every machine."""
+        """None if the save must block, as when the snapshot would not fit on every machine."""
 
         def need() -> Need:
             return self._snapshots.need(_intent(request)[1])
 
         def share(needs: list[Need]) -> list[int | None]:
+            if not at_exit.CAN_START_THREADS:
+                self._warn_once(
+                    "Python 3.12.0 to 3.12.2 cannot finish a background save once the script has ended, so saves "
+                    "block until they are written. Upgrade to Python 3.12.3 or later."
+                )
+                return [None] * len(needs)
             allowances = share_out(needs)
             return [*allowances] if self._can_go_on([allowances is not None]) and allowances else [None] * len(needs)
 

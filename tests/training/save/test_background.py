@@ -148,6 +148,20 @@ def test_without_room_for_a_copy_saves_block_and_say_so_once(tmp_path):
     assert "Host memory cannot hold a copy" in warning
 
 
+def on_an_early_python_3_12(root):
+    job = Job("ddp")
+    manager = CheckpointManager(job.accelerator, root, background=True)
+    job.train(1)
+    with mock.patch("accel_ckpt.training.at_exit.CAN_START_THREADS", False):
+        assert accel_ckpt.verify(manager.save_state()).ok
+    return [line for line in logged if line.startswith("WARNING")]
+
+
+def test_saves_block_on_a_python_that_could_not_finish_them_at_exit(tmp_path):
+    (warning,), () = run_ranks(on_an_early_python_3_12, 2, tmp_path)
+    assert "Upgrade to Python 3.12.3" in warning
+
+
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_a_snapshot_keeps_ties_and_views_and_is_pinned_for_a_gpu(device):
     if device == "cuda" and not torch.cuda.is_available():
