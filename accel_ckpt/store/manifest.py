@@ -226,6 +226,8 @@ def _as_json(file: Location) -> Iterator[None]:
 
 def listed_files(file: Location, kind: type[Manifest | SidecarManifest]) -> list[str]:
     """If the manifest is absent or unreadable, no file is known to be ours, so none is deleted."""
+    if not file.is_file():  # The usual case. From Python 3.12, the error would keep a save's locals in a cycle.
+        return []
     return unless_damaged(lambda: list(kind.read(file).files)) or []
 
 
