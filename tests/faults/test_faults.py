@@ -1,9 +1,13 @@
 """A seeded slice of the fault campaign, and the order of flushes and renames, which no kill can show."""
 
+import os
+
 import pytest
 
 from tests.faults.campaign import Campaign
 from tests.faults.injection import HIDDEN
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="this Python was built without os.pidfd_open")
 
 
 @pytest.fixture(scope="module", params=["manager", "background", "trainer"])
