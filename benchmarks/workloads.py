@@ -27,7 +27,7 @@ def llama(size, device="cpu"):
 
 def trained_job(size, backend="zero3"):
     torch.manual_seed(0)
-    job = Job(backend, model=llama(size), config=BUCKETS)
+    job = Job(backend, model=llama(size), config=BUCKETS if backend.startswith("zero") else None)
     job.train(1)
     return job
 
