@@ -94,15 +94,12 @@ class WithValueHead(torch.nn.Module):
 
 
 def save_value_head(folder, backend, kind):
-    import deepspeed
-
     torch.manual_seed(0)
     job = Job(backend, model=WithValueHead(kind))
     job.train(1)
     CheckpointManager(job.accelerator).save_state(folder / "ours")
     job.accelerator.save_state(folder / "stock")
-    with deepspeed.zero.GatheredParameters(list(job.module.parameters())):
-        return {name: tensor.clone() for name, tensor in job.module.state_dict().items()}, logged
+    return job.weights(), logged
 
 
 @pytest.mark.parametrize(("backend", "kind"), [("zero3", "tied"), ("zero2", "llama")])

@@ -130,16 +130,13 @@ def test_what_trains_beside_an_adapter_is_exported_beside_it(tmp_path, backend):
 
 
 def save_a_value_head(root, backend, frozen):
-    import deepspeed
-
     arguments = new_arguments(backend, root, max_steps=1, save_strategy="no")
     model, dataset = setups.ValueHead(), list(map(setups.row, range(8)))
     model.inner.model.norm.weight.requires_grad_(not frozen)
     callbacks, collator = [CheckpointCallback()], transformers.default_data_collator
     (trainer := transformers.Trainer(model, arguments, collator, dataset, callbacks=callbacks)).train()
     trainer.save_model(root / "final")
-    with deepspeed.zero.GatheredParameters(list(model.parameters())):
-        return {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    return jobs.full_weights(model)
 
 
 @pytest.mark.parametrize(("backend", "frozen"), [("zero3", False), ("zero3", True), ("zero2", True)])
