@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from accel_ckpt.errors import CheckpointError
 
 if TYPE_CHECKING:
+    from accel_ckpt.catalog.rules import Best
     from accel_ckpt.checkup.command import doctor
     from accel_ckpt.commands.convert import convert
     from accel_ckpt.commands.copy import copy
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from accel_ckpt.commands.verify import verify
     from accel_ckpt.commands.watch import watch
     from accel_ckpt.launch.install import install
-    from accel_ckpt.store.retention import Best
     from accel_ckpt.training.frontends.accelerate.manager import CheckpointManager
     from accel_ckpt.training.frontends.accelerate.progress import Progress
     from accel_ckpt.training.frontends.trainer.callback import CheckpointCallback
@@ -53,7 +53,7 @@ __all__ = [
 _HOMES = {
     "CheckpointManager": "training.frontends.accelerate.manager",
     "CheckpointCallback": "training.frontends.trainer.callback",
-    "Best": "store.retention",
+    "Best": "catalog.rules",
     "Progress": "training.frontends.accelerate.progress",
     "install": "launch.install",
     "doctor": "checkup.command",

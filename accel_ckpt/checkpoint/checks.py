@@ -3,21 +3,19 @@
 import re
 from collections.abc import Container, Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
+from accel_ckpt.checkpoint.finite import ADVICE
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.errors import DamageError, Kind, Problem, UnsupportedError, UsageError, escape, first_few
-from accel_ckpt.formats.names import DCP_SUFFIX, INDEX_SUFFIX, RANK_RANDOM_STATE, STOCK_STATE
+from accel_ckpt.formats.names import DCP_SUFFIX, FOR_RESUMING, RANK_RANDOM_STATE, STOCK_STATE, WEIGHTS_FILE
 from accel_ckpt.formats.reader import Findings
 from accel_ckpt.formats.registry import reader_for
-from accel_ckpt.formats.state_dict import indexed_files
+from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.location import Location, relative_to
-from accel_ckpt.store.folder import MODEL_INFO
+from accel_ckpt.store.folder import MANIFEST, MODEL_INFO
 from accel_ckpt.view import ModelView
 
-if TYPE_CHECKING:
-    from accel_ckpt.store.resaved import Resaved
-
+_OPTIMIZER_FILE = re.compile(r"optimizer(_\d+)?\.(pt|bin)")
 _RANK_STATE = re.compile(r"rank\d+\.pt")
 
 
@@ -54,33 +52,44 @@ def check_files(checkpoint: SavedCheckpoint, names: Iterable[str], proved: Conta
 
 
 def _against_manifest(checkpoint: SavedCheckpoint, names: Iterable[str], thorough: bool = True) -> list[Problem]:
-    from accel_ckpt.store.checksums import check_file  # It imports pydantic, which a stock checkpoint does not need.
-
-    assert checkpoint.manifest
-    files = checkpoint.manifest.files
-    return [problem for name in names if (problem := check_file(checkpoint.folder, name, files, thorough))]
+    return [problem for name in names if (problem := checkpoint.checker.problem_of(name, thorough))]
 
 
-def replaced_weights(checkpoint: SavedCheckpoint, model: SavedModel) -> "Resaved | None":
-    """If the user's own export has replaced the model's file by one that is rounded or has other names."""
-    manifest, file = checkpoint.manifest, model.location
-    record = manifest.files.get(relative_to(checkpoint.folder, file)) if manifest else None
-    if not (record and record.samples and file.is_file()) or file.size() == record.size:
-        return None
-    from accel_ckpt.store.resaved import resaved_weights
+def changes_in(checkpoint: SavedCheckpoint) -> list[str]:
+    """What to say of the user's changes that the checks so far have accepted."""
+    if not (checkpoint.manifest and checkpoint.checker.changed):
+        return []
+    names = first_few(sorted(set(checkpoint.checker.changed)), 10)
+    notes = [f"In {escape(checkpoint.folder)}, these have changed since the save, and are taken as they are: {names}."]
+    for found in checkpoint.checker.resaved.values():
+        if found and found.copy:
+            notes.append(f"{found.file} is rounded or renamed, so a load reads {escape(found.copy)} instead.")
+    return notes
 
-    found = resaved_weights(checkpoint.folder, file.name, record)
-    return found if found and (found.rounded or found.copy) else None
+
+def has_intact_weights(folder: Location, problems: Iterable[Problem]) -> bool:
+    """Whether these problems are all in files that only a resume needs."""
+    return all(FOR_RESUMING.fullmatch(relative_to(folder, problem.file)) for problem in problems)
 
 
-def describe_replaced(checkpoint: SavedCheckpoint, model: SavedModel, found: "Resaved") -> str:
-    text = f"{escape(model.location)} was replaced after the save, by the same weights in another type or layout."
-    if found.copy:
-        text += f" They are also in {escape(checkpoint.folder / found.copy)}, which a load reads instead."
-    if found.rounded:
-        text += f" Only rounded values are left of {first_few(found.rounded)}, so a resume is not exact."
-        text += " Export to a folder of its own."
-    return text
+def with_way_on(checkpoint: SavedCheckpoint, problems: list[Problem]) -> list[Problem]:
+    """People delete an optimizer's state to free space."""
+    if not (problems and has_intact_weights(checkpoint.folder, problems)):
+        return problems
+    advice = (
+        'The weights are intact: `accel-ckpt convert` exports them, and load_state(only="weights") or '
+        "resume(init_from=) starts from them."
+    )
+    if checkpoint.manifest and checkpoint.manifest.layout == "trainer":
+        advice += f" For Trainer to go on without that state, as it does without accel_ckpt, delete {MANIFEST}."
+    return [*problems[:-1], replace(problems[-1], advice=f"{problems[-1].advice}\n{advice}")]
+
+
+def recorded_divergence(checkpoint: SavedCheckpoint) -> list[Problem]:
+    """What its save found in the live weights and the optimizer's state."""
+    if not (checkpoint.manifest and checkpoint.manifest.health in ("inf", "nan")):
+        return []
+    return [Problem(str(checkpoint.folder), "is not finite: it was saved with NaN or Inf", ADVICE, Kind.NOT_FINITE)]
 
 
 def check_completeness(checkpoint: SavedCheckpoint) -> list[Problem]:
@@ -99,10 +108,25 @@ def check_completeness(checkpoint: SavedCheckpoint) -> list[Problem]:
 
 
 def check_quickly(checkpoint: SavedCheckpoint) -> list[Problem]:
-    """What sizes, headers and last bytes show."""
+    """What sizes, headers and last bytes show. On a server, the listed sizes do, which cost no further request."""
+    folder = checkpoint.folder
     if checkpoint.manifest:
-        return _against_manifest(checkpoint, checkpoint.manifest.files, thorough=False)
-    return check_completeness(checkpoint)
+        files = checkpoint.manifest.files
+        in_doubt = (n for n in files if not (folder.planner and _has_size(folder / n, files[n].size)))
+        return _against_manifest(checkpoint, in_doubt, thorough=False)
+    problems = check_completeness(checkpoint)
+    for name in filter(_OPTIMIZER_FILE.fullmatch, folder.names() if checkpoint.is_whole_folder else ()):
+        try:
+            read_torch_file(folder / name)
+        except DamageError as error:
+            problems += error.problems
+        except UnsupportedError:  # What we cannot read need not be damaged.
+            continue
+    return problems
+
+
+def _has_size(file: Location, size: int) -> bool:
+    return file.name in file.parent.names() and file.is_file() and file.size() == size
 
 
 def sound_view(checkpoint: SavedCheckpoint, model: SavedModel, with_optimizer: bool = False) -> ModelView:
@@ -111,8 +135,8 @@ def sound_view(checkpoint: SavedCheckpoint, model: SavedModel, with_optimizer: b
         own = [path := relative_to(checkpoint.folder, model.location), f"{MODEL_INFO}/{model.name}"]
         if "/" in path:  # A save hook's folder, or the copy that is left of a checkpoint: all of it, with its config.
             own[0] = path.rpartition("/")[0]
-        elif model.location.name.endswith(INDEX_SUFFIX):
-            own += indexed_files(model.location)
+        elif WEIGHTS_FILE.fullmatch(path):
+            own += filter(WEIGHTS_FILE.fullmatch, manifest.files)
         own += [model.optimizer.name] if with_optimizer and model.optimizer else []
         names = [name for name in manifest.files if any(f"{name}/".startswith(f"{entry}/") for entry in own)]
         with_crcs = {name for name in names if name.endswith((".pt", ".bin", DCP_SUFFIX))}
@@ -124,8 +148,7 @@ def sound_view(checkpoint: SavedCheckpoint, model: SavedModel, with_optimizer: b
         problems = [replace(problem, advice=partial) for problem in problems]
     if problems:
         raise DamageError(*first_for_each_file(problems))
-    if found := replaced_weights(checkpoint, model):
-        checkpoint.notes.append(describe_replaced(checkpoint, model, found))
+    checkpoint.notes += [note for note in changes_in(checkpoint) if note not in checkpoint.notes]
     view = model.view(with_optimizer)
     if model.location.is_file() and (fault := emptied_by_zero3(model.location, view)):
         raise UnsupportedError(f"{fault} Use the checkpoint's shards, which hold the weights.")

@@ -3,23 +3,26 @@
 import re
 from dataclasses import replace
 
-from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, open_folder
+from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, open_folder, positioned_models
 from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few, unless_damaged
-from accel_ckpt.formats.names import INDEX_SUFFIX, LATEST, LORA_STEM, SHARD_NUMBER, STOCK_FOLDER, TRAINER_STATE
+from accel_ckpt.formats.names import (
+    INDEX_SUFFIX,
+    LATEST,
+    LORA_STEM,
+    SHARD_NUMBER,
+    STOCK_FOLDER,
+    TRAINER_STATE,
+    WEIGHTS_NAMES,
+)
 from accel_ckpt.formats.rank_files.reader import roles_in
 from accel_ckpt.formats.registry import READERS, is_part, model_keys
 from accel_ckpt.formats.state_dict import indexed_files, is_index
 from accel_ckpt.formats.text import read_text
-from accel_ckpt.formats.zero.files import ZeroFiles, is_tag_folder
+from accel_ckpt.formats.zero.files import is_tag_folder
 from accel_ckpt.location import Location
-from accel_ckpt.store.folder import State, state_of
+from accel_ckpt.store.folder import Form, form_of
 from accel_ckpt.store.run_folder import number_in
 
-_WEIGHTS_NAMES = [
-    f"{stem}.{ending}"
-    for stem in ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_model")
-    for ending in ("safetensors.index.json", "safetensors", "bin.index.json", "bin")
-]
 LORA_NAMES = [f"{LORA_STEM}.safetensors", f"{LORA_STEM}.bin"]
 _LORA = "lora"
 """The name of the model that is a checkpoint's own LoRA file."""
@@ -52,7 +55,7 @@ def _written_by_hooks(checkpoint: SavedCheckpoint) -> dict[str, str]:
     if TRAINER_STATE in files:  # Trainer runs no hooks. Its folders are parts of its one model.
         return {}
     found = {_LORA: lora} if (lora := next((name for name in LORA_NAMES if name in files), None)) else {}
-    for wanted in (*_WEIGHTS_NAMES, *LORA_NAMES):
+    for wanted in (*WEIGHTS_NAMES, *LORA_NAMES):
         for file in (file for file in files if file.partition("/")[2] == wanted):
             found.setdefault(file.partition("/")[0], file)
     return dict(sorted(found.items()))
@@ -63,20 +66,27 @@ def _is_accelerates(folder: Location) -> bool:
     return TRAINER_STATE not in names and any(name.startswith("random_states_") for name in names)
 
 
-def open_exactly(folder: Location, whole_only: bool) -> SavedCheckpoint | None:
-    """The checkpoint that this folder itself is, without looking for a run's below it."""
-    if any(reader.detect(folder) for reader in READERS):
+def open_exactly(folder: Location) -> SavedCheckpoint | None:
+    """The checkpoint that this folder or file itself is, without looking for a run's below it."""
+    if folder.is_file() or any(reader.detect(folder) for reader in READERS):
         return open_single(folder)
     checkpoint = open_folder(folder)
-    return checkpoint if checkpoint.manifest else as_stock(folder, checkpoint, whole_only)
+    return checkpoint if checkpoint.manifest else _as_stock(folder, checkpoint)
 
 
-def as_stock(folder: Location, checkpoint: SavedCheckpoint, whole_only: bool) -> SavedCheckpoint | None:
+def open_as_stock(folder: Location) -> SavedCheckpoint | None:
+    """Whatever its manifest says, and however damaged that is."""
+    return _as_stock(folder, SavedCheckpoint(folder, positioned_models(folder)))
+
+
+def _as_stock(folder: Location, checkpoint: SavedCheckpoint) -> SavedCheckpoint | None:
     if any(model.location.is_dir() for model in checkpoint.models.values()):
         return checkpoint
     names = folder.names()
-    if tags := [folder / name for name in names if not name.startswith(".") and is_tag_folder(folder / name)]:
-        return _newest_tag(folder, tags, whole_only)
+    if tags := tags_in(folder):
+        latest = latest_tag(folder)
+        tag = max(tags, key=lambda name: (name == latest, number_in(name)))
+        return SavedCheckpoint(folder, {"model": SavedModel("model", folder / tag)})
     if roles := roles_in(folder, names):
         return SavedCheckpoint(folder, {role: SavedModel(role, folder / role) for role in roles})
     for name in ("model_and_optim", "model"):  # Where OLMo-core and OLMo keep theirs.
@@ -94,7 +104,7 @@ def as_stock(folder: Location, checkpoint: SavedCheckpoint, whole_only: bool) ->
 def weights_file_in(folder: Location) -> str:
     """The file or index that `from_pretrained` would read, or ''."""
     names = folder.names()
-    return next((name for name in _WEIGHTS_NAMES if name in names), "")
+    return next((name for name in WEIGHTS_NAMES if name in names), "")
 
 
 def _weights_files(folder: Location) -> list[str]:
@@ -115,7 +125,7 @@ def _lone_weights(folder: Location) -> list[str]:
 
 def open_single(location: Location) -> SavedCheckpoint:
     """One model's own file or folder. A manifest beside it still vouches for it."""
-    if state_of(location.parent) is State.COMPLETE:
+    if form_of(location.parent) is Form.COMPLETE:
         whole = open_folder(location.parent)
         if models := {name: model for name, model in whole.models.items() if model.location.name == location.name}:
             return replace(whole, models=models)
@@ -137,27 +147,10 @@ def index_naming(file: Location) -> Location | None:
     return next((index for index in indexes if is_index(index) and file.name in indexed_files(index)), None)
 
 
-def _newest_tag(folder: Location, tags: list[Location], whole_only: bool) -> SavedCheckpoint:
-    latest = unless_damaged(lambda: read_text(folder / LATEST).strip())  # It only breaks ties.
-
-    def age(tag: Location) -> tuple[int, bool]:
-        is_plain = len(tags) == 1 or re.fullmatch(r"global_step\d+", tag.name)
-        step = None if is_plain else unless_damaged(lambda: ZeroFiles(tag).model(0).step)
-        return number_in(tag.name) if step is None else step, tag.name == latest
-
-    models, notes = [SavedModel("model", tag) for tag in sorted(tags, key=age)], []
-    for model in reversed(models):
-        if not (whole_only and len(models) > 1 and model.problems()):
-            break
-        notes.append(passing_over(model.location))
-    else:  # None is whole.
-        model, notes = models[-1], []
-    name = model.location.name
-    if len(tags) > 1 or latest not in (name, None):
-        aside = "" if latest in (name, None) else f" The file `latest` names '{escape(latest)[:80]}'."
-        notes.append(f"Using the newest tag, {escape(name)}.{aside} Name another's folder to choose it.")
-    return SavedCheckpoint(folder, {"model": model}, notes=notes)
+def tags_in(folder: Location) -> list[str]:
+    return [name for name in folder.names() if not name.startswith(".") and is_tag_folder(folder / name)]
 
 
-def passing_over(folder: Location) -> str:
-    return f"Passing over {escape(folder)}, which is not whole; `accel-ckpt verify` on it says why."
+def latest_tag(folder: Location) -> str | None:
+    """What DeepSpeed's own loader would take."""
+    return unless_damaged(lambda: read_text(folder / LATEST).strip()) if LATEST in folder.names() else None

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from accel_ckpt.errors import CheckpointError, DamageError, Problem, UsageError, as_damage, escape, first_few
 from accel_ckpt.formats.dcp.folder import read_dcp
+from accel_ckpt.formats.names import LIGHTNING_SUFFIX, WEIGHTS_FILE, WEIGHTS_NAMES
 from accel_ckpt.formats.optimizers import name_optimizer
 from accel_ckpt.formats.reader import Reader
 from accel_ckpt.formats.registry import reader_for
@@ -15,20 +16,13 @@ from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.formats.zero.files import ZeroFiles
 from accel_ckpt.formats.zero.shards import ZeroReader
 from accel_ckpt.location import Location
-from accel_ckpt.store.folder import (
-    MODEL_INFO,
-    RECOVERY_REPORT,
-    State,
-    committed_files,
-    is_saved_over,
-    read_manifest,
-    state_of,
-)
-from accel_ckpt.store.locks import ReadLease
-from accel_ckpt.store.pinned import pinned
+from accel_ckpt.store.folder import MODEL_INFO, RECOVERY_REPORT, Form, committed_files, form_of, read_manifest
+from accel_ckpt.store.reading import ReadHandle, pinned
+from accel_ckpt.store.saved_over import is_saved_over
 from accel_ckpt.view import Groups, ModelView, OptimizerView
 
 if TYPE_CHECKING:
+    from accel_ckpt.store.checksums import Checker
     from accel_ckpt.store.manifest import Manifest
 
 PARAMETERS = "parameters.json"
@@ -117,9 +111,17 @@ class SavedCheckpoint:
     """Choices made for the user while finding it."""
     is_whole_folder: bool = True
     """False when one model's own file or folder was named, and whatever lies beside it is not meant."""
-    lease: ReadLease | None = None
+    handle: ReadHandle | None = None
     by_hooks: dict[str, SavedModel] = field(default_factory=dict)
     """Further models, which save hooks wrote. Only commands look for them: in a job, the load hooks read them."""
+
+    @cached_property
+    def checker(self) -> "Checker":
+        """For a checkpoint with a manifest."""
+        from accel_ckpt.store.checksums import Checker  # It imports pydantic, which a stock checkpoint does not need.
+
+        assert self.manifest
+        return Checker(self.folder, self.manifest.files)
 
     @property
     def all_models(self) -> dict[str, SavedModel]:
@@ -134,7 +136,7 @@ class SavedCheckpoint:
     def path(self) -> Location:
         return self.folder if self.is_whole_folder else next(iter(self.models.values())).location
 
-    def leased(self) -> "SavedCheckpoint":
+    def held(self) -> "SavedCheckpoint":
         """Ready for a command: safe from retention, and with a note on any gaps that `recover` left in it."""
         if (report := self.folder / RECOVERY_REPORT).is_file():
             with as_damage("a report of recover", report):
@@ -142,7 +144,7 @@ class SavedCheckpoint:
                 for standing, verb in (("lost", "lacks"), ("lower precision", "has only 16 bits of")):
                     if names := [name for name, found in entries if found["standing"] == standing]:
                         self.notes.append(f"This is what `recover` could save, and it {verb} {first_few(names)}.")
-        self.lease = ReadLease(self.folder)
+        self.handle = ReadHandle(self.path if self.path.name.endswith(LIGHTNING_SUFFIX) else self.folder)
         return self
 
     def model(self, name: str | None) -> SavedModel:
@@ -161,19 +163,33 @@ class SavedCheckpoint:
 def open_folder(folder: Location) -> SavedCheckpoint:
     """The checkpoint that is exactly this folder, with the models that a manifest or Accelerate's names show."""
     folder = pinned(folder)
-    state = state_of(folder)
-    if state is State.INCOMPLETE:
+    form = form_of(folder)
+    if form is Form.INCOMPLETE:
         raise CheckpointError(
             f"{escape(folder)} is incomplete: a save or a deletion is under way there, or was interrupted. "
             "Use the checkpoint before it."
         )
-    if state is not State.COMPLETE or is_saved_over(folder, manifest := read_manifest(folder)):
+    if form is not Form.COMPLETE or is_saved_over(folder, manifest := read_manifest(folder), folder.names()):
         return SavedCheckpoint(folder, positioned_models(folder))
     files = committed_files(folder, manifest)
     optimizers = {part.model: files / part.path for part in reversed(manifest.optimizers)}
-    places = {model.name: files / model.path for model in manifest.models if model.path}
-    models = {name: SavedModel(name, places[name], optimizers.get(name), files / MODEL_INFO / name) for name in places}
-    return SavedCheckpoint(files, models, manifest)
+    checkpoint = SavedCheckpoint(files, {}, manifest)
+    for name, path in ((model.name, model.path) for model in manifest.models if model.path):
+        location = files / _as_it_is_now(checkpoint, path)
+        checkpoint.models[name] = SavedModel(name, location, optimizers.get(name), files / MODEL_INFO / name)
+    return checkpoint
+
+
+def _as_it_is_now(checkpoint: SavedCheckpoint, path: str) -> str:
+    """The user may have split the weights file into shards, or joined its shards."""
+    assert checkpoint.manifest
+    if path not in WEIGHTS_NAMES:
+        return path
+    stem, present = path.partition(".")[0], set(checkpoint.folder.names())
+    gone = [name for name in checkpoint.manifest.files if name.startswith(stem) and name not in present]
+    if not (gone := list(filter(WEIGHTS_FILE.fullmatch, gone))) or checkpoint.checker.problem_of(gone[0]):
+        return path
+    return next(found.file for found in checkpoint.checker.resaved.values() if found)
 
 
 def positioned_models(folder: Location) -> dict[str, SavedModel]:

@@ -39,7 +39,7 @@ def prune(
     ] = None,
     keep_resumable: int | None = _count("Cut all but the newest N down to their weights."),
     abandoned: Annotated[bool, typer.Option("--abandoned", help="Remove those that the run went back from.")] = False,
-    damaged: Annotated[bool, typer.Option("--damaged", help="Remove damaged ones.")] = False,
+    damaged: Annotated[bool, typer.Option("--damaged", help="Remove those whose weights are damaged.")] = False,
     incomplete: Annotated[bool, typer.Option("--incomplete", help="Remove half-written ones.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Do it. Without this, only show the plan.")] = False,
     as_json: Json = False,
@@ -139,6 +139,7 @@ def rollback(
         print_json(done)
         return
     skipping = f", and skips the data of {skip_steps} steps" if skip_steps else ""
-    print(f"The next resume takes {escape(done.path)}{skipping}.")
+    print(f"The next resume with accel_ckpt takes {escape(done.path)}{skipping}.")
     if done.abandoned:
         print(f"Abandoned: {first_few(done.abandoned, 20)}. `accel-ckpt prune --abandoned` removes them.")
+    print_notes(done.notes)

@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Literal
 
+from accel_ckpt.catalog.find import find_checkpoint
+from accel_ckpt.catalog.predecessors import last_checkpoints
 from accel_ckpt.checkpoint import checks, finite
 from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG
 from accel_ckpt.checkpoint.contents import open_exactly
-from accel_ckpt.checkpoint.find import find_checkpoint
-from accel_ckpt.checkpoint.predecessors import last_checkpoints
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.checkpoint.sentence_modules import sentence_modules
 from accel_ckpt.dtypes import parse_dtype
@@ -25,7 +25,7 @@ from accel_ckpt.formats.records import records_of
 from accel_ckpt.formats.zero.files import is_tag_folder
 from accel_ckpt.location import LocalPath, relative_to
 from accel_ckpt.progress import progress
-from accel_ckpt.store.folder import State, read_manifest, state_of
+from accel_ckpt.store.folder import Form, form_of, read_manifest
 from accel_ckpt.store.output import staged_output, weights_files_in
 from accel_ckpt.store.remote.addresses import Address, local_path
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
@@ -140,7 +140,7 @@ def convert(
         checks.sound_view(checkpoint, saved)
         return _to_universal(checkpoint, saved, target, force)
     if average and average > 1:
-        checkpoints = last_checkpoints(checkpoint, average)  # Their leases last until the output is written.
+        checkpoints = last_checkpoints(checkpoint, average)  # Their handles last until the output is written.
         (plan, weights), watched = export_of_mean(checkpoints, model, options, notes), list[finite.Watched]()
     else:
         plan, weights, watched = export_of(Origin(checkpoint, saved), options, notes)
@@ -191,13 +191,13 @@ def _outdated(plan: ExportPlan, view: ModelView, folder: Path) -> list[str]:
 
 def _files_of_checkpoint(folder: LocalPath) -> set[str]:
     """If the folder is one. A run's folder may have a trainer_state.json too, beside an export of its final model."""
-    if state_of(folder) is State.COMPLETE:
+    if form_of(folder) is Form.COMPLETE:
         return set(read_manifest(folder).files)
     names = folder.names()
     has_state = any(STOCK_FILE.fullmatch(name) for name in names if name != TRAINER_STATE)
     if not (has_state or (TRAINER_STATE in names and NAMED_AUTOMATICALLY.fullmatch(folder.path.resolve().name))):
         return set()
-    found = unless_damaged(lambda: open_exactly(folder, whole_only=False))
+    found = unless_damaged(lambda: open_exactly(folder))
     return {relative_to(folder, model.location) for model in (found.models.values() if found else ())}
 
 

@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass
 
+from accel_ckpt.catalog.find import find_checkpoint
 from accel_ckpt.checkpoint import checks
-from accel_ckpt.checkpoint.find import find_checkpoint
-from accel_ckpt.checkpoint.member import CLOSING_FILES
 from accel_ckpt.errors import CheckpointError, DamageError, escape, first_few, reporting_os_errors
-from accel_ckpt.formats.names import LATEST
+from accel_ckpt.formats.names import CLOSING_FILES, LATEST
 from accel_ckpt.formats.zero.files import is_tag_folder
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import progress
-from accel_ckpt.store.folder import EVERYTHING, MANIFEST, MARK, STAGING, State, marked_for_deletion, state_of
+from accel_ckpt.store.folder import EVERYTHING, MANIFEST, MARK, TRAINERS_MARK, Form, form_of, marked_for_deletion
 from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, locate
+from accel_ckpt.store.transaction import is_being_written
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ def copy(source: Address, destination: Address) -> Copied:
         >>> accel_ckpt.copy("run/checkpoint-200", "s3://bucket/run/checkpoint-200")
     """
     checkpoint, target = find_checkpoint(source), locate(destination)
-    if target.is_file() or (set(target.names()) - {transfer.DOWNLOADS} and not _is_begun_copy(target)):
+    if target.is_file() or (target.names() and not _is_begun_copy(target)):
         raise CheckpointError(f"{escape(target)} is not empty. Name a new folder.")
     top = checkpoint.folder if checkpoint.manifest else checkpoint.path
     files: dict[str, FileRecord | None]
@@ -95,8 +95,7 @@ def copy(source: Address, destination: Address) -> Copied:
 
 
 def _is_begun_copy(folder: Location) -> bool:
-    """A save that is under way, or was killed, is incomplete too, and must not be written over."""
-    names = folder.names()
-    if state_of(folder) is not State.INCOMPLETE or MARK not in names or STAGING in names:
+    """A save that is under way is incomplete too, and must not be written over."""
+    if form_of(folder) is not Form.INCOMPLETE or (isinstance(folder, LocalPath) and is_being_written(folder.path)):
         return False
-    return marked_for_deletion(folder) != EVERYTHING
+    return TRAINERS_MARK not in folder.names() and marked_for_deletion(folder) != EVERYTHING

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from accel_ckpt.catalog.find import find_checkpoint
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.configs import find_configs
-from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.dtypes import is_castable
 from accel_ckpt.errors import NOT_INSTALLED, UnsupportedError, escape, first_few

@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
+from accel_ckpt.catalog.find import find_checkpoint
 from accel_ckpt.checkpoint import checks
-from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.checkpoint.trainer_state import read_trainer_state
 from accel_ckpt.errors import DamageError, Problem, UnsupportedError, unless_damaged
@@ -62,10 +62,11 @@ class Inspection:
         step: The training step, if anything records it.
         world_size: How many ranks saved it.
         models: A `ModelSummary` for each. Those that save hooks wrote, such as "unet_ema", follow the job's own.
-        can_resume: The parts of a training state that it holds, such as "optimizer". Empty if there are problems.
+        can_resume: The parts of a training state that it holds, such as "optimizer". Empty if it is damaged.
         metrics: Those that were saved with it, and its scores.
         versions: Of the libraries that saved it.
-        problems: The damage that sizes and headers show. `verify` reads the rest.
+        problems: The damage that sizes and headers show, and any NaN or Inf that its save found. `verify`
+            reads the rest.
         notes: What was chosen, and what could not be read.
     """
 
@@ -102,7 +103,8 @@ def inspect(source: Address, *, tag: str | None = None) -> Inspection:
     """
     checkpoint = find_checkpoint(source, tag)
     manifest, notes = checkpoint.manifest, list(checkpoint.notes)
-    problems = checks.check_quickly(checkpoint)
+    problems = checks.with_way_on(checkpoint, checks.check_quickly(checkpoint))
+    notes += checks.changes_in(checkpoint)
     notes += filter(None, [checks.absent_ranks(checkpoint)])
     models = [_summarize(model, problems, notes) for model in checkpoint.all_models.values()]
     if manifest:
@@ -120,7 +122,7 @@ def inspect(source: Address, *, tag: str | None = None) -> Inspection:
         metrics=(manifest.metrics if manifest else {})
         | read_scores(checkpoint.folder, manifest.scored_as if manifest else None),
         versions=dict(manifest.versions) if manifest else {},
-        problems=tuple(checks.first_for_each_file(problems)),
+        problems=(*checks.first_for_each_file(problems), *checks.recorded_divergence(checkpoint)),
         notes=tuple(notes),
     )
 

@@ -3,12 +3,15 @@
 from dataclasses import dataclass, field
 from datetime import datetime
 
-from accel_ckpt.checkpoint.member import Member
-from accel_ckpt.checkpoint.selector import selected
-from accel_ckpt.checkpoint.survey import survey_of
-from accel_ckpt.errors import UnsupportedError
+from accel_ckpt.catalog.best import best_in
+from accel_ckpt.catalog.catalog import Catalog, State
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.catalog.listing import set_aside_in
+from accel_ckpt.catalog.selector import selected
 from accel_ckpt.store.remote.addresses import Address, locate
-from accel_ckpt.store.run_folder import DAMAGED, list_run
+from accel_ckpt.store.remote.tasks import side_by_side
+
+_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -20,7 +23,8 @@ class Listed:
         name: Its folder's name.
         state: "complete" (or "complete, on N nodes"), "stock" (saved without accel_ckpt), "weights only" (cut down by
             `prune` or `keep_resumable`), "incomplete", "damaged", "newer format", "not finite" (the run had diverged),
-            "abandoned" (the run went back to an earlier one), or "set aside" (by a resume that found it damaged).
+            "abandoned" (the run went back to an earlier one), "set aside" (by a resume that found it damaged), "not in
+            run" (a copy, a link, a renamed one or another run's), or "unreadable".
         step: The training step at which it was saved.
         created: When it was saved.
         bytes: Its size, without the unsharded copy.
@@ -58,30 +62,21 @@ def ls(run: Address) -> list[Listed]:
         >>> [(entry.name, entry.step) for entry in accel_ckpt.ls("run")]
         [('checkpoint-100', 100), ('checkpoint-200', 200)]
     """
-    survey = survey_of(locate(selected(run)))
-    resumed, damaged = survey.resumed
+    catalog = Catalog.read(locate(selected(run)))
+    if catalog.folder.planner:  # Each look waits for a server.
+        side_by_side(catalog.state, catalog.entries, _AT_ONCE)
+    best = best_in(catalog)
 
-    def listed(member: Member, state: str) -> Listed:
-        model = str(member.model) if member.model and member not in damaged else None
-        facts = member.known_step, member.created, member.size, member.metrics, model
-        return Listed(str(member.folder), member.name, state, *facts, member is survey.best, member is resumed)
+    def listed(entry: Entry, state: str) -> Listed:
+        has_model = entry.model and (state != State.DAMAGED or entry.has_intact_weights)
+        facts = entry.known_step, entry.created, entry.size, entry.metrics, str(entry.model) if has_model else None
+        return Listed(str(entry.folder), entry.name, state, *facts, entry is best, entry is catalog.resumed)
 
-    aside = [listed(Member(entry), "set aside") for entry in list_run(survey.folder / DAMAGED)]
-    return aside + [listed(member, "damaged" if member in damaged else _state(member)) for member in survey.members]
+    aside = [listed(entry, "set aside") for entry in set_aside_in(catalog.home)]
+    return aside + [listed(entry, _described(entry, catalog.state(entry))) for entry in catalog.entries]
 
 
-def _state(member: Member) -> str:
-    entry = member.entry
-    if member.is_abandoned:
-        return "abandoned"
-    if entry.error:
-        return "newer format" if isinstance(entry.error, UnsupportedError) else "damaged"
-    if not member.is_finished:
-        return "incomplete"
-    if member.health in ("inf", "nan"):
-        return "not finite"
-    if entry.is_weights_only:
-        return "weights only"
-    return (
-        f"complete, on {len(nodes)} nodes" if (nodes := entry.manifest and entry.manifest.nodes) else entry.state.value
-    )
+def _described(entry: Entry, state: State) -> str:
+    if state is State.COMPLETE and entry.manifest and entry.manifest.nodes:
+        return f"complete, on {len(entry.manifest.nodes)} nodes"
+    return state.value

@@ -2,22 +2,22 @@
 
 from collections.abc import Mapping
 
+from accel_ckpt.catalog.find import find_checkpoint
 from accel_ckpt.checkpoint import checks
-from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.dtypes import Array
 from accel_ckpt.errors import UsageError, escape, first_few
 from accel_ckpt.formats.records import checking
-from accel_ckpt.store.locks import ReadLease
+from accel_ckpt.store.reading import ReadHandle
 from accel_ckpt.store.remote.addresses import Address
 from accel_ckpt.view import LazyTensor, ModelView, StridedView
 
 
-class _Leased(StridedView):
-    __slots__ = ("_lease",)
+class _Held(StridedView):
+    __slots__ = ("_handle",)
 
-    def __init__(self, tensor: LazyTensor, lease: ReadLease | None) -> None:
+    def __init__(self, tensor: LazyTensor, handle: ReadHandle | None) -> None:
         super().__init__(tensor, 0, tensor.shape)
-        self._lease = lease
+        self._handle = handle
 
 
 class Checkpoint:
@@ -59,16 +59,16 @@ class Checkpoint:
             self._views[saved.name] = checks.sound_view(self._saved, saved, with_optimizer=True)
         view = self._views[saved.name]
         if role == "weights":
-            return self._leased(view.weights)
+            return self._held(view.weights)
         slots = view.optimizer.slots if view.optimizer else {}
         if not (found := {name: named[role] for name, named in slots.items() if role in named}):
             roles = dict.fromkeys(["weights", *(slot for named in slots.values() for slot in named)])
             raise UsageError(f"{escape(self.path)} has no role '{escape(role)}'. It has {first_few(roles, 20)}.")
-        return self._leased(found)
+        return self._held(found)
 
-    def _leased(self, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-        leased = {id(tensor): _Leased(tensor, self._saved.lease) for tensor in tensors.values()}  # Ties stay tied.
-        return {name: leased[id(tensor)] for name, tensor in tensors.items()}
+    def _held(self, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+        held = {id(tensor): _Held(tensor, self._saved.handle) for tensor in tensors.values()}  # Ties stay tied.
+        return {name: held[id(tensor)] for name, tensor in tensors.items()}
 
     def read(self, name: str, *, model: str | None = None, role: str = "weights", check: bool = True) -> Array:
         """Reads one tensor.

@@ -1,18 +1,19 @@
 """`rollback`: makes an earlier checkpoint the one that a run goes on from."""
 
-from contextlib import ExitStack
+import shlex
 from dataclasses import dataclass
 
+from accel_ckpt.catalog import lineage
+from accel_ckpt.catalog.catalog import Catalog
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.catalog.lineage import Line
 from accel_ckpt.checkpoint import checks
-from accel_ckpt.checkpoint.survey import Survey, survey_of
 from accel_ckpt.errors import DamageError, UsageError, escape, reporting_os_errors
+from accel_ckpt.formats.names import LATEST, TRAINER_STATE
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store import lineage
-from accel_ckpt.store.lineage import Line
 from accel_ckpt.store.locks import lock_run
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, locate
-from accel_ckpt.store.run_folder import RunEntry, next_sequence
 
 
 @dataclass(frozen=True)
@@ -24,12 +25,14 @@ class RolledBack:
         step: Its step.
         skip_steps: The steps whose data that resume passes over.
         abandoned: The names of the checkpoints that are no longer resumed or counted. They are still there.
+        notes: For a run that was saved without accel_ckpt, what makes such a job follow the rollback.
     """
 
     path: str
     step: int
     skip_steps: int
     abandoned: tuple[str, ...]
+    notes: tuple[str, ...] = ()
 
 
 def rollback(run: Address, *, to: int, skip_steps: int = 0) -> RolledBack:
@@ -53,29 +56,53 @@ def rollback(run: Address, *, to: int, skip_steps: int = 0) -> RolledBack:
     for name, number in (("to", to), ("skip_steps", skip_steps)):
         if isinstance(number, bool) or not isinstance(number, int) or number < 0:
             raise UsageError(f"`{name}` must be a whole number from 0 up, not {number!r}.")
-    survey = survey_of(folder := locate(run))
-    entries = [member.entry for member in survey.members if member.is_usable]
-    current, records = lineage.line_in(folder, entries), lineage.records_folder(folder, entries)
-    target = _choose(survey, to)
-    fresh = lineage.new_lineage(target.folder.parent, current)
-    if known := target.manifest and target.manifest.lineage:  # `run` may be the mirror, or have been moved.
-        fresh = fresh.model_copy(update={"folder": known.folder, "place": known.place})
-    fresh = fresh.model_copy(update={"skips": fresh.skips | {target.key: skip_steps}})
-    line = Line(next_sequence(entries, current.sequence), lineage.going_on_from(target, entries, fresh))
-    with reporting_os_errors("write", records), ExitStack() as stack:
-        if isinstance(records, LocalPath) and isinstance(home := target.folder.parent, LocalPath):
-            stack.callback([lock_run(records.path, home.path)].clear)
-        name, content = lineage.record_of(line)
-        transfer.put(records / name, lambda: [content])
-    return RolledBack(str(target.folder), to, skip_steps, tuple(e.folder.name for e in entries if not line.holds(e)))
+    catalog = Catalog.read(locate(run))
+    target = _choose(catalog, to)
+    line = _line_ending_in(target, catalog, skip_steps)
+    name, content = lineage.record_of(line)
+    with reporting_os_errors("write", home := catalog.home):
+        lock = lock_run(target.path.parent, home.path) if isinstance(home, LocalPath) else None
+        transfer.put(home / name, lambda: [content])
+        del lock
+    abandoned = [entry for entry in catalog.own if catalog.is_finished(entry) and not line.holds(entry)]
+    is_stock = any(entry.is_plain_stock for entry in (target, *abandoned))
+    notes = (_for_a_stock_job(target, skip_steps),) if is_stock else ()
+    return RolledBack(str(target.folder), to, skip_steps, tuple(entry.name for entry in abandoned), notes)
 
 
-def _choose(survey: Survey, step: int) -> RunEntry:
-    target = survey.at_step(step, " If only the mirror has that step, give the mirror's address as RUN.")
+def _choose(catalog: Catalog, step: int) -> Entry:
+    target = catalog.at_step(step, " If only the mirror has that step, give the mirror's address as RUN.")
     if target.health == "nan":
         raise UsageError(f"{escape(target.folder)} holds NaN: the run had diverged by then. Choose an earlier step.")
-    if target.entry.is_weights_only:
+    if target.is_weights_only:
         raise checks.only_weights(target.folder)
     if target.problems:
-        raise DamageError(*checks.first_for_each_file(target.problems))
-    return target.entry
+        raise DamageError(*target.problems)
+    if target.error:
+        raise target.error
+    return target
+
+
+def _line_ending_in(target: Entry, catalog: Catalog, skip_steps: int) -> Line:
+    going_on = catalog.going_on_from(target, catalog.new_lineage(target.folder.parent))
+    line = Line(lineage.next_sequence(catalog.entries, catalog.line.sequence), going_on)
+    left = [entry.key for entry in catalog.on_line if not line.holds(entry)]
+    changes: dict[str, object] = {
+        "skips": going_on.skips | {target.key: skip_steps},
+        "rolled_back": sorted({*going_on.rolled_back, *left}),
+    }
+    if known := target.manifest and target.manifest.lineage:  # The run may be a mirror, or have been moved.
+        changes |= {"folder": known.folder, "place": known.place}
+    return Line(line.sequence, going_on.model_copy(update=changes))
+
+
+def _for_a_stock_job(target: Entry, skip_steps: int) -> str:
+    place = str(target.folder)
+    if target.is_tag:
+        way = f"run: printf %s {shlex.quote(target.name)} > {shlex.quote(str(target.folder.parent / LATEST))}"
+    elif TRAINER_STATE in target.names:
+        way = f"start it with `accel-ckpt run --resume`, or pass resume_from_checkpoint={place!r}"
+    else:
+        way = f"have it load {place!r} by name, or move the abandoned ones out of the folder"
+    skipping = ", and skips no data" if skip_steps else ""
+    return escape(f"A job without accel_ckpt knows nothing of this rollback{skipping}. To take it back too, {way}")

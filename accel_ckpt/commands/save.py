@@ -5,13 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from accel_ckpt.checkpoint.member import Member
-from accel_ckpt.checkpoint.survey import Survey, survey_of
+from accel_ckpt.catalog.catalog import Catalog
+from accel_ckpt.catalog.entry import Entry
 from accel_ckpt.errors import CheckpointError, escape, reporting_os_errors
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store.folder import CONVERTING
-from accel_ckpt.store.jobs import SAVE_FILE, folder_of_job
+from accel_ckpt.store.folder import Form
+from accel_ckpt.store.locks import folder_of_job
 from accel_ckpt.store.remote.addresses import Address, local_path
+from accel_ckpt.store.run_folder import SAVE_FILE
+from accel_ckpt.store.transaction import is_being_written
 
 _GRACE_SECONDS = 5.0
 """For a job that holds no lock: one that has yet to save or resume, or whose file system has none."""
@@ -55,7 +57,7 @@ def save(run: Address, *, wait: bool = False) -> Saved:
     """
     top = local_path(run)
     with reporting_os_errors("ask for a save in", top):
-        before = survey_of(LocalPath(top)).members
+        before = Catalog.read(LocalPath(top)).entries
         folder = folder_of_job(top)
         request = (folder or top) / SAVE_FILE
         request.touch()
@@ -84,17 +86,16 @@ def _comes_true(condition: Callable[[], object], seconds: float) -> bool:
     return True
 
 
-def _wait_for_new(top: Path, before: list[Member], was_locked: bool) -> Member:
+def _wait_for_new(top: Path, before: list[Entry], was_locked: bool) -> Entry:
     """One that was being written already holds an earlier state, and does not count."""
-    known, begun = {member.entry.key for member in before}, {m.name for m in before if not m.is_finished}
-    deadline, found_at = time.monotonic() + _PATIENCE_SECONDS, None
+    known, begun = {entry.key for entry in before}, {entry.name for entry in before if entry.form is Form.INCOMPLETE}
+    deadline = time.monotonic() + _PATIENCE_SECONDS
     while (now := time.monotonic()) < deadline:
         is_locked = bool(folder_of_job(top))
         has_ended, was_locked = was_locked and not is_locked, was_locked or is_locked
-        line = Survey(LocalPath(top)).line
-        if new := next((m for m in line if m.entry.key not in known and m.name not in begun), None):
-            found_at = found_at or now
-            if new.model or has_ended or (CONVERTING not in new.names and now - found_at > _GRACE_SECONDS / 2):
+        line = Catalog.read(LocalPath(top)).on_line
+        if new := next((e for e in line if e.manifest and e.key not in known and e.name not in begun), None):
+            if not is_being_written(new.path):
                 return new
         elif has_ended:
             raise CheckpointError(f"The job in {escape(top)} ended before it saved. Its log may say why.")

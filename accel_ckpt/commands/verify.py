@@ -3,11 +3,12 @@
 import shlex
 from dataclasses import dataclass, replace
 
+from accel_ckpt.catalog.catalog import Catalog
+from accel_ckpt.catalog.find import find_checkpoint
+from accel_ckpt.catalog.listing import read_entry
+from accel_ckpt.catalog.selector import selected
 from accel_ckpt.checkpoint import checks, finite
-from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
-from accel_ckpt.checkpoint.selector import selected
-from accel_ckpt.checkpoint.survey import survey_of
 from accel_ckpt.errors import CheckpointError, DamageError, Kind, Problem, UnsupportedError, escape, first_few
 from accel_ckpt.export.write import in_threads
 from accel_ckpt.formats.names import DCP_SUFFIX, METADATA
@@ -16,7 +17,6 @@ from accel_ckpt.formats.zero.shards import tied_layers_without_a_file
 from accel_ckpt.location import Location
 from accel_ckpt.progress import progress
 from accel_ckpt.store.remote.addresses import Address, locate
-from accel_ckpt.store.run_folder import entry_of
 
 _RECOVERABLE = ("_states.pt", DCP_SUFFIX, METADATA)
 _MENDABLE = (
@@ -94,16 +94,17 @@ def verify(source: Address | Location, *, tag: str | None = None, all: bool = Fa
         in_threads(check, sorted(sizes, key=lambda name: -sizes[name]))
     problems += checks.check_completeness(checkpoint) + in_values
     if checkpoint.manifest:
-        from accel_ckpt.store.sidecar import SIDECARS  # It imports pydantic, which a stock checkpoint does not need.
+        from accel_ckpt.store import unsharded_copy  # It imports pydantic, which a stock checkpoint does not need.
 
-        problems += [problem for sidecar in SIDECARS for problem in sidecar.problems(checkpoint.folder)]
+        problems += unsharded_copy.problems(checkpoint.folder)
     else:
         notes.append(_without_manifest(sorted(name.removeprefix(f"{checkpoint.folder}/") for name in unproved)))
     problems = checks.first_for_each_file(problems)
     problems = _with_mending(checkpoint, problems) if checkpoint.manifest else problems
-    for model in models:
-        if replaced := checks.replaced_weights(checkpoint, model):
-            notes.append(checks.describe_replaced(checkpoint, model, replaced))
+    problems = checks.with_way_on(checkpoint, problems)
+    if not any(problem.kind is Kind.NOT_FINITE for problem in problems):
+        problems += checks.recorded_divergence(checkpoint)
+    notes += checks.changes_in(checkpoint)
     if checkpoint.manifest and checkpoint.manifest.weights_only:
         notes.append("It was cut down to its weights, and cannot be resumed.")
     if partial := checks.absent_ranks(checkpoint):
@@ -118,22 +119,22 @@ def verify(source: Address | Location, *, tag: str | None = None, all: bool = Fa
 
 def _verify_all(run: Location, tag: str | None) -> Verification:
     found, notes = list[Verification](), list[str]()
-    for member in survey_of(run).members:
+    catalog = Catalog.read(run)
+    for entry in catalog.entries:
+        place = escape(entry.folder)
+        if not catalog.is_finished(entry):
+            notes.append(f"{place} is incomplete, and was not checked.")
+            continue
         try:
-            found += [verify(member.folder, tag=tag)] if member.is_finished else []
+            checked = verify(entry.folder, tag=tag)
         except CheckpointError as error:
-            found.append(
-                Verification(
-                    str(member.folder), 0, 0, (Problem(str(member.folder), "was not checked", str(error)),), ()
-                )
-            )
-        if not member.is_finished:
-            notes.append(f"{escape(member.folder)} is incomplete, and was not checked.")
-        elif not found[-1].ok and (now := entry_of(member.folder)) != member.entry and not member.entry.error:
-            found.pop()
-            notes.append(
-                f"{escape(member.folder)} was {'saved again' if now else 'removed'} while it was being checked."
-            )
+            problem = Problem(str(entry.folder), "was not checked", str(error))
+            checked = Verification(str(entry.folder), 0, 0, (problem,), ())
+        now = entry if checked.ok or entry.error else read_entry(entry.folder)
+        if now and now.version == entry.version:
+            found.append(checked)
+        else:
+            notes.append(f"{place} was {'saved again' if now else 'removed'} while it was being checked.")
     if not found and not notes:
         return verify(run, tag=tag)
     problems = tuple(problem for each in found for problem in each.problems)

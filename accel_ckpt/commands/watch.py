@@ -12,23 +12,23 @@ from typing import IO, Any
 
 import xxhash
 
-from accel_ckpt.checkpoint.find import find_checkpoint
-from accel_ckpt.checkpoint.member import Member
-from accel_ckpt.checkpoint.survey import Survey, survey_of
+from accel_ckpt.catalog.catalog import Catalog
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.catalog.find import find_checkpoint
+from accel_ckpt.catalog.listing import read_entry
 from accel_ckpt.commands.convert import convert
 from accel_ckpt.errors import CheckpointError, DamageError, UsageError, escape, reporting_os_errors
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
-from accel_ckpt.store.folder import CONVERTING, MADE_FROM
-from accel_ckpt.store.jobs import folder_of_job
-from accel_ckpt.store.lineage import records_folder
-from accel_ckpt.store.locks import ReadLease, exclusively
+from accel_ckpt.store.folder import MADE_FROM
+from accel_ckpt.store.lease import Busy
+from accel_ckpt.store.locks import WriterLock
+from accel_ckpt.store.reading import ReadHandle
 from accel_ckpt.store.remote.addresses import Address, local_path
+from accel_ckpt.store.transaction import is_being_written
 
 _PLACEHOLDER = re.compile(r"\{(model|checkpoint|step)\}")
 _POLL_SECONDS = 0.5
-_COPY_SECONDS = 10.0
-"""A job begins the unsharded copy within this of the commit, or makes none."""
 _EXIT_SECONDS = 10.0
 _HELD = 200
 """How many waiting checkpoints are kept from pruning. Each takes an open file."""
@@ -87,11 +87,11 @@ def watch(
         raise UsageError("Give the command as a list of words, with {model}, {checkpoint} or {step} among them.")
     top, results = local_path(run).absolute(), []
     if once or not top.parent.is_dir():  # Else the job may have yet to make the folder.
-        survey_of(LocalPath(top))
+        Catalog.read(LocalPath(top))
     with reporting_os_errors("watch", top), ExitStack() as stack:
         watcher = _Watcher(top, words, stdout, stack)
         while (waiting := watcher.look()) or not once:
-            if waiting and watcher.is_ready(waiting[0]):
+            if waiting and not is_being_written(waiting[0].path):
                 results.append(watcher.take_turn(waiting[0]))
                 if report:
                     report(results[-1])
@@ -106,62 +106,54 @@ class _Watcher:
         self._home: Path | None = None
         """It has an empty file for each checkpoint on which the command has succeeded."""
         self._over: set[str] = set()
-        self._leases: dict[str, ReadLease] = {}
-        self._first_seen: dict[str, float] = {}
+        self._handles: dict[str, ReadHandle] = {}
         self.pause = _POLL_SECONDS
-        stack.callback(self._leases.clear)
+        stack.callback(self._handles.clear)
 
-    def look(self) -> list[Member]:
+    def look(self) -> list[Entry]:
         """Those that wait for their turn."""
-        started, survey = time.monotonic(), Survey(LocalPath(self._top))
-        if survey.line and not self._home:
-            self._settle_in(Path(str(records_folder(survey.folder, [member.entry for member in survey.line]))))
-        waiting = {key: member for member in survey.line if (key := _key(member)) not in self._over}
-        if (
-            survey.line
-            and survey.line[-1].is_plain_stock
-            and _key(survey.line[-1]) in waiting
-            and survey.line[-1].problems
-        ):
-            del waiting[_key(survey.line[-1])]  # Other ranks may still be writing it.
-        for key in [key for key, lease in self._leases.items() if lease.is_refused or key not in waiting]:
-            del self._leases[key]
-        for key in list(waiting)[:_HELD]:
-            self._leases[key] = self._leases.get(key) or ReadLease(waiting[key].folder)
-            self._first_seen.setdefault(key, started)
+        if not self._top.exists():
+            return []
+        started, catalog = time.monotonic(), Catalog.read(LocalPath(self._top))
+        line = [entry for entry in catalog.on_line if catalog.is_finished(entry) and not entry.error]
+        if line and not self._home:
+            self._settle_in(Path(str(catalog.home)))
+        waiting = {key: entry for entry in line if (key := _key(entry)) not in self._over}
+        if line and line[-1].is_plain_stock and _key(line[-1]) in waiting and line[-1].problems:
+            del waiting[_key(line[-1])]  # Other ranks may still be writing it.
+        # A save or a cut replaces the file that a handle holds, so each is taken anew before the old one goes.
+        self._handles.update({key: ReadHandle(waiting[key].folder) for key in list(waiting)[:_HELD]})
+        for key in self._handles.keys() - waiting.keys():
+            del self._handles[key]
         self.pause = max(_POLL_SECONDS, 4 * (time.monotonic() - started))
         return list(waiting.values())
 
     def _settle_in(self, folder: Path) -> None:
         digest = xxhash.xxh3_64_hexdigest(os.fsencode("\0".join(self._command)))
         disk.make_folder(home := folder / f".accel_ckpt.watched.{digest}")
-        if not self._stack.enter_context(exclusively(home)):
-            raise CheckpointError(f"Another `watch` runs this command on {escape(self._top)}. Stop it first.")
+        try:
+            self._lock = WriterLock(home)
+        except Busy:
+            raise CheckpointError(f"Another `watch` runs this command on {escape(self._top)}. Stop it first.") from None
+        self._stack.callback(self._lock.release)
         self._home, self._over = home, set(os.listdir(home))
 
-    def is_ready(self, member: Member) -> bool:
-        if self._leases[key := _key(member)].is_refused:  # `prune` is at work on it.
-            return False
-        is_new = time.monotonic() - self._first_seen[key] < _COPY_SECONDS
-        may_get_a_copy = member.entry.manifest and not member.model and (is_new or CONVERTING in member.names)
-        return not (may_get_a_copy and folder_of_job(self._top))
-
-    def take_turn(self, member: Member) -> Watched:
+    def take_turn(self, entry: Entry) -> Watched:
         assert self._home
         with ExitStack() as stack:
             try:
-                values = {"checkpoint": str(member.folder), "step": str(member.step)}
+                values = {"checkpoint": str(entry.folder), "step": str(entry.step)}
                 if any("{model}" in word for word in self._command):
-                    values["model"] = stack.enter_context(_model_of(member, self._home / "model"))
+                    values["model"] = stack.enter_context(_model_of(entry, self._home / "model"))
             except CheckpointError as error:
-                reason = str(error) if member.folder.is_dir() else _REMOVED
-                result = Watched(str(member.folder), member.step, None, reason)
+                reason = str(error) if entry.path.exists() else _REMOVED
+                result = Watched(str(entry.folder), entry.step, None, reason)
             else:
                 words = [_PLACEHOLDER.sub(lambda match: values[match[1]], word) for word in self._command]
-                result = Watched(str(member.folder), member.step, self._run(words))
+                result = Watched(str(entry.folder), entry.step, self._run(words))
             if result.status == 0:
-                disk.write_new(self._home / _key(member), b"")
-        self._over.add(_key(member))
+                disk.write_new(self._home / _key(entry), b"")
+        self._over.add(_key(entry))
         return result
 
     def _run(self, words: list[str]) -> int:
@@ -184,28 +176,29 @@ class _Watcher:
                     process.kill()
 
 
-def _key(member: Member) -> str:
+def _key(entry: Entry) -> str:
     """A file's name. It stays the same through a cut, and changes if the folder is saved again."""
-    if member.entry.manifest:
-        return xxhash.xxh3_64_hexdigest(member.entry.key.encode(errors="surrogatepass"))
-    return xxhash.xxh3_64_hexdigest(os.fsencode(f"{member.name} {member.created and int(member.created.timestamp())}"))
+    if entry.manifest:
+        return xxhash.xxh3_64_hexdigest(entry.key.encode(errors="surrogatepass"))
+    return xxhash.xxh3_64_hexdigest(os.fsencode(f"{entry.name} {entry.created and int(entry.created.timestamp())}"))
 
 
 @contextmanager
-def _model_of(member: Member, scratch: Path) -> Iterator[str]:
-    if member.problems:
-        raise DamageError(*member.problems)
-    if member.model:
-        yield str(member.model)
+def _model_of(entry: Entry, scratch: Path) -> Iterator[str]:
+    entry = read_entry(entry.folder) or entry  # Its copy may have come since it was listed.
+    if not entry.has_intact_weights and entry.problems:
+        raise DamageError(*entry.problems)
+    if entry.model:
+        yield str(entry.model)
         return
     disk.remove_tree(scratch)  # Left by a `watch` that was killed.
     try:
-        found = find_checkpoint(member.folder)
+        found = find_checkpoint(entry.folder)
         trained = (
             model.name for model in (found.manifest.models if found.manifest else ()) if model.trained and model.path
         )
-        convert(str(member.folder), scratch, model=next(trained, next(iter(found.main_models), None)))
-        disk.write_new(scratch / MADE_FROM, os.fsencode(str(member.folder)))
+        convert(str(entry.folder), scratch, model=next(trained, next(iter(found.main_models), None)))
+        disk.write_new(scratch / MADE_FROM, os.fsencode(str(entry.folder)))
         yield str(scratch)
     finally:
         disk.remove_tree(scratch)

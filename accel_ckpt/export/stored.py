@@ -18,7 +18,7 @@ def stored_plan(model: SavedModel, notes: list[str]) -> ExportPlan | None:
     if not (model.info and (file := model.info / STORED_PLAN).is_file()):
         return None
     try:
-        limits.enforce(file, "bytes of JSON", file.size(), limits.JSON_BYTES)
+        limits.enforce(file, "bytes of JSON", file.size(), limits.TEXT_BYTES)
         plan = ExportPlan.from_json(file.read(0, file.size()), file)
     except DamageError as error:  # Such as a later release's.
         notes.append(f"{escape(file)} {error.problems[0].cause}, and was passed over.")

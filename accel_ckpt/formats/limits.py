@@ -4,6 +4,7 @@ from accel_ckpt.errors import UnsupportedError, escape
 
 METADATA_BYTES = 1 << 30
 JSON_BYTES = 100 << 20
+TEXT_BYTES = 16 << 30
 NESTING = 64
 ENTRIES = 10_000_000
 DIMENSIONS = 32

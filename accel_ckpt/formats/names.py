@@ -7,6 +7,8 @@ TRAINING_ARGUMENTS, GENERATION_CONFIG = "training_args.bin", "generation_config.
 AUTOMATIC_FOLDER = "checkpoints"
 """Where Accelerate's automatic naming puts the checkpoints, below the project's folder."""
 TORCH_SUFFIXES = (".pt", ".bin", ".pth", ".ckpt")
+LIGHTNING_SUFFIX = ".ckpt"
+"""Of a file, or under DeepSpeed and FSDP of a folder."""
 LORA_STEM = "pytorch_lora_weights"
 """What diffusers names an adapter's file."""
 SHARD_NUMBER = r"-\d+-of-\d+"
@@ -29,6 +31,28 @@ STOCK_STATE = re.compile(
 """What a stock checkpoint holds beside its models."""
 COUNTED_BY_STOCK = re.compile(rf"{RANK_RANDOM_STATE.pattern}|{_CUSTOM_STATE}|{STATE_FILE.pattern}")
 """Files that stock loaders find by pattern, so that those of a replaced checkpoint would pass for the new one's."""
+CLOSING_FILES = frozenset({TRAINER_STATE, "random_states_0.pkl"})
+"""What Trainer and Accelerate write last."""
+FOR_RESUMING = re.compile(
+    r"(optimizer|scheduler|sampler|scaler|dl_state_dict)(_\d+)?\.(bin|pt)|optimizer_\d+/.*"
+    r"|random_states_\d+\.pkl|rng_state(_\d+)?\.pth|run_state/(position_|loader_|rank_|trainer_position).*"
+)
+"""The files that hold no weights."""
+WEIGHTS_FILE = re.compile(
+    rf"((adapter_|pytorch_|diffusion_pytorch_)?model|{LORA_STEM})({SHARD_NUMBER})?\.(safetensors|bin)(\.index\.json)?"
+)
+WEIGHTS_NAMES = [
+    f"{stem}.{ending}"
+    for stem in ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_model")
+    for ending in ("safetensors.index.json", "safetensors", "bin.index.json", "bin")
+]
+"""What `from_pretrained` looks for."""
+SETTINGS_FILE = re.compile(
+    r"((adapter_|generation_|(audio_)?tokenizer_|(video_)?preprocessor_|processor_)?config|tokenizer|tekken"
+    r"|special_tokens_map|added_tokens|normalizer|chat_template|vocab)\.json|(vocab|merges)\.txt|chat_template\.jinja"
+    r"|(tokenizer|spiece|sentencepiece(\.bpe)?|spm)\.model|tokenizer\.model\.v\d+|(source|target)\.spm|bpe\.codes"
+)
+"""The exact names of the configs and tokenizer files that `save_pretrained` writes."""
 
 
 def series_of(name: str) -> str:

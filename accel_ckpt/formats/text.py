@@ -10,8 +10,9 @@ from accel_ckpt.location import Location
 
 
 def read_text(file: Location) -> str:
+    """Trainer's log and our own manifests grow with a run, so the cap is only against what would fill the memory."""
     size = file.size()
-    limits.enforce(file, "bytes of text", size, limits.JSON_BYTES)
+    limits.enforce(file, "bytes of text", size, limits.TEXT_BYTES)
     content = file.read(0, size)
     with as_damage("text", file):
         return content.decode(json.detect_encoding(content))

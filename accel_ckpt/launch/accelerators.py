@@ -9,7 +9,7 @@ from accel_ckpt.errors import CheckpointError, DifferentFoldersError, first_few
 from accel_ckpt.launch.adoption import RETENTION, Options, announce, only, warn, warn_of_stock
 from accel_ckpt.launch.housekeeping import wait_before_housekeeping
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store.folder import State, state_of
+from accel_ckpt.store.folder import Form, form_of
 from accel_ckpt.store.remote.addresses import is_url, local_path
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
 from accel_ckpt.training import script_handlers
@@ -89,7 +89,7 @@ def _common_source(manager: CheckpointManager, input_dir: Any) -> list[Any]:
     own = local_path(input_dir).absolute()
 
     def look() -> tuple[tuple[str, str], bool]:
-        return (here(), str(own.resolve())), state_of(LocalPath(own)) in (State.COMPLETE, State.STOCK)
+        return (here(), str(own.resolve())), form_of(LocalPath(own)) in (Form.COMPLETE, Form.STOCK)
 
     places, exist = zip(*manager._cluster.agree("load_state", look, list), strict=True)
     has_one_name = len({Path(folder).name for _, folder in places}) == 1

@@ -4,8 +4,8 @@ from collections.abc import Container, Mapping
 from dataclasses import fields
 from typing import Any
 
+from accel_ckpt.catalog.rules import Retention
 from accel_ckpt.store.remote.base import without_secrets
-from accel_ckpt.store.retention import Retention
 from accel_ckpt.training.config import Config, require_hyperparameters
 from accel_ckpt.training.log import WarnOnce, logger
 

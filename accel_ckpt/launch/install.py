@@ -8,6 +8,7 @@ from typing import Any
 
 from accel_ckpt.errors import UsageError, first_few
 from accel_ckpt.launch.imports import when_imported
+from accel_ckpt.launch.last_checkpoint import remember_answers
 from accel_ckpt.launch.options import PARSERS, from_environment
 
 _options: dict[str, Any] = {}
@@ -45,6 +46,7 @@ def _patch_when_imported() -> None:
     methods = ("__init__", "save_state", "load_state")
     when_imported("accelerate.accelerator", lambda module: _patch(module.Accelerator, methods, "accelerators"))
     when_imported("transformers.trainer", lambda module: _patch(module.Trainer, ["__init__"], "trainers"))
+    when_imported("transformers.trainer_utils", remember_answers)
 
 
 def _patch(kind: type, methods: Iterable[str], home: str) -> None:

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from accel_ckpt.catalog.rules import parse_best
 from accel_ckpt.dtypes import parse_dtype
 from accel_ckpt.errors import UsageError, escape
 from accel_ckpt.store.remote.addresses import is_url, local_path
-from accel_ckpt.store.retention import parse_best
 
 _TRUTHS = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(("0", "false", "no", "off"), False)
 

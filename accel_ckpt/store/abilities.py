@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-PROBE = ".accel_ckpt.abilities."
 NOT_SUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV, errno.EINVAL, errno.EMFILE, errno.ESPIPE)
 """What mounts answer. EMFILE is gcsfuse's word for a folder that it will not rename."""
 _ALSO_REFUSALS = (errno.ENOLCK, errno.EBADF, errno.EIO, errno.EACCES, errno.EMLINK)
@@ -33,10 +32,13 @@ class Abilities:
 _known: dict[tuple[int, Path], Abilities] = {}
 
 
-def abilities_of(folder: Path) -> Abilities:
-    """Tries each on a scratch file, once for a folder and all below it. The folder must exist."""
+def abilities_of(folder: Path, staging: Path | None = None) -> Abilities:
+    """Tries each on a scratch file, once for a folder and all below it. The folder must exist.
+
+    With `staging` the file lies there, and so is cleared away after a kill.
+    """
     if (found := known_abilities(folder)) is None:
-        found = _known[folder.stat().st_dev, folder.resolve()] = _probe(folder)
+        found = _known[folder.stat().st_dev, folder.resolve()] = _probe(staging or folder)
     return found
 
 
@@ -58,7 +60,7 @@ def is_on_a_local_disk(folder: Path) -> bool:
 
 
 def _probe(folder: Path) -> Abilities:
-    scratch, kind = folder / f"{PROBE}{uuid.uuid4().hex}", kind_of_mount(folder)
+    scratch, kind = folder / f".accel_ckpt.abilities.{uuid.uuid4().hex}", kind_of_mount(folder)
     file = scratch / "inner/file"
     try:
         file.parent.mkdir(parents=True)

@@ -1,6 +1,8 @@
 """Recording a file's size and checksum, and saying how it has changed since."""
 
 import errno
+import json
+import re
 from collections.abc import Iterable, Mapping
 from itertools import accumulate
 from typing import NamedTuple
@@ -14,27 +16,37 @@ from accel_ckpt.errors import (
     Kind,
     Problem,
     UnsupportedError,
+    as_damage,
     damaged,
     share_text,
     size_text,
-    unless_damaged,
 )
 from accel_ckpt.formats.file_checks import check_structure
+from accel_ckpt.formats.names import INDEX_SUFFIX, SETTINGS_FILE, SHARD_NUMBER, TRAINING_ARGUMENTS, WEIGHTS_FILE
 from accel_ckpt.formats.placeholders import refuse_placeholder
-from accel_ckpt.formats.text import read_json
+from accel_ckpt.formats.text import read_text
 from accel_ckpt.location import Location
-from accel_ckpt.store.file_hash import FileHash, hash_of, joined_hash
-from accel_ckpt.store.manifest import FileRecord, value_digest
+from accel_ckpt.store.file_hash import TAIL, FileHash, hash_of, is_unchanged, joined_hash, tail_of
+from accel_ckpt.store.folder import MANIFEST
+from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.store.parity import is_parity, parity_name
-from accel_ckpt.store.resaved import is_resaved_setting, resaved_weights, samples_of
+from accel_ckpt.store.resaved import Resaved, find_resaved
 
-_TAIL = 4096
 _NOT_STATE = frozenset({"latest", "zero_to_fp32.py", "zero_to_torch.py", "README.md"})
 """Saved with a checkpoint, but never loaded by us, and people edit or drop them."""
+_TEXT_SUFFIXES = tuple(".json .jsonl .txt .md .jinja .yaml .yml .toml .ini .cfg .csv .tsv .log .py".split())
+_OUR_RECORDS = re.compile(r"run_state/.*|model_info/[^/]+/(parameters|fingerprint|export_plan)\.json")
+"""They are JSON, but they vouch for the state."""
 
 
 def is_needed(name: str) -> bool:
     return name.rpartition("/")[2] not in _NOT_STATE and not is_parity(name)
+
+
+def may_be_removed(name: str) -> bool:
+    """Whether a resume can do without it, as stock's can."""
+    is_setting = bool(SETTINGS_FILE.fullmatch(name)) and name != "adapter_config.json"
+    return is_setting or name == TRAINING_ARGUMENTS or not is_needed(name)
 
 
 class Digest(FileHash):
@@ -44,19 +56,17 @@ class Digest(FileHash):
 
     def update(self, data: bytes | memoryview) -> None:
         super().update(data)
-        self._tail = (self._tail + bytes(data[-_TAIL:]))[-_TAIL:]
+        self._tail = (self._tail + bytes(data[-TAIL:]))[-TAIL:]
 
-    def record(self, file: Location, rank: int = 0) -> FileRecord:
-        tail = xxhash.xxh3_64_hexdigest(self._tail)
-        canonical, samples = _canonical(file), samples_of(file)
-        return FileRecord(size=self.size, xxh3=self.xxh3, tail=tail, canonical=canonical, samples=samples, rank=rank)
+    def record(self, rank: int = 0) -> FileRecord:
+        return FileRecord(size=self.size, xxh3=self.xxh3, tail=xxhash.xxh3_64_hexdigest(self._tail), rank=rank)
 
 
 def record_file(file: Location, rank: int = 0) -> FileRecord:
     digest = Digest()
     for block in file.blocks():
         digest.update(block)
-    return digest.record(file, rank)
+    return digest.record(rank)
 
 
 class Part(NamedTuple):
@@ -72,42 +82,74 @@ def record_parts(file: Location, parts: Iterable[Part]) -> FileRecord:
     starts, sizes, hashes = zip(*sorted(parts), strict=True)
     if (*starts, size := file.size()) != tuple(accumulate(sizes, initial=0)):
         raise damaged(file, f"is not the {size_text(sum(sizes))} that the ranks wrote", "Check that they share it.")
-    tail = xxhash.xxh3_64_hexdigest(file.read(max(size - _TAIL, 0), min(size, _TAIL)))
     several = list(sizes) if len(sizes) > 1 else None
-    return FileRecord(size=size, xxh3=joined_hash(hashes), tail=tail, samples=samples_of(file), parts=several)
+    return FileRecord(size=size, xxh3=joined_hash(hashes), tail=tail_of(file, size), parts=several)
 
 
-def _canonical(file: Location) -> str | None:
-    """None for a file of which only the bytes can be compared."""
-    return unless_damaged(lambda: value_digest(read_json(file))) if file.name.endswith("config.json") else None
+class Checker:
+    """Compares a folder's files with their records. State must be the saved one, and text is the user's to edit."""
 
+    def __init__(self, folder: Location, files: Mapping[str, FileRecord]) -> None:
+        self._folder, self._files = folder, files
+        self.changed: list[str] = []
+        """Those that passed, though the user has edited, replaced or removed them."""
+        self.resaved: dict[str, Resaved | None] = {}
+        """What was found in place of the changed weights files. The shards of one model share an entry."""
 
-def is_unchanged(file: Location, record: FileRecord, thorough: bool = True) -> bool:
-    """Whether it has the very bytes; unless `thorough`, the size and the last bytes."""
-    if (size := file.size()) != record.size:
-        return False
-    start = max(size - _TAIL, 0)
-    ends_alike = xxhash.xxh3_64_hexdigest(file.read(start, size - start)) == record.tail
-    return ends_alike and (not thorough or hash_of(file, record.parts) == record.xxh3)
+    def problem_of(self, name: str, thorough: bool = True) -> Problem | None:
+        if not is_needed(name):
+            return None
+        try:
+            self._check(name, thorough)
+        except DamageError as error:
+            return error.problems[0]
+        except CheckpointError as error:
+            if parity_name(name) not in self._files or getattr(error.__cause__, "errno", None) != errno.EIO:
+                raise
+            return Problem(str(self._folder / name), "has blocks that the disk cannot read")
+        return None
+
+    def _check(self, name: str, thorough: bool) -> None:
+        file, record = self._folder / name, self._files[name]
+        try:
+            if is_unchanged(file, record, thorough):
+                return
+            is_accepted = is_users_to_edit(name) and _parses(file)
+        except DamageError:  # It is missing.
+            is_accepted = may_be_removed(name)
+        if not (is_accepted or self._is_resaved(name)):
+            raise _diagnose(file, record, self._files)
+        self.changed.append(name)
+
+    def _is_resaved(self, name: str) -> bool:
+        if not WEIGHTS_FILE.fullmatch(name):
+            return False
+        if (model := re.sub(SHARD_NUMBER, "", name).removesuffix(INDEX_SUFFIX)) not in self.resaved:
+            self.resaved[model] = find_resaved(self._folder, self._files, name)
+        return self.resaved[model] is not None
 
 
 def check_file(folder: Location, name: str, files: Mapping[str, FileRecord], thorough: bool = True) -> Problem | None:
-    """Compares a file with its record. One that a library wrote again from the same state passes too."""
-    file, record = folder / name, files[name]
-    if not is_needed(name):
-        return None
+    return Checker(folder, files).problem_of(name, thorough)
+
+
+def is_users_to_edit(name: str) -> bool:
+    """No state is loaded from Trainer's arguments, and each `save_model` writes them again."""
+    return name == TRAINING_ARGUMENTS or (name.endswith(_TEXT_SUFFIXES) and not _OUR_RECORDS.fullmatch(name))
+
+
+def _parses(file: Location) -> bool:
     try:
-        if is_unchanged(file, record, thorough) or (record.canonical and record.canonical == _canonical(file)):
-            return None
-        if not (is_resaved_setting(folder, name, record) or resaved_weights(folder, name, record, thorough)):
-            raise _diagnose(file, record, files)
-    except DamageError as error:
-        return error.problems[0]
-    except CheckpointError as error:
-        if parity_name(name) not in files or getattr(error.__cause__, "errno", None) != errno.EIO:
-            raise
-        return Problem(str(file), "has blocks that the disk cannot read")
-    return None
+        refuse_placeholder(file)
+        if file.name == TRAINING_ARGUMENTS:
+            return check_structure(file)
+        text = read_text(file)
+        if file.name.endswith(".json"):
+            with as_damage("valid JSON", file):
+                json.loads(text)
+    except (DamageError, UnsupportedError):  # The caller goes on to name the damage.
+        return False
+    return "\0" not in text
 
 
 def _diagnose(file: Location, record: FileRecord, files: Mapping[str, FileRecord]) -> DamageError:
@@ -116,6 +158,10 @@ def _diagnose(file: Location, record: FileRecord, files: Mapping[str, FileRecord
         refuse_placeholder(file)
     try:
         proved = check_structure(file)
+        if size != record.size and WEIGHTS_FILE.fullmatch(file.name):
+            cause = "was replaced after the save, by other weights or by rounded ones"
+            advice = f"Put the saved file back. To go on from this one, as stock would, delete {MANIFEST} beside it."
+            return damaged(file, cause, advice, Kind.MIXED_UP)
     except DamageError as error:
         if size >= record.size or error.problems[0].kind is not Kind.CUT_SHORT:
             return error

@@ -98,6 +98,8 @@ def partial_name(path: Path) -> Path:
 
 def flush(path: Path) -> None:
     """Flushes a file that someone else wrote, or a folder's entries."""
+    if path.is_dir() and not os.access(path, os.R_OK):  # We may write into it, but not open it.
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -121,27 +123,6 @@ def make_folder(folder: Path) -> None:
         flush(folder.parent)
 
 
-def publish(staging: Path, target: Path, last: str = "", names: Iterable[str] = ()) -> None:
-    """Gives flushed files their final names, and removes the staging folder. Every output appears through here.
-
-    A folder staged beside `target` becomes it by one rename. From one staged inside it, the entries move up among
-    whatever it holds, and `last` only once the others are on the disk. That can be repeated after a crash.
-    `names` are files that must not be missed, though a cached listing lacks what other machines wrote.
-    """
-    if staging.parent != target:
-        move_folder(staging, target)
-        return
-    _move_entries(staging, target, leave=last)
-    for name in (name for name in names if (staging / name).exists()):
-        make_folder((target / name).parent)
-        move(staging / name, target / name)
-        flush((target / name).parent)
-    if last:
-        move(staging / last, target / last)
-        flush(target)
-    remove_tree(staging)
-
-
 def move(source: Path, target: Path) -> None:
     """A file. Without rename it is copied, and the source goes only once the copy is on the disk."""
     if not _rename(source, target):
@@ -162,7 +143,7 @@ def move_folder(source: Path, target: Path) -> None:
         make_folder(target)
         if not (mark := target / MARK).exists():
             write_new(mark, b"{}")
-        _move_entries(source, target, leave=MANIFEST)
+        move_entries(source, target, leave=lambda name: name == MANIFEST)
         if (source / MANIFEST).exists():
             move(source / MANIFEST, target / MANIFEST)
         mark.unlink(missing_ok=True)
@@ -174,7 +155,7 @@ def _rename(source: Path, target: Path) -> bool:
     try:
         os.replace(source, target)
     except OSError as error:
-        if error.errno not in NOT_SUPPORTED:
+        if error.errno not in (*NOT_SUPPORTED, errno.EBUSY):  # BeeGFS does not move a file that is being read.
             raise
         return False
     return True
@@ -193,24 +174,64 @@ def link_or_copy(source: Path, target: Path) -> None:
         copy_file(LocalPath(source), target)
 
 
-def _move_entries(source: Path, target: Path, leave: str = "") -> None:
-    """Configs and indexes go after the weights, so that a loader which finds them finds all."""
+def move_entries(
+    source: Path, target: Path, known: Iterable[str] = (), leave: Callable[[str], bool] = lambda _: False
+) -> None:
+    """Moves what `source` holds in among what `target` holds. Nothing there is replaced.
+
+    `known` are files that must not be missed, though a cached listing lacks what other machines wrote.
+    """
+    # Configs and indexes go after the weights, so that a loader which finds them finds all.
     for entry in sorted(source.iterdir(), key=lambda entry: (entry.suffix == ".json", entry.name)):
+        if leave(entry.name):
+            continue
+        new = target / entry.name
         if not entry.is_dir() or entry.is_symlink():
-            if entry.name != leave:
-                move(entry, target / entry.name)
-        elif (target / entry.name).is_dir() or not _rename_folder(entry, target / entry.name):
-            make_folder(target / entry.name)
-            _move_entries(entry, target / entry.name)
+            if not os.path.lexists(new):
+                move(entry, new)
+        elif new.is_dir() or not _rename_folder(entry, new):
+            make_folder(new)
+            move_entries(entry, new)
+    for name in known:
+        if (source / name).exists() and not os.path.lexists(target / name):
+            make_folder((target / name).parent)
+            move(source / name, target / name)
+            flush((target / name).parent)
     flush(target)
 
 
+def files_below(folder: Path) -> list[str]:
+    """Relative names. A link counts as a file, since what it leads to is not in this folder."""
+    found = []
+    for parent, folders, files in os.walk(folder):
+        links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
+        found += [os.path.relpath(os.path.join(parent, name), folder) for name in (*files, *links)]
+    return found
+
+
+def link_above(folder: Path, name: str) -> Path | None:
+    """The link below `folder` through which this file is reached, if there is one."""
+    parents = (folder / parent for parent in reversed(Path(name).parents[:-1]))
+    return next((parent for parent in parents if parent.is_symlink()), None)
+
+
+def reveal(path: Path) -> bool:
+    """Whether it exists. NFS remembers for 30 s or more that a name was absent, until its folder is listed."""
+    if path.exists():
+        return True
+    if path.parent != path and reveal(path.parent):
+        with suppress(OSError):  # Then it stays unseen.
+            os.listdir(path.parent)
+    return path.exists()
+
+
 def remove_files(folder: Path, names: Iterable[str]) -> None:
-    """Removes these files, and the folders below `folder` that this leaves empty."""
+    """Removes these files, and the folders below `folder` that this leaves empty. Never through a link."""
     parents: set[Path] = set()
     for name in names:
-        (folder / name).unlink(missing_ok=True)
-        parents.update(Path(name).parents[:-1])
+        if not link_above(folder, name):
+            (folder / name).unlink(missing_ok=True)
+            parents.update(Path(name).parents[:-1])
     for parent in sorted(parents, reverse=True):
         remove_if_empty(folder / parent)
 
@@ -222,9 +243,9 @@ def remove_if_empty(folder: Path) -> None:
 
 
 def empty(folder: Path, but: Container[str]) -> None:
-    for entry in folder.iterdir():
-        if entry.name not in but:
-            remove_tree(entry)
+    for name in LocalPath(folder).names():
+        if name not in but:
+            remove_tree(folder / name)
 
 
 def remove_tree(path: Path) -> None:

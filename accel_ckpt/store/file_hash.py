@@ -2,10 +2,16 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
 import xxhash
 
 from accel_ckpt.location import Location
+
+if TYPE_CHECKING:
+    from accel_ckpt.store.manifest import FileRecord
+
+TAIL = 4096
 
 
 class FileHash:
@@ -37,3 +43,15 @@ def hash_of(file: Location, parts: Sequence[int] | None = None) -> str:
     for block in file.blocks():
         digest.update(block)
     return digest.xxh3
+
+
+def tail_of(file: Location, size: int) -> str:
+    start = max(size - TAIL, 0)
+    return xxhash.xxh3_64_hexdigest(file.read(start, size - start))
+
+
+def is_unchanged(file: Location, record: "FileRecord", thorough: bool = True) -> bool:
+    """Whether it has the very bytes; unless `thorough`, the size and the last bytes."""
+    if file.size() != record.size or tail_of(file, record.size) != record.tail:
+        return False
+    return not thorough or hash_of(file, record.parts) == record.xxh3

@@ -1,10 +1,11 @@
 """What a folder is: the one definition that listing, retention and resume share."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from accel_ckpt.errors import DamageError, Kind, StrEnum, damaged, unless_damaged
-from accel_ckpt.formats.names import LATEST, RANK_RANDOM_STATE, STOCK_FILE, STOCK_FOLDER
+from accel_ckpt.formats.names import LATEST, STOCK_FILE, STOCK_FOLDER, STOCK_STATE
 from accel_ckpt.formats.rank_files.reader import roles_in
 from accel_ckpt.formats.registry import is_part
 from accel_ckpt.formats.text import read_json
@@ -24,43 +25,56 @@ PREPARED = f".{MANIFEST}.partial"
 """A staged manifest before its commit."""
 EVERYTHING = ["*"]
 """In a mark: the folder was made for a save, so all in it belongs to that."""
-CONVERTING = ".accel_ckpt.converting"
 MADE_FROM = ".accel_ckpt.checkpoint"
 """In a model that `watch` converted for a command: its checkpoint's path."""
 MODEL_INFO = "model_info"
 UNSHARDED = "unsharded"
+RUN_STATE = "run_state"
 
 TRAINERS_MARK = "checkpoint-is-incomplete.txt"
 """Trainer sets it for the length of its SIGTERM save."""
+OF_A_SAVE = re.compile(
+    rf"{STOCK_STATE.pattern}|{STOCK_FOLDER.pattern}|{re.escape(MANIFEST)}|{MODEL_INFO}|{RUN_STATE}|latest"
+    r"|(adapter_|pytorch_)?model(_fsdp)?(_\d+|-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|sampler(_\d+)?\.bin|training_args\.bin|zero_to_\w+\.py"
+)
+
 _ReadInto = Callable[[str, int, memoryview], None]
 
 
-class State(StrEnum):
+class Form(StrEnum):
+    """What the names in a folder make it."""
+
     COMPLETE = "complete"
     INCOMPLETE = "incomplete"
     STOCK = "stock"
 
 
-def state_of(folder: Location) -> State | None:
+def form_of(folder: Location) -> Form | None:
     """None for a folder that is no checkpoint at all."""
-    return state_by_names(folder, folder.names())
+    return form_by_names(folder, folder.names())
 
 
-def state_by_names(folder: Location, names: list[str]) -> State | None:
+def form_by_names(folder: Location, names: list[str]) -> Form | None:
     is_torn = MARK in names and MANIFEST in names and _has_half_a_manifest(folder)
     if (MANIFEST in names and not is_torn) or (STAGING in names and is_moving(folder)):
-        return State.COMPLETE
-    if MARK in names or TRAINERS_MARK in names:
-        return State.INCOMPLETE
+        return Form.COMPLETE
+    if MARK in names or TRAINERS_MARK in names or names == [STAGING]:
+        return Form.INCOMPLETE
     if any(map(is_sign_of_stock, names)):
-        return State.STOCK
+        return Form.STOCK
     has_tags = LATEST in names and any(is_tag_folder(folder / name) for name in names)
-    return State.STOCK if has_tags or roles_in(folder, names) else None
+    return Form.STOCK if has_tags or roles_in(folder, names) else None
 
 
 def is_sign_of_stock(name: str) -> bool:
     """Whether an entry of this name makes a folder without a manifest a checkpoint."""
     return bool(STOCK_FILE.fullmatch(name) or STOCK_FOLDER.fullmatch(name) or is_part(name))
+
+
+def is_bookkeeping(name: str) -> bool:
+    """Whether this path is, or lies in, one of our marks, locks and staging folders."""
+    return name.startswith(".") and name.lstrip(".").startswith("accel_ckpt.")
 
 
 def is_moving(folder: Location) -> bool:
@@ -85,19 +99,6 @@ def read_manifest(folder: Location) -> "Manifest":
     from accel_ckpt.store.manifest import Manifest  # A stock checkpoint need not pay pydantic's 0.1 s of import.
 
     return Manifest.read(manifest_in(folder))
-
-
-def is_saved_over(folder: Location, manifest: "Manifest") -> bool:
-    """Whether a stock job has saved into a checkpoint that was cut down, whose manifest then tells of an older one."""
-    if not manifest.weights_only or is_moving(folder):
-        return False
-    names = folder.names()
-    if any(RANK_RANDOM_STATE.fullmatch(n) or n == "rng_state.pth" or is_part(n) for n in names):
-        return True
-    # DeepSpeed by itself and verl write no random states at the top, so only the return of their shards tells.
-    emptied = {place for place, _, name in (path.rpartition("/") for path in manifest.replaces) if is_part(name)}
-    has_shards = any(is_part(name) for place in emptied.intersection(names) for name in (folder / place).names())
-    return has_shards or (LATEST in names and LATEST in manifest.replaces)
 
 
 def manifest_in(folder: Location) -> Location:

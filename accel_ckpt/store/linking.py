@@ -7,7 +7,7 @@ from pathlib import Path
 
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store.checksums import is_unchanged
+from accel_ckpt.store.file_hash import is_unchanged
 from accel_ckpt.store.folder import read_manifest
 from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.store.parity import Parity, parity_name

@@ -11,7 +11,7 @@ import xxhash
 from pydantic import AfterValidator, AwareDatetime, BaseModel, ConfigDict, PositiveInt, ValidationError
 from typing_extensions import Self
 
-from accel_ckpt.errors import DamageError, UnsupportedError, as_damage, damaged, escape, unless_damaged
+from accel_ckpt.errors import DamageError, UnsupportedError, as_damage, damaged, escape
 from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.text import read_text
 from accel_ckpt.location import Location, stays_inside
@@ -45,26 +45,22 @@ def _inside(name: str) -> str:
 RelativePath = Annotated[str, AfterValidator(_inside)]
 
 
-class Entry(BaseModel):
+class Record(BaseModel):
     # Unknown keys are passed on, so that a later release can add some without a new format version.
     model_config = ConfigDict(frozen=True, extra="allow", ser_json_inf_nan="strings", defer_build=True)
 
 
-class FileRecord(Entry):
+class FileRecord(Record):
     size: int
     xxh3: str
     tail: str
     """Of the last bytes alone. A torch archive ends in its records' CRCs, so this tells cheaply which file it is."""
-    canonical: str | None = None
-    """Of a config's value, which stays the same when an editor saves it again."""
-    samples: dict[str, str] | None = None
-    """Of a few values from each tensor of a weights file, by the 16-bit type that they were cast to."""
     rank: int = 0
     parts: list[PositiveInt] | None = None
     """The sizes of the ranges that several ranks wrote. `xxh3` is then that of the ranges' own hashes."""
 
 
-class ModelRecord(Entry):
+class ModelRecord(Record):
     name: RelativePath
     trained: bool
     path: RelativePath | None
@@ -73,7 +69,7 @@ class ModelRecord(Entry):
     """Whether its frozen weights, which for a frozen model are all, were left out."""
 
 
-class PartRecord(Entry):
+class PartRecord(Record):
     """An optimizer or scheduler that has a file of its own, and the model that it serves."""
 
     path: RelativePath
@@ -84,8 +80,8 @@ class PartRecord(Entry):
     """Of a scheduler's curve, where that is a function and so not part of its state."""
 
 
-class Lineage(Entry):
-    """Where a save stands in its run's history. store/lineage.py explains it."""
+class Lineage(Record):
+    """Where a save stands in its run's history. catalog/lineage.py explains it."""
 
     run: str
     folder: str
@@ -100,9 +96,17 @@ class Lineage(Entry):
     """Abandoned checkpoints that have no `sequence` to go by."""
     skips: dict[str, int] = {}
     """For the target of each rollback, the steps whose data a resume from it passes over."""
+    witnesses: dict[str, tuple[str, str]] = {}
+    """For each stock checkpoint that is left behind, one of its files and that file's `tail`."""
+    rolled_back: list[str] = []
+    """The checkpoints that `rollback` abandoned. No save replaces them."""
+    superseded: list[str] = []
+    """Those that their own job left by loading an earlier one. Retention still counts them."""
+    trainer: int = 0
+    """Which of the script's Trainers that share the folder began this line, from 0."""
 
 
-class Document(Entry):
+class Document(Record):
     """A JSON file with a format version, and a checksum of its own value."""
 
     @classmethod
@@ -144,6 +148,8 @@ class Document(Entry):
 class Manifest(Document):
     id: str
     created: AwareDatetime
+    name: str | None = None
+    """Of the folder that it was saved to."""
     sequence: int = 0
     """Rises with each save into one run's folder, whatever the clock does."""
     follows: list[str] = []
@@ -174,7 +180,13 @@ class Manifest(Document):
     """Whether it had no manifest before that. It then keeps a stock checkpoint's place in its run."""
     replaces: list[RelativePath] = []
     """The stock files that its commit deletes."""
+    links: dict[RelativePath, str] = {}
+    """Those that a save hook made, each with its target. What they lead to is not the checkpoint's."""
     files: dict[RelativePath, FileRecord]
+
+    @property
+    def save_id(self) -> str:
+        return self.id
 
     @property
     def scored_as(self) -> str | None:
@@ -206,7 +218,15 @@ class SidecarManifest(Document):
     """The commit and the checksums of the files that were derived from a checkpoint."""
 
     checkpoint: str
+    links: dict[RelativePath, str] = {}
     files: dict[RelativePath, FileRecord]
+
+    @property
+    def save_id(self) -> str:
+        return self.checkpoint
+
+
+FileList = Manifest | SidecarManifest
 
 
 def text_of(file: Location) -> str:
@@ -222,13 +242,6 @@ def _as_json(file: Location) -> Iterator[None]:
     except DamageError:
         refuse_placeholder(file)  # That names the cause better.
         raise
-
-
-def listed_files(file: Location, kind: type[Manifest | SidecarManifest]) -> list[str]:
-    """If the manifest is absent or unreadable, no file is known to be ours, so none is deleted."""
-    if not file.is_file():  # The usual case. From Python 3.12, the error would keep a save's locals in a cycle.
-        return []
-    return unless_damaged(lambda: list(kind.read(file).files)) or []
 
 
 def now() -> datetime:

@@ -8,10 +8,8 @@ from pathlib import Path
 from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few, reporting_os_errors
 from accel_ckpt.formats.names import SHARD_NUMBER
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store import disk
-from accel_ckpt.store.abilities import abilities_of
-
-_STAGING = ".accel_ckpt.partial"
+from accel_ckpt.store.folder import STAGING
+from accel_ckpt.store.transaction import begin, hidden_name
 
 
 def weights_files_in(folder: Path, stem: str) -> list[str]:
@@ -21,7 +19,9 @@ def weights_files_in(folder: Path, stem: str) -> list[str]:
 
 
 def staging_of(target: Path) -> Path:
-    return target.resolve() / _STAGING if target.is_dir() else disk.partial_name(target.resolve())
+    """For the ranks that did not begin the output."""
+    target = target.resolve()
+    return target / STAGING if target.is_dir() else target.with_name(hidden_name(target))
 
 
 @contextmanager
@@ -35,23 +35,13 @@ def staged_output(
     with reporting_os_errors("write", target):
         if target.exists() and not target.is_dir():
             raise UsageError(f"{escape(target)} is a file. Name a folder to write into.")
-        present = [name for name in LocalPath(target).names() if name != _STAGING]
+        present = [name for name in LocalPath(target).names() if name != STAGING]
         if present and outdated is None:
             raise CheckpointError(f"{escape(target)} is not empty. Name a new folder.")
         doomed = sorted(outdated(target)) if outdated and present else []
         if doomed and not force:
             raise CheckpointError(f"{escape(target)} already holds {first_few(doomed)}. Pass --force to replace that.")
         target = target.resolve()
-        disk.make_folder(target.parent)
-        abilities_of(target if target.is_dir() else target.parent)
-        staging = staging_of(target)
-        disk.remove_tree(staging)  # Left by an attempt that was killed.
-        staging.mkdir()
-        try:
-            yield staging
-            disk.flush_folders(staging)
-        except BaseException:
-            disk.remove_tree(staging)
-            raise
-        disk.remove_files(target, doomed)  # First, so that old and new shards are never seen together.
-        disk.publish(staging, target)
+        with begin(target, hide_in=target.parent, is_checkpoint=False) as transaction:
+            yield transaction.staging
+            transaction.publish(doomed)

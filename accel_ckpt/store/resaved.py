@@ -1,173 +1,130 @@
-"""Telling damage from the files that the user's `save_pretrained` or `save_model` wrote over a checkpoint's own."""
+"""Weights that the user has saved again over a checkpoint's own, or split into shards.
+
+They count if their values are proved to be the saved ones.
+"""
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-import numpy as np
-import xxhash
-
-from accel_ckpt.dtypes import BY_NAME, Array, DType, bytes_of, cast_into, is_castable
+from accel_ckpt.dtypes import bytes_of, is_castable
 from accel_ckpt.errors import DamageError, UnsupportedError, as_damage
-from accel_ckpt.formats.file_checks import check_structure
-from accel_ckpt.formats.placeholders import refuse_placeholder
+from accel_ckpt.formats.names import INDEX_SUFFIX, SHARD_NUMBER, WEIGHTS_NAMES
 from accel_ckpt.formats.records import crc_of
-from accel_ckpt.formats.safetensors import read_metadata, read_safetensors
+from accel_ckpt.formats.safetensors import lay_out
+from accel_ckpt.formats.state_dict import read_state_dict
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
-from accel_ckpt.store.file_hash import hash_of
-from accel_ckpt.store.folder import COPY_MANIFEST, UNSHARDED
+from accel_ckpt.store.file_hash import FileHash, is_unchanged
+from accel_ckpt.store.folder import COPY_MANIFEST, MODEL_INFO, UNSHARDED
 from accel_ckpt.store.manifest import FileRecord, SidecarManifest
-from accel_ckpt.view import LazyTensor
+from accel_ckpt.view import LazyTensor, cast
 
 DIGESTS = "run_state/digests.json"
-WEIGHTS_FILES = ("model.safetensors", "adapter_model.safetensors")
-_SETTINGS = re.compile(
-    r"(\w*config|tokenizer|special_tokens_map|added_tokens|vocab|chat_template)\.json"
-    r"|chat_template\.jinja|training_args\.bin"
-)
-_ROLES = ("weight", "rounded master weight", "master weight", "buffer")
-_SAMPLE, _SEARCHED_BYTES = 1024, 1 << 15
+
 Tensors = Mapping[str, LazyTensor]
-_Digests = dict[str, set[tuple[str, int]]]
-"""Of one model: the types and CRCs that each of its tensors was saved with."""
+_Values = dict[str, tuple[str, int]]
+"""Each tensor's type and CRC."""
 
 
 class Resaved(NamedTuple):
-    """How to get the saved weights, where their file was written again."""
-
-    rounded: list[str]
-    """The tensors whose saved bits are gone."""
+    file: str
+    """The weights file or index at the checkpoint's top."""
     copy: str | None = None
-    """The folder of the unsharded copy, if the weights are to be read from there."""
+    """That of the unsharded copy, if the other is rounded or renamed and the weights must be read from there."""
 
 
-def samples_of(file: Location) -> dict[str, str] | None:
-    """For a weights file: hashes that outlast a cast to 16 bits, other names for the tensors, and another order."""
-    try:
-        return _samples(read_safetensors(file)) if file.name in WEIGHTS_FILES else None
-    except (DamageError, UnsupportedError):  # A save hook's file, of which only the bytes can be compared.
-        return None
+def find_resaved(folder: Location, files: Mapping[str, FileRecord], changed: str) -> Resaved | None:
+    """For a recorded weights file that has changed or gone."""
+    for name in _in_place_of(folder, files, changed):
+        try:
+            tensors = read_state_dict(folder / name).weights
+            if _has_saved_digests(folder, tensors) or _hash_as_one_file(tensors) == files[changed].xxh3:
+                return Resaved(name)
+            if copy := _copy_that_gives(folder, tensors):
+                return Resaved(name, copy)
+        except (DamageError, UnsupportedError):  # The caller goes on to name the damage.
+            continue
+    return None
 
 
-def _samples(tensors: Tensors) -> dict[str, str]:
-    found: dict[str, set[bytes]] = {"bfloat16": set(), "float16": set()}
-    for tensor in tensors.values():
-        values = tensor.read(start := max(tensor.numel - _SAMPLE, 0) // 2, min(start + _SAMPLE, tensor.numel))
-        for dtype, hashes in found.items():
-            hashes.add(xxhash.xxh3_64_digest(bytes_of(_cast(values, BY_NAME[dtype])), seed=tensor.numel))
-    return {dtype: xxhash.xxh3_64_hexdigest(b"".join(sorted(hashes))) for dtype, hashes in found.items()}
+def _in_place_of(folder: Location, files: Mapping[str, FileRecord], changed: str) -> list[str]:
+    """The files or indexes that a loader may take for the same model."""
+    if changed in WEIGHTS_NAMES and not changed.endswith(INDEX_SUFFIX) and (folder / changed).is_file():
+        return [changed]
+    own_index = re.sub(SHARD_NUMBER, "", changed).removesuffix(INDEX_SUFFIX) + INDEX_SUFFIX
+    names = (name for name in WEIGHTS_NAMES if name.startswith("adapter_") == changed.startswith("adapter_"))
+    return [name for name in names if (name == own_index or name not in files) and (folder / name).is_file()]
 
 
-def _cast(values: Array, dtype: DType) -> Array:
-    if values.dtype == dtype or not (is_castable(values.dtype) and is_castable(dtype)):
-        return values
-    cast_into(values, target := np.empty(values.shape, dtype))
-    return target
+def _hash_as_one_file(tensors: Tensors) -> str:
+    """Safetensors lays the same tensors out in the same way, so this needs no digest under their names."""
+    header, order = lay_out(tensors)
+    digest = FileHash()
+    digest.update(header)
+    for name in order:
+        for span in tensors[name].ranges():
+            digest.update(bytes_of(tensors[name].read(*span)))
+    return digest.xxh3
 
 
-def resaved_weights(folder: Location, name: str, record: FileRecord, thorough: bool = True) -> Resaved | None:
-    """For a file that is not the recorded one: None unless it holds the saved weights all the same."""
-    file = folder / name
-    if name not in WEIGHTS_FILES or not record.samples or not (folder / DIGESTS).is_file():
-        return None
-    try:
-        tensors, metadata = read_safetensors(file), read_metadata(file)
-        if metadata and metadata.get("format") != "pt":
-            return None
-        is_resized, samples = file.size() != record.size, _samples(tensors).items()
-        is_alike = bool(samples & record.samples.items())
-        if not thorough and is_alike and is_resized:
-            return Resaved([])
-        models = _read_digests(folder / DIGESTS)
-        # A flipped bit leaves the size as it is, so at that size each tensor must have its own name and type.
-        rounded = _rounded(tensors, models, strictly=not is_resized) if is_alike else None
-        if rounded == []:
-            return Resaved([])
-        copy = _from_copy(folder, tensors, models) if is_resized else None
-    except (DamageError, UnsupportedError):  # The caller goes on to name the damage.
-        return None
-    return copy or (None if rounded is None else Resaved(rounded))
-
-
-def _read_digests(file: Location) -> list[_Digests]:
-    models: defaultdict[str, _Digests] = defaultdict(dict)
-    with as_damage("a list of digests", file):
-        for model, role, name, _, value in read_json(file)["values"]:
-            if model and role in _ROLES:
-                models[model].setdefault(name, set()).add((value[0], value[2]))
-    return list(models.values())
-
-
-def _rounded(tensors: Tensors, models: list[_Digests], strictly: bool = False, sound: bool = False) -> list[str] | None:
-    """The tensors that were saved in another type, or None if any is of another save. `sound` ones may be renamed."""
+def _has_saved_digests(folder: Location, tensors: Tensors) -> bool:
+    """Whether they are all the weights of one model, under the names that it has in memory."""
+    if not (folder / DIGESTS).is_file():
+        return False
     found = {name: (tensor.dtype.name, crc_of(tensor)) for name, tensor in tensors.items()}
-
-    def against(digests: _Digests) -> list[str] | None:
-        saved, rounded = set().union(*digests.values()), []
-        for name, (dtype, crc) in found.items():
-            own = digests.get(name, set())
-            if (dtype, crc) in own:
-                continue
-            if strictly or dtype in dict(own):
-                return None
-            if (dtype, crc) not in saved and (own or not sound):
-                if dtype not in ("bfloat16", "float16"):
-                    return None
-                rounded.append(name)
-        return rounded
-
-    most = max((len(digests.keys() & found.keys()) for digests in models), default=0)
-    verdicts = (against(digests) for digests in models if len(digests.keys() & found.keys()) == most)
-    return min((verdict for verdict in verdicts if verdict is not None), key=len, default=None)
+    return any(_is_model(found, *model) for model in _saved_models(folder))
 
 
-def _from_copy(folder: Location, tensors: Tensors, models: list[_Digests]) -> Resaved | None:
-    """The unsharded copy has the names of `save_pretrained`, so it also vouches for weights that were renamed."""
+def _is_model(found: _Values, saved: _Values, needed: set[str], ties: dict[str, str]) -> bool:
+    if any(saved.get(name, saved.get(ties.get(name, ""))) != value for name, value in found.items()):
+        return False
+    return {ties.get(name, name) for name in needed} <= {ties.get(name, name) for name in found}
+
+
+def _saved_models(folder: Location) -> Iterator[tuple[_Values, set[str], dict[str, str]]]:
+    """For each: all its values, the names that its own file must have, and its ties."""
+    values, needed = defaultdict[str, _Values](dict), defaultdict[str, set[str]](set)
+    with as_damage("a list of digests", folder / DIGESTS):
+        digests = read_json(folder / DIGESTS)
+        elsewhere = {tuple(key) for key in digests["in_rest"]}
+        for model, role, name, rank, value in digests["values"]:
+            if model and role in ("weight", "buffer") and rank is None:
+                values[model][name] = value[0], value[2]
+                if (model, role, name, rank) not in elsewhere:
+                    needed[model].add(name)
+        for model, saved in values.items():
+            info = folder / MODEL_INFO / model
+            left_out = read_json(info / "fingerprint.json") if (info / "fingerprint.json").is_file() else {}
+            saved |= {name: (dtype, crc) for name, (dtype, crc) in left_out.items()}
+            yield saved, needed[model], _ties_of(folder, model)
+
+
+def _ties_of(folder: Location, model: str) -> dict[str, str]:
+    with as_damage("a list of parameters", file := folder / MODEL_INFO / model / "parameters.json"):
+        return dict(read_json(file)["ties"]) if file.is_file() else {}
+
+
+def _copy_that_gives(folder: Location, tensors: Tensors) -> str | None:
+    """The unsharded copy has the names of `save_pretrained`, and the values before any rounding."""
     files = SidecarManifest.read(folder / COPY_MANIFEST).files if (folder / COPY_MANIFEST).is_file() else {}
     copies = defaultdict(list)
     for name in files:
-        if match := re.fullmatch(rf"({UNSHARDED}/[^/]+)/model[^/]*\.safetensors", name):
+        if match := re.fullmatch(rf"{UNSHARDED}/([^/]+)/model[^/]*\.safetensors", name):
             copies[match[1]].append(name)
-    for place, names in copies.items():
-        if any(not (folder / n).is_file() or hash_of(folder / n, files[n].parts) != files[n].xxh3 for n in names):
-            continue
-        copy = {key: tensor for name in names for key, tensor in read_safetensors(folder / name).items()}
-        shared = copy.keys() & tensors.keys()
-        is_alike = shared and _samples(copy).items() & _samples(tensors).items()
-        is_same = is_alike and all(_is_cast_of(tensors[key], copy[key]) for key in shared)
-        if is_same and (rounded := _rounded(copy, models, sound=True)) is not None:
-            return Resaved(rounded, place)
+    for model, names in copies.items():
+        copy = {key: tensor for name in names for key, tensor in read_state_dict(folder / name).weights.items()}
+        copy |= {alias: copy[owner] for alias, owner in _ties_of(folder, model).items() if owner in copy}
+        is_same = tensors and all(key in copy and _is_cast_of(tensor, copy[key]) for key, tensor in tensors.items())
+        if is_same and all(is_unchanged(folder / name, files[name]) for name in names):
+            return names[0] if len(names) == 1 else f"{UNSHARDED}/{model}/model.safetensors{INDEX_SUFFIX}"
     return None
 
 
 def _is_cast_of(tensor: LazyTensor, exact: LazyTensor) -> bool:
-    return tensor.shape == exact.shape and all(
-        bytes_of(tensor.read(*span)) == bytes_of(_cast(exact.read(*span), tensor.dtype)) for span in tensor.ranges()
-    )
-
-
-def is_resaved_setting(folder: Location, name: str, record: FileRecord) -> bool:
-    """For a config or a tokenizer's file that is not the recorded one. No state is loaded from those."""
-    file = folder / name
-    if not _SETTINGS.fullmatch(name):
+    if is_castable(tensor.dtype) and is_castable(exact.dtype):
+        exact = cast(exact, tensor.dtype)
+    if (tensor.shape, tensor.dtype) != (exact.shape, exact.dtype):
         return False
-    try:
-        refuse_placeholder(file)
-        if check_structure(file):
-            return True
-    except (DamageError, UnsupportedError):  # The caller goes on to name the damage.
-        return False
-    return file.size() != record.size or (record.size <= _SEARCHED_BYTES and not _is_one_bit_off(file, record))
-
-
-def _is_one_bit_off(file: Location, record: FileRecord) -> bool:
-    content = bytearray(file.read(0, record.size))
-    for index, byte in enumerate(bytes(content)):
-        for bit in range(8):
-            content[index] = byte ^ 1 << bit
-            if xxhash.xxh3_128_hexdigest(content) == record.xxh3:
-                return True
-        content[index] = byte
-    return False
+    return all(bytes_of(tensor.read(*span)) == bytes_of(exact.read(*span)) for span in tensor.ranges())

@@ -23,7 +23,7 @@ def read_scores(folder: Location, checkpoint: str | None) -> dict[str, float]:
 
 
 def add_scores(folder: LocalPath, checkpoint: str | None, scores: Mapping[str, float]) -> None:
-    """The caller holds the folder's lock."""
+    """The caller is the folder's one writer."""
     value = {"checkpoint": checkpoint, "scores": {**read_scores(folder, checkpoint), **scores}}
     disk.write_atomically(folder.path / SCORES, [json.dumps(value, indent=1).encode() + b"\n"])
 

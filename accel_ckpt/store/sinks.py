@@ -54,7 +54,7 @@ def write_recorded(path: Path, produce: Callable[[Sink], object], parity: Parity
         sink.flush()
         if sink.error:
             raise sink.error
-    return sink.digest.record(LocalPath(path))
+    return sink.digest.record()
 
 
 def flush_and_hash(path: Path, rank: int) -> FileRecord:

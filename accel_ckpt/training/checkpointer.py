@@ -7,8 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from accel_ckpt.catalog.selector import may_select, selected
 from accel_ckpt.checkpoint.finite import ADVICE
-from accel_ckpt.checkpoint.selector import may_select, selected
 from accel_ckpt.errors import CheckpointError, UsageError, first_few
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.store.remote.addresses import Address
@@ -163,8 +163,8 @@ class Checkpointer:
             run.quarantine(self.cluster, damaged)
         if damaged is not None and plan.sources:
             self.saver.finish_sidecars(plan.checkpoint, lambda: self.frontend.exports(plan.models))
-        if plan.checkpoint.lease:
-            plan.checkpoint.lease.release()
+        if plan.checkpoint.handle:
+            plan.checkpoint.handle.release()
         if self.cluster.rank == 0:
             logger.info(f"Resumed at step {step} from {plan.checkpoint.folder}")
 

@@ -7,10 +7,10 @@ from typing import Any, Literal, TypeAlias
 
 import torch
 
+from accel_ckpt.catalog.rules import Retention
 from accel_ckpt.dtypes import DType, parse_dtype
 from accel_ckpt.errors import UsageError, first_few, require_positive
 from accel_ckpt.store.remote.addresses import Address
-from accel_ckpt.store.retention import Retention
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.ranks import Storage
 

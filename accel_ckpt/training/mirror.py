@@ -3,16 +3,18 @@
 import threading
 import time
 import uuid
+from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from accel_ckpt.catalog.lineage import Line, record_of
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store.folder import State, state_of
-from accel_ckpt.store.lineage import Line
-from accel_ckpt.store.pinned import SavedAgain
+from accel_ckpt.store import disk
+from accel_ckpt.store.folder import Form, form_of
+from accel_ckpt.store.reading import SavedAgain
 from accel_ckpt.store.remote.addresses import is_url
 from accel_ckpt.store.remote.base import without_secrets
 from accel_ckpt.store.remote.mirror import Mirror, Share
@@ -62,6 +64,8 @@ class Uploads:
 
     def __init__(self, mirror: Mirror, cluster: Cluster) -> None:
         self.mirror, self._cluster = mirror, cluster
+        self.other_runs: Collection[Path] = ()
+        """Folders whose checkpoints on the mirror are known not to be this run's."""
         self._place = "" if is_url(str(mirror)) else f"{machine()} {mirror}"
         self._waiting: list[Upload] = []
         self._failed: dict[Path, tuple[Upload, str]] = {}
@@ -209,10 +213,7 @@ class Uploads:
                 self._waiting.remove(upload)
             try:
                 deadline = time.monotonic() + PATIENCE_SECONDS * (upload is self._last and not upload.is_leader)
-                while (
-                    not (is_whole := state_of(LocalPath(upload.folder)) is State.COMPLETE)
-                    and time.monotonic() < deadline
-                ):
+                while not (is_whole := _is_whole(upload.folder)) and time.monotonic() < deadline:
                     time.sleep(_NEWS_SECONDS)
                 if is_whole or upload is self._last:  # One that had to wait may have been pruned since.
                     lacks_others = self.mirror.upload(LocalPath(upload.folder), upload.share, self._advance)
@@ -236,7 +237,7 @@ class Uploads:
     def _send_line(self) -> None:
         if line := self._line:
             try:
-                self.mirror.record(line)
+                self.mirror.record(*record_of(line))
             except Exception as error:
                 logger.warning(
                     f"The rollback is not on the mirror yet; the next save tries again. {without_secrets(error)}"
@@ -252,3 +253,7 @@ class Uploads:
                 self._is_overtaken = True
         if self._is_overtaken and self._last in self._waiting:
             raise _Overtaken
+
+
+def _is_whole(folder: Path) -> bool:
+    return disk.reveal(folder) and form_of(LocalPath(folder)) is Form.COMPLETE

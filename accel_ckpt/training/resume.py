@@ -5,18 +5,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
 
+from accel_ckpt.catalog import lineage, membership
+from accel_ckpt.catalog.catalog import Catalog, resume_order
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.catalog.lineage import Line
+from accel_ckpt.catalog.listing import entries_in, with_automatic_folder
+from accel_ckpt.catalog.order import in_order
 from accel_ckpt.errors import CheckpointError, DamageError, first_few
 from accel_ckpt.location import LocalPath, relative_to
-from accel_ckpt.store import disk, lineage
-from accel_ckpt.store.folder import State
-from accel_ckpt.store.lineage import Line
-from accel_ckpt.store.run_folder import RunEntry, base_name, find_run, in_order
+from accel_ckpt.store import disk
+from accel_ckpt.store.folder import Form
+from accel_ckpt.store.run_folder import base_name
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.load.health import has_finite_weights
 from accel_ckpt.training.load.repair import download
 from accel_ckpt.training.log import logger
-from accel_ckpt.training.run import ByName, Run
+from accel_ckpt.training.run import Run
 
 T = TypeVar("T")
 
@@ -26,77 +31,117 @@ class Candidate:
     name: str
     """Relative to the run's folder, which may have another path on each node."""
     health: str | None
+    age: int
+    """How many of the line are newer."""
     in_mirror: str | None = None
     """Its name there, if it has yet to be downloaded."""
 
 
-def candidates(action: str, run: Run, cluster: Cluster, with_mirror: bool = False) -> list[Candidate]:
-    """The current line, newest first. The mirror's copy of a checkpoint comes after the local one."""
+def candidates(action: str, run: Run, cluster: Cluster, is_resume: bool = False) -> list[Candidate]:
+    """For a resume: in the order to try them, and then those that hold NaN. The mirror's copy follows the local one.
+
+    Else the current line on the disk, newest first.
+    """
     here, nodes = LocalPath(run.folder), run.nodes(action, cluster)
 
-    def find() -> ByName:
-        entries = [entry for entry in find_run(here, run.entries()) if entry.state is not State.INCOMPLETE]
-        return {relative_to(here, e.folder): e for e in entries}
+    def choose(local: Catalog) -> tuple[list[Candidate], Line | None]:
+        if not is_resume:
+            return [_candidate(entry, age, local, []) for age, entry in enumerate(reversed(local.on_line))], None
+        line, mirrored, is_recorded = _with_the_mirror(run, local)
+        both = run.catalog_of([*mirrored, *local.own], [line]) if mirrored or line != local.line else local
+        found = [*resume_order(both), *(entry for entry in reversed(both.on_line) if entry.health == "nan")]
+        if not found:
+            _require_a_new_run(local, both)
+        has_left_some = not all(map(line.holds, local.own)) or is_recorded
+        ages = {entry: age for age, entry in enumerate(reversed(both.on_line))}
+        return [_candidate(entry, ages[entry], local, mirrored) for entry in found], line if has_left_some else None
 
-    def choose(local: ByName, own_records: list[Line]) -> tuple[list[Candidate], Line | None]:
-        line = own = Line.of(local.values(), own_records)
-        mirrored, records = _on_the_mirror(run, can_do_without=bool(local)) if with_mirror else ([], [])
-        ends = [Line.of([entry]) for entry in mirrored]
-        line = lineage.join_mirror(here, line, list(local.values()), [*ends, *records])
-        if line != own and line.lineage and line.lineage.place != lineage.place_of(here):
-            logger.warning(
-                f"Going on from the mirror's run, saved from another path, ending in '{line.lineage.folder}'. "
-                f"If {run.folder} is another run, stop this job, empty that folder and give it a mirror of its own."
-            )
-        pairs = [(entry, Candidate(name, entry.health)) for name, entry in local.items() if line.holds(entry)]
-        for entry in (e for e, end in zip(mirrored, ends, strict=True) if line.holds(e) and _may_be_of(line, end, e)):
-            name = entry.folder.name
-            pairs.insert(0, (entry, Candidate(_local_name(entry, local, mirrored, line), entry.health, name)))
-        if local and not pairs:
-            raise CheckpointError(
-                f"{run.folder} holds only checkpoints that the run has abandoned: {first_few(local)}. Nothing was "
-                f"loaded. Choose one with `accel-ckpt rollback {run.folder} --to STEP`, or move them away."
-            )
-        if pairs and with_mirror and all(entry.is_weights_only for entry, _ in pairs):
-            raise CheckpointError(
-                f"{run.folder} holds only checkpoints that were cut down to their weights: {first_few(local)}. Nothing "
-                "was loaded. Start a new run in another folder, with resume(init_from=) or from_pretrained."
-            )
-        pairs = [pair for pair in pairs if not pair[0].is_weights_only] or pairs
-        by_entry = {id(entry): candidate for entry, candidate in pairs}
-        has_left_some = not all(map(line.holds, local.values())) or line in records
-        ordered = [by_entry[id(entry)] for entry in reversed(in_order(entry for entry, _ in pairs))]
-        return ordered, line if with_mirror and has_left_some else None
-
-    found, to_record = run.survey(action, nodes, find, choose)
+    found, to_record = run.survey(action, nodes, lambda: with_automatic_folder(here, run.entries()), choose)
     if to_record:
         nodes.each(action, lambda: run.record(to_record))
     return found
 
 
-def _on_the_mirror(run: Run, can_do_without: bool) -> tuple[list[RunEntry], list[Line]]:
+def _require_a_new_run(local: Catalog, both: Catalog) -> None:
+    """With nothing to resume, a start from step 0 must be what the user means."""
+    folder = local.folder
+    if both.on_line:
+        raise CheckpointError(
+            f"{folder} holds only checkpoints that were cut down to their weights: "
+            f"{first_few(entry.name for entry in both.on_line)}. Nothing was loaded. Start a new run in another "
+            "folder, with resume(init_from=) or from_pretrained."
+        )
+    if abandoned := [entry.name for entry in local.own if entry.form is not Form.INCOMPLETE]:
+        raise CheckpointError(
+            f"{folder} holds only checkpoints that the run has abandoned: {first_few(abandoned)}. Nothing was "
+            f"loaded. Choose one with `accel-ckpt rollback {folder} --to STEP`, or move them away."
+        )
+    place = lineage.place_of(folder)
+    renamed = [entry for entry, reason in local.strangers.items() if reason == membership.RENAMED]
+    if names := [e.name for e in renamed if e.manifest and e.manifest.lineage and e.manifest.lineage.place == place]:
+        raise CheckpointError(
+            f"{folder} holds only checkpoints that were renamed or copied: {first_few(names)}. Nothing was loaded. "
+            "To go on from one, load it by name or call it checkpoint-N. To start from step 0, move them away."
+        )
+
+
+def _with_the_mirror(run: Run, local: Catalog) -> tuple[Line, list[Entry], bool]:
+    """The current line, its checkpoints on the mirror, and whether the mirror has a record of it."""
+    saved = [entry for entry in local.own if entry.form is not Form.INCOMPLETE]
+    entries, records = _on_the_mirror(run, can_do_without=bool(saved))
+    ends = [Line.of([entry]) for entry in entries]
+    line = lineage.join_mirror(local.folder, local.line, saved, [*ends, *records])
+    if line != local.line and line.lineage and line.lineage.place != lineage.place_of(local.folder):
+        logger.warning(
+            f"Going on from the mirror's run, saved from another path, ending in '{line.lineage.folder}'. "
+            f"If {run.folder} is another run, stop this job, empty that folder and give it a mirror of its own."
+        )
+    own = [e for e, end in zip(entries, ends, strict=True) if line.holds(e) and _may_be_of(line, end, e)]
+    return line, own, line in records
+
+
+def _on_the_mirror(run: Run, can_do_without: bool) -> tuple[list[Entry], list[Line]]:
+    """Of whichever runs share it, but for those that are known to be others."""
+    if run.uploads is None:
+        return [], []
+    others = {lineage.place_of(LocalPath(folder)) for folder in run.uploads.other_runs}
+
+    def may_be_ours(line: Line) -> bool:
+        if line.lineage is None:
+            return True
+        return line.lineage.place not in others and (
+            not run.keeps_to_its_trainer or line.lineage.trainer == run.trainer
+        )
+
     try:
-        return run.uploads.mirror.survey() if run.uploads else ([], [])
+        mirror = run.uploads.mirror.location()
+        entries, records = entries_in(mirror), lineage.read_records(mirror)
     except CheckpointError as error:
         if not can_do_without:  # Or an outage would start the run from zero.
             raise
         logger.warning(f"The mirror could not be listed, so only {run.folder} is considered. {error}")
         return [], []
+    whole = [entry for entry in entries if entry.form is not Form.INCOMPLETE and may_be_ours(Line.of([entry]))]
+    return whole, list(filter(may_be_ours, records))
 
 
-def _may_be_of(line: Line, end: Line, entry: RunEntry) -> bool:
+def _may_be_of(line: Line, end: Line, entry: Entry) -> bool:
     """What a line holds for want of knowing better counts on the run's own disk, but not on a shared mirror."""
     if line.lineage is None or end.lineage:
         return bool(line.lineage) == bool(end.lineage)
     return lineage.NO_STRETCH in line.ancestors and not (entry.manifest and entry.manifest.sequence > line.sequence)
 
 
-def _local_name(entry: RunEntry, local: dict[str, RunEntry], mirrored: list[RunEntry], line: Line) -> str:
-    """Its usual name if that is free, since Trainer finds its best checkpoint by name."""
-    name = entry.folder.name
-    rivals = [other for other in mirrored if base_name(other.folder.name) == base_name(name) and line.holds(other)]
-    choices = [base_name(name)] * (rivals[-1] is entry) + [name] * (base_name(name) != name)
-    return next((choice for choice in choices if choice not in local), f"{name}.mirror")
+def _candidate(entry: Entry, age: int, local: Catalog, mirrored: list[Entry]) -> Candidate:
+    """A download gets its usual name if that is free, since Trainer finds its best checkpoint by name."""
+    if entry not in mirrored:
+        return Candidate(relative_to(local.folder, entry.folder), entry.health, age)
+    taken = {other.name for other in local.entries if other.form is not Form.INCOMPLETE}
+    rivals = in_order(other for other in mirrored if other.base_name == entry.base_name)
+    choices = [entry.base_name] if rivals[-1] is entry else []
+    choices += [entry.name] if entry.name != entry.base_name else []
+    name = next((choice for choice in choices if choice not in taken), f"{entry.name}.mirror")
+    return Candidate(name, entry.health, age, entry.name)
 
 
 def newest_intact(run: Run, cluster: Cluster, check: Callable[[Path], T]) -> tuple[T | None, list[Path]]:
@@ -106,25 +151,28 @@ def newest_intact(run: Run, cluster: Cluster, check: Callable[[Path], T]) -> tup
     whatever stock tools saved, which cannot say whether it was finite to begin with.
     """
     nodes, damaged = run.claim("resume", cluster), dict[Path, DamageError]()
-    waiting, diverged = candidates("resume", run, cluster, with_mirror=True), list[Candidate]()
+    waiting, diverged = candidates("resume", run, cluster, is_resume=True), list[Candidate]()
     warn = logger.warning if cluster.rank == 0 else lambda _: None
-    for takes_inf in (False, True):
-        for candidate in waiting:
-            try:
-                if candidate.health in (None, "finite") or takes_inf:
-                    folder = _brought_here(run, nodes, candidate, damaged)
-                    found = check(folder)
-                    if candidate.health is None:
-                        candidate = replace(candidate, health="finite" if has_finite_weights(folder, nodes) else "inf")
-                    if candidate.health == "finite" or takes_inf:
-                        if diverged and not takes_inf:
-                            warn(f"PASSING OVER {_names(diverged)}: not finite, so the run had diverged by then.")
-                        return found, list(damaged)
-                diverged.append(candidate)
-            except DamageError as error:
-                damaged[run.folder / candidate.name] = error
-                warn(f"PASSING OVER {candidate.in_mirror or run.folder / candidate.name}, WHICH IS DAMAGED:\n{error}")
-        waiting = [candidate for candidate in diverged if candidate.health == "inf"]
+    for candidate in waiting:  # It grows.
+        if candidate.health == "nan":
+            diverged.append(candidate)
+            continue
+        try:
+            folder = _brought_here(run, nodes, candidate, damaged)
+            found = check(folder)
+            if candidate.health is None and not has_finite_weights(folder, nodes):
+                waiting.append(replace(candidate, health="inf"))
+                continue
+        except DamageError as error:
+            damaged[run.folder / candidate.name] = error
+            warn(f"PASSING OVER {candidate.in_mirror or run.folder / candidate.name}, WHICH IS DAMAGED:\n{error}")
+            continue
+        newer = sorted(
+            (c for c in waiting if c.age < candidate.age and c.health in ("inf", "nan")), key=lambda c: c.age
+        )
+        if newer and candidate.health != "inf":
+            warn(f"PASSING OVER {_names(newer)}: not finite, so the run had diverged by then.")
+        return found, list(damaged)
     if damaged or diverged:
         raise _nothing_to_resume(run, damaged, diverged)
     if cluster.rank == 0:
@@ -167,7 +215,7 @@ def _brought_here(run: Run, nodes: Nodes, candidate: Candidate, damaged: dict[Pa
 def named_on_the_line(run: Run, cluster: Cluster, name: str, check: Callable[[Path], T]) -> T:
     """The checkpoint that was saved under this name, from the mirror if the disk has lost it."""
     nodes, damaged = run.nodes("load_state", cluster), dict[Path, DamageError]()
-    for candidate in candidates("load_state", run, cluster, with_mirror=True) if run.uploads else ():
+    for candidate in candidates("load_state", run, cluster, is_resume=True) if run.uploads else ():
         try:
             if base_name(candidate.name) == name:
                 return check(_brought_here(run, nodes, candidate, damaged))

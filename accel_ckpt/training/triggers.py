@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from accel_ckpt.store.jobs import SAVE_FILE
+from accel_ckpt.store.run_folder import SAVE_FILE
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.log import logger

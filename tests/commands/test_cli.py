@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 import accel_ckpt
 from accel_ckpt import CheckpointManager
-from accel_ckpt.store import commit, disk
+from accel_ckpt.store import disk, transaction
 from tests.support import files, jobs
 from tests.support.command import command
 from tests.support.files import DATA, tree
@@ -250,16 +250,15 @@ def test_a_copy_takes_the_users_files_as_they_are_and_names_its_tag(tmp_path):
 
 
 def test_a_copy_goes_on_only_with_an_interrupted_copy_of_the_same_checkpoint(tmp_path):
-    def publish_and_stop(*arguments, publish=disk.publish, **options):
+    def publish_and_stop(*arguments, publish=disk.move_entries, **options):
         publish(*arguments, **options)
         raise KeyboardInterrupt
 
-    with mock.patch.object(disk, "publish", publish_and_stop), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(disk, "move_entries", publish_and_stop), pytest.raises(KeyboardInterrupt):
         accel_ckpt.copy(SOURCE, tmp_path / "copy")
     with pytest.raises(accel_ckpt.CheckpointError, match="interrupted copy of another checkpoint"):
         accel_ckpt.copy(DATA / "ds0.16.4-zero3-w8/checkpoint", tmp_path / "copy")
     accel_ckpt.copy(SOURCE, tmp_path / "copy")
     assert tree(tmp_path / "copy") == tree(SOURCE)
-    (commit.stage(tmp_path / "saving") / "optimizer.bin").write_text("a job is writing this")
-    with pytest.raises(accel_ckpt.CheckpointError, match="not empty"):
+    with transaction.begin(tmp_path / "saving"), pytest.raises(accel_ckpt.CheckpointError, match="not empty"):
         accel_ckpt.copy(SOURCE, tmp_path / "saving")

@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
 from accel_ckpt.commands import save
-from accel_ckpt.store.locks import is_being_read
+from accel_ckpt.store.reading import is_being_read
 from tests.support.command import command
 from tests.support.jobs import Job, assert_same_tensors
 from tests.support.ranks import run_ranks

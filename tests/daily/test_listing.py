@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 
 import accel_ckpt
 from accel_ckpt import Best, CheckpointManager
-from accel_ckpt.checkpoint.selector import selected
+from accel_ckpt.catalog.selector import selected
 from tests.support import files
 from tests.support.command import command
 from tests.support.jobs import Job, assert_same_tensors

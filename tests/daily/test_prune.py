@@ -76,6 +76,9 @@ def test_removal_spares_what_the_rules_name_and_the_users_files(run):
     shutil.copytree(run.at(1), run.at(1).with_name("backup-1"))
     accel_ckpt.score(run.at(2), accuracy=0.9)
     accel_ckpt.score(run.at(3), accuracy=0.8)
+    plan = accel_ckpt.prune(run.top, keep_last=1, keep_best="max:accuracy").checkpoints
+    assert [each.reason for each in plan if each.path == str(run.at(1))] == ["has no accuracy yet"]
+    accel_ckpt.score(run.at(1), accuracy=0.1)
     done = command("prune", run.top, "--keep-last", "1", "--keep-best", "max:accuracy", "--yes")
     assert done.status == 0 and "notes.txt" in done.err
     assert os.listdir(run.at(1)) == ["notes.txt"] and not run.at(3).exists()
@@ -142,10 +145,12 @@ def test_the_best_stays_whole_while_a_plain_trainer_may_load_its_shards(samples,
 def test_abandoned_and_damaged_ones_go_only_on_request(ours):
     accel_ckpt.rollback(ours.top, to=3)
     files.cut_short(files.shard(ours.at(1), 0))
+    assert actions(accel_ckpt.prune(ours.top, damaged=True, yes=True)) == ["keep"] * 4  # Its copy can be read.
+    shutil.rmtree(ours.at(1) / "unsharded")
     shutil.copytree(ours.at(1), ours.top / "damaged/checkpoint-1")
     assert actions(accel_ckpt.prune(ours.top, keep_last=2, yes=True)) == ["keep"] * 5
     accel_ckpt.prune(ours.top, abandoned=True, damaged=True, yes=True)
-    assert states(ours.top) == {2: "complete", 3: "complete"}
+    assert states(ours.top) == {2: "complete", 3: "complete"} and not ours.at(1).exists()
 
 
 def test_one_that_is_being_read_and_a_link_are_left(run, tmp_path):

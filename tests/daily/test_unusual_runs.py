@@ -127,7 +127,9 @@ def test_a_final_save_does_not_hide_the_numbered_ones(stock, tmp_path):
 def test_one_that_a_plain_trainer_saved_again_after_a_rollback_is_not_abandoned(plain):
     make_old(plain.top)
     accel_ckpt.rollback(plain.top, to=2)
-    os.utime(plain.at(3) / "trainer_state.json", (time.time() + 1,) * 2)
+    for file in plain.at(3).iterdir():
+        os.utime(file, (time.time() + 1,) * 2)
+    (plain.at(4) / "trainer_state.json").touch()  # An edit is no save.
     accel_ckpt.prune(plain.top, abandoned=True, yes=True)
     assert plain.at(3).exists() and not plain.at(4).exists()
 
@@ -196,7 +198,8 @@ def test_the_last_number_in_a_name_need_not_give_the_order(stock, names):
 
 def test_the_newest_save_of_a_plain_trainer_that_started_again_stays(plain):
     make_old(plain.top)
-    os.utime(plain.at(1) / "trainer_state.json", (time.time(),) * 2)
+    for file in plain.at(1).iterdir():
+        file.touch()
     assert actions(accel_ckpt.prune(plain.top, keep_last=1, keep_resumable=1))[::3] == ["keep"] * 2
 
 
@@ -312,10 +315,11 @@ def test_convert_says_that_frozen_weights_were_left_out(tmp_path):
     assert "lacks the frozen weights" in " ".join(accel_ckpt.convert(tmp_path / "saved", tmp_path / "model").notes)
 
 
-def test_a_stock_save_over_one_of_ours_is_not_removed_as_damaged(ours, samples):
+def test_a_stock_save_over_one_of_ours_is_a_stock_checkpoint(ours, samples):
     os.utime(ours.at(2) / "accel_ckpt.json", (time.time() - 5,) * 2)
     shutil.copytree(samples("stock ZeRO-3").at(3), ours.at(2), copy_function=shutil.copy, dirs_exist_ok=True)
-    assert not accel_ckpt.verify(ours.at(2)).ok
+    assert accel_ckpt.verify(ours.at(2)).ok and accel_ckpt.ls(ours.top)[1].state == "stock"
+    assert accel_ckpt.diff(ours.at(2), samples("stock ZeRO-3").at(3)).equal
     assert actions(accel_ckpt.prune(ours.top, damaged=True, yes=True)) == ["keep"] * 4
 
 

@@ -4,11 +4,14 @@ Each rank forks. The copies connect to each other through a store and gloo group
 any other, while the ranks that they came from act as their launcher.
 """
 
+import itertools
 import os
 import random
 import signal
 import socket
+import sys
 import time
+import traceback
 from multiprocessing.connection import wait
 
 import torch
@@ -67,3 +70,28 @@ def _reconnect(port, listener):
         group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
         groups[group] = name, own
     link_of_job().__init__()  # Its thread is gone, and it must use the new store.
+
+
+def in_a_fork(function):
+    if not (pid := os.fork()):
+        try:
+            os._exit(function())
+        finally:
+            traceback.print_exc()
+            os._exit(0)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def die_within(operations, folder, function):
+    """Kills this process before its so-manieth change to the folder, or else at the function's end."""
+    counter = itertools.count(1)
+
+    def watch(event, arguments):
+        is_change = event in ("os.rename", "os.remove", "os.mkdir", "os.rmdir")
+        is_change = is_change or (event == "open" and arguments[2] & os.O_CREAT)
+        if is_change and str(arguments[0]).startswith(str(folder)) and next(counter) == operations:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
+    function()
+    os.kill(os.getpid(), signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Seeded histories of a run, each event checked against `run_model`.
+"""Seeded histories of a run, each event checked against `run_model`; and those with a user in them.
 
 `python -m tests.faults.histories --seed N` tells one of them, event by event.
 """
@@ -18,15 +18,17 @@ import threading
 import traceback
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import accel_ckpt
 from accel_ckpt import CheckpointError
 from tests.support.command import command
+from tests.support.permissions import obey_permissions
 from tests.support.ranks import run_ranks
 
 from . import IN_MEMORY
+from .forks import die_within, in_a_fork
 from .run_model import (
     REFUSAL,
     Copy,
@@ -40,6 +42,7 @@ from .run_model import (
     state_of,
 )
 from .tagged_jobs import RESUME, ManagerJob, Policy, TrainerJob
+from .user_histories import UserHistory
 
 EVENTS = 8
 WORKERS = 2
@@ -54,6 +57,8 @@ class Run:
     is_rolled_back: bool = False
     """Whether a rollback made `head` the end of the line."""
     mirror_knows_line: bool = False
+    rolled_back: set[Save] = field(default_factory=set)
+    """What a rollback abandoned, and no save has brought back onto the line."""
 
 
 class History:
@@ -203,7 +208,7 @@ class History:
         arguments = save.tag, save.health, save.score
         if how == "crash":
             operations = self.random.randint(1, 70)
-            status = _in_a_fork(lambda: _die_within(operations, self.work, lambda: job.save(*arguments)))
+            status = in_a_fork(lambda: die_within(operations, self.work, lambda: job.save(*arguments)))
             assert status == -signal.SIGKILL, f"the save ended with status {status} before its crash"
         else:
             with self._reading(run) if how != "save" else contextlib.nullcontext():
@@ -232,9 +237,9 @@ class History:
         must |= {held.save for held, _ in self.readers if held in before} - replaced
         must |= replaced & set(best_of([*saves, save], self.policy))
         must |= spared_by_a_divergence(line, replaced)
+        run.rolled_back -= set(line)
+        must |= replaced & run.rolled_back
         may = must | (replaced & set(best_of(saves, self.policy))) | (set() if is_exact else set(line))
-        if kept := {copy.save for copy in before if copy.path.name.startswith("kept-")}:  # Neither counted nor pruned.
-            may |= kept | retained([other for other in line if other not in kept], self.policy, is_trainer)
         may |= {held.save for held, _ in self.readers} & set(line)
         assert must <= after, f"lost {must - after}"
         assert after <= may, f"kept {after - may}"
@@ -256,13 +261,14 @@ class History:
             outcome = command("rollback", run.folder, "--to", target.step, "--skip-steps", skip)
             assert outcome.status == 0, outcome.text
         target.skips.append(skip)
+        run.rolled_back |= set(on_line(run.head, copies)) - set(line_to(target))
         run.head, run.is_rolled_back, run.mirror_knows_line = target, True, False
         assert set(self.on_disk(run)) == set(copies), "the rollback changed the checkpoints"
         self._check_states(run)
 
     def _refused_rollback(self, run, save):
         self._tell("rollback under a job")
-        assert _in_a_fork(lambda: command("rollback", run.folder, "--to", save.step).status) > 0
+        assert in_a_fork(lambda: command("rollback", run.folder, "--to", save.step).status) > 0
 
     def damage(self, run):
         copies = [*self.on_disk(run)[-2:], *self.on_mirror(run)[-2:]]
@@ -336,6 +342,9 @@ class History:
         gc.collect()
 
 
+KINDS = {"jobs": History, "users": UserHistory}
+
+
 def _is_settled(copy):
     """A crash may have left a committed save half moved into its place."""
     return not (copy.path / ".accel_ckpt.staging").exists()
@@ -345,39 +354,15 @@ def _tags_in(reader):
     return {int(value) for role in ("weights", "exp_avg") for value in reader.read("tag", role=role)}
 
 
-def _in_a_fork(function):
-    if not (pid := os.fork()):
-        try:
-            os._exit(function())
-        finally:
-            traceback.print_exc()
-            os._exit(0)
-    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-
-
-def _die_within(operations, folder, function):
-    """Kills this process before its so-manieth change to the folder, or else at the function's end."""
-    counter = itertools.count(1)
-
-    def watch(event, arguments):
-        is_change = event in ("os.rename", "os.remove", "os.mkdir", "os.rmdir")
-        is_change = is_change or (event == "open" and arguments[2] & os.O_CREAT)
-        if is_change and str(arguments[0]).startswith(str(folder)) and next(counter) == operations:
-            os.kill(os.getpid(), signal.SIGKILL)
-
-    sys.addaudithook(watch)
-    function()
-    os.kill(os.getpid(), signal.SIGKILL)
-
-
-def _play_share(seeds):
+def _play_share(kind, seeds):
     """The workers are started as ranks, but each is a job of one process."""
     share, results = seeds[int(os.environ["RANK"]) :: WORKERS], []
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]
+    obey_permissions()
     for seed in share:
         with tempfile.TemporaryDirectory(dir=IN_MEMORY) as work:
-            history, failure = History(seed, Path(work)), None
+            history, failure = kind(seed, Path(work)), None
             try:
                 history.play()
             except Exception:
@@ -386,11 +371,11 @@ def _play_share(seeds):
     return results
 
 
-def play(seeds, tell=False):
+def play(kind, seeds, tell=False):
     """Returns how often each kind of event came, and the story of each history that failed, by seed."""
     seen, failures = Counter(), {}
     for batch in (seeds[start : start + 100] for start in range(0, len(seeds), 100)):
-        shares = run_ranks(_play_share, WORKERS, batch, deadline=30 + 10 * len(batch))
+        shares = run_ranks(_play_share, WORKERS, kind, batch, deadline=30 + 10 * len(batch))
         for seed, story, events, failure in itertools.chain(*shares):
             seen += events
             if failure:
@@ -405,10 +390,13 @@ def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("--count", type=int, default=1000, help="play the seeds below this")
     parser.add_argument("--seed", type=int, action="append", help="play and tell only this one")
-    args = parser.parse_args()
-    seen, failures = play(seeds := args.seed or range(args.count), tell=bool(args.seed))
-    print(f"histories: {len(seeds) - len(failures)} of {len(seeds)} sound, {dict(seen)}")
-    return bool(failures)
+    parser.add_argument("--kind", choices=KINDS, action="append", help="play only these")
+    args, has_failed = parser.parse_args(), False
+    for kind in args.kind or KINDS:
+        seen, failures = play(KINDS[kind], seeds := args.seed or range(args.count), tell=bool(args.seed))
+        print(f"histories of {kind}: {len(seeds) - len(failures)} of {len(seeds)} sound, {dict(seen)}")
+        has_failed |= bool(failures)
+    return has_failed
 
 
 if __name__ == "__main__":

@@ -23,10 +23,14 @@ class Policy:
     best: int | None
     """How many of the lowest scores to keep."""
     background: bool
+    keep_resumable: int | None = None
+    is_stock_limit: bool = True
+    """Whether a Trainer gets `keep_last` as its `save_total_limit`."""
 
     def options(self):
         best = self.best and Best("score", count=self.best)
-        return {"keep_every": self.keep_every, "keep_best": best, "background": self.background}
+        rules = {"keep_every": self.keep_every, "keep_best": best, "keep_resumable": self.keep_resumable}
+        return rules | {"background": self.background}
 
 
 class Tagged(torch.nn.Module):
@@ -67,6 +71,10 @@ class TaggedJob:
 
 
 class ManagerJob(TaggedJob):
+    @property
+    def step(self):
+        return int(self.optimizer.state[self.model.tag]["step"])
+
     def run(self, source, script):
         accelerator = Accelerator(cpu=True)
         model, optimizer, loader = accelerator.prepare(
@@ -88,12 +96,34 @@ class ManagerJob(TaggedJob):
         self._checkpoints.save_state(metrics=metrics)
 
 
+class StockJob(ManagerJob):
+    def run(self, source, script):
+        self._accelerator = Accelerator(cpu=True)
+        model, optimizer = self._accelerator.prepare(self.model, self.optimizer)
+        for _ in script:
+            self._accelerator.backward(model(0)["loss"])
+            optimizer.step()
+
+    def save(self, tag, health, score):
+        self._stamp(tag, health)
+        self._accelerator.save_state(self.root / f"checkpoint-{self.step}")
+
+
 class _InOrder(transformers.Trainer):
     def _get_train_sampler(self, *_):
         return torch.utils.data.SequentialSampler(range(SAMPLES))
 
 
 class TrainerJob(TaggedJob):
+    @property
+    def step(self):
+        return self._trainer.state.global_step
+
+    def _callbacks(self):
+        keep_last = None if self.policy.is_stock_limit else self.policy.keep_last
+        self._checkpoints = CheckpointCallback(mirror=self.mirror, keep_last=keep_last, **self.policy.options())
+        return [self._checkpoints]
+
     def run(self, source, script):
         def go_on(state, control):
             control.should_training_stop = next(script, _END) is _END
@@ -104,18 +134,17 @@ class TrainerJob(TaggedJob):
             per_device_train_batch_size=1,
             max_steps=SAMPLES,
             save_strategy="no",
-            save_total_limit=self.policy.keep_last,
+            save_total_limit=self.policy.keep_last if self.policy.is_stock_limit else None,
             report_to="none",
             disable_tqdm=True,
             dataloader_pin_memory=False,
         )
-        self._checkpoints = CheckpointCallback(mirror=self.mirror, **self.policy.options())
         self._trainer = _InOrder(
             self.model,
             arguments,
             train_dataset=[{"sample": index} for index in range(SAMPLES)],
             optimizers=(self.optimizer, None),
-            callbacks=[self._checkpoints, On(on_train_begin=go_on, on_step_end=go_on)],
+            callbacks=[*self._callbacks(), On(on_train_begin=go_on, on_step_end=go_on)],
         )
         self._trainer.train(resume_from_checkpoint=source == RESUME or (source and str(source)))
 
@@ -123,3 +152,12 @@ class TrainerJob(TaggedJob):
         trainer = self._trainer
         trainer.callback_handler.on_evaluate(trainer.args, trainer.state, trainer.control, metrics)
         trainer._save_checkpoint(trainer.model, None)
+
+
+class StockTrainerJob(TrainerJob):
+    def _callbacks(self):
+        return []
+
+    def save(self, tag, health, score):
+        self._stamp(tag, health)
+        self._trainer._save_checkpoint(self._trainer.model, None)

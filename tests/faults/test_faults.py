@@ -53,7 +53,8 @@ def published_from_inside(name, leader, follower):
 
 
 def test_data_and_folders_are_flushed_before_the_commit_and_the_commit_before_any_deletion(campaign):
-    first, second = zip(*campaign.operations, strict=True)
+    without_probes = ([[o for o in save if ".abilities." not in o[1]] for save in rank] for rank in campaign.operations)
+    first, second = zip(*without_probes, strict=True)
     publish = published_from_inside if campaign.subject == "background" else published_by_a_rename
     published, leader = publish("checkpoint-2", *first), first[0]
     old = [operation for operation in leader if operation[1].startswith("checkpoint-1")]

@@ -1,9 +1,16 @@
 """The first few of the histories that `make faults` plays."""
 
-from tests.faults.histories import play
+from tests.faults.histories import History, UserHistory, play
 
 
 def test_a_run_keeps_and_resumes_what_the_rules_say():
-    seen, failures = play(range(20))
+    seen, failures = play(History, range(20))
     assert not failures, "\n".join(failures.values())
     assert {"resume", "load", "NaN", "rollback", "crash", "damage", "wipe", "hold"} <= seen.keys()
+
+
+def test_a_user_loses_nothing_gets_what_they_name_and_hears_one_story():
+    seen, failures = play(UserHistory, range(30))
+    assert not failures, "\n".join(failures.values())
+    actions = {"add", "edit", "export", "rename", "copy", "link", "move", "split", "strip", "protect"}
+    assert {*actions, "stock save", "load", "prune", "export during its save"} <= seen.keys()

@@ -174,11 +174,11 @@ def folds(root, names):
 
 @pytest.mark.parametrize("names", ["aa", "ab"])
 def test_a_later_trainer_of_the_script_does_not_resume_an_earlier_one(tmp_path, names):
-    [(steps, log)] = run_ranks(installed, 1, folds, tmp_path, names, resume=True, mirror=tmp_path / "mirror")
-    assert steps[0] == steps[1] > 0 and ("its own `output_dir`" in "".join(log)) == (names == "aa")
+    [(steps, _)] = run_ranks(installed, 1, folds, tmp_path, names, resume=True, mirror=tmp_path / "mirror")
+    assert steps[0] == steps[1] > 0
     if names == "ab":
         shutil.rmtree(tmp_path / "b")
-        [(steps, log)] = run_ranks(installed, 1, folds, tmp_path, names, resume=True, mirror=tmp_path / "mirror")
+        [(steps, _)] = run_ranks(installed, 1, folds, tmp_path, names, resume=True, mirror=tmp_path / "mirror")
         assert steps == [0, 0]
 
 
@@ -329,7 +329,7 @@ def with_housekeeping(root, act):
         job.accelerator.save_state(root / "checkpoint-2")
         if job.rank == 0:
             getattr(shutil, act[0])(*(root / name for name in act[1:]))
-            names = names_in(root)
+            names = [entry.name for entry in accel_ckpt.ls(root) if accel_ckpt.verify(entry.path).ok]
         job.accelerator.end_training()
     return job.rank == 0 and names
 

@@ -15,9 +15,9 @@ from safetensors.torch import load_file
 
 import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
-from accel_ckpt.store import lock_file
-from accel_ckpt.store.draft import Draft
+from accel_ckpt.store import lease
 from accel_ckpt.store.locks import lock_run
+from accel_ckpt.store.transaction import InPlace
 from tests.support import files, mounts
 from tests.support.jobs import Job, assert_same_tensors
 from tests.support.ranks import logged, run_ranks
@@ -90,10 +90,11 @@ def test_files_that_a_cached_listing_lacks_are_committed_all_the_same(tmp_path):
 
 
 HOLDER = """
-import socket, sys
+import fcntl, socket, sys
 from pathlib import Path
-from accel_ckpt.store import lock_file, locks
-socket.gethostname, lock_file.BEAT_SECONDS = lambda: "another-node", 0.05
+from accel_ckpt.store import lease, locks
+socket.gethostname, lease.BEAT_SECONDS = lambda: "another-node", 0.05
+fcntl.flock = lambda *_: None  # Another machine's locks of a folder are not seen.
 lock = locks.lock_run(Path(sys.argv[1]), Path(sys.argv[1]))
 print(flush=True)
 sys.stdin.readline()
@@ -107,7 +108,7 @@ def held_from_another_node(folder):
     with subprocess.Popen([sys.executable, "-c", HOLDER, folder], **pipes) as holder:
         holder.stdout.readline()
         try:
-            with mock.patch.multiple(lock_file, STALE_SECONDS=1.0, BEAT_SECONDS=0.1):
+            with mock.patch.multiple(lease, STALE_SECONDS=1.0, BEAT_SECONDS=0.1):
                 yield holder
         finally:
             holder.kill()
@@ -117,22 +118,20 @@ def test_a_silent_nodes_lock_is_taken_over_and_a_live_ones_is_not(tmp_path):
     with held_from_another_node(tmp_path) as holder:
         with pytest.raises(CheckpointError, match=rf"Another job \(process {holder.pid} on another-node\) is saving"):
             lock_run(tmp_path, tmp_path)
-        with mock.patch("fcntl.lockf"), pytest.raises(CheckpointError, match="another-node"):
-            lock_run(tmp_path, tmp_path)  # As on a FUSE mount, where each machine has locks of its own.
-        holder.send_signal(signal.SIGSTOP)  # Its lock stays, as on an NFS server whose client has died.
+        holder.send_signal(signal.SIGSTOP)
         time.sleep(0.2)
         lock = lock_run(tmp_path, tmp_path)
         holder.send_signal(signal.SIGCONT)
         assert b"has taken" in holder.communicate(b"\n", timeout=20)[1]
         lock.require_held()
-        assert (tmp_path / lock_file.RUN_LOCK).exists()
+        assert (tmp_path / lease.LEASE).exists()
 
 
 def after_a_kill_on_a_mount(top):
     mounts.imitate("gcsfuse", lambda path: path.startswith(f"{top}/"))
     job = Job("single")
     manager = CheckpointManager(job.accelerator)
-    with mock.patch.object(Draft, "commit", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(InPlace, "commit", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
         manager.save_state(top / "out")
     (top / "out/accel_ckpt.json").write_text("{")
     assert [entry.state for entry in accel_ckpt.ls(top)] == ["incomplete"]

@@ -76,12 +76,14 @@ def save_a_transformer(folder):
     CheckpointManager(jobs.Job("single", kind="llama").accelerator).save_state(folder)
 
 
-def test_a_config_that_an_editor_saved_again_is_no_damage(tmp_path):
+def test_an_edited_config_is_no_damage_while_it_parses(tmp_path):
     run_ranks(save_a_transformer, 1, tmp_path)
     for config in tmp_path.rglob("config.json"):
         config.write_text(json.dumps(value := json.loads(config.read_text()), indent=8), encoding="utf-16")
     assert accel_ckpt.verify(tmp_path).ok
     config.write_text(json.dumps(value | {"hidden_size": 3}))
+    assert accel_ckpt.verify(tmp_path).ok
+    config.write_text(json.dumps(value)[:-1])
     assert [problem.file for problem in accel_ckpt.verify(tmp_path).problems] == [str(config)]
 
 

@@ -371,7 +371,7 @@ def test_a_download_that_goes_on_does_not_keep_a_file_that_has_changed(tmp_path,
 
     save_as_stock(1.0)
     with web_server(tmp_path) as server:
-        broken = tmp_path / "copy" / transfer.DOWNLOADS / "optimizer.bin"
+        broken = tmp_path / "copy" / ".accel_ckpt.staging/optimizer.bin"
         server.fault = lambda name, span: 503 if name == "pytorch_model.bin" and broken.exists() else None
         assert (command("copy", f"{server.url}/last", tmp_path / "copy").status, broken.exists()) == (1, True)
         save_as_stock(2.0)

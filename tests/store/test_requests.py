@@ -14,6 +14,7 @@ import torch.distributed.checkpoint as dcp
 
 import accel_ckpt
 from accel_ckpt import CheckpointManager
+from accel_ckpt.catalog.listing import entries_in
 from accel_ckpt.location import Span, expecting
 from accel_ckpt.store.remote import base, spool, tasks
 from accel_ckpt.store.remote import location as remote
@@ -184,7 +185,7 @@ def test_ranks_share_an_upload_and_a_mirror_is_listed_side_by_side(tmp_path):
         server.fault = meeting_of(
             10, lambda name, span: name[:11] == "checkpoint-" and not seen.add(name) and len(seen) > 1
         )
-        assert len(Mirror(server.url).survey()[0]) == 20
+        assert len(entries_in(locate(server.url))) == 20
         assert max(Counter(request.target for request in server.requests if "-" in request.target).values()) == 1
 
 

@@ -18,9 +18,9 @@ from transformers.trainer_utils import get_last_checkpoint
 
 import accel_ckpt
 from accel_ckpt import Best, CheckpointError, CheckpointManager
-from accel_ckpt.store import commit
 from accel_ckpt.store.manifest import value_digest
 from accel_ckpt.store.remote.mirror import Mirror
+from accel_ckpt.store.transaction import ByMarker
 from tests.support import files
 from tests.support.command import command
 from tests.support.data import indices_of, job_with_loader
@@ -303,8 +303,8 @@ def test_every_rank_waits_for_the_upload(tmp_path):
 def race(top):
     os.chdir(top)
     (top / "elsewhere").mkdir()
-    job, prepare = Tagged("run", background=True, mirror="mirror"), commit.prepare
-    with mock.patch.object(commit, "prepare", lambda *given: os.chdir("elsewhere") or prepare(*given)):
+    job, prepare = Tagged("run", background=True, mirror="mirror"), ByMarker.prepare
+    with mock.patch.object(ByMarker, "prepare", lambda *given: os.chdir("elsewhere") or prepare(*given)):
         assert job.save(1) == Path("run/checkpoint-1") or Path.cwd() != top
         job.manager.close()
     assert (os.listdir(), accel_ckpt.verify(top / "run").ok, accel_ckpt.verify(top / "mirror").ok) == ([], True, True)

@@ -11,10 +11,12 @@ from unittest import mock
 import pytest
 
 from accel_ckpt import Best, CheckpointManager
+from accel_ckpt.catalog import memory as run_memory
+from accel_ckpt.catalog.memory import RunMemory
+from accel_ckpt.catalog.order import in_order
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store import disk, run_memory
+from accel_ckpt.store import disk
 from accel_ckpt.store.manifest import Manifest
-from accel_ckpt.store.run_memory import RunMemory
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.staging.writer import Writer
 from tests.support.jobs import Job
@@ -146,9 +148,9 @@ def root(tmp_path):
 def test_of_long_manifests_only_those_at_the_end_of_the_run_are_parsed_and_only_once(root):
     memory = RunMemory(root)
     with mock.patch.object(Manifest, "from_text", wraps=Manifest.from_text) as parse:
-        assert [entry.step for entry in memory.entries()] == [1, 2, 3, 4]
+        assert [entry.step for entry in in_order(memory.entries())] == [1, 2, 3, 4]
         assert memory.confirm(["checkpoint-3", "checkpoint-4"])
-        assert [entry.is_skimmed for entry in memory.entries()] == [True, True, False, False]
+        assert [entry.is_skimmed for entry in in_order(memory.entries())] == [True, True, False, False]
         assert parse.call_count == 2
     damage(root / "checkpoint-1/accel_ckpt.json")
     assert memory.confirm(["checkpoint-2"])
@@ -159,7 +161,7 @@ def test_of_long_manifests_only_those_at_the_end_of_the_run_are_parsed_and_only_
 def test_a_damaged_head_does_not_move_the_end_of_the_run(root, step, sequence):
     file = root / f"checkpoint-{step}/accel_ckpt.json"
     file.write_text(file.read_text().replace(f'"sequence": {step + 1}', f'"sequence": {sequence}'))
-    entries = RunMemory(root).entries()
+    entries = in_order(RunMemory(root).entries())
     assert [(entry.number, bool(entry.error)) for entry in entries] == [(n, n == step) for n in (1, 2, 3, 4)]
 
 
@@ -172,7 +174,7 @@ def test_a_changed_folder_is_read_again_at_its_turn_and_no_other_is(root, monkey
     disk.write_atomically(root / "checkpoint-3/metrics.json", [b"{}"])
     shutil.copytree(root / "checkpoint-4", root / "copied")
     shutil.rmtree(root / "checkpoint-1")
-    with mock.patch.object(run_memory, "entry_of", wraps=run_memory.entry_of) as read:
+    with mock.patch.object(run_memory, "read_entry", wraps=run_memory.read_entry) as read:
         for _ in range(2):
-            assert [entry.number for entry in memory.entries(quickly=True)] == [2, 3, 4, -1]
+            assert [entry.number for entry in in_order(memory.entries(quickly=True))] == [2, 3, 4, -1]
     assert {call.args[0].name for call in read.call_args_list} == {"checkpoint-3", "copied"}

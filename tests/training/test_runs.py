@@ -2,7 +2,6 @@
 
 import errno
 import json
-import math
 import os
 import shutil
 import signal
@@ -10,24 +9,21 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 from accelerate import Accelerator
 from accelerate.utils import ProjectConfiguration
-from hypothesis import given
-from hypothesis import strategies as st
 
 import accel_ckpt
 from accel_ckpt import Best, CheckpointError, CheckpointManager
+from accel_ckpt.catalog.rules import Retention
 from accel_ckpt.errors import DamageError
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store import commit
-from accel_ckpt.store.locks import is_being_read
 from accel_ckpt.store.manifest import Manifest
-from accel_ckpt.store.retention import Retention
+from accel_ckpt.store.reading import is_being_read
+from accel_ckpt.store.transaction import ByMarker
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.resume import candidates
 from accel_ckpt.training.run import Run
@@ -236,25 +232,6 @@ def test_a_refused_load_does_not_keep_retention_away(root):
     assert run_ranks(is_read_after_a_refusal, 2, root / "checkpoint-1") == [(False, DamageError)] * 2
 
 
-@given(
-    st.lists(st.tuples(st.integers(0, 30), st.floats() | st.none()), min_size=1, max_size=12),
-    st.integers(1, 3),
-    st.sampled_from(["min", "max"]),
-)
-def test_retention_rules(entries, count, mode):
-    history = [
-        SimpleNamespace(name="", step=step, health=None, metrics={} if v is None else {"m": v}) for step, v in entries
-    ]
-    rules = {"keep_last": count, "keep_every": 7, "keep_best": Best("m", mode, count)}
-    alone = {name: Retention(**{name: rule}).keep(history) for name, rule in rules.items()}
-    assert Retention(**rules).keep(history) == set().union(*alone.values())
-    assert all(len(history) - 1 in kept for kept in alone.values())
-    values = sorted((v for _, v in entries if v is not None and not math.isnan(v)), reverse=mode == "max")
-    kept_values = [entries[index][1] for index in alone["keep_best"]]
-    assert all(value in kept_values for value in values[:count])
-    assert Retention().keep(history) == set(range(len(history)))
-
-
 HOLDER = """
 import os, sys, time
 from pathlib import Path
@@ -297,16 +274,16 @@ def test_no_locks_still_works_and_free_space_is_checked(root):
     assert names_in(root) == ["checkpoint-4"]
 
 
-def test_ls_and_choosing_among_a_thousand_read_only_manifests(root):
+def test_choosing_among_a_thousand_reads_only_manifests(root):
     manifest = Manifest.read(LocalPath(root / "checkpoint-3/accel_ckpt.json"))
     for step in range(4, 1001):
         (root / f"checkpoint-{step}").mkdir()
         changed = manifest.model_copy(update={"step": step, "sequence": manifest.sequence + step, "files": {}})
         (root / f"checkpoint-{step}/accel_ckpt.json").write_bytes(changed.to_bytes())
     with mock.patch("os.open", side_effect=os.open) as opened:
-        lines = command("ls", root).out.splitlines()
         assert candidates("resume", Run(root, Retention()), Cluster(1))[0].name == "checkpoint-1000"
     assert {Path(call.args[0]).name for call in opened.call_args_list} == {"accel_ckpt.json"}
+    lines = command("ls", root).out.splitlines()
     assert len(lines) == 1001
     assert lines[0].split() == ["CHECKPOINT", "STEP", "AGE", "SIZE", "STATE", "MODEL", "MARK", "METRICS"]
     assert lines[2].split()[:2] + lines[2].split()[-4:] == ["checkpoint-2", "2", "complete", "ready", "-", "loss=1"]
@@ -354,10 +331,10 @@ def test_the_step_count_goes_back_with_a_load(tmp_path):
 
 
 def test_a_second_manager_in_one_process_does_not_unlock_the_run(tmp_path):
-    probe = "import fcntl, sys; fcntl.lockf(open(sys.argv[1], 'r+'), fcntl.LOCK_EX | fcntl.LOCK_NB)"
+    probe = "import fcntl, os, sys; fcntl.flock(os.open(sys.argv[1], 0), fcntl.LOCK_EX | fcntl.LOCK_NB)"
 
     def is_locked():
-        line = [sys.executable, "-c", probe, tmp_path / ".accel_ckpt.lock"]
+        line = [sys.executable, "-c", probe, tmp_path]
         return b"BlockingIOError" in subprocess.run(line, capture_output=True).stderr
 
     first, second = Run(tmp_path, Retention()), Run(tmp_path, Retention())
@@ -439,9 +416,9 @@ def test_a_volumes_closed_folder_is_no_obstacle(tmp_path):
 
 
 def with_two_managers(root):
-    job, prepare = Job("single"), commit.prepare
+    job, prepare = Job("single"), ByMarker.prepare
     job.train(1)
-    mock.patch.object(commit, "prepare", lambda *arguments: time.sleep(0.3) or prepare(*arguments)).start()
+    mock.patch.object(ByMarker, "prepare", lambda *arguments: time.sleep(0.3) or prepare(*arguments)).start()
     (first := CheckpointManager(job.accelerator, root, background=True)).save_state()
     CheckpointManager(job.accelerator, root).save_state(root / "best")
     first.close()

@@ -3,32 +3,30 @@
 import os
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from accel_ckpt.checkpoint.member import Member
-from accel_ckpt.checkpoint.survey import Survey, survey_of
-from accel_ckpt.commands.prune.choose import RESUMED, Action, Verdict, Wishes, choose, on_request
+from accel_ckpt.catalog.best import require_metric
+from accel_ckpt.catalog.catalog import Catalog, State
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.catalog.listing import set_aside_in
+from accel_ckpt.catalog.retention import RESUMED, Action, Verdict, Wishes, if_damaged, on_request
+from accel_ckpt.catalog.rules import Best, Retention, parse_best
 from accel_ckpt.commands.prune.cut import Cut
-from accel_ckpt.commands.prune.files import Tally, saved_files
-from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few, reporting_os_errors, unless_damaged
-from accel_ckpt.formats.text import read_json
+from accel_ckpt.commands.prune.files import Tally
+from accel_ckpt.commands.prune.plan import checked_plan
+from accel_ckpt.commands.prune.remove import as_listed, files_to_remove, has_changed, is_in_use, remove
+from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few, reporting_os_errors
 from accel_ckpt.location import LocalPath, relative_to
 from accel_ckpt.progress import ProgressCallback, progress
-from accel_ckpt.store import commit, disk
-from accel_ckpt.store.draft import HIDDEN
-from accel_ckpt.store.folder import EVERYTHING, MARK, STAGING, State, is_moving, marked_for_deletion
-from accel_ckpt.store.lineage import records_folder
-from accel_ckpt.store.lock_file import RUN_LOCK
-from accel_ckpt.store.locks import is_being_read, unless_in_use
+from accel_ckpt.store import disk
+from accel_ckpt.store.folder import EVERYTHING, MARK, STAGING, Form, is_bookkeeping, marked_for_deletion
+from accel_ckpt.store.lease import Busy
+from accel_ckpt.store.leftovers import clear_if_idle, hidden_in, is_left_over
 from accel_ckpt.store.remote.addresses import Address, local_path
-from accel_ckpt.store.remote.transfer import DOWNLOADS
-from accel_ckpt.store.retention import Best, Retention, parse_best
-from accel_ckpt.store.run_folder import DAMAGED, RunEntry, list_run
+from accel_ckpt.store.transaction import HIDDEN
 
 _IDLE_SECONDS = 600
-"""A plain Trainer takes no lock, and some mounts have none, so only time tells that a save has died."""
+"""A stock job takes no lock, so only time tells that its save has died."""
 _IN_USE = "in use by a job or a command"
 
 
@@ -99,8 +97,8 @@ def prune(
         keep_best: Also keep the best, as in `Best("eval_loss")`, "eval_loss" or "max:accuracy".
         keep_resumable: Of those that are kept, cut all but the newest so many down to their weights.
         abandoned: Remove those that the run has gone back from.
-        damaged: Remove damaged ones, with those that a resume has set aside.
-        incomplete: Remove half-written ones that have not changed for ten minutes.
+        damaged: Remove damaged ones, with those that a resume has set aside, unless their weights can be read.
+        incomplete: Remove half-written ones: stock ones once they have not changed for ten minutes.
         yes: Carry the plan out.
 
     Returns:
@@ -115,7 +113,7 @@ def prune(
     """
     rule = parse_best(keep_best) if isinstance(keep_best, str) else keep_best
     wishes = Wishes(Retention(keep_last, keep_every, rule, keep_resumable), abandoned, damaged, incomplete)
-    if wishes == Wishes(Retention(), False, False, False):
+    if wishes == Wishes(Retention()):
         raise UsageError(
             "Say what to keep or remove: --keep-last, --keep-every, --keep-best, --keep-resumable, --abandoned, "
             "--damaged or --incomplete."
@@ -124,113 +122,103 @@ def prune(
         raise UsageError(f"`yes` is True or False, not {yes!r}.")
     top = LocalPath(local_path(run))
     with reporting_os_errors("prune", top):
-        survey = survey_of(top)
-        if yes and [member for member in survey.members if _end_interrupted_work(member)]:
-            survey = survey_of(top)
+        catalog = Catalog.read(top)
+        if yes and [entry for entry in catalog.own if _end_interrupted_work(entry)]:
+            catalog = Catalog.read(top)
         if rule:
-            survey.require_metric(rule.metric)
-        if any(member.entry.manifest and member.entry.manifest.nodes for member in survey.line):
+            require_metric(catalog, rule.metric)
+        if any(entry.manifest and entry.manifest.nodes for entry in catalog.on_line):
             raise UsageError(
                 f"{escape(top)} was saved to several nodes' own disks, so one machine cannot tell which checkpoints "
                 "are whole. Give the job `keep_last` or `keep_resumable` instead."
             )
-        verdicts = choose(survey, wishes, reads_all=yes)
+        verdicts = checked_plan(catalog, wishes, reads_all=yes)
         if any(verdict is RESUMED for verdict in verdicts.values()):
-            verdicts = dict(_outside_the_run(survey, wishes)) | verdicts
+            verdicts = dict(_outside_the_run(catalog, wishes)) | verdicts
         pruner = _Pruner(top)
-        results = {member: pruner.plan(member, verdict) for member, verdict in verdicts.items()}
+        results = {entry: pruner.plan(entry, verdict) for entry, verdict in verdicts.items()}
         if yes:
             results |= pruner.carry_out(results)
     listed = tuple(results.values())
     return Pruning(yes, sum(each.bytes for each in listed), listed, tuple(pruner.failures), tuple(pruner.notes))
 
 
-def _path(member: Member) -> Path:
-    assert isinstance(member.folder, LocalPath)
-    return member.folder.path
-
-
-def _end_interrupted_work(member: Member) -> bool:
+def _end_interrupted_work(entry: Entry) -> bool:
     """A removal or a cut that was decided, and then killed. Returns whether there was one."""
-    is_doomed = MARK in member.names and DOWNLOADS not in member.names and STAGING not in member.names
-    if is_doomed and unless_damaged(lambda: read_json(member.folder / MARK)) is None:
-        is_doomed = len(member.names) > 1  # Killed as it wrote the mark. Without that, it is a checkpoint again.
-    else:
-        is_doomed = is_doomed and marked_for_deletion(member.folder) not in ([], EVERYTHING)
-    if _path(member).is_symlink() or not (is_doomed or (member.entry.is_weights_only and is_moving(member.folder))):
+    if not is_left_over(entry.path):
         return False
-    with unless_in_use(_path(member)) as is_ours:
-        if is_ours:
-            commit.tidy(_path(member))
-    disk.remove_if_empty(_path(member))
-    return True
+    is_doomed = MARK in entry.names and marked_for_deletion(entry.folder) not in ([], EVERYTHING)
+    has_other_files = not all(map(is_bookkeeping, entry.names))
+    is_ours_to_end = is_doomed or entry.form is not Form.INCOMPLETE or (STAGING in entry.names and has_other_files)
+    if not is_ours_to_end or (entry.manifest and entry.manifest.nodes):
+        return False
+    try:
+        return clear_if_idle(entry.path)
+    except PermissionError:  # It is a colleague's, or protected.
+        return False
 
 
-def _outside_the_run(survey: Survey, wishes: Wishes) -> Iterator[tuple[Member, Verdict]]:
+def _outside_the_run(catalog: Catalog, wishes: Wishes) -> Iterator[tuple[Entry, Verdict]]:
     """What a resume has set aside, and what a killed save left under a hidden name."""
-    home = records_folder(survey.folder, [member.entry for member in survey.members])
-    for entry in list_run(home / DAMAGED):
-        yield Member(entry), on_request("damaged", wishes.damaged)
-    for name in filter(HIDDEN.fullmatch, home.names()):
-        yield Member(RunEntry(home / name, State.INCOMPLETE)), on_request("incomplete", wishes.incomplete)
+    home = catalog.home
+    assert isinstance(home, LocalPath)
+    for entry in set_aside_in(home):
+        yield entry, Verdict(Action.KEEP, "it is a link") if entry.is_link else if_damaged(entry, wishes)
+    for folder in hidden_in(home.path):
+        yield Entry(home / folder.name, Form.INCOMPLETE), on_request(State.INCOMPLETE, wishes.incomplete)
 
 
 class _Pruner:
     def __init__(self, top: LocalPath) -> None:
-        self._top, self._tally, self._to_write = top, Tally(), dict[Member, int]()
+        self._top, self._tally, self._to_write = top, Tally(), dict[Entry, int]()
         self.failures, self.notes = list[str](), list[str]()
 
-    def plan(self, member: Member, verdict: Verdict) -> Pruned:
-        folder = _path(member)
-        member.remember_time()
-        result = Pruned(str(member.folder), relative_to(self._top, member.folder), verdict.action.value, verdict.reason)
+    def plan(self, entry: Entry, verdict: Verdict) -> Pruned:
+        result = Pruned(str(entry.folder), relative_to(self._top, entry.folder), verdict.action.value, verdict.reason)
         if verdict.action is Action.KEEP:
             return result
-        if obstacle := _obstacle(member):
-            return _kept(result, obstacle)
         try:
-            if verdict.action is Action.REMOVE:
-                return replace(result, bytes=self._tally.freed_by(folder, _doomed(member)))
-            doomed, self._to_write[member] = Cut(member, folder).forecast()
-            return replace(result, bytes=max(self._tally.freed_by(folder, doomed) - self._to_write[member], 0))
+            with reporting_os_errors("read", entry.folder):
+                if obstacle := _obstacle(entry, verdict):
+                    return _kept(result, obstacle)
+                if verdict.action is Action.REMOVE:
+                    return replace(result, bytes=self._tally.freed_by(entry.path, _doomed(entry, result)))
+                doomed, self._to_write[entry] = Cut(entry).forecast()
+                return replace(result, bytes=max(self._tally.freed_by(entry.path, doomed) - self._to_write[entry], 0))
         except CheckpointError as error:
-            if _has_changed(member):
-                return _kept(result, _IN_USE)
-            return self._failed(result, error)
+            return _kept(result, _IN_USE) if has_changed(entry) else self._failed(result, error)
 
-    def carry_out(self, planned: dict[Member, Pruned]) -> dict[Member, Pruned]:
+    def carry_out(self, planned: dict[Entry, Pruned]) -> dict[Entry, Pruned]:
         """What needs no space comes first, since the disk may be full."""
-        due = [member for member, result in planned.items() if result.action != Action.KEEP]
-        due.sort(key=lambda member: self._to_write.get(member, -1))
-        with progress("Pruning", sum(planned[m].bytes + self._to_write.get(m, 0) for m in due)) as advance:
-            return {member: self._carry_out(member, planned[member], advance) for member in due}
+        due = [entry for entry, result in planned.items() if result.action != Action.KEEP]
+        due.sort(key=lambda entry: self._to_write.get(entry, -1))
+        with progress("Pruning", sum(planned[e].bytes + self._to_write.get(e, 0) for e in due)) as advance:
+            return {entry: self._carry_out(entry, planned[entry], advance) for entry in due}
 
-    def _carry_out(self, member: Member, result: Pruned, advance: ProgressCallback) -> Pruned:
-        folder = _path(member)
+    def _carry_out(self, entry: Entry, result: Pruned, advance: ProgressCallback) -> Pruned:
         try:
-            with reporting_os_errors("prune", folder):
-                if not folder.is_dir():  # The job has been quicker.
+            with reporting_os_errors("prune", entry.path):
+                if not entry.path.exists():  # The job has been quicker.
                     return replace(result, bytes=0)
-                with unless_in_use(folder) as is_ours:
-                    if not is_ours or _has_changed(member):
-                        return _kept(result, _IN_USE)
-                    if result.action == Action.REMOVE:
-                        commit.remove(folder, stock_files=_doomed(member))
-                    else:
-                        Cut(member, folder).carry_out(advance)
-                disk.remove_if_empty(folder)
+                if HIDDEN.fullmatch(entry.name):
+                    return result if clear_if_idle(entry.path) else _kept(result, _IN_USE)
+                if result.action == Action.REMOVE:
+                    remove(entry, with_broken=result.reason == State.DAMAGED)
+                else:
+                    with as_listed(entry) as transaction:
+                        Cut(entry).carry_out(transaction, advance)
+        except Busy:
+            return _kept(result, _IN_USE)
         except CheckpointError as error:
             return self._failed(result, error)
-        if result.action == Action.REMOVE and (left := commit.all_files(folder)):
+        if result.action == Action.REMOVE and (left := disk.files_below(entry.path)):
             self.notes.append(
-                f"{escape(member.folder)} still holds {first_few(left)}, which may be yours and not the save's."
+                f"{escape(entry.folder)} still holds {first_few(left)}, which may be yours and not the save's."
             )
         advance(result.bytes)
         return result
 
     def _failed(self, result: Pruned, error: CheckpointError) -> Pruned:
-        with suppress(OSError):
-            disk.remove_if_empty(Path(result.path))
         if not os.path.lexists(result.path):
             return _kept(result, "the job has removed it")
         verb = "removed" if result.action == Action.REMOVE else "cut down"
@@ -242,28 +230,24 @@ def _kept(result: Pruned, reason: str) -> Pruned:
     return replace(result, action=Action.KEEP.value, reason=reason, bytes=0)
 
 
-def _doomed(member: Member) -> list[str]:
-    folder = _path(member)
-    every = [name for name in commit.all_files(folder) if name not in (RUN_LOCK, MARK)]
-    if HIDDEN.fullmatch(member.name):
+def _doomed(entry: Entry, result: Pruned) -> list[str]:
+    if entry.path.is_file():
+        return [""]
+    every = disk.files_below(entry.path)
+    if HIDDEN.fullmatch(entry.name):
         return every
-    return sorted({*saved_files(folder), *(name for name in every if name.startswith(f"{STAGING}/"))})
+    staged = (name for name in every if name.startswith(f"{STAGING}/"))
+    return [*files_to_remove(entry, with_broken=result.reason == State.DAMAGED), *staged]
 
 
-def _obstacle(member: Member) -> str | None:
-    folder = _path(member)
-    if folder.is_symlink():
-        return "it is a link"
-    if is_being_read(folder):
+def _obstacle(entry: Entry, verdict: Verdict) -> str | None:
+    if is_in_use(entry.path):
         return _IN_USE
-    if member.is_finished and not (member.is_plain_stock and member.problems):
+    is_locked_by_writers = entry.manifest or STAGING in entry.names or HIDDEN.fullmatch(entry.name)
+    if is_locked_by_writers or not (verdict.reason == State.INCOMPLETE or entry.problems):
         return None
     try:
-        changed = max(os.lstat(folder / name).st_mtime for name in ("", *commit.all_files(folder)))
+        changed = max(os.lstat(entry.path / name).st_mtime for name in ("", *disk.files_below(entry.path)))
     except FileNotFoundError:  # The job has just moved it.
         return _IN_USE
     return "a job may still be writing it" if time.time() - changed < _IDLE_SECONDS else None
-
-
-def _has_changed(member: Member) -> bool:
-    return not HIDDEN.fullmatch(member.name) and member.has_changed()

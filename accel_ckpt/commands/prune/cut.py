@@ -5,13 +5,19 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from accel_ckpt.catalog.entry import Entry
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.configs import CONFIG
 from accel_ckpt.checkpoint.contents import open_exactly, weights_file_in
-from accel_ckpt.checkpoint.member import Member
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.commands.prune import files
-from accel_ckpt.commands.prune.safeguards import holds, is_rounded, require_no_further_weights, weights_in
+from accel_ckpt.commands.prune.safeguards import (
+    holds,
+    holds_a_changed_base,
+    is_rounded,
+    require_no_further_weights,
+    weights_in,
+)
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, escape, unless_damaged
 from accel_ckpt.export.of_checkpoint import ExportOptions, export_of
 from accel_ckpt.export.origin import Origin
@@ -20,13 +26,13 @@ from accel_ckpt.formats.names import INDEX_SUFFIX, TRAINER_STATE
 from accel_ckpt.formats.state_dict import indexed_files
 from accel_ckpt.location import LocalPath, relative_to
 from accel_ckpt.progress import ProgressCallback
-from accel_ckpt.store import commit, disk
+from accel_ckpt.store import disk, unsharded_copy
 from accel_ckpt.store.abilities import abilities_of
-from accel_ckpt.store.checksums import check_file, is_needed, is_unchanged, record_file
-from accel_ckpt.store.draft import require_written
-from accel_ckpt.store.folder import MANIFEST, SCORES, UNSHARDED, is_moving, read_manifest
+from accel_ckpt.store.checksums import Checker, is_needed, record_file
+from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST, SCORES, UNSHARDED, is_bookkeeping, is_moving, read_manifest
 from accel_ckpt.store.manifest import FileRecord, Manifest, ModelRecord, now
-from accel_ckpt.store.sidecar import UNSHARDED_COPY
+from accel_ckpt.store.own_files import require_written
+from accel_ckpt.store.transaction import ByMarker
 from accel_ckpt.view import ModelView
 
 
@@ -36,14 +42,16 @@ class Cut:
     It reads the folder once, at first use. So a `forecast`, which takes no lock, needs a `Cut` of its own.
     """
 
-    def __init__(self, member: Member, folder: Path) -> None:
-        self.member, self.folder, self._here = member, folder, LocalPath(folder)
+    def __init__(self, entry: Entry) -> None:
+        self.entry, self.folder, self._here = entry, entry.path, LocalPath(entry.path)
         self._exports: dict[str, tuple[ExportPlan, ModelView]] = {}
         self._is_exact: dict[str, bool] = {}
 
     @cached_property
     def _checkpoint(self) -> SavedCheckpoint:
-        if (found := open_exactly(self._here, whole_only=False)) is None:
+        if self.folder.is_file():
+            raise UnsupportedError(f"{escape(self.folder)} is one file. Export its weights with `accel-ckpt convert`.")
+        if (found := open_exactly(self._here)) is None:
             raise UnsupportedError(f"{escape(self.folder)} holds no weights that accel_ckpt can read.")
         return found
 
@@ -54,7 +62,7 @@ class Cut:
     @cached_property
     def _copy(self) -> dict[str, FileRecord]:
         """The files of its unsharded copy, if all are there."""
-        copy = unless_damaged(lambda: UNSHARDED_COPY.records(self._here, self._old)) if self._old else None
+        copy = unless_damaged(lambda: unsharded_copy.records(self._here, self._old)) if self._old else None
         return copy if copy and all((self.folder / name).is_file() for name in copy) else {}
 
     @cached_property
@@ -62,9 +70,17 @@ class Cut:
         return (self._old.files if self._old else {}) | self._copy
 
     @cached_property
+    def _checker(self) -> Checker:
+        return Checker(self._here, self._known)
+
+    @cached_property
+    def _unchanged(self) -> set[str]:
+        return set(files.saved_files(self.folder)) - {MANIFEST, SCORES, COPY_MANIFEST}
+
+    @cached_property
     def _files(self) -> set[str]:
         """Those of the save. A model's own count whenever they were written."""
-        present = set(files.saved_files(self.folder)) - {MANIFEST, SCORES, UNSHARDED_COPY.manifest}
+        present = self._unchanged - set(self._old.links if self._old else ())
         unsharded = (model for model in self._checkpoint.models.values() if not self._old and model.location.is_file())
         present |= {relative_to(self._here, file) for model in unsharded for file in model.reader.files()}
         return present | set(filter(is_needed, self._known))
@@ -84,40 +100,37 @@ class Cut:
         """By headers alone: the files that go, and the bytes that conversions add."""
         added = 0
         for model in self._replaced:
-            if not (self._copy_of(model) or ("" in self._places(model) and self.member.model)):
+            if not (self._copy_of(model) or ("" in self._places(model) and self.entry.model)):
                 view = model.view()
                 added += sum(view.as_trained(name).nbytes for name in view.weights.keys() - view.aliases().keys())
         return self._doomed, added
 
-    def carry_out(self, advance: ProgressCallback) -> None:
-        """The caller keeps others away. Nothing is deleted until all that stays has been read and found sound."""
-        commit.tidy(self.folder)  # What a killed cut has staged would look like a save during ours.
+    def carry_out(self, transaction: ByMarker, advance: ProgressCallback) -> None:
+        """Nothing is deleted until all that stays has been read and found sound."""
         kept = self._records(sorted(self._files - self._doomed))
         found = {model.name: self._copy_of(model) or self._equal_file_of(model) for model in self._replaced}
         ranks = self._old.world_size if self._old else checks.stock_world_size(self._checkpoint)
+
+        def commit() -> None:
+            (staging := transaction.staging).mkdir(exist_ok=True)
+            paths = {m.name: found[m.name] or self._convert(m, staging, advance) for m in self._replaced}
+            names = (name for name in disk.files_below(staging) if not is_bookkeeping(name))
+            written = {name: record_file(LocalPath(staging / name)) for name in names}
+            transaction.prepare(self._manifest(paths, kept | written, ranks))
+            require_written(staging, written)
+            require_written(self.folder, {name: kept[name] for name in kept if name not in self._checker.changed})
+            transaction.commit()
+
         try:
-            self._commit(kept, found, ranks, advance)
+            commit()
         except OSError as error:
             present = [file for name in self._doomed if (file := self.folder / name).exists()]
             if error.errno not in disk.NO_SPACE or is_moving(self._here) or not (present and all(found.values())):
                 raise
             # The weights are safe, and only the new manifest lacks room.
+            transaction.settle()
             max(present, key=lambda file: file.stat().st_size).unlink()
-            self._commit(kept, found, ranks, advance)
-
-    def _commit(
-        self, kept: dict[str, FileRecord], found: dict[str, str | None], ranks: int, advance: ProgressCallback
-    ) -> None:
-        try:
-            staging = commit.stage(self.folder)
-            paths = {m.name: found[m.name] or self._convert(m, staging, advance) for m in self._replaced}
-            written = {name: record_file(LocalPath(staging / name)) for name in LocalPath(staging).files()}
-            commit.prepare(self.folder, self._manifest(paths, kept | written, ranks))
-            require_written(staging, written)
-            require_written(self.folder, kept)
-            commit.commit(self.folder)
-        finally:
-            commit.tidy(self.folder)  # It completes what was committed, and discards what was not.
+            commit()
 
     def _path(self, model: SavedModel) -> str:
         return relative_to(self._here, model.location)
@@ -128,20 +141,23 @@ class Cut:
         top = weights_file_in(self._here)
 
         def gives_way(model: SavedModel) -> bool:
+            if holds_a_changed_base(self._checkpoint, model):
+                return False
             if self._path(model) == top:
                 return bool(self._copy_of(model)) and not (self._here / CONFIG).is_file()
             return bool(self._copy_of(model) or (top and "" in self._places(model)))
 
         replaced = [model for model in self._trained if not model.location.is_file() or gives_way(model)]
         for model in replaced:
-            require_no_further_weights(model)
+            require_no_further_weights(self._checkpoint, model)
         return replaced
 
     @cached_property
     def _doomed(self) -> set[str]:
         of_models = (files.of_model(self._path(model), self._files) for model in self._replaced)
         rounded = (self._files_of_rounded_copy(model) for model in self._replaced)
-        return files.for_resuming(self._checkpoint, self._files).union(*of_models, *rounded, self._outdated())
+        doomed = files.for_resuming(self._checkpoint, self._files).union(*of_models, *rounded, self._outdated())
+        return {n for n in doomed if n not in self._known or n in self._unchanged or not (self.folder / n).exists()}
 
     def _outdated(self) -> set[str]:
         """The conversions of an earlier cut, if a stock job has since saved new shards over it."""
@@ -159,7 +175,7 @@ class Cut:
 
     def _places(self, model: SavedModel) -> list[str]:
         """Where its copy belongs, best first. Trainer's lies at the top."""
-        is_trainers = TRAINER_STATE in self.member.names and model is self._trained[0]
+        is_trainers = TRAINER_STATE in self.entry.names and model is self._trained[0]
         return [""] * is_trainers + [f"{UNSHARDED}/{model.name}/"]
 
     def _copy_of(self, model: SavedModel) -> str | None:
@@ -215,17 +231,15 @@ class Cut:
         return place + weights_in(written)
 
     def _records(self, names: list[str]) -> dict[str, FileRecord]:
-        """Reads every byte of these files. One that a library has written again from the same state passes."""
-        here, known = self._here, self._known
-        same = {n for n in names if n in known and (here / n).is_file() and is_unchanged(here / n, known[n])}
-        problems = [found for n in names if n in known and n not in same and (found := check_file(here, n, known))]
-        if not self._old:
-            problems = checks.check_files(
-                self._checkpoint, checks.files_to_check(self._checkpoint).keys() & names
-            ).problems
+        """Reads every byte of these files. One that the user has changed keeps its record, and so stays the user's."""
+        if self._old:
+            problems = list(filter(None, map(self._checker.problem_of, self._known.keys() & names)))
+        else:
+            to_check = checks.files_to_check(self._checkpoint).keys() & names
+            problems = checks.check_files(self._checkpoint, to_check).problems
         if problems:
             raise DamageError(*problems)
-        return {name: known[name] if name in same else record_file(here / name) for name in names}
+        return {name: self._known.get(name) or record_file(self._here / name) for name in names}
 
     def _manifest(self, paths: dict[str, str], records: dict[str, FileRecord], ranks: int) -> Manifest:
         if old := self._old:
@@ -234,16 +248,16 @@ class Cut:
             return old.model_copy(update=changes | {"weights_only": True})
         return Manifest(
             id=uuid.uuid4().hex,
-            created=self.member.created or now(),
-            layout="trainer" if TRAINER_STATE in self.member.names else "accelerate",
-            step=max(self.member.step, 0),
-            optimizer_steps=max(self.member.step, 0),
+            created=self.entry.created or now(),
+            layout="trainer" if TRAINER_STATE in self.entry.names else "accelerate",
+            step=max(self.entry.step, 0),
+            optimizer_steps=max(self.entry.step, 0),
             world_size=ranks,
             models=[
                 ModelRecord(name=name, trained=model in self._trained, path=paths.get(name) or self._path(model))
                 for name, model in self._checkpoint.models.items()
             ],
-            metrics=self.member.trainer_state.metrics if self.member.trainer_state else {},
+            metrics=self.entry.trainer_state.metrics if self.entry.trainer_state else {},
             weights_only=True,
             was_stock=True,
             replaces=sorted(self._doomed),

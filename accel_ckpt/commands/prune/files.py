@@ -10,58 +10,48 @@ from pathlib import Path
 
 from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG, CONFIG, is_companion
 from accel_ckpt.checkpoint.contents import open_exactly, with_hooks_models
-from accel_ckpt.checkpoint.member import CLOSING_FILES
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
 from accel_ckpt.checkpoint.sentence_modules import MODULES, SENTENCE_SETTINGS
 from accel_ckpt.errors import CheckpointError, unless_damaged
-from accel_ckpt.formats.names import LATEST, LORA_STEM, SHARD_NUMBER, STOCK_FOLDER
+from accel_ckpt.formats.names import CLOSING_FILES, FOR_RESUMING, LATEST, SETTINGS_FILE, STOCK_FOLDER, WEIGHTS_FILE
 from accel_ckpt.formats.rank_files.reader import roles_in
 from accel_ckpt.formats.registry import is_part
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import LocalPath, Location, relative_to
-from accel_ckpt.store import commit
+from accel_ckpt.store import disk
 from accel_ckpt.store.folder import (
     COPY_MANIFEST,
     MANIFEST,
     MARK,
     MODEL_INFO,
+    OF_A_SAVE,
+    RUN_STATE,
     SCORES,
     TRAINERS_MARK,
     UNSHARDED,
-    is_saved_over,
     read_manifest,
 )
+from accel_ckpt.store.own_files import unchanged_files
+from accel_ckpt.store.saved_over import is_saved_over
 
 _OTHERS_STATE = re.compile(r"optim(izer)?/(\.metadata|[^/]*\.distcp)|train/rank\d+\.pt")
 """What transformers' distributed save and OLMo write for a resume."""
-_FOR_RESUMING = re.compile(
-    r"(optimizer|scheduler|sampler|scaler|dl_state_dict)(_\d+)?\.(bin|pt)|optimizer_\d+/.*"
-    r"|random_states_\d+\.pkl|rng_state(_\d+)?\.pth|run_state/(position_|loader_|rank_|trainer_position).*"
-)
 _WITH_SHARDS = re.compile(rf"{LATEST}|zero_to_(fp32|torch)\.py")
 _FURTHER_SHARDS = re.compile(r"(layer|expp_rank)_\d+[\w-]*_states\.pt|offloaded_tensors/.*\.swp|fsdp_config\.json")
 _BESIDE_SHARDS = ("huggingface", "lora_adapter")
 """The folders in which verl saves a role's config and its weights in one piece."""
-_WEIGHTS = re.compile(
-    rf"((adapter_|pytorch_|diffusion_pytorch_)?model|{LORA_STEM})({SHARD_NUMBER})?\.(safetensors|bin)(\.index\.json)?"
-)
 _NUMBERED_WEIGHTS = re.compile(r"(pytorch_)?model(_fsdp)?(_\d+)?\.(safetensors|bin)")
 """Accelerate's, for the models in the order of `prepare`."""
-_SETTINGS = re.compile(
-    r"((adapter_|generation_|(audio_)?tokenizer_|(video_)?preprocessor_|processor_)?config|tokenizer|tekken"
-    r"|special_tokens_map|added_tokens|normalizer|chat_template|vocab)\.json|(vocab|merges)\.txt|chat_template\.jinja"
-    r"|(tokenizer|spiece|sentencepiece(\.bpe)?|spm)\.model|tokenizer\.model\.v\d+|(source|target)\.spm|bpe\.codes"
-)
-"""Exact names. The patterns by which `convert` takes such files along would also match `tokenizer_notes.md`."""
 _SAME_SAVE_SECONDS = 60
 
 
 def saved_files(folder: Path) -> list[str]:
-    """By its manifest, or else by the names that the libraries use and the time of the save."""
-    present, here = commit.all_files(folder), LocalPath(folder)
-    if (manifest := unless_damaged(lambda: read_manifest(here))) and not is_saved_over(here, manifest):
-        return sorted({MANIFEST, *commit.own_files(folder)}.intersection(present))
-    own = {SCORES, TRAINERS_MARK, *commit.own_files(folder)}
+    """Those that are as its manifest lists them; or else by the libraries' names and the time of the save."""
+    present, here = disk.files_below(folder), LocalPath(folder)
+    own = {*unchanged_files(folder, MANIFEST), *unchanged_files(folder, COPY_MANIFEST), MANIFEST, COPY_MANIFEST, SCORES}
+    if (manifest := unless_damaged(lambda: read_manifest(here))) and not is_saved_over(here, manifest, here.names()):
+        return sorted(own.intersection(present))
+    own.add(TRAINERS_MARK)
     own |= {"data.pt"} if roles_in(here, here.names()) else set()  # verl's data position.
     is_ours = not {MANIFEST, COPY_MANIFEST, MARK}.isdisjoint(present)
     of_shards, of_models = _folders_of_models(folder, present)
@@ -70,13 +60,13 @@ def saved_files(folder: Path) -> list[str]:
 
     def is_state(name: str) -> bool:
         top, _, below = name.partition("/")
-        if _is_shard(name) or _OTHERS_STATE.fullmatch(name) or (is_ours and top in (MODEL_INFO, "run_state")):
+        if _is_shard(name) or _OTHERS_STATE.fullmatch(name) or (is_ours and top in (MODEL_INFO, RUN_STATE)):
             return True
         if below:
             return (top in of_shards or bool(STOCK_FOLDER.fullmatch(top))) and _is_shard(below)
         if name.startswith("zero_to_"):
             return bool(_WITH_SHARDS.fullmatch(name))
-        return bool(commit.OF_A_SAVE.fullmatch(name)) and not is_of_a_model(name)
+        return bool(OF_A_SAVE.fullmatch(name)) and not is_of_a_model(name)
 
     def is_of_a_model(name: str) -> bool:
         *above, leaf = name.split("/")
@@ -90,6 +80,7 @@ def saved_files(folder: Path) -> list[str]:
         return is_ours and name.startswith(f"{UNSHARDED}/") and _is_pretrained(Path(name).name)
 
     # People export and merge into a checkpoint's folder, under the very names that a save uses.
+    present = [name for name in present if not (folder / name).is_symlink()]
     state = set(filter(is_state, present))
     end = max((_written_at(folder / name) for name in state), default=math.inf) + _SAME_SAVE_SECONDS
     models = {name for name in filter(is_of_a_model, present) if _written_at(folder / name) < end}
@@ -98,7 +89,7 @@ def saved_files(folder: Path) -> list[str]:
 
 def _remote_code(folder: Location, present: list[str]) -> set[str]:
     """The Python files that a config's `auto_map` names, which `save_pretrained` has copied there."""
-    configs = (name for name in present if name.endswith(CONFIG) and _SETTINGS.fullmatch(name))
+    configs = (name for name in present if name.endswith(CONFIG) and SETTINGS_FILE.fullmatch(name))
     if not any(name.endswith(".py") and not name.startswith("zero_to_") for name in present):
         return set()
     maps = [(unless_damaged(partial(read_json, folder / name)) or {}).get("auto_map") for name in configs]
@@ -109,7 +100,7 @@ def _folders_of_models(folder: Path, present: list[str]) -> tuple[set[str], set[
     """Those with shards, and those of `save_pretrained`. One that came long after the save is the user's export."""
     here = LocalPath(folder)
     try:
-        found = open_exactly(here, whole_only=False)
+        found = open_exactly(here)
         found = found and with_hooks_models(found)
     except CheckpointError:  # It is damaged, so fewer of its files are known.
         return set(), set()
@@ -138,7 +129,7 @@ def _is_setting(name: str) -> bool:
 
 def _is_pretrained(name: str) -> bool:
     """Whether `save_pretrained` writes a file of this name."""
-    return any(pattern.fullmatch(name) for pattern in (_WEIGHTS, _SETTINGS, SENTENCE_SETTINGS))
+    return any(pattern.fullmatch(name) for pattern in (WEIGHTS_FILE, SETTINGS_FILE, SENTENCE_SETTINGS))
 
 
 def _is_shard(name: str) -> bool:
@@ -149,7 +140,7 @@ def for_resuming(checkpoint: SavedCheckpoint, files: Iterable[str]) -> set[str]:
     """Those that hold no weights. A registered object stays, since it may be an average of the weights."""
     parts = [*checkpoint.manifest.optimizers, *checkpoint.manifest.schedulers] if checkpoint.manifest else []
     named = {part.path for part in parts}
-    patterns = [_FOR_RESUMING] if checkpoint.manifest else [_FOR_RESUMING, _OTHERS_STATE]
+    patterns = [FOR_RESUMING] if checkpoint.manifest else [FOR_RESUMING, _OTHERS_STATE]
     return {name for name in files if any(p.fullmatch(name) for p in patterns) or name.partition("/")[0] in named}
 
 

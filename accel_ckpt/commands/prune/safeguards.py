@@ -4,11 +4,17 @@ import math
 import re
 from collections.abc import Iterator
 
+from accel_ckpt.checkpoint.configs import find_configs
 from accel_ckpt.checkpoint.contents import LORA_NAMES, weights_file_in
-from accel_ckpt.checkpoint.saved import SavedModel
+from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.commands.diff import difference
 from accel_ckpt.dtypes import DType, is_castable
 from accel_ckpt.errors import UnsupportedError, escape, first_few, unless_damaged
+from accel_ckpt.export.hf.fit import same_values
+from accel_ckpt.export.lora.adapter import of_the_base
+from accel_ckpt.export.lora.base import weights_at_hand
+from accel_ckpt.export.lora.settings import changes_the_base
+from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import OUTSIDE_ADAPTER, ExportPlan
 from accel_ckpt.export.write import in_threads
 from accel_ckpt.formats.dcp.folder import DcpFolder
@@ -30,8 +36,29 @@ def weights_in(folder: Location) -> str:
     return weights_file_in(folder) or next((name for name in LORA_NAMES if (folder / name).is_file()), "")
 
 
-def require_no_further_weights(model: SavedModel) -> None:
+def holds_a_changed_base(checkpoint: SavedCheckpoint, model: SavedModel) -> bool:
+    """Whether its adapter is of no use without these frozen weights, as after PiSSA or a merge in mid-training."""
+    if not (adapters := find_configs(checkpoint, model, None).adapters.values()):
+        return False
+    view = model.view()
+    if not any(".base_layer." in name for name in view.weights):
+        return False
+    if any(map(changes_the_base, adapters)):
+        return True
+    base = next((weights_at_hand(str(config.get("base_model_name_or_path"))) for config in adapters), {})
+    changing = view.buffers | (Origin(checkpoint, model).trained(view) or set())
+    names = {name: own for name, own in of_the_base(view.weights).items() if name not in changing and own in base}
+    pairs = ((view.weights[name], base[own]) for name, own in names.items())
+    return any(held.shape == original.shape and not same_values(held, original) for held, original in pairs)
+
+
+def require_no_further_weights(checkpoint: SavedCheckpoint, model: SavedModel) -> None:
     """Scripts put an EMA or an extra head into the shards, where no conversion takes it along."""
+    if not model.location.is_file() and holds_a_changed_base(checkpoint, model):
+        raise UnsupportedError(
+            f"{escape(model.location)} holds the only copy of a base model that training has changed, and its adapter "
+            "needs that. To free the space, export it with `accel-ckpt convert --merge-lora`, and remove it."
+        )
     if model.zero_shards and (keys := _in_client_state(model.zero_shards)):
         where = "in DeepSpeed's client state"
     elif isinstance(model.reader, DcpReader) and (keys := _outside_the_models(model.reader.folder)):

@@ -7,9 +7,9 @@ from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from accel_ckpt.catalog.find import find_checkpoint
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.configs import CONFIG, find_configs, is_companion
-from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, suffix
 from accel_ckpt.commands.recover import dcp, neighbours
 from accel_ckpt.commands.recover.archives import Archives, rewrite
@@ -27,7 +27,7 @@ from accel_ckpt.location import LocalPath, relative_to
 from accel_ckpt.progress import progress
 from accel_ckpt.store import disk
 from accel_ckpt.store.checksums import record_file
-from accel_ckpt.store.folder import MANIFEST, MODEL_INFO, RECOVERY_REPORT, state_of
+from accel_ckpt.store.folder import MANIFEST, MODEL_INFO, RECOVERY_REPORT, form_of
 from accel_ckpt.store.output import staged_output
 from accel_ckpt.store.remote.addresses import Address, local_path
 
@@ -160,7 +160,7 @@ def _rescue_other(checkpoint: SavedCheckpoint, model: SavedModel, archives: Arch
             rescue.add(name, None if found.standing == LOST else tensor, found.standing, found.reason)
         if salvaged.is_whole:
             rescue.repairs = {str(model.location): partial(rewrite, salvaged)} if salvaged.records else {}
-    holds_a_training_state = checkpoint.is_whole_folder and state_of(checkpoint.folder) is not None
+    holds_a_training_state = checkpoint.is_whole_folder and form_of(checkpoint.folder) is not None
     return rescue if holds_a_training_state else replace(rescue, repairs=None)
 
 

@@ -1,7 +1,6 @@
 """Help from outside the damaged files: the unsharded copy, other checkpoints of the run, and the model's config."""
 
-import re
-
+from accel_ckpt.catalog.catalog import Catalog
 from accel_ckpt.checkpoint.configs import CONFIG, config_source
 from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
@@ -9,15 +8,14 @@ from accel_ckpt.commands.recover.standing import LOWER_PRECISION, PROVED, Rescue
 from accel_ckpt.commands.verify import verify
 from accel_ckpt.errors import CheckpointError, UnsupportedError, escape, needing_packages, unless_damaged
 from accel_ckpt.formats.dcp.plans import Skeleton
-from accel_ckpt.formats.names import METADATA
+from accel_ckpt.formats.names import METADATA, series_of
 from accel_ckpt.formats.state_dict import read_state_dict
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location, relative_to
+from accel_ckpt.store import unsharded_copy
 from accel_ckpt.store.checksums import check_file
-from accel_ckpt.store.folder import UNSHARDED, State
+from accel_ckpt.store.folder import UNSHARDED
 from accel_ckpt.store.remote.addresses import Address, locate
-from accel_ckpt.store.run_folder import list_run
-from accel_ckpt.store.sidecar import UNSHARDED_COPY
 from accel_ckpt.view import clean_names
 
 
@@ -32,7 +30,7 @@ def whole_copy(checkpoint: SavedCheckpoint, model: SavedModel) -> Rescue | None:
     """Our unsharded copy, if its checksums hold and it was made from this very checkpoint."""
     manifest, top = checkpoint.manifest, checkpoint.folder
     folder = f"{UNSHARDED}/{model.name}/" if (top / UNSHARDED / model.name).is_dir() else ""
-    files = unless_damaged(lambda: UNSHARDED_COPY.records(top, manifest)) or {}
+    files = unless_damaged(lambda: unsharded_copy.records(top, manifest)) or {}
     name = folder + weights_file_in(top / folder if folder else top)
     if not manifest or name not in files:
         return None
@@ -50,10 +48,9 @@ def whole_copy(checkpoint: SavedCheckpoint, model: SavedModel) -> Rescue | None:
 def advice(checkpoint: SavedCheckpoint) -> str:
     """Of the same run, as far as a name that differs only in its number tells."""
     for own in (checkpoint.path, *(model.location for model in checkpoint.models.values())):
-        for entry in reversed(list_run(own.parent)):
-            name = entry.folder.name
-            is_kin = name != own.name and re.sub(r"\d+", "0", name) == re.sub(r"\d+", "0", own.name)
-            if is_kin and entry.state is not State.INCOMPLETE and _is_intact(entry.folder):
+        for entry in reversed(Catalog.read(own.parent).on_line):
+            is_kin = entry.name != own.name and series_of(entry.name) == series_of(own.name)
+            if is_kin and _is_intact(entry.folder):
                 return f"The newest intact checkpoint beside it is {escape(entry.folder)}."
     return "No intact checkpoint of the run lies beside it."
 

@@ -71,7 +71,7 @@ def read_adapter(origin: Origin, view: ModelView, configs: Configs, from_masters
         outside = (read_state_dict(beside).weights if beside.is_file() else {}) | origin.rest
         inner = next(filter(None, map(_prefix_of, outside)), "")
         strangers += [name for name in outside if not name.startswith(inner)]
-        adapter.weights |= {own: outside[name] for name, own in _of_the_base(outside).items()}
+        adapter.weights |= {own: outside[name] for name, own in of_the_base(outside).items()}
     elif not adapter.holds_base:
         adapter.weights = _saved_embeddings(configs, key, settings) | adapter.weights
     if strangers and not any((place / MODULES).is_file() for place in configs.places):  # Those are copied as files.
@@ -140,7 +140,7 @@ def _unwrapped(name: str) -> str:
     return ".".join(part for part in name.split(".") if part not in _AROUND_THE_BASE)
 
 
-def _of_the_base(named: Mapping[str, object]) -> dict[str, str]:
+def of_the_base(named: Mapping[str, object]) -> dict[str, str]:
     """Of a live model's names, those that belong to no adapter, each with what the base calls it."""
     prefix = next(filter(None, map(_prefix_of, named)), "")
     names = (name for name in named if name.startswith(prefix) and not (_OWN.fullmatch(name) or _COPY.fullmatch(name)))
@@ -152,7 +152,7 @@ def _fingerprint(origin: Origin) -> Fingerprint:
         return {}
     with as_damage("a fingerprint", file):
         saved = read_json(file)
-        return {own: (str(saved[name][0]), int(saved[name][1])) for name, own in _of_the_base(saved).items()}
+        return {own: (str(saved[name][0]), int(saved[name][1])) for name, own in of_the_base(saved).items()}
 
 
 def _saved_embeddings(configs: Configs, key: str, settings: Settings) -> Weights:

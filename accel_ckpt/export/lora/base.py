@@ -13,7 +13,7 @@ from accel_ckpt.export.write import in_threads
 from accel_ckpt.formats.records import checking, crc_of
 from accel_ckpt.formats.state_dict import read_state_dict
 from accel_ckpt.formats.text import read_json
-from accel_ckpt.location import Location
+from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.remote.addresses import Address, locate
 from accel_ckpt.view import LazyTensor, Weights, cast
 
@@ -79,6 +79,18 @@ def open_base(given: Address, revision: str | None, with_weights: bool = True) -
         )
     base.weights = read_state_dict(folder / file).weights
     return base
+
+
+def weights_at_hand(name: str) -> Weights:
+    """Those of a model's folder, or of a model in the Hub's cache. None are fetched."""
+    folder = LocalPath(name)
+    if not folder.is_dir() and is_hub_name(name):
+        from huggingface_hub import try_to_load_from_cache
+
+        if isinstance(config := try_to_load_from_cache(name, CONFIG), str):
+            folder = LocalPath(config).parent
+    file = weights_file_in(folder)
+    return read_state_dict(folder / file).weights if file else {}
 
 
 def _fetch(name: str, revision: str | None, with_weights: bool) -> Location:

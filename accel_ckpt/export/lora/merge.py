@@ -12,6 +12,7 @@ from accel_ckpt.export.lora.architecture import Architecture, Misfit, named_arch
 from accel_ckpt.export.lora.base import Base, open_base
 from accel_ckpt.export.lora.model import MergedModel
 from accel_ckpt.export.lora.output import output_of
+from accel_ckpt.export.lora.settings import changes_the_base
 from accel_ckpt.export.lora.tensors import Cache
 from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import ExportPlan
@@ -60,7 +61,7 @@ class Merger:
 
     def _base_of(self, adapter: Adapter, configs: Configs, notes: list[str]) -> Base:
         settings, given = adapter.settings, self.given_base
-        if settings.changed_the_base and not (adapter.holds_base or (given and adapter.fingerprint)):
+        if changes_the_base(settings.values) and not (adapter.holds_base or (given and adapter.fingerprint)):
             raise settings.refusal(
                 f"init_lora_weights='{escape(settings.get('init_lora_weights'))}' changed the base, "
                 "and the checkpoint does not hold that base",

@@ -21,6 +21,10 @@ _LEAVE_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mi
 """Values of `init_lora_weights`. PiSSA and its like subtract the first adapter from the base."""
 
 
+def changes_the_base(config: dict[str, Any]) -> bool:
+    return str(config.get("init_lora_weights")).lower() not in _LEAVE_THE_BASE
+
+
 @dataclass(frozen=True)
 class Settings:
     values: dict[str, Any]
@@ -40,10 +44,6 @@ class Settings:
 
     def refusal(self, cause: str, advice: str = USE_PEFT) -> UnsupportedError:
         return UnsupportedError(f"The adapter in {escape(self.origin)} cannot be merged: {cause}. {advice}")
-
-    @property
-    def changed_the_base(self) -> bool:
-        return str(self.get("init_lora_weights")).lower() not in _LEAVE_THE_BASE
 
     @property
     def class_name(self) -> str | None:

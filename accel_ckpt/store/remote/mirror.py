@@ -1,8 +1,6 @@
 """A second place for a run's checkpoints. Ranks need no meeting: whichever finishes last writes the manifest."""
 
-from collections.abc import Collection
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from accel_ckpt.errors import CheckpointError, unless_damaged
@@ -10,15 +8,13 @@ from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import disk
 from accel_ckpt.store.abilities import abilities_of
-from accel_ckpt.store.folder import MANIFEST, State, read_manifest, state_of
-from accel_ckpt.store.lineage import Line, place_of, read_records, record_of
-from accel_ckpt.store.locks import ReadLease
+from accel_ckpt.store.folder import MANIFEST, Form, form_of, read_manifest
 from accel_ckpt.store.manifest import Manifest
-from accel_ckpt.store.pinned import pinned
+from accel_ckpt.store.reading import ReadHandle
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, is_url, local_path, locate
 from accel_ckpt.store.remote.base import without_secrets
-from accel_ckpt.store.run_folder import RunEntry, base_name, list_run
+from accel_ckpt.store.run_folder import base_name
 
 _CLAIM = ".accel_ckpt.uploading."
 _BEGUN, _RECEIPT = ".accel_ckpt.begun.", ".accel_ckpt.uploaded."
@@ -36,8 +32,6 @@ class Share(NamedTuple):
 class Mirror:
     def __init__(self, address: Address) -> None:
         self._address = address if is_url(address) else local_path(address).absolute()
-        self.other_runs: Collection[Path] = ()
-        """Folders whose checkpoints are known not to be this run's."""
 
     def __str__(self) -> str:
         return without_secrets(self._address)
@@ -46,18 +40,7 @@ class Mirror:
         """A new one each time, because a remote location remembers what it has seen."""
         return locate(self._address)
 
-    def survey(self) -> tuple[list[RunEntry], list[Line]]:
-        """Its checkpoints and its records of lines, of whichever runs share it."""
-        location, others = self.location(), {place_of(LocalPath(run)) for run in self.other_runs}
-
-        def may_be_ours(line: Line) -> bool:
-            return not (line.lineage and line.lineage.place in others)
-
-        entries = (entry for entry in list_run(location) if entry.state is not State.INCOMPLETE)
-        return [e for e in entries if may_be_ours(Line.of([e]))], list(filter(may_be_ours, read_records(location)))
-
-    def record(self, line: Line) -> None:
-        name, content = record_of(line)
+    def record(self, name: str, content: bytes) -> None:
         if not (file := self.location() / name).is_file():
             transfer.put(file, lambda: [content])
 
@@ -66,10 +49,12 @@ class Mirror:
         if isinstance(place := self.location(), LocalPath):
             disk.make_folder(place.path)
             abilities_of(place.path)
-        folder, _lease = pinned(folder), ReadLease(folder)  # `accel-ckpt prune` does not know of the upload.
-        manifest = read_manifest(folder)
+        handle = ReadHandle(folder)  # `accel-ckpt prune` does not know of the upload.
+        manifest = read_manifest(folder := handle.location)
         # One that was cut down while it waited counts as pruned: other ranks may have sent parts of the whole.
-        if manifest.weights_only or not (name := self._claim_name(base_name(folder.name), manifest, share.job)):
+        if manifest.weights_only:
+            return False
+        if not (name := self._claim_name(base_name(folder.name, manifest.id), manifest, share.job)):
             return False
         files = {n: r for n, r in transfer.files_of(folder).items() if (r.rank if r else 0) % share.world == share.rank}
         transfer.upload(folder, files, target := self.location() / name, advance)
@@ -92,7 +77,7 @@ class Mirror:
 
         for choice in (name, longer := f"{name}.{manifest.id[:8]}"):
             folder = self.location() / choice
-            if state_of(folder) not in (None, State.INCOMPLETE):
+            if form_of(folder) not in (None, Form.INCOMPLETE):
                 found = unless_damaged(partial(read_manifest, folder))  # If it is beyond reading, the name is taken.
                 if found and found.id == manifest.id:
                     return None

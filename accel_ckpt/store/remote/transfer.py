@@ -12,23 +12,32 @@ import xxhash
 
 from accel_ckpt.errors import CheckpointError, DamageError, Problem, UnsupportedError, UsageError, damaged
 from accel_ckpt.formats.file_checks import check_structure
-from accel_ckpt.formats.names import TORCH_SUFFIXES
+from accel_ckpt.formats.names import TORCH_SUFFIXES, WEIGHTS_FILE
 from accel_ckpt.formats.torch_archive.zips import starts_like_a_zip
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import ProgressCallback
-from accel_ckpt.store import commit, disk
+from accel_ckpt.store import disk, unsharded_copy
 from accel_ckpt.store.abilities import abilities_of, known_abilities
-from accel_ckpt.store.checksums import Digest, check_file, is_needed
-from accel_ckpt.store.folder import MANIFEST, MARK, State, committed_files, is_saved_over, read_manifest, state_of
+from accel_ckpt.store.checksums import Checker, Digest, is_users_to_edit, may_be_removed
+from accel_ckpt.store.folder import (
+    COPY_MANIFEST,
+    MANIFEST,
+    MARK,
+    Form,
+    committed_files,
+    form_of,
+    is_bookkeeping,
+    read_manifest,
+)
+from accel_ckpt.store.leftovers import committed_id
 from accel_ckpt.store.manifest import FileRecord, Manifest
 from accel_ckpt.store.remote.addresses import Address, is_url, local_path
 from accel_ckpt.store.remote.tasks import side_by_side
-from accel_ckpt.store.resaved import WEIGHTS_FILES
-from accel_ckpt.store.sidecar import SIDECARS
+from accel_ckpt.store.saved_over import is_saved_over
+from accel_ckpt.store.transaction import begin, take_over
 
 Files = Mapping[str, FileRecord | None]
 """With a record where a manifest vouches for the file."""
-DOWNLOADS = ".accel_ckpt.download"
 _FILES_AT_ONCE = 4
 _ARCHIVE_END = 1 << 16
 _WRITTEN_BY_STOCK = re.compile(
@@ -39,29 +48,35 @@ _WRITTEN_BY_STOCK = re.compile(
 
 def plain_files(folder: Location) -> list[str]:
     """All but our manifests and bookkeeping."""
-    manifests = {MANIFEST, *(sidecar.manifest for sidecar in SIDECARS)}
-    return [name for name in folder.files() if name not in manifests and "/.accel_ckpt" not in f"/{name}"]
+    names = (name for name in folder.files() if name not in (MANIFEST, COPY_MANIFEST))
+    return [name for name in names if not any(map(is_bookkeeping, name.split("/")))]
 
 
 def _manifest_of(folder: Location) -> Manifest | None:
-    manifest = read_manifest(folder) if state_of(folder) is State.COMPLETE else None
-    return None if manifest and is_saved_over(folder, manifest) else manifest
+    manifest = read_manifest(folder) if form_of(folder) is Form.COMPLETE else None
+    return None if manifest and is_saved_over(folder, manifest, folder.names()) else manifest
 
 
-def files_of(folder: Location, with_sidecars: bool = True) -> dict[str, FileRecord | None]:
+def files_of(folder: Location, with_copy: bool = True) -> dict[str, FileRecord | None]:
     """A checkpoint's own files, less its manifest; of any other folder, all."""
     if not (manifest := _manifest_of(folder)):
         return dict.fromkeys(plain_files(folder))
     held = committed_files(folder, manifest)
     files: dict[str, FileRecord | None] = {
-        name: record for name, record in manifest.files.items() if is_needed(name) or (held / name).is_file()
+        name: record for name, record in manifest.files.items() if not may_be_removed(name) or (held / name).is_file()
     }
-    # Where the user's export has replaced the weights, the unsharded copy has the exact ones.
-    weights = {name: manifest.files[name].size for name in WEIGHTS_FILES if name in files and (held / name).is_file()}
-    is_replaced = any((held / name).size() != size for name, size in weights.items())
-    for sidecar in SIDECARS if with_sidecars or is_replaced else ():
-        if (derived := sidecar.records(folder, manifest)) and all((folder / name).is_file() for name in derived):
-            files |= {**derived, sidecar.manifest: None}
+    for link in manifest.links:  # A link would lead nowhere on another machine, so its content goes.
+        names = [link] if (held / link).is_file() else [f"{link}/{name}" for name in (held / link).files()]
+        files |= dict.fromkeys(names)
+
+    checker, weights = Checker(held, manifest.files), list(filter(WEIGHTS_FILE.fullmatch, manifest.files))
+    if not any(checker.problem_of(name, thorough=False) for name in weights) and checker.resaved:
+        files = {name: record for name, record in files.items() if name not in weights}
+        files |= dict.fromkeys(filter(WEIGHTS_FILE.fullmatch, held.names()))
+        with_copy = with_copy or any(found and found.copy for found in checker.resaved.values())
+    copy = unsharded_copy.records(folder, manifest) if with_copy else {}
+    if copy and all((folder / name).is_file() for name in copy):
+        files |= {**copy, COPY_MANIFEST: None}
     return files
 
 
@@ -69,25 +84,38 @@ def download(source: Location, files: Files, target: Path, advance: ProgressCall
     """Goes on where an interrupted call stopped. The folder counts as incomplete until the end."""
     manifest = _manifest_of(source)
     source = committed_files(source, manifest) if manifest else source
-    staging = target / DOWNLOADS
-    arrived = sum(path.stat().st_size for path in staging.rglob("*") if path.is_file())
-    disk.require_space(target, sum(r.size if r else (source / name).size() for name, r in files.items()) - arrived)
-    disk.make_folder(staging)
-    commit.mark(target, list(files))
-    for name in sorted(files, key=WEIGHTS_FILES.__contains__):  # Those may need the others to vouch for them.
-        _fetch(source, name, files[name], staging, advance)
-    disk.remove_files(staging, [name for name in LocalPath(staging).files() if name not in files])
-    if manifest:
-        disk.write_new(staging / MANIFEST, manifest.to_bytes())
-    disk.flush_folders(staging)
-    disk.publish(staging, target, last=MANIFEST if manifest else "")
-    (target / MARK).unlink()
-    disk.flush(target)
+    transaction = begin(target, timeout=0, keeps_staged=True)
+    try:
+        staging = transaction.staging
+        arrived = sum((staging / name).stat().st_size for name in disk.files_below(staging))
+        disk.require_space(target, sum(r.size if r else (source / n).size() for n, r in files.items()) - arrived)
+        for name, record in files.items():
+            _fetch(source, name, record, staging, advance)
+        disk.remove_files(staging, [n for n in disk.files_below(staging) if n not in files and not is_bookkeeping(n)])
+        if manifest:
+            _require_saved_weights(source, staging, manifest, files)
+            transaction.prepare(manifest)
+            transaction.commit()
+        else:
+            transaction.publish()
+        transaction.close()
+    finally:
+        transaction.release()
+
+
+def _require_saved_weights(source: Location, staging: Path, manifest: Manifest, files: Files) -> None:
+    """Those that the user has saved again have no record, and are proved by their values once all have arrived."""
+    checker = Checker(LocalPath(staging), manifest.files)
+    for name in (name for name in manifest.files if WEIGHTS_FILE.fullmatch(name) and files.get(name) is None):
+        if problem := checker.problem_of(name):
+            raise damaged(source / name, problem.cause, kind=problem.kind)
 
 
 def _fetch(source: Location, name: str, record: FileRecord | None, staging: Path, advance: ProgressCallback) -> None:
     path, size = staging / name, (source / name).size()
     done = path.stat().st_size if path.is_file() and (record or _can_go_on(LocalPath(path), source / name)) else 0
+    if is_users_to_edit(name):  # Text that was joined wrongly would pass for edited.
+        done = 0
     for start in (done, 0) if 0 < done <= size and abilities_of(staging).writes_anywhere else (0,):
         path.parent.mkdir(parents=True, exist_ok=True)
         if not start:
@@ -114,7 +142,7 @@ def _can_go_on(earlier: Location, source: Location) -> bool:
 
 def _problem_of(staging: Path, name: str, record: FileRecord | None) -> Problem | None:
     if record:
-        return check_file(LocalPath(staging), name, {name: record})
+        return Checker(LocalPath(staging), {name: record}).problem_of(name)
     file = LocalPath(staging / name)
     if file.name.startswith("._"):  # macOS keeps a file's attributes under its name, with this in front.
         return None
@@ -173,7 +201,7 @@ def upload(source: Location, files: Files, target: Location, advance: ProgressCa
             advance(len(block))
             yield block
         is_same = record is None or digest.xxh3 == record.xxh3
-        if record and not is_same and (problem := check_file(source, name, {name: record})):
+        if record and not is_same and (problem := Checker(source, {name: record}).problem_of(name)):
             raise DamageError(problem)
 
     def send(name: str) -> None:
@@ -197,16 +225,17 @@ def folder_for(address: Address) -> Path:
 
 def fetch(source: Location, target: Path, progress: Callable[[int], AbstractContextManager[ProgressCallback]]) -> None:
     """Brings `target`, a folder of our own making, up to date."""
-    if state_of(source) in (None, State.INCOMPLETE):
+    if form_of(source) in (None, Form.INCOMPLETE):
         raise CheckpointError(f"{source} is not a whole checkpoint. Name one checkpoint's folder.")
-    files, local = files_of(source, with_sidecars=False), LocalPath(target)
-    if state_of(source) is State.COMPLETE and state_of(local) is State.COMPLETE:
+    files, local = files_of(source, with_copy=False), LocalPath(target)
+    if form_of(source) is Form.COMPLETE and form_of(local) is Form.COMPLETE:
         manifest = read_manifest(source)
-        is_same = commit.committed_id(target) == manifest.id
-        if is_same and not any(check_file(local, name, manifest.files) for name in manifest.files):
+        is_same = committed_id(target) == manifest.id
+        if is_same and not any(map(Checker(local, manifest.files).problem_of, manifest.files)):
             return
-    if state_of(local) in (State.COMPLETE, State.STOCK):
-        commit.remove(target, everything=True)
+    if form_of(local) in (Form.COMPLETE, Form.STOCK):
+        with take_over(target) as transaction:
+            transaction.delete([], everything=True)
     total = sum(record.size if record else (source / name).size() for name, record in files.items())
     with progress(total) as advance:
         download(source, files, target, advance)

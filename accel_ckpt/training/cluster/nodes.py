@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 from accel_ckpt.errors import CheckpointError, first_few
 from accel_ckpt.location import LocalPath
+from accel_ckpt.store import disk
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.training.cluster.ranks import Cluster, nothing
 from accel_ckpt.training.cluster.topology import machine
@@ -70,7 +71,7 @@ class Nodes:
         if self.cluster.storage != "shared":
             return
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while paths := [path for path in paths if not path.exists()]:
+        while paths := [path for path in paths if not disk.reveal(path)]:
             if time.monotonic() > deadline:
                 raise CheckpointError(
                     f'storage="shared" was given, but rank {self.cluster.rank} does not see what another rank wrote: '

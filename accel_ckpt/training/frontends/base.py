@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from accel_ckpt.catalog.retention import StockLimit
 from accel_ckpt.training.backends.inventory import REGISTERED, SCALER, SCHEDULE, Inventory, Key
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.ranks import Cluster
@@ -14,7 +15,6 @@ from accel_ckpt.training.config import Config
 from accel_ckpt.training.load.course import Course
 from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
-from accel_ckpt.training.run import StockLimit
 from accel_ckpt.training.save.unsharded import Export, UnshardedExporter
 from accel_ckpt.training.state.digests import is_plain
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 import torch
 
-from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.location import LocalPath
 from accel_ckpt.training.backends.live_model import LiveModel
@@ -19,10 +18,10 @@ def load_by_from_pretrained(model: LiveModel, folder: Path) -> None:
     model.bare.load_state_dict(type(model.bare).from_pretrained(folder, dtype=widest).state_dict(), strict=False)
 
 
-def load_from_copy(model: LiveModel, folder: Path, is_exported: bool) -> None:
+def load_from_copy(model: LiveModel, file: Path, is_exported: bool) -> None:
     if is_exported:
-        load_by_from_pretrained(model, folder)
+        load_by_from_pretrained(model, file.parent)
         return
-    view = SavedModel(model.name, LocalPath(folder / weights_file_in(LocalPath(folder)))).view()
+    view = SavedModel(model.name, LocalPath(file)).view()
     weights = model.backend.weights().items()
     reshard.read_weights(model, view, {name: w.span for name, w in weights if w.span and model.find(view, name)})

@@ -64,7 +64,7 @@ class ModelLoadPlan:
     is_exported: bool = False
     """Whether it has the names of `save_pretrained` where those differ from the model's own."""
     copy: str | None = None
-    """The folder of the unsharded copy, if that stands in for a file that the user's own export has replaced."""
+    """The weights file to read by name, where the user has saved the model's own again."""
 
 
 @dataclass(frozen=True)
@@ -115,10 +115,6 @@ class LoadPlan:
         """Whether the model gets any state from this load. What belongs to no model does."""
         return not name or (self.model(name) is not None and name not in self.checkpoint.bad_frozen)
 
-    def is_rounded(self, name: str) -> bool:
-        replaced, source = self.checkpoint.replaced.get(name), self.sources.get(name)
-        return bool(replaced and source and (replaced.rounded or not source.copy))
-
     def is_resharded(self, name: str) -> bool:
         return name in self.sources and bool(self.sources[name].change)
 
@@ -160,7 +156,7 @@ def _match(plan: LoadPlan, config: Config) -> dict[str, ModelLoadPlan]:
             )
             source = ModelLoadPlan(found.name, found.location.name, lacks_frozen)
             if (replaced := plan.checkpoint.replaced.get(found.name)) and model.backend.is_replicated:
-                source = replace(source, copy=replaced.copy)
+                source = replace(source, copy=replaced.copy or replaced.file)
             sources[model.name] = _compare(model, found, source, plan)
     return sources
 

@@ -168,8 +168,6 @@ class _Verdict:
             or (model and loads_in_its_own_way(model, key))
         ):
             self.doubtful.setdefault("They have load code of their own, which may do that on purpose.", []).append(key)
-        elif key.role in (roles.WEIGHT, roles.MASTER, roles.BUFFER) and plan.is_rounded(key.model):
-            self.doubtful.setdefault("An export has replaced their file by a rounded one.", []).append(key)
         elif key.is_of_the_model and not plan.options.strict:
             self.doubtful.setdefault("strict=False allows that.", []).append(key)
         elif plan.options.has_hooks if key.is_of_the_model else plan.options.has_optimizer_hooks:

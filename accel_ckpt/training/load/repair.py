@@ -9,13 +9,13 @@ from pathlib import Path
 from accel_ckpt.errors import CheckpointError, DamageError, Problem
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import progress
-from accel_ckpt.store import commit, disk
-from accel_ckpt.store.checksums import is_needed
-from accel_ckpt.store.draft import HIDDEN, clear_if_idle
-from accel_ckpt.store.folder import MANIFEST, STAGING, State, read_manifest, state_of
+from accel_ckpt.store import disk, leftovers
+from accel_ckpt.store.checksums import may_be_removed
+from accel_ckpt.store.folder import MANIFEST, STAGING, Form, form_of, read_manifest
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.run_folder import move_aside, number_in
+from accel_ckpt.store.transaction import HIDDEN
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.cluster.peers import reading_across
 from accel_ckpt.training.log import logger
@@ -29,11 +29,11 @@ def settle_commits(action: str, nodes: Nodes, folders: list[Path]) -> None:
 
     def settle() -> None:
         for folder in folders:
-            if committed and commit.prepared_id(folder) in committed:
-                commit.commit(folder)
-            commit.finish_move(folder)
+            leftovers.complete(folder, nodes.cluster.timeout, committed)
 
-    committed = nodes.union(action, lambda: filter(None, map(commit.committed_id, folders))) if nodes.is_split else None
+    committed: set[str] = set()
+    if nodes.is_split:
+        committed = nodes.union(action, lambda: filter(None, map(leftovers.committed_id, folders)))
     nodes.each(action, settle)
 
 
@@ -55,7 +55,7 @@ def clear_half_written(run: Path) -> None:
     try:
         names = [name for name in os.listdir(run) if number_in(name) >= 0] if run.is_dir() else []
         for folder in (run / name for name in sorted(names, key=number_in)[-1:]):
-            is_ours = (folder / STAGING).is_dir() and not commit.prepared_id(folder)
+            is_ours = (folder / STAGING).is_dir() and not leftovers.prepared_id(folder)
             if is_ours and _is_half_written(folder) and (outcome := _clear(folder)):
                 logger.warning(f"{folder} was incomplete: its save did not finish. It has been {outcome}.")
     except (OSError, CheckpointError) as error:
@@ -64,14 +64,14 @@ def clear_half_written(run: Path) -> None:
 
 def _is_half_written(folder: Path) -> bool:
     names, is_numbered = LocalPath(folder).names(), number_in(folder.name) >= 0
-    is_marked = state_of(LocalPath(folder)) is State.INCOMPLETE and transfer.DOWNLOADS not in names
+    is_marked = form_of(LocalPath(folder)) is Form.INCOMPLETE
     is_left_over = HIDDEN.fullmatch(folder.name) or (is_numbered and (is_marked or not names))
     return bool(is_left_over) and folder.is_dir() and not folder.is_symlink()
 
 
 def _clear(folder: Path) -> str | None:
     """Says what became of it. None if a job is still writing it."""
-    if not clear_if_idle(folder):
+    if not leftovers.clear_if_idle(folder):
         return None
     return f"moved to {move_aside(folder, folder.parent)}" if folder.exists() else "cleared away"
 
@@ -94,14 +94,14 @@ def _fetch_lacking(nodes: Nodes, folder: Path, whole: Location, elsewhere: dict[
             )
         advice = "None of this job's nodes has it. Run on the node of rank {} too, or use another checkpoint."
         files = found[0].files if found else {}
-        if lacking := [name for name in files if not (whole / name).is_file() and is_needed(name)]:
+        if lacking := [name for name in files if not (whole / name).is_file() and not may_be_removed(name)]:
             raise DamageError(
                 *(Problem(str(folder / name), "is missing", advice.format(files[name].rank)) for name in lacking)
             )
         return next(iter(found), None)
 
     manifest = nodes.each(
-        "load_state", lambda: read_manifest(local) if state_of(local) is State.COMPLETE else None, agreed, False
+        "load_state", lambda: read_manifest(local) if form_of(local) is Form.COMPLETE else None, agreed, False
     )
 
     # A model-parallel job numbers its files by data-parallel rank, and DeepSpeed looks for all of them.
@@ -122,7 +122,7 @@ def _fetch_lacking(nodes: Nodes, folder: Path, whole: Location, elsewhere: dict[
         if manifest:
             names = [name for name in manifest.files if name in elsewhere and is_wanted(name)]
             disk.require_space(folder, sum(elsewhere[name] for name in names))
-            if state_of(local) is not State.COMPLETE:
+            if form_of(local) is not Form.COMPLETE:
                 transfer.put(local / MANIFEST, lambda: [manifest.to_bytes()])
             transfer.upload(whole, {name: manifest.files[name] for name in names}, local, lambda _: None)
 

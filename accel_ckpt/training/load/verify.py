@@ -6,19 +6,19 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.catalog.find import open_named
+from accel_ckpt.catalog.lineage import recorded_line
+from accel_ckpt.catalog.listing import entries_in, read_entry
 from accel_ckpt.checkpoint import checks
-from accel_ckpt.checkpoint.contents import open_exactly
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
 from accel_ckpt.errors import DamageError, Problem, UsageError, escape, first_few
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store import commit, parity
-from accel_ckpt.store.folder import State, state_of
-from accel_ckpt.store.lineage import recorded_line
-from accel_ckpt.store.locks import ReadLease
+from accel_ckpt.store import disk, parity
+from accel_ckpt.store.folder import MANIFEST, RUN_STATE, Form, form_of
 from accel_ckpt.store.manifest import Manifest
-from accel_ckpt.store.pinned import Pin
+from accel_ckpt.store.reading import ReadHandle
 from accel_ckpt.store.resaved import Resaved
-from accel_ckpt.store.run_folder import RunEntry
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
 from accel_ckpt.training.cluster.ranks import Cluster
@@ -41,11 +41,9 @@ class VerifiedCheckpoint:
     bad_frozen: dict[str, list[Problem]] = field(default_factory=dict)
     """Damage to frozen models, which is harmless where the job has the same weights already."""
     replaced: dict[str, Resaved] = field(default_factory=dict)
-    """The models whose file the user's own export has replaced."""
-    lease: ReadLease | None = None
+    """The models whose weights the user has saved again."""
+    handle: ReadHandle | None = None
     """Keeps another job's retention away while this is loaded."""
-
-    pin: Pin | None = None
     skip_steps: int = 0
     """Those whose data a rollback to it passes over."""
 
@@ -55,8 +53,8 @@ class VerifiedCheckpoint:
         try:
             yield
         finally:
-            if self.pin:
-                self.pin.require_same()
+            if self.handle:
+                self.handle.require_same()
 
     def has(self, name: str) -> bool:
         """For our own files below the top level."""
@@ -65,16 +63,17 @@ class VerifiedCheckpoint:
     def require(self, names: list[str]) -> None:
         if lacking := [name for name in names if name not in self.names]:
             advice = "The save did not finish, or the job that made it prepared other objects. Use another checkpoint."
-            raise DamageError(*(Problem(str(self.folder / name), "is missing", advice) for name in lacking))
+            problems = [Problem(str(self.folder / name), "is missing", advice) for name in lacking]
+            raise DamageError(*checks.with_way_on(SavedCheckpoint(LocalPath(self.folder), {}), problems))
 
 
 def open_saved(folder: Path) -> SavedCheckpoint:
     location = LocalPath(folder)
-    found = open_exactly(location, whole_only=False)
+    found = open_named(location)
     if found is None or not found.is_whole_folder:
-        if found is None and state_of(location):  # Its weights are lacking, or a save hook took them.
+        if found is None and form_of(location):  # Its weights are lacking, or a save hook took them.
             return SavedCheckpoint(location, {})
-        inside = [name for name in location.names() if state_of(location / name)]
+        inside = [entry.name for entry in entries_in(location)]
         hint = f" It holds the checkpoints {first_few(inside)}: name one, or call resume()." if inside else ""
         raise UsageError(f"{folder} is not a checkpoint.{' Name the folder above it.' if found else hint}")
     if found.manifest and found.manifest.weights_only:
@@ -85,18 +84,17 @@ def open_saved(folder: Path) -> SavedCheckpoint:
 def verify(folder: Path, models: list[LiveModel], cluster: Cluster) -> VerifiedCheckpoint:
     """Raises DamageError on all ranks, unless the files are sound or the job does not need the bad ones."""
     nodes = find_nodes("load_state", folder, cluster)
+    disk.reveal(folder)
     if not nodes.each("load_state", folder.is_dir, any):
         raise UsageError(f"Tried to find {folder} but the folder does not exist.")
-    nodes.each("load_state", lambda: commit.wait_for_its_mover(folder))
     settle_commits("load_state", nodes, [folder])  # DeepSpeed and torch open files by their final paths.
     refuse_half_written(nodes, folder)
     gather(nodes, folder)
-    pin = Pin(LocalPath(folder))
-    lease = ReadLease(LocalPath(folder))
+    handle = ReadHandle(LocalPath(folder))
     try:
-        return replace(_check(folder, models, cluster, nodes), lease=lease, pin=pin)
+        return replace(_check(folder, models, cluster, nodes), handle=handle)
     except BaseException:
-        lease.release()  # The traceback would hold it, and keep retention away until the collector runs.
+        handle.release()  # The traceback would hold it, and keep retention away until the collector runs.
         raise
 
 
@@ -105,10 +103,11 @@ def _check(folder: Path, models: list[LiveModel], cluster: Cluster, nodes: Nodes
         "load_state", lambda: _share_out(folder, nodes), lambda found: {r: s for own in found for r, s in own.items()}
     )
 
-    def check_own_share() -> list[Problem]:
+    def check_own_share() -> tuple[list[Problem], list[str]]:
         checkpoint = open_saved(folder)
         problems = checks.check_files(checkpoint, shares[cluster.rank]).problems
-        return [left for problem in problems if (left := _mend(folder, checkpoint.manifest, problem))]
+        remaining = [left for problem in problems if (left := _mend(folder, checkpoint.manifest, problem))]
+        return remaining, checkpoint.checker.changed if checkpoint.manifest else []
 
     verified = VerifiedCheckpoint(
         folder, nodes=nodes, **cluster.agree("load_state", check_own_share, lambda found: _judge(folder, found))
@@ -154,33 +153,36 @@ def _share_out(folder: Path, nodes: Nodes) -> dict[int, list[str]]:
     return shares
 
 
-def _judge(folder: Path, found: list[list[Problem]]) -> dict[str, Any]:
+def _judge(folder: Path, found: list[tuple[list[Problem], list[str]]]) -> dict[str, Any]:
     """The fields of `VerifiedCheckpoint` that are the same on all ranks."""
     checkpoint = open_saved(folder)
     manifest = checkpoint.manifest
-    problems = [problem for share in found for problem in share] + checks.check_completeness(checkpoint)
+    problems = [problem for share, _ in found for problem in share] + checks.check_completeness(checkpoint)
     problems = checks.first_for_each_file(problems)
     frozen = {m.name: folder / m.path for m in manifest.models if m.path and not m.trained} if manifest else {}
     bad_frozen = {name: [p for p in problems if Path(p.file).is_relative_to(path)] for name, path in frozen.items()}
     if len(problems) > sum(map(len, bad_frozen.values())):
-        raise DamageError(*problems)
-    names = {name.partition("/")[0] for name in manifest.files} if manifest else checkpoint.folder.names()
-    replaced = {}
-    for name, model in checkpoint.models.items():
-        if resaved := checks.replaced_weights(checkpoint, model):
-            replaced[name] = resaved
-            logger.warning(checks.describe_replaced(checkpoint, model, resaved))
+        raise DamageError(*checks.with_way_on(checkpoint, problems))
+    if manifest:
+        names = {name.partition("/")[0] for name in (*manifest.files, *manifest.links)}
+    else:  # Where a stock job has saved over ours, our data position is the older save's.
+        names = set(checkpoint.folder.names()) - ({RUN_STATE} if (folder / MANIFEST).exists() else set())
+    checks.check_files(checkpoint, [name for _, changed in found for name in changed])
+    for note in checks.changes_in(checkpoint):
+        logger.warning(note)
+    resaved = {each.file: each for each in checkpoint.checker.resaved.values() if each} if manifest else {}
+    replaced = {name: resaved[m.location.name] for name, m in checkpoint.models.items() if m.location.name in resaved}
     return {
         "replaced": replaced,
         "manifest": manifest and manifest.model_copy(update={"files": {}}),
-        "skip_steps": _skip_after(RunEntry(checkpoint.folder, State.COMPLETE, manifest)),
+        "skip_steps": _skip_after(read_entry(LocalPath(folder)) or Entry(LocalPath(folder), Form.STOCK)),
         "names": frozenset(names),
         "world": manifest.world_size if manifest else checks.stock_world_size(checkpoint),
         "bad_frozen": {name: bad for name, bad in bad_frozen.items() if bad},
     }
 
 
-def _skip_after(checkpoint: RunEntry) -> int:
+def _skip_after(checkpoint: Entry) -> int:
     """Warns if it is abandoned: a script that takes the highest folder would undo a rollback unawares."""
     if (line := recorded_line(checkpoint)).lineage is None:
         return 0

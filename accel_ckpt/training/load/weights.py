@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
+from accel_ckpt.catalog.find import find_checkpoint
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.contents import weights_file_in
-from accel_ckpt.checkpoint.find import find_checkpoint
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, first_few
 from accel_ckpt.export.hf.torch_tensors import LiveTensor, to_torch

@@ -1,15 +1,18 @@
 """Where a job's state has come from, and so which line its next save is on."""
 
+import os
 import uuid
 from pathlib import Path
 from typing import NamedTuple
 
+from accel_ckpt.catalog import lineage
+from accel_ckpt.catalog.catalog import Catalog
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.catalog.lineage import NO_STRETCH, Line
+from accel_ckpt.catalog.listing import entries_in
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store import lineage
-from accel_ckpt.store.folder import State
-from accel_ckpt.store.lineage import NO_STRETCH, Line
+from accel_ckpt.store.folder import Form
 from accel_ckpt.store.manifest import Lineage, Manifest
-from accel_ckpt.store.run_folder import RunEntry, list_run, next_sequence, stock_ahead_of
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.run import Run
 
@@ -28,13 +31,15 @@ class Ancestry:
     """Every rank keeps one, and they agree."""
 
     def __init__(self) -> None:
-        self._loaded: RunEntry | None = None
+        self._loaded: Entry | None = None
         self._starts_afresh = False
         self._saved: dict[Path, Place] = {}
         """By the folder that it lies in: the last save since the last load."""
+        self._homes: set[Path] = set()
+        """The folders that it has ever saved checkpoints into."""
 
     def note_load(self, folder: Path, manifest: Manifest | None) -> None:
-        self._loaded = RunEntry(LocalPath(folder), State.COMPLETE if manifest else State.STOCK, manifest)
+        self._loaded = Entry(LocalPath(folder), Form.COMPLETE if manifest else Form.STOCK, manifest=manifest)
         self._saved, self._starts_afresh = {}, False
 
     def note_fresh_start(self) -> None:
@@ -43,47 +48,68 @@ class Ancestry:
 
     def note_save(self, folder: Path, place: Place) -> None:
         self._saved[folder.parent] = place
+        self._homes.add(folder.parent)
 
     def place(self, folder: Path, steps: int, run: Run | None, nodes: Nodes) -> Place:
         """A collective. Without a run, the folder above is listed only if the job has loaded from it."""
         return nodes.each("save_state", lambda: self._place(folder, steps, run), _best_informed)
 
     def _place(self, folder: Path, steps: int, run: Run | None) -> Place:
-        home, loaded = LocalPath(folder.parent), self._loaded
         last = self._saved.get(folder.parent)
-        is_from_here = bool(loaded and Path(str(loaded.folder)).parent.resolve() == folder.parent.resolve())
-        entries = run.entries(quickly=bool(last)) if run else list_run(home) if is_from_here and not last else []
-        line = Line.of(entries, run.records()) if run else lineage.line_in(home, entries) if entries else Line()
-        sequence = next_sequence(entries, max(line.sequence, last.sequence if last else 0))
-        follows = stock_ahead_of(entries, LocalPath(folder))
-        newest = next((e for e in reversed(entries) if e.state is not State.INCOMPLETE and line.holds(e)), None)
-        is_behind = newest and newest.manifest and steps < newest.manifest.optimizer_steps
-        if last and newest and not is_behind and _has_gone_on(line, last):
-            return Place(
-                sequence, follows, lineage.going_on_from(newest, entries, lineage.new_lineage(home, line)), True
-            )
-        if last:
-            return Place(sequence, follows, last.lineage.model_copy(update={"parent": last.id}), False)
-        fresh = lineage.new_lineage(home, line).model_copy(update={"parent": loaded and loaded.key})
-        known = loaded.manifest.lineage if loaded and loaded.manifest else None
-        if loaded and (is_from_here or self._is_a_copy(loaded, entries, line)):
-            return Place(sequence, follows, lineage.going_on_from(loaded, entries, fresh), True)
-        if run is None:
-            changes = {"stretch": NO_STRETCH} | ({"run": known.run} if known else {})
-            return Place(sequence, follows, fresh.model_copy(update=changes), False)
-        # The script may have loaded by its own means. Unless it is behind the run, it is taken to go on with it.
-        if newest and not (is_behind or self._starts_afresh or (known and known.stretch)):
-            return Place(sequence, follows, lineage.going_on_from(newest, entries, fresh), True)
-        return Place(sequence, follows, fresh, True)
+        catalog = run.catalog_of(run.entries(quickly=bool(last))) if run else self._catalog_above(folder)
+        sequence = lineage.next_sequence(catalog.entries, max(catalog.line.sequence, last.sequence if last else 0))
+        new = Entry(LocalPath(folder), Form.COMPLETE)
+        stock = (e for e in catalog.entries if e.form is Form.STOCK and e.series == new.series and e.name != new.name)
+        follows = [entry.name for entry in stock if entry.number >= new.number]
 
-    @staticmethod
-    def _is_a_copy(loaded: RunEntry, entries: list[RunEntry], line: Line) -> bool:
-        """Whether what was loaded from elsewhere is one of this run's checkpoints."""
-        if loaded.manifest is None:
-            return False
-        known = loaded.manifest.lineage
-        is_same_run = bool(known and line.lineage and known.run == line.lineage.run)
-        return is_same_run or any(entry.key == loaded.key for entry in entries)
+        newest = catalog.on_line[-1] if catalog.on_line else None
+        if newest and newest.manifest and steps < newest.manifest.optimizer_steps:
+            newest = None
+        if last and not (newest and _has_gone_on(catalog.line, last)):
+            return Place(sequence, follows, last.lineage.model_copy(update={"parent": last.id}), False)
+        fresh = catalog.new_lineage(catalog.folder)
+        if last and newest:
+            return Place(sequence, follows, catalog.going_on_from(newest, fresh), True)
+        first = self._first_lineage(folder, catalog, fresh, newest, run)
+        if folder.parent in self._homes:  # The job has gone back by itself, as one that reloads its best does.
+            left = (entry.key for entry in catalog.on_line if not Line(sequence, first).holds(entry))
+            first = first.model_copy(update={"superseded": sorted({*first.superseded, *left})})
+        return Place(sequence, follows, first, first.stretch != NO_STRETCH)
+
+    def _catalog_above(self, folder: Path) -> Catalog:
+        """For a save without a run: empty, unless it is the first since a load from there."""
+        home = LocalPath(folder.parent)
+        if folder.parent in self._saved or not (self._is_from(folder.parent) and os.access(home.path, os.R_OK)):
+            return Catalog(home, [])
+        entries = entries_in(home)
+        return Catalog(home, entries, lineage.read_records(lineage.records_folder(home, entries)), looks=False)
+
+    def _is_from(self, home: Path) -> bool:
+        return self._loaded is not None and self._loaded.path.parent.resolve() == home.resolve()
+
+    def _first_lineage(
+        self, folder: Path, catalog: Catalog, fresh: Lineage, newest: Entry | None, run: Run | None
+    ) -> Lineage:
+        """Of the first save since a load, or since the start. `newest` is None if the job is behind the run."""
+        loaded = self._loaded
+        known = loaded.manifest.lineage if loaded and loaded.manifest else None
+        if loaded and (self._is_from(folder.parent) or _is_a_copy(loaded, catalog)):
+            return catalog.going_on_from(loaded, fresh)
+        fresh = fresh.model_copy(update={"parent": loaded.key if loaded else None})
+        if run is None:
+            return fresh.model_copy(update={"stretch": NO_STRETCH, "run": (known or fresh).run})
+        # The script may have loaded by its own means. Unless it is behind the run, it is taken to go on with it.
+        if newest and not (self._starts_afresh or (known and known.stretch)):
+            fresh = catalog.going_on_from(newest, fresh)
+        return fresh.model_copy(update={"trainer": run.trainer})
+
+
+def _is_a_copy(loaded: Entry, catalog: Catalog) -> bool:
+    """Whether what was loaded from elsewhere is one of this run's checkpoints."""
+    if loaded.manifest is None:
+        return False
+    known, current = loaded.manifest.lineage, catalog.line.lineage
+    return bool(known and current and known.run == current.run) or any(e.key == loaded.key for e in catalog.own)
 
 
 def _best_informed(found: list[Place]) -> Place:

@@ -7,12 +7,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from accel_ckpt.catalog.lineage import Line
+from accel_ckpt.catalog.retention import StockLimit
 from accel_ckpt.errors import CheckpointError, DifferentFoldersError, first_few, size_text
-from accel_ckpt.store import commit, disk
-from accel_ckpt.store.draft import Draft, Mode, clear_hidden
+from accel_ckpt.store import disk, unsharded_copy
+from accel_ckpt.store.leftovers import hidden_in
 from accel_ckpt.store.linking import PreviousCheckpoint
 from accel_ckpt.store.remote.mirror import Mirror
-from accel_ckpt.store.sidecar import UNSHARDED_COPY
+from accel_ckpt.store.transaction import Transaction, begin
 from accel_ckpt.training import at_exit
 from accel_ckpt.training.backends.inventory import Key
 from accel_ckpt.training.backends.live_model import LiveModel
@@ -24,7 +26,7 @@ from accel_ckpt.training.load.repair import gather, settle_commits
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.mirror import Uploads
-from accel_ckpt.training.run import StockLimit
+from accel_ckpt.training.run import clear_away
 from accel_ckpt.training.save import forecast
 from accel_ckpt.training.save.ancestry import Ancestry
 from accel_ckpt.training.save.background import Background
@@ -83,13 +85,13 @@ class Saver:
         with cluster.heartbeat():
             snapshots = self._begin_snapshot(request, cluster) if self._config.background else None
             staged = self._stage(request, cluster, cost)
-            with _abandoning(staged.draft, staged.nodes):
+            with _abandoning([staged.transaction], staged.nodes):
                 earlier = PreviousCheckpoint(self.previous) if self.previous else None
-                writer = Writer(staged.staging, cluster, earlier, snapshots)
+                writer = Writer(staged.transaction.staging, cluster, earlier, snapshots)
                 parts = cluster.together("save_state", partial(request.write, writer))
                 coverage = Coverage(request.models, parts, writer, self.never_finite, self._frozen)
                 coverage.take_stock(cluster)
-                end_copying = partial(_end_copying, self._snapshots, writer)
+                end_copying = partial(_end_copying, self._snapshots, writer, staged.transaction)
                 goes_on = snapshots and cluster.agree("save_state", end_copying, self._can_go_on)
             if goes_on:
                 staged = replace(staged, nodes=replace(staged.nodes, cluster=cluster.in_background()))
@@ -133,26 +135,24 @@ class Saver:
             settle_commits("save_state", nodes, [folder])
         # A script may write into the folder as soon as a background save returns, so that must have its name.
         may_hide = request.may_hide and not (self._config.background or nodes.is_split)
-        draft = Draft(folder, (run.bookkeeping if run else folder.parent) if may_hide else None)
+        hide_in = (run.bookkeeping if run else folder.parent) if may_hide else None
+        begun: list[Transaction] = []
 
-        def begin() -> Mode:
-            try:
-                run.clear_leftovers() if run else clear_hidden(folder.parent, like=folder.name)
-            except (OSError, CheckpointError) as error:  # They may be another user's.
-                self._warn_once(
-                    f"What earlier saves left in {folder.parent} was not cleared away: {error}", "leftovers"
-                )
+        def begin_on_node() -> type[Transaction]:
+            clear_away(run.leftovers() if run else hidden_in(folder.parent, like=folder.name), self._warn_once)
             if request.before:
                 request.before()
             disk.require_space(folder, sum(sizes[rank] for rank in nodes.own))
-            draft.begin(cluster.timeout)
-            return draft.mode
+            begun.append(begin(folder, hide_in, cluster.timeout))
+            return type(begun[0])
 
-        with _abandoning(draft, nodes):
-            mode = nodes.each("save_state", begin, lambda modes: modes[0])
+        with _abandoning(begun, nodes):
+            kind = nodes.each("save_state", begin_on_node, lambda kinds: kinds[0])
+            transaction = begun[0] if begun else kind(folder, hide_in)
+            disk.reveal(transaction.staging)
             if cluster.storage == "shared":
-                cluster.agree("save_state", lambda: nodes.require_visible([draft.staging(mode)]))
-        return StagedSave(request, nodes, draft, draft.staging(mode), started, cost)
+                cluster.agree("save_state", lambda: nodes.require_visible([transaction.staging]))
+        return StagedSave(request, nodes, transaction, started, cost)
 
     def _compare(self, request: SaveRequest, intents: list[tuple[tuple[str, str], int]]) -> list[int]:
         places = [place for place, _ in intents]
@@ -177,44 +177,52 @@ class Saver:
         self, staged: StagedSave, writer: Writer, parts: SavedParts, coverage: Coverage, stock_limit: StockLimit | None
     ) -> None:
         """Touches no live state and no training group, so it can run beside training."""
-        request, nodes, draft, folder = staged.request, staged.nodes, staged.draft, staged.request.folder
+        request, nodes, transaction, folder = staged.request, staged.nodes, staged.transaction, staged.request.folder
 
-        def after_commit() -> None:
-            commit.finish_move(folder)
-            if request.run and place.begins_stretch:
-                request.run.note_first_save(manifest, nodes.cluster.rank == 0)
+        def note_first_save() -> None:
+            assert request.run
+            request.run.note_first_save(Line.ending_in(manifest), nodes.cluster.rank == 0)
+
+        def close() -> None:
+            if later := transaction.close():
+                logger.warning(f"{first_few(later)} in {folder} was written after the save's call, and so is kept.")
 
         with nodes.cluster.heartbeat(), ExitStack() as stack:
-            stack.callback(draft.release)
-            with _abandoning(draft, nodes):
+            stack.callback(transaction.release)
+            with _abandoning([transaction], nodes):
                 place = self.ancestry.place(folder, request.info["optimizer_steps"], request.run, nodes)
                 manifest = prepare_commit(staged, place, writer, parts, coverage)
             # From here on nothing is undone: if one node has committed, the next job makes the others follow.
-            nodes.each("save_state", draft.commit)
+            nodes.each("save_state", transaction.commit)
+            stack.enter_context(transaction)
             self.previous, staged.cost.written = folder, time.monotonic() - staged.started
             self.ancestry.note_save(folder, place)
-            nodes.each("save_state", after_commit)
+            if request.run and place.begins_stretch:
+                nodes.each("save_state", note_first_save)
+            # Before the files move up, where the script may write over those that the copy is made from.
+            self._exporter.convert(folder, transaction.committed, parts.exports, nodes)
+            nodes.each("save_state", close)
             if request.on_each_node:
                 _copy_to_each_node(nodes, folder)
-            self._convert_and_mirror(folder, parts.exports, nodes)
+            if self.uploads:
+                self.uploads.send(folder, nodes)
             if request.run:
-                request.run.prune(nodes, stock_limit, folder.name, is_resumable=not request.weights_only)
+                request.run.note_change(folder.name)
+                request.run.prune(nodes, stock_limit, may_cut=not request.weights_only, quickly=True)
         if nodes.cluster.rank == 0:
             cost, seconds = staged.cost, time.monotonic() - staged.started
             cost.step, cost.size = manifest.step, sum(record.size for record in manifest.files.values())
             self._costs.ended.append(cost)
             logger.info(f"Saved step {manifest.step}: {size_text(cost.size)} in {seconds:.1f} s, {folder}")
 
-    def _convert_and_mirror(self, folder: Path, copies: list[Export], nodes: Nodes) -> None:
-        self._exporter.convert(folder, copies, nodes)
-        if self.uploads:
-            self.uploads.send(folder, nodes)
-
     def finish_sidecars(self, verified: VerifiedCheckpoint, plan: Callable[[], list[Export]]) -> None:
         """After a resume: makes the unsharded copy and the upload that a crash or a preemption left out."""
+        folder, nodes = verified.folder, verified.nodes
         if verified.manifest:
-            has_copy = verified.nodes.each("resume", lambda: UNSHARDED_COPY.is_whole(verified.folder), any)
-            self._convert_and_mirror(verified.folder, [] if has_copy else plan(), verified.nodes)
+            has_copy = nodes.each("resume", lambda: unsharded_copy.is_whole(folder), any)
+            self._exporter.convert(folder, folder, [] if has_copy else plan(), nodes)
+            if self.uploads:
+                self.uploads.send(folder, nodes)
 
 
 def _wait_for_writing(pending: Background, costs: Costs) -> None:
@@ -239,26 +247,30 @@ def _copy_to_each_node(nodes: Nodes, folder: Path) -> None:
             logger.warning(f"{folder} is saved, but not every node has all of it. {error}")
 
 
-def _end_copying(snapshots: Snapshots, writer: Writer) -> bool:
+def _end_copying(snapshots: Snapshots, writer: Writer, transaction: Transaction) -> bool:
     with writer.guard():
         snapshots.end()
+        if transaction.is_open:
+            transaction.note_contents()
     return not writer.lacked_memory
 
 
 @contextmanager
-def _abandoning(draft: Draft, nodes: Nodes) -> Iterator[None]:
+def _abandoning(begun: list[Transaction], nodes: Nodes) -> Iterator[None]:
     """The error of the block is the one to raise, so a second one while clearing up is only logged."""
 
     def abandon() -> None:
-        try:
-            draft.abandon()
-        except OSError as error:
-            logger.warning(f"The failed save in {draft.folder} could not be cleared away: {error}")
+        for transaction in begun:
+            try:
+                transaction.close()
+            except OSError as error:
+                logger.warning(f"The failed save in {transaction.folder} could not be cleared away: {error}")
 
     try:
         yield
     except BaseException as error:
         if isinstance(error, CheckpointError) and not isinstance(error, StallError):
             nodes.each("save_state", abandon)
-        draft.release()
+        for transaction in begun:
+            transaction.release()
         raise

@@ -1,14 +1,22 @@
 """From the state that a frontend has handed over to a manifest that is ready to be committed."""
 
+import os
 from functools import cache
 from importlib import metadata
 
+from accel_ckpt.catalog.catalog import Catalog
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.catalog.lineage import recorded_line
+from accel_ckpt.catalog.listing import read_entry
+from accel_ckpt.catalog.retention import why_it_must_stay
+from accel_ckpt.catalog.rules import Retention
 from accel_ckpt.location import LocalPath
+from accel_ckpt.store import disk
 from accel_ckpt.store.checksums import check_file
-from accel_ckpt.store.draft import BOOKKEEPING, keep_a_copy, require_written
-from accel_ckpt.store.folder import State, read_manifest
+from accel_ckpt.store.folder import Form, is_bookkeeping, read_manifest
 from accel_ckpt.store.manifest import FileRecord, Health, Manifest, now
-from accel_ckpt.store.run_folder import entry_of
+from accel_ckpt.store.own_files import require_written
+from accel_ckpt.store.run_folder import keep_a_copy
 from accel_ckpt.store.sinks import flush_and_hash
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.save.ancestry import Place
@@ -34,15 +42,19 @@ def prepare_commit(staged: StagedSave, place: Place, writer: Writer, parts: Save
         health = coverage.record([measured for _, measured in reports], request.folder)
         return {name: record for written, _ in reports for name, record in written.items()}, health
 
-    def seal_the_rest() -> dict[str, FileRecord]:
-        names = (name for name in LocalPath(staging).files(depth=32) if name not in files and name not in BOOKKEEPING)
-        own.update(rest := {name: flush_and_hash(staging / name, rank) for name in names})
-        return rest
+    def seal_the_rest() -> tuple[dict[str, FileRecord], dict[str, str]]:
+        names = [name for name in disk.files_below(staging) if name not in files and not is_bookkeeping(name)]
+        links = {name: os.readlink(staging / name) for name in names if (staging / name).is_symlink()}
+        rest = {n: flush_and_hash(staging / n, rank) for n in names if n not in links and (staging / n).is_file()}
+        own.update(rest)
+        return rest, links
 
-    def describe(rests: list[dict[str, FileRecord]]) -> Manifest:
+    def describe(found: list[tuple[dict[str, FileRecord], dict[str, str]]]) -> Manifest:
+        rests = [rest for rest, _ in found]
         return Manifest(
             id=place.id,
             created=now(),
+            name=request.folder.name,
             sequence=place.sequence,
             follows=place.follows,
             lineage=place.lineage,
@@ -53,6 +65,7 @@ def prepare_commit(staged: StagedSave, place: Place, writer: Writer, parts: Save
             schedulers=parts.schedulers,
             best_by=str(rule) if (rule := request.run and request.run.retention.keep_best) else None,
             versions=_versions(),
+            links=found[0][1],
             files=dict(sorted((files | {name: r for rest in rests[::-1] for name, r in rest.items()}).items())),
             **request.info,
         )
@@ -69,7 +82,7 @@ def prepare_commit(staged: StagedSave, place: Place, writer: Writer, parts: Save
         if request.run:
             request.run.require_lock()
         _spare_the_old(request, manifest)
-        staged.draft.prepare(manifest)
+        staged.transaction.prepare(manifest)
         if request.run:
             request.run.note_change(request.folder.name)
 
@@ -79,16 +92,21 @@ def prepare_commit(staged: StagedSave, place: Place, writer: Writer, parts: Save
     return manifest
 
 
-def _spare_the_old(request: SaveRequest, new: Manifest) -> None:
-    """The best checkpoint, and the last from before a divergence, outlive a save under their name."""
-    entry = entry_of(LocalPath(request.folder))
-    if entry is None or entry.state is State.INCOMPLETE or entry.error:
+def _spare_the_old(request: SaveRequest, manifest: Manifest) -> None:
+    """A checkpoint that is still needed outlives a save under its name."""
+    folder, run = LocalPath(request.folder), request.run
+    old, new = read_entry(folder), Entry(folder, Form.COMPLETE, manifest=manifest)
+    if old is None or old.form is Form.INCOMPLETE or old.error:
         return
-    is_healthier = entry.is_healthier_than(new)
-    if request.run.must_keep(entry, new) if request.run else is_healthier:
-        kept = keep_a_copy(request.folder, entry.manifest and read_manifest(entry.folder))
-        what = "a checkpoint from before the run diverged" if is_healthier else "one of the best checkpoints"
-        logger.warning(f"{request.folder} held {what}, which is now kept as {kept.name}.")
+    if run:
+        reason = run.why_it_must_stay(new)
+    else:
+        catalog = Catalog(folder.parent, [old, new], [recorded_line(old)], looks=False)
+        reason = why_it_must_stay(catalog, old, new, Retention())
+    if reason:
+        whole = read_manifest(folder) if old.manifest or old.cut_from_stock else None
+        kept = keep_a_copy(folder.path, whole, run.bookkeeping if run else folder.path.parent)
+        logger.warning(f"{folder} held {reason}, which is now kept as {kept.name}.")
 
 
 @cache

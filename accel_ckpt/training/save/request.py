@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from accel_ckpt.store.draft import Draft
+from accel_ckpt.store.transaction import Transaction
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.run import Run
@@ -33,11 +33,10 @@ class SaveRequest:
 
 @dataclass(frozen=True)
 class StagedSave:
-    """A save that has a folder to write into. Only leaders use the draft."""
+    """A save that has a folder to write into. Only a leader's transaction is open."""
 
     request: SaveRequest
     nodes: Nodes
-    draft: Draft
-    staging: Path
+    transaction: Transaction
     started: float
     cost: Cost

@@ -1,7 +1,6 @@
 """The loadable copy of a model that is made from a committed checkpoint's own files."""
 
 import json
-import shutil
 import time
 from collections import defaultdict
 from contextlib import ExitStack
@@ -19,11 +18,11 @@ from accel_ckpt.export.share import Written, prove, write_share
 from accel_ckpt.export.stored import STORED_PLAN
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import ProgressCallback
-from accel_ckpt.store import disk
+from accel_ckpt.store import disk, unsharded_copy
 from accel_ckpt.store.abilities import abilities_of
 from accel_ckpt.store.checksums import Part, record_parts
-from accel_ckpt.store.folder import CONVERTING, MODEL_INFO, UNSHARDED, read_manifest
-from accel_ckpt.store.sidecar import UNSHARDED_COPY
+from accel_ckpt.store.folder import MODEL_INFO, STAGING, UNSHARDED, is_bookkeeping, read_manifest
+from accel_ckpt.store.transaction import Transaction, begin
 from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.cluster.peers import reading_across, with_whole_folder
@@ -106,36 +105,38 @@ class UnshardedExporter:
             self._no_copy(model.name, _reason(error))
             return None
 
-    def convert(self, folder: Path, exports: list[Export], nodes: Nodes) -> None:
-        """A collective. Rank 0's `exports` count."""
+    def convert(self, folder: Path, at: Path, exports: list[Export], nodes: Nodes) -> None:
+        """A collective. The checkpoint `folder` lies `at` this place for now. Rank 0's `exports` count."""
         if self._config.convert_on == "all" and len(nodes.groups[0]) > 1:
-            self._convert_together(folder, exports, nodes)
+            self._convert_together(folder, at, exports, nodes)
         else:
-            with_whole_folder("save_state", nodes, folder, partial(self._convert, folder, exports, nodes.cluster))
+            with_whole_folder("save_state", nodes, at, partial(self._convert, folder, at, exports, nodes.cluster))
 
-    def _convert(self, folder: Path, exports: list[Export], cluster: Cluster, whole: Location) -> None:
+    def _convert(self, folder: Path, at: Path, exports: list[Export], cluster: Cluster, whole: Location) -> None:
         if not exports or cluster.is_terminating():
             return
         try:
-            checkpoint, advance = open_folder(whole), _until_terminated(cluster, _CANCEL_SECONDS)
-            assert checkpoint.manifest
-            staging = UNSHARDED_COPY.stage(folder)
-            for export in exports:
-                try:
-                    write_copy(checkpoint, export, staging, advance)
-                except UnsupportedError as error:
-                    self._no_copy(export.model, _reason(error))
-                    disk.remove_files(staging, [n for n in LocalPath(staging).files() if n.startswith(export.folder)])
-            UNSHARDED_COPY.commit(folder, checkpoint.manifest)
+            with begin(at, timeout=cluster.timeout, is_checkpoint=False) as transaction:
+                checkpoint, advance = open_folder(whole), _until_terminated(cluster, _CANCEL_SECONDS)
+                assert checkpoint.manifest
+                for export in exports:
+                    try:
+                        write_copy(checkpoint, export, transaction.staging, advance)
+                    except UnsupportedError as error:
+                        self._no_copy(export.model, _reason(error))
+                        written = (n for n in disk.files_below(transaction.staging) if not is_bookkeeping(n))
+                        disk.remove_files(transaction.staging, [n for n in written if n.startswith(export.folder)])
+                unsharded_copy.publish(transaction, checkpoint.manifest, {})
         except Exception as error:
             _give_up(folder, error)
 
-    def _convert_together(self, folder: Path, exports: list[Export], nodes: Nodes) -> None:
+    def _convert_together(self, folder: Path, at: Path, exports: list[Export], nodes: Nodes) -> None:
         """The copy must lie whole in one folder, so the writers are the ranks that share rank 0's."""
-        cluster, writers, staging, layout = nodes.cluster, nodes.groups[0], folder / CONVERTING, Layout()
+        cluster, writers, staging, layout = nodes.cluster, nodes.groups[0], at / STAGING, Layout()
+        begun: list[Transaction] = []
         advance = _until_terminated(cluster, _CANCEL_SECONDS * max(len(writers) / _RANKS_THAT_ASK, 1))
 
-        def begin() -> tuple[list[Export], bool]:
+        def prepare() -> tuple[list[Export], bool]:
             if not exports or cluster.is_terminating():
                 return [], False
             checkpoint, possible = open_folder(whole), []
@@ -148,7 +149,8 @@ class UnshardedExporter:
             if not possible:
                 return [], False
             disk.require_space(folder, sum(file.size for file in layout.weights.values()))
-            abilities = abilities_of(UNSHARDED_COPY.stage(folder))
+            begun.append(stack.enter_context(begin(at, timeout=cluster.timeout, is_checkpoint=False)))
+            abilities = abilities_of(staging)
             layout.write_others(staging)
             # A bucket mount takes a write at any offset, but then uploads that machine's whole file.
             return possible, abilities.writes_anywhere and abilities.renames_folders
@@ -157,6 +159,7 @@ class UnshardedExporter:
             if cluster.rank not in writers:
                 return Written({}, {})
             if cluster.rank:
+                disk.reveal(staging)
                 checkpoint = open_folder(whole)
                 for export in possible:
                     layout.add(export.folder, _layout_of(checkpoint, export))
@@ -169,14 +172,14 @@ class UnshardedExporter:
             for name, part in (entry for report in reports for entry in report.parts.items()):
                 parts[name].append(part)
             known = {name: record_parts(LocalPath(staging / name), parts[name]) for name in layout.weights}
-            UNSHARDED_COPY.commit(folder, read_manifest(whole), known)
+            unsharded_copy.publish(begun[0], read_manifest(whole), known)
 
         try:
             with ExitStack() as stack:
                 readers = Nodes(cluster, [*([rank] for rank in writers), *nodes.groups[1:]])
-                across = stack.enter_context(reading_across("save_state", readers, folder)) if nodes.is_split else None
-                whole = across[0] if across else LocalPath(folder)
-                possible, cuts_files = cluster.on_first("save_state", begin)
+                across = stack.enter_context(reading_across("save_state", readers, at)) if nodes.is_split else None
+                whole = across[0] if across else LocalPath(at)
+                possible, cuts_files = cluster.on_first("save_state", prepare)
                 if possible:
                     cluster.agree("save_state", write, commit)
         except StallError:
@@ -204,7 +207,6 @@ def _until_terminated(cluster: Cluster, seconds: float) -> ProgressCallback:
 
 def _give_up(folder: Path, error: Exception) -> None:
     logger.warning(f"{folder} is saved and can be resumed, but has no unsharded copy. {_reason(error)}")
-    shutil.rmtree(folder / CONVERTING, ignore_errors=True)  # What stays is cleared by the next save.
 
 
 def _what_a_plan_depends_on(model: LiveModel) -> object:

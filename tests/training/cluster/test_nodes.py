@@ -57,7 +57,9 @@ def test_nodes_save_convert_and_resume_in_another_order(tmp_path, backend, backg
         assert (step, losses) == (3, expected[3])
 
 
-@pytest.mark.parametrize(("die", "is_kept"), [("os.pwrite", False), ("accel_ckpt.store.commit.commit", True)])
+@pytest.mark.parametrize(
+    ("die", "is_kept"), [("os.pwrite", False), ("accel_ckpt.store.transaction.ByMarker._commit", True)]
+)
 def test_a_node_is_lost_in_mid_save_over_the_only_checkpoint(tmp_path, die, is_kept):
     disks = [tmp_path / "a", tmp_path / "b"]
     before = run_ranks(train, 4, disks, 1)[0][2]

@@ -13,7 +13,7 @@ from accelerate.utils import ProjectConfiguration
 from torch.utils.data import DataLoader, IterableDataset
 
 from accel_ckpt import CheckpointError, CheckpointManager
-from accel_ckpt.store.locks import FolderLock
+from accel_ckpt.store.locks import WriterLock
 from accel_ckpt.versions import mend_stateful_loader
 from tests.support import jobs
 from tests.support.files import tree
@@ -104,7 +104,7 @@ def named_automatically(project, is_taken=False):
 
 def test_automatic_naming_locks_the_run_and_leaves_no_file(tmp_path):
     run_ranks(named_automatically, 1, tmp_path)
-    other_job = FolderLock(tmp_path / "checkpoints")
+    other_job = WriterLock(tmp_path / "checkpoints")
     run_ranks(named_automatically, 1, tmp_path, is_taken=True)
     del other_job
 

@@ -348,15 +348,12 @@ def test_an_order_drawn_at_random_comes_again(tmp_path, backend, order):
 
 
 def unable_to_remove(root):
-    mock.patch("accel_ckpt.store.commit.remove", side_effect=PermissionError(13, "Permission denied")).start()
+    mock.patch(
+        "accel_ckpt.store.transaction.ByMarker.delete", side_effect=PermissionError(13, "Permission denied")
+    ).start()
     return train("single", root, stop_at=4, save_total_limit=1, **first_is_best(2))[2]
 
 
 def test_a_closing_deletion_that_fails_is_a_warning(tmp_path):
     (log,) = run_ranks(unable_to_remove, 1, tmp_path)
     assert ("could not be removed" in log[-1], checkpoints_in(tmp_path)) == (True, [2, 4])
-
-
-def test_keep_last_points_to_trainers_own_limit():
-    with pytest.raises(ValueError, match="save_total_limit=2"):
-        CheckpointCallback(keep_last=2)

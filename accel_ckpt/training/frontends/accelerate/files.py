@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from accelerate import utils as accelerate_utils
 
+from accel_ckpt.catalog.retention import StockLimit
 from accel_ckpt.checkpoint.saved import suffix
 from accel_ckpt.errors import CheckpointError, UsageError
 from accel_ckpt.formats.names import TRAINER_STATE
@@ -27,7 +28,6 @@ from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.load.weights import load_weights
 from accel_ckpt.training.log import WarnOnce, logger
-from accel_ckpt.training.run import StockLimit
 from accel_ckpt.training.save.parts import SavedParts, record_models
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import rng, schedules, steps
@@ -82,7 +82,7 @@ class AccelerateFrontend(Frontend):
 
     def stock_limit(self) -> StockLimit | None:
         limit = self._total_limit_applies() and self.accelerator.project_configuration.total_limit
-        return (lambda entries: entries[:-limit]) if limit else None
+        return (lambda _, entries: entries[:-limit]) if limit else None
 
     def write(
         self, models: list[LiveModel], safe_serialization: bool, engine_options: dict[str, Any], writer: Writer
@@ -308,7 +308,8 @@ class AccelerateFrontend(Frontend):
                 loader.set_sampler(accelerate_utils.load(folder / name, weights_only=False))
         for index, loader in self._stateful_loaders() if checkpoint.world == world else ():
             names = (_own_loader_state(index, rank), f"dl_state_dict{suffix(index)}.bin")
-            if file := next((folder / name for name in names if (folder / name).is_file()), None):
+            present = (name for name in names if name.partition("/")[0] in checkpoint.names)
+            if file := next((folder / name for name in present if (folder / name).is_file()), None):
                 state = accelerate_utils.load(file, **{"weights_only": False, **load_kwargs})
                 loader.load_state_dict(state)
                 loader.dl_state_dict = state  # Or a save before the next batch would record the epoch's start.

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from accel_ckpt.errors import UsageError
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store.folder import State, state_of
+from accel_ckpt.store.folder import Form, form_of
 from accel_ckpt.store.remote.addresses import Address, local_path
 from accel_ckpt.training.checkpointer import Checkpointer
 from accel_ckpt.training.run import Run
@@ -80,7 +80,7 @@ class Folders:
         return self.named_by_script(output_dir) or (folder.relative_to(Path.cwd()) if is_relative else folder)
 
     def refuse_if_taken(self, folder: Path) -> None:
-        if state_of(LocalPath(folder)) in (State.COMPLETE, State.STOCK):
+        if form_of(LocalPath(folder)) in (Form.COMPLETE, Form.STOCK):
             raise UsageError(
                 f"Checkpoint directory {folder} already exists. Call load_state() or resume() to go on from it."
             )

@@ -9,10 +9,10 @@ from typing import Any, Literal
 
 from typing_extensions import Self
 
+from accel_ckpt.catalog.rules import Best, Retention
 from accel_ckpt.errors import UsageError, require_positive
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, is_url, locate
-from accel_ckpt.store.retention import Best, Retention
 from accel_ckpt.store.scores import as_numbers
 from accel_ckpt.training import loader_workers, script_handlers
 from accel_ckpt.training.backends.base import innermost

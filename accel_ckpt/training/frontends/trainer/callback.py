@@ -11,13 +11,17 @@ from typing import Any
 
 from transformers import TrainerCallback
 
+from accel_ckpt.catalog.catalog import Catalog
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.catalog.listing import read_entry
+from accel_ckpt.catalog.rules import Best, Retention
 from accel_ckpt.checkpoint.trainer_state import read_trainer_state
 from accel_ckpt.errors import DamageError, Kind, UsageError
+from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store.jobs import SAVE_FILE
+from accel_ckpt.store.folder import RUN_STATE
 from accel_ckpt.store.remote.addresses import Address, local_path
-from accel_ckpt.store.retention import Best, Retention
-from accel_ckpt.store.run_folder import DAMAGED, RunEntry, base_name, entry_of
+from accel_ckpt.store.run_folder import DAMAGED, SAVE_FILE, base_name
 from accel_ckpt.training import loader_workers, script_handlers
 from accel_ckpt.training.checkpointer import Checkpointer
 from accel_ckpt.training.cluster.ranks import Storage, nothing
@@ -57,8 +61,8 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         models: Further models to save by name, such as a reference model or an EMA.
         frozen: "save", or "skip" to leave frozen models and parameters out; or a mapping of these by model name.
         unsharded: Whether to write the loadable weights of a sharded model, or their dtype; or a mapping by name.
-        keep_last: Not taken: Trainer's `save_total_limit` does that.
-        keep_every: Spare the checkpoints whose step is a multiple of this from `save_total_limit`.
+        keep_last: Keep the newest so many and Trainer's best, in place of `save_total_limit`. Your own files stay.
+        keep_every: Spare the checkpoints whose step is a multiple of this from either limit.
         keep_best: Spare the best by a metric of the evaluation at the same step, as in `Best("eval_loss")`.
         keep_resumable: Of the checkpoints that are kept, cut all but the newest so many down to their weights.
         every_minutes: Also save after this many minutes.
@@ -85,7 +89,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         models: Mapping[str, Any] | None = None,
         frozen: Frozen = "save",
         unsharded: Unsharded = True,
-        keep_last: None = None,
+        keep_last: int | None = None,
         keep_every: int | None = None,
         keep_best: Best | None = None,
         keep_resumable: int | None = None,
@@ -97,8 +101,6 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         timeout: float = 1800,
         hyperparameters: Hyperparameters = "checkpoint",
     ) -> None:
-        if keep_last is not None:
-            raise UsageError(f"With Trainer, set save_total_limit={keep_last} in TrainingArguments, not `keep_last`.")
         require_hyperparameters(hyperparameters)
         self._hyperparameters = hyperparameters
         internals.require_hooks()
@@ -106,7 +108,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             models={} if models is None else models,
             frozen=frozen,
             unsharded=unsharded,
-            retention=Retention(None, keep_every, keep_best, keep_resumable),
+            retention=Retention(keep_last, keep_every, keep_best, keep_resumable),
             every_minutes=every_minutes,
             background=background,
             convert_on=convert_on,
@@ -197,7 +199,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         """With a limit of one, Trainer ends by deleting all but the best. A preempted run still needs its newest."""
         self._core.saver.wait()
-        if args.save_total_limit == 1 and state.best_model_checkpoint:
+        if args.save_total_limit == 1 and state.best_model_checkpoint and not self._config.retention.keep_last:
             best, is_preempted = (
                 local_path(state.best_model_checkpoint),
                 self._is_preempted or self._cluster.any(self._core.preemption.has_had_sigterm),
@@ -222,7 +224,9 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
                 found = self._verify(local_path(self._core.selected(resume_from_checkpoint)).absolute())
             folder, world, step = (found.folder, found.world, saved_step(found)) if found else (None, 0, 0)
             skip = found.skip_steps if found else 0
-            self._position = TrainerPosition(trainer, self._cluster.topology, folder, world, step, stack, skip)
+            has_position = found is not None and RUN_STATE in found.names
+            topology = self._cluster.topology
+            self._position = TrainerPosition(trainer, topology, folder, world, step, stack, skip, has_position)
             if found:
                 plan_weights = partial(self._core.plan, found, {"weights": True})
                 stack.enter_context(self._frontend.resuming(plan_weights, partial(self._resume, found, run, damaged)))
@@ -255,7 +259,8 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
                     logger.warning(f"Going on without {best}, which is damaged on the mirror:\n{error}")
 
     def _verify(self, folder: Path) -> VerifiedCheckpoint:
-        self._frontend.require_finished(checkpoint := self._core.verify(folder))
+        checkpoint = self._core.verify(folder)
+        checkpoint.require([TRAINER_STATE])  # A plain Trainer writes it last.
         return checkpoint
 
     def _resume(self, checkpoint: VerifiedCheckpoint, run: Run, damaged: list[Path] | None) -> None:
@@ -317,8 +322,11 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
 
     def _load_best_model(self, stock: Callable[[], None]) -> None:
         self._core.saver.wait()
-        best = local_path(self._trainer.state.best_model_checkpoint)
-        if not (self._cluster.any(best.is_dir()) or self._is_on_the_mirror(best.name)):
+        state = self._trainer.state
+        name, is_others = self._cluster.on_first("load_state", self._find_best)
+        state.best_model_checkpoint = os.path.join(os.path.dirname(state.best_model_checkpoint), name)
+        best = local_path(state.best_model_checkpoint)
+        if is_others or not (self._cluster.any(best.is_dir()) or self._is_on_the_mirror(best.name)):
             if self._cluster.rank == 0:
                 logger.warning(f"The best checkpoint, {best}, is gone, so the model keeps the last step's weights.")
         elif checkpoint := self._if_whole(best):
@@ -327,9 +335,19 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         else:
             self._frontend.read_best_by_name(stock, best)
 
+    def _find_best(self) -> tuple[str, bool]:
+        """Another Trainer's save may have taken its name. Also returns whether that is all that is left."""
+        given, run = os.path.basename(self._trainer.state.best_model_checkpoint), self._own_run
+        if not (run and run.keeps_to_its_trainer):
+            return given, False
+        catalog, name = run.catalog_of(run.entries()), base_name(given)
+        if own := [entry for entry in catalog.on_line if entry.base_name == name]:
+            return own[-1].name, False
+        return given, any(entry.name == name for entry in catalog.strangers)
+
     def _is_on_the_mirror(self, name: str) -> bool:
         run = self._own_run
-        found = candidates("load_state", run, self._cluster, with_mirror=True) if run and run.uploads else []
+        found = candidates("load_state", run, self._cluster, is_resume=True) if run and run.uploads else []
         return any(base_name(candidate.name) == name for candidate in found)
 
     def _if_whole(self, best: Path) -> VerifiedCheckpoint | None:
@@ -355,10 +373,10 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
 
 
 def _is_cut_down(folder: Path) -> bool:
-    return bool((entry := entry_of(LocalPath(folder))) and entry.is_weights_only)
+    return bool((entry := read_entry(LocalPath(folder))) and entry.is_weights_only)
 
 
-def _all_but(name: str, entries: list[RunEntry]) -> list[RunEntry]:
+def _all_but(name: str, _: Catalog, entries: list[Entry]) -> list[Entry]:
     """Nothing, unless that one is there and can be resumed."""
-    others = [entry for entry in entries if base_name(entry.folder.name) != name or entry.is_weights_only]
+    others = [entry for entry in entries if entry.base_name != base_name(name) or entry.is_weights_only]
     return others if len(others) < len(entries) else []

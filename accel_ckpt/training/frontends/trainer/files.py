@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 
+from accel_ckpt.catalog.catalog import Catalog
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.catalog.retention import StockLimit
 from accel_ckpt.checkpoint.trainer_state import read_trainer_state
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store.folder import State
 from accel_ckpt.store.manifest import PartRecord
-from accel_ckpt.store.run_folder import RunEntry, base_name
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.registry import find_models
 from accel_ckpt.training.backends.wrappers import unwrap
@@ -32,7 +33,6 @@ from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.load.weights import load_weights
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.patching import patched
-from accel_ckpt.training.run import StockLimit
 from accel_ckpt.training.save.parts import SavedParts, record_models
 from accel_ckpt.training.save.unsharded import Export
 from accel_ckpt.training.staging.writer import Writer
@@ -78,15 +78,18 @@ class TrainerFrontend(Frontend):
         return int(args.train_batch_size * args.gradient_accumulation_steps * topology.data_world // topology.pieces)
 
     def stock_limit(self) -> StockLimit | None:
-        return self._beyond_total_limit if self.trainer.args.save_total_limit or self.config.retention.is_set else None
+        """`keep_last` takes its place. The other rules only spare checkpoints from it."""
+        rules = self.config.retention
+        if rules.keep_last or not (self.trainer.args.save_total_limit or rules.is_set):
+            return None
+        return self._beyond_total_limit
 
-    def _beyond_total_limit(self, entries: list[RunEntry]) -> list[RunEntry]:
+    def _beyond_total_limit(self, catalog: Catalog, entries: list[Entry]) -> list[Entry]:
         """As Trainer counts: the best and the newest are kept, within the limit if it allows."""
         if (limit := self.trainer.args.save_total_limit or 0) <= 0:
             return []
-        entries = [entry for entry in entries if entry.state is not State.INCOMPLETE]
-        best = read_trainer_state(entries[-1].folder).best  # Beside a background save, the live Trainer moves on.
-        return [entry for entry in entries[:-1] if base_name(entry.folder.name) != best][: max(len(entries) - limit, 0)]
+        best = catalog.trainers_best  # Not the live Trainer's, which moves on beside a background save.
+        return [entry for entry in entries[:-1] if entry is not best][: max(len(entries) - limit, 0)]
 
     def weights(self, model: LiveModel) -> TopLevelWeights:
         is_wanted = self.config.wants_copy(model)
@@ -192,14 +195,6 @@ class TrainerFrontend(Frontend):
         if not _is_held_by_engine(trainer.lr_scheduler):
             writer.save_once("scheduler.pt", trainer.lr_scheduler)
         return records
-
-    def require_finished(self, checkpoint: VerifiedCheckpoint) -> None:
-        """A plain Trainer's folder shows by what it lacks that its save did not finish."""
-        names = [TRAINER_STATE]
-        if not (checkpoint.manifest or self.trainer.args.save_only_model):
-            names.append("rng_state_0.pth" if checkpoint.world > 1 else "rng_state.pth")
-            names += [] if _has_optimizer(checkpoint) else ["optimizer.pt"]
-        checkpoint.require(names)
 
     def load_options(self, checkpoint: VerifiedCheckpoint, arguments: dict[str, Any]) -> LoadOptions:
         backend, is_best = self.models()[0].backend, "best" in arguments

@@ -41,7 +41,9 @@ class TrainerPosition:
         saved_step: int,
         stack: ExitStack,
         skip_steps: int = 0,
+        has_position: bool = True,
     ) -> None:
+        self._has_position = has_position
         self._trainer, self._topology, self._stack = trainer, topology, stack
         self._folder, self._saved_world, self._step = folder, saved_world, saved_step
         self._skip_steps, self._skipped_samples = skip_steps, 0
@@ -169,7 +171,7 @@ class TrainerPosition:
     def _find_place(self, folder: Path, epochs: int, per_epoch: int, steps: int) -> tuple[int, int]:
         """Decides where the data goes on, and returns the numbers of epochs and steps that follow from that."""
         args, loader, topology = self._trainer.args, self._loader, self._topology
-        saved = None if args.ignore_data_skip else read_position(folder, self._saved_world, topology)
+        saved = None if args.ignore_data_skip else self._saved_position(folder)
         whole = torch.load(folder / TRAINER_FILE, weights_only=False) if saved else {}
         self._skipped_samples = whole.get("skipped_samples", 0)
         epoch, taken = divmod(self._step + self._skipped_samples // self._per_step, per_epoch)
@@ -289,9 +291,12 @@ class TrainerPosition:
             if self._topology.data_rank == 0:
                 rng.restore_host(states)
 
+    def _saved_position(self, folder: Path) -> DataPosition | None:
+        return read_position(folder, self._saved_world, self._topology) if self._has_position else None
+
     def _had_other_groups(self, folder: Path) -> bool:
         """Ranks that share a batch must draw alike, which those of another layout had no reason to do."""
-        saved = read_position(folder, self._saved_world, self._topology)
+        saved = self._saved_position(folder)
         was = saved.data_world if saved and saved.data_world else self._topology.data_world
         return (self._saved_world, was) != (self._topology.world, self._topology.data_world)
 

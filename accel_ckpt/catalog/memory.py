@@ -16,13 +16,14 @@ from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.catalog.listing import is_listed, read_entry
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store import commit
 from accel_ckpt.store.folder import MANIFEST
-from accel_ckpt.store.run_folder import RunEntry, entry_of, in_order, may_be_a_checkpoint
+from accel_ckpt.store.leftovers import is_left_over
 
 _LOOKS = 64
-"""How many known folders a quick survey looks at: those that have waited longest."""
+"""How many known folders a quick listing looks at: those that have waited longest."""
 _TICK_NS = 2 * 10**9
 """A second change may get the same time stamp as the first, if it comes within this of it."""
 
@@ -32,7 +33,7 @@ _Signature = tuple[tuple[int, int, int, int] | None, ...]
 class _Known(NamedTuple):
     signature: _Signature | None
     """None if it cannot be relied on."""
-    entry: RunEntry | None
+    entry: Entry | None
     is_untidy: bool
 
 
@@ -43,20 +44,20 @@ class RunMemory:
         """In the order of the last look at them."""
         self._lock = threading.Lock()
 
-    def entries(self, quickly: bool = False) -> list[RunEntry]:
-        """Oldest first, without their lists of files.
+    def entries(self, quickly: bool = False) -> list[Entry]:
+        """In no order.
 
         `quickly` notices folders that have come or gone, but looks only at some of the others, which take turns.
         """
         with self._lock:
-            names = dict.fromkeys(self._folder.names())
+            names = dict.fromkeys(filter(is_listed, self._folder.names()))
             for name in self._known.keys() - names:
                 del self._known[name]
             due = islice(self._known, _LOOKS if quickly else None)
             for name in dict.fromkeys([*due, *self._untidy(), *(name for name in names if name not in self._known)]):
                 self._look_at(name)
             while True:
-                entries = in_order(entry for name in names if (entry := self._known[name].entry))
+                entries = [entry for name in names if (entry := self._known[name].entry)]
                 if not (unchecked := {entry.name for entry in _ends(entries) if entry.is_skimmed}):
                     return entries
                 for name in unchecked:
@@ -69,10 +70,10 @@ class RunMemory:
             after = {name: self._look_at(name, must_read=True).entry for name in before}
             for name in (name for name, entry in after.items() if entry is None):
                 del self._known[name]  # It may not be there, and must then count as new when it comes.
-            return before == after
+            return all(_version_of(before[name]) == _version_of(after[name]) for name in before)
 
     def forget(self, name: str) -> None:
-        """For a folder that this job changes: the next survey reads it."""
+        """For a folder that this job changes: the next listing reads it."""
         with self._lock:
             self._known.pop(name, None)
 
@@ -92,21 +93,23 @@ class RunMemory:
         self._known[name] = known
         return known
 
-    def _read(self, name: str, signature: _Signature | None, earlier: RunEntry | None, may_skim: bool) -> _Known:
-        if not may_be_a_checkpoint(self._folder, name):
-            return _Known(signature, None, False)
-        folder = earlier.folder if earlier else self._folder / name
-        return _Known(signature, entry_of(folder, earlier, may_skim), commit.is_left_over(self._folder.path, name))
+    def _read(self, name: str, signature: _Signature | None, earlier: Entry | None, may_skim: bool) -> _Known:
+        entry = read_entry(earlier.folder if earlier else self._folder / name, earlier, may_skim)
+        return _Known(signature, entry, is_left_over(self._folder.path / name))
 
 
-def _ends(entries: list[RunEntry]) -> list[RunEntry]:
+def _ends(entries: list[Entry]) -> list[Entry]:
     """Those that the run's line may end in. Damage to the newest can make it look old, but leaves it its name."""
-    ours = [entry for entry in entries if entry.manifest]
+    ours = sorted((entry for entry in entries if entry.manifest), key=attrgetter("manifest.sequence"))
     return [*ours[-2:], max(ours, key=attrgetter("number"))] if ours else []
 
 
-def _entry_in(known: _Known | None) -> RunEntry | None:
+def _entry_in(known: _Known | None) -> Entry | None:
     return known.entry if known else None
+
+
+def _version_of(entry: Entry | None) -> object:
+    return entry.version if entry else None
 
 
 def _signature(folder: str) -> _Signature | None:

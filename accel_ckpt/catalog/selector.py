@@ -4,12 +4,13 @@ import os
 import re
 from urllib.parse import urlsplit
 
-from accel_ckpt.checkpoint.member import Member
-from accel_ckpt.checkpoint.survey import Survey, survey_of
+from accel_ckpt.catalog.best import best_in, metric_names, require_metric
+from accel_ckpt.catalog.catalog import Catalog
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.catalog.rules import parse_best
 from accel_ckpt.errors import UsageError, escape, first_few
 from accel_ckpt.location import relative_to
 from accel_ckpt.store.remote.addresses import Address, is_url, local_path, locate
-from accel_ckpt.store.retention import parse_best
 
 _SELECTOR = re.compile(r"(.+?)@(?:(\d{1,18}|best)/*|((?:min|max):.+))", re.DOTALL | re.ASCII)
 _HUB_REPOSITORY = re.compile(r"hf://((datasets|spaces|models)/)?[^/@]+(/[^/@]+)?")
@@ -26,8 +27,8 @@ def selected(address: Address) -> Address:
     match = _SELECTOR.fullmatch(os.fspath(address))
     if not (match and may_select(address)) or _exists(address):
         return address
-    survey = survey_of(locate(run := match[1]))
-    below = relative_to(survey.folder, _choose(survey, match[2] or match[3]).folder)
+    catalog = Catalog.read(locate(run := match[1]))
+    below = relative_to(catalog.folder, _choose(catalog, match[2] or match[3]).folder)
     if not is_url(run):
         return local_path(run) / below
     url = urlsplit(run)
@@ -40,18 +41,18 @@ def _exists(address: Address) -> bool:
     return (location := locate(address)).is_dir() or location.is_file()
 
 
-def _choose(survey: Survey, selector: str) -> Member:
+def _choose(catalog: Catalog, selector: str) -> Entry:
     if selector.isdecimal():
-        return survey.at_step(int(selector))
+        return catalog.at_step(int(selector))
     if selector != "best":
-        survey.require_metric((rule := parse_best(selector)).metric)
-        if found := survey.best_by(rule):
+        require_metric(catalog, (rule := parse_best(selector)).metric)
+        if found := best_in(catalog, rule):
             return found
-        raise UsageError(f"In {escape(survey.folder)}, '{escape(rule.metric)}' is NaN or from after a divergence.")
-    if survey.best is None:
+        raise UsageError(f"In {escape(catalog.folder)}, '{escape(rule.metric)}' is NaN or from after a divergence.")
+    if (best := best_in(catalog)) is None:
         raise UsageError(
-            f"Nothing says which checkpoint in {escape(survey.folder)} is the best. Name a metric, as in "
-            f"RUN@min:METRIC or RUN@max:METRIC. They have: {first_few(survey.metric_names, 20) or 'none'}. "
+            f"Nothing says which checkpoint in {escape(catalog.folder)} is the best. Name a metric, as in "
+            f"RUN@min:METRIC or RUN@max:METRIC. They have: {first_few(metric_names(catalog), 20) or 'none'}. "
             "To record one, save with `metrics=`, or run `accel-ckpt score`."
         )
-    return survey.best
+    return best

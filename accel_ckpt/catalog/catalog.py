@@ -1,0 +1,180 @@
+"""A run's folder as every job and command sees it: its checkpoints in order, each with one state."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from typing_extensions import Self
+
+from accel_ckpt.catalog import lineage, membership
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.catalog.lineage import Line
+from accel_ckpt.catalog.listing import list_run
+from accel_ckpt.catalog.order import in_order
+from accel_ckpt.checkpoint.contents import latest_tag
+from accel_ckpt.errors import DamageError, StrEnum, UnsupportedError, UsageError, escape, first_few
+from accel_ckpt.formats.names import AUTOMATIC_FOLDER, CLOSING_FILES, TRAINER_STATE, TRAINING_ARGUMENTS
+from accel_ckpt.location import Location
+from accel_ckpt.store.folder import Form
+
+if TYPE_CHECKING:
+    from accel_ckpt.store.manifest import Lineage
+
+
+class State(StrEnum):
+    COMPLETE = "complete"
+    STOCK = "stock"
+    WEIGHTS_ONLY = "weights only"
+    NOT_FINITE = "not finite"
+    DAMAGED = "damaged"
+    INCOMPLETE = "incomplete"
+    ABANDONED = "abandoned"
+    NOT_IN_RUN = "not in run"
+    NEWER_FORMAT = "newer format"
+    UNREADABLE = "unreadable"
+
+
+_BROKEN = (State.DAMAGED, State.INCOMPLETE)
+
+
+class Catalog:
+    def __init__(
+        self,
+        folder: Location,
+        entries: Iterable[Entry],
+        records: Sequence[Line] = (),
+        trainer: int | None = None,
+        looks: bool = True,
+    ) -> None:
+        """With `trainer`, the run is only what that one of the script's Trainers saved.
+
+        Unless it `looks`, it opens no checkpoint to find damage: a job checks every byte of what it loads.
+        """
+        listed = list(entries)
+        self.folder, self._looks = folder, looks
+        self.latest = latest_tag(folder) if any(entry.is_tag for entry in listed) else None
+        self.entries = in_order(listed, self.latest)
+        """Oldest first."""
+        lineages = [entry.manifest.lineage for entry in self.entries if entry.manifest and entry.manifest.lineage]
+        lineages += [record.lineage for record in records if record.lineage]
+        places = [lineage.place_of(folder), lineage.place_of(folder / AUTOMATIC_FOLDER)] if lineages else []
+        runs = membership.identities(lineages, places, folder.name)
+        is_lone = [str(entry.folder) for entry in listed[:2]] == [str(folder)]
+        self.strangers = {} if is_lone else membership.strangers_among(self.entries, runs, trainer, self.latest)
+        """Those that are not the run's, each with the reason."""
+        self.own = [entry for entry in self.entries if entry not in self.strangers]
+        own_records = [
+            r for r in records if r.lineage and r.lineage.run in runs and trainer in (None, r.lineage.trainer)
+        ]
+        self.line = Line.of(self.own, own_records)
+
+    @classmethod
+    def read(cls, folder: Location) -> Self:
+        """`folder` is a run's, or a lone checkpoint's."""
+        entries = list_run(folder)
+        if not entries and not folder.is_dir():
+            raise UsageError(f"{escape(folder)} is not a folder. Give the folder that holds a run's checkpoints.")
+        return cls(folder, entries, lineage.read_records(lineage.records_folder(folder, entries)))
+
+    @property
+    def home(self) -> Location:
+        """Where its records lie, and what a resume has set aside."""
+        return lineage.records_folder(self.folder, self.entries)
+
+    def state(self, entry: Entry) -> State:
+        if entry in self.strangers:
+            return State.NOT_IN_RUN
+        if not self.is_finished(entry):
+            return State.INCOMPLETE
+        if not self.line.holds(entry):
+            return State.ABANDONED
+        if (self._looks and not entry.error and entry.problems) or isinstance(entry.error, DamageError):
+            return State.DAMAGED
+        if entry.error:
+            return State.NEWER_FORMAT if isinstance(entry.error, UnsupportedError) else State.UNREADABLE
+        if entry.health in ("inf", "nan"):
+            return State.NOT_FINITE
+        if entry.is_weights_only or self._has_lost_its_optimizer(entry):
+            return State.WEIGHTS_ONLY
+        return State.COMPLETE if entry.manifest else State.STOCK
+
+    def is_finished(self, entry: Entry) -> bool:
+        """A stock save shows by what it lacks that it has not ended."""
+        if not entry.is_plain_stock or not CLOSING_FILES.isdisjoint(entry.names):
+            return entry.form is not Form.INCOMPLETE
+        is_trainers = TRAINING_ARGUMENTS in entry.names and entry.is_named_automatically
+        return not (is_trainers or entry.series in self._closed_series)
+
+    def _has_lost_its_optimizer(self, entry: Entry) -> bool:
+        """Accelerate's own loader fails then. Trainer's goes on with a new optimizer."""
+        if not entry.is_plain_stock or TRAINER_STATE in entry.names or "optimizer.bin" in entry.names:
+            return False
+        return entry.series in self._series_with_optimizer and not entry.has_optimizer
+
+    @cached_property
+    def _closed_series(self) -> set[str]:
+        return {e.series for e in self.entries if e.is_plain_stock and not CLOSING_FILES.isdisjoint(e.names)}
+
+    @cached_property
+    def _series_with_optimizer(self) -> set[str]:
+        return {entry.series for entry in self.entries if "optimizer.bin" in entry.names}
+
+    @cached_property
+    def series(self) -> str | None:
+        """The kind of name that the run numbers its checkpoints with."""
+        return membership.main_series(self.own)
+
+    @cached_property
+    def on_line(self) -> list[Entry]:
+        """The run's checkpoints that it has not abandoned, oldest first. A stock one among them may be unfinished."""
+        return [entry for entry in self.own if entry.form is not Form.INCOMPLETE and self.line.holds(entry)]
+
+    @cached_property
+    def counted(self) -> list[Entry]:
+        """Those that can be the best, or the last so many: the line, and what its own job has gone back from."""
+        usable = (entry for entry in self.own if self.is_finished(entry) and not entry.error)
+        return [entry for entry in usable if self.line.holds(entry) or self.line.has_superseded(entry)]
+
+    @cached_property
+    def trainers_best(self) -> Entry | None:
+        newest = next((entry.trainer_state for entry in reversed(self.on_line) if TRAINER_STATE in entry.names), None)
+        return next((entry for entry in reversed(self.counted) if newest and entry.base_name == newest.best), None)
+
+    @cached_property
+    def resumed(self) -> Entry | None:
+        """What a resume would take, unless reading every byte shows damage."""
+        found = next((entry for entry in resume_order(self) if self.state(entry) not in _BROKEN), None)
+        return None if found and found.error else found
+
+    def at_step(self, step: int, advice: str = "") -> Entry:
+        """One on the current line wins over one that was abandoned."""
+        usable = [entry for entry in self.own if self.is_finished(entry) and not entry.error]
+        if found := [entry for entry in reversed(usable) if entry.step == step]:
+            return max(found, key=self.line.holds)
+        steps = first_few(sorted({entry.step for entry in usable}, reverse=True), 20) or "none"
+        raise UsageError(f"{escape(self.folder)} has no checkpoint of step {step}. It has: {steps}.{advice}")
+
+    def new_lineage(self, run: Location) -> "Lineage":
+        return lineage.new_lineage(run, self.line, self.own)
+
+    def going_on_from(self, parent: Entry, fresh: "Lineage") -> "Lineage":
+        """The parent need not be one of its entries."""
+        listed = next((entry for entry in self.own if entry.key == parent.key), None)
+        ordered = self.own if listed else in_order([*self.own, parent], self.latest)
+        return lineage.going_on_from(listed or parent, ordered, self.line, fresh)
+
+
+def resume_order(catalog: Catalog, weights_suffice: bool = False) -> Iterator[Entry]:
+    """The order in which to try the run's checkpoints: the newest finite one first.
+
+    Inf may be meant, as in a table of forbidden transitions, so those come next. Broken ones are among them, for
+    whoever tries them to report; where `weights_suffice`, only those whose weights are intact.
+    """
+    for healths in ((None, "finite"), ("inf",)):
+        for entry in (entry for entry in reversed(catalog.on_line) if entry.health in healths):
+            state = catalog.state(entry)
+            if not weights_suffice:
+                if state is not State.WEIGHTS_ONLY and not entry.is_weights_only:
+                    yield entry
+            elif state not in _BROKEN or (state is State.DAMAGED and entry.has_intact_weights):
+                yield entry

@@ -1,0 +1,289 @@
+"""One checkpoint in a run's folder, ours or stock, as far as its names and small files tell."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from accel_ckpt.checkpoint import checks
+from accel_ckpt.checkpoint.contents import open_exactly, weights_file_in
+from accel_ckpt.checkpoint.trainer_state import TrainerState, read_trainer_state
+from accel_ckpt.checkpoint.weights import has_readable_weights, holds_values
+from accel_ckpt.errors import CheckpointError, DamageError, Problem, UnsupportedError, UsageError, unless_damaged
+from accel_ckpt.formats.names import (
+    LIGHTNING_SUFFIX,
+    STATE_FILE,
+    STOCK_FILE,
+    STOCK_FOLDER,
+    TRAINER_STATE,
+    WEIGHTS_FILE,
+    series_of,
+)
+from accel_ckpt.formats.registry import is_part
+from accel_ckpt.formats.torch_archive.read import read_torch_file
+from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.store.folder import MANIFEST, SCORES, STAGING, UNSHARDED, Form, is_moving
+from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY, base_name, number_in
+from accel_ckpt.view import LazyTensor
+
+if TYPE_CHECKING:
+    from accel_ckpt.store.manifest import Manifest
+
+AUTOMATIC_SERIES, LIGHTNING_SERIES = "checkpoint-0", "epoch=0.ckpt"
+_LIGHTNING_NAME = re.compile(r"(.*(epoch|step)=\d.*|last(-v\d+)?)\.ckpt")
+_STEP_IN_NAME = re.compile(r"(?:checkpoint-|\D*steps?[-_=]?)(\d{1,18})|.*step=(\d{1,18}).*\.ckpt")
+_OPTIMIZER = re.compile(r"optim(izer)?(_\d+)?(\.\w+)?|model_and_optim")
+_HEADER_BYTES = 1 << 20
+"""A weights file that is larger holds values."""
+
+
+@dataclass(eq=False)
+class Entry:
+    """Its fields come from the listing. The properties read further files, once."""
+
+    folder: Location
+    """For one of Lightning's checkpoints it may be a file."""
+    form: Form
+    names: list[str] = field(default_factory=list)
+    manifest: "Manifest | None" = None
+    """Without its list of files."""
+    cut_from_stock: "Manifest | None" = None
+    """The manifest that a stock checkpoint got when it was cut down. It has no place in a lineage, so is kept apart."""
+    error: CheckpointError | None = None
+    """Why the folder or its manifest could not be read."""
+    listed_size: int | None = None
+    digest: int | None = None
+    """Of its manifest's text. None if only the head of that was read, and so not checked."""
+    scores: dict[str, float] = field(default_factory=dict)
+    is_link: bool = False
+
+    # Its name.
+
+    @cached_property
+    def name(self) -> str:
+        return self.folder.name
+
+    @property
+    def path(self) -> Path:
+        """For one on a disk."""
+        assert isinstance(self.folder, LocalPath)
+        return self.folder.path
+
+    @cached_property
+    def base_name(self) -> str:
+        """The one that it had before another save took it."""
+        return base_name(self.name, self.manifest.id if self.manifest else None if self.error else "")
+
+    @cached_property
+    def number(self) -> int:
+        return number_in(self.base_name)
+
+    @cached_property
+    def is_named_automatically(self) -> bool:
+        return bool(NAMED_AUTOMATICALLY.fullmatch(self.base_name))
+
+    @cached_property
+    def series(self) -> str:
+        """The same for names that differ only in their numbers."""
+        if self.is_named_automatically:
+            return AUTOMATIC_SERIES
+        return LIGHTNING_SERIES if _LIGHTNING_NAME.fullmatch(self.name) else series_of(self.base_name)
+
+    @property
+    def key(self) -> str:
+        """What a lineage calls it."""
+        return self.manifest.id if self.manifest else self.name
+
+    # Its kind.
+
+    @property
+    def is_plain_stock(self) -> bool:
+        return self.form is Form.STOCK and not self.cut_from_stock
+
+    @property
+    def is_weights_only(self) -> bool:
+        return bool(self.cut_from_stock or (self.manifest and self.manifest.weights_only))
+
+    @property
+    def is_skimmed(self) -> bool:
+        return self.manifest is not None and self.digest is None
+
+    @cached_property
+    def is_tag(self) -> bool:
+        """Whether it is one of the folders that DeepSpeed by itself saves a run to."""
+        return any(map(STATE_FILE.fullmatch, self.names))
+
+    @property
+    def health(self) -> str | None:
+        return self.manifest.health if self.manifest else None
+
+    @property
+    def version(self) -> tuple[object, ...]:
+        """Equal for two readings of one folder, unless it has changed in a way that matters."""
+        written_at = self.created if self.is_plain_stock else None
+        return self.form, self.manifest, self.cut_from_stock, bool(self.error), self.scores, written_at
+
+    # Its place in the run.
+
+    @cached_property
+    def trainer_state(self) -> TrainerState | None:
+        return unless_damaged(lambda: read_trainer_state(self.folder)) if TRAINER_STATE in self.names else None
+
+    @cached_property
+    def known_step(self) -> int | None:
+        if saved := self.manifest or self.cut_from_stock:
+            return saved.step
+        if self.form is not Form.STOCK:
+            return None
+        try:
+            if self.trainer_state:
+                return self.trainer_state.step
+            if match := _STEP_IN_NAME.fullmatch(self.base_name):
+                return int(match[1] or match[2])
+            return self._step_in_files()
+        except (CheckpointError, LookupError, TypeError, ValueError):  # Its checks name what is wrong with it.
+            return None
+
+    @property
+    def step(self) -> int:
+        return self.number if self.known_step is None else self.known_step
+
+    def _step_in_files(self) -> int | None:
+        """For a name such as `checkpoint_3` or `epoch_1`, whose number is no step."""
+        if self.name.endswith(LIGHTNING_SUFFIX) and not self.names:
+            return int(read_torch_file(self.folder).value["global_step"])
+        if "optimizer.bin" in self.names:
+            states = read_torch_file(self.folder / "optimizer.bin").value["state"]
+            step = states[min(states)]["step"] if states else 0
+            return int(step.read()[0] if isinstance(step, LazyTensor) else step)
+        found = open_exactly(self.folder)
+        engines = filter(None, (model.zero_shards for model in (found.models.values() if found else ())))
+        return max((engine.model(0).step or 0 for engine in engines), default=None)
+
+    @cached_property
+    def metrics(self) -> dict[str, float]:
+        saved = self.manifest or self.cut_from_stock or (self.trainer_state if self.is_plain_stock else None)
+        return (saved.metrics if saved else {}) | self.scores
+
+    @cached_property
+    def witness(self) -> str | None:
+        """Of a stock checkpoint: a file that each save writes anew, and that people do not edit."""
+        names = (n for n in self.names if is_part(n) or STOCK_FILE.fullmatch(n) or WEIGHTS_FILE.fullmatch(n))
+        at_top = sorted((n for n in names if not n.endswith(".json")), key=lambda n: not n.startswith("optim"))
+        folders = (name for name in self.names if not name.startswith("."))
+        below = (f"{name}/{inner}" for name in folders for inner in (self.folder / name).names() if is_part(inner))
+        return next(chain(at_top, below), None)
+
+    @cached_property
+    def created(self) -> datetime | None:
+        """Not by the folder's time, which a score or a note changes."""
+        if saved := self.manifest or self.cut_from_stock:
+            return saved.created
+        if not (self.is_plain_stock and isinstance(self.folder, LocalPath)):
+            return None
+        try:
+            return datetime.fromtimestamp((self.folder.path / (self.witness or "")).stat().st_mtime).astimezone()
+        except OSError:  # The job has just removed it.
+            return None
+
+    # What it holds.
+
+    @cached_property
+    def size(self) -> int | None:
+        if not self.is_plain_stock:
+            return self.listed_size
+        if not self.names:
+            return unless_damaged(self.folder.size)
+        if isinstance(self.folder, LocalPath):
+            return _size_below(str(self.folder.path))
+        return sum((self.folder / name).size() for name in self.folder.files() if name != SCORES) or None
+
+    @cached_property
+    def has_optimizer(self) -> bool:
+        """False once it is cut down, if it was saved without one, and if that has been deleted or is yet to come."""
+        if self.is_weights_only:
+            return False
+        if self.manifest:
+            return self.manifest.layout == "accelerate" or any(n.startswith(("optim", "global_")) for n in self.names)
+        places = (self.folder / name for name in self.names if _OPTIMIZER.fullmatch(name))
+        if not self.names or any(place.is_file() or place.names() for place in places):
+            return True
+        if TRAINER_STATE in self.names and not any(map(STOCK_FOLDER.fullmatch, self.names)):
+            return False
+        try:
+            found = open_exactly(self.folder)
+            models = found.models.values() if found else ()
+            return any((view := m.view()).trained or view.optimizer or m.reader.optimizer() for m in models)
+        except (DamageError, UnsupportedError, UsageError):  # Reading it names the cause.
+            return True
+
+    @property
+    def has_intact_weights(self) -> bool:
+        """Whether its damage, if any, is all in files that only a resume needs."""
+        return not self.error and checks.has_intact_weights(self.folder, self.problems)
+
+    @cached_property
+    def has_readable_weights(self) -> bool:
+        """Any at all, even if they are not the saved ones."""
+        return has_readable_weights(self.folder)
+
+    @cached_property
+    def model(self) -> Location | None:
+        """The folder that holds its first trained model in one piece, if one does yet."""
+        if self.form is Form.INCOMPLETE or self.error or (STAGING in self.names and is_moving(self.folder)):
+            return None
+        saved = self.manifest or self.cut_from_stock
+        record = next((model for model in saved.models if model.trained), None) if saved else None
+        if record and UNSHARDED in self.names and _holds_weights(copy := self.folder / f"{UNSHARDED}/{record.name}"):
+            return copy
+        if saved and saved.layout == "accelerate" and not saved.weights_only:
+            return None  # The file that Accelerate wrote has no config beside it.
+        return self.folder if (file := weights_file_in(self.folder)) and self._has_values(file) else None
+
+    def _has_values(self, name: str) -> bool:
+        if not (self.is_plain_stock and any(map(STOCK_FOLDER.fullmatch, self.names))):
+            return True
+        if MANIFEST in self.names:  # A stock job has saved over ours, so the file may be the older save's.
+            return False
+        try:
+            return (self.folder / name).size() > _HEADER_BYTES or holds_values(self.folder / name)
+        except (DamageError, UnsupportedError):
+            return False
+
+    @cached_property
+    def problems(self) -> list[Problem]:
+        """What sizes, headers and last bytes show. That the other nodes hold the rest is no problem."""
+        try:
+            if (found := open_exactly(self.folder)) is None or checks.absent_ranks(found):
+                return []
+            return checks.with_way_on(found, checks.first_for_each_file(checks.check_quickly(found)))
+        except DamageError as error:
+            return list(error.problems)
+        except (UnsupportedError, UsageError):  # What we cannot read need not be damaged.
+            return []
+        except CheckpointError as error:
+            self.error = error
+            return []
+
+
+def _holds_weights(folder: Location) -> bool:
+    """Whatever its library calls them. A copy's index is moved into place last."""
+    names = [name for name in folder.names() if ".safetensors" in name]
+    if names:
+        return any("-of-" not in name for name in names)
+    return any(_holds_weights(folder / name) for name in folder.names())
+
+
+def _size_below(folder: str) -> int:
+    total = 0
+    try:
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                total += _size_below(entry.path) if entry.is_dir(follow_symlinks=False) else entry.stat().st_size
+    except OSError:  # The job is removing it, or it is not ours to look into.
+        pass
+    return total

@@ -1,0 +1,134 @@
+"""From whatever path people give to the checkpoint that they mean."""
+
+import re
+
+from accel_ckpt.catalog.catalog import Catalog, State, resume_order
+from accel_ckpt.catalog.entry import LIGHTNING_SERIES, Entry
+from accel_ckpt.catalog.lineage import read_records
+from accel_ckpt.catalog.listing import entries_in
+from accel_ckpt.catalog.selector import selected
+from accel_ckpt.checkpoint.contents import (
+    index_naming,
+    open_as_stock,
+    open_exactly,
+    open_single,
+    tags_in,
+    with_hooks_models,
+)
+from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, open_folder
+from accel_ckpt.errors import CheckpointError, DamageError, UsageError, escape, first_few
+from accel_ckpt.formats.names import CLOSING_FILES, LATEST, STOCK_FOLDER, TRAINER_STATE
+from accel_ckpt.formats.registry import READERS, is_part
+from accel_ckpt.formats.zero.files import is_tag_folder
+from accel_ckpt.location import Location
+from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST, Form, form_of
+from accel_ckpt.store.remote.addresses import Address, locate
+from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
+
+_STANDS_FOR_ITS_FOLDER = re.compile(
+    rf"(layer|expp_rank)_\d+.*\.pt|(adapter_)?config\.json|{LATEST}|{re.escape(TRAINER_STATE)}"
+    rf"|{re.escape(MANIFEST)}|{re.escape(COPY_MANIFEST)}"
+)
+
+
+def find_checkpoint(
+    source: Address | Location, tag: str | None = None, whole_only: bool = True, despite_manifest: bool = False
+) -> SavedCheckpoint:
+    """With `whole_only`, takes the newest of a run whose weights are whole and finite, and notes what it passes over.
+
+    With `despite_manifest`, a folder whose manifest is damaged is taken for a stock one.
+    """
+    location = source if isinstance(source, Location) else locate(selected(source))
+    if location.is_file():
+        if not (is_part(location.name) or _STANDS_FOR_ITS_FOLDER.fullmatch(location.name)):
+            return open_single(index_naming(location) or location).held()
+        location = location.parent
+    elif not location.is_dir():
+        raise UsageError(f"{escape(location)} does not exist. Give a checkpoint, a run's folder or a weights file.")
+    if tag is not None:
+        if not (location / tag).is_dir():
+            tags = first_few(tags_in(location), 20) or "none"
+            raise UsageError(f"{escape(location)} has no tag '{escape(tag)}'. It has: {tags}.")
+        location = location / tag
+    try:
+        found = _newest_in(location, whole_only) if _is_run(location) else None
+        found = found or open_named(location, whole_only) or _newest_in(location, whole_only)
+    except DamageError as error:
+        if not (despite_manifest and error.problems[0].file.endswith(MANIFEST)):
+            raise
+        found = open_as_stock(location)
+    if found is None:
+        raise CheckpointError(
+            f"{escape(location)} holds no checkpoint: no DeepSpeed shards, .distcp files or weights, "
+            "and no finished checkpoint folder. Check the path."
+        )
+    names_one_model = any(reader.detect(location) for reader in READERS) or found.path.is_file()
+    return (found if names_one_model else with_hooks_models(found)).held()
+
+
+def open_named(folder: Location, whole_only: bool = False) -> SavedCheckpoint | None:
+    """The checkpoint that this folder itself is. If DeepSpeed has saved several tags there, the run's newest."""
+    found, names = open_exactly(folder), folder.names()
+    is_of_tags = found and not found.manifest and CLOSING_FILES.isdisjoint(names) and tags_in(folder)
+    if not is_of_tags or any(STOCK_FOLDER.fullmatch(name) and name.startswith("pytorch") for name in names):
+        return found
+    catalog = Catalog(folder, [entry for entry in entries_in(folder) if entry.is_tag], read_records(folder))
+    entry, notes = _choose(catalog, whole_only)
+    if entry is None:
+        return found
+    if len(catalog.entries) > 1 or catalog.latest not in (entry.name, None):
+        aside = (
+            "" if catalog.latest in (entry.name, None) else f" The file `latest` names '{escape(catalog.latest)[:80]}'."
+        )
+        notes.append(f"Using the newest tag, {escape(entry.name)}.{aside} Name another's folder to choose it.")
+    return SavedCheckpoint(folder, {"model": SavedModel("model", entry.folder)}, notes=notes)
+
+
+def _is_run(folder: Location) -> bool:
+    """A run's folder often holds a final model too, which is meant only if its file is named."""
+    if MANIFEST in (names := folder.names()):
+        return False
+    if any(map(NAMED_AUTOMATICALLY.fullmatch, names)):
+        return True
+    if form_of(folder) is not None:
+        return False
+    if any(Entry(folder / name, Form.STOCK).series == LIGHTNING_SERIES for name in names if name.endswith(".ckpt")):
+        return True
+    numbered = (folder / name for name in names if re.fullmatch(r"[^.]*\d|checkpoint", name))
+    return any(not is_tag_folder(below) and form_of(below) for below in numbered)
+
+
+def _newest_in(run: Location, whole_only: bool) -> SavedCheckpoint | None:
+    entry, notes = _choose(Catalog.read(run), whole_only)
+    if entry is None or str(entry.folder) == str(run):
+        return None
+    found = open_named(entry.folder, whole_only) or (None if whole_only else open_folder(entry.folder))
+    if found:
+        found.notes[:0] = [*notes, f"Using the newest complete checkpoint, {escape(entry.folder)}."]
+    return found
+
+
+def _choose(catalog: Catalog, whole_only: bool) -> tuple[Entry | None, list[str]]:
+    """Also says why newer ones were passed over. If none is sound, the newest, so that its fault is reported."""
+    begun = catalog.on_line
+    if catalog.strangers and not catalog.own:
+        newest = catalog.entries[-1]
+        return newest, [f"{escape(newest.folder)} is {catalog.strangers[newest]}, and the folder holds no run."]
+    if not (begun and whole_only):
+        return (begun[-1] if begun else None), []
+    chosen = (
+        next(resume_order(catalog, weights_suffice=True), None)
+        or (list(filter(catalog.is_finished, begun)) or begun)[-1]
+    )
+    notes = [_passing_over(entry, catalog.state(entry)) for entry in reversed(begun[begun.index(chosen) + 1 :])]
+    if catalog.state(chosen) in (State.DAMAGED, State.WEIGHTS_ONLY) and catalog.resumed:
+        notes.append(
+            f"{escape(chosen.folder)} has its weights, but a resume would take {escape(catalog.resumed.name)}."
+        )
+    return chosen, notes
+
+
+def _passing_over(entry: Entry, state: State) -> str:
+    if state is State.NOT_FINITE:
+        return f"Passing over {escape(entry.name)}: the run had diverged."
+    return f"Passing over {escape(entry.folder)}, which is not whole; `accel-ckpt verify` on it says why."

@@ -1,0 +1,227 @@
+"""Which of a run's checkpoints are on its current line: the newest save or rollback, and its ancestors.
+
+The saves that one job makes between two loads are a stretch. A manifest names, for each stretch among its ancestors,
+the last save that counts, so the line is known however many of its checkpoints have been deleted.
+"""
+
+import os
+import re
+import time
+import uuid
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+import xxhash
+
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.errors import CheckpointError, first_few, unless_damaged
+from accel_ckpt.formats.names import AUTOMATIC_FOLDER
+from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.store import disk
+from accel_ckpt.store.file_hash import tail_of
+from accel_ckpt.store.folder import Form
+
+if TYPE_CHECKING:  # A stock run need not pay for pydantic's import.
+    from accel_ckpt.store.manifest import Lineage, Manifest
+
+NO_STRETCH = ""
+"""Of a checkpoint that was saved by the first release, or into a folder that its job knew nothing about."""
+_RECORD = re.compile(r"\.accel_ckpt\.line\.\d+\.json")
+_ACCELERATES = re.compile(r"checkpoint_\d+")
+_CLOCK_SKEW_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Line:
+    """It ends at `sequence`. Without a lineage, every checkpoint is on it."""
+
+    sequence: int = 0
+    lineage: "Lineage | None" = None
+    recorded_at: float | None = field(default=None, compare=False)
+    """The time of its record's file, unless a copy has changed the folder's times."""
+
+    @classmethod
+    def of(cls, entries: Iterable[Entry], records: Iterable["Line"] = ()) -> "Line":
+        saves = (entry.manifest for entry in entries if entry.manifest and _stretch_of(entry.manifest))
+        newest = max(saves, key=lambda manifest: manifest.sequence, default=None)
+        ends = [*records, *([cls.ending_in(newest)] if newest else [])]
+        return max(ends, key=lambda line: line.sequence, default=cls())
+
+    @classmethod
+    def ending_in(cls, manifest: "Manifest") -> "Line":
+        return cls(manifest.sequence, manifest.lineage)
+
+    @cached_property
+    def ancestors(self) -> dict[str, int]:
+        return self.lineage.ancestors | {self.lineage.stretch: self.sequence} if self.lineage else {}
+
+    def holds(self, entry: Entry) -> bool:
+        if self.lineage is None:
+            return True
+        if entry.key in self.lineage.left_behind:
+            return self._is_saved_again(entry)
+        if (manifest := entry.manifest) is None:
+            return entry.name == entry.base_name or entry.base_name not in self.lineage.left_behind
+        stretch = _stretch_of(manifest)
+        if manifest.sequence <= self.ancestors.get(stretch, -1):
+            return True
+        return not stretch and manifest.sequence > self.sequence
+
+    def _is_saved_again(self, entry: Entry) -> bool:
+        """A stock checkpoint is left behind by its name, which a stock job may have used again since."""
+        if not (self.lineage and entry.form is Form.STOCK):
+            return False
+        if self.recorded_at and entry.created and entry.created.timestamp() > self.recorded_at:
+            return True
+        name, tail = self.lineage.witnesses.get(entry.name, ("", ""))
+        return bool(tail) and _tail_in(entry, name) not in (tail, None)
+
+    def has_superseded(self, entry: Entry) -> bool:
+        return self.lineage is not None and entry.key in self.lineage.superseded
+
+    def has_rolled_back(self, entry: Entry) -> bool:
+        return self.lineage is not None and entry.key in self.lineage.rolled_back and not self.holds(entry)
+
+
+def _stretch_of(manifest: "Manifest | None") -> str:
+    return manifest.lineage.stretch if manifest and manifest.lineage else NO_STRETCH
+
+
+def _tail_in(entry: Entry, name: str) -> str | None:
+    file = entry.folder / name if name else entry.folder
+    return tail_of(file, file.size()) if file.is_file() else None
+
+
+def next_sequence(entries: Iterable[Entry], after: int) -> int:
+    """The clock puts it after saves that this folder has not seen, such as those on a mirror."""
+    highest = max([after, *(entry.manifest.sequence for entry in entries if entry.manifest)])
+    return max(highest + 1, time.time_ns() // 10**6)
+
+
+def new_lineage(run: Location, current: Line, entries: Iterable[Entry] = ()) -> "Lineage":
+    """A stretch without ancestors. It remembers how those of the `entries` that are abandoned came to be so."""
+    from accel_ckpt.store.manifest import Lineage
+
+    fresh = Lineage(run=uuid.uuid4().hex, folder=run.name, place=place_of(run), stretch=uuid.uuid4().hex[:16])
+    if (known := current.lineage) is None:
+        return fresh
+    abandoned = {entry.key for entry in entries if not current.holds(entry)}
+    carried = {
+        "run": known.run,
+        "skips": known.skips,
+        "trainer": known.trainer,
+        "rolled_back": sorted(abandoned.intersection(known.rolled_back)),
+        "superseded": sorted(abandoned.intersection(known.superseded)),
+    }
+    return fresh.model_copy(update=carried)
+
+
+def place_of(run: Location) -> str:
+    """Tells runs apart whose folders have one name, without giving their paths away."""
+    return xxhash.xxh3_64_hexdigest(os.fsencode(run.path.resolve() if isinstance(run, LocalPath) else str(run)))
+
+
+def going_on_from(parent: Entry, ordered: Sequence[Entry], current: Line, fresh: "Lineage") -> "Lineage":
+    """`fresh` with the `parent` and its ancestors. `ordered` are the run's checkpoints with the parent among them."""
+    position = ordered.index(parent)
+    before, after = list(ordered[: position + 1]), list(ordered[position + 1 :])
+    if not _stretch_of(parent.manifest) and current.holds(parent):
+        after += [entry for entry in before if not current.holds(entry)]
+        before = list(filter(current.holds, before))
+    line = Line.of(before)
+    ancestors = dict(line.ancestors)
+    if not _stretch_of(parent.manifest):
+        loose = [e.manifest.sequence for e in before if e.manifest and not _stretch_of(e.manifest) and line.holds(e)]
+        ancestors[NO_STRETCH] = max([ancestors.get(NO_STRETCH, 0), *loose])
+
+    off_the_line = [*after, *(entry for entry in before[:-1] if not line.holds(entry))]
+    left = [e for e in off_the_line if e.form is Form.STOCK or (e.manifest and not e.manifest.sequence)]
+    tails = {entry: _tail_in(entry, entry.witness or "") for entry in left if entry.is_plain_stock}
+    changes: dict[str, object] = {
+        "parent": parent.key,
+        "ancestors": ancestors,
+        "left_behind": sorted(entry.key for entry in left),
+        "witnesses": {entry.name: (entry.witness or "", tail) for entry, tail in tails.items() if tail},
+    }
+    if parent.manifest and (known := parent.manifest.lineage):
+        changes |= {"trainer": known.trainer, "run": fresh.run if current.lineage else known.run}
+    return fresh.model_copy(update=changes)
+
+
+def read_records(folder: Location) -> list[Line]:
+    """Rollbacks, and changes of line that must outlast their checkpoints. A crash may have left one half-written."""
+    if not (names := list(filter(_RECORD.fullmatch, folder.names()))):
+        return []
+    from accel_ckpt.store.manifest import LineRecord
+
+    found = {name: unless_damaged(partial(LineRecord.read, folder / name)) for name in names}
+    return [Line(r.sequence, r.lineage, _time_of(folder / name, r.sequence)) for name, r in found.items() if r]
+
+
+def _time_of(record: Location, sequence: int) -> float | None:
+    try:
+        written_at = record.path.stat().st_mtime if isinstance(record, LocalPath) else None
+    except FileNotFoundError:  # A job has just written a newer one.
+        return None
+    return written_at if written_at and written_at < sequence / 1000 + _CLOCK_SKEW_SECONDS else None
+
+
+def record_of(line: Line) -> tuple[str, bytes]:
+    """Its file's name and content. Each has a name of its own, because a mirror's files are never replaced."""
+    from accel_ckpt.store.manifest import LineRecord
+
+    assert line.lineage
+    return f".accel_ckpt.line.{line.sequence}.json", LineRecord(sequence=line.sequence, lineage=line.lineage).to_bytes()
+
+
+def write_record(folder: LocalPath, line: Line) -> None:
+    """In place of the earlier ones of the same Trainer."""
+    assert line.lineage
+    older = [each for each in read_records(folder) if each.lineage and each.lineage.trainer == line.lineage.trainer]
+    name, content = record_of(line)
+    disk.write_atomically(folder.path / name, [content])
+    disk.remove_files(folder.path, {record_of(each)[0] for each in older} - {name})
+
+
+def records_folder(run: Location, entries: Iterable[Entry]) -> Location:
+    """Accelerate takes every name in its automatic `checkpoints` folder for a checkpoint, so there they lie above."""
+    automatic = (entry.folder.parent for entry in entries if _ACCELERATES.fullmatch(entry.name))
+    return next((folder.parent for folder in automatic if folder.name == AUTOMATIC_FOLDER), run)
+
+
+def recorded_line(checkpoint: Entry) -> Line:
+    """As the records beside a checkpoint have it, without a look at any other checkpoint."""
+    home = records_folder(checkpoint.folder.parent, [checkpoint])
+    if isinstance(home, LocalPath) and not os.access(home.path, os.R_OK):
+        return Line()
+    own = checkpoint.manifest.lineage if checkpoint.manifest else None
+    records = read_records(home)
+    if own and own.stretch:
+        records = [r for r in records if r.lineage and (r.lineage.run, r.lineage.trainer) == (own.run, own.trainer)]
+    return Line.of([], records)
+
+
+def join_mirror(run: Location, line: Line, local: Sequence[Entry], ends: Sequence[Line]) -> Line:
+    """The current line, given the `ends` of all that a mirror holds, which other runs may share."""
+    known = [(end, end.lineage) for end in sorted(ends, key=lambda end: end.sequence) if end.lineage]
+    place = place_of(run)
+    if not (local or line.lineage):
+        by_place = [end for end, lineage in known if lineage.place == place]
+        by_name = [(end, lineage) for end, lineage in known if lineage.folder == run.name] or known
+        if not by_place and len({lineage.run for _, lineage in by_name}) > 1:
+            raise CheckpointError(
+                f"{run} holds no checkpoint, and the mirror holds several runs, saved from folders named "
+                f"{first_few(sorted({lineage.folder for _, lineage in by_name}))}. Nothing was loaded. Give each run a "
+                "mirror folder of its own, or fetch the checkpoint to go on from with `accel-ckpt copy`."
+            )
+        line = (by_place or [end for end, _ in by_name] or [line])[-1]
+    newest = max([line.sequence, *(entry.manifest.sequence for entry in local if entry.manifest)])
+    stretch = line.lineage.stretch if line.lineage else NO_STRETCH
+    for end, lineage in reversed(known):
+        is_same_run = lineage.run == line.lineage.run if line.lineage else lineage.folder == run.name
+        descends = end.ancestors.get(stretch, -1) >= (line.sequence if line.lineage else max(newest, 1))
+        if end.sequence > line.sequence and is_same_run and (lineage.place == place or descends):
+            return end
+    return line

@@ -1,0 +1,124 @@
+"""Finding the checkpoints in a folder. It reads names, manifests and scores, and nothing else."""
+
+import os
+
+import xxhash
+
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError
+from accel_ckpt.formats.names import (
+    AUTOMATIC_FOLDER,
+    CLOSING_FILES,
+    LIGHTNING_SUFFIX,
+    STOCK_FOLDER,
+    TORCH_SUFFIXES,
+    TRAINER_STATE,
+)
+from accel_ckpt.formats.rank_files.reader import roles_in
+from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.store.folder import MANIFEST, SCORES, STAGING, Form, form_by_names, manifest_in
+from accel_ckpt.store.run_folder import DAMAGED, NAMED_AUTOMATICALLY
+from accel_ckpt.store.saved_over import is_saved_over
+from accel_ckpt.store.scores import read_scores
+
+
+def read_entry(folder: Location, earlier: Entry | None = None, may_skim: bool = False) -> Entry | None:
+    """None for what is no checkpoint. The manifest of an `earlier` entry is not parsed again."""
+    try:
+        entry = _read(folder, earlier, may_skim)
+    except CheckpointError as error:
+        if not isinstance(folder, LocalPath):  # A server's outage must not pass for an empty run.
+            raise
+        is_named_as_one = NAMED_AUTOMATICALLY.fullmatch(folder.name) or os.path.lexists(folder.path / MANIFEST)
+        entry = Entry(folder, Form.COMPLETE, error=error) if is_named_as_one else None
+    if entry and isinstance(folder, LocalPath):
+        entry.is_link = folder.path.is_symlink()
+    return entry
+
+
+def _read(folder: Location, earlier: Entry | None, may_skim: bool) -> Entry | None:
+    names = folder.names()
+    if not names and folder.name.endswith(LIGHTNING_SUFFIX) and folder.is_file():
+        return Entry(folder, Form.STOCK)
+    if (form := form_by_names(folder, names)) is None:
+        return None
+    entry = Entry(folder, form, names)
+    if form is Form.COMPLETE:
+        _read_manifest(entry, earlier, may_skim)
+    if entry.manifest and is_saved_over(folder, entry.manifest, names):
+        entry = Entry(folder, Form.STOCK, names)
+    elif entry.manifest and entry.manifest.was_stock:
+        entry = Entry(folder, Form.STOCK, names, cut_from_stock=entry.manifest, listed_size=entry.listed_size)
+    if entry.is_plain_stock and _is_remnant(entry):
+        return None
+    if SCORES in names:
+        entry.scores = read_scores(folder, entry.manifest.id if entry.manifest else None)
+    _ = entry.version  # It must tell how the folder was when it was listed.
+    return entry
+
+
+def _read_manifest(entry: Entry, earlier: Entry | None, may_skim: bool) -> None:
+    from accel_ckpt.store.manifest import Manifest, text_of  # A stock run need not pay for pydantic's import.
+
+    file = manifest_in(entry.folder) if STAGING in entry.names else entry.folder / MANIFEST
+    if may_skim and not (earlier and earlier.digest) and (head := Manifest.skim(file)):
+        entry.manifest = head
+        return
+    try:
+        text = text_of(file)
+        entry.digest = xxhash.xxh3_64_intdigest(text.encode(errors="surrogatepass"))
+        if earlier and earlier.manifest and earlier.digest == entry.digest:
+            entry.manifest, entry.listed_size = earlier.manifest, earlier.listed_size
+            return
+        entry.manifest = Manifest.from_text(text, file)
+    except (DamageError, UnsupportedError) as error:
+        entry.error = error
+        return
+    entry.listed_size = sum(record.size for record in entry.manifest.files.values())
+    entry.manifest.files.clear()  # They would be most of what a job remembers, and of what its ranks exchange.
+
+
+def _is_remnant(entry: Entry) -> bool:
+    """A removal has left only the user's files, though some are named as a checkpoint's are."""
+    if entry.witness:
+        return False
+    inner = [name for top in filter(STOCK_FOLDER.fullmatch, entry.names) for name in (entry.folder / top).names()]
+    return not any(name.endswith((*TORCH_SUFFIXES, ".safetensors")) for name in (*inner, *entry.names))
+
+
+def is_listed(name: str) -> bool:
+    return not name.startswith(".") and name != "lost+found"
+
+
+def entries_in(run: Location) -> list[Entry]:
+    return [entry for name in filter(is_listed, run.names()) if (entry := read_entry(run / name))]
+
+
+def with_automatic_folder(run: Location, listed: list[Entry]) -> list[Entry]:
+    """Adds those that Accelerate's automatic naming puts one level down. One such as `final` does not hide them."""
+    if any(e.form is not Form.INCOMPLETE and (e.number >= 0 or e.name == AUTOMATIC_FOLDER) for e in listed):
+        return listed
+    return [*entries_in(run / AUTOMATIC_FOLDER), *listed]
+
+
+def list_run(folder: Location) -> list[Entry]:
+    """`folder` is a run's, or a lone checkpoint's."""
+    below, itself = with_automatic_folder(folder, entries_in(folder)), read_entry(folder)
+    if itself is None:
+        return below
+
+    def is_part(name: str) -> bool:
+        """DeepSpeed's own tags are checkpoints of a run; Accelerate's, and Trainer's one, are parts of a checkpoint."""
+        if name.startswith("global_step"):
+            return not {MANIFEST, TRAINER_STATE}.isdisjoint(itself.names)
+        if name.endswith(LIGHTNING_SUFFIX):
+            return not {MANIFEST, *CLOSING_FILES}.isdisjoint(itself.names)
+        if name == "checkpoint" and folder.name.endswith(LIGHTNING_SUFFIX):
+            return True
+        return bool(STOCK_FOLDER.fullmatch(name)) or name in ("optim", "optimizer", *roles_in(folder, [name]))
+
+    return [entry for entry in below if not is_part(entry.name)] or [itself]
+
+
+def set_aside_in(home: Location) -> list[Entry]:
+    return entries_in(home / DAMAGED) if DAMAGED in home.names() else []

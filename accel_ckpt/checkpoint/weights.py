@@ -1,0 +1,50 @@
+"""Whether a checkpoint has weights that can be read, whatever else has become of it."""
+
+from collections.abc import Iterator
+
+from accel_ckpt.checkpoint import checks
+from accel_ckpt.checkpoint.contents import open_as_stock, open_exactly, weights_file_in, with_hooks_models
+from accel_ckpt.checkpoint.saved import SavedModel
+from accel_ckpt.errors import CheckpointError, DamageError
+from accel_ckpt.formats.names import WEIGHTS_FILE
+from accel_ckpt.location import Location
+from accel_ckpt.store.folder import UNSHARDED
+
+
+def has_readable_weights(folder: Location) -> bool:
+    """By headers alone. What we cannot judge counts as readable."""
+    try:
+        return any(map(_is_readable, _models_in(folder)))
+    except CheckpointError as error:
+        return not isinstance(error, DamageError)
+
+
+def holds_values(file: Location) -> bool:
+    """Under ZeRO-3, a stock save can leave a file of empty tensors."""
+    view = SavedModel("model", file).view()
+    return bool(view.weights) and not checks.emptied_by_zero3(file, view)
+
+
+def _models_in(folder: Location) -> Iterator[SavedModel]:
+    """The files in one piece come first. They need no manifest, and may be the user's own export."""
+    names = folder.names()
+    places = [folder, *(folder / name for name in names)]
+    places += [folder / UNSHARDED / name for name in (folder / UNSHARDED).names()]
+    for place in places:
+        if file := weights_file_in(place):
+            yield SavedModel("model", place / file)
+    found = open_exactly(folder) if folder.is_file() else open_as_stock(folder)
+    if found:
+        yield from with_hooks_models(found).all_models.values()
+
+
+def _is_readable(model: SavedModel) -> bool:
+    try:
+        if WEIGHTS_FILE.fullmatch(model.location.name):
+            return holds_values(model.location)
+        shards = model.zero_shards
+        if shards and shards.has_model_file and not shards.is_partitioned and shards.model_state["module"]:
+            return True  # Below stage 3, the model's file has all the weights.
+        return not model.problems() and bool(model.view().weights)
+    except DamageError:
+        return False

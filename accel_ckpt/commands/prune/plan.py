@@ -1,0 +1,68 @@
+"""The retention plan of a run, with what only a command that is asked by name has time to check."""
+
+from accel_ckpt.catalog.catalog import Catalog
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.catalog.links import spare_linked
+from accel_ckpt.catalog.retention import RESUMED, Action, Plan, Verdict, Wishes, retention_plan
+from accel_ckpt.checkpoint.contents import tags_in
+from accel_ckpt.commands.prune.remove import has_changed
+from accel_ckpt.commands.verify import verify
+from accel_ckpt.errors import CheckpointError, Kind
+from accel_ckpt.formats.names import AUTOMATIC_FOLDER, CLOSING_FILES, LATEST
+from accel_ckpt.location import relative_to
+from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST
+from accel_ckpt.store.own_files import list_of_files
+from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
+
+
+def checked_plan(catalog: Catalog, wishes: Wishes, reads_all: bool) -> Plan:
+    """With `reads_all`, the checkpoint for whose sake others go is proved byte by byte."""
+    plan = _proved_plan(catalog, wishes) if reads_all else retention_plan(catalog, wishes)
+    for entry, verdict in plan.items():
+        if verdict.action is not Action.KEEP and entry.is_plain_stock and _is_a_run(entry):
+            plan[entry] = Verdict(Action.KEEP, "a run with checkpoints of its own")
+    return spare_linked(plan, catalog, searched=catalog.entries)
+
+
+def _proved_plan(catalog: Catalog, wishes: Wishes) -> Plan:
+    damaged, diverged = list[Entry](), list[Entry]()
+    while True:
+        plan = retention_plan(catalog, wishes, [*damaged, *diverged])
+        anchor = next((entry for entry, verdict in plan.items() if verdict is RESUMED), None)
+        if anchor is None:  # If all that are intact hold Inf, it may be meant.
+            return retention_plan(catalog, wishes, damaged)
+        if all(verdict.action is Action.KEEP for verdict in plan.values()):
+            return plan
+        faults = _faults_of(anchor)
+        if faults - {Kind.NOT_FINITE}:
+            damaged.append(anchor)
+        elif faults and anchor.health != "inf":
+            diverged.append(anchor)
+        else:
+            return plan
+
+
+def _faults_of(entry: Entry) -> set[Kind]:
+    """Not those of its unsharded copy, which a resume does not need and the job may still be moving into place."""
+    try:
+        problems = verify(entry.folder).problems
+        copy = list_of_files(entry.path, COPY_MANIFEST)
+        derived = {COPY_MANIFEST, *(copy.files if copy else ())}
+        return {problem.kind for problem in problems if relative_to(entry.folder, problem.file) not in derived}
+    except CheckpointError:
+        if not has_changed(entry):
+            raise
+        return {Kind.MISSING}
+
+
+def _is_a_run(entry: Entry) -> bool:
+    """A run's folder often holds the final model and state, as a checkpoint's does."""
+    if any(NAMED_AUTOMATICALLY.fullmatch(name) or name == AUTOMATIC_FOLDER for name in entry.names):
+        return True
+    others = (entry.folder / name for name in entry.names if not name.startswith((".", "pytorch_model")))
+    try:
+        if any({MANIFEST, *CLOSING_FILES}.intersection(other.names()) for other in others):
+            return True
+    except CheckpointError:  # What we cannot look into may be anything.
+        return True
+    return LATEST in entry.names and sum(not tag.startswith("pytorch_model") for tag in tags_in(entry.folder)) > 1

@@ -1,0 +1,55 @@
+"""Removing one checkpoint, for `prune` and for a job. Where another has it in use, these raise Busy."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.catalog.listing import read_entry
+from accel_ckpt.commands.prune.files import saved_files
+from accel_ckpt.errors import Kind, escape
+from accel_ckpt.location import relative_to
+from accel_ckpt.store.folder import Form
+from accel_ckpt.store.lease import Busy
+from accel_ckpt.store.reading import is_being_read
+from accel_ckpt.store.transaction import ByMarker, is_being_written, take_over
+
+
+def is_in_use(checkpoint: Path) -> bool:
+    return is_being_read(checkpoint) or is_being_written(checkpoint)
+
+
+def has_changed(entry: Entry) -> bool:
+    """Whether a job has removed it, or saved under its name, since it was listed."""
+    now = read_entry(entry.folder)
+    return now is None or now.version != entry.version
+
+
+@contextmanager
+def as_listed(entry: Entry) -> Iterator[ByMarker]:
+    """Keeps writers away from a checkpoint that is still the one that was judged."""
+    with take_over(entry.path) as transaction:
+        now = read_entry(entry.folder)
+        if now and now.form is not Form.INCOMPLETE and now.version != entry.version:
+            raise Busy(f"{escape(entry.folder)} was saved again meanwhile.")
+        yield transaction
+
+
+def files_to_remove(entry: Entry, with_broken: bool = False) -> list[str]:
+    """What its save wrote and nobody has changed; and `with_broken`, what is no longer of use to anyone."""
+    names = saved_files(entry.path)
+    if with_broken and entry.manifest:
+        broken = (problem for problem in entry.problems if problem.kind not in (Kind.MIXED_UP, Kind.MISSING))
+        names += [relative_to(entry.folder, problem.file) for problem in broken]
+    return names
+
+
+def remove(entry: Entry, with_broken: bool = False, everything: bool = False) -> None:
+    """With `everything`, the user's files go too, as under stock's limits."""
+    if entry.path.is_file():
+        if is_in_use(entry.path) or has_changed(entry):
+            raise Busy(f"{escape(entry.folder)} is in use by a job or a command.")
+        entry.path.unlink()
+        return
+    with as_listed(entry) as transaction:
+        transaction.delete([] if everything else files_to_remove(entry, with_broken), everything)

@@ -1,0 +1,84 @@
+"""Completing or clearing away what a killed writer has left."""
+
+import os
+from collections.abc import Container
+from pathlib import Path
+
+from accel_ckpt.errors import DamageError, UnsupportedError
+from accel_ckpt.formats.names import series_of
+from accel_ckpt.location import LocalPath
+from accel_ckpt.store import disk
+from accel_ckpt.store.folder import MANIFEST, MARK, PREPARED, STAGING, is_moving
+from accel_ckpt.store.lease import LEASE, Busy
+from accel_ckpt.store.locks import WriterLock
+from accel_ckpt.store.manifest import Manifest
+from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
+from accel_ckpt.store.transaction import HIDDEN, ByMarker, begin, hidden_name
+
+
+def is_left_over(folder: Path) -> bool:
+    """Whether a save or a removal has not ended in this folder of a run."""
+    try:
+        names = os.listdir(folder)
+    except OSError:  # It is a file, or not ours to look into.
+        return False
+    if names:
+        return (STAGING in names or MARK in names) and not folder.is_symlink()
+    return bool(NAMED_AUTOMATICALLY.fullmatch(folder.name)) and not folder.is_symlink()
+
+
+def clear_if_idle(folder: Path) -> bool:
+    """False if a writer is at work there."""
+    try:
+        if HIDDEN.fullmatch(folder.name):
+            lock = WriterLock(folder)
+            disk.empty(folder, but=[LEASE])
+            lock.remove_folder()
+        elif os.listdir(folder):
+            with ByMarker(folder) as transaction:
+                transaction.lock()
+        disk.remove_if_empty(folder)
+    except Busy:
+        return False
+    except FileNotFoundError:  # Its writer has just ended.
+        pass
+    return True
+
+
+def hidden_in(parent: Path, like: str | None = None) -> list[Path]:
+    """With `like`, only those whose names differ from it in their numbers: the folder may hold other jobs' saves."""
+    if not os.access(parent, os.R_OK):
+        return []
+    series = like and series_of(hidden_name(Path(like)))
+    names = [name for name in LocalPath(parent).names() if HIDDEN.fullmatch(name)]
+    return [parent / name for name in names if series in (None, series_of(name)) and not (parent / name).is_symlink()]
+
+
+def complete(folder: Path, timeout: float, committed: Container[str] = ()) -> None:
+    """Moves a committed save into place, or waits for its writer to do so.
+
+    A crash can come between two nodes' commits. So a prepared save whose id another node has `committed` counts too.
+    """
+    if committed and prepared_id(folder) in committed:
+        with ByMarker(folder) as transaction:
+            transaction.lock()
+            transaction.commit()
+    elif is_moving(LocalPath(folder)):
+        begin(folder, timeout=timeout, is_checkpoint=False).close()
+
+
+def prepared_id(folder: Path) -> str | None:
+    return _id_in(folder / STAGING / PREPARED)
+
+
+def committed_id(folder: Path) -> str | None:
+    if is_moving(LocalPath(folder)) and (staged := _id_in(folder / STAGING / MANIFEST)):
+        return staged
+    return _id_in(folder / MANIFEST)
+
+
+def _id_in(file: Path) -> str | None:
+    try:
+        return Manifest.read(LocalPath(file)).id
+    except (DamageError, UnsupportedError):  # Absent, half-written, or not ours to judge here.
+        return None

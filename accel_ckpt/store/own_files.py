@@ -1,0 +1,72 @@
+"""Which files of a checkpoint's folder we wrote and nobody has changed since. Only those are ours to delete."""
+
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from accel_ckpt.errors import CheckpointError, first_few, unless_damaged
+from accel_ckpt.location import LocalPath
+from accel_ckpt.store import disk
+from accel_ckpt.store.file_hash import is_unchanged
+from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST
+
+if TYPE_CHECKING:
+    from accel_ckpt.store.manifest import FileList, FileRecord
+
+_ALWAYS_HASHED = 1 << 20
+"""A larger file is read whole only if it is no older than its manifest. Else its size and its last bytes tell."""
+
+
+def list_of_files(folder: Path, manifest: str) -> "FileList | None":
+    """None if that manifest is absent or damaged. No file is then known to be ours."""
+    if not (folder / manifest).is_file():  # The usual case. From Python 3.12, an error would keep locals in a cycle.
+        return None
+    from accel_ckpt.store.manifest import Manifest, SidecarManifest  # A stock run need not pay for pydantic.
+
+    kind = Manifest if manifest == MANIFEST else SidecarManifest
+    return unless_damaged(lambda: kind.read(LocalPath(folder / manifest)))
+
+
+def listed_files(folder: Path) -> set[str]:
+    """Of the checkpoint and of its unsharded copy, whatever has become of them."""
+    lists = (list_of_files(folder, manifest) for manifest in (MANIFEST, COPY_MANIFEST))
+    return {name for listed in lists if listed for name in (*listed.files, *listed.links)}
+
+
+def unchanged_files(folder: Path, manifest: str, among: Callable[[str], bool] = bool) -> list[str]:
+    """Those in this manifest's list that are as they were written, and do not lie behind a link."""
+    if (listed := list_of_files(folder, manifest)) is None:
+        return []
+    sealed_at = (folder / manifest).stat().st_mtime_ns
+    files = [name for name in filter(among, listed.files) if _is_ours(folder, name, listed.files[name], sealed_at)]
+    links = [name for name in filter(among, listed.links) if _is_link_to(folder / name, listed.links[name])]
+    return files + links
+
+
+def _is_ours(folder: Path, name: str, record: "FileRecord", sealed_at: int) -> bool:
+    file = folder / name
+    if file.is_symlink() or disk.link_above(folder, name):
+        return False
+    try:
+        is_in_doubt = record.size <= _ALWAYS_HASHED or file.stat().st_mtime_ns >= sealed_at
+        return is_unchanged(LocalPath(file), record, thorough=is_in_doubt)
+    except (OSError, CheckpointError):  # It is gone, or cannot be read and so cannot be vouched for.
+        return False
+
+
+def _is_link_to(path: Path, target: str) -> bool:
+    return path.is_symlink() and os.readlink(path) == target
+
+
+def require_written(folder: Path, files: "Mapping[str, FileRecord]") -> None:
+    """Just before a commit: a cleaner, another job or the user's own code may have been at them."""
+
+    def is_there(name: str) -> bool:
+        return (folder / name).is_file() and (folder / name).stat().st_size == files[name].size
+
+    if lost := [name for name in files if not is_there(name)]:
+        raise CheckpointError(
+            f"Something removed or changed {first_few(lost)} in {folder} while it was being saved, so it was not "
+            "committed. Earlier checkpoints are untouched. Keep other jobs and cleaning scripts out of that folder."
+        )

@@ -1,0 +1,58 @@
+"""Whether a stock job has saved into a checkpoint of ours, whose manifest then tells of an older one."""
+
+import os
+from typing import TYPE_CHECKING
+
+from accel_ckpt.formats.names import CLOSING_FILES, LATEST, RANK_RANDOM_STATE
+from accel_ckpt.formats.registry import is_part
+from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.store.file_hash import is_unchanged
+from accel_ckpt.store.folder import MANIFEST, MODEL_INFO, RUN_STATE, STAGING, is_moving, read_manifest
+
+if TYPE_CHECKING:
+    from accel_ckpt.store.manifest import Manifest
+
+
+def is_saved_over(folder: Location, manifest: "Manifest", names: list[str]) -> bool:
+    """`names` are the folder's entries."""
+    if STAGING in names and is_moving(folder):
+        return False
+    if manifest.weights_only:
+        return _has_state_again(folder, manifest, names)
+    return isinstance(folder, LocalPath) and _is_all_written_again(folder, manifest, names)
+
+
+def _has_state_again(folder: Location, manifest: "Manifest", names: list[str]) -> bool:
+    if any(RANK_RANDOM_STATE.fullmatch(n) or n == "rng_state.pth" or is_part(n) for n in names):
+        return True
+    # DeepSpeed by itself and verl write no random states at the top, so only the return of their shards tells.
+    emptied = {place for place, _, name in (path.rpartition("/") for path in manifest.replaces) if is_part(name)}
+    has_shards = any(is_part(name) for place in emptied.intersection(names) for name in (folder / place).names())
+    return has_shards or (LATEST in names and LATEST in manifest.replaces)
+
+
+def _is_all_written_again(folder: LocalPath, manifest: "Manifest", names: list[str]) -> bool:
+    """Damage or an export changes some files. A save makes all the state newer than the files that only we write."""
+    closing = sorted(CLOSING_FILES.intersection(names))
+    if not closing or _time_of(folder, closing[0]) <= _time_of(folder, MANIFEST):
+        return False
+    files = {n: record for n, record in (manifest.files or read_manifest(folder).files).items() if not record.rank}
+
+    def below(tops: set[str | None]) -> list[str]:
+        return [name for name in files if name.partition("/")[0] in tops and (folder / name).is_file()]
+
+    weights = below({model.path for model in manifest.models if model.trained})
+    optimizers = below({part.path for part in manifest.optimizers})
+    sealed_at = max(_time_of(folder, name) for name in [MANIFEST, *below({MODEL_INFO, RUN_STATE})])
+    if any(_time_of(folder, name) <= sealed_at for name in (*closing, *weights, *optimizers)):
+        return False
+    # A copy has new times too, but the old bytes.
+    telling = optimizers or [name for name in weights if "/" in name] or [*weights, *files.keys() & closing]
+    return bool(telling) and not any(is_unchanged(folder / name, files[name], thorough=False) for name in telling)
+
+
+def _time_of(folder: LocalPath, name: str) -> int:
+    try:
+        return os.stat(f"{folder.path}/{name}").st_mtime_ns
+    except FileNotFoundError:  # A job is removing it.
+        return 0

@@ -1,0 +1,386 @@
+"""How a folder's files appear, are replaced and disappear, so that a crash at any instant leaves them whole or absent.
+
+Files are written in a staging folder. Its lock keeps other writers out, and shows that its writer is alive.
+"""
+
+import errno
+import json
+import os
+import re
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from typing_extensions import Self
+
+from accel_ckpt.errors import CheckpointError, escape
+from accel_ckpt.location import LocalPath
+from accel_ckpt.store import disk, replacing
+from accel_ckpt.store.abilities import abilities_of
+from accel_ckpt.store.folder import (
+    EVERYTHING,
+    MANIFEST,
+    MARK,
+    OF_A_SAVE,
+    PREPARED,
+    STAGING,
+    Form,
+    form_of,
+    is_bookkeeping,
+    is_moving,
+    marked_for_deletion,
+)
+from accel_ckpt.store.lease import LEASE, Busy
+from accel_ckpt.store.locks import WriterLock, is_locked
+from accel_ckpt.store.reading import is_being_read
+
+if TYPE_CHECKING:
+    from accel_ckpt.store.manifest import Manifest
+
+HIDDEN = re.compile(r"\..+\.accel_ckpt\.new")
+TIMEOUT = 1800.0
+"""How long a command waits for another writer."""
+_POLL_SECONDS = 0.05
+
+
+class Transaction(ABC):
+    """A checkpoint takes `prepare` and `commit`; other files take `publish`. Either ends with `close`.
+
+    Any rank can make one to learn where the files go. Only the one that `begin` returns may do more.
+    """
+
+    def __init__(self, folder: Path, hide_in: Path | None = None) -> None:
+        self.folder = folder
+        self.is_open = False
+        self._lock: WriterLock | None = None
+        self._locked = folder / STAGING
+        self.staging = self._locked
+        """Where the files are written."""
+
+    @property
+    def committed(self) -> Path:
+        """Where the checkpoint lies, whole, from its commit until `close`."""
+        return self.folder
+
+    def lock(self) -> None:
+        """Raises Busy, or FileNotFoundError if another writer has just moved the folder."""
+        disk.make_folder(self._locked.parent)
+        if self._locked.is_symlink():
+            raise CheckpointError(f"{escape(self._locked)} is a link, where a save makes a folder. Remove the link.")
+        self._locked.mkdir(exist_ok=True)
+        self._lock, self.is_open = WriterLock(self._locked), True
+
+    def note_contents(self) -> None:
+        """When the save's call returns. What is written into the folder from now on is not replaced."""
+        return
+
+    @abstractmethod
+    def prepare(self, manifest: "Manifest") -> None:
+        """Every file in the manifest must have been flushed. With several nodes, all prepare before any commits."""
+
+    def commit(self) -> None:
+        if self._lock:
+            self._lock.require_held()
+        self._commit()
+
+    @abstractmethod
+    def _commit(self) -> None: ...
+
+    @abstractmethod
+    def publish(self, outdated: Iterable[str] = (), known: Collection[str] = ()) -> None:
+        """Gives flushed files their names, in place of the `outdated` ones. `known` ones may be in no listing yet."""
+
+    @abstractmethod
+    def close(self) -> list[str]:
+        """Completes what was committed, and discards what was not. Returns the files that gave way to later ones."""
+
+    def release(self) -> None:
+        """Leaves all as it is, for the next writer to complete or to discard."""
+        if self._lock:
+            self._lock.release()
+        self._lock, self.is_open = None, False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            self.close()
+        finally:
+            self.release()
+
+
+class ByRename(Transaction):
+    """A new folder, written under a hidden name. Renaming it is the commit, so nobody finds it half-written."""
+
+    def __init__(self, folder: Path, hide_in: Path | None = None) -> None:
+        super().__init__(folder)
+        self.staging = self._locked = (hide_in or folder.parent) / hidden_name(folder)
+        self._is_renamed = False
+
+    def clear(self) -> None:
+        try:
+            disk.empty(self.staging, but=[LEASE])
+        except PermissionError:  # A colleague's killed save. Its name can still be freed.
+            self.release()
+            self.staging.rename(self.staging.with_name(hidden_name(Path(uuid.uuid4().hex))))
+            self.lock()
+
+    def prepare(self, manifest: "Manifest") -> None:
+        disk.write_new(self.staging / MANIFEST, manifest.to_bytes())
+        disk.flush_folders(self.staging)
+
+    def _commit(self) -> None:
+        assert self._lock
+        if not os.path.lexists(self.folder):
+            try:
+                self._lock.rename_folder(self.folder)
+                self._is_renamed = True
+                disk.flush(self.folder.parent)
+                return
+            except OSError as error:
+                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                    raise
+        is_checkpoint = (self.staging / MANIFEST).exists()
+        with begin(self.folder, is_checkpoint=is_checkpoint) as inside:  # The user's own code has made it meanwhile.
+            disk.move_entries(self.staging, inside.staging, leave=lambda name: name in (MANIFEST, LEASE))
+            if is_checkpoint:
+                disk.move(self.staging / MANIFEST, inside.staging / PREPARED)
+                inside.commit()
+            else:
+                inside.publish()
+
+    def publish(self, outdated: Iterable[str] = (), known: Collection[str] = ()) -> None:
+        disk.flush_folders(self.staging)
+        self.commit()
+
+    def close(self) -> list[str]:
+        if self._lock and not self._is_renamed:
+            disk.empty(self.staging, but=[LEASE])
+            self._lock.remove_folder()
+        self.release()
+        return []
+
+
+class ByMarker(Transaction):
+    """Staged inside the folder, which may hold an older checkpoint or the user's files, and so is never renamed.
+
+    A folder that is no checkpoint yet is marked incomplete. Naming the staged manifest is the commit, and the files
+    then move up.
+    """
+
+    _contents: replacing.Contents | None = None
+    _owns_folder = False
+    """Whether it goes if it ends up empty."""
+
+    @property
+    def committed(self) -> Path:
+        return self.staging
+
+    def lock(self) -> None:
+        self._owns_folder = not os.path.lexists(self.folder)
+        super().lock()
+
+    def settle(self, keeps_staged: bool = False) -> list[str]:
+        """Completes what was committed or being deleted, and discards what was neither."""
+        later = replacing.move_up(self.folder) if is_moving(LocalPath(self.folder)) else []
+        if (self._locked / PREPARED).exists():  # A copy of it that is left alone would count as committed.
+            (self._locked / MANIFEST).unlink(missing_ok=True)
+        if not keeps_staged:
+            disk.empty(self._locked, but=[LEASE])
+        if (self.folder / MARK).exists():
+            if form_of(LocalPath(self.folder)) is Form.INCOMPLETE:
+                disk.remove_files(self.folder, _marked_files(self.folder))
+                disk.flush(self.folder)
+            (self.folder / MARK).unlink()
+        return later
+
+    def mark(self, doomed: list[str]) -> None:
+        """Makes a folder without a manifest incomplete. Should it stay so, `settle` deletes the `doomed` files."""
+        (self.folder / MARK).unlink(missing_ok=True)
+        disk.write_new(self.folder / MARK, json.dumps({"delete": doomed}).encode())
+        disk.flush(self.folder)
+
+    def note_contents(self) -> None:
+        self._contents = replacing.contents_of(self.folder)
+
+    def prepare(self, manifest: "Manifest") -> None:
+        replacing.require_room_for(self.folder, manifest.files)
+        replacing.record_contents(
+            self.folder, replacing.contents_of(self.folder) if self._contents is None else self._contents
+        )
+        disk.write_new(self.staging / PREPARED, manifest.to_bytes())
+        disk.flush_folders(self.staging)
+        disk.flush(self.folder)
+
+    def _commit(self) -> None:
+        disk.move(self.staging / PREPARED, self.staging / MANIFEST)
+        disk.flush(self.staging)
+
+    def publish(self, outdated: Iterable[str] = (), known: Collection[str] = ()) -> None:
+        disk.flush_folders(self.staging)
+        names = sorted({*known, *(name for name in disk.files_below(self.staging) if not is_bookkeeping(name))})
+        replacing.require_room_for(self.folder, names)
+        if is_marked := (self.folder / MARK).exists():
+            self.mark(names)
+        disk.remove_files(self.folder, outdated)  # First, so that old and new shards are never seen together.
+        for name in names:
+            replacing.make_way(self.folder, name)
+        disk.move_entries(self.staging, self.folder, known, leave=is_bookkeeping)
+        if is_marked:
+            (self.folder / MARK).unlink()
+            disk.flush(self.folder)
+
+    def delete(self, names: list[str], everything: bool = False) -> None:
+        """These files, or else `everything`, as stock's limits do. The folder stops being a checkpoint first."""
+        if everything:
+            names = [name for name in disk.files_below(self.folder) if not is_bookkeeping(name)]
+        parents = {(self.folder / name).parent for name in names}
+        if protected := next((p for p in parents if p.is_dir() and not os.access(p, os.W_OK | os.X_OK)), None):
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(protected))
+        try:
+            self.mark(names)
+        except OSError as error:  # A full disk is the very reason to delete.
+            if error.errno not in disk.NO_SPACE:
+                raise
+            disk.remove_files(self.folder, sorted(names, key=lambda name: name == MANIFEST))
+        (self.folder / MANIFEST).unlink(missing_ok=True)
+        disk.flush(self.folder)
+        disk.remove_files(self.folder, names)
+        if everything:
+            disk.empty(self.folder, but=[MARK, STAGING])
+        self._owns_folder = True
+
+    def close(self) -> list[str]:
+        if not self.is_open:
+            return []
+        is_ours = self._owns_folder or (self.folder / MARK).exists()
+        later = self.settle()
+        if self._lock:
+            self._lock.remove_folder()
+        else:
+            disk.remove_if_empty(self._locked)
+        self.release()
+        if is_ours:
+            disk.remove_if_empty(self.folder)
+        return later
+
+
+class InPlace(ByMarker):
+    """A new folder on a mount that cannot rename one. Its files are written once, where they stay, under the mark."""
+
+    def __init__(self, folder: Path, hide_in: Path | None = None) -> None:
+        super().__init__(folder)
+        self.staging, self._manifest = folder, b""
+
+    def note_contents(self) -> None:
+        return
+
+    def prepare(self, manifest: "Manifest") -> None:
+        self._manifest = manifest.to_bytes()
+        disk.flush_folders(self.folder)
+
+    def _commit(self) -> None:
+        disk.write_new(self.folder / MANIFEST, self._manifest)
+        (self.folder / MARK).unlink()
+        disk.flush(self.folder)
+        self.close()  # The unsharded copy is staged where its lock lies.
+
+    def close(self) -> list[str]:
+        if self.is_open and (self.folder / MARK).exists():  # The save has failed, and all in the folder is its own.
+            disk.empty(self.folder, but=[MARK, STAGING])
+        return super().close()
+
+
+def begin(
+    folder: Path,
+    hide_in: Path | None = None,
+    timeout: float = TIMEOUT,
+    is_checkpoint: bool = True,
+    keeps_staged: bool = False,
+) -> Transaction:
+    """Waits for any other writer, and gives an empty staging folder; or with `keeps_staged`, the last writer's.
+
+    `hide_in` says where a new folder may be hidden, and that nobody else writes into it before the commit.
+    """
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            is_new = hide_in is not None and not os.path.lexists(folder)
+            if is_new and (hidden := _begin_hidden(folder, hide_in)):
+                return hidden
+            return _begin_inside(folder, is_new and is_checkpoint, is_checkpoint, keeps_staged)
+        except (Busy, FileNotFoundError):
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(_POLL_SECONDS)
+
+
+def _begin_hidden(folder: Path, hide_in: Path | None) -> ByRename | None:
+    """None if the mount cannot rename a folder, or the writer before has made this one."""
+    disk.make_folder(folder.parent)
+    transaction = ByRename(folder, hide_in)
+    transaction.lock()
+    with ExitStack() as stack:
+        stack.enter_context(transaction)
+        transaction.clear()
+        abilities = abilities_of(transaction.staging.parent, transaction.staging)
+        if os.path.lexists(folder) or not abilities.renames_folders:
+            return None
+        stack.pop_all()
+    return transaction
+
+
+def _begin_inside(folder: Path, may_be_in_place: bool, is_checkpoint: bool, keeps_staged: bool) -> ByMarker:
+    is_in_place = may_be_in_place and not os.path.lexists(folder)
+    transaction = InPlace(folder) if is_in_place else ByMarker(folder)
+    transaction.lock()
+    with ExitStack() as stack:
+        stack.callback(transaction.release)
+        transaction.settle(keeps_staged)
+        if is_in_place and os.listdir(folder) != [STAGING]:
+            raise Busy(f"Another job has just saved to {escape(folder)}. Give this job a folder of its own.")
+        stack.enter_context(transaction)
+        abilities_of(folder, folder / STAGING)
+        if is_checkpoint and form_of(LocalPath(folder)) in (None, Form.INCOMPLETE):  # An older version stays valid.
+            transaction.mark(EVERYTHING if is_in_place else [])
+        stack.pop_all()
+    return transaction
+
+
+def take_over(folder: Path) -> ByMarker:
+    """To delete from a checkpoint. Raises Busy if it is being read or written."""
+    transaction = ByMarker(folder)
+    if is_being_read(folder) or is_locked(folder):
+        raise Busy(f"{escape(folder)} is in use by a job or a command.")
+    try:
+        transaction.lock()
+    except OSError as error:
+        if error.errno not in disk.NO_SPACE:
+            raise
+        transaction.is_open = True  # No writer is at work there, or its staging folder would exist.
+    transaction.settle()
+    return transaction
+
+
+def is_being_written(folder: Path) -> bool:
+    """From a save's start until its unsharded copy is in place."""
+    return is_locked(folder / STAGING) or is_locked(folder)
+
+
+def hidden_name(folder: Path) -> str:
+    return f".{folder.name[:100]}.accel_ckpt.new"
+
+
+def _marked_files(folder: Path) -> list[str]:
+    """The user may have put files there since the crash."""
+    names = marked_for_deletion(LocalPath(folder))
+    if names == EVERYTHING:
+        return [name for name in disk.files_below(folder) if OF_A_SAVE.fullmatch(name.partition("/")[0])]
+    marked_at = (folder / MARK).stat().st_mtime_ns
+    present = (name for name in names if os.path.lexists(folder / name))
+    return [name for name in present if (folder / name).lstat().st_mtime_ns <= marked_at]

@@ -1,0 +1,55 @@
+"""The files of the unsharded copy. They follow the commit, have a manifest of their own, and a resume needs none."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from accel_ckpt.errors import DamageError, Problem
+from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.store import disk
+from accel_ckpt.store.checksums import Checker, record_file
+from accel_ckpt.store.folder import COPY_MANIFEST, is_bookkeeping
+from accel_ckpt.store.manifest import FileRecord, Manifest, SidecarManifest
+from accel_ckpt.store.own_files import list_of_files, unchanged_files
+from accel_ckpt.store.transaction import Transaction
+
+_ADVICE = "It belongs to the unsharded copy, which a resume does not need. `accel-ckpt convert` makes a new one."
+
+
+def publish(transaction: Transaction, checkpoint: Manifest, known: Mapping[str, FileRecord]) -> None:
+    """It replaces an earlier copy's files and no others. `known` files are not read."""
+    folder, staging = transaction.folder, transaction.staging
+    disk.remove_files(folder, unchanged_files(folder, COPY_MANIFEST))
+    staged = sorted(name for name in {*disk.files_below(staging), *known} if not is_bookkeeping(name))
+    taken = [n for n in staged if n in checkpoint.files or os.path.lexists(folder / n) or disk.link_above(folder, n)]
+    disk.remove_files(staging, taken)
+    files = {name: known.get(name) or record_file(LocalPath(staging / name)) for name in staged if name not in taken}
+    if files:
+        # Its manifest goes first, so that whatever a crash leaves is known to be ours.
+        manifest = SidecarManifest(checkpoint=checkpoint.id, files=files)
+        disk.write_atomically(folder / COPY_MANIFEST, [manifest.to_bytes()])
+        transaction.publish(known=files)
+
+
+def is_whole(folder: Path) -> bool:
+    listed = list_of_files(folder, COPY_MANIFEST)
+    return listed is not None and all((folder / name).is_file() for name in listed.files)
+
+
+def records(folder: Location, checkpoint: Manifest | None = None) -> dict[str, FileRecord]:
+    """With a `checkpoint`, none unless they were made from that very one."""
+    if not (folder / COPY_MANIFEST).is_file():
+        return {}
+    found = SidecarManifest.read(folder / COPY_MANIFEST)
+    return found.files if checkpoint is None or found.checkpoint == checkpoint.id else {}
+
+
+def problems(folder: Location) -> list[Problem]:
+    """Reads every byte."""
+    try:
+        files = records(folder)
+        found = list(filter(None, map(Checker(folder, files).problem_of, files)))
+    except DamageError as error:
+        found = list(error.problems)
+    return [replace(problem, advice=_ADVICE) for problem in found]
