@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.contents import open_exactly, weights_file_in
 from accel_ckpt.checkpoint.trainer_state import TrainerState, read_trainer_state
-from accel_ckpt.checkpoint.weights import has_readable_weights, holds_values
+from accel_ckpt.checkpoint.weights import has_readable_weights, holds_values, require_some_weights
 from accel_ckpt.errors import CheckpointError, DamageError, Problem, UnsupportedError, UsageError, unless_damaged
 from accel_ckpt.formats.names import (
     LIGHTNING_SUFFIX,
@@ -258,7 +258,9 @@ class Entry:
     def problems(self) -> list[Problem]:
         """What sizes, headers and last bytes show. That the other nodes hold the rest is no problem."""
         try:
-            if (found := open_exactly(self.folder)) is None or checks.absent_ranks(found):
+            if (found := open_exactly(self.folder)) is None:
+                require_some_weights(self.folder)
+            if found is None or checks.absent_ranks(found):
                 return []
             return checks.with_way_on(found, checks.first_for_each_file(checks.check_quickly(found)))
         except DamageError as error:

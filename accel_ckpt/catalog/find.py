@@ -16,6 +16,7 @@ from accel_ckpt.checkpoint.contents import (
     with_hooks_models,
 )
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, open_folder
+from accel_ckpt.checkpoint.weights import require_some_weights
 from accel_ckpt.errors import CheckpointError, DamageError, UsageError, escape, first_few
 from accel_ckpt.formats.names import CLOSING_FILES, LATEST, STOCK_FOLDER, TRAINER_STATE
 from accel_ckpt.formats.registry import READERS, is_part
@@ -58,6 +59,8 @@ def find_checkpoint(
             raise
         found = open_as_stock(location)
     if found is None:
+        if form_of(location) is Form.STOCK:
+            require_some_weights(location)
         raise CheckpointError(
             f"{escape(location)} holds no checkpoint: no DeepSpeed shards, .distcp files or weights, "
             "and no finished checkpoint folder. Check the path."
@@ -102,7 +105,9 @@ def _newest_in(run: Location, whole_only: bool) -> SavedCheckpoint | None:
     entry, notes = _choose(Catalog.read(run), whole_only)
     if entry is None or str(entry.folder) == str(run):
         return None
-    found = open_named(entry.folder, whole_only) or (None if whole_only else open_folder(entry.folder))
+    if (found := open_named(entry.folder, whole_only)) is None:
+        require_some_weights(entry.folder)
+        found = None if whole_only else open_folder(entry.folder)
     if found:
         found.notes[:0] = [*notes, f"Using the newest complete checkpoint, {escape(entry.folder)}."]
     return found

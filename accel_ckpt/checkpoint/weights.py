@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.contents import open_as_stock, open_exactly, weights_file_in, with_hooks_models
 from accel_ckpt.checkpoint.saved import SavedModel
-from accel_ckpt.errors import CheckpointError, DamageError
-from accel_ckpt.formats.names import WEIGHTS_FILE
+from accel_ckpt.errors import CheckpointError, DamageError, Kind, damaged
+from accel_ckpt.formats.names import SETTINGS_FILE, WEIGHTS_FILE
 from accel_ckpt.location import Location
-from accel_ckpt.store.folder import UNSHARDED
+from accel_ckpt.store.folder import OF_A_SAVE, UNSHARDED
+
+_NOTES = (".json", ".jsonl", ".txt", ".md")
 
 
 def has_readable_weights(folder: Location) -> bool:
@@ -17,6 +19,14 @@ def has_readable_weights(folder: Location) -> bool:
         return any(map(_is_readable, _models_in(folder)))
     except CheckpointError as error:
         return not isinstance(error, DamageError)
+
+
+def require_some_weights(folder: Location) -> None:
+    """For a stock checkpoint in which no model was found. A hook may have saved one in a form that we do not know."""
+    names = (name for name in folder.names() if not name.startswith(".") and name != UNSHARDED)
+    is_all_known = all(OF_A_SAVE.fullmatch(n) or SETTINGS_FILE.fullmatch(n) or n.endswith(_NOTES) for n in names)
+    if is_all_known and not has_readable_weights(folder):
+        raise damaged(folder / "model.safetensors", "is missing, and so is any other weights file", kind=Kind.MISSING)
 
 
 def holds_values(file: Location) -> bool:

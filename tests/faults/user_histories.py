@@ -5,9 +5,7 @@ agree with each other and with a resume.
 """
 
 import contextlib
-import os
 import random
-import shutil
 import signal
 import sys
 import threading
@@ -39,6 +37,13 @@ def tag_in(folder):
     files = [folder / WEIGHTS] if (folder / WEIGHTS).exists() else sorted(folder.glob("model-*.safetensors"))
     files = files or list(folder.glob(f"unsharded/model/{WEIGHTS}"))
     return next((int(tensors["tag"][0]) for tensors in map(load_file, files) if "tag" in tensors), None)
+
+
+def _problems_by_inspect(path):
+    try:
+        return accel_ckpt.inspect(path).problems
+    except CheckpointError as error:
+        return error.problems
 
 
 class UserHistory:
@@ -84,17 +89,10 @@ class UserHistory:
         self.user.unprotect()
 
     def bring_anothers(self):
-        """Another run's checkpoint, under a name of its own or under one of this run's kind."""
-        other = self.work / f"other-{len(self.story)}"
-        job = self.frontend(other, None, Policy(None, None, None, False))
+        job = self.frontend(other := self.work / f"other-{len(self.story)}", None, Policy(None, None, None, False))
         job.run(None, self._saves(job, 1, self.random.randint(1, 8), is_ours=False))
-        (source,) = other.glob("checkpoint-*")
-        has_own = any((folder / "accel_ckpt.json").exists() for folder in self.user.checkpoints())
-        target = self.root / self.random.choice([f"baseline_{other.name[6:]}x", source.name if has_own else "baseline"])
-        if not os.path.lexists(target) and target.name.startswith("baseline"):
-            self._tell("another run's", target)
-            self.user.bytes |= {target / file.relative_to(source): file.read_bytes() for file in source.glob("*.*")}
-            shutil.copytree(source, target)
+        self._tell("another run's")
+        self.user.copy(next(other.glob("checkpoint-*")))
 
     @contextlib.contextmanager
     def _interrupted(self, saving, is_background):
@@ -245,7 +243,7 @@ class UserHistory:
         for entry in (entry for entry in listed if entry.state not in _UNCHECKED):
             is_sound = entry.state != "damaged"
             assert accel_ckpt.verify(entry.path).ok == is_sound, f"verify disagrees on {entry}"
-            assert bool(accel_ckpt.inspect(entry.path).problems) != is_sound, f"inspect disagrees on {entry}"
+            assert bool(_problems_by_inspect(entry.path)) != is_sound, f"inspect disagrees on {entry}"
         if not (resumed := next((entry for entry in listed if entry.is_resumed), None)):
             return
         plan = {each.path: each for each in accel_ckpt.prune(self.root, keep_last=1, keep_resumable=1).checkpoints}
