@@ -1,9 +1,11 @@
-"""A checkpoint of each released format opens, whole, for good. Never write tests/data/format-1* again."""
+"""A checkpoint of each released format opens, whole, for good. Never write tests/data/format-1* or release-* again."""
 
 import json
+import os
 import shutil
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 import accel_ckpt
@@ -108,3 +110,77 @@ def test_a_trainers_format_1_resumes_and_its_data_goes_on_by_samples(tmp_path):
         ((seen, losses),) = run_ranks(resume_trainer, 1, root, batch)
         assert seen == expected["samples"]
         assert batch != 2 or losses == pytest.approx(expected["losses"], rel=1e-4)
+
+
+def released(name, tmp_path):
+    top = shutil.copytree(DATA / "release-0.2" / name, tmp_path / name, copy_function=shutil.copy)
+    return top, load_file(top / "state.safetensors")
+
+
+def part_of(state, key):
+    return {name.partition(" ")[2]: tensor for name, tensor in state.items() if name.startswith(f"{key} ")}
+
+
+def resume_history(root, mirror, keep_last=None):
+    job, teacher = jobs.Job("single", seed=1, model={"width": 3}), torch.nn.Linear(3, 2).requires_grad_(False)
+    models = {"model": job.model, "teacher": teacher}
+    with CheckpointManager(job.accelerator, root, models=models, mirror=mirror, keep_last=keep_last) as manager:
+        step, state = manager.resume().step, full_state(job)["tensors"]
+        if keep_last:
+            job.train(2), manager.save_state()
+    return step, state, teacher.state_dict()
+
+
+def test_a_run_of_release_0_2_keeps_its_history(tmp_path):
+    top, state = released("history", tmp_path)
+    root, frozen = top / "run", "pytorch_model_1/mp_rank_00_model_states.pt"
+    assert [(e.name, e.state, e.is_resumed, e.metrics.get("accuracy")) for e in accel_ckpt.ls(root)] == [
+        ("checkpoint-1", "weights only", False, 0.25),
+        ("checkpoint-2", "complete", False, 0.75),
+        ("kept-checkpoint-3.b8757e75", "abandoned", False, None),
+        ("checkpoint-4", "abandoned", False, None),
+        ("checkpoint-3", "complete", True, None),
+    ]
+    assert accel_ckpt.verify(root, all=True).ok and accel_ckpt.verify(top / "mirror", all=True).ok
+    for key, name in {1: "checkpoint-1", 3: "kept-checkpoint-3.b8757e75", 4: "checkpoint-4"}.items():
+        read = accel_ckpt.open_checkpoint(root / name).read("embed.weight", model="model")
+        assert jobs.as_torch(read).equal(state[f"{key} embed.weight"])
+
+    (root / "checkpoint-3" / frozen).unlink()
+    os.link(root / "checkpoint-2" / frozen, root / "checkpoint-3" / frozen)
+    shutil.copytree(root / "checkpoint-3", root / "baseline")
+    for folder, keep_last in ((top / "empty/run", None), (root, 1)):
+        ((step, resumed, teacher),) = run_ranks(resume_history, 1, folder, top / "mirror", keep_last)
+        assert_same_tensors(resumed, part_of(state, "again"))
+        assert_same_tensors(teacher, part_of(state, "teacher"))
+        assert step == 3
+    left = sorted(name for name in os.listdir(root) if name[0] != ".")
+    assert left == ["baseline", "checkpoint-4", "checkpoint-5", "kept-checkpoint-3.b8757e75"]
+    assert accel_ckpt.verify(root, all=True).ok
+
+
+def resume_narrow(backend, root=None, named=None):
+    job = jobs.Job(backend, seed=1, model={"width": 3})
+    manager = CheckpointManager(job.accelerator, root)
+    manager.load_state(named) if named else manager.resume()
+    return job.weights(), job.train(2)
+
+
+def test_an_fsdp_checkpoint_of_release_0_2_resumes_and_its_copy_in_parts_is_sound(tmp_path):
+    top, state = released("fsdp", tmp_path)
+    weights, losses = run_ranks(resume_narrow, 2, "fsdp", top / "run")[0]
+    assert losses == pytest.approx(state.pop("next losses").tolist(), rel=1e-5) and accel_ckpt.verify(top / "run").ok
+    assert_same_tensors(weights, state)
+
+
+def test_a_stock_run_that_release_0_2_rolled_back_and_cut_down_stays_so(tmp_path):
+    top, state = released("stock", tmp_path)
+    assert [entry.state for entry in accel_ckpt.ls(top / "run")] == ["weights only", "stock", "abandoned"]
+    assert accel_ckpt.verify(top / "run", all=True).ok
+    assert_same_tensors(run_ranks(resume_narrow, 1, "single", top / "run")[0][0], part_of(state, 2))
+
+
+def test_a_save_that_release_0_2_had_committed_when_it_was_killed_is_completed(tmp_path):
+    top, state = released("killed", tmp_path)
+    assert accel_ckpt.verify(top / "latest").ok
+    assert_same_tensors(run_ranks(resume_narrow, 1, "single", named=top / "latest")[0][0], state)

@@ -12,7 +12,6 @@ from unittest import mock
 
 import pytest
 import torch
-from accelerate import Accelerator
 from accelerate.utils import ProjectConfiguration
 from transformers.trainer_utils import get_last_checkpoint
 
@@ -26,38 +25,8 @@ from tests.support.command import command
 from tests.support.data import indices_of, job_with_loader
 from tests.support.jobs import Job, assert_same_tensors
 from tests.support.ranks import RanksFailed, logged, run_ranks
+from tests.support.tagged import Tagged, alone, states
 from tests.support.trainers import new_trainer
-
-
-def alone(scenario, *arguments):
-    return run_ranks(scenario, 1, *arguments, deadline=40)[0]
-
-
-def states(root):
-    return {entry.name.removeprefix("checkpoint-"): entry.state for entry in accel_ckpt.ls(root)}
-
-
-class Tagged:
-    """A new job in this process, whose every save can be told from the others by a number in its weights."""
-
-    def __init__(self, root=None, **options):
-        self.job = Job("single", accelerator=None if "LOCAL_RANK" in os.environ else Accelerator(cpu=True))
-        self.manager = CheckpointManager(self.job.accelerator, root, unsharded=False, **options)
-
-    @property
-    def tag(self):
-        return int(self.job.module.seen[0])
-
-    def save(self, tag, *folder, poison=None, **options):
-        self.job.train(1)
-        self.job.module.seen.fill_(tag)
-        if poison:
-            self.job.module.scale.data.fill_(poison)
-        return self.manager.save_state(*folder, **options)
-
-    def resumed(self):
-        with self.manager:
-            return self.manager.resume() and self.tag
 
 
 def diverge(root, backend, background):
