@@ -56,7 +56,8 @@ class Catalog:
         self.entries = in_order(listed, self.latest)
         """Oldest first."""
         lineages = [entry.manifest.lineage for entry in self.entries if entry.manifest and entry.manifest.lineage]
-        lineages += [record.lineage for record in records if record.lineage]
+        if not lineages or any(entry.form is Form.STOCK for entry in listed):  # Else a record has outlived its run.
+            lineages += [record.lineage for record in records if record.lineage]
         places = [lineage.place_of(folder), lineage.place_of(folder / AUTOMATIC_FOLDER)] if lineages else []
         runs = membership.identities(lineages, places, folder.name)
         is_lone = [str(entry.folder) for entry in listed[:2]] == [str(folder)]
@@ -122,7 +123,7 @@ class Catalog:
     @cached_property
     def series(self) -> str | None:
         """The kind of name that the run numbers its checkpoints with."""
-        return membership.main_series(self.own)
+        return membership.main_series(self.own, self.latest)
 
     @cached_property
     def on_line(self) -> list[Entry]:

@@ -33,8 +33,13 @@ from accel_ckpt.view import LazyTensor
 if TYPE_CHECKING:
     from accel_ckpt.store.manifest import Manifest
 
-AUTOMATIC_SERIES, LIGHTNING_SERIES = "checkpoint-0", "epoch=0.ckpt"
-_LIGHTNING_NAME = re.compile(r"(.*(epoch|step)=\d.*|last(-v\d+)?)\.ckpt")
+AUTOMATIC_SERIES = "checkpoint-0"
+LAST = re.compile(r"(last|latest)([-_]checkpoint)?(-v\d+)?(\.ckpt)?")
+_BY_PROGRESS = re.compile(
+    r"(checkpoint|ckpt|(global_)?steps?|epochs?|iter(ation)?)[-_=]?\d+|(epoch|step)=\d+(-\w+=-?[\d.]+)*(-v\d+)?\.ckpt",
+    re.IGNORECASE,
+)
+LIGHTNING_NAME = re.compile(r"(.*(epoch|step)=\d.*|last(-v\d+)?)\.ckpt")
 _STEP_IN_NAME = re.compile(r"(?:checkpoint-|\D*steps?[-_=]?)(\d{1,18})|.*step=(\d{1,18}).*\.ckpt")
 _OPTIMIZER = re.compile(r"optim(izer)?(_\d+)?(\.\w+)?|model_and_optim")
 _HEADER_BYTES = 1 << 20
@@ -76,7 +81,9 @@ class Entry:
     @cached_property
     def base_name(self) -> str:
         """The one that it had before another save took it."""
-        return base_name(self.name, self.manifest.id if self.manifest else None if self.error else "")
+        if self.manifest:
+            return base_name(self.name, self.manifest.id)
+        return base_name(self.name) if self.error else base_name(self.name, save_id="")
 
     @cached_property
     def number(self) -> int:
@@ -91,7 +98,14 @@ class Entry:
         """The same for names that differ only in their numbers."""
         if self.is_named_automatically:
             return AUTOMATIC_SERIES
-        return LIGHTNING_SERIES if _LIGHTNING_NAME.fullmatch(self.name) else series_of(self.base_name)
+        if LIGHTNING_NAME.fullmatch(self.name):  # Lightning adds a version where a name is taken.
+            return series_of(re.sub(r"-v\d+(?=\.ckpt$)|(?<==)-", "", self.name))
+        return series_of(self.base_name)
+
+    @property
+    def is_named_by_progress(self) -> bool:
+        """As training scripts name their saves, and people do not name their copies."""
+        return bool(_BY_PROGRESS.fullmatch(self.base_name) or LAST.fullmatch(self.base_name))
 
     @property
     def key(self) -> str:
@@ -268,8 +282,14 @@ class Entry:
         except (UnsupportedError, UsageError):  # What we cannot read need not be damaged.
             return []
         except CheckpointError as error:
-            self.error = error
+            self.error = without_frames(error)
             return []
+
+
+def without_frames(error: CheckpointError) -> CheckpointError:
+    """Kept on an entry, a traceback would keep its callers' handles on checkpoints alive."""
+    error.__cause__ = error.__context__ = None
+    return error.with_traceback(None)
 
 
 def _holds_weights(folder: Location) -> bool:

@@ -3,7 +3,7 @@
 import re
 
 from accel_ckpt.catalog.catalog import Catalog, State, resume_order
-from accel_ckpt.catalog.entry import LIGHTNING_SERIES, Entry
+from accel_ckpt.catalog.entry import LIGHTNING_NAME, Entry
 from accel_ckpt.catalog.lineage import read_records
 from accel_ckpt.catalog.listing import entries_in
 from accel_ckpt.catalog.selector import selected
@@ -18,7 +18,7 @@ from accel_ckpt.checkpoint.contents import (
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, open_folder
 from accel_ckpt.checkpoint.weights import require_some_weights
 from accel_ckpt.errors import CheckpointError, DamageError, UsageError, escape, first_few
-from accel_ckpt.formats.names import CLOSING_FILES, LATEST, STOCK_FOLDER, TRAINER_STATE
+from accel_ckpt.formats.names import AUTOMATIC_FOLDER, CLOSING_FILES, LATEST, STOCK_FOLDER, TRAINER_STATE
 from accel_ckpt.formats.registry import READERS, is_part
 from accel_ckpt.formats.zero.files import is_tag_folder
 from accel_ckpt.location import Location
@@ -91,14 +91,15 @@ def _is_run(folder: Location) -> bool:
     """A run's folder often holds a final model too, which is meant only if its file is named."""
     if MANIFEST in (names := folder.names()):
         return False
-    if any(map(NAMED_AUTOMATICALLY.fullmatch, names)):
+    below = (folder / AUTOMATIC_FOLDER).names() if AUTOMATIC_FOLDER in names else []
+    if any(map(NAMED_AUTOMATICALLY.fullmatch, [*names, *below])) and not NAMED_AUTOMATICALLY.fullmatch(folder.name):
         return True
     if form_of(folder) is not None:
         return False
-    if any(Entry(folder / name, Form.STOCK).series == LIGHTNING_SERIES for name in names if name.endswith(".ckpt")):
+    if any(map(LIGHTNING_NAME.fullmatch, names)):
         return True
     numbered = (folder / name for name in names if re.fullmatch(r"[^.]*\d|checkpoint", name))
-    return any(not is_tag_folder(below) and form_of(below) for below in numbered)
+    return any(not is_tag_folder(each) and form_of(each) for each in numbered)
 
 
 def _newest_in(run: Location, whole_only: bool) -> SavedCheckpoint | None:

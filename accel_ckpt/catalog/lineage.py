@@ -9,6 +9,7 @@ import re
 import time
 import uuid
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -30,7 +31,6 @@ NO_STRETCH = ""
 """Of a checkpoint that was saved by the first release, or into a folder that its job knew nothing about."""
 _RECORD = re.compile(r"\.accel_ckpt\.line\.\d+\.json")
 _ACCELERATES = re.compile(r"checkpoint_\d+")
-_CLOCK_SKEW_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Line:
 
     sequence: int = 0
     lineage: "Lineage | None" = None
-    recorded_at: float | None = field(default=None, compare=False)
-    """The time of its record's file, unless a copy has changed the folder's times."""
+    has_own_times: bool = field(default=False, compare=False)
+    """Whether its record still has the time that we gave it. If not, a copy has changed the folder's times."""
 
     @classmethod
     def of(cls, entries: Iterable[Entry], records: Iterable["Line"] = ()) -> "Line":
@@ -73,9 +73,9 @@ class Line:
         """A stock checkpoint is left behind by its name, which a stock job may have used again since."""
         if not (self.lineage and entry.form is Form.STOCK):
             return False
-        if self.recorded_at and entry.created and entry.created.timestamp() > self.recorded_at:
+        name, tail, written_at = self.lineage.witnesses.get(entry.name, ("", "", 0))
+        if self.has_own_times and 0 < written_at < _time_of(entry):  # A stock job may save the very same bytes again.
             return True
-        name, tail = self.lineage.witnesses.get(entry.name, ("", ""))
         return bool(tail) and _tail_in(entry, name) not in (tail, None)
 
     def has_superseded(self, entry: Entry) -> bool:
@@ -87,6 +87,10 @@ class Line:
 
 def _stretch_of(manifest: "Manifest | None") -> str:
     return manifest.lineage.stretch if manifest and manifest.lineage else NO_STRETCH
+
+
+def _time_of(entry: Entry) -> float:
+    return entry.created.timestamp() if entry.created else 0
 
 
 def _tail_in(entry: Entry, name: str) -> str | None:
@@ -112,6 +116,7 @@ def new_lineage(run: Location, current: Line, entries: Iterable[Entry] = ()) -> 
         "run": known.run,
         "skips": known.skips,
         "trainer": known.trainer,
+        "setup": known.setup,
         "rolled_back": sorted(abandoned.intersection(known.rolled_back)),
         "superseded": sorted(abandoned.intersection(known.superseded)),
     }
@@ -143,10 +148,10 @@ def going_on_from(parent: Entry, ordered: Sequence[Entry], current: Line, fresh:
         "parent": parent.key,
         "ancestors": ancestors,
         "left_behind": sorted(entry.key for entry in left),
-        "witnesses": {entry.name: (entry.witness or "", tail) for entry, tail in tails.items() if tail},
+        "witnesses": {e.name: (e.witness or "", tail, _time_of(e)) for e, tail in tails.items() if tail},
     }
     if parent.manifest and (known := parent.manifest.lineage):
-        changes |= {"trainer": known.trainer, "run": fresh.run if current.lineage else known.run}
+        changes |= {"trainer": known.trainer, "setup": known.setup, "run": fresh.run if current.lineage else known.run}
     return fresh.model_copy(update=changes)
 
 
@@ -157,15 +162,19 @@ def read_records(folder: Location) -> list[Line]:
     from accel_ckpt.store.manifest import LineRecord
 
     found = {name: unless_damaged(partial(LineRecord.read, folder / name)) for name in names}
-    return [Line(r.sequence, r.lineage, _time_of(folder / name, r.sequence)) for name, r in found.items() if r]
+    return [Line(r.sequence, r.lineage, _is_stamped(folder / name, r.sequence)) for name, r in found.items() if r]
 
 
-def _time_of(record: Location, sequence: int) -> float | None:
+def _stamp(sequence: int) -> int:
+    """A time that every filesystem stores exactly, and that no later copy is made at."""
+    return sequence // 2000 * 2 - 2
+
+
+def _is_stamped(record: Location, sequence: int) -> bool:
     try:
-        written_at = record.path.stat().st_mtime if isinstance(record, LocalPath) else None
+        return isinstance(record, LocalPath) and record.path.stat().st_mtime == _stamp(sequence)
     except FileNotFoundError:  # A job has just written a newer one.
-        return None
-    return written_at if written_at and written_at < sequence / 1000 + _CLOCK_SKEW_SECONDS else None
+        return False
 
 
 def record_of(line: Line) -> tuple[str, bytes]:
@@ -182,6 +191,8 @@ def write_record(folder: LocalPath, line: Line) -> None:
     older = [each for each in read_records(folder) if each.lineage and each.lineage.trainer == line.lineage.trainer]
     name, content = record_of(line)
     disk.write_atomically(folder.path / name, [content])
+    with suppress(PermissionError):  # The mount keeps no times of ours. Stock saves are then known by their bytes.
+        os.utime(folder.path / name, (_stamp(line.sequence),) * 2)
     disk.remove_files(folder.path, {record_of(each)[0] for each in older} - {name})
 
 

@@ -4,14 +4,13 @@ import os
 
 import xxhash
 
-from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.catalog.entry import Entry, without_frames
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError
 from accel_ckpt.formats.names import (
     AUTOMATIC_FOLDER,
     CLOSING_FILES,
     LIGHTNING_SUFFIX,
     STOCK_FOLDER,
-    TORCH_SUFFIXES,
     TRAINER_STATE,
 )
 from accel_ckpt.formats.rank_files.reader import roles_in
@@ -30,7 +29,7 @@ def read_entry(folder: Location, earlier: Entry | None = None, may_skim: bool = 
         if not isinstance(folder, LocalPath):  # A server's outage must not pass for an empty run.
             raise
         is_named_as_one = NAMED_AUTOMATICALLY.fullmatch(folder.name) or os.path.lexists(folder.path / MANIFEST)
-        entry = Entry(folder, Form.COMPLETE, error=error) if is_named_as_one else None
+        entry = Entry(folder, Form.COMPLETE, error=without_frames(error)) if is_named_as_one else None
     if entry and isinstance(folder, LocalPath):
         entry.is_link = folder.path.is_symlink()
     return entry
@@ -49,8 +48,6 @@ def _read(folder: Location, earlier: Entry | None, may_skim: bool) -> Entry | No
         entry = Entry(folder, Form.STOCK, names)
     elif entry.manifest and entry.manifest.was_stock:
         entry = Entry(folder, Form.STOCK, names, cut_from_stock=entry.manifest, listed_size=entry.listed_size)
-    if entry.is_plain_stock and _is_remnant(entry):
-        return None
     if SCORES in names:
         entry.scores = read_scores(folder, entry.manifest.id if entry.manifest else None)
     _ = entry.version  # It must tell how the folder was when it was listed.
@@ -72,18 +69,10 @@ def _read_manifest(entry: Entry, earlier: Entry | None, may_skim: bool) -> None:
             return
         entry.manifest = Manifest.from_text(text, file)
     except (DamageError, UnsupportedError) as error:
-        entry.error = error
+        entry.error = without_frames(error)
         return
     entry.listed_size = sum(record.size for record in entry.manifest.files.values())
     entry.manifest.files.clear()  # They would be most of what a job remembers, and of what its ranks exchange.
-
-
-def _is_remnant(entry: Entry) -> bool:
-    """A removal has left only the user's files, though some are named as a checkpoint's are."""
-    if entry.witness:
-        return False
-    inner = [name for top in filter(STOCK_FOLDER.fullmatch, entry.names) for name in (entry.folder / top).names()]
-    return not any(name.endswith((*TORCH_SUFFIXES, ".safetensors")) for name in (*inner, *entry.names))
 
 
 def is_listed(name: str) -> bool:
@@ -96,7 +85,8 @@ def entries_in(run: Location) -> list[Entry]:
 
 def with_automatic_folder(run: Location, listed: list[Entry]) -> list[Entry]:
     """Adds those that Accelerate's automatic naming puts one level down. One such as `final` does not hide them."""
-    if any(e.form is not Form.INCOMPLETE and (e.number >= 0 or e.name == AUTOMATIC_FOLDER) for e in listed):
+    numbered = (e for e in listed if e.names and e.is_named_by_progress and e.number >= 0)
+    if any(e.form is not Form.INCOMPLETE for e in numbered) or any(e.name == AUTOMATIC_FOLDER for e in listed):
         return listed
     return [*entries_in(run / AUTOMATIC_FOLDER), *listed]
 
@@ -106,6 +96,8 @@ def list_run(folder: Location) -> list[Entry]:
     below, itself = with_automatic_folder(folder, entries_in(folder)), read_entry(folder)
     if itself is None:
         return below
+    if itself.is_named_automatically:  # Whatever has been copied into it.
+        return [itself]
 
     def is_part(name: str) -> bool:
         """DeepSpeed's own tags are checkpoints of a run; Accelerate's, and Trainer's one, are parts of a checkpoint."""

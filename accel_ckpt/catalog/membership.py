@@ -1,10 +1,12 @@
 """Which checkpoints in a folder are the run's own: those that have its names and its identity."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
-from accel_ckpt.catalog.entry import AUTOMATIC_SERIES, LIGHTNING_SERIES, Entry
+from accel_ckpt.catalog.entry import AUTOMATIC_SERIES, LAST, Entry
+from accel_ckpt.formats.names import LIGHTNING_SUFFIX
 from accel_ckpt.store.folder import Form
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
 
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
 
 OTHER_RUN, OTHER_TRAINER = "another run's", "another Trainer's"
 LINK, COPY, RENAMED, NAMED_OTHERWISE = "a link", "a copy", "renamed or copied", "not named as the others are"
+_TEMPORARY = re.compile(r"^[._]|(?<![a-z])(te?mp|part(ial)?|incomplete|staging|saving|new)(?![a-z])", re.IGNORECASE)
 
 
 def identities(lineages: Sequence["Lineage"], places: Collection[str], name: str) -> set[str]:
@@ -41,21 +44,35 @@ def strangers_among(
         original = max(same, key=_originality)
         strangers |= {entry: LINK if entry.is_link else COPY for entry in same if entry.base_name != original.base_name}
 
-    series = main_series([entry for entry in entries if entry not in strangers])
+    if any(entry.manifest and entry not in strangers and not _is_renumbered(entry) for entry in entries):
+        strangers |= {entry: RENAMED for entry in entries if entry not in strangers and _is_renumbered(entry)}
+
+    series = main_series([entry for entry in entries if entry not in strangers], latest)
     for entry in entries:
-        if entry.form is Form.STOCK and series not in (None, entry.series) and entry.name != latest:
+        is_named_so = series in (None, entry.series) or entry.is_named_by_progress or entry.name == latest
+        if entry.form is Form.STOCK and not is_named_so:
             strangers[entry] = LINK if entry.is_link else NAMED_OTHERWISE
     return strangers
 
 
-def main_series(entries: Sequence[Entry]) -> str | None:
-    """That of `checkpoint-N`; or else the largest set of names that differ only in their numbers."""
-    sizes = Counter(entry.series for entry in reversed(entries) if entry.number >= 0)
-    if known := next((series for series in (AUTOMATIC_SERIES, LIGHTNING_SERIES) if series in sizes), None):
-        return known
-    # `step_9.bak` is no rival of `step_8`, however many there are.
-    rivals = [series for series in sizes if not any(series.startswith(other) for other in sizes if other != series)]
+def main_series(entries: Sequence[Entry], latest: str | None = None) -> str | None:
+    """The kind of name that a run numbers its checkpoints with: a usual one, or else the most frequent."""
+    numbered = [entry for entry in reversed(entries) if entry.number >= 0 and not LAST.fullmatch(entry.name)]
+    if tag := next((entry for entry in numbered if entry.name == latest), None):
+        return tag.series
+    sizes = Counter(entry.series for entry in [e for e in numbered if e.is_named_by_progress] or numbered)
+    if AUTOMATIC_SERIES in sizes:
+        return AUTOMATIC_SERIES
+    # `run_9.bak` is no rival of `run_8`, however many there are; nor is `last.bak1` of `last`.
+    stems = {entry.series.removesuffix(LIGHTNING_SUFFIX) for entry in entries}
+    rivals = [s for s in sizes if not any(_extends(s.removesuffix(LIGHTNING_SUFFIX), stem) for stem in stems)]
     return max(rivals, key=sizes.__getitem__, default=None)
+
+
+def _extends(name: str, stem: str) -> bool:
+    if stem.endswith("0"):
+        return name != stem and stem in name
+    return name.startswith(f"{stem}.")
 
 
 def _why_not_ours(entry: Entry, runs: Collection[str], trainer: int | None) -> str | None:
@@ -66,15 +83,32 @@ def _why_not_ours(entry: Entry, runs: Collection[str], trainer: int | None) -> s
     is_readable = entry.form is not Form.INCOMPLETE and not entry.error
     if is_readable and trainer not in (None, lineage.trainer if lineage else 0):
         return OTHER_TRAINER
-    if entry.is_named_automatically:  # Scripts save under another name first, and people move one and leave a link.
+    if entry.is_named_automatically:  # People move one and leave a link, or begin a run with another's checkpoint.
         return None
     if manifest and manifest.name is not None:
-        is_as_saved = entry.base_name == manifest.name
+        is_as_saved = _has_its_name(entry)
     else:  # Only stock tools and earlier releases record no name.
         is_as_saved = not (NAMED_AUTOMATICALLY.match(entry.name) or (entry.is_link and entry.form is not Form.STOCK))
     if is_as_saved:
         return None
     return LINK if entry.is_link else RENAMED
+
+
+def _has_its_name(entry: Entry) -> bool:
+    """Scripts save under a temporary name, and then rename the folder."""
+    saved_as = (entry.manifest and entry.manifest.name) or entry.base_name
+    if entry.base_name == saved_as:
+        return True
+    return (
+        not entry.is_link
+        and bool(_TEMPORARY.search(saved_as))
+        and (entry.base_name in saved_as or entry.is_named_by_progress)
+    )
+
+
+def _is_renumbered(entry: Entry) -> bool:
+    """Whether it is called `checkpoint-N` though it was saved as another one. It then only stands in for a run."""
+    return entry.is_named_automatically and not _has_its_name(entry) and entry.number != entry.step
 
 
 def _originality(entry: Entry) -> tuple[bool, ...]:

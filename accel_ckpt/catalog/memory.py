@@ -50,7 +50,9 @@ class RunMemory:
         `quickly` notices folders that have come or gone, but looks only at some of the others, which take turns.
         """
         with self._lock:
-            names = dict.fromkeys(filter(is_listed, self._folder.names()))
+            # A job neither saves nor loads one of Lightning's files, which here is likely a pretrained model.
+            listed = filter(is_listed, self._folder.names())
+            names = dict.fromkeys(n for n in listed if not (n.endswith(".ckpt") and (self._folder / n).is_file()))
             for name in self._known.keys() - names:
                 del self._known[name]
             due = islice(self._known, _LOOKS if quickly else None)

@@ -5,8 +5,8 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
 
-from accel_ckpt.catalog.entry import AUTOMATIC_SERIES, LIGHTNING_SERIES, Entry
-from accel_ckpt.store.folder import Form
+from accel_ckpt.catalog.entry import AUTOMATIC_SERIES, Entry
+from accel_ckpt.store.folder import MANIFEST, Form
 
 _DECIMAL = re.compile(r"(?<![\d.])\d+\.\d+(?!\.?\d)")
 
@@ -15,6 +15,7 @@ def in_order(unordered: Iterable[Entry], latest: str | None = None) -> list[Entr
     """Oldest first. `latest` is the tag that DeepSpeed's file of that name gives, which only breaks ties."""
     entries = list(unordered)
     ours = defaultdict[str, list[Entry]](list)
+    has_ours = any(entry.manifest for entry in entries)
     if not all(entry.manifest for entry in entries):
         for entry in sorted((e for e in entries if e.manifest and e.number >= 0), key=lambda e: e.number):
             ours[entry.series].append(entry)
@@ -22,6 +23,8 @@ def in_order(unordered: Iterable[Entry], latest: str | None = None) -> list[Entr
     def place(entry: Entry) -> tuple[int, int, int, float]:
         if saved := entry.manifest:
             return saved.sequence, 0, saved.step, saved.created.timestamp()
+        if MANIFEST in entry.names and entry.number < 0 and entry.created:  # A stock job has saved over one of ours.
+            return int(entry.created.timestamp() * 1000), 1, entry.number, 0
         # It follows the last of ours with a lower number in a name of its kind.
         series = ours[entry.series]
         lower = (e.manifest for e in series[: bisect_right(series, entry.number, key=lambda e: e.number)] if e.manifest)
@@ -31,20 +34,29 @@ def in_order(unordered: Iterable[Entry], latest: str | None = None) -> list[Entr
     entries.sort(key=place)
     families = defaultdict[str, list[int]](list)
     for index, entry in enumerate(entries):
-        if not (entry.manifest or entry.is_named_automatically):
-            families["tags" if entry.is_tag else entry.series].append(index)
+        if not entry.manifest:
+            families[_family_of(entry, has_ours)].append(index)
     for indices in families.values():
         for index, entry in zip(indices, _by_steps([entries[i] for i in indices], latest), strict=True):
             entries[index] = entry
     return entries
 
 
+def _family_of(entry: Entry, has_ours: bool) -> str:
+    """Those of one family are put in order among themselves."""
+    if entry.is_tag or entry.name.endswith(".ckpt"):
+        return "tags" if entry.is_tag else "Lightning's"
+    return "stock" if entry.form is Form.STOCK and not has_ours else entry.series
+
+
 def _by_steps(family: list[Entry], latest: str | None) -> list[Entry]:
     """For stock names that are not just a count, such as `step100-loss2.91`, a date or `last.ckpt`."""
-    is_one_series = len({entry.series for entry in family}) == 1 and family[0].series != LIGHTNING_SERIES
+    is_one_series = len({entry.series for entry in family}) == 1
     if len(family) == 1 or (is_one_series and len(re.findall(r"\d+", family[0].base_name)) == 1):
         return family
     has_steps = all(entry.known_step is not None for entry in family)
+    if not (has_steps or is_one_series or family[0].is_tag):
+        return family
 
     def place(entry: Entry) -> tuple[int, bool, list[int], float]:
         numbers = [int(number) for number in re.findall(r"\d{1,18}", _DECIMAL.sub("", entry.name))]

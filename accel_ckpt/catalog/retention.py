@@ -8,7 +8,7 @@ from typing import NamedTuple
 from accel_ckpt.catalog import membership
 from accel_ckpt.catalog.best import best_of
 from accel_ckpt.catalog.catalog import Catalog, State, resume_order
-from accel_ckpt.catalog.entry import AUTOMATIC_SERIES, Entry
+from accel_ckpt.catalog.entry import AUTOMATIC_SERIES, LAST, Entry
 from accel_ckpt.catalog.rules import Best, Retention
 from accel_ckpt.errors import StrEnum
 
@@ -113,7 +113,7 @@ def if_damaged(entry: Entry, wishes: Wishes) -> Verdict:
 def _counted(catalog: Catalog, wishes: Wishes) -> list[Entry]:
     series = AUTOMATIC_SERIES if wishes.of_a_job else catalog.series
     takes_stock = not wishes.of_a_job or wishes.stock_limit is not None
-    named = (entry for entry in catalog.counted if entry.series == series and not entry.name.startswith("last"))
+    named = (entry for entry in catalog.counted if entry.series == series and not LAST.fullmatch(entry.name))
     counted = (entry for entry in named if entry.manifest or takes_stock)
     sound = (entry for entry in counted if catalog.state(entry) is not State.DAMAGED or entry.has_readable_weights)
     return [entry for entry in sound if not entry.error]

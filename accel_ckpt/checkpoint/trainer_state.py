@@ -16,6 +16,7 @@ _LOG, _RECORD = b'"log_history": [', b"\n    {\n"
 
 class TrainerState(NamedTuple):
     step: int
+    epoch: float
     is_last_step: bool
     best: str
     """The name of the folder that Trainer holds to be the best, or ''."""
@@ -31,7 +32,7 @@ def read_trainer_state(folder: Location) -> TrainerState:
         logged = (pair for log in state.get("log_history") or () if log.get("step") == step for pair in log.items())
         metrics = {name: float(value) for name, value in logged if type(value) in (int, float) and name != "step"}
         best = PurePosixPath(state.get("best_model_checkpoint") or "").name
-        return TrainerState(step, step >= (state.get("max_steps") or 0), best, metrics)
+        return TrainerState(step, state.get("epoch") or 0, step >= (state.get("max_steps") or 0), best, metrics)
 
 
 def _without_early_logs(file: Location) -> dict[str, Any] | None:

@@ -2,23 +2,30 @@
 
 import inspect
 import os
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.launch.adoption import Options, only, warn, warn_of_stock
+from accel_ckpt.launch.folds import number_of, setup_of
 from accel_ckpt.launch.last_checkpoint import is_last_checkpoint
 from accel_ckpt.store.remote.addresses import local_path
 from accel_ckpt.training.cluster.nodes import differ_on_a_machine, here
 from accel_ckpt.training.frontends.trainer.callback import CheckpointCallback
 from accel_ckpt.training.run import Run
 
-_trained = Counter[Path]()
-"""How many Trainers of this process have used each folder. A script may train several, as for folds or stages."""
+
+class _Use(NamedTuple):
+    number: int
+    setup: str
+    has_returned: bool
+
+
+_trained: dict[Path, _Use] = {}
+"""The last Trainer of this process that has used each folder. A script may train several, as for folds or stages."""
 
 
 def init(options: Options, stock: Callable[..., None], trainer: Any, /, *arguments: Any, **named: Any) -> None:
@@ -55,13 +62,23 @@ class InstalledCallback(CheckpointCallback):
         if uploads := self._core.saver.uploads:
             uploads.other_runs = _trained.keys() - {folder}
         if is_first:
-            run.trainer = _trained[folder]
-            _trained[folder] += 1
+            run.trainer, run.setup = self._cluster.on_first("train", lambda: self._identify(run, _trained.get(folder)))
         if is_first and not is_trial:
             decide = partial(self._how_to_resume, resume_from_checkpoint, run)
             means_the_newest, run.keeps_to_its_trainer = self._cluster.on_first("train", decide)
             resume_from_checkpoint = means_the_newest or resume_from_checkpoint
-        return super()._train(stock, resume_from_checkpoint, *rest, **options)
+        _trained[folder] = _Use(run.trainer, run.setup, has_returned=False)
+        result = super()._train(stock, resume_from_checkpoint, *rest, **options)
+        _trained[folder] = _Use(run.trainer, run.setup, has_returned=True)
+        return result
+
+    def _identify(self, run: Run, last: _Use | None) -> tuple[int, str]:
+        setup = setup_of(self._trainer)
+        if last and last.setup == setup and not last.has_returned:  # The script tries again.
+            return last.number, setup
+        return number_of(
+            run.catalog_of(run.entries()), setup, last.number + 1 if last else 0, self._trainer.args
+        ), setup
 
     def _take_first_folder(self) -> None:
         args = self._trainer.args

@@ -20,6 +20,8 @@ COPY_MANIFEST = "accel_ckpt.unsharded.json"
 RECOVERY_REPORT = "accel_ckpt.recovery.json"
 SCORES = "accel_ckpt.scores.json"
 MARK = ".accel_ckpt.incomplete"
+REMOVED = ".accel_ckpt.removed"
+"""Lists the user's files that a removal has left, if their names alone would make the folder a checkpoint."""
 STAGING = ".accel_ckpt.staging"
 PREPARED = f".{MANIFEST}.partial"
 """A staged manifest before its commit."""
@@ -61,10 +63,17 @@ def form_by_names(folder: Location, names: list[str]) -> Form | None:
         return Form.COMPLETE
     if MARK in names or TRAINERS_MARK in names or names == [STAGING]:
         return Form.INCOMPLETE
+    if REMOVED in names:
+        left = unless_damaged(lambda: read_json(folder / REMOVED).get("left")) or []
+        names = [name for name in names if name not in left]
+    return Form.STOCK if looks_like_stock(folder, names) else None
+
+
+def looks_like_stock(folder: Location, names: list[str]) -> bool:
     if any(map(is_sign_of_stock, names)):
-        return Form.STOCK
+        return True
     has_tags = LATEST in names and any(is_tag_folder(folder / name) for name in names)
-    return Form.STOCK if has_tags or roles_in(folder, names) else None
+    return has_tags or bool(roles_in(folder, names))
 
 
 def is_sign_of_stock(name: str) -> bool:

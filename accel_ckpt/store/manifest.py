@@ -96,14 +96,16 @@ class Lineage(Record):
     """Abandoned checkpoints that have no `sequence` to go by."""
     skips: dict[str, int] = {}
     """For the target of each rollback, the steps whose data a resume from it passes over."""
-    witnesses: dict[str, tuple[str, str]] = {}
-    """For each stock checkpoint that is left behind, one of its files and that file's `tail`."""
+    witnesses: dict[str, tuple[str, str, float]] = {}
+    """For each stock checkpoint that is left behind: one of its files, that file's `tail`, and its time."""
     rolled_back: list[str] = []
     """The checkpoints that `rollback` abandoned. No save replaces them."""
     superseded: list[str] = []
     """Those that their own job left by loading an earlier one. Retention still counts them."""
     trainer: int = 0
     """Which of the script's Trainers that share the folder began this line, from 0."""
+    setup: str = ""
+    """A digest of that Trainer's data, seed and learning rate."""
 
 
 class Document(Record):

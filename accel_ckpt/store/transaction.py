@@ -4,7 +4,6 @@ Files are written in a staging folder. Its lock keeps other writers out, and sho
 """
 
 import errno
-import json
 import os
 import re
 import time
@@ -19,20 +18,18 @@ from typing_extensions import Self
 
 from accel_ckpt.errors import CheckpointError, escape
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store import disk, replacing
+from accel_ckpt.store import disk, marks, replacing
 from accel_ckpt.store.abilities import abilities_of
 from accel_ckpt.store.folder import (
     EVERYTHING,
     MANIFEST,
     MARK,
-    OF_A_SAVE,
     PREPARED,
     STAGING,
     Form,
     form_of,
     is_bookkeeping,
     is_moving,
-    marked_for_deletion,
 )
 from accel_ckpt.store.lease import LEASE, Busy
 from accel_ckpt.store.locks import WriterLock, is_locked
@@ -176,6 +173,8 @@ class ByMarker(Transaction):
     _contents: replacing.Contents | None = None
     _owns_folder = False
     """Whether it goes if it ends up empty."""
+    _owns_mark = False
+    """Whether a mark is a transaction's, and not that of an upload or a move."""
 
     @property
     def committed(self) -> Path:
@@ -183,6 +182,7 @@ class ByMarker(Transaction):
 
     def lock(self) -> None:
         self._owns_folder = not os.path.lexists(self.folder)
+        self._owns_mark = self._locked.exists()
         super().lock()
 
     def settle(self, keeps_staged: bool = False) -> list[str]:
@@ -193,17 +193,13 @@ class ByMarker(Transaction):
         if not keeps_staged:
             disk.empty(self._locked, but=[LEASE])
         if (self.folder / MARK).exists():
-            if form_of(LocalPath(self.folder)) is Form.INCOMPLETE:
-                disk.remove_files(self.folder, _marked_files(self.folder))
-                disk.flush(self.folder)
-            (self.folder / MARK).unlink()
+            marks.carry_out(self.folder, is_of_a_transaction=self._owns_mark)
         return later
 
     def mark(self, doomed: list[str]) -> None:
         """Makes a folder without a manifest incomplete. Should it stay so, `settle` deletes the `doomed` files."""
-        (self.folder / MARK).unlink(missing_ok=True)
-        disk.write_new(self.folder / MARK, json.dumps({"delete": doomed}).encode())
-        disk.flush(self.folder)
+        marks.write(self.folder, doomed)
+        self._owns_mark = True
 
     def note_contents(self) -> None:
         self._contents = replacing.contents_of(self.folder)
@@ -315,7 +311,7 @@ def begin(
                 return hidden
             return _begin_inside(folder, is_new and is_checkpoint, is_checkpoint, keeps_staged)
         except (Busy, FileNotFoundError):
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or not folder.parent.is_dir():
                 raise
         time.sleep(_POLL_SECONDS)
 
@@ -374,13 +370,3 @@ def is_being_written(folder: Path) -> bool:
 
 def hidden_name(folder: Path) -> str:
     return f".{folder.name[:100]}.accel_ckpt.new"
-
-
-def _marked_files(folder: Path) -> list[str]:
-    """The user may have put files there since the crash."""
-    names = marked_for_deletion(LocalPath(folder))
-    if names == EVERYTHING:
-        return [name for name in disk.files_below(folder) if OF_A_SAVE.fullmatch(name.partition("/")[0])]
-    marked_at = (folder / MARK).stat().st_mtime_ns
-    present = (name for name in names if os.path.lexists(folder / name))
-    return [name for name in present if (folder / name).lstat().st_mtime_ns <= marked_at]

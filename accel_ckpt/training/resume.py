@@ -83,6 +83,8 @@ def _require_a_new_run(local: Catalog, both: Catalog) -> None:
             f"{folder} holds only checkpoints that were renamed or copied: {first_few(names)}. Nothing was loaded. "
             "To go on from one, load it by name or call it checkpoint-N. To start from step 0, move them away."
         )
+    if names := [entry.name for entry, reason in local.strangers.items() if reason != membership.OTHER_TRAINER]:
+        logger.warning(f"Starting from step 0. To go on from {first_few(names)} in {folder}, load it by name.")
 
 
 def _with_the_mirror(run: Run, local: Catalog) -> tuple[Line, list[Entry], bool]:
@@ -186,7 +188,9 @@ def _names(found: list[Candidate]) -> str:
 
 def _nothing_to_resume(run: Run, damaged: dict[Path, DamageError], diverged: list[Candidate]) -> CheckpointError:
     message = f"None of the {len(damaged) + len(diverged)} checkpoints of {run.folder} is intact"
-    message += " and finite" * bool(diverged) + ", so nothing was loaded or moved.\n"
+    if diverged:
+        message += " and finite"
+    message += ", so nothing was loaded or moved.\n"
     if damaged:
         message += f"{next(iter(damaged.values()))}\n`accel-ckpt recover` may save the weights. "
     if diverged:
@@ -215,7 +219,9 @@ def _brought_here(run: Run, nodes: Nodes, candidate: Candidate, damaged: dict[Pa
 def named_on_the_line(run: Run, cluster: Cluster, name: str, check: Callable[[Path], T]) -> T:
     """The checkpoint that was saved under this name, from the mirror if the disk has lost it."""
     nodes, damaged = run.nodes("load_state", cluster), dict[Path, DamageError]()
-    for candidate in candidates("load_state", run, cluster, is_resume=True) if run.uploads else ():
+    if run.uploads is None:
+        return check(run.folder / name)
+    for candidate in candidates("load_state", run, cluster, is_resume=True):
         try:
             if base_name(candidate.name) == name:
                 return check(_brought_here(run, nodes, candidate, damaged))

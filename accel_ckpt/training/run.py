@@ -63,8 +63,8 @@ class Run:
         """`bookkeeping` is for a folder in which stock tools would trip on any name that is not a checkpoint's."""
         self.folder, self.retention, self.uploads = folder, retention, uploads
         self.bookkeeping = bookkeeping or folder
-        self.trainer = 0
-        """How many of the script's Trainers have used the folder before this one."""
+        self.trainer, self.setup = 0, ""
+        """Which of the script's Trainers uses the folder, as a `Lineage` records it."""
         self.keeps_to_its_trainer = False
         """Whether the other Trainers' checkpoints count as other runs'."""
         self._lock: WriterLock | None = None

@@ -88,7 +88,12 @@ def test_lightnings_files_are_a_run(tmp_path):
     assert listed == [*names.items(), ("last.ckpt", 115)]
     assert [accel_ckpt.open_checkpoint(f"{tmp_path}{at}").read("weight")[0] for at in ("", "@100")] == [115, 100]
     assert accel_ckpt.prune(tmp_path, keep_last=1, yes=True).ok and accel_ckpt.verify(tmp_path, all=True).ok
-    assert sorted(os.listdir(tmp_path)) == ["epoch=11-val_loss=0.25.ckpt", "last.ckpt", "pretrained.ckpt"]
+    assert sorted(os.listdir(tmp_path)) == [
+        "epoch=10-step=100.ckpt",
+        "epoch=11-val_loss=0.25.ckpt",
+        "last.ckpt",
+        "pretrained.ckpt",
+    ]
 
 
 def test_lightnings_folders_are_a_run(tmp_path):

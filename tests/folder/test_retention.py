@@ -146,7 +146,8 @@ def train_on_a_changed_base(top, backend, method):
         for step in (1, 2):
             job.train(1)
             if step == 1:
-                logits = job.model.eval()(data.sample(0)[None]).logits.float().detach()
+                with torch.no_grad():
+                    logits = job.model.eval()(data.sample(0)[None]).logits.float()
             manager.save_state()
     return logits
 

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from functools import partial
 from pathlib import Path
 
@@ -82,7 +82,7 @@ def saved_files(folder: Path) -> list[str]:
     # People export and merge into a checkpoint's folder, under the very names that a save uses.
     present = [name for name in present if not (folder / name).is_symlink()]
     state = set(filter(is_state, present))
-    end = max((_written_at(folder / name) for name in state), default=math.inf) + _SAME_SAVE_SECONDS
+    end = _end_of_save(folder, state)
     models = {name for name in filter(is_of_a_model, present) if _written_at(folder / name) < end}
     return sorted(state | models | own.intersection(present) | set(filter(is_our_copy, present)))
 
@@ -110,10 +110,16 @@ def _folders_of_models(folder: Path, present: list[str]) -> tuple[set[str], set[
         files += [name for name in present if name.partition("/")[2] == ADAPTER_CONFIG]
     if MODULES in present:
         files += [name for name in present if re.fullmatch(rf"\d+_\w+/{CONFIG}", name)]
-    end = max((_written_at(folder / name) for name in CLOSING_FILES.intersection(present)), default=math.inf)
-    in_time = [name for name in files if _written_at(folder / name) < end + _SAME_SAVE_SECONDS]
+    end = _end_of_save(folder, CLOSING_FILES.intersection(present))
+    in_time = [name for name in files if _written_at(folder / name) < end]
     of_shards = {relative_to(here, model.location).partition("/")[0] for model in models}
     return of_shards, {name.partition("/")[0] for name in (in_time if in_time or models else files)}
+
+
+def _end_of_save(folder: Path, state: Collection[str]) -> float:
+    """People edit the JSON files, so those tell only where there is no other."""
+    telling = [name for name in state if not name.endswith(".json")] or state
+    return max((_written_at(folder / name) for name in telling), default=math.inf) + _SAME_SAVE_SECONDS
 
 
 def _written_at(file: Path) -> float:

@@ -46,6 +46,8 @@ def holds_a_changed_base(checkpoint: SavedCheckpoint, model: SavedModel) -> bool
     if any(map(changes_the_base, adapters)):
         return True
     base = next((weights_at_hand(str(config.get("base_model_name_or_path"))) for config in adapters), {})
+    if not base and any(config.get("base_model_name_or_path") for config in adapters):  # It cannot be compared.
+        return True
     changing = view.buffers | (Origin(checkpoint, model).trained(view) or set())
     names = {name: own for name, own in of_the_base(view.weights).items() if name not in changing and own in base}
     pairs = ((view.weights[name], base[own]) for name, own in names.items())

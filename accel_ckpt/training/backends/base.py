@@ -249,6 +249,9 @@ def innermost(optimizer: Any) -> Any:
 
 def serves(optimizer: Any, module: torch.nn.Module) -> bool:
     own = {id(parameter) for parameter in module.parameters()}
+    for inner in module.modules():  # After an evaluation, FSDP's root shows views in place of its parameters.
+        if (flat := getattr(inner, "_flat_param", None)) is not None:
+            own.update(map(id, [flat, *(flat._params or ())]))
     return any(id(parameter) in own for group in optimizer.param_groups for parameter in group["params"])
 
 

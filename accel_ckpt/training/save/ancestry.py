@@ -101,7 +101,7 @@ class Ancestry:
         # The script may have loaded by its own means. Unless it is behind the run, it is taken to go on with it.
         if newest and not (self._starts_afresh or (known and known.stretch)):
             fresh = catalog.going_on_from(newest, fresh)
-        return fresh.model_copy(update={"trainer": run.trainer})
+        return fresh.model_copy(update={"trainer": run.trainer, "setup": run.setup})
 
 
 def _is_a_copy(loaded: Entry, catalog: Catalog) -> bool:
