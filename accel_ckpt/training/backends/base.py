@@ -103,6 +103,11 @@ class Backend(ABC):
     def claims(cls, held: Any, is_prepared: bool, accelerator: Any) -> bool:
         """Whether the model is of this kind. The first backend in the registry that says so gets it."""
 
+    @classmethod
+    def parameters_of(cls, held: Any) -> list[torch.Tensor]:
+        """Those that an optimizer may have been given."""
+        return list(held.parameters())
+
     @abstractmethod
     def save(self, writer: Writer, without_frozen: bool = False, **options: Any) -> str:
         """Returns the name of its file or folder. `options` are those of the library's own save."""
@@ -172,7 +177,7 @@ class Backend(ABC):
         return set()
 
     def is_served_by(self, optimizer: Any) -> bool:
-        return serves(optimizer, self.module)
+        return serves(optimizer, self.module.parameters())
 
     def groups(self) -> list[list[torch.nn.Parameter]]:
         """The model's own parameters by optimizer group."""
@@ -247,11 +252,8 @@ def innermost(optimizer: Any) -> Any:
     return innermost(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
 
 
-def serves(optimizer: Any, module: torch.nn.Module) -> bool:
-    own = {id(parameter) for parameter in module.parameters()}
-    for inner in module.modules():  # After an evaluation, FSDP's root shows views in place of its parameters.
-        if (flat := getattr(inner, "_flat_param", None)) is not None:
-            own.update(map(id, [flat, *(flat._params or ())]))
+def serves(optimizer: Any, parameters: Iterable[torch.Tensor]) -> bool:
+    own = set(map(id, parameters))
     return any(id(parameter) in own for group in optimizer.param_groups for parameter in group["params"])
 
 

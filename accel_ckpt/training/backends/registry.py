@@ -40,11 +40,10 @@ def find_models(
     for position, held in enumerate(every):
         name, is_prepared = names.pop(id(unwrap(held)), f"model{suffix(position)}"), position < len(prepared)
         backend = next(backend for backend in BACKENDS if backend.claims(held, is_prepared, accelerator))
-        own = (
-            ()
-            if backend.holds_optimizer
-            else tuple({id(innermost(o)): o for o in optimizers if serves(o, held)}.values())
-        )
+        own: tuple[Any, ...] = ()
+        if not backend.holds_optimizer:
+            parameters = backend.parameters_of(held)
+            own = tuple({id(innermost(o)): o for o in optimizers if serves(o, parameters)}.values())
         trained = backend.holds_optimizer or bool(own)
         trained |= goes_by_gradients and is_prepared and any(p.requires_grad for p in held.parameters())
         models.append(LiveModel(name, position, held, is_prepared, trained, own, accelerator, backend))

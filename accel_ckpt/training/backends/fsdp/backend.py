@@ -96,7 +96,7 @@ class FsdpBackend(Backend):
         return max(round(own * world_size() / max(whole, 1)), 1)
 
     def is_served_by(self, optimizer: Any) -> bool:
-        return serves(optimizer, self.model.held)
+        return serves(optimizer, self.parameters_of(self.model.held))
 
     def groups(self) -> list[list[Any]]:
         return [[member for p in group for member in self._members(p)] for group in super().groups()]

@@ -24,6 +24,15 @@ class Fsdp2Backend(FsdpBackend):
         """Accelerate shards the wrapper of a compiled model, not the model."""
         return any(isinstance(module, fsdp.FSDPModule) for module in (held, unwrap(held)))
 
+    @classmethod
+    def parameters_of(cls, held: Any) -> list[torch.Tensor]:
+        """After an evaluation, the root lists gathered ones. One rank may ask by itself, so this does not reshard."""
+        parameters = super().parameters_of(held)
+        for state in (module._get_fsdp_state() for module in held.modules() if isinstance(module, fsdp.FSDPModule)):
+            groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+            parameters += [each.sharded_param for group in groups if group for each in group.fsdp_params]
+        return parameters
+
     @cached_property
     def module(self) -> torch.nn.Module:  # type: ignore[override]
         """A forward pass without a backward pass leaves gathered parameters in the place of the optimizer's."""
