@@ -189,10 +189,11 @@ def frozen(size, folder):
     manager.save_state(folder / "first")
     whole = new_bytes(folder / "first/pytorch_model_1")
     dist.barrier()
-    second = manager.save_state(folder / "second")
+    manager.save_state(folder / "second")
+    third = manager.save_state(folder / "third")
     ratios = {
-        "second save of a teacher, new bytes over its size": (
-            new_bytes(second / "pytorch_model_1") + new_bytes(second / "model_info/teacher")
+        "third save of a teacher, new bytes over its size": (
+            new_bytes(third / "pytorch_model_1") + new_bytes(third / "model_info/teacher")
         )
         / whole,
         "LoRA checkpoint over its adapter": (

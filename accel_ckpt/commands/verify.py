@@ -1,14 +1,14 @@
 """`verify`: every bad file of a checkpoint, each with its cause and the next step."""
 
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from accel_ckpt.catalog.catalog import Catalog
 from accel_ckpt.catalog.find import find_checkpoint
 from accel_ckpt.catalog.listing import read_entry
 from accel_ckpt.catalog.selector import selected
 from accel_ckpt.checkpoint import checks, finite
-from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
+from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.errors import CheckpointError, DamageError, Kind, Problem, UnsupportedError, escape, first_few
 from accel_ckpt.export.write import in_threads
 from accel_ckpt.formats.names import DCP_SUFFIX, METADATA
@@ -19,9 +19,6 @@ from accel_ckpt.progress import progress
 from accel_ckpt.store.remote.addresses import Address, locate
 
 _RECOVERABLE = ("_states.pt", DCP_SUFFIX, METADATA)
-_MENDABLE = (
-    "Its parity file can rebuild it: a load repairs it, in every checkpoint that shares it, if it may write there."
-)
 
 
 @dataclass(frozen=True)
@@ -100,7 +97,6 @@ def verify(source: Address | Location, *, tag: str | None = None, all: bool = Fa
     else:
         notes.append(_without_manifest(sorted(name.removeprefix(f"{checkpoint.folder}/") for name in unproved)))
     problems = checks.first_for_each_file(problems)
-    problems = _with_mending(checkpoint, problems) if checkpoint.manifest else problems
     problems = checks.with_way_on(checkpoint, problems)
     if not any(problem.kind is Kind.NOT_FINITE for problem in problems):
         problems += checks.recorded_divergence(checkpoint)
@@ -109,9 +105,7 @@ def verify(source: Address | Location, *, tag: str | None = None, all: bool = Fa
         notes.append("It was cut down to its weights, and cannot be resumed.")
     if partial := checks.absent_ranks(checkpoint):
         notes.append(partial)
-    elif any(
-        p.file.endswith(_RECOVERABLE) and p.kind is not Kind.NOT_FINITE and p.advice != _MENDABLE for p in problems
-    ):
+    elif any(p.file.endswith(_RECOVERABLE) and p.kind is not Kind.NOT_FINITE for p in problems):
         path = shlex.quote(str(checkpoint.path))
         notes.append(f"If there is no other copy, try: accel-ckpt recover {path} NEW_FOLDER")
     return Verification(str(checkpoint.path), len(sizes), sum(sizes.values()), tuple(problems), tuple(notes))
@@ -142,16 +136,6 @@ def _verify_all(run: Location, tag: str | None) -> Verification:
     return Verification(str(run), files, size, problems, tuple(notes), tuple(found))
 
 
-def _with_mending(checkpoint: SavedCheckpoint, problems: list[Problem]) -> list[Problem]:
-    from accel_ckpt.store.parity import rebuild
-
-    assert checkpoint.manifest
-    folder, files = checkpoint.folder, checkpoint.manifest.files
-    bad = {problem.file for problem in problems if problem.kind is not Kind.NOT_FINITE}
-    mendable = {str(folder / n) for n in files if str(folder / n) in bad and rebuild(folder, n, files) is not None}
-    return [replace(problem, advice=_MENDABLE) if problem.file in mendable else problem for problem in problems]
-
-
 def _check_values(
     model: SavedModel, has_manifest: bool, notes: list[str], proved: set[tuple[str, str]]
 ) -> list[Problem]:
@@ -169,11 +153,6 @@ def _check_values(
     except DamageError as error:
         notes.append(f"'{model.name}' could not be checked for NaN.")
         return list(error.problems)
-    except CheckpointError as error:
-        if not has_manifest:  # With one, the check of each file tells whether an unreadable block can be rebuilt.
-            raise
-        notes.append(f"'{model.name}' could not be checked for NaN. {error}")
-        return []
     if not has_manifest and model.zero_shards and (conflict := model.zero_shards.step_conflict()):
         notes.append(f"{conflict}. Unless the optimizer was started anew, files of two saves are mixed.")
     if not has_manifest and model.zero_shards and (tied := tied_layers_without_a_file(model.zero_shards)):

@@ -1,6 +1,5 @@
 """Recording a file's size and checksum, and saying how it has changed since."""
 
-import errno
 import json
 import re
 from collections.abc import Iterable, Mapping
@@ -11,7 +10,6 @@ import xxhash
 
 from accel_ckpt.errors import (
     COPY_AGAIN,
-    CheckpointError,
     DamageError,
     Kind,
     Problem,
@@ -29,18 +27,19 @@ from accel_ckpt.location import Location
 from accel_ckpt.store.file_hash import TAIL, FileHash, hash_of, is_unchanged, joined_hash, tail_of
 from accel_ckpt.store.folder import MANIFEST
 from accel_ckpt.store.manifest import FileRecord
-from accel_ckpt.store.parity import is_parity, parity_name
 from accel_ckpt.store.resaved import Resaved, find_resaved
 
 _NOT_STATE = frozenset({"latest", "zero_to_fp32.py", "zero_to_torch.py", "README.md"})
 """Saved with a checkpoint, but never loaded by us, and people edit or drop them."""
+_PARITY = "run_state/parity/"
+"""Release 0.2 kept parity files here. Nothing reads them."""
 _TEXT_SUFFIXES = tuple(".json .jsonl .txt .md .jinja .yaml .yml .toml .ini .cfg .csv .tsv .log .py".split())
 _OUR_RECORDS = re.compile(r"run_state/.*|model_info/[^/]+/(parameters|fingerprint|export_plan)\.json")
 """They are JSON, but they vouch for the state."""
 
 
 def is_needed(name: str) -> bool:
-    return name.rpartition("/")[2] not in _NOT_STATE and not is_parity(name)
+    return name.rpartition("/")[2] not in _NOT_STATE and not name.startswith(_PARITY)
 
 
 def may_be_removed(name: str) -> bool:
@@ -103,10 +102,6 @@ class Checker:
             self._check(name, thorough)
         except DamageError as error:
             return error.problems[0]
-        except CheckpointError as error:
-            if parity_name(name) not in self._files or getattr(error.__cause__, "errno", None) != errno.EIO:
-                raise
-            return Problem(str(self._folder / name), "has blocks that the disk cannot read")
         return None
 
     def _check(self, name: str, thorough: bool) -> None:

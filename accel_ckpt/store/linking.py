@@ -1,7 +1,11 @@
-"""Hard links to the unchanged files of an earlier checkpoint. Each checkpoint stays whole when the others go."""
+"""Hard links to the unchanged files of an earlier checkpoint. Each checkpoint stays whole when the others go.
+
+Linked files share their bad blocks too. So a save links to the checkpoint before the last, never to the last: two
+copies of a frozen file alternate, and one bad block cannot take both of the newest checkpoints.
+"""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -10,48 +14,44 @@ from accel_ckpt.location import LocalPath
 from accel_ckpt.store.file_hash import is_unchanged
 from accel_ckpt.store.folder import read_manifest
 from accel_ckpt.store.manifest import FileRecord
-from accel_ckpt.store.parity import Parity, parity_name
-from accel_ckpt.store.sinks import Sink, write_recorded
+from accel_ckpt.store.sinks import Sink
 
 
-class PreviousCheckpoint:
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+class LinkSource:
+    """The checkpoint that a save may link to. `neighbour` is the one that it must share nothing with."""
+
+    def __init__(self, folder: Path, neighbour: Path | None) -> None:
+        self._folder, self._neighbour = folder, neighbour
 
     @cached_property
     def _files(self) -> dict[str, FileRecord]:
         return read_manifest(LocalPath(self._folder)).files
 
-    def link(self, name: str, target: Path, produce: Callable[[Sink], object] | None = None) -> FileRecord | None:
+    def link(self, name: str, target: Path, produce: Callable[[Sink], object]) -> FileRecord | None:
         """Links the earlier file if it is sound, and has the very bytes that `produce` would write."""
         try:
-            if (record := self._files.get(name)) is None:
+            record = self._files.get(name)
+            if record is None or self._is_shared_with_neighbour(name):
                 return None
-            if produce:
-                produce(sink := Sink(None))
-                sink.flush()
-                if sink.digest.xxh3 != record.xxh3:
-                    return None
-            if not is_unchanged(LocalPath(self._folder / name), record):
+            sink = Sink(None)
+            produce(sink)
+            sink.flush()
+            if sink.digest.xxh3 != record.xxh3 or not is_unchanged(LocalPath(self._folder / name), record):
                 return None
             os.link(self._folder / name, target)
         except (OSError, CheckpointError):  # Gone, damaged, on another disk, or a file system without links.
             return None
         return record
 
+    def _is_shared_with_neighbour(self, name: str) -> bool:
+        """As it may be after a load of an older checkpoint."""
+        if self._neighbour is None or not (self._neighbour / name).exists():
+            return False
+        return (self._neighbour / name).samefile(self._folder / name)
 
-def write_shared(
-    folder: Path, name: str, produce: Callable[[Sink], object], earlier: PreviousCheckpoint | None
-) -> dict[str, FileRecord]:
-    """Links or writes a file that checkpoints may share. They then share its bad blocks too, so it gets a parity."""
-    path, guard, parity = folder / name, parity_name(name), Parity()
-    (folder / guard).parent.mkdir(parents=True, exist_ok=True)
-    (folder / guard).unlink(missing_ok=True)
-    if earlier and (record := earlier.link(name, path, produce)):
-        if linked := earlier.link(guard, folder / guard):
-            return {name: record, guard: linked}
-        for block in LocalPath(path).blocks():
-            parity.update(block)
-    else:
-        record = write_recorded(path, produce, parity)
-    return {name: record, guard: write_recorded(folder / guard, lambda sink: sink.write(parity.to_bytes()))}
+
+def link_source(target: Path, recent: Sequence[Path]) -> LinkSource | None:
+    """For a save to `target`. `recent` are the last two checkpoints that were saved or loaded, oldest first."""
+    if target in recent:  # The save takes that one's place, and so its copy.
+        return LinkSource(target, next((folder for folder in recent if folder != target), None))
+    return LinkSource(*recent) if len(recent) == 2 else None

@@ -7,7 +7,6 @@ from accel_ckpt.location import BLOCK, LocalPath
 from accel_ckpt.store import disk
 from accel_ckpt.store.checksums import Digest, record_file
 from accel_ckpt.store.manifest import FileRecord
-from accel_ckpt.store.parity import Parity
 
 _SMALL = 1 << 16
 """torch writes each zip header in several pieces, which are gathered up to this size."""
@@ -16,9 +15,9 @@ _SMALL = 1 << 16
 class Sink:
     """A file object for torch.save. It keeps an I/O error to itself, which torch would turn into 'unexpected pos'."""
 
-    def __init__(self, file: disk.DurableFile | None, parity: Parity | None = None) -> None:
+    def __init__(self, file: disk.DurableFile | None) -> None:
         """Without a file, it only hashes."""
-        self._file, self._parity, self.digest = file, parity, Digest()
+        self._file, self.digest = file, Digest()
         self._small_writes = bytearray()
         self.error: OSError | None = None
 
@@ -42,15 +41,13 @@ class Sink:
             if self._file and not self.error:
                 self._file.write_at(self.digest.size, block)
             self.digest.update(block)
-            if self._parity:
-                self._parity.update(block)
         except OSError as error:
             self.error = error
 
 
-def write_recorded(path: Path, produce: Callable[[Sink], object], parity: Parity | None = None) -> FileRecord:
+def write_recorded(path: Path, produce: Callable[[Sink], object]) -> FileRecord:
     with disk.DurableFile(path) as file:
-        produce(sink := Sink(file, parity))
+        produce(sink := Sink(file))
         sink.flush()
         if sink.error:
             raise sink.error

@@ -153,7 +153,7 @@ class Checkpointer:
             self.cluster.agree("load_state", partial(course.prevail, self.cluster.world))
         elif self.cluster.rank == 0:
             course.warn_if_overridden(plan.checkpoint.folder)
-        self.saver.previous = plan.checkpoint.folder
+        self.saver.note_recent(plan.checkpoint.folder)
         if read is None:
             self.saver.ancestry.note_load(plan.checkpoint.folder, plan.checkpoint.manifest)
 

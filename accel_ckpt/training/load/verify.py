@@ -12,9 +12,9 @@ from accel_ckpt.catalog.lineage import recorded_line
 from accel_ckpt.catalog.listing import entries_in, read_entry
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
-from accel_ckpt.errors import DamageError, Problem, UsageError, escape, first_few
+from accel_ckpt.errors import DamageError, Problem, UsageError, first_few
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store import disk, parity
+from accel_ckpt.store import disk
 from accel_ckpt.store.folder import MANIFEST, RUN_STATE, Form, form_of
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.reading import ReadHandle
@@ -106,8 +106,7 @@ def _check(folder: Path, models: list[LiveModel], cluster: Cluster, nodes: Nodes
     def check_own_share() -> tuple[list[Problem], list[str]]:
         checkpoint = open_saved(folder)
         problems = checks.check_files(checkpoint, shares[cluster.rank]).problems
-        remaining = [left for problem in problems if (left := _mend(folder, checkpoint.manifest, problem))]
-        return remaining, checkpoint.checker.changed if checkpoint.manifest else []
+        return problems, checkpoint.checker.changed if checkpoint.manifest else []
 
     verified = VerifiedCheckpoint(
         folder, nodes=nodes, **cluster.agree("load_state", check_own_share, lambda found: _judge(folder, found))
@@ -119,23 +118,6 @@ def _check(folder: Path, models: list[LiveModel], cluster: Cluster, nodes: Nodes
         if cluster.rank == 0:
             logger.warning(f"{problems[0]}\nGoing on all the same: this job's '{name}' has the very weights saved.")
     return verified
-
-
-def _mend(folder: Path, manifest: Manifest | None, problem: Problem) -> Problem | None:
-    """Returns the problem if it remains."""
-    files, name = manifest.files if manifest else {}, problem.file.removeprefix(f"{folder}/")
-    if name not in files or (patches := parity.rebuild(LocalPath(folder), name, files)) is None:
-        return problem
-    try:
-        parity.mend(folder / name, patches, files[name].size)
-    except OSError as error:
-        advice = f"Its parity file can rebuild it, but it cannot be written ({error.strerror}). Make it writable, or "
-        return replace(problem, advice=f"{advice}copy the folder with `cp -r` and load the copy, which mends that.")
-    logger.warning(
-        f"{escape(problem.file)} {escape(problem.cause)}.\nIt was repaired from its parity file, in every checkpoint "
-        "that shares it, and has its saved checksum again. Have the disk checked."
-    )
-    return None
 
 
 def _share_out(folder: Path, nodes: Nodes) -> dict[int, list[str]]:

@@ -12,7 +12,7 @@ from accel_ckpt.catalog.retention import StockLimit
 from accel_ckpt.errors import CheckpointError, DifferentFoldersError, first_few, size_text
 from accel_ckpt.store import disk, unsharded_copy
 from accel_ckpt.store.leftovers import hidden_in
-from accel_ckpt.store.linking import PreviousCheckpoint
+from accel_ckpt.store.linking import link_source
 from accel_ckpt.store.remote.mirror import Mirror
 from accel_ckpt.store.transaction import Transaction, begin
 from accel_ckpt.training import at_exit
@@ -55,8 +55,8 @@ class Saver:
         """What held NaN or Inf before this job trained it, and so is no sign of a divergence."""
         self.needs_one_path = False
         """Whether to refuse a save for which ranks of one machine give different paths."""
-        self.previous: Path | None = None
-        """The checkpoint last saved or loaded, whose frozen weights the next may link to."""
+        self._recent: list[Path] = []
+        """The last two checkpoints that were saved or loaded, which decide what the next may link to."""
         self._snapshots, self._frozen, self._warn_once = Snapshots(), FrozenDigests(), WarnOnce()
         self.is_cold = bool(config.background)
         """Whether a first snapshot would find no buffers."""
@@ -65,6 +65,10 @@ class Saver:
         if self.is_cold and any(model.has_optimizer for model in models):
             self.is_cold = False
             self._snapshots.buffers.warm(forecast.buffer_sizes(models))
+
+    def note_recent(self, folder: Path) -> None:
+        others = [other for other in self._recent if other != folder]
+        self._recent = [*others[-1:], folder]
 
     def wait(self) -> None:
         self.wait_for_writing()
@@ -86,7 +90,7 @@ class Saver:
             snapshots = self._begin_snapshot(request, cluster) if self._config.background else None
             staged = self._stage(request, cluster, cost)
             with _abandoning([staged.transaction], staged.nodes):
-                earlier = PreviousCheckpoint(self.previous) if self.previous else None
+                earlier = link_source(request.folder, self._recent)
                 writer = Writer(staged.transaction.staging, cluster, earlier, snapshots)
                 parts = cluster.together("save_state", partial(request.write, writer))
                 coverage = Coverage(request.models, parts, writer, self.never_finite, self._frozen)
@@ -195,7 +199,8 @@ class Saver:
             # From here on nothing is undone: if one node has committed, the next job makes the others follow.
             nodes.each("save_state", transaction.commit)
             stack.enter_context(transaction)
-            self.previous, staged.cost.written = folder, time.monotonic() - staged.started
+            self.note_recent(folder)
+            staged.cost.written = time.monotonic() - staged.started
             self.ancestry.note_save(folder, place)
             if request.run and place.begins_stretch:
                 nodes.each("save_state", note_first_save)

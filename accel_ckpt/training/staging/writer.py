@@ -16,7 +16,7 @@ from accel_ckpt.errors import CheckpointError, describe_os_error
 from accel_ckpt.export.hf.torch_tensors import LiveTensor
 from accel_ckpt.formats.safetensors import lay_out
 from accel_ckpt.store import disk
-from accel_ckpt.store.linking import PreviousCheckpoint, write_shared
+from accel_ckpt.store.linking import LinkSource
 from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.store.sinks import Sink, flush_and_hash, write_recorded
 from accel_ckpt.training.cluster.ranks import Cluster
@@ -35,7 +35,7 @@ class Writer:
         self,
         staging: Path,
         cluster: Cluster,
-        earlier: PreviousCheckpoint | None = None,
+        earlier: LinkSource | None = None,
         snapshots: Snapshots | None = None,
     ) -> None:
         """With `snapshots`, state is only copied, and `finish` writes it."""
@@ -108,7 +108,7 @@ class Writer:
             return lambda: state
 
     def save(self, name: str, state: Any, reuse: bool = False) -> None:
-        """As torch.save. With `reuse`, an equal file of the previous checkpoint is linked instead."""
+        """As torch.save. With `reuse`, an equal file of an earlier checkpoint is linked instead."""
         self.submit(name, state, lambda saved: self._write(name, lambda sink: torch.save(saved, sink), reuse))  # type: ignore[arg-type]
 
     def save_tensors(self, name: str, tensors: Mapping[str, torch.Tensor], reuse: bool = False) -> None:
@@ -185,11 +185,10 @@ class Writer:
         path = self.staging / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # A save hook may have used the name; as with stock, the later write wins.
-        if reuse:
-            records = write_shared(self.staging, name, produce, self._earlier)
-        else:
-            records = {name: write_recorded(path, produce)}
-        self._files |= {each: record.model_copy(update={"rank": self.rank}) for each, record in records.items()}
+        record = self._earlier.link(name, path, produce) if reuse and self._earlier else None
+        if record is None:
+            record = write_recorded(path, produce)
+        self._files[name] = record.model_copy(update={"rank": self.rank})
 
     def complete_copies(self) -> None:
         if self._snapshots:

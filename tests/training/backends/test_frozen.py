@@ -1,10 +1,7 @@
 """Engines without an optimizer, of each kind that DeepSpeed makes."""
 
-import errno
-import os
-import random
 import shutil
-from unittest import mock
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -13,9 +10,9 @@ from accelerate import Accelerator
 
 import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
-from tests.support.files import flip_bit, manifest_of, shard, splice
+from tests.support.files import flip_bit, manifest_of
 from tests.support.jobs import assert_same_tensors
-from tests.support.ranks import RanksFailed, logged, run_ranks
+from tests.support.ranks import RanksFailed, run_ranks
 from tests.support.teachers import Distillation
 
 KINDS = ["stage 3", "stage 3, small parameters whole", "stage 0 bf16", "stage 0 fp32", "evaluation mode", "outside"]
@@ -135,63 +132,54 @@ def test_bad_options_are_refused_at_construction(options, message):
         CheckpointManager(Accelerator(cpu=True), **options)
 
 
-def mend_every_kind_of_bad_block(root):
-    accelerator, teacher = Accelerator(cpu=True), torch.nn.Linear(900, 901)
-    student = torch.nn.Linear(2, 2)
+def manager_with_a_teacher(root, **options):
+    accelerator, teacher, student = Accelerator(cpu=True), torch.nn.Linear(90, 91), torch.nn.Linear(2, 2)
     accelerator.prepare(student, torch.optim.AdamW(student.parameters()), teacher)
-    manager, weight = CheckpointManager(accelerator, unsharded=False), teacher.weight.detach().clone()
-    first, second, third = (root / name for name in "abc")
-    manager.save_state(first)
-    shutil.rmtree(first / "run_state/parity")
-    manager.save_state(second)
-    manager.save_state(third)
-    (parity,) = (third / "run_state/parity").iterdir()
-    file = third / "model_1.safetensors"
-    assert (file.stat().st_nlink, parity.stat().st_nlink, parity.stat().st_size) == (3, 2, 2**20 + 50 * 8)
-    content = file.read_bytes()
+    return CheckpointManager(accelerator, root, unsharded=False, **options), teacher
 
-    def assert_mended():
-        assert "a load repairs it" in accel_ckpt.verify(third).problems[0].advice
-        teacher.weight.data.zero_()
-        logged.clear()
-        manager.load_state(third)
-        assert "It was repaired" in logged[0]
-        assert torch.equal(teacher.weight, weight)
-        assert (first / file.name).read_bytes() == content
 
-    for start, stop, new in [(3, 4, b"x"), (10**6, 1_900_000, bytes(900_000)), (3 * 10**6, None, b""), (0, 0, None)]:
-        file.write_bytes(content + b"more") if new is None else splice(file, start, stop, new)
-        assert_mended()
+def inode_of_teacher(folder):
+    return (folder / "model_1.safetensors").stat().st_ino
 
-    def unreadable(descriptor, buffers, offset, preadv=os.preadv):
-        is_bad = os.fstat(descriptor).st_ino == file.stat().st_ino and file.stat().st_mtime_ns == 0
-        if is_bad and offset <= 2 * 10**6 < offset + len(buffers[0]):
-            raise OSError(errno.EIO, "Input/output error")
-        return preadv(descriptor, buffers, offset)
 
-    os.utime(file, ns=(0, 0))  # A disk replaces a bad sector when that is written.
-    with mock.patch("os.preadv", unreadable):
-        assert_mended()
-
+def lose_a_block_of_the_newest(root):
+    manager, teacher = manager_with_a_teacher(root, keep_last=2)
+    weight = teacher.weight.detach().clone()
+    inodes = [inode_of_teacher(manager.save_state(step=step)) for step in range(1, 6)]
+    assert inodes[0] != inodes[1]
+    assert inodes[2:] == inodes[:3]
+    flip_bit(root / "checkpoint-5/model_1.safetensors")
+    assert accel_ckpt.verify(root / "checkpoint-4").ok
     teacher.weight.data.zero_()
-    flip_bit(file)
-    read_only = mock.patch("accel_ckpt.store.parity.mend", side_effect=OSError(errno.EROFS, "Read-only file system"))
-    with read_only, pytest.raises(CheckpointError, match=r"cannot be written \(Read-only"):
-        manager.load_state(third)
-    splice(parity, 400, None, random.randbytes(2**20))  # It would rebuild wrong bytes.
-    harmed = file.read_bytes()
-    with pytest.raises(CheckpointError, match="fails its checksum"):
-        manager.load_state(third)
-    assert file.read_bytes() == harmed
+    assert manager.resume().step == 4
+    assert torch.equal(teacher.weight, weight)
 
 
-def test_one_bad_block_of_a_linked_file_is_mended_for_every_checkpoint(tmp_path):
-    run_ranks(mend_every_kind_of_bad_block, 1, tmp_path, deadline=40)
+def test_two_copies_of_a_frozen_file_alternate_so_one_bad_block_costs_one_checkpoint(tmp_path):
+    run_ranks(lose_a_block_of_the_newest, 1, tmp_path, deadline=40)
 
 
-def test_each_rank_mends_its_own_frozen_shard(tmp_path):
-    unbroken = run_ranks(save, 2, tmp_path, "stage 3", deadline=40)
-    for rank in range(2):
-        flip_bit(shard(tmp_path / "pytorch_model_1", rank, "model"))
-    assert_same_tensors(run_ranks(load, 2, tmp_path, "stage 3", deadline=40)[1][0], unbroken[1][0])
-    assert accel_ckpt.verify(tmp_path).ok
+def save_out_of_order(root):
+    manager, _ = manager_with_a_teacher(None)
+    first, second, third, fourth = (root / name for name in "abcd")
+    for folder in (first, second, second, third, second, third):
+        manager.save_state(folder)
+        assert folder == first or inode_of_teacher(second) != inode_of_teacher(first)
+    assert inode_of_teacher(third) == inode_of_teacher(first)
+    manager.load_state(first)
+    manager.save_state(fourth)
+    assert inode_of_teacher(fourth) != inode_of_teacher(first)
+
+
+def test_neighbours_share_no_file_when_a_name_is_saved_again_or_an_older_one_is_loaded(tmp_path):
+    run_ranks(save_out_of_order, 1, tmp_path, deadline=40)
+
+
+def test_the_parity_files_of_an_earlier_release_may_be_damaged_or_gone(tmp_path):
+    sample = Path(__file__).parents[2] / "data/release-0.2/history/run/checkpoint-4"
+    folder = shutil.copytree(sample, tmp_path / "checkpoint-4")
+    (parity,) = folder.glob("run_state/parity/*/*.xor")
+    flip_bit(parity)
+    assert accel_ckpt.verify(folder).ok
+    parity.unlink()
+    assert accel_ckpt.verify(folder).ok

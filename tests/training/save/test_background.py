@@ -203,19 +203,19 @@ def teacher_file(folder):
     return sorted((folder / "pytorch_model_1").iterdir())[-1]
 
 
-def save_five_times(root, kind, background):
+def save_seven_times(root, kind, background):
     import deepspeed
 
     job = Distillation(kind)
     manager = CheckpointManager(job.accelerator, root, models=job.models, background=background)
-    for step in range(1, 6):
+    for step in range(1, 8):
         job.train(1)
-        if step == 3:  # As an EMA is updated: through `.data`, which no version counter sees.
+        if step == 4:  # As an EMA is updated: through `.data`, which no version counter sees.
             with deepspeed.zero.GatheredParameters([job.teacher_module.embed.weight], modifier_rank=0):
                 job.teacher_module.embed.weight.data.mul_(0.5)
-        if step == 4 and job.rank == 0:
-            files.flip_bit(teacher_file(root / "checkpoint-3"))
-        if step == 5:
+        if step == 5 and job.rank == 0:
+            files.flip_bit(teacher_file(root / "checkpoint-4"))
+        if step == 7:
             mock.patch("os.link", side_effect=OSError(errno.EPERM, "no links here")).start()
         manager.save_state()
         manager.wait()
@@ -230,19 +230,18 @@ def resume_with_a_teacher(root, kind, teacher_seed):
 
 @pytest.mark.parametrize(("kind", "background"), [("stage 3", True), ("stage 0 bf16", False)])
 def test_an_unchanged_frozen_engine_is_linked(tmp_path, kind, background):
-    teacher = run_ranks(save_five_times, 2, tmp_path / "run", kind, background)[0]
-    folders = [tmp_path / f"run/checkpoint-{step}" for step in range(1, 6)]
+    teacher = run_ranks(save_seven_times, 2, tmp_path / "run", kind, background)[0]
+    folders = [tmp_path / f"run/checkpoint-{step}" for step in range(1, 8)]
     inodes = [teacher_file(folder).stat().st_ino for folder in folders]
-    assert (inodes[0], len(set(inodes))) == (inodes[1], 4)
-    assert [accel_ckpt.verify(folder).ok for folder in folders] == [True, True, False, True, True]
+    assert (inodes[0], len(set(inodes))) == (inodes[2], 6)
+    assert [accel_ckpt.verify(folder).ok for folder in folders] == [True, True, True, False, True, True, True]
     assert_same_tensors(run_ranks(resume_with_a_teacher, 2, tmp_path / "run", kind, 1)[0][1], teacher)
-    for folder in (folders[0], *folders[2:]):
+    for folder in (*folders[:2], *folders[3:]):
         shutil.rmtree(folder)
-    assert accel_ckpt.verify(folders[1]).ok
-    shutil.rmtree(folders[1] / "run_state/parity")
-    files.flip_bit(teacher_file(folders[1]))
+    assert accel_ckpt.verify(folders[2]).ok
+    files.flip_bit(teacher_file(folders[2]))
     step, _, log = run_ranks(resume_with_a_teacher, 3, tmp_path / "run", kind, 0)[0]
-    assert (step, "has the very weights saved" in log[0]) == (2, True)
+    assert (step, "has the very weights saved" in log[0]) == (3, True)
     with pytest.raises(AssertionError, match="None of the 1 checkpoints"):
         run_ranks(resume_with_a_teacher, 2, tmp_path / "run", kind, 1)
 
