@@ -75,6 +75,11 @@ class Layout:
         """What one of `world` ranks writes of the weights: an equal run of the bytes, or else whole files."""
         return (ranges_of if cuts_files else whole_files_of)(self.weights, rank, world)
 
+    def write_weights(self, target: Path, advance: ProgressCallback) -> None:
+        with checking_the_rest(self.tensors):
+            for name, file in self.weights.items():
+                file.write(target / name, advance)
+
     def write_others(self, target: Path) -> None:
         for name, content in self.others.items():
             write_new(target / name, content)
@@ -170,9 +175,7 @@ class ExportPlan:
         """Applies the plan, and writes the weights and the files beside them. `origin` names the view in an error."""
         layout = self.lay_out(view, origin)
         require_space(target, sum(tensor.nbytes for tensor in layout.tensors))
-        with checking_the_rest(layout.tensors):
-            for name, file in layout.weights.items():
-                file.write(target / name, advance)
+        layout.write_weights(target, advance)
         layout.write_others(target)
 
     def lay_out(self, view: ModelView, origin: object) -> Layout:

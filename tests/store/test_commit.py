@@ -134,14 +134,14 @@ def slow_conversion(folder):
 
     dist.init_process_group("gloo", timeout=timedelta(seconds=4))
     job = Job("zero3")
-    real = unsharded.write_copy
+    real = unsharded.Layout.write_weights
 
     def slowly(*arguments):
         for _ in range(12):
             time.sleep(0.5)
         real(*arguments)
 
-    with mock.patch.object(unsharded, "write_copy", slowly):
+    with mock.patch.object(unsharded.Layout, "write_weights", slowly):
         CheckpointManager(job.accelerator, timeout=2).save_state(folder)
     return job.train(1)
 

@@ -187,12 +187,15 @@ def terminated_while_converting(root):
     pids = [None, None]
     torch.distributed.all_gather_object(pids, os.getpid())
 
-    def endless(checkpoint, plan, target, advance):
+    def endless(layout, target, advance):
         os.kill(pids[1], signal.SIGTERM)
         while True:
             advance(0)
 
-    with mock.patch.object(unsharded, "write_copy", endless), CheckpointManager(job.accelerator, root) as manager:
+    with (
+        mock.patch.object(unsharded.Layout, "write_weights", endless),
+        CheckpointManager(job.accelerator, root) as manager,
+    ):
         manager.save_state()
         raise AssertionError("the job went on")
 

@@ -5,7 +5,6 @@ import time
 from collections import defaultdict
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,16 +15,16 @@ from accel_ckpt.export.hf.tokenizer_files import TokenizerFiles
 from accel_ckpt.export.plan import ExportPlan, Layout
 from accel_ckpt.export.share import Written, prove, write_share
 from accel_ckpt.export.stored import STORED_PLAN
-from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.location import LocalPath
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import disk, unsharded_copy
 from accel_ckpt.store.abilities import abilities_of
 from accel_ckpt.store.checksums import Part, record_parts
-from accel_ckpt.store.folder import MODEL_INFO, STAGING, UNSHARDED, is_bookkeeping, read_manifest
+from accel_ckpt.store.folder import MODEL_INFO, STAGING, UNSHARDED, read_manifest
 from accel_ckpt.store.transaction import Transaction, begin
 from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.cluster.nodes import Nodes
-from accel_ckpt.training.cluster.peers import reading_across, with_whole_folder
+from accel_ckpt.training.cluster.peers import reading_across
 from accel_ckpt.training.cluster.ranks import Cluster, own_rank
 from accel_ckpt.training.cluster.watchdog import StallError
 from accel_ckpt.training.config import Config
@@ -107,32 +106,12 @@ class UnshardedExporter:
 
     def convert(self, folder: Path, at: Path, exports: list[Export], nodes: Nodes) -> None:
         """A collective. The checkpoint `folder` lies `at` this place for now. Rank 0's `exports` count."""
-        if self._config.convert_on == "all" and len(nodes.groups[0]) > 1:
-            self._convert_together(folder, at, exports, nodes)
-        else:
-            with_whole_folder("save_state", nodes, at, partial(self._convert, folder, at, exports, nodes.cluster))
-
-    def _convert(self, folder: Path, at: Path, exports: list[Export], cluster: Cluster, whole: Location) -> None:
-        if not exports or cluster.is_terminating():
-            return
-        try:
-            with begin(at, timeout=cluster.timeout, is_checkpoint=False) as transaction:
-                checkpoint, advance = open_folder(whole), _until_terminated(cluster, _CANCEL_SECONDS)
-                assert checkpoint.manifest
-                for export in exports:
-                    try:
-                        write_copy(checkpoint, export, transaction.staging, advance)
-                    except UnsupportedError as error:
-                        self._no_copy(export.model, _reason(error))
-                        written = (n for n in disk.files_below(transaction.staging) if not is_bookkeeping(n))
-                        disk.remove_files(transaction.staging, [n for n in written if n.startswith(export.folder)])
-                unsharded_copy.publish(transaction, checkpoint.manifest, {})
-        except Exception as error:
-            _give_up(folder, error)
-
-    def _convert_together(self, folder: Path, at: Path, exports: list[Export], nodes: Nodes) -> None:
-        """The copy must lie whole in one folder, so the writers are the ranks that share rank 0's."""
-        cluster, writers, staging, layout = nodes.cluster, nodes.groups[0], at / STAGING, Layout()
+        cluster, staging, layout = nodes.cluster, at / STAGING, Layout()
+        # The copy must lie whole in one folder, so only the ranks that share rank 0's can write it.
+        writers = nodes.groups[0] if self._config.convert_on == "all" else [0]
+        readers = nodes
+        if len(writers) > 1:  # Each of them reads the other nodes' files, as a node's leader does.
+            readers = Nodes(cluster, [*([rank] for rank in writers), *nodes.groups[1:]])
         begun: list[Transaction] = []
         advance = _until_terminated(cluster, _CANCEL_SECONDS * max(len(writers) / _RANKS_THAT_ASK, 1))
 
@@ -155,9 +134,12 @@ class UnshardedExporter:
             # A bucket mount takes a write at any offset, but then uploads that machine's whole file.
             return possible, abilities.writes_anywhere and abilities.renames_folders
 
-        def write() -> Written:
+        def write() -> Written | None:
             if cluster.rank not in writers:
-                return Written({}, {})
+                return None
+            if len(writers) == 1:  # Unlike a share, this uses several threads, and proves its source by itself.
+                layout.write_weights(staging, advance)
+                return None
             if cluster.rank:
                 disk.reveal(staging)
                 checkpoint = open_folder(whole)
@@ -166,17 +148,18 @@ class UnshardedExporter:
             share = layout.share(writers.index(cluster.rank), len(writers), cuts_files)
             return write_share(share, staging, whole, advance)
 
-        def commit(reports: list[Written]) -> None:
-            prove(layout.tensors, whole, reports)
+        def commit(reports: list[Written | None]) -> None:
+            shares = [report for report in reports if report]
+            if shares:
+                prove(layout.tensors, whole, shares)
             parts = defaultdict[str, list[Part]](list)
-            for name, part in (entry for report in reports for entry in report.parts.items()):
+            for name, part in (entry for share in shares for entry in share.parts.items()):
                 parts[name].append(part)
-            known = {name: record_parts(LocalPath(staging / name), parts[name]) for name in layout.weights}
+            known = {name: record_parts(LocalPath(staging / name), parts[name]) for name in parts}
             unsharded_copy.publish(begun[0], read_manifest(whole), known)
 
         try:
             with ExitStack() as stack:
-                readers = Nodes(cluster, [*([rank] for rank in writers), *nodes.groups[1:]])
                 across = stack.enter_context(reading_across("save_state", readers, at)) if nodes.is_split else None
                 whole = across[0] if across else LocalPath(at)
                 possible, cuts_files = cluster.on_first("save_state", prepare)
@@ -184,8 +167,9 @@ class UnshardedExporter:
                     cluster.agree("save_state", write, commit)
         except StallError:
             raise
-        except CheckpointError as error:
-            cluster.on_first("save_state", partial(_give_up, folder, error))
+        except Exception as error:  # A meeting raises on all ranks. Closing the transaction does on rank 0 alone.
+            if cluster.rank == 0:
+                logger.warning(f"{folder} is saved and can be resumed, but has no unsharded copy. {_reason(error)}")
 
     def _no_copy(self, model: str, reason: str) -> None:
         self._warn_once(f"Checkpoints can be resumed, but have no unsharded copy of '{model}'. {reason}", topic=model)
@@ -205,10 +189,6 @@ def _until_terminated(cluster: Cluster, seconds: float) -> ProgressCallback:
     return advance
 
 
-def _give_up(folder: Path, error: Exception) -> None:
-    logger.warning(f"{folder} is saved and can be resumed, but has no unsharded copy. {_reason(error)}")
-
-
 def _what_a_plan_depends_on(model: LiveModel) -> object:
     """A run may unfreeze a module, switch adapters, or prune them as AdaLoRA does."""
     trained = [tensor.requires_grad for tensor in model.tensors.values()]
@@ -220,18 +200,10 @@ def _on_first_rank(models: list[LiveModel], rank: int) -> list[LiveModel]:
     return [] if rank else models
 
 
-def write_copy(checkpoint: SavedCheckpoint, export: Export, staging: Path, advance: ProgressCallback) -> None:
-    export.plan.write(_view_for(checkpoint, export), staging / export.folder, advance, checkpoint.folder)
-
-
 def _layout_of(checkpoint: SavedCheckpoint, export: Export) -> Layout:
-    return export.plan.lay_out(_view_for(checkpoint, export), checkpoint.folder)
-
-
-def _view_for(checkpoint: SavedCheckpoint, export: Export) -> ModelView:
     if export.model not in checkpoint.models:
         raise UnsupportedError("A save hook removed this model from `weights`, so the hook has to save and load it.")
-    return view_to_copy(checkpoint.models[export.model], export.plan.dtype)
+    return export.plan.lay_out(view_to_copy(checkpoint.models[export.model], export.plan.dtype), checkpoint.folder)
 
 
 def view_to_copy(saved: SavedModel, dtype: str | None) -> ModelView:
