@@ -4,14 +4,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from accel_ckpt.catalog.find import find_checkpoint
+from accel_ckpt.catalog.listing import read_entry
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
-from accel_ckpt.checkpoint.trainer_state import read_trainer_state
-from accel_ckpt.errors import DamageError, Problem, UnsupportedError, unless_damaged
+from accel_ckpt.errors import DamageError, Problem, UnsupportedError
 from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.formats.zero.parallel import signs_in
 from accel_ckpt.store.remote.addresses import Address
-from accel_ckpt.store.scores import read_scores
 
 _RESUMABLE = {
     "scheduler": ("scheduler",),
@@ -63,7 +62,7 @@ class Inspection:
         world_size: How many ranks saved it.
         models: A `ModelSummary` for each. Those that save hooks wrote, such as "unet_ema", follow the job's own.
         can_resume: The parts of a training state that it holds, such as "optimizer". Empty if it is damaged.
-        metrics: Those that were saved with it, and its scores.
+        metrics: Those that were saved with it, or logged by Trainer at its step, and its scores.
         versions: Of the libraries that saved it.
         problems: The damage that sizes and headers show, and any NaN or Inf that its save found. `verify`
             reads the rest.
@@ -112,15 +111,15 @@ def inspect(source: Address, *, tag: str | None = None) -> Inspection:
         models += [ModelSummary(model.name, "not saved", model.trained) for model in unsaved]
     steps = (model.step for model in models if model.trained is not False and model.step is not None)
     recorded = checks.stock_world_size(checkpoint) if checkpoint.is_whole_folder and not (manifest or problems) else 1
+    entry = read_entry(checkpoint.folder)
     return Inspection(
         path=str(checkpoint.path),
         has_manifest=manifest is not None,
-        step=manifest.step if manifest else next(steps, _trainer_step(checkpoint)),
+        step=manifest.step if manifest else next(steps, entry.known_step if entry else None),
         world_size=manifest.world_size if manifest else max([recorded, *(model.ranks or 1 for model in models)]),
         models=tuple(models),
         can_resume=() if problems else _resumable(checkpoint, models),
-        metrics=(manifest.metrics if manifest else {})
-        | read_scores(checkpoint.folder, manifest.scored_as if manifest else None),
+        metrics=entry.metrics if entry else {},
         versions=dict(manifest.versions) if manifest else {},
         problems=(*checks.first_for_each_file(problems), *checks.recorded_divergence(checkpoint)),
         notes=tuple(notes),
@@ -158,11 +157,6 @@ def _summarize(model: SavedModel, problems: list[Problem], notes: list[str]) -> 
         step=view.step,
         layout=layout,
     )
-
-
-def _trainer_step(checkpoint: SavedCheckpoint) -> int | None:
-    state = unless_damaged(lambda: read_trainer_state(checkpoint.folder))
-    return state.step if state else None
 
 
 def _resumable(checkpoint: SavedCheckpoint, models: list[ModelSummary]) -> tuple[str, ...]:

@@ -32,6 +32,12 @@ def test_ls_knows_stock_checkpoints_too(run):
         assert bool(entry["model"]) == any(name.endswith("model.safetensors") for name in held)
 
 
+def test_inspect_and_ls_agree_on_steps_and_metrics(run):
+    for entry in accel_ckpt.ls(run.top):
+        found = accel_ckpt.inspect(entry.path)
+        assert (found.step, found.metrics) == (entry.step, entry.metrics)
+
+
 def test_ls_fits_100_columns(run):
     run.at(1).rename(run.at(1).with_name("a very long name " * 6 + "1"))
     accel_ckpt.score(run.at(4), {f"metric_number_{number}": 1 / 3 for number in range(20)})
