@@ -3,13 +3,24 @@
 import io
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from accel_ckpt.errors import COPY_AGAIN, CheckpointError, Kind, damaged, describe_os_error, reporting_os_errors
+from accel_ckpt.errors import (
+    COPY_AGAIN,
+    CheckpointError,
+    DamageError,
+    Kind,
+    UnsupportedError,
+    damaged,
+    describe_os_error,
+    reporting_os_errors,
+)
+from accel_ckpt.threads import in_threads
 
+_FILES_AT_ONCE = 32
 BLOCK = 1 << 20
 """Bytes read at a time: small enough to be checksummed and written while still in the CPU's cache."""
 
@@ -46,6 +57,17 @@ def expecting(spans: Iterable[Span]) -> Iterator[None]:
             planner = next(iter(planned))
             stack.enter_context(planner.expecting(planned.pop(planner)))
         yield
+
+
+def read_ahead(read: Callable[["Location"], object], places: Sequence["Location"]) -> None:
+    """Before a loop that will `read` each place. A server is asked side by side, and its answers are remembered."""
+
+    def attempt(place: Location) -> None:
+        with suppress(DamageError, UnsupportedError):  # The loop meets it again, and knows what it means.
+            read(place)
+
+    if len(places) > 1 and places[0].planner:
+        in_threads(attempt, places, min(len(places), _FILES_AT_ONCE))
 
 
 class Location(ABC):

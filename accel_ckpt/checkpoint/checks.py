@@ -11,7 +11,8 @@ from accel_ckpt.formats.names import DCP_SUFFIX, FOR_RESUMING, RANK_RANDOM_STATE
 from accel_ckpt.formats.reader import Findings
 from accel_ckpt.formats.registry import reader_for
 from accel_ckpt.formats.torch_archive.read import read_torch_file
-from accel_ckpt.location import Location, relative_to
+from accel_ckpt.location import Location, read_ahead, relative_to
+from accel_ckpt.store.file_hash import tail_of
 from accel_ckpt.store.folder import MANIFEST, MODEL_INFO
 from accel_ckpt.view import ModelView
 
@@ -140,6 +141,7 @@ def sound_view(checkpoint: SavedCheckpoint, model: SavedModel, with_optimizer: b
         own += [model.optimizer.name] if with_optimizer and model.optimizer else []
         names = [name for name in manifest.files if any(f"{name}/".startswith(f"{entry}/") for entry in own)]
         with_crcs = {name for name in names if name.endswith((".pt", ".bin", DCP_SUFFIX))}
+        read_ahead(lambda file: tail_of(file, file.size()), [checkpoint.folder / name for name in with_crcs])
         problems = _against_manifest(checkpoint, with_crcs, thorough=False)
         problems += _against_manifest(checkpoint, set(names) - with_crcs)
     else:

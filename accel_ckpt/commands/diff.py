@@ -12,10 +12,10 @@ from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.dtypes import is_castable
 from accel_ckpt.errors import NOT_INSTALLED, UnsupportedError, escape, first_few
 from accel_ckpt.export.hf.choose import choose_plan
-from accel_ckpt.export.write import in_threads
 from accel_ckpt.formats.records import checking
 from accel_ckpt.progress import progress
 from accel_ckpt.store.remote.addresses import Address
+from accel_ckpt.threads import in_threads
 from accel_ckpt.view import LazyTensor, ModelView, cast
 
 Pairs = dict[str, tuple[LazyTensor | None, LazyTensor | None]]

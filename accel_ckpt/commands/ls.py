@@ -9,7 +9,7 @@ from accel_ckpt.catalog.entry import Entry
 from accel_ckpt.catalog.listing import set_aside_in
 from accel_ckpt.catalog.selector import selected
 from accel_ckpt.store.remote.addresses import Address, locate
-from accel_ckpt.store.remote.tasks import side_by_side
+from accel_ckpt.threads import in_threads
 
 _AT_ONCE = 16
 
@@ -64,7 +64,7 @@ def ls(run: Address) -> list[Listed]:
     """
     catalog = Catalog.read(locate(selected(run)))
     if catalog.folder.planner:  # Each look waits for a server.
-        side_by_side(catalog.state, catalog.entries, _AT_ONCE)
+        in_threads(catalog.state, catalog.entries, _AT_ONCE)
     best = best_in(catalog)
 
     def listed(entry: Entry, state: str) -> Listed:

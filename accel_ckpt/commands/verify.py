@@ -10,13 +10,13 @@ from accel_ckpt.catalog.selector import selected
 from accel_ckpt.checkpoint import checks, finite
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.errors import CheckpointError, DamageError, Kind, Problem, UnsupportedError, escape, first_few
-from accel_ckpt.export.write import in_threads
 from accel_ckpt.formats.names import DCP_SUFFIX, METADATA
 from accel_ckpt.formats.records import checking, records_of
 from accel_ckpt.formats.zero.shards import tied_layers_without_a_file
 from accel_ckpt.location import Location
 from accel_ckpt.progress import progress
 from accel_ckpt.store.remote.addresses import Address, locate
+from accel_ckpt.threads import in_threads
 
 _RECOVERABLE = ("_states.pt", DCP_SUFFIX, METADATA)
 

@@ -6,7 +6,6 @@ from typing import Any
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.dtypes import BY_NAME
 from accel_ckpt.errors import UnsupportedError, UsageError, as_damage, escape, first_few
-from accel_ckpt.export.write import in_threads
 from accel_ckpt.formats.records import checking
 from accel_ckpt.formats.torch_archive.pickles import UnknownObject
 from accel_ckpt.formats.torch_archive.read import read_torch_file
@@ -15,6 +14,7 @@ from accel_ckpt.formats.zero.files import OPTIMIZER_STATES
 from accel_ckpt.formats.zero.shards import read_zero
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import disk
+from accel_ckpt.threads import in_threads
 from accel_ckpt.view import LazyTensor, OptimizerView, cast
 
 ENTRIES = ("zero", "latest_universal", "mp_rank_00_model_states.pt", "zero_pp_rank_0_mp_rank_00_model_states.pt")

@@ -1,12 +1,9 @@
 """Streams tensors into safetensors files, in memory that does not depend on their size."""
 
 import json
-import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TypeVar
 
 from accel_ckpt.dtypes import bytes_of
 from accel_ckpt.formats.records import checking
@@ -15,38 +12,10 @@ from accel_ckpt.location import BLOCK
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store.abilities import abilities_of
 from accel_ckpt.store.disk import DurableFile
+from accel_ckpt.threads import CPU_THREADS, in_threads
 from accel_ckpt.view import LazyTensor
 
-T = TypeVar("T")
 _RECORDS_AT_ONCE = 16_384
-_THREADS = min(os.cpu_count() or 1, 4)
-
-
-def in_threads(work: Callable[[T], object], tasks: Iterable[T], threads: int = _THREADS) -> None:
-    """Unlike an executor's `map`, draws the tasks one at a time, and so holds no more than it is working on."""
-    remaining, lock, errors = iter(tasks), threading.Lock(), list[BaseException]()
-
-    def drain() -> None:
-        try:
-            while not errors:
-                with lock:
-                    task = next(remaining, None)
-                if task is None:
-                    return
-                work(task)
-        except BaseException as error:
-            errors.append(error)
-
-    helpers = []
-    with suppress(RuntimeError):  # Some Pythons start no thread once the script has ended. One is enough.
-        for _ in range(threads - 1):
-            (helper := threading.Thread(target=drain)).start()
-            helpers.append(helper)
-    drain()
-    for helper in helpers:
-        helper.join()
-    if errors:
-        raise errors[0]
 
 
 class WeightsFile:
@@ -92,7 +61,7 @@ class WeightsFile:
             for names, fragmented in self._batches(self.tensors if writes_anywhere else self._offsets):
                 tasks = ((name, *span) for name in names for span in self.tensors[name].ranges())
                 with checking(fragmented):
-                    in_threads(copy, tasks, _THREADS if writes_anywhere else 1)
+                    in_threads(copy, tasks, CPU_THREADS if writes_anywhere else 1)
 
     def _batches(self, order: Iterable[str]) -> Iterator[tuple[list[str], list[LazyTensor]]]:
         names, fragmented, records = list[str](), list[LazyTensor](), 0

@@ -12,7 +12,7 @@ from accel_ckpt.formats.safetensors import is_safetensors, read_safetensors
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.formats.torch_archive.read import flatten_tensors, read_torch_file
 from accel_ckpt.formats.torch_archive.sharded import is_wrapped_tensor
-from accel_ckpt.location import Location, inside
+from accel_ckpt.location import Location, inside, read_ahead
 from accel_ckpt.view import Groups, LazyTensor, ModelView, identity_of
 
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model", "module")
@@ -84,7 +84,9 @@ def read_state_dict(file: Location, key: str | None = None) -> ModelView:
         return _read_single(file, key)
     view = ModelView("state dict", {})
     problems: list[Problem] = []
-    for name, expected in indexed_files(file).items():
+    shards = indexed_files(file)
+    read_ahead(_read_single, [file.parent / name for name in shards])
+    for name, expected in shards.items():
         try:
             part = _read_single(file.parent / name)
         except DamageError as error:

@@ -16,10 +16,11 @@ import accel_ckpt
 from accel_ckpt import CheckpointManager
 from accel_ckpt.catalog.listing import entries_in
 from accel_ckpt.location import Span, expecting
-from accel_ckpt.store.remote import base, spool, tasks
+from accel_ckpt.store.remote import base, spool
 from accel_ckpt.store.remote import location as remote
 from accel_ckpt.store.remote.addresses import locate
 from accel_ckpt.store.remote.mirror import Mirror
+from accel_ckpt.threads import in_threads
 from tests.support.files import tree
 from tests.support.jobs import Job
 from tests.support.ranks import logged, run_ranks
@@ -98,6 +99,13 @@ def test_requests_grow_with_files_and_bytes_and_run_side_by_side(tmp_path, kind)
                 accel_ckpt.convert(server.url, tmp_path / "bad")
 
 
+def test_the_headers_of_the_ranks_files_are_read_side_by_side(tmp_path):
+    write_zero3(tmp_path)
+    with web_server(tmp_path) as server:
+        server.fault = meeting_of(RANKS, lambda name, span: name.endswith("optim_states.pt"))
+        assert not accel_ckpt.inspect(server.url).problems
+
+
 def test_the_hub_is_asked_once_for_a_listing_and_sends_no_byte_twice(tmp_path):
     (source := tmp_path / "source").mkdir()
     WRITERS["safetensors"](source)
@@ -137,14 +145,15 @@ def test_a_streamed_file_takes_little_room(tmp_path):
 def test_work_side_by_side_stops_at_a_failure_and_needs_no_thread(monkeypatch):
     done = []
     with pytest.raises(ZeroDivisionError):
-        tasks.side_by_side(lambda n: done.append(1 / n), range(-2, 1000), 1)
+        in_threads(lambda n: done.append(1 / n), range(-2, 1000), 1)
     assert done == [-0.5, -1]
 
     def refuse(_):
         raise RuntimeError("can't create new thread at interpreter shutdown")
 
     monkeypatch.setattr(threading.Thread, "start", refuse)
-    assert tasks.side_by_side(abs, range(-9, 0), 2) == list(range(9, 0, -1))
+    in_threads(done.append, [None, 3], 2)
+    assert done[2:] == [None, 3]
 
 
 def mirror_with_a_slow_rank(top):

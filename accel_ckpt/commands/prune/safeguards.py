@@ -16,13 +16,13 @@ from accel_ckpt.export.lora.base import weights_at_hand
 from accel_ckpt.export.lora.settings import changes_the_base
 from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import OUTSIDE_ADAPTER, ExportPlan
-from accel_ckpt.export.write import in_threads
 from accel_ckpt.formats.dcp.folder import DcpFolder
 from accel_ckpt.formats.dcp.reader import DcpReader
 from accel_ckpt.formats.records import checking
 from accel_ckpt.formats.torch_archive.pickles import UnknownObject
 from accel_ckpt.formats.zero.files import FRAGMENT_KEYS, ZeroFiles
 from accel_ckpt.location import Location
+from accel_ckpt.threads import in_threads
 from accel_ckpt.view import LazyTensor, ModelView
 
 _ENGINES_TENSORS = ("module", "optimizer", "universal_checkpoint_info", *(key for key, _ in FRAGMENT_KEYS))

@@ -9,7 +9,7 @@ from accel_ckpt.formats.dcp.folder import DcpFolder, read_dcp
 from accel_ckpt.formats.names import DCP_SUFFIX, METADATA
 from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.reader import Findings, Reader
-from accel_ckpt.location import expecting
+from accel_ckpt.location import expecting, read_ahead
 from accel_ckpt.view import Groups, ModelView
 
 
@@ -33,7 +33,9 @@ class DcpReader(Reader):
     def problems(self) -> list[Problem]:
         """Data files that are missing, or not as long as the metadata says."""
         problems: list[Problem] = []
-        for file, end in self.folder.lengths().items():
+        lengths = self.folder.lengths()
+        read_ahead(refuse_placeholder, list(lengths))
+        for file, end in lengths.items():
             try:
                 refuse_placeholder(file)
                 if (size := file.size()) < end:

@@ -12,7 +12,7 @@ from accel_ckpt.formats.rank_files.tensors import Joined, RankFile, join, swappe
 from accel_ckpt.formats.reader import Findings, Reader
 from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.formats.torch_archive.sharded import is_wrapped_tensor
-from accel_ckpt.location import Location
+from accel_ckpt.location import Location, read_ahead
 from accel_ckpt.view import Groups, LazyTensor, ModelView, OptimizerView
 
 _NAME = re.compile(r"(model|optim|extra_state)_world_size_([1-9]\d{0,4})_rank_(\d{1,6})\.pt")
@@ -78,6 +78,7 @@ class RankFilesReader(Reader):
 
     def _read(self, kind: str) -> list[RankFile]:
         files, problems = [], list[Problem]()
+        read_ahead(read_torch_file, self._files(kind))
         for rank, file in enumerate(self._files(kind)):
             try:
                 value, _, written_as = read_torch_file(file)

@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from accel_ckpt.errors import Problem, as_damage, escape
 from accel_ckpt.formats.names import STATE_FILE
 from accel_ckpt.formats.reader import Reader
+from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.formats.zero import autotp
 from accel_ckpt.formats.zero.experts import Experts
 from accel_ckpt.formats.zero.files import MODEL_STATES, ZeroFiles
@@ -13,7 +14,7 @@ from accel_ckpt.formats.zero.nvme import SWAP_SUFFIX
 from accel_ckpt.formats.zero.parallel import SWAP_FOLDER, signs_in, unknown_variant
 from accel_ckpt.formats.zero.partitions import read_part
 from accel_ckpt.formats.zero.pipeline import add_layers
-from accel_ckpt.location import Location
+from accel_ckpt.location import Location, read_ahead
 from accel_ckpt.tiles import Placement
 from accel_ckpt.view import Groups, ModelView
 
@@ -27,6 +28,7 @@ class ZeroReader(Reader):
 
     @cached_property
     def shards(self) -> ZeroFiles:
+        read_ahead(read_torch_file, [self.location / n for n in self.location.names() if n.endswith("_states.pt")])
         return ZeroFiles(self.location)
 
     def view(self, groups: Groups | None = None) -> ModelView:

@@ -9,7 +9,7 @@ from typing import Any
 from accel_ckpt.errors import CheckpointError, Kind, UsageError, damaged, escape
 from accel_ckpt.store.remote.base import Transient, refusal, retrying, without_secrets
 from accel_ckpt.store.remote.location import Remote
-from accel_ckpt.store.remote.tasks import side_by_side
+from accel_ckpt.threads import in_threads
 
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 _PART, _MOST_PARTS, _PARTS_AT_ONCE = 16 << 20, 10_000, 4
@@ -106,16 +106,18 @@ class BucketPath(Remote):
         bucket, key, _ = self._files.split_path(self._path)
         call = partial(self._files.call_s3, Bucket=bucket, Key=key)
         upload = call("create_multipart_upload")["UploadId"]
+        sent: dict[int, dict[str, Any]] = {}
 
-        def send(part: tuple[int, bytearray]) -> dict[str, Any]:
+        def send(part: tuple[int, bytearray]) -> None:
             attempt = self._asking()(lambda: call("upload_part", UploadId=upload, PartNumber=part[0], Body=part[1]))
             answer = retrying(self, attempt)
-            return {"PartNumber": part[0], **{name: answer[name] for name in {"ETag", "ChecksumSHA256"} & set(answer)}}
+            sent[part[0]] = {name: answer[name] for name in {"ETag", "ChecksumSHA256"} & set(answer)}
 
         try:
             parts = enumerate(_in_parts(blocks, max(_PART, -(-size // _MOST_PARTS))), 1)
-            sent = side_by_side(send, parts, _PARTS_AT_ONCE)
-            call("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": sent})
+            in_threads(send, parts, _PARTS_AT_ONCE)
+            in_order = [{"PartNumber": number, **sent[number]} for number in sorted(sent)]
+            call("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": in_order})
         except BaseException:
             call("abort_multipart_upload", UploadId=upload)
             raise

@@ -3,7 +3,7 @@
 import os
 import posixpath
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar, TypeVar, cast
@@ -11,13 +11,11 @@ from typing import Any, ClassVar, TypeVar, cast
 from typing_extensions import Self
 
 from accel_ckpt.errors import damaged
-from accel_ckpt.formats.names import series_of
 from accel_ckpt.location import BLOCK, Location, Planner, Span
-from accel_ckpt.store.folder import MANIFEST
 from accel_ckpt.store.remote.base import retrying, without_secrets
 from accel_ckpt.store.remote.plan import Piece, Plan, pieces_of
 from accel_ckpt.store.remote.spool import Reader, Spool
-from accel_ckpt.store.remote.tasks import Crew, Task
+from accel_ckpt.threads import Task
 
 T = TypeVar("T")
 _STREAM_BLOCK = 8 << 20
@@ -34,12 +32,10 @@ class _Fetched(Planner):
     """What one process has asked of one server."""
 
     def __init__(self, width: int) -> None:
-        self.process, self._width, self.crew, self.spool = os.getpid(), width, Crew(2 * width), Spool()
+        self.process, self._width, self.spool = os.getpid(), width, Spool()
         self.answers: dict[tuple[str, str], Task[Any]] = {}
         self.headers: dict[str, list[Piece]] = {}
         self.plans: list[Plan] = []
-        self.askers: dict[Hashable, str | None] = {}
-        """For a question about a series of names, the path that asked it first; None once all have."""
 
     @contextmanager
     def expecting(self, spans: Iterable[Span]) -> Iterator[None]:
@@ -58,11 +54,7 @@ class _Fetched(Planner):
 
 
 class Remote(Location):
-    """Paths below one server. What is learnt about them is remembered, so make a new one to see changes.
-
-    Readers go through the ranks' files, or a run's checkpoints, one at a time. So what has been asked of two names that
-    differ only in their numbers is asked of all such names in their folder, side by side.
-    """
+    """Paths below one server. What is learnt about them is remembered, so make a new one to see changes."""
 
     _WIDTH: ClassVar[int] = 16
     """How many requests for data run at once."""
@@ -81,7 +73,7 @@ class Remote(Location):
         return self._shared[0]
 
     def _forget(self) -> None:
-        for known in (self._kinds, self._listings, self.planner.answers, self.planner.headers, self.planner.askers):
+        for known in (self._kinds, self._listings, self.planner.answers, self.planner.headers):
             known.clear()
 
     def __str__(self) -> str:
@@ -103,16 +95,6 @@ class Remote(Location):
     def __truediv__(self, relative: str) -> Self:
         return self._at(f"{self._path}/{relative}".rstrip("/"))
 
-    def _ask_series(self, question: Hashable, ask: Callable[[Self], object]) -> None:
-        askers, series = self.planner.askers, series_of(self.name)
-        key = self.parent._path, series, question
-        if "0" in series and askers.setdefault(key, self._path) not in (self._path, None):
-            askers[key] = None
-            for name in self.parent.names():
-                if name != self.name and series_of(name) == series:
-                    # Only a guess. A failure is kept for whoever needs that answer.
-                    self.planner.crew.start(Task(partial(ask, self.parent / name)))
-
     def _once(self, question: str, ask: Callable[[], T]) -> T:
         answer: T = self.planner.answers.setdefault((question, self._path), Task(lambda: retrying(self, ask))).result()
         return answer
@@ -126,8 +108,6 @@ class Remote(Location):
         return (kind := self._kinds.get(parent._path)) != -1 and (kind is not None or parent._is_ruled_out())
 
     def _kind(self) -> int | None:
-        if self._path not in self._kinds:
-            self._ask_series("kind", Remote._kind)
         if self._path not in self._kinds:
             self._kinds[self._path] = None if self._is_ruled_out() else self._once("kind", self._look)
         return self._kinds[self._path]
@@ -147,14 +127,8 @@ class Remote(Location):
         if self._path not in self._listings:
             if self._kinds.get(self._path, -1) != -1 or self._is_ruled_out():
                 return []
-            self._ask_series("names", Remote._survey)
             self._listings[self._path] = sorted(self._once("names", self._list))
         return self._listings[self._path]
-
-    def _survey(self) -> None:
-        """All that listing a run needs of one checkpoint."""
-        if MANIFEST in self.names() and (size := (self / MANIFEST).size()) <= _STREAM_BLOCK:
-            (self / MANIFEST)._fetch_header(0, size)
 
     def read(self, offset: int, count: int) -> bytes:
         """For headers: it fetches a little more, and keeps it."""
@@ -186,7 +160,7 @@ class Remote(Location):
             elif (header := self._header_at(offset)) and header.task:
                 header.task.result()(offset - header.start, buffer[: (count := header.stop - offset)])
             elif is_header or self.size() <= 2 * EDGE:
-                self._want_header(offset, stop)
+                self._fetch_header(offset, stop)
                 continue
             elif len(buffer) > _STREAM_BLOCK:
                 with self.planner.expecting([Span(self, offset, stop, len(buffer), 0, 1)]):
@@ -224,16 +198,8 @@ class Remote(Location):
             offset = piece.stop
         return offset
 
-    def _want_header(self, start: int, stop: int) -> None:
-        if start >= self.size() - EDGE:
-            self._ask_series("end", lambda other: other._fetch_header(max(other.size() - EDGE, 0), other.size()))
-        else:
-            self._ask_series(start // EDGE, lambda other: other._fetch_header(start, stop))
-        self._fetch_header(start, stop)
-
     def _fetch_header(self, start: int, stop: int) -> None:
-        if self._first_lacking(start) >= min(stop, size := self.size()):
-            return
+        size = self.size()
         held = self.planner.headers.get(self._path, [])
         if size <= 2 * EDGE or (size <= _SMALL and len(held) > 1):
             start, stop = 0, size

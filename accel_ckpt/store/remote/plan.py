@@ -8,7 +8,7 @@ from functools import partial
 
 from accel_ckpt.location import Span
 from accel_ckpt.store.remote.spool import Reader, Spool
-from accel_ckpt.store.remote.tasks import Crew, Task
+from accel_ckpt.threads import Pool, Task
 
 _GAP = 1 << 16
 """Fetching this many unwanted bytes is cheaper than another request."""
@@ -62,7 +62,7 @@ class Plan:
         self._unread = {piece: index for index, piece in enumerate(self._order)}
         self._spent: dict[str, Piece] = {}
         """Each file's last, which stays a little longer because the count of its bytes is not exact."""
-        self._crew = Crew(self.width)
+        self._pool = Pool(self.width)
 
     def piece_at(self, path: str, offset: int) -> Piece | None:
         own = self.pieces.get(path, [])
@@ -75,7 +75,7 @@ class Plan:
             if (index := self._unread.pop(piece, None)) is not None:
                 for later in self._order[index + 1 : index + 1 + self.width]:
                     if not later.was_started:
-                        self._crew.start(self._task_of(later))
+                        self._pool.start(self._task_of(later))
             was_short, piece.served = piece.served <= max(piece.wanted, 0), piece.served + len(buffer)
             if was_short and piece.served > piece.wanted:
                 if (spent := self._spent.get(piece.path, piece)) is not piece:
@@ -88,6 +88,6 @@ class Plan:
         return piece.task
 
     def close(self) -> None:
-        self._crew.drop_queue()
+        self._pool.drop_queue()
         for piece in self._order:
             piece.task = None

@@ -32,9 +32,9 @@ from accel_ckpt.store.folder import (
 from accel_ckpt.store.leftovers import committed_id
 from accel_ckpt.store.manifest import FileRecord, Manifest
 from accel_ckpt.store.remote.addresses import Address, is_url, local_path
-from accel_ckpt.store.remote.tasks import side_by_side
 from accel_ckpt.store.saved_over import is_saved_over
 from accel_ckpt.store.transaction import begin, take_over
+from accel_ckpt.threads import in_threads
 
 Files = Mapping[str, FileRecord | None]
 """With a record where a manifest vouches for the file."""
@@ -211,7 +211,7 @@ def upload(source: Location, files: Files, target: Location, advance: ProgressCa
         for name in files:
             send(name)
     else:
-        side_by_side(send, files, _FILES_AT_ONCE)
+        in_threads(send, files, _FILES_AT_ONCE)
 
 
 def folder_for(address: Address) -> Path:

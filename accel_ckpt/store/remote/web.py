@@ -8,7 +8,7 @@ import re
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
@@ -16,7 +16,6 @@ from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
 import requests
 import urllib3
-from typing_extensions import Self
 
 from accel_ckpt.errors import UsageError, damaged
 from accel_ckpt.formats import limits
@@ -180,10 +179,6 @@ class WebPath(Remote):
                 self._whole.pop(self._path, None)
                 raise Transient("the server sent less than the size that it had given")
             yield chunk
-
-    def _ask_series(self, question: Hashable, ask: Callable[[Self], object]) -> None:
-        if not self._whole:  # Without range requests, a wrong guess would cost a whole file.
-            super()._ask_series(question, ask)
 
     def _keep_whole(self, response: requests.Response) -> int:
         with self._lock:

@@ -1,19 +1,20 @@
-"""Requests that run side by side. Unlike an executor's threads, these never hold up the end of the process."""
+"""Work that runs side by side. Unlike an executor's threads, these never hold up the end of the process."""
 
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
-R = TypeVar("R")
+CPU_THREADS = min(os.cpu_count() or 1, 4)
 
 
 class Task(Generic[T]):
-    """Work that is done once, by whichever comes first: a thread of a crew, or one that needs the result."""
+    """Work that is done once, by whichever comes first: a thread of a pool, or one that needs the result."""
 
     def __init__(self, work: Callable[[], T]) -> None:
         self._work, self._lock = work, threading.Lock()
@@ -37,11 +38,11 @@ class Task(Generic[T]):
         return outcome.result()
 
 
-class Crew:
+class Pool:
     """Up to `size` threads, which end when no task is left."""
 
     def __init__(self, size: int) -> None:
-        self._size, self._free, self._lock = size, size, threading.Lock()
+        self._free, self._lock = size, threading.Lock()
         self._queue = deque[Task[Any]]()
 
     def start(self, task: Task[T]) -> Task[T]:
@@ -50,13 +51,9 @@ class Crew:
             with suppress(RuntimeError):  # Some Pythons start no thread once the script has ended. `result` does it.
                 if self._free:
                     # By this name, the watchdog takes its progress for that of the thread that waits for it.
-                    threading.Thread(target=self._work, name="remote ThreadPoolExecutor", daemon=True).start()
+                    threading.Thread(target=self._work, name="helper ThreadPoolExecutor", daemon=True).start()
                     self._free -= 1
         return task
-
-    @property
-    def is_idle(self) -> bool:
-        return self._free == self._size
 
     def drop_queue(self) -> None:
         with self._lock:
@@ -72,28 +69,28 @@ class Crew:
             task.run()
 
 
-def side_by_side(work: Callable[[T], R], items: Iterable[T], width: int) -> list[R]:
-    """Draws an item only when fewer than `width` are under way. Even if it raises, none is under way afterwards."""
-    crew, room, tasks, failed = Crew(width), threading.Semaphore(width), list[Task[R]](), threading.Event()
+def in_threads(work: Callable[[T], object], items: Iterable[T], threads: int = CPU_THREADS) -> None:
+    """Unlike an executor's `map`, draws the items one at a time, and so holds no more than it is working on.
 
-    def do(box: list[T]) -> R:
+    The calling thread is one of the `threads`. It stops at the first failure, which it raises once all are idle.
+    """
+    remaining, lock, errors = iter(items), threading.Lock(), list[BaseException]()
+
+    def drain() -> None:
         try:
-            return work(box.pop())  # The task must not keep its item, which may be large.
-        except BaseException:
-            failed.set()
-            raise
-        finally:
-            room.release()
+            while not errors:
+                with lock:
+                    drawn = list(islice(remaining, 1))
+                if not drawn:
+                    return
+                work(drawn.pop())
+        except BaseException as error:
+            errors.append(error)
 
-    try:
-        for item in items:
-            room.acquire()
-            if failed.is_set():
-                break
-            tasks.append(crew.start(Task(partial(do, [item]))))
-            if crew.is_idle:  # No thread could be started.
-                tasks[-1].run()
-    finally:
-        for task in tasks:
-            task.run().exception()
-    return [task.result() for task in tasks]
+    pool = Pool(threads - 1)
+    helpers = [pool.start(Task(drain)) for _ in range(threads - 1)]
+    drain()
+    for helper in helpers:
+        helper.result()
+    if errors:
+        raise errors[0]
