@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from accel_ckpt.dtypes import Array, DType, cast_into
+from accel_ckpt.dtypes import Array, DType, bytes_of, cast_into
 from accel_ckpt.errors import UsageError
 from accel_ckpt.location import BLOCK
 
@@ -85,6 +85,13 @@ class Cast(LazyTensor):
 
 def cast(tensor: LazyTensor, dtype: DType) -> LazyTensor:
     return tensor if tensor.dtype == dtype else Cast(tensor, dtype)
+
+
+def is_identical(first: LazyTensor, second: LazyTensor) -> bool:
+    """In shape, type and every bit."""
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    return all(bytes_of(first.read(*span)) == bytes_of(second.read(*span)) for span in first.ranges())
 
 
 class StridedView(LazyTensor):

@@ -17,6 +17,7 @@ from accel_ckpt.formats.zero.files import ZeroFiles
 from accel_ckpt.formats.zero.shards import ZeroReader
 from accel_ckpt.location import Location
 from accel_ckpt.store.folder import MODEL_INFO, RECOVERY_REPORT, Form, committed_files, form_of, read_manifest
+from accel_ckpt.store.model_info import read_parameters
 from accel_ckpt.store.reading import ReadHandle, pinned
 from accel_ckpt.store.saved_over import is_saved_over
 from accel_ckpt.view import Groups, ModelView, OptimizerView
@@ -24,9 +25,6 @@ from accel_ckpt.view import Groups, ModelView, OptimizerView
 if TYPE_CHECKING:
     from accel_ckpt.store.checksums import Checker
     from accel_ckpt.store.manifest import Manifest
-
-PARAMETERS = "parameters.json"
-"""In a model's info folder: its ties and its optimizer's groups, which some formats do not name."""
 
 _POSITIONED = [
     r"pytorch_model(?:_(\d+))?",
@@ -72,11 +70,7 @@ class SavedModel:
     @cached_property
     def listed(self) -> tuple[dict[str, str], Groups]:
         """Its ties and its optimizer's groups, as far as the save listed them."""
-        if not (self.info and (file := self.info / PARAMETERS).is_file()):
-            return {}, []
-        with as_damage("a list of parameters", file):
-            listed = read_json(file)
-            return dict(listed["ties"]), listed["groups"]
+        return read_parameters(self.info)
 
     def view(self, with_optimizer: bool = False, groups: Groups | None = None) -> ModelView:
         """`groups` is the caller's guess at the optimizer's parameters, for checkpoints that do not name them."""

@@ -8,9 +8,9 @@ from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.errors import as_damage, first_few, unless_damaged
 from accel_ckpt.export.plan import ADAPTER_STEM
 from accel_ckpt.formats.torch_archive.read import read_torch_file
+from accel_ckpt.store.model_info import REST
 from accel_ckpt.view import LazyTensor, ModelView, Shape, clean_names
 
-_REST = "run_state/rest.pt"
 _OF_THE_MODEL = ("weight", "buffer", "extra state")
 
 
@@ -26,9 +26,9 @@ class Origin:
     @cached_property
     def _rest(self) -> list[tuple[str, str, object]]:
         """The model, name and value of what the library's files left out."""
-        if not (self.checkpoint.manifest and _REST in self.checkpoint.manifest.files):
+        if not (self.checkpoint.manifest and REST in self.checkpoint.manifest.files):
             return []
-        with as_damage("the rest of a run's state", file := self.checkpoint.folder / _REST):
+        with as_damage("the rest of a run's state", file := self.checkpoint.folder / REST):
             entries = read_torch_file(file).value.items()
             return [(model, name, value) for (model, role, name), value in entries if role in _OF_THE_MODEL]
 
@@ -42,7 +42,7 @@ class Origin:
     def notes(self) -> list[str]:
         own = [n for model, n, value in self._rest if model == self.model.name and not isinstance(value, LazyTensor)]
         kinds = {"is no tensor": own, "belongs to no model": [name for model, name, _ in self._rest if not model]}
-        return [f"Left in {_REST}, as it {why}: {first_few(names)}." for why, names in kinds.items() if names]
+        return [f"Left in {REST}, as it {why}: {first_few(names)}." for why, names in kinds.items() if names]
 
     def with_rest(self, view: ModelView) -> ModelView:
         """Where both have a tensor, the library's file has not kept it exactly. An adapter's has other names."""

@@ -39,11 +39,14 @@ class ParameterIndex:
         """Without ties."""
         return cls({name: tensor.shape for name, tensor in weights.items()})
 
+    def family_of(self, name: str) -> list[str]:
+        """All names of the same tensor, beginning with its first."""
+        owner = self.ties.get(name, name)
+        return [owner, *(alias for alias, first in self.ties.items() if first == owner)]
+
     def find(self, view: ModelView, name: str) -> str | None:
         """The name under which the view holds this weight, which may be one that is tied to it."""
-        owner = self.ties.get(name, name)
-        family = (name, owner, *(alias for alias, first in self.ties.items() if first == owner))
-        return next((member for member in family if member in view.weights), None)
+        return next((member for member in (name, *self.family_of(name)) if member in view.weights), None)
 
     def differences(self, view: ModelView, ignore: Container[str] = (), allow_extra: bool = False) -> list[str]:
         """In words, with the checkpoint's side first."""

@@ -80,10 +80,6 @@ def checking_the_rest(tensors: Iterable[LazyTensor]) -> AbstractContextManager[N
     return checking([tensor for tensor in tensors if not tensor.count_fragments()])
 
 
-def write_safetensors(path: Path, tensors: Mapping[str, LazyTensor], advance: ProgressCallback) -> None:
-    WeightsFile(tensors).write(path, advance)
-
-
 def json_bytes(value: object) -> bytes:
     """As transformers formats its files."""
     return json.dumps(value, indent=2, sort_keys=True).encode() + b"\n"

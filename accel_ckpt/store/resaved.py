@@ -19,9 +19,8 @@ from accel_ckpt.location import Location
 from accel_ckpt.store.file_hash import FileHash, is_unchanged
 from accel_ckpt.store.folder import COPY_MANIFEST, MODEL_INFO, UNSHARDED
 from accel_ckpt.store.manifest import FileRecord, SidecarManifest
-from accel_ckpt.view import LazyTensor, cast
-
-DIGESTS = "run_state/digests.json"
+from accel_ckpt.store.model_info import DIGESTS, read_fingerprint, read_parameters
+from accel_ckpt.view import LazyTensor, cast, is_identical
 
 Tensors = Mapping[str, LazyTensor]
 _Values = dict[str, tuple[str, int]]
@@ -96,14 +95,8 @@ def _saved_models(folder: Location) -> Iterator[tuple[_Values, set[str], dict[st
                     needed[model].add(name)
         for model, saved in values.items():
             info = folder / MODEL_INFO / model
-            left_out = read_json(info / "fingerprint.json") if (info / "fingerprint.json").is_file() else {}
-            saved |= {name: (dtype, crc) for name, (dtype, crc) in left_out.items()}
-            yield saved, needed[model], _ties_of(folder, model)
-
-
-def _ties_of(folder: Location, model: str) -> dict[str, str]:
-    with as_damage("a list of parameters", file := folder / MODEL_INFO / model / "parameters.json"):
-        return dict(read_json(file)["ties"]) if file.is_file() else {}
+            ties, _ = read_parameters(info)
+            yield saved | read_fingerprint(info), needed[model], ties
 
 
 def _copy_that_gives(folder: Location, tensors: Tensors) -> str | None:
@@ -115,7 +108,8 @@ def _copy_that_gives(folder: Location, tensors: Tensors) -> str | None:
             copies[match[1]].append(name)
     for model, names in copies.items():
         copy = {key: tensor for name in names for key, tensor in read_state_dict(folder / name).weights.items()}
-        copy |= {alias: copy[owner] for alias, owner in _ties_of(folder, model).items() if owner in copy}
+        ties, _ = read_parameters(folder / MODEL_INFO / model)
+        copy |= {alias: copy[owner] for alias, owner in ties.items() if owner in copy}
         is_same = tensors and all(key in copy and _is_cast_of(tensor, copy[key]) for key, tensor in tensors.items())
         if is_same and all(is_unchanged(folder / name, files[name]) for name in names):
             return names[0] if len(names) == 1 else f"{UNSHARDED}/{model}/model.safetensors{INDEX_SUFFIX}"
@@ -125,6 +119,4 @@ def _copy_that_gives(folder: Location, tensors: Tensors) -> str | None:
 def _is_cast_of(tensor: LazyTensor, exact: LazyTensor) -> bool:
     if is_castable(tensor.dtype) and is_castable(exact.dtype):
         exact = cast(exact, tensor.dtype)
-    if (tensor.shape, tensor.dtype) != (exact.shape, exact.dtype):
-        return False
-    return all(bytes_of(tensor.read(*span)) == bytes_of(exact.read(*span)) for span in tensor.ranges())
+    return is_identical(tensor, exact)

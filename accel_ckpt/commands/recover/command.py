@@ -16,7 +16,7 @@ from accel_ckpt.commands.recover.archives import Archives, rewrite
 from accel_ckpt.commands.recover.standing import INFERRED, LOST, PROVED, Rescue, Standing
 from accel_ckpt.commands.recover.zero import rescue_zero
 from accel_ckpt.errors import CheckpointError, DamageError, UsageError, escape, first_few
-from accel_ckpt.export.write import json_bytes, write_safetensors
+from accel_ckpt.export.write import WeightsFile, json_bytes
 from accel_ckpt.formats.dcp.reader import DcpReader
 from accel_ckpt.formats.names import METADATA
 from accel_ckpt.formats.records import checking
@@ -204,7 +204,7 @@ def _write_weights(
     with progress("Writing", size) as advance:
         for name, rescue in rescues.items():
             with checking(rescue.weights.values()):
-                write_safetensors(staging / files[name], rescue.weights, advance)
+                WeightsFile(rescue.weights).write(staging / files[name], advance)
     if manifest := checkpoint.manifest:  # So that the models keep their names, configs and tokenizer.
         info = [name for name in manifest.files if name.startswith(f"{MODEL_INFO}/") or is_companion(name)]
         for name in info:

@@ -1,7 +1,6 @@
 """What PEFT would save for a model with adapters, and what the model trains besides."""
 
 import copy
-import re
 import warnings
 from functools import partial
 from pathlib import Path
@@ -11,6 +10,7 @@ import peft
 import torch
 from huggingface_hub import try_to_load_from_cache
 
+from accel_ckpt.checkpoint.configs import is_hub_name
 from accel_ckpt.export.hf.prompts import prompt_of
 from accel_ckpt.export.hf.skeleton import skeleton_of
 from accel_ckpt.export.hf.trace_save import State, trace
@@ -68,7 +68,7 @@ def is_resized(model: Any) -> bool | None:
     if not size or not (base := next(filter(None, names), None)):
         return False
     file: object = str(Path(base, "config.json"))
-    if not Path(base).is_dir() and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", base):
+    if not Path(base).is_dir() and is_hub_name(base):
         file = try_to_load_from_cache(base, "config.json")
     if not (isinstance(file, str) and Path(file).is_file()):
         return None

@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from accel_ckpt.dtypes import bytes_of
 from accel_ckpt.errors import UnsupportedError, escape, first_few
 from accel_ckpt.export.plan import ExportPlan
-from accel_ckpt.view import LazyTensor, ModelView, cast
+from accel_ckpt.view import LazyTensor, ModelView, cast, is_identical
 
 _PREFIXES_TRIED = 8
 
@@ -111,7 +110,4 @@ def same_values(first: LazyTensor, second: LazyTensor) -> bool:
     if first is second:
         return True
     dtype = min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)
-    first, second = cast(first, dtype), cast(second, dtype)
-    return first.shape == second.shape and all(
-        bytes_of(first.read(*span)) == bytes_of(second.read(*span)) for span in first.ranges()
-    )
+    return is_identical(cast(first, dtype), cast(second, dtype))

@@ -104,7 +104,7 @@ def _pretrained_state(model: Any, index: ParameterIndex, state: dict[str, torch.
     model = skeleton_of(model, state)
     patterns = modeling_utils._get_tied_weight_keys(model)
     for owner in set(index.ties.values()):
-        family = sorted([owner, *(alias for alias, first in index.ties.items() if first == owner)])
+        family = sorted(index.family_of(owner))
         declared = [name for name in family if any(re.search(pattern, name) for pattern in patterns)]
         for name in declared[: len(family) - 1]:
             del state[name]

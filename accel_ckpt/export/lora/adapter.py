@@ -7,15 +7,14 @@ from dataclasses import dataclass, field
 from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG, Configs
 from accel_ckpt.checkpoint.sentence_modules import MODULES, TRANSFORMER_PREFIX
 from accel_ckpt.dtypes import DType
-from accel_ckpt.errors import UnsupportedError, as_damage, escape, first_few
+from accel_ckpt.errors import UnsupportedError, escape, first_few
 from accel_ckpt.export.lora.settings import Settings
 from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import ADAPTER_STEM, OUTSIDE_ADAPTER
 from accel_ckpt.formats.state_dict import read_state_dict
-from accel_ckpt.formats.text import read_json
+from accel_ckpt.store.model_info import Fingerprint, read_fingerprint
 from accel_ckpt.view import LazyTensor, ModelView, Weights
 
-Fingerprint = dict[str, tuple[str, int]]
 _WRAPPED = re.compile(rf"(?:.*?\.)??base_model\.model\.|{TRANSFORMER_PREFIX}")
 _OWN = re.compile(
     r"(?P<module>.+?)(?:\.token_adapter)?\.(?P<role>lora_(?:embedding_)?[AB]|lora_magnitude_vector|trainable_tokens_\w+)"
@@ -62,7 +61,8 @@ def read_adapter(origin: Origin, view: ModelView, configs: Configs, from_masters
             adapter.dtypes[own] = view.as_trained(name).dtype
             adapter.may_have_changed.update([own] * (name in changing))
     strangers = [name for name in view.weights if not name.startswith(prefix)]
-    adapter.fingerprint = _fingerprint(origin)
+    fingerprint = read_fingerprint(origin.model.info)
+    adapter.fingerprint = {own: fingerprint[name] for name, own in of_the_base(fingerprint).items()}
     lacks_frozen = view.missing or adapter.fingerprint or (view.format.startswith("ZeRO") and not view.frozen)
     has_a_layer = any(".base_layer." in name for name in view.weights)
     adapter.holds_base = bool(live_name and has_a_layer and not lacks_frozen)
@@ -145,14 +145,6 @@ def of_the_base(named: Mapping[str, object]) -> dict[str, str]:
     prefix = next(filter(None, map(_prefix_of, named)), "")
     names = (name for name in named if name.startswith(prefix) and not (_OWN.fullmatch(name) or _COPY.fullmatch(name)))
     return {name: _unwrapped(name.removeprefix(prefix)) for name in names}
-
-
-def _fingerprint(origin: Origin) -> Fingerprint:
-    if not (origin.model.info and (file := origin.model.info / "fingerprint.json").is_file()):
-        return {}
-    with as_damage("a fingerprint", file):
-        saved = read_json(file)
-        return {own: (str(saved[name][0]), int(saved[name][1])) for name, own in of_the_base(saved).items()}
 
 
 def _saved_embeddings(configs: Configs, key: str, settings: Settings) -> Weights:

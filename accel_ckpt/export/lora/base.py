@@ -8,11 +8,11 @@ from accel_ckpt.checkpoint.configs import CONFIG, REMOTE_CODE, companions_in, fr
 from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.dtypes import BY_NAME, DType, is_castable
 from accel_ckpt.errors import UnsupportedError, UsageError, escape
-from accel_ckpt.export.lora.adapter import Fingerprint
 from accel_ckpt.formats.records import checking, crc_of
 from accel_ckpt.formats.state_dict import read_state_dict
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.store.model_info import Fingerprint
 from accel_ckpt.store.remote.addresses import Address, locate
 from accel_ckpt.threads import in_threads
 from accel_ckpt.view import LazyTensor, Weights, cast

@@ -9,10 +9,7 @@ Families = list[list[str]]
 
 
 def families_of(index: ParameterIndex) -> Families:
-    families: dict[str, list[str]] = {}
-    for alias, owner in index.ties.items():
-        families.setdefault(owner, [owner]).append(alias)
-    return list(families.values())
+    return [index.family_of(owner) for owner in dict.fromkeys(index.ties.values())]
 
 
 def share_tied(weights: Weights, families: Families) -> tuple[Weights, Families]:

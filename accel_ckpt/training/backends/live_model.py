@@ -119,9 +119,7 @@ class LiveModel:
 
     def names_of(self, name: str) -> set[str]:
         """All that a file may call one of `tensors`."""
-        saved = self.state_names.get(name, name)
-        owner = self.index.ties.get(saved, saved)
-        return {name, saved, owner, *(alias for alias, first in self.index.ties.items() if first == owner)}
+        return {name, *self.index.family_of(self.state_names.get(name, name))}
 
     def find(self, view: ModelView, name: str) -> str | None:
         return name if name in view.weights else min(self.names_of(name) & view.weights.keys(), default=None)

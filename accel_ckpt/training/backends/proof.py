@@ -12,23 +12,15 @@ import torch
 from accel_ckpt.errors import as_damage
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
-from accel_ckpt.store import resaved
-from accel_ckpt.store.folder import MODEL_INFO
 from accel_ckpt.training.backends.inventory import Key
 from accel_ckpt.training.state.digests import Digest, Part, combine
 
-DIGESTS = resaved.DIGESTS
-REST = "run_state/rest.pt"
 Parts = list[tuple[Key, Part]]
 
 
 def own_rest(rank: int) -> str:
     """What this rank holds differently from rank 0."""
     return f"run_state/rank_{rank}.pt"
-
-
-def fingerprint_file(model: str) -> str:
-    return f"{MODEL_INFO}/{model}/fingerprint.json"
 
 
 @dataclass
@@ -66,9 +58,3 @@ def as_rest(state: dict[Key, Any]) -> dict[tuple[str, ...], Any]:
 def read_rest(file: Path) -> dict[Key, Any]:
     saved = torch.load(file, "cpu", weights_only=False) if file.is_file() else {}
     return {Key(*key): value for key, value in saved.items()}
-
-
-def read_fingerprint(file: Location) -> dict[str, tuple[str, int]]:
-    """Each frozen tensor's dtype and CRC."""
-    with as_damage("a fingerprint", file):
-        return {name: (str(dtype), int(crc)) for name, (dtype, crc) in read_json(file).items()}

@@ -6,7 +6,9 @@ import torch
 
 from accel_ckpt.errors import first_few
 from accel_ckpt.location import LocalPath
+from accel_ckpt.store.folder import MODEL_INFO
 from accel_ckpt.store.manifest import Manifest
+from accel_ckpt.store.model_info import read_fingerprint
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.inventory import Key
 from accel_ckpt.training.backends.live_model import LiveModel
@@ -33,9 +35,8 @@ def differing_from_fingerprint(
     folder: Path, model: LiveModel, cluster: Cluster, exactly: bool = False
 ) -> list[str] | None:
     """The model's frozen weights that are not those of the save; None if it kept no fingerprint. A collective."""
-    file = LocalPath(folder / proof.fingerprint_file(model.name))
-    saved = cluster.on_first("load_state", lambda: proof.read_fingerprint(file) if file.is_file() else None)
-    if saved is None:
+    saved = cluster.on_first("load_state", lambda: read_fingerprint(LocalPath(folder / MODEL_INFO / model.name)))
+    if not saved:
         return None
 
     def measure() -> proof.Parts:

@@ -12,6 +12,7 @@ from accel_ckpt.export.hf import save_rules
 from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.manifest import Manifest
+from accel_ckpt.store.model_info import DIGESTS, REST
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.deepspeed.expert_groups import regrouped
 from accel_ckpt.training.backends.inventory import UNSAVED_SLOTS, Key
@@ -84,14 +85,14 @@ class LoadPlan:
     @cached_property
     def digests(self) -> proof.Digests | None:
         """Stock tools and the first release record none."""
-        is_recorded = self.checkpoint.has(proof.DIGESTS)
-        return proof.Digests.read(LocalPath(self.checkpoint.folder / proof.DIGESTS)) if is_recorded else None
+        is_recorded = self.checkpoint.has(DIGESTS)
+        return proof.Digests.read(LocalPath(self.checkpoint.folder / DIGESTS)) if is_recorded else None
 
     @cached_property
     def rest(self) -> dict[Key, Any]:
         """What the library's files leave out, as this rank had it."""
         names = [
-            proof.REST,
+            REST,
             *[proof.own_rest(self.checkpoint.nodes.cluster.rank)] * (self.checkpoint.world == self.world),
         ]
         files = [self.checkpoint.folder / name for name in names if self.checkpoint.has(name)]

@@ -14,6 +14,8 @@ from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, first_few
 from accel_ckpt.export.hf.torch_tensors import LiveTensor, to_torch
 from accel_ckpt.export.plan import ADAPTER_STEM, OUTSIDE_ADAPTER, ParameterIndex
+from accel_ckpt.store.folder import MODEL_INFO
+from accel_ckpt.store.model_info import REST, read_fingerprint
 from accel_ckpt.store.remote.addresses import Address, is_url
 from accel_ckpt.store.remote.transfer import folder_for
 from accel_ckpt.training.backends import proof
@@ -92,7 +94,7 @@ class _WeightsLoad:
     def compare(self) -> None:
         saved = self._saved
         is_local = saved.manifest and not is_url(self.source)  # It is a pickle, which no URL is trusted with.
-        self._rest = proof.read_rest(Path(str(saved.folder / proof.REST))) if is_local else {}
+        self._rest = proof.read_rest(Path(str(saved.folder / REST))) if is_local else {}
         self._names = _match(saved, self.models, has_hooks=bool(self.run_hooks))
         self._views: dict[str, ModelView] = {}
         self._for_hooks: list[LiveModel] = []
@@ -119,8 +121,7 @@ class _WeightsLoad:
         if fault := checks.emptied_by_zero3(path, view):
             raise UnsupportedError(f"{fault} Use the checkpoint's shards, which hold the weights.")
         view.weights |= {n: LiveTensor(value) for n, value in self._in_rest(name).items() if n in model.tensors}
-        fingerprint = self._saved.folder / proof.fingerprint_file(name)
-        left_out = {*view.missing, *(proof.read_fingerprint(fingerprint) if fingerprint.is_file() else ())}
+        left_out = {*view.missing, *read_fingerprint(self._saved.folder / MODEL_INFO / name)}
         left_out |= model.backend.overlapping_names()
         absent = [n for n in model.tensors if not model.find(view, n) and left_out.isdisjoint(model.names_of(n))]
         excused = model.frozen_names() | (model.tensors.keys() - model.state_names.keys())

@@ -15,6 +15,7 @@ from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
 from accel_ckpt.store.folder import MODEL_INFO
 from accel_ckpt.store.manifest import Health, worst
+from accel_ckpt.store.model_info import DIGESTS, FINGERPRINT, REST
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.inventory import (
     BUFFER,
@@ -71,7 +72,7 @@ class Coverage:
         personal: dict[Key, Any] = {}
         own: dict[Key, Digest] = {}
         self._frozen.begin()
-        with self._writer.guard(proof.DIGESTS):
+        with self._writer.guard(DIGESTS):
             self._inventory = self._parts.take_stock()
             personal = self._sort()
             own = {key: digests.of_value(value) for key, value in personal.items()}
@@ -105,7 +106,7 @@ class Coverage:
             _ = model.state_names  # The writer thread must not be the first to ask.
         if rest and writer.rank == 0:
             self._digests.in_rest = set(rest)
-            writer.save(proof.REST, proof.as_rest(rest))
+            writer.save(REST, proof.as_rest(rest))
         inventory.numbers = {key: number for key, number in inventory.numbers.items() if self._is_saved(key)}
         inventory.spans = []
         return personal
@@ -195,9 +196,9 @@ class Coverage:
             )
         for name in self._records:
             if fingerprint := self._fingerprint(name):
-                disk.write_new(staging / proof.fingerprint_file(name), json.dumps(fingerprint).encode())
+                disk.write_new(staging / MODEL_INFO / name / FINGERPRINT, json.dumps(fingerprint).encode())
         self._digests.values = {key: value for key, value in values.items() if not self._is_skipped(key)}
-        disk.write_new(staging / proof.DIGESTS, self._digests.to_bytes())
+        disk.write_new(staging / DIGESTS, self._digests.to_bytes())
         if not_finite := [pair for *_, found in reports for pair in found.items()]:
             logger.warning(
                 f"The state being saved to {folder} is not finite: there is NaN or Inf in the "

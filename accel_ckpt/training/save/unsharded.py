@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from accel_ckpt.checkpoint.saved import PARAMETERS, SavedCheckpoint, SavedModel, open_folder
+from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, open_folder
 from accel_ckpt.errors import CheckpointError, UnsupportedError
 from accel_ckpt.export.hf import save_rules
 from accel_ckpt.export.hf.tokenizer_files import TokenizerFiles
@@ -21,6 +21,7 @@ from accel_ckpt.store import disk, unsharded_copy
 from accel_ckpt.store.abilities import abilities_of
 from accel_ckpt.store.checksums import Part, record_parts
 from accel_ckpt.store.folder import MODEL_INFO, STAGING, UNSHARDED, read_manifest
+from accel_ckpt.store.model_info import PARAMETERS
 from accel_ckpt.store.transaction import Transaction, begin
 from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.cluster.nodes import Nodes

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map
 from accel_ckpt.export.hf.torch_tensors import to_torch
 from accel_ckpt.formats.dcp.folder import read_dcp
 from accel_ckpt.location import LocalPath
-from accel_ckpt.training.backends import proof
+from accel_ckpt.store.model_info import REST
 from accel_ckpt.training.backends.dtensors import fill_own_part, for_dcp
 from accel_ckpt.training.backends.fsdp import internals
 from accel_ckpt.training.state.digests import Span
@@ -25,7 +25,7 @@ class SavedState:
 
     def __init__(self, path: Path, outer_key: str) -> None:
         self._path, self._keys, self._wanted = path, dict[int, str](), dict[str, Any]()
-        self.has_rest = (path.parent / proof.REST).is_file()
+        self.has_rest = (path.parent / REST).is_file()
         """Whether the modules' extra state, which may be any object, also lies beside it."""
         if not path.is_dir():
             self.state = torch.load(path, map_location="cpu", mmap=True, weights_only=not self.has_rest)

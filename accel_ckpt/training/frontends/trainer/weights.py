@@ -13,7 +13,6 @@ import torch
 
 from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedModel
-from accel_ckpt.dtypes import bytes_of
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.export.hf.tokenizer_files import is_stock
@@ -32,7 +31,7 @@ from accel_ckpt.training.patching import patched
 from accel_ckpt.training.save.unsharded import UnshardedExporter, view_to_copy
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state.digests import is_plain
-from accel_ckpt.view import LazyTensor, ModelView, clean_names
+from accel_ckpt.view import LazyTensor, ModelView, clean_names, is_identical
 
 _SCRATCH = ".accel_ckpt.shards"
 _TRACED = ("PreTrainedModel", "PeftModel")
@@ -286,5 +285,4 @@ def _only_tensors(model: LiveModel) -> AbstractContextManager[None]:
 def _equals(saved: LazyTensor, live: torch.Tensor, by_value: bool) -> bool:
     if not is_plain(live) or (saved.shape, saved.dtype.name) != (live.shape, str(live.dtype).removeprefix("torch.")):
         return False
-    spans = saved.ranges() if by_value else ()
-    return all(bytes_of(saved.read(*span)) == bytes_of(LiveTensor(live).read(*span)) for span in spans)
+    return not by_value or is_identical(saved, LiveTensor(live))
