@@ -30,11 +30,16 @@ def files_to_check(checkpoint: SavedCheckpoint) -> dict[str, int]:
         places += [folder / "train" / name for name in (folder / "train").names() if _RANK_STATE.fullmatch(name)]
     places += [model.location for model in checkpoint.all_models.values()]
     files = {relative_to(folder, file): file for place in places for file in reader_for(place).files()}
+    read_ahead(_size_of, list(files.values()))
     return {name: _size_of(file) for name, file in files.items()}
 
 
 def _size_of(place: Location) -> int:
-    return place.size() if place.is_file() else sum((place / name).size() for name in place.files(depth=0))
+    if place.is_file():
+        return place.size()
+    files = [place / name for name in place.files(depth=0)]
+    read_ahead(lambda file: file.size(), files)
+    return sum(file.size() for file in files)
 
 
 def check_files(checkpoint: SavedCheckpoint, names: Iterable[str], proved: Container[tuple[str, str]] = ()) -> Findings:

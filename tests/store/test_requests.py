@@ -99,11 +99,12 @@ def test_requests_grow_with_files_and_bytes_and_run_side_by_side(tmp_path, kind)
                 accel_ckpt.convert(server.url, tmp_path / "bad")
 
 
-def test_the_headers_of_the_ranks_files_are_read_side_by_side(tmp_path):
+@pytest.mark.parametrize("command", ["inspect", "verify"])
+def test_the_headers_of_the_ranks_files_are_read_side_by_side(tmp_path, command):
     write_zero3(tmp_path)
     with web_server(tmp_path) as server:
         server.fault = meeting_of(RANKS, lambda name, span: name.endswith("optim_states.pt"))
-        assert not accel_ckpt.inspect(server.url).problems
+        assert not getattr(accel_ckpt, command)(server.url).problems
 
 
 def test_the_hub_is_asked_once_for_a_listing_and_sends_no_byte_twice(tmp_path):
