@@ -11,7 +11,8 @@ from accel_ckpt.formats.names import DCP_SUFFIX, FOR_RESUMING, RANK_RANDOM_STATE
 from accel_ckpt.formats.reader import Findings
 from accel_ckpt.formats.registry import reader_for
 from accel_ckpt.formats.torch_archive.read import read_torch_file
-from accel_ckpt.location import Location, relative_to
+from accel_ckpt.location import Location, read_ahead, relative_to
+from accel_ckpt.store.file_hash import tail_of
 from accel_ckpt.store.folder import MANIFEST, MODEL_INFO
 from accel_ckpt.view import ModelView
 
@@ -29,11 +30,16 @@ def files_to_check(checkpoint: SavedCheckpoint) -> dict[str, int]:
         places += [folder / "train" / name for name in (folder / "train").names() if _RANK_STATE.fullmatch(name)]
     places += [model.location for model in checkpoint.all_models.values()]
     files = {relative_to(folder, file): file for place in places for file in reader_for(place).files()}
+    read_ahead(_size_of, list(files.values()))
     return {name: _size_of(file) for name, file in files.items()}
 
 
 def _size_of(place: Location) -> int:
-    return place.size() if place.is_file() else sum((place / name).size() for name in place.files(depth=0))
+    if place.is_file():
+        return place.size()
+    files = [place / name for name in place.files(depth=0)]
+    read_ahead(lambda file: file.size(), files)
+    return sum(file.size() for file in files)
 
 
 def check_files(checkpoint: SavedCheckpoint, names: Iterable[str], proved: Container[tuple[str, str]] = ()) -> Findings:
@@ -140,6 +146,7 @@ def sound_view(checkpoint: SavedCheckpoint, model: SavedModel, with_optimizer: b
         own += [model.optimizer.name] if with_optimizer and model.optimizer else []
         names = [name for name in manifest.files if any(f"{name}/".startswith(f"{entry}/") for entry in own)]
         with_crcs = {name for name in names if name.endswith((".pt", ".bin", DCP_SUFFIX))}
+        read_ahead(lambda file: tail_of(file, file.size()), [checkpoint.folder / name for name in with_crcs])
         problems = _against_manifest(checkpoint, with_crcs, thorough=False)
         problems += _against_manifest(checkpoint, set(names) - with_crcs)
     else:

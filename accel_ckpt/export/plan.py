@@ -39,11 +39,14 @@ class ParameterIndex:
         """Without ties."""
         return cls({name: tensor.shape for name, tensor in weights.items()})
 
+    def family_of(self, name: str) -> list[str]:
+        """All names of the same tensor, beginning with its first."""
+        owner = self.ties.get(name, name)
+        return [owner, *(alias for alias, first in self.ties.items() if first == owner)]
+
     def find(self, view: ModelView, name: str) -> str | None:
         """The name under which the view holds this weight, which may be one that is tied to it."""
-        owner = self.ties.get(name, name)
-        family = (name, owner, *(alias for alias, first in self.ties.items() if first == owner))
-        return next((member for member in family if member in view.weights), None)
+        return next((member for member in (name, *self.family_of(name)) if member in view.weights), None)
 
     def differences(self, view: ModelView, ignore: Container[str] = (), allow_extra: bool = False) -> list[str]:
         """In words, with the checkpoint's side first."""
@@ -74,6 +77,11 @@ class Layout:
     def share(self, rank: int, world: int, cuts_files: bool) -> list[ByteRange]:
         """What one of `world` ranks writes of the weights: an equal run of the bytes, or else whole files."""
         return (ranges_of if cuts_files else whole_files_of)(self.weights, rank, world)
+
+    def write_weights(self, target: Path, advance: ProgressCallback) -> None:
+        with checking_the_rest(self.tensors):
+            for name, file in self.weights.items():
+                file.write(target / name, advance)
 
     def write_others(self, target: Path) -> None:
         for name, content in self.others.items():
@@ -170,9 +178,7 @@ class ExportPlan:
         """Applies the plan, and writes the weights and the files beside them. `origin` names the view in an error."""
         layout = self.lay_out(view, origin)
         require_space(target, sum(tensor.nbytes for tensor in layout.tensors))
-        with checking_the_rest(layout.tensors):
-            for name, file in layout.weights.items():
-                file.write(target / name, advance)
+        layout.write_weights(target, advance)
         layout.write_others(target)
 
     def lay_out(self, view: ModelView, origin: object) -> Layout:
