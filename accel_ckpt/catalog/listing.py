@@ -14,7 +14,7 @@ from accel_ckpt.formats.names import (
     TRAINER_STATE,
 )
 from accel_ckpt.formats.rank_files.reader import roles_in
-from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.location import LocalPath, Location, read_ahead
 from accel_ckpt.store.folder import MANIFEST, SCORES, STAGING, Form, form_by_names, manifest_in
 from accel_ckpt.store.run_folder import DAMAGED, NAMED_AUTOMATICALLY
 from accel_ckpt.store.saved_over import is_saved_over
@@ -80,7 +80,9 @@ def is_listed(name: str) -> bool:
 
 
 def entries_in(run: Location) -> list[Entry]:
-    return [entry for name in filter(is_listed, run.names()) if (entry := read_entry(run / name))]
+    folders = [run / name for name in run.names() if is_listed(name)]
+    read_ahead(read_entry, folders)
+    return [entry for folder in folders if (entry := read_entry(folder))]
 
 
 def with_automatic_folder(run: Location, listed: list[Entry]) -> list[Entry]:
