@@ -12,7 +12,7 @@ from pathlib import Path
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.file_hash import is_unchanged
-from accel_ckpt.store.folder import read_manifest
+from accel_ckpt.store.folder import MANIFEST, read_manifest
 from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.store.sinks import Sink
 
@@ -54,4 +54,8 @@ def link_source(target: Path, recent: Sequence[Path]) -> LinkSource | None:
     """For a save to `target`. `recent` are the last two checkpoints that were saved or loaded, oldest first."""
     if target in recent:  # The save takes that one's place, and so its copy.
         return LinkSource(target, next((folder for folder in recent if folder != target), None))
-    return LinkSource(*recent) if len(recent) == 2 else None
+    if len(recent) < 2:
+        return None
+    if not (recent[0] / MANIFEST).exists():  # The run keeps only one, so the last goes once this one is whole.
+        return LinkSource(recent[1], None)
+    return LinkSource(*recent)

@@ -159,6 +159,15 @@ def test_two_copies_of_a_frozen_file_alternate_so_one_bad_block_costs_one_checkp
     run_ranks(lose_a_block_of_the_newest, 1, tmp_path, deadline=40)
 
 
+def inodes_when_one_is_kept(root):
+    manager, _ = manager_with_a_teacher(root, keep_last=1)
+    return [inode_of_teacher(manager.save_state(step=step)) for step in range(1, 5)]
+
+
+def test_a_run_that_keeps_one_checkpoint_does_not_write_a_frozen_file_each_time(tmp_path):
+    assert len(set(run_ranks(inodes_when_one_is_kept, 1, tmp_path, deadline=40)[0][1:])) == 1
+
+
 def save_out_of_order(root):
     manager, _ = manager_with_a_teacher(None)
     first, second, third, fourth = (root / name for name in "abcd")
