@@ -179,6 +179,13 @@ class LocalPath(Location):
         return CheckpointError(describe_os_error("read", self, error))
 
 
+def is_closed(folder: Location) -> bool:
+    """Whether it is a folder that we may not look into, as someone's private one inside a checkpoint is."""
+    return (
+        isinstance(folder, LocalPath) and os.path.isdir(folder.path) and not os.access(folder.path, os.R_OK | os.X_OK)
+    )
+
+
 def stays_inside(relative: str) -> bool:
     """Whether a name taken from a checkpoint's own files points below the checkpoint's folder."""
     path = PurePosixPath(relative.replace("\\", "/"))

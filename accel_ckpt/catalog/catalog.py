@@ -94,7 +94,7 @@ class Catalog:
             return State.NEWER_FORMAT if isinstance(entry.error, UnsupportedError) else State.UNREADABLE
         if entry.health in ("inf", "nan"):
             return State.NOT_FINITE
-        if entry.is_weights_only or self._has_lost_its_optimizer(entry):
+        if entry.is_weights_only or self.has_lost_its_optimizer(entry):
             return State.WEIGHTS_ONLY
         return State.COMPLETE if entry.manifest else State.STOCK
 
@@ -105,7 +105,7 @@ class Catalog:
         is_trainers = TRAINING_ARGUMENTS in entry.names and entry.is_named_automatically
         return not (is_trainers or entry.series in self._closed_series)
 
-    def _has_lost_its_optimizer(self, entry: Entry) -> bool:
+    def has_lost_its_optimizer(self, entry: Entry) -> bool:
         """Accelerate's own loader fails then. Trainer's goes on with a new optimizer."""
         if not entry.is_plain_stock or TRAINER_STATE in entry.names or "optimizer.bin" in entry.names:
             return False

@@ -15,7 +15,7 @@ from accel_ckpt.formats.names import (
     TRAINER_STATE,
 )
 from accel_ckpt.formats.rank_files.reader import roles_in
-from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.location import LocalPath, Location, is_closed
 from accel_ckpt.store.folder import MANIFEST, SCORES, STAGING, Form, form_by_names, manifest_in
 from accel_ckpt.store.run_folder import DAMAGED, NAMED_AUTOMATICALLY
 from accel_ckpt.store.saved_over import is_saved_over
@@ -121,4 +121,4 @@ def list_run(folder: Location) -> list[Entry]:
 
 
 def set_aside_in(home: Location) -> list[Entry]:
-    return entries_in(home / DAMAGED) if DAMAGED in home.names() else []
+    return entries_in(home / DAMAGED) if DAMAGED in home.names() and not is_closed(home / DAMAGED) else []

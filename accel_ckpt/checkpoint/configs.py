@@ -11,7 +11,7 @@ from accel_ckpt.errors import CheckpointError, UsageError, escape
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.rank_files.reader import RankFilesReader
 from accel_ckpt.formats.text import read_json
-from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.location import LocalPath, Location, is_closed
 from accel_ckpt.store.folder import UNSHARDED
 from accel_ckpt.store.remote.addresses import Address, locate
 
@@ -71,7 +71,8 @@ def is_companion(name: str) -> bool:
 
 def _adapters_in(place: Location) -> dict[str, dict[str, Any]]:
     """PEFT keeps the adapter named `default` at the top, and each other one in a folder of its name."""
-    files = {"default": place / ADAPTER_CONFIG} | {name: place / name / ADAPTER_CONFIG for name in place.names()}
+    names = [name for name in place.names() if not is_closed(place / name)]
+    files = {"default": place / ADAPTER_CONFIG} | {name: place / name / ADAPTER_CONFIG for name in names}
     return {name: read_json(file) for name, file in files.items() if file.is_file()}
 
 

@@ -19,7 +19,7 @@ from accel_ckpt.formats.registry import READERS, is_part, model_keys
 from accel_ckpt.formats.state_dict import indexed_files, is_index
 from accel_ckpt.formats.text import read_text
 from accel_ckpt.formats.zero.files import is_tag_folder
-from accel_ckpt.location import Location
+from accel_ckpt.location import Location, is_closed
 from accel_ckpt.store.folder import Form, form_of
 from accel_ckpt.store.run_folder import number_in
 
@@ -49,7 +49,7 @@ def _written_by_hooks(checkpoint: SavedCheckpoint) -> dict[str, str]:
     if manifest:
         files = list(manifest.files)
     else:
-        names = folder.names() if checkpoint.is_whole_folder and _is_accelerates(folder) else []
+        names = _open_names(folder) if checkpoint.is_whole_folder and _is_accelerates(folder) else []
         folders = [name for name in names if not (name.startswith(".") or STOCK_FOLDER.fullmatch(name))]
         files = [*names, *(f"{name}/{below}" for name in folders for below in (folder / name).names())]
     if TRAINER_STATE in files:  # Trainer runs no hooks. Its folders are parts of its one model.
@@ -59,6 +59,11 @@ def _written_by_hooks(checkpoint: SavedCheckpoint) -> dict[str, str]:
         for file in (file for file in files if file.partition("/")[2] == wanted):
             found.setdefault(file.partition("/")[0], file)
     return dict(sorted(found.items()))
+
+
+def _open_names(folder: Location) -> list[str]:
+    """A private folder that was added is none of our business. One that the save wrote must be read, or reported."""
+    return [name for name in folder.names() if STOCK_FOLDER.fullmatch(name) or not is_closed(folder / name)]
 
 
 def _is_accelerates(folder: Location) -> bool:
@@ -148,7 +153,7 @@ def index_naming(file: Location) -> Location | None:
 
 
 def tags_in(folder: Location) -> list[str]:
-    return [name for name in folder.names() if not name.startswith(".") and is_tag_folder(folder / name)]
+    return [name for name in _open_names(folder) if not name.startswith(".") and is_tag_folder(folder / name)]
 
 
 def latest_tag(folder: Location) -> str | None:

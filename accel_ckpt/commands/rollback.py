@@ -1,6 +1,8 @@
 """`rollback`: makes an earlier checkpoint the one that a run goes on from."""
 
 import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from accel_ckpt.catalog import lineage
@@ -10,7 +12,7 @@ from accel_ckpt.catalog.lineage import Line
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.errors import DamageError, UsageError, escape, reporting_os_errors
 from accel_ckpt.formats.names import LATEST, TRAINER_STATE
-from accel_ckpt.location import LocalPath
+from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.locks import lock_run
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, locate
@@ -56,18 +58,29 @@ def rollback(run: Address, *, to: int, skip_steps: int = 0) -> RolledBack:
     for name, number in (("to", to), ("skip_steps", skip_steps)):
         if isinstance(number, bool) or not isinstance(number, int) or number < 0:
             raise UsageError(f"`{name}` must be a whole number from 0 up, not {number!r}.")
-    catalog = Catalog.read(locate(run))
-    target = _choose(catalog, to)
-    line = _line_ending_in(target, catalog, skip_steps)
-    name, content = lineage.record_of(line)
-    with reporting_os_errors("write", home := catalog.home):
-        lock = lock_run(target.path.parent, home.path) if isinstance(home, LocalPath) else None
-        transfer.put(home / name, lambda: [content])
-        del lock
+    with reporting_os_errors("write", locate(run)), _locked(locate(run), to) as catalog:
+        target = _choose(catalog, to)
+        line = _line_ending_in(target, catalog, skip_steps)
+        name, content = lineage.record_of(line)
+        transfer.put(catalog.home / name, lambda: [content])
     abandoned = [entry for entry in catalog.own if catalog.is_finished(entry) and not line.holds(entry)]
     is_stock = any(entry.is_plain_stock for entry in (target, *abandoned))
     notes = (_for_a_stock_job(target, skip_steps),) if is_stock else ()
     return RolledBack(str(target.folder), to, skip_steps, tuple(entry.name for entry in abandoned), notes)
+
+
+@contextmanager
+def _locked(run: Location, step: int) -> Iterator[Catalog]:
+    """The run as it is once no job can save to it. The first reading only tells which folder a job would lock."""
+    catalog = Catalog.read(run)
+    lock = None
+    if isinstance(catalog.home, LocalPath):
+        lock = lock_run(_choose(catalog, step).path.parent, catalog.home.path)
+        catalog = Catalog.read(run)
+    try:
+        yield catalog
+    finally:
+        del lock  # It is not released, since a manager in this process may share it.
 
 
 def _choose(catalog: Catalog, step: int) -> Entry:
@@ -76,6 +89,11 @@ def _choose(catalog: Catalog, step: int) -> Entry:
         raise UsageError(f"{escape(target.folder)} holds NaN: the run had diverged by then. Choose an earlier step.")
     if target.is_weights_only:
         raise checks.only_weights(target.folder)
+    if catalog.has_lost_its_optimizer(target):
+        raise UsageError(
+            f"{escape(target.folder)} has lost its optimizer.bin, so a resume would pass over it. Put that file back, "
+            'choose another step, or start a new run from it with load_state(only="weights").'
+        )
     if target.problems:
         raise DamageError(*target.problems)
     if target.error:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from accel_ckpt.catalog.entry import Entry
 from accel_ckpt.catalog.listing import list_run, read_entry
 from accel_ckpt.catalog.selector import selected
 from accel_ckpt.errors import UsageError, escape, reporting_os_errors
@@ -14,7 +15,7 @@ from accel_ckpt.store.folder import MADE_FROM, UNSHARDED, Form
 from accel_ckpt.store.reading import ReadHandle
 from accel_ckpt.store.remote.addresses import Address, local_path
 from accel_ckpt.store.scores import add_scores, as_numbers
-from accel_ckpt.store.transaction import begin
+from accel_ckpt.store.transaction import begin, is_being_written
 
 
 @dataclass(frozen=True)
@@ -53,14 +54,21 @@ def score(source: Address, scores: Mapping[str, float] | None = None, /, **named
         raise UsageError("Give at least one score, and each a name, as in accuracy=0.71.")
     with reporting_os_errors("write", source):
         folder = _checkpoint_of(local_path(selected(source)))
+        if not is_being_written(folder.path):  # A transaction would clear away the mark of a half-uploaded one.
+            _finished(folder)
         handle = ReadHandle(folder)
         with begin(folder.path, is_checkpoint=False):  # It waits for a save, and for another `score`.
-            entry = read_entry(folder)
-            if entry is None or entry.form is Form.INCOMPLETE or entry.error:
-                raise UsageError(f"{escape(folder)} is incomplete or damaged, so it cannot be scored.")
+            entry = _finished(folder)
             add_scores(folder, entry.manifest.id if entry.manifest else None, numbers)
         handle.release()
     return Scored(str(folder), entry.metrics | numbers)
+
+
+def _finished(folder: LocalPath) -> Entry:
+    entry = read_entry(folder)
+    if entry is None or entry.form is Form.INCOMPLETE or entry.error:
+        raise UsageError(f"{escape(folder)} is incomplete or damaged, so it cannot be scored.")
+    return entry
 
 
 def _checkpoint_of(path: Path) -> LocalPath:

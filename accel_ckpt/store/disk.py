@@ -117,10 +117,21 @@ def flush_folders(top: Path) -> None:
 
 
 def make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        make_folder(folder.parent)
+    if folder.is_dir():
+        return
+    make_folder(folder.parent)
+    try:
         folder.mkdir(exist_ok=True)
-        flush(folder.parent)
+    except FileExistsError as error:
+        if folder.is_symlink() and not folder.exists():
+            raise CheckpointError(
+                f"{escape(folder)} is a link to {escape(os.readlink(folder))}, which does not exist, so nothing can "
+                "be written there. Create or mount that folder, or remove the link."
+            ) from error
+        if folder.is_file():
+            raise CheckpointError(f"{escape(folder)} is a file, where a folder is needed. Move it away.") from error
+        raise
+    flush(folder.parent)
 
 
 def move(source: Path, target: Path) -> None:

@@ -9,7 +9,7 @@ from accel_ckpt.errors import DamageError, Problem
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store import disk
 from accel_ckpt.store.checksums import Checker, record_file
-from accel_ckpt.store.folder import COPY_MANIFEST, is_bookkeeping
+from accel_ckpt.store.folder import COPY_MANIFEST, STAGING, is_bookkeeping
 from accel_ckpt.store.manifest import FileRecord, Manifest, SidecarManifest
 from accel_ckpt.store.own_files import list_of_files, unchanged_files
 from accel_ckpt.store.transaction import Transaction
@@ -46,10 +46,13 @@ def records(folder: Location, checkpoint: Manifest | None = None) -> dict[str, F
 
 
 def problems(folder: Location) -> list[Problem]:
-    """Reads every byte."""
+    """Reads every byte of those that have arrived. The manifest comes first, and a file that is staged is to follow."""
     try:
         files = records(folder)
-        found = list(filter(None, map(Checker(folder, files).problem_of, files)))
+        arrived = [
+            name for name in files if not (isinstance(folder, LocalPath) and (folder / STAGING / name).is_file())
+        ]
+        found = list(filter(None, map(Checker(folder, files).problem_of, arrived)))
     except DamageError as error:
         found = list(error.problems)
     return [replace(problem, advice=_ADVICE) for problem in found]

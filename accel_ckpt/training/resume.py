@@ -199,7 +199,7 @@ def _brought_here(run: Run, nodes: Nodes, candidate: Candidate, damaged: dict[Pa
     folder, uploads = run.folder / candidate.name, run.uploads
     if not (uploads and (name := candidate.in_mirror)):
         return folder
-    download(lambda: uploads.mirror.location() / name, folder, nodes)
+    download(lambda: uploads.mirror.location() / name, folder, nodes, run.bookkeeping)
     if (usual := folder.with_name(base_name(folder.name))) not in damaged:
         return folder
 

@@ -5,7 +5,6 @@ import os
 import re
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
 from pathlib import Path
 
 import xxhash
@@ -15,7 +14,7 @@ from accel_ckpt.formats.file_checks import check_structure
 from accel_ckpt.formats.names import TORCH_SUFFIXES, WEIGHTS_FILE
 from accel_ckpt.formats.torch_archive.zips import starts_like_a_zip
 from accel_ckpt.location import LocalPath, Location
-from accel_ckpt.progress import ProgressCallback
+from accel_ckpt.progress import ProgressCallback, progress
 from accel_ckpt.store import disk, unsharded_copy
 from accel_ckpt.store.abilities import abilities_of, known_abilities
 from accel_ckpt.store.checksums import Checker, Digest, is_users_to_edit, may_be_removed
@@ -34,7 +33,7 @@ from accel_ckpt.store.manifest import FileRecord, Manifest
 from accel_ckpt.store.remote.addresses import Address, is_url, local_path
 from accel_ckpt.store.remote.tasks import side_by_side
 from accel_ckpt.store.saved_over import is_saved_over
-from accel_ckpt.store.transaction import begin, take_over
+from accel_ckpt.store.transaction import begin
 
 Files = Mapping[str, FileRecord | None]
 """With a record where a manifest vouches for the file."""
@@ -88,7 +87,7 @@ def download(source: Location, files: Files, target: Path, advance: ProgressCall
     try:
         staging = transaction.staging
         arrived = sum((staging / name).stat().st_size for name in disk.files_below(staging))
-        disk.require_space(target, sum(r.size if r else (source / n).size() for n, r in files.items()) - arrived)
+        disk.require_space(target, _size_of(source, files) - arrived)
         for name, record in files.items():
             _fetch(source, name, record, staging, advance)
         disk.remove_files(staging, [n for n in disk.files_below(staging) if n not in files and not is_bookkeeping(n)])
@@ -223,19 +222,23 @@ def folder_for(address: Address) -> Path:
     return local_path(cache) / xxhash.xxh3_64_hexdigest(without_credentials.rstrip("/").encode())
 
 
-def fetch(source: Location, target: Path, progress: Callable[[int], AbstractContextManager[ProgressCallback]]) -> None:
-    """Brings `target`, a folder of our own making, up to date."""
+def fetch(source: Location, target: Path, make_way: Callable[[], None]) -> None:
+    """Brings `target` up to date. It deletes nothing: `make_way` is called if what lies there would be replaced."""
     if form_of(source) in (None, Form.INCOMPLETE):
         raise CheckpointError(f"{source} is not a whole checkpoint. Name one checkpoint's folder.")
     files, local = files_of(source, with_copy=False), LocalPath(target)
-    if form_of(source) is Form.COMPLETE and form_of(local) is Form.COMPLETE:
+    form = form_of(local)
+    if form_of(source) is Form.COMPLETE and form is Form.COMPLETE:
         manifest = read_manifest(source)
         is_same = committed_id(target) == manifest.id
         if is_same and not any(map(Checker(local, manifest.files).problem_of, manifest.files)):
             return
-    if form_of(local) in (Form.COMPLETE, Form.STOCK):
-        with take_over(target) as transaction:
-            transaction.delete([], everything=True)
-    total = sum(record.size if record else (source / name).size() for name, record in files.items())
-    with progress(total) as advance:
+    has_namesakes = form is None and any(os.path.lexists(target / name) for name in files)
+    if has_namesakes or form in (Form.COMPLETE, Form.STOCK):
+        make_way()
+    with progress("Downloading", _size_of(source, files)) as advance:
         download(source, files, target, advance)
+
+
+def _size_of(source: Location, files: Files) -> int:
+    return sum(record.size if record else (source / name).size() for name, record in files.items())

@@ -8,14 +8,13 @@ from pathlib import Path
 
 from accel_ckpt.errors import CheckpointError, DamageError, Problem
 from accel_ckpt.location import LocalPath, Location
-from accel_ckpt.progress import progress
 from accel_ckpt.store import disk, leftovers
 from accel_ckpt.store.checksums import may_be_removed
 from accel_ckpt.store.folder import MANIFEST, STAGING, Form, form_of, read_manifest
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.run_folder import move_aside, number_in
-from accel_ckpt.store.transaction import HIDDEN
+from accel_ckpt.store.transaction import HIDDEN, take_over
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.cluster.peers import reading_across
 from accel_ckpt.training.log import logger
@@ -129,6 +128,19 @@ def _fetch_lacking(nodes: Nodes, folder: Path, whole: Location, elsewhere: dict[
     nodes.each("load_state", fetch)
 
 
-def download(source: Callable[[], Location], folder: Path, nodes: Nodes) -> None:
-    """A collective. From a URL or the mirror onto each node's disk, because DeepSpeed loads only from there."""
-    nodes.each("load_state", lambda: transfer.fetch(source(), folder, partial(progress, "Downloading")))
+def download(source: Callable[[], Location], folder: Path, nodes: Nodes, aside_in: Path | None = None) -> None:
+    """A collective. From a URL or the mirror onto each node's disk, because DeepSpeed loads only from there.
+
+    In a run, what has the folder's name may be the user's, and is set `aside_in` the run's bookkeeping. Without that,
+    the folder is one of our cache, which holds nothing but an earlier download.
+    """
+
+    def make_way() -> None:
+        if aside_in:
+            target = move_aside(folder, aside_in)
+            logger.warning(f"{folder} was in the way of a download, and was moved to {target}. Nothing was deleted.")
+        else:
+            with take_over(folder) as transaction:
+                transaction.delete([], everything=True)
+
+    nodes.each("load_state", lambda: transfer.fetch(source(), folder, make_way))
