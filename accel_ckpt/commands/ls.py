@@ -6,12 +6,14 @@ from datetime import datetime
 from accel_ckpt.catalog.best import best_in
 from accel_ckpt.catalog.catalog import Catalog, State
 from accel_ckpt.catalog.entry import Entry
-from accel_ckpt.catalog.listing import set_aside_in
+from accel_ckpt.catalog.listing import read_entry, set_aside_in
 from accel_ckpt.catalog.selector import selected
+from accel_ckpt.location import Location
 from accel_ckpt.store.remote.addresses import Address, locate
 from accel_ckpt.store.remote.tasks import side_by_side
 
 _AT_ONCE = 16
+_TRIES = 3
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,7 @@ def ls(run: Address) -> list[Listed]:
         >>> [(entry.name, entry.step) for entry in accel_ckpt.ls("run")]
         [('checkpoint-100', 100), ('checkpoint-200', 200)]
     """
-    catalog = Catalog.read(locate(selected(run)))
-    if catalog.folder.planner:  # Each look waits for a server.
-        side_by_side(catalog.state, catalog.entries, _AT_ONCE)
+    catalog = _read(locate(selected(run)))
     best = best_in(catalog)
 
     def listed(entry: Entry, state: str) -> Listed:
@@ -74,6 +74,25 @@ def ls(run: Address) -> list[Listed]:
 
     aside = [listed(entry, "set aside") for entry in set_aside_in(catalog.home)]
     return aside + [listed(entry, _described(entry, catalog.state(entry))) for entry in catalog.entries]
+
+
+def _read(run: Location) -> Catalog:
+    """A checkpoint that a job is removing or moving into place looks damaged for an instant."""
+    for _ in range(_TRIES):
+        catalog = Catalog.read(run)
+        if run.planner:  # Each look waits for a server.
+            side_by_side(catalog.state, catalog.entries, _AT_ONCE)
+            break
+        if all(_stays_damaged(entry) for entry in catalog.entries if catalog.state(entry) is State.DAMAGED):
+            break
+    return catalog
+
+
+def _stays_damaged(entry: Entry) -> bool:
+    now = read_entry(entry.folder)
+    if now is None or now.version != entry.version:
+        return False
+    return bool(entry.error) or now.problems == entry.problems
 
 
 def _described(entry: Entry, state: State) -> str:

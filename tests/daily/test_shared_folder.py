@@ -8,6 +8,7 @@ import pytest
 
 import accel_ckpt
 from accel_ckpt import CheckpointError
+from accel_ckpt.catalog.catalog import Catalog
 from accel_ckpt.commands import rollback
 from accel_ckpt.store import disk
 from accel_ckpt.store.folder import MANIFEST, MARK
@@ -97,6 +98,22 @@ def test_an_unsharded_copy_that_is_arriving_is_no_damage(tmp_path):
     assert alone(verify_while_the_copy_arrives, tmp_path) == [()]
     (tmp_path / "checkpoint-1/unsharded/model/model.safetensors").unlink()
     assert not accel_ckpt.verify(tmp_path).ok
+
+
+def test_ls_does_not_call_damaged_what_a_job_removes_meanwhile(tmp_path):
+    alone(save, tmp_path, (1, 2))
+    read = Catalog.read
+
+    def read_then_remove(run):
+        catalog = read(run)
+        if (tmp_path / "checkpoint-1/optimizer.bin").exists():
+            (tmp_path / "checkpoint-1/optimizer.bin").unlink()
+            assert catalog.entries[0].problems
+            shutil.rmtree(tmp_path / "checkpoint-1")
+        return catalog
+
+    with mock.patch.object(Catalog, "read", read_then_remove):
+        assert states(tmp_path) == {"2": "complete"}
 
 
 def among_private_folders(top, is_stock):
