@@ -75,7 +75,9 @@ def copy(source: Address, destination: Address) -> Copied:
             f"{escape(target)} holds {first_few(foreign)} from an interrupted copy of another checkpoint. "
             "Empty it, or name a new folder."
         )
-    notes = [*checkpoint.notes, *[f"Other tags were not copied: {first_few(sorted(other_tags))}."] * bool(other_tags)]
+    notes = list(checkpoint.notes)
+    if other_tags:
+        notes.append(f"Other tags were not copied: {first_few(sorted(other_tags))}.")
     size = sum((top / name).size() for name in files)
     with reporting_os_errors("write", target), progress("Copying", size) as advance:
         if isinstance(target, LocalPath):

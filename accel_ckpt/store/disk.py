@@ -83,17 +83,14 @@ def write_atomically(path: Path, blocks: Iterable[bytes | memoryview]) -> None:
     """On a mount without rename, a crash may leave a part of it."""
     make_folder(path.parent)
     known = known_abilities(path.parent)
-    (partial := path if known and not known.renames_files else partial_name(path)).unlink(missing_ok=True)
+    partial = path if known and not known.renames_files else path.with_name(f".{path.name[:100]}.partial")
+    partial.unlink(missing_ok=True)
     with DurableFile(partial) as file:
         for block in blocks:
             file.write(block)
     if partial != path:
         move(partial, path)
     flush(path.parent)
-
-
-def partial_name(path: Path) -> Path:
-    return path.with_name(f".{path.name[:100]}.partial")
 
 
 def flush(path: Path) -> None:

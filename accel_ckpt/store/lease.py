@@ -36,7 +36,7 @@ def busy(folder: Path, lease_in: Path) -> Busy:
 class Lease:
     def __init__(self, folder: Path) -> None:
         self._file = folder / LEASE
-        self._holder = f"process {os.getpid()} on {_machine()}\n{uuid.uuid4().hex}\n"
+        self._holder = f"process {os.getpid()} on {machine()}\n{uuid.uuid4().hex}\n"
         self._mutex, self._is_given_up = threading.Lock(), threading.Event()
 
     def take(self, is_alone_here: bool) -> bool:
@@ -126,14 +126,14 @@ def _read(file: Path) -> str:
         return ""
 
 
-def _machine() -> str:
-    """With the boot's id, since a pod's successor has its name."""
+def machine() -> str:
+    """With the boot's id, since a pod's successor has its name. Containers share that id, but not their names."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     return f"{socket.gethostname()}\n{boot.read_text().strip() if boot.exists() else ''}"
 
 
 def _is_from_this_machine(text: str) -> bool:
-    return f" on {_machine()}\n" in text
+    return f" on {machine()}\n" in text
 
 
 def _has_its_process(text: str) -> bool:

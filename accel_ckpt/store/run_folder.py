@@ -1,5 +1,6 @@
 """The names in a run's folder, and the two ways in which a checkpoint gets another one."""
 
+import os
 import re
 import uuid
 from itertools import count
@@ -38,9 +39,11 @@ def number_in(name: str) -> int:
 
 
 def move_aside(folder: Path, beside: Path) -> Path:
-    disk.make_folder(aside := beside / DAMAGED)
+    aside = beside / DAMAGED
+    disk.make_folder(aside)
     names = (folder.name + (f".{number}" if number else "") for number in count())
-    disk.move_folder(folder, target := next(aside / name for name in names if not (aside / name).exists()))
+    target = next(aside / name for name in names if not os.path.lexists(aside / name))
+    disk.move_folder(folder, target)
     return target
 
 

@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from accel_ckpt.errors import DamageError, Problem
+from accel_ckpt.errors import DamageError, Problem, unless_damaged
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store import disk
 from accel_ckpt.store.checksums import Checker, record_file
 from accel_ckpt.store.folder import COPY_MANIFEST, STAGING, is_bookkeeping
 from accel_ckpt.store.manifest import FileRecord, Manifest, SidecarManifest
-from accel_ckpt.store.own_files import list_of_files, unchanged_files
+from accel_ckpt.store.own_files import unchanged_files
 from accel_ckpt.store.transaction import Transaction
 
 _ADVICE = "It belongs to the unsharded copy, which a resume does not need. `accel-ckpt convert` makes a new one."
@@ -32,17 +32,22 @@ def publish(transaction: Transaction, checkpoint: Manifest, known: Mapping[str, 
         transaction.publish(known=files)
 
 
-def is_whole(folder: Path) -> bool:
-    listed = list_of_files(folder, COPY_MANIFEST)
-    return listed is not None and all((folder / name).is_file() for name in listed.files)
-
-
 def records(folder: Location, checkpoint: Manifest | None = None) -> dict[str, FileRecord]:
     """With a `checkpoint`, none unless they were made from that very one."""
     if not (folder / COPY_MANIFEST).is_file():
         return {}
     found = SidecarManifest.read(folder / COPY_MANIFEST)
     return found.files if checkpoint is None or found.checkpoint == checkpoint.id else {}
+
+
+def whole(folder: Location, checkpoint: Manifest | None = None) -> dict[str, FileRecord]:
+    """As `records`, but none unless their manifest is sound and all are there."""
+    files = unless_damaged(lambda: records(folder, checkpoint)) or {}
+    return files if all((folder / name).is_file() for name in files) else {}
+
+
+def is_whole(folder: Path) -> bool:
+    return bool(whole(LocalPath(folder)))
 
 
 def problems(folder: Location) -> list[Problem]:

@@ -14,6 +14,7 @@ from accel_ckpt.errors import CheckpointError
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
 from accel_ckpt.store.folder import Form, form_of
+from accel_ckpt.store.lease import machine
 from accel_ckpt.store.reading import SavedAgain
 from accel_ckpt.store.remote.addresses import is_url
 from accel_ckpt.store.remote.base import without_secrets
@@ -23,7 +24,6 @@ from accel_ckpt.training.cluster import watchdog
 from accel_ckpt.training.cluster.nodes import PATIENCE_SECONDS, Nodes
 from accel_ckpt.training.cluster.ranks import Cluster, nothing
 from accel_ckpt.training.cluster.rounds import UPLOADING
-from accel_ckpt.training.cluster.topology import machine
 from accel_ckpt.training.log import logger
 
 _HELD = 2
@@ -87,20 +87,18 @@ class Uploads:
         """Whether retention must leave it. A failed one is not held, or an outage would fill the disk."""
         return folder.name in self._held_by_others or folder in self._held()
 
-    def _held(self) -> set[Path]:
+    def _held(self, coming: Path | None = None) -> set[Path]:
+        """One that is `coming` is about to take a place among those that wait."""
         with self._lock:
-            return {upload.folder for upload in (self._current, self._joint, *self._waiting[-_HELD:]) if upload}
+            waiting = [upload for upload in self._waiting if upload.folder != coming]
+            places = _HELD - 1 if coming else _HELD
+            return {upload.folder for upload in (self._current, self._joint, *waiting[-places:]) if upload}
 
     def send(self, folder: Path, nodes: Nodes) -> None:
         """A collective, which returns once the upload has started on all ranks."""
 
         def own() -> _Backlog:
-            with self._lock:  # The new one is about to take a place among those that wait.
-                earlier = [upload for upload in self._waiting if upload.folder != folder]
-                held = (self._current, self._joint, *earlier[1 - _HELD :])
-                return _Backlog(
-                    {upload.folder.name for upload in held if upload}, bool(self._joint), self._job, {self._place}
-                )
+            return _Backlog({held.name for held in self._held(folder)}, bool(self._joint), self._job, {self._place})
 
         def merge(all_: list[_Backlog]) -> _Backlog:
             held = {name for backlog in all_[1:] for name in backlog.held}
@@ -167,7 +165,8 @@ class Uploads:
     def _wait_for_other_ranks(self) -> None:
         progress, since = None, time.monotonic()
         while self._cluster.tally(UPLOADING) and time.monotonic() - since < self._cluster.timeout:
-            if progress != (progress := self._cluster.tally(_PROGRESS)):
+            before, progress = progress, self._cluster.tally(_PROGRESS)
+            if progress != before:
                 since = time.monotonic()
             time.sleep(_NEWS_SECONDS / 4)
 
@@ -212,9 +211,8 @@ class Uploads:
                 self._current = upload = joint if joint and joint in self._waiting else self._waiting[-1]
                 self._waiting.remove(upload)
             try:
-                deadline = time.monotonic() + PATIENCE_SECONDS * (upload is self._last and not upload.is_leader)
-                while not (is_whole := _is_whole(upload.folder)) and time.monotonic() < deadline:
-                    time.sleep(_NEWS_SECONDS)
+                patience = PATIENCE_SECONDS if upload is self._last and not upload.is_leader else 0
+                is_whole = _comes_whole(upload.folder, patience)
                 if is_whole or upload is self._last:  # One that had to wait may have been pruned since.
                     lacks_others = self.mirror.upload(LocalPath(upload.folder), upload.share, self._advance)
                     if lacks_others:
@@ -255,5 +253,11 @@ class Uploads:
             raise _Overtaken
 
 
-def _is_whole(folder: Path) -> bool:
-    return disk.reveal(folder) and form_of(LocalPath(folder)) is Form.COMPLETE
+def _comes_whole(folder: Path, seconds: float) -> bool:
+    """Another machine's commit may take that long to show."""
+    deadline = time.monotonic() + seconds
+    while not (disk.reveal(folder) and form_of(LocalPath(folder)) is Form.COMPLETE):
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(_NEWS_SECONDS)
+    return True

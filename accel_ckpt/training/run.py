@@ -1,6 +1,7 @@
 """The folder that a job saves into again and again: its lock, its catalog and its retention."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -11,7 +12,7 @@ from accel_ckpt.catalog.catalog import Catalog
 from accel_ckpt.catalog.entry import Entry
 from accel_ckpt.catalog.lineage import Line
 from accel_ckpt.catalog.links import spare_linked
-from accel_ckpt.catalog.listing import is_listed, read_entry
+from accel_ckpt.catalog.listing import read_entry
 from accel_ckpt.catalog.memory import RunMemory
 from accel_ckpt.catalog.retention import (
     RESUMED,
@@ -23,8 +24,8 @@ from accel_ckpt.catalog.retention import (
     why_it_must_stay,
 )
 from accel_ckpt.catalog.rules import Retention
-from accel_ckpt.commands.prune.cut import Cut
-from accel_ckpt.commands.prune.remove import as_listed, is_in_use, remove
+from accel_ckpt.commands.prune.cut import cut_down
+from accel_ckpt.commands.prune.remove import is_in_use, remove
 from accel_ckpt.errors import CheckpointError, describe_os_error, first_few, reporting_os_errors
 from accel_ckpt.location import LocalPath, relative_to
 from accel_ckpt.store import disk
@@ -69,8 +70,8 @@ class Run:
         """Whether the other Trainers' checkpoints count as other runs'."""
         self._lock: WriterLock | None = None
         self._memory = RunMemory(folder)
-        self._leftovers: list[str] | None = None
-        """The folders to tidy before the next save. None if a save has not ended, so that it may be any."""
+        self._is_save_open = False
+        """Whether a save has begun and not ended, and so may have left something that the memory does not know."""
         self._uncuttable: set[str] = set()
         self._warn_once = WarnOnce()
 
@@ -90,8 +91,8 @@ class Run:
             return True
 
         def find_staged() -> list[str]:
-            self._leftovers = self._find_leftovers()
-            return [name for name in self._leftovers if (self.folder / name / STAGING).is_dir()]
+            self.entries()
+            return [name for name in self._memory.untidy() if (self.folder / name / STAGING).is_dir()]
 
         if nodes.each(action, lock, any):
             staged = nodes.union(action, find_staged)
@@ -125,6 +126,9 @@ class Run:
         def list_own() -> None:
             own.update({relative_to(here, entry.folder): entry for entry in find()})
 
+        def finished_on_first(_: object) -> set[str]:
+            return {name for name, entry in own.items() if entry.form is not Form.INCOMPLETE}
+
         def report() -> tuple[dict[str, Entry], list[Line]]:
             if not nodes.is_split:
                 list_own()
@@ -139,7 +143,7 @@ class Run:
             return decide(self.catalog_of(entries.values(), [record for _, records in reports for record in records]))
 
         if nodes.is_split:
-            known = nodes.each(action, list_own, lambda _: _finished(own), tell_all=False)
+            known = nodes.each(action, list_own, finished_on_first, tell_all=False)
         return nodes.each(action, report, merge)
 
     def next_number(self, cluster: Cluster) -> int:
@@ -193,7 +197,7 @@ class Run:
         try:
             if self.retention.is_set or stock_limit or (may_cut and self.retention.keep_resumable):
                 self._prune(nodes, stock_limit, may_cut, quickly)
-            self._leftovers = self._memory.untidy()
+            self._is_save_open = False
         except CheckpointError as error:  # Too many checkpoints are no reason to end a job.
             if nodes.cluster.rank == 0:
                 logger.warning(f"Checkpoints that {self.folder} need not keep could not be removed: {error}")
@@ -224,7 +228,7 @@ class Run:
         to_remove, to_cut = ([name for name in names if name not in in_use] for names in surplus[:2])
         nodes.each("save_state", lambda: self._remove(to_remove, everything=stock_limit is not None))
         # Rank 0's node has the unsharded copy, and so keeps the weights. Other nodes then remove their parts.
-        done = nodes.cluster.on_first("save_state", lambda: list(filter(self._cut, to_cut))) if to_cut else []
+        done = nodes.cluster.on_first("save_state", lambda: self._cut(to_cut)) if to_cut else []
         if done and nodes.is_split:
             nodes.each("save_state", lambda: self._remove(done if nodes.cluster.rank else []))
 
@@ -248,33 +252,34 @@ class Run:
         except (OSError, CheckpointError):  # It is not ours to look into.
             return True
 
-    def _remove(self, names: list[str], everything: bool = False) -> None:
-        """One that is protected does not keep the others."""
+    def _to_change(self, names: list[str]) -> Iterator[Entry]:
+        """Each as it is when its turn comes."""
         for name in names:
             self.note_change(name)
-            try:
-                with reporting_os_errors("remove", self.folder / name):
-                    if entry := read_entry(LocalPath(self.folder / name)):
-                        remove(entry, everything=everything)
-            except Busy:
-                continue
-            except CheckpointError as error:
-                self._warn_once(f"{self.folder / name} need not be kept, but could not be removed. {error}", name)
+            if entry := read_entry(LocalPath(self.folder / name)):
+                yield entry
 
-    def _cut(self, name: str) -> bool:
-        self.note_change(name)
-        if (entry := read_entry(LocalPath(self.folder / name))) is None:
-            return False
-        try:
-            with reporting_os_errors("cut down", entry.folder), as_listed(entry) as transaction:
-                Cut(entry).carry_out(transaction, lambda _: None)
-        except Busy:
-            return False
-        except CheckpointError as error:
-            self._uncuttable.add(entry.key)
-            logger.warning(f"{entry.folder} stays whole, as it could not be cut down to its weights. {error}")
-            return False
-        return True
+    def _remove(self, names: list[str], everything: bool = False) -> None:
+        """One that is protected does not keep the others."""
+        for entry in self._to_change(names):
+            try:
+                with reporting_os_errors("remove", entry.folder), suppress(Busy):
+                    remove(entry, everything=everything)
+            except CheckpointError as error:
+                self._warn_once(f"{entry.folder} need not be kept, but could not be removed. {error}", entry.name)
+
+    def _cut(self, names: list[str]) -> list[str]:
+        """Returns those that were cut down."""
+        done = []
+        for entry in self._to_change(names):
+            try:
+                with reporting_os_errors("cut down", entry.folder), suppress(Busy):
+                    cut_down(entry)
+                    done.append(entry.name)
+            except CheckpointError as error:
+                self._uncuttable.add(entry.key)
+                logger.warning(f"{entry.folder} stays whole, as it could not be cut down to its weights. {error}")
+        return done
 
     def _warn_of_idle_rules(self, catalog: Catalog) -> None:
         ours = [entry for entry in catalog.counted if entry.manifest and entry.is_named_automatically]
@@ -292,14 +297,13 @@ class Run:
 
     # What a crash or damage has left.
 
-    def _find_leftovers(self) -> list[str]:
-        return [n for n in LocalPath(self.folder).names() if is_listed(n) and is_left_over(self.folder / n)]
-
     def leftovers(self) -> list[Path]:
-        """Each is given once."""
-        known, self._leftovers = self._leftovers, None
-        names = self._find_leftovers() if known is None else [n for n in known if is_left_over(self.folder / n)]
-        return [*hidden_in(self.bookkeeping), *(self.folder / name for name in names)]
+        """Begins a save."""
+        if self._is_save_open:
+            self.entries()
+        self._is_save_open = True
+        untidy = (self.folder / name for name in self._memory.untidy())
+        return [*hidden_in(self.bookkeeping), *filter(is_left_over, untidy)]
 
     def set_aside(self, folder: Path) -> None:
         try:
@@ -316,7 +320,7 @@ class Run:
             for folder in damaged:
                 self.set_aside(folder)
             clear_away(self.leftovers(), self._warn_once)
-            self._leftovers = []
+            self._is_save_open = False
 
         self.nodes("resume", cluster).each("resume", set_aside)
 
@@ -327,7 +331,3 @@ def clear_away(leftovers: Iterable[Path], warn_once: WarnOnce) -> None:
             clear_if_idle(folder)
         except (OSError, CheckpointError) as error:  # It may be a colleague's.
             warn_once(f"What an earlier save left in {folder} was not cleared away: {error}", "leftovers")
-
-
-def _finished(entries: dict[str, Entry]) -> set[str]:
-    return {name for name, entry in entries.items() if entry.form is not Form.INCOMPLETE}

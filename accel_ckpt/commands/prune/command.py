@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from accel_ckpt.catalog.best import require_metric
@@ -11,10 +12,10 @@ from accel_ckpt.catalog.entry import Entry
 from accel_ckpt.catalog.listing import set_aside_in
 from accel_ckpt.catalog.retention import RESUMED, Action, Verdict, Wishes, if_damaged, on_request
 from accel_ckpt.catalog.rules import Best, Retention, parse_best
-from accel_ckpt.commands.prune.cut import Cut
+from accel_ckpt.commands.prune.cut import Cut, cut_down
 from accel_ckpt.commands.prune.files import Tally
 from accel_ckpt.commands.prune.plan import checked_plan
-from accel_ckpt.commands.prune.remove import as_listed, files_to_remove, has_changed, is_in_use, remove
+from accel_ckpt.commands.prune.remove import files_to_remove, has_changed, is_in_use, remove
 from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few, reporting_os_errors
 from accel_ckpt.location import LocalPath, relative_to
 from accel_ckpt.progress import ProgressCallback, progress
@@ -123,7 +124,10 @@ def prune(
     top = LocalPath(local_path(run))
     with reporting_os_errors("prune", top):
         catalog = Catalog.read(top)
-        if yes and [entry for entry in catalog.own if _end_interrupted_work(entry)]:
+        if yes and (interrupted := list(filter(_was_interrupted, catalog.own))):
+            for entry in interrupted:
+                with suppress(PermissionError):  # It is a colleague's, or protected.
+                    clear_if_idle(entry.path)
             catalog = Catalog.read(top)
         if rule:
             require_metric(catalog, rule.metric)
@@ -143,19 +147,13 @@ def prune(
     return Pruning(yes, sum(each.bytes for each in listed), listed, tuple(pruner.failures), tuple(pruner.notes))
 
 
-def _end_interrupted_work(entry: Entry) -> bool:
-    """A removal or a cut that was decided, and then killed. Returns whether there was one."""
-    if not is_left_over(entry.path):
+def _was_interrupted(entry: Entry) -> bool:
+    """Whether it holds a removal or a cut that was decided, and then killed. A killed save goes only on request."""
+    if not is_left_over(entry.path) or (entry.manifest and entry.manifest.nodes):
         return False
     is_doomed = MARK in entry.names and marked_for_deletion(entry.folder) not in ([], EVERYTHING)
     has_other_files = not all(map(is_bookkeeping, entry.names))
-    is_ours_to_end = is_doomed or entry.form is not Form.INCOMPLETE or (STAGING in entry.names and has_other_files)
-    if not is_ours_to_end or (entry.manifest and entry.manifest.nodes):
-        return False
-    try:
-        return clear_if_idle(entry.path)
-    except PermissionError:  # It is a colleague's, or protected.
-        return False
+    return is_doomed or entry.form is not Form.INCOMPLETE or (STAGING in entry.names and has_other_files)
 
 
 def _outside_the_run(catalog: Catalog, wishes: Wishes) -> Iterator[tuple[Entry, Verdict]]:
@@ -205,8 +203,7 @@ class _Pruner:
                 if result.action == Action.REMOVE:
                     remove(entry, with_broken=result.reason == State.DAMAGED)
                 else:
-                    with as_listed(entry) as transaction:
-                        Cut(entry).carry_out(transaction, advance)
+                    cut_down(entry, advance)
         except Busy:
             return _kept(result, _IN_USE)
         except CheckpointError as error:

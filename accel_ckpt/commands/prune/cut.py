@@ -11,6 +11,7 @@ from accel_ckpt.checkpoint.configs import CONFIG
 from accel_ckpt.checkpoint.contents import open_exactly, weights_file_in
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.commands.prune import files
+from accel_ckpt.commands.prune.remove import as_listed
 from accel_ckpt.commands.prune.safeguards import (
     holds,
     holds_a_changed_base,
@@ -34,6 +35,12 @@ from accel_ckpt.store.manifest import FileRecord, Manifest, ModelRecord, now
 from accel_ckpt.store.own_files import require_written
 from accel_ckpt.store.transaction import ByMarker
 from accel_ckpt.view import ModelView
+
+
+def cut_down(entry: Entry, advance: ProgressCallback = lambda _: None) -> None:
+    """Raises Busy if it is in use, or no longer as it was listed."""
+    with as_listed(entry) as transaction:
+        Cut(entry).carry_out(transaction, advance)
 
 
 class Cut:
@@ -62,8 +69,7 @@ class Cut:
     @cached_property
     def _copy(self) -> dict[str, FileRecord]:
         """The files of its unsharded copy, if all are there."""
-        copy = unless_damaged(lambda: unsharded_copy.records(self._here, self._old)) if self._old else None
-        return copy if copy and all((self.folder / name).is_file() for name in copy) else {}
+        return unsharded_copy.whole(self._here, self._old) if self._old else {}
 
     @cached_property
     def _known(self) -> dict[str, FileRecord]:
@@ -176,7 +182,8 @@ class Cut:
     def _places(self, model: SavedModel) -> list[str]:
         """Where its copy belongs, best first. Trainer's lies at the top."""
         is_trainers = TRAINER_STATE in self.entry.names and model is self._trained[0]
-        return [""] * is_trainers + [f"{UNSHARDED}/{model.name}/"]
+        own = f"{UNSHARDED}/{model.name}/"
+        return ["", own] if is_trainers else [own]
 
     def _copy_of(self, model: SavedModel) -> str | None:
         """The weights file of the copy that its save made, unless `unsharded=` asked for a type that rounds them."""

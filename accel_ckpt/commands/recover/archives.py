@@ -40,8 +40,8 @@ class Archives:
         is_usable = file.is_file() and str(file) not in self.distrusted
         if is_usable and (loaded := _if_sound(file)):
             if not self._is_foreign(file):
-                unproved = not self.has_checksum and any(record.crc is None for record in loaded.records)
-                return Salvaged(loaded, {}, doubt=f"{file.name} looks whole, but has no checksums" * unproved)
+                is_proved = self.has_checksum or all(record.crc is not None for record in loaded.records)
+                return Salvaged(loaded, {}, doubt="" if is_proved else f"{file.name} looks whole, but has no checksums")
             is_usable = False
         records, doubt = proved_records(file) if is_usable else {}, ""
         if "data.pkl" not in records:

@@ -73,8 +73,7 @@ def files_of(folder: Location, with_copy: bool = True) -> dict[str, FileRecord |
         files = {name: record for name, record in files.items() if name not in weights}
         files |= dict.fromkeys(filter(WEIGHTS_FILE.fullmatch, held.names()))
         with_copy = with_copy or any(found and found.copy for found in checker.resaved.values())
-    copy = unsharded_copy.records(folder, manifest) if with_copy else {}
-    if copy and all((folder / name).is_file() for name in copy):
+    if with_copy and (copy := unsharded_copy.whole(folder, manifest)):
         files |= {**copy, COPY_MANIFEST: None}
     return files
 

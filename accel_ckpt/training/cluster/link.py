@@ -15,8 +15,8 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
+from accel_ckpt.store.lease import machine
 from accel_ckpt.training.cluster.tcp import Client, Server, Ticket
-from accel_ckpt.training.cluster.topology import machine
 from accel_ckpt.training.cluster.watchdog import TICK, StallError
 from accel_ckpt.training.log import logger
 

@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 from accel_ckpt.errors import CheckpointError, first_few
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
+from accel_ckpt.store.lease import machine
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.training.cluster.ranks import Cluster, nothing
-from accel_ckpt.training.cluster.topology import machine
 from accel_ckpt.training.log import logger
 
 T = TypeVar("T")

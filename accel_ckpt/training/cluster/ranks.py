@@ -72,16 +72,11 @@ class Cluster:
         return Topology.of(self._accelerator)
 
     @contextmanager
-    def heartbeat(self) -> Iterator[None]:
+    def heartbeat(self) -> Iterator[_Operation]:
         """Puts the block under the watchdog. It may take any time, as long as some rank makes progress.
 
         Once a wait in the block has been given up, its other meetings raise at once, and their work is left out.
         """
-        with self._operating():
-            yield
-
-    @contextmanager
-    def _operating(self) -> Iterator[_Operation]:
         if self._operation:
             yield self._operation
             return
@@ -139,7 +134,7 @@ class Cluster:
                 )
             return attempt(lambda: decide([letter.content for letter in letters]))
 
-        with self._operating() as operation:
+        with self.heartbeat() as operation:
             if operation.settled:
                 raise operation.settled[1]
             operation.depth += 1
@@ -218,7 +213,7 @@ class Cluster:
         """Quick enough for every step: one counter in the store."""
         if self.world == 1:
             return vote
-        with self._operating() as operation, _noting_stalls(operation):
+        with self.heartbeat() as operation, _noting_stalls(operation):
             if operation.settled:
                 raise operation.settled[1]
             assert operation.round
@@ -229,7 +224,7 @@ class Cluster:
 
     def wait_until(self, action: str, is_over: Callable[[Any], bool]) -> None:
         """Polls `is_over` with the store. It is no meeting, but the wait is logged and given up like one."""
-        with self._operating() as operation, _noting_stalls(operation):
+        with self.heartbeat() as operation, _noting_stalls(operation):
             assert operation.round
             operation.round.enter()
             operation.round.wait_until(action, is_over, operation.watch)

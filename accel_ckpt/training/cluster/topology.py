@@ -2,9 +2,7 @@
 
 import os
 import re
-import socket
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 _LOCAL_RANK_COUNTS = (  # The innermost launcher comes first, because srun and mpirun often start torchrun.
@@ -43,12 +41,6 @@ class Topology:
         elif parallelism := getattr(accelerator, "parallelism_config", None):
             sharing = parallelism.tp_size * parallelism.cp_size
         return cls(rank, world, rank // sharing, world // sharing, pieces)
-
-
-def machine() -> str:
-    """Machines may share a name, and containers a kernel."""
-    boot = Path("/proc/sys/kernel/random/boot_id")
-    return socket.gethostname() + (boot.read_text() if boot.exists() else "")
 
 
 def local_ranks() -> int:

@@ -80,7 +80,8 @@ class Watch:
         if not self._has_warned:
             self._has_warned = True
             message = f"Rank {self.rank} {_no_progress(self.thread, self.timeout)}"
-            message += " The call cannot be interrupted, so the process ends with status 1." * is_main
+            if is_main:
+                message += " The call cannot be interrupted, so the process ends with status 1."
             # The log may lie on the very disk that has stalled.
             threading.Thread(target=logger.error, args=(message,), daemon=True).start()
         if is_main and self.quiet > self.timeout + GRACE_SECONDS:

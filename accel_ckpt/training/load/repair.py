@@ -1,9 +1,7 @@
 """Before a load: completes interrupted commits, and brings each node the files that its ranks will open."""
 
-import os
 import re
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 from accel_ckpt.errors import CheckpointError, DamageError, Problem
@@ -38,25 +36,23 @@ def settle_commits(action: str, nodes: Nodes, folders: list[Path]) -> None:
 
 def refuse_half_written(nodes: Nodes, folder: Path) -> None:
     """A script that takes the highest `checkpoint-N` would take this one at every start, so it is cleared away."""
-
-    def clear() -> str:
-        if not (outcome := _clear(folder)):
-            return "Another job is still writing it. Load the checkpoint before it, or wait."
-        return f"It has been {outcome}. Start the job again, to load the checkpoint before it."
-
-    if nodes.each("load_state", partial(_is_half_written, folder), all):
-        outcome = nodes.each("load_state", clear, lambda said: said[0])
-        raise CheckpointError(f"{folder} is incomplete: its save did not finish. {outcome}")
+    if not nodes.each("load_state", lambda: _is_half_written(folder), all):
+        return
+    advice = "Another job is still writing it. Load the checkpoint before it, or wait."
+    if outcome := nodes.each("load_state", lambda: _clear(folder), lambda outcomes: outcomes[0]):
+        advice = f"It has been {outcome}. Start the job again, to load the checkpoint before it."
+    raise CheckpointError(f"{folder} is incomplete: its save did not finish. {advice}")
 
 
 def clear_half_written(run: Path) -> None:
     """Without the other ranks. One that is ready for its commit stays, since another node may have made that."""
     try:
-        names = [name for name in os.listdir(run) if number_in(name) >= 0] if run.is_dir() else []
-        for folder in (run / name for name in sorted(names, key=number_in)[-1:]):
-            is_ours = (folder / STAGING).is_dir() and not leftovers.prepared_id(folder)
-            if is_ours and _is_half_written(folder) and (outcome := _clear(folder)):
-                logger.warning(f"{folder} was incomplete: its save did not finish. It has been {outcome}.")
+        folder = run / max(reversed(LocalPath(run).names()), key=number_in, default="")
+        if folder == run or not (folder / STAGING).is_dir() or leftovers.prepared_id(folder):
+            return
+        outcome = _clear(folder) if _is_half_written(folder) else None
+        if outcome:
+            logger.warning(f"{folder} was incomplete: its save did not finish. It has been {outcome}.")
     except (OSError, CheckpointError) as error:
         logger.warning(f"Could not look for a half-written checkpoint in {run}: {error}")
 
