@@ -165,6 +165,13 @@ def read_records(folder: Location) -> list[Line]:
     return [Line(r.sequence, r.lineage, _is_stamped(folder / name, r.sequence)) for name, r in found.items() if r]
 
 
+def stamp_record(record: Location, line: Line) -> None:
+    """Where the storage takes no time from us, a stock job's later saves are known by their bytes alone."""
+    if isinstance(record, LocalPath):
+        with suppress(OSError):
+            os.utime(record.path, (_stamp(line.sequence),) * 2)
+
+
 def _stamp(sequence: int) -> int:
     """A time that every filesystem stores exactly, and that no later copy is made at."""
     return sequence // 2000 * 2 - 2
@@ -191,8 +198,7 @@ def write_record(folder: LocalPath, line: Line) -> None:
     older = [each for each in read_records(folder) if each.lineage and each.lineage.trainer == line.lineage.trainer]
     name, content = record_of(line)
     disk.write_atomically(folder.path / name, [content])
-    with suppress(PermissionError):  # The mount keeps no times of ours. Stock saves are then known by their bytes.
-        os.utime(folder.path / name, (_stamp(line.sequence),) * 2)
+    stamp_record(folder / name, line)
     disk.remove_files(folder.path, {record_of(each)[0] for each in older} - {name})
 
 

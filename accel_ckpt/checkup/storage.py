@@ -24,7 +24,7 @@ _WITHOUT = {
     "renames_files": "rename files",
     "renames_folders": "rename folders",
     "links": "link, so each checkpoint has its own copy of frozen weights",
-    "locks": "lock, so nothing keeps a second job out of a run",
+    "locks": "lock, so pruning may remove a checkpoint that is being read",
     "writes_anywhere": "write out of order",
 }
 

@@ -83,17 +83,14 @@ def write_atomically(path: Path, blocks: Iterable[bytes | memoryview]) -> None:
     """On a mount without rename, a crash may leave a part of it."""
     make_folder(path.parent)
     known = known_abilities(path.parent)
-    (partial := path if known and not known.renames_files else partial_name(path)).unlink(missing_ok=True)
+    partial = path if known and not known.renames_files else path.with_name(f".{path.name[:100]}.partial")
+    partial.unlink(missing_ok=True)
     with DurableFile(partial) as file:
         for block in blocks:
             file.write(block)
     if partial != path:
         move(partial, path)
     flush(path.parent)
-
-
-def partial_name(path: Path) -> Path:
-    return path.with_name(f".{path.name[:100]}.partial")
 
 
 def flush(path: Path) -> None:
@@ -117,10 +114,21 @@ def flush_folders(top: Path) -> None:
 
 
 def make_folder(folder: Path) -> None:
-    if not folder.is_dir():
-        make_folder(folder.parent)
+    if folder.is_dir():
+        return
+    make_folder(folder.parent)
+    try:
         folder.mkdir(exist_ok=True)
-        flush(folder.parent)
+    except FileExistsError as error:
+        if folder.is_symlink() and not folder.exists():
+            raise CheckpointError(
+                f"{escape(folder)} is a link to {escape(os.readlink(folder))}, which does not exist, so nothing can "
+                "be written there. Create or mount that folder, or remove the link."
+            ) from error
+        if folder.is_file():
+            raise CheckpointError(f"{escape(folder)} is a file, where a folder is needed. Move it away.") from error
+        raise
+    flush(folder.parent)
 
 
 def move(source: Path, target: Path) -> None:

@@ -107,7 +107,12 @@ def _has_half_a_manifest(folder: Location) -> bool:
 def read_manifest(folder: Location) -> "Manifest":
     from accel_ckpt.store.manifest import Manifest  # A stock checkpoint need not pay pydantic's 0.1 s of import.
 
-    return Manifest.read(manifest_in(folder))
+    try:
+        return Manifest.read(manifest_in(folder))
+    except DamageError:
+        if not isinstance(folder, LocalPath):
+            raise
+        return Manifest.read(manifest_in(folder))  # It may have moved up this instant.
 
 
 def manifest_in(folder: Location) -> Location:
@@ -128,7 +133,12 @@ def committed_files(folder: Location, manifest: "Manifest") -> Location:
         except DamageError:  # It may have moved up this instant.
             current(name).read_into(offset, buffer)
 
-    sizes = {name: current(name).size() for name in (*manifest.files, MANIFEST) if current(name).is_file()}
+    sizes = {}
+    for name in (*manifest.files, MANIFEST):
+        for file in (folder / STAGING / name, folder / name):  # In the direction in which it moves.
+            if (size := unless_damaged(file.size)) is not None:
+                sizes[name] = size
+                break
     return ListedFolder(folder, sizes, read_into)
 
 
