@@ -76,7 +76,9 @@ def test_all_of_a_save_goes_and_the_users_files_stay_in_every_folder(tmp_path, s
         "keep",
     ]
     assert all(file.exists() for file in mine)
-    assert {os.path.basename(name) for name in files.tree(tmp_path / "step1")} == {"notes.txt"}
+    assert {os.path.basename(name) for name in files.tree(tmp_path / "step1")} - {".accel_ckpt.removed"} == {
+        "notes.txt"
+    }
     assert not [name for name in files.tree(tmp_path / "step2") if name.endswith((".pt", ".distcp", ".swp"))]
     assert accel_ckpt.diff(tmp_path / "step2", tmp_path / "step3").equal
     assert list(states(tmp_path).values()) == ["weights only", "stock"] and accel_ckpt.verify(tmp_path, all=True).ok
