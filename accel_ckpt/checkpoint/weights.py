@@ -13,10 +13,10 @@ from accel_ckpt.store.folder import OF_A_SAVE, UNSHARDED
 _NOTES = (".json", ".jsonl", ".txt", ".md")
 
 
-def has_readable_weights(folder: Location) -> bool:
+def has_readable_weights(folder: Location, in_a_copy: bool = True) -> bool:
     """By headers alone. What we cannot judge counts as readable."""
     try:
-        return any(map(_is_readable, _models_in(folder)))
+        return any(map(_is_readable, _models_in(folder, in_a_copy)))
     except CheckpointError as error:
         return not isinstance(error, DamageError)
 
@@ -25,7 +25,7 @@ def require_some_weights(folder: Location) -> None:
     """For a stock checkpoint in which no model was found. A hook may have saved one in a form that we do not know."""
     names = (name for name in folder.names() if not name.startswith(".") and name != UNSHARDED)
     is_all_known = all(OF_A_SAVE.fullmatch(n) or SETTINGS_FILE.fullmatch(n) or n.endswith(_NOTES) for n in names)
-    if is_all_known and not has_readable_weights(folder):
+    if is_all_known and not has_readable_weights(folder, in_a_copy=False):
         raise damaged(folder / "model.safetensors", "is missing, and so is any other weights file", kind=Kind.MISSING)
 
 
@@ -35,11 +35,12 @@ def holds_values(file: Location) -> bool:
     return bool(view.weights) and not checks.emptied_by_zero3(file, view)
 
 
-def _models_in(folder: Location) -> Iterator[SavedModel]:
+def _models_in(folder: Location, in_a_copy: bool) -> Iterator[SavedModel]:
     """The files in one piece come first. They need no manifest, and may be the user's own export."""
     names = folder.names()
     places = [folder, *(folder / name for name in names)]
-    places += [folder / UNSHARDED / name for name in (folder / UNSHARDED).names()]
+    if in_a_copy:
+        places += [folder / UNSHARDED / name for name in (folder / UNSHARDED).names()]
     for place in places:
         if file := weights_file_in(place):
             yield SavedModel("model", place / file)

@@ -56,6 +56,6 @@ def link_source(target: Path, recent: Sequence[Path]) -> LinkSource | None:
         return LinkSource(target, next((folder for folder in recent if folder != target), None))
     if len(recent) < 2:
         return None
-    if not (recent[0] / MANIFEST).exists():  # The run keeps only one, so the last goes once this one is whole.
+    if not os.path.exists(recent[0] / MANIFEST):  # The run keeps only one, so the last goes once this one is whole.
         return LinkSource(recent[1], None)
     return LinkSource(*recent)

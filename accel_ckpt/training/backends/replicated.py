@@ -11,6 +11,9 @@ from accelerate import utils as accelerate_utils
 from accel_ckpt.checkpoint.saved import SavedModel, suffix
 from accel_ckpt.errors import CheckpointError, UsageError, first_few
 from accel_ckpt.export.hf.save_rules import live_state, takes
+from accel_ckpt.formats.names import INDEX_SUFFIX
+from accel_ckpt.formats.state_dict import indexed_files
+from accel_ckpt.location import LocalPath
 from accel_ckpt.training.backends.base import Backend
 from accel_ckpt.training.backends.quantized import require_same_scales, scales_of
 from accel_ckpt.training.staging.writer import Writer
@@ -52,8 +55,7 @@ class ReplicatedBackend(Backend):
         return saved.zero_shards is None
 
     def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
-        is_safe = path.suffix == ".safetensors"
-        state = safetensors.torch.load_file(path) if is_safe else accelerate_utils.load(path, "cpu")
+        state = _read(path)
         live = live_state(self.module)
         own_names = {clean: name for name, clean in clean_names(live).items()}
         for name, clean in clean_names(state).items():  # In place, for the `_metadata` that modules may ask for.
@@ -76,3 +78,10 @@ class ReplicatedBackend(Backend):
                 f"{path} is not of this job's '{self.model.name}': {first_few(faults)}. "
                 "Build the model as the job that saved it did, or pass strict=False."
             )
+
+
+def _read(path: Path) -> Any:
+    if path.name.endswith(INDEX_SUFFIX):  # The user has split the weights into shards.
+        shards = (_read(path.with_name(name)) for name in indexed_files(LocalPath(path)))
+        return {name: tensor for shard in shards for name, tensor in shard.items()}
+    return safetensors.torch.load_file(path) if path.suffix == ".safetensors" else accelerate_utils.load(path, "cpu")
