@@ -22,7 +22,7 @@ from accel_ckpt.formats.names import AUTOMATIC_FOLDER, CLOSING_FILES, LATEST, ST
 from accel_ckpt.formats.registry import READERS, is_part
 from accel_ckpt.formats.zero.files import is_tag_folder
 from accel_ckpt.location import Location
-from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST, Form, form_of
+from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST, form_of
 from accel_ckpt.store.remote.addresses import Address, locate
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
 
@@ -59,7 +59,7 @@ def find_checkpoint(
             raise
         found = open_as_stock(location)
     if found is None:
-        if form_of(location) is Form.STOCK:
+        if form_of(location):
             require_some_weights(location)
         raise CheckpointError(
             f"{escape(location)} holds no checkpoint: no DeepSpeed shards, .distcp files or weights, "

@@ -143,3 +143,13 @@ def _stock_leftovers(folder: Path, new: "Manifest") -> list[str]:
     shared = {Path(name).parent for name in new.files}
     names = (str(parent / name) for parent in shared for name in LocalPath(folder / parent).names())
     return [name for name in names if COUNTED_BY_STOCK.fullmatch(Path(name).name)]
+
+
+def withdraw_half_a_copy(folder: Path) -> None:
+    """Before staged files are discarded. The unsharded copy's manifest arrives first, and may list some of them."""
+    if not (folder / STAGING).is_dir() or all(map(is_bookkeeping, os.listdir(folder / STAGING))):
+        return
+    listed = list_of_files(folder, COPY_MANIFEST)
+    if listed and any((folder / STAGING / name).exists() and not (folder / name).exists() for name in listed.files):
+        disk.remove_files(folder, unchanged_files(folder, COPY_MANIFEST))
+        (folder / COPY_MANIFEST).unlink()

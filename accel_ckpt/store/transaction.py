@@ -191,6 +191,7 @@ class ByMarker(Transaction):
         if (self._locked / PREPARED).exists():  # A copy of it that is left alone would count as committed.
             (self._locked / MANIFEST).unlink(missing_ok=True)
         if not keeps_staged:
+            replacing.withdraw_half_a_copy(self.folder)
             disk.empty(self._locked, but=[LEASE])
         if (self.folder / MARK).exists():
             marks.carry_out(self.folder, is_of_a_transaction=self._owns_mark)
@@ -233,6 +234,8 @@ class ByMarker(Transaction):
 
     def delete(self, names: list[str], everything: bool = False) -> None:
         """These files, or else `everything`, as stock's limits do. The folder stops being a checkpoint first."""
+        if self.folder.is_symlink():
+            raise Busy(f"{escape(self.folder)} is a link, and what it leads to is not ours to delete.")
         if everything:
             names = [name for name in disk.files_below(self.folder) if not is_bookkeeping(name)]
         parents = {(self.folder / name).parent for name in names}

@@ -242,7 +242,9 @@ class UserHistory:
         self.story.append(f"  ls: {[f'{e.name} {e.state}' + '*' * e.is_resumed for e in listed]}")
         for entry in (entry for entry in listed if entry.state not in _UNCHECKED):
             is_sound = entry.state != "damaged"
-            assert accel_ckpt.verify(entry.path).ok == is_sound, f"verify disagrees on {entry}"
+            assert accel_ckpt.verify(entry.path).ok == is_sound, (
+                f"{entry.name}: {accel_ckpt.verify(entry.path).problems}"
+            )
             assert bool(_problems_by_inspect(entry.path)) != is_sound, f"inspect disagrees on {entry}"
         if not (resumed := next((entry for entry in listed if entry.is_resumed), None)):
             return
