@@ -187,7 +187,10 @@ class ByMarker(Transaction):
 
     def settle(self, keeps_staged: bool = False) -> list[str]:
         """Completes what was committed or being deleted, and discards what was neither."""
-        later = replacing.move_up(self.folder) if is_moving(LocalPath(self.folder)) else []
+        later = []
+        if is_moving(LocalPath(self.folder)):
+            replacing.withdraw_half_a_copy(self._locked)  # The copy is made before the files move up.
+            later = replacing.move_up(self.folder)
         if (self._locked / PREPARED).exists():  # A copy of it that is left alone would count as committed.
             (self._locked / MANIFEST).unlink(missing_ok=True)
         if not keeps_staged:
