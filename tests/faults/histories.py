@@ -261,7 +261,8 @@ class History:
             outcome = command("rollback", run.folder, "--to", target.step, "--skip-steps", skip)
             assert outcome.status == 0, outcome.text
         target.skips.append(skip)
-        run.rolled_back |= set(on_line(run.head, copies)) - set(line_to(target))
+        run.rolled_back |= set(on_line(run.head, copies))
+        run.rolled_back -= set(line_to(target))
         run.head, run.is_rolled_back, run.mirror_knows_line = target, True, False
         assert set(self.on_disk(run)) == set(copies), "the rollback changed the checkpoints"
         self._check_states(run)
