@@ -58,7 +58,8 @@ class Site:
         return PartialState(cpu=on_cpu)
 
     def cluster(self) -> Cluster:
-        return Cluster(TIMEOUT, self.start_ranks())
+        self.start_ranks()
+        return Cluster.of_job(TIMEOUT)
 
 
 def _unset(*prefixes: str) -> None:

@@ -146,7 +146,7 @@ def conversion(site: Site) -> Finding:
     with job.manager(site.folder / "conversion") as checkpoints:
         saved = checkpoints.save_state()
     live, outputs = job.weights(), {"the unsharded copy": saved / "unsharded" / "model"}
-    is_split = find_nodes("doctor", saved, Cluster(TIMEOUT, job.accelerator)).is_split
+    is_split = find_nodes("doctor", saved, Cluster.of_job(TIMEOUT)).is_split
     if site.crew.rank:
         return Finding("pass", "Rank 0 compares.")
     if not is_split:  # The command needs all ranks' files in one folder.

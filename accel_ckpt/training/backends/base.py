@@ -16,6 +16,7 @@ from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.training.backends.dtensors import span_of_dtensor
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.ranks import own_rank
+from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import steps
 from accel_ckpt.training.state.digests import Sharing, Span, is_plain
@@ -100,7 +101,7 @@ class Backend(ABC):
 
     @classmethod
     @abstractmethod
-    def claims(cls, held: Any, is_prepared: bool, accelerator: Any) -> bool:
+    def claims(cls, held: Any, is_prepared: bool, runtime: Runtime) -> bool:
         """Whether the model is of this kind. The first backend in the registry that says so gets it."""
 
     @classmethod

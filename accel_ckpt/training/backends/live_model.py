@@ -11,6 +11,7 @@ from accel_ckpt.checkpoint.saved import suffix
 from accel_ckpt.export.hf.save_rules import config_files
 from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.training.backends.wrappers import unwrap
+from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.state.digests import is_plain
 from accel_ckpt.view import ModelView, clean_names
 
@@ -29,7 +30,7 @@ class LiveModel:
     trained: bool
     optimizers: tuple[Any, ...]
     """The prepared optimizers that serve it, unless its backend holds the optimizer."""
-    accelerator: Any
+    runtime: Runtime
     backend_type: type["Backend"]
     kept: set[str] = field(default_factory=set)
     """Frozen weights that are saved though the others are left out, because the adapter's file has them."""

@@ -14,6 +14,7 @@ from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.replicated import ReplicatedBackend
 from accel_ckpt.training.backends.self_sharded import SelfShardedBackend
 from accel_ckpt.training.backends.wrappers import is_engine, unwrap
+from accel_ckpt.training.runtime import Runtime
 
 BACKENDS: list[type[Backend]] = [
     ZeroBackend,
@@ -26,7 +27,7 @@ BACKENDS: list[type[Backend]] = [
 
 
 def find_models(
-    accelerator: Any, prepared: Sequence[Any], optimizers: Sequence[Any], named: Mapping[str, Any]
+    runtime: Runtime, prepared: Sequence[Any], optimizers: Sequence[Any], named: Mapping[str, Any]
 ) -> list[LiveModel]:
     """The `prepared` models in their order, then those that only `named` knows."""
     names = {id(unwrap(model)): name for name, model in named.items()}
@@ -39,14 +40,14 @@ def find_models(
     models = []
     for position, held in enumerate(every):
         name, is_prepared = names.pop(id(unwrap(held)), f"model{suffix(position)}"), position < len(prepared)
-        backend = next(backend for backend in BACKENDS if backend.claims(held, is_prepared, accelerator))
+        backend = next(backend for backend in BACKENDS if backend.claims(held, is_prepared, runtime))
         own: tuple[Any, ...] = ()
         if not backend.holds_optimizer:
             parameters = backend.parameters_of(held)
             own = tuple({id(innermost(o)): o for o in optimizers if serves(o, parameters)}.values())
         trained = backend.holds_optimizer or bool(own)
         trained |= goes_by_gradients and is_prepared and any(p.requires_grad for p in held.parameters())
-        models.append(LiveModel(name, position, held, is_prepared, trained, own, accelerator, backend))
+        models.append(LiveModel(name, position, held, is_prepared, trained, own, runtime, backend))
     if len({model.name for model in models}) < len(models):
         raise UsageError("A name in `models` is also the default name of another model. Name all of them.")
     return models

@@ -16,6 +16,7 @@ from accel_ckpt.formats.state_dict import indexed_files
 from accel_ckpt.location import LocalPath
 from accel_ckpt.training.backends.base import Backend
 from accel_ckpt.training.backends.quantized import require_same_scales, scales_of
+from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state.digests import is_plain
 from accel_ckpt.view import clean_names
@@ -25,7 +26,7 @@ class ReplicatedBackend(Backend):
     is_replicated = True
 
     @classmethod
-    def claims(cls, held: Any, is_prepared: bool, accelerator: Any) -> bool:
+    def claims(cls, held: Any, is_prepared: bool, runtime: Runtime) -> bool:
         return True
 
     def save(self, writer: Writer, without_frozen: bool = False, **options: Any) -> str:

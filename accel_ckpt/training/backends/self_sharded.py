@@ -5,6 +5,7 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 
 from accel_ckpt.training.backends.fsdp.version2 import Fsdp2Backend
+from accel_ckpt.training.runtime import Runtime
 
 
 class SelfShardedBackend(Fsdp2Backend):
@@ -13,12 +14,12 @@ class SelfShardedBackend(Fsdp2Backend):
     layout = "DTensor shards"
 
     @classmethod
-    def claims(cls, held: Any, is_prepared: bool, accelerator: Any) -> bool:
+    def claims(cls, held: Any, is_prepared: bool, runtime: Runtime) -> bool:
         """After a forward pass alone, FSDP2 may show gathered parameters in the place of all its DTensors."""
-        if getattr(accelerator.state, "fsdp_plugin", None) and super().claims(held, is_prepared, accelerator):
+        if runtime.fsdp_files and super().claims(held, is_prepared, runtime):
             return False
         is_split = any(isinstance(parameter, DTensor) for parameter in held.parameters())
-        return is_split or super().claims(held, is_prepared, accelerator)
+        return is_split or super().claims(held, is_prepared, runtime)
 
     def _writes_shards(self) -> bool:
         return True

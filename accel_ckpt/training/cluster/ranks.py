@@ -16,7 +16,6 @@ import torch.distributed as dist
 from accel_ckpt.errors import CheckpointError, DamageError, describe_os_error, first_few
 from accel_ckpt.training.cluster.link import link_of_job
 from accel_ckpt.training.cluster.rounds import ADVICE, Round
-from accel_ckpt.training.cluster.topology import Topology
 from accel_ckpt.training.cluster.watchdog import StallError, Watch, watching
 from accel_ckpt.training.log import logger
 
@@ -57,19 +56,18 @@ class _Operation:
 
 
 class Cluster:
-    """All ranks of an Accelerator's job, or without one this rank as if it were the only one."""
+    """All ranks of a job, or by default this rank as if it were the only one."""
 
-    def __init__(self, timeout: float, accelerator: Any = None, storage: Storage = None) -> None:
-        self.timeout, self._accelerator, self.storage = timeout, accelerator, storage
-        self.rank, self.world = (own_rank(), world_size()) if accelerator else (0, 1)
+    def __init__(self, timeout: float, rank: int = 0, world: int = 1, storage: Storage = None) -> None:
+        self.timeout, self.rank, self.world, self.storage = timeout, rank, world, storage
         self._channel = "training"
         self._terminating = threading.Event()
         self._operation: _Operation | None = None
         self._link = link_of_job() if self.world > 1 else None
 
-    @property
-    def topology(self) -> Topology:
-        return Topology.of(self._accelerator)
+    @classmethod
+    def of_job(cls, timeout: float, storage: Storage = None) -> "Cluster":
+        return cls(timeout, own_rank(), world_size(), storage)
 
     @contextmanager
     def heartbeat(self) -> Iterator[_Operation]:

@@ -3,7 +3,6 @@
 import os
 import re
 from dataclasses import dataclass
-from typing import Any
 
 _LOCAL_RANK_COUNTS = (  # The innermost launcher comes first, because srun and mpirun often start torchrun.
     "LOCAL_WORLD_SIZE",  # torchrun and `accelerate launch`
@@ -29,18 +28,6 @@ class Topology:
     @property
     def shares_batches(self) -> bool:
         return self.data_world < self.world
-
-    @classmethod
-    def of(cls, accelerator: Any) -> "Topology":
-        """Counts as Accelerate's `prepare_data_loader` does. It goes by the configuration, so call it at any time."""
-        rank, world, sharing = accelerator.process_index, accelerator.num_processes, 1
-        pieces = getattr(getattr(accelerator, "parallelism_config", None), "sp_size", 1)
-        if accelerator.distributed_type == "DEEPSPEED":
-            config = accelerator.state.deepspeed_plugin.deepspeed_config
-            sharing = config.get("tensor_parallel", {}).get("autotp_size") or 1
-        elif parallelism := getattr(accelerator, "parallelism_config", None):
-            sharing = parallelism.tp_size * parallelism.cp_size
-        return cls(rank, world, rank // sharing, world // sharing, pieces)
 
 
 def local_ranks() -> int:

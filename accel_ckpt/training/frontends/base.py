@@ -15,6 +15,7 @@ from accel_ckpt.training.config import Config
 from accel_ckpt.training.load.course import Course
 from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
+from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.save.unsharded import Export, UnshardedExporter
 from accel_ckpt.training.state.digests import is_plain
 
@@ -25,10 +26,14 @@ class Frontend(ABC):
     The function that writes its files comes with each `SaveRequest`.
     """
 
-    def __init__(self, config: Config, accelerator: Any) -> None:
-        self.config, self.accelerator = config, accelerator
-        self.cluster = Cluster(config.timeout, accelerator, config.storage)
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.cluster = Cluster.of_job(config.timeout, config.storage)
         self.exporter = UnshardedExporter(config)
+
+    @property
+    @abstractmethod
+    def runtime(self) -> Runtime: ...
 
     @abstractmethod
     def models(self) -> list[LiveModel]: ...
@@ -87,7 +92,7 @@ class Frontend(ABC):
         for owner, scheduler in self.schedulers(models):
             inventory.add_progress(Key(owner, SCHEDULE, f"{counts[owner]}: "), scheduler)
             counts[owner] += 1
-        inventory.add_progress(Key("", SCALER, ""), self.accelerator.scaler)
+        inventory.add_progress(Key("", SCALER, ""), self.runtime.scaler)
         inventory.objects |= {Key("", REGISTERED, str(index)): state for index, state in registered.items()}
         return inventory
 

@@ -78,7 +78,7 @@ def _carry_counters(model: LiveModel, saved: SavedModel, checkpoint: VerifiedChe
     """What rank 0's files hold beside tensors. They are mapped, so their tensors are never read."""
     optimizer_state: dict[str, Any] = {}
     if (files := saved.zero_shards) and not model.backend.holds_optimizer:  # DeepSpeed may not even be installed.
-        state, optimizer_state = {}, _loss_scale_in(files) if model.accelerator.scaler else {}
+        state, optimizer_state = {}, _loss_scale_in(files) if model.runtime.scaler else {}
     elif files:
         state = ds.read_state(files.model_file(0))
         optimizer_state = state.get("optimizer") or {}
@@ -90,7 +90,7 @@ def _carry_counters(model: LiveModel, saved: SavedModel, checkpoint: VerifiedChe
         if scaler_file.name in checkpoint.names:
             optimizer_state = {"dynamic_loss_scale": True, "cur_scale": torch.load(scaler_file)["scale"]}
     model.backend.restore_counters(state, optimizer_state, with_scheduler)
-    if (scaler := model.accelerator.scaler) is not None and (scale := ds.dynamic_loss_scale(optimizer_state)):
+    if (scaler := model.runtime.scaler) is not None and (scale := ds.dynamic_loss_scale(optimizer_state)):
         scaler.load_state_dict({**scaler.state_dict(), "scale": scale})
 
 

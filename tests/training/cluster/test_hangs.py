@@ -34,8 +34,8 @@ def raise_on(rank):
 
 
 def meetings():
-    accelerator = jobs.new_accelerator("ddp")
-    cluster, rank = Cluster(1, accelerator), dist.get_rank()
+    jobs.new_accelerator("ddp")
+    cluster, rank = Cluster.of_job(1), dist.get_rank()
     store = dist.distributed_c10d._get_default_store()
     assert cluster.world == 3
 

@@ -40,7 +40,8 @@ def listening():
 
 
 def across(root):
-    cluster, rank = Cluster(20, jobs.new_accelerator("ddp")), dist.get_rank()
+    jobs.new_accelerator("ddp")
+    cluster, rank = Cluster.of_job(20), dist.get_rank()
     assert cluster.world == 2
     before = listening()
     (folder := root / str(rank)).mkdir()

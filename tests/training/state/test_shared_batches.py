@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from accel_ckpt.training.cluster.topology import Topology
+from accel_ckpt.training.frontends.accelerators import runtime_of
 from accel_ckpt.training.state.data_position import DataTracker
 from tests.support.ranks import run_ranks
 
@@ -16,7 +17,7 @@ def three_batches(folder, sharing, resumes):
         fsdp_plugin=accelerate.FullyShardedDataParallelPlugin(fsdp_version=2),
         parallelism_config=accelerate.ParallelismConfig(cp_size=sharing, dp_shard_size=2 // sharing),
     )
-    topology = Topology.of(accelerator)
+    topology = runtime_of(accelerator).topology
     tracker = DataTracker(topology, accelerator.device)
     tracker.restore(folder if resumes else None, 2)
     accelerator.wait_for_everyone()

@@ -23,6 +23,7 @@ from accel_ckpt.training.backends.deepspeed.internals import splits
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.wrappers import is_engine
 from accel_ckpt.training.cluster.ranks import own_rank, world_size
+from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state.digests import Sharing, Span
 from accel_ckpt.view import Shape, clean_names
@@ -46,8 +47,8 @@ class TagFolderBackend(Backend):
         self.layout = "ZeRO-3" if self.is_partitioned else "ZeRO-0"
 
     @classmethod
-    def claims(cls, held: Any, is_prepared: bool, accelerator: Any) -> bool:
-        return not is_prepared or accelerator.distributed_type == "DEEPSPEED"
+    def claims(cls, held: Any, is_prepared: bool, runtime: Runtime) -> bool:
+        return not is_prepared or runtime.uses_deepspeed
 
     @property
     def file_name(self) -> str:

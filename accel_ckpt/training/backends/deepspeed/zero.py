@@ -22,6 +22,7 @@ from accel_ckpt.training.backends.deepspeed.tag_folder import TagFolderBackend
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.quantized import require_same_scales, scales_of
 from accel_ckpt.training.backends.wrappers import is_engine
+from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import schedules
 from accel_ckpt.training.state.digests import Sharing, Span
@@ -39,7 +40,7 @@ class ZeroBackend(TagFolderBackend):
         self.exports_from_shards, self.has_schedule = not self.is_rank_specific, self.engine.lr_scheduler is not None
 
     @classmethod
-    def claims(cls, held: Any, is_prepared: bool, accelerator: Any) -> bool:
+    def claims(cls, held: Any, is_prepared: bool, runtime: Runtime) -> bool:
         if not is_engine(held):
             return False
         checks.require_engine(held)  # Every engine comes by here before anything else is asked of it.

@@ -45,7 +45,7 @@ class FsdpBackend(Backend):
         self.path = f"pytorch_model_fsdp_{position}" if self.is_sharded else f"pytorch_model_fsdp{suffix(position)}.bin"
 
     def _writes_shards(self) -> bool:
-        return bool(self.model.accelerator.state.fsdp_plugin.state_dict_type.name != "FULL_STATE_DICT")
+        return self.model.runtime.fsdp_files != "full"
 
     @abstractmethod
     def _model_state(self, without_frozen: bool) -> dict[str, Any]:

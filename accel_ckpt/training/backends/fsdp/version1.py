@@ -13,6 +13,7 @@ from accel_ckpt.training.backends.fsdp import internals
 from accel_ckpt.training.backends.fsdp.backend import FsdpBackend, has_shape_of
 from accel_ckpt.training.backends.fsdp.files import SavedState, read_span, read_whole
 from accel_ckpt.training.backends.wrappers import uncompiled
+from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.state.digests import Span
 
 
@@ -23,7 +24,7 @@ class Fsdp1Backend(FsdpBackend):
     _may_leave_out_frozen = False
 
     @classmethod
-    def claims(cls, held: Any, is_prepared: bool, accelerator: Any) -> bool:
+    def claims(cls, held: Any, is_prepared: bool, runtime: Runtime) -> bool:
         return isinstance(uncompiled(held), fsdp.FullyShardedDataParallel)
 
     @cached_property
@@ -73,7 +74,7 @@ class Fsdp1Backend(FsdpBackend):
     def _as_it_saves(self) -> AbstractContextManager[object]:
         if self.is_sharded:
             return self._in_shards()
-        on_first = dict.fromkeys(["offload_to_cpu", "rank0_only"], self.model.accelerator.num_processes > 1)
+        on_first = dict.fromkeys(["offload_to_cpu", "rank0_only"], self.model.runtime.topology.world > 1)
         configs = fsdp.FullStateDictConfig(**on_first), fsdp.FullOptimStateDictConfig(**on_first)
         kind = fsdp.StateDictType.FULL_STATE_DICT
         return fsdp.FullyShardedDataParallel.state_dict_type(self.model.held, kind, *configs)

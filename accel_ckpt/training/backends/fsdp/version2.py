@@ -13,6 +13,7 @@ from accel_ckpt.training.backends.fsdp.backend import FsdpBackend, has_shape_of
 from accel_ckpt.training.backends.fsdp.files import SavedState, read_whole
 from accel_ckpt.training.backends.wrappers import unwrap
 from accel_ckpt.training.cluster.ranks import own_rank
+from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.view import clean_names
 
 
@@ -20,7 +21,7 @@ class Fsdp2Backend(FsdpBackend):
     _may_leave_out_frozen = True
 
     @classmethod
-    def claims(cls, held: Any, is_prepared: bool, accelerator: Any) -> bool:
+    def claims(cls, held: Any, is_prepared: bool, runtime: Runtime) -> bool:
         """Accelerate shards the wrapper of a compiled model, not the model."""
         return any(isinstance(module, fsdp.FSDPModule) for module in (held, unwrap(held)))
 

@@ -22,12 +22,14 @@ from accel_ckpt.training.backends.registry import find_models
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.frontends.accelerate.hooks import run_load_hooks, run_save_hooks
 from accel_ckpt.training.frontends.accelerate.internals import Prepared, has_saved_sampler, prepared_by
+from accel_ckpt.training.frontends.accelerators import runtime_of
 from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.load.apply import load_model
 from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.load.weights import load_weights
 from accel_ckpt.training.log import WarnOnce, logger
+from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.save.parts import SavedParts, record_models
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import rng, schedules, steps
@@ -39,17 +41,22 @@ _CUSTOM = re.compile(r"custom_checkpoint_\d+\.pkl")
 
 class AccelerateFrontend(Frontend):
     def __init__(self, config: Config, accelerator: Any, total_limit_applies: Callable[[], bool]) -> None:
-        super().__init__(config, accelerator)
+        super().__init__(config)
+        self.accelerator = accelerator
         self._total_limit_applies = total_limit_applies
         self._warn_once = WarnOnce()
-        self.data = DataTracker(self.cluster.topology, accelerator.device)
+        self.data = DataTracker(self.runtime.topology, accelerator.device)
+
+    @property
+    def runtime(self) -> Runtime:
+        return runtime_of(self.accelerator)
 
     @property
     def prepared(self) -> Prepared:
         return prepared_by(self.accelerator)
 
     def models(self) -> list[LiveModel]:
-        models = find_models(self.accelerator, self.prepared.models, self.prepared.optimizers, self.config.models)
+        models = find_models(self.runtime, self.prepared.models, self.prepared.optimizers, self.config.models)
         self.config.check_names(models)
         return models
 
@@ -76,8 +83,8 @@ class AccelerateFrontend(Frontend):
         """As far as the first prepared loader, or else an engine, tells."""
         for loader in self.prepared.loaders[:1]:
             if isinstance(loader, torch.utils.data.DataLoader):
-                stride = Loader(loader, self.cluster.topology).stride
-                return int(stride * self.accelerator.gradient_accumulation_steps // self.cluster.topology.pieces)
+                stride = Loader(loader, self.runtime.topology).stride
+                return int(stride * self.accelerator.gradient_accumulation_steps // self.runtime.topology.pieces)
         return next(filter(None, (model.backend.global_batch for model in models)), None)
 
     def stock_limit(self) -> StockLimit | None:
@@ -320,7 +327,7 @@ class AccelerateFrontend(Frontend):
             custom.load_state_dict(plan.rest[own] if own in plan.rest else torch.load(file, "cpu", weights_only=False))
 
     def _read_random_states(self, plan: LoadPlan) -> None:
-        checkpoint, topology = plan.checkpoint, self.cluster.topology
+        checkpoint, topology = plan.checkpoint, self.runtime.topology
         accelerator, rank, names = self.accelerator, self.cluster.rank, checkpoint.names
         if "random_states_0.pkl" not in names:
             logger.warning(f"{checkpoint.folder} holds no random states.")

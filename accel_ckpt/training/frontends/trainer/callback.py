@@ -225,7 +225,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
             folder, world, step = (found.folder, found.world, saved_step(found)) if found else (None, 0, 0)
             skip = found.skip_steps if found else 0
             has_position = found is not None and RUN_STATE in found.names
-            topology = self._cluster.topology
+            topology = self._frontend.runtime.topology
             self._position = TrainerPosition(trainer, topology, folder, world, step, stack, skip, has_position)
             if found:
                 plan_weights = partial(self._core.plan, found, {"weights": True})

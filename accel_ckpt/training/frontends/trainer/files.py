@@ -21,6 +21,7 @@ from accel_ckpt.training.backends.registry import find_models
 from accel_ckpt.training.backends.wrappers import unwrap
 from accel_ckpt.training.cluster.ranks import nothing
 from accel_ckpt.training.config import Config
+from accel_ckpt.training.frontends.accelerators import runtime_of
 from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.frontends.trainer import internals
 from accel_ckpt.training.frontends.trainer.beside import saving_beside_the_checkpoints
@@ -33,6 +34,7 @@ from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.load.weights import load_weights
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.patching import patched
+from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.save.parts import SavedParts, record_models
 from accel_ckpt.training.save.unsharded import Export
 from accel_ckpt.training.staging.writer import Writer
@@ -43,17 +45,21 @@ _SAVE_OPTIMIZER = "_save_optimizer_and_scheduler"
 
 class TrainerFrontend(Frontend):
     def __init__(self, config: Config, trainer: Any) -> None:
-        super().__init__(config, trainer.accelerator)
+        super().__init__(config)
         self.trainer, self._stock_save_model = trainer, saving_beside_the_checkpoints(trainer)
         self._library = LibrarySave(trainer, self.cluster, self._stock_save_model)
         self._has_weights = False
+
+    @property
+    def runtime(self) -> Runtime:
+        return runtime_of(self.trainer.accelerator)
 
     def models(self) -> list[LiveModel]:
         """The one being trained, then those in `models=`. Trainer's Accelerator forgets its models at each `train`."""
         trainer = self.trainer
         is_wrapped = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
         held = trainer.model_wrapped if is_wrapped else unwrap(trainer.model)
-        models = find_models(trainer.accelerator, [held], self.optimizers(), self.config.models)
+        models = find_models(self.runtime, [held], self.optimizers(), self.config.models)
         self.config.check_names(models)
         return models
 
@@ -74,7 +80,7 @@ class TrainerFrontend(Frontend):
         return bool(self.trainer.args.save_on_each_node)
 
     def global_batch(self, models: list[LiveModel]) -> int:
-        args, topology = self.trainer.args, self.cluster.topology
+        args, topology = self.trainer.args, self.runtime.topology
         return int(args.train_batch_size * args.gradient_accumulation_steps * topology.data_world // topology.pieces)
 
     def stock_limit(self) -> StockLimit | None:
