@@ -11,6 +11,12 @@ from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 CPU_THREADS = min(os.cpu_count() or 1, 4)
+HELPER = "accel_ckpt helper"
+"""The name of a pool's threads, whose progress counts for the thread that waits for them."""
+
+
+def is_ours(thread: threading.Thread) -> bool:
+    return thread.name.startswith("accel_ckpt")
 
 
 class Task(Generic[T]):
@@ -50,8 +56,7 @@ class Pool:
             self._queue.append(task)
             with suppress(RuntimeError):  # Some Pythons start no thread once the script has ended. `result` does it.
                 if self._free:
-                    # By this name, the watchdog takes its progress for that of the thread that waits for it.
-                    threading.Thread(target=self._work, name="helper ThreadPoolExecutor", daemon=True).start()
+                    threading.Thread(target=self._work, name=HELPER, daemon=True).start()
                     self._free -= 1
         return task
 

@@ -2,6 +2,8 @@
 
 import os
 import signal
+from inspect import Parameter, Signature
+from itertools import starmap
 from typing import Annotated, Any
 
 import typer
@@ -13,6 +15,7 @@ from accel_ckpt.cli.signals import exiting_on_sigterm
 from accel_ckpt.errors import (
     needing_packages,
 )
+from accel_ckpt.training.config import OPTIONS, TEXTS, Text
 
 _GIVEN_ENVIRONMENT = dict(os.environ)
 
@@ -54,34 +57,25 @@ class RunCommand(TyperCommand):
         return super().parse_args(context, arguments)
 
 
-def _flag(metavar: str, text: str) -> Any:
-    return typer.Option(None, metavar=metavar, help=text)
-
-
-def run(
-    context: typer.Context,
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
-    resume: Annotated[
-        bool, typer.Option("--resume", help="Trainer: resume even if the script does not ask to.")
-    ] = False,
-    background: str | None = _flag("[overlap]", "Write checkpoints beside training."),
-    every_steps: str | None = _flag("N", "Trainer: also save after this many steps."),
-    every_minutes: str | None = _flag("N", "Trainer: also save after this many minutes."),
-    keep_last: str | None = _flag("N", "Keep only the newest N."),
-    keep_every: str | None = _flag("N", "Also keep those whose step is a multiple of this."),
-    keep_best: str | None = _flag("[max:]METRIC", "Trainer: also keep the one with the lowest, or highest, value."),
-    keep_resumable: str | None = _flag("N", "Cut all but the newest N down to their weights."),
-    mirror: str | None = _flag("URL", "A folder or bucket that receives each checkpoint."),
-    frozen: str | None = _flag("save|skip", "Whether to save frozen weights."),
-    unsharded: str | None = _flag("false|DTYPE", "The copy that from_pretrained loads."),
-    convert_on: str | None = _flag("rank0|all", "Who writes that copy."),
-    hyperparameters: str | None = _flag("script", "Trainer: resume with the script's learning rate and schedule."),
-    root: str | None = _flag("DIR", "Where an Accelerate script keeps its checkpoints, if not in `project_dir`."),
-    storage: str | None = _flag("shared|local", "Whether the nodes share the folder. Default: test it."),
-    timeout: str | None = _flag("SECONDS", "Fail a save or a load after this long without progress."),
-) -> None:
+def run(command: list[str], **options: Any) -> None:
     """Run a training command, unedited, with its checkpoints going through accel_ckpt."""
     from accel_ckpt.launch.run import run
 
-    flags = {name: str(value) for name, value in context.params.items() if value and name != "command"}
-    run(command, flags, _GIVEN_ENVIRONMENT)
+    run(command, {name: str(value) for name, value in options.items() if value}, _GIVEN_ENVIRONMENT)
+
+
+def _flag(name: str, text: Text) -> Parameter:
+    meaning = OPTIONS[name]["meaning"]
+    if OPTIONS[name]["needs_a_loop"]:
+        meaning = f"Trainer: {meaning[0].lower()}{meaning[1:]}"
+    if not text.metavar:
+        switch = typer.Option(False, f"--{name}", help=meaning)
+        return Parameter(name, Parameter.KEYWORD_ONLY, default=switch, annotation=bool)
+    option = typer.Option(None, metavar=text.metavar, help=meaning)
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=str | None)
+
+
+_COMMAND = Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]
+_PARAMETERS = [Parameter("command", Parameter.KEYWORD_ONLY, annotation=_COMMAND), *starmap(_flag, TEXTS.items())]
+vars(run)["__signature__"] = Signature(_PARAMETERS)
+run.__annotations__ = {parameter.name: parameter.annotation for parameter in _PARAMETERS}

@@ -1,17 +1,23 @@
 """`install`: every Accelerator and Trainer of this process saves and loads through accel_ckpt."""
 
 import os
-from collections.abc import Callable, Iterable
-from functools import cache, wraps
+from collections.abc import Callable
+from functools import cache, partial
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from accel_ckpt.errors import UsageError, first_few
-from accel_ckpt.launch.imports import when_imported
-from accel_ckpt.launch.last_checkpoint import remember_answers
-from accel_ckpt.launch.options import PARSERS, from_environment
+from accel_ckpt.hooks.attributes import intercepted
+from accel_ckpt.hooks.imports import when_imported
+from accel_ckpt.hooks.lifetime import Hook
+from accel_ckpt.launch.last_checkpoint import remembering_answers
+from accel_ckpt.launch.options import from_environment
+from accel_ckpt.training.config import OPTIONS, Config
 
 _options: dict[str, Any] = {}
+_hooks: list[Hook] = []
+"""They stay for the life of the process."""
 
 
 def install(**options: Any) -> None:
@@ -32,34 +38,31 @@ def install(**options: Any) -> None:
         >>> accel_ckpt.install(background=True, mirror="s3://bucket/run")
         >>> framework.main()
     """
-    if unknown := options.keys() - {*PARSERS, "models", "tokenizer"}:
-        raise UsageError(f"install() has no option {first_few(sorted(unknown))}. It has {', '.join(PARSERS)}.")
+    if unknown := options.keys() - OPTIONS.keys():
+        raise UsageError(f"install() has no option {first_few(sorted(unknown))}. It has {', '.join(OPTIONS)}.")
     merged = from_environment(os.environ) | _options | options
-    if options:
-        import_module("accel_ckpt.launch.adoption").check(merged)
+    Config(**merged)
     _options.update(merged)
-    _patch_when_imported()
+    _hook_when_imported()
 
 
 @cache
-def _patch_when_imported() -> None:
-    methods = ("__init__", "save_state", "load_state")
-    when_imported("accelerate.accelerator", lambda module: _patch(module.Accelerator, methods, "accelerators"))
-    when_imported("transformers.trainer", lambda module: _patch(module.Trainer, ["__init__"], "trainers"))
-    when_imported("transformers.trainer_utils", remember_answers)
+def _hook_when_imported() -> None:
+    when_imported("accelerate.accelerator", _hook_accelerator)
+    when_imported("transformers.trainer", _hook_trainer)
+    when_imported("transformers.trainer_utils", lambda module: _hooks.append(Hook(remembering_answers(module))))
 
 
-def _patch(kind: type, methods: Iterable[str], home: str) -> None:
-    """`home` is the module beside this one that has their stand-ins."""
-    for method in methods:
-        setattr(kind, method, _standing_in_for(getattr(kind, method), home, method.strip("_")))
+def _hook_accelerator(module: ModuleType) -> None:
+    for method in ("__init__", "save_state", "load_state"):
+        _hooks.append(Hook(intercepted(module.Accelerator, method, partial(_call, "accelerators", method.strip("_")))))
 
 
-def _standing_in_for(stock: Callable[..., Any], home: str, name: str) -> Callable[..., Any]:
+def _hook_trainer(module: ModuleType) -> None:
+    _hooks.append(Hook(intercepted(module.Trainer, "__init__", partial(_call, "trainers", "init"))))
+
+
+def _call(home: str, name: str, instance: Any, stock: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
     """Ours is imported at its first call: launchers import Accelerate too, and its own import has yet to end."""
-
-    @wraps(stock)
-    def method(self: Any, *arguments: Any, **named: Any) -> Any:
-        return getattr(import_module(f"accel_ckpt.launch.{home}"), name)(_options, stock, self, *arguments, **named)
-
-    return method
+    stand_in = getattr(import_module(f"accel_ckpt.launch.{home}"), name)
+    return stand_in(Config(**_options), stock, instance, *given, **named)

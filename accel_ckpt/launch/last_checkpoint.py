@@ -3,26 +3,25 @@
 Both pass Trainer a path. The first has it from `get_last_checkpoint`, though that may be damaged or abandoned.
 """
 
-import sys
+from contextlib import AbstractContextManager
 from functools import wraps
 from types import ModuleType
 from typing import Any
 
-_NAME = "get_last_checkpoint"
+from accel_ckpt.hooks.attributes import replaced_everywhere
+
 _answers: list[object] = []
 
 
-def remember_answers(trainer_utils: ModuleType) -> None:
-    stock = getattr(trainer_utils, _NAME)
+def remembering_answers(trainer_utils: ModuleType) -> AbstractContextManager[None]:
+    stock = trainer_utils.get_last_checkpoint
 
     @wraps(stock)
     def get_last_checkpoint(*arguments: Any, **named: Any) -> Any:
-        _answers.append(answer := stock(*arguments, **named))
-        return answer
+        _answers.append(stock(*arguments, **named))
+        return _answers[-1]
 
-    for module in list(sys.modules.values()):  # The script may have imported it before `install`.
-        if getattr(module, "__dict__", {}).get(_NAME) is stock:
-            setattr(module, _NAME, get_last_checkpoint)
+    return replaced_everywhere("get_last_checkpoint", stock, get_last_checkpoint)
 
 
 def is_last_checkpoint(path: object) -> bool:

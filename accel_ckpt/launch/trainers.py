@@ -1,6 +1,5 @@
 """The stand-in for `Trainer.__init__`, and the callback that it adds."""
 
-import inspect
 import os
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,12 +8,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from accel_ckpt.errors import CheckpointError
-from accel_ckpt.launch.adoption import Options, only, warn, warn_of_stock
+from accel_ckpt.launch.adoption import warn, warn_of_stock
 from accel_ckpt.launch.folds import number_of, setup_of
 from accel_ckpt.launch.last_checkpoint import is_last_checkpoint
 from accel_ckpt.store.remote.addresses import local_path
 from accel_ckpt.training.cluster.nodes import differ_on_a_machine, here
+from accel_ckpt.training.config import Config
+from accel_ckpt.training.frontends.accelerators import require_supported
 from accel_ckpt.training.frontends.trainer.callback import CheckpointCallback
+from accel_ckpt.training.frontends.trainer.checkpoints import TrainerCheckpoints
 from accel_ckpt.training.run import Run
 
 
@@ -28,34 +30,25 @@ _trained: dict[Path, _Use] = {}
 """The last Trainer of this process that has used each folder. A script may train several, as for folds or stages."""
 
 
-def init(options: Options, stock: Callable[..., None], trainer: Any, /, *arguments: Any, **named: Any) -> None:
-    stock(trainer, *arguments, **named)
+def init(config: Config, stock: Callable[..., None], trainer: Any, /, *arguments: Any, **named: Any) -> None:
+    stock(*arguments, **named)
     if any(isinstance(callback, CheckpointCallback) for callback in trainer.callback_handler.callbacks):
         return
     try:
-        if trainer.accelerator.distributed_type in ("MEGATRON_LM", "XLA"):
-            raise CheckpointError(f"It does not support {trainer.accelerator.distributed_type}.")
-        trainer.add_callback(InstalledCallback(trainer, options))
+        require_supported(trainer.accelerator)
+        trainer.add_callback(InstalledCallback(replace(config, tokenizer=None)))
     except CheckpointError as error:
         warn_of_stock(trainer.accelerator, error)
 
 
-class InstalledCallback(CheckpointCallback):
-    """It does what the script would have to be edited for, and gives way to a callback that the script adds."""
+class _OfAnUneditedScript(TrainerCheckpoints):
+    """It does what the script would have to be edited for."""
 
-    _gives_way = True
+    _yields_sigterm = True
+    _has_trained = False
 
-    def __init__(self, trainer: Any, options: Options) -> None:
-        own = only(options, inspect.signature(CheckpointCallback).parameters.keys())
-        if trainer.args.push_to_hub and own.pop("background", False):
-            warn(trainer.accelerator, "Saves block, because `push_to_hub` reads each folder as soon as it is saved.")
-        super().__init__(**own)
-        self._config = replace(self._config, every_steps=options.get("every_steps"))
-        self._options, self._has_trained = dict(options), False
-        self._attach(trainer)
-
-    def _train(self, stock: Callable[..., Any], resume_from_checkpoint: Any = None, *rest: Any, **options: Any) -> Any:
-        args, is_first, self._has_trained = self._trainer.args, not self._has_trained, True
+    def train(self, stock: Callable[..., Any], resume_from_checkpoint: Any = None, *rest: Any, **options: Any) -> Any:
+        args, is_first, self._has_trained = self.trainer.args, not self._has_trained, True
         is_trial = any(rest[:1]) or options.get("trial") is not None
         self._take_first_folder()
         run, folder = self._run_in(args.output_dir), local_path(args.output_dir).resolve()
@@ -68,32 +61,31 @@ class InstalledCallback(CheckpointCallback):
             means_the_newest, run.keeps_to_its_trainer = self._cluster.on_first("train", decide)
             resume_from_checkpoint = means_the_newest or resume_from_checkpoint
         _trained[folder] = _Use(run.trainer, run.setup, has_returned=False)
-        result = super()._train(stock, resume_from_checkpoint, *rest, **options)
+        result = super().train(stock, resume_from_checkpoint, *rest, **options)
         _trained[folder] = _Use(run.trainer, run.setup, has_returned=True)
         return result
 
     def _identify(self, run: Run, last: _Use | None) -> tuple[int, str]:
-        setup = setup_of(self._trainer)
+        setup = setup_of(self.trainer)
         if last and last.setup == setup and not last.has_returned:  # The script tries again.
             return last.number, setup
-        return number_of(
-            run.catalog_of(run.entries()), setup, last.number + 1 if last else 0, self._trainer.args
-        ), setup
+        due = last.number + 1 if last else 0
+        return number_of(run.catalog_of(run.entries()), setup, due, self.trainer.args), setup
 
     def _take_first_folder(self) -> None:
-        args = self._trainer.args
+        args = self.trainer.args
         places = self._cluster.agree("train", lambda: (here(), str(args.output_dir)), list)
         if differ_on_a_machine(places):
-            warn(self._trainer.accelerator, "The ranks have different values of `output_dir`, so all take rank 0's.")
+            warn(self.trainer.accelerator, "The ranks have different values of `output_dir`, so all take rank 0's.")
             args.output_dir = places[0][1]
 
     def _how_to_resume(self, given: Any, run: Run) -> tuple[bool, bool]:
         """Whether to take the newest good checkpoint, and whether only among those that this Trainer has saved."""
-        is_forced, catalog = bool(self._options.get("resume")), run.catalog_of(run.entries())
+        is_forced, catalog = bool(self.config.resume), run.catalog_of(run.entries())
         if not given:
             if catalog.on_line and not (is_forced or run.trainer):
                 message = f"The script starts from step 0, though {run.folder} has checkpoints. Pass --resume to go on."
-                warn(self._trainer.accelerator, message)
+                warn(self.trainer.accelerator, message)
             return is_forced, is_forced
         is_true = given is True or (str(given).lower() == "true" and not os.path.exists(given))
         if not (is_true or (is_last_checkpoint(given) and local_path(given).parent.resolve() == run.folder.resolve())):
@@ -101,3 +93,13 @@ class InstalledCallback(CheckpointCallback):
         # A later stage of the script goes on from an earlier one, until it has saved for itself.
         lineages = (entry.manifest.lineage for entry in catalog.own if entry.manifest)
         return True, is_forced and any(lineage and lineage.trainer == run.trainer for lineage in lineages)
+
+
+class InstalledCallback(CheckpointCallback):
+    """It gives way to a callback that the script adds."""
+
+    _gives_way = True
+    _kind = _OfAnUneditedScript
+
+    def __init__(self, config: Config) -> None:
+        self._set_up(config)

@@ -1,5 +1,6 @@
 """What a folder is: the one definition that listing, retention and resume share."""
 
+import fnmatch
 import re
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
@@ -84,6 +85,16 @@ def is_sign_of_stock(name: str) -> bool:
 def is_bookkeeping(name: str) -> bool:
     """Whether this path is, or lies in, one of our marks, locks and staging folders."""
     return name.startswith(".") and name.lstrip(".").startswith("accel_ckpt.")
+
+
+def later_draws_file(save: str, rank: int | str) -> str:
+    """A rank's generators at its first batch after the save with this id. No manifest lists it."""
+    return f"{RUN_STATE}/rank_{rank}.after_{save[:8]}.bin"
+
+
+def later_draws_in(folder: Location, save: str) -> list[str]:
+    names = (f"{RUN_STATE}/{name}" for name in (folder / RUN_STATE).names())
+    return fnmatch.filter(names, later_draws_file(save, "*"))
 
 
 def is_moving(folder: Location) -> bool:

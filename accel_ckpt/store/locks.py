@@ -11,6 +11,7 @@ from pathlib import Path
 
 from accel_ckpt.errors import escape
 from accel_ckpt.formats.names import AUTOMATIC_FOLDER
+from accel_ckpt.hooks.forks import in_each_child
 from accel_ckpt.store import disk
 from accel_ckpt.store.abilities import is_on_a_local_disk
 from accel_ckpt.store.lease import Busy, Lease, busy, is_leased
@@ -34,6 +35,7 @@ class WriterLock:
         self._leases: list[Lease] = []
         self.release = weakref.finalize(self, _release, self._descriptor, self._leases, os.getpid())
         _held.add(self)
+        in_each_child(_leave_to_parent)
         try:
             self._take(needs_lease=lease_in is not None or not is_on_a_local_disk(folder))
         except BaseException:
@@ -140,6 +142,3 @@ def _leave_to_parent() -> None:
     """A forked loader worker would keep the folder locked after the job's end."""
     for lock in list(_held):
         lock.release()
-
-
-os.register_at_fork(after_in_child=_leave_to_parent)

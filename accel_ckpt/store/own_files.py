@@ -9,7 +9,7 @@ from accel_ckpt.errors import CheckpointError, first_few, unless_damaged
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
 from accel_ckpt.store.file_hash import is_unchanged
-from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST
+from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST, RUN_STATE, later_draws_in
 
 if TYPE_CHECKING:
     from accel_ckpt.store.manifest import FileList, FileRecord
@@ -31,7 +31,12 @@ def list_of_files(folder: Path, manifest: str) -> "FileList | None":
 def listed_files(folder: Path) -> set[str]:
     """Of the checkpoint and of its unsharded copy, whatever has become of them."""
     lists = (list_of_files(folder, manifest) for manifest in (MANIFEST, COPY_MANIFEST))
-    return {name for listed in lists if listed for name in (*listed.files, *listed.links)}
+    return {name for listed in lists if listed for name in (*listed.files, *listed.links, *_added(folder, listed))}
+
+
+def _added(folder: Path, listed: "FileList") -> list[str]:
+    save = getattr(listed, "id", None)
+    return later_draws_in(LocalPath(folder), save) if save and not (folder / RUN_STATE).is_symlink() else []
 
 
 def unchanged_files(folder: Path, manifest: str, among: Callable[[str], bool] = bool) -> list[str]:
@@ -41,7 +46,7 @@ def unchanged_files(folder: Path, manifest: str, among: Callable[[str], bool] = 
     sealed_at = (folder / manifest).stat().st_mtime_ns
     files = [name for name in filter(among, listed.files) if _is_ours(folder, name, listed.files[name], sealed_at)]
     links = [name for name in filter(among, listed.links) if _is_link_to(folder / name, listed.links[name])]
-    return files + links
+    return files + links + list(filter(among, _added(folder, listed)))
 
 
 def _is_ours(folder: Path, name: str, record: "FileRecord", sealed_at: int) -> bool:

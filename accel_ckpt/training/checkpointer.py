@@ -1,7 +1,7 @@
 """The one core under the manager and the callback: save, load, resume, triggers, signals, lock and mirror."""
 
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,8 +11,13 @@ from accel_ckpt.catalog.selector import may_select, selected
 from accel_ckpt.checkpoint.finite import ADVICE
 from accel_ckpt.errors import CheckpointError, UsageError, first_few
 from accel_ckpt.export.hf.save_rules import has_adapters
-from accel_ckpt.store.remote.addresses import Address
+from accel_ckpt.hooks import signals
+from accel_ckpt.hooks.lifetime import Hook
+from accel_ckpt.store.remote import transfer
+from accel_ckpt.store.remote.addresses import Address, is_url, locate
+from accel_ckpt.training import loader_workers
 from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
+from accel_ckpt.training.cluster.nodes import find_nodes
 from accel_ckpt.training.cluster.ranks import nothing
 from accel_ckpt.training.config import Hyperparameters
 from accel_ckpt.training.frontends.base import Frontend
@@ -20,13 +25,17 @@ from accel_ckpt.training.load import prove
 from accel_ckpt.training.load.apply import load_rest, report_changes
 from accel_ckpt.training.load.health import weights_not_finite
 from accel_ckpt.training.load.plan import LoadPlan, plan_load
+from accel_ckpt.training.load.repair import download
 from accel_ckpt.training.load.verify import VerifiedCheckpoint, verify
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.preemption import TERMINATED_STATUS, Preemption
+from accel_ckpt.training.resume import candidates
 from accel_ckpt.training.run import Run
+from accel_ckpt.training.save import gate
 from accel_ckpt.training.save.costs import Cost, Costs
 from accel_ckpt.training.save.pipeline import Saver
 from accel_ckpt.training.save.request import SaveRequest
+from accel_ckpt.training.state.data_position import DataTracker
 from accel_ckpt.training.triggers import Triggers
 from accel_ckpt.usage import note_use
 
@@ -41,12 +50,24 @@ class Checkpointer:
         self.preemption = Preemption(self.cluster.announce_termination, self.saver.pending.wait)
         self.triggers = Triggers(self.cluster, self.preemption, self.config)
         self.runs: dict[Path, Run] = {}
+        self._hooks: list[Hook] = []
+        self._measured: tuple[Path, int, dict[str, float]] | None = None
+        """The folder last saved or loaded, its optimizer steps and its metrics."""
         note_use()
 
     def run_in(self, folder: Path, bookkeeping: Path | None = None) -> Run:
         return self.runs.setdefault(folder, Run(folder, self.config.retention, self.saver.uploads, bookkeeping))
 
+    def shield(self, *loaders: Any) -> None:
+        """Until `close`, their workers outlive SIGTERM."""
+        self._hooks += loader_workers.shield(*loaders)
+
+    def follow(self, tracker: DataTracker) -> None:
+        """Hears from the loop over the data when it goes on after a save."""
+        tracker.on_draws, tracker.on_batch = self.saver.note_draws, gate.training_goes_on
+
     def is_due(self, steps: int, run: Run) -> bool:
+        gate.training_goes_on()
         self._costs.report()
         return self.triggers.is_due(
             steps, run.folder, self.saver.pending.has_failed if self.config.background else None
@@ -74,6 +95,17 @@ class Checkpointer:
         self.saver.wait_for_writing()
         return cost
 
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Around `save`, up to where the script goes on. No signal's handler runs inside it."""
+        with signals.held(), self.preemption.saving():
+            yield
+            self.saver.pending.shut_the_gate()
+
+    def metrics_of(self, folder: Path, steps: int) -> dict[str, float]:
+        """The same state, saved again without metrics, must not lose its claim to be the best."""
+        return self._measured[2] if self._measured and self._measured[:2] == (folder, steps) else {}
+
     def save(self, request: SaveRequest, cost: Cost, alone: bool = False) -> None:
         """With `alone`, this rank saves as if it were the only one."""
         cluster = self.cluster.alone() if alone else self.cluster
@@ -85,6 +117,8 @@ class Checkpointer:
         if self.frontend.saves_on_each_node() and not any(m.backend.needs_all_ranks for m in request.models):
             request = replace(request, on_each_node=True)  # Stock gives no node another's shards either.
         self.saver.save(request, cluster, self.frontend.stock_limit(), cost)
+        if request.run:
+            self._measured = request.folder, request.info["optimizer_steps"], request.info["metrics"]
         if request.run and not alone:  # All ranks must go on asking the triggers at the same steps.
             self.triggers.restart(request.info["optimizer_steps"])
 
@@ -108,6 +142,24 @@ class Checkpointer:
     def selected(self, address: Address) -> Address:
         """Rank 0 reads `RUN@best` and the like for all, since a score may arrive at any time."""
         return self.cluster.on_first("load_state", partial(selected, address)) if may_select(address) else address
+
+    def fetch(self, address: Address) -> Path:
+        """Where the checkpoint lies on this machine. One at a URL is downloaded."""
+        folder = transfer.folder_for(address).absolute()
+        if is_url(address):
+            download(partial(locate, address), folder, find_nodes("load_state", folder, self.cluster))
+        return folder
+
+    def newest(self, run: Run) -> Path:
+        """Of the run's current line, intact or not."""
+        if not (found := candidates("load_state", run, self.cluster)):
+            raise UsageError(f"{run.folder} holds no checkpoint. resume() allows a first run without one.")
+        return run.folder / found[0].name
+
+    def note_fresh_start(self) -> None:
+        """After a load of weights alone."""
+        self.saver.ancestry.note_fresh_start()
+        self._measured = None
 
     def verify(self, folder: Path) -> VerifiedCheckpoint:
         self.saver.wait_for_writing()
@@ -155,7 +207,9 @@ class Checkpointer:
             course.warn_if_overridden(plan.checkpoint.folder)
         self.saver.note_recent(plan.checkpoint.folder)
         if read is None:
-            self.saver.ancestry.note_load(plan.checkpoint.folder, plan.checkpoint.manifest)
+            folder, manifest = plan.checkpoint.folder, plan.checkpoint.manifest
+            self.saver.ancestry.note_load(folder, manifest)
+            self._measured = (folder, manifest.optimizer_steps, manifest.metrics) if manifest else None
 
     def finish_resume(self, plan: LoadPlan, step: int, run: Run, damaged: list[Path] | None) -> None:
         """Does what the last job had left undone. `damaged` is None if the user named the checkpoint."""
@@ -180,5 +234,7 @@ class Checkpointer:
                 logger.error(str(error))
         finally:
             self.preemption.stop()
+            self.saver.pending.hooks.clear()
+            self._hooks = []
             for run in self.runs.values():
                 run.release()

@@ -1,82 +1,97 @@
 """Keeps loader workers alive for the save after SIGTERM.
 
-Schedulers signal every process of a job, and torch raises in the rank if one of its workers dies. So a worker ignores
-SIGTERM, and its own rank follows that signal with SIGKILL. Blocking the signal would not do: the worker's subprocesses
-would inherit that.
+Schedulers signal every process of a job, and torch raises in the rank if one of its workers dies. So a worker outlives
+SIGTERM, and its own rank ends it with SIGKILL.
 """
 
 import multiprocessing
-import multiprocessing.util
 import os
-import signal
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
-from multiprocessing.popen_fork import Popen
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from multiprocessing.context import BaseContext
+from multiprocessing.process import BaseProcess
 from typing import Any
 
 import psutil
-import torch.multiprocessing
 from torch.utils.data._utils.worker import ManagerWatchdog
 
-_NAME = "pt_data_worker+"
-"""Of a process that ignores SIGTERM. The rank has no other way to tell it from its other children."""
+from accel_ckpt.hooks import signals
+from accel_ckpt.hooks.lifetime import Hook
 
 
-def shield(*loaders: Any) -> None:
-    for base in (getattr(loader, "base_dataloader", loader) for loader in loaders):
-        if getattr(base, "num_workers", 0) and not isinstance(getattr(base, "worker_init_fn", None), _Shielded):
-            _let_terminate_end_workers()
-            base.worker_init_fn = _Shielded(getattr(base, "worker_init_fn", None))
+def shield(*loaders: Any) -> list[Hook]:
+    hooks = []
+    for loader in loaders:
+        base = getattr(loader, "base_dataloader", loader)
+        if getattr(base, "num_workers", 0) and not isinstance(base.worker_init_fn, _Shielded):
+            hooks.append(Hook(_shielded(weakref.ref(base))))
+    return hooks
 
 
-def overlook_deaths() -> None:
-    """After SIGTERM, for workers that started unshielded. A loader that is asked for a batch still notices."""
-    if getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch."):
-        signal.signal(signal.SIGCHLD, lambda *_: None)
+@contextmanager
+def _shielded(find: Callable[[], Any]) -> Iterator[None]:
+    """It does not keep the loader, which would keep its workers."""
+    initialize, context = find().worker_init_fn, find().multiprocessing_context
+    find().worker_init_fn, find().multiprocessing_context = _Shielded(initialize), _Context(context)
+    try:
+        yield
+    finally:
+        loader = find()
+        if loader is not None and isinstance(loader.worker_init_fn, _Shielded):
+            loader.worker_init_fn = initialize
+        if loader is not None and isinstance(loader.multiprocessing_context, _Context):
+            loader.multiprocessing_context = context
+
+
+class _Context(BaseContext):
+    """The loader's own, with workers that their rank can end."""
+
+    def __init__(self, own: BaseContext | None) -> None:
+        self._own = own
+
+    def get_context(self, method: Any = None) -> Any:
+        return self._own or multiprocessing.get_context()
+
+    def get_start_method(self, allow_none: bool = False) -> Any:
+        return self.get_context().get_start_method()
+
+    def Process(self, **options: Any) -> BaseProcess:
+        worker = _Worker(**options)
+        worker._start_method = self.get_start_method()
+        return worker
+
+
+class _Worker(BaseProcess):
+    _start_method: str
+
+    @staticmethod
+    def _Popen(worker: "_Worker") -> Any:
+        context: Any = multiprocessing.get_context(worker._start_method)
+        child = context.Process._Popen(worker)
+        child.terminate = partial(_kill, weakref.proxy(child))  # At exit, multiprocessing calls this and then waits.
+        return child
+
+
+def _kill(child: Any) -> None:
+    if multiprocessing.util.is_exiting():
+        signals.overlook_dead_workers()
+    child.kill()
 
 
 class _Shielded:
-    """A `worker_init_fn`."""
+    """A `worker_init_fn`. torch sets its own handler for SIGTERM just before it calls that."""
 
     def __init__(self, initialize: Callable[[int], None] | None) -> None:
-        self._initialize, self._rank = initialize, os.getpid()
+        self._initialize = initialize
 
     def __call__(self, worker: int) -> None:
-        pid, parent = os.getpid(), multiprocessing.parent_process()
-
-        def on_sigterm(*_: object) -> None:
-            if os.getpid() != pid or not _is_shielded(pid) or not psutil.pid_exists(self._rank):
-                os._exit(0)  # Forked, renamed or orphaned since, so no SIGKILL would follow.
-
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-        if parent and parent.pid == self._rank:
-            getattr(torch.multiprocessing, "_set_thread_name", str)(_NAME)
-            if os.getppid() != self._rank:  # torch would leave with the fork server, which SIGTERM ends.
-                setattr(ManagerWatchdog, "is_alive", staticmethod(parent.is_alive))  # noqa: B010
-        if _is_shielded(pid):
-            signal.signal(signal.SIGTERM, on_sigterm)
-            signal.siginterrupt(signal.SIGTERM, False)
+        process, rank = os.getpid(), multiprocessing.parent_process()
+        if rank and isinstance(multiprocessing.current_process(), _Worker):
+            # Once it has forked, or lost its rank, no SIGKILL would follow.
+            signals.outlive_sigterm(lambda: os.getpid() != process or not psutil.pid_exists(rank.pid))
+            if os.getppid() != rank.pid:  # torch would leave with the fork server, which SIGTERM ends.
+                ManagerWatchdog.is_alive = staticmethod(rank.is_alive)  # type: ignore[assignment,method-assign]
         if self._initialize:
             self._initialize(worker)
-
-
-def _is_shielded(pid: int) -> bool:
-    with suppress(psutil.Error):  # It has ended.
-        return bool(psutil.Process(pid).name() == _NAME)
-    return False
-
-
-@cache
-def _let_terminate_end_workers() -> None:
-    """torch terminates a slow worker. At exit, multiprocessing terminates them all and then waits without a limit."""
-    send_sigterm = Popen.terminate
-
-    def terminate(child: Popen) -> None:
-        send_sigterm(child)
-        if _is_shielded(child.pid):
-            if multiprocessing.util.is_exiting():
-                signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # torch's handler would report the worker's death.
-            child.kill()
-
-    Popen.terminate = terminate  # type: ignore[assignment,method-assign]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from accel_ckpt.catalog.lineage import Line, record_of
 from accel_ckpt.errors import CheckpointError
+from accel_ckpt.hooks import exit
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
 from accel_ckpt.store.folder import Form, form_of
@@ -19,7 +20,6 @@ from accel_ckpt.store.reading import SavedAgain
 from accel_ckpt.store.remote.addresses import is_url
 from accel_ckpt.store.remote.base import without_secrets
 from accel_ckpt.store.remote.mirror import Mirror, Share
-from accel_ckpt.training.at_exit import before_exit
 from accel_ckpt.training.cluster import watchdog
 from accel_ckpt.training.cluster.nodes import PATIENCE_SECONDS, Nodes
 from accel_ckpt.training.cluster.ranks import Cluster, nothing
@@ -78,6 +78,7 @@ class Uploads:
         self._held_by_others: set[str] = set()
         self._job = uuid.uuid4().hex[:12]
         self._line: Line | None = None
+        self._added: list[tuple[Path, str]] = []
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._is_overtaken = False
@@ -125,13 +126,19 @@ class Uploads:
             if is_joint or (self._joint and self._joint.folder == upload.folder):
                 self._joint = upload
         self._start()
-        before_exit(self.finish)
+        exit.before_exit(self.finish)
+
+    def add_file(self, folder: Path, name: str) -> None:
+        """One that this rank has added to a checkpoint after its commit."""
+        self._added.append((folder, name))
+        self._start()
+        exit.before_exit(self.finish)
 
     def add_record(self, line: Line) -> None:
         """A change of line, so that a job with only the mirror to go by does not resume what was abandoned."""
         self._line = line
         self._start()
-        before_exit(self.finish)
+        exit.before_exit(self.finish)
 
     def _start(self) -> None:
         """Gives those that failed before another try."""
@@ -139,7 +146,7 @@ class Uploads:
             self._waiting = [*(upload for upload, _ in self._failed.values()), *self._waiting]
             self._waiting.sort(key=lambda upload: upload is self._last)
             self._failed = {}
-            if (self._waiting or self._line) and self._thread is None:
+            if (self._waiting or self._line or self._added) and self._thread is None:
                 self._is_used = True
                 self._cluster.tally(UPLOADING, 1)
                 self._thread = threading.Thread(target=self._drain, name="accel_ckpt upload", daemon=True)
@@ -171,6 +178,7 @@ class Uploads:
             time.sleep(_NEWS_SECONDS / 4)
 
     def finish(self) -> None:
+        exit.cancel(self.finish)
         if self._is_used and self._is_leader:
             self.wait()
         elif self._is_used:
@@ -202,7 +210,10 @@ class Uploads:
     def _drain(self) -> None:
         while True:
             self._send_line()
+            self._send_added_files()
             with self._lock:
+                if not self._waiting and self._added:
+                    continue
                 if not self._waiting:
                     self._current = self._thread = None
                     self._cluster.tally(UPLOADING, -1)
@@ -242,6 +253,17 @@ class Uploads:
                 )
             else:
                 self._line = None if self._line is line else self._line
+
+    def _send_added_files(self) -> None:
+        """A checkpoint's own upload has made its folder there, and one that is tried again takes them along."""
+        for folder, name in list(self._added):
+            if any(upload.folder == folder for upload in self._waiting):
+                continue
+            self._added.remove((folder, name))
+            try:
+                self.mirror.add(LocalPath(folder), name)
+            except Exception as error:
+                logger.warning(f"{folder / name} did not reach the mirror. {without_secrets(error)}")
 
     def _advance(self, _: int) -> None:
         if time.monotonic() - self._news_at > _NEWS_SECONDS:

@@ -93,7 +93,10 @@ class History:
     # What is there.
 
     def _copy(self, tag, path):
-        is_rotten = (path / _WEIGHTS).exists() and (path / _WEIGHTS).read_bytes().endswith(_ROT)
+        staging = path / ".accel_ckpt.staging"
+        is_yet_to_move = (staging / "accel_ckpt.json").exists() and (staging / _WEIGHTS).exists()
+        weights = (staging if is_yet_to_move else path) / _WEIGHTS
+        is_rotten = weights.exists() and weights.read_bytes().endswith(_ROT)
         return Copy(self.saves[int(tag)], path, not is_rotten)
 
     def _listed(self, run):
@@ -241,6 +244,7 @@ class History:
         must |= replaced & run.rolled_back
         may = must | (replaced & set(best_of(saves, self.policy))) | (set() if is_exact else set(line))
         may |= {held.save for held, _ in self.readers} & set(line)
+        may |= {copy.save for copy in before if copy.path.name.startswith("kept-")} - set(line)
         assert must <= after, f"lost {must - after}"
         assert after <= may, f"kept {after - may}"
 

@@ -16,6 +16,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 import accel_ckpt
 from accel_ckpt import CheckpointCallback, CheckpointManager
+from accel_ckpt.training.cluster import roll_call
 from tests.launch import script
 from tests.support.jobs import Job, assert_same_tensors, full_weights
 from tests.support.ranks import RanksFailed, logged, run_ranks
@@ -114,7 +115,7 @@ def load_apart(root):
     assert_same_tensors(job.weights(), weights[job.rank])
     job.accelerator.load_state(root / "step1")
     assert job.rank or "Proved" in logged[-1]
-    with mock.patch("accel_ckpt.training.cluster.roll_call.LONG_SECONDS", 0.5):
+    with mock.patch.dict(roll_call.PATIENCE, {True: 0.5, None: 0.5}):
         job.accelerator.load_state(root / "step0") if job.rank == 0 else None
     job.accelerator.wait_for_everyone()
     assert_same_tensors(job.weights(), weights[job.rank])
@@ -130,7 +131,7 @@ def load_in_turn(root):
     job.train(2)
     job.accelerator.save_state(root / "first")
     saved, job = job.weights(), Job("ddp", seed=1)
-    with mock.patch.multiple("accel_ckpt.training.cluster.roll_call", _SLOW_SECONDS=0.5, LONG_SECONDS=0.5):
+    with mock.patch.dict(roll_call.PATIENCE, {True: 0.5, None: 0.5}):
         with job.accelerator.main_process_first():
             job.accelerator.load_state(root / "first")
         assert_same_tensors(job.weights(), saved)
@@ -244,7 +245,7 @@ def test_a_trainer_that_is_killed_in_mid_save_goes_on(tmp_path, backend, resumes
     assert left == steps * 6 // 10
     assert_same_tensors(resumed, weights)
     assert names_in(tmp_path / "run") == ["checkpoint-8", "checkpoint-10"]
-    assert "Training waits" not in "".join(log)
+    assert "has waited for a background save" not in "".join(log)
 
 
 def test_a_link_to_the_last_checkpoint_is_no_second_one(tmp_path):
@@ -266,14 +267,13 @@ def with_a_callback_that_copies_the_weights(root):
 
     trainer = new_trainer("zero3", root, callback=None, others=[Copy()], max_steps=4)
     trainer.train()
-    assert type(trainer.args).output_dir is None
     return full_weights(trainer.model)
 
 
 def test_a_callback_that_reads_a_background_save_finds_it_whole(tmp_path):
     weights, log = run_ranks(installed, 2, with_a_callback_that_copies_the_weights, tmp_path, background=True)[0]
     assert_same_tensors(load_file(tmp_path / "checkpoint-4/copy.safetensors"), weights)
-    assert sum("Training waits for each save" in line for line in log) == 1
+    assert sum("has waited for a background save" in line for line in log) == 1
 
 
 def with_a_save_that_looks_above_its_folder(backend, root):

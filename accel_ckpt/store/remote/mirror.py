@@ -65,6 +65,17 @@ class Mirror:
         transfer.put_shared(target / MANIFEST, manifest.to_bytes())
         return False
 
+    def add(self, folder: Location, name: str) -> None:
+        """A file that a checkpoint got after its commit, if that checkpoint is on the mirror or on its way."""
+        if not (folder / name).is_file():  # It has been pruned.
+            return
+        save = read_manifest(folder).id
+        base = base_name(folder.name, save)
+        for choice in (base, f"{base}.{save[:8]}"):
+            target = self.location() / choice
+            if any(each.startswith(_BEGUN) and each.endswith(save) for each in target.names()):
+                transfer.put(target / name, (folder / name).blocks)
+
     def _claim_name(self, name: str, manifest: Manifest, job: str) -> str | None:
         """None if it is there already. Nothing is ever replaced, so a name that is taken gets a suffix."""
         claim = _CLAIM + (f"{manifest.lineage.run}.{manifest.lineage.place}" if manifest.lineage else "")

@@ -26,6 +26,7 @@ from accel_ckpt.store.folder import (
     committed_files,
     form_of,
     is_bookkeeping,
+    later_draws_in,
     read_manifest,
 )
 from accel_ckpt.store.leftovers import committed_id
@@ -64,6 +65,7 @@ def files_of(folder: Location, with_copy: bool = True) -> dict[str, FileRecord |
     files: dict[str, FileRecord | None] = {
         name: record for name, record in manifest.files.items() if not may_be_removed(name) or (held / name).is_file()
     }
+    files |= dict.fromkeys(later_draws_in(held, manifest.id))
     for link in manifest.links:  # A link would lead nowhere on another machine, so its content goes.
         names = [link] if (held / link).is_file() else [f"{link}/{name}" for name in (held / link).files()]
         files |= dict.fromkeys(names)

@@ -1,6 +1,5 @@
 """This process's link to torch's key-value store. Calls run on a worker, since a host that is stopped never answers."""
 
-import atexit
 import os
 import pickle
 import queue
@@ -10,11 +9,13 @@ import weakref
 from collections.abc import Callable, Iterable
 from concurrent import futures
 from contextlib import closing
+from functools import partial
 from typing import Any, TypeVar
 
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
+from accel_ckpt.hooks import exit
 from accel_ckpt.store.lease import machine
 from accel_ckpt.training.cluster.tcp import Client, Server, Ticket
 from accel_ckpt.training.cluster.watchdog import TICK, StallError
@@ -40,7 +41,7 @@ class Link:
         store = PrefixStore("accel_ckpt", dist.distributed_c10d._get_default_store())
         worker = threading.Thread(target=_work, args=(store, self._jobs), name="accel_ckpt store", daemon=True)
         worker.start()
-        atexit.register(_await_idle, worker, self._jobs)
+        exit.last_of_all(partial(_await_idle, worker, self._jobs))
         weakref.finalize(self, self._jobs.put, None).atexit = False
         self._rank, self._store_host = dist.get_rank(), _host_of(store)
         self._servers: dict[bool, Server] = {}
@@ -64,11 +65,11 @@ class Link:
                 return future.result(TICK)
             except futures.TimeoutError:
                 if tick == int(PATIENCE_SECONDS / TICK):
-                    logger.warning(f"Rank {dist.get_rank()} has waited {PATIENCE_SECONDS:g} s for {_HOST}.")
+                    logger.warning(f"Rank {self._rank} has waited {PATIENCE_SECONDS:g} s for {_HOST}.")
             except RuntimeError as error:
-                raise StallError(f"Rank {dist.get_rank()} has lost {_HOST}. See that log. ({error})") from error
+                raise StallError(f"Rank {self._rank} has lost {_HOST}. See that log. ({error})") from error
         raise StallError(
-            f"Rank {dist.get_rank()} waited {timeout:g} s for {_HOST}, which does not answer. "
+            f"Rank {self._rank} waited {timeout:g} s for {_HOST}, which does not answer. "
             "It may be stopped, or its machine may be down."
         )
 

@@ -14,6 +14,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 import torch.distributed as dist
 
 from accel_ckpt.errors import CheckpointError, DamageError, describe_os_error, first_few
+from accel_ckpt.hooks.attributes import patched
 from accel_ckpt.training.cluster.link import link_of_job
 from accel_ckpt.training.cluster.rounds import ADVICE, Round
 from accel_ckpt.training.cluster.watchdog import StallError, Watch, watching
@@ -199,11 +200,8 @@ class Cluster:
             return stock(group, async_op, *others, **options)
 
         def run() -> None:
-            dist.barrier = barrier if self.world > 1 else stock
-            try:
+            with patched(dist, barrier=barrier if self.world > 1 else stock):
                 work()
-            finally:
-                dist.barrier = stock
 
         self.agree(action, run)
 

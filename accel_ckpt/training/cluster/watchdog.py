@@ -5,11 +5,10 @@ Time is counted in short ticks, so a job that was suspended has not stalled for 
 
 import gc
 import os
-import re
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
 from types import FrameType
@@ -17,11 +16,12 @@ from types import FrameType
 import psutil
 
 from accel_ckpt.errors import CheckpointError
+from accel_ckpt.hooks import exit
+from accel_ckpt.hooks.forks import in_each_child
+from accel_ckpt.threads import HELPER, is_ours
 from accel_ckpt.training.log import logger
 
 TICK = 0.1
-_STARTS = ("run", "_bootstrap", "_bootstrap_inner")
-"""The frames that every thread but the main one begins with."""
 _UNSEEN = (-1.0, 0.0)
 GRACE_SECONDS = 3.0
 """From a stall to the end of a process whose main thread is stuck. Its peers raise in that time."""
@@ -37,8 +37,7 @@ class Watch:
     def __init__(self, timeout: float, rank: int, share: Callable[["Watch"], None] | None) -> None:
         """The monitor calls `share` now and then, to exchange news with other ranks. It must not block."""
         self.thread, self.timeout, self.rank, self._share = threading.current_thread(), timeout, rank, share
-        self._earlier = threading.enumerate()
-        """Threads that cannot be working for this operation."""
+        self._helpers = _Helpers()
         self.is_waiting = False
         self.has_news = True
         """Whether the thread has made progress that the other ranks have not heard of."""
@@ -61,8 +60,8 @@ class Watch:
             self.is_waiting = False
 
     def tick(self, seconds: float) -> None:
-        used = _cpu_used(self.thread, self._earlier, self._used)
-        if used != self._used and not self.is_waiting:
+        used = self._used if self.is_waiting else _cpu_used(self.thread, self._helpers, self._used)
+        if used != self._used:
             self.idle, self.quiet, self.has_news, self._has_warned = 0.0, 0.0, True, False
         else:
             self.idle += seconds
@@ -85,13 +84,12 @@ class Watch:
             # The log may lie on the very disk that has stalled.
             threading.Thread(target=logger.error, args=(message,), daemon=True).start()
         if is_main and self.quiet > self.timeout + GRACE_SECONDS:
-            os._exit(1)
+            exit.at_once(1)
 
 
 _watches: dict[threading.Thread, Watch] = {}
 _monitors: dict[int, threading.Thread] = {}
 """By process, since a fork takes no thread along."""
-os.register_at_fork(after_in_child=_watches.clear)
 
 
 @contextmanager
@@ -101,6 +99,7 @@ def watching(timeout: float, rank: int, share: Callable[[Watch], None] | None = 
         monitor = threading.Thread(target=_monitor, name="accel_ckpt watchdog", daemon=True)
         if _monitors.setdefault(os.getpid(), monitor) is monitor:
             monitor.start()
+        in_each_child(_watches.clear)
     watch = Watch(timeout, rank, share)
     outer, _watches[watch.thread] = _watches.get(watch.thread), watch
     try:
@@ -127,9 +126,9 @@ def _timed(wait: Callable[[float], object]) -> float:
 
 def join(thread: threading.Thread, timeout: float) -> None:
     """Returns when the thread has ended. Raises StallError once it has made no progress for `timeout` seconds."""
-    quiet, used, earlier = 0.0, _UNSEEN, threading.enumerate()
+    quiet, used, helpers = 0.0, _UNSEEN, _Helpers()
     while thread.is_alive():
-        seconds, before, used = _timed(thread.join), used, _cpu_used(thread, earlier, used)
+        seconds, before, used = _timed(thread.join), used, _cpu_used(thread, helpers, used)
         quiet = quiet + seconds if used == before else 0.0
         if watch := _watches.get(thread):  # It knows whether the thread waits for a rank that is at work.
             quiet = 0.0 if watch.is_waiting else watch.quiet
@@ -146,13 +145,13 @@ def _no_progress(thread: threading.Thread, timeout: float) -> str:
 
 def whereabouts(thread: threading.Thread) -> str:
     """Its innermost calls, and the file that they work on. Reads no source, as that disk may have stalled too."""
-    frames = innermost_frames(thread, 6)
+    frames = _innermost_frames(thread, 6)
     calls = [f"{f.f_code.co_name} ({os.path.basename(f.f_code.co_filename)}:{f.f_lineno})" for f in frames[:4]]
     paths = (value for frame in frames for value in list(frame.f_locals.values()) if issubclass(type(value), PurePath))
     return f"in {' < '.join(calls)}" + (f", at {path}" if (path := next(paths, None)) else "")
 
 
-def innermost_frames(thread: threading.Thread, count: int) -> list[FrameType]:
+def _innermost_frames(thread: threading.Thread, count: int) -> list[FrameType]:
     """For a thread that stands still. On Python 3.11 a collection in here lets it run on, and the process crashes."""
     frames, collects = list[FrameType](), gc.isenabled()
     if collects:  # Else another thread may be about to switch it on again.
@@ -173,23 +172,29 @@ def cpu_seconds(thread: threading.Thread) -> float:
     return time.clock_gettime(~_native_id(thread) << 3 | 6)
 
 
-def _cpu_used(
-    thread: threading.Thread, idle: Collection[threading.Thread], before: tuple[float, float]
-) -> tuple[float, float]:
-    """Its own seconds. If it stands still, also those of the threads or processes that it waits for, but the `idle`."""
+class _Helpers:
+    """The threads and processes that may be working for a thread: those of pools, and all that start from now on."""
+
+    def __init__(self) -> None:
+        self._earlier, self._since = threading.enumerate(), time.time()
+
+    def cpu_seconds(self) -> float:
+        seconds = 0.0
+        for thread in threading.enumerate():
+            is_pooled = thread.name == HELPER or "ThreadPoolExecutor" in thread.name
+            if is_pooled or not (thread in self._earlier or is_ours(thread)):
+                seconds += cpu_seconds(thread)
+        for child in psutil.Process().children(recursive=True):
+            if child.create_time() > self._since - 1:  # Its birth is known to a second.
+                seconds += sum(child.cpu_times()[:2])
+        return seconds
+
+
+def _cpu_used(thread: threading.Thread, helpers: _Helpers, before: tuple[float, float]) -> tuple[float, float]:
+    """Its own seconds, and if it stands still its helpers' too."""
     try:
-        if (own := cpu_seconds(thread)) != before[0]:
-            return own, 0.0
-        codes = (frame.f_code for frame in innermost_frames(thread, 3))
-        files, helpers = " ".join(code.co_filename for code in codes if code.co_name not in _STARTS), 0.0
-        if re.search(r"concurrent/futures|/threading\.py|/queue\.py", files):
-            others = (each for each in threading.enumerate() if each not in idle or "ThreadPoolExecutor" in each.name)
-            helpers += sum(
-                cpu_seconds(each) for each in others if not each.name.startswith(("accel_ckpt", "MainThread"))
-            )
-        if re.search(r"/subprocess\.py|/multiprocessing/", files):
-            helpers += sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
-        return own, helpers
+        own = cpu_seconds(thread)
+        return own, helpers.cpu_seconds() if own == before[0] else 0.0
     except (OSError, psutil.Error):  # One has ended, which is progress.
         return time.monotonic(), 0.0
 

@@ -1,54 +1,121 @@
-"""Work beside training whose failure is never lost: it is raised by `wait`, or ends the process with status 1."""
+"""A save beside training, whose failure is never lost: it is raised by `wait`, or ends the process with status 1."""
 
 import threading
+import time
 import weakref
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 import torch
 
-from accel_ckpt.training.at_exit import before_exit, fail_at_exit
+from accel_ckpt.errors import CheckpointError
+from accel_ckpt.hooks import calls, exit
+from accel_ckpt.hooks.lifetime import Hook
 from accel_ckpt.training.cluster import watchdog
+from accel_ckpt.training.log import logger
+from accel_ckpt.training.save.gate import Gate, hooks_of_gates
+from accel_ckpt.training.staging import guard
 
 _threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
 
 
 class Background:
-    """One piece of work at a time, in the whole process: two managers may share a folder."""
+    """One save at a time, in the whole process: two managers may share a folder."""
 
     def __init__(self, timeout: float) -> None:
-        self._timeout = timeout
+        self._timeout, self._has_told = timeout, False
         self._error: BaseException | None = None
+        self._gate: Gate | None = None
+        self.hooks: set[Hook] = set()
+        """From the first background save until the job is closed."""
+        self._lock = threading.Lock()
+        self._queue: list[Callable[[], None]] = []
+        """Its first item is running."""
 
     @property
     def has_failed(self) -> bool:
         return self._error is not None
 
-    def start(self, work: Callable[[], None]) -> None:
+    def start(self, folder: Path, work: Callable[[], None], on_stall: Callable[[float], None]) -> None:
+        """Call `shut_the_gate` next. `on_stall` gets the seconds for which the script waits at the gate."""
         device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
-
-        def run() -> None:
-            try:
-                if device is not None:  # A new thread's is GPU 0, where any call would open a context.
-                    torch.cuda.set_device(device)
-                work()
-            except BaseException as error:
-                self._error = error
-
+        self.hooks.update(hooks_of_gates(), [guard.before_each_step()])
+        self._queue = [work]
+        self._gate = gate = Gate(folder, partial(self._wait_at_the_gate, on_stall))
         # A daemon, so that one that is stuck cannot keep the process alive.
-        thread = threading.Thread(target=run, name="accel_ckpt save", daemon=True)
+        thread = threading.Thread(target=self._run, args=(gate, device), name="accel_ckpt save", daemon=True)
+        exit.before_exit(self._wait_at_exit, first=True)
         thread.start()
         _threads.add(thread)
-        before_exit(self._wait_at_exit, first=True)
+
+    def shut_the_gate(self) -> None:
+        """Just before the script goes on."""
+        if self._gate:
+            self._gate.shut()
+
+    def then(self, work: Callable[[], None]) -> None:
+        """Does it after the save, or now if that has ended."""
+        with self._lock:
+            if self._queue:
+                self._queue.append(work)
+                return
+        work()
+
+    def _run(self, gate: Gate, device: int | None) -> None:
+        try:
+            if device is not None:  # A new thread's is GPU 0, where any call would open a context.
+                torch.cuda.set_device(device)
+            has_more = True
+            while has_more:
+                self._queue[0]()
+                with self._lock:
+                    del self._queue[0]
+                    has_more = bool(self._queue)
+        except BaseException as error:
+            self._error, self._queue = error, []
+            gate.open_to_children()
+        else:
+            exit.cancel(self._wait_at_exit)
+            gate.open()
 
     def wait(self) -> None:
-        for thread in list(_threads):
-            watchdog.join(thread, self._timeout)
+        calls.stop_auditing_builtins()
+        self._join()
+        self._open_the_gate()
+        exit.cancel(self._wait_at_exit)
         error, self._error = self._error, None
         if error is not None:
             raise error
+
+    def _join(self) -> None:
+        for thread in list(_threads):
+            watchdog.join(thread, self._timeout)
+
+    def _open_the_gate(self) -> None:
+        gate, self._gate = self._gate, None
+        if gate:
+            gate.open()
+
+    def _wait_at_the_gate(self, on_stall: Callable[[float], None], reason: str) -> None:
+        """A failure stays for `wait`, since the other ranks may have made no such call."""
+        if threading.current_thread() is not threading.main_thread():
+            self._join()
+            return
+        started = time.monotonic()
+        try:
+            self._join()
+        finally:
+            self._open_the_gate()
+        on_stall(time.monotonic() - started)
+        if self._error is not None:
+            raise self._error
+        if not self._has_told:
+            self._has_told = True
+            logger.info(f"The script has waited for a background save, since {reason}.")
 
     def _wait_at_exit(self) -> None:
         try:
             self.wait()
         except BaseException as error:
-            fail_at_exit(f"The last save failed: {error}")
+            raise CheckpointError(f"The last save failed: {error}") from error

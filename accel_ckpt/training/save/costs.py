@@ -7,6 +7,15 @@ from dataclasses import dataclass, field
 
 from accel_ckpt.training.log import WarnOnce
 
+_BY_NAME = ("Aim", "ClearML", "Comet", "MLflow", "SwanLab", "TensorBoard", "Trackio", "WandB", "Wandb")
+
+
+def takes_any_figures(tracker: object) -> bool:
+    """Whether it is a library's own, and keeps one series for each name. Another may have columns, or count calls."""
+    kind = type(tracker)
+    is_stock = kind.__module__.startswith(("accelerate.tracking", "transformers.integrations"))
+    return is_stock and kind.__name__.startswith(_BY_NAME)
+
 
 @dataclass
 class Cost:

@@ -1,11 +1,13 @@
 """A save, from top to bottom: stage, write, check coverage, commit, convert, prune."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from accel_ckpt.catalog.lineage import Line
 from accel_ckpt.catalog.retention import StockLimit
@@ -15,7 +17,7 @@ from accel_ckpt.store.leftovers import hidden_in
 from accel_ckpt.store.linking import link_source
 from accel_ckpt.store.remote.mirror import Mirror
 from accel_ckpt.store.transaction import Transaction, begin
-from accel_ckpt.training import at_exit
+from accel_ckpt.training import later_draws
 from accel_ckpt.training.backends.inventory import Key
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes, differ_on_a_machine, find_nodes, here
@@ -27,7 +29,7 @@ from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.mirror import Uploads
 from accel_ckpt.training.run import clear_away
-from accel_ckpt.training.save import forecast
+from accel_ckpt.training.save import forecast, gate
 from accel_ckpt.training.save.ancestry import Ancestry
 from accel_ckpt.training.save.background import Background
 from accel_ckpt.training.save.costs import Cost, Costs
@@ -47,8 +49,6 @@ class Saver:
     def __init__(self, config: Config, exporter: UnshardedExporter, cluster: Cluster, costs: Costs) -> None:
         self._config, self._exporter, self._costs = config, exporter, costs
         self.pending = Background(config.timeout)
-        self.wait_for_writing = partial(_wait_for_writing, self.pending, costs)
-        """Not a method: the Accelerator keeps it, and must not keep the buffers of a manager that was dropped."""
         self.uploads = None if config.mirror is None else Uploads(Mirror(config.mirror), cluster)
         self.ancestry = Ancestry()
         self.never_finite: set[Key] = set()
@@ -57,6 +57,9 @@ class Saver:
         """Whether to refuse a save for which ranks of one machine give different paths."""
         self._recent: list[Path] = []
         """The last two checkpoints that were saved or loaded, which decide what the next may link to."""
+        self._rank, self._world = cluster.rank, cluster.world
+        self._committed = deque[tuple[Path, str]](maxlen=16)
+        """The folders and ids of the last saves."""
         self._snapshots, self._frozen, self._warn_once = Snapshots(), FrozenDigests(), WarnOnce()
         self.is_cold = bool(config.background)
         """Whether a first snapshot would find no buffers."""
@@ -69,6 +72,21 @@ class Saver:
     def note_recent(self, folder: Path) -> None:
         others = [other for other in self._recent if other != folder]
         self._recent = [*others[-1:], folder]
+
+    def note_draws(self, states: dict[str, Any], saves: int) -> None:
+        """Adds this rank's generators to the last so many saves."""
+
+        def write() -> None:
+            for folder, save in list(self._committed)[-saves:]:
+                later_draws.write(folder, save, self._rank, states, self.uploads)
+
+        self.pending.then(write)
+
+    def wait_for_writing(self) -> None:
+        """Returns once no save is being written, and raises the failure of one that was."""
+        guard.lift()
+        self.pending.wait()
+        self._costs.report()
 
     def wait(self) -> None:
         self.wait_for_writing()
@@ -102,9 +120,10 @@ class Saver:
             finish = partial(self._finish, staged, writer, parts, coverage, stock_limit)
             if goes_on:
                 self._snapshots.overlap.start(cost.add_stall)
-                self.pending.start(finish)
+                self.pending.start(request.folder, finish, cost.add_stall)
             else:
-                self._snapshots.free()
+                if snapshots:
+                    self._snapshots.free()
                 finish()
         cost.add_stall(time.monotonic() - cost.asked)
         self._costs.report()
@@ -112,20 +131,22 @@ class Saver:
     def _begin_snapshot(self, request: SaveRequest, cluster: Cluster) -> Snapshots | None:
         """None if the save must block, as when the snapshot would not fit on every machine."""
 
-        def need() -> Need:
-            return self._snapshots.need(_intent(request)[1])
+        def need() -> tuple[Need, str | None]:
+            return self._snapshots.need(_intent(request)[1]), gate.why_unguarded(self._world, cluster.world)
 
-        def share(needs: list[Need]) -> list[int | None]:
-            if not at_exit.CAN_START_THREADS:
-                self._warn_once(
-                    "Python 3.12.0 to 3.12.2 cannot finish a background save once the script has ended, so saves "
-                    "block until they are written. Upgrade to Python 3.12.3 or later."
-                )
-                return [None] * len(needs)
-            allowances = share_out(needs)
-            return [*allowances] if self._can_go_on([allowances is not None]) and allowances else [None] * len(needs)
+        def share(answers: list[tuple[Need, str | None]]) -> list[tuple[int | None, bool]]:
+            if reason := next((reason for _, reason in answers if reason), None):
+                self._warn_once(f"This save blocks until it is written, because {reason}.")
+                return [(None, True)] * len(answers)
+            allowances = share_out([need for need, _ in answers])
+            if not (self._can_go_on([allowances is not None]) and allowances):
+                return [(None, False)] * len(answers)
+            return [(allowance, True) for allowance in allowances]
 
-        if (allowance := cluster.deal("save_state", need, share)) is None:
+        allowance, has_room = cluster.deal("save_state", need, share)
+        if not has_room:
+            self._snapshots.free()
+        if allowance is None:
             return None
         overlaps = self._config.background == "overlap" and not request.weights_only
         self._snapshots.begin(allowance, forecast.changed_only_by_steps(request.models) if overlaps else None)
@@ -200,6 +221,7 @@ class Saver:
             nodes.each("save_state", transaction.commit)
             stack.enter_context(transaction)
             self.note_recent(folder)
+            self._committed.append((folder, place.id))
             staged.cost.written = time.monotonic() - staged.started
             self.ancestry.note_save(folder, place)
             if request.run and place.begins_stretch:
@@ -228,13 +250,6 @@ class Saver:
             self._exporter.convert(folder, folder, [] if has_copy else plan(), nodes)
             if self.uploads:
                 self.uploads.send(folder, nodes)
-
-
-def _wait_for_writing(pending: Background, costs: Costs) -> None:
-    """Returns once no save is being written, and raises the failure of one that was."""
-    guard.lift()
-    pending.wait()
-    costs.report()
 
 
 def _intent(request: SaveRequest) -> tuple[tuple[str, str], int]:

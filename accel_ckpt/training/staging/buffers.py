@@ -8,7 +8,7 @@ from functools import partial
 
 import torch
 
-from accel_ckpt.training.at_exit import before_exit
+from accel_ckpt.hooks.exit import before_exit
 from accel_ckpt.training.cluster.topology import local_ranks
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.staging.memory import available_memory, new_buffer, pin

@@ -1,12 +1,14 @@
 """Makes every use of some tensors wait for something, without their owner's help."""
 
-import os
 from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from accel_ckpt.hooks.forks import in_each_child
+from accel_ckpt.hooks.lifetime import Hook, shared
+from accel_ckpt.hooks.optimizers import around_steps
 
 _DESCRIPTIVE = ("device", "dtype", "grad", "grad_dtype", "is_cpu", "is_cuda", "ndim", "requires_grad", "shape")
 _HARMLESS = {"__hash__", "__len__", "dim", "element_size", "is_floating_point", "numel", "size", *_DESCRIPTIVE}
@@ -14,12 +16,11 @@ _HARMLESS = {"__hash__", "__len__", "dim", "element_size", "is_floating_point", 
 
 _guarded: list[tuple[torch.Tensor, type[torch.Tensor]]] = []
 _waits: list[Callable[[], None]] = []
-os.register_at_fork(after_in_child=_waits.clear)  # A child has memory of its own, and no thread to wait for.
 
 
 def guard(tensors: Iterable[torch.Tensor], wait: Callable[[], None]) -> None:
     """Until `lift`, each tensor is of a subclass that torch consults before any operation, `.data` included."""
-    _hook_steps()
+    in_each_child(_waits.clear)  # A child has memory of its own, and no thread to wait for.
     _waits.append(wait)
     for tensor in tensors:
         if not hasattr(tensor, "_is_guarded"):
@@ -37,10 +38,13 @@ def lift() -> None:
         tensor.__class__ = kind
 
 
-@cache
-def _hook_steps() -> None:
-    """A fused optimizer hands its tensors straight to a kernel."""
-    register_optimizer_step_pre_hook(lambda *_: lift())
+def before_each_step() -> Hook:
+    """To be kept while tensors are guarded. A fused optimizer hands them straight to a kernel."""
+    return shared(around_steps, _lift_for, None)
+
+
+def _lift_for(_: object) -> None:
+    lift()
 
 
 @cache

@@ -5,7 +5,7 @@ states are then put back as they were, twice over: Accelerate had already fetche
 """
 
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -102,6 +102,9 @@ class DataTracker:
 
     def __init__(self, topology: Topology, device: torch.device) -> None:
         self._topology, self._device = topology, device
+        self.on_draws: Callable[[States, int], None] | None = None
+        """Is given the generators at the next batch, if they have moved since so many saves."""
+        self.on_batch: Callable[[], None] | None = None
         self.go_on_from(None)
 
     def restore(self, folder: Path | None, saved_world: int) -> None:
@@ -114,8 +117,14 @@ class DataTracker:
         self._has_loader = self._has_ended = self._is_starting = False
         self._now = rng.capture(self._device) if position else None
         """The random states to go on with, once the seen batches have been passed over."""
-        self._at_save: States | None = None
+        self._at_saves: list[States] = []
+        """The generators at each save since the last batch."""
         self._loops_by_epoch = False
+
+    def take_later_draws(self, states: States) -> None:
+        """After `restore`: the generators as the saved run had them at its next batch."""
+        if self._has_position:
+            self._now, self._position.private = states, states["private"]
 
     def skip(self, steps: int) -> None:
         """After `restore`: has `batches` pass over the data of this many optimizer steps."""
@@ -141,14 +150,19 @@ class DataTracker:
     def files(self) -> dict[str, States]:
         """What this rank must `torch.save`, by name. Call it as the random states are saved."""
         if self._has_loader:
-            self._at_save = rng.capture(self._device) | {"private": self._loader.private_states()}
+            self._at_saves.append(self._generators())
         return {RANK_FILE.format(self._topology.rank): vars(position)} if (position := self.snapshot()) else {}
 
-    def return_to_save(self) -> None:
-        """Undoes what was drawn since `files`. A resumed run does not run the code that followed the save."""
-        if self._at_save:
-            self._now, self._at_save = self._at_save, None
-            self._restore_now()
+    def note_draws(self) -> None:
+        """Before the first batch after a save. A resumed run does not run the code that has followed the save."""
+        at_saves, self._at_saves = self._at_saves, []
+        if at_saves and self.on_draws and not rng.are_equal(at_saves[0], now := self._generators()):
+            self.on_draws(now, len(at_saves))
+        if self.on_batch:
+            self.on_batch()
+
+    def _generators(self) -> States:
+        return rng.capture(self._device) | {"private": self._loader.private_states()}
 
     def batches(self, raw_loader: Any, epochs: int | None) -> Iterator[Any]:
         """From the next unseen batch, until the whole run has had `epochs`."""
@@ -169,7 +183,7 @@ class DataTracker:
             self._loops_by_epoch, self._dropped = is_by_epoch, 0
             if self._position.has_end_to_run and is_by_epoch:
                 yield self._position.epoch - 1, self._no_batches(rng.capture(self._device))
-                self.return_to_save()
+                self.note_draws()
             self._position.has_end_to_run = False
             while epochs is None or self._position.epoch < epochs:
                 position = self._position
@@ -178,9 +192,9 @@ class DataTracker:
                 if not self._has_loader:
                     raise UsageError(_LOADED_INSIDE)
                 if self._position is position:  # The script has left its inner loop early.
-                    self._at_save = None
+                    self._at_saves = []
                     self.end_epoch()
-                self.return_to_save()
+                self.note_draws()
 
     def _no_batches(self, states: States) -> Iterator[Any]:
         """The unbroken run did not run the code for the epoch's start again."""
@@ -191,7 +205,7 @@ class DataTracker:
     def _unseen_batches(self) -> Generator[Any, None, None]:
         position, gradient_state = self._position, GradientState()
         for batch in self.rest_of_epoch():
-            self._at_save = None
+            self._at_saves = []
             if position.steps_to_skip:
                 self._dropped += 1
                 is_cut_short = self._loader.has_ended and gradient_state.sync_with_dataloader
@@ -199,7 +213,7 @@ class DataTracker:
                     position.steps_to_skip, self._dropped = position.steps_to_skip - 1, 0
                 continue
             yield batch
-            self.return_to_save()
+            self.note_draws()
             if self._position is not position:
                 raise UsageError(_LOADED_INSIDE)
         if not position.seen:

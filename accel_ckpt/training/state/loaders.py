@@ -1,6 +1,7 @@
 """The insides of torch's, Accelerate's and torchdata's loaders, as far as going on in mid-epoch needs them."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -197,6 +198,10 @@ class _StandIn:
 
     def __len__(self) -> int:
         return len(self._original)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle or a deep copy of the loader gets the original."""
+        return operator.getitem, ([self._original], 0)
 
     def __getattr__(self, name: str) -> Any:
         if name in ("state_dict", "load_state_dict"):  # torchdata then counts what we yield, and skips as many.

@@ -3,7 +3,9 @@
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from accel_ckpt.hooks.lifetime import Hook, shared
+from accel_ckpt.hooks.optimizers import around_steps
 
 _is_stepping: WeakKeyDictionary[torch.optim.Optimizer, bool] = WeakKeyDictionary()
 _seen: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
@@ -12,19 +14,19 @@ _offsets: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
 _loaded: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
 
 
-def _begin(optimizer: torch.optim.Optimizer, *_: object) -> None:
+def _begin(optimizer: torch.optim.Optimizer) -> None:
     _is_stepping[optimizer] = True
 
 
-def _end(optimizer: torch.optim.Optimizer, *_: object) -> None:
+def _end(optimizer: torch.optim.Optimizer) -> None:
     """A subclass that calls `super().step()` runs the hooks twice."""
     _seen[optimizer] = _seen.get(optimizer, 0) + _is_stepping.get(optimizer, False)
     _is_stepping[optimizer] = False
 
 
-# For all optimizers, because a manager may be made before the one that matters is prepared.
-register_optimizer_step_pre_hook(_begin)
-register_optimizer_step_post_hook(_end)
+def counting() -> Hook:
+    """For all optimizers, because a manager may be made before the one that matters is prepared."""
+    return shared(around_steps, _begin, _end)
 
 
 def kept_by(optimizer: torch.optim.Optimizer) -> int:

@@ -186,11 +186,11 @@ def test_an_error_on_one_rank_is_raised_on_all_and_later_saves_work(tmp_path, ba
 ENDS_WITH_A_STUCK_SAVE = """
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from accel_ckpt.training.at_exit import before_exit
+from accel_ckpt.hooks.exit import before_exit
 from accel_ckpt.training.save.background import Background
 
 before_exit(lambda: ThreadPoolExecutor().submit(print, "pools still work").result())
-Background(0.3).start(threading.Event().wait)
+Background(0.3).start("out", threading.Event().wait, print)
 """
 
 

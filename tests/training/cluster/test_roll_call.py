@@ -17,7 +17,7 @@ def savers(folder):
 
 
 def patience(long, short=0.05):
-    roll_call.LONG_SECONDS, roll_call.SHORT_SECONDS = long, short
+    roll_call.PATIENCE.update({True: 600, None: long, False: short})
 
 
 def in_turns(root, background):

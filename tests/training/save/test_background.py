@@ -152,7 +152,7 @@ def on_an_early_python_3_12(root):
     job = Job("ddp")
     manager = CheckpointManager(job.accelerator, root, background=True)
     job.train(1)
-    with mock.patch("accel_ckpt.training.at_exit.CAN_START_THREADS", False):
+    with mock.patch("accel_ckpt.hooks.exit.CAN_START_THREADS", False):
         assert accel_ckpt.verify(manager.save_state()).ok
     return [line for line in logged if line.startswith("WARNING")]
 

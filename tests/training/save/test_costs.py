@@ -3,7 +3,7 @@
 import threading
 
 import pytest
-from accelerate.tracking import GeneralTracker
+from accelerate.tracking import MLflowTracker, TensorBoardTracker, WandBTracker
 from transformers.integrations import TensorBoardCallback
 
 import accel_ckpt
@@ -15,26 +15,35 @@ from tests.support.trainers import new_trainer
 NAMES = {"checkpoint/stall_seconds", "checkpoint/write_seconds", "checkpoint/bytes"}
 
 
-class Recording(GeneralTracker):
-    requires_logging_directory, tracker = False, None
+def recording(kind):
+    """The services' own clients are not installed."""
+    tracker = kind.__new__(kind)
+    tracker.rows, tracker.start, tracker.finish = [], list, list
 
-    def __init__(self, name):
-        self.name, self.rows = name, []
-
-    def log(self, values, step=None, **options):
+    def log(values, step=None, **options):
         assert threading.current_thread() is threading.main_thread()
-        if self.name == "down":
+        if kind is MLflowTracker:
             raise ConnectionError("no route")
-        self.rows.append((step, values, options))
+        tracker.rows.append((step, values, options))
+
+    tracker.log = log
+    return tracker
+
+
+class Columns(TensorBoardTracker):
+    """A table takes its columns from the first row."""
 
 
 def with_trackers(root, background):
-    job = Job("ddp", log_with=(trackers := [Recording(name) for name in ("own", "wandb", "down")]))
+    job = Job(
+        "ddp", log_with=(trackers := list(map(recording, (TensorBoardTracker, WandBTracker, Columns, MLflowTracker))))
+    )
     job.accelerator.init_trackers("project")
     with CheckpointManager(job.accelerator, root, every_steps=2, background=background) as manager:
         for _ in range(4):
             job.train(1)
             manager.save_if_due()
+    assert not trackers[2].rows
     return trackers[0].rows, trackers[1].rows, [line for line in logged if line.startswith("WARNING")]
 
 
@@ -51,25 +60,29 @@ def test_the_manager_reports_to_accelerates_trackers(tmp_path, background):
     assert "ConnectionError: no route" in warning
 
 
-class Board(TensorBoardCallback):
+class Writer:
     def __init__(self):
         self.rows = []
 
-    def on_train_begin(self, *_, **__):
+    def add_scalar(self, name, *_):
+        self.rows += [name] * name.endswith("checkpoint/bytes")
+
+    def close(self):
+        self.rows.append("closed")
+
+    def add_text(self, *_):
         pass
 
-    def on_log(self, args, state, control, logs=None, **_):
-        self.rows += [logs] * (set(logs) == NAMES)
-
-    def on_train_end(self, *_, **__):
-        self.rows.append("closed")
+    flush = add_text
 
 
 def with_a_board(root):
-    trainer = new_trainer("ddp", root, callback={"background": True}, others=[board := Board()], max_steps=8)
+    board = TensorBoardCallback.__new__(TensorBoardCallback)
+    board.tb_writer = writer = Writer()
+    trainer = new_trainer("ddp", root, callback={"background": True}, others=[board], max_steps=8)
     trainer.train()
     assert not [row for row in trainer.state.log_history if NAMES & row.keys()]
-    return board.rows
+    return writer.rows
 
 
 def test_the_callback_reports_each_save_before_the_trackers_close(tmp_path):

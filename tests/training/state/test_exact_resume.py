@@ -1,5 +1,6 @@
 """After a resume, losses equal those of a plain loop that never heard of us."""
 
+import os
 import random
 import shutil
 
@@ -128,23 +129,32 @@ def test_a_loop_that_would_silently_train_less_is_refused():
     run_ranks(misuse, 1)
 
 
-def evaluating_after_saves(root, kind, resume_from=None):
-    job, loader = job_with_loader("single", kind, seed=1 if resume_from else 0)
-    manager, losses = CheckpointManager(job.accelerator, root, every_steps=1, unsharded=False), []
-    if resume_from:
-        manager.load_state(resume_from)
-    for batch in manager.batches(loader, epochs=EPOCHS):
+def evaluating_after_saves(root, backend, kind, resumes=False, **options):
+    """Without a root, it is the same script with no manager."""
+    job, loader = job_with_loader(backend, kind, seed=int(resumes))
+    manager, losses = root and CheckpointManager(job.accelerator, root, unsharded=False, **options), []
+    start = manager.resume().step if resumes else 0
+    plain = (batch for epoch in range(EPOCHS) for batch in loader.set_epoch(epoch) or loader)
+    for batch in manager.batches(loader, epochs=EPOCHS) if manager else plain:
         losses.append(job.step(batch))
-        if len(losses) in (5, 13) and manager.save_if_due():
-            list(torch.utils.data.DataLoader(data.Indexed(2, augment=True)))
-            random.random()
+        if start + len(losses) in (5, 7):
+            if manager:
+                manager.save_state()
+            if job.rank == 0 or start + len(losses) == 7:
+                list(torch.utils.data.DataLoader(data.Indexed(2, augment=True)))
+                random.random()
+    if manager:
+        manager.close()
     return losses
 
 
-@pytest.mark.parametrize("kind", ["augmented", "stream"])
-def test_what_is_drawn_after_a_save_does_not_reach_the_training(tmp_path, kind):
-    (losses,) = run_ranks(evaluating_after_saves, 1, tmp_path / "run", kind)
-    assert [losses] == run_ranks(plain_loop, 1, "single", kind, 1)
-    for step in (5, 13):
-        folder = tmp_path / f"run/checkpoint-{step}"
-        assert run_ranks(evaluating_after_saves, 1, tmp_path / str(step), kind, folder) == [losses[step:]]
+@pytest.mark.parametrize(("backend", "kind", "background"), [("ddp", "augmented", True), ("single", "stream", False)])
+def test_what_is_drawn_after_a_save_stays_drawn_and_a_resume_is_exact(tmp_path, backend, kind, background):
+    world, run, mirror = 2 if backend == "ddp" else 1, tmp_path / "run", tmp_path / "mirror"
+    plain = run_ranks(evaluating_after_saves, world, None, backend, kind)
+    assert run_ranks(evaluating_after_saves, world, run, backend, kind, background=background, mirror=mirror) == plain
+    resumed = run_ranks(evaluating_after_saves, world, tmp_path / "new", backend, kind, True, mirror=mirror)
+    assert resumed == [losses[7:] for losses in plain]
+    shutil.rmtree(run / "checkpoint-7")
+    assert run_ranks(evaluating_after_saves, world, run, backend, kind, True, keep_last=1) == [x[5:] for x in plain]
+    assert os.listdir(run) == ["checkpoint-7"]

@@ -30,6 +30,7 @@ from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.load.weights import load_weights
 from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.runtime import Runtime
+from accel_ckpt.training.save.costs import takes_any_figures
 from accel_ckpt.training.save.parts import SavedParts, record_models
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import rng, schedules, steps
@@ -56,7 +57,7 @@ class AccelerateFrontend(Frontend):
         return prepared_by(self.accelerator)
 
     def models(self) -> list[LiveModel]:
-        models = find_models(self.runtime, self.prepared.models, self.prepared.optimizers, self.config.models)
+        models = find_models(self.runtime, self.prepared.models, self.prepared.optimizers, self.config.models or {})
         self.config.check_names(models)
         return models
 
@@ -70,7 +71,7 @@ class AccelerateFrontend(Frontend):
         return self.prepared.custom_objects
 
     def track(self, figures: dict[str, float], step: int) -> None:
-        for tracker in self.accelerator.trackers:
+        for tracker in filter(takes_any_figures, self.accelerator.trackers):
             if tracker.name == "wandb":  # It drops what is logged with a lower step, and the script's may be lower.
                 tracker.log(figures, commit=False)
             else:

@@ -2,23 +2,21 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from typing_extensions import Self
 
-from accel_ckpt.catalog.rules import Best, Retention
+from accel_ckpt.catalog.rules import Best
 from accel_ckpt.errors import UsageError, require_positive
-from accel_ckpt.store.remote import transfer
-from accel_ckpt.store.remote.addresses import Address, is_url, locate
+from accel_ckpt.hooks import signals
+from accel_ckpt.store.remote.addresses import Address
 from accel_ckpt.store.scores import as_numbers
-from accel_ckpt.training import loader_workers, script_handlers
+from accel_ckpt.training import later_draws
 from accel_ckpt.training.backends.base import innermost
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.checkpointer import Checkpointer
-from accel_ckpt.training.cluster.nodes import find_nodes
 from accel_ckpt.training.cluster.ranks import Storage
 from accel_ckpt.training.cluster.roll_call import Call, roll_call_of_job
 from accel_ckpt.training.config import (
@@ -30,16 +28,17 @@ from accel_ckpt.training.config import (
     Unsharded,
     require_hyperparameters,
 )
+from accel_ckpt.training.frontends.accelerate.endings import wait_before_the_end
 from accel_ckpt.training.frontends.accelerate.files import AccelerateFrontend
 from accel_ckpt.training.frontends.accelerate.folders import Folders, names_automatically
 from accel_ckpt.training.frontends.accelerate.internals import require_libraries
 from accel_ckpt.training.frontends.accelerate.progress import Progress
 from accel_ckpt.training.frontends.accelerate.step_count import StepCount
+from accel_ckpt.training.frontends.accelerators import require_supported
 from accel_ckpt.training.load.plan import LoadPlan
-from accel_ckpt.training.load.repair import download
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.preemption import TERMINATED_STATUS
-from accel_ckpt.training.resume import candidates, newest_intact
+from accel_ckpt.training.resume import newest_intact
 from accel_ckpt.training.save.costs import Cost
 from accel_ckpt.training.save.parts import SaveInfo
 from accel_ckpt.training.save.request import SaveRequest
@@ -84,8 +83,6 @@ class CheckpointManager:
         ...         checkpoints.save_if_due()
     """
 
-    _needs_a_run_at_once = True
-
     def __init__(
         self,
         accelerator: Any,
@@ -107,45 +104,32 @@ class CheckpointManager:
         storage: Storage = None,
         timeout: float = 1800,
     ) -> None:
-        if accelerator.distributed_type in ("MEGATRON_LM", "XLA"):
-            raise UsageError(f"accel_ckpt does not support {accelerator.distributed_type}. Use accelerator.save_state.")
+        config = Config.among(locals())
+        self._set_up(accelerator, config)
+        if given := [name for name in config.given() if name.startswith(("keep_", "every_"))]:
+            self._folders.require_run(", ".join(f"`{name}`" for name in given))
+
+    def _set_up(self, accelerator: Any, config: Config) -> None:
+        require_supported(accelerator)
         require_libraries(accelerator)
-        config = Config(
-            models={} if models is None else models,
-            frozen=frozen,
-            unsharded=unsharded,
-            tokenizer=tokenizer,
-            retention=Retention(keep_last, keep_every, keep_best, keep_resumable),
-            every_steps=every_steps,
-            every_minutes=every_minutes,
-            background=background,
-            convert_on=convert_on,
-            mirror=mirror,
-            storage=storage,
-            timeout=timeout,
-        )
         self._accelerator, self._project = accelerator, accelerator.project_configuration
-        self._frontend = AccelerateFrontend(config, accelerator, partial(names_automatically, root, self._project))
+        is_automatic = partial(names_automatically, config.root, self._project)
+        self._frontend = AccelerateFrontend(config, accelerator, is_automatic)
         self._core, self._cluster = Checkpointer(self._frontend), self._frontend.cluster
+        self._core.follow(self._frontend.data)
         self._roll_call = roll_call_of_job(self._cluster.rank) if self._cluster.world > 1 else None
         self._steps = StepCount(self._frontend)
-        self._measured: tuple[Path, int, dict[str, float]] | None = None
-        """The folder last saved or loaded, its optimizer steps and its metrics."""
-        if background:  # A save in flight may still need the process groups, which this call destroys.
-            accelerator.end_training = _After(self._core.saver.wait_for_writing, accelerator.end_training)
         with suppress(UsageError):  # The models may not all be prepared yet. A save raises what is still wrong then.
             self._core.note_untrained(self._frontend.models())
         self._core.warm()
-        self._folders = Folders(self._core, root, self._project)
-        if self._needs_a_run_at_once and (config.retention != Retention() or every_steps or every_minutes):
-            given = vars(config.retention) | {"every_steps": every_steps, "every_minutes": every_minutes}
-            self._folders.require_run(", ".join(f"`{name}`" for name, value in given.items() if value))
+        self._folders = Folders(self._core, config.root, self._project)
 
     def __enter__(self) -> Self:
+        self._steps.begin()
         if self._folders.run:
             self._folders.run.claim("entering the manager", self._cluster)
             self._core.preemption.watch()
-            loader_workers.shield(*self._frontend.prepared.loaders)
+            self._core.shield(*self._frontend.prepared.loaders)
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -153,6 +137,7 @@ class CheckpointManager:
             if kind is None:
                 self._core.saver.finish(self._cluster)
         finally:
+            self._steps.end()
             self._core.close(is_failing=kind is not None)
         if kind is None and self._core.preemption.terminated:
             raise SystemExit(TERMINATED_STATUS)
@@ -197,13 +182,15 @@ class CheckpointManager:
             raise UsageError(f"`step` must be a whole number from 0 up, not {step!r}.")
         save = partial(self._save, cost, models, output_dir, safe_serialization, step, metrics, save_model_func_kwargs)
         if is_sharded:  # A rank that is alone must wait here, where it is told so, and not in a collective.
-            with script_handlers.held():
+            with signals.held():
                 self._cluster.agree("save_state")
                 return save(alone)
         if alone or not self._roll_call:
             return save(alone)
         name = named.name if (named := self._folders.named_by_script(output_dir)) else ""
-        own = Call(name, self._steps.moment, self._steps.for_one_rank().now(models), self._project.iteration)
+        own = Call(
+            "save_state", name, self._steps.moment, self._steps.for_one_rank().now(models), self._project.iteration
+        )
         with self._roll_call.taken(self._cluster, own) as call:
             if self._folders.is_automatic and self._cluster.rank:
                 self._project.iteration = call.iteration
@@ -213,7 +200,6 @@ class CheckpointManager:
         self._project.iteration += 1
         return self._folders.as_given(folder, output_dir)
 
-    @script_handlers.held()  # Not in the roll call: a rank that has yet to come may be in its handler.
     def _save(
         self,
         cost: Cost,
@@ -230,14 +216,12 @@ class CheckpointManager:
             logger.warning("Saving in mid-accumulation: the gradients gathered since the last step are lost on resume.")
         count = self._steps.for_one_rank() if alone else self._steps
         steps, position = count.now(models), self._frontend.data.snapshot()
-        folder, numbers = (
-            self._folders.target(output_dir, steps if step is None else int(step)),
-            as_numbers(metrics or {}),
-        )
-        if metrics is None and count.has_optimizer and self._measured and self._measured[:2] == (folder, steps):
-            numbers = self._measured[2]  # The same state again must not lose its claim to be the best.
+        step = steps if step is None else int(step)
+        folder, numbers = self._folders.target(output_dir, step), as_numbers(metrics or {})
+        if metrics is None and count.has_optimizer:
+            numbers = self._core.metrics_of(folder, steps)
         info = SaveInfo(
-            step=steps if step is None else int(step),
+            step=step,
             optimizer_steps=steps,
             counted_optimizer=count.followed,
             world_size=accelerator.num_processes,
@@ -250,14 +234,14 @@ class CheckpointManager:
         write = partial(self._frontend.write, models, safe_serialization, engine_options)
         run = self._folders.run_holding(folder)
         before = partial(self._folders.refuse_if_taken, folder) if self._folders.is_automatic else None
-        with self._core.preemption.saving():
+        as_given = self._folders.as_given(folder, output_dir)
+        with self._core.saving():  # Not around the roll call: a rank that has yet to come may be in its handler.
             self._core.save(SaveRequest(folder, models, write, info, run, before), cost, alone)
             self._project.iteration += 1
-            if run:
-                self._measured = folder, steps, numbers
+            wait_before_the_end(self._core.saver)
             if not alone:
                 self._core.exit_if_terminated()
-        return self._folders.as_given(folder, output_dir)
+        return as_given
 
     def save_if_due(self, metrics: Mapping[str, Any] | None = None) -> Path | None:
         """Saves if `every_steps`, `every_minutes` or a signal asks for it. Call it after each batch, on every rank.
@@ -313,20 +297,14 @@ class CheckpointManager:
         """
         self._core.saver.wait_for_writing()
         is_weights_alone = self._frontend.means_weights_alone(only, load_model_func_kwargs)
-        if input_dir is not None:
-            input_dir = self._core.selected(input_dir)
-            folder = transfer.folder_for(input_dir).absolute()
-            if is_url(input_dir) and not is_weights_alone:
-                download(partial(locate, input_dir), folder, find_nodes("load_state", folder, self._cluster))
+        if input_dir is None:
+            source: Address = self._core.newest(self._folders.require_run("load_state without a folder"))
         else:
-            run = self._folders.require_run("load_state without a folder")
-            if not (found := candidates("load_state", run, self._cluster)):
-                raise UsageError(f"{run.folder} holds no checkpoint. resume() allows a first run without one.")
-            folder = run.folder / found[0].name
+            source = self._core.selected(input_dir)
         if is_weights_alone:
-            self._start_from(folder if input_dir is None else input_dir, load_model_func_kwargs)
+            self._start_from(source, load_model_func_kwargs)
         else:
-            self._apply(self._plan(folder, load_kwargs=load_kwargs, **load_model_func_kwargs))
+            self._apply(self._plan(self._core.fetch(source), load_kwargs=load_kwargs, **load_model_func_kwargs))
 
     def resume(
         self, *, init_from: Address | None = None, hyperparameters: Hyperparameters = "checkpoint"
@@ -351,8 +329,9 @@ class CheckpointManager:
         self._core.saver.wait_for_writing()
         require_hyperparameters(hyperparameters)
         run = self._folders.require_run("resume")
+        self._steps.begin()
         self._core.warm()
-        loader_workers.shield(*self._frontend.prepared.loaders)
+        self._core.shield(*self._frontend.prepared.loaders)
         plan, damaged = newest_intact(run, self._cluster, self._plan)
         if plan is None:
             run.quarantine(self._cluster, damaged)
@@ -404,8 +383,9 @@ class CheckpointManager:
         if epochs is not None:
             require_positive("epochs", epochs, int)
         self._core.require_savable()
+        self._steps.begin()
         if self._folders.run:
-            loader_workers.shield(*self._frontend.prepared.loaders, loader)
+            self._core.shield(*self._frontend.prepared.loaders, loader)
         return over(loader, epochs)
 
     def wait(self) -> None:
@@ -418,6 +398,7 @@ class CheckpointManager:
         Raises:
             CheckpointError: If a background save failed, or the last checkpoint did not reach the mirror.
         """
+        self._steps.end()
         self._core.close()
 
     def _plan(self, folder: Path, /, **arguments: Any) -> LoadPlan:
@@ -425,8 +406,7 @@ class CheckpointManager:
 
     def _start_from(self, source: Address, arguments: dict[str, Any]) -> None:
         self._frontend.start_from(source, arguments)
-        self._core.saver.ancestry.note_fresh_start()
-        self._measured = None
+        self._core.note_fresh_start()
         self._core.triggers.restart(self._steps.restart(self._frontend.models(), None))
 
     def _apply(self, plan: LoadPlan, hyperparameters: Hyperparameters = "checkpoint") -> None:
@@ -437,23 +417,9 @@ class CheckpointManager:
             optimizer.train()
         if self._folders.run and self._folders.is_automatic:
             self._project.iteration = max(self._project.iteration, self._folders.run.next_number(self._cluster))
-        manifest = plan.checkpoint.manifest
-        self._measured = (plan.checkpoint.folder, manifest.optimizer_steps, manifest.metrics) if manifest else None
-        self._core.triggers.restart(self._steps.restart(plan.models, manifest))
-
-
-@dataclass
-class _After:
-    wait: Callable[[], None]
-    then: Callable[[], None]
-
-    def __call__(self) -> None:
-        self.wait()
-        self.then()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """An Accelerator can be pickled, and its copy has no save to wait for."""
-        return partial, (self.then,)
+        if states := later_draws.read(plan.checkpoint):
+            self._frontend.data.take_later_draws(states)
+        self._core.triggers.restart(self._steps.restart(plan.models, plan.checkpoint.manifest))
 
 
 def _is_in_train_mode(optimizer: Any) -> bool:

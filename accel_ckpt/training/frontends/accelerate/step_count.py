@@ -1,10 +1,14 @@
 """The number of steps that a job has taken, which names its checkpoints and times its saves."""
 
 from copy import copy
+from typing import Any
+from weakref import ref
 
+from accel_ckpt.hooks.lifetime import Hook
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.training.backends.base import innermost
 from accel_ckpt.training.backends.live_model import LiveModel
+from accel_ckpt.training.backends.wrappers import is_engine
 from accel_ckpt.training.frontends.accelerate.files import AccelerateFrontend
 from accel_ckpt.training.state import steps
 
@@ -17,12 +21,21 @@ class StepCount:
 
     def __init__(self, frontend: AccelerateFrontend) -> None:
         self._frontend = frontend
-        self._trained: list[LiveModel] = []
+        self._steppers: list[ref[Any]] = []
+        """The trained models' engines or optimizers. The script must be able to free them."""
         self._prepared: list[int] = []
         self._last: dict[object, int] = {}
         """The count of each optimizer or engine, when last seen."""
         self._followed: object = None
         self._steps = self._idle = 0
+        self.begin()
+
+    def begin(self) -> None:
+        """Few optimizers count their steps themselves."""
+        self._counting: Hook | None = steps.counting()
+
+    def end(self) -> None:
+        self._counting = None
 
     @property
     def has_optimizer(self) -> bool:
@@ -67,15 +80,24 @@ class StepCount:
         return self._steps
 
     def _counts(self, models: list[LiveModel] | None) -> dict[object, int]:
+        self.begin()
         prepared = self._frontend.prepared
         identities = list(map(id, (*prepared.models, *prepared.optimizers)))
-        if recount := models is not None or not self._trained or identities != self._prepared:
-            self._trained = [model for model in models or self._frontend.models() if model.has_optimizer]
+        is_known = self._steppers and identities == self._prepared and None not in [each() for each in self._steppers]
+        recount = models is not None or not is_known
+        if recount:
+            self._steppers = [ref(_stepper(m)) for m in models or self._frontend.models() if m.has_optimizer]
             self._prepared = identities
-        counts = {_stepper(model): model.backend.optimizer_steps(recount) for model in self._trained}
-        further = (each for each in map(innermost, prepared.optimizers) if counts and each not in counts)
-        return counts | {each: steps.taken_by(each, False) for each in further}
+        counts: dict[object, int] = {each: _steps_of(each(), recount) for each in self._steppers}
+        if counts:
+            for optimizer in map(innermost, prepared.optimizers):
+                counts.setdefault(ref(optimizer), steps.taken_by(optimizer, False))
+        return counts
+
+
+def _steps_of(stepper: Any, recount: bool) -> int:
+    return int(stepper.global_steps) if is_engine(stepper) else steps.taken_by(stepper, recount)
 
 
 def _stepper(model: LiveModel) -> object:
-    return model.held if model.backend.holds_optimizer else innermost(model.optimizer)
+    return innermost(model.optimizer) if model.optimizer else model.backend.engine  # type: ignore[attr-defined]

@@ -35,6 +35,7 @@ from accel_ckpt.training.load.weights import load_weights
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.patching import patched
 from accel_ckpt.training.runtime import Runtime
+from accel_ckpt.training.save.costs import takes_any_figures
 from accel_ckpt.training.save.parts import SavedParts, record_models
 from accel_ckpt.training.save.unsharded import Export
 from accel_ckpt.training.staging.writer import Writer
@@ -59,7 +60,7 @@ class TrainerFrontend(Frontend):
         trainer = self.trainer
         is_wrapped = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
         held = trainer.model_wrapped if is_wrapped else unwrap(trainer.model)
-        models = find_models(self.runtime, [held], self.optimizers(), self.config.models)
+        models = find_models(self.runtime, [held], self.optimizers(), self.config.models or {})
         self.config.check_names(models)
         return models
 
@@ -73,7 +74,7 @@ class TrainerFrontend(Frontend):
         """Not by `trainer.log`, which subclasses make a collective, and whose history scripts read."""
         trainer = self.trainer
         for callback in trainer.callback_handler.callbacks if trainer.is_in_train else ():
-            if any(kind.__module__.startswith("transformers.integrations") for kind in type(callback).__mro__):
+            if takes_any_figures(callback):
                 callback.on_log(trainer.args, trainer.state, trainer.control, logs=dict(figures), model=trainer.model)
 
     def saves_on_each_node(self) -> bool:

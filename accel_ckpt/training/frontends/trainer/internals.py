@@ -1,10 +1,10 @@
 """Every hook into Trainer, which has no public ones for saving and loading."""
 
 import inspect
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from types import CodeType
 from typing import Any
 
 import transformers
@@ -12,10 +12,11 @@ from transformers import trainer as trainer_module
 
 from accel_ckpt import versions
 from accel_ckpt.errors import CheckpointError
-from accel_ckpt.training.patching import patched
+from accel_ckpt.hooks.attributes import intercepted, patched
 
 _METHODS = {
     "_save_checkpoint": ["model", "trial"],
+    "add_callback": ["callback"],
     "_get_output_dir": ["trial"],
     "save_model": ["output_dir", "_internal_call"],
     "_save": ["output_dir", "state_dict"],
@@ -47,18 +48,37 @@ def require_hooks() -> None:
         )
 
 
-def trainer_on_the_stack(args: Any) -> Any:
-    """Callbacks are handed no trainer, but it is what calls them."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if isinstance(caller := frame.f_locals.get("self"), transformers.Trainer) and caller.args is args:
-            return caller
-        frame = frame.f_back
-    raise CheckpointError("CheckpointCallback could not find its Trainer. Pass it: CheckpointCallback(trainer).")
+def owner_of(kind: type, method: str) -> type:
+    """The class whose code runs."""
+    return next(each for each in kind.__mro__ if method in vars(each))
 
 
 def is_overridden(trainer: Any, method: str) -> bool:
-    return getattr(type(trainer), method) is not getattr(transformers.Trainer, method)
+    return owner_of(type(trainer), method) is not owner_of(transformers.Trainer, method)
+
+
+def class_to_hook(kind: type, method: str) -> type:
+    """A subclass's `save_model` runs inside ours, and so does its `train` if that takes Trainer's arguments.
+
+    Its `_save_checkpoint` runs around ours, so that it finds the files after `super()`, unless it writes them itself.
+    """
+    for owner in (each for each in kind.__mro__ if method in vars(each)):
+        function = inspect.unwrap(getattr(owner, method))
+        if method == "train":
+            first = list(inspect.signature(function).parameters.values())[1:2]
+            if not any(each.name == "resume_from_checkpoint" or each.kind is each.VAR_POSITIONAL for each in first):
+                continue
+        if method != "_save_checkpoint" or not _mentions(getattr(function, "__code__", None), method):
+            return owner
+    return owner_of(transformers.Trainer, method)
+
+
+def writes_checkpoints_itself(trainer: Any) -> bool:
+    return class_to_hook(type(trainer), "_save_checkpoint") is not owner_of(transformers.Trainer, "_save_checkpoint")
+
+
+def _mentions(code: Any, name: str) -> bool:
+    return isinstance(code, CodeType) and (name in code.co_names or any(_mentions(c, name) for c in code.co_consts))
 
 
 def as_it_is(trainer: Any, method: str) -> Callable[..., Any]:
@@ -69,42 +89,18 @@ def as_it_is(trainer: Any, method: str) -> Callable[..., Any]:
 
 
 @contextmanager
-def _set_on_class(kind: type, name: str, value: Any) -> Iterator[None]:
-    before = dict(vars(kind))
-    setattr(kind, name, value)
-    try:
-        yield
-    finally:
-        setattr(kind, name, before[name]) if name in before else delattr(kind, name)
-
-
-@contextmanager
 def beneath_overrides(trainer: Any, **hooks: Callable[..., Any]) -> Iterator[None]:
     """Stands in for Trainer's own methods, so that a subclass's still run. Each hook is given the one it replaces."""
 
-    def replacement(stock: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
-        return lambda self, *given, **named: (
-            hook(partial(stock, self), *given, **named) if self is trainer else stock(self, *given, **named)
-        )
+    def handle(hook: Callable[..., Any], caller: Any, stock: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+        if caller is trainer:
+            return hook(stock, *given, **named)
+        return stock(*given, **named)
 
     with ExitStack() as stack:
         for name, hook in hooks.items():
-            stock = getattr(transformers.Trainer, name)
-            stack.enter_context(_set_on_class(transformers.Trainer, name, replacement(stock, hook)))
+            stack.enter_context(intercepted(owner_of(transformers.Trainer, name), name, partial(handle, hook)))
         yield
-
-
-def standing_in(trainer: Any, method: str, hook: Callable[..., Any]) -> Callable[..., Any]:
-    """What to set on the trainer. A subclass's `train` with other arguments comes to `hook` by `super().train`."""
-    found, first = as_it_is(trainer, method), list(inspect.signature(getattr(trainer, method)).parameters.values())[:1]
-    if method != "train" or any(p.name == "resume_from_checkpoint" or p.kind is p.VAR_POSITIONAL for p in first):
-        return partial(hook, found)
-
-    def beneath(*given: Any, **named: Any) -> Any:
-        with beneath_overrides(trainer, **{method: hook}):
-            return found(*given, **named)
-
-    return beneath
 
 
 def gathers_weights(trainer: Any) -> bool:
@@ -168,6 +164,17 @@ def saving_also_if(trainer: Any, is_due: Callable[[], bool]) -> Iterator[None]:
         yield
 
 
+def after(target: Any, method: str, then: Callable[[], None]) -> AbstractContextManager[None]:
+    stock = as_it_is(target, method)
+
+    def call(*given: Any, **named: Any) -> Any:
+        result = stock(*given, **named)
+        then()
+        return result
+
+    return patched(target, **{method: call})
+
+
 @contextmanager
 def with_each_loader(trainer: Any, take: Callable[[Any], None]) -> Iterator[None]:
     """Hands over each loader that is prepared, such as an evaluation's, before it starts its workers."""
@@ -196,25 +203,6 @@ def deferring_sigterm_save(trainer: Any) -> Iterator[Callable[[], bool] | None]:
     with patched(callback, **dict.fromkeys(events, lambda *_, **__: None)):
         yield lambda: bool(callback.jit_manager.is_checkpoint_requested)
     callback.jit_manager.is_checkpoint_requested = False
-
-
-@contextmanager
-def before_on_save_finds_the_folder(trainer: Any, wait: Callable[[], None]) -> Iterator[None]:
-    """Calls `wait` when an `on_save` reads `args.output_dir`. Most callbacks never do, and so lose no time."""
-    stock, thread = trainer.callback_handler.on_save, threading.current_thread()
-
-    def read(args: Any) -> Any:
-        if threading.current_thread() is thread:  # The save must not wait for itself.
-            wait()
-        return vars(args)["output_dir"]
-
-    def on_save(*given: Any, **named: Any) -> Any:
-        watched = property(read, lambda args, folder: vars(args).update(output_dir=folder))
-        with _set_on_class(type(trainer.args), "output_dir", watched):
-            return stock(*given, **named)
-
-    with patched(trainer.callback_handler, on_save=on_save):
-        yield
 
 
 @contextmanager

@@ -16,11 +16,11 @@ from accel_ckpt import versions
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.formats.text import read_json
+from accel_ckpt.hooks.attributes import patched
 from accel_ckpt.location import LocalPath
 from accel_ckpt.training.cluster.topology import Topology
 from accel_ckpt.training.frontends.trainer.internals import is_overridden
 from accel_ckpt.training.log import logger
-from accel_ckpt.training.patching import patched
 from accel_ckpt.training.state import rng
 from accel_ckpt.training.state.data_position import TRAINER_FILE, DataPosition, DataTracker, read_position
 from accel_ckpt.training.state.loaders import Loader
@@ -42,12 +42,13 @@ class TrainerPosition:
         stack: ExitStack,
         skip_steps: int = 0,
         has_position: bool = True,
+        later_draws: dict[str, Any] | None = None,
     ) -> None:
-        self._has_position = has_position
+        self._has_position, self._later_draws = has_position, later_draws
         self._trainer, self._topology, self._stack = trainer, topology, stack
         self._folder, self._saved_world, self._step = folder, saved_world, saved_step
         self._skip_steps, self._skipped_samples = skip_steps, 0
-        self._tracker = DataTracker(topology, trainer.args.device)
+        self.tracker = DataTracker(topology, trainer.args.device)
         self._load_rng_state = trainer._load_rng_state
         self._is_fed = self._has_random_states = self._is_in_epoch = False
         self._on_curve: Callable[[int], float] = float
@@ -57,8 +58,8 @@ class TrainerPosition:
     def files(self) -> dict[str, dict[str, Any]]:
         """What this rank must `torch.save`, by name."""
         if self._is_in_epoch and self._trainer.control.should_epoch_stop:
-            self._tracker.note_last_batch()
-        position = self._tracker.snapshot()
+            self.tracker.note_last_batch()
+        position = self.tracker.snapshot()
         if position is None or not (self._is_fed or self._trainer.state.global_step == self._step):
             return {}
         whole = {
@@ -71,7 +72,7 @@ class TrainerPosition:
             "skipped_samples": self._skipped_samples,
             "epoch_end_due": self._is_in_epoch and not position.has_begun,
         }
-        return self._tracker.files() | ({TRAINER_FILE: whole} if self._topology.rank == 0 else {})
+        return self.tracker.files() | ({TRAINER_FILE: whole} if self._topology.rank == 0 else {})
 
     def _hook(self, target: Any, **hooks: Callable[..., Any]) -> None:
         """Each hook is given the method that it stands in for."""
@@ -248,15 +249,15 @@ class TrainerPosition:
             return control
         if self._batches is None:
             self._follow()
-        self._batches, self._is_in_epoch = self._tracker.rest_of_epoch(), True
+        self._batches, self._is_in_epoch = self.tracker.rest_of_epoch(), True
         return stock(*arguments, **options)
 
     def _follow(self) -> None:
         states = rng.capture_host()  # As in Trainer, these draw an order whose start was not saved.
         self._load_random_states(self._load_rng_state, self._folder)
-        self._tracker.go_on_from(self._saved)
+        self.tracker.go_on_from(self._saved)
         rng.restore_host(states)
-        self._stack.enter_context(self._tracker.following(self._loader))
+        self._stack.enter_context(self.tracker.following(self._loader))
         self._batches, self._has_random_states = iter(()), not (self._saved and self._saved.has_begun)
 
     def _take_batches(self, stock: Callable[..., Any], _: Iterator[Any], *arguments: Any, **options: Any) -> Any:
@@ -265,14 +266,14 @@ class TrainerPosition:
 
     def _end_epoch(self, stock: Callable[..., Any], args: Any, state: Any, control: Any, **options: Any) -> Any:
         if self._is_in_epoch and not control.should_training_stop:  # A stop in mid-epoch comes here too.
-            self._tracker.end_epoch()
+            self.tracker.end_epoch()
         self._is_in_epoch = self._is_epoch_end_due = False
         self._batches = iter(())  # Lets the loader's workers go.
         return stock(args, state, control, **options)
 
     def _on_save(self, stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         control = stock(*arguments, **options)
-        self._tracker.return_to_save()
+        self.tracker.note_draws()
         return control
 
     def _load_random_states(self, stock: Callable[[str], None], folder: Path | str | None) -> None:
@@ -283,6 +284,8 @@ class TrainerPosition:
         is_regrouped = self._topology.shares_batches and self._had_other_groups(Path(folder))
         if not is_regrouped and (saved_world == world or (min(saved_world, world) > 1 and rank < saved_world)):
             stock(str(folder))
+            if self._later_draws:
+                rng.restore(self._later_draws, self._trainer.args.device)
         elif (first := Path(folder, "rng_state_0.pth" if saved_world > 1 else "rng_state.pth")).is_file():
             saved = torch.load(first, map_location="cpu", weights_only=False)
             keys = {"random_state": "python", "numpy_random_seed": "numpy", "torch_manual_seed": "cpu"}
@@ -292,7 +295,10 @@ class TrainerPosition:
                 rng.restore_host(states)
 
     def _saved_position(self, folder: Path) -> DataPosition | None:
-        return read_position(folder, self._saved_world, self._topology) if self._has_position else None
+        saved = read_position(folder, self._saved_world, self._topology) if self._has_position else None
+        if saved and self._later_draws:
+            saved.private = self._later_draws["private"]
+        return saved
 
     def _had_other_groups(self, folder: Path) -> bool:
         """Ranks that share a batch must draw alike, which those of another layout had no reason to do."""

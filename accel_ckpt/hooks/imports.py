@@ -33,6 +33,7 @@ class _Finder:
             def run_and_tell(module: ModuleType) -> None:
                 run(module)
                 if module.__name__ == name:  # A zip file's loader serves all its modules.
+                    sys.meta_path[:] = [finder for finder in sys.meta_path if finder is not self]
                     self._then(module)
 
             spec.loader.exec_module = run_and_tell

@@ -1,0 +1,79 @@
+"""Standing in for a library's methods and attributes. Those of the standard library are never touched."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, wraps
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+
+class _StandIn(partial[Any]):
+    """A method that was set on one object. A deep copy or a pickle of that object gets the method that it had."""
+
+    original: Callable[[], tuple[Any, ...]]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.original()
+
+
+def _stand_in(target: Any, name: str, value: Any) -> Any:
+    if isinstance(target, ModuleType) or not isinstance(value, FunctionType | MethodType | partial):
+        return value
+    before, stand_in = vars(target).get(name), _StandIn(value)
+    if before is None:
+        stand_in.original = lambda: (getattr, (target, name))  # The copy is still empty then, so its class answers.
+    else:
+        stand_in.original = lambda: (partial, (before,))
+    return stand_in
+
+
+@contextmanager
+def patched(target: Any, **attributes: Any) -> Iterator[None]:
+    """Sets attributes on one object or module for the length of the block. Its class stays as it is."""
+    own = vars(target)
+    before = {name: own[name] for name in attributes if name in own}
+    own.update({name: _stand_in(target, name, value) for name, value in attributes.items()})
+    try:
+        yield
+    finally:
+        for name in attributes:
+            own.pop(name, None)
+        own.update(before)
+
+
+@contextmanager
+def intercepted(kind: type, name: str, handle: Callable[..., Any]) -> Iterator[None]:
+    """Sends calls of a method that the class defines to `handle(instance, method, ...)`, with the method bound."""
+    stock, is_active = vars(kind)[name], True
+
+    @wraps(stock)
+    def method(self: Any, /, *given: Any, **named: Any) -> Any:
+        bound = stock.__get__(self, type(self))
+        if is_active:
+            return handle(self, bound, *given, **named)
+        return bound(*given, **named)
+
+    setattr(kind, name, method)
+    try:
+        yield
+    finally:
+        is_active = False
+        if vars(kind).get(name) is method:  # Else someone has wrapped ours since, which now only passes calls on.
+            setattr(kind, name, stock)
+
+
+@contextmanager
+def replaced_everywhere(name: str, stock: Any, replacement: Any) -> Iterator[None]:
+    """For a function that scripts import by its name."""
+    _rebind(name, stock, replacement)
+    try:
+        yield
+    finally:
+        _rebind(name, replacement, stock)
+
+
+def _rebind(name: str, old: Any, new: Any) -> None:
+    for module in list(sys.modules.values()):
+        if isinstance(module, ModuleType) and object.__getattribute__(module, "__dict__").get(name) is old:
+            setattr(module, name, new)

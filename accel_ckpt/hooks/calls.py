@@ -1,0 +1,105 @@
+"""Hearing of the script's calls into the operating system before they take effect, as Python's audit events.
+
+Python raises none for a few calls. We raise them ourselves: for two libraries from wrappers, and for the built-in
+functions from a profile function, which is in place only outside the training steps.
+"""
+
+import _posixsubprocess
+import os
+import signal
+import sys
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import safetensors
+import torch
+
+from accel_ckpt.hooks.attributes import replaced_everywhere
+from accel_ckpt.hooks.forks import in_each_child
+
+Listener = Callable[[str, tuple[Any, ...]], None]
+ENDS, UNKNOWN_PATH, TRAINS = "accel_ckpt.end", "accel_ckpt.unknown_path", "accel_ckpt.forward"
+_BEGINS_A_MODULE = torch._C._get_tracing_state
+_UNAUDITED: dict[Any, str] = {
+    **dict.fromkeys((os._exit, os.abort, signal.raise_signal), ENDS),
+    **dict.fromkeys((os.stat, os.lstat, os.access, _posixsubprocess.fork_exec), UNKNOWN_PATH),
+    _BEGINS_A_MODULE: TRAINS,
+    torch._C._dynamo.eval_frame.set_eval_frame: TRAINS,  # Or torch.compile would compile the profile function.
+}
+_listeners: dict[str, Listener] = {}
+_probe = [False]
+
+
+@contextmanager
+def listening(events: Collection[str], listener: Listener) -> Iterator[None]:
+    """One listener at a time. What it raises is raised by the call."""
+    _add_audit_hook()
+    _listeners.update(dict.fromkeys(events, listener))
+    try:
+        yield
+    finally:
+        for event in events:
+            if _listeners.get(event) == listener:
+                del _listeners[event]
+
+
+@cache
+def _add_audit_hook() -> None:
+    """Python cannot remove it again."""
+    sys.addaudithook(_on_event)
+    in_each_child(stop_auditing_builtins)
+
+
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    listener = _listeners.get(event)
+    if listener:
+        listener(event, arguments)
+
+
+@contextmanager
+def auditing_libraries() -> Iterator[None]:
+    stock_open, stock_destroy = safetensors.safe_open, torch.distributed.destroy_process_group
+
+    def safe_open(filename: Any, *given: Any, **named: Any) -> Any:
+        _on_event("open", (filename, "r", os.O_RDONLY))
+        return stock_open(filename, *given, **named)
+
+    def destroy_process_group(*given: Any, **named: Any) -> Any:
+        _on_event(ENDS, ("destroy_process_group",))
+        return stock_destroy(*given, **named)
+
+    with (
+        replaced_everywhere("safe_open", stock_open, safe_open),
+        replaced_everywhere("destroy_process_group", stock_destroy, destroy_process_group),
+    ):
+        yield
+
+
+def audit_builtins() -> bool:
+    """In this thread, until its next forward pass with gradients. False if that cannot be, as under a profiler."""
+    if sys.getprofile() not in (None, _on_call):
+        return False
+    sys.setprofile(_on_call)
+    _probe[0] = False
+    os.getpid()  # A signal's handler that has interrupted a profile function or an audit hook is not profiled.
+    return _probe[0]
+
+
+def stop_auditing_builtins() -> None:
+    if sys.getprofile() is _on_call:
+        sys.setprofile(None)
+
+
+def _on_call(_: object, kind: str, function: Any) -> None:
+    if kind != "c_call":
+        return
+    _probe[0] = True
+    event = _UNAUDITED.get(function)
+    if function is _BEGINS_A_MODULE and not torch.is_grad_enabled():
+        event = None
+    if event:
+        _on_event(event, (function.__name__,))
+    if event == TRAINS or not _listeners:
+        sys.setprofile(None)

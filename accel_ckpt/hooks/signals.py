@@ -1,0 +1,133 @@
+"""Hearing of signals without taking them from the script, and keeping the script's handlers out of a save."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from types import FrameType
+from typing import Any
+
+_OFTEN_HANDLED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP)
+_put_off: dict[int, list[tuple[Any, int, FrameType | None]]] = {}
+"""By process, while it saves: the calls of handlers that are due."""
+_forking = threading.local()
+
+
+class _Handler:
+    """Tells the listener, and then passes the signal on to the handler that it found."""
+
+    def __init__(self, number: int, listener: Callable[[int], None] | None) -> None:
+        self.listener, self.is_active, self._process = listener, True, os.getpid()
+        self.earlier = signal.getsignal(number) or signal.SIG_DFL
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self.listener and self.is_active and os.getpid() == self._process:
+            self.listener(number)
+        elif not callable(self.earlier):
+            signal.signal(number, self.earlier)
+            signal.raise_signal(number)
+        if isinstance(self.earlier, _Handler):
+            self.earlier(number, frame)
+        elif callable(self.earlier):
+            _call(self.earlier, number, frame)
+
+
+def _call(handler: Any, number: int, frame: FrameType | None) -> None:
+    waiting = _put_off.get(os.getpid())
+    if waiting is None:
+        handler(number, frame)
+    elif all(number != other for _, other, _ in waiting):
+        waiting.append((handler, number, frame))
+
+
+def can_listen() -> bool:
+    """Python gives signals to the main thread alone."""
+    return threading.current_thread() is threading.main_thread()
+
+
+def of_script(number: int) -> Any:
+    """What the script, or one of its libraries, has set: a handler, SIG_IGN or SIG_DFL."""
+    handler = signal.getsignal(number)
+    while isinstance(handler, _Handler):
+        handler = handler.earlier
+    return handler
+
+
+@contextmanager
+def listening(number: int, listener: Callable[[int], None] | None) -> Iterator[None]:
+    """The script's own handler still runs, and a signal that it ignores stays ignored."""
+    if of_script(number) is signal.SIG_IGN:
+        yield
+        return
+    _guard_forks()
+    handler = _Handler(number, listener)
+    signal.signal(number, handler)
+    try:
+        yield
+    finally:
+        handler.is_active = False
+        if can_listen():  # Else, as under a handler that the script has set since, ours only passes signals on.
+            _give_back(number, lambda each: not each.is_active)
+
+
+def _give_back(number: int, is_spent: Callable[[_Handler], bool]) -> None:
+    while isinstance(handler := signal.getsignal(number), _Handler) and is_spent(handler):
+        signal.signal(number, handler.earlier)
+
+
+@contextmanager
+def held() -> Iterator[None]:
+    """The script's handlers wait for the block, since a save inside a save would mix up the ranks' messages."""
+    if not can_listen() or os.getpid() in _put_off:
+        yield
+        return
+    try:
+        _put_off[os.getpid()] = []
+        with ExitStack() as stack:
+            for number in _OFTEN_HANDLED:
+                handler = of_script(number)
+                if callable(handler) and handler is not signal.default_int_handler:
+                    stack.enter_context(listening(number, None))
+            yield
+    finally:
+        with ExitStack() as stack:  # Each gets its turn, even if another raises.
+            for call in _put_off.pop(os.getpid()):
+                stack.callback(_call, *call)
+
+
+def overlook_dead_workers() -> None:
+    """For a process that is about to end. torch raises from its handler when a loader's worker has been killed."""
+    is_torchs = getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch.")
+    if is_torchs and can_listen():
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+
+
+def outlive_sigterm(must_end: Callable[[], bool]) -> None:
+    """In a loader's worker. Blocking the signal would not do: the worker's own subprocesses would inherit that."""
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, lambda *_: must_end() and os._exit(0))
+    signal.siginterrupt(signal.SIGTERM, False)
+
+
+@cache
+def _guard_forks() -> None:
+    os.register_at_fork(before=_block_for_fork, after_in_parent=_unblock, after_in_child=_restore_in_child)
+
+
+def _block_for_fork() -> None:
+    """Python forgets a signal that reaches a child just after the fork."""
+    is_ours = isinstance(signal.getsignal(signal.SIGTERM), _Handler)
+    _forking.has_blocked = is_ours and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+
+
+def _unblock() -> None:
+    if getattr(_forking, "has_blocked", False):
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+
+
+def _restore_in_child() -> None:
+    """A handler runs only between bytecodes, so with ours a pool's process could outlive its `terminate()`."""
+    _give_back(signal.SIGTERM, lambda _: True)
+    _unblock()

@@ -1,0 +1,290 @@
+"""One Trainer's checkpoints: its events, and what stands in for its methods, on the same core as the manager's."""
+
+import os
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from accel_ckpt.catalog.catalog import Catalog
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.catalog.listing import read_entry
+from accel_ckpt.checkpoint.trainer_state import read_trainer_state
+from accel_ckpt.errors import DamageError, Kind
+from accel_ckpt.formats.names import TRAINER_STATE
+from accel_ckpt.hooks import signals
+from accel_ckpt.location import LocalPath
+from accel_ckpt.store.folder import RUN_STATE
+from accel_ckpt.store.remote.addresses import Address, local_path
+from accel_ckpt.store.run_folder import DAMAGED, SAVE_FILE, base_name
+from accel_ckpt.training import later_draws
+from accel_ckpt.training.checkpointer import Checkpointer
+from accel_ckpt.training.cluster.ranks import nothing
+from accel_ckpt.training.config import (
+    Config,
+)
+from accel_ckpt.training.frontends.trainer import internals
+from accel_ckpt.training.frontends.trainer.files import TrainerFrontend, saved_step
+from accel_ckpt.training.frontends.trainer.position import TrainerPosition
+from accel_ckpt.training.load.verify import VerifiedCheckpoint
+from accel_ckpt.training.log import logger
+from accel_ckpt.training.resume import candidates, named_on_the_line, newest_intact
+from accel_ckpt.training.run import Run
+from accel_ckpt.training.save import gate
+from accel_ckpt.training.save.parts import SaveInfo
+from accel_ckpt.training.save.request import SaveRequest
+from accel_ckpt.training.state import steps
+
+_NOT_FOR_THE_HUB = ["*.accel_ckpt*", f"{DAMAGED}/*", SAVE_FILE]
+_OF_SAVE_MODEL = ("output_dir", "_internal_call")
+
+
+class TrainerCheckpoints:
+    _yields_sigterm = False
+    """Whether a script that handles SIGTERM also decides when to stop."""
+
+    def __init__(self, trainer: Any, config: Config) -> None:
+        self.trainer, self.config = trainer, config
+        self.inside: set[str] = set()
+        """The Trainer's methods for which ours is running. A further call of one is passed on."""
+        self._frontend = TrainerFrontend(config, trainer)
+        self._core, self._cluster = Checkpointer(self._frontend), self._frontend.cluster
+        self._position: TrainerPosition | None = None
+        self._is_own_sigterm_due: Callable[[], bool] | None = None
+        self._is_preempted = False
+        self._runs: dict[Path, Run] = {}
+        self._own_run: Run | None = None
+        """The one that this call of `train` saves to."""
+        self._is_save_due = self._is_last_step = False
+        self._evaluation: tuple[int, dict[str, float]] = (-1, {})
+
+    def wait(self) -> None:
+        self._core.saver.wait()
+
+    # Trainer's events.
+
+    def on_train_begin(self, args: Any, state: Any, loader: Any) -> None:
+        if args.save_only_model:
+            self._frontend.models()  # What is wrong with them must not wait for the first save.
+        else:
+            self._core.require_savable()
+        if not state.global_step:
+            self._core.note_untrained(self._frontend.models())
+        self._is_preempted = self._is_save_due = self._is_last_step = False
+        self._follow_moved_best(args, state)
+        self._core.warm()
+        self._core.triggers.restart(state.global_step)
+        self._core.shield(loader)
+
+    def _follow_moved_best(self, args: Any, state: Any) -> None:
+        """Trainer knows its best by path, and forgets it if the run's folder has been renamed."""
+        if state.best_global_step and not os.path.isdir(state.best_model_checkpoint or ""):
+            moved = os.path.join(args.output_dir, f"checkpoint-{state.best_global_step}")
+            state.best_model_checkpoint = moved if os.path.isdir(moved) else state.best_model_checkpoint
+
+    def on_step_end(self, args: Any, state: Any, control: Any) -> None:
+        self._is_last_step = state.global_step >= state.max_steps
+        self._is_save_due = self._core.is_due(state.global_step, self._run_in(args.output_dir))
+        if self._is_own_sigterm_due and self._cluster.any(self._is_own_sigterm_due()):
+            self._is_preempted = self._is_save_due = control.should_training_stop = True
+        control.should_save |= self._is_save_due
+
+    def on_evaluate(self, state: Any, metrics: Any) -> None:
+        numbers = {name: value for name, value in (metrics or {}).items() if isinstance(value, int | float)}
+        step, of_other_sets = self._evaluation
+        self._evaluation = state.global_step, (of_other_sets if step == state.global_step else {}) | numbers
+
+    def on_train_end(self, args: Any, state: Any) -> None:
+        """With a limit of one, Trainer ends by deleting all but the best. A preempted run still needs its newest."""
+        self._core.saver.wait()
+        if args.save_total_limit == 1 and state.best_model_checkpoint and not self.config.retention.keep_last:
+            best, is_preempted = (
+                local_path(state.best_model_checkpoint),
+                self._is_preempted or self._cluster.any(self._core.preemption.has_had_sigterm),
+            )
+            if not is_preempted and (run := self._own_run) and run is self._run_in(best.parent):
+                run.prune(run.nodes("train", self._cluster), partial(_all_but, best.name))
+
+    # Trainer's methods, each given the one that it stands in for.
+
+    def train(self, stock: Callable[..., Any], resume_from_checkpoint: Any = None, *rest: Any, **options: Any) -> Any:
+        trainer, run = self.trainer, self._run_in(self.trainer.args.output_dir)
+        self._own_run = run
+        with ExitStack() as stack:
+            stack.push(lambda kind, *_: self._core.close(is_failing=kind is not None))
+            stack.callback(setattr, self, "_position", None)
+            stack.callback(setattr, self, "_counting", None)
+            self._counting = steps.counting()
+            found, damaged = None, None
+            if resume_from_checkpoint is True:
+                found, damaged = newest_intact(run, self._cluster, self._verify)
+                if found and self.config.mirror:
+                    self._fetch_best(run, found)
+            elif resume_from_checkpoint:
+                found = self._verify(local_path(self._core.selected(resume_from_checkpoint)).absolute())
+            folder, world, step = (found.folder, found.world, saved_step(found)) if found else (None, 0, 0)
+            skip = found.skip_steps if found else 0
+            has_position = found is not None and RUN_STATE in found.names
+            topology = self._frontend.runtime.topology
+            draws = later_draws.read(found) if found else None
+            self._position = TrainerPosition(trainer, topology, folder, world, step, stack, skip, has_position, draws)
+            self._core.follow(self._position.tracker)
+            if found:
+                plan_weights = partial(self._core.plan, found, {"weights": True})
+                stack.enter_context(self._frontend.resuming(plan_weights, partial(self._resume, found, run, damaged)))
+            self._is_own_sigterm_due = stack.enter_context(internals.deferring_sigterm_save(trainer))
+            numbers = [signal.SIGUSR1, *([] if self._is_own_sigterm_due else [signal.SIGTERM])]
+            script_stops_itself = self._yields_sigterm and callable(signals.of_script(signal.SIGTERM))
+            self._core.preemption.watch(numbers, ends_job=not script_stops_itself)
+            stack.enter_context(internals.without_closing_deletion(trainer))
+            stack.enter_context(internals.saving_also_if(trainer, lambda: self._is_save_due))
+            stack.enter_context(internals.with_each_loader(trainer, self._core.shield))
+            stack.enter_context(internals.after(trainer, "_save_checkpoint", self._exit_if_terminated))
+            stack.enter_context(internals.after(trainer.callback_handler, "on_save", gate.training_goes_on))
+            output = stock(folder and str(folder), *rest, **options)
+            self._core.exit_if_terminated()
+            self._core.saver.finish(self._cluster)
+            return output
+
+    def _exit_if_terminated(self) -> None:
+        trainer = self.trainer
+        if not self._is_last_step:  # A resumed run would take no step, and so miss the closing evaluation.
+            self._core.exit_if_terminated(
+                lambda: trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+            )
+
+    def upload(self, stock: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+        self._core.saver.wait_for_writing()
+        with internals.uploading_without(_NOT_FOR_THE_HUB):
+            return stock(*given, **named)
+
+    def _fetch_best(self, run: Run, resumed: VerifiedCheckpoint) -> None:
+        """Trainer forgets a best checkpoint whose folder is not there."""
+        if (best := read_trainer_state(LocalPath(resumed.folder)).best) not in ("", base_name(resumed.folder.name)):
+            try:
+                named_on_the_line(run, self._cluster, best, nothing)
+            except DamageError as error:
+                if self._cluster.rank == 0:
+                    logger.warning(f"Going on without {best}, which is damaged on the mirror:\n{error}")
+
+    def _verify(self, folder: Path) -> VerifiedCheckpoint:
+        checkpoint = self._core.verify(folder)
+        checkpoint.require([TRAINER_STATE])  # A plain Trainer writes it last.
+        return checkpoint
+
+    def _resume(self, checkpoint: VerifiedCheckpoint, run: Run, damaged: list[Path] | None) -> None:
+        if self._frontend.needs_weights_by_name(checkpoint):
+            plan = self._frontend.read_weights_by_name(checkpoint)
+            self._core.saver.ancestry.note_load(checkpoint.folder, checkpoint.manifest)
+        else:
+            self._core.apply(plan := self._core.plan(checkpoint, {}), hyperparameters=self.config.hyperparameters)
+        self._core.finish_resume(plan, saved_step(checkpoint), run, damaged)
+
+    def save_checkpoint(
+        self, stock: Callable[..., None], model: Any, trial: Any = None, *rest: Any, **named: Any
+    ) -> None:
+        trainer, frontend, step = self.trainer, self._frontend, self.trainer.state.global_step
+        cost = self._core.begin_save()
+        run, models = self._run_in(trainer._get_output_dir(trial=trial)), frontend.models()
+        self._own_run, self._is_save_due = run, False
+        extra = self._position.files() if self._position else {}
+        info = SaveInfo(
+            layout="trainer",
+            step=step,
+            optimizer_steps=step,
+            world_size=self._cluster.world,
+            global_batch=frontend.global_batch(models),
+            metrics=self._evaluation[1] if self._evaluation[0] == step else {},
+        )
+        folder = run.folder / f"checkpoint-{step}"
+        write = partial(frontend.write, models, lambda: stock(model, trial, *rest, **named), extra)
+        if trainer.state.best_global_step == step:  # Trainer looks for the folder, which has no name yet.
+            trainer.state.best_model_checkpoint = os.path.join(trainer._get_output_dir(trial=trial), folder.name)
+        may_hide = not internals.writes_checkpoints_itself(trainer)
+        request = SaveRequest(folder, models, write, info, run, None, trainer.args.save_only_model, may_hide)
+        with self._core.saving():
+            self._core.save(request, cost)
+            if trainer.control.should_training_stop:  # The trackers are closed before our `on_train_end`.
+                self._core.saver.wait_for_writing()
+        if trainer.args.push_to_hub:
+            trainer._push_from_checkpoint(str(folder))
+
+    def save_model(self, stock: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+        self._core.saver.wait_for_writing()
+        call = dict(zip(_OF_SAVE_MODEL, given, strict=False)) | named
+        if len(given) > len(_OF_SAVE_MODEL) or call.keys() - _OF_SAVE_MODEL:  # Only the subclass knows what they mean.
+            return stock(*given, **named)
+        trainer, weights = self.trainer, self._frontend.weights(self._frontend.models()[0])
+        folder = trainer.args.output_dir if call.get("output_dir") is None else call["output_dir"]
+        if weights.is_left_to_trainer():
+            result = stock(*given, **named)
+            weights.add_what_trains_beside_adapter(Path(folder))
+            return result
+        weights.export(local_path(folder))
+        if trainer.args.push_to_hub and not call.get("_internal_call"):
+            trainer.push_to_hub(commit_message="Model save", revision=trainer.args.hub_revision)
+        return None
+
+    def load_best_model(self, stock: Callable[[], None]) -> None:
+        self._core.saver.wait()
+        state = self.trainer.state
+        name, is_others = self._cluster.on_first("load_state", self._find_best)
+        state.best_model_checkpoint = os.path.join(os.path.dirname(state.best_model_checkpoint), name)
+        best = local_path(state.best_model_checkpoint)
+        if is_others or not (self._cluster.any(best.is_dir()) or self._is_on_the_mirror(best.name)):
+            if self._cluster.rank == 0:
+                logger.warning(f"The best checkpoint, {best}, is gone, so the model keeps the last step's weights.")
+        elif checkpoint := self._if_whole(best):
+            plan = self._core.plan(checkpoint, {"best": True})
+            self._core.apply(replace(plan, models=plan.models[:1]), partial(self._frontend.read_best, stock))
+        else:
+            self._frontend.read_best_by_name(stock, best)
+
+    def _find_best(self) -> tuple[str, bool]:
+        """Another Trainer's save may have taken its name. Also returns whether that is all that is left."""
+        given, run = os.path.basename(self.trainer.state.best_model_checkpoint), self._own_run
+        if not (run and run.keeps_to_its_trainer):
+            return given, False
+        catalog, name = run.catalog_of(run.entries()), base_name(given)
+        if own := [entry for entry in catalog.on_line if entry.base_name == name]:
+            return own[-1].name, False
+        return given, any(entry.name == name for entry in catalog.strangers)
+
+    def _is_on_the_mirror(self, name: str) -> bool:
+        run = self._own_run
+        found = candidates("load_state", run, self._cluster, is_resume=True) if run and run.uploads else []
+        return any(base_name(candidate.name) == name for candidate in found)
+
+    def _if_whole(self, best: Path) -> VerifiedCheckpoint | None:
+        """None if it may hold no more than its weights, which are all that is needed."""
+        if self._cluster.on_first("load_state", partial(_is_cut_down, best)):
+            return None
+        try:
+            if (run := self._run_in(best.parent)) is self._own_run:
+                return named_on_the_line(run, self._cluster, best.name, self._verify)
+            return self._verify(best.absolute())
+        except DamageError as error:
+            if any(problem.kind is not Kind.MISSING for problem in error.problems):
+                raise
+            if self._cluster.rank == 0:
+                logger.warning(f"Loading only the weights of {best}: {error.summary}.")
+            return None
+
+    def _run_in(self, folder: Address) -> Run:
+        """A relative folder stays where it was at first, though the script may change its working directory."""
+        if (given := local_path(folder)) not in self._runs:
+            self._runs[given] = self._core.run_in(given.absolute())
+        return self._runs[given]
+
+
+def _is_cut_down(folder: Path) -> bool:
+    return bool((entry := read_entry(LocalPath(folder))) and entry.is_weights_only)
+
+
+def _all_but(name: str, _: Catalog, entries: list[Entry]) -> list[Entry]:
+    """Nothing, unless that one is there and can be resumed."""
+    others = [entry for entry in entries if entry.base_name != base_name(name) or entry.is_weights_only]
+    return others if len(others) < len(entries) else []

@@ -1,0 +1,166 @@
+"""Makes the script wait for a background save before it does anything that could tell that from a blocking one."""
+
+import _imp
+import logging
+import mmap
+import multiprocessing
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from accel_ckpt.hooks import calls, exit, optimizers
+from accel_ckpt.hooks.lifetime import Hook, shared
+from accel_ckpt.threads import is_ours
+from accel_ckpt.training.log import logger
+
+_LIST = {"os.listdir", "os.scandir"}
+_USE = {"open", "os.link", "os.chmod", "os.chown", "os.utime", "os.truncate", "shutil.copyfile"}
+_COPY = {"shutil.copytree", "shutil.make_archive"}
+_REMOVE = {"os.rename", "os.remove", "os.rmdir", "shutil.move", "shutil.rmtree"}
+_SIGNAL = {"os.kill", "os.killpg", "signal.pthread_kill"}
+_PROCESS = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn", calls.ENDS}
+_EVENTS = {*_LIST, *_USE, *_COPY, *_REMOVE, *_SIGNAL, *_PROCESS, calls.UNKNOWN_PATH, calls.TRAINS}
+_HARDWARE_PROBES = ("nvidia-smi", "rocm-smi", "numactl")
+"""Some scripts and libraries run one at each step."""
+_LOADER_WORKER = "pt_data_worker"
+
+
+def why_unguarded(world: int, savers: int) -> str | None:
+    """Why a gate could not see all who may use the folder, or end this process, once the call has returned."""
+    if not exit.CAN_START_THREADS:
+        return "Python 3.12.0 to 3.12.2 cannot finish one after the script's end. Upgrade to Python 3.12.3 or later"
+    if exit.is_ending():
+        return "the script has ended"
+    if savers < world:
+        return "this rank saves alone, and another may use the folder at once"
+    if threading.current_thread() is not threading.main_thread():
+        return "it is not made by the main thread"
+    is_a_rank = (world > 1 or "RANK" in os.environ) and not multiprocessing.current_process().daemon
+    if multiprocessing.parent_process() and not is_a_rank:
+        return "this is a process of `multiprocessing`, whose parent may use the folder at once"
+    if any(map(_may_be_given_work, multiprocessing.active_children())):
+        return "the script has processes of `multiprocessing`, which may use the folder at once"
+    return None
+
+
+def _may_be_given_work(child: multiprocessing.process.BaseProcess) -> bool:
+    with suppress(psutil.Error):  # It has ended.
+        return bool(psutil.Process(child.pid).name() != _LOADER_WORKER)
+    return False
+
+
+def hooks_of_gates() -> list[Hook]:
+    """Too slow to place at each save, or unsafe to remove beside training. They are idle while no gate is shut."""
+    return [shared(calls.auditing_libraries), shared(optimizers.around_steps, None, _after_a_step)]
+
+
+class Gate:
+    """Shut from the return of a save's call until its folder is whole. One at a time, in the whole process."""
+
+    current: "Gate | None" = None
+
+    def __init__(self, folder: Path, wait: Callable[[str], None]) -> None:
+        """`wait` is given the reason."""
+        self._folder, self._wait, self._process = Path(os.path.realpath(folder)), wait, os.getpid()
+        self._is_open = False
+        self._has_ended = mmap.mmap(-1, 1)
+        """Shared with the children that are forked meanwhile."""
+        self._minds_unknown_paths = False
+        self._busy = threading.local()
+        self._stack = ExitStack()
+
+    def shut(self) -> None:
+        """At the very end of the save's call. Where the script cannot be watched, it waits now."""
+        if self._is_open or Gate.current is self:
+            return
+        self._stack.enter_context(calls.listening(_EVENTS, self._on_event))
+        Gate.current = self
+        if self._is_open:  # The save has ended this instant.
+            self.open()
+        elif calls.audit_builtins():
+            self._minds_unknown_paths = True
+        else:
+            self._wait("a profiler is running, or a signal's handler has made the save")
+
+    def open(self) -> None:
+        """From any thread."""
+        self._is_open = True
+        self.open_to_children()
+        self._stack.close()
+        if Gate.current is self:
+            Gate.current = None
+
+    def open_to_children(self) -> None:
+        """After a failure, it stays shut until the script has been told."""
+        self._has_ended[0] = 1
+
+    def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if self._has_ended[0] and os.getpid() != self._process:
+            self.open()
+        elif event == calls.TRAINS:
+            self._minds_unknown_paths = False
+        elif not (getattr(self._busy, "is_set", False) or is_ours(threading.current_thread())):
+            self._busy.is_set = True  # Our own look at the path makes calls too.
+            try:
+                if self._could_tell(event, arguments) and not _holds_a_lock_of_the_save():
+                    self._hold_up(event, arguments)
+            finally:
+                self._busy.is_set = False
+
+    def _could_tell(self, event: str, arguments: tuple[Any, ...]) -> bool:
+        if event == calls.UNKNOWN_PATH:  # As `os.path.exists`. Right after the save, it may well be the folder's.
+            return self._minds_unknown_paths
+        if event in _PROCESS:
+            return os.path.basename(str(arguments[0])) not in _HARDWARE_PROBES
+        if event in _SIGNAL:
+            return bool(arguments[1])
+        if event == "open" and arguments[2] & os.O_CREAT and arguments[2] & (os.O_TRUNC | os.O_EXCL):
+            return False  # The commit keeps what was written after the call.
+        names = [each for each in arguments if isinstance(each, str | bytes | os.PathLike)]
+        if event in _LIST:
+            names = names or ["."]
+        elif event == "open":
+            names = [name for name in names[:1] if name is arguments[0]]
+        return any(self._concerns(event, Path(os.path.realpath(os.fsdecode(name)))) for name in names)
+
+    def _concerns(self, event: str, path: Path) -> bool:
+        folder = self._folder
+        if path.is_relative_to(folder):
+            return True
+        if event in _LIST:  # Retention has yet to run.
+            return path == folder.parent
+        if event in _REMOVE and path.is_relative_to(folder.parent):  # It may be the last whole checkpoint.
+            return path.parent != folder.parent or path.is_dir()
+        return event not in _USE and folder.is_relative_to(path)
+
+    def _hold_up(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if os.getpid() != self._process:
+            while not self._has_ended[0] and psutil.pid_exists(self._process):
+                time.sleep(0.01)
+        else:
+            call = arguments[0] if event in (calls.UNKNOWN_PATH, calls.ENDS) else event
+            self._wait(f"its call of `{call}` may need the folder")
+
+
+def training_goes_on() -> None:
+    """For a loop of ours, before it fetches a batch. A data set may look up a file for each sample."""
+    if Gate.current:
+        Gate.current._minds_unknown_paths = False
+
+
+def _after_a_step(_: object) -> None:
+    if not torch.compiler.is_compiling() and Gate.current:
+        calls.audit_builtins()
+
+
+def _holds_a_lock_of_the_save() -> bool:
+    """The save logs and imports. Neither an import nor a log's handler is looking for a checkpoint."""
+    handlers = (*logger.handlers, *logging.getLogger().handlers)
+    return _imp.lock_held() or any(handler.lock and handler.lock._is_owned() for handler in handlers)  # type: ignore[attr-defined]
