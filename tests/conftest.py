@@ -61,6 +61,7 @@ NEEDS_NEWER = [
 
 # Further instances of what other tests show, and the slowest launches. `make test-all` runs them too.
 WIDER = [
+    r"test_twin.*wider",
     r"test_exact_resume.*unbroken_runs\[ddp-(stateful-|stateful workers|split|dispatched|sharded|own|unprep|stream)",
     r"test_trainer.py.*unbroken_runs_losses\[(zero3-tied|fsdp-lora|ddp-mixtral|zero2)",
     r"test_trainer.py.*(we_from_its\[fsdp|comes_again\[zero2)",

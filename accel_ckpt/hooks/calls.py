@@ -26,7 +26,7 @@ _UNAUDITED: dict[Any, str] = {
     **dict.fromkeys((os._exit, os.abort, signal.raise_signal), ENDS),
     **dict.fromkeys((os.stat, os.lstat, os.access, _posixsubprocess.fork_exec), UNKNOWN_PATH),
     _BEGINS_A_MODULE: TRAINS,
-    torch._C._dynamo.eval_frame.set_eval_frame: TRAINS,  # Or torch.compile would compile the profile function.
+    torch.autograd.Variable._execution_engine.run_backward: TRAINS,
 }
 _listeners: dict[str, Listener] = {}
 _probe = [False]
@@ -48,6 +48,10 @@ def listening(events: Collection[str], listener: Listener) -> Iterator[None]:
 @cache
 def _add_audit_hook() -> None:
     """Python cannot remove it again."""
+    from torch._dynamo.eval_frame import skip_code
+
+    for function in (_on_event, _on_call):  # torch.compile takes every call for a part of the model.
+        skip_code(function.__code__)
     sys.addaudithook(_on_event)
     in_each_child(stop_auditing_builtins)
 

@@ -265,14 +265,15 @@ def with_a_callback_that_copies_the_weights(root):
                 folder = Path(args.output_dir, f"checkpoint-{state.global_step}")
                 save_file(load_file(folder / "model.safetensors"), folder / "copy.safetensors")
 
-    trainer = new_trainer("zero3", root, callback=None, others=[Copy()], max_steps=4)
-    trainer.train()
+    trainer = new_trainer("zero3", root, callback=None, others=[Copy()], max_steps=8)
+    with mock.patch("os.fsync", lambda _: time.sleep(0.01)):
+        trainer.train()
     return full_weights(trainer.model)
 
 
 def test_a_callback_that_reads_a_background_save_finds_it_whole(tmp_path):
     weights, log = run_ranks(installed, 2, with_a_callback_that_copies_the_weights, tmp_path, background=True)[0]
-    assert_same_tensors(load_file(tmp_path / "checkpoint-4/copy.safetensors"), weights)
+    assert_same_tensors(load_file(tmp_path / "checkpoint-8/copy.safetensors"), weights)
     assert sum("has waited for a background save" in line for line in log) == 1
 
 

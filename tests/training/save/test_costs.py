@@ -35,9 +35,8 @@ class Columns(TensorBoardTracker):
 
 
 def with_trackers(root, background):
-    job = Job(
-        "ddp", log_with=(trackers := list(map(recording, (TensorBoardTracker, WandBTracker, Columns, MLflowTracker))))
-    )
+    trackers = list(map(recording, (TensorBoardTracker, WandBTracker, Columns, MLflowTracker)))
+    job = Job("ddp", log_with=trackers)
     job.accelerator.init_trackers("project")
     with CheckpointManager(job.accelerator, root, every_steps=2, background=background) as manager:
         for _ in range(4):
@@ -70,15 +69,14 @@ class Writer:
     def close(self):
         self.rows.append("closed")
 
-    def add_text(self, *_):
+    def flush(self):
         pass
-
-    flush = add_text
 
 
 def with_a_board(root):
     board = TensorBoardCallback.__new__(TensorBoardCallback)
     board.tb_writer = writer = Writer()
+    board.on_train_begin = lambda *_, **__: None
     trainer = new_trainer("ddp", root, callback={"background": True}, others=[board], max_steps=8)
     trainer.train()
     assert not [row for row in trainer.state.log_history if NAMES & row.keys()]

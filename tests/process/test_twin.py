@@ -1,0 +1,48 @@
+"""A generated script trains, draws, writes and ends the same with stock and under `install`."""
+
+import pytest
+from safetensors.torch import load_file
+
+from accel_ckpt.training.cluster import roll_call
+from tests.process import scripts
+from tests.support.ranks import RanksFailed, run_ranks
+
+QUICK, ALL = 10, 60
+
+
+def run(lines, folder, options):
+    roll_call.PATIENCE[None] = 1
+    scripts.run(lines, folder, options)
+
+
+def outcome(lines, folder, world, options):
+    folder.mkdir()
+    with pytest.raises(RanksFailed) as end:
+        run_ranks(run, world, lines, folder, options, deadline=60, grace=20)
+    notes = [(folder / f"notes-{rank}.jsonl").read_text().splitlines() for rank in range(world)]
+    assert len(notes[0]) >= len(lines) - 1, str(end.value)
+    files = {str(file.relative_to(folder)): file for file in folder.glob("*/**/*") if file.is_file()}
+    return end.value.exit_codes, notes, files
+
+
+def content(file):
+    if file.suffix == ".safetensors":
+        return {name: tensor.tolist() for name, tensor in load_file(file).items()}
+    return file.read_text() if file.suffix == ".txt" else None
+
+
+def folders(files):
+    return {"/".join(name.split("/")[: 3 if "trainer/" in name else 2]) for name in files}
+
+
+@pytest.mark.parametrize("seed", [*range(QUICK), *(pytest.param(s, id=f"wider{s}") for s in range(QUICK, ALL))])
+def test_a_script_does_the_same_with_and_without_us(tmp_path, seed):
+    lines, world = scripts.generate(seed), 1 + (seed + seed // QUICK) % 2
+    status, notes, files = outcome(lines, tmp_path / "stock", world, None)
+    for background in (False, True):
+        ours = outcome(lines, tmp_path / f"background-{background}", world, {"background": background})
+        assert ours[:2] == (status, notes), lines
+        assert folders(ours[2]) == folders(files), lines
+        assert {name: content(ours[2][name]) for name in files if name in ours[2]} == {
+            name: content(file) for name, file in files.items()
+        }, lines
