@@ -54,8 +54,8 @@ def ordinary_work(root):
     (folder / "notes.txt").write_text("mine")
     torch.save({}, folder / "mine.pt")
     (root / "data/shard").read_text()
-    next(batches)
     __import__("late_import")
+    next(batches)
     list(torch.utils.data.DataLoader(Files(), num_workers=1))
     job.train(2)
     assert counters["frames"]["total"] == frames

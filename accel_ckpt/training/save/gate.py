@@ -1,6 +1,7 @@
 """Makes the script wait for a background save before it does anything that could tell that from a blocking one."""
 
 import _imp
+import importlib
 import logging
 import mmap
 import multiprocessing
@@ -72,7 +73,7 @@ class Gate:
         self._is_open = False
         self._has_ended = mmap.mmap(-1, 1)
         """Shared with the children that are forked meanwhile."""
-        self._minds_unknown_paths = False
+        self._minds_unknown_paths, self._imports = False, set[str]()
         self._busy = threading.local()
         self._stack = ExitStack()
 
@@ -85,7 +86,7 @@ class Gate:
         if self._is_open:  # The save has ended this instant.
             self.open()
         elif calls.audit_builtins():
-            self._minds_unknown_paths = True
+            self._minds_unknown_paths, self._imports = True, _imports_under_way()
         else:
             self._wait("a profiler is running, or a signal's handler has made the save")
 
@@ -116,7 +117,7 @@ class Gate:
 
     def _could_tell(self, event: str, arguments: tuple[Any, ...]) -> bool:
         if event == calls.UNKNOWN_PATH:  # As `os.path.exists`. Right after the save, it may well be the folder's.
-            return self._minds_unknown_paths
+            return self._minds_unknown_paths and _imports_under_way() <= self._imports
         if event in _PROCESS:
             return os.path.basename(str(arguments[0])) not in _HARDWARE_PROBES
         if event in _SIGNAL:
@@ -158,6 +159,11 @@ def training_goes_on() -> None:
 def _after_a_step(_: object) -> None:
     if not torch.compiler.is_compiling() and Gate.current:
         calls.audit_builtins()
+
+
+def _imports_under_way() -> set[str]:
+    """An import looks up files too."""
+    return set(importlib._bootstrap._module_locks)  # type: ignore[attr-defined]
 
 
 def _holds_a_lock_of_the_save() -> bool:

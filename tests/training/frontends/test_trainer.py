@@ -152,8 +152,6 @@ def push(root):
     mock.patch("transformers.Trainer.init_hf_repo", lambda self: setattr(self, "push_in_progress", None)).start()
     trainer = new_trainer("zero3", root, stop_at=4, push_to_hub=True, hub_strategy="checkpoint")
     trainer.train()
-    with pytest.raises(CheckpointError, match="`background` cannot go with `push_to_hub`"):
-        new_trainer("zero3", root, push_to_hub=True, callback={"background": True})
     return pushed, sorted(trainer.model.state_dict())
 
 

@@ -15,6 +15,7 @@ from accelerate import Accelerator
 import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
 from accel_ckpt.training.backends.base import innermost
+from accel_ckpt.training.save import gate
 from accel_ckpt.training.save.pipeline import Saver
 from accel_ckpt.training.staging import buffers, overlap
 from accel_ckpt.training.state import digests
@@ -113,6 +114,7 @@ def change_everything(backend, root):
         with Held() as held:
             manager.save_state(root / name)
             assert not held.late
+            gate.training_goes_on()  # Or a look at any file would wait for the writer, which this test holds up.
             change(job, root)
             assert not (held.late and name in WITHOUT_WAIT), name
             job.train(1)

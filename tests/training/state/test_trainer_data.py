@@ -93,9 +93,8 @@ def unbroken_and_resumed(root, stops, options):
         )
         return outcome(trainer, resume and str(root / resume))
 
-    # What on_save draws is undone, so the plain Trainer goes without it.
-    events = [event for event in options.get("events", ()) if event != "on_save"]
-    runs = [run("plain", callback=None, save_strategy="no", events=events), run("0")]
+    saving = {} if "on_save" in options.get("events", ()) else {"save_strategy": "no"}
+    runs = [run("plain", callback=None, **saving), run("0")]
     runs += [
         run(str(stop), f"{last}/checkpoint-{stop}", seed=1) for last, stop in zip([0, *stops], stops, strict=False)
     ]

@@ -228,7 +228,8 @@ class TrainerCheckpoints:
             trainer.push_to_hub(commit_message="Model save", revision=trainer.args.hub_revision)
         return None
 
-    def load_best_model(self, stock: Callable[[], None]) -> None:
+    def load_best_model(self, _: Callable[[], None]) -> None:
+        stock = internals.as_it_is(self.trainer, "_load_best_model")  # With whatever we put beneath it later.
         self._core.saver.wait()
         state = self.trainer.state
         name, is_others = self._cluster.on_first("load_state", self._find_best)
