@@ -203,7 +203,10 @@ class ModelView:
         return {name: owner for name, owner in owners.items() if name != owner}
 
     def with_clean_names(self) -> "ModelView":
-        clean = clean_names([*self.weights, *self.missing])
+        return self.renamed(clean_names([*self.weights, *self.missing]))
+
+    def renamed(self, clean: Mapping[str, str]) -> "ModelView":
+        """Names that `clean` lacks stay."""
         if all(name == cleaned for name, cleaned in clean.items()):
             return self
 
@@ -217,9 +220,9 @@ class ModelView:
             self,
             weights=rekey(self.weights),
             dtypes=rekey(self.dtypes),
-            frozen={clean[name] for name in self.frozen},
+            frozen={clean.get(name, name) for name in self.frozen},
             buffers={clean.get(name, name) for name in self.buffers},
-            missing=[clean[name] for name in self.missing],
+            missing=[clean.get(name, name) for name in self.missing],
             optimizer=optimizer,
         )
 

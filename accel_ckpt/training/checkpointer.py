@@ -162,7 +162,10 @@ class Checkpointer:
         if damaged is not None:
             run.quarantine(self.cluster, damaged)
         if damaged is not None and plan.sources:
-            self.saver.finish_sidecars(plan.checkpoint, lambda: self.frontend.exports(plan.models))
+            is_named_alike = all(live == saved for live, saved in plan.names.items())  # A copy has its model's name.
+            self.saver.finish_sidecars(
+                plan.checkpoint, lambda: self.frontend.exports(plan.models) if is_named_alike else []
+            )
         if plan.checkpoint.handle:
             plan.checkpoint.handle.release()
         if self.cluster.rank == 0:

@@ -145,6 +145,10 @@ class Backend(ABC):
     def load_optimizer(self, optimizer: Any, path: Path, **options: Any) -> None:
         load_optimizer_file(optimizer, path, **options)
 
+    def load_extra_state(self, module: torch.nn.Module, saved: Any) -> None:
+        """On the device where the library's own loader would hand it over."""
+        module.set_extra_state(saved)
+
     @property
     def torch_optimizer(self) -> Any:
         """The optimizer inside Accelerate's and DeepSpeed's wrappers."""
@@ -247,6 +251,17 @@ class Backend(ABC):
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def placed_like(live: Any, saved: Any) -> Any:
+    """The saved value with each tensor on the device of the live one in its place, as after a load in place."""
+    if isinstance(live, torch.Tensor) and isinstance(saved, torch.Tensor):
+        return saved.to(live.device)
+    if type(live) is type(saved) is dict:
+        return {key: placed_like(live.get(key), value) for key, value in saved.items()}
+    if type(live) is type(saved) and type(saved) in (list, tuple) and len(live) == len(saved):
+        return type(saved)(map(placed_like, live, saved))
+    return saved
 
 
 def innermost(optimizer: Any) -> Any:

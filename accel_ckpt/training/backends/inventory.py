@@ -173,10 +173,15 @@ def unsaved_slots(model: LiveModel, is_saved: Callable[[torch.Tensor], bool]) ->
 
 
 def restore_slots(model: LiveModel, rest: dict[Key, Any]) -> None:
+    groups = (group for optimizer in model.optimizers for group in optimizer.param_groups)
+    counts_on_device = any(group.get("fused") or group.get("capturable") for group in groups)
     for index, state in enumerate(state for optimizer in model.optimizers for state in _states_within(optimizer)):
         for name, slots in rest.get(Key(model.name, UNSAVED_SLOTS, str(index)), {}).items():
             parameter = model.tensors[name]
-            placed = {k: v.to(parameter.device) if torch.is_tensor(v) and v.dim() else v for k, v in slots.items()}
+            placed = dict(slots)
+            for slot, value in slots.items():
+                if torch.is_tensor(value) and (slot != "step" or counts_on_device):  # As torch's own load has it.
+                    placed[slot] = value.to(parameter.device)
             state[parameter] = placed | state.get(parameter, {})
 
 

@@ -61,15 +61,16 @@ class LiveModel:
     def has_optimizer(self) -> bool:
         return self.optimizer is not None or self.backend.holds_optimizer
 
+    def adapter_names(self) -> set[str]:
+        return {name for module in self.module.modules() for name in _adapters_of(module)}
+
     def frozen_names(self) -> set[str]:
         """Clean names of the parameters that do not learn, tied ones too. An adapter's own never count as such."""
         parameters = dict(self.module.named_parameters(remove_duplicate=False))
         if all(parameter.requires_grad for parameter in parameters.values()):
             return set()
         learning = {id(parameter) for parameter in self.backend.stepped_parameters()}
-        adapters = (
-            {name for module in self.module.modules() for name in _adapters_of(module)} if self.trained else set()
-        )
+        adapters = self.adapter_names() if self.trained else set()
         names = ((clean, parameters[name]) for name, clean in clean_names(parameters).items())
         frozen = {name for name, p in names if not p.requires_grad and id(p) not in learning}
         return {name for name in frozen if adapters.isdisjoint(name.split(".")) and name not in self.kept}

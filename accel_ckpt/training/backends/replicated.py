@@ -56,7 +56,7 @@ class ReplicatedBackend(Backend):
         return saved.zero_shards is None
 
     def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
-        state = _read(path)
+        state = _read(path, options.pop("map_location", "cpu"))
         live = live_state(self.module)
         own_names = {clean: name for name, clean in clean_names(live).items()}
         for name, clean in clean_names(state).items():  # In place, for the `_metadata` that modules may ask for.
@@ -81,8 +81,10 @@ class ReplicatedBackend(Backend):
             )
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path, device: torch.device | str) -> Any:
     if path.name.endswith(INDEX_SUFFIX):  # The user has split the weights into shards.
-        shards = (_read(path.with_name(name)) for name in indexed_files(LocalPath(path)))
+        shards = (_read(path.with_name(name), device) for name in indexed_files(LocalPath(path)))
         return {name: tensor for shard in shards for name, tensor in shard.items()}
-    return safetensors.torch.load_file(path) if path.suffix == ".safetensors" else accelerate_utils.load(path, "cpu")
+    if path.suffix == ".safetensors":
+        return safetensors.torch.load_file(path, str(device))
+    return accelerate_utils.load(path, device)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from accel_ckpt.checkpoint.saved import SavedModel
-from accel_ckpt.export.hf.torch_tensors import LiveTensor
+from accel_ckpt.export.hf.torch_tensors import LiveTensor, to_torch
 from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.formats.zero.files import ZeroFiles
 from accel_ckpt.training.backends.deepspeed import internals as ds
@@ -13,6 +13,7 @@ from accel_ckpt.training.backends.inventory import (
     BUFFER,
     EXTRA_STATE,
     WEIGHT,
+    Key,
     restore_lone_parameters,
     restore_slots,
 )
@@ -24,6 +25,7 @@ from accel_ckpt.training.load.verify import VerifiedCheckpoint, open_saved
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import steps
 from accel_ckpt.training.state.digests import Sharing, of_value
+from accel_ckpt.view import ModelView
 
 
 def load_model(model: LiveModel, plan: LoadPlan, **options: Any) -> None:
@@ -35,33 +37,57 @@ def load_model(model: LiveModel, plan: LoadPlan, **options: Any) -> None:
     if not source.change:
         model.backend.load_native(checkpoint.folder / source.path, source.lacks_frozen, **options)
         return
-    saved = open_saved(checkpoint.folder).models[source.name]
-    reshard.restore(model, view_by_name(model, saved), plan.options.with_optimizer)
-    if model.trained and not options.get("load_module_only"):
+    saved = plan.saved_model(model)
+    view = view_by_name(model, saved, plan)
+    reshard.restore(model, view, plan.options.with_optimizer)
+    _load_extra_state_by_name(model, view, plan)
+    if saved and model.trained and not (plan.options.weights_alone or options.get("load_module_only")):
         _carry_counters(model, saved, checkpoint, options.get("load_lr_scheduler_states", True))
+
+
+def _load_extra_state_by_name(model: LiveModel, view: ModelView, plan: LoadPlan) -> None:
+    """What is in the rest follows with that."""
+    in_rest = plan.names_in_rest(model.name)
+    for name, module in model.modules_with_extra_state().items():
+        if name in in_rest:
+            continue
+        if name in view.weights:
+            model.backend.load_extra_state(module, to_torch(view.weights[name].numpy()).to(plan.options.device))
+        elif plan.checkpoint.nodes.cluster.rank == 0:
+            logger.warning(
+                f"{name} of '{model.name}' is a module's extra state, not a weight, "
+                "and keeps the value that this job gave it."
+            )
 
 
 def load_rest(plan: LoadPlan, lone_parameters: dict[str, torch.Tensor]) -> None:
     """After the libraries' loaders: what their files leave out, and what they cannot find under its saved name."""
     for model in (model for model in plan.models if plan.loads(model.name)):
         _load_renamed(model, plan)
-        modules = model.modules_with_extra_state()
-        for key, value in ((key, value) for key, value in plan.rest.items() if key.model == model.name):
-            if key.role == EXTRA_STATE and key.name in modules:
-                if of_value(modules[key.name].get_extra_state()) != of_value(value):  # Setting it twice may add it up.
-                    modules[key.name].set_extra_state(value)
-            elif key.role in (WEIGHT, BUFFER) and key.name in model.tensors:
+        _load_extra_state(model, plan)
+        for key, value in plan.rest.items():
+            if key.model == model.name and key.role in (WEIGHT, BUFFER) and key.name in model.tensors:
                 _assign(model, key.name, value)
         if plan.options.with_optimizer and model.backend.is_replicated:
             restore_slots(model, plan.rest)
     restore_lone_parameters(lone_parameters, plan.rest)
 
 
+def _load_extra_state(model: LiveModel, plan: LoadPlan) -> None:
+    placed = plan.rest if plan.options.device == "cpu" else None
+    for name, module in model.modules_with_extra_state().items():
+        key = Key(model.name, EXTRA_STATE, name)
+        # Setting it twice may add it up.
+        if key in plan.rest and of_value(module.get_extra_state()) != of_value(plan.rest[key]):
+            placed = placed or plan.read_rest(plan.options.device)  # Only unpickling finds every tensor in an object.
+            model.backend.load_extra_state(module, placed[key])
+
+
 def _load_renamed(model: LiveModel, plan: LoadPlan) -> None:
     """A model whose `state_dict` drops a prefix seldom has a `load_state_dict` that puts it back."""
     source = plan.sources.get(model.name)
     if source and not source.change and (renamed := [n for n, saved in model.state_names.items() if n != saved]):
-        weights, saved = model.backend.weights(), open_saved(plan.checkpoint.folder).models[source.name]
+        weights, saved = model.backend.weights(), plan.checkpoint.open().models[plan.names[model.name]]
         spans = {name: span for name in renamed if (span := weights[name].span) and span.sharing is Sharing.REPLICA}
         reshard.read_weights(model, model.backend.view(saved, with_optimizer=False), spans)
 

@@ -7,7 +7,6 @@ import torch
 from accel_ckpt.errors import first_few
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.folder import MODEL_INFO
-from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.model_info import read_fingerprint
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.inventory import Key
@@ -16,14 +15,9 @@ from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.state import digests
 
 
-def saved_without_frozen(manifest: Manifest | None) -> set[str]:
-    """The names of those models."""
-    return {record.name for record in manifest.models if record.skipped} if manifest else set()
-
-
-def other_base(folder: Path, model: LiveModel, cluster: Cluster) -> str | None:
+def other_base(folder: Path, saved_name: str, model: LiveModel, cluster: Cluster) -> str | None:
     """A collective. What to say if the weights that were left out are not this job's."""
-    if differing := differing_from_fingerprint(folder, model, cluster):
+    if differing := differing_from_fingerprint(folder, saved_name, model, cluster):
         return (
             f"{folder} was saved without the frozen weights of '{model.name}', "
             f"and this job has others: {first_few(differing)}."
@@ -32,10 +26,10 @@ def other_base(folder: Path, model: LiveModel, cluster: Cluster) -> str | None:
 
 
 def differing_from_fingerprint(
-    folder: Path, model: LiveModel, cluster: Cluster, exactly: bool = False
+    folder: Path, saved_name: str, model: LiveModel, cluster: Cluster, exactly: bool = False
 ) -> list[str] | None:
     """The model's frozen weights that are not those of the save; None if it kept no fingerprint. A collective."""
-    saved = cluster.on_first("load_state", lambda: read_fingerprint(LocalPath(folder / MODEL_INFO / model.name)))
+    saved = cluster.on_first("load_state", lambda: read_fingerprint(LocalPath(folder / MODEL_INFO / saved_name)))
     if not saved:
         return None
 

@@ -1,29 +1,34 @@
 """Whether a verified checkpoint is of this job's models, and how each must be loaded. Nothing live changes here."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, read_optimizer
-from accel_ckpt.errors import CheckpointError, DamageError, Problem, UnsupportedError, first_few
+from accel_ckpt.checkpoint.checks import emptied_by_zero3
+from accel_ckpt.checkpoint.saved import SavedModel, read_optimizer
+from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, first_few
 from accel_ckpt.export.hf import save_rules
+from accel_ckpt.export.hf.torch_tensors import LiveTensor
 from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store.manifest import Manifest
-from accel_ckpt.store.model_info import DIGESTS, REST
+from accel_ckpt.store.folder import MODEL_INFO
+from accel_ckpt.store.manifest import ModelRecord
+from accel_ckpt.store.model_info import DIGESTS, REST, read_fingerprint
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.deepspeed.expert_groups import regrouped
-from accel_ckpt.training.backends.inventory import UNSAVED_SLOTS, Key
+from accel_ckpt.training.backends.inventory import BUFFER, UNSAVED_SLOTS, WEIGHT, Key
 from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.load import reshard
-from accel_ckpt.training.load.frozen import other_base, saved_without_frozen
-from accel_ckpt.training.load.live_names import under_live_names
+from accel_ckpt.training.load.frozen import other_base
+from accel_ckpt.training.load.live_names import adapter_renaming, under_live_names, with_adapters_files
+from accel_ckpt.training.load.match import match_models
 from accel_ckpt.training.load.own_logic import may_adapt
 from accel_ckpt.training.load.repair import gather
-from accel_ckpt.training.load.verify import VerifiedCheckpoint, open_saved
+from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.log import logger
 from accel_ckpt.view import Groups, ModelView, clean_names
 
@@ -33,6 +38,10 @@ _SAME_JOB = "Nothing was loaded. Build the models as the job that saved them did
 @dataclass(frozen=True)
 class LoadOptions:
     strict: bool = True
+    weights_alone: bool = False
+    """Whether only weights are wanted. They are read by name, by no library's loader, and proved against the files."""
+    device: torch.device | str = "cpu"
+    """Where the library's own loader would put what it hands to a module or an optimizer."""
     has_hooks: bool = False
     """Whether the user's own code takes part in loading the models."""
     has_optimizer_hooks: bool = False
@@ -52,8 +61,6 @@ class LoadOptions:
 
 @dataclass(frozen=True)
 class ModelLoadPlan:
-    name: str
-    """The checkpoint's name for the model."""
     path: str
     lacks_frozen: bool = False
     kept: frozenset[str] = frozenset()
@@ -73,6 +80,10 @@ class LoadPlan:
     checkpoint: VerifiedCheckpoint
     models: list[LiveModel]
     options: LoadOptions
+    names: dict[str, str] = field(default_factory=dict)
+    """The checkpoint's name for each live model that it knows. `digests` and `rest` have the live names."""
+    renamed: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By live model, if its adapter was saved under another name: the live name for each saved one."""
     sources: dict[str, ModelLoadPlan] = field(default_factory=dict)
     """By the live model's name, for those whose state the library's files have."""
     skip_steps: int = 0
@@ -85,29 +96,66 @@ class LoadPlan:
     @cached_property
     def digests(self) -> proof.Digests | None:
         """Stock tools and the first release record none."""
-        is_recorded = self.checkpoint.has(DIGESTS)
-        return proof.Digests.read(LocalPath(self.checkpoint.folder / DIGESTS)) if is_recorded else None
+        if self.options.weights_alone or not self.checkpoint.has(DIGESTS):
+            return None
+        saved = proof.Digests.read(LocalPath(self.checkpoint.folder / DIGESTS))
+        return replace(
+            saved,
+            values={live: saved.values[key] for key, live in self._live_keys(saved.values).items()},
+            in_rest=set(self._live_keys(saved.in_rest).values()),
+            by_hooks=set(self._live_keys(saved.by_hooks).values()),
+        )
 
     @cached_property
     def rest(self) -> dict[Key, Any]:
+        return self.read_rest("cpu")
+
+    def read_rest(self, device: torch.device | str) -> dict[Key, Any]:
         """What the library's files leave out, as this rank had it."""
-        names = [
-            REST,
-            *[proof.own_rest(self.checkpoint.nodes.cluster.rank)] * (self.checkpoint.world == self.world),
-        ]
-        files = [self.checkpoint.folder / name for name in names if self.checkpoint.has(name)]
-        return {key: value for file in files for key, value in proof.read_rest(file).items()}
+        names, saved = [REST], dict[Key, Any]()
+        if self.checkpoint.world == self.world and not self.options.weights_alone:
+            names.append(proof.own_rest(self.checkpoint.nodes.cluster.rank))
+        for name in filter(self.checkpoint.has, names):
+            saved |= proof.read_rest(self.checkpoint.folder / name, device)
+        rest = {live: saved[key] for key, live in self._live_keys(saved).items()}
+        for key in rest:
+            if key.role == UNSAVED_SLOTS:
+                rest[key] = {self.live_name(key.model, name): slots for name, slots in rest[key].items()}
+        return rest
+
+    def live_name(self, model: str, name: str) -> str:
+        return self.renamed.get(model, {}).get(name, name)
+
+    def _live_keys(self, keys: Iterable[Key]) -> dict[Key, Key]:
+        """Without those of the models and optimizers that this job does not have."""
+        models = {"": ""} | {saved: live for live, saved in self.names.items()}
+        unstepped = {model.name: self._without_their_optimizer(model) for model in self.models}
+        found = {}
+        for key in keys:
+            if key.model in models:
+                live = key._replace(model=models[key.model], name=self.live_name(models[key.model], key.name))
+                if not (live.is_slot and live.name in unstepped.get(live.model, ())):
+                    found[key] = live
+        return found
+
+    def _without_their_optimizer(self, model: LiveModel) -> set[str]:
+        """The parameters that no optimizer steps, if the job has only some of those that were saved for the model."""
+        parts = self.checkpoint.manifest.optimizers if self.checkpoint.manifest else []
+        saved = [part for part in parts if part.model and part.model == self.names.get(model.name)]
+        if not 0 < len(model.optimizers) < len(saved):
+            return set()
+        return model.tensors.keys() - {name for shard in model.backend.local_shards() for name in shard.members}
+
+    def saved_model(self, model: LiveModel) -> SavedModel | None:
+        return self.checkpoint.open().models.get(self.names[model.name])
 
     def with_models_afresh(self) -> "LoadPlan":
         """Without what was noted about the models' tensors, which a load may replace."""
         return replace(self, models=[replace(model) for model in self.models])
 
     def names_in_rest(self, model: str) -> set[str]:
-        return (
-            {key.name for key in self.digests.in_rest if key.model == model and key.role != UNSAVED_SLOTS}
-            if self.digests
-            else set()
-        )
+        keys = self.digests.in_rest if self.digests else self.rest.keys()
+        return {key.name for key in keys if key.model == model and key.role != UNSAVED_SLOTS}
 
     def model(self, name: str) -> LiveModel | None:
         return next((model for model in self.models if model.name == name), None)
@@ -126,123 +174,170 @@ def plan_load(
     """A collective."""
     cluster, plan = checkpoint.nodes.cluster, LoadPlan(checkpoint, models, options)
     index_on_all_ranks(*models)
-    sources = cluster.on_first("load_state", lambda: _match(plan, config))
+    names, renamed, sources = cluster.on_first("load_state", lambda: _decide(plan, config))
     for model in (model for model in models if model.name in sources):
         model.kept.update(sources[model.name].kept)
     if any(source.change for source in sources.values()):
         gather(checkpoint.nodes, checkpoint.folder, everything=True)
-    skipped = saved_without_frozen(checkpoint.manifest)
-    # A trained model's own save code may have left frozen weights out too.
-    trained = {record.name for record in checkpoint.manifest.models if record.trained} if checkpoint.manifest else set()
-    for model in (model for model in models if model.name in skipped | trained and options.compares_base):
-        if message := other_base(checkpoint.folder, model, cluster):
+    plan = replace(plan, names=names, renamed=renamed, sources=sources)
+    if options.compares_base:
+        _compare_bases(plan, config)
+    return plan
+
+
+def _compare_bases(plan: LoadPlan, config: Config) -> None:
+    """A collective. A trained model's own save code may have left frozen weights out too."""
+    checkpoint, options, cluster = plan.checkpoint, plan.options, plan.checkpoint.nodes.cluster
+    for model in plan.models:
+        record = _record(model, plan)
+        if not (record and (record.skipped or record.trained)):
+            continue
+        if message := other_base(checkpoint.folder, record.name, model, cluster):
             # Merging an adapter for generation changes the base's last bits, so only those who asked are refused.
-            is_asked = model.name in skipped and (config.skips(model) or not options.frozen_is_optional)
-            if model.trained and options.strict and is_asked:
+            is_asked = record.skipped and (config.skips(model) or not options.frozen_is_optional)
+            if model.trained and options.strict and is_asked and not options.weights_alone:
                 raise CheckpointError(f"{message} Nothing was loaded. Start from the same base model.")
             if cluster.rank == 0:
                 logger.warning(message)
-    return replace(plan, sources=sources)
 
 
-def _match(plan: LoadPlan, config: Config) -> dict[str, ModelLoadPlan]:
-    checkpoint = open_saved(plan.checkpoint.folder)
-    manifest = checkpoint.manifest
-    saved = _by_name(checkpoint, manifest, plan, config) if manifest else _by_position(checkpoint, plan, config)
+def _record(model: LiveModel, plan: LoadPlan) -> ModelRecord | None:
+    records = plan.checkpoint.manifest.models if plan.checkpoint.manifest else []
+    return next((record for record in records if record.name == plan.names.get(model.name)), None)
+
+
+def _decide(
+    plan: LoadPlan, config: Config
+) -> tuple[dict[str, str], dict[str, dict[str, str]], dict[str, ModelLoadPlan]]:
+    """On rank 0: the plan's `names`, `renamed` and `sources`."""
+    checkpoint = plan.checkpoint.open()
+    plan = replace(plan, names=match_models(checkpoint, plan.models, plan.options, config))
+    matched = [(m, checkpoint.models.get(plan.names[m.name])) for m in plan.models if m.name in plan.names]
+    plan = replace(plan, renamed={model.name: _adapter_renaming(model, saved, plan) for model, saved in matched})
+    for model, saved in matched:
+        _require_its_state(model, saved, plan)
     sources = {}
-    for model in plan.models:
-        if (found := saved.get(model.name)) and model.name not in plan.checkpoint.bad_frozen:
-            lacks_frozen = model.name in saved_without_frozen(manifest) or (
-                not manifest and plan.options.frozen_is_optional
-            )
-            source = ModelLoadPlan(found.name, found.location.name, lacks_frozen)
-            if (replaced := plan.checkpoint.replaced.get(found.name)) and model.backend.is_replicated:
-                source = replace(source, copy=replaced.copy or replaced.file)
-            sources[model.name] = _compare(model, found, source, plan)
-    return sources
+    for model, saved in matched:
+        if plan.options.weights_alone and (saved or plan.names_in_rest(model.name)):
+            sources[model.name] = _compare_weights(model, saved, plan)
+        elif saved and model.name not in plan.checkpoint.bad_frozen:
+            sources[model.name] = _compare(model, saved, plan)
+    return plan.names, plan.renamed, sources
 
 
-def _by_name(checkpoint: SavedCheckpoint, manifest: Manifest, plan: LoadPlan, config: Config) -> dict[str, SavedModel]:
-    records, live = {m.name: m for m in manifest.models}, {m.name: m for m in plan.models}
-    unclaimed = [name for name, record in records.items() if name not in live and record.path]
-    unsaved = [n for n, m in live.items() if n not in records and (m.trained or not config.skips(m))]
-    if unclaimed or unsaved:
+def _require_its_state(model: LiveModel, saved: SavedModel | None, plan: LoadPlan) -> None:
+    checkpoint, options = plan.checkpoint, plan.options
+    if (record := _record(model, plan)) is None:
+        return
+    if record.name != model.name and record.name in checkpoint.bad_frozen:
+        raise DamageError(*checkpoint.bad_frozen[record.name])
+    if options.with_optimizer and model.has_optimizer and not record.trained:
+        raise _was_frozen(checkpoint.path, model.name)
+    if not (saved or record.skipped or options.has_hooks or plan.names_in_rest(model.name)):
         raise CheckpointError(
-            f"{checkpoint.folder} holds the models {first_few(records, 20)}, but this job has {first_few(live, 20)}. "
-            'Nothing was loaded. Give the same names in `models=`, or frozen="skip" for a frozen model that is new.'
+            f"{checkpoint.path} has no weights for '{model.name}': a save hook removed that model from `weights`. "
+            'Register the load hook that goes with it, or load the folder that the hook wrote with only="weights".'
         )
-    for name in (name for name in live if name in records):
-        # An evaluation job prepares no optimizer, and may switch gradients off.
-        if records[name].trained != live[name].trained and any(model.has_optimizer for model in plan.models):
-            raise _role_mismatch(checkpoint.folder, name, records[name].trained)
-        if not (records[name].path or records[name].skipped or plan.options.has_hooks or plan.names_in_rest(name)):
-            raise CheckpointError(
-                f"{checkpoint.folder} has no weights for '{name}': a save hook removed that model from `weights`. "
-                "Register the load hook that goes with it."
-            )
-    return {name: model for name, model in checkpoint.models.items() if name in live}
 
 
-def _by_position(checkpoint: SavedCheckpoint, plan: LoadPlan, config: Config) -> dict[str, SavedModel]:
-    saved, live = list(checkpoint.models.values()), [model for model in plan.models if model.is_prepared]
-    if len(saved) < len(live):  # People hide their frozen engines from stock save_state, which renumbers the rest.
-        live = [model for model in live if model.trained]
-    if len(saved) < len(live):
-        if plan.options.has_hooks and not any(model.backend.holds_optimizer for model in live):
-            return {}
-        file = checkpoint.folder / (live[-1].tag if live[-1].backend.holds_optimizer else "model.safetensors")
-        cause = f"is missing: the folder holds {len(saved)} models of this job's {len(live)}"
-        raise DamageError(Problem(str(file), cause, "The save did not finish. Use another checkpoint."))
-    if len(saved) > len(live):
-        raise CheckpointError(
-            f"{checkpoint.folder} holds {len(saved)} models, but this job has {len(live)}. {_SAME_JOB}"
-        )
-    matched = {model.name: found for model, found in zip(live, saved, strict=True)}
-    if unsaved := [m.name for m in plan.models if m.name not in matched and not config.skips(m)]:
-        message = f"{checkpoint.folder} was written by stock tools and has no weights for {first_few(unsaved)}."
-        if not plan.options.frozen_is_optional:
-            raise CheckpointError(f'{message} Nothing was loaded. Pass frozen="skip" to keep this job\'s own.')
-        logger.warning(f"{message} They keep the ones that this job gave them.")
-    return matched
+def _adapter_renaming(model: LiveModel, saved: SavedModel | None, plan: LoadPlan) -> dict[str, str]:
+    adapters = model.adapter_names()
+    # Without strictness, stock leaves an adapter of another name as it is. Only ZeRO's masters go by position.
+    is_followed = plan.options.strict or (plan.options.with_optimizer and model.backend.needs_all_ranks)
+    if len(adapters) != 1 or not is_followed:
+        return {}
+    names = plan.names_in_rest(model.name)
+    if plan.digests:
+        names |= {key.name for key in plan.digests.values if key.model == model.name}
+    elif saved and (view := _readable_view(model, saved)):
+        names |= view.weights.keys()
+    return adapter_renaming(adapters.pop(), model.tensors, names)
 
 
-def view_by_name(model: LiveModel, saved: SavedModel) -> ModelView:
-    """For resharding. Trainer files the weights under their library's names, and the optimizer under the model's."""
+def _readable_view(model: LiveModel, saved: SavedModel) -> ModelView | None:
+    try:
+        return None if model.backend.is_rank_specific else model.backend.view(saved, with_optimizer=False)
+    except (UnsupportedError, DamageError):  # Its checksums hold, so its own library may read it, given the same job.
+        return None
+
+
+def view_by_name(model: LiveModel, saved: SavedModel | None, plan: LoadPlan) -> ModelView:
+    """What a load by name reads, under the live names."""
+    if plan.options.weights_alone or saved is None:
+        return _weights_by_name(model, saved, plan)
     view = model.backend.view(saved, with_optimizer=True)
-    if not saved.zero_shards and (renamed := under_live_names(model, view)) is not view:
-        if saved.optimizer and renamed.weights.keys() - view.weights.keys():
-            optimizer = read_optimizer(saved.optimizer, renamed, saved.listed[1] or model.group_names())
-            view = replace(renamed, optimizer=optimizer).with_clean_names()
+    renaming = plan.renamed.get(model.name, {})
+    # Trainer files the weights under their library's names, and the optimizer under the model's.
+    if not saved.zero_shards and (live := under_live_names(model, view)) is not view:
+        if saved.optimizer and live.weights.keys() - view.weights.keys():
+            as_saved = live.renamed({name: was for was, name in renaming.items()})
+            optimizer = read_optimizer(saved.optimizer, as_saved, saved.listed[1] or model.group_names())
+            view = replace(live, optimizer=optimizer).with_clean_names()
         else:
-            view = replace(renamed, optimizer=view.optimizer)
+            view = replace(live, optimizer=view.optimizer)
+    view = view.renamed(renaming)
     if view.optimizer and model.has_optimizer:
         backend = model.backend
         view.optimizer = regrouped(view.optimizer, backend.trained_names(), backend.torch_optimizer.param_groups)
     return view
 
 
-def _compare(model: LiveModel, saved: SavedModel, source: ModelLoadPlan, plan: LoadPlan) -> ModelLoadPlan:
+def _weights_by_name(model: LiveModel, saved: SavedModel | None, plan: LoadPlan) -> ModelView:
+    view = ModelView("rest", {})
+    if saved:
+        view = under_live_names(model, with_adapters_files(saved).renamed(plan.renamed[model.name]))
+    for key, value in plan.rest.items():
+        if key.model == model.name and key.role in (WEIGHT, BUFFER) and key.name in model.tensors:
+            view.weights[key.name] = LiveTensor(value)
+    left_out = read_fingerprint(plan.checkpoint.open().folder / MODEL_INFO / plan.names[model.name])
+    return replace(view, missing=[*view.missing, *left_out], optimizer=None)
+
+
+def _compare_weights(model: LiveModel, saved: SavedModel | None, plan: LoadPlan) -> ModelLoadPlan:
+    path, view = plan.checkpoint.path, view_by_name(model, saved, plan)
+    source = ModelLoadPlan(saved.location.name if saved else "", change=view.format)
+    if fault := emptied_by_zero3(path, view):
+        raise UnsupportedError(f"{fault} Use the checkpoint's shards, which hold the weights.")
+    if differences := _differences(model, view, source, plan):
+        raise CheckpointError(
+            f"{path} is not of this job's '{model.name}': {'; '.join(differences)}. Nothing was loaded. "
+            "Build the same model, or pass strict=False to load only the names that both have."
+        )
+    if unfit := reshard.cannot_fill(model, view):
+        raise UnsupportedError(
+            f"In '{model.name}', {first_few(unfit)} are quantized, resized or split in an unknown way, so they "
+            f"cannot be loaded one by one. Nothing was loaded. Build the model from {path} with from_pretrained."
+        )
+    left_out = {*view.missing, *model.backend.overlapping_names()}
+    if absent := [n for n in model.tensors if not model.find(view, n) and left_out.isdisjoint(model.names_of(n))]:
+        logger.warning(f"{path} does not hold {first_few(absent)}. They keep the values that this job gave them.")
+    return source
+
+
+def _compare(model: LiveModel, saved: SavedModel, plan: LoadPlan) -> ModelLoadPlan:
     backend, checkpoint, options = model.backend, plan.checkpoint, plan.options
-    world = plan.world
-    try:
-        view = None if backend.is_rank_specific else backend.view(saved, with_optimizer=False)
-    except (UnsupportedError, DamageError):  # Its checksums hold, so its own library may read it, given the same job.
-        view = None
+    record = _record(model, plan)
+    source = ModelLoadPlan(saved.location.name, record.skipped if record else options.frozen_is_optional)
+    if (replaced := checkpoint.replaced.get(saved.name)) and backend.is_replicated:
+        source = replace(source, copy=replaced.copy or replaced.file)
+    view = _readable_view(model, saved)
     if obstacle := backend.layout_obstacle(saved, is_readable=view is not None):
         raise _cannot_move(model, saved, obstacle)
     if view is None:
-        if checkpoint.world != world:
+        if checkpoint.world != plan.world:
             raise _cannot_move(model, saved, f"its layout loads only on its own {checkpoint.world} ranks")
         return source
     is_of_fsdp = view.format == "DCP" or "fsdp" in source.path
-    is_native = is_of_fsdp == backend.has_fsdp_files and backend.can_load_native(saved, world)
+    is_native = is_of_fsdp == backend.has_fsdp_files and backend.can_load_native(saved, plan.world)
     had_schedule = bool(saved.zero_shards and saved.zero_shards.model_state.get("lr_scheduler"))
     if options.with_schedule and had_schedule != backend.has_schedule and (options.has_schedulers or not had_schedule):
         is_native = False  # DeepSpeed cannot load a schedule that has moved into its engine or out of it.
+    if plan.renamed[model.name] and backend.needs_all_ranks:
+        is_native = False  # Shards have the adapter's name in them. A plain model is PEFT's or a hook's to load.
     if not is_native:
-        view = view_by_name(model, saved)
-    if backend.needs_all_ranks and view.trained not in (None, model.trained):
-        raise _role_mismatch(checkpoint.folder, model.name, not model.trained)
+        view = view_by_name(model, saved, plan)
+    if backend.needs_all_ranks and options.with_optimizer and model.has_optimizer and view.trained is False:
+        raise _was_frozen(checkpoint.folder, model.name)
     if source.lacks_frozen:  # Stock does not even say whether it has left any out.
         frozen = model.frozen_names()
         kept = frozenset(
@@ -286,7 +381,13 @@ def _differences(model: LiveModel, view: ModelView, source: ModelLoadPlan, plan:
     ignored = {alias for name in elsewhere for alias in model.names_of(name)} | model.backend.overlapping_names()
     suspects = {name for name in index.shapes.keys() ^ view.weights.keys() if name not in ignored}
     suspects |= {name for name, tensor in view.weights.items() if index.shapes.get(name, tensor.shape) != tensor.shape}
-    flexible = {name for name in suspects if may_adapt(model, name)} | (model.tensors.keys() - index.shapes.keys())
+    flexible = model.tensors.keys() - index.shapes.keys()
+    if plan.options.weights_alone:  # No module's load code runs, and frozen weights may keep their values.
+        flexible |= {name for name in suspects if name.endswith("_extra_state")}
+        learning = model.tensors.keys() - model.frozen_names()
+        ignored |= index.shapes.keys() - {alias for name in learning for alias in model.names_of(name)}
+    else:
+        flexible |= {name for name in suspects if may_adapt(model, name)}
     flexible |= {n for n, t in view.weights.items() if (t.shape, index.shapes.get(n)) == ((1,), ())}  # As torch allows.
     if plan.options.accepts_exported and model.backend.is_replicated:  # Trainer leaves a new buffer as it is.
         ignored |= {name for name, tensor in model.tensors.items() if not isinstance(tensor, torch.nn.Parameter)}
@@ -301,7 +402,8 @@ def _other_optimizer(model: LiveModel, saved: SavedModel, view: ModelView, plan:
     live, listed = model.group_names(), saved.listed[1]
     if not live:
         return None
-    if listed and plan.options.strict and _cleaned(listed) != _cleaned(live):
+    was = [[plan.live_name(model.name, name) for name in group] for group in _cleaned(listed)]
+    if listed and plan.options.strict and was != _cleaned(live):
         return "its optimizer has other parameter groups, or lists their parameters in another order"
     if saved.optimizer and (listed or len(plan.models) == 1):  # Stock does not say whose an optimizer is.
         try:
@@ -320,14 +422,17 @@ def _cleaned(groups: Groups) -> list[list[str]]:
 
 def _is_exported(model: LiveModel, view: ModelView) -> bool:
     try:
-        return save_rules.plan_of(model.bare, model.index).has_been_applied_to(view)
+        export = save_rules.plan_of(model.bare, model.index)
     except UnsupportedError:  # A quantized model, whose own loader must judge.
         return True
+    if len(export.outputs) == 1:  # Trainer loads a lone adapter's file into the active one, whatever its name.
+        export = replace(export, outputs={"": next(iter(export.outputs.values()))})
+    return export.has_been_applied_to(view)
 
 
-def _role_mismatch(folder: object, name: str, was_trained: bool) -> CheckpointError:
-    was, now = ("trained", "frozen") if was_trained else ("frozen", "trained")
+def _was_frozen(folder: object, name: str) -> CheckpointError:
+    """The reverse is sound: a job may freeze a model, or only evaluate it."""
     return CheckpointError(
-        f"'{name}' is {was} in {folder}, but {now} in this job. Nothing was loaded. "
+        f"'{name}' is frozen in {folder}, but trained in this job. Nothing was loaded. "
         "Prepare the models in the same order as the job that saved them, or name them with `models=`."
     )

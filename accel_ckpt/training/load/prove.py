@@ -58,7 +58,7 @@ def judge(plan: LoadPlan, reports: list[Report]) -> None:
         saved.values |= {k: found.pop() for k, found in proof.combine_ranks(p for p, _ in in_files).items() if found}
     verdict = _Verdict(plan, saved, set().union(*(report.opaque for report in reports)), reports[0].self_loading)
     verdict.compare(_live_values(reports, saved, plan.checkpoint.world == len(reports)))
-    folder = plan.checkpoint.folder
+    folder = plan.checkpoint.path
     if verdict.wrong:
         raise CheckpointError(
             f"After loading {folder}, the job's state is not the one that was saved. These differ: "
@@ -134,6 +134,7 @@ class _Verdict:
             return "weights that the save left out"
         is_trained = options.with_optimizer and (model is None or model.has_optimizer)
         is_asked_for = options.with_schedule if key.role == roles.SCHEDULE else is_trained
+        is_asked_for |= key.role == roles.MASTER and options.weights_alone
         if not plan.loads(key.model) or not (key.is_of_the_model or key.role == roles.REGISTERED or is_asked_for):
             return "that this load leaves out"
         is_moved = plan.checkpoint.world != plan.world or plan.is_resharded(key.model)

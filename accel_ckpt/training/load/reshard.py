@@ -9,9 +9,9 @@ from accel_ckpt.dtypes import BY_NAME
 from accel_ckpt.errors import CheckpointError, escape, first_few
 from accel_ckpt.export.hf.torch_tensors import to_torch
 from accel_ckpt.tiles import part_of
-from accel_ckpt.training.backends.base import LocalShard, local_tensor
+from accel_ckpt.training.backends.base import LocalShard, local_tensor, placed_like
 from accel_ckpt.training.backends.live_model import LiveModel
-from accel_ckpt.training.state.digests import Span
+from accel_ckpt.training.state.digests import Sharing, Span
 from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, ParameterGroup, cast
 
 _ELEMENTS_AT_A_TIME = 1 << 22
@@ -68,6 +68,16 @@ def spans_to_fill(model: LiveModel) -> dict[str, Span | None]:
     return spans | {name: span for shard in masters for name, span in shard.members.items()}
 
 
+def cannot_fill(model: LiveModel, view: ModelView) -> list[str]:
+    """The weights that the view has, and that cannot be written where they lie."""
+    unfit = []
+    for name, span in spans_to_fill(model).items():
+        held = model.find(view, span.whole_name(name) if span else name)
+        if held and (span is None or span.sharing is Sharing.OWN or span.whole_numel != view.weights[held].numel):
+            unfit.append(name)
+    return unfit
+
+
 def read_weights(model: LiveModel, view: ModelView, spans: Mapping[str, Span | None]) -> None:
     for name, span in spans.items():
         if held := model.find(view, span.whole_name(name) if span else name):
@@ -87,7 +97,7 @@ def _restore_optimizer(model: LiveModel, saved: OptimizerView, shards: list[Loca
     def restored(group: dict[str, Any], members: list[str]) -> dict[str, Any]:
         options = by_members[frozenset(members)].options if members else {}
         kept = {key: _value(value) for key, value in options.items() if key not in _HOW_IT_RUNS}
-        return {**group, **kept, "params": [keys.get(id(p), -1 - id(p)) for p in group["params"]]}
+        return {**group, **placed_like(group, kept), "params": [keys.get(id(p), -1 - id(p)) for p in group["params"]]}
 
     model.backend.load_optimizer_state(states, map(restored, optimizer.param_groups, live))
 

@@ -11,8 +11,7 @@ from accel_ckpt.tiles import part_of
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.inventory import BUFFER, MASTER, ROUNDED, WEIGHT, Inventory, Key
 from accel_ckpt.training.backends.live_model import LiveModel
-from accel_ckpt.training.load.plan import LoadPlan
-from accel_ckpt.training.load.verify import open_saved
+from accel_ckpt.training.load.plan import LoadPlan, view_by_name
 from accel_ckpt.training.state import digests
 from accel_ckpt.training.state.digests import Digest, Part, Span
 from accel_ckpt.view import LazyTensor, ModelView, cast
@@ -22,10 +21,16 @@ def measure_files(plan: LoadPlan, inventory: Inventory) -> tuple[proof.Parts, di
     """Each rank reads the spans that it holds. Slots are also listed whole, so that one which was dropped shows."""
     parts: proof.Parts = []
     values: dict[Key, Digest | float] = {}
-    checkpoint = open_saved(plan.checkpoint.folder)
+    checkpoint = plan.checkpoint.open()
     for model in (model for model in plan.models if model.name in plan.sources):
-        saved = checkpoint.models[plan.sources[model.name].name]
-        if (view := _readable_view(model, saved, len(plan.models))) is None:
+        saved = checkpoint.models.get(plan.names[model.name])
+        if saved is None or plan.options.weights_alone:
+            view: ModelView | None = view_by_name(model, saved, plan)
+            saved = None  # No library has loaded a working copy or a rank's own buffer from it.
+        else:
+            view = _readable_view(model, saved, len(plan.models))
+            view = view and view.renamed(plan.renamed[model.name])
+        if view is None:
             continue
         if view.optimizer and view.optimizer.opaque:  # Any slot may lie inside those, as bitsandbytes' do.
             view.optimizer = None
@@ -55,7 +60,9 @@ def _listed_slots(model: str, view: ModelView) -> dict[Key, Digest | float]:
     }
 
 
-def _parts_in(view: ModelView, model: LiveModel, saved: SavedModel, key: Key, span: Span) -> Iterator[tuple[Key, Part]]:
+def _parts_in(
+    view: ModelView, model: LiveModel, saved: SavedModel | None, key: Key, span: Span
+) -> Iterator[tuple[Key, Part]]:
     dtype, name = numpy_dtype(span.holder.dtype), model.find(view, key.name)
     if key.role not in (WEIGHT, BUFFER, MASTER):
         tensor = view.optimizer.slots.get(key.name, {}).get(key.role) if view.optimizer else None
@@ -63,7 +70,7 @@ def _parts_in(view: ModelView, model: LiveModel, saved: SavedModel, key: Key, sp
         tensor = view.weights[name] if name else None
     if tensor is None or tensor.numel != span.whole_numel or (key.role == MASTER and tensor.dtype != dtype):
         return
-    files = saved.zero_shards
+    files = saved.zero_shards if saved else None
     if key.role == BUFFER and files and files.is_partitioned:  # Each rank has loaded its own, and the view has one.
         return
     yield key, measure_stored(tensor, span)

@@ -7,17 +7,19 @@ from pathlib import Path
 from typing import Any
 
 from accel_ckpt.catalog.entry import Entry
-from accel_ckpt.catalog.find import open_named
+from accel_ckpt.catalog.find import find_checkpoint, open_named
 from accel_ckpt.catalog.lineage import recorded_line
 from accel_ckpt.catalog.listing import entries_in, read_entry
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
-from accel_ckpt.errors import DamageError, Problem, UsageError, first_few
-from accel_ckpt.location import LocalPath
+from accel_ckpt.errors import CheckpointError, DamageError, Problem, UsageError, first_few
+from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store import disk
 from accel_ckpt.store.folder import MANIFEST, RUN_STATE, Form, form_of
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.reading import ReadHandle
+from accel_ckpt.store.remote.addresses import Address, is_url
+from accel_ckpt.store.remote.transfer import folder_for
 from accel_ckpt.store.resaved import Resaved
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
@@ -39,13 +41,23 @@ class VerifiedCheckpoint:
     world: int
     nodes: Nodes
     bad_frozen: dict[str, list[Problem]] = field(default_factory=dict)
-    """Damage to frozen models, which is harmless where the job has the same weights already."""
+    """Damage to frozen models, which is harmless where the job has the same weights already, or no such model."""
     replaced: dict[str, Resaved] = field(default_factory=dict)
     """The models whose weights the user has saved again."""
     handle: ReadHandle | None = None
     """Keeps another job's retention away while this is loaded."""
     skip_steps: int = 0
     """Those whose data a rollback to it passes over."""
+    found: SavedCheckpoint | None = None
+    """For weights alone, which may be one file or lie at a URL. For a URL, `folder` is where a download would go."""
+
+    @property
+    def path(self) -> Location:
+        """For messages."""
+        return self.found.path if self.found else LocalPath(self.folder)
+
+    def open(self) -> SavedCheckpoint:
+        return self.found or open_saved(self.folder)
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
@@ -98,6 +110,41 @@ def verify(folder: Path, models: list[LiveModel], cluster: Cluster) -> VerifiedC
         raise
 
 
+def verify_weights(source: Address, cluster: Cluster) -> VerifiedCheckpoint:
+    """As `verify`, for anything that our readers open. An optimizer's own files are not needed, and may be damaged."""
+
+    def split_folder() -> Path | None:
+        found = None if is_url(source) else find_checkpoint(source)
+        return Path(str(found.folder)) if found and found.manifest and found.manifest.nodes else None
+
+    if folder := cluster.on_first("load_state", split_folder):
+        gather(find_nodes("load_state", folder, cluster), folder, everything=True)
+    saved = cluster.together("load_state", lambda: find_checkpoint(source))
+    manifest = saved.manifest
+
+    def check_own_share() -> str:
+        unneeded = {part.path for part in manifest.optimizers} if manifest else set()
+        files = checks.files_to_check(replace(saved, is_whole_folder=not saved.models))
+        needed = sorted(name for name in files if name.partition("/")[0] not in unneeded)
+        problems = checks.check_files(saved, needed[cluster.rank :: cluster.world]).problems
+        if problems := problems or [problem for model in saved.models.values() for problem in model.problems()]:
+            raise DamageError(*checks.first_for_each_file(problems))
+        return str(manifest.id) if manifest else saved.folder.name
+
+    def judge(saves: list[str]) -> None:
+        if len(set(saves)) > 1:
+            raise CheckpointError(f"The ranks found different saves at {saved.path}. Name one checkpoint's folder.")
+        for note in saved.notes:
+            logger.info(note)
+
+    cluster.agree("load_state", check_own_share, judge)
+    nodes = Nodes(cluster, [list(range(cluster.world))])  # Every rank can read all of it by now.
+    if is_url(source):  # It lists no names, so that no pickle is read from there.
+        return VerifiedCheckpoint(folder_for(source), manifest, frozenset(), cluster.world, nodes, found=saved)
+    names = frozenset(saved.folder.names())
+    return VerifiedCheckpoint(Path(str(saved.folder)), manifest, names, cluster.world, nodes, found=saved)
+
+
 def _check(folder: Path, models: list[LiveModel], cluster: Cluster, nodes: Nodes) -> VerifiedCheckpoint:
     shares = nodes.each(
         "load_state", lambda: _share_out(folder, nodes), lambda found: {r: s for own in found for r, s in own.items()}
@@ -113,7 +160,9 @@ def _check(folder: Path, models: list[LiveModel], cluster: Cluster, nodes: Nodes
     )
     for name, problems in verified.bad_frozen.items():
         model = next((model for model in models if model.name == name), None)
-        if model is None or differing_from_fingerprint(folder, model, cluster, exactly=True) != []:
+        if model is None:  # The plan raises if a model of another name takes it.
+            continue
+        if differing_from_fingerprint(folder, name, model, cluster, exactly=True) != []:
             raise DamageError(*problems)
         if cluster.rank == 0:
             logger.warning(f"{problems[0]}\nGoing on all the same: this job's '{name}' has the very weights saved.")

@@ -18,7 +18,7 @@ from accel_ckpt.checkpoint.saved import SavedModel, suffix
 from accel_ckpt.errors import CheckpointError, UnsupportedError, first_few
 from accel_ckpt.export.hf.save_rules import adapter_sources
 from accel_ckpt.export.plan import ParameterIndex
-from accel_ckpt.training.backends.base import Backend, innermost, local_tensor, serves
+from accel_ckpt.training.backends.base import Backend, innermost, local_tensor, placed_like, serves
 from accel_ckpt.training.backends.dtensors import for_dcp
 from accel_ckpt.training.backends.fsdp import internals
 from accel_ckpt.training.backends.fsdp.files import SavedState, Stored, read_whole
@@ -205,15 +205,18 @@ class FsdpBackend(Backend):
                 if held is None:
                     lacking += [clean] * (clean not in frozen and clean in self.model.tensors)
                 elif clean.endswith("_extra_state"):
-                    state[name] = state[name] if saved.has_rest else read_whole(values[held])
+                    state[name] = state[name] if saved.has_rest else placed_like(target, read_whole(values[held]))
                 elif torch.is_tensor(target) and target.shape == values[held].shape:
                     saved.fill(target, values[held])
                 else:  # A buffer that its module resizes.
-                    state[name] = read_whole(values[held])
+                    state[name] = placed_like(target, read_whole(values[held]))
             saved.finish()
             self.model.held.load_state_dict(state, strict=False)
         if lacking and not saved.has_rest and own_rank() == 0:
             logger.warning(f"{path} does not hold {first_few(lacking)}. They keep the values that this job gave them.")
+
+    def load_extra_state(self, module: torch.nn.Module, saved: Any) -> None:
+        module.set_extra_state(placed_like(module.get_extra_state(), saved))
 
     def load_optimizer(self, optimizer: Any, path: Path, **options: Any) -> None:
         """Makes the slots that the file has, where torch would take a step to learn which there are."""
@@ -230,7 +233,7 @@ class FsdpBackend(Backend):
         read = (self._read_slots(p, [states.get(names[id(m)], {}) for m in self._members(p)], saved) for p in stepped)
         slots = {key: state for key, state in enumerate(read) if state}
         saved.finish()
-        pairs = zip(inner.param_groups, groups, strict=True)
+        pairs = zip(inner.param_groups, placed_like(inner.param_groups, groups), strict=True)
         restored = [live | group | {"params": [keys[id(p)] for p in live["params"]]} for live, group in pairs]
         inner.load_state_dict({"state": slots, "param_groups": restored})
         steps.note_loaded(inner, max((int(state["step"]) for state in states.values() if "step" in state), default=0))

@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from accelerate import utils as accelerate_utils
 
 from accel_ckpt.catalog.retention import StockLimit
 from accel_ckpt.checkpoint.saved import suffix
-from accel_ckpt.errors import CheckpointError, UsageError
+from accel_ckpt.errors import CheckpointError, UsageError, first_few
 from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.store.manifest import PartRecord
 from accel_ckpt.store.remote.addresses import Address
@@ -27,7 +27,7 @@ from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.load.apply import load_model
 from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
-from accel_ckpt.training.load.weights import load_weights
+from accel_ckpt.training.load.weights import WEIGHTS_ALONE, load_weights
 from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.save.parts import SavedParts, record_models
@@ -185,10 +185,9 @@ class AccelerateFrontend(Frontend):
         return [pair for pair in enumerate(self.prepared.loaders) if getattr(pair[1], "use_stateful_dataloader", False)]
 
     def load_options(self, checkpoint: VerifiedCheckpoint, arguments: dict[str, Any]) -> LoadOptions:
-        if (where := arguments.get("map_location")) not in (None, "cpu", "on_device"):  # A TypeError, as stock's is.
-            raise TypeError(f"Unsupported optimizer map location passed: {where!r}. Give None, 'cpu' or 'on_device'.")
         return LoadOptions(
             strict=_is_strict(arguments),
+            device=self._map_location(arguments),
             has_hooks=bool(self.prepared.load_hooks),
             has_schedulers=bool(self.prepared.schedulers),
             with_optimizer=arguments.get("load_optimizer_states", True) and not arguments.get("load_module_only"),
@@ -196,6 +195,17 @@ class AccelerateFrontend(Frontend):
             frozen_is_optional=TRAINER_STATE in checkpoint.names,  # DeepSpeed's part of it is ours to load too.
             arguments=arguments,
         )
+
+    def _map_location(self, arguments: dict[str, Any]) -> torch.device | str:
+        """As `Accelerator.load_state` chooses it. It leaves DeepSpeed and FSDP to their own loaders."""
+        where, kind = arguments.get("map_location"), self.accelerator.distributed_type
+        if where not in (None, "cpu", "on_device"):  # A TypeError, as stock's is.
+            raise TypeError(f"Unsupported optimizer map location passed: {where!r}. Give None, 'cpu' or 'on_device'.")
+        has_several_devices = kind.startswith("MULTI_") and kind not in ("MULTI_CPU", "MULTI_XPU")
+        if where is None and has_several_devices and self.accelerator.num_processes > 1:
+            where = "on_device"
+        device: torch.device = self.accelerator.device
+        return device if where == "on_device" and device.type != "cpu" else "cpu"  # torch cannot load to "cpu:0".
 
     def require_files(self, plan: LoadPlan) -> None:
         checkpoint, registered = plan.checkpoint, len(self.prepared.custom_objects)
@@ -237,14 +247,14 @@ class AccelerateFrontend(Frontend):
         return bool(source and source.change and source.has_schedule and not has_files)
 
     def read(self, plan: LoadPlan) -> None:
-        accelerator, checkpoint, options = self.accelerator, plan.checkpoint, dict(plan.options.arguments)
+        checkpoint, options = plan.checkpoint, dict(plan.options.arguments)
         load_kwargs = options.pop("load_kwargs", None) or {}
-        device = accelerator.device if options.pop("map_location", None) == "on_device" else "cpu"
+        options.pop("map_location", None)
         self._read_models(plan, options)
         for optimizer, part in self._optimizer_parts(plan):
             owner = _owner(optimizer, plan.models)
             load = owner.backend.load_optimizer if owner else load_optimizer_file
-            load(optimizer, checkpoint.folder / part.path, map_location=device, **load_kwargs)
+            load(optimizer, checkpoint.folder / part.path, map_location=plan.options.device, **load_kwargs)
         for model in (model for model in plan.models if model.optimizer):
             steps.restart(
                 model.backend.torch_optimizer, checkpoint.manifest.optimizer_steps if checkpoint.manifest else None
@@ -256,17 +266,31 @@ class AccelerateFrontend(Frontend):
 
     def start_from(self, source: Address, arguments: dict[str, Any]) -> None:
         """A collective. Loads the weights alone, and leaves all else as it is before a run's first step."""
-        models, prepared, cluster = self.models(), self.prepared, self.cluster
-
-        def run_hooks(offered: list[LiveModel], folder: Path) -> list[LiveModel]:
-            return run_load_hooks(prepared, models, offered, folder, cluster)
-
-        strict = _is_strict(arguments)
-        hooks = run_hooks if prepared.load_hooks else None
-        load_weights(source, models, cluster, strict, hooks, self.lone_parameters(models))
+        models, cluster = self.models(), self.cluster
+        options = replace(
+            WEIGHTS_ALONE,
+            strict=_is_strict(arguments),
+            has_hooks=bool(self.prepared.load_hooks),
+            device=self._map_location(arguments),
+        )
+        plan = load_weights(source, models, cluster, self.config, options, self.lone_parameters(models))
+        cluster.agree("load_state", partial(self._offer_to_hooks, plan))
         cluster.agree("load_state", partial(self.course(models).start_afresh, cluster.world))
         self.accelerator.step = 0
         self.data.go_on_from(None)
+
+    def _offer_to_hooks(self, plan: LoadPlan) -> None:
+        """After weights alone: the models whose weights a save hook had taken."""
+        manifest, folder = plan.checkpoint.manifest, plan.checkpoint.folder
+        skipped = {record.name for record in manifest.models if record.skipped} if manifest else set()
+        unread = {live for live, saved in plan.names.items() if live not in plan.sources and saved not in skipped}
+        if offered := [model for model in plan.models if model.name in unread]:
+            left = run_load_hooks(self.prepared, plan.models, offered, folder, self.cluster)
+            if trained := [model.name for model in left if model.trained]:
+                raise CheckpointError(
+                    f"{folder} has no weights for {first_few(trained)}, and no load hook loaded that model. "
+                    "Register the one that goes with the save hook."
+                )
 
     def means_weights_alone(self, only: object, arguments: dict[str, Any]) -> bool:
         """Only DeepSpeed's own loader can place the weights of a model that differs by rank."""
@@ -287,7 +311,7 @@ class AccelerateFrontend(Frontend):
                 plain.append(model)
         for model in run_load_hooks(self.prepared, plan.models, plain, folder, self.cluster):
             if model.name in plan.sources:
-                load_model(model, plan, **options)
+                load_model(model, plan, map_location=plan.options.device, **options)
             elif model.trained:
                 raise CheckpointError(
                     f"{folder} has no weights for '{model.name}': a save hook removed it from `weights`, "
@@ -361,7 +385,7 @@ def _is_strict(arguments: dict[str, Any]) -> bool:
 def _is_for_hooks(model: LiveModel, plan: LoadPlan) -> bool:
     """In the first release, a save hook could also take a model that was not prepared."""
     records = plan.checkpoint.manifest.models if plan.checkpoint.manifest else []
-    return model.is_prepared or any(r.name == model.name and not (r.path or r.skipped) for r in records)
+    return model.is_prepared or any(r.name == plan.names.get(model.name) and not (r.path or r.skipped) for r in records)
 
 
 def _write_optimizer(writer: Writer, models: list[LiveModel], position: int, optimizer: Any) -> PartRecord:
@@ -388,7 +412,8 @@ def _by_owner(plan: LoadPlan, kind: str, saved: list[PartRecord], optimizers: It
     """Each live optimizer's or scheduler's record, found by its model, so that the order of `prepare` is free."""
     remaining, parts = list(saved), []
     for owner in (_owners_name(optimizer, plan.models) for optimizer in optimizers):
-        if (part := next((part for part in remaining if part.model == owner), None)) is None:
+        saved_name = plan.names.get(owner, owner) if owner else None
+        if (part := next((part for part in remaining if part.model == saved_name), None)) is None:
             raise CheckpointError(
                 f"{plan.checkpoint.folder} has no state for this job's {kind} of '{owner}'. "
                 "Prepare the same objects as the job that saved it."

@@ -226,7 +226,7 @@ class TrainerFrontend(Frontend):
     def read_weights_by_name(self, checkpoint: VerifiedCheckpoint) -> LoadPlan:
         """A collective. Returns a plan that says what was loaded."""
         _warn_of_weights_alone(checkpoint)
-        load_weights(checkpoint.folder, models := self.models(), self.cluster)
+        load_weights(checkpoint.folder, models := self.models(), self.cluster, self.config)
         return LoadPlan(checkpoint, models, LoadOptions(with_optimizer=False, with_schedule=False))
 
     @contextmanager
@@ -283,11 +283,13 @@ class TrainerFrontend(Frontend):
     def read_best_by_name(self, stock: Callable[[], None], folder: Path) -> None:
         """A collective. Few overrides can load a sharded model."""
         model = self.models()[0]
+
+        def read(_: Callable[[], None]) -> None:
+            load_weights(folder, [model], self.cluster, self.config)
+
         if model.backend.needs_all_ranks:
-            return load_weights(folder, [model], self.cluster)
-        with internals.beneath_overrides(
-            self.trainer, _load_best_model=lambda _: load_weights(folder, [model], self.cluster)
-        ):
+            return read(stock)
+        with internals.beneath_overrides(self.trainer, _load_best_model=read):
             return stock()
 
     def _read_model(self, plan: LoadPlan, stock: Callable[..., None], *arguments: Any, **options: Any) -> None:
