@@ -1,7 +1,7 @@
 """The `Backend`, which knows how a live model's state is spread over the ranks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -11,8 +11,11 @@ from accelerate import utils as accelerate_utils
 from torch.distributed.tensor import DTensor
 
 from accel_ckpt.checkpoint.saved import SavedModel
-from accel_ckpt.export.hf.save_rules import index_of, live_state
+from accel_ckpt.export.hf.save_rules import has_adapters, index_of, live_state
 from accel_ckpt.export.plan import ParameterIndex
+from accel_ckpt.formats.dcp.reader import DcpReader
+from accel_ckpt.formats.torch_archive.read import read_torch_file
+from accel_ckpt.formats.zero.files import ZeroFiles
 from accel_ckpt.training.backends.dtensors import span_of_dtensor
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.ranks import own_rank
@@ -73,8 +76,8 @@ class Backend(ABC):
     """Whether the optimizer, and any schedule that was prepared with it, are saved in the model's own files."""
     is_replicated: ClassVar[bool] = False
     """Whether its weights are one plain state dict, which Accelerate's hooks and Trainer handle themselves."""
-    has_fsdp_files: ClassVar[bool] = False
-    can_skip_frozen: ClassVar[bool] = True
+    library = ""
+    """For messages: what shards it."""
     layout = "a plain model"
     """For messages."""
     needs_all_ranks = False
@@ -82,16 +85,10 @@ class Backend(ABC):
     """Whether only a job of the same shape can make sense of its files."""
     is_split = False
     """Whether a rank's modules are a part of the model that `index` describes, as with experts or a pipeline."""
-    repeats_whole_tensors = False
-    """Whether this tensor-parallel rank saves its own copies of the tensors that are not split. They can drift."""
     is_partitioned = False
     """Whether its parameters look empty outside `gathered`."""
     exports_from_shards = False
     """Whether the weights for `from_pretrained` are streamed from its files, where Trainer would gather them."""
-    saves_in_place = True
-    """Whether it hands the writer the live tensors, and not gathered or cut copies."""
-    has_schedule = False
-    """Whether it saves a learning-rate scheduler itself."""
     global_batch: int | None = None
     """Samples in one optimizer step, if the backend was told."""
 
@@ -108,6 +105,13 @@ class Backend(ABC):
     def parameters_of(cls, held: Any) -> list[torch.Tensor]:
         """Those that an optimizer may have been given."""
         return list(held.parameters())
+
+    @classmethod
+    def find_training(cls, held: Any, optimizers: Sequence[Any]) -> tuple[bool, tuple[Any, ...]]:
+        """Whether an optimizer steps the model, and those of the job's `optimizers` that do."""
+        parameters = cls.parameters_of(held)
+        own = {id(innermost(optimizer)): optimizer for optimizer in optimizers if serves(optimizer, parameters)}
+        return bool(own), tuple(own.values())
 
     @abstractmethod
     def save(self, writer: Writer, without_frozen: bool = False, **options: Any) -> str:
@@ -126,7 +130,7 @@ class Backend(ABC):
         return None
 
     def view(self, saved: SavedModel, with_optimizer: bool) -> ModelView:
-        """Its files, under the names that this model has."""
+        """Its files, under the names that this model has. Raises UnsupportedError if they have no such view."""
         return saved.view(with_optimizer, groups=self.model.group_names())
 
     def require_savable(self) -> None:
@@ -141,6 +145,11 @@ class Backend(ABC):
         """Returns the name of its file or folder. `name` is the frontend's for one plain file."""
         writer.save_once(name, optimizer)
         return name
+
+    def save_for_trainer(self, writer: Writer, optimizer: Any, without_frozen: bool) -> tuple[str, str]:
+        """What a Trainer saves in its optimizer's step. Returns the model's path and the optimizer's, or ''."""
+        path = self.save(writer, without_frozen, adapter_only=has_adapters(self.model.bare))
+        return path, self.save_optimizer(writer, optimizer, 0, "optimizer.pt")
 
     def load_optimizer(self, optimizer: Any, path: Path, **options: Any) -> None:
         load_optimizer_file(optimizer, path, **options)
@@ -157,6 +166,16 @@ class Backend(ABC):
     @property
     def torch_optimizers(self) -> list[Any]:
         return list(self.model.optimizers)
+
+    @property
+    def stepper(self) -> object:
+        """What `optimizer_steps` counts the steps of. Models may share it."""
+        return self.torch_optimizer
+
+    @property
+    def scheduler(self) -> Any:
+        """The learning-rate scheduler that is saved in the model's own files, if there is one."""
+        return None
 
     def stepped_parameters(self) -> list[torch.Tensor]:
         """Those that learn though their gradient may be switched off for now."""
@@ -188,6 +207,10 @@ class Backend(ABC):
         """The model's own parameters by optimizer group."""
         return [list(group["params"]) for group in self.model.optimizer.param_groups] if self.model.optimizer else []
 
+    def groups_by_position(self) -> list[list[str]]:
+        """The optimizer's groups that the library's loader fills by position, and so could fill wrongly unnoticed."""
+        return self.model.group_names()
+
     def trained_names(self) -> list[list[str]]:
         """By optimizer group: the parameters that learn, on any rank."""
         names = self.model.names_by_id
@@ -201,6 +224,10 @@ class Backend(ABC):
         stepped = {id(p) for optimizer in self.torch_optimizers for g in optimizer.param_groups for p in g["params"]}
         spans = ((name, p, self.span_of(p)) for name, p in self.model.tensors.items() if id(p) in stepped)
         return [LocalShard(parameter, {name: span}) for name, parameter, span in spans if span]
+
+    def shards_saved_in_place(self) -> list[LocalShard]:
+        """Those that a save hands to the writer as they are, and not as gathered or cut copies."""
+        return self.local_shards()
 
     def masters(self) -> Masters | None:
         """None if they, or the optimizer's slots, may move or change between two steps."""
@@ -217,6 +244,14 @@ class Backend(ABC):
         sharing = Sharing.OWN if self.is_rank_specific else Sharing.REPLICA
         return Span.whole(tensor, sharing) if is_plain(tensor) else None
 
+    def span_in_view(self, span: Span) -> Span | None:
+        """What a view of its files can vouch for, of a span that the library has loaded."""
+        return span
+
+    def whole_state(self) -> dict[str, Any] | None:
+        """The whole model's state dict, with no collective. None if its ranks would have to gather that."""
+        return self.module.state_dict()
+
     def gathered(self) -> AbstractContextManager[None]:
         """For a block that reads the whole parameters, on every rank."""
         return nullcontext()
@@ -229,6 +264,16 @@ class Backend(ABC):
         """`groups` must be read lazily: some backends first have to fill the optimizer's own."""
         self.torch_optimizer.load_state_dict({"state": states, "param_groups": list(groups)})
 
+    def read_counters(self, files: ZeroFiles) -> tuple[dict[str, Any], dict[str, Any]]:
+        """For `restore_counters`. Through our own reader, since DeepSpeed may not even be installed."""
+        if self.model.runtime.scaler is None:
+            return {}, {}
+        state = files.model_state.get("optimizer") or {}
+        if files.has_optimizer_shards:
+            state = read_torch_file(files.optimizer_file(0)).value["optimizer_state_dict"]
+        scale = getattr(state.get("loss_scaler"), "fields", state).get("cur_scale")
+        return {}, {"dynamic_loss_scale": state.get("dynamic_loss_scale"), "cur_scale": scale}
+
     def restore_counters(self, state: dict[str, Any], optimizer_state: dict[str, Any], with_scheduler: bool) -> None:
         """After a load by name: what the backend keeps beside tensors, from dicts that have DeepSpeed's keys."""
         return
@@ -236,8 +281,6 @@ class Backend(ABC):
     def forget_progress(self) -> None:
         """Drops gathered gradients, and sets the counts that it keeps outside the optimizer to zero."""
         self.model.held.zero_grad()
-        if self.holds_optimizer:
-            self.restore_counters(dict.fromkeys(("global_steps", "global_samples", "skipped_steps"), 0), {}, False)
 
     def least_bytes(self) -> int:
         """A lower bound on what this rank writes, so that no save which would fit is refused."""
@@ -247,6 +290,10 @@ class Backend(ABC):
     def _slots(self) -> list[torch.Tensor]:
         states = getattr(self.torch_optimizer, "state", {}).values()
         return [value for state in states for value in state.values() if isinstance(value, torch.Tensor)]
+
+
+def is_of_fsdp(saved: SavedModel) -> bool:
+    return "fsdp" in saved.location.name or isinstance(saved.reader, DcpReader)
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:

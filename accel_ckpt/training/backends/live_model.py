@@ -59,7 +59,7 @@ class LiveModel:
 
     @property
     def has_optimizer(self) -> bool:
-        return self.optimizer is not None or self.backend.holds_optimizer
+        return bool(self.optimizers or self.backend.torch_optimizers)
 
     def adapter_names(self) -> set[str]:
         return {name for module in self.module.modules() for name in _adapters_of(module)}

@@ -5,7 +5,7 @@ from typing import Any
 
 from accel_ckpt.checkpoint.saved import suffix
 from accel_ckpt.errors import UsageError, first_few
-from accel_ckpt.training.backends.base import Backend, innermost, serves
+from accel_ckpt.training.backends.base import Backend
 from accel_ckpt.training.backends.deepspeed.tag_folder import TagFolderBackend
 from accel_ckpt.training.backends.deepspeed.zero import ZeroBackend
 from accel_ckpt.training.backends.fsdp.version1 import Fsdp1Backend
@@ -41,11 +41,7 @@ def find_models(
     for position, held in enumerate(every):
         name, is_prepared = names.pop(id(unwrap(held)), f"model{suffix(position)}"), position < len(prepared)
         backend = next(backend for backend in BACKENDS if backend.claims(held, is_prepared, runtime))
-        own: tuple[Any, ...] = ()
-        if not backend.holds_optimizer:
-            parameters = backend.parameters_of(held)
-            own = tuple({id(innermost(o)): o for o in optimizers if serves(o, parameters)}.values())
-        trained = backend.holds_optimizer or bool(own)
+        trained, own = backend.find_training(held, optimizers)
         trained |= goes_by_gradients and is_prepared and any(p.requires_grad for p in held.parameters())
         models.append(LiveModel(name, position, held, is_prepared, trained, own, runtime, backend))
     if len({model.name for model in models}) < len(models):

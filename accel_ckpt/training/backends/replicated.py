@@ -14,7 +14,7 @@ from accel_ckpt.export.hf.save_rules import live_state, takes
 from accel_ckpt.formats.names import INDEX_SUFFIX
 from accel_ckpt.formats.state_dict import indexed_files
 from accel_ckpt.location import LocalPath
-from accel_ckpt.training.backends.base import Backend
+from accel_ckpt.training.backends.base import Backend, is_of_fsdp
 from accel_ckpt.training.backends.quantized import require_same_scales, scales_of
 from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.staging.writer import Writer
@@ -45,6 +45,10 @@ class ReplicatedBackend(Backend):
             save(name, self.model.without_frozen(state) if without_frozen else state, not self.model.trained)
         return name
 
+    def save_for_trainer(self, writer: Writer, optimizer: Any, without_frozen: bool) -> tuple[str, str]:
+        """Trainer has written the weights already."""
+        return "", self.save_optimizer(writer, optimizer, 0, "optimizer.pt")
+
     def overlapping_names(self) -> set[str]:
         addresses = {
             n: t.untyped_storage().data_ptr() for n, t in self.model.tensors.items() if is_plain(t) and t.numel()
@@ -53,7 +57,7 @@ class ReplicatedBackend(Backend):
         return {name for name, address in addresses.items() if counts[address] > 1}
 
     def can_load_native(self, saved: SavedModel, world: int) -> bool:
-        return saved.zero_shards is None
+        return saved.zero_shards is None and not is_of_fsdp(saved)
 
     def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
         state = _read(path, options.pop("map_location", "cpu"))

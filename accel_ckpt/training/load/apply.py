@@ -6,8 +6,6 @@ import torch
 
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.export.hf.torch_tensors import LiveTensor, to_torch
-from accel_ckpt.formats.torch_archive.read import read_torch_file
-from accel_ckpt.formats.zero.files import ZeroFiles
 from accel_ckpt.training.backends.deepspeed import internals as ds
 from accel_ckpt.training.backends.inventory import (
     BUFFER,
@@ -89,7 +87,8 @@ def _load_renamed(model: LiveModel, plan: LoadPlan) -> None:
     if source and not source.change and (renamed := [n for n, saved in model.state_names.items() if n != saved]):
         weights, saved = model.backend.weights(), plan.checkpoint.open().models[plan.names[model.name]]
         spans = {name: span for name in renamed if (span := weights[name].span) and span.sharing is Sharing.REPLICA}
-        reshard.read_weights(model, model.backend.view(saved, with_optimizer=False), spans)
+        if spans:
+            reshard.read_weights(model, model.backend.view(saved, with_optimizer=False), spans)
 
 
 def _assign(model: LiveModel, name: str, value: torch.Tensor) -> None:
@@ -103,13 +102,8 @@ def _assign(model: LiveModel, name: str, value: torch.Tensor) -> None:
 def _carry_counters(model: LiveModel, saved: SavedModel, checkpoint: VerifiedCheckpoint, with_scheduler: bool) -> None:
     """What rank 0's files hold beside tensors. They are mapped, so their tensors are never read."""
     optimizer_state: dict[str, Any] = {}
-    if (files := saved.zero_shards) and not model.backend.holds_optimizer:  # DeepSpeed may not even be installed.
-        state, optimizer_state = {}, _loss_scale_in(files) if model.runtime.scaler else {}
-    elif files:
-        state = ds.read_state(files.model_file(0))
-        optimizer_state = state.get("optimizer") or {}
-        if files.has_optimizer_shards:
-            optimizer_state = ds.read_state(files.optimizer_file(0))["optimizer_state_dict"]
+    if files := saved.zero_shards:
+        state, optimizer_state = model.backend.read_counters(files)
     else:
         manifest, scaler_file = checkpoint.manifest, checkpoint.folder / "scaler.pt"
         state = {"global_steps": manifest.optimizer_steps if manifest else steps.kept_by(model.backend.torch_optimizer)}
@@ -118,15 +112,6 @@ def _carry_counters(model: LiveModel, saved: SavedModel, checkpoint: VerifiedChe
     model.backend.restore_counters(state, optimizer_state, with_scheduler)
     if (scaler := model.runtime.scaler) is not None and (scale := ds.dynamic_loss_scale(optimizer_state)):
         scaler.load_state_dict({**scaler.state_dict(), "scale": scale})
-
-
-def _loss_scale_in(files: ZeroFiles) -> dict[str, Any]:
-    """Through our own reader, which makes no object of the scaler."""
-    state = files.model_state.get("optimizer") or {}
-    if files.has_optimizer_shards:
-        state = read_torch_file(files.optimizer_file(0)).value["optimizer_state_dict"]
-    scale = getattr(state.get("loss_scaler"), "fields", state).get("cur_scale")
-    return {"dynamic_loss_scale": state.get("dynamic_loss_scale"), "cur_scale": scale}
 
 
 def report_changes(plan: LoadPlan, global_batch: int | None) -> None:

@@ -29,7 +29,7 @@ class Course:
         every = [*optimizers, *(each for model in models for each in model.backend.torch_optimizers)]
         self._optimizers = list({id(each): each for each in map(innermost, every)}.values())
         self._options = [_options_of(optimizer) for optimizer in self._optimizers]
-        held = [model.held.lr_scheduler for model in models if model.backend.has_schedule]
+        held = [model.backend.scheduler for model in models]
         wrappers = {id(getattr(each, "scheduler", each)): each for each in (*held, *schedulers) if each is not None}
         self._schedulers = [(each, getattr(each, "scheduler", each)) for each in wrappers.values()]
 

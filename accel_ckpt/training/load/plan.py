@@ -18,6 +18,7 @@ from accel_ckpt.store.folder import MODEL_INFO
 from accel_ckpt.store.manifest import ModelRecord
 from accel_ckpt.store.model_info import DIGESTS, REST, read_fingerprint
 from accel_ckpt.training.backends import proof
+from accel_ckpt.training.backends.base import is_of_fsdp
 from accel_ckpt.training.backends.deepspeed.expert_groups import regrouped
 from accel_ckpt.training.backends.inventory import BUFFER, UNSAVED_SLOTS, WEIGHT, Key
 from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
@@ -256,7 +257,7 @@ def _adapter_renaming(model: LiveModel, saved: SavedModel | None, plan: LoadPlan
 
 def _readable_view(model: LiveModel, saved: SavedModel) -> ModelView | None:
     try:
-        return None if model.backend.is_rank_specific else model.backend.view(saved, with_optimizer=False)
+        return model.backend.view(saved, with_optimizer=False)
     except (UnsupportedError, DamageError):  # Its checksums hold, so its own library may read it, given the same job.
         return None
 
@@ -327,10 +328,10 @@ def _compare(model: LiveModel, saved: SavedModel, plan: LoadPlan) -> ModelLoadPl
         if checkpoint.world != plan.world:
             raise _cannot_move(model, saved, f"its layout loads only on its own {checkpoint.world} ranks")
         return source
-    is_of_fsdp = view.format == "DCP" or "fsdp" in source.path
-    is_native = is_of_fsdp == backend.has_fsdp_files and backend.can_load_native(saved, plan.world)
+    is_native = backend.can_load_native(saved, plan.world)
     had_schedule = bool(saved.zero_shards and saved.zero_shards.model_state.get("lr_scheduler"))
-    if options.with_schedule and had_schedule != backend.has_schedule and (options.has_schedulers or not had_schedule):
+    has_schedule = backend.scheduler is not None
+    if options.with_schedule and had_schedule != has_schedule and (options.has_schedulers or not had_schedule):
         is_native = False  # DeepSpeed cannot load a schedule that has moved into its engine or out of it.
     if plan.renamed[model.name] and backend.needs_all_ranks:
         is_native = False  # Shards have the adapter's name in them. A plain model is PEFT's or a hook's to load.
@@ -345,7 +346,7 @@ def _compare(model: LiveModel, saved: SavedModel, plan: LoadPlan) -> ModelLoadPl
         )
         source = replace(source, lacks_frozen=bool(checkpoint.manifest) or kept != frozen, kept=kept)
     if differences := _differences(model, view, source, plan):
-        is_sharded = saved.zero_shards or backend.holds_optimizer or not is_native
+        is_sharded = saved.zero_shards or not is_native
         accepts_exported = options.accepts_exported or source.copy
         if accepts_exported and not is_sharded and _is_exported(model, view):
             source = replace(source, is_exported=True)
@@ -354,10 +355,10 @@ def _compare(model: LiveModel, saved: SavedModel, plan: LoadPlan) -> ModelLoadPl
                 f"{saved.location} is not of this job's '{model.name}': {'; '.join(differences)}. {_SAME_JOB}"
             )
     if is_native:
-        reason = options.with_optimizer and not backend.has_fsdp_files and _other_optimizer(model, saved, view, plan)
+        reason = options.with_optimizer and _other_optimizer(model, saved, view, plan)
     else:
         reason = options.with_optimizer and reshard.obstacle(model, view)
-        was = view.format if saved.zero_shards else "FSDP" if is_of_fsdp else "a plain model"
+        was = view.format if saved.zero_shards else "FSDP" if is_of_fsdp(saved) else "a plain model"
         files = saved.zero_shards
         source = replace(source, change=f"{was} ({files.layout})" if files and files.layout.is_split else was)
         source = replace(source, has_schedule=had_schedule)
@@ -399,7 +400,7 @@ def _differences(model: LiveModel, view: ModelView, source: ModelLoadPlan, plan:
 
 def _other_optimizer(model: LiveModel, saved: SavedModel, view: ModelView, plan: LoadPlan) -> str | None:
     """With the layout unchanged, state is loaded by position, and would go to other parameters unnoticed."""
-    live, listed = model.group_names(), saved.listed[1]
+    live, listed = model.backend.groups_by_position(), saved.listed[1]
     if not live:
         return None
     was = [[plan.live_name(model.name, name) for name in group] for group in _cleaned(listed)]

@@ -37,8 +37,8 @@ def measure(plan: LoadPlan, inventory: Inventory) -> Report:
     unsaved = {key for key in inventory.frozen if key.model not in plan.sources or plan.sources[key.model].lacks_frozen}
     inventory.spans = [(key, span) for key, span in inventory.spans if key not in unsaved]
     if not plan.digests:  # Our readers give only the first rank's copy to compare with.
-        repeating = {model.name for model in plan.models if model.backend.repeats_whole_tensors}
-        inventory.spans = [(key, span) for key, span in inventory.spans if span.placement or key.model not in repeating]
+        backends = {model.name: model.backend for model in plan.models}
+        inventory.spans = [(k, s) for k, s in inventory.spans if not k.model or backends[k.model].span_in_view(s)]
     values: dict[Key, Value] = {key: digests.of_value(state) for key, state in inventory.objects.items()}
     return Report(
         [(key, digests.measure(span)) for key, span in inventory.spans],

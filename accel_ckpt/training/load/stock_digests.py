@@ -45,7 +45,7 @@ def _readable_view(model: LiveModel, saved: SavedModel, models: int) -> ModelVie
     is_own_optimizer = models == 1 or bool(saved.listed[1])  # Stock does not say whose an optimizer is.
     for with_optimizer in [True] * (is_own_optimizer and len(model.optimizers) < 2) + [False]:
         try:
-            return None if model.backend.is_rank_specific else model.backend.view(saved, with_optimizer)
+            return model.backend.view(saved, with_optimizer)
         except (UnsupportedError, DamageError):  # Its checksums hold, so only its own library can read it.
             continue
     return None

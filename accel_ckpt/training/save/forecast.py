@@ -44,10 +44,12 @@ def _large(slots: dict[str, Any]) -> list[torch.Tensor]:
 def buffer_sizes(models: list[LiveModel]) -> Iterator[int]:
     """Of what this rank saves of the trained state, also before the first step has made the optimizer's slots."""
     held: list[torch.Tensor] = []
-    for model in (model for model in models if model.has_optimizer and model.backend.saves_in_place):
+    for model in (model for model in models if model.has_optimizer):
         try:
-            shards = model.backend.local_shards()
+            shards = model.backend.shards_saved_in_place()
         except UnsupportedError:  # Only the save itself will tell.
+            continue
+        if not shards:
             continue
         slots, frozen = slots_by_tensor(model.backend.torch_optimizers), model.frozen_names()
         has_two_moments = any("betas" in group for group in model.backend.torch_optimizer.param_groups)

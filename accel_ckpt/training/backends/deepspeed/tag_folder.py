@@ -26,7 +26,7 @@ from accel_ckpt.training.cluster.ranks import own_rank, world_size
 from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state.digests import Sharing, Span
-from accel_ckpt.view import Shape, clean_names
+from accel_ckpt.view import ModelView, Shape, clean_names
 
 _FRAGMENTS, _SHAPES = FRAGMENT_KEYS[0]
 
@@ -38,9 +38,9 @@ class TagFolderBackend(Backend):
         self.split = splits.split_of(self.engine) if self.engine else None
         if self.engine:
             self.module, self.needs_all_ranks = self.engine.module, True
+            self.library = "DeepSpeed"
             self.is_rank_specific = splits.differs_by_rank(self.engine) and not (self.split and model.trained)
             self.is_split = self.split is not None
-            self.repeats_whole_tensors = bool(self.split and self.split.repeats_whole_tensors)
         else:
             self.is_rank_specific = any(isinstance(parameter, DTensor) for parameter in self.module.parameters())
         self.is_partitioned = any(map(zero3.is_partitioned, self.module.parameters()))
@@ -112,6 +112,11 @@ class TagFolderBackend(Backend):
                 if zero3.is_partitioned(tensor) and name in fragments:
                     zero3.local_fragment(tensor).copy_(fragments[name])
 
+    def view(self, saved: SavedModel, with_optimizer: bool) -> ModelView:
+        if self.is_rank_specific:
+            raise UnsupportedError(f"'{self.model.name}' is split in an unknown way, so it cannot be read by name.")
+        return super().view(saved, with_optimizer)
+
     def index(self) -> ParameterIndex:
         """Of the model before it was split."""
         own = super().index()
@@ -157,6 +162,13 @@ class TagFolderBackend(Backend):
             if zero3.is_gathered(tensor) and (self.split or not self.is_rank_specific):
                 weights[name] = weights[name]._replace(gathered=self._placed(tensor, Span.whole(tensor.data)))
         return weights
+
+    def span_in_view(self, span: Span) -> Span | None:
+        """Each tensor-parallel rank saves its own copies of what is not split. They drift, and a view has the first."""
+        return None if self.split and self.split.repeats_whole_tensors and not span.placement else span
+
+    def whole_state(self) -> dict[str, Any] | None:
+        return None if self.is_partitioned or self.split else super().whole_state()
 
     def gathered(self) -> AbstractContextManager[None]:
         return zero3.gathered(self.module)

@@ -1,6 +1,6 @@
 """A DeepSpeed engine with an optimizer, at any stage. DeepSpeed saves and loads it, through our writer."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import chain, zip_longest
 from pathlib import Path
@@ -37,7 +37,7 @@ class ZeroBackend(TagFolderBackend):
         self.stage = int(self.engine.zero_optimization_stage())
         self.layout, self.global_batch = f"ZeRO-{self.stage}", self.engine.train_batch_size()
         self.layout += f" ({splits.layout_of(self.engine)})" if self.split else ""
-        self.exports_from_shards, self.has_schedule = not self.is_rank_specific, self.engine.lr_scheduler is not None
+        self.exports_from_shards = not self.is_rank_specific
 
     @classmethod
     def claims(cls, held: Any, is_prepared: bool, runtime: Runtime) -> bool:
@@ -45,6 +45,11 @@ class ZeroBackend(TagFolderBackend):
             return False
         checks.require_engine(held)  # Every engine comes by here before anything else is asked of it.
         return optimizers.is_trained(held)
+
+    @classmethod
+    def find_training(cls, held: Any, optimizers: Sequence[Any]) -> tuple[bool, tuple[Any, ...]]:
+        """The engine has its own optimizer."""
+        return True, ()
 
     def save(self, writer: Writer, without_frozen: bool = False, **options: Any) -> str:
         tag: str = options.pop("tag", self.model.tag)
@@ -69,6 +74,12 @@ class ZeroBackend(TagFolderBackend):
         with writer.guard(tag), engine_files.saving_through(self.engine, save, lambda: writer.guard(tag)):
             self.engine.save_checkpoint(str(writer.staging), tag, **options)
         return tag
+
+    def save_for_trainer(self, writer: Writer, optimizer: Any, without_frozen: bool) -> tuple[str, str]:
+        tag = self.save(writer, without_frozen, tag=f"global_step{self.optimizer_steps()}")
+        if writer.rank == 0:
+            writer.save_bytes("latest", tag.encode())
+        return tag, ""
 
     def save_weights(self, writer: Writer) -> str:
         """Only DeepSpeed's own files say how a model is split, or that MiCS has cut it across some of the ranks."""
@@ -180,6 +191,14 @@ class ZeroBackend(TagFolderBackend):
     def torch_optimizers(self) -> list[Any]:
         return [self.torch_optimizer]
 
+    @property
+    def stepper(self) -> object:
+        return self.engine
+
+    @property
+    def scheduler(self) -> Any:
+        return self.engine.lr_scheduler
+
     def stepped_parameters(self) -> list[torch.Tensor]:
         groups = self.groups() or [[p for p in self.module.parameters() if p.requires_grad]]
         return [parameter for group in groups for parameter in group]
@@ -234,10 +253,20 @@ class ZeroBackend(TagFolderBackend):
         swap.register_slots(self.engine)
         muon.adopt_momentum(self.engine)
 
+    def read_counters(self, files: ZeroFiles) -> tuple[dict[str, Any], dict[str, Any]]:
+        state = engine_files.read_state(files.model_file(0))
+        if files.has_optimizer_shards:
+            return state, engine_files.read_state(files.optimizer_file(0))["optimizer_state_dict"]
+        return state, state.get("optimizer") or {}
+
+    def forget_progress(self) -> None:
+        super().forget_progress()
+        self.restore_counters(dict.fromkeys(("global_steps", "global_samples", "skipped_steps"), 0), {}, False)
+
     def restore_counters(self, state: dict[str, Any], optimizer_state: dict[str, Any], with_scheduler: bool) -> None:
         optimizers.restore_counters(self.engine, state, optimizer_state)
-        if with_scheduler and (scheduler := self.engine.lr_scheduler) is not None:
-            schedules.load_or_place(scheduler, state.get("lr_scheduler") or None, self.engine.global_steps)
+        if with_scheduler and self.scheduler is not None:
+            schedules.load_or_place(self.scheduler, state.get("lr_scheduler") or None, self.engine.global_steps)
 
     def least_bytes(self) -> int:
         masters = [master for master in getattr(self.torch_optimizer, "state", ()) if isinstance(master, torch.Tensor)]

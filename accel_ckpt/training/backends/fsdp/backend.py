@@ -18,7 +18,15 @@ from accel_ckpt.checkpoint.saved import SavedModel, suffix
 from accel_ckpt.errors import CheckpointError, UnsupportedError, first_few
 from accel_ckpt.export.hf.save_rules import adapter_sources
 from accel_ckpt.export.plan import ParameterIndex
-from accel_ckpt.training.backends.base import Backend, innermost, local_tensor, placed_like, serves
+from accel_ckpt.training.backends.base import (
+    Backend,
+    LocalShard,
+    innermost,
+    is_of_fsdp,
+    local_tensor,
+    placed_like,
+    serves,
+)
 from accel_ckpt.training.backends.dtensors import for_dcp
 from accel_ckpt.training.backends.fsdp import internals
 from accel_ckpt.training.backends.fsdp.files import SavedState, Stored, read_whole
@@ -33,7 +41,8 @@ from accel_ckpt.view import ModelView, clean_names
 
 
 class FsdpBackend(Backend):
-    has_fsdp_files = needs_all_ranks = True
+    needs_all_ranks = True
+    library = "FSDP"
     layout = "FSDP"
     _may_leave_out_frozen: ClassVar[bool]
     """Whether FSDP bears a `state_dict` method that drops or renames frozen parameters."""
@@ -41,7 +50,6 @@ class FsdpBackend(Backend):
     def __init__(self, model: LiveModel) -> None:
         self.model, position = model, model.position
         self.is_sharded = self.exports_from_shards = self._writes_shards()
-        self.saves_in_place &= self.is_sharded
         self.path = f"pytorch_model_fsdp_{position}" if self.is_sharded else f"pytorch_model_fsdp{suffix(position)}.bin"
 
     def _writes_shards(self) -> bool:
@@ -68,7 +76,17 @@ class FsdpBackend(Backend):
         """Its optimizer state, from that of each of its members."""
 
     def can_load_native(self, saved: SavedModel, world: int) -> bool:
-        return True
+        return is_of_fsdp(saved)
+
+    def groups_by_position(self) -> list[list[str]]:
+        """Its optimizer's files go by name."""
+        return []
+
+    def shards_saved_in_place(self) -> list[LocalShard]:
+        return self.local_shards() if self.is_sharded else []
+
+    def whole_state(self) -> None:
+        return None
 
     def require_savable(self) -> None:
         for optimizer in map(innermost, self.model.optimizers):

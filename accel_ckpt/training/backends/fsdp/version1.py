@@ -20,7 +20,6 @@ from accel_ckpt.training.state.digests import Span
 class Fsdp1Backend(FsdpBackend):
     """`module` is the model as it was before wrapping, with stand-ins for the parameters that FSDP has flattened."""
 
-    saves_in_place = False
     _may_leave_out_frozen = False
 
     @classmethod
@@ -58,6 +57,9 @@ class Fsdp1Backend(FsdpBackend):
         flattened = ((p, self._by_stepped[id(p)]) for p in stepped if id(p) in self._by_stepped)
         shards = [LocalShard(p, {names[id(m.stand_in)]: m.in_stepped() for m in members}) for p, members in flattened]
         return shards + super().local_shards()  # Those are the parameters that FSDP was told to ignore.
+
+    def shards_saved_in_place(self) -> list[LocalShard]:
+        return []
 
     def rewriting_weights(self) -> AbstractContextManager[None]:
         internals.drop_gathered(self.model.held)

@@ -97,10 +97,10 @@ class AccelerateFrontend(Frontend):
         options = dict(engine_options)
         excludes = options.pop("exclude_frozen_parameters", False)
         skips = [m for m in models if self.config.skips(m) or (excludes and m.backend.holds_optimizer)]
-        skipped = {m.name for m in skips if not m.trained or (m.backend.can_skip_frozen and m.frozen_names())}
+        skipped = {m.name for m in skips if not m.trained or m.frozen_names()}
         saved = {model.name for model in models if model.trained or model.name not in skipped}
         paths = {
-            m.name: m.backend.save(writer, m.name in skipped, **(options if m.backend.holds_optimizer else {}))
+            m.name: m.backend.save(writer, m.name in skipped, **options)
             for m in models
             if m.name in saved and not m.backend.is_replicated
         }
@@ -142,7 +142,7 @@ class AccelerateFrontend(Frontend):
         ):
             return
         for model in (model for model in models if model.has_optimizer and model.name not in scheduled):
-            if not model.backend.has_schedule and any(
+            if model.backend.scheduler is None and any(
                 "initial_lr" in g for g in model.backend.torch_optimizer.param_groups
             ):
                 self._warn_once(
@@ -305,8 +305,8 @@ class AccelerateFrontend(Frontend):
         plain, folder = [], plan.checkpoint.folder
         for model in plan.models:
             source = plan.sources.get(model.name)
-            if source and (source.change or not (model.backend.is_replicated and model.is_prepared)):
-                load_model(model, plan, **({} if model.backend.has_fsdp_files else options))
+            if source and (source.change or not model.backend.is_replicated):
+                load_model(model, plan, **options)
             elif model.backend.is_replicated and (source or (plan.options.has_hooks and _is_for_hooks(model, plan))):
                 plain.append(model)
         for model in run_load_hooks(self.prepared, plan.models, plain, folder, self.cluster):

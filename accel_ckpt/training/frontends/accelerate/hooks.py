@@ -107,7 +107,8 @@ def _call(kind: str, hook: Hook, models: list[LiveModel], cluster: Cluster, *arg
             hook(*arguments)
         except Exception as error:
             message = f"Your {kind} hook `{_name_of(hook)}` raised {type(error).__name__}: {str(error).rstrip('.')}."
-            if library := "DeepSpeed" if _engines(models) else any(m.backend.has_fsdp_files for m in models) and "FSDP":
+            libraries = (model.backend.library for model in models if model.is_prepared)
+            if library := next(filter(None, libraries), None):
                 message += f" Under {library}, {_ADVICE[kind, library]}"
             raise CheckpointError(f"Rank {cluster.rank}: {message}") from error
 

@@ -72,10 +72,6 @@ class StepCount:
         if recount := models is not None or not self._trained or identities != self._prepared:
             self._trained = [model for model in models or self._frontend.models() if model.has_optimizer]
             self._prepared = identities
-        counts = {_stepper(model): model.backend.optimizer_steps(recount) for model in self._trained}
+        counts = {model.backend.stepper: model.backend.optimizer_steps(recount) for model in self._trained}
         further = (each for each in map(innermost, prepared.optimizers) if counts and each not in counts)
         return counts | {each: steps.taken_by(each, False) for each in further}
-
-
-def _stepper(model: LiveModel) -> object:
-    return model.held if model.backend.holds_optimizer else innermost(model.optimizer)

@@ -110,7 +110,7 @@ class TrainerFrontend(Frontend):
 
     def _skips_frozen(self, model: LiveModel) -> bool:
         is_wanted = has_adapters(model.bare) or (self.config.skips(model) and model.backend.holds_optimizer)
-        return is_wanted and model.backend.can_skip_frozen and bool(model.frozen_names())
+        return is_wanted and bool(model.frozen_names())
 
     def write(
         self, models: list[LiveModel], save_checkpoint: Callable[[], None], extra: dict[str, Any], writer: Writer
@@ -187,20 +187,13 @@ class TrainerFrontend(Frontend):
         self, model: LiveModel, writer: Writer, without_frozen: bool, paths: dict[str, str]
     ) -> list[PartRecord]:
         """With the model's own files, if it is sharded."""
-        records = []
-        trainer, backend = self.trainer, model.backend
-        if backend.holds_optimizer:
-            paths[model.name] = backend.save(writer, without_frozen, tag=f"global_step{backend.optimizer_steps()}")
-            if writer.rank == 0:
-                writer.save_bytes("latest", paths[model.name].encode())
-        else:
-            if not backend.is_replicated:
-                paths[model.name] = backend.save(writer, without_frozen, adapter_only=has_adapters(model.bare))
-            path = backend.save_optimizer(writer, trainer.optimizer, 0, "optimizer.pt")
-            records.append(PartRecord(path=path, model=model.name))
+        trainer = self.trainer
+        model_path, optimizer_path = model.backend.save_for_trainer(writer, trainer.optimizer, without_frozen)
+        if model_path:
+            paths[model.name] = model_path
         if not _is_held_by_engine(trainer.lr_scheduler):
             writer.save_once("scheduler.pt", trainer.lr_scheduler)
-        return records
+        return [PartRecord(path=optimizer_path, model=model.name)] if optimizer_path else []
 
     def load_options(self, checkpoint: VerifiedCheckpoint, arguments: dict[str, Any]) -> LoadOptions:
         backend, is_best = self.models()[0].backend, "best" in arguments
@@ -296,12 +289,13 @@ class TrainerFrontend(Frontend):
         """In place of Trainer's own loader, for a model that is no engine."""
         model, folder = plan.models[0], plan.checkpoint.folder
         source, is_adapter = plan.sources.get(model.name), has_adapters(model.bare)
-        if plan.is_resharded(model.name) or (
-            plan.names_in_rest(model.name) and (is_adapter or not source) and model.backend.is_replicated
-        ):
-            return  # It is read by name, or all of it is in the rest.
-        if source and model.backend.has_fsdp_files and not source.is_exported:
-            load_model(model, plan, adapter_only=is_adapter)
+        if plan.is_resharded(model.name):
+            return
+        if model.backend.is_replicated:
+            if plan.names_in_rest(model.name) and (is_adapter or not source):
+                return  # All of it is in the rest.
+        elif source and not source.is_exported:
+            load_model(model, plan)
             return
         stock(*arguments, **options)
         if source and source.is_exported and not is_adapter and getattr(model.bare, "hf_quantizer", None) is None:
@@ -310,11 +304,11 @@ class TrainerFrontend(Frontend):
 
     def _read_optimizer(self, plan: LoadPlan, stock: Callable[[str], None], folder: str) -> None:
         checkpoint, model, scheduler = plan.checkpoint, plan.models[0], self.trainer.lr_scheduler
-        if model.backend.is_replicated and not plan.is_resharded(model.name):
-            return stock(folder)
-        is_native_fsdp = model.backend.has_fsdp_files and not plan.is_resharded(model.name)
-        for name in checkpoint.names & {"optimizer_0", "optimizer.bin"} if is_native_fsdp else ():
-            model.backend.load_optimizer(self.trainer.optimizer, checkpoint.folder / name)
+        if not plan.is_resharded(model.name):
+            if model.backend.is_replicated:
+                return stock(folder)
+            for name in checkpoint.names & {"optimizer_0", "optimizer.bin"}:  # An engine has loaded its own.
+                model.backend.load_optimizer(self.trainer.optimizer, checkpoint.folder / name)
         if not _is_held_by_engine(scheduler):
             saved = torch.load(checkpoint.folder / "scheduler.pt") if "scheduler.pt" in checkpoint.names else None
             schedules.load_or_place(scheduler, saved, saved_step(checkpoint))

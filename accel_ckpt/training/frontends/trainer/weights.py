@@ -100,7 +100,7 @@ class TopLevelWeights:
             with _only_tensors(self.model), self._with_kept_tokenizer():
                 self.save_model(str(writer.staging), _internal_call=True)
             if backend.is_replicated:
-                self._write_outside_from_model(writer.staging)
+                self._write_outside(writer.staging, self.model.module.state_dict)
         return weights_file_in(LocalPath(writer.staging))
 
     def write_without_optimizer(self, writer: Writer) -> str:
@@ -167,20 +167,18 @@ class TopLevelWeights:
         """After Trainer's own `save_model`, which drops it. A collective under ZeRO-3 and FSDP, as that is."""
         if not has_adapters(self.model.bare):
             return
-        if not (self.model.backend.is_partitioned or self.model.backend.is_split or self.trainer.is_fsdp_enabled):
-            self._write_outside_from_model(folder)
+        if (state := self.model.backend.whole_state()) is not None:
+            self._write_outside(folder, lambda: state)
             return
         index_on_all_ranks(self.model)
         if self.cluster.on_first("save_model", lambda: bool(self.plan and self.plan.outside)):
             with self._staged(folder, lambda _: []) as staging:
                 self._write_from_shards(staging, only_outside=True)
 
-    def _write_outside_from_model(self, folder: Path) -> None:
+    def _write_outside(self, folder: Path, state: Callable[[], dict[str, Any]]) -> None:
         if self.plan and self.plan.outside:
             with staged_output(folder, lambda _: [], True) as staging:
-                self.plan.only_outside().write(
-                    _view_of(self.model.module.state_dict()), staging, lambda _: None, folder
-                )
+                self.plan.only_outside().write(_view_of(state()), staging, lambda _: None, folder)
 
     @contextmanager
     def _staged(self, folder: Path, outdated: Callable[[Path], list[str]]) -> Iterator[Path]:
