@@ -307,7 +307,7 @@ class AccelerateFrontend(Frontend):
             source = plan.sources.get(model.name)
             if source and (source.change or not model.backend.is_replicated):
                 load_model(model, plan, **options)
-            elif model.backend.is_replicated and (source or (plan.options.has_hooks and _is_for_hooks(model, plan))):
+            elif model.backend.is_replicated and (source or plan.options.has_hooks):
                 plain.append(model)
         for model in run_load_hooks(self.prepared, plan.models, plain, folder, self.cluster):
             if model.name in plan.sources:
@@ -380,12 +380,6 @@ class AccelerateFrontend(Frontend):
 def _is_strict(arguments: dict[str, Any]) -> bool:
     """By torch's option or DeepSpeed's."""
     return bool(arguments.get("strict", True) and arguments.get("load_module_strict", True))
-
-
-def _is_for_hooks(model: LiveModel, plan: LoadPlan) -> bool:
-    """In the first release, a save hook could also take a model that was not prepared."""
-    records = plan.checkpoint.manifest.models if plan.checkpoint.manifest else []
-    return model.is_prepared or any(r.name == plan.names.get(model.name) and not (r.path or r.skipped) for r in records)
 
 
 def _write_optimizer(writer: Writer, models: list[LiveModel], position: int, optimizer: Any) -> PartRecord:

@@ -45,7 +45,7 @@ def run_save_hooks(
     prepared: Prepared, models: list[LiveModel], writer: Writer, taken: dict[str, Collection[str]], warn: WarnOnce
 ) -> list[tuple[LiveModel, dict[str, Any]]]:
     """Returns the state dicts that are left, and notes in `taken` what a hook has removed from them or replaced."""
-    plain = [model for model in models if model.backend.is_replicated and model.is_prepared]
+    plain = [model for model in models if model.backend.is_replicated]
     engines = _engines(models)
     states: list[dict[str, Any]] = []
 
@@ -70,8 +70,7 @@ def run_save_hooks(
         kept = {name: value for name, value in given[model.name].items() if state and state.get(name) is value}
         extra = model.modules_with_extra_state() if state is None else {}
         taken[model.name] = (model.tensors.keys() - model.names_in(kept).keys()) | extra.keys()
-    # Hooks know nothing of the models that only `models=` names, and would pop one in place of theirs.
-    return left + [(m, m.module.state_dict()) for m in models if m.backend.is_replicated and not m.is_prepared]
+    return left
 
 
 def run_load_hooks(
