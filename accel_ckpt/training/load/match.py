@@ -3,8 +3,10 @@
 import re
 from typing import TYPE_CHECKING
 
+from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
 from accel_ckpt.errors import CheckpointError, DamageError, Problem, first_few
+from accel_ckpt.export.plan import ADAPTER_STEM
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.log import logger
@@ -30,7 +32,7 @@ def match_models(
     else:
         chosen = _by_position(saved, names, models, options, config)
         if not chosen:
-            return _left_to_hooks(saved, names, models, options)
+            return _left_to_others(saved, names, models, options)
         matched = {model.name: name for model, name in zip(chosen, names, strict=False)}
 
     if options.weights_alone:
@@ -72,10 +74,10 @@ def _by_position(
     return [] if is_swapped else prepared
 
 
-def _left_to_hooks(
+def _left_to_others(
     saved: SavedCheckpoint, names: list[str], models: list[LiveModel], options: "LoadOptions"
 ) -> dict[str, str]:
-    """For a checkpoint that has too few models, or others: only a load hook can know what to do with it."""
+    """For a checkpoint that has too few models, or others: only a load hook or Trainer may know what to do."""
     if options.weights_alone and options.has_hooks and not names:
         return {model.name: model.name for model in models}
     trained = [model for model in models if model.trained]
@@ -83,9 +85,22 @@ def _left_to_hooks(
         raise _other_models(saved, names, models)
     if options.has_hooks and not any(model.backend.holds_optimizer for model in trained):
         return {}
+    if options.accepts_exported and (adapters := _adapters_in_folders(saved)):
+        if adapters.isdisjoint(trained[0].adapter_names()):  # Trainer would add them, and train its own from the start.
+            raise CheckpointError(
+                f"{saved.path} holds the adapters {first_few(sorted(adapters))}, which this job's model does not have. "
+                "Nothing was loaded. Give the adapter the name that it was saved with."
+            )
+        return {}
     file = saved.folder / (trained[-1].tag if trained[-1].backend.holds_optimizer else "model.safetensors")
     cause = f"is missing: the folder holds {len(names)} models of this job's {len(trained)}"
     raise DamageError(Problem(str(file), cause, "The save did not finish. Use another checkpoint."))
+
+
+def _adapters_in_folders(saved: SavedCheckpoint) -> set[str]:
+    """PEFT saves each adapter that is not named "default" in a folder of its name."""
+    folders = (saved.folder / name for name in saved.folder.names())
+    return {each.name for each in folders if each.is_dir() and weights_file_in(each).startswith(ADAPTER_STEM)}
 
 
 def _other_models(saved: SavedCheckpoint, names: list[str], models: list[LiveModel]) -> CheckpointError:

@@ -6,7 +6,7 @@ import torch
 
 from accel_ckpt import CheckpointManager
 from tests.support import jobs
-from tests.support.ranks import logged, run_ranks
+from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.trainers import new_trainer
 
 
@@ -48,6 +48,16 @@ def test_trainer_resumes_with_the_unbroken_runs_losses(backend, saved_as, is_sto
         assert not any("no record of" in line or "no name for" in line for line in log), log
     if backend == "single" and saved_as == "default":
         assert run(tmp_path / "c", "other", 1, tmp_path / "a/checkpoint-2", callback=None)[0] == losses
+
+
+def test_a_stock_trainers_named_adapter_resumes_under_that_name_alone(tmp_path):
+    def run(*arguments, **options):
+        return run_ranks(train, 1, "single", *arguments, deadline=40, **options)[0][0]
+
+    unbroken, folder = run(tmp_path / "a", "first", callback=None), tmp_path / "a/checkpoint-2"
+    assert run(tmp_path / "b", "first", 1, folder) == unbroken[2:]
+    with pytest.raises(RanksFailed, match="holds the adapters first"):  # Stock goes on with an adapter that is new.
+        run(tmp_path / "c", "default", 1, folder)
 
 
 def with_manager(backend, root):
