@@ -37,8 +37,8 @@ def measure(plan: LoadPlan, inventory: Inventory) -> Report:
     unsaved = {key for key in inventory.frozen if key.model not in plan.sources or plan.sources[key.model].lacks_frozen}
     inventory.spans = [(key, span) for key, span in inventory.spans if key not in unsaved]
     if not plan.digests:  # Our readers give only the first rank's copy to compare with.
-        repeating = {model.name for model in plan.models if model.backend.repeats_whole_tensors}
-        inventory.spans = [(key, span) for key, span in inventory.spans if span.placement or key.model not in repeating]
+        backends = {model.name: model.backend for model in plan.models}
+        inventory.spans = [(k, s) for k, s in inventory.spans if not k.model or backends[k.model].span_in_view(s)]
     values: dict[Key, Value] = {key: digests.of_value(state) for key, state in inventory.objects.items()}
     return Report(
         [(key, digests.measure(span)) for key, span in inventory.spans],
@@ -58,7 +58,7 @@ def judge(plan: LoadPlan, reports: list[Report]) -> None:
         saved.values |= {k: found.pop() for k, found in proof.combine_ranks(p for p, _ in in_files).items() if found}
     verdict = _Verdict(plan, saved, set().union(*(report.opaque for report in reports)), reports[0].self_loading)
     verdict.compare(_live_values(reports, saved, plan.checkpoint.world == len(reports)))
-    folder = plan.checkpoint.folder
+    folder = plan.checkpoint.path
     if verdict.wrong:
         raise CheckpointError(
             f"After loading {folder}, the job's state is not the one that was saved. These differ: "
@@ -134,6 +134,7 @@ class _Verdict:
             return "weights that the save left out"
         is_trained = options.with_optimizer and (model is None or model.has_optimizer)
         is_asked_for = options.with_schedule if key.role == roles.SCHEDULE else is_trained
+        is_asked_for |= key.role == roles.MASTER and options.weights_alone
         if not plan.loads(key.model) or not (key.is_of_the_model or key.role == roles.REGISTERED or is_asked_for):
             return "that this load leaves out"
         is_moved = plan.checkpoint.world != plan.world or plan.is_resharded(key.model)

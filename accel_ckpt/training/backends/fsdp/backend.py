@@ -18,7 +18,15 @@ from accel_ckpt.checkpoint.saved import SavedModel, suffix
 from accel_ckpt.errors import CheckpointError, UnsupportedError, first_few
 from accel_ckpt.export.hf.save_rules import adapter_sources
 from accel_ckpt.export.plan import ParameterIndex
-from accel_ckpt.training.backends.base import Backend, innermost, local_tensor, serves
+from accel_ckpt.training.backends.base import (
+    Backend,
+    LocalShard,
+    innermost,
+    is_of_fsdp,
+    local_tensor,
+    placed_like,
+    serves,
+)
 from accel_ckpt.training.backends.dtensors import for_dcp
 from accel_ckpt.training.backends.fsdp import internals
 from accel_ckpt.training.backends.fsdp.files import SavedState, Stored, read_whole
@@ -33,7 +41,8 @@ from accel_ckpt.view import ModelView, clean_names
 
 
 class FsdpBackend(Backend):
-    has_fsdp_files = needs_all_ranks = True
+    needs_all_ranks = True
+    library = "FSDP"
     layout = "FSDP"
     _may_leave_out_frozen: ClassVar[bool]
     """Whether FSDP bears a `state_dict` method that drops or renames frozen parameters."""
@@ -41,7 +50,6 @@ class FsdpBackend(Backend):
     def __init__(self, model: LiveModel) -> None:
         self.model, position = model, model.position
         self.is_sharded = self.exports_from_shards = self._writes_shards()
-        self.saves_in_place &= self.is_sharded
         self.path = f"pytorch_model_fsdp_{position}" if self.is_sharded else f"pytorch_model_fsdp{suffix(position)}.bin"
 
     def _writes_shards(self) -> bool:
@@ -68,7 +76,17 @@ class FsdpBackend(Backend):
         """Its optimizer state, from that of each of its members."""
 
     def can_load_native(self, saved: SavedModel, world: int) -> bool:
-        return True
+        return is_of_fsdp(saved)
+
+    def groups_by_position(self) -> list[list[str]]:
+        """Its optimizer's files go by name."""
+        return []
+
+    def shards_saved_in_place(self) -> list[LocalShard]:
+        return self.local_shards() if self.is_sharded else []
+
+    def whole_state(self) -> None:
+        return None
 
     def require_savable(self) -> None:
         for optimizer in map(innermost, self.model.optimizers):
@@ -205,15 +223,18 @@ class FsdpBackend(Backend):
                 if held is None:
                     lacking += [clean] * (clean not in frozen and clean in self.model.tensors)
                 elif clean.endswith("_extra_state"):
-                    state[name] = state[name] if saved.has_rest else read_whole(values[held])
+                    state[name] = state[name] if saved.has_rest else placed_like(target, read_whole(values[held]))
                 elif torch.is_tensor(target) and target.shape == values[held].shape:
                     saved.fill(target, values[held])
                 else:  # A buffer that its module resizes.
-                    state[name] = read_whole(values[held])
+                    state[name] = placed_like(target, read_whole(values[held]))
             saved.finish()
             self.model.held.load_state_dict(state, strict=False)
         if lacking and not saved.has_rest and own_rank() == 0:
             logger.warning(f"{path} does not hold {first_few(lacking)}. They keep the values that this job gave them.")
+
+    def load_extra_state(self, module: torch.nn.Module, saved: Any) -> None:
+        module.set_extra_state(placed_like(module.get_extra_state(), saved))
 
     def load_optimizer(self, optimizer: Any, path: Path, **options: Any) -> None:
         """Makes the slots that the file has, where torch would take a step to learn which there are."""
@@ -230,7 +251,7 @@ class FsdpBackend(Backend):
         read = (self._read_slots(p, [states.get(names[id(m)], {}) for m in self._members(p)], saved) for p in stepped)
         slots = {key: state for key, state in enumerate(read) if state}
         saved.finish()
-        pairs = zip(inner.param_groups, groups, strict=True)
+        pairs = zip(inner.param_groups, placed_like(inner.param_groups, groups), strict=True)
         restored = [live | group | {"params": [keys[id(p)] for p in live["params"]]} for live, group in pairs]
         inner.load_state_dict({"state": slots, "param_groups": restored})
         steps.note_loaded(inner, max((int(state["step"]) for state in states.values() if "step" in state), default=0))

@@ -86,7 +86,7 @@ class StepCount:
         is_known = self._steppers and identities == self._prepared and None not in [each() for each in self._steppers]
         recount = models is not None or not is_known
         if recount:
-            self._steppers = [ref(_stepper(m)) for m in models or self._frontend.models() if m.has_optimizer]
+            self._steppers = [ref(m.backend.stepper) for m in models or self._frontend.models() if m.has_optimizer]
             self._prepared = identities
         counts: dict[object, int] = {each: _steps_of(each(), recount) for each in self._steppers}
         if counts:
@@ -97,7 +97,3 @@ class StepCount:
 
 def _steps_of(stepper: Any, recount: bool) -> int:
     return int(stepper.global_steps) if is_engine(stepper) else steps.taken_by(stepper, recount)
-
-
-def _stepper(model: LiveModel) -> object:
-    return innermost(model.optimizer) if model.optimizer else model.backend.engine  # type: ignore[attr-defined]
