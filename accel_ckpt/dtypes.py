@@ -11,12 +11,24 @@ from accel_ckpt.errors import UsageError, escape
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
+
+def opaque(name: str) -> DType:
+    """A type whose elements can be moved and compared, but are no numbers to numpy."""
+    return np.dtype([(name, np.uint8)])
+
+
+def name_of(dtype: DType) -> str:
+    return dtype.names[0] if dtype.names else dtype.name
+
+
+FLOAT4_PAIRS = opaque("float4_e2m1fn_x2")
 _NATIVE = "bool uint8 int8 int16 uint16 int32 uint32 int64 uint64 float16 float32 float64 complex64 complex128"
 _EXTENDED = "bfloat16 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu"
 
 BY_NAME: dict[str, DType] = {name: np.dtype(name) for name in _NATIVE.split()}
 """torch and numpy agree on these names."""
 BY_NAME |= {name: np.dtype(getattr(ml_dtypes, name)) for name in _EXTENDED.split()}
+BY_NAME[name_of(FLOAT4_PAIRS)] = FLOAT4_PAIRS
 
 _SPELLINGS = {
     "float32": ("fp32", "f32", "float"),

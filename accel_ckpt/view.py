@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from accel_ckpt.dtypes import Array, DType, bytes_of, cast_into
-from accel_ckpt.errors import UsageError
+from accel_ckpt.dtypes import Array, DType, bytes_of, cast_into, name_of, opaque
+from accel_ckpt.errors import UnsupportedError, UsageError, escape
 from accel_ckpt.location import BLOCK
 
 Shape: TypeAlias = tuple[int, ...]
@@ -27,7 +27,7 @@ class LazyTensor(ABC):
         self.dtype, self._sources = dtype, sources
 
     def __repr__(self) -> str:
-        return f"<LazyTensor {self.dtype} {list(self.shape)}>"
+        return f"<LazyTensor {name_of(self.dtype)} {list(self.shape)}>"
 
     @property
     def numel(self) -> int:
@@ -70,6 +70,23 @@ class LazyTensor(ABC):
 
 
 Weights: TypeAlias = dict[str, LazyTensor]
+
+
+class Foreign(LazyTensor):
+    """A tensor that only torch can read: sparse, quantized, a wrapper, or of a type that we do not know.
+
+    It keeps its name and its shape in a view, so that the tensors beside it can still be used.
+    """
+
+    __slots__ = ("_file",)
+
+    def __init__(self, file: object, kind: str, shape: Iterable[int]) -> None:
+        super().__init__(shape, opaque(kind))
+        self._file = file
+
+    def fill(self, start: int, out: Array) -> None:
+        kind = escape(name_of(self.dtype))
+        raise UnsupportedError(f"{escape(self._file)} holds a tensor of the kind '{kind}', which only torch can read.")
 
 
 class Cast(LazyTensor):

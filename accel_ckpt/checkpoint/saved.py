@@ -5,7 +5,16 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from accel_ckpt.errors import CheckpointError, DamageError, Problem, UsageError, as_damage, escape, first_few
+from accel_ckpt.errors import (
+    CheckpointError,
+    DamageError,
+    Problem,
+    UnsupportedError,
+    UsageError,
+    as_damage,
+    escape,
+    first_few,
+)
 from accel_ckpt.formats.dcp.folder import read_dcp
 from accel_ckpt.formats.names import LIGHTNING_SUFFIX, WEIGHTS_FILE, WEIGHTS_NAMES
 from accel_ckpt.formats.optimizers import name_optimizer
@@ -66,6 +75,8 @@ class SavedModel:
             return self.reader.problems()
         except DamageError as error:
             return list(error.problems)
+        except UnsupportedError:  # What we cannot read need not be damaged. Whatever needs its view is told why.
+            return []
 
     @cached_property
     def listed(self) -> tuple[dict[str, str], Groups]:

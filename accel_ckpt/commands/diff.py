@@ -9,7 +9,7 @@ from accel_ckpt.catalog.find import find_checkpoint
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.configs import find_configs
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
-from accel_ckpt.dtypes import is_castable
+from accel_ckpt.dtypes import is_castable, name_of
 from accel_ckpt.errors import NOT_INSTALLED, UnsupportedError, escape, first_few
 from accel_ckpt.export.hf.choose import choose_plan
 from accel_ckpt.formats.records import checking
@@ -171,7 +171,7 @@ def difference(first: LazyTensor | None, second: LazyTensor | None) -> str | Non
     if first.shape != second.shape:
         return f"shapes {list(first.shape)} and {list(second.shape)}"
     if not _comparable(first, second):
-        return f"types {first.dtype} and {second.dtype}"
+        return f"types {name_of(first.dtype)} and {name_of(second.dtype)}"
     lower = min(first.dtype, second.dtype, key=lambda dtype: (dtype.itemsize, dtype.name))
     unequal, largest = 0, 0.0
     for span in first.ranges():

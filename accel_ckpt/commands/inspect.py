@@ -7,6 +7,7 @@ from accel_ckpt.catalog.find import find_checkpoint
 from accel_ckpt.catalog.listing import read_entry
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
+from accel_ckpt.dtypes import name_of
 from accel_ckpt.errors import DamageError, Problem, UnsupportedError
 from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.formats.zero.parallel import signs_in
@@ -142,7 +143,7 @@ def _summarize(model: SavedModel, problems: list[Problem], notes: list[str]) -> 
     counted = view.weights.keys() - view.aliases().keys() - view.buffers
     by_dtype: Counter[str] = Counter()
     for name in counted:
-        by_dtype[view.as_trained(name).dtype.name] += view.weights[name].numel
+        by_dtype[name_of(view.as_trained(name).dtype)] += view.weights[name].numel
     slots = {slot for named in view.optimizer.slots.values() for slot in named} if view.optimizer else set()
     return ModelSummary(
         name=model.name,

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from accel_ckpt.view import Groups, LazyTensor, OptimizerView, ParameterGroup, Shape
+from accel_ckpt.view import Foreign, Groups, LazyTensor, OptimizerView, ParameterGroup, Shape
 
 
 def is_scalar(value: object) -> bool:
@@ -17,7 +17,9 @@ def options_of(group: Mapping[str, Any]) -> dict[str, Any]:
 def add_state(optimizer: OptimizerView, name: str, shape: Shape, state: Mapping[str, Any]) -> None:
     """Sorts one whole parameter's state into slots and scalars."""
     for slot, value in state.items():
-        if isinstance(value, LazyTensor) and value.shape == shape and slot != "step":
+        if isinstance(value, Foreign):
+            optimizer.opaque.add(slot)
+        elif isinstance(value, LazyTensor) and value.shape == shape and slot != "step":
             optimizer.slots.setdefault(name, {})[slot] = value
         elif is_scalar(value):
             optimizer.scalars.setdefault(name, {})[slot] = value

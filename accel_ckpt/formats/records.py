@@ -5,13 +5,15 @@ import threading
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from zlib_ng import zlib_ng
 
 from accel_ckpt.dtypes import Array, DType, bytes_of
 from accel_ckpt.errors import DamageError, Problem, damaged
+from accel_ckpt.formats import limits
 from accel_ckpt.location import Location, Span, expecting
-from accel_ckpt.view import LazyTensor
+from accel_ckpt.view import LazyTensor, StridedView
 
 _HOLE = re.compile(rb"\0{64,}")
 
@@ -105,6 +107,16 @@ class Stored(LazyTensor):
 
     def fill(self, start: int, out: Array) -> None:
         self.record.read_into(start * self.dtype.itemsize, bytes_of(out))
+
+
+def checked_view(file: object, elements: LazyTensor, offset: Any, shape: Any, strides: Any) -> LazyTensor:
+    """A view whose place and size were read from a file."""
+    (offset,) = limits.checked_shape(file, [offset])
+    strides = tuple(limits.checked_shape(file, [stride])[0] for stride in strides[: limits.DIMENSIONS + 1])
+    view = StridedView(elements, offset, limits.checked_shape(file, shape), strides)
+    # Zero strides let a few bytes pose as terabytes.
+    limits.enforce(file, "elements in an expanded tensor", view.numel, max(elements.numel, 1 << 28))
+    return view
 
 
 class Enclosed(LazyTensor):

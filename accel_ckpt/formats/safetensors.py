@@ -3,14 +3,15 @@
 import json
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from accel_ckpt.dtypes import BY_NAME
+from accel_ckpt.dtypes import BY_NAME, FLOAT4_PAIRS, name_of
 from accel_ckpt.errors import Kind, UnsupportedError, as_damage, damaged, escape, share_text, size_text
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.placeholders import refuse_placeholder
-from accel_ckpt.formats.records import Record, Stored
+from accel_ckpt.formats.records import Record, Stored, checked_view
 from accel_ckpt.location import Location
-from accel_ckpt.view import LazyTensor
+from accel_ckpt.view import Foreign, LazyTensor, Shape
 
 # In the order in which the library lays tensors out, so that our files equal its own byte for byte.
 _DTYPES = {
@@ -32,9 +33,22 @@ _DTYPES = {
     "F8_E5M2": "float8_e5m2",
     "I8": "int8",
     "U8": "uint8",
+    "F4": "float4_e2m1fn_x2",
     "BOOL": "bool",
 }
 _CODES = {BY_NAME[name]: (rank, code) for rank, (code, name) in enumerate(_DTYPES.items())}
+TYPE_NAMES = frozenset(_DTYPES.values())
+VIEWS = "accel_ckpt.views"
+"""The key in the metadata under which the `Window`s stand, by name, as JSON."""
+
+
+class Window(NamedTuple):
+    """A tensor that is not in the file, because it is a view of the elements of one that is."""
+
+    owner: str
+    offset: int
+    shape: Shape
+    strides: Shape
 
 
 def is_safetensors(file: Location) -> bool:
@@ -58,13 +72,18 @@ def read_safetensors(file: Location) -> dict[str, LazyTensor]:
         header.pop("__metadata__", None)
         end = 0
         for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            if entry["dtype"] not in _DTYPES:
-                raise UnsupportedError(f"{escape(file)} holds {escape(name)} in a type that we cannot read.")
-            dtype, shape = BY_NAME[_DTYPES[entry["dtype"]]], limits.checked_shape(file, entry["shape"])
-            count = math.prod(shape) * dtype.itemsize
+            shape = limits.checked_shape(file, entry["shape"])
+            if entry["dtype"] in _DTYPES:
+                dtype = BY_NAME[_DTYPES[entry["dtype"]]]
+                if dtype == FLOAT4_PAIRS:  # The format counts the halves of a byte, and torch the bytes.
+                    shape = (*shape[:-1], shape[-1] // 2)
+                count = math.prod(shape) * dtype.itemsize
+                tensors[name] = Stored(Record(file, name, start + end, count), dtype, shape)
+            else:
+                count = max(entry["data_offsets"][1] - end, 0)
+                tensors[name] = Foreign(file, entry["dtype"], shape)
             if entry["data_offsets"] != [end, end + count]:
                 raise ValueError(f"the offsets of {name} contradict its shape")
-            tensors[name] = Stored(Record(file, name, start + end, count), dtype, shape)
             end += count
     if size < start + end:
         raise damaged(file, f"is cut short: {share_text(size, start + end)}", kind=Kind.CUT_SHORT)
@@ -79,18 +98,33 @@ def read_metadata(file: Location) -> dict[str, str]:
         return dict(json.loads(file.read(8, int.from_bytes(file.read(0, 8), "little"))).get("__metadata__") or {})
 
 
+def read_windows(file: Location) -> dict[str, Window]:
+    with as_damage("a sound safetensors file", file):
+        return {name: Window(*entry) for name, entry in json.loads(read_metadata(file).get(VIEWS, "{}")).items()}
+
+
+def read_with_views(file: Location) -> dict[str, LazyTensor]:
+    tensors = read_safetensors(file)
+    with as_damage("a sound safetensors file", file):
+        for name, (owner, offset, shape, strides) in read_windows(file).items():
+            if owner in tensors:  # Else the user has saved the file again, without it.
+                tensors.setdefault(name, checked_view(file, tensors[owner], offset, shape, strides))
+    return tensors
+
+
 def lay_out(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str] | None = None) -> tuple[bytes, list[str]]:
     """A file's header, and the order in which the tensors' bytes must follow it."""
     for name, tensor in tensors.items():
         if tensor.dtype not in _CODES:
-            raise UnsupportedError(f"{escape(name)} is {tensor.dtype}, which safetensors cannot hold.")
+            raise UnsupportedError(f"{escape(name)} is {escape(name_of(tensor.dtype))}, which safetensors cannot hold.")
     order = sorted(tensors, key=lambda name: (_CODES[tensors[name].dtype], name))
     header: dict[str, object] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     end = 0
     for name in order:
         tensor = tensors[name]
         offsets = [end, end := end + tensor.nbytes]
-        header[name] = {"dtype": _CODES[tensor.dtype][1], "shape": tensor.shape, "data_offsets": offsets}
+        shape = (*tensor.shape[:-1], 2 * tensor.shape[-1]) if tensor.dtype == FLOAT4_PAIRS else tensor.shape
+        header[name] = {"dtype": _CODES[tensor.dtype][1], "shape": shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode(errors="backslashreplace")
     text += b" " * (-len(text) % 8)
     return len(text).to_bytes(8, "little") + text, order

@@ -8,7 +8,7 @@ from accel_ckpt.errors import CheckpointError, DamageError, Problem, Unsupported
 from accel_ckpt.formats.file_checks import check_structure
 from accel_ckpt.formats.names import INDEX_SUFFIX, TORCH_SUFFIXES
 from accel_ckpt.formats.reader import Findings, Reader
-from accel_ckpt.formats.safetensors import is_safetensors, read_safetensors
+from accel_ckpt.formats.safetensors import is_safetensors, read_with_views
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.formats.torch_archive.read import flatten_tensors, read_torch_file
 from accel_ckpt.formats.torch_archive.sharded import is_wrapped_tensor
@@ -104,17 +104,17 @@ def read_state_dict(file: Location, key: str | None = None) -> ModelView:
 
 def _read_single(file: Location, key: str | None = None) -> ModelView:
     if _claims_safetensors(file):
-        return ModelView("safetensors", read_safetensors(file))
+        return ModelView("safetensors", read_with_views(file))
     models = models_in(read_torch_file(file).value)
     value = next(iter(models.values())) if key is None else models[key]
 
     def refuse_hidden_weights(name: str, item: Any) -> None:
         if is_wrapped_tensor(item):
             raise UnsupportedError(
-                f"{escape(file)} holds {escape(name)} as a sharded, sparse or quantized tensor. Only torch reads those."
+                f"{escape(file)} holds {escape(name)} as a sharded, nested or meta tensor. Only torch reads those."
             )
 
-    tensors = flatten_tensors(file, value, refuse_hidden_weights)
+    tensors = flatten_tensors(value, refuse_hidden_weights)
     if not tensors or "" in tensors:
         raise UnsupportedError(
             f"{escape(file)} holds no state dict. If it is a whole pickled model, "

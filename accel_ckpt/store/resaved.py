@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from accel_ckpt.dtypes import bytes_of, is_castable
+from accel_ckpt.dtypes import bytes_of, is_castable, name_of
 from accel_ckpt.errors import DamageError, UnsupportedError, as_damage
 from accel_ckpt.formats.names import INDEX_SUFFIX, SHARD_NUMBER, WEIGHTS_NAMES
 from accel_ckpt.formats.records import crc_of
@@ -72,7 +72,7 @@ def _has_saved_digests(folder: Location, tensors: Tensors) -> bool:
     """Whether they are all the weights of one model, under the names that it has in memory."""
     if not (folder / DIGESTS).is_file():
         return False
-    found = {name: (tensor.dtype.name, crc_of(tensor)) for name, tensor in tensors.items()}
+    found = {name: (name_of(tensor.dtype), crc_of(tensor)) for name, tensor in tensors.items()}
     return any(_is_model(found, *model) for model in _saved_models(folder))
 
 

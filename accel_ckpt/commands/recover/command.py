@@ -155,7 +155,7 @@ def _rescue_other(checkpoint: SavedCheckpoint, model: SavedModel, archives: Arch
         salvaged = archives.open(model.location)
         models = models_in(salvaged.loaded.value)  # Several that could not be listed are kept apart by their keys.
         value = models[model.key] if model.key else models if len(models) > 1 else next(iter(models.values()))
-        for name, tensor in flatten_tensors(model.location, value).items():
+        for name, tensor in flatten_tensors(value).items():
             found = archives.standing_of(tensor)
             rescue.add(name, None if found.standing == LOST else tensor, found.standing, found.reason)
         if salvaged.is_whole:

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from accel_ckpt.dtypes import BY_NAME, Array, DType
+from accel_ckpt.dtypes import BY_NAME, Array, DType, name_of
 from accel_ckpt.errors import UnsupportedError
 from accel_ckpt.view import LazyTensor
 
@@ -16,7 +16,7 @@ def numpy_dtype(dtype: torch.dtype) -> DType:
 
 
 def to_torch(array: Array) -> torch.Tensor:
-    dtype: torch.dtype = getattr(torch, array.dtype.name)
+    dtype: torch.dtype = getattr(torch, name_of(array.dtype))
     if not array.size:
         return torch.empty(array.shape, dtype=dtype)
     return torch.from_numpy(array.reshape(-1).view(np.uint8)).view(dtype).reshape(array.shape)

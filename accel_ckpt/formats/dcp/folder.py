@@ -6,19 +6,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from accel_ckpt.dtypes import BY_NAME, Array, DType
+import numpy as np
+
+from accel_ckpt.dtypes import Array, DType, opaque
 from accel_ckpt.errors import Kind, UnsupportedError, as_damage, damaged, escape, unless_damaged
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.names import METADATA
 from accel_ckpt.formats.optimizers import add_state, options_of
 from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.records import Enclosed, tallied
-from accel_ckpt.formats.torch_archive.pickles import UnknownObject, unpickle
+from accel_ckpt.formats.torch_archive.pickles import UnknownObject, short_name, unpickle
 from accel_ckpt.formats.torch_archive.read import TorchFile, read_archive
 from accel_ckpt.formats.torch_archive.zips import read_directory
 from accel_ckpt.location import Location, Span, inside
 from accel_ckpt.tiles import Chunk, Tiled
-from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, ParameterGroup, Shape
+from accel_ckpt.view import Foreign, LazyTensor, ModelView, OptimizerView, ParameterGroup, Shape
 
 _OPTIMIZER_KEYS = frozenset({"optim", "optimizer", "optimizers", "optim_state", "optimizer_state_dict"})
 _MODEL_KEYS = frozenset({"model", "module", "model_state", "model_state_dict", "state_dict"})
@@ -66,7 +68,8 @@ class StoredChunk(Chunk, Enclosed):
     def _tensor(self) -> LazyTensor:
         if self._opened is None:
             found = self.item.open().value
-            if not isinstance(found, LazyTensor) or (found.shape, found.dtype) != (self.shape, self.dtype):
+            is_as_listed = isinstance(found, LazyTensor) and (found.shape, found.dtype) == (self.shape, self.dtype)
+            if not (is_as_listed or isinstance(found, Foreign)):
                 wanted = f"{self.dtype} {list(self.shape)} that {METADATA} places at {self.item.offset:,}"
                 raise damaged(self.item.file, f"does not hold the {wanted}", kind=Kind.MIXED_UP)
             if self._is_tallied:
@@ -167,7 +170,9 @@ def parse_metadata(folder: Location, *parts: UnknownObject) -> DcpFolder:
     for key, entry in (pair for part in parts for pair in part.fields["state_dict_metadata"].items()):
         if entry.origin.endswith("TensorStorageMetadata"):
             properties = entry.fields["properties"].state
-            dtype = BY_NAME[(properties["dtype"] if isinstance(properties, dict) else properties[0]).name]
+            dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+            if not isinstance(dtype, np.dtype):
+                dtype = opaque(short_name(dtype))
             boxes = {shape_of(box.fields["offsets"]): shape_of(box.fields["sizes"]) for box in entry.fields["chunks"]}
             described.setdefault(key, (shape_of(entry.fields["size"]), dtype, {}))[2].update(boxes)
     tensors = {

@@ -56,6 +56,11 @@ def _attribute(owner: Any, name: str) -> Any:
     return _stand_in(f"{owner.origin}.{name}") if is_class else UnknownObject(owner, name)
 
 
+def short_name(unknown: Any) -> str:
+    """Of an unknown class, function or object, without its module."""
+    return str(unknown.origin).rpartition(".")[2]
+
+
 def _stand_in(origin: str) -> type:
     return type("UnknownObject", (UnknownObject,), {"origin": origin})
 
@@ -82,7 +87,7 @@ class _Unpickler(pickle._Unpickler):
         self, stream: IO[bytes], file: object, allowed: Mapping[str, Any], storage: Callable[[Any], Any] | None
     ) -> None:
         super().__init__(_Bounded(stream, file), encoding="utf-8")
-        self._file, self._known, self._storage = file, dict(allowed), storage
+        self._known, self._storage = dict(allowed), storage
         self._nested: dict[int, tuple[int, int, object]] = {}
 
     def find_class(self, module: str, name: str) -> Any:
@@ -105,14 +110,18 @@ class _Unpickler(pickle._Unpickler):
         raise ValueError("it uses a pickle feature that torch never writes")
 
     def _measure_tuple(self) -> None:
-        """Hashing a tuple recurses without a guard, and takes exponential time when tuples are shared."""
+        """Hashing a tuple recurses without a guard, and takes exponential time when tuples are shared.
+
+        Past the limits, the inner tuples are wrapped in objects, which are hashed by their identity.
+        """
         made = self.stack[-1]
         inner = [self._nested.get(id(item), (1, len(item), None)) for item in made if type(item) is tuple]
         if inner:
             depth, entries = 1 + max(item[0] for item in inner), len(made) + sum(item[1] for item in inner)
-            limits.enforce(self._file, "levels of nesting", depth, limits.NESTING)
-            limits.enforce(self._file, "entries in a tuple", entries, limits.ENTRIES)
-            self._nested[id(made)] = (depth, entries, made)
+            if depth > limits.NESTING or entries > limits.ENTRIES:
+                self.stack[-1] = tuple(UnknownObject(item) if type(item) is tuple else item for item in made)
+            else:
+                self._nested[id(made)] = (depth, entries, made)
 
 
 def _measured(load: Callable[[Any], None]) -> Callable[[Any], None]:

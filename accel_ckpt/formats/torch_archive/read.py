@@ -9,11 +9,12 @@ import numpy as np
 from accel_ckpt.dtypes import BY_NAME, DType
 from accel_ckpt.errors import Kind, UnsupportedError, as_damage, damaged, escape, share_text, size_text
 from accel_ckpt.formats import limits
-from accel_ckpt.formats.records import Record, Stored
-from accel_ckpt.formats.torch_archive.pickles import ALLOWED, UnknownObject, unpickle
+from accel_ckpt.formats.records import Record, Stored, checked_view
+from accel_ckpt.formats.torch_archive.pickles import ALLOWED, UnknownObject, short_name, unpickle
+from accel_ckpt.formats.torch_archive.sharded import SHARDED_KINDS
 from accel_ckpt.formats.torch_archive.zips import read_directory
 from accel_ckpt.location import Location
-from accel_ckpt.view import LazyTensor, StridedView
+from accel_ckpt.view import Foreign, LazyTensor
 
 _LEGACY_MAGIC = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 STORAGE_CLASSES = {
@@ -30,6 +31,9 @@ STORAGE_CLASSES = {
     "complex64": "ComplexFloatStorage",
     "complex128": "ComplexDoubleStorage",
 }
+_QUANTIZED_STORAGES = {"QInt32Storage": "int32"} | dict.fromkeys(
+    ("QInt8Storage", "QUInt8Storage", "QUInt4x2Storage", "QUInt2x4Storage"), "uint8"
+)
 
 
 class TorchFile(NamedTuple):
@@ -114,59 +118,68 @@ def _key(key: object) -> str:
 
 def _size(file: Location, numel: object, dtype: DType) -> int:
     if not isinstance(dtype, np.dtype):
-        raise UnsupportedError(f"{escape(file)} holds quantized tensors, which only torch itself can read.")
+        raise UnsupportedError(f"{escape(file)} holds a kind of storage that only torch itself can read.")
     return limits.checked_shape(file, [numel])[0] * dtype.itemsize
 
 
 def _allowed(file: Location) -> dict[str, Any]:
     def tensor(storage: Any, offset: int, shape: Any, strides: Any, *_: Any, dtype: DType | None = None) -> LazyTensor:
-        (offset,) = limits.checked_shape(file, [offset])
-        strides = tuple(limits.checked_shape(file, [stride])[0] for stride in strides[: limits.DIMENSIONS + 1])
-        elements = storage if dtype is None else Stored(storage.record, BY_NAME[dtype.name])
+        elements = storage if dtype is None else Stored(storage.record, dtype)
         if not isinstance(elements, Stored):
             raise TypeError("a tensor has no storage")
-        window = StridedView(elements, offset, limits.checked_shape(file, shape), strides)
-        # Zero strides let a few bytes pose as terabytes.
-        limits.enforce(file, "elements in an expanded tensor", window.numel, max(elements.numel, 1 << 28))
-        return window
+        return checked_view(file, elements, offset, shape, strides)
+
+    def foreign(kind: str, shape: Any) -> LazyTensor:
+        return Foreign(file, kind, limits.checked_shape(file, shape))
+
+    def of_dtype(storage: Any, offset: int, shape: Any, strides: Any, *rest: Any) -> LazyTensor:
+        if isinstance(rest[2], np.dtype):
+            return tensor(storage, offset, shape, strides, dtype=rest[2])
+        return foreign(short_name(rest[2]), shape)
+
+    def sparse(layout: Any, parts: tuple[Any, ...]) -> LazyTensor:
+        return foreign("sparse", next(part for part in parts if not isinstance(part, LazyTensor)))
+
+    def of_subclass(rebuild: Callable[..., Any], kind: Any, arguments: tuple[Any, ...], state: Any) -> Any:
+        """A wrapper has its data in its state."""
+        made = rebuild(*arguments)
+        if not isinstance(made, UnknownObject):
+            return made
+        if short_name(made) == "_rebuild_wrapper_subclass" and short_name(kind) not in SHARDED_KINDS:
+            return foreign(short_name(kind), arguments[2])
+        made.state = state
+        return made
 
     return ALLOWED | {
         "torch._utils._rebuild_tensor": tensor,
         "torch._utils._rebuild_tensor_v2": tensor,
-        "torch._utils._rebuild_tensor_v3": lambda *given: tensor(*given[:4], dtype=given[6]),
+        "torch._utils._rebuild_tensor_v3": of_dtype,
+        "torch._utils._rebuild_sparse_tensor": sparse,
+        "torch._utils._rebuild_qtensor": lambda storage, offset, shape, *_: foreign("quantized", shape),
         "torch._utils._rebuild_parameter": lambda data, *_: data,
         "torch._utils._rebuild_parameter_with_state": lambda data, *_: data,
-        "torch._tensor._rebuild_from_type_v2": _of_subclass,
+        "torch._tensor._rebuild_from_type_v2": of_subclass,
         "torch.storage.UntypedStorage": BY_NAME["uint8"],
         **{f"torch.{kind}": BY_NAME[name] for name, kind in STORAGE_CLASSES.items()},
+        **{f"torch.{kind}": BY_NAME[name] for kind, name in _QUANTIZED_STORAGES.items()},
     }
 
 
-def _of_subclass(rebuild: Callable[..., Any], _: Any, arguments: tuple[Any, ...], state: Any) -> Any:
-    """A wrapper such as DTensor has its data in its state."""
-    if isinstance(tensor := rebuild(*arguments), UnknownObject):
-        tensor.state = state
-    return tensor
-
-
-def flatten_tensors(
-    file: object, value: Any, on_other: Callable[[str, Any], None] | None = None
-) -> dict[str, LazyTensor]:
-    """The tensors in nested dicts and lists, under dotted names."""
+def flatten_tensors(value: Any, on_other: Callable[[str, Any], None] | None = None) -> dict[str, LazyTensor]:
+    """The tensors in nested dicts and lists, under dotted names. What lies deeper than any weight is passed over."""
     found: dict[str, LazyTensor] = {}
     entered: set[int] = set()
 
     def visit(name: str, item: Any, depth: int) -> None:
-        limits.enforce(file, "levels of nesting", depth, limits.NESTING)
         if isinstance(item, UnknownObject) and item.entries:
             item = item.entries
         if isinstance(item, LazyTensor):
             found[name] = item
         elif isinstance(item, Mapping | list | tuple):
-            if id(item) not in entered:  # Shared containers could otherwise multiply without end.
+            if depth < limits.NESTING and id(item) not in entered:  # Shared containers could multiply without end.
                 entered.add(id(item))
                 for key, inner in item.items() if isinstance(item, Mapping) else enumerate(item):
-                    if isinstance(key, str | int):
+                    if isinstance(key, str) or (isinstance(key, int) and key.bit_length() <= 64):
                         visit(f"{name}.{key}" if name else str(key), inner, depth + 1)
         elif on_other:
             on_other(name, item)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from accel_ckpt.errors import UnsupportedError, escape
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.meshes import Cut, placement_of
-from accel_ckpt.formats.torch_archive.pickles import UnknownObject
+from accel_ckpt.formats.torch_archive.pickles import UnknownObject, short_name
 from accel_ckpt.tiles import Placement, index_of
 from accel_ckpt.view import LazyTensor, Shape
 
@@ -23,17 +23,17 @@ class LocalPart(NamedTuple):
 
 
 def is_wrapped_tensor(value: object) -> bool:
-    """Whether it is a sharded, sparse or quantized tensor."""
+    """Whether it is a sharded tensor, or one that does not even tell its shape."""
     return isinstance(value, UnknownObject) and value.origin.startswith("torch._utils._rebuild")
 
 
 def local_part(file: object, name: str, value: UnknownObject) -> LocalPart:
     """The pickle's checksum has held, so a structure that we do not expect is another version's, not damage."""
     try:
-        kind = _class_of(value.arguments[0])
-        if kind not in _KINDS:
+        kind = short_name(value.arguments[0])
+        if kind not in SHARDED_KINDS:
             raise TypeError(f"it is a {kind}")
-        part = _KINDS[kind](file, value.state)
+        part = SHARDED_KINDS[kind](file, value.state)
         if any(tensor.shape != placement.part for tensor, placement in part.pieces):
             raise ValueError("its shard has another shape than its placements give")
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
@@ -51,7 +51,7 @@ def _of_dtensor(file: object, state: Any) -> LocalPart:
     sizes, coordinate = limits.checked_shape(file, _sizes_of(mesh)), tuple(mesh["_coordinate_on_dim"])
     cuts = []
     for placement, ranks, position in zip(spec["placements"], sizes, coordinate, strict=True):
-        if (kind := _class_of(placement)) in ("Shard", "_StridedShard"):
+        if (kind := short_name(placement)) in ("Shard", "_StridedShard"):
             cuts.append(Cut(placement.fields["dim"], ranks, position, placement.fields.get("split_factor", 1)))
         elif kind != "Replicate":
             raise TypeError(f"it has the placement {kind}")
@@ -85,9 +85,5 @@ def _fields_of(value: UnknownObject) -> dict[str, Any]:
     return value.state[1] if isinstance(value.state, tuple) else value.fields
 
 
-def _class_of(value: Any) -> str:
-    return str(value.origin).rpartition(".")[2]
-
-
 _BOXES = 1 << 12
-_KINDS = {"DTensor": _of_dtensor, "ShardedTensor": _of_sharded_tensor}
+SHARDED_KINDS = {"DTensor": _of_dtensor, "ShardedTensor": _of_sharded_tensor}

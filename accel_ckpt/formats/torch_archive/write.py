@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from zlib_ng import zlib_ng
 
-from accel_ckpt.dtypes import bytes_of
+from accel_ckpt.dtypes import bytes_of, name_of
 from accel_ckpt.errors import UnsupportedError
 from accel_ckpt.formats.torch_archive import zips
 from accel_ckpt.formats.torch_archive.read import STORAGE_CLASSES
@@ -53,7 +53,7 @@ def pickled(value: Any, tensors: list[LazyTensor] | None = None) -> bytes:
         if isinstance(item, Mapping):
             return pickle.EMPTY_DICT + many(part for pair in item.items() for part in pair) + pickle.SETITEMS
         if isinstance(item, np.dtype):
-            return name(f"torch.{item.name}")
+            return name(f"torch.{name_of(item)}")
         if isinstance(item, Call) and item.state is None:
             return name(item.origin) + one(item.arguments) + pickle.REDUCE
         if isinstance(item, Call):

@@ -1,5 +1,6 @@
 """Takes stock of a job's live state. A save digests it, and a load digests it again and compares."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -71,8 +72,11 @@ class Inventory:
         if isinstance(value, list | tuple):
             for index, item in enumerate(value):
                 self.add_numbers(key._replace(name=f"{key.name}[{index}]"), item)
-        elif isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1):
-            self.numbers[key] = float(local_tensor(value) if isinstance(value, torch.Tensor) else value)
+        elif isinstance(value, torch.Tensor):
+            if value.numel() == 1 and is_plain(local_tensor(value)):
+                self.add_numbers(key, local_tensor(value).item())
+        elif isinstance(value, float) or (isinstance(value, int) and abs(value) <= sys.float_info.max):
+            self.numbers[key] = float(value)
 
     def add_progress(self, key: Key, stateful: Any) -> None:
         """Of a scheduler or a scaler."""

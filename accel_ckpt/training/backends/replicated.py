@@ -1,5 +1,6 @@
 """A model of which every rank has the whole: one process, or DDP."""
 
+import json
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -9,16 +10,19 @@ import torch
 from accelerate import utils as accelerate_utils
 
 from accel_ckpt.checkpoint.saved import SavedModel, suffix
-from accel_ckpt.errors import CheckpointError, UsageError, first_few
+from accel_ckpt.errors import CheckpointError, first_few
 from accel_ckpt.export.hf.save_rules import live_state, takes
 from accel_ckpt.formats.names import INDEX_SUFFIX
+from accel_ckpt.formats.safetensors import TYPE_NAMES, VIEWS, Window, read_windows
 from accel_ckpt.formats.state_dict import indexed_files
 from accel_ckpt.location import LocalPath
+from accel_ckpt.tiles import strides_of
 from accel_ckpt.training.backends.base import Backend
 from accel_ckpt.training.backends.quantized import require_same_scales, scales_of
 from accel_ckpt.training.runtime import Runtime
+from accel_ckpt.training.staging.snapshot import address_of
 from accel_ckpt.training.staging.writer import Writer
-from accel_ckpt.training.state.digests import is_plain
+from accel_ckpt.training.state.digests import dtype_name, is_plain
 from accel_ckpt.view import clean_names
 
 
@@ -33,17 +37,26 @@ class ReplicatedBackend(Backend):
         """Takes `safe_serialization`, and the `state` and `position` that Accelerate's save hooks have left."""
         state = options["state"] if "state" in options else self.module.state_dict()
         ending, is_safe = suffix(options.get("position", self.model.position)), options.get("safe_serialization", True)
-        name = f"model{ending}.safetensors" if is_safe else f"pytorch_model{ending}.bin"
-        if writer.rank == 0:
-            others = [n for n, value in state.items() if not (torch.is_tensor(value) or n.endswith("_extra_state"))]
-            if is_safe and others:
-                raise UsageError(
-                    f"The state dict of '{self.model.name}' has values that are no tensors: {first_few(others)}. "
-                    "safetensors cannot hold them, so pass safe_serialization=False."
-                )
-            save = writer.save_tensors if is_safe else writer.save
-            save(name, self.model.without_frozen(state) if without_frozen else state, not self.model.trained)
+        if without_frozen:
+            state = self.model.without_frozen(state)
+        # The coverage step keeps a module's extra state that is no tensor.
+        tensors = {n: value for n, value in state.items() if torch.is_tensor(value) or not n.endswith("_extra_state")}
+        if is_safe and all(map(_fits_safetensors, tensors.values())):
+            name = f"model{ending}.safetensors"
+            if writer.rank == 0:
+                self._save_safetensors(writer, name, tensors)
+        else:  # Accelerate loads whichever of the two files it finds.
+            name = f"pytorch_model{ending}.bin"
+            if writer.rank == 0:
+                writer.save(name, state, not self.model.trained)
         return name
+
+    def _save_safetensors(self, writer: Writer, file: str, tensors: dict[str, torch.Tensor]) -> None:
+        """Accelerate refuses a file that has a tensor twice. The header lists the views that are not plain ties."""
+        views, clean, ties = _views_in(tensors), clean_names(tensors), self.model.index.ties
+        listed = {name: view for name, view in views.items() if ties.get(clean[name]) != clean[view.owner]}
+        own = {name: tensor for name, tensor in tensors.items() if name not in views}
+        writer.save_tensors(file, own, {VIEWS: json.dumps(listed)} if listed else {}, not self.model.trained)
 
     def overlapping_names(self) -> set[str]:
         addresses = {
@@ -81,8 +94,44 @@ class ReplicatedBackend(Backend):
             )
 
 
+def _fits_safetensors(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and is_plain(value) and dtype_name(value.dtype) in TYPE_NAMES
+
+
+def _views_in(tensors: dict[str, torch.Tensor]) -> dict[str, Window]:
+    """Each lies in the first tensor that is all of its storage, or else in the first that is just like it."""
+    tensors = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
+    wholes: dict[object, str] = {}
+    for name, tensor in tensors.items():
+        if tensor.is_contiguous() and tensor.nbytes == tensor.untyped_storage().nbytes():
+            wholes.setdefault(_storage_of(tensor), name)
+    first: dict[object, str] = {}
+    views = {}
+    for name, tensor in tensors.items():
+        storage, offset, shape = _storage_of(tensor), int(tensor.storage_offset()), tuple(tensor.shape)
+        if storage in wholes:
+            view = Window(wholes[storage], offset, shape, tensor.stride())
+        else:
+            twin = first.setdefault((storage, offset, shape, tensor.stride()), name)
+            view = Window(twin, 0, shape, strides_of(shape))
+        if view.owner != name:
+            views[name] = view
+    return views
+
+
+def _storage_of(tensor: torch.Tensor) -> object:
+    """With what else decides the values that its bytes stand for."""
+    return address_of(tensor.untyped_storage()), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+
+
 def _read(path: Path) -> Any:
     if path.name.endswith(INDEX_SUFFIX):  # The user has split the weights into shards.
         shards = (_read(path.with_name(name)) for name in indexed_files(LocalPath(path)))
         return {name: tensor for shard in shards for name, tensor in shard.items()}
-    return safetensors.torch.load_file(path) if path.suffix == ".safetensors" else accelerate_utils.load(path, "cpu")
+    if path.suffix != ".safetensors":
+        return accelerate_utils.load(path, "cpu")
+    state = safetensors.torch.load_file(path)
+    for name, (owner, offset, shape, strides) in read_windows(LocalPath(path)).items():
+        if owner in state:
+            state.setdefault(name, state[owner].as_strided(shape, strides, state[owner].storage_offset() + offset))
+    return state

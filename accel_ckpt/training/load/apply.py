@@ -23,7 +23,8 @@ from accel_ckpt.training.load.plan import LoadPlan, view_by_name
 from accel_ckpt.training.load.verify import VerifiedCheckpoint, open_saved
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import steps
-from accel_ckpt.training.state.digests import Sharing, of_value
+from accel_ckpt.training.state.digests import Sharing
+from accel_ckpt.training.state.values import of_value
 
 
 def load_model(model: LiveModel, plan: LoadPlan, **options: Any) -> None:

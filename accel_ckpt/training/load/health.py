@@ -45,13 +45,13 @@ def has_finite_weights(folder: Path, nodes: Nodes) -> bool:
         for model in () if nodes.is_split else open_saved(folder).models.values():
             try:
                 view = model.view()
+                trained = [t for n, t in view.weights.items() if n not in view.buffers and n not in view.frozen]
+                spans = ((tensor, span) for tensor in trained if is_floating(tensor.dtype) for span in tensor.ranges())
+                own = islice(spans, cluster.rank, None, cluster.world)
+                if any(first_not_finite(tensor.read(*span)) is not None for tensor, span in own):
+                    return False
             except (UnsupportedError, DamageError):  # Its checks have passed, so only its own library can read it.
                 continue
-            trained = [t for n, t in view.weights.items() if n not in view.buffers and n not in view.frozen]
-            spans = ((tensor, span) for tensor in trained if is_floating(tensor.dtype) for span in tensor.ranges())
-            own = islice(spans, cluster.rank, None, cluster.world)
-            if any(first_not_finite(tensor.read(*span)) is not None for tensor, span in own):
-                return False
         return True
 
     return cluster.agree("resume", read_share, all)

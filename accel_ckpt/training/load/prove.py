@@ -14,6 +14,7 @@ from accel_ckpt.training.load.stock_digests import measure_files
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import digests
 from accel_ckpt.training.state.digests import Digest
+from accel_ckpt.training.state.values import OBJECT, OBJECT_BY_TEXT, of_value
 
 Value: TypeAlias = Digest | float
 _STAND_INS = {roles.WEIGHT: (roles.WEIGHT, roles.ROUNDED, roles.MASTER), roles.MASTER: (roles.MASTER, roles.WEIGHT)}
@@ -39,7 +40,8 @@ def measure(plan: LoadPlan, inventory: Inventory) -> Report:
     if not plan.digests:  # Our readers give only the first rank's copy to compare with.
         repeating = {model.name for model in plan.models if model.backend.repeats_whole_tensors}
         inventory.spans = [(key, span) for key, span in inventory.spans if span.placement or key.model not in repeating]
-    values: dict[Key, Value] = {key: digests.of_value(state) for key, state in inventory.objects.items()}
+    recorded = plan.digests.values if plan.digests else {}
+    values: dict[Key, Value] = {key: of_value(state, recorded.get(key)) for key, state in inventory.objects.items()}
     return Report(
         [(key, digests.measure(span)) for key, span in inventory.spans],
         values | inventory.numbers,
@@ -153,7 +155,8 @@ class _Verdict:
         if not expected:
             self.passed_over["in another dtype"] += 1
         elif set(map(repr, found)) <= set(map(repr, expected)):  # NaN equals NaN here.
-            self.proved["tensors" if isinstance(first, Digest) and first.dtype != "object" else "values"] += 1
+            is_tensor = isinstance(first, Digest) and first.dtype not in (OBJECT, OBJECT_BY_TEXT)
+            self.proved["tensors" if is_tensor else "values"] += 1
         else:
             self._differs(key, found)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from accel_ckpt.checkpoint.saved import SavedModel
-from accel_ckpt.dtypes import bytes_of, is_castable
+from accel_ckpt.dtypes import BY_NAME, bytes_of, is_castable, name_of
 from accel_ckpt.errors import DamageError, UnsupportedError
 from accel_ckpt.export.hf.torch_tensors import numpy_dtype, to_torch
 from accel_ckpt.location import BLOCK
@@ -31,7 +31,7 @@ def measure_files(plan: LoadPlan, inventory: Inventory) -> tuple[proof.Parts, di
             view.optimizer = None
         values |= _listed_slots(model.name, view)
         for key, span in inventory.spans:
-            if key.model == model.name and key.rank is None:
+            if key.model == model.name and key.rank is None and digests.dtype_name(span.holder.dtype) in BY_NAME:
                 parts += _parts_in(view, model, saved, key, span)
     return parts, values
 
@@ -78,7 +78,7 @@ def _parts_in(view: ModelView, model: LiveModel, saved: SavedModel, key: Key, sp
 def measure_stored(tensor: LazyTensor, span: Span) -> Part:
     dtype, crc, stop = numpy_dtype(span.holder.dtype), 0, span.start + span.count
     if not (tensor.dtype == dtype or (is_castable(tensor.dtype) and is_castable(dtype))):
-        return Part(tensor.dtype.name, span.numel, span.start, span.count, 0)
+        return Part(name_of(tensor.dtype), span.numel, span.start, span.count, 0)
     if span.placement:
         held = to_torch(cast(part_of(tensor, span.placement), dtype).read(span.start, stop))
         return digests.measure(span._replace(holder=held, offset=0))

@@ -37,6 +37,7 @@ from accel_ckpt.training.save.parts import SavedParts
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import digests
 from accel_ckpt.training.state.digests import Digest, Sharing, Span
+from accel_ckpt.training.state.values import of_value
 from accel_ckpt.view import ModelView
 
 Report = tuple[proof.Parts, dict[Key, float], dict[Key, Health]]
@@ -75,7 +76,7 @@ class Coverage:
         with self._writer.guard(DIGESTS):
             self._inventory = self._parts.take_stock()
             personal = self._sort()
-            own = {key: digests.of_value(value) for key, value in personal.items()}
+            own = {key: of_value(value) for key, value in personal.items()}
         if keys := cluster.agree("save_state", lambda: own, self._compare_ranks).get(cluster.rank):
             self._writer.save(proof.own_rest(cluster.rank), proof.as_rest({key: personal[key] for key in keys}))
 

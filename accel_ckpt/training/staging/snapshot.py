@@ -80,7 +80,13 @@ class Snapshots:
         stream = io.BytesIO()
         type("Pickler", (pickle.Pickler,), {"persistent_id": staticmethod(persistent_id)})(stream).dump(state)
         loader = type("Unpickler", (pickle.Unpickler,), {"persistent_load": staticmethod(shared.__getitem__)})
-        return lambda: loader(io.BytesIO(stream.getvalue())).load()
+
+        def recall() -> Any:
+            copy = loader(io.BytesIO(stream.getvalue())).load()
+            torch._utils._validate_loaded_sparse_tensors()  # As torch.load does. Until then, torch holds on to them.
+            return copy
+
+        return recall
 
     def copy_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
         storage = tensor.untyped_storage()

@@ -111,10 +111,11 @@ class Writer:
         """As torch.save. With `reuse`, an equal file of an earlier checkpoint is linked instead."""
         self.submit(name, state, lambda saved: self._write(name, lambda sink: torch.save(saved, sink), reuse))  # type: ignore[arg-type]
 
-    def save_tensors(self, name: str, tensors: Mapping[str, torch.Tensor], reuse: bool = False) -> None:
-        """As safetensors' save_file, less a module's extra state that is no tensor, which the coverage step keeps."""
-        tensors = {name: value for name, value in tensors.items() if torch.is_tensor(value)}
-        self.submit(name, tensors, lambda saved: self._write(name, lambda sink: _stream(saved, sink), reuse))
+    def save_tensors(
+        self, name: str, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str], reuse: bool = False
+    ) -> None:
+        """As safetensors' save_file."""
+        self.submit(name, tensors, lambda saved: self._write(name, partial(_stream, saved, metadata), reuse))
 
     def save_bytes(self, name: str, content: bytes) -> None:
         self.submit(name, None, lambda _: self._write(name, lambda sink: sink.write(content), reuse=False))
@@ -226,13 +227,9 @@ def _storage_in(folder: Path) -> Any:
     return storage
 
 
-def _stream(tensors: Mapping[str, torch.Tensor], sink: Sink) -> None:
-    first: dict[object, str] = {}
-    for name, tensor in tensors.items():  # The format cannot tie, so of tied names only the first is written.
-        address = tensor.data_ptr() if tensor.numel() else name
-        first.setdefault((tensor.device, address, tensor.dtype, tensor.shape, tensor.stride()), name)
-    lazy = {name: LiveTensor(tensors[name]) for name in first.values()}
-    header, order = lay_out(lazy)
+def _stream(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str], sink: Sink) -> None:
+    lazy = {name: LiveTensor(tensor) for name, tensor in tensors.items()}
+    header, order = lay_out(lazy, metadata)
     sink.write(header)
     for name in order:
         for start, stop in lazy[name].ranges():

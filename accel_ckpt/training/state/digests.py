@@ -3,15 +3,13 @@
 A CRC is linear, so each rank digests its own span where it lies, and the spans' digests add up to the tensor's.
 """
 
-import copyreg
 import math
 from collections.abc import Iterable
 from enum import Enum, auto
-from functools import partial, reduce
+from functools import reduce
 from operator import add, lt, sub, xor
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from zlib_ng import zlib_ng
 
@@ -131,8 +129,12 @@ def _crc_of_box(box: torch.Tensor, start: int, whole: Shape, span: Span) -> int:
     return crc
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def _name_of(span: Span) -> str:
-    return str(span.dtype or span.holder.dtype).removeprefix("torch.")
+    return dtype_name(span.dtype or span.holder.dtype)
 
 
 def part_of(span: Span, linear_crc: int) -> Part:
@@ -197,43 +199,9 @@ def _sums_of_boxes(parts: list[Part]) -> set[tuple[str, int, int]]:
     return {(parts[0].dtype, parts[0].numel, reduce(xor, crcs.values(), other)) for other in (0, others)}
 
 
-def of_value(state: object) -> Digest:
-    """Of a tensor, or any state that can be pickled: the same for equal values, on whatever device."""
-    if isinstance(state, torch.Tensor) and is_plain(state):
-        return combine([measure(Span.whole(state))]).pop()
-    return Digest("object", 0, zlib_ng.crc32(repr(_described(state, (), {})).encode(errors="backslashreplace")))
-
-
-def _described(value: object, within: tuple[int, ...], entered: dict[int, object]) -> object:
-    """As data with a short `repr`. A container may lie `within` itself, and any other object is `entered` once."""
-    if value is None or isinstance(value, int | float | complex | str | torch.dtype):
-        return value
-    if isinstance(value, torch.Tensor):
-        local = value.to_local() if hasattr(value, "to_local") else value
-        return measure(Span.whole(local)) if is_plain(local) else str(local.dtype)
-    if isinstance(value, bytes | bytearray):
-        return zlib_ng.crc32(value)
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return str(value.dtype), value.shape, zlib_ng.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
-    if isinstance(value, torch.device) or id(value) in within or id(value) in entered:
-        return None
-    describe = partial(_described, within=(*within, id(value)), entered=entered)
-    if isinstance(value, dict):
-        return sorted(repr((describe(key), describe(item))) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return list(map(describe, value))
-    if isinstance(value, set | frozenset):
-        return sorted(repr(describe(item)) for item in value)
-    if hasattr(value, "__qualname__"):
-        return value.__qualname__
-    entered[id(value)] = value
-    reducer = copyreg.dispatch_table.get(type(value))
-    recipe = reducer(value) if reducer else value.__reduce_ex__(4)
-    return describe(recipe if isinstance(recipe, str) else [recipe[1:3], [list(rest or ()) for rest in recipe[3:5]]])
-
-
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its bytes are its value: it is not sparse, quantized by torch, a wrapper or without data."""
     if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
         return False
-    return not (tensor.is_nested or hasattr(tensor, "__tensor_flatten__"))
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return not (tensor.is_nested or is_wrapper or hasattr(tensor, "__tensor_flatten__"))

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from accel_ckpt.training.state import digests
 from accel_ckpt.training.state.digests import Span
+from accel_ckpt.training.state.values import of_value
 
 
 def crc_of(tensor):
@@ -48,8 +49,8 @@ def test_rounding_and_strides():
     tensor = torch.randn(700, 400, generator=torch.Generator().manual_seed(0))
     (rounded,) = digests.combine([digests.measure(Span.whole(tensor)._replace(dtype=torch.bfloat16))])
     assert rounded.crc == crc_of(tensor.bfloat16())
-    assert digests.of_value(tensor.T).crc == crc_of(tensor.T)
-    assert digests.of_value(torch.zeros(5)) == digests.of_zeros("float32", 5)
+    assert of_value(tensor.T).crc == crc_of(tensor.T)
+    assert of_value(torch.zeros(5)) == digests.of_zeros("float32", 5)
 
 
 @pytest.mark.parametrize("size", [1, 4800, 4801, 9600, 9601, 65_537, 3_000_001])
@@ -64,15 +65,15 @@ def test_folding_as_a_device_does_keeps_the_crc(size):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_a_digest_is_the_same_on_a_gpu():
     tensor = torch.randn(20_000_003, generator=torch.Generator().manual_seed(0))
-    assert digests.of_value(tensor.cuda()).crc == crc_of(tensor)
+    assert of_value(tensor.cuda()).crc == crc_of(tensor)
 
 
 def test_objects_are_digested_by_value():
     def state(seed=0, count=1):
         return {"rng": random.Random(seed), "seen": {"b", "a"}, "mean": [torch.ones(2) * count], "of": print}
 
-    assert digests.of_value(state()) == digests.of_value(dict(reversed(state().items())))
-    assert len({digests.of_value(value) for value in (state(), state(seed=1), state(count=2))}) == 3
+    assert of_value(state()) == of_value(dict(reversed(state().items())))
+    assert len({of_value(value) for value in (state(), state(seed=1), state(count=2))}) == 3
 
 
 class Attributes(dict):
@@ -80,10 +81,10 @@ class Attributes(dict):
 
 
 def test_dicts_with_attributes_and_objects_that_all_know_each_other_are_digested():
-    assert digests.of_value(Attributes(a=1)) != digests.of_value(Attributes(a=2))
+    assert of_value(Attributes(a=1)) != of_value(Attributes(a=2))
     peers = [SimpleNamespace(number=number) for number in range(20)]
     for peer in peers:
         peer.others = list(peers)
-    before = digests.of_value(peers)
+    before = of_value(peers)
     peers[-1].number = 0
-    assert digests.of_value(peers) != before
+    assert of_value(peers) != before

@@ -178,7 +178,7 @@ class ZeroBackend(TagFolderBackend):
 
     @property
     def torch_optimizers(self) -> list[Any]:
-        return [self.torch_optimizer]
+        return [self.torch_optimizer, *optimizers.backup_optimizers(self.engine)]
 
     def stepped_parameters(self) -> list[torch.Tensor]:
         groups = self.groups() or [[p for p in self.module.parameters() if p.requires_grad]]

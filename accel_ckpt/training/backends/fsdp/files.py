@@ -7,6 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
+from accel_ckpt.dtypes import name_of
 from accel_ckpt.export.hf.torch_tensors import to_torch
 from accel_ckpt.formats.dcp.folder import read_dcp
 from accel_ckpt.location import LocalPath
@@ -34,7 +35,7 @@ class SavedState:
         self._keys = {id(tensor): key for key, tensor in folder.tensors.items()}
         self._wanted = small = dict.fromkeys(folder.values)
         small |= {
-            k: torch.empty((), dtype=getattr(torch, t.dtype.name)) for k, t in folder.tensors.items() if not t.shape
+            k: torch.empty((), dtype=getattr(torch, name_of(t.dtype))) for k, t in folder.tensors.items() if not t.shape
         }
         self.finish()
         self.state = internals.nested(folder.tensors | small, folder.nesting or {})[outer_key]

@@ -13,6 +13,7 @@ import torch
 
 from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedModel
+from accel_ckpt.dtypes import name_of
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.export.hf.tokenizer_files import is_stock
@@ -30,7 +31,7 @@ from accel_ckpt.training.frontends.trainer.library_save import LibrarySave
 from accel_ckpt.training.patching import patched
 from accel_ckpt.training.save.unsharded import UnshardedExporter, view_to_copy
 from accel_ckpt.training.staging.writer import Writer
-from accel_ckpt.training.state.digests import is_plain
+from accel_ckpt.training.state.digests import dtype_name, is_plain
 from accel_ckpt.view import LazyTensor, ModelView, clean_names, is_identical
 
 _SCRATCH = ".accel_ckpt.shards"
@@ -283,6 +284,9 @@ def _only_tensors(model: LiveModel) -> AbstractContextManager[None]:
 
 
 def _equals(saved: LazyTensor, live: torch.Tensor, by_value: bool) -> bool:
-    if not is_plain(live) or (saved.shape, saved.dtype.name) != (live.shape, str(live.dtype).removeprefix("torch.")):
+    if not is_plain(live) or (saved.shape, name_of(saved.dtype)) != (
+        live.shape,
+        dtype_name(live.dtype),
+    ):
         return False
     return not by_value or is_identical(saved, LiveTensor(live))

@@ -35,9 +35,19 @@ def saving_through(engine: Any, save: Callable[[Any, str], None], guard: Callabl
     with (
         patched(engine, checkpoint_engine=saving, _copy_recovery_script=copy_scripts_guarded),
         _in_own_format(engine),
+        _with_one_writer(engine),
         _without_waiting(engine),
     ):
         yield
+
+
+def _with_one_writer(engine: Any) -> AbstractContextManager[None]:
+    """With `checkpoint.writer`, the replicas share the writing of a file. We write it whole, so only the first does."""
+    rank = sys.modules[ENGINE_MODULE].groups._get_sequence_data_parallel_rank()
+    if engine.use_node_local_storage():
+        rank = engine.local_rank
+    is_writer = rank == 0 or (engine.zero_optimization_partition_weights() and engine.save_non_zero_checkpoint)
+    return patched(engine, save_non_zero_checkpoint=is_writer)
 
 
 @contextmanager
@@ -120,6 +130,9 @@ class _CheckpointEngine:
         return True
 
     makedirs = commit = create
+
+    def is_data_parallel_writer(self, dp_rank: int) -> bool:
+        return dp_rank == 0
 
     def is_decoupled(self) -> bool:
         return False

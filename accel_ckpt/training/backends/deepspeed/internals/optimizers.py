@@ -106,6 +106,13 @@ def is_trained(engine: Any) -> bool:
     return engine.optimizer is not None and not any(isinstance(layer, placeholders) for layer in layers)
 
 
+def backup_optimizers(engine: Any) -> list[Any]:
+    """Under partial offload, another Adam steps what stays on the device. Older releases do not save its state."""
+    backup = getattr(engine.optimizer, "backup_optimizer", None)
+    is_saved = hasattr(engine.optimizer, "_move_state_to_backup_optimizer")
+    return [backup] if backup is not None and is_saved else []
+
+
 def optimized_parameters(engine: Any) -> list[list[torch.nn.Parameter]]:
     """The model's own parameters by group, in the user's order. Empty for an optimizer that we do not know."""
     optimizer, wrapper = engine.optimizer, wrapper_of(engine)
