@@ -34,6 +34,8 @@ NEEDS_NEWER = [
     ("accelerate", "1.16", r"fsdp-full|other_type\[saver[23]", "it has no FULL_STATE_DICT for FSDP2"),
     ("accelerate", "1.16", r"we_and_stock_resume.*\[fsdp-", "its own load restores no FSDP2 optimizer state"),
     ("accelerate", "1.16", r"zero2-seedable-3|at_accumulation_boundaries", "accumulate() fails under ZeRO-2"),
+    ("deepspeed", "0.20", r"test_deepspeed_options", "it has no such writers, and does not save those moments"),
+    ("safetensors", "0.8", r"test_unusual_tensors.*(of safetensors|single-llama)", "it lacks these types"),
     ("deepspeed", "0.20", r"each_variant.*config[34]|back_again\[variants", "it lacks or fails on this ZeRO option"),
     ("deepspeed", "0.20", r"stock_deepspeed_loads.*zero3", "its stage 3 loader fails on several groups"),
     ("deepspeed", "0.20", r"stock_deepspeed_loads.*zero2", "its accessor then returns a moment for the masters"),

@@ -141,9 +141,6 @@ def archive_with(path, pickled):
 @pytest.mark.parametrize(
     ("write", "claim"),
     [
-        (lambda f: archive_with(f, b"\x80\x02})" + b"\x85" * 100_000 + b"Ns."), "levels of nesting"),
-        (lambda f: archive_with(f, b"\x80\x02})" + b"2\x86" * 60 + b"Ns."), "entries in a tuple"),
-        (lambda f: archive_with(f, b"\x80\x02" + b"]" * 5000 + b"a" * 4999 + b"."), "levels of nesting"),
         (lambda f: archive_with(f, b"\x80\x04\x8e" + (1 << 40).to_bytes(8, "little")), "bytes of metadata"),
         (lambda f: torch.save({"w": torch.ones(1).expand(10**6, 10**6)}, f), "elements in an expanded tensor"),
         (lambda f: f.write_bytes((1 << 40).to_bytes(8, "little") + b'{"a":1}'), "bytes of header"),
@@ -153,6 +150,17 @@ def test_claims_past_a_limit_are_refused(tmp_path, write, claim):
     write(tmp_path / "weights")
     outcome = command("convert", tmp_path / "weights", tmp_path / "out")
     assert (outcome.status, f"{claim}, past the limit" in outcome.err) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "pickled",
+    [b"})" + b"\x85" * 100_000 + b"Ns", b"})" + b"2\x86" * 60 + b"Ns", b"]" * 5000 + b"a" * 4999],
+    ids=["deep key", "key of shared tuples", "deep list"],
+)
+def test_no_nesting_exhausts_the_reader(tmp_path, pickled):
+    archive_with(tmp_path / "weights", b"\x80\x02" + pickled + b".")
+    outcome = command("convert", tmp_path / "weights", tmp_path / "out")
+    assert (outcome.status, "holds no state dict" in outcome.err) == (1, True)
 
 
 @pytest.mark.parametrize("path", ["../secret.safetensors", "/etc/passwd"])

@@ -88,3 +88,25 @@ def test_dicts_with_attributes_and_objects_that_all_know_each_other_are_digested
     before = of_value(peers)
     peers[-1].number = 0
     assert of_value(peers) != before
+
+
+def test_a_cycle_is_digested_alike_wherever_it_is_entered():
+    first, second = {"number": 1}, {"number": 2}
+    first["other"], second["other"] = second, first
+    assert of_value({"a": first, "b": second}) == of_value({"b": second, "a": first})
+
+
+def test_neither_depth_nor_sharing_counts():
+    deep = inner = [0]
+    for _ in range(5000):
+        deep = [deep, deep]
+    before = of_value(deep)
+    inner[0] = 1
+    assert of_value(deep) != before
+    assert of_value([inner, inner]) == of_value([[1], [1]])
+
+
+def test_the_digest_that_release_0_2_recorded_still_matches():
+    state = {"a": {"b": [1, 2.5, None, "x"]}, "seen": {3, 4}, "mean": torch.ones(2), "rng": random.Random(0)}
+    recorded = digests.Digest("object", 0, 1649422912)
+    assert of_value(state, like=recorded) == recorded
