@@ -4,8 +4,7 @@ import pytest
 import torch
 import transformers
 
-import accel_ckpt
-from accel_ckpt import CheckpointCallback, CheckpointError, CheckpointManager
+from accel_ckpt import CheckpointCallback, CheckpointManager
 from tests.matrix import setups
 from tests.support import jobs
 from tests.support.arguments import new_arguments
@@ -72,11 +71,7 @@ def save_or_load(folder, backend, kind, seed):
         manager.load_state()
         return job.module.inner.state_dict()
     job.train(1)
-    if needs_pickle := kind in (Nested, WithACount):
-        with pytest.raises(CheckpointError, match="safe_serialization=False"):
-            manager.save_state()
-        assert not accel_ckpt.ls(folder)
-    manager.save_state(safe_serialization=not needs_pickle)
+    assert (manager.save_state() / "pytorch_model.bin").exists() == (kind in (Nested, WithACount))
     return job.module.inner.state_dict()
 
 

@@ -1,9 +1,11 @@
 """Between torch's tensors and the view's, which are numpy arrays."""
 
+from functools import cached_property
+
 import numpy as np
 import torch
 
-from accel_ckpt.dtypes import BY_NAME, Array, DType, name_of
+from accel_ckpt.dtypes import BY_NAME, Array, DType, name_of, opaque
 from accel_ckpt.errors import UnsupportedError
 from accel_ckpt.view import LazyTensor
 
@@ -23,11 +25,16 @@ def to_torch(array: Array) -> torch.Tensor:
 
 
 class LiveTensor(LazyTensor):
-    """A torch tensor, on any device, behind the view's interface."""
+    """A torch tensor, on any device, behind the view's interface. One that numpy cannot hold fails only if read."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        super().__init__(tensor.shape, numpy_dtype(tensor.dtype))
-        self._flat = tensor.detach().reshape(-1)
+        name = str(tensor.dtype).removeprefix("torch.")
+        super().__init__(tensor.shape, BY_NAME.get(name, opaque(name)))
+        self._tensor = tensor
+
+    @cached_property
+    def _flat(self) -> torch.Tensor:
+        return self._tensor.detach().reshape(-1)
 
     def fill(self, start: int, out: Array) -> None:
-        to_torch(out).copy_(self._flat[start : start + out.size])
+        to_torch(out.view(numpy_dtype(self._tensor.dtype))).copy_(self._flat[start : start + out.size])

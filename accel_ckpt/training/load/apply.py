@@ -69,7 +69,10 @@ def _load_renamed(model: LiveModel, plan: LoadPlan) -> None:
 
 def _assign(model: LiveModel, name: str, value: torch.Tensor) -> None:
     tensor = model.tensors[name]
-    if (span := model.backend.span_of(tensor)) and span.whole_numel == value.numel():
+    span = model.backend.span_of(tensor)
+    if span and span.sharing is Sharing.REPLICA and span.holder.shape == value.shape:  # Of whatever dtype.
+        span.elements().copy_(value)
+    elif span and span.whole_numel == value.numel():
         reshard.fill(span, LiveTensor(value))
     elif not isinstance(tensor, torch.nn.Parameter):  # A buffer that grows, as an observer's does.
         tensor.data = value.to(tensor.device)

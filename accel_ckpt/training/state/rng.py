@@ -7,6 +7,11 @@ import numpy as np
 import torch
 import xxhash
 
+ARRAY_MAKERS: list[Any] = [
+    (np.empty(0).__reduce__()[0], f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")
+]
+"""For torch's safe loader. NumPy 1 and 2 pickle a state under different names, and Accelerate allows only one."""
+
 
 def capture_host() -> dict[str, Any]:
     return {

@@ -337,7 +337,8 @@ class AccelerateFrontend(Frontend):
             checkpoint.world != plan.world or any(map(plan.is_resharded, plan.sources))
         )
         is_own = f"random_states_{rank}.pkl" in names and not is_regrouped
-        states = accelerate_utils.load(checkpoint.folder / f"random_states_{rank if is_own else 0}.pkl")
+        with torch.serialization.safe_globals(rng.ARRAY_MAKERS):
+            states = accelerate_utils.load(checkpoint.folder / f"random_states_{rank if is_own else 0}.pkl")
         if is_own:
             rng.restore(states, accelerator.device)
         else:
