@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
+from accel_ckpt.hooks.attributes import patched
 from accel_ckpt.training.backends.base import innermost
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.log import logger
-from accel_ckpt.training.patching import patched
 from accel_ckpt.training.state import schedules, steps
 from accel_ckpt.training.state.schedule_position import can_be_placed, note_position, place, position_in
 

@@ -189,7 +189,7 @@ class ZeroBackend(TagFolderBackend):
 
     @property
     def torch_optimizers(self) -> list[Any]:
-        return [self.torch_optimizer]
+        return [self.torch_optimizer, *optimizers.backup_optimizers(self.engine)]
 
     @property
     def stepper(self) -> object:

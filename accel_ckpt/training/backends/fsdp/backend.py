@@ -18,6 +18,7 @@ from accel_ckpt.checkpoint.saved import SavedModel, suffix
 from accel_ckpt.errors import CheckpointError, UnsupportedError, first_few
 from accel_ckpt.export.hf.save_rules import adapter_sources
 from accel_ckpt.export.plan import ParameterIndex
+from accel_ckpt.hooks.attributes import patched
 from accel_ckpt.training.backends.base import (
     Backend,
     LocalShard,
@@ -34,7 +35,6 @@ from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.wrappers import unwrap
 from accel_ckpt.training.cluster.ranks import own_rank, world_size
 from accel_ckpt.training.log import logger
-from accel_ckpt.training.patching import patched
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import steps
 from accel_ckpt.view import ModelView, clean_names

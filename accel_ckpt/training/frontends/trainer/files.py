@@ -14,6 +14,7 @@ from accel_ckpt.catalog.retention import StockLimit
 from accel_ckpt.checkpoint.trainer_state import read_trainer_state
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.formats.names import TRAINER_STATE
+from accel_ckpt.hooks.attributes import patched
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.manifest import PartRecord
 from accel_ckpt.training.backends.live_model import LiveModel
@@ -33,7 +34,6 @@ from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.load.weights import load_weights
 from accel_ckpt.training.log import logger
-from accel_ckpt.training.patching import patched
 from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.save.costs import takes_any_figures
 from accel_ckpt.training.save.parts import SavedParts, record_models

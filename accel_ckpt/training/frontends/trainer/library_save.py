@@ -9,6 +9,7 @@ from typing import Any
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, first_few
 from accel_ckpt.export.hf.save_rules import require_names_before_autoep
 from accel_ckpt.formats.state_dict import read_state_dict
+from accel_ckpt.hooks.attributes import patched
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
 from accel_ckpt.store.run_folder import DAMAGED
@@ -16,7 +17,6 @@ from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.frontends.trainer import internals
 from accel_ckpt.training.log import WarnOnce
-from accel_ckpt.training.patching import patched
 
 
 class LibrarySave:

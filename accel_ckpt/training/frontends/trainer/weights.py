@@ -13,11 +13,13 @@ import torch
 
 from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedModel
+from accel_ckpt.dtypes import name_of
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.export.hf.tokenizer_files import is_stock
 from accel_ckpt.export.hf.torch_tensors import LiveTensor, to_torch
 from accel_ckpt.export.plan import ONE_FILE, ExportPlan
+from accel_ckpt.hooks.attributes import patched
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
 from accel_ckpt.store.output import staged_output, staging_of, weights_files_in
@@ -27,10 +29,9 @@ from accel_ckpt.training.cluster.peers import with_whole_folder
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.frontends.trainer.internals import gathers_weights, is_overridden, without_gathering
 from accel_ckpt.training.frontends.trainer.library_save import LibrarySave
-from accel_ckpt.training.patching import patched
 from accel_ckpt.training.save.unsharded import UnshardedExporter, view_to_copy
 from accel_ckpt.training.staging.writer import Writer
-from accel_ckpt.training.state.digests import is_plain
+from accel_ckpt.training.state.digests import dtype_name, is_plain
 from accel_ckpt.view import LazyTensor, ModelView, clean_names, is_identical
 
 _SCRATCH = ".accel_ckpt.shards"
@@ -281,6 +282,9 @@ def _only_tensors(model: LiveModel) -> AbstractContextManager[None]:
 
 
 def _equals(saved: LazyTensor, live: torch.Tensor, by_value: bool) -> bool:
-    if not is_plain(live) or (saved.shape, saved.dtype.name) != (live.shape, str(live.dtype).removeprefix("torch.")):
+    if not is_plain(live) or (saved.shape, name_of(saved.dtype)) != (
+        live.shape,
+        dtype_name(live.dtype),
+    ):
         return False
     return not by_value or is_identical(saved, LiveTensor(live))
