@@ -190,11 +190,6 @@ class Manifest(Document):
     def save_id(self) -> str:
         return self.id
 
-    @property
-    def scored_as(self) -> str | None:
-        """What its scores call it. A stock checkpoint's outlast a cut."""
-        return None if self.was_stock else self.id
-
     @classmethod
     def skim(cls, file: Location) -> Self | None:
         """What precedes a long list of files. It is NOT checked, since the checksum covers the whole.

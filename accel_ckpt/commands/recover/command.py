@@ -109,7 +109,7 @@ def _rescue(checkpoint: SavedCheckpoint, model: SavedModel, like: Address | None
         if model.zero_shards:
             rescue = rescue_zero(model.location, archives)
         elif isinstance(model.reader, DcpReader):
-            rescue = _rescue_dcp(checkpoint, model, like, config)
+            rescue = _rescue_dcp(model, like, config)
         else:
             rescue = _rescue_other(checkpoint, model, archives)
     except DamageError as error:
@@ -124,7 +124,7 @@ def _rescue(checkpoint: SavedCheckpoint, model: SavedModel, like: Address | None
     return rescue
 
 
-def _rescue_dcp(checkpoint: SavedCheckpoint, model: SavedModel, like: Address | None, config: Address | None) -> Rescue:
+def _rescue_dcp(model: SavedModel, like: Address | None, config: Address | None) -> Rescue:
     folder = model.location
     if found := dcp.find_metadata(folder):
         return dcp.rescue_by_metadata(found, model.key)
