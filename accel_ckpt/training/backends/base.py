@@ -201,7 +201,7 @@ class Backend(ABC):
         return set()
 
     def is_served_by(self, optimizer: Any) -> bool:
-        return serves(optimizer, self.module.parameters())
+        return serves(optimizer, self.parameters_of(self.model.held))
 
     def groups(self) -> list[list[torch.nn.Parameter]]:
         """The model's own parameters by optimizer group."""

@@ -19,15 +19,7 @@ from accel_ckpt.errors import CheckpointError, UnsupportedError, first_few
 from accel_ckpt.export.hf.save_rules import adapter_sources
 from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.hooks.attributes import patched
-from accel_ckpt.training.backends.base import (
-    Backend,
-    LocalShard,
-    innermost,
-    is_of_fsdp,
-    local_tensor,
-    placed_like,
-    serves,
-)
+from accel_ckpt.training.backends.base import Backend, LocalShard, innermost, is_of_fsdp, local_tensor, placed_like
 from accel_ckpt.training.backends.dtensors import for_dcp
 from accel_ckpt.training.backends.fsdp import internals
 from accel_ckpt.training.backends.fsdp.files import SavedState, Stored, read_whole
@@ -112,9 +104,6 @@ class FsdpBackend(Backend):
         whole = sum(parameter.numel() for parameter in self.module.parameters())
         own = sum(local_tensor(parameter).numel() for parameter in self.model.held.parameters())
         return max(round(own * world_size() / max(whole, 1)), 1)
-
-    def is_served_by(self, optimizer: Any) -> bool:
-        return serves(optimizer, self.parameters_of(self.model.held))
 
     def groups(self) -> list[list[Any]]:
         return [[member for p in group for member in self._members(p)] for group in super().groups()]
