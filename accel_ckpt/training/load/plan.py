@@ -250,14 +250,14 @@ def _adapter_renaming(model: LiveModel, saved: SavedModel | None, plan: LoadPlan
     names = plan.names_in_rest(model.name)
     if plan.digests:
         names |= {key.name for key in plan.digests.values if key.model == model.name}
-    elif saved and (view := _readable_view(model, saved)):
+    elif saved and (view := readable_view(model, saved)):
         names |= view.weights.keys()
     return adapter_renaming(adapters.pop(), model.tensors, names)
 
 
-def _readable_view(model: LiveModel, saved: SavedModel) -> ModelView | None:
+def readable_view(model: LiveModel, saved: SavedModel, with_optimizer: bool = False) -> ModelView | None:
     try:
-        return model.backend.view(saved, with_optimizer=False)
+        return model.backend.view(saved, with_optimizer)
     except (UnsupportedError, DamageError):  # Its checksums hold, so its own library may read it, given the same job.
         return None
 
@@ -321,7 +321,7 @@ def _compare(model: LiveModel, saved: SavedModel, plan: LoadPlan) -> ModelLoadPl
     source = ModelLoadPlan(saved.location.name, record.skipped if record else options.frozen_is_optional)
     if (replaced := checkpoint.replaced.get(saved.name)) and backend.is_replicated:
         source = replace(source, copy=replaced.copy or replaced.file)
-    view = _readable_view(model, saved)
+    view = readable_view(model, saved)
     if obstacle := backend.layout_obstacle(saved, is_readable=view is not None):
         raise _cannot_move(model, saved, obstacle)
     if view is None:
@@ -407,10 +407,10 @@ def _other_optimizer(model: LiveModel, saved: SavedModel, view: ModelView, plan:
     if listed and plan.options.strict and was != _cleaned(live):
         return "its optimizer has other parameter groups, or lists their parameters in another order"
     if saved.optimizer and (listed or len(plan.models) == 1):  # Stock does not say whose an optimizer is.
-        try:
-            view = model.backend.view(saved, with_optimizer=True)
-        except (UnsupportedError, DamageError):  # State that only its own optimizer can read.
+        whole = readable_view(model, saved, with_optimizer=True)
+        if whole is None:
             return None
+        view = whole
         if view.optimizer is None and not listed:
             return "its optimizer has other parameter groups"
     return reshard.other_kind(model, view.optimizer) if view.optimizer else None

@@ -4,14 +4,13 @@ from collections.abc import Iterator
 
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.dtypes import BY_NAME, bytes_of, is_castable, name_of
-from accel_ckpt.errors import DamageError, UnsupportedError
 from accel_ckpt.export.hf.torch_tensors import numpy_dtype, to_torch
 from accel_ckpt.location import BLOCK
 from accel_ckpt.tiles import part_of
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.inventory import BUFFER, MASTER, ROUNDED, WEIGHT, Inventory, Key
 from accel_ckpt.training.backends.live_model import LiveModel
-from accel_ckpt.training.load.plan import LoadPlan, view_by_name
+from accel_ckpt.training.load.plan import LoadPlan, readable_view, view_by_name
 from accel_ckpt.training.state import digests
 from accel_ckpt.training.state.digests import Digest, Part, Span
 from accel_ckpt.view import LazyTensor, ModelView, cast
@@ -28,7 +27,8 @@ def measure_files(plan: LoadPlan, inventory: Inventory) -> tuple[proof.Parts, di
             view: ModelView | None = view_by_name(model, saved, plan)
             saved = None  # No library has loaded a working copy or a rank's own buffer from it.
         else:
-            view = _readable_view(model, saved, len(plan.models))
+            is_own = len(plan.models) == 1 or bool(saved.listed[1])  # Stock does not say whose an optimizer is.
+            view = readable_view(model, saved, is_own and len(model.optimizers) < 2) or readable_view(model, saved)
             view = view and view.renamed(plan.renamed[model.name])
         if view is None:
             continue
@@ -39,16 +39,6 @@ def measure_files(plan: LoadPlan, inventory: Inventory) -> tuple[proof.Parts, di
             if key.model == model.name and key.rank is None and digests.dtype_name(span.holder.dtype) in BY_NAME:
                 parts += _parts_in(view, model, saved, key, span)
     return parts, values
-
-
-def _readable_view(model: LiveModel, saved: SavedModel, models: int) -> ModelView | None:
-    is_own_optimizer = models == 1 or bool(saved.listed[1])  # Stock does not say whose an optimizer is.
-    for with_optimizer in [True] * (is_own_optimizer and len(model.optimizers) < 2) + [False]:
-        try:
-            return model.backend.view(saved, with_optimizer)
-        except (UnsupportedError, DamageError):  # Its checksums hold, so only its own library can read it.
-            continue
-    return None
 
 
 def _listed_slots(model: str, view: ModelView) -> dict[Key, Digest | float]:
