@@ -7,14 +7,7 @@ import torch
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.export.hf.torch_tensors import LiveTensor, to_torch
 from accel_ckpt.training.backends.deepspeed import internals as ds
-from accel_ckpt.training.backends.inventory import (
-    BUFFER,
-    EXTRA_STATE,
-    WEIGHT,
-    Key,
-    restore_lone_parameters,
-    restore_slots,
-)
+from accel_ckpt.training.backends.inventory import EXTRA_STATE, Key, restore_lone_parameters, restore_slots
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.load import reshard
 from accel_ckpt.training.load.from_copy import load_from_copy
@@ -64,9 +57,8 @@ def load_rest(plan: LoadPlan, lone_parameters: dict[str, torch.Tensor]) -> None:
     for model in (model for model in plan.models if plan.loads(model.name)):
         _load_renamed(model, plan)
         _load_extra_state(model, plan)
-        for key, value in plan.rest.items():
-            if key.model == model.name and key.role in (WEIGHT, BUFFER) and key.name in model.tensors:
-                _assign(model, key.name, value)
+        for name, value in plan.weights_in_rest(model).items():
+            _assign(model, name, value)
         if plan.options.with_optimizer and model.backend.is_replicated:
             restore_slots(model, plan.rest)
     restore_lone_parameters(lone_parameters, plan.rest)

@@ -158,6 +158,10 @@ class LoadPlan:
         keys = self.digests.in_rest if self.digests else self.rest.keys()
         return {key.name for key in keys if key.model == model and key.role != UNSAVED_SLOTS}
 
+    def weights_in_rest(self, model: LiveModel) -> dict[str, torch.Tensor]:
+        keys = (key for key in self.rest if key.model == model.name and key.role in (WEIGHT, BUFFER))
+        return {key.name: self.rest[key] for key in keys if key.name in model.tensors}
+
     def model(self, name: str) -> LiveModel | None:
         return next((model for model in self.models if model.name == name), None)
 
@@ -287,9 +291,8 @@ def _weights_by_name(model: LiveModel, saved: SavedModel | None, plan: LoadPlan)
     view = ModelView("rest", {})
     if saved:
         view = under_live_names(model, with_adapters_files(saved).renamed(plan.renamed[model.name]))
-    for key, value in plan.rest.items():
-        if key.model == model.name and key.role in (WEIGHT, BUFFER) and key.name in model.tensors:
-            view.weights[key.name] = LiveTensor(value)
+    for name, value in plan.weights_in_rest(model).items():
+        view.weights[name] = LiveTensor(value)
     left_out = read_fingerprint(plan.checkpoint.open().folder / MODEL_INFO / plan.names[model.name])
     return replace(view, missing=[*view.missing, *left_out], optimizer=None)
 
