@@ -4,7 +4,6 @@ from pathlib import Path
 
 import torch
 
-from accel_ckpt.errors import first_few
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.folder import MODEL_INFO
 from accel_ckpt.store.model_info import read_fingerprint
@@ -13,16 +12,6 @@ from accel_ckpt.training.backends.inventory import Key
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.state import digests
-
-
-def other_base(folder: Path, saved_name: str, model: LiveModel, cluster: Cluster) -> str | None:
-    """A collective. What to say if the weights that were left out are not this job's."""
-    if differing := differing_from_fingerprint(folder, saved_name, model, cluster):
-        return (
-            f"{folder} was saved without the frozen weights of '{model.name}', "
-            f"and this job has others: {first_few(differing)}."
-        )
-    return None
 
 
 def differing_from_fingerprint(

@@ -24,7 +24,7 @@ from accel_ckpt.training.backends.inventory import BUFFER, UNSAVED_SLOTS, WEIGHT
 from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.load import reshard
-from accel_ckpt.training.load.frozen import other_base
+from accel_ckpt.training.load.frozen import differing_from_fingerprint
 from accel_ckpt.training.load.live_names import adapter_renaming, under_live_names, with_adapters_files
 from accel_ckpt.training.load.match import match_models
 from accel_ckpt.training.load.own_logic import may_adapt
@@ -197,7 +197,11 @@ def _compare_bases(plan: LoadPlan, config: Config) -> None:
         record = _record(model, plan)
         if not (record and (record.skipped or record.trained)):
             continue
-        if message := other_base(checkpoint.folder, record.name, model, cluster):
+        if differing := differing_from_fingerprint(checkpoint.folder, record.name, model, cluster):
+            message = (
+                f"{checkpoint.folder} was saved without the frozen weights of '{model.name}', "
+                f"and this job has others: {first_few(differing)}."
+            )
             # Merging an adapter for generation changes the base's last bits, so only those who asked are refused.
             is_asked = record.skipped and (config.skips(model) or not options.frozen_is_optional)
             if model.trained and options.strict and is_asked and not options.weights_alone:
