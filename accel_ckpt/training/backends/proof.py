@@ -55,6 +55,6 @@ def as_rest(state: dict[Key, Any]) -> dict[tuple[str, ...], Any]:
     return {tuple(key[:3]): value.detach() if torch.is_tensor(value) else value for key, value in state.items()}
 
 
-def read_rest(file: Path, device: torch.device | str = "cpu") -> dict[Key, Any]:
-    saved = torch.load(file, device, weights_only=False) if file.is_file() else {}
+def read_rest(file: Path, device: torch.device | str) -> dict[Key, Any]:
+    saved = torch.load(file, device, weights_only=False)
     return {Key(*key): value for key, value in saved.items()}

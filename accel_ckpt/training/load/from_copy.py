@@ -24,4 +24,4 @@ def load_from_copy(model: LiveModel, file: Path, is_exported: bool) -> None:
         return
     view = SavedModel(model.name, LocalPath(file)).view()
     weights = model.backend.weights().items()
-    reshard.read_weights(model, view, {name: w.span for name, w in weights if w.span and model.find(view, name)})
+    reshard.read_weights(model, view, {name: w.span for name, w in weights if w.span})

@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from accel_ckpt.dtypes import BY_NAME
 from accel_ckpt.errors import CheckpointError, escape, first_few
-from accel_ckpt.export.hf.torch_tensors import to_torch
+from accel_ckpt.export.hf.torch_tensors import numpy_dtype, to_torch
 from accel_ckpt.tiles import part_of
 from accel_ckpt.training.backends.base import LocalShard, local_tensor, placed_like
 from accel_ckpt.training.backends.live_model import LiveModel
@@ -53,7 +52,7 @@ def _groups_by_members(saved: OptimizerView, trained: set[str]) -> dict[frozense
     return {frozenset(name for name in group.names if name in counts): group for group in saved.groups}
 
 
-def restore(model: LiveModel, view: ModelView, with_optimizer: bool = True) -> None:
+def restore(model: LiveModel, view: ModelView, with_optimizer: bool) -> None:
     """A collective. Weights that the view lacks keep their values."""
     with model.backend.rewriting_weights():
         read_weights(model, view, spans_to_fill(model))
@@ -128,7 +127,7 @@ def fill(span: Span, whole: LazyTensor) -> None:
     if not target.is_contiguous():
         target.copy_(to_torch(source.read(start, start + target.numel())).view(target.shape))
         return
-    flat, dtype = target.detach().view(-1), BY_NAME[str(target.dtype).removeprefix("torch.")]
+    flat, dtype = target.detach().view(-1), numpy_dtype(target.dtype)
     for first in range(0, flat.numel(), _ELEMENTS_AT_A_TIME):
         part = flat[first : first + _ELEMENTS_AT_A_TIME]
         if part.device.type == "cpu":

@@ -47,7 +47,7 @@ class VerifiedCheckpoint:
     handle: ReadHandle | None = None
     """Keeps another job's retention away while this is loaded."""
     skip_steps: int = 0
-    """Those whose data a rollback to it passes over."""
+    """The number of steps whose batches are skipped after a rollback to this checkpoint."""
     found: SavedCheckpoint | None = None
     """For weights alone, which may be one file or lie at a URL. For a URL, `folder` is where a download would go."""
 
