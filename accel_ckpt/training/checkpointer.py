@@ -170,7 +170,7 @@ class Checkpointer:
         with checkpoint.unchanged():
             plan = plan_load(checkpoint, frontend.models(), frontend.load_options(checkpoint, arguments), self.config)
             self.cluster.on_first("load_state", lambda: frontend.require_files(plan))
-        return replace(plan, skip_steps=checkpoint.skip_steps)
+        return plan
 
     def apply(
         self,
@@ -228,7 +228,7 @@ class Checkpointer:
     def close(self, is_failing: bool = False) -> None:
         """If the job `is_failing` already, a checkpoint that has not reached the mirror is only logged."""
         try:
-            self.saver.wait_for_writing()
+            self.saver.wait_for_writing()  # Its failure is raised in any case.
             try:
                 self.saver.finish()
             except CheckpointError as error:

@@ -8,6 +8,7 @@ import contextlib
 import gc
 import itertools
 import json
+import multiprocessing
 import os
 import random
 import shutil
@@ -364,6 +365,7 @@ def _play_share(kind, seeds):
     share, results = seeds[int(os.environ["RANK"]) :: WORKERS], []
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
         del os.environ[name]
+    multiprocessing.process._parent_process = None  # It stands for a script of its own, whose saves need not block.
     obey_permissions()
     for seed in share:
         with tempfile.TemporaryDirectory(dir=IN_MEMORY) as work:

@@ -87,8 +87,6 @@ class LoadPlan:
     """By live model, if its adapter was saved under another name: the live name for each saved one."""
     sources: dict[str, ModelLoadPlan] = field(default_factory=dict)
     """By the live model's name, for those whose state the library's files have."""
-    skip_steps: int = 0
-    """The optimizer steps whose data is passed over after the load."""
 
     @property
     def world(self) -> int:

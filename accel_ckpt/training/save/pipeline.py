@@ -65,7 +65,7 @@ class Saver:
         """Whether a first snapshot would find no buffers."""
 
     def warm(self, models: list[LiveModel]) -> None:
-        if self.is_cold and any(model.has_optimizer for model in models):
+        if any(model.has_optimizer for model in models):
             self.is_cold = False
             self._snapshots.buffers.warm(forecast.buffer_sizes(models))
 

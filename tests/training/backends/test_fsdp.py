@@ -128,8 +128,8 @@ def resume_each(backend, use_orig_params, root):
             continue
         expected = Job(accelerator, 0, **options).train(steps + 2)
         job = Job(accelerator, 0, **options)
-        before = job.train(steps)
         with CheckpointManager(accelerator, root / name, background=index % 2 == 0) as manager:
+            before = job.train(steps)
             manager.save_state()
             assert before + job.train(2) == expected, name
         job = Job(accelerator, 1, **options)

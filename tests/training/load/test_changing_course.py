@@ -121,7 +121,7 @@ def test_the_scripts_hyperparameters_win_and_last(backend, tmp_path):
 def batches_by_step(root, steps, skip=0):
     plan = Checkpointer.plan
     if skip:
-        Checkpointer.plan = lambda *given: replace(plan(*given), skip_steps=skip)
+        Checkpointer.plan = lambda core, found, options: plan(core, replace(found, skip_steps=skip), options)
     job, loader = data.job_with_loader("ddp", "seedable", accumulate=2)
     manager, seen = CheckpointManager(job.accelerator, root, unsharded=False), [[]]
     manager.resume()

@@ -46,7 +46,7 @@ class AccelerateFrontend(Frontend):
         self.accelerator = accelerator
         self._total_limit_applies = total_limit_applies
         self._warn_once = WarnOnce()
-        self.data = DataTracker(self.runtime.topology, accelerator.device)
+        self.data = DataTracker(self.runtime.topology, self.runtime.device)
 
     @property
     def runtime(self) -> Runtime:
@@ -162,7 +162,7 @@ class AccelerateFrontend(Frontend):
                 writer.save(_own_loader_state(index, writer.rank), loader.state_dict())
         if self.accelerator.scaler is not None:
             writer.save_once("scaler.pt", self.accelerator.scaler)
-        states = {"step": self.accelerator.step, **rng.capture(self.accelerator.device)}
+        states = {"step": self.accelerator.step, **rng.capture(self.runtime.device)}
         if self.data.snapshot() is None and (shufflers := self._shufflers_between_epochs()):
             states["shufflers"] = {index: generator.get_state() for index, generator in shufflers.items()}
         writer.save(f"random_states_{writer.rank}.pkl", states)
@@ -263,7 +263,7 @@ class AccelerateFrontend(Frontend):
         self._read_rest(plan, load_kwargs)
         self._read_random_states(plan)
         self.data.restore(checkpoint.folder if "run_state" in checkpoint.names else None, checkpoint.world)
-        self.data.skip(plan.skip_steps)
+        self.data.skip(checkpoint.skip_steps)
 
     def start_from(self, source: Address, arguments: dict[str, Any]) -> None:
         """A collective. Loads the weights alone, and leaves all else as it is before a run's first step."""

@@ -184,7 +184,7 @@ class CheckpointManager:
         if is_sharded:  # A rank that is alone must wait here, where it is told so, and not in a collective.
             with signals.held():
                 self._cluster.agree("save_state")
-                return save(alone)
+                return save(False)
         if alone or not self._roll_call:
             return save(alone)
         name = named.name if (named := self._folders.named_by_script(output_dir)) else ""
