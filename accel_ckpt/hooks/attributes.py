@@ -2,10 +2,14 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
+
+_ABSENT = object()
+_layers: dict[tuple[int, str], dict[object, Any]] = {}
+"""For each attribute that is patched: what it was, under None, and what each open block has set."""
 
 
 class _StandIn(partial[Any]):
@@ -31,15 +35,33 @@ def _stand_in(target: Any, name: str, value: Any) -> Any:
 @contextmanager
 def patched(target: Any, **attributes: Any) -> Iterator[None]:
     """Sets attributes on one object or module for the length of the block. Its class stays as it is."""
-    own = vars(target)
-    before = {name: own[name] for name in attributes if name in own}
-    own.update({name: _stand_in(target, name, value) for name, value in attributes.items()})
+    with ExitStack() as stack:
+        for name, value in attributes.items():
+            stack.enter_context(_patched(target, name, value))
+        yield
+
+
+@contextmanager
+def _patched(target: Any, name: str, value: Any) -> Iterator[None]:
+    """Blocks in two threads may end in any order."""
+    own, key, block = vars(target), (id(target), name), object()
+    layers = _layers.setdefault(key, {None: own.get(name, _ABSENT)})
+    own[name] = layers[block] = _stand_in(target, name, value)
     try:
         yield
     finally:
-        for name in attributes:
-            own.pop(name, None)
-        own.update(before)
+        del layers[block]
+        *_, own[name] = layers.values()
+        if own[name] is _ABSENT:
+            del own[name]
+        if len(layers) == 1:
+            del _layers[key]
+
+
+def is_set_by_others(target: Any, name: str) -> bool:
+    """Whether the object itself has this attribute, from someone else than us."""
+    layers = _layers.get((id(target), name), {None: vars(target).get(name, _ABSENT)})
+    return layers[None] is not _ABSENT
 
 
 @contextmanager

@@ -20,11 +20,11 @@ from accel_ckpt.hooks.attributes import replaced_everywhere
 from accel_ckpt.hooks.forks import in_each_child
 
 Listener = Callable[[str, tuple[Any, ...]], None]
-ENDS, UNKNOWN_PATH, TRAINS = "accel_ckpt.end", "accel_ckpt.unknown_path", "accel_ckpt.forward"
+ENDS_OR_STARTS, UNKNOWN_PATH, TRAINS = "accel_ckpt.process", "accel_ckpt.unknown_path", "accel_ckpt.forward"
 _BEGINS_A_MODULE = torch._C._get_tracing_state
 _UNAUDITED: dict[Any, str] = {
-    **dict.fromkeys((os._exit, os.abort, signal.raise_signal), ENDS),
-    **dict.fromkeys((os.stat, os.lstat, os.access, _posixsubprocess.fork_exec), UNKNOWN_PATH),
+    **dict.fromkeys((os._exit, os.abort, signal.raise_signal, _posixsubprocess.fork_exec), ENDS_OR_STARTS),
+    **dict.fromkeys((os.stat, os.lstat, os.access), UNKNOWN_PATH),
     _BEGINS_A_MODULE: TRAINS,
     torch.autograd.Variable._execution_engine.run_backward: TRAINS,
 }
@@ -71,7 +71,7 @@ def auditing_libraries() -> Iterator[None]:
         return stock_open(filename, *given, **named)
 
     def destroy_process_group(*given: Any, **named: Any) -> Any:
-        _on_event(ENDS, ("destroy_process_group",))
+        _on_event(ENDS_OR_STARTS, ("destroy_process_group",))
         return stock_destroy(*given, **named)
 
     with (

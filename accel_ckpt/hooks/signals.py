@@ -1,5 +1,6 @@
 """Hearing of signals without taking them from the script, and keeping the script's handlers out of a save."""
 
+import ctypes
 import os
 import signal
 import threading
@@ -21,17 +22,30 @@ class _Handler:
     def __init__(self, number: int, listener: Callable[[int], None] | None) -> None:
         self.listener, self.is_active, self._process = listener, True, os.getpid()
         self.earlier = signal.getsignal(number) or signal.SIG_DFL
+        self.action_in_c = _action_in_c(number)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self.listener and self.is_active and os.getpid() == self._process:
             self.listener(number)
         elif not callable(self.earlier):
-            signal.signal(number, self.earlier)
+            self.give_back(number)
             signal.raise_signal(number)
         if isinstance(self.earlier, _Handler):
             self.earlier(number, frame)
         elif callable(self.earlier):
             _call(self.earlier, number, frame)
+
+    def give_back(self, number: int) -> None:
+        signal.signal(number, self.earlier)
+        if self.action_in_c:
+            ctypes.CDLL(None).sigaction(number, self.action_in_c, None)
+
+
+def _action_in_c(number: int) -> ctypes.Array[ctypes.c_void_p] | None:
+    """A handler that Python does not know of, such as `faulthandler`'s. A `struct sigaction` begins with it."""
+    action = (ctypes.c_void_p * 32)()
+    ctypes.CDLL(None).sigaction(number, None, action)
+    return action if not callable(signal.getsignal(number)) and (action[0] or 0) > signal.SIG_IGN else None
 
 
 def _call(handler: Any, number: int, frame: FrameType | None) -> None:
@@ -57,8 +71,11 @@ def of_script(number: int) -> Any:
 
 @contextmanager
 def listening(number: int, listener: Callable[[int], None] | None) -> Iterator[None]:
-    """The script's own handler still runs, and a signal that it ignores stays ignored."""
-    if of_script(number) is signal.SIG_IGN:
+    """The script's own handler still runs, and a signal that it ignores stays ignored.
+
+    We cannot pass a signal on to a handler in C, so we take only SIGTERM from one, as the job is then ending.
+    """
+    if of_script(number) is signal.SIG_IGN or (number != signal.SIGTERM and _action_in_c(number)):
         yield
         return
     _guard_forks()
@@ -74,7 +91,7 @@ def listening(number: int, listener: Callable[[int], None] | None) -> Iterator[N
 
 def _give_back(number: int, is_spent: Callable[[_Handler], bool]) -> None:
     while isinstance(handler := signal.getsignal(number), _Handler) and is_spent(handler):
-        signal.signal(number, handler.earlier)
+        handler.give_back(number)
 
 
 @contextmanager

@@ -47,9 +47,8 @@ class _OfAnUneditedScript(TrainerCheckpoints):
     _yields_sigterm = True
     _has_trained = False
 
-    def train(self, stock: Callable[..., Any], resume_from_checkpoint: Any = None, *rest: Any, **options: Any) -> Any:
+    def _choose(self, asked: Any, is_trial: bool) -> Any:
         args, is_first, self._has_trained = self.trainer.args, not self._has_trained, True
-        is_trial = any(rest[:1]) or options.get("trial") is not None
         self._take_first_folder()
         run, folder = self._run_in(args.output_dir), local_path(args.output_dir).resolve()
         if uploads := self._core.saver.uploads:
@@ -57,11 +56,15 @@ class _OfAnUneditedScript(TrainerCheckpoints):
         if is_first:
             run.trainer, run.setup = self._cluster.on_first("train", lambda: self._identify(run, _trained.get(folder)))
         if is_first and not is_trial:
-            decide = partial(self._how_to_resume, resume_from_checkpoint, run)
+            decide = partial(self._how_to_resume, asked, run)
             means_the_newest, run.keeps_to_its_trainer = self._cluster.on_first("train", decide)
-            resume_from_checkpoint = means_the_newest or resume_from_checkpoint
+            asked = means_the_newest or asked
         _trained[folder] = _Use(run.trainer, run.setup, has_returned=False)
-        result = super().train(stock, resume_from_checkpoint, *rest, **options)
+        return super()._choose(asked, is_trial)
+
+    def train(self, stock: Callable[..., Any], *given: Any, **named: Any) -> Any:
+        result = super().train(stock, *given, **named)
+        folder, run = local_path(self.trainer.args.output_dir).resolve(), self._run_in(self.trainer.args.output_dir)
         _trained[folder] = _Use(run.trainer, run.setup, has_returned=True)
         return result
 

@@ -1,10 +1,12 @@
 """The script waits for a background save where it could tell, and nowhere else."""
 
+import _imp
 import atexit
 import cProfile
 import errno
 import inspect
 import logging.handlers
+import multiprocessing.util
 import os
 import subprocess
 import sys
@@ -84,15 +86,51 @@ def failing_unnoticed(root, ending):
         os._exit(0)
     with pytest.raises(CheckpointError, match="No space left"):
         subprocess.run(["true"])
+    subprocess.run(["true"])  # As to report it.
+    if ending == "_exit after catching it":
+        os._exit(0)
     atexit._clear()
     threading._shutdown()  # The script has caught that, and ends.
 
 
-@pytest.mark.parametrize("ending", ["_exit", "return"])
+@pytest.mark.parametrize("ending", ["_exit", "_exit after catching it", "return"])
 def test_a_failed_save_never_ends_in_status_0(tmp_path, ending):
     with pytest.raises(RanksFailed, match="No space left") as failure:
         run_ranks(failing_unnoticed, 1, tmp_path, ending)
     assert failure.value.exit_codes == [1]
+
+
+def beside_the_scripts_locks(root):
+    job = Job("single")
+    manager = CheckpointManager(job.accelerator, background=True)
+    mock.patch("os.fsync", lambda _: time.sleep(0.02)).start()
+    folder = manager.save_state(root / "logged")
+    logging.basicConfig(filename=folder / "eval.log", force=True)
+    folder = manager.save_state(root / "imported")
+    (importing := threading.Thread(target=lambda: (_imp.acquire_lock(), time.sleep(0.2), _imp.release_lock()))).start()
+    time.sleep(0.05)
+    assert "accel_ckpt.json" in os.listdir(folder)
+    importing.join()
+    folder = manager.save_state(root / "spawned")
+    job.train(1)
+    multiprocessing.util.spawnv_passfds(b"/bin/true", [b"true"], [])
+    return (folder / "accel_ckpt.json").is_file()
+
+
+def test_it_neither_deadlocks_on_a_lock_nor_lets_a_reader_pass_for_one(tmp_path):
+    assert run_ranks(beside_the_scripts_locks, 1, tmp_path, deadline=30) == [True]
+
+
+def exiting_with_0(root):
+    (root / "file").touch()
+    with CheckpointManager(Job("single").accelerator, root / "run", mirror=root / "file") as manager:
+        manager.save_state()
+        sys.exit(0)
+
+
+def test_a_clean_exit_from_the_block_reports_a_failed_upload(tmp_path):
+    with pytest.raises(RanksFailed, match="did not reach the mirror"):
+        run_ranks(exiting_with_0, 1, tmp_path)
 
 
 def where_it_cannot_be_sure(root):

@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import faulthandler
 import gc
 import os
 import pickle
@@ -207,6 +208,21 @@ def with_ignored_signals(root, frontend):
 @pytest.mark.parametrize("frontend", ["manager", "callback"])
 def test_an_ignored_signal_stays_ignored(tmp_path, frontend):
     assert run_ranks(with_ignored_signals, 1, tmp_path, frontend) == [([], signal.SIG_IGN)]
+
+
+def with_handlers_in_c(root):
+    with (root / "stacks").open("w") as file:
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            faulthandler.register(number, file, all_threads=False)
+        with CheckpointManager(Job("single").accelerator, root):
+            signal.raise_signal(signal.SIGUSR1)
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.raise_signal(number)
+    return (root / "stacks").read_text().count("in with_handlers_in_c")
+
+
+def test_a_handler_that_python_does_not_know_of_is_kept(tmp_path):
+    assert run_ranks(with_handlers_in_c, 1, tmp_path) == [3]
 
 
 def terminated_after_a_drop(root):

@@ -57,7 +57,10 @@ def _by_position(
     prepared, trained = [model for model in models if model.is_prepared], [model for model in models if model.trained]
     if options.weights_alone:
         for chosen in (models, trained):
-            if len(chosen) == len(names):
+            is_crossed = any(
+                model.name in names and model.name != name for model, name in zip(chosen, names, strict=False)
+            )
+            if len(chosen) == len(names) and not (is_crossed and config.models):
                 return chosen
     elif not saved.manifest and len(names) == len(trained) < len(prepared):
         return trained  # People hide their frozen engines from stock save_state, which renumbers the rest.

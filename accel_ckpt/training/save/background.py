@@ -24,7 +24,7 @@ class Background:
     """One save at a time, in the whole process: two managers may share a folder."""
 
     def __init__(self, timeout: float) -> None:
-        self._timeout, self._has_told = timeout, False
+        self._timeout, self._has_told_why, self._has_raised = timeout, False, False
         self._error: BaseException | None = None
         self._gate: Gate | None = None
         self.hooks: set[Hook] = set()
@@ -41,7 +41,7 @@ class Background:
         """Call `shut_the_gate` next. `on_stall` gets the seconds for which the script waits at the gate."""
         device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self.hooks.update(hooks_of_gates(), [guard.before_each_step()])
-        self._queue = [work]
+        self._queue, self._has_raised = [work], False
         self._gate = gate = Gate(folder, partial(self._wait_at_the_gate, on_stall))
         # A daemon, so that one that is stuck cannot keep the process alive.
         thread = threading.Thread(target=self._run, args=(gate, device), name="accel_ckpt save", daemon=True)
@@ -97,7 +97,7 @@ class Background:
         if gate:
             gate.open()
 
-    def _wait_at_the_gate(self, on_stall: Callable[[float], None], reason: str) -> None:
+    def _wait_at_the_gate(self, on_stall: Callable[[float], None], reason: str, is_final: bool) -> None:
         """A failure stays for `wait`, since the other ranks may have made no such call."""
         if threading.current_thread() is not threading.main_thread():
             self._join()
@@ -105,14 +105,18 @@ class Background:
         started = time.monotonic()
         try:
             self._join()
-        finally:
+        except watchdog.StallError:
             self._open_the_gate()
+            raise
         on_stall(time.monotonic() - started)
-        if self._error is not None:
+        if self._error is None:
+            self._open_the_gate()
+            if not self._has_told_why:
+                self._has_told_why = True
+                logger.info(f"The script has waited for a background save, since {reason}.")
+        elif is_final or not self._has_raised:  # The script's own way to report the failure must work.
+            self._has_raised = True
             raise self._error
-        if not self._has_told:
-            self._has_told = True
-            logger.info(f"The script has waited for a background save, since {reason}.")
 
     def _wait_at_exit(self) -> None:
         try:

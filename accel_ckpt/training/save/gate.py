@@ -1,6 +1,5 @@
 """Makes the script wait for a background save before it does anything that could tell that from a blocking one."""
 
-import _imp
 import importlib
 import logging
 import mmap
@@ -26,10 +25,11 @@ _USE = {"open", "os.link", "os.chmod", "os.chown", "os.utime", "os.truncate", "s
 _COPY = {"shutil.copytree", "shutil.make_archive"}
 _REMOVE = {"os.rename", "os.remove", "os.rmdir", "shutil.move", "shutil.rmtree"}
 _SIGNAL = {"os.kill", "os.killpg", "signal.pthread_kill"}
-_PROCESS = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn", calls.ENDS}
+_PROCESS = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn", calls.ENDS_OR_STARTS}
 _EVENTS = {*_LIST, *_USE, *_COPY, *_REMOVE, *_SIGNAL, *_PROCESS, calls.UNKNOWN_PATH, calls.TRAINS}
 _HARDWARE_PROBES = ("nvidia-smi", "rocm-smi", "numactl")
 """Some scripts and libraries run one at each step."""
+_FINAL = ("_exit", "os.exec")
 _LOADER_WORKER = "pt_data_worker"
 
 
@@ -67,8 +67,8 @@ class Gate:
 
     current: "Gate | None" = None
 
-    def __init__(self, folder: Path, wait: Callable[[str], None]) -> None:
-        """`wait` is given the reason."""
+    def __init__(self, folder: Path, wait: Callable[[str, bool], None]) -> None:
+        """`wait` is given the reason, and whether the call would end the process without its exit functions."""
         self._folder, self._wait, self._process = Path(os.path.realpath(folder)), wait, os.getpid()
         self._is_open = False
         self._has_ended = mmap.mmap(-1, 1)
@@ -88,7 +88,7 @@ class Gate:
         elif calls.audit_builtins():
             self._minds_unknown_paths, self._imports = True, _imports_under_way()
         else:
-            self._wait("a profiler is running, or a signal's handler has made the save")
+            self._wait("a profiler is running, or a signal's handler has made the save", False)
 
     def open(self) -> None:
         """From any thread."""
@@ -110,16 +110,21 @@ class Gate:
         elif not (getattr(self._busy, "is_set", False) or is_ours(threading.current_thread())):
             self._busy.is_set = True  # Our own look at the path makes calls too.
             try:
-                if self._could_tell(event, arguments) and not _holds_a_lock_of_the_save():
+                if self._could_tell(event, arguments) and not _is_logging():
                     self._hold_up(event, arguments)
             finally:
                 self._busy.is_set = False
 
     def _could_tell(self, event: str, arguments: tuple[Any, ...]) -> bool:
+        if event in (calls.UNKNOWN_PATH, *_LIST) and _imports_under_way() - self._imports:
+            return False  # An import looks for its module, with a lock that the save may need.
         if event == calls.UNKNOWN_PATH:  # As `os.path.exists`. Right after the save, it may well be the folder's.
-            return self._minds_unknown_paths and _imports_under_way() <= self._imports
+            return self._minds_unknown_paths
         if event in _PROCESS:
-            return os.path.basename(str(arguments[0])) not in _HARDWARE_PROBES
+            if arguments[0] == "fork_exec":  # `subprocess` has just named its program. `multiprocessing` has not.
+                return not vars(self._busy).pop("is_a_probe", False)
+            self._busy.is_a_probe = os.path.basename(str(arguments[0])) in _HARDWARE_PROBES
+            return not self._busy.is_a_probe
         if event in _SIGNAL:
             return bool(arguments[1])
         if event == "open" and arguments[2] & os.O_CREAT and arguments[2] & (os.O_TRUNC | os.O_EXCL):
@@ -146,8 +151,8 @@ class Gate:
             while not self._has_ended[0] and psutil.pid_exists(self._process):
                 time.sleep(0.01)
         else:
-            call = arguments[0] if event in (calls.UNKNOWN_PATH, calls.ENDS) else event
-            self._wait(f"its call of `{call}` may need the folder")
+            call = arguments[0] if event in (calls.UNKNOWN_PATH, calls.ENDS_OR_STARTS) else event
+            self._wait(f"its call of `{call}` may need the folder", call in _FINAL)
 
 
 def training_goes_on() -> None:
@@ -158,15 +163,18 @@ def training_goes_on() -> None:
 
 def _after_a_step(_: object) -> None:
     if not torch.compiler.is_compiling() and Gate.current:
+        Gate.current._busy.is_a_probe = False
         calls.audit_builtins()
 
 
 def _imports_under_way() -> set[str]:
-    """An import looks up files too."""
-    return set(importlib._bootstrap._module_locks)  # type: ignore[attr-defined]
+    """In this thread."""
+    locks = dict(importlib._bootstrap._module_locks)  # type: ignore[attr-defined]
+    return {name for name, lock in locks.items() if getattr(lock(), "owner", None) == threading.get_ident()}
 
 
-def _holds_a_lock_of_the_save() -> bool:
-    """The save logs and imports. Neither an import nor a log's handler is looking for a checkpoint."""
+def _is_logging() -> bool:
+    """The save logs too, so this thread must not wait for it with one of those locks."""
     handlers = (*logger.handlers, *logging.getLogger().handlers)
-    return _imp.lock_held() or any(handler.lock and handler.lock._is_owned() for handler in handlers)  # type: ignore[attr-defined]
+    locks: list[Any] = [vars(logging)["_lock"], *(handler.lock for handler in handlers)]
+    return any(lock and lock._is_owned() for lock in locks)

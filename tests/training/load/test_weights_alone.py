@@ -80,3 +80,16 @@ def taken_by_a_hook(root):
 
 def test_a_model_that_a_save_hook_took_goes_to_the_load_hooks(tmp_path):
     run_ranks(taken_by_a_hook, 1, tmp_path, deadline=40)
+
+
+def under_crossed_names(folder):
+    job = jobs.Job("single")
+    CheckpointManager(job.accelerator, models={"student": job.model, "teacher": jobs.Net()}).save_state(folder)
+    job = jobs.Job("single", seed=1)
+    with pytest.raises(CheckpointError, match="holds the models student, teacher, but this job has teacher, policy"):
+        manager = CheckpointManager(job.accelerator, models={"teacher": job.model, "policy": jobs.Net()})
+        manager.load_state(folder, only="weights")
+
+
+def test_a_name_that_both_sides_have_never_goes_to_another_model(tmp_path):
+    run_ranks(under_crossed_names, 1, tmp_path)

@@ -132,13 +132,14 @@ class CheckpointManager:
             self._core.shield(*self._frontend.prepared.loaders)
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
+        is_clean = kind is None or (isinstance(error, SystemExit) and not error.code)
         try:
             if kind is None:
                 self._core.saver.finish(self._cluster)
         finally:
             self._steps.end()
-            self._core.close(is_failing=kind is not None)
+            self._core.close(is_failing=not is_clean)
         if kind is None and self._core.preemption.terminated:
             raise SystemExit(TERMINATED_STATUS)
 

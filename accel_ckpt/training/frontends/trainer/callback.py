@@ -24,14 +24,14 @@ from accel_ckpt.training.frontends.trainer import internals
 from accel_ckpt.training.frontends.trainer.checkpoints import TrainerCheckpoints
 from accel_ckpt.usage import note_use
 
-_STAND_INS = {
-    "train": "train",
-    "_save_checkpoint": "save_checkpoint",
+_AROUND_SUBCLASSES = {
     "save_model": "save_model",
     "_load_best_model": "load_best_model",
     "_push_from_checkpoint": "upload",
     "push_to_hub": "upload",
 }
+_BENEATH_SUBCLASSES = {"train": "train", "_save_checkpoint": "save_checkpoint"}
+"""So a subclass may choose what to resume, and finds the files after `super()._save_checkpoint`."""
 
 
 class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
@@ -101,8 +101,12 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
     def _hook(self, kind: type) -> None:
         self._classes.add(kind)
         self._hooks.add(shared(intercepted, internals.owner_of(Trainer, "add_callback"), "add_callback", _add_callback))
-        for method in _STAND_INS:
-            self._hooks.add(shared(_hooked, internals.class_to_hook(kind, method), method))
+        for method in _AROUND_SUBCLASSES:
+            self._hooks.add(shared(_hooked, internals.owner_of(kind, method), method))
+        for method in _BENEATH_SUBCLASSES:
+            self._hooks.add(shared(_hooked, internals.class_that_does(kind, method), method))
+        if internals.takes_a_checkpoint(outermost := internals.owner_of(kind, "train")):
+            self._hooks.add(shared(_hooked, outermost, "train"))
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("_hooks", "_served")}
@@ -157,10 +161,13 @@ def _add_callback(trainer: Any, stock: Callable[..., None], /, *given: Any, **na
 
 
 def _hooked(kind: type, method: str) -> AbstractContextManager[None]:
-    return intercepted(kind, method, partial(_stand_in, method))
+    name = (_AROUND_SUBCLASSES | _BENEATH_SUBCLASSES)[method]
+    if method == "train" and internals.class_that_does(kind, method) is not kind:
+        name = "train_of_a_subclass"
+    return intercepted(kind, method, partial(_stand_in, name))
 
 
-def _stand_in(method: str, trainer: Any, stock: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+def _stand_in(name: str, trainer: Any, stock: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
     callback = _callback_of(trainer)
     if callback is None:
         return stock(*given, **named)
@@ -171,11 +178,11 @@ def _stand_in(method: str, trainer: Any, stock: Callable[..., Any], /, *given: A
         callback._served.add(checkpoints)
         attach(trainer, checkpoints)
     before = checkpoints.inside
-    if method in before:
+    if name in before:
         return stock(*given, **named)
     # A checkpoint's weights are written by the `save_model` beneath ours.
-    checkpoints.inside = before | {method, "save_model"} if method == "_save_checkpoint" else before | {method}
+    checkpoints.inside = before | {name, "save_model"} if name == "save_checkpoint" else before | {name}
     try:
-        return getattr(checkpoints, _STAND_INS[method])(stock, *given, **named)
+        return getattr(checkpoints, name)(stock, *given, **named)
     finally:
         checkpoints.inside = before

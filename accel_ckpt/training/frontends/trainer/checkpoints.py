@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from accel_ckpt.catalog.catalog import Catalog
 from accel_ckpt.catalog.entry import Entry
@@ -27,10 +27,10 @@ from accel_ckpt.training.config import (
     Config,
 )
 from accel_ckpt.training.frontends.trainer import internals
-from accel_ckpt.training.frontends.trainer.files import TrainerFrontend, saved_step
+from accel_ckpt.training.frontends.trainer.files import SavedElsewhere, TrainerFrontend, saved_step
 from accel_ckpt.training.frontends.trainer.position import TrainerPosition
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
-from accel_ckpt.training.log import logger
+from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.resume import candidates, named_on_the_line, newest_intact
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save import gate
@@ -40,6 +40,17 @@ from accel_ckpt.training.state import steps
 
 _NOT_FOR_THE_HUB = ["*.accel_ckpt*", f"{DAMAGED}/*", SAVE_FILE]
 _OF_SAVE_MODEL = ("output_dir", "_internal_call")
+_RESUME = "resume_from_checkpoint"
+
+
+class _Choice(NamedTuple):
+    found: VerifiedCheckpoint | None
+    damaged: list[Path] | None
+    """The newer ones that were passed over. None if the user has named the checkpoint."""
+
+    @property
+    def path(self) -> str | None:
+        return str(self.found.folder) if self.found else None
 
 
 class TrainerCheckpoints:
@@ -49,12 +60,13 @@ class TrainerCheckpoints:
     def __init__(self, trainer: Any, config: Config) -> None:
         self.trainer, self.config = trainer, config
         self.inside: set[str] = set()
-        """The Trainer's methods for which ours is running. A further call of one is passed on."""
+        """Our stand-ins that are running. A further call of the same Trainer's method is passed on."""
         self._frontend = TrainerFrontend(config, trainer)
         self._core, self._cluster = Checkpointer(self._frontend), self._frontend.cluster
         self._position: TrainerPosition | None = None
         self._is_own_sigterm_due: Callable[[], bool] | None = None
-        self._is_preempted = False
+        self._chosen: _Choice | None = None
+        self._is_preempted, self._warn_once = False, WarnOnce()
         self._runs: dict[Path, Run] = {}
         self._own_run: Run | None = None
         """The one that this call of `train` saves to."""
@@ -110,21 +122,39 @@ class TrainerCheckpoints:
 
     # Trainer's methods, each given the one that it stands in for.
 
+    def train_of_a_subclass(self, stock: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
+        """One that goes on to `super().train`. It is given the folder to resume from, and may choose another."""
+        asked = given[0] if given else named.get(_RESUME)
+        if not (asked or self.config.resume):
+            return stock(*given, **named)
+        with ExitStack() as stack:
+            stack.push(lambda kind, *_: self._core.close(is_failing=kind is not None))
+            stack.callback(setattr, self, "_chosen", None)
+            self._chosen = self._choose(asked, is_trial=any(given[1:2]) or named.get("trial") is not None)
+            if given:
+                return stock(self._chosen.path, *given[1:], **named)
+            return stock(**named | {_RESUME: self._chosen.path})
+
+    def _choose(self, asked: Any, is_trial: bool) -> _Choice:
+        run = self._run_in(self.trainer.args.output_dir)
+        if asked is True:
+            found, damaged = newest_intact(run, self._cluster, self._verify)
+            if found and self.config.mirror:
+                self._fetch_best(run, found)
+            return _Choice(found, damaged)
+        return _Choice(self._verify(local_path(self._core.selected(asked)).absolute()) if asked else None, None)
+
     def train(self, stock: Callable[..., Any], resume_from_checkpoint: Any = None, *rest: Any, **options: Any) -> Any:
-        trainer, run = self.trainer, self._run_in(self.trainer.args.output_dir)
-        self._own_run = run
         with ExitStack() as stack:
             stack.push(lambda kind, *_: self._core.close(is_failing=kind is not None))
             stack.callback(setattr, self, "_position", None)
             stack.callback(setattr, self, "_counting", None)
             self._counting = steps.counting()
-            found, damaged = None, None
-            if resume_from_checkpoint is True:
-                found, damaged = newest_intact(run, self._cluster, self._verify)
-                if found and self.config.mirror:
-                    self._fetch_best(run, found)
-            elif resume_from_checkpoint:
-                found = self._verify(local_path(self._core.selected(resume_from_checkpoint)).absolute())
+            choice, self._chosen = self._chosen, None
+            if choice is None or choice.path != resume_from_checkpoint:
+                choice = self._choose(resume_from_checkpoint, any(rest[:1]) or options.get("trial") is not None)
+            trainer, (found, damaged) = self.trainer, choice
+            self._own_run = run = self._run_in(trainer.args.output_dir)
             folder, world, step = (found.folder, found.world, saved_step(found)) if found else (None, 0, 0)
             skip = found.skip_steps if found else 0
             has_position = found is not None and RUN_STATE in found.names
@@ -144,7 +174,7 @@ class TrainerCheckpoints:
             stack.enter_context(internals.with_each_loader(trainer, self._core.shield))
             stack.enter_context(internals.after(trainer, "_save_checkpoint", self._exit_if_terminated))
             stack.enter_context(internals.after(trainer.callback_handler, "on_save", gate.training_goes_on))
-            output = stock(folder and str(folder), *rest, **options)
+            output = stock(choice.path, *rest, **options)
             self._core.exit_if_terminated()
             self._core.saver.finish(self._cluster)
             return output
@@ -200,13 +230,18 @@ class TrainerCheckpoints:
             metrics=self._evaluation[1] if self._evaluation[0] == step else {},
         )
         folder = run.folder / f"checkpoint-{step}"
-        write = partial(frontend.write, models, lambda: stock(model, trial, *rest, **named), extra)
+        write = partial(frontend.write, models, lambda: stock(model, trial, *rest, **named), folder, extra)
         if trainer.state.best_global_step == step:  # Trainer looks for the folder, which has no name yet.
             trainer.state.best_model_checkpoint = os.path.join(trainer._get_output_dir(trial=trial), folder.name)
         may_hide = not internals.writes_checkpoints_itself(trainer)
         request = SaveRequest(folder, models, write, info, run, None, trainer.args.save_only_model, may_hide)
         with self._core.saving():
-            self._core.save(request, cost)
+            try:
+                self._core.save(request, cost)
+            except SavedElsewhere as notice:
+                if self._cluster.rank == 0:
+                    self._warn_once(str(notice))
+                return
             if trainer.control.should_training_stop:  # The trackers are closed before our `on_train_end`.
                 self._core.saver.wait_for_writing()
         if trainer.args.push_to_hub:

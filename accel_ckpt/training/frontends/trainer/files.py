@@ -1,5 +1,6 @@
 """Trainer's own steps of saving and loading, sent into the staging folder and through the backends."""
 
+import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -12,6 +13,7 @@ from accel_ckpt.catalog.catalog import Catalog
 from accel_ckpt.catalog.entry import Entry
 from accel_ckpt.catalog.retention import StockLimit
 from accel_ckpt.checkpoint.trainer_state import read_trainer_state
+from accel_ckpt.errors import CheckpointError
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.hooks.attributes import patched
@@ -42,6 +44,10 @@ from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import schedules
 
 _SAVE_OPTIMIZER = "_save_optimizer_and_scheduler"
+
+
+class SavedElsewhere(CheckpointError):
+    """A subclass's `_save_checkpoint` has taken none of Trainer's steps for the checkpoint's folder."""
 
 
 class TrainerFrontend(Frontend):
@@ -114,45 +120,71 @@ class TrainerFrontend(Frontend):
         return is_wanted and bool(model.frozen_names())
 
     def write(
-        self, models: list[LiveModel], save_checkpoint: Callable[[], None], extra: dict[str, Any], writer: Writer
+        self,
+        models: list[LiveModel],
+        save_checkpoint: Callable[[], None],
+        folder: Path,
+        extra: dict[str, Any],
+        writer: Writer,
     ) -> SavedParts:
+        """Only the steps that name the checkpoint's `folder` are ours. A subclass may save elsewhere too."""
         trainer, (model, *others), staging = self.trainer, models, str(writer.staging)
         weights, without_frozen = self.weights(model), self._skips_frozen(model)
         is_untraced = bool(weights.untraced)  # Asked now, while no rank can have failed in a subclass's code.
         paths: dict[str, str] = {}
         written: list[list[PartRecord]] = []
 
-        def in_staging(step: Callable[[str], None]) -> Callable[..., None]:
-            return writer.guard()(lambda *_, **__: step(staging))
+        taken: list[str] = []
+
+        def is_ours(path: Any) -> bool:
+            return path is not None and os.path.realpath(path) in (os.path.realpath(folder), os.path.realpath(staging))
+
+        def in_staging(name: str, step: Callable[[str], None] | None = None) -> Callable[..., Any]:
+            stock = internals.as_it_is(trainer, name)
+
+            def redirected(*given: Any, **named: Any) -> Any:
+                if not is_ours(given[0] if given else named.get("output_dir")):
+                    return stock(*given, **named)
+                taken.append(name)
+                with writer.guard():
+                    (step or stock)(staging)
+                return None
+
+            return redirected
 
         def write_model(_: str) -> None:
             if path := weights.write(writer, without_frozen):
                 paths[model.name] = path
 
-        def write_optimizer(stock: Callable[[str], None], folder: str) -> None:
-            if folder != staging:
-                return stock(folder)
+        def write_optimizer(stock: Callable[[str], None], output_dir: str) -> None:
+            if output_dir != staging:
+                return stock(output_dir)
             with writer.at_once() if internals.is_overridden(trainer, _SAVE_OPTIMIZER) else nullcontext():
                 return written.append(self._write_optimizer(model, writer, without_frozen, paths))
 
-        def save_state(_: str) -> None:
+        def save_state(json_path: str) -> None:
+            if not is_ours(os.path.dirname(json_path)):
+                type(trainer.state).save_to_json(trainer.state, json_path)
+                return
             # The last step before Trainer prunes, and after its arguments were pickled.
             stack.enter_context(patched(trainer.args, save_total_limit=None))
             with writer.guard(TRAINER_STATE):
                 type(trainer.state).save_to_json(trainer.state, f"{staging}/{TRAINER_STATE}")
 
         steps = {
-            "save_model": in_staging(write_model),
-            _SAVE_OPTIMIZER: in_staging(internals.as_it_is(trainer, _SAVE_OPTIMIZER)),
-            "_save_scaler": in_staging(trainer._save_scaler),
-            "_save_rng_state": in_staging(trainer._save_rng_state),
+            "save_model": in_staging("save_model", write_model),
+            **{name: in_staging(name) for name in (_SAVE_OPTIMIZER, "_save_scaler", "_save_rng_state")},
             "_push_from_checkpoint": lambda *_: None,
         }
+        is_empty = False
         with writer.guard(), ExitStack() as stack:
             stack.enter_context(patched(trainer, **steps))
             stack.enter_context(internals.beneath_overrides(trainer, **{_SAVE_OPTIMIZER: write_optimizer}))
             stack.enter_context(patched(trainer.state, save_to_json=save_state))
             self.cluster.run_foreign("Trainer's save", save_checkpoint)
+            is_empty = internals.writes_checkpoints_itself(trainer) and not self.cluster.any(bool(taken))
+        if is_empty:
+            raise SavedElsewhere(f"{type(trainer).__name__} saves in a way of its own, and so without accel_ckpt.")
         is_resumable = not trainer.args.save_only_model
         if is_resumable and internals.is_overridden(trainer, _SAVE_OPTIMIZER) and not model.backend.is_replicated:
             if shards := self.cluster.on_first("save_state", lambda: _shards_in(writer.staging)):

@@ -12,7 +12,7 @@ from transformers import trainer as trainer_module
 
 from accel_ckpt import versions
 from accel_ckpt.errors import CheckpointError
-from accel_ckpt.hooks.attributes import intercepted, patched
+from accel_ckpt.hooks.attributes import intercepted, is_set_by_others, patched
 
 _METHODS = {
     "_save_checkpoint": ["model", "trial"],
@@ -54,31 +54,33 @@ def owner_of(kind: type, method: str) -> type:
 
 
 def is_overridden(trainer: Any, method: str) -> bool:
-    return owner_of(type(trainer), method) is not owner_of(transformers.Trainer, method)
+    is_in_a_subclass = owner_of(type(trainer), method) is not owner_of(transformers.Trainer, method)
+    return is_in_a_subclass or is_set_by_others(trainer, method)
 
 
-def class_to_hook(kind: type, method: str) -> type:
-    """A subclass's `save_model` runs inside ours, and so does its `train` if that takes Trainer's arguments.
-
-    Its `_save_checkpoint` runs around ours, so that it finds the files after `super()`, unless it writes them itself.
-    """
-    for owner in (each for each in kind.__mro__ if method in vars(each)):
-        function = inspect.unwrap(getattr(owner, method))
-        if method == "train":
-            first = list(inspect.signature(function).parameters.values())[1:2]
-            if not any(each.name == "resume_from_checkpoint" or each.kind is each.VAR_POSITIONAL for each in first):
-                continue
-        if method != "_save_checkpoint" or not _mentions(getattr(function, "__code__", None), method):
-            return owner
+def class_that_does(kind: type, method: str) -> type:
+    """The first whose method does the work itself. Those before it pass the call on, and so run around our hook."""
+    for owner in kind.__mro__:
+        if method in vars(owner) and (method != "train" or takes_a_checkpoint(owner)):
+            names = _names_in(getattr(inspect.unwrap(getattr(owner, method)), "__code__", None))
+            ways_up = {"super", *(base.__name__ for base in owner.__mro__[1:])}
+            if owner is transformers.Trainer or method not in names or ways_up.isdisjoint(names):
+                return owner
     return owner_of(transformers.Trainer, method)
 
 
+def takes_a_checkpoint(owner: type) -> bool:
+    """Whether its `train` begins with Trainer's arguments."""
+    first = list(inspect.signature(vars(owner)["train"]).parameters.values())[1:2]
+    return any(each.name == "resume_from_checkpoint" or each.kind is each.VAR_POSITIONAL for each in first)
+
+
 def writes_checkpoints_itself(trainer: Any) -> bool:
-    return class_to_hook(type(trainer), "_save_checkpoint") is not owner_of(transformers.Trainer, "_save_checkpoint")
+    return class_that_does(type(trainer), "_save_checkpoint") is not owner_of(transformers.Trainer, "_save_checkpoint")
 
 
-def _mentions(code: Any, name: str) -> bool:
-    return isinstance(code, CodeType) and (name in code.co_names or any(_mentions(c, name) for c in code.co_consts))
+def _names_in(code: Any) -> set[str]:
+    return set(code.co_names).union(*map(_names_in, code.co_consts)) if isinstance(code, CodeType) else set()
 
 
 def as_it_is(trainer: Any, method: str) -> Callable[..., Any]:
