@@ -85,7 +85,8 @@ def test_a_model_that_a_save_hook_took_goes_to_the_load_hooks(tmp_path):
 def under_crossed_names(folder):
     job = jobs.Job("single")
     CheckpointManager(job.accelerator, models={"student": job.model, "teacher": jobs.Net()}).save_state(folder)
-    job = jobs.Job("single", seed=1)
+    job.accelerator.free_memory()
+    job = jobs.Job("single", seed=1, accelerator=job.accelerator)
     with pytest.raises(CheckpointError, match="holds the models student, teacher, but this job has teacher, policy"):
         manager = CheckpointManager(job.accelerator, models={"teacher": job.model, "policy": jobs.Net()})
         manager.load_state(folder, only="weights")
