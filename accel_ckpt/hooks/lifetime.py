@@ -13,7 +13,7 @@ class Hook:
 
     def __init__(self, context: AbstractContextManager[object]) -> None:
         context.__enter__()
-        weakref.finalize(self, context.__exit__, None, None, None).atexit = False
+        weakref.finalize(self, context.__exit__, None, None, None)  # At exit too, while modules are still whole.
 
 
 _shared: weakref.WeakValueDictionary[Hashable, Hook] = weakref.WeakValueDictionary()
