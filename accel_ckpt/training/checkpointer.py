@@ -23,8 +23,9 @@ from accel_ckpt.training.config import Hyperparameters
 from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.load import prove
 from accel_ckpt.training.load.apply import load_rest, report_changes
+from accel_ckpt.training.load.compare import plan_load
 from accel_ckpt.training.load.health import weights_not_finite
-from accel_ckpt.training.load.plan import LoadPlan, plan_load
+from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.load.repair import download
 from accel_ckpt.training.load.verify import VerifiedCheckpoint, verify
 from accel_ckpt.training.log import logger

@@ -10,8 +10,9 @@ from accel_ckpt.training.backends.deepspeed import internals as ds
 from accel_ckpt.training.backends.inventory import EXTRA_STATE, Key, restore_lone_parameters, restore_slots
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.load import reshard
+from accel_ckpt.training.load.compare import view_by_name
 from accel_ckpt.training.load.from_copy import load_from_copy
-from accel_ckpt.training.load.plan import LoadPlan, view_by_name
+from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint, open_saved
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import steps

@@ -1,7 +1,6 @@
 """Which saved model goes into which live one."""
 
 import re
-from typing import TYPE_CHECKING
 
 from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
@@ -9,14 +8,12 @@ from accel_ckpt.errors import CheckpointError, DamageError, Problem, first_few
 from accel_ckpt.export.plan import ADAPTER_STEM
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.config import Config
+from accel_ckpt.training.load.plan import LoadOptions
 from accel_ckpt.training.log import logger
-
-if TYPE_CHECKING:
-    from accel_ckpt.training.load.plan import LoadOptions
 
 
 def match_models(
-    saved: SavedCheckpoint, models: list[LiveModel], options: "LoadOptions", config: Config
+    saved: SavedCheckpoint, models: list[LiveModel], options: LoadOptions, config: Config
 ) -> dict[str, str]:
     """On rank 0: the saved name of each live model that has one. The job may have fewer models than were saved."""
     names = list(saved.models)
@@ -51,7 +48,7 @@ def match_models(
 
 
 def _by_position(
-    saved: SavedCheckpoint, names: list[str], models: list[LiveModel], options: "LoadOptions", config: Config
+    saved: SavedCheckpoint, names: list[str], models: list[LiveModel], options: LoadOptions, config: Config
 ) -> list[LiveModel]:
     """The live models that take the saved ones in their order. Empty if that would be a guess."""
     prepared, trained = [model for model in models if model.is_prepared], [model for model in models if model.trained]
@@ -78,7 +75,7 @@ def _by_position(
 
 
 def _left_to_others(
-    saved: SavedCheckpoint, names: list[str], models: list[LiveModel], options: "LoadOptions"
+    saved: SavedCheckpoint, names: list[str], models: list[LiveModel], options: LoadOptions
 ) -> dict[str, str]:
     """For a checkpoint that has too few models, or others: only a load hook or Trainer may know what to do."""
     if options.weights_alone and options.has_hooks and not names:

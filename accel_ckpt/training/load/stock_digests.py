@@ -10,7 +10,8 @@ from accel_ckpt.tiles import part_of
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.inventory import BUFFER, MASTER, ROUNDED, WEIGHT, Inventory, Key
 from accel_ckpt.training.backends.live_model import LiveModel
-from accel_ckpt.training.load.plan import LoadPlan, readable_view, view_by_name
+from accel_ckpt.training.load.compare import readable_view, view_by_name
+from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.state import digests
 from accel_ckpt.training.state.digests import Digest, Part, Span
 from accel_ckpt.view import LazyTensor, ModelView, cast

@@ -11,7 +11,8 @@ from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.load import prove
 from accel_ckpt.training.load.apply import load_model, load_rest
-from accel_ckpt.training.load.plan import LoadOptions, LoadPlan, plan_load
+from accel_ckpt.training.load.compare import plan_load
+from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
 from accel_ckpt.training.load.verify import verify_weights
 
 WEIGHTS_ALONE = LoadOptions(weights_alone=True, with_optimizer=False, with_schedule=False)
