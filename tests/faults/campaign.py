@@ -87,8 +87,9 @@ class Campaign:
     def tally(self, faults):
         outcomes, struck = Counter(), defaultdict(dict)
         strikes = self._strike(faults)[0][1]
-        if again := [fault for fault, ending, _ in strikes if ending == UNCONNECTED]:
-            strikes = [strike for strike in strikes if strike[1] != UNCONNECTED] + self._strike(again)[0][1]
+        for _ in range(3):
+            if again := [fault for fault, ending, _ in strikes if ending == UNCONNECTED]:
+                strikes = [strike for strike in strikes if strike[1] != UNCONNECTED] + self._strike(again)[0][1]
         for fault, ending, root in strikes:
             if ending == "died" and fault.mode == "full disk" and self.subject != "stock":
                 ending = "ended by a full disk"

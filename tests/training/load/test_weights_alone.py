@@ -83,12 +83,11 @@ def test_a_model_that_a_save_hook_took_goes_to_the_load_hooks(tmp_path):
 
 
 def under_crossed_names(folder):
-    job = jobs.Job("single")
-    CheckpointManager(job.accelerator, models={"student": job.model, "teacher": jobs.Net()}).save_state(folder)
-    job.accelerator.free_memory()
-    job = jobs.Job("single", seed=1, accelerator=job.accelerator)
+    accelerator = jobs.new_accelerator("single")
+    first, second = accelerator.prepare(jobs.Net(), jobs.Net())
+    CheckpointManager(accelerator, models={"student": first, "teacher": second}).save_state(folder)
+    manager = CheckpointManager(accelerator, models={"teacher": first, "policy": second})
     with pytest.raises(CheckpointError, match="holds the models student, teacher, but this job has teacher, policy"):
-        manager = CheckpointManager(job.accelerator, models={"teacher": job.model, "policy": jobs.Net()})
         manager.load_state(folder, only="weights")
 
 
