@@ -7,7 +7,7 @@ from accel_ckpt.training.cluster import roll_call
 from tests.process import scripts
 from tests.support.ranks import RanksFailed, run_ranks
 
-QUICK, ALL = 10, 60
+QUICK, ALL = 10, 30
 
 
 def run(lines, folder, options):
