@@ -1,11 +1,16 @@
 """A seeded slice of the fault campaign, and the order of flushes and renames, which no kill can show."""
 
+import errno
 import os
+from unittest import mock
 
 import pytest
 
+from accel_ckpt import CheckpointError, CheckpointManager
 from tests.faults.campaign import Campaign
 from tests.faults.injection import HIDDEN
+from tests.support.jobs import Job, assert_same_tensors
+from tests.support.ranks import run_ranks
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="this Python was built without os.pidfd_open")
 
@@ -69,3 +74,22 @@ def test_data_and_folders_are_flushed_before_the_commit_and_the_commit_before_an
 def test_no_fault_loses_a_checkpoint_without_rename(tmp_path):
     campaign = Campaign("mountpoint-s3", tmp_path)
     assert campaign.tally(campaign.sample(5)).keys() == {"sound"}
+
+
+def full_after_the_commit(root):
+    job = Job("ddp")
+    manager = CheckpointManager(job.accelerator, root)
+    job.train(1)
+    manager.save_state(step=1)
+    job.train(1)
+    full = mock.patch("accel_ckpt.store.replacing.move_up", side_effect=OSError(errno.ENOSPC, "No space left"))
+    with full, pytest.raises(CheckpointError, match="No space left"):
+        manager.save_state(step=1)
+    weights = job.weights()
+    job.train(1)
+    manager.resume()
+    assert_same_tensors(job.weights(), weights)
+
+
+def test_a_disk_that_fills_after_the_commit_gives_all_ranks_our_error_and_keeps_the_save(tmp_path):
+    run_ranks(full_after_the_commit, 2, tmp_path, deadline=40)

@@ -219,7 +219,7 @@ class Saver:
                 manifest = prepare_commit(staged, place, writer, parts, coverage)
             # From here on nothing is undone: if one node has committed, the next job makes the others follow.
             nodes.each("save_state", transaction.commit)
-            stack.enter_context(transaction)
+            stack.callback(_close_after_a_failure, transaction)
             self.note_recent(folder)
             self._committed.append((folder, place.id))
             staged.cost.written = time.monotonic() - staged.started
@@ -275,16 +275,19 @@ def _end_copying(snapshots: Snapshots, writer: Writer, transaction: Transaction)
     return not writer.lacked_memory
 
 
+def _close_after_a_failure(transaction: Transaction) -> None:
+    """That failure is the one to raise, on all ranks, so a second one while clearing up is only logged."""
+    try:
+        transaction.close()
+    except OSError as error:
+        logger.warning(f"The save in {transaction.folder} could not be tidied up. The next one does that: {error}")
+
+
 @contextmanager
 def _abandoning(begun: list[Transaction], nodes: Nodes) -> Iterator[None]:
-    """The error of the block is the one to raise, so a second one while clearing up is only logged."""
-
     def abandon() -> None:
         for transaction in begun:
-            try:
-                transaction.close()
-            except OSError as error:
-                logger.warning(f"The failed save in {transaction.folder} could not be cleared away: {error}")
+            _close_after_a_failure(transaction)
 
     try:
         yield
