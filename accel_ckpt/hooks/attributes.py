@@ -51,9 +51,11 @@ def _patched(target: Any, name: str, value: Any) -> Iterator[None]:
         yield
     finally:
         del layers[block]
-        *_, own[name] = layers.values()
-        if own[name] is _ABSENT:
-            del own[name]
+        newest = next(reversed(layers.values()))
+        if newest is _ABSENT:
+            own.pop(name, None)
+        else:
+            own[name] = newest
         if len(layers) == 1:
             del _layers[key]
 
