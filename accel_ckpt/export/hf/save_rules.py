@@ -17,6 +17,7 @@ from accel_ckpt.errors import UnsupportedError, first_few
 from accel_ckpt.export.hf import diffusers
 from accel_ckpt.export.hf.classes import is_a
 from accel_ckpt.export.hf.skeleton import shape_of, skeleton_of
+from accel_ckpt.export.hf.torch_tensors import dtype_name
 from accel_ckpt.export.hf.trace_save import trace
 from accel_ckpt.export.pieces import whole_weights
 from accel_ckpt.export.plan import ExportPlan, ParameterIndex
@@ -133,7 +134,7 @@ def _save_configs(model: Any, folder: str) -> None:
     from transformers.dynamic_module_utils import custom_object_save
 
     config = copy.deepcopy(model.config)
-    config.dtype = str(model.dtype).removeprefix("torch.")
+    config.dtype = dtype_name(model.dtype)
     config.architectures = [type(model).__name__.removeprefix("FSDP")]
     if model._auto_class is not None:
         custom_object_save(model, folder, config=config)

@@ -10,8 +10,12 @@ from accel_ckpt.errors import UnsupportedError
 from accel_ckpt.view import LazyTensor
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def numpy_dtype(dtype: torch.dtype) -> DType:
-    name = str(dtype).removeprefix("torch.")
+    name = dtype_name(dtype)
     if name not in BY_NAME:
         raise UnsupportedError(f"Tensors of type {dtype} cannot be read or written without torch.")
     return BY_NAME[name]
@@ -28,7 +32,7 @@ class LiveTensor(LazyTensor):
     """A torch tensor, on any device, behind the view's interface. One that numpy cannot hold fails only if read."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        name = str(tensor.dtype).removeprefix("torch.")
+        name = dtype_name(tensor.dtype)
         super().__init__(tensor.shape, BY_NAME.get(name, opaque(name)))
         self._tensor = tensor
 

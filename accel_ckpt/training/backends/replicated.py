@@ -12,6 +12,7 @@ from accelerate import utils as accelerate_utils
 from accel_ckpt.checkpoint.saved import SavedModel, suffix
 from accel_ckpt.errors import CheckpointError, first_few
 from accel_ckpt.export.hf.save_rules import live_state, takes
+from accel_ckpt.export.hf.torch_tensors import dtype_name
 from accel_ckpt.formats.names import INDEX_SUFFIX
 from accel_ckpt.formats.safetensors import TYPE_NAMES, VIEWS, Window, read_windows
 from accel_ckpt.formats.state_dict import indexed_files
@@ -22,7 +23,7 @@ from accel_ckpt.training.backends.quantized import require_same_scales, scales_o
 from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.staging.snapshot import address_of
 from accel_ckpt.training.staging.writer import Writer
-from accel_ckpt.training.state.digests import dtype_name, is_plain
+from accel_ckpt.training.state.digests import is_plain
 from accel_ckpt.view import clean_names
 
 

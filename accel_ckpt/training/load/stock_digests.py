@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.dtypes import BY_NAME, bytes_of, is_castable, name_of
-from accel_ckpt.export.hf.torch_tensors import numpy_dtype, to_torch
+from accel_ckpt.export.hf.torch_tensors import dtype_name, numpy_dtype, to_torch
 from accel_ckpt.location import BLOCK
 from accel_ckpt.tiles import part_of
 from accel_ckpt.training.backends import proof
@@ -37,7 +37,7 @@ def measure_files(plan: LoadPlan, inventory: Inventory) -> tuple[proof.Parts, di
             view.optimizer = None
         values |= _listed_slots(model.name, view)
         for key, span in inventory.spans:
-            if key.model == model.name and key.rank is None and digests.dtype_name(span.holder.dtype) in BY_NAME:
+            if key.model == model.name and key.rank is None and dtype_name(span.holder.dtype) in BY_NAME:
                 parts += _parts_in(view, model, saved, key, span)
     return parts, values
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from zlib_ng import zlib_ng
 
+from accel_ckpt.export.hf.torch_tensors import dtype_name
 from accel_ckpt.tiles import Placement, blocks_in, index_of
 from accel_ckpt.view import Shape
 
@@ -127,10 +128,6 @@ def _crc_of_box(box: torch.Tensor, start: int, whole: Shape, span: Span) -> int:
         used = padded.view(-1)[: (len(rows) - 1) * stride + box.shape[1]]
         crc ^= measure(Span(used, 0, len(used), start + index * step * stride, span.whole_numel)).crc
     return crc
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _name_of(span: Span) -> str:

@@ -17,7 +17,7 @@ from accel_ckpt.dtypes import name_of
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.export.hf.tokenizer_files import is_stock
-from accel_ckpt.export.hf.torch_tensors import LiveTensor, to_torch
+from accel_ckpt.export.hf.torch_tensors import LiveTensor, dtype_name, to_torch
 from accel_ckpt.export.plan import ONE_FILE, ExportPlan
 from accel_ckpt.hooks.attributes import patched
 from accel_ckpt.location import LocalPath
@@ -31,7 +31,7 @@ from accel_ckpt.training.frontends.trainer.internals import gathers_weights, is_
 from accel_ckpt.training.frontends.trainer.library_save import LibrarySave
 from accel_ckpt.training.save.unsharded import UnshardedExporter, view_to_copy
 from accel_ckpt.training.staging.writer import Writer
-from accel_ckpt.training.state.digests import dtype_name, is_plain
+from accel_ckpt.training.state.digests import is_plain
 from accel_ckpt.view import LazyTensor, ModelView, clean_names, is_identical
 
 _SCRATCH = ".accel_ckpt.shards"
