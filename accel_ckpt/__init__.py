@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from accel_ckpt.commands.verify import verify
     from accel_ckpt.commands.watch import watch
     from accel_ckpt.launch.install import install
+    from accel_ckpt.rehearsal.command import rehearse
     from accel_ckpt.training.frontends.accelerate.manager import CheckpointManager
     from accel_ckpt.training.frontends.accelerate.progress import Progress
     from accel_ckpt.training.frontends.trainer.callback import CheckpointCallback
@@ -42,6 +43,7 @@ __all__ = [
     "open_checkpoint",
     "prune",
     "recover",
+    "rehearse",
     "rollback",
     "save",
     "score",
@@ -57,6 +59,7 @@ _HOMES = {
     "Progress": "training.frontends.accelerate.progress",
     "install": "launch.install",
     "doctor": "checkup.command",
+    "rehearse": "rehearsal.command",
     "prune": "commands.prune.command",
     "recover": "commands.recover.command",
 }

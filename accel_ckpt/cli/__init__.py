@@ -76,6 +76,7 @@ _PANELS: dict[str, list[Any]] = {
 for _panel, _commands in _PANELS.items():
     for _command in _commands:
         app.command(rich_help_panel=_panel)(_command)
+app.command(context_settings={"allow_interspersed_args": False}, rich_help_panel="A job")(jobs.rehearse)
 app.command(cls=jobs.RunCommand, context_settings={"allow_interspersed_args": False}, rich_help_panel="A job")(jobs.run)
 
 

@@ -10,10 +10,11 @@ import typer
 from typer.core import TyperCommand
 
 from accel_ckpt.cli.arguments import Json
-from accel_ckpt.cli.printing import print_json, print_table
+from accel_ckpt.cli.printing import print_json, print_paragraphs, print_table
 from accel_ckpt.cli.signals import exiting_on_sigterm
 from accel_ckpt.errors import (
     needing_packages,
+    size_text,
 )
 from accel_ckpt.training.config import OPTIONS, TEXTS, Text
 
@@ -42,6 +43,33 @@ def doctor(
         for check in report.checks:
             rows.append((check.result, check.name, check.detail.replace("\n", " ")))
             rows += [(" ", " ", f"-> {check.remedy}")] * bool(check.remedy)
+        print_table(rows)
+    raise typer.Exit(0 if report.ok else 1)
+
+
+def rehearse(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    steps: Annotated[int, typer.Option(help="Steps before the save, and after it.", metavar="N", min=1)] = 7,
+    as_json: Json = False,
+) -> None:
+    """Try whether a training command resumes to the same weights. The real run is not touched."""
+    from accel_ckpt.rehearsal.command import rehearse
+
+    with exiting_on_sigterm():
+        report = rehearse(command, steps=steps, environment=_GIVEN_ENVIRONMENT, echo=True)
+    if as_json:
+        print_json(report, ok=report.ok)
+    else:
+        print_paragraphs([f"{report.result.capitalize()}. {report.summary}", *report.notes])
+    if report.bytes and not as_json:
+        print()
+        rows = [
+            ("rehearsed", f"{report.subject}, world size {report.ranks}"),
+            ("checkpoint", f"{size_text(report.bytes)} at step {report.saved_step}"),
+            ("stall", f"{report.stall_seconds:.2f} s"),
+        ]
+        if report.load_seconds:
+            rows.append(("load", f"{report.load_seconds:.2f} s"))
         print_table(rows)
     raise typer.Exit(0 if report.ok else 1)
 

@@ -15,13 +15,22 @@ from accel_ckpt.usage import watch_for_use
 _STARTUP = str(Path(__file__).with_name("startup"))
 
 
-def run(command: Sequence[str], flags: Mapping[str, str], environment: Mapping[str, str]) -> NoReturn:
-    variables = {**environment, **as_variables(flags, environment)}
+def program_of(command: Sequence[str]) -> str:
     if not (program := shutil.which(command[0])):
         advice = " Put `python` in front of a script." * command[0].endswith(".py")
         raise UsageError(f"'{escape(command[0])}' is not a program that can be run.{advice}")
-    others = variables["PYTHONPATH"].split(os.pathsep) if variables.get("PYTHONPATH") else []
-    variables["PYTHONPATH"] = os.pathsep.join(dict.fromkeys([_STARTUP, *others]))
+    return program
+
+
+def with_start_up_file(environment: Mapping[str, str]) -> dict[str, str]:
+    """Each Python process that has these variables runs startup/sitecustomize.py."""
+    others = environment["PYTHONPATH"].split(os.pathsep) if environment.get("PYTHONPATH") else []
+    return {**environment, "PYTHONPATH": os.pathsep.join(dict.fromkeys([_STARTUP, *others]))}
+
+
+def run(command: Sequence[str], flags: Mapping[str, str], environment: Mapping[str, str]) -> NoReturn:
+    variables = with_start_up_file({**environment, **as_variables(flags, environment)})
+    program = program_of(command)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that.
         signal.signal(number, signal.SIG_DFL)
     variables |= watch_for_use()

@@ -1,6 +1,6 @@
 """`accel-ckpt run` puts this folder on PYTHONPATH, so each Python process of its command runs this file at its start.
 
-It imports nothing until the process asks for an Accelerator or a Trainer.
+`accel-ckpt rehearse` does the same. Else this imports nothing until the process asks for an Accelerator or a Trainer.
 """
 
 import os
@@ -36,5 +36,15 @@ def _run_the_one_that_this_hides() -> None:
         sys.modules.setdefault(__name__, own)
 
 
+def _join_the_rehearsal() -> None:
+    try:
+        from accel_ckpt.rehearsal.inside.entry import begin
+    except ImportError:  # Another Python may do a chore. The rehearsal stops it if it imports torch.
+        return
+    begin()
+
+
 sys.meta_path.insert(0, _Trigger())  # type: ignore[arg-type]
 _run_the_one_that_this_hides()
+if "ACCEL_CKPT_REHEARSAL" in os.environ:
+    _join_the_rehearsal()

@@ -1,0 +1,1 @@
+"""`rehearse`: whether the user's own command resumes to the same weights."""
