@@ -1,6 +1,7 @@
 """The library's errors, and the wording that they share."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,6 +12,9 @@ from typing import TypeVar
 COPY_AGAIN = "Copy it again from where it was written, or use another checkpoint."
 NOT_INSTALLED = "which is not installed"
 T = TypeVar("T")
+_NO_PORT = r"(?!\d+(?:[/?#]|\W?(?:\s|$)))"
+LOGIN = re.compile(rf"(?<=\w:/)(?P<slash>/?)(?:[^/\s?#]*|(?P<unescaped>[^/\s:@\[]*:{_NO_PORT}.*))@")
+"""Of a URL, also one that `Path` has taken a slash from. A `/` in a password shows by a colon that no port follows."""
 
 
 class CheckpointError(Exception):
@@ -169,8 +173,16 @@ def require_positive(name: str, value: object, kind: type[int] | type[float]) ->
 
 
 def escape(value: object) -> str:
-    """Escapes what a terminal would act on, so that text from a checkpoint stays text."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in str(value))
+    """For a message. It escapes what a terminal would act on, so that text stays text, and drops a URL's login."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in without_login(str(value)))
+
+
+def without_login(text: str) -> str:
+    def replacement(match: re.Match[str]) -> str:
+        is_login = match["slash"] or ":" in match[0]  # `host:/run@400` has none.
+        return match["slash"] if is_login else match[0]
+
+    return LOGIN.sub(replacement, text)
 
 
 def first_few(names: Iterable[object], limit: int = 5) -> str:

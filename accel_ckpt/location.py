@@ -8,6 +8,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
+from typing_extensions import Self
+
 from accel_ckpt.errors import (
     COPY_AGAIN,
     CheckpointError,
@@ -77,6 +79,10 @@ class Location(ABC):
     def planner(self) -> Planner | None:
         """None where a read costs no round trip."""
         return None
+
+    def fresh(self) -> Self:
+        """The same place, with nothing remembered of it."""
+        return self
 
     @property
     @abstractmethod

@@ -2,7 +2,6 @@
 
 import os
 import re
-from urllib.parse import urlsplit
 
 from accel_ckpt.catalog.best import best_in, metric_names, require_metric
 from accel_ckpt.catalog.catalog import Catalog
@@ -10,7 +9,7 @@ from accel_ckpt.catalog.entry import Entry
 from accel_ckpt.catalog.rules import parse_best
 from accel_ckpt.errors import UsageError, escape, first_few
 from accel_ckpt.location import relative_to
-from accel_ckpt.store.remote.addresses import Address, is_url, local_path, locate
+from accel_ckpt.store.remote.addresses import Address, address_below, is_url, locate
 
 _SELECTOR = re.compile(r"(.+?)@(?:(\d{1,18}|best)/*|((?:min|max):.+))", re.DOTALL | re.ASCII)
 _HUB_REPOSITORY = re.compile(r"hf://((datasets|spaces|models)/)?[^/@]+(/[^/@]+)?")
@@ -28,16 +27,12 @@ def selected(address: Address) -> Address:
     if not (match and may_select(address)) or _exists(address):
         return address
     catalog = Catalog.read(locate(run := match[1]))
-    below = relative_to(catalog.folder, _choose(catalog, match[2] or match[3]).folder)
-    if not is_url(run):
-        return local_path(run) / below
-    url = urlsplit(run)
-    return url._replace(path=f"{url.path.rstrip('/')}/{below}").geturl()
+    return address_below(run, relative_to(catalog.folder, _choose(catalog, match[2] or match[3]).folder))
 
 
 def _exists(address: Address) -> bool:
-    if is_url(address) and urlsplit(os.fspath(address)).query:  # Then the `@` is no part of the path.
-        return False
+    if is_url(address) and "@" not in os.fspath(address).partition("?")[0].partition("://")[2].partition("/")[2]:
+        return False  # The `@` follows a bucket's name or a query, and so is no part of a path.
     return (location := locate(address)).is_dir() or location.is_file()
 
 

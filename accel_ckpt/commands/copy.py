@@ -90,7 +90,7 @@ def copy(source: Address, destination: Address) -> Copied:
             transfer.upload(top, files, target, advance)
             if manifest := checkpoint.manifest:
                 transfer.put(target / MANIFEST, lambda: [manifest.to_bytes()])
-            (target / MARK).remove()  # type: ignore[attr-defined]  # Only a bucket takes an upload.
+            target.remove([MARK])  # type: ignore[attr-defined]  # Only a bucket takes an upload.
         if other_tags and (top / LATEST).is_file():  # DeepSpeed's loader goes by it.
             transfer.put(target / LATEST, lambda: [min(chosen).encode()])
     return Copied(str(checkpoint.path), str(target), len(files), size, tuple(notes))

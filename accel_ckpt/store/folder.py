@@ -23,6 +23,10 @@ SCORES = "accel_ckpt.scores.json"
 MARK = ".accel_ckpt.incomplete"
 REMOVED = ".accel_ckpt.removed"
 """Lists the user's files that a removal has left, if their names alone would make the folder a checkpoint."""
+CLAIM, BEGUN, RECEIPT = UPLOAD_NOTES = ".accel_ckpt.uploading.", ".accel_ckpt.begun.", ".accel_ckpt.uploaded."
+"""How the names of the empty files begin with which ranks share an upload to a mirror."""
+REMOVING = ".accel_ckpt.removing"
+"""In a bucket: lists the files that `prune` is deleting."""
 STAGING = ".accel_ckpt.staging"
 PREPARED = f".{MANIFEST}.partial"
 """A staged manifest before its commit."""
@@ -63,6 +67,8 @@ def form_by_names(folder: Location, names: list[str]) -> Form | None:
     if (MANIFEST in names and not is_torn) or (STAGING in names and is_moving(folder)):
         return Form.COMPLETE
     if MARK in names or TRAINERS_MARK in names or names == [STAGING]:
+        return Form.INCOMPLETE
+    if any(name.startswith((CLAIM, REMOVING)) for name in names):
         return Form.INCOMPLETE
     if REMOVED in names:
         left = unless_damaged(lambda: read_json(folder / REMOVED).get("left")) or []

@@ -28,7 +28,7 @@ from accel_ckpt.training.log import logger
 
 _HELD = 2
 """Of those that wait, the newest are spared by retention. A link slower than the saves must not fill the disk."""
-_PROGRESS = "uploaded"
+_PROGRESS, _SCATTERED = "uploaded", "scattered "
 _NEWS_SECONDS = 0.2
 
 
@@ -38,7 +38,7 @@ class Upload(NamedTuple):
     is_leader: bool
     """Whether this rank committed it, and so sees it at once."""
     tally: str
-    """Counts the ranks that have sent their share, and found another's lacking."""
+    """Counts the ranks that have sent their share."""
 
 
 class _Backlog(NamedTuple):
@@ -76,6 +76,8 @@ class Uploads:
         self._unconfirmed: Upload | None = None
         """On rank 0, the last one, until it has been asked whether the shares met."""
         self._held_by_others: set[str] = set()
+        self._places: dict[str, int] = {}
+        """By an upload's tally: how many ranks had sent their share with this one. A further attempt keeps it."""
         self._job = uuid.uuid4().hex[:12]
         self._line: Line | None = None
         self._added: list[tuple[Path, str]] = []
@@ -136,9 +138,10 @@ class Uploads:
 
     def add_record(self, line: Line) -> None:
         """A change of line, so that a job with only the mirror to go by does not resume what was abandoned."""
-        self._line = line
-        self._start()
-        exit.before_exit(self.finish)
+        if self._cluster.rank == 0:
+            self._line = line
+            self._start()
+            exit.before_exit(self.finish)
 
     def _start(self) -> None:
         """Gives those that failed before another try."""
@@ -200,7 +203,7 @@ class Uploads:
     def _scattered(self) -> str | None:
         """What to say, once, if all ranks have sent their shares and not even the last of them found the others'."""
         upload, self._unconfirmed = self._unconfirmed, None
-        if upload is None or self._cluster.tally(upload.tally) < upload.share.world:
+        if upload is None or not self._cluster.tally(_SCATTERED + upload.tally):
             return None
         return (
             f"{upload.folder} is saved, but is incomplete on the mirror {self.mirror}: the ranks do not see each "
@@ -225,9 +228,10 @@ class Uploads:
                 patience = PATIENCE_SECONDS if upload is self._last and not upload.is_leader else 0
                 is_whole = _comes_whole(upload.folder, patience)
                 if is_whole or upload is self._last:  # One that had to wait may have been pruned since.
-                    lacks_others = self.mirror.upload(LocalPath(upload.folder), upload.share, self._advance)
-                    if lacks_others:
-                        self._cluster.tally(upload.tally, 1)
+                    is_last = partial(self._is_last, upload)
+                    if self.mirror.upload(LocalPath(upload.folder), upload.share, self._advance, is_last):
+                        self._cluster.tally(_SCATTERED + upload.tally, 1)
+                self._places.pop(upload.tally, None)
                 with self._lock:
                     self._last = None if self._last is upload else self._last
             except Exception as error:
@@ -242,6 +246,16 @@ class Uploads:
                     logger.warning(f"{upload.folder} is not mirrored yet; the next save tries again. {reason}")
             with self._lock:
                 self._joint = None if self._joint is upload else self._joint
+
+    def _is_last(self, upload: Upload) -> bool:
+        if upload.share.world == 1:
+            return True
+        if upload.tally not in self._places:
+            try:
+                self._places[upload.tally] = self._cluster.next_place(upload.tally)
+            except watchdog.StallError:  # SIGTERM has ended the store. Any rank that finds all shares then commits.
+                return True
+        return self._places[upload.tally] == upload.share.world
 
     def _send_line(self) -> None:
         if line := self._line:

@@ -9,7 +9,6 @@ import socket
 import subprocess
 import threading
 import time
-import uuid
 from unittest import mock
 
 import pytest
@@ -25,7 +24,7 @@ from tests.support.command import command
 from tests.support.files import DATA, tree
 from tests.support.jobs import Job, assert_same_tensors
 from tests.support.ranks import RanksFailed, logged, run_ranks
-from tests.support.servers import s3_server, web_server
+from tests.support.servers import web_server
 
 SHARD = "bf16_zero_pp_rank_1_mp_rank_00_optim_states.pt"
 
@@ -202,22 +201,6 @@ def test_load_state_takes_a_url_and_keeps_its_download(tmp_path, saved, web):
         web.sent = 0
         assert_same_tensors(run_ranks(load, 3, web.checkpoint, {"ACCEL_CKPT_CACHE": str(tmp_path)})[2][0], saved[1])
     assert web.sent < 50_000
-
-
-@pytest.fixture(scope="module")
-def s3():
-    with s3_server() as environment:
-        yield environment
-
-
-@pytest.fixture
-def bucket(s3, monkeypatch):
-    import s3fs
-
-    for name, value in s3.items():
-        monkeypatch.setenv(name, value)
-    s3fs.S3FileSystem(skip_instance_cache=True).mkdir(name := uuid.uuid4().hex)
-    return f"s3://{name}"
 
 
 def test_copies_to_and_from_a_bucket(tmp_path, saved, bucket):

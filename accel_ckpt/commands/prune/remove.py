@@ -9,7 +9,7 @@ from accel_ckpt.catalog.listing import read_entry
 from accel_ckpt.commands.prune.files import saved_files
 from accel_ckpt.errors import Kind, escape
 from accel_ckpt.location import relative_to
-from accel_ckpt.store.folder import Form
+from accel_ckpt.store.folder import UPLOAD_NOTES, Form
 from accel_ckpt.store.lease import Busy
 from accel_ckpt.store.reading import is_being_read
 from accel_ckpt.store.transaction import ByMarker, is_being_written, take_over
@@ -37,7 +37,7 @@ def as_listed(entry: Entry) -> Iterator[ByMarker]:
 
 def files_to_remove(entry: Entry, with_broken: bool = False) -> list[str]:
     """What its save wrote and nobody has changed; and `with_broken`, what is no longer of use to anyone."""
-    names = saved_files(entry.path)
+    names = saved_files(entry.path) + [name for name in entry.names if name.startswith(UPLOAD_NOTES)]
     if with_broken and entry.manifest:
         broken = (problem for problem in entry.problems if problem.kind not in (Kind.MIXED_UP, Kind.MISSING))
         names += [relative_to(entry.folder, problem.file) for problem in broken]

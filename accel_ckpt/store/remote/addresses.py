@@ -3,13 +3,23 @@
 import os
 import re
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
-from accel_ckpt.errors import UsageError, escape
+from accel_ckpt.errors import LOGIN, UsageError, escape
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.remote.base import without_secrets
 
 Address = str | os.PathLike[str]
+_BROKEN_URL = re.compile(r"(^|/)(s3a?|gc?s|hf|https?|az|abfss?):(/|$)", re.IGNORECASE)
+"""What `Path` and `os.path.abspath` make of a URL."""
+_ON_A_HOST = re.compile(r"[^/]+:(/|~/)")
+_IN_A_HOME = re.compile(r"[\w.-]+@(?!min:|max:)[\w.-]+:(?!\d)")
+"""As scp takes it. A folder could be called so too."""
+HUB_REPOSITORY = re.compile(
+    r"(?:(?P<kind>dataset|space|model)s/)?(?!(?:bucket|dataset|space|model)s/)(?P<repository>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?P<below>/.*)?"
+)
+"""What follows `hf://`."""
 
 
 def is_url(address: Address) -> bool:
@@ -18,22 +28,55 @@ def is_url(address: Address) -> bool:
 
 def local_path(address: Address) -> Path:
     text = os.fspath(address)
-    if is_url(text):
-        shown = escape(without_secrets(text))
-        raise UsageError(f"{shown} must be a local path. `mirror=` and `accel-ckpt copy` upload.")
+    if text.startswith("file://"):
+        return Path(unquote(urlsplit(text).path))
     if not text or "\0" in text:
-        raise UsageError(f"{text!r} is not a path.")
-    return Path(unquote(urlsplit(text).path) if text.startswith("file://") else os.path.expanduser(text))
+        raise UsageError(f"{without_secrets(text)!r} is not a path.")
+    if is_url(text):
+        raise UsageError(f"{_shown(text)} is a URL, and only a local folder will do here. Name one.")
+    if _BROKEN_URL.search(text):
+        raise UsageError(f"{_shown(text)} is a URL that has lost a slash, as in a Path. Give it as a string, with ://.")
+    if _ON_A_HOST.match(text) or (_IN_A_HOME.match(text) and not os.path.exists(text.partition("/")[0])):
+        raise UsageError(
+            f"{_shown(re.sub(r'^[^/@]*:[^/]*@', '', text))} names another machine or a storage service. Give a URL, "
+            "such as sftp://host/path or s3://bucket/path; or for a local folder of that name, its absolute path."
+        )
+    return Path(os.path.expanduser(text))
+
+
+def _shown(address: str) -> str:
+    return escape(without_secrets(address))
 
 
 def locate(address: Address) -> Location:
     if not is_url(address):
         return LocalPath(local_path(address))
-    if re.match(r"https?://", url := os.fspath(address), re.IGNORECASE):
+    url = os.fspath(address)
+    login = LOGIN.match(url, url.index("://") + 2)
+    if login and re.search("[/?#]", login["unescaped"] or ""):  # A part of the password would be taken for the host.
+        raise UsageError(f"The password in {_shown(url)} has a /, ? or #. Write them as %2F, %3F and %23.")
+    if re.match(r"https?://", url, re.IGNORECASE):
         from accel_ckpt.store.remote.web import WebPath
 
         (location := WebPath(url)).require_access()
         return location
+    if login and ":" in login[0] and re.match("(s3a?|gc?s|hf):", url, re.IGNORECASE):
+        raise UsageError(f"{_shown(url)} takes no login in its URL. Give the credentials in the environment.")
+    if url.startswith("hf://") and HUB_REPOSITORY.fullmatch(url.removeprefix("hf://")):
+        from accel_ckpt.store.remote.hub import HubPath
+
+        return HubPath(url)
     from accel_ckpt.store.remote.buckets import BucketPath
 
     return BucketPath(url)
+
+
+def address_below(folder: Address, relative: str) -> Address:
+    """Unlike a location's text, it keeps a URL's login and query."""
+    if not is_url(folder):
+        return local_path(folder) / relative
+    url = os.fspath(folder)
+    if not re.match(r"https?://", url, re.IGNORECASE):
+        return f"{url.rstrip('/')}/{relative}"
+    parts = urlsplit(url)
+    return parts._replace(path=f"{parts.path.rstrip('/')}/{quote(relative)}").geturl()

@@ -1,15 +1,18 @@
 """How a request fails: bounded retries, and errors that never show a credential."""
 
+import logging
 import re
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
-from accel_ckpt.errors import CheckpointError, escape
+from accel_ckpt.errors import CheckpointError, escape, without_login
 
 T = TypeVar("T")
 PAUSES = (0.5, 2.0, 8.0)
 """Seconds before each further attempt."""
+_LONGEST_WAIT = 600
+"""For a server that says when to come back. The Hub's windows last five minutes."""
 
 
 class TransferError(CheckpointError):
@@ -19,10 +22,14 @@ class TransferError(CheckpointError):
 class Transient(Exception):
     """A failure that may pass."""
 
+    def __init__(self, reason: str, retry_after: float = 0) -> None:
+        super().__init__(reason)
+        self.retry_after = retry_after
+
 
 def without_secrets(text: object) -> str:
     """Drops the password and the query, which may be a signature, from each URL or URL path in a text."""
-    return re.sub(r"(/[^\s?]*)\?\S+", r"\1", re.sub(r"(?<=://)[^/\s]*@", "", str(text)))
+    return re.sub(r"(/[^\s?]*)\?\S+", r"\1", without_login(str(text)))
 
 
 def retrying(location: object, attempt: Callable[[], T]) -> T:
@@ -30,14 +37,22 @@ def retrying(location: object, attempt: Callable[[], T]) -> T:
         try:
             return attempt()
         except Transient as error:
-            reason = escape(without_secrets(error))
-            if pause is not None:
-                time.sleep(pause)
+            reason, asked = escape(without_secrets(error)), error.retry_after
+        if asked > _LONGEST_WAIT:
+            raise TransferError(f"The server answers {reason} for {location}, and asks for a long wait. Try later.")
+        if pause is not None:
+            if asked > max(PAUSES):
+                logging.getLogger("accel_ckpt").warning(f"{location}: {reason}. Waiting {asked:.0f} s, as it asks.")
+            time.sleep(max(pause, asked))
     # Not chained: the client library's own error may quote a signed address.
     raise TransferError(
         f"The transfer of {location} broke, {len(PAUSES) + 1} times: {reason}. "
         "The file on the server may well be sound. Check the connection, and run this again to go on."
     )
+
+
+def replaced(location: object) -> TransferError:
+    return TransferError(f"{location} was replaced on the server while it was being read. Run this again.")
 
 
 def refusal(location: object, reason: object) -> TransferError:

@@ -1,37 +1,62 @@
-"""s3://, gs://, hf:// and whatever else fsspec reaches. Credentials are found by its drivers, in the usual places."""
+"""s3://, gs:// and whatever else fsspec reaches. Credentials are found by its drivers, in the usual places."""
 
 import posixpath
+import time
+from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
+
+from typing_extensions import Self
 
 from accel_ckpt.errors import CheckpointError, Kind, UsageError, damaged, escape
-from accel_ckpt.store.remote.base import Transient, refusal, retrying, without_secrets
+from accel_ckpt.store.remote.base import TransferError, Transient, refusal, replaced, retrying, without_secrets
 from accel_ckpt.store.remote.location import Remote
-from accel_ckpt.threads import in_threads
+from accel_ckpt.threads import Pool, Task, in_threads
 
+T = TypeVar("T")
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
-_PART, _MOST_PARTS, _PARTS_AT_ONCE = 16 << 20, 10_000, 4
+_PART, _MOST_PARTS, _PARTS_AT_ONCE = 8 << 20, 10_000, 4
+_REMOVALS_AT_ONCE = 8
+_VERSION_KEYS = ("ETag", "etag", "generation", "mtime")
+_TIME_KEYS = ("LastModified", "last_modified", "mtime", "created")
+"""Each driver has its own names for these."""
 
 
 class BucketPath(Remote):
     _WIDTH = 6  # A driver holds each answer whole, and at times twice.
+    _KEEPS_LISTINGS = False
 
     def __init__(self, url: str) -> None:
         import fsspec
 
-        protocol = url.partition("://")[0]
-        # Without its own listings, the Hub's driver would ask the API again before each read.
-        self._is_hub = protocol == "hf"
+        self._protocol = url.partition("://")[0]
+        options = {"use_listings_cache": self._KEEPS_LISTINGS, "skip_instance_cache": True}
         try:
-            self._files, path = fsspec.core.url_to_fs(url, use_listings_cache=self._is_hub, skip_instance_cache=True)
+            self._files, path = fsspec.core.url_to_fs(url, **options)
         except ImportError:
-            driver = _DRIVERS.get(protocol, "its fsspec package")
-            raise UsageError(f"{protocol}:// needs a driver: pip install {driver}.") from None
-        except ValueError as error:
-            raise UsageError(f"Cannot use {escape(without_secrets(url))}: {escape(without_secrets(error))}.") from None
-        super().__init__(f"{protocol}://", path.rstrip("/"))
+            driver = _DRIVERS.get(self._protocol, "its fsspec package")
+            raise UsageError(f"{self._protocol}:// needs a driver: pip install {driver}.") from None
+        except Exception as error:  # Some drivers connect at once.
+            kind = UsageError if isinstance(error, ValueError) else TransferError
+            raise kind(f"Cannot use {escape(without_secrets(url))}: {escape(without_secrets(error))}.") from None
+        url, path = url.rstrip("/"), path.rstrip("/")
+        super().__init__(url.removesuffix(path) if url.endswith(path) else f"{self._protocol}://", path)
+        self._times: dict[str, float] = {}
+
+    def fresh(self) -> Self:
+        other = self._at(self._path)
+        Remote.__init__(other, self._origin, self._path)
+        other._times = {}
+        return other
+
+    @property
+    def _read_path(self) -> str:
+        """What the driver is asked for."""
+        return self._path
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
@@ -45,94 +70,241 @@ class BucketPath(Remote):
                 raise refusal(self, error) from None
             raise Transient(f"{type(error).__name__}: {error}") from None
 
+    def _call(self, request: Callable[[], T]) -> T:
+        return retrying(self, self._asking()(request))
+
     def _look(self) -> int | None:
         with suppress(FileNotFoundError), self._asking():
-            return _kind_of(self._files.info(self._path))
+            return self._note(self._files.info(self._read_path))
         return None
 
     def _list(self) -> list[str]:
-        entries = {}
+        names = []
         with suppress(FileNotFoundError), self._asking():
-            entries = {entry["name"].rstrip("/"): entry for entry in self._files.ls(self._path, detail=True)}
-        below = (path for path in entries if path.lstrip("/") != self._path.lstrip("/"))
-        names = {posixpath.basename(path): entries[path] for path in below}
-        self._kinds.update({f"{self._path}/{name}": _kind_of(entry) for name, entry in names.items()})
-        return [name for name in names if name not in ("", ".", "..")]
+            for entry in self._files.ls(self._read_path, detail=True):
+                name = posixpath.basename(entry["name"].rstrip("/"))
+                if entry["name"].strip("/") != self._read_path.strip("/") and name not in ("", ".", ".."):
+                    names.append(name)
+                    self._kinds[f"{self._path}/{name}"] = (self / name)._note(entry)
+        return list(dict.fromkeys(names))
+
+    def _note(self, entry: dict[str, Any]) -> int:
+        """Returns its kind."""
+        if entry["type"] == "directory":
+            return -1
+        written = next((entry[key] for key in _TIME_KEYS if entry.get(key)), None)
+        if isinstance(written, datetime | int | float):
+            self._times[self._path] = written.timestamp() if isinstance(written, datetime) else written
+        return int(self._versions.setdefault(self._path, _version_of(entry))["size"])
+
+    def version(self) -> dict[str, Any] | None:
+        """It differs once the file has other bytes. None if there is no file."""
+        return self._versions.get(self._path) if self.is_file() else None
+
+    def written_at(self) -> float:
+        """By the server's clock. Where that does not say, it may have been this instant."""
+        self.size()
+        return self._times.get(self._path) or time.time()
 
     def _fetch(self, offset: int, count: int) -> Iterator[bytes]:
-        exactly = {"cache_type": "none", "size": self.size()} if self._is_hub else {}
         try:
             with self._asking():
-                content = self._files.cat_file(self._path, start=offset, end=offset + count, **exactly)
+                content = self._read_range(offset, count)
         except FileNotFoundError:
             raise damaged(self, "is missing", kind=Kind.MISSING) from None
         if len(content) != count:
             raise Transient(f"{len(content):,} of {count:,} bytes arrived")
         yield content
 
-    def write(self, blocks: Callable[[], Iterable[bytes | memoryview]], size: int = 0) -> None:
-        """An object store shows the file only once it is whole. `blocks` is called anew for each attempt."""
-        in_parts = size > _PART and _DRIVERS.get(self._origin.removesuffix("://")) == "s3fs"
-        upload = partial(self._upload_in_parts, size) if in_parts else self._upload
+    def _read_range(self, offset: int, count: int) -> bytes:
+        """fsspec has no conditional read, so the file is looked at afterwards."""
+        if count == self.size():  # One request gives one version, and a further byte shows a longer one.
+            content: bytes = self._files.cat_file(self._path, start=0, end=count + 1)
+            if len(content) > count:
+                raise replaced(self)
+            if len(content) == count:
+                return content
         try:
-            retrying(self, self._asking()(lambda: upload(blocks())))
+            content = self._files.cat_file(self._path, start=offset, end=offset + count)
+        finally:  # A range beyond the end of a shorter file fails.
+            self._require_version(_version_of(self._files.info(self._path)))
+        return content
+
+    def write(self, blocks: Callable[[], Iterable[bytes | memoryview]], size: int = 0) -> None:
+        """`blocks` is called anew for each attempt."""
+
+        def attempt() -> None:
+            with self._creating(size) as file:
+                for block in blocks():
+                    file.write(block)
+
+        retrying(self, attempt)
+
+    @contextmanager
+    def create(self, size: int = 0) -> Iterator["Upload"]:
+        """For bytes that come only once. `size` need only be roughly right."""
+        try:
+            with self._creating(size) as file:
+                yield file
+        except Transient as error:
+            raise TransferError(f"The upload of {self} broke: {escape(without_secrets(error))}. Try again.") from None
+
+    @contextmanager
+    def _creating(self, size: int) -> Iterator["Upload"]:
+        """An object store shows the file only once it is whole."""
+        kind = _S3Upload if _DRIVERS.get(self._protocol) == "s3fs" else _DriversUpload
+        try:
+            file = kind(self, max(_PART, -(-size // (_MOST_PARTS * 9 // 10))))
+            try:
+                yield file
+                file.finish()
+            except BaseException:
+                file.discard()
+                raise
         except FileNotFoundError as error:
             reason = escape(without_secrets(error))
             raise CheckpointError(f"Cannot write {self}: {reason}. Create the bucket first.") from None
-        self._forget()
+        finally:
+            self._forget()
 
-    def remove(self) -> None:
-        retrying(self, self._asking()(lambda: self._files.rm_file(self._path)))
+    def copy_from(self, source: Self) -> None:
+        """Within the server, so that the bytes do not travel."""
 
-    def _upload(self, blocks: Iterable[bytes | memoryview]) -> None:
-        # Buckets have no folders, and we must not create a bucket.
-        if self._origin.removesuffix("://") not in (*_DRIVERS, "hf"):
+        def attempt() -> None:
+            self._make_parent()
+            try:
+                self._files.cp_file(source._path, self._path)
+            except NotImplementedError:
+                self.write(source.blocks, source.size())
+
+        try:
+            self._call(attempt)
+        except FileNotFoundError:
+            raise damaged(source, "is missing", kind=Kind.MISSING) from None
+        finally:
+            self._forget()
+
+    def remove(self, names: Iterable[str]) -> None:
+        """These files below it. One that is gone already is no error."""
+
+        def remove_one(name: str) -> None:
+            with suppress(FileNotFoundError):
+                (self / name)._call(lambda: self._files.rm_file(f"{self._path}/{name}"))
+
+        try:
+            in_threads(remove_one, names, _REMOVALS_AT_ONCE)
+        finally:
+            self._forget()
+
+    def _make_parent(self) -> None:
+        """Buckets have no folders, and we must not create a bucket."""
+        if self._protocol not in (*_DRIVERS, "hf"):
             self._files.makedirs(self.parent._path, exist_ok=True)
-        file, size = self._files.open(self._path, "wb"), 0
-        try:
-            for block in blocks:
-                size += file.write(bytes(block))
-        except BaseException:
-            if hasattr(file, "forced"):  # Closing it, even by dropping it, would publish the part written.
-                file.closed = True
-                file.discard()
-            raise
-        file.close()
-        if (stored := self._files.info(self._path)["size"]) != size:
-            raise Transient(f"{stored:,} of {size:,} bytes were stored")
-
-    def _upload_in_parts(self, size: int, blocks: Iterable[bytes | memoryview]) -> None:
-        """s3fs's own files send one part at a time, and its `put_file` would not let us check the bytes that go."""
-        bucket, key, _ = self._files.split_path(self._path)
-        call = partial(self._files.call_s3, Bucket=bucket, Key=key)
-        upload = call("create_multipart_upload")["UploadId"]
-        sent: dict[int, dict[str, Any]] = {}
-
-        def send(part: tuple[int, bytearray]) -> None:
-            attempt = self._asking()(lambda: call("upload_part", UploadId=upload, PartNumber=part[0], Body=part[1]))
-            answer = retrying(self, attempt)
-            sent[part[0]] = {name: answer[name] for name in {"ETag", "ChecksumSHA256"} & set(answer)}
-
-        try:
-            parts = enumerate(_in_parts(blocks, max(_PART, -(-size // _MOST_PARTS))), 1)
-            in_threads(send, parts, _PARTS_AT_ONCE)
-            in_order = [{"PartNumber": number, **sent[number]} for number in sorted(sent)]
-            call("complete_multipart_upload", UploadId=upload, MultipartUpload={"Parts": in_order})
-        except BaseException:
-            call("abort_multipart_upload", UploadId=upload)
-            raise
 
 
-def _in_parts(blocks: Iterable[bytes | memoryview], length: int) -> Iterator[bytearray]:
-    part = bytearray()
-    for block in blocks:
-        part += block
-        if len(part) >= length:
-            yield part
-            part = bytearray()
-    if part:
-        yield part
+def _version_of(entry: dict[str, Any]) -> dict[str, Any]:
+    version = {"size": entry["size"]}
+    if key := next((key for key in _VERSION_KEYS if entry.get(key)), None):
+        version[key] = str(entry[key]).strip('"')
+    return version
 
 
-def _kind_of(entry: dict[str, Any]) -> int:
-    return -1 if entry["type"] == "directory" else int(entry["size"])
+class Upload(ABC):
+    """A file on its way into a bucket, which takes its bytes in order."""
+
+    def __init__(self, target: BucketPath, part: int) -> None:
+        self._target, self._part, self._size = target, part, 0
+
+    def write(self, data: bytes | memoryview) -> int:
+        self._take(data)
+        self._size += len(data)
+        return len(data)
+
+    def write_at(self, offset: int, data: bytes | memoryview) -> None:
+        assert offset == self._size
+        self.write(data)
+
+    def tell(self) -> int:
+        return self._size
+
+    @abstractmethod
+    def _take(self, data: bytes | memoryview) -> None: ...
+
+    @abstractmethod
+    def finish(self) -> None: ...
+
+    @abstractmethod
+    def discard(self) -> None: ...
+
+
+class _DriversUpload(Upload):
+    def __init__(self, target: BucketPath, part: int) -> None:
+        super().__init__(target, part)
+        with target._asking():
+            target._make_parent()
+            self._file = target._files.open(target._path, "wb", block_size=part)
+
+    def _take(self, data: bytes | memoryview) -> None:
+        with self._target._asking():
+            self._file.write(bytes(data))
+
+    def finish(self) -> None:
+        with self._target._asking():
+            self._file.close()
+            if (stored := self._target._files.info(self._target._path)["size"]) != self._size:
+                raise Transient(f"{stored:,} of {self._size:,} bytes were stored")
+
+    def discard(self) -> None:
+        if hasattr(self._file, "forced"):  # Closing it, even by dropping it, would publish the part written.
+            self._file.closed = True
+            with self._target._asking():
+                self._file.discard()
+
+
+class _S3Upload(Upload):
+    """s3fs's own files send one part at a time, and its `put_file` would not let us check the bytes that go."""
+
+    def __init__(self, target: BucketPath, part: int) -> None:
+        super().__init__(target, part)
+        self._pending, self._id = bytearray(), ""
+        self._pool, self._sending = Pool(_PARTS_AT_ONCE), deque[Task[dict[str, Any]]]()
+        self._sent: list[dict[str, Any]] = []
+
+    def _request(self, method: str, **arguments: Any) -> dict[str, Any]:
+        files = self._target._files
+        bucket, key, _ = files.split_path(self._target._path)
+        answer: dict[str, Any] = self._target._call(partial(files.call_s3, method, Bucket=bucket, Key=key, **arguments))
+        return answer
+
+    def _take(self, data: bytes | memoryview) -> None:
+        self._pending += data
+        if len(self._pending) >= self._part:
+            self._send_pending()
+
+    def _send_pending(self) -> None:
+        self._id = self._id or self._request("create_multipart_upload")["UploadId"]
+        self._wait_for(all_but=_PARTS_AT_ONCE - 1)
+        part = {"PartNumber": len(self._sent) + len(self._sending) + 1, "Body": self._pending}
+        self._sending.append(self._pool.start(Task(partial(self._request, "upload_part", UploadId=self._id, **part))))
+        self._pending = bytearray()
+
+    def _wait_for(self, all_but: int = 0) -> None:
+        while len(self._sending) > all_but:
+            answer = self._sending.popleft().result()
+            proofs = {name: answer[name] for name in {"ETag", "ChecksumSHA256"} & set(answer)}
+            self._sent.append({"PartNumber": len(self._sent) + 1, **proofs})
+
+    def finish(self) -> None:
+        if not self._id:
+            self._request("put_object", Body=self._pending)
+            return
+        if self._pending:
+            self._send_pending()
+        self._wait_for()
+        self._request("complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": self._sent})
+
+    def discard(self) -> None:
+        for task in self._sending:  # A part that arrived after the abort would be kept, and charged for.
+            task.run().exception()
+        if self._id:
+            self._request("abort_multipart_upload", UploadId=self._id)

@@ -12,7 +12,7 @@ from typing_extensions import Self
 
 from accel_ckpt.errors import damaged
 from accel_ckpt.location import BLOCK, Location, Planner, Span
-from accel_ckpt.store.remote.base import retrying, without_secrets
+from accel_ckpt.store.remote.base import replaced, retrying, without_secrets
 from accel_ckpt.store.remote.plan import Piece, Plan, pieces_of
 from accel_ckpt.store.remote.spool import Reader, Spool
 from accel_ckpt.threads import Task
@@ -64,6 +64,8 @@ class Remote(Location):
         self._kinds: dict[str, int | None] = {}
         """A file's size, -1 for a folder, None for nothing."""
         self._listings: dict[str, list[str]] = {}
+        self._versions: dict[str, dict[str, Any]] = {}
+        """What the server first said of a file, such as its ETag."""
         self._shared = [_Fetched(self._WIDTH)]
 
     @property
@@ -73,8 +75,14 @@ class Remote(Location):
         return self._shared[0]
 
     def _forget(self) -> None:
-        for known in (self._kinds, self._listings, self.planner.answers, self.planner.headers):
+        for known in (self._kinds, self._listings, self._versions, self.planner.answers, self.planner.headers):
             known.clear()
+
+    def _require_version(self, version: dict[str, Any]) -> None:
+        """A file is read in many requests, which must all be answered from the same one."""
+        first = self._versions.setdefault(self._path, version)
+        if any(first[key] != version[key] for key in first.keys() & version.keys()):
+            raise replaced(self)
 
     def __str__(self) -> str:
         return without_secrets(self._origin) + self._path

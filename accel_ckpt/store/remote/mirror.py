@@ -1,5 +1,9 @@
-"""A second place for a run's checkpoints. Ranks need no meeting: whichever finishes last writes the manifest."""
+"""A second place for a run's checkpoints. Ranks need no meeting: whichever finishes last writes the manifest.
 
+Each object has one writer, since GCS takes only one write a second to a name. So a rank's notes end in its number.
+"""
+
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -8,16 +12,27 @@ from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import disk
 from accel_ckpt.store.abilities import abilities_of
-from accel_ckpt.store.folder import MANIFEST, Form, form_of, read_manifest
+from accel_ckpt.store.checksums import may_be_removed
+from accel_ckpt.store.folder import (
+    BEGUN,
+    CLAIM,
+    MANIFEST,
+    MARK,
+    RECEIPT,
+    REMOVING,
+    STAGING,
+    Form,
+    form_of,
+    later_draws_file,
+    read_manifest,
+)
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.reading import ReadHandle
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, is_url, local_path, locate
 from accel_ckpt.store.remote.base import without_secrets
+from accel_ckpt.store.remote.reuse import Reusable
 from accel_ckpt.store.run_folder import base_name
-
-_CLAIM = ".accel_ckpt.uploading."
-_BEGUN, _RECEIPT = ".accel_ckpt.begun.", ".accel_ckpt.uploaded."
 
 
 class Share(NamedTuple):
@@ -32,6 +47,7 @@ class Share(NamedTuple):
 class Mirror:
     def __init__(self, address: Address) -> None:
         self._address = address if is_url(address) else local_path(address).absolute()
+        self._reusable = Reusable()
 
     def __str__(self) -> str:
         return without_secrets(self._address)
@@ -44,8 +60,11 @@ class Mirror:
         if not (file := self.location() / name).is_file():
             transfer.put(file, lambda: [content])
 
-    def upload(self, folder: Location, share: Share, advance: ProgressCallback) -> bool:
-        """A rank's files, if the mirror lacks the checkpoint. True if it still lacks another rank's."""
+    def upload(self, folder: Location, share: Share, advance: ProgressCallback, is_last: Callable[[], bool]) -> bool:
+        """A rank's files, if the mirror lacks the checkpoint. True if the last rank does not find the others' there.
+
+        `is_last` counts this rank as done, and is true on only one.
+        """
         if isinstance(place := self.location(), LocalPath):
             disk.make_folder(place.path)
             abilities_of(place.path)
@@ -54,50 +73,80 @@ class Mirror:
         # One that was cut down while it waited counts as pruned: other ranks may have sent parts of the whole.
         if manifest.weights_only:
             return False
-        if not (name := self._claim_name(base_name(folder.name, manifest.id), manifest, share.job)):
+        name, is_there = self._claim_name(place, base_name(folder.name, manifest.id), manifest, share)
+        every = transfer.files_of(folder)
+        own = _share_of(every, manifest, share)
+        if is_there:
+            self._reusable.note(place.fresh() / name, own, manifest, is_sealed=True)
             return False
-        files = {n: r for n, r in transfer.files_of(folder).items() if (r.rank if r else 0) % share.world == share.rank}
-        transfer.upload(folder, files, target := self.location() / name, advance)
-        receipt = f"{_RECEIPT}{manifest.id}.{share.job}.{share.world}."
+        reused = self._reusable.reuse(place.fresh() / name, own, advance)
+        transfer.upload(folder, {n: own[n] for n in own if n not in reused}, target := place.fresh() / name, advance)
+        self._reusable.note(target, own, manifest)
+        receipt = f"{RECEIPT}{manifest.id}.{share.job}.{share.world}."
         transfer.put(target / f"{receipt}{share.rank}", lambda: [b""])
-        if {f"{receipt}{rank}" for rank in range(share.world)} - set(target.names()):
+        if not is_last():
+            return False
+        present = set(target.files())
+        has_all_shares = present.issuperset(f"{receipt}{rank}" for rank in range(share.world))
+        if not has_all_shares and REMOVING not in present:
             return True
-        transfer.put_shared(target / MANIFEST, manifest.to_bytes())
+        if REMOVING in present or not all(map(may_be_removed, (every.keys() & manifest.files.keys()) - present)):
+            raise CheckpointError(f"{target} was removed from the mirror during its upload.")
+        transfer.put(target / MANIFEST, lambda: [manifest.to_bytes()])
         return False
 
     def add(self, folder: Location, name: str) -> None:
         """A file that a checkpoint got after its commit, if that checkpoint is on the mirror or on its way."""
         if not (folder / name).is_file():  # It has been pruned.
             return
-        save = read_manifest(folder).id
+        save, place = read_manifest(folder).id, self.location()
         base = base_name(folder.name, save)
         for choice in (base, f"{base}.{save[:8]}"):
-            target = self.location() / choice
-            if any(each.startswith(_BEGUN) and each.endswith(save) for each in target.names()):
+            target = place.fresh() / choice
+            is_begun = any(each.startswith(BEGUN) and save in each for each in target.names())
+            if is_begun and not (target / name).is_file():
                 transfer.put(target / name, (folder / name).blocks)
 
-    def _claim_name(self, name: str, manifest: Manifest, job: str) -> str | None:
-        """None if it is there already. Nothing is ever replaced, so a name that is taken gets a suffix."""
-        claim = _CLAIM + (f"{manifest.lineage.run}.{manifest.lineage.place}" if manifest.lineage else "")
-        begun = f"{_BEGUN}{job}.{manifest.id}"
+    def _claim_name(self, place: Location, name: str, manifest: Manifest, share: Share) -> tuple[str, bool]:
+        """Also says whether it is there already. Nothing is ever replaced, so a name that is taken gets a suffix."""
+        claim, begun = claim_of(manifest), f"{BEGUN}{share.job}.{manifest.id}."
+
+        def has_begun(folder: Location) -> bool:
+            return any(other.startswith(begun) for other in folder.names())
 
         def is_taken(folder: Location) -> bool:
-            """By another run, or by another save of this job, which a slower rank may yet complete."""
-            rivals = (other for other in folder.names() if other.startswith((_CLAIM, f"{_BEGUN}{job}.")))
-            return begun not in folder.names() and any(other != claim for other in rivals)
+            """By `prune`, by another run, or by another save of this job, which a slower rank may yet complete."""
+            if REMOVING in folder.names() or STAGING in folder.names():
+                return True
+            rivals = (other for other in folder.names() if other.startswith((CLAIM, f"{BEGUN}{share.job}.")))
+            return not has_begun(folder) and any(not other.startswith(claim) for other in rivals)
 
-        for choice in (name, longer := f"{name}.{manifest.id[:8]}"):
-            folder = self.location() / choice
+        longer = f"{name}.{manifest.id[:8]}"
+        # The shorter name may have been pruned since this save took the longer one.
+        for choice in (longer,) if form_of(place.fresh() / longer) else (name, longer):
+            folder = place.fresh() / choice
             if form_of(folder) not in (None, Form.INCOMPLETE):
                 found = unless_damaged(partial(read_manifest, folder))  # If it is beyond reading, the name is taken.
                 if found and found.id == manifest.id:
-                    return None
+                    return choice, True
             elif choice == longer or not is_taken(folder):
-                if begun in folder.names():
-                    return choice
-                transfer.begin_upload(folder)
-                transfer.put_shared(folder / claim, b"")
-                if choice == longer or not is_taken(folder):  # Two runs may have come at the same instant.
-                    transfer.put_shared(folder / begun, b"")
-                    return choice
+                if not has_begun(folder):
+                    transfer.put(folder / f"{claim}.{share.job}.{share.rank}", lambda: [b""])
+                    if choice != longer and is_taken(folder):  # Two runs may have come at the same instant.
+                        continue
+                    transfer.put(folder / f"{begun}{share.rank}", lambda: [b""])
+                if share.rank == 0 and MARK not in folder.names():
+                    transfer.begin_upload(folder)
+                return choice, False
         raise CheckpointError(f"{self}/{longer} holds another checkpoint, or a damaged manifest. Move it away.")
+
+
+def claim_of(manifest: Manifest) -> str:
+    """How the names begin with which its run claims a folder."""
+    return CLAIM + (f"{manifest.lineage.run}.{manifest.lineage.place}" if manifest.lineage else "none")
+
+
+def _share_of(files: transfer.Files, manifest: Manifest, share: Share) -> transfer.Files:
+    writers = {later_draws_file(manifest.id, rank): rank for rank in range(manifest.world_size)}
+    writers |= {name: record.rank for name, record in files.items() if record}
+    return {name: record for name, record in files.items() if writers.get(name, 0) % share.world == share.rank}

@@ -3,8 +3,8 @@
 import json
 import os
 import re
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import xxhash
@@ -16,7 +16,7 @@ from accel_ckpt.formats.torch_archive.zips import starts_like_a_zip
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import ProgressCallback, progress
 from accel_ckpt.store import disk, unsharded_copy
-from accel_ckpt.store.abilities import abilities_of, known_abilities
+from accel_ckpt.store.abilities import abilities_of
 from accel_ckpt.store.checksums import Checker, Digest, is_users_to_edit, may_be_removed
 from accel_ckpt.store.folder import (
     COPY_MANIFEST,
@@ -29,17 +29,22 @@ from accel_ckpt.store.folder import (
     later_draws_in,
     read_manifest,
 )
+from accel_ckpt.store.lease import Busy
 from accel_ckpt.store.leftovers import committed_id
 from accel_ckpt.store.manifest import FileRecord, Manifest
 from accel_ckpt.store.remote.addresses import Address, is_url, local_path
+from accel_ckpt.store.remote.base import without_secrets
 from accel_ckpt.store.saved_over import is_saved_over
-from accel_ckpt.store.transaction import begin
+from accel_ckpt.store.transaction import begin, take_over
 from accel_ckpt.threads import in_threads
 
 Files = Mapping[str, FileRecord | None]
 """With a record where a manifest vouches for the file."""
 _FILES_AT_ONCE = 4
 _ARCHIVE_END = 1 << 16
+_CACHED = 2
+"""How many downloads the cache keeps."""
+_IN_CACHE = re.compile("[0-9a-f]{16}")
 _WRITTEN_BY_STOCK = re.compile(
     r".*(\.safetensors|\.distcp|_states\.pt)"
     r"|(pytorch_model|adapter_model|optimizer|scheduler|scaler|random_states|rng_state)[\w-]*\.(bin|pt|pth|pkl)"
@@ -170,25 +175,8 @@ def put(target: Location, blocks: Callable[[], Iterable[bytes | memoryview]], si
         raise UsageError(f"{target} is on a web server, which can only be read. Use a bucket or a folder.")
 
 
-def put_shared(target: Location, content: bytes) -> None:
-    """As `put`, for a file that several ranks may write at once, each with the same content."""
-    if not isinstance(target, LocalPath):
-        return put(target, lambda: [content])
-    disk.make_folder(folder := target.path.parent)
-    if (known := known_abilities(folder)) and not known.renames_files:
-        try:
-            disk.write_new(target.path, content)
-        except (FileExistsError, PermissionError):  # Mountpoint gives the second for a file that is there.
-            if not target.is_file():
-                raise
-    else:
-        disk.write_new(own := folder / f".accel_ckpt.{uuid.uuid4().hex}.partial", content)
-        disk.move(own, target.path)
-    return disk.flush(folder)
-
-
 def begin_upload(target: Location) -> None:
-    put_shared(target / MARK, json.dumps({"delete": []}).encode())
+    put(target / MARK, lambda: [json.dumps({"delete": []}).encode()])
 
 
 def upload(source: Location, files: Files, target: Location, advance: ProgressCallback) -> None:
@@ -214,19 +202,40 @@ def upload(source: Location, files: Files, target: Location, advance: ProgressCa
         in_threads(send, files, _FILES_AT_ONCE)
 
 
+def cache_folder() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "accel_ckpt")
+    return local_path(os.environ.get("ACCEL_CKPT_CACHE") or default).absolute()
+
+
 def folder_for(address: Address) -> Path:
     """Where a checkpoint lies on this machine, or will once `fetch` has run."""
     if not is_url(address):
         return local_path(address)
-    cache = os.environ.get("ACCEL_CKPT_CACHE") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "accel_ckpt")
-    without_credentials = re.sub(r"://[^/]*@", "://", os.fspath(address).partition("?")[0], count=1)
-    return local_path(cache) / xxhash.xxh3_64_hexdigest(without_credentials.rstrip("/").encode())
+    return cache_folder() / xxhash.xxh3_64_hexdigest(os.fsencode(without_secrets(address).rstrip("/")))
+
+
+def _make_room_in_cache(wanted: Path) -> None:
+    """Leaves the download that was used last, and any that a job is fetching or loading."""
+    if wanted.is_dir():
+        with suppress(PermissionError):  # A colleague's. It then only seems older.
+            os.utime(wanted)
+    others = {}
+    for name in LocalPath(wanted.parent).names():
+        folder = wanted.parent / name
+        with suppress(FileNotFoundError):  # Another job is making room too.
+            if _IN_CACHE.fullmatch(name) and folder != wanted and form_of(LocalPath(folder)):
+                others[folder] = folder.stat().st_mtime_ns
+    for folder in sorted(others, key=others.__getitem__, reverse=True)[_CACHED - 1 :]:
+        with suppress(Busy, FileNotFoundError, PermissionError), take_over(folder) as transaction:
+            transaction.delete([], everything=True)
 
 
 def fetch(source: Location, target: Path, make_way: Callable[[], None]) -> None:
-    """Brings `target` up to date. It deletes nothing: `make_way` is called if what lies there would be replaced."""
+    """Brings `target` up to date. `make_way` is called if what lies there would be replaced."""
     if form_of(source) in (None, Form.INCOMPLETE):
         raise CheckpointError(f"{source} is not a whole checkpoint. Name one checkpoint's folder.")
+    if target.parent == cache_folder() and _IN_CACHE.fullmatch(target.name):
+        _make_room_in_cache(target)
     files, local = files_of(source, with_copy=False), LocalPath(target)
     form = form_of(local)
     if form_of(source) is Form.COMPLETE and form is Form.COMPLETE:

@@ -16,6 +16,7 @@ from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
 import requests
 import urllib3
+from typing_extensions import Self
 
 from accel_ckpt.errors import UsageError, damaged
 from accel_ckpt.formats import limits
@@ -53,7 +54,10 @@ class WebPath(Remote):
             parts = urlsplit(url)
         except ValueError:
             raise UsageError("That is not a valid URL.") from None
-        super().__init__(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}", unquote(parts.path).rstrip("/"))
+        path = parts.path.rstrip("/")
+        super().__init__(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}", _decoded(path))
+        self._spelling = {(depth, _decoded(name)): name for depth, name in enumerate(path.split("/"))}
+        """Names are sent as they were typed: to a server, `%2F` and `/` are not the same."""
         self._query = f"?{parts.query}" if parts.query else ""
         # As bytes, because requests would send text as Latin-1. Without a login, it looks in ~/.netrc.
         self._login: Any = parts.username and tuple(map(unquote_to_bytes, (parts.username, parts.password or "")))
@@ -62,6 +66,12 @@ class WebPath(Remote):
         self._whole: dict[str, io.BufferedRandom] = {}
         """Local copies, from a server without range requests."""
         self._lock = threading.Lock()
+
+    def fresh(self) -> Self:
+        other = self._at(self._path)
+        Remote.__init__(other, self._origin, self._path)
+        other._refused, other._listed_files, other._whole = {}, set(), {}
+        return other
 
     def require_access(self) -> None:
         if self._kind() is None and self._path in self._refused:
@@ -74,11 +84,14 @@ class WebPath(Remote):
         session.headers["Accept-Encoding"] = "identity"  # Ranges count the bytes of the file itself.
         if span:
             session.headers["Range"] = f"bytes={span[0]}-{span[1] - 1}"
-        url = self._origin + quote(self._path) + ending + self._query
+        names = (self._spelling.get(place, quote(place[1])) for place in enumerate(self._path.split("/")))
+        url = self._origin + "/".join(names) + ending + self._query
         try:
             with session.get(url, auth=self._login, stream=True, timeout=_TIMEOUT_SECONDS) as response:
                 try:
-                    self._require_success(response.status_code, f"HTTP {response.status_code} {response.reason}")
+                    self._require_success(response)
+                    if not _is_html(response):  # A page is made anew each time.
+                        self._require_version(_version_of(response))
                     yield response
                 finally:
                     if 0 < (response.raw.length_remaining or 0) < _WORTH_DRAINING:
@@ -88,13 +101,14 @@ class WebPath(Remote):
         except (OSError, urllib3.exceptions.HTTPError) as error:
             raise Transient(f"{type(error).__name__}: {error}") from None
 
-    def _require_success(self, code: int, status: str) -> None:
+    def _require_success(self, response: requests.Response) -> None:
+        code, status = response.status_code, f"HTTP {response.status_code} {response.reason}"
         if code in (401, 403):
             self._refused[self._path] = status
         if code in (401, 403, 404, 410, 416):
             raise _Absent(code)
         if code >= 500 or code in (408, 429):
-            raise Transient(status)
+            raise Transient(status, _retry_after(response))
         if code >= 300:
             raise TransferError(f"The server answers {status} for {self}. Check the address.")
 
@@ -111,13 +125,15 @@ class WebPath(Remote):
                 is_page = _is_html(response) and not re.search(r"\.[a-z]\w*$", self.name)
                 if urlsplit(response.url).path.endswith("/") or (is_page and self._path not in self._listed_files):
                     return -1
-                total = response.headers.get("Content-Range", "").rpartition("/")[2]
-                total = total if response.status_code == 206 else response.headers.get("Content-Length", "")
-                if not total.isdigit():
-                    return self._keep_whole(response)
-                if response.status_code == 206:
-                    self._keep_start(b"".join(_receive(response, 0, min(int(total), location.EDGE))))
-                return int(total)
+                size = _size_of(response)
+                if response.status_code != 206:
+                    return self._keep_whole(response) if size is None else size
+                if size is not None:
+                    self._keep_start(b"".join(_receive(response, 0, min(size, location.EDGE))))
+                    return size
+            with self._get() as response:  # A range need not say how long the whole is.
+                size = _size_of(response)
+                return self._keep_whole(response) if size is None else size
         except _Absent as absent:
             if absent.args[0] == 416:
                 return 0
@@ -128,7 +144,7 @@ class WebPath(Remote):
         with suppress(_Absent), self._get(ending="/") as response:
             page = response.raw.read(limits.JSON_BYTES).decode(errors="replace")
             for link in _LINK.findall(page) if _is_html(response) else ():
-                below = unquote(urlsplit(urljoin(response.url, html.unescape(link))).path)
+                below = _decoded(urlsplit(urljoin(response.url, html.unescape(link))).path)
                 folder, _, name = below.rstrip("/").rpartition("/")
                 if folder == self._path and name not in ("", ".", ".."):
                     names.add(name)
@@ -187,6 +203,35 @@ class WebPath(Remote):
                 shutil.copyfileobj(response.raw, copy, BLOCK)
                 self._whole[self._path] = copy
             return self._whole[self._path].seek(0, os.SEEK_END)
+
+
+def _decoded(path: str) -> str:
+    return "/".join(unquote(name).replace("/", "%2F") for name in path.split("/"))
+
+
+def _size_of(response: requests.Response) -> int | None:
+    """Of the whole file, if the server says."""
+    size = response.headers.get("Content-Length", "")
+    if response.status_code == 206:
+        size = response.headers.get("Content-Range", "").rpartition("/")[2]
+    return int(size) if size.isdecimal() else None
+
+
+def _version_of(response: requests.Response) -> dict[str, Any]:
+    """The time counts only without an ETag, since a server's replicas may differ in it."""
+    header = "ETag" if "ETag" in response.headers else "Last-Modified"
+    version = {header: response.headers.get(header, "").removeprefix("W/"), "size": _size_of(response)}
+    return {key: value for key, value in version.items() if value}
+
+
+def _retry_after(response: requests.Response) -> float:
+    """The Hub gives the seconds in `RateLimit`."""
+    if response.status_code == 429 and (limit := re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))):
+        return int(limit[1])
+    try:
+        return urllib3.Retry().get_retry_after(response.raw) or 0
+    except urllib3.exceptions.InvalidHeader:  # Our own pauses apply.
+        return 0
 
 
 def _receive(response: requests.Response, offset: int, count: int) -> Iterator[bytes]:

@@ -256,6 +256,11 @@ class Cluster:
             return int(self._link.call(lambda store: store.add(name, 0), self.timeout))
         return 0
 
+    def next_place(self, name: str) -> int:
+        """Adds one to a tally, and returns the sum, which is another on each rank."""
+        assert self._link
+        return int(self._link.call(lambda store: store.add(name, 1), self.timeout))
+
     def as_checkpoint_error(self, action: str, error: Exception) -> CheckpointError:
         if isinstance(error, CheckpointError):
             return error

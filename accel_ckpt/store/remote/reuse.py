@@ -1,0 +1,81 @@
+"""A file that the mirror has already, such as a frozen model's, is linked or copied there, and not sent again."""
+
+import math
+import os
+from typing import NamedTuple
+
+from accel_ckpt.errors import CheckpointError
+from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.progress import ProgressCallback
+from accel_ckpt.store import disk
+from accel_ckpt.store.checksums import is_users_to_edit
+from accel_ckpt.store.file_hash import is_unchanged
+from accel_ckpt.store.folder import MANIFEST
+from accel_ckpt.store.manifest import FileRecord, Manifest
+from accel_ckpt.store.remote.buckets import BucketPath
+from accel_ckpt.store.remote.transfer import Files
+
+_WORTH_IT = 1 << 16
+
+
+class _Sent(NamedTuple):
+    folder: str
+    record: FileRecord
+    version: object
+    """In a bucket, where reading the file to check it would cost as much as sending it."""
+
+
+class Reusable:
+    """What one rank last put on the mirror. Each checkpoint there stays whole when the others go."""
+
+    def __init__(self) -> None:
+        self._sent: dict[str, _Sent] = {}
+
+    def note(self, folder: Location, files: Files, manifest: Manifest, is_sealed: bool = False) -> None:
+        """If the folder `is_sealed` already, only the files count that are no newer than its manifest."""
+        sealed_at = math.inf
+        if is_sealed and isinstance(folder, BucketPath):
+            sealed_at = (folder / MANIFEST).written_at()
+        frozen = {model.path for model in manifest.models if not model.trained}
+        self._sent = {}
+        for name, record in files.items():
+            is_frozen = name.partition("/")[0] in frozen
+            if not record or is_users_to_edit(name) or not (is_frozen or record.size >= _WORTH_IT):
+                continue
+            file = folder / name
+            if not isinstance(file, BucketPath):
+                self._sent[name] = _Sent(folder.name, record, None)
+            elif file.is_file() and file.written_at() <= sealed_at:
+                self._sent[name] = _Sent(folder.name, record, file.version())
+
+    def reuse(self, folder: Location, files: Files, advance: ProgressCallback) -> set[str]:
+        """Returns the files that `folder` now has."""
+        done = set()
+        for name, record in files.items():
+            sent = self._sent.get(name)
+            if record and sent and sent.record.xxh3 == record.xxh3 and _repeat(sent, folder, name):
+                advance(record.size)
+                done.add(name)
+        return done
+
+
+def _repeat(sent: _Sent, folder: Location, name: str) -> bool:
+    source, target = folder.parent / sent.folder / name, folder / name
+    try:
+        if isinstance(source, BucketPath) and isinstance(target, BucketPath):
+            if source.version() != sent.version:
+                return False
+            if sent.folder != folder.name:  # Else this is a further attempt at the same upload.
+                target.copy_from(source)
+            return True
+        assert isinstance(source, LocalPath) and isinstance(target, LocalPath)
+        if not is_unchanged(source, sent.record):
+            return False
+        if sent.folder != folder.name:
+            disk.make_folder(target.path.parent)
+            target.path.unlink(missing_ok=True)
+            os.link(source.path, target.path)
+            disk.flush(target.path.parent)
+        return True
+    except (OSError, CheckpointError):  # It has been pruned, or the storage has no links. The upload reports the rest.
+        return False
