@@ -52,6 +52,7 @@ NEEDS_NEWER = [
     ("transformers", "5", r"transformers_loads.*autoep2-zero3", "its Mixtral has other weights than the sample's"),
     ("transformers", "5", r"test_merge.*peft_merges\[(transposed-)?experts", "its experts are one module each"),
     ("transformers", "5", r"test_merge.*embeddings\[fsdp", NOT_ON_CPU),
+    ("transformers", "5", r"recover_resume.*trainer_goes_on.*\[(ddp|fsdp)", NOT_ON_CPU),
     ("transformers", "5", r"own_sigterm_save", "its Trainer has none"),
     (
         "transformers",
@@ -65,6 +66,7 @@ NEEDS_NEWER = [
 # Further instances of what other tests show, and the slowest launches. `make test-all` runs them too.
 WIDER = [
     r"test_twin.*wider",
+    r"test_recover_resume.*\[(fsdp1|fsdp-(full|the|lora)|zero1|ddp|zero3|zero2-llama|single-(lora|mixtral))",
     r"test_exact_resume.*unbroken_runs\[ddp-(stateful-|stateful workers|split|dispatched|sharded|own|unprep|stream)",
     r"test_trainer.py.*unbroken_runs_losses\[(zero3-tied|fsdp-lora|ddp-mixtral|zero2)",
     r"test_trainer.py.*(we_from_its\[fsdp|comes_again\[zero2)",

@@ -15,7 +15,7 @@ from accel_ckpt.checkpoint.contents import latest_tag
 from accel_ckpt.errors import DamageError, StrEnum, UnsupportedError, UsageError, escape, first_few
 from accel_ckpt.formats.names import AUTOMATIC_FOLDER, CLOSING_FILES, TRAINER_STATE, TRAINING_ARGUMENTS
 from accel_ckpt.location import Location
-from accel_ckpt.store.folder import Form
+from accel_ckpt.store.folder import RECOVERY_REPORT, Form
 
 if TYPE_CHECKING:
     from accel_ckpt.store.manifest import Lineage
@@ -101,7 +101,7 @@ class Catalog:
 
     def is_finished(self, entry: Entry) -> bool:
         """A stock save shows by what it lacks that it has not ended."""
-        if not entry.is_plain_stock or not CLOSING_FILES.isdisjoint(entry.names):
+        if not entry.is_plain_stock or not CLOSING_FILES.isdisjoint(entry.names) or RECOVERY_REPORT in entry.names:
             return entry.form is not Form.INCOMPLETE
         is_trainers = TRAINING_ARGUMENTS in entry.names and entry.is_named_automatically
         return not (is_trainers or entry.series in self._closed_series)
@@ -109,6 +109,8 @@ class Catalog:
     def has_lost_its_optimizer(self, entry: Entry) -> bool:
         """Accelerate's own loader fails then. Trainer's goes on with a new optimizer."""
         if not entry.is_plain_stock or TRAINER_STATE in entry.names or "optimizer.bin" in entry.names:
+            return False
+        if RECOVERY_REPORT in entry.names:  # The manager goes on from what `recover` has left.
             return False
         return entry.series in self._series_with_optimizer and not entry.has_optimizer
 

@@ -84,7 +84,7 @@ def with_way_on(checkpoint: SavedCheckpoint, problems: list[Problem]) -> list[Pr
         return problems
     advice = (
         'The weights are intact: `accel-ckpt convert` exports them, and load_state(only="weights") or '
-        "resume(init_from=) starts from them."
+        "resume(init_from=) starts from them. To go on at its step, run `accel-ckpt recover` on it."
     )
     if checkpoint.manifest and checkpoint.manifest.layout == "trainer":
         advice += f" For Trainer to go on without that state, as it does without accel_ckpt, delete {MANIFEST}."
@@ -104,7 +104,7 @@ def check_completeness(checkpoint: SavedCheckpoint) -> list[Problem]:
         return []
     problems = [problem for model in checkpoint.models.values() for problem in model.problems()]
     matches = [match for name in checkpoint.folder.names() if (match := RANK_RANDOM_STATE.fullmatch(name))]
-    if matches and checkpoint.is_whole_folder:
+    if matches and checkpoint.is_whole_folder and not checkpoint.remains:
         world = stock_world_size(checkpoint) if not problems else 1 + max(int(match[2]) for match in matches)
         for rank in sorted(set(range(world)) - {int(match[2]) for match in matches})[:100]:
             file = checkpoint.folder / f"{matches[0][1]}{rank}{matches[0][3]}"
@@ -191,6 +191,8 @@ def absent_ranks(checkpoint: SavedCheckpoint) -> str | None:
 
 def stock_world_size(checkpoint: SavedCheckpoint) -> int:
     """For want of a manifest: what the engines recorded, or else the highest rank with a random state."""
+    if checkpoint.remains:
+        return checkpoint.remains.world_size
     ranks = [int(match[2]) + 1 for name in checkpoint.folder.names() if (match := RANK_RANDOM_STATE.fullmatch(name))]
     engines = filter(None, (model.zero_shards for model in checkpoint.models.values()))
     recorded = [files.recorded_world() for files in engines if files.has_model_file]

@@ -28,6 +28,7 @@ from accel_ckpt.location import Location
 from accel_ckpt.store.folder import MODEL_INFO, RECOVERY_REPORT, Form, committed_files, form_of, read_manifest
 from accel_ckpt.store.model_info import read_parameters
 from accel_ckpt.store.reading import ReadHandle, pinned
+from accel_ckpt.store.remains import Remains, read_remains
 from accel_ckpt.store.saved_over import is_saved_over
 from accel_ckpt.view import Groups, ModelView, OptimizerView
 
@@ -128,6 +129,13 @@ class SavedCheckpoint:
         assert self.manifest
         return Checker(self.folder, self.manifest.files)
 
+    @cached_property
+    def remains(self) -> Remains | None:
+        """If `recover` wrote it, and could not make it whole. A later save over it does not list that report."""
+        report = self.folder / RECOVERY_REPORT
+        is_its_own = RECOVERY_REPORT in self.manifest.files if self.manifest else report.is_file()
+        return read_remains(report) if is_its_own else None
+
     @property
     def all_models(self) -> dict[str, SavedModel]:
         return self.models | self.by_hooks
@@ -143,14 +151,19 @@ class SavedCheckpoint:
 
     def held(self) -> "SavedCheckpoint":
         """Ready for a command: safe from retention, and with a note on any gaps that `recover` left in it."""
+        self.notes += self.recovery_notes()
+        self.handle = ReadHandle(self.path if self.path.name.endswith(LIGHTNING_SUFFIX) else self.folder)
+        return self
+
+    def recovery_notes(self) -> list[str]:
+        notes = []
         if (report := self.folder / RECOVERY_REPORT).is_file():
             with as_damage("a report of recover", report):
                 entries = [entry for named in read_json(report)["tensors"].values() for entry in named.items()]
                 for standing, verb in (("lost", "lacks"), ("lower precision", "has only 16 bits of")):
                     if names := [name for name, found in entries if found["standing"] == standing]:
-                        self.notes.append(f"This is what `recover` could save, and it {verb} {first_few(names)}.")
-        self.handle = ReadHandle(self.path if self.path.name.endswith(LIGHTNING_SUFFIX) else self.folder)
-        return self
+                        notes.append(f"This is what `recover` could save, and it {verb} {first_few(names)}.")
+        return notes
 
     def model(self, name: str | None) -> SavedModel:
         if name is None and len(self.main_models) == 1:
@@ -177,8 +190,9 @@ def open_folder(folder: Location) -> SavedCheckpoint:
     if form is not Form.COMPLETE or is_saved_over(folder, manifest := read_manifest(folder), folder.names()):
         return SavedCheckpoint(folder, positioned_models(folder))
     files = committed_files(folder, manifest)
-    optimizers = {part.model: files / part.path for part in reversed(manifest.optimizers)}
     checkpoint = SavedCheckpoint(files, {}, manifest)
+    lost = checkpoint.remains.lost_files if checkpoint.remains else []
+    optimizers = {part.model: files / part.path for part in reversed(manifest.optimizers) if part.path not in lost}
     for name, path in ((model.name, model.path) for model in manifest.models if model.path):
         location = files / _as_it_is_now(checkpoint, path)
         checkpoint.models[name] = SavedModel(name, location, optimizers.get(name), files / MODEL_INFO / name)

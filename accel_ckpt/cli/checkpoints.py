@@ -177,7 +177,12 @@ def recover(
     if proved := len(rows) - len(unproved):
         print(f"{'The other' if unproved else 'All'} {proved} tensors are proved by checksum.")
     print_notes(report.notes)
-    written = "a whole checkpoint, which a job can resume from," if report.is_whole else "the weights"
+    if report.is_whole:
+        written = "a whole checkpoint, which a job can resume from,"
+    elif report.remains:
+        written = "the weights, what is left of the training state, which a job can go on from,"
+    else:
+        written = "the weights"
     print(f"Wrote {written} and the report to {escape(report.path)}.")
     print(f"For a model, run: accel-ckpt convert {escape(shlex.quote(report.path))} NEW_FOLDER")
     raise typer.Exit(1 if report.lost else 0)

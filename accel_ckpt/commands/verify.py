@@ -18,7 +18,7 @@ from accel_ckpt.progress import progress
 from accel_ckpt.store.remote.addresses import Address, locate
 from accel_ckpt.threads import in_threads
 
-_RECOVERABLE = ("_states.pt", DCP_SUFFIX, METADATA)
+_RECOVERABLE = ("_states.pt", "optimizer.pt", "optimizer.bin", DCP_SUFFIX, METADATA)
 
 
 @dataclass(frozen=True)

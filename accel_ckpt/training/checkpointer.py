@@ -197,10 +197,17 @@ class Checkpointer:
                 logger.warning(f"{plan.checkpoint.folder} holds NaN or Inf in {first_few(diverged)}.\n{ADVICE}")
             return prove.measure(loaded, frontend.take_stock(loaded.models, frontend.registered_states(), True))
 
+        def load() -> None:
+            lacks_optimizer = read is None and plan.lacks_an_optimizer
+            if lacks_optimizer:
+                course.forget_optimizers()
+            (read or frontend.read)(plan)
+            if lacks_optimizer:
+                course.take_rates_from_schedules()
+
         unchanged = plan.checkpoint.unchanged
         with course.loading_only_positions() if is_scripts else nullcontext():
-            load = unchanged()(partial(read or frontend.read, plan))
-            self.cluster.agree("load_state", load, lambda _: report_changes(plan, batch))
+            self.cluster.agree("load_state", unchanged()(load), lambda _: report_changes(plan, batch))
         self.cluster.agree("load_state", unchanged()(measure), lambda reports: prove.judge(plan, reports))
         if is_scripts:
             self.cluster.agree("load_state", partial(course.prevail, self.cluster.world))

@@ -192,7 +192,7 @@ def _nothing_to_resume(run: Run, damaged: dict[Path, DamageError], diverged: lis
         message += " and finite"
     message += ", so nothing was loaded or moved.\n"
     if damaged:
-        message += f"{next(iter(damaged.values()))}\n`accel-ckpt recover` may save the weights. "
+        message += f"{next(iter(damaged.values()))}\n`accel-ckpt recover` may save enough to go on from. "
     if diverged:
         message += f"The run had diverged in {_names(diverged)}, which hold NaN or Inf. load_state takes one by name. "
     return CheckpointError(f"{message}To start from zero, move the checkpoints away.")

@@ -27,7 +27,7 @@ class Salvaged(NamedTuple):
 class Archives:
     def __init__(self, is_foreign: Callable[[Location], bool], has_checksum: bool) -> None:
         """`is_foreign` tells a sound file of another save. With `has_checksum` it goes by a manifest."""
-        self._is_foreign, self.has_checksum = is_foreign, has_checksum
+        self.is_foreign, self.has_checksum = is_foreign, has_checksum
         self.opened: dict[str, Salvaged] = {}
         self.distrusted: set[str] = set()
 
@@ -39,13 +39,13 @@ class Archives:
     def _open(self, file: Location, peers: Iterable[Location]) -> Salvaged:
         is_usable = file.is_file() and str(file) not in self.distrusted
         if is_usable and (loaded := _if_sound(file)):
-            if not self._is_foreign(file):
+            if not self.is_foreign(file):
                 is_proved = self.has_checksum or all(record.crc is not None for record in loaded.records)
                 return Salvaged(loaded, {}, doubt="" if is_proved else f"{file.name} looks whole, but has no checksums")
             is_usable = False
         records, doubt = proved_records(file) if is_usable else {}, ""
         if "data.pkl" not in records:
-            sound = (peer for peer in peers if peer.is_file() and not self._is_foreign(peer) and _if_sound(peer))
+            sound = (peer for peer in peers if peer.is_file() and not self.is_foreign(peer) and _if_sound(peer))
             if (peer := next(sound, None)) is None:
                 harm = "has lost the pickle that names its tensors" if file.is_file() else "is missing"
                 raise damaged(file, f"{harm}, and no other rank's file can stand in")
@@ -59,6 +59,9 @@ class Archives:
 
         loaded = TorchFile(read_records(file, records, stand_in), list(records.values()))
         return Salvaged(loaded, records, not any(record.size for record in lost) and not doubt, doubt)
+
+    def is_sound(self, tensor: LazyTensor) -> bool:
+        return self.standing_of(tensor).standing != LOST
 
     def standing_of(self, tensor: LazyTensor) -> Standing:
         try:

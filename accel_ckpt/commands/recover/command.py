@@ -1,4 +1,4 @@
-"""From a broken checkpoint to a whole one, or else to its weights, with a report."""
+"""From a broken checkpoint to a whole one, or else to its weights and what is left beside them, with a report."""
 
 import json
 import uuid
@@ -13,9 +13,10 @@ from accel_ckpt.checkpoint.configs import CONFIG, find_configs, is_companion
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, suffix
 from accel_ckpt.commands.recover import dcp, neighbours
 from accel_ckpt.commands.recover.archives import Archives, rewrite
+from accel_ckpt.commands.recover.remains import RemainsWriter, absent_files, is_of_a_job
 from accel_ckpt.commands.recover.standing import INFERRED, LOST, PROVED, Rescue, Standing
 from accel_ckpt.commands.recover.zero import rescue_zero
-from accel_ckpt.errors import CheckpointError, DamageError, UsageError, escape, first_few
+from accel_ckpt.errors import CheckpointError, DamageError, UsageError, escape, first_few, unless_damaged
 from accel_ckpt.export.write import WeightsFile, json_bytes
 from accel_ckpt.formats.dcp.reader import DcpReader
 from accel_ckpt.formats.names import METADATA
@@ -27,8 +28,10 @@ from accel_ckpt.location import LocalPath, relative_to
 from accel_ckpt.progress import progress
 from accel_ckpt.store import disk
 from accel_ckpt.store.checksums import record_file
-from accel_ckpt.store.folder import MANIFEST, MODEL_INFO, RECOVERY_REPORT, form_of
+from accel_ckpt.store.folder import MANIFEST, MODEL_INFO, RECOVERY_REPORT, form_of, later_draws_file
+from accel_ckpt.store.manifest import PartRecord
 from accel_ckpt.store.output import staged_output
+from accel_ckpt.store.remains import Remains
 from accel_ckpt.store.remote.addresses import Address, local_path
 
 
@@ -39,9 +42,11 @@ class Recovery:
     Attributes:
         source: The checkpoint that was chosen.
         path: The folder that was written.
-        is_whole: Whether `path` is a whole checkpoint, to resume from. Otherwise it holds the weights.
+        is_whole: Whether `path` is a whole checkpoint, from which a job resumes exactly.
         tensors: The `Standing` of each weight, by model and then by name.
         notes: What was chosen, and what is not proved.
+        remains: If it is not whole, but a job can go on from it: the step, and the state that is lost.
+            None if it is whole, or holds only weights.
     """
 
     source: str
@@ -49,6 +54,7 @@ class Recovery:
     is_whole: bool
     tensors: dict[str, dict[str, Standing]]
     notes: tuple[str, ...]
+    remains: Remains | None = None
 
     @property
     def lost(self) -> list[str]:
@@ -59,9 +65,10 @@ class Recovery:
 def recover(
     source: Address, destination: Address, *, like: Address | None = None, config: Address | None = None
 ) -> Recovery:
-    """Saves what is left of a damaged checkpoint: all of it if possible, or else its weights.
+    """Saves what is left of a damaged checkpoint: all of it if possible, or else its weights and what else is sound.
 
-    It never changes the source, never fills a gap, and never mixes steps.
+    If no weight is lost, the manager and the callback resume from the output at its step, with a fresh optimizer where
+    that state was lost. It never changes the source, never fills a gap, and never mixes steps.
 
     Args:
         source: A checkpoint's folder, a run's folder (its newest checkpoint is taken) or a weights file, as a path
@@ -86,30 +93,55 @@ def recover(
     checkpoint = find_checkpoint(source, whole_only=False, despite_manifest=True)
     if isinstance(checkpoint.path, LocalPath) and target.resolve().is_relative_to(checkpoint.path.path.resolve()):
         raise UsageError(f"{escape(target)} lies in the checkpoint, which recover never changes. Name another folder.")
-    if (checkpoint.folder / RECOVERY_REPORT).is_file() and checkpoint.notes:
+    if (checkpoint.folder / RECOVERY_REPORT).is_file() and (checkpoint.notes or checkpoint.remains):
         raise UsageError(f"{escape(checkpoint.path)} is what recover wrote, with gaps. Run it on the original.")
-    if not checkpoint.models:
+    has_hooks_models = _has_sound_models_of_hooks(checkpoint)
+    if not (checkpoint.models or has_hooks_models):
         raise CheckpointError(f"{escape(checkpoint.path)} holds no model. {neighbours.advice(checkpoint)}")
+    archives = Archives(partial(neighbours.is_foreign, checkpoint), checkpoint.manifest is not None)
     with staged_output(target) as staging:
-        rescues = {name: _rescue(checkpoint, model, like, config) for name, model in checkpoint.models.items()}
-        is_whole = _write_whole(checkpoint, rescues, staging)
+        rescues = {n: _rescue(checkpoint, model, archives, like, config) for n, model in checkpoint.models.items()}
+        notes, paths = [*checkpoint.notes, *_notes(checkpoint, rescues)], _paths_of(checkpoint, rescues)
+        is_whole, remains, optimizers = _write_whole(checkpoint, rescues, staging), None, None
         if not is_whole:
-            _write_weights(checkpoint, rescues, staging, config)
+            _write_weights(checkpoint, rescues, paths, staging)
+            _write_configs(checkpoint, staging, config)
+            lacks_weights = any(r.lost for r in rescues.values()) or (checkpoint.by_hooks and not has_hooks_models)
+            if lacks_weights or not is_of_a_job(checkpoint):
+                notes += _left_behind(checkpoint)
+            else:
+                other = None if like is None else find_checkpoint(like, whole_only=False).folder
+                writer = RemainsWriter(checkpoint, rescues, paths, archives, other)
+                remains, optimizers = writer.write(staging), writer.parts
+                notes += remains.losses()
         standings = {name: rescue.standings for name, rescue in rescues.items()}
-        notes = (*checkpoint.notes, *_notes(checkpoint, rescues), *(() if is_whole else _left_behind(checkpoint)))
-        report = Recovery(str(checkpoint.path), str(target), is_whole, standings, notes)
+        report = Recovery(str(checkpoint.path), str(target), is_whole, standings, tuple(notes), remains)
         content = json.dumps({**asdict(report), "lost": report.lost}, indent=1)
         disk.write_new(staging / RECOVERY_REPORT, content.encode())
+        if checkpoint.manifest and not is_whole:
+            _write_manifest(checkpoint, paths, optimizers, staging)
     return report
 
 
-def _rescue(checkpoint: SavedCheckpoint, model: SavedModel, like: Address | None, config: Address | None) -> Rescue:
-    archives = Archives(lambda file: neighbours.is_foreign(checkpoint, file), checkpoint.manifest is not None)
+def _has_sound_models_of_hooks(checkpoint: SavedCheckpoint) -> bool:
+    """A job's load hooks read those files, so they can only be copied."""
+    folders = {
+        relative_to(checkpoint.folder, model.location).partition("/")[0] for model in checkpoint.by_hooks.values()
+    }
+    if not folders:
+        return False
+    names = [name for name in checks.files_to_check(checkpoint) if name.partition("/")[0] in folders]
+    return not checks.check_files(checkpoint, names).problems
+
+
+def _rescue(
+    checkpoint: SavedCheckpoint, model: SavedModel, archives: Archives, like: Address | None, config: Address | None
+) -> Rescue:
     try:
         if model.zero_shards:
-            rescue = rescue_zero(model.location, archives)
+            rescue = rescue_zero(model.location, archives, unless_damaged(lambda: model.listed[1]) or None)
         elif isinstance(model.reader, DcpReader):
-            rescue = _rescue_dcp(model, like, config)
+            rescue = replace(_rescue_dcp(model, archives, like, config), layout="FSDP")
         else:
             rescue = _rescue_other(checkpoint, model, archives)
     except DamageError as error:
@@ -118,16 +150,16 @@ def _rescue(checkpoint: SavedCheckpoint, model: SavedModel, like: Address | None
         return copy
     if rescue.lost and (copy := neighbours.whole_copy(checkpoint, model)):
         if not set(rescue.lost) <= copy.weights.keys():  # It has other names, so the two cannot be mixed.
-            return copy
+            return replace(copy, layout=rescue.layout, engine=rescue.engine)
         for name in rescue.lost:
             rescue.weights[name], rescue.standings[name] = copy.weights[name], copy.standings[name]
     return rescue
 
 
-def _rescue_dcp(model: SavedModel, like: Address | None, config: Address | None) -> Rescue:
+def _rescue_dcp(model: SavedModel, archives: Archives, like: Address | None, config: Address | None) -> Rescue:
     folder = model.location
     if found := dcp.find_metadata(folder):
-        return dcp.rescue_by_metadata(found, model.key)
+        return dcp.rescue_by_metadata(found, model.key, foreign=dcp.foreign_files(found, archives))
     if like is not None:
         models = find_checkpoint(like, whole_only=False).models
         return dcp.rescue_like(folder, models.get(model.name, next(iter(models.values()))).location)
@@ -161,12 +193,18 @@ def _rescue_other(checkpoint: SavedCheckpoint, model: SavedModel, archives: Arch
         if salvaged.is_whole:
             rescue.repairs = {str(model.location): partial(rewrite, salvaged)} if salvaged.records else {}
     holds_a_training_state = checkpoint.is_whole_folder and form_of(checkpoint.folder) is not None
-    return rescue if holds_a_training_state else replace(rescue, repairs=None)
+    if not holds_a_training_state:
+        return replace(rescue, repairs=None)
+    if "fsdp" in file.name:
+        return replace(rescue, layout="FSDP")
+    is_plain = isinstance(model.reader, StateDictReader) and model.key is None
+    is_at_the_top = str(file.parent) == str(checkpoint.folder)
+    return replace(rescue, is_untouched=is_plain and is_at_the_top and rescue.repairs == {})
 
 
 def _write_whole(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], staging: Path) -> bool:
     """Only if every file that is not made anew is sound, the random states and the scheduler too."""
-    if any(rescue.repairs is None for rescue in rescues.values()):
+    if any(rescue.repairs is None for rescue in rescues.values()) or absent_files(checkpoint):
         return False
     top = checkpoint.path
     repairs = {relative_to(top, path): write for r in rescues.values() for path, write in (r.repairs or {}).items()}
@@ -192,34 +230,77 @@ def _write_whole(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], stagin
     if manifest:
         files = manifest.files | {name: record_file(LocalPath(staging / name)) for name in repairs}
         disk.write_new(staging / MANIFEST, manifest.model_copy(update={"files": files}).to_bytes())
+        _copy_later_draws(checkpoint, manifest.id, staging)
     return True
 
 
+def _paths_of(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue]) -> dict[str, str]:
+    """Each model's weights file in the output."""
+    order = [record.name for record in checkpoint.manifest.models] if checkpoint.manifest else []
+    if not checkpoint.is_whole_folder or not order:
+        order = list(rescues)
+    paths = {name: f"model{suffix(order.index(name))}.safetensors" for name in rescues}
+    return paths | {name: checkpoint.models[name].location.name for name in rescues if rescues[name].is_untouched}
+
+
 def _write_weights(
-    checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], staging: Path, config: Address | None
+    checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], paths: dict[str, str], staging: Path
 ) -> None:
-    files = {name: f"model{suffix(position)}.safetensors" for position, name in enumerate(rescues)}
     size = sum(tensor.nbytes for rescue in rescues.values() for tensor in rescue.weights.values())
     disk.require_space(staging, size)
     with progress("Writing", size) as advance:
         for name, rescue in rescues.items():
-            with checking(rescue.weights.values()):
-                WeightsFile(rescue.weights).write(staging / files[name], advance)
-    if manifest := checkpoint.manifest:  # So that the models keep their names, configs and tokenizer.
+            if rescue.is_untouched:  # Its library's own loader then takes it, as it would have before.
+                model = checkpoint.models[name]
+                for file in (model.location, *model.reader.files()):
+                    if not (staging / file.name).exists():
+                        disk.copy_file(file, staging / file.name, advance)
+            else:
+                with checking(rescue.weights.values()):
+                    WeightsFile(rescue.weights).write(staging / paths[name], advance)
+
+
+def _write_configs(checkpoint: SavedCheckpoint, staging: Path, config: Address | None) -> None:
+    if manifest := checkpoint.manifest:
         info = [name for name in manifest.files if name.startswith(f"{MODEL_INFO}/") or is_companion(name)]
         for name in info:
             if not checks.check_files(checkpoint, [name]).problems:
                 disk.copy_file(checkpoint.folder / name, staging / name)
-        models = [model.model_copy(update={"path": files.get(model.name)}) for model in manifest.models]
-        records = {name: record_file(LocalPath(staging / name)) for name in LocalPath(staging).files()}
-        changes = {"models": models, "files": records, "optimizers": [], "schedulers": [], "epoch": None}
-        oldest = {"id": uuid.uuid4().hex, "sequence": 0}  # In the run's folder, it must not pass for the newest.
-        disk.write_new(staging / MANIFEST, manifest.model_copy(update={**changes, **oldest}).to_bytes())
-    elif len(rescues) == 1:
+    elif len(checkpoint.models) == 1:
         named = config if config is not None and not neighbours.is_weights_file(config) else None
         configs = find_configs(checkpoint, checkpoint.model(None), named)
         for name, content in (configs.files | ({CONFIG: json_bytes(configs.model)} if configs.model else {})).items():
             disk.write_new(staging / name, content)
+
+
+def _write_manifest(
+    checkpoint: SavedCheckpoint, paths: dict[str, str], optimizers: list[PartRecord] | None, staging: Path
+) -> None:
+    """Without `optimizers`, only weights were written. Either way it is no copy of the source, so has a new id."""
+    manifest, new_id = checkpoint.manifest, uuid.uuid4().hex
+    assert manifest
+    changes: dict[str, object] = {
+        "id": new_id,
+        "models": [model.model_copy(update={"path": paths.get(model.name)}) for model in manifest.models],
+        "files": {name: record_file(LocalPath(staging / name)) for name in LocalPath(staging).files()},
+        "optimizers": optimizers or [],
+        "nodes": None,
+        "links": {},
+    }
+    if optimizers is None:  # In the run's folder, it must not pass for the newest.
+        changes |= {"schedulers": [], "epoch": None, "sequence": 0}
+    else:
+        _copy_later_draws(checkpoint, new_id, staging)
+    disk.write_new(staging / MANIFEST, manifest.model_copy(update=changes).to_bytes())
+
+
+def _copy_later_draws(checkpoint: SavedCheckpoint, new_id: str, staging: Path) -> None:
+    """No manifest lists them. Each has a checksum of its own, which a load looks at."""
+    assert checkpoint.manifest
+    for rank in range(checkpoint.manifest.world_size):
+        file = checkpoint.folder / later_draws_file(checkpoint.manifest.id, rank)
+        if file.is_file():
+            disk.copy_file(file, staging / later_draws_file(new_id, rank))
 
 
 def _left_behind(checkpoint: SavedCheckpoint) -> list[str]:

@@ -1,11 +1,15 @@
 """Rescuing a DCP folder: with its metadata, with one found under another name, a sibling's, or none at all."""
 
 import re
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from accel_ckpt.commands.recover.standing import INFERRED, LOST, PROVED, Rescue
+from accel_ckpt.commands.recover import optimizers
+from accel_ckpt.commands.recover.archives import Archives
+from accel_ckpt.commands.recover.standing import INFERRED, LOST, PROVED, OptimizerRescue, Rescue
 from accel_ckpt.errors import CheckpointError, DamageError, as_damage, escape, first_few, unless_damaged
 from accel_ckpt.formats.dcp import plans as dcp_plans
 from accel_ckpt.formats.dcp.folder import DcpFolder, Item, StoredChunk, parse_metadata, read_dcp, read_metadata
@@ -15,7 +19,7 @@ from accel_ckpt.formats.records import records_of
 from accel_ckpt.location import Location
 from accel_ckpt.store.disk import copy_file, write_new
 from accel_ckpt.tiles import Tiled
-from accel_ckpt.view import LazyTensor, clean_names
+from accel_ckpt.view import LazyTensor, ModelView, clean_names
 
 _OTHER_NAMES = re.compile(r"\.?metadata(\.\w+)?|__\d+\.metadata(\.tmp)?|.*\.metadata|\.?tmp.*")
 
@@ -30,7 +34,9 @@ def find_metadata(folder: Location) -> DcpFolder | None:
     return None
 
 
-def rescue_by_metadata(dcp: DcpFolder, key: str | None, standing: str = PROVED, reason: str = "") -> Rescue:
+def rescue_by_metadata(
+    dcp: DcpFolder, key: str | None, standing: str = PROVED, reason: str = "", foreign: Container[str] = ()
+) -> Rescue:
     rescue = Rescue()
     views = dcp.models()
     if key is None and len(views) != 1:  # Several models are kept apart by their outer keys.
@@ -38,8 +44,8 @@ def rescue_by_metadata(dcp: DcpFolder, key: str | None, standing: str = PROVED, 
     else:
         weights = (views[key] if key is not None else next(iter(views.values()))).weights
     for name, clean in clean_names(weights).items():
-        _add_if_it_holds(rescue, clean, weights[name], standing, reason)
-    if not rescue.lost and unless_damaged(lambda: all(item.open().check() for item in dcp.items)):
+        _add_if_it_holds(rescue, clean, weights[name], standing, reason, foreign)
+    if not (rescue.lost or foreign) and unless_damaged(lambda: all(item.open().check() for item in dcp.items)):
         metadata = metadata_bytes(dcp)
         rescue.repairs = {str(dcp.folder / METADATA): lambda target: write_new(target, metadata)}
         too_long = {file: length for file, length in dcp.lengths().items() if file.size() > length}
@@ -47,18 +53,69 @@ def rescue_by_metadata(dcp: DcpFolder, key: str | None, standing: str = PROVED, 
     return rescue
 
 
-def _add_if_it_holds(rescue: Rescue, name: str, tensor: LazyTensor, standing: str, reason: str) -> None:
+def _add_if_it_holds(
+    rescue: Rescue, name: str, tensor: LazyTensor, standing: str, reason: str, foreign: Container[str] = ()
+) -> None:
     try:
         records = [record.check() for record in records_of([tensor])]
     except DamageError as error:
         rescue.add(name, None, LOST, error.summary)
+        return
+    if others := [record.file.name for record in records if str(record.file) in foreign]:
+        rescue.add(name, None, LOST, f"its part in {others[0]} is from another save")
         return
     if standing == PROVED and any(record.crc is None for record in records):
         standing, reason = INFERRED, "its chunks look whole, but have no checksums"
     rescue.add(name, tensor, standing, reason)
 
 
+def rescue_optimizer(folder: Location, like: Location | None, archives: Archives) -> OptimizerRescue | None:
+    """For a folder that holds only an optimizer, as Accelerate and Trainer write one."""
+    dcp = find_metadata(folder)
+    if dcp is None and like is not None:
+        dcp = _metadata_like(folder, like)
+    if dcp is None:
+        return None
+    foreign = foreign_files(dcp, archives)
+    view = dcp.optimizer_of(ModelView("", {}))
+    if view is None or any(str(item.file) in foreign for item in dcp.values.values()):  # Its rates are lost.
+        return None
+
+    def is_sound(tensor: LazyTensor) -> bool:
+        records = unless_damaged(lambda: [record.check() for record in records_of([tensor])])
+        return records is not None and foreign.isdisjoint(str(record.file) for record in records)
+
+    states: dict[str, dict[str, Any]] = {}
+    lost = set()
+    for key, path in (dcp.nesting or {}).items():
+        if path[1:2] == ("state",):
+            name, slot = str(path[2]), str(path[-1])
+            try:
+                states.setdefault(name, {})[slot] = dcp.tensors.get(key) or dcp.values[key].open().check().value
+            except DamageError:
+                lost.add(name)
+            if len(path) > 4:  # A nested slot, which cannot be put together again.
+                lost.add(name)
+    return optimizers.rescue_named(view.groups, states, is_sound, lost)
+
+
+def foreign_files(dcp: DcpFolder, archives: Archives) -> set[str]:
+    """Those that are whole in themselves, but are not the ones that the manifest recorded."""
+
+    def is_whole(file: Location, length: int) -> bool:
+        items = [item for item in dcp.items if item.file == file]
+        return file.size() == length and all(item.open().check() for item in items)
+
+    suspects = [(file, length) for file, length in dcp.lengths().items() if archives.is_foreign(file)]
+    return {str(file) for file, length in suspects if unless_damaged(partial(is_whole, file, length))}
+
+
 def rescue_like(folder: Location, sibling: Location) -> Rescue:
+    reason = f"its bytes hold by checksum; its name is from {sibling}"
+    return rescue_by_metadata(_metadata_like(folder, sibling), None, INFERRED, reason)
+
+
+def _metadata_like(folder: Location, sibling: Location) -> DcpFolder:
     """Chunks are matched by position, because a value that grew by a byte has moved all that follow it."""
     like, chunks = read_dcp(sibling), scan(folder)
     expected: dict[str, list[tuple[Item, str, StoredChunk | None]]] = {}
@@ -80,8 +137,7 @@ def rescue_like(folder: Location, sibling: Location) -> Rescue:
         for key, t in like.tensors.items()
     }
     values = {key: moved[item] for key, item in like.values.items()}
-    own = replace(like, folder=folder, tensors=tensors, values=values, items=list(moved.values()))
-    return rescue_by_metadata(own, None, INFERRED, f"its bytes hold by checksum; its name is from {sibling}")
+    return replace(like, folder=folder, tensors=tensors, values=values, items=list(moved.values()))
 
 
 def rescue_by_plan(folder: Location, skeleton: dcp_plans.Skeleton) -> Rescue:

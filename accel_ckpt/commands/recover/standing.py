@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from accel_ckpt.formats.torch_archive.read import flatten_tensors
 from accel_ckpt.view import LazyTensor
 
 PROVED, INFERRED, LOWER_PRECISION, LOST = "proved", "inferred", "lower precision", "lost"
@@ -22,12 +24,30 @@ class Standing:
     reason: str = ""
 
 
+@dataclass(frozen=True)
+class OptimizerRescue:
+    state_dict: dict[str, Any]
+    fresh: list[str]
+    """The parameters whose state is lost."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in flatten_tensors(self.state_dict).values())
+
+
 @dataclass
 class Rescue:
     weights: dict[str, LazyTensor] = field(default_factory=dict)
     standings: dict[str, Standing] = field(default_factory=dict)
     repairs: dict[str, Callable[[Path], None]] | None = None
     """How to write each file that must be made anew, by its path, if the model can be had whole with its optimizer."""
+    layout: str = "a plain model"
+    is_untouched: bool = False
+    """Whether it lies in plain weights files that are sound as they are."""
+    is_frozen: bool = False
+    optimizer: OptimizerRescue | None = None
+    engine: dict[str, Any] | None = None
+    """What else DeepSpeed keeps among a model's shards, under its own keys."""
 
     def add(self, name: str, tensor: LazyTensor | None, standing: str, reason: str = "") -> None:
         self.standings[name] = Standing(standing, reason)

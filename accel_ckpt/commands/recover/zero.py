@@ -1,20 +1,26 @@
 """Rescuing a DeepSpeed engine: from its shards, from the other ranks' model files, and from its 16-bit weights."""
 
 from functools import partial
+from typing import Any
 
+from accel_ckpt.commands.recover import optimizers
 from accel_ckpt.commands.recover.archives import Archives, rewrite
 from accel_ckpt.commands.recover.standing import INFERRED, LOST, LOWER_PRECISION, Rescue, Standing
-from accel_ckpt.errors import DamageError, Kind, UnsupportedError, escape
+from accel_ckpt.errors import DamageError, Kind, UnsupportedError, escape, unless_damaged
 from accel_ckpt.formats.names import STATE_FILE
 from accel_ckpt.formats.torch_archive.read import TorchFile
 from accel_ckpt.formats.zero.files import ZeroFiles
+from accel_ckpt.formats.zero.optimizer_file import loss_scale_in
 from accel_ckpt.formats.zero.parallel import MOE, layout_of, signs_in
 from accel_ckpt.formats.zero.shards import read_zero
 from accel_ckpt.location import Location
-from accel_ckpt.view import LazyTensor, ModelView, clean_names
+from accel_ckpt.view import Groups, LazyTensor, ModelView, clean_names
+
+_OF_THE_ENGINE = ("global_steps", "global_samples", "skipped_steps", "lr_scheduler", "dp_world_size")
 
 
-def rescue_zero(folder: Location, archives: Archives) -> Rescue:
+def rescue_zero(folder: Location, archives: Archives, groups: Groups | None) -> Rescue:
+    """`groups` names the optimizer's parameters, which a stage 0 checkpoint does not."""
     # Sound files that must not be used: steps are never mixed.
     archives.distrusted |= {p.file for p in ZeroFiles(folder).problems() if p.kind is Kind.MIXED_UP}
     files = ZeroFiles(folder, partial(_read, archives))
@@ -25,7 +31,7 @@ def rescue_zero(folder: Location, archives: Archives) -> Rescue:
         )
     held = {name: t for name, t in files.model_state["module"].items() if isinstance(t, LazyTensor)}
     try:
-        view, fault = read_zero(files), None
+        view, fault = read_zero(files, groups), None
     except DamageError as error:
         if files.is_partitioned:
             raise
@@ -41,9 +47,23 @@ def rescue_zero(folder: Location, archives: Archives) -> Rescue:
         rescue.add(clean[name], None if found.standing == LOST else tensor, found.standing, found.reason)
     for name in view.missing:
         rescue.add(clean[name], None, LOST, "the checkpoint names it, but does not hold it")
+    rescue.layout, rescue.is_frozen = view.format or "ZeRO", view.trained is False
+    rescue.engine = _engine_state(files, archives)
     if fault is None:
         _plan_repairs(rescue, files, archives)
+        rescue.optimizer = optimizers.rescue_view(view.with_clean_names().optimizer, archives.is_sound)
     return rescue
+
+
+def _engine_state(files: ZeroFiles, archives: Archives) -> dict[str, Any]:
+    state, optimizer = files.model_state, files.model_state.get("optimizer")
+    if files.has_optimizer_shards:
+        shard = unless_damaged(lambda: _read(archives, files.optimizer_file(0)))
+        optimizer = shard.value["optimizer_state_dict"] if shard else None
+    kept = {key: state.get(key) for key in _OF_THE_ENGINE} | loss_scale_in(optimizer or {})
+    return {
+        k: value for k, value in kept.items() if value is not None and optimizers.can_be_kept(value, archives.is_sound)
+    }
 
 
 def _recorded_layout(files: ZeroFiles) -> str | None:

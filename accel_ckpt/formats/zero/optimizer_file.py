@@ -42,6 +42,12 @@ def checked_world(file: Location, count: Any) -> int:
     return world
 
 
+def loss_scale_in(saved: dict[str, Any]) -> dict[str, Any]:
+    """As plain data, wherever the optimizer's class keeps it."""
+    scale = getattr(saved.get("loss_scaler"), "fields", saved).get("cur_scale")
+    return {"dynamic_loss_scale": saved.get("dynamic_loss_scale"), "cur_scale": scale}
+
+
 def optimizer_shard(file: Location, saved: dict[str, Any]) -> OptimizerShard:
     stage = saved.get("zero_stage", 1)  # BF16_Optimizer, which serves stage 1, leaves it out.
     stage = int(stage.arguments[0] if isinstance(stage, UnknownObject) else stage)

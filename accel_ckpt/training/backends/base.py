@@ -16,6 +16,7 @@ from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.formats.dcp.reader import DcpReader
 from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.formats.zero.files import ZeroFiles
+from accel_ckpt.formats.zero.optimizer_file import loss_scale_in
 from accel_ckpt.training.backends.dtensors import span_of_dtensor
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.ranks import own_rank
@@ -271,8 +272,7 @@ class Backend(ABC):
         state = files.model_state.get("optimizer") or {}
         if files.has_optimizer_shards:
             state = read_torch_file(files.optimizer_file(0)).value["optimizer_state_dict"]
-        scale = getattr(state.get("loss_scaler"), "fields", state).get("cur_scale")
-        return {}, {"dynamic_loss_scale": state.get("dynamic_loss_scale"), "cur_scale": scale}
+        return {}, loss_scale_in(state)
 
     def restore_counters(self, state: dict[str, Any], optimizer_state: dict[str, Any], with_scheduler: bool) -> None:
         """After a load by name: what the backend keeps beside tensors, from dicts that have DeepSpeed's keys."""

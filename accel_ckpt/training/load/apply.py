@@ -9,7 +9,7 @@ from accel_ckpt.export.hf.torch_tensors import LiveTensor, to_torch
 from accel_ckpt.training.backends.deepspeed import internals as ds
 from accel_ckpt.training.backends.inventory import EXTRA_STATE, Key, restore_lone_parameters, restore_slots
 from accel_ckpt.training.backends.live_model import LiveModel
-from accel_ckpt.training.load import reshard
+from accel_ckpt.training.load import recovered, reshard
 from accel_ckpt.training.load.compare import view_by_name
 from accel_ckpt.training.load.from_copy import load_from_copy
 from accel_ckpt.training.load.plan import LoadPlan
@@ -101,14 +101,25 @@ def _carry_counters(model: LiveModel, saved: SavedModel, checkpoint: VerifiedChe
     optimizer_state: dict[str, Any] = {}
     if files := saved.zero_shards:
         state, optimizer_state = model.backend.read_counters(files)
+    elif engine := recovered.engine_state(checkpoint, saved.name):
+        state = optimizer_state = engine
     else:
-        manifest, scaler_file = checkpoint.manifest, checkpoint.folder / "scaler.pt"
-        state = {"global_steps": manifest.optimizer_steps if manifest else steps.kept_by(model.backend.torch_optimizer)}
+        scaler_file, count = checkpoint.folder / "scaler.pt", steps_taken(checkpoint, model.backend.torch_optimizer)
+        state = {"global_steps": steps.kept_by(model.backend.torch_optimizer) if count is None else count}
         if scaler_file.name in checkpoint.names:
             optimizer_state = {"dynamic_loss_scale": True, "cur_scale": torch.load(scaler_file)["scale"]}
     model.backend.restore_counters(state, optimizer_state, with_scheduler)
     if (scaler := model.runtime.scaler) is not None and (scale := ds.dynamic_loss_scale(optimizer_state)):
         scaler.load_state_dict({**scaler.state_dict(), "scale": scale})
+
+
+def steps_taken(checkpoint: VerifiedCheckpoint, optimizer: Any) -> int | None:
+    """After the optimizer's load. None if only its own state tells."""
+    if checkpoint.manifest:
+        return checkpoint.manifest.optimizer_steps
+    if checkpoint.remains:
+        return max(steps.kept_by(optimizer), checkpoint.remains.step or 0)
+    return None
 
 
 def report_changes(plan: LoadPlan, global_batch: int | None) -> None:
@@ -119,10 +130,12 @@ def report_changes(plan: LoadPlan, global_batch: int | None) -> None:
         was = plan.sources[model.name].change if model.name in plan.sources else None
         if was and was != model.backend.layout:
             changes.append(f"'{model.name}' from {was} to {model.backend.layout}")
-        elif was and checkpoint.world == world:
+        elif was and checkpoint.world == world and not checkpoint.remains:
             changes.append(f"'{model.name}' to other partitions")
     if changes:
         logger.info(f"Resharded {checkpoint.folder} while loading: {', '.join(changes)}.")
+    if checkpoint.remains and plan.options.with_optimizer:
+        recovered.report(checkpoint, plan.models)
     before = checkpoint.manifest.global_batch if checkpoint.manifest else _stock_global_batch(checkpoint)
     if before and global_batch and before != global_batch:
         logger.warning(

@@ -17,7 +17,7 @@ from accel_ckpt.training.backends.base import is_of_fsdp
 from accel_ckpt.training.backends.deepspeed.expert_groups import regrouped
 from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.config import Config
-from accel_ckpt.training.load import reshard
+from accel_ckpt.training.load import recovered, reshard
 from accel_ckpt.training.load.frozen import differing_from_fingerprint
 from accel_ckpt.training.load.live_names import adapter_renaming, under_live_names, with_adapters_files
 from accel_ckpt.training.load.match import match_models
@@ -146,6 +146,7 @@ def view_by_name(model: LiveModel, saved: SavedModel | None, plan: LoadPlan) -> 
     if view.optimizer and model.has_optimizer:
         backend = model.backend
         view.optimizer = regrouped(view.optimizer, backend.trained_names(), backend.torch_optimizer.param_groups)
+        view.optimizer = recovered.usable_part(model, view.optimizer, plan.checkpoint)
     return view
 
 
@@ -193,8 +194,10 @@ def _compare(model: LiveModel, saved: SavedModel, plan: LoadPlan) -> ModelLoadPl
         if checkpoint.world != plan.world:
             raise _cannot_move(model, saved, f"its layout loads only on its own {checkpoint.world} ranks")
         return source
-    is_native = backend.can_load_native(saved, plan.world)
-    had_schedule = bool(saved.zero_shards and saved.zero_shards.model_state.get("lr_scheduler"))
+    rewritten_from = checkpoint.remains.rewritten.get(source.path) if checkpoint.remains else None
+    is_native = not rewritten_from and backend.can_load_native(saved, plan.world)
+    engine = saved.zero_shards.model_state if saved.zero_shards else recovered.engine_state(checkpoint, saved.name)
+    had_schedule = bool(engine.get("lr_scheduler"))
     has_schedule = backend.scheduler is not None
     if options.with_schedule and had_schedule != has_schedule and (options.has_schedulers or not had_schedule):
         is_native = False  # DeepSpeed cannot load a schedule that has moved into its engine or out of it.
@@ -222,8 +225,9 @@ def _compare(model: LiveModel, saved: SavedModel, plan: LoadPlan) -> ModelLoadPl
     if is_native:
         reason = options.with_optimizer and _other_optimizer(model, saved, view, plan)
     else:
-        reason = options.with_optimizer and reshard.obstacle(model, view)
-        was = view.format if saved.zero_shards else "FSDP" if is_of_fsdp(saved) else "a plain model"
+        is_lost = checkpoint.remains and saved.optimizer is None
+        reason = options.with_optimizer and not is_lost and reshard.obstacle(model, view)
+        was = view.format if saved.zero_shards else "FSDP" if is_of_fsdp(saved) else rewritten_from or "a plain model"
         files = saved.zero_shards
         source = replace(source, change=f"{was} ({files.layout})" if files and files.layout.is_split else was)
         source = replace(source, has_schedule=had_schedule)

@@ -69,12 +69,27 @@ class Course:
                     )
                     return
 
-    def start_afresh(self, world: int) -> None:
-        """As before the first step."""
+    def forget_optimizers(self) -> None:
         for optimizer in self._optimizers:
             if steps.taken_by(optimizer, recount=True):
                 _forget_state(optimizer)
             steps.restart(optimizer, 0)
+
+    def take_rates_from_schedules(self) -> None:
+        """For a load without an optimizer's file. Loading a scheduler does not set the rates."""
+        for _, scheduler in self._schedulers:
+            if hasattr(scheduler, "last_batch_iteration"):
+                place(scheduler, position_in(scheduler.state_dict()))
+                continue
+            for group, rate in zip(scheduler.optimizer.param_groups, getattr(scheduler, "_last_lr", ()), strict=False):
+                if torch.is_tensor(group["lr"]):
+                    group["lr"].fill_(rate)
+                else:
+                    group["lr"] = rate
+
+    def start_afresh(self, world: int) -> None:
+        """As before the first step."""
+        self.forget_optimizers()
         for model in self._models:
             model.backend.forget_progress()
         self._place_schedules(world, is_at_start=True)

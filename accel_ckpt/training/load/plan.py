@@ -72,6 +72,12 @@ class LoadPlan:
     def world(self) -> int:
         return self.checkpoint.nodes.cluster.world
 
+    @property
+    def lacks_an_optimizer(self) -> bool:
+        """Whether the job is to go on with a fresh one, since `recover` found nothing left of its file."""
+        remains = self.checkpoint.remains
+        return bool(self.options.with_optimizer and remains and remains.lost_optimizers)
+
     @cached_property
     def digests(self) -> proof.Digests | None:
         """Stock tools and the first release record none."""

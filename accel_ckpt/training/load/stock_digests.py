@@ -10,6 +10,7 @@ from accel_ckpt.tiles import part_of
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.inventory import BUFFER, MASTER, ROUNDED, WEIGHT, Inventory, Key
 from accel_ckpt.training.backends.live_model import LiveModel
+from accel_ckpt.training.load import recovered
 from accel_ckpt.training.load.compare import readable_view, view_by_name
 from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.state import digests
@@ -35,6 +36,7 @@ def measure_files(plan: LoadPlan, inventory: Inventory) -> tuple[proof.Parts, di
             continue
         if view.optimizer and view.optimizer.opaque:  # Any slot may lie inside those, as bitsandbytes' do.
             view.optimizer = None
+        view.optimizer = recovered.usable_part(model, view.optimizer, plan.checkpoint)
         values |= _listed_slots(model.name, view)
         for key, span in inventory.spans:
             if key.model == model.name and key.rank is None and dtype_name(span.holder.dtype) in BY_NAME:

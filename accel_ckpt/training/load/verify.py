@@ -18,6 +18,7 @@ from accel_ckpt.store import disk
 from accel_ckpt.store.folder import MANIFEST, RUN_STATE, Form, form_of
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.reading import ReadHandle
+from accel_ckpt.store.remains import Remains
 from accel_ckpt.store.remote.addresses import Address, is_url
 from accel_ckpt.store.remote.transfer import folder_for
 from accel_ckpt.store.resaved import Resaved
@@ -50,6 +51,14 @@ class VerifiedCheckpoint:
     """The number of steps whose batches are skipped after a rollback to this checkpoint."""
     found: SavedCheckpoint | None = None
     """For weights alone, which may be one file or lie at a URL. For a URL, `folder` is where a download would go."""
+    remains: Remains | None = None
+    """If `recover` wrote it, and could not make it whole."""
+
+    def has_lost(self, name: str) -> bool:
+        """Whether the job is to go on without this file. A stock checkpoint does not say which it had."""
+        if self.remains is None:
+            return False
+        return name in self.remains.lost_files or not (self.manifest or name in self.names)
 
     @property
     def path(self) -> Location:
@@ -205,6 +214,7 @@ def _judge(folder: Path, found: list[tuple[list[Problem], list[str]]]) -> dict[s
     replaced = {name: resaved[m.location.name] for name, m in checkpoint.models.items() if m.location.name in resaved}
     return {
         "replaced": replaced,
+        "remains": checkpoint.remains,
         "manifest": manifest and manifest.model_copy(update={"files": {}}),
         "skip_steps": _skip_after(read_entry(LocalPath(folder)) or Entry(LocalPath(folder), Form.STOCK)),
         "names": frozenset(names),

@@ -84,9 +84,9 @@ class DataPosition:
 
 
 def read_position(folder: Path, saved_world: int, topology: Topology) -> DataPosition | None:
-    """From this rank's file, or else from what holds for the whole job: rank 0's file, or Trainer's."""
+    """From this rank's file, or else from what holds for the whole job: another rank's file, or Trainer's."""
     own = RANK_FILE.format(topology.rank) if saved_world == topology.world else None
-    for name in (own, RANK_FILE.format(0), TRAINER_FILE):
+    for name in (own, *map(RANK_FILE.format, range(saved_world)), TRAINER_FILE):
         if name and (folder / name).is_file():
             saved = torch.load(folder / name, weights_only=False)
             position = DataPosition(**{key: saved[key] for key in saved.keys() & DataPosition.__annotations__})

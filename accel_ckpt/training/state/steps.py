@@ -30,8 +30,8 @@ def counting() -> Hook:
 
 
 def kept_by(optimizer: torch.optim.Optimizer) -> int:
-    """The count that Adam and its kin keep in their state."""
-    return int(next((state["step"] for state in optimizer.state.values() if "step" in state), 0))
+    """The count that Adam and its kin keep in their state. A parameter that began later, or afresh, has a lower one."""
+    return int(max((state["step"] for state in optimizer.state.values() if "step" in state), default=0))
 
 
 def taken_in_this_process(optimizer: torch.optim.Optimizer) -> int:

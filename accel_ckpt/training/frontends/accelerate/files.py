@@ -24,7 +24,7 @@ from accel_ckpt.training.frontends.accelerate.hooks import run_load_hooks, run_s
 from accel_ckpt.training.frontends.accelerate.internals import Prepared, has_saved_sampler, prepared_by
 from accel_ckpt.training.frontends.accelerators import runtime_of
 from accel_ckpt.training.frontends.base import Frontend
-from accel_ckpt.training.load.apply import load_model
+from accel_ckpt.training.load.apply import load_model, steps_taken
 from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.load.weights import WEIGHTS_ALONE, load_weights
@@ -210,7 +210,8 @@ class AccelerateFrontend(Frontend):
 
     def require_files(self, plan: LoadPlan) -> None:
         checkpoint, registered = plan.checkpoint, len(self.prepared.custom_objects)
-        found = len([name for name in checkpoint.names if _CUSTOM.fullmatch(name)])
+        lost = checkpoint.remains.lost_files if checkpoint.remains else []
+        found = len([name for name in (*checkpoint.names, *lost) if _CUSTOM.fullmatch(name)])
         if found > registered or (checkpoint.manifest and found != registered):
             raise CheckpointError(
                 f"{checkpoint.folder} holds {found} registered objects, but this job has {registered}. "
@@ -219,7 +220,9 @@ class AccelerateFrontend(Frontend):
         names = [part.path for _, part in (*self._optimizer_parts(plan), *self._scheduler_parts(plan))]
         names += [f"custom_checkpoint_{index}.pkl" for index in range(registered)]
         by_deepspeed_alone = any(source.path.startswith("global_step") for source in plan.sources.values())
-        checkpoint.require(names if by_deepspeed_alone else [*names, "random_states_0.pkl"])
+        if not by_deepspeed_alone:
+            names.append("random_states_0.pkl")
+        checkpoint.require([name for name in names if not checkpoint.has_lost(name)])
 
     def _optimizer_parts(self, plan: LoadPlan) -> Iterable[tuple[Any, PartRecord]]:
         """Without those that come with a model that is read by name."""
@@ -232,14 +235,17 @@ class AccelerateFrontend(Frontend):
                 f"optimizer_{i}" if f"optimizer_{i}" in checkpoint.names else f"optimizer{suffix(i)}.bin" for i in live
             )
             parts = [PartRecord(path=name, model=None) for name in names]
-        return zip(live.values(), parts, strict=True)
+        pairs = zip(live.values(), parts, strict=True)
+        return [(optimizer, part) for optimizer, part in pairs if not checkpoint.has_lost(part.path)]
 
     def _scheduler_parts(self, plan: LoadPlan) -> Iterable[tuple[Any, PartRecord]]:
+        """Without the schedulers that the checkpoint has no file for, which go to their step by themselves."""
         live = [scheduler for scheduler in self.prepared.schedulers if not self._was_in_engine(scheduler, plan)]
         if manifest := plan.checkpoint.manifest:
             parts = _by_owner(plan, "scheduler", manifest.schedulers, (scheduler.optimizers[0] for scheduler in live))
-            return zip(live, parts, strict=True)
-        return [(s, PartRecord(path=f"scheduler{suffix(index)}.bin", model=None)) for index, s in enumerate(live)]
+        else:
+            parts = [PartRecord(path=f"scheduler{suffix(index)}.bin", model=None) for index in range(len(live))]
+        return [pair for pair in zip(live, parts, strict=True) if not plan.checkpoint.has_lost(pair[1].path)]
 
     def _was_in_engine(self, scheduler: Any, plan: LoadPlan) -> bool:
         """Whether the saved job's schedule was DeepSpeed's own, which only an engine can load."""
@@ -257,9 +263,7 @@ class AccelerateFrontend(Frontend):
             load = owner.backend.load_optimizer if owner else load_optimizer_file
             load(optimizer, checkpoint.folder / part.path, map_location=plan.options.device, **load_kwargs)
         for model in (model for model in plan.models if model.optimizer):
-            steps.restart(
-                model.backend.torch_optimizer, checkpoint.manifest.optimizer_steps if checkpoint.manifest else None
-            )
+            steps.restart(model.backend.torch_optimizer, steps_taken(checkpoint, model.backend.torch_optimizer))
         self._read_rest(plan, load_kwargs)
         self._read_random_states(plan)
         self.data.restore(checkpoint.folder if "run_state" in checkpoint.names else None, checkpoint.world)
@@ -322,12 +326,15 @@ class AccelerateFrontend(Frontend):
     def _read_rest(self, plan: LoadPlan, load_kwargs: dict[str, Any]) -> None:
         accelerator, checkpoint, folder = self.accelerator, plan.checkpoint, plan.checkpoint.folder
         rank, world = self.cluster.rank, self.cluster.world
-        for scheduler in (each for each in self.prepared.schedulers if self._was_in_engine(each, plan)):
+        parts = dict(self._scheduler_parts(plan))
+        for scheduler in (each for each in self.prepared.schedulers if each not in parts):
             owner = _owner(scheduler.optimizers[0], plan.models)
-            assert owner
-            ticks = schedules.ticks_per_step(scheduler, world)
-            schedules.fast_forward(scheduler.scheduler, owner.backend.optimizer_steps(recount=True) * ticks)
-        for scheduler, part in self._scheduler_parts(plan):
+            if owner:
+                count = owner.backend.optimizer_steps(recount=True)
+            else:
+                count = steps_taken(checkpoint, scheduler.optimizers[0]) or 0
+            schedules.fast_forward(scheduler.scheduler, count * schedules.ticks_per_step(scheduler, world))
+        for scheduler, part in parts.items():
             saved = accelerate_utils.load(folder / part.path, **load_kwargs)
             if plan.is_resharded(_owners_name(scheduler.optimizers[0], plan.models) or ""):
                 schedules.load_or_place(scheduler.scheduler, saved)
@@ -349,7 +356,10 @@ class AccelerateFrontend(Frontend):
             accelerator.scaler.load_state_dict(accelerate_utils.load(folder / "scaler.pt"))
         for index, custom in enumerate(self.prepared.custom_objects):
             file, own = folder / f"custom_checkpoint_{index}.pkl", Key("", REGISTERED, str(index))
-            custom.load_state_dict(plan.rest[own] if own in plan.rest else torch.load(file, "cpu", weights_only=False))
+            if own in plan.rest:
+                custom.load_state_dict(plan.rest[own])
+            elif not checkpoint.has_lost(file.name):
+                custom.load_state_dict(torch.load(file, "cpu", weights_only=False))
 
     def _read_random_states(self, plan: LoadPlan) -> None:
         checkpoint, topology = plan.checkpoint, self.runtime.topology

@@ -165,6 +165,8 @@ class TrainerCheckpoints:
             if found:
                 plan_weights = partial(self._core.plan, found, {"weights": True})
                 stack.enter_context(self._frontend.resuming(plan_weights, partial(self._resume, found, run, damaged)))
+            if found and found.has_lost(TRAINER_STATE):
+                stack.enter_context(internals.completing_state(trainer))
             self._is_own_sigterm_due = stack.enter_context(internals.deferring_sigterm_save(trainer))
             numbers = [signal.SIGUSR1, *([] if self._is_own_sigterm_due else [signal.SIGTERM])]
             script_stops_itself = self._yields_sigterm and callable(signals.of_script(signal.SIGTERM))

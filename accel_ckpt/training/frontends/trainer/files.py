@@ -19,6 +19,7 @@ from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.hooks.attributes import patched
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.manifest import PartRecord
+from accel_ckpt.training.backends.base import load_optimizer_file
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.registry import find_models
 from accel_ckpt.training.backends.wrappers import unwrap
@@ -339,7 +340,11 @@ class TrainerFrontend(Frontend):
         checkpoint, model, scheduler = plan.checkpoint, plan.models[0], self.trainer.lr_scheduler
         if not plan.is_resharded(model.name):
             if model.backend.is_replicated:
-                return stock(folder)
+                # Trainer loads neither of these files unless it has both.
+                if not (checkpoint.has_lost("optimizer.pt") or checkpoint.has_lost("scheduler.pt")):
+                    return stock(folder)
+                if "optimizer.pt" in checkpoint.names:
+                    load_optimizer_file(self.trainer.optimizer, checkpoint.folder / "optimizer.pt", map_location="cpu")
             for name in checkpoint.names & {"optimizer_0", "optimizer.bin"}:  # An engine has loaded its own.
                 model.backend.load_optimizer(self.trainer.optimizer, checkpoint.folder / name)
         if not _is_held_by_engine(scheduler):
@@ -361,7 +366,8 @@ def _is_held_by_engine(scheduler: Any) -> bool:
 
 
 def _has_optimizer(checkpoint: VerifiedCheckpoint) -> bool:
-    return any(name.startswith(("optimizer", "global_step")) for name in checkpoint.names)
+    """One that `recover` found nothing left of counts: the job goes on with its schedule all the same."""
+    return bool(checkpoint.remains) or any(name.startswith(("optimizer", "global_step")) for name in checkpoint.names)
 
 
 def saved_step(checkpoint: VerifiedCheckpoint) -> int:

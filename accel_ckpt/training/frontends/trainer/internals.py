@@ -177,6 +177,19 @@ def after(target: Any, method: str, then: Callable[[], None]) -> AbstractContext
     return patched(target, **{method: call})
 
 
+def completing_state(trainer: Any) -> AbstractContextManager[None]:
+    """For a resume from a trainer_state.json that has only the step. The rest is as at the start of a run."""
+
+    def complete() -> None:
+        stateful = [
+            each for each in (*trainer.callback_handler.callbacks, trainer.control) if hasattr(each, "from_state")
+        ]
+        trainer.state.stateful_callbacks = type(trainer.state)(stateful_callbacks=stateful).stateful_callbacks
+        trainer.state.compute_steps(trainer.args, trainer.state.max_steps)
+
+    return after(trainer.callback_handler, "on_train_begin", complete)
+
+
 @contextmanager
 def with_each_loader(trainer: Any, take: Callable[[Any], None]) -> Iterator[None]:
     """Hands over each loader that is prepared, such as an evaluation's, before it starts its workers."""

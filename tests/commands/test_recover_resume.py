@@ -1,0 +1,199 @@
+"""A job that resumes from what `recover` has saved equals an unbroken one that drops the same state by hand."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+
+import accel_ckpt
+from accel_ckpt import CheckpointManager
+from accel_ckpt.training.backends.base import innermost
+from tests.support import data, files
+from tests.support.ranks import logged, run_ranks
+from tests.support.trainers import On, new_trainer
+
+SAVED_AT, LAST = 3, 9
+
+
+def warned():
+    return [line for line in logged if line.startswith("WARNING")]
+
+
+def world_of(backend):
+    return 1 if backend == "single" else 2
+
+
+def optimizer_file(folder):
+    patterns = ("optimizer.*", "optimizer_0/__1_0.distcp", "*/*zero_pp_rank_1_mp_rank_00_optim_states.pt")
+    return next(file for pattern in patterns for file in folder.glob(pattern))
+
+
+def flip_a_moment(folder):
+    file = optimizer_file(folder)
+    if file.suffix == ".distcp":  # Its records lie in many small archives.
+        metadata = torch.distributed.checkpoint.FileSystemReader(file.parent).read_metadata()
+        places = [place for index, place in metadata.storage_data.items() if index.fqn.endswith("exp_avg")]
+        place = max((place for place in places if place.relative_path == file.name), key=lambda place: place.length)
+        (chunk := folder.parent / "chunk").write_bytes(file.read_bytes()[place.offset :][: place.length])
+        files.flip_bit(file, place.offset + files.largest_record(chunk)[0])
+    elif "optim_states" in file.name:
+        state = torch.load(file, weights_only=False)["optimizer_state_dict"]
+        moment = (state.get("optimizer_state_dict") or state["base_optimizer_state"])["state"][0]["exp_avg"]
+        files.flip_bit(file, file.read_bytes().index(moment.numpy().tobytes()))
+    else:
+        files.flip_bit(file)
+
+
+def delete(*patterns):
+    def harm(folder):
+        found = [file for pattern in patterns for file in folder.glob(pattern)]
+        assert found
+        for file in found:
+            shutil.rmtree(file) if file.is_dir() else file.unlink()
+
+    return harm
+
+
+HARMS = {
+    "a moment": flip_a_moment,
+    "the optimizer": delete("optimizer*"),
+    "optimizer and schedule": delete("optimizer*", "scheduler*"),
+    "the schedule": delete("scheduler*"),
+    "trainer's state": delete("trainer_state.json"),
+    "rank 0's position": delete("run_state/position_0.pt"),
+}
+
+
+def put_back(root, harm):
+    """On rank 0: damages the run's checkpoint, and puts what is recovered in its place."""
+    folder = root / f"checkpoint-{SAVED_AT}"
+    HARMS[harm](folder)
+    report = accel_ckpt.recover(folder, root.parent / "recovered")
+    shutil.rmtree(folder)
+    shutil.copytree(report.path, folder)
+    assert accel_ckpt.verify(folder).ok
+    assert not report.is_whole and report.remains.step == SAVED_AT
+
+
+def drop_by_hand(root, harm, optimizer, module):
+    """Under ZeRO the first group has lost a moment, and elsewhere the one parameter that the report names."""
+    inner = innermost(optimizer)
+    if "optimizer" in harm:
+        inner.state.clear()
+    elif harm == "a moment" and "Zero" in type(optimizer.optimizer).__name__:
+        del inner.state[next(iter(inner.state))]
+    elif harm == "a moment":
+        remains = json.loads((root.parent / "recovered/accel_ckpt.recovery.json").read_text())["remains"]
+        ((name,),) = remains["fresh"].values()
+        by_position = {str(at): p for at, p in enumerate(p for group in inner.param_groups for p in group["params"])}
+        by_name = {n.replace("_fsdp_wrapped_module.", ""): p for n, p in module.named_parameters()}
+        inner.state.pop((by_position | by_name)[name], None)
+
+
+def loop(backend, root, harm=None, how=None):
+    job, loader = data.job_with_loader(backend, "shuffled", seed=0 if harm else 1)
+    manager, steps = CheckpointManager(job.accelerator, root, every_steps=LAST), []
+    if how == "load_state":
+        job.train(2)  # What it has gathered by itself must not stand in for what is lost.
+        manager.load_state(root.parent / "recovered")
+    elif how == "resume":
+        assert manager.resume().step == SAVED_AT
+    for batch in manager.batches(loader, epochs=None):
+        rates = [group["lr"] for group in innermost(job.optimizer).param_groups]
+        steps.append((data.indices_of(batch), rates, job.step(batch)))
+        if harm and len(steps) == SAVED_AT:
+            manager.save_state()
+            if job.rank == 0:
+                put_back(root, harm)
+            job.accelerator.wait_for_everyone()
+            drop_by_hand(root, harm, job.optimizer, job.module)
+        if len(steps) == (LAST if harm else LAST - SAVED_AT):
+            break
+    return steps[SAVED_AT - LAST :], None if harm else manager.save_state().name, warned()
+
+
+@pytest.mark.parametrize(
+    ("backend", "harm", "how"),
+    [
+        ("single", "a moment", "resume"),
+        ("single", "optimizer and schedule", "load_state"),
+        ("ddp", "the optimizer", "resume"),
+        ("zero2", "a moment", "resume"),
+        ("zero3", "a moment", "load_state"),
+        ("fsdp", "a moment", "resume"),
+        ("fsdp", "the optimizer", "load_state"),
+        ("fsdp1", "a moment", "resume"),
+        ("fsdp-full", "a moment", "resume"),
+        ("ddp", "rank 0's position", "resume"),
+        ("zero1", "the schedule", "resume"),
+        ("fsdp", "the schedule", "resume"),
+    ],
+)
+def test_the_manager_goes_on_with_what_is_left(tmp_path, backend, harm, how):
+    expected = run_ranks(loop, world_of(backend), backend, tmp_path / "run", harm)
+    resumed = run_ranks(loop, world_of(backend), backend, tmp_path / "run", None, how)
+    assert [steps for steps, *_ in resumed] == [steps for steps, *_ in expected]
+    _, next_checkpoint, (said,) = resumed[0]
+    assert next_checkpoint == f"checkpoint-{LAST}"
+    assert f"Going on at step {SAVED_AT}" in said
+    assert ("starts afresh" in said) == ("moment" in harm or "optimizer" in harm)
+
+
+def trainers_run(backend, root, kind, harm=None, callback=()):
+    def on_save(state, _):
+        if harm and state.global_step == SAVED_AT:
+            trainer.accelerator.wait_for_everyone()
+            if state.is_world_process_zero:
+                put_back(root, harm)
+            trainer.accelerator.wait_for_everyone()
+            drop_by_hand(root, harm, trainer.optimizer, trainer.model)
+
+    options = {
+        "save_steps": SAVED_AT,
+        "max_steps": 8,
+        "warmup_steps": 2,
+        "callback": callback,
+    }
+    trainer = new_trainer(backend, root, kind, seed=0 if harm else 1, others=[On(on_save=on_save)], **options)
+    trainer.train(resume_from_checkpoint=not harm)
+    saved = sorted(folder.name for folder in root.glob("checkpoint-*"))
+    return (trainer.losses[-5:], trainer.rates[-5:], trainer.seen[-10:], saved), len(trainer.losses), warned()
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind", "harm", "saver"),
+    [
+        ("single", "llama", "a moment", "ours"),
+        ("single", "lora", "the optimizer", "stock"),
+        ("single", "mixtral", "trainer's state", "ours"),
+        ("ddp", "lora", "the optimizer", "ours"),
+        ("zero2", "lora", "a moment", "ours"),
+        ("zero3", "tied", "a moment", "ours"),
+        ("zero2", "llama", "a moment", "stock"),
+        ("fsdp", "mixtral", "a moment", "ours"),
+        ("fsdp", "lora", "optimizer and schedule", "ours"),
+        ("fsdp", "lora", "a moment", "stock"),
+        ("fsdp1-full", "llama", "a moment", "ours"),
+    ],
+)
+def test_trainer_goes_on_with_what_is_left(tmp_path, backend, kind, harm, saver):
+    root, world = tmp_path / "run", world_of(backend)
+    expected = run_ranks(trainers_run, world, backend, root, kind, harm, () if saver == "ours" else None)
+    for later in ("checkpoint-6", "checkpoint-8"):
+        shutil.rmtree(root / later)
+    resumed = run_ranks(trainers_run, world, backend, root, kind)
+    assert [rank[0] for rank in resumed] == [rank[0] for rank in expected]
+    _, steps, (said,) = resumed[0]
+    assert steps == 5 and f"Going on at step {SAVED_AT}" in said
+    if kind != "lora":
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "recovered", output_loading_info=True)
+        assert not any(loaded[1].values())
+
+
+def test_a_trainer_without_the_callback_resumes_a_plain_model_whose_optimizer_has_gaps(tmp_path):
+    expected = run_ranks(trainers_run, 1, "single", tmp_path / "run", "llama", "a moment", None)
+    for later in ("checkpoint-6", "checkpoint-8"):
+        shutil.rmtree(tmp_path / "run" / later)
+    assert run_ranks(trainers_run, 1, "single", tmp_path / "run", "llama", None, None)[0][:2] == (expected[0][0], 5)
