@@ -1,11 +1,16 @@
 """The step count of a job whose optimizers take turns, stop, or are replaced."""
 
+import contextlib
+import inspect
+from unittest import mock
+
 import pytest
 import torch
 from accelerate import Accelerator
 
 import accel_ckpt
 from accel_ckpt import CheckpointManager
+from accel_ckpt.training.state import steps
 from tests.support import jobs
 from tests.support.ranks import logged, run_ranks
 
@@ -124,3 +129,67 @@ def with_a_skipped_step(root, name):
 def test_a_step_that_the_optimizer_skipped_does_not_silently_cost_the_milestones(tmp_path, name):
     [log] = run_ranks(with_a_skipped_step, 1, tmp_path, name)
     assert (3 in steps_in(tmp_path)) == bool(name) != ("no checkpoint of step 4" in "".join(log))
+
+
+def with_replayed_steps(root, last):
+    """As a CUDA graph does, all but the first steps change the optimizer's state and run none of its hooks."""
+    job = jobs.Job("single")
+    inner = job.optimizer.optimizer
+    with CheckpointManager(job.accelerator, root, every_steps=4) as manager:
+        first = progress.step if (progress := manager.resume()) else 0
+        inner.state.clear()  # So its own count is not the run's.
+        for step in range(first, last):
+            jobs.loss_of(job.model, torch.ones(2, 7, dtype=torch.long)).backward()
+            inner.step() if step < first + 2 else torch.no_grad()(inspect.unwrap(torch.optim.AdamW.step))(inner)
+            manager.save_if_due()
+
+
+def test_steps_that_run_no_hook_are_counted(tmp_path):
+    for last in (9, 17):
+        run_ranks(with_replayed_steps, 1, tmp_path, last)
+    assert steps_in(tmp_path) == [4, 8, 12, 16]
+
+
+def reads_of_the_count(root):
+    job = jobs.Job("single")
+    with CheckpointManager(job.accelerator, root, every_steps=100) as manager:
+        job.train(1)
+        manager.save_if_due()
+        with mock.patch.object(steps, "kept_by", wraps=steps.kept_by) as reading:
+            for _ in range(5):
+                job.train(1)
+                manager.save_if_due()
+        return reading.call_count, manager.save_state().name
+
+
+def test_an_ordinary_job_does_not_read_the_optimizers_count_at_each_batch(tmp_path):
+    assert run_ranks(reads_of_the_count, 1, tmp_path) == [(0, "checkpoint-6")]
+
+
+def with_a_late_manager(root, backend, clue):
+    accelerator, net = jobs.new_accelerator(backend, accumulate=2), torch.nn.Linear(2, 2)
+    sgd = torch.optim.SGD(net.parameters(), momentum=0.9 * ("momentum" in clue), foreach="foreach" in clue)
+    net, optimizer = accelerator.prepare(net, sgd)
+    schedulers = [accelerator.prepare(torch.optim.lr_scheduler.StepLR(sgd, 9))] if clue == "scheduler" else []
+
+    def train(count):
+        for _ in range(count * (2 if clue == "accumulate" else 1)):
+            with accelerator.accumulate(net) if clue == "accumulate" else contextlib.nullcontext():
+                accelerator.backward(net(torch.ones(2)).sum())
+                for each in (optimizer, *schedulers):
+                    each.step()
+
+    train(5)
+    manager = CheckpointManager(accelerator, root)
+    first = manager.save_state().name
+    train(2)
+    return first, manager.save_state().name
+
+
+@pytest.mark.parametrize(
+    ("backend", "clue"),
+    [("ddp", "scheduler"), ("single", "accumulate"), ("single", "momentum"), ("single", "momentum, foreach")],
+)
+def test_a_manager_made_after_sgd_has_begun_knows_the_step(tmp_path, backend, clue):
+    found = run_ranks(with_a_late_manager, 1 if backend == "single" else 2, tmp_path, backend, clue)
+    assert found[0] == ("checkpoint-5", "checkpoint-7")

@@ -19,6 +19,7 @@ from accel_ckpt.formats.zero.files import ZeroFiles
 from accel_ckpt.formats.zero.optimizer_file import loss_scale_in
 from accel_ckpt.training.backends.dtensors import span_of_dtensor
 from accel_ckpt.training.backends.live_model import LiveModel
+from accel_ckpt.training.backends.wrappers import is_engine
 from accel_ckpt.training.cluster.ranks import own_rank
 from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.staging.writer import Writer
@@ -219,7 +220,7 @@ class Backend(ABC):
 
     def optimizer_steps(self, recount: bool = False) -> int:
         """With `recount`, also looks at the optimizer's own state, which may wait for the device."""
-        return steps.taken_by(self.torch_optimizer, recount)
+        return steps_of(self.stepper, recount)
 
     def local_shards(self) -> list[LocalShard]:
         stepped = {id(p) for optimizer in self.torch_optimizers for g in optimizer.param_groups for p in g["params"]}
@@ -290,6 +291,11 @@ class Backend(ABC):
     def _slots(self) -> list[torch.Tensor]:
         states = getattr(self.torch_optimizer, "state", {}).values()
         return [value for state in states for value in state.values() if isinstance(value, torch.Tensor)]
+
+
+def steps_of(stepper: Any, recount: bool) -> int:
+    """Of a backend's `stepper`. Only a DeepSpeed engine keeps that number itself."""
+    return int(stepper.global_steps) if is_engine(stepper) else steps.taken_by(stepper, recount)
 
 
 def is_of_fsdp(saved: SavedModel) -> bool:

@@ -1,6 +1,7 @@
 """Loading by parameter name into whatever layout the live job has. Each rank reads only the ranges that it owns."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -57,7 +58,7 @@ def restore(model: LiveModel, view: ModelView, with_optimizer: bool) -> None:
     with model.backend.rewriting_weights():
         read_weights(model, view, spans_to_fill(model))
     if with_optimizer and model.trained and view.optimizer and (shards := model.backend.local_shards()):
-        _restore_optimizer(model, view.optimizer, shards)
+        _restore_optimizer(model, _with_counts_of_groups(view.optimizer), shards)
 
 
 def spans_to_fill(model: LiveModel) -> dict[str, Span | None]:
@@ -85,6 +86,17 @@ def read_weights(model: LiveModel, view: ModelView, spans: Mapping[str, Span | N
             fill(span, view.weights[held])
 
 
+def _with_counts_of_groups(saved: OptimizerView) -> OptimizerView:
+    """FusedAdam has one count for a group. Apex's keeps it in the group, and DeepSpeed's in the last parameter."""
+    scalars = dict(saved.scalars)
+    for group in (group for group in saved.groups if "step" in group.options):
+        counts = [group.options["step"], *(scalars.get(name, {}).get("step", 0) for name in group.names)]
+        count = max(counts, key=_value)
+        for name in (name for name in group.names if name in saved.slots):
+            scalars[name] = scalars.get(name, {}) | {"step": count}
+    return replace(saved, scalars=scalars)
+
+
 def _restore_optimizer(model: LiveModel, saved: OptimizerView, shards: list[LocalShard]) -> None:
     optimizer, live = model.backend.torch_optimizer, model.backend.trained_names()
     by_members = _groups_by_members(saved, {name for group in live for name in group})
@@ -104,6 +116,9 @@ def _restore_optimizer(model: LiveModel, saved: OptimizerView, shards: list[Loca
 def _state_of(shard: LocalShard, saved: OptimizerView) -> dict[str, Any]:
     names, layout = [span.whole_name(name) for name, span in shard.members.items()], shard.slot_layout
     scalars = {slot: value for name in reversed(names) for slot, value in saved.scalars.get(name, {}).items()}
+    if "step" in scalars:  # A parameter that has not always had a gradient is behind the others.
+        counts = [saved.scalars[name]["step"] for name in names if "step" in saved.scalars.get(name, {})]
+        scalars["step"] = max(counts, key=lambda count: _value(count) or 0)
     state = {slot: _value(value) for slot, value in scalars.items()}
     for slot in dict.fromkeys(slot for name in names for slot in saved.slots.get(name, ())):
         if layout:

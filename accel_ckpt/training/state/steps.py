@@ -1,5 +1,6 @@
-"""Counts optimizer steps. Only DeepSpeed keeps that number itself."""
+"""Counts optimizer steps: by hooks, and by the optimizer's own count for steps that ran none, as in a CUDA graph."""
 
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 import torch
@@ -7,10 +8,20 @@ import torch
 from accel_ckpt.hooks.lifetime import Hook, shared
 from accel_ckpt.hooks.optimizers import around_steps
 
+
+@dataclass
+class _Count:
+    """An optimizer's steps when its state was last read, with what the hooks had seen and what it had counted then."""
+
+    steps: int = 0
+    seen: int = 0
+    kept: int = 0
+    seen_when_asked: int = 0
+
+
 _is_stepping: WeakKeyDictionary[torch.optim.Optimizer, bool] = WeakKeyDictionary()
 _seen: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
-_offsets: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
-"""What to add to the steps that this process has seen."""
+_counts: WeakKeyDictionary[torch.optim.Optimizer, _Count] = WeakKeyDictionary()
 _loaded: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
 
 
@@ -30,8 +41,22 @@ def counting() -> Hook:
 
 
 def kept_by(optimizer: torch.optim.Optimizer) -> int:
-    """The count that Adam and its kin keep in their state. A parameter that began later, or afresh, has a lower one."""
-    return int(max((state["step"] for state in optimizer.state.values() if "step" in state), default=0))
+    """The count that Adam and its kin keep in their state. A parameter that began later has a lower one."""
+    counts = [state["step"] for state in optimizer.state.values() if isinstance(state, dict) and "step" in state]
+    if counts and all(map(_is_on_a_device, counts)):  # One wait for the device, not one for each parameter.
+        return int(torch.stack([count.to(counts[0].device).max() for count in counts]).max())
+    return int(max(counts, default=0))
+
+
+def _is_on_a_device(count: object) -> bool:
+    return isinstance(count, torch.Tensor) and not count.is_cpu
+
+
+def _is_worth_reading(optimizer: torch.optim.Optimizer) -> bool:
+    """Reading a count on a device waits for that. Only a capturable optimizer can have stepped in a graph."""
+    first = next(iter(optimizer.state.values()), None)
+    is_free = not (isinstance(first, dict) and _is_on_a_device(first.get("step")))
+    return is_free or any(group.get("capturable") for group in optimizer.param_groups)
 
 
 def taken_in_this_process(optimizer: torch.optim.Optimizer) -> int:
@@ -41,10 +66,26 @@ def taken_in_this_process(optimizer: torch.optim.Optimizer) -> int:
 
 
 def taken_by(optimizer: torch.optim.Optimizer, recount: bool) -> int:
-    seen = taken_in_this_process(optimizer)
-    if recount:
-        _offsets[optimizer] = max(kept_by(optimizer) - seen, _offsets.get(optimizer, 0))
-    return seen + _offsets.get(optimizer, 0)
+    """Without `recount`, its state is read only if the hooks have seen no step since the last call."""
+    count, seen = _counts.setdefault(optimizer, _Count()), taken_in_this_process(optimizer)
+    if recount or (seen == count.seen_when_asked and _is_worth_reading(optimizer)):
+        kept = max(kept_by(optimizer), count.kept)
+        count.steps += max(seen - count.seen, kept - count.kept)
+        count.seen, count.kept = seen, kept
+    count.seen_when_asked = seen
+    return count.steps + seen - count.seen
+
+
+def at_least(optimizer: torch.optim.Optimizer, shown: int) -> None:
+    """For steps that were taken while nobody counted. `shown` is how many the rest of the job's state proves."""
+    if isinstance(optimizer, torch.optim.SGD):
+        # Its first step makes the buffer, and each later one writes to it twice.
+        buffers = (state.get("momentum_buffer") for state in optimizer.state.values())
+        shown = max([shown, *(1 + buffer._version // 2 for buffer in buffers if buffer is not None)])
+    elif kept_by(optimizer) or not optimizer.state:  # It has a count of its own, or has never stepped.
+        return
+    if shown > taken_by(optimizer, recount=True):
+        restart(optimizer, shown)
 
 
 def note_loaded(optimizer: torch.optim.Optimizer, count: int) -> None:
@@ -55,5 +96,5 @@ def note_loaded(optimizer: torch.optim.Optimizer, count: int) -> None:
 
 def restart(optimizer: torch.optim.Optimizer, recorded: int | None) -> None:
     """After a load, the steps that this process had taken count no longer."""
-    count = _loaded.pop(optimizer, kept_by(optimizer)) if recorded is None else recorded
-    _offsets[optimizer] = count - taken_in_this_process(optimizer)
+    kept, seen = kept_by(optimizer), taken_in_this_process(optimizer)
+    _counts[optimizer] = _Count(_loaded.pop(optimizer, kept) if recorded is None else recorded, seen, kept, seen)

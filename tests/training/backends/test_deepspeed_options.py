@@ -72,3 +72,26 @@ def test_moments_that_stay_on_the_device_are_saved_and_proved(tmp_path, ratio, w
     assert any(map(any, expected.values()))
     assert world > 1 or moments == expected
     assert any("Proved 32 tensors" in line for line in log), log
+
+
+def counts_after(backend, kind, folder, is_resuming):
+    from deepspeed.ops.adam import fused_adam
+
+    fused_adam.FusedAdamBuilder = NoKernel
+    accelerator = jobs.new_accelerator(backend, {"bf16": False} if backend.startswith("zero") else None)
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    adam = (fused_adam.FusedAdam if kind == "fused" else torch.optim.AdamW)(model.parameters())
+    model, _ = accelerator.prepare(model, adam)
+    if is_resuming:
+        CheckpointManager(accelerator).load_state(folder)
+    else:
+        for _ in range(5):
+            accelerator.backward(model(torch.ones(2, 4)).sum())
+        CheckpointManager(accelerator).save_state(folder)
+    return [int(state["step"]) for state in adam.state.values()]
+
+
+def test_fused_adams_count_of_a_group_moves_to_any_layout(tmp_path):
+    assert run_ranks(counts_after, 1, "zero0", "fused", tmp_path, False) == [[0, 0, 0, 5]]
+    for backend, kind, expected in [("zero2", "fused", [5]), ("zero3", "torch", [5]), ("single", "torch", [5] * 4)]:
+        assert run_ranks(counts_after, 1, backend, kind, tmp_path, True) == [expected]

@@ -184,9 +184,6 @@ class ZeroBackend(TagFolderBackend):
         groups = (chain(*parts) for parts in zip_longest(*self._groups_by_stage(), fillvalue=()))
         return [list(dict.fromkeys(chain(*map(split.whole_names, names)))) for names in groups]
 
-    def optimizer_steps(self, recount: bool = False) -> int:
-        return int(self.engine.global_steps)
-
     @property
     def torch_optimizers(self) -> list[Any]:
         return [self.torch_optimizer, *optimizers.backup_optimizers(self.engine)]

@@ -6,11 +6,10 @@ from weakref import ref
 
 from accel_ckpt.hooks.lifetime import Hook
 from accel_ckpt.store.manifest import Manifest
-from accel_ckpt.training.backends.base import innermost
+from accel_ckpt.training.backends.base import innermost, steps_of
 from accel_ckpt.training.backends.live_model import LiveModel
-from accel_ckpt.training.backends.wrappers import is_engine
 from accel_ckpt.training.frontends.accelerate.files import AccelerateFrontend
-from accel_ckpt.training.state import steps
+from accel_ckpt.training.state import schedules, steps
 
 _IDLE_STEPS = 10
 """More than a GAN's critic takes between two steps of its generator."""
@@ -28,7 +27,23 @@ class StepCount:
         """The count of each optimizer or engine, when last seen."""
         self._followed: object = None
         self._steps = self._idle = 0
+        self._catch_up()
         self.begin()
+
+    def _catch_up(self) -> None:
+        """Training may have begun, and SGD keeps no count. Each of these clues can only be too low."""
+        accelerator, prepared = self._frontend.accelerator, self._frontend.prepared
+        for optimizer in prepared.optimizers:
+            if steps.taken_in_this_process(innermost(optimizer)):  # Somebody has been counting.
+                continue
+            shown = [0]
+            if len(prepared.optimizers) == 1:  # `accumulate` counts batches, from the start of each epoch.
+                shown.append(accelerator.step // accelerator.gradient_accumulation_steps)
+            for scheduler in prepared.schedulers:
+                if optimizer in scheduler.optimizers and scheduler.step_with_optimizer:
+                    ticks = getattr(scheduler.scheduler, "last_epoch", 0)
+                    shown.append(ticks // schedules.ticks_per_step(scheduler, accelerator.num_processes))
+            steps.at_least(innermost(optimizer), max(shown))
 
     def begin(self) -> None:
         """Few optimizers count their steps themselves."""
@@ -88,12 +103,9 @@ class StepCount:
         if recount:
             self._steppers = [ref(m.backend.stepper) for m in models or self._frontend.models() if m.has_optimizer]
             self._prepared = identities
-        counts: dict[object, int] = {each: _steps_of(each(), recount) for each in self._steppers}
+        counts: dict[object, int] = {each: steps_of(each(), recount) for each in self._steppers}
         if counts:
             for optimizer in map(innermost, prepared.optimizers):
-                counts.setdefault(ref(optimizer), steps.taken_by(optimizer, False))
+                if ref(optimizer) not in counts:
+                    counts[ref(optimizer)] = steps.taken_by(optimizer, False)
         return counts
-
-
-def _steps_of(stepper: Any, recount: bool) -> int:
-    return int(stepper.global_steps) if is_engine(stepper) else steps.taken_by(stepper, recount)
