@@ -1,5 +1,6 @@
 """What a reader needs of a file or folder. The store adds locations that are not plain local paths."""
 
+import errno
 import io
 import os
 from abc import ABC, abstractmethod
@@ -179,6 +180,8 @@ class LocalPath(Location):
         except (FileNotFoundError, NotADirectoryError):
             return []
         except OSError as error:
+            if error.errno == errno.ELOOP:  # A link to itself is no folder.
+                return []
             raise self._unreadable(error) from error
 
     def size(self) -> int:

@@ -1,40 +1,69 @@
-"""Finding a saved model's config and tokenizer files: in the checkpoint, in a folder, or on the Hub."""
+"""Finding a saved model's config and companions: in the checkpoint, in a folder, or on the Hub."""
 
-import fnmatch
 import os
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from accel_ckpt.checkpoint.companions import (
+    ADAPTER_CONFIG,
+    CONFIG,
+    RUN_PATTERNS,
+    WEIGHTS_PATTERNS,
+    Companions,
+    combined,
+    companions_in,
+    has_weights,
+    is_of_a_tokenizer,
+)
+from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.errors import CheckpointError, UsageError, escape
-from accel_ckpt.formats import limits
+from accel_ckpt.formats.names import SETTINGS_FILE
 from accel_ckpt.formats.rank_files.reader import RankFilesReader
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import LocalPath, Location, is_closed
-from accel_ckpt.store.folder import UNSHARDED
+from accel_ckpt.store.folder import UNSHARDED, form_of
+from accel_ckpt.store.model_info import ADAPTERS, FINGERPRINT, PARAMETERS, STORED_PLAN
 from accel_ckpt.store.remote.addresses import Address, locate
 
-CONFIG, ADAPTER_CONFIG, TOKENIZER_CONFIG = "config.json", "adapter_config.json", "tokenizer_config.json"
-_COMPANIONS = [
-    *"generation_config.json tokenizer* special_tokens_map.json added_tokens.json vocab.* merges.txt".split(),
-    *"spiece.model sentencepiece*.model spm.model *.spm *.tiktoken tekken.json normalizer.json bpe.codes".split(),
-    *"chat_template.* *processor_config.json".split(),
-]
-REMOTE_CODE = ["configuration_*.py", "modeling_*.py", "tokenization_*.py", "*processing_*.py"]
+_OTHER_FORMATS = ("onnx", "openvino", "coreml", "original")
+"""Folders in which a repository on the Hub keeps the same model for other runtimes."""
 
 
 class Configs(NamedTuple):
     model: dict[str, Any] | None
     """For an adapter, its base's."""
     adapters: dict[str, dict[str, Any]]
-    files: dict[str, bytes]
-    """Tokenizer files and the like, to be copied as they are."""
+    files: dict[str, Location]
+    """The model's companions, to be copied as they are."""
     places: list[Location]
     """The checkpoint's own folders that may hold a saved model. A config that the user gave is not among them."""
+    files_of_base: dict[str, Location]
+    """What the save recorded of an adapter's base. It belongs with a merged model, and not with the adapter."""
+    left: list[str]
+    """What lies with the model and is no companion, though it may be missed."""
 
 
 def find_configs(checkpoint: SavedCheckpoint, model: SavedModel, given: Address | None) -> Configs:
+    own = _places_of(checkpoint, model)
+    named_file, places, found = None, list(own), companions_of(checkpoint, model)
+    if given is not None:
+        source = config_source(given)
+        named_file = source if source.is_file() and source.name != ADAPTER_CONFIG else None
+        places.insert(0, source.parent if source.is_file() else source)
+        if source.is_dir() or _is_a_models(source.parent):
+            trained = {name: file for name, file in found.files.items() if has_weights(name)}
+            found.files = combined(companions_in(places[0], {str(source)}).files, found.files) | trained
+    config_file = named_file or next((place / CONFIG for place in places if (place / CONFIG).is_file()), None)
+    config = read_json(config_file) if config_file else None
+    of_base = companions_in(model.info / "base", {str(model.info / "base" / ADAPTERS)}).files if model.info else {}
+    return Configs(config, next(filter(None, map(_adapters_in, places)), {}), found.files, own, of_base, found.left)
+
+
+def _places_of(checkpoint: SavedCheckpoint, model: SavedModel) -> list[Location]:
+    """The best first."""
     folder = checkpoint.folder
     places = [folder / UNSHARDED / model.name, folder / model.name, folder]
     if isinstance(model.reader, RankFilesReader):
@@ -43,30 +72,34 @@ def find_configs(checkpoint: SavedCheckpoint, model: SavedModel, given: Address 
         places[:0] = [model.info, model.info / "base"]
     if not checkpoint.is_whole_folder and model.location.is_dir():
         places.append(folder.parent)
-    named_file, own = None, list(places)
-    if given is not None:
-        source = config_source(given)
-        named_file = source if source.is_file() and source.name != ADAPTER_CONFIG else None
-        places.insert(0, source.parent if source.is_file() else source)
-    config_file = named_file or next((place / CONFIG for place in places if (place / CONFIG).is_file()), None)
-    config = read_json(config_file) if config_file else None
-    return Configs(config, next(filter(None, map(_adapters_in, places)), {}), companions_in(places, config), own)
+    return places
 
 
-def companions_in(places: list[Location], config: dict[str, Any] | None) -> dict[str, bytes]:
-    """Tokenizer files and the like. The first place that has one counts."""
-    patterns = _COMPANIONS + (REMOTE_CODE if config and "auto_map" in config else [])
-    files: dict[str, bytes] = {}
-    for place in places:
-        names = [name for name in place.names() if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)]
-        if TOKENIZER_CONFIG in files:  # Two tokenizers' files must not be mixed.
-            names = [name for name in names if name == "generation_config.json"]
-        files = {name: _content(place / name) for name in names if (place / name).is_file()} | files
-    return files
+def companions_of(checkpoint: SavedCheckpoint, model: SavedModel) -> Companions:
+    """From each of the checkpoint's folders that may hold the model's files. Every export takes them from here."""
+    folder, manifest, places = checkpoint.folder, checkpoint.manifest, _places_of(checkpoint, model)
+    skipped = [*places, *(folder / name for name in checkpoint.all_models)]
+    for saved in checkpoint.all_models.values():
+        skipped += filter(None, (saved.location, saved.optimizer))
+    if model.info:
+        skipped += [model.info / name for name in (PARAMETERS, FINGERPRINT, STORED_PLAN)]
+        del places[1]
+    is_beside_trainers = manifest and manifest.layout == "trainer" and manifest.models[0].name != model.name
+    found = Companions()
+    for place in filter(_is_a_models, places):
+        here = companions_in(place, set(map(str, skipped)))
+        if is_beside_trainers and place is folder:  # The rest of it belongs to Trainer's own model.
+            here = Companions({name: file for name, file in here.files.items() if is_of_a_tokenizer(name)})
+        found = Companions(combined(found.files, here.files), found.left + here.left)
+    return found
 
 
-def is_companion(name: str) -> bool:
-    return any(fnmatch.fnmatchcase(name, pattern) for pattern in _COMPANIONS + REMOTE_CODE)
+def _is_a_models(folder: Location) -> bool:
+    """A lone weights file or config may lie anywhere, and what lies around it is then none of the model's."""
+    names = folder.names()
+    if any(SETTINGS_FILE.fullmatch(name) for name in names if name != CONFIG) or (names and form_of(folder)):
+        return True
+    return CONFIG in names and bool(weights_file_in(folder) or "auto_map" in read_json(folder / CONFIG))
 
 
 def _adapters_in(place: Location) -> dict[str, dict[str, Any]]:
@@ -74,11 +107,6 @@ def _adapters_in(place: Location) -> dict[str, dict[str, Any]]:
     names = [name for name in place.names() if not is_closed(place / name)]
     files = {"default": place / ADAPTER_CONFIG} | {name: place / name / ADAPTER_CONFIG for name in names}
     return {name: read_json(file) for name, file in files.items() if file.is_file()}
-
-
-def _content(file: Location) -> bytes:
-    limits.enforce(file, "bytes in a tokenizer's file", file.size(), limits.METADATA_BYTES)
-    return file.read(0, file.size())
 
 
 def config_source(given: Address) -> Location:
@@ -95,13 +123,25 @@ def is_hub_name(name: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name))
 
 
-def from_hub(name: str, revision: str | None = None, further: Iterable[str] = ()) -> Location:
-    """The folder in the Hub's cache, with the model's configs, its tokenizer and the files that match `further`."""
+def folder_at_hand(name: str) -> Path | None:
+    """The one with this model's config: a local one, or one in the Hub's cache. Nothing is fetched."""
+    file: object = str(Path(name, CONFIG))
+    if not Path(name).is_dir() and is_hub_name(name):
+        from huggingface_hub import try_to_load_from_cache
+
+        file = try_to_load_from_cache(name, CONFIG)
+    return Path(file).parent if name and isinstance(file, str) and Path(file).is_file() else None
+
+
+def from_hub(name: str, revision: str | None = None, only: Iterable[str] = ()) -> Location:
+    """The folder in the Hub's cache, with the files that match `only`, or else with all that hold no weights."""
     from huggingface_hub import snapshot_download
 
+    unwanted = [*WEIGHTS_PATTERNS, *(f"{folder}/*" for folder in (*RUN_PATTERNS, *_OTHER_FORMATS))]
     try:
-        wanted = [CONFIG, ADAPTER_CONFIG, *_COMPANIONS, *further]
-        return LocalPath(snapshot_download(name, revision=revision, allow_patterns=wanted))
+        if only:
+            return LocalPath(snapshot_download(name, revision=revision, allow_patterns=list(only)))
+        return LocalPath(snapshot_download(name, revision=revision, ignore_patterns=unwanted))
     except Exception as error:  # The Hub's client raises those of whichever HTTP library it uses.
         reason = str(error).strip().partition("\n")[0]
         raise CheckpointError(

@@ -1,5 +1,6 @@
 """`convert`: any checkpoint's weights as a folder that `from_pretrained` loads."""
 
+import os
 import re
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,18 +10,17 @@ from typing import Literal
 from accel_ckpt.catalog.find import find_checkpoint
 from accel_ckpt.catalog.predecessors import last_checkpoints
 from accel_ckpt.checkpoint import checks, finite
-from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG
+from accel_ckpt.checkpoint.companions import ADAPTER_CONFIG, MODEL_CARD, has_weights
 from accel_ckpt.checkpoint.contents import open_exactly
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
-from accel_ckpt.checkpoint.sentence_modules import sentence_modules
 from accel_ckpt.dtypes import parse_dtype
 from accel_ckpt.errors import UsageError, escape, first_few, require_positive, unless_damaged
 from accel_ckpt.export.lora.merge import Merger
 from accel_ckpt.export.of_checkpoint import ExportOptions, export_of, export_of_mean
 from accel_ckpt.export.origin import Origin
-from accel_ckpt.export.plan import ADAPTER_STEM, OUTSIDE_ADAPTER, ExportPlan
+from accel_ckpt.export.plan import ADAPTER_STEM, OUTSIDE_ADAPTER, Content, ExportPlan
 from accel_ckpt.export.rename import Renaming
-from accel_ckpt.formats.names import LORA_STEM, STOCK_FILE, TRAINER_STATE
+from accel_ckpt.formats.names import LORA_STEM, STOCK_FILE, TORCH_SUFFIXES, TRAINER_STATE
 from accel_ckpt.formats.records import records_of
 from accel_ckpt.formats.zero.files import is_tag_folder
 from accel_ckpt.location import LocalPath, relative_to
@@ -30,6 +30,8 @@ from accel_ckpt.store.output import staged_output, weights_files_in
 from accel_ckpt.store.remote.addresses import Address, local_path
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
 from accel_ckpt.view import ModelView
+
+_FILE_SUFFIXES = (*TORCH_SUFFIXES, ".safetensors", ".gguf", ".onnx")
 
 
 @dataclass(frozen=True)
@@ -70,8 +72,9 @@ def convert(
 ) -> Conversion:
     """Writes a checkpoint's weights as a safetensors folder that `from_pretrained` loads.
 
-    The weights are streamed, on the CPU and in one process. With a config, the folder is what `save_pretrained` would
-    write. Without one, the tensors keep the model's own names. torch is imported only to apply a config that
+    The weights are streamed, on the CPU and in one process. All that lies with the model is copied along, but for
+    training state, other weights and private files. With a config, the weights are as `save_pretrained` would write
+    them. Without one, the tensors keep the model's own names. torch is imported only to apply a config that
     accel_ckpt did not save, or to compute a tensor.
 
     Args:
@@ -121,6 +124,11 @@ def convert(
     only_for_hf = (dtype, config, rename, max_shard_size, exclude_frozen_parameters, merge_lora, base, average)
     if to == "universal" and any(only_for_hf):
         raise UsageError("A universal checkpoint keeps its names and precision: only --model, --tag and --force apply.")
+    if to == "hf" and target.suffix in _FILE_SUFFIXES and not (target.is_dir() or os.fspath(destination).endswith("/")):
+        raise UsageError(
+            f"{escape(target)} is named like a file, but convert writes a folder of safetensors files and configs. "
+            "Name a folder, or end this name with a slash."
+        )
     if base is not None and not merge_lora:
         raise UsageError("--base names the model that an adapter is merged into. Add --merge-lora.")
     if merge_lora and exclude_frozen_parameters:
@@ -144,9 +152,7 @@ def convert(
         (plan, weights), watched = export_of_mean(checkpoints, model, options, notes), list[finite.Watched]()
     else:
         plan, weights, watched = export_of(Origin(checkpoint, saved), options, notes)
-    is_in_place = isinstance(checkpoint.folder, LocalPath) and checkpoint.folder.path.resolve() == target.resolve()
-    modules = {} if is_in_place else sentence_modules(checkpoint, saved, (average or 1) > 1, notes)
-    plan = replace(plan, shard_bytes=shard_bytes or plan.shard_bytes, files=modules | plan.files)
+    plan = replace(plan, shard_bytes=shard_bytes or plan.shard_bytes, files=_files_for(target, plan, checkpoint))
     sizes = [tensor.nbytes for tensor in plan.tensors(weights)]
     outdated = partial(_outdated, plan, weights)
     with staged_output(target, outdated, force) as staging, progress("Converting", sum(sizes)) as advance:
@@ -156,6 +162,21 @@ def convert(
     elif not_finite := [tensor.name for tensor in watched if tensor.found is not None]:
         notes.append(f"The merged model has NaN or Inf in {first_few(not_finite)}. Check the adapter and its base.")
     return Conversion(str(saved.location), str(target), len(sizes), sum(sizes), tuple(notes))
+
+
+def _files_for(target: Path, plan: ExportPlan, checkpoint: SavedCheckpoint) -> dict[str, Content]:
+    """All but what the target has: its own model card, and its own files where it is the source or lies in that."""
+    target, files = target.resolve(), dict[str, Content]()
+    is_in_place = isinstance(checkpoint.folder, LocalPath) and checkpoint.folder.path.resolve() == target
+    for name, content in plan.files.items():
+        if (name == MODEL_CARD or (is_in_place and has_weights(name))) and (target / name).exists():
+            continue
+        if isinstance(content, LocalPath):
+            source = content.path.parents[name.count("/")].resolve()
+            if target.is_relative_to(source) and (source / name).is_relative_to(target):
+                continue
+        files[name] = content
+    return files
 
 
 def _to_universal(checkpoint: SavedCheckpoint, saved: SavedModel, target: Path, force: bool) -> Conversion:

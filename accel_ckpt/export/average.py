@@ -9,7 +9,8 @@ import numpy as np
 
 from accel_ckpt.dtypes import BY_NAME, Array, DType, cast_into, is_castable
 from accel_ckpt.errors import DamageError, Kind, UnsupportedError, damaged, escape, first_few
-from accel_ckpt.export.plan import OUTSIDE_ADAPTER, ExportPlan, ParameterIndex
+from accel_ckpt.export.plan import OUTSIDE_ADAPTER, ExportPlan, Layout, ParameterIndex
+from accel_ckpt.export.write import WeightsFile
 from accel_ckpt.view import LazyTensor, ModelView, cast
 
 _Key = tuple[str, str]
@@ -45,16 +46,35 @@ def mean_of(terms: Sequence[Term]) -> tuple[ExportPlan, ModelView]:
     weights, folders = dict[str, LazyTensor](), dict[str, dict[str, str]]()
     for (folder, name), written in last.outputs(as_written=True).items():
         tensors, label = [named[folder, name] for named in outputs], f"{folder}/{name}"
-        if is_castable(written.dtype):
-            weights[label] = Mean(name, tensors, origins, written.dtype)
-        else:
-            is_count = written.dtype.kind == "b" or (written.dtype.kind in "iu" and written.dtype.itemsize > 1)
-            is_packed = name.endswith(("weight", "weight_packed", "qzeros"))
-            weights[label] = tensors[-1] if is_count and not is_packed else Unchanged(name, tensors, origins)
+        weights[label] = _mean(name, tensors, origins, written.dtype)
         folders.setdefault(folder, {})[name] = label
     outside, index = folders.pop(OUTSIDE_ADAPTER, {}), ParameterIndex.of(weights)
     plan = replace(last.plan, index=index, outputs={at: dict(named) for at, named in folders.items()}, outside=outside)
-    return replace(plan, dtype=None), ModelView("", weights)
+    return replace(plan, dtype=None, files={**plan.files, **_mean_files(terms)}), ModelView("", weights)
+
+
+def _mean_files(terms: Sequence[Term]) -> dict[str, WeightsFile]:
+    """Those of a model's further modules."""
+    layouts, origins = [Layout.of(term.plan.files) for term in terms], [term.origin for term in terms]
+    means = {}
+    for path, newest in layouts[-1].weights.items():
+        wanted = {(path, name): tensor for name, tensor in newest.tensors.items()}
+        held = []
+        for layout, origin in zip(layouts, origins, strict=True):
+            own = layout.weights[path].tensors if path in layout.weights else {}
+            held.append(_under_keys(wanted, {(path, name): own[name] for name in own}, [], origin, origins[-1]))
+        means[path] = WeightsFile(
+            {key[1]: _mean(key[1], [h[key] for h in held], origins, wanted[key].dtype) for key in wanted}
+        )
+    return means
+
+
+def _mean(name: str, tensors: Sequence[LazyTensor], origins: Sequence[object], dtype: DType) -> LazyTensor:
+    if is_castable(dtype):
+        return Mean(name, tensors, origins, dtype)
+    is_count = dtype.kind == "b" or (dtype.kind in "iu" and dtype.itemsize > 1)
+    is_packed = name.endswith(("weight", "weight_packed", "qzeros"))
+    return tensors[-1] if is_count and not is_packed else Unchanged(name, tensors, origins)
 
 
 def _tied_in(outputs: dict[_Key, LazyTensor]) -> list[list[_Key]]:

@@ -5,17 +5,21 @@ from functools import cache
 from typing import NamedTuple
 
 from accel_ckpt.checkpoint import checks, finite
-from accel_ckpt.checkpoint.configs import CONFIG, Configs, find_configs
+from accel_ckpt.checkpoint.companions import CONFIG
+from accel_ckpt.checkpoint.configs import Configs, find_configs
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
-from accel_ckpt.errors import CheckpointError, escape, first_few
+from accel_ckpt.errors import CheckpointError, DamageError, escape, first_few
 from accel_ckpt.export.average import Term, mean_of
 from accel_ckpt.export.hf.choose import as_it_is, choose_plan, plan_without_libraries, shapes_from
 from accel_ckpt.export.lora.merge import Merger
 from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import ExportPlan
 from accel_ckpt.export.rename import Renaming
+from accel_ckpt.export.sentence_modules import with_modules
 from accel_ckpt.export.state_names import under_state_names
 from accel_ckpt.export.stored import stored_plan
+from accel_ckpt.location import relative_to
+from accel_ckpt.store.folder import MODEL_INFO
 from accel_ckpt.store.remote.addresses import Address
 from accel_ckpt.view import ModelView
 
@@ -40,7 +44,10 @@ def export_of(origin: Origin, options: ExportOptions, notes: list[str], averaged
     view = origin.with_rest(under_state_names(checks.sound_view(checkpoint, saved)))
     watched = finite.watch(view.weights, view.buffers) if is_alone and not options.merger else []
     configs = averaged_with or find_configs(checkpoint, saved, options.config)
+    _require_sound(checkpoint, configs)
     notes += [*checkpoint.notes, *origin.notes()]
+    if configs.left:
+        notes.append(f"Further weights, links and closed folders were not copied: {first_few(configs.left, 10)}.")
     if renaming := options.renaming:
         if idle := renaming.idle_patterns(view):
             notes.append(f"--rename: no tensor matches {first_few(idle)}.")
@@ -48,8 +55,10 @@ def export_of(origin: Origin, options: ExportOptions, notes: list[str], averaged
             notes.append(f"--rename dropped {first_few(dropped)}.")
         view = renaming.apply(view, cache(lambda: shapes_from(configs)))
     if options.merger:
-        plan, view = options.merger.merge(origin, view, configs, notes)
-        return Export(plan, view, finite.watch(view.weights, view.buffers) if is_alone else [])
+        plan, merged = options.merger.merge(origin, view, configs, notes)
+        return Export(
+            with_modules(plan, view), merged, finite.watch(merged.weights, merged.buffers) if is_alone else []
+        )
     if options.exclude_frozen and (view.frozen or view.missing):
         trained = {name: tensor for name, tensor in view.weights.items() if name not in view.frozen}
         frozen = first_few([*sorted(view.frozen), *view.missing])
@@ -73,7 +82,16 @@ def export_of(origin: Origin, options: ExportOptions, notes: list[str], averaged
     )
     if is_skipped and not plan.is_of_an_adapter:
         notes.append('The checkpoint was saved with frozen="skip", so the output lacks the frozen weights.')
-    return Export(plan, weights, watched)
+    return Export(with_modules(plan, view), weights, watched)
+
+
+def _require_sound(checkpoint: SavedCheckpoint, configs: Configs) -> None:
+    """The companions that the manifest lists. Those in the model's info folder were checked with the model."""
+    if checkpoint.manifest:
+        names = {relative_to(checkpoint.folder, file) for file in configs.files.values()}
+        listed = [name for name in checkpoint.manifest.files if name in names and not name.startswith(MODEL_INFO)]
+        if problems := checks.check_files(checkpoint, listed).problems:
+            raise DamageError(*problems)
 
 
 def export_of_mean(
@@ -81,17 +99,14 @@ def export_of_mean(
 ) -> tuple[ExportPlan, ModelView]:
     """Each is exported by its own plan, since formats differ in their names. One without a config borrows one."""
     origins = [Origin(checkpoint, checkpoint.model(model)) for checkpoint in checkpoints.values()]
-    # One at a time, since each brings its tokenizer's files.
-    found = (find_configs(origin.checkpoint, origin.model, options.config) for origin in reversed(origins))
+    found = [find_configs(origin.checkpoint, origin.model, options.config) for origin in reversed(origins)]
     shared = next((configs for configs in found if configs.model or configs.adapters), None)
     own_notes, exports = list[str](), list[Term]()
-    for origin in reversed(origins):
-        configs = find_configs(origin.checkpoint, origin.model, options.config)
+    for origin, configs in zip(reversed(origins), found, strict=True):
         if shared and not (configs.model or configs.adapters):
             configs = shared._replace(places=configs.places)
         plan, view, _ = export_of(origin, options, own_notes, configs)
-        # Only the newest brings its tokenizer, which may be large.
-        exports.append(Term(origin.model.location, replace(plan, files={}) if exports else plan, view))
+        exports.append(Term(origin.model.location, plan, view))
     notes += dict.fromkeys(own_notes)
     notes.append(f"This is the mean of {first_few(checkpoints, len(checkpoints))}.")
     if exports[0].plan.is_of_an_adapter:

@@ -15,13 +15,15 @@ from accel_ckpt.export.ranges import ByteRange, ranges_of, whole_files_of
 from accel_ckpt.export.state_names import under_state_names
 from accel_ckpt.export.write import WeightsFile, checking_the_rest, json_bytes
 from accel_ckpt.formats.names import LORA_STEM
-from accel_ckpt.location import stays_inside
+from accel_ckpt.location import Location, stays_inside
 from accel_ckpt.progress import ProgressCallback
-from accel_ckpt.store.disk import require_space, write_new
+from accel_ckpt.store.disk import copy_file, require_space, write_new
 from accel_ckpt.view import LazyTensor, ModelView, Shape, cast
 
 ADAPTER_STEM = "adapter_model"
 OUTSIDE_ADAPTER = "trained_outside_adapter.safetensors"
+Content = bytes | Location | WeightsFile
+"""Of a file: in memory, to be copied, or to be made of tensors."""
 ONE_FILE = 1 << 62
 """A `shard_bytes` that no model reaches."""
 
@@ -64,7 +66,12 @@ class Layout:
     """The files that plans make of their views, by their paths below the output's folder."""
 
     weights: dict[str, WeightsFile] = field(default_factory=dict)
-    others: dict[str, bytes] = field(default_factory=dict)
+    others: dict[str, bytes | Location] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, files: Mapping[str, Content]) -> "Layout":
+        weights = {name: file for name, file in files.items() if isinstance(file, WeightsFile)}
+        return cls(weights, {name: file for name, file in files.items() if not isinstance(file, WeightsFile)})
 
     @property
     def tensors(self) -> list[LazyTensor]:
@@ -85,7 +92,10 @@ class Layout:
 
     def write_others(self, target: Path) -> None:
         for name, content in self.others.items():
-            write_new(target / name, content)
+            if isinstance(content, Location):
+                copy_file(content, target / name)
+            else:
+                write_new(target / name, content)
 
 
 @dataclass(frozen=True)
@@ -98,7 +108,7 @@ class ExportPlan:
     stem: str = "model"
     shard_bytes: int = 50 * 10**9  # As `save_pretrained` has it.
     index_metadata: dict[str, Any] = field(default_factory=dict)
-    files: dict[str, bytes] = field(default_factory=dict)
+    files: Mapping[str, Content] = field(default_factory=dict)
     """Configs, tokenizer files and the like, to be written beside the weights."""
     dtype: str | None = None
     """Without one, each weight gets the type that the model held it in."""
@@ -107,7 +117,7 @@ class ExportPlan:
     headers: dict[str, dict[str, str]] = field(default_factory=dict)
     """By sub-folder: metadata for the header of its safetensors file."""
 
-    __pydantic_config__: ClassVar = {"val_json_bytes": "base64"}
+    __pydantic_config__: ClassVar = {"val_json_bytes": "base64", "arbitrary_types_allowed": True}
 
     @classmethod
     def plain(cls, index: ParameterIndex, **options: Any) -> "ExportPlan":
@@ -166,7 +176,7 @@ class ExportPlan:
     def tensors(self, view: ModelView, origin: object = "The checkpoint") -> list[LazyTensor]:
         """All that `write` writes."""
         outputs = [tensor for named in self.apply(view, origin).values() for tensor in named.values()]
-        return [*outputs, *self.outside_tensors(view, origin).values()]
+        return [*outputs, *self.outside_tensors(view, origin).values(), *Layout.of(self.files).tensors]
 
     def names_read(self, view: ModelView) -> list[str]:
         """Of a view that fits."""
@@ -187,7 +197,9 @@ class ExportPlan:
         for folder, named in self.apply(view, origin).items():
             layout.add(folder, self._filed(named, self.headers.get(folder)))
         outside = self.outside_tensors(view, origin)
-        layout.add("", Layout({OUTSIDE_ADAPTER: WeightsFile(outside)} if outside else {}, self.files))
+        if outside:
+            layout.weights[OUTSIDE_ADAPTER] = WeightsFile(outside)
+        layout.add("", Layout.of(self.files))
         return layout
 
     def with_outside(self, trained: Iterable[str], buffers: Iterable[str]) -> "ExportPlan":
@@ -239,7 +251,9 @@ class ExportPlan:
         )
         shards = {file: {name: tensors[name] for name in names} for file, names in split.filename_to_tensors.items()}
         index = {"metadata": self.index_metadata | split.metadata, "weight_map": split.tensor_to_filename}
-        others = {f"{self.stem}.safetensors.index.json": json_bytes(index)} if split.is_sharded else {}
+        others: dict[str, bytes | Location] = (
+            {f"{self.stem}.safetensors.index.json": json_bytes(index)} if split.is_sharded else {}
+        )
         return Layout({file: WeightsFile(named) for file, named in shards.items()}, others)
 
     def _in_dtype(self, view: ModelView, name: str) -> LazyTensor:
@@ -256,4 +270,5 @@ def config_with_dtype(config: dict[str, Any], dtype: DType) -> bytes:
         return section | nested | dict.fromkeys(keys, dtype.name)
 
     names_one = config.get("dtype") or config.get("torch_dtype")
-    return json_bytes(relabel(config if names_one or "model_type" not in config else config | {"dtype": dtype.name}))
+    named = relabel(config if names_one or "model_type" not in config else config | {"dtype": dtype.name})
+    return json.dumps(named, indent=2).encode() + b"\n"

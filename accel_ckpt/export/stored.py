@@ -5,9 +5,7 @@ from accel_ckpt.errors import DamageError, escape
 from accel_ckpt.export.pieces import needs_torch
 from accel_ckpt.export.plan import ExportPlan
 from accel_ckpt.formats import limits
-
-STORED_PLAN = "export_plan.json"
-"""In a model's info folder."""
+from accel_ckpt.store.model_info import STORED_PLAN
 
 
 def stored_plan(model: SavedModel, notes: list[str]) -> ExportPlan | None:

@@ -8,7 +8,10 @@ from accel_ckpt.view import Groups
 DIGESTS = "run_state/digests.json"
 REST = "run_state/rest.pt"
 PARAMETERS, FINGERPRINT = "parameters.json", "fingerprint.json"
-"""In a model's info folder."""
+STORED_PLAN = "export_plan.json"
+"""These three lie in a model's info folder."""
+ADAPTERS = "diffusers_adapters.json"
+"""Beside the config of a diffusers model's base."""
 Fingerprint = dict[str, tuple[str, int]]
 
 

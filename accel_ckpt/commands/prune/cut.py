@@ -7,7 +7,7 @@ from pathlib import Path
 
 from accel_ckpt.catalog.entry import Entry
 from accel_ckpt.checkpoint import checks
-from accel_ckpt.checkpoint.configs import CONFIG
+from accel_ckpt.checkpoint.companions import CONFIG
 from accel_ckpt.checkpoint.contents import open_exactly, weights_file_in
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.commands.prune import files

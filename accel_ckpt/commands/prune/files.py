@@ -8,11 +8,11 @@ from collections.abc import Collection, Iterable
 from functools import partial
 from pathlib import Path
 
-from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG, CONFIG, is_companion
+from accel_ckpt.checkpoint.companions import ADAPTER_CONFIG, CONFIG, MODULES, is_of_a_tokenizer
 from accel_ckpt.checkpoint.contents import open_exactly, with_hooks_models
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
-from accel_ckpt.checkpoint.sentence_modules import MODULES, SENTENCE_SETTINGS
 from accel_ckpt.errors import CheckpointError, unless_damaged
+from accel_ckpt.export.sentence_modules import SENTENCE_SETTINGS
 from accel_ckpt.formats.names import CLOSING_FILES, FOR_RESUMING, LATEST, SETTINGS_FILE, STOCK_FOLDER, WEIGHTS_FILE
 from accel_ckpt.formats.rank_files.reader import roles_in
 from accel_ckpt.formats.registry import is_part
@@ -130,7 +130,7 @@ def _written_at(file: Path) -> float:
 
 
 def _is_setting(name: str) -> bool:
-    return name in (CONFIG, ADAPTER_CONFIG) or is_companion(name)
+    return bool(SETTINGS_FILE.fullmatch(name)) or is_of_a_tokenizer(name) or name.endswith(".py")
 
 
 def _is_pretrained(name: str) -> bool:

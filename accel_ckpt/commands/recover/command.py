@@ -9,7 +9,8 @@ from pathlib import Path
 
 from accel_ckpt.catalog.find import find_checkpoint
 from accel_ckpt.checkpoint import checks
-from accel_ckpt.checkpoint.configs import CONFIG, find_configs, is_companion
+from accel_ckpt.checkpoint.companions import CONFIG, companions_in
+from accel_ckpt.checkpoint.configs import find_configs
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, suffix
 from accel_ckpt.commands.recover import dcp, neighbours
 from accel_ckpt.commands.recover.archives import Archives, rewrite
@@ -17,6 +18,7 @@ from accel_ckpt.commands.recover.remains import RemainsWriter, absent_files, is_
 from accel_ckpt.commands.recover.standing import INFERRED, LOST, PROVED, Rescue, Standing
 from accel_ckpt.commands.recover.zero import rescue_zero
 from accel_ckpt.errors import CheckpointError, DamageError, UsageError, escape, first_few, unless_damaged
+from accel_ckpt.export.plan import Layout
 from accel_ckpt.export.write import WeightsFile, json_bytes
 from accel_ckpt.formats.dcp.reader import DcpReader
 from accel_ckpt.formats.names import METADATA
@@ -262,15 +264,17 @@ def _write_weights(
 
 def _write_configs(checkpoint: SavedCheckpoint, staging: Path, config: Address | None) -> None:
     if manifest := checkpoint.manifest:
-        info = [name for name in manifest.files if name.startswith(f"{MODEL_INFO}/") or is_companion(name)]
+        beside = companions_in(checkpoint.folder).files
+        info = [name for name in manifest.files if name.startswith(f"{MODEL_INFO}/") or name in beside]
         for name in info:
             if not checks.check_files(checkpoint, [name]).problems:
                 disk.copy_file(checkpoint.folder / name, staging / name)
     elif len(checkpoint.models) == 1:
         named = config if config is not None and not neighbours.is_weights_file(config) else None
         configs = find_configs(checkpoint, checkpoint.model(None), named)
-        for name, content in (configs.files | ({CONFIG: json_bytes(configs.model)} if configs.model else {})).items():
-            disk.write_new(staging / name, content)
+        Layout.of(configs.files).write_others(staging)
+        if configs.model:
+            disk.write_new(staging / CONFIG, json_bytes(configs.model))
 
 
 def _write_manifest(

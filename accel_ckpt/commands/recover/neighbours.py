@@ -1,7 +1,8 @@
 """Help from outside the damaged files: the unsharded copy, other checkpoints of the run, and the model's config."""
 
 from accel_ckpt.catalog.catalog import Catalog
-from accel_ckpt.checkpoint.configs import CONFIG, config_source
+from accel_ckpt.checkpoint.companions import CONFIG
+from accel_ckpt.checkpoint.configs import config_source
 from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.commands.recover.standing import LOWER_PRECISION, PROVED, Rescue

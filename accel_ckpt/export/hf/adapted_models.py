@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from accel_ckpt.checkpoint.configs import CONFIG
+from accel_ckpt.export.config_changes import with_changes
 from accel_ckpt.export.hf import meta_models, save_rules
 from accel_ckpt.export.hf.decoders import without_stale_buffers
 from accel_ckpt.export.invert import before_export
@@ -32,25 +32,26 @@ _OLD_SPELLINGS = {
 def built_architectures(config: dict[str, Any], base: Weights, adapter: Adapter) -> Iterator[Architecture]:
     shapes = {name: tensor.shape for name, tensor in (adapter.weights | adapter.copies).items()}
     for model in _models(config, adapter):
+        before = _settings_of(model)
         model = _with_labels_of(model, config, shapes)
         meta_models.resize_to(model, shapes)
         plan = save_rules.plan_of(model, save_rules.index_of(model))
         plan, weights, joined = _as_loaded(plan, model.base_model_prefix, without_stale_buffers(base))
-        for part in filter(None, (getattr(model.config, key, None) for key in model.config.sub_configs)):
-            part.dtype = model.dtype  # As `from_pretrained` leaves it.
-        files = save_rules.config_files(model)
         yield Architecture(
             name=type(model).__name__,
             plan=plan,
-            config=json.loads(files.pop(CONFIG)),
+            config=with_changes(config, before, _settings_of(model)) | {"architectures": [type(model).__name__]},
             base=weights,
             embedding=_embedding_of(model),
             transposed={name for name, module in model.named_modules() if _has_inputs_first(module)},
             optional=_optional(model),
-            files=files,
             can_generate=model.can_generate(),
             joined=joined,
         )
+
+
+def _settings_of(model: Any) -> dict[str, Any]:
+    return dict(json.loads(model.config.to_json_string(use_diff=False)))
 
 
 def _models(config: dict[str, Any], adapter: Adapter) -> Iterator[Any]:

@@ -1,6 +1,7 @@
 """What PEFT would save for a model with adapters, and what the model trains besides."""
 
 import copy
+import json
 import warnings
 from functools import partial
 from pathlib import Path
@@ -8,14 +9,19 @@ from typing import Any
 
 import peft
 import torch
-from huggingface_hub import try_to_load_from_cache
 
-from accel_ckpt.checkpoint.configs import is_hub_name
+from accel_ckpt.checkpoint.configs import folder_at_hand
+from accel_ckpt.errors import unless_damaged
+from accel_ckpt.export.config_changes import with_changes
+from accel_ckpt.export.hf.classes import own_class
 from accel_ckpt.export.hf.prompts import prompt_of
 from accel_ckpt.export.hf.skeleton import skeleton_of
 from accel_ckpt.export.hf.trace_save import State, trace
 from accel_ckpt.export.pieces import Piece
 from accel_ckpt.export.plan import ADAPTER_STEM, ONE_FILE, ExportPlan, ParameterIndex
+from accel_ckpt.export.write import json_bytes
+from accel_ckpt.formats.text import read_json
+from accel_ckpt.location import LocalPath
 
 
 def base_of(model: Any) -> Any:
@@ -67,12 +73,20 @@ def is_resized(model: Any) -> bool | None:
     size = getattr(getattr(model, "config", None), "vocab_size", None)
     if not size or not (base := next(filter(None, names), None)):
         return False
-    file: object = str(Path(base, "config.json"))
-    if not Path(base).is_dir() and is_hub_name(base):
-        file = try_to_load_from_cache(base, "config.json")
-    if not (isinstance(file, str) and Path(file).is_file()):
+    if (folder := folder_at_hand(base)) is None:
         return None
-    return bool(type(model.config).from_pretrained(Path(file).parent).vocab_size != size)
+    return bool(type(model.config).from_pretrained(folder).vocab_size != size)
+
+
+def as_the_base_wrote(base: Any, live: bytes) -> bytes:
+    """The config of an adapter's base, as in its own folder but for what this job changed. Or else the `live` one."""
+    if (folder := folder_at_hand(base.name_or_path)) is None:
+        return live
+    written, now = unless_damaged(lambda: read_json(LocalPath(folder / "config.json"))) or {}, json.loads(live)
+    if written.get("model_type") != now.get("model_type"):
+        return live
+    loaded = json.loads(type(base.config).from_pretrained(folder).to_json_string())
+    return json_bytes(with_changes(written, loaded, now))
 
 
 def save_configs(model: Any, folder: str) -> None:
@@ -86,7 +100,7 @@ def save_configs(model: Any, folder: str) -> None:
             config.inference_mode = True
             config.base_model_name_or_path = config.base_model_name_or_path or getattr(base, "name_or_path", "") or None
             if config.task_type is None:
-                mapping = {"base_model_class": type(base).__name__, "parent_library": type(base).__module__}
+                mapping = {"base_model_class": own_class(base).__name__, "parent_library": own_class(base).__module__}
         config.save_pretrained(str(Path(folder, below)), auto_mapping_dict=mapping)
     if base is model and model.can_generate():
         model.generation_config.save_pretrained(folder)

@@ -1,19 +1,22 @@
 """Chooses the names and files under which a saved model is written, from whatever config there is."""
 
-import json
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from accel_ckpt.checkpoint.configs import CONFIG, Configs
+from accel_ckpt.checkpoint.companions import CONFIG, is_of_a_tokenizer
+from accel_ckpt.checkpoint.configs import Configs
 from accel_ckpt.dtypes import BY_NAME, is_castable
 from accel_ckpt.errors import UnsupportedError, first_few, needing_packages
+from accel_ckpt.export.config_changes import without_wrappers
 from accel_ckpt.export.hf import diffusers
 from accel_ckpt.export.hf.choose_adapter import choose_adapter, has_adapter_weights
 from accel_ckpt.export.hf.decoders import decoder_of
 from accel_ckpt.export.hf.fit import best_fit, fit_of, left_out, same_values
 from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import ExportPlan, ParameterIndex, config_with_dtype
-from accel_ckpt.formats.names import GENERATION_CONFIG, TRAINER_STATE
+from accel_ckpt.formats.names import TRAINER_STATE
+from accel_ckpt.location import Location
 from accel_ckpt.view import ModelView, Shape
 
 _NO_CONFIG = (
@@ -21,11 +24,19 @@ _NO_CONFIG = (
     "Pass --config with the model's folder or Hub name for that."
 )
 _UNCHECKED = "The model has code of its own or is quantized, so its tensors were not checked against its config."
+_WRAPPERS_CODE = (
+    "The config's auto_map names FSDP's class, and the checkpoint holds torch's code in place of the model's. "
+    "Pass --config with the folder or Hub name that the run started from."
+)
 NO_TOKENIZER = "No tokenizer or processor was found. If the model has one, copy it from where the run started."
 
 
 def as_it_is(view: ModelView, **options: Any) -> ExportPlan:
     return ExportPlan.plain(ParameterIndex.of(view.weights), **options)
+
+
+def lacks_a_tokenizer(files: Iterable[str]) -> bool:
+    return not any(is_of_a_tokenizer(name) or name.endswith("processor_config.json") for name in files)
 
 
 def choose_plan(
@@ -49,7 +60,9 @@ def choose_plan(
             plan, view = choose_adapter(view, configs, origin, stored, notes)
             return replace(plan, dtype=dtype), view
         if configs.model and (insist or "model_type" in configs.model):
-            return _pretrained(view, configs.model, configs.files, dtype, stored, notes)
+            return _pretrained(
+                view, without_wrappers(configs.model), configs.files_of_base | configs.files, dtype, stored, notes
+            )
         notes.append(_NO_CONFIG)
     except UnsupportedError as error:
         if insist:
@@ -80,7 +93,7 @@ def shapes_from(configs: Configs) -> dict[str, Shape]:
 def _pretrained(
     view: ModelView,
     config: dict[str, Any],
-    files: dict[str, bytes],
+    files: Mapping[str, Location],
     dtype: str | None,
     stored: ExportPlan | None,
     notes: list[str],
@@ -88,24 +101,26 @@ def _pretrained(
     if "auto_map" in config or "quantization_config" in config:
         plan = as_it_is(view, dtype=dtype)
         notes.append(_UNCHECKED)
+        if ".FSDP" in str(config.get("auto_map")):
+            notes.append(_WRAPPERS_CODE)
     else:
         if stored and (stored.stem, list(stored.outputs)) == ("model", [""]) and fit_of(stored, view):
-            plan, kind, defaults = stored, first_few(config.get("architectures") or ["model"]), {}
+            plan, kind = stored, first_few(config.get("architectures") or ["model"])
         else:
             with needing_packages("Applying a config"):
                 from accel_ckpt.export.hf import meta_models, save_rules  # Seconds of imports.
 
             plans = ((save_rules.plan_of(m, save_rules.index_of(m)), m) for m in meta_models.meta_models(config))
             plan, model, view, *_ = best_fit(view, plans, notes)
-            kind, defaults = type(model).__name__, save_rules.config_files(model)
-            config = json.loads(defaults[CONFIG])
+            kind = type(model).__name__
+            config = config | {"architectures": [kind]}
         plan = _with_the_others(plan, view, kind, notes)
-        if not files.keys() - {GENERATION_CONFIG}:
+        if lacks_a_tokenizer(files):
             notes.append(NO_TOKENIZER)
-        plan, files = replace(plan, dtype=dtype), defaults | files
+        plan = replace(plan, dtype=dtype)
     floats = [tensor for tensor in plan.apply(view)[""].values() if is_castable(tensor.dtype)]
     main = max(floats, key=lambda tensor: tensor.numel).dtype if floats else BY_NAME["float32"]
-    return replace(plan, files=files | {CONFIG: config_with_dtype(config, main)}), view
+    return replace(plan, files={**files, CONFIG: config_with_dtype(config, main)}), view
 
 
 def _with_the_others(plan: ExportPlan, view: ModelView, kind: str, notes: list[str]) -> ExportPlan:

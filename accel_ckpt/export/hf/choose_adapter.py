@@ -6,14 +6,14 @@ from collections.abc import Collection, Container, Iterator
 from dataclasses import replace
 from typing import Any
 
-from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG, CONFIG, Configs, config_source
-from accel_ckpt.checkpoint.sentence_modules import TRANSFORMER_PREFIX
+from accel_ckpt.checkpoint.companions import ADAPTER_CONFIG, CONFIG
+from accel_ckpt.checkpoint.configs import Configs, config_source
 from accel_ckpt.errors import CheckpointError, UnsupportedError, escape, first_few, needing_packages
 from accel_ckpt.export.hf.fit import Fit, best_fit, fit_of, left_out, same_values
 from accel_ckpt.export.origin import Origin
-from accel_ckpt.export.plan import ADAPTER_STEM, ONE_FILE, OUTSIDE_ADAPTER, ExportPlan, ParameterIndex
+from accel_ckpt.export.plan import ADAPTER_STEM, ONE_FILE, OUTSIDE_ADAPTER, Content, ExportPlan, ParameterIndex
+from accel_ckpt.export.sentence_modules import TRANSFORMER_PREFIX
 from accel_ckpt.export.write import json_bytes
-from accel_ckpt.formats.names import GENERATION_CONFIG
 from accel_ckpt.formats.state_dict import read_state_dict
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
@@ -42,7 +42,7 @@ def choose_adapter(
         plan, view = _from_live_names(view, configs, origin, stored, notes)
     if plan.outside:
         notes.append(f"The adapter lacks {first_few(plan.outside)}, which may have trained. See {OUTSIDE_ADAPTER}.")
-    files = {name: content for name, content in configs.files.items() if name != GENERATION_CONFIG}
+    files = dict[str, Content](configs.files)
     for name, settings in configs.adapters.items():
         if _folder_of(name) in plan.outputs:
             files[f"{_folder_of(name)}/{ADAPTER_CONFIG}".lstrip("/")] = json_bytes(settings)

@@ -9,8 +9,10 @@ from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from accel_ckpt.checkpoint.configs import CONFIG, Configs
+from accel_ckpt.checkpoint.companions import CONFIG
+from accel_ckpt.checkpoint.configs import Configs
 from accel_ckpt.errors import as_damage, first_few
+from accel_ckpt.export.config_changes import without_wrappers
 from accel_ckpt.export.hf.classes import is_a
 from accel_ckpt.export.pieces import Piece
 from accel_ckpt.export.plan import ONE_FILE, OUTSIDE_ADAPTER, ExportPlan, ParameterIndex
@@ -19,13 +21,12 @@ from accel_ckpt.formats.names import LORA_STEM
 from accel_ckpt.formats.records import records_of
 from accel_ckpt.formats.safetensors import is_safetensors, read_metadata
 from accel_ckpt.formats.text import read_json
+from accel_ckpt.store.model_info import ADAPTERS
 from accel_ckpt.view import ModelView, clean_names
 
 _STEM, _SHARD_BYTES = "diffusion_pytorch_model", 10 * 10**9
 _SETTINGS = "lora_adapter_metadata"
 """The key in a LoRA file's header. Without it, diffusers takes alpha to be the rank."""
-_RECORD = "diffusers_adapters.json"
-"""Beside a saved model's config: its `Adapters`."""
 
 _COMPONENT = re.compile(r"(unet|transformer|text_encoder)(_\d)?")
 _COMPONENT_OF_CLASS = {"unet": "unet", "controlnet": "controlnet", "autoencoder": "vae"}
@@ -60,9 +61,9 @@ def plan_of(model: Any, index: ParameterIndex) -> ExportPlan:
 
 def config_files(model: Any) -> dict[str, bytes]:
     """Those under `base/` are kept for `convert`, and are not part of the unsharded copy."""
-    files = {CONFIG: model.to_json_string().encode()} if _is_model(model) else {}
+    files = {CONFIG: json_bytes(without_wrappers(json.loads(model.to_json_string())))} if _is_model(model) else {}
     if adapters := _adapters_of(model):
-        return {f"base/{name}": content for name, content in (files | {_RECORD: json_bytes(asdict(adapters))}).items()}
+        return {f"base/{name}": content for name, content in (files | {ADAPTERS: json_bytes(asdict(adapters))}).items()}
     return files
 
 
@@ -134,7 +135,9 @@ def choose_plan(view: ModelView, configs: Configs, dtype: str | None, notes: lis
         names: dict[str, str | Piece] = {re.sub(r"^(\w+)\.module\.", r"\1.", name): name for name in index.shapes}
         if names.keys() != index.shapes.keys():
             notes.append("The names had a DeepSpeed engine's `module.`, which diffusers cannot load. It was removed.")
-        return ExportPlan(index, {"": names}, LORA_STEM, ONE_FILE, headers={"": header}, dtype=dtype)
+        return ExportPlan(
+            index, {"": names}, LORA_STEM, ONE_FILE, headers={"": header}, files=dict(configs.files), dtype=dtype
+        )
     config = configs.model if configs.model and "_diffusers_version" in configs.model else None
     if configs.adapters and any(name.startswith("base_model.") for name in view.weights):  # `get_peft_model` made it.
         return None
@@ -145,11 +148,15 @@ def choose_plan(view: ModelView, configs: Configs, dtype: str | None, notes: lis
         written = set(plan.sources)
         if base := [name for name in view.weights if name not in written]:
             notes.append(f"This is the adapter alone. The base's {first_few(base)} were not written.")
-        return replace(plan, dtype=dtype)
+        return replace(plan, files=dict(configs.files), dtype=dtype)
     if config is None:
         return None
     return ExportPlan.plain(
-        index, stem=_STEM, shard_bytes=_SHARD_BYTES, files={CONFIG: json_bytes(config)}, dtype=dtype
+        index,
+        stem=_STEM,
+        shard_bytes=_SHARD_BYTES,
+        files={**configs.files, CONFIG: json_bytes(without_wrappers(config))},
+        dtype=dtype,
     )
 
 
@@ -161,7 +168,7 @@ def _header_of_lora_file(view: ModelView) -> dict[str, str] | None:
 
 
 def _recorded(view: ModelView, configs: Configs) -> Adapters | None:
-    if (file := next((place / _RECORD for place in configs.places if (place / _RECORD).is_file()), None)) is None:
+    if (file := next((place / ADAPTERS for place in configs.places if (place / ADAPTERS).is_file()), None)) is None:
         return None
     from pydantic import TypeAdapter  # It takes 0.1 s to import, which a stock checkpoint need not pay.
 

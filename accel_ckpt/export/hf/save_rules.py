@@ -13,9 +13,10 @@ from typing import Any
 import torch
 
 from accel_ckpt import versions
+from accel_ckpt.checkpoint.companions import CONFIG
 from accel_ckpt.errors import UnsupportedError, first_few
-from accel_ckpt.export.hf import diffusers
-from accel_ckpt.export.hf.classes import is_a
+from accel_ckpt.export.hf import diffusers, sentence_models
+from accel_ckpt.export.hf.classes import is_a, own_class
 from accel_ckpt.export.hf.skeleton import shape_of, skeleton_of
 from accel_ckpt.export.hf.torch_tensors import dtype_name
 from accel_ckpt.export.hf.trace_save import trace
@@ -70,6 +71,8 @@ def plan_of(model: Any, index: ParameterIndex) -> ExportPlan:
         skeleton = skeleton_of(model, {name: torch.empty(shape, device="meta") for name, shape in index.shapes.items()})
         trained = [name for name, p in skeleton.named_parameters(remove_duplicate=False) if p.requires_grad]
         return plan.with_outside(trained, dict(skeleton.named_buffers()))
+    if found := sentence_models.transformer_of(model):
+        return _sentence_plan(model, index, *found)
     if is_a(model, "transformers", "PreTrainedModel"):
         if getattr(model, "hf_quantizer", None) is not None:
             raise UnsupportedError("A quantized model can be saved only by its own save_pretrained.")
@@ -78,6 +81,18 @@ def plan_of(model: Any, index: ParameterIndex) -> ExportPlan:
         outputs = {"": trace(partial(_pretrained_state, model, index), index.shapes)}
         return ExportPlan(index, outputs, shard_bytes=versions.pretrained_shard_bytes(), index_metadata=metadata)
     return ExportPlan.plain(index)
+
+
+def _sentence_plan(model: Any, index: ParameterIndex, prefix: str, transformer: Any) -> ExportPlan:
+    def inner(named: dict[str, Any]) -> dict[str, Any]:
+        return {name.removeprefix(prefix): value for name, value in named.items() if name.startswith(prefix)}
+
+    ties = {name: owner.removeprefix(prefix) for name, owner in inner(index.ties).items()}
+    own = ParameterIndex(inner(index.shapes), ties)
+    top = trace(lambda state: _pretrained_state(transformer, own, inner(state)), index.shapes)
+    # The top file has the further modules too, since it alone stands for the model in a checkpoint that was cut down.
+    top |= {name: name for name in index.shapes if not name.startswith(prefix)}
+    return ExportPlan(index, {"": top} | sentence_models.outputs_of_modules(model, index))
 
 
 def require_names_before_autoep(model: Any, index: ParameterIndex) -> None:
@@ -121,8 +136,13 @@ def config_files(model: Any) -> dict[str, bytes]:
     if has_adapters(model):
         from accel_ckpt.export.hf import adapters
 
-        files = {f"base/{name}": content for name, content in _pretrained_files(adapters.base_of(model)).items()}
+        of_base = _pretrained_files(base := adapters.base_of(model))
+        if of_base:
+            of_base[CONFIG] = adapters.as_the_base_wrote(base, of_base[CONFIG])
+        files = {f"base/{name}": content for name, content in of_base.items()}
         return files | files_written_by(partial(adapters.save_configs, model))
+    if found := sentence_models.transformer_of(model):
+        return files_written_by(partial(sentence_models.save_configs, model, partial(_save_configs, found[1])))
     return _pretrained_files(model)
 
 
@@ -135,9 +155,9 @@ def _save_configs(model: Any, folder: str) -> None:
 
     config = copy.deepcopy(model.config)
     config.dtype = dtype_name(model.dtype)
-    config.architectures = [type(model).__name__.removeprefix("FSDP")]
+    config.architectures = [own_class(model).__name__]
     if model._auto_class is not None:
-        custom_object_save(model, folder, config=config)
+        custom_object_save(object.__new__(own_class(model)), folder, config=config)
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)

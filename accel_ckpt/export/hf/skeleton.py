@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from accel_ckpt.export.hf.classes import own_class
 from accel_ckpt.view import WRAPPED, Shape
 
 
@@ -26,7 +27,7 @@ def skeleton_of(model: Any, state: Mapping[str, torch.Tensor]) -> Any:
             return copies.setdefault(id(module), copy_of(inner[0], prefix))
         if id(module) in copies:
             return copies[id(module)]
-        twin = copies[id(module)] = object.__new__(type(module))
+        twin = copies[id(module)] = object.__new__(own_class(module))
         # FSDP1 may keep its parameters as plain attributes.
         loose = {n: t for n, t in vars(module).items() if isinstance(t, torch.Tensor) and prefix + n in state}
         parameters = {n: p for n, p in module._parameters.items() if n != "_flat_param"} | loose

@@ -4,13 +4,14 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from accel_ckpt.checkpoint.configs import ADAPTER_CONFIG, Configs
-from accel_ckpt.checkpoint.sentence_modules import MODULES, TRANSFORMER_PREFIX
+from accel_ckpt.checkpoint.companions import ADAPTER_CONFIG, MODULES
+from accel_ckpt.checkpoint.configs import Configs
 from accel_ckpt.dtypes import DType
 from accel_ckpt.errors import UnsupportedError, escape, first_few
 from accel_ckpt.export.lora.settings import Settings
 from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import ADAPTER_STEM, OUTSIDE_ADAPTER
+from accel_ckpt.export.sentence_modules import TRANSFORMER_PREFIX
 from accel_ckpt.formats.state_dict import read_state_dict
 from accel_ckpt.store.model_info import Fingerprint, read_fingerprint
 from accel_ckpt.view import LazyTensor, ModelView, Weights

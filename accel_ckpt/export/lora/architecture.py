@@ -37,8 +37,6 @@ class Architecture:
     """The modules whose weights have their inputs first, such as GPT-2's Conv1D. None if that is not known."""
     optional: Collection[str] = ()
     """Tensors that a saved model may lack."""
-    files: dict[str, bytes] = field(default_factory=dict)
-    """For want of the base's own."""
     can_generate: bool = True
     knows_ties: bool = True
     joined: Weights = field(default_factory=dict)

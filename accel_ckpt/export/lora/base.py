@@ -4,10 +4,12 @@ import os
 from dataclasses import dataclass, field
 from typing import Any
 
-from accel_ckpt.checkpoint.configs import CONFIG, REMOTE_CODE, companions_in, from_hub, is_hub_name
+from accel_ckpt.checkpoint.companions import CONFIG, Companions, companions_in, has_weights, named_in
+from accel_ckpt.checkpoint.configs import from_hub, is_hub_name
 from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.dtypes import BY_NAME, DType, is_castable
 from accel_ckpt.errors import UnsupportedError, UsageError, escape
+from accel_ckpt.formats.names import WEIGHTS_FILE
 from accel_ckpt.formats.records import checking, crc_of
 from accel_ckpt.formats.state_dict import read_state_dict
 from accel_ckpt.formats.text import read_json
@@ -29,7 +31,7 @@ class Base:
     name: str
     config: dict[str, Any] | None = None
     weights: Weights = field(default_factory=dict)
-    files: dict[str, bytes] = field(default_factory=dict)
+    companions: Companions = field(default_factory=Companions)
     _crcs: dict[tuple[LazyTensor, tuple[DType, ...]], int] = field(default_factory=dict)
 
     def differing(self, weights: Weights, fingerprint: Fingerprint) -> list[str]:
@@ -67,7 +69,7 @@ def open_base(given: Address, revision: str | None, with_weights: bool = True) -
     else:
         name = str(folder)
     config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else None
-    base = Base(name, config, files=companions_in([folder], config))
+    base = Base(name, config, companions=companions_in(folder))
     if not with_weights:
         return base
     if not (file := weights_file_in(folder)) or file.startswith("adapter_"):
@@ -95,5 +97,14 @@ def weights_at_hand(name: str) -> Weights:
 
 def _fetch(name: str, revision: str | None, with_weights: bool) -> Location:
     """A model's own code is only copied."""
-    folder = from_hub(name, revision, [*REMOTE_CODE, *(_WEIGHTS_ON_THE_HUB[0] if with_weights else ())])
-    return from_hub(name, revision, _WEIGHTS_ON_THE_HUB[1]) if with_weights and not weights_file_in(folder) else folder
+    folder = from_hub(name, revision)
+    named = named_in(folder)
+    wanted = [f"{part}/*" for part in folder.names() if part in named and (folder / part).is_dir()]
+    wanted += [file for file in sorted(named) if has_weights(file) and not WEIGHTS_FILE.fullmatch(file)]
+    if with_weights:
+        wanted += _WEIGHTS_ON_THE_HUB[0]
+    if wanted:
+        from_hub(name, revision, wanted)
+    if with_weights and not weights_file_in(folder):
+        from_hub(name, revision, _WEIGHTS_ON_THE_HUB[1])
+    return folder

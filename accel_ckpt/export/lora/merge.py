@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from accel_ckpt.checkpoint.configs import TOKENIZER_CONFIG, Configs
+from accel_ckpt.checkpoint.companions import TOKENIZER_CONFIG
+from accel_ckpt.checkpoint.configs import Configs, folder_at_hand
 from accel_ckpt.dtypes import is_castable
 from accel_ckpt.errors import CheckpointError, UnsupportedError, escape, first_few, needing_packages
+from accel_ckpt.export.config_changes import with_changes
 from accel_ckpt.export.lora.adapter import Adapter, read_adapter
 from accel_ckpt.export.lora.architecture import Architecture, Misfit, named_architecture
 from accel_ckpt.export.lora.base import Base, open_base
@@ -43,12 +45,14 @@ class Merger:
             adapter, config = _without_quantized(adapter), {k: v for k, v in config.items() if k != _QUANTIZATION}
             notes.append("The adapter trained on a quantized base, so the merged model's outputs differ a little.")
         base = self._base_of(adapter, configs, notes)
+        if config and base.config and not base.config.get(_QUANTIZATION):
+            config = with_changes(base.config, base.config, config)
         model = self._first_fit(adapter, base, config or base.config)
         notes.append(model.prove_base())
         named = first_few((config or base.config or {}).get("architectures") or ())
         if named and named != model.architecture.name:
             notes.append(f"The adapter is for a {escape(model.architecture.name)}, so that is written, not a {named}.")
-        return output_of(model, configs.files, self.dtype, notes)
+        return output_of(model, configs.files_of_base | configs.files, self.dtype, notes)
 
     def _first_fit(self, adapter: Adapter, base: Base, config: dict[str, Any] | None) -> MergedModel:
         faults = list[str]()
@@ -71,9 +75,13 @@ class Merger:
         named = "" if is_url(named) else named  # A checkpoint does not choose the servers that we ask.
         if given is None and adapter.holds_base:
             own = Base("the base in the checkpoint")
-            if named and not (configs.model and TOKENIZER_CONFIG in configs.files):
+            is_described = configs.model and TOKENIZER_CONFIG in configs.files
+            if named and (not is_described or folder_at_hand(named)):
                 try:
-                    return replace(self._open(named, settings.get("revision"), False), name=own.name)
+                    return replace(
+                        self._open(folder_at_hand(named) if is_described else named, settings.get("revision"), False),
+                        name=own.name,
+                    )
                 except CheckpointError as error:
                     notes.append(f"The config and tokenizer of the base were not found. {error}")
             return own

@@ -4,23 +4,27 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from accel_ckpt.checkpoint.configs import CONFIG, TOKENIZER_CONFIG
+from accel_ckpt.checkpoint.companions import CONFIG, MODEL_CARD, TOKENIZER_CONFIG, combined
 from accel_ckpt.dtypes import BY_NAME, DType, is_castable
 from accel_ckpt.errors import escape, first_few
-from accel_ckpt.export.hf.choose import NO_TOKENIZER
+from accel_ckpt.export.config_changes import spelled_like
+from accel_ckpt.export.hf.choose import NO_TOKENIZER, lacks_a_tokenizer
 from accel_ckpt.export.hf.fit import same_values
 from accel_ckpt.export.lora.model import MergedModel
 from accel_ckpt.export.lora.ties import families_of
 from accel_ckpt.export.pieces import Piece, weights_of
-from accel_ckpt.export.plan import ExportPlan, ParameterIndex, config_with_dtype
+from accel_ckpt.export.plan import Content, ExportPlan, ParameterIndex, config_with_dtype
+from accel_ckpt.export.write import json_bytes
 from accel_ckpt.formats.names import GENERATION_CONFIG
+from accel_ckpt.formats.text import read_json, read_text
+from accel_ckpt.location import Location
 from accel_ckpt.view import ModelView
 
-_ADDED_TOKEN = re.compile(rb'"id":\s*(\d+),\s*"content"')
+_ADDED_TOKEN = re.compile(r'"id":\s*(\d+),\s*"content"')
 
 
 def output_of(
-    model: MergedModel, own_files: dict[str, bytes], dtype: str | None, notes: list[str]
+    model: MergedModel, own_files: dict[str, Location], dtype: str | None, notes: list[str]
 ) -> tuple[ExportPlan, ModelView]:
     """`own_files` are the checkpoint's tokenizer files and the like."""
     architecture, plan, weights = model.architecture, model.architecture.plan, dict(model.weights)
@@ -89,23 +93,30 @@ def _dtypes(model: MergedModel) -> tuple[dict[str, DType], DType]:
     return {name: dtypes.get(name, main) for name, t in model.weights.items() if is_castable(t.dtype)}, main
 
 
-def _files(model: MergedModel, own: dict[str, bytes], notes: list[str]) -> dict[str, bytes]:
-    base = model.base.files
-    if TOKENIZER_CONFIG in own:  # Two tokenizers' files must not be mixed.
-        base = {n: text for n, text in base.items() if n.endswith((GENERATION_CONFIG, "processor_config.json", ".py"))}
-    files = model.architecture.files | base | own
+def _files(model: MergedModel, own: dict[str, Location], notes: list[str]) -> dict[str, Content]:
+    base = model.base.companions
+    own = {name: file for name, file in own.items() if name != MODEL_CARD}  # It says that this is an adapter.
+    files = dict[str, Content](combined(own, base.files))
+    if TOKENIZER_CONFIG in own and TOKENIZER_CONFIG in base.files:  # Whatever loads the base then loads this too.
+        settings = read_json(own[TOKENIZER_CONFIG])
+        respelled = spelled_like(read_json(base.files[TOKENIZER_CONFIG]), settings)
+        if respelled != settings:
+            files[TOKENIZER_CONFIG] = json_bytes(respelled)
     if not model.architecture.can_generate:
         files.pop(GENERATION_CONFIG, None)
-    if not files.keys() - {GENERATION_CONFIG}:
+    if lacks_a_tokenizer(files):
         notes.append(NO_TOKENIZER)
-    last = max(map(int, _ADDED_TOKEN.findall(own.get("tokenizer.json", b""))), default=-1)
-    if (
-        model.vocabulary
-        and last >= model.vocabulary
-        and own["tokenizer.json"] != model.base.files.get("tokenizer.json")
-    ):
+    if base.left:
+        notes.append(f"Of the base, further weights and links were not copied: {first_few(base.left, 10)}.")
+    last = _last_token(own)
+    if model.vocabulary and last >= model.vocabulary and last != _last_token(base.files):
         notes.append(
             f"The tokenizer has a token {last}, but the model has only {model.vocabulary} embeddings. "
             "If they were resized for training, the checkpoint does not hold them."
         )
     return files
+
+
+def _last_token(files: dict[str, Location]) -> int:
+    text = read_text(files["tokenizer.json"]) if "tokenizer.json" in files else ""
+    return max(map(int, _ADDED_TOKEN.findall(text)), default=-1)

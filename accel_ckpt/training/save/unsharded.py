@@ -8,20 +8,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+from accel_ckpt.checkpoint.companions import combined
+from accel_ckpt.checkpoint.configs import companions_of
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, open_folder
 from accel_ckpt.errors import CheckpointError, UnsupportedError
 from accel_ckpt.export.hf import save_rules
 from accel_ckpt.export.hf.tokenizer_files import TokenizerFiles
 from accel_ckpt.export.plan import ExportPlan, Layout
 from accel_ckpt.export.share import Written, prove, write_share
-from accel_ckpt.export.stored import STORED_PLAN
-from accel_ckpt.location import LocalPath
+from accel_ckpt.location import LocalPath, relative_to
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import disk, unsharded_copy
 from accel_ckpt.store.abilities import abilities_of
 from accel_ckpt.store.checksums import Part, record_parts
 from accel_ckpt.store.folder import MODEL_INFO, STAGING, UNSHARDED, read_manifest
-from accel_ckpt.store.model_info import PARAMETERS
+from accel_ckpt.store.model_info import PARAMETERS, STORED_PLAN
 from accel_ckpt.store.transaction import Transaction, begin
 from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.cluster.nodes import Nodes
@@ -122,7 +123,7 @@ class UnshardedExporter:
             checkpoint, possible = open_folder(whole), []
             for export in exports:
                 try:
-                    layout.add(export.folder, _layout_of(checkpoint, export))
+                    layout.add(export.folder, _layout_of(checkpoint, _with_companions(checkpoint, export)))
                     possible.append(export._replace(plan=replace(export.plan, files={})))
                 except UnsupportedError as error:
                     self._no_copy(export.model, _reason(error))
@@ -199,6 +200,17 @@ def _what_a_plan_depends_on(model: LiveModel) -> object:
 def _on_first_rank(models: list[LiveModel], rank: int) -> list[LiveModel]:
     index_on_all_ranks(*models)
     return [] if rank else models
+
+
+def _with_companions(checkpoint: SavedCheckpoint, export: Export) -> Export:
+    """Those that this save wrote, as a hook does. Its folder may hold much else. A copy at the top has them already."""
+    if not (export.folder and checkpoint.manifest and export.model in checkpoint.models):
+        return export
+    found = companions_of(checkpoint, checkpoint.models[export.model]).files
+    saved = {
+        name: file for name, file in found.items() if relative_to(checkpoint.folder, file) in checkpoint.manifest.files
+    }
+    return export._replace(plan=replace(export.plan, files=combined(export.plan.files, saved)))
 
 
 def _layout_of(checkpoint: SavedCheckpoint, export: Export) -> Layout:

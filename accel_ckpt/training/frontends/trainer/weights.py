@@ -18,10 +18,9 @@ from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.export.hf.tokenizer_files import is_stock
 from accel_ckpt.export.hf.torch_tensors import LiveTensor, dtype_name, to_torch
-from accel_ckpt.export.plan import ONE_FILE, ExportPlan
+from accel_ckpt.export.plan import ONE_FILE, ExportPlan, Layout
 from accel_ckpt.hooks.attributes import patched
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store import disk
 from accel_ckpt.store.output import staged_output, staging_of, weights_files_in
 from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.cluster.nodes import find_nodes
@@ -193,8 +192,8 @@ class TopLevelWeights:
         trainer, module, plan = self.trainer, self.model.bare, self.plan
 
         def save_configs(*_: Any, **__: Any) -> None:
-            for name, content in plan.files.items() if plan else ():
-                disk.write_new(folder / name, content)
+            if plan:
+                Layout.of(plan.files).write_others(folder)
 
         with without_gathering(trainer), patched(module, save_pretrained=save_configs), self._with_kept_tokenizer():
             if not trainer.is_fsdp_enabled and hasattr(type(module), "save_pretrained"):
