@@ -137,7 +137,6 @@ def with_replayed_steps(root, last):
     inner = job.optimizer.optimizer
     with CheckpointManager(job.accelerator, root, every_steps=4) as manager:
         first = progress.step if (progress := manager.resume()) else 0
-        inner.state.clear()  # So its own count is not the run's.
         for step in range(first, last):
             jobs.loss_of(job.model, torch.ones(2, 7, dtype=torch.long)).backward()
             inner.step() if step < first + 2 else torch.no_grad()(inspect.unwrap(torch.optim.AdamW.step))(inner)
@@ -145,9 +144,12 @@ def with_replayed_steps(root, last):
 
 
 def test_steps_that_run_no_hook_are_counted(tmp_path):
-    for last in (9, 17):
-        run_ranks(with_replayed_steps, 1, tmp_path, last)
-    assert steps_in(tmp_path) == [4, 8, 12, 16]
+    run_ranks(with_replayed_steps, 1, tmp_path / "first", 9)
+    assert steps_in(tmp_path / "first") == [4, 8]
+    (tmp_path / "first/checkpoint-8/optimizer.bin").unlink()  # From here on, its own count is not the run's.
+    accel_ckpt.recover(tmp_path / "first/checkpoint-8", tmp_path / "second/checkpoint-8")
+    run_ranks(with_replayed_steps, 1, tmp_path / "second", 17)
+    assert steps_in(tmp_path / "second") == [8, 12, 16]
 
 
 def reads_of_the_count(root):
