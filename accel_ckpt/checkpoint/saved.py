@@ -143,7 +143,8 @@ class SavedCheckpoint:
     @property
     def main_models(self) -> dict[str, SavedModel]:
         """Those that a command means when it is given no name."""
-        return self.models or self.by_hooks
+        found = {record.name for record in self.manifest.models if record.found} if self.manifest else set()
+        return {name: model for name, model in self.models.items() if name not in found} or self.models or self.by_hooks
 
     @property
     def path(self) -> Location:

@@ -21,6 +21,10 @@ class _StandIn(partial[Any]):
         return self.original()
 
 
+def is_stand_in(value: object) -> bool:
+    return type(value) is _StandIn
+
+
 def _stand_in(target: Any, name: str, value: Any) -> Any:
     if isinstance(target, ModuleType) or not isinstance(value, FunctionType | MethodType | partial):
         return value

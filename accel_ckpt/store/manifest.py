@@ -67,6 +67,12 @@ class ModelRecord(Record):
     """Its file or tag folder. None if `frozen="skip"` or a save hook left it out."""
     skipped: bool = False
     """Whether its frozen weights, which for a frozen model are all, were left out."""
+    found: bool = False
+    """Whether it was found on the Trainer, and had changed though it may have no optimizer."""
+
+    @property
+    def is_frozen(self) -> bool:
+        return not (self.trained or self.found)
 
 
 class PartRecord(Record):

@@ -16,10 +16,12 @@ from accel_ckpt.hooks.lifetime import Hook
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, is_url, locate
 from accel_ckpt.training import loader_workers
+from accel_ckpt.training.backends.base import innermost
 from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.cluster.nodes import find_nodes
 from accel_ckpt.training.cluster.ranks import nothing
 from accel_ckpt.training.config import Hyperparameters
+from accel_ckpt.training.found.state import FoundState
 from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.load import prove
 from accel_ckpt.training.load.apply import load_rest, report_changes
@@ -37,6 +39,8 @@ from accel_ckpt.training.save.costs import Cost, Costs
 from accel_ckpt.training.save.pipeline import Saver
 from accel_ckpt.training.save.request import SaveRequest
 from accel_ckpt.training.state.data_position import DataTracker
+from accel_ckpt.training.state.pickles import require_picklable
+from accel_ckpt.training.state.references import keeping_references
 from accel_ckpt.training.triggers import Triggers
 from accel_ckpt.usage import note_use
 
@@ -50,6 +54,7 @@ class Checkpointer:
         self.saver = Saver(self.config, frontend.exporter, self.cluster, self._costs)
         self.preemption = Preemption(self.cluster.announce_termination, self.saver.pending.wait)
         self.triggers = Triggers(self.cluster, self.preemption, self.config)
+        self.found = FoundState(frontend)
         self.runs: dict[Path, Run] = {}
         self._hooks: list[Hook] = []
         self._measured: tuple[Path, int, dict[str, float]] | None = None
@@ -78,6 +83,15 @@ class Checkpointer:
         """What is wrong with the models, or with their library, must not wait for the first save."""
         for model in self.frontend.models():
             model.backend.require_savable()
+
+    def require_picklable(self) -> None:
+        """A scheduler that holds a lambda would fail the first save, which may be hours away."""
+        for _, scheduler in self.frontend.schedulers(self.frontend.models()):
+            inner = getattr(scheduler, "scheduler", scheduler)
+            if hasattr(inner, "state_dict"):
+                require_picklable(inner, inner.state_dict())
+        for optimizer in map(innermost, self.frontend.optimizers()):
+            require_picklable(optimizer, [group | {"params": []} for group in optimizer.param_groups])
 
     def note_untrained(self, models: list[LiveModel]) -> None:
         """What is not finite before the first step was built so, and does not make a checkpoint a diverged one."""
@@ -117,6 +131,8 @@ class Checkpointer:
             model.kept.update(cluster.on_first("save_state", partial(self._needed_by_adapter, model)))
         if self.frontend.saves_on_each_node() and not any(m.backend.needs_all_ranks for m in request.models):
             request = replace(request, on_each_node=True)  # Stock gives no node another's shards either.
+        if not request.weights_only:
+            request = replace(request, found=partial(self.found.entries, request.models))
         self.saver.save(request, cluster, self.frontend.stock_limit(), cost)
         if request.run:
             self._measured = request.folder, request.info["optimizer_steps"], request.info["metrics"]
@@ -201,7 +217,9 @@ class Checkpointer:
             lacks_optimizer = read is None and plan.lacks_an_optimizer
             if lacks_optimizer:
                 course.forget_optimizers()
-            (read or frontend.read)(plan)
+            statefuls = [*course.schedulers, *frontend.registered()]
+            with keeping_references(statefuls, self.found.identities_of_saved(plan.models)):
+                (read or frontend.read)(plan)
             if lacks_optimizer:
                 course.take_rates_from_schedules()
 

@@ -175,7 +175,8 @@ class Config:
             raise UsageError(f'`unsharded` asks for a copy of {first_few(clash)}, which frozen="skip" leaves out.')
 
     def skips(self, model: LiveModel) -> bool:
-        return (self.frozen.get(model.name) if isinstance(self.frozen, Mapping) else self.frozen) == "skip"
+        choice = self.frozen.get(model.name) if isinstance(self.frozen, Mapping) else self.frozen
+        return choice == "skip" and not model.changes_unprepared
 
     def wants_copy(self, model: LiveModel) -> bool:
         if isinstance(self.unsharded, Mapping):

@@ -50,6 +50,10 @@ def build(setup, is_resuming):
     return model.train()
 
 
+def decaying(optimizer):
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda tick: 1 / (1 + tick / 10))
+
+
 def draw_as_an_evaluation_does(*_):
     list(torch.utils.data.DataLoader(list(map(row, range(2)))))
 
@@ -59,7 +63,7 @@ def with_the_manager(setup, backend, root, is_ours, is_resuming, steps):
     accelerator = jobs.new_accelerator(backend, setup.deepspeed if backend.startswith("zero") else None, **compiled)
     model, dataset = build(setup, is_resuming), setup.dataset()
     optimizer = setup.optimizer([parameter for parameter in model.parameters() if parameter.requires_grad], lr=0.02)
-    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda tick: 1 / (1 + tick / 10))
+    scheduler = (setup.scheduler or decaying)(optimizer)
     loader = torch.utils.data.DataLoader(dataset, 2, shuffle=isinstance(dataset, list), collate_fn=setup.collator)
     model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
     if factor := setup.registered and setup.registered():
@@ -93,6 +97,11 @@ def with_the_callback(setup, backend, root, is_ours, is_resuming, steps):
         control.should_training_stop |= state.global_step == steps
 
     class Recording(setup.trainer):
+        def create_scheduler(self, num_training_steps, optimizer=None):
+            if setup.scheduler and self.lr_scheduler is None:
+                self.lr_scheduler = setup.scheduler(jobs.innermost(optimizer or self.optimizer))
+            return super().create_scheduler(num_training_steps, optimizer)
+
         def create_optimizer(self, model=None):
             trained = [parameter for parameter in (model or self.model).parameters() if parameter.requires_grad]
             self.optimizer = self.optimizer or setup.optimizer(trained, lr=0.02)

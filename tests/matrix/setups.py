@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import save_file
 from torch import nn
 
-from tests.support import data, jobs
+from tests.support import data, hidden_state, jobs
 
 EVERY_BACKEND = ("single", "ddp", "zero2", "zero3", "fsdp1", "fsdp")
 
@@ -223,6 +223,7 @@ def masked(rows):
 class Setup:
     model: Callable = llama
     optimizer: Callable = torch.optim.AdamW
+    scheduler: Callable | None = None
     dataset: Callable = lambda: list(map(row, range(20)))
     collator: Callable = transformers.default_data_collator
     registered: Callable | None = None
@@ -234,6 +235,7 @@ class Setup:
     frontends: tuple = ("manager", "callback")
 
 
+_UNSHARDED = ("single", "ddp")
 _ZERO, _CAUSAL = ("zero2", "zero3"), {"task_type": "CAUSAL_LM"}
 _OVERFLOWING = {"enabled": True, "initial_scale_power": 19, "hysteresis": 1}
 SETUPS = {
@@ -258,6 +260,15 @@ SETUPS = {
     "random masking": Setup(collator=masked),
     "evaluation after the save": Setup(evaluates=True),
     "subclass with state of its own": Setup(trainer=KeepsATally, frontends=("callback",)),
+    "optimizer that holds objects": Setup(optimizer=hidden_state.Projecting, backends=_UNSHARDED),
+    "an optimizer for each layer": Setup(trainer=hidden_state.Layerwise, backends=("single",), frontends=("callback",)),
+    "scheduler inside a scheduler": Setup(scheduler=hidden_state.WarmThen),
+    "AdaLoRA": Setup(
+        hidden_state.adalora, trainer=hidden_state.Allocating, backends=_UNSHARDED, frontends=("callback",)
+    ),
+    "critic on the Trainer": Setup(trainer=hidden_state.WithACritic, frontends=("callback",)),
+    "teacher that a callback makes": Setup(trainer=hidden_state.WithAMeanTeacher, frontends=("callback",)),
+    "work between steps": Setup(trainer=hidden_state.WithWorkBetweenSteps, frontends=("callback",)),
     "subclass that saves the inner model": Setup(
         lambda: Wrapper(head=nn.Linear(16, 2)), trainer=SavesTheInnerModel, frontends=("callback",)
     ),

@@ -31,6 +31,15 @@ PART = [
     Cell("random masking", "single", "callback"),
     Cell("evaluation after the save", "single", "manager"),
     Cell("subclass with state of its own", "zero2", "callback"),
+    Cell("optimizer that holds objects", "single", "callback"),
+    Cell("optimizer that holds objects", "single", "manager"),
+    Cell("an optimizer for each layer", "single", "callback"),
+    Cell("scheduler inside a scheduler", "single", "callback"),
+    Cell("scheduler inside a scheduler", "zero2", "manager"),
+    Cell("AdaLoRA", "single", "callback"),
+    Cell("critic on the Trainer", "ddp", "callback"),
+    Cell("teacher that a callback makes", "zero2", "callback"),
+    Cell("work between steps", "ddp", "callback"),
     Cell("subclass that saves the inner model", "single", "callback"),
 ]
 

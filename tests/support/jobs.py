@@ -117,6 +117,10 @@ def new_accelerator(backend, config=None, accumulate=1, zero_init=False, **optio
     return accelerator
 
 
+def innermost(optimizer):
+    return innermost(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
+
+
 def seed_everything(seed):
     random.seed(seed)
     np.random.seed(seed)

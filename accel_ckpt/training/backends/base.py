@@ -1,13 +1,12 @@
 """The `Backend`, which knows how a live model's state is spread over the ranks."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
-from accelerate import utils as accelerate_utils
 from torch.distributed.tensor import DTensor
 
 from accel_ckpt.checkpoint.saved import SavedModel
@@ -25,6 +24,7 @@ from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import steps
 from accel_ckpt.training.state.digests import Sharing, Span, is_plain
+from accel_ckpt.training.state.pickles import load_for
 from accel_ckpt.view import ModelView, clean_names
 
 
@@ -326,5 +326,5 @@ def serves(optimizer: Any, parameters: Iterable[torch.Tensor]) -> bool:
     return any(id(parameter) in own for group in optimizer.param_groups for parameter in group["params"])
 
 
-def load_optimizer_file(optimizer: Any, path: Path, **options: Any) -> None:
-    optimizer.load_state_dict(accelerate_utils.load(path, **options))
+def load_optimizer_file(optimizer: Any, path: Path, classes: Collection[str] = (), **options: Any) -> None:
+    optimizer.load_state_dict(load_for(optimizer, path, classes, **options))

@@ -15,9 +15,9 @@ from accel_ckpt.training.state.digests import Sharing, Span, is_plain
 
 WEIGHT, BUFFER, MASTER, ROUNDED = "weight", "buffer", "master weight", "rounded master weight"
 EXTRA_STATE, COUNTER, SCHEDULE, OPTION = "extra state", "counter", "schedule", "group option"
-SCALER, REGISTERED, UNSAVED_SLOTS = "scaler", "registered object", "optimizer state"
+SCALER, REGISTERED, UNSAVED_SLOTS, FOUND = "scaler", "registered object", "optimizer state", "found state"
 _OF_THE_MODEL = (WEIGHT, BUFFER, ROUNDED, EXTRA_STATE)
-_NO_SLOTS = (*_OF_THE_MODEL, MASTER, COUNTER, SCHEDULE, OPTION, SCALER, REGISTERED)
+_NO_SLOTS = (*_OF_THE_MODEL, MASTER, COUNTER, SCHEDULE, OPTION, SCALER, REGISTERED, FOUND)
 _PROGRESS = ("_step_count", "last_batch_iteration", "_last_lr", "scale", "_growth_tracker")
 """What says how far a scheduler or a scaler has come. The rest of its state may be the script's to set."""
 
@@ -195,11 +195,17 @@ def restore_lone_parameters(parameters: dict[str, torch.Tensor], rest: dict[Key,
             parameter.detach().copy_(value)
 
 
-def _states_within(optimizer: Any, depth: int = 4) -> list[dict[Any, Any]]:
-    """Each once, though a wrapper may share the state of what it wraps."""
-    states = [state] if isinstance(state := getattr(optimizer, "state", None), dict) else []
+def optimizers_within(optimizer: Any, depth: int = 4) -> list[Any]:
+    """Itself, and those that it wraps."""
+    found = [optimizer]
     for value in getattr(optimizer, "__dict__", {}).values() if depth else ():
         for inner in value if isinstance(value, list | tuple) else [value]:
             if not isinstance(inner, dict) and hasattr(inner, "param_groups"):
-                states += _states_within(inner, depth - 1)
-    return list({id(state): state for state in states}.values())
+                found += optimizers_within(inner, depth - 1)
+    return found
+
+
+def _states_within(optimizer: Any) -> list[dict[Any, Any]]:
+    """Each once, though a wrapper may share the state of what it wraps."""
+    states = (getattr(each, "state", None) for each in optimizers_within(optimizer))
+    return list({id(state): state for state in states if isinstance(state, dict)}.values())

@@ -12,6 +12,7 @@ from accel_ckpt.export.hf.save_rules import config_files
 from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.training.backends.wrappers import unwrap
 from accel_ckpt.training.runtime import Runtime
+from accel_ckpt.training.state import steps
 from accel_ckpt.training.state.digests import is_plain
 from accel_ckpt.view import ModelView, clean_names
 
@@ -34,6 +35,8 @@ class LiveModel:
     backend_type: type["Backend"]
     kept: set[str] = field(default_factory=set)
     """Frozen weights that are saved though the others are left out, because the adapter's file has them."""
+    is_found: bool = False
+    """Whether nobody has named it, and it is saved because training has changed it."""
 
     @cached_property
     def backend(self) -> "Backend":
@@ -60,6 +63,12 @@ class LiveModel:
     @property
     def has_optimizer(self) -> bool:
         return bool(self.optimizers or self.backend.torch_optimizers)
+
+    @property
+    def changes_unprepared(self) -> bool:
+        """Whether it is not frozen, though no prepared optimizer steps it."""
+        stepped = steps.seen_in_this_process()
+        return self.is_found or (not self.trained and any(map(self.backend.is_served_by, stepped)))
 
     def adapter_names(self) -> set[str]:
         return {name for module in self.module.modules() for name in _adapters_of(module)}

@@ -29,18 +29,21 @@ class Digests:
     in_rest: set[Key] = field(default_factory=set)
     by_hooks: set[Key] = field(default_factory=set)
     """What the user's own code saves, or chose not to."""
+    classes: set[str] = field(default_factory=set)
+    """Those in the optimizers' and the schedulers' state, which a load may therefore unpickle."""
 
     def to_bytes(self) -> bytes:
         rows = [[*key, repr(value) if isinstance(value, float) else value] for key, value in self.values.items()]
         lists = {"in_rest": sorted(self.in_rest, key=str), "by_hooks": sorted(self.by_hooks, key=str)}
-        return json.dumps({"values": rows, **lists}, separators=(",", ":")).encode()
+        return json.dumps({"values": rows, **lists, "classes": sorted(self.classes)}, separators=(",", ":")).encode()
 
     @classmethod
     def read(cls, file: Location) -> "Digests":
         with as_damage("a list of digests", file):
             saved = read_json(file)
             values = {Key(*key): float(v) if isinstance(v, str) else Digest(*v) for *key, v in saved["values"]}
-            return cls(values, *({Key(*key) for key in saved[name]} for name in ("in_rest", "by_hooks")))
+            in_rest, by_hooks = ({Key(*key) for key in saved[name]} for name in ("in_rest", "by_hooks"))
+            return cls(values, in_rest, by_hooks, set(saved.get("classes", ())))
 
 
 def combine_ranks(reports: Iterable[Parts]) -> dict[Key, set[Digest]]:

@@ -18,10 +18,10 @@ from accel_ckpt.training.runtime import Runtime
 
 BACKENDS: list[type[Backend]] = [
     ZeroBackend,
-    TagFolderBackend,
     Fsdp1Backend,
     SelfShardedBackend,
     Fsdp2Backend,
+    TagFolderBackend,
     ReplicatedBackend,
 ]
 

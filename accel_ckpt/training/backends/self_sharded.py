@@ -5,6 +5,7 @@ from typing import Any
 from torch.distributed.tensor import DTensor
 
 from accel_ckpt.training.backends.fsdp.version2 import Fsdp2Backend
+from accel_ckpt.training.backends.wrappers import is_engine
 from accel_ckpt.training.runtime import Runtime
 
 
@@ -16,7 +17,7 @@ class SelfShardedBackend(Fsdp2Backend):
     @classmethod
     def claims(cls, held: Any, is_prepared: bool, runtime: Runtime) -> bool:
         """After a forward pass alone, FSDP2 may show gathered parameters in the place of all its DTensors."""
-        if runtime.fsdp_files and super().claims(held, is_prepared, runtime):
+        if is_engine(held) or (runtime.fsdp_files and super().claims(held, is_prepared, runtime)):
             return False
         is_split = any(isinstance(parameter, DTensor) for parameter in held.parameters())
         return is_split or super().claims(held, is_prepared, runtime)

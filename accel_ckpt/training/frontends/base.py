@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,6 +18,14 @@ from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.save.unsharded import Export, UnshardedExporter
 from accel_ckpt.training.state.digests import is_plain
+
+
+class Root(NamedTuple):
+    """An object whose attributes are searched for state."""
+
+    name: str
+    holder: object
+    ignored: frozenset[str] = frozenset()
 
 
 class Frontend(ABC):
@@ -62,6 +70,17 @@ class Frontend(ABC):
 
     def registered(self) -> list[Any]:
         return []
+
+    def roots(self) -> list[Root]:
+        return []
+
+    def modules_as_built(self) -> list[Any]:
+        """The job's own models, before the library has wrapped them."""
+        return []
+
+    def batching(self, arguments: Iterable[str]) -> list[object]:
+        """The values of these arguments of the library, and the number of ranks."""
+        return [self.cluster.world]
 
     def registered_states(self) -> dict[int, Any]:
         """Asking a data loader for its state would start an iteration."""

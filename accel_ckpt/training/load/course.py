@@ -33,6 +33,11 @@ class Course:
         wrappers = {id(getattr(each, "scheduler", each)): each for each in (*held, *schedulers) if each is not None}
         self._schedulers = [(each, getattr(each, "scheduler", each)) for each in wrappers.values()]
 
+    @property
+    def schedulers(self) -> list[Any]:
+        """Each with any wrapper."""
+        return [each for pair in self._schedulers for each in pair]
+
     @contextmanager
     def loading_only_positions(self) -> Iterator[None]:
         """For the load: a scheduler takes from the saved one, which may be of any kind, only how far it had come."""

@@ -1,11 +1,13 @@
 """Which saved model goes into which live one."""
 
 import re
+from dataclasses import replace
 
 from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
 from accel_ckpt.errors import CheckpointError, DamageError, Problem, first_few
 from accel_ckpt.export.plan import ADAPTER_STEM
+from accel_ckpt.store.manifest import ModelRecord
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.load.plan import LoadOptions
@@ -18,7 +20,9 @@ def match_models(
     """On rank 0: the saved name of each live model that has one. The job may have fewer models than were saved."""
     names = list(saved.models)
     if saved.manifest:  # One model's own file or folder may have been named.
-        names = [r.name for r in saved.manifest.models if r.name in saved.models or not (r.path and saved.models)]
+        records = [r for r in saved.manifest.models if r.name in saved.models or not (r.path and saved.models)]
+        names = _for_this_load(records, models)
+        saved = replace(saved, models={name: model for name, model in saved.models.items() if name in names})
     if options.weights_alone:
         needed = [model.name for model in models if model.trained] or [model.name for model in models]
     else:
@@ -45,6 +49,12 @@ def match_models(
             raise _other_models(saved, names, models)  # Its one model would get nothing, and the load would pass.
         logger.warning(f"{saved.path} also holds {first_few(unclaimed)}, for which this job has no model.")
     return matched
+
+
+def _for_this_load(records: list[ModelRecord], models: list[LiveModel]) -> list[str]:
+    """Found models are loaded after the others, one by one, unless the job has named them by now."""
+    live, is_of_found = {model.name for model in models}, any(model.is_found for model in models)
+    return [r.name for r in records if r.name in live or not (r.found or is_of_found) or len(records) == 1]
 
 
 def _by_position(

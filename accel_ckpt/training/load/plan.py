@@ -91,6 +91,11 @@ class LoadPlan:
             by_hooks=set(self._live_keys(saved.by_hooks).values()),
         )
 
+    @property
+    def classes(self) -> set[str]:
+        """Those that the optimizers' and the schedulers' state had at the save."""
+        return self.digests.classes if self.digests else set()
+
     @cached_property
     def rest(self) -> dict[Key, Any]:
         return self.read_rest("cpu")

@@ -199,7 +199,7 @@ def _judge(folder: Path, found: list[tuple[list[Problem], list[str]]]) -> dict[s
     manifest = checkpoint.manifest
     problems = [problem for share, _ in found for problem in share] + checks.check_completeness(checkpoint)
     problems = checks.first_for_each_file(problems)
-    frozen = {m.name: folder / m.path for m in manifest.models if m.path and not m.trained} if manifest else {}
+    frozen = {m.name: folder / m.path for m in manifest.models if m.path and m.is_frozen} if manifest else {}
     bad_frozen = {name: [p for p in problems if Path(p.file).is_relative_to(path)] for name, path in frozen.items()}
     if len(problems) > sum(map(len, bad_frozen.values())):
         raise DamageError(*checks.with_way_on(checkpoint, problems))

@@ -29,11 +29,17 @@ def load_weights(
     """A collective. The models that the plan has no source for are left as they are."""
     options = replace(options, compares_base=not is_url(source))
     plan = plan_load(verify_weights(source, cluster), models, options, config)
-    # No code of the user's takes part in this load, so nothing excuses a difference.
-    loaded = replace(plan.with_models_afresh(), options=replace(options, strict=True, has_hooks=False))
+    load_and_prove(plan, lone_parameters)
+    return plan
+
+
+def load_and_prove(plan: LoadPlan, lone_parameters: dict[str, torch.Tensor] | None = None) -> None:
+    """A collective, for a load of models alone. No code of the user's takes part, so nothing excuses a difference."""
+    cluster = plan.checkpoint.nodes.cluster
+    loaded = replace(plan.with_models_afresh(), options=replace(plan.options, strict=True, has_hooks=False))
 
     def read() -> None:
-        for model in models:
+        for model in plan.models:
             if model.name in plan.sources:
                 load_model(model, plan)
 
@@ -42,9 +48,9 @@ def load_weights(
         inventory = Inventory(is_after_load=True)
         for model in loaded.models:
             inventory.add_model(model)
-        spans = [(key, span) for key, span in inventory.spans if not key.is_slot]
-        return prove.measure(loaded, Inventory(True, spans))
+        if plan.options.weights_alone:
+            inventory = Inventory(True, [(key, span) for key, span in inventory.spans if not key.is_slot])
+        return prove.measure(loaded, inventory)
 
     cluster.agree("load_state", read)
     cluster.agree("load_state", measure, lambda reports: prove.judge(loaded, reports))
-    return plan

@@ -1,7 +1,7 @@
 """Before the commit: adds the live state that the library's files leave out, checks that none is, and digests it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -20,6 +20,7 @@ from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.inventory import (
     BUFFER,
     EXTRA_STATE,
+    FOUND,
     MASTER,
     ROUNDED,
     WEIGHT,
@@ -68,24 +69,25 @@ class Coverage:
         self._left_out: set[Key] = set()
         """Frozen weights that the model's own code does not save, such as the base inside a SentenceTransformer."""
 
-    def take_stock(self, cluster: Cluster) -> None:
+    def take_stock(self, cluster: Cluster, found: Callable[[], dict[Key, Any]]) -> None:
         """A collective, on the training thread, once the frontend has handed its state to the writer."""
         personal: dict[Key, Any] = {}
         own: dict[Key, Digest] = {}
         self._frozen.begin()
         with self._writer.guard(DIGESTS):
             self._inventory = self._parts.take_stock()
+            self._inventory.objects |= found()
             personal = self._sort()
             own = {key: of_value(value) for key, value in personal.items()}
         if keys := cluster.agree("save_state", lambda: own, self._compare_ranks).get(cluster.rank):
-            self._writer.save(proof.own_rest(cluster.rank), proof.as_rest({key: personal[key] for key in keys}))
+            self._writer.save(proof.own_rest(cluster.rank), proof.as_rest({key: personal.get(key) for key in keys}))
 
     def _sort(self) -> dict[Key, Any]:
         """Returns what may differ by rank, though the library saves only rank 0's."""
         inventory, writer = self._inventory, self._writer
         objects = inventory.objects.items()
         personal = {key: state for key, state in objects if not self._is_skipped(key) and self._is_saved(key)}
-        rest = {key: state for key, state in personal.items() if key.role == EXTRA_STATE}
+        rest = {key: state for key, state in personal.items() if key.role in (EXTRA_STATE, FOUND)}
         for key, span in inventory.spans:
             is_skipped, is_replica = self._is_skipped(key), span.sharing is Sharing.REPLICA
             if not (is_skipped or self._is_saved(key)):
@@ -159,6 +161,8 @@ class Coverage:
             for key in (key for key, digest in report.items() if digest != reports[0].get(key)):
                 differing.setdefault(rank, []).append(key)
                 self._digests.values[key._replace(rank=rank)] = report[key]
+            for key in (key for key in reports[0] if key.role == FOUND and key not in report):
+                differing.setdefault(rank, []).append(key)  # It saves None, or it would be given rank 0's.
         return differing
 
     @contextmanager
@@ -198,6 +202,7 @@ class Coverage:
         for name in self._records:
             if fingerprint := self._fingerprint(name):
                 disk.write_new(staging / MODEL_INFO / name / FINGERPRINT, json.dumps(fingerprint).encode())
+        self._digests.classes = self._writer.classes
         self._digests.values = {key: value for key, value in values.items() if not self._is_skipped(key)}
         disk.write_new(staging / DIGESTS, self._digests.to_bytes())
         if not_finite := [pair for *_, found in reports for pair in found.items()]:

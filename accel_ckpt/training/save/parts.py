@@ -51,5 +51,6 @@ def record_models(
     """Saves what we keep about each model beside its state, and returns its entry in the manifest."""
     exporter.describe([model for model in models if model.name in paths], writer)
     return [
-        ModelRecord(name=m.name, trained=m.trained, path=paths.get(m.name), skipped=m.name in skipped) for m in models
+        ModelRecord(name=m.name, trained=m.trained, path=paths.get(m.name), skipped=m.name in skipped, found=m.is_found)
+        for m in models
     ]

@@ -112,7 +112,7 @@ class Saver:
                 writer = Writer(staged.transaction.staging, cluster, earlier, snapshots)
                 parts = cluster.together("save_state", partial(request.write, writer))
                 coverage = Coverage(request.models, parts, writer, self.never_finite, self._frozen)
-                coverage.take_stock(cluster)
+                coverage.take_stock(cluster, request.found)
                 end_copying = partial(_end_copying, self._snapshots, writer, staged.transaction)
                 goes_on = snapshots and cluster.agree("save_state", end_copying, self._can_go_on)
             if goes_on:

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from accel_ckpt.store.transaction import Transaction
+from accel_ckpt.training.backends.inventory import Key
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.run import Run
@@ -29,6 +31,8 @@ class SaveRequest:
     """False if the user's code expects the folder to be there while it is written."""
     on_each_node: bool = False
     """Whether each node's own disk must get the whole checkpoint."""
+    found: Callable[[], dict[Key, Any]] = dict
+    """This rank's state that no library saves."""
 
 
 @dataclass(frozen=True)

@@ -24,6 +24,7 @@ from accel_ckpt.training.cluster.watchdog import StallError
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.staging.buffers import NoRoom
 from accel_ckpt.training.staging.snapshot import Snapshots
+from accel_ckpt.training.state.pickles import classes_in
 
 _UNTOUCHED = " Earlier checkpoints are untouched."
 
@@ -42,6 +43,8 @@ class Writer:
         self.staging, self.rank, self.cluster = staging, cluster.rank, cluster
         self._earlier, self._snapshots = earlier, snapshots
         self.lacked_memory = False
+        self.classes: set[str] = set()
+        """In the states that `save_once` was given."""
         self._files: dict[str, FileRecord] = {}
         self._saved_tensors: set[int] = set()
         self._put_off: list[tuple[str, Callable[[], None]]] = []
@@ -168,6 +171,7 @@ class Writer:
             if self.rank == 0:
                 if hasattr(stateful, "param_groups"):
                     self._saved_tensors.update(map(id, filter(torch.is_tensor, tree_leaves(state))))
+                self.classes |= classes_in(state)
                 self.save(name, state)
             return state
         return None

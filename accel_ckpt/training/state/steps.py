@@ -59,6 +59,11 @@ def _is_worth_reading(optimizer: torch.optim.Optimizer) -> bool:
     return is_free or any(group.get("capturable") for group in optimizer.param_groups)
 
 
+def seen_in_this_process() -> dict[torch.optim.Optimizer, int]:
+    """The steps of each optimizer that is still alive."""
+    return dict(_seen)
+
+
 def taken_in_this_process(optimizer: torch.optim.Optimizer) -> int:
     """No save or load changes it. A wrapper such as SAM or Lookahead runs no hook, but the optimizer in it does."""
     inner = (each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer))

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.errors import UnsupportedError
@@ -41,8 +40,6 @@ class TagFolderBackend(Backend):
             self.library = "DeepSpeed"
             self.is_rank_specific = splits.differs_by_rank(self.engine) and not (self.split and model.trained)
             self.is_split = self.split is not None
-        else:
-            self.is_rank_specific = any(isinstance(parameter, DTensor) for parameter in self.module.parameters())
         self.is_partitioned = any(map(zero3.is_partitioned, self.module.parameters()))
         self.layout = "ZeRO-3" if self.is_partitioned else "ZeRO-0"
 

@@ -36,6 +36,7 @@ from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import rng, schedules, steps
 from accel_ckpt.training.state.data_position import DataTracker
 from accel_ckpt.training.state.loaders import Loader
+from accel_ckpt.training.state.pickles import load_for
 
 _CUSTOM = re.compile(r"custom_checkpoint_\d+\.pkl")
 
@@ -261,7 +262,13 @@ class AccelerateFrontend(Frontend):
         for optimizer, part in self._optimizer_parts(plan):
             owner = _owner(optimizer, plan.models)
             load = owner.backend.load_optimizer if owner else load_optimizer_file
-            load(optimizer, checkpoint.folder / part.path, map_location=plan.options.device, **load_kwargs)
+            load(
+                optimizer,
+                checkpoint.folder / part.path,
+                classes=plan.classes,
+                map_location=plan.options.device,
+                **load_kwargs,
+            )
         for model in (model for model in plan.models if model.optimizer):
             steps.restart(model.backend.torch_optimizer, steps_taken(checkpoint, model.backend.torch_optimizer))
         self._read_rest(plan, load_kwargs)
@@ -335,7 +342,7 @@ class AccelerateFrontend(Frontend):
                 count = steps_taken(checkpoint, scheduler.optimizers[0]) or 0
             schedules.fast_forward(scheduler.scheduler, count * schedules.ticks_per_step(scheduler, world))
         for scheduler, part in parts.items():
-            saved = accelerate_utils.load(folder / part.path, **load_kwargs)
+            saved = load_for(scheduler, folder / part.path, plan.classes, **load_kwargs)
             if plan.is_resharded(_owners_name(scheduler.optimizers[0], plan.models) or ""):
                 schedules.load_or_place(scheduler.scheduler, saved)
             else:

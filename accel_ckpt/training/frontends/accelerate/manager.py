@@ -106,6 +106,7 @@ class CheckpointManager:
     ) -> None:
         config = Config.among(locals())
         self._set_up(accelerator, config)
+        self._core.found.note_as_built()
         if given := [name for name in config.given() if name.startswith(("keep_", "every_"))]:
             self._folders.require_run(", ".join(f"`{name}`" for name in given))
 
@@ -339,6 +340,7 @@ class CheckpointManager:
             if init_from is not None:
                 self._start_from(init_from, {})
             self._core.note_untrained(self._frontend.models())
+            self._core.require_picklable()
             return None
         self._apply(plan, hyperparameters)
         folder, manifest, position = plan.checkpoint.folder, plan.checkpoint.manifest, self._frontend.data.snapshot()
@@ -384,6 +386,7 @@ class CheckpointManager:
         if epochs is not None:
             require_positive("epochs", epochs, int)
         self._core.require_savable()
+        self._core.require_picklable()
         self._steps.begin()
         if self._folders.run:
             self._core.shield(*self._frontend.prepared.loaders, loader)
@@ -414,6 +417,7 @@ class CheckpointManager:
         optimizers = (innermost(each) for model in plan.models for each in model.backend.torch_optimizers)
         in_train_mode = list(filter(_is_in_train_mode, optimizers))
         self._core.apply(plan, hyperparameters=hyperparameters)
+        self._core.found.restore(plan, hyperparameters)
         for optimizer in in_train_mode:  # It changes the weights, so it comes after the proof.
             optimizer.train()
         if self._folders.run and self._folders.is_automatic:

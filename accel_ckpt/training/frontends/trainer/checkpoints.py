@@ -29,6 +29,7 @@ from accel_ckpt.training.config import (
 from accel_ckpt.training.frontends.trainer import internals
 from accel_ckpt.training.frontends.trainer.files import SavedElsewhere, TrainerFrontend, saved_step
 from accel_ckpt.training.frontends.trainer.position import TrainerPosition
+from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.resume import candidates, named_on_the_line, newest_intact
@@ -66,6 +67,7 @@ class TrainerCheckpoints:
         self._position: TrainerPosition | None = None
         self._is_own_sigterm_due: Callable[[], bool] | None = None
         self._chosen: _Choice | None = None
+        self._resumed: LoadPlan | None = None
         self._is_preempted, self._warn_once = False, WarnOnce()
         self._runs: dict[Path, Run] = {}
         self._own_run: Run | None = None
@@ -83,6 +85,8 @@ class TrainerCheckpoints:
             self._frontend.models()  # What is wrong with them must not wait for the first save.
         else:
             self._core.require_savable()
+            if args.save_strategy != "no":
+                self._core.require_picklable()
         if not state.global_step:
             self._core.note_untrained(self._frontend.models())
         self._is_preempted = self._is_save_due = self._is_last_step = False
@@ -90,6 +94,13 @@ class TrainerCheckpoints:
         self._core.warm()
         self._core.triggers.restart(state.global_step)
         self._core.shield(loader)
+
+    def _after_train_begin(self) -> None:
+        """Callbacks make their state there, from the loaded weights, so that comes back only now."""
+        plan, self._resumed = self._resumed, None
+        self._core.found.note_start()
+        if plan:
+            self._core.found.restore(plan, self.config.hyperparameters)
 
     def _follow_moved_best(self, args: Any, state: Any) -> None:
         """Trainer knows its best by path, and forgets it if the run's folder has been renamed."""
@@ -149,7 +160,9 @@ class TrainerCheckpoints:
             stack.push(lambda kind, *_: self._core.close(is_failing=kind is not None))
             stack.callback(setattr, self, "_position", None)
             stack.callback(setattr, self, "_counting", None)
+            stack.callback(setattr, self, "_resumed", None)
             self._counting = steps.counting()
+            self._core.found.note_as_built()
             choice, self._chosen = self._chosen, None
             if choice is None or choice.path != resume_from_checkpoint:
                 choice = self._choose(resume_from_checkpoint, any(rest[:1]) or options.get("trial") is not None)
@@ -171,6 +184,7 @@ class TrainerCheckpoints:
             numbers = [signal.SIGUSR1, *([] if self._is_own_sigterm_due else [signal.SIGTERM])]
             script_stops_itself = self._yields_sigterm and callable(signals.of_script(signal.SIGTERM))
             self._core.preemption.watch(numbers, ends_job=not script_stops_itself)
+            stack.enter_context(internals.after(trainer.callback_handler, "on_train_begin", self._after_train_begin))
             stack.enter_context(internals.without_closing_deletion(trainer))
             stack.enter_context(internals.saving_also_if(trainer, lambda: self._is_save_due))
             stack.enter_context(internals.with_each_loader(trainer, self._core.shield))
@@ -214,6 +228,7 @@ class TrainerCheckpoints:
         else:
             self._core.apply(plan := self._core.plan(checkpoint, {}), hyperparameters=self.config.hyperparameters)
         self._core.finish_resume(plan, saved_step(checkpoint), run, damaged)
+        self._resumed = plan
 
     def save_checkpoint(
         self, stock: Callable[..., None], model: Any, trial: Any = None, *rest: Any, **named: Any
@@ -221,6 +236,8 @@ class TrainerCheckpoints:
         trainer, frontend, step = self.trainer, self._frontend, self.trainer.state.global_step
         cost = self._core.begin_save()
         run, models = self._run_in(trainer._get_output_dir(trial=trial)), frontend.models()
+        if not trainer.args.save_only_model:
+            models += self._core.found.changed_models(models)
         self._own_run, self._is_save_due = run, False
         extra = self._position.files() if self._position else {}
         info = SaveInfo(

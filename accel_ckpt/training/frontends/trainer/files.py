@@ -1,17 +1,19 @@
 """Trainer's own steps of saving and loading, sent into the staging folder and through the backends."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Any
-
-import torch
 
 from accel_ckpt.catalog.catalog import Catalog
 from accel_ckpt.catalog.entry import Entry
 from accel_ckpt.catalog.retention import StockLimit
+from accel_ckpt.checkpoint.saved import suffix
 from accel_ckpt.checkpoint.trainer_state import read_trainer_state
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.export.hf.save_rules import has_adapters
@@ -26,7 +28,7 @@ from accel_ckpt.training.backends.wrappers import unwrap
 from accel_ckpt.training.cluster.ranks import nothing
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.frontends.accelerators import runtime_of
-from accel_ckpt.training.frontends.base import Frontend
+from accel_ckpt.training.frontends.base import Frontend, Root
 from accel_ckpt.training.frontends.trainer import internals
 from accel_ckpt.training.frontends.trainer.beside import saving_beside_the_checkpoints
 from accel_ckpt.training.frontends.trainer.library_save import LibrarySave
@@ -43,8 +45,11 @@ from accel_ckpt.training.save.parts import SavedParts, record_models
 from accel_ckpt.training.save.unsharded import Export
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import schedules
+from accel_ckpt.training.state.pickles import load_for
 
 _SAVE_OPTIMIZER = "_save_optimizer_and_scheduler"
+_WITHOUT_STATE = ("accel_ckpt.", "transformers.")
+"""Our own callback, and the trackers and progress bars."""
 
 
 class SavedElsewhere(CheckpointError):
@@ -68,6 +73,8 @@ class TrainerFrontend(Frontend):
         is_wrapped = trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled
         held = trainer.model_wrapped if is_wrapped else unwrap(trainer.model)
         models = find_models(self.runtime, [held], self.optimizers(), self.config.models or {})
+        if not models[0].trained and any(p.requires_grad for p in held.parameters()):  # Its layers may step themselves.
+            models[0] = replace(models[0], trained=True)
         self.config.check_names(models)
         return models
 
@@ -76,6 +83,21 @@ class TrainerFrontend(Frontend):
 
     def schedulers(self, models: list[LiveModel]) -> list[tuple[str, Any]]:
         return [(models[0].name, self.trainer.lr_scheduler)]
+
+    def roots(self) -> list[Root]:
+        roots, counts = [Root("", self.trainer, internals.stock_attributes())], Counter[str]()
+        for callback in self.trainer.callback_handler.callbacks:
+            name = type(callback).__name__
+            if hasattr(callback, "__dict__") and not type(callback).__module__.startswith(_WITHOUT_STATE):
+                roots.append(Root(f"{name}{suffix(counts[name])}", callback))
+                counts[name] += 1
+        return roots
+
+    def modules_as_built(self) -> list[Any]:
+        return [each for each in (self.trainer.model, *(self.config.models or {}).values()) if each is not None]
+
+    def batching(self, arguments: Iterable[str]) -> list[object]:
+        return [self.cluster.world, *(getattr(self.trainer.args, name, None) for name in arguments)]
 
     def track(self, figures: dict[str, float], step: int) -> None:
         """Not by `trainer.log`, which subclasses make a collective, and whose history scripts read."""
@@ -342,13 +364,17 @@ class TrainerFrontend(Frontend):
             if model.backend.is_replicated:
                 # Trainer loads neither of these files unless it has both.
                 if not (checkpoint.has_lost("optimizer.pt") or checkpoint.has_lost("scheduler.pt")):
-                    return stock(folder)
+                    with suppress(UnpicklingError):  # They hold objects, whose classes our own loader checks.
+                        return stock(folder)
                 if "optimizer.pt" in checkpoint.names:
-                    load_optimizer_file(self.trainer.optimizer, checkpoint.folder / "optimizer.pt", map_location="cpu")
+                    file = checkpoint.folder / "optimizer.pt"
+                    load_optimizer_file(self.trainer.optimizer, file, plan.classes, map_location="cpu")
             for name in checkpoint.names & {"optimizer_0", "optimizer.bin"}:  # An engine has loaded its own.
                 model.backend.load_optimizer(self.trainer.optimizer, checkpoint.folder / name)
         if not _is_held_by_engine(scheduler):
-            saved = torch.load(checkpoint.folder / "scheduler.pt") if "scheduler.pt" in checkpoint.names else None
+            saved = None
+            if "scheduler.pt" in checkpoint.names:
+                saved = load_for(scheduler, checkpoint.folder / "scheduler.pt", plan.classes, map_location="cpu")
             schedules.load_or_place(scheduler, saved, saved_step(checkpoint))
         return None
 

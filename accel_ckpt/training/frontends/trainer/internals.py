@@ -1,9 +1,10 @@
 """Every hook into Trainer, which has no public ones for saving and loading."""
 
+import dis
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from types import CodeType
 from typing import Any
 
@@ -81,6 +82,15 @@ def writes_checkpoints_itself(trainer: Any) -> bool:
 
 def _names_in(code: Any) -> set[str]:
     return set(code.co_names).union(*map(_names_in, code.co_consts)) if isinstance(code, CodeType) else set()
+
+
+@cache
+def stock_attributes() -> frozenset[str]:
+    """Those that Trainer itself sets, but for a loss function, which may be a module of the user's."""
+    methods = (inspect.unwrap(each) for each in vars(transformers.Trainer).values() if inspect.isfunction(each))
+    codes = [method.__code__ for method in methods]
+    stores = (each for code in codes for each in dis.get_instructions(code) if each.opname == "STORE_ATTR")
+    return frozenset(each.argval for each in stores) - {"compute_loss_func"}
 
 
 def as_it_is(trainer: Any, method: str) -> Callable[..., Any]:

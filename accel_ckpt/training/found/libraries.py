@@ -1,0 +1,24 @@
+"""What the search through attributes cannot know about a library."""
+
+from typing import Any
+
+from accel_ckpt.training.backends.live_model import LiveModel
+from accel_ckpt.training.found.walk import Owner
+
+OF_THE_PROCESS = frozenset({"_last_loaded_step"})
+"""TRL notes there which weights it has given to vLLM. A resumed job must give them again."""
+BATCHING = ("train_batch_size", "gradient_accumulation_steps", "steps_per_generation", "num_generations")
+"""The arguments that a Trainer's work between steps, such as GRPO's completions, was cut for."""
+
+
+def inside_models(models: list[LiveModel]) -> list[tuple[Owner, tuple[str, ...]]]:
+    """AdaLoRA keeps its importance scores and the ranks that it has chosen outside the model's state dict."""
+    found: list[tuple[Owner, tuple[str, ...]]] = []
+    for model in models:
+        for path, module in model.bare.named_modules():
+            allocator: Any = vars(module).get("rankallocator")
+            if allocator is not None:
+                name = ".".join(filter(None, (model.name, path, "rankallocator")))
+                found.append((Owner(name, vars(allocator)), ("ipt", "exp_avg_ipt", "exp_avg_unc")))
+                found.append((Owner(f"{name}.peft_config", vars(allocator.peft_config)), ("rank_pattern",)))
+    return found

@@ -1,0 +1,146 @@
+"""Puts a checkpoint's found state back. What this job has no place for gets a warning, since stock goes on too."""
+
+from contextlib import nullcontext
+from functools import partial, reduce
+from operator import and_
+from typing import Any
+
+from torch.optim import Optimizer
+
+from accel_ckpt.errors import CheckpointError, UsageError, first_few
+from accel_ckpt.training.backends.base import innermost
+from accel_ckpt.training.backends.inventory import FOUND
+from accel_ckpt.training.backends.live_model import LiveModel
+from accel_ckpt.training.config import Hyperparameters
+from accel_ckpt.training.found import attributes, libraries
+from accel_ckpt.training.found import models as found_models
+from accel_ckpt.training.found.attributes import ATTRIBUTE, STATE_DICT, Entries
+from accel_ckpt.training.found.optimizers import LooseOptimizer
+from accel_ckpt.training.found.search import NO_OWNER, Search
+from accel_ckpt.training.found.walk import Known, Owner, is_a
+from accel_ckpt.training.load.compare import plan_load
+from accel_ckpt.training.load.course import Course
+from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
+from accel_ckpt.training.load.weights import load_and_prove
+from accel_ckpt.training.log import logger
+from accel_ckpt.training.state.references import keeping_references
+from accel_ckpt.training.state.values import of_value
+
+
+class Restoration:
+    def __init__(self, search: Search) -> None:
+        self._search, self._frontend, self._cluster = search, search.frontend, search.frontend.cluster
+        self.names: set[str] = set()
+        """Of what it has changed, which later saves must therefore hold."""
+        self.optimizers: set[Optimizer] = set()
+
+    def run(self, plan: LoadPlan, hyperparameters: Hyperparameters) -> None:
+        models = plan.models + self._restore_models(plan)
+        saved = {key.name: entry for key, entry in plan.rest.items() if key.role == FOUND and entry}
+        if plan.digests and any(key.role == FOUND for key in plan.digests.values):
+            work = partial(self._restore_entries, plan, models, saved, hyperparameters == "script")
+            self._cluster.agree("load_state", work, partial(_report, plan))
+
+    def _restore_models(self, plan: LoadPlan) -> list[LiveModel]:
+        assert plan.checkpoint.manifest
+        names = [r.name for r in plan.checkpoint.manifest.models if r.found and r.name not in plan.names.values()]
+        if not names:
+            return []
+        owners = self._search.owners(self._search.known(plan.models))
+        live = found_models.models_of(owners, self._frontend.runtime, plan.models)
+        places = {model.name: place for place, model in live.items()}
+        common: set[str] = self._cluster.agree("load_state", lambda: set(places), partial(reduce, and_))
+        restored, faults = [], dict.fromkeys(set(names) - common, "This job has no such model.")
+        for name in (name for name in names if name in common):
+            models = [live[places[name]]]
+            try:
+                own = plan_load(plan.checkpoint, models, LoadOptions(compares_base=False), self._frontend.config)
+            except CheckpointError as error:  # Nothing has changed yet, and stock would go on without it.
+                faults[name] = str(error)
+                continue
+            load_and_prove(own)
+            self.names.add(places[name])
+            restored += models
+        if self._cluster.rank == 0:
+            _report(plan, [([model.name for model in restored], faults)])
+        return restored
+
+    def _restore_entries(
+        self, plan: LoadPlan, models: list[LiveModel], saved: Entries, keeps_scripts_rates: bool
+    ) -> tuple[list[str], dict[str, str]]:
+        """Returns what was restored, and the reason for each that was not."""
+        known = self._search.known(models)
+        owners = self._search.owners(known)
+        if any(entry["owner"] == NO_OWNER for entry in saved.values()):
+            self._search.census.take()
+        loose = self._search.loose_optimizers(list(self._search.census.optimizers), owners, models, known)
+        owners.append(Owner(NO_OWNER, {}, leaves={(name,): each[0] for name, each in loose.items() if not each[1:]}))
+        owners += [owner for owner, _ in libraries.inside_models(models)]
+        by_owner = {owner.name: owner for owner in owners}
+        leaves = {_name_of(owner, path): (owner, path) for owner in owners for path in owner.leaves}
+        faults = self._unfit(plan, saved)
+        for name, entry in saved.items():
+            is_there = entry["owner"] in by_owner if entry["kind"] == ATTRIBUTE else name in leaves
+            if not is_there:
+                faults[name] = "This job has no such object yet. Make it before the load."
+            if name in faults:
+                continue
+            try:
+                if entry["kind"] == ATTRIBUTE:
+                    attributes.restore_attribute(entry, by_owner[entry["owner"]], self._frontend.runtime.device)
+                else:
+                    self._restore_leaf(entry, *leaves[name], known, keeps_scripts_rates)
+            except Exception as error:  # The object's own code may raise anything, and stock would go on without it.
+                faults[name] = f"{type(error).__name__}: {error}"
+            self.names.add(name)
+        return [name for name in saved if name not in faults], faults
+
+    def _unfit(self, plan: LoadPlan, saved: Entries) -> dict[str, str]:
+        """What was cut for other ranks or batches."""
+        assert plan.digests
+        faults = {}
+        if plan.checkpoint.world != plan.world:
+            by_rank = {key.name for key in plan.digests.values if key.role == FOUND and key.rank and key.name in saved}
+            owners = {saved[name]["owner"] for name in by_rank} - {NO_OWNER}
+            unfit = by_rank | {name for name, entry in saved.items() if entry["owner"] in owners}
+            faults = dict.fromkeys(unfit, f"Each of {plan.checkpoint.world} ranks had its own.")
+        for name in (name for name, entry in saved.items() if "batching" in entry):
+            if plan.checkpoint.skip_steps or saved[name]["batching"] != self._frontend.batching(libraries.BATCHING):
+                faults[name] = "It was made for other batches than this job's."
+        return faults
+
+    def _restore_leaf(self, entry: dict[str, Any], owner: Owner, path: Any, known: Known, keeps_rates: bool) -> None:
+        leaf, device = owner.leaves[path], self._frontend.runtime.device
+        if entry["kind"] != STATE_DICT:
+            attributes.restore_leaf(entry, owner, path, device)
+            return
+        optimizers, schedulers = ([leaf.optimizer], leaf.schedulers) if is_a(leaf, LooseOptimizer) else ([], [])
+        course, expected = Course([], optimizers, schedulers), of_value(entry["value"])
+        with (
+            keeping_references([leaf, *schedulers], known.identities | set(map(id, optimizers))),
+            course.loading_only_positions() if keeps_rates else nullcontext(),
+        ):
+            leaf.load_state_dict(entry["value"])
+        self.optimizers.update(map(innermost, optimizers))
+        if keeps_rates and optimizers:
+            course.prevail(self._cluster.world)
+        elif of_value(leaf.state_dict()) != expected:
+            raise UsageError("Its `load_state_dict` has not given back all that was saved.")
+
+
+def _name_of(owner: Owner, path: Any) -> str:
+    return str(path[0]) if owner.name == NO_OWNER else owner.name_of(path)
+
+
+def _report(plan: LoadPlan, reports: list[tuple[list[str], dict[str, str]]]) -> None:
+    restored = dict.fromkeys(name for names, _ in reports for name in names)
+    if restored:
+        logger.info(f"Also restored {first_few(restored)}.")
+    by_reason: dict[str, dict[str, None]] = {}
+    for _, faults in reports:
+        for name, reason in faults.items():
+            by_reason.setdefault(reason, {})[name] = None
+    for reason, names in by_reason.items():
+        logger.warning(
+            f"The resume is not exact: {first_few(names)} of {plan.checkpoint.folder} was not restored. {reason}"
+        )

@@ -1,0 +1,58 @@
+"""Where a job keeps state that no library saves. A save and a resume look in the same places."""
+
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from accel_ckpt.training.backends.base import innermost
+from accel_ckpt.training.backends.inventory import optimizers_within
+from accel_ckpt.training.backends.live_model import LiveModel
+from accel_ckpt.training.found import libraries
+from accel_ckpt.training.found.optimizers import Census, LooseOptimizer, by_name
+from accel_ckpt.training.found.walk import Known, Owner, is_a, owners_within
+from accel_ckpt.training.frontends.base import Frontend
+
+NO_OWNER = "optimizers"
+"""The owner's name in the entry of an optimizer that no attribute holds."""
+
+
+class Search:
+    def __init__(self, frontend: Frontend) -> None:
+        self.frontend, self.census = frontend, Census()
+
+    def known(self, models: list[LiveModel]) -> Known:
+        frontend = self.frontend
+        registered = frontend.registered()
+        modules = [model.held for model in models] + [each for each in registered if is_a(each, torch.nn.Module)]
+        course = frontend.course(models)
+        return Known(modules, self.saved_optimizers(models), [*registered, *course.schedulers, frontend.runtime.scaler])
+
+    def saved_optimizers(self, models: list[LiveModel]) -> list[Any]:
+        """Those that a library saves, with their wrappers."""
+        outer = [*self.frontend.optimizers(), *self.frontend.registered()]
+        for model in models:
+            outer += [vars(model.held).get("optimizer"), *model.backend.torch_optimizers]
+        return [inner for each in outer if hasattr(each, "param_groups") for inner in optimizers_within(each)]
+
+    def owners(self, known: Known) -> list[Owner]:
+        roots = [root._replace(ignored=root.ignored | libraries.OF_THE_PROCESS) for root in self.frontend.roots()]
+        return owners_within(roots, known)
+
+    def loose_optimizers(
+        self, among: list[Optimizer], owners: list[Owner], models: list[LiveModel], known: Known
+    ) -> dict[str, list[LooseOptimizer]]:
+        """Those that no attribute holds. Those that one does are given their schedulers in the owner's leaves."""
+        held = [(owner, path, leaf) for owner in owners for path, leaf in owner.leaves.items() if is_a(leaf, Optimizer)]
+        self.census.include([*among, *(innermost(leaf) for *_, leaf in held)])
+
+        def loose(optimizer: Optimizer) -> LooseOptimizer:
+            return LooseOptimizer(optimizer, self.census.schedulers_of(innermost(optimizer)), known)
+
+        for owner, path, leaf in held:
+            if not known.has(leaf):
+                owner.leaves[path] = loose(leaf)
+        taken = {id(inner) for *_, leaf in held for inner in optimizers_within(leaf)}
+        others = [each for each in self.census.unclaimed(among) if id(each) not in taken and not known.has(each)]
+        named = by_name(others, models, self.frontend.cluster.world)
+        return {name: list(map(loose, optimizers)) for name, optimizers in named.items()}

@@ -1,0 +1,80 @@
+"""A found value in a checkpoint, and a quick mark that shows whether it has changed."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from accel_ckpt.training.backends.base import local_tensor
+from accel_ckpt.training.found.walk import SCALARS, Known, is_a, is_generator
+from accel_ckpt.training.state.digests import is_plain
+from accel_ckpt.training.state.pickles import why_unpicklable
+
+_SEQUENCES = (list, tuple, deque, set)
+_DEPTH = 16
+
+
+def mark_of(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """The sum of each one's bytes, eight at a time. A frozen teacher is asked at every save, so this is one pass."""
+    sums = []
+    for tensor in filter(is_plain, map(local_tensor, tensors)):
+        content = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+        if content.numel():
+            content = content.as_strided(content.shape, [1]).view(torch.uint8)
+            start = min(-content.storage_offset() % 8, len(content))
+            stop = start + (len(content) - start) // 8 * 8
+            total = content[:start].sum() + content[stop:].sum()
+            sums.append(total + content[start:stop].view(torch.int64).sum() if stop > start else total)
+    return [int(total) for total in sums]
+
+
+def parts_of(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
+    """What lies in its containers, but for scalars."""
+    if depth and is_a(value, (dict, *_SEQUENCES)):
+        for item in value.values() if is_a(value, dict) else value:
+            yield from parts_of(item, depth - 1)
+    elif type(value) not in SCALARS:
+        yield value
+
+
+def is_data(value: Any, known: Known) -> bool:
+    """Whether another process can take a copy of it in its place."""
+    for part in parts_of(value):
+        if is_a(part, torch.nn.Module):
+            tensors = [*part.parameters(), *part.buffers()]
+            is_whole = all(is_plain(tensor) and not hasattr(tensor, "ds_id") for tensor in tensors)
+            if not is_whole or len({t.device for t in tensors}) > 1 or known.has(part) or known.shares_with(part):
+                return False
+        elif is_a(part, torch.Tensor):
+            if known.has(part) or (part.is_leaf and part.requires_grad):  # An optimizer refers to it.
+                return False
+        elif not (is_a(part, (np.ndarray, np.generic, bytes, torch.dtype)) or is_generator(part)):
+            return False
+    return why_unpicklable(packed(value)) is None
+
+
+def packed(value: Any) -> dict[str, Any]:
+    """A snapshot in host memory forgets which tensors were on the device, so that is noted beside them."""
+    on_device = []
+
+    def note(part: Any) -> Any:
+        tensors = [part] if torch.is_tensor(part) else [*part.parameters(), *part.buffers()]
+        on_device.append(any(tensor.device.type != "cpu" for tensor in tensors))
+        return part.detach() if torch.is_tensor(part) and part.requires_grad else part
+
+    return {"value": _mapped(value, note), "on_device": on_device}
+
+
+def unpacked(entry: dict[str, Any], device: torch.device) -> Any:
+    on_device = iter(entry["on_device"])
+
+    def place(part: Any) -> Any:
+        return part.to(device) if next(on_device) and device.type != "cpu" else part
+
+    return _mapped(entry["value"], place)
+
+
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    return torch.utils._pytree.tree_map_only((torch.Tensor, torch.nn.Module), change, value)

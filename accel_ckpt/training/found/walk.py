@@ -1,0 +1,161 @@
+"""Lists what a Trainer, its callbacks and their helper objects hold. It calls none of their code."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from accel_ckpt.training.backends.wrappers import unwrap
+from accel_ckpt.training.frontends.base import Root
+from accel_ckpt.training.state import rng
+
+Path = tuple[str | int, ...]
+"""An attribute's name, and the keys and indices that lead into its value."""
+SCALARS = (bool, int, float, str, type(None))
+_OWNER_DEPTH, _CONTAINER_DEPTH = 2, 4
+_MOST_ITEMS = 20_000
+"""An attribute with more is a data set or a log."""
+_OF_A_MODULE = ("_parameters", "_buffers", "_modules")
+
+
+@dataclass
+class Owner:
+    """An object that may hold state in its attributes."""
+
+    name: str
+    """Empty for the Trainer."""
+    attributes: dict[str, Any]
+    """The object's own `__dict__`."""
+    ignored: frozenset[str] = frozenset()
+    leaves: dict[Path, Any] = field(default_factory=dict)
+    """Its tensors, generators, models, optimizers, and objects with a state dict."""
+
+    def name_of(self, path: Path) -> str:
+        return ".".join(str(part) for part in (self.name, *path) if part != "" and part not in _OF_A_MODULE)
+
+    def own_attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in self.attributes.items() if name not in self.ignored}
+
+
+def is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
+    """`isinstance` would ask a proxy for its `__class__`."""
+    return issubclass(type(value), kinds)
+
+
+def is_stateful(value: object) -> bool:
+    """Asking a data loader for its state would start an iteration."""
+    kind = type(value)
+    return hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict") and not hasattr(kind, "__iter__")
+
+
+def is_generator(value: object) -> bool:
+    return bool(rng.generators_of(SimpleNamespace(value=value)))
+
+
+class Known:
+    """What is saved anyway."""
+
+    def __init__(self, modules: list[Any], optimizers: list[Any], others: Iterable[object] = ()) -> None:
+        self._tensors = [tensor for module in modules for tensor in (*module.parameters(), *module.buffers())]
+        self._tensors += [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+        parts = [part for module in modules for part in module.modules()]
+        self.identities = set(map(id, [*parts, *self._tensors, *optimizers, *others]))
+
+    @cached_property
+    def _addresses(self) -> set[int]:
+        return set(map(_address, self._tensors)) - {0}
+
+    def has(self, value: Any) -> bool:
+        if id(value) in self.identities:
+            return True
+        if is_a(value, torch.nn.Module):
+            return id(unwrap(value)) in self.identities
+        return is_a(value, torch.Tensor) and _address(value) in self._addresses
+
+    def shares_with(self, module: torch.nn.Module) -> bool:
+        return any(map(self.has, module.parameters()))
+
+
+def _address(tensor: torch.Tensor) -> int:
+    """A view of a parameter, such as its `data`, is the parameter's state."""
+    is_located = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_located else 0
+
+
+def owners_within(roots: list[Root], known: Known) -> list[Owner]:
+    """Each leaf is listed once, at the first place that leads to it."""
+    seen = {id(root.holder) for root in roots}
+    seen |= {id(value) for root in roots for name, value in vars(root.holder).items() if name in root.ignored}
+    owners, level = [], [Owner(root.name, vars(root.holder), root.ignored) for root in roots]
+    for _ in range(_OWNER_DEPTH + 1):
+        owners += level
+        level = [helper for owner in level for helper in _sort(owner, known, seen)]
+    return owners
+
+
+def _sort(owner: Owner, known: Known, seen: set[int]) -> list[Owner]:
+    """Fills in the owner's leaves, and returns its helper objects."""
+    helpers = []
+    for attribute, held in list(owner.own_attributes().items()):
+        for path, value in _items_of(attribute, held):
+            is_tensor = is_a(value, torch.Tensor)  # Two attributes may begin as one tensor, and part later.
+            if (id(value) in seen and not is_tensor) or known.has(value):
+                continue
+            seen.add(id(value))
+            if is_a(value, torch.nn.Module):
+                is_leaf = not known.shares_with(value)
+            else:
+                is_leaf = is_tensor or is_stateful(value) or is_generator(value)
+            if is_leaf:
+                owner.leaves[path] = value
+            elif _is_helper(value):
+                helpers.append(Owner(owner.name_of(path), vars(value)))
+    return helpers
+
+
+def _items_of(attribute: str, held: Any) -> list[tuple[Path, Any]]:
+    items = []
+    for item in _flattened((attribute,), held):
+        items.append(item)
+        if len(items) > _MOST_ITEMS:
+            return []
+    return [(path, value) for path, value in items if type(value) not in SCALARS]
+
+
+def _flattened(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
+    if len(path) <= _CONTAINER_DEPTH and is_a(value, dict):
+        for key, item in list(dict.items(value)):
+            if type(key) in (str, int):
+                yield from _flattened((*path, key), item)
+    elif len(path) <= _CONTAINER_DEPTH and type(value) in (list, tuple):
+        if value and type(value[0]) in SCALARS and type(value[-1]) in SCALARS:
+            return
+        for index, item in enumerate(value):
+            yield from _flattened((*path, index), item)
+    else:
+        yield path, value
+
+
+def _is_helper(value: object) -> bool:
+    """Data sets and loaders are none."""
+    kind = type(value)
+    if is_a(value, torch.nn.Module):
+        return True
+    if is_a(value, (type, ModuleType, FunctionType, MethodType)) or kind.__module__.startswith("accel_ckpt."):
+        return False
+    return bool(kind.__dictoffset__) and not (hasattr(kind, "__iter__") or hasattr(kind, "__getitem__"))
+
+
+def put(container: Any, path: Path, value: Any) -> Any:
+    """Returns the container, which is a new one if it is a tuple."""
+    if not path:
+        return value
+    item = put(container[path[0]] if path[1:] else None, path[1:], value)
+    if isinstance(container, tuple):
+        index = int(path[0])
+        return (*container[:index], item, *container[index + 1 :])
+    container[path[0]] = item
+    return container
