@@ -1,5 +1,7 @@
 """Random generators' states, under the keys of Accelerate's random_states files."""
 
+import io
+import pickle
 import random
 from typing import Any
 
@@ -11,6 +13,9 @@ ARRAY_MAKERS: list[Any] = [
     (np.empty(0).__reduce__()[0], f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")
 ]
 """For torch's safe loader. NumPy 1 and 2 pickle a state under different names, and Accelerate allows only one."""
+
+GENERATOR_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
+"""The classes that `state_of` and `set_state` take. A subclass, such as `SystemRandom`, may have no state."""
 
 
 def capture_host() -> dict[str, Any]:
@@ -32,16 +37,57 @@ def capture(device: torch.device) -> dict[str, Any]:
     if device.type != "cpu":
         module = torch.get_device_module(device)
         states[_key(device)] = getattr(module, "get_rng_state_all", module.get_rng_state)()
+        states["device_index"] = index_of(device)
     return states
 
 
 def restore(states: dict[str, Any], device: torch.device) -> None:
     restore_host(states)
     if device.type != "cpu" and (saved := states.get(_key(device))) is not None:
-        module = torch.get_device_module(device)
-        # One state for each device that the saving node had, which may be more than this node has.
-        for index, state in enumerate(saved[: module.device_count()]) if isinstance(saved, list) else [(device, saved)]:
-            module.set_rng_state(state, index)
+        restore_devices(saved, states.get("device_index"), device)
+
+
+def index_of(device: torch.device) -> int:
+    """Among the devices that this process sees."""
+    module = torch.get_device_module(device)
+    if device.index is None and hasattr(module, "current_device"):
+        return int(module.current_device())
+    return device.index or 0
+
+
+def restore_devices(saved: Any, saved_index: int | None, device: torch.device) -> None:
+    """`saved` has a state for each device that the rank saw. Its own may have had another index than `device`."""
+    module, own = torch.get_device_module(device), index_of(device)
+    if not isinstance(saved, list):
+        module.set_rng_state(saved, device)
+        return
+    if saved_index is None:
+        saved_index = _index_in_use(saved, own)
+    for index, state in enumerate(saved[: module.device_count()]):
+        module.set_rng_state(state, index)
+    module.set_rng_state(saved[saved_index], own)
+
+
+def _index_in_use(states: list[torch.Tensor], own: int) -> int:
+    """Stock's files do not name the rank's device. A GPU's state ends with how far it has drawn, from 0."""
+    drawn = [int.from_bytes(state.numpy().tobytes()[-8:], "little") for state in states]
+    if own < len(drawn) and (drawn[own] or not any(drawn)):
+        return own
+    return drawn.index(max(drawn))
+
+
+class _Packer(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return torch.tensor, (value.numpy(),)
+        return NotImplemented
+
+
+def packed(states: dict[str, Any]) -> bytes:
+    """A pickle that is quick to make and equal for equal states, which one of a tensor is not."""
+    content = io.BytesIO()
+    _Packer(content, 4).dump(states)
+    return content.getvalue()
 
 
 def are_equal(first: Any, second: Any) -> bool:
@@ -57,8 +103,7 @@ def are_equal(first: Any, second: Any) -> bool:
 
 def generators_of(owner: Any) -> dict[str, Any]:
     """Those of its attributes that are generators of torch, NumPy or Python."""
-    kinds = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-    return {name: value for name, value in getattr(owner, "__dict__", {}).items() if type(value) in kinds}
+    return {name: value for name, value in getattr(owner, "__dict__", {}).items() if type(value) in GENERATOR_KINDS}
 
 
 def state_of(generator: Any) -> Any:
