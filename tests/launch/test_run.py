@@ -30,6 +30,12 @@ def test_a_process_without_accelerate_pays_nothing_and_keeps_its_own_start_up_fi
     assert UNUSED in done.stderr
 
 
+def test_a_script_may_import_its_arguments_before_its_trainer():
+    code = "from transformers import TrainingArguments, trainer_utils as u; print(u.get_last_checkpoint.__code__)"
+    done = run("--", sys.executable, "-c", code)
+    assert (done.returncode, "last_checkpoint.py" in done.stdout) == (0, True), done.stderr
+
+
 def test_the_command_gets_the_options_and_nothing_else():
     done = run("--background=overlap", "--mirror", "m", "--resume", "env", "-0", ACCEL_CKPT_KEEP_LAST="2")
     found = dict(row.split("=", 1) for row in done.stdout.split("\0") if row)

@@ -9,7 +9,8 @@ import sys
 
 class _Trigger:
     def find_spec(self, name: str, *_: object) -> object:
-        if name not in ("accelerate.accelerator", "transformers.trainer"):
+        # All that `install` hooks. They import each other, and one that is half imported could not be hooked.
+        if name not in ("accelerate.accelerator", "transformers.trainer", "transformers.trainer_utils"):
             return None
         sys.meta_path.remove(self)  # type: ignore[arg-type]
         try:
