@@ -2,7 +2,7 @@ PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 BIN := .venv/bin
 
-.PHONY: demo test test-all lint bench faults clusters layouts matrix zoo test-oldest test-install
+.PHONY: demo test test-all lint bench faults clusters hunt layouts matrix zoo test-oldest test-install
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -34,6 +34,14 @@ faults: .venv/installed
 
 clusters: .venv/installed
 	$(BIN)/pytest tests/clusters/launches.py
+
+# Without their dependencies, which .venv has.
+.venv/hunt: .venv/installed tests/hunt/requirements.txt
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $@ --requirement tests/hunt/requirements.txt
+	touch $@
+
+hunt: .venv/hunt
+	PYTHONPATH=.venv/hunt $(BIN)/python -m tests.hunt "$(ONLY)"
 
 layouts: .venv/installed
 	$(BIN)/python -m tests.layouts.deepspeed
