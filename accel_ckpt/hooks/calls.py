@@ -6,6 +6,7 @@ functions from a profile function, which is in place only outside the training s
 
 import _posixsubprocess
 import os
+import posix
 import signal
 import sys
 from collections.abc import Callable, Collection, Iterator
@@ -24,7 +25,7 @@ ENDS_OR_STARTS, UNKNOWN_PATH, TRAINS = "accel_ckpt.process", "accel_ckpt.unknown
 _BEGINS_A_MODULE = torch._C._get_tracing_state
 _UNAUDITED: dict[Any, str] = {
     **dict.fromkeys((os._exit, os.abort, signal.raise_signal, _posixsubprocess.fork_exec), ENDS_OR_STARTS),
-    **dict.fromkeys((os.stat, os.lstat, os.access), UNKNOWN_PATH),
+    **dict.fromkeys((posix.stat, posix.lstat, posix.access), UNKNOWN_PATH),
     _BEGINS_A_MODULE: TRAINS,
     torch.autograd.Variable._execution_engine.run_backward: TRAINS,
 }

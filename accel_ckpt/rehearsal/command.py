@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from accel_ckpt.errors import UsageError, require_positive
+from accel_ckpt.errors import UsageError, first_few, require_positive
 from accel_ckpt.launch.run import program_of
 from accel_ckpt.rehearsal.compare import Difference, compare
 from accel_ckpt.rehearsal.records import Events, Plan
@@ -98,19 +98,24 @@ def _rehearse(command: Command, folder: Path, steps: int, report: Rehearsal) -> 
         except StartFailed as error:
             raise StartFailed(f"The save at step {plan.saved_step} was not resumed. {error}") from error
     report.load_seconds = max((event["load_seconds"] for event in starts[1]["step"]), default=None)
-    is_exact, report.difference = compare(plan.saved_step, *starts)
+    report.difference, noise, variables = compare(plan.saved_step, *starts)
+    if variables:
+        report.notes.append(
+            f"These variables of the script have another value after a resume: {first_few(variables, 8)}. They did "
+            "not change these steps. Check that none matters later, as an average of weights or a best score would."
+        )
     compared = f"steps {plan.saved_step + 1} to {report.last_step}"
     if difference := report.difference:
         report.result = "different"
         report.summary = f"After a resume from step {plan.saved_step}, {difference.detail}.\n{difference.cause}"
-    elif is_exact:
+    elif noise is None:
         report.result = "exact"
         report.summary = f"After a resume, {compared} have the same batches, learning rates, losses and weights."
     else:
         report.result = "within noise"
         report.summary = (
             f"After a resume, {compared} have the same batches and learning rates. "
-            "Losses and weights differ about as much as they do between two resumes."
+            f"Losses and weights differ about as much as between two resumes, whose weights end {noise:.1e} apart."
         )
 
 

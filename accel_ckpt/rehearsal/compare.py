@@ -42,8 +42,16 @@ class _Step(NamedTuple):
     again: Event
 
 
-def compare(saved_step: int, unbroken: Events, *resumes: Events) -> tuple[bool, Difference | None]:
-    """Whether all is equal to the bit, and the first difference that is more than noise."""
+class Comparison(NamedTuple):
+    difference: Difference | None
+    """The first that is more than noise."""
+    noise: float | None = None
+    """How far apart the weights of the two resumes end, relative to their size. None if all is equal to the bit."""
+    variables: tuple[str, ...] = ()
+    """Those that both resumes have lost, though their steps are exact."""
+
+
+def compare(saved_step: int, unbroken: Events, *resumes: Events) -> Comparison:
     starts = [{(event["step"], event["rank"]): event for event in events["step"]} for events in (unbroken, *resumes)]
     places = sorted({place for start in starts for place in start if place[0] > saved_step})
     missing = [place for place in places if not all(place in start for start in starts)]
@@ -51,12 +59,22 @@ def compare(saved_step: int, unbroken: Events, *resumes: Events) -> tuple[bool, 
     is_noisy = any(step.resumed[thing] != step.again[thing] for step in steps for thing in _THINGS)
     for step, thing in _in_order(steps):
         if _differs(step, thing, steps, is_noisy):
-            return False, _describe(step, thing, steps)
+            return Comparison(_describe(step, thing, steps))
     if missing:
         number, rank = missing[0]
         detail = f"only one of the resumed and the unbroken run takes step {number}"
-        return False, Difference(number, rank, "steps", detail, "The script's loop counts from its own start.", [])
-    return not is_noisy, None
+        cause = "Likely the script's loop counts its steps from its own start."
+        return Comparison(Difference(number, rank, "steps", detail, cause, []))
+    if is_noisy:
+        return Comparison(None, _distance(steps[-1].resumed["weights"], steps[-1].again["weights"]))
+    unrepeatable = _unequal(steps[0].resumed["variables"], steps[0].again["variables"])  # Such as times.
+    return Comparison(None, None, tuple(name for name in _lost_variables(steps[0]) if name not in unrepeatable))
+
+
+def _lost_variables(first: _Step) -> list[str]:
+    """Those that training changes, and a resume does not bring back."""
+    changing = _unequal(first.unbroken["variables"], first.unbroken["first variables"])
+    return [name for name in _unequal(first.unbroken["variables"], first.resumed["variables"]) if name in changing]
 
 
 def _in_order(steps: list[_Step]) -> Iterator[tuple[_Step, Thing]]:
@@ -110,9 +128,7 @@ def _describe(step: _Step, thing: Thing, steps: list[_Step]) -> Difference:
         detail += f": {now or 'none'}, where the unbroken run has {before or 'none'}"
     elif thing == "weights":
         detail += f": {first_few(_unequal(unbroken['close'], resumed['close']), 3)}"
-    first = next(each for each in steps if each.unbroken["rank"] == rank)
-    changing = _unequal(first.unbroken["variables"], first.unbroken["first variables"])
-    variables = [name for name in _unequal(first.unbroken["variables"], first.resumed["variables"]) if name in changing]
+    variables = _lost_variables(next(each for each in steps if each.unbroken["rank"] == rank))
     cause = _cause(step, thing)
     if variables:
         cause += f" These have another value after the resume: {first_few(variables, 8)}."
@@ -140,7 +156,7 @@ def _cause(step: _Step, thing: Thing) -> str:
     if generators := _unequal(unbroken["generators"], resumed["generators"]):
         return (
             f"The global generator of {first_few(generators)} differs too. Likely the script seeds it again after the "
-            "resume, or draws from it at steps that it counts itself."
+            "resume, or draws from it at steps that it counts itself, as for work that it holds between steps."
         )
     if thing == "losses":
         return f"The batches are the same, so the loss likely depends on state that no checkpoint has. {_REMEDY}"

@@ -25,6 +25,6 @@ def begin() -> None:
     sys.addaudithook(note_temporary)
     shadow.divert_files()
     folders.divert(shadow)
-    services.switch_off(shadow)
+    services.switch_off(shadow, plan.folder)
     when_imported("torch", record)
     plan.tell("reached", pid=os.getpid())

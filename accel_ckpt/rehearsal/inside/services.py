@@ -11,6 +11,7 @@ from accel_ckpt.rehearsal.inside.patches import stand_in
 from accel_ckpt.rehearsal.inside.shadow import Shadow
 
 _VARIABLES = {
+    "HF_HUB_DISABLE_TELEMETRY": "1",
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",
     "NEPTUNE_MODE": "debug",
@@ -26,11 +27,11 @@ _HUB_WRITES = (
 ).split()
 
 
-def switch_off(shadow: Shadow) -> None:
-    def write_summaries(_: object, stock: Callable[..., None], folder: Any, /, *given: Any, **named: Any) -> None:
-        stock(shadow.adopt(str(folder).replace("://", "/")), *given, **named)
+def switch_off(shadow: Shadow, folder: str) -> None:
+    def write_summaries(_: object, stock: Callable[..., None], logs: Any, /, *given: Any, **named: Any) -> None:
+        stock(shadow.adopt(str(logs).replace("://", "/")), *given, **named)
 
-    os.environ.update(_VARIABLES, MLFLOW_TRACKING_URI=f"sqlite:///{shadow.adopt('mlflow.db')}")
+    os.environ.update(_VARIABLES, MLFLOW_TRACKING_URI=f"sqlite:///{folder}/mlflow.db")
     stand_in("mlflow:set_tracking_uri", lambda *_, **__: None)
     stand_in("wandb:init", lambda stock, /, *given, **named: stock(*given, **named | {"mode": "disabled"}))
     for writer in _SUMMARY_WRITERS:

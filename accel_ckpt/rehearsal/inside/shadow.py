@@ -73,7 +73,7 @@ class Shadow:
             if real is None:
                 return path
             is_log = is_text and os.path.isfile(real) and real not in self._made
-            if not (is_log or os.path.isfile(self._plan.shadow + real) or self._is_of_a_run(real)):
+            if not (is_log or self._is_in_the_shadow(real) or self._is_of_a_run(real)):
                 if not os.path.lexists(real):
                     self._made.add(real)
                 return path
@@ -167,6 +167,13 @@ class Shadow:
         if _is_within(real, self._own):
             return None
         return real
+
+    def _is_in_the_shadow(self, real: str) -> bool:
+        """Whether the script sees the file there, or the folder that is to hold it."""
+        folder = os.path.dirname(real)
+        if not os.path.isdir(folder):
+            return os.path.isdir(self._plan.shadow + folder)
+        return os.path.isfile(self._plan.shadow + real)
 
     def _is_of_a_run(self, real: str) -> bool:
         while real not in self._adopted:

@@ -62,11 +62,13 @@ def _digests(name: str, value: Any, depth: int, seen: set[int]) -> Iterator[tupl
     elif kind in (torch.Tensor, np.ndarray) and np.prod(value.shape) <= _MOST_ITEMS:
         if getattr(value, "grad_fn", None) is None:  # A loss is an effect.
             yield name, digest(value)
+    elif issubclass(kind, torch.nn.Module):  # Such as an average of the model. One tensor tells whether it is behind.
+        yield name, digest(list(value.parameters())[-1:])
     elif rng.generators_of(SimpleNamespace(value=value)):
         yield name, digest(rng.state_of(value))
     elif issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
         yield name, digest(getattr(value, "last_epoch", None))
-    elif depth:
+    if depth:
         for part_name, part in _parts(value).items():
             yield from _digests(f"{name}.{part_name}", part, depth - 1, seen)
 
