@@ -11,7 +11,7 @@ from typing import Literal
 
 from accel_ckpt.errors import UsageError, first_few, require_positive
 from accel_ckpt.launch.run import program_of
-from accel_ckpt.rehearsal.compare import Difference, compare
+from accel_ckpt.rehearsal.compare import Difference, compare, stands_still
 from accel_ckpt.rehearsal.records import Events, Plan
 from accel_ckpt.rehearsal.starts import Command, StartFailed, start
 
@@ -105,6 +105,10 @@ def _rehearse(command: Command, folder: Path, steps: int, report: Rehearsal) -> 
             "not change these steps. Check that none matters later, as an average of weights or a best score would."
         )
     compared = f"steps {plan.saved_step + 1} to {report.last_step}"
+    if stands_still(unbroken):
+        report.notes.append(
+            f"The weights did not change in {compared}, so these show little. Check the loss and the learning rate."
+        )
     if difference := report.difference:
         report.result = "different"
         report.summary = f"After a resume from step {plan.saved_step}, {difference.detail}.\n{difference.cause}"
@@ -138,13 +142,14 @@ def _save_and_train_on(command: Command, folder: Path, steps: int, report: Rehea
             raise StartFailed(f"Training ended at step {taken[-1]}. A rehearsal needs a save, and a step after it.")
         shutil.rmtree(plan.shadow, ignore_errors=True)
         return _save_and_train_on(command, folder, fewer, report)
-    checkpoint, report.saved_step = events["saved"][0]["folder"], events["saved"][0]["step"]
+    checkpoint, saved_step = events["saved"][0]["folder"], events["saved"][0]["step"]
+    report.saved_step = saved_step
     report.bytes = sum(path.stat().st_size for path in Path(checkpoint).rglob("*") if path.is_file())
     report.stall_seconds = max(event["stall_seconds"] for event in events["step"])
     report.notes += dict.fromkeys(event["text"] for event in events["note"])
     if not events["done"] or events["done"][0]["is_early"]:
         report.notes.append(f"Training ended by itself at step {taken[-1]}. What comes after it was not rehearsed.")
-    return replace(plan, checkpoint=checkpoint, saved_step=events["saved"][0]["step"]), events
+    return replace(plan, checkpoint=checkpoint, saved_step=saved_step), events
 
 
 def _remove_later_saves(events: Events, plan: Plan) -> None:

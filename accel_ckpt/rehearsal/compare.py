@@ -71,6 +71,13 @@ def compare(saved_step: int, unbroken: Events, *resumes: Events) -> Comparison:
     return Comparison(None, None, tuple(name for name in _lost_variables(steps[0]) if name not in unrepeatable))
 
 
+def stands_still(start: Events) -> bool:
+    """Whether several steps all end with the same weights, as under rewards that are all equal."""
+    steps = [event for event in start["step"] if "weights" in event]
+    first = {event["rank"]: event["weights"]["close"] for event in reversed(steps)}
+    return len(steps) > len(first) and all(event["weights"]["close"] == first[event["rank"]] for event in steps)
+
+
 def _lost_variables(first: _Step) -> list[str]:
     """Those that training changes, and a resume does not bring back."""
     changing = _unequal(first.unbroken["variables"], first.unbroken["first variables"])

@@ -150,6 +150,9 @@ def publishes(base, url):
         trainer.push_to_hub()
         trainer.model.push_to_hub("someone/model", token="dummy")
         huggingface_hub.upload_file(path_or_fileobj=b"", path_in_repo="a", repo_id=name, token="dummy")
+        huggingface_hub.HfApi(url, token="dummy").merge_pull_request(name, 1)
+        if hasattr(huggingface_hub, "create_bucket"):
+            huggingface_hub.create_bucket("someone/checkpoints", token="dummy")
 
     arguments = {"push_to_hub": True, "hub_token": "dummy", "report_to": "wandb", "logging_steps": 1}
     name = huggingface_hub.HfApi(url, token="dummy").create_repo("model").repo_id

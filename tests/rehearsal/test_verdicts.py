@@ -63,6 +63,20 @@ def test_lost_state_that_does_not_reach_the_training_is_named(tmp_path):
     assert "another value after a resume: average." in found.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("options", "notes"),
+    [
+        ({"callback": {}}, []),
+        ({}, ["under `accel-ckpt run --resume`"]),
+        ({"callback": {}, "learning_rate": 0}, ["The weights did not change in steps 3 to 4"]),
+    ],
+)
+def test_what_limits_a_result_is_noted(tmp_path, options, notes):
+    found = rehearse(scripts.call, scripts.unedited, tmp_path, options, steps=2)
+    assert found.result == "exact", found.summary
+    assert all(words in note for words, note in zip(notes, found.notes, strict=True))
+
+
 def test_noise_is_told_from_lost_state(tmp_path):
     found = rehearse(scripts.noisy, tmp_path)
     assert (found.result, found.ok) == ("within noise", True), found.summary
@@ -94,7 +108,7 @@ def test_what_is_rehearsed_is_the_real_runs_beginning(tmp_path):
 def test_a_short_script_is_rehearsed_as_far_as_it_goes(tmp_path, script, options, steps):
     found = rehearse(scripts.call, getattr(scripts, script), tmp_path, options)
     assert (found.result, found.saved_step, found.last_step) == ("exact", *steps), found.summary
-    assert f"ended by itself at step {steps[1]}" in found.notes[0]
+    assert f"ended by itself at step {steps[1]}" in found.notes[-1]
 
 
 def folds(root):

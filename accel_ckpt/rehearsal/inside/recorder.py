@@ -58,6 +58,7 @@ class Recorder:
             stand_in(f"{_CORE}.{method}", self._load)
         stand_in(f"{MANAGER}.load_state", self._load_state)
         stand_in(f"{_OF_TRAINER}._choose", self._choose)
+        stand_in("accel_ckpt.launch.trainers:_OfAnUneditedScript.train", self._train_unedited)
         stand_in(f"{_OF_TRAINER}.train_of_a_subclass", self._train_of_a_subclass)
         stand_in("transformers.trainer_callback:CallbackHandler.on_train_end", self._end_training)
 
@@ -200,6 +201,11 @@ class Recorder:
         if trainer is not self._trainer:
             return stock(None, *given, **named)
         return stock(self._plan.checkpoint, *given, **named)
+
+    def _train_unedited(self, _: object, stock: Stock, /, *given: Any, **named: Any) -> Any:
+        text = "The Trainer has no CheckpointCallback, so this holds for the script under `accel-ckpt run --resume`."
+        self._plan.tell("note", text=text)
+        return stock(*given, **named)
 
     def _train_of_a_subclass(self, _: object, stock: Stock, train: Stock, /, *given: Any, **named: Any) -> Any:
         """Its own `train` must see the checkpoint too."""

@@ -1,12 +1,16 @@
 """Switches off trackers, and all that would write to the Hub. Downloads go on."""
 
+import inspect
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
+from accel_ckpt.hooks.imports import when_imported
 from accel_ckpt.rehearsal.inside.patches import stand_in
 from accel_ckpt.rehearsal.inside.shadow import Shadow
 
@@ -20,11 +24,11 @@ _VARIABLES = {
 }
 _SUMMARY_WRITERS = ("torch.utils.tensorboard.writer:FileWriter", "tensorboardX.writer:FileWriter")
 _HUB = "huggingface_hub.hf_api"
-_HUB_WRITES = (
-    "create_repo create_commit create_branch create_tag create_pull_request upload_file upload_folder "
-    "upload_large_folder preupload_lfs_files update_repo_settings super_squash_history move_repo "
-    "delete_repo delete_branch delete_tag delete_file delete_folder"
-).split()
+_HUB_READS = re.compile(
+    r"(get|list|search|fetch|read|inspect|parse|resolve|verify|download)_.*|.*_(info|exists|download|check)"
+    r"|whoami|run_as_future|_.*"
+)
+"""Any other method of the Hub's client counts as a write, also one that a later release adds."""
 
 
 def switch_off(shadow: Shadow, folder: str) -> None:
@@ -39,9 +43,19 @@ def switch_off(shadow: Shadow, folder: str) -> None:
     stand_in("accelerate.accelerator:Accelerator.init_trackers", lambda *_, **__: None)
     stand_in("transformers.trainer_callback:CallbackHandler.add_callback", _add_unless_a_tracker)
     stand_in("transformers.trainer:Trainer.push_to_hub", lambda *_, **__: None)
-    for name in _HUB_WRITES:
-        stand_in(f"{_HUB}:{name}", partial(_pretend, name))
-        stand_in(f"{_HUB}:HfApi.{name}", lambda _, /, *given, name=name, **named: _pretend(name, *given, **named))
+    when_imported(_HUB, _switch_off_writes)
+
+
+def _switch_off_writes(hub: ModuleType) -> None:
+    for name, method in list(vars(hub.HfApi).items()):
+        if inspect.isfunction(method) and not _HUB_READS.fullmatch(name):
+            pretend = partial(_pretend, name)
+            stand_in(f"{_HUB}:{name}", pretend)
+            stand_in(f"{_HUB}:HfApi.{name}", partial(_without_the_instance, pretend))
+
+
+def _without_the_instance(handle: Callable[..., Any], _: object, /, *given: Any, **named: Any) -> Any:
+    return handle(*given, **named)
 
 
 def _add_unless_a_tracker(_: object, stock: Callable[..., None], callback: Any) -> None:
