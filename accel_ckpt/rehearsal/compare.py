@@ -67,8 +67,7 @@ def compare(saved_step: int, unbroken: Events, *resumes: Events) -> Comparison:
         return Comparison(Difference(number, rank, "steps", detail, cause, []))
     if is_noisy:
         return Comparison(None, _distance(steps[-1].resumed["weights"], steps[-1].again["weights"]))
-    unrepeatable = _unequal(steps[0].resumed["variables"], steps[0].again["variables"])  # Such as times.
-    return Comparison(None, None, tuple(name for name in _lost_variables(steps[0]) if name not in unrepeatable))
+    return Comparison(None, None, tuple(name for name in _lost_variables(steps[0]) if not _is_a_log(name, steps[0])))
 
 
 def stands_still(start: Events) -> bool:
@@ -82,6 +81,12 @@ def _lost_variables(first: _Step) -> list[str]:
     """Those that training changes, and a resume does not bring back."""
     changing = _unequal(first.unbroken["variables"], first.unbroken["first variables"])
     return [name for name in _unequal(first.unbroken["variables"], first.resumed["variables"]) if name in changing]
+
+
+def _is_a_log(name: str, first: _Step) -> bool:
+    """It grows, or it differs between the resumes too, as a time does."""
+    grows = first.unbroken["variables"][name].get("length") != first.unbroken["first variables"][name].get("length")
+    return grows or first.resumed["variables"][name] != first.again["variables"].get(name)
 
 
 def _in_order(steps: list[_Step]) -> Iterator[tuple[_Step, Thing]]:

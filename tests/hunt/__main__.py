@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", TRL_EXPERIMENTAL_SILENCE="1")
+os.environ["TORCHDYNAMO_DISABLE"] = "1"  # torchao would compile its optimizers for minutes.
 
 from tests.hunt.setups import NEED_A_SERVER, SETUPS, TRAINERS, save_models
 from tests.support.ranks import RanksFailed, run_ranks
@@ -29,6 +30,8 @@ def outcome(setup, folder):
     found = rehearse(setup, folder / "models", folder / "run")
     if found.difference:
         return f"{found.difference.thing} differ at step {found.difference.step}", found.summary
+    if still := [note for note in found.notes if "did not change in steps" in note]:
+        return "does not learn", still[0]
     if found.ok:
         return found.result, ""
     try:

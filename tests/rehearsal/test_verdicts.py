@@ -60,7 +60,7 @@ def test_the_rank_that_differs_is_named(tmp_path):
 def test_lost_state_that_does_not_reach_the_training_is_named(tmp_path):
     found = rehearse(scripts.an_average_beside_the_model, tmp_path)
     assert (found.result, len(found.notes)) == ("exact", 1)
-    assert "another value after a resume: average." in found.notes[0]
+    assert "another value after a resume: after_step.average." in found.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """What is noted of a batch and of the weights. Each rank measures its own parts, and nothing is gathered."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
@@ -72,8 +73,8 @@ def digest(value: Any) -> str:
 
 def leaves(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
     """Plain tensors, numbers and strings. Any other object counts by its class, since its text may hold an address."""
-    if isinstance(value, torch.Tensor) and is_plain(local_tensor(value)):
-        yield local_tensor(value).detach()
+    if isinstance(value, torch.Tensor) and _has_values(local_tensor(value)):
+        yield local_tensor(value).detach().clone()  # FSDP could no longer free a storage that NumPy has seen.
     elif isinstance(value, np.ndarray | np.generic) and value.dtype != object:
         yield xxhash.xxh3_64_hexdigest(value.tobytes())
     elif value is None or isinstance(value, str | bytes | int | float):
@@ -81,10 +82,15 @@ def leaves(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
     elif depth and isinstance(value, Mapping):
         for key in sorted(value, key=str):  # Their order may come from a set.
             yield from leaves((key, value[key]), depth - 1)
-    elif depth and isinstance(value, list | tuple):
+    elif depth and isinstance(value, list | tuple | deque):
         for item in value:
             yield from leaves(item, depth - 1)
     elif depth and is_dataclass(value):
         yield from leaves([getattr(value, each.name, None) for each in fields(value)], depth - 1)
     else:
         yield type(value).__name__
+
+
+def _has_values(tensor: torch.Tensor) -> bool:
+    """A parameter that FSDP has freed keeps its shape."""
+    return is_plain(tensor) and tensor.untyped_storage().nbytes() > 0

@@ -45,7 +45,7 @@ class Recorder:
         self._unasked = Counter[int]()
         self._inputs: dict[int, Any] = {}
         """Of each prepared model's last forward pass. They count as a batch if a backward pass follows."""
-        self._first_variables: dict[str, str] = {}
+        self._first_variables: dict[str, Any] = {}
         self._begin_step()
 
     def hook(self) -> None:
@@ -68,7 +68,7 @@ class Recorder:
         self._batches: list[Any] = []
         self._losses: list[float] = []
         self._rates: list[float] = []
-        self._variables: dict[str, str] = {}
+        self._variables: dict[str, Any] = {}
         self._unasked.clear()
 
     def _prepare(self, _: object, stock: Stock, /, *given: Any, **named: Any) -> Any:

@@ -25,9 +25,11 @@ _LIBRARIES = (
     "<frozen",
 )
 _DEPTH, _MOST_ITEMS = 3, 10_000
+Value = dict[str, Any]
+"""A `digest`, and the `length` of a container."""
 
 
-def of_the_script() -> dict[str, str]:
+def of_the_script() -> dict[str, Value]:
     """Those of its modules and of its functions that are running, and what these hold."""
     named: list[tuple[str, Any]] = []
     for module in list(sys.modules.values()):
@@ -50,27 +52,36 @@ def _is_the_scripts(module: Any) -> bool:
     return isinstance(file, str) and os.sep in file and not file.startswith(_LIBRARIES)
 
 
-def _digests(name: str, value: Any, depth: int, seen: set[int]) -> Iterator[tuple[str, str]]:
-    kind = type(value)
-    if kind in (int, float, bool):
-        yield name, digest(value)
+def _digests(name: str, value: Any, depth: int, seen: set[int]) -> Iterator[tuple[str, Value]]:
+    if type(value) in (int, float, bool):
+        yield name, {"digest": digest(value)}
     if id(value) in seen:
         return
     seen.add(id(value))
-    if kind in (list, tuple, dict, deque) and len(value) <= _MOST_ITEMS:
-        yield name, digest(list(value) if kind is deque else value)
-    elif kind in (torch.Tensor, np.ndarray) and np.prod(value.shape) <= _MOST_ITEMS:
-        if getattr(value, "grad_fn", None) is None:  # A loss is an effect.
-            yield name, digest(value)
-    elif issubclass(kind, torch.nn.Module):  # Such as an average of the model. One tensor tells whether it is behind.
-        yield name, digest(list(value.parameters())[-1:])
-    elif rng.generators_of(SimpleNamespace(value=value)):
-        yield name, digest(rng.state_of(value))
-    elif issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
-        yield name, digest(getattr(value, "last_epoch", None))
+    if type(value) in (list, tuple, dict, deque) and len(value) <= _MOST_ITEMS:
+        yield name, {"digest": digest(value), "length": len(value)}
+    state = _state_of(value)
+    if state is not None:
+        yield name, {"digest": digest(state)}
     if depth:
         for part_name, part in _parts(value).items():
             yield from _digests(f"{name}.{part_name}", part, depth - 1, seen)
+
+
+def _state_of(value: Any) -> Any:
+    kind = type(value)
+    if kind in (torch.Tensor, np.ndarray):
+        is_an_effect = getattr(value, "grad_fn", None) is not None  # Such as a loss.
+        if is_an_effect or np.prod(value.shape) > _MOST_ITEMS:
+            return None
+        return value
+    if issubclass(kind, torch.nn.Module):  # Such as an average of the model. One tensor tells whether it is behind.
+        return list(value.parameters())[-1:]
+    if rng.generators_of(SimpleNamespace(value=value)):
+        return rng.state_of(value)
+    if issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
+        return getattr(value, "last_epoch", None)
+    return None
 
 
 def _parts(value: Any) -> dict[str, Any]:
