@@ -66,6 +66,8 @@ NEEDS_NEWER = [
 # Further instances of what other tests show, and the slowest launches. `make test-all` runs them too.
 WIDER = [
     r"test_twin.*wider",
+    r"test_command.*examples_are_exact\[(accelerate|torchrun)",
+    r"test_verdicts.*(is_exact\[(unedited-(zero3|ddp|fsdp)|loop-(fsdp1|ddp|zero3))|a_short_script.*loop|a_loss_without)",
     r"test_found_in_trl.*(DPO-(zero2|fsdp1|ddp)|RLOO|no_space\[fsdp)",
     r"test_recover_resume.*\[(fsdp1|fsdp-(full|the|lora)|zero1|ddp|zero3|zero2-llama|single-(lora|mixtral))",
     r"test_exact_resume.*unbroken_runs\[ddp-(stateful-|stateful workers|split|dispatched|sharded|own|unprep|stream)",

@@ -54,7 +54,7 @@ def test_the_readme(tmp_path, monkeypatch):
         shlex.split(line)
         for block in snippets("sh")
         for line in block.splitlines()
-        if re.match("accel-ckpt (?!run)", line)
+        if re.match("accel-ckpt (?!run|rehearse)", line)
     ]
     assert [command(*line[1:]).status for line in lines] == [0] * 5
 

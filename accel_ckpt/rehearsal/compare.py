@@ -85,8 +85,9 @@ def _lost_variables(first: _Step) -> list[str]:
 
 def _is_a_log(name: str, first: _Step) -> bool:
     """It grows, or it differs between the resumes too, as a time does."""
-    grows = first.unbroken["variables"][name].get("length") != first.unbroken["first variables"][name].get("length")
-    return grows or first.resumed["variables"][name] != first.again["variables"].get(name)
+    now, at_first = (first.unbroken[kind][name] for kind in ("variables", "first variables"))
+    grows: bool = now.get("length") != at_first.get("length")
+    return grows or name in _unequal(first.resumed["variables"], first.again["variables"])
 
 
 def _in_order(steps: list[_Step]) -> Iterator[tuple[_Step, Thing]]:
