@@ -79,6 +79,11 @@ class ZeroFiles:
             return any(match[3] for match in model_files)
         return self.optimizer(0).stage == 3
 
+    @cached_property
+    def is_of_zenflow(self) -> bool:
+        """ZenFlow updates some of the working weights at each batch, so they are newer than their masters."""
+        return parallel.zero_config(self.model_state).get("zenflow") is not None
+
     @property
     def has_model_file(self) -> bool:
         return any(match[4] == "model" for match in self._matches)

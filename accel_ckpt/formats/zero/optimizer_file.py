@@ -8,6 +8,9 @@ from accel_ckpt.formats.torch_archive.pickles import UnknownObject
 from accel_ckpt.location import Location
 from accel_ckpt.view import LazyTensor
 
+ZENFLOW = "accel_ckpt.zenflow"
+"""The key of what DeepSpeed does not save of ZenFlow. At stage 3 that includes the working weights."""
+
 
 class OptimizerShard(NamedTuple):
     """One rank's part. Lists run over its flat tensors: groups at stages 1 and 2, sub-groups at stage 3."""
@@ -52,6 +55,8 @@ def optimizer_shard(file: Location, saved: dict[str, Any]) -> OptimizerShard:
     stage = saved.get("zero_stage", 1)  # BF16_Optimizer, which serves stage 1, leaves it out.
     stage = int(stage.arguments[0] if isinstance(stage, UnknownObject) else stage)
     masters = list(saved["fp32_flat_groups" if stage == 3 else "single_partition_of_fp32_groups"])
+    if stage == 3 and ZENFLOW in saved:
+        masters = list(saved[ZENFLOW]["weights"])
     runs = [master.numel for master in masters]
     if stage < 3 and "zero_stage" in saved:  # These masters were saved without their padding.
         runs = [run + int(padding) for run, padding in zip(runs, saved["group_paddings"], strict=True)]

@@ -161,10 +161,13 @@ def add_flat(view: ModelView, files: ZeroFiles, index: int, holders: Sequence[Ho
     placements = _place(files, index, shapes.values(), len(holders))
     copies = dict(zip(shapes, keep_whole(placements), strict=True)) if files.keeps_momentum_whole(index) else {}
     for (name, shape), placement in zip(shapes.items(), placements, strict=True):
-        view.weights[name] = Partitioned(shape, first.masters[index].dtype, placement, master_of, file_of)
+        has_newer_weights = files.is_of_zenflow and first.stage < 3 and name in view.weights
+        if not has_newer_weights:
+            view.weights[name] = Partitioned(shape, first.masters[index].dtype, placement, master_of, file_of)
         for slot, value in first.states[index].items():
             is_whole = bool(copies) and slot == "momentum_buffer"
-            is_flat = isinstance(value, LazyTensor) and len(value.shape) == 1
+            # Whether ZenFlow's matrices lie transposed in it depends on DeepSpeed's release.
+            is_flat = isinstance(value, LazyTensor) and len(value.shape) == 1 and not files.is_of_zenflow
             if is_scalar(value):
                 optimizer.scalars.setdefault(name, {})[slot] = value
             elif is_flat and (is_whole or value.numel in (run, first.masters[index].numel)):

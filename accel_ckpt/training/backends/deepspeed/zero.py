@@ -13,15 +13,18 @@ from accel_ckpt.errors import CheckpointError
 from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.formats.zero.files import FRAGMENT_KEYS, ZeroFiles, fragments_in
 from accel_ckpt.formats.zero.layout import place_apart, place_together
+from accel_ckpt.formats.zero.optimizer_file import ZENFLOW
 from accel_ckpt.training.backends.base import LocalShard, Masters, innermost
 from accel_ckpt.training.backends.deepspeed import layout
-from accel_ckpt.training.backends.deepspeed.internals import checks, muon, optimizers, splits, swap
+from accel_ckpt.training.backends.deepspeed.internals import checks, cpu_adam, muon, optimizers, splits, swap, zenflow
 from accel_ckpt.training.backends.deepspeed.internals import files as engine_files
 from accel_ckpt.training.backends.deepspeed.internals import parameters as zero3
 from accel_ckpt.training.backends.deepspeed.tag_folder import TagFolderBackend
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.quantized import require_same_scales, scales_of
 from accel_ckpt.training.backends.wrappers import is_engine
+from accel_ckpt.training.cluster.ranks import own_rank
+from accel_ckpt.training.log import logger
 from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import schedules
@@ -68,12 +71,18 @@ class ZeroBackend(TagFolderBackend):
                     state["param_shapes"] = optimizers.flat_shapes(self.engine)
                 if "module" in state and (boundaries := splits.stage_boundaries(self.engine)):
                     state[layout.STAGE_BOUNDARIES] = boundaries
+                if "optimizer_state_dict" in state and self._has_zenflow_state:
+                    state["optimizer_state_dict"][ZENFLOW] = zenflow.state_of(self.engine)
                 writer.save(str(Path(path).relative_to(writer.staging)), state)
 
         options |= {"save_latest": False, "exclude_frozen_parameters": without_frozen}
         with writer.guard(tag), engine_files.saving_through(self.engine, save, lambda: writer.guard(tag)):
             self.engine.save_checkpoint(str(writer.staging), tag, **options)
         return tag
+
+    @property
+    def _has_zenflow_state(self) -> bool:
+        return zenflow.is_used(self.engine) and not zenflow.steps_in_another_process(self.engine)
 
     def save_for_trainer(self, writer: Writer, optimizer: Any, without_frozen: bool) -> tuple[str, str]:
         tag = self.save(writer, without_frozen, tag=f"global_step{self.optimizer_steps()}")
@@ -122,12 +131,13 @@ class ZeroBackend(TagFolderBackend):
         """DeepSpeed's load checks little of this."""
         engine, files = self.engine, saved.zero_shards
         if not optimizers.has_known_optimizer(engine):
-            if files is None or not self._has_own_stage_and_world(files, world):
+            is_same_kind = files and files.is_of_zenflow == zenflow.is_used(engine)
+            if not (files and is_same_kind and self._has_own_stage_and_world(files, world)):
                 raise optimizers.unknown_optimizer(engine)
             return True
         # It drops part of the state under NVMe offload, and fails under MiCS.
         is_on_nvme = swap.is_swapping(engine) or any(map(zero3.is_on_nvme, self.module.parameters()))
-        if files is None or is_on_nvme or optimizers.is_mics(engine) or files.layout.nvme:
+        if files is None or is_on_nvme or optimizers.is_mics(engine) or files.layout.nvme or files.is_of_zenflow:
             return False
         if files.has_optimizer_shards:
             return self._has_own_partitions(files)
@@ -160,6 +170,19 @@ class ZeroBackend(TagFolderBackend):
             raise CheckpointError(f"DeepSpeed found nothing to load in {path}. Check that all ranks can read it.")
         zero3.drop_secondary_copies(self.module, self.engine)
         muon.adopt_momentum(self.engine)
+        if zenflow.is_used(self.engine) and options.get("load_optimizer_states", True):
+            self._load_zenflow(path)
+        cpu_adam.catch_up(self.torch_optimizer, self.engine.global_steps)
+
+    def _load_zenflow(self, path: Path) -> None:
+        if self._has_zenflow_state and (state := zenflow.saved_in(self.engine, path)):
+            with zero3.rewriting_fragments(self.module, self.engine):
+                zenflow.restore(self.engine, state)
+        elif own_rank() == 0:
+            logger.warning(
+                f"ZenFlow starts afresh from the weights in {path}. Its state is kept only if accel_ckpt has saved it, "
+                "and only without `overlap_step`, which holds Adam's moments in another process."
+            )
 
     @property
     def torch_optimizer(self) -> Any:
@@ -262,6 +285,7 @@ class ZeroBackend(TagFolderBackend):
 
     def restore_counters(self, state: dict[str, Any], optimizer_state: dict[str, Any], with_scheduler: bool) -> None:
         optimizers.restore_counters(self.engine, state, optimizer_state)
+        cpu_adam.catch_up(self.torch_optimizer, self.engine.global_steps)
         if with_scheduler and self.scheduler is not None:
             schedules.load_or_place(self.scheduler, state.get("lr_scheduler") or None, self.engine.global_steps)
 

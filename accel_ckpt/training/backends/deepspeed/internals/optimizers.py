@@ -87,6 +87,8 @@ _WRAPPERS = {
 
 
 def wrapper_of(engine: Any) -> _Wrapper | None:
+    if getattr(engine, "zenflow", False):  # Its weights run ahead of their masters.
+        return None
     return _WRAPPERS.get(type(engine.optimizer).__name__)
 
 
@@ -172,7 +174,8 @@ def fragment_views(engine: Any) -> list[torch.Tensor]:
 def unknown_optimizer(engine: Any) -> UnsupportedError:
     return UnsupportedError(
         f"accel_ckpt does not know how {type(engine.optimizer).__name__} spreads its state over the ranks, so it "
-        "cannot reshard into it. Nothing was loaded. Resume with the ZeRO stage and the number of ranks that saved."
+        "cannot reshard into it. Nothing was loaded. Resume with the ZeRO settings and the number of ranks that saved, "
+        "or give the model its weights before it is prepared."
     )
 
 
