@@ -97,7 +97,7 @@ def _flag(name: str, text: Text) -> Parameter:
     if OPTIONS[name]["needs_a_loop"]:
         meaning = f"Trainer: {meaning[0].lower()}{meaning[1:]}"
     if not text.metavar:
-        switch = typer.Option(False, f"--{name}", help=meaning)
+        switch = typer.Option(False, f"--{name.replace('_', '-')}", help=meaning)
         return Parameter(name, Parameter.KEYWORD_ONLY, default=switch, annotation=bool)
     option = typer.Option(None, metavar=text.metavar, help=meaning)
     return Parameter(name, Parameter.KEYWORD_ONLY, default=option, annotation=str | None)

@@ -1,5 +1,7 @@
 """What a save records about its models beside the libraries' own files."""
 
+from typing import NamedTuple
+
 from accel_ckpt.errors import as_damage
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
@@ -7,12 +9,31 @@ from accel_ckpt.view import Groups
 
 DIGESTS = "run_state/digests.json"
 REST = "run_state/rest.pt"
+BASES = "run_state/bases.json"
 PARAMETERS, FINGERPRINT = "parameters.json", "fingerprint.json"
 STORED_PLAN = "export_plan.json"
 """These three lie in a model's info folder."""
 ADAPTERS = "diffusers_adapters.json"
 """Beside the config of a diffusers model's base."""
 Fingerprint = dict[str, tuple[str, int]]
+
+
+class BaseSamples(NamedTuple):
+    """Of a trained model's frozen weights that were left out."""
+
+    values: dict[str, list[float]]
+    """A few of each weight, from when training began."""
+    has_changed: bool
+    """Whether the job had changed any by the save."""
+
+
+def read_base_samples(folder: Location, model: str) -> BaseSamples | None:
+    """None if the save kept none."""
+    if not (folder / BASES).is_file():
+        return None
+    with as_damage("a list of samples", folder / BASES):
+        saved = read_json(folder / BASES)
+        return BaseSamples(**saved[model]) if model in saved else None
 
 
 def read_parameters(info: Location | None) -> tuple[dict[str, str], Groups]:

@@ -115,6 +115,9 @@ class Config:
     keep_resumable: int | None = _option(None, "Cut all but the newest N down to their weights.", Text("N", _count))
     mirror: Address | None = _option(None, "A folder or bucket that receives each checkpoint.", Text("URL", _address))
     frozen: Frozen = _option("save", "Whether to save frozen weights.", _words("save|skip", "save", "skip"))
+    allow_other_base: bool = _option(
+        False, "Resume an adapter even on other frozen weights than it trained on.", _words("", or_truth=True)
+    )
     unsharded: Unsharded = _option(True, "The copy that from_pretrained loads.", Text("false|DTYPE", _truth_or_dtype))
     convert_on: ConvertOn = _option("rank0", "Who writes that copy.", _words("rank0|all", "rank0", "all"))
     storage: Storage = _option(

@@ -18,7 +18,7 @@ from accel_ckpt.training.backends.deepspeed.expert_groups import regrouped
 from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.load import recovered, reshard
-from accel_ckpt.training.load.frozen import differing_from_fingerprint
+from accel_ckpt.training.load.base_model import compare_base
 from accel_ckpt.training.load.live_names import adapter_renaming, under_live_names, with_adapters_files
 from accel_ckpt.training.load.match import match_models
 from accel_ckpt.training.load.own_logic import may_adapt
@@ -50,22 +50,10 @@ def plan_load(
 
 def _compare_bases(plan: LoadPlan, config: Config) -> None:
     """A collective. A trained model's own save code may have left frozen weights out too."""
-    checkpoint, options, cluster = plan.checkpoint, plan.options, plan.checkpoint.nodes.cluster
     for model in plan.models:
         record = _record(model, plan)
-        if not (record and (record.skipped or record.trained)):
-            continue
-        if differing := differing_from_fingerprint(checkpoint.folder, record.name, model, cluster):
-            message = (
-                f"{checkpoint.folder} was saved without the frozen weights of '{model.name}', "
-                f"and this job has others: {first_few(differing)}."
-            )
-            # Merging an adapter for generation changes the base's last bits, so only those who asked are refused.
-            is_asked = record.skipped and (config.skips(model) or not options.frozen_is_optional)
-            if model.trained and options.strict and is_asked and not options.weights_alone:
-                raise CheckpointError(f"{message} Nothing was loaded. Start from the same base model.")
-            if cluster.rank == 0:
-                logger.warning(message)
+        if record and (record.skipped or record.trained):
+            compare_base(plan, model, record, config)
 
 
 def _record(model: LiveModel, plan: LoadPlan) -> ModelRecord | None:

@@ -34,6 +34,8 @@ class LoadOptions:
     """Whether the library that saved it leaves frozen weights and frozen models out unasked, as Trainer does."""
     compares_base: bool = True
     """False if the user's own loader has run since the frozen weights were compared with their fingerprint."""
+    requires_base: bool = True
+    """Whether other frozen weights than were left out are an error. They are in a resume, and else get a warning."""
     accepts_exported: bool = False
     """Whether the frontend can load weights that have the names of `save_pretrained`."""
     arguments: dict[str, Any] = field(default_factory=dict)

@@ -15,7 +15,7 @@ from accel_ckpt.training.load.compare import plan_load
 from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
 from accel_ckpt.training.load.verify import verify_weights
 
-WEIGHTS_ALONE = LoadOptions(weights_alone=True, with_optimizer=False, with_schedule=False)
+WEIGHTS_ALONE = LoadOptions(weights_alone=True, with_optimizer=False, with_schedule=False, requires_base=False)
 
 
 def load_weights(

@@ -15,7 +15,7 @@ from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
 from accel_ckpt.store.folder import MODEL_INFO
 from accel_ckpt.store.manifest import Health, worst
-from accel_ckpt.store.model_info import DIGESTS, FINGERPRINT, REST
+from accel_ckpt.store.model_info import BASES, DIGESTS, FINGERPRINT, REST
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.inventory import (
     BUFFER,
@@ -33,6 +33,7 @@ from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.load.health import health_of
 from accel_ckpt.training.load.live_names import under_live_names
 from accel_ckpt.training.log import logger
+from accel_ckpt.training.save.bases import Bases, OwnSamples, joined
 from accel_ckpt.training.save.frozen import FrozenDigests
 from accel_ckpt.training.save.parts import SavedParts
 from accel_ckpt.training.staging.writer import Writer
@@ -41,7 +42,7 @@ from accel_ckpt.training.state.digests import Digest, Sharing, Span
 from accel_ckpt.training.state.values import of_value
 from accel_ckpt.view import ModelView
 
-Report = tuple[proof.Parts, dict[Key, float], dict[Key, Health]]
+Report = tuple[proof.Parts, dict[Key, float], dict[Key, Health], dict[str, OwnSamples]]
 
 
 class Coverage:
@@ -54,8 +55,10 @@ class Coverage:
         writer: Writer,
         never_finite: set[Key],
         frozen: FrozenDigests,
+        bases: Bases,
     ) -> None:
-        self._never_finite, self._frozen = never_finite, frozen
+        self._never_finite, self._frozen, self._bases = never_finite, frozen, bases
+        self._samples: dict[str, OwnSamples] = {}
         self._models, self._parts, self._writer = {model.name: model for model in models}, parts, writer
         self._records = {record.name: record for record in parts.models}
         self._digests, self._inventory = proof.Digests(), Inventory()
@@ -103,6 +106,9 @@ class Coverage:
                 personal[key] = span.holder
             elif not is_replica or writer.rank == 0:
                 self._measure_soon(key, span)
+                if self._is_skipped(key) and self._records[key.model].trained:
+                    own = self._samples.setdefault(key.model, OwnSamples())
+                    self._bases.add(own, self._models[key.model], key.name, span)
         for model in self._models.values() if writer.rank == 0 and self._parts.has_optimizer else ():
             rest |= unsaved_slots(model, writer.has_saved) if model.backend.is_replicated else {}
         for model in self._models.values() if writer.rank == 0 else ():
@@ -183,7 +189,7 @@ class Coverage:
             done.result()
 
     def measure(self) -> Report:
-        return self._measured + self._frozen.measure(), self._inventory.numbers, self._not_finite
+        return self._measured + self._frozen.measure(), self._inventory.numbers, self._not_finite, self._samples
 
     def record(self, reports: list[Report], folder: Path) -> Health:
         """On rank 0, once all ranks have written."""
@@ -192,7 +198,7 @@ class Coverage:
             key: found.pop() for key, found in proof.combine_ranks(r[0] for r in reports).items() if len(found) == 1
         }
         values |= whole
-        for _, numbers, _ in reversed(reports):
+        for _, numbers, _, _ in reversed(reports):
             values |= numbers
         if lacking := [key for name in self._records for key in self._lacking(name)]:
             raise CheckpointError(
@@ -202,16 +208,23 @@ class Coverage:
         for name in self._records:
             if fingerprint := self._fingerprint(name):
                 disk.write_new(staging / MODEL_INFO / name / FINGERPRINT, json.dumps(fingerprint).encode())
+        self._record_bases([report[3] for report in reports])
         self._digests.classes = self._writer.classes
         self._digests.values = {key: value for key, value in values.items() if not self._is_skipped(key)}
         disk.write_new(staging / DIGESTS, self._digests.to_bytes())
-        if not_finite := [pair for *_, found in reports for pair in found.items()]:
+        if not_finite := [pair for _, _, found, _ in reports for pair in found.items()]:
             logger.warning(
                 f"The state being saved to {folder} is not finite: there is NaN or Inf in the "
                 f"{first_few(dict.fromkeys(key for key, _ in not_finite), 3)}. The run seems to have diverged. "
                 "Its last finite checkpoint is kept, and a resume goes back to that."
             )
         return worst(health for _, health in not_finite)
+
+    def _record_bases(self, reports: list[dict[str, OwnSamples]]) -> None:
+        names = sorted({name for report in reports for name in report})
+        bases = {name: joined([report[name] for report in reports if name in report])._asdict() for name in names}
+        if bases:
+            disk.write_new(self._writer.staging / BASES, json.dumps(bases, separators=(",", ":")).encode())
 
     def _fingerprint(self, name: str) -> dict[str, tuple[str, int]]:
         """Of a frozen model, or of the frozen weights that were left out."""

@@ -32,6 +32,7 @@ from accel_ckpt.training.run import clear_away
 from accel_ckpt.training.save import forecast, gate
 from accel_ckpt.training.save.ancestry import Ancestry
 from accel_ckpt.training.save.background import Background
+from accel_ckpt.training.save.bases import Bases
 from accel_ckpt.training.save.costs import Cost, Costs
 from accel_ckpt.training.save.coverage import Coverage
 from accel_ckpt.training.save.frozen import FrozenDigests
@@ -61,6 +62,7 @@ class Saver:
         self._committed = deque[tuple[Path, str]](maxlen=16)
         """The folders and ids of the last saves."""
         self._snapshots, self._frozen, self._warn_once = Snapshots(), FrozenDigests(), WarnOnce()
+        self.bases = Bases()
         self.is_cold = bool(config.background)
         """Whether a first snapshot would find no buffers."""
 
@@ -111,7 +113,7 @@ class Saver:
                 earlier = link_source(request.folder, self._recent)
                 writer = Writer(staged.transaction.staging, cluster, earlier, snapshots)
                 parts = cluster.together("save_state", partial(request.write, writer))
-                coverage = Coverage(request.models, parts, writer, self.never_finite, self._frozen)
+                coverage = Coverage(request.models, parts, writer, self.never_finite, self._frozen, self.bases)
                 coverage.take_stock(cluster, request.found)
                 end_copying = partial(_end_copying, self._snapshots, writer, staged.transaction)
                 goes_on = snapshots and cluster.agree("save_state", end_copying, self._can_go_on)

@@ -8,7 +8,7 @@ import tokenizers
 import torch
 import transformers
 
-from accel_ckpt import CheckpointCallback, convert
+from accel_ckpt import CheckpointCallback, CheckpointError, convert
 from tests.matrix.setups import lora
 from tests.support import files, jobs
 from tests.support.arguments import new_arguments
@@ -167,9 +167,11 @@ def resume_onto_bases(bases, root, background):
         return "".join(logged).count("this job has others")
 
     adapter_below_a_dense_layer(bases, root, background=background).train()
-    return resume(0), resume(1), resume(1, frozen="skip")
+    with pytest.raises(CheckpointError, match="Start from the same base model"):
+        resume(1)
+    return resume(0), resume(1, allow_other_base=True)
 
 
 @pytest.mark.parametrize("background", [False, True])
 def test_an_embedding_models_adapter_notices_another_base(tmp_path, bases, background):
-    assert run_ranks(resume_onto_bases, 1, bases, tmp_path, background) == [(0, 1, 1)]
+    assert run_ranks(resume_onto_bases, 1, bases, tmp_path, background) == [(0, 1)]

@@ -58,6 +58,7 @@ class CheckpointManager:
         models: Names for the models, and engines or modules that Accelerate does not hold.
             By default they are `model`, `model_1`, ... in the order of `prepare`.
         frozen: "save", or "skip" to leave frozen models and parameters out; or a mapping of these by model name.
+        allow_other_base: Resume even if the frozen weights that the checkpoint leaves out are not this job's.
         unsharded: Whether to write the loadable copy of each trained model, or its dtype; or a mapping by model name.
         tokenizer: A tokenizer or processor, saved with the copy.
         keep_last: Keep the newest so many checkpoints. Without any `keep_*` option, all are kept.
@@ -90,6 +91,7 @@ class CheckpointManager:
         *,
         models: Mapping[str, Any] | None = None,
         frozen: Frozen = "save",
+        allow_other_base: bool = False,
         unsharded: Unsharded = True,
         tokenizer: Any = None,
         keep_last: int | None = None,
@@ -121,6 +123,7 @@ class CheckpointManager:
         self._roll_call = roll_call_of_job(self._cluster.rank) if self._cluster.world > 1 else None
         self._steps = StepCount(self._frontend)
         with suppress(UsageError):  # The models may not all be prepared yet. A save raises what is still wrong then.
+            self._core.saver.bases.note_start(self._frontend.models())
             self._core.note_untrained(self._frontend.models())
         self._core.warm()
         self._folders = Folders(self._core, config.root, self._project)

@@ -44,6 +44,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         trainer: A Trainer that it is about to be added to. It finds that by itself too.
         models: Further models to save by name, such as a reference model or an EMA.
         frozen: "save", or "skip" to leave frozen models and parameters out; or a mapping of these by model name.
+        allow_other_base: Resume even if the frozen weights that the checkpoint leaves out are not this job's.
         unsharded: Whether to write the loadable weights of a sharded model, or their dtype; or a mapping by name.
         keep_last: Keep the newest so many and Trainer's best, in place of `save_total_limit`. Your own files stay.
         keep_every: Spare the checkpoints whose step is a multiple of this from either limit.
@@ -73,6 +74,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         *,
         models: Mapping[str, Any] | None = None,
         frozen: Frozen = "save",
+        allow_other_base: bool = False,
         unsharded: Unsharded = True,
         keep_last: int | None = None,
         keep_every: int | None = None,

@@ -87,6 +87,7 @@ class TrainerCheckpoints:
             self._core.require_savable()
             if args.save_strategy != "no":
                 self._core.require_picklable()
+        self._core.saver.bases.note_start(self._frontend.models())
         if not state.global_step:
             self._core.note_untrained(self._frontend.models())
         self._is_preempted = self._is_save_due = self._is_last_step = False

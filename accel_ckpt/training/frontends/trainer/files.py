@@ -37,7 +37,7 @@ from accel_ckpt.training.load.apply import load_model
 from accel_ckpt.training.load.from_copy import load_by_from_pretrained
 from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
-from accel_ckpt.training.load.weights import load_weights
+from accel_ckpt.training.load.weights import WEIGHTS_ALONE, load_weights
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.save.costs import takes_any_figures
@@ -264,6 +264,7 @@ class TrainerFrontend(Frontend):
             with_schedule=with_optimizer and not is_best,
             frozen_is_optional=True,
             compares_base=bool(arguments) or not self._has_weights,
+            requires_base=not is_best,
             accepts_exported=True,
         )
 
@@ -275,7 +276,8 @@ class TrainerFrontend(Frontend):
     def read_weights_by_name(self, checkpoint: VerifiedCheckpoint) -> LoadPlan:
         """A collective. Returns a plan that says what was loaded."""
         _warn_of_weights_alone(checkpoint)
-        load_weights(checkpoint.folder, models := self.models(), self.cluster, self.config)
+        models, options = self.models(), replace(WEIGHTS_ALONE, frozen_is_optional=True, requires_base=True)
+        load_weights(checkpoint.folder, models, self.cluster, self.config, options)
         return LoadPlan(checkpoint, models, LoadOptions(with_optimizer=False, with_schedule=False))
 
     @contextmanager

@@ -1,0 +1,42 @@
+"""Samples of the frozen weights that a save leaves out, as they were when training began.
+
+The fingerprint says only whether a job has the very weights of the save. These tell another base model from the same
+one in another dtype, and from one that training has changed, as merging an adapter for generation does.
+"""
+
+from dataclasses import dataclass, field
+
+from accel_ckpt.store.model_info import BaseSamples
+from accel_ckpt.training.backends.live_model import LiveModel
+from accel_ckpt.training.state import samples
+from accel_ckpt.training.state.digests import Span
+
+
+@dataclass
+class OwnSamples:
+    """One rank's share of a model's, at one save."""
+
+    values: dict[str, samples.Taken] = field(default_factory=dict)
+    has_changed: bool = False
+
+
+class Bases:
+    def __init__(self) -> None:
+        self._at_start: dict[tuple[str, str], samples.Taken] = {}
+
+    def note_start(self, models: list[LiveModel]) -> None:
+        for model in (model for model in models if model.trained):
+            weights = model.backend.weights()
+            for name in model.frozen_names() & weights.keys():
+                if span := weights[name].span:
+                    self._at_start.setdefault((model.name, span.whole_name(name)), samples.take(span))
+
+    def add(self, own: OwnSamples, model: LiveModel, name: str, span: Span) -> None:
+        now, at_start = samples.take(span), self._at_start.get((model.name, name), {})
+        first = {number: at_start.get(number, value) for number, value in now.items()}
+        own.values[model.state_names.get(name, name)] = first
+        own.has_changed |= first != now
+
+
+def joined(shares: list[OwnSamples]) -> BaseSamples:
+    return BaseSamples(samples.join(share.values for share in shares), any(share.has_changed for share in shares))
