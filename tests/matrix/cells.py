@@ -45,7 +45,7 @@ def build(setup, is_resuming):
     jobs.seed_everything(0)
     model = setup.model()
     for name, parameter in model.named_parameters() if is_resuming else ():
-        if parameter.requires_grad or ".ref." in name:
+        if parameter.requires_grad or ".ref." in name or ".original_module." in name:
             parameter.data.add_(torch.randn_like(parameter))
     return model.train()
 
@@ -128,9 +128,9 @@ def _job(cell, folder, *arguments):
 
 def _run(cell, folder, root, is_ours, is_resuming, steps):
     """Each rank's losses, and rank 0's log."""
-    world = 1 if cell.backend == "single" else 2
+    world, deadline = 1 if cell.backend == "single" else 2, SETUPS[cell.setup].deadline
     ranks = run_ranks(
-        _job, world, cell, folder, root and str(Path(folder, root)), is_ours, is_resuming, steps, deadline=40
+        _job, world, cell, folder, root and str(Path(folder, root)), is_ours, is_resuming, steps, deadline=deadline
     )
     return [losses for losses, _ in ranks], ranks[0][1]
 

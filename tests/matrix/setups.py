@@ -231,6 +231,7 @@ class Setup:
     deepspeed: dict = field(default_factory=dict)
     is_compiled: bool = False
     evaluates: bool = False
+    deadline: int = 40
     backends: tuple = EVERY_BACKEND
     frontends: tuple = ("manager", "callback")
 
@@ -238,10 +239,14 @@ class Setup:
 _UNSHARDED = ("single", "ddp")
 _ZERO, _CAUSAL = ("zero2", "zero3"), {"task_type": "CAUSAL_LM"}
 _OVERFLOWING = {"enabled": True, "initial_scale_power": 19, "hysteresis": 1}
+_ZENFLOW = {"topk_ratio": 0.25, "update_interval": 3, "select_strategy": "step", "select_interval": 4}
+_OFFLOAD, _CPU_ADAM = {"offload_optimizer": {"device": "cpu"}}, {"type": "AdamW", "params": {"lr": "auto"}}
+_COMPILES = {"frontends": ("callback",), "deadline": 900}
 SETUPS = {
     "full fine-tuning": Setup(),
     "compiled": Setup(is_compiled=True),
     "named adapter, projector beside it": Setup(named_adapter_and_projector),
+    "adapter with a new head": Setup(adapted(lora(modules_to_save=["lm_head"]))),
     "reference adapter": Setup(with_reference_adapter),
     "DoRA by `add_adapter`": Setup(with_add_adapter),
     "LoKr inside a wrapper": Setup(lambda: Wrapper(adapted(peft.LoKrConfig(r=2, target_modules=["q_proj"]))())),
@@ -253,6 +258,10 @@ SETUPS = {
     "registered object by rank": Setup(registered=RankTally, frontends=("manager",)),
     "fp16 with skipped steps": Setup(deepspeed={"bf16": False, "fp16": _OVERFLOWING}, backends=_ZERO),
     "`load_universal` left on": Setup(deepspeed={"checkpoint": {"load_universal": True}}, backends=_ZERO),
+    "CPU Adam": Setup(deepspeed={"optimizer": _CPU_ADAM, "zero": _OFFLOAD}, backends=_ZERO, **_COMPILES),
+    "ZenFlow": Setup(
+        deepspeed={"optimizer": _CPU_ADAM, "zero": _OFFLOAD | {"zenflow": _ZENFLOW}}, backends=("zero2",), **_COMPILES
+    ),
     "optimizer with its own state dict": Setup(optimizer=Lookahead),
     "optimizer that leaves slots out": Setup(optimizer=SlowWeights, backends=("single", "ddp")),
     "schedule-free optimizer": Setup(optimizer=schedule_free),
