@@ -31,6 +31,8 @@ class Member(NamedTuple):
     offset: int
     count: int  # type: ignore[assignment]
     start: int
+    rank: int
+    """Among those that share `flat`."""
 
     @property
     def stepped(self) -> torch.Tensor:
@@ -38,6 +40,10 @@ class Member(NamedTuple):
 
     def in_shard(self) -> Span:
         shard = getattr(self.flat, "_local_shard", self.flat.data)  # The first forward pass or state dict sets it.
+        gathered = getattr(self.flat, "_full_param_padded", None)
+        if gathered is not None and gathered.dtype == shard.dtype and gathered.untyped_storage().size():
+            # The forward pass and the state dict use this copy, even if code has changed the shard since.
+            shard = gathered.narrow(0, self.rank * len(shard), len(shard))
         return Span(shard, self.offset, self.count, self.start, self.stand_in.numel())
 
     def in_stepped(self) -> Span:
@@ -48,7 +54,7 @@ def without_flattening(model: torch.nn.Module) -> tuple[torch.nn.Module, list[Me
     """A shallow copy of an FSDP1 model as it was before wrapping. Its buffers and extra state are the live ones."""
     members: list[Member] = []
     places: dict[int, dict[str, torch.nn.Parameter]] = {}
-    for flat in _flat_parameters(model):
+    for flat, rank in _flat_parameters(model):
         for index, (place, shard) in enumerate(zip(flat._param_infos, flat._shard_param_infos, strict=True)):
             original = flat._params[index] if flat._params else None
             empty = torch.empty(flat._shapes[index], dtype=flat.dtype, device="meta")
@@ -56,19 +62,19 @@ def without_flattening(model: torch.nn.Module) -> tuple[torch.nn.Module, list[Me
             vars(stand_in).update({} if original is None else vars(original))  # Such as a quantizer's state.
             places.setdefault(id(place.module), {})[place.param_name] = stand_in
             where = (shard.offset_in_shard, shard.numel_in_shard, shard.intra_param_start_idx)
-            members.append(Member(stand_in, flat, original, *(where if shard.in_shard else (0, 0, 0))))
+            members.append(Member(stand_in, flat, original, *(where if shard.in_shard else (0, 0, 0)), rank))
         for tie in flat._shared_param_infos:
             owner = places[id(tie.prim_module)][tie.prim_param_name]
             places.setdefault(id(tie.module), {})[tie.param_name] = owner
     return _copy(model, places), members
 
 
-def _flat_parameters(model: torch.nn.Module) -> Iterator[Any]:
+def _flat_parameters(model: torch.nn.Module) -> Iterator[tuple[Any, int]]:
     for unit in FullyShardedDataParallel.fsdp_modules(model):
         _require(unit, ("_flat_param",))
         if (flat := unit._flat_param) is not None:
             _require(flat, _OF_A_FLAT_PARAMETER)
-            yield flat
+            yield flat, unit.rank
 
 
 def drop_gathered(model: torch.nn.Module) -> None:
