@@ -12,7 +12,7 @@ from accel_ckpt.cli.arguments import Json, Source
 from accel_ckpt.cli.printing import metrics_text, print_json, print_notes, print_paragraphs, print_table
 from accel_ckpt.errors import DamageError, escape, size_text
 
-Destination = Annotated[str, typer.Argument(metavar="DST", help="The folder to write.")]
+Destination = Annotated[str, typer.Argument(metavar="DST", help="The folder to write, as a path or a URL.")]
 Tag = Annotated[str | None, typer.Option("--tag", "-t", help="A DeepSpeed tag folder in SRC. Default: the newest.")]
 Model = Annotated[str | None, typer.Option(help="Which model, if there are several.")]
 

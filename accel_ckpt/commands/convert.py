@@ -23,11 +23,11 @@ from accel_ckpt.export.rename import Renaming
 from accel_ckpt.formats.names import LORA_STEM, STOCK_FILE, TORCH_SUFFIXES, TRAINER_STATE
 from accel_ckpt.formats.records import records_of
 from accel_ckpt.formats.zero.files import is_tag_folder
-from accel_ckpt.location import LocalPath, relative_to
+from accel_ckpt.location import Location, relative_to
 from accel_ckpt.progress import progress
 from accel_ckpt.store.folder import Form, form_of, read_manifest
-from accel_ckpt.store.output import staged_output, weights_files_in
-from accel_ckpt.store.remote.addresses import Address, local_path
+from accel_ckpt.store.output import output_at, weights_files_in
+from accel_ckpt.store.remote.addresses import Address, locate, real_path
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
 from accel_ckpt.view import ModelView
 
@@ -80,7 +80,8 @@ def convert(
     Args:
         source: A checkpoint, a run's folder (for its newest complete checkpoint), a model's folder, a weights file,
             or the URL of one of these.
-        destination: A local folder. It is made if need be, and other files in it stay.
+        destination: A folder, a bucket's URL or `hf://org/name`. It is made if need be, a repository as a private one,
+            and other files in it stay.
         dtype: float32, bfloat16 or float16, as a name or a torch dtype. By default each weight gets the type that
             it trained in. Integers and 8-bit floats are never cast.
         to: "hf", or "universal" for DeepSpeed's universal checkpoint, which also holds the optimizer's state. With
@@ -115,7 +116,7 @@ def convert(
         >>> done = accel_ckpt.convert("run/checkpoint-500", "exported", dtype="bfloat16")
         >>> model = transformers.AutoModelForCausalLM.from_pretrained(done.path)
     """
-    target, wanted = local_path(destination), None if dtype is None else parse_dtype(dtype).name
+    target, wanted = locate(destination), None if dtype is None else parse_dtype(dtype).name
     shard_bytes = None if max_shard_size is None else _parse_size(max_shard_size)
     if to not in ("hf", "universal"):
         raise UsageError(f"--to is hf or universal, not '{escape(to)}'.")
@@ -124,7 +125,8 @@ def convert(
     only_for_hf = (dtype, config, rename, max_shard_size, exclude_frozen_parameters, merge_lora, base, average)
     if to == "universal" and any(only_for_hf):
         raise UsageError("A universal checkpoint keeps its names and precision: only --model, --tag and --force apply.")
-    if to == "hf" and target.suffix in _FILE_SUFFIXES and not (target.is_dir() or os.fspath(destination).endswith("/")):
+    is_named_like_a_file = target.name.endswith(_FILE_SUFFIXES) and not os.fspath(destination).endswith("/")
+    if to == "hf" and is_named_like_a_file and not target.is_dir():
         raise UsageError(
             f"{escape(target)} is named like a file, but convert writes a folder of safetensors files and configs. "
             "Name a folder, or end this name with a slash."
@@ -133,7 +135,7 @@ def convert(
         raise UsageError("--base names the model that an adapter is merged into. Add --merge-lora.")
     if merge_lora and exclude_frozen_parameters:
         raise UsageError("A merged model is mostly frozen weights. Drop --exclude-frozen-parameters or --merge-lora.")
-    if merge_lora and (target / ADAPTER_CONFIG).exists():
+    if merge_lora and (target / ADAPTER_CONFIG).is_file():
         raise UsageError(
             f"{escape(target)} holds an adapter, which from_pretrained would apply on top of the merged model. "
             "Name a new folder."
@@ -155,7 +157,7 @@ def convert(
     plan = replace(plan, shard_bytes=shard_bytes or plan.shard_bytes, files=_files_for(target, plan, checkpoint))
     sizes = [tensor.nbytes for tensor in plan.tensors(weights)]
     outdated = partial(_outdated, plan, weights)
-    with staged_output(target, outdated, force) as staging, progress("Converting", sum(sizes)) as advance:
+    with output_at(target, outdated, force) as staging, progress("Converting", sum(sizes)) as advance:
         plan.write(weights, staging, advance, saved.location)
     if not merger:
         notes += map(str, finite.problems_of(watched))
@@ -164,45 +166,46 @@ def convert(
     return Conversion(str(saved.location), str(target), len(sizes), sum(sizes), tuple(notes))
 
 
-def _files_for(target: Path, plan: ExportPlan, checkpoint: SavedCheckpoint) -> dict[str, Content]:
+def _files_for(target: Location, plan: ExportPlan, checkpoint: SavedCheckpoint) -> dict[str, Content]:
     """All but what the target has: its own model card, and its own files where it is the source or lies in that."""
-    target, files = target.resolve(), dict[str, Content]()
-    is_in_place = isinstance(checkpoint.folder, LocalPath) and checkpoint.folder.path.resolve() == target
+    place, files = real_path(target), dict[str, Content]()
+    is_in_place, is_left_over = real_path(checkpoint.folder) == place, form_of(target) is Form.INCOMPLETE
     for name, content in plan.files.items():
-        if (name == MODEL_CARD or (is_in_place and has_weights(name))) and (target / name).exists():
+        is_its_own = (name == MODEL_CARD and not is_left_over) or (is_in_place and has_weights(name))
+        if is_its_own and (target / name).is_file():
             continue
-        if isinstance(content, LocalPath):
-            source = content.path.parents[name.count("/")].resolve()
-            if target.is_relative_to(source) and (source / name).is_relative_to(target):
+        if isinstance(content, Location):
+            source = real_path(str(content).removesuffix(name) or ".")
+            if place.is_relative_to(source) and (source / name).is_relative_to(place):
                 continue
         files[name] = content
     return files
 
 
-def _to_universal(checkpoint: SavedCheckpoint, saved: SavedModel, target: Path, force: bool) -> Conversion:
+def _to_universal(checkpoint: SavedCheckpoint, saved: SavedModel, target: Location, force: bool) -> Conversion:
     from accel_ckpt.export.universal import ENTRIES, Universal
 
-    def outdated(folder: Path) -> list[str]:
-        if is_tag_folder(LocalPath(folder)) and not (folder / "latest_universal").exists():
+    def outdated(folder: Location) -> list[str]:
+        if is_tag_folder(folder) and not (folder / "latest_universal").is_file():
             raise UsageError(f"{escape(folder)} holds a DeepSpeed checkpoint, which must stay. Name a new folder.")
-        return [name for name in LocalPath(folder).files() if name.partition("/")[0] in ENTRIES]
+        return [name for name in folder.files() if name.partition("/")[0] in ENTRIES]
 
     universal = Universal(saved)
     size = sum(tensor.nbytes for tensor in universal.tensors.values())
-    with staged_output(target, outdated, force) as staging, progress("Converting", size) as advance:
+    with output_at(target, outdated, force) as staging, progress("Converting", size) as advance:
         universal.write(staging, advance)
     notes = (*checkpoint.notes, *universal.warnings())
     return Conversion(str(saved.location), str(target), len(universal.tensors), size, notes)
 
 
-def _outdated(plan: ExportPlan, view: ModelView, folder: Path) -> list[str]:
+def _outdated(plan: ExportPlan, view: ModelView, folder: Location) -> list[str]:
     beside = [*plan.files, *[OUTSIDE_ADAPTER] * (plan.stem in (ADAPTER_STEM, LORA_STEM))]
-    names = [name for name in beside if (folder / name).exists()]
+    names = [name for name in beside if (folder / name).is_file() or (folder / name).is_dir()]
     names += [str(Path(below, name)) for below in plan.outputs for name in weights_files_in(folder / below, plan.stem)]
     sources = [t for t in view.weights.values() if names and not t.count_fragments()]  # Those are in .pt files.
-    read = {Path(file).resolve() for file in {str(record.file) for record in records_of(sources)}}
-    owned = _files_of_checkpoint(LocalPath(folder)) if names else set()
-    if precious := [name for name in names if name in owned or (folder / name).resolve() in read]:
+    read = {real_path(file) for file in {str(record.file) for record in records_of(sources)}}
+    owned = _files_of_checkpoint(folder) if names else set()
+    if precious := [name for name in names if name in owned or real_path(folder / name) in read]:
         raise UsageError(
             f"Converting into {escape(folder)} would replace the checkpoint's own {first_few(precious)}. "
             "Name a new folder."
@@ -210,13 +213,13 @@ def _outdated(plan: ExportPlan, view: ModelView, folder: Path) -> list[str]:
     return names
 
 
-def _files_of_checkpoint(folder: LocalPath) -> set[str]:
+def _files_of_checkpoint(folder: Location) -> set[str]:
     """If the folder is one. A run's folder may have a trainer_state.json too, beside an export of its final model."""
     if form_of(folder) is Form.COMPLETE:
         return set(read_manifest(folder).files)
     names = folder.names()
     has_state = any(STOCK_FILE.fullmatch(name) for name in names if name != TRAINER_STATE)
-    if not (has_state or (TRAINER_STATE in names and NAMED_AUTOMATICALLY.fullmatch(folder.path.resolve().name))):
+    if not (has_state or (TRAINER_STATE in names and NAMED_AUTOMATICALLY.fullmatch(real_path(folder).name))):
         return set()
     found = unless_damaged(lambda: open_exactly(folder))
     return {relative_to(folder, model.location) for model in (found.models.values() if found else ())}

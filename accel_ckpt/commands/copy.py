@@ -1,16 +1,22 @@
 """`copy`: a checkpoint to or from a URL, verified."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 from accel_ckpt.catalog.find import find_checkpoint
 from accel_ckpt.checkpoint import checks
+from accel_ckpt.checkpoint.saved import SavedCheckpoint
 from accel_ckpt.errors import CheckpointError, DamageError, escape, first_few, reporting_os_errors
 from accel_ckpt.formats.names import CLOSING_FILES, LATEST
 from accel_ckpt.formats.zero.files import is_tag_folder
 from accel_ckpt.location import LocalPath, Location
-from accel_ckpt.progress import progress
-from accel_ckpt.store.folder import EVERYTHING, MANIFEST, MARK, TRAINERS_MARK, Form, form_of, marked_for_deletion
+from accel_ckpt.progress import ProgressCallback, progress
+from accel_ckpt.store.destination import Destination, require_space, write_new
+from accel_ckpt.store.folder import EVERYTHING, MANIFEST, SCORES, TRAINERS_MARK, Form, form_of, marked_for_deletion
 from accel_ckpt.store.manifest import FileRecord
+from accel_ckpt.store.output import output_at, require_no_upload
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, locate
 from accel_ckpt.store.transaction import is_being_written
@@ -41,7 +47,8 @@ def copy(source: Address, destination: Address) -> Copied:
     Args:
         source: A checkpoint's folder, a run's folder (its newest checkpoint is taken) or a weights file, as a path
             or a URL.
-        destination: A folder or a bucket's URL. It must be new, empty, or left by an interrupted copy.
+        destination: A folder, a bucket's URL or `hf://org/name`. It must be new, empty, or left by an interrupted
+            copy. A repository that does not exist is made private.
 
     Returns:
         A `Copied`.
@@ -53,8 +60,6 @@ def copy(source: Address, destination: Address) -> Copied:
         >>> accel_ckpt.copy("run/checkpoint-200", "s3://bucket/run/checkpoint-200")
     """
     checkpoint, target = find_checkpoint(source), locate(destination)
-    if target.is_file() or (target.names() and not _is_begun_copy(target)):
-        raise CheckpointError(f"{escape(target)} is not empty. Name a new folder.")
     top = checkpoint.folder if checkpoint.manifest else checkpoint.path
     files: dict[str, FileRecord | None]
     if top.is_file():
@@ -69,31 +74,53 @@ def copy(source: Address, destination: Address) -> Copied:
     other_tags = {name for name in top.names() if is_run_of_tags and name not in chosen and is_tag_folder(top / name)}
     left_out = other_tags | ({LATEST} if other_tags else set())
     files = {n: record for n, record in files.items() if (top / n).is_file() and n.partition("/")[0] not in left_out}
-    arrived = {name for name in transfer.plain_files(target) if "/." not in f"/{name}"}
-    if foreign := sorted(arrived - {*files, LATEST}):
-        raise CheckpointError(
-            f"{escape(target)} holds {first_few(foreign)} from an interrupted copy of another checkpoint. "
-            "Empty it, or name a new folder."
-        )
     notes = list(checkpoint.notes)
     if other_tags:
         notes.append(f"Other tags were not copied: {first_few(sorted(other_tags))}.")
     size = sum((top / name).size() for name in files)
+    latest = min(chosen).encode() if other_tags and (top / LATEST).is_file() else b""  # DeepSpeed's loader goes by it.
+    arrived = partial(_left_by_a_copy, {*files, LATEST, SCORES})
     with reporting_os_errors("write", target), progress("Copying", size) as advance:
-        if isinstance(target, LocalPath):
+        if isinstance(target, LocalPath):  # A download goes on where it broke, so its staged files must stay.
+            require_no_upload(target)
+            arrived(target)
             transfer.download(top, files, target.path, advance)
+            if latest:
+                transfer.put(target / LATEST, lambda: [latest])
         else:
-            unvouched = () if checkpoint.manifest else checks.files_to_check(checkpoint)
-            if problems := checks.check_files(checkpoint, unvouched).problems:
-                raise DamageError(*problems)
-            transfer.begin_upload(target)
-            transfer.upload(top, files, target, advance)
-            if manifest := checkpoint.manifest:
-                transfer.put(target / MANIFEST, lambda: [manifest.to_bytes()])
-            target.remove([MARK])  # type: ignore[attr-defined]  # Only a bucket takes an upload.
-        if other_tags and (top / LATEST).is_file():  # DeepSpeed's loader goes by it.
-            transfer.put(target / LATEST, lambda: [min(chosen).encode()])
+            with output_at(target, arrived, force=True) as staging:
+                _upload(checkpoint, top, files, staging, advance)
+                if latest:
+                    write_new(staging / LATEST, latest)
     return Copied(str(checkpoint.path), str(target), len(files), size, tuple(notes))
+
+
+def _upload(
+    checkpoint: SavedCheckpoint, top: Location, files: transfer.Files, staging: Destination, advance: ProgressCallback
+) -> None:
+    unvouched = () if checkpoint.manifest else checks.files_to_check(checkpoint)
+    if problems := checks.check_files(checkpoint, unvouched).problems:
+        raise DamageError(*problems)
+    if scores := transfer.joined_scores(top, checkpoint.manifest):
+        files = {name: record for name, record in files.items() if name != SCORES}
+        write_new(staging / SCORES, scores)
+    require_space(staging, sum((top / name).size() for name in files))
+    transfer.upload(top, files, LocalPath(staging) if isinstance(staging, Path) else staging, advance)
+    if checkpoint.manifest:
+        write_new(staging / MANIFEST, checkpoint.manifest.to_bytes())
+
+
+def _left_by_a_copy(names: Collection[str], target: Location) -> list[str]:
+    """The files there, if they are some of these `names` and an interrupted copy has left them."""
+    if target.is_file() or (target.names() and not _is_begun_copy(target)):
+        raise CheckpointError(f"{escape(target)} is not empty. Name a new folder.")
+    arrived = [name for name in transfer.plain_files(target) if "/." not in f"/{name}"]
+    if foreign := sorted(set(arrived).difference(names)):
+        raise CheckpointError(
+            f"{escape(target)} holds {first_few(foreign)} from an interrupted copy of another checkpoint. "
+            "Empty it, or name a new folder."
+        )
+    return arrived
 
 
 def _is_begun_copy(folder: Location) -> bool:

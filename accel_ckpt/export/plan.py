@@ -17,7 +17,7 @@ from accel_ckpt.export.write import WeightsFile, checking_the_rest, json_bytes
 from accel_ckpt.formats.names import LORA_STEM
 from accel_ckpt.location import Location, stays_inside
 from accel_ckpt.progress import ProgressCallback
-from accel_ckpt.store.disk import copy_file, require_space, write_new
+from accel_ckpt.store.destination import Destination, copy_file, require_space, write_new
 from accel_ckpt.view import LazyTensor, ModelView, Shape, cast
 
 ADAPTER_STEM = "adapter_model"
@@ -85,12 +85,12 @@ class Layout:
         """What one of `world` ranks writes of the weights: an equal run of the bytes, or else whole files."""
         return (ranges_of if cuts_files else whole_files_of)(self.weights, rank, world)
 
-    def write_weights(self, target: Path, advance: ProgressCallback) -> None:
+    def write_weights(self, target: Destination, advance: ProgressCallback) -> None:
         with checking_the_rest(self.tensors):
             for name, file in self.weights.items():
                 file.write(target / name, advance)
 
-    def write_others(self, target: Path) -> None:
+    def write_others(self, target: Destination) -> None:
         for name, content in self.others.items():
             if isinstance(content, Location):
                 copy_file(content, target / name)
@@ -184,7 +184,7 @@ class ExportPlan:
             return list(self.outputs[""])
         return [held for name in self.sources if (held := self.index.find(view, name))]
 
-    def write(self, view: ModelView, target: Path, advance: ProgressCallback, origin: object) -> None:
+    def write(self, view: ModelView, target: Destination, advance: ProgressCallback, origin: object) -> None:
         """Applies the plan, and writes the weights and the files beside them. `origin` names the view in an error."""
         layout = self.lay_out(view, origin)
         require_space(target, sum(tensor.nbytes for tensor in layout.tensors))

@@ -1,6 +1,5 @@
 """DeepSpeed's universal checkpoint: one folder for each parameter, for jobs that reshard without the manager."""
 
-from pathlib import Path
 from typing import Any
 
 from accel_ckpt.checkpoint.saved import SavedModel
@@ -13,7 +12,7 @@ from accel_ckpt.formats.torch_archive.write import Call, write_torch_file
 from accel_ckpt.formats.zero.files import OPTIMIZER_STATES
 from accel_ckpt.formats.zero.shards import read_zero
 from accel_ckpt.progress import ProgressCallback
-from accel_ckpt.store import disk
+from accel_ckpt.store.destination import Destination, copy_file, create, require_space, write_new
 from accel_ckpt.threads import in_threads
 from accel_ckpt.view import LazyTensor, OptimizerView, cast
 
@@ -54,13 +53,12 @@ class Universal:
             if "step" in (scalars := self._optimizer.scalars.get(name, {})) and not self._is_stage_3:
                 self._steps[f"zero/{name}/step.pt"] = scalars["step"]
 
-    def write(self, folder: Path, advance: ProgressCallback) -> None:
+    def write(self, folder: Destination, advance: ProgressCallback) -> None:
         def write(file: tuple[str, Any]) -> None:
-            (folder / file[0]).parent.mkdir(parents=True, exist_ok=True)
-            with disk.DurableFile(folder / file[0]) as stream:
+            with create(folder / file[0]) as stream:
                 write_torch_file(stream, file[1], advance)
 
-        disk.require_space(folder, sum(tensor.nbytes for tensor in self.tensors.values()))
+        require_space(folder, sum(tensor.nbytes for tensor in self.tensors.values()))
         # As ds_to_universal has it: bare tensors at stage 3, dicts below.
         payloads = {name: tensor if self._is_stage_3 else {"param": tensor} for name, tensor in self.tensors.items()}
         with checking(self.tensors.values()):
@@ -68,8 +66,8 @@ class Universal:
             in_threads(write, files.items(), _THREADS)
         model_file = self._files.model_file(0)
         read_torch_file(model_file).check()
-        disk.copy_file(model_file, folder / model_file.name)
-        disk.write_new(folder / "latest_universal", b".")  # The folder is its own tag.
+        copy_file(model_file, folder / model_file.name)
+        write_new(folder / "latest_universal", b".")  # The folder is its own tag.
 
     def _global_state(self) -> dict[str, Any]:
         first, file = self._files.optimizer(0), self._files.optimizer_file(0)

@@ -3,15 +3,14 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from pathlib import Path
 
 from accel_ckpt.dtypes import bytes_of
 from accel_ckpt.formats.records import checking
 from accel_ckpt.formats.safetensors import lay_out
 from accel_ckpt.location import BLOCK
 from accel_ckpt.progress import ProgressCallback
-from accel_ckpt.store.abilities import abilities_of
-from accel_ckpt.store.disk import DurableFile
+from accel_ckpt.store import destination
+from accel_ckpt.store.destination import Destination
 from accel_ckpt.threads import CPU_THREADS, in_threads
 from accel_ckpt.view import LazyTensor
 
@@ -44,7 +43,7 @@ class WeightsFile:
                 high = min(low + BLOCK, last)
                 yield bytes_of(tensor.read(low // width, -(-high // width)))[low % width :][: high - low]
 
-    def write(self, path: Path, advance: ProgressCallback) -> None:
+    def write(self, path: Destination, advance: ProgressCallback) -> None:
         """It proves frozen parameters' fragments by itself, a few at a time. `checking_the_rest` proves the others."""
 
         def copy(task: tuple[str, int, int]) -> None:
@@ -53,9 +52,8 @@ class WeightsFile:
             file.write_at(self._offsets[name] + start * elements.itemsize, bytes_of(elements))
             advance(elements.nbytes)
 
-        path.parent.mkdir(parents=True, exist_ok=True)
-        writes_anywhere = abilities_of(path.parent).writes_anywhere
-        with DurableFile(path) as file:
+        writes_anywhere = destination.writes_anywhere(path)
+        with destination.create(path, self.size) as file:
             file.write_at(0, self._header)
             # Where it can, in the model's order, not the file's: that is how the shards hold them.
             for names, fragmented in self._batches(self.tensors if writes_anywhere else self._offsets):

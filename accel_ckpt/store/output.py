@@ -2,20 +2,33 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
 from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few, reporting_os_errors
 from accel_ckpt.formats.names import SHARD_NUMBER
-from accel_ckpt.location import LocalPath
-from accel_ckpt.store.folder import STAGING
+from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.store import disk
+from accel_ckpt.store.destination import Destination
+from accel_ckpt.store.folder import CLAIM, REMOVING, STAGING, Form, form_of
+from accel_ckpt.store.remote.buckets import BucketPath, is_bucket
+from accel_ckpt.store.remote.scratch import scratch_folder
+from accel_ckpt.store.remote.staged import BucketOutput, clear_interrupted
 from accel_ckpt.store.transaction import begin, hidden_name
 
+if TYPE_CHECKING:
+    from accel_ckpt.store.remote.hub import HubPath
 
-def weights_files_in(folder: Path, stem: str) -> list[str]:
+Outdated = Callable[[Location], Iterable[str]]
+"""Names the files of a folder that an output replaces."""
+_IN_EVERY_REPOSITORY = ".gitattributes"
+
+
+def weights_files_in(folder: Path | Location, stem: str) -> list[str]:
     """An earlier output of this name, whether it was one file or shards and an index."""
     pattern = re.compile(rf"{stem}({SHARD_NUMBER})?\.safetensors(\.index\.json)?")
-    return list(filter(pattern.fullmatch, LocalPath(folder).names()))
+    return list(filter(pattern.fullmatch, (LocalPath(folder) if isinstance(folder, Path) else folder).names()))
 
 
 def staging_of(target: Path) -> Path:
@@ -25,23 +38,67 @@ def staging_of(target: Path) -> Path:
 
 
 @contextmanager
-def staged_output(
-    target: Path, outdated: Callable[[Path], Iterable[str]] | None = None, force: bool = False
-) -> Iterator[Path]:
-    """Yields a folder to write into. A new target is committed by one rename; into an existing one, files move.
+def output_at(target: Location, outdated: Outdated | None = None, force: bool = False) -> Iterator[Destination]:
+    """Yields a folder to write into, whose files reach `target` when the block ends without an error.
 
-    `outdated` names the files of the target that the output replaces. Without it, the target must be empty.
+    Without `outdated`, the target must be empty.
     """
+    require_no_upload(target)
+    if isinstance(target, LocalPath):
+        with _on_a_disk(target, outdated, force) as staging:
+            yield staging
+    elif is_bucket(target):
+        clear_interrupted(target)
+        doomed = _to_replace(target.fresh(), outdated, force)
+        output = BucketOutput(target)
+        try:
+            yield output.begin()
+            output.publish(doomed)
+        except BaseException:
+            output.discard()
+            raise
+    elif isinstance(target, BucketPath):
+        doomed = _to_replace(target, outdated, force)
+        # The Hub wants a file's hash before its bytes.
+        with reporting_os_errors("write", target), scratch_folder() as staging:
+            yield staging
+            cast("HubPath", target).commit(staging, disk.files_below(staging), doomed)
+    else:
+        raise UsageError(f"{escape(target)} is on a web server, which can only be read. Use a bucket or a folder.")
+
+
+def require_no_upload(target: Location) -> None:
+    """A mirror has no lock, and the ranks that have yet to send their files would write over the output."""
+    if form_of(target) is Form.INCOMPLETE and any(name.startswith((CLAIM, REMOVING)) for name in target.names()):
+        raise CheckpointError(
+            f"A job may be uploading to {escape(target)}, or `prune` removing it. Name another folder, or first "
+            "clear this one away with `accel-ckpt prune --incomplete`."
+        )
+
+
+def staged_output(folder: Path, outdated: Callable[[Path], Iterable[str]], force: bool) -> AbstractContextManager[Path]:
+    """`output_at` for a job, whose libraries write to paths."""
+    return _on_a_disk(LocalPath(folder), lambda _: outdated(folder), force)
+
+
+@contextmanager
+def _on_a_disk(target: LocalPath, outdated: Outdated | None, force: bool) -> Iterator[Path]:
+    """A new target is committed by one rename; into an existing one, files move."""
     with reporting_os_errors("write", target):
-        if target.exists() and not target.is_dir():
-            raise UsageError(f"{escape(target)} is a file. Name a folder to write into.")
-        present = [name for name in LocalPath(target).names() if name != STAGING]
-        if present and outdated is None:
-            raise CheckpointError(f"{escape(target)} is not empty. Name a new folder.")
-        doomed = sorted(outdated(target)) if outdated and present else []
-        if doomed and not force:
-            raise CheckpointError(f"{escape(target)} already holds {first_few(doomed)}. Pass --force to replace that.")
-        target = target.resolve()
-        with begin(target, hide_in=target.parent, is_checkpoint=False) as transaction:
+        doomed, folder = _to_replace(target, outdated, force), target.path.resolve()
+        with begin(folder, hide_in=folder.parent, is_checkpoint=False) as transaction:
             yield transaction.staging
             transaction.publish(doomed)
+
+
+def _to_replace(target: Location, outdated: Outdated | None, force: bool) -> list[str]:
+    if target.is_file():
+        raise UsageError(f"{escape(target)} is a file. Name a folder to write into.")
+    if not set(target.names()) - {STAGING, _IN_EVERY_REPOSITORY}:
+        return []
+    if outdated is None:
+        raise CheckpointError(f"{escape(target)} is not empty. Name a new folder.")
+    doomed = sorted(outdated(target))
+    if doomed and not force:
+        raise CheckpointError(f"{escape(target)} already holds {first_few(doomed)}. Pass --force to replace that.")
+    return doomed

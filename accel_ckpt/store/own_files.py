@@ -14,7 +14,7 @@ from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST, RUN_STATE, later_dr
 if TYPE_CHECKING:
     from accel_ckpt.store.manifest import FileList, FileRecord
 
-_ALWAYS_HASHED = 1 << 20
+ALWAYS_HASHED = 1 << 20
 """A larger file is read whole only if it is no older than its manifest. Else its size and its last bytes tell."""
 
 
@@ -54,7 +54,7 @@ def _is_ours(folder: Path, name: str, record: "FileRecord", sealed_at: int) -> b
     if file.is_symlink() or disk.link_above(folder, name):
         return False
     try:
-        is_in_doubt = record.size <= _ALWAYS_HASHED or file.stat().st_mtime_ns >= sealed_at
+        is_in_doubt = record.size <= ALWAYS_HASHED or file.stat().st_mtime_ns >= sealed_at
         return is_unchanged(LocalPath(file), record, thorough=is_in_doubt)
     except (OSError, CheckpointError):  # It is gone, or cannot be read and so cannot be vouched for.
         return False

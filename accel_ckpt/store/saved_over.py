@@ -7,7 +7,7 @@ from accel_ckpt.formats.names import CLOSING_FILES, LATEST, RANK_RANDOM_STATE
 from accel_ckpt.formats.registry import is_part
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.file_hash import is_unchanged
-from accel_ckpt.store.folder import MANIFEST, MODEL_INFO, RUN_STATE, STAGING, is_moving, read_manifest
+from accel_ckpt.store.folder import CUTTING, MANIFEST, MODEL_INFO, RUN_STATE, STAGING, is_moving, read_manifest
 
 if TYPE_CHECKING:
     from accel_ckpt.store.manifest import Manifest
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def is_saved_over(folder: Location, manifest: "Manifest", names: list[str]) -> bool:
     """`names` are the folder's entries."""
-    if STAGING in names and is_moving(folder):
+    if CUTTING in names or (STAGING in names and is_moving(folder)):
         return False
     if manifest.weights_only:
         return _has_state_again(folder, manifest, names)

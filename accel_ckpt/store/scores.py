@@ -1,7 +1,10 @@
 """Numbers that were measured on a checkpoint after its save. They lie in its folder, and count as its metrics."""
 
 import json
-from collections.abc import Mapping
+import re
+import uuid
+from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 from accel_ckpt.errors import UsageError, as_damage, escape, unless_damaged
@@ -10,22 +13,43 @@ from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store import disk
 from accel_ckpt.store.folder import SCORES
 
+_ADDED = re.compile(r"\.accel_ckpt\.scores\.(\d+)\.\w+\.json")
+
+
+def score_files(names: Collection[str]) -> list[str]:
+    """Oldest first. A bucket has no lock to keep two writers of one file apart, so there each adds its own."""
+    turns = {name: int(match[1]) for name in names if (match := _ADDED.fullmatch(name))}
+    return [SCORES] * (SCORES in names) + sorted(turns, key=turns.__getitem__)
+
 
 def read_scores(folder: Location, checkpoint: str | None) -> dict[str, float]:
     """`checkpoint` is the manifest's id, or None for a stock one. Those of an earlier save there do not count."""
 
-    def read() -> dict[str, float]:
-        with as_damage("a list of scores", folder / SCORES):
-            found = read_json(folder / SCORES)
+    def read(file: Location) -> dict[str, float]:
+        with as_damage("a list of scores", file):
+            found = read_json(file)
             return {n: float(v) for n, v in found["scores"].items()} if found["checkpoint"] == checkpoint else {}
 
-    return unless_damaged(read) or {}
+    scores: dict[str, float] = {}
+    for name in score_files(folder.names()):
+        scores |= unless_damaged(partial(read, folder / name)) or {}
+    return scores
+
+
+def scores_text(checkpoint: str | None, scores: Mapping[str, float]) -> bytes:
+    return json.dumps({"checkpoint": checkpoint, "scores": scores}, indent=1).encode() + b"\n"
 
 
 def add_scores(folder: LocalPath, checkpoint: str | None, scores: Mapping[str, float]) -> None:
     """The caller is the folder's one writer."""
-    value = {"checkpoint": checkpoint, "scores": {**read_scores(folder, checkpoint), **scores}}
-    disk.write_atomically(folder.path / SCORES, [json.dumps(value, indent=1).encode() + b"\n"])
+    content = scores_text(checkpoint, {**read_scores(folder, checkpoint), **scores})
+    disk.write_atomically(folder.path / SCORES, [content])
+    disk.remove_files(folder.path, filter(_ADDED.fullmatch, folder.names()))
+
+
+def next_score_file(folder: Location) -> str:
+    """For a bucket."""
+    return f".accel_ckpt.scores.{len(score_files(folder.names()))}.{uuid.uuid4().hex[:12]}.json"
 
 
 def as_numbers(metrics: Mapping[str, Any]) -> dict[str, float]:

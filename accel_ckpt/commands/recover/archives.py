@@ -1,7 +1,6 @@
 """Opens torch files as far as they can be proved, with a peer's pickle where a file has lost its own."""
 
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import NamedTuple
 
 from accel_ckpt.commands.recover.standing import INFERRED, LOST, PROVED, Standing
@@ -11,7 +10,7 @@ from accel_ckpt.formats.torch_archive.read import TorchFile, read_records, read_
 from accel_ckpt.formats.torch_archive.salvage import Lost, proved_records
 from accel_ckpt.formats.torch_archive.write import write_archive
 from accel_ckpt.location import Location
-from accel_ckpt.store.disk import DurableFile
+from accel_ckpt.store.destination import Destination, create
 from accel_ckpt.view import LazyTensor
 
 
@@ -79,12 +78,12 @@ def _if_sound(file: Location) -> TorchFile | None:
     return unless_damaged(lambda: read_torch_file(file).check())
 
 
-def rewrite(salvaged: Salvaged, target: Path) -> None:
+def rewrite(salvaged: Salvaged, target: Destination) -> None:
     """A sound archive of the same records."""
     records = salvaged.records or {record.name.partition("/")[2]: record for record in salvaged.loaded.records}
     storages = [name for name in records if name.startswith("data/")]
     last = max((int(name[5:]) for name in storages), default=-1)
     blocks = {name: r.file.blocks(r.offset, r.offset + r.size) for name, r in records.items()}
     content = [(name, blocks.get(name, ())) for name in ("data.pkl", *(f"data/{key}" for key in range(last + 1)))]
-    with DurableFile(target) as stream:
+    with create(target, sum(record.size for record in records.values())) as stream:
         write_archive(stream, [*content, ("byteorder", [b"little"]), ("version", [b"3\n"])])

@@ -5,7 +5,6 @@ import uuid
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from pathlib import Path
 
 from accel_ckpt.catalog.find import find_checkpoint
 from accel_ckpt.checkpoint import checks
@@ -26,15 +25,14 @@ from accel_ckpt.formats.records import checking
 from accel_ckpt.formats.safetensors import is_safetensors
 from accel_ckpt.formats.state_dict import StateDictReader, models_in
 from accel_ckpt.formats.torch_archive.read import flatten_tensors
-from accel_ckpt.location import LocalPath, relative_to
+from accel_ckpt.location import relative_to
 from accel_ckpt.progress import progress
-from accel_ckpt.store import disk
-from accel_ckpt.store.checksums import record_file
+from accel_ckpt.store.destination import Destination, copy_file, record_of, require_space, write_new, written
 from accel_ckpt.store.folder import MANIFEST, MODEL_INFO, RECOVERY_REPORT, form_of, later_draws_file
 from accel_ckpt.store.manifest import PartRecord
-from accel_ckpt.store.output import staged_output
+from accel_ckpt.store.output import output_at
 from accel_ckpt.store.remains import Remains
-from accel_ckpt.store.remote.addresses import Address, local_path
+from accel_ckpt.store.remote.addresses import Address, locate, real_path
 
 
 @dataclass(frozen=True)
@@ -75,7 +73,7 @@ def recover(
     Args:
         source: A checkpoint's folder, a run's folder (its newest checkpoint is taken) or a weights file, as a path
             or a URL.
-        destination: A new or empty local folder, outside the checkpoint.
+        destination: A new or empty folder, on a disk or in a bucket, outside the checkpoint.
         like: For a DCP folder without its `.metadata`: another checkpoint of the same run, on as many ranks.
         config: The model's config, as a folder, a file or a Hub name, or a `torch.save` of its state dict. For a DCP
             folder without its `.metadata` it gives the weights, if there is no checkpoint for `like`.
@@ -91,9 +89,9 @@ def recover(
         >>> report.is_whole, report.lost
         (True, [])
     """
-    target = local_path(destination)
+    target = locate(destination)
     checkpoint = find_checkpoint(source, whole_only=False, despite_manifest=True)
-    if isinstance(checkpoint.path, LocalPath) and target.resolve().is_relative_to(checkpoint.path.path.resolve()):
+    if real_path(target).is_relative_to(real_path(checkpoint.path)):
         raise UsageError(f"{escape(target)} lies in the checkpoint, which recover never changes. Name another folder.")
     if (checkpoint.folder / RECOVERY_REPORT).is_file() and (checkpoint.notes or checkpoint.remains):
         raise UsageError(f"{escape(checkpoint.path)} is what recover wrote, with gaps. Run it on the original.")
@@ -101,7 +99,7 @@ def recover(
     if not (checkpoint.models or has_hooks_models):
         raise CheckpointError(f"{escape(checkpoint.path)} holds no model. {neighbours.advice(checkpoint)}")
     archives = Archives(partial(neighbours.is_foreign, checkpoint), checkpoint.manifest is not None)
-    with staged_output(target) as staging:
+    with output_at(target) as staging:
         rescues = {n: _rescue(checkpoint, model, archives, like, config) for n, model in checkpoint.models.items()}
         notes, paths = [*checkpoint.notes, *_notes(checkpoint, rescues)], _paths_of(checkpoint, rescues)
         is_whole, remains, optimizers = _write_whole(checkpoint, rescues, staging), None, None
@@ -119,7 +117,7 @@ def recover(
         standings = {name: rescue.standings for name, rescue in rescues.items()}
         report = Recovery(str(checkpoint.path), str(target), is_whole, standings, tuple(notes), remains)
         content = json.dumps({**asdict(report), "lost": report.lost}, indent=1)
-        disk.write_new(staging / RECOVERY_REPORT, content.encode())
+        write_new(staging / RECOVERY_REPORT, content.encode())
         if checkpoint.manifest and not is_whole:
             _write_manifest(checkpoint, paths, optimizers, staging)
     return report
@@ -204,7 +202,7 @@ def _rescue_other(checkpoint: SavedCheckpoint, model: SavedModel, archives: Arch
     return replace(rescue, is_untouched=is_plain and is_at_the_top and rescue.repairs == {})
 
 
-def _write_whole(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], staging: Path) -> bool:
+def _write_whole(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], staging: Destination) -> bool:
     """Only if every file that is not made anew is sound, the random states and the scheduler too."""
     if any(rescue.repairs is None for rescue in rescues.values()) or absent_files(checkpoint):
         return False
@@ -222,16 +220,15 @@ def _write_whole(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], stagin
     manifest = checkpoint.manifest if checkpoint.is_whole_folder else None
     names = [name for name in (manifest.files if manifest else top.files()) if name not in repairs and name != MANIFEST]
     sizes = {name: (top / name).size() for name in names if (top / name).is_file() and name != RECOVERY_REPORT}
-    disk.require_space(staging, sum(sizes.values()))
+    require_space(staging, sum(sizes.values()))
     with progress("Copying", sum(sizes.values())) as advance:
         for name in sizes:
-            disk.copy_file(top / name, staging / name, advance)
+            copy_file(top / name, staging / name, advance)
     for name, write in repairs.items():
-        (staging / name).parent.mkdir(parents=True, exist_ok=True)
         write(staging / name)
     if manifest:
-        files = manifest.files | {name: record_file(LocalPath(staging / name)) for name in repairs}
-        disk.write_new(staging / MANIFEST, manifest.model_copy(update={"files": files}).to_bytes())
+        files = manifest.files | {name: record_of(staging / name) for name in repairs}
+        write_new(staging / MANIFEST, manifest.model_copy(update={"files": files}).to_bytes())
         _copy_later_draws(checkpoint, manifest.id, staging)
     return True
 
@@ -246,39 +243,39 @@ def _paths_of(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue]) -> dict[s
 
 
 def _write_weights(
-    checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], paths: dict[str, str], staging: Path
+    checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], paths: dict[str, str], staging: Destination
 ) -> None:
     size = sum(tensor.nbytes for rescue in rescues.values() for tensor in rescue.weights.values())
-    disk.require_space(staging, size)
+    require_space(staging, size)
     with progress("Writing", size) as advance:
         for name, rescue in rescues.items():
             if rescue.is_untouched:  # Its library's own loader then takes it, as it would have before.
                 model = checkpoint.models[name]
                 for file in (model.location, *model.reader.files()):
-                    if not (staging / file.name).exists():
-                        disk.copy_file(file, staging / file.name, advance)
+                    if not written(staging / file.name).is_file():
+                        copy_file(file, staging / file.name, advance)
             else:
                 with checking(rescue.weights.values()):
                     WeightsFile(rescue.weights).write(staging / paths[name], advance)
 
 
-def _write_configs(checkpoint: SavedCheckpoint, staging: Path, config: Address | None) -> None:
+def _write_configs(checkpoint: SavedCheckpoint, staging: Destination, config: Address | None) -> None:
     if manifest := checkpoint.manifest:
         beside = companions_in(checkpoint.folder).files
         info = [name for name in manifest.files if name.startswith(f"{MODEL_INFO}/") or name in beside]
         for name in info:
             if not checks.check_files(checkpoint, [name]).problems:
-                disk.copy_file(checkpoint.folder / name, staging / name)
+                copy_file(checkpoint.folder / name, staging / name)
     elif len(checkpoint.models) == 1:
         named = config if config is not None and not neighbours.is_weights_file(config) else None
         configs = find_configs(checkpoint, checkpoint.model(None), named)
         Layout.of(configs.files).write_others(staging)
         if configs.model:
-            disk.write_new(staging / CONFIG, json_bytes(configs.model))
+            write_new(staging / CONFIG, json_bytes(configs.model))
 
 
 def _write_manifest(
-    checkpoint: SavedCheckpoint, paths: dict[str, str], optimizers: list[PartRecord] | None, staging: Path
+    checkpoint: SavedCheckpoint, paths: dict[str, str], optimizers: list[PartRecord] | None, staging: Destination
 ) -> None:
     """Without `optimizers`, only weights were written. Either way it is no copy of the source, so has a new id."""
     manifest, new_id = checkpoint.manifest, uuid.uuid4().hex
@@ -286,7 +283,7 @@ def _write_manifest(
     changes: dict[str, object] = {
         "id": new_id,
         "models": [model.model_copy(update={"path": paths.get(model.name)}) for model in manifest.models],
-        "files": {name: record_file(LocalPath(staging / name)) for name in LocalPath(staging).files()},
+        "files": {name: record_of(staging / name) for name in written(staging).files()},
         "optimizers": optimizers or [],
         "nodes": None,
         "links": {},
@@ -295,16 +292,16 @@ def _write_manifest(
         changes |= {"schedulers": [], "epoch": None, "sequence": 0}
     else:
         _copy_later_draws(checkpoint, new_id, staging)
-    disk.write_new(staging / MANIFEST, manifest.model_copy(update=changes).to_bytes())
+    write_new(staging / MANIFEST, manifest.model_copy(update=changes).to_bytes())
 
 
-def _copy_later_draws(checkpoint: SavedCheckpoint, new_id: str, staging: Path) -> None:
+def _copy_later_draws(checkpoint: SavedCheckpoint, new_id: str, staging: Destination) -> None:
     """No manifest lists them. Each has a checksum of its own, which a load looks at."""
     assert checkpoint.manifest
     for rank in range(checkpoint.manifest.world_size):
         file = checkpoint.folder / later_draws_file(checkpoint.manifest.id, rank)
         if file.is_file():
-            disk.copy_file(file, staging / later_draws_file(new_id, rank))
+            copy_file(file, staging / later_draws_file(new_id, rank))
 
 
 def _left_behind(checkpoint: SavedCheckpoint) -> list[str]:

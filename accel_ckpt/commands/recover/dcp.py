@@ -17,7 +17,7 @@ from accel_ckpt.formats.dcp.scan import DATA_FILE, Found, metadata_bytes, scan
 from accel_ckpt.formats.names import METADATA
 from accel_ckpt.formats.records import records_of
 from accel_ckpt.location import Location
-from accel_ckpt.store.disk import copy_file, write_new
+from accel_ckpt.store.destination import copy_file, write_new
 from accel_ckpt.tiles import Tiled
 from accel_ckpt.view import LazyTensor, ModelView, clean_names
 

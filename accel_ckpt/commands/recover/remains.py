@@ -1,7 +1,6 @@
 """Writes what is left of the training state beside the rescued weights, so that a job can go on from there."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 from accel_ckpt.catalog.entry import Entry
@@ -23,9 +22,9 @@ from accel_ckpt.formats.names import (
 )
 from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.formats.torch_archive.write import write_torch_file
-from accel_ckpt.location import LocalPath, Location, relative_to
+from accel_ckpt.location import Location, relative_to
 from accel_ckpt.progress import progress
-from accel_ckpt.store import disk
+from accel_ckpt.store.destination import Destination, copy_file, create, require_space, write_new, written
 from accel_ckpt.store.folder import RUN_STATE, UNSHARDED, Form, is_bookkeeping
 from accel_ckpt.store.manifest import PartRecord
 from accel_ckpt.store.model_info import DIGESTS
@@ -62,9 +61,9 @@ def absent_files(checkpoint: SavedCheckpoint) -> set[str]:
     return needed - names
 
 
-def _bare_trainer_state(staging: Path, step: int) -> dict[str, Any]:
+def _bare_trainer_state(staging: Destination, step: int) -> dict[str, Any]:
     """The least that Trainer resumes from. It insists on a batch size, which it only compares with its own."""
-    arguments = unless_damaged(lambda: read_torch_file(LocalPath(staging / TRAINING_ARGUMENTS)).value.fields) or {}
+    arguments = unless_damaged(lambda: read_torch_file(written(staging / TRAINING_ARGUMENTS)).value.fields) or {}
     state = {"global_step": step, "train_batch_size": arguments.get("per_device_train_batch_size", 1)}
     return state | {"stateful_callbacks": {"TrainerControl": {}}}
 
@@ -89,7 +88,7 @@ class RemainsWriter:
         self.parts = list(checkpoint.manifest.optimizers) if checkpoint.manifest else []
         """The manifest's record of the optimizers."""
 
-    def write(self, staging: Path) -> Remains:
+    def write(self, staging: Destination) -> Remains:
         self._rescue_damaged_optimizers()
         self._add_optimizers_of_engines()
         self._copy_sound_files(staging)
@@ -97,13 +96,13 @@ class RemainsWriter:
             states = {name: found.state_dict for name, found in self._optimizers.items() if found}
             states |= {engine_file(name): rescue.engine for name, rescue in self._rescues.items() if rescue.engine}
             for name, state in states.items():
-                (staging / name).parent.mkdir(parents=True, exist_ok=True)
-                with disk.DurableFile(staging / name) as stream:
+                found = self._optimizers.get(name)
+                with create(staging / name, found.nbytes if found else 0) as stream:
                     write_torch_file(stream, state, advance)
         world = self._world_size()
         step = self._step(world)
         if TRAINER_STATE in self._lost and step is not None:
-            disk.write_new(staging / TRAINER_STATE, json_bytes(_bare_trainer_state(staging, step)))
+            write_new(staging / TRAINER_STATE, json_bytes(_bare_trainer_state(staging, step)))
         self._lost |= {name for name, found in self._optimizers.items() if found is None}
         return Remains(
             step,
@@ -165,15 +164,15 @@ class RemainsWriter:
                 self._optimizers[file] = rescue.optimizer
                 self.parts.append(PartRecord(path=file, model=name))
 
-    def _copy_sound_files(self, staging: Path) -> None:
+    def _copy_sound_files(self, staging: Destination) -> None:
         folder, names = self._checkpoint.folder, set(self._names) - self._lost
         if _TRAINERS_POSITION in self._lost:  # The ranks' own mean nothing without it, so Trainer goes by its step.
             names = {name for name in names if not name.startswith(f"{RUN_STATE}/position_")}
-        sizes = {n: (folder / n).size() for n in names if (folder / n).is_file() and not (staging / n).exists()}
-        disk.require_space(staging, sum(sizes.values()) + sum(o.nbytes for o in self._optimizers.values() if o))
+        sizes = {n: (folder / n).size() for n in names if (folder / n).is_file() and not written(staging / n).is_file()}
+        require_space(staging, sum(sizes.values()) + sum(o.nbytes for o in self._optimizers.values() if o))
         with progress("Copying", sum(sizes.values())) as advance:
             for name in sizes:
-                disk.copy_file(folder / name, staging / name, advance)
+                copy_file(folder / name, staging / name, advance)
 
     def _world_size(self) -> int:
         if manifest := self._checkpoint.manifest:

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from accel_ckpt.formats.torch_archive.read import flatten_tensors
+from accel_ckpt.store.destination import Destination
 from accel_ckpt.view import LazyTensor
 
 PROVED, INFERRED, LOWER_PRECISION, LOST = "proved", "inferred", "lower precision", "lost"
@@ -39,7 +39,7 @@ class OptimizerRescue:
 class Rescue:
     weights: dict[str, LazyTensor] = field(default_factory=dict)
     standings: dict[str, Standing] = field(default_factory=dict)
-    repairs: dict[str, Callable[[Path], None]] | None = None
+    repairs: dict[str, Callable[[Destination], None]] | None = None
     """How to write each file that must be made anew, by its path, if the model can be had whole with its optimizer."""
     layout: str = "a plain model"
     is_untouched: bool = False

@@ -2,7 +2,7 @@
 
 import os
 import re
-from pathlib import Path
+from pathlib import Path, PurePath, PurePosixPath
 from urllib.parse import quote, unquote, urlsplit
 
 from accel_ckpt.errors import LOGIN, UsageError, escape
@@ -69,6 +69,11 @@ def locate(address: Address) -> Location:
     from accel_ckpt.store.remote.buckets import BucketPath
 
     return BucketPath(url)
+
+
+def real_path(place: object) -> PurePath:
+    """Of a location or its text, to tell whether one is, or lies in, another."""
+    return PurePosixPath(str(place)) if is_url(str(place)) else Path(str(place)).resolve()
 
 
 def address_below(folder: Address, relative: str) -> Address:

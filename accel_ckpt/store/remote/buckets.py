@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeGuard, TypeVar
 
 from typing_extensions import Self
 
 from accel_ckpt.errors import CheckpointError, Kind, UsageError, damaged, escape
+from accel_ckpt.location import Location
 from accel_ckpt.store.remote.base import TransferError, Transient, refusal, replaced, retrying, without_secrets
 from accel_ckpt.store.remote.location import Remote
 from accel_ckpt.threads import Pool, Task, in_threads
@@ -28,13 +29,14 @@ _TIME_KEYS = ("LastModified", "last_modified", "mtime", "created")
 
 class BucketPath(Remote):
     _WIDTH = 6  # A driver holds each answer whole, and at times twice.
-    _KEEPS_LISTINGS = False
+    IS_REPOSITORY = False
 
     def __init__(self, url: str) -> None:
         import fsspec
 
         self._protocol = url.partition("://")[0]
-        options = {"use_listings_cache": self._KEEPS_LISTINGS, "skip_instance_cache": True}
+        # Without its own listings, the Hub's driver would ask the API again before each read.
+        options = {"use_listings_cache": self.IS_REPOSITORY, "skip_instance_cache": True}
         try:
             self._files, path = fsspec.core.url_to_fs(url, **options)
         except ImportError:
@@ -68,6 +70,8 @@ class BucketPath(Remote):
         except Exception as error:  # Each driver has errors of its own.
             if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
                 raise refusal(self, error) from None
+            if type(error) is ValueError:  # A name that the service does not allow. Its subclasses are broken answers.
+                raise UsageError(f"Cannot use {self}: {escape(without_secrets(error))}") from None
             raise Transient(f"{type(error).__name__}: {error}") from None
 
     def _call(self, request: Callable[[], T]) -> T:
@@ -202,6 +206,11 @@ class BucketPath(Remote):
             self._files.makedirs(self.parent._path, exist_ok=True)
 
 
+def is_bucket(place: Location) -> TypeGuard[BucketPath]:
+    """Not a repository, where each write is a commit and no deletion frees space."""
+    return isinstance(place, BucketPath) and not place.IS_REPOSITORY
+
+
 def _version_of(entry: dict[str, Any]) -> dict[str, Any]:
     version = {"size": entry["size"]}
     if key := next((key for key in _VERSION_KEYS if entry.get(key)), None):
@@ -214,9 +223,11 @@ class Upload(ABC):
 
     def __init__(self, target: BucketPath, part: int) -> None:
         self._target, self._part, self._size = target, part, 0
+        self.observe: Callable[[bytes | memoryview], None] = lambda _: None
 
     def write(self, data: bytes | memoryview) -> int:
         self._take(data)
+        self.observe(data)
         self._size += len(data)
         return len(data)
 

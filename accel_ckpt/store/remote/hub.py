@@ -16,7 +16,7 @@ from accel_ckpt.store.remote.buckets import BucketPath
 
 
 class HubPath(BucketPath):
-    _KEEPS_LISTINGS = True  # Or the driver would ask the API again before each read.
+    IS_REPOSITORY = True
 
     def __init__(self, url: str) -> None:
         super().__init__(url)

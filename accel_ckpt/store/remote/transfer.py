@@ -1,11 +1,11 @@
 """Copying a checkpoint's files between locations. None gets its name unchecked, and the manifest goes last."""
 
-import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import xxhash
 
@@ -22,6 +22,8 @@ from accel_ckpt.store.folder import (
     COPY_MANIFEST,
     MANIFEST,
     MARK,
+    PLAIN_MARK,
+    SCORES,
     Form,
     committed_files,
     form_of,
@@ -34,9 +36,14 @@ from accel_ckpt.store.leftovers import committed_id
 from accel_ckpt.store.manifest import FileRecord, Manifest
 from accel_ckpt.store.remote.addresses import Address, is_url, local_path
 from accel_ckpt.store.remote.base import without_secrets
+from accel_ckpt.store.remote.scratch import cache_folder
 from accel_ckpt.store.saved_over import is_saved_over
+from accel_ckpt.store.scores import read_scores, scores_text
 from accel_ckpt.store.transaction import begin, take_over
 from accel_ckpt.threads import in_threads
+
+if TYPE_CHECKING:
+    from accel_ckpt.store.remote.staged import Staged
 
 Files = Mapping[str, FileRecord | None]
 """With a record where a manifest vouches for the file."""
@@ -85,9 +92,17 @@ def files_of(folder: Location, with_copy: bool = True) -> dict[str, FileRecord |
     return files
 
 
+def joined_scores(folder: Location, manifest: Manifest | None) -> bytes:
+    """As one file, since a bucket has one for each call of `score`. Empty if there are none."""
+    save = manifest.id if manifest and not manifest.was_stock else None
+    scores = read_scores(folder, save)
+    return scores_text(save, scores) if scores else b""
+
+
 def download(source: Location, files: Files, target: Path, advance: ProgressCallback) -> None:
     """Goes on where an interrupted call stopped. The folder counts as incomplete until the end."""
     manifest = _manifest_of(source)
+    scores = joined_scores(source, manifest)
     source = committed_files(source, manifest) if manifest else source
     transaction = begin(target, timeout=0, keeps_staged=True)
     try:
@@ -97,6 +112,8 @@ def download(source: Location, files: Files, target: Path, advance: ProgressCall
         for name, record in files.items():
             _fetch(source, name, record, staging, advance)
         disk.remove_files(staging, [n for n in disk.files_below(staging) if n not in files and not is_bookkeeping(n)])
+        if scores:
+            disk.write_atomically(staging / SCORES, [scores])
         if manifest:
             _require_saved_weights(source, staging, manifest, files)
             transaction.prepare(manifest)
@@ -165,7 +182,7 @@ def _is_torch_archive(file: Location) -> bool:
     return file.name.endswith(TORCH_SUFFIXES) and starts_like_a_zip(file)
 
 
-def put(target: Location, blocks: Callable[[], Iterable[bytes | memoryview]], size: int = 0) -> None:
+def put(target: "Location | Staged", blocks: Callable[[], Iterable[bytes | memoryview]], size: int = 0) -> None:
     """The file appears whole or not at all. Given its `size`, a large one goes in parallel parts."""
     if isinstance(target, LocalPath):
         disk.write_atomically(target.path, blocks())
@@ -176,10 +193,10 @@ def put(target: Location, blocks: Callable[[], Iterable[bytes | memoryview]], si
 
 
 def begin_upload(target: Location) -> None:
-    put(target / MARK, lambda: [json.dumps({"delete": []}).encode()])
+    put(target / MARK, lambda: [PLAIN_MARK])
 
 
-def upload(source: Location, files: Files, target: Location, advance: ProgressCallback) -> None:
+def upload(source: Location, files: Files, target: "Location | Staged", advance: ProgressCallback) -> None:
     """Each file is hashed on its way, so that a damaged one is never published."""
 
     def checked_blocks(name: str, record: FileRecord | None) -> Iterator[memoryview]:
@@ -200,11 +217,6 @@ def upload(source: Location, files: Files, target: Location, advance: ProgressCa
             send(name)
     else:
         in_threads(send, files, _FILES_AT_ONCE)
-
-
-def cache_folder() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "accel_ckpt")
-    return local_path(os.environ.get("ACCEL_CKPT_CACHE") or default).absolute()
 
 
 def folder_for(address: Address) -> Path:

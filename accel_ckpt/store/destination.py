@@ -1,0 +1,63 @@
+"""Writing a command's files, whether they go to a disk or straight into a bucket."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.progress import ProgressCallback
+from accel_ckpt.store import disk
+from accel_ckpt.store.abilities import abilities_of
+from accel_ckpt.store.remote.buckets import Upload
+from accel_ckpt.store.remote.staged import Staged
+
+if TYPE_CHECKING:
+    from accel_ckpt.store.manifest import FileRecord
+
+Destination = Path | Staged
+"""A file or a folder of an output."""
+
+
+def create(file: Destination, size: int = 0) -> AbstractContextManager[disk.DurableFile | Upload]:
+    """A bucket needs the rough `size` to choose that of the parts."""
+    if isinstance(file, Staged):
+        return file.output.create(file.at, size)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    return disk.DurableFile(file)
+
+
+def writes_anywhere(file: Destination) -> bool:
+    """Whether it will take its bytes in any order."""
+    if isinstance(file, Staged):
+        return False
+    file.parent.mkdir(parents=True, exist_ok=True)
+    return abilities_of(file.parent).writes_anywhere
+
+
+def write_new(file: Destination, content: bytes) -> None:
+    with create(file, len(content)) as stream:
+        stream.write(content)
+
+
+def copy_file(
+    source: Location, file: Destination, advance: ProgressCallback = lambda _: None, stop: int | None = None
+) -> None:
+    with create(file, source.size()) as stream:
+        for block in source.blocks(0, stop):
+            advance(stream.write(block))
+
+
+def require_space(folder: Destination, needed: int) -> None:
+    if isinstance(folder, Path):
+        disk.require_space(folder, needed)
+
+
+def written(place: Destination) -> Location:
+    """To look at what has been written so far."""
+    return LocalPath(place) if isinstance(place, Path) else place.output.written() / place.at
+
+
+def record_of(file: Destination) -> "FileRecord":
+    from accel_ckpt.store.checksums import record_file  # It imports pydantic, which a stock checkpoint does not need.
+
+    return record_file(LocalPath(file)) if isinstance(file, Path) else file.output.records[file.at]

@@ -1,0 +1,142 @@
+"""A command's output in a bucket, which counts as incomplete until all of it is there.
+
+Into an empty folder, each file is written where it stays, under the mark. Otherwise the files wait under a hidden name,
+and the server copies them into place at the end. An empty note precedes each file that is placed, so whoever comes
+after a kill deletes just those.
+"""
+
+import uuid
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from accel_ckpt.errors import CheckpointError, escape
+from accel_ckpt.location import Location
+from accel_ckpt.store.folder import MANIFEST, MARK, PLAIN_MARK, Form, ListedFolder, form_of, is_bookkeeping
+from accel_ckpt.store.remote.buckets import BucketPath, Upload
+from accel_ckpt.threads import in_threads
+
+if TYPE_CHECKING:
+    from accel_ckpt.store.manifest import FileRecord
+
+_OUTPUT = ".accel_ckpt.output."
+_BEGUN, _MARKED, _PLACED, _WAITING = "begun", "marked", "placed", "waiting"
+_FILES_AT_ONCE = 8
+
+
+class BucketOutput:
+    def __init__(self, target: BucketPath) -> None:
+        self._target, self._name = target.fresh(), f"{_OUTPUT}{uuid.uuid4().hex[:12]}"
+        form, names = form_of(self._target), self._target.names()
+        self._is_in_place = form is Form.INCOMPLETE or all(map(is_bookkeeping, names))
+        self._marks = form in (None, Form.INCOMPLETE)
+        """A checkpoint that is converted into its own folder stays one."""
+        self._is_marked = MARK in names
+        self._sizes: dict[str, int] = {}
+        self.records: dict[str, FileRecord] = {}
+        """Taken on the way, so that no file has to be fetched back for a manifest."""
+
+    def begin(self) -> "Staged":
+        self._note(_BEGUN)
+        if self._is_in_place:
+            self._mark()
+        return Staged(self)
+
+    def _at(self, name: str) -> BucketPath:
+        """Threads write side by side, and a write makes its location forget."""
+        return self._target.fresh() / name
+
+    def _note(self, name: str) -> None:
+        self._at(f"{self._name}/{name}").write(lambda: [b""])
+
+    def _mark(self) -> None:
+        if self._marks and not self._is_marked:
+            self._note(_MARKED)
+            self._at(MARK).write(lambda: [PLAIN_MARK])
+            self._is_marked = True
+
+    def _waits(self, name: str) -> bool:
+        """A manifest would make the folder complete."""
+        return name == MANIFEST or not self._is_in_place
+
+    def _file(self, name: str) -> BucketPath:
+        return self._at(f"{self._name}/{_WAITING}/{name}" if self._waits(name) else name)
+
+    def _require_ours(self) -> None:
+        if not self._at(f"{self._name}/{_BEGUN}").is_file():
+            raise CheckpointError(f"Another command has begun to write {escape(self._target)}. Name another folder.")
+
+    @contextmanager
+    def create(self, name: str, size: int) -> Iterator[Upload]:
+        from accel_ckpt.store.checksums import Digest  # It imports pydantic, which an output on a disk does not need.
+
+        digest = Digest()
+        if not self._waits(name):
+            self._note(f"{_PLACED}/{name}")
+        with self._file(name).create(size) as file:
+            file.observe = digest.update
+            yield file
+            self._require_ours()
+        self._sizes[name], self.records[name] = file.tell(), digest.record()
+
+    def written(self) -> Location:
+        def read_into(name: str, offset: int, buffer: memoryview) -> None:
+            self._file(name).read_into(offset, buffer)
+
+        return ListedFolder(self._target, self._sizes, read_into)
+
+    def publish(self, outdated: Collection[str]) -> None:
+        self._require_ours()
+        waiting = list(filter(self._waits, self._sizes))
+        in_threads(self._note, (f"{_PLACED}/{name}" for name in {*waiting, *outdated}), _FILES_AT_ONCE)
+        self._mark()
+        # First, so that old and new shards are never seen together.
+        self._at("").remove(name for name in outdated if name in waiting or name not in self._sizes)
+        # Configs and indexes go after the weights, so that a loader which finds them finds all.
+        texts = [name for name in waiting if name.endswith(".json")]
+        for names in (set(waiting) - set(texts), set(texts) - {MANIFEST}, set(texts) & {MANIFEST}):
+            in_threads(lambda name: self._at(name).copy_from(self._file(name)), names, _FILES_AT_ONCE)
+        if self._marks:
+            self._at("").remove([MARK])
+        _remove_notes(self._at(self._name))
+
+    def discard(self) -> None:
+        _discard(self._at(""), self._name)
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A file or folder of such an output."""
+
+    output: BucketOutput
+    at: str = ""
+
+    def __truediv__(self, relative: str) -> "Staged":
+        return Staged(self.output, f"{self.at}/{relative}".strip("/"))
+
+    def write(self, blocks: Callable[[], Iterable[bytes | memoryview]], size: int = 0) -> None:
+        with self.output.create(self.at, size) as file:
+            for block in blocks():
+                file.write(block)
+
+
+def clear_interrupted(target: BucketPath) -> None:
+    """A bucket has no lock, so an output that is still being written counts too. Its command then fails."""
+    for name in target.fresh().names():
+        if name.startswith(_OUTPUT):
+            _discard(target.fresh(), name)
+
+
+def _discard(target: BucketPath, name: str) -> None:
+    notes = target.fresh() / name
+    if (notes / _BEGUN).is_file() and form_of(target) is Form.INCOMPLETE:
+        target.remove(list((notes / _PLACED).files(depth=64)))
+        if (notes / _MARKED).is_file():
+            target.remove([MARK])
+    _remove_notes(notes)
+
+
+def _remove_notes(notes: BucketPath) -> None:
+    notes.remove([_BEGUN])
+    notes.remove(list(notes.files(depth=64)))
