@@ -26,7 +26,7 @@ from accel_ckpt.formats.names import (
 from accel_ckpt.formats.registry import is_part
 from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.location import LocalPath, Location
-from accel_ckpt.store.folder import MANIFEST, SCORES, STAGING, UNSHARDED, Form, is_moving
+from accel_ckpt.store.folder import MANIFEST, SCORES, STAGING, UNSHARDED, UPLOAD_NOTES, Form, is_moving
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY, base_name, number_in
 from accel_ckpt.view import LazyTensor
 
@@ -121,6 +121,12 @@ class Entry:
     @property
     def is_weights_only(self) -> bool:
         return bool(self.cut_from_stock or (self.manifest and self.manifest.weights_only))
+
+    @property
+    def is_of_one_node(self) -> bool:
+        """Whether other nodes' own disks hold the rest of it. A mirror has the files of all."""
+        is_uploaded = not isinstance(self.folder, LocalPath) or any(n.startswith(UPLOAD_NOTES) for n in self.names)
+        return bool(self.manifest and self.manifest.nodes) and not is_uploaded
 
     @property
     def is_skimmed(self) -> bool:

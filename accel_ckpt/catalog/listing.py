@@ -15,10 +15,10 @@ from accel_ckpt.formats.names import (
 )
 from accel_ckpt.formats.rank_files.reader import roles_in
 from accel_ckpt.location import LocalPath, Location, is_closed, read_ahead
-from accel_ckpt.store.folder import MANIFEST, SCORES, STAGING, Form, form_by_names, manifest_in
+from accel_ckpt.store.folder import MANIFEST, STAGING, Form, form_by_names, manifest_in
 from accel_ckpt.store.run_folder import DAMAGED, NAMED_AUTOMATICALLY
 from accel_ckpt.store.saved_over import is_saved_over
-from accel_ckpt.store.scores import read_scores
+from accel_ckpt.store.scores import read_scores, score_files
 
 
 def read_entry(folder: Location, earlier: Entry | None = None, may_skim: bool = False) -> Entry | None:
@@ -48,7 +48,7 @@ def _read(folder: Location, earlier: Entry | None, may_skim: bool) -> Entry | No
         entry = Entry(folder, Form.STOCK, names)
     elif entry.manifest and entry.manifest.was_stock:
         entry = Entry(folder, Form.STOCK, names, cut_from_stock=entry.manifest, listed_size=entry.listed_size)
-    if SCORES in names:
+    if score_files(names):
         entry.scores = read_scores(folder, entry.manifest.id if entry.manifest else None)
     _ = entry.version  # It must tell how the folder was when it was listed.
     return entry

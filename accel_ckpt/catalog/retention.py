@@ -113,10 +113,21 @@ def if_damaged(entry: Entry, wishes: Wishes) -> Verdict:
 def _counted(catalog: Catalog, wishes: Wishes) -> list[Entry]:
     series = AUTOMATIC_SERIES if wishes.of_a_job else catalog.series
     takes_stock = not wishes.of_a_job or wishes.stock_limit is not None
-    named = (entry for entry in catalog.counted if entry.series == series and not LAST.fullmatch(entry.name))
+    if series is None:
+        named = _saves_of_one_name(catalog)
+    else:
+        named = [entry for entry in catalog.counted if entry.series == series and not LAST.fullmatch(entry.name)]
     counted = (entry for entry in named if entry.manifest or takes_stock)
     sound = (entry for entry in counted if catalog.state(entry) is not State.DAMAGED or entry.has_readable_weights)
     return [entry for entry in sound if not entry.error]
+
+
+def _saves_of_one_name(catalog: Catalog) -> list[Entry]:
+    """A job that always saves to one folder leaves all its saves on the mirror, the later ones with a suffix."""
+    repeated = {e.base_name for e in catalog.counted if e.name.startswith(f"{e.base_name}.")}
+    if not catalog.counted or (name := catalog.counted[-1].base_name) not in repeated:
+        return []
+    return [entry for entry in catalog.counted if entry.base_name == name]
 
 
 def _by_the_rules(catalog: Catalog, counted: list[Entry], anchor: Entry | None, wishes: Wishes) -> Plan:

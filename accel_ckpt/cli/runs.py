@@ -79,6 +79,10 @@ def watch(
     command: Annotated[
         list[str], typer.Argument(metavar="-- COMMAND...", help="With {model}, {checkpoint} or {step}.")
     ],
+    model: Annotated[str | None, typer.Option(metavar="NAME", help="Which model {model} is, of several.")] = None,
+    config: Annotated[
+        str | None, typer.Option(metavar="FOLDER", help="The model's config, if the checkpoints have none.")
+    ] = None,
     once: Annotated[bool, typer.Option("--once", help="End when no checkpoint is waiting.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON for each checkpoint.")] = False,
 ) -> None:
@@ -89,12 +93,14 @@ def watch(
         if as_json:
             print(printing.as_json(turn), flush=True)
         elif turn.status == 0:
-            print_notes([f"Done: {turn.path}"])
+            print_notes([*turn.notes, f"Done: {turn.path}"])
         else:
-            print_notes([f"Failed: {turn.path}. {turn.error or f'The command ended with status {turn.status}.'}"])
+            cause = turn.error or f"The command ended with status {turn.status}."
+            print_notes([*turn.notes, f"Failed: {turn.path}. {cause}"])
 
     with exiting_on_sigterm():
-        turns = watch(run, command, once=once, report=report, stdout=sys.__stderr__ if as_json else None)
+        stdout = sys.__stderr__ if as_json else None
+        turns = watch(run, command, model=model, config=config, once=once, report=report, stdout=stdout)
     raise typer.Exit(1 if any(turn.status != 0 for turn in turns) else 0)
 
 

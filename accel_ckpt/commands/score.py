@@ -3,18 +3,20 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 from accel_ckpt.catalog.entry import Entry
 from accel_ckpt.catalog.listing import list_run, read_entry
 from accel_ckpt.catalog.selector import selected
-from accel_ckpt.errors import UsageError, escape, reporting_os_errors
+from accel_ckpt.errors import CheckpointError, UsageError, escape, reporting_os_errors
 from accel_ckpt.formats.names import LIGHTNING_SUFFIX
-from accel_ckpt.location import LocalPath
-from accel_ckpt.store.folder import MADE_FROM, UNSHARDED, Form
+from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.store.folder import MADE_FROM, REMOVING, UNSHARDED, Form
 from accel_ckpt.store.reading import ReadHandle
-from accel_ckpt.store.remote.addresses import Address, local_path
-from accel_ckpt.store.scores import add_scores, as_numbers
+from accel_ckpt.store.remote import transfer
+from accel_ckpt.store.remote.addresses import Address, locate
+from accel_ckpt.store.remote.base import without_secrets
+from accel_ckpt.store.remote.buckets import BucketPath
+from accel_ckpt.store.scores import add_scores, as_numbers, next_score_file, scores_text
 from accel_ckpt.store.transaction import begin, is_being_written
 
 
@@ -35,7 +37,7 @@ def score(source: Address, scores: Mapping[str, float] | None = None, /, **named
     """Records numbers for a checkpoint. `ls`, `RUN@min:`, `RUN@max:` and `keep_best` then see them as its metrics.
 
     Args:
-        source: A local checkpoint, ours or stock, or the model folder that `watch` gave a command.
+        source: A checkpoint on a disk or in a bucket, ours or stock, or the model folder that `watch` gave a command.
         scores: The numbers by name. One replaces an earlier score or metric of its name.
         **named: Further numbers.
 
@@ -52,31 +54,47 @@ def score(source: Address, scores: Mapping[str, float] | None = None, /, **named
         raise UsageError(f"A score needs a name, as in score(source, accuracy={scores!r}).")
     if not (numbers := as_numbers({**(scores or {}), **named})) or not all(numbers):
         raise UsageError("Give at least one score, and each a name, as in accuracy=0.71.")
-    with reporting_os_errors("write", source):
-        folder = _checkpoint_of(local_path(selected(source)))
-        if not is_being_written(folder.path):  # A transaction would clear away the mark of a half-uploaded one.
-            _finished(folder)
-        handle = ReadHandle(folder)
-        with begin(folder.path, is_checkpoint=False):  # It waits for a save, and for another `score`.
-            entry = _finished(folder)
-            add_scores(folder, entry.manifest.id if entry.manifest else None, numbers)
-        handle.release()
+    with reporting_os_errors("write", without_secrets(source)):
+        folder = _checkpoint_of(locate(selected(source)))
+        entry = _add_on_disk(folder, numbers) if isinstance(folder, LocalPath) else _add_in_bucket(folder, numbers)
     return Scored(str(folder), entry.metrics | numbers)
 
 
-def _finished(folder: LocalPath) -> Entry:
+def _add_on_disk(folder: LocalPath, numbers: dict[str, float]) -> Entry:
+    if not is_being_written(folder.path):  # A transaction would clear away the mark of a half-uploaded one.
+        _finished(folder)
+    handle = ReadHandle(folder)
+    with begin(folder.path, is_checkpoint=False):  # It waits for a save, and for another `score`.
+        entry = _finished(folder)
+        add_scores(folder, entry.manifest.id if entry.manifest else None, numbers)
+    handle.release()
+    return entry
+
+
+def _add_in_bucket(folder: Location, numbers: dict[str, float]) -> Entry:
+    entry, name = _finished(folder), next_score_file(folder)
+    transfer.put(folder / name, lambda: [scores_text(entry.manifest.id if entry.manifest else None, numbers)])
+    now = read_entry(folder.fresh())
+    if now is None or now.key != entry.key or REMOVING in now.names:
+        assert isinstance(folder, BucketPath)
+        folder.remove([name])
+        raise CheckpointError(f"{escape(folder)} is being pruned, so it was not scored. If it stays, score it again.")
+    return entry
+
+
+def _finished(folder: Location) -> Entry:
     entry = read_entry(folder)
     if entry is None or entry.form is Form.INCOMPLETE or entry.error:
         raise UsageError(f"{escape(folder)} is incomplete or damaged, so it cannot be scored.")
     return entry
 
 
-def _checkpoint_of(path: Path) -> LocalPath:
-    if (path / MADE_FROM).is_file():
-        path = Path(os.fsdecode((path / MADE_FROM).read_bytes()))
-    if path.is_file() and path.suffix == LIGHTNING_SUFFIX:
+def _checkpoint_of(path: Location) -> Location:
+    if isinstance(path, LocalPath) and (path / MADE_FROM).is_file():
+        path = locate(os.fsdecode((path.path / MADE_FROM).read_bytes()))
+    if path.is_file() and path.name.endswith(LIGHTNING_SUFFIX):
         raise UsageError(f"{escape(path)} is one file, and a score is kept in its checkpoint's folder.")
-    folder = LocalPath(path.parent if path.is_file() else path)
+    folder = path.parent if path.is_file() else path
     folder = folder.parent.parent if folder.parent.name == UNSHARDED else folder
     entries = list_run(folder)
     if [str(entry.folder) for entry in entries] != [str(folder)]:

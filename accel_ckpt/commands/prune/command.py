@@ -1,34 +1,26 @@
 """`prune`: frees disk space in a run's folder, also beside its job."""
 
-import os
-import time
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from accel_ckpt.catalog.best import require_metric
 from accel_ckpt.catalog.catalog import Catalog, State
 from accel_ckpt.catalog.entry import Entry
 from accel_ckpt.catalog.listing import set_aside_in
-from accel_ckpt.catalog.retention import RESUMED, Action, Verdict, Wishes, if_damaged, on_request
+from accel_ckpt.catalog.retention import RESUMED, Action, Plan, Verdict, Wishes, if_damaged, on_request
 from accel_ckpt.catalog.rules import Best, Retention, parse_best
-from accel_ckpt.commands.prune.cut import Cut, cut_down
-from accel_ckpt.commands.prune.files import Tally
+from accel_ckpt.commands.prune.bucket import InBucket
 from accel_ckpt.commands.prune.plan import checked_plan
-from accel_ckpt.commands.prune.remove import files_to_remove, has_changed, is_in_use, remove
+from accel_ckpt.commands.prune.remove import has_changed
+from accel_ckpt.commands.prune.storage import IN_USE, OnDisk, Storage
 from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few, reporting_os_errors
-from accel_ckpt.location import LocalPath, relative_to
+from accel_ckpt.location import LocalPath, Location, relative_to
 from accel_ckpt.progress import ProgressCallback, progress
-from accel_ckpt.store import disk
-from accel_ckpt.store.folder import EVERYTHING, MARK, STAGING, Form, is_bookkeeping, marked_for_deletion
+from accel_ckpt.store.folder import Form
 from accel_ckpt.store.lease import Busy
-from accel_ckpt.store.leftovers import clear_if_idle, hidden_in, is_left_over
-from accel_ckpt.store.remote.addresses import Address, local_path
-from accel_ckpt.store.transaction import HIDDEN
-
-_IDLE_SECONDS = 600
-"""A stock job takes no lock, so only time tells that its save has died."""
-_IN_USE = "in use by a job or a command"
+from accel_ckpt.store.leftovers import hidden_in
+from accel_ckpt.store.remote.addresses import Address, locate
+from accel_ckpt.store.remote.buckets import is_bucket
 
 
 @dataclass(frozen=True)
@@ -92,7 +84,7 @@ def prune(
     would take stays whole, and every byte of it is checked before anything is deleted.
 
     Args:
-        run: The run's local folder.
+        run: The run's folder or its mirror, as a path or a bucket's URL.
         keep_last: Keep the newest so many. Without this and the next two, none is removed for its age.
         keep_every: Also keep those whose step is a multiple of this.
         keep_best: Also keep the best, as in `Best("eval_loss")`, "eval_loss" or "max:accuracy".
@@ -121,17 +113,17 @@ def prune(
         )
     if not isinstance(yes, bool):  # "no" would count as true.
         raise UsageError(f"`yes` is True or False, not {yes!r}.")
-    top = LocalPath(local_path(run))
+    top = locate(run)
+    if not (isinstance(top, LocalPath) or is_bucket(top)):
+        raise UsageError(f"{escape(top)} is neither a folder nor in a bucket, so nothing can be freed there.")
+    storage = OnDisk if isinstance(top, LocalPath) else InBucket
     with reporting_os_errors("prune", top):
         catalog = Catalog.read(top)
-        if yes and (interrupted := list(filter(_was_interrupted, catalog.own))):
-            for entry in interrupted:
-                with suppress(PermissionError):  # It is a colleague's, or protected.
-                    clear_if_idle(entry.path)
-            catalog = Catalog.read(top)
+        if yes and storage(catalog).finish_interrupted():
+            catalog = Catalog.read(top.fresh())
         if rule:
             require_metric(catalog, rule.metric)
-        if any(entry.manifest and entry.manifest.nodes for entry in catalog.on_line):
+        if any(entry.is_of_one_node for entry in catalog.on_line):
             raise UsageError(
                 f"{escape(top)} was saved to several nodes' own disks, so one machine cannot tell which checkpoints "
                 "are whole. Give the job `keep_last` or `keep_resumable` instead."
@@ -139,84 +131,70 @@ def prune(
         verdicts = checked_plan(catalog, wishes, reads_all=yes)
         if any(verdict is RESUMED for verdict in verdicts.values()):
             verdicts = dict(_outside_the_run(catalog, wishes)) | verdicts
-        pruner = _Pruner(top)
-        results = {entry: pruner.plan(entry, verdict) for entry, verdict in verdicts.items()}
+        pruner = _Pruner(top, storage(catalog), verdicts)
+        results = {entry: pruner.plan(entry) for entry in verdicts}
         if yes:
             results |= pruner.carry_out(results)
     listed = tuple(results.values())
     return Pruning(yes, sum(each.bytes for each in listed), listed, tuple(pruner.failures), tuple(pruner.notes))
 
 
-def _was_interrupted(entry: Entry) -> bool:
-    """Whether it holds a removal or a cut that was decided, and then killed. A killed save goes only on request."""
-    if not is_left_over(entry.path) or (entry.manifest and entry.manifest.nodes):
-        return False
-    is_doomed = MARK in entry.names and marked_for_deletion(entry.folder) not in ([], EVERYTHING)
-    has_other_files = not all(map(is_bookkeeping, entry.names))
-    return is_doomed or entry.form is not Form.INCOMPLETE or (STAGING in entry.names and has_other_files)
-
-
 def _outside_the_run(catalog: Catalog, wishes: Wishes) -> Iterator[tuple[Entry, Verdict]]:
     """What a resume has set aside, and what a killed save left under a hidden name."""
     home = catalog.home
-    assert isinstance(home, LocalPath)
     for entry in set_aside_in(home):
         yield entry, Verdict(Action.KEEP, "it is a link") if entry.is_link else if_damaged(entry, wishes)
-    for folder in hidden_in(home.path):
-        yield Entry(home / folder.name, Form.INCOMPLETE), on_request(State.INCOMPLETE, wishes.incomplete)
+    if isinstance(home, LocalPath):
+        for folder in hidden_in(home.path):
+            yield Entry(home / folder.name, Form.INCOMPLETE), on_request(State.INCOMPLETE, wishes.incomplete)
 
 
 class _Pruner:
-    def __init__(self, top: LocalPath) -> None:
-        self._top, self._tally, self._to_write = top, Tally(), dict[Entry, int]()
+    def __init__(self, top: Location, storage: Storage, verdicts: Plan) -> None:
+        self._top, self._storage, self._verdicts = top, storage, verdicts
+        self._to_write: dict[Entry, int] = {}
         self.failures, self.notes = list[str](), list[str]()
 
-    def plan(self, entry: Entry, verdict: Verdict) -> Pruned:
+    def plan(self, entry: Entry) -> Pruned:
+        verdict = self._verdicts[entry]
         result = Pruned(str(entry.folder), relative_to(self._top, entry.folder), verdict.action.value, verdict.reason)
         if verdict.action is Action.KEEP:
             return result
         try:
             with reporting_os_errors("read", entry.folder):
-                if obstacle := _obstacle(entry, verdict):
+                if obstacle := self._storage.obstacle(entry, verdict):
                     return _kept(result, obstacle)
-                if verdict.action is Action.REMOVE:
-                    return replace(result, bytes=self._tally.freed_by(entry.path, _doomed(entry, result)))
-                doomed, self._to_write[entry] = Cut(entry).forecast()
-                return replace(result, bytes=max(self._tally.freed_by(entry.path, doomed) - self._to_write[entry], 0))
+                deleted, self._to_write[entry] = self._storage.forecast(entry, verdict)
+                return replace(result, bytes=max(deleted - self._to_write[entry], 0))
         except CheckpointError as error:
-            return _kept(result, _IN_USE) if has_changed(entry) else self._failed(result, error)
+            return _kept(result, IN_USE) if has_changed(entry) else self._failed(entry, result, error)
 
     def carry_out(self, planned: dict[Entry, Pruned]) -> dict[Entry, Pruned]:
         """What needs no space comes first, since the disk may be full."""
         due = [entry for entry, result in planned.items() if result.action != Action.KEEP]
-        due.sort(key=lambda entry: self._to_write.get(entry, -1))
-        with progress("Pruning", sum(planned[e].bytes + self._to_write.get(e, 0) for e in due)) as advance:
+        due.sort(key=lambda entry: (planned[entry].action != Action.REMOVE, self._to_write[entry]))
+        with progress("Pruning", sum(planned[e].bytes + self._to_write[e] for e in due)) as advance:
             return {entry: self._carry_out(entry, planned[entry], advance) for entry in due}
 
     def _carry_out(self, entry: Entry, result: Pruned, advance: ProgressCallback) -> Pruned:
         try:
-            with reporting_os_errors("prune", entry.path):
-                if not entry.path.exists():  # The job has been quicker.
+            with reporting_os_errors("prune", entry.folder):
+                if _is_gone(entry):  # The job has been quicker.
                     return replace(result, bytes=0)
-                if HIDDEN.fullmatch(entry.name):
-                    return result if clear_if_idle(entry.path) else _kept(result, _IN_USE)
-                if result.action == Action.REMOVE:
-                    remove(entry, with_broken=result.reason == State.DAMAGED)
-                else:
-                    cut_down(entry, advance)
+                left = self._storage.carry_out(entry, self._verdicts[entry], advance)
         except Busy:
-            return _kept(result, _IN_USE)
+            return _kept(result, IN_USE)
         except CheckpointError as error:
-            return self._failed(result, error)
-        if result.action == Action.REMOVE and (left := disk.files_below(entry.path)):
+            return self._failed(entry, result, error)
+        if left:
             self.notes.append(
                 f"{escape(entry.folder)} still holds {first_few(left)}, which may be yours and not the save's."
             )
         advance(result.bytes)
         return result
 
-    def _failed(self, result: Pruned, error: CheckpointError) -> Pruned:
-        if not os.path.lexists(result.path):
+    def _failed(self, entry: Entry, result: Pruned, error: CheckpointError) -> Pruned:
+        if _is_gone(entry):
             return _kept(result, "the job has removed it")
         verb = "removed" if result.action == Action.REMOVE else "cut down"
         self.failures.append(f"{escape(result.path)} was not {verb}. {error}")
@@ -227,24 +205,6 @@ def _kept(result: Pruned, reason: str) -> Pruned:
     return replace(result, action=Action.KEEP.value, reason=reason, bytes=0)
 
 
-def _doomed(entry: Entry, result: Pruned) -> list[str]:
-    if entry.path.is_file():
-        return [""]
-    every = disk.files_below(entry.path)
-    if HIDDEN.fullmatch(entry.name):
-        return every
-    staged = (name for name in every if name.startswith(f"{STAGING}/"))
-    return [*files_to_remove(entry, with_broken=result.reason == State.DAMAGED), *staged]
-
-
-def _obstacle(entry: Entry, verdict: Verdict) -> str | None:
-    if is_in_use(entry.path):
-        return _IN_USE
-    is_locked_by_writers = entry.manifest or STAGING in entry.names or HIDDEN.fullmatch(entry.name)
-    if is_locked_by_writers or not (verdict.reason == State.INCOMPLETE or entry.problems):
-        return None
-    try:
-        changed = max(os.lstat(entry.path / name).st_mtime for name in ("", *disk.files_below(entry.path)))
-    except FileNotFoundError:  # The job has just moved it.
-        return _IN_USE
-    return "a job may still be writing it" if time.time() - changed < _IDLE_SECONDS else None
+def _is_gone(entry: Entry) -> bool:
+    place = entry.folder.fresh()
+    return not (place.is_dir() or place.is_file())

@@ -20,6 +20,7 @@ from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import LocalPath, Location, relative_to
 from accel_ckpt.store import disk
 from accel_ckpt.store.folder import (
+    CLAIM,
     COPY_MANIFEST,
     MANIFEST,
     MARK,
@@ -32,6 +33,7 @@ from accel_ckpt.store.folder import (
     read_manifest,
 )
 from accel_ckpt.store.own_files import unchanged_files
+from accel_ckpt.store.remote.buckets import BucketPath
 from accel_ckpt.store.saved_over import is_saved_over
 
 _OTHERS_STATE = re.compile(r"optim(izer)?/(\.metadata|[^/]*\.distcp)|train/rank\d+\.pt")
@@ -51,10 +53,16 @@ def saved_files(folder: Path) -> list[str]:
     own = {*unchanged_files(folder, MANIFEST), *unchanged_files(folder, COPY_MANIFEST), MANIFEST, COPY_MANIFEST, SCORES}
     if (manifest := unless_damaged(lambda: read_manifest(here))) and not is_saved_over(here, manifest, here.names()):
         return sorted(own.intersection(present))
-    own.add(TRAINERS_MARK)
+    unlinked = [name for name in present if not (folder / name).is_symlink()]
+    return sorted(own.intersection(present) | named_as_saved(here, unlinked))
+
+
+def named_as_saved(here: Location, present: list[str]) -> set[str]:
+    """For a folder without a manifest."""
+    own = {TRAINERS_MARK}
     own |= {"data.pt"} if roles_in(here, here.names()) else set()  # verl's data position.
-    is_ours = not {MANIFEST, COPY_MANIFEST, MARK}.isdisjoint(present)
-    of_shards, of_models = _folders_of_models(folder, present)
+    is_ours = not {MANIFEST, COPY_MANIFEST, MARK}.isdisjoint(present) or any(n.startswith(CLAIM) for n in present)
+    of_shards, of_models = _folders_of_models(here, present)
     further = _remote_code(here, present)
     further |= {"README.md"} if {ADAPTER_CONFIG, MODULES} & set(present) else set()  # Their libraries write one.
 
@@ -80,11 +88,10 @@ def saved_files(folder: Path) -> list[str]:
         return is_ours and name.startswith(f"{UNSHARDED}/") and _is_pretrained(Path(name).name)
 
     # People export and merge into a checkpoint's folder, under the very names that a save uses.
-    present = [name for name in present if not (folder / name).is_symlink()]
     state = set(filter(is_state, present))
-    end = _end_of_save(folder, state)
-    models = {name for name in filter(is_of_a_model, present) if _written_at(folder / name) < end}
-    return sorted(state | models | own.intersection(present) | set(filter(is_our_copy, present)))
+    end = _end_of_save(here, state)
+    models = {name for name in filter(is_of_a_model, present) if _written_at(here / name) < end}
+    return state | models | own.intersection(present) | set(filter(is_our_copy, present))
 
 
 def _remote_code(folder: Location, present: list[str]) -> set[str]:
@@ -96,9 +103,8 @@ def _remote_code(folder: Location, present: list[str]) -> set[str]:
     return {f"{module}.py" for module in re.findall(r"(\w+)\.\w+'", str(maps))}
 
 
-def _folders_of_models(folder: Path, present: list[str]) -> tuple[set[str], set[str]]:
+def _folders_of_models(here: Location, present: list[str]) -> tuple[set[str], set[str]]:
     """Those with shards, and those of `save_pretrained`. One that came long after the save is the user's export."""
-    here = LocalPath(folder)
     try:
         found = open_exactly(here)
         found = found and with_hooks_models(found)
@@ -110,21 +116,23 @@ def _folders_of_models(folder: Path, present: list[str]) -> tuple[set[str], set[
         files += [name for name in present if name.partition("/")[2] == ADAPTER_CONFIG]
     if MODULES in present:
         files += [name for name in present if re.fullmatch(rf"\d+_\w+/{CONFIG}", name)]
-    end = _end_of_save(folder, CLOSING_FILES.intersection(present))
-    in_time = [name for name in files if _written_at(folder / name) < end]
+    end = _end_of_save(here, CLOSING_FILES.intersection(present))
+    in_time = [name for name in files if _written_at(here / name) < end]
     of_shards = {relative_to(here, model.location).partition("/")[0] for model in models}
     return of_shards, {name.partition("/")[0] for name in (in_time if in_time or models else files)}
 
 
-def _end_of_save(folder: Path, state: Collection[str]) -> float:
+def _end_of_save(folder: Location, state: Collection[str]) -> float:
     """People edit the JSON files, so those tell only where there is no other."""
     telling = [name for name in state if not name.endswith(".json")] or state
     return max((_written_at(folder / name) for name in telling), default=math.inf) + _SAME_SAVE_SECONDS
 
 
-def _written_at(file: Path) -> float:
+def _written_at(file: Location) -> float:
+    if isinstance(file, BucketPath):
+        return file.written_at()
     try:
-        return file.stat().st_mtime
+        return os.stat(str(file)).st_mtime
     except FileNotFoundError:  # The job is removing it.
         return 0
 

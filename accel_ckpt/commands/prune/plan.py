@@ -7,11 +7,11 @@ from accel_ckpt.catalog.retention import RESUMED, Action, Plan, Verdict, Wishes,
 from accel_ckpt.checkpoint.contents import tags_in
 from accel_ckpt.commands.prune.remove import has_changed
 from accel_ckpt.commands.verify import verify
-from accel_ckpt.errors import CheckpointError, Kind
+from accel_ckpt.errors import CheckpointError, Kind, unless_damaged
 from accel_ckpt.formats.names import AUTOMATIC_FOLDER, CLOSING_FILES, LATEST
-from accel_ckpt.location import relative_to
+from accel_ckpt.location import LocalPath, relative_to
+from accel_ckpt.store import unsharded_copy
 from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST
-from accel_ckpt.store.own_files import list_of_files
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
 
 
@@ -21,6 +21,8 @@ def checked_plan(catalog: Catalog, wishes: Wishes, reads_all: bool) -> Plan:
     for entry, verdict in plan.items():
         if verdict.action is not Action.KEEP and entry.is_plain_stock and _is_a_run(entry):
             plan[entry] = Verdict(Action.KEEP, "a run with checkpoints of its own")
+    if not isinstance(catalog.folder, LocalPath):
+        return plan
     return spare_linked(plan, catalog, searched=catalog.entries)
 
 
@@ -46,8 +48,7 @@ def _faults_of(entry: Entry) -> set[Kind]:
     """Not those of its unsharded copy, which a resume does not need and the job may still be moving into place."""
     try:
         problems = verify(entry.folder).problems
-        copy = list_of_files(entry.path, COPY_MANIFEST)
-        derived = {COPY_MANIFEST, *(copy.files if copy else ())}
+        derived = {COPY_MANIFEST, *(unless_damaged(lambda: unsharded_copy.records(entry.folder)) or ())}
         return {problem.kind for problem in problems if relative_to(entry.folder, problem.file) not in derived}
     except CheckpointError:
         if not has_changed(entry):

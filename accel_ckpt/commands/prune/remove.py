@@ -12,6 +12,7 @@ from accel_ckpt.location import relative_to
 from accel_ckpt.store.folder import UPLOAD_NOTES, Form
 from accel_ckpt.store.lease import Busy
 from accel_ckpt.store.reading import is_being_read
+from accel_ckpt.store.scores import score_files
 from accel_ckpt.store.transaction import ByMarker, is_being_written, take_over
 
 
@@ -21,7 +22,7 @@ def is_in_use(checkpoint: Path) -> bool:
 
 def has_changed(entry: Entry) -> bool:
     """Whether a job has removed it, or saved under its name, since it was listed."""
-    now = read_entry(entry.folder)
+    now = read_entry(entry.folder.fresh())
     return now is None or now.version != entry.version
 
 
@@ -37,11 +38,15 @@ def as_listed(entry: Entry) -> Iterator[ByMarker]:
 
 def files_to_remove(entry: Entry, with_broken: bool = False) -> list[str]:
     """What its save wrote and nobody has changed; and `with_broken`, what is no longer of use to anyone."""
-    names = saved_files(entry.path) + [name for name in entry.names if name.startswith(UPLOAD_NOTES)]
-    if with_broken and entry.manifest:
-        broken = (problem for problem in entry.problems if problem.kind not in (Kind.MIXED_UP, Kind.MISSING))
-        names += [relative_to(entry.folder, problem.file) for problem in broken]
-    return names
+    notes = [name for name in entry.names if name.startswith(UPLOAD_NOTES)] + score_files(entry.names)
+    return sorted({*saved_files(entry.path), *notes, *(broken_files(entry) if with_broken else ())})
+
+
+def broken_files(entry: Entry) -> list[str]:
+    if not entry.manifest:
+        return []
+    broken = (problem for problem in entry.problems if problem.kind not in (Kind.MIXED_UP, Kind.MISSING))
+    return [relative_to(entry.folder, problem.file) for problem in broken]
 
 
 def remove(entry: Entry, with_broken: bool = False, everything: bool = False) -> None:

@@ -1,0 +1,77 @@
+"""Which checkpoints in a bucket a `watch` has yet to come to. A bucket has no locks, so each renews a note there."""
+
+import json
+import logging
+import os
+import threading
+import time
+from collections.abc import Iterable
+from functools import partial
+
+import xxhash
+
+from accel_ckpt.catalog.catalog import Catalog
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.errors import CheckpointError, unless_damaged
+from accel_ckpt.formats.text import read_json
+from accel_ckpt.store.lease import machine
+from accel_ckpt.store.remote.buckets import BucketPath
+
+WATCHED = ".accel_ckpt.watched."
+"""With a command's digest, a folder that has an empty file for each checkpoint on which it has succeeded."""
+_WATCHING = ".accel_ckpt.watching."
+_RENEWAL_SECONDS = 60.0
+_STALE_SECONDS = 600.0
+
+
+def key_of(entry: Entry) -> str:
+    """A file's name. It stays the same through a cut, and changes if the folder is saved again."""
+    if entry.manifest:
+        return xxhash.xxh3_64_hexdigest(entry.key.encode(errors="surrogatepass"))
+    return xxhash.xxh3_64_hexdigest(os.fsencode(f"{entry.name} {entry.created and int(entry.created.timestamp())}"))
+
+
+class Presence:
+    """Lists the checkpoints that have had their turn. So it also holds those that the watcher has not seen yet."""
+
+    def __init__(self, home: BucketPath, digest: str, over: Iterable[str]) -> None:
+        self._note = home.fresh() / f"{_WATCHING}{digest}.{xxhash.xxh3_64_hexdigest(machine().encode())}"
+        self._over, self._has_ended = sorted(over), False
+        self._has_news = threading.Event()
+        self._write()
+        self._thread = threading.Thread(target=self._renew, name="accel_ckpt watch", daemon=True)
+        self._thread.start()
+
+    def update(self, over: Iterable[str]) -> None:
+        self._over = sorted(over)
+        self._has_news.set()
+
+    def end(self) -> None:
+        self._has_ended = True
+        self._has_news.set()
+        self._thread.join()
+        self._note.parent.remove([self._note.name])
+
+    def _write(self) -> None:
+        self._note.write(lambda: [json.dumps({"over": self._over}).encode()])
+
+    def _renew(self) -> None:
+        while True:
+            self._has_news.wait(_RENEWAL_SECONDS)
+            self._has_news.clear()
+            if self._has_ended:
+                return
+            try:
+                self._write()
+            except CheckpointError as error:
+                logging.getLogger("accel_ckpt").warning(f"`prune` may not learn that this `watch` is alive. {error}")
+
+
+def awaited(catalog: Catalog) -> set[Entry]:
+    home, found = catalog.home.fresh(), set[Entry]()
+    assert isinstance(home, BucketPath)
+    for note in (home / name for name in home.names() if name.startswith(_WATCHING)):
+        if time.time() - note.written_at() < _STALE_SECONDS:
+            over = set((unless_damaged(partial(read_json, note)) or {}).get("over", ()))
+            found.update(entry for entry in catalog.on_line if key_of(entry) not in over)
+    return found

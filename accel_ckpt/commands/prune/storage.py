@@ -1,0 +1,107 @@
+"""What `prune` needs of the place where a run lies. The plan is the same for all."""
+
+import os
+import time
+from abc import ABC, abstractmethod
+from contextlib import suppress
+
+from accel_ckpt.catalog.catalog import Catalog, State
+from accel_ckpt.catalog.entry import Entry
+from accel_ckpt.catalog.retention import Action, Verdict
+from accel_ckpt.commands.prune.cut import Cut, cut_down
+from accel_ckpt.commands.prune.files import Tally
+from accel_ckpt.commands.prune.remove import files_to_remove, is_in_use, remove
+from accel_ckpt.errors import escape
+from accel_ckpt.progress import ProgressCallback
+from accel_ckpt.store import disk
+from accel_ckpt.store.folder import EVERYTHING, MARK, STAGING, Form, is_bookkeeping, marked_for_deletion
+from accel_ckpt.store.lease import Busy
+from accel_ckpt.store.leftovers import clear_if_idle, is_left_over
+from accel_ckpt.store.transaction import HIDDEN
+
+IDLE_SECONDS = 600
+"""A stock job takes no lock, and nor does an upload, so only time tells that it has died."""
+IN_USE = "in use by a job or a command"
+MAY_BE_ALIVE = "a job may still be writing it"
+
+
+class Storage(ABC):
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
+    @abstractmethod
+    def finish_interrupted(self) -> bool:
+        """Completes the removals and cuts that were decided, and then killed. False if there were none."""
+
+    @abstractmethod
+    def obstacle(self, entry: Entry, verdict: Verdict) -> str | None:
+        """Why it must stay as it is for now."""
+
+    @abstractmethod
+    def forecast(self, entry: Entry, verdict: Verdict) -> tuple[int, int]:
+        """The bytes that would be deleted, and those that would be written."""
+
+    @abstractmethod
+    def carry_out(self, entry: Entry, verdict: Verdict, advance: ProgressCallback) -> list[str]:
+        """Returns the user's files that a removal has left. Raises Busy if it is in use, or not as it was listed."""
+
+
+class OnDisk(Storage):
+    def __init__(self, catalog: Catalog) -> None:
+        super().__init__(catalog)
+        self._tally = Tally()
+
+    def finish_interrupted(self) -> bool:
+        interrupted = list(filter(_was_interrupted, self._catalog.own))
+        for entry in interrupted:
+            with suppress(PermissionError):  # It is a colleague's, or protected.
+                clear_if_idle(entry.path)
+        return bool(interrupted)
+
+    def obstacle(self, entry: Entry, verdict: Verdict) -> str | None:
+        if is_in_use(entry.path):
+            return IN_USE
+        is_locked_by_writers = entry.manifest or STAGING in entry.names or HIDDEN.fullmatch(entry.name)
+        if is_locked_by_writers or not (verdict.reason == State.INCOMPLETE or entry.problems):
+            return None
+        try:
+            changed = max(os.lstat(entry.path / name).st_mtime for name in ("", *disk.files_below(entry.path)))
+        except FileNotFoundError:  # The job has just moved it.
+            return IN_USE
+        return MAY_BE_ALIVE if time.time() - changed < IDLE_SECONDS else None
+
+    def forecast(self, entry: Entry, verdict: Verdict) -> tuple[int, int]:
+        if verdict.action is Action.REMOVE:
+            return self._tally.freed_by(entry.path, _doomed(entry, verdict)), 0
+        doomed, written = Cut(entry).forecast()
+        return self._tally.freed_by(entry.path, doomed), written
+
+    def carry_out(self, entry: Entry, verdict: Verdict, advance: ProgressCallback) -> list[str]:
+        if HIDDEN.fullmatch(entry.name):
+            if not clear_if_idle(entry.path):
+                raise Busy(f"{escape(entry.folder)} is {IN_USE}.")
+            return []
+        if verdict.action is Action.CUT_DOWN:
+            cut_down(entry, advance)
+            return []
+        remove(entry, with_broken=verdict.reason == State.DAMAGED)
+        return disk.files_below(entry.path)
+
+
+def _was_interrupted(entry: Entry) -> bool:
+    """A killed save goes only on request."""
+    if not is_left_over(entry.path) or entry.is_of_one_node:
+        return False
+    is_doomed = MARK in entry.names and marked_for_deletion(entry.folder) not in ([], EVERYTHING)
+    has_other_files = not all(map(is_bookkeeping, entry.names))
+    return is_doomed or entry.form is not Form.INCOMPLETE or (STAGING in entry.names and has_other_files)
+
+
+def _doomed(entry: Entry, verdict: Verdict) -> list[str]:
+    if entry.path.is_file():
+        return [""]
+    every = disk.files_below(entry.path)
+    if HIDDEN.fullmatch(entry.name):
+        return every
+    staged = (name for name in every if name.startswith(f"{STAGING}/"))
+    return [*files_to_remove(entry, with_broken=verdict.reason == State.DAMAGED), *staged]
