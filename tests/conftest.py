@@ -84,6 +84,8 @@ WIDER = [
     r"test_background.*refuses_another\[(zero2|fsdp)",
     r"test_nodes.*another_order\[zero2",
     r"test_remote.*(over_a_thousand_keys|copies_to_and_from_a_bucket)",
+    r"test_destinations.*(any_request.*\[(new|copy)|a_folder_gets\[(universal|ours))",
+    r"test_mirror_commands.*no_kill.*\[(ours|plain)",
     r"test_examples.*(slurm|cannot_be_imported)",
     r"test_matrix.*(zero3, callback|fsdp1?, |zero3, manager)",
     r"test_doctor.*(in_a_bucket|faults_of_one_rank)",

@@ -26,6 +26,7 @@ import fsspec.asyn
 
 _COUNTING = threading.Lock()
 Request = collections.namedtuple("Request", "target headers client_port")
+S3_READS = ("get_object", "head_object", "head_bucket", "list_objects_v2")
 
 
 class _Server(http.server.ThreadingHTTPServer):
