@@ -138,6 +138,10 @@ def remote(work, ram):
     subprocess.run([sys.executable, "-m", "benchmarks.remote", work / "remote"], check=True)
 
 
+def bucket(work, ram):
+    subprocess.run([sys.executable, "-m", "benchmarks.bucket", work / "bucket"], check=True)
+
+
 def stored_plan(work, ram):
     """Our own checkpoint with its config, and the share of its copy that each rank wrote with convert_on="all"."""
     source, out = workload(work, "ours"), ram / "out"
