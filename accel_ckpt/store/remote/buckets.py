@@ -25,6 +25,8 @@ _REMOVALS_AT_ONCE = 8
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime")
 _TIME_KEYS = ("LastModified", "last_modified", "mtime", "created")
 """Each driver has its own names for these."""
+_BAD_NAME = ("ValueError", "ParamValidationError")
+"""What drivers raise for a name that the service does not allow. Subclasses of ValueError are for broken answers."""
 
 
 class BucketPath(Remote):
@@ -70,7 +72,7 @@ class BucketPath(Remote):
         except Exception as error:  # Each driver has errors of its own.
             if isinstance(error, PermissionError) or "Credentials" in type(error).__name__:
                 raise refusal(self, error) from None
-            if type(error) is ValueError:  # A name that the service does not allow. Its subclasses are broken answers.
+            if type(error).__name__ in _BAD_NAME:
                 raise UsageError(f"Cannot use {self}: {escape(without_secrets(error))}") from None
             raise Transient(f"{type(error).__name__}: {error}") from None
 
