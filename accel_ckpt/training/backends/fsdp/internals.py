@@ -62,7 +62,8 @@ def without_flattening(model: torch.nn.Module) -> tuple[torch.nn.Module, list[Me
             vars(stand_in).update({} if original is None else vars(original))  # Such as a quantizer's state.
             places.setdefault(id(place.module), {})[place.param_name] = stand_in
             where = (shard.offset_in_shard, shard.numel_in_shard, shard.intra_param_start_idx)
-            members.append(Member(stand_in, flat, original, *(where if shard.in_shard else (0, 0, 0)), rank))
+            offset, count, start = where if shard.in_shard else (0, 0, 0)
+            members.append(Member(stand_in, flat, original, offset, count, start, rank))
         for tie in flat._shared_param_infos:
             owner = places[id(tie.prim_module)][tie.prim_param_name]
             places.setdefault(id(tie.module), {})[tie.param_name] = owner
