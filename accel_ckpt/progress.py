@@ -9,14 +9,16 @@ ProgressCallback = Callable[[int], None]
 
 
 @contextmanager
-def progress(title: str, total: int) -> Iterator[ProgressCallback]:
-    if not (sys.stderr and sys.stderr.isatty()):
+def progress(title: str, total: int, is_bytes: bool = True, is_shown: bool = True) -> Iterator[ProgressCallback]:
+    if not (is_shown and sys.stderr and sys.stderr.isatty()):
         yield lambda _: None
         return
     from rich import progress as bars
     from rich.console import Console
 
-    columns = (title, bars.BarColumn(), bars.DownloadColumn(), bars.TransferSpeedColumn(), bars.TimeRemainingColumn())
+    amounts = (bars.DownloadColumn(), bars.TransferSpeedColumn()) if is_bytes else (bars.MofNCompleteColumn(),)
+    columns: tuple[str | bars.ProgressColumn, ...]
+    columns = (title, bars.BarColumn(), *amounts, bars.TimeRemainingColumn())
     with bars.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task(title, total=total)
         yield lambda count: bar.advance(task, count)

@@ -65,6 +65,11 @@ def _leave_as_it_is() -> None:
     """As later releases do."""
 
 
+def knows_shuffle_buffer() -> bool:
+    """Only in the tested release of `datasets`. In another, our hooks on its shuffle might change a run's order."""
+    return release_numbers(sys.modules["datasets"].__version__)[:2] == (5, 2)
+
+
 def fsdp2_runs_on_cpu() -> bool:
     """In torch 2.6 it records events on streams, which a CPU's lack."""
     return hasattr(sys.modules["torch"].cpu.Stream, "record_event")

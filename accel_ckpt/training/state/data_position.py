@@ -4,7 +4,7 @@ An epoch's order is drawn again from the random states that it began with, and t
 states are then put back as they were, twice over: Accelerate had already fetched the next batch when the save came.
 """
 
-from collections import deque
+import threading
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
@@ -18,16 +18,23 @@ from accelerate.state import GradientState
 
 from accel_ckpt import versions
 from accel_ckpt.errors import UsageError
+from accel_ckpt.training.cluster.ranks import nothing
 from accel_ckpt.training.cluster.topology import Topology
 from accel_ckpt.training.log import logger
-from accel_ckpt.training.state import rng
-from accel_ckpt.training.state.loaders import Loader
+from accel_ckpt.training.state import rng, shuffle_buffer
+from accel_ckpt.training.state.feed import Feed, Trail
+from accel_ckpt.training.state.loaders import Loader, read_and_drop
 
 States = dict[str, Any]
 RANK_FILE = "run_state/position_{}.pt"
 TRAINER_FILE = "run_state/trainer_position.pt"
 _LOADED_INSIDE = (
     "A checkpoint was loaded inside the loop over batches() or epochs(). Start that loop anew after a load."
+)
+
+_ENDED_AFTER_SAVE = (
+    "This run draws random numbers between a save and the next batch, and the job that saved this checkpoint ended "
+    "before that batch. So the numbers from here on may differ from an unbroken run's. Evaluate before saving."
 )
 
 
@@ -64,6 +71,13 @@ class DataPosition:
     """Optimizer steps whose batches are still to be drawn and dropped."""
     has_end_to_run: bool = False
     """Whether the script had yet to run its code for the end of the epoch before this."""
+    trail: Trail | None = None
+    device_index: int | None = None
+    """Of this rank's GPU, which Trainer's file of random states does not name."""
+    steps_per_batch: int = 0
+    """The most that `save_if_due` has followed on one batch; 0 until a batch has ended."""
+    draws_after_saves: bool = False
+    """Whether this rank has drawn between a save and the next batch. It then adds its generators to each save."""
 
     @property
     def seen(self) -> int:
@@ -76,11 +90,14 @@ class DataPosition:
 
     def next_epoch(self) -> "DataPosition":
         fresh = DataPosition(self.epoch + 1, self.samples, 0, 0, 0, self.world, self.data_world, self.stride)
-        return replace(fresh, steps_to_skip=self.steps_to_skip)
+        trail = self.trail.next_epoch() if self.trail else None
+        fresh.steps_per_batch, fresh.draws_after_saves = self.steps_per_batch, self.draws_after_saves
+        return replace(fresh, steps_to_skip=self.steps_to_skip, trail=trail)
 
     def for_another_rank(self) -> "DataPosition":
         """What holds for the whole job, without what only the rank that saved it could use."""
-        return replace(self, fetch=None, private=None, first=None, loader_state=None)
+        shared = replace(self, fetch=None, private=None, first=None, loader_state=None)
+        return replace(shared, trail=None, device_index=None, draws_after_saves=False)
 
 
 def read_position(folder: Path, saved_world: int, topology: Topology) -> DataPosition | None:
@@ -90,6 +107,7 @@ def read_position(folder: Path, saved_world: int, topology: Topology) -> DataPos
         if name and (folder / name).is_file():
             saved = torch.load(folder / name, weights_only=False)
             position = DataPosition(**{key: saved[key] for key in saved.keys() & DataPosition.__annotations__})
+            position.trail = Trail(**saved["trail"]) if saved.get("trail") else None
             return position if name == own else position.for_another_rank()
     return None
 
@@ -99,6 +117,7 @@ class DataTracker:
 
     _position: DataPosition
     _loader: Loader
+    _feed: Feed
 
     def __init__(self, topology: Topology, device: torch.device) -> None:
         self._topology, self._device = topology, device
@@ -120,11 +139,16 @@ class DataTracker:
         self._at_saves: list[States] = []
         """The generators at each save since the last batch."""
         self._loops_by_epoch = False
+        self._lacks_later_draws = self._position.draws_after_saves
+        self._holder: int | None = None
+        """The thread that has been given a batch, and has not yet asked for the next."""
+        self._steps_on_batch = 0
 
     def take_later_draws(self, states: States) -> None:
         """After `restore`: the generators as the saved run had them at its next batch."""
         if self._has_position:
             self._now, self._position.private = states, states["private"]
+            self._lacks_later_draws = False
 
     def skip(self, steps: int) -> None:
         """After `restore`: has `batches` pass over the data of this many optimizer steps."""
@@ -145,33 +169,55 @@ class DataTracker:
             return replace(position) if self._has_position else None
         state = self._loader.outer.state_dict() if self._loader.is_stateful and position.samples else None
         shuffle = position.shuffle if position.has_begun else self._loader.shuffle_state()
-        return replace(position, shuffle=shuffle, private=self._loader.private_states(), loader_state=state)
+        private, trail = self._loader.generators.private_states(), position.trail.copy() if position.trail else None
+        return replace(position, shuffle=shuffle, private=private, loader_state=state, trail=trail)
 
     def files(self) -> dict[str, States]:
         """What this rank must `torch.save`, by name. Call it as the random states are saved."""
         if self._has_loader:
             self._at_saves.append(self._generators())
-        return {RANK_FILE.format(self._topology.rank): vars(position)} if (position := self.snapshot()) else {}
+        position = self.snapshot()
+        if position is None:
+            return {}
+        position.draws_after_saves &= self._has_loader  # Else nothing will add them.
+        if self._device.type != "cpu":
+            position.device_index = rng.index_of(self._device)
+        trail = vars(position.trail) if position.trail else None
+        return {RANK_FILE.format(self._topology.rank): vars(position) | {"trail": trail}}
+
+    def note_step(self) -> int:
+        """Returns how many have been noted on the batch that this thread holds; 0 if it holds none."""
+        if self._holder != threading.get_ident():
+            return 0
+        self._steps_on_batch += 1
+        return self._steps_on_batch
+
+    @property
+    def steps_per_batch(self) -> int:
+        return self._position.steps_per_batch
 
     def note_draws(self) -> None:
         """Before the first batch after a save. A resumed run does not run the code that has followed the save."""
         at_saves, self._at_saves = self._at_saves, []
-        if at_saves and self.on_draws and not rng.are_equal(at_saves[0], now := self._generators()):
-            self.on_draws(now, len(at_saves))
+        if at_saves and self.on_draws:
+            now = self._generators()
+            self._position.draws_after_saves |= not rng.are_equal(at_saves[0], now)
+            if self._position.draws_after_saves:
+                self.on_draws(now, len(at_saves))
         if self.on_batch:
             self.on_batch()
 
     def _generators(self) -> States:
-        return rng.capture(self._device) | {"private": self._loader.private_states()}
+        return rng.capture(self._device) | {"private": self._loader.generators.private_states()}
 
-    def batches(self, raw_loader: Any, epochs: int | None) -> Iterator[Any]:
-        """From the next unseen batch, until the whole run has had `epochs`."""
-        with closing(self.epochs(raw_loader, epochs, is_by_epoch=False)) as loop:
+    def batches(self, raw_loader: Any, epochs: int | None, after_batch: Callable[[], None] = nothing) -> Iterator[Any]:
+        """From the next unseen batch, until the whole run has had `epochs`. `after_batch` may save."""
+        with closing(self.epochs(raw_loader, epochs, after_batch, is_by_epoch=False)) as loop:
             for _, batches in loop:
                 yield from batches
 
     def epochs(
-        self, raw_loader: Any, epochs: int | None, is_by_epoch: bool = True
+        self, raw_loader: Any, epochs: int | None, after_batch: Callable[[], None] = nothing, is_by_epoch: bool = True
     ) -> Generator[tuple[int, Iterator[Any]], None, None]:
         """The same, with each epoch's number."""
         loader = Loader(raw_loader, self._topology)
@@ -179,6 +225,9 @@ class DataTracker:
             raise UsageError("batches() keeps one position, the training loader's. Loop over other loaders directly.")
         if self._has_loader and epochs is not None and self._position.epoch >= epochs:
             raise UsageError(f"The run has had its {epochs} epochs: `epochs` counts the whole run, not this call.")
+        if self._lacks_later_draws and not self._position.has_end_to_run and self._topology.rank == 0:
+            logger.warning(_ENDED_AFTER_SAVE)
+        self._lacks_later_draws = False
         with self.following(loader):
             self._loops_by_epoch, self._dropped = is_by_epoch, 0
             if self._position.has_end_to_run and is_by_epoch:
@@ -187,7 +236,7 @@ class DataTracker:
             self._position.has_end_to_run = False
             while epochs is None or self._position.epoch < epochs:
                 position = self._position
-                with closing(self._unseen_batches()) as batches:
+                with closing(self._unseen_batches(after_batch)) as batches:
                     yield position.epoch, batches
                 if not self._has_loader:
                     raise UsageError(_LOADED_INSIDE)
@@ -202,7 +251,7 @@ class DataTracker:
         self._position.has_end_to_run = False
         yield from ()
 
-    def _unseen_batches(self) -> Generator[Any, None, None]:
+    def _unseen_batches(self, after_batch: Callable[[], None]) -> Generator[Any, None, None]:
         position, gradient_state = self._position, GradientState()
         for batch in self.rest_of_epoch():
             self._at_saves = []
@@ -212,10 +261,16 @@ class DataTracker:
                 if self._dropped == gradient_state.num_steps or is_cut_short:
                     position.steps_to_skip, self._dropped = position.steps_to_skip - 1, 0
                 continue
-            yield batch
-            self.note_draws()
+            self._holder, self._steps_on_batch = threading.get_ident(), 0
+            try:
+                yield batch
+            finally:
+                self._holder = None
+                position.steps_per_batch = max(position.steps_per_batch, self._steps_on_batch)
             if self._position is not position:
                 raise UsageError(_LOADED_INSIDE)
+            after_batch()
+            self.note_draws()
         if not position.seen:
             raise UsageError(f"The loader gave no batch in epoch {position.epoch}.")
         self.end_epoch()
@@ -234,10 +289,16 @@ class DataTracker:
         self._now = None if is_fresh else (self._now or rng.capture(self._device)) | {"private": position.private}
         self._has_position, self._has_loader, self._has_ended = True, True, False
         loader.forget_iteration(and_loaded_state=not is_fresh)
+        if position.trail and (position.trail.workers, position.trail.is_persistent) != loader.workers:
+            position.trail = None
         with loader.indices_from(self._indices):
+            self._shuffle_hook = shuffle_buffer.completing() if loader.has_dataset_state else None
             if not (position.has_begun or is_fresh):
                 self._return_to_epochs_edge()
-            yield
+            try:
+                yield
+            finally:
+                self._shuffle_hook = None
 
     def rest_of_epoch(self) -> Iterator[Any]:
         loader, position = self._loader, self._position
@@ -246,10 +307,14 @@ class DataTracker:
             loader.outer.load_state_dict(position.loader_state)
         else:
             position.uncounted = position.batches
-        dropped, passed = (0, 0) if loader.is_indexed else self._begin_stream()
+        dropped, passed = (0, position.uncounted) if loader.is_indexed else self._begin_stream()
+        workers, is_persistent = loader.workers
+        position.trail = position.trail or Trail(workers, is_persistent=is_persistent)
+        self._feed = feed = Feed(loader, position.trail, position.epoch)
         self._is_starting, fetch = True, position.fetch
-        with loader.stream_without_first(dropped):
-            for batch in loader.outer if loader.is_indexed else self._stream(passed):
+        with loader.stream_without_first(dropped), closing(feed):
+            left = feed.pass_over(passed)
+            for batch in islice(feed.batches(), left, None) if loader.is_indexed else self._stream(left):
                 self._restore_now()
                 self._is_starting, samples = False, loader.samples_in(batch, position.seen)
                 *pieces, last = loader.pieces_of(batch)
@@ -267,6 +332,22 @@ class DataTracker:
                 yield last
         self._restore_now()
 
+    def after_skipping(self, accumulation: int) -> Iterator[Any]:
+        """As `rest_of_epoch`, of the first epoch that has a batch left once `steps_to_skip` have been dropped."""
+        while True:
+            position, dropped, has_given = self._position, 0, False
+            for batch in self.rest_of_epoch():
+                if position.steps_to_skip:
+                    dropped += 1
+                    if dropped % accumulation == 0 or self._loader.has_ended:
+                        position.steps_to_skip -= 1
+                else:
+                    has_given = True
+                    yield batch
+            if has_given or not dropped:
+                return
+            self.end_epoch()
+
     def note_last_batch(self) -> None:
         """The loop will leave the epoch early, before it takes another."""
         self._has_ended = True
@@ -279,7 +360,7 @@ class DataTracker:
         has_state = position.loader_state is not None and loader.is_stateful
         if has_state:
             loader.outer.load_state_dict(position.loader_state)
-        if has_state or (loader.base.persistent_workers and position.epoch):
+        if has_state or (loader.base.persistent_workers and position.epoch and not loader.is_plain):
             iter(loader.base)  # The unbroken run made this iterator in an earlier epoch, with a seed drawn then.
         loader.restore_shuffle(position.shuffle or {}, mid_epoch=False)
         self._restore_now()
@@ -288,12 +369,12 @@ class DataTracker:
         """Records what the epoch's order is drawn from, or returns to that if the epoch had begun."""
         loader, position = self._loader, self._position
         if self._now and position.start:
-            (rng.restore_host if loader.is_indexed else loader.restore)(position.start)
+            (rng.restore_host if loader.is_indexed else loader.generators.restore)(position.start)
             loader.restore_shuffle(position.shuffle or {}, mid_epoch=True)
             if loader.is_indexed:  # If the sampler has a generator now, that took one draw.
                 rng.restore_host(position.start)
         else:
-            position.start, position.shuffle = loader.capture(), loader.shuffle_state()
+            position.start, position.shuffle = loader.generators.capture(), loader.shuffle_state()
 
     def _begin_stream(self) -> tuple[int, int]:
         """Returns the samples to drop from an iterable dataset, and then the batches to read and discard."""
@@ -310,22 +391,26 @@ class DataTracker:
     def _stream(self, passed: int) -> Iterator[Any]:
         """Taking the last seen batch makes a prepared loader fetch the first unseen one, which must be as it was."""
         loader, position = self._loader, self._position
-        source = iter(loader.outer)
+        source = self._feed.batches()
         if passed:
-            deque(islice(source, passed - 1), maxlen=0)
+            if not self._feed.first:
+                self._begin_order()  # A trial of the dataset's state may have drawn.
+                if self._topology.rank == 0:
+                    logger.info(f"The stream is read again from its start, to skip the batches seen: {passed:,}.")
+            read_and_drop(source, passed - 1, "batches")
             if position.fetch:
-                loader.restore(position.fetch)
+                loader.generators.restore(position.fetch)
             next(source, None)
             self._restore_now()
-        position.fetch = loader.capture()
+        position.fetch = loader.generators.capture()
         for batch in source:
             yield batch
-            position.fetch = loader.capture()
+            position.fetch = loader.generators.capture()
 
     def _restore_now(self) -> None:
         if self._now:
             rng.restore(self._now, self._device)
-            self._loader.restore(self._now)
+            self._loader.generators.restore(self._now)
             self._now = None
 
     def _indices(self) -> Iterator[Any]:
@@ -341,11 +426,11 @@ class DataTracker:
                 self._check_order(indices)
             if number >= unseen and number % loader.fetches == 0 and not loader.base.num_workers:
                 if number == unseen and fetch and loader.is_prepared:
-                    loader.restore(fetch)
+                    loader.generators.restore(fetch)
                 else:
                     self._restore_now()
-                position.fetch = loader.capture()
-            if number >= position.uncounted * loader.fetches:
+                position.fetch = loader.generators.capture()
+            if number >= self._feed.first:
                 yield indices
 
     def _check_order(self, indices: Any) -> None:

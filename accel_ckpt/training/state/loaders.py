@@ -1,18 +1,24 @@
 """The insides of torch's, Accelerate's and torchdata's loaders, as far as going on in mid-epoch needs them."""
 
 import copy
+import math
 import operator
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
+from torch import distributed
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, get_worker_info
 
 from accel_ckpt.errors import UsageError
+from accel_ckpt.progress import progress
 from accel_ckpt.training.cluster.topology import Topology
 from accel_ckpt.training.state import rng
+
+_STATE_METHODS = ("state_dict", "load_state_dict")
 
 
 class Loader:
@@ -27,10 +33,10 @@ class Loader:
         self.is_prepared = self.base is not loader
         self.is_indexed = not isinstance(self.base.dataset, IterableDataset)
         self.is_stateful = hasattr(self.base, "load_state_dict")
-        self._dispatches = type(loader).__name__ == "DataLoaderDispatcher"
+        self.dispatches = type(loader).__name__ == "DataLoaderDispatcher"
         # A dispatcher gives each rank its own batch, or under tensor parallelism all ranks the same.
         dispatched = 1 if getattr(loader, "submesh_tp", None) else topology.world
-        self.world = world = dispatched if self._dispatches else topology.data_world
+        self.world = world = dispatched if self.dispatches else topology.data_world
         """The ranks that get different batches."""
         self._slot = "sampler" if self.base.batch_sampler is None else "batch_sampler"
         self._indices = getattr(self.base, self._slot)
@@ -43,21 +49,31 @@ class Loader:
         splits = getattr(self._indices, "split_batches", False) or getattr(loader, "split_batches", False)
         self.stride: int = (self._batcher.batch_size if self._is_regular else 1) * (1 if splits else world)
         """Samples that all ranks take in one batch. Under a custom batch sampler, its batches instead."""
-        self.fetches = world if self._dispatches and not splits else 1
+        self.fetches = world if self.dispatches and not splits else 1
         """Batches that the underlying loader makes for each one that it hands out."""
-        collator, dataset = self.base.collate_fn, self.base.dataset
-        self._makers: dict[str, Any] = {
-            "collator": getattr(collator, "data_collator", collator),  # Trainer wraps it to remove columns.
-            "dataset": dataset,
-            "inner dataset": getattr(dataset, "dataset", None),
-        }
-        """What makes the batches, and may mask or augment them with generators of its own."""
+        self.generators = Generators(self.base.dataset, self.base.collate_fn)
+        kind = type(self.base)
+        is_torchs = (kind.__iter__, kind._get_iterator) == (DataLoader.__iter__, DataLoader._get_iterator)
+        is_wrapped_anew = self.is_prepared and type(loader).__iter__.__module__ != "accelerate.data_loader"
+        self.is_plain: bool = is_torchs and not is_wrapped_anew and getattr(self.base, "in_order", True)
+        """Whether torch's own iterator makes its batches, in a fixed order."""
+        self.padding_batches = 0
+        """The first batches of the underlying loader, whose samples a dispatcher may add to the last."""
+        if self.dispatches and world > 1 and not loader._drop_last:
+            self.padding_batches = min(math.ceil(world / (self.base.batch_size or 1)), self.fetches)
+        dataset = unsharded(self.base.dataset)
+        self.has_dataset_state = not self.is_indexed and all(hasattr(dataset, name) for name in _STATE_METHODS)
 
     @property
     def samples(self) -> int:
         """In one epoch of a prepared loader with an ordinary batch sampler; else 0."""
         is_known = self._is_regular and self.is_indexed and self.is_prepared and hasattr(self._sampler, "__len__")
         return len(self._sampler) if is_known else 0
+
+    @property
+    def workers(self) -> tuple[int, bool]:
+        """Their number, and whether they outlast an epoch."""
+        return self.base.num_workers, bool(self.base.persistent_workers and self.base.num_workers)
 
     @property
     def has_ended(self) -> bool:
@@ -110,27 +126,6 @@ class Loader:
             if name in state:
                 generator.set_state(state[name])
 
-    def private_states(self) -> dict[str, dict[str, Any]]:
-        """Of the collator's and the dataset's own generators."""
-        return {
-            role: {name: rng.state_of(generator) for name, generator in rng.generators_of(maker).items()}
-            for role, maker in self._makers.items()
-        }
-
-    def capture(self) -> dict[str, Any]:
-        """The states of all generators that fetching a batch may draw from."""
-        return rng.capture_host() | {"private": self.private_states()}
-
-    def restore(self, states: dict[str, Any]) -> None:
-        rng.restore_host(states)
-        for role, saved in (states.get("private") or {}).items():
-            maker = self._makers[role]
-            if "generator" in saved and hasattr(maker, "create_rng") and maker.generator is None:
-                maker.create_rng()  # transformers' collators make theirs with the first batch.
-            for name, generator in rng.generators_of(maker).items():
-                if name in saved:
-                    rng.set_state(generator, saved[name])
-
     def forget_iteration(self, and_loaded_state: bool) -> None:
         """Drops an iterator made earlier, which has its own sampler and has perhaps drawn its order."""
         self.base._iterator = None
@@ -160,9 +155,9 @@ class Loader:
         own = offset if self.is_prepared else offset // self.world
         if self._is_regular:
             batcher = copy.copy(self._batcher)
-            batcher.sampler = _without_first(self._sampler, own)
+            batcher.sampler = _indices_after(self._sampler, own)
         else:
-            batcher = _without_first(self._batcher, own)
+            batcher = _indices_after(self._batcher, own)
         if not self._is_sharded:
             return batcher  # type: ignore[no-any-return]
         shard = copy.copy(self._indices)
@@ -172,19 +167,63 @@ class Loader:
     @property
     def reads_one_stream(self) -> bool:
         """Whether an iterable dataset is read in one order and only then divided, so that a prefix can be dropped."""
-        divided_here = self._dispatches or self.world == 1 or type(self.base.dataset).__name__ == "IterableDatasetShard"
+        divided_here = self.dispatches or self.world == 1 or is_shard(self.base.dataset)
         return divided_here and self.base.num_workers <= 1
 
     @contextmanager
     def stream_without_first(self, count: int) -> Iterator[None]:
-        holder = self.base.dataset if type(self.base.dataset).__name__ == "IterableDatasetShard" else self.base
+        holder = self.base.dataset if is_shard(self.base.dataset) else self.base
         dataset = holder.dataset
         if count:
-            vars(holder)["dataset"] = _Tail(dataset, count)
+            vars(holder)["dataset"] = (_StatefulTail if self.has_dataset_state else _Tail)(dataset, count)
         try:
             yield
         finally:
             vars(holder)["dataset"] = dataset
+            if count and not self.is_stateful:
+                self.base._iterator = None  # A persistent worker would drop as many in each epoch.
+
+
+class Generators:
+    """All that making a batch may draw from: the global generators, and the collator's and the dataset's own."""
+
+    def __init__(self, dataset: Any, collator: Any) -> None:
+        self._makers: dict[str, Any] = {
+            "collator": getattr(collator, "data_collator", collator),  # Trainer wraps it to remove columns.
+            "dataset": dataset,
+            "inner dataset": getattr(dataset, "dataset", None),
+        }
+
+    def private_states(self) -> dict[str, dict[str, Any]]:
+        return {
+            role: {name: rng.state_of(generator) for name, generator in rng.generators_of(maker).items()}
+            for role, maker in self._makers.items()
+        }
+
+    def capture(self) -> dict[str, Any]:
+        return rng.capture_host() | {"private": self.private_states()}
+
+    def restore(self, states: dict[str, Any]) -> None:
+        rng.restore_host(states)
+        for role, saved in (states.get("private") or {}).items():
+            maker = self._makers[role]
+            if "generator" in saved and hasattr(maker, "create_rng") and _lacks_its_generator(maker):
+                maker.create_rng()  # transformers' collators make theirs with a process's first batch.
+            for name, generator in rng.generators_of(maker).items():
+                if name in saved:
+                    rng.set_state(generator, saved[name])
+
+
+def _lacks_its_generator(collator: Any) -> bool:
+    return collator.generator is None or getattr(collator, "_generator_pid", os.getpid()) != os.getpid()
+
+
+def is_shard(dataset: Any) -> bool:
+    return type(dataset).__name__ == "IterableDatasetShard"
+
+
+def unsharded(dataset: Any) -> Any:
+    return dataset.dataset if is_shard(dataset) else dataset
 
 
 class _StandIn:
@@ -204,18 +243,37 @@ class _StandIn:
         return operator.getitem, ([self._original], 0)
 
     def __getattr__(self, name: str) -> Any:
-        if name in ("state_dict", "load_state_dict"):  # torchdata then counts what we yield, and skips as many.
+        if name in _STATE_METHODS:  # torchdata then counts what we yield, and skips as many.
             raise AttributeError(name)
         return getattr(self._original, name)
 
 
-def _without_first(iterable: Any, count: int) -> _StandIn:
+def _indices_after(iterable: Any, count: int) -> _StandIn:
     return _StandIn(iterable, lambda: islice(iterable, count, None))
 
 
 class _Tail(IterableDataset[Any]):
     def __init__(self, dataset: Any, count: int) -> None:
-        self._dataset, self._count = dataset, count
+        self.dataset, self._count = dataset, count
 
     def __iter__(self) -> Iterator[Any]:
-        return islice(self._dataset, self._count, None)
+        samples = iter(self.dataset)
+        read_and_drop(samples, self._count, "samples")
+        yield from samples
+
+
+class _StatefulTail(_Tail):
+    def state_dict(self) -> Any:
+        return self.dataset.state_dict()
+
+    def load_state_dict(self, state: Any) -> None:
+        self.dataset.load_state_dict(state)
+        self._count = 0
+
+
+def read_and_drop(source: Iterator[Any], count: int, unit: str) -> None:
+    """It can take hours, so the first rank shows how far it has come."""
+    is_first = get_worker_info() is None and not (distributed.is_initialized() and distributed.get_rank())
+    with progress(f"Skipping {unit}", count, is_bytes=False, is_shown=is_first and count > 1) as advance:
+        for _ in islice(source, count):
+            advance(1)

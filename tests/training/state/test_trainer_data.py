@@ -103,12 +103,15 @@ def unbroken_and_resumed(root, stops, options):
 
 
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
+PERSISTENT = {"dataloader_num_workers": 2, "dataloader_persistent_workers": True}
 CASES = {
     "a stream": (1, [6, 7], {"stream": True}),
     "a masked stream, accumulating": (1, [1, 2, 3], {"stream": True, "masking": {}, "gradient_accumulation_steps": 4}),
     "a dispatched stream": (2, [3, 4], {"stream": True, "masking": {"seed": 5}, "max_steps": 7}),
     "a sharded stream": (2, [3, 5], {"stream": True, "accelerator_config": {"dispatch_batches": False}}),
     "a stream with a worker": (1, [7], {"stream": True, "masking": {}, "dataloader_num_workers": 1}),
+    "masking in workers": (1, [1, 6], {"masking": {}, "dataloader_num_workers": 2}),
+    "seeded masking in persistent workers": (1, [3, 6, 7], {"masking": {"seed": 5}, **PERSISTENT}),
     "masking": (1, [1, 6], {"masking": {}}),
     "seeded masking": (1, [2, 6, 7], {"masking": {"seed": 5}, "remove_unused_columns": True, **EVALUATING}),
     "augmentation": (2, [1, 2, 5], {"augmented": True, "gradient_accumulation_steps": 2, "max_steps": 6}),
