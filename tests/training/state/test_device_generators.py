@@ -1,8 +1,11 @@
 """A rank that resumes on a GPU of another index. A stand-in takes the place of `torch.cuda`, so no GPU is used."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
+from accel_ckpt.training.frontends.trainer.position import TrainerPosition
 from accel_ckpt.training.state import rng
 
 SEED = 42
@@ -47,3 +50,14 @@ def test_a_rank_gets_its_own_generator(monkeypatch, offsets, was, count, now, is
     node = Node([0] * count)
     rng.restore(states, torch.device("cuda", now))
     assert node.offsets[now] == 4000
+
+
+def test_also_from_trainers_file(monkeypatch, tmp_path):
+    torch.save({"cuda": Node([0, 0, 4000, 0]).get_rng_state_all()}, tmp_path / "rng_state_2.pth")
+    node = Node([0, 0])
+    monkeypatch.setattr(torch, "get_device_module", lambda _: node)
+    position = TrainerPosition.__new__(TrainerPosition)
+    position._trainer = SimpleNamespace(args=SimpleNamespace(device=torch.device("cuda", 0)))
+    position._topology, position._has_position = SimpleNamespace(rank=2), False
+    position._load_device_state(tmp_path)
+    assert node.offsets[0] == 4000

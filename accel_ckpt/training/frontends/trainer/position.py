@@ -284,6 +284,7 @@ class TrainerPosition:
         is_regrouped = self._topology.shares_batches and self._had_other_groups(Path(folder))
         if not is_regrouped and (saved_world == world or (min(saved_world, world) > 1 and rank < saved_world)):
             stock(str(folder))
+            self._load_device_state(Path(folder))
             if self._later_draws:
                 rng.restore(self._later_draws, self._trainer.args.device)
         elif (first := Path(folder, "rng_state_0.pth" if saved_world > 1 else "rng_state.pth")).is_file():
@@ -293,6 +294,15 @@ class TrainerPosition:
             rng.branch_off(states, self._topology.data_rank)
             if self._topology.data_rank == 0:
                 rng.restore_host(states)
+
+    def _load_device_state(self, folder: Path) -> None:
+        """Trainer gives each GPU the state that was saved for its index, which may have been another rank's."""
+        device, file = self._trainer.args.device, folder / f"rng_state_{self._topology.rank}.pth"
+        if device.type == "cpu" or not file.is_file():
+            return
+        states, position = torch.load(file, map_location="cpu", weights_only=False), self._saved_position(folder)
+        if isinstance(states.get(device.type), list):
+            rng.restore_devices(states[device.type], position.device_index if position else None, device)
 
     def _saved_position(self, folder: Path) -> DataPosition | None:
         saved = read_position(folder, self._saved_world, self._topology) if self._has_position else None
