@@ -13,6 +13,7 @@ from accel_ckpt.checkpoint import checks
 from accel_ckpt.errors import DamageError, UsageError, escape, reporting_os_errors
 from accel_ckpt.formats.names import LATEST, TRAINER_STATE
 from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.store.folder import RUN_STATE, STAGING
 from accel_ckpt.store.locks import lock_run
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, locate
@@ -49,7 +50,8 @@ def rollback(run: Address, *, to: int, skip_steps: int = 0) -> RolledBack:
         A `RolledBack`.
 
     Raises:
-        CheckpointError: There is no whole, finite checkpoint of that step, or a job is saving to the run.
+        CheckpointError: There is no whole, finite checkpoint of that step, it has no data position to skip from, or
+            a job is saving to the run.
 
     Example:
         >>> accel_ckpt.rollback("run", to=2000, skip_steps=100).abandoned
@@ -60,6 +62,8 @@ def rollback(run: Address, *, to: int, skip_steps: int = 0) -> RolledBack:
             raise UsageError(f"`{name}` must be a whole number from 0 up, not {number!r}.")
     with reporting_os_errors("write", locate(run)), _locked(locate(run), to) as catalog:
         target = _choose(catalog, to)
+        if skip_steps:
+            _require_a_data_position(target)
         line = _line_ending_in(target, catalog, skip_steps)
         name, content = lineage.record_of(line)
         transfer.put(catalog.home / name, lambda: [content])
@@ -100,6 +104,17 @@ def _choose(catalog: Catalog, step: int) -> Entry:
     if target.error:
         raise target.error
     return target
+
+
+def _require_a_data_position(target: Entry) -> None:
+    """Under Trainer, a stock checkpoint's follows from its step."""
+    folders = (target.folder / RUN_STATE, target.folder / f"{STAGING}/{RUN_STATE}")
+    if target.manifest and not any("position" in name for folder in folders for name in folder.names()):
+        raise UsageError(
+            f"{escape(target.folder)} has no data position, so no data can be skipped after it. That needs batches(), "
+            "or a Trainer whose loader is its own and not stateful. Roll back without --skip-steps, and take that "
+            "data out of the dataset."
+        )
 
 
 def _line_ending_in(target: Entry, catalog: Catalog, skip_steps: int) -> Line:

@@ -157,9 +157,7 @@ def trainer_skips(root):
     order, rates = train("long", num_train_epochs=4).seen, train("unbroken").rates
     for skip, first in ((1, {}), (4, {}), (7, {"callback": None})):
         train(str(skip), resume=None, stop_at=2, **first)
-        with pytest.raises(CheckpointError, match="cannot be skipped"):
-            train(str(skip), skip, ignore_data_skip=True)
-        skipping, later = train(str(skip), skip, stop_at=4), train(str(skip))
+        skipping, later = train(str(skip), skip, stop_at=4, ignore_data_skip=skip == 1), train(str(skip))
         assert skipping.seen + later.seen == order[2 * (2 + skip) :][:20]
         assert skipping.rates + later.rates == rates[2:]
     train("rate", stop_at=2)

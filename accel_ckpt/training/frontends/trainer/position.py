@@ -82,8 +82,11 @@ class TrainerPosition:
     def _plan(self, stock: Callable[..., tuple[Any, ...]], args: Any, dataloader: Any, *more: Any) -> tuple[Any, ...]:
         """Trainer's values are the number of epochs, the steps in one, and at the end the number of steps."""
         epochs, per_epoch, *rest, steps = stock(args, dataloader, *more)
-        if self._skip_steps:
-            self._require_skippable(dataloader)
+        if self._skip_steps and (obstacle := self._obstacle_to_skipping(dataloader)):
+            raise CheckpointError(
+                f"The data of {self._skip_steps} steps cannot be skipped after {self._folder}: {obstacle}. "
+                "Roll back without --skip-steps, and take that data out of the dataset."
+            )
         if self._can_feed(dataloader):
             self._loader, self._curve_epoch = Loader(dataloader, self._topology), per_epoch
             self._batches: Iterator[Any] | None = None
@@ -116,23 +119,20 @@ class TrainerPosition:
     def _steps_into(self, position: DataPosition) -> int:
         return (position.seen + position.pieces * self._loader.stride // self._pieces) // self._per_step
 
-    def _require_skippable(self, dataloader: Any) -> None:
-        obstacles = {
-            "`ignore_data_skip` is set": self._trainer.args.ignore_data_skip,
-            "the dataset has no length": not has_length(dataloader),
-            "the loader is stateful, or is not Trainer's own": not self._can_feed(dataloader),
-            "this Trainer has no hook for setting the position in the data": not versions.can_place_trainer(
-                self._trainer
-            ),
-        }
-        if obstacle := next((text for text, applies in obstacles.items() if applies), None):
-            raise CheckpointError(
-                f"The data of {self._skip_steps} steps cannot be skipped after {self._folder}: {obstacle}. "
-                "Roll back without --skip-steps, and take that data out of the dataset."
-            )
+    def _obstacle_to_skipping(self, dataloader: Any) -> str | None:
+        if not self._can_feed(dataloader):
+            return "the loader is stateful, or is not Trainer's own"
+        if has_length(dataloader) and not versions.can_place_trainer(self._trainer):
+            return "this Trainer has no hook for setting the position in the data"
+        return None
 
     def _skip(self, per_epoch: int) -> None:
         if not (self._skip_steps and (saved := self._saved)):
+            return
+        self._is_epoch_end_due = False
+        if not has_length(self._loader.outer):
+            saved.steps_to_skip = self._skip_steps
+            self._place_in_stream(saved)
             return
         accumulation, taken = self._trainer.args.gradient_accumulation_steps, self._steps_into(saved)
         left = math.ceil((self._loader.samples - saved.seen) / self._per_step) if saved.offset else per_epoch - taken
@@ -144,7 +144,7 @@ class TrainerPosition:
             batches, pieces = divmod(taken * accumulation, self._pieces)
             saved = replace(saved.next_epoch(), epoch=saved.epoch + 1 + epochs, batches=batches, pieces=pieces)
         self._skipped_samples += self._skip_steps * self._per_step
-        self._saved, self._is_epoch_end_due = saved, False
+        self._saved = saved
         self._place(saved.epoch, self._steps_into(saved))
 
     def _how_to_extend(self, folder: Path, steps: int) -> str | None:
@@ -172,11 +172,12 @@ class TrainerPosition:
     def _find_place(self, folder: Path, epochs: int, per_epoch: int, steps: int) -> tuple[int, int]:
         """Decides where the data goes on, and returns the numbers of epochs and steps that follow from that."""
         args, loader, topology = self._trainer.args, self._loader, self._topology
-        saved = None if args.ignore_data_skip else self._saved_position(folder)
+        starts_anew = args.ignore_data_skip and not self._skip_steps
+        saved = None if starts_anew else self._saved_position(folder)
         whole = torch.load(folder / TRAINER_FILE, weights_only=False) if saved else {}
         self._skipped_samples = whole.get("skipped_samples", 0)
         epoch, taken = divmod(self._step + self._skipped_samples // self._per_step, per_epoch)
-        batches, pieces = divmod(0 if args.ignore_data_skip else taken * args.gradient_accumulation_steps, self._pieces)
+        batches, pieces = divmod(0 if starts_anew else taken * args.gradient_accumulation_steps, self._pieces)
         self._saved = replace(saved or DataPosition(), epoch=epoch, offset=0, batches=batches, stride=loader.stride)
         self._saved.world, self._saved.data_world, self._saved.pieces = topology.world, loader.world, pieces
         if saved is None:
@@ -186,8 +187,7 @@ class TrainerPosition:
         can_place = versions.can_place_trainer(self._trainer)
         if not has_length(loader.outer):  # Trainer takes all steps to have been in the first pass.
             self._saved = saved
-            if can_place:
-                self._place(saved.epoch, self._steps_into(saved))
+            self._place_in_stream(saved)
         elif (saved.epoch, saved.seen, whole["curve_position"]) == (epoch, self._saved.seen, self._step):
             if (saved.stride, saved.offset) != (loader.stride, 0):
                 self._saved = self._saved.for_another_rank()
@@ -240,6 +240,11 @@ class TrainerPosition:
 
         self._hook(self._trainer, _init_training_state=init_state)
 
+    def _place_in_stream(self, saved: DataPosition) -> None:
+        """Trainer ends a pass after `max_steps` steps, among which those that were skipped must not count."""
+        if versions.can_place_trainer(self._trainer):
+            self._place(saved.epoch, min(self._steps_into(saved), self._step))
+
     def _begin_epoch(self, stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """What callbacks draw here counts only in an epoch that had not begun before."""
         if self._is_epoch_end_due:
@@ -249,7 +254,8 @@ class TrainerPosition:
             return control
         if self._batches is None:
             self._follow()
-        self._batches, self._is_in_epoch = self.tracker.rest_of_epoch(), True
+        self._batches = self.tracker.after_skipping(self._trainer.args.gradient_accumulation_steps)
+        self._is_in_epoch = True
         return stock(*arguments, **options)
 
     def _follow(self) -> None:
