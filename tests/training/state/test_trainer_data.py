@@ -4,16 +4,18 @@ import multiprocessing
 import os
 import random
 import shutil
+import signal
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
+import accel_ckpt
 from accel_ckpt import CheckpointCallback
 from tests.support import data, files
 from tests.support.jobs import VOCABULARY, assert_same_tensors, full_weights
-from tests.support.ranks import logged, run_ranks
+from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.trainers import On, new_trainer
 
 CAN_PLACE = hasattr(transformers.Trainer, "_init_training_state")
@@ -131,6 +133,92 @@ def test_resumes_equal_a_plain_trainers_unbroken_run(tmp_path, case):
         for stop, (rest, evaluated, reached) in zip([0, *stops], ours, strict=True):
             assert (rest, evaluated) == (losses[batches[stop] :], evaluations)
             assert_same_tensors(reached, weights)
+
+
+def shuffled_stream(root, options):
+    """Compares a resumed Trainer with a plain one, and counts the samples that it reads."""
+    import datasets
+
+    local_rank, read = os.environ["LOCAL_RANK"], multiprocessing.Value("i")
+
+    def tokenize(sample):
+        read.value += 1
+        return row(sample["index"])
+
+    def run(resume=None, **changes):
+        os.environ["LOCAL_RANK"], read.value = local_rank, 0
+        trainer = build(
+            root, masking={}, max_steps=31, save_steps=29, gradient_accumulation_steps=5, **options | changes
+        )
+        stream = datasets.Dataset.from_dict({"index": range(900)}).to_iterable_dataset(4).shuffle(1, buffer_size=20)
+        trainer.train_dataset = stream.map(tokenize, remove_columns="index")
+        trainer.train(resume_from_checkpoint=resume)
+        return trainer.losses
+
+    plain = run(callback=None, save_strategy="no")
+    assert run() == plain
+    whole = read.value
+    assert run(str(root / "checkpoint-29"), seed=1) == plain[29 * 5 :]
+    if local_rank == "0":  # It reads for all.
+        assert read.value <= whole / 2
+
+
+@pytest.mark.parametrize(("world", "workers"), [(1, 0), (2, 2)], ids=["alone", "dispatched"])
+def test_a_shuffled_stream_goes_on_from_its_state(tmp_path, world, workers):
+    pytest.importorskip("datasets", "5.2")
+    run_ranks(shuffled_stream, world, tmp_path, {"dataloader_num_workers": workers})
+
+
+def skipping_in_a_stream(root, accumulation):
+    def run(name, resume=None, **options):
+        os.environ["LOCAL_RANK"] = "0"
+        options = {"max_steps": 7, "save_steps": 2, "gradient_accumulation_steps": accumulation} | options
+        (trainer := build(root / name, stream=True, **options)).train(resume_from_checkpoint=resume)
+        return trainer.seen
+
+    order, each = run("plain", callback=None, max_steps=17), 2 * accumulation
+    for skip in (1, 6 // accumulation - 2, 9):
+        run(str(skip), stop_at=2)
+        accel_ckpt.rollback(root / str(skip), to=2, skip_steps=skip)
+        assert run(str(skip), True, stop_at=4) + run(str(skip), True) == order[each * (2 + skip) :][: each * 5]
+
+
+@pytest.mark.parametrize("accumulation", [1, 2])
+def test_a_rollback_skips_in_a_stream_and_into_its_next_pass(tmp_path, accumulation):
+    run_ranks(skipping_in_a_stream, 1, tmp_path, accumulation)
+
+
+def skipping_with_its_own_loader(root):
+    trainer = build(root, max_steps=4, save_steps=2)
+    trainer.get_train_dataloader = lambda: torch.utils.data.DataLoader(trainer.train_dataset, 2)
+    trainer.train()
+    with pytest.raises(accel_ckpt.CheckpointError, match="has no data position"):
+        accel_ckpt.rollback(root, to=2, skip_steps=1)
+    assert [each.state for each in accel_ckpt.ls(root)] == ["complete"] * 2
+
+
+def test_a_skip_that_cannot_be_made_is_refused_at_once(tmp_path):
+    run_ranks(skipping_with_its_own_loader, 1, tmp_path)
+
+
+def evaluating_in_on_save(root, killed_at=None, resume=None, **options):
+    def evaluate(state, _):
+        if state.global_step == killed_at and trainer.args.process_index == 0:
+            os.kill(os.getpid(), signal.SIGKILL)
+        trainer.evaluate()
+
+    trainer = build(root, masking={"seed": 5}, max_steps=8, save_steps=2, **options)
+    trainer.add_callback(On(on_save=evaluate))
+    return outcome(trainer, resume)[:2]
+
+
+@pytest.mark.parametrize(("world", "killed_at"), [(1, 4), (2, 6)])
+def test_a_kill_in_an_evaluation_after_the_save_resumes_exactly(tmp_path, world, killed_at):
+    plain = run_ranks(evaluating_in_on_save, world, tmp_path / "plain", callback=None)
+    with pytest.raises(RanksFailed, match="-9"):
+        run_ranks(evaluating_in_on_save, world, tmp_path / "run", killed_at)
+    resumed = run_ranks(evaluating_in_on_save, world, tmp_path / "run", resume=True)
+    assert resumed == [(losses[killed_at:], evaluations) for losses, evaluations in plain]
 
 
 def steps_of_three_starts(root, limit, raised, patience):

@@ -177,6 +177,7 @@ class TrainerCheckpoints:
             self._position = TrainerPosition(trainer, topology, folder, world, step, stack, skip, has_position, draws)
             self._core.follow(self._position.tracker)
             if found:
+                self._position.look_for_an_end_in_on_save(self._cluster)
                 plan_weights = partial(self._core.plan, found, {"weights": True})
                 stack.enter_context(self._frontend.resuming(plan_weights, partial(self._resume, found, run, damaged)))
             if found and found.has_lost(TRAINER_STATE):

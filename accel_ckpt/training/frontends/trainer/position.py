@@ -18,6 +18,7 @@ from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.hooks.attributes import patched
 from accel_ckpt.location import LocalPath
+from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.cluster.topology import Topology
 from accel_ckpt.training.frontends.trainer.internals import is_overridden
 from accel_ckpt.training.log import logger
@@ -50,10 +51,20 @@ class TrainerPosition:
         self._skip_steps, self._skipped_samples = skip_steps, 0
         self.tracker = DataTracker(topology, trainer.args.device)
         self._load_rng_state = trainer._load_rng_state
-        self._is_fed = self._has_random_states = self._is_in_epoch = False
+        self._is_fed = self._has_random_states = self._is_in_epoch = self._is_on_save_due = False
         self._on_curve: Callable[[int], float] = float
         self._pieces = topology.pieces
         self._hook(trainer, set_initial_training_values=self._plan, _load_rng_state=self._load_random_states)
+
+    def look_for_an_end_in_on_save(self, cluster: Cluster) -> None:
+        """If `on_save` callbacks have drawn, but a rank has added no generators to this save, they did not finish.
+
+        Only running them gives the generators that the unbroken run had. All ranks do, since they may meet there.
+        """
+        saved = self._saved_position(self._folder) if self._folder else None
+        self._is_on_save_due = cluster.any(bool(saved and saved.draws_after_saves and not self._later_draws))
+        if self._is_on_save_due:
+            self._later_draws = None
 
     def files(self) -> dict[str, dict[str, Any]]:
         """What this rank must `torch.save`, by name."""
@@ -261,10 +272,20 @@ class TrainerPosition:
     def _follow(self) -> None:
         states = rng.capture_host()  # As in Trainer, these draw an order whose start was not saved.
         self._load_random_states(self._load_rng_state, self._folder)
+        if self._is_on_save_due and self._saved:
+            self._run_on_save(self._saved)
         self.tracker.go_on_from(self._saved)
         rng.restore_host(states)
         self._stack.enter_context(self.tracker.following(self._loader))
         self._batches, self._has_random_states = iter(()), not (self._saved and self._saved.has_begun)
+
+    def _run_on_save(self, saved: DataPosition) -> None:
+        trainer, generators = self._trainer, self._loader.generators
+        if self._topology.rank == 0:
+            logger.info(f"The job that saved {self._folder} ended in its `on_save` callbacks, so they run again.")
+        generators.restore(rng.capture_host() | {"private": saved.private})
+        trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+        saved.private = generators.private_states()
 
     def _take_batches(self, stock: Callable[..., Any], _: Iterator[Any], *arguments: Any, **options: Any) -> Any:
         self._is_fed = self._has_random_states = True
