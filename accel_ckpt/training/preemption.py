@@ -27,6 +27,8 @@ class Preemption:
     def __init__(self, on_terminate: Callable[[], None], before_exit: Callable[[], object]) -> None:
         """`before_exit` runs on another thread, if the main thread does not end the process after SIGTERM."""
         self.save_requested = self.has_had_sigterm = self.watching = False
+        self.is_save_put_off = False
+        """Set at each step that puts the save off. It gives the job as much time again."""
         self._ends_job = True
         self._on_terminate, self._before_exit = on_terminate, before_exit
         self._hooks: dict[int, Hook] = {}
@@ -82,9 +84,12 @@ class Preemption:
     def _exit_unless_saved(self) -> None:
         seconds = max(_LEAST_PATIENCE_SECONDS, 3 * self._longest_gap)
         time.sleep(seconds)
+        while self.is_save_put_off:
+            self.is_save_put_off = False
+            time.sleep(seconds)
         with self._save_lock:
             if self._asked is not None:  # Else a save has come, and the job is ending by itself.
-                self._exit(f"SIGTERM came {seconds:.0f} s ago, and save_if_due has not saved since.")
+                self._exit(f"SIGTERM came {seconds:.0f} s ago or more, and save_if_due has not saved since.")
 
     def _exit_if_stuck(self) -> None:
         """A pool or a queue waits for ever for a process that SIGTERM has ended, in a step or at exit."""

@@ -24,18 +24,18 @@ class Triggers:
 
     def restart(self, steps: int) -> None:
         """After a save or a load."""
-        self._steps, self._since = steps, time.monotonic()
+        self.steps, self._since = steps, time.monotonic()
         self._idle_calls = 0
 
     def is_due(self, steps: int, run: Path, has_failed: bool | None = None) -> bool:
         """`has_failed` is given if saves run in the background. The save that it asks for raises the failure."""
-        if steps == self._steps:  # No optimizer step since the last call: gradients are still being gathered.
+        if steps == self.steps:  # No optimizer step since the last call: gradients are still being gathered.
             self._idle_calls += 1
             if self._idle_calls == _MOST_IDLE_CALLS and self._cluster.rank == 0:
                 logger.warning(_STANDS_STILL)
             return False
         self._idle_calls = 0
-        interval, before, self._steps = self._every_steps, self._steps, steps
+        interval, before, self.steps = self._every_steps, self.steps, steps
         wanted = bool(interval and steps // interval > before // interval)
         preemption = self._preemption
         if not preemption.watching and self._every_minutes is None and has_failed is None:

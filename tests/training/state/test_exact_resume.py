@@ -158,3 +158,17 @@ def test_what_is_drawn_after_a_save_stays_drawn_and_a_resume_is_exact(tmp_path, 
     shutil.rmtree(run / "checkpoint-7")
     assert run_ranks(evaluating_after_saves, world, run, backend, kind, True, keep_last=1) == [x[5:] for x in plain]
     assert os.listdir(run) == ["checkpoint-7"]
+
+
+def warnings_of_a_resume(root):
+    evaluating_after_saves(root, "single", "shuffled", True)
+    return [line for line in logged if line.startswith("WARNING")]
+
+
+def test_a_resume_says_that_draws_after_its_save_are_lost(tmp_path):
+    run_ranks(evaluating_after_saves, 1, tmp_path, "single", "shuffled")
+    assert run_ranks(warnings_of_a_resume, 1, tmp_path) == [[]]
+    (draws,) = tmp_path.glob("checkpoint-7/run_state/*.after_*")
+    draws.unlink()
+    (warning,) = run_ranks(warnings_of_a_resume, 1, tmp_path)[0]
+    assert "ended before that batch" in warning

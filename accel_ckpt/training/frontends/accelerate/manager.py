@@ -1,5 +1,6 @@
 """CheckpointManager: `save_state` and `load_state` that lose nothing, and a run that looks after itself."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
@@ -28,6 +29,7 @@ from accel_ckpt.training.config import (
     Unsharded,
     require_hyperparameters,
 )
+from accel_ckpt.training.frontends.accelerate.batch_ends import BatchEnds
 from accel_ckpt.training.frontends.accelerate.endings import wait_before_the_end
 from accel_ckpt.training.frontends.accelerate.files import AccelerateFrontend
 from accel_ckpt.training.frontends.accelerate.folders import Folders, names_automatically
@@ -120,6 +122,8 @@ class CheckpointManager:
         self._frontend = AccelerateFrontend(config, accelerator, is_automatic)
         self._core, self._cluster = Checkpointer(self._frontend), self._frontend.cluster
         self._core.follow(self._frontend.data)
+        self._batch_ends = BatchEnds(self._core, self._frontend.data)
+        self._due_metrics: Mapping[str, Any] | None = None
         self._roll_call = roll_call_of_job(self._cluster.rank) if self._cluster.world > 1 else None
         self._steps = StepCount(self._frontend)
         with suppress(UsageError):  # The models may not all be prepared yet. A save raises what is still wrong then.
@@ -140,6 +144,7 @@ class CheckpointManager:
         is_clean = kind is None or (isinstance(error, SystemExit) and not error.code)
         try:
             if kind is None:
+                self._save_if_put_off()
                 self._core.saver.finish(self._cluster)
         finally:
             self._steps.end()
@@ -245,19 +250,20 @@ class CheckpointManager:
             self._project.iteration += 1
             wait_before_the_end(self._core.saver)
             if not alone:
-                self._core.exit_if_terminated()
+                self._core.exit_if_terminated(self._frontend.data.note_draws)
         return as_given
 
     def save_if_due(self, metrics: Mapping[str, Any] | None = None) -> Path | None:
         """Saves if `every_steps`, `every_minutes` or a signal asks for it. Call it after each batch, on every rank.
 
-        It saves only at an accumulation boundary. After SIGTERM it saves and then exits with status 143.
+        It saves only at an accumulation boundary, and only after the last of several steps on one batch of `batches`.
+        After SIGTERM it saves and then exits with status 143.
 
         Args:
             metrics: Numbers to record, should it save.
 
         Returns:
-            The checkpoint's folder, or None if no save was due.
+            The checkpoint's folder, or None if it has not saved.
         """
         run = self._folders.require_run("save_if_due")
         self._core.preemption.watch_while_asked()
@@ -266,13 +272,22 @@ class CheckpointManager:
         steps = self._steps.now()
         if not self._steps.has_optimizer:
             raise UsageError("save_if_due counts optimizer steps, but no optimizer has been prepared.")
-        if not self._core.is_due(steps, run):
+        self._due_metrics = metrics
+        if not self._batch_ends.is_due(steps, run):
             self._core.warm()
             return None
+        return self._save_as_due()
+
+    def _save_if_put_off(self) -> None:
+        """The batch has had fewer or more steps than expected, so only the script's going on shows its end."""
+        if self._accelerator.sync_gradients and self._batch_ends.take_waiting():
+            self._save_as_due()
+
+    def _save_as_due(self) -> Path:
         cost = self._core.begin_save()
         if self._folders.is_automatic:  # Rank 0 may have saved alone.
             self._project.iteration = self._cluster.on_first("save_state", lambda: self._project.iteration)
-        return self._save(cost, self._frontend.models(), None, True, None, metrics, {}, alone=False)
+        return self._save(cost, self._frontend.models(), None, True, None, self._due_metrics, {}, alone=False)
 
     def load_state(
         self,
@@ -385,7 +400,7 @@ class CheckpointManager:
         """
         return self._loop(self._frontend.data.epochs, loader, count)
 
-    def _loop(self, over: Callable[[Any, int | None], Iterator[Any]], loader: Any, epochs: int | None) -> Iterator[Any]:
+    def _loop(self, over: Callable[..., Iterator[Any]], loader: Any, epochs: int | None) -> Iterator[Any]:
         if epochs is not None:
             require_positive("epochs", epochs, int)
         self._core.require_savable()
@@ -393,7 +408,7 @@ class CheckpointManager:
         self._steps.begin()
         if self._folders.run:
             self._core.shield(*self._frontend.prepared.loaders, loader)
-        return over(loader, epochs)
+        return over(loader, epochs, self._save_if_put_off)
 
     def wait(self) -> None:
         """Returns when a background save, with its conversion, pruning and upload, has ended. Raises its failure."""
@@ -405,8 +420,12 @@ class CheckpointManager:
         Raises:
             CheckpointError: If a background save failed, or the last checkpoint did not reach the mirror.
         """
-        self._steps.end()
-        self._core.close()
+        try:
+            if sys.exc_info()[0] is None:  # After an error, the other ranks may not come.
+                self._save_if_put_off()
+        finally:
+            self._steps.end()
+            self._core.close()
 
     def _plan(self, folder: Path, /, **arguments: Any) -> LoadPlan:
         return self._core.plan(self._core.verify(folder), arguments)
@@ -414,7 +433,7 @@ class CheckpointManager:
     def _start_from(self, source: Address, arguments: dict[str, Any]) -> None:
         self._frontend.start_from(source, arguments)
         self._core.note_fresh_start()
-        self._core.triggers.restart(self._steps.restart(self._frontend.models(), None))
+        self._batch_ends.restart(self._steps.restart(self._frontend.models(), None))
 
     def _apply(self, plan: LoadPlan, hyperparameters: Hyperparameters = "checkpoint") -> None:
         optimizers = (innermost(each) for model in plan.models for each in model.backend.torch_optimizers)
@@ -427,7 +446,7 @@ class CheckpointManager:
             self._project.iteration = max(self._project.iteration, self._folders.run.next_number(self._cluster))
         if states := later_draws.read(plan.checkpoint):
             self._frontend.data.take_later_draws(states)
-        self._core.triggers.restart(self._steps.restart(plan.models, plan.checkpoint.manifest))
+        self._batch_ends.restart(self._steps.restart(plan.models, plan.checkpoint.manifest))
 
 
 def _is_in_train_mode(optimizer: Any) -> bool:
