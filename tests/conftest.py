@@ -20,6 +20,7 @@ NEEDS_NEWER = [
     ("torch", "2.13", r"grace_is_the_shortest", "its torchrun has no shutdown timeout to set"),
     ("torch", "2.13", r"what_retention_keeps|best_model_comes_back", "another checkpoint is the best, as with stock"),
     ("huggingface_hub", "1", r"the_hub_is_asked", "its client does not take the test's loopback address"),
+    ("huggingface_hub", "1", r"test_matrix.*shuffled stream", "`datasets` is not installed beside it"),
     ("accelerate", "1.16", r"each_sabotage.*\[fsdp\]|on_disk\[fsdp\]", "it names no FSDP2 optimizer state"),
     ("accelerate", "1.16", r"pieces_of_a_batch", "it has no sequence parallelism"),
     ("accelerate", "1.16", r"each_back_end_resumes_from_each_other", "it has no FULL_STATE_DICT for FSDP2"),

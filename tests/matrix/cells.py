@@ -64,23 +64,32 @@ def with_the_manager(setup, backend, root, is_ours, is_resuming, steps):
     model, dataset = build(setup, is_resuming), setup.dataset()
     optimizer = setup.optimizer([parameter for parameter in model.parameters() if parameter.requires_grad], lr=0.02)
     scheduler = (setup.scheduler or decaying)(optimizer)
-    loader = torch.utils.data.DataLoader(dataset, 2, shuffle=isinstance(dataset, list), collate_fn=setup.collator)
+    options = {"shuffle": isinstance(dataset, list), "collate_fn": setup.collator, "num_workers": setup.workers}
+    loader = torch.utils.data.DataLoader(dataset, 2, **options)
     model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
     if factor := setup.registered and setup.registered():
         accelerator.register_for_checkpointing(factor)
     getattr(optimizer, "train", lambda: None)()
     jobs.seed_everything(100 + accelerator.process_index + 10 * is_resuming)
-    saver, losses = CheckpointManager(accelerator) if is_ours else accelerator, []
+    saver, losses, saves_if_due = accelerator, [], is_ours and setup.steps_per_batch > 1
+    if saves_if_due:  # In the middle of a batch.
+        saver = CheckpointManager(accelerator, root, every_steps=SAVED_AT * setup.steps_per_batch - 1)
+    elif is_ours:
+        saver = CheckpointManager(accelerator)
     if is_resuming:
-        saver.load_state(root)
+        saver.load_state(None if saves_if_due else root)
     batches = saver.batches(loader, None) if is_ours else (batch for _ in itertools.count() for batch in loader)
-    for batch in itertools.islice(batches, steps - SAVED_AT * is_resuming):
-        accelerator.backward(loss := model(**batch)["loss"] * (factor(batch) if factor else 1))
-        optimizer.step()
-        scheduler.step()
-        optimizer.zero_grad()
-        losses.append(loss.item())
-        if root and len(losses) == SAVED_AT and not is_resuming:
+    batches = itertools.islice(batches, setup.batches_per_step - 1, None, setup.batches_per_step)
+    for count, batch in enumerate(itertools.islice(batches, steps - SAVED_AT * is_resuming), 1):
+        for _ in range(setup.steps_per_batch):
+            accelerator.backward(loss := model(**batch)["loss"] * (factor(batch) if factor else 1))
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+            if saves_if_due:
+                saver.save_if_due()
+        if root and count == SAVED_AT and not (is_resuming or saves_if_due):
             saver.save_state(root)
             if setup.evaluates:
                 draw_as_an_evaluation_does()
@@ -90,6 +99,7 @@ def with_the_manager(setup, backend, root, is_ours, is_resuming, steps):
 def with_the_callback(setup, backend, root, is_ours, is_resuming, steps):
     options = {"torch_compile": True, "torch_compile_backend": "eager"} if setup.is_compiled else {}
     options |= {"save_steps": SAVED_AT} if root else {"save_strategy": "no"}
+    options |= {"dataloader_num_workers": setup.workers, "gradient_accumulation_steps": setup.batches_per_step}
     model, losses = build(setup, is_resuming), []
     arguments = new_arguments(backend, root or "unused", setup.deepspeed, max_steps=STEPS, **options)
 

@@ -214,6 +214,13 @@ class ShortStream(torch.utils.data.IterableDataset):
         return map(row, range(4 * int(os.environ["WORLD_SIZE"])))
 
 
+def shuffled_stream():
+    import datasets
+
+    stream = datasets.Dataset.from_dict({"index": range(900)}).to_iterable_dataset(4).shuffle(1, buffer_size=20)
+    return stream.map(row, input_columns="index", remove_columns="index")
+
+
 def masked(rows):
     batch = transformers.default_data_collator(rows)
     return batch | {"input_ids": batch["input_ids"] * (torch.rand(batch["input_ids"].shape) > 0.3)}
@@ -231,6 +238,10 @@ class Setup:
     deepspeed: dict = field(default_factory=dict)
     is_compiled: bool = False
     evaluates: bool = False
+    workers: int = 0
+    batches_per_step: int = 1
+    """Enough of them take a stream far enough for its state to be used."""
+    steps_per_batch: int = 1
     deadline: int = 40
     backends: tuple = EVERY_BACKEND
     frontends: tuple = ("manager", "callback")
@@ -266,7 +277,10 @@ SETUPS = {
     "optimizer that leaves slots out": Setup(optimizer=SlowWeights, backends=("single", "ddp")),
     "schedule-free optimizer": Setup(optimizer=schedule_free),
     "stream in its second pass": Setup(dataset=ShortStream),
+    "shuffled stream with a state": Setup(dataset=shuffled_stream, workers=2, batches_per_step=23),
     "random masking": Setup(collator=masked),
+    "random masking in workers": Setup(collator=masked, workers=2),
+    "several steps on one batch": Setup(steps_per_batch=2, frontends=("manager",)),
     "evaluation after the save": Setup(evaluates=True),
     "subclass with state of its own": Setup(trainer=KeepsATally, frontends=("callback",)),
     "optimizer that holds objects": Setup(optimizer=hidden_state.Projecting, backends=_UNSHARDED),
