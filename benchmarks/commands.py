@@ -163,3 +163,7 @@ def nodes(work, ram):
 
 def moves(work, ram):
     subprocess.run([sys.executable, "-m", "benchmarks.moves", "400M", work / "moves"], check=True)
+
+
+def streams(work, ram):
+    subprocess.run([sys.executable, "-m", "benchmarks.streams", work / "streams"], check=True)
