@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from accel_ckpt.cli import checkpoints, jobs, runs
+from accel_ckpt.cli import checkpoints, comparing, jobs, runs
 from accel_ckpt.cli.printing import print_json, print_notes
 from accel_ckpt.errors import CheckpointError, UsageError, describe_os_error
 
@@ -66,7 +66,7 @@ _PANELS: dict[str, list[Any]] = {
         checkpoints.inspect,
         checkpoints.verify,
         checkpoints.convert,
-        checkpoints.diff,
+        comparing.diff,
         checkpoints.recover,
         checkpoints.copy,
     ],

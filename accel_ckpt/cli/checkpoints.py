@@ -134,26 +134,6 @@ def _naming_the_way_out() -> Iterator[None]:
         raise DamageError(*first, replace(last, advice=advice)) from error
 
 
-def diff(
-    first: Annotated[str, typer.Argument(metavar="A")],
-    second: Annotated[str, typer.Argument(metavar="B")],
-    model: Model = None,
-    as_json: Json = False,
-) -> None:
-    """Compare two checkpoints tensor by tensor, across formats."""
-    from accel_ckpt.commands.diff import diff
-
-    report = diff(first, second, model=model)
-    if as_json:
-        print_json(report, equal=report.equal)
-    else:
-        print_notes(report.notes)
-        print_table((difference.name, difference.detail) for difference in report.differences)
-        count = len(report.differences)
-        print(f"{count} of {report.compared} tensors differ." if count else f"All {report.compared} tensors are equal.")
-    raise typer.Exit(0 if report.equal else 1)
-
-
 def recover(
     source: Source,
     destination: Destination,

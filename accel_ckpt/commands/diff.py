@@ -1,24 +1,73 @@
-"""`diff`: whether two checkpoints hold the same values, whatever their formats."""
+"""`diff`: whether two checkpoints hold the same values and where they differ most, whatever their formats."""
 
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-
-import numpy as np
+from typing import NamedTuple
 
 from accel_ckpt.catalog.find import find_checkpoint
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.configs import find_configs
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
+from accel_ckpt.commands.gaps import Gap, gap_between
 from accel_ckpt.dtypes import is_castable, name_of
-from accel_ckpt.errors import NOT_INSTALLED, UnsupportedError, escape, first_few
+from accel_ckpt.errors import NOT_INSTALLED, UnsupportedError, as_damage, escape, first_few
 from accel_ckpt.export.hf.choose import choose_plan
 from accel_ckpt.formats.records import checking
+from accel_ckpt.formats.torch_archive.read import read_torch_file
+from accel_ckpt.location import Location
 from accel_ckpt.progress import progress
 from accel_ckpt.store.remote.addresses import Address
 from accel_ckpt.threads import in_threads
-from accel_ckpt.view import LazyTensor, ModelView, cast
+from accel_ckpt.view import LazyTensor, ModelView
 
-Pairs = dict[str, tuple[LazyTensor | None, LazyTensor | None]]
+WEIGHT = "weight"
+_UP_TO_A_NUMBER = re.compile(r"(?:.*?\.)??\d+(?=\.)")
+
+
+class _Key(NamedTuple):
+    tensor: str
+    role: str = WEIGHT
+    model: str = ""
+    """Empty unless several are compared."""
+
+    def __str__(self) -> str:
+        name = self.tensor if self.role == WEIGHT else f"{self.tensor} ({self.role})"
+        return f"{self.model}: {name}" if self.model else name
+
+    @property
+    def layer(self) -> str:
+        numbered = _UP_TO_A_NUMBER.match(self.tensor)
+        if numbered:
+            return str(_Key(numbered[0], model=self.model))
+        return str(_Key(self.tensor.rpartition(".")[0] or self.tensor, model=self.model))
+
+
+Pairs = dict[_Key, tuple[LazyTensor | None, LazyTensor | None]]
+
+
+@dataclass(frozen=True)
+class Change:
+    """How far the values of a tensor, or of all of a layer's tensors, have moved from the first side to the second.
+
+    Attributes:
+        relative: `distance` divided by `norm`, or 1 if the first side is all zeros.
+        distance: The L2 norm of the difference.
+        norm: The L2 norm of the first side.
+        largest: The largest absolute difference of one value.
+        values: The number of values.
+        differing: The number of those that differ.
+        not_finite: The number of differing values that are NaN or Inf on a side. The norms and `largest` omit them.
+    """
+
+    relative: float
+    distance: float
+    norm: float
+    largest: float
+    values: int
+    differing: int
+    not_finite: int
 
 
 @dataclass(frozen=True)
@@ -29,10 +78,31 @@ class Difference:
         name: Such as `head.weight`, or `head.weight (exp_avg)` for optimizer state. When several models are
             compared, the model comes first: `ema: head.weight`.
         detail: How many values differ and by how much, the two shapes or types, or the only side that has it.
+        role: "weight", or the name of the optimizer's state, such as "exp_avg".
+        layer: Its name up to the first number, such as `model.layers.7`, or else its module's.
+        change: The numbers. None if the shapes or types differ, or only one side has it.
     """
 
     name: str
     detail: str
+    role: str
+    layer: str
+    change: Change | None
+
+
+@dataclass(frozen=True)
+class LayerDifference:
+    """One layer in which two checkpoints differ.
+
+    Attributes:
+        name: As `Difference.layer`.
+        role: As `Difference.role`. A layer has one entry for its weights, and one for each kind of optimizer state.
+        change: Over all its tensors, equal ones too.
+    """
+
+    name: str
+    role: str
+    change: Change
 
 
 @dataclass(frozen=True)
@@ -41,13 +111,16 @@ class Comparison:
 
     Attributes:
         compared: The number of tensors that were looked at, weights and optimizer state together.
-        differences: One for each tensor that differs, or that only one side has.
+        differences: One for each tensor that differs, or that only one side has. Weights come first, and then each
+            kind of optimizer state. Within each, NaN or Inf leads, and the rest go by falling relative change.
         notes: Which checkpoints were chosen, and what was left out or compared in a lower precision.
+        layers: The differences summed up by layer, in the same order.
     """
 
     compared: int
     differences: tuple[Difference, ...]
     notes: tuple[str, ...]
+    layers: tuple[LayerDifference, ...]
 
     @property
     def equal(self) -> bool:
@@ -55,7 +128,7 @@ class Comparison:
         return not self.differences
 
 
-def diff(first: Address, second: Address, *, model: str | None = None) -> Comparison:
+def diff(first: Address, second: Address, *, model: str | None = None, optimizer: bool = True) -> Comparison:
     """Compares the values in two checkpoints, whatever their formats and numbers of ranks.
 
     Weights are always compared, and optimizer state if both sides have it. Two precisions are compared in the lower
@@ -67,9 +140,10 @@ def diff(first: Address, second: Address, *, model: str | None = None) -> Compar
         second: The same, for the other side.
         model: The name of the one model to compare. By default all are compared, if both sides have the same ones.
             That includes what save hooks wrote, such as "unet_ema".
+        optimizer: Whether to compare optimizer state. Without it, only the weights are read.
 
     Returns:
-        A `Comparison`. Checkpoints that differ are no error: look at `equal` and `differences`.
+        A `Comparison`. Checkpoints that differ are no error: look at `equal`, `layers` and `differences`.
 
     Raises:
         UsageError: A path holds no checkpoint, or `model` is needed or names no model.
@@ -77,33 +151,74 @@ def diff(first: Address, second: Address, *, model: str | None = None) -> Compar
         CheckpointError: A format is not supported, or a file cannot be read. The errors above derive from it.
 
     Example:
-        >>> comparison = accel_ckpt.diff("run/checkpoint-500", "exported")
-        >>> for difference in comparison.differences:
-        ...     print(difference.name, difference.detail)
+        >>> comparison = accel_ckpt.diff("run/checkpoint-400", "run/checkpoint-500", optimizer=False)
+        >>> for layer in comparison.layers[:3]:
+        ...     print(layer.name, layer.change.relative)
     """
     sides = find_checkpoint(first), find_checkpoint(second)
     notes = [note for side in sides for note in side.notes]
     pairs: Pairs = {}
     if model is None and len(sides[0].main_models) > 1 and sides[0].main_models.keys() == sides[1].main_models.keys():
         for name in sides[0].main_models:
-            pairs |= _pair_up_named(sides, name, notes)
+            pairs |= _pair_up_named(sides, name, optimizer, notes)
     else:
-        pairs = _pair_up(sides, [_meant(sides[0], sides[1], model), _meant(sides[1], sides[0], model)], notes)
+        pairs = _pair_up(
+            sides, [_meant(sides[0], sides[1], model), _meant(sides[1], sides[0], model)], optimizer, notes
+        )
     if model is None:
-        pairs |= _pair_up_hooks_models(sides, notes)
+        pairs |= _pair_up_hooks_models(sides, optimizer, notes)
     if lowered := sum(a.dtype != b.dtype and _comparable(a, b) for a, b in pairs.values() if a and b):
         notes.append(f"{lowered} tensors have two precisions, and were compared in the lower.")
-    details: dict[str, str | None] = {}
+    gaps: dict[_Key, Gap] = {}
 
-    def compare(name: str) -> None:
-        details[name] = difference(*pairs[name])
-        advance(sum(tensor.nbytes for tensor in pairs[name] if tensor))
+    def compare(key: _Key) -> None:
+        a, b = pairs[key]
+        if a and b and not _mismatch(a, b):
+            gaps[key] = gap_between(a, b)
+        advance(sum(tensor.nbytes for tensor in pairs[key] if tensor))
 
     tensors = [tensor for pair in pairs.values() for tensor in pair if tensor]
     with checking(tensors), progress("Comparing", sum(tensor.nbytes for tensor in tensors)) as advance:
         in_threads(compare, pairs)
-    differences = tuple(Difference(name, detail) for name in pairs if (detail := details[name]))
-    return Comparison(len(pairs), differences, tuple(notes))
+    return _summed_up(pairs, gaps, notes)
+
+
+def _summed_up(pairs: Pairs, gaps: dict[_Key, Gap], notes: list[str]) -> Comparison:
+    differences, by_layer = list[Difference](), dict[tuple[str, str], Gap]()
+    for key, pair in pairs.items():
+        if key not in gaps:
+            differences.append(Difference(str(key), _mismatch(*pair), key.role, key.layer, None))
+            continue
+        gap = gaps[key]
+        by_layer.setdefault((key.layer, key.role), Gap()).add(gap)
+        if gap.differing:
+            differences.append(Difference(str(key), _detail(gap), key.role, key.layer, _change(gap)))
+    layers = [LayerDifference(name, role, _change(gap)) for (name, role), gap in by_layer.items() if gap.differing]
+    return Comparison(len(pairs), tuple(sorted(differences, key=_rank)), tuple(notes), tuple(sorted(layers, key=_rank)))
+
+
+def _detail(gap: Gap) -> str:
+    if not gap.differing:
+        return ""
+    detail = f"{gap.differing:,} of {gap.values:,} values differ"
+    if gap.not_finite < gap.differing:
+        detail += f", by up to {gap.largest:.3g}"
+    if gap.not_finite:
+        detail += f"; NaN or Inf in {gap.not_finite:,}"
+    return detail
+
+
+def _change(gap: Gap) -> Change:
+    norms = math.sqrt(gap.squared_gaps), math.sqrt(gap.squares)
+    return Change(gap.relative, *norms, gap.largest, gap.values, gap.differing, gap.not_finite)
+
+
+def _rank(entry: Difference | LayerDifference) -> tuple[object, ...]:
+    """Moments change by far more than weights do, so each role is ranked by itself."""
+    role = entry.role != WEIGHT, entry.role
+    if entry.change is None:
+        return role, True, 1.0
+    return role, not entry.change.not_finite, -entry.change.relative
 
 
 def _meant(side: SavedCheckpoint, other: SavedCheckpoint, name: str | None) -> SavedModel:
@@ -112,18 +227,20 @@ def _meant(side: SavedCheckpoint, other: SavedCheckpoint, name: str | None) -> S
     return side.model(None if is_alone and name in other.all_models and name not in side.all_models else name)
 
 
-def _pair_up_named(sides: tuple[SavedCheckpoint, SavedCheckpoint], name: str, notes: list[str]) -> Pairs:
-    pairs = _pair_up(sides, [side.all_models[name] for side in sides], notes)
-    return {f"{name}: {key}": pair for key, pair in pairs.items()}
+def _pair_up_named(
+    sides: tuple[SavedCheckpoint, SavedCheckpoint], name: str, optimizer: bool, notes: list[str]
+) -> Pairs:
+    pairs = _pair_up(sides, [side.all_models[name] for side in sides], optimizer, notes)
+    return {key._replace(model=name): pair for key, pair in pairs.items()}
 
 
-def _pair_up_hooks_models(sides: tuple[SavedCheckpoint, SavedCheckpoint], notes: list[str]) -> Pairs:
+def _pair_up_hooks_models(sides: tuple[SavedCheckpoint, SavedCheckpoint], optimizer: bool, notes: list[str]) -> Pairs:
     """Those beside the models that were compared already."""
     first, second = (side.all_models.keys() - side.main_models.keys() for side in sides)
     pairs: Pairs = {}
     for name in sorted(first & second):
         try:
-            pairs |= _pair_up_named(sides, name, notes)
+            pairs |= _pair_up_named(sides, name, optimizer, notes)
         except UnsupportedError as error:
             notes.append(f"'{escape(name)}' was not compared. {error}")
     if first ^ second:
@@ -131,55 +248,82 @@ def _pair_up_hooks_models(sides: tuple[SavedCheckpoint, SavedCheckpoint], notes:
     return pairs
 
 
-def _pair_up(sides: tuple[SavedCheckpoint, SavedCheckpoint], models: list[SavedModel], notes: list[str]) -> Pairs:
-    views = [checks.sound_view(side, model, with_optimizer=True) for side, model in zip(sides, models, strict=True)]
-    pairs = _by_name(*(view.weights for view in views))
+def _pair_up(
+    sides: tuple[SavedCheckpoint, SavedCheckpoint], models: list[SavedModel], optimizer: bool, notes: list[str]
+) -> Pairs:
+    views = [checks.sound_view(side, model, optimizer) for side, model in zip(sides, models, strict=True)]
+    pairs = _weights_by_name(*(view.weights for view in views))
     if not all(a and b for a, b in pairs.values()):  # One may have the names on disk and the other those in memory.
         configs = [find_configs(side, model, None) for side, model in zip(sides, models, strict=True)]
         described = configs[0] if models[0].info else configs[1]
         config = next((found for found in configs if found.model or found.adapters), described)
         said: list[str] = []
         chosen = [choose_plan(ModelView(view.format, view.weights), config, None, said) for view in views]
-        exported = _by_name(*(plan.apply(view).get("", {}) for plan, view in chosen))
+        exported = _weights_by_name(*(plan.apply(view).get("", {}) for plan, view in chosen))
         if exported and all(a and b for a, b in exported.values()):
             pairs = exported
             notes.append("The tensors were compared as save_pretrained names them.")
         else:
             notes += [note for note in said if NOT_INSTALLED in note][:1]
-    slots = [view.optimizer.slots if view.optimizer else {} for view in views]
-    if all(slots):
-        pairs |= _by_name(*({f"{n} ({s})": t for n, named in side.items() for s, t in named.items()} for side in slots))
-    elif any(slots):
-        notes.append("Only one has optimizer state, which was not compared.")
+    if optimizer:
+        pairs |= _pair_up_optimizers(models, views, notes)
     return pairs
 
 
-def _by_name(first: Mapping[str, LazyTensor], second: Mapping[str, LazyTensor]) -> Pairs:
+def _pair_up_optimizers(models: list[SavedModel], views: list[ModelView], notes: list[str]) -> Pairs:
+    slots = [view.optimizer.slots if view.optimizer else {} for view in views]
+    files = [model.optimizer for model in models if model.optimizer and model.optimizer.is_file()]
+    if not any(slots) and len(files) == 2:
+        slots = [_slots_by_position(file) for file in files]
+        if all(slots):
+            notes.append("The optimizer's files do not name their parameters, so its state was compared by position.")
+    if not all(slots):
+        if any(slots):
+            notes.append("Only one has optimizer state, which was not compared.")
+        return {}
+    return _by_key(*({_Key(n, role): t for n, named in side.items() for role, t in named.items()} for side in slots))
+
+
+def _slots_by_position(file: Location) -> dict[str, dict[str, LazyTensor]]:
+    """As `optimizer.pt` of a plain Trainer has them. Step counts are left out, as they are where there are names."""
+    slots = {}
+    with as_damage("an optimizer's state", file):
+        for position, state in read_torch_file(file).value["state"].items():
+            named = state if isinstance(state, dict) else {}
+            slots[f"optimizer.parameter_{position}"] = {
+                str(role): tensor for role, tensor in named.items() if isinstance(tensor, LazyTensor) and tensor.shape
+            }
+    return slots
+
+
+def _weights_by_name(first: Mapping[str, LazyTensor], second: Mapping[str, LazyTensor]) -> Pairs:
+    return _by_key(*({_Key(name): tensor for name, tensor in side.items()} for side in (first, second)))
+
+
+def _by_key(first: Mapping[_Key, LazyTensor], second: Mapping[_Key, LazyTensor]) -> Pairs:
     """A tied name that only one side lists is no difference, if the other has that tensor under another name."""
-    shared = {id(side[name]) for name in first.keys() & second.keys() for side in (first, second)}
-    pairs: Pairs = {name: (first.get(name), second.get(name)) for name in {**first, **second}}
-    return {name: (a, b) for name, (a, b) in pairs.items() if (a and b) or id(a or b) not in shared}
+    shared = {id(side[key]) for key in first.keys() & second.keys() for side in (first, second)}
+    pairs: Pairs = {key: (first.get(key), second.get(key)) for key in {**first, **second}}
+    return {key: (a, b) for key, (a, b) in pairs.items() if (a and b) or id(a or b) not in shared}
 
 
 def _comparable(first: LazyTensor, second: LazyTensor) -> bool:
     return first.dtype == second.dtype or (is_castable(first.dtype) and is_castable(second.dtype))
 
 
-def difference(first: LazyTensor | None, second: LazyTensor | None) -> str | None:
+def difference(first: LazyTensor | None, second: LazyTensor | None) -> str:
+    """How they differ, or ''."""
+    if first and second and not _mismatch(first, second):
+        return _detail(gap_between(first, second))
+    return _mismatch(first, second)
+
+
+def _mismatch(first: LazyTensor | None, second: LazyTensor | None) -> str:
+    """Why their values cannot be compared, or ''."""
     if first is None or second is None:
         return f"only in the {'first' if first else 'second'}"
     if first.shape != second.shape:
         return f"shapes {list(first.shape)} and {list(second.shape)}"
     if not _comparable(first, second):
         return f"types {name_of(first.dtype)} and {name_of(second.dtype)}"
-    lower = min(first.dtype, second.dtype, key=lambda dtype: (dtype.itemsize, dtype.name))
-    unequal, largest = 0, 0.0
-    for span in first.ranges():
-        a, b = cast(first, lower).read(*span), cast(second, lower).read(*span)
-        if not np.array_equal(a.view(np.uint8), b.view(np.uint8)):
-            with np.errstate(all="ignore"):
-                differs = (a != b) & ((a == a) | (b == b))  # NaN equals NaN here.
-                wide = np.complex128 if lower.kind == "c" else np.float64
-                gaps = np.abs(a[differs].astype(wide) - b[differs].astype(wide))
-            unequal, largest = unequal + len(gaps), float(gaps.max(initial=largest))
-    return f"{unequal:,} of {first.numel:,} values differ, by up to {largest:.3g}" if unequal else None
+    return ""
