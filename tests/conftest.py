@@ -69,7 +69,7 @@ WIDER = [
     r"test_twin.*wider",
     r"test_zenflow|test_matrix.*(ZenFlow|CPU Adam)",  # They compile DeepSpeed's CPU Adam.
     r"test_other_base.*any_layout\[(fsdp|zero2)",
-    r"test_command.*examples_are_exact\[(accelerate|torchrun)",
+    r"test_command.*(examples_are_exact\[(accelerate|torchrun)|the_other_examples)",
     r"test_verdicts.*(is_exact\[(unedited-(zero3|ddp|fsdp)|loop-(fsdp1|ddp|zero3))|a_short_script.*loop|a_loss_without)",
     r"test_found_in_trl.*(DPO-(zero2|fsdp1|ddp)|RLOO|no_space\[fsdp)",
     r"test_streams_and_workers.*\[(wider|own, dispatched|own, persistent|packed)",

@@ -1,6 +1,9 @@
 """The set-ups. Each is an unedited script with a tiny model, which trains in one process."""
 
 import math
+import os
+import runpy
+import sys
 from dataclasses import dataclass, field
 from importlib import import_module
 
@@ -147,6 +150,30 @@ NEED_A_SERVER = ("AsyncGRPOTrainer", "HarnessAsyncGRPOTrainer", "AsyncDistillati
 
 
 @dataclass(frozen=True)
+class Script:
+    """One that TRL ships."""
+
+    name: str
+    columns: tuple[str, ...]
+    arguments: str = ""
+
+    def __call__(self, models, root):
+        data = models / self.name
+        if not data.exists():
+            table(self.columns).to_json(data / "train.jsonl")
+        datasets.config.HF_DATASETS_CACHE = models / "cache"
+        os.environ.pop("LOCAL_RANK")
+        places = ["--model_name_or_path", models / "model", "--dataset_name", data, "--output_dir", root]
+        arguments = "--use_cpu --bf16 false --max_steps 20 --per_device_train_batch_size 2 --learning_rate 0.01"
+        sys.argv = [self.name, *map(str, places), *arguments.split(), *self.arguments.split()]
+        runpy.run_module(f"trl.scripts.{self.name}", run_name="__main__")
+
+
+_ONLINE = f"--reward_funcs {__name__}.reward --max_completion_length 4 --num_generations 2 --num_iterations 2"
+SCRIPTS = [Script("sft", ("text",)), Script("dpo", _PAIRS), Script("grpo", ("prompt",), _ONLINE)]
+
+
+@dataclass(frozen=True)
 class Optim:
     name: str
 
@@ -160,4 +187,8 @@ class Optim:
         trainer.train()
 
 
-SETUPS = TRAINERS | {f"optim={each.value}": Optim(each.value) for each in OptimizerNames}
+SETUPS = {
+    **TRAINERS,
+    **{f"trl/scripts/{each.name}.py": each for each in SCRIPTS},
+    **{f"optim={each.value}": Optim(each.value) for each in OptimizerNames},
+}

@@ -14,6 +14,7 @@ import accel_ckpt
 from tests.rehearsal import scripts
 from tests.support.command import command
 from tests.support.rehearsals import rehearse
+from tests.test_examples import run_example
 
 ROOT = Path(__file__).parents[2]
 REHEARSE = [sys.executable, "-m", "accel_ckpt", "rehearse"]
@@ -31,9 +32,6 @@ def environment(temporary):
         ("python", "long_run.py", 1),
         ("torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2", "trainer.py", 2),
         ("accelerate launch --config_file configs/zero3.yaml", "long_run.py", 2),
-        ("accelerate launch --config_file configs/zero3.yaml", "trainer.py", 2),
-        ("accelerate launch --config_file configs/zero2.yaml", "lora.py", 2),
-        ("accelerate launch --config_file configs/zero2.yaml", "diffusers_lora.py", 2),
     ],
 )
 def test_the_examples_are_exact(tmp_path, launcher, example, ranks):
@@ -44,6 +42,16 @@ def test_the_examples_are_exact(tmp_path, launcher, example, ranks):
     assert "Resumed at step 7" in done.stderr
     assert not (tmp_path / "run").exists()
     assert not list((tmp_path / "t").glob("accel_ckpt*"))
+
+
+@pytest.mark.parametrize(
+    ("example", "config"),
+    [("trainer.py", "zero3.json"), ("lora.py", "zero2.json"), ("diffusers_lora.py", "zero2.json")],
+)
+def test_the_other_examples_are_exact(tmp_path, example, config):
+    found = rehearse(run_example, example, config, "--output", tmp_path / "run", world=2)
+    assert (found.result, found.ranks) == ("exact", 2), found.summary
+    assert not list(tmp_path.iterdir())
 
 
 STUBBORN = """
