@@ -24,6 +24,8 @@ _PAIRS = ("prompt", "chosen", "rejected")
 _SAMPLING = {"max_completion_length": 4, "num_generations": 2}
 _BUFFERED = _SAMPLING | {"steps_per_generation": 2, "num_iterations": 2}
 _SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 3}
+_EVALUATING = {"eval_strategy": "steps", "eval_steps": 7, "per_device_eval_batch_size": 6}
+_ADAPTIVE = {"use_adaptive_entropy": True, "entropy_coef": 0.01, "entropy_target": 9}
 _SELF_TAUGHT = ("prompt", "privileged_context")
 
 
@@ -44,13 +46,15 @@ def save_models(folder):
 
 
 def table(columns):
+    """So short that epochs end before the save and after it."""
+
     def cell(name, row, n):
         text = f"w{row % 30} w{row * n % 29} "
         if name == "messages":
             return [{"role": "user", "content": text}, {"role": "assistant", "content": f"w{row * 7 % 30}"}]
         return row % 3 == 0 if name == "label" else text
 
-    return datasets.Dataset.from_dict({c: [cell(c, row, n) for row in range(24)] for n, c in enumerate(columns, 2)})
+    return datasets.Dataset.from_dict({c: [cell(c, row, n) for row in range(6)] for n, c in enumerate(columns, 2)})
 
 
 def reward(completions, **_):
@@ -91,6 +95,7 @@ def _load(folder):
 
 _NEEDS = {
     "reward": lambda _: {"reward_funcs": reward},
+    "evaluation": lambda _: {"eval_dataset": table(("prompt", "messages"))},
     "teacher": lambda models: {"teacher_model": _load(models / "teacher")},
     "classifier": lambda models: {"model": str(models / "model")},
     "lora": lambda _: {"peft_config": peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")},
@@ -118,6 +123,8 @@ TRAINERS = {
     "GRPO": Trl("GRPOTrainer", ("prompt",), _SAMPLING, ("reward",)),
     "GRPO, buffered": Trl("GRPOTrainer", ("prompt",), _BUFFERED, ("reward",)),
     "GRPO, synced reference": Trl("GRPOTrainer", ("prompt",), _SAMPLING | _SYNCED | {"beta": 0.1}, ("reward",)),
+    "GRPO, adaptive entropy": Trl("GRPOTrainer", ("prompt",), _SAMPLING | _ADAPTIVE, ("reward",)),
+    "GRPO, buffered, evaluating": Trl("GRPOTrainer", ("prompt",), _BUFFERED | _EVALUATING, ("reward", "evaluation")),
     "RLOO": Trl("RLOOTrainer", ("prompt",), _SAMPLING, ("reward",)),
     "RLOO, buffered": Trl("RLOOTrainer", ("prompt",), _BUFFERED, ("reward",)),
     "Distillation": Trl("DistillationTrainer", ("prompt",), {"max_completion_length": 4}, ("teacher",)),
@@ -131,6 +138,9 @@ TRAINERS = {
     "ORPO": Trl("experimental.orpo.ORPOTrainer", _PAIRS),
     "Online DPO": Trl("experimental.online_dpo.OnlineDPOTrainer", ("prompt",), {"max_new_tokens": 4}, ("reward",)),
     "GKD": Trl("experimental.gkd.GKDTrainer", ("messages",), {"max_new_tokens": 4}, ("teacher",)),
+    "GKD, evaluating": Trl(
+        "experimental.gkd.GKDTrainer", ("messages",), {"max_new_tokens": 4} | _EVALUATING, ("teacher", "evaluation")
+    ),
     "GOLD": Trl("experimental.gold.GOLDTrainer", ("messages",), _GOLD, ("teacher",)),
     "GOLD, accumulating": Trl(
         "experimental.gold.GOLDTrainer", ("messages",), _GOLD | {"gradient_accumulation_steps": 2}, ("teacher",)

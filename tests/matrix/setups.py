@@ -291,6 +291,7 @@ SETUPS = {
     ),
     "critic on the Trainer": Setup(trainer=hidden_state.WithACritic, frontends=("callback",)),
     "teacher that a callback makes": Setup(trainer=hidden_state.WithAMeanTeacher, frontends=("callback",)),
+    "batches that the model generates": Setup(trainer=hidden_state.GeneratesItsBatches, frontends=("callback",)),
     "work between steps": Setup(trainer=hidden_state.WithWorkBetweenSteps, frontends=("callback",)),
     "subclass that saves the inner model": Setup(
         lambda: Wrapper(head=nn.Linear(16, 2)), trainer=SavesTheInnerModel, frontends=("callback",)

@@ -45,6 +45,7 @@ PART = [
     Cell("AdaLoRA", "single", "callback"),
     Cell("critic on the Trainer", "ddp", "callback"),
     Cell("teacher that a callback makes", "zero2", "callback"),
+    Cell("batches that the model generates", "single", "callback"),
     Cell("work between steps", "ddp", "callback"),
     Cell("subclass that saves the inner model", "single", "callback"),
 ]

@@ -28,6 +28,24 @@ class Projecting(torch.optim.SGD):
         return super().step()
 
 
+class KeepsAllInItsGroups(torch.optim.Optimizer):
+    """Its momentum is kept by parameter, as GrokAdamW's is, and a list names the parameters that decay."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+        for group in self.param_groups:
+            group["decaying"] = group["params"][::2]
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            for parameter in (p for p in reversed(group["params"]) if p.grad is not None):
+                momentum = group.setdefault("momenta", {}).setdefault(parameter, torch.zeros_like(parameter))
+                parameter.sub_(momentum.mul_(0.9).add_(parameter.grad.sign()), alpha=group["lr"])
+            for parameter in group["decaying"]:
+                parameter.mul_(0.99)
+
+
 class WarmThen(torch.optim.lr_scheduler.LRScheduler):
     """Its state dict holds another scheduler, and through that the optimizer."""
 
@@ -132,6 +150,24 @@ class WithWorkBetweenSteps(transformers.Trainer):
         self.shadow["sum"] += weight
         self.twin.bias += weight
         return super().compute_loss(*arguments, **options) * (self.shadow["sum"] + self.twin.bias.abs()).item()
+
+
+class GeneratesItsBatches(transformers.Trainer):
+    """As GKD does: before `training_step` has put the model into training mode, in which it has dropout."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        self.model.eval()  # As `from_pretrained` leaves it.
+        for module in self.model.modules():
+            if hasattr(module, "attention_dropout"):
+                module.attention_dropout = 0.5
+
+    def get_batch_samples(self, batches, *arguments):
+        return super().get_batch_samples(map(self._label, batches), *arguments)
+
+    @torch.no_grad()
+    def _label(self, batch):
+        return batch | {"labels": self.model_wrapped(batch["input_ids"]).logits.argmax(-1)}
 
 
 class WithNestedSchedule(transformers.Trainer):

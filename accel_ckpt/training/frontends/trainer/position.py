@@ -52,6 +52,8 @@ class TrainerPosition:
         self.tracker = DataTracker(topology, trainer.args.device)
         self._load_rng_state = trainer._load_rng_state
         self._is_fed = self._has_random_states = self._is_in_epoch = self._is_on_save_due = False
+        self._train_mode: bool | None = None
+        """The saved model's. Only a step sets it, and a Trainer may run the model while it takes its batches."""
         self._on_curve: Callable[[int], float] = float
         self._pieces = topology.pieces
         self._hook(trainer, set_initial_training_values=self._plan, _load_rng_state=self._load_random_states)
@@ -82,6 +84,7 @@ class TrainerPosition:
             "curve_position": self._on_curve(self._trainer.state.global_step),
             "skipped_samples": self._skipped_samples,
             "epoch_end_due": self._is_in_epoch and not position.has_begun,
+            "train_mode": self._trainer.model.training,
         }
         return self.tracker.files() | ({TRAINER_FILE: whole} if self._topology.rank == 0 else {})
 
@@ -186,7 +189,7 @@ class TrainerPosition:
         starts_anew = args.ignore_data_skip and not self._skip_steps
         saved = None if starts_anew else self._saved_position(folder)
         whole = torch.load(folder / TRAINER_FILE, weights_only=False) if saved else {}
-        self._skipped_samples = whole.get("skipped_samples", 0)
+        self._skipped_samples, self._train_mode = whole.get("skipped_samples", 0), whole.get("train_mode")
         epoch, taken = divmod(self._step + self._skipped_samples // self._per_step, per_epoch)
         batches, pieces = divmod(0 if starts_anew else taken * args.gradient_accumulation_steps, self._pieces)
         self._saved = replace(saved or DataPosition(), epoch=epoch, offset=0, batches=batches, stride=loader.stride)
@@ -270,6 +273,10 @@ class TrainerPosition:
         return stock(*arguments, **options)
 
     def _follow(self) -> None:
+        if self._train_mode is True:
+            self._trainer.model.train()
+        elif self._train_mode is False:
+            self._trainer.model.eval()
         states = rng.capture_host()  # As in Trainer, these draw an order whose start was not saved.
         self._load_random_states(self._load_rng_state, self._folder)
         if self._is_on_save_due and self._saved:
