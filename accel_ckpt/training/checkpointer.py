@@ -99,9 +99,11 @@ class Checkpointer:
             self.saver.never_finite = weights_not_finite(models)
 
     def warm(self) -> None:
-        """Readies the buffers of the first background save, if the job has its optimizer by now."""
-        if self.saver.is_cold:
-            with suppress(UsageError):  # The models may not all be prepared yet.
+        """Tries the first save's side files, and readies its buffers if it will be in the background."""
+        with suppress(UsageError):  # The models may not all be prepared yet.
+            if not self.frontend.exporter.has_tried_side_files:
+                self.frontend.try_side_files()
+            if self.saver.is_cold:
                 self.saver.warm(self.frontend.models())
 
     def begin_save(self) -> Cost:

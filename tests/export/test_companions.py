@@ -231,13 +231,20 @@ def check_with_code(folder, weights):
         assert tokenizer("w1 w5").input_ids == [3, 7]
 
 
-@pytest.mark.parametrize("backend", ["fsdp", "zero3"])
+@pytest.mark.parametrize("backend", ["fsdp", "zero3", "fsdp-full"])
 def test_a_model_with_code_of_its_own_loads_from_each_export(tmp_path, model, backend):
     for name, text in CODE.items():
         (model / name).write_text(text)
     edit_config(model / "config.json", model_type="tiny", architectures=["TinyLM"], auto_map=AUTO_MAP)
     weights, _ = run_ranks(train_with_code, 2, tmp_path, backend)
     run_ranks(check_with_code, 1, tmp_path, weights)
+
+
+def convert_mean_of_copies(model, destination):
+    for step in (1, 2):
+        checkpoint = shutil.copytree(model, model.with_name("copies") / f"checkpoint-{step}")
+        transformers.TrainerState(global_step=step).save_to_json(checkpoint / "trainer_state.json")
+    convert(model.with_name("copies"), destination, average=2)
 
 
 def test_a_multimodal_merge_has_the_bases_processor(tmp_path):
@@ -250,8 +257,9 @@ def test_a_multimodal_merge_has_the_bases_processor(tmp_path):
     original.save_pretrained(tmp_path / "base")
     convert(tmp_path / "adapter", tmp_path / "out", merge_lora=True)
     convert(tmp_path / "out", tmp_path / "again", dtype="float32")
+    convert_mean_of_copies(tmp_path / "out", tmp_path / "mean")
     inputs = {"images": torch.arange(768).view(3, 16, 16).byte(), "text": "w3 w4", "return_tensors": "pt"}
-    for folder in (tmp_path / "out", tmp_path / "again"):
+    for folder in (tmp_path / "out", tmp_path / "again", tmp_path / "mean"):
         assert_same_outputs(folder, model)
         processor = transformers.AutoProcessor.from_pretrained(folder)
         torch.testing.assert_close(dict(processor(**inputs)), dict(original(**inputs)))
@@ -266,9 +274,11 @@ def test_a_diffusers_model_loads_with_what_lay_beside_it(tmp_path):
     diffusers.DDPMScheduler(num_train_timesteps=7).save_pretrained(tmp_path / "unet/scheduler")
     edit_config(tmp_path / "unet/config.json", _class_name="FSDPUNet2DModel")
     convert(tmp_path / "unet", tmp_path / "out")
-    loaded, noise = diffusers.AutoModel.from_pretrained(str(tmp_path / "out")), torch.randn(1, 3, 8, 8)
-    torch.testing.assert_close(loaded(noise, 1).sample, unet(noise, 1).sample)
-    assert diffusers.DDPMScheduler.from_pretrained(tmp_path / "out/scheduler").config.num_train_timesteps == 7
+    convert_mean_of_copies(tmp_path / "unet", tmp_path / "mean")
+    for folder in (tmp_path / "out", tmp_path / "mean"):
+        loaded, noise = diffusers.AutoModel.from_pretrained(str(folder)), torch.randn(1, 3, 8, 8)
+        torch.testing.assert_close(loaded(noise, 1).sample, unet(noise, 1).sample)
+        assert diffusers.DDPMScheduler.from_pretrained(folder / "scheduler").config.num_train_timesteps == 7
 
 
 def save_with_a_hook(folder):
@@ -296,6 +306,24 @@ def test_an_added_adapter_keeps_its_generation_config(tmp_path):
     model.save_pretrained(tmp_path / "theirs")
     convert(tmp_path / "theirs", tmp_path / "out")
     assert transformers.GenerationConfig.from_pretrained(tmp_path / "out").max_new_tokens == 7
+
+
+def train_an_added_adapter(folder, backend):
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder / "model")
+    model.generation_config.max_new_tokens = 7
+    model.add_adapter(peft.LoraConfig(r=2))
+    train(folder, backend, model)
+
+
+@pytest.mark.parametrize("backend", ["single", "zero3"])
+def test_a_trained_added_adapter_keeps_it_in_each_export(tmp_path, model, backend):
+    run_ranks(train_an_added_adapter, 1, tmp_path, backend)
+    convert(tmp_path / "run", tmp_path / "out")
+    convert(tmp_path / "run", tmp_path / "merged", merge_lora=True)
+    convert(tmp_path / "run", tmp_path / "mean", merge_lora=True, average=2)
+    prune(tmp_path / "run", keep_resumable=1, yes=True)
+    for name in ("out", "merged", "mean", "run/checkpoint-1", "run/checkpoint-2"):
+        assert transformers.GenerationConfig.from_pretrained(tmp_path / name).max_new_tokens == 7, name
 
 
 def embed(model):

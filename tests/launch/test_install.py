@@ -289,7 +289,7 @@ def with_a_save_that_looks_above_its_folder(backend, root):
 @pytest.mark.parametrize("backend", ["ddp", "zero3"])
 def test_a_subclass_finds_the_runs_files_above_the_folder_that_it_saves_to(tmp_path, backend):
     (tmp_path / "args.json").write_text("the run's")
-    (tmp_path / ".accel_ckpt.saving.0").symlink_to("left by a crash")
+    (tmp_path / ".accel_ckpt.saving.0.checkpoint-2").symlink_to("left by a crash")
     run_ranks(installed, 2, with_a_save_that_looks_above_its_folder, backend, tmp_path, background=True, deadline=40)
     assert (tmp_path / "checkpoint-4/args.json").read_text() == "the run's"
     assert sorted(os.listdir(tmp_path)) == ["args.json", "checkpoint-4"]

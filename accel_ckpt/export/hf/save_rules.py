@@ -151,13 +151,13 @@ def _pretrained_files(model: Any) -> dict[str, bytes]:
 
 
 def _save_configs(model: Any, folder: str) -> None:
-    from transformers.dynamic_module_utils import custom_object_save
+    from transformers import modeling_utils
 
     config = copy.deepcopy(model.config)
     config.dtype = dtype_name(model.dtype)
     config.architectures = [own_class(model).__name__]
     if model._auto_class is not None:
-        custom_object_save(object.__new__(own_class(model)), folder, config=config)
+        modeling_utils.custom_object_save(object.__new__(own_class(model)), folder, config=config)
     config.save_pretrained(folder)
     if model.can_generate():
         model.generation_config.save_pretrained(folder)

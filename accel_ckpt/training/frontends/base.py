@@ -115,6 +115,9 @@ class Frontend(ABC):
         inventory.objects |= {Key("", REGISTERED, str(index)): state for index, state in registered.items()}
         return inventory
 
+    def try_side_files(self) -> None:
+        self.exporter.try_side_files(self.models())
+
     def exports(self, models: list[LiveModel]) -> list[Export]:
         """The unsharded copies to make after a commit. A collective, whose result counts on rank 0."""
         return self.exporter.exports(models)

@@ -3,16 +3,17 @@
 import json
 import time
 from collections import defaultdict
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from accel_ckpt.checkpoint.companions import combined
 from accel_ckpt.checkpoint.configs import companions_of
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel, open_folder
 from accel_ckpt.errors import CheckpointError, UnsupportedError
 from accel_ckpt.export.hf import save_rules
+from accel_ckpt.export.hf.side_files import tolerating_side_files
 from accel_ckpt.export.hf.tokenizer_files import TokenizerFiles
 from accel_ckpt.export.plan import ExportPlan, Layout
 from accel_ckpt.export.share import Written, prove, write_share
@@ -62,6 +63,17 @@ class UnshardedExporter:
         self._config, self._warn_once = config, WarnOnce()
         self._traced: dict[str, _Traced] = {}
         self.tokenizer_files = TokenizerFiles()
+        self.has_tried_side_files = False
+
+    def tolerating_side_files(self, tokenizers: list[Any], arguments: Any = None) -> AbstractContextManager[None]:
+        return tolerating_side_files(self._warn_once, tokenizers, arguments)
+
+    def try_side_files(self, models: list[LiveModel]) -> None:
+        """So that what cannot be saved is told before the first step, and not at the first save."""
+        self.has_tried_side_files = bool(models)
+        if own_rank() == 0:
+            for model in models:
+                self._files_beside_weights(model)
 
     def describe(self, models: list[LiveModel], writer: Writer) -> None:
         """Saves what the command line needs to convert each model later, when there may be no copy to take it from."""
@@ -99,9 +111,10 @@ class UnshardedExporter:
     def _files_beside_weights(self, model: LiveModel) -> dict[str, bytes] | None:
         tokenizer = self._config.tokenizer
         try:
-            if tokenizer is None or not (model.trained or self._config.wants_copy(model)):
-                return model.config_files
-            return self.tokenizer_files.of(tokenizer) | model.config_files
+            with self.tolerating_side_files([tokenizer]):
+                if tokenizer is None or not (model.trained or self._config.wants_copy(model)):
+                    return model.config_files
+                return self.tokenizer_files.of(tokenizer) | model.config_files
         except Exception as error:
             self._no_copy(model.name, _reason(error))
             return None

@@ -22,6 +22,7 @@ from accel_ckpt.training.config import BackgroundMode, Config, ConvertOn, Frozen
 from accel_ckpt.training.frontends.attachment import attach, attached_to
 from accel_ckpt.training.frontends.trainer import internals
 from accel_ckpt.training.frontends.trainer.checkpoints import TrainerCheckpoints
+from accel_ckpt.training.frontends.trainer.side_files import save_model_tolerantly
 from accel_ckpt.usage import note_use
 
 _AROUND_SUBCLASSES = {
@@ -184,6 +185,8 @@ def _stand_in(name: str, trainer: Any, stock: Callable[..., Any], /, *given: Any
         return stock(*given, **named)
     # A checkpoint's weights are written by the `save_model` beneath ours.
     checkpoints.inside = before | {name, "save_model"} if name == "save_checkpoint" else before | {name}
+    if name == "save_model":
+        stock = partial(save_model_tolerantly, trainer, stock)
     try:
         return getattr(checkpoints, name)(stock, *given, **named)
     finally:

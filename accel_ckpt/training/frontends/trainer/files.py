@@ -133,6 +133,10 @@ class TrainerFrontend(Frontend):
             self.trainer, model, self.cluster, self.exporter, self._stock_save_model, self._library, is_wanted
         )
 
+    def try_side_files(self) -> None:
+        super().try_side_files()
+        self.weights(self.models()[0]).try_side_files()
+
     def exports(self, models: list[LiveModel], weights: TopLevelWeights | None = None) -> list[Export]:
         model, weights = models[0], weights or self.weights(models[0])
         own = weights.plan if weights.is_made_after_commit else None

@@ -1,6 +1,7 @@
 """The weights at the top of a Trainer's checkpoint or output folder, which `from_pretrained` loads."""
 
 import shutil
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -19,6 +20,7 @@ from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.export.hf.tokenizer_files import is_stock
 from accel_ckpt.export.hf.torch_tensors import LiveTensor, dtype_name, to_torch
 from accel_ckpt.export.plan import ONE_FILE, ExportPlan, Layout
+from accel_ckpt.formats.names import TRAINING_ARGUMENTS
 from accel_ckpt.hooks.attributes import patched
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.output import staged_output, staging_of, weights_files_in
@@ -28,6 +30,7 @@ from accel_ckpt.training.cluster.peers import with_whole_folder
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.frontends.trainer.internals import gathers_weights, is_overridden, without_gathering
 from accel_ckpt.training.frontends.trainer.library_save import LibrarySave
+from accel_ckpt.training.frontends.trainer.side_files import tokenizer_of
 from accel_ckpt.training.save.unsharded import UnshardedExporter, view_to_copy
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state.digests import is_plain
@@ -74,8 +77,23 @@ class TopLevelWeights:
         is_resumable = not self.trainer.args.save_only_model
         return self.model.backend.exports_from_shards and is_resumable and self.is_wanted and not self.untraced
 
+    def _tolerating_side_files(self) -> AbstractContextManager[None]:
+        return self.exporter.tolerating_side_files([tokenizer_of(self.trainer)], self.trainer.args)
+
+    def try_side_files(self) -> None:
+        """So that what cannot be saved is told before the first step. The user's own saving code is not run for it."""
+        if self.cluster.rank == 0:
+            with self._tolerating_side_files(), tempfile.TemporaryDirectory() as folder:
+                torch.save(self.trainer.args, Path(folder, TRAINING_ARGUMENTS))
+                if is_stock(tokenizer_of(self.trainer)):
+                    self.exporter.tokenizer_files.of(tokenizer_of(self.trainer))
+
     def write(self, writer: Writer, without_frozen: bool) -> str:
         """Into a checkpoint. Returns the weights' file, or '' if they follow after the commit."""
+        with self._tolerating_side_files():
+            return self._write(writer, without_frozen)
+
+    def _write(self, writer: Writer, without_frozen: bool) -> str:
         backend, is_all = self.model.backend, self.trainer.args.save_only_model
         if backend.exports_from_shards and self.untraced:
             is_trainers = gathers_weights(self.trainer) and not backend.is_split  # Then Trainer alone writes them too.
@@ -152,6 +170,10 @@ class TopLevelWeights:
 
     def export(self, folder: Path) -> None:
         """The closing `save_model`, where Trainer's own would write no weights, or empty ones."""
+        with self._tolerating_side_files():
+            self._export(folder)
+
+    def _export(self, folder: Path) -> None:
         if self.untraced:
             self._write_by_library(folder, self.untraced, may_fail=False)
             return
