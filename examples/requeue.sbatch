@@ -4,6 +4,7 @@
 #SBATCH --nodes=1
 #SBATCH --gpus-per-node=8
 #SBATCH --time=04:00:00
+# "B:" sends it to this script alone. SIGUSR1 would kill a launcher, with no save.
 #SBATCH --signal=B:USR1@300
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -13,6 +14,7 @@ launcher=$!
 
 # SIGTERM goes straight to the ranks, the launcher's children, which save and exit. The launcher would pass it on too,
 # but kill them 30 seconds later. It gets the signal only if it has not started them yet.
+# The child of `deepspeed` is a second launcher, which allows 30 seconds too.
 out_of_time=
 trap 'out_of_time=yes; pkill -TERM -P "$launcher" || kill -TERM "$launcher"' USR1
 

@@ -94,7 +94,7 @@ WIDER = [
     r"test_mirror_commands.*no_kill.*\[(ours|plain)",
     r"test_examples.*(slurm|cannot_be_imported)",
     r"test_matrix.*(zero3, callback|fsdp1?, |zero3, manager)",
-    r"test_doctor.*(in_a_bucket|faults_of_one_rank)",
+    r"test_doctor.*(in_a_bucket|faults_of_one_rank|leaves_nothing.(killed|loses))",
     r"test_missing_packages.*transformers",
     r"test_faults.*(background|without_rename)",
     r"test_epochs.*zero2-workers",

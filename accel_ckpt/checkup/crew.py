@@ -1,6 +1,6 @@
 """Runs each check in a forked process on every rank, so that one which stalls, crashes or patches a library ends alone.
 
-The ranks' own processes use no GPU and no process group. They only pass findings through the launcher's store.
+The processes that fork use no GPU and no process group. They only pass findings through the launcher's store.
 """
 
 import os
@@ -39,6 +39,15 @@ class Crew:
         self.loss: str | None = None
         self._store: Any = None
         self._prefix, self._round = "", 0
+        self._signal: int | None = None
+
+    def interrupt(self, number: int) -> None:
+        """For a signal's handler: `run` then exits. An exception from the handler itself could be lost in a fork."""
+        self._signal = number
+
+    def _exit_if_interrupted(self) -> None:
+        if self._signal:
+            sys.exit(128 + self._signal)
 
     def join(self) -> None:
         started = (
@@ -85,7 +94,8 @@ class Crew:
         return values
 
     def leave(self) -> None:
-        """Rank 0 may host the store, so it goes last."""
+        """Waits for all ranks. Rank 0 may host the store, so it goes last."""
+        self.gather(None)
         self._ask(lambda store: store.set(self._key(self.rank), ""))
         if self.rank == 0:
             self._ask(lambda store: store.wait([self._key(rank) for rank in range(self.world)]))
@@ -110,6 +120,7 @@ class Crew:
         os.close(writing)
         try:
             finding = self._await(child, reading, remedy, is_joint)
+            self._exit_if_interrupted()
             if finding.result == "fail" and is_joint:
                 failures = self._ask(lambda store: store.add(self._key("failed"), 1)) or 1
                 finding = replace(finding, is_knock_on=failures > 1)
@@ -124,6 +135,7 @@ class Crew:
     def _await(self, child: int, pipe: int, remedy: str, is_joint: bool) -> Finding:
         end, has_peer_failed = time.monotonic() + PATIENCE_SECONDS, False
         while not select.select([pipe], [], [], _TICK)[0]:
+            self._exit_if_interrupted()
             if is_joint and not has_peer_failed and self._ask(lambda store: store.check([self._key("failed")])):
                 end, has_peer_failed = time.monotonic() + _KNOCK_ON_SECONDS, True
             if time.monotonic() > end:

@@ -90,8 +90,9 @@ def _grace(count: int, ranks: Measured) -> Finding:
     seconds, seen = _saving(count, ranks), [rank["grace"] for rank in ranks if "grace" in rank]
     allowed = min(seen, default=grace.USUAL_SECONDS)
     detail = f"A save after SIGTERM takes {seconds:,.1f} s of the {'' if seen else 'assumed '}{allowed} s."
+    remedy = ranks[0].get("grace remedy", grace.REMEDY)
     if seconds > allowed:
-        return Finding("fail", f"{detail} The steps since the last checkpoint would be lost.", grace.REMEDY)
+        return Finding("fail", f"{detail} The steps since the last checkpoint would be lost.", remedy)
     if seconds > allowed / 2:
-        return Finding("warn", f"{detail} The step that is under way has to end first.", grace.REMEDY)
+        return Finding("warn", f"{detail} The step that is under way has to end first.", remedy)
     return Finding("pass", detail)

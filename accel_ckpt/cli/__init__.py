@@ -47,6 +47,7 @@ def _options(
     _: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
+    _local_rank: Annotated[int, typer.Option("--local_rank", hidden=True)] = 0,  # The deepspeed launcher passes it.
 ) -> None:
     """Inspect, verify, convert, prune and rescue training checkpoints.
 

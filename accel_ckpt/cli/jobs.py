@@ -1,7 +1,7 @@
 """The commands that start a job."""
 
 import os
-import signal
+import sys
 from inspect import Parameter, Signature
 from itertools import starmap
 from typing import Annotated, Any
@@ -12,10 +12,7 @@ from typer.core import TyperCommand
 from accel_ckpt.cli.arguments import Json
 from accel_ckpt.cli.printing import print_json, print_paragraphs, print_table
 from accel_ckpt.cli.signals import exiting_on_sigterm
-from accel_ckpt.errors import (
-    needing_packages,
-    size_text,
-)
+from accel_ckpt.errors import size_text
 from accel_ckpt.training.config import OPTIONS, TEXTS, Text
 
 _GIVEN_ENVIRONMENT = dict(os.environ)
@@ -27,23 +24,20 @@ def doctor(
     params: Annotated[str | None, typer.Option(help="Forecast saves of such a model.", metavar="70B")] = None,
     as_json: Json = False,
 ) -> None:
-    """Prove that checkpoints work on this machine and folder; under torchrun, on all nodes."""
-    with needing_packages("doctor"):
-        from accel_ckpt.checkup.command import doctor
+    """Prove that checkpoints work on this machine and folder; under a launcher, on all nodes."""
+    from accel_ckpt.checkup.command import examined
 
-    with exiting_on_sigterm():
-        report = doctor(folder, mirror=mirror, params=params)
-    if "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun stops all ranks once one has failed, perhaps before this prints.
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    is_first = os.environ.get("RANK", "0") == "0"
-    if is_first and as_json:
-        print_json(report, ok=report.ok)
-    elif is_first:
-        rows: list[tuple[str, str, str]] = []
-        for check in report.checks:
-            rows.append((check.result, check.name, check.detail.replace("\n", " ")))
-            rows += [(" ", " ", f"-> {check.remedy}")] * bool(check.remedy)
-        print_table(rows)
+    with exiting_on_sigterm(), examined(folder, mirror, params) as report:
+        is_first = os.environ.get("RANK", "0") == "0"
+        if is_first and as_json:
+            print_json(report, ok=report.ok)
+        elif is_first:
+            rows: list[tuple[str, str, str]] = []
+            for check in report.checks:
+                rows.append((check.result, check.name, check.detail.replace("\n", " ")))
+                rows += [(" ", " ", f"-> {check.remedy}")] * bool(check.remedy)
+            print_table(rows)
+        sys.stdout.flush()
     raise typer.Exit(0 if report.ok else 1)
 
 

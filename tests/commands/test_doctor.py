@@ -7,6 +7,7 @@ import os
 import re
 import resource
 import signal
+import subprocess
 import sys
 import time
 from contextlib import contextmanager
@@ -14,12 +15,13 @@ from importlib import metadata
 from pathlib import Path
 from unittest import mock
 
+import psutil
 import pytest
 import torch
 
 import accel_ckpt
-from accel_ckpt.checkup import command as checkup
 from accel_ckpt.checkup import crew, forecast, grace, stack, trials
+from accel_ckpt.checkup import examination as checkup
 from accel_ckpt.checkup.findings import Finding
 from accel_ckpt.location import LocalPath
 from accel_ckpt.training.cluster import link, nodes
@@ -28,8 +30,26 @@ from tests.support.ranks import run_ranks
 from tests.support.servers import s3_server
 
 
+@contextmanager
+def in_this_process(*request):
+    ranks = crew.Crew()
+    ranks.join()
+    yield checkup.examine(ranks, *request)
+    ranks.leave()
+
+
+@contextmanager
+def with_steps(steps):
+    """The checks are forked from this process, so that they meet the faults that a test has set up in it."""
+    with (
+        mock.patch.object(checkup, "STEPS", steps),
+        mock.patch("accel_ckpt.checkup.command._in_a_new_process", in_this_process),
+    ):
+        yield
+
+
 def only(*names):
-    return mock.patch.object(checkup, "STEPS", [step for step in checkup.STEPS if step.name in names])
+    return with_steps([step for step in checkup.STEPS if step.name in names])
 
 
 def examine(folder, *names, **options):
@@ -58,7 +78,8 @@ def files_up_to(size):
 
 def whole_command(top):
     os.environ["TORCHELASTIC_RUN_ID"] = "test"
-    return command("doctor", top / "new" / "runs", "--mirror", top / "mirror", "--params", "1M", "--json")
+    with with_steps(checkup.STEPS):
+        return command("doctor", top / "new" / "runs", "--mirror", top / "mirror", "--params", "1M", "--json")
 
 
 def test_a_sound_set_up_passes_and_nothing_is_left(tmp_path):
@@ -171,7 +192,7 @@ def broken_cluster(top):
         "prints": lambda: print("noise") or Finding("pass", ""),
     }
     steps = [checkup.Step(name, on_second(fault), "Mend it.") for name, fault in faults.items()]
-    with mock.patch.object(checkup, "STEPS", steps), mock.patch.object(crew, "PATIENCE_SECONDS", 2):
+    with with_steps(steps), mock.patch.object(crew, "PATIENCE_SECONDS", 2):
         outcome = command("doctor", top, "--json")
     del keeps_the_store
     return outcome
@@ -193,26 +214,71 @@ def test_faults_of_one_rank_are_named_and_hide_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def missing_peer_and_sigterm(top):
+def missing_peer(top):
     os.environ["WORLD_SIZE"] = "2"
     with mock.patch.object(crew, "PATIENCE_SECONDS", 1):
         checks = examine(top, "versions")
     expect(checks["launch"], "fail", "went on alone")
     expect(checks["versions"], "pass")
 
-    def terminate(site):
-        site.folder.mkdir(parents=True)
-        os.kill(os.getppid(), signal.SIGTERM)
-        time.sleep(100)
 
-    os.environ["WORLD_SIZE"] = "1"
-    with mock.patch.object(checkup, "STEPS", [checkup.Step("terminated", terminate, "")]):
-        return command("doctor", top / "runs").status
-
-
-def test_a_missing_rank_is_a_failure_and_sigterm_leaves_nothing(tmp_path):
-    assert run_ranks(missing_peer_and_sigterm, 1, tmp_path, deadline=40) == [143]
+def test_a_missing_rank_is_a_failure(tmp_path):
+    run_ranks(missing_peer, 1, tmp_path, deadline=40)
     assert list(tmp_path.iterdir()) == []
+
+
+CALLER = """
+import os, signal, sys, torch, accel_ckpt
+signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+torch.cuda.is_available()
+accel_ckpt.doctor(sys.argv[1])
+"""
+SPY = """
+import os, sys
+
+def note(what):
+    with open(os.environ["NOTES"], "a") as file:
+        print(os.getpid(), what, file=file)
+
+def on_import(event, details):
+    if event == "import" and details[0] in ("accelerate", "deepspeed", "transformers"):
+        note("asks")  # Any of them may.
+    cuda = sys.modules.get("torch.cuda")
+    if event == "import" and hasattr(cuda, "device_count") and not hasattr(cuda, "is_spied"):
+        cuda.is_spied = True
+        for name in ("is_available", "device_count", "_lazy_init"):
+            setattr(cuda, name, lambda real=getattr(cuda, name): note("asks") or real())
+
+sys.addaudithook(on_import)
+os.register_at_fork(before=lambda: note("forks"))
+"""
+
+
+@pytest.mark.parametrize("ending", ["terminated", "killed", "loses its process"])
+def test_no_process_that_asked_for_cuda_forks_and_a_stop_leaves_nothing(tmp_path, ending):
+    (tmp_path / "sitecustomize.py").write_text(SPY)
+    paths = os.pathsep.join([str(tmp_path), str(Path(accel_ckpt.__file__).parents[1])])
+    environment = os.environ | {"PYTHONPATH": paths, "NOTES": str(tmp_path / "notes")}
+    line = [sys.executable, "-c", CALLER, tmp_path / "runs"]
+    last = "folder" if ending == "terminated" else "versions"
+    with subprocess.Popen(line, env=environment, stderr=subprocess.PIPE, text=True) as caller:
+        assert any(f"Checking: {last}" in printed for printed in caller.stderr)
+        (process,) = psutil.Process(caller.pid).children()
+        if ending == "terminated":
+            assert "Checking: shared folder" in next(filter(lambda printed: "Checking" in printed, caller.stderr))
+            assert (tmp_path / "runs").exists()
+            caller.terminate()
+        elif ending == "killed":
+            caller.kill()
+        else:
+            process.terminate()
+        rest = caller.communicate(timeout=60)[1]
+    assert caller.returncode == {"terminated": 143, "killed": -9, "loses its process": 1}[ending]
+    assert ("ended with status 143 and no report" in rest) == (ending == "loses its process")
+    assert "Checking: mirror" not in rest and not (tmp_path / "runs").exists()
+    notes = set((tmp_path / "notes").read_text().splitlines())
+    assert {f"{caller.pid} asks", f"{process.pid} forks"} <= notes
+    assert not {f"{caller.pid} forks", f"{process.pid} asks"} & notes
 
 
 def round_trips(top, environment):
@@ -232,6 +298,10 @@ def test_the_mirror_in_a_bucket(tmp_path):
         assert [item["Key"] for item in client.list_objects_v2(Bucket="doctor")["Contents"]] == ["runs/theirs"]
 
 
+def notice(option):
+    return {"SLURM_JOB_ID": "7", "SBATCH_SIGNAL": option, "PATH": ""}
+
+
 def test_the_grace_is_the_shortest_that_is_visible(tmp_path):
     scontrol = tmp_path / "scontrol"
     scontrol.write_text('#!/bin/sh\n[ $1 = show ] && echo "KillWait   = 20 sec" || echo "#SBATCH --signal=B:USR1@300"')
@@ -243,9 +313,17 @@ def test_the_grace_is_the_shortest_that_is_visible(tmp_path):
         (torchrun | {"TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "3"}, "fail", "3 s from SIGTERM"),
         (torchrun | slurm, "warn", "KillWait (--signal=B:USR1@300 gives notice of the time limit) 20 s"),
         ({"KUBERNETES_SERVICE_HOST": "127.0.0.1"}, "pass", "assumed) 30 s"),
+        (torchrun | {"PET_SHUTDOWN_TIMEOUT": "20", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "3"}, "warn", "torchrun 20 s"),
+        (torchrun | {"TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGUSR1"}, "warn", "Add SIGTERM"),
+        (torchrun | notice("USR1@300"), "warn", "without a save"),
+        (torchrun | notice("R:10"), "warn", "without a save"),
+        (torchrun | notice("USR1@300") | {"TORCHELASTIC_SIGNALS_TO_HANDLE": "SIGTERM,SIGUSR1"}, "pass", "30 s"),
+        (torchrun | notice("SIGTERM@300"), "pass", "30 s"),
+        (notice("USR1@300"), "pass", "30 s"),
+        (notice("USR2@300"), "warn", "without a save"),
     ]:
         with mock.patch.dict(os.environ, environment, clear=True):
-            expect(grace.grace(None), result, words)
+            expect(grace.grace(), result, words)
 
 
 @pytest.mark.parametrize(

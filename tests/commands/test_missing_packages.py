@@ -59,7 +59,9 @@ def test_doctor_names_torch(tmp_path):
     assert (done.returncode, names("torch", done)) == (1, True)
 
 
-def test_doctor_makes_the_checks_that_need_no_transformers(tmp_path):
+def test_doctor_makes_the_checks_that_need_no_transformers(tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['transformers'] = None")  # For its own process.
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     done = without("transformers", "doctor", tmp_path, "--json")
     checks = {check["name"]: check for check in json.loads(done.stdout)["checks"]}
     assert (done.returncode, checks["versions"]["remedy"]) == (1, "pip install 'transformers>=4.57'")
