@@ -18,8 +18,8 @@ _ROUNDING = {"batches": 1e-6, "losses": 1e-6, "weights": 1e-8}
 _MOST_NOISE = 1e-3
 """In the first step after a resume, which begins with equal weights. Rounding does not explain more."""
 _REMEDY = (
-    "Keep it in an attribute of the Trainer, a callback or a module, compute it from the step, or give it a "
-    "`state_dict` and pass it to `accelerator.register_for_checkpointing`."
+    "Compute it from the step. Or keep it in an object with `state_dict` and `load_state_dict`, and make that an "
+    "attribute of the Trainer, or pass it to `accelerator.register_for_checkpointing`."
 )
 
 

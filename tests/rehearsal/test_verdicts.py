@@ -111,6 +111,23 @@ def test_a_short_script_is_rehearsed_as_far_as_it_goes(tmp_path, script, options
     assert f"ended by itself at step {steps[1]}" in found.notes[-1]
 
 
+def three_steps_on_each_batch(root):
+    job, loader = data.job_with_loader("single", "shuffled", count=80)
+    checkpoints = CheckpointManager(job.accelerator, root)
+    checkpoints.resume()
+    for batch in checkpoints.batches(loader):
+        for _ in range(3):
+            job.accelerator.backward(jobs.loss_of(job.model, batch))
+            job.optimizer.step()
+            job.optimizer.zero_grad()
+            checkpoints.save_if_due()
+
+
+def test_a_save_that_is_put_off_is_rehearsed_where_it_falls(tmp_path):
+    found = rehearse(three_steps_on_each_batch, tmp_path)
+    assert (found.result, found.saved_step, found.last_step) == ("exact", 9, 16), found.summary
+
+
 def folds(root):
     new_trainer("single", root, callback=None).evaluate()
     for seed in range(2):
