@@ -9,7 +9,7 @@ import os
 import posix
 import signal
 import sys
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -18,9 +18,9 @@ import safetensors
 import torch
 
 from accel_ckpt.hooks.attributes import replaced_everywhere
+from accel_ckpt.hooks.audit import Listener, on_each_event
 from accel_ckpt.hooks.forks import in_each_child
 
-Listener = Callable[[str, tuple[Any, ...]], None]
 ENDS_OR_STARTS, UNKNOWN_PATH, TRAINS = "accel_ckpt.process", "accel_ckpt.unknown_path", "accel_ckpt.forward"
 _BEGINS_A_MODULE = torch._C._get_tracing_state
 _UNAUDITED: dict[Any, str] = {
@@ -48,12 +48,11 @@ def listening(events: Collection[str], listener: Listener) -> Iterator[None]:
 
 @cache
 def _add_audit_hook() -> None:
-    """Python cannot remove it again."""
     from torch._dynamo.eval_frame import skip_code
 
     for function in (_on_event, _on_call):  # torch.compile takes every call for a part of the model.
         skip_code(function.__code__)
-    sys.addaudithook(_on_event)
+    on_each_event(_on_event)
     in_each_child(stop_auditing_builtins)
 
 

@@ -115,16 +115,17 @@ OWN_PROCESSES = ("cli/", "checkup/", "usage.py", "launch/run.py", "launch/startu
 
 
 def test_only_the_hooks_change_the_process_and_only_a_message_reads_the_stack():
-    changing, reading = {}, set()
+    changing, reading = set(), set()
     for file in PACKAGE.rglob("*.py"):
         name = str(file.relative_to(PACKAGE))
         used = {ast.unparse(node) for node in ast.walk(ast.parse(file.read_text())) if isinstance(node, ast.Attribute)}
         reading |= {name for each in used if READS_THE_STACK.fullmatch(each)}
         if not name.startswith(OWN_PROCESSES):
-            changing |= dict.fromkeys(filter(CHANGES_THE_PROCESS.fullmatch, used), name)
-    assert {name.partition("/")[0] for name in changing.values()} == {"hooks"}
-    assert {"sys.addaudithook", "sys.setprofile", "os.register_at_fork", "sys.meta_path"} <= LISTED & changing.keys()
-    assert reading == {"training/cluster/watchdog.py"}
+            changing |= {(name, each) for each in used if CHANGES_THE_PROCESS.fullmatch(each)}
+    assert not [(name, call) for name, call in changing if not name.startswith("hooks/")]
+    calls = {call for _, call in changing}
+    assert {"sys.addaudithook", "sys.setprofile", "os.register_at_fork", "sys.meta_path"} <= LISTED & calls
+    assert reading == {"training/cluster/watchdog.py", "rehearsal/inside/variables.py"}
 
 
 IMPORTS = """

@@ -1,10 +1,10 @@
 """Readies one Python process of the command. It imports no library before the script does."""
 
 import os
-import sys
 from importlib import import_module
 from typing import Any
 
+from accel_ckpt.hooks.audit import on_each_event
 from accel_ckpt.hooks.imports import when_imported
 from accel_ckpt.rehearsal.inside import folders, services
 from accel_ckpt.rehearsal.inside.shadow import Shadow
@@ -22,7 +22,7 @@ def begin() -> None:
     def record(_: object) -> None:
         import_module("accel_ckpt.rehearsal.inside.recorder").Recorder(plan, shadow).hook()
 
-    sys.addaudithook(note_temporary)
+    on_each_event(note_temporary)
     shadow.divert_files()
     folders.divert(shadow)
     services.switch_off(shadow, plan.folder)
