@@ -9,7 +9,6 @@ from safetensors.torch import load_file, save_file
 import accel_ckpt
 from accel_ckpt import CheckpointError
 from accel_ckpt.formats.records import records_of
-from accel_ckpt.store.remote import buckets
 from tests.faults.bucket_prunes import killed_at
 from tests.support.command import command
 from tests.support.files import DATA, tree
@@ -70,12 +69,13 @@ def test_recover_writes_to_a_bucket(tmp_path, bucket, objects, source):
     assert "is not empty" in command("recover", broken, f"{bucket}/out").err
 
 
-def test_a_model_goes_up_in_parts(tmp_path, bucket, driver, monkeypatch):
-    monkeypatch.setattr(buckets, "_PART", 5 << 20)
+def test_a_model_goes_up_in_parts_of_one_size(tmp_path, bucket, driver):
     save_file(weights := {"a": torch.randn(3 << 20), "b": torch.arange(5)}, tmp_path / "model.safetensors")
     with s3_requests() as seen:
         accel_ckpt.convert(tmp_path / "model.safetensors", f"{bucket}/out")
     assert seen.count(("upload_part", "out/model.safetensors")) == 3
+    where = {"Bucket": bucket.removeprefix("s3://"), "Key": "out/model.safetensors"}
+    assert [driver.call_s3("head_object", **where, PartNumber=n)["ContentLength"] for n in (1, 2)] == [5 << 20] * 2
     driver.get_file(f"{bucket}/out/model.safetensors", tmp_path / "back")
     torch.testing.assert_close(load_file(tmp_path / "back"), weights, rtol=0, atol=0)
 

@@ -20,12 +20,13 @@ from accel_ckpt.threads import Pool, Task, in_threads
 
 T = TypeVar("T")
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
-_PART, _MOST_PARTS, _PARTS_AT_ONCE = 8 << 20, 10_000, 4
+_PART, _MOST_PARTS, _PARTS_AT_ONCE = 5 << 20, 10_000, 4
+"""The smallest part that S3 takes, since the client holds each one twice while it is sent."""
 _REMOVALS_AT_ONCE = 8
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime")
 _TIME_KEYS = ("LastModified", "last_modified", "mtime", "created")
 """Each driver has its own names for these."""
-_BAD_NAME = ("ValueError", "ParamValidationError")
+_BAD_NAME = ("ValueError", "ParamValidationError", "HFValidationError")
 """What drivers raise for a name that the service does not allow. Subclasses of ValueError are for broken answers."""
 
 
@@ -290,9 +291,14 @@ class _S3Upload(Upload):
         return answer
 
     def _take(self, data: bytes | memoryview) -> None:
-        self._pending += data
-        if len(self._pending) >= self._part:
-            self._send_pending()
+        """Some services, such as Cloudflare's R2, want all parts but the last to have one size."""
+        rest = memoryview(data)
+        while len(rest):
+            room = self._part - len(self._pending)
+            self._pending += rest[:room]
+            rest = rest[room:]
+            if len(self._pending) == self._part:
+                self._send_pending()
 
     def _send_pending(self) -> None:
         self._id = self._id or self._request("create_multipart_upload")["UploadId"]
