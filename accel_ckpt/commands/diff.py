@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from accel_ckpt.threads import in_threads
 from accel_ckpt.view import LazyTensor, ModelView
 
 WEIGHT = "weight"
-_UP_TO_A_NUMBER = re.compile(r"(?:.*?\.)??\d+(?=\.)")
+_NUMBER = re.compile(r"(?<![^.])\d+(?=\.)")
 
 
 class _Key(NamedTuple):
@@ -35,13 +36,6 @@ class _Key(NamedTuple):
     def __str__(self) -> str:
         name = self.tensor if self.role == WEIGHT else f"{self.tensor} ({self.role})"
         return f"{self.model}: {name}" if self.model else name
-
-    @property
-    def layer(self) -> str:
-        numbered = _UP_TO_A_NUMBER.match(self.tensor)
-        if numbered:
-            return str(_Key(numbered[0], model=self.model))
-        return str(_Key(self.tensor.rpartition(".")[0] or self.tensor, model=self.model))
 
 
 Pairs = dict[_Key, tuple[LazyTensor | None, LazyTensor | None]]
@@ -79,7 +73,7 @@ class Difference:
             compared, the model comes first: `ema: head.weight`.
         detail: How many values differ and by how much, the two shapes or types, or the only side that has it.
         role: "weight", or the name of the optimizer's state, such as "exp_avg".
-        layer: Its name up to the first number, such as `model.layers.7`, or else its module's.
+        layer: The numbered block that it lies in, such as `model.layers.7`, or else its module.
         change: The numbers. None if the shapes or types differ, or only one side has it.
     """
 
@@ -97,7 +91,7 @@ class LayerDifference:
     Attributes:
         name: As `Difference.layer`.
         role: As `Difference.role`. A layer has one entry for its weights, and one for each kind of optimizer state.
-        change: Over all its tensors, equal ones too.
+        change: Over all its tensors, equal ones too, but for 64-bit integers, which are counts or indices.
     """
 
     name: str
@@ -185,16 +179,41 @@ def diff(first: Address, second: Address, *, model: str | None = None, optimizer
 
 def _summed_up(pairs: Pairs, gaps: dict[_Key, Gap], notes: list[str]) -> Comparison:
     differences, by_layer = list[Difference](), dict[tuple[str, str], Gap]()
+    layer_of = _layers_of({key._replace(role=WEIGHT) for key in pairs})
     for key, pair in pairs.items():
+        layer = layer_of[key._replace(role=WEIGHT)]
         if key not in gaps:
-            differences.append(Difference(str(key), _mismatch(*pair), key.role, key.layer, None))
+            differences.append(Difference(str(key), _mismatch(*pair), key.role, layer, None))
             continue
         gap = gaps[key]
-        by_layer.setdefault((key.layer, key.role), Gap()).add(gap)
+        if not _is_a_count(pair[0]):
+            by_layer.setdefault((layer, key.role), Gap()).add(gap)
         if gap.differing:
-            differences.append(Difference(str(key), _detail(gap), key.role, key.layer, _change(gap)))
+            differences.append(Difference(str(key), _detail(gap), key.role, layer, _change(gap)))
     layers = [LayerDifference(name, role, _change(gap)) for (name, role), gap in by_layer.items() if gap.differing]
     return Comparison(len(pairs), tuple(sorted(differences, key=_rank)), tuple(notes), tuple(sorted(layers, key=_rank)))
+
+
+def _layers_of(keys: Collection[_Key]) -> dict[_Key, str]:
+    """A numbered module that holds most of a model and has numbered ones inside is no layer, but a container."""
+    numbered = {
+        key: [key._replace(tensor=key.tensor[: number.end()]) for number in _NUMBER.finditer(key.tensor)]
+        for key in keys
+    }
+    in_model = Counter(key.model for key in keys)
+    in_module = Counter(module for modules in numbered.values() for module in modules)
+    outer = {module for modules in numbered.values() for module in modules[:-1]}
+    containers = {module for module in outer if 2 * in_module[module] > in_model[module.model]}
+    layers = {}
+    for key, modules in numbered.items():
+        own = key._replace(tensor=key.tensor.rpartition(".")[0] or key.tensor)
+        layers[key] = str(next((module for module in modules if module not in containers), own))
+    return layers
+
+
+def _is_a_count(tensor: LazyTensor | None) -> bool:
+    """Such as BatchNorm's `num_batches_tracked`, which would outweigh its layer. Quantized weights are narrower."""
+    return tensor is not None and tensor.dtype.kind in "iu" and tensor.dtype.itemsize == 8
 
 
 def _detail(gap: Gap) -> str:

@@ -45,6 +45,22 @@ def test_tensors_and_layers_go_by_relative_change(tmp_path, monkeypatch, dtype, 
         assert layer.change.relative == pytest.approx(relative(*sides), rel=1e-5)
 
 
+def test_a_container_is_no_layer_and_a_count_is_no_weight(tmp_path):
+    def block():
+        return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+
+    body = torch.nn.ModuleDict({"embed": torch.nn.Embedding(3, 4), "layers": torch.nn.ModuleList([block(), block()])})
+    first = torch.nn.Sequential(body, torch.nn.Linear(4, 2)).state_dict()
+    second = {name: t * 1.01 if t.is_floating_point() else t + 500 for name, t in first.items()}
+    second["0.embed.weight"] = first["0.embed.weight"] * 1.5
+    second["0.layers.1.0.weight"] = first["0.layers.1.0.weight"] * 9
+    found = diff(*saved(tmp_path, first, second))
+    changes = {layer.name: layer.change.relative for layer in found.layers}
+    assert list(changes)[:2] == ["0.layers.1", "0.embed"] and changes.keys() >= {"0.layers.0", "1"}
+    assert changes["0.layers.0"] == pytest.approx(0.01, rel=1e-3)
+    assert "0.layers.0.1.num_batches_tracked" in [each.name for each in found.differences]
+
+
 def test_nan_leads_and_all_numbers_in_json_are_finite(tmp_path):
     nan, inf = float("nan"), float("inf")
     first = {"a.bias": [0.0, 0], "b.mask": [-inf, nan, 1], "c.weight": [3.0, 4, 1], "d.shape": [1.0], "e.n": [2**60]}
