@@ -13,7 +13,8 @@ COPY_AGAIN = "Copy it again from where it was written, or use another checkpoint
 NOT_INSTALLED = "which is not installed"
 T = TypeVar("T")
 _NO_PORT = r"(?!\d+(?:[/?#]|\W?(?:\s|$)))"
-LOGIN = re.compile(rf"(?<=\w:/)(?P<slash>/?)(?:[^/\s?#]*|(?P<unescaped>[^/\s:@\[]*:{_NO_PORT}.*))@")
+_UNESCAPED = rf"[^/\s:\[]*:{_NO_PORT}.*"
+LOGIN = re.compile(rf"(?<=\w:/)(?P<slash>/?)(?:[^/\s?#]*(?!@{_UNESCAPED}@)|(?P<unescaped>{_UNESCAPED}))@")
 """Of a URL, also one that `Path` has taken a slash from. A `/` in a password shows by a colon that no port follows."""
 
 

@@ -13,6 +13,7 @@ from typer.core import TyperGroup
 from accel_ckpt.cli import checkpoints, comparing, jobs, runs
 from accel_ckpt.cli.printing import print_json, print_notes
 from accel_ckpt.errors import CheckpointError, UsageError, describe_os_error
+from accel_ckpt.store.remote.base import without_secrets
 
 
 class _Commands(TyperGroup):
@@ -30,8 +31,10 @@ class _Commands(TyperGroup):
                 print_json({"ok": False, "error": message, "problems": getattr(error, "problems", ())})
             raise typer.Exit(2 if isinstance(error, UsageError) else 1) from error
         except Exception as error:
-            if "--json" in own and hasattr(error, "format_message"):  # Typer does not export its usage error's class.
-                print_json({"ok": False, "error": error.format_message(), "problems": ()})
+            if hasattr(error, "format_message") and hasattr(error, "message"):  # Typer does not export that class.
+                error.message = without_secrets(error.message)  # It quotes the argument that it did not expect.
+                if "--json" in own:
+                    print_json({"ok": False, "error": error.format_message(), "problems": ()})
             raise
 
 

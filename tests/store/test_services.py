@@ -187,7 +187,7 @@ def test_the_cache_keeps_the_two_downloads_used_last_and_those_in_use(tmp_path, 
 ELSEWHERE = [Path("s3://b/run"), os.path.abspath("gs://b/run"), "user@host:/x", "host:~/x", "me@10.0.0.1:backups/run"]
 
 
-@pytest.mark.parametrize("address", [*ELSEWHERE, "simplecache::s3://b/run"], ids=range(6))
+@pytest.mark.parametrize("address", [*ELSEWHERE, "simplecache::s3://b/run", "file://host/run"], ids=range(7))
 def test_an_address_on_another_machine_is_no_local_folder(tmp_path, monkeypatch, address):
     monkeypatch.chdir(tmp_path)
     source = DATA / "dcp-torch-w2/weights.safetensors"
@@ -204,12 +204,15 @@ def test_a_folder_may_have_a_colon_in_its_name(name):
     assert local_path(name) == Path(name)
 
 
-@pytest.mark.parametrize("password", ["hunter2", "hunter/2", "2hunter#x", "a?hunter", "a@hunter", "a hunter"])
-def test_no_command_shows_a_password(tmp_path, web, bucket, password):
-    login, source = f"me:{password}@", DATA / "dcp-torch-w2/weights.safetensors"
+@pytest.mark.parametrize(
+    "login",
+    ["me:hunter2@", "me:hunter/2@", "me:2hunter#x@", "me:a?hunter@", "me:a@hunter@", "me:a hunter@", "me@a:hunter/2@"],
+)
+def test_no_command_shows_a_password(tmp_path, web, bucket, login):
+    source = DATA / "dcp-torch-w2/weights.safetensors"
     url = web.url.replace("://", f"://{login}") + "/run"
     for address in (url, url.replace("//", "/"), bucket.replace("://", f"://{login}"), f"{login}host:/run"):
-        if address.startswith(login) and "/" in password:  # That is a folder in a folder.
+        if address.startswith(login) and "/" in login:  # That is a folder in a folder.
             continue
         for arguments in (
             *([name, address] for name in ("ls", "inspect", "verify", "save")),
@@ -223,3 +226,12 @@ def test_no_command_shows_a_password(tmp_path, web, bucket, password):
         ):
             outcome = command(*arguments)
             assert outcome.status and "hunter" not in outcome.text, outcome.text
+    for arguments in ([url], ["verify", source, url], ["verify", source, url, "--json"]):
+        outcome = command(*arguments)
+        assert outcome.status == 2 and "hunter" not in outcome.text, outcome.text
+
+
+def test_a_config_that_is_not_found_is_named_without_its_signature(tmp_path, web):
+    source = DATA / "dcp-torch-w2/weights.safetensors"
+    outcome = command("convert", source, tmp_path / "out", "--config", f"{web.url}/none?signature=hunter2")
+    assert "There is no config.json" in outcome.err and "hunter" not in outcome.text

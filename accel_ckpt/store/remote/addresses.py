@@ -29,6 +29,8 @@ def is_url(address: Address) -> bool:
 def local_path(address: Address) -> Path:
     text = os.fspath(address)
     if text.startswith("file://"):
+        if urlsplit(text).netloc not in ("", "localhost"):
+            raise UsageError(f"{_shown(text)} names another machine. For a local folder, write file:///absolute/path.")
         return Path(unquote(urlsplit(text).path))
     if not text or "\0" in text:
         raise UsageError(f"{without_secrets(text)!r} is not a path.")
