@@ -170,3 +170,9 @@ def test_a_place_that_cannot_be_written_says_why(tmp_path, bucket):
     replacing = command("convert", f"{bucket}/step", f"{bucket}/step", "--model", "model", "--force")
     assert "would replace the checkpoint's own" in replacing.err
     assert "lies in the checkpoint" in command("recover", f"{bucket}/step", f"{bucket}/step/rescued").err
+
+
+def test_a_second_slash_after_the_buckets_name_changes_nothing(bucket):
+    accel_ckpt.copy(OURS, f"{bucket}//run/checkpoint-4")
+    for run in (f"{bucket}//run", f"{bucket}/run"):
+        assert [entry.path for entry in accel_ckpt.ls(run)] == [f"{bucket}/run/checkpoint-4"]

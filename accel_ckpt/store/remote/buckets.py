@@ -1,6 +1,7 @@
 """s3://, gs:// and whatever else fsspec reaches. Credentials are found by its drivers, in the usual places."""
 
 import posixpath
+import re
 import time
 from abc import ABC, abstractmethod
 from collections import deque
@@ -49,6 +50,8 @@ class BucketPath(Remote):
             kind = UsageError if isinstance(error, ValueError) else TransferError
             raise kind(f"Cannot use {escape(without_secrets(url))}: {escape(without_secrets(error))}.") from None
         url, path = url.rstrip("/"), path.rstrip("/")
+        if _DRIVERS.get(self._protocol) == "s3fs":  # It would write keys that begin with a slash, but cannot list them.
+            path = re.sub(r"^([^/]+)/+", r"\1/", path)
         super().__init__(url.removesuffix(path) if url.endswith(path) else f"{self._protocol}://", path)
         self._times: dict[str, float] = {}
 
