@@ -1,28 +1,31 @@
-"""What lies with a model and goes into each export of it: all but training state, other weights and private files."""
+"""What lies with a model and goes into each export of it: all but training state, its copies and private files."""
 
 import fnmatch
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from accel_ckpt.errors import unless_damaged
-from accel_ckpt.formats.names import FOR_RESUMING, SETTINGS_FILE, WEIGHTS_FILE
+from accel_ckpt.formats.names import FOR_RESUMING, INDEX_SUFFIX, SETTINGS_FILE, SHARD_NUMBER, WEIGHTS_FILE
 from accel_ckpt.formats.registry import is_part
 from accel_ckpt.formats.text import read_json, read_text
 from accel_ckpt.location import LocalPath, Location, is_closed
-from accel_ckpt.store.folder import OF_A_SAVE, TRAINERS_MARK, UNSHARDED
+from accel_ckpt.store.folder import OF_A_SAVE, TRAINERS_MARK, UNSHARDED, form_of
 from accel_ckpt.store.run_folder import DAMAGED, SAVE_FILE
 
 CONFIG, ADAPTER_CONFIG, TOKENIZER_CONFIG = "config.json", "adapter_config.json", "tokenizer_config.json"
 MODULES, MODEL_CARD = "modules.json", "README.md"
 
-_WEIGHTS_SUFFIXES = """safetensors bin pt pth ckpt pkl pickle index.json distcp npy npz onnx onnx_data gguf h5 keras
-msgpack ot tflite mlmodel pdparams nemo engine tar tar.gz zip""".split()
-WEIGHTS_PATTERNS = [f"*.{suffix}" for suffix in _WEIGHTS_SUFFIXES]
+_PART_PATTERNS = [f"*.{suffix}" for suffix in "safetensors bin pt pth pkl pickle npy npz index.json".split()]
+_OTHER_SUFFIXES = "ckpt distcp onnx onnx_data gguf h5 keras msgpack ot tflite mlmodel pdparams nemo engine".split()
+WEIGHTS_PATTERNS = [*_PART_PATTERNS, *(f"*.{suffix}" for suffix in (*_OTHER_SUFFIXES, "tar", "tar.gz", "zip"))]
 """Files of tensors or pickles, in any framework's format, and archives that may hold them."""
+_NAMED_LIKE_STATE = re.compile(r"optim|sched|state|args|rng|rank_?\d", re.IGNORECASE)
+_SMALLEST_COPY = 0.1
+"""Of a model's bytes. Quantized from 32 bits to 4, it still has an eighth of them."""
 RUN_PATTERNS = [
     *"accel_ckpt.* *checkpoint[-_][0-9]* checkpoints latest_universal fsdp_config.json data.pt engine*.bin".split(),
     *"runs logs wandb mlruns swanlog *.log *.out *.err events.out.tfevents.*".split(),
@@ -50,22 +53,55 @@ class Companions:
     """What the user may miss: further weights, links that lead elsewhere, and folders that cannot be read."""
 
 
-def companions_in(folder: Location, skipped: Collection[str] = ()) -> Companions:
-    """`skipped` are paths, as text, that the caller deals with itself."""
+def companions_in(
+    folder: Location, skipped: Collection[str] = (), model_bytes: Callable[[], int] | None = None
+) -> Companions:
+    """`skipped` are paths, as text, that the caller deals with itself.
+
+    `model_bytes` is for the folder of the very weights that are exported. Another's parts may not go with those.
+    """
     found, named = Companions(), None
     for entry in folder.names():
         if str(folder / entry) in skipped or _is_of_the_run(entry):
             continue
         files = dict(_files_at(folder, entry, found.left, ()))
-        if any(map(has_weights, files)):  # A folder with weights is another model, with configs of its own.
-            named = named_in(folder) if named is None else named
-            if entry not in named:
-                is_adapter = f"{entry}/{ADAPTER_CONFIG}" in files or entry.startswith("trained_outside_adapter.")
-                if not is_adapter:  # The export writes those itself.
-                    found.left.append(entry)
-                continue
-        found.files |= {name: file for name, file in files.items() if name != CONFIG and file.name != ADAPTER_CONFIG}
+        if not any(map(has_weights, files)):
+            found.files |= {n: file for n, file in files.items() if n != CONFIG and file.name != ADAPTER_CONFIG}
+            continue
+        named = named_in(folder) if named is None else named
+        is_adapter = f"{entry}/{ADAPTER_CONFIG}" in files and not _is_a_whole_models(folder)
+        if entry not in named and (is_adapter or entry.startswith("trained_outside_adapter.")):
+            continue  # The export writes those itself.
+        if entry in named or (model_bytes and _is_a_part(folder, entry, files, model_bytes)):
+            found.files |= {n: file for n, file in files.items() if not is_adapter or file.name != ADAPTER_CONFIG}
+        else:
+            found.left.append(entry)
     return found
+
+
+def _is_a_whole_models(folder: Location) -> bool:
+    names = folder.names()
+    has_a_model = any(WEIGHTS_FILE.fullmatch(name) and not name.startswith("adapter_") for name in names)
+    return has_a_model and CONFIG in names and ADAPTER_CONFIG not in names and not form_of(folder)
+
+
+def _is_a_part(folder: Location, entry: str, files: Mapping[str, Location], model_bytes: Callable[[], int]) -> bool:
+    """Such as a projector or a speech codec. The model in another format or of another step must not come along."""
+    weights = [name for name in files if has_weights(name)]
+    if not all(_matches(name, _PART_PATTERNS) for name in weights):
+        return False
+    kinds = _config_in(folder).get("model_type"), _config_in(folder / entry).get("model_type")
+    if all(kinds):
+        return kinds[0] != kinds[1]
+    if entry.endswith(INDEX_SUFFIX) or re.search(SHARD_NUMBER, entry):  # The last shard of a copy may be small.
+        return False
+    if any(map(_NAMED_LIKE_STATE.search, weights)):
+        return False
+    return sum(files[name].size() for name in weights) < _SMALLEST_COPY * model_bytes()
+
+
+def _config_in(folder: Location) -> dict[str, Any]:
+    return (CONFIG in folder.names() and unless_damaged(lambda: read_json(folder / CONFIG))) or {}
 
 
 def has_weights(name: str) -> bool:
@@ -87,10 +123,15 @@ def combined(first: Mapping[str, T], second: Mapping[str, T]) -> dict[str, T]:
 
 def named_in(folder: Location) -> set[str]:
     """The names that the model's config, its list of modules and its own code mention. It may need those to load."""
-    config = unless_damaged(lambda: read_json(folder / CONFIG)) if (folder / CONFIG).is_file() else None
-    named = {value.partition("/")[0] for value in (config or {}).values() if isinstance(value, str)}
+    config = _config_in(folder)
+    named = {value.partition("/")[0] for value in config.values() if isinstance(value, str)}
+    # transformers has these names in its own code.
+    if config.get("model_type") == "qwen2_5_omni":
+        named.add("spk_dict.pt")
+    if "alphabet.json" in folder.names():  # A speech model's processor with an n-gram model.
+        named.add("language_model")
     for name in folder.names():
-        is_own_code = name.endswith(".py") and "auto_map" in (config or {}) and not _is_of_the_run(name)
+        is_own_code = name.endswith(".py") and "auto_map" in config and not _is_of_the_run(name)
         if (name == MODULES or is_own_code) and (folder / name).is_file():
             text = unless_damaged(lambda: read_text(folder / name)) or ""  # noqa: B023
             named.update(re.findall(r"""["']([\w.-]+)(?=["'/])""", text))
@@ -135,6 +176,8 @@ def _may_follow(top: Path, link: Path) -> bool:
     target = Path(os.path.normpath(link.parent.resolve() / os.readlink(link)))
     snapshots = [folder for folder in top.parents if folder.name == "snapshots"]
     if snapshots and target.parent == snapshots[0].parent / "blobs":  # So the Hub's cache keeps each file.
+        return True
+    if real.parent.name == "blobs" and real.parent.parent.name.startswith("models--"):  # A folder linked into it.
         return True
     # People link a base's tokenizer and code into a checkpoint.
     return target.name == link.name and bool(SETTINGS_FILE.fullmatch(link.name) or link.suffix == ".py")

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,11 +17,12 @@ from accel_ckpt.checkpoint.companions import (
     companions_in,
     has_weights,
     is_of_a_tokenizer,
+    named_in,
 )
 from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
-from accel_ckpt.errors import CheckpointError, UsageError, escape
-from accel_ckpt.formats.names import SETTINGS_FILE
+from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, UsageError, escape
+from accel_ckpt.formats.names import SETTINGS_FILE, WEIGHTS_FILE
 from accel_ckpt.formats.rank_files.reader import RankFilesReader
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import LocalPath, Location, is_closed
@@ -85,13 +87,20 @@ def companions_of(checkpoint: SavedCheckpoint, model: SavedModel) -> Companions:
         skipped += [model.info / name for name in (PARAMETERS, FINGERPRINT, STORED_PLAN)]
         del places[1]
     is_beside_trainers = manifest and manifest.layout == "trainer" and manifest.models[0].name != model.name
-    found = Companions()
+    found, model_bytes = Companions(), cache(partial(_bytes_of, model))
     for place in filter(_is_a_models, places):
-        here = companions_in(place, set(map(str, skipped)))
+        here = companions_in(place, set(map(str, skipped)), model_bytes)
         if is_beside_trainers and place is folder:  # The rest of it belongs to Trainer's own model.
             here = Companions({name: file for name, file in here.files.items() if is_of_a_tokenizer(name)})
         found = Companions(combined(found.files, here.files), found.left + here.left)
     return found
+
+
+def _bytes_of(model: SavedModel) -> int:
+    try:
+        return sum(tensor.nbytes for tensor in model.view().weights.values())
+    except (DamageError, UnsupportedError):  # `recover` still wants its configs, and reports the cause.
+        return 0
 
 
 def _is_a_models(folder: Location) -> bool:
@@ -115,8 +124,8 @@ def config_source(given: Address) -> Location:
     if path.is_file() or (path / CONFIG).is_file() or (path / ADAPTER_CONFIG).is_file():
         return path
     if path.is_dir() or not is_hub_name(os.fspath(given)):
-        raise UsageError(f"There is no {CONFIG} in {escape(given)}. Give a model's folder or its name on the Hub.")
-    return from_hub(os.fspath(given))
+        raise UsageError(f"There is no {CONFIG} in {escape(path)}. Give a model's folder or its name on the Hub.")
+    return companions_from_hub(os.fspath(given))
 
 
 def is_hub_name(name: str) -> bool:
@@ -131,6 +140,15 @@ def folder_at_hand(name: str) -> Path | None:
 
         file = try_to_load_from_cache(name, CONFIG)
     return Path(file).parent if name and isinstance(file, str) and Path(file).is_file() else None
+
+
+def companions_from_hub(name: str, revision: str | None = None) -> Location:
+    """The folder in the Hub's cache, with the config and all that the model needs beside its own weights."""
+    folder = from_hub(name, revision)
+    named = named_in(folder)
+    wanted = [f"{part}/*" for part in folder.names() if part in named and (folder / part).is_dir()]
+    wanted += [file for file in sorted(named) if has_weights(file) and not WEIGHTS_FILE.fullmatch(file)]
+    return from_hub(name, revision, wanted) if wanted else folder
 
 
 def from_hub(name: str, revision: str | None = None, only: Iterable[str] = ()) -> Location:

@@ -1,6 +1,5 @@
 """`convert`: any checkpoint's weights as a folder that `from_pretrained` loads."""
 
-import os
 import re
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,18 +19,16 @@ from accel_ckpt.export.of_checkpoint import ExportOptions, export_of, export_of_
 from accel_ckpt.export.origin import Origin
 from accel_ckpt.export.plan import ADAPTER_STEM, OUTSIDE_ADAPTER, Content, ExportPlan
 from accel_ckpt.export.rename import Renaming
-from accel_ckpt.formats.names import LORA_STEM, STOCK_FILE, TORCH_SUFFIXES, TRAINER_STATE
+from accel_ckpt.formats.names import LORA_STEM, STOCK_FILE, TRAINER_STATE
 from accel_ckpt.formats.records import records_of
 from accel_ckpt.formats.zero.files import is_tag_folder
 from accel_ckpt.location import Location, relative_to
 from accel_ckpt.progress import progress
 from accel_ckpt.store.folder import Form, form_of, read_manifest
-from accel_ckpt.store.output import output_at, weights_files_in
+from accel_ckpt.store.output import output_at, require_a_folders_name, weights_files_in
 from accel_ckpt.store.remote.addresses import Address, locate, real_path
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
 from accel_ckpt.view import ModelView
-
-_FILE_SUFFIXES = (*TORCH_SUFFIXES, ".safetensors", ".gguf", ".onnx")
 
 
 @dataclass(frozen=True)
@@ -125,12 +122,6 @@ def convert(
     only_for_hf = (dtype, config, rename, max_shard_size, exclude_frozen_parameters, merge_lora, base, average)
     if to == "universal" and any(only_for_hf):
         raise UsageError("A universal checkpoint keeps its names and precision: only --model, --tag and --force apply.")
-    is_named_like_a_file = target.name.endswith(_FILE_SUFFIXES) and not os.fspath(destination).endswith("/")
-    if to == "hf" and is_named_like_a_file and not target.is_dir():
-        raise UsageError(
-            f"{escape(target)} is named like a file, but convert writes a folder of safetensors files and configs. "
-            "Name a folder, or end this name with a slash."
-        )
     if base is not None and not merge_lora:
         raise UsageError("--base names the model that an adapter is merged into. Add --merge-lora.")
     if merge_lora and exclude_frozen_parameters:
@@ -145,6 +136,7 @@ def convert(
         wanted, config, None if rename is None else Renaming(rename), exclude_frozen_parameters, merger
     )
     checkpoint = find_checkpoint(source, tag)
+    require_a_folders_name(target, destination, checkpoint.path if to == "universal" else None)
     saved, notes = checkpoint.model(model), list[str]()
     if to == "universal":
         checks.sound_view(checkpoint, saved)

@@ -16,7 +16,7 @@ from accel_ckpt.progress import ProgressCallback, progress
 from accel_ckpt.store.destination import Destination, require_space, write_new
 from accel_ckpt.store.folder import EVERYTHING, MANIFEST, SCORES, TRAINERS_MARK, Form, form_of, marked_for_deletion
 from accel_ckpt.store.manifest import FileRecord
-from accel_ckpt.store.output import output_at, require_no_upload
+from accel_ckpt.store.output import output_at, require_a_folders_name, require_no_upload
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, locate
 from accel_ckpt.store.transaction import is_being_written
@@ -60,6 +60,7 @@ def copy(source: Address, destination: Address) -> Copied:
         >>> accel_ckpt.copy("run/checkpoint-200", "s3://bucket/run/checkpoint-200")
     """
     checkpoint, target = find_checkpoint(source), locate(destination)
+    require_a_folders_name(target, destination, checkpoint.path)
     top = checkpoint.folder if checkpoint.manifest else checkpoint.path
     files: dict[str, FileRecord | None]
     if top.is_file():

@@ -1,5 +1,6 @@
 """The output folder of a command, which appears whole or not at all."""
 
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -7,11 +8,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few, reporting_os_errors
-from accel_ckpt.formats.names import SHARD_NUMBER
+from accel_ckpt.formats.names import SHARD_NUMBER, TORCH_SUFFIXES
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store import disk
 from accel_ckpt.store.destination import Destination
 from accel_ckpt.store.folder import CLAIM, REMOVING, STAGING, Form, form_of
+from accel_ckpt.store.remote.addresses import Address
 from accel_ckpt.store.remote.buckets import BucketPath, is_bucket
 from accel_ckpt.store.remote.scratch import scratch_folder
 from accel_ckpt.store.remote.staged import BucketOutput, clear_interrupted
@@ -23,6 +25,19 @@ if TYPE_CHECKING:
 Outdated = Callable[[Location], Iterable[str]]
 """Names the files of a folder that an output replaces."""
 _IN_EVERY_REPOSITORY = ".gitattributes"
+_FILE_SUFFIXES = {*TORCH_SUFFIXES, *".safetensors .gguf .onnx .pkl .npz .h5 .json .zip .tar .gz .tgz .zst .xz".split()}
+
+
+def require_a_folders_name(target: Location, typed: Address, source: Location | None = None) -> None:
+    """A `source` that is a folder with the same suffix, as Lightning's may be, shows that the user expects one."""
+    suffix = Path(target.name).suffix.lower()
+    if suffix not in _FILE_SUFFIXES or os.fspath(typed).endswith("/") or target.is_dir():
+        return
+    if not (source and source.name.lower().endswith(suffix) and source.is_dir()):
+        raise UsageError(
+            f"{escape(target)} is named like a file, but the output is a folder. "
+            "Name a folder, or end this name with a slash."
+        )
 
 
 def weights_files_in(folder: Path | Location, stem: str) -> list[str]:

@@ -11,12 +11,15 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from accel_ckpt import CheckpointCallback, CheckpointManager, convert, prune
+from accel_ckpt import CheckpointCallback, CheckpointManager, convert, copy, prune, recover
+from accel_ckpt.checkpoint.companions import companions_in
+from accel_ckpt.checkpoint.configs import config_source
 from accel_ckpt.errors import DamageError, UsageError
 from tests.export.test_merge import adapted, assert_same_outputs, edit_config
 from tests.support import data, files, jobs
 from tests.support.arguments import new_arguments
 from tests.support.ranks import run_ranks
+from tests.support.servers import hub_server
 from tests.zoo.architectures import tiny
 
 TOKENS = torch.arange(1, 9)[None]
@@ -31,7 +34,7 @@ FURTHER = "ema.safetensors model.gguf state.pkl onnx/model.onnx onnx/config.json
 def fill(folder, names):
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(name)
+        (folder / name).write_text(name * (1000 if name in FURTHER else 1))  # As large as a copy of the model.
 
 
 def beside_weights(folder):
@@ -57,6 +60,45 @@ def test_all_is_taken_but_state_other_weights_and_private_files(tmp_path, model)
     assert beside_weights(tmp_path / "out") == set(TAKEN)
     assert all((tmp_path / "out" / name).read_text() == name for name in TAKEN)
     assert all(name.partition("/")[0] in notes for name in FURTHER)
+
+
+PARTS = """value_head.safetensors tokenizer.pkl voices/a.npy codec/model.safetensors
+vision-lora/adapter_model.safetensors vision-lora/adapter_config.json""".split()
+
+
+def add_parts(folder):
+    fill(folder, [*PARTS, "model.fp16-00002-of-00002.safetensors", "small.onnx", "args.pt", "best/model.safetensors"])
+    (folder / "vision-lora/adapter_config.json").write_text("{}")
+    (folder / "codec/model.safetensors").write_bytes(bytes(1 << 20))
+    (folder / "codec/config.json").write_text('{"model_type": "encodec"}')
+    shutil.copy(folder / "config.json", folder / "best")
+    return {*PARTS, "codec/config.json"}
+
+
+def test_further_weights_that_cannot_be_the_model_again_are_its_parts(tmp_path, model):
+    parts = add_parts(model)
+    convert(model, tmp_path / "out")
+    assert beside_weights(tmp_path / "out") == parts
+    jobs.new_model("llama").save_pretrained(tmp_path / "other")
+    convert(tmp_path / "other", tmp_path / "with-config", config=model)
+    assert not beside_weights(tmp_path / "with-config")
+
+
+def test_a_merge_has_the_bases_parts_but_for_one_that_was_trained(tmp_path):
+    adapted(tmp_path, "plain")
+    parts = add_parts(tmp_path / "base")
+    (tmp_path / "adapter/value_head.safetensors").write_bytes(bytes(1 << 20))
+    assert "value_head" in " ".join(convert(tmp_path / "adapter", tmp_path / "out", merge_lora=True).notes)
+    assert beside_weights(tmp_path / "out") == parts - {"value_head.safetensors"}
+
+
+def test_a_config_from_the_hub_brings_the_files_that_transformers_loads_by_name(tmp_path, model, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "cache"))
+    needed = {"spk_dict.pt", "alphabet.json", "language_model/attrs.json", "language_model/5gram.bin"}
+    fill(model, [*needed, "ema.pt"])
+    edit_config(model / "config.json", model_type="qwen2_5_omni")
+    with hub_server(model):
+        assert companions_in(config_source("o/m")).files.keys() == needed | {"generation_config.json"}
 
 
 def test_a_final_model_leaves_its_runs_checkpoints_and_its_own_exports_behind(model):
@@ -97,6 +139,10 @@ def test_a_snapshot_of_the_hub_is_all_links(tmp_path, model):
         (snapshot / name).symlink_to(os.path.relpath(blobs / str(number), (snapshot / name).parent))
     convert(snapshot, tmp_path / "out")
     assert files.tree(tmp_path / "out") == files.tree(model)
+    (model / "labels.txt").unlink()
+    (model / "labels.txt").symlink_to((snapshot / "labels.txt").resolve())
+    convert(model, tmp_path / "of-links")
+    assert files.tree(tmp_path / "of-links") == files.tree(model)
 
 
 def test_the_destinations_model_card_stays(tmp_path, model):
@@ -107,13 +153,19 @@ def test_the_destinations_model_card_stays(tmp_path, model):
     assert (tmp_path / "out/README.md").read_text() == "mine"
 
 
-@pytest.mark.parametrize("name", ["pytorch_model.bin", "model.safetensors", "final.pt"])
-def test_a_destination_that_is_named_like_a_file_is_refused(tmp_path, model, name):
+@pytest.mark.parametrize("write", [convert, copy, recover])
+@pytest.mark.parametrize("name", ["pytorch_model.bin", "model.safetensors", "FINAL.PT", "model.tar.gz"])
+def test_a_destination_that_is_named_like_a_file_is_refused(tmp_path, model, name, write):
     with pytest.raises(UsageError, match="named like a file"):
-        convert(model, tmp_path / name)
+        write(model, tmp_path / name)
     assert not (tmp_path / name).exists()
-    convert(model, f"{tmp_path / name}/")
+    write(model, f"{tmp_path / name}/")
     assert (tmp_path / name / "config.json").is_file()
+
+
+def test_a_folder_that_is_named_like_a_file_may_be_copied_under_such_a_name(tmp_path, model):
+    copy(model.rename(tmp_path / "last.ckpt"), tmp_path / "kept.ckpt")
+    assert files.tree(tmp_path / "kept.ckpt") == files.tree(tmp_path / "last.ckpt")
 
 
 def as_of_transformers_4(file):

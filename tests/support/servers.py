@@ -193,6 +193,17 @@ class _HubHandler(_Handler):
             return self._json({"error": "Invalid rev id"}, 404, "RevisionNotFound")
         return commit
 
+    def do_HEAD(self):
+        """For `get_hf_file_metadata` in file_download.py."""
+        name, revision, path = re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.*)", self.path).groups()
+        commit = self.server.repositories[name].branches.get(unquote(revision), revision)
+        content = (self.server.top / commit / unquote(path)).read_bytes()
+        self.send_response(200)
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header("ETag", hashlib.sha256(content).hexdigest())
+        self.send_header("Content-Length", str(len(content)))
+        self.end_headers()
+
     def do_GET(self):
         path = urlsplit(self.path).path
         if match := re.fullmatch(r"/([^/]+/[^/]+)/resolve/([^/]+)/(.*)", path):
@@ -209,11 +220,12 @@ class _HubHandler(_Handler):
         top = self.server.top / commit
         if not (folder := top / unquote(match[4])).is_dir():
             return self._json({"error": "No such folder"}, 404, "EntryNotFound")
+        entries = folder.rglob("*") if "recursive=true" in self.path.lower() else folder.iterdir()
         return self._json(
             [
                 {"type": "directory" if e.is_dir() else "file", "path": str(e.relative_to(top)), "oid": "0" * 40}
                 | {"size": e.stat().st_size}
-                for e in folder.iterdir()
+                for e in entries
             ]
         )
 

@@ -30,7 +30,7 @@ from accel_ckpt.progress import progress
 from accel_ckpt.store.destination import Destination, copy_file, record_of, require_space, write_new, written
 from accel_ckpt.store.folder import MANIFEST, MODEL_INFO, RECOVERY_REPORT, form_of, later_draws_file
 from accel_ckpt.store.manifest import PartRecord
-from accel_ckpt.store.output import output_at
+from accel_ckpt.store.output import output_at, require_a_folders_name
 from accel_ckpt.store.remains import Remains
 from accel_ckpt.store.remote.addresses import Address, locate, real_path
 
@@ -91,6 +91,7 @@ def recover(
     """
     target = locate(destination)
     checkpoint = find_checkpoint(source, whole_only=False, despite_manifest=True)
+    require_a_folders_name(target, destination, checkpoint.path)
     if real_path(target).is_relative_to(real_path(checkpoint.path)):
         raise UsageError(f"{escape(target)} lies in the checkpoint, which recover never changes. Name another folder.")
     if (checkpoint.folder / RECOVERY_REPORT).is_file() and (checkpoint.notes or checkpoint.remains):

@@ -2,14 +2,14 @@
 
 import os
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
-from accel_ckpt.checkpoint.companions import CONFIG, Companions, companions_in, has_weights, named_in
-from accel_ckpt.checkpoint.configs import from_hub, is_hub_name
+from accel_ckpt.checkpoint.companions import CONFIG, Companions, companions_in
+from accel_ckpt.checkpoint.configs import companions_from_hub, from_hub, is_hub_name
 from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.dtypes import BY_NAME, DType, is_castable
 from accel_ckpt.errors import UnsupportedError, UsageError, escape
-from accel_ckpt.formats.names import WEIGHTS_FILE
 from accel_ckpt.formats.records import checking, crc_of
 from accel_ckpt.formats.state_dict import read_state_dict
 from accel_ckpt.formats.text import read_json
@@ -69,7 +69,7 @@ def open_base(given: Address, revision: str | None, with_weights: bool = True) -
     else:
         name = str(folder)
     config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else None
-    base = Base(name, config, companions=companions_in(folder))
+    base = Base(name, config, companions=companions_in(folder, model_bytes=partial(_bytes_in, folder)))
     if not with_weights:
         return base
     if not (file := weights_file_in(folder)) or file.startswith("adapter_"):
@@ -81,6 +81,11 @@ def open_base(given: Address, revision: str | None, with_weights: bool = True) -
         )
     base.weights = read_state_dict(folder / file).weights
     return base
+
+
+def _bytes_in(folder: Location) -> int:
+    file = weights_file_in(folder)
+    return sum(tensor.nbytes for tensor in read_state_dict(folder / file).weights.values()) if file else 0
 
 
 def weights_at_hand(name: str) -> Weights:
@@ -97,14 +102,9 @@ def weights_at_hand(name: str) -> Weights:
 
 def _fetch(name: str, revision: str | None, with_weights: bool) -> Location:
     """A model's own code is only copied."""
-    folder = from_hub(name, revision)
-    named = named_in(folder)
-    wanted = [f"{part}/*" for part in folder.names() if part in named and (folder / part).is_dir()]
-    wanted += [file for file in sorted(named) if has_weights(file) and not WEIGHTS_FILE.fullmatch(file)]
+    folder = companions_from_hub(name, revision)
     if with_weights:
-        wanted += _WEIGHTS_ON_THE_HUB[0]
-    if wanted:
-        from_hub(name, revision, wanted)
+        from_hub(name, revision, _WEIGHTS_ON_THE_HUB[0])
     if with_weights and not weights_file_in(folder):
         from_hub(name, revision, _WEIGHTS_ON_THE_HUB[1])
     return folder

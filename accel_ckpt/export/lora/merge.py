@@ -52,7 +52,7 @@ class Merger:
         named = first_few((config or base.config or {}).get("architectures") or ())
         if named and named != model.architecture.name:
             notes.append(f"The adapter is for a {escape(model.architecture.name)}, so that is written, not a {named}.")
-        return output_of(model, configs.files_of_base | configs.files, self.dtype, notes)
+        return output_of(model, configs, self.dtype, notes)
 
     def _first_fit(self, adapter: Adapter, base: Base, config: dict[str, Any] | None) -> MergedModel:
         faults = list[str]()

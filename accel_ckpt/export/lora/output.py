@@ -4,7 +4,8 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from accel_ckpt.checkpoint.companions import CONFIG, MODEL_CARD, TOKENIZER_CONFIG, combined
+from accel_ckpt.checkpoint.companions import CONFIG, MODEL_CARD, TOKENIZER_CONFIG, combined, has_weights
+from accel_ckpt.checkpoint.configs import Configs
 from accel_ckpt.dtypes import BY_NAME, DType, is_castable
 from accel_ckpt.errors import escape, first_few
 from accel_ckpt.export.config_changes import spelled_like
@@ -24,9 +25,8 @@ _ADDED_TOKEN = re.compile(r'"id":\s*(\d+),\s*"content"')
 
 
 def output_of(
-    model: MergedModel, own_files: dict[str, Location], dtype: str | None, notes: list[str]
+    model: MergedModel, configs: Configs, dtype: str | None, notes: list[str]
 ) -> tuple[ExportPlan, ModelView]:
-    """`own_files` are the checkpoint's tokenizer files and the like."""
     architecture, plan, weights = model.architecture, model.architecture.plan, dict(model.weights)
     outputs = {n: out for n, out in plan.outputs[""].items() if all(name in weights for name in weights_of(out))}
     if absent := [name for name in plan.outputs[""] if name not in outputs]:
@@ -39,7 +39,7 @@ def output_of(
     untied = _untied_config(model, notes)
     outputs |= _tied_to_write(model, everything=untied is not None)
     dtypes, main = _dtypes(model)
-    files = _files(model, own_files, notes)
+    files = _files(model, configs, notes)
     if config := untied or architecture.config:
         files[CONFIG] = config_with_dtype(config, BY_NAME[dtype] if dtype else main)
     else:
@@ -93,10 +93,12 @@ def _dtypes(model: MergedModel) -> tuple[dict[str, DType], DType]:
     return {name: dtypes.get(name, main) for name, t in model.weights.items() if is_castable(t.dtype)}, main
 
 
-def _files(model: MergedModel, own: dict[str, Location], notes: list[str]) -> dict[str, Content]:
-    base = model.base.companions
+def _files(model: MergedModel, configs: Configs, notes: list[str]) -> dict[str, Content]:
+    base, own = model.base.companions, configs.files_of_base | configs.files
     own = {name: file for name, file in own.items() if name != MODEL_CARD}  # It says that this is an adapter.
-    files = dict[str, Content](combined(own, base.files))
+    # The base's file must not pass for a trained one of its name that was left behind.
+    of_base = {n: file for n, file in base.files.items() if not (has_weights(n) and n in configs.left)}
+    files = dict[str, Content](combined(own, of_base))
     if TOKENIZER_CONFIG in own and TOKENIZER_CONFIG in base.files:  # Whatever loads the base then loads this too.
         settings = read_json(own[TOKENIZER_CONFIG])
         respelled = spelled_like(read_json(base.files[TOKENIZER_CONFIG]), settings)
