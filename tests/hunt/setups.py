@@ -191,6 +191,8 @@ class Optim:
         options = {}
         if self.name.startswith(("galore", "apollo")):  # The projection is made anew between the save and the end.
             options = {"optim_target_modules": ["self_attn", "mlp"], "optim_args": "rank=4,update_proj_gap=5"}
+        if self.name == "adalomo":  # It needs a GPU only to put its moments there.
+            torch.Tensor.cuda = lambda tensor: tensor
         trainer = new_trainer("single", root, callback=None, optim=self.name, **options)
         # bitsandbytes keeps the state of a tensor with fewer than 4,096 elements in 32 bits.
         trainer.model.resize_token_embeddings(512, mean_resizing=False)

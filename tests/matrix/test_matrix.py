@@ -39,6 +39,8 @@ PART = [
     Cell("subclass with state of its own", "zero2", "callback"),
     Cell("optimizer that holds objects", "single", "callback"),
     Cell("optimizer that holds objects", "single", "manager"),
+    Cell("optimizer with state in its groups", "single", "callback"),
+    Cell("optimizer with state in attributes", "single", "manager"),
     Cell("an optimizer for each layer", "single", "callback"),
     Cell("scheduler inside a scheduler", "single", "callback"),
     Cell("scheduler inside a scheduler", "zero2", "manager"),

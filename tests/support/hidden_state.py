@@ -29,12 +29,10 @@ class Projecting(torch.optim.SGD):
 
 
 class KeepsAllInItsGroups(torch.optim.Optimizer):
-    """Its momentum is kept by parameter, as GrokAdamW's is, and a list names the parameters that decay."""
+    """Its momentum is kept by parameter, as GrokAdamW's is, and a set has the parameters that decay."""
 
     def __init__(self, parameters, lr):
         super().__init__(parameters, {"lr": lr})
-        for group in self.param_groups:
-            group["decaying"] = group["params"][::2]
 
     @torch.no_grad()
     def step(self, closure=None):
@@ -42,8 +40,24 @@ class KeepsAllInItsGroups(torch.optim.Optimizer):
             for parameter in (p for p in reversed(group["params"]) if p.grad is not None):
                 momentum = group.setdefault("momenta", {}).setdefault(parameter, torch.zeros_like(parameter))
                 parameter.sub_(momentum.mul_(0.9).add_(parameter.grad.sign()), alpha=group["lr"])
-            for parameter in group["decaying"]:
+            for parameter in group.setdefault("decaying", set(group["params"][::2])):
                 parameter.mul_(0.99)
+
+
+class KeepsAllInAttributes(torch.optim.Optimizer):
+    """As AdaLomo does: its moments by name, and a count."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr})
+        self.named = {str(n): p for n, p in enumerate(p for group in self.param_groups for p in group["params"])}
+        self.moments, self.count = {name: torch.zeros_like(p) for name, p in self.named.items()}, 0
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        self.count += 1
+        for name, parameter in self.named.items():
+            self.moments[name].lerp_(parameter.grad.sign(), 1 / self.count)
+            parameter.sub_(self.moments[name], alpha=self.param_groups[0]["lr"])
 
 
 class WarmThen(torch.optim.lr_scheduler.LRScheduler):

@@ -231,6 +231,10 @@ class Backend(ABC):
         """Those that a save hands to the writer as they are, and not as gathered or cut copies."""
         return self.local_shards()
 
+    def flat_masters(self) -> list[torch.Tensor]:
+        """What the optimizer steps in place of the parameters, even if that shares their memory."""
+        return []
+
     def masters(self) -> Masters | None:
         """None if they, or the optimizer's slots, may move or change between two steps."""
         return Masters([], [])

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 import xxhash
 from accelerate.optimizer import AcceleratedOptimizer
 from torch.optim import Optimizer
@@ -16,11 +15,8 @@ from accel_ckpt.training.backends.base import innermost, local_tensor
 from accel_ckpt.training.backends.inventory import optimizers_within
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.wrappers import is_engine
+from accel_ckpt.training.found.outside_state import OutsideState, parameters_of
 from accel_ckpt.training.found.walk import Known
-
-
-def parameters_of(optimizer: Any) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class Census:
@@ -95,11 +91,12 @@ class LooseOptimizer:
         self._parameters = {i: p for i, p in enumerate(parameters_of(optimizer)) if not known.has(p)}
 
     def state_dict(self) -> dict[str, Any]:
-        return {
+        state = {
             "optimizer": self.optimizer.state_dict(),
             "schedulers": [each.state_dict() for each in self.schedulers],
             "parameters": {index: local_tensor(p).detach() for index, p in self._parameters.items()},
         }
+        return state | OutsideState(innermost(self.optimizer)).state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if len(state["schedulers"]) != len(self.schedulers):
@@ -110,6 +107,7 @@ class LooseOptimizer:
         for group, loaded in zip(groups, optimizer.param_groups, strict=True):  # A wrapper may share these dicts.
             group.update(loaded)
         optimizer.param_groups = groups
+        OutsideState(optimizer).load_state_dict(state)
         for scheduler, saved in zip(self.schedulers, state["schedulers"], strict=True):
             scheduler.load_state_dict(saved)
         for index in self._parameters.keys() & state["parameters"].keys():

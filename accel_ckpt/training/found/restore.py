@@ -74,7 +74,8 @@ class Restoration:
         if any(entry["owner"] == NO_OWNER for entry in saved.values()):
             self._search.census.take()
         loose = self._search.loose_optimizers(list(self._search.census.optimizers), owners, models, known)
-        owners.append(Owner(NO_OWNER, {}, leaves={(name,): each[0] for name, each in loose.items() if not each[1:]}))
+        unowned = {name: each[0] for name, each in loose.items() if not each[1:]} | self._search.outside_states(models)
+        owners.append(Owner(NO_OWNER, {}, leaves={(name,): leaf for name, leaf in unowned.items()}))
         owners += [owner for owner, _ in libraries.inside_models(models)]
         by_owner = {owner.name: owner for owner in owners}
         leaves = {_name_of(owner, path): (owner, path) for owner in owners for path in owner.leaves}

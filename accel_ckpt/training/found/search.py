@@ -1,15 +1,18 @@
 """Where a job keeps state that no library saves. A save and a resume look in the same places."""
 
+from collections import Counter
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from accel_ckpt.checkpoint.saved import suffix
 from accel_ckpt.training.backends.base import innermost
 from accel_ckpt.training.backends.inventory import optimizers_within
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.found import libraries
 from accel_ckpt.training.found.optimizers import Census, LooseOptimizer, by_name
+from accel_ckpt.training.found.outside_state import OutsideState
 from accel_ckpt.training.found.walk import Known, Owner, is_a, owners_within
 from accel_ckpt.training.frontends.base import Frontend
 
@@ -34,6 +37,20 @@ class Search:
         for model in models:
             outer += [vars(model.held).get("optimizer"), *model.backend.torch_optimizers]
         return [inner for each in outer if hasattr(each, "param_groups") for inner in optimizers_within(each)]
+
+    def outside_states(self, models: list[LiveModel]) -> dict[str, OutsideState]:
+        """By name, of the optimizers that a library saves."""
+        every = [*self.frontend.optimizers(), *(each for model in models for each in model.backend.torch_optimizers)]
+        trained = [model.backend for model in models if model.has_optimizer]
+        masters = {id(backend.torch_optimizer): backend.flat_masters() for backend in trained}
+        found, counts = {}, Counter[str]()
+        for optimizer in {id(each): each for each in map(innermost, every)}.values():
+            if is_a(optimizer, Optimizer):
+                kind = type(optimizer).__name__
+                name = f"{kind}{suffix(counts[kind])}'s state in its groups and attributes"
+                found[name] = OutsideState(optimizer, masters.get(id(optimizer), ()))
+                counts[kind] += 1
+        return found
 
     def owners(self, known: Known) -> list[Owner]:
         roots = [root._replace(ignored=root.ignored | libraries.OF_THE_PROCESS) for root in self.frontend.roots()]

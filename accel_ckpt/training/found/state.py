@@ -78,6 +78,9 @@ class FoundState:
             for name in names:
                 entry = attributes.attribute_entry(name, owner.attributes[name])
                 entries[owner.name_of((name,))] = entry | {"owner": owner.name}
+        for name, outside in self._search.outside_states(models).items():
+            if state := outside.state_dict():
+                entries[name] = {"kind": attributes.STATE_DICT, "value": state, "owner": NO_OWNER}
         stepped = self._stepped(models)
         if stepped or self._frontend.roots():
             entries |= self._searched(models, stepped)

@@ -202,6 +202,52 @@ def test_the_manager_saves_optimizers_that_were_never_prepared(tmp_path):
     assert "could not tell them apart" in log
 
 
+def twins_under(kind, folder, is_prepared, is_resuming):
+    """At the save the two parameters are equal and their moments are not, so no value tells which is which."""
+    accelerator = jobs.Job("single").accelerator
+    twins = nn.ParameterList(torch.ones(2) for _ in range(2))
+    optimizer = kind(twins.parameters(), lr=0.0)
+    if is_prepared:
+        _, optimizer = accelerator.prepare(twins, optimizer)
+    manager = CheckpointManager(accelerator)
+
+    def step(sign):
+        (sign * (twins[0] - twins[1])).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    if is_resuming:
+        manager.load_state(folder)
+    else:
+        step(1), step(1)
+        twins[0].data.copy_(twins[1])
+        manager.save_state(folder)
+    optimizer.param_groups[0]["lr"] = 0.1
+    step(-1)
+    return [each.tolist() for each in twins], "\n".join(logged)
+
+
+@pytest.mark.parametrize("is_prepared", [True, False])
+@pytest.mark.parametrize("kind", [hidden_state.KeepsAllInItsGroups, hidden_state.KeepsAllInAttributes])
+def test_what_an_optimizer_keeps_outside_its_state_comes_back(tmp_path, kind, is_prepared):
+    [(unbroken, _)] = run_ranks(twins_under, 1, kind, tmp_path / "step", is_prepared, False)
+    [(resumed, log)] = run_ranks(twins_under, 1, kind, tmp_path / "step", is_prepared, True)
+    assert resumed == unbroken and unbroken[0] != unbroken[1] and "WARNING" not in log
+
+
+class WithMomentaInItsGroups(transformers.Trainer):
+    def create_optimizer(self, model=None):
+        self.optimizer = self.optimizer or hidden_state.KeepsAllInItsGroups((model or self.model).parameters(), 0.02)
+        return self.optimizer
+
+
+def test_momenta_that_fsdp_does_not_give_back_are_named(tmp_path):
+    run_ranks(train, 2, WithMomentaInItsGroups, tmp_path, backend="fsdp1")
+    given = (WithMomentaInItsGroups, tmp_path / "next", tmp_path / "checkpoint-3", "fsdp1")
+    losses, log, _ = run_ranks(train, 2, *given)[0]
+    assert len(losses) == 3 and "not exact: KeepsAllInItsGroups's state in its groups" in log
+
+
 class Holder:
     def __init__(self, optimizer, model):
         self.state = {"helpers": [(optimizer, model.head.weight)], "step": optimizer.zero_grad, "count": 0}

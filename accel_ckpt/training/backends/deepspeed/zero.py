@@ -247,6 +247,11 @@ class ZeroBackend(TagFolderBackend):
             )
         return shards or super().local_shards()
 
+    def flat_masters(self) -> list[torch.Tensor]:
+        if not optimizers.has_known_optimizer(self.engine):
+            return []
+        return [flat.master for flat in optimizers.flat_masters(self.engine) or ()]
+
     def masters(self) -> Masters | None:
         if swap.is_swapping(self.engine) or not optimizers.has_known_optimizer(self.engine):
             return None
