@@ -1,12 +1,14 @@
 """What the launcher of this rank does with a signal. tests/clusters/launches.py tries each of these facts."""
 
 import os
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from importlib import import_module
 
 import psutil
 
+_WITH_A_VALUE = re.compile(r"-[a-zA-Z]*?(?P<letter>[cmWX])(?P<value>.*)|--check-hash-based-pycs")
 _USE_TORCHRUN = "Start the job with torchrun, which passes SIGTERM on and takes --shutdown-timeout."
 
 
@@ -84,9 +86,20 @@ def _arguments_of(*programs: str) -> list[str] | None:
             continue
         if not line or not os.path.basename(line[0]).lower().startswith("python"):
             continue
-        words = line[1:]
-        while words and words[0].startswith("-"):
-            del words[0]
+        words = _after_pythons_options(line[1:])
         if words and os.path.basename(words[0]) in programs:
             return words[1:]
     return None
+
+
+def _after_pythons_options(words: list[str]) -> list[str]:
+    """The script or the module, and its arguments. Options may be joined, as in `-um module` and `-Wignore`."""
+    while words and words[0].startswith("-"):
+        option, *words = words
+        if with_value := _WITH_A_VALUE.fullmatch(option):
+            if with_value["value"]:
+                words.insert(0, with_value["value"])
+            if with_value["letter"] in ("m", "c"):
+                break
+            words = words[1:]
+    return words
