@@ -1,8 +1,6 @@
 """What is noted of a batch and of the weights. Each rank measures its own parts, and nothing is gathered."""
 
-from collections import deque
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,9 +12,9 @@ from accel_ckpt.training.backends.inventory import BUFFER, MASTER, WEIGHT
 from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.state import rng
 from accel_ckpt.training.state.digests import Span, is_plain, measure
+from accel_ckpt.training.state.leaves import leaves
 
 _SAMPLES = 64
-_DEPTH = 8
 
 
 @dataclass
@@ -39,7 +37,7 @@ class Measure:
 
 def of_batches(batches: list[Any]) -> Measure:
     found, others = Measure(), []
-    for position, leaf in enumerate(leaves(batches)):
+    for position, leaf in enumerate(map(_comparable, leaves(batches))):
         if isinstance(leaf, torch.Tensor):
             found.add(str(position), Span.whole(leaf))
             others.append(str(leaf.shape))
@@ -64,31 +62,22 @@ def of_generators(device: torch.device) -> dict[str, str]:
 
 def digest(value: Any) -> str:
     found = xxhash.xxh3_64()
-    for leaf in leaves(value):
+    for leaf in map(_comparable, leaves(value)):
         if isinstance(leaf, torch.Tensor):
             leaf = (leaf.shape, measure(Span.whole(leaf)).crc)
         found.update(ascii(leaf).encode())
     return found.hexdigest()
 
 
-def leaves(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
-    """Plain tensors, numbers and strings. Any other object counts by its class, since its text may hold an address."""
-    if isinstance(value, torch.Tensor) and _has_values(local_tensor(value)):
-        yield local_tensor(value).detach().clone()  # FSDP could no longer free a storage that NumPy has seen.
-    elif isinstance(value, np.ndarray | np.generic) and value.dtype != object:
-        yield xxhash.xxh3_64_hexdigest(value.tobytes())
-    elif value is None or isinstance(value, str | bytes | int | float):
-        yield value
-    elif depth and isinstance(value, Mapping):
-        for key in sorted(value, key=str):  # Their order may come from a set.
-            yield from leaves((key, value[key]), depth - 1)
-    elif depth and isinstance(value, list | tuple | deque):
-        for item in value:
-            yield from leaves(item, depth - 1)
-    elif depth and is_dataclass(value):
-        yield from leaves([getattr(value, each.name, None) for each in fields(value)], depth - 1)
-    else:
-        yield type(value).__name__
+def _comparable(leaf: Any) -> Any:
+    """A plain tensor, a number or a string. Other objects count by their class: a variable may hold a whole dataset."""
+    if isinstance(leaf, torch.Tensor) and _has_values(local_tensor(leaf)):
+        return local_tensor(leaf).detach().clone()  # FSDP could no longer free a storage that NumPy has seen.
+    if isinstance(leaf, np.ndarray | np.generic) and leaf.dtype != object:
+        return xxhash.xxh3_64_hexdigest(leaf.tobytes())
+    if leaf is None or isinstance(leaf, str | bytes | int | float):
+        return leaf
+    return type(leaf).__name__
 
 
 def _has_values(tensor: torch.Tensor) -> bool:

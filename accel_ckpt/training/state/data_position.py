@@ -24,6 +24,7 @@ from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import rng, shuffle_buffer
 from accel_ckpt.training.state.feed import Feed, Trail
 from accel_ckpt.training.state.loaders import Loader, read_and_drop
+from accel_ckpt.training.state.values import of_value
 
 States = dict[str, Any]
 RANK_FILE = "run_state/position_{}.pt"
@@ -143,6 +144,8 @@ class DataTracker:
         self._holder: int | None = None
         """The thread that has been given a batch, and has not yet asked for the next."""
         self._steps_on_batch = 0
+        self._dropped = 0
+        """Batches of the step that is being skipped."""
 
     def take_later_draws(self, states: States) -> None:
         """After `restore`: the generators as the saved run had them at its next batch."""
@@ -201,7 +204,7 @@ class DataTracker:
         at_saves, self._at_saves = self._at_saves, []
         if at_saves and self.on_draws:
             now = self._generators()
-            self._position.draws_after_saves |= not rng.are_equal(at_saves[0], now)
+            self._position.draws_after_saves |= of_value(at_saves[0]) != of_value(now)
             if self._position.draws_after_saves:
                 self.on_draws(now, len(at_saves))
         if self.on_batch:
@@ -229,7 +232,7 @@ class DataTracker:
             logger.warning(_ENDED_AFTER_SAVE)
         self._lacks_later_draws = False
         with self.following(loader):
-            self._loops_by_epoch, self._dropped = is_by_epoch, 0
+            self._loops_by_epoch = is_by_epoch
             if self._position.has_end_to_run and is_by_epoch:
                 yield self._position.epoch - 1, self._no_batches(rng.capture(self._device))
                 self.note_draws()
@@ -255,11 +258,7 @@ class DataTracker:
         position, gradient_state = self._position, GradientState()
         for batch in self.rest_of_epoch():
             self._at_saves = []
-            if position.steps_to_skip:
-                self._dropped += 1
-                is_cut_short = self._loader.has_ended and gradient_state.sync_with_dataloader
-                if self._dropped == gradient_state.num_steps or is_cut_short:
-                    position.steps_to_skip, self._dropped = position.steps_to_skip - 1, 0
+            if self._skips_batch(gradient_state.num_steps, gradient_state.sync_with_dataloader):
                 continue
             self._holder, self._steps_on_batch = threading.get_ident(), 0
             try:
@@ -274,6 +273,16 @@ class DataTracker:
         if not position.seen:
             raise UsageError(f"The loader gave no batch in epoch {position.epoch}.")
         self.end_epoch()
+
+    def _skips_batch(self, accumulation: int, epoch_ends_step: bool) -> bool:
+        """Whether the batch just taken belongs to `steps_to_skip`, which it then counts down."""
+        if not self._position.steps_to_skip:
+            return False
+        self._dropped += 1
+        if self._dropped == accumulation or (epoch_ends_step and self._loader.has_ended):
+            self._position.steps_to_skip -= 1
+            self._dropped = 0
+        return True
 
     @contextmanager
     def following(self, loader: Loader) -> Iterator[None]:
@@ -335,16 +344,14 @@ class DataTracker:
     def after_skipping(self, accumulation: int) -> Iterator[Any]:
         """As `rest_of_epoch`, of the first epoch that has a batch left once `steps_to_skip` have been dropped."""
         while True:
-            position, dropped, has_given = self._position, 0, False
+            has_skipped = has_given = False
             for batch in self.rest_of_epoch():
-                if position.steps_to_skip:
-                    dropped += 1
-                    if dropped % accumulation == 0 or self._loader.has_ended:
-                        position.steps_to_skip -= 1
+                if self._skips_batch(accumulation, epoch_ends_step=True):
+                    has_skipped = True
                 else:
                     has_given = True
                     yield batch
-            if has_given or not dropped:
+            if has_given or not has_skipped:
                 return
             self.end_epoch()
 

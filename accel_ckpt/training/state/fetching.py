@@ -1,7 +1,7 @@
 """The part of a loader's position that lies where its batches are made: in each worker, or else in the rank."""
 
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -15,7 +15,9 @@ from torch.utils.data import _DatasetKind, get_worker_info
 from accel_ckpt.hooks.attributes import patched
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import rng, shuffle_buffer
+from accel_ckpt.training.state.leaves import leaves
 from accel_ckpt.training.state.loaders import Generators, is_shard, unsharded
+from accel_ckpt.training.state.values import of_value
 
 _DIGESTED_ELEMENTS = 4096
 
@@ -171,19 +173,20 @@ class WorkerSetup:
 def digest(batch: Any) -> int:
     """Of a large tensor, it takes elements at even distances."""
     found = xxhash.xxh3_64()
-    for part in _parts_of(batch):
-        found.update(part)
+    for leaf in leaves(batch):
+        found.update(_content_of(leaf))
     return found.intdigest()
 
 
-def _parts_of(value: Any) -> Iterator[bytes]:
-    if isinstance(value, Mapping | list | tuple):
-        for part in value.values() if isinstance(value, Mapping) else value:
-            yield from _parts_of(part)
-    elif isinstance(value, torch.Tensor) and value.layout == torch.strided and not value.is_nested:
-        some = value.detach().flatten()[:: value.numel() // _DIGESTED_ELEMENTS | 1]
-        yield some.to("cpu", copy=True, memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
-    elif isinstance(value, np.ndarray):
-        yield value.flat[:: value.size // _DIGESTED_ELEMENTS | 1].tobytes()
-    else:
-        yield repr(value).encode(errors="replace")
+def _content_of(leaf: Any) -> bytes:
+    if leaf is None or isinstance(leaf, str | int | float):
+        return ascii(leaf).encode()
+    if isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested:
+        some = leaf.detach().flatten()[:: leaf.numel() // _DIGESTED_ELEMENTS | 1]
+        return some.to("cpu", copy=True, memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
+    if isinstance(leaf, np.ndarray) and not leaf.dtype.hasobject:
+        return leaf.flat[:: leaf.size // _DIGESTED_ELEMENTS | 1].tobytes()
+    try:
+        return ascii(of_value(leaf)).encode()
+    except Exception:  # It cannot be pickled. If its text holds an address, a resume reads the stream anew.
+        return ascii(leaf).encode()

@@ -17,6 +17,7 @@ from accel_ckpt.errors import UsageError
 from accel_ckpt.progress import progress
 from accel_ckpt.training.cluster.topology import Topology
 from accel_ckpt.training.state import rng
+from accel_ckpt.training.state.makers import parts_with_generators
 
 _STATE_METHODS = ("state_dict", "load_state_dict")
 
@@ -193,6 +194,7 @@ class Generators:
             "dataset": dataset,
             "inner dataset": getattr(dataset, "dataset", None),
         }
+        self._makers |= parts_with_generators(self._makers)
 
     def private_states(self) -> dict[str, dict[str, Any]]:
         return {
@@ -206,7 +208,7 @@ class Generators:
     def restore(self, states: dict[str, Any]) -> None:
         rng.restore_host(states)
         for role, saved in (states.get("private") or {}).items():
-            maker = self._makers[role]
+            maker: Any = self._makers.get(role)
             if "generator" in saved and hasattr(maker, "create_rng") and _lacks_its_generator(maker):
                 maker.create_rng()  # transformers' collators make theirs with a process's first batch.
             for name, generator in rng.generators_of(maker).items():

@@ -90,17 +90,6 @@ def packed(states: dict[str, Any]) -> bytes:
     return content.getvalue()
 
 
-def are_equal(first: Any, second: Any) -> bool:
-    """For states, which nest arrays and tensors in dicts, lists and tuples."""
-    if isinstance(first, dict):
-        return first.keys() == second.keys() and all(are_equal(first[key], second[key]) for key in first)
-    if isinstance(first, list | tuple):
-        return len(first) == len(second) and all(map(are_equal, first, second))
-    if isinstance(first, torch.Tensor | np.ndarray):
-        return np.array_equal(first, second)
-    return bool(first == second)
-
-
 def generators_of(owner: Any) -> dict[str, Any]:
     """Those of its attributes that are generators of torch, NumPy or Python."""
     return {name: value for name, value in getattr(owner, "__dict__", {}).items() if type(value) in GENERATOR_KINDS}

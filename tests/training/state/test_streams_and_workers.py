@@ -1,5 +1,6 @@
 """After a resume, the batches are those of a plain loop, and a dataset that has a state is not read from its start."""
 
+import functools
 import io
 import multiprocessing
 import random
@@ -89,6 +90,37 @@ class Augmented(data.Dataset):
         return note({"n": index + drawn + (worker.id + worker.seed % 1000 if worker else 0)})
 
 
+class Noise:
+    def __init__(self, seed):
+        self.own = random.Random(seed)
+
+    def __call__(self, number):
+        return number + self.own.random()
+
+
+class Transformed(data.Dataset):
+    def __init__(self, seed):
+        self.transforms = [Noise(seed), functools.partial(Noise(seed + 1).__call__)]
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, number):
+        for transform in self.transforms:
+            number = transform(number)
+        return note({"n": number})
+
+
+class Picture:
+    """As an image's, its text holds its address, and not its content."""
+
+    def __init__(self, pixels):
+        self.pixels = pixels
+
+    def tolist(self):
+        return self.pixels.tolist()
+
+
 def masked(rows):
     return torch.tensor([[float(row["n"]), torch.rand(()).item()] for row in rows])
 
@@ -117,6 +149,7 @@ DATASETS = {
     "forgets its buffer": ForgetsItsBuffer,
     "cannot say": CannotSay,
     "augmented": Augmented,
+    "transformed": lambda: data.Subset(data.ConcatDataset([Transformed(0), Transformed(2)]), range(120)),
     "table": lambda: table().map(note),
     "shuffled table": lambda: table().shuffle(seed=1, buffer_size=30).map(note),
     "shuffled rows": lambda: table().map(note).shuffle(seed=1, buffer_size=9),
@@ -126,14 +159,15 @@ DATASETS = {
 READ_ANEW = ("forgets its buffer", "cannot say")
 
 
-def build(name, seed, workers=0, persistent=False, prepared=True, **configuration):
+def build(name, seed, workers=0, persistent=False, prepared=True, in_objects=False, **configuration):
     global reads
     reads = multiprocessing.Value("i")
     job = Job("ddp" if configuration else "single", dataloader_config=DataLoaderConfiguration(**configuration))
     dataset = DATASETS[name]()
     seed_everything(seed)
     options = {"num_workers": workers, "persistent_workers": persistent, "shuffle": name == "augmented"}
-    loader = data.DataLoader(dataset, 2, collate_fn=masked, **options)
+    collator = (lambda rows: Picture(masked(rows))) if in_objects else masked
+    loader = data.DataLoader(dataset, 2, collate_fn=collator, **options)
     return job, job.accelerator.prepare(loader) if prepared else loader
 
 
@@ -169,9 +203,13 @@ CASES = {
     "own, persistent": ("keeps its start", PERSISTENT),
     "own, dispatched": ("rewinding", DISPATCHED),
     "incomplete": ("forgets its buffer", {}),
+    "own, in objects": ("keeps its start", {"in_objects": True, "prepared": False}),
+    "incomplete, in objects": ("forgets its buffer", {"in_objects": True, "prepared": False}),
     "shuffled, workers": ("shuffled table", WORKERS),
     "packed": ("packed", {}),
     "augmented, persistent": ("augmented", {"workers": 3, "persistent": True}),
+    "transformed, workers": ("transformed", WORKERS),
+    "wider: transformed": ("transformed", {}),
     "wider: own, sharded": ("keeps its start", SHARDED),
     "wider: own, sharded, workers": ("rewinding", SHARDED | WORKERS),
     "wider: incomplete, dispatched, persistent": ("forgets its buffer", DISPATCHED | PERSISTENT),
