@@ -1,5 +1,6 @@
 """A rehearsal leaves the real run, its mirror, its trackers and the Hub alone."""
 
+import errno
 import http.server
 import json
 import logging
@@ -18,6 +19,8 @@ from accelerate.tracking import GeneralTracker
 from accelerate.utils import ProjectConfiguration
 
 from accel_ckpt import CheckpointManager
+from accel_ckpt.rehearsal.inside.shadow import Shadow
+from accel_ckpt.rehearsal.records import Plan
 from accel_ckpt.store.locks import lock_run
 from tests.rehearsal import scripts
 from tests.support import data, jobs
@@ -115,6 +118,62 @@ def test_what_a_script_makes_before_it_names_its_folder_is_removed(tmp_path):
     found = rehearse(prepares_its_folder, tmp_path, steps=1)
     assert found.result == "exact", found.summary
     assert not list(tmp_path.iterdir())
+
+
+def keeps_files_beside_its_run(base):
+    (base / "best.pkl").write_bytes(b"of the rehearsal")
+    (base / "run/status").write_text("of the rehearsal")
+    os.replace(base / "run/status", base / "status.json")
+    assert (base / "best.pkl").read_text() == (base / "status.json").read_text() == "of the rehearsal"
+    (base / "old.log").unlink(missing_ok=True)
+    os.replace(base / "rotated.log", base / "run/rotated.log.1")
+    shutil.rmtree(base / "logs")
+    (base / "logs").mkdir()
+    (base / "logs/train.log").write_text("of the rehearsal")
+    (base / "scratch").write_bytes(b"")
+    (base / "scratch").unlink()
+    scripts.unedited(base / "run")
+
+
+def test_files_beside_the_run_are_neither_replaced_nor_removed(tmp_path):
+    (tmp_path / "run/checkpoint-9").mkdir(parents=True)
+    (tmp_path / "logs").mkdir()
+    paths = [tmp_path / name for name in ("best.pkl", "status.json", "old.log", "rotated.log", "logs/train.log")]
+    for path in paths:
+        path.write_text("real")
+    found = rehearse(keeps_files_beside_its_run, tmp_path, steps=1)
+    assert found.result == "exact", found.summary
+    assert {path: path.read_text() for path in tmp_path.rglob("*") if path.is_file()} == dict.fromkeys(paths, "real")
+
+
+def renames(base, is_on_another_disk):
+    """The results of renames from a new folder into the run's, where the rehearsal's own lie elsewhere."""
+    stock = os.replace
+
+    def replace(source, target):
+        if Path(source).is_relative_to(base / "new") and is_on_another_disk:
+            raise OSError(errno.EXDEV, "Invalid cross-device link")
+        stock(source, target)
+
+    os.replace = replace
+    Shadow(Plan(str(base / "own/start"), str(base / "own/files"), 1)).divert_files()
+    for folder in ("new/a", "new/b", "run/empty", "run/full"):
+        (base / folder).mkdir(parents=True)
+    for file in ("new/a/weights", "new/b/weights", "new/file", "run/full/other"):
+        (base / file).write_bytes(b"")
+    os.replace(base / "new/a", base / "run/empty")
+    with pytest.raises(OSError, match="not empty"):
+        os.replace(base / "new/b", base / "run/full")
+    with pytest.raises(IsADirectoryError):
+        os.replace(base / "new/file", base / "run/full")
+    return [sorted(os.listdir(base / folder)) for folder in ("run/empty", "run/full", "new")]
+
+
+@pytest.mark.parametrize("is_on_another_disk", [False, True])
+def test_a_diverted_rename_acts_as_a_rename(tmp_path, is_on_another_disk):
+    (tmp_path / "run/checkpoint-9").mkdir(parents=True)
+    assert run_ranks(renames, 1, tmp_path, is_on_another_disk) == [[["weights"], ["other"], ["b", "file"]]]
+    assert os.listdir(tmp_path / "run") == ["checkpoint-9"]
 
 
 class Refusing(http.server.SimpleHTTPRequestHandler):

@@ -142,7 +142,7 @@ class Recorder:
 
     def _note_step(self, core: Checkpointer) -> None:
         facts: dict[str, Any] = {"step": self._step, "rank": core.cluster.rank, "load_seconds": self._load_seconds}
-        facts["stall_seconds"] = self._stall_seconds()
+        facts["stall_seconds"] = self._cost.stalled if self._cost else 0.0
         if self._saved_step:
             measures, batches = _measures(), _measures().Measure()
             for number, batch in enumerate(self._batches):
@@ -158,11 +158,6 @@ class Recorder:
             facts["variables"], facts["first variables"] = self._variables, self._first_variables
         self._plan.tell("step", **facts)
         self._begin_step()
-
-    def _stall_seconds(self) -> float:
-        if self._cost is None:
-            return 0.0
-        return self._cost.stalled
 
     def _save(self, _: object, stock: Stock, request: Any, cost: Cost, /, *given: Any, **named: Any) -> Any:
         result = stock(request, cost, *given, **named)

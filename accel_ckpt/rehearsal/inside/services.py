@@ -49,13 +49,8 @@ def switch_off(shadow: Shadow, folder: str) -> None:
 def _switch_off_writes(hub: ModuleType) -> None:
     for name, method in list(vars(hub.HfApi).items()):
         if inspect.isfunction(method) and not _HUB_READS.fullmatch(name):
-            pretend = partial(_pretend, name)
-            stand_in(f"{_HUB}:{name}", pretend)
-            stand_in(f"{_HUB}:HfApi.{name}", partial(_without_the_instance, pretend))
-
-
-def _without_the_instance(handle: Callable[..., Any], _: object, /, *given: Any, **named: Any) -> Any:
-    return handle(*given, **named)
+            stand_in(f"{_HUB}:{name}", partial(_pretend, name))
+            stand_in(f"{_HUB}:HfApi.{name}", partial(_pretend, name))
 
 
 def _add_unless_a_tracker(_: object, stock: Callable[..., None], callback: Any) -> None:
@@ -66,10 +61,10 @@ def _add_unless_a_tracker(_: object, stock: Callable[..., None], callback: Any) 
         stock(callback)
 
 
-def _pretend(name: str, _: object, /, *given: Any, **named: Any) -> Any:
+def _pretend(name: str, /, *given: Any, **named: Any) -> Any:
     """Scripts go on with the name of the repository that they have made."""
     if name == "create_repo":
-        repository = named.get("repo_id") or given[0]
+        repository = named.get("repo_id") or given[-1]  # It takes nothing else by position.
         if "/" not in repository:
             repository = f"rehearsal/{repository}"
         hub = import_module(_HUB)

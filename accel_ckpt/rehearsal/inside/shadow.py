@@ -1,10 +1,11 @@
 """Keeps the script's own code from changing the real run: what it writes there goes into the temporary folder.
 
-A folder is a run's if the script has given it to a library as such, or if it holds checkpoints. A text file that
+A folder is a run's if the script has given it to a library as such, or if it holds checkpoints. A file that
 exists, such as a log, is spared wherever it lies. Reading finds what was written, and else the real file.
 """
 
 import builtins
+import errno
 import io
 import os
 import pathlib
@@ -65,15 +66,16 @@ class Shadow:
                 return path
             return _like(path, self._plan.shadow + real)
 
-    def for_writing(self, path: Any, copies: bool = False, is_text: bool = False, follows: bool = True) -> Any:
+    def for_writing(self, path: Any, copies: bool = False, spares: bool = False, follows: bool = True) -> Any:
+        """With `spares`, a file that this process has not made is diverted outside a run too."""
         if self._is_looking():
             return path
         with self._looking():
             real = self._real(path, follows)
             if real is None:
                 return path
-            is_log = is_text and os.path.isfile(real) and real not in self._made
-            if not (is_log or self._is_in_the_shadow(real) or self._is_of_a_run(real)):
+            is_spared = spares and os.path.isfile(real) and not os.path.islink(real) and real not in self._made
+            if not (is_spared or self._is_in_the_shadow(real) or self._is_of_a_run(real)):
                 if not os.path.lexists(real):
                     self._made.add(real)
                 return path
@@ -103,7 +105,8 @@ class Shadow:
     def _open(self, stock: Callable[..., Any], file: Any, mode: str = "r", *rest: Any, **named: Any) -> Any:
         if set(mode).isdisjoint("wax+"):
             return stock(self.for_reading(file), mode, *rest, **named)
-        return stock(self.for_writing(file, "w" not in mode, is_text="b" not in mode), mode, *rest, **named)
+        is_mapped = "r" in mode and "b" in mode  # `numpy.memmap` opens a dataset so, which is too large to copy.
+        return stock(self.for_writing(file, "w" not in mode, spares=not is_mapped), mode, *rest, **named)
 
     def _open_descriptor(self, stock: Callable[..., Any], path: Any, flags: int, *rest: Any, **named: Any) -> Any:
         if flags & _WRITES:
@@ -121,36 +124,39 @@ class Shadow:
         return stock(self.for_writing(path, copies=True), *rest, **named)
 
     def _remove(self, stock: Callable[..., Any], path: Any, *rest: Any, **named: Any) -> None:
-        place = self.for_writing(path, follows=False)
+        place = self.for_writing(path, spares=True, follows=False)
         if place is path or os.path.lexists(place) or not os.path.lexists(path):
             stock(place, *rest, **named)
 
     def _remove_tree(self, stock: Callable[..., Any], path: Any, *rest: Any, **named: Any) -> None:
-        self._adopt_if_above_a_run(path)
+        self._adopt_if(path, os.path.isdir)
         self._remove(stock, path, *rest, **named)
 
     def _move(self, stock: Callable[..., Any], src: Any, dst: Any, **named: Any) -> None:
-        self._adopt_if_above_a_run(src)
-        source = self.for_writing(src, copies=True, follows=False)
+        self._adopt_if(src, _is_above_a_run)
+        source = self.for_writing(src, copies=True, spares=True, follows=False)
         if source is not src and os.path.isdir(src):
             os.makedirs(source, exist_ok=True)
             dst = self.adopt(dst)
-        target = self.for_writing(dst, follows=False)
-        if source is src and target is dst:
-            stock(src, dst, **named)
-        else:
+        target = self.for_writing(dst, spares=True, follows=False)
+        try:
+            stock(source, target, **named)
+        except OSError as error:
+            if error.errno != errno.EXDEV or (source is src and target is dst):
+                raise
             with self._looking():
-                shutil.move(source, target)  # The temporary folder may be on another disk.
+                _move_to_another_disk(source, target)
 
     def _link(self, stock: Callable[..., Any], src: Any, dst: Any, *rest: Any, **named: Any) -> None:
         stock(self.for_reading(src), self.for_writing(dst, follows=False), *rest, **named)
 
-    def _adopt_if_above_a_run(self, path: Any) -> None:
+    def _adopt_if(self, path: Any, holds: Callable[[str], bool]) -> None:
+        """Never what this process has made."""
         if self._is_looking():
             return
         with self._looking():
             real = self._real(path, follows=False)
-            if real and real not in self._made and any(_holds_checkpoints(folder) for folder, *_ in os.walk(real)):
+            if real and real not in self._made and holds(real):
                 self._adopted.add(real)
 
     def _real(self, path: Any, follows: bool = True) -> str | None:
@@ -225,6 +231,17 @@ def _replace(homes: list[Any], name: str, handler: Callable[..., Any]) -> None:
             able.add(stand_in)
 
 
+def _move_to_another_disk(source: Any, target: Any) -> None:
+    """With the outcome of a rename. `shutil.move` alone would put it inside a folder that is in its way."""
+    with tempfile.TemporaryDirectory(dir=os.path.dirname(os.path.abspath(os.fsdecode(target)))) as beside:
+        near = shutil.move(os.fsdecode(source), os.path.join(beside, "moved"))
+        try:
+            os.replace(near, target)
+        except OSError:
+            shutil.move(near, os.fsdecode(source))
+            raise
+
+
 def _temporary() -> str:
     """`gettempdir` keeps its answer, and the script may yet set TMPDIR."""
     before, folder = tempfile.tempdir, tempfile.gettempdir()
@@ -238,6 +255,10 @@ def _holds_checkpoints(folder: str) -> bool:
             if any(map(_OF_A_RUN.fullmatch, os.listdir(each))):
                 return True
     return False
+
+
+def _is_above_a_run(top: str) -> bool:
+    return any(_holds_checkpoints(folder) for folder, *_ in os.walk(top))
 
 
 def _is_within(path: str, folder: str) -> bool:

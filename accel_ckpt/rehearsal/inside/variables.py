@@ -7,7 +7,7 @@ import sys
 import sysconfig
 from collections import deque
 from collections.abc import Iterator
-from types import FunctionType, SimpleNamespace
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -77,7 +77,7 @@ def _state_of(value: Any) -> Any:
         return value
     if issubclass(kind, torch.nn.Module):  # Such as an average of the model. One tensor tells whether it is behind.
         return list(value.parameters())[-1:]
-    if rng.generators_of(SimpleNamespace(value=value)):
+    if kind in rng.GENERATOR_KINDS:
         return rng.state_of(value)
     if issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
         return getattr(value, "last_epoch", None)
