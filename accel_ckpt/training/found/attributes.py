@@ -2,18 +2,21 @@
 
 It is what has a state dict, and the tensors, generators and models that differ from what the script had built before
 `train`. An object that holds such state gets back its numbers too, such as the count that goes with an average.
-Lists that grow are logs, and are left alone.
+Lists of figures that grow are logs, and are left alone.
 """
 
 import weakref
+from collections import deque
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from accel_ckpt.training.backends.base import local_tensor
 from accel_ckpt.training.found import values
-from accel_ckpt.training.found.walk import SCALARS, Known, Owner, Path, is_a, is_stateful, put
+from accel_ckpt.training.found.contents import Contents
+from accel_ckpt.training.found.walk import SCALARS, Known, Owner, Path, is_a, is_array, is_generator, is_stateful, put
 from accel_ckpt.training.log import WarnOnce
 from accel_ckpt.training.state import rng
 from accel_ckpt.training.state.pickles import why_unpicklable
@@ -31,7 +34,9 @@ class _Start:
 
     outline: dict[str, object] = field(default_factory=dict)
     """Each attribute's value if that is a scalar."""
-    tensors: dict[Path, weakref.ref[torch.Tensor]] = field(default_factory=dict)
+    tensors: dict[Path, weakref.ref[Any]] = field(default_factory=dict)
+    """With the arrays."""
+    contents: dict[str, Contents] = field(default_factory=dict)
 
 
 class Attributes:
@@ -52,8 +57,13 @@ class Attributes:
         """A further `train` of the same Trainer keeps the first one's start."""
         for owner in (owner for owner in owners if owner.name not in self._starts):
             outline = {name: _outline(value) for name, value in owner.own_attributes().items()}
-            tensors = {path: weakref.ref(leaf) for path, leaf in owner.leaves.items() if torch.is_tensor(leaf)}
-            self._starts[owner.name] = _Start(outline, tensors)
+            tensors = {path: weakref.ref(leaf) for path, leaf in owner.leaves.items() if _has_elements(leaf)}
+            contents = {
+                name: Contents(name, value)
+                for name, value in owner.own_attributes().items()
+                if type(value) not in SCALARS
+            }
+            self._starts[owner.name] = _Start(outline, tensors, contents)
 
     def made_in_training(self, owner: Owner) -> dict[str, Any]:
         """The attributes that were absent or empty at the start, which a resumed job has no place for yet."""
@@ -70,21 +80,43 @@ class Attributes:
                 made[name] = value
         return made
 
+    def _refilled(self, owner: Owner, made: dict[str, Any]) -> dict[Path, Any]:
+        """What has been added to the other attributes, or has taken the place of something else in them."""
+        refilled: dict[Path, Any] = {}
+        for name, contents in self._starts.get(owner.name, _Start()).contents.items():
+            if name in owner.attributes and name not in made:
+                refilled |= contents.changes(owner.attributes[name])
+        return refilled
+
     def as_at_start(self, owner: Owner) -> Owner:
         """With only the leaves that a resumed job has a place for."""
         made = self.made_in_training(owner)
-        return replace(owner, leaves={path: leaf for path, leaf in owner.leaves.items() if path[0] not in made})
+        new = {*((name,) for name in made), *self._refilled(owner, made)}
+        leaves = {}
+        for path, leaf in owner.leaves.items():
+            if new.isdisjoint(path[:length] for length in range(1, len(path) + 1)):
+                leaves[path] = leaf
+        return replace(owner, leaves=leaves)
 
     def entries(self, owner: Owner, known: Known) -> Entries:
         """`known` includes the owner's models that are saved as models."""
         if (start := self._starts.get(owner.name)) is None:
             return {}
         made, entries = self.made_in_training(owner), Entries()
-        for path, leaf in owner.leaves.items():
-            if path[0] in made or known.has(leaf):
+        for path, leaf in self.as_at_start(owner).leaves.items():
+            if known.has(leaf):
                 continue
             if entry := self._entry_of_leaf(owner.name_of(path), leaf, start.tensors.get(path)):
                 entries[owner.name_of(path)] = entry
+        numbers = Entries()
+        for path, value in self._refilled(owner, made).items():
+            if not values.is_data(value, known):
+                continue
+            entry = attribute_entry(str(path[0]), value) | {"keys": list(path[1:])}
+            if values.holds_tensors(value) or start.contents[str(path[0])].had_a_tensor(path):
+                entries[owner.name_of(path)] = entry
+            else:
+                numbers[owner.name_of(path)] = entry
         holds_state = [name for name in made if any(path[0] == name for path in owner.leaves)]
         if not (entries or holds_state or any(map(known.has, owner.leaves.values()))):
             return {}
@@ -92,8 +124,8 @@ class Attributes:
         if obstacle := next((name for name, value in made.items() if not values.is_data(value, known)), None):
             if holds_state:
                 self._warn_once(
-                    f"{owner.name_of((holds_state[0],))} is not saved, so a resumed run makes it anew. It was made "
-                    f"during training, as was {owner.name_of((obstacle,))}, which cannot be saved. "
+                    f"{owner.name_of((holds_state[0],))} is not saved, so a resumed run makes it anew. "
+                    f"{owner.name_of((obstacle,))} was made during training, and cannot be saved. "
                     "Make that in __init__ or on_train_begin."
                 )
             return entries
@@ -101,20 +133,21 @@ class Attributes:
             is_counted = type(value) in (bool, int, float) and value != start.outline.get(name)
             if name in made or is_counted or (owner.name_of((name,)) in self.changed and type(value) in SCALARS):
                 entries[owner.name_of((name,))] = attribute_entry(name, value)
-        return entries
+        return entries | numbers
 
     def _entry_of_leaf(self, name: str, leaf: Any, at_start: weakref.ref[Any] | None) -> dict[str, Any] | None:
         if not _is_plain_leaf(leaf):
             is_saved = name in self.changed or not is_a(leaf, torch.nn.Module)
             return self.state_dict_entry(name, leaf) if is_saved else None
-        if torch.is_tensor(leaf) and at_start is None:
+        if _has_elements(leaf) and at_start is None:
             return None
         if name not in self.changed and self._marks.get(name) == _mark(leaf):
             return None
         self.changed.add(name)
         if at_start is None:
             return {"kind": GENERATOR, "value": rng.state_of(leaf)}
-        return {"kind": TENSOR, "is_in_place": at_start() is leaf, **values.packed(local_tensor(leaf))}
+        value = leaf if is_array(leaf) else local_tensor(leaf)
+        return {"kind": TENSOR, "is_in_place": at_start() is leaf, **values.packed(value)}
 
     def state_dict_entry(self, name: str, stateful: Any) -> dict[str, Any] | None:
         """Nobody has asked for it, so it must not cost the checkpoint."""
@@ -134,13 +167,18 @@ def attribute_entry(attribute: str, value: Any) -> dict[str, Any]:
 
 
 def restore_attribute(entry: dict[str, Any], owner: Owner, device: torch.device) -> None:
-    live: Any = owner.attributes.get(entry["attribute"])
-    saved = values.unpacked(entry, device)
+    path, saved = (entry["attribute"], *entry.get("keys", ())), values.unpacked(entry, device)
+    live: Any = owner.attributes
+    for key in path:
+        live = live.get(key) if is_a(live, dict) else live[key]
     if is_a(live, dict) and is_a(saved, dict):  # Others may refer to it.
         live.clear()
         live.update(saved)
+    elif type(live) in (list, deque) and type(saved) is type(live):
+        live.clear()
+        live.extend(saved)
     else:
-        owner.attributes[entry["attribute"]] = saved
+        put(owner.attributes, path, saved)
 
 
 def restore_leaf(entry: dict[str, Any], owner: Owner, path: Path, device: torch.device) -> None:
@@ -148,10 +186,16 @@ def restore_leaf(entry: dict[str, Any], owner: Owner, path: Path, device: torch.
     live = owner.leaves[path]
     if entry["kind"] == GENERATOR:
         rng.set_state(live, entry["value"])
+    elif is_array(live) and entry["is_in_place"]:
+        np.copyto(live, entry["value"])
+    elif is_array(live):
+        put(owner.attributes, path, entry["value"])
     elif not entry["is_in_place"] and local_tensor(live) is live:
         put(owner.attributes, path, values.unpacked(entry, device))
     elif local_tensor(live).shape == entry["value"].shape:
         local_tensor(live).detach().copy_(entry["value"])
+    elif local_tensor(live) is live and not live.requires_grad:  # It has grown.
+        live.data = entry["value"].to(live.device)
     else:
         raise ValueError(f"its shape was {tuple(entry['value'].shape)}, and is {tuple(local_tensor(live).shape)}")
 
@@ -160,8 +204,14 @@ def _is_plain_leaf(leaf: Any) -> bool:
     return not (is_stateful(leaf) or is_a(leaf, torch.nn.Module))
 
 
+def _has_elements(leaf: Any) -> bool:
+    return torch.is_tensor(leaf) or is_array(leaf)
+
+
 def _mark(leaf: Any) -> object:
-    return values.mark_of([leaf]) if torch.is_tensor(leaf) else of_value(rng.state_of(leaf))
+    if is_generator(leaf):
+        return of_value(rng.state_of(leaf))
+    return of_value(leaf) if is_array(leaf) else values.mark_of([leaf])
 
 
 def _outline(value: Any) -> object:

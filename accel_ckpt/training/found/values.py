@@ -1,4 +1,4 @@
-"""A found value in a checkpoint, and a quick mark that shows whether it has changed."""
+"""A found value in a checkpoint, and a mark that shows whether it has changed."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -11,23 +11,15 @@ from accel_ckpt.training.backends.base import local_tensor
 from accel_ckpt.training.found.walk import SCALARS, Known, is_a, is_generator
 from accel_ckpt.training.state.digests import is_plain
 from accel_ckpt.training.state.pickles import why_unpicklable
+from accel_ckpt.training.state.values import of_value
 
 _SEQUENCES = (list, tuple, deque, set)
 _DEPTH = 16
 
 
 def mark_of(tensors: Iterable[torch.Tensor]) -> list[int]:
-    """The sum of each one's bytes, eight at a time. A frozen teacher is asked at every save, so this is one pass."""
-    sums = []
-    for tensor in filter(is_plain, map(local_tensor, tensors)):
-        content = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
-        if content.numel():
-            content = content.as_strided(content.shape, [1]).view(torch.uint8)
-            start = min(-content.storage_offset() % 8, len(content))
-            stop = start + (len(content) - start) // 8 * 8
-            total = content[:start].sum() + content[stop:].sum()
-            sums.append(total + content[start:stop].view(torch.int64).sum() if stop > start else total)
-    return [int(total) for total in sums]
+    """The checksum of each one that has elements here. It is one pass, made where the tensor lies."""
+    return [of_value(tensor).crc for tensor in map(local_tensor, tensors) if is_plain(tensor) and tensor.numel()]
 
 
 def parts_of(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
@@ -37,6 +29,10 @@ def parts_of(value: Any, depth: int = _DEPTH) -> Iterator[Any]:
             yield from parts_of(item, depth - 1)
     elif type(value) not in SCALARS:
         yield value
+
+
+def holds_tensors(value: Any) -> bool:
+    return any(is_a(part, (torch.Tensor, torch.nn.Module, np.ndarray)) for part in parts_of(value))
 
 
 def is_data(value: Any, known: Known) -> bool:

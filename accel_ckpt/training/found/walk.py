@@ -1,11 +1,13 @@
 """Lists what a Trainer, its callbacks and their helper objects hold. It calls none of their code."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 
 from accel_ckpt.training.backends.wrappers import unwrap
@@ -15,8 +17,9 @@ from accel_ckpt.training.state import rng
 Path = tuple[str | int, ...]
 """An attribute's name, and the keys and indices that lead into its value."""
 SCALARS = (bool, int, float, str, type(None))
-_OWNER_DEPTH, _CONTAINER_DEPTH = 2, 4
-_MOST_ITEMS = 20_000
+SEQUENCES = (list, tuple, deque)
+_OWNER_DEPTH, CONTAINER_DEPTH = 2, 4
+MOST_ITEMS = 20_000
 """An attribute with more is a data set or a log."""
 _OF_A_MODULE = ("_parameters", "_buffers", "_modules")
 
@@ -31,7 +34,7 @@ class Owner:
     """The object's own `__dict__`."""
     ignored: frozenset[str] = frozenset()
     leaves: dict[Path, Any] = field(default_factory=dict)
-    """Its tensors, generators, models, optimizers, and objects with a state dict."""
+    """Its tensors, arrays, generators, models, optimizers, and objects with a state dict."""
 
     def name_of(self, path: Path) -> str:
         return ".".join(str(part) for part in (self.name, *path) if part != "" and part not in _OF_A_MODULE)
@@ -51,8 +54,17 @@ def is_stateful(value: object) -> bool:
     return hasattr(kind, "state_dict") and hasattr(kind, "load_state_dict") and not hasattr(kind, "__iter__")
 
 
+def is_array(value: Any) -> bool:
+    """One that is mapped from a file or cannot be written is data."""
+    return type(value) is np.ndarray and value.flags.writeable and not (value.dtype.hasobject or _is_mapped(value))
+
+
+def _is_mapped(array: Any) -> bool:
+    return is_a(array, np.memmap) or (is_a(array, np.ndarray) and _is_mapped(array.base))
+
+
 def is_generator(value: object) -> bool:
-    return bool(rng.generators_of(SimpleNamespace(value=value)))
+    return type(value) in rng.GENERATOR_KINDS
 
 
 class Known:
@@ -89,10 +101,16 @@ def owners_within(roots: list[Root], known: Known) -> list[Owner]:
     """Each leaf is listed once, at the first place that leads to it."""
     seen = {id(root.holder) for root in roots}
     seen |= {id(value) for root in roots for name, value in vars(root.holder).items() if name in root.ignored}
-    owners, level = [], [Owner(root.name, vars(root.holder), root.ignored) for root in roots]
-    for _ in range(_OWNER_DEPTH + 1):
-        owners += level
-        level = [helper for owner in level for helper in _sort(owner, known, seen)]
+    owners = []
+    waiting = deque((Owner(root.name, vars(root.holder), root.ignored), 0) for root in roots)
+    while waiting:
+        owner, depth = waiting.popleft()
+        owners.append(owner)
+        for helper in _sort(owner, known, seen):
+            if "_modules" in helper.attributes:  # A model that shares weights with a saved one has its own deep inside.
+                waiting.append((helper, depth))
+            elif depth < _OWNER_DEPTH:
+                waiting.append((helper, depth + 1))
     return owners
 
 
@@ -101,7 +119,7 @@ def _sort(owner: Owner, known: Known, seen: set[int]) -> list[Owner]:
     helpers = []
     for attribute, held in list(owner.own_attributes().items()):
         for path, value in _items_of(attribute, held):
-            is_tensor = is_a(value, torch.Tensor)  # Two attributes may begin as one tensor, and part later.
+            is_tensor = is_a(value, torch.Tensor) or is_array(value)  # Two attributes may begin as one, and part later.
             if (id(value) in seen and not is_tensor) or known.has(value):
                 continue
             seen.add(id(value))
@@ -120,20 +138,20 @@ def _items_of(attribute: str, held: Any) -> list[tuple[Path, Any]]:
     items = []
     for item in _flattened((attribute,), held):
         items.append(item)
-        if len(items) > _MOST_ITEMS:
+        if len(items) > MOST_ITEMS:
             return []
     return [(path, value) for path, value in items if type(value) not in SCALARS]
 
 
 def _flattened(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
-    if len(path) <= _CONTAINER_DEPTH and is_a(value, dict):
+    if len(path) <= CONTAINER_DEPTH and is_a(value, dict):
         for key, item in list(dict.items(value)):
             if type(key) in (str, int):
                 yield from _flattened((*path, key), item)
-    elif len(path) <= _CONTAINER_DEPTH and type(value) in (list, tuple):
+    elif len(path) <= CONTAINER_DEPTH and type(value) in SEQUENCES:
         if value and type(value[0]) in SCALARS and type(value[-1]) in SCALARS:
             return
-        for index, item in enumerate(value):
+        for index, item in enumerate(list(value)):
             yield from _flattened((*path, index), item)
     else:
         yield path, value
