@@ -164,6 +164,8 @@ def _files_at(top: Location, name: str, left: list[str], above: tuple[Path, ...]
     elif name.count("/") < _DEPTH:
         for below in entry.names():
             yield from _files_at(top, f"{name}/{below}", left, above)
+    else:
+        left.append(name)
 
 
 def _may_follow(top: Path, link: Path) -> bool:

@@ -47,7 +47,9 @@ def export_of(origin: Origin, options: ExportOptions, notes: list[str], averaged
     _require_sound(checkpoint, configs)
     notes += [*checkpoint.notes, *origin.notes()]
     if configs.left:
-        notes.append(f"Further weights, links and closed folders were not copied: {first_few(configs.left, 10)}.")
+        notes.append(
+            f"Further weights, links, and closed or very deep folders were not copied: {first_few(configs.left, 10)}."
+        )
     if renaming := options.renaming:
         if idle := renaming.idle_patterns(view):
             notes.append(f"--rename: no tensor matches {first_few(idle)}.")

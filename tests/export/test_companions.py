@@ -129,6 +129,11 @@ def test_links_are_followed_only_within_the_folder(tmp_path, model):
     assert "secret.txt" in notes and not any(path.is_symlink() for path in (tmp_path / "out").rglob("*"))
 
 
+def test_a_folder_that_lies_too_deep_is_named(tmp_path, model):
+    fill(model, ["0/1/2/3/4/5/6/7/8/9/deep.txt"])
+    assert "0/1/2/3/4/5/6/7/8" in " ".join(convert(model, tmp_path / "out").notes)
+
+
 def test_a_snapshot_of_the_hub_is_all_links(tmp_path, model):
     fill(model, TAKEN)
     snapshot, blobs = tmp_path / "models--a--b/snapshots/0123", tmp_path / "models--a--b/blobs"
