@@ -84,22 +84,24 @@ def test_noise_is_told_from_lost_state(tmp_path):
     assert (found.result, found.difference.step, found.difference.thing) == ("different", 8, "losses")
 
 
-def note_rates(root, notes):
+def note_rates(root, folder):
+    """Each start makes a new file, since a rehearsal changes none that exists."""
+    notes = folder / f"start-{len(list(folder.glob('start-*')))}"
     trainer = new_trainer("single", root, callback=None, count=64, warmup_steps=3)
 
     def note(state, control):
-        with open(notes, "ab") as file:
-            file.write(f"{state.global_step} {trainer.rates[-1]} {trainer.losses[-1]}\n".encode())
+        with open(notes, "a") as file:
+            file.write(f"{state.global_step} {trainer.rates[-1]} {trainer.losses[-1]}\n")
 
     trainer.add_callback(scripts.On(on_optimizer_step=note))
     trainer.train()
 
 
 def test_what_is_rehearsed_is_the_real_runs_beginning(tmp_path):
-    run_ranks(note_rates, 1, tmp_path / "a", tmp_path / "stock.txt")
-    assert rehearse(note_rates, tmp_path / "b", tmp_path / "rehearsed.txt", steps=3).ok
-    stock = (tmp_path / "stock.txt").read_text().splitlines()
-    assert (tmp_path / "rehearsed.txt").read_text().splitlines() == stock[:6] + 2 * stock[3:6]
+    run_ranks(note_rates, 1, tmp_path / "a", tmp_path)
+    assert rehearse(note_rates, tmp_path / "b", tmp_path, steps=3).ok
+    stock, *starts = (file.read_text().splitlines() for file in sorted(tmp_path.glob("start-*")))
+    assert starts == [stock[:6], stock[3:6], stock[3:6]] and len(stock) >= 6
 
 
 @pytest.mark.parametrize(
