@@ -2,17 +2,21 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from accelerate import DataLoaderConfiguration
 
 import accel_ckpt
 from accel_ckpt import CheckpointManager
 from accel_ckpt.training.backends.base import innermost
-from tests.support import data, files
+from tests.support import data, files, hidden_state
+from tests.support.jobs import Job
 from tests.support.ranks import logged, run_ranks
 from tests.support.trainers import On, new_trainer
+from tests.training.state.test_found import alone, train
 
 SAVED_AT, LAST = 3, 9
 
@@ -197,3 +201,53 @@ def test_a_trainer_without_the_callback_resumes_a_plain_model_whose_optimizer_ha
     for later in ("checkpoint-6", "checkpoint-8"):
         shutil.rmtree(tmp_path / "run" / later)
     assert run_ranks(trainers_run, 1, "single", tmp_path / "run", "llama", None, None)[0][:2] == (expected[0][0], 5)
+
+
+def stock_loop(root, is_resuming, split_batches=False, by_hand=False):
+    loading = DataLoaderConfiguration(split_batches=split_batches)
+    job = Job("ddp", dataloader_config=loading, step_scheduler_with_optimizer=not by_hand)
+    if not is_resuming:
+        job.train(4)
+        job.accelerator.save_state(root / "latest")
+        return None
+    manager = CheckpointManager(job.accelerator, root / "run")
+    manager.load_state(root / "recovered")
+    job.train(1)
+    manager.load_state(manager.save_state())
+    job.train(1)
+    return manager.save_state().name
+
+
+@pytest.mark.parametrize("options", [{"split_batches": False}, {"split_batches": True}, {"by_hand": True}])
+def test_a_step_that_only_the_scheduler_tells(tmp_path, options):
+    run_ranks(stock_loop, 2, tmp_path, False, **options)
+    (tmp_path / "latest/optimizer.bin").unlink()
+    accel_ckpt.recover(tmp_path / "latest", tmp_path / "recovered")
+    assert run_ranks(stock_loop, 2, tmp_path, True, **options) == ["checkpoint-6"] * 2
+
+
+@pytest.mark.parametrize("kind", [hidden_state.WithACritic, hidden_state.WithWorkBetweenSteps])
+def test_found_state_comes_back_with_what_is_left(tmp_path, kind):
+    unbroken, _, _ = alone(kind, tmp_path)
+    (tmp_path / "checkpoint-3/scheduler.pt").unlink()
+    accel_ckpt.recover(tmp_path / "checkpoint-3", tmp_path / "recovered")
+    assert alone(kind, tmp_path / "next", tmp_path / "recovered")[0] == unbroken[3:]
+
+
+def test_found_state_of_each_rank_is_not_taken_from_what_is_left_by_other_ranks(tmp_path):
+    run_ranks(train, 2, hidden_state.WithACritic, tmp_path, backend="ddp")
+    (tmp_path / "checkpoint-3/scheduler.pt").unlink()
+    accel_ckpt.recover(tmp_path / "checkpoint-3", tmp_path / "recovered")
+    _, log, _ = alone(hidden_state.WithACritic, tmp_path / "next", tmp_path / "recovered")
+    assert "Each of 2 ranks had its own" in log
+
+
+@pytest.mark.parametrize("harm", [files.flip_bit, Path.unlink])
+def test_a_lost_found_model_does_not_cost_the_training_state(tmp_path, harm):
+    alone(hidden_state.WithAMeanTeacher, tmp_path)
+    [file] = (tmp_path / "checkpoint-3/pytorch_model_1").iterdir()
+    harm(file)
+    report = accel_ckpt.recover(tmp_path / "checkpoint-3", tmp_path / "recovered")
+    assert not report.is_whole and "'MeanTeacher.teacher' is damaged" in " ".join(report.notes)
+    losses, log, _ = alone(hidden_state.WithAMeanTeacher, tmp_path / "next", tmp_path / "recovered")
+    assert len(losses) == 3 and "not exact: MeanTeacher.teacher" in log

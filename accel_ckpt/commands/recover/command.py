@@ -101,7 +101,7 @@ def recover(
         raise CheckpointError(f"{escape(checkpoint.path)} holds no model. {neighbours.advice(checkpoint)}")
     archives = Archives(partial(neighbours.is_foreign, checkpoint), checkpoint.manifest is not None)
     with output_at(target) as staging:
-        rescues = {n: _rescue(checkpoint, model, archives, like, config) for n, model in checkpoint.models.items()}
+        rescues = _rescue_models(checkpoint, archives, like, config)
         notes, paths = [*checkpoint.notes, *_notes(checkpoint, rescues)], _paths_of(checkpoint, rescues)
         is_whole, remains, optimizers = _write_whole(checkpoint, rescues, staging), None, None
         if not is_whole:
@@ -133,6 +133,24 @@ def _has_sound_models_of_hooks(checkpoint: SavedCheckpoint) -> bool:
         return False
     names = [name for name in checks.files_to_check(checkpoint) if name.partition("/")[0] in folders]
     return not checks.check_files(checkpoint, names).problems
+
+
+def _rescue_models(
+    checkpoint: SavedCheckpoint, archives: Archives, like: Address | None, config: Address | None
+) -> dict[str, Rescue]:
+    """A found model that cannot be had whole is taken out of `checkpoint`, since a job can go on without it."""
+    rescues, main = {}, set(checkpoint.main_models)
+    for name, model in list(checkpoint.models.items()):
+        try:
+            rescues[name] = _rescue(checkpoint, model, archives, like, config)
+        except CheckpointError:
+            if name in main:
+                raise
+        if name not in main and (name not in rescues or rescues[name].lost):
+            rescues.pop(name, None)
+            del checkpoint.models[name]
+            checkpoint.notes.append(f"The model '{escape(name)}' is damaged and left out. A job goes on with its own.")
+    return rescues
 
 
 def _rescue(
@@ -179,6 +197,7 @@ def _rescue_other(checkpoint: SavedCheckpoint, model: SavedModel, archives: Arch
     """A torch archive is salvaged record by record. Any other format gives all its weights, if they read as sound."""
     rescue, file = Rescue(), model.location
     may_be_archive = isinstance(model.reader, StateDictReader) and not file.name.endswith((".safetensors", ".json"))
+    may_be_archive = may_be_archive and not file.is_dir()
     if not may_be_archive or is_safetensors(file):
         standing = (PROVED,) if checkpoint.manifest else (INFERRED, "the file looks whole, but has no checksums")
         for name, tensor in checks.sound_view(checkpoint, model).weights.items():

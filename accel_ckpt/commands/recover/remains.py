@@ -99,14 +99,13 @@ class RemainsWriter:
                 found = self._optimizers.get(name)
                 with create(staging / name, found.nbytes if found else 0) as stream:
                     write_torch_file(stream, state, advance)
-        world = self._world_size()
-        step = self._step(world)
+        step = self._step()
         if TRAINER_STATE in self._lost and step is not None:
             write_new(staging / TRAINER_STATE, json_bytes(_bare_trainer_state(staging, step)))
         self._lost |= {name for name, found in self._optimizers.items() if found is None}
         return Remains(
             step,
-            world,
+            self._world_size(),
             {self._paths[name]: rescue.layout for name, rescue in self._rescues.items() if not rescue.is_untouched},
             {name: found.fresh for name, found in self._optimizers.items() if found and found.fresh},
             sorted(self._lost),
@@ -181,16 +180,12 @@ class RemainsWriter:
         engines = [rescue.engine.get("dp_world_size", 1) for rescue in self._rescues.values() if rescue.engine]
         return max([1, *ranks, *engines])
 
-    def _step(self, world: int) -> int | None:
+    def _step(self) -> int | None:
+        """Not from a scheduler's file: only the job knows how often it steps that."""
         checkpoint = self._checkpoint
         if checkpoint.manifest:
             return checkpoint.manifest.optimizer_steps
         for rescue in self._rescues.values():
             if rescue.engine and "global_steps" in rescue.engine and not rescue.is_frozen:
                 return int(rescue.engine["global_steps"])
-        step = Entry(checkpoint.folder, Form.STOCK, sorted(set(self._names) - self._lost)).known_step
-        if step is None and "scheduler.bin" in self._names and "scheduler.bin" not in self._lost:
-            ticks = read_torch_file(checkpoint.folder / "scheduler.bin").value.get("last_epoch")
-            if isinstance(ticks, int):
-                return ticks // world  # Accelerate steps it once for each rank.
-        return step
+        return Entry(checkpoint.folder, Form.STOCK, sorted(set(self._names) - self._lost)).known_step

@@ -9,8 +9,9 @@ from torch.optim import Optimizer
 
 from accel_ckpt.errors import CheckpointError, UsageError, first_few
 from accel_ckpt.training.backends.base import innermost
-from accel_ckpt.training.backends.inventory import FOUND
+from accel_ckpt.training.backends.inventory import FOUND, Key
 from accel_ckpt.training.backends.live_model import LiveModel
+from accel_ckpt.training.backends.proof import own_rest, read_rest
 from accel_ckpt.training.config import Hyperparameters
 from accel_ckpt.training.found import attributes, libraries
 from accel_ckpt.training.found import models as found_models
@@ -37,7 +38,7 @@ class Restoration:
     def run(self, plan: LoadPlan, hyperparameters: Hyperparameters) -> None:
         models = plan.models + self._restore_models(plan)
         saved = {key.name: entry for key, entry in plan.rest.items() if key.role == FOUND and entry}
-        if plan.digests and any(key.role == FOUND for key in plan.digests.values):
+        if plan.checkpoint.remains or (plan.digests and any(key.role == FOUND for key in plan.digests.values)):
             work = partial(self._restore_entries, plan, models, saved, hyperparameters == "script")
             self._cluster.agree("load_state", work, partial(_report, plan))
 
@@ -98,10 +99,9 @@ class Restoration:
 
     def _unfit(self, plan: LoadPlan, saved: Entries) -> dict[str, str]:
         """What was cut for other ranks or batches."""
-        assert plan.digests
         faults = {}
         if plan.checkpoint.world != plan.world:
-            by_rank = {key.name for key in plan.digests.values if key.role == FOUND and key.rank and key.name in saved}
+            by_rank = {key.name for key in _keys_by_rank(plan) if key.role == FOUND and key.name in saved}
             owners = {saved[name]["owner"] for name in by_rank} - {NO_OWNER}
             unfit = by_rank | {name for name, entry in saved.items() if entry["owner"] in owners}
             faults = dict.fromkeys(unfit, f"Each of {plan.checkpoint.world} ranks had its own.")
@@ -127,6 +127,15 @@ class Restoration:
             course.prevail(self._cluster.world)
         elif of_value(leaf.state_dict()) != expected:
             raise UsageError("Its `load_state_dict` has not given back all that was saved.")
+
+
+def _keys_by_rank(plan: LoadPlan) -> list[Key]:
+    """Of what differed between the ranks. The output of `recover` has no digests, so its second rank tells."""
+    if plan.digests:
+        return [key for key in plan.digests.values if key.rank]
+    if plan.checkpoint.has(own_rest(1)):
+        return list(read_rest(plan.checkpoint.folder / own_rest(1), "cpu"))
+    return []
 
 
 def _name_of(owner: Owner, path: Any) -> str:

@@ -41,8 +41,7 @@ class StepCount:
                 shown.append(accelerator.step // accelerator.gradient_accumulation_steps)
             for scheduler in prepared.schedulers:
                 if optimizer in scheduler.optimizers and scheduler.step_with_optimizer:
-                    ticks = getattr(scheduler.scheduler, "last_epoch", 0)
-                    shown.append(ticks // schedules.ticks_per_step(scheduler, accelerator.num_processes))
+                    shown.append(self._shown_by(scheduler))
             steps.at_least(innermost(optimizer), max(shown))
 
     def begin(self) -> None:
@@ -92,7 +91,13 @@ class StepCount:
         keys, position = list(self._last), manifest.counted_optimizer if manifest else 0
         self._followed = next(iter(keys[position:] or keys), None)
         self._steps = manifest.optimizer_steps if manifest and keys else self._last.get(self._followed, 0)
+        if keys and not (manifest or self._steps):  # The optimizer keeps no count, or has lost it.
+            self._steps = max(map(self._shown_by, self._frontend.prepared.schedulers), default=0)
         return self._steps
+
+    def _shown_by(self, scheduler: Any) -> int:
+        ticks: int = max(getattr(scheduler.scheduler, "last_epoch", 0), 0)
+        return ticks // schedules.ticks_per_step(scheduler, self._frontend.accelerator.num_processes)
 
     def _counts(self, models: list[LiveModel] | None) -> dict[object, int]:
         self.begin()
