@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from multiprocessing import Pipe
+from pathlib import Path
 
 from accel_ckpt.checkup import forecast
 from accel_ckpt.checkup.findings import Checkup
@@ -59,6 +60,12 @@ def examined(folder: Address, mirror: Address | None, params: int | float | str 
     dist = sys.modules.get("torch.distributed")
     if dist and dist.is_initialized():
         raise UsageError("doctor starts ranks of its own. Call it before the Accelerator is made.")
+    with _in_a_new_process(top, mirror, count) as report:
+        yield report
+
+
+@contextmanager
+def _in_a_new_process(top: Path, mirror: Address | None, count: int | None) -> Iterator[Checkup]:
     ours, theirs = Pipe()
     with theirs:
         line = [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *sys.path]
