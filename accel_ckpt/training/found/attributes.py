@@ -195,7 +195,7 @@ def restore_leaf(entry: dict[str, Any], owner: Owner, path: Path, device: torch.
     elif local_tensor(live).shape == entry["value"].shape:
         local_tensor(live).detach().copy_(entry["value"])
     elif local_tensor(live) is live and not live.requires_grad:  # It has grown.
-        live.data = entry["value"].to(live.device)
+        live.data = entry["value"].to(live.device, copy=True)  # A loaded storage cannot be resized.
     else:
         raise ValueError(f"its shape was {tuple(entry['value'].shape)}, and is {tuple(local_tensor(live).shape)}")
 
