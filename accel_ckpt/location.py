@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from typing_extensions import Self
 
+from accel_ckpt import meter
 from accel_ckpt.errors import (
     COPY_AGAIN,
     CheckpointError,
@@ -196,6 +197,7 @@ class LocalPath(Location):
             try:
                 while len(buffer) and (count := os.preadv(descriptor, [buffer], offset)):
                     buffer, offset = buffer[count:], offset + count
+                    meter.advance()
             finally:
                 os.close(descriptor)
         except OSError as error:

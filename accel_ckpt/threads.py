@@ -9,10 +9,10 @@ from contextlib import suppress
 from itertools import islice
 from typing import Any, Generic, TypeVar
 
+from accel_ckpt import meter
+
 T = TypeVar("T")
 CPU_THREADS = min(os.cpu_count() or 1, 4)
-HELPER = "accel_ckpt helper"
-"""The name of a pool's threads, whose progress counts for the thread that waits for them."""
 
 
 def is_ours(thread: threading.Thread) -> bool:
@@ -23,7 +23,7 @@ class Task(Generic[T]):
     """Work that is done once, by whichever comes first: a thread of a pool, or one that needs the result."""
 
     def __init__(self, work: Callable[[], T]) -> None:
-        self._work, self._lock = work, threading.Lock()
+        self._work, self._lock, self._meter = work, threading.Lock(), meter.current()
         self._outcome: Future[T] | None = None
 
     def run(self) -> Future[T]:
@@ -32,7 +32,8 @@ class Task(Generic[T]):
                 return self._outcome
             outcome = self._outcome = Future[T]()
         try:
-            outcome.set_result(self._work())
+            with meter.reporting_to(self._meter):
+                outcome.set_result(self._work())
         except BaseException as error:
             outcome.set_exception(error)
         return outcome
@@ -56,7 +57,7 @@ class Pool:
             self._queue.append(task)
             with suppress(RuntimeError):  # Some Pythons start no thread once the script has ended. `result` does it.
                 if self._free:
-                    threading.Thread(target=self._work, name=HELPER, daemon=True).start()
+                    threading.Thread(target=self._work, name="accel_ckpt helper", daemon=True).start()
                     self._free -= 1
         return task
 

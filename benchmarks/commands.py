@@ -161,6 +161,10 @@ def nodes(work, ram):
     subprocess.run([sys.executable, "-m", "benchmarks.training", "400M", work / "saved", "two_nodes"], check=True)
 
 
+def ranks(work, ram):
+    subprocess.run([sys.executable, "-m", "benchmarks.ranks", ram / "ranks"], check=True)
+
+
 def moves(work, ram):
     subprocess.run([sys.executable, "-m", "benchmarks.moves", "400M", work / "moves"], check=True)
 

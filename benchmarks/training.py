@@ -119,7 +119,7 @@ def blocking(size, folder):
     for _ in range(REPEATS):
         with watch("stock load"):
             job.accelerator.load_state(folder)
-        proof = (Frontend, "take_stock"), (checkpointer, "load_rest"), (prove, "measure"), (prove, "judge")
+        proof = (Frontend, "take_stock"), (checkpointer, "load_rest"), (prove, "measure"), (prove, "_judge")
         with watch("checked load"), watch.inside("of which the proof", *proof):
             bare.load_state(folder)
     return watch.medians(), memory
@@ -163,9 +163,9 @@ def two_nodes(size, folder):
         with watch(name):
             manager.save_state(own)
     clear(folder)
-    with mock.patch.object(Link, "put", autospec=True, side_effect=Link.put) as counted:
+    with mock.patch.object(Link, "pack", autospec=True, side_effect=Link.pack) as counted:
         bare.save_state(folder / "shared")
-        sent = [len(pickle.dumps(call.args[2])) for call in counted.call_args_list]
+        sent = [len(pickle.dumps(call.args[1])) for call in counted.call_args_list]
     clear(folder)
     counts = [None, None]
     dist.all_gather_object(counts, {"meetings in a save": len(sent), "bytes that a rank sends to them": sum(sent)})

@@ -13,6 +13,7 @@ from accel_ckpt.export.hf.torch_tensors import LiveTensor
 from accel_ckpt.tiles import Box, Placement
 from accel_ckpt.training.state import digests
 from accel_ckpt.training.state.digests import Span
+from accel_ckpt.training.state.sums import combine
 from accel_ckpt.training.state.values import of_value
 
 
@@ -50,5 +51,5 @@ def test_the_whole_its_parts_and_their_digests(block, split, data):
         cut = start % part.numel()
         for low, high in ((0, cut), (cut, part.numel())):
             spans.append(Span(part, low, high - low, low, part.numel(), placement=placement))
-    assert digests.combine(map(digests.measure, spans)) == {of_value(whole)}
-    assert digests.combine(map(digests.measure, spans[:4])) == set()
+    assert combine(map(digests.measure, spans)) == {of_value(whole)}
+    assert combine(map(digests.measure, spans[:4])) == set()

@@ -74,7 +74,7 @@ class _InstalledManager(CheckpointManager):
     def __init__(self, accelerator: Any, config: Config) -> None:
         self._set_up(accelerator, config)
         self._core.require_savable()
-        self._core.saver.needs_one_path = True
+        self._core.saver.opener.needs_one_path = True
 
     def save_anywhere(self, output_dir: Any, /, *rest: Any, **named: Any) -> Path:
         accelerator = self._accelerator

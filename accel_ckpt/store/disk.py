@@ -10,6 +10,7 @@ from pathlib import Path
 
 from typing_extensions import Self
 
+from accel_ckpt import meter
 from accel_ckpt.errors import CheckpointError, escape, size_text
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.abilities import NOT_SUPPORTED, known_abilities
@@ -46,6 +47,7 @@ class DurableFile:
         while len(rest):
             count = os.pwrite(self._descriptor, rest, offset)
             rest, offset = rest[count:], offset + count
+            meter.advance()
         if _sync_file_range and self._unflushed >= _WRITEBACK_BYTES:
             # Sets the disk to work while we go on. It is only a hint: the closing fsync reports any error.
             self._unflushed = 0
@@ -106,6 +108,7 @@ def flush(path: Path) -> None:
             raise OSError(error.errno, error.strerror, str(path)) from error
     finally:
         os.close(descriptor)
+    meter.advance()
 
 
 def flush_folders(top: Path) -> None:
@@ -240,6 +243,7 @@ def remove_files(folder: Path, names: Iterable[str]) -> None:
         if not link_above(folder, name):
             (folder / name).unlink(missing_ok=True)
             parents.update(Path(name).parents[:-1])
+            meter.advance()
     for parent in sorted(parents, reverse=True):
         remove_if_empty(folder / parent)
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from accel_ckpt import meter
 from accel_ckpt.errors import CheckpointError, escape
 from accel_ckpt.store import disk
 
@@ -69,7 +70,7 @@ class Lease:
         patience = STALE_SECONDS - self._age() if found else BEAT_SECONDS / 4
         end = time.monotonic() + min(patience, STALE_SECONDS)
         while _read(self._file) == found and time.monotonic() < end:
-            time.sleep(BEAT_SECONDS / 20)
+            meter.sleep(BEAT_SECONDS / 20)
         return _read(self._file) not in (found, "")
 
     def _age(self) -> float:

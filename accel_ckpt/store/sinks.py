@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from accel_ckpt import meter
 from accel_ckpt.location import BLOCK, LocalPath
 from accel_ckpt.store import disk
 from accel_ckpt.store.checksums import Digest, record_file
@@ -41,6 +42,7 @@ class Sink:
             if self._file and not self.error:
                 self._file.write_at(self.digest.size, block)
             self.digest.update(block)
+            meter.advance()
         except OSError as error:
             self.error = error
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING
 
 from typing_extensions import Self
 
+from accel_ckpt import meter
 from accel_ckpt.errors import CheckpointError, escape
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk, marks, replacing
@@ -319,7 +320,7 @@ def begin(
         except (Busy, FileNotFoundError):
             if time.monotonic() > deadline or not folder.parent.is_dir():
                 raise
-        time.sleep(_POLL_SECONDS)
+        meter.sleep(_POLL_SECONDS)
 
 
 def _begin_hidden(folder: Path, hide_in: Path | None) -> ByRename | None:

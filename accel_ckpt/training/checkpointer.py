@@ -19,7 +19,7 @@ from accel_ckpt.training import loader_workers
 from accel_ckpt.training.backends.base import innermost
 from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.cluster.nodes import find_nodes
-from accel_ckpt.training.cluster.ranks import nothing
+from accel_ckpt.training.cluster.ranks import Question, nothing
 from accel_ckpt.training.config import Hyperparameters
 from accel_ckpt.training.found.state import FoundState
 from accel_ckpt.training.frontends.base import Frontend
@@ -72,12 +72,12 @@ class Checkpointer:
         """Hears from the loop over the data when it goes on after a save."""
         tracker.on_draws, tracker.on_batch = self.saver.note_draws, gate.training_goes_on
 
-    def is_due(self, steps: int, run: Run) -> bool:
+    def is_due(self, steps: int, run: Run, is_wanted: bool = False) -> bool:
+        """`is_wanted` says that this rank has a reason of its own."""
         gate.training_goes_on()
         self._costs.report()
-        return self.triggers.is_due(
-            steps, run.folder, self.saver.pending.has_failed if self.config.background else None
-        )
+        is_wanted |= self.saver.pending.has_failed  # The next save raises that on all ranks.
+        return self.triggers.is_due(steps, run.folder, is_wanted)
 
     def require_savable(self) -> None:
         """What is wrong with the models, or with their library, must not wait for the first save."""
@@ -128,9 +128,11 @@ class Checkpointer:
         cluster = self.cluster.alone() if alone else self.cluster
         for model in () if request.weights_only else request.models:
             model.backend.require_savable()
-        for model in (model for model in request.models if has_adapters(model.bare) and model.trained):
-            index_on_all_ranks(model)
-            model.kept.update(cluster.on_first("save_state", partial(self._needed_by_adapter, model)))
+        adapted = [model for model in request.models if has_adapters(model.bare) and model.trained]
+        if any(model.backend.is_split for model in adapted):
+            cluster.agree("save_state")  # A rank that is alone must wait here, where it is told so.
+            index_on_all_ranks(*adapted)
+        request = replace(request, questions=[*request.questions, *map(self._keeping_what_adapter_needs, adapted)])
         if self.frontend.saves_on_each_node() and not any(m.backend.needs_all_ranks for m in request.models):
             request = replace(request, on_each_node=True)  # Stock gives no node another's shards either.
         if not request.weights_only:
@@ -141,17 +143,20 @@ class Checkpointer:
         if request.run and not alone:  # All ranks must go on asking the triggers at the same steps.
             self.triggers.restart(request.info["optimizer_steps"])
 
-    def _needed_by_adapter(self, model: LiveModel) -> set[str]:
-        plan = self.frontend.exporter.plan(model)
-        return {name for source in plan.sources for name in model.names_of(source)} if plan else set()
+    def _keeping_what_adapter_needs(self, model: LiveModel) -> Question:
+        def needed(_: object) -> set[str]:
+            plan = self.frontend.exporter.plan(model)
+            return {name for source in plan.sources for name in model.names_of(source)} if plan else set()
+
+        return Question(nothing, needed, model.kept.update)
 
     def is_terminated(self) -> bool:
-        """Whether any rank has had SIGTERM."""
-        return self.preemption.watching and self.cluster.any(self.preemption.terminated)
+        """A collective. Whether any rank has had SIGTERM."""
+        return self.preemption.watching and self.cluster.any("save_if_due", self.preemption.terminated)
 
     def exit_if_terminated(self, last_words: Callable[[], object] = nothing) -> None:
-        """After a save: ends the job if any rank has had SIGTERM."""
-        if self.is_terminated():
+        """After a save, or another meeting: ends the job if any rank had had SIGTERM by then."""
+        if self.preemption.watching and self.cluster.has_heard_of_termination:
             self.saver.wait()
             self.cluster.agree("waiting for the mirror")  # Once one rank has left, the launcher kills the others.
             last_words()
@@ -228,7 +233,7 @@ class Checkpointer:
         unchanged = plan.checkpoint.unchanged
         with course.loading_only_positions() if is_scripts else nullcontext():
             self.cluster.agree("load_state", unchanged()(load), lambda _: report_changes(plan, batch))
-        self.cluster.agree("load_state", unchanged()(measure), lambda reports: prove.judge(plan, reports))
+        prove.on_all_ranks(plan, unchanged()(measure))
         if is_scripts:
             self.cluster.agree("load_state", partial(course.prevail, self.cluster.world))
         elif self.cluster.rank == 0:

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from accel_ckpt import meter
 from accel_ckpt.catalog.lineage import Line, record_of
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.hooks import exit
@@ -82,7 +83,7 @@ class Uploads:
         self._line: Line | None = None
         self._added: list[tuple[Path, str]] = []
         self._lock = threading.Lock()
-        self._thread: threading.Thread | None = None
+        self._thread: watchdog.WatchedThread | None = None
         self._is_overtaken = False
         self._news_at, self._is_used, self._is_leader = 0.0, False, True
 
@@ -152,7 +153,7 @@ class Uploads:
             if (self._waiting or self._line or self._added) and self._thread is None:
                 self._is_used = True
                 self._cluster.tally(UPLOADING, 1)
-                self._thread = threading.Thread(target=self._drain, name="accel_ckpt upload", daemon=True)
+                self._thread = watchdog.WatchedThread("upload", self._drain)
                 self._thread.start()
 
     def wait(self) -> None:
@@ -166,7 +167,7 @@ class Uploads:
         self._start()
         if thread := self._thread:
             try:
-                watchdog.join(thread, self._cluster.timeout)
+                thread.wait(self._cluster.timeout)
             except CheckpointError as error:
                 logger.warning(f"Not waiting any longer for the mirror. {error}")
                 return False
@@ -178,7 +179,7 @@ class Uploads:
             before, progress = progress, self._cluster.tally(_PROGRESS)
             if progress != before:
                 since = time.monotonic()
-            time.sleep(_NEWS_SECONDS / 4)
+            meter.sleep(_NEWS_SECONDS / 4)
 
     def finish(self) -> None:
         exit.cancel(self.finish)
@@ -280,6 +281,7 @@ class Uploads:
                 logger.warning(f"{folder / name} did not reach the mirror. {without_secrets(error)}")
 
     def _advance(self, _: int) -> None:
+        meter.advance()
         if time.monotonic() - self._news_at > _NEWS_SECONDS:
             self._news_at = time.monotonic()
             self._cluster.tally(_PROGRESS, 1)
@@ -295,5 +297,5 @@ def _comes_whole(folder: Path, seconds: float) -> bool:
     while not (disk.reveal(folder) and form_of(LocalPath(folder)) is Form.COMPLETE):
         if time.monotonic() >= deadline:
             return False
-        time.sleep(_NEWS_SECONDS)
+        meter.sleep(_NEWS_SECONDS)
     return True

@@ -13,7 +13,6 @@ import psutil
 
 from accel_ckpt.hooks import exit, signals
 from accel_ckpt.hooks.lifetime import Hook
-from accel_ckpt.training.cluster import watchdog
 from accel_ckpt.training.log import logger
 
 TERMINATED_STATUS = 128 + signal.SIGTERM
@@ -94,10 +93,11 @@ class Preemption:
     def _exit_if_stuck(self) -> None:
         """A pool or a queue waits for ever for a process that SIGTERM has ended, in a step or at exit."""
         used, since, signalled = -1.0, time.monotonic(), time.time()
+        main_clock = time.pthread_getcpuclockid(threading.main_thread().ident or 0)  # Such a wait uses no CPU.
         while True:
             time.sleep(0.5)
             with self._save_lock:
-                before, used = used, watchdog.cpu_seconds(threading.main_thread())
+                before, used = used, time.clock_gettime(main_clock)
             if used - before > 0.01:  # A signal's handler takes less.
                 since = time.monotonic()
             seconds = time.monotonic() - since

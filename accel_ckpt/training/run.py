@@ -79,8 +79,14 @@ class Run:
         return find_nodes(action, self.folder, cluster, is_run=True)
 
     def claim(self, action: str, cluster: Cluster) -> Nodes:
+        return self.claim_on(action, self.nodes(action, cluster))
+
+    @property
+    def is_claimed(self) -> bool:
+        return self._lock is not None
+
+    def claim_on(self, action: str, nodes: Nodes) -> Nodes:
         """Takes the lock, and completes whatever save the last job had committed on any node."""
-        nodes = self.nodes(action, cluster)
 
         def lock() -> bool:
             if self._lock:

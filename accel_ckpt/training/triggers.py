@@ -1,6 +1,7 @@
 """When to save. Asked at accumulation boundaries, by all ranks, and answered alike."""
 
 import time
+from concurrent.futures import Future
 from pathlib import Path
 
 from accel_ckpt.store.run_folder import SAVE_FILE
@@ -20,6 +21,8 @@ class Triggers:
     def __init__(self, cluster: Cluster, preemption: Preemption, config: Config) -> None:
         self._cluster, self._preemption = cluster, preemption
         self._every_steps, self._every_minutes = config.every_steps, config.every_minutes
+        self._may_fail_later = bool(config.background)
+        self._last_vote: Future[int] | None = None
         self.restart(0)
 
     def restart(self, steps: int) -> None:
@@ -27,8 +30,8 @@ class Triggers:
         self.steps, self._since = steps, time.monotonic()
         self._idle_calls = 0
 
-    def is_due(self, steps: int, run: Path, has_failed: bool | None = None) -> bool:
-        """`has_failed` is given if saves run in the background. The save that it asks for raises the failure."""
+    def is_due(self, steps: int, run: Path, is_wanted: bool = False) -> bool:
+        """`is_wanted` says that this rank has a reason of its own."""
         if steps == self.steps:  # No optimizer step since the last call: gradients are still being gathered.
             self._idle_calls += 1
             if self._idle_calls == _MOST_IDLE_CALLS and self._cluster.rank == 0:
@@ -36,16 +39,29 @@ class Triggers:
             return False
         self._idle_calls = 0
         interval, before, self.steps = self._every_steps, self.steps, steps
-        wanted = bool(interval and steps // interval > before // interval)
+        is_due = bool(interval and steps // interval > before // interval)
         preemption = self._preemption
-        if not preemption.watching and self._every_minutes is None and has_failed is None:
-            return wanted
+        if not (preemption.watching or self._every_minutes or self._may_fail_later):
+            return is_due
         if self._cluster.rank == 0:
-            wanted |= bool(self._every_minutes and time.monotonic() - self._since >= 60 * self._every_minutes)
-            wanted |= preemption.watching and self._take_request(run / SAVE_FILE)
+            is_wanted |= bool(self._every_minutes and time.monotonic() - self._since >= 60 * self._every_minutes)
+            is_wanted |= preemption.watching and self._take_request(run / SAVE_FILE)
         if preemption.save_requested:
-            wanted, preemption.save_requested = True, False
-        return self._cluster.any(wanted or preemption.terminated or bool(has_failed))
+            is_wanted, preemption.save_requested = True, False
+        last_vote, self._last_vote = self._last_vote, None
+        if is_due or (last_vote and last_vote.result()):
+            return True
+        return self._vote(is_wanted or preemption.terminated)
+
+    def _vote(self, is_wanted: bool) -> bool:
+        """Only a rank that wants a save waits for the count. Unless all do, the save comes at the next step."""
+        if self._cluster.world == 1:
+            return is_wanted
+        vote = self._cluster.count_later("save_if_due", is_wanted)
+        if is_wanted and vote.result() == self._cluster.world:
+            return True
+        self._last_vote = vote
+        return False
 
     def _take_request(self, file: Path) -> bool:
         with self._cluster.heartbeat():  # The disk may have stalled.

@@ -178,8 +178,8 @@ def broken_cluster(top):
         expect(examine(top / f"disk{rank}", "folder", "shared folder")["shared folder"], "warn", "2 nodes", "mirror=")
         with on_rank(1, on_a_machine_that_sees_no_new_files()):
             expect(examine(top, "shared folder")["shared folder"], "fail", "disagree")
-    take = link.Link.take
-    with on_rank(1, mock.patch.object(link.Link, "take", lambda *given: garbled(take(*given)))):
+    unpack = link.Link.unpack
+    with on_rank(1, mock.patch.object(link.Link, "unpack", lambda *given: garbled(unpack(*given)))):
         expect(examine(top, "network")["network"], "fail", "came back changed")
 
     def on_second(fault):
@@ -199,7 +199,9 @@ def broken_cluster(top):
 
 
 def garbled(message):
-    return (message[0], message[1][::-1]) if isinstance(message[1], bytes) else message
+    if isinstance(message, list) and isinstance(getattr(message[0], "outcome", None), bytes):
+        return [answer._replace(outcome=answer.outcome[::-1]) for answer in message]
+    return message
 
 
 def test_faults_of_one_rank_are_named_and_hide_nothing(tmp_path):

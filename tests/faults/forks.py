@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 
 from accel_ckpt.training.cluster.link import link_of_job
+from accel_ckpt.training.cluster.store import JobStore
 from tests.support.ranks import PRINT_STACKS
 
 GRACE = 0.05
@@ -69,7 +70,7 @@ def _reconnect(port, listener):
         # A group keeps the first backend of each type, so the new one takes a type that is still free.
         group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
         groups[group] = name, own
-    link_of_job().__init__()  # Its thread is gone, and it must use the new store.
+    link_of_job().__init__(JobStore(store), rank)  # Its threads are gone, and it must use the new store.
 
 
 def in_a_fork(function):

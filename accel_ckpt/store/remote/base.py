@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import TypeVar
 
+from accel_ckpt import meter
 from accel_ckpt.errors import CheckpointError, escape, without_login
 
 T = TypeVar("T")
@@ -35,6 +36,7 @@ def without_secrets(text: object) -> str:
 def retrying(location: object, attempt: Callable[[], T]) -> T:
     for pause in (*PAUSES, None):
         try:
+            meter.advance()  # A request has a time limit of its own.
             return attempt()
         except Transient as error:
             reason, asked = escape(without_secrets(error)), error.retry_after

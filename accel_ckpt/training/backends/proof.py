@@ -1,8 +1,6 @@
 """The two records that a save adds: the digests of the live state, and the state that the library's files leave out."""
 
 import json
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,9 +11,11 @@ from accel_ckpt.errors import as_damage
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
 from accel_ckpt.training.backends.inventory import Key
-from accel_ckpt.training.state.digests import Digest, Part, combine
+from accel_ckpt.training.state.digests import Digest, Part
+from accel_ckpt.training.state.sums import Sum
 
 Parts = list[tuple[Key, Part]]
+Sums = dict[Key, Sum]
 
 
 def own_rest(rank: int) -> str:
@@ -46,11 +46,22 @@ class Digests:
             return cls(values, in_rest, by_hooks, set(saved.get("classes", ())))
 
 
-def combine_ranks(reports: Iterable[Parts]) -> dict[Key, set[Digest]]:
-    by_key: defaultdict[Key, list[Part]] = defaultdict(list)
-    for key, part in (pair for report in reports for pair in report):
-        by_key[key].append(part)
-    return {key: combine(parts) for key, parts in by_key.items()}
+def add_up(parts: Parts) -> Sums:
+    """One rank's."""
+    sums: Sums = {}
+    for key, part in parts:
+        merge_sums(sums, {key: Sum.of(part)})
+    return sums
+
+
+def merge_sums(sums: Sums, others: Sums) -> Sums:
+    for key, other in others.items():
+        sums[key] = sums[key].plus(other) if key in sums else other
+    return sums
+
+
+def digests_in(sums: Sums) -> dict[Key, set[Digest]]:
+    return {key: each.digests() for key, each in sums.items()}
 
 
 def as_rest(state: dict[Key, Any]) -> dict[tuple[str, ...], Any]:

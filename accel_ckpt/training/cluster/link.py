@@ -1,62 +1,78 @@
-"""This process's link to torch's key-value store. Calls run on a worker, since a host that is stopped never answers."""
+"""This process's link to the other ranks: requests to the store, a bell that ends a wait, and messages of any size."""
 
 import os
 import pickle
-import queue
 import threading
-import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
-from contextlib import closing
+from contextlib import closing, contextmanager
+from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 from accel_ckpt.hooks import exit
 from accel_ckpt.store.lease import machine
+from accel_ckpt.training.cluster.store import JobStore, Worker
 from accel_ckpt.training.cluster.tcp import Client, Server, Ticket
 from accel_ckpt.training.cluster.watchdog import TICK, StallError
 from accel_ckpt.training.log import logger
 
 T = TypeVar("T")
+Parcel = bytes | tuple[Ticket, int]
+"""A pickle, or where to fetch one of that size."""
 PATIENCE_SECONDS = 20.0
 """A longer wait is logged."""
-_EXIT_SECONDS = 3.0
 _LARGE = 256 << 10
 """A larger message goes from rank to rank. The store serves one request at a time, and NCCL needs it too."""
 _HOST = "the host of torch's key-value store (rank 0, or its launcher)"
-_Job = tuple[Callable[[Any], Any], futures.Future[Any]]
+_LONGEST_LISTENING = timedelta(days=7)
+
+
+def ring(store: Any, ranks: Iterable[int], values: dict[str, bytes] | None = None) -> None:
+    """Sets the values and wakes these ranks, in one request."""
+    every = (values or {}) | {_bell(rank): b"" for rank in ranks}
+    store.multi_set(list(every), list(every.values()))
+
+
+def _bell(rank: int) -> str:
+    return f"bell/{rank}"
 
 
 class Link:
-    def __init__(self) -> None:
+    def __init__(self, store: JobStore, rank: int) -> None:
+        self.rank, self._store = rank, store
         self.opened: set[str] = set()
-        """The channels that this process has used."""
-        self.votes: dict[str, tuple[str, int]] = {}
-        """By channel, the round of the last vote, and how many that round has had."""
-        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        store = PrefixStore("accel_ckpt", dist.distributed_c10d._get_default_store())
-        worker = threading.Thread(target=_work, args=(store, self._jobs), name="accel_ckpt store", daemon=True)
-        worker.start()
-        exit.last_of_all(partial(_await_idle, worker, self._jobs))
-        weakref.finalize(self, self._jobs.put, None).atexit = False
-        self._rank, self._store_host = dist.get_rank(), _host_of(store)
+        """On rank 0, the channels that this process has used."""
+        self.rounds: dict[str, bytes] = {}
+        """By channel, the token of the last round that all ranks were seen in."""
+        self._requests, self._listener, self.voter = workers = Worker("store"), Worker("bell"), Worker("votes")
+        self._connections: dict[str, Any] = {}
+        self._sleepers: set[threading.Event] = set()
+        self._is_listening, self._is_ending, self._bell_lock = False, threading.Event(), threading.RLock()
+        exit.last_of_all(partial(_wind_down, *workers, self._is_ending))
+        for worker in workers:
+            weakref.finalize(self, worker.stop).atexit = False
         self._servers: dict[bool, Server] = {}
         self._servers_lock = threading.Lock()
         self._unread: dict[tuple[str, int], tuple[Server, Ticket]] = {}
         """By channel and reader, the last large message. One that was never read goes when the next is sent."""
-        key, network = f"network/{self._rank}", _network()
-        self._network = network
-        self.submit(lambda store: store.set(key, network))
+        self._network = _network()
+        self.submit(lambda store: store.set(f"network/{rank}", self._network))
+        # A connection can take seconds, where torch's look-up of its name is slow.
+        self.submit(lambda _: self._listener.submit(partial(self._connection, "bell")))
+
+    def _connection(self, purpose: str) -> Any:
+        """Only on the worker that uses it."""
+        if purpose not in self._connections:
+            self._connections[purpose] = self._store.connect()
+        return self._connections[purpose]
 
     def submit(self, job: Callable[[Any], T]) -> futures.Future[T]:
         """Has `job` called with the store. It never blocks, and is safe in a signal handler."""
-        future: futures.Future[T] = futures.Future()
-        self._jobs.put((job, future))
-        return future
+        return self._requests.submit(lambda: job(self._connection("requests")))
 
     def call(self, job: Callable[[Any], T], timeout: float) -> T:
         future = self.submit(job)
@@ -65,58 +81,92 @@ class Link:
                 return future.result(TICK)
             except futures.TimeoutError:
                 if tick == int(PATIENCE_SECONDS / TICK):
-                    logger.warning(f"Rank {self._rank} has waited {PATIENCE_SECONDS:g} s for {_HOST}.")
+                    logger.warning(f"Rank {self.rank} has waited {PATIENCE_SECONDS:g} s for {_HOST}.")
             except RuntimeError as error:
-                raise StallError(f"Rank {self._rank} has lost {_HOST}. See that log. ({error})") from error
+                raise StallError(f"Rank {self.rank} has lost {_HOST}. See that log. ({error})") from error
         raise StallError(
-            f"Rank {self._rank} waited {timeout:g} s for {_HOST}, which does not answer. "
+            f"Rank {self.rank} waited {timeout:g} s for {_HOST}, which does not answer. "
             "It may be stopped, or its machine may be down."
         )
 
+    @contextmanager
+    def listening(self) -> Iterator[Callable[[], bool]]:
+        """Gives a function that sleeps for a tick, or until the bell rings, and says whether it has rung.
+
+        The bell only says when to look, so no meeting depends on it. It is listened for only while someone waits:
+        torch prints a stack trace if the host exits under a waiting client.
+        """
+        woken = threading.Event()
+
+        def sleep() -> bool:
+            with self._bell_lock:
+                if not self._is_listening and not woken.is_set():
+                    self._is_listening = True
+                    self._listener.submit(self._listen)
+            has_rung = woken.wait(TICK)
+            if self._is_ending.is_set():
+                raise StallError(f"Rank {self.rank} is ending.")
+            if has_rung:
+                woken.clear()
+            return has_rung
+
+        with self._bell_lock:
+            self._sleepers.add(woken)
+        try:
+            yield sleep
+        finally:
+            with self._bell_lock:
+                self._sleepers.remove(woken)
+                if self._is_listening and not self._sleepers:
+                    self.submit(lambda store: ring(store, [self.rank]))
+
+    def _listen(self) -> None:
+        """If the store is lost, the sleepers' own next request says so."""
+        try:
+            store = self._connection("bell")
+            store.wait([_bell(self.rank)], _LONGEST_LISTENING)
+            store.delete_key(_bell(self.rank))
+        finally:
+            with self._bell_lock:
+                self._is_listening = False
+                for sleeper in self._sleepers:
+                    sleeper.set()
+
     def server_for(self, readers: Iterable[int], timeout: float) -> Server:
-        """It listens on loopback only, unless a reader is on another machine."""
+        """It listens on loopback only, unless a reader is on another machine. The readers must have met us."""
         keys = [f"network/{rank}" for rank in readers]
-        # If rank 0 has yet to say where it is, it has yet to open its round, and is then sent the message again.
-        networks = self.call(lambda store: {store.compare_set(key, "", "") for key in keys}, timeout)
-        is_loopback = networks <= {self._network, b""}
+        is_loopback = set(self.call(lambda store: store.multi_get(keys), timeout)) == {self._network}
         with self._servers_lock:
             if is_loopback not in self._servers:
-                self._servers[is_loopback] = Server(self._rank, is_loopback, self._store_host)
+                self._servers[is_loopback] = Server(self.rank, is_loopback, self._store.host)
             return self._servers[is_loopback]
 
     def client(self, ticket: Ticket, timeout: float) -> Client:
-        return Client(ticket, self._store_host, timeout)
+        return Client(ticket, self._store.host, timeout)
 
-    def put(self, key: str, message: object, channel: str, reader: int, timeout: float) -> None:
+    def pack(self, message: object, channel: str, reader: int, timeout: float) -> Parcel:
         def read_once(*_: object) -> bytes:
             server.withdraw(ticket)
-            return data
+            return unsent.pop()
 
         if earlier := self._unread.pop((channel, reader), None):
             earlier[0].withdraw(earlier[1])
-        data = pickle.dumps(message)
-        if len(data) > _LARGE:
-            server = self.server_for([reader], timeout)
-            ticket = server.offer(read_once, timeout)
-            self._unread[channel, reader] = server, ticket
-        value = pickle.dumps((ticket, len(data)) if len(data) > _LARGE else data)
-        self.call(lambda store: store.set(key, value), timeout)
+        unsent = [pickle.dumps(message)]
+        if len(unsent[0]) <= _LARGE:
+            return unsent[0]
+        server, size = self.server_for([reader], timeout), len(unsent[0])
+        ticket = server.offer(read_once, timeout)
+        self._unread[channel, reader] = server, ticket
+        return ticket, size
 
-    def take(self, key: str, timeout: float) -> Any:
-        """The message must be there. `key` goes once all of it has arrived."""
-        data = pickle.loads(self.call(lambda store: store.get(key), timeout))
-        if isinstance(data, tuple):
-            ticket, data = data[0], bytearray(data[1])
-            with closing(self.client(ticket, timeout)) as client:
-                client.read_into("a message", 0, memoryview(data))
-        self.call(lambda store: store.delete_key(key), timeout)
+    def unpack(self, parcel: Parcel, timeout: float) -> Any:
+        if isinstance(parcel, bytes):
+            return pickle.loads(parcel)
+        ticket, size = parcel
+        data = bytearray(size)
+        with closing(self.client(ticket, timeout)) as client:
+            client.read_into("a message", 0, memoryview(data))
         return pickle.loads(data)
-
-
-def _host_of(store: Any) -> str | None:
-    while isinstance(store, PrefixStore):
-        store = store.underlying_store
-    return store.host if isinstance(store, TCPStore) else None
 
 
 def _network() -> bytes:
@@ -125,22 +175,13 @@ def _network() -> bytes:
     return f"{machine()} {os.path.exists(namespace) and os.stat(namespace).st_ino}".encode()
 
 
-def _work(store: Any, jobs: "queue.SimpleQueue[_Job | None]") -> None:
-    while item := jobs.get():
-        try:
-            item[1].set_result(item[0](store))
-        except Exception as error:
-            item[1].set_exception(error)
-        del item  # It refers to the link, which must be free to go.
-
-
-def _await_idle(worker: threading.Thread, jobs: "queue.SimpleQueue[_Job | None]") -> None:
+def _wind_down(requests: Worker, listener: Worker, voter: Worker, is_ending: threading.Event) -> None:
     """A thread that returns from torch while the interpreter shuts down aborts the process."""
-    last: futures.Future[None] = futures.Future()
-    jobs.put((lambda _: None, last))
-    deadline = time.monotonic() + _EXIT_SECONDS
-    while worker.is_alive() and not last.done() and time.monotonic() < deadline:
-        worker.join(0.001)
+    if not voter.await_idle():  # Another rank has not come to its last vote.
+        is_ending.set()
+        voter.await_idle()
+    if requests.await_idle():
+        listener.await_idle()
 
 
 _links: weakref.WeakKeyDictionary[Any, Link] = weakref.WeakKeyDictionary()
@@ -148,5 +189,5 @@ _links: weakref.WeakKeyDictionary[Any, Link] = weakref.WeakKeyDictionary()
 
 def link_of_job() -> Link:
     if (group := dist.group.WORLD) not in _links:
-        _links[group] = Link()
+        _links[group] = Link(JobStore(dist.distributed_c10d._get_default_store()), dist.get_rank())
     return _links[group]

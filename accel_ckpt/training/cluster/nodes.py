@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
+from accel_ckpt import meter
 from accel_ckpt.errors import CheckpointError, first_few
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
@@ -25,6 +26,8 @@ PATIENCE_SECONDS = 15.0
 """How long a network file system may take to show another machine's new file."""
 
 _Identity = tuple[str, int, str]
+Site = tuple[_Identity, str]
+"""Where a rank finds the folder above a checkpoint, and the checkpoint's name."""
 _probed: dict[tuple[_Identity, ...], list[list[int]]] = {}
 
 
@@ -77,36 +80,55 @@ class Nodes:
                     f'storage="shared" was given, but rank {self.cluster.rank} does not see what another rank wrote: '
                     f'{first_few(map(str, paths), 2)}. Check the mounts, or pass storage="local".'
                 )
-            time.sleep(0.1)
+            meter.sleep(0.1)
+
+
+class NodeSearch:
+    """The steps of `find_nodes`, for a caller that has a meeting of its own to take them in."""
+
+    def __init__(self, folder: Path, cluster: Cluster, is_run: bool = False) -> None:
+        self._folder, self._cluster = folder, cluster
+        self._checkpoint = folder / "checkpoint" if is_run else folder
+        self._identities: tuple[_Identity, ...] = ()
+
+    def own_site(self) -> Site:
+        return _identity(self._checkpoint), self._checkpoint.resolve().name
+
+    def plan(self, sites: list[Site]) -> tuple[list[list[int]], str | None]:
+        """On rank 0. Returns the groups, and the name for a probe if several of them may yet share the folder."""
+        is_one_name = len({name for _, name in sites}) == 1
+        self._identities = tuple(
+            (host, disk, at if is_one_name else f"{at}/{name}") for (host, disk, at), name in sites
+        )
+        by_identity: dict[_Identity, list[int]] = {}
+        for rank, identity in enumerate(self._identities):
+            by_identity.setdefault(identity, []).append(rank)
+        groups, storage = list(by_identity.values()), None if _is_download(self._folder) else self._cluster.storage
+        if storage == "shared":
+            return [list(range(len(sites)))], None
+        if storage == "local" or len(groups) == 1:
+            return groups, None
+        if self._identities in _probed:
+            return _probed[self._identities], None
+        return groups, f".accel_ckpt.probe.{uuid.uuid4().hex}"
+
+    def nodes(self, action: str, groups: list[list[int]], probe: str | None) -> Nodes:
+        """A collective, if there is a probe."""
+        if probe:
+            groups, is_sure = _probe(action, self._folder, Nodes(self._cluster, groups), probe)
+            if is_sure and self._cluster.rank == 0:
+                _probed[self._identities] = groups
+            if len(groups) > 1 and self._cluster.rank == 0:
+                logger.info(
+                    f"The ranks do not share {self._folder}: each of {len(groups)} nodes keeps its own ranks' files."
+                )
+        return Nodes(self._cluster, groups)
 
 
 def find_nodes(action: str, folder: Path, cluster: Cluster, is_run: bool = False) -> Nodes:
     """A collective. Ranks on one machine need no probe, and the answer is kept for all of a run's checkpoints."""
-
-    def plan(reports: list[tuple[_Identity, str]]) -> tuple[list[list[int]], str | None]:
-        is_one_name = len({name for _, name in reports}) == 1
-        identities = [(host, disk, at if is_one_name else f"{at}/{name}") for (host, disk, at), name in reports]
-        sites: dict[_Identity, list[int]] = {}
-        for rank, identity in enumerate(identities):
-            sites.setdefault(identity, []).append(rank)
-        key[:] = identities
-        if storage:
-            return list(sites.values()) if storage == "local" else [list(range(cluster.world))], None
-        if len(sites) == 1 or tuple(key) in _probed:
-            return _probed.get(tuple(key), list(sites.values())), None
-        return list(sites.values()), f".accel_ckpt.probe.{uuid.uuid4().hex}"
-
-    key: list[_Identity] = []
-    storage = None if _is_download(folder) else cluster.storage
-    checkpoint = folder / "checkpoint" if is_run else folder
-    groups, token = cluster.agree(action, lambda: (_identity(checkpoint), checkpoint.resolve().name), plan)
-    if token:
-        groups, is_sure = _probe(action, folder, Nodes(cluster, groups), token)
-        if is_sure:
-            _probed[tuple(key)] = groups
-        if len(groups) > 1 and cluster.rank == 0:
-            logger.info(f"The ranks do not share {folder}: each of {len(groups)} nodes keeps its own ranks' files.")
-    return Nodes(cluster, groups)
+    search = NodeSearch(folder, cluster, is_run)
+    return search.nodes(action, *cluster.agree(action, search.own_site, search.plan))
 
 
 def here() -> str:
@@ -153,7 +175,7 @@ def _probe(action: str, folder: Path, sites: Nodes, token: str) -> tuple[list[li
             seen |= {rank for rank in left.keys() - seen if os.path.exists(folder / f"{token}.{rank}")}
             if seen >= elsewhere or time.monotonic() > deadline:
                 return frozenset({sites.cluster.rank, *seen})
-            time.sleep(0.1)
+            meter.sleep(0.1)
 
     def join(views: list[frozenset[int]]) -> list[list[int]]:
         if any(first != second and first & second for first in set(views) for second in set(views)):

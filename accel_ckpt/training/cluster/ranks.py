@@ -5,25 +5,42 @@ Errors travel as values: a rank that fails still reaches the meeting, and all ra
 
 import builtins
 import copy
+import operator
 import threading
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar
 
 import torch.distributed as dist
 
+from accel_ckpt import meter
 from accel_ckpt.errors import CheckpointError, DamageError, describe_os_error, first_few
 from accel_ckpt.hooks.attributes import patched
-from accel_ckpt.training.cluster.link import link_of_job
-from accel_ckpt.training.cluster.rounds import ADVICE, Round
+from accel_ckpt.training.cluster.letters import Answer, Letter
+from accel_ckpt.training.cluster.link import Link, link_of_job
+from accel_ckpt.training.cluster.post import Post
+from accel_ckpt.training.cluster.rounds import (
+    BACKGROUND,
+    TERMINATING,
+    TRAINING,
+    VOTES,
+    Channel,
+    Reopened,
+    Round,
+    Wording,
+)
 from accel_ckpt.training.cluster.watchdog import StallError, Watch, watching
 from accel_ckpt.training.log import logger
 
 T = TypeVar("T")
 R = TypeVar("R")
 Storage: TypeAlias = Literal["shared", "local"] | None
-_VOTE = "The vote on whether to save (save_if_due)"
+_working: ContextVar["tuple[Cluster, str] | None"] = ContextVar("accel_ckpt meeting", default=None)
+"""The meeting whose work this thread is doing, beside all other ranks."""
 
 
 def nothing(*_: object) -> Any:
@@ -38,10 +55,20 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
-class _Letter(NamedTuple):
-    action: str
-    depth: int
-    content: Any
+def catch_up() -> None:
+    """Between a rank's use of the disk and a collective, so that the others wait here, and not under NCCL's limit."""
+    if working := _working.get():
+        cluster, action = working
+        cluster.agree(action)
+
+
+class Question(NamedTuple):
+    """What would take a meeting of its own, and can go along with another instead."""
+
+    work: Callable[[], Any]
+    decide: Callable[[list[Any]], Any]
+    hear: Callable[[Any], None]
+    """Each rank gets the decision."""
 
 
 @dataclass
@@ -49,9 +76,8 @@ class _Operation:
     """What one thread does in one outermost `heartbeat` block."""
 
     watch: Watch
-    round: Round | None
+    post: Post | None
     depth: int = 0
-    """How many calls of `agree` are open: the work of one may hold another."""
     settled: tuple[int, CheckpointError] | None = None
     """A depth and an error. Some rank has left the meeting at that depth, so it and all within it only raise."""
 
@@ -59,16 +85,18 @@ class _Operation:
 class Cluster:
     """All ranks of a job, or by default this rank as if it were the only one."""
 
-    def __init__(self, timeout: float, rank: int = 0, world: int = 1, storage: Storage = None) -> None:
-        self.timeout, self.rank, self.world, self.storage = timeout, rank, world, storage
-        self._channel = "training"
+    def __init__(self, timeout: float, link: Link | None = None, world: int = 1, storage: Storage = None) -> None:
+        self.timeout, self.rank, self.world, self.storage = timeout, link.rank if link else 0, world, storage
+        self.wording = Wording()
+        self.has_heard_of_termination = False
+        """Whether any rank had had SIGTERM at this thread's last meeting."""
+        self._link, self._channel = link, TRAINING
         self._terminating = threading.Event()
         self._operation: _Operation | None = None
-        self._link = link_of_job() if self.world > 1 else None
 
     @classmethod
     def of_job(cls, timeout: float, storage: Storage = None) -> "Cluster":
-        return cls(timeout, own_rank(), world_size(), storage)
+        return cls(timeout, link_of_job() if world_size() > 1 else None, world_size(), storage)
 
     @contextmanager
     def heartbeat(self) -> Iterator[_Operation]:
@@ -79,11 +107,17 @@ class Cluster:
         if self._operation:
             yield self._operation
             return
-        round_ = Round(self._link, self._channel, own_rank(), self.world, self.timeout) if self._link else None
+        link = self._link
+        round_ = Round(link, self._channel, self.world, self.timeout, self.wording) if link else None
         try:
-            with watching(self.timeout, own_rank(), round_.share if round_ else None) as watch:
-                self._operation = _Operation(watch, round_ if self.world > 1 else None)
-                yield self._operation
+            with watching(self.timeout, link.rank if link else 0, round_.share if round_ else None) as watch:
+                post = Post(round_, watch) if round_ and self.world > 1 else None
+                self._operation = _Operation(watch, post)
+                try:
+                    yield self._operation
+                finally:
+                    if post:
+                        post.await_readers()
         finally:
             self._operation = None
             if round_:
@@ -101,37 +135,54 @@ class Cluster:
         `action` names what is being done, as in "save_state". If any part raises, all ranks raise one error.
         A large decision can be `told` to some ranks only; the others get None.
         """
-        hearers = range(self.world) if told is None else set(told)
-        decision: R = self._meet(action, work, decide, lambda all_, rank: all_ if rank in hearers else None)
+        return self.reduce(action, lambda: [work()], operator.iadd, decide, told)
+
+    def reduce(
+        self,
+        action: str,
+        work: Callable[[], T],
+        merge: Callable[[T, T], T],
+        decide: Callable[[T], R],
+        told: Collection[int] | None = None,
+    ) -> R:
+        """As `agree`, for large results. They are merged on their way to rank 0, in the ranks' order."""
+
+        def tell(merged: T) -> list[R | None]:
+            decision, hearers = decide(merged), range(self.world) if told is None else {0, *told}
+            return [decision if rank in hearers else None for rank in range(self.world)]
+
+        decision: R = self.meet(action, work, merge, tell)
         return decision
 
     def deal(self, action: str, work: Callable[[], T], decide: Callable[[list[T]], list[R]]) -> R:
         """As `agree`, but the decision is a list, and each rank gets only its own item."""
-        dealt = self._meet(action, work, decide, lambda items, rank: [items[rank]])
-        own: R = dealt[0]
+        own: R = self.meet(action, lambda: [work()], operator.iadd, decide)
         return own
 
-    def _meet(
-        self, action: str, work: Callable[[], Any], decide: Callable[[Any], Any], part: Callable[[Any, int], Any]
+    def meet(
+        self, action: str, work: Callable[[], T], merge: Callable[[T, T], T], deal: Callable[[T], Sequence[Any]]
     ) -> Any:
-        """Rank 0 gets the decision, and each of the others its `part` of it."""
+        """The general form: merges as `reduce` does, and deals as `deal` does."""
         causes: list[BaseException] = []
 
-        def attempt(function: Callable[[], Any]) -> Any:
+        def attempt(function: Callable[..., Any], *arguments: Any, is_joint: bool = False) -> Any:
+            token = _working.set((self, action) if is_joint else None)
             try:
-                return function()
+                return function(*arguments)
             except Exception as error:
                 causes.append(error)
                 return self.as_checkpoint_error(action, error)
+            finally:
+                _working.reset(token)
+                meter.advance()
 
-        def judge(letters: list[_Letter]) -> Any:
-            if errors := [letter.content for letter in letters if isinstance(letter.content, CheckpointError)]:
-                return _merge(errors)
-            if strays := [f"rank {rank} is in {it.action}" for rank, it in enumerate(letters) if it.action != action]:
-                return CheckpointError(
-                    f"Rank 0 is in {action}, but {first_few(strays)}. All ranks must make the same calls. {ADVICE}"
-                )
-            return attempt(lambda: decide([letter.content for letter in letters]))
+        def judge(letter: Letter) -> list[Answer]:
+            outcomes = letter.content
+            if not isinstance(outcomes, CheckpointError):
+                outcomes = attempt(deal, outcomes) if len(letter.ranks) == 1 else self._strayed(action, letter)
+            if isinstance(outcomes, CheckpointError):
+                outcomes = [outcomes] * self.world
+            return [Answer(letter.depth, outcome, letter.is_terminating) for outcome in outcomes]
 
         with self.heartbeat() as operation:
             if operation.settled:
@@ -139,10 +190,14 @@ class Cluster:
             operation.depth += 1
             try:
                 with _noting_stalls(operation):
-                    if operation.round:
-                        operation.round.enter()
-                    letter = _Letter(action, operation.depth, attempt(work))
-                    outcome = operation.settled[1] if operation.settled else self._send(operation, letter, judge, part)
+                    if operation.post:
+                        operation.post.round.enter()
+                    content = attempt(work, is_joint=True)
+                    own = Letter({action: [self.rank]}, operation.depth, content, self._terminating.is_set())
+                    if operation.settled:
+                        outcome = operation.settled[1]
+                    else:
+                        outcome = self._send(operation, action, own, partial(attempt, merge), judge)
             finally:
                 if operation.settled and operation.settled[0] == operation.depth:
                     operation.settled = None
@@ -151,34 +206,41 @@ class Cluster:
             raise outcome from (outcome.__cause__ if outcome in causes else next(iter(causes), None))
         return outcome
 
+    def _strayed(self, action: str, letter: Letter) -> CheckpointError:
+        name = self.wording.of
+        others = ((other, ranks) for other, ranks in letter.ranks.items() if other != action)
+        strays = [f"rank {rank} is in {name(other)}" for other, ranks in others for rank in ranks]
+        return CheckpointError(
+            f"Rank 0 is in {name(action)}, but {first_few(strays)}. All ranks must make the same calls. "
+            f"{self.wording.advice}"
+        )
+
     def _send(
         self,
         operation: _Operation,
-        own: _Letter,
-        judge: Callable[[list[_Letter]], Any],
-        part: Callable[[Any, int], Any],
+        action: str,
+        own: Letter,
+        merge: Callable[[Any, Any], Any],
+        judge: Callable[[Letter], list[Answer]],
     ) -> Any:
-        def when_slow() -> None:
-            if isinstance(own.content, CheckpointError) and not isinstance(own.content, DamageError):
-                logger.error(f"Rank {self.rank} waits for the others to raise this: {own.content}")
+        failure = own.content if isinstance(own.content, CheckpointError) else None
 
-        if operation.round is None:
-            return judge([own])
-        if self.rank:
-            depth, outcome = operation.round.ask(own.action, own, operation.watch, when_slow)
-            if self._terminating.is_set():  # Rank 0 clears what was announced before its first meeting.
+        def when_slow() -> None:
+            if failure and not isinstance(failure, DamageError):
+                logger.error(f"Rank {self.rank} waits for the others to raise this: {failure}")
+
+        if operation.post:
+            answer: Answer = operation.post.exchange(
+                action, own, partial(Letter.merge, combine=merge), judge, when_slow
+            )
+            if self.rank and self._terminating.is_set():  # Rank 0 clears what was announced before its first meeting.
                 self.announce_termination()
         else:
-            posted = operation.round.collect(own.action, operation.watch, when_slow)
-            letters = [own, *(letter for _, letter in posted)]
-            depth, outcome = min(letter.depth for letter in letters), judge(letters)
-            is_error = isinstance(outcome, CheckpointError)
-            operation.round.answer(
-                {to: (depth, outcome if is_error else part(outcome, rank)) for rank, (to, _) in enumerate(posted, 1)}
-            )
-        if isinstance(outcome, CheckpointError) and depth < own.depth:
-            operation.settled = depth, outcome
-        return outcome
+            [answer] = judge(own)
+        self.has_heard_of_termination = answer.is_terminating
+        if isinstance(answer.outcome, CheckpointError) and answer.depth < operation.depth:
+            operation.settled = answer.depth, answer.outcome
+        return answer.outcome
 
     def on_first(self, action: str, work: Callable[[], R]) -> R:
         """Rank 0 works once all have arrived, and all get the result."""
@@ -190,8 +252,20 @@ class Cluster:
         self.agree(action, lambda: results.append(work()))
         return results[0]
 
-    def run_foreign(self, action: str, work: Callable[[], object]) -> None:
-        """As `agree`, for code that is not ours. Its barriers become meetings, which notice a peer's failure."""
+    def any(self, action: str, vote: bool) -> bool:
+        return self.agree(action, lambda: vote, builtins.any)
+
+    def count_later(self, action: str, vote: bool) -> Future[int]:
+        """The ranks that vote yes. They meet on another thread, so this one need not wait."""
+        assert self._link
+        voters = self._on(VOTES)
+        return self._link.voter.submit(lambda: voters.reduce(action, lambda: int(vote), operator.add, int))
+
+    def run_foreign(self, action: str, work: Callable[[], object], meets_after: bool = True) -> None:
+        """For code that is not ours. Its barriers become meetings, which notice a peer's failure.
+
+        Unless it `meets_after`, the caller must bring a failure to the next meeting.
+        """
         stock, thread = dist.barrier, threading.current_thread()
 
         def barrier(group: Any = None, async_op: bool = False, *others: Any, **options: Any) -> Any:
@@ -203,49 +277,50 @@ class Cluster:
             with patched(dist, barrier=barrier if self.world > 1 else stock):
                 work()
 
-        self.agree(action, run)
-
-    def any(self, vote: bool) -> bool:
-        """Quick enough for every step: one counter in the store."""
-        if self.world == 1:
-            return vote
-        with self.heartbeat() as operation, _noting_stalls(operation):
-            if operation.settled:
-                raise operation.settled[1]
-            assert operation.round
-            operation.round.enter()
-            return operation.round.vote(
-                _VOTE, vote, operation.watch, lambda: self.agree(_VOTE, lambda: vote, builtins.any)
-            )
+        if meets_after:
+            self.agree(action, run)
+            return
+        try:
+            run()
+        except CheckpointError:
+            raise
+        except Exception as error:
+            raise self.as_checkpoint_error(action, error) from error
 
     def wait_until(self, action: str, is_over: Callable[[Any], bool]) -> None:
-        """Polls `is_over` with the store. It is no meeting, but the wait is logged and given up like one."""
+        """For something in the store, after which the bell is rung. The wait is logged and given up like a meeting."""
         with self.heartbeat() as operation, _noting_stalls(operation):
-            assert operation.round
-            operation.round.enter()
-            operation.round.wait_until(action, is_over, operation.watch)
+            assert operation.post
+            operation.post.round.enter()
+            while True:
+                with suppress(Reopened):
+                    operation.post.round.wait(action, lambda store: is_over(store) or None, operation.watch, nothing)
+                    return
 
     def alone(self) -> "Cluster":
         """This rank as if it were the only one. The others still hear of its progress, should they wait for it."""
-        other = copy.copy(self)
-        other.rank, other.world, other.storage, other._operation = 0, 1, None, None
+        other = self._on(self._channel)
+        other.rank, other.world, other.storage = 0, 1, None
         return other
 
     def in_background(self) -> "Cluster":
         """The same ranks, with mailboxes of their own for another thread."""
+        return self._on(BACKGROUND)
+
+    def _on(self, channel: Channel) -> "Cluster":
         other = copy.copy(self)
-        other._channel, other._operation = "background", None
+        other._channel, other._operation = channel, None
         return other
 
     def announce_termination(self) -> None:
         self._terminating.set()
         if self._link:  # In a signal handler, and the store may have had the signal too: no answer is awaited.
-            self._link.submit(lambda store: store.set("terminating", "1"))
+            self._link.submit(lambda store: store.set(TERMINATING, "1"))
 
     def is_terminating(self) -> bool:
         """Whether any rank has had SIGTERM."""
         return self._terminating.is_set() or bool(
-            self._link and self._link.call(lambda store: store.check(["terminating"]), self.timeout)
+            self._link and self._link.call(lambda store: store.check([TERMINATING]), self.timeout)
         )
 
     def tally(self, name: str, change: int = 0) -> int:
@@ -266,7 +341,7 @@ class Cluster:
             return error
         if isinstance(error, OSError):
             return CheckpointError(f"Rank {self.rank}: {describe_os_error('write or read', 'a file', error)}")
-        return CheckpointError(f"Rank {self.rank} failed in {action}: {type(error).__name__}: {error}")
+        return CheckpointError(f"Rank {self.rank} failed in {self.wording.of(action)}: {type(error).__name__}: {error}")
 
 
 @contextmanager
@@ -276,11 +351,3 @@ def _noting_stalls(operation: _Operation) -> Iterator[None]:
     except StallError as error:
         operation.settled = 0, error
         raise
-
-
-def _merge(errors: list[CheckpointError]) -> CheckpointError:
-    if len(errors) > 1 and all(isinstance(error, DamageError) for error in errors):
-        return DamageError(
-            *dict.fromkeys(p for error in errors if isinstance(error, DamageError) for p in error.problems)
-        )
-    return next((error for error in errors if not isinstance(error, DamageError)), errors[0])

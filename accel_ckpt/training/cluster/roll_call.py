@@ -15,10 +15,10 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
+from accel_ckpt import meter
 from accel_ckpt.errors import CheckpointError
-from accel_ckpt.training.cluster.link import Link, link_of_job
+from accel_ckpt.training.cluster.link import Link, link_of_job, ring
 from accel_ckpt.training.cluster.ranks import Cluster
-from accel_ckpt.training.cluster.rounds import pause
 from accel_ckpt.training.log import WarnOnce
 
 PATIENCE = {True: 120.0, None: 10.0, False: 0.5}
@@ -87,9 +87,11 @@ class RollCall:
             forgotten = self._board.pop(0)
             self._link.submit(lambda store: store.delete_key(forgotten.key))
         self._post(cluster)
-        started = time.monotonic()
-        while not (is_full := self._is_full(cluster, call)) and time.monotonic() - started < seconds:
-            pause(started)
+        deadline = time.monotonic() + seconds
+        with self._link.listening() as sleep:
+            while not (is_full := self._is_full(cluster, call)) and time.monotonic() < deadline:
+                while not (sleep() or time.monotonic() > deadline):
+                    meter.advance()
         call.state = "together" if is_full else "alone"
         self._post(cluster)
         if not is_full and call.action == _SAVE:
@@ -116,8 +118,8 @@ class RollCall:
         return bool(self._link.call(lambda store: store.add(call.key, 0), cluster.timeout) >= cluster.world - 1)
 
     def _post(self, cluster: Cluster) -> None:
-        board = json.dumps([asdict(call) for call in self._board])
-        self._link.call(lambda store: store.set(_BOARD, board), cluster.timeout)
+        board = json.dumps([asdict(call) for call in self._board]).encode()
+        self._link.call(lambda store: ring(store, range(1, cluster.world), {_BOARD: board}), cluster.timeout)
 
     def _answer(self, cluster: Cluster, own: Call) -> Call:
         call: Call | None = None
@@ -134,7 +136,8 @@ class RollCall:
                 call = _match(own, unsigned, is_late=waited > min(PATIENCE[None], cluster.timeout / 2))
                 if call:
                     self._signed.add(call.id)
-                    store.add(call.key, 1)
+                    if store.add(call.key, 1) == cluster.world - 1:
+                        ring(store, [0])
             if call:
                 return call.state in ("together", "done")
             patience = PATIENCE[_is_the_start(own) or None]

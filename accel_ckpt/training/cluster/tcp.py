@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 
 import psutil
 
+from accel_ckpt import meter
 from accel_ckpt.errors import CheckpointError, first_few
 from accel_ckpt.training.cluster.watchdog import StallError
 
@@ -180,6 +181,7 @@ def _fill(connection: socket.socket, buffer: memoryview) -> None:
         if not (count := connection.recv_into(buffer)):
             raise ConnectionError("the connection was closed")
         buffer = buffer[count:]
+        meter.advance()
 
 
 def _own_hosts(store_host: str | None) -> tuple[str | None, ...]:

@@ -1,4 +1,4 @@
-"""Tells slow work from stuck work. A thread makes progress while it uses the CPU, however little.
+"""Tells slow work from stuck work. A thread makes progress while its work reports some to its meter.
 
 Time is counted in short ticks, so a job that was suspended has not stalled for that long.
 """
@@ -13,16 +13,14 @@ from contextlib import contextmanager
 from pathlib import PurePath
 from types import FrameType
 
-import psutil
-
+from accel_ckpt import meter
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.hooks import exit
 from accel_ckpt.hooks.forks import in_each_child
-from accel_ckpt.threads import HELPER, is_ours
 from accel_ckpt.training.log import logger
 
 TICK = 0.1
-_UNSEEN = (-1.0, 0.0)
+_LEAST_BYTES = 1 << 20
 GRACE_SECONDS = 3.0
 """From a stall to the end of a process whose main thread is stuck. Its peers raise in that time."""
 
@@ -31,19 +29,75 @@ class StallError(CheckpointError):
     """A wait was given up. Other ranks may be anywhere, so no meeting can follow to clear up."""
 
 
+class WatchedThread(threading.Thread):
+    """For work that another thread may wait for. A daemon, so that a stuck one cannot keep the process alive."""
+
+    def __init__(self, name: str, work: Callable[[], None]) -> None:
+        super().__init__(name=f"accel_ckpt {name}", daemon=True)
+        self._work, self._meter = [work], meter.Meter()
+
+    def run(self) -> None:
+        with meter.reporting_to(self._meter):
+            self._work.pop()()  # What the work refers to must be free to go once it has ended.
+
+    def wait(self, timeout: float) -> None:
+        """Returns when it has ended. Raises StallError once it has made no progress for `timeout` seconds."""
+        quiet, progress = 0.0, _Progress(self, self._meter)
+        while self.is_alive():
+            quiet += _timed(self.join)
+            if watch := _watches.get(self):  # It knows whether the thread waits for a rank that is at work.
+                quiet = 0.0 if watch.is_waiting else watch.quiet
+            elif progress.has_moved():
+                quiet = 0.0
+            if quiet > timeout and self.is_alive():
+                raise StallError(f"The thread `{self.name}` {_no_progress(self, timeout)}")
+            meter.advance()
+
+
+class _Progress:
+    """A library's own save or load reports nothing, so the bytes that its thread reads and writes count too."""
+
+    def __init__(self, thread: threading.Thread, of_thread: meter.Meter) -> None:
+        self._thread, self._meter = thread, of_thread
+        self._count = of_thread.count
+        self._bytes: int | None = None
+
+    def has_moved(self) -> bool:
+        before, self._count = self._count, self._meter.count
+        if before != self._count or self._meter.is_in_users_code:
+            self._bytes = None
+            return before != self._count
+        now = _bytes_moved_by(self._thread)
+        if self._bytes is None:
+            self._bytes = now
+        if now - self._bytes < _LEAST_BYTES:
+            return False
+        self._bytes = now
+        return True
+
+
+def _bytes_moved_by(thread: threading.Thread) -> int:
+    is_main = thread is threading.main_thread()  # After a plain fork, Python still has the parent's id for it.
+    try:
+        with open(f"/proc/self/task/{os.getpid() if is_main else thread.native_id}/io") as counters:
+            return sum(int(line.split()[1]) for line in counters if line.startswith(("rchar", "wchar")))
+    except OSError:  # The thread has ended, or this kernel does not count.
+        return 0
+
+
 class Watch:
     """One thread, for the length of one operation."""
 
     def __init__(self, timeout: float, rank: int, share: Callable[["Watch"], None] | None) -> None:
         """The monitor calls `share` now and then, to exchange news with other ranks. It must not block."""
         self.thread, self.timeout, self.rank, self._share = threading.current_thread(), timeout, rank, share
-        self._helpers = _Helpers()
+        self._progress = _Progress(self.thread, meter.current())
         self.is_waiting = False
         self.has_news = True
         """Whether the thread has made progress that the other ranks have not heard of."""
         self.idle = self.quiet = 0.0
         """Seconds without progress in this thread, and on any rank."""
-        self._unshared, self._used, self._has_warned = 0.0, _UNSEEN, False
+        self._unshared, self._has_warned = 0.0, False
 
     @property
     def has_stalled(self) -> bool:
@@ -51,7 +105,7 @@ class Watch:
 
     @contextmanager
     def waiting(self) -> Iterator[None]:
-        """Polling is no progress. The block must end by itself once `has_stalled`."""
+        """The block must end by itself once `has_stalled`."""
         self.is_waiting, self.idle, self.quiet = True, 0.0, 0.0
         try:
             yield
@@ -60,13 +114,11 @@ class Watch:
             self.is_waiting = False
 
     def tick(self, seconds: float) -> None:
-        used = self._used if self.is_waiting else _cpu_used(self.thread, self._helpers, self._used)
-        if used != self._used:
+        if self._progress.has_moved():
             self.idle, self.quiet, self.has_news, self._has_warned = 0.0, 0.0, True, False
         else:
             self.idle += seconds
             self.quiet += seconds
-        self._used = used
         self._unshared += seconds
         if self._share and self._unshared >= min(self.timeout / 10, 1):
             self._unshared = 0.0
@@ -124,22 +176,10 @@ def _timed(wait: Callable[[float], object]) -> float:
     return min(time.monotonic() - started, 3 * TICK)
 
 
-def join(thread: threading.Thread, timeout: float) -> None:
-    """Returns when the thread has ended. Raises StallError once it has made no progress for `timeout` seconds."""
-    quiet, used, helpers = 0.0, _UNSEEN, _Helpers()
-    while thread.is_alive():
-        seconds, before, used = _timed(thread.join), used, _cpu_used(thread, helpers, used)
-        quiet = quiet + seconds if used == before else 0.0
-        if watch := _watches.get(thread):  # It knows whether the thread waits for a rank that is at work.
-            quiet = 0.0 if watch.is_waiting else watch.quiet
-        if quiet > timeout and thread.is_alive():
-            raise StallError(f"The thread `{thread.name}` {_no_progress(thread, timeout)}")
-
-
 def _no_progress(thread: threading.Thread, timeout: float) -> str:
     return (
         f"has made no progress for {timeout:g} s. It is stuck {whereabouts(thread)}. "
-        "Check the disk and the network; if they are only slow, raise `timeout`."
+        "Check the GPU, the disk and the network. If that call is only slow, raise `timeout`."
     )
 
 
@@ -152,7 +192,7 @@ def whereabouts(thread: threading.Thread) -> str:
 
 
 def _innermost_frames(thread: threading.Thread, count: int) -> list[FrameType]:
-    """For a thread that stands still. On Python 3.11 a collection in here lets it run on, and the process crashes."""
+    """On Python 3.11 a collection in here lets the thread run on, and the process crashes."""
     frames, collects = list[FrameType](), gc.isenabled()
     if collects:  # Else another thread may be about to switch it on again.
         gc.disable()
@@ -165,40 +205,3 @@ def _innermost_frames(thread: threading.Thread, count: int) -> list[FrameType]:
         if collects:
             gc.enable()
     return frames
-
-
-def cpu_seconds(thread: threading.Thread) -> float:
-    # Linux's clock of a thread. pthread_getcpuclockid gives the same, but may crash if the thread has just ended.
-    return time.clock_gettime(~_native_id(thread) << 3 | 6)
-
-
-class _Helpers:
-    """The threads and processes that may be working for a thread: those of pools, and all that start from now on."""
-
-    def __init__(self) -> None:
-        self._earlier, self._since = threading.enumerate(), time.time()
-
-    def cpu_seconds(self) -> float:
-        seconds = 0.0
-        for thread in threading.enumerate():
-            is_pooled = thread.name == HELPER or "ThreadPoolExecutor" in thread.name
-            if is_pooled or not (thread in self._earlier or is_ours(thread)):
-                seconds += cpu_seconds(thread)
-        for child in psutil.Process().children(recursive=True):
-            if child.create_time() > self._since - 1:  # Its birth is known to a second.
-                seconds += sum(child.cpu_times()[:2])
-        return seconds
-
-
-def _cpu_used(thread: threading.Thread, helpers: _Helpers, before: tuple[float, float]) -> tuple[float, float]:
-    """Its own seconds, and if it stands still its helpers' too."""
-    try:
-        own = cpu_seconds(thread)
-        return own, helpers.cpu_seconds() if own == before[0] else 0.0
-    except (OSError, psutil.Error):  # One has ended, which is progress.
-        return time.monotonic(), 0.0
-
-
-def _native_id(thread: threading.Thread) -> int:
-    """After a plain fork, Python still has the parent's for the main thread."""
-    return os.getpid() if thread is threading.main_thread() else thread.native_id or 0

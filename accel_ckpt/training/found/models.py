@@ -13,7 +13,7 @@ from accel_ckpt.training.found.values import mark_of
 from accel_ckpt.training.found.walk import Owner, is_a
 from accel_ckpt.training.runtime import Runtime
 
-Report = dict[str, tuple[bool, list[int] | None]]
+Report = dict[str, tuple[bool, int | None]]
 """One rank's, by model: whether it has changed, and its mark if each rank has the whole of it."""
 
 

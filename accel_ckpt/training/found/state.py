@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from accel_ckpt.training.backends.inventory import FOUND, Key
 from accel_ckpt.training.backends.live_model import LiveModel
+from accel_ckpt.training.cluster.ranks import Question
 from accel_ckpt.training.config import Hyperparameters
 from accel_ckpt.training.found import attributes, libraries
 from accel_ckpt.training.found import models as found_models
@@ -49,27 +50,28 @@ class FoundState:
         """Just before the first step, and before `restore`."""
         self._attributes.note_start(self._search.owners(self._search.known(self._frontend.models())))
 
-    def changed_models(self, models: list[LiveModel]) -> list[LiveModel]:
-        """A collective. Those to save after the job's own `models`."""
+    def adding_changed(self, models: list[LiveModel]) -> Question:
+        """Its answer appends the found models that are to be saved to the job's own `models`."""
         live: dict[str, LiveModel] = {}
 
         def report() -> found_models.Report:
             owners = self._search.owners(self._search.known(models))
-            live.update(found_models.models_of(list(map(self._attributes.as_at_start, owners)), runtime, models))
+            owners = list(map(self._attributes.as_at_start, owners))
+            live.update(found_models.models_of(owners, self._frontend.runtime, models))
             reported = {}
             for place, model in live.items():
                 mark = found_models.mark_of_model(model)
                 has_changed = place in self._attributes.changed or mark != (self._marks or {}).get(place)
-                reported[place] = (
-                    bool(mark) and has_changed,
-                    mark if found_models.is_whole_on_each_rank(model) else None,
-                )
+                mark_of_whole = hash(tuple(mark)) if found_models.is_whole_on_each_rank(model) else None
+                reported[place] = bool(mark) and has_changed, mark_of_whole
             return reported
 
-        runtime = self._frontend.runtime
-        changed, shared = self._cluster.agree("save_state", report, found_models.choose)
-        self._attributes.changed.update(changed)
-        return found_models.numbered_after(models, [live[place] for place in shared])
+        def hear(choice: tuple[list[str], list[str]]) -> None:
+            changed, shared = choice
+            self._attributes.changed.update(changed)
+            models.extend(found_models.numbered_after(models, [live[place] for place in shared]))
+
+        return Question(report, found_models.choose, hear)
 
     def entries(self, models: list[LiveModel]) -> dict[Key, Any]:
         """This rank's, for a save of these models."""

@@ -9,6 +9,7 @@ from accel_ckpt.export.hf.torch_tensors import LiveTensor, to_torch
 from accel_ckpt.training.backends.deepspeed import internals as ds
 from accel_ckpt.training.backends.inventory import EXTRA_STATE, Key, restore_lone_parameters, restore_slots
 from accel_ckpt.training.backends.live_model import LiveModel
+from accel_ckpt.training.cluster.ranks import catch_up
 from accel_ckpt.training.load import recovered, reshard
 from accel_ckpt.training.load.compare import view_by_name
 from accel_ckpt.training.load.from_copy import load_from_copy
@@ -24,6 +25,8 @@ from accel_ckpt.view import ModelView
 def load_model(model: LiveModel, plan: LoadPlan, **options: Any) -> None:
     """A collective. `options` are those of the library's own loader."""
     checkpoint, source = plan.checkpoint, plan.sources[model.name]
+    if model.backend.needs_all_ranks or model.backend.is_partitioned:
+        catch_up()
     if source.copy:
         load_from_copy(model, checkpoint.folder / source.copy, source.is_exported)
         return

@@ -35,7 +35,9 @@ def compare_base(plan: LoadPlan, model: LiveModel, record: ModelRecord, config: 
     if saved is None:  # Then nothing tells another base from one that training has changed.
         message += f"{first_few(differing)}."
         is_wrong = is_asked
-    elif others := cluster.agree("load_state", partial(_sample, model, differing), partial(_others, saved, differing)):
+    elif others := cluster.reduce(
+        "load_state", partial(_sample, model, differing), samples.merge, partial(_others, saved, differing)
+    ):
         message += f"{first_few(others)}."
         is_wrong = True
     elif saved.has_changed:
@@ -55,9 +57,9 @@ def _sample(model: LiveModel, names: list[str]) -> dict[str, samples.Taken]:
     return {name: samples.take(span) for name in names if (span := spans.get(name))}
 
 
-def _others(saved: BaseSamples, differing: list[str], reports: list[dict[str, samples.Taken]]) -> list[str]:
+def _others(saved: BaseSamples, differing: list[str], taken: dict[str, samples.Taken]) -> list[str]:
     """Those whose other digest neither training nor another dtype explains."""
-    live = samples.join(reports)
+    live = samples.in_order(taken)
     pairs = {name: (saved.values[name], live[name]) for name in differing if name in saved.values and name in live}
     is_rounded = any(samples.precision_of(then) != samples.precision_of(now) for then, now in pairs.values())
     if not (is_rounded or saved.has_changed):

@@ -22,7 +22,7 @@ def differing_from_fingerprint(
     if not saved:
         return None
 
-    def measure() -> proof.Parts:
+    def measure() -> proof.Sums:
         """A base that was trained on in bfloat16 is the same base in float32, so it is cast to the saved type."""
         spans = [(model.state_names.get(name, name), weight.span) for name, weight in model.backend.weights().items()]
         parts = []
@@ -30,11 +30,11 @@ def differing_from_fingerprint(
             dtype = getattr(torch, saved[name][0], None)
             is_cast = not exactly and span.holder.is_floating_point() and getattr(dtype, "is_floating_point", False)
             parts.append((Key("", "", name), digests.measure(span._replace(dtype=dtype if is_cast else None))))
-        return parts
+        return proof.add_up(parts)
 
-    def compare(reports: list[proof.Parts]) -> list[str]:
-        live = {key.name: {(d.dtype, d.crc) for d in found} for key, found in proof.combine_ranks(reports).items()}
+    def compare(sums: proof.Sums) -> list[str]:
+        live = {key.name: {(d.dtype, d.crc) for d in found} for key, found in proof.digests_in(sums).items()}
         # The first release also listed what is only in the state dict, such as a quantizer's scales.
         return [n for n in saved if (live[n] != {saved[n]} if n in live else n not in model.index.shapes)]
 
-    return cluster.agree("load_state", measure, compare)
+    return cluster.reduce("load_state", measure, proof.merge_sums, compare)

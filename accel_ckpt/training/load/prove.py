@@ -1,7 +1,9 @@
 """After a load: digests the live state again, and compares it with what was saved."""
 
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TypeAlias
 
 from accel_ckpt.errors import CheckpointError, first_few
@@ -23,14 +25,29 @@ _STAND_INS = {roles.WEIGHT: (roles.WEIGHT, roles.ROUNDED, roles.MASTER), roles.M
 
 @dataclass
 class Report:
-    """One rank's."""
+    """Of one rank, or of a range of them."""
 
-    parts: proof.Parts
-    values: dict[Key, Value]
+    sums: proof.Sums
+    values: dict[Key, set[Value]]
     opaque: set[Key]
     self_loading: set[Key]
-    in_files: tuple[proof.Parts, dict[Key, Value]] | None
+    sums_in_files: proof.Sums
     """For a checkpoint without digests: those of the same spans in its files."""
+    values_in_files: dict[Key, Value]
+
+    def merge(self, later: "Report") -> "Report":
+        proof.merge_sums(self.sums, later.sums)
+        for key, values in later.values.items():
+            self.values.setdefault(key, set()).update(values)
+        self.opaque |= later.opaque
+        proof.merge_sums(self.sums_in_files, later.sums_in_files)
+        self.values_in_files |= later.values_in_files
+        return self
+
+
+def on_all_ranks(plan: LoadPlan, measure_own: Callable[[], Report]) -> None:
+    """A collective. Raises if the live state is not the saved one, and else says what was proved."""
+    plan.checkpoint.nodes.cluster.reduce("load_state", measure_own, Report.merge, partial(_judge, plan))
 
 
 def measure(plan: LoadPlan, inventory: Inventory) -> Report:
@@ -42,24 +59,34 @@ def measure(plan: LoadPlan, inventory: Inventory) -> Report:
         inventory.spans = [(k, s) for k, s in inventory.spans if not k.model or backends[k.model].span_in_view(s)]
     recorded = plan.digests.values if plan.digests else {}
     values: dict[Key, Value] = {key: of_value(state, recorded.get(key)) for key, state in inventory.objects.items()}
+    values |= inventory.numbers
+    rank = plan.checkpoint.nodes.cluster.rank
+
+    def as_saved(key: Key) -> Key:
+        own = key._replace(rank=rank)
+        return own if plan.checkpoint.world == plan.world and own in recorded else key
+
+    parts_in_files, values_in_files = ([], {}) if plan.digests else measure_files(plan, inventory)
     return Report(
-        [(key, digests.measure(span)) for key, span in inventory.spans],
-        values | inventory.numbers,
+        proof.add_up([(as_saved(key), digests.measure(span)) for key, span in inventory.spans]),
+        {as_saved(key): {value} for key, value in values.items()},
         inventory.opaque | unsaved,
         inventory.self_loading,
-        None if plan.digests else measure_files(plan, inventory),
+        proof.add_up(parts_in_files),
+        values_in_files,
     )
 
 
-def judge(plan: LoadPlan, reports: list[Report]) -> None:
-    """On rank 0. Raises if the live state is not the saved one, and else says what was proved."""
+def _judge(plan: LoadPlan, report: Report) -> None:
     saved = plan.digests or proof.Digests()
     if not plan.digests:
-        in_files = [report.in_files for report in reports if report.in_files]
-        saved.values = {key: value for _, values in in_files for key, value in values.items()}
-        saved.values |= {k: found.pop() for k, found in proof.combine_ranks(p for p, _ in in_files).items() if found}
-    verdict = _Verdict(plan, saved, set().union(*(report.opaque for report in reports)), reports[0].self_loading)
-    verdict.compare(_live_values(reports, saved, plan.checkpoint.world == len(reports)))
+        in_files = proof.digests_in(report.sums_in_files)
+        saved.values = report.values_in_files | {key: found.pop() for key, found in in_files.items() if found}
+    live: dict[Key, set[Value]] = {key: {*found} for key, found in proof.digests_in(report.sums).items()}
+    for key, values in report.values.items():
+        live.setdefault(key, set()).update(values)
+    verdict = _Verdict(plan, saved, report.opaque, report.self_loading)
+    verdict.compare(live)
     folder = plan.checkpoint.path
     if verdict.wrong:
         raise CheckpointError(
@@ -75,18 +102,6 @@ def judge(plan: LoadPlan, reports: list[Report]) -> None:
         f"Proved {verdict.proved['tensors']} tensors and {verdict.proved['values']} other values against {against} in "
         f"{folder}." + f" Not compared: {passed}." * bool(passed)
     )
-
-
-def _live_values(reports: list[Report], saved: proof.Digests, is_same_world: bool) -> dict[Key, set[Value]]:
-    def own(key: Key, rank: int) -> Key:
-        return key._replace(rank=rank) if is_same_world and key._replace(rank=rank) in saved.values else key
-
-    parts = ([(own(key, rank), part) for key, part in report.parts] for rank, report in enumerate(reports))
-    live: defaultdict[Key, set[Value]] = defaultdict(set, proof.combine_ranks(parts))  # type: ignore[arg-type]
-    for rank, report in enumerate(reports):
-        for key, value in report.values.items():
-            live[own(key, rank)].add(value)
-    return live
 
 
 @dataclass

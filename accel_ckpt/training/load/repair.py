@@ -15,14 +15,18 @@ from accel_ckpt.store.run_folder import move_aside, number_in
 from accel_ckpt.store.transaction import HIDDEN, take_over
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.cluster.peers import reading_across
+from accel_ckpt.training.cluster.ranks import nothing
 from accel_ckpt.training.log import logger
 
 _OF_A_SPLIT_MODEL = re.compile(r"mp_rank_01|/layer_\d|/expp_rank_")
 _OF_ONE_RANK = re.compile(r".*(?:zero_pp_rank_|random_states_|rng_state_|position_|loader_\d+_rank_|/rank_)(\d+)[._].*")
 
 
-def settle_commits(action: str, nodes: Nodes, folders: list[Path]) -> None:
-    """A crash can come between two nodes' commits. All had prepared by then, so the others follow the first."""
+def settle_commits(action: str, nodes: Nodes, folders: list[Path], but_here: bool = False) -> None:
+    """A crash can come between two nodes' commits. All had prepared by then, so the others follow the first.
+
+    `but_here` is for a node that has found nothing staged, and has begun a save of its own since.
+    """
 
     def settle() -> None:
         for folder in folders:
@@ -31,7 +35,7 @@ def settle_commits(action: str, nodes: Nodes, folders: list[Path]) -> None:
     committed: set[str] = set()
     if nodes.is_split:
         committed = nodes.union(action, lambda: filter(None, map(leftovers.committed_id, folders)))
-    nodes.each(action, settle)
+    nodes.each(action, nothing if but_here else settle)
 
 
 def refuse_half_written(nodes: Nodes, folder: Path) -> None:

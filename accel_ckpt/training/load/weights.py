@@ -53,4 +53,4 @@ def load_and_prove(plan: LoadPlan, lone_parameters: dict[str, torch.Tensor] | No
         return prove.measure(loaded, inventory)
 
     cluster.agree("load_state", read)
-    cluster.agree("load_state", measure, lambda reports: prove.judge(loaded, reports))
+    prove.on_all_ranks(loaded, measure)

@@ -17,7 +17,7 @@ from accel_ckpt.training.log import logger
 from accel_ckpt.training.save.gate import Gate, hooks_of_gates
 from accel_ckpt.training.staging import guard
 
-_threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+_threads: weakref.WeakSet[watchdog.WatchedThread] = weakref.WeakSet()
 
 
 class Background:
@@ -43,8 +43,7 @@ class Background:
         self.hooks.update(hooks_of_gates(), [guard.before_each_step()])
         self._queue, self._has_raised = [work], False
         self._gate = gate = Gate(folder, partial(self._wait_at_the_gate, on_stall))
-        # A daemon, so that one that is stuck cannot keep the process alive.
-        thread = threading.Thread(target=self._run, args=(gate, device), name="accel_ckpt save", daemon=True)
+        thread = watchdog.WatchedThread("save", partial(self._run, gate, device))
         exit.before_exit(self._wait_at_exit, first=True)
         thread.start()
         _threads.add(thread)
@@ -90,7 +89,7 @@ class Background:
 
     def _join(self) -> None:
         for thread in list(_threads):
-            watchdog.join(thread, self._timeout)
+            thread.wait(self._timeout)
 
     def _open_the_gate(self) -> None:
         gate, self._gate = self._gate, None

@@ -19,6 +19,13 @@ class OwnSamples:
     values: dict[str, samples.Taken] = field(default_factory=dict)
     has_changed: bool = False
 
+    def merge(self, other: "OwnSamples") -> None:
+        samples.merge(self.values, other.values)
+        self.has_changed |= other.has_changed
+
+    def complete(self) -> BaseSamples:
+        return BaseSamples(samples.in_order(self.values), self.has_changed)
+
 
 class Bases:
     def __init__(self) -> None:
@@ -36,7 +43,3 @@ class Bases:
         first = {number: at_start.get(number, value) for number, value in now.items()}
         own.values[model.state_names.get(name, name)] = first
         own.has_changed |= first != now
-
-
-def joined(shares: list[OwnSamples]) -> BaseSamples:
-    return BaseSamples(samples.join(share.values for share in shares), any(share.has_changed for share in shares))

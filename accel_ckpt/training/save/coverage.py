@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from accel_ckpt.store import disk
 from accel_ckpt.store.folder import MODEL_INFO
 from accel_ckpt.store.manifest import Health, worst
 from accel_ckpt.store.model_info import BASES, DIGESTS, FINGERPRINT, REST
+from accel_ckpt.threads import Pool, Task
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.inventory import (
     BUFFER,
@@ -29,11 +30,11 @@ from accel_ckpt.training.backends.inventory import (
     unsaved_slots,
 )
 from accel_ckpt.training.backends.live_model import LiveModel
-from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.load.health import health_of
 from accel_ckpt.training.load.live_names import under_live_names
 from accel_ckpt.training.log import logger
-from accel_ckpt.training.save.bases import Bases, OwnSamples, joined
+from accel_ckpt.training.save import own_values
+from accel_ckpt.training.save.bases import Bases, OwnSamples
 from accel_ckpt.training.save.frozen import FrozenDigests
 from accel_ckpt.training.save.parts import SavedParts
 from accel_ckpt.training.staging.writer import Writer
@@ -42,7 +43,24 @@ from accel_ckpt.training.state.digests import Digest, Sharing, Span
 from accel_ckpt.training.state.values import of_value
 from accel_ckpt.view import ModelView
 
-Report = tuple[proof.Parts, dict[Key, float], dict[Key, Health], dict[str, OwnSamples]]
+
+@dataclass
+class Report:
+    """Of one rank, or of a range of them."""
+
+    sums: proof.Sums
+    numbers: dict[Key, float]
+    not_finite: dict[Key, Health]
+    samples: dict[str, OwnSamples]
+
+    def merge(self, later: "Report") -> "Report":
+        proof.merge_sums(self.sums, later.sums)
+        self.numbers = later.numbers | self.numbers
+        for key, health in later.not_finite.items():
+            self.not_finite[key] = worst([health, self.not_finite.get(key, "finite")])
+        for name, samples in later.samples.items():
+            self.samples.setdefault(name, OwnSamples()).merge(samples)
+        return self
 
 
 class Coverage:
@@ -62,6 +80,7 @@ class Coverage:
         self._models, self._parts, self._writer = {model.name: model for model in models}, parts, writer
         self._records = {record.name: record for record in parts.models}
         self._digests, self._inventory = proof.Digests(), Inventory()
+        self._personal: dict[Key, Any] = {}
         self._measured: proof.Parts = []
         self._copied: list[tuple[Key, Span]] = []
         self._copies: dict[int, torch.Tensor | None] = {}
@@ -72,18 +91,31 @@ class Coverage:
         self._left_out: set[Key] = set()
         """Frozen weights that the model's own code does not save, such as the base inside a SentenceTransformer."""
 
-    def take_stock(self, cluster: Cluster, found: Callable[[], dict[Key, Any]]) -> None:
-        """A collective, on the training thread, once the frontend has handed its state to the writer."""
-        personal: dict[Key, Any] = {}
-        own: dict[Key, Digest] = {}
+    def take_stock(self, found: Callable[[], dict[Key, Any]]) -> dict[Key, Digest]:
+        """On the training thread, once the writer has the frontend's state. Digests what may differ by rank."""
         self._frozen.begin()
         with self._writer.guard(DIGESTS):
             self._inventory = self._parts.take_stock()
             self._inventory.objects |= found()
-            personal = self._sort()
-            own = {key: of_value(value) for key, value in personal.items()}
-        if keys := cluster.agree("save_state", lambda: own, self._compare_ranks).get(cluster.rank):
-            self._writer.save(proof.own_rest(cluster.rank), proof.as_rest({key: personal.get(key) for key in keys}))
+            self._personal = self._sort()
+            return {key: of_value(value) for key, value in self._personal.items()}
+        return {}
+
+    def compare_ranks(self, groups: list[own_values.Alike]) -> dict[int, list[Key]]:
+        """On rank 0. Returns what each rank has to save for itself."""
+        differences = own_values.differences(groups)
+        self._digests.values |= groups[0].digests
+        for rank, differing in differences.items():
+            self._digests.values |= {key._replace(rank=rank): digest for key, digest in differing.items() if digest}
+        return {rank: list(differing) for rank, differing in differences.items()}
+
+    def save_own(self, keys: list[Key]) -> None:
+        """What it lacks is saved as None, or a load would give it rank 0's."""
+        personal, self._personal = self._personal, {}
+        if keys:
+            self._writer.save(
+                proof.own_rest(self._writer.rank), proof.as_rest({key: personal.get(key) for key in keys})
+            )
 
     def _sort(self) -> dict[Key, Any]:
         """Returns what may differ by rank, though the library saves only rank 0's."""
@@ -160,17 +192,6 @@ class Coverage:
             elif weight not in self._never_finite:
                 self._not_finite[key] = found
 
-    def _compare_ranks(self, reports: list[dict[Key, Digest]]) -> dict[int, list[Key]]:
-        self._digests.values |= reports[0]
-        differing: dict[int, list[Key]] = {}
-        for rank, report in enumerate(reports):
-            for key in (key for key, digest in report.items() if digest != reports[0].get(key)):
-                differing.setdefault(rank, []).append(key)
-                self._digests.values[key._replace(rank=rank)] = report[key]
-            for key in (key for key in reports[0] if key.role == FOUND and key not in report):
-                differing.setdefault(rank, []).append(key)  # It saves None, or it would be given rank 0's.
-        return differing
-
     @contextmanager
     def digesting_copies(self) -> Iterator[None]:
         """Beside a block that writes them, and so mostly waits for the disk."""
@@ -183,23 +204,21 @@ class Coverage:
             yield
             return
         self._writer.complete_copies()
-        with ThreadPoolExecutor(1, "accel_ckpt digests") as pool:
-            done = pool.submit(digest)
+        digesting = Pool(1).start(Task(digest))
+        try:
             yield
-            done.result()
+        finally:
+            digesting.result()
 
     def measure(self) -> Report:
-        return self._measured + self._frozen.measure(), self._inventory.numbers, self._not_finite, self._samples
+        sums = proof.add_up(self._measured + self._frozen.measure())
+        return Report(sums, self._inventory.numbers, self._not_finite, self._samples)
 
-    def record(self, reports: list[Report], folder: Path) -> Health:
+    def record(self, report: Report, folder: Path) -> Health:
         """On rank 0, once all ranks have written."""
         values, staging = self._digests.values, self._writer.staging
-        whole = {
-            key: found.pop() for key, found in proof.combine_ranks(r[0] for r in reports).items() if len(found) == 1
-        }
-        values |= whole
-        for _, numbers, _, _ in reversed(reports):
-            values |= numbers
+        values |= {key: found.pop() for key, found in proof.digests_in(report.sums).items() if len(found) == 1}
+        values |= report.numbers
         if lacking := [key for name in self._records for key in self._lacking(name)]:
             raise CheckpointError(
                 f"The save to {folder} would not hold the {first_few(lacking)}, so it was not committed. "
@@ -208,21 +227,20 @@ class Coverage:
         for name in self._records:
             if fingerprint := self._fingerprint(name):
                 disk.write_new(staging / MODEL_INFO / name / FINGERPRINT, json.dumps(fingerprint).encode())
-        self._record_bases([report[3] for report in reports])
+        self._record_bases(report.samples)
         self._digests.classes = self._writer.classes
         self._digests.values = {key: value for key, value in values.items() if not self._is_skipped(key)}
         disk.write_new(staging / DIGESTS, self._digests.to_bytes())
-        if not_finite := [pair for _, _, found, _ in reports for pair in found.items()]:
+        if report.not_finite:
             logger.warning(
                 f"The state being saved to {folder} is not finite: there is NaN or Inf in the "
-                f"{first_few(dict.fromkeys(key for key, _ in not_finite), 3)}. The run seems to have diverged. "
+                f"{first_few(report.not_finite, 3)}. The run seems to have diverged. "
                 "Its last finite checkpoint is kept, and a resume goes back to that."
             )
-        return worst(health for _, health in not_finite)
+        return worst(report.not_finite.values())
 
-    def _record_bases(self, reports: list[dict[str, OwnSamples]]) -> None:
-        names = sorted({name for report in reports for name in report})
-        bases = {name: joined([report[name] for report in reports if name in report])._asdict() for name in names}
+    def _record_bases(self, samples: dict[str, OwnSamples]) -> None:
+        bases = {name: samples[name].complete()._asdict() for name in sorted(samples)}
         if bases:
             disk.write_new(self._writer.staging / BASES, json.dumps(bases, separators=(",", ":")).encode())
 

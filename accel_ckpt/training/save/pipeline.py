@@ -11,37 +11,36 @@ from typing import Any
 
 from accel_ckpt.catalog.lineage import Line
 from accel_ckpt.catalog.retention import StockLimit
-from accel_ckpt.errors import CheckpointError, DifferentFoldersError, first_few, size_text
+from accel_ckpt.errors import CheckpointError, first_few, size_text
 from accel_ckpt.store import disk, unsharded_copy
-from accel_ckpt.store.leftovers import hidden_in
 from accel_ckpt.store.linking import link_source
 from accel_ckpt.store.remote.mirror import Mirror
-from accel_ckpt.store.transaction import Transaction, begin
+from accel_ckpt.store.transaction import Transaction
 from accel_ckpt.training import later_draws
 from accel_ckpt.training.backends.inventory import Key
 from accel_ckpt.training.backends.live_model import LiveModel
-from accel_ckpt.training.cluster.nodes import Nodes, differ_on_a_machine, find_nodes, here
+from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.cluster.watchdog import StallError
 from accel_ckpt.training.config import Config
-from accel_ckpt.training.load.repair import gather, settle_commits
+from accel_ckpt.training.load.repair import gather
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.mirror import Uploads
-from accel_ckpt.training.run import clear_away
-from accel_ckpt.training.save import forecast, gate
+from accel_ckpt.training.save import forecast, own_values
 from accel_ckpt.training.save.ancestry import Ancestry
 from accel_ckpt.training.save.background import Background
 from accel_ckpt.training.save.bases import Bases
 from accel_ckpt.training.save.costs import Cost, Costs
 from accel_ckpt.training.save.coverage import Coverage
 from accel_ckpt.training.save.frozen import FrozenDigests
+from accel_ckpt.training.save.opening import NO_ROOM, Opener, close_after_a_failure
+from accel_ckpt.training.save.own_values import Alike
 from accel_ckpt.training.save.parts import SavedParts
 from accel_ckpt.training.save.prepare import prepare_commit
 from accel_ckpt.training.save.request import SaveRequest, StagedSave
 from accel_ckpt.training.save.unsharded import Export, UnshardedExporter
 from accel_ckpt.training.staging import guard
-from accel_ckpt.training.staging.memory import Need, share_out
 from accel_ckpt.training.staging.snapshot import Snapshots
 from accel_ckpt.training.staging.writer import Writer
 
@@ -54,15 +53,14 @@ class Saver:
         self.ancestry = Ancestry()
         self.never_finite: set[Key] = set()
         """What held NaN or Inf before this job trained it, and so is no sign of a divergence."""
-        self.needs_one_path = False
-        """Whether to refuse a save for which ranks of one machine give different paths."""
         self._recent: list[Path] = []
         """The last two checkpoints that were saved or loaded, which decide what the next may link to."""
-        self._rank, self._world = cluster.rank, cluster.world
+        self._rank = cluster.rank
         self._committed = deque[tuple[Path, str]](maxlen=16)
         """The folders and ids of the last saves."""
         self._snapshots, self._frozen, self._warn_once = Snapshots(), FrozenDigests(), WarnOnce()
         self.bases = Bases()
+        self.opener = Opener(self._snapshots if config.background else None, self._warn_once, cluster.world)
         self.is_cold = bool(config.background)
         """Whether a first snapshot would find no buffers."""
 
@@ -105,18 +103,15 @@ class Saver:
             self.uploads.finish()
 
     def save(self, request: SaveRequest, cluster: Cluster, stock_limit: StockLimit | None, cost: Cost) -> None:
+        """A background save has two meetings on this thread: one before the ranks copy their state, and one after."""
         self.is_cold = False
         with cluster.heartbeat():
-            snapshots = self._begin_snapshot(request, cluster) if self._config.background else None
-            staged = self._stage(request, cluster, cost)
-            with _abandoning([staged.transaction], staged.nodes):
+            staged, allowance = self.opener.open(request, cluster, cost)
+            with _abandoning(staged.transaction, cluster):
+                snapshots = None if allowance is None else self._begin_snapshot(request, allowance)
                 earlier = link_source(request.folder, self._recent)
                 writer = Writer(staged.transaction.staging, cluster, earlier, snapshots)
-                parts = cluster.together("save_state", partial(request.write, writer))
-                coverage = Coverage(request.models, parts, writer, self.never_finite, self._frozen, self.bases)
-                coverage.take_stock(cluster, request.found)
-                end_copying = partial(_end_copying, self._snapshots, writer, staged.transaction)
-                goes_on = snapshots and cluster.agree("save_state", end_copying, self._can_go_on)
+                parts, coverage, goes_on = self._take_state(staged, writer)
             if goes_on:
                 staged = replace(staged, nodes=replace(staged.nodes, cluster=cluster.in_background()))
             finish = partial(self._finish, staged, writer, parts, coverage, stock_limit)
@@ -130,75 +125,49 @@ class Saver:
         cost.add_stall(time.monotonic() - cost.asked)
         self._costs.report()
 
-    def _begin_snapshot(self, request: SaveRequest, cluster: Cluster) -> Snapshots | None:
-        """None if the save must block, as when the snapshot would not fit on every machine."""
-
-        def need() -> tuple[Need, str | None]:
-            return self._snapshots.need(_intent(request)[1]), gate.why_unguarded(self._world, cluster.world)
-
-        def share(answers: list[tuple[Need, str | None]]) -> list[tuple[int | None, bool]]:
-            if reason := next((reason for _, reason in answers if reason), None):
-                self._warn_once(f"This save blocks until it is written, because {reason}.")
-                return [(None, True)] * len(answers)
-            allowances = share_out([need for need, _ in answers])
-            if not (self._can_go_on([allowances is not None]) and allowances):
-                return [(None, False)] * len(answers)
-            return [(allowance, True) for allowance in allowances]
-
-        allowance, has_room = cluster.deal("save_state", need, share)
-        if not has_room:
-            self._snapshots.free()
-        if allowance is None:
-            return None
+    def _begin_snapshot(self, request: SaveRequest, allowance: int) -> Snapshots:
         overlaps = self._config.background == "overlap" and not request.weights_only
         self._snapshots.begin(allowance, forecast.changed_only_by_steps(request.models) if overlaps else None)
         return self._snapshots
 
-    def _stage(self, request: SaveRequest, cluster: Cluster, cost: Cost) -> StagedSave:
-        folder, run, started = request.folder, request.run, time.monotonic()
-        sizes = cluster.agree("save_state", partial(_intent, request), partial(self._compare, request))
-        nodes = run.claim("save_state", cluster) if run else find_nodes("save_state", folder, cluster)
-        if nodes.is_split:
-            settle_commits("save_state", nodes, [folder])
-        # A script may write into the folder as soon as a background save returns, so that must have its name.
-        may_hide = request.may_hide and not (self._config.background or nodes.is_split)
-        hide_in = (run.bookkeeping if run else folder.parent) if may_hide else None
-        begun: list[Transaction] = []
+    def _take_state(self, staged: StagedSave, writer: Writer) -> tuple[SavedParts, Coverage, bool]:
+        """The second meeting. Also returns whether all ranks have a snapshot, so that training can go on."""
+        request, transaction, cluster = staged.request, staged.transaction, staged.nodes.cluster
+        taken: list[tuple[SavedParts, Coverage]] = []
 
-        def begin_on_node() -> type[Transaction]:
-            clear_away(run.leftovers() if run else hidden_in(folder.parent, like=folder.name), self._warn_once)
-            if request.before:
-                request.before()
-            disk.require_space(folder, sum(sizes[rank] for rank in nodes.own))
-            begun.append(begin(folder, hide_in, cluster.timeout))
-            return type(begun[0])
+        def take() -> tuple[list[Alike], bool]:
+            with writer.guard():
+                disk.reveal(transaction.staging)
+                staged.nodes.require_visible([transaction.staging])
+            parts = request.write(writer)
+            coverage = Coverage(request.models, parts, writer, self.never_finite, self._frozen, self.bases)
+            taken.append((parts, coverage))
+            own = coverage.take_stock(request.found)
+            if writer.copies_state and transaction.is_open:
+                transaction.note_contents()
+            writer.raise_failure()
+            return [Alike([cluster.rank], own)], writer.lacked_memory
 
-        with _abandoning(begun, nodes):
-            kind = nodes.each("save_state", begin_on_node, lambda kinds: kinds[0])
-            transaction = begun[0] if begun else kind(folder, hide_in)
-            disk.reveal(transaction.staging)
-            if cluster.storage == "shared":
-                cluster.agree("save_state", lambda: nodes.require_visible([transaction.staging]))
-        return StagedSave(request, nodes, transaction, started, cost)
+        def merge(first: tuple[list[Alike], bool], later: tuple[list[Alike], bool]) -> tuple[list[Alike], bool]:
+            return own_values.merge(first[0], later[0]), first[1] or later[1]
 
-    def _compare(self, request: SaveRequest, intents: list[tuple[tuple[str, str], int]]) -> list[int]:
-        places = [place for place, _ in intents]
-        folders = sorted({folder for _, folder in places})
-        is_scattered = self.needs_one_path and not request.on_each_node and differ_on_a_machine(places)
-        if (is_scattered or len({Path(folder).name for folder in folders}) > 1) and (request.run or request.models):
-            raise DifferentFoldersError(*(folder for _, folder in places))
-        if len(folders) > 1:
-            self._warn_once(
-                f"The ranks save to different paths: {first_few(folders, 2)}. Unless those lead to one folder, each "
-                "gets only its ranks' files, and a load needs them all. If the path has a time in it, take rank 0's.",
-                topic="paths",
-            )
-        return [size for _, size in intents]
+        def deal(merged: tuple[list[Alike], bool]) -> list[tuple[list[Key], bool]]:
+            groups, lacked_memory = merged
+            if lacked_memory:
+                self._warn_once(NO_ROOM)
+            differing = taken[0][1].compare_ranks(groups)
+            return [
+                (differing.get(rank, []), writer.copies_state and not lacked_memory) for rank in range(cluster.world)
+            ]
 
-    def _can_go_on(self, had_room: list[bool]) -> bool:
-        if not all(had_room):
-            self._warn_once("Host memory cannot hold a copy of the state, so saves block until they are written.")
-        return all(had_room)
+        own_keys, goes_on = cluster.meet("save_state", take, merge, deal)
+        [(parts, coverage)] = taken
+        writer.training_goes_on = goes_on
+        coverage.save_own(own_keys)
+        if writer.copies_state:
+            with writer.guard():
+                self._snapshots.end()
+        return parts, coverage, goes_on
 
     def _finish(
         self, staged: StagedSave, writer: Writer, parts: SavedParts, coverage: Coverage, stock_limit: StockLimit | None
@@ -216,12 +185,12 @@ class Saver:
 
         with nodes.cluster.heartbeat(), ExitStack() as stack:
             stack.callback(transaction.release)
-            with _abandoning([transaction], nodes):
+            with _abandoning(transaction, nodes.cluster):
                 place = self.ancestry.place(folder, request.info["optimizer_steps"], request.run, nodes)
                 manifest = prepare_commit(staged, place, writer, parts, coverage)
             # From here on nothing is undone: if one node has committed, the next job makes the others follow.
             nodes.each("save_state", transaction.commit)
-            stack.callback(_close_after_a_failure, transaction)
+            stack.callback(close_after_a_failure, transaction)
             self.note_recent(folder)
             self._committed.append((folder, place.id))
             staged.cost.written = time.monotonic() - staged.started
@@ -254,11 +223,6 @@ class Saver:
                 self.uploads.send(folder, nodes)
 
 
-def _intent(request: SaveRequest) -> tuple[tuple[str, str], int]:
-    trained = [] if request.weights_only else [model for model in request.models if model.trained]
-    return (here(), str(request.folder)), sum(model.backend.least_bytes() for model in trained)
-
-
 def _copy_to_each_node(nodes: Nodes, folder: Path) -> None:
     try:
         gather(nodes, folder, everything=True)
@@ -269,33 +233,12 @@ def _copy_to_each_node(nodes: Nodes, folder: Path) -> None:
             logger.warning(f"{folder} is saved, but not every node has all of it. {error}")
 
 
-def _end_copying(snapshots: Snapshots, writer: Writer, transaction: Transaction) -> bool:
-    with writer.guard():
-        snapshots.end()
-        if transaction.is_open:
-            transaction.note_contents()
-    return not writer.lacked_memory
-
-
-def _close_after_a_failure(transaction: Transaction) -> None:
-    """That failure is the one to raise, on all ranks, so a second one while clearing up is only logged."""
-    try:
-        transaction.close()
-    except OSError as error:
-        logger.warning(f"The save in {transaction.folder} could not be tidied up. The next one does that: {error}")
-
-
 @contextmanager
-def _abandoning(begun: list[Transaction], nodes: Nodes) -> Iterator[None]:
-    def abandon() -> None:
-        for transaction in begun:
-            _close_after_a_failure(transaction)
-
+def _abandoning(transaction: Transaction, cluster: Cluster) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
         if isinstance(error, CheckpointError) and not isinstance(error, StallError):
-            nodes.each("save_state", abandon)
-        for transaction in begun:
-            transaction.release()
+            cluster.agree("save_state", partial(close_after_a_failure, transaction))
+        transaction.release()
         raise

@@ -26,6 +26,7 @@ from accel_ckpt.training.save.request import SaveRequest, StagedSave
 from accel_ckpt.training.staging.writer import Writer
 
 _LIBRARIES = ("accel-ckpt", "torch", "accelerate", "deepspeed", "transformers", "peft")
+_Written = tuple[dict[str, FileRecord], Report]
 
 
 def prepare_commit(staged: StagedSave, place: Place, writer: Writer, parts: SavedParts, coverage: Coverage) -> Manifest:
@@ -33,14 +34,16 @@ def prepare_commit(staged: StagedSave, place: Place, writer: Writer, parts: Save
     request, nodes, staging, rank = staged.request, staged.nodes, writer.staging, staged.nodes.cluster.rank
     own: dict[str, FileRecord] = {}
 
-    def write() -> tuple[dict[str, FileRecord], Report]:
+    def write() -> _Written:
         with coverage.digesting_copies():
             own.update(writer.finish(nodes.cluster))
-        return own, coverage.measure()
+        return dict(own), coverage.measure()
 
-    def collect(reports: list[tuple[dict[str, FileRecord], Report]]) -> tuple[dict[str, FileRecord], Health]:
-        health = coverage.record([measured for _, measured in reports], request.folder)
-        return {name: record for written, _ in reports for name, record in written.items()}, health
+    def merge(first: _Written, later: _Written) -> _Written:
+        return first[0] | later[0], first[1].merge(later[1])
+
+    def collect(written: _Written) -> tuple[dict[str, FileRecord], Health]:
+        return written[0], coverage.record(written[1], request.folder)
 
     def seal_the_rest() -> tuple[dict[str, FileRecord], dict[str, str]]:
         names = [name for name in disk.files_below(staging) if name not in files and not is_bookkeeping(name)]
@@ -86,7 +89,7 @@ def prepare_commit(staged: StagedSave, place: Place, writer: Writer, parts: Save
         if request.run:
             request.run.note_change(request.folder.name)
 
-    files, health = nodes.cluster.agree("save_state", write, collect, told=nodes.leaders) or ({}, "finite")
+    files, health = nodes.cluster.reduce("save_state", write, merge, collect, told=nodes.leaders) or ({}, "finite")
     manifest = nodes.each("save_state", seal_the_rest, describe, tell_all=False)
     nodes.cluster.agree("save_state", prepare)
     return manifest

@@ -1,6 +1,6 @@
 """A save as a frontend asks for it, and once it has a folder to write into."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +9,7 @@ from accel_ckpt.store.transaction import Transaction
 from accel_ckpt.training.backends.inventory import Key
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes
+from accel_ckpt.training.cluster.ranks import Question
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save.costs import Cost
 from accel_ckpt.training.save.parts import SavedParts, SaveInfo
@@ -33,6 +34,8 @@ class SaveRequest:
     """Whether each node's own disk must get the whole checkpoint."""
     found: Callable[[], dict[Key, Any]] = dict
     """This rank's state that no library saves."""
+    questions: Sequence[Question] = ()
+    """They are answered in the save's first meeting, before `write`."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
+from accel_ckpt import meter
 from accel_ckpt.training.log import WarnOnce
 
 _HEADROOM = 0.9
@@ -97,6 +98,7 @@ def copy_bytes(source: torch.Tensor, buffer: torch.Tensor, non_blocking: bool = 
     else:
         with torch.inference_mode():  # A buffer that a save made in this mode can be filled in no other.
             buffer.copy_(source, non_blocking=non_blocking)
+    meter.advance()
 
 
 def pin(buffer: torch.Tensor, device: torch.device) -> None:

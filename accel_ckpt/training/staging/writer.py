@@ -11,6 +11,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.utils._pytree import tree_leaves
 
+from accel_ckpt import meter
 from accel_ckpt.dtypes import bytes_of
 from accel_ckpt.errors import CheckpointError, describe_os_error
 from accel_ckpt.export.hf.torch_tensors import LiveTensor
@@ -43,6 +44,8 @@ class Writer:
         self.staging, self.rank, self.cluster = staging, cluster.rank, cluster
         self._earlier, self._snapshots = earlier, snapshots
         self.lacked_memory = False
+        self.training_goes_on = False
+        """Whether the ranks have agreed on that. What finds no room in the snapshot is then written at once."""
         self.classes: set[str] = set()
         """In the states that `save_once` was given."""
         self._files: dict[str, FileRecord] = {}
@@ -54,6 +57,15 @@ class Writer:
     @property
     def copies_state(self) -> bool:
         return self._snapshots is not None
+
+    def catch_up(self) -> None:
+        """A collective, before a collective of the library's. A snapshot has written nothing to wait for."""
+        if not self.copies_state:
+            self.cluster.agree("save_state")
+
+    def raise_failure(self) -> None:
+        if self._failure:
+            raise self._failure
 
     @contextmanager
     def guard(self, name: str = "", ends_in_dcp: bool = False) -> Iterator[None]:
@@ -101,7 +113,10 @@ class Writer:
                 work(state)
                 return
             recall = self._copy(self._snapshots, state)
-            self._put_off.append((name, lambda: work(recall())))
+            if self.lacked_memory and self.training_goes_on:
+                work(recall())
+            else:
+                self._put_off.append((name, lambda: work(recall())))
 
     def _copy(self, snapshots: Snapshots, state: Any) -> Callable[[], Any]:
         try:
@@ -209,6 +224,7 @@ class Writer:
         for name, work in self._put_off:
             with self.guard(name):
                 work()
+            meter.advance()
         self._put_off.clear()
         while self._put_off_dcp:
             name, recall = self._put_off_dcp.pop(0)
@@ -219,8 +235,7 @@ class Writer:
             own = (f"__{self.rank}_*.distcp", f"*/__{self.rank}_*.distcp", f"rng_state_{self.rank}.pth")
             for file in () if self._failure else (file for pattern in own for file in self.staging.glob(pattern)):
                 self._files[str(file.relative_to(self.staging))] = flush_and_hash(file, self.rank)
-        if self._failure:
-            raise self._failure
+        self.raise_failure()
         return self._files
 
 

@@ -4,15 +4,14 @@ A CRC is linear, so each rank digests its own span where it lies, and the spans'
 """
 
 import math
-from collections.abc import Iterable
 from enum import Enum, auto
-from functools import reduce
-from operator import add, lt, sub, xor
+from operator import add, lt, sub
 from typing import NamedTuple
 
 import torch
 from zlib_ng import zlib_ng
 
+from accel_ckpt import meter
 from accel_ckpt.export.hf.torch_tensors import dtype_name
 from accel_ckpt.tiles import Placement, blocks_in, index_of
 from accel_ckpt.view import Shape
@@ -79,8 +78,8 @@ class Part(NamedTuple):
     start: int
     count: int  # type: ignore[assignment]
     crc: int
-    boxes: tuple[tuple[int, int, int], ...] = ()
-    """For a span that is not one range of its tensor: the `start`, `count` and `crc` of each box in it."""
+    boxes: tuple[tuple[Shape, Shape, int], ...] = ()
+    """For a span that is not one range of its tensor: the corner, the shape and the `crc` of each box in it."""
 
 
 def measure(span: Span) -> Part:
@@ -93,6 +92,7 @@ def measure(span: Span) -> Part:
             dense = chunk.to(dtype).resolve_conj().resolve_neg().contiguous()
             content = dense.as_strided(dense.shape, [1]).view(torch.uint8)  # One element is dense at any stride.
             crc = _shifted(crc, len(content)) ^ _linear(content)
+            meter.advance()
     return part_of(span, crc)
 
 
@@ -105,8 +105,9 @@ def _measure_boxes(span: Span, placement: Placement) -> Part:
             high = tuple(map(min, map(add, corner, shape), map(add, box.in_part, box.shape)))
             if all(map(lt, low, high)):
                 held = block[tuple(map(slice, map(sub, low, corner), map(sub, high, corner)))]
-                start = index_of(tuple(map(add, box.in_whole, map(sub, low, box.in_part))), placement.whole)
-                found.append((start, held.numel(), _crc_of_box(held, start, placement.whole, span)))
+                in_whole = tuple(map(add, box.in_whole, map(sub, low, box.in_part)))
+                crc = _crc_of_box(held, index_of(in_whole, placement.whole), placement.whole, span)
+                found.append((in_whole, tuple(held.shape), crc))
     return Part(_name_of(span), span.whole_numel, 0, 0, 0, tuple(found))
 
 
@@ -168,32 +169,6 @@ def _shifted(crc: int, count: int) -> int:
 
 def of_zeros(dtype: str, numel: int) -> Digest:
     return Digest(dtype, numel, _shifted(_ONES, numel * getattr(torch, dtype).itemsize) ^ _ONES)
-
-
-def combine(parts: Iterable[Part]) -> set[Digest]:
-    """The values that a tensor has among the ranks: one, unless its replicas differ; none if the spans leave gaps."""
-    distinct = sorted(set(parts))
-    shards = [part for part in distinct if 0 < part.count < part.numel]
-    sums = {(part.dtype, part.numel, part.crc) for part in distinct if part.count == part.numel}
-    sums |= _sums_of_boxes([part for part in distinct if part.boxes])
-    end = crc = others = 0
-    for part, before in zip(shards, [None, *shards], strict=False):
-        if before and before[:4] == part[:4]:
-            others = before.crc ^ part.crc
-        elif part.start == end:
-            end, crc = end + part.count, crc ^ part.crc
-    if shards and end == shards[0].numel:
-        sums |= {(shards[0].dtype, end, crc), (shards[0].dtype, end, crc ^ others)}
-    return {Digest(dtype, numel, crc ^ of_zeros(dtype, numel).crc) for dtype, numel, crc in sums}
-
-
-def _sums_of_boxes(parts: list[Part]) -> set[tuple[str, int, int]]:
-    crcs, others = dict[tuple[int, int], int](), 0
-    for start, count, crc in (box for part in parts for box in part.boxes):
-        others = crcs.setdefault((start, count), crc) ^ crc or others
-    if not parts or sum(count for _, count in crcs) != parts[0].numel:
-        return set()
-    return {(parts[0].dtype, parts[0].numel, reduce(xor, crcs.values(), other)) for other in (0, others)}
 
 
 def is_plain(tensor: torch.Tensor) -> bool:

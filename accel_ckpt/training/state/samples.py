@@ -1,7 +1,6 @@
 """A few values of a tensor, from the same places however it is sharded. Unlike a digest, they show how far it moved."""
 
 import math
-from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -48,13 +47,16 @@ def _in_part(placement: Placement | None, index: int) -> int | None:
     return None
 
 
-def join(reports: Iterable[dict[str, Taken]]) -> dict[str, list[float]]:
-    """From each rank's, by the tensors' names. A tensor that lacks some is left out."""
-    found: dict[str, Taken] = {}
-    for report in reports:
-        for name, values in report.items():
-            found.setdefault(name, {}).update(values)
-    return {name: [values[n] for n in range(_COUNT)] for name, values in found.items() if len(values) == _COUNT}
+def merge(taken: dict[str, Taken], others: dict[str, Taken]) -> dict[str, Taken]:
+    """Adds another rank's, by the tensors' names."""
+    for name, values in others.items():
+        taken.setdefault(name, {}).update(values)
+    return taken
+
+
+def in_order(taken: dict[str, Taken]) -> dict[str, list[float]]:
+    """A tensor that lacks some is left out."""
+    return {name: [values[n] for n in range(_COUNT)] for name, values in taken.items() if len(values) == _COUNT}
 
 
 def are_close(saved: list[float], live: list[float]) -> bool:

@@ -12,7 +12,8 @@ import torch
 import xxhash
 from zlib_ng import zlib_ng
 
-from accel_ckpt.training.state.digests import Digest, Span, combine, is_plain, measure
+from accel_ckpt.training.state.digests import Digest, Span, is_plain, measure
+from accel_ckpt.training.state.sums import combine
 
 OBJECT, OBJECT_BY_TEXT = "value", "object"
 """What stands for the dtype in the digest of an object. Checkpoints of release 0.2 have the second."""

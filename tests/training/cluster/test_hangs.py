@@ -1,7 +1,6 @@
 """Whatever one rank does or fails to do, the others get an error that names it, and later saves work."""
 
 import gc
-import multiprocessing
 import os
 import signal
 import subprocess
@@ -13,13 +12,16 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 
-from accel_ckpt import CheckpointError, CheckpointManager
+from accel_ckpt import CheckpointError, CheckpointManager, meter
+from accel_ckpt.threads import Pool, Task
 from accel_ckpt.training.cluster import rounds, watchdog
 from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.training.cluster.store import JobStore
 from accel_ckpt.training.staging.snapshot import Snapshots
 from tests.support import jobs
 from tests.support.jobs import Job, assert_same_tensors
 from tests.support.ranks import RanksFailed, logged, run_ranks
+from tests.support.trainers import new_trainer
 
 
 def failure(call, *arguments):
@@ -36,12 +38,12 @@ def raise_on(rank):
 def meetings():
     jobs.new_accelerator("ddp")
     cluster, rank = Cluster.of_job(1), dist.get_rank()
-    store = dist.distributed_c10d._get_default_store()
+    store = JobStore(dist.distributed_c10d._get_default_store()).connect()
     assert cluster.world == 3
 
     # What an earlier start of the job left in a launcher's store.
-    store.set("accel_ckpt/training", "a" * 32 + "an old reason")
-    store.set("accel_ckpt/terminating", "1")
+    store.set("training", "a" * 32 + "an old reason")
+    store.set("terminating", "1")
     dist.barrier()
     time.sleep(0.2 * (rank == 0))
     assert cluster.agree("sum", lambda: rank, sum) == 3
@@ -51,7 +53,7 @@ def meetings():
     assert cluster.deal("swap", lambda: large, lambda all_: all_[::-1]) == bytes([2 - rank]) * (9 << 20)
 
     def votes():
-        assert [cluster.any(step % 4 == rank) for step in range(40)] == [True, True, True, False] * 10
+        assert [cluster.any("vote", step % 4 == rank) for step in range(40)] == [True, True, True, False] * 10
 
     votes()
     keys = store.num_keys()
@@ -60,13 +62,13 @@ def meetings():
 
     def slow_work():
         for _ in range(15 * (rank == 2)):
-            time.sleep(0.1)
+            meter.sleep(0.1)
 
     cluster.agree("slow", slow_work)
 
     if rank != 1:
         with mock.patch.object(rounds, "PATIENCE_SECONDS", 0.6):
-            assert "waited 1 s for rank 1," in failure(cluster.any, False)
+            assert "waited 1 s for rank 1," in failure(cluster.any, "vote", False)
     dist.barrier()
     votes()
 
@@ -101,6 +103,8 @@ def stalled(folder, how, background):
     manager = CheckpointManager(job.accelerator, timeout=1, background=background)
 
     def stall(_):
+        while how == "spinning":  # As a thread does that waits for its GPU.
+            pass
         os.kill(os.getpid(), signal.SIGSTOP) if how == "stopped" else threading.Event().wait()
 
     if job.rank == (0 if how == "stopped" else 1):
@@ -112,9 +116,10 @@ def stalled(folder, how, background):
     return message
 
 
-def test_a_rank_stuck_on_its_disk_is_named_and_ends(tmp_path):
+@pytest.mark.parametrize("how", ["asleep", "spinning"])
+def test_a_stuck_rank_is_named_and_ends(tmp_path, how):
     with pytest.raises(RanksFailed, match=r"Rank 1 has made no progress for 1 s\. It is stuck in .*stall") as caught:
-        run_ranks(stalled, 2, tmp_path, "stuck", False, deadline=40)
+        run_ranks(stalled, 2, tmp_path, how, False, deadline=40)
     assert caught.value.exit_codes[1] == 1
     message = (tmp_path / "error 0").read_text()
     assert "waited 1 s for rank 1" in message
@@ -122,8 +127,9 @@ def test_a_rank_stuck_on_its_disk_is_named_and_ends(tmp_path):
     assert f"at {tmp_path}/.second." in message
 
 
-def test_a_stuck_background_save_raises_on_all_ranks(tmp_path):
-    first, second = run_ranks(stalled, 2, tmp_path, "stuck", True, deadline=40)
+@pytest.mark.parametrize("how", ["asleep", "spinning"])
+def test_a_stuck_background_save_raises_on_all_ranks(tmp_path, how):
+    first, second = run_ranks(stalled, 2, tmp_path, how, True, deadline=40)
     assert "waited 1 s for rank 1" in first
     assert "has made no progress for 1 s" in second
 
@@ -132,6 +138,54 @@ def test_a_stopped_rank_0_is_named(tmp_path):
     with pytest.raises(RanksFailed):
         run_ranks(stalled, 2, tmp_path, "stopped", False, deadline=40)
     assert "(rank 0, or its launcher), which does not answer" in (tmp_path / "error 1").read_text()
+
+
+def busy(seconds):
+    """It uses the CPU, and moves bytes too."""
+    end = time.monotonic() + seconds
+    with open(os.devnull, "wb", buffering=0) as sink:
+        while time.monotonic() < end:
+            sink.write(bytes(1 << 20))
+
+
+def with_busy_hooks(folder, seconds):
+    job = Job("ddp")
+    for _ in range(2):
+        job.accelerator.register_save_state_pre_hook(lambda *_: busy(seconds * job.rank))
+    try:
+        CheckpointManager(job.accelerator, timeout=2).save_state(folder / "step")
+    except CheckpointError as error:
+        (folder / "error").write_text(str(error))
+        raise
+
+
+def test_each_call_of_a_hook_has_the_timeout_whatever_it_does(tmp_path):
+    run_ranks(with_busy_hooks, 2, tmp_path, 1.3, deadline=40)
+    with pytest.raises(RanksFailed):
+        run_ranks(with_busy_hooks, 2, tmp_path, 1000, deadline=40)
+    assert "waited 2 s for rank 1" in (tmp_path / "error").read_text()
+    assert "is stuck in busy (test_hangs.py" in (tmp_path / "error").read_text()
+
+
+def trainer_with_a_stuck_rank(folder, event):
+    import transformers
+
+    def stick(self, args, state, *_, **__):
+        if args.process_index == 1 and state.global_step == 2:
+            busy(1000)
+
+    trainer = new_trainer("ddp", folder, max_steps=4, save_steps=2, logging_steps=100, callback={"timeout": 1.5})
+    trainer.add_callback(type("Sticks", (transformers.TrainerCallback,), {event: stick})())
+    (folder / "error").write_text(failure(trainer.train))
+    sys.exit(3)
+
+
+def test_the_message_under_trainer_speaks_of_no_call_that_the_script_lacks(tmp_path):
+    with pytest.raises(RanksFailed):
+        run_ranks(trainer_with_a_stuck_rank, 2, tmp_path, "on_step_end", deadline=60)
+    message = (tmp_path / "error").read_text()
+    assert message.startswith("Trainer's save waited 1.5 s for rank 1")
+    assert not any(word in message for word in ("save_if_due", "save_state", "`if"))
 
 
 def failing_once(backend, background, folder):
@@ -226,7 +280,7 @@ def test_a_request_to_the_store_neither_aborts_nor_holds_up_the_exit(answered_af
     assert ended.returncode == 0, ended.stderr
 
 
-def call_and_return_under_watch():
+def look_at_a_running_thread():
     def descend(depth):
         return descend(depth - 1) if depth else sum(range(50))
 
@@ -234,31 +288,36 @@ def call_and_return_under_watch():
         if phase == "start" and threading.current_thread() is not threading.main_thread():
             time.sleep(1e-4)  # As a finalizer that closes a file does.
 
-    watchdog.TICK, end = 1e-3, time.monotonic() + 2
+    def look():
+        while time.monotonic() < end:
+            places.add(watchdog.whereabouts(threading.main_thread()).partition(" (")[0])
+
+    places, end = set(), time.monotonic() + 2
     gc.callbacks.append(let_others_run)
     gc.set_threshold(1)
-    with watchdog.watching(100, 0) as watch:
-        watch.has_news = False
-        while time.monotonic() < end:
-            descend(300), descend(3)
-    return watch.has_news, watch.has_stalled
+    (looking := threading.Thread(target=look)).start()
+    while looking.is_alive():
+        descend(300), descend(3)
+    return places
 
 
-def test_watching_a_running_thread_does_not_crash_the_process():
-    assert run_ranks(call_and_return_under_watch, 1) == [(True, False)]
+def test_asking_where_a_spinning_thread_is_does_not_crash_the_process():
+    assert "in descend" in run_ranks(look_at_a_running_thread, 1)[0]
 
 
-def wait_for_a_busy_child():
-    def spin(end):
-        while time.monotonic() < end:
-            pass
+def slow_work_under_watch():
+    def reports():
+        for _ in range(12):
+            meter.sleep(0.1)
 
     watchdog.GRACE_SECONDS = 0
     with watchdog.watching(0.7, 0) as watch:
-        (child := multiprocessing.Process(target=spin, args=(time.monotonic() + 2,))).start()
-        child.join()
+        busy(1.2)  # As a library's own save does, which reports nothing.
+        Pool(1).start(task := Task(reports))
+        time.sleep(0.05)
+        task.result()
         return watch.has_stalled
 
 
-def test_waiting_for_a_busy_child_process_is_no_stall():
-    assert run_ranks(wait_for_a_busy_child, 1) == [False]
+def test_bytes_that_move_and_the_work_of_helpers_are_no_stall():
+    assert run_ranks(slow_work_under_watch, 1) == [False]

@@ -2,6 +2,7 @@
 
 import random
 import zlib
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -9,8 +10,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from accel_ckpt.formats.meshes import Cut, placement_of
 from accel_ckpt.training.state import digests
-from accel_ckpt.training.state.digests import Span
+from accel_ckpt.training.state.digests import Sharing, Span
+from accel_ckpt.training.state.sums import Sum, combine
 from accel_ckpt.training.state.values import of_value
 
 
@@ -30,7 +33,7 @@ def cut(tensor, edges):
 def test_a_digest_does_not_depend_on_where_the_tensor_is_cut(numel, dtype, data):
     tensor = (torch.rand(numel, generator=torch.Generator().manual_seed(numel)) * 200).to(dtype)
     parts = list(map(digests.measure, cut(tensor, data.draw(st.lists(st.integers(0, numel), max_size=5)))))
-    (digest,) = digests.combine(data.draw(st.permutations(parts * 2)))
+    (digest,) = combine(data.draw(st.permutations(parts * 2)))
     assert digest == (str(dtype).removeprefix("torch."), numel, crc_of(tensor))
 
 
@@ -38,16 +41,34 @@ def test_swapped_missing_and_unequal_spans_show():
     tensor = torch.arange(12.0)
     first, second = cut(tensor, [6])
     parts = [digests.measure(first), digests.measure(second)]
-    (right,) = digests.combine(parts)
+    (right,) = combine(parts)
     swapped = [digests.measure(first._replace(start=6)), digests.measure(second._replace(start=0))]
-    assert digests.combine(swapped) - {right}
-    assert digests.combine(parts[:1]) == set()
-    assert len(digests.combine([*parts, swapped[0]])) == 2
+    assert combine(swapped) - {right}
+    assert combine(parts[:1]) == set()
+    assert len(combine([*parts, swapped[0]])) == 2
+
+
+@given(st.integers(1, 4), st.integers(1, 3), st.integers(1, 3), st.booleans(), st.booleans())
+def test_parts_add_up_on_their_way_through_the_ranks(shards, columns, replicas, replicas_adjoin, one_differs):
+    """Ranks form a mesh of replicas, rows and columns, and each passes on what it has heard."""
+    tensor = torch.arange(12.0 * 6).view(12, 6)
+    mesh = list(product(range(replicas), range(shards), range(columns)))
+    total, most = Sum(), 0
+    for replica, row, column in sorted(mesh, key=lambda place: place[1:] if replicas_adjoin else place):
+        placement = placement_of((12, 6), [Cut(0, shards, row, 1), Cut(1, columns, column, 1)])
+        held = tensor.chunk(shards)[row].chunk(columns, 1)[column] + (
+            one_differs and (replica, row, column) == (1, 0, 0)
+        )
+        total = total.plus(Sum.of(digests.measure(Span.whole(held, Sharing.SHARD)._replace(placement=placement))))
+        most = max(most, len(total.boxes))
+    assert of_value(tensor) in total.digests()
+    assert (len(total.digests()) > 1) == (one_differs and replicas > 1)
+    assert most <= 2 * replicas + 1
 
 
 def test_rounding_and_strides():
     tensor = torch.randn(700, 400, generator=torch.Generator().manual_seed(0))
-    (rounded,) = digests.combine([digests.measure(Span.whole(tensor)._replace(dtype=torch.bfloat16))])
+    (rounded,) = combine([digests.measure(Span.whole(tensor)._replace(dtype=torch.bfloat16))])
     assert rounded.crc == crc_of(tensor.bfloat16())
     assert of_value(tensor.T).crc == crc_of(tensor.T)
     assert of_value(torch.zeros(5)) == digests.of_zeros("float32", 5)

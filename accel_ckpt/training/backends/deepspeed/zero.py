@@ -23,7 +23,7 @@ from accel_ckpt.training.backends.deepspeed.tag_folder import TagFolderBackend
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.quantized import require_same_scales, scales_of
 from accel_ckpt.training.backends.wrappers import is_engine
-from accel_ckpt.training.cluster.ranks import own_rank
+from accel_ckpt.training.cluster.ranks import catch_up, own_rank
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.staging.writer import Writer
@@ -76,7 +76,11 @@ class ZeroBackend(TagFolderBackend):
                 writer.save(str(Path(path).relative_to(writer.staging)), state)
 
         options |= {"save_latest": False, "exclude_frozen_parameters": without_frozen}
-        with writer.guard(tag), engine_files.saving_through(self.engine, save, lambda: writer.guard(tag)):
+        writer.catch_up()  # DeepSpeed begins by comparing the ranks' tags.
+        with (
+            writer.guard(tag),
+            engine_files.saving_through(self.engine, save, lambda: writer.guard(tag), writer.catch_up),
+        ):
             self.engine.save_checkpoint(str(writer.staging), tag, **options)
         return tag
 
@@ -263,6 +267,7 @@ class ZeroBackend(TagFolderBackend):
     def rewriting_weights(self) -> Iterator[None]:
         with super().rewriting_weights():
             yield
+            catch_up()
             with torch.no_grad():
                 optimizers.update_working_weights(self.engine)
 

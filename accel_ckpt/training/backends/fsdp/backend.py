@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-import torch.distributed.checkpoint as dcp
 from accelerate.utils import is_peft_model
 from torch.distributed.checkpoint import state_dict as distributed_state
 from torch.distributed.tensor import DTensor
@@ -25,7 +24,7 @@ from accel_ckpt.training.backends.fsdp import internals
 from accel_ckpt.training.backends.fsdp.files import SavedState, Stored, read_whole
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.wrappers import unwrap
-from accel_ckpt.training.cluster.ranks import own_rank, world_size
+from accel_ckpt.training.cluster.ranks import catch_up, own_rank, world_size
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import steps
@@ -172,6 +171,7 @@ class FsdpBackend(Backend):
         """With `adapter_only`, the files also hold all that a plain Trainer asks of them, under the names it uses."""
         is_for_trainer = bool(options.get("adapter_only"))
         without_frozen &= is_peft_model(self.model.bare) or not is_for_trainer
+        writer.catch_up()
         with writer.guard(self.path, ends_in_dcp=self.is_sharded):
             with self._under_own_names(self.model.held):
                 state = self._model_state(without_frozen)
@@ -189,6 +189,7 @@ class FsdpBackend(Backend):
 
     def save_optimizer(self, writer: Writer, optimizer: Any, position: int, name: str) -> str:
         path = f"optimizer_{position}" if self.is_sharded else f"optimizer{suffix(position)}.bin"
+        writer.catch_up()
         with writer.guard(path, ends_in_dcp=self.is_sharded):
             self._write(writer, path, "optimizer", self._optimizer_state(innermost(optimizer)))
         return path
@@ -204,6 +205,7 @@ class FsdpBackend(Backend):
         saved = SavedState(path, "model")
         values = {self._peft_names.get(clean, clean): saved.state[n] for n, clean in clean_names(saved.state).items()}
         frozen, lacking = self.model.frozen_names(), []
+        catch_up()  # FSDP 1 gathers its parameters for any state dict.
         with self._in_shards(), self._under_own_names(self.model.held), torch.no_grad():
             state = self.model.held.state_dict()
             for name, clean in clean_names(state).items():
@@ -218,6 +220,7 @@ class FsdpBackend(Backend):
                 else:  # A buffer that its module resizes.
                     state[name] = placed_like(target, read_whole(values[held]))
             saved.finish()
+            catch_up()
             self.model.held.load_state_dict(state, strict=False)
         if lacking and not saved.has_rest and own_rank() == 0:
             logger.warning(f"{path} does not hold {first_few(lacking)}. They keep the values that this job gave them.")
@@ -247,11 +250,13 @@ class FsdpBackend(Backend):
 
     def _load_into_own_slots(self, optimizer: Any, path: Path) -> None:
         """Only the optimizer knows how factored or quantized slots are sharded, so torch has it take a blank step."""
+        catch_up()
         if path.is_dir():
             state = {"optimizer": distributed_state.get_optimizer_state_dict(self.model.held, optimizer)}
-            dcp.load(state, storage_reader=dcp.FileSystemReader(path))  # type: ignore[attr-defined]
+            internals.load_alone(state, path)
         else:
             state = {"optimizer": torch.load(path, map_location="cpu", mmap=True)}
+        catch_up()
         kind = distributed_state.StateDictOptions(full_state_dict=not path.is_dir())
         distributed_state.set_optimizer_state_dict(self.model.held, optimizer, state["optimizer"], options=kind)
 

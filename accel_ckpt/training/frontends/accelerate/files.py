@@ -19,8 +19,9 @@ from accel_ckpt.training.backends.base import load_optimizer_file
 from accel_ckpt.training.backends.inventory import REGISTERED, Key
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.registry import find_models
+from accel_ckpt.training.cluster.ranks import catch_up
 from accel_ckpt.training.config import Config
-from accel_ckpt.training.frontends.accelerate.hooks import run_load_hooks, run_save_hooks
+from accel_ckpt.training.frontends.accelerate.hooks import SaveHooks, run_load_hooks, run_save_hooks
 from accel_ckpt.training.frontends.accelerate.internals import Prepared, has_saved_sampler, prepared_by
 from accel_ckpt.training.frontends.accelerators import runtime_of
 from accel_ckpt.training.frontends.base import Frontend
@@ -94,7 +95,12 @@ class AccelerateFrontend(Frontend):
         return (lambda _, entries: entries[:-limit]) if limit else None
 
     def write(
-        self, models: list[LiveModel], safe_serialization: bool, engine_options: dict[str, Any], writer: Writer
+        self,
+        models: list[LiveModel],
+        hooks: SaveHooks,
+        safe_serialization: bool,
+        engine_options: dict[str, Any],
+        writer: Writer,
     ) -> SavedParts:
         options = dict(engine_options)
         excludes = options.pop("exclude_frozen_parameters", False)
@@ -109,13 +115,16 @@ class AccelerateFrontend(Frontend):
         optimizers = [_write_optimizer(writer, models, *numbered) for numbered in enumerate(self.prepared.optimizers)]
         taken: dict[str, Collection[str]] = {}
         with writer.guard():
-            left = run_save_hooks(self.prepared, models, writer, taken, self._warn_once)
+            left = run_save_hooks(hooks.own, self.prepared, models, writer, taken, self._warn_once)
             for position, (model, state) in enumerate(left):
                 if model.name in saved:
                     given = {"state": state, "position": position, "safe_serialization": safe_serialization}
                     paths[model.name] = model.backend.save(writer, model.name in skipped, **given)
         self._write_rest(writer)
-        registered = {i: writer.save_once(f"custom_checkpoint_{i}.pkl", o) for i, o in enumerate(self.registered())}
+        registered = {}
+        for index, custom in enumerate(self.registered()):
+            writer.catch_up()  # Its `state_dict` may be a collective.
+            registered[index] = writer.save_once(f"custom_checkpoint_{index}.pkl", custom)
         self._warn_of_lost_schedules(models)
         engines = [model.tag for model in models if model.backend.holds_optimizer]
         if engines and writer.rank == 0 and options.get("save_latest", True):
@@ -363,6 +372,7 @@ class AccelerateFrontend(Frontend):
             accelerator.scaler.load_state_dict(accelerate_utils.load(folder / "scaler.pt"))
         for index, custom in enumerate(self.prepared.custom_objects):
             file, own = folder / f"custom_checkpoint_{index}.pkl", Key("", REGISTERED, str(index))
+            catch_up()  # Its `load_state_dict` may be a collective.
             if own in plan.rest:
                 custom.load_state_dict(plan.rest[own])
             elif not checkpoint.has_lost(file.name):

@@ -6,16 +6,18 @@ that, so it stays. A hook that was written for DDP may pop all the same, and is 
 
 import re
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import Any, SupportsIndex
 
+from accel_ckpt import meter
 from accel_ckpt.checkpoint.checks import emptied_by_zero3
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError
 from accel_ckpt.formats.state_dict import StateDictReader, read_state_dict
 from accel_ckpt.location import LocalPath
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.wrappers import is_engine
-from accel_ckpt.training.cluster.ranks import Cluster, nothing
+from accel_ckpt.training.cluster.ranks import Cluster, Question, nothing
 from accel_ckpt.training.frontends.accelerate.internals import Prepared
 from accel_ckpt.training.log import WarnOnce
 from accel_ckpt.training.staging.writer import Writer
@@ -41,27 +43,40 @@ class _EmptyButPoppable(list[Any]):
         return super().pop(index) if self or not self._engines else self._item_of(self._engines.pop(index).bare)
 
 
+class SaveHooks:
+    """The ranks meet between two hooks, and a script may register one on rank 0 alone. So all count to the most."""
+
+    def __init__(self, prepared: Prepared) -> None:
+        self.own: list[Hook] = list(prepared.save_hooks)
+        self.question = Question(lambda: len(self.own), max, self._fill_up)
+
+    def _fill_up(self, most: int) -> None:
+        self.own += [nothing] * (most - len(self.own))
+
+
 def run_save_hooks(
-    prepared: Prepared, models: list[LiveModel], writer: Writer, taken: dict[str, Collection[str]], warn: WarnOnce
+    hooks: list[Hook],
+    prepared: Prepared,
+    models: list[LiveModel],
+    writer: Writer,
+    taken: dict[str, Collection[str]],
+    warn: WarnOnce,
 ) -> list[tuple[LiveModel, dict[str, Any]]]:
     """Returns the state dicts that are left, and notes in `taken` what a hook has removed from them or replaced."""
     plain = [model for model in models if model.backend.is_replicated]
     engines = _engines(models)
-    states: list[dict[str, Any]] = []
-
-    def begin() -> list[Hook]:
-        states.extend(model.module.state_dict() for model in plain)
-        return list(prepared.save_hooks)
-
-    hooks = _as_many_on_all_ranks("save_state", begin, writer.cluster)
+    states = [model.module.state_dict() for model in plain]
     owners = {id(state): (model, state) for state, model in zip(states, plain, strict=True)}
     given = {model.name: dict(state) for model, state in owners.values()}
     weights = _EmptyButPoppable(list(engines), lambda module: module.state_dict()) if engines else []
     weights += states
     seen = {model.tag for model in models} | {"run_state"}
-    for hook in hooks:
+    if hooks:
+        writer.catch_up()
+    for number, hook in enumerate(hooks, 1):
         with writer.guard():  # After a failure the next hook still runs: peers may wait in its collectives.
-            _call("save", hook, models, writer.cluster, prepared.models, weights, str(writer.staging))
+            call = partial(_call, "save", hook, models, writer.rank, prepared.models, weights, str(writer.staging))
+            writer.cluster.run_foreign("a save hook", call, meets_after=number < len(hooks) or not writer.copies_state)
             if engines and writer.rank == 0:
                 _warn_of_useless_files(hook, writer.staging, seen, engines, warn)
     left = [owners.get(id(state), (model, state)) for model, state in zip(plain, weights, strict=False)]
@@ -79,8 +94,10 @@ def run_load_hooks(
     """Returns those of the `offered` models that no hook has taken, to load them in its own way."""
     held = _EmptyButPoppable(engines, lambda module: module) if (engines := _engines(models)) else []
     held += [model.held for model in offered]
-    for hook in _as_many_on_all_ranks("load_state", lambda: list(prepared.load_hooks), cluster):
-        _call("load", hook, models, cluster, held, str(folder))
+    hooks: list[Hook] = list(prepared.load_hooks)
+    most = cluster.agree("load_state", lambda: len(hooks), lambda counts: max(counts))  # As in `SaveHooks`.
+    for hook in hooks + [nothing] * (most - len(hooks)):
+        cluster.run_foreign("a load hook", partial(_call, "load", hook, models, cluster.rank, held, str(folder)))
     return [model for model in offered if any(model.held is left for left in held)]
 
 
@@ -88,30 +105,16 @@ def _engines(models: list[LiveModel]) -> list[LiveModel]:
     return [model for model in models if model.is_prepared and is_engine(model.held)]
 
 
-def _as_many_on_all_ranks(action: str, find: Callable[[], list[Hook]], cluster: Cluster) -> list[Hook]:
-    """The ranks meet after each hook, and a script may register one on rank 0 alone."""
-    hooks: list[Hook] = []
-
-    def count() -> int:
-        hooks.extend(find())
-        return len(hooks)
-
-    most = cluster.agree(action, count, lambda counts: max(counts))
-    return hooks + [nothing] * (most - len(hooks))
-
-
-def _call(kind: str, hook: Hook, models: list[LiveModel], cluster: Cluster, *arguments: object) -> None:
-    def run() -> None:
-        try:
+def _call(kind: str, hook: Hook, models: list[LiveModel], rank: int, *arguments: object) -> None:
+    try:
+        with meter.in_users_code():
             hook(*arguments)
-        except Exception as error:
-            message = f"Your {kind} hook `{_name_of(hook)}` raised {type(error).__name__}: {str(error).rstrip('.')}."
-            libraries = (model.backend.library for model in models if model.is_prepared)
-            if library := next(filter(None, libraries), None):
-                message += f" Under {library}, {_ADVICE[kind, library]}"
-            raise CheckpointError(f"Rank {cluster.rank}: {message}") from error
-
-    cluster.run_foreign(f"a {kind} hook", run)
+    except Exception as error:
+        message = f"Your {kind} hook `{_name_of(hook)}` raised {type(error).__name__}: {str(error).rstrip('.')}."
+        libraries = (model.backend.library for model in models if model.is_prepared)
+        if library := next(filter(None, libraries), None):
+            message += f" Under {library}, {_ADVICE[kind, library]}"
+        raise CheckpointError(f"Rank {rank}: {message}") from error
 
 
 def _name_of(hook: Hook) -> str:

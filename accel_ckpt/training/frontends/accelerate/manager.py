@@ -11,7 +11,6 @@ from typing_extensions import Self
 
 from accel_ckpt.catalog.rules import Best
 from accel_ckpt.errors import UsageError, require_positive
-from accel_ckpt.hooks import signals
 from accel_ckpt.store.remote.addresses import Address
 from accel_ckpt.store.scores import as_numbers
 from accel_ckpt.training import later_draws
@@ -33,6 +32,7 @@ from accel_ckpt.training.frontends.accelerate.batch_ends import BatchEnds
 from accel_ckpt.training.frontends.accelerate.endings import wait_before_the_end
 from accel_ckpt.training.frontends.accelerate.files import AccelerateFrontend
 from accel_ckpt.training.frontends.accelerate.folders import Folders, names_automatically
+from accel_ckpt.training.frontends.accelerate.hooks import SaveHooks
 from accel_ckpt.training.frontends.accelerate.internals import require_libraries
 from accel_ckpt.training.frontends.accelerate.progress import Progress
 from accel_ckpt.training.frontends.accelerate.step_count import StepCount
@@ -191,11 +191,7 @@ class CheckpointManager:
         if step is not None and (isinstance(step, bool) or not hasattr(step, "__index__") or step < 0):
             raise UsageError(f"`step` must be a whole number from 0 up, not {step!r}.")
         save = partial(self._save, cost, models, output_dir, safe_serialization, step, metrics, save_model_func_kwargs)
-        if is_sharded:  # A rank that is alone must wait here, where it is told so, and not in a collective.
-            with signals.held():
-                self._cluster.agree("save_state")
-                return save(False)
-        if alone or not self._roll_call:
+        if alone or is_sharded or not self._roll_call:
             return save(alone)
         name = named.name if (named := self._folders.named_by_script(output_dir)) else ""
         own = Call(
@@ -241,12 +237,14 @@ class CheckpointManager:
             epoch=position.epoch if position else None,
             samples=position.samples if position else None,
         )
-        write = partial(self._frontend.write, models, safe_serialization, engine_options)
+        hooks = SaveHooks(self._frontend.prepared)
+        write = partial(self._frontend.write, models, hooks, safe_serialization, engine_options)
         run = self._folders.run_holding(folder)
         before = partial(self._folders.refuse_if_taken, folder) if self._folders.is_automatic else None
         as_given = self._folders.as_given(folder, output_dir)
+        request = SaveRequest(folder, models, write, info, run, before, questions=[hooks.question])
         with self._core.saving():  # Not around the roll call: a rank that has yet to come may be in its handler.
-            self._core.save(SaveRequest(folder, models, write, info, run, before), cost, alone)
+            self._core.save(request, cost, alone)
             self._project.iteration += 1
             wait_before_the_end(self._core.saver)
             if not alone:
@@ -284,10 +282,11 @@ class CheckpointManager:
             self._save_as_due()
 
     def _save_as_due(self) -> Path:
-        cost = self._core.begin_save()
-        if self._folders.is_automatic:  # Rank 0 may have saved alone.
+        cost, models = self._core.begin_save(), self._frontend.models()
+        may_have_saved_alone = not any(model.backend.needs_all_ranks for model in models)
+        if self._folders.is_automatic and may_have_saved_alone:
             self._project.iteration = self._cluster.on_first("save_state", lambda: self._project.iteration)
-        return self._save(cost, self._frontend.models(), None, True, None, self._due_metrics, {}, alone=False)
+        return self._save(cost, models, None, True, None, self._due_metrics, {}, alone=False)
 
     def load_state(
         self,

@@ -111,8 +111,10 @@ class TrainerCheckpoints:
 
     def on_step_end(self, args: Any, state: Any, control: Any) -> None:
         self._is_last_step = state.global_step >= state.max_steps
-        self._is_save_due = self._core.is_due(state.global_step, self._run_in(args.output_dir))
-        if self._is_own_sigterm_due and self._cluster.any(self._is_own_sigterm_due()):
+        has_own_sigterm = bool(self._is_own_sigterm_due and self._is_own_sigterm_due())
+        self._is_save_due = self._core.is_due(state.global_step, self._run_in(args.output_dir), has_own_sigterm)
+        is_last_chance = self._is_save_due or self._is_last_step
+        if self._is_own_sigterm_due and is_last_chance and self._cluster.any("save_if_due", has_own_sigterm):
             self._is_preempted = self._is_save_due = control.should_training_stop = True
         control.should_save |= self._is_save_due
 
@@ -127,7 +129,7 @@ class TrainerCheckpoints:
         if args.save_total_limit == 1 and state.best_model_checkpoint and not self.config.retention.keep_last:
             best, is_preempted = (
                 local_path(state.best_model_checkpoint),
-                self._is_preempted or self._cluster.any(self._core.preemption.has_had_sigterm),
+                self._is_preempted or self._cluster.any("train", self._core.preemption.has_had_sigterm),
             )
             if not is_preempted and (run := self._own_run) and run is self._run_in(best.parent):
                 run.prune(run.nodes("train", self._cluster), partial(_all_but, best.name))
@@ -193,7 +195,8 @@ class TrainerCheckpoints:
             stack.enter_context(internals.after(trainer, "_save_checkpoint", self._exit_if_terminated))
             stack.enter_context(internals.after(trainer.callback_handler, "on_save", gate.training_goes_on))
             output = stock(choice.path, *rest, **options)
-            self._core.exit_if_terminated()
+            if self._core.is_terminated():
+                self._core.exit_if_terminated()
             self._core.saver.finish(self._cluster)
             return output
 
@@ -238,8 +241,10 @@ class TrainerCheckpoints:
         trainer, frontend, step = self.trainer, self._frontend, self.trainer.state.global_step
         cost = self._core.begin_save()
         run, models = self._run_in(trainer._get_output_dir(trial=trial)), frontend.models()
+        weights = frontend.weights(models[0])
+        questions = [weights.asking_for_the_plan()]
         if not trainer.args.save_only_model:
-            models += self._core.found.changed_models(models)
+            questions.append(self._core.found.adding_changed(models))
         self._own_run, self._is_save_due = run, False
         extra = self._position.files() if self._position else {}
         info = SaveInfo(
@@ -251,11 +256,13 @@ class TrainerCheckpoints:
             metrics=self._evaluation[1] if self._evaluation[0] == step else {},
         )
         folder = run.folder / f"checkpoint-{step}"
-        write = partial(frontend.write, models, lambda: stock(model, trial, *rest, **named), folder, extra)
+        write = partial(frontend.write, models, weights, lambda: stock(model, trial, *rest, **named), folder, extra)
         if trainer.state.best_global_step == step:  # Trainer looks for the folder, which has no name yet.
             trainer.state.best_model_checkpoint = os.path.join(trainer._get_output_dir(trial=trial), folder.name)
         may_hide = not internals.writes_checkpoints_itself(trainer)
-        request = SaveRequest(folder, models, write, info, run, None, trainer.args.save_only_model, may_hide)
+        request = SaveRequest(
+            folder, models, write, info, run, None, trainer.args.save_only_model, may_hide, questions=questions
+        )
         with self._core.saving():
             try:
                 self._core.save(request, cost)
@@ -291,7 +298,7 @@ class TrainerCheckpoints:
         name, is_others = self._cluster.on_first("load_state", self._find_best)
         state.best_model_checkpoint = os.path.join(os.path.dirname(state.best_model_checkpoint), name)
         best = local_path(state.best_model_checkpoint)
-        if is_others or not (self._cluster.any(best.is_dir()) or self._is_on_the_mirror(best.name)):
+        if is_others or not (self._cluster.any("load_state", best.is_dir()) or self._is_on_the_mirror(best.name)):
             if self._cluster.rank == 0:
                 logger.warning(f"The best checkpoint, {best}, is gone, so the model keeps the last step's weights.")
         elif checkpoint := self._if_whole(best):

@@ -26,6 +26,7 @@ from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.registry import find_models
 from accel_ckpt.training.backends.wrappers import unwrap
 from accel_ckpt.training.cluster.ranks import nothing
+from accel_ckpt.training.cluster.rounds import Wording
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.frontends.accelerators import runtime_of
 from accel_ckpt.training.frontends.base import Frontend, Root
@@ -48,6 +49,15 @@ from accel_ckpt.training.state import schedules
 from accel_ckpt.training.state.pickles import load_for
 
 _SAVE_OPTIMIZER = "_save_optimizer_and_scheduler"
+_WORDING = Wording(
+    {
+        "save_state": "Trainer's save",
+        "load_state": "Trainer's load",
+        "resume": "Trainer's resume",
+        "save_if_due": "The end of a step",
+    },
+    "Its own log may say more.",
+)
 _WITHOUT_STATE = ("accel_ckpt.", "transformers.")
 """Our own callback, and the trackers and progress bars."""
 
@@ -59,6 +69,7 @@ class SavedElsewhere(CheckpointError):
 class TrainerFrontend(Frontend):
     def __init__(self, config: Config, trainer: Any) -> None:
         super().__init__(config)
+        self.cluster.wording = _WORDING
         self.trainer, self._stock_save_model = trainer, saving_beside_the_checkpoints(trainer)
         self._library = LibrarySave(trainer, self.cluster, self._stock_save_model)
         self._has_weights = False
@@ -149,6 +160,7 @@ class TrainerFrontend(Frontend):
     def write(
         self,
         models: list[LiveModel],
+        weights: TopLevelWeights,
         save_checkpoint: Callable[[], None],
         folder: Path,
         extra: dict[str, Any],
@@ -156,12 +168,16 @@ class TrainerFrontend(Frontend):
     ) -> SavedParts:
         """Only the steps that name the checkpoint's `folder` are ours. A subclass may save elsewhere too."""
         trainer, (model, *others), staging = self.trainer, models, str(writer.staging)
-        weights, without_frozen = self.weights(model), self._skips_frozen(model)
+        without_frozen = self._skips_frozen(model)
         is_untraced = bool(weights.untraced)  # Asked now, while no rank can have failed in a subclass's code.
         paths: dict[str, str] = {}
         written: list[list[PartRecord]] = []
 
         taken: list[str] = []
+        is_gathered = model.backend.needs_all_ranks and not model.backend.exports_from_shards
+        is_subclassed = internals.writes_checkpoints_itself(trainer) or internals.is_overridden(
+            trainer, _SAVE_OPTIMIZER
+        )
 
         def is_ours(path: Any) -> bool:
             return path is not None and os.path.realpath(path) in (os.path.realpath(folder), os.path.realpath(staging))
@@ -175,6 +191,8 @@ class TrainerFrontend(Frontend):
                 taken.append(name)
                 with writer.guard():
                     (step or stock)(staging)
+                if name == "save_model" and is_gathered and writer.copies_state:  # Rank 0 has written it all the same.
+                    self.cluster.agree("save_state")
                 return None
 
             return redirected
@@ -208,8 +226,10 @@ class TrainerFrontend(Frontend):
             stack.enter_context(patched(trainer, **steps))
             stack.enter_context(internals.beneath_overrides(trainer, **{_SAVE_OPTIMIZER: write_optimizer}))
             stack.enter_context(patched(trainer.state, save_to_json=save_state))
-            self.cluster.run_foreign("Trainer's save", save_checkpoint)
-            is_empty = internals.writes_checkpoints_itself(trainer) and not self.cluster.any(bool(taken))
+            self.cluster.run_foreign(
+                "Trainer's save", save_checkpoint, is_subclassed or is_untraced or not writer.copies_state
+            )
+            is_empty = internals.writes_checkpoints_itself(trainer) and not self.cluster.any("save_state", bool(taken))
         if is_empty:
             raise SavedElsewhere(f"{type(trainer).__name__} saves in a way of its own, and so without accel_ckpt.")
         is_resumable = not trainer.args.save_only_model
@@ -219,8 +239,6 @@ class TrainerFrontend(Frontend):
             elif model.backend.exports_from_shards:
                 paths[model.name] = weights.write_without_optimizer(writer)
         in_files: dict[str, Collection[str]] = {}
-        if is_untraced:  # Such code may write on every rank.
-            self.cluster.agree("save_state")
         if model.backend.is_replicated and writer.rank == 0:
             with writer.guard():
                 in_files[model.name] = weights.given_back(

@@ -64,7 +64,7 @@ class TrainerPosition:
         Only running them gives the generators that the unbroken run had. All ranks do, since they may meet there.
         """
         saved = self._saved_position(self._folder) if self._folder else None
-        self._is_on_save_due = cluster.any(bool(saved and saved.draws_after_saves and not self._later_draws))
+        self._is_on_save_due = cluster.any("resume", bool(saved and saved.draws_after_saves and not self._later_draws))
         if self._is_on_save_due:
             self._later_draws = None
 

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -27,7 +27,7 @@ from accel_ckpt.store.output import staged_output, staging_of, weights_files_in
 from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.cluster.nodes import find_nodes
 from accel_ckpt.training.cluster.peers import with_whole_folder
-from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.training.cluster.ranks import Cluster, Question, nothing
 from accel_ckpt.training.frontends.trainer.internals import gathers_weights, is_overridden, without_gathering
 from accel_ckpt.training.frontends.trainer.library_save import LibrarySave
 from accel_ckpt.training.frontends.trainer.side_files import tokenizer_of
@@ -51,6 +51,14 @@ class TopLevelWeights:
     library: LibrarySave
     is_wanted: bool
     """False with `unsharded=False`."""
+    _is_planned: bool | None = None
+
+    def asking_for_the_plan(self) -> Question:
+        """Spares `untraced` a meeting of its own."""
+        return Question(nothing, lambda _: self._has_plan(), partial(setattr, self, "_is_planned"))
+
+    def _has_plan(self) -> bool:
+        return not self.model.backend.exports_from_shards or bool(self.plan)
 
     @cached_property
     def plan(self) -> ExportPlan | None:
@@ -69,8 +77,9 @@ class TopLevelWeights:
         owners = [kind.__name__ for kind in type(model.bare).__mro__ if "save_pretrained" in vars(kind)]
         if owners and owners[0] not in _TRACED and not set(owners).isdisjoint(_TRACED):
             return f"{owners[0]} has a `save_pretrained` of its own"
-        is_planned = not backend.exports_from_shards or self.cluster.on_first("save_model", lambda: bool(self.plan))
-        return None if is_planned else f"What {type(model.bare).__name__}.save_pretrained does cannot be traced"
+        if self._is_planned is None:
+            self._is_planned = not backend.exports_from_shards or self.cluster.on_first("save_model", self._has_plan)
+        return None if self._is_planned else f"What {type(model.bare).__name__}.save_pretrained does cannot be traced"
 
     @property
     def is_made_after_commit(self) -> bool:

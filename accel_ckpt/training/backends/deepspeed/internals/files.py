@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from accel_ckpt.formats.torch_archive.read import is_legacy
 from accel_ckpt.hooks.attributes import patched
 from accel_ckpt.location import LocalPath
 from accel_ckpt.training.backends.deepspeed.internals.parameters import ENGINE_MODULE
+from accel_ckpt.training.cluster.ranks import catch_up
 
 
 def _in_own_format(engine: Any) -> AbstractContextManager[None]:
@@ -23,7 +25,9 @@ def _in_own_format(engine: Any) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def saving_through(engine: Any, save: Callable[[Any, str], None], guard: Callable[[], Any]) -> Iterator[None]:
+def saving_through(
+    engine: Any, save: Callable[[Any, str], None], guard: Callable[[], Any], meet: Callable[[], None]
+) -> Iterator[None]:
     """Sends an engine's files to `save`. If the block raises on one rank, the others are not left waiting."""
     original, copy_scripts = engine.checkpoint_engine, engine._copy_recovery_script
 
@@ -36,7 +40,7 @@ def saving_through(engine: Any, save: Callable[[Any, str], None], guard: Callabl
         patched(engine, checkpoint_engine=saving, _copy_recovery_script=copy_scripts_guarded),
         _in_own_format(engine),
         _with_one_writer(engine),
-        _without_waiting(engine),
+        _without_waiting(engine, meet),
     ):
         yield
 
@@ -51,15 +55,20 @@ def _with_one_writer(engine: Any) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def _without_waiting(engine: Any) -> Iterator[None]:
+def _without_waiting(engine: Any, meet: Callable[[], None]) -> Iterator[None]:
     """A save's barriers guard folders and `latest`, which are ours. Its epilogue is a collective, so it always runs."""
     comm, optimizer = sys.modules[ENGINE_MODULE].dist, engine.optimizer
     with ExitStack() as stack:
         if epilogue := getattr(optimizer, "checkpoint_event_epilogue", None):
-            stack.callback(epilogue)
+            stack.callback(_meet_and_then, meet, epilogue)
             stack.enter_context(patched(optimizer, checkpoint_event_epilogue=lambda: None))
         stack.enter_context(patched(comm, barrier=lambda *_, **__: None))
         yield
+
+
+def _meet_and_then(meet: Callable[[], None], collective: Callable[[], None]) -> None:
+    meet()
+    collective()
 
 
 def model_file_entries(engine: Any) -> dict[str, Any]:
@@ -109,6 +118,9 @@ def load_checkpoint(engine: Any, folder: str, tag: str, **options: Any) -> bool:
         stack.enter_context(
             patched(engine, _get_all_ckpt_names=model_names, _get_all_zero_checkpoint_names=shard_names)
         )
+        if epilogue := getattr(engine.optimizer, "checkpoint_event_epilogue", None):
+            after_reading = partial(_meet_and_then, catch_up, epilogue)
+            stack.enter_context(patched(engine.optimizer, checkpoint_event_epilogue=after_reading))
         if not (engine.load_universal_checkpoint() and os.path.isdir(os.path.join(folder, tag, "zero"))):
             stack.enter_context(patched(engine, checkpoint_engine=_CheckpointEngine(original, load=load)))
             stack.enter_context(_in_own_format(engine))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from accel_ckpt.errors import UnsupportedError
+from accel_ckpt.training.cluster.ranks import catch_up
 
 ENGINE_MODULE = "deepspeed.runtime.engine"
 PARAMETER_FIELDS = (
@@ -95,6 +96,8 @@ def rewriting_fragments(module: torch.nn.Module, engine: Any) -> Iterator[None]:
     yield
     for parameter in filter(is_partitioned, module.parameters()):
         parameter.ds_secondary_tensor = None
+    if after:
+        catch_up()
     call_each(engine and engine.optimizer, after)
 
 
