@@ -174,10 +174,10 @@ class _Watcher(ABC):
     def _lock(self, folder: Path) -> None:
         disk.make_folder(folder)
         try:
-            lock = WriterLock(folder)
+            self._writer_lock = WriterLock(folder)  # Dropping it would release it.
         except Busy:
             raise CheckpointError(f"Another `watch` runs this command on {escape(self._top)}. Stop it first.") from None
-        self._stack.callback(lock.release)
+        self._stack.callback(self._writer_lock.release)
 
     def take_turn(self, entry: Entry) -> Watched:
         assert self._home
