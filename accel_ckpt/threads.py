@@ -94,9 +94,13 @@ def in_threads(work: Callable[[T], object], items: Iterable[T], threads: int = C
             errors.append(error)
 
     pool = Pool(threads - 1)
-    helpers = [pool.start(Task(drain)) for _ in range(threads - 1)]
-    drain()
-    for helper in helpers:
-        helper.result()
+    try:
+        helpers = [pool.start(Task(drain)) for _ in range(threads - 1)]
+        drain()
+        for helper in helpers:
+            helper.result()
+    except BaseException as interrupt:
+        errors.append(interrupt)  # The helpers draw no further item.
+        raise
     if errors:
         raise errors[0]

@@ -250,7 +250,9 @@ WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_m
 
 def clean_names(names: Iterable[str]) -> dict[str, str]:
     """Each name without the parts that DDP, FSDP, torch.compile and activation checkpointing add."""
-    cleaned = {name: ".".join(part for part in name.split(".") if part not in WRAPPED) for name in names}
+    cleaned = {name: name for name in names}
+    if any(map(".".join(cleaned).__contains__, WRAPPED)):
+        cleaned = {name: ".".join(part for part in name.split(".") if part not in WRAPPED) for name in cleaned}
     while cleaned and all(name.startswith("module.") for name in cleaned.values()):
         cleaned = {name: clean.removeprefix("module.") for name, clean in cleaned.items()}
     return cleaned

@@ -1,6 +1,5 @@
 """The command line against the stock converters, cp and cat. Whole processes, with the source in the page cache."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -120,6 +119,10 @@ def average(work, ram):
         shutil.rmtree(run)
 
 
+def passes(work, ram):
+    subprocess.run([sys.executable, "-m", "benchmarks.passes", ram / "saved"], check=True)
+
+
 def training(work, ram):
     for size in ("400M", "40M"):
         subprocess.run([sys.executable, "-m", "benchmarks.training", size, work / "saved"], check=True)
@@ -143,17 +146,12 @@ def bucket(work, ram):
 
 
 def stored_plan(work, ram):
-    """Our own checkpoint with its config, and the share of its copy that each rank wrote with convert_on="all"."""
+    """Our own checkpoint with its config."""
     source, out = workload(work, "ours"), ram / "out"
     commands = {"accel-ckpt convert, ours with its config": [ACCEL_CKPT, "convert", source, out]}
     commands["accel-ckpt convert, stock without one"] = [ACCEL_CKPT, "convert", workload(work, "zero3"), out]
     commands["cp"] = ["cp", "-r", source / "unsharded/model", out]
     report("ZeRO-3 to bfloat16 by the stored plan, RAM disk", side_by_side(commands, out))
-    files = json.loads((source / "accel_ckpt.unsharded.json").read_text())["files"]
-    parts = files["unsharded/model/model.safetensors"]["parts"]
-    print(
-        f'convert_on="all": the largest share is {max(parts) * len(parts) / sum(parts):.3f}/{len(parts)} of the bytes'
-    )
     shutil.rmtree(source)
 
 

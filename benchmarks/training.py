@@ -29,6 +29,11 @@ from .measure import REPEATS, record
 from .workloads import BUCKETS, llama, trained_job
 
 
+def barrier():
+    if dist.is_initialized():
+        dist.barrier()
+
+
 class Stopwatch:
     """Times from one barrier to the next, so that the slowest rank counts."""
 
@@ -37,10 +42,10 @@ class Stopwatch:
 
     @contextmanager
     def __call__(self, name):
-        dist.barrier()
+        barrier()
         started = time.perf_counter()
         yield
-        dist.barrier()
+        barrier()
         self.seconds[name].append(time.perf_counter() - started)
 
     @contextmanager
@@ -85,11 +90,11 @@ def peak_growth(into, name):
 
 
 def clear(folder):
-    dist.barrier()
-    if dist.get_rank() == 0:
+    barrier()
+    if not dist.is_initialized() or dist.get_rank() == 0:
         shutil.rmtree(folder, ignore_errors=True)
         os.sync()
-    dist.barrier()
+    barrier()
 
 
 def blocking(size, folder):
@@ -142,7 +147,7 @@ def steady_state(size, folder):
             if number == 4:
                 early = resident()
         memory["growth from save 5 to 50"] = resident() - early
-        dist.barrier()
+        barrier()
         started = time.perf_counter()
         for _ in range(2000):
             job.model.global_steps += 1  # As if a step had been taken, so that the ranks must agree.
@@ -188,7 +193,7 @@ def frozen(size, folder):
     manager = CheckpointManager(job.accelerator, models={"teacher": teacher}, frozen={"model": "skip"})
     manager.save_state(folder / "first")
     whole = new_bytes(folder / "first/pytorch_model_1")
-    dist.barrier()
+    barrier()
     manager.save_state(folder / "second")
     third = manager.save_state(folder / "third")
     ratios = {

@@ -67,6 +67,7 @@ NEEDS_NEWER = [
 # Further instances of what other tests show, and the slowest launches. `make test-all` runs them too.
 WIDER = [
     r"test_twin.*wider",
+    r"test_files_above_4_gib",
     r"test_side_files.*first_step\[(ddp-True|zero2|zero3-False|fsdp-True|fsdp-full|fsdp1)",
     r"test_companions.*(each_export\[(fsdp-full|single))",
     r"test_zenflow|test_matrix.*(ZenFlow|CPU Adam)",  # They compile DeepSpeed's CPU Adam.

@@ -13,8 +13,8 @@ from accel_ckpt.export.hf.torch_tensors import LiveTensor
 from accel_ckpt.tiles import Box, Placement
 from accel_ckpt.training.state import digests
 from accel_ckpt.training.state.digests import Span
-from accel_ckpt.training.state.sums import combine
 from accel_ckpt.training.state.values import of_value
+from tests.training.state.test_digests import combine
 
 
 @st.composite

@@ -10,8 +10,8 @@ import torch
 
 from accel_ckpt.checkup.findings import Finding
 from accel_ckpt.checkup.site import Site
+from accel_ckpt.cores import local_ranks
 from accel_ckpt.errors import first_few, size_text
-from accel_ckpt.training.cluster.topology import local_ranks
 from accel_ckpt.training.staging.memory import available_memory
 from accel_ckpt.versions import release_numbers
 

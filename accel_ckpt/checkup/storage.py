@@ -8,17 +8,19 @@ from pathlib import Path
 
 from accel_ckpt.checkup.findings import Finding
 from accel_ckpt.checkup.site import Site
+from accel_ckpt.cores import own_cores
+from accel_ckpt.dtypes import Array
 from accel_ckpt.errors import first_few, size_text
+from accel_ckpt.formats.file_plan import CHUNK, FilePlan, Piece
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store import disk
+from accel_ckpt.store import disk, engine
 from accel_ckpt.store.abilities import abilities_of
-from accel_ckpt.store.checksums import record_file
+from accel_ckpt.store.file_hash import is_unchanged
 from accel_ckpt.store.remote.addresses import is_url
-from accel_ckpt.store.sinks import Sink, write_recorded
 from accel_ckpt.training.cluster.nodes import find_nodes
 
 REMEDY = "Check the folder's mount, permissions, quota and free space on every node, or name another folder."
-_BLOCK_BYTES, _MOST_BYTES, _MOST_SECONDS = 8 << 20, 256 << 20, 3.0
+_FIRST_BYTES, _MOST_BYTES, _MOST_SECONDS = 16 << 20, 256 << 20, 3.0
 _SLOW_RATE = 20e6
 _WITHOUT = {
     "renames_files": "rename files",
@@ -54,23 +56,32 @@ def sharing(site: Site) -> Finding:
     return Finding("warn", detail, remedy, measured)
 
 
+class _Noise(engine.Contents):
+    """A file system may compress zeros."""
+
+    def __init__(self) -> None:
+        self._block = os.urandom(CHUNK)
+
+    def fill(self, pieces: list[Piece], buffer: Array) -> None:
+        buffer.data[:] = self._block
+
+
 def throughput(site: Site) -> Finding:
     """All ranks write at once, as a save does: hashed on the way, and flushed."""
-    cluster, block = site.cluster(), os.urandom(_BLOCK_BYTES)
+    cluster = site.cluster()
     path = site.folder / f"throughput-{cluster.rank}"
     most = min(_MOST_BYTES, shutil.disk_usage(site.folder).free // (4 * cluster.world))
-
-    def fill(sink: Sink) -> None:
-        written = sink.write(block)
-        while written < most and time.monotonic() - started < _MOST_SECONDS and not sink.error:
-            written += sink.write(block)
-
     cluster.agree("doctor")
-    started = time.monotonic()
-    record = write_recorded(path, fill)
-    rate = record.size / (time.monotonic() - started)
+    started, size = time.monotonic(), _FIRST_BYTES
+    while True:  # A slow disk is spared the larger files.
+        began = time.monotonic()
+        record = engine.write_file(path, FilePlan.end_to_end([size]), _Noise(), own_cores())
+        rate, size = size / (time.monotonic() - began), size * 4
+        if size > most or time.monotonic() - started > _MOST_SECONDS / 4:
+            break
+        path.unlink()
     rates = cluster.agree("doctor", lambda: rate, list)
-    if record_file(LocalPath(path)).xxh3 != record.xxh3:
+    if not is_unchanged(LocalPath(path), record):
         return Finding("fail", f"{path} does not hold what was written.", "Keep no checkpoints on this storage.")
     path.unlink()
     detail = f"With flush, all ranks write {size_text(sum(rates))}/s, and the slowest {size_text(min(rates))}/s."

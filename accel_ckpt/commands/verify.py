@@ -79,7 +79,9 @@ def verify(source: Address | Location, *, tag: str | None = None, all: bool = Fa
     unproved: list[str] = []
     proved: set[tuple[str, str]] = set()
     has_manifest, models = checkpoint.manifest is not None, checkpoint.models.values()
-    in_values = [problem for model in models for problem in _check_values(model, has_manifest, notes, proved)]
+    in_values: list[Problem] = []
+    if not has_manifest:  # First, since what this reads and finds sound is not read again.
+        in_values = [problem for model in models for problem in _check_values(model, notes, proved, has_manifest=False)]
 
     def check(name: str) -> None:
         found = checks.check_files(checkpoint, [name], proved)
@@ -89,6 +91,11 @@ def verify(source: Address | Location, *, tag: str | None = None, all: bool = Fa
 
     with progress("Verifying", sum(sizes.values())) as advance:
         in_threads(check, sorted(sizes, key=lambda name: -sizes[name]))
+    if checkpoint.manifest:
+        is_as_saved = checkpoint.manifest.health == "finite" and not (problems or checkpoint.checker.changed)
+        trained = {record.name for record in checkpoint.manifest.models if record.trained}
+        for model in models:
+            in_values += _check_values(model, notes, proved, was_finite=is_as_saved and model.name in trained)
     problems += checks.check_completeness(checkpoint) + in_values
     if checkpoint.manifest:
         from accel_ckpt.store import unsharded_copy  # It imports pydantic, which a stock checkpoint does not need.
@@ -137,12 +144,22 @@ def _verify_all(run: Location, tag: str | None) -> Verification:
 
 
 def _check_values(
-    model: SavedModel, has_manifest: bool, notes: list[str], proved: set[tuple[str, str]]
+    model: SavedModel,
+    notes: list[str],
+    proved: set[tuple[str, str]],
+    has_manifest: bool = True,
+    was_finite: bool = False,
 ) -> list[Problem]:
-    """Looks for NaN. The records that this reads are added to `proved`, so that they need not be read again."""
+    """Looks for NaN. The records that this reads are added to `proved`, so that they need not be read again.
+
+    `was_finite` says that the save has looked at these very values of the weights that it trained.
+    """
     try:
         view = model.view()
-        watched = finite.watch(view.weights, view.buffers)
+        weights = view.weights
+        if was_finite and model.zero_shards:  # Only those files tell the frozen ones.
+            weights = {name: tensor for name, tensor in weights.items() if name in view.frozen}
+        watched = finite.watch(weights, view.buffers)
         spans = ((tensor, span) for tensor in watched for span in tensor.ranges())
         with checking(watched):
             in_threads(lambda task: task[0].read(*task[1]), spans)

@@ -17,7 +17,7 @@ class ByteRange(NamedTuple):
 def ranges_of(files: Mapping[str, WeightsFile], rank: int, world: int) -> list[ByteRange]:
     """The files end to end, in equal runs. Cuts fall on page borders, which network file systems write whole."""
     total, before, ranges = sum(file.size for file in files.values()), 0, []
-    unit = min(1 << max((total // world // 16).bit_length() - 1, 0), BLOCK)
+    unit = min(1 << max((total // world // 16).bit_length() - 1, 3), BLOCK)  # No element is cut.
     for name, file in files.items():
         cuts = (max(total * edge // world - before, 0) for edge in (rank, rank + 1))
         start, stop = (file.size if cut >= file.size else cut - cut % unit for cut in cuts)

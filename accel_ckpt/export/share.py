@@ -4,43 +4,48 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from accel_ckpt.dtypes import Array
 from accel_ckpt.export.ranges import ByteRange
+from accel_ckpt.export.write import WeightsFile
+from accel_ckpt.formats.file_plan import Piece
 from accel_ckpt.formats.records import Record, checking, records_of, tallying
 from accel_ckpt.location import Location, relative_to
 from accel_ckpt.progress import ProgressCallback
+from accel_ckpt.store import engine
 from accel_ckpt.store.checksums import Part
-from accel_ckpt.store.disk import DurableFile
-from accel_ckpt.store.file_hash import FileHash
 from accel_ckpt.view import LazyTensor
 
 
 class Written(NamedTuple):
     """What a rank tells rank 0."""
 
-    parts: dict[str, Part]
+    parts: dict[str, list[Part]]
     """By output file."""
     read: dict[tuple[str, int], list[tuple[int, int, int]]]
     """By the file and the offset of a source's record: the start, the stop and the CRC of each run that was read."""
 
 
-def write_share(ranges: list[ByteRange], target: Path, source: Location, advance: ProgressCallback) -> Written:
-    """In order, so that it is hashed on the way. The source's records span several shares, so `prove` judges them."""
+def write_share(
+    ranges: list[ByteRange], target: Path, source: Location, advance: ProgressCallback, threads: int
+) -> Written:
+    """It is hashed on the way. The source's records span several shares, so `prove` judges them."""
     records = records_of(tensor for part in ranges for tensor, _, _ in part.file.tensors_in(part.start, part.stop))
+    parts = {}
     with tallying([record for record in records if record.crc is not None]) as tallies:
-        parts = {part.name: _write_range(part, target / part.name, advance) for part in ranges}
+        for name, file, start, stop in ranges:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            parts[name] = engine.write_range(target / name, file.plan, ReadTensors(file, advance), threads, start, stop)
     read = {_key(source, record): list(tally.runs.values()) for record, tally in tallies.items() if tally.runs}
     return Written(parts, read)
 
 
-def _write_range(part: ByteRange, path: Path, advance: ProgressCallback) -> Part:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    digest, is_whole = FileHash(), part.stop - part.start == part.file.size
-    with DurableFile(path, is_shared=not is_whole) as file:
-        for block in part.file.blocks(part.start, part.stop):
-            file.write_at(part.start + digest.size, block)
-            digest.update(block)
-            advance(len(block))
-    return Part(part.start, digest.size, digest.xxh3)
+class ReadTensors(engine.Contents):
+    def __init__(self, file: WeightsFile, advance: ProgressCallback = lambda _: None) -> None:
+        self._file, self._advance = file, advance
+
+    def fill(self, pieces: list[Piece], buffer: Array) -> None:
+        self._file.fill(pieces, buffer)
+        self._advance(sum(size for _, _, size, _ in pieces))
 
 
 def prove(tensors: list[LazyTensor], source: Location, reports: Iterable[Written]) -> None:

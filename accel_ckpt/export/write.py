@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
 
-from accel_ckpt.dtypes import bytes_of
+from accel_ckpt.dtypes import Array, bytes_of
+from accel_ckpt.formats.file_plan import Piece
 from accel_ckpt.formats.records import checking
-from accel_ckpt.formats.safetensors import lay_out
-from accel_ckpt.location import BLOCK
+from accel_ckpt.formats.safetensors import plan_of
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import destination
 from accel_ckpt.store.destination import Destination
@@ -22,10 +22,9 @@ class WeightsFile:
 
     def __init__(self, tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str] | None = None) -> None:
         self.tensors = tensors
-        self._header, order = lay_out(tensors, metadata)
-        self._offsets, self.size = dict[str, int](), len(self._header)
-        for name in order:
-            self._offsets[name], self.size = self.size, self.size + tensors[name].nbytes
+        self.plan, self._order = plan_of(tensors, metadata)
+        self.size = self.plan.size
+        self._offsets = {name: self.plan.offset_of(slot) for slot, name in enumerate(self._order)}
 
     def tensors_in(self, start: int, stop: int) -> Iterator[tuple[LazyTensor, int, int]]:
         """Those that have a part in a range of the file's bytes, each with the range of its own bytes."""
@@ -33,15 +32,11 @@ class WeightsFile:
             if (first := max(start - offset, 0)) < (last := min(stop - offset, self.tensors[name].nbytes)):
                 yield self.tensors[name], first, last
 
-    def blocks(self, start: int, stop: int) -> Iterator[bytes | memoryview]:
-        """A range of the file's bytes, in order."""
-        if start < len(self._header):
-            yield self._header[start:stop]
-        for tensor, first, last in self.tensors_in(start, stop):
-            width = tensor.dtype.itemsize
-            for low in range(first, last, BLOCK):
-                high = min(low + BLOCK, last)
-                yield bytes_of(tensor.read(low // width, -(-high // width)))[low % width :][: high - low]
+    def fill(self, pieces: list[Piece], buffer: Array) -> None:
+        """For the engine, which writes and hashes the file in its own order."""
+        for slot, start, size, at in pieces:
+            tensor = self.tensors[self._order[slot]]
+            tensor.fill(start // tensor.dtype.itemsize, buffer[at : at + size].view(tensor.dtype))
 
     def write(self, path: Destination, advance: ProgressCallback) -> None:
         """It proves frozen parameters' fragments by itself, a few at a time. `checking_the_rest` proves the others."""
@@ -54,7 +49,7 @@ class WeightsFile:
 
         writes_anywhere = destination.writes_anywhere(path)
         with destination.create(path, self.size) as file:
-            file.write_at(0, self._header)
+            file.write_at(0, self.plan.gaps[0])
             # Where it can, in the model's order, not the file's: that is how the shards hold them.
             for names, fragmented in self._batches(self.tensors if writes_anywhere else self._offsets):
                 tasks = ((name, *span) for name in names for span in self.tensors[name].ranges())

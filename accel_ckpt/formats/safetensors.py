@@ -8,6 +8,7 @@ from typing import NamedTuple
 from accel_ckpt.dtypes import BY_NAME, FLOAT4_PAIRS, name_of
 from accel_ckpt.errors import Kind, UnsupportedError, as_damage, damaged, escape, share_text, size_text
 from accel_ckpt.formats import limits
+from accel_ckpt.formats.file_plan import FilePlan
 from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.records import Record, Stored, checked_view
 from accel_ckpt.location import Location
@@ -112,8 +113,8 @@ def read_with_views(file: Location) -> dict[str, LazyTensor]:
     return tensors
 
 
-def lay_out(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str] | None = None) -> tuple[bytes, list[str]]:
-    """A file's header, and the order in which the tensors' bytes must follow it."""
+def plan_of(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str] | None = None) -> tuple[FilePlan, list[str]]:
+    """Also returns the names of its slots' tensors."""
     for name, tensor in tensors.items():
         if tensor.dtype not in _CODES:
             raise UnsupportedError(f"{escape(name)} is {escape(name_of(tensor.dtype))}, which safetensors cannot hold.")
@@ -127,4 +128,4 @@ def lay_out(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str] | Non
         header[name] = {"dtype": _CODES[tensor.dtype][1], "shape": shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode(errors="backslashreplace")
     text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text, order
+    return FilePlan.end_to_end([tensors[name].nbytes for name in order], len(text).to_bytes(8, "little") + text), order

@@ -3,7 +3,9 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from functools import cache, partial
 from itertools import accumulate
+from pathlib import Path
 from typing import NamedTuple
 
 import xxhash
@@ -23,8 +25,9 @@ from accel_ckpt.formats.file_checks import check_structure
 from accel_ckpt.formats.names import INDEX_SUFFIX, SETTINGS_FILE, SHARD_NUMBER, TRAINING_ARGUMENTS, WEIGHTS_FILE
 from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.text import read_text
-from accel_ckpt.location import Location
-from accel_ckpt.store.file_hash import TAIL, FileHash, hash_of, is_unchanged, joined_hash, tail_of
+from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.store import disk
+from accel_ckpt.store.file_hash import TAIL, FileHash, hash_of, is_unchanged, joined_hash
 from accel_ckpt.store.folder import MANIFEST
 from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.store.resaved import Resaved, find_resaved
@@ -48,14 +51,26 @@ def may_be_removed(name: str) -> bool:
     return is_setting or name == TRAINING_ARGUMENTS or not is_needed(name)
 
 
+class Part(NamedTuple):
+    """A range of a file, hashed by the thread or the rank that wrote it."""
+
+    start: int
+    size: int
+    xxh3: str
+    tail: bytes
+
+
 class Digest(FileHash):
-    """It also keeps the file's last bytes, for its record."""
+    """It also keeps the last bytes, for the file's record."""
 
     _tail = b""
 
     def update(self, data: bytes | memoryview) -> None:
         super().update(data)
         self._tail = (self._tail + bytes(data[-TAIL:]))[-TAIL:]
+
+    def part(self, start: int) -> Part:
+        return Part(start, self.size, self.xxh3, self._tail)
 
     def record(self, rank: int = 0) -> FileRecord:
         return FileRecord(size=self.size, xxh3=self.xxh3, tail=xxhash.xxh3_64_hexdigest(self._tail), rank=rank)
@@ -68,21 +83,24 @@ def record_file(file: Location, rank: int = 0) -> FileRecord:
     return digest.record(rank)
 
 
-class Part(NamedTuple):
-    """A range of a file, hashed by the rank that wrote it."""
-
-    start: int
-    size: int
-    xxh3: str
+def flush_and_record(path: Path, rank: int) -> FileRecord:
+    """For a file that other code wrote."""
+    disk.flush(path)
+    return record_file(LocalPath(path), rank)
 
 
-def record_parts(file: Location, parts: Iterable[Part]) -> FileRecord:
-    """For a file that was hashed as it was written. Raises unless the parts make up all of it."""
-    starts, sizes, hashes = zip(*sorted(parts), strict=True)
-    if (*starts, size := file.size()) != tuple(accumulate(sizes, initial=0)):
+def record_of_parts(parts: Iterable[Part]) -> FileRecord:
+    _, sizes, hashes, tails = zip(*sorted(parts), strict=True)
+    tail = xxhash.xxh3_64_hexdigest(b"".join(tails)[-TAIL:])
+    return FileRecord(size=sum(sizes), xxh3=joined_hash(hashes), tail=tail, parts=list(sizes) if sizes[1:] else None)
+
+
+def record_of_shares(file: Location, parts: list[Part]) -> FileRecord:
+    """For a file that several ranks wrote. Raises unless the parts make up all of it."""
+    starts, sizes = zip(*sorted(part[:2] for part in parts), strict=True)
+    if (*starts, file.size()) != tuple(accumulate(sizes, initial=0)):
         raise damaged(file, f"is not the {size_text(sum(sizes))} that the ranks wrote", "Check that they share it.")
-    several = list(sizes) if len(sizes) > 1 else None
-    return FileRecord(size=size, xxh3=joined_hash(hashes), tail=tail_of(file, size), parts=several)
+    return record_of_parts(parts)
 
 
 class Checker:
@@ -163,11 +181,9 @@ def _diagnose(file: Location, record: FileRecord, files: Mapping[str, FileRecord
         proved = False
     except UnsupportedError:  # Such as a flipped bit that makes a header claim gigabytes.
         proved = False
-    if proved or size == record.size:
-        found = hash_of(file)
-        if twin := next((name for name, other in files.items() if other.xxh3 == found), None):
-            cause = f"holds what was saved as {twin}: files were swapped"
-            return damaged(file, cause, "Give each back its name.", Kind.MIXED_UP)
+    if (proved or size == record.size) and (twin := _twin_of(file, files)):
+        cause = f"holds what was saved as {twin}: files were swapped"
+        return damaged(file, cause, "Give each back its name.", Kind.MIXED_UP)
     if proved:
         cause = "is whole, but not the file that was saved: it is from another step or run"
         advice = "Copy all the files again from one checkpoint, or use another checkpoint."
@@ -178,3 +194,10 @@ def _diagnose(file: Location, record: FileRecord, files: Mapping[str, FileRecord
     if size > record.size:
         return damaged(file, f"has {size_text(size - record.size)} added, or was replaced after the save")
     return damaged(file, "fails its checksum: bits were flipped or zeroed, or it was overwritten after the save")
+
+
+def _twin_of(file: Location, files: Mapping[str, FileRecord]) -> str | None:
+    """The name under which these bytes were saved. Equal ranks' files have the same parts, so it is read once."""
+    size, hash_in = file.size(), cache(partial(hash_of, file))
+    alike = ((name, record) for name, record in files.items() if record.size == size)
+    return next((name for name, record in alike if hash_in(tuple(record.parts or ())) == record.xxh3), None)

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import os
 import shutil
+import threading
 from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -28,6 +29,7 @@ class DurableFile:
     def __init__(self, path: Path, is_shared: bool = False) -> None:
         """Other processes write other ranges of a file that `is_shared`, so it may exist already."""
         self._path, self._unflushed, self._appended = path, 0, 0
+        self._writers, self._is_closed, self._lock = 0, False, threading.Lock()
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | (0 if is_shared else os.O_EXCL), 0o666)
 
     def __enter__(self) -> Self:
@@ -42,6 +44,17 @@ class DurableFile:
         return self._appended
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
+        with self._lock:
+            if self._is_closed:  # After Ctrl-C a helper may still be at work, and the descriptor another file's.
+                raise OSError(errno.EBADF, os.strerror(errno.EBADF), str(self._path))
+            self._writers += 1
+        try:
+            self._write_at(offset, data)
+        finally:
+            with self._lock:
+                self._writers -= 1
+
+    def _write_at(self, offset: int, data: bytes | memoryview) -> None:
         rest = memoryview(data)
         self._unflushed += len(rest)
         while len(rest):
@@ -54,6 +67,10 @@ class DurableFile:
             _sync_file_range(self._descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITEBACK)
 
     def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
+        with self._lock:
+            self._is_closed = True
+            if self._writers:  # Only after an interrupt. The descriptor stays open, and so stays this file's.
+                return
         try:
             if error is None:
                 os.fsync(self._descriptor)

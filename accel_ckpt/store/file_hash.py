@@ -1,12 +1,14 @@
-"""A file's `xxh3`. XXH3 cannot be put together from parts, so a file that several ranks wrote hashes their hashes."""
+"""A file's `xxh3`. XXH3 cannot be put together from parts, so one that was written in parts hashes their hashes."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
 import xxhash
 
-from accel_ckpt.location import Location
+from accel_ckpt.cores import own_cores
+from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.threads import in_threads
 
 if TYPE_CHECKING:
     from accel_ckpt.store.manifest import FileRecord
@@ -39,10 +41,20 @@ def joined_hash(hashes: Sequence[str]) -> str:
 
 
 def hash_of(file: Location, parts: Sequence[int] | None = None) -> str:
-    digest = FileHash(parts)
-    for block in file.blocks():
-        digest.update(block)
-    return digest.xxh3
+    """A disk's parts are read side by side."""
+    if not (parts and isinstance(file, LocalPath) and sum(parts) == file.size()):
+        digest = FileHash(parts)
+        for block in file.blocks():
+            digest.update(block)
+        return digest.xxh3
+    hashes = {edges: xxhash.xxh3_128() for edges in pairwise(accumulate(parts, initial=0))}
+
+    def read(edges: tuple[int, int]) -> None:
+        for block in file.blocks(*edges):
+            hashes[edges].update(block)
+
+    in_threads(read, hashes, own_cores())
+    return joined_hash([each.hexdigest() for each in hashes.values()])
 
 
 def tail_of(file: Location, size: int) -> str:

@@ -14,7 +14,6 @@ from accel_ckpt.location import LocalPath
 from accel_ckpt.store.file_hash import is_unchanged
 from accel_ckpt.store.folder import MANIFEST, read_manifest
 from accel_ckpt.store.manifest import FileRecord
-from accel_ckpt.store.sinks import Sink
 
 
 class LinkSource:
@@ -27,16 +26,13 @@ class LinkSource:
     def _files(self) -> dict[str, FileRecord]:
         return read_manifest(LocalPath(self._folder)).files
 
-    def link(self, name: str, target: Path, produce: Callable[[Sink], object]) -> FileRecord | None:
-        """Links the earlier file if it is sound, and has the very bytes that `produce` would write."""
+    def link(self, name: str, target: Path, record_new: Callable[[], FileRecord]) -> FileRecord | None:
+        """Links the earlier file if it is sound, and has the very bytes that the new one would have."""
         try:
             record = self._files.get(name)
             if record is None or self._is_shared_with_neighbour(name):
                 return None
-            sink = Sink(None)
-            produce(sink)
-            sink.flush()
-            if sink.digest.xxh3 != record.xxh3 or not is_unchanged(LocalPath(self._folder / name), record):
+            if record_new().xxh3 != record.xxh3 or not is_unchanged(LocalPath(self._folder / name), record):
                 return None
             os.link(self._folder / name, target)
         except (OSError, CheckpointError):  # Gone, damaged, on another disk, or a file system without links.

@@ -57,7 +57,7 @@ class FileRecord(Record):
     """Of the last bytes alone. A torch archive ends in its records' CRCs, so this tells cheaply which file it is."""
     rank: int = 0
     parts: list[PositiveInt] | None = None
-    """The sizes of the ranges that several ranks wrote. `xxh3` is then that of the ranges' own hashes."""
+    """The sizes of the ranges that several threads or ranks wrote. `xxh3` is then that of the ranges' own hashes."""
 
 
 class ModelRecord(Record):

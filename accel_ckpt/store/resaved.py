@@ -12,7 +12,7 @@ from accel_ckpt.dtypes import bytes_of, is_castable, name_of
 from accel_ckpt.errors import DamageError, UnsupportedError, as_damage
 from accel_ckpt.formats.names import INDEX_SUFFIX, SHARD_NUMBER, WEIGHTS_NAMES
 from accel_ckpt.formats.records import crc_of
-from accel_ckpt.formats.safetensors import lay_out
+from accel_ckpt.formats.safetensors import plan_of
 from accel_ckpt.formats.state_dict import read_state_dict
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
@@ -39,7 +39,10 @@ def find_resaved(folder: Location, files: Mapping[str, FileRecord], changed: str
     for name in _in_place_of(folder, files, changed):
         try:
             tensors = read_state_dict(folder / name).weights
-            if _has_saved_digests(folder, tensors) or _hash_as_one_file(tensors) == files[changed].xxh3:
+            if (
+                _has_saved_digests(folder, tensors)
+                or _hash_as_one_file(tensors, files[changed].parts) == files[changed].xxh3
+            ):
                 return Resaved(name)
             if copy := _copy_that_gives(folder, tensors):
                 return Resaved(name, copy)
@@ -57,11 +60,11 @@ def _in_place_of(folder: Location, files: Mapping[str, FileRecord], changed: str
     return [name for name in names if (name == own_index or name not in files) and (folder / name).is_file()]
 
 
-def _hash_as_one_file(tensors: Tensors) -> str:
+def _hash_as_one_file(tensors: Tensors, parts: list[int] | None) -> str:
     """Safetensors lays the same tensors out in the same way, so this needs no digest under their names."""
-    header, order = lay_out(tensors)
-    digest = FileHash()
-    digest.update(header)
+    plan, order = plan_of(tensors)
+    digest = FileHash(parts)
+    digest.update(plan.gaps[0])
     for name in order:
         for span in tensors[name].ranges():
             digest.update(bytes_of(tensors[name].read(*span)))

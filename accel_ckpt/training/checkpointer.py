@@ -9,9 +9,10 @@ from typing import Any
 
 from accel_ckpt.catalog.selector import may_select, selected
 from accel_ckpt.checkpoint.finite import ADVICE
+from accel_ckpt.cores import own_cores
 from accel_ckpt.errors import CheckpointError, UsageError, first_few
 from accel_ckpt.export.hf.save_rules import has_adapters
-from accel_ckpt.hooks import signals
+from accel_ckpt.hooks import collector, signals
 from accel_ckpt.hooks.lifetime import Hook
 from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.addresses import Address, is_url, locate
@@ -31,6 +32,7 @@ from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.load.repair import download
 from accel_ckpt.training.load.verify import VerifiedCheckpoint, verify
 from accel_ckpt.training.log import logger
+from accel_ckpt.training.passes.tallies import Ledger
 from accel_ckpt.training.preemption import TERMINATED_STATUS, Preemption
 from accel_ckpt.training.resume import candidates
 from accel_ckpt.training.run import Run
@@ -115,7 +117,7 @@ class Checkpointer:
     @contextmanager
     def saving(self) -> Iterator[None]:
         """Around `save`, up to where the script goes on. No signal's handler runs inside it."""
-        with signals.held(), self.preemption.saving():
+        with signals.held(), self.preemption.saving(), collector.paused():
             yield
             self.saver.pending.shut_the_gate()
 
@@ -189,6 +191,7 @@ class Checkpointer:
         self.saver.wait_for_writing()
         return verify(folder, self.frontend.models(), self.cluster)
 
+    @collector.paused()
     def plan(self, checkpoint: VerifiedCheckpoint, arguments: dict[str, Any]) -> LoadPlan:
         frontend = self.frontend
         with checkpoint.unchanged():
@@ -196,6 +199,7 @@ class Checkpointer:
             self.cluster.on_first("load_state", lambda: frontend.require_files(plan))
         return plan
 
+    @collector.paused()
     def apply(
         self,
         plan: LoadPlan,
@@ -214,11 +218,12 @@ class Checkpointer:
         def measure() -> prove.Report:
             loaded = plan.with_models_afresh()
             load_rest(loaded, frontend.lone_parameters(loaded.models))
-            found = weights_not_finite(loaded.models)
+            ledger = Ledger(own_cores())
+            found = weights_not_finite(loaded.models, ledger)
             self.saver.never_finite = found if is_finite else found & self.saver.never_finite
             if diverged := sorted(key.name for key in found - self.saver.never_finite):
                 logger.warning(f"{plan.checkpoint.folder} holds NaN or Inf in {first_few(diverged)}.\n{ADVICE}")
-            return prove.measure(loaded, frontend.take_stock(loaded.models, frontend.registered_states(), True))
+            return prove.measure(loaded, frontend.take_stock(loaded.models, frontend.registered_states(), True), ledger)
 
         def load() -> None:
             lacks_optimizer = read is None and plan.lacks_an_optimizer

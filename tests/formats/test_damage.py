@@ -126,7 +126,7 @@ def test_no_pickle_is_executed_and_names_stay_text(tmp_path):
     torch.save({"\x1b[31m[bold]w\n": torch.ones(2), "x": Payload(tmp_path / "ran")}, tmp_path / "a.pt")
     torch.save({"v": torch.ones(2)}, tmp_path / "b.pt")
     outcome = command("diff", tmp_path / "a.pt", tmp_path / "b.pt")
-    assert "\\x1b[31m[bold]w\\n  only in the first" in outcome.out
+    assert "\\x1b[31m[bold]w\\n  -       only in the first" in outcome.out
     (tmp_path / "dcp").mkdir()
     (tmp_path / "dcp/.metadata").write_bytes(pickle.dumps(Payload(tmp_path / "ran")))
     assert command("verify", tmp_path / "dcp").status == 1

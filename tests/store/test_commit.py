@@ -3,14 +3,13 @@
 import errno
 import os
 import shutil
-import time
 from datetime import timedelta
 from unittest import mock
 
 import pytest
 import torch.distributed as dist
 
-from accel_ckpt import CheckpointError, CheckpointManager
+from accel_ckpt import CheckpointError, CheckpointManager, meter
 from accel_ckpt.store.abilities import abilities_of
 from tests.support import files
 from tests.support.jobs import Job, assert_same_tensors
@@ -134,14 +133,14 @@ def slow_conversion(folder):
 
     dist.init_process_group("gloo", timeout=timedelta(seconds=4))
     job = Job("zero3")
-    real = unsharded.Layout.write_weights
+    real = unsharded.write_share
 
     def slowly(*arguments):
         for _ in range(12):
-            time.sleep(0.5)
-        real(*arguments)
+            meter.sleep(0.5)
+        return real(*arguments)
 
-    with mock.patch.object(unsharded.Layout, "write_weights", slowly):
+    with mock.patch.object(unsharded, "write_share", slowly):
         CheckpointManager(job.accelerator, timeout=2).save_state(folder)
     return job.train(1)
 

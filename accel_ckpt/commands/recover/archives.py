@@ -83,7 +83,7 @@ def rewrite(salvaged: Salvaged, target: Destination) -> None:
     records = salvaged.records or {record.name.partition("/")[2]: record for record in salvaged.loaded.records}
     storages = [name for name in records if name.startswith("data/")]
     last = max((int(name[5:]) for name in storages), default=-1)
-    blocks = {name: r.file.blocks(r.offset, r.offset + r.size) for name, r in records.items()}
-    content = [(name, blocks.get(name, ())) for name in ("data.pkl", *(f"data/{key}" for key in range(last + 1)))]
+    found = {name: (r.size, r.file.blocks(r.offset, r.offset + r.size)) for name, r in records.items()}
+    content = [found.get(name, (0, ())) for name in ("data.pkl", *(f"data/{key}" for key in range(last + 1)))]
     with create(target, sum(record.size for record in records.values())) as stream:
-        write_archive(stream, [*content, ("byteorder", [b"little"]), ("version", [b"3\n"])])
+        write_archive(stream, content)

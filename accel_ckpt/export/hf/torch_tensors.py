@@ -1,6 +1,6 @@
 """Between torch's tensors and the view's, which are numpy arrays."""
 
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import torch
@@ -10,6 +10,7 @@ from accel_ckpt.errors import UnsupportedError
 from accel_ckpt.view import LazyTensor
 
 
+@cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 

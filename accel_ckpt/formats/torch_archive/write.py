@@ -2,7 +2,7 @@
 
 import pickle
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +11,15 @@ from zlib_ng import zlib_ng
 
 from accel_ckpt.dtypes import bytes_of, name_of
 from accel_ckpt.errors import UnsupportedError
+from accel_ckpt.formats.file_plan import PlanBuilder
 from accel_ckpt.formats.torch_archive import zips
 from accel_ckpt.formats.torch_archive.read import STORAGE_CLASSES
 from accel_ckpt.tiles import strides_of
 from accel_ckpt.view import LazyTensor
 
 _ALIGNMENT = 64
+_CRC_IN_ENTRY = 16
+_ALWAYS = {"byteorder": b"little", "version": b"3\n"}
 _ZIP64 = 45
 _COMMON = (_ZIP64, 0x808, 0, 0, 0x21)
 """The version needed; flags for a descriptor and UTF-8; stored; midnight; the first day of 1980."""
@@ -79,27 +82,52 @@ def write_torch_file(stream: Any, value: Any, advance: Callable[[int], None]) ->
             advance(len(block))
 
     tensors: list[LazyTensor] = []
-    records: list[tuple[str, Iterable[bytes | memoryview]]] = [("data.pkl", [pickled(value, tensors)])]
-    records += [(f"data/{key}", blocks(tensor)) for key, tensor in enumerate(tensors)]
-    write_archive(stream, [*records, ("byteorder", [b"little"]), ("version", [b"3\n"])])
+    content = pickled(value, tensors)
+    write_archive(stream, [(len(content), [content]), *((tensor.nbytes, blocks(tensor)) for tensor in tensors)])
 
 
-def write_archive(stream: Any, records: Iterable[tuple[str, Iterable[bytes | memoryview]]]) -> None:
-    """Always zip64, with data aligned as torch aligns it. `zipfile` would spend most of the time on its slower CRC."""
-    entries = []
-    for short_name, blocks in records:
-        name, header, crc, size = f"archive/{short_name}".encode(), stream.tell(), 0, 0
-        padding = -(header + zips.LOCAL.size + len(name) + 4) % _ALIGNMENT
-        extra = b"FB" + struct.pack("<H", padding) + b"Z" * padding
-        stream.write(zips.LOCAL.pack(zips.LOCAL_MAGIC, *_COMMON, 0, 0, 0, len(name), len(extra)) + name + extra)
+def write_archive(stream: Any, records: Sequence[tuple[int, Iterable[bytes | memoryview]]]) -> None:
+    """From the size and the blocks of the pickle, and then of each storage."""
+    add_archive(builder := PlanBuilder(), [size for size, _ in records])
+    plan, crcs = builder.plan(), [0] * len(records)
+    for slot, (_, blocks) in enumerate(records):
+        stream.write(plan.gap_with(slot, crcs.__getitem__))
         for block in blocks:
-            crc, size = zlib_ng.crc32(block, crc), size + stream.write(block)
-        stream.write(struct.pack("<4sI2Q", zips.DESCRIPTOR_MAGIC, crc, size, size))
-        wide, many = struct.pack("<2H3Q", 1, 24, size, size, header), zips.OVERFLOW
-        fields = (_ZIP64, *_COMMON, crc, many, many, len(name), len(wide), 0, 0, 0, 0, many)
-        entries.append(zips.ENTRY.pack(zips.ENTRY_MAGIC, *fields) + name + wide)
-    start, directory, count = stream.tell(), b"".join(entries), len(entries)
-    extent = (count, count, len(directory), start)
-    end = zips.END64.pack(zips.END64_MAGIC, zips.END64.size - 12, _ZIP64, _ZIP64, 0, 0, *extent)
-    end += zips.LOCATOR.pack(zips.LOCATOR_MAGIC, 0, start + len(directory), 1)
-    stream.write(directory + end + zips.END.pack(zips.END_MAGIC, 0, 0, 0xFFFF, 0xFFFF, zips.OVERFLOW, zips.OVERFLOW, 0))
+            crcs[slot] = zlib_ng.crc32(block, crcs[slot])
+            stream.write(block)
+    stream.write(plan.gap_with(len(records), crcs.__getitem__))
+
+
+def add_archive(builder: PlanBuilder, sizes: Sequence[int]) -> None:
+    """With slots for a pickle and its storages. Always zip64, with data aligned in the file as torch aligns it."""
+    origin = builder.size
+    names = ["data.pkl", *(f"data/{key}" for key in range(len(sizes) - 1))]
+    entries = [_add_record(builder, origin, name, size) for name, size in zip(names, sizes, strict=True)]
+    entries += [_add_record(builder, origin, name, len(text), text) for name, text in _ALWAYS.items()]
+    start = builder.size - origin
+    for entry, slot in entries:
+        builder.add_bytes(entry, crc_of=slot, at=_CRC_IN_ENTRY)
+    stop = builder.size - origin
+    extent = (len(entries), len(entries), stop - start, start)
+    builder.add_bytes(zips.END64.pack(zips.END64_MAGIC, zips.END64.size - 12, _ZIP64, _ZIP64, 0, 0, *extent))
+    builder.add_bytes(zips.LOCATOR.pack(zips.LOCATOR_MAGIC, 0, stop, 1))
+    builder.add_bytes(zips.END.pack(zips.END_MAGIC, 0, 0, 0xFFFF, 0xFFFF, zips.OVERFLOW, zips.OVERFLOW, 0))
+
+
+def _add_record(
+    builder: PlanBuilder, origin: int, short_name: str, size: int, content: bytes | None = None
+) -> tuple[bytes, int | None]:
+    """Without `content` it gets a slot. Returns its entry for the directory, and that slot."""
+    name, header = f"archive/{short_name}".encode(), builder.size - origin
+    padding = -(builder.size + zips.LOCAL.size + len(name) + 4) % _ALIGNMENT
+    extra = b"FB" + struct.pack("<H", padding) + b"Z" * padding
+    builder.add_bytes(zips.LOCAL.pack(zips.LOCAL_MAGIC, *_COMMON, 0, 0, 0, len(name), len(extra)) + name + extra)
+    if content is None:
+        slot, crc = builder.add_slot(size), 0
+    else:
+        slot, crc = None, zlib_ng.crc32(content)
+        builder.add_bytes(content)
+    builder.add_bytes(struct.pack("<4sI2Q", zips.DESCRIPTOR_MAGIC, crc, size, size), crc_of=slot, at=4)
+    wide, many = struct.pack("<2H3Q", 1, 24, size, size, header), zips.OVERFLOW
+    fields = (_ZIP64, *_COMMON, crc, many, many, len(name), len(wide), 0, 0, 0, 0, many)
+    return zips.ENTRY.pack(zips.ENTRY_MAGIC, *fields) + name + wide, slot

@@ -55,13 +55,9 @@ def _cuts_of(tensor: DTensor) -> list[Cut] | None:
 
 
 def for_dcp(value: Any) -> Any:
-    """The same memory in a form that DCP and a snapshot can take.
-
-    DCP takes a DTensor for one box, which a packed weight is not. And torch cannot pickle one that starts in the
-    middle of its storage, as a shard that `from_pretrained` has cut on the CPU does.
-    """
+    """The same memory in a form that DCP can take. It takes a DTensor for one box, which a packed weight is not."""
     cuts = _cuts_of(value) if isinstance(value, DTensor) else None
-    if cuts is None or not (value.storage_offset() or any(cut.groups > 1 for cut in cuts)):
+    if cuts is None or not any(cut.groups > 1 for cut in cuts):
         return value
     local, placement = value._local_tensor.detach(), placement_of(tuple(value.shape), cuts)
     return _Boxes(local, placement) if placement.part == local.shape else value
@@ -77,9 +73,6 @@ class _Boxes(torch.Tensor):
         boxes = local.as_subclass(cls)
         boxes.placement = placement
         return boxes
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return _Boxes, (self.as_subclass(torch.Tensor), self.placement)
 
     def size(self) -> torch.Size:  # type: ignore[override]
         return torch.Size(self.placement.whole)

@@ -65,16 +65,19 @@ class Inventory:
         if span is None or not is_plain(span.holder):
             self.opaque.add(key)
         elif span.count or not span.whole_numel:
-            key = key._replace(name=span.whole_name(key.name))
-            self.spans.append((key._replace(rank=own_rank()) if span.sharing is Sharing.OWN else key, span))
+            if span.placement:
+                key = key._replace(name=span.whole_name(key.name))
+            if span.sharing is Sharing.OWN:
+                key = key._replace(rank=own_rank())
+            self.spans.append((key, span))
 
     def add_numbers(self, key: Key, value: Any) -> None:
         if isinstance(value, list | tuple):
             for index, item in enumerate(value):
                 self.add_numbers(key._replace(name=f"{key.name}[{index}]"), item)
         elif isinstance(value, torch.Tensor):
-            if value.numel() == 1 and is_plain(local_tensor(value)):
-                self.add_numbers(key, local_tensor(value).item())
+            if value.numel() == 1 and is_plain(local := local_tensor(value)):
+                self.add_numbers(key, local.item())
         elif isinstance(value, float) or (isinstance(value, int) and abs(value) <= sys.float_info.max):
             self.numbers[key] = float(value)
 
@@ -140,7 +143,7 @@ class Inventory:
                     self.add_span(Key(model, slot, name), span)
             elif (held := local_tensor(value)).shape == shape:
                 for name, span in members.items():
-                    self.add_span(Key(model, slot, name), span._replace(holder=held))
+                    self.add_span(Key(model, slot, name), Span(held, *span[1:]))
             elif members:  # Factors or scales, which cannot be told apart by parameter and element.
                 name, span = next(iter(members.items()))
                 is_whole = len(members) == 1 and span.sharing is Sharing.REPLICA
@@ -200,7 +203,7 @@ def optimizers_within(optimizer: Any, depth: int = 4) -> list[Any]:
     found = [optimizer]
     for value in getattr(optimizer, "__dict__", {}).values() if depth else ():
         for inner in value if isinstance(value, list | tuple) else [value]:
-            if not isinstance(inner, dict) and hasattr(inner, "param_groups"):
+            if not isinstance(inner, dict) and isinstance(getattr(inner, "param_groups", None), list | tuple):
                 found += optimizers_within(inner, depth - 1)
     return found
 

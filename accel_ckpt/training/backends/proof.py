@@ -50,7 +50,7 @@ def add_up(parts: Parts) -> Sums:
     """One rank's."""
     sums: Sums = {}
     for key, part in parts:
-        merge_sums(sums, {key: Sum.of(part)})
+        sums[key] = sums[key].plus(Sum.of(part)) if key in sums else Sum.of(part)
     return sums
 
 

@@ -2,12 +2,13 @@
 
 import json
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from accelerate import utils as accelerate_utils
+from torch.utils._pytree import tree_map_only
 
 from accel_ckpt.checkpoint.saved import SavedModel, suffix
 from accel_ckpt.errors import CheckpointError, first_few
@@ -20,8 +21,8 @@ from accel_ckpt.location import LocalPath
 from accel_ckpt.tiles import strides_of
 from accel_ckpt.training.backends.base import Backend, is_of_fsdp
 from accel_ckpt.training.backends.quantized import require_same_scales, scales_of
+from accel_ckpt.training.passes import reading
 from accel_ckpt.training.runtime import Runtime
-from accel_ckpt.training.staging.snapshot import address_of
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state.digests import is_plain
 from accel_ckpt.view import clean_names
@@ -74,11 +75,15 @@ class ReplicatedBackend(Backend):
         return saved.zero_shards is None and not is_of_fsdp(saved)
 
     def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
-        state = _read(path, options.pop("map_location", "cpu"))
+        state, device = _read(path), torch.device(options.pop("map_location", "cpu"))
         live = live_state(self.module)
         own_names = {clean: name for name, clean in clean_names(live).items()}
         for name, clean in clean_names(state).items():  # In place, for the `_metadata` that modules may ask for.
             state[own_names.get(clean, name)] = state.pop(name)
+        for name, value in state.items() if device.type != "cpu" else ():
+            is_only_copied = isinstance(live.get(name), torch.nn.Parameter) and not options.get("assign")
+            if not is_only_copied:  # A module may keep what it is given. The rest needs no second copy there.
+                state[name] = tree_map_only(torch.Tensor, partial(torch.Tensor.to, device=device), value)
         if options.get("strict", True) and not lacks_frozen:
             require_same_scales(scales_of(self.module), state, path)
         by_tensor = {id(tensor): state[name] for name, tensor in live.items() if name in state}
@@ -88,7 +93,8 @@ class ReplicatedBackend(Backend):
         spared = self.overlapping_names() | (self.model.frozen_names() if lacks_frozen else set())
         if not lenient:
             state.update({n: live[n] for clean, n in own_names.items() if clean in spared and n not in state})
-        result = self.module.load_state_dict(state, **options | lenient)
+        with reading.through_the_engine():
+            result = self.module.load_state_dict(state, **options | lenient)
         needed = {name for clean, name in own_names.items() if clean not in spared and torch.is_tensor(live[name])}
         faults = [f"it lacks {name}" for name in getattr(result, "missing_keys", ()) if name in needed]
         faults += [f"it has {name}" for name in getattr(result, "unexpected_keys", ()) if name not in live]
@@ -126,16 +132,17 @@ def _views_in(tensors: dict[str, torch.Tensor]) -> dict[str, Window]:
 
 def _storage_of(tensor: torch.Tensor) -> object:
     """With what else decides the values that its bytes stand for."""
-    return address_of(tensor.untyped_storage()), tensor.dtype, tensor.is_conj(), tensor.is_neg()
+    storage = tensor.untyped_storage()
+    return storage.device, storage.data_ptr(), storage.nbytes(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
-def _read(path: Path, device: torch.device | str) -> Any:
+def _read(path: Path) -> Any:
     if path.name.endswith(INDEX_SUFFIX):  # The user has split the weights into shards.
-        shards = (_read(path.with_name(name), device) for name in indexed_files(LocalPath(path)))
+        shards = (_read(path.with_name(name)) for name in indexed_files(LocalPath(path)))
         return {name: tensor for shard in shards for name, tensor in shard.items()}
     if path.suffix != ".safetensors":
-        return accelerate_utils.load(path, device)
-    state = safetensors.torch.load_file(path, str(device))
+        return reading.load(path, "cpu")
+    state = safetensors.torch.load_file(path)
     for name, (owner, offset, shape, strides) in read_windows(LocalPath(path)).items():
         if owner in state:
             state.setdefault(name, state[owner].as_strided(shape, strides, state[owner].storage_offset() + offset))

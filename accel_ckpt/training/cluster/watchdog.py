@@ -3,7 +3,6 @@
 Time is counted in short ticks, so a job that was suspended has not stalled for that long.
 """
 
-import gc
 import os
 import sys
 import threading
@@ -15,7 +14,7 @@ from types import FrameType
 
 from accel_ckpt import meter
 from accel_ckpt.errors import CheckpointError
-from accel_ckpt.hooks import exit
+from accel_ckpt.hooks import collector, exit
 from accel_ckpt.hooks.forks import in_each_child
 from accel_ckpt.training.log import logger
 
@@ -193,15 +192,10 @@ def whereabouts(thread: threading.Thread) -> str:
 
 def _innermost_frames(thread: threading.Thread, count: int) -> list[FrameType]:
     """On Python 3.11 a collection in here lets the thread run on, and the process crashes."""
-    frames, collects = list[FrameType](), gc.isenabled()
-    if collects:  # Else another thread may be about to switch it on again.
-        gc.disable()
-    try:
+    frames: list[FrameType] = []
+    with collector.paused():
         frame = sys._current_frames().get(thread.ident or 0)
         while frame and len(frames) < count:
             frames.append(frame)
             frame = frame.f_back
-    finally:
-        if collects:
-            gc.enable()
     return frames

@@ -7,6 +7,7 @@ import torch
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.export.hf.torch_tensors import LiveTensor, to_torch
 from accel_ckpt.training.backends.deepspeed import internals as ds
+from accel_ckpt.training.backends.filling import fill
 from accel_ckpt.training.backends.inventory import EXTRA_STATE, Key, restore_lone_parameters, restore_slots
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.ranks import catch_up
@@ -94,7 +95,7 @@ def _assign(model: LiveModel, name: str, value: torch.Tensor) -> None:
     if span and span.sharing is Sharing.REPLICA and span.holder.shape == value.shape:  # Of whatever dtype.
         span.elements().copy_(value)
     elif span and span.whole_numel == value.numel():
-        reshard.fill(span, LiveTensor(value))
+        fill(span, LiveTensor(value))
     elif not isinstance(tensor, torch.nn.Parameter):  # A buffer that grows, as an observer's does.
         tensor.data = value.to(tensor.device)
 

@@ -15,7 +15,9 @@ from accel_ckpt.store.manifest import ModelRecord
 from accel_ckpt.store.model_info import read_fingerprint
 from accel_ckpt.training.backends.base import is_of_fsdp
 from accel_ckpt.training.backends.deepspeed.expert_groups import regrouped
+from accel_ckpt.training.backends.inventory import OPTION
 from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
+from accel_ckpt.training.backends.proof import Digests
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.load import recovered, reshard
 from accel_ckpt.training.load.base_model import compare_base
@@ -234,6 +236,8 @@ def _cannot_move(model: LiveModel, saved: SavedModel, reason: str) -> Checkpoint
 def _differences(model: LiveModel, view: ModelView, source: ModelLoadPlan, plan: LoadPlan) -> list[str]:
     """Only what certainly cannot load: a module with load code of its own may rename or resize what it is given."""
     index, in_rest, is_strict = model.index, plan.names_in_rest(model.name), plan.options.strict
+    if index.shapes == {name: tensor.shape for name, tensor in view.weights.items()} and not view.missing:
+        return []
     elsewhere = {*view.missing, *in_rest, *(model.frozen_names() if source.lacks_frozen else ())}
     elsewhere |= {name for name, saved in model.state_names.items() if name != saved and name in view.weights}
     ignored = {alias for name in elsewhere for alias in model.names_of(name)} | model.backend.overlapping_names()
@@ -263,6 +267,8 @@ def _other_optimizer(model: LiveModel, saved: SavedModel, view: ModelView, plan:
     was = [[plan.live_name(model.name, name) for name in group] for group in _cleaned(listed)]
     if listed and plan.options.strict and was != _cleaned(live):
         return "its optimizer has other parameter groups, or lists their parameters in another order"
+    if saved.optimizer and listed and plan.digests:  # They are read anyway, and the optimizer's pickle is long.
+        return reshard.other_kind(model, _betas_by_group(model, plan.digests))
     if saved.optimizer and (listed or len(plan.models) == 1):  # Stock does not say whose an optimizer is.
         whole = readable_view(model, saved, with_optimizer=True)
         if whole is None:
@@ -270,7 +276,14 @@ def _other_optimizer(model: LiveModel, saved: SavedModel, view: ModelView, plan:
         view = whole
         if view.optimizer is None and not listed:
             return "its optimizer has other parameter groups"
-    return reshard.other_kind(model, view.optimizer) if view.optimizer else None
+    return reshard.other_kind(model, reshard.betas_by_group(view.optimizer)) if view.optimizer else None
+
+
+def _betas_by_group(model: LiveModel, digests: Digests) -> set[bool]:
+    """As `reshard.betas_by_group`, from the options that `Inventory` names."""
+    options = [key.name for key in digests.values if key.role == OPTION and key.model == model.name]
+    groups = {option.partition(" of ")[2].partition("[")[0] for option in options}
+    return {f"betas of {group}[0]" in options for group in groups}
 
 
 def _cleaned(groups: Groups) -> list[list[str]]:

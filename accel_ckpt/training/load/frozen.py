@@ -25,12 +25,13 @@ def differing_from_fingerprint(
     def measure() -> proof.Sums:
         """A base that was trained on in bfloat16 is the same base in float32, so it is cast to the saved type."""
         spans = [(model.state_names.get(name, name), weight.span) for name, weight in model.backend.weights().items()]
-        parts = []
+        keys, wanted = [], []
         for name, span in ((name, span) for name, span in spans if span and name in saved):
             dtype = getattr(torch, saved[name][0], None)
             is_cast = not exactly and span.holder.is_floating_point() and getattr(dtype, "is_floating_point", False)
-            parts.append((Key("", "", name), digests.measure(span._replace(dtype=dtype if is_cast else None))))
-        return proof.add_up(parts)
+            keys.append(Key("", "", name))
+            wanted.append(span._replace(dtype=dtype if is_cast else None))
+        return proof.add_up([(key, part) for key, (part, _) in zip(keys, digests.measure_all(wanted), strict=True)])
 
     def compare(sums: proof.Sums) -> list[str]:
         live = {key.name: {(d.dtype, d.crc) for d in found} for key, found in proof.digests_in(sums).items()}

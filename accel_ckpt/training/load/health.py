@@ -1,40 +1,31 @@
 """NaN and Inf in the live state, and in checkpoints that do not record their health."""
 
-import math
 from itertools import islice
 from pathlib import Path
 
-import torch
-
 from accel_ckpt.checkpoint.finite import first_not_finite
+from accel_ckpt.cores import own_cores
 from accel_ckpt.dtypes import is_floating
 from accel_ckpt.errors import DamageError, UnsupportedError
-from accel_ckpt.store.manifest import Health
 from accel_ckpt.training.backends.inventory import WEIGHT, Key
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.load.verify import open_saved
-from accel_ckpt.training.state.digests import Span, is_plain
+from accel_ckpt.training.passes.tallies import Ledger
+from accel_ckpt.training.state.digests import Span, is_plain, source_of
 
 
-def health_of(span: Span) -> Health:
-    """In one pass, and without a temporary of the tensor's size."""
-    values = torch.view_as_real(values.resolve_conj()) if (values := span.elements()).is_complex() else values
-    if not (values.numel() and values.is_floating_point() and values.element_size() > 1 and is_plain(values)):
-        return "finite"
-    ends = [float(end) for end in values.aminmax()]
-    return "nan" if any(map(math.isnan, ends)) else "inf" if any(map(math.isinf, ends)) else "finite"
-
-
-def weights_not_finite(models: list[LiveModel]) -> set[Key]:
+def weights_not_finite(models: list[LiveModel], ledger: Ledger | None = None) -> set[Key]:
     """Among this rank's parts of the trained weights."""
-    found = set()
+    spans: dict[tuple[str, str], Span] = {}
     for model in (model for model in models if model.trained):
         frozen = model.frozen_names()
         for name, (span, is_buffer, _) in model.backend.weights().items():
-            if span and not is_buffer and name not in frozen and health_of(span) != "finite":
-                found.add(Key(model.name, WEIGHT, span.whole_name(name)))
-    return found
+            if span and not is_buffer and name not in frozen and is_plain(span.holder):
+                spans[model.name, name] = span
+    tallies = (ledger or Ledger(own_cores())).tallies_of([(source_of(span), None) for span in spans.values()])
+    found = zip(spans.items(), tallies, strict=True)
+    return {Key(model, WEIGHT, span.whole_name(name)) for ((model, name), span), t in found if t.health != "finite"}
 
 
 def has_finite_weights(folder: Path, nodes: Nodes) -> bool:

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 
 from accel_ckpt.checkpoint.saved import SavedModel
-from accel_ckpt.location import LocalPath
-from accel_ckpt.store.model_info import DIGESTS, REST
+from accel_ckpt.store.model_info import REST
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.inventory import BUFFER, UNSAVED_SLOTS, WEIGHT, Key
 from accel_ckpt.training.backends.live_model import LiveModel
@@ -82,10 +81,9 @@ class LoadPlan:
 
     @cached_property
     def digests(self) -> proof.Digests | None:
-        """Stock tools and the first release record none."""
-        if self.options.weights_alone or not self.checkpoint.has(DIGESTS):
+        saved = None if self.options.weights_alone else self.checkpoint.digests
+        if saved is None:
             return None
-        saved = proof.Digests.read(LocalPath(self.checkpoint.folder / DIGESTS))
         return replace(
             saved,
             values={live: saved.values[key] for key, live in self._live_keys(saved.values).items()},
@@ -96,7 +94,7 @@ class LoadPlan:
     @property
     def classes(self) -> set[str]:
         """Those that the optimizers' and the schedulers' state had at the save."""
-        return self.digests.classes if self.digests else set()
+        return self.checkpoint.digests.classes if self.checkpoint.digests else set()
 
     @cached_property
     def rest(self) -> dict[Key, Any]:
@@ -124,10 +122,13 @@ class LoadPlan:
         unstepped = {model.name: self._without_their_optimizer(model) for model in self.models}
         found = {}
         for key in keys:
-            if key.model in models:
-                live = key._replace(model=models[key.model], name=self.live_name(models[key.model], key.name))
-                if not (live.is_slot and live.name in unstepped.get(live.model, ())):
-                    found[key] = live
+            live, model = key, models.get(key.model)
+            if model is None:
+                continue
+            if model != key.model or self.renamed.get(model):
+                live = key._replace(model=model, name=self.live_name(model, key.name))
+            if not (live.name in unstepped.get(model, ()) and live.is_slot):
+                found[key] = live
         return found
 
     def _without_their_optimizer(self, model: LiveModel) -> set[str]:

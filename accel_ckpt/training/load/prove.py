@@ -14,13 +14,14 @@ from accel_ckpt.training.load.own_logic import loads_in_its_own_way
 from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.load.stock_digests import measure_files
 from accel_ckpt.training.log import logger
+from accel_ckpt.training.passes.tallies import Ledger
 from accel_ckpt.training.state import digests
 from accel_ckpt.training.state.digests import Digest
 from accel_ckpt.training.state.values import OBJECT, OBJECT_BY_TEXT, of_value
 
 Value: TypeAlias = Digest | float
-_STAND_INS = {roles.WEIGHT: (roles.WEIGHT, roles.ROUNDED, roles.MASTER), roles.MASTER: (roles.MASTER, roles.WEIGHT)}
-"""The saved values that a live one may have come from, if their dtype is the same."""
+_STAND_INS = {roles.WEIGHT: (roles.ROUNDED, roles.MASTER), roles.MASTER: (roles.WEIGHT,)}
+"""The other saved values that a live one may have come from, if their dtype is the same."""
 
 
 @dataclass
@@ -50,7 +51,7 @@ def on_all_ranks(plan: LoadPlan, measure_own: Callable[[], Report]) -> None:
     plan.checkpoint.nodes.cluster.reduce("load_state", measure_own, Report.merge, partial(_judge, plan))
 
 
-def measure(plan: LoadPlan, inventory: Inventory) -> Report:
+def measure(plan: LoadPlan, inventory: Inventory, ledger: Ledger | None = None) -> Report:
     """On every rank. Frozen weights that the checkpoint lacks were compared with its fingerprint before."""
     unsaved = {key for key in inventory.frozen if key.model not in plan.sources or plan.sources[key.model].lacks_frozen}
     inventory.spans = [(key, span) for key, span in inventory.spans if key not in unsaved]
@@ -60,15 +61,16 @@ def measure(plan: LoadPlan, inventory: Inventory) -> Report:
     recorded = plan.digests.values if plan.digests else {}
     values: dict[Key, Value] = {key: of_value(state, recorded.get(key)) for key, state in inventory.objects.items()}
     values |= inventory.numbers
-    rank = plan.checkpoint.nodes.cluster.rank
+    rank, is_same_world = plan.checkpoint.nodes.cluster.rank, plan.checkpoint.world == plan.world
+    own_keys = {key[:3]: key for key in recorded if key.rank == rank and is_same_world}
 
     def as_saved(key: Key) -> Key:
-        own = key._replace(rank=rank)
-        return own if plan.checkpoint.world == plan.world and own in recorded else key
+        return own_keys.get(key[:3], key)
 
     parts_in_files, values_in_files = ([], {}) if plan.digests else measure_files(plan, inventory)
+    measured = digests.measure_all([span for _, span in inventory.spans], ledger)
     return Report(
-        proof.add_up([(as_saved(key), digests.measure(span)) for key, span in inventory.spans]),
+        proof.add_up([(as_saved(key), part) for (key, _), (part, _) in zip(inventory.spans, measured, strict=True)]),
         {as_saved(key): {value} for key, value in values.items()},
         inventory.opaque | unsaved,
         inventory.self_loading,
@@ -145,7 +147,7 @@ class _Verdict:
 
     def _why_not_compared(self, key: Key, found: set[Value] | None) -> str | None:
         plan, options, model = self.plan, self.plan.options, self.plan.model(key.model)
-        if key._replace(rank=None) in self.saved.by_hooks:
+        if self.saved.by_hooks and key._replace(rank=None) in self.saved.by_hooks:
             return "that your own code saves and loads"
         if key in self.opaque and key.role == roles.WEIGHT and key not in self.saved.values:
             return "weights that the save left out"
@@ -155,13 +157,13 @@ class _Verdict:
         if not plan.loads(key.model) or not (key.is_of_the_model or key.role == roles.REGISTERED or is_asked_for):
             return "that this load leaves out"
         is_moved = plan.checkpoint.world != plan.world or plan.is_resharded(key.model)
-        is_hidden = key.is_slot and key._replace(role=roles.MASTER) in self.opaque
+        is_hidden = self.opaque and key.is_slot and key._replace(role=roles.MASTER) in self.opaque
         if key in self.opaque or is_hidden or found == set() or (key.rank is not None and key.is_slot and is_moved):
             return "in a layout that cannot be digested"
         return None
 
     def _expected(self, key: Key) -> list[Value]:
-        keys = (key._replace(role=role) for role in _STAND_INS.get(key.role, [key.role]))
+        keys = [key, *(key._replace(role=role) for role in _STAND_INS.get(key.role, ()))]
         return [self.saved.values[other] for other in keys if other in self.saved.values]
 
     def _compare_one(self, key: Key, found: set[Value], expected: list[Value]) -> None:
@@ -170,7 +172,7 @@ class _Verdict:
             expected = [value for value in expected if isinstance(value, Digest) and value.dtype == first.dtype]
         if not expected:
             self.passed_over["in another dtype"] += 1
-        elif set(map(repr, found)) <= set(map(repr, expected)):  # NaN equals NaN here.
+        elif found.issubset(expected) or set(map(repr, found)) <= set(map(repr, expected)):  # NaN equals NaN here.
             is_tensor = isinstance(first, Digest) and first.dtype not in (OBJECT, OBJECT_BY_TEXT)
             self.proved["tensors" if is_tensor else "values"] += 1
         else:

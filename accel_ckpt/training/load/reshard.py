@@ -7,14 +7,13 @@ from typing import Any
 import torch
 
 from accel_ckpt.errors import CheckpointError, escape, first_few
-from accel_ckpt.export.hf.torch_tensors import numpy_dtype, to_torch
-from accel_ckpt.tiles import part_of
+from accel_ckpt.export.hf.torch_tensors import to_torch
 from accel_ckpt.training.backends.base import LocalShard, local_tensor, placed_like
+from accel_ckpt.training.backends.filling import fill
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.state.digests import Sharing, Span
-from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, ParameterGroup, cast
+from accel_ckpt.view import LazyTensor, ModelView, OptimizerView, ParameterGroup
 
-_ELEMENTS_AT_A_TIME = 1 << 22
 _HOW_IT_RUNS = frozenset({"foreach", "fused", "capturable", "differentiable", "name"})
 """Options that belong to the live job's device and code, not to the training."""
 
@@ -37,12 +36,16 @@ def obstacle(model: LiveModel, view: ModelView) -> str | None:
         return f"it trains {first_few(sorted(frozenset.union(*extra)))}, which this job does not"
     if list(filter(None, saved)) != [frozenset(names) for names in live if names]:  # Schedulers go by position.
         return "its parameter groups are in another order"
-    return other_kind(model, view.optimizer)
+    return other_kind(model, betas_by_group(view.optimizer))
 
 
-def other_kind(model: LiveModel, saved: OptimizerView) -> str | None:
+def betas_by_group(saved: OptimizerView) -> set[bool]:
+    """Whether its groups have that option."""
+    return {"betas" in group.options for group in saved.groups if group.options}
+
+
+def other_kind(model: LiveModel, was: set[bool]) -> str | None:
     """Implementations of Adam may stand in for each other, so classes cannot be compared."""
-    was = {"betas" in group.options for group in saved.groups if group.options}
     now = {"betas" in group for group in model.backend.torch_optimizer.param_groups}
     return "it was saved by another kind of optimizer" if was and was != now else None
 
@@ -135,17 +138,3 @@ def _state_of(shard: LocalShard, saved: OptimizerView) -> dict[str, Any]:
 
 def _value(saved: Any) -> Any:
     return to_torch(saved.numpy()) if isinstance(saved, LazyTensor) else saved
-
-
-def fill(span: Span, whole: LazyTensor) -> None:
-    source, start, target = part_of(whole, span.placement), span.start, span.elements()
-    if not target.is_contiguous():
-        target.copy_(to_torch(source.read(start, start + target.numel())).view(target.shape))
-        return
-    flat, dtype = target.detach().view(-1), numpy_dtype(target.dtype)
-    for first in range(0, flat.numel(), _ELEMENTS_AT_A_TIME):
-        part = flat[first : first + _ELEMENTS_AT_A_TIME]
-        if part.device.type == "cpu":
-            cast(source, dtype).fill(start + first, part.view(torch.uint8).numpy().view(dtype))
-        else:
-            part.copy_(to_torch(source.read(start + first, start + first + part.numel())))

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,13 @@ from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store import disk
 from accel_ckpt.store.folder import MANIFEST, RUN_STATE, Form, form_of
 from accel_ckpt.store.manifest import Manifest
+from accel_ckpt.store.model_info import DIGESTS
 from accel_ckpt.store.reading import ReadHandle
 from accel_ckpt.store.remains import Remains
 from accel_ckpt.store.remote.addresses import Address, is_url
 from accel_ckpt.store.remote.transfer import folder_for
 from accel_ckpt.store.resaved import Resaved
+from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes, find_nodes
 from accel_ckpt.training.cluster.ranks import Cluster
@@ -64,6 +67,11 @@ class VerifiedCheckpoint:
     def path(self) -> Location:
         """For messages."""
         return self.found.path if self.found else LocalPath(self.folder)
+
+    @cached_property
+    def digests(self) -> proof.Digests | None:
+        """Under the saved names. Stock tools and the first release record none."""
+        return proof.Digests.read(LocalPath(self.folder / DIGESTS)) if self.has(DIGESTS) else None
 
     def open(self) -> SavedCheckpoint:
         return self.found or open_saved(self.folder)

@@ -7,8 +7,6 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-import torch
-
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.hooks import calls, exit
 from accel_ckpt.hooks.lifetime import Hook
@@ -39,11 +37,10 @@ class Background:
 
     def start(self, folder: Path, work: Callable[[], None], on_stall: Callable[[float], None]) -> None:
         """Call `shut_the_gate` next. `on_stall` gets the seconds for which the script waits at the gate."""
-        device = torch.cuda.current_device() if torch.cuda.is_initialized() else None
         self.hooks.update(hooks_of_gates(), [guard.before_each_step()])
         self._queue, self._has_raised = [work], False
         self._gate = gate = Gate(folder, partial(self._wait_at_the_gate, on_stall))
-        thread = watchdog.WatchedThread("save", partial(self._run, gate, device))
+        thread = watchdog.WatchedThread("save", partial(self._run, gate))
         exit.before_exit(self._wait_at_exit, first=True)
         thread.start()
         _threads.add(thread)
@@ -61,10 +58,8 @@ class Background:
                 return
         work()
 
-    def _run(self, gate: Gate, device: int | None) -> None:
+    def _run(self, gate: Gate) -> None:
         try:
-            if device is not None:  # A new thread's is GPU 0, where any call would open a context.
-                torch.cuda.set_device(device)
             has_more = True
             while has_more:
                 self._queue[0]()

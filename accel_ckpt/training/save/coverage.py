@@ -1,13 +1,10 @@
 """Before the commit: adds the live state that the library's files leave out, checks that none is, and digests it."""
 
 import json
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, first_few
@@ -16,7 +13,6 @@ from accel_ckpt.store import disk
 from accel_ckpt.store.folder import MODEL_INFO
 from accel_ckpt.store.manifest import Health, worst
 from accel_ckpt.store.model_info import BASES, DIGESTS, FINGERPRINT, REST
-from accel_ckpt.threads import Pool, Task
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.inventory import (
     BUFFER,
@@ -30,9 +26,9 @@ from accel_ckpt.training.backends.inventory import (
     unsaved_slots,
 )
 from accel_ckpt.training.backends.live_model import LiveModel
-from accel_ckpt.training.load.health import health_of
 from accel_ckpt.training.load.live_names import under_live_names
 from accel_ckpt.training.log import logger
+from accel_ckpt.training.passes.sources import Source
 from accel_ckpt.training.save import own_values
 from accel_ckpt.training.save.bases import Bases, OwnSamples
 from accel_ckpt.training.save.frozen import FrozenDigests
@@ -42,6 +38,8 @@ from accel_ckpt.training.state import digests
 from accel_ckpt.training.state.digests import Digest, Sharing, Span
 from accel_ckpt.training.state.values import of_value
 from accel_ckpt.view import ModelView
+
+_Held = tuple[Key, Span, Source]
 
 
 @dataclass
@@ -82,9 +80,8 @@ class Coverage:
         self._digests, self._inventory = proof.Digests(), Inventory()
         self._personal: dict[Key, Any] = {}
         self._measured: proof.Parts = []
-        self._copied: list[tuple[Key, Span]] = []
-        self._copies: dict[int, torch.Tensor | None] = {}
-        """By the identity of what holds a span. Under ZeRO, one tensor holds hundreds."""
+        self._live: list[_Held] = []
+        self._copied: list[_Held] = []
         self._not_finite: dict[Key, Health] = {}
         self._needed: list[Key] = []
         """What the library's files must hold."""
@@ -149,7 +146,8 @@ class Coverage:
             self._digests.in_rest = set(rest)
             writer.save(REST, proof.as_rest(rest))
         inventory.numbers = {key: number for key, number in inventory.numbers.items() if self._is_saved(key)}
-        inventory.spans = []
+        self._measure(self._live)
+        inventory.spans, self._live = [], []
         return personal
 
     def _is_skipped(self, key: Key) -> bool:
@@ -173,44 +171,39 @@ class Coverage:
         return not key.model or key.name not in self._parts.in_files.get(key.model, self._models[key.model].state_names)
 
     def _measure_soon(self, key: Key, span: Span) -> None:
-        if (holder := id(span.holder)) not in self._copies:
-            self._copies[holder] = self._writer.copy_of(span.holder)
-        if self._copies[holder] is not None:
-            self._copied.append((key, span))
+        source = digests.source_of(span)
+        if copy := self._writer.copy_of(source):
+            self._copied.append((key, span, copy))
         elif self._writer.copies_state and key.role == WEIGHT and self._is_skipped(key):
             self._measured += self._frozen.add(key, span)
         else:
-            self._measure(key, span)
+            self._live.append((key, span, source))
 
-    def _measure(self, key: Key, span: Span) -> None:
-        self._measured.append((key, digests.measure(span)))
+    def _measure(self, held: list[_Held]) -> None:
+        found = digests.measure_all([span for _, span, _ in held], self._writer.ledger, [each for *_, each in held])
+        for (key, _, _), (part, health) in zip(held, found, strict=True):
+            self._measured.append((key, part))
+            if health != "finite" or self._never_finite:
+                self._note_health(key, health)
+
+    def _note_health(self, key: Key, health: Health) -> None:
         is_trained = key.role not in (BUFFER, ROUNDED) and key not in self._inventory.frozen
         if is_trained and (not key.model or self._records[key.model].trained):
             weight = key._replace(role=WEIGHT if key.role == MASTER else key.role, rank=None)
-            if (found := health_of(span)) == "finite":  # It may have been given its first values only later.
+            if health == "finite":  # It may have been given its first values only later.
                 self._never_finite.discard(weight)
             elif weight not in self._never_finite:
-                self._not_finite[key] = found
+                self._not_finite[key] = health
 
-    @contextmanager
-    def digesting_copies(self) -> Iterator[None]:
-        """Beside a block that writes them, and so mostly waits for the disk."""
-
-        def digest() -> None:
-            for key, span in self._copied:
-                self._measure(key, span._replace(holder=self._copies[id(span.holder)]))  # type: ignore[arg-type]
-
-        if not self._copied:
-            yield
-            return
-        self._writer.complete_copies()
-        digesting = Pool(1).start(Task(digest))
-        try:
-            yield
-        finally:
-            digesting.result()
+    def expect_copies(self) -> None:
+        """Before the snapshot is written, so that they are digested on the way."""
+        for _, span, source in self._copied:
+            digests.expect(span, source, self._writer.ledger)
 
     def measure(self) -> Report:
+        """Once the writer has finished."""
+        self._measure(self._copied)
+        self._copied = []
         sums = proof.add_up(self._measured + self._frozen.measure())
         return Report(sums, self._inventory.numbers, self._not_finite, self._samples)
 
@@ -258,14 +251,12 @@ class Coverage:
 
     def _lacking(self, name: str) -> list[Key]:
         """Reads the staged files' headers back, as a load would."""
-        needed = {key: self._models[name].names_of(key.name) for key in self._needed if key.model == name}
         backend, path = self._models[name].backend, self._records[name].path
+        needed = [key for key in self._needed if key.model == name]
         if backend.is_replicated:  # What its optimizer leaves out is in the rest, and so is all that its files lack.
-            needed = {
-                key: names for key, names in needed.items() if key.is_of_the_model and name not in self._parts.in_files
-            }
+            needed = [key for key in needed if key.is_of_the_model and name not in self._parts.in_files]
         if not needed or path is None:
-            return list(needed)
+            return needed
         staging = LocalPath(self._writer.staging)
         optimizer = next((staging / part.path for part in self._parts.optimizers if part.model == name), None)
         try:
@@ -277,12 +268,12 @@ class Coverage:
         except (UnsupportedError, DamageError):  # Only its own library reads it. The load's proof still holds.
             return []
         has_optimizer = optimizer is not None or bool(view.trained)
-        return [key for key, names in needed.items() if not _holds(view, key, names, has_optimizer)]
+        return [key for key in needed if not _holds(view, key, self._models[name].names_of(key.name), has_optimizer)]
 
 
 def _holds(view: ModelView, key: Key, names: set[str], has_optimizer: bool) -> bool:
     if key.is_of_the_model or key.role == MASTER:
-        return not names.isdisjoint(view.weights)
+        return not view.weights.keys().isdisjoint(names)
     if view.optimizer is None or view.optimizer.opaque:  # bitsandbytes packs its slots into one of another name.
         return has_optimizer
     return any(key.role in {**view.optimizer.slots.get(n, {}), **view.optimizer.scalars.get(n, {})} for n in names)

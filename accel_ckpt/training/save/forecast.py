@@ -1,16 +1,19 @@
-"""What can be told about a snapshot from the live state, before it is taken."""
+"""What can be told about a save from the live state, before it is taken. A wrong forecast only costs time."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from accel_ckpt.errors import UnsupportedError
 from accel_ckpt.training.backends.base import LocalShard, innermost, local_tensor
-from accel_ckpt.training.backends.inventory import slots_by_tensor
+from accel_ckpt.training.backends.inventory import Inventory, slots_by_tensor
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.ranks import own_rank
-from accel_ckpt.training.staging.snapshot import Late, address_of
+from accel_ckpt.training.passes import device
+from accel_ckpt.training.passes.sources import identity_of
+from accel_ckpt.training.passes.tallies import Ledger
+from accel_ckpt.training.staging.snapshot import Late
+from accel_ckpt.training.state import digests
 from accel_ckpt.training.state.digests import Sharing, is_plain
 
 _PLAIN_OPTIMIZERS = ("torch.optim.", "deepspeed.ops.", "transformers.optimization")
@@ -27,7 +30,7 @@ def changed_only_by_steps(models: list[LiveModel]) -> Late:
             views += masters.views
     tensors = [tensor for tensor in tensors if is_plain(local_tensor(tensor))]
     local = list(map(local_tensor, tensors))
-    return Late({address_of(tensor.untyped_storage()) for tensor in local}, [*tensors, *local, *views])
+    return Late({identity_of(tensor.untyped_storage()) for tensor in local}, [*tensors, *local, *views])
 
 
 def _is_plain_optimizer(optimizer: Any) -> bool:
@@ -41,9 +44,19 @@ def _large(slots: dict[str, Any]) -> list[torch.Tensor]:
     return [value for slot, value in slots.items() if slot != "step" and torch.is_tensor(value)]
 
 
-def buffer_sizes(models: list[LiveModel]) -> Iterator[int]:
-    """Of what this rank saves of the trained state, also before the first step has made the optimizer's slots."""
-    held: list[torch.Tensor] = []
+def expect_digests(models: list[LiveModel], ledger: Ledger) -> None:
+    """Before a blocking save. DeepSpeed saves flat tensors, and the digests are of the parameters in them."""
+    inventory = Inventory()
+    for model in models:
+        if model.backend.holds_optimizer:
+            inventory.add_model(model)
+    for _, span in inventory.spans:
+        digests.expect(span, digests.source_of(span), ledger)
+
+
+def first_snapshot(models: list[LiveModel]) -> tuple[list[int], set[torch.device]]:
+    """The sizes and devices of what this rank saves of the trained state, also before the optimizer has its slots."""
+    held, sizes = list[torch.Tensor](), list[int]()
     for model in (model for model in models if model.has_optimizer):
         try:
             shards = model.backend.shards_saved_in_place()
@@ -56,11 +69,12 @@ def buffer_sizes(models: list[LiveModel]) -> Iterator[int]:
         for shard in filter(_is_saved_here, shards):
             flat, own = local_tensor(shard.flat), _large(slots.get(id(shard.flat), {}))
             held += [flat, *map(local_tensor, own)]
-            yield from [flat.nbytes] * (2 if has_two_moments and not own else 0)
+            sizes += [flat.nbytes] * (2 if has_two_moments and not own else 0)
         for name, (span, *_) in model.backend.weights().items() if own_rank() == 0 else ():
             held += [span.holder] if span and span.sharing is Sharing.REPLICA and name not in frozen else []
-    addresses = {address_of(tensor.untyped_storage()) for tensor in held if is_plain(tensor)}
-    yield from (size for *_, size in addresses if size)
+    storages = {tensor.untyped_storage() for tensor in held if is_plain(tensor)}
+    devices = {storage.device for storage in storages if not device.is_host(storage.device)}
+    return sizes + [storage.nbytes() for storage in storages], devices
 
 
 def _is_saved_here(shard: LocalShard) -> bool:

@@ -11,6 +11,7 @@ from typing import Any
 
 from accel_ckpt.catalog.lineage import Line
 from accel_ckpt.catalog.retention import StockLimit
+from accel_ckpt.cores import own_cores
 from accel_ckpt.errors import CheckpointError, first_few, size_text
 from accel_ckpt.store import disk, unsharded_copy
 from accel_ckpt.store.linking import link_source
@@ -67,7 +68,7 @@ class Saver:
     def warm(self, models: list[LiveModel]) -> None:
         if any(model.has_optimizer for model in models):
             self.is_cold = False
-            self._snapshots.buffers.warm(forecast.buffer_sizes(models))
+            self._snapshots.buffers.warm(*forecast.first_snapshot(models))
 
     def note_recent(self, folder: Path) -> None:
         others = [other for other in self._recent if other != folder]
@@ -139,6 +140,8 @@ class Saver:
             with writer.guard():
                 disk.reveal(transaction.staging)
                 staged.nodes.require_visible([transaction.staging])
+                if not writer.copies_state:
+                    forecast.expect_digests(request.models, writer.ledger)
             parts = request.write(writer)
             coverage = Coverage(request.models, parts, writer, self.never_finite, self._frozen, self.bases)
             taken.append((parts, coverage))
@@ -162,7 +165,8 @@ class Saver:
 
         own_keys, goes_on = cluster.meet("save_state", take, merge, deal)
         [(parts, coverage)] = taken
-        writer.training_goes_on = goes_on
+        if goes_on:
+            writer.go_on_training()
         coverage.save_own(own_keys)
         if writer.copies_state:
             with writer.guard():
@@ -198,7 +202,7 @@ class Saver:
             if request.run and place.begins_stretch:
                 nodes.each("save_state", note_first_save)
             # Before the files move up, where the script may write over those that the copy is made from.
-            self._exporter.convert(folder, transaction.committed, parts.exports, nodes)
+            self._exporter.convert(folder, transaction.committed, parts.exports, nodes, writer.ledger.threads)
             nodes.each("save_state", close)
             if request.on_each_node:
                 _copy_to_each_node(nodes, folder)
@@ -218,7 +222,7 @@ class Saver:
         folder, nodes = verified.folder, verified.nodes
         if verified.manifest:
             has_copy = nodes.each("resume", lambda: unsharded_copy.is_whole(folder), any)
-            self._exporter.convert(folder, folder, [] if has_copy else plan(), nodes)
+            self._exporter.convert(folder, folder, [] if has_copy else plan(), nodes, own_cores())
             if self.uploads:
                 self.uploads.send(folder, nodes)
 

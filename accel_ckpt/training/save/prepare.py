@@ -12,12 +12,11 @@ from accel_ckpt.catalog.retention import why_it_must_stay
 from accel_ckpt.catalog.rules import Retention
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
-from accel_ckpt.store.checksums import check_file
+from accel_ckpt.store.checksums import check_file, flush_and_record
 from accel_ckpt.store.folder import Form, is_bookkeeping, read_manifest
 from accel_ckpt.store.manifest import FileRecord, Health, Manifest, now
 from accel_ckpt.store.own_files import require_written
 from accel_ckpt.store.run_folder import keep_a_copy
-from accel_ckpt.store.sinks import flush_and_hash
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.save.ancestry import Place
 from accel_ckpt.training.save.coverage import Coverage, Report
@@ -35,8 +34,8 @@ def prepare_commit(staged: StagedSave, place: Place, writer: Writer, parts: Save
     own: dict[str, FileRecord] = {}
 
     def write() -> _Written:
-        with coverage.digesting_copies():
-            own.update(writer.finish(nodes.cluster))
+        coverage.expect_copies()
+        own.update(writer.finish(nodes.cluster))
         return dict(own), coverage.measure()
 
     def merge(first: _Written, later: _Written) -> _Written:
@@ -48,7 +47,7 @@ def prepare_commit(staged: StagedSave, place: Place, writer: Writer, parts: Save
     def seal_the_rest() -> tuple[dict[str, FileRecord], dict[str, str]]:
         names = [name for name in disk.files_below(staging) if name not in files and not is_bookkeeping(name)]
         links = {name: os.readlink(staging / name) for name in names if (staging / name).is_symlink()}
-        rest = {n: flush_and_hash(staging / n, rank) for n in names if n not in links and (staging / n).is_file()}
+        rest = {n: flush_and_record(staging / n, rank) for n in names if n not in links and (staging / n).is_file()}
         own.update(rest)
         return rest, links
 

@@ -21,7 +21,7 @@ from accel_ckpt.location import LocalPath, relative_to
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import disk, unsharded_copy
 from accel_ckpt.store.abilities import abilities_of
-from accel_ckpt.store.checksums import Part, record_parts
+from accel_ckpt.store.checksums import Part, record_of_shares
 from accel_ckpt.store.folder import MODEL_INFO, STAGING, UNSHARDED, read_manifest
 from accel_ckpt.store.model_info import PARAMETERS, STORED_PLAN
 from accel_ckpt.store.transaction import Transaction, begin
@@ -119,7 +119,7 @@ class UnshardedExporter:
             self._no_copy(model.name, _reason(error))
             return None
 
-    def convert(self, folder: Path, at: Path, exports: list[Export], nodes: Nodes) -> None:
+    def convert(self, folder: Path, at: Path, exports: list[Export], nodes: Nodes, threads: int) -> None:
         """A collective. The checkpoint `folder` lies `at` this place for now. Rank 0's `exports` count."""
         cluster, staging, layout = nodes.cluster, at / STAGING, Layout()
         # The copy must lie whole in one folder, so only the ranks that share rank 0's can write it.
@@ -152,8 +152,8 @@ class UnshardedExporter:
         def write() -> Written | None:
             if cluster.rank not in writers:
                 return None
-            if len(writers) == 1:  # Unlike a share, this uses several threads, and proves its source by itself.
-                layout.write_weights(staging, advance)
+            if len(writers) == 1 and any(tensor.count_fragments() for tensor in layout.tensors):
+                layout.write_weights(staging, advance)  # A share would hold a tally for each fragment of each rank.
                 return None
             if cluster.rank:
                 disk.reveal(staging)
@@ -161,16 +161,16 @@ class UnshardedExporter:
                 for export in possible:
                     layout.add(export.folder, _layout_of(checkpoint, export))
             share = layout.share(writers.index(cluster.rank), len(writers), cuts_files)
-            return write_share(share, staging, whole, advance)
+            return write_share(share, staging, whole, advance, threads)
 
         def commit(reports: list[Written | None]) -> None:
             shares = [report for report in reports if report]
             if shares:
                 prove(layout.tensors, whole, shares)
             parts = defaultdict[str, list[Part]](list)
-            for name, part in (entry for share in shares for entry in share.parts.items()):
-                parts[name].append(part)
-            known = {name: record_parts(LocalPath(staging / name), parts[name]) for name in parts}
+            for name, own in (entry for share in shares for entry in share.parts.items()):
+                parts[name] += own
+            known = {name: record_of_shares(LocalPath(staging / name), parts[name]) for name in parts}
             unsharded_copy.publish(begun[0], read_manifest(whole), known)
 
         try:

@@ -1,99 +1,130 @@
-"""The host buffers of snapshots. They are kept between saves: filling new memory takes five times as long as a copy."""
+"""The host memory of snapshots. It is kept between saves: filling new memory takes five times as long as a copy."""
 
 import mmap
 import threading
-from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import partial
 
 import torch
 
+from accel_ckpt.cores import local_ranks
 from accel_ckpt.hooks.exit import before_exit
-from accel_ckpt.training.cluster.topology import local_ranks
 from accel_ckpt.training.log import logger
-from accel_ckpt.training.staging.memory import available_memory, new_buffer, pin
+from accel_ckpt.training.passes import device
+from accel_ckpt.training.staging.memory import available_memory, new_block
 
 _WARM_SHARE = 0.4
 """Of the free memory. The ranks have not agreed on it, and the job may not have allocated all its own yet."""
-_Kind = tuple[int, bool]
+_ALIGNMENT = 64
+_SPARE = 4 << 20
+"""Added to a block, for small state that is to follow."""
+_TOUCHED_AT_ONCE = 64 << 20
 
 
 class NoRoom(Exception):
     pass
 
 
+class Block:
+    def __init__(self, size: int) -> None:
+        self.array = new_block(size)
+        self.address: int = self.array.ctypes.data
+        self.size, self.used = size, 0
+        self._is_pinned = False
+
+    def pin_for(self, devices: Collection[torch.device]) -> None:
+        for each in devices:
+            if not self._is_pinned and each.type != "cpu":
+                self._is_pinned = True
+                device.pin(self.array, each)
+
+
 class Buffers:
+    """One block, unless the state has outgrown it."""
+
     def __init__(self) -> None:
-        self._spare: dict[_Kind, list[torch.Tensor]] = defaultdict(list)
-        self.taken: list[tuple[_Kind, torch.Tensor]] = []
+        self.blocks: list[Block] = []
         self._allowance = 0
-        self._to_warm: list[int] = []
         self._warming: threading.Thread | None = None
+        self._is_needed = threading.Event()
 
-    def warm(self, sizes: Iterable[int]) -> None:
-        """Starts to allocate and touch the buffers that the first save is expected to ask for, if there is room."""
-        wanted = list(sizes)
-        if sum(wanted) * local_ranks() < _WARM_SHARE * available_memory():
-            self._to_warm = wanted
-            self._warming = threading.Thread(target=self._warm, name="accel_ckpt buffers", daemon=True)
-            self._warming.start()
-            before_exit(partial(_stop, wanted, self._warming))  # A method would keep the buffers until the exit.
-
-    def _warm(self) -> None:
-        """It leaves pinning to the save: a CUDA call from another thread would break the capture of a graph."""
+    def warm(self, sizes: list[int], devices: Collection[torch.device]) -> None:
+        """Readies a block for what the first save is expected to ask for, if there is room."""
+        size = sum(map(_aligned, sizes)) + _SPARE
+        if not sizes or size * local_ranks() > _WARM_SHARE * available_memory():
+            return
         try:
-            for size in self._to_warm:
-                buffer = new_buffer(size)
-                buffer[:: mmap.PAGESIZE].zero_()
-                self._spare[size, False].append(buffer)
-        except (OSError, RuntimeError) as error:
-            logger.info(f"The first background save will have to allocate its buffers itself: {error}")
-
-    def _stop_warming(self) -> None:
-        if self._warming:
-            _stop(self._to_warm, self._warming)
+            self.blocks.append(block := Block(size))
+        except OSError as error:
+            logger.info(f"The first background save will have to allocate its memory itself: {error}")
+            return
+        block.pin_for(devices)  # On this thread: a CUDA call from another would break the capture of a graph.
+        self._warming = threading.Thread(
+            target=_touch, args=(block, self._is_needed), name="accel_ckpt buffers", daemon=True
+        )
+        self._warming.start()
+        before_exit(partial(_stop, self._is_needed, self._warming))  # A method would keep the block until the exit.
 
     def held(self) -> int:
         """In bytes."""
-        self._stop_warming()
-        spare = sum(size * len(buffers) for (size, _), buffers in self._spare.items())
-        return spare + sum(size for (size, _), _ in self.taken)
+        return sum(block.size for block in self.blocks)
 
     def take_back(self, allowance: int) -> None:
         """For a new snapshot, which may allocate so many more bytes."""
-        for kind, buffer in self.taken:
-            self._spare[kind].append(buffer)
-        self.taken, self._allowance = [], allowance
+        self._stop_warming()
+        for block in self.blocks:
+            block.used = 0
+        self._allowance = allowance
 
-    def take(self, size: int, device: torch.device) -> torch.Tensor:
-        kind = (size, device.type == "cuda")
-        buffer = self._spare[kind].pop() if self._spare[kind] else self._allocate(size, device)
-        self.taken.append((kind, buffer))
-        return buffer
+    def take(self, sizes: list[int], devices: Collection[torch.device]) -> list[tuple[Block, int]]:
+        """A place for each of these, which will come from the host or from those devices."""
+        sizes, places = list(map(_aligned, sizes)), []
+        for index, size in enumerate(sizes):
+            for block in self.blocks:
+                if block.used + size <= block.size:
+                    break
+            else:
+                block = self._allocate(sum(sizes[index:]))
+            places.append((block, block.used))
+            block.used += size
+        for block in {block for block, _ in places}:
+            block.pin_for(devices)
+        return places
 
-    def _allocate(self, size: int, device: torch.device) -> torch.Tensor:
-        if warm := self._spare[size, False]:
-            buffer = warm.pop()
-        elif (left := self._allowance - size) < 0:
+    def _allocate(self, least: int) -> Block:
+        if least > self._allowance:
             raise NoRoom
-        else:
-            try:
-                buffer, self._allowance = new_buffer(size), left
-            except OSError as error:  # Such as a limit on the address space.
-                raise NoRoom from error
-        if device.type == "cuda":
-            pin(buffer, device)
-        return buffer
+        try:
+            block = Block(min(least + _SPARE, self._allowance))
+        except OSError as error:  # Such as a limit on the address space.
+            raise NoRoom from error
+        self._allowance -= block.size
+        self.blocks.append(block)
+        return block
 
-    def free_spare(self) -> None:
-        self._spare.clear()
+    def free_unused(self) -> None:
+        self.blocks = [block for block in self.blocks if block.used]
 
     def free(self) -> None:
         self._stop_warming()
-        self.taken = []
-        self._spare.clear()
+        self.blocks = []
+
+    def _stop_warming(self) -> None:
+        if self._warming:
+            _stop(self._is_needed, self._warming)
 
 
-def _stop(to_warm: list[int], warming: threading.Thread) -> None:
-    to_warm.clear()
+def _aligned(size: int) -> int:
+    return size + -size % _ALIGNMENT
+
+
+def _touch(block: Block, is_needed: threading.Event) -> None:
+    for start in range(0, block.size, _TOUCHED_AT_ONCE):
+        if is_needed.is_set():
+            return
+        block.array[start : start + _TOUCHED_AT_ONCE : mmap.PAGESIZE] = 0
+
+
+def _stop(is_needed: threading.Event, warming: threading.Thread) -> None:
+    is_needed.set()
     warming.join()

@@ -1,26 +1,18 @@
 """Host memory for snapshots: how much there is, and buffers that suit a training process."""
 
-import ctypes
 import mmap
 import socket
-import weakref
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 import psutil
-import torch
 
-from accel_ckpt import meter
-from accel_ckpt.training.log import WarnOnce
+from accel_ckpt.dtypes import Array
+from accel_ckpt.training.passes import pages
 
 _HEADROOM = 0.9
-_MAPPED_FROM = 1 << 18
-"""Smaller buffers come from the heap: a process may have only so many mappings."""
-_HUGE_PAGES, _WIPE_ON_FORK = 14, 18
-"""Linux's numbers. `mmap` has only those that Python was built with, and conda's Python may have neither."""
-_warn_once = WarnOnce()
 
 
 class Need(NamedTuple):
@@ -78,41 +70,8 @@ def _text(file: Path) -> str:
         return ""
 
 
-def new_buffer(size: int) -> torch.Tensor:
-    """A forked loader worker would keep the old pages of each buffer that is filled again."""
-    if size < _MAPPED_FROM:
-        buffer = torch.empty(size, dtype=torch.uint8, device="cpu")
-    else:
-        pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-        for advice in (_WIPE_ON_FORK, _HUGE_PAGES):
-            with suppress(OSError):  # A kernel without it costs memory or speed, and nothing else.
-                pages.madvise(advice)
-        buffer = torch.frombuffer(pages, dtype=torch.uint8)
-    return buffer
-
-
-def copy_bytes(source: torch.Tensor, buffer: torch.Tensor, non_blocking: bool = False) -> None:
-    """Launchers give torch one thread, and then the C library copies a third faster."""
-    if source.is_cpu and torch.get_num_threads() == 1:
-        ctypes.memmove(buffer.data_ptr(), source.data_ptr(), len(source))
-    else:
-        with torch.inference_mode():  # A buffer that a save made in this mode can be filled in no other.
-            buffer.copy_(source, non_blocking=non_blocking)
-    meter.advance()
-
-
-def pin(buffer: torch.Tensor, device: torch.device) -> None:
-    """In place: torch's allocator of pinned memory rounds each size up to a power of two."""
-    runtime = torch.cuda.cudart()
-    with torch.cuda.device(device):
-        if not int(status := runtime.cudaHostRegister(buffer.data_ptr(), len(buffer), 0)):
-            weakref.finalize(buffer, _unpin, buffer.data_ptr(), device).atexit = False
-            return
-        with suppress(RuntimeError):  # CUDA reports the error once more, at the next launch.
-            torch.ones(1, device=device)
-    _warn_once(f"Host memory cannot be pinned ({status}), so background saves copy more slowly. Check `ulimit -l`.")
-
-
-def _unpin(address: int, device: torch.device) -> None:
-    with torch.cuda.device(device):
-        torch.cuda.cudart().cudaHostUnregister(address)
+def new_block(size: int) -> Array:
+    block = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.uint8)
+    for advice in (pages.WIPE_ON_FORK, pages.HUGE):
+        pages.advise(block.ctypes.data, size, advice)
+    return block

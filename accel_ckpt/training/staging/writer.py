@@ -8,24 +8,27 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.utils._pytree import tree_leaves
 
 from accel_ckpt import meter
-from accel_ckpt.dtypes import bytes_of
+from accel_ckpt.cores import own_cores
 from accel_ckpt.errors import CheckpointError, describe_os_error
-from accel_ckpt.export.hf.torch_tensors import LiveTensor
-from accel_ckpt.formats.safetensors import lay_out
-from accel_ckpt.store import disk
+from accel_ckpt.export.plan import Layout
+from accel_ckpt.export.share import ReadTensors
+from accel_ckpt.formats.file_plan import FilePlan
+from accel_ckpt.store import engine
+from accel_ckpt.store.checksums import flush_and_record
 from accel_ckpt.store.linking import LinkSource
 from accel_ckpt.store.manifest import FileRecord
-from accel_ckpt.store.sinks import Sink, flush_and_hash, write_recorded
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.cluster.watchdog import StallError
 from accel_ckpt.training.log import logger
+from accel_ckpt.training.passes import dcp, files, sources
+from accel_ckpt.training.passes.sources import Source
+from accel_ckpt.training.passes.tallies import Ledger
+from accel_ckpt.training.passes.torch_files import Pickled, pickled
 from accel_ckpt.training.staging.buffers import NoRoom
 from accel_ckpt.training.staging.snapshot import Snapshots
-from accel_ckpt.training.state.pickles import classes_in
+from accel_ckpt.training.state.digests import is_plain
 
 _UNTOUCHED = " Earlier checkpoints are untouched."
 
@@ -43,15 +46,15 @@ class Writer:
         """With `snapshots`, state is only copied, and `finish` writes it."""
         self.staging, self.rank, self.cluster = staging, cluster.rank, cluster
         self._earlier, self._snapshots = earlier, snapshots
+        self.ledger = Ledger(own_cores())
         self.lacked_memory = False
-        self.training_goes_on = False
-        """Whether the ranks have agreed on that. What finds no room in the snapshot is then written at once."""
+        self._training_goes_on = False
         self.classes: set[str] = set()
         """In the states that `save_once` was given."""
         self._files: dict[str, FileRecord] = {}
         self._saved_tensors: set[int] = set()
         self._put_off: list[tuple[str, Callable[[], None]]] = []
-        self._put_off_dcp: list[tuple[str, Callable[[], Any]]] = []
+        self._put_off_dcp: list[tuple[str, dcp.Items | None]] = []
         self._failure: CheckpointError | None = None
 
     @property
@@ -100,59 +103,91 @@ class Writer:
     @contextmanager
     def at_once(self) -> Iterator[None]:
         """For files that the user's code may go on to read or change: they are written now, and hashed at the end."""
-        snapshots, files, self._snapshots = self._snapshots, dict(self._files), None
+        snapshots, recorded, self._snapshots = self._snapshots, dict(self._files), None
         try:
             yield
         finally:
-            self._snapshots, self._files = snapshots, files
+            self._snapshots, self._files = snapshots, recorded
 
-    def submit(self, name: str, state: Any, work: Callable[[Any], None]) -> None:
-        """Calls `work` with the state as it is now."""
-        with self.guard(name):
-            if self._snapshots is None:
-                work(state)
-                return
-            recall = self._copy(self._snapshots, state)
-            if self.lacked_memory and self.training_goes_on:
-                work(recall())
-            else:
-                self._put_off.append((name, lambda: work(recall())))
+    def go_on_training(self) -> None:
+        """Once the ranks have agreed on that. What finds no room in the snapshot is then written at once."""
+        self._training_goes_on = True
 
-    def _copy(self, snapshots: Snapshots, state: Any) -> Callable[[], Any]:
+    def _submit(self, name: str, live: list[Source], work: Callable[[list[Source]], None]) -> None:
+        """Calls `work` with sources that have the bytes which these have now."""
+        held = self._copy(live)
+        if self._snapshots is None or (self.lacked_memory and self._training_goes_on):
+            work(held)
+        else:
+            self._put_off.append((name, lambda: work(self._as_now(held))))
+
+    def _as_now(self, held: list[Source]) -> list[Source]:
+        """What has found no room in the snapshot is still live, and a hook may have moved it since."""
+        return [source.where_it_is_now() for source in held] if self.lacked_memory else held
+
+    def _copy(self, live: list[Source]) -> list[Source]:
         try:
-            return snapshots.take(state)
+            return self._snapshots.take(live) if self._snapshots else live
         except NoRoom:  # The whole save now blocks, so the live state will not change under us.
             self.lacked_memory = True
-            return lambda: state
+            return live
 
     def save(self, name: str, state: Any, reuse: bool = False) -> None:
         """As torch.save. With `reuse`, an equal file of an earlier checkpoint is linked instead."""
-        self.submit(name, state, lambda saved: self._write(name, lambda sink: torch.save(saved, sink), reuse))  # type: ignore[arg-type]
+        with self.guard(name):
+            self._save_pickled(name, pickled(state), reuse)
+
+    def _save_pickled(self, name: str, state: Pickled, reuse: bool = False) -> None:
+        def write(records: list[Source]) -> None:
+            planned, _ = files.of_archives([records])
+            self._write(name, planned.plan, planned.sources, reuse)
+
+        self._submit(name, state.records, write)
 
     def save_tensors(
         self, name: str, tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str], reuse: bool = False
     ) -> None:
         """As safetensors' save_file."""
-        self.submit(name, tensors, lambda saved: self._write(name, partial(_stream, saved, metadata), reuse))
+        with self.guard(name):
+            plan, live = files.of_safetensors(tensors, metadata)
+            self._submit(name, live, partial(self._write, name, plan, reuse=reuse))
 
     def save_bytes(self, name: str, content: bytes) -> None:
-        self.submit(name, None, lambda _: self._write(name, lambda sink: sink.write(content), reuse=False))
+        with self.guard(name):
+            self._submit(name, [], partial(self._write, name, FilePlan.end_to_end([], content)))
+
+    def save_export(self, name: str, state: Mapping[str, Any], lay_out: Callable[[dict[str, Any]], Layout]) -> None:
+        """The files that `lay_out` makes of a model's tensors. `name` is the chief one."""
+
+        def write(held: list[Source]) -> None:
+            tensors = {key: each.flat().view(shapes[key]) for key, each in zip(shapes, held, strict=True)}
+            layout = lay_out(tensors | others)
+            for file, weights in layout.weights.items():
+                self._record(file, engine.write_file(self._make_way(file), weights.plan, ReadTensors(weights), 1))
+            layout.write_others(self.staging)
+
+        with self.guard(name):
+            tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
+            shapes = {key: tensor.shape for key, tensor in tensors.items() if is_plain(tensor)}
+            others = {key: tensors[key].detach().to("cpu", copy=True) for key in tensors.keys() - shapes.keys()}
+            self._submit(name, [sources.of_tensor(tensors[key]) for key in shapes], write)
 
     def save_dcp(self, name: str, state: dict[str, Any]) -> None:
         """A collective. A rank that has failed takes part all the same, so that the ranks stay in step."""
+        own = None
+        with self.guard(name):
+            plan, archives = dcp.items_in(state, self.rank)
+            held = iter(self._copy([record for records in archives for record in records]))
+            own = dcp.Items(plan, [[next(held) for _ in records] for records in archives])
         if self._snapshots is None:
             with self.guard(name):
-                self._write_dcp(name, lambda: state, self.cluster)
-            return
-        recall: Callable[[], Any] = dict
-        with self.guard(name):
-            recall = self._copy(self._snapshots, state)
-        self._put_off_dcp.append((name, recall))
+                self._write_dcp(name, own, self.cluster)
+        else:
+            self._put_off_dcp.append((name, own))
 
-    def _write_dcp(self, name: str, recall: Callable[[], Any], cluster: Cluster) -> None:
-        """The steps of `dcp.save`, with our meetings in place of its collectives."""
-        planner, storage = dcp.DefaultSavePlanner(), _storage_in(self.staging / name)  # type: ignore[attr-defined]
-        metadata = []
+    def _write_dcp(self, name: str, own: dcp.Items | None, cluster: Cluster) -> None:
+        """The steps of `dcp.save`, with our meetings in place of its collectives. `own` is None after a failure."""
+        folder = dcp.Folder(self.staging / name)
 
         def guarded(step: Callable[..., Any], *arguments: Any) -> Any:
             with self.guard(name):
@@ -161,33 +196,26 @@ class Writer:
             assert self._failure
             raise self._failure
 
-        def plan_own() -> Any:
-            planner.set_up_planner(recall(), storage.storage_meta(), self.rank == 0)
-            storage.set_up_storage_writer(self.rank == 0)
-            return storage.prepare_local_plan(planner.create_local_plan())
-
-        def plan_all(plans: list[Any]) -> Any:
-            plans, of_all = planner.create_global_plan(plans)
-            metadata.append(of_all)
-            return storage.prepare_global_plan(plans)
+        def write() -> Any:
+            assert own
+            file, planned, results = dcp.file_for(dealt, own)
+            self._write(f"{name}/{file}", planned.plan, self._as_now(planned.sources))
+            return results
 
         action = f"the save of {name}"
-        plan = cluster.deal(action, partial(guarded, plan_own), partial(guarded, plan_all))
-        cluster.agree(
-            action,
-            partial(guarded, lambda: storage.write_data(planner.finish_plan(plan), planner).wait()),
-            partial(guarded, lambda results: storage.finish(metadata[0], results)),
-        )
+        dealt = cluster.deal(action, partial(guarded, lambda: own and own.plan), partial(guarded, folder.deal))
+        cluster.agree(action, partial(guarded, write), partial(guarded, folder.finish))
 
     def save_once(self, name: str, stateful: Any) -> Any:
         """Every rank asks for the state, which may be a collective, and is returned it; rank 0 writes it."""
         with self.guard(name):
             state = stateful.state_dict()
             if self.rank == 0:
+                taken = pickled(state)
                 if hasattr(stateful, "param_groups"):
-                    self._saved_tensors.update(map(id, filter(torch.is_tensor, tree_leaves(state))))
-                self.classes |= classes_in(state)
-                self.save(name, state)
+                    self._saved_tensors |= taken.tensors
+                self.classes |= taken.classes
+                self._save_pickled(name, taken)
             return state
         return None
 
@@ -195,61 +223,59 @@ class Writer:
         """Whether this very tensor was in the state of an optimizer that `save_once` was given."""
         return id(tensor) in self._saved_tensors
 
-    def copy_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """The tensor as `finish` will find it, if its snapshot has been taken."""
-        return self._snapshots.copy_of(tensor) if self._snapshots else None
+    def copy_of(self, source: Source) -> Source | None:
+        """Its bytes as `finish` will find them, if their snapshot has been taken."""
+        return self._snapshots.copy_of(source) if self._snapshots else None
 
-    def _write(self, name: str, produce: Callable[[Sink], object], reuse: bool) -> None:
+    def _write(self, name: str, plan: FilePlan, held: list[Source], reuse: bool = False) -> None:
         if self._failure:
             return
+        path, ledger = self._make_way(name), self.ledger
+
+        def run(write: Callable[[FilePlan, engine.Contents, int], FileRecord]) -> FileRecord:
+            contents = ledger.contents_of(held)
+            record = write(plan, contents, ledger.threads)
+            ledger.keep(contents)
+            return record
+
+        record = None
+        if reuse and self._earlier:
+            record = self._earlier.link(name, path, partial(run, engine.record_unwritten))
+        self._record(name, record or run(partial(engine.write_file, path)))
+
+    def _make_way(self, name: str) -> Path:
         path = self.staging / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # A save hook may have used the name; as with stock, the later write wins.
-        record = self._earlier.link(name, path, produce) if reuse and self._earlier else None
-        if record is None:
-            record = write_recorded(path, produce)
-        self._files[name] = record.model_copy(update={"rank": self.rank})
+        return path
 
-    def complete_copies(self) -> None:
-        if self._snapshots:
-            with self.guard():
-                self._snapshots.overlap.finish()
+    def _record(self, name: str, record: FileRecord) -> None:
+        self._files[name] = record.model_copy(update={"rank": self.rank})
 
     def finish(self, cluster: Cluster | None = None) -> dict[str, FileRecord]:
         """Does what was put off, and records the files that DCP or Trainer wrote under this rank's number.
 
         A collective. Another thread than the training thread must give its own `cluster`.
         """
-        self.complete_copies()
+        if self._snapshots:
+            with self.guard():
+                self._snapshots.overlap.finish()
+        if self._training_goes_on:
+            self.ledger.threads = max(self.ledger.threads - 1, 1)  # One core is training's.
         for name, work in self._put_off:
             with self.guard(name):
                 work()
             meter.advance()
         self._put_off.clear()
         while self._put_off_dcp:
-            name, recall = self._put_off_dcp.pop(0)
+            name, own = self._put_off_dcp.pop(0)
             with self.guard(name):
-                self._write_dcp(name, recall, cluster or self.cluster)
+                self._write_dcp(name, own, cluster or self.cluster)
         with self.guard():
             # By name alone: if every rank looked at every file, the cost would grow with the square of their number.
-            own = (f"__{self.rank}_*.distcp", f"*/__{self.rank}_*.distcp", f"rng_state_{self.rank}.pth")
-            for file in () if self._failure else (file for pattern in own for file in self.staging.glob(pattern)):
-                self._files[str(file.relative_to(self.staging))] = flush_and_hash(file, self.rank)
+            patterns = (f"__{self.rank}_*.distcp", f"*/__{self.rank}_*.distcp", f"rng_state_{self.rank}.pth")
+            for file in () if self._failure else (file for pattern in patterns for file in self.staging.glob(pattern)):
+                if (name := str(file.relative_to(self.staging))) not in self._files:
+                    self._files[name] = flush_and_record(file, self.rank)
         self.raise_failure()
         return self._files
-
-
-def _storage_in(folder: Path) -> Any:
-    """It copies nothing ahead, for which it would open a stream on this thread's GPU, and it can do without rename."""
-    storage: Any = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # type: ignore[attr-defined]
-    storage.fs.rename = lambda source, target: disk.move(Path(source), Path(target))
-    return storage
-
-
-def _stream(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str], sink: Sink) -> None:
-    lazy = {name: LiveTensor(tensor) for name, tensor in tensors.items()}
-    header, order = lay_out(lazy, metadata)
-    sink.write(header)
-    for name in order:
-        for start, stop in lazy[name].ranges():
-            sink.write(bytes_of(lazy[name].read(start, stop)))

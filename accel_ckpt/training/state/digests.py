@@ -4,24 +4,26 @@ A CRC is linear, so each rank digests its own span where it lies, and the spans'
 """
 
 import math
+from collections.abc import Sequence
 from enum import Enum, auto
+from functools import lru_cache
 from operator import add, lt, sub
 from typing import NamedTuple
 
 import torch
 from zlib_ng import zlib_ng
 
-from accel_ckpt import meter
+from accel_ckpt.cores import own_cores
 from accel_ckpt.export.hf.torch_tensors import dtype_name
+from accel_ckpt.store.manifest import Health
 from accel_ckpt.tiles import Placement, blocks_in, index_of
+from accel_ckpt.training.passes import sources
+from accel_ckpt.training.passes.sources import Source
+from accel_ckpt.training.passes.tallies import Ledger
 from accel_ckpt.view import Shape
 
 _ONES = 0xFFFFFFFF
-_HOST_ELEMENTS, _DEVICE_ELEMENTS = 1 << 17, 1 << 24
-"""Taken at a time: on the host, few enough to stay in the cache after a cast; on a device, enough to fill it."""
-_DEGREE, _GAPS = 300, (145, 183, 211, 300)
-"""x^300 + x^155 + x^117 + x^89 + 1 is a multiple of CRC-32's polynomial, and so is each of its squares."""
-_REMAINDER = 2 * _DEGREE * 8
+_PADDED_ELEMENTS = 1 << 20
 
 
 class Sharing(Enum):
@@ -82,18 +84,39 @@ class Part(NamedTuple):
     """For a span that is not one range of its tensor: the corner, the shape and the `crc` of each box in it."""
 
 
+def source_of(span: Span) -> Source:
+    return sources.of_tensor(span.holder, span.offset, span.count)
+
+
+def _rounding(span: Span, source: Source) -> torch.dtype | None:
+    return None if span.dtype == source.dtype else span.dtype
+
+
+def expect(span: Span, source: Source, ledger: Ledger) -> None:
+    """Has it digested on its way to a file, if it goes there."""
+    ledger.expect(source, _rounding(span, source))
+
+
 def measure(span: Span) -> Part:
-    if span.placement:
-        return _measure_boxes(span, span.placement)
-    flat, dtype = span.elements().reshape(-1), span.dtype or span.holder.dtype
-    step, crc = _HOST_ELEMENTS if flat.is_cpu else _DEVICE_ELEMENTS, 0
-    for chunk in flat.split(step) if dtype != flat.dtype or not flat.is_cpu else [flat]:
-        if chunk.numel():
-            dense = chunk.to(dtype).resolve_conj().resolve_neg().contiguous()
-            content = dense.as_strided(dense.shape, [1]).view(torch.uint8)  # One element is dense at any stride.
-            crc = _shifted(crc, len(content)) ^ _linear(content)
-            meter.advance()
-    return part_of(span, crc)
+    return measure_all([span])[0][0]
+
+
+def measure_all(
+    spans: Sequence[Span], ledger: Ledger | None = None, held: Sequence[Source] | None = None
+) -> list[tuple[Part, Health]]:
+    """`held` has their bytes, if the live tensors are not to be read."""
+    pairs = list(zip(spans, held or map(source_of, spans), strict=True))
+    tallies = (ledger or Ledger(own_cores())).tallies_of([(source, _rounding(span, source)) for span, source in pairs])
+    found = []
+    for (span, source), tally in zip(pairs, tallies, strict=True):
+        if span.placement:
+            part = _measure_boxes(span._replace(holder=source.flat(), offset=0), span.placement)
+        else:
+            dtype = span.dtype or source.dtype
+            crc = tally.crc if dtype is source.dtype else tally.rounded_crc
+            part = _part(span, dtype, crc ^ _crc_of_zeros(span.count * dtype.itemsize))
+        found.append((part, tally.health))
+    return found
 
 
 def _measure_boxes(span: Span, placement: Placement) -> Part:
@@ -122,8 +145,8 @@ def _crc_of_box(box: torch.Tensor, start: int, whole: Shape, span: Span) -> int:
         for index, row in enumerate(box):
             crc ^= _crc_of_box(row, start + index * stride, whole[1:], span)
         return crc
-    step = max((_HOST_ELEMENTS if box.is_cpu else _DEVICE_ELEMENTS) // stride, 1)
-    padded = torch.zeros(min(step, len(box)), stride, dtype=span.dtype or box.dtype, device=box.device)
+    step = max(_PADDED_ELEMENTS // stride, 1)
+    padded = torch.zeros(min(step, len(box)), stride, dtype=span.dtype or box.dtype, device="cpu")
     for index, rows in enumerate(box.split(step)):
         padded[: len(rows), : box.shape[1]] = rows
         used = padded.view(-1)[: (len(rows) - 1) * stride + box.shape[1]]
@@ -136,30 +159,17 @@ def _name_of(span: Span) -> str:
 
 
 def part_of(span: Span, linear_crc: int) -> Part:
-    dtype = span.dtype or span.holder.dtype
+    return _part(span, span.dtype or span.holder.dtype, linear_crc)
+
+
+def _part(span: Span, dtype: torch.dtype, linear_crc: int) -> Part:
     crc = _shifted(linear_crc, (span.numel - span.start - span.count) * dtype.itemsize)
-    return Part(_name_of(span), span.numel, span.start, span.count, crc)
+    return Part(dtype_name(dtype), span.numel, span.start, span.count, crc)
 
 
 def linear_crc(content: bytes | memoryview, before: int = 0) -> int:
     """The CRC without its two inversions, which makes it zero for zeros."""
     return zlib_ng.crc32(content, before ^ _ONES) ^ _ONES
-
-
-def _linear(content: torch.Tensor) -> int:
-    return linear_crc((content if content.is_cpu else fold(content).cpu()).numpy().data)
-
-
-def fold(content: torch.Tensor) -> torch.Tensor:
-    """A few kilobytes with the linear CRC of all these bytes, by exclusive-or alone, on the device that has them."""
-    rest = content.clone()
-    while (length := len(rest)) > _REMAINDER:
-        scale = 1 << ((length - 1) // _DEGREE).bit_length() - 1
-        head = rest[: min(length - _DEGREE * scale, _GAPS[0] * scale)]
-        for gap in _GAPS:
-            rest[gap * scale :][: len(head)] ^= head
-        rest = rest[len(head) :]
-    return rest
 
 
 def _shifted(crc: int, count: int) -> int:
@@ -168,12 +178,22 @@ def _shifted(crc: int, count: int) -> int:
 
 
 def of_zeros(dtype: str, numel: int) -> Digest:
-    return Digest(dtype, numel, _shifted(_ONES, numel * getattr(torch, dtype).itemsize) ^ _ONES)
+    return Digest(dtype, numel, _crc_of_zeros(numel * getattr(torch, dtype).itemsize))
+
+
+@lru_cache(maxsize=4096)
+def _crc_of_zeros(size: int) -> int:
+    return _shifted(_ONES, size) ^ _ONES
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its bytes are its value: it is not sparse, quantized by torch, a wrapper or without data."""
-    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized or tensor.layout != torch.strided:
+    if not _has_own_bytes(type(tensor)):
         return False
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return not (tensor.is_nested or is_wrapper or hasattr(tensor, "__tensor_flatten__"))
+    return tensor.layout is torch.strided and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+
+
+@lru_cache(maxsize=256)
+def _has_own_bytes(kind: type[torch.Tensor]) -> bool:
+    is_wrapper = kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or hasattr(kind, "__tensor_flatten__")
+    return not (is_wrapper or issubclass(kind, torch.nn.UninitializedParameter | torch.nn.UninitializedBuffer))

@@ -9,10 +9,10 @@ from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
-from accelerate import utils as accelerate_utils
 
 from accel_ckpt.errors import CheckpointError, UnsupportedError, first_few
 from accel_ckpt.hooks.attributes import is_stand_in
+from accel_ckpt.training.passes import reading
 
 _NAMED = (type, FunctionType, BuiltinFunctionType)
 _BYTES = (torch.UntypedStorage, torch.storage.TypedStorage)
@@ -57,15 +57,19 @@ def require_picklable(owner: object, state: object) -> None:
 
 def load_for(stateful: Any, file: Path, recorded: Collection[str], **options: Any) -> Any:
     """An optimizer's or a scheduler's file. `recorded` are the classes that the live state had at the save."""
+    devices = {parameter.device for group in getattr(stateful, "param_groups", []) for parameter in group["params"]}
+    loader = getattr(type(getattr(stateful, "optimizer", stateful)), "load_state_dict", None)
+    # torch's own loader would move the slots there anyway, through pageable memory.
+    home = next(iter(devices)) if len(devices) == 1 and loader is torch.optim.Optimizer.load_state_dict else None
     try:
-        return accelerate_utils.load(file, **options)
+        return reading.load(file, home=home, **options)
     except pickle.UnpicklingError as refusal:
         _require_own_classes(stateful, file, recorded, refusal)
     for group in getattr(stateful, "param_groups", [])[:1]:  # `load_state_dict` moves no tensor inside an object.
         if group["params"] and group["params"][0].device.type != "cpu":
             options["map_location"] = group["params"][0].device
     options["weights_only"] = False
-    return torch.load(file, **options)
+    return reading.load(file, **options)
 
 
 def _require_own_classes(stateful: Any, file: Path, recorded: Collection[str], refusal: Exception) -> None:

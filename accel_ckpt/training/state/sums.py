@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
 from functools import reduce
 from operator import xor
 from typing import NamedTuple
@@ -50,6 +49,9 @@ class Sum(NamedTuple):
 
     def digests(self) -> set[Digest]:
         """The values that the tensor has among the ranks: one, unless replicas differ; none if there are gaps."""
+        if len(self.boxes) == 1 and not self.difference and self.boxes[0].is_whole:  # By far the most common.
+            dtype, numel, _, _, crc = self.boxes[0]
+            return {Digest(dtype, numel, crc ^ of_zeros(dtype, numel).crc)}
         found = {(box.dtype, box.numel, box.crc) for box in self.boxes if box.is_whole}
         rest = list({box[:4]: box for box in self.boxes if not box.is_whole}.values())
         if rest and not found and sum(math.prod(box.shape) for box in rest) == rest[0].numel:
@@ -59,11 +61,6 @@ class Sum(NamedTuple):
             for dtype, numel, crc in found
             for difference in (0, self.difference)
         }
-
-
-def combine(parts: Iterable[Part]) -> set[Digest]:
-    sums = list(map(Sum.of, parts))
-    return Sum().plus(Sum(tuple(box for each in sums for box in each.boxes))).digests()
 
 
 def _difference_among(boxes: list[_Box]) -> int:

@@ -13,7 +13,7 @@ import xxhash
 from zlib_ng import zlib_ng
 
 from accel_ckpt.training.state.digests import Digest, Span, is_plain, measure
-from accel_ckpt.training.state.sums import combine
+from accel_ckpt.training.state.sums import Sum
 
 OBJECT, OBJECT_BY_TEXT = "value", "object"
 """What stands for the dtype in the digest of an object. Checkpoints of release 0.2 have the second."""
@@ -24,7 +24,7 @@ _SHORT = 64
 def of_value(state: object, like: object = None) -> Digest:
     """It can be compared with the recorded digest `like`."""
     if isinstance(state, torch.Tensor) and is_plain(state):
-        return combine([measure(Span.whole(state))]).pop()
+        return Sum.of(measure(Span.whole(state))).digests().pop()
     if isinstance(like, Digest) and like.dtype == OBJECT_BY_TEXT:
         return Digest(OBJECT_BY_TEXT, 0, _crc(repr(_described(state, (), {}))))
     return Digest(OBJECT, 0, _crc(_text_of_graph(state)))

@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 
 from accel_ckpt import CheckpointError
-from accel_ckpt.training.cluster import topology
+from accel_ckpt.cores import local_ranks
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.cluster.peers import reading_across
 from accel_ckpt.training.cluster.ranks import Cluster
@@ -85,4 +85,4 @@ def test_files_and_large_messages_cross_on_loopback_and_failures_reach_all(tmp_p
 )
 def test_local_ranks(environment, count):
     with mock.patch.dict(os.environ, environment, clear=True):
-        assert topology.local_ranks() == count
+        assert local_ranks() == count

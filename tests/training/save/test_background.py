@@ -16,6 +16,7 @@ from safetensors.torch import load_file
 
 import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
+from accel_ckpt.training.passes import sources
 from accel_ckpt.training.staging.snapshot import Snapshots
 from tests.support import files, jobs, servers
 from tests.support.jobs import Job, assert_same_tensors
@@ -42,13 +43,13 @@ def train_during_the_save(backend, root):
     manager.save_state()
     manager.wait()
     job.train(1)
-    buffers = {buffer.data_ptr() for _, buffer in manager._core.saver._snapshots.buffers.taken}
+    buffers = list(manager._core.saver._snapshots.buffers.blocks)
     weights, go = job.weights(), hold_up_writing()
     folder = manager.save_state()
     (folder / f"notes-{job.rank}.txt").write_text("The folder exists, and is the user's to write into.")
     losses = job.train(3)
     assert not (folder / "accel_ckpt.json").exists()
-    assert {buffer.data_ptr() for _, buffer in manager._core.saver._snapshots.buffers.taken} == buffers
+    assert list(manager._core.saver._snapshots.buffers.blocks) == buffers
     dist.barrier()
     go.set()
     job.accelerator.end_training()
@@ -169,16 +170,16 @@ def test_a_snapshot_keeps_ties_and_views_and_is_pinned_for_a_gpu(device):
         pytest.skip("needs a GPU")
     flat, snapshots = torch.arange(10.0, device=device), Snapshots()
     snapshots.begin(1000)
-    snapshots.take(flat.add_(1))  # A save that an interrupt cut short.
+    snapshots.take([sources.of_tensor(flat.add_(1))])  # A save that an interrupt cut short.
     flat.sub_(1)
     snapshots.begin(1000)
-    recall = snapshots.take({"flat": flat, "view": flat[2:6].view(2, 2), "note": [1]})
+    [whole] = snapshots.take([sources.of_tensor(flat)])
+    [view] = snapshots.take([sources.of_tensor(flat[2:6].view(2, 2))])
     snapshots.end()
     flat.zero_()
-    state = recall()
-    assert state["view"].tolist() == [[2, 3], [4, 5]]
-    assert state["view"].untyped_storage().data_ptr() == state["flat"].data_ptr()
-    assert (state["flat"].device.type, state["flat"].is_pinned()) == ("cpu", device == "cuda")
+    assert view.flat().tolist() == [2, 3, 4, 5]
+    assert view.address == whole.address + 8
+    assert whole.flat().is_pinned() == (device == "cuda")
 
 
 def on_a_gpu(folder):

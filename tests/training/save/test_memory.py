@@ -26,13 +26,13 @@ def with_memory_running_out(root):
     job = Job("ddp")
     manager = CheckpointManager(job.accelerator, root, background=True)
     manager._core.saver._snapshots.free()  # Of the warmed buffers.
-    allocated = mock.patch("accel_ckpt.training.staging.buffers.new_buffer", side_effect=memory.new_buffer).start()
+    allocated = mock.patch("accel_ckpt.training.staging.buffers.new_block", side_effect=memory.new_block).start()
     job.train(1)
     counts = []
     for available in (100, 10**9, 10**9):
         with mock.patch.object(memory, "available_memory", return_value=available):
-            allocated.side_effect = OSError("no memory") if len(counts) == 2 else memory.new_buffer
-            job.module.register_buffer(f"more_{len(counts)}", torch.zeros(1000 + len(counts)))
+            allocated.side_effect = OSError("no memory") if len(counts) == 2 else memory.new_block
+            job.module.register_buffer(f"more_{len(counts)}", torch.zeros(1000 ** len(counts) * 3))
             manager.save_state()
             manager.wait()
         counts.append((bool(allocated.call_count), bool(manager._core.saver._snapshots.need(0).held)))
@@ -47,11 +47,11 @@ def test_a_snapshot_is_sized_first_and_its_buffers_are_freed_when_it_does_not_fi
 
 def test_a_python_built_without_huge_pages_makes_buffers(monkeypatch):
     monkeypatch.delattr(mmap, "MADV_HUGEPAGE", raising=False)
-    assert memory.new_buffer(1 << 20).fill_(1).sum() == 1 << 20
+    assert len(memory.new_block(1 << 20)) == 1 << 20
 
 
 def seen_by_a_fork():
-    buffer = memory.new_buffer(1 << 20).fill_(1)
+    (buffer := memory.new_block(1 << 20)).fill(1)
     if not (worker := os.fork()):
         os._exit(int(buffer[mmap.PAGESIZE]))
     return os.waitstatus_to_exitcode(os.waitpid(worker, 0)[1]), int(buffer[mmap.PAGESIZE])

@@ -34,9 +34,9 @@ class Held:
             assert self.go.wait(30)
             finish(*arguments)
 
-        def counted(source, buffer):
-            self.late += len(source)
-            copy(source, buffer)
+        def counted(step):
+            self.late += step.source.size
+            copy(step)
 
         self.patches = [mock.patch.object(Saver, "_finish", held), mock.patch.object(overlap, "_copy", counted)]
         for patch in self.patches:
@@ -245,16 +245,18 @@ def test_a_process_that_is_forked_during_the_copy_does_not_wait_for_it(tmp_path)
 
 def first_save(backend, folder):
     job = Job(backend, model={"width": 64})
+    mock.patch.object(buffers, "_SPARE", 8000 + 64 * 65 * 4).start()  # The random states, and what is frozen.
     manager = CheckpointManager(job.accelerator, background=True)
     job.train(1)
-    manager._core.saver._snapshots.buffers._warming.join()
-    with mock.patch.object(buffers, "new_buffer", side_effect=buffers.new_buffer) as allocated:
+    if not manager._core.saver._snapshots.buffers.blocks:  # Under DDP, this rank saves none of the model.
+        manager.save_state(folder)
+        return manager.wait()
+    with mock.patch.object(buffers, "new_block", side_effect=buffers.new_block) as allocated:
         manager.save_state(folder)
         manager.wait()
-    taken = sum(size for (size, _), _ in manager._core.saver._snapshots.buffers.taken)
-    random_state_and_frozen = 6000 + 64 * 65 * 4
-    assert sum(call.args[0] for call in allocated.call_args_list) < random_state_and_frozen + 1000
-    return taken
+    assert not allocated.called
+    [block] = manager._core.saver._snapshots.buffers.blocks
+    return block.used
 
 
 @pytest.mark.parametrize("backend", ["zero3", "zero2", "ddp", "fsdp"])

@@ -13,8 +13,12 @@ from hypothesis import strategies as st
 from accel_ckpt.formats.meshes import Cut, placement_of
 from accel_ckpt.training.state import digests
 from accel_ckpt.training.state.digests import Sharing, Span
-from accel_ckpt.training.state.sums import Sum, combine
+from accel_ckpt.training.state.sums import Sum
 from accel_ckpt.training.state.values import of_value
+
+
+def combine(parts):
+    return Sum().plus(Sum(tuple(box for part in parts for box in Sum.of(part).boxes))).digests()
 
 
 def crc_of(tensor):
@@ -72,15 +76,6 @@ def test_rounding_and_strides():
     assert rounded.crc == crc_of(tensor.bfloat16())
     assert of_value(tensor.T).crc == crc_of(tensor.T)
     assert of_value(torch.zeros(5)) == digests.of_zeros("float32", 5)
-
-
-@pytest.mark.parametrize("size", [1, 4800, 4801, 9600, 9601, 65_537, 3_000_001])
-def test_folding_as_a_device_does_keeps_the_crc(size):
-    content = torch.randint(256, (size,), dtype=torch.uint8, generator=torch.Generator().manual_seed(size))
-    before, folded = content.clone(), digests.fold(content)
-    assert len(folded) <= 4800
-    assert digests.linear_crc(folded.numpy().data) == digests.linear_crc(content.numpy().data)
-    assert torch.equal(content, before)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

@@ -7,14 +7,16 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map
 
-from accel_ckpt.dtypes import name_of
-from accel_ckpt.export.hf.torch_tensors import to_torch
+from accel_ckpt.dtypes import BY_NAME, name_of
+from accel_ckpt.export.hf.torch_tensors import LiveTensor, dtype_name, to_torch
 from accel_ckpt.formats.dcp.folder import read_dcp
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.model_info import REST
-from accel_ckpt.training.backends.dtensors import fill_own_part, for_dcp
+from accel_ckpt.training.backends import filling
+from accel_ckpt.training.backends.dtensors import fill_own_part, for_dcp, span_of_dtensor
 from accel_ckpt.training.backends.fsdp import internals
-from accel_ckpt.training.state.digests import Span
+from accel_ckpt.training.passes import reading
+from accel_ckpt.training.state.digests import Sharing, Span, is_plain
 from accel_ckpt.view import LazyTensor
 
 Stored = torch.Tensor | LazyTensor
@@ -42,14 +44,18 @@ class SavedState:
 
     def fill(self, target: torch.Tensor, source: Stored) -> None:
         """`target` has the source's shape, and may be a DTensor. It is complete after `finish`."""
-        if isinstance(source, LazyTensor):
+        if isinstance(source, LazyTensor) and (span := _span_to_read(target, source)):
+            filling.fill(span, source)
+        elif isinstance(source, LazyTensor):
             if (first := self._wanted.setdefault(self._keys[id(source)], target)) is not target:
                 self.finish()  # A tie that this job does not have, or has in separate copies.
                 target.detach().copy_(first)
         elif isinstance(target, DTensor):
-            fill_own_part(target, source.detach())
+            with reading.through_the_engine():
+                fill_own_part(target, source.detach())
         else:
-            target.detach().copy_(source)
+            with reading.through_the_engine():
+                target.detach().copy_(source)
 
     def finish(self) -> None:
         if self._wanted:
@@ -58,14 +64,15 @@ class SavedState:
         self._wanted = {}
 
 
+def _span_to_read(target: torch.Tensor, source: LazyTensor) -> Span | None:
+    """None where only torch knows how to load it, as for a quantized tensor."""
+    span = span_of_dtensor(target) if isinstance(target, DTensor) else Span.whole(target)
+    is_known = span.sharing is not Sharing.OWN and is_plain(span.holder)
+    return span if is_known and BY_NAME.get(dtype_name(target.dtype)) is source.dtype else None
+
+
 def read_span(source: Stored, span: Span) -> None:
-    stop, target = span.start + span.count, span.elements()
-    part = (
-        to_torch(source.read(span.start, stop))
-        if isinstance(source, LazyTensor)
-        else source.flatten()[span.start : stop]
-    )
-    target.copy_(part.view(target.shape))
+    filling.fill(span, source if isinstance(source, LazyTensor) else LiveTensor(source))
 
 
 def read_whole(saved: Any) -> Any:

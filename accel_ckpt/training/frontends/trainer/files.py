@@ -3,11 +3,10 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from pickle import UnpicklingError
 from typing import Any
 
 from accel_ckpt.catalog.catalog import Catalog
@@ -40,6 +39,7 @@ from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.load.weights import WEIGHTS_ALONE, load_weights
 from accel_ckpt.training.log import logger
+from accel_ckpt.training.passes import reading
 from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.save.costs import takes_any_figures
 from accel_ckpt.training.save.parts import SavedParts, record_models
@@ -377,7 +377,8 @@ class TrainerFrontend(Frontend):
         elif source and not source.is_exported:
             load_model(model, plan)
             return
-        stock(*arguments, **options)
+        with reading.through_the_engine():
+            stock(*arguments, **options)
         if source and source.is_exported and not is_adapter and getattr(model.bare, "hf_quantizer", None) is None:
             # Trainer has gone by the names on disk, and so has silently missed every fused expert.
             load_by_from_pretrained(model, folder)
@@ -386,10 +387,8 @@ class TrainerFrontend(Frontend):
         checkpoint, model, scheduler = plan.checkpoint, plan.models[0], self.trainer.lr_scheduler
         if not plan.is_resharded(model.name):
             if model.backend.is_replicated:
-                # Trainer loads neither of these files unless it has both.
-                if not (checkpoint.has_lost("optimizer.pt") or checkpoint.has_lost("scheduler.pt")):
-                    with suppress(UnpicklingError):  # They hold objects, whose classes our own loader checks.
-                        return stock(folder)
+                if not (checkpoint.remains or checkpoint.names >= {"optimizer.pt", "scheduler.pt"}):
+                    return stock(folder)  # It loads neither of these files unless it has both.
                 if "optimizer.pt" in checkpoint.names:
                     file = checkpoint.folder / "optimizer.pt"
                     load_optimizer_file(self.trainer.optimizer, file, plan.classes, map_location="cpu")

@@ -248,12 +248,11 @@ class TopLevelWeights:
         return patched(trainer, processing_class=SimpleNamespace(save_pretrained=save))
 
     def _write_from_snapshot(self, writer: Writer, plan: ExportPlan, without_frozen: bool) -> str:
-        def export(saved: dict[str, Any]) -> None:
-            one_file = replace(plan, shard_bytes=ONE_FILE, files={}, dtype=None)
-            one_file.write(_view_of(saved), writer.staging, lambda _: None, "The model")
+        def lay_out(saved: dict[str, Any]) -> Layout:
+            return replace(plan, shard_bytes=ONE_FILE, files={}, dtype=None).lay_out(_view_of(saved), "The model")
 
         state, name = self.model.module.state_dict(), f"{plan.stem}.safetensors"
-        writer.submit(name, self.model.without_frozen(state) if without_frozen else state, export)
+        writer.save_export(name, self.model.without_frozen(state) if without_frozen else state, lay_out)
         return name
 
     def _write_by_library(self, folder: Path, reason: str, may_fail: bool) -> None:

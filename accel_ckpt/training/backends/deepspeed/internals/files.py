@@ -17,6 +17,7 @@ from accel_ckpt.hooks.attributes import patched
 from accel_ckpt.location import LocalPath
 from accel_ckpt.training.backends.deepspeed.internals.parameters import ENGINE_MODULE
 from accel_ckpt.training.cluster.ranks import catch_up
+from accel_ckpt.training.passes import reading
 
 
 def _in_own_format(engine: Any) -> AbstractContextManager[None]:
@@ -99,7 +100,7 @@ def load_checkpoint(engine: Any, folder: str, tag: str, **options: Any) -> bool:
         state = read_state(path)
         for key in {"base_optimizer_state", "optimizer_state_dict"} & state["optimizer_state_dict"].keys():
             inner = state["optimizer_state_dict"][key]
-            state["optimizer_state_dict"][key] = tree_map_only(torch.Tensor, torch.clone, inner)
+            state["optimizer_state_dict"][key] = tree_map_only(torch.Tensor, reading.copy_of, inner)
         return state
 
     def shard_names(path: str, tag: str, bf16: bool) -> list[str] | None:
@@ -124,6 +125,7 @@ def load_checkpoint(engine: Any, folder: str, tag: str, **options: Any) -> bool:
         if not (engine.load_universal_checkpoint() and os.path.isdir(os.path.join(folder, tag, "zero"))):
             stack.enter_context(patched(engine, checkpoint_engine=_CheckpointEngine(original, load=load)))
             stack.enter_context(_in_own_format(engine))
+        stack.enter_context(reading.through_the_engine())
         return engine.load_checkpoint(folder, tag, **options)[0] is not None
 
 
