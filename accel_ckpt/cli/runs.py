@@ -128,7 +128,7 @@ def save(
 
     with exiting_on_sigterm():
         done = save(run, wait=wait)
-    print_json(done) if as_json else print(escape(done.path or f"The job in {done.run} saves after its next step."))
+    print_json(done) if as_json else print(escape(done.path or f"The job in {done.run} saves within two steps."))
 
 
 def rollback(

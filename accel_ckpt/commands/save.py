@@ -37,7 +37,7 @@ class Saved:
 
 
 def save(run: Address, *, wait: bool = False) -> Saved:
-    """Asks the job that is training in `run` to save after its next step.
+    """Asks the job that is training in `run` to save within its next two steps.
 
     The job must have the callback, or call `save_if_due`. It may be on another machine that shares the folder.
 

@@ -253,7 +253,7 @@ class Uploads:
             return True
         if upload.tally not in self._places:
             try:
-                self._places[upload.tally] = self._cluster.next_place(upload.tally)
+                self._places[upload.tally] = self._cluster.next_place(upload.tally, upload.share.world)
             except watchdog.StallError:  # SIGTERM has ended the store. Any rank that finds all shares then commits.
                 return True
         return self._places[upload.tally] == upload.share.world

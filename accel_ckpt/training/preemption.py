@@ -31,8 +31,8 @@ class Preemption:
         self._ends_job = True
         self._on_terminate, self._before_exit = on_terminate, before_exit
         self._hooks: dict[int, Hook] = {}
-        self._asked: float | None = None
-        """When `watch_while_asked` was last called."""
+        self._is_only_while_asked = False
+        self._last_step = 0.0
         self._longest_gap, self._save_lock = 0.0, threading.RLock()
 
     @property
@@ -41,7 +41,7 @@ class Preemption:
 
     def watch(self, numbers: Iterable[int] = _SIGNALS, ends_job: bool = True) -> None:
         """Unless it `ends_job`, SIGTERM only asks for a save."""
-        self.watching, self._asked, self._ends_job = True, None, ends_job
+        self.watching, self._is_only_while_asked, self._ends_job = True, False, ends_job
         if not signals.can_listen():
             logger.warning("Python gives signals only to the main thread, so SIGTERM and SIGUSR1 will not save.")
             return
@@ -53,16 +53,18 @@ class Preemption:
 
         SIGTERM still ends the process if no save follows it.
         """
-        if self._asked is not None:
-            self._longest_gap = max(self._longest_gap, time.monotonic() - self._asked)
-        elif self.watching:
-            return
-        else:
+        if not self.watching:
             self.watch(number for number in _SIGNALS if signals.of_script(number) is signal.SIG_DFL)
-        self._asked = time.monotonic()
+            self._is_only_while_asked, self._last_step = True, time.monotonic()
+
+    def note_step(self) -> None:
+        """A save can only follow a step, so SIGTERM is given the time of a few."""
+        now = time.monotonic()
+        if self._is_only_while_asked:
+            self._longest_gap, self._last_step = max(self._longest_gap, now - self._last_step), now
 
     def stop(self) -> None:
-        self.watching, self._asked, self._hooks = False, None, {}
+        self.watching, self._is_only_while_asked, self._hooks = False, False, {}
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -77,17 +79,17 @@ class Preemption:
             signals.overlook_dead_workers()  # Those that started unshielded.
             self._on_terminate()
             threading.Thread(target=self._exit_if_stuck, name="accel_ckpt exit", daemon=True).start()
-            if self._asked is not None:
+            if self._is_only_while_asked:
                 threading.Thread(target=self._exit_unless_saved, name="accel_ckpt exit", daemon=True).start()
 
     def _exit_unless_saved(self) -> None:
-        seconds = max(_LEAST_PATIENCE_SECONDS, 3 * self._longest_gap)
-        time.sleep(seconds)
-        while self.is_save_put_off:
+        while True:
+            time.sleep(seconds := max(_LEAST_PATIENCE_SECONDS, 3 * self._longest_gap))
+            if not self.is_save_put_off:
+                break
             self.is_save_put_off = False
-            time.sleep(seconds)
         with self._save_lock:
-            if self._asked is not None:  # Else a save has come, and the job is ending by itself.
+            if self._is_only_while_asked:  # Else a save has come, and the job is ending by itself.
                 self._exit(f"SIGTERM came {seconds:.0f} s ago or more, and save_if_due has not saved since.")
 
     def _exit_if_stuck(self) -> None:

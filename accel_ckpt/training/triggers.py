@@ -22,13 +22,13 @@ class Triggers:
         self._cluster, self._preemption = cluster, preemption
         self._every_steps, self._every_minutes = config.every_steps, config.every_minutes
         self._may_fail_later = bool(config.background)
-        self._last_vote: Future[int] | None = None
         self.restart(0)
 
     def restart(self, steps: int) -> None:
         """After a save or a load."""
         self.steps, self._since = steps, time.monotonic()
         self._idle_calls = 0
+        self._last_vote: Future[int] | None = None
 
     def is_due(self, steps: int, run: Path, is_wanted: bool = False) -> bool:
         """`is_wanted` says that this rank has a reason of its own."""
@@ -38,6 +38,7 @@ class Triggers:
                 logger.warning(_STANDS_STILL)
             return False
         self._idle_calls = 0
+        self._preemption.note_step()
         interval, before, self.steps = self._every_steps, self.steps, steps
         is_due = bool(interval and steps // interval > before // interval)
         preemption = self._preemption
@@ -48,10 +49,15 @@ class Triggers:
             is_wanted |= preemption.watching and self._take_request(run / SAVE_FILE)
         if preemption.save_requested:
             is_wanted, preemption.save_requested = True, False
-        last_vote, self._last_vote = self._last_vote, None
-        if is_due or (last_vote and last_vote.result()):
+        if is_due:
+            self._last_vote = None
             return True
-        return self._vote(is_wanted or preemption.terminated)
+        return self.take_vote() or self._vote(is_wanted or preemption.terminated)
+
+    def take_vote(self) -> bool:
+        """Whether any rank wanted a save at the last step. Ask it also where no step will follow."""
+        vote, self._last_vote = self._last_vote, None
+        return bool(vote and vote.result())
 
     def _vote(self, is_wanted: bool) -> bool:
         """Only a rank that wants a save waits for the count. Unless all do, the save comes at the next step."""
@@ -61,6 +67,7 @@ class Triggers:
         if is_wanted and vote.result() == self._cluster.world:
             return True
         self._last_vote = vote
+        self._preemption.is_save_put_off |= is_wanted
         return False
 
     def _take_request(self, file: Path) -> bool:

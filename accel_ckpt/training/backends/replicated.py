@@ -2,13 +2,11 @@
 
 import json
 from collections import Counter
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-from torch.utils._pytree import tree_map_only
 
 from accel_ckpt.checkpoint.saved import SavedModel, suffix
 from accel_ckpt.errors import CheckpointError, first_few
@@ -75,15 +73,11 @@ class ReplicatedBackend(Backend):
         return saved.zero_shards is None and not is_of_fsdp(saved)
 
     def load_native(self, path: Path, lacks_frozen: bool = False, **options: Any) -> None:
-        state, device = _read(path), torch.device(options.pop("map_location", "cpu"))
+        state = _read(path, options.pop("map_location", "cpu"))
         live = live_state(self.module)
         own_names = {clean: name for name, clean in clean_names(live).items()}
         for name, clean in clean_names(state).items():  # In place, for the `_metadata` that modules may ask for.
             state[own_names.get(clean, name)] = state.pop(name)
-        for name, value in state.items() if device.type != "cpu" else ():
-            is_only_copied = isinstance(live.get(name), torch.nn.Parameter) and not options.get("assign")
-            if not is_only_copied:  # A module may keep what it is given. The rest needs no second copy there.
-                state[name] = tree_map_only(torch.Tensor, partial(torch.Tensor.to, device=device), value)
         if options.get("strict", True) and not lacks_frozen:
             require_same_scales(scales_of(self.module), state, path)
         by_tensor = {id(tensor): state[name] for name, tensor in live.items() if name in state}
@@ -136,13 +130,13 @@ def _storage_of(tensor: torch.Tensor) -> object:
     return storage.device, storage.data_ptr(), storage.nbytes(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path, device: torch.device | str) -> Any:
     if path.name.endswith(INDEX_SUFFIX):  # The user has split the weights into shards.
-        shards = (_read(path.with_name(name)) for name in indexed_files(LocalPath(path)))
+        shards = (_read(path.with_name(name), device) for name in indexed_files(LocalPath(path)))
         return {name: tensor for shard in shards for name, tensor in shard.items()}
     if path.suffix != ".safetensors":
-        return reading.load(path, "cpu")
-    state = safetensors.torch.load_file(path)
+        return reading.load(path, device)
+    state = safetensors.torch.load_file(path, str(device))
     for name, (owner, offset, shape, strides) in read_windows(LocalPath(path)).items():
         if owner in state:
             state.setdefault(name, state[owner].as_strided(shape, strides, state[owner].storage_offset() + offset))

@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -15,7 +16,7 @@ import torch.distributed as dist
 
 from accel_ckpt.hooks import exit
 from accel_ckpt.store.lease import machine
-from accel_ckpt.training.cluster.store import JobStore, Worker
+from accel_ckpt.training.cluster.store import EXIT_SECONDS, JobStore, Worker
 from accel_ckpt.training.cluster.tcp import Client, Server, Ticket
 from accel_ckpt.training.cluster.watchdog import TICK, StallError
 from accel_ckpt.training.log import logger
@@ -28,6 +29,8 @@ PATIENCE_SECONDS = 20.0
 _LARGE = 256 << 10
 """A larger message goes from rank to rank. The store serves one request at a time, and NCCL needs it too."""
 _HOST = "the host of torch's key-value store (rank 0, or its launcher)"
+_LAST_VOTE_SECONDS = 60.0
+"""This process may host the store, which a slower rank still needs."""
 _LONGEST_LISTENING = timedelta(days=7)
 
 
@@ -60,7 +63,9 @@ class Link:
         self._unread: dict[tuple[str, int], tuple[Server, Ticket]] = {}
         """By channel and reader, the last large message. One that was never read goes when the next is sent."""
         self._network = _network()
-        self.submit(lambda store: store.set(f"network/{rank}", self._network))
+        own = {f"network/{rank}": self._network}
+        own |= {f"{work}/stands/{rank}": b"" for work in ("training", "background")}  # An earlier start's is outdated.
+        self.submit(lambda store: store.multi_set(list(own), list(own.values())))
         # A connection can take seconds, where torch's look-up of its name is slow.
         self.submit(lambda _: self._listener.submit(partial(self._connection, "bell")))
 
@@ -177,7 +182,10 @@ def _network() -> bytes:
 
 def _wind_down(requests: Worker, listener: Worker, voter: Worker, is_ending: threading.Event) -> None:
     """A thread that returns from torch while the interpreter shuts down aborts the process."""
-    if not voter.await_idle():  # Another rank has not come to its last vote.
+    has_failed = hasattr(sys, "last_value")
+    if not voter.await_idle(
+        EXIT_SECONDS if has_failed else _LAST_VOTE_SECONDS
+    ):  # Another rank has not come to its last vote.
         is_ending.set()
         voter.await_idle()
     if requests.await_idle():

@@ -328,13 +328,20 @@ class Cluster:
         if self._link and change:
             self._link.submit(lambda store: store.add(name, change))
         elif self._link:
-            return int(self._link.call(lambda store: store.add(name, 0), self.timeout))
+            return int(self._link.call(lambda store: store.check([name]) and store.add(name, 0), self.timeout))
         return 0
 
-    def next_place(self, name: str) -> int:
-        """Adds one to a tally, and returns the sum, which is another on each rank."""
+    def next_place(self, name: str, last: int) -> int:
+        """Adds one to a tally, and returns the sum, which is another on each rank. The `last` removes the tally."""
+
+        def take(store: Any) -> int:
+            place = int(store.add(name, 1))
+            if place == last:
+                store.delete_key(name)
+            return place
+
         assert self._link
-        return int(self._link.call(lambda store: store.add(name, 1), self.timeout))
+        return self._link.call(take, self.timeout)
 
     def as_checkpoint_error(self, action: str, error: Exception) -> CheckpointError:
         if isinstance(error, CheckpointError):

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from torch._C._distributed_c10d import PrefixStore, TCPStore
 
 T = TypeVar("T")
-_EXIT_SECONDS = 3.0
+EXIT_SECONDS = 3.0
 _CONNECT = timedelta(minutes=5)
 _Job = tuple[Callable[[], Any], Future[Any]]
 
@@ -57,10 +57,10 @@ class Worker:
     def stop(self) -> None:
         self._jobs.put(None)
 
-    def await_idle(self) -> bool:
-        """For a few seconds at most. Returns whether it has nothing left to do."""
+    def await_idle(self, seconds: float = EXIT_SECONDS) -> bool:
+        """Returns whether it has nothing left to do."""
         last = self.submit(lambda: None)
-        deadline = time.monotonic() + _EXIT_SECONDS
+        deadline = time.monotonic() + seconds
         while self._thread.is_alive() and not last.done():
             if time.monotonic() > deadline:
                 return False

@@ -14,6 +14,7 @@ from accel_ckpt.training.cluster.ranks import catch_up
 from accel_ckpt.training.load import recovered, reshard
 from accel_ckpt.training.load.compare import view_by_name
 from accel_ckpt.training.load.from_copy import load_from_copy
+from accel_ckpt.training.load.own_logic import only_copies
 from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint, open_saved
 from accel_ckpt.training.log import logger
@@ -32,6 +33,8 @@ def load_model(model: LiveModel, plan: LoadPlan, **options: Any) -> None:
         load_from_copy(model, checkpoint.folder / source.copy, source.is_exported)
         return
     if not source.change:
+        if options.get("map_location", "cpu") != "cpu" and not options.get("assign") and only_copies(model):
+            options["map_location"] = "cpu"  # The weights then need no second copy on the device.
         model.backend.load_native(checkpoint.folder / source.path, source.lacks_frozen, **options)
         return
     saved = plan.saved_model(model)

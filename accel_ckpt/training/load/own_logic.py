@@ -29,6 +29,12 @@ def loads_in_its_own_way(model: LiveModel, key: Key) -> bool:
     return any(getattr(optimizer, name, None) for name in hooks) or (key.is_slot and has_own_loader(optimizer))
 
 
+def only_copies(model: LiveModel) -> bool:
+    """Whether its load only copies each tensor into place, so that it does not matter where they lie."""
+    has_own = any(_has_own(module, _LOADING, ("torch.", *_SHARDING)) for module in model.bare.modules())
+    return not (has_own or model.modules_with_extra_state())
+
+
 def _modules_above(model: LiveModel, name: str) -> Iterator[torch.nn.Module]:
     module: Any = model.bare
     for part in name.split("."):

@@ -48,6 +48,8 @@ class Writer:
         self._earlier, self._snapshots = earlier, snapshots
         self.ledger = Ledger(own_cores())
         self.lacked_memory = False
+        self.is_after_a_hook = False
+        """Whether the user's code, which may have used the disk, has run since the ranks last met."""
         self._training_goes_on = False
         self.classes: set[str] = set()
         """In the states that `save_once` was given."""
@@ -63,7 +65,8 @@ class Writer:
 
     def catch_up(self) -> None:
         """A collective, before a collective of the library's. A snapshot has written nothing to wait for."""
-        if not self.copies_state:
+        if not self.copies_state or self.is_after_a_hook:
+            self.is_after_a_hook = False
             self.cluster.agree("save_state")
 
     def raise_failure(self) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 
 from torch.optim import lr_scheduler
 
+from accel_ckpt import meter
+
 
 def can_be_placed(scheduler: Any) -> bool:
     """Torch's and DeepSpeed's, unless they follow a metric."""
@@ -45,6 +47,7 @@ def place(scheduler: Any, ticks: int) -> None:
             scheduler.last_epoch, scheduler._step_count, ticks = ticks - 1, ticks, 1
         for _ in range(min(ticks, getattr(scheduler, "total_steps", ticks))):
             scheduler.step()
+            meter.advance()
 
 
 def _unwind(scheduler: Any) -> None:

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from accel_ckpt import meter
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state.schedule_position import can_be_placed, place, position_in
@@ -76,6 +77,7 @@ def fast_forward(scheduler: Any, steps: int) -> None:
     else:
         for _ in range(steps - getattr(scheduler, "last_epoch", 0)):
             scheduler.step()
+            meter.advance()
 
 
 def load_or_place(scheduler: Any, saved: dict[str, Any] | None, steps: int | None = None) -> None:

@@ -8,13 +8,16 @@ from datetime import timedelta
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
 
+import accel_ckpt
 from accel_ckpt import CheckpointManager
+from accel_ckpt.training import preemption
 from accel_ckpt.training.cluster.post import Post
 from tests.support import jobs
 from tests.support.jobs import Job, assert_same_tensors
-from tests.support.ranks import run_ranks
+from tests.support.ranks import RanksFailed, run_ranks
 from tests.support.trainers import new_trainer
 from tests.training.cluster.test_nodes import move_in
 
@@ -96,6 +99,80 @@ def steps_that_save(root):
 
 def test_a_signal_to_all_saves_at_once_and_a_signal_to_one_a_step_later(tmp_path):
     assert run_ranks(steps_that_save, 2, tmp_path, deadline=40) == [[2, 5]] * 2
+
+
+def wanted_at_the_last_step(root, how):
+    if how == "trainer":
+        trainer = new_trainer("ddp", root, max_steps=2, save_strategy="no", callback={})
+        trainer.model.register_forward_hook(lambda *_: signal_rank_1(trainer.state.global_step == 1))
+        return trainer.train().global_step
+    job = Job("ddp")
+    manager = CheckpointManager(job.accelerator, root)
+    loader = torch.utils.data.DataLoader(range(2))
+    for step in manager.batches(loader) if how == "batches" else range(2):
+        job.train(1)
+        signal_rank_1(step == 1)
+        manager.save_if_due()
+    return how == "close" and manager.close()
+
+
+def signal_rank_1(is_time):
+    if is_time and dist.get_rank() == 1:
+        signal.raise_signal(signal.SIGUSR1)
+
+
+@pytest.mark.parametrize("how", ["batches", "close", "trainer"])
+def test_a_signal_to_one_rank_in_the_last_step_saves(tmp_path, how):
+    run_ranks(wanted_at_the_last_step, 2, tmp_path, how, deadline=40)
+    assert [each.step for each in accel_ckpt.ls(tmp_path)] == [2]
+
+
+def terminated_in_a_long_step(root):
+    preemption._LEAST_PATIENCE_SECONDS = 0.5
+    job = Job("ddp")
+    manager = CheckpointManager(job.accelerator, root)
+    for step in range(1, 6):
+        for batch in range(8):
+            job.accelerator.sync_gradients = False
+            manager.save_if_due()
+            time.sleep(0.1)
+            if (step, batch, job.rank) == (2, 0, 1):
+                signal.raise_signal(signal.SIGTERM)
+        job.accelerator.sync_gradients = True
+        job.train(1)
+        manager.save_if_due()
+
+
+def test_sigterm_to_one_rank_waits_for_steps_of_many_batches(tmp_path):
+    with pytest.raises(RanksFailed, match=r"exit codes \[143, 143\]"):
+        run_ranks(terminated_in_a_long_step, 2, tmp_path, grace=20)
+    assert [each.step for each in accel_ckpt.ls(tmp_path)] == [3]
+
+
+class Summed:
+    def state_dict(self):
+        dist.all_reduce(total := torch.ones(1))
+        return {"total": total}
+
+    def load_state_dict(self, state):
+        dist.broadcast(state["total"], 0)
+
+
+def beside_a_slow_hook(folder):
+    job = Job("ddp")
+    job.accelerator.register_for_checkpointing(Summed())
+    job.accelerator.register_save_state_pre_hook(lambda *_: time.sleep((_LIMIT + 0.5) * (job.rank == 0)))
+    manager = CheckpointManager(job.accelerator, background=True)
+    dist.barrier()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=_LIMIT))
+    manager.save_state(folder)
+    with slow_on_rank_0(torch, "load", lambda file, *_: "custom" in str(file)):
+        manager.load_state(folder)
+
+
+def test_a_registered_objects_collectives_wait_for_no_disk(tmp_path):
+    run_ranks(beside_a_slow_hook, 2, tmp_path / "step", deadline=40)
+    assert accel_ckpt.verify(tmp_path / "step").ok
 
 
 def block_torchs_client(root):

@@ -1,6 +1,7 @@
 """An adapter resumes on the base that it was trained on, however that is held, and on no other unless asked to."""
 
 import tempfile
+from functools import reduce
 
 import peft
 import pytest
@@ -142,9 +143,13 @@ def test_the_manager_takes_a_base_in_another_dtype_and_another_on_purpose(tmp_pa
     assert "embed_tokens" in run_ranks(with_the_manager, 1, "single", folder, "another", allow_other_base=True)[0]
 
 
+def joined(ranks):
+    return samples.in_order(reduce(samples.merge, ranks, {}))
+
+
 def test_samples_do_not_depend_on_how_a_tensor_is_cut():
     whole = torch.arange(60.0).view(6, 10)
-    expected = samples.join([{"weight": samples.take(Span.whole(whole))}])
+    expected = joined([{"weight": samples.take(Span.whole(whole))}])
     flat = [Span(whole.view(-1)[at : at + 20], 0, 20, at, 60) for at in (0, 20, 40)]
     columns = [
         Span(whole[:, at : at + 5].clone(), 0, 30, 0, 30, placement=Placement.one_box((6, 10), (6, 5), (0, at)))
@@ -152,5 +157,5 @@ def test_samples_do_not_depend_on_how_a_tensor_is_cut():
     ]
     assert len(set(expected["weight"])) == 16
     for spans in (flat, columns):
-        assert samples.join({"weight": samples.take(span)} for span in spans) == expected
-        assert samples.join([{"weight": samples.take(spans[0])}]) == {}
+        assert joined({"weight": samples.take(span)} for span in spans) == expected
+        assert joined([{"weight": samples.take(spans[0])}]) == {}

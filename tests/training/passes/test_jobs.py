@@ -11,16 +11,19 @@ import accel_ckpt
 from accel_ckpt import CheckpointManager
 from accel_ckpt.training.passes import device
 from accel_ckpt.training.passes.tallies import LiveContents
-from tests.support.jobs import Job, assert_same_tensors
+from tests.support.jobs import Job, Net, assert_same_tensors, seed_everything
 from tests.support.ranks import run_ranks
 from tests.training.passes.test_files import as_a_device
 from tests.training.save.test_overlap import Held
 
-WIDE = {"width": 600}
+
+def wide():
+    seed_everything(0)
+    return Net(width=900).requires_grad_()
 
 
 def count_passes(backend, background, folder):
-    job = Job(backend, model=WIDE)
+    job = Job(backend, model=wide())
     assert job.world == 2
     job.train(1)
     manager = CheckpointManager(job.accelerator, background=background, unsharded=False)
@@ -46,7 +49,7 @@ def test_each_byte_passes_once_and_none_is_read_back(tmp_path, backend, backgrou
 
 
 def from_a_device(backend, background, folder):
-    job = Job(backend, model=WIDE)
+    job = Job(backend, model=wide())
     assert job.world == 2
     job.train(1)
     with as_a_device(), mock.patch.object(device, "copy_out", wraps=device.copy_out) as copy_out:

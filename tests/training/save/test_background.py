@@ -137,6 +137,7 @@ def test_a_normal_exit_finishes_the_save_and_its_upload_or_fails(tmp_path):
 def short_of_memory(root):
     job = Job("zero3")
     manager = CheckpointManager(job.accelerator, root, background=True)
+    manager._core.saver._snapshots.free()  # Of what was readied beforehand.
     if job.rank == 1:
         mock.patch("psutil.virtual_memory", return_value=mock.Mock(available=3000)).start()
     for _ in range(2):

@@ -78,7 +78,7 @@ def test_signals_save_without_with(tmp_path):
     run_ranks(without_with, 2, tmp_path / "usr1", signal.SIGUSR1)
     with pytest.raises(RanksFailed, match=r"exit codes \[143, 143\]"):
         run_ranks(without_with, 2, tmp_path / "term", signal.SIGTERM, grace=20)
-    assert [[each.step for each in accel_ckpt.ls(tmp_path / name)] for name in ("usr1", "term")] == [[2], [2]]
+    assert [[each.step for each in accel_ckpt.ls(tmp_path / name)] for name in ("usr1", "term")] == [[3], [3]]
 
 
 def test_the_scripts_own_handler_keeps_its_signal(tmp_path):

@@ -120,6 +120,7 @@ class AccelerateFrontend(Frontend):
                 if model.name in saved:
                     given = {"state": state, "position": position, "safe_serialization": safe_serialization}
                     paths[model.name] = model.backend.save(writer, model.name in skipped, **given)
+        writer.is_after_a_hook = bool(hooks.own)
         self._write_rest(writer)
         registered = {}
         for index, custom in enumerate(self.registered()):
@@ -372,11 +373,12 @@ class AccelerateFrontend(Frontend):
             accelerator.scaler.load_state_dict(accelerate_utils.load(folder / "scaler.pt"))
         for index, custom in enumerate(self.prepared.custom_objects):
             file, own = folder / f"custom_checkpoint_{index}.pkl", Key("", REGISTERED, str(index))
+            if own not in plan.rest and checkpoint.has_lost(file.name):
+                catch_up()  # Another rank may have a state of its own.
+                continue
+            state = plan.rest[own] if own in plan.rest else torch.load(file, "cpu", weights_only=False)
             catch_up()  # Its `load_state_dict` may be a collective.
-            if own in plan.rest:
-                custom.load_state_dict(plan.rest[own])
-            elif not checkpoint.has_lost(file.name):
-                custom.load_state_dict(torch.load(file, "cpu", weights_only=False))
+            custom.load_state_dict(state)
 
     def _read_random_states(self, plan: LoadPlan) -> None:
         checkpoint, topology = plan.checkpoint, self.runtime.topology

@@ -17,7 +17,7 @@ from accel_ckpt.training import later_draws
 from accel_ckpt.training.backends.base import innermost
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.checkpointer import Checkpointer
-from accel_ckpt.training.cluster.ranks import Storage
+from accel_ckpt.training.cluster.ranks import Storage, world_size
 from accel_ckpt.training.cluster.roll_call import Call, roll_call_of_job
 from accel_ckpt.training.config import (
     BackgroundMode,
@@ -281,6 +281,12 @@ class CheckpointManager:
         if self._accelerator.sync_gradients and self._batch_ends.take_waiting():
             self._save_as_due()
 
+    def _save_if_left_over(self) -> None:
+        """Where no step may follow: a save that was put off, or that some rank asked for at the last step."""
+        is_wanted = world_size() == self._cluster.world and self._core.triggers.take_vote()  # Not after `end_training`.
+        if self._accelerator.sync_gradients and (self._batch_ends.take_waiting() or is_wanted):
+            self._save_as_due()
+
     def _save_as_due(self) -> Path:
         cost, models = self._core.begin_save(), self._frontend.models()
         may_have_saved_alone = not any(model.backend.needs_all_ranks for model in models)
@@ -407,7 +413,11 @@ class CheckpointManager:
         self._steps.begin()
         if self._folders.run:
             self._core.shield(*self._frontend.prepared.loaders, loader)
-        return over(loader, epochs, self._save_if_put_off)
+        return self._to_its_end(over(loader, epochs, self._save_if_put_off))
+
+    def _to_its_end(self, loop: Iterator[Any]) -> Iterator[Any]:
+        yield from loop
+        self._save_if_left_over()
 
     def wait(self) -> None:
         """Returns when a background save, with its conversion, pruning and upload, has ended. Raises its failure."""
@@ -421,7 +431,7 @@ class CheckpointManager:
         """
         try:
             if sys.exc_info()[0] is None:  # After an error, the other ranks may not come.
-                self._save_if_put_off()
+                self._save_if_left_over()
         finally:
             self._steps.end()
             self._core.close()

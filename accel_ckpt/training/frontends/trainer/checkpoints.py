@@ -113,6 +113,8 @@ class TrainerCheckpoints:
         self._is_last_step = state.global_step >= state.max_steps
         has_own_sigterm = bool(self._is_own_sigterm_due and self._is_own_sigterm_due())
         self._is_save_due = self._core.is_due(state.global_step, self._run_in(args.output_dir), has_own_sigterm)
+        if self._is_last_step:
+            self._is_save_due |= self._core.triggers.take_vote()
         is_last_chance = self._is_save_due or self._is_last_step
         if self._is_own_sigterm_due and is_last_chance and self._cluster.any("save_if_due", has_own_sigterm):
             self._is_preempted = self._is_save_due = control.should_training_stop = True

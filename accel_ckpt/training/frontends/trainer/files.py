@@ -54,7 +54,7 @@ _WORDING = Wording(
         "save_state": "Trainer's save",
         "load_state": "Trainer's load",
         "resume": "Trainer's resume",
-        "save_if_due": "The end of a step",
+        "save_if_due": "Trainer's step",
     },
     "Its own log may say more.",
 )
