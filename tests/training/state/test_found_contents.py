@@ -87,11 +87,12 @@ class ChangesItsDicts(Weighted):
 
 class Grows(Weighted):
     def build(self):
-        self.bank = torch.zeros(1)
+        self.bank, self.scratch = torch.zeros(1), torch.zeros(1)
 
     def advance(self, loss):
         self.bank.data = torch.cat([self.bank, loss.view(1)])
-        return self.bank.sum()
+        self.scratch.resize_(8 * len(self.scratch)).fill_(1)  # Impossible once NumPy has seen its storage.
+        return self.bank.sum() + self.scratch.sum()
 
 
 class AveragesOneDeepLayer(Weighted):
