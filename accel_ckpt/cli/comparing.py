@@ -9,7 +9,8 @@ from accel_ckpt.cli.printing import print_json, print_notes, print_table
 from accel_ckpt.errors import escape
 
 if TYPE_CHECKING:
-    from accel_ckpt.commands.diff import Change, Comparison
+    from accel_ckpt.commands.changes import Change
+    from accel_ckpt.commands.diff import Comparison
 
 
 def diff(

@@ -1,6 +1,5 @@
 """`diff`: whether two checkpoints hold the same values and where they differ most, whatever their formats."""
 
-import math
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -11,7 +10,7 @@ from accel_ckpt.catalog.find import find_checkpoint
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.configs import find_configs
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
-from accel_ckpt.commands.gaps import Gap, gap_between
+from accel_ckpt.commands.changes import Change, change_between, summed
 from accel_ckpt.dtypes import is_castable, name_of
 from accel_ckpt.errors import NOT_INSTALLED, UnsupportedError, as_damage, escape, first_few
 from accel_ckpt.export.hf.choose import choose_plan
@@ -39,29 +38,6 @@ class _Key(NamedTuple):
 
 
 Pairs = dict[_Key, tuple[LazyTensor | None, LazyTensor | None]]
-
-
-@dataclass(frozen=True)
-class Change:
-    """How far the values of a tensor, or of all of a layer's tensors, have moved from the first side to the second.
-
-    Attributes:
-        relative: `distance` divided by `norm`, or 1 if the first side is all zeros.
-        distance: The L2 norm of the difference.
-        norm: The L2 norm of the first side.
-        largest: The largest absolute difference of one value.
-        values: The number of values.
-        differing: The number of those that differ.
-        not_finite: The number of differing values that are NaN or Inf on a side. The norms and `largest` omit them.
-    """
-
-    relative: float
-    distance: float
-    norm: float
-    largest: float
-    values: int
-    differing: int
-    not_finite: int
 
 
 @dataclass(frozen=True)
@@ -163,34 +139,35 @@ def diff(first: Address, second: Address, *, model: str | None = None, optimizer
         pairs |= _pair_up_hooks_models(sides, optimizer, notes)
     if lowered := sum(a.dtype != b.dtype and _comparable(a, b) for a, b in pairs.values() if a and b):
         notes.append(f"{lowered} tensors have two precisions, and were compared in the lower.")
-    gaps: dict[_Key, Gap] = {}
+    changes: dict[_Key, Change] = {}
 
     def compare(key: _Key) -> None:
         a, b = pairs[key]
         if a and b and not _mismatch(a, b):
-            gaps[key] = gap_between(a, b)
+            changes[key] = change_between(a, b)
         advance(sum(tensor.nbytes for tensor in pairs[key] if tensor))
 
     tensors = [tensor for pair in pairs.values() for tensor in pair if tensor]
     with checking(tensors), progress("Comparing", sum(tensor.nbytes for tensor in tensors)) as advance:
         in_threads(compare, pairs)
-    return _summed_up(pairs, gaps, notes)
+    return _summed_up(pairs, changes, notes)
 
 
-def _summed_up(pairs: Pairs, gaps: dict[_Key, Gap], notes: list[str]) -> Comparison:
-    differences, by_layer = list[Difference](), dict[tuple[str, str], Gap]()
+def _summed_up(pairs: Pairs, changes: dict[_Key, Change], notes: list[str]) -> Comparison:
+    differences, by_layer = list[Difference](), dict[tuple[str, str], list[Change]]()
     layer_of = _layers_of({key._replace(role=WEIGHT) for key in pairs})
     for key, pair in pairs.items():
         layer = layer_of[key._replace(role=WEIGHT)]
-        if key not in gaps:
+        if key not in changes:
             differences.append(Difference(str(key), _mismatch(*pair), key.role, layer, None))
             continue
-        gap = gaps[key]
+        change = changes[key]
         if not _is_a_count(pair[0]):
-            by_layer.setdefault((layer, key.role), Gap()).add(gap)
-        if gap.differing:
-            differences.append(Difference(str(key), _detail(gap), key.role, layer, _change(gap)))
-    layers = [LayerDifference(name, role, _change(gap)) for (name, role), gap in by_layer.items() if gap.differing]
+            by_layer.setdefault((layer, key.role), []).append(change)
+        if change.differing:
+            differences.append(Difference(str(key), _detail(change), key.role, layer, change))
+    totals = {layer: summed(parts) for layer, parts in by_layer.items()}
+    layers = [LayerDifference(name, role, total) for (name, role), total in totals.items() if total.differing]
     return Comparison(len(pairs), tuple(sorted(differences, key=_rank)), tuple(notes), tuple(sorted(layers, key=_rank)))
 
 
@@ -216,20 +193,15 @@ def _is_a_count(tensor: LazyTensor | None) -> bool:
     return tensor is not None and tensor.dtype.kind in "iu" and tensor.dtype.itemsize == 8
 
 
-def _detail(gap: Gap) -> str:
-    if not gap.differing:
+def _detail(change: Change) -> str:
+    if not change.differing:
         return ""
-    detail = f"{gap.differing:,} of {gap.values:,} values differ"
-    if gap.not_finite < gap.differing:
-        detail += f", by up to {gap.largest:.3g}"
-    if gap.not_finite:
-        detail += f"; NaN or Inf in {gap.not_finite:,}"
+    detail = f"{change.differing:,} of {change.values:,} values differ"
+    if change.not_finite < change.differing:
+        detail += f", by up to {change.largest:.3g}"
+    if change.not_finite:
+        detail += f"; NaN or Inf in {change.not_finite:,}"
     return detail
-
-
-def _change(gap: Gap) -> Change:
-    norms = math.sqrt(gap.squared_gaps), math.sqrt(gap.squares)
-    return Change(gap.relative, *norms, gap.largest, gap.values, gap.differing, gap.not_finite)
 
 
 def _rank(entry: Difference | LayerDifference) -> tuple[object, ...]:
@@ -333,7 +305,7 @@ def _comparable(first: LazyTensor, second: LazyTensor) -> bool:
 def difference(first: LazyTensor | None, second: LazyTensor | None) -> str:
     """How they differ, or ''."""
     if first and second and not _mismatch(first, second):
-        return _detail(gap_between(first, second))
+        return _detail(change_between(first, second))
     return _mismatch(first, second)
 
 
