@@ -1,11 +1,12 @@
 """Writing a command's files, whether they go to a disk or straight into a bucket."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from accel_ckpt.location import LocalPath, Location
-from accel_ckpt.progress import ProgressCallback
+from accel_ckpt.progress import ProgressCallback, progress
 from accel_ckpt.store import disk
 from accel_ckpt.store.abilities import abilities_of
 from accel_ckpt.store.remote.buckets import Upload
@@ -47,14 +48,23 @@ def copy_file(
             advance(stream.write(block))
 
 
+def copy_files(source: Location, names: Iterable[str], folder: Destination, further_bytes: int = 0) -> None:
+    """Those that exist. There must be room for `further_bytes` as well."""
+    sizes = {name: (source / name).size() for name in names if (source / name).is_file()}
+    require_space(folder, sum(sizes.values()) + further_bytes)
+    with progress("Copying", sum(sizes.values())) as advance:
+        for name in sizes:
+            copy_file(source / name, folder / name, advance)
+
+
 def require_space(folder: Destination, needed: int) -> None:
     if isinstance(folder, Path):
         disk.require_space(folder, needed)
 
 
-def written(place: Destination) -> Location:
-    """To look at what has been written so far."""
-    return LocalPath(place) if isinstance(place, Path) else place.output.written() / place.at
+def names_in(output: Destination) -> list[str]:
+    """The files that a whole output has so far."""
+    return disk.files_below(output) if isinstance(output, Path) else list(output.output.records)
 
 
 def record_of(file: Destination) -> "FileRecord":

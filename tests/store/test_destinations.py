@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+import torch.distributed.checkpoint
 from safetensors.torch import load_file, save_file
 
 import accel_ckpt
@@ -176,3 +177,46 @@ def test_a_second_slash_after_the_buckets_name_changes_nothing(bucket):
     accel_ckpt.copy(OURS, f"{bucket}//run/checkpoint-4")
     for run in (f"{bucket}//run", f"{bucket}/run"):
         assert [entry.path for entry in accel_ckpt.ls(run)] == [f"{bucket}/run/checkpoint-4"]
+
+
+@pytest.mark.parametrize("write", [accel_ckpt.copy, accel_ckpt.recover])
+@pytest.mark.parametrize("kind", ["shards", "DCP"])
+def test_the_weights_arrive_before_their_index_and_config(tmp_path, bucket, write, kind):
+    source = tmp_path / "checkpoint"
+    shutil.copytree(OURS, source, ignore=shutil.ignore_patterns("accel_ckpt.*", "*model*", "run_state", "unsharded"))
+    if kind == "shards":
+        accel_ckpt.convert(ZERO, source, max_shard_size="2KB", force=True)
+    else:
+        torch.distributed.checkpoint.save(
+            {"model": {"a": torch.ones(3)}}, checkpoint_id=source / "pytorch_model_fsdp_0"
+        )
+    (source / "config.json").write_text("{}")
+    with s3_requests() as seen:
+        write(source, f"{bucket}/out")
+    order = [key for method, key in seen if method in ("put_object", "copy_object") and "/.accel_ckpt." not in key]
+    weights = [n for n, key in enumerate(order) if key.endswith((".safetensors", ".distcp"))]
+    pointers = [n for n, key in enumerate(order) if key.endswith(("/config.json", ".index.json", "/.metadata"))]
+    assert len(pointers) == 2 and max(weights) < min(pointers)
+
+
+def test_a_copy_takes_deep_folders_along_and_refuses_a_loop_of_links(tmp_path, bucket, objects):
+    source = shutil.copytree(OURS, tmp_path / "checkpoint")
+    (deep := source / "0/1/2/3/4/5/6/7/8/9").mkdir(parents=True)
+    (deep / "notes.txt").write_text("mine")
+    with hub_server() as hub:
+        for target in (tmp_path / "out", f"{bucket}/out", "hf://o/new"):
+            accel_ckpt.copy(source, target)
+        assert tree(tmp_path / "out").keys() == objects(f"{bucket}/out").keys() == tree(source).keys()
+        assert tree(hub.files_of("o/new")).keys() >= tree(source).keys()
+    (deep / "again").symlink_to(deep)
+    with pytest.raises(CheckpointError, match="again lies more than 32 folders deep"):
+        accel_ckpt.copy(source, tmp_path / "refused")
+    assert not (tmp_path / "refused").exists()
+
+
+@pytest.mark.parametrize("run", ["team::run", "::", "a::s3/b::1"])
+def test_a_key_may_have_two_colons(bucket, objects, run):
+    accel_ckpt.copy(OURS, folder := f"{bucket}/{run}/checkpoint-4")
+    assert objects(folder).keys() == tree(OURS).keys()
+    assert [entry.path for entry in accel_ckpt.ls(f"{bucket}/{run}")] == [folder]
+    assert accel_ckpt.verify(folder).ok

@@ -27,12 +27,21 @@ from accel_ckpt.formats.state_dict import StateDictReader, models_in
 from accel_ckpt.formats.torch_archive.read import flatten_tensors
 from accel_ckpt.location import relative_to
 from accel_ckpt.progress import progress
-from accel_ckpt.store.destination import Destination, copy_file, record_of, require_space, write_new, written
+from accel_ckpt.store.destination import (
+    Destination,
+    copy_file,
+    copy_files,
+    names_in,
+    record_of,
+    require_space,
+    write_new,
+)
 from accel_ckpt.store.folder import MANIFEST, MODEL_INFO, RECOVERY_REPORT, form_of, later_draws_file
 from accel_ckpt.store.manifest import PartRecord
 from accel_ckpt.store.output import output_at, require_a_folders_name
 from accel_ckpt.store.remains import Remains
 from accel_ckpt.store.remote.addresses import Address, locate, real_path
+from accel_ckpt.store.walk import all_files
 
 
 @dataclass(frozen=True)
@@ -238,12 +247,9 @@ def _write_whole(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], stagin
     if any(map(is_other, lacking)) or checks.check_files(checkpoint, others).problems:
         return False
     manifest = checkpoint.manifest if checkpoint.is_whole_folder else None
-    names = [name for name in (manifest.files if manifest else top.files()) if name not in repairs and name != MANIFEST]
-    sizes = {name: (top / name).size() for name in names if (top / name).is_file() and name != RECOVERY_REPORT}
-    require_space(staging, sum(sizes.values()))
-    with progress("Copying", sum(sizes.values())) as advance:
-        for name in sizes:
-            copy_file(top / name, staging / name, advance)
+    names = manifest.files if manifest else all_files(top)
+    made_anew = {*repairs, MANIFEST, RECOVERY_REPORT}
+    copy_files(top, (name for name in names if name not in made_anew), staging)
     for name, write in repairs.items():
         write(staging / name)
     if manifest:
@@ -272,7 +278,7 @@ def _write_weights(
             if rescue.is_untouched:  # Its library's own loader then takes it, as it would have before.
                 model = checkpoint.models[name]
                 for file in (model.location, *model.reader.files()):
-                    if not written(staging / file.name).is_file():
+                    if file.name not in names_in(staging):
                         copy_file(file, staging / file.name, advance)
             else:
                 with checking(rescue.weights.values()):
@@ -303,7 +309,7 @@ def _write_manifest(
     changes: dict[str, object] = {
         "id": new_id,
         "models": [model.model_copy(update={"path": paths.get(model.name)}) for model in manifest.models],
-        "files": {name: record_of(staging / name) for name in written(staging).files()},
+        "files": {name: record_of(staging / name) for name in sorted(names_in(staging))},
         "optimizers": optimizers or [],
         "nodes": None,
         "links": {},

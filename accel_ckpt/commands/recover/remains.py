@@ -24,11 +24,12 @@ from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.formats.torch_archive.write import write_torch_file
 from accel_ckpt.location import Location, relative_to
 from accel_ckpt.progress import progress
-from accel_ckpt.store.destination import Destination, copy_file, create, require_space, write_new, written
+from accel_ckpt.store.destination import Destination, copy_files, create, names_in, write_new
 from accel_ckpt.store.folder import RUN_STATE, UNSHARDED, Form, is_bookkeeping
 from accel_ckpt.store.manifest import PartRecord
 from accel_ckpt.store.model_info import DIGESTS
 from accel_ckpt.store.remains import Remains, engine_file
+from accel_ckpt.store.walk import all_files
 
 _OPTIMIZER = re.compile(r"optimizer(_\d+)?\.(bin|pt)|optimizer_(\d+)")
 _OF_OTHER_FILES = re.compile(rf"accel_ckpt\..*|{UNSHARDED}/.*|{LATEST}|zero_to_\w+\.py|{re.escape(DIGESTS)}")
@@ -61,9 +62,11 @@ def absent_files(checkpoint: SavedCheckpoint) -> set[str]:
     return needed - names
 
 
-def _bare_trainer_state(staging: Destination, step: int) -> dict[str, Any]:
+def _bare_trainer_state(arguments_file: Location | None, step: int) -> dict[str, Any]:
     """The least that Trainer resumes from. It insists on a batch size, which it only compares with its own."""
-    arguments = unless_damaged(lambda: read_torch_file(written(staging / TRAINING_ARGUMENTS)).value.fields) or {}
+    arguments: dict[str, Any] = {}
+    if arguments_file:
+        arguments = unless_damaged(lambda: read_torch_file(arguments_file).value.fields) or {}
     state = {"global_step": step, "train_batch_size": arguments.get("per_device_train_batch_size", 1)}
     return state | {"stateful_callbacks": {"TrainerControl": {}}}
 
@@ -101,7 +104,8 @@ class RemainsWriter:
                     write_torch_file(stream, state, advance)
         step = self._step()
         if TRAINER_STATE in self._lost and step is not None:
-            write_new(staging / TRAINER_STATE, json_bytes(_bare_trainer_state(staging, step)))
+            arguments = None if TRAINING_ARGUMENTS in self._lost else self._checkpoint.folder / TRAINING_ARGUMENTS
+            write_new(staging / TRAINER_STATE, json_bytes(_bare_trainer_state(arguments, step)))
         self._lost |= {name for name, found in self._optimizers.items() if found is None}
         return Remains(
             step,
@@ -118,7 +122,7 @@ class RemainsWriter:
             return []
         models = {model.location.name for model in checkpoint.models.values()}
         names = []
-        for name in checkpoint.manifest.files if checkpoint.manifest else checkpoint.folder.files():
+        for name in checkpoint.manifest.files if checkpoint.manifest else all_files(checkpoint.folder):
             top = name.partition("/")[0]
             is_shard = STOCK_FOLDER.fullmatch(top) and not _OPTIMIZER.fullmatch(top)
             is_export = models and WEIGHTS_FILE.fullmatch(name)
@@ -164,14 +168,11 @@ class RemainsWriter:
                 self.parts.append(PartRecord(path=file, model=name))
 
     def _copy_sound_files(self, staging: Destination) -> None:
-        folder, names = self._checkpoint.folder, set(self._names) - self._lost
+        names = set(self._names) - self._lost - set(names_in(staging))
         if _TRAINERS_POSITION in self._lost:  # The ranks' own mean nothing without it, so Trainer goes by its step.
             names = {name for name in names if not name.startswith(f"{RUN_STATE}/position_")}
-        sizes = {n: (folder / n).size() for n in names if (folder / n).is_file() and not written(staging / n).is_file()}
-        require_space(staging, sum(sizes.values()) + sum(o.nbytes for o in self._optimizers.values() if o))
-        with progress("Copying", sum(sizes.values())) as advance:
-            for name in sizes:
-                copy_file(folder / name, staging / name, advance)
+        optimizer_bytes = sum(found.nbytes for found in self._optimizers.values() if found)
+        copy_files(self._checkpoint.folder, names, staging, optimizer_bytes)
 
     def _world_size(self) -> int:
         if manifest := self._checkpoint.manifest:

@@ -27,6 +27,8 @@ _REMOVALS_AT_ONCE = 8
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime")
 _TIME_KEYS = ("LastModified", "last_modified", "mtime", "created")
 """Each driver has its own names for these."""
+_NO_CHAIN = re.compile(r"::(?!\w+://)")
+"""fsspec cuts a URL at each `::`, to chain file systems. One that is part of a key is hidden from it."""
 _BAD_NAME = ("ValueError", "ParamValidationError", "HFValidationError")
 """What drivers raise for a name that the service does not allow. Subclasses of ValueError are for broken answers."""
 
@@ -42,14 +44,14 @@ class BucketPath(Remote):
         # Without its own listings, the Hub's driver would ask the API again before each read.
         options = {"use_listings_cache": self.IS_REPOSITORY, "skip_instance_cache": True}
         try:
-            self._files, path = fsspec.core.url_to_fs(url, **options)
+            self._files, path = fsspec.core.url_to_fs(_NO_CHAIN.sub("\0", url), **options)
         except ImportError:
             driver = _DRIVERS.get(self._protocol, "its fsspec package")
             raise UsageError(f"{self._protocol}:// needs a driver: pip install {driver}.") from None
         except Exception as error:  # Some drivers connect at once.
             kind = UsageError if isinstance(error, ValueError) else TransferError
             raise kind(f"Cannot use {escape(without_secrets(url))}: {escape(without_secrets(error))}.") from None
-        url, path = url.rstrip("/"), path.rstrip("/")
+        url, path = url.rstrip("/"), path.replace("\0", "::").rstrip("/")
         if _DRIVERS.get(self._protocol) == "s3fs":  # It would write keys that begin with a slash, but cannot list them.
             path = re.sub(r"^([^/]+)/+", r"\1/", path)
         super().__init__(url.removesuffix(path) if url.endswith(path) else f"{self._protocol}://", path)

@@ -13,6 +13,7 @@ from accel_ckpt.errors import CheckpointError, escape, first_few
 from accel_ckpt.store.remote.addresses import HUB_REPOSITORY
 from accel_ckpt.store.remote.base import TransferError, refusal, without_secrets
 from accel_ckpt.store.remote.buckets import BucketPath
+from accel_ckpt.store.walk import all_files
 
 
 class HubPath(BucketPath):
@@ -102,7 +103,7 @@ class HubPath(BucketPath):
         except FileNotFoundError:  # The Hub does not admit to a repository that we may not write to.
             raise refusal(self, "it does not let this token write there") from None
         self._forget()
-        if lacking := sorted(set(names).difference(self.files())):
+        if lacking := sorted(set(names).difference(all_files(self))):
             raise CheckpointError(
                 f"The Hub left {first_few(lacking)} out of {self}, as it does with what a repository's .gitignore "
                 "names. Change that file, and run this again."

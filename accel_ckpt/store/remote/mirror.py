@@ -18,6 +18,7 @@ from accel_ckpt.store.folder import (
     CLAIM,
     MANIFEST,
     MARK,
+    PLAIN_MARK,
     RECEIPT,
     REMOVING,
     STAGING,
@@ -33,6 +34,7 @@ from accel_ckpt.store.remote.addresses import Address, is_url, local_path, locat
 from accel_ckpt.store.remote.base import without_secrets
 from accel_ckpt.store.remote.reuse import Reusable
 from accel_ckpt.store.run_folder import base_name
+from accel_ckpt.store.walk import all_files
 
 
 class Share(NamedTuple):
@@ -77,16 +79,16 @@ class Mirror:
         every = transfer.files_of(folder)
         own = _share_of(every, manifest, share)
         if is_there:
-            self._reusable.note(place.fresh() / name, own, manifest, is_sealed=True)
+            self._reusable.note(place.fresh() / name, own, is_sealed=True)
             return False
         reused = self._reusable.reuse(place.fresh() / name, own, advance)
         transfer.upload(folder, {n: own[n] for n in own if n not in reused}, target := place.fresh() / name, advance)
-        self._reusable.note(target, own, manifest)
+        self._reusable.note(target, own)
         receipt = f"{RECEIPT}{manifest.id}.{share.job}.{share.world}."
         transfer.put(target / f"{receipt}{share.rank}", lambda: [b""])
         if not is_last():
             return False
-        present = set(target.files())
+        present = set(all_files(target))
         has_all_shares = present.issuperset(f"{receipt}{rank}" for rank in range(share.world))
         if not has_all_shares and REMOVING not in present:
             return True
@@ -136,7 +138,7 @@ class Mirror:
                         continue
                     transfer.put(folder / f"{begun}{share.rank}", lambda: [b""])
                 if share.rank == 0 and MARK not in folder.names():
-                    transfer.begin_upload(folder)
+                    transfer.put(folder / MARK, lambda: [PLAIN_MARK])
                 return choice, False
         raise CheckpointError(f"{self}/{longer} holds another checkpoint, or a damaged manifest. Move it away.")
 

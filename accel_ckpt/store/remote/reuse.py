@@ -11,11 +11,9 @@ from accel_ckpt.store import disk
 from accel_ckpt.store.checksums import is_users_to_edit
 from accel_ckpt.store.file_hash import is_unchanged
 from accel_ckpt.store.folder import MANIFEST
-from accel_ckpt.store.manifest import FileRecord, Manifest
+from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.store.remote.buckets import BucketPath
 from accel_ckpt.store.remote.transfer import Files
-
-_WORTH_IT = 1 << 16
 
 
 class _Sent(NamedTuple):
@@ -31,16 +29,14 @@ class Reusable:
     def __init__(self) -> None:
         self._sent: dict[str, _Sent] = {}
 
-    def note(self, folder: Location, files: Files, manifest: Manifest, is_sealed: bool = False) -> None:
+    def note(self, folder: Location, files: Files, is_sealed: bool = False) -> None:
         """If the folder `is_sealed` already, only the files count that are no newer than its manifest."""
         sealed_at = math.inf
         if is_sealed and isinstance(folder, BucketPath):
             sealed_at = (folder / MANIFEST).written_at()
-        frozen = {model.path for model in manifest.models if not model.trained}
         self._sent = {}
         for name, record in files.items():
-            is_frozen = name.partition("/")[0] in frozen
-            if not record or is_users_to_edit(name) or not (is_frozen or record.size >= _WORTH_IT):
+            if not record or is_users_to_edit(name):
                 continue
             file = folder / name
             if not isinstance(file, BucketPath):

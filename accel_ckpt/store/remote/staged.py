@@ -1,10 +1,11 @@
 """A command's output in a bucket, which counts as incomplete until all of it is there.
 
-Into an empty folder, each file is written where it stays, under the mark. Otherwise the files wait under a hidden name,
-and the server copies them into place at the end. An empty note precedes each file that is placed, so whoever comes
-after a kill deletes just those.
+Into an empty folder, the weights are written where they stay, under the mark. Configs and indexes wait under a hidden
+name, as all files do otherwise, and the server copies them into place at the end. An empty note precedes each file that
+is placed, so whoever comes after a kill deletes just those.
 """
 
+import posixpath
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,8 +13,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from accel_ckpt.errors import CheckpointError, escape
-from accel_ckpt.location import Location
-from accel_ckpt.store.folder import MANIFEST, MARK, PLAIN_MARK, Form, ListedFolder, form_of, is_bookkeeping
+from accel_ckpt.formats.names import LATEST, METADATA
+from accel_ckpt.store.folder import MANIFEST, MARK, PLAIN_MARK, Form, form_of, is_bookkeeping
 from accel_ckpt.store.remote.buckets import BucketPath, Upload
 from accel_ckpt.threads import in_threads
 
@@ -33,7 +34,6 @@ class BucketOutput:
         self._marks = form in (None, Form.INCOMPLETE)
         """A checkpoint that is converted into its own folder stays one."""
         self._is_marked = MARK in names
-        self._sizes: dict[str, int] = {}
         self.records: dict[str, FileRecord] = {}
         """Taken on the way, so that no file has to be fetched back for a manifest."""
 
@@ -57,8 +57,7 @@ class BucketOutput:
             self._is_marked = True
 
     def _waits(self, name: str) -> bool:
-        """A manifest would make the folder complete."""
-        return name == MANIFEST or not self._is_in_place
+        return _goes_last(name) or not self._is_in_place
 
     def _file(self, name: str) -> BucketPath:
         return self._at(f"{self._name}/{_WAITING}/{name}" if self._waits(name) else name)
@@ -78,24 +77,17 @@ class BucketOutput:
             file.observe = digest.update
             yield file
             self._require_ours()
-        self._sizes[name], self.records[name] = file.tell(), digest.record()
-
-    def written(self) -> Location:
-        def read_into(name: str, offset: int, buffer: memoryview) -> None:
-            self._file(name).read_into(offset, buffer)
-
-        return ListedFolder(self._target, self._sizes, read_into)
+        self.records[name] = digest.record()
 
     def publish(self, outdated: Collection[str]) -> None:
         self._require_ours()
-        waiting = list(filter(self._waits, self._sizes))
+        waiting = list(filter(self._waits, self.records))
         in_threads(self._note, (f"{_PLACED}/{name}" for name in {*waiting, *outdated}), _FILES_AT_ONCE)
         self._mark()
         # First, so that old and new shards are never seen together.
-        self._at("").remove(name for name in outdated if name in waiting or name not in self._sizes)
-        # Configs and indexes go after the weights, so that a loader which finds them finds all.
-        texts = [name for name in waiting if name.endswith(".json")]
-        for names in (set(waiting) - set(texts), set(texts) - {MANIFEST}, set(texts) & {MANIFEST}):
+        self._at("").remove(name for name in outdated if name in waiting or name not in self.records)
+        last = set(filter(_goes_last, waiting))
+        for names in (set(waiting) - last, last - {MANIFEST}, last & {MANIFEST}):
             in_threads(lambda name: self._at(name).copy_from(self._file(name)), names, _FILES_AT_ONCE)
         if self._marks:
             self._at("").remove([MARK])
@@ -119,6 +111,11 @@ class Staged:
         with self.output.create(self.at, size) as file:
             for block in blocks():
                 file.write(block)
+
+
+def _goes_last(name: str) -> bool:
+    """Configs and indexes go after the weights, so that a loader which finds them finds all."""
+    return name.endswith(".json") or posixpath.basename(name) in (METADATA, LATEST)
 
 
 def clear_interrupted(target: BucketPath) -> None:

@@ -21,8 +21,6 @@ from accel_ckpt.store.checksums import Checker, Digest, is_users_to_edit, may_be
 from accel_ckpt.store.folder import (
     COPY_MANIFEST,
     MANIFEST,
-    MARK,
-    PLAIN_MARK,
     SCORES,
     Form,
     committed_files,
@@ -40,6 +38,7 @@ from accel_ckpt.store.remote.scratch import cache_folder
 from accel_ckpt.store.saved_over import is_saved_over
 from accel_ckpt.store.scores import read_scores, scores_text
 from accel_ckpt.store.transaction import begin, take_over
+from accel_ckpt.store.walk import all_files
 from accel_ckpt.threads import in_threads
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ _WRITTEN_BY_STOCK = re.compile(
 
 def plain_files(folder: Location) -> list[str]:
     """All but our manifests and bookkeeping."""
-    names = (name for name in folder.files() if name not in (MANIFEST, COPY_MANIFEST))
+    names = (name for name in all_files(folder) if name not in (MANIFEST, COPY_MANIFEST))
     return [name for name in names if not any(map(is_bookkeeping, name.split("/")))]
 
 
@@ -79,7 +78,7 @@ def files_of(folder: Location, with_copy: bool = True) -> dict[str, FileRecord |
     }
     files |= dict.fromkeys(later_draws_in(held, manifest.id))
     for link in manifest.links:  # A link would lead nowhere on another machine, so its content goes.
-        names = [link] if (held / link).is_file() else [f"{link}/{name}" for name in (held / link).files()]
+        names = [link] if (held / link).is_file() else [f"{link}/{name}" for name in all_files(held / link)]
         files |= dict.fromkeys(names)
 
     checker, weights = Checker(held, manifest.files), list(filter(WEIGHTS_FILE.fullmatch, manifest.files))
@@ -190,10 +189,6 @@ def put(target: "Location | Staged", blocks: Callable[[], Iterable[bytes | memor
         target.write(blocks, size)
     else:
         raise UsageError(f"{target} is on a web server, which can only be read. Use a bucket or a folder.")
-
-
-def begin_upload(target: Location) -> None:
-    put(target / MARK, lambda: [PLAIN_MARK])
 
 
 def upload(source: Location, files: Files, target: "Location | Staged", advance: ProgressCallback) -> None:
