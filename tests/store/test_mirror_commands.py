@@ -17,7 +17,7 @@ from accel_ckpt.store.remote.mirror import Mirror, Share
 from accel_ckpt.threads import in_threads
 from tests.faults import bucket_prunes
 from tests.support.command import command
-from tests.support.files import tree
+from tests.support.files import DATA, tree
 from tests.support.jobs import Job, assert_same_tensors
 from tests.support.ranks import run_ranks
 from tests.support.runs import sample_run
@@ -88,6 +88,17 @@ def test_prune_follows_the_plan_of_a_folder_and_leaves_the_users_files(saved, mi
     assert {"notes.txt", "scheduler.bin"} == set(names_in(driver, f"{mirror}/checkpoint-1")) - {".accel_ckpt.removed"}
     assert accel_ckpt.verify(mirror, all=True).ok
     assert accel_ckpt.diff(f"{mirror}@2", saved[0] / "run/checkpoint-2").equal
+
+
+def test_a_cut_in_a_bucket_does_not_count_on_a_stock_teachers_shards(bucket, driver):
+    run, teacher = f"{bucket}/run", "pytorch_model_1/mp_rank_00_model_states.pt"
+    saved = tree(DATA / "release-0.2/history/run/checkpoint-4")
+    for_resuming = ["optimizer.bin", "scheduler.bin", "random_states_0.pkl"]
+    stock = ["model.safetensors", teacher, *for_resuming]
+    driver.pipe({f"{run}/checkpoint-{step}/{name}": saved[name] for step in (1, 2) for name in stock})
+    done = accel_ckpt.prune(run, keep_resumable=1, yes=True)
+    assert done.ok and names_in(driver, f"{run}/checkpoint-1") == ["accel_ckpt.json", "model.safetensors", teacher]
+    assert done.bytes == sum(len(saved[name]) for name in for_resuming)
 
 
 def test_prune_keeps_the_one_before_a_damaged_newest(mirror, driver):

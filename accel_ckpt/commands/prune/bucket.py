@@ -10,18 +10,17 @@ import time
 from functools import cached_property, partial
 from pathlib import Path
 
-from accel_ckpt.catalog.catalog import State
+from accel_ckpt.catalog.catalog import Catalog, State
 from accel_ckpt.catalog.entry import Entry
 from accel_ckpt.catalog.listing import read_entry
 from accel_ckpt.catalog.retention import Action, Verdict
 from accel_ckpt.catalog.watchers import awaited
-from accel_ckpt.checkpoint.contents import open_exactly
 from accel_ckpt.commands.prune import files, storage
-from accel_ckpt.commands.prune.cut import cut_down
+from accel_ckpt.commands.prune.cut import Cut, cut_down
 from accel_ckpt.commands.prune.remove import broken_files, has_changed
-from accel_ckpt.errors import UnsupportedError, escape, unless_damaged
+from accel_ckpt.errors import escape, unless_damaged
 from accel_ckpt.formats.text import read_json
-from accel_ckpt.location import LocalPath, relative_to, stays_inside
+from accel_ckpt.location import LocalPath, stays_inside
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import disk, unsharded_copy
 from accel_ckpt.store.file_hash import is_unchanged
@@ -45,12 +44,16 @@ from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.buckets import BucketPath
 from accel_ckpt.store.remote.mirror import claim_of
 from accel_ckpt.store.remote.scratch import scratch_folder
+from accel_ckpt.store.walk import all_files
 from accel_ckpt.threads import in_threads
 
 _FILES_AT_ONCE = 8
 
 
-class InBucket(storage.Storage):
+class InBucket:
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+
     def finish_interrupted(self) -> bool:
         noted = [entry for entry in self._catalog.entries if REMOVING in entry.names or CUTTING in entry.names]
         for entry in noted:
@@ -84,22 +87,10 @@ class InBucket(storage.Storage):
         return None if all(claim.startswith(run) for claim in claims) else "another run's upload"
 
     def forecast(self, entry: Entry, verdict: Verdict) -> tuple[int, int]:
-        """By the listing and headers alone."""
         folder = _folder_of(entry)
-        present = _files_in(folder)
-        if verdict.action is Action.REMOVE:
-            return sum((folder / name).size() for name in _saved_files(entry, folder, reads=False)), 0
-        if not entry.names or (checkpoint := open_exactly(folder)) is None:
-            raise UnsupportedError(f"{escape(folder)} is no folder of weights that accel_ckpt can read.")
-        frozen = {model.name for model in entry.manifest.models if not model.trained} if entry.manifest else set()
-        doomed, written = files.for_resuming(checkpoint, present), 0
-        for model in checkpoint.models.values():
-            if model.name not in frozen and not model.location.is_file():
-                doomed |= files.of_model(relative_to(folder, model.location), present)
-                if not entry.model:
-                    view = model.view()
-                    written += sum(view.as_trained(name).nbytes for name in view.weights.keys() - view.aliases().keys())
-        return sum((folder / name).size() for name in doomed), written
+        saved_files = partial(_saved_files, entry, folder, reads=False)
+        doomed, written = (saved_files(), 0) if verdict.action is Action.REMOVE else Cut(entry, saved_files).forecast()
+        return sum((folder / name).size() for name in doomed if (folder / name).is_file()), written
 
     def carry_out(self, entry: Entry, verdict: Verdict, advance: ProgressCallback) -> list[str]:
         folder = _folder_of(entry).fresh()
@@ -120,7 +111,7 @@ class InBucket(storage.Storage):
             raise Busy(f"{escape(folder)} is {storage.IN_USE}.")
         folder.remove([MANIFEST])
         _finish(folder, REMOVING)
-        return [name for name in folder.files() if name != REMOVED]
+        return [name for name in all_files(folder) if name != REMOVED]
 
 
 def _folder_of(entry: Entry) -> BucketPath:
@@ -129,7 +120,7 @@ def _folder_of(entry: Entry) -> BucketPath:
 
 
 def _files_in(folder: BucketPath) -> list[str]:
-    return [""] if folder.is_file() else list(folder.files())
+    return [""] if folder.is_file() else list(all_files(folder))
 
 
 def _require_as_listed(entry: Entry) -> None:
@@ -149,7 +140,7 @@ def _read_note(note: BucketPath, key: str) -> list[str]:
 def _finish(folder: BucketPath, note: str) -> None:
     """A file that is newer than the note is not the one that was judged."""
     folder = folder.fresh()
-    present = set(folder.files())
+    present = set(all_files(folder))
     if note not in present:  # Another `prune` has been quicker.
         return
     noted_at = (folder / note).written_at()
@@ -192,7 +183,7 @@ def _cut_down(entry: Entry, folder: BucketPath, advance: ProgressCallback) -> No
     left_by_a_cut = _read_note(folder / CUTTING, "add")
     with scratch_folder() as scratch:
         copy = scratch / entry.name
-        names = [name for name in folder.files() if not is_bookkeeping(name) and name not in left_by_a_cut]
+        names = [name for name in all_files(folder) if not is_bookkeeping(name) and name not in left_by_a_cut]
         disk.require_space(copy, sum((folder / name).size() for name in names))
         for name in names:
             disk.copy_file(folder / name, copy / name)

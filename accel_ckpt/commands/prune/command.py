@@ -12,7 +12,7 @@ from accel_ckpt.catalog.rules import Best, Retention, parse_best
 from accel_ckpt.commands.prune.bucket import InBucket
 from accel_ckpt.commands.prune.plan import checked_plan
 from accel_ckpt.commands.prune.remove import has_changed
-from accel_ckpt.commands.prune.storage import IN_USE, OnDisk, Storage
+from accel_ckpt.commands.prune.storage import IN_USE, OnDisk
 from accel_ckpt.errors import CheckpointError, UsageError, escape, first_few, reporting_os_errors
 from accel_ckpt.location import LocalPath, Location, relative_to
 from accel_ckpt.progress import ProgressCallback, progress
@@ -150,7 +150,7 @@ def _outside_the_run(catalog: Catalog, wishes: Wishes) -> Iterator[tuple[Entry, 
 
 
 class _Pruner:
-    def __init__(self, top: Location, storage: Storage, verdicts: Plan) -> None:
+    def __init__(self, top: Location, storage: OnDisk | InBucket, verdicts: Plan) -> None:
         self._top, self._storage, self._verdicts = top, storage, verdicts
         self._to_write: dict[Entry, int] = {}
         self.failures, self.notes = list[str](), list[str]()

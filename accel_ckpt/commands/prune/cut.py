@@ -1,8 +1,9 @@
 """Cutting a checkpoint down to its weights. That is a save over its folder, so it is whole or absent as any save is."""
 
 import uuid
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from accel_ckpt.catalog.entry import Entry
@@ -40,26 +41,28 @@ from accel_ckpt.view import ModelView
 def cut_down(entry: Entry, advance: ProgressCallback = lambda _: None) -> None:
     """Raises Busy if it is in use, or no longer as it was listed."""
     with as_listed(entry) as transaction:
-        Cut(entry).carry_out(transaction, advance)
+        Cut(entry, partial(files.saved_files, entry.path)).carry_out(transaction, advance)
 
 
 class Cut:
     """What is left is each trained model in one piece, frozen models, what save hooks wrote, and the small files.
 
-    It reads the folder once, at first use. So a `forecast`, which takes no lock, needs a `Cut` of its own.
+    It reads the folder once, at first use. So a `forecast`, which takes no lock, needs a `Cut` of its own. That works
+    in a bucket too. `saved_files` lists the files that are as the save wrote them.
     """
 
-    def __init__(self, entry: Entry) -> None:
-        self.entry, self.folder, self._here = entry, entry.path, LocalPath(entry.path)
+    def __init__(self, entry: Entry, saved_files: Callable[[], list[str]]) -> None:
+        self.entry, self._saved_files = entry, saved_files
+        self._here = LocalPath(entry.path) if isinstance(entry.folder, LocalPath) else entry.folder
         self._exports: dict[str, tuple[ExportPlan, ModelView]] = {}
         self._is_exact: dict[str, bool] = {}
 
     @cached_property
     def _checkpoint(self) -> SavedCheckpoint:
-        if self.folder.is_file():
-            raise UnsupportedError(f"{escape(self.folder)} is one file. Export its weights with `accel-ckpt convert`.")
+        if self._here.is_file():
+            raise UnsupportedError(f"{escape(self._here)} is one file. Export its weights with `accel-ckpt convert`.")
         if (found := open_exactly(self._here)) is None:
-            raise UnsupportedError(f"{escape(self.folder)} holds no weights that accel_ckpt can read.")
+            raise UnsupportedError(f"{escape(self._here)} holds no weights that accel_ckpt can read.")
         return found
 
     @property
@@ -81,7 +84,7 @@ class Cut:
 
     @cached_property
     def _unchanged(self) -> set[str]:
-        return set(files.saved_files(self.folder)) - {MANIFEST, SCORES, COPY_MANIFEST}
+        return set(self._saved_files()) - {MANIFEST, SCORES, COPY_MANIFEST}
 
     @cached_property
     def _files(self) -> set[str]:
@@ -98,7 +101,7 @@ class Cut:
             return [models[record.name] for record in self._old.models if record.trained and record.path]
         if any(model.key and model.location.is_file() for model in models.values()):
             raise UnsupportedError(
-                f"{escape(self.folder)} has several models in one file. Export each with `accel-ckpt convert --model`."
+                f"{escape(self._here)} has several models in one file. Export each with `accel-ckpt convert --model`."
             )
         return [model for model in models.values() if model.key or model.view().trained is not False]
 
@@ -124,13 +127,13 @@ class Cut:
             written = {name: record_file(LocalPath(staging / name)) for name in names}
             transaction.prepare(self._manifest(paths, kept | written, ranks))
             require_written(staging, written)
-            require_written(self.folder, {name: kept[name] for name in kept if name not in self._checker.changed})
+            require_written(self.entry.path, {name: kept[name] for name in kept if name not in self._checker.changed})
             transaction.commit()
 
         try:
             commit()
         except OSError as error:
-            present = [file for name in self._doomed if (file := self.folder / name).exists()]
+            present = [file for name in self._doomed if (file := self.entry.path / name).exists()]
             if error.errno not in disk.NO_SPACE or is_moving(self._here) or not (present and all(found.values())):
                 raise
             # The weights are safe, and only the new manifest lacks room.
@@ -163,7 +166,7 @@ class Cut:
         of_models = (files.of_model(self._path(model), self._files) for model in self._replaced)
         rounded = (self._files_of_rounded_copy(model) for model in self._replaced)
         doomed = files.for_resuming(self._checkpoint, self._files).union(*of_models, *rounded, self._outdated())
-        return {n for n in doomed if n not in self._known or n in self._unchanged or not (self.folder / n).exists()}
+        return {n for n in doomed if n not in self._known or n in self._unchanged or not (self._here / n).is_file()}
 
     def _outdated(self) -> set[str]:
         """The conversions of an earlier cut, if a stock job has since saved new shards over it."""
@@ -174,7 +177,7 @@ class Cut:
         shards = (
             str(Path(path).with_name(name))
             for path in paths
-            if path.endswith(INDEX_SUFFIX) and (self.folder / path).is_file()
+            if path.endswith(INDEX_SUFFIX) and (self._here / path).is_file()
             for name in indexed_files(self._here / path)
         )
         return self._files.intersection([*paths, *shards])
@@ -203,7 +206,7 @@ class Cut:
         return {name for name in beside if ".safetensors" in name or Path(name).name == CONFIG}
 
     def _stays(self, name: str) -> bool:
-        return (self.folder / name).is_file() and name not in self._doomed
+        return (self._here / name).is_file() and name not in self._doomed
 
     def _equal_file_of(self, model: SavedModel) -> str | None:
         """A weights file that the library saved beside the shards, if it has their values."""
@@ -224,7 +227,7 @@ class Cut:
         (plan, view), places = self._export_of(model), self._places(model)
         if (place := next((p for p in places if not self._stays(p + weights_in(self._here / p))), None)) is None:
             raise CheckpointError(
-                f"{escape(self.folder / places[-1])} already holds weights that differ from the shards', and the "
+                f"{escape(self._here / places[-1])} already holds weights that differ from the shards', and the "
                 "converted model would replace them. Move that folder away, and prune again."
             )
         abilities_of(staging)

@@ -1,15 +1,15 @@
-"""What `prune` needs of the place where a run lies. The plan is the same for all."""
+"""Pruning on a disk. `InBucket` has the same methods, and carries out the same plan."""
 
 import os
 import time
-from abc import ABC, abstractmethod
 from contextlib import suppress
+from functools import partial
 
 from accel_ckpt.catalog.catalog import Catalog, State
 from accel_ckpt.catalog.entry import Entry
 from accel_ckpt.catalog.retention import Action, Verdict
 from accel_ckpt.commands.prune.cut import Cut, cut_down
-from accel_ckpt.commands.prune.files import Tally
+from accel_ckpt.commands.prune.files import Tally, saved_files
 from accel_ckpt.commands.prune.remove import files_to_remove, is_in_use, remove
 from accel_ckpt.errors import escape
 from accel_ckpt.progress import ProgressCallback
@@ -25,33 +25,13 @@ IN_USE = "in use by a job or a command"
 MAY_BE_ALIVE = "a job may still be writing it"
 
 
-class Storage(ABC):
+class OnDisk:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-
-    @abstractmethod
-    def finish_interrupted(self) -> bool:
-        """Completes the removals and cuts that were decided, and then killed. False if there were none."""
-
-    @abstractmethod
-    def obstacle(self, entry: Entry, verdict: Verdict) -> str | None:
-        """Why it must stay as it is for now."""
-
-    @abstractmethod
-    def forecast(self, entry: Entry, verdict: Verdict) -> tuple[int, int]:
-        """The bytes that would be deleted, and those that would be written."""
-
-    @abstractmethod
-    def carry_out(self, entry: Entry, verdict: Verdict, advance: ProgressCallback) -> list[str]:
-        """Returns the user's files that a removal has left. Raises Busy if it is in use, or not as it was listed."""
-
-
-class OnDisk(Storage):
-    def __init__(self, catalog: Catalog) -> None:
-        super().__init__(catalog)
         self._tally = Tally()
 
     def finish_interrupted(self) -> bool:
+        """Completes the removals and cuts that were decided, and then killed. False if there were none."""
         interrupted = list(filter(_was_interrupted, self._catalog.own))
         for entry in interrupted:
             with suppress(PermissionError):  # It is a colleague's, or protected.
@@ -59,6 +39,7 @@ class OnDisk(Storage):
         return bool(interrupted)
 
     def obstacle(self, entry: Entry, verdict: Verdict) -> str | None:
+        """Why it must stay as it is for now."""
         if is_in_use(entry.path):
             return IN_USE
         is_locked_by_writers = entry.manifest or STAGING in entry.names or HIDDEN.fullmatch(entry.name)
@@ -71,12 +52,14 @@ class OnDisk(Storage):
         return MAY_BE_ALIVE if time.time() - changed < IDLE_SECONDS else None
 
     def forecast(self, entry: Entry, verdict: Verdict) -> tuple[int, int]:
+        """The bytes that would be deleted, and those that would be written."""
         if verdict.action is Action.REMOVE:
             return self._tally.freed_by(entry.path, _doomed(entry, verdict)), 0
-        doomed, written = Cut(entry).forecast()
+        doomed, written = Cut(entry, partial(saved_files, entry.path)).forecast()
         return self._tally.freed_by(entry.path, doomed), written
 
     def carry_out(self, entry: Entry, verdict: Verdict, advance: ProgressCallback) -> list[str]:
+        """Returns the user's files that a removal has left. Raises Busy if it is in use, or not as it was listed."""
         if HIDDEN.fullmatch(entry.name):
             if not clear_if_idle(entry.path):
                 raise Busy(f"{escape(entry.folder)} is {IN_USE}.")
