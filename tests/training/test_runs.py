@@ -141,7 +141,7 @@ def accumulate_and_ask(root):
 
 def test_saves_come_at_accumulation_boundaries(tmp_path):
     (saved, log), (other, _) = run_ranks(accumulate_and_ask, 2, tmp_path)
-    assert saved == other == [[6, 12], [3, 6, 9, 12]]
+    assert saved == other == [[6, 12], [6, 12]]  # What one rank wants is saved a step later.
     assert len([line for line in log if "Saving in mid-accumulation" in line]) == 1
 
 
@@ -168,7 +168,7 @@ def signalled(root, number, everyone=False):
 @pytest.mark.parametrize(("number", "everyone"), [(signal.SIGUSR1, False), (signal.SIGUSR1, True), (0, False)])
 def test_sigusr1_or_a_save_file_saves_and_training_goes_on(tmp_path, number, everyone):
     assert run_ranks(signalled, 2, tmp_path, number, everyone)[1] == (7, ["earlier"] if number else [])
-    assert names_in(tmp_path) == ["checkpoint-2"]
+    assert names_in(tmp_path) == ["checkpoint-2" if everyone else "checkpoint-3"]
 
 
 @pytest.mark.parametrize("everyone", [False, True])
@@ -176,8 +176,9 @@ def test_sigterm_saves_without_converting_and_exits_with_143(tmp_path, everyone)
     with pytest.raises(RanksFailed) as caught:
         run_ranks(signalled, 2, tmp_path, signal.SIGTERM, everyone, grace=20)
     assert caught.value.exit_codes == [143, 143]
-    assert accel_ckpt.verify(tmp_path / "checkpoint-2").ok
-    assert not (tmp_path / "checkpoint-2/unsharded").exists()
+    folder = tmp_path / ("checkpoint-2" if everyone else "checkpoint-3")
+    assert accel_ckpt.verify(folder).ok
+    assert not (folder / "unsharded").exists()
 
 
 def terminated_while_converting(root):
@@ -187,13 +188,13 @@ def terminated_while_converting(root):
     pids = [None, None]
     torch.distributed.all_gather_object(pids, os.getpid())
 
-    def endless(layout, target, advance):
+    def endless(share, target, source, advance, threads):
         os.kill(pids[1], signal.SIGTERM)
         while True:
             advance(0)
 
     with (
-        mock.patch.object(unsharded.Layout, "write_weights", endless),
+        mock.patch.object(unsharded, "write_share", endless),
         CheckpointManager(job.accelerator, root) as manager,
     ):
         manager.save_state()
