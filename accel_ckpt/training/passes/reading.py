@@ -15,7 +15,7 @@ from accel_ckpt.cores import own_cores
 from accel_ckpt.dtypes import Array
 from accel_ckpt.formats.file_plan import CHUNK, FilePlan, Piece
 from accel_ckpt.store import engine
-from accel_ckpt.training.passes import device, pages, sources
+from accel_ckpt.training.passes import device, sources
 from accel_ckpt.training.passes.sources import Source
 
 _LARGE = CHUNK
@@ -56,7 +56,7 @@ def copy_of(mapped: torch.Tensor) -> torch.Tensor:
     if not _is_large_and_dense(mapped):
         return mapped.clone()
     copy = torch.empty_like(mapped)
-    _fill_new(copy.untyped_storage(), sources.of_tensor(mapped))
+    _copy(sources.of_tensor(copy), sources.of_tensor(mapped))
     return copy
 
 
@@ -65,15 +65,8 @@ def _copy_of(mapped: torch.UntypedStorage, target: torch.device) -> torch.Untype
     if mapped.nbytes() < _LARGE or target.type == "meta":
         copy.copy_(mapped)
     else:
-        _fill_new(copy, sources.of_storage(mapped, torch.uint8))
+        _copy(sources.of_storage(copy, torch.uint8), sources.of_storage(mapped, torch.uint8))
     return copy
-
-
-def _fill_new(storage: torch.UntypedStorage, origin: Source) -> None:
-    target = sources.of_storage(storage, torch.uint8)
-    if target.address:
-        pages.advise(target.address, target.size, pages.HUGE)
-    _copy(target, origin)
 
 
 def _copy(target: Source, origin: Source) -> None:

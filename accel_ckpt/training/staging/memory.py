@@ -3,6 +3,7 @@
 import mmap
 import socket
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,9 +11,10 @@ import numpy as np
 import psutil
 
 from accel_ckpt.dtypes import Array
-from accel_ckpt.training.passes import pages
 
 _HEADROOM = 0.9
+_HUGE_PAGES, _WIPE_ON_FORK = 14, 18
+"""Linux's numbers. `mmap` has only those that Python was built with, and conda's Python may have neither."""
 
 
 class Need(NamedTuple):
@@ -71,7 +73,9 @@ def _text(file: Path) -> str:
 
 
 def new_block(size: int) -> Array:
-    block = np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS), np.uint8)
-    for advice in (pages.WIPE_ON_FORK, pages.HUGE):
-        pages.advise(block.ctypes.data, size, advice)
-    return block
+    """A forked loader worker would keep the old pages of memory that is filled again, so it gets none of them."""
+    pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    for advice in (_WIPE_ON_FORK, _HUGE_PAGES):
+        with suppress(OSError):  # A kernel without it costs memory or speed, and nothing else.
+            pages.madvise(advice)
+    return np.frombuffer(pages, np.uint8)
