@@ -101,6 +101,7 @@ class _OwnThreads(list):
 
 def in_a_process(function, port, world):
     """Rank 0 has a process to itself."""
+    sys.setswitchinterval(0.5)  # Hundreds of threads that wait for the GIL would each wake every 5 ms.
     index = int(os.environ["RANK"])
     ranks = range(index, world, _PROCESSES - 1) if index else [0]
     with (
@@ -117,21 +118,19 @@ def on_all(function, world):
 
 
 def measure(folder, worlds):
-    """Returns the figures by the number of ranks."""
+    """Yields each number of ranks with its figures."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    figures = {}
     for world in worlds:
         stalls = on_all(partial(save_twice, folder / f"{world} ranks"), world)
-        figures[world] = {
+        yield world, {
             "rank 0's requests in a stall": stalls[0][0],
             "any rank's": max(requests for requests, _ in stalls),
             "rank 0's stall, s": round(stalls[0][1], 3),
             "rank 0's memory for a 70B model's digests, MiB": round(on_all(add_up_digests, world)[0] / 2**20, 1),
         }
-    return figures
 
 
 if __name__ == "__main__":
-    for count, figures in measure(Path(sys.argv[1]), list(map(int, sys.argv[2:])) or WORLDS).items():
-        print(f"{count} ranks: {json.dumps(figures)}")
+    for count, figures in measure(Path(sys.argv[1]), list(map(int, sys.argv[2:])) or WORLDS):
+        print(f"{count} ranks: {json.dumps(figures)}", flush=True)

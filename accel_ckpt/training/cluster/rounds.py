@@ -110,7 +110,7 @@ class Round:
                         if self.call(lambda store: store.add(speaker, 1)) == 1:
                             own.append(speaker)
                             self._say_for_whom(action, is_moving=watch.quiet < PATIENCE_SECONDS / 2)
-                    next_look = time.monotonic() + interval
+                    next_look = time.monotonic() + min(interval + waited, 5 * interval)  # The bell comes first.
                     while not (sleep() or watch.has_stalled or time.monotonic() > next_look):
                         pass
                 return found

@@ -20,6 +20,7 @@ from accel_ckpt.training.log import logger
 
 TICK = 0.1
 _LEAST_BYTES = 1 << 20
+_MOST_UNSHARED_SECONDS = 4.0
 GRACE_SECONDS = 3.0
 """From a stall to the end of a process whose main thread is stuck. Its peers raise in that time."""
 
@@ -119,7 +120,7 @@ class Watch:
             self.idle += seconds
             self.quiet += seconds
         self._unshared += seconds
-        if self._share and self._unshared >= min(self.timeout / 10, 1):
+        if self._share and self._unshared >= min(self.timeout / 10, _MOST_UNSHARED_SECONDS):
             self._unshared = 0.0
             self._share(self)
         if self.has_stalled and not self.is_waiting:
