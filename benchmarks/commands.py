@@ -152,6 +152,9 @@ def stored_plan(work, ram):
     commands["accel-ckpt convert, stock without one"] = [ACCEL_CKPT, "convert", workload(work, "zero3"), out]
     commands["cp"] = ["cp", "-r", source / "unsharded/model", out]
     report("ZeRO-3 to bfloat16 by the stored plan, RAM disk", side_by_side(commands, out))
+    commands = {"accel-ckpt verify": [ACCEL_CKPT, "verify", source]}
+    commands["cat"] = ["sh", "-c", 'cat "$0"/pytorch_model/* "$0"/unsharded/model/* > /dev/null', source]
+    report("verify, ours", side_by_side(commands, out))
     shutil.rmtree(source)
 
 

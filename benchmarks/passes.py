@@ -1,8 +1,10 @@
-"""One process's saves and loads on a RAM disk, where only the CPU counts. Run as a script, with a folder there."""
+"""Saves and loads on a RAM disk, where only the CPU counts. Run as a script, with a folder there."""
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -10,11 +12,14 @@ import torch_checkpointing
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from accel_ckpt import CheckpointManager
+from tests.support import jobs
 from tests.support.jobs import new_accelerator
 from tests.support.ranks import run_ranks
+from tests.support.trainers import new_trainer
 
 from .measure import REPEATS, record
 from .training import Stopwatch, clear, peak_growth
+from .workloads import llama, trained_job
 
 SHAPES = {
     "1.7 GB": [(2048, 1024)] * 68,
@@ -90,11 +95,44 @@ def side_by_side(shape, folder):
     return dict(sorted(watch.medians().items())), memory
 
 
+def on_two_ranks(backend, folder):
+    job, watch = trained_job("40M", backend), Stopwatch()
+    peers = {"ours": CheckpointManager(job.accelerator, unsharded=False), "stock": job.accelerator}
+    for _ in range(REPEATS):
+        for name, peer in peers.items():
+            clear(folder)
+            with watch(f"save, {name}"):
+                peer.save_state(str(folder))
+            with watch(f"load, {name}"):
+                peer.load_state(str(folder))
+    clear(folder)
+    return dict(sorted(watch.medians().items())), {}
+
+
+def under_trainer(backend, folder):
+    trainer_of, watch = partial(new_trainer, backend, folder, max_steps=1, save_strategy="no"), Stopwatch()
+    with mock.patch.object(jobs, "new_model", lambda _: llama("40M")):
+        trainers = {"ours": trainer_of(callback={}), "stock": trainer_of(callback=None)}
+    for trainer in trainers.values():
+        trainer.train()
+    for _ in range(REPEATS):
+        for name, trainer in trainers.items():
+            clear(folder)
+            with watch(f"save, {name}"):
+                trainer._save_checkpoint(trainer.model, None)
+    clear(folder)
+    return watch.medians(), {}
+
+
+RUNS = {shape: (side_by_side, 1, shape) for shape in SHAPES}
+RUNS |= {f"40M, {backend}": (on_two_ranks, 2, backend) for backend in ("ddp", "zero2", "zero3", "fsdp", "fsdp1")}
+RUNS["40M, Trainer"] = (under_trainer, 1, "single")
+
 if __name__ == "__main__":
-    for shape in sys.argv[2:] or SHAPES:
-        print(f"\nOne process with AdamW on a RAM disk: {shape}")
-        seconds, memory = run_ranks(side_by_side, 1, shape, Path(sys.argv[1]), deadline=900)[0]
+    for title in sys.argv[2:] or RUNS:
+        print(f"\nWith AdamW on a RAM disk: {title}")
+        seconds, memory = run_ranks(*RUNS[title], Path(sys.argv[1]), deadline=900)[0]
         for unit, values in (("s", seconds), ("MiB", memory)):
             for name, value in values.items():
                 print(f"  {name:<52}{value:10.4f} {unit}", flush=True)
-        record(shape, seconds)
+        record(title, seconds)

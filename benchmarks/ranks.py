@@ -123,12 +123,15 @@ def measure(folder, worlds):
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     for world in worlds:
         stalls = on_all(partial(save_twice, folder / f"{world} ranks"), world)
-        yield world, {
-            "rank 0's requests in a stall": stalls[0][0],
-            "any rank's": max(requests for requests, _ in stalls),
-            "rank 0's stall, s": round(stalls[0][1], 3),
-            "rank 0's memory for a 70B model's digests, MiB": round(on_all(add_up_digests, world)[0] / 2**20, 1),
-        }
+        yield (
+            world,
+            {
+                "rank 0's requests in a stall": stalls[0][0],
+                "any rank's": max(requests for requests, _ in stalls),
+                "rank 0's stall, s": round(stalls[0][1], 3),
+                "rank 0's memory for a 70B model's digests, MiB": round(on_all(add_up_digests, world)[0] / 2**20, 1),
+            },
+        )
 
 
 if __name__ == "__main__":
