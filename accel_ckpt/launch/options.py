@@ -6,6 +6,8 @@ from typing import Any
 from accel_ckpt.errors import UsageError, escape
 from accel_ckpt.training.config import TEXTS
 
+_ADDRESSES = ("root", "mirror", "autosave")
+
 
 def variable(option: str) -> str:
     return f"ACCEL_CKPT_{option.upper()}"
@@ -29,4 +31,4 @@ def as_variables(flags: Mapping[str, str], environment: Mapping[str, str]) -> di
         parse(option, text, "--" + option.replace("_", "-"))
     variables = {variable(option): text for option, text in flags.items()}
     options = from_environment({**environment, **variables})
-    return variables | {variable(option): options[option] for option in ("root", "mirror") if option in options}
+    return variables | {variable(option): options[option] for option in _ADDRESSES if option in options}

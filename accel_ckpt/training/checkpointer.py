@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from accel_ckpt.catalog.selector import may_select, selected
 from accel_ckpt.checkpoint.finite import ADVICE
@@ -15,8 +15,9 @@ from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.hooks import collector, signals
 from accel_ckpt.hooks.lifetime import Hook
 from accel_ckpt.store.remote import transfer
-from accel_ckpt.store.remote.addresses import Address, is_url, locate
+from accel_ckpt.store.remote.addresses import Address, is_url, local_path, locate
 from accel_ckpt.training import loader_workers
+from accel_ckpt.training.autosave.autosaves import Autosaves
 from accel_ckpt.training.backends.base import innermost
 from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.cluster.nodes import find_nodes
@@ -34,7 +35,7 @@ from accel_ckpt.training.load.verify import VerifiedCheckpoint, verify
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.passes.tallies import Ledger
 from accel_ckpt.training.preemption import TERMINATED_STATUS, Preemption
-from accel_ckpt.training.resume import candidates
+from accel_ckpt.training.resume import candidates, newest_intact
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save import gate
 from accel_ckpt.training.save.costs import Cost, Costs
@@ -46,6 +47,8 @@ from accel_ckpt.training.state.references import keeping_references
 from accel_ckpt.training.triggers import Triggers
 from accel_ckpt.usage import note_use
 
+T = TypeVar("T")
+
 
 class Checkpointer:
     """Every rank must make the same calls."""
@@ -55,7 +58,11 @@ class Checkpointer:
         self._costs = Costs(frontend.track)
         self.saver = Saver(self.config, frontend.exporter, self.cluster, self._costs)
         self.preemption = Preemption(self.cluster.announce_termination, self.saver.pending.wait)
-        self.triggers = Triggers(self.cluster, self.preemption, self.config)
+        self.autosaves: Autosaves | None = None
+        if self.config.autosave is not None:
+            self.autosaves = Autosaves(local_path(self.config.autosave).absolute(), frontend, self.saver, nothing)
+        wants_autosave = self.autosaves.is_due if self.autosaves else None
+        self.triggers = Triggers(self.cluster, self.preemption, self.config, wants_autosave)
         self.found = FoundState(frontend)
         self.runs: dict[Path, Run] = {}
         self._hooks: list[Hook] = []
@@ -145,6 +152,12 @@ class Checkpointer:
         if request.run and not alone:  # All ranks must go on asking the triggers at the same steps.
             self.triggers.restart(request.info["optimizer_steps"])
 
+    def autosave(self, request: SaveRequest, cost: Cost) -> None:
+        """In place of `save`, with the same request."""
+        assert self.autosaves
+        self.triggers.is_autosave_due = False
+        self.autosaves.save(request, cost, self.save)
+
     def _keeping_what_adapter_needs(self, model: LiveModel) -> Question:
         def needed(_: object) -> set[str]:
             plan = self.frontend.exporter.plan(model)
@@ -181,6 +194,22 @@ class Checkpointer:
         if not (found := candidates("load_state", run, self.cluster)):
             raise UsageError(f"{run.folder} holds no checkpoint. resume() allows a first run without one.")
         return run.folder / found[0].name
+
+    def newest_intact(self, run: Run, check: Callable[[Path], T]) -> tuple[T | None, list[Path]]:
+        """What a resume goes on from, which may be an autosave; and the damaged checkpoints that are newer."""
+        if self.autosaves is None:
+            return newest_intact(run, self.cluster, check)
+        self.autosaves.look(run)
+        return newest_intact(run, self.cluster, check, partial(self.autosaves.after, check=check))
+
+    def is_autosave(self, folder: Path) -> bool:
+        return bool(self.autosaves and self.autosaves.holds(folder))
+
+    def remove_autosaves(self) -> None:
+        """At a clean end. After SIGTERM the run is to go on."""
+        if self.autosaves and not self.preemption.has_had_sigterm:
+            self.saver.wait_for_writing()
+            self.autosaves.remove()
 
     def note_fresh_start(self) -> None:
         """After a load of weights alone."""
@@ -243,7 +272,8 @@ class Checkpointer:
             self.cluster.agree("load_state", partial(course.prevail, self.cluster.world))
         elif self.cluster.rank == 0:
             course.warn_if_overridden(plan.checkpoint.folder)
-        self.saver.note_recent(plan.checkpoint.folder)
+        if not self.is_autosave(plan.checkpoint.folder):
+            self.saver.note_recent(plan.checkpoint.folder)
         if read is None:
             folder, manifest = plan.checkpoint.folder, plan.checkpoint.manifest
             self.saver.ancestry.note_load(folder, manifest)
@@ -253,7 +283,9 @@ class Checkpointer:
         """Does what the last job had left undone. `damaged` is None if the user named the checkpoint."""
         if damaged is not None:
             run.quarantine(self.cluster, damaged)
-        if damaged is not None and plan.sources:
+        if self.autosaves and self.is_autosave(plan.checkpoint.folder):
+            self.autosaves.note_resume(plan.checkpoint.folder)
+        elif damaged is not None and plan.sources:
             is_named_alike = all(live == saved for live, saved in plan.names.items())  # A copy has its model's name.
             self.saver.finish_sidecars(
                 plan.checkpoint, lambda: self.frontend.exports(plan.models) if is_named_alike else []
@@ -277,5 +309,7 @@ class Checkpointer:
             self.preemption.stop()
             self.saver.pending.hooks.clear()
             self._hooks = []
+            if self.autosaves and self.saver.pending.is_idle:
+                self.autosaves.release()
             for run in self.runs.values():
                 run.release()

@@ -5,6 +5,7 @@ Each command imports this module, so it imports nothing heavy until a value need
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
@@ -71,6 +72,12 @@ def _address(text: str) -> str:
     return text if is_url(text) else str(local_path(text).absolute())
 
 
+def _local_folder(text: str) -> str:
+    if "://" in text:
+        raise ValueError("give a folder on each node, such as /dev/shm")
+    return _address(text)
+
+
 def _dtype(name: Any) -> DType:
     from accel_ckpt.dtypes import parse_dtype
 
@@ -107,6 +114,9 @@ class Config:
     every_minutes: float | None = _option(
         None, "Also save after this many minutes.", Text("N", _number), needs_a_loop=True
     )
+    autosave: Address | None = _option(
+        None, "Also save into this fast folder, as often as costs 1% of the time.", Text("DIR", _local_folder), True
+    )
     keep_last: int | None = _option(None, "Keep only the newest N.", Text("N", _count))
     keep_every: int | None = _option(None, "Also keep those whose step is a multiple of this.", Text("N", _count))
     keep_best: Best | None = _option(
@@ -142,6 +152,8 @@ class Config:
             raise UsageError("`tokenizer` must be a tokenizer or processor, with a save_pretrained method.")
         if self.mirror is not None and str(self.mirror).lower().startswith(("http://", "https://")):
             raise UsageError("`mirror` must be a bucket or a folder: a web server can only be read.")
+        if self.autosave is not None and not _is_a_local_path(self.autosave):
+            raise UsageError(f'`autosave` is a folder on each node, such as "/dev/shm", not {self.autosave!r}.')
         if isinstance(self.background, str) and self.background != "overlap":
             raise UsageError(f'`background` is True, False or "overlap", not {self.background!r}.')
         if self.convert_on not in ("rank0", "all"):
@@ -198,6 +210,10 @@ TEXTS: dict[str, Text] = {name: option["text"] for name, option in OPTIONS.items
 def require_hyperparameters(choice: object) -> None:
     if choice not in ("checkpoint", "script"):
         raise UsageError(f'`hyperparameters` is "checkpoint" or "script", not {choice!r}.')
+
+
+def _is_a_local_path(value: object) -> bool:
+    return isinstance(value, str | os.PathLike) and bool(str(value)) and "://" not in str(value)
 
 
 def _require_named_modules(models: object) -> None:

@@ -17,7 +17,7 @@ from accel_ckpt.store import disk
 from accel_ckpt.store.folder import Form
 from accel_ckpt.store.run_folder import base_name
 from accel_ckpt.training.cluster.nodes import Nodes
-from accel_ckpt.training.cluster.ranks import Cluster
+from accel_ckpt.training.cluster.ranks import Cluster, nothing
 from accel_ckpt.training.load.health import has_finite_weights
 from accel_ckpt.training.load.repair import download
 from accel_ckpt.training.log import logger
@@ -146,9 +146,12 @@ def _candidate(entry: Entry, age: int, local: Catalog, mirrored: list[Entry]) ->
     return Candidate(name, entry.health, age, entry.name)
 
 
-def newest_intact(run: Run, cluster: Cluster, check: Callable[[Path], T]) -> tuple[T | None, list[Path]]:
+def newest_intact(
+    run: Run, cluster: Cluster, check: Callable[[Path], T], autosave_after: Callable[[Path | None], T | None] = nothing
+) -> tuple[T | None, list[Path]]:
     """Returns what `check` made of it, and the damaged ones that are newer.
 
+    An autosave that goes on from a checkpoint is tried just before it. One from step 0 counts if the run has none.
     Inf may be meant, as in a table of forbidden transitions, so it is taken if the run has nothing finite. So is
     whatever stock tools saved, which cannot say whether it was finite to begin with.
     """
@@ -159,6 +162,8 @@ def newest_intact(run: Run, cluster: Cluster, check: Callable[[Path], T]) -> tup
         if candidate.health == "nan":
             diverged.append(candidate)
             continue
+        if autosave := autosave_after(run.folder / candidate.name):
+            return autosave, list(damaged)
         try:
             folder = _brought_here(run, nodes, candidate, damaged)
             found = check(folder)
@@ -177,6 +182,8 @@ def newest_intact(run: Run, cluster: Cluster, check: Callable[[Path], T]) -> tup
         return found, list(damaged)
     if damaged or diverged:
         raise _nothing_to_resume(run, damaged, diverged)
+    if autosave := autosave_after(None):
+        return autosave, []
     if cluster.rank == 0:
         logger.info(f"{run.folder} holds no checkpoint yet: starting from step 0.")
     return None, []

@@ -1,6 +1,7 @@
 """When to save. Asked at accumulation boundaries, by all ranks, and answered alike."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
@@ -18,8 +19,15 @@ _STANDS_STILL = (
 
 
 class Triggers:
-    def __init__(self, cluster: Cluster, preemption: Preemption, config: Config) -> None:
-        self._cluster, self._preemption = cluster, preemption
+    def __init__(
+        self,
+        cluster: Cluster,
+        preemption: Preemption,
+        config: Config,
+        wants_autosave: Callable[[float], bool] | None = None,
+    ) -> None:
+        """Rank 0 asks `wants_autosave`, with the time of the last save or load."""
+        self._cluster, self._preemption, self._wants_autosave = cluster, preemption, wants_autosave
         self._every_steps, self._every_minutes = config.every_steps, config.every_minutes
         self._may_fail_later = bool(config.background)
         self.restart(0)
@@ -29,6 +37,8 @@ class Triggers:
         self.steps, self._since = steps, time.monotonic()
         self._idle_calls = 0
         self._last_vote: Future[int] | None = None
+        self.is_autosave_due = False
+        """It stays set, on all ranks, until an autosave or a save is made."""
 
     def is_due(self, steps: int, run: Path, is_wanted: bool = False) -> bool:
         """`is_wanted` says that this rank has a reason of its own."""
@@ -42,7 +52,7 @@ class Triggers:
         interval, before, self.steps = self._every_steps, self.steps, steps
         is_due = bool(interval and steps // interval > before // interval)
         preemption = self._preemption
-        if not (preemption.watching or self._every_minutes or self._may_fail_later):
+        if not (preemption.watching or self._every_minutes or self._may_fail_later or self._wants_autosave):
             return is_due
         if self._cluster.rank == 0:
             is_wanted |= bool(self._every_minutes and time.monotonic() - self._since >= 60 * self._every_minutes)
@@ -57,18 +67,27 @@ class Triggers:
     def take_vote(self) -> bool:
         """Whether any rank wanted a save at the last step. Ask it also where no step will follow."""
         vote, self._last_vote = self._last_vote, None
-        return bool(vote and vote.result())
+        return bool(vote and self._count(vote.result()))
 
     def _vote(self, is_wanted: bool) -> bool:
         """Only a rank that wants a save waits for the count. Unless all do, the save comes at the next step."""
-        if self._cluster.world == 1:
-            return is_wanted
-        vote = self._cluster.count_later("save_if_due", is_wanted)
-        if is_wanted and vote.result() == self._cluster.world:
+        cluster, own = self._cluster, int(is_wanted)
+        if self._wants_autosave and not (cluster.rank or self.is_autosave_due) and self._wants_autosave(self._since):
+            own += cluster.world + 1
+        if cluster.world == 1:
+            return bool(self._count(own))
+        vote = cluster.count_later("save_if_due", own)
+        if is_wanted and vote.result() % (cluster.world + 1) == cluster.world:
             return True
         self._last_vote = vote
         self._preemption.is_save_put_off |= is_wanted
         return False
+
+    def _count(self, votes: int) -> int:
+        """Returns the ranks that want a save. A vote for an autosave weighs more than they all can."""
+        for_autosave, for_save = divmod(votes, self._cluster.world + 1)
+        self.is_autosave_due |= bool(for_autosave)
+        return for_save
 
     def _take_request(self, file: Path) -> bool:
         with self._cluster.heartbeat():  # The disk may have stalled.

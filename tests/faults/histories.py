@@ -29,6 +29,7 @@ from tests.support.permissions import obey_permissions
 from tests.support.ranks import run_ranks
 
 from . import IN_MEMORY
+from .autosave_histories import AutosaveHistory
 from .forks import die_within, in_a_fork
 from .run_model import (
     REFUSAL,
@@ -348,7 +349,7 @@ class History:
         gc.collect()
 
 
-KINDS = {"jobs": History, "users": UserHistory}
+KINDS = {"jobs": History, "users": UserHistory, "autosaves": AutosaveHistory}
 
 
 def _is_settled(copy):

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import re
+from unittest import mock
 
 import torch
 import transformers
@@ -59,6 +60,36 @@ class Manager(Subject):
 
 class Background(Manager):
     options = (("keep_last", 1), ("background", True))
+
+
+class Autosaving(Manager):
+    """Its two saves are autosaves, and it never reaches a clean end."""
+
+    mount = "tmpfs"
+
+    def __init__(self, seed=0):
+        super().__init__(seed)
+        mock.patch("accel_ckpt.catalog.lineage.place_of", lambda _: "here").start()  # The campaign moves the folders.
+        mock.patch("accel_ckpt.training.autosave.folder.kind_of_mount", lambda _: self.mount).start()
+        mock.patch("accel_ckpt.training.autosave.pace.Pace.is_due", lambda *_: False).start()
+
+    def manager(self, root):
+        return CheckpointManager(self.job.accelerator, root / "run", autosave=root / "fast")
+
+    def two_more_saves(self, root, injector):
+        manager = self.manager(root)
+        manager.resume()
+        for _ in range(2):
+            self.job.train(1)
+            manager._core.triggers.take_vote()
+            injector.begin_save()
+            manager._core.triggers.is_autosave_due = True
+            manager.save_if_due()
+            manager.wait()
+
+
+class AutosavingToADisk(Autosaving):
+    mount = "ext4"
 
 
 class OnGcsfuse(Manager):
@@ -155,6 +186,8 @@ SUBJECTS = {
     "manager": Manager,
     "background": Background,
     "trainer": Callback,
+    "autosave": Autosaving,
+    "autosave-disk": AutosavingToADisk,
     "gcsfuse": OnGcsfuse,
     "mountpoint-s3": OnMountpoint,
     "stock": Stock,

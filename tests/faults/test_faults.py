@@ -76,6 +76,13 @@ def test_no_fault_loses_a_checkpoint_without_rename(tmp_path):
     assert campaign.tally(campaign.sample(5)).keys() == {"sound"}
 
 
+@pytest.mark.parametrize("subject", ["autosave", "autosave-disk"])
+def test_no_fault_loses_an_autosave(subject, tmp_path):
+    campaign = Campaign(subject, tmp_path)
+    assert len(campaign.faults()) >= 200
+    assert campaign.tally(campaign.sample(5)).keys() == {"sound"}
+
+
 def full_after_the_commit(root):
     job = Job("ddp")
     manager = CheckpointManager(job.accelerator, root)

@@ -1,6 +1,6 @@
 """The first few of the histories that `make faults` plays."""
 
-from tests.faults.histories import History, UserHistory, play
+from tests.faults.histories import AutosaveHistory, History, UserHistory, play
 
 
 def test_a_run_keeps_and_resumes_what_the_rules_say():
@@ -14,3 +14,9 @@ def test_a_user_loses_nothing_gets_what_they_name_and_hears_one_story():
     assert not failures, "\n".join(failures.values())
     actions = {"add", "edit", "export", "rename", "copy", "link", "move", "split", "strip", "protect"}
     assert {*actions, "stock save", "load", "prune", "export during its save"} <= seen.keys()
+
+
+def test_a_resume_takes_an_autosave_only_where_the_rules_say():
+    seen, failures = play(AutosaveHistory, range(10))
+    assert not failures, "\n".join(failures.values())
+    assert {"took an autosave", "crash", "save", "clean end"} <= seen.keys()

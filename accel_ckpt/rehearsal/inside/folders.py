@@ -26,7 +26,7 @@ _SAVE_WEIGHTS = {
 }
 """With the position of the path."""
 _READ_IN_C = ("safetensors:safe_open", "pyarrow:memory_map")
-_OFF = ("mirror", "keep_last", "keep_every", "keep_best", "keep_resumable")
+_OFF = ("mirror", "autosave", "keep_last", "keep_every", "keep_best", "keep_resumable")
 
 
 def divert(shadow: Shadow) -> None:

@@ -255,8 +255,8 @@ class Cluster:
     def any(self, action: str, vote: bool) -> bool:
         return self.agree(action, lambda: vote, builtins.any)
 
-    def count_later(self, action: str, vote: bool) -> Future[int]:
-        """The ranks that vote yes. They meet on another thread, so this one need not wait."""
+    def count_later(self, action: str, vote: int) -> Future[int]:
+        """The sum of the votes. The ranks meet on another thread, so this one need not wait."""
         assert self._link
         voters = self._on(VOTES)
         return self._link.voter.submit(lambda: voters.reduce(action, lambda: int(vote), operator.add, int))

@@ -50,6 +50,11 @@ class Ancestry:
         self._saved[folder.parent] = place
         self._homes.add(folder.parent)
 
+    def latest_in(self, home: Path) -> Place | Entry | None:
+        """The last save into that folder since the last load, or else what was loaded."""
+        saves = [place for folder, place in self._saved.items() if folder.resolve() == home.resolve()]
+        return max(saves, key=lambda place: place.sequence) if saves else self._loaded
+
     def place(self, folder: Path, steps: int, run: Run | None, nodes: Nodes) -> Place:
         """A collective. Without a run, the folder above is listed only if the job has loaded from it."""
         return nodes.each("save_state", lambda: self._place(folder, steps, run), _best_informed)

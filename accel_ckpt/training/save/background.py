@@ -35,11 +35,19 @@ class Background:
     def has_failed(self) -> bool:
         return self._error is not None
 
-    def start(self, folder: Path, work: Callable[[], None], on_stall: Callable[[float], None]) -> None:
+    @property
+    def is_idle(self) -> bool:
+        return not self._queue
+
+    def start(
+        self, folder: Path, work: Callable[[], None], on_stall: Callable[[float], None], is_gated: bool = True
+    ) -> None:
         """Call `shut_the_gate` next. `on_stall` gets the seconds for which the script waits at the gate."""
-        self.hooks.update(hooks_of_gates(), [guard.before_each_step()])
+        self.hooks.update(hooks_of_gates() if is_gated else [], [guard.before_each_step()])
         self._queue, self._has_raised = [work], False
         self._gate = gate = Gate(folder, partial(self._wait_at_the_gate, on_stall))
+        if not is_gated:
+            self._open_the_gate()
         thread = watchdog.WatchedThread("save", partial(self._run, gate))
         exit.before_exit(self._wait_at_exit, first=True)
         thread.start()

@@ -15,6 +15,7 @@ from accel_ckpt.cores import own_cores
 from accel_ckpt.errors import CheckpointError, first_few, size_text
 from accel_ckpt.store import disk, unsharded_copy
 from accel_ckpt.store.linking import link_source
+from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.remote.mirror import Mirror
 from accel_ckpt.store.transaction import Transaction
 from accel_ckpt.training import later_draws
@@ -57,8 +58,8 @@ class Saver:
         self._recent: list[Path] = []
         """The last two checkpoints that were saved or loaded, which decide what the next may link to."""
         self._rank = cluster.rank
-        self._committed = deque[tuple[Path, str]](maxlen=16)
-        """The folders and ids of the last saves."""
+        self._committed = deque[tuple[Path, str, Uploads | None]](maxlen=16)
+        """The folders, ids and mirrors of the last saves."""
         self._snapshots, self._frozen, self._warn_once = Snapshots(), FrozenDigests(), WarnOnce()
         self.bases = Bases()
         self.opener = Opener(self._snapshots if config.background else None, self._warn_once, cluster.world)
@@ -78,10 +79,14 @@ class Saver:
         """Adds this rank's generators to the last so many saves."""
 
         def write() -> None:
-            for folder, save in list(self._committed)[-saves:]:
-                later_draws.write(folder, save, self._rank, states, self.uploads)
+            for folder, save, uploads in list(self._committed)[-saves:]:
+                later_draws.write(folder, save, self._rank, states, uploads)
 
         self.pending.then(write)
+
+    def expect_draws(self, folder: Path, save: str) -> None:
+        """For a save aside, also one that has failed: its generators must not go to the save before it."""
+        self._committed.append((folder, save, None))
 
     def wait_for_writing(self) -> None:
         """Returns once no save is being written, and raises the failure of one that was."""
@@ -106,19 +111,27 @@ class Saver:
     def save(self, request: SaveRequest, cluster: Cluster, stock_limit: StockLimit | None, cost: Cost) -> None:
         """A background save has two meetings on this thread: one before the ranks copy their state, and one after."""
         self.is_cold = False
+        opener, aside = self.opener, request.aside
+        if aside:
+            opener = replace(opener, snapshots=self._snapshots if aside.takes_snapshot else None, needs_one_path=False)
         with cluster.heartbeat():
-            staged, allowance = self.opener.open(request, cluster, cost)
+            staged, allowance = opener.open(request, cluster, cost)
             with _abandoning(staged.transaction, cluster):
                 snapshots = None if allowance is None else self._begin_snapshot(request, allowance)
-                earlier = link_source(request.folder, self._recent)
+                earlier = aside.earlier if aside else link_source(request.folder, self._recent)
                 writer = Writer(staged.transaction.staging, cluster, earlier, snapshots)
                 parts, coverage, goes_on = self._take_state(staged, writer)
+            if aside and not snapshots:  # The files are written, and the rest of the save reads nothing live.
+                goes_on = True
             if goes_on:
                 staged = replace(staged, nodes=replace(staged.nodes, cluster=cluster.in_background()))
             finish = partial(self._finish, staged, writer, parts, coverage, stock_limit)
+            if aside:
+                finish = partial(aside.finish, staged, partial(_commit_aside, staged, writer, parts, coverage))
             if goes_on:
-                self._snapshots.overlap.start(cost.add_stall)
-                self.pending.start(request.folder, finish, cost.add_stall)
+                if snapshots:
+                    snapshots.overlap.start(cost.add_stall)
+                self.pending.start(request.folder, finish, cost.add_stall, is_gated=not aside)
             else:
                 if snapshots:
                     self._snapshots.free()
@@ -196,7 +209,7 @@ class Saver:
             nodes.each("save_state", transaction.commit)
             stack.callback(close_after_a_failure, transaction)
             self.note_recent(folder)
-            self._committed.append((folder, place.id))
+            self._committed.append((folder, place.id, self.uploads))
             staged.cost.written = time.monotonic() - staged.started
             self.ancestry.note_save(folder, place)
             if request.run and place.begins_stretch:
@@ -225,6 +238,19 @@ class Saver:
             self._exporter.convert(folder, folder, [] if has_copy else plan(), nodes, own_cores())
             if self.uploads:
                 self.uploads.send(folder, nodes)
+
+
+def _commit_aside(staged: StagedSave, writer: Writer, parts: SavedParts, coverage: Coverage) -> Manifest:
+    """As `Saver._finish`, without a copy, a mirror or retention."""
+    nodes, transaction, aside = staged.nodes, staged.transaction, staged.request.aside
+    assert aside
+    with nodes.cluster.heartbeat(), ExitStack() as stack:
+        stack.callback(transaction.release)
+        with _abandoning(transaction, nodes.cluster):
+            manifest = prepare_commit(staged, aside.place(nodes), writer, parts, coverage)
+        nodes.each("save_state", transaction.commit)
+        nodes.each("save_state", transaction.close)
+    return manifest
 
 
 def _copy_to_each_node(nodes: Nodes, folder: Path) -> None:

@@ -5,15 +5,30 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from accel_ckpt.store.linking import LinkSource
+from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.transaction import Transaction
 from accel_ckpt.training.backends.inventory import Key
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.cluster.ranks import Question
 from accel_ckpt.training.run import Run
+from accel_ckpt.training.save.ancestry import Place
 from accel_ckpt.training.save.costs import Cost
 from accel_ckpt.training.save.parts import SavedParts, SaveInfo
 from accel_ckpt.training.staging.writer import Writer
+
+
+@dataclass(frozen=True)
+class Aside:
+    """Makes a save one that the script and the run know nothing of. It ends with its commit, beside training."""
+
+    takes_snapshot: bool
+    """Else training waits until the files are written."""
+    earlier: LinkSource | None
+    place: Callable[[Nodes], Place]
+    finish: Callable[["StagedSave", Callable[[], Manifest]], None]
+    """Is given the rest of the save, which returns the manifest to the leaders."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +51,7 @@ class SaveRequest:
     """This rank's state that no library saves."""
     questions: Sequence[Question] = ()
     """They are answered in the save's first meeting, before `write`."""
+    aside: Aside | None = None
 
 
 @dataclass(frozen=True)

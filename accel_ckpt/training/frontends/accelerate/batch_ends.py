@@ -15,6 +15,8 @@ class BatchEnds:
     def __init__(self, core: Checkpointer, data: DataTracker) -> None:
         self._core, self._data = core, data
         self._is_waiting = self._has_just_saved = False
+        self.is_autosave_due = False
+        """As of the last call of `is_due`."""
 
     def restart(self, steps: int) -> None:
         """After a load. The state that a save was due for is gone."""
@@ -25,9 +27,11 @@ class BatchEnds:
         """For `save_if_due`."""
         has_stepped = steps != self._core.triggers.steps
         is_due = self._core.is_due(steps, run)
+        self.is_autosave_due = False
         if not has_stepped:
             return False
         taken, expected = self._data.note_step(), max(self._data.steps_per_batch, 1)
+        self.is_autosave_due = self._core.triggers.is_autosave_due and taken in (0, self._data.steps_per_batch)
         was_early = self._has_just_saved and taken > 1
         self._has_just_saved = False
         if was_early:

@@ -77,6 +77,7 @@ class Folders:
     def as_given(self, folder: Path, output_dir: Address | None = None) -> Path:
         """For the script: relative if what it gave was, and that still leads there."""
         is_relative = (place := self._place()) and place.start and place.start == Path.cwd()
+        is_relative = is_relative and folder.is_relative_to(Path.cwd())  # An autosave lies elsewhere.
         return self.named_by_script(output_dir) or (folder.relative_to(Path.cwd()) if is_relative else folder)
 
     def refuse_if_taken(self, folder: Path) -> None:

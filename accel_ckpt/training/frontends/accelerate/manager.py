@@ -40,7 +40,7 @@ from accel_ckpt.training.frontends.accelerators import require_supported
 from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.preemption import TERMINATED_STATUS
-from accel_ckpt.training.resume import newest_intact
+from accel_ckpt.training.run import Run
 from accel_ckpt.training.save.costs import Cost
 from accel_ckpt.training.save.parts import SaveInfo
 from accel_ckpt.training.save.request import SaveRequest
@@ -69,6 +69,7 @@ class CheckpointManager:
         keep_resumable: Of those that are kept, cut all but the newest so many down to their weights.
         every_steps: `save_if_due` saves after this many optimizer steps.
         every_minutes: `save_if_due` saves after this many minutes.
+        autosave: A fast folder on each node, such as "/dev/shm", for extra saves that take 1% of the time.
         background: Return from a save once the state is copied to host memory, and write it beside training.
             "overlap" copies the optimizer state and any master weights beside the next forward and backward pass.
         convert_on: Who writes the loadable copy: "rank0", or "all" for a share on each rank.
@@ -102,6 +103,7 @@ class CheckpointManager:
         keep_resumable: int | None = None,
         every_steps: int | None = None,
         every_minutes: float | None = None,
+        autosave: Address | None = None,
         background: BackgroundMode = False,
         convert_on: ConvertOn = "rank0",
         mirror: Address | None = None,
@@ -111,7 +113,7 @@ class CheckpointManager:
         config = Config.among(locals())
         self._set_up(accelerator, config)
         self._core.found.note_as_built()
-        if given := [name for name in config.given() if name.startswith(("keep_", "every_"))]:
+        if given := [name for name in config.given() if name.startswith(("keep_", "every_", "autosave"))]:
             self._folders.require_run(", ".join(f"`{name}`" for name in given))
 
     def _set_up(self, accelerator: Any, config: Config) -> None:
@@ -146,6 +148,8 @@ class CheckpointManager:
             if kind is None:
                 self._save_if_put_off()
                 self._core.saver.finish(self._cluster)
+            if is_clean:
+                self._core.remove_autosaves()
         finally:
             self._steps.end()
             self._core.close(is_failing=not is_clean)
@@ -221,22 +225,12 @@ class CheckpointManager:
         if not accelerator.sync_gradients and (alone or self._cluster.rank == 0):
             logger.warning("Saving in mid-accumulation: the gradients gathered since the last step are lost on resume.")
         count = self._steps.for_one_rank() if alone else self._steps
-        steps, position = count.now(models), self._frontend.data.snapshot()
+        steps = count.now(models)
         step = steps if step is None else int(step)
         folder, numbers = self._folders.target(output_dir, step), as_numbers(metrics or {})
         if metrics is None and count.has_optimizer:
             numbers = self._core.metrics_of(folder, steps)
-        info = SaveInfo(
-            step=step,
-            optimizer_steps=steps,
-            counted_optimizer=count.followed,
-            world_size=accelerator.num_processes,
-            accumulation=accelerator.gradient_accumulation_steps,
-            global_batch=self._frontend.global_batch(models),
-            metrics=numbers,
-            epoch=position.epoch if position else None,
-            samples=position.samples if position else None,
-        )
+        info = self._info(count, models, step, steps, numbers)
         hooks = SaveHooks(self._frontend.prepared)
         write = partial(self._frontend.write, models, hooks, safe_serialization, engine_options)
         run = self._folders.run_holding(folder)
@@ -250,6 +244,22 @@ class CheckpointManager:
             if not alone:
                 self._core.exit_if_terminated(self._frontend.data.note_draws)
         return as_given
+
+    def _info(
+        self, count: StepCount, models: list[LiveModel], step: int, steps: int, metrics: dict[str, float]
+    ) -> SaveInfo:
+        position = self._frontend.data.snapshot()
+        return SaveInfo(
+            step=step,
+            optimizer_steps=steps,
+            counted_optimizer=count.followed,
+            world_size=self._accelerator.num_processes,
+            accumulation=self._accelerator.gradient_accumulation_steps,
+            global_batch=self._frontend.global_batch(models),
+            metrics=metrics,
+            epoch=position.epoch if position else None,
+            samples=position.samples if position else None,
+        )
 
     def save_if_due(self, metrics: Mapping[str, Any] | None = None) -> Path | None:
         """Saves if `every_steps`, `every_minutes` or a signal asks for it. Call it after each batch, on every rank.
@@ -273,8 +283,20 @@ class CheckpointManager:
         self._due_metrics = metrics
         if not self._batch_ends.is_due(steps, run):
             self._core.warm()
+            if self._batch_ends.is_autosave_due:
+                self._autosave(run, steps)
             return None
         return self._save_as_due()
+
+    def _autosave(self, run: Run, steps: int) -> None:
+        cost, models = self._core.begin_save(), self._frontend.models()
+        info = self._info(self._steps, models, steps, steps, as_numbers(self._due_metrics or {}))
+        hooks = SaveHooks(self._frontend.prepared)
+        write = partial(self._frontend.write, models, hooks, True, {})
+        request = SaveRequest(run.folder / f"checkpoint-{steps}", models, write, info, run, questions=[hooks.question])
+        with self._core.saving():
+            self._core.autosave(request, cost)
+            wait_before_the_end(self._core.saver)
 
     def _save_if_put_off(self) -> None:
         """The batch has had fewer or more steps than expected, so only the script's going on shows its end."""
@@ -357,7 +379,7 @@ class CheckpointManager:
         self._steps.begin()
         self._core.warm()
         self._core.shield(*self._frontend.prepared.loaders)
-        plan, damaged = newest_intact(run, self._cluster, self._plan)
+        plan, damaged = self._core.newest_intact(run, self._plan)
         if plan is None:
             run.quarantine(self._cluster, damaged)
             if init_from is not None:
@@ -432,6 +454,7 @@ class CheckpointManager:
         try:
             if sys.exc_info()[0] is None:  # After an error, the other ranks may not come.
                 self._save_if_left_over()
+                self._core.remove_autosaves()
         finally:
             self._steps.end()
             self._core.close()

@@ -52,6 +52,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         keep_best: Spare the best by a metric of the evaluation at the same step, as in `Best("eval_loss")`.
         keep_resumable: Of the checkpoints that are kept, cut all but the newest so many down to their weights.
         every_minutes: Also save after this many minutes.
+        autosave: A fast folder on each node, such as "/dev/shm", for extra saves that take 1% of the time.
         background: Go on training once the state is copied to host memory, and write it meanwhile.
             "overlap" copies the optimizer state and any master weights beside the next forward and backward pass.
         convert_on: Who writes the loadable copy: "rank0", or "all" for a share on each rank.
@@ -82,6 +83,7 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         keep_best: Best | None = None,
         keep_resumable: int | None = None,
         every_minutes: float | None = None,
+        autosave: Address | None = None,
         background: BackgroundMode = False,
         convert_on: ConvertOn = "rank0",
         mirror: Address | None = None,

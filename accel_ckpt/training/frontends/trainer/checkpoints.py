@@ -16,6 +16,7 @@ from accel_ckpt.checkpoint.trainer_state import read_trainer_state
 from accel_ckpt.errors import DamageError, Kind
 from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.hooks import signals
+from accel_ckpt.hooks.attributes import patched
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.folder import RUN_STATE
 from accel_ckpt.store.remote.addresses import Address, local_path
@@ -32,7 +33,7 @@ from accel_ckpt.training.frontends.trainer.position import TrainerPosition
 from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.log import WarnOnce, logger
-from accel_ckpt.training.resume import candidates, named_on_the_line, newest_intact
+from accel_ckpt.training.resume import candidates, named_on_the_line
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save import gate
 from accel_ckpt.training.save.parts import SaveInfo
@@ -73,6 +74,7 @@ class TrainerCheckpoints:
         self._own_run: Run | None = None
         """The one that this call of `train` saves to."""
         self._is_save_due = self._is_last_step = False
+        self._is_autosaving = False
         self._evaluation: tuple[int, dict[str, float]] = (-1, {})
 
     def wait(self) -> None:
@@ -154,7 +156,7 @@ class TrainerCheckpoints:
     def _choose(self, asked: Any, is_trial: bool) -> _Choice:
         run = self._run_in(self.trainer.args.output_dir)
         if asked is True:
-            found, damaged = newest_intact(run, self._cluster, self._verify)
+            found, damaged = self._core.newest_intact(run, self._verify)
             if found and self.config.mirror:
                 self._fetch_best(run, found)
             return _Choice(found, damaged)
@@ -181,7 +183,8 @@ class TrainerCheckpoints:
             self._position = TrainerPosition(trainer, topology, folder, world, step, stack, skip, has_position, draws)
             self._core.follow(self._position.tracker)
             if found:
-                self._position.look_for_an_end_in_on_save(self._cluster)
+                if not self._core.is_autosave(found.folder):
+                    self._position.look_for_an_end_in_on_save(self._cluster)
                 plan_weights = partial(self._core.plan, found, {"weights": True})
                 stack.enter_context(self._frontend.resuming(plan_weights, partial(self._resume, found, run, damaged)))
             if found and found.has_lost(TRAINER_STATE):
@@ -196,11 +199,28 @@ class TrainerCheckpoints:
             stack.enter_context(internals.with_each_loader(trainer, self._core.shield))
             stack.enter_context(internals.after(trainer, "_save_checkpoint", self._exit_if_terminated))
             stack.enter_context(internals.after(trainer.callback_handler, "on_save", gate.training_goes_on))
+            if self._core.autosaves and not (any(rest[:1]) or options.get("trial") is not None):
+                stack.enter_context(internals.after(trainer, "_maybe_log_save_evaluate", self._autosave_if_due))
             output = stock(choice.path, *rest, **options)
             if self._core.is_terminated():
                 self._core.exit_if_terminated()
             self._core.saver.finish(self._cluster)
+            self._core.remove_autosaves()
             return output
+
+    def _autosave_if_due(self) -> None:
+        """Where Trainer's own save would be: after the step's log and evaluation."""
+        trainer = self.trainer
+        if not self._core.triggers.is_autosave_due or trainer.control.should_training_stop:
+            return
+        if internals.keeps_own_files(trainer):
+            if self._cluster.rank == 0:
+                self._warn_once(f"{type(trainer).__name__} saves and loads files of its own, so it gets no autosaves.")
+            return
+        with patched(self, _is_autosaving=True):
+            internals.save_unnoticed(trainer)
+        if self._position:
+            self._position.tracker.note_draws()
 
     def _exit_if_terminated(self) -> None:
         trainer = self.trainer
@@ -244,6 +264,7 @@ class TrainerCheckpoints:
         cost = self._core.begin_save()
         run, models = self._run_in(trainer._get_output_dir(trial=trial)), frontend.models()
         weights = frontend.weights(models[0])
+        weights.is_wanted &= not self._is_autosaving
         questions = [weights.asking_for_the_plan()]
         if not trainer.args.save_only_model:
             questions.append(self._core.found.adding_changed(models))
@@ -259,12 +280,16 @@ class TrainerCheckpoints:
         )
         folder = run.folder / f"checkpoint-{step}"
         write = partial(frontend.write, models, weights, lambda: stock(model, trial, *rest, **named), folder, extra)
-        if trainer.state.best_global_step == step:  # Trainer looks for the folder, which has no name yet.
-            trainer.state.best_model_checkpoint = os.path.join(trainer._get_output_dir(trial=trial), folder.name)
         may_hide = not internals.writes_checkpoints_itself(trainer)
         request = SaveRequest(
             folder, models, write, info, run, None, trainer.args.save_only_model, may_hide, questions=questions
         )
+        if self._is_autosaving:
+            with self._core.saving():
+                self._core.autosave(request, cost)
+            return
+        if trainer.state.best_global_step == step:  # Trainer looks for the folder, which has no name yet.
+            trainer.state.best_model_checkpoint = os.path.join(trainer._get_output_dir(trial=trial), folder.name)
         with self._core.saving():
             try:
                 self._core.save(request, cost)

@@ -1,5 +1,6 @@
 """Every hook into Trainer, which has no public ones for saving and loading."""
 
+import copy
 import dis
 import inspect
 from collections.abc import Callable, Iterator
@@ -30,6 +31,7 @@ _METHODS = {
     "_load_scaler": ["checkpoint"],
     "_load_rng_state": ["checkpoint"],
     "_load_best_model": [],
+    "_maybe_log_save_evaluate": ["tr_loss"],
     "_determine_best_metric": ["metrics", "trial"],
     "get_batch_samples": ["epoch_iterator", "num_batches"],
     "set_initial_training_values": ["args", "dataloader"],
@@ -78,6 +80,23 @@ def takes_a_checkpoint(owner: type) -> bool:
 
 def writes_checkpoints_itself(trainer: Any) -> bool:
     return class_that_does(type(trainer), "_save_checkpoint") is not owner_of(transformers.Trainer, "_save_checkpoint")
+
+
+def keeps_own_files(trainer: Any) -> bool:
+    """Whether a checkpoint may need more than Trainer's own `_save_checkpoint` writes."""
+    loads_itself = any(
+        is_overridden(trainer, name) for name in _METHODS if name.startswith("_load_") and "best" not in name
+    )
+    return writes_checkpoints_itself(trainer) or (loads_itself and is_overridden(trainer, "_save_checkpoint"))
+
+
+def save_unnoticed(trainer: Any) -> None:
+    """Trainer's own save of all its state, without a subclass's additions, such as an upload or a model card."""
+    with (
+        patched(trainer.args, save_only_model=False),
+        patched(trainer.state, stateful_callbacks=copy.deepcopy(trainer.state.stateful_callbacks)),
+    ):
+        transformers.Trainer._save_checkpoint(trainer, trainer.model_wrapped, None)
 
 
 def _names_in(code: Any) -> set[str]:

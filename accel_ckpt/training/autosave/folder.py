@@ -1,0 +1,90 @@
+"""One run's own folder inside the one that `autosave` names."""
+
+import os
+import shutil
+import stat
+from pathlib import Path
+
+from accel_ckpt.catalog import lineage
+from accel_ckpt.catalog.listing import entries_in
+from accel_ckpt.errors import CheckpointError, size_text
+from accel_ckpt.location import LocalPath
+from accel_ckpt.store import disk
+from accel_ckpt.store.abilities import is_on_a_local_disk, kind_of_mount
+from accel_ckpt.store.folder import MANIFEST
+from accel_ckpt.store.lease import LEASE, machine
+from accel_ckpt.store.locks import WriterLock
+from accel_ckpt.store.manifest import Manifest
+from accel_ckpt.training.cluster.ranks import Storage
+from accel_ckpt.training.run import Run
+from accel_ckpt.training.staging.memory import Need, available_memory, share_out
+
+_LEFT_TO_OTHERS = 0.25
+"""Of a folder in memory. Loader workers and communication libraries die when /dev/shm is full."""
+_UNLIMITED = 1 << 62
+
+
+class AutosaveFolder:
+    """Only a node's leader locks it, and only the holder of the lock changes it."""
+
+    def __init__(self, fast: Path, run: Run) -> None:
+        self.run, self.trainer = run, run.trainer
+        place = lineage.place_of(LocalPath(run.folder))
+        self.path = fast / f"accel_ckpt-{run.folder.name[:40]}-{place}-{run.trainer}"
+        self.is_in_memory = kind_of_mount(fast) in ("tmpfs", "ramfs")
+        self.storage: Storage = "local" if is_on_a_local_disk(_nearest_existing(fast)) else None
+        self._lock: WriterLock | None = None
+
+    def lock(self) -> None:
+        """A resume executes the pickles in it, and anyone can make a folder of this name in /dev/shm."""
+        if self._lock and self.path.is_dir():
+            return
+        disk.make_folder(self.path.parent)
+        self.path.mkdir(mode=0o700, exist_ok=True)
+        status = self.path.lstat()
+        if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
+            raise CheckpointError(f"{self.path} is a link, or another user's. Remove it, or choose another folder.")
+        self._lock = WriterLock(self.path)
+
+    def finite_ones(self) -> dict[str, Manifest]:
+        self.lock()
+        entries = entries_in(LocalPath(self.path))
+        return {entry.name: entry.manifest for entry in entries if entry.manifest and entry.health == "finite"}
+
+    def remove_all(self, but: str | None = None) -> None:
+        if self._lock is None:
+            return
+        for name in set(LocalPath(self.path).names()) - {but, LEASE}:
+            if (self.path / name / MANIFEST).exists():  # It stops being a checkpoint first.
+                (self.path / name / MANIFEST).unlink()
+            disk.remove_tree(self.path / name)
+
+    def release(self) -> None:
+        """The folder goes too, if it is empty."""
+        lock, self._lock = self._lock, None
+        if lock:
+            lock.remove_folder()
+
+    def need(self, size: int, is_leader: bool) -> Need:
+        """This rank's. The leader looks at the room, once it has cleared the folder."""
+        existing = _nearest_existing(self.path)
+        device, usage, room = existing.stat().st_dev, shutil.disk_usage(existing), _UNLIMITED
+        if is_leader and usage.total:
+            room = usage.free - int(_LEFT_TO_OTHERS * usage.total) if self.is_in_memory else usage.free
+        if is_leader and self.is_in_memory:  # Its size may be above the job's limit, which kills the job.
+            room = min(room, available_memory())
+        if device == _nearest_existing(self.run.folder).stat().st_dev:  # The run's next checkpoint must fit too.
+            size *= 2
+        return Need(f"{machine()} {device}", size, 0, max(room, 0))
+
+    def require_room(self, needs: list[Need]) -> None:
+        if share_out(needs) is None:
+            raise CheckpointError(
+                f"The next one needs room for {size_text(sum(need.wanted for need in needs))} on all nodes together, "
+                f"and a node can spare only {size_text(min(need.available for need in needs))}. Choose a folder with "
+                "room for three checkpoints."
+            )
+
+
+def _nearest_existing(path: Path) -> Path:
+    return next(folder for folder in (path, *path.parents) if os.path.exists(folder))
