@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from accel_ckpt.commands.rollback import rollback
     from accel_ckpt.commands.save import save
     from accel_ckpt.commands.score import score
+    from accel_ckpt.commands.status import status
     from accel_ckpt.commands.verify import verify
     from accel_ckpt.commands.watch import watch
     from accel_ckpt.launch.install import install
@@ -47,6 +48,7 @@ __all__ = [
     "rollback",
     "save",
     "score",
+    "status",
     "verify",
     "watch",
 ]

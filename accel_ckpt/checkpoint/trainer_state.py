@@ -22,6 +22,8 @@ class TrainerState(NamedTuple):
     """The name of the folder that Trainer holds to be the best, or ''."""
     metrics: dict[str, float]
     """What was logged at this very step."""
+    loss: float | None
+    """The last training loss that was logged, if that was not long before."""
 
 
 def read_trainer_state(folder: Location) -> TrainerState:
@@ -32,7 +34,9 @@ def read_trainer_state(folder: Location) -> TrainerState:
         logged = (pair for log in state.get("log_history") or () if log.get("step") == step for pair in log.items())
         metrics = {name: float(value) for name, value in logged if type(value) in (int, float) and name != "step"}
         best = PurePosixPath(state.get("best_model_checkpoint") or "").name
-        return TrainerState(step, state.get("epoch") or 0, step >= (state.get("max_steps") or 0), best, metrics)
+        losses = [log["loss"] for log in state.get("log_history") or () if type(log.get("loss")) in (int, float)]
+        is_last_step, loss = step >= (state.get("max_steps") or 0), losses[-1] if losses else None
+        return TrainerState(step, state.get("epoch") or 0, is_last_step, best, metrics, loss)
 
 
 def _without_early_logs(file: Location) -> dict[str, Any] | None:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
-from accel_ckpt.cli import checkpoints, comparing, jobs, runs
+from accel_ckpt.cli import checkpoints, comparing, jobs, runs, status
 from accel_ckpt.cli.printing import print_json, print_notes
 from accel_ckpt.errors import CheckpointError, UsageError, describe_os_error
 from accel_ckpt.store.remote.base import without_secrets
@@ -74,7 +74,7 @@ _PANELS: dict[str, list[Any]] = {
         checkpoints.recover,
         checkpoints.copy,
     ],
-    "A run": [runs.ls, runs.prune, runs.watch, runs.score, runs.save, runs.rollback],
+    "A run": [status.status, runs.ls, runs.prune, runs.watch, runs.score, runs.save, runs.rollback],
     "A job": [jobs.doctor],
 }
 for _panel, _commands in _PANELS.items():

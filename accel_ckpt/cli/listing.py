@@ -30,6 +30,8 @@ def table_of(entries: list["Listed"]) -> list[list[str]]:
 def _row(entry: "Listed") -> list[str]:
     marks = ",".join(["best"] * entry.is_best + ["resume"] * entry.is_resumed)
     results = {name: value for name, value in reversed(entry.metrics.items()) if not _NO_RESULT.fullmatch(name)}
+    if entry.loss is not None:
+        results.setdefault("loss", entry.loss)
     step, age, size = entry.step, entry.created and _age(entry.created), entry.bytes and size_text(entry.bytes)
     cells = entry.name, step, age, size, entry.state, entry.model and "ready", marks, metrics_text(results)
     return ["-" if cell in (None, "") else escape(cell) for cell in cells]

@@ -34,6 +34,7 @@ class Listed:
         model: The folder that holds its model in one piece, if that is ready.
         is_best: Whether `RUN@best` means it.
         is_resumed: Whether a resume would take it, unless reading every byte shows damage.
+        loss: The training loss: its metric of that name, or the last that Trainer had logged.
     """
 
     path: str
@@ -46,6 +47,7 @@ class Listed:
     model: str | None = None
     is_best: bool = False
     is_resumed: bool = False
+    loss: float | None = None
 
 
 def ls(run: Address) -> list[Listed]:
@@ -70,10 +72,17 @@ def ls(run: Address) -> list[Listed]:
     def listed(entry: Entry, state: str) -> Listed:
         has_model = entry.model and (state != State.DAMAGED or entry.has_intact_weights)
         facts = entry.known_step, entry.created, entry.size, entry.metrics, str(entry.model) if has_model else None
-        return Listed(str(entry.folder), entry.name, state, *facts, entry is best, entry is catalog.resumed)
+        marks = entry is best, entry is catalog.resumed
+        return Listed(str(entry.folder), entry.name, state, *facts, *marks, _loss_of(entry))
 
     aside = [listed(entry, "set aside") for entry in set_aside_in(catalog.home)]
     return aside + [listed(entry, _described(entry, catalog.state(entry))) for entry in catalog.entries]
+
+
+def _loss_of(entry: Entry) -> float | None:
+    if "loss" in entry.metrics or entry.error or not entry.trainer_state:
+        return entry.metrics.get("loss")
+    return entry.trainer_state.loss
 
 
 def _read(run: Location) -> Catalog:

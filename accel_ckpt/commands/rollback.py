@@ -9,10 +9,12 @@ from accel_ckpt.catalog import lineage
 from accel_ckpt.catalog.catalog import Catalog
 from accel_ckpt.catalog.entry import Entry
 from accel_ckpt.catalog.lineage import Line
+from accel_ckpt.catalog.timeline import steps_in
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.errors import DamageError, UsageError, escape, reporting_os_errors
 from accel_ckpt.formats.names import LATEST, TRAINER_STATE
 from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.store import journal
 from accel_ckpt.store.folder import RUN_STATE, STAGING
 from accel_ckpt.store.locks import lock_run
 from accel_ckpt.store.remote import transfer
@@ -68,6 +70,8 @@ def rollback(run: Address, *, to: int, skip_steps: int = 0) -> RolledBack:
         name, content = lineage.record_of(line)
         transfer.put(catalog.home / name, lambda: [content])
         lineage.stamp_record(catalog.home / name, line)
+        if isinstance(catalog.home, LocalPath) and journal.files_in(catalog.home):
+            journal.append(catalog.home.path, "rollback", step=steps_in(target), checkpoint=target.name)
     abandoned = [entry for entry in catalog.own if catalog.is_finished(entry) and not line.holds(entry)]
     is_stock = any(entry.is_plain_stock for entry in (target, *abandoned))
     notes = (_for_a_stock_job(target, skip_steps),) if is_stock else ()

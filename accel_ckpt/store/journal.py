@@ -14,14 +14,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from accel_ckpt.errors import DamageError, describe_os_error
+import psutil
+
+from accel_ckpt.errors import CheckpointError, DamageError, describe_os_error
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.abilities import NOT_SUPPORTED
+from accel_ckpt.store.lease import machine
 
 Event = dict[str, Any]
 
 JOURNAL = ".accel_ckpt.journal"
 MOST_BYTES = 1 << 20
+BEAT_SECONDS = 15.0
+"""A live job writes at least this often."""
 _MOST_PIECES = 16
 _FREQUENT = ("progress", "loss", "save", "autosave")
 _POINTS = 600
@@ -32,6 +37,15 @@ _warned_of: set[Path] = set()
 
 def event(kind: str, **facts: Any) -> Event:
     return {"time": round(time.time(), 3), "event": kind, **facts}
+
+
+def identity_of(pid: int) -> dict[str, Any]:
+    """What tells a live process from all others. Containers may share a name and not their numbers for processes."""
+    numbers = "/proc/self/ns/pid"
+    host, _, boot = machine().partition("\n")
+    place = f"{boot} {os.stat(numbers).st_ino if os.path.exists(numbers) else ''}"
+    born = psutil.Process(pid).create_time() - psutil.boot_time()  # Setting the clock changes both.
+    return {"host": host, "place": place, "pid": pid, "born": round(born, 2)}
 
 
 def append(run: Path, kind: str, **facts: Any) -> None:
@@ -49,10 +63,10 @@ def write(run: Path, events: Sequence[Event]) -> None:
             _shorten(run)
     except FileNotFoundError:
         pass
-    except OSError as error:
+    except (OSError, CheckpointError) as error:
         if run not in _warned_of:
             _warned_of.add(run)
-            cause = describe_os_error("write", run / JOURNAL, error)
+            cause = describe_os_error("write", run / JOURNAL, error) if isinstance(error, OSError) else error
             logging.getLogger("accel_ckpt").warning(f"`accel-ckpt status` will be out of date. {cause}")
 
 
@@ -61,7 +75,7 @@ def read(run: Location) -> list[Event]:
     while True:
         names = files_in(run)
         try:
-            return _parse(b"".join((run / name).blocks(0, None)) for name in names)
+            return _parse((run / name).read(0, (run / name).size()) for name in names)
         except DamageError:
             if files_in(run) == names:  # Else its writer has just joined the pieces.
                 raise
@@ -82,8 +96,9 @@ def _parse(contents: Iterable[bytes]) -> list[Event]:
 
 
 def _as_lines(events: Iterable[Event]) -> bytes:
-    """Each begins with the line break, which ends whatever a killed writer has left."""
-    return "".join("\n" + json.dumps(each, separators=(",", ":"), default=str) for each in events).encode()
+    """The first line break ends whatever a killed writer has left."""
+    lines = (json.dumps(each, separators=(",", ":"), default=str) for each in events)
+    return "\n".join(["", *lines, ""]).encode()
 
 
 def _add(run: Path, lines: bytes) -> bool:

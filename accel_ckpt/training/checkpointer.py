@@ -35,6 +35,7 @@ from accel_ckpt.training.load.verify import VerifiedCheckpoint, verify
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.passes.tallies import Ledger
 from accel_ckpt.training.preemption import TERMINATED_STATUS, Preemption
+from accel_ckpt.training.recorder import Recorder
 from accel_ckpt.training.resume import candidates, newest_intact
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save import gate
@@ -55,12 +56,14 @@ class Checkpointer:
 
     def __init__(self, frontend: Frontend) -> None:
         self.frontend, self.config, self.cluster = frontend, frontend.config, frontend.cluster
-        self._costs = Costs(frontend.track)
+        self.recorder = Recorder(self.cluster.rank, self.cluster.world)
+        self._costs = Costs(frontend.track, self.recorder)
         self.saver = Saver(self.config, frontend.exporter, self.cluster, self._costs)
         self.preemption = Preemption(self.cluster.announce_termination, self.saver.pending.wait)
         self.autosaves: Autosaves | None = None
         if self.config.autosave is not None:
-            self.autosaves = Autosaves(local_path(self.config.autosave).absolute(), frontend, self.saver, nothing)
+            fast = local_path(self.config.autosave).absolute()
+            self.autosaves = Autosaves(fast, frontend, self.saver, self.recorder.note_autosave)
         wants_autosave = self.autosaves.is_due if self.autosaves else None
         self.triggers = Triggers(self.cluster, self.preemption, self.config, wants_autosave)
         self.found = FoundState(frontend)
@@ -85,6 +88,7 @@ class Checkpointer:
         """`is_wanted` says that this rank has a reason of its own."""
         gate.training_goes_on()
         self._costs.report()
+        self.recorder.note_step(steps)
         is_wanted |= self.saver.pending.has_failed  # The next save raises that on all ranks.
         return self.triggers.is_due(steps, run.folder, is_wanted)
 
@@ -117,7 +121,7 @@ class Checkpointer:
 
     def begin_save(self) -> Cost:
         """Waits for the last save, which counts as a stall of the new one."""
-        cost = Cost()
+        cost = Cost(on_stall=self.recorder.note_work)
         self.saver.wait_for_writing()
         return cost
 
@@ -175,7 +179,7 @@ class Checkpointer:
             self.saver.wait()
             self.cluster.agree("waiting for the mirror")  # Once one rank has left, the launcher kills the others.
             last_words()
-            self.close(is_failing=True)
+            self.close(is_failing=True, error=SystemExit(TERMINATED_STATUS))
             raise SystemExit(TERMINATED_STATUS)
 
     def selected(self, address: Address) -> Address:
@@ -295,21 +299,30 @@ class Checkpointer:
         if self.cluster.rank == 0:
             logger.info(f"Resumed at step {step} from {plan.checkpoint.folder}")
 
-    def close(self, is_failing: bool = False) -> None:
-        """If the job `is_failing` already, a checkpoint that has not reached the mirror is only logged."""
+    def close(self, is_failing: bool = False, error: BaseException | None = None) -> None:
+        """If the job `is_failing` already, a checkpoint that has not reached the mirror is only logged.
+
+        `error` is what ends it, for the journal.
+        """
+        if error is None and self.preemption.has_had_sigterm:
+            error = SystemExit(TERMINATED_STATUS)
         try:
             self.saver.wait_for_writing()  # Its failure is raised in any case.
             try:
                 self.saver.finish()
-            except CheckpointError as error:
+            except CheckpointError as failure:
                 if not is_failing:
                     raise
-                logger.error(str(error))
+                logger.error(str(failure))
+        except BaseException as failure:
+            error = failure
+            raise
         finally:
             self.preemption.stop()
             self.saver.pending.hooks.clear()
             self._hooks = []
             if self.autosaves and self.saver.pending.is_idle:
                 self.autosaves.release()
+            self.recorder.end(error)
             for run in self.runs.values():
                 run.release()

@@ -21,7 +21,7 @@ def _as_text(record: logging.LogRecord) -> bool:
 
 logger.addFilter(_as_text)
 _handler = _UnlessConfigured()
-_handler.setFormatter(logging.Formatter("[accel_ckpt] %(levelname)s %(message)s"))
+_handler.setFormatter(logging.Formatter("%(asctime)s [accel_ckpt] %(levelname)s %(message)s", "%Y-%m-%d %H:%M:%S"))
 logger.addHandler(_handler)
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)

@@ -115,7 +115,7 @@ def scored_afterwards(root):
             job.train(1)
             accel_ckpt.score(manager.save_state() / "unsharded/model", accuracy=accuracy)
         manager.save_state()
-    return [(entry.step, entry.metrics) for entry in accel_ckpt.ls(root)], sorted(os.listdir(root))
+    return [(entry.step, entry.metrics) for entry in accel_ckpt.ls(root)], files.names(root)
 
 
 def test_a_jobs_keep_best_sees_scores_and_a_new_save_drops_them(tmp_path):

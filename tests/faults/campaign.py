@@ -8,6 +8,7 @@ import shutil
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from accel_ckpt.store.journal import JOURNAL
 from tests.support.ranks import RanksFailed, run_ranks
 
 from .forks import DEADLINE
@@ -30,8 +31,9 @@ def _strike_each(subject, root, faults):
 
 
 def _content(root):
-    """Every name and every byte."""
-    found = [(str(path.relative_to(root)), path.is_file() and path.read_bytes()) for path in sorted(root.rglob("*"))]
+    """Every name and every byte, but for the journal, which has times."""
+    paths = (path for path in sorted(root.rglob("*")) if not path.name.startswith(JOURNAL))
+    found = [(str(path.relative_to(root)), path.is_file() and path.read_bytes()) for path in paths]
     return hashlib.sha256(pickle.dumps(found)).digest()
 
 

@@ -13,6 +13,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
+from accel_ckpt.store.journal import JOURNAL
+
 from .forks import gather
 
 NEED_SPACE = ("mkdir", "create", "write")
@@ -61,6 +63,8 @@ class Injector:
     def _before(self, kind, target, half=None):
         path = os.readlink(f"/proc/self/fd/{target}") if isinstance(target, int) else os.path.abspath(target)
         if self.is_paused or not f"{path}/".startswith(f"{self.root}/") or (kind == "mkdir" and os.path.isdir(path)):
+            return
+        if JOURNAL in path:  # Another thread writes it, at times that do not repeat.
             return
         if kind == "unlink" and not os.path.lexists(path):
             return

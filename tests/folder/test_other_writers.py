@@ -17,6 +17,7 @@ from transformers.trainer_utils import get_last_checkpoint
 import accel_ckpt
 from accel_ckpt import CheckpointManager
 from accel_ckpt.store import abilities, disk
+from accel_ckpt.store.journal import JOURNAL
 from tests.support import files
 from tests.support.command import command
 from tests.support.jobs import Job, assert_same_tensors
@@ -180,7 +181,8 @@ def under_strict_rules(top, background):
     job.manager.close()
     accel_ckpt.score(top / "last", accuracy=1)
     assert job.resumed() == 3 and accel_ckpt.prune(top, keep_last=1, yes=True).ok
-    assert states(top) == {"5": "complete", "last": "complete"} and not list(top.rglob(".accel_ckpt*"))
+    assert states(top) == {"5": "complete", "last": "complete"}
+    assert list(top.rglob(".accel_ckpt*")) == [top / JOURNAL]
 
 
 @pytest.mark.parametrize("background", [False, True])

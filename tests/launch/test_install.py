@@ -18,6 +18,7 @@ import accel_ckpt
 from accel_ckpt import CheckpointCallback, CheckpointManager
 from accel_ckpt.training.cluster import roll_call
 from tests.launch import script
+from tests.support import files
 from tests.support.jobs import Job, assert_same_tensors, full_weights
 from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.trainers import On, RecordingTrainer, new_trainer
@@ -292,7 +293,7 @@ def test_a_subclass_finds_the_runs_files_above_the_folder_that_it_saves_to(tmp_p
     (tmp_path / ".accel_ckpt.saving.0.checkpoint-2").symlink_to("left by a crash")
     run_ranks(installed, 2, with_a_save_that_looks_above_its_folder, backend, tmp_path, background=True, deadline=40)
     assert (tmp_path / "checkpoint-4/args.json").read_text() == "the run's"
-    assert sorted(os.listdir(tmp_path)) == ["args.json", "checkpoint-4"]
+    assert files.names(tmp_path) == ["args.json", "checkpoint-4"]
     assert accel_ckpt.verify(tmp_path).ok
 
 

@@ -6,12 +6,20 @@ import struct
 import zipfile
 from pathlib import Path
 
+from accel_ckpt.store.journal import JOURNAL
+
 DATA = Path(__file__).parent.parent / "data"
 
 
 def tree(folder):
-    folder = Path(folder)
-    return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
+    """Without a run's journal, which every job adds to."""
+    paths = (path for path in sorted(Path(folder).rglob("*")) if path.is_file() and not path.name.startswith(JOURNAL))
+    return {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+
+
+def names(folder):
+    """What a run's folder holds beside its journal."""
+    return sorted(path.name for path in Path(folder).iterdir() if not path.name.startswith(JOURNAL))
 
 
 def manifest_of(folder):

@@ -49,7 +49,7 @@ def count_calls(work):
     run_memory._TICK_NS = 0  # As if the run had been there for a while.
 
     def note(path):
-        if str(path).startswith(str(work)):
+        if str(path).startswith(str(work)) and threading.current_thread().name != "accel_ckpt journal":
             calls["training" if threading.current_thread() is threading.main_thread() else "writer"] += 1
 
     sys.addaudithook(lambda event, arguments: event in ("open", "os.listdir", "os.scandir") and note(arguments[0]))

@@ -1,4 +1,4 @@
-"""What each save has cost, for the job's trackers."""
+"""What each save has cost, for the job's trackers and its journal."""
 
 import time
 from collections import deque
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from accel_ckpt.training.log import WarnOnce
+from accel_ckpt.training.recorder import Recorder
 
 _BY_NAME = ("Aim", "ClearML", "Comet", "MLflow", "SwanLab", "TensorBoard", "Trackio", "WandB", "Wandb")
 
@@ -28,16 +29,18 @@ class Cost:
     """Seconds from its start to the commit."""
     step: int = 0
     size: int = 0
+    on_stall: Callable[[float], None] = lambda _: None
 
     def add_stall(self, seconds: float) -> None:
         self.stalled += seconds
+        self.on_stall(seconds)
 
 
 class Costs:
     """A save may end on the writer thread, but trackers are called from the training thread alone."""
 
-    def __init__(self, track: Callable[[dict[str, float], int], None]) -> None:
-        self._track, self._warn_once = track, WarnOnce()
+    def __init__(self, track: Callable[[dict[str, float], int], None], recorder: Recorder) -> None:
+        self._track, self._warn_once, self.recorder = track, WarnOnce(), recorder
         self.ended = deque[Cost]()
 
     def report(self) -> None:

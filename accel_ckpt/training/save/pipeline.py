@@ -228,6 +228,7 @@ class Saver:
             cost, seconds = staged.cost, time.monotonic() - staged.started
             cost.step, cost.size = manifest.step, sum(record.size for record in manifest.files.values())
             self._costs.ended.append(cost)
+            self._costs.recorder.note("save", step=manifest.optimizer_steps, checkpoint=folder.name, bytes=cost.size)
             logger.info(f"Saved step {manifest.step}: {size_text(cost.size)} in {seconds:.1f} s, {folder}")
 
     def finish_sidecars(self, verified: VerifiedCheckpoint, plan: Callable[[], list[Export]]) -> None:

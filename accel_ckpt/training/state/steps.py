@@ -64,6 +64,11 @@ def seen_in_this_process() -> dict[torch.optim.Optimizer, int]:
     return dict(_seen)
 
 
+def most_seen() -> int:
+    """The steps of the optimizer that has taken the most. Safe in any thread, where iterating over `_seen` is not."""
+    return max(list(_seen.data.values()), default=0)  # type: ignore[attr-defined]
+
+
 def taken_in_this_process(optimizer: torch.optim.Optimizer) -> int:
     """No save or load changes it. A wrapper such as SAM or Lookahead runs no hook, but the optimizer in it does."""
     inner = (each for each in vars(optimizer).values() if isinstance(each, torch.optim.Optimizer))

@@ -98,7 +98,7 @@ def on_a_slow_network(root):
 def test_machines_that_share_a_slow_file_system_are_one_node(tmp_path):
     assert not [line for line in run_ranks(on_a_slow_network, 2, tmp_path)[0] if "do not share" in line]
     assert files.manifest_of(tmp_path / "checkpoint-0")["nodes"] is None
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["checkpoint-0"]
+    assert files.names(tmp_path) == ["checkpoint-0"]
 
 
 def probed_or_told(root):

@@ -1,6 +1,5 @@
 """Our folders hold every file that stock's do, and the manager takes and leaves what stock does."""
 
-import os
 import subprocess
 import sys
 from unittest import mock
@@ -15,7 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from accel_ckpt import CheckpointError, CheckpointManager
 from accel_ckpt.store.locks import WriterLock
 from accel_ckpt.versions import mend_stateful_loader
-from tests.support import jobs
+from tests.support import files, jobs
 from tests.support.files import tree
 from tests.support.jobs import Job
 from tests.support.ranks import logged, run_ranks
@@ -90,7 +89,7 @@ def named_automatically(project, is_taken=False):
         return subprocess.run([sys.executable, "-c", probe, project / "checkpoints"], timeout=60).returncode != 0
 
     manager.save_state(), second.save_state()
-    assert os.listdir(project) == ["checkpoints"]
+    assert files.names(project) == ["checkpoints"]
     job.accelerator.load_state()
     with pytest.raises(TypeError, match="Unsupported optimizer map location passed"):
         manager.load_state(map_location="invalid")

@@ -11,6 +11,7 @@ from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file
 
 from accel_ckpt import CheckpointCallback
+from accel_ckpt.store.journal import JOURNAL
 from tests.matrix import setups
 from tests.support import files, jobs
 from tests.support.arguments import new_arguments
@@ -176,8 +177,8 @@ def push(root):
     return pushed
 
 
-def test_our_bookkeeping_never_reaches_the_hub_and_is_gone_at_the_end(tmp_path):
+def test_our_bookkeeping_never_reaches_the_hub_and_only_the_journal_stays(tmp_path):
     (pushed,) = run_ranks(push, 1, tmp_path)
     assert "model.safetensors" in pushed
     assert not [name for name in pushed if "accel_ckpt" in name or "damaged" in name]
-    assert not list(tmp_path.rglob(".accel_ckpt*"))
+    assert list(tmp_path.rglob(".accel_ckpt*")) == [tmp_path / JOURNAL]

@@ -12,7 +12,7 @@ import transformers
 
 import accel_ckpt
 from accel_ckpt import CheckpointManager
-from tests.support import jobs
+from tests.support import files, jobs
 from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.trainers import On, RecordingTrainer, new_trainer
 
@@ -143,5 +143,5 @@ def test_a_subclass_reads_the_step_from_its_folders_name(tmp_path, backend, back
     run_ranks(train_a_subclass, 2, backend, tmp_path, background)
     assert [(tmp_path / f"checkpoint-{step}/step.txt").read_text() for step in (4, 8)] == ["4", "8"]
     assert set((tmp_path / "steps.txt").read_text().split()) == {"4", "8"}
-    assert sorted(os.listdir(tmp_path)) == ["checkpoint-4", "checkpoint-8", "steps.txt"]
+    assert files.names(tmp_path) == ["checkpoint-4", "checkpoint-8", "steps.txt"]
     assert accel_ckpt.verify(tmp_path / "checkpoint-8").ok

@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file
 from transformers.trainer_utils import get_last_checkpoint
 
+from tests.support import files
 from tests.support.ranks import run_ranks
 from tests.support.trainers import On, RecordingTrainer, new_trainer
 
@@ -43,7 +44,7 @@ def test_what_a_subclass_saves_elsewhere_goes_there(tmp_path, kind, count):
     for name, callback in {"stock": None, "blocking": {}, "background": {"background": True}}.items():
         run_ranks(train, 2, kind, root := tmp_path / name, callback)
         heads = {str(f.relative_to(root)): load_file(f)["lm_head.weight"].tolist() for f in root.rglob("*.safetensors")}
-        found.append((sorted(os.listdir(root)), heads))
+        found.append((files.names(root), heads))
     assert found == [found[0]] * 3
     assert len(found[0][1]) == count
 

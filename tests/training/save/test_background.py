@@ -128,7 +128,7 @@ def test_a_normal_exit_finishes_the_save_and_its_upload_or_fails(tmp_path):
         good, bad, unmirrored = processes = [subprocess.Popen(line, stderr=subprocess.PIPE) for line in lines]
         assert b"The last save failed" in bad.communicate(timeout=120)[1]
         assert b"did not reach the mirror" in unmirrored.communicate(timeout=120)[1]
-        assert good.communicate(timeout=120)[1].splitlines()[-1].startswith(b"[accel_ckpt] INFO Saved step 0")
+        assert good.communicate(timeout=120)[1].splitlines()[-1][20:].startswith(b"[accel_ckpt] INFO Saved step 0")
         assert accel_ckpt.verify("s3://bucket/run/work").ok
     assert [job.returncode for job in processes] == [0, 1, 1]
     assert (tmp_path / "work/unsharded/model/model.safetensors").is_file()

@@ -1,6 +1,5 @@
 """After a resume, losses equal those of a plain loop that never heard of us."""
 
-import os
 import random
 import shutil
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 
 from accel_ckpt import CheckpointManager
-from tests.support import data
+from tests.support import data, files
 from tests.support.data import job_with_loader
 from tests.support.ranks import logged, run_ranks
 
@@ -157,7 +156,7 @@ def test_what_is_drawn_after_a_save_stays_drawn_and_a_resume_is_exact(tmp_path, 
     assert resumed == [losses[7:] for losses in plain]
     shutil.rmtree(run / "checkpoint-7")
     assert run_ranks(evaluating_after_saves, world, run, backend, kind, True, keep_last=1) == [x[5:] for x in plain]
-    assert os.listdir(run) == ["checkpoint-7"]
+    assert files.names(run) == ["checkpoint-7"]
 
 
 def warnings_of_a_resume(root):

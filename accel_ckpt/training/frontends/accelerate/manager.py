@@ -138,9 +138,14 @@ class CheckpointManager:
         self._steps.begin()
         if self._folders.run:
             self._folders.run.claim("entering the manager", self._cluster)
+            self._begin_record()
             self._core.preemption.watch()
             self._core.shield(*self._frontend.prepared.loaders)
         return self
+
+    def _begin_record(self) -> None:
+        if run := self._folders.run:
+            self._core.recorder.begin(run, self._steps.last)
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
         is_clean = kind is None or (isinstance(error, SystemExit) and not error.code)
@@ -152,7 +157,7 @@ class CheckpointManager:
                 self._core.remove_autosaves()
         finally:
             self._steps.end()
-            self._core.close(is_failing=not is_clean)
+            self._core.close(not is_clean, sys.exc_info()[1] if kind is None else error)
         if kind is None and self._core.preemption.terminated:
             raise SystemExit(TERMINATED_STATUS)
 
@@ -230,6 +235,9 @@ class CheckpointManager:
         folder, numbers = self._folders.target(output_dir, step), as_numbers(metrics or {})
         if metrics is None and count.has_optimizer:
             numbers = self._core.metrics_of(folder, steps)
+        self._begin_record()
+        self._core.recorder.note_step(steps, is_told_each=False)
+        self._core.recorder.note_loss(steps, numbers.get("loss"))
         info = self._info(count, models, step, steps, numbers)
         hooks = SaveHooks(self._frontend.prepared)
         write = partial(self._frontend.write, models, hooks, safe_serialization, engine_options)
@@ -274,6 +282,7 @@ class CheckpointManager:
             The checkpoint's folder, or None if it has not saved.
         """
         run = self._folders.require_run("save_if_due")
+        self._core.recorder.begin(run, self._steps.last)
         self._core.preemption.watch_while_asked()
         if not self._accelerator.sync_gradients:
             return None
@@ -281,6 +290,7 @@ class CheckpointManager:
         if not self._steps.has_optimizer:
             raise UsageError("save_if_due counts optimizer steps, but no optimizer has been prepared.")
         self._due_metrics = metrics
+        self._core.recorder.note_loss(steps, (metrics or {}).get("loss"))
         if not self._batch_ends.is_due(steps, run):
             self._core.warm()
             if self._batch_ends.is_autosave_due:
@@ -377,6 +387,7 @@ class CheckpointManager:
         require_hyperparameters(hyperparameters)
         run = self._folders.require_run("resume")
         self._steps.begin()
+        self._begin_record()
         self._core.warm()
         self._core.shield(*self._frontend.prepared.loaders)
         plan, damaged = self._core.newest_intact(run, self._plan)
@@ -386,6 +397,7 @@ class CheckpointManager:
                 self._start_from(init_from, {})
             self._core.note_untrained(self._frontend.models())
             self._core.require_picklable()
+            self._core.recorder.note_ready(self._steps.last)
             return None
         self._apply(plan, hyperparameters)
         folder, manifest, position = plan.checkpoint.folder, plan.checkpoint.manifest, self._frontend.data.snapshot()
@@ -433,6 +445,7 @@ class CheckpointManager:
         self._core.require_savable()
         self._core.require_picklable()
         self._steps.begin()
+        self._begin_record()
         if self._folders.run:
             self._core.shield(*self._frontend.prepared.loaders, loader)
         return self._to_its_end(over(loader, epochs, self._save_if_put_off))
@@ -457,7 +470,7 @@ class CheckpointManager:
                 self._core.remove_autosaves()
         finally:
             self._steps.end()
-            self._core.close()
+            self._core.close(error=sys.exc_info()[1])
 
     def _plan(self, folder: Path, /, **arguments: Any) -> LoadPlan:
         return self._core.plan(self._core.verify(folder), arguments)
@@ -479,6 +492,7 @@ class CheckpointManager:
         if states := later_draws.read(plan.checkpoint):
             self._frontend.data.take_later_draws(states)
         self._batch_ends.restart(self._steps.restart(plan.models, plan.checkpoint.manifest))
+        self._core.recorder.note_ready(self._steps.last, loaded=plan.checkpoint.folder)
 
 
 def _is_in_train_mode(optimizer: Any) -> bool:

@@ -56,6 +56,11 @@ class StepCount:
         return bool(self._last)
 
     @property
+    def last(self) -> int:
+        """As of the last call of `now` or `restart`."""
+        return self._steps
+
+    @property
     def followed(self) -> int:
         """Its position, which the manifest keeps."""
         return list(self._last).index(self._followed) if self._last else 0

@@ -139,6 +139,14 @@ class CheckpointCallback(TrainerCallback):  # type: ignore[misc]
         for checkpoints in self._of(state):
             checkpoints.on_step_end(args, state, control)
 
+    def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
+        for checkpoints in self._of(state):
+            checkpoints.on_log(state, logs)
+
+    def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        for checkpoints in self._of(state):
+            checkpoints.on_prediction_step()
+
     def on_evaluate(self, args: Any, state: Any, control: Any, metrics: Any = None, **_: Any) -> None:
         for checkpoints in self._of(state):
             checkpoints.on_evaluate(state, metrics)

@@ -33,6 +33,7 @@ from accel_ckpt.training.frontends.trainer.position import TrainerPosition
 from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.log import WarnOnce, logger
+from accel_ckpt.training.preemption import TERMINATED_STATUS
 from accel_ckpt.training.resume import candidates, named_on_the_line
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save import gate
@@ -97,6 +98,7 @@ class TrainerCheckpoints:
         self._core.warm()
         self._core.triggers.restart(state.global_step)
         self._core.shield(loader)
+        self._core.recorder.note_ready(state.global_step, state.max_steps)
 
     def _after_train_begin(self) -> None:
         """Callbacks make their state there, from the loaded weights, so that comes back only now."""
@@ -122,6 +124,12 @@ class TrainerCheckpoints:
             self._is_preempted = self._is_save_due = control.should_training_stop = True
         control.should_save |= self._is_save_due
 
+    def on_log(self, state: Any, logs: Any) -> None:
+        self._core.recorder.note_loss(state.global_step, (logs or {}).get("loss"))
+
+    def on_prediction_step(self) -> None:
+        self._core.recorder.note_work()
+
     def on_evaluate(self, state: Any, metrics: Any) -> None:
         numbers = {name: value for name, value in (metrics or {}).items() if isinstance(value, int | float)}
         step, of_other_sets = self._evaluation
@@ -146,15 +154,22 @@ class TrainerCheckpoints:
         if not (asked or self.config.resume):
             return stock(*given, **named)
         with ExitStack() as stack:
-            stack.push(lambda kind, *_: self._core.close(is_failing=kind is not None))
+            stack.push(self._close)
             stack.callback(setattr, self, "_chosen", None)
             self._chosen = self._choose(asked, is_trial=any(given[1:2]) or named.get("trial") is not None)
             if given:
                 return stock(self._chosen.path, *given[1:], **named)
             return stock(**named | {_RESUME: self._chosen.path})
 
+    def _close(self, _: object, error: BaseException | None, __: object) -> None:
+        is_failing = error is not None
+        if self._is_preempted and not is_failing:  # By Trainer's own handler of SIGTERM.
+            error = SystemExit(TERMINATED_STATUS)
+        self._core.close(is_failing, error)
+
     def _choose(self, asked: Any, is_trial: bool) -> _Choice:
         run = self._run_in(self.trainer.args.output_dir)
+        self._core.recorder.begin(run)
         if asked is True:
             found, damaged = self._core.newest_intact(run, self._verify)
             if found and self.config.mirror:
@@ -164,7 +179,7 @@ class TrainerCheckpoints:
 
     def train(self, stock: Callable[..., Any], resume_from_checkpoint: Any = None, *rest: Any, **options: Any) -> Any:
         with ExitStack() as stack:
-            stack.push(lambda kind, *_: self._core.close(is_failing=kind is not None))
+            stack.push(self._close)
             stack.callback(setattr, self, "_position", None)
             stack.callback(setattr, self, "_counting", None)
             stack.callback(setattr, self, "_resumed", None)
@@ -255,6 +270,7 @@ class TrainerCheckpoints:
         else:
             self._core.apply(plan := self._core.plan(checkpoint, {}), hyperparameters=self.config.hyperparameters)
         self._core.finish_resume(plan, saved_step(checkpoint), run, damaged)
+        self._core.recorder.note_ready(saved_step(checkpoint), loaded=checkpoint.folder)
         self._resumed = plan
 
     def save_checkpoint(
