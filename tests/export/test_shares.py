@@ -37,7 +37,8 @@ def test_the_shares_make_up_the_files(tmp_path, world, cuts_files):
     plan.write(view, tmp_path / "alone", lambda _: None, "")
     layout, written = plan.lay_out(view, ""), [[] for _ in range(world)]
     for rank in reversed(range(world)):
-        write_share(layout.share(rank, world, cuts_files), tmp_path / "all", LocalPath(tmp_path), written[rank].append)
+        share = write_share(layout.share(rank, world, cuts_files), tmp_path / "all", LocalPath(tmp_path), int, 2)
+        written[rank] = [part.size for parts in share.parts.values() for part in parts]
     layout.write_others(tmp_path / "all")
     assert tree(tmp_path / "all") == tree(tmp_path / "alone")
     total = sum(path.stat().st_size for path in (tmp_path / "all").glob("*.safetensors"))
@@ -64,10 +65,10 @@ def save_each_way(top):
             raise OSError(errno.ENOSPC, "No space left on device")
         return write_share(*arguments)
 
-    def after_a_flip(ranges, target, source, advance):
+    def after_a_flip(*arguments):
         if job.rank == 2:  # In what it alone reads.
             mock.patch.object(os, "preadv", flipping).start()
-        return write_share(ranges, target, source, advance)
+        return write_share(*arguments)
 
     def flipping(descriptor, buffers, offset):
         count = preadv(descriptor, buffers, offset)

@@ -38,8 +38,8 @@ def counting(owner, name):
 
 def save_twice(folder, backend, kind):
     job, tokenizer = Job(backend, kind=kind, accelerator=new_accelerator(backend)), transformers.ByT5Tokenizer()
-    manager = CheckpointManager(job.accelerator, tokenizer=tokenizer, unsharded=False)
     calls = counting(ExportPlan, "to_json"), counting(type(tokenizer), "save_vocabulary")
+    manager = CheckpointManager(job.accelerator, tokenizer=tokenizer, unsharded=False)
     for _ in range(2):
         job.train(1)
         manager.save_state(folder / kind)
