@@ -21,9 +21,9 @@ def draw(file: Path, title: str, timeline: Timeline, checkpoints: list[int]) -> 
     axes.set(xlabel="step", ylabel="training loss")
     axes.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
     axes.grid(alpha=0.2)
-    _curve(axes, timeline.losses, label="loss", color="tab:blue", zorder=3)
-    for losses in timeline.undone:
-        _curve(axes, losses, label="steps that were undone", color="darkgray")
+    _curve(axes, timeline.losses, label="loss", color="tab:blue", linewidth=1.2, zorder=3)
+    for losses in timeline.undone:  # Wide, since an exact resume draws the same curve over it.
+        _curve(axes, losses, label="steps that were undone", color="tab:orange", linewidth=4, alpha=0.35)
     if not (timeline.losses or timeline.undone):
         axes.text(0.5, 0.5, "The job has recorded no loss.", ha="center", transform=axes.transAxes)
     _marks(axes, checkpoints, label="checkpoint", color="tab:green")
@@ -42,7 +42,7 @@ def draw(file: Path, title: str, timeline: Timeline, checkpoints: list[int]) -> 
 
 def _curve(axes: Any, losses: list[Loss], **style: Any) -> None:
     if losses:
-        axes.plot(*zip(*losses, strict=True), linewidth=1.2, marker="." if len(losses) == 1 else None, **style)
+        axes.plot(*zip(*losses, strict=True), marker="." if len(losses) == 1 else None, **style)
 
 
 def _marks(axes: Any, steps: list[int], **style: Any) -> None:

@@ -17,16 +17,17 @@ _forking = threading.local()
 
 
 class _Handler:
-    """Tells the listener, and then passes the signal on to the handler that it found."""
+    """Tells the listener, and then passes the signal on to the handler that it found, unless the listener says True."""
 
-    def __init__(self, number: int, listener: Callable[[int], None] | None) -> None:
+    def __init__(self, number: int, listener: Callable[[int], bool | None] | None) -> None:
         self.listener, self.is_active, self._process = listener, True, os.getpid()
         self.earlier = signal.getsignal(number) or signal.SIG_DFL
         self.action_in_c = _action_in_c(number)
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self.listener and self.is_active and os.getpid() == self._process:
-            self.listener(number)
+            if self.listener(number):
+                return
         elif not callable(self.earlier):
             self.give_back(number)
             signal.raise_signal(number)
@@ -70,7 +71,7 @@ def of_script(number: int) -> Any:
 
 
 @contextmanager
-def listening(number: int, listener: Callable[[int], None] | None) -> Iterator[None]:
+def listening(number: int, listener: Callable[[int], bool | None] | None) -> Iterator[None]:
     """The script's own handler still runs, and a signal that it ignores stays ignored.
 
     We cannot pass a signal on to a handler in C, so we take only SIGTERM from one, as the job is then ending.
@@ -114,6 +115,11 @@ def held() -> Iterator[None]:
                 stack.callback(_call, *call)
 
 
+def interrupt_main_thread() -> None:
+    """As Ctrl-C does."""
+    signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+
 def overlook_dead_workers() -> None:
     """For a process that is about to end. torch raises from its handler when a loader's worker has been killed."""
     is_torchs = getattr(signal.getsignal(signal.SIGCHLD), "__module__", "").startswith("torch.")
@@ -126,6 +132,9 @@ def outlive_sigterm(must_end: Callable[[], bool]) -> None:
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: must_end() and os._exit(0))
     signal.siginterrupt(signal.SIGTERM, False)
+    if of_script(signal.SIGINT) is signal.default_int_handler:  # A terminal sends Ctrl-C to the workers too.
+        signal.signal(signal.SIGINT, lambda *_: must_end() and os._exit(0))
+        signal.siginterrupt(signal.SIGINT, False)
 
 
 @cache

@@ -25,6 +25,7 @@ from accel_ckpt.training.cluster.ranks import Question, nothing
 from accel_ckpt.training.config import Hyperparameters
 from accel_ckpt.training.found.state import FoundState
 from accel_ckpt.training.frontends.base import Frontend
+from accel_ckpt.training.last_save import LastSave
 from accel_ckpt.training.load import prove
 from accel_ckpt.training.load.apply import load_rest, report_changes
 from accel_ckpt.training.load.compare import plan_load
@@ -67,6 +68,8 @@ class Checkpointer:
         wants_autosave = self.autosaves.is_due if self.autosaves else None
         self.triggers = Triggers(self.cluster, self.preemption, self.config, wants_autosave)
         self.found = FoundState(frontend)
+        self.last_save = LastSave(self.cluster, frontend.models)
+        self._has_heard_of_ctrl_c = False
         self.runs: dict[Path, Run] = {}
         self._hooks: list[Hook] = []
         self._measured: tuple[Path, int, dict[str, float]] | None = None
@@ -91,6 +94,11 @@ class Checkpointer:
         self.recorder.note_step(steps)
         is_wanted |= self.saver.pending.has_failed  # The next save raises that on all ranks.
         return self.triggers.is_due(steps, run.folder, is_wanted)
+
+    def note_finished(self, steps: int) -> None:
+        """Until training goes on, an exception may be answered with a save of this step."""
+        if not (self._measured and self._measured[1] == steps):
+            self.last_save.note_finished(steps)
 
     def require_savable(self) -> None:
         """What is wrong with the models, or with their library, must not wait for the first save."""
@@ -146,6 +154,9 @@ class Checkpointer:
             cluster.agree("save_state")  # A rank that is alone must wait here, where it is told so.
             index_on_all_ranks(*adapted)
         request = replace(request, questions=[*request.questions, *map(self._keeping_what_adapter_needs, adapted)])
+        if not (alone or request.aside):
+            ctrl_c = Question(lambda: self.preemption.is_interrupted, any, self._hear_of_ctrl_c)
+            request = replace(request, questions=[*request.questions, ctrl_c])
         if self.frontend.saves_on_each_node() and not any(m.backend.needs_all_ranks for m in request.models):
             request = replace(request, on_each_node=True)  # Stock gives no node another's shards either.
         if not request.weights_only:
@@ -155,6 +166,10 @@ class Checkpointer:
             self._measured = request.folder, request.info["optimizer_steps"], request.info["metrics"]
         if request.run and not alone:  # All ranks must go on asking the triggers at the same steps.
             self.triggers.restart(request.info["optimizer_steps"])
+            self.last_save.forget()
+
+    def _hear_of_ctrl_c(self, has_any_rank: bool) -> None:
+        self._has_heard_of_ctrl_c = has_any_rank
 
     def autosave(self, request: SaveRequest, cost: Cost) -> None:
         """In place of `save`, with the same request."""
@@ -174,13 +189,19 @@ class Checkpointer:
         return self.preemption.watching and self.cluster.any("save_if_due", self.preemption.terminated)
 
     def exit_if_terminated(self, last_words: Callable[[], object] = nothing) -> None:
-        """After a save, or another meeting: ends the job if any rank had had SIGTERM by then."""
-        if self.preemption.watching and self.cluster.has_heard_of_termination:
-            self.saver.wait()
-            self.cluster.agree("waiting for the mirror")  # Once one rank has left, the launcher kills the others.
+        """After a save, or another meeting: ends the job if any rank had had SIGTERM or Ctrl-C by then."""
+        is_terminated = self.preemption.watching and self.cluster.has_heard_of_termination
+        if (is_terminated or self._has_heard_of_ctrl_c) and not self.last_save.is_under_way:
+            self.wait_for_all()
             last_words()
-            self.close(is_failing=True, error=SystemExit(TERMINATED_STATUS))
-            raise SystemExit(TERMINATED_STATUS)
+            end = SystemExit(TERMINATED_STATUS) if is_terminated else KeyboardInterrupt()
+            self.close(is_failing=True, error=end)
+            raise end
+
+    def wait_for_all(self) -> None:
+        """After the job's last save. Once one rank has left, the launcher kills the others."""
+        self.saver.wait()
+        self.cluster.agree("waiting for the mirror")
 
     def selected(self, address: Address) -> Address:
         """Rank 0 reads `RUN@best` and the like for all, since a score may arrive at any time."""
@@ -210,8 +231,8 @@ class Checkpointer:
         return bool(self.autosaves and self.autosaves.holds(folder))
 
     def remove_autosaves(self) -> None:
-        """At a clean end. After SIGTERM the run is to go on."""
-        if self.autosaves and not self.preemption.has_had_sigterm:
+        """At a clean end. After SIGTERM or Ctrl-C the run is to go on."""
+        if self.autosaves and not (self.preemption.has_had_sigterm or self.preemption.is_interrupted):
             self.saver.wait_for_writing()
             self.autosaves.remove()
 
@@ -241,6 +262,8 @@ class Checkpointer:
     ) -> None:
         """Changes the live state, with the frontend's `read` or this one, and proves that it is the saved one."""
         frontend, batch = self.frontend, self.frontend.global_batch(plan.models)
+        self.last_save.forget()
+        self.last_save.release_models()
         course, is_scripts = frontend.course(plan.models), hyperparameters == "script"
         if is_scripts:
             plan = replace(plan, options=replace(plan.options, with_schedule=False))
@@ -304,7 +327,11 @@ class Checkpointer:
 
         `error` is what ends it, for the journal.
         """
-        if error is None and self.preemption.has_had_sigterm:
+        owes_ctrl_c = error is None and (self.preemption.is_interrupted or self._has_heard_of_ctrl_c)
+        self.preemption.stop_taking_ctrl_c()
+        if owes_ctrl_c:
+            error = KeyboardInterrupt()
+        elif error is None and self.preemption.has_had_sigterm:
             error = SystemExit(TERMINATED_STATUS)
         try:
             self.saver.wait_for_writing()  # Its failure is raised in any case.
@@ -323,6 +350,11 @@ class Checkpointer:
             self._hooks = []
             if self.autosaves and self.saver.pending.is_idle:
                 self.autosaves.release()
+            self._has_heard_of_ctrl_c = False
+            self.last_save.forget()
+            self.last_save.release_models()
             self.recorder.end(error)
             for run in self.runs.values():
                 run.release()
+        if owes_ctrl_c:  # It came too late for a step.
+            raise KeyboardInterrupt

@@ -1,4 +1,4 @@
-"""Keeps loader workers alive for the save after SIGTERM.
+"""Keeps loader workers alive for the save after SIGTERM or Ctrl-C.
 
 Schedulers signal every process of a job, and torch raises in the rank if one of its workers dies. So a worker outlives
 SIGTERM, and its own rank ends it with SIGKILL.

@@ -1,4 +1,4 @@
-"""Signals that ask for a save: SIGUSR1, and SIGTERM, which also ends the job."""
+"""Signals that ask for a save: SIGUSR1, and SIGTERM and the first Ctrl-C, which also end the job."""
 
 import multiprocessing
 import signal
@@ -10,9 +10,11 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 import psutil
+from torch.distributed import is_torchelastic_launched
 
 from accel_ckpt.hooks import exit, signals
 from accel_ckpt.hooks.lifetime import Hook
+from accel_ckpt.training.cluster.ranks import own_rank
 from accel_ckpt.training.log import logger
 
 TERMINATED_STATUS = 128 + signal.SIGTERM
@@ -28,7 +30,9 @@ class Preemption:
         self.save_requested = self.has_had_sigterm = self.watching = False
         self.is_save_put_off = False
         """Set at each step that puts the save off. It gives the job as much time again."""
-        self._ends_job = True
+        self.is_interrupted = False
+        """Whether a KeyboardInterrupt is being held back for a save."""
+        self._ends_job, self._takes_ctrl_c = True, False
         self._on_terminate, self._before_exit = on_terminate, before_exit
         self._hooks: dict[int, Hook] = {}
         self._is_only_while_asked = False
@@ -62,6 +66,19 @@ class Preemption:
         now = time.monotonic()
         if self._is_only_while_asked:
             self._longest_gap, self._last_step = max(self._longest_gap, now - self._last_step), now
+        self._takes_ctrl_c = self.watching and not self.is_interrupted
+        if self._takes_ctrl_c and signal.SIGINT not in self._hooks:
+            self._watch_ctrl_c()
+
+    def _watch_ctrl_c(self) -> None:
+        """From the first step on, since there is nothing to save before. A script's own handler decides by itself."""
+        if signals.can_listen() and signals.of_script(signal.SIGINT) is signal.default_int_handler:
+            listener = partial(Preemption._handle_ctrl_c, weakref.proxy(self))
+            self._hooks[signal.SIGINT] = Hook(signals.listening(signal.SIGINT, listener))
+
+    def stop_taking_ctrl_c(self) -> None:
+        self.save_requested &= not self.is_interrupted
+        self.is_interrupted = self._takes_ctrl_c = False
 
     def stop(self) -> None:
         self.watching, self._is_only_while_asked, self._hooks = False, False, {}
@@ -73,6 +90,10 @@ class Preemption:
             yield
 
     def _handle(self, number: int) -> None:
+        # torchrun passes a second Ctrl-C on as SIGTERM. `deepspeed` sends that right after the first.
+        if number == signal.SIGTERM and self.is_interrupted and is_torchelastic_launched():
+            self.stop_taking_ctrl_c()
+            raise KeyboardInterrupt
         self.save_requested = True
         self.has_had_sigterm |= number == signal.SIGTERM
         if number == signal.SIGTERM and self._ends_job:
@@ -82,12 +103,32 @@ class Preemption:
             if self._is_only_while_asked:
                 threading.Thread(target=self._exit_unless_saved, name="accel_ckpt exit", daemon=True).start()
 
-    def _exit_unless_saved(self) -> None:
+    def _handle_ctrl_c(self, _: int) -> bool:
+        """Returns whether it is held back, which only the first is."""
+        is_first, self._takes_ctrl_c = self._takes_ctrl_c, False
+        self.is_interrupted = self.save_requested = is_first
+        if is_first:  # A handler must not log: it may have interrupted a write to the same stream.
+            threading.Thread(target=self._interrupt_unless_saved, name="accel_ckpt exit", daemon=True).start()
+        return is_first
+
+    def _interrupt_unless_saved(self) -> None:
+        if own_rank() == 0:
+            logger.warning("Ctrl-C: saving after this step, and then stopping. Press it again to stop at once.")
+        if self._is_only_while_asked:
+            self._give_time_for_a_save()
+            with self._save_lock:
+                if self.is_interrupted:
+                    signals.interrupt_main_thread()
+
+    def _give_time_for_a_save(self) -> float:
         while True:
             time.sleep(seconds := max(_LEAST_PATIENCE_SECONDS, 3 * self._longest_gap))
             if not self.is_save_put_off:
-                break
+                return seconds
             self.is_save_put_off = False
+
+    def _exit_unless_saved(self) -> None:
+        seconds = self._give_time_for_a_save()
         with self._save_lock:
             if self._is_only_while_asked:  # Else a save has come, and the job is ending by itself.
                 self._exit(f"SIGTERM came {seconds:.0f} s ago or more, and save_if_due has not saved since.")

@@ -101,6 +101,13 @@ def _record_failure(folder: Path, rank: int, cause: str) -> None:
         journal.append(folder, "failure", rank=rank, cause=f"rank {rank}: {cause}")
 
 
+def _birth_of_process() -> float:
+    born: float = psutil.Process().create_time()
+    if sys.platform == "linux":  # psutil counts from a time of booting that is cut to whole seconds.
+        born += time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time()
+    return born
+
+
 def _ending(error: BaseException | None) -> dict[str, str]:
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return {"state": "finished"}
@@ -118,8 +125,7 @@ class _Job:
     def __init__(self, run: Run, step: int, world: int) -> None:
         self._run, self._process, self._id = run, os.getpid(), os.urandom(4).hex()
         self._active = self._ready = self._begun = time.time()
-        born = psutil.Process().create_time()
-        self._since = self._begun if self._process in _trained_in else min(born, self._begun)
+        self._since = self._begun if self._process in _trained_in else min(_birth_of_process(), self._begun)
         _trained_in.add(self._process)
         self.saving = self._longest_gap = 0.0
         self.losses = deque[tuple[int, float]](maxlen=100_000)

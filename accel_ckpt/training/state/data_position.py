@@ -125,6 +125,8 @@ class DataTracker:
         self.on_draws: Callable[[States, int], None] | None = None
         """Is given the generators at the next batch, if they have moved since so many saves."""
         self.on_batch: Callable[[], None] | None = None
+        self.fetches = 0
+        """Rises when `batches` or `epochs` goes to the loader for a batch, and when it hands one out."""
         self.go_on_from(None)
 
     def restore(self, folder: Path | None, saved_world: int) -> None:
@@ -199,6 +201,11 @@ class DataTracker:
     def steps_per_batch(self) -> int:
         return self._position.steps_per_batch
 
+    @property
+    def has_had_its_steps(self) -> bool:
+        """Whether the batch that this thread holds has had as many as the earlier ones."""
+        return self._holder == threading.get_ident() and 0 < self._position.steps_per_batch == self._steps_on_batch
+
     def note_draws(self) -> None:
         """Before the first batch after a save. A resumed run does not run the code that has followed the save."""
         at_saves, self._at_saves = self._at_saves, []
@@ -256,11 +263,13 @@ class DataTracker:
 
     def _unseen_batches(self, after_batch: Callable[[], None]) -> Generator[Any, None, None]:
         position, gradient_state = self._position, GradientState()
+        self.fetches += 1
         for batch in self.rest_of_epoch():
             self._at_saves = []
             if self._skips_batch(gradient_state.num_steps, gradient_state.sync_with_dataloader):
                 continue
             self._holder, self._steps_on_batch = threading.get_ident(), 0
+            self.fetches += 1
             try:
                 yield batch
             finally:
@@ -270,6 +279,7 @@ class DataTracker:
                 raise UsageError(_LOADED_INSIDE)
             after_batch()
             self.note_draws()
+            self.fetches += not self._has_ended
         if not position.seen:
             raise UsageError(f"The loader gave no batch in epoch {position.epoch}.")
         self.end_epoch()

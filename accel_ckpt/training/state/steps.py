@@ -64,6 +64,11 @@ def seen_in_this_process() -> dict[torch.optim.Optimizer, int]:
     return dict(_seen)
 
 
+def steps_begun() -> int:
+    """Of all optimizers, with one that has failed halfway."""
+    return sum(_seen.values()) + sum(_is_stepping.values())
+
+
 def most_seen() -> int:
     """The steps of the optimizer that has taken the most. Safe in any thread, where iterating over `_seen` is not."""
     return max(list(_seen.data.values()), default=0)  # type: ignore[attr-defined]

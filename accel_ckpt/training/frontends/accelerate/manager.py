@@ -44,6 +44,7 @@ from accel_ckpt.training.run import Run
 from accel_ckpt.training.save.costs import Cost
 from accel_ckpt.training.save.parts import SaveInfo
 from accel_ckpt.training.save.request import SaveRequest
+from accel_ckpt.training.state.steps import steps_begun
 
 
 class CheckpointManager:
@@ -126,6 +127,8 @@ class CheckpointManager:
         self._core.follow(self._frontend.data)
         self._batch_ends = BatchEnds(self._core, self._frontend.data)
         self._due_metrics: Mapping[str, Any] | None = None
+        self._at_last_step: tuple[int, int] | None = None
+        self._is_entered = False
         self._roll_call = roll_call_of_job(self._cluster.rank) if self._cluster.world > 1 else None
         self._steps = StepCount(self._frontend)
         with suppress(UsageError):  # The models may not all be prepared yet. A save raises what is still wrong then.
@@ -135,6 +138,7 @@ class CheckpointManager:
         self._folders = Folders(self._core, config.root, self._project)
 
     def __enter__(self) -> Self:
+        self._is_entered = True
         self._steps.begin()
         if self._folders.run:
             self._folders.run.claim("entering the manager", self._cluster)
@@ -148,6 +152,7 @@ class CheckpointManager:
             self._core.recorder.begin(run, self._steps.last)
 
     def __exit__(self, kind: type[BaseException] | None, error: BaseException | None, _: object) -> None:
+        self._is_entered = False
         is_clean = kind is None or (isinstance(error, SystemExit) and not error.code)
         try:
             if kind is None:
@@ -155,11 +160,20 @@ class CheckpointManager:
                 self._core.saver.finish(self._cluster)
             if is_clean:
                 self._core.remove_autosaves()
+            elif error and self._at_last_step == self._where_training_stands():
+                self._core.last_save.after(error, self._save_at_the_end)
         finally:
             self._steps.end()
             self._core.close(not is_clean, sys.exc_info()[1] if kind is None else error)
         if kind is None and self._core.preemption.terminated:
             raise SystemExit(TERMINATED_STATUS)
+
+    def _where_training_stands(self) -> tuple[int, int]:
+        return self._frontend.data.fetches, steps_begun()
+
+    def _save_at_the_end(self) -> None:
+        self._save_as_due()
+        self._core.wait_for_all()
 
     def save_state(
         self,
@@ -273,7 +287,7 @@ class CheckpointManager:
         """Saves if `every_steps`, `every_minutes` or a signal asks for it. Call it after each batch, on every rank.
 
         It saves only at an accumulation boundary, and only after the last of several steps on one batch of `batches`.
-        After SIGTERM it saves and then exits with status 143.
+        After SIGTERM it saves and then exits with status 143. After Ctrl-C it saves and then raises KeyboardInterrupt.
 
         Args:
             metrics: Numbers to record, should it save.
@@ -286,7 +300,7 @@ class CheckpointManager:
         self._core.preemption.watch_while_asked()
         if not self._accelerator.sync_gradients:
             return None
-        steps = self._steps.now()
+        earlier, steps = self._core.triggers.steps, self._steps.now()
         if not self._steps.has_optimizer:
             raise UsageError("save_if_due counts optimizer steps, but no optimizer has been prepared.")
         self._due_metrics = metrics
@@ -295,6 +309,9 @@ class CheckpointManager:
             self._core.warm()
             if self._batch_ends.is_autosave_due:
                 self._autosave(run, steps)
+            if self._is_entered and self._frontend.data.has_had_its_steps and steps != earlier:
+                self._core.note_finished(steps)
+                self._at_last_step = self._where_training_stands()
             return None
         return self._save_as_due()
 
@@ -451,7 +468,10 @@ class CheckpointManager:
         return self._to_its_end(over(loader, epochs, self._save_if_put_off))
 
     def _to_its_end(self, loop: Iterator[Any]) -> Iterator[Any]:
-        yield from loop
+        try:
+            yield from loop
+        finally:
+            self._core.last_save.release_models()
         self._save_if_left_over()
 
     def wait(self) -> None:

@@ -216,6 +216,7 @@ class TrainerCheckpoints:
             stack.enter_context(internals.after(trainer.callback_handler, "on_save", gate.training_goes_on))
             if self._core.autosaves and not (any(rest[:1]) or options.get("trial") is not None):
                 stack.enter_context(internals.after(trainer, "_maybe_log_save_evaluate", self._autosave_if_due))
+            stack.enter_context(internals.around_evaluations(trainer, self._before_evaluation, self._save_after_error))
             output = stock(choice.path, *rest, **options)
             if self._core.is_terminated():
                 self._core.exit_if_terminated()
@@ -237,12 +238,29 @@ class TrainerCheckpoints:
         if self._position:
             self._position.tracker.note_draws()
 
-    def _exit_if_terminated(self) -> None:
+    def _before_evaluation(self) -> None:
+        self._core.note_finished(self.trainer.state.global_step)
+        self._core.last_save.release_models()
+
+    def _save_after_error(self, error: BaseException, trial: Any) -> None:
+        """A search prunes a trial by an exception."""
+        trainer, last_save = self.trainer, self._core.last_save
+
+        def save() -> None:
+            trainer._save_checkpoint(trainer.model_wrapped, None)
+            self._core.wait_for_all()
+            self._call_on_save()
+
+        if trial is None and last_save.step == trainer.state.global_step:
+            last_save.after(error, save)
+
+    def _call_on_save(self) -> None:
         trainer = self.trainer
+        trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
+
+    def _exit_if_terminated(self) -> None:
         if not self._is_last_step:  # A resumed run would take no step, and so miss the closing evaluation.
-            self._core.exit_if_terminated(
-                lambda: trainer.callback_handler.on_save(trainer.args, trainer.state, trainer.control)
-            )
+            self._core.exit_if_terminated(self._call_on_save)
 
     def upload(self, stock: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
         self._core.saver.wait_for_writing()

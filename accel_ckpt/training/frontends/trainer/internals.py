@@ -32,6 +32,7 @@ _METHODS = {
     "_load_rng_state": ["checkpoint"],
     "_load_best_model": [],
     "_maybe_log_save_evaluate": ["tr_loss"],
+    "_evaluate": ["trial"],
     "_determine_best_metric": ["metrics", "trial"],
     "get_batch_samples": ["epoch_iterator", "num_batches"],
     "set_initial_training_values": ["args", "dataloader"],
@@ -204,6 +205,36 @@ def after(target: Any, method: str, then: Callable[[], None]) -> AbstractContext
         return result
 
     return patched(target, **{method: call})
+
+
+@contextmanager
+def around_evaluations(
+    trainer: Any, before: Callable[[], None], on_error: Callable[[BaseException, Any], None]
+) -> Iterator[None]:
+    """For those of the training loop. `before` runs once one is decided on, ahead of the script's own callbacks.
+
+    `on_error` is also given the trial, and runs where Trainer would have gone on to save.
+    """
+    stock = as_it_is(trainer, "_evaluate")
+
+    def evaluate(trial: Any = None, *rest: Any, **named: Any) -> Any:
+        try:
+            return stock(trial, *rest, **named)
+        except BaseException as error:
+            on_error(error, trial)
+            raise
+
+    def if_decided() -> None:
+        if trainer.control.should_evaluate:
+            before()
+
+    with ExitStack() as stack:
+        stack.enter_context(patched(trainer, _evaluate=evaluate))
+        for flow in trainer.callback_handler.callbacks[:1]:
+            if isinstance(flow, transformers.DefaultFlowCallback):
+                stack.enter_context(after(flow, "on_step_end", if_decided))
+                stack.enter_context(after(flow, "on_epoch_end", if_decided))
+        yield
 
 
 def completing_state(trainer: Any) -> AbstractContextManager[None]:
