@@ -28,7 +28,8 @@ _interruptions = []
 
 
 def _interrupt(event, arguments):
-    if _interruptions and event in _CHANGES:
+    # The journal is written at times that do not repeat.
+    if _interruptions and event in _CHANGES and threading.current_thread().name != "accel_ckpt journal":
         _interruptions[-1]([str(argument) for argument in arguments[:2]])
 
 
