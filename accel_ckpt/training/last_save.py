@@ -107,7 +107,8 @@ def _samples_of(weights: list[_Weight]) -> list[torch.Tensor]:
         if (first + span.count) * holder.element_size() <= holder.untyped_storage().nbytes():  # Else it is offloaded.
             stride = (span.count // taken - 1) | 1  # An odd one does not keep to one column.
             views[holder.device].append(holder.as_strided((taken,), (stride,), first))
-    return [torch.cat(each) for each in views.values()]
+    with torch._C._DisableAutocast():  # Under it, `cat` refuses the other 16-bit type.
+        return [torch.cat(each) for each in views.values()]
 
 
 def _collectives_begun() -> dict[str, int]:

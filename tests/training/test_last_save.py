@@ -199,6 +199,23 @@ def test_a_loop_does_not_save_once_training_has_gone_on(tmp_path, fault):
     assert saved(tmp_path) == []
 
 
+def loop_under_autocast(root):
+    job = Job("single")
+    job.module.unused = torch.nn.Parameter(torch.ones(3, dtype=torch.float16), requires_grad=False)
+    with pytest.raises(torch.OutOfMemoryError), CheckpointManager(job.accelerator, root) as manager:
+        for step, batch in enumerate(manager.batches(torch.utils.data.DataLoader(Samples(), batch_size=2)), 1):
+            job.step(batch)
+            with torch.autocast("cpu", torch.bfloat16):
+                manager.save_if_due()
+            if step == 3:
+                out_of_memory()
+
+
+def test_weights_of_several_types_are_sampled_under_autocast(tmp_path):
+    run_ranks(loop_under_autocast, 1, tmp_path)
+    assert saved(tmp_path) == [(3, "complete")]
+
+
 def ctrl_c_where_no_save_follows(root):
     as_in_a_terminal()
     job, heard = Job("single"), []
