@@ -54,8 +54,8 @@ NEEDS_NEWER = [
     ("transformers", "5", r"test_merge.*peft_merges\[(transposed-)?experts", "its experts are one module each"),
     ("transformers", "5", r"test_merge.*embeddings\[fsdp", NOT_ON_CPU),
     ("transformers", "5", r"recover_resume.*trainer_goes_on.*\[(ddp|fsdp)", NOT_ON_CPU),
-    ("transformers", "5", r"test_autosave.*(by_trainer|only_the_model)", NOT_ON_CPU),
     ("transformers", "5", r"test_last_save.*(a_trainer|in_doubt|alone).*(ddp|fsdp)|test_status.*a_kill", NOT_ON_CPU),
+    ("transformers", "5", r"test_autosave.*(by_trainer|only_the_model|unedited)", NOT_ON_CPU),
     ("transformers", "5", r"own_sigterm_save", "its Trainer has none"),
     (
         "transformers",
@@ -71,7 +71,7 @@ WIDER = [
     r"test_twin.*wider",
     r"test_autosave.*weights\[by_(manager-(ddp-ext4|zero3|fsdp-tmpfs)|trainer-(ddp|fsdp|zero3-ext4))",
     r"test_autosave.*(both_have_it\[(by_trainer|.*-(None|0))|too_small.*(by_trainer-(fsdp|ddp)|memory|by_manager-fsdp))",
-    r"test_autosave.*(skipped_data\[by_trainer|storage_speaks|only_the_model|a_link_in)|loses_an_autosave",
+    r"test_autosave.*(skipped_data\[by_trainer|storage_speaks|nodes_own_disks|only_the_model|a_link_in)|loses_an_autosave",
     r"test_files_above_4_gib",
     r"test_last_save.*(on rank 1|zero2|options6|metrics|alone.*(0-ddp|zero3|fsdp)|due-fsdp|in-fsdp|fsdp1)",
     r"test_side_files.*first_step\[(ddp-True|zero2|zero3-False|fsdp-True|fsdp-full|fsdp1)",

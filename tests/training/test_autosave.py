@@ -17,6 +17,7 @@ from accel_ckpt import CheckpointCallback, CheckpointManager
 from accel_ckpt.launch.options import as_variables
 from accel_ckpt.training.autosave.pace import Pace
 from accel_ckpt.training.config import Config
+from accel_ckpt.training.frontends.attachment import attached_to
 from tests.support import ranks
 from tests.support.data import job_with_loader
 from tests.support.jobs import assert_same_tensors, full_weights
@@ -46,7 +47,7 @@ def by_manager(backend, root, fast, kill_at=None, mount="tmpfs", prepare=None, *
     assert job.world == 2
     if prepare:
         prepare()
-    losses = []
+    losses, root = [], on_node(root)
     with CheckpointManager(job.accelerator, root, autosave=on_node(fast), **{"every_steps": 5} | options) as manager:
         progress = manager.resume()
         step = start = progress.step if progress else 0
@@ -156,6 +157,34 @@ def test_storage_speaks_of_the_runs_folder_alone(unbroken, tmp_path):
     arguments = by_manager, "ddp", tmp_path / "run", tmp_path / "node-{node}"
     kill(*arguments, kill_at=7, storage="shared", background="overlap")
     assert_goes_on_as(unbroken, run(*arguments, storage="shared", background="overlap"), 7)
+
+
+def test_a_run_on_the_nodes_own_disks_goes_on_from_its_autosave_and_uploads_what_was_left(unbroken, tmp_path):
+    arguments, mirror = (by_manager, "ddp", tmp_path / "disk-{node}/run", tmp_path / "node-{node}"), tmp_path / "mirror"
+    kill(*arguments, kill_at=7)
+    assert_goes_on_as(unbroken, run(*arguments, mirror=mirror), 7)
+    assert names_in(mirror) == [(f"checkpoint-{step}", "complete, on 2 nodes") for step in (5, 10)]
+    assert not [*tmp_path.glob("node-*/*"), *tmp_path.glob("disk-*/run/.accel_ckpt.autosave")]
+
+
+def by_install(root, fast, kill_at=None):
+    always_due("tmpfs")
+    accel_ckpt.install(autosave=fast, resume=True)
+
+    def before_a_step(state, _):
+        attached_to(trainer).wait()
+        if state.global_step == kill_at:
+            die()
+
+    trainer = new_trainer("ddp", root, callback=None, others=[On(on_step_begin=before_a_step)], save_strategy="no")
+    trainer.train()
+    return {"start": STEPS - len(trainer.losses), "losses": trainer.losses, "weights": full_weights(trainer.model)}
+
+
+def test_an_unedited_trainer_that_never_saves_goes_on_from_its_autosave(tmp_path):
+    unbroken = run(by_install, tmp_path / "unbroken", None)
+    kill(by_install, tmp_path / "run", tmp_path / "fast", kill_at=8)
+    assert_goes_on_as(unbroken, run(by_install, tmp_path / "run", tmp_path / "fast") | {"log": []}, 8)
 
 
 @pytest.mark.parametrize("job", [by_manager, by_trainer])
