@@ -10,8 +10,12 @@ class Meter:
     """Counts the reports of one thread, and of the tasks that it has made."""
 
     def __init__(self) -> None:
-        self.count = 0
+        self.count = self.waits = 0
         self.is_in_users_code = False
+
+    @property
+    def work(self) -> int:
+        return self.count - self.waits
 
 
 _current: ContextVar[Meter | None] = ContextVar("accel_ckpt meter", default=None)
@@ -27,6 +31,12 @@ def current() -> Meter:
 
 def advance() -> None:
     current().count += 1
+
+
+def stand_by() -> None:
+    """For a wait for a thread that has a meter of its own. It is no stall, and no work either."""
+    meter = current()
+    meter.count, meter.waits = meter.count + 1, meter.waits + 1
 
 
 def sleep(seconds: float) -> None:

@@ -12,7 +12,7 @@ from typer.core import TyperCommand
 from accel_ckpt.cli.arguments import Json
 from accel_ckpt.cli.printing import print_json, print_paragraphs, print_table
 from accel_ckpt.cli.signals import exiting_on_sigterm
-from accel_ckpt.errors import size_text
+from accel_ckpt.errors import UsageError, size_text
 from accel_ckpt.training.config import OPTIONS, TEXTS, Text
 
 _GIVEN_ENVIRONMENT = dict(os.environ)
@@ -79,11 +79,23 @@ class RunCommand(TyperCommand):
         return super().parse_args(context, arguments)
 
 
-def run(command: list[str], **options: Any) -> None:
+def run(command: list[str], restarts: int | None, hang_after: float | None, **options: Any) -> None:
     """Run a training command, unedited, with its checkpoints going through accel_ckpt."""
     from accel_ckpt.launch.run import run
+    from accel_ckpt.rehearsal.records import VARIABLE
 
-    run(command, {name: str(value) for name, value in options.items() if value}, _GIVEN_ENVIRONMENT)
+    flags = {name: str(value) for name, value in options.items() if value}
+    if hang_after is not None and restarts is None:
+        raise UsageError("--hang-after needs --restarts. With --restarts 0, a job that hangs is only ended.")
+    if hang_after is not None and not hang_after > 0:
+        raise UsageError(f"--hang-after cannot be {hang_after:g}: give a positive number of seconds, or inf.")
+    if restarts is not None:
+        flags["resume"] = "true"
+    if restarts is None or VARIABLE in _GIVEN_ENVIRONMENT:  # A rehearsal ends and starts the command itself.
+        run(command, flags, _GIVEN_ENVIRONMENT)
+    from accel_ckpt.launch.restarts import run_with_restarts
+
+    raise typer.Exit(run_with_restarts(command, flags, _GIVEN_ENVIRONMENT, restarts, hang_after))
 
 
 def _flag(name: str, text: Text) -> Parameter:
@@ -98,6 +110,17 @@ def _flag(name: str, text: Text) -> Parameter:
 
 
 _COMMAND = Annotated[list[str], typer.Argument(metavar="-- COMMAND...")]
-_PARAMETERS = [Parameter("command", Parameter.KEYWORD_ONLY, annotation=_COMMAND), *starmap(_flag, TEXTS.items())]
+_RESTARTS = typer.Option(
+    None, metavar="N", min=0, help="Restart after a failure or a hang, up to N times in a row. Implies --resume."
+)
+_HANG_AFTER = typer.Option(
+    None, metavar="SECONDS", help="So long without progress is a hang. By default learnt, and at least 600."
+)
+_PARAMETERS = [
+    Parameter("command", Parameter.KEYWORD_ONLY, annotation=_COMMAND),
+    Parameter("restarts", Parameter.KEYWORD_ONLY, default=_RESTARTS, annotation=int | None),
+    Parameter("hang_after", Parameter.KEYWORD_ONLY, default=_HANG_AFTER, annotation=float | None),
+    *starmap(_flag, TEXTS.items()),
+]
 vars(run)["__signature__"] = Signature(_PARAMETERS)
 run.__annotations__ = {parameter.name: parameter.annotation for parameter in _PARAMETERS}

@@ -1,10 +1,12 @@
 """Stand-ins for Accelerator's methods. Each is given the options, and the method that it replaces."""
 
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from accel_ckpt import vitals
 from accel_ckpt.catalog.rules import Retention
 from accel_ckpt.errors import CheckpointError, DifferentFoldersError, first_few
 from accel_ckpt.launch.adoption import announce, warn, warn_of_stock
@@ -24,6 +26,10 @@ from accel_ckpt.training.state import steps
 def init(config: Config, stock: Callable[..., None], accelerator: Any, /, *arguments: Any, **named: Any) -> None:
     stock(*arguments, **named)
     announce(config, accelerator)
+    if vitals.FOLDER in os.environ:
+        from accel_ckpt.launch import pulse  # It needs Linux.
+
+        pulse.begin()
     attach(accelerator, steps.counting())  # Its manager is made at the first save, which needs the count.
     run = config.root or accelerator.project_dir
     if run and accelerator.is_local_main_process:  # Before the script looks for its highest `checkpoint-N`.

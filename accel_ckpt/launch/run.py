@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shutil
 import signal
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,16 +9,10 @@ from typing import NoReturn
 
 from accel_ckpt.errors import UsageError, escape
 from accel_ckpt.launch.options import as_variables
+from accel_ckpt.launch.processes import program_of
 from accel_ckpt.usage import watch_for_use
 
 _STARTUP = str(Path(__file__).with_name("startup"))
-
-
-def program_of(command: Sequence[str]) -> str:
-    if not (program := shutil.which(command[0])):
-        advice = " Put `python` in front of a script." * command[0].endswith(".py")
-        raise UsageError(f"'{escape(command[0])}' is not a program that can be run.{advice}")
-    return program
 
 
 def with_start_up_file(environment: Mapping[str, str]) -> dict[str, str]:
@@ -28,8 +21,12 @@ def with_start_up_file(environment: Mapping[str, str]) -> dict[str, str]:
     return {**environment, "PYTHONPATH": os.pathsep.join(dict.fromkeys([_STARTUP, *others]))}
 
 
+def environment_of_command(flags: Mapping[str, str], environment: Mapping[str, str]) -> dict[str, str]:
+    return with_start_up_file({**environment, **as_variables(flags, environment)})
+
+
 def run(command: Sequence[str], flags: Mapping[str, str], environment: Mapping[str, str]) -> NoReturn:
-    variables = with_start_up_file({**environment, **as_variables(flags, environment)})
+    variables = environment_of_command(flags, environment)
     program = program_of(command)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and the command would inherit that.
         signal.signal(number, signal.SIG_DFL)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from accel_ckpt.errors import UsageError, first_few, require_positive
-from accel_ckpt.launch.run import program_of
+from accel_ckpt.launch.processes import program_of
 from accel_ckpt.rehearsal.compare import Difference, compare, stands_still
 from accel_ckpt.rehearsal.records import Events, Plan
 from accel_ckpt.rehearsal.starts import Command, StartFailed, start

@@ -14,7 +14,8 @@ from pathlib import Path
 import psutil
 
 from accel_ckpt.errors import CheckpointError, escape
-from accel_ckpt.launch.run import program_of, with_start_up_file
+from accel_ckpt.launch.processes import Family, through_a_shell
+from accel_ckpt.launch.run import with_start_up_file
 from accel_ckpt.rehearsal.records import VARIABLE, Events, Plan
 
 _POLL_SECONDS = 0.05
@@ -42,7 +43,7 @@ def start(command: Command, plan: Plan, seconds: float | None = None) -> Events:
         try:
             _follow(process, plan, events, command.echoes, seconds)
         finally:
-            _end_all(process, plan)
+            Family(process, VARIABLE, str(plan.file)).kill()
             events.read_on()
             _clear_up(events)
     return events
@@ -50,7 +51,7 @@ def start(command: Command, plan: Plan, seconds: float | None = None) -> Events:
 
 def _open(line: Sequence[str], variables: Mapping[str, str], output: int) -> psutil.Popen:
     """In a session of its own, so that Ctrl-C does not reach the script, which might answer it with a save."""
-    shell = ["/bin/sh", "-c", 'exec "$@"', "sh", program_of(line), *line[1:]]  # It also runs a script without `#!`.
+    shell = through_a_shell(line)
     return psutil.Popen(
         shell, env=variables, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
     )
@@ -104,34 +105,6 @@ def _require_reached(process: psutil.Popen, events: Events) -> None:
                     "could touch the real run. Use the Python in which accel_ckpt is installed, without -E, -I or -S. "
                     "Add to PYTHONPATH, as in PYTHONPATH=$PYTHONPATH:src, and do not replace it."
                 )
-
-
-def _end_all(process: psutil.Popen, plan: Plan) -> None:
-    """By SIGKILL, so that no handler, `finally` or further line of a shell script runs."""
-    while found := _processes_of(process, plan):
-        for each in found:
-            with suppress(psutil.NoSuchProcess):
-                each.kill()
-        time.sleep(_POLL_SECONDS / 5)
-    process.wait()
-
-
-def _processes_of(process: psutil.Popen, plan: Plan) -> list[psutil.Process]:
-    """Parents first. One that has lost its parent still has this start's variable."""
-    found: list[psutil.Process] = []
-    with suppress(psutil.NoSuchProcess):
-        found += [process, *process.children(recursive=True)]
-    for each in psutil.process_iter():
-        with suppress(psutil.Error):
-            if each.environ().get(VARIABLE) == str(plan.file):
-                found.append(each)
-    return [each for each in found if _is_alive(each)]
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    return False
 
 
 def _clear_up(events: Events) -> None:

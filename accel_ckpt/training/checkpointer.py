@@ -1,5 +1,6 @@
 """The one core under the manager and the callback: save, load, resume, triggers, signals, lock and mirror."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
@@ -7,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
+from accel_ckpt import vitals
 from accel_ckpt.catalog.selector import may_select, selected
 from accel_ckpt.checkpoint.finite import ADVICE
 from accel_ckpt.cores import own_cores
@@ -90,6 +92,7 @@ class Checkpointer:
     def is_due(self, steps: int, run: Run, is_wanted: bool = False) -> bool:
         """`is_wanted` says that this rank has a reason of its own."""
         gate.training_goes_on()
+        vitals.tell(run=str(run.bookkeeping))
         self._costs.report()
         self.recorder.note_step(steps)
         is_wanted |= self.saver.pending.has_failed  # The next save raises that on all ranks.
@@ -193,6 +196,7 @@ class Checkpointer:
         is_terminated = self.preemption.watching and self.cluster.has_heard_of_termination
         if (is_terminated or self._has_heard_of_ctrl_c) and not self.last_save.is_under_way:
             self.wait_for_all()
+            vitals.tell(stopped=time.time())
             last_words()
             end = SystemExit(TERMINATED_STATUS) if is_terminated else KeyboardInterrupt()
             self.close(is_failing=True, error=end)
@@ -345,6 +349,7 @@ class Checkpointer:
             error = failure
             raise
         finally:
+            vitals.tell(is_watched=False)
             self.preemption.stop()
             self.saver.pending.hooks.clear()
             self._hooks = []

@@ -111,10 +111,10 @@ CHANGES_THE_PROCESS = re.compile(
     r"|sys\.(addaudithook|setprofile|settrace|meta_path|excepthook)"
 )
 READS_THE_STACK = re.compile(r"sys\.(_getframe|_current_frames)|inspect\.(currentframe|stack)|traceback\.\w+_stack")
-OWN_PROCESSES = ("cli/", "checkup/", "usage.py", "launch/run.py", "launch/startup/")
+OWN_PROCESSES = ("cli/", "checkup/", "usage.py", "launch/run.py", "launch/relay.py", "launch/startup/")
 
 
-def test_only_the_hooks_change_the_process_and_only_a_message_reads_the_stack():
+def test_only_the_hooks_change_the_process_and_little_reads_the_stack():
     changing, reading = set(), set()
     for file in PACKAGE.rglob("*.py"):
         name = str(file.relative_to(PACKAGE))
@@ -125,7 +125,8 @@ def test_only_the_hooks_change_the_process_and_only_a_message_reads_the_stack():
     assert not [(name, call) for name, call in changing if not name.startswith("hooks/")]
     calls = {call for _, call in changing}
     assert {"sys.addaudithook", "sys.setprofile", "os.register_at_fork", "sys.meta_path"} <= LISTED & calls
-    assert reading == {"training/cluster/watchdog.py", "rehearsal/inside/variables.py"}
+    # Two messages, and a last look that can only spare a job which `--restarts` would take to hang.
+    assert reading == {"training/cluster/watchdog.py", "rehearsal/inside/variables.py", "launch/pulse.py"}
 
 
 IMPORTS = """

@@ -34,15 +34,15 @@ class WatchedThread(threading.Thread):
 
     def __init__(self, name: str, work: Callable[[], None]) -> None:
         super().__init__(name=f"accel_ckpt {name}", daemon=True)
-        self._work, self._meter = [work], meter.Meter()
+        self._work, self.meter = [work], meter.Meter()
 
     def run(self) -> None:
-        with meter.reporting_to(self._meter):
+        with meter.reporting_to(self.meter):
             self._work.pop()()  # What the work refers to must be free to go once it has ended.
 
     def wait(self, timeout: float) -> None:
         """Returns when it has ended. Raises StallError once it has made no progress for `timeout` seconds."""
-        quiet, progress = 0.0, _Progress(self, self._meter)
+        quiet, progress = 0.0, _Progress(self, self.meter)
         while self.is_alive():
             quiet += _timed(self.join)
             if watch := _watches.get(self):  # It knows whether the thread waits for a rank that is at work.
@@ -51,7 +51,7 @@ class WatchedThread(threading.Thread):
                 quiet = 0.0
             if quiet > timeout and self.is_alive():
                 raise StallError(f"The thread `{self.name}` {_no_progress(self, timeout)}")
-            meter.advance()
+            meter.stand_by()
 
 
 class _Progress:

@@ -83,6 +83,8 @@ class Coverage:
         self._live: list[_Held] = []
         self._copied: list[_Held] = []
         self._not_finite: dict[Key, Health] = {}
+        self.health: Health = "finite"
+        """Of all ranks' state, once the commit is prepared."""
         self._needed: list[Key] = []
         """What the library's files must hold."""
         self._left_out: set[Key] = set()

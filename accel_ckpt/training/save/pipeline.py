@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from accel_ckpt import vitals
 from accel_ckpt.catalog.lineage import Line
 from accel_ckpt.catalog.retention import StockLimit
 from accel_ckpt.cores import own_cores
@@ -217,6 +218,7 @@ class Saver:
             # Before the files move up, where the script may write over those that the copy is made from.
             self._exporter.convert(folder, transaction.committed, parts.exports, nodes, writer.ledger.threads)
             nodes.each("save_state", close)
+            _tell_of(request, coverage, request.run.setup if request.run else "")
             if request.on_each_node:
                 _copy_to_each_node(nodes, folder)
             if self.uploads:
@@ -251,7 +253,16 @@ def _commit_aside(staged: StagedSave, writer: Writer, parts: SavedParts, coverag
             manifest = prepare_commit(staged, aside.place(nodes), writer, parts, coverage)
         nodes.each("save_state", transaction.commit)
         nodes.each("save_state", transaction.close)
+    _tell_of(staged.request, coverage, aside.setup)
     return manifest
+
+
+def _tell_of(request: SaveRequest, coverage: Coverage, setup: str) -> None:
+    """Once the checkpoint is whole, since `run --restarts` ends the job if it has diverged."""
+    if coverage.health == "finite":
+        vitals.tell(saved_by=setup, saved_step=request.info["optimizer_steps"])
+    else:
+        vitals.tell(diverged=str(request.folder))
 
 
 def _copy_to_each_node(nodes: Nodes, folder: Path) -> None:

@@ -90,7 +90,7 @@ def prepare_commit(staged: StagedSave, place: Place, writer: Writer, parts: Save
 
     files, health = nodes.cluster.reduce("save_state", write, merge, collect, told=nodes.leaders) or ({}, "finite")
     manifest = nodes.each("save_state", seal_the_rest, describe, tell_all=False)
-    nodes.cluster.agree("save_state", prepare)
+    coverage.health = nodes.cluster.agree("save_state", prepare, lambda _: health)
     return manifest
 
 

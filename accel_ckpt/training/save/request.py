@@ -23,6 +23,8 @@ from accel_ckpt.training.staging.writer import Writer
 class Aside:
     """Makes a save one that the script and the run know nothing of. It ends with its commit, beside training."""
 
+    setup: str
+    """That of the run which it stands beside."""
     takes_snapshot: bool
     """Else training waits until the files are written."""
     earlier: LinkSource | None

@@ -1,0 +1,104 @@
+"""`accel-ckpt run --restarts`: starts the command again when it fails, hangs or diverges."""
+
+import sys
+import tempfile
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from accel_ckpt.errors import CheckpointError
+from accel_ckpt.launch.attempt import Attempt, Ending
+from accel_ckpt.launch.hangs import HangClock
+from accel_ckpt.launch.old_store import OldStore
+from accel_ckpt.launch.processes import program_of
+from accel_ckpt.launch.relay import Relay, relaying
+from accel_ckpt.launch.run import environment_of_command
+from accel_ckpt.store import disk, journal
+from accel_ckpt.training.log import logger
+from accel_ckpt.usage import watch_for_use
+from accel_ckpt.vitals import Vitals
+
+_LONGEST_PAUSE_SECONDS = 60
+_LONGEST_WAIT_SECONDS = 1800
+
+
+def run_with_restarts(
+    command: Sequence[str],
+    flags: Mapping[str, str],
+    environment: Mapping[str, str],
+    restarts: int,
+    hang_after: float | None,
+) -> int:
+    """Returns the last attempt's exit status."""
+    variables = environment_of_command(flags, environment)
+    program_of(command)
+    variables |= watch_for_use()
+    clock, furthest, in_a_row = HangClock(hang_after), dict[str, int](), 0
+    with relaying(command) as relay:
+        while True:
+            with tempfile.TemporaryDirectory(prefix="accel_ckpt-attempt-") as folder:
+                attempt = Attempt(command, variables, Path(folder), clock)
+                ending = attempt.follow(relay)
+            if ending.failure:
+                _record(ending, attempt.ranks.values())
+            if relay.stopped_by or not ending.failure:
+                return ending.status
+            if _note_checkpoints(attempt.ranks.values(), furthest):
+                in_a_row = 0
+            if in_a_row == restarts:
+                logger.error(f"Giving up after {restarts} of {restarts} restarts without a newer checkpoint.")
+                return ending.status
+            if attempt.store:
+                _outwait(attempt.store, clock, relay)
+            clock.begin_attempt(in_vain=in_a_row)
+            _pause(min(2**in_a_row - 1, _LONGEST_PAUSE_SECONDS), relay)
+            if relay.stopped_by:
+                return 128 + relay.stopped_by
+            in_a_row += 1
+            logger.info(f"Starting the command again: restart {in_a_row} of {restarts} without a newer checkpoint.")
+
+
+def _note_checkpoints(ranks: Iterable[Vitals], furthest: dict[str, int]) -> bool:
+    """Returns whether any is newer. A job that saves the same steps again and again has not come further."""
+    is_newer = False
+    for rank in ranks:
+        if rank.saved_step > furthest.get(rank.saved_by, 0):
+            furthest[rank.saved_by], is_newer = rank.saved_step, True
+    return is_newer
+
+
+def _record(ending: Ending, ranks: Collection[Vitals]) -> None:
+    if ending.stacks:
+        with suppress(OSError):  # A terminal that has gone must not cost the restart.
+            print(ending.stacks, file=sys.stderr, flush=True)
+    logger.error(ending.failure)
+    newest = max(ranks, key=lambda rank: (bool(rank.run), rank.began), default=None)
+    if not (newest and newest.run):
+        return
+    journal.append(Path(newest.run), "failure", cause=ending.failure)
+    if ending.stacks:
+        file = Path(newest.run, f".accel_ckpt.stacks.{min(rank.rank for rank in ranks)}")  # One for each node.
+        try:
+            disk.write_atomically(file, [f"{ending.failure}\n\n{ending.stacks}".encode()])
+            logger.info(f"The stacks are also in {file}.")
+        except (OSError, CheckpointError) as error:
+            logger.warning(f"The stacks could not be written to {file}: {error}")
+
+
+def _outwait(store: OldStore, clock: HangClock, relay: Relay) -> None:
+    """Its node ends it at the latest when that takes the job to hang."""
+    if not store.is_gone():
+        logger.info(f"Waiting for the node at {store.address} to end its part of the last attempt.")
+    end = time.monotonic() + min(clock.limit, _LONGEST_WAIT_SECONDS) + _LONGEST_PAUSE_SECONDS
+    while not (store.is_gone() or relay.stopped_by) and time.monotonic() < end:
+        time.sleep(0.05)
+    store.close()
+
+
+def _pause(seconds: float, relay: Relay) -> None:
+    """A storage or another node that has failed gets time to come back. Signals for the old command are dropped."""
+    end = time.monotonic() + seconds
+    while time.monotonic() < end and not relay.stopped_by:
+        time.sleep(0.05)
+    list(relay.missed_by_the_command())
