@@ -11,7 +11,7 @@ from pathlib import Path
 from . import commands
 
 NAMES = "convert dcp memory universal recover stored_plan merge average remote bucket".split()
-NAMES += "passes training stalls scale nodes ranks moves streams".split()
+NAMES += "passes training stalls scale nodes ranks moves streams restarts".split()
 BENCHMARKS = {name: getattr(commands, name) for name in NAMES}
 
 parser = argparse.ArgumentParser(description=__doc__)

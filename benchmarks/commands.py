@@ -172,3 +172,7 @@ def moves(work, ram):
 
 def streams(work, ram):
     subprocess.run([sys.executable, "-m", "benchmarks.streams", work / "streams"], check=True)
+
+
+def restarts(work, ram):
+    subprocess.run([sys.executable, "-m", "benchmarks.restarts", work / "restarts"], check=True)
