@@ -72,7 +72,6 @@ WIDER = [
     r"test_autosave.*weights\[by_(manager-(ddp-ext4|zero3|fsdp-tmpfs)|trainer-(ddp|fsdp|zero3-ext4))",
     r"test_autosave.*(both_have_it\[(by_trainer|.*-(None|0))|too_small.*(by_trainer-(fsdp|ddp)|memory|by_manager-fsdp))",
     r"test_autosave.*(skipped_data\[by_trainer|storage_speaks|nodes_own_disks|only_the_model|a_link_in)|loses_an_autosave",
-    r"test_autosave.*(skipped_data\[by_trainer|storage_speaks|only_the_model|a_link_in)|loses_an_autosave",
     r"test_restarts.*(launched|weights\[(zero3|fsdp)|any_node\[(modules|writing)|killed\[whole|still\[(stuck|slow-true))",
     r"test_restarts.*(own_loop|stopped_rank)",
     r"test_files_above_4_gib",
