@@ -273,7 +273,8 @@ def test_launched_beside_torchruns_own_restarts(tmp_path, unbroken):
     line = [*RUN, "--restarts", 1, "--hang-after", 5, "--", *launcher, troubled.__file__, tmp_path / "run"]
     with Node([*line, "5=SIGKILL", "9=hang"], env=os.environ | ON_LOOPBACK) as node:
         assert node.status(130) == 0
-    assert (node.log.count(f"{unbroken()} 4"), node.log.count("Starting the command again")) == (2, 1)
+    # torchrun's own restart may fail, when gloo reads the old ranks' addresses from the store. Then ours follows.
+    assert (node.log.count(f"{unbroken()} 4"), node.log.count("has made no progress")) == (2, 1)
 
 
 @pytest.mark.parametrize("rendezvous", ["static", "c10d"])
