@@ -3,6 +3,7 @@
 import pytest
 from safetensors.torch import load_file
 
+from accel_ckpt.store.journal import JOURNAL
 from accel_ckpt.training.cluster import roll_call
 from tests.process import scripts
 from tests.support.ranks import RanksFailed, run_ranks
@@ -22,6 +23,7 @@ def outcome(lines, folder, world, options):
     notes = [(folder / f"notes-{rank}.jsonl").read_text().splitlines() for rank in range(world)]
     assert len(notes[0]) >= len(lines) - 1, str(end.value)
     files = {str(file.relative_to(folder)): file for file in folder.glob("*/**/*") if file.is_file()}
+    files = {name: file for name, file in files.items() if file.name != JOURNAL}
     return end.value.exit_codes, notes, files
 
 
