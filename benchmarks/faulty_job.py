@@ -35,7 +35,7 @@ class Faults(transformers.TrainerCallback):
         if victim == rank and not mark.exists():
             mark.touch()
             if kind == "kill":
-                os.kill(os.getpid(), signal.SIGKILL)
+                signal.raise_signal(signal.SIGKILL)  # `os.kill` would wait for a background save.
             time.sleep(3600)
 
     def on_step_end(self, args, state, control, **_):

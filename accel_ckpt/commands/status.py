@@ -114,7 +114,8 @@ def status(run: Address, *, plot: Address | None = None) -> Status:
     if not (timeline.starts or timeline.early_failure):
         raise UsageError(
             f"{escape(folder)} has no journal. A job writes one into a Trainer's `output_dir` or a manager's `root`, "
-            "on rank 0's machine, and not into a mirror. Give that folder, or run `accel-ckpt ls` on this one."
+            "from its first save on, on rank 0's machine and not on a mirror. "
+            "Give that folder, or run `accel-ckpt ls` on this one."
         )
     attempts = [_attempt(start, now, start is timeline.starts[-1]) for start in timeline.starts]
     state: JobState = attempts[-1].state if attempts else "crashed"

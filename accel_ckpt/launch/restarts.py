@@ -74,7 +74,7 @@ def _record(ending: Ending, ranks: Collection[Vitals]) -> None:
             print(ending.stacks, file=sys.stderr, flush=True)
     logger.error(ending.failure)
     newest = max(ranks, key=lambda rank: (bool(rank.run), rank.began), default=None)
-    if not (newest and newest.run):
+    if not (newest and newest.run and journal.may_be_kept_in(Path(newest.run))):
         return
     journal.append(Path(newest.run), "failure", cause=ending.failure)
     if ending.stacks:

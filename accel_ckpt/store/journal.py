@@ -48,6 +48,13 @@ def identity_of(pid: int) -> dict[str, Any]:
     return {"host": host, "place": place, "pid": pid, "born": round(born, 2)}
 
 
+def may_be_kept_in(run: Path) -> bool:
+    """Many scripts refuse a folder that has files but no checkpoint, so the journal is never the first file there."""
+    if os.path.exists(run / JOURNAL):
+        return True
+    return os.path.isdir(run) and any(not name.startswith(".accel_ckpt") for name in os.listdir(run))
+
+
 def append(run: Path, kind: str, **facts: Any) -> None:
     """Records an event now, from any process. It waits for the disk, and so is not for a training thread.
 

@@ -164,6 +164,7 @@ class Checkpointer:
             request = replace(request, on_each_node=True)  # Stock gives no node another's shards either.
         if not request.weights_only:
             request = replace(request, found=partial(self.found.entries, request.models))
+        request = replace(request, follows_error=self.last_save.is_under_way)
         self.saver.save(request, cluster, self.frontend.stock_limit(), cost)
         if request.run:
             self._measured = request.folder, request.info["optimizer_steps"], request.info["metrics"]

@@ -16,10 +16,9 @@ import psutil
 from accel_ckpt import meter
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.hooks.lifetime import Hook
-from accel_ckpt.location import LocalPath
 from accel_ckpt.store import journal
-from accel_ckpt.store.lease import LEASE
 from accel_ckpt.store.locks import is_locked
+from accel_ckpt.store.remote.base import without_secrets
 from accel_ckpt.training.preemption import TERMINATED_STATUS
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.state import steps
@@ -115,7 +114,7 @@ def _ending(error: BaseException | None) -> dict[str, str]:
         return {"state": "stopped", "cause": "Ctrl-C"}
     if isinstance(error, SystemExit) and error.code == TERMINATED_STATUS:
         return {"state": "stopped", "cause": "SIGTERM"}
-    first_line = str(error).strip().partition("\n")[0][:300]
+    first_line = without_secrets(error).strip().partition("\n")[0][:300]
     return {"state": "crashed", "cause": f"{type(error).__name__}: {first_line}".removesuffix(": ")}
 
 
@@ -221,6 +220,8 @@ class _Job:
         run, folder = self._run, self._run.bookkeeping
         if not folder.is_dir() or (not run.is_claimed and is_locked(run.folder, folder)):
             return  # The first save makes the folder, or finds that it is another job's.
+        if not journal.may_be_kept_in(folder):
+            return
         if not (is_last or self._has_ended):
             self._note_progress()
         losses = [self.losses.popleft() for _ in range(len(self.losses))]
@@ -230,12 +231,3 @@ class _Job:
                 journal.event("loss", job=self._id, step=step, loss=loss if math.isfinite(loss) else str(loss))
             )
         journal.write(folder, events)
-        if is_last and not self._has_trained:
-            _remove_if_pointless(LocalPath(folder))
-
-
-def _remove_if_pointless(folder: LocalPath) -> None:
-    """Many scripts refuse a folder that is not empty, and so could not try again after failing in their first step."""
-    is_alone = set(folder.names()) - {LEASE} == {journal.JOURNAL}
-    if is_alone and not any(each.get("step") for each in journal.read(folder)):
-        (folder.path / journal.JOURNAL).unlink()

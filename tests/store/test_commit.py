@@ -117,7 +117,7 @@ def full_disk_on_one_rank(backend, folder, victim):
     [
         ("zero3", 1, "rank_1_mp_rank_00_model_states.pt"),
         ("ddp", 1, "random_states_1.pkl"),
-        ("fsdp", 0, "scheduler.bin"),
+        ("fsdp", 0, "__0_0.distcp"),
     ],
 )
 def test_a_full_disk_raises_one_error_everywhere_and_training_goes_on(tmp_path, backend, victim, file):

@@ -126,7 +126,7 @@ def test_a_killed_job_goes_on_from_its_autosave_to_the_unbroken_runs_weights(job
     assert not [line for line in resumed["log"] if not line.startswith("INFO")]
     assert names_in(root) == names_in(tmp_path / "unbroken")
     assert not list(fast.iterdir())
-    assert not list(root.glob(".accel_ckpt.autosave*"))
+    assert not list(root.glob("accel_ckpt.autosave*"))
     if job is by_manager:
         assert resumed["snapshot"] == (mount != "tmpfs")
     else:
@@ -164,7 +164,7 @@ def test_a_run_on_the_nodes_own_disks_goes_on_from_its_autosave_and_uploads_what
     kill(*arguments, kill_at=7)
     assert_goes_on_as(unbroken, run(*arguments, mirror=mirror), 7)
     assert names_in(mirror) == [(f"checkpoint-{step}", "complete, on 2 nodes") for step in (5, 10)]
-    assert not [*tmp_path.glob("node-*/*"), *tmp_path.glob("disk-*/run/.accel_ckpt.autosave")]
+    assert not [*tmp_path.glob("node-*/*"), *tmp_path.glob("disk-*/run/accel_ckpt.autosave")]
 
 
 def by_install(root, fast, kill_at=None):

@@ -252,3 +252,32 @@ def test_ctrl_c_is_never_lost_and_a_scripts_handler_decides(tmp_path):
         ["the block goes on", "the script's handler"]
     ]
     assert saved(tmp_path) == []
+
+
+def rejecting_a_step(root, step):
+    job = Job("single")
+    manager = CheckpointManager(job.accelerator, root, every_steps=3, keep_last=1)
+    with pytest.raises(ValueError, match="spike"), manager:
+        manager.resume()
+        for number, _ in enumerate(manager.batches(torch.utils.data.DataLoader(range(9))), 1):
+            job.train(1)
+            manager.save_if_due()
+            if number == step:
+                raise ValueError("a spike, see https://bob:hunter2@host.invalid/x?signature=abc123")
+
+
+def test_a_state_that_the_script_rejects_takes_no_checkpoints_place(tmp_path):
+    run_ranks(rejecting_a_step, 1, tmp_path, 5)
+    assert [step for step, _ in saved(tmp_path)] == [3, 5]
+    recorded = (tmp_path / ".accel_ckpt.journal").read_text()
+    assert "host.invalid/x" in recorded and "hunter2" not in recorded and "abc123" not in recorded
+
+
+def test_a_crash_before_any_save_leaves_the_folder_empty(tmp_path):
+    run_ranks(rejecting_a_step, 1, tmp_path, 1)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_failed_evaluation_after_the_last_step_is_not_saved_over(tmp_path):
+    run_ranks(trainer_that_meets, 1, "in the metrics", "single", tmp_path, max_steps=3)
+    assert [step for step, _ in saved(tmp_path)] == [2]

@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -225,7 +226,7 @@ def _make_room_in_cache(wanted: Path) -> None:
     """Leaves the download that was used last, and any that a job is fetching or loading."""
     if wanted.is_dir():
         with suppress(PermissionError):  # A colleague's. It then only seems older.
-            os.utime(wanted)
+            os.utime(wanted, ns=(time.time_ns(),) * 2)  # The file system's own clock may not have ticked.
     others = {}
     for name in LocalPath(wanted.parent).names():
         folder = wanted.parent / name

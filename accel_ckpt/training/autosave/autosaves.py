@@ -89,7 +89,6 @@ class Autosaves:
                 partial(setattr, self, "_id"),
             )
             aside = Aside(
-                setup=request.run.setup,
                 # In memory the files are the copy of the state, so a snapshot would be one too many.
                 takes_snapshot=not folder.is_in_memory or bool(self._frontend.config.background),
                 earlier=LinkSource(folder.path / self._newest, None) if self._newest else None,

@@ -18,8 +18,11 @@ from accel_ckpt.store.manifest import Lineage, Manifest
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.run import Run
 
-TOKEN = ".accel_ckpt.autosave"
-"""In the run's folder. It tells the run from an earlier one at the same path, even before it has a checkpoint."""
+TOKEN = "accel_ckpt.autosave"
+"""In the run's folder. It tells the run from an earlier one at the same path, even before it has a checkpoint.
+
+It is not hidden, so that `rm -r run/*` starts the run afresh.
+"""
 
 
 class Parent(NamedTuple):

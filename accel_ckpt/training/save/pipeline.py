@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,8 @@ from accel_ckpt.training.staging import guard
 from accel_ckpt.training.staging.snapshot import Snapshots
 from accel_ckpt.training.staging.writer import Writer
 
+_numbers = count()
+
 
 class Saver:
     def __init__(self, config: Config, exporter: UnshardedExporter, cluster: Cluster, costs: Costs) -> None:
@@ -59,6 +62,8 @@ class Saver:
         self._recent: list[Path] = []
         """The last two checkpoints that were saved or loaded, which decide what the next may link to."""
         self._rank = cluster.rank
+        self._number = str(next(_numbers))
+        """Tells the stages of a script apart, in the same way at each of its starts."""
         self._committed = deque[tuple[Path, str, Uploads | None]](maxlen=16)
         """The folders, ids and mirrors of the last saves."""
         self._snapshots, self._frozen, self._warn_once = Snapshots(), FrozenDigests(), WarnOnce()
@@ -128,7 +133,7 @@ class Saver:
                 staged = replace(staged, nodes=replace(staged.nodes, cluster=cluster.in_background()))
             finish = partial(self._finish, staged, writer, parts, coverage, stock_limit)
             if aside:
-                finish = partial(aside.finish, staged, partial(_commit_aside, staged, writer, parts, coverage))
+                finish = partial(aside.finish, staged, partial(self._commit_aside, staged, writer, parts, coverage))
             if goes_on:
                 if snapshots:
                     snapshots.overlap.start(cost.add_stall)
@@ -218,13 +223,14 @@ class Saver:
             # Before the files move up, where the script may write over those that the copy is made from.
             self._exporter.convert(folder, transaction.committed, parts.exports, nodes, writer.ledger.threads)
             nodes.each("save_state", close)
-            _tell_of(request, coverage, request.run.setup if request.run else "")
+            self._tell_of(request, coverage)
             if request.on_each_node:
                 _copy_to_each_node(nodes, folder)
             if self.uploads:
                 self.uploads.send(folder, nodes)
             if request.run:
                 request.run.note_change(folder.name)
+            if request.run and not request.follows_error:
                 request.run.prune(nodes, stock_limit, may_cut=not request.weights_only, quickly=True)
         if nodes.cluster.rank == 0:
             cost, seconds = staged.cost, time.monotonic() - staged.started
@@ -232,6 +238,26 @@ class Saver:
             self._costs.ended.append(cost)
             self._costs.recorder.note("save", step=manifest.optimizer_steps, checkpoint=folder.name, bytes=cost.size)
             logger.info(f"Saved step {manifest.step}: {size_text(cost.size)} in {seconds:.1f} s, {folder}")
+
+    def _commit_aside(self, staged: StagedSave, writer: Writer, parts: SavedParts, coverage: Coverage) -> Manifest:
+        """As `_finish`, without a copy, a mirror or retention."""
+        nodes, transaction, aside = staged.nodes, staged.transaction, staged.request.aside
+        assert aside
+        with nodes.cluster.heartbeat(), ExitStack() as stack:
+            stack.callback(transaction.release)
+            with _abandoning(transaction, nodes.cluster):
+                manifest = prepare_commit(staged, aside.place(nodes), writer, parts, coverage)
+            nodes.each("save_state", transaction.commit)
+            nodes.each("save_state", transaction.close)
+        self._tell_of(staged.request, coverage)
+        return manifest
+
+    def _tell_of(self, request: SaveRequest, coverage: Coverage) -> None:
+        """Once the checkpoint is whole, since `run --restarts` ends the job if it has diverged."""
+        if coverage.health != "finite":
+            vitals.tell(diverged=str(request.folder))
+        elif not request.follows_error:
+            vitals.tell(saved_by=self._number, saved_step=request.info["optimizer_steps"])
 
     def finish_sidecars(self, verified: VerifiedCheckpoint, plan: Callable[[], list[Export]]) -> None:
         """After a resume: makes the unsharded copy and the upload that a crash or a preemption left out."""
@@ -241,28 +267,6 @@ class Saver:
             self._exporter.convert(folder, folder, [] if has_copy else plan(), nodes, own_cores())
             if self.uploads:
                 self.uploads.send(folder, nodes)
-
-
-def _commit_aside(staged: StagedSave, writer: Writer, parts: SavedParts, coverage: Coverage) -> Manifest:
-    """As `Saver._finish`, without a copy, a mirror or retention."""
-    nodes, transaction, aside = staged.nodes, staged.transaction, staged.request.aside
-    assert aside
-    with nodes.cluster.heartbeat(), ExitStack() as stack:
-        stack.callback(transaction.release)
-        with _abandoning(transaction, nodes.cluster):
-            manifest = prepare_commit(staged, aside.place(nodes), writer, parts, coverage)
-        nodes.each("save_state", transaction.commit)
-        nodes.each("save_state", transaction.close)
-    _tell_of(staged.request, coverage, aside.setup)
-    return manifest
-
-
-def _tell_of(request: SaveRequest, coverage: Coverage, setup: str) -> None:
-    """Once the checkpoint is whole, since `run --restarts` ends the job if it has diverged."""
-    if coverage.health == "finite":
-        vitals.tell(saved_by=setup, saved_step=request.info["optimizer_steps"])
-    else:
-        vitals.tell(diverged=str(request.folder))
 
 
 def _copy_to_each_node(nodes: Nodes, folder: Path) -> None:

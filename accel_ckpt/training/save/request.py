@@ -23,8 +23,6 @@ from accel_ckpt.training.staging.writer import Writer
 class Aside:
     """Makes a save one that the script and the run know nothing of. It ends with its commit, beside training."""
 
-    setup: str
-    """That of the run which it stands beside."""
     takes_snapshot: bool
     """Else training waits until the files are written."""
     earlier: LinkSource | None
@@ -54,6 +52,8 @@ class SaveRequest:
     questions: Sequence[Question] = ()
     """They are answered in the save's first meeting, before `write`."""
     aside: Aside | None = None
+    follows_error: bool = False
+    """The script may have rejected this state, so it takes no earlier checkpoint's place, and is no progress."""
 
 
 @dataclass(frozen=True)

@@ -127,6 +127,7 @@ class CheckpointManager:
         self._core.follow(self._frontend.data)
         self._batch_ends = BatchEnds(self._core, self._frontend.data)
         self._due_metrics: Mapping[str, Any] | None = None
+        self._earlier_crash = getattr(sys, "last_value", None)
         self._at_last_step: tuple[int, int] | None = None
         self._is_entered = False
         self._roll_call = roll_call_of_job(self._cluster.rank) if self._cluster.world > 1 else None
@@ -485,7 +486,8 @@ class CheckpointManager:
             CheckpointError: If a background save failed, or the last checkpoint did not reach the mirror.
         """
         try:
-            if sys.exc_info()[0] is None:  # After an error, the other ranks may not come.
+            has_crashed = getattr(sys, "last_value", None) is not self._earlier_crash  # As when `atexit` calls this.
+            if sys.exc_info()[0] is None and not has_crashed:  # After an error, the other ranks may not come.
                 self._save_if_left_over()
                 self._core.remove_autosaves()
         finally:

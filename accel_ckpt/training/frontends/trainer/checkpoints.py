@@ -22,6 +22,7 @@ from accel_ckpt.store.folder import RUN_STATE
 from accel_ckpt.store.remote.addresses import Address, local_path
 from accel_ckpt.store.run_folder import DAMAGED, SAVE_FILE, base_name
 from accel_ckpt.training import later_draws
+from accel_ckpt.training.autosave.origin import TOKEN
 from accel_ckpt.training.checkpointer import Checkpointer
 from accel_ckpt.training.cluster.ranks import nothing
 from accel_ckpt.training.config import (
@@ -41,7 +42,7 @@ from accel_ckpt.training.save.parts import SaveInfo
 from accel_ckpt.training.save.request import SaveRequest
 from accel_ckpt.training.state import steps
 
-_NOT_FOR_THE_HUB = ["*.accel_ckpt*", f"{DAMAGED}/*", SAVE_FILE]
+_NOT_FOR_THE_HUB = ["*.accel_ckpt*", f"{TOKEN}*", f"{DAMAGED}/*", SAVE_FILE]
 _OF_SAVE_MODEL = ("output_dir", "_internal_call")
 _RESUME = "resume_from_checkpoint"
 
@@ -243,7 +244,7 @@ class TrainerCheckpoints:
         self._core.last_save.release_models()
 
     def _save_after_error(self, error: BaseException, trial: Any) -> None:
-        """A search prunes a trial by an exception."""
+        """A search prunes a trial by an exception. After the last step, a resumed run would skip the evaluation."""
         trainer, last_save = self.trainer, self._core.last_save
 
         def save() -> None:
@@ -251,7 +252,7 @@ class TrainerCheckpoints:
             self._core.wait_for_all()
             self._call_on_save()
 
-        if trial is None and last_save.step == trainer.state.global_step:
+        if trial is None and not self._is_last_step and last_save.step == trainer.state.global_step:
             last_save.after(error, save)
 
     def _call_on_save(self) -> None:
