@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import time
+import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -36,7 +37,7 @@ class Recorder:
 
     def __init__(self, rank: int, world: int) -> None:
         self._rank, self._world = rank, world
-        self._run: Run | None = None
+        self._folder: Path | None = None
         self._job: _Job | None = None
         self._writing: Hook | None = None
         self._being_handled = 0
@@ -44,10 +45,10 @@ class Recorder:
 
     def begin(self, run: Run, step: int = 0) -> None:
         """Does nothing while the job is being recorded there."""
-        if run is self._run:
+        if run.bookkeeping == self._folder:
             return
         self.end(None)
-        self._run, self._being_handled = run, id(sys.exc_info()[1])
+        self._folder, self._being_handled = run.bookkeeping, id(sys.exc_info()[1])
         if self._rank == 0:
             self._job = _Job(run, step, self._world)
             self._writing = Hook(self._job.writing())
@@ -81,18 +82,18 @@ class Recorder:
                 self._job.losses.append((step, float(loss.detach() if hasattr(loss, "detach") else loss)))
 
     def end(self, error: BaseException | None) -> None:
-        run, job = self._run, self._job
+        folder, job = self._folder, self._job
         if id(error) == self._being_handled:
             error = None
         if job:
             job.end(error)
-        elif run and (ending := _ending(error))["state"] == "crashed":
-            arguments = run.bookkeeping, self._rank, ending["cause"]
+        elif folder and (ending := _ending(error))["state"] == "crashed":
+            arguments = folder, self._rank, ending["cause"]
             thread = threading.Thread(target=_record_failure, args=arguments, name="accel_ckpt journal", daemon=True)
             with suppress(RuntimeError):  # Some Pythons start no thread once the script has ended.
                 thread.start()
                 thread.join(_LAST_WRITE_SECONDS)
-        self._run = self._job = self._writing = None
+        self._folder = self._job = self._writing = None
 
 
 def _record_failure(folder: Path, rank: int, cause: str) -> None:
@@ -122,7 +123,8 @@ class _Job:
     """From a start to its end. It refers to no model, since its thread keeps it alive."""
 
     def __init__(self, run: Run, step: int, world: int) -> None:
-        self._run, self._process, self._id = run, os.getpid(), os.urandom(4).hex()
+        self._run, self._folder = weakref.ref(run), run.bookkeeping  # A dropped run gives up its lock at once.
+        self._process, self._id = os.getpid(), os.urandom(4).hex()
         self._active = self._ready = self._begun = time.time()
         self._since = self._begun if self._process in _trained_in else min(_birth_of_process(), self._begun)
         _trained_in.add(self._process)
@@ -216,9 +218,13 @@ class _Job:
             if is_last:
                 return
 
+    def _is_anothers(self) -> bool:
+        run = self._run()
+        return run is not None and not run.is_claimed and is_locked(run.folder, run.bookkeeping)
+
     def _write(self, is_last: bool) -> None:
-        run, folder = self._run, self._run.bookkeeping
-        if not folder.is_dir() or (not run.is_claimed and is_locked(run.folder, folder)):
+        folder = self._folder
+        if not folder.is_dir() or self._is_anothers():
             return  # The first save makes the folder, or finds that it is another job's.
         if not journal.may_be_kept_in(folder):
             return
