@@ -5,6 +5,7 @@ import os
 import time
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 from urllib.parse import unquote
 
 import numpy as np
@@ -68,7 +69,7 @@ def test_a_server_is_asked_again_when_it_says(web, monkeypatch, kind):
         "date": (503, {"Retry-After": email.utils.formatdate(time.time() + 290, usegmt=True)}),
         "hub": (429, {"RateLimit": '"resolvers";r=0;t=290'}),
     }[kind]
-    monkeypatch.setattr(base.time, "sleep", (slept := []).append)
+    monkeypatch.setattr(base, "time", mock.Mock(wraps=time, sleep=(slept := []).append))  # Other threads sleep too.
     web.fault = lambda name, span: answer if sum(slept) < 230 else None
     assert accel_ckpt.verify(f"{web.url}/{FILE}").ok
     web.fault = lambda name, span: (429, {"Retry-After": 86_400})
