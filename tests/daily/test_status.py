@@ -36,6 +36,9 @@ def train(root, fault=None, at=None):
         if state.global_step == at:
             found = seen_at(root, at)
             assert (found.state, found.saved_step, found.unsaved_steps) == ("running", at - 2, 2)
+            (root.parent / f"looked at {at}, {os.environ['RANK']}").touch()
+            while len(list(root.parent.glob(f"looked at {at},*"))) < 2:  # Or the slower rank would see the crash.
+                time.sleep(0.01)
             if fault == "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
             if fault == "exception" and os.environ["RANK"] == "1":
