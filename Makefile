@@ -14,10 +14,10 @@ demo: .venv/installed
 	@PATH="$(CURDIR)/$(BIN):$$PATH" bash examples/demo.sh
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not wider"
 
 test-all: .venv/installed
-	$(BIN)/pytest --all
+	$(BIN)/pytest
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -59,7 +59,7 @@ zoo: .venv/installed
 	touch $@
 
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/pytest
+	.venv-oldest/bin/pytest -m "not wider"
 
 test-install:
 	PYTHON=$(PYTHON) bash tests/install.sh

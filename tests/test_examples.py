@@ -88,7 +88,19 @@ def test_the_drop_in_example(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "config", "file"), [("trainer.py", "zero3.json", "model"), ("lora.py", "zero2.json", "adapter_model")]
+    ("name", "config", "file"),
+    [
+        ("trainer.py", "zero3.json", "model"),
+        pytest.param(
+            "lora.py",
+            "zero2.json",
+            "adapter_model",
+            marks=[
+                pytest.mark.wider,
+                pytest.mark.needs("transformers", "5", "its schedule fails when DeepSpeed drops an empty group"),
+            ],
+        ),
+    ],
 )
 def test_the_trainer_examples(tmp_path, name, config, file):
     run_ranks(run_example, 2, name, config, "--output", tmp_path)
@@ -112,6 +124,7 @@ def test_the_distillation_example_under_the_launcher(tmp_path):
     assert float(re.search(r"logits differ from the live student's by (\S+)", output)[1]) < 0.02
 
 
+@pytest.mark.wider
 def test_the_slurm_job_saves_and_requeues_and_the_run_goes_on(tmp_path):
     (scontrol := tmp_path / "scontrol").write_text('#!/bin/sh\necho "scontrol $*"\n')
     scontrol.chmod(0o755)
@@ -160,6 +173,7 @@ main()
 """
 
 
+@pytest.mark.wider
 def test_a_deepspeed_that_cannot_be_imported_does_no_harm(tmp_path):
     (tmp_path / "deepspeed.py").write_text("raise RuntimeError('CUDA_HOME does not exist')")
     subprocess.run([sys.executable, "-c", WITHOUT_DEEPSPEED], cwd=tmp_path, check=True, timeout=120)

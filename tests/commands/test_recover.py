@@ -19,6 +19,7 @@ from tests.support import files, jobs
 from tests.support.command import command
 from tests.support.files import DATA, shard, splice, tree
 from tests.support.jobs import Job, assert_same_tensors
+from tests.support.marks import needs_dcp_options
 from tests.support.ranks import run_ranks
 from tests.support.trainers import new_trainer
 
@@ -205,6 +206,7 @@ def save_in_each_way(folder):
     return job.weights()
 
 
+@needs_dcp_options
 def test_each_of_torchs_writers_is_replayed(tmp_path):
     expected = run_ranks(save_in_each_way, 3, tmp_path)[0]
     routes = dict.fromkeys(["threads", "optimizer first", "cuda order"], ("config", "config"))

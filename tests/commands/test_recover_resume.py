@@ -14,9 +14,10 @@ from accel_ckpt import CheckpointManager
 from accel_ckpt.training.backends.base import innermost
 from tests.support import data, files, hidden_state
 from tests.support.jobs import Job
+from tests.support.marks import needs_fsdp2_full_state, needs_trainer_on_cpu_ranks
 from tests.support.ranks import logged, run_ranks
 from tests.support.trainers import On, new_trainer
-from tests.training.state.test_found import alone, train
+from tests.training.found.test_found import alone, train
 
 SAVED_AT, LAST = 3, 9
 
@@ -123,16 +124,16 @@ def loop(backend, root, harm=None, how=None):
     [
         ("single", "a moment", "resume"),
         ("single", "optimizer and schedule", "load_state"),
-        ("ddp", "the optimizer", "resume"),
+        pytest.param("ddp", "the optimizer", "resume", marks=pytest.mark.wider),
         ("zero2", "a moment", "resume"),
-        ("zero3", "a moment", "load_state"),
+        pytest.param("zero3", "a moment", "load_state", marks=pytest.mark.wider),
         ("fsdp", "a moment", "resume"),
-        ("fsdp", "the optimizer", "load_state"),
-        ("fsdp1", "a moment", "resume"),
-        ("fsdp-full", "a moment", "resume"),
-        ("ddp", "rank 0's position", "resume"),
-        ("zero1", "the schedule", "resume"),
-        ("fsdp", "the schedule", "resume"),
+        pytest.param("fsdp", "the optimizer", "load_state", marks=pytest.mark.wider),
+        pytest.param("fsdp1", "a moment", "resume", marks=pytest.mark.wider),
+        pytest.param("fsdp-full", "a moment", "resume", marks=[pytest.mark.wider, needs_fsdp2_full_state]),
+        pytest.param("ddp", "rank 0's position", "resume", marks=pytest.mark.wider),
+        pytest.param("zero1", "the schedule", "resume", marks=pytest.mark.wider),
+        pytest.param("fsdp", "the schedule", "resume", marks=pytest.mark.wider),
     ],
 )
 def test_the_manager_goes_on_with_what_is_left(tmp_path, backend, harm, how):
@@ -170,16 +171,18 @@ def trainers_run(backend, root, kind, harm=None, callback=()):
     ("backend", "kind", "harm", "saver"),
     [
         ("single", "llama", "a moment", "ours"),
-        ("single", "lora", "the optimizer", "stock"),
-        ("single", "mixtral", "trainer's state", "ours"),
-        ("ddp", "lora", "the optimizer", "ours"),
+        pytest.param("single", "lora", "the optimizer", "stock", marks=pytest.mark.wider),
+        pytest.param("single", "mixtral", "trainer's state", "ours", marks=pytest.mark.wider),
+        pytest.param("ddp", "lora", "the optimizer", "ours", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
         ("zero2", "lora", "a moment", "ours"),
-        ("zero3", "tied", "a moment", "ours"),
-        ("zero2", "llama", "a moment", "stock"),
-        ("fsdp", "mixtral", "a moment", "ours"),
-        ("fsdp", "lora", "optimizer and schedule", "ours"),
-        ("fsdp", "lora", "a moment", "stock"),
-        ("fsdp1-full", "llama", "a moment", "ours"),
+        pytest.param("zero3", "tied", "a moment", "ours", marks=pytest.mark.wider),
+        pytest.param("zero2", "llama", "a moment", "stock", marks=pytest.mark.wider),
+        pytest.param("fsdp", "mixtral", "a moment", "ours", marks=needs_trainer_on_cpu_ranks),
+        pytest.param(
+            "fsdp", "lora", "optimizer and schedule", "ours", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]
+        ),
+        pytest.param("fsdp", "lora", "a moment", "stock", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
+        pytest.param("fsdp1-full", "llama", "a moment", "ours", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
     ],
 )
 def test_trainer_goes_on_with_what_is_left(tmp_path, backend, kind, harm, saver):

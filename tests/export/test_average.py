@@ -52,7 +52,7 @@ def train_and_save(folder, backend):
     return states
 
 
-@pytest.mark.parametrize("backend", ["zero3", "ddp"])
+@pytest.mark.parametrize("backend", ["zero3", pytest.param("ddp", marks=pytest.mark.wider)])
 def test_our_checkpoints_are_averaged_along_their_line(tmp_path, backend):
     states = run_ranks(train_and_save, 2, run := tmp_path / "run", backend)[0]
     for state in states:
@@ -81,7 +81,7 @@ def train_with_trainer(folder, backend, kind, callback, seed):
     return states
 
 
-@pytest.mark.parametrize("kind", ["tied", "mixtral"])
+@pytest.mark.parametrize("kind", [pytest.param("tied", marks=pytest.mark.wider), "mixtral"])
 def test_formats_with_different_names_are_averaged_by_those_of_the_output(tmp_path, kind):
     run, states = tmp_path / "run", []
     for seed, (backend, world, callback) in enumerate([("single", 1, ()), ("zero3", 2, None), ("single", 1, None)]):

@@ -18,6 +18,7 @@ from accel_ckpt.errors import DamageError, UsageError
 from tests.export.test_merge import adapted, assert_same_outputs, edit_config
 from tests.support import data, files, jobs
 from tests.support.arguments import new_arguments
+from tests.support.marks import needs_fsdp2_full_state
 from tests.support.ranks import run_ranks
 from tests.support.servers import hub_server
 from tests.zoo.architectures import tiny
@@ -288,7 +289,9 @@ def check_with_code(folder, weights):
         assert tokenizer("w1 w5").input_ids == [3, 7]
 
 
-@pytest.mark.parametrize("backend", ["fsdp", "zero3", "fsdp-full"])
+@pytest.mark.parametrize(
+    "backend", ["fsdp", "zero3", pytest.param("fsdp-full", marks=[pytest.mark.wider, needs_fsdp2_full_state])]
+)
 def test_a_model_with_code_of_its_own_loads_from_each_export(tmp_path, model, backend):
     for name, text in CODE.items():
         (model / name).write_text(text)
@@ -372,7 +375,7 @@ def train_an_added_adapter(folder, backend):
     train(folder, backend, model)
 
 
-@pytest.mark.parametrize("backend", ["single", "zero3"])
+@pytest.mark.parametrize("backend", [pytest.param("single", marks=pytest.mark.wider), "zero3"])
 def test_a_trained_added_adapter_keeps_it_in_each_export(tmp_path, model, backend):
     run_ranks(train_an_added_adapter, 1, tmp_path, backend)
     convert(tmp_path / "run", tmp_path / "out")

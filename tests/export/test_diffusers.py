@@ -402,6 +402,7 @@ def test_hooks_pop_their_own_model_and_not_one_that_only_the_manager_knows(tmp_p
     run_ranks(hooks_beside_a_model_that_is_not_prepared, 1, tmp_path)
 
 
+@pytest.mark.wider
 def test_the_example_resumes_exactly(tmp_path):
     def losses(output):
         printed = run_ranks(run_example, 2, "diffusers_lora.py", "zero2.json", "--output", output)[0][0]

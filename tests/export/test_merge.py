@@ -22,6 +22,7 @@ from tests.export.test_adapters import stock_checkpoint
 from tests.export.test_plan import view_of
 from tests.support import data, files, jobs
 from tests.support.arguments import new_arguments
+from tests.support.marks import needs_fused_experts, needs_newer_configs, needs_trainer_on_cpu_ranks, wider_cases
 from tests.support.ranks import run_ranks
 from tests.zoo.architectures import VOCABULARY, tiny
 from tests.zoo.methods import LLAMA, TIED, config_of
@@ -39,29 +40,33 @@ KINDS = {
     "resized": (LLAMA, {"resized": True}),
     "tied": (TIED, {}),
     "tied-resized": (TIED, {"resized": True}),
-    "tied-copy": (TIED, {"modules_to_save": ["embed_tokens"], "resized": True}),
     "tied-copies": (TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
     "tied-tokens": (TIED, {"trainable_token_indices": [7, 1, 5]}),
     "tokens": (LLAMA, {"trainable_token_indices": {"embed_tokens": [2, VOCABULARY + 1]}, "resized": True}),
     "conv1d": (GPT2, {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True}),
     "conv1d-dora": (GPT2, {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "use_dora": True}),
     "biases": ("OPTForCausalLM", {"bias": "all", "lora_bias": True}),
-    "convolutions": ("ResNetForImageClassification", {"target_modules": ["convolution"], "task_type": None}),
     "convolutions-dora": (
         "ResNetForImageClassification",
         {"target_modules": ["convolution"], "task_type": None, "use_dora": True, "modules_to_save": ["normalization"]},
     ),
     "new-head": (LLAMA, {"task_type": "SEQ_CLS", "head": "LlamaForSequenceClassification"}),
-    "no-head": (LLAMA, {"task_type": "FEATURE_EXTRACTION", "head": "LlamaModel"}),
     "prefix": (
         "BertModel",
         {"task_type": "SEQ_CLS", "head": "BertForSequenceClassification", "target_modules": ["key"]},
     ),
     "seq2seq": ("T5ForConditionalGeneration", {"task_type": "SEQ_2_SEQ_LM", "target_modules": ["q", "wo"]}),
-    "renamed": ("LlavaForConditionalGeneration", {}),
     "beside-experts": (MOE, {}),
+}
+NEWER_KINDS = {
+    "tied-copy": (TIED, {"modules_to_save": ["embed_tokens"], "resized": True}),
     "experts": (MOE, EXPERTS),
     "transposed-experts": ("GptOssForCausalLM", EXPERTS),
+}
+WIDER_KINDS = {
+    "convolutions": ("ResNetForImageClassification", {"target_modules": ["convolution"], "task_type": None}),
+    "no-head": (LLAMA, {"task_type": "FEATURE_EXTRACTION", "head": "LlamaModel"}),
+    "renamed": ("LlavaForConditionalGeneration", {}),
 }
 PEFT_MERGES_WRONGLY = {
     "tied-embedding": (TIED, {"target_modules": ["embed_tokens"]}),
@@ -81,7 +86,7 @@ def load_base(folder, head, resized=False):
 
 def adapted(folder, kind="plain", dtype=torch.float32, **changes):
     """A model whose base is saved in `base`, and whose adapter, in `adapter`, is as if it had trained."""
-    architecture, settings = (KINDS | PEFT_MERGES_WRONGLY)[kind]
+    architecture, settings = (KINDS | NEWER_KINDS | WIDER_KINDS | PEFT_MERGES_WRONGLY)[kind]
     settings = settings | changes
     head, resized = settings.pop("head", architecture), settings.pop("resized", False)
     if lacking := settings.keys() - peft.LoraConfig.__dataclass_fields__.keys():
@@ -138,7 +143,16 @@ def small_blocks(monkeypatch):
     monkeypatch.setattr(tensors, "_PANEL", 90)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *KINDS,
+        *wider_cases(WIDER_KINDS),
+        pytest.param("tied-copy", marks=needs_newer_configs),
+        pytest.param("experts", marks=needs_fused_experts),
+        pytest.param("transposed-experts", marks=[pytest.mark.wider, needs_fused_experts]),
+    ],
+)
 def test_an_adapters_folder_and_a_whole_checkpoint_give_what_peft_merges(tmp_path, kind, small_blocks):
     model = adapted(tmp_path, kind)
     convert(tmp_path / "adapter", tmp_path / "ours", merge_lora=True)
@@ -220,7 +234,7 @@ def test_each_further_listed_model_keeps_the_meaning_of_its_names_when_saved(tmp
     assert not any(type(module).__name__ == "Conv1D" for module in model.modules())
 
 
-@pytest.mark.parametrize("kind", ["dora", "beside-experts"])
+@pytest.mark.parametrize("kind", ["dora", pytest.param("beside-experts", marks=pytest.mark.wider)])
 def test_the_tokenizer_is_the_checkpoints_or_else_the_bases_and_a_common_model_needs_no_torch(tmp_path, kind):
     adapted(tmp_path, kind)
     transformers.ByT5Tokenizer(extra_ids=1).save_pretrained(tmp_path / "base")
@@ -373,7 +387,9 @@ def save_other_base(folder):
     return folder / "other"
 
 
-@pytest.mark.parametrize("backend", ["zero3", "ddp", "fsdp"])
+@pytest.mark.parametrize(
+    "backend", ["zero3", pytest.param("ddp", marks=pytest.mark.wider), pytest.param("fsdp", marks=pytest.mark.wider)]
+)
 def test_our_checkpoints_and_stock_ones_merge_and_the_base_is_proved(tmp_path, backend):
     save_base(tmp_path)
     expected = merge_by_peft(tmp_path, run_ranks(save_with_the_manager, 2, tmp_path, backend)[0])
@@ -397,7 +413,7 @@ def save_three(folder, frozen):
     return states
 
 
-@pytest.mark.parametrize("frozen", ["save", "skip"])
+@pytest.mark.parametrize("frozen", ["save", pytest.param("skip", marks=pytest.mark.wider)])
 def test_checkpoints_that_were_cut_down_merge_alone_and_as_a_mean(tmp_path, frozen):
     save_base(tmp_path)
     merged = [merge_by_peft(tmp_path, state) for state in run_ranks(save_three, 1, tmp_path, frozen)[0]]
@@ -420,8 +436,19 @@ def train_with_trainer(folder, backend, is_ours, resized):
     return jobs.full_weights(model)
 
 
-@pytest.mark.parametrize("is_ours", [False, True], ids=["stock", "ours"])
-@pytest.mark.parametrize("backend", ["single", "zero2", "zero3", "fsdp"])
+@pytest.mark.parametrize(
+    ("backend", "is_ours"),
+    [
+        ("single", False),
+        ("single", True),
+        ("zero2", False),
+        pytest.param("zero2", True, marks=pytest.mark.wider),
+        pytest.param("zero3", False, marks=pytest.mark.needs("peft", "0.22", "its own save fails under ZeRO-3")),
+        pytest.param("zero3", True, marks=pytest.mark.wider),
+        pytest.param("fsdp", False, marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
+        pytest.param("fsdp", True, marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
+    ],
+)
 def test_a_trainers_checkpoints_merge_with_their_resized_embeddings(tmp_path, backend, is_ours):
     save_base(tmp_path)
     resized = is_ours or backend in ("single", "zero2")  # Elsewhere, stock does not save frozen embeddings.

@@ -22,6 +22,7 @@ from accel_ckpt.training.save import unsharded
 from tests.support import mounts
 from tests.support.files import tree
 from tests.support.jobs import Job
+from tests.support.marks import needs_trainer_on_cpu_ranks
 from tests.support.ranks import logged, run_ranks
 from tests.support.trainers import new_trainer
 
@@ -124,6 +125,7 @@ def train(root):
     new_trainer("fsdp", root, max_steps=1, save_steps=1, callback={"convert_on": "all"}).train()
 
 
+@needs_trainer_on_cpu_ranks
 def test_under_trainer_the_copy_lies_at_the_top(tmp_path):
     run_ranks(train, 2, tmp_path / "run", deadline=40)
     checkpoint = tmp_path / "run/checkpoint-1"

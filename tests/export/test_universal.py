@@ -36,7 +36,17 @@ def load(folder, backend):
     return full_state(job)["tensors"], job.model.global_steps, job.train(1)
 
 
-@pytest.mark.parametrize("backend", ["zero2", "zero3"])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param(
+            "zero2", marks=pytest.mark.needs("deepspeed", "0.20", "its accessor then returns a moment for the masters")
+        ),
+        pytest.param(
+            "zero3", marks=pytest.mark.needs("deepspeed", "0.20", "its stage 3 loader fails on several groups")
+        ),
+    ],
+)
 def test_stock_deepspeed_loads_it_on_other_ranks(tmp_path, backend):
     saved = run_ranks(save, 2, tmp_path / "saved", backend)[0]
     accel_ckpt.convert(tmp_path / "saved", tmp_path / "universal", to="universal")

@@ -10,12 +10,16 @@ from accel_ckpt import CheckpointError, CheckpointManager
 from tests.faults.campaign import Campaign
 from tests.faults.injection import HIDDEN
 from tests.support.jobs import Job, assert_same_tensors
+from tests.support.marks import needs_fault_injection
 from tests.support.ranks import run_ranks
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="this Python was built without os.pidfd_open")
+pytestmark = [
+    needs_fault_injection,
+    pytest.mark.skipif(not hasattr(os, "pidfd_open"), reason="this Python was built without os.pidfd_open"),
+]
 
 
-@pytest.fixture(scope="module", params=["manager", "background", "trainer"])
+@pytest.fixture(scope="module", params=["manager", pytest.param("background", marks=pytest.mark.wider), "trainer"])
 def campaign(request, tmp_path_factory):
     return Campaign(request.param, tmp_path_factory.mktemp("faults"))
 
@@ -71,11 +75,13 @@ def test_data_and_folders_are_flushed_before_the_commit_and_the_commit_before_an
         published_from_inside("checkpoint-2", *second)
 
 
+@pytest.mark.wider
 def test_no_fault_loses_a_checkpoint_without_rename(tmp_path):
     campaign = Campaign("mountpoint-s3", tmp_path)
     assert campaign.tally(campaign.sample(5)).keys() == {"sound"}
 
 
+@pytest.mark.wider
 @pytest.mark.parametrize("subject", ["autosave", "autosave-disk"])
 def test_no_fault_loses_an_autosave(subject, tmp_path):
     campaign = Campaign(subject, tmp_path)

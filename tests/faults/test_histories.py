@@ -1,6 +1,9 @@
 """The first few of the histories that `make faults` plays."""
 
 from tests.faults.histories import AutosaveHistory, History, UserHistory, play
+from tests.support.marks import needs_data_skipping
+
+pytestmark = needs_data_skipping
 
 
 def test_a_run_keeps_and_resumes_what_the_rules_say():

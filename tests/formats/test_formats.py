@@ -15,6 +15,7 @@ from accel_ckpt.view import cast
 from tests.support import files, jobs
 from tests.support.files import DATA
 from tests.support.jobs import Job, assert_same_tensors
+from tests.support.marks import needs_fsdp2_full_state, needs_zero_option
 from tests.support.ranks import run_ranks
 
 ZERO_SAMPLES = sorted(path.name for path in DATA.glob("ds*"))
@@ -71,12 +72,12 @@ def stock_save(folder, backend, config, optimizer):
         ("zero3", 5, {"zero": {"sub_group_size": 50}}, ("SGD", {"momentum": 0.9})),
         ("zero3", 3, {"bf16": False, "checkpoint": {"checkpoint_serialization": False}}, ("AdamW", {})),
         ("zero2", 3, {"zero": {"round_robin_gradients": True}}, ("AdamW", {})),
-        ("zero2", 3, {"zero": {"parameter_alignment": True}}, ("AdamW", {})),
-        ("zero2", 3, {"zero": {"elastic_checkpoint": True}}, ("AdamW", {})),
+        pytest.param("zero2", 3, {"zero": {"parameter_alignment": True}}, ("AdamW", {}), marks=needs_zero_option),
+        pytest.param("zero2", 3, {"zero": {"elastic_checkpoint": True}}, ("AdamW", {}), marks=needs_zero_option),
         ("zero1", 3, {"data_types": {"grad_accum_dtype": "fp32"}}, ("AdamW", {})),
         ("zero0", 1, {}, ("AdamW", {})),
         ("fsdp", 3, None, ("AdamW", {})),
-        ("fsdp-full", 1, None, ("AdamW", {})),
+        pytest.param("fsdp-full", 1, None, ("AdamW", {}), marks=needs_fsdp2_full_state),
     ],
 )
 def test_stock_checkpoints_of_each_variant_give_the_live_weights(tmp_path, backend, world, config, optimizer):

@@ -45,7 +45,15 @@ def test_reads_the_model_as_it_was_before_it_was_split(name, tmp_path):
     assert accel_ckpt.verify(source).ok
 
 
-@pytest.mark.parametrize("name", ["ds0.20.3-autotp2-fused-zero2-w2", AUTOEP])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "ds0.20.3-autotp2-fused-zero2-w2",
+        pytest.param(
+            AUTOEP, marks=pytest.mark.needs("transformers", "5", "its Mixtral has other weights than the sample's")
+        ),
+    ],
+)
 def test_converts_to_a_model_that_transformers_loads(name, tmp_path):
     from transformers import AutoModelForCausalLM
 

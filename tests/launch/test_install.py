@@ -20,6 +20,7 @@ from accel_ckpt.training.cluster import roll_call
 from tests.launch import script
 from tests.support import files
 from tests.support.jobs import Job, assert_same_tensors, full_weights
+from tests.support.marks import needs_trainer_on_cpu_ranks
 from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.trainers import On, RecordingTrainer, new_trainer
 from tests.training.cluster.test_nodes import move_in
@@ -236,7 +237,9 @@ def framework(backend, root, resumes, die_at=None):
     return len(trainer.losses), full_weights(trainer.model)
 
 
-@pytest.mark.parametrize(("backend", "resumes"), [("zero3", True), ("ddp", False)])
+@pytest.mark.parametrize(
+    ("backend", "resumes"), [("zero3", True), pytest.param("ddp", False, marks=needs_trainer_on_cpu_ranks)]
+)
 def test_a_trainer_that_is_killed_in_mid_save_goes_on(tmp_path, backend, resumes):
     steps, weights = run_ranks(framework, 2, backend, tmp_path / "stock", False)[0]
     options = {"background": True, "resume": not resumes, "keep_last": 2}
@@ -249,6 +252,7 @@ def test_a_trainer_that_is_killed_in_mid_save_goes_on(tmp_path, backend, resumes
     assert "has waited for a background save" not in "".join(log)
 
 
+@needs_trainer_on_cpu_ranks
 def test_a_link_to_the_last_checkpoint_is_no_second_one(tmp_path):
     run_ranks(installed, 2, framework, "ddp", tmp_path, False)
     (tmp_path / "last-checkpoint").symlink_to("checkpoint-10")
@@ -314,6 +318,7 @@ def with_other_arguments(root, steps):
     return results
 
 
+@needs_trainer_on_cpu_ranks
 def test_a_subclass_keeps_its_own_arguments_and_results(tmp_path):
     run_ranks(installed, 2, with_other_arguments, tmp_path, 4)
     results, log = run_ranks(installed, 2, with_other_arguments, tmp_path, 6, background=True)[0]

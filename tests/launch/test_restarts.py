@@ -178,7 +178,9 @@ def failures(run):
     return [event["cause"] for event in journal.read(LocalPath(run)) if event["event"] == "failure"]
 
 
-@pytest.mark.parametrize("backend", ["ddp", "zero3", "fsdp"])
+@pytest.mark.parametrize(
+    "backend", ["ddp", pytest.param("zero3", marks=pytest.mark.wider), pytest.param("fsdp", marks=pytest.mark.wider)]
+)
 def test_a_kill_and_a_hang_end_in_an_unbroken_runs_weights(tmp_path, unbroken, backend):
     run = tmp_path / "run"
     with supervised(WATCHED, troubled.train, run, {5: "SIGKILL", 9: "hang"}, backend) as job:
@@ -190,6 +192,7 @@ def test_a_kill_and_a_hang_end_in_an_unbroken_runs_weights(tmp_path, unbroken, b
     assert stacks.partition("\n\n")[2] in job.nodes[0].log
 
 
+@pytest.mark.wider
 def test_a_stopped_rank_is_a_hang(tmp_path):
     with supervised(["--restarts", 0, *WATCHED[2:]], troubled.train, tmp_path / "run", {2: "SIGSTOP"}) as job:
         assert job.nodes[0].status() == 1
@@ -224,7 +227,15 @@ def test_sigterm_to_a_rank_is_no_failure_though_the_launcher_says_so(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "phases", ["start end", "evaluation", "generation", "modules", "writing"], ids=lambda phases: phases
+    "phases",
+    [
+        "start end",
+        "evaluation",
+        "generation",
+        pytest.param("modules", marks=pytest.mark.wider),
+        pytest.param("writing", marks=pytest.mark.wider),
+    ],
+    ids=lambda phases: phases,
 )
 def test_a_sound_job_is_not_killed_on_any_node(tmp_path, phases):
     with supervised(WATCHED, troubled.with_pauses, tmp_path / "run", phases, nodes=2) as job:
@@ -232,7 +243,7 @@ def test_a_sound_job_is_not_killed_on_any_node(tmp_path, phases):
     assert (job.starts, job.results) == (1, [4, 4])
 
 
-@pytest.mark.parametrize("with_run", [True, False], ids=["whole", "ranks"])
+@pytest.mark.parametrize("with_run", [pytest.param(True, marks=pytest.mark.wider), False], ids=["whole", "ranks"])
 def test_a_suspended_job_is_not_killed(tmp_path, with_run):
     with supervised(WATCHED, troubled.with_pauses, tmp_path / "run", "suspension") as job:
         until(lambda: sum(bool(file.read_text()) for file in tmp_path.glob("pid *")) == 2)
@@ -247,8 +258,15 @@ def test_a_suspended_job_is_not_killed(tmp_path, with_run):
     assert (job.starts, job.results) == (1, [4, 4])
 
 
-@pytest.mark.parametrize("background", ["false", "true"])
-@pytest.mark.parametrize("is_stuck", [False, True], ids=["slow", "stuck"])
+@pytest.mark.parametrize(
+    ("is_stuck", "background"),
+    [
+        (False, "false"),
+        pytest.param(False, "true", marks=pytest.mark.wider),
+        pytest.param(True, "false", marks=pytest.mark.wider),
+        pytest.param(True, "true", marks=pytest.mark.wider),
+    ],
+)
 def test_a_closing_save_is_a_hang_only_if_it_stands_still(tmp_path, background, is_stuck):
     with supervised(
         [*WATCHED, "--background", background], troubled.with_a_slow_disk, tmp_path / "run", is_stuck
@@ -257,6 +275,7 @@ def test_a_closing_save_is_a_hang_only_if_it_stands_still(tmp_path, background, 
     assert job.starts == 1 + is_stuck and job.results[0] >= 5
 
 
+@pytest.mark.wider
 def test_a_script_with_its_own_loop(tmp_path):
     with supervised(WATCHED, troubled.own_loop, tmp_path / "run") as job:
         assert job.nodes[0].status() == 0
@@ -268,6 +287,7 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
+@pytest.mark.wider
 def test_launched_beside_torchruns_own_restarts(tmp_path, unbroken):
     launcher = [*TORCHRUN, "--standalone", "--nproc-per-node=2", "--max-restarts=1"]
     line = [*RUN, "--restarts", 1, "--hang-after", 5, "--", *launcher, troubled.__file__, tmp_path / "run"]
@@ -277,6 +297,7 @@ def test_launched_beside_torchruns_own_restarts(tmp_path, unbroken):
     assert (node.log.count(f"{unbroken()} 4"), node.log.count("has made no progress")) == (2, 1)
 
 
+@pytest.mark.wider
 @pytest.mark.parametrize("rendezvous", ["static", "c10d"])
 def test_launched_as_two_nodes(tmp_path, unbroken, rendezvous):
     port, nodes = free_port(), []

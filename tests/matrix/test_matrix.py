@@ -6,35 +6,25 @@ import pytest
 
 from tests.matrix.cells import EXACT, REFUSED, Cell, outcomes
 from tests.matrix.setups import EVERY_BACKEND, SETUPS
+from tests.support.marks import needs_trainer_on_cpu_ranks
 
-PART = [
-    Cell("full fine-tuning", "fsdp1", "callback"),
-    Cell("compiled", "fsdp1", "manager"),
-    Cell("compiled", "fsdp", "manager"),
+QUICK = [
     Cell("named adapter, projector beside it", "ddp", "callback"),
     Cell("adapter with a new head", "single", "callback"),
-    Cell("reference adapter", "zero3", "callback"),
     Cell("DoRA by `add_adapter`", "single", "callback"),
     Cell("LoKr inside a wrapper", "zero2", "manager"),
-    Cell("p-tuning", "zero3", "manager"),
     Cell("QLoRA", "single", "callback"),
     Cell("value head", "zero2", "callback"),
     Cell("value head", "single", "manager"),
     Cell("shared storage", "single", "manager"),
     Cell("non-tensor state, buffers by rank", "zero2", "manager"),
-    Cell("registered object by rank", "fsdp", "manager"),
     Cell("fp16 with skipped steps", "zero2", "callback"),
-    Cell("`load_universal` left on", "zero3", "manager"),
-    Cell("CPU Adam", "zero3", "callback"),
-    Cell("ZenFlow", "zero2", "callback"),
     Cell("optimizer with its own state dict", "single", "callback"),
     Cell("optimizer that leaves slots out", "ddp", "manager"),
-    Cell("schedule-free optimizer", "fsdp", "callback"),
     Cell("stream in its second pass", "single", "callback"),
     Cell("shuffled stream with a state", "single", "manager"),
     Cell("random masking", "single", "callback"),
     Cell("random masking in workers", "single", "callback"),
-    Cell("several steps on one batch", "zero3", "manager"),
     Cell("evaluation after the save", "single", "manager"),
     Cell("subclass with state of its own", "zero2", "callback"),
     Cell("optimizer that holds objects", "single", "callback"),
@@ -51,6 +41,29 @@ PART = [
     Cell("work between steps", "ddp", "callback"),
     Cell("subclass that saves the inner model", "single", "callback"),
 ]
+WIDER = [
+    Cell("full fine-tuning", "fsdp1", "callback"),
+    Cell("compiled", "fsdp1", "manager"),
+    Cell("compiled", "fsdp", "manager"),
+    Cell("reference adapter", "zero3", "callback"),
+    Cell("p-tuning", "zero3", "manager"),
+    Cell("registered object by rank", "fsdp", "manager"),
+    Cell("`load_universal` left on", "zero3", "manager"),
+    Cell("CPU Adam", "zero3", "callback"),
+    Cell("ZenFlow", "zero2", "callback"),
+    Cell("schedule-free optimizer", "fsdp", "callback"),
+    Cell("several steps on one batch", "zero3", "manager"),
+]
+PART = QUICK + WIDER
+
+
+def marked(cell):
+    marks = []
+    if cell in WIDER:
+        marks.append(pytest.mark.wider)
+    if cell.frontend == "callback" and cell.backend in ("ddp", "fsdp", "fsdp1"):
+        marks.append(needs_trainer_on_cpu_ranks)
+    return pytest.param(cell, marks=marks)
 
 
 def test_the_part_covers_the_matrix():
@@ -58,13 +71,17 @@ def test_the_part_covers_the_matrix():
     assert {(c.backend, c.frontend) for c in PART} == set(itertools.product(EVERY_BACKEND, ["manager", "callback"]))
 
 
-@pytest.mark.parametrize("cell", PART, ids=str)
+@pytest.mark.parametrize("cell", [marked(cell) for cell in PART], ids=str)
 def test_a_resumed_run_equals_an_unbroken_one(cell):
+    if cell.setup == "shuffled stream with a state":
+        pytest.importorskip("datasets")
     (outcome, details), _ = outcomes(cell, with_stock=False)
     assert outcome == EXACT, details
 
 
-@pytest.mark.parametrize(("backend", "frontend"), [("fsdp1", "manager"), ("fsdp", "callback")])
+@pytest.mark.parametrize(
+    ("backend", "frontend"), [("fsdp1", "manager"), pytest.param("fsdp", "callback", marks=needs_trainer_on_cpu_ranks)]
+)
 def test_what_no_save_could_hold_is_refused_before_training(backend, frontend):
     (outcome, details), _ = outcomes(Cell("optimizer with its own state dict", backend, frontend), with_stock=False)
     assert outcome == REFUSED, details

@@ -30,8 +30,10 @@ def environment(temporary):
     ("launcher", "example", "ranks"),
     [
         ("python", "long_run.py", 1),
-        ("torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2", "trainer.py", 2),
-        ("accelerate launch --config_file configs/zero3.yaml", "long_run.py", 2),
+        pytest.param(
+            "torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2", "trainer.py", 2, marks=pytest.mark.wider
+        ),
+        pytest.param("accelerate launch --config_file configs/zero3.yaml", "long_run.py", 2, marks=pytest.mark.wider),
     ],
 )
 def test_the_examples_are_exact(tmp_path, launcher, example, ranks):
@@ -44,6 +46,7 @@ def test_the_examples_are_exact(tmp_path, launcher, example, ranks):
     assert not list((tmp_path / "t").glob("accel_ckpt*"))
 
 
+@pytest.mark.wider
 @pytest.mark.parametrize(
     ("example", "config"),
     [("trainer.py", "zero3.json"), ("lora.py", "zero2.json"), ("diffusers_lora.py", "zero2.json")],

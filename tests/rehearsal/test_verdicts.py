@@ -14,14 +14,14 @@ from tests.support.trainers import new_trainer
     ("script", "backend", "options"),
     [
         ("unedited", "single", {"gradient_accumulation_steps": 3, "save_steps": 1, "save_total_limit": 1}),
-        ("unedited", "zero3", {"callback": {"background": True, "keep_last": 1}}),
-        ("unedited", "ddp", {}),
-        ("unedited", "fsdp", {}),
+        pytest.param("unedited", "zero3", {"callback": {"background": True, "keep_last": 1}}, marks=pytest.mark.wider),
+        pytest.param("unedited", "ddp", {}, marks=pytest.mark.wider),
+        pytest.param("unedited", "fsdp", {}, marks=pytest.mark.wider),
         ("loop", "single", {"accumulate": 2, "every_steps": 2, "keep_last": 1, "background": "overlap"}),
         ("loop", "fsdp", {}),
-        ("loop", "fsdp1", {}),
-        ("loop", "ddp", {}),
-        ("loop", "zero3", {}),
+        pytest.param("loop", "fsdp1", {}, marks=pytest.mark.wider),
+        pytest.param("loop", "ddp", {}, marks=pytest.mark.wider),
+        pytest.param("loop", "zero3", {}, marks=pytest.mark.wider),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -41,7 +41,7 @@ def test_a_sound_script_is_exact(tmp_path, script, backend, options):
         ("a_private_generator", 8, "batches", "generator"),
         ("a_scheduler_that_nobody_knows", 10, "learning rates", "decay"),
         ("an_order_without_a_seed", 8, "batches", "without a seed"),
-        ("a_loss_without_a_seed", 8, "losses", "without a seed"),
+        pytest.param("a_loss_without_a_seed", 8, "losses", "without a seed", marks=pytest.mark.wider),
         ("a_seed_after_the_resume", 8, "losses", "global generator of torch"),
     ],
 )
@@ -105,7 +105,8 @@ def test_what_is_rehearsed_is_the_real_runs_beginning(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("script", "options", "steps"), [("loop", {"steps": 5}, (3, 5)), ("unedited", {"max_steps": 9}, (7, 9))]
+    ("script", "options", "steps"),
+    [pytest.param("loop", {"steps": 5}, (3, 5), marks=pytest.mark.wider), ("unedited", {"max_steps": 9}, (7, 9))],
 )
 def test_a_short_script_is_rehearsed_as_far_as_it_goes(tmp_path, script, options, steps):
     found = rehearse(scripts.call, getattr(scripts, script), tmp_path, options)

@@ -15,6 +15,7 @@ from tests.support import data, jobs
 from tests.support.command import command
 from tests.support.files import DATA, manifest_of
 from tests.support.jobs import assert_same_tensors, full_state
+from tests.support.marks import needs_data_position
 from tests.support.ranks import logged, run_ranks
 from tests.support.teachers import Distillation
 from tests.support.trainers import new_trainer
@@ -103,6 +104,7 @@ def resume_trainer(root, batch):
     return trainer.seen, trainer.losses
 
 
+@needs_data_position
 def test_a_trainers_format_1_resumes_and_its_data_goes_on_by_samples(tmp_path):
     expected = json.loads((DATA / "format-1-trainer/rest.json").read_text())
     for batch in (2, 4):

@@ -24,6 +24,7 @@ from tests.support import files
 from tests.support.command import command
 from tests.support.data import indices_of, job_with_loader
 from tests.support.jobs import Job, assert_same_tensors
+from tests.support.marks import needs_data_skipping
 from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.tagged import Tagged, alone, states
 from tests.support.trainers import new_trainer
@@ -196,7 +197,7 @@ def samples_seen(root, frontend, last_step):
     return seen
 
 
-@pytest.mark.parametrize("frontend", ["manager", "callback"])
+@pytest.mark.parametrize("frontend", ["manager", pytest.param("callback", marks=needs_data_skipping)])
 def test_a_rollback_can_skip_data(tmp_path, frontend):
     seen = run_ranks(samples_seen, 2, tmp_path, frontend, 5, deadline=40)[1]
     assert command("rollback", tmp_path, "--to", "1", "--skip-steps", "2").status == 0

@@ -17,6 +17,7 @@ from accel_ckpt.training import preemption
 from accel_ckpt.training.cluster import roll_call
 from tests.support import data
 from tests.support.jobs import Job
+from tests.support.marks import needs_trainer_on_cpu_ranks
 from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.trainers import On, new_trainer
 
@@ -83,15 +84,22 @@ def trainer_that_meets(fault, backend, root, **options):
 @pytest.mark.parametrize(
     ("fault", "backend", "options"),
     [
-        ("Ctrl-C", "ddp", {"dataloader_num_workers": 1}),
-        ("Ctrl-C on rank 1", "zero3", {"callback": {"background": True}}),
-        ("in a layer", "ddp", {}),
+        pytest.param("Ctrl-C", "ddp", {"dataloader_num_workers": 1}, marks=needs_trainer_on_cpu_ranks),
+        pytest.param("Ctrl-C on rank 1", "zero3", {"callback": {"background": True}}, marks=pytest.mark.wider),
+        pytest.param("in a layer", "ddp", {}, marks=needs_trainer_on_cpu_ranks),
         ("in a layer", "zero3", {}),
-        ("in a layer", "fsdp", {}),
-        ("in a layer", "zero2", {"callback": {"background": "overlap"}, "kind": "lora"}),
-        ("in a layer", "ddp", {"eval_strategy": "epoch", "count": 12, "callback": {"background": True}}),
-        ("in the metrics", "fsdp", {}),
-        ("in the metrics", "fsdp1", {}),
+        pytest.param("in a layer", "fsdp", {}, marks=needs_trainer_on_cpu_ranks),
+        pytest.param(
+            "in a layer", "zero2", {"callback": {"background": "overlap"}, "kind": "lora"}, marks=pytest.mark.wider
+        ),
+        pytest.param(
+            "in a layer",
+            "ddp",
+            {"eval_strategy": "epoch", "count": 12, "callback": {"background": True}},
+            marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks],
+        ),
+        pytest.param("in the metrics", "fsdp", {}, marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
+        pytest.param("in the metrics", "fsdp1", {}, marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
     ],
 )
 def test_a_trainer_saves_and_goes_on_as_if_unbroken(tmp_path, fault, backend, options):
@@ -106,14 +114,15 @@ def test_a_trainer_saves_and_goes_on_as_if_unbroken(tmp_path, fault, backend, op
     assert accel_ckpt.diff(tmp_path / "run", tmp_path / "unbroken").equal
 
 
+@needs_trainer_on_cpu_ranks
 @pytest.mark.parametrize(
     ("fault", "backend", "reason"),
     [
         ("average swapped in", "ddp", "no longer that step's"),
-        ("average swapped in", "fsdp", "no longer that step's"),
+        pytest.param("average swapped in", "fsdp", "no longer that step's", marks=pytest.mark.wider),
         ("in different places", "ddp", "different places"),
         ("full disk", "ddp", "No space"),
-        ("in a layer", "fsdp1", "The save after the OutOfMemoryError failed"),
+        pytest.param("in a layer", "fsdp1", "The save after the OutOfMemoryError failed", marks=pytest.mark.wider),
         ("Ctrl-C twice", "ddp", "Press it again"),
         ("Ctrl-C twice under torchrun", "ddp", "Press it again"),
     ],
@@ -125,7 +134,15 @@ def test_in_doubt_there_is_no_save_and_the_exception_stays(tmp_path, fault, back
     assert any(reason in line for line in found[0][2]), found[0][2]
 
 
-@pytest.mark.parametrize(("spared", "backend"), [(0, "ddp"), (1, "ddp"), (0, "zero3"), (1, "fsdp")])
+@pytest.mark.parametrize(
+    ("spared", "backend"),
+    [
+        pytest.param(0, "ddp", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
+        pytest.param(1, "ddp", marks=needs_trainer_on_cpu_ranks),
+        pytest.param(0, "zero3", marks=pytest.mark.wider),
+        pytest.param(1, "fsdp", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
+    ],
+)
 def test_a_rank_that_raises_alone_does_not_hang(tmp_path, spared, backend):
     with pytest.raises(RanksFailed) as failure:
         run_ranks(trainer_that_meets, 2, f"not on rank {spared}", backend, tmp_path, deadline=60, grace=20)
@@ -177,8 +194,8 @@ def loop_that_meets(fault, backend, root):
     [
         ("Ctrl-C", "ddp", 2),
         ("after save_if_due", "zero3", 2),
-        ("after save_if_due", "fsdp", 2),
-        ("after save_if_due", "fsdp1", 2),
+        pytest.param("after save_if_due", "fsdp", 2, marks=pytest.mark.wider),
+        pytest.param("after save_if_due", "fsdp1", 2, marks=pytest.mark.wider),
         ("at an epoch's end", "ddp", 4),
         ("at an epoch's start", "ddp", 4),
     ],

@@ -32,6 +32,7 @@ from tests.support.command import command
 from tests.support.data import job_with_loader
 from tests.support.files import tree
 from tests.support.jobs import Job
+from tests.support.marks import needs_zero2_accumulation
 from tests.support.ranks import RanksFailed, logged, run_ranks
 
 
@@ -139,6 +140,7 @@ def accumulate_and_ask(root):
     return [[batch + 1 for batch, did in enumerate(column) if did] for column in zip(*saved, strict=True)], logged
 
 
+@needs_zero2_accumulation
 def test_saves_come_at_accumulation_boundaries(tmp_path):
     (saved, log), (other, _) = run_ranks(accumulate_and_ask, 2, tmp_path)
     assert saved == other == [[6, 12], [6, 12]]  # What one rank wants is saved a step later.

@@ -12,6 +12,8 @@ from accel_ckpt.store.folder import read_manifest
 from tests.support import jobs
 from tests.support.ranks import logged, run_ranks
 
+pytestmark = pytest.mark.needs("deepspeed", "0.20", "it has no such writers, and does not save those moments")
+
 
 def with_parallel_writers(backend, folder, is_resuming):
     os.environ.update(CROSS_SIZE="1", CROSS_RANK="0")  # As DeepSpeed's launcher sets them.

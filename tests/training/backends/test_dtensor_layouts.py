@@ -206,6 +206,7 @@ def compare_with_torch():
     return mesh.size()
 
 
+@pytest.mark.needs("torch", "2.7", "its distribute_tensor cannot cut without sending")
 def test_a_ranks_boxes_are_those_that_torch_gives_it():
     assert run_ranks(compare_with_torch, 4, deadline=40) == [4] * 4
 

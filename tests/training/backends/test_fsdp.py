@@ -16,6 +16,7 @@ import accel_ckpt
 from accel_ckpt import CheckpointManager
 from tests.support import jobs
 from tests.support.jobs import assert_same_tensors, full_weights
+from tests.support.marks import needs_fsdp2_full_state, needs_trainer_on_cpu_ranks
 from tests.support.ranks import logged, run_ranks
 from tests.support.trainers import new_trainer
 
@@ -147,11 +148,11 @@ def resume_each(backend, use_orig_params, root):
     ("backend", "use_orig_params"),
     [
         ("fsdp1", True),
-        ("fsdp1", False),
-        ("fsdp1-full", True),
-        ("fsdp1-full", False),
+        pytest.param("fsdp1", False, marks=pytest.mark.wider),
+        pytest.param("fsdp1-full", True, marks=pytest.mark.wider),
+        pytest.param("fsdp1-full", False, marks=pytest.mark.wider),
         ("fsdp", True),
-        ("fsdp-full", True),
+        pytest.param("fsdp-full", True, marks=[pytest.mark.wider, needs_fsdp2_full_state]),
     ],
 )
 def test_each_set_up_resumes_exactly_and_is_proved(tmp_path, backend, use_orig_params):
@@ -195,8 +196,8 @@ def load_both(backend, use_orig_params, root):
     [
         (("fsdp1", True), ("fsdp1-full", False)),
         (("fsdp1-full", False), ("fsdp1", True)),
-        (("fsdp1", False), ("fsdp-full", True)),
-        (("fsdp-full", True), ("fsdp", True)),
+        pytest.param(("fsdp1", False), ("fsdp-full", True), marks=needs_fsdp2_full_state),
+        pytest.param(("fsdp-full", True), ("fsdp", True), marks=needs_fsdp2_full_state),
     ],
 )
 def test_ours_and_stocks_load_on_three_ranks_that_write_the_other_type(tmp_path, saver, loader):
@@ -245,9 +246,16 @@ def train(backend, root, kind, seed, ours, stop_at=None):
     return trainer.losses, full_weights(trainer.model_wrapped), proof
 
 
+@pytest.mark.wider
+@needs_trainer_on_cpu_ranks
 @pytest.mark.parametrize(
     ("backend", "kind"),
-    [("fsdp1", "tied"), ("fsdp1-full", "lora"), ("fsdp1", "lora and norm"), ("fsdp-full", "lora")],
+    [
+        ("fsdp1", "tied"),
+        ("fsdp1-full", "lora"),
+        ("fsdp1", "lora and norm"),
+        pytest.param("fsdp-full", "lora", marks=needs_fsdp2_full_state),
+    ],
 )
 def test_a_plain_trainer_and_the_callback_resume_from_each_other(tmp_path, backend, kind):
     expected = run_ranks(train, 2, backend, tmp_path, kind, 0, False, deadline=40)[0][0]
@@ -262,9 +270,15 @@ def test_a_plain_trainer_and_the_callback_resume_from_each_other(tmp_path, backe
     assert plain == after_its_own  # Under FSDP1 that is not the unbroken run: stock loses moments or an adapter.
 
 
+@needs_trainer_on_cpu_ranks
 @pytest.mark.parametrize(
     ("backend", "kind"),
-    [("fsdp1", "beside"), ("fsdp1-full", "beside"), ("fsdp", "beside"), ("fsdp", "prompt")],
+    [
+        pytest.param("fsdp1", "beside", marks=pytest.mark.wider),
+        pytest.param("fsdp1-full", "beside", marks=pytest.mark.wider),
+        ("fsdp", "beside"),
+        ("fsdp", "prompt"),
+    ],
 )
 def test_all_that_trains_beside_an_adapter_comes_back_into_the_other_type(tmp_path, backend, kind):
     losses, weights, _ = run_ranks(train, 2, backend, tmp_path, kind, 0, True, deadline=40)[0]

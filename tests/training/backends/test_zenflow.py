@@ -12,6 +12,8 @@ from accel_ckpt import CheckpointError, CheckpointManager
 from tests.support import jobs
 from tests.support.ranks import run_ranks
 
+pytestmark = pytest.mark.wider  # These tests compile DeepSpeed's CPU Adam.
+
 ZENFLOW = {"topk_ratio": 0.25, "update_interval": 3, "select_strategy": "step", "select_interval": 6}
 SAVES, LAST = (1, 2, 3, 5, 7), 10
 

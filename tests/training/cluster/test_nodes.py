@@ -42,7 +42,9 @@ def train(disks, steps, backend="zero3", die=None, step=None, **options):
         return progress and progress.step, weights, job.weights(), job.train(2)
 
 
-@pytest.mark.parametrize(("backend", "background"), [("zero3", True), ("zero2", False), ("fsdp", False)])
+@pytest.mark.parametrize(
+    ("backend", "background"), [("zero3", True), pytest.param("zero2", False, marks=pytest.mark.wider), ("fsdp", False)]
+)
 def test_nodes_save_convert_and_resume_in_another_order(tmp_path, backend, background):
     a, b = tmp_path / "a", tmp_path / "b"
     first = run_ranks(train, 4, [a, b], 3, backend, background=background, mirror=tmp_path / "mirror")

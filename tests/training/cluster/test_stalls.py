@@ -17,6 +17,7 @@ from accel_ckpt.training import preemption
 from accel_ckpt.training.cluster.post import Post
 from tests.support import jobs
 from tests.support.jobs import Job, assert_same_tensors
+from tests.support.marks import needs_fsdp2_full_state
 from tests.support.ranks import RanksFailed, run_ranks
 from tests.support.trainers import new_trainer
 from tests.training.cluster.test_nodes import move_in
@@ -242,7 +243,7 @@ def _is_weights_file(descriptor):
 @pytest.mark.parametrize(
     ("saver", "slow_write", "loader", "slow_read"),
     [
-        ("fsdp-full", "weights", "zero2", "by name"),
+        pytest.param("fsdp-full", "weights", "zero2", "by name", marks=needs_fsdp2_full_state),
         ("zero3", "weights", "zero3", "shard"),
         ("fsdp1-full", "weights", "zero3", "by name"),
         ("fsdp1", None, "fsdp1", "FSDP's"),

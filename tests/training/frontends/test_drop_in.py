@@ -13,6 +13,7 @@ from accel_ckpt import CheckpointError, CheckpointManager
 from tests.support import jobs
 from tests.support.files import manifest_of, tree
 from tests.support.jobs import Job, assert_same_tensors
+from tests.support.marks import needs_fsdp2_full_state, needs_fsdp2_optimizer_load
 from tests.support.ranks import logged, run_ranks
 
 OFFLOAD = {"zero": {"offload_optimizer": {"device": "cpu"}}}
@@ -48,8 +49,8 @@ def assert_same_runs(resumed, unbroken):
     [
         ("single", 1, None),
         ("ddp", 2, None),
-        ("fsdp", 2, None),
-        ("fsdp-full", 2, None),
+        pytest.param("fsdp", 2, None, marks=needs_fsdp2_optimizer_load),
+        pytest.param("fsdp-full", 2, None, marks=[needs_fsdp2_full_state, needs_fsdp2_optimizer_load]),
         ("zero0", 2, None),
         ("zero0", 2, {"bf16": False}),
         ("zero1", 3, None),
@@ -75,7 +76,9 @@ def test_we_and_stock_resume_from_our_checkpoint(tmp_path, backend, world, confi
     assert {name: record["size"] for name, record in manifest["files"].items()} == ours
 
 
-@pytest.mark.parametrize("backend", ["ddp", "fsdp", "fsdp-full", "zero0", "zero2", "zero3"])
+@pytest.mark.parametrize(
+    "backend", ["ddp", "fsdp", pytest.param("fsdp-full", marks=needs_fsdp2_full_state), "zero0", "zero2", "zero3"]
+)
 def test_we_resume_from_a_stock_checkpoint(tmp_path, backend):
     unbroken = run_ranks(save_and_train_on, 2, backend, tmp_path, "stock")
     assert_same_runs(run_ranks(load_and_train_on, 2, backend, tmp_path), unbroken)

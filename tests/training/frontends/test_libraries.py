@@ -104,10 +104,10 @@ def reopen(kind, folder):
     ("kind", "backend"),
     [
         ("embedding", "ddp"),
-        ("embedding", "zero2"),
-        ("embedding", "zero3"),
+        pytest.param("embedding", "zero2", marks=pytest.mark.wider),
+        pytest.param("embedding", "zero3", marks=pytest.mark.wider),
         ("SFT", "zero3"),
-        ("DPO", "zero2"),
+        pytest.param("DPO", "zero2", marks=pytest.mark.wider),
         ("GRPO", "zero2"),
     ],
 )

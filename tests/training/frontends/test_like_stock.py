@@ -17,6 +17,7 @@ from accel_ckpt.versions import mend_stateful_loader
 from tests.support import files, jobs
 from tests.support.files import tree
 from tests.support.jobs import Job
+from tests.support.marks import needs_fsdp2_full_state, needs_trainer_on_cpu_ranks
 from tests.support.ranks import logged, run_ranks
 from tests.support.trainers import new_trainer
 from tests.training.frontends.test_drop_in import Tally
@@ -51,7 +52,18 @@ def save_both_ways(backend, root):
     return stream.get_sampler().initial_seed
 
 
-@pytest.mark.parametrize("backend", ["single", "ddp", "zero0", "zero2", "zero3", "fsdp", "fsdp-full"])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "single",
+        "ddp",
+        "zero0",
+        "zero2",
+        "zero3",
+        pytest.param("fsdp", marks=needs_trainer_on_cpu_ranks),
+        pytest.param("fsdp-full", marks=[needs_trainer_on_cpu_ranks, needs_fsdp2_full_state]),
+    ],
+)
 def test_the_manager_writes_the_files_of_stock(tmp_path, backend):
     seeds = run_ranks(save_both_ways, 1 if backend == "single" else 2, backend, tmp_path)
     assert stock_names(tmp_path / "ours") == stock_names(tmp_path / "stock")
@@ -64,7 +76,18 @@ def train_one_step(backend, root, callback):
     new_trainer(backend, root, callback=callback, max_steps=1, save_steps=1).train()
 
 
-@pytest.mark.parametrize("backend", ["single", "ddp", "zero0", "zero2", "zero3", "fsdp", "fsdp-full"])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "single",
+        "ddp",
+        "zero0",
+        "zero2",
+        "zero3",
+        pytest.param("fsdp", marks=needs_trainer_on_cpu_ranks),
+        pytest.param("fsdp-full", marks=[needs_trainer_on_cpu_ranks, needs_fsdp2_full_state]),
+    ],
+)
 def test_the_callback_writes_the_files_of_stock(tmp_path, backend):
     for name, callback in (("stock", None), ("ours", ())):
         run_ranks(train_one_step, 1 if backend == "single" else 2, backend, tmp_path / name, callback)

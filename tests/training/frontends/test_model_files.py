@@ -15,6 +15,7 @@ from accel_ckpt.store.journal import JOURNAL
 from tests.matrix import setups
 from tests.support import files, jobs
 from tests.support.arguments import new_arguments
+from tests.support.marks import needs_trainer_on_cpu_ranks
 from tests.support.ranks import logged, run_ranks
 from tests.support.trainers import new_trainer
 
@@ -98,7 +99,10 @@ def test_the_model_files_are_a_plain_trainers(tmp_path, base, kind, backend):
     assert len([line for line in log if "so it is called for each save" in line]) == is_untraced, log
 
 
-@pytest.mark.parametrize(("kind", "backend"), [("added tokens", "zero3"), ("reference adapter", "fsdp")])
+@pytest.mark.parametrize(
+    ("kind", "backend"),
+    [("added tokens", "zero3"), pytest.param("reference adapter", "fsdp", marks=needs_trainer_on_cpu_ranks)],
+)
 def test_the_frozen_weights_that_an_adapter_needs_are_restored(tmp_path, base, kind, backend):
     run_ranks(train, 2, kind, backend, base, tmp_path, True)
     expected = weights_in(tmp_path / "final")
@@ -120,7 +124,14 @@ def train_beside_adapter(backend, root):
     return trainer.accelerator.get_state_dict(trainer.model_wrapped if backend == "zero2" else trainer.model)
 
 
-@pytest.mark.parametrize("backend", ["ddp", "zero2", "fsdp1-full"])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param("ddp", marks=needs_trainer_on_cpu_ranks),
+        "zero2",
+        pytest.param("fsdp1-full", marks=needs_trainer_on_cpu_ranks),
+    ],
+)
 def test_what_trains_beside_an_adapter_is_exported_beside_it(tmp_path, backend):
     live, _ = run_ranks(train_beside_adapter, 2, backend, tmp_path)
     expected = {(name := "base_model.model.model.norm.weight"): live[name]}

@@ -13,6 +13,7 @@ import transformers
 import accel_ckpt
 from accel_ckpt import CheckpointManager
 from tests.support import files, jobs
+from tests.support.marks import needs_fsdp2_full_state
 from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.trainers import On, RecordingTrainer, new_trainer
 
@@ -44,8 +45,23 @@ def train_spoiled(backend, root, background, steps=4):
     return jobs.full_weights(trainer.model_wrapped if backend == "fsdp1" else trainer.model), early[0], said
 
 
-@pytest.mark.parametrize("background", [False, True])
-@pytest.mark.parametrize("backend", ["ddp", "zero2", "zero3", "fsdp", "fsdp-full", "fsdp1"])
+@pytest.mark.parametrize(
+    ("backend", "background"),
+    [
+        ("ddp", False),
+        pytest.param("ddp", True, marks=pytest.mark.wider),
+        pytest.param("zero2", False, marks=pytest.mark.wider),
+        pytest.param("zero2", True, marks=pytest.mark.wider),
+        pytest.param("zero3", False, marks=pytest.mark.wider),
+        ("zero3", True),
+        ("fsdp", False),
+        pytest.param("fsdp", True, marks=pytest.mark.wider),
+        pytest.param("fsdp-full", False, marks=[pytest.mark.wider, needs_fsdp2_full_state]),
+        pytest.param("fsdp-full", True, marks=[pytest.mark.wider, needs_fsdp2_full_state]),
+        pytest.param("fsdp1", False, marks=pytest.mark.wider),
+        pytest.param("fsdp1", True, marks=pytest.mark.wider),
+    ],
+)
 def test_a_trainer_saves_all_else_and_says_so_before_its_first_step(tmp_path, backend, background):
     weights, early, said = run_ranks(train_spoiled, 2, backend, tmp_path, background)[0]
     for name in ("GenerationConfig", "LlamaConfig", "ByT5Tokenizer", "training_args.bin"):

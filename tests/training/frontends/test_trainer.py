@@ -18,6 +18,7 @@ import accel_ckpt
 from accel_ckpt import CheckpointCallback, CheckpointError
 from tests.support import files, jobs
 from tests.support.jobs import assert_same_tensors, full_weights
+from tests.support.marks import needs_data_position, needs_same_best, needs_trainer_on_cpu_ranks
 from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.trainers import On, new_trainer
 
@@ -48,14 +49,14 @@ def pretrained_weights(folder, kind):
 @pytest.mark.parametrize(
     ("backend", "kind", "background"),
     [
-        ("zero3", "tied", False),
+        pytest.param("zero3", "tied", False, marks=pytest.mark.wider),
         ("zero3", "mixtral", True),
         ("zero3", "lora", False),
-        ("zero2", "llama", False),
-        ("fsdp", "tied", True),
-        ("fsdp", "lora", False),
-        ("ddp", "mixtral", False),
-        ("ddp", "lora", True),
+        pytest.param("zero2", "llama", False, marks=pytest.mark.wider),
+        pytest.param("fsdp", "tied", True, marks=needs_trainer_on_cpu_ranks),
+        pytest.param("fsdp", "lora", False, marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
+        pytest.param("ddp", "mixtral", False, marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
+        pytest.param("ddp", "lora", True, marks=needs_trainer_on_cpu_ranks),
         ("single", "tied", True),
     ],
 )
@@ -81,7 +82,13 @@ def test_one_command_starts_and_resumes_with_an_unbroken_runs_losses(tmp_path, b
 
 
 @pytest.mark.parametrize(
-    ("backend", "kind"), [("zero3", "llama"), ("zero2", "lora"), ("fsdp", "llama"), ("ddp", "llama")]
+    ("backend", "kind"),
+    [
+        ("zero3", "llama"),
+        ("zero2", "lora"),
+        pytest.param("fsdp", "llama", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
+        pytest.param("ddp", "llama", marks=needs_trainer_on_cpu_ranks),
+    ],
 )
 def test_a_plain_trainer_resumes_from_ours_and_we_from_its(tmp_path, backend, kind):
     expected = run_ranks(train, 2, backend, tmp_path / "a", kind, callback=None)[1][0]
@@ -216,6 +223,7 @@ def samples_and_rates(backend, root, stop_at):
     return trainer.seen, trainer.rates, logged
 
 
+@needs_data_position
 def test_on_other_ranks_the_data_goes_on_by_samples_and_the_rate_from_its_place(tmp_path):
     legs = [("zero3", 2, 4), ("zero2", 3, 6), ("single", 1, None)]
     runs = [run_ranks(samples_and_rates, world, backend, tmp_path, stop) for backend, world, stop in legs]
@@ -260,6 +268,7 @@ def rates_of(root, batch, epochs):
     return trainer.rates
 
 
+@needs_data_position
 def test_data_goes_on_by_samples_in_a_run_that_is_extended_and_so_does_the_schedule(tmp_path):
     run_ranks(rates_of, 1, tmp_path, 4, 1)
     (rates,) = run_ranks(rates_of, 1, tmp_path, 8, 4)
@@ -303,17 +312,20 @@ def first_is_best(steps):
     return options | {"load_best_model_at_end": True, "greater_is_better": True, "metric_for_best_model": "loss"}
 
 
+@needs_same_best
 @pytest.mark.parametrize(("callback", "kept"), [({}, [2]), ({"keep_every": 4}, [2, 4, 8, 10])])
 def test_the_closing_deletion_spares_what_retention_keeps(tmp_path, callback, kept):
     run_ranks(train, 1, "single", tmp_path, stop_at=10, save_total_limit=1, callback=callback, **first_is_best(2))
     assert checkpoints_in(tmp_path) == kept
 
 
+@pytest.mark.needs("transformers", "5", "its Trainer has no SIGTERM save")
 def test_the_closing_deletion_spares_trainers_own_sigterm_save(tmp_path):
     run_ranks(terminated, 2, tmp_path, True, save_total_limit=1, **first_is_best(2))
     assert checkpoints_in(tmp_path) == [2, 3]
 
 
+@needs_same_best
 def test_the_best_model_comes_back_from_the_mirror_too(tmp_path):
     root, options = tmp_path / "run", {"callback": {"mirror": tmp_path / "mirror"}, **first_is_best(2)}
     best = run_ranks(train, 1, "single", root, stop_at=6, **options)[0][1]
@@ -333,7 +345,14 @@ def samples_seen(root, backend, order, **options):
     return list(zip(trainer.seen[::2], trainer.seen[1::2], trainer.losses, strict=True))
 
 
-@pytest.mark.parametrize(("backend", "order"), [("zero2", "unseeded"), ("zero2", "by length"), ("single", "unseeded")])
+@pytest.mark.parametrize(
+    ("backend", "order"),
+    [
+        pytest.param("zero2", "unseeded", marks=pytest.mark.wider),
+        pytest.param("zero2", "by length", marks=pytest.mark.wider),
+        ("single", "unseeded"),
+    ],
+)
 def test_an_order_drawn_at_random_comes_again(tmp_path, backend, order):
     world = 1 if backend == "single" else 2
     epoch = 12 // world

@@ -10,6 +10,7 @@ import pytest
 import accel_ckpt
 from tests.support import files
 from tests.support.jobs import assert_same_tensors, full_weights
+from tests.support.marks import needs_data_position
 from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.runs import by_trainer
 from tests.support.trainers import On, new_trainer
@@ -115,6 +116,7 @@ def with_short_epochs(root, callback, resume=None):
     return trainer.state.global_step, full_weights(trainer.model)
 
 
+@needs_data_position
 def test_epochs_that_a_callback_ends_early_resume_exactly(tmp_path):
     [(steps, unbroken)] = run_ranks(with_short_epochs, 1, tmp_path / "stock", None)
     run_ranks(with_short_epochs, 1, tmp_path / "ours", {})

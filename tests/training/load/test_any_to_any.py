@@ -15,6 +15,7 @@ from accel_ckpt import CheckpointError, CheckpointManager
 from accel_ckpt.training.state.schedule_position import position_in
 from tests.support import data, jobs
 from tests.support.jobs import Job, as_torch, assert_same_tensors
+from tests.support.marks import needs_fsdp2_full_state, needs_trainer_on_cpu_ranks
 from tests.support.ranks import logged, run_ranks
 from tests.support.splits import SplitJob
 from tests.support.trainers import new_trainer
@@ -44,6 +45,7 @@ def take_over(backend, sources, target, seed=1):
     return losses, job.optimizer.param_groups[1]["lr"]
 
 
+@needs_fsdp2_full_state
 def test_each_back_end_resumes_from_each_other(tmp_path):
     """A chain in which each trains on, and then each takes over what all the others have saved."""
     saves, outcomes = [], {}
@@ -72,6 +74,8 @@ def with_trainer(backend, root, kind, stop_at):
     return trainer.seen, trainer.rates, proofs
 
 
+@pytest.mark.wider
+@needs_trainer_on_cpu_ranks
 @pytest.mark.parametrize("kind", ["mixtral", "lora"])
 def test_trainer_moves_between_back_ends(tmp_path, kind):
     seen, rates, _ = run_ranks(with_trainer, 2, "ddp", tmp_path / "unbroken", kind, 10, deadline=60)[1]
@@ -140,7 +144,8 @@ def with_ulysses(frontend, root, stop):
     return losses
 
 
-@pytest.mark.parametrize("frontend", ["manager", "callback"])
+@pytest.mark.needs("accelerate", "1.16", "it has no sequence parallelism")
+@pytest.mark.parametrize("frontend", [pytest.param("manager", marks=pytest.mark.wider), "callback"])
 def test_ulysses_resumes_between_the_pieces_of_a_batch(tmp_path, frontend):
     expected = run_ranks(with_ulysses, 2, frontend, tmp_path / "unbroken", 8, deadline=40)[1]
     parts = [run_ranks(with_ulysses, 2, frontend, tmp_path / "run", stop, deadline=40)[1] for stop in (3, 5, 8)]

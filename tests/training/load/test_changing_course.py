@@ -14,6 +14,7 @@ import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
 from accel_ckpt.training.checkpointer import Checkpointer
 from tests.support import data, jobs
+from tests.support.marks import needs_data_skipping, needs_trainer_on_cpu_ranks
 from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.trainers import On, new_trainer
 
@@ -165,6 +166,7 @@ def trainer_skips(root):
     assert slower.rates == pytest.approx([rate / 10 for rate in rates[2:]])
 
 
+@needs_data_skipping
 def test_trainer_skips_data_and_takes_the_scripts_rate(tmp_path):
     run_ranks(trainer_skips, 1, tmp_path, deadline=40)
 
@@ -177,6 +179,7 @@ def from_only_model(backend, root, stop_at):
     return seen[0], jobs.full_weights(trainer.model), any("holds only weights" in line for line in logged)
 
 
+@needs_trainer_on_cpu_ranks
 def test_sharded_trainers_resume_from_save_only_model(tmp_path):
     _, saved, _ = run_ranks(from_only_model, 2, "zero3", tmp_path, 2, deadline=40)[0]
     for backend, stop_at in (("zero2", 4), ("fsdp-full", 6)):

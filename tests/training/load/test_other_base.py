@@ -115,7 +115,12 @@ def test_trainer_tells_another_base_from_the_same_one(tmp_path):
 
 @pytest.mark.parametrize(
     ("backend", "other", "arguments"),
-    [("zero3", "fsdp", {}), ("fsdp", "zero2", {}), ("fsdp1", "ddp", {}), ("zero2", "zero3", {"save_only_model": True})],
+    [
+        ("zero3", "fsdp", {}),
+        pytest.param("fsdp", "zero2", {}, marks=pytest.mark.wider),
+        pytest.param("fsdp1", "ddp", {}, marks=pytest.mark.wider),
+        pytest.param("zero2", "zero3", {"save_only_model": True}, marks=pytest.mark.wider),
+    ],
 )
 def test_trainer_tells_them_apart_in_any_layout(tmp_path, backend, other, arguments):
     """DeepSpeed holds the base in bfloat16, and the others in float32."""

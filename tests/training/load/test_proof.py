@@ -11,10 +11,9 @@ import torch.distributed as dist
 
 from accel_ckpt import CheckpointError, CheckpointManager
 from tests.support import jobs
+from tests.support.marks import needs_fsdp2_full_state, needs_fsdp2_optimizer_names, needs_trainer_on_cpu_ranks
 from tests.support.ranks import logged, run_ranks
 from tests.support.trainers import new_trainer
-
-BACKENDS = ["single", "ddp", "zero2", "zero3", "fsdp", "fsdp-full", "fsdp1", "fsdp1-full"]
 
 
 def world_of(backend):
@@ -134,7 +133,19 @@ def load_with_each_sabotage(backend, folder):
     return caught, logged
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "single",
+        "ddp",
+        pytest.param("zero2", marks=pytest.mark.wider),
+        "zero3",
+        pytest.param("fsdp", marks=needs_fsdp2_optimizer_names),
+        pytest.param("fsdp-full", marks=[pytest.mark.wider, needs_fsdp2_full_state]),
+        "fsdp1",
+        pytest.param("fsdp1-full", marks=pytest.mark.wider),
+    ],
+)
 def test_each_sabotage_is_caught_on_all_ranks_and_a_sound_load_never_is(tmp_path, backend):
     run_ranks(save_both, world_of(backend), backend, tmp_path)
     ranks = run_ranks(load_with_each_sabotage, world_of(backend), backend, tmp_path)
@@ -179,7 +190,14 @@ def first_steps(backend, root):
     new_trainer(backend, root, max_steps=4).train()
 
 
-@pytest.mark.parametrize("backend", ["ddp", "zero3", "fsdp"])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        pytest.param("ddp", marks=needs_trainer_on_cpu_ranks),
+        "zero3",
+        pytest.param("fsdp", marks=needs_trainer_on_cpu_ranks),
+    ],
+)
 def test_under_trainer_no_step_follows_a_faulty_load(tmp_path, backend):
     run_ranks(first_steps, 2, backend, tmp_path)
     assert run_ranks(resume_trainer, 2, backend, tmp_path, True) == [[], []]

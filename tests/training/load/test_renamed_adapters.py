@@ -6,6 +6,7 @@ import torch
 
 from accel_ckpt import CheckpointManager
 from tests.support import jobs
+from tests.support.marks import needs_trainer_on_cpu_ranks
 from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.trainers import new_trainer
 
@@ -33,7 +34,7 @@ def train(backend, root, name, seed=0, resume=None, **options):
         ("single", "first", False),
         ("zero2", "default", True),
         ("zero3", "default", False),
-        ("fsdp", "default", False),
+        pytest.param("fsdp", "default", False, marks=needs_trainer_on_cpu_ranks),
     ],
 )
 def test_trainer_resumes_with_the_unbroken_runs_losses(backend, saved_as, is_stocks, tmp_path):

@@ -9,6 +9,7 @@ from accel_ckpt import CheckpointError, CheckpointManager
 from tests.support import data, jobs
 from tests.support.data import job_with_loader
 from tests.support.jobs import Job, assert_same_tensors, full_state
+from tests.support.marks import needs_zero_option
 from tests.support.ranks import logged, run_ranks
 from tests.support.teachers import Distillation
 
@@ -50,7 +51,7 @@ JOURNEYS = {
     ("journey", "optimizer", "stock"),
     [
         ("stages", ("AdamW", {}), True),
-        ("variants", ("RMSprop", {"momentum": 0.5}), False),
+        pytest.param("variants", ("RMSprop", {"momentum": 0.5}), False, marks=needs_zero_option),
         ("plain", ("AdamW", {}), False),
     ],
 )
@@ -94,7 +95,14 @@ def test_two_to_three_to_two_ranks_gives_an_unbroken_runs_losses(tmp_path):
     assert column(before + after, 0) == column(expected, 0)
 
 
-@pytest.mark.parametrize(("backend", "stretch"), [("zero3", False), ("zero1", True), ("fsdp", False)])
+@pytest.mark.parametrize(
+    ("backend", "stretch"),
+    [
+        ("zero3", False),
+        pytest.param("zero1", True, marks=pytest.mark.wider),
+        pytest.param("fsdp", False, marks=pytest.mark.wider),
+    ],
+)
 def test_with_the_same_global_batch_training_goes_on_within_rounding(tmp_path, backend, stretch):
     options = {"config": None if backend == "fsdp" else {"bf16": False}, "stretch": stretch}
     expected = run_ranks(with_data, 2, tmp_path / "unbroken", backend, 3, **options)[0][0]

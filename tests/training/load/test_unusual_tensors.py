@@ -17,6 +17,7 @@ from accel_ckpt import CheckpointCallback, CheckpointManager
 from tests.formats.test_damage import rewrite_pickle
 from tests.support import data, jobs
 from tests.support.arguments import new_arguments
+from tests.support.marks import needs_newer_dtypes
 from tests.support.ranks import logged, run_ranks
 
 
@@ -196,10 +197,14 @@ def each_route(name, backend, folder):
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
-        *((name, "single") for name in CASES),
+        pytest.param("types of safetensors", "single", marks=needs_newer_dtypes),
+        ("all types", "single"),
+        ("other types", "single"),
+        ("views", "single"),
+        ("sparse slots", "single"),
         ("views", "ddp"),
         ("views", "zero2"),
-        ("other types", "zero2"),
+        pytest.param("other types", "zero2", marks=pytest.mark.needs("deepspeed", "0.20", "it cannot broadcast them")),
     ],
 )
 def test_we_and_stock_load_what_either_saved(tmp_path, name, backend):
@@ -226,6 +231,7 @@ def test_they_load_on_another_number_of_ranks(tmp_path):
     assert run_ranks(saved_or_loaded, 1, "single", tmp_path, deadline=60) == [expected]
 
 
+@needs_newer_dtypes
 def test_a_type_of_the_future_is_no_damage(tmp_path):
     state = {"new": torch.ones(2, dtype=torch.uint16), "old": torch.tensor([1.0, torch.nan])}
     torch.save(state, tmp_path / "model.pt")
@@ -326,7 +332,11 @@ def under_trainer(backend, folder, build):
 
 @pytest.mark.parametrize(
     ("backend", "kind", "tensors"),
-    [("single", "llama", IN_SAFETENSORS), ("single", "lora", ["coo", "qint8", "bits8"]), ("zero2", "lora", ["bits8"])],
+    [
+        pytest.param("single", "llama", IN_SAFETENSORS, marks=needs_newer_dtypes),
+        ("single", "lora", ["coo", "qint8", "bits8"]),
+        ("zero2", "lora", ["bits8"]),
+    ],
 )
 def test_trainer_goes_on_as_an_unbroken_stock_run(tmp_path, backend, kind, tensors):
     run_ranks(under_trainer, 1, backend, tmp_path, partial(transformer_with, kind, tensors), deadline=60)

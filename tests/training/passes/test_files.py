@@ -201,6 +201,7 @@ def test_a_loaders_copies_give_what_torchs_do(way):
     assert fill.call_count == 3
 
 
+@pytest.mark.wider
 def test_files_above_4_gib(tmp_path):
     large, after = torch.zeros(1).expand((1 << 30) + 7).contiguous(), torch.arange(5.0)
     large[-1] = 3

@@ -14,7 +14,7 @@ from accel_ckpt.training.passes.tallies import LiveContents
 from tests.support.jobs import Job, Net, assert_same_tensors, seed_everything
 from tests.support.ranks import run_ranks
 from tests.training.passes.test_files import as_a_device
-from tests.training.save.test_overlap import Held
+from tests.training.staging.test_overlap import Held
 
 
 def wide():

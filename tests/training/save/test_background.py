@@ -20,6 +20,7 @@ from accel_ckpt.training.passes import sources
 from accel_ckpt.training.staging.snapshot import Snapshots
 from tests.support import files, jobs, servers
 from tests.support.jobs import Job, assert_same_tensors
+from tests.support.marks import needs_fsdp2_full_state
 from tests.support.ranks import logged, run_ranks
 from tests.support.teachers import Distillation
 
@@ -62,7 +63,9 @@ def resume(backend, root):
     return job.weights(), job.train(3)
 
 
-@pytest.mark.parametrize("backend", ["zero3", "zero2", "ddp", "fsdp", "fsdp-full"])
+@pytest.mark.parametrize(
+    "backend", ["zero3", "zero2", "ddp", "fsdp", pytest.param("fsdp-full", marks=needs_fsdp2_full_state)]
+)
 def test_the_checkpoint_holds_the_state_at_the_call(tmp_path, backend):
     saved = run_ranks(train_during_the_save, 2, backend, tmp_path)
     assert_same_tensors(load_file(tmp_path / "checkpoint-2/unsharded/model/model.safetensors"), saved[0][0])
@@ -268,7 +271,13 @@ def lora_job(backend, folder, base_seed, save):
 
 
 @pytest.mark.parametrize(
-    ("backend", "other"), [("zero3", "zero2"), ("zero2", "zero3"), ("ddp", "ddp"), ("fsdp", "fsdp")]
+    ("backend", "other"),
+    [
+        ("zero3", "zero2"),
+        pytest.param("zero2", "zero3", marks=pytest.mark.wider),
+        ("ddp", "ddp"),
+        pytest.param("fsdp", "fsdp", marks=pytest.mark.wider),
+    ],
 )
 def test_skip_leaves_a_base_out_and_refuses_another(tmp_path, backend, other):
     saved = run_ranks(lora_job, 2, backend, tmp_path, 0, True)[0]

@@ -47,7 +47,9 @@ def resumed(backend, kind, root, counts):
     return rests
 
 
-@pytest.mark.parametrize(("backend", "kind"), [("ddp", "shuffled"), ("zero2", "workers")])
+@pytest.mark.parametrize(
+    ("backend", "kind"), [("ddp", "shuffled"), pytest.param("zero2", "workers", marks=pytest.mark.wider)]
+)
 def test_every_save_resumes_as_a_plain_loop_goes_on(tmp_path, backend, kind):
     events = run_ranks(plain, 2, backend, kind, None)
     assert run_ranks(unbroken, 2, backend, kind, tmp_path, None) == events

@@ -9,6 +9,7 @@ import torch
 from accel_ckpt import CheckpointManager
 from tests.support import data, files
 from tests.support.data import job_with_loader
+from tests.support.marks import needs_zero2_accumulation
 from tests.support.ranks import logged, run_ranks
 
 EPOCHS = 3
@@ -61,20 +62,20 @@ def resumed_twice(root, backend, kind, accumulate, folders):
     ("backend", "kind", "accumulate"),
     [
         ("zero3", "shuffled", 1),
-        ("zero2", "seedable", 3),
+        pytest.param("zero2", "seedable", 3, marks=[pytest.mark.wider, needs_zero2_accumulation]),
         ("single", "shuffled", 2),
         ("single", "persistent workers", 1),
         ("single", "stateful", 1),
-        ("ddp", "augmented", 1),
-        ("ddp", "workers", 2),
-        ("ddp", "own generator", 1),
-        ("ddp", "dispatched", 1),
-        ("ddp", "split", 1),
-        ("ddp", "unprepared", 1),
-        ("ddp", "stream", 2),
-        ("ddp", "sharded stream", 1),
-        ("ddp", "stateful", 1),
-        ("ddp", "stateful workers", 1),
+        pytest.param("ddp", "augmented", 1, marks=pytest.mark.wider),
+        pytest.param("ddp", "workers", 2, marks=pytest.mark.wider),
+        pytest.param("ddp", "own generator", 1, marks=pytest.mark.wider),
+        pytest.param("ddp", "dispatched", 1, marks=pytest.mark.wider),
+        pytest.param("ddp", "split", 1, marks=pytest.mark.wider),
+        pytest.param("ddp", "unprepared", 1, marks=pytest.mark.wider),
+        pytest.param("ddp", "stream", 2, marks=pytest.mark.wider),
+        pytest.param("ddp", "sharded stream", 1, marks=pytest.mark.wider),
+        pytest.param("ddp", "stateful", 1, marks=pytest.mark.wider),
+        pytest.param("ddp", "stateful workers", 1, marks=pytest.mark.wider),
         ("ddp", "stateful stream", 1),
     ],
 )

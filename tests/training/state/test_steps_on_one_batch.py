@@ -46,11 +46,11 @@ def test_a_due_save_waits_for_the_batchs_end_and_resumes_exactly(tmp_path):
 @pytest.mark.parametrize(
     ("counts", "options", "returned", "saved"),
     [
-        ([1], {"every_steps": 1}, [1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6]),
+        pytest.param([1], {"every_steps": 1}, [1, 2, 3, 4, 5, 6], [1, 2, 3, 4, 5, 6], marks=pytest.mark.wider),
         ([1, 1, 3], {"every_steps": 3}, [3, 10], [3, 5, 6, 10]),
         ([3, 2], {"every_steps": 4}, [8, 13], [5, 8, 13]),
-        ([2], {"every_steps": 2, "last_step": 2}, [], [2]),
-        ([70], {"every_steps": 60, "last_step": 70}, [65], [65]),
+        pytest.param([2], {"every_steps": 2, "last_step": 2}, [], [2], marks=pytest.mark.wider),
+        pytest.param([70], {"every_steps": 60, "last_step": 70}, [65], [65], marks=pytest.mark.wider),
     ],
     ids=["usual", "more than expected", "fewer than expected", "left early", "never asks again"],
 )
@@ -59,7 +59,10 @@ def test_no_due_save_is_lost(tmp_path, counts, options, returned, saved):
     assert steps_in(tmp_path) == saved
 
 
-@pytest.mark.parametrize(("count", "sigterm_at", "saved"), [(3, 1, 3), (3, 5, 6), (1, 1, 1)])
+@pytest.mark.parametrize(
+    ("count", "sigterm_at", "saved"),
+    [(3, 1, 3), pytest.param(3, 5, 6, marks=pytest.mark.wider), pytest.param(1, 1, 1, marks=pytest.mark.wider)],
+)
 def test_sigterm_saves_at_the_batchs_end(tmp_path, count, sigterm_at, saved):
     with pytest.raises(RanksFailed, match=r"exit codes \[143, 143\]"):
         run_ranks(loop, 2, tmp_path, [count], sigterm_at=sigterm_at, grace=20)

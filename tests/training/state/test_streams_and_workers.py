@@ -16,6 +16,7 @@ from torch.utils import data
 from accel_ckpt import CheckpointManager
 from accel_ckpt.training.state.loaders import read_and_drop
 from tests.support.jobs import Job, seed_everything
+from tests.support.marks import wider_cases
 from tests.support.ranks import run_ranks
 
 COUNT, EPOCHS = 901, 2
@@ -200,35 +201,37 @@ DISPATCHED, SHARDED = {"dispatch_batches": True}, {"dispatch_batches": False}
 CASES = {
     "own": ("rewinding", {}),
     "own, unprepared": ("keeps its start", {"prepared": False}),
-    "own, persistent": ("keeps its start", PERSISTENT),
-    "own, dispatched": ("rewinding", DISPATCHED),
     "incomplete": ("forgets its buffer", {}),
     "own, in objects": ("keeps its start", {"in_objects": True, "prepared": False}),
     "incomplete, in objects": ("forgets its buffer", {"in_objects": True, "prepared": False}),
     "shuffled, workers": ("shuffled table", WORKERS),
-    "packed": ("packed", {}),
     "augmented, persistent": ("augmented", {"workers": 3, "persistent": True}),
     "transformed, workers": ("transformed", WORKERS),
-    "wider: transformed": ("transformed", {}),
-    "wider: own, sharded": ("keeps its start", SHARDED),
-    "wider: own, sharded, workers": ("rewinding", SHARDED | WORKERS),
-    "wider: incomplete, dispatched, persistent": ("forgets its buffer", DISPATCHED | PERSISTENT),
-    "wider: no state, persistent": ("cannot say", PERSISTENT),
-    "wider: table": ("table", {}),
-    "wider: shuffled": ("shuffled table", {}),
-    "wider: shuffled rows, persistent": ("shuffled rows", PERSISTENT),
-    "wider: shuffled, dispatched, workers": ("shuffled table", DISPATCHED | WORKERS),
-    "wider: shuffled, sharded": ("shuffled table", SHARDED),
-    "wider: interleaved": ("interleaved", {}),
-    "wider: augmented, workers": ("augmented", WORKERS),
-    "wider: augmented, sharded": ("augmented", SHARDED | WORKERS),
-    "wider: augmented, dispatched": ("augmented", DISPATCHED | PERSISTENT),
+}
+WIDER_CASES = {
+    "own, persistent": ("keeps its start", PERSISTENT),
+    "own, dispatched": ("rewinding", DISPATCHED),
+    "packed": ("packed", {}),
+    "transformed": ("transformed", {}),
+    "own, sharded": ("keeps its start", SHARDED),
+    "own, sharded, workers": ("rewinding", SHARDED | WORKERS),
+    "incomplete, dispatched, persistent": ("forgets its buffer", DISPATCHED | PERSISTENT),
+    "no state, persistent": ("cannot say", PERSISTENT),
+    "table": ("table", {}),
+    "shuffled": ("shuffled table", {}),
+    "shuffled rows, persistent": ("shuffled rows", PERSISTENT),
+    "shuffled, dispatched, workers": ("shuffled table", DISPATCHED | WORKERS),
+    "shuffled, sharded": ("shuffled table", SHARDED),
+    "interleaved": ("interleaved", {}),
+    "augmented, workers": ("augmented", WORKERS),
+    "augmented, sharded": ("augmented", SHARDED | WORKERS),
+    "augmented, dispatched": ("augmented", DISPATCHED | PERSISTENT),
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, *wider_cases(WIDER_CASES)])
 def test_a_chain_of_resumes_gives_a_plain_loops_batches(tmp_path, case):
-    name, options = CASES[case]
+    name, options = (CASES | WIDER_CASES)[case]
     if not isinstance(DATASETS[name], type):
         pytest.importorskip("datasets", "5.2")
     world = 2 if "dispatch_batches" in options else 1

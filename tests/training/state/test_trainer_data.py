@@ -15,6 +15,7 @@ import accel_ckpt
 from accel_ckpt import CheckpointCallback
 from tests.support import data, files
 from tests.support.jobs import VOCABULARY, assert_same_tensors, full_weights
+from tests.support.marks import wider_cases
 from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.trainers import On, new_trainer
 
@@ -107,24 +108,26 @@ def unbroken_and_resumed(root, stops, options):
 EVALUATING = {"eval_strategy": "steps", "eval_steps": 2}
 PERSISTENT = {"dataloader_num_workers": 2, "dataloader_persistent_workers": True}
 CASES = {
-    "a stream": (1, [6, 7], {"stream": True}),
     "a masked stream, accumulating": (1, [1, 2, 3], {"stream": True, "masking": {}, "gradient_accumulation_steps": 4}),
+    "masking": (1, [1, 6], {"masking": {}}),
+    "augmentation": (2, [1, 2, 5], {"augmented": True, "gradient_accumulation_steps": 2, "max_steps": 6}),
+    "callbacks that draw": (1, [2, 6], {"events": ["on_save", "on_epoch_begin", "on_step_end"]}),
+    "an epoch's end after the save": (1, [6], {"events": ["on_epoch_end"], "eval_strategy": "epoch"}),
+}
+WIDER_CASES = {
+    "a stream": (1, [6, 7], {"stream": True}),
     "a dispatched stream": (2, [3, 4], {"stream": True, "masking": {"seed": 5}, "max_steps": 7}),
     "a sharded stream": (2, [3, 5], {"stream": True, "accelerator_config": {"dispatch_batches": False}}),
     "a stream with a worker": (1, [7], {"stream": True, "masking": {}, "dataloader_num_workers": 1}),
     "masking in workers": (1, [1, 6], {"masking": {}, "dataloader_num_workers": 2}),
     "seeded masking in persistent workers": (1, [3, 6, 7], {"masking": {"seed": 5}, **PERSISTENT}),
-    "masking": (1, [1, 6], {"masking": {}}),
     "seeded masking": (1, [2, 6, 7], {"masking": {"seed": 5}, "remove_unused_columns": True, **EVALUATING}),
-    "augmentation": (2, [1, 2, 5], {"augmented": True, "gradient_accumulation_steps": 2, "max_steps": 6}),
-    "callbacks that draw": (1, [2, 6], {"events": ["on_save", "on_epoch_begin", "on_step_end"]}),
-    "an epoch's end after the save": (1, [6], {"events": ["on_epoch_end"], "eval_strategy": "epoch"}),
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*CASES, *wider_cases(WIDER_CASES)])
 def test_resumes_equal_a_plain_trainers_unbroken_run(tmp_path, case):
-    world, stops, options = CASES[case]
+    world, stops, options = (CASES | WIDER_CASES)[case]
     if not CAN_PLACE and case in ("an epoch's end after the save", "a masked stream, accumulating"):
         pytest.skip("this Trainer cannot be placed at an epoch's end, nor step on a stream's last, short window")
     for batches, (losses, evaluations, weights), *ours in run_ranks(
@@ -163,7 +166,9 @@ def shuffled_stream(root, options):
         assert read.value <= whole / 2
 
 
-@pytest.mark.parametrize(("world", "workers"), [(1, 0), (2, 2)], ids=["alone", "dispatched"])
+@pytest.mark.parametrize(
+    ("world", "workers"), [(1, 0), pytest.param(2, 2, marks=pytest.mark.wider)], ids=["alone", "dispatched"]
+)
 def test_a_shuffled_stream_goes_on_from_its_state(tmp_path, world, workers):
     pytest.importorskip("datasets", "5.2")
     run_ranks(shuffled_stream, world, tmp_path, {"dataloader_num_workers": workers})
@@ -183,7 +188,7 @@ def skipping_in_a_stream(root, accumulation):
         assert run(str(skip), True, stop_at=4) + run(str(skip), True) == order[each * (2 + skip) :][: each * 5]
 
 
-@pytest.mark.parametrize("accumulation", [1, 2])
+@pytest.mark.parametrize("accumulation", [pytest.param(1, marks=pytest.mark.wider), 2])
 def test_a_rollback_skips_in_a_stream_and_into_its_next_pass(tmp_path, accumulation):
     run_ranks(skipping_in_a_stream, 1, tmp_path, accumulation)
 
@@ -212,7 +217,7 @@ def evaluating_in_on_save(root, killed_at=None, resume=None, **options):
     return outcome(trainer, resume)[:2]
 
 
-@pytest.mark.parametrize(("world", "killed_at"), [(1, 4), (2, 6)])
+@pytest.mark.parametrize(("world", "killed_at"), [(1, 4), pytest.param(2, 6, marks=pytest.mark.wider)])
 def test_a_kill_in_an_evaluation_after_the_save_resumes_exactly(tmp_path, world, killed_at):
     plain = run_ranks(evaluating_in_on_save, world, tmp_path / "plain", callback=None)
     with pytest.raises(RanksFailed, match="-9"):

@@ -49,13 +49,13 @@ def train(name, backend, folder, root, checkpoint, options):
     ("name", "backend"),
     [
         ("synced DPO", "zero3"),
-        ("synced DPO", "zero2"),
+        pytest.param("synced DPO", "zero2", marks=pytest.mark.wider),
         ("synced DPO", "fsdp"),
-        ("synced DPO", "fsdp1"),
-        ("synced DPO", "ddp"),
+        pytest.param("synced DPO", "fsdp1", marks=pytest.mark.wider),
+        pytest.param("synced DPO", "ddp", marks=pytest.mark.wider),
         ("synced GRPO", "single"),
         ("GRPO", "zero2"),
-        ("RLOO", "single"),
+        pytest.param("RLOO", "single", marks=pytest.mark.wider),
     ],
 )
 def test_a_resume_ends_with_the_weights_of_a_run_without_us(tmp_path, bases, name, backend):  # noqa: F811
@@ -72,7 +72,7 @@ def test_a_resume_ends_with_the_weights_of_a_run_without_us(tmp_path, bases, nam
         assert any(not torch.equal(by_stock[key], unbroken[key]) for key in unbroken)
 
 
-@pytest.mark.parametrize("backend", ["zero3", "fsdp"])
+@pytest.mark.parametrize("backend", ["zero3", pytest.param("fsdp", marks=pytest.mark.wider)])
 def test_a_reference_that_stays_as_it_is_costs_no_space(tmp_path, bases, backend):  # noqa: F811
     run_ranks(train, 2, "DPO", backend, bases, tmp_path, None, {})
     assert [model.name for model in inspect(tmp_path / "checkpoint-6").models] == ["model"]

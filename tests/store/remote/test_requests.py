@@ -23,6 +23,7 @@ from accel_ckpt.store.remote.mirror import Mirror
 from accel_ckpt.threads import in_threads
 from tests.support.files import tree
 from tests.support.jobs import Job
+from tests.support.marks import needs_dcp_options
 from tests.support.ranks import logged, run_ranks
 from tests.support.servers import hub_server, web_server
 from tests.training.cluster.test_nodes import move_in
@@ -74,7 +75,7 @@ def meeting_of(count, is_meant):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
-@pytest.mark.parametrize("kind", WRITERS)
+@pytest.mark.parametrize("kind", ["zero3", pytest.param("dcp", marks=needs_dcp_options), "safetensors", "torch"])
 def test_requests_grow_with_files_and_bytes_and_run_side_by_side(tmp_path, kind):
     (source := tmp_path / "source").mkdir()
     WRITERS[kind](source)
@@ -107,6 +108,7 @@ def test_the_headers_of_the_ranks_files_are_read_side_by_side(tmp_path, command)
         assert not getattr(accel_ckpt, command)(server.url).problems
 
 
+@pytest.mark.needs("huggingface_hub", "1", "its client does not take the test's loopback address")
 def test_the_hub_is_asked_once_for_a_listing_and_sends_no_byte_twice(tmp_path):
     (source := tmp_path / "source").mkdir()
     WRITERS["safetensors"](source)

@@ -27,7 +27,7 @@ def names(package, done):
     return f"needs {package}, which is not installed: pip install {package}." in done.stderr
 
 
-@pytest.mark.parametrize("package", ["torch", "transformers"])
+@pytest.mark.parametrize("package", ["torch", pytest.param("transformers", marks=pytest.mark.wider)])
 def test_convert_writes_the_tensors_and_says_why_the_config_was_not_applied(tmp_path, package):
     source = DATA / "format-1-trainer/checkpoint-4"
     done = without(package, "convert", source, tmp_path / "out")
@@ -59,6 +59,7 @@ def test_doctor_names_torch(tmp_path):
     assert (done.returncode, names("torch", done)) == (1, True)
 
 
+@pytest.mark.wider
 def test_doctor_makes_the_checks_that_need_no_transformers(tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.modules['transformers'] = None")  # For its own process.
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")

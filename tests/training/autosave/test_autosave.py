@@ -21,6 +21,7 @@ from accel_ckpt.training.frontends.attachment import attached_to
 from tests.support import ranks
 from tests.support.data import job_with_loader
 from tests.support.jobs import assert_same_tensors, full_weights
+from tests.support.marks import needs_trainer_on_cpu_ranks, wider_cases
 from tests.support.ranks import RanksFailed, run_ranks
 from tests.support.trainers import On, RecordingTrainer, new_trainer
 
@@ -109,9 +110,23 @@ def assert_goes_on_as(unbroken, resumed, start):
     assert_same_tensors(resumed["weights"], unbroken["weights"])
 
 
-@pytest.mark.parametrize("mount", ["tmpfs", "ext4"])
-@pytest.mark.parametrize("backend", ["ddp", "zero3", "fsdp"])
-@pytest.mark.parametrize("job", [by_manager, by_trainer])
+@pytest.mark.parametrize(
+    ("job", "backend", "mount"),
+    [
+        (by_manager, "ddp", "tmpfs"),
+        pytest.param(by_manager, "ddp", "ext4", marks=pytest.mark.wider),
+        pytest.param(by_manager, "zero3", "tmpfs", marks=pytest.mark.wider),
+        pytest.param(by_manager, "zero3", "ext4", marks=pytest.mark.wider),
+        pytest.param(by_manager, "fsdp", "tmpfs", marks=pytest.mark.wider),
+        (by_manager, "fsdp", "ext4"),
+        pytest.param(by_trainer, "ddp", "tmpfs", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
+        pytest.param(by_trainer, "ddp", "ext4", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
+        pytest.param(by_trainer, "zero3", "tmpfs", marks=needs_trainer_on_cpu_ranks),
+        pytest.param(by_trainer, "zero3", "ext4", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
+        pytest.param(by_trainer, "fsdp", "tmpfs", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
+        pytest.param(by_trainer, "fsdp", "ext4", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
+    ],
+)
 def test_a_killed_job_goes_on_from_its_autosave_to_the_unbroken_runs_weights(job, backend, mount, tmp_path):
     root, fast = tmp_path / "run", tmp_path / "fast"
     unbroken = run(job, backend, tmp_path / "unbroken", None)
@@ -138,8 +153,15 @@ def unbroken(tmp_path_factory):
     return run(by_manager, "ddp", tmp_path_factory.mktemp("unbroken"), None)
 
 
-@pytest.mark.parametrize("lost", [None, 0, 1])
-@pytest.mark.parametrize(("job", "backend"), [(by_manager, "ddp"), (by_trainer, "zero3"), (by_trainer, "fsdp")])
+@pytest.mark.parametrize("lost", [*wider_cases([None, 0]), 1])
+@pytest.mark.parametrize(
+    ("job", "backend"),
+    [
+        (by_manager, "ddp"),
+        pytest.param(by_trainer, "zero3", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
+        pytest.param(by_trainer, "fsdp", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
+    ],
+)
 def test_two_nodes_take_an_autosave_only_if_both_have_it(job, backend, lost, tmp_path):
     root, fast = tmp_path / "run", tmp_path / "node-{node}"
     unbroken = run(job, backend, tmp_path / "unbroken", None)
@@ -153,12 +175,14 @@ def test_two_nodes_take_an_autosave_only_if_both_have_it(job, backend, lost, tmp
     assert not list(tmp_path.glob("node-*/*"))
 
 
+@pytest.mark.wider
 def test_storage_speaks_of_the_runs_folder_alone(unbroken, tmp_path):
     arguments = by_manager, "ddp", tmp_path / "run", tmp_path / "node-{node}"
     kill(*arguments, kill_at=7, storage="shared", background="overlap")
     assert_goes_on_as(unbroken, run(*arguments, storage="shared", background="overlap"), 7)
 
 
+@pytest.mark.wider
 def test_a_run_on_the_nodes_own_disks_goes_on_from_its_autosave_and_uploads_what_was_left(unbroken, tmp_path):
     arguments, mirror = (by_manager, "ddp", tmp_path / "disk-{node}/run", tmp_path / "node-{node}"), tmp_path / "mirror"
     kill(*arguments, kill_at=7)
@@ -181,13 +205,16 @@ def by_install(root, fast, kill_at=None):
     return {"start": STEPS - len(trainer.losses), "losses": trainer.losses, "weights": full_weights(trainer.model)}
 
 
+@needs_trainer_on_cpu_ranks
 def test_an_unedited_trainer_that_never_saves_goes_on_from_its_autosave(tmp_path):
     unbroken = run(by_install, tmp_path / "unbroken", None)
     kill(by_install, tmp_path / "run", tmp_path / "fast", kill_at=8)
     assert_goes_on_as(unbroken, run(by_install, tmp_path / "run", tmp_path / "fast") | {"log": []}, 8)
 
 
-@pytest.mark.parametrize("job", [by_manager, by_trainer])
+@pytest.mark.parametrize(
+    "job", [by_manager, pytest.param(by_trainer, marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks])]
+)
 def test_a_rollback_outdates_an_autosave_and_a_later_one_keeps_its_skipped_data(job, tmp_path):
     root, fast = tmp_path / "run", tmp_path / "fast"
     kill(job, "ddp", root, fast, kill_at=7)
@@ -238,11 +265,15 @@ def filling_up_on_one_rank():
     ("job", "backend", "mount", "prepare"),
     [
         (by_manager, "ddp", "tmpfs", with_little_room),
-        (by_manager, "ddp", "tmpfs", with_little_memory),
-        (by_manager, "fsdp", "ext4", filling_up_on_one_rank),
-        (by_trainer, "fsdp", "tmpfs", filling_up_on_one_rank),
-        (by_trainer, "zero3", "tmpfs", filling_up_on_one_rank),
-        (by_trainer, "ddp", "ext4", filling_up_on_one_rank),
+        pytest.param(by_manager, "ddp", "tmpfs", with_little_memory, marks=pytest.mark.wider),
+        pytest.param(by_manager, "fsdp", "ext4", filling_up_on_one_rank, marks=pytest.mark.wider),
+        pytest.param(
+            by_trainer, "fsdp", "tmpfs", filling_up_on_one_rank, marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]
+        ),
+        pytest.param(by_trainer, "zero3", "tmpfs", filling_up_on_one_rank, marks=needs_trainer_on_cpu_ranks),
+        pytest.param(
+            by_trainer, "ddp", "ext4", filling_up_on_one_rank, marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]
+        ),
     ],
 )
 def test_a_folder_that_is_too_small_costs_only_the_autosaves(job, backend, mount, prepare, tmp_path):
@@ -262,6 +293,7 @@ def test_a_folder_that_cannot_be_used_costs_only_the_autosaves(unbroken, tmp_pat
     assert [line for line in result["log"] if "An autosave to" in line and "is a file" in line]
 
 
+@pytest.mark.wider
 def test_a_link_in_place_of_the_runs_own_folder_is_neither_loaded_nor_emptied(tmp_path):
     root, fast = tmp_path / "run", tmp_path / "fast"
     kill(by_manager, "ddp", root, fast, kill_at=2)
@@ -271,6 +303,8 @@ def test_a_link_in_place_of_the_runs_own_folder_is_neither_loaded_nor_emptied(tm
     assert (tmp_path / "elsewhere/checkpoint-2/accel_ckpt.json").exists()
 
 
+@pytest.mark.wider
+@needs_trainer_on_cpu_ranks
 def test_an_autosave_is_whole_where_trainer_saves_only_the_model_and_evaluates(tmp_path):
     arguments = {"save_only_model": True, "eval_strategy": "epoch", "save_steps": 100}
     unbroken = run(by_trainer, "ddp", tmp_path / "unbroken", None, **arguments)

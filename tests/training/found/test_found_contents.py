@@ -9,7 +9,7 @@ import torch
 import transformers
 from torch import nn
 
-from tests.training.state.test_found import alone
+from tests.training.found.test_found import alone
 
 
 class Weighted(transformers.Trainer):

@@ -20,6 +20,7 @@ from accel_ckpt.store import journal
 from tests.support import files, mounts
 from tests.support.command import command
 from tests.support.jobs import Job
+from tests.support.marks import needs_trainer_on_cpu_ranks
 from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.trainers import On, new_trainer
 
@@ -49,6 +50,7 @@ def train(root, fault=None, at=None):
     return {log["step"]: log["loss"] for log in trainer.state.log_history if "loss" in log}
 
 
+@needs_trainer_on_cpu_ranks
 def test_a_run_with_a_kill_an_exception_and_a_rollback(tmp_path):
     root = tmp_path / "run"
     for fault, at, cause in [("kill", 6, "was killed"), ("exception", 14, "rank 1: ValueError: a bad batch")]:

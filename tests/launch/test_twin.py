@@ -5,7 +5,8 @@ from safetensors.torch import load_file
 
 from accel_ckpt.store.journal import JOURNAL
 from accel_ckpt.training.cluster import roll_call
-from tests.process import scripts
+from tests.launch import twin_scripts
+from tests.support.marks import wider_cases
 from tests.support.ranks import RanksFailed, run_ranks
 
 QUICK, ALL = 10, 30
@@ -13,7 +14,7 @@ QUICK, ALL = 10, 30
 
 def run(lines, folder, options):
     roll_call.PATIENCE[None] = 1
-    scripts.run(lines, folder, options)
+    twin_scripts.run(lines, folder, options)
 
 
 def outcome(lines, folder, world, options):
@@ -37,9 +38,9 @@ def folders(files):
     return {"/".join(name.split("/")[: 3 if "trainer/" in name else 2]) for name in files}
 
 
-@pytest.mark.parametrize("seed", [*range(QUICK), *(pytest.param(s, id=f"wider{s}") for s in range(QUICK, ALL))])
+@pytest.mark.parametrize("seed", [*range(QUICK), *wider_cases(range(QUICK, ALL))])
 def test_a_script_does_the_same_with_and_without_us(tmp_path, seed):
-    lines, world = scripts.generate(seed), 1 + (seed + seed // QUICK) % 2
+    lines, world = twin_scripts.generate(seed), 1 + (seed + seed // QUICK) % 2
     status, notes, files = outcome(lines, tmp_path / "stock", world, None)
     for background in (False, True):
         ours = outcome(lines, tmp_path / f"background-{background}", world, {"background": background})

@@ -18,6 +18,7 @@ from tests.faults.injection import Injector
 from tests.support import files, runs
 from tests.support.command import command
 from tests.support.jobs import Job, assert_same_tensors
+from tests.support.marks import needs_fault_injection, wider_cases
 from tests.support.ranks import run_ranks
 
 
@@ -85,7 +86,7 @@ def test_removal_spares_what_the_rules_name_and_the_users_files(run):
     assert {entry.name for entry in accel_ckpt.ls(run.top)} == {"backup-1", run.at(2).name, run.at(4).name}
 
 
-@pytest.mark.parametrize("harm", [files.flip_bit, files.cut_short, os.remove])
+@pytest.mark.parametrize("harm", [files.flip_bit, *wider_cases([files.cut_short, os.remove])])
 def test_it_never_takes_the_last_one_that_can_be_resumed(run, harm):
     harm(max(run.at(4).rglob("*optim*.pt"), key=os.path.getsize))
     whole = files.tree(run.at(3))
@@ -112,6 +113,7 @@ def prune_a_full_disk(top, rules):
         return accel_ckpt.prune(top, yes=True, **rules)
 
 
+@needs_fault_injection
 @pytest.mark.parametrize("rules", [{"keep_last": 3, "keep_resumable": 1}, {"keep_resumable": 1}])
 def test_it_works_on_a_disk_that_is_full(run, rules):
     done = run_ranks(prune_a_full_disk, 1, run.top, rules)[0]
@@ -198,9 +200,9 @@ def go_on(root, backend, kind):
 @pytest.mark.parametrize(
     ("backend", "kind", "options"),
     [
-        ("zero3", "mixtral", {"background": True}),
+        pytest.param("zero3", "mixtral", {"background": True}, marks=pytest.mark.wider),
         ("zero3", "lora", {"unsharded": False}),
-        ("fsdp", "tied", {"unsharded": False}),
+        pytest.param("fsdp", "tied", {"unsharded": False}, marks=pytest.mark.wider),
         ("ddp", "net", {}),
     ],
 )
@@ -258,8 +260,14 @@ def test_trainers_best_stays_whole_until_the_end_and_is_loaded_if_cut_down_later
     assert_same_tensors(again["end"], weights[2])
 
 
+@needs_fault_injection
 @pytest.mark.parametrize(
-    ("kind", "mount"), [("ours", None), ("stock ZeRO-3", None), ("plain Trainer, ZeRO-3", "mountpoint-s3")]
+    ("kind", "mount"),
+    [
+        ("ours", None),
+        ("stock ZeRO-3", None),
+        pytest.param("plain Trainer, ZeRO-3", "mountpoint-s3", marks=pytest.mark.wider),
+    ],
 )
 def test_no_kill_loses_anything(samples, tmp_path, kind, mount):
     outcomes, points = prunes.campaign(samples(kind), tmp_path, mount, count=6)

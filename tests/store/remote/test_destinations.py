@@ -38,8 +38,8 @@ def objects(driver):
     "words",
     [
         ["convert", ZERO, "--max-shard-size", "2KB"],
-        ["convert", ZERO, "--to", "universal"],
-        ["convert", OURS, "--model", "model", "--dtype", "float16"],
+        pytest.param(["convert", ZERO, "--to", "universal"], marks=pytest.mark.wider),
+        pytest.param(["convert", OURS, "--model", "model", "--dtype", "float16"], marks=pytest.mark.wider),
         ["copy", OURS],
     ],
     ids=["shards", "universal", "ours", "copy"],
@@ -103,7 +103,9 @@ def test_a_failure_leaves_the_place_as_it_was_and_force_replaces_only_the_output
     assert objects(out) == tree(tmp_path / "good") | {"notes.txt": b"mine"}
 
 
-@pytest.mark.parametrize("case", ["new", "replacing", "copy"])
+@pytest.mark.parametrize(
+    "case", [pytest.param("new", marks=pytest.mark.wider), "replacing", pytest.param("copy", marks=pytest.mark.wider)]
+)
 def test_a_kill_at_any_request_leaves_an_output_that_is_whole_or_refused(tmp_path, bucket, driver, objects, case):
     for name, value in (("old", 1.0), ("new", 2.0)):
         (tmp_path / name).mkdir()

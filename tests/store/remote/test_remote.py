@@ -203,6 +203,7 @@ def test_load_state_takes_a_url_and_keeps_its_download(tmp_path, saved, web):
     assert web.sent < 50_000
 
 
+@pytest.mark.wider
 def test_copies_to_and_from_a_bucket(tmp_path, saved, bucket):
     for number, source in enumerate([saved[0] / "checkpoint-1", DATA / "dcp-torch-w2/step2"]):
         assert command("copy", source, f"{bucket}/step-{number}").status == 0
@@ -239,6 +240,7 @@ def test_a_large_file_goes_up_in_parallel_parts_and_appears_whole_or_not_at_all(
     assert files.cat_file(f"{bucket}/whole") == locate(f"{bucket}/whole").read(0, len(content)) == content
 
 
+@pytest.mark.wider
 def test_a_listing_of_over_a_thousand_keys(saved, bucket):
     import s3fs
 

@@ -21,6 +21,7 @@ from accel_ckpt.training.staging import buffers, overlap
 from accel_ckpt.training.state import digests
 from tests.support import jobs
 from tests.support.jobs import Job
+from tests.support.marks import needs_fsdp2_optimizer_names
 from tests.support.ranks import run_ranks
 
 
@@ -137,7 +138,17 @@ def go_on(backend, root):
     return job.train(2)
 
 
-@pytest.mark.parametrize("backend", ["zero3", "zero2", "ddp", "fsdp"])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "zero3",
+        pytest.param(
+            "zero2", marks=pytest.mark.needs("deepspeed", "0.20", "its accessor fails on this optimizer state")
+        ),
+        "ddp",
+        pytest.param("fsdp", marks=needs_fsdp2_optimizer_names),
+    ],
+)
 def test_the_state_at_the_call_is_on_disk(tmp_path, backend):
     unbroken = run_ranks(change_everything, 2, backend, tmp_path, deadline=60)
     assert run_ranks(go_on, 2, backend, tmp_path) == unbroken

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
-from tests.daily.test_prune import actions, make_old, states
+from tests.commands.test_prune import actions, make_old, states
 from tests.support import files, runs
 from tests.support.jobs import Job, assert_same_tensors
 from tests.support.ranks import run_ranks

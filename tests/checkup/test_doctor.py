@@ -26,6 +26,7 @@ from accel_ckpt.checkup.findings import Finding
 from accel_ckpt.location import LocalPath
 from accel_ckpt.training.cluster import link, nodes
 from tests.support.command import command
+from tests.support.marks import needs_fault_injection
 from tests.support.ranks import run_ranks
 from tests.support.servers import s3_server
 
@@ -130,6 +131,7 @@ def broken_machine(top):
     assert sorted(path.name for path in top.iterdir()) == ["file", "kept"]
 
 
+@needs_fault_injection
 def test_faults_of_one_machine(tmp_path):
     run_ranks(broken_machine, 1, tmp_path, deadline=40)
 
@@ -204,6 +206,8 @@ def garbled(message):
     return message
 
 
+@pytest.mark.wider
+@needs_fault_injection
 def test_faults_of_one_rank_are_named_and_hide_nothing(tmp_path):
     first, second = run_ranks(broken_cluster, 2, tmp_path, deadline=40)
     assert (first.status, second.status) == (1, 1)
@@ -256,7 +260,14 @@ os.register_at_fork(before=lambda: note("forks"))
 """
 
 
-@pytest.mark.parametrize("ending", ["terminated", "killed", "loses its process"])
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "terminated",
+        pytest.param("killed", marks=pytest.mark.wider),
+        pytest.param("loses its process", marks=pytest.mark.wider),
+    ],
+)
 def test_no_process_that_asked_for_cuda_forks_and_a_stop_leaves_nothing(tmp_path, ending):
     (tmp_path / "sitecustomize.py").write_text(SPY)
     paths = os.pathsep.join([str(tmp_path), str(Path(accel_ckpt.__file__).parents[1])])
@@ -290,6 +301,7 @@ def round_trips(top, environment):
     expect(examine(top, "mirror", mirror="s3://absent/runs")["mirror"], "fail", "Create the bucket")
 
 
+@pytest.mark.wider
 def test_the_mirror_in_a_bucket(tmp_path):
     import boto3
 
@@ -304,6 +316,7 @@ def notice(option):
     return {"SLURM_JOB_ID": "7", "SBATCH_SIGNAL": option, "PATH": ""}
 
 
+@pytest.mark.needs("torch", "2.13", "its torchrun has no shutdown timeout to set")
 def test_the_grace_is_the_shortest_that_is_visible(tmp_path):
     scontrol = tmp_path / "scontrol"
     scontrol.write_text('#!/bin/sh\n[ $1 = show ] && echo "KillWait   = 20 sec" || echo "#SBATCH --signal=B:USR1@300"')
