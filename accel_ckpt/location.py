@@ -20,11 +20,13 @@ from accel_ckpt.errors import (
     UnsupportedError,
     damaged,
     describe_os_error,
+    escape,
     reporting_os_errors,
 )
 from accel_ckpt.threads import in_threads
 
 _FILES_AT_ONCE = 32
+_MAX_DEPTH = 32
 BLOCK = 1 << 20
 """Bytes read at a time: small enough to be checksummed and written while still in the CPU's cache."""
 
@@ -134,13 +136,30 @@ class Location(ABC):
     def stream(self) -> io.BufferedReader:
         return io.BufferedReader(_Stream(self), 1 << 16)
 
-    def files(self, depth: int = 8) -> Iterator[str]:
-        """Relative names of the files below. The depth is bounded because links can form a loop."""
+    def files(self, depth: int | None = None) -> Iterator[str]:
+        """The relative names of the files below, or with `depth` of those at most so many folders down.
+
+        Links are followed, except one that leads back to a folder that it lies in.
+        """
+        return self._files_below("", depth)
+
+    def _files_below(self, prefix: str, depth: int | None) -> Iterator[str]:
+        level = prefix.count("/")
+        if level > _MAX_DEPTH and self.is_dir():
+            raise CheckpointError(
+                f"{escape(self)} lies more than {_MAX_DEPTH} folders deep, as in a loop of links. "
+                "Remove the link, or move the folder out of the checkpoint."
+            )
         for name in self.names():
-            if (self / name).is_file():
-                yield name
-            elif depth:
-                yield from (f"{name}/{below}" for below in (self / name).files(depth - 1))
+            entry = self / name
+            if entry.is_file():
+                yield prefix + name
+            elif level != depth and not entry._is_loop():
+                yield from entry._files_below(f"{prefix}{name}/", depth)
+
+    def _is_loop(self) -> bool:
+        """Whether this is a link to a folder that it lies in. A server does not show its links."""
+        return False
 
 
 class LocalPath(Location):
@@ -204,6 +223,11 @@ class LocalPath(Location):
             raise self._unreadable(error) from error
         if len(buffer):
             raise self._ends_before(offset + len(buffer))
+
+    def _is_loop(self) -> bool:
+        if not os.path.islink(self._text):
+            return False
+        return os.path.realpath(self._text) in map(os.path.realpath, Path(os.path.abspath(self._text)).parents)
 
     def _unreadable(self, error: OSError) -> CheckpointError:
         if isinstance(error, FileNotFoundError | NotADirectoryError):

@@ -128,7 +128,7 @@ def clear_interrupted(target: BucketPath) -> None:
 def _discard(target: BucketPath, name: str) -> None:
     notes = target.fresh() / name
     if (notes / _BEGUN).is_file() and form_of(target) is Form.INCOMPLETE:
-        target.remove(list((notes / _PLACED).files(depth=64)))
+        target.remove(list((notes / _PLACED).files()))
         if (notes / _MARKED).is_file():
             target.remove([MARK])
     _remove_notes(notes)
@@ -136,4 +136,4 @@ def _discard(target: BucketPath, name: str) -> None:
 
 def _remove_notes(notes: BucketPath) -> None:
     notes.remove([_BEGUN])
-    notes.remove(list(notes.files(depth=64)))
+    notes.remove(list(notes.files()))
