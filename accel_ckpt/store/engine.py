@@ -29,9 +29,10 @@ class Contents(ABC):
     def fill(self, pieces: list[Piece], buffer: Array) -> None:
         """Called once for each byte of each slot, by several threads."""
 
-    def crc_of(self, slot: int) -> int:
-        """Once all of it has been filled. Only a plan with CRC fields asks."""
-        raise NotImplementedError
+    def gap(self, plan: FilePlan, number: int) -> bytes | bytearray:
+        """The file's own bytes before a slot. Contents that go into a zip override this, to put in the CRCs."""
+        assert not plan.crc_fields[number]
+        return plan.gaps[number]
 
 
 def write_file(path: Path, plan: FilePlan, contents: Contents, threads: int) -> FileRecord:
@@ -91,14 +92,15 @@ def _run(
 
     def run(stretch: Stretch) -> None:
         digest = Digest()
-        number, gap = -1, bytearray()  # The last gap is kept, since a zip's directory may take many chunks.
+        number = -1
+        gap: bytes | bytearray = b""  # The last gap is kept, since a zip's directory may take many chunks.
         with ring.buffer() as buffer:
             view = buffer.data
             for chunk in plan.chunks(stretch.start, stretch.stop):
                 contents.fill(chunk.slots, buffer)
                 for wanted, start, size, at in chunk.gaps:
                     if wanted != number:
-                        number, gap = wanted, plan.gap_with(wanted, contents.crc_of)
+                        number, gap = wanted, contents.gap(plan, wanted)
                     view[at : at + size] = gap[start : start + size]
                 content = view[chunk.offset % CHUNK :][: chunk.size]
                 digest.update(content)

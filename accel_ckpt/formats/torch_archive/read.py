@@ -70,6 +70,14 @@ def read_archive(file: Location, records: Sequence[Record]) -> TorchFile:
     return TorchFile(read_records(file, by_name, refuse), records, None if name == "archive" else name)
 
 
+def read_pickle(records: Sequence[Record]) -> bytes:
+    """The data.pkl among an archive's records, or no bytes if it has none."""
+    for record in records:
+        if record.name.endswith("/data.pkl"):
+            return record.content()
+    return b""
+
+
 def read_records(file: Location, records: Mapping[str, Record], lacking: Callable[[str, int], Record]) -> Any:
     """`lacking` is asked for each storage that is absent, or not of the size that the pickle says."""
     storages: dict[str, Stored] = {}

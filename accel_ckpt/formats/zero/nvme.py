@@ -7,7 +7,7 @@ from typing import Any
 from accel_ckpt.errors import DamageError, Kind, Problem, damaged, share_text
 from accel_ckpt.formats.records import Record, Stored
 from accel_ckpt.formats.torch_archive.pickles import unpickle
-from accel_ckpt.formats.torch_archive.read import TorchFile
+from accel_ckpt.formats.torch_archive.read import TorchFile, read_pickle
 from accel_ckpt.formats.zero.parallel import NVME, SWAP_FOLDER, unknown_variant
 from accel_ckpt.location import Location, inside
 from accel_ckpt.view import LazyTensor
@@ -47,7 +47,6 @@ def swap_in(file: Location, loaded: TorchFile, global_rank: int, runs: Sequence[
 
 def _ids(file: Location, loaded: TorchFile) -> list[Any]:
     """Each master's `ds_id`. Our tensors keep no attributes, so this reads the calls that would rebuild torch's."""
-    pickled = next(record for record in loaded.records if record.name.endswith("/data.pkl"))
-    calls = unpickle(io.BytesIO(pickled.content()), file, storage=lambda _: None)
+    calls = unpickle(io.BytesIO(read_pickle(loaded.records)), file, storage=lambda _: None)
     attributes = (call.arguments[-1] for call in calls["optimizer_state_dict"]["fp32_flat_groups"])
     return [entry.get("ds_id") if isinstance(entry, dict) else None for entry in attributes]

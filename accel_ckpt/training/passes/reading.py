@@ -1,6 +1,5 @@
 """A load's pass over the bytes: from a mapped file into their tensors, by several threads."""
 
-import zipfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
@@ -13,7 +12,11 @@ from torch.overrides import TorchFunctionMode
 
 from accel_ckpt.cores import own_cores
 from accel_ckpt.dtypes import Array
+from accel_ckpt.errors import CheckpointError
 from accel_ckpt.formats.file_plan import CHUNK, FilePlan, Piece
+from accel_ckpt.formats.torch_archive.read import read_pickle
+from accel_ckpt.formats.torch_archive.zips import read_directory
+from accel_ckpt.location import LocalPath
 from accel_ckpt.store import engine
 from accel_ckpt.training.passes import device, sources
 from accel_ckpt.training.passes.sources import Source
@@ -41,13 +44,10 @@ def load(file: Path, map_location: Any = None, home: torch.device | None = None,
 
 def _can_be_mapped(file: Path) -> bool:
     """torch would map compressed records as they are, and takes no function to place a wrapper subclass."""
-    if not zipfile.is_zipfile(file):
+    try:
+        content = read_pickle(read_directory(LocalPath(file)))
+    except CheckpointError:  # It is compressed, older than the zip format, or damaged: torch reads it or says why not.
         return False
-    with zipfile.ZipFile(file) as archive:
-        records = archive.infolist()
-        if any(record.compress_type != zipfile.ZIP_STORED for record in records):
-            return False
-    content = torch._C.PyTorchFileReader(str(file)).get_record("data.pkl")
     return not any(name in content for name in (b"_rebuild_wrapper_subclass", b"_rebuild_device_tensor"))
 
 

@@ -85,7 +85,10 @@ class LiveContents(engine.Contents):
             tally.rounded_crc ^= crc
             tally.health = worst([tally.health, health])
 
-    def crc_of(self, slot: int) -> int:
+    def gap(self, plan: FilePlan, number: int) -> bytearray:
+        return plan.gap_with(number, self._crc_of)
+
+    def _crc_of(self, slot: int) -> int:
         crc = 0
         for tally in self.tallies[slot]:
             crc = crc32_combine(crc, tally.crc, tally.stop - tally.start) if crc else tally.crc
