@@ -37,7 +37,7 @@ class Placement:
         return cls(whole, part, (Box(part, corner, (0,) * len(part)),), name)
 
 
-class Chunk(LazyTensor):
+class Tile(LazyTensor):
     """A box of a larger tensor, with its corner at `corner`."""
 
     __slots__ = ("_source", "corner")
@@ -50,7 +50,7 @@ class Chunk(LazyTensor):
         self._source.fill(start, out)
 
 
-C = TypeVar("C", bound=Chunk)
+C = TypeVar("C", bound=Tile)
 
 
 class Tiled(LazyTensor, Generic[C]):
@@ -97,10 +97,10 @@ class Tiled(LazyTensor, Generic[C]):
             if high < stop:
                 self._row(high // row_size).fill(0, out[high - start :])
 
-    def _row(self, row: int) -> "Tiled[Chunk]":
+    def _row(self, row: int) -> "Tiled[Tile]":
         held = (chunk for chunk in self.chunks if 0 <= row - chunk.corner[0] < chunk.shape[0])
         rows = ((c, StridedView(c, (row - c.corner[0]) * math.prod(c.shape[1:]), c.shape[1:])) for c in held)
-        return Tiled(self.shape[1:], self.dtype, [Chunk(chunk.corner[1:], part) for chunk, part in rows])
+        return Tiled(self.shape[1:], self.dtype, [Tile(chunk.corner[1:], part) for chunk, part in rows])
 
     def _fill_rows(self, first: int, out: Array) -> None:
         rows = out.reshape(-1, *self.shape[1:])
@@ -126,12 +126,12 @@ def _cut(tensor: LazyTensor, of: Shape, corner: Shape, shape: Shape) -> LazyTens
     return StridedView(tensor, index_of(corner, of), shape, strides_of(of))
 
 
-def joined(parts: Iterable[tuple[LazyTensor, Placement]]) -> Tiled[Chunk]:
+def joined(parts: Iterable[tuple[LazyTensor, Placement]]) -> Tiled[Tile]:
     """A box that several ranks hold is taken from the first. Raises ValueError unless the boxes cover the whole."""
-    chunks, listed = dict[tuple[Shape, Shape], Chunk](), list(parts)
+    chunks, listed = dict[tuple[Shape, Shape], Tile](), list(parts)
     for tensor, placement in listed:
         for box in (box for box in placement.boxes if 0 not in box.shape and box[:2] not in chunks):
-            chunks[box[:2]] = Chunk(box.in_whole, _cut(tensor, placement.part, box.in_part, box.shape))
+            chunks[box[:2]] = Tile(box.in_whole, _cut(tensor, placement.part, box.in_part, box.shape))
     return Tiled(listed[0][1].whole, listed[0][0].dtype, chunks.values())
 
 
@@ -139,7 +139,7 @@ def part_of(whole: LazyTensor, placement: Placement | None) -> LazyTensor:
     if placement is None:
         return whole
     boxes = (box for box in placement.boxes if 0 not in box.shape)
-    chunks = [Chunk(box.in_part, _cut(whole, placement.whole, box.in_whole, box.shape)) for box in boxes]
+    chunks = [Tile(box.in_part, _cut(whole, placement.whole, box.in_whole, box.shape)) for box in boxes]
     return Tiled(placement.part, whole.dtype, chunks)
 
 

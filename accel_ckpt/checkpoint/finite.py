@@ -22,7 +22,7 @@ def first_not_finite(elements: Array) -> int | None:
     return None if finite.all() else int(finite.argmin())
 
 
-class Watched(LazyTensor):
+class FiniteCheck(LazyTensor):
     """Notes the first NaN or Inf that is read through it."""
 
     def __init__(self, name: str, source: LazyTensor) -> None:
@@ -36,7 +36,7 @@ class Watched(LazyTensor):
             self.found = start + index
 
 
-def problems_of(watched: Iterable[Watched]) -> list[Problem]:
+def problems_of(watched: Iterable[FiniteCheck]) -> list[Problem]:
     names: dict[str, list[str]] = {}
     for tensor in watched:
         if tensor.found is not None:
@@ -45,10 +45,10 @@ def problems_of(watched: Iterable[Watched]) -> list[Problem]:
     return [Problem(file, cause, ADVICE, Kind.NOT_FINITE) for file, cause in causes.items()]
 
 
-def watch(weights: dict[str, LazyTensor], buffers: set[str]) -> list[Watched]:
+def watch(weights: dict[str, LazyTensor], buffers: set[str]) -> list[FiniteCheck]:
     """Puts a watch on each parameter, in place. Buffers are exempt: masks hold -Inf on purpose."""
-    watched: dict[int, Watched] = {}
+    watched: dict[int, FiniteCheck] = {}
     for name, tensor in weights.items():
         if name not in buffers and is_floating(tensor.dtype):
-            weights[name] = watched.setdefault(id(tensor), Watched(name, tensor))
+            weights[name] = watched.setdefault(id(tensor), FiniteCheck(name, tensor))
     return list(watched.values())

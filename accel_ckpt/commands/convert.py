@@ -143,7 +143,7 @@ def convert(
         return _to_universal(checkpoint, saved, target, force)
     if average and average > 1:
         checkpoints = last_checkpoints(checkpoint, average)  # Their handles last until the output is written.
-        (plan, weights), watched = export_of_mean(checkpoints, model, options, notes), list[finite.Watched]()
+        (plan, weights), watched = export_of_mean(checkpoints, model, options, notes), list[finite.FiniteCheck]()
     else:
         plan, weights, watched = export_of(Origin(checkpoint, saved), options, notes)
     plan = replace(plan, shard_bytes=shard_bytes or plan.shard_bytes, files=_files_for(target, plan, checkpoint))

@@ -32,13 +32,15 @@ class ExportOptions(NamedTuple):
     merger: Merger | None = None
 
 
-class Export(NamedTuple):
+class ModelExport(NamedTuple):
     plan: ExportPlan
     view: ModelView
-    watched: list[finite.Watched]
+    watched: list[finite.FiniteCheck]
 
 
-def export_of(origin: Origin, options: ExportOptions, notes: list[str], averaged_with: Configs | None = None) -> Export:
+def export_of(
+    origin: Origin, options: ExportOptions, notes: list[str], averaged_with: Configs | None = None
+) -> ModelExport:
     """For one of several that are averaged, `averaged_with` are the configs to use. The mean then watches for NaN."""
     checkpoint, saved, is_alone = origin.checkpoint, origin.model, averaged_with is None
     view = origin.with_rest(under_state_names(checks.sound_view(checkpoint, saved)))
@@ -58,14 +60,14 @@ def export_of(origin: Origin, options: ExportOptions, notes: list[str], averaged
         view = renaming.apply(view, cache(lambda: shapes_from(configs)))
     if options.merger:
         plan, merged = options.merger.merge(origin, view, configs, notes)
-        return Export(
+        return ModelExport(
             with_modules(plan, view), merged, finite.watch(merged.weights, merged.buffers) if is_alone else []
         )
     if options.exclude_frozen and (view.frozen or view.missing):
         trained = {name: tensor for name, tensor in view.weights.items() if name not in view.frozen}
         frozen = first_few([*sorted(view.frozen), *view.missing])
         notes.append(f"Without its frozen weights ({frozen}) this is not a whole model, so no config was written.")
-        return Export(as_it_is(replace(view, weights=trained), dtype=options.dtype), view, watched)
+        return ModelExport(as_it_is(replace(view, weights=trained), dtype=options.dtype), view, watched)
     if options.exclude_frozen:
         notes.append("The checkpoint marks no parameter as frozen, so none was left out.")
     stored = None
@@ -84,7 +86,7 @@ def export_of(origin: Origin, options: ExportOptions, notes: list[str], averaged
     )
     if is_skipped and not plan.is_of_an_adapter:
         notes.append('The checkpoint was saved with frozen="skip", so the output lacks the frozen weights.')
-    return Export(with_modules(plan, view), weights, watched)
+    return ModelExport(with_modules(plan, view), weights, watched)
 
 
 def _require_sound(checkpoint: SavedCheckpoint, configs: Configs) -> None:

@@ -15,7 +15,7 @@ from accel_ckpt.formats.reader import Reader
 from accel_ckpt.formats.safetensors import read_metadata, read_safetensors
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import Location
-from accel_ckpt.tiles import Chunk, Tiled
+from accel_ckpt.tiles import Tile, Tiled
 from accel_ckpt.view import Groups, LazyTensor, ModelView, OptimizerView, ParameterGroup
 
 _NAME = re.compile(r"shard-(\d{5})-model-\d{5}-of-\d{5}\.safetensors")
@@ -59,7 +59,7 @@ class DistributedSafetensorsReader(Reader):
 
     @cached_property
     def _tensors(self) -> dict[str, LazyTensor]:
-        chunks, problems = dict[str, list[Chunk]](), list[Problem]()
+        chunks, problems = dict[str, list[Tile]](), list[Problem]()
         for file in (self.location / name for name in self._shards):
             try:
                 for name, chunk in _chunks_in(file).items():
@@ -79,7 +79,7 @@ class DistributedSafetensorsReader(Reader):
                     raise self._lacking(f"{name} has fewer than the {rows} rows that config.json gives")
         return tensors
 
-    def _whole(self, name: str, chunks: list[Chunk]) -> LazyTensor:
+    def _whole(self, name: str, chunks: list[Tile]) -> LazyTensor:
         held = [chunk for chunk in chunks if chunk.numel] or chunks
         try:
             ends = [[at + size for at, size in zip(chunk.corner, chunk.shape, strict=True)] for chunk in held]
@@ -97,13 +97,13 @@ class DistributedSafetensorsReader(Reader):
         return damaged(file, f"is missing, or files of two saves are mixed: {sign}", advice, Kind.MISSING)
 
 
-def _chunks_in(file: Location) -> dict[str, Chunk]:
+def _chunks_in(file: Location) -> dict[str, Tile]:
     tensors, metadata = read_safetensors(file), read_metadata(file)
     if _OFFSETS not in metadata:
         raise UnsupportedError(f"{escape(file)} does not say where its shards belong. Name one file to read it alone.")
     with as_damage("one rank's part of a distributed save", file):
         places = json.loads(metadata[_OFFSETS])
-        return {n: Chunk(limits.checked_shape(file, places[n]["saved_offsets"]), t) for n, t in tensors.items()}
+        return {n: Tile(limits.checked_shape(file, places[n]["saved_offsets"]), t) for n, t in tensors.items()}
 
 
 def _flattened(folder: DcpFolder, weights: dict[str, LazyTensor]) -> OptimizerView | None:

@@ -25,7 +25,7 @@ class Record:
 
     def __init__(self, file: Location, name: str, offset: int, size: int, crc: int | None = None) -> None:
         self.file, self.name, self._offset, self.size, self.crc = file, name, offset, size, crc
-        self.tally: Tally | None = None
+        self.tally: ReadLog | None = None
 
     @property
     def offset(self) -> int:
@@ -72,7 +72,7 @@ class Record:
         return "bits were flipped or overwritten"
 
 
-class Tally:
+class ReadLog:
     """The CRCs of the ranges read so far. Neighbours are joined, so reading in any order costs little memory."""
 
     __slots__ = ("_ends", "runs")
@@ -143,7 +143,7 @@ def tallied(opened: LazyTensor) -> None:
 def _set_tallies(parts: Iterable[Record | Enclosed], is_on: bool) -> None:
     for part in parts:
         if isinstance(part, Record):
-            part.tally = Tally() if is_on and part.crc is not None else None
+            part.tally = ReadLog() if is_on and part.crc is not None else None
         else:
             part.tally(is_on)
 
@@ -183,9 +183,9 @@ def crc_of(tensor: LazyTensor) -> int:
 
 
 @contextmanager
-def tallying(records: Sequence[Record]) -> Iterator[dict[Record, Tally]]:
+def tallying(records: Sequence[Record]) -> Iterator[dict[Record, ReadLog]]:
     """Notes which bytes of each record the block reads. Unlike `checking`, it proves nothing."""
-    tallies = {record: Tally() for record in records}
+    tallies = {record: ReadLog() for record in records}
     for record, tally in tallies.items():
         record.tally = tally
     try:

@@ -168,10 +168,10 @@ def rescue_by_plan(folder: Location, skeleton: dcp_plans.Skeleton) -> Rescue:
 
 
 def _fit(
-    plan: dcp_plans.Plan, solid: dict[tuple[int, int], list[Found]], world: int
+    plan: dcp_plans.WritePlan, solid: dict[tuple[int, int], list[Found]], world: int
 ) -> tuple[dict[str, Tiled[StoredChunk]], tuple[int, str]]:
     """The weights, if the plan explains every chunk; and how far it got, with the place where it failed."""
-    parts: dict[dcp_plans.Entry, list[StoredChunk]] = {}
+    parts: dict[dcp_plans.WriteItem, list[StoredChunk]] = {}
     squares: list[tuple[str, LazyTensor]] = []
     explained = 0
     for (rank, number), entries in plan.items():

@@ -18,7 +18,7 @@ from accel_ckpt.export.lora.tensors import (
     WithRows,
     expert_factors,
 )
-from accel_ckpt.tiles import Chunk, Tiled
+from accel_ckpt.tiles import Tile, Tiled
 from accel_ckpt.view import LazyTensor, StridedView, Weights
 
 _NESTED = ".base_layer"
@@ -133,5 +133,5 @@ class Layers:
         chunks = []
         for expert, factors in enumerate(expert_factors(a, b, count)):
             own = StridedView(weight, expert * math.prod(matrix), (1, *matrix))
-            chunks.append(Chunk((expert, 0, 0), self._updated(own, *factors, scale, is_transposed)))
+            chunks.append(Tile((expert, 0, 0), self._updated(own, *factors, scale, is_transposed)))
         return Tiled(weight.shape, FLOAT32, chunks)

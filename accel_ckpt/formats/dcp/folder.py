@@ -19,7 +19,7 @@ from accel_ckpt.formats.torch_archive.pickles import UnknownObject, short_name, 
 from accel_ckpt.formats.torch_archive.read import TorchFile, read_archive
 from accel_ckpt.formats.torch_archive.zips import read_directory
 from accel_ckpt.location import Location, Span, inside
-from accel_ckpt.tiles import Chunk, Tiled
+from accel_ckpt.tiles import Tile, Tiled
 from accel_ckpt.view import Foreign, LazyTensor, ModelView, OptimizerView, ParameterGroup, Shape
 
 _OPTIMIZER_KEYS = frozenset({"optim", "optimizer", "optimizers", "optim_state", "optimizer_state_dict"})
@@ -40,7 +40,7 @@ class Item(NamedTuple):
         return read_archive(self.file, read_directory(self.file, self.offset, self.length))
 
 
-class StoredChunk(Chunk, Enclosed):
+class StoredChunk(Tile, Enclosed):
     """Its archive is opened when it is first read."""
 
     __slots__ = ("_is_tallied", "_opened", "item")

@@ -17,7 +17,7 @@ class Skeleton(NamedTuple):
     aliases: frozenset[str] = frozenset()
 
 
-class Entry(NamedTuple):
+class WriteItem(NamedTuple):
     name: str
     role: str
     whole: Shape
@@ -38,16 +38,18 @@ class Entry(NamedTuple):
         return first, (min(rows, self.whole[0] - first), *self.whole[1:])
 
 
-Plan = dict[tuple[int, int], list[Entry]]
+WritePlan = dict[tuple[int, int], list[WriteItem]]
 """By rank and file number."""
 
 
-def plans(skeleton: Skeleton, files_of_rank: Sequence[int], itemsizes: Sequence[int]) -> Iterator[tuple[str, Plan]]:
+def plans(
+    skeleton: Skeleton, files_of_rank: Sequence[int], itemsizes: Sequence[int]
+) -> Iterator[tuple[str, WritePlan]]:
     """Every way known to us in which this model could have been written, each with its description."""
     for content, entries in _state_dicts(skeleton, itemsizes):
         for lowest, by_size in product((False, True), repeat=2):
             owners = _owners(entries, len(files_of_rank), lowest)
-            plan: Plan = {}
+            plan: WritePlan = {}
             for rank, count in enumerate(files_of_rank):
                 own = [entry for entry, owner in zip(entries, owners, strict=True) if owner in (rank, None)]
                 for number, bucket in enumerate(_buckets(own, count)):
@@ -55,7 +57,7 @@ def plans(skeleton: Skeleton, files_of_rank: Sequence[int], itemsizes: Sequence[
             yield f"{content}, in {'CUDA' if by_size else 'CPU'} order", plan
 
 
-def _state_dicts(skeleton: Skeleton, itemsizes: Sequence[int]) -> Iterator[tuple[str, list[Entry]]]:
+def _state_dicts(skeleton: Skeleton, itemsizes: Sequence[int]) -> Iterator[tuple[str, list[WriteItem]]]:
     shapes = skeleton.shapes
     trained = [name for name in shapes if name not in skeleton.buffers | skeleton.aliases]
     # The optimizer lists its state by group: one for all, or matrices apart from vectors, or embeddings last too.
@@ -67,7 +69,7 @@ def _state_dicts(skeleton: Skeleton, itemsizes: Sequence[int]) -> Iterator[tuple
     ]
     for dropped, weight_size in product({frozenset[str](), skeleton.aliases}, itemsizes):
         names = [name for name in shapes if name not in dropped]
-        model = [Entry(n, WEIGHT, shapes[n], weight_size, n in skeleton.buffers or not shapes[n]) for n in names]
+        model = [WriteItem(n, WEIGHT, shapes[n], weight_size, n in skeleton.buffers or not shapes[n]) for n in names]
         yield "the model alone", model
         for order, moment_size in product(dict.fromkeys(map(tuple, orders)), itemsizes):
             adam = [entry for name in order for entry in _adam(name, shapes[name], moment_size)]
@@ -75,11 +77,14 @@ def _state_dicts(skeleton: Skeleton, itemsizes: Sequence[int]) -> Iterator[tuple
             yield "Adam's state, then the model", adam + model
 
 
-def _adam(name: str, shape: Shape, itemsize: int) -> list[Entry]:
-    return [Entry(name, STEP, (), 4, True), *(Entry(name, role, shape, itemsize, not shape) for role in MOMENTS)]
+def _adam(name: str, shape: Shape, itemsize: int) -> list[WriteItem]:
+    return [
+        WriteItem(name, STEP, (), 4, True),
+        *(WriteItem(name, role, shape, itemsize, not shape) for role in MOMENTS),
+    ]
 
 
-def _owners(entries: list[Entry], world: int, lowest: bool) -> list[int | None]:
+def _owners(entries: list[WriteItem], world: int, lowest: bool) -> list[int | None]:
     """Who writes each replicated entry: rank 0, or the rank with least to write, counted along rank 0's plan."""
     loads = [0] * world
     owners: list[int | None] = []
@@ -90,11 +95,11 @@ def _owners(entries: list[Entry], world: int, lowest: bool) -> list[int | None]:
     return owners
 
 
-def _buckets(entries: list[Entry], count: int) -> list[list[Entry]]:
+def _buckets(entries: list[WriteItem], count: int) -> list[list[WriteItem]]:
     """With several threads: largest first, each to the file that has least so far."""
     if count == 1:
         return [entries]
-    buckets: list[list[Entry]] = [[] for _ in range(count)]
+    buckets: list[list[WriteItem]] = [[] for _ in range(count)]
     sizes = [0] * count
     for entry in sorted(entries, key=lambda entry: entry.size, reverse=True):
         buckets[lightest := sizes.index(min(sizes))].append(entry)

@@ -12,7 +12,7 @@ from accel_ckpt.errors import Kind, UnsupportedError, damaged, escape
 from accel_ckpt.formats.optimizers import add_state, is_scalar, options_of
 from accel_ckpt.formats.rank_files.tensors import RankFile, join
 from accel_ckpt.formats.torch_archive.sharded import is_wrapped_tensor
-from accel_ckpt.tiles import Chunk, Tiled
+from accel_ckpt.tiles import Tile, Tiled
 from accel_ckpt.view import LazyTensor, OptimizerView, ParameterGroup, Shape, StridedView
 
 _LAYER = re.compile(r".*?\.\d+\.")
@@ -55,7 +55,7 @@ def _whole_state(key: object, files: Sequence[RankFile], shards: Sequence[int]) 
         elif isinstance(first, LazyTensor) and len(first.shape) == 1:
             chunks, end = [], 0
             for piece in (entry.value for entry in held if entry.rank in shards):
-                chunks.append(Chunk((end,), piece))
+                chunks.append(Tile((end,), piece))
                 end += piece.numel
             whole[slot] = Tiled((end,), first.dtype, chunks)
         else:

@@ -51,7 +51,7 @@ class ZipRecord(Record):
         return self._offset
 
 
-class Ending(NamedTuple):
+class EndRecord(NamedTuple):
     """What the last bytes of an archive say about the rest."""
 
     directory: int
@@ -90,7 +90,7 @@ def read_directory(file: Location, start: int = 0, size: int | None = None) -> l
     return parse_directory(file, start, ending)
 
 
-def find_ending(file: Location, start: int, size: int) -> Ending | None:
+def find_ending(file: Location, start: int, size: int) -> EndRecord | None:
     for window in (128, 1 << 16):
         tail_start = max(size - window, 0)
         tail = file.read(start + tail_start, size - tail_start)
@@ -107,10 +107,12 @@ def find_ending(file: Location, start: int, size: int) -> Ending | None:
             position, (entries, directory_size, directory) = wide_position, END64.unpack_from(wide)[-3:]
     if directory_size > position:
         return None
-    return Ending(position - directory_size, directory_size, entries, position - directory_size - directory, trailing)
+    return EndRecord(
+        position - directory_size, directory_size, entries, position - directory_size - directory, trailing
+    )
 
 
-def parse_directory(file: Location, start: int, ending: Ending) -> list[ZipRecord]:
+def parse_directory(file: Location, start: int, ending: EndRecord) -> list[ZipRecord]:
     limits.enforce(file, "bytes of zip directory", ending.directory_size, limits.METADATA_BYTES)
     directory = file.read(start + ending.directory, ending.directory_size)
     records, at = list[ZipRecord](), 0

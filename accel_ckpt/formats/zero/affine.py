@@ -10,7 +10,7 @@ from accel_ckpt.formats import limits
 from accel_ckpt.tiles import Box, Placement, strides_of
 from accel_ckpt.view import Shape
 
-Entry = Mapping[str, Any]
+AffineMap = Mapping[str, Any]
 """One parameter's affine map, as `ParamAffineMap.to_dict` writes it."""
 _VERSION = 1
 _ROUTER = re.compile(r"(.*?)\.(?:router|gate)\.(?:gate\.(weight|bias)|(e_score_correction_bias))")
@@ -18,13 +18,13 @@ _SHARED = re.compile(r"(.*?)\.shared_experts((?:_gate)?\..*)")
 _EXPERTS = re.compile(r"(.*\.experts)\.w([123])")
 
 
-def entries_in(affine_map: Mapping[str, Any]) -> dict[str, Entry]:
+def entries_in(affine_map: Mapping[str, Any]) -> dict[str, AffineMap]:
     if affine_map["version"] != _VERSION:
         raise _unknown(f"its affine map has version {escape(affine_map['version'])}")
     return dict(affine_map["params"])
 
 
-def autotp_entries(info: Mapping[str, Any]) -> dict[str, Entry]:
+def autotp_entries(info: Mapping[str, Any]) -> dict[str, AffineMap]:
     """By name, from a `universal_checkpoint_info`. A tied alias has no entry."""
     if patterns := info.get("autotp_unsupported_parameter_patterns"):
         raise _unknown(f"it cannot describe the split of {first_few(map(name_in, patterns))}")
@@ -36,7 +36,7 @@ def name_in(pattern: str) -> str:
     return re.sub(r"\\(.)", r"\1", pattern.removeprefix("^").removesuffix("$"))
 
 
-def placement_of(entry: Entry, rank: int) -> Placement:
+def placement_of(entry: AffineMap, rank: int) -> Placement:
     """`rank` counts within the tensor-parallel or expert-parallel group."""
     held = entry["ranks"][rank]
     whole, part = _shape(entry["logical_shape"]), _shape(held["shard_shape"])
@@ -49,7 +49,7 @@ def placement_of(entry: Entry, rank: int) -> Placement:
     return Placement(whole, part, tuple(boxes))
 
 
-def autoep_placement(name: str, entry: Entry, rank: int) -> Placement:
+def autoep_placement(name: str, entry: AffineMap, rank: int) -> Placement:
     """Where `experts.w1`, `w2` or `w3` lies in the `gate_up_proj` or `down_proj` that AutoEP made it from."""
     return before_autoep(name, placement_of(entry, rank))
 

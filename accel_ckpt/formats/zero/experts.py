@@ -6,7 +6,7 @@ from functools import partial
 
 from accel_ckpt.errors import as_damage
 from accel_ckpt.formats.zero.affine import (
-    Entry,
+    AffineMap,
     autoep_placement,
     before_autoep,
     entries_in,
@@ -32,7 +32,7 @@ class Experts:
         if any("affine_maps" not in layer for layer in layers):
             raise unknown_variant(self._files.folder, MOE, "AutoEP has not recorded where its experts lie")
         self._paths = {layer["module_path"] for layer in layers}
-        self._entries: dict[str, Entry] = {
+        self._entries: dict[str, AffineMap] = {
             n: e for layer in layers for n, e in entries_in(layer["affine_maps"]).items()
         }
         self._rename = partial(name_before_autoep, layers=self._paths, names=self._files.model_state["module"])
@@ -115,7 +115,7 @@ class Experts:
         return whole(view.weights[name], f"{match[1]}{number}{match[3]}")
 
 
-def _one_expert(name: str, entry: Entry, number: int, tensor: LazyTensor) -> tuple[ModelView, Place]:
+def _one_expert(name: str, entry: AffineMap, number: int, tensor: LazyTensor) -> tuple[ModelView, Place]:
     shape = (1, *tensor.shape)
     local = Placement.one_box(placement_of(entry, 0).whole, shape, (number, 0, 0))
     return ModelView("", {name: StridedView(tensor, 0, shape)}), lambda _: before_autoep(name, local)

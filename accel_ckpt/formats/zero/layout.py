@@ -6,7 +6,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 
-class Piece(NamedTuple):
+class Segment(NamedTuple):
     """`count` elements that begin at `start` in the parameter and at `offset` in a rank's flat tensor."""
 
     rank: int
@@ -15,7 +15,7 @@ class Piece(NamedTuple):
     count: int  # type: ignore[assignment]
 
 
-class Placement(NamedTuple):
+class FlatPlacement(NamedTuple):
     """One parameter, lying `lead` elements into a sequence that is cut into equal runs, one for each rank.
 
     A rank keeps its run at `base` in its flat tensor.
@@ -26,14 +26,14 @@ class Placement(NamedTuple):
     lead: int = 0
     base: int = 0
 
-    def pieces(self, start: int, stop: int) -> Iterator[Piece]:
+    def pieces(self, start: int, stop: int) -> Iterator[Segment]:
         while start < stop:
             rank, within = divmod(self.lead + start, self.run)
             count = min(self.run - within, stop - start)
-            yield Piece(rank, self.base + within, start, count)
+            yield Segment(rank, self.base + within, start, count)
             start += count
 
-    def owned_by(self, rank: int) -> Piece | None:
+    def owned_by(self, rank: int) -> Segment | None:
         start, stop = max(rank * self.run - self.lead, 0), min((rank + 1) * self.run - self.lead, self.numel)
         return next(self.pieces(start, stop), None)
 
@@ -44,16 +44,16 @@ class KeptWhole(NamedTuple):
     An element is read from the rank that owns it. The copy begins at `base` on the first such rank, and at 0 on others.
     """
 
-    owned: Placement
+    owned: FlatPlacement
     base: int
 
-    def pieces(self, start: int, stop: int) -> Iterator[Piece]:
+    def pieces(self, start: int, stop: int) -> Iterator[Segment]:
         for piece in self.owned.pieces(start, stop):
             is_first = piece.rank == self.owned.lead // self.owned.run
             yield piece._replace(offset=self.base * is_first + piece.start)
 
 
-def keep_whole(placements: Sequence[Placement]) -> list[KeptWhole]:
+def keep_whole(placements: Sequence[FlatPlacement]) -> list[KeptWhole]:
     """`placements` are those of `place_together`."""
     filled, found = Counter[int](), []
     for placement in placements:
@@ -62,14 +62,16 @@ def keep_whole(placements: Sequence[Placement]) -> list[KeptWhole]:
     return found
 
 
-def place_together(numels: Sequence[int], run: int, gaps: Sequence[int] | None = None) -> list[Placement]:
+def place_together(numels: Sequence[int], run: int, gaps: Sequence[int] | None = None) -> list[FlatPlacement]:
     """Stages 1 and 2: the group is joined, with an alignment gap after each parameter, and then cut."""
     spans = [numel + gap for numel, gap in zip(numels, gaps or [0] * len(numels), strict=True)]
-    return [Placement(numel, run, lead=lead) for numel, lead in zip(numels, accumulate(spans, initial=0), strict=False)]
+    return [
+        FlatPlacement(numel, run, lead=lead) for numel, lead in zip(numels, accumulate(spans, initial=0), strict=False)
+    ]
 
 
-def place_apart(numels: Sequence[int], world: int) -> list[Placement]:
+def place_apart(numels: Sequence[int], world: int) -> list[FlatPlacement]:
     """Stage 3: each parameter is cut by itself, and a rank joins its pieces."""
     runs = [-(-numel // world) for numel in numels]
     bases = accumulate(runs, initial=0)
-    return [Placement(numel, run, base=base) for numel, run, base in zip(numels, runs, bases, strict=False)]
+    return [FlatPlacement(numel, run, base=base) for numel, run, base in zip(numels, runs, bases, strict=False)]

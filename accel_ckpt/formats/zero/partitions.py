@@ -11,7 +11,7 @@ from accel_ckpt.errors import Kind, as_damage, damaged
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.optimizers import is_scalar, name_optimizer, options_of
 from accel_ckpt.formats.zero.files import FRAGMENT_KEYS, MODEL_STATES, ZeroFiles
-from accel_ckpt.formats.zero.layout import KeptWhole, Placement, keep_whole, place_apart, place_together
+from accel_ckpt.formats.zero.layout import FlatPlacement, KeptWhole, keep_whole, place_apart, place_together
 from accel_ckpt.location import Location
 from accel_ckpt.view import Groups, LazyTensor, ModelView, OptimizerView, ParameterGroup, Shape, StridedView
 
@@ -33,7 +33,7 @@ class Partitioned(LazyTensor):
     __slots__ = ("_file_of", "_flat_of", "_placement")
 
     def __init__(
-        self, shape: Shape, dtype: DType, placement: Placement | KeptWhole, flat_of: _FlatOf, file_of: _FileOf
+        self, shape: Shape, dtype: DType, placement: FlatPlacement | KeptWhole, flat_of: _FlatOf, file_of: _FileOf
     ) -> None:
         super().__init__(shape, dtype)
         self._placement, self._flat_of, self._file_of = placement, flat_of, file_of
@@ -62,7 +62,7 @@ class Fragmented(Partitioned):
     __slots__ = ()
 
     def count_fragments(self) -> int:
-        return -(-self.numel // max(self._placement.run, 1)) if isinstance(self._placement, Placement) else 0
+        return -(-self.numel // max(self._placement.run, 1)) if isinstance(self._placement, FlatPlacement) else 0
 
 
 def read_part(files: ZeroFiles, groups: Groups | None = None, without: Container[str] = ()) -> ModelView:
@@ -179,7 +179,7 @@ def add_flat(view: ModelView, files: ZeroFiles, index: int, holders: Sequence[Ho
                 optimizer.opaque.add(slot)
 
 
-def _place(files: ZeroFiles, index: int, shapes: Iterable[Shape], world: int) -> list[Placement]:
+def _place(files: ZeroFiles, index: int, shapes: Iterable[Shape], world: int) -> list[FlatPlacement]:
     first = files.optimizer(0)
     numels, run = [math.prod(shape) for shape in shapes], first.runs[index]
     if first.stage == 3:
