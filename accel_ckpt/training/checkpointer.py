@@ -157,7 +157,7 @@ class Checkpointer:
             cluster.agree("save_state")  # A rank that is alone must wait here, where it is told so.
             index_on_all_ranks(*adapted)
         request = replace(request, questions=[*request.questions, *map(self._keeping_what_adapter_needs, adapted)])
-        if not (alone or request.aside):
+        if not (alone or request.autosave):
             ctrl_c = Question(lambda: self.preemption.is_interrupted, any, self._hear_of_ctrl_c)
             request = replace(request, questions=[*request.questions, ctrl_c])
         if self.frontend.saves_on_each_node() and not any(m.backend.needs_all_ranks for m in request.models):

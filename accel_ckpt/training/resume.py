@@ -165,7 +165,7 @@ def newest_intact(
         if autosave := autosave_after(run.folder / candidate.name):
             return autosave, list(damaged)
         try:
-            folder = _brought_here(run, nodes, candidate, damaged)
+            folder = _download_if_mirrored(run, nodes, candidate, damaged)
             found = check(folder)
             if candidate.health is None and not has_finite_weights(folder, nodes):
                 waiting.append(replace(candidate, health="inf"))
@@ -205,7 +205,7 @@ def _nothing_to_resume(run: Run, damaged: dict[Path, DamageError], diverged: lis
     return CheckpointError(f"{message}To start from zero, move the checkpoints away.")
 
 
-def _brought_here(run: Run, nodes: Nodes, candidate: Candidate, damaged: dict[Path, DamageError]) -> Path:
+def _download_if_mirrored(run: Run, nodes: Nodes, candidate: Candidate, damaged: dict[Path, DamageError]) -> Path:
     """A download is checked as it arrives, so it may then take the place of a local copy that is damaged."""
     folder, uploads = run.folder / candidate.name, run.uploads
     if not (uploads and (name := candidate.in_mirror)):
@@ -231,7 +231,7 @@ def named_on_the_line(run: Run, cluster: Cluster, name: str, check: Callable[[Pa
     for candidate in candidates("load_state", run, cluster, is_resume=True):
         try:
             if base_name(candidate.name) == name:
-                return check(_brought_here(run, nodes, candidate, damaged))
+                return check(_download_if_mirrored(run, nodes, candidate, damaged))
         except DamageError as error:
             damaged[run.folder / candidate.name] = error
     if damaged:

@@ -27,10 +27,10 @@ from accel_ckpt.training.cluster.watchdog import StallError
 from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.log import WarnOnce, logger
 from accel_ckpt.training.run import Run
-from accel_ckpt.training.save.ancestry import Place
+from accel_ckpt.training.save.ancestry import RunPosition
 from accel_ckpt.training.save.costs import Cost
 from accel_ckpt.training.save.pipeline import Saver
-from accel_ckpt.training.save.request import Aside, SaveRequest, StagedSave
+from accel_ckpt.training.save.request import AutosaveMode, SaveRequest, StagedSave
 from accel_ckpt.training.staging.memory import Need
 
 T = TypeVar("T")
@@ -48,7 +48,7 @@ class Autosaves:
         self._nodes: Nodes | None = None
         self._newest: str | None = None
         """The name of the one that is whole."""
-        self._basis: Place | Entry | None = None
+        self._basis: RunPosition | Entry | None = None
         """What the job had last saved into the run, or loaded, when that one was made."""
         self._lineage: Lineage | None = None
         """That one's, if this job has made it."""
@@ -88,15 +88,15 @@ class Autosaves:
                 partial(_new_id_if_there_is_room, folder),
                 partial(setattr, self, "_id"),
             )
-            aside = Aside(
+            mode = AutosaveMode(
                 # In memory the files are the copy of the state, so a snapshot would be one too many.
                 takes_snapshot=not folder.is_in_memory or bool(self._frontend.config.background),
                 earlier=LinkSource(folder.path / self._newest, None) if self._newest else None,
-                place=partial(self._place, request.run),
+                position=partial(self._position, request.run),
                 finish=partial(self._finish, folder, self._frontend.runtime.device.type == "cpu"),
             )
             questions = [question, *request.questions]
-            save(replace(request, folder=target, run=None, aside=aside, questions=questions), cost)
+            save(replace(request, folder=target, run=None, autosave=mode, questions=questions), cost)
         self._saver.expect_draws(target, self._id)
 
     def _make_room(self, folder: AutosaveFolder, is_leader: bool, request: SaveRequest) -> Need:
@@ -110,7 +110,7 @@ class Autosaves:
                 size += _frozen_bytes(model, self._cluster.rank)
         return folder.need(size, is_leader)
 
-    def _place(self, run: Run, nodes: Nodes) -> Place:
+    def _position(self, run: Run, nodes: Nodes) -> RunPosition:
         """Beside training, since the run's folder may be slow. It is read only when the job's place in it has moved."""
         cluster = nodes.cluster
         saved, sequence = cluster.on_first("save_state", lambda: (self._lineage, next_sequence([], 0)))
@@ -118,7 +118,7 @@ class Autosaves:
             with patched(cluster, storage=self._storage):
                 saved = origin.new_lineage(run, run.claim("save_state", cluster), _key_of(self._basis))
         self._lineage = saved
-        return Place(sequence, [], saved, False, self._id)
+        return RunPosition(sequence, [], saved, False, self._id)
 
     def _finish(
         self, folder: AutosaveFolder, shares_cores: bool, staged: StagedSave, commit: Callable[[], Manifest]
@@ -214,7 +214,7 @@ class Autosaves:
         """Leaves them for the next job, unless a save into the run has outdated them."""
         if self._folder:
             latest = self._saver.ancestry.latest_in(self._folder.run.folder)
-            if isinstance(latest, Place) and latest is not self._basis:
+            if isinstance(latest, RunPosition) and latest is not self._basis:
                 self.remove()
             self._folder.release()
         self._folder = self._nodes = self._newest = self._lineage = None
@@ -226,8 +226,8 @@ def _new_id_if_there_is_room(folder: AutosaveFolder, needs: list[Need]) -> str:
     return uuid.uuid4().hex
 
 
-def _key_of(basis: Place | Entry | None) -> str | None:
-    if isinstance(basis, Place):
+def _key_of(basis: RunPosition | Entry | None) -> str | None:
+    if isinstance(basis, RunPosition):
         return basis.id
     return basis.key if basis else None
 

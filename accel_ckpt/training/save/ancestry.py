@@ -17,8 +17,8 @@ from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.run import Run
 
 
-class Place(NamedTuple):
-    """A new checkpoint's place among the others, as its manifest records it."""
+class RunPosition(NamedTuple):
+    """A new checkpoint's position among the others, as its manifest records it."""
 
     sequence: int
     follows: list[str]
@@ -33,7 +33,7 @@ class Ancestry:
     def __init__(self) -> None:
         self._loaded: Entry | None = None
         self._starts_afresh = False
-        self._saved: dict[Path, Place] = {}
+        self._saved: dict[Path, RunPosition] = {}
         """By the folder that it lies in: the last save since the last load."""
         self._homes: set[Path] = set()
         """The folders that it has ever saved checkpoints into."""
@@ -46,20 +46,20 @@ class Ancestry:
         """After a load of weights alone."""
         self._loaded, self._saved, self._starts_afresh = None, {}, True
 
-    def note_save(self, folder: Path, place: Place) -> None:
-        self._saved[folder.parent] = place
+    def note_save(self, folder: Path, position: RunPosition) -> None:
+        self._saved[folder.parent] = position
         self._homes.add(folder.parent)
 
-    def latest_in(self, home: Path) -> Place | Entry | None:
+    def latest_in(self, home: Path) -> RunPosition | Entry | None:
         """The last save into that folder since the last load, or else what was loaded."""
-        saves = [place for folder, place in self._saved.items() if folder.resolve() == home.resolve()]
-        return max(saves, key=lambda place: place.sequence) if saves else self._loaded
+        saves = [position for folder, position in self._saved.items() if folder.resolve() == home.resolve()]
+        return max(saves, key=lambda position: position.sequence) if saves else self._loaded
 
-    def place(self, folder: Path, steps: int, run: Run | None, nodes: Nodes) -> Place:
+    def next_position(self, folder: Path, steps: int, run: Run | None, nodes: Nodes) -> RunPosition:
         """A collective. Without a run, the folder above is listed only if the job has loaded from it."""
-        return nodes.each("save_state", lambda: self._place(folder, steps, run), _best_informed)
+        return nodes.each("save_state", lambda: self._next_position(folder, steps, run), _best_informed)
 
-    def _place(self, folder: Path, steps: int, run: Run | None) -> Place:
+    def _next_position(self, folder: Path, steps: int, run: Run | None) -> RunPosition:
         last = self._saved.get(folder.parent)
         catalog = run.catalog_of(run.entries(quickly=bool(last))) if run else self._catalog_above(folder)
         sequence = lineage.next_sequence(catalog.entries, max(catalog.line.sequence, last.sequence if last else 0))
@@ -71,15 +71,15 @@ class Ancestry:
         if newest and newest.manifest and steps < newest.manifest.optimizer_steps:
             newest = None
         if last and not (newest and _has_gone_on(catalog.line, last)):
-            return Place(sequence, follows, last.lineage.model_copy(update={"parent": last.id}), False)
+            return RunPosition(sequence, follows, last.lineage.model_copy(update={"parent": last.id}), False)
         fresh = catalog.new_lineage(catalog.folder)
         if last and newest:
-            return Place(sequence, follows, catalog.going_on_from(newest, fresh), True)
+            return RunPosition(sequence, follows, catalog.going_on_from(newest, fresh), True)
         first = self._first_lineage(folder, catalog, fresh, newest, run)
         if folder.parent in self._homes:  # The job has gone back by itself, as one that reloads its best does.
             left = (entry.key for entry in catalog.on_line if not Line(sequence, first).holds(entry))
             first = first.model_copy(update={"superseded": sorted({*first.superseded, *left})})
-        return Place(sequence, follows, first, first.stretch != NO_STRETCH)
+        return RunPosition(sequence, follows, first, first.stretch != NO_STRETCH)
 
     def _catalog_above(self, folder: Path) -> Catalog:
         """For a save without a run: empty, unless it is the first since a load from there."""
@@ -117,12 +117,12 @@ def _is_a_copy(loaded: Entry, catalog: Catalog) -> bool:
     return bool(known and current and known.run == current.run) or any(e.key == loaded.key for e in catalog.own)
 
 
-def _best_informed(found: list[Place]) -> Place:
+def _best_informed(found: list[RunPosition]) -> RunPosition:
     """A node that is new to the job knows nothing of the run's past."""
-    place = max(found, key=lambda place: len(place.lineage.ancestors))
-    return place._replace(sequence=max(other.sequence for other in found), id=uuid.uuid4().hex)
+    position = max(found, key=lambda position: len(position.lineage.ancestors))
+    return position._replace(sequence=max(other.sequence for other in found), id=uuid.uuid4().hex)
 
 
-def _has_gone_on(line: Line, last: Place) -> bool:
+def _has_gone_on(line: Line, last: RunPosition) -> bool:
     """Whether another manager of this job has saved since."""
     return line.sequence > last.sequence and line.ancestors.get(last.lineage.stretch) == last.sequence

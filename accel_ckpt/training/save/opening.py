@@ -161,7 +161,7 @@ class _Opening:
         is_scattered = self._opener.needs_one_path and not request.on_each_node and differ_on_a_machine(places)
         if (is_scattered or len({Path(folder).name for folder in folders}) > 1) and (request.run or request.models):
             raise DifferentFoldersError(*(folder for _, folder in places))
-        if len(folders) > 1 and not request.aside:
+        if len(folders) > 1 and not request.autosave:
             self._opener.warn_once(
                 f"The ranks save to different paths: {first_few(folders, 2)}. Unless those lead to one folder, each "
                 "gets only its ranks' files, and a load needs them all. If the path has a time in it, take rank 0's.",

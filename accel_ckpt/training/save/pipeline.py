@@ -91,7 +91,7 @@ class Saver:
         self.pending.then(write)
 
     def expect_draws(self, folder: Path, save: str) -> None:
-        """For a save aside, also one that has failed: its generators must not go to the save before it."""
+        """For an autosave, also one that has failed: its generators must not go to the save before it."""
         self._committed.append((folder, save, None))
 
     def wait_for_writing(self) -> None:
@@ -117,27 +117,31 @@ class Saver:
     def save(self, request: SaveRequest, cluster: Cluster, stock_limit: StockLimit | None, cost: Cost) -> None:
         """A background save has two meetings on this thread: one before the ranks copy their state, and one after."""
         self.is_cold = False
-        opener, aside = self.opener, request.aside
-        if aside:
-            opener = replace(opener, snapshots=self._snapshots if aside.takes_snapshot else None, needs_one_path=False)
+        opener, autosave = self.opener, request.autosave
+        if autosave:
+            opener = replace(
+                opener, snapshots=self._snapshots if autosave.takes_snapshot else None, needs_one_path=False
+            )
         with cluster.heartbeat():
             staged, allowance = opener.open(request, cluster, cost)
             with _abandoning(staged.transaction, cluster):
                 snapshots = None if allowance is None else self._begin_snapshot(request, allowance)
-                earlier = aside.earlier if aside else link_source(request.folder, self._recent)
+                earlier = autosave.earlier if autosave else link_source(request.folder, self._recent)
                 writer = Writer(staged.transaction.staging, cluster, earlier, snapshots)
                 parts, coverage, goes_on = self._take_state(staged, writer)
-            if aside and not snapshots:  # The files are written, and the rest of the save reads nothing live.
+            if autosave and not snapshots:  # The files are written, and the rest of the save reads nothing live.
                 goes_on = True
             if goes_on:
                 staged = replace(staged, nodes=replace(staged.nodes, cluster=cluster.in_background()))
             finish = partial(self._finish, staged, writer, parts, coverage, stock_limit)
-            if aside:
-                finish = partial(aside.finish, staged, partial(self._commit_aside, staged, writer, parts, coverage))
+            if autosave:
+                finish = partial(
+                    autosave.finish, staged, partial(self._commit_autosave, staged, writer, parts, coverage)
+                )
             if goes_on:
                 if snapshots:
                     snapshots.overlap.start(cost.add_stall)
-                self.pending.start(request.folder, finish, cost.add_stall, is_gated=not aside)
+                self.pending.start(request.folder, finish, cost.add_stall, is_gated=not autosave)
             else:
                 if snapshots:
                     self._snapshots.free()
@@ -209,16 +213,16 @@ class Saver:
         with nodes.cluster.heartbeat(), ExitStack() as stack:
             stack.callback(transaction.release)
             with _abandoning(transaction, nodes.cluster):
-                place = self.ancestry.place(folder, request.info["optimizer_steps"], request.run, nodes)
-                manifest = prepare_commit(staged, place, writer, parts, coverage)
+                position = self.ancestry.next_position(folder, request.info["optimizer_steps"], request.run, nodes)
+                manifest = prepare_commit(staged, position, writer, parts, coverage)
             # From here on nothing is undone: if one node has committed, the next job makes the others follow.
             nodes.each("save_state", transaction.commit)
             stack.callback(close_after_a_failure, transaction)
             self.note_recent(folder)
-            self._committed.append((folder, place.id, self.uploads))
+            self._committed.append((folder, position.id, self.uploads))
             staged.cost.written = time.monotonic() - staged.started
-            self.ancestry.note_save(folder, place)
-            if request.run and place.begins_stretch:
+            self.ancestry.note_save(folder, position)
+            if request.run and position.begins_stretch:
                 nodes.each("save_state", note_first_save)
             # Before the files move up, where the script may write over those that the copy is made from.
             self._exporter.convert(folder, transaction.committed, parts.exports, nodes, writer.ledger.threads)
@@ -239,14 +243,14 @@ class Saver:
             self._costs.recorder.note("save", step=manifest.optimizer_steps, checkpoint=folder.name, bytes=cost.size)
             logger.info(f"Saved step {manifest.step}: {size_text(cost.size)} in {seconds:.1f} s, {folder}")
 
-    def _commit_aside(self, staged: StagedSave, writer: Writer, parts: SavedParts, coverage: Coverage) -> Manifest:
+    def _commit_autosave(self, staged: StagedSave, writer: Writer, parts: SavedParts, coverage: Coverage) -> Manifest:
         """As `_finish`, without a copy, a mirror or retention."""
-        nodes, transaction, aside = staged.nodes, staged.transaction, staged.request.aside
-        assert aside
+        nodes, transaction, autosave = staged.nodes, staged.transaction, staged.request.autosave
+        assert autosave
         with nodes.cluster.heartbeat(), ExitStack() as stack:
             stack.callback(transaction.release)
             with _abandoning(transaction, nodes.cluster):
-                manifest = prepare_commit(staged, aside.place(nodes), writer, parts, coverage)
+                manifest = prepare_commit(staged, autosave.position(nodes), writer, parts, coverage)
             nodes.each("save_state", transaction.commit)
             nodes.each("save_state", transaction.close)
         self._tell_of(staged.request, coverage)

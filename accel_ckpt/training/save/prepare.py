@@ -18,7 +18,7 @@ from accel_ckpt.store.manifest import FileRecord, Health, Manifest, now
 from accel_ckpt.store.own_files import require_written
 from accel_ckpt.store.run_folder import keep_a_copy
 from accel_ckpt.training.log import logger
-from accel_ckpt.training.save.ancestry import Place
+from accel_ckpt.training.save.ancestry import RunPosition
 from accel_ckpt.training.save.coverage import Coverage, Report
 from accel_ckpt.training.save.parts import SavedParts
 from accel_ckpt.training.save.request import SaveRequest, StagedSave
@@ -28,7 +28,9 @@ _LIBRARIES = ("accel-ckpt", "torch", "accelerate", "deepspeed", "transformers", 
 _Written = tuple[dict[str, FileRecord], Report]
 
 
-def prepare_commit(staged: StagedSave, place: Place, writer: Writer, parts: SavedParts, coverage: Coverage) -> Manifest:
+def prepare_commit(
+    staged: StagedSave, position: RunPosition, writer: Writer, parts: SavedParts, coverage: Coverage
+) -> Manifest:
     """Returns the manifest to the leaders."""
     request, nodes, staging, rank = staged.request, staged.nodes, writer.staging, staged.nodes.cluster.rank
     own: dict[str, FileRecord] = {}
@@ -54,12 +56,12 @@ def prepare_commit(staged: StagedSave, place: Place, writer: Writer, parts: Save
     def describe(found: list[tuple[dict[str, FileRecord], dict[str, str]]]) -> Manifest:
         rests = [rest for rest, _ in found]
         return Manifest(
-            id=place.id,
+            id=position.id,
             created=now(),
             name=request.folder.name,
-            sequence=place.sequence,
-            follows=place.follows,
-            lineage=place.lineage,
+            sequence=position.sequence,
+            follows=position.follows,
+            lineage=position.lineage,
             health=health,
             nodes=nodes.groups if nodes.is_split else None,
             models=parts.models,
@@ -83,7 +85,7 @@ def prepare_commit(staged: StagedSave, place: Place, writer: Writer, parts: Save
         nodes.require_visible(staging / name for name in manifest.files)
         if request.run:
             request.run.require_lock()
-        _spare_the_old(request, manifest)
+        _keep_replaced_if_needed(request, manifest)
         staged.transaction.prepare(manifest)
         if request.run:
             request.run.note_change(request.folder.name)
@@ -94,7 +96,7 @@ def prepare_commit(staged: StagedSave, place: Place, writer: Writer, parts: Save
     return manifest
 
 
-def _spare_the_old(request: SaveRequest, manifest: Manifest) -> None:
+def _keep_replaced_if_needed(request: SaveRequest, manifest: Manifest) -> None:
     """A checkpoint that is still needed outlives a save under its name."""
     folder, run = LocalPath(request.folder), request.run
     old, new = read_entry(folder), Entry(folder, Form.COMPLETE, manifest=manifest)

@@ -13,20 +13,20 @@ from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.cluster.ranks import Question
 from accel_ckpt.training.run import Run
-from accel_ckpt.training.save.ancestry import Place
+from accel_ckpt.training.save.ancestry import RunPosition
 from accel_ckpt.training.save.costs import Cost
 from accel_ckpt.training.save.parts import SavedParts, SaveInfo
 from accel_ckpt.training.staging.writer import Writer
 
 
 @dataclass(frozen=True)
-class Aside:
+class AutosaveMode:
     """Makes a save one that the script and the run know nothing of. It ends with its commit, beside training."""
 
     takes_snapshot: bool
     """Else training waits until the files are written."""
     earlier: LinkSource | None
-    place: Callable[[Nodes], Place]
+    position: Callable[[Nodes], RunPosition]
     finish: Callable[["StagedSave", Callable[[], Manifest]], None]
     """Is given the rest of the save, which returns the manifest to the leaders."""
 
@@ -51,7 +51,7 @@ class SaveRequest:
     """This rank's state that no library saves."""
     questions: Sequence[Question] = ()
     """They are answered in the save's first meeting, before `write`."""
-    aside: Aside | None = None
+    autosave: AutosaveMode | None = None
     follows_error: bool = False
     """The script may have rejected this state, so it takes no earlier checkpoint's place, and is no progress."""
 
