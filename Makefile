@@ -1,12 +1,14 @@
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
+# Another command can choose another build of torch. It runs with the new environment active.
+export INSTALL_TORCH ?= pip install --quiet
 BIN := .venv/bin
 
 .PHONY: demo test test-all lint bench faults clusters hunt layouts matrix zoo test-oldest test-install
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet $$(grep '^torch==' requirements.txt)
+	. $(BIN)/activate && $(INSTALL_TORCH) $$(grep '^torch==' requirements.txt)
 	$(BIN)/pip install --quiet --requirement requirements.txt --editable .
 	touch $@
 
@@ -54,7 +56,7 @@ zoo: .venv/installed
 
 .venv-oldest/installed: requirements-oldest.txt pyproject.toml
 	$(OLDEST_PYTHON) -m venv .venv-oldest
-	.venv-oldest/bin/pip install --quiet $$(grep '^torch==' requirements-oldest.txt)
+	. .venv-oldest/bin/activate && $(INSTALL_TORCH) $$(grep '^torch==' requirements-oldest.txt)
 	.venv-oldest/bin/pip install --quiet --requirement requirements-oldest.txt --editable .
 	touch $@
 

@@ -24,8 +24,8 @@ save_resume_and_convert() { # FOLDER LAUNCHER...
 for source in ${1:-wheel git}; do
   (
     "${PYTHON:-python3}" -m venv "$source"
-    export PATH="$work/$source/bin:$PATH"
-    pip install --quiet "$(grep '^torch==' "$checkout/requirements.txt")"
+    export VIRTUAL_ENV="$work/$source" PATH="$work/$source/bin:$PATH"
+    ${INSTALL_TORCH:-pip install --quiet} "$(grep '^torch==' "$checkout/requirements.txt")"
     if [ "$source" = wheel ]; then
       pip wheel --quiet --no-deps --wheel-dir dist "$checkout"
       url="file://$(echo "$work"/dist/*.whl)"
