@@ -156,10 +156,10 @@ def train_on_a_changed_base(top, backend, method):
     ("backend", "method", "state"),
     [
         ("single", "pissa", "weights only"),
-        ("single", "olora", "weights only"),
+        pytest.param("single", "olora", "weights only", marks=pytest.mark.wider),
         ("single", False, "weights only"),
         ("fsdp", "pissa", "complete"),
-        ("fsdp", True, "weights only"),
+        pytest.param("fsdp", True, "weights only", marks=pytest.mark.wider),
     ],
 )
 def test_a_cut_keeps_a_base_that_training_changed(tmp_path, backend, method, state):

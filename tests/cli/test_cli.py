@@ -161,7 +161,7 @@ def save_transformer(folder, kind, stock):
         transformers.ByT5Tokenizer().save_pretrained(folder / "expected")
 
 
-@pytest.mark.parametrize("kind", ["tied", "mixtral"])
+@pytest.mark.parametrize("kind", [pytest.param("tied", marks=pytest.mark.wider), "mixtral"])
 def test_with_a_config_convert_equals_save_pretrained(tmp_path, kind):
     run_ranks(save_transformer, 3, tmp_path, kind, stock=True)
     expected = tree(tmp_path / "expected")

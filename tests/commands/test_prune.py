@@ -244,7 +244,9 @@ def test_the_last_one_before_a_divergence_stays_whole(tmp_path):
     assert run_ranks(diverge, 1, tmp_path) == [2]
 
 
-@pytest.mark.parametrize(("backend", "kind"), [("zero3", "llama"), ("single", "mixtral")])
+@pytest.mark.parametrize(
+    ("backend", "kind"), [("zero3", "llama"), pytest.param("single", "mixtral", marks=pytest.mark.wider)]
+)
 def test_trainers_best_stays_whole_until_the_end_and_is_loaded_if_cut_down_later(tmp_path, backend, kind):
     options, world = {"callback": {"keep_resumable": 1}, "load_best_model_at_end": True}, 1 + (backend != "single")
     weights = run_ranks(runs.by_trainer, world, tmp_path, backend, kind, **options)[0]

@@ -122,7 +122,7 @@ def loop(backend, root, harm=None, how=None):
 @pytest.mark.parametrize(
     ("backend", "harm", "how"),
     [
-        ("single", "a moment", "resume"),
+        pytest.param("single", "a moment", "resume", marks=pytest.mark.wider),
         ("single", "optimizer and schedule", "load_state"),
         pytest.param("ddp", "the optimizer", "resume", marks=pytest.mark.wider),
         ("zero2", "a moment", "resume"),
@@ -177,7 +177,7 @@ def trainers_run(backend, root, kind, harm=None, callback=()):
         ("zero2", "lora", "a moment", "ours"),
         pytest.param("zero3", "tied", "a moment", "ours", marks=pytest.mark.wider),
         pytest.param("zero2", "llama", "a moment", "stock", marks=pytest.mark.wider),
-        pytest.param("fsdp", "mixtral", "a moment", "ours", marks=needs_trainer_on_cpu_ranks),
+        pytest.param("fsdp", "mixtral", "a moment", "ours", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
         pytest.param(
             "fsdp", "lora", "optimizer and schedule", "ours", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]
         ),

@@ -44,7 +44,9 @@ def stock(accelerates, tmp_path):
     return accelerates.copied_to(tmp_path / "run")
 
 
-@pytest.mark.parametrize(("backend", "world"), [("single", 1), ("fsdp", 2), ("zero3", 2)])
+@pytest.mark.parametrize(
+    ("backend", "world"), [("single", 1), pytest.param("fsdp", 2, marks=pytest.mark.wider), ("zero3", 2)]
+)
 def test_a_rounded_copy_does_not_stand_in_for_the_weights(tmp_path, backend, world):
     root = tmp_path / "run"
     weights = run_ranks(runs.by_manager, world, root, backend, "llama", 2, unsharded="float16", keep_resumable=1)[0]

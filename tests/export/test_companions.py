@@ -290,7 +290,12 @@ def check_with_code(folder, weights):
 
 
 @pytest.mark.parametrize(
-    "backend", ["fsdp", "zero3", pytest.param("fsdp-full", marks=[pytest.mark.wider, needs_fsdp2_full_state])]
+    "backend",
+    [
+        pytest.param("fsdp", marks=pytest.mark.wider),
+        "zero3",
+        pytest.param("fsdp-full", marks=[pytest.mark.wider, needs_fsdp2_full_state]),
+    ],
 )
 def test_a_model_with_code_of_its_own_loads_from_each_export(tmp_path, model, backend):
     for name, text in CODE.items():
@@ -432,7 +437,7 @@ def check_embedder(folder, weights):
     assert torch.equal(job.module[2].linear.weight, weights[0]["2.linear.weight"].float())
 
 
-@pytest.mark.parametrize("backend", ["zero3", "zero2"])
+@pytest.mark.parametrize("backend", ["zero3", pytest.param("zero2", marks=pytest.mark.wider)])
 def test_a_sentence_transformer_loads_from_each_export(tmp_path, backend):
     pytest.importorskip("sentence_transformers")
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}

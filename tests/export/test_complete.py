@@ -102,7 +102,9 @@ def save_value_head(folder, backend, kind):
     return job.weights(), logged
 
 
-@pytest.mark.parametrize(("backend", "kind"), [("zero3", "tied"), ("zero2", "llama")])
+@pytest.mark.parametrize(
+    ("backend", "kind"), [("zero3", "tied"), pytest.param("zero2", "llama", marks=pytest.mark.wider)]
+)
 def test_a_wrapper_whose_state_dict_drops_its_prefix_is_exported(tmp_path, backend, kind):
     live, log = run_ranks(save_value_head, 2, tmp_path, backend, kind)[0]
     assert not [line for line in log if line.startswith("WARNING")]

@@ -439,9 +439,9 @@ def train_with_trainer(folder, backend, is_ours, resized):
 @pytest.mark.parametrize(
     ("backend", "is_ours"),
     [
-        ("single", False),
+        pytest.param("single", False, marks=pytest.mark.wider),
         ("single", True),
-        ("zero2", False),
+        pytest.param("zero2", False, marks=pytest.mark.wider),
         pytest.param("zero2", True, marks=pytest.mark.wider),
         pytest.param("zero3", False, marks=pytest.mark.needs("peft", "0.22", "its own save fails under ZeRO-3")),
         pytest.param("zero3", True, marks=pytest.mark.wider),
@@ -494,6 +494,7 @@ def merge_distilgpt2(folder):
     return None
 
 
+@pytest.mark.wider
 def test_a_real_model_is_fetched_by_its_name_and_gives_the_adapter_models_logits(tmp_path):
     if failure := run_ranks(merge_distilgpt2, 1, tmp_path, deadline=300)[0]:
         pytest.skip(f"distilgpt2 could not be fetched: {failure[:200]}")

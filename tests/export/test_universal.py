@@ -40,7 +40,11 @@ def load(folder, backend):
     "backend",
     [
         pytest.param(
-            "zero2", marks=pytest.mark.needs("deepspeed", "0.20", "its accessor then returns a moment for the masters")
+            "zero2",
+            marks=[
+                pytest.mark.wider,
+                pytest.mark.needs("deepspeed", "0.20", "its accessor then returns a moment for the masters"),
+            ],
         ),
         pytest.param(
             "zero3", marks=pytest.mark.needs("deepspeed", "0.20", "its stage 3 loader fails on several groups")

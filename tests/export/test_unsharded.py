@@ -31,15 +31,15 @@ def save_both_ways(folder, backend, kind, **options):
 @pytest.mark.parametrize(
     ("backend", "kind"),
     [
-        ("zero3", "llama"),
+        pytest.param("zero3", "llama", marks=pytest.mark.wider),
         ("zero3", "tied"),
         ("zero3", "mixtral"),
         ("zero3", "lora"),
         ("zero2", "ia3"),
-        ("zero1", "tied"),
-        ("fsdp", "tied"),
+        pytest.param("zero1", "tied", marks=pytest.mark.wider),
+        pytest.param("fsdp", "tied", marks=pytest.mark.wider),
         ("fsdp", "mixtral"),
-        ("ddp", "tied"),
+        pytest.param("ddp", "tied", marks=pytest.mark.wider),
     ],
 )
 def test_the_copy_is_what_save_pretrained_writes(tmp_path, backend, kind):

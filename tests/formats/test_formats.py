@@ -69,15 +69,21 @@ def stock_save(folder, backend, config, optimizer):
 @pytest.mark.parametrize(
     ("backend", "world", "config", "optimizer"),
     [
-        ("zero3", 5, {"zero": {"sub_group_size": 50}}, ("SGD", {"momentum": 0.9})),
+        pytest.param("zero3", 5, {"zero": {"sub_group_size": 50}}, ("SGD", {"momentum": 0.9}), marks=pytest.mark.wider),
         ("zero3", 3, {"bf16": False, "checkpoint": {"checkpoint_serialization": False}}, ("AdamW", {})),
         ("zero2", 3, {"zero": {"round_robin_gradients": True}}, ("AdamW", {})),
-        pytest.param("zero2", 3, {"zero": {"parameter_alignment": True}}, ("AdamW", {}), marks=needs_zero_option),
+        pytest.param(
+            "zero2",
+            3,
+            {"zero": {"parameter_alignment": True}},
+            ("AdamW", {}),
+            marks=[pytest.mark.wider, needs_zero_option],
+        ),
         pytest.param("zero2", 3, {"zero": {"elastic_checkpoint": True}}, ("AdamW", {}), marks=needs_zero_option),
-        ("zero1", 3, {"data_types": {"grad_accum_dtype": "fp32"}}, ("AdamW", {})),
+        pytest.param("zero1", 3, {"data_types": {"grad_accum_dtype": "fp32"}}, ("AdamW", {}), marks=pytest.mark.wider),
         ("zero0", 1, {}, ("AdamW", {})),
         ("fsdp", 3, None, ("AdamW", {})),
-        pytest.param("fsdp-full", 1, None, ("AdamW", {}), marks=needs_fsdp2_full_state),
+        pytest.param("fsdp-full", 1, None, ("AdamW", {}), marks=[pytest.mark.wider, needs_fsdp2_full_state]),
     ],
 )
 def test_stock_checkpoints_of_each_variant_give_the_live_weights(tmp_path, backend, world, config, optimizer):

@@ -137,7 +137,14 @@ def terminated_beside(root, children):
 
 
 @pytest.mark.parametrize(
-    "children", ["an idle pool", "a busy pool", "a slow pool", "workers that had started", "a fork server"]
+    "children",
+    [
+        pytest.param("an idle pool", marks=pytest.mark.wider),
+        "a busy pool",
+        pytest.param("a slow pool", marks=pytest.mark.wider),
+        "workers that had started",
+        pytest.param("a fork server", marks=pytest.mark.wider),
+    ],
 )
 def test_sigterm_ends_a_job_with_children_and_saves_if_the_step_can_end(tmp_path, children):
     with pytest.raises(RanksFailed) as failure:

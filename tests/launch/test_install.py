@@ -79,7 +79,7 @@ def save_or_load(backend, root, seed):
     return job.train(2)
 
 
-@pytest.mark.parametrize("backend", ["ddp", "zero3"])
+@pytest.mark.parametrize("backend", [pytest.param("ddp", marks=pytest.mark.wider), "zero3"])
 def test_another_folder_on_each_rank(tmp_path, backend):
     first, second = (run_ranks(installed, 2, save_or_load, backend, tmp_path, seed) for seed in (0, 1))
     assert [losses for losses, _ in first] == [losses for losses, _ in second]
@@ -238,7 +238,8 @@ def framework(backend, root, resumes, die_at=None):
 
 
 @pytest.mark.parametrize(
-    ("backend", "resumes"), [("zero3", True), pytest.param("ddp", False, marks=needs_trainer_on_cpu_ranks)]
+    ("backend", "resumes"),
+    [("zero3", True), pytest.param("ddp", False, marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks])],
 )
 def test_a_trainer_that_is_killed_in_mid_save_goes_on(tmp_path, backend, resumes):
     steps, weights = run_ranks(framework, 2, backend, tmp_path / "stock", False)[0]
@@ -291,7 +292,7 @@ def with_a_save_that_looks_above_its_folder(backend, root):
     new_trainer(backend, root, callback=None, max_steps=4).train()
 
 
-@pytest.mark.parametrize("backend", ["ddp", "zero3"])
+@pytest.mark.parametrize("backend", [pytest.param("ddp", marks=pytest.mark.wider), "zero3"])
 def test_a_subclass_finds_the_runs_files_above_the_folder_that_it_saves_to(tmp_path, backend):
     (tmp_path / "args.json").write_text("the run's")
     (tmp_path / ".accel_ckpt.saving.0.checkpoint-2").symlink_to("left by a crash")

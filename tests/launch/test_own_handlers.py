@@ -54,9 +54,9 @@ def save_in_a_handler(root, backend, number, is_in_a_save, ending, has_manager=F
     [
         (("ddp", signal.SIGTERM, True, "exit"), False),
         (("zero2", signal.SIGUSR1, True, "_exit"), True),
-        (("ddp", signal.SIGTERM, False, "kill"), True),
-        (("ddp", signal.SIGXCPU, False, "requeue"), True),
-        (("ddp", signal.SIGUSR1, True, "exit", True), False),
+        pytest.param(("ddp", signal.SIGTERM, False, "kill"), True, marks=pytest.mark.wider),
+        pytest.param(("ddp", signal.SIGXCPU, False, "requeue"), True, marks=pytest.mark.wider),
+        pytest.param(("ddp", signal.SIGUSR1, True, "exit", True), False, marks=pytest.mark.wider),
     ],
 )
 def test_a_handlers_save_and_the_one_that_it_interrupts_are_both_whole(tmp_path, case, background):

@@ -229,9 +229,9 @@ def test_sigterm_to_a_rank_is_no_failure_though_the_launcher_says_so(tmp_path):
 @pytest.mark.parametrize(
     "phases",
     [
-        "start end",
+        pytest.param("start end", marks=pytest.mark.wider),
         "evaluation",
-        "generation",
+        pytest.param("generation", marks=pytest.mark.wider),
         pytest.param("modules", marks=pytest.mark.wider),
         pytest.param("writing", marks=pytest.mark.wider),
     ],

@@ -9,7 +9,7 @@ from tests.launch import twin_scripts
 from tests.support.marks import wider_cases
 from tests.support.ranks import RanksFailed, run_ranks
 
-QUICK, ALL = 10, 30
+QUICK, ALL = 5, 30
 
 
 def run(lines, folder, options):
@@ -40,7 +40,7 @@ def folders(files):
 
 @pytest.mark.parametrize("seed", [*range(QUICK), *wider_cases(range(QUICK, ALL))])
 def test_a_script_does_the_same_with_and_without_us(tmp_path, seed):
-    lines, world = twin_scripts.generate(seed), 1 + (seed + seed // QUICK) % 2
+    lines, world = twin_scripts.generate(seed), 1 + (seed + seed // 10) % 2
     status, notes, files = outcome(lines, tmp_path / "stock", world, None)
     for background in (False, True):
         ours = outcome(lines, tmp_path / f"background-{background}", world, {"background": background})

@@ -12,9 +12,7 @@ QUICK = [
     Cell("named adapter, projector beside it", "ddp", "callback"),
     Cell("adapter with a new head", "single", "callback"),
     Cell("DoRA by `add_adapter`", "single", "callback"),
-    Cell("LoKr inside a wrapper", "zero2", "manager"),
     Cell("QLoRA", "single", "callback"),
-    Cell("value head", "zero2", "callback"),
     Cell("value head", "single", "manager"),
     Cell("shared storage", "single", "manager"),
     Cell("non-tensor state, buffers by rank", "zero2", "manager"),
@@ -33,12 +31,9 @@ QUICK = [
     Cell("optimizer with state in attributes", "single", "manager"),
     Cell("an optimizer for each layer", "single", "callback"),
     Cell("scheduler inside a scheduler", "single", "callback"),
-    Cell("scheduler inside a scheduler", "zero2", "manager"),
     Cell("AdaLoRA", "single", "callback"),
     Cell("critic on the Trainer", "ddp", "callback"),
-    Cell("teacher that a callback makes", "zero2", "callback"),
     Cell("batches that the model generates", "single", "callback"),
-    Cell("work between steps", "ddp", "callback"),
     Cell("subclass that saves the inner model", "single", "callback"),
 ]
 WIDER = [
@@ -53,6 +48,11 @@ WIDER = [
     Cell("ZenFlow", "zero2", "callback"),
     Cell("schedule-free optimizer", "fsdp", "callback"),
     Cell("several steps on one batch", "zero3", "manager"),
+    Cell("LoKr inside a wrapper", "zero2", "manager"),
+    Cell("value head", "zero2", "callback"),
+    Cell("scheduler inside a scheduler", "zero2", "manager"),
+    Cell("teacher that a callback makes", "zero2", "callback"),
+    Cell("work between steps", "ddp", "callback"),
 ]
 PART = QUICK + WIDER
 

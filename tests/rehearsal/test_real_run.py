@@ -80,7 +80,7 @@ def busy_loop(base, is_real=False):
             job.accelerator.save_state()
 
 
-@pytest.mark.parametrize("script", [busy_trainer, busy_loop])
+@pytest.mark.parametrize("script", [busy_trainer, pytest.param(busy_loop, marks=pytest.mark.wider)])
 def test_a_live_run_is_left_as_it_is(tmp_path, script):
     run_ranks(script, 1, tmp_path, True)
     (tmp_path / "run/SAVE").touch()

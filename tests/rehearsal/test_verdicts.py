@@ -17,7 +17,12 @@ from tests.support.trainers import new_trainer
         pytest.param("unedited", "zero3", {"callback": {"background": True, "keep_last": 1}}, marks=pytest.mark.wider),
         pytest.param("unedited", "ddp", {}, marks=pytest.mark.wider),
         pytest.param("unedited", "fsdp", {}, marks=pytest.mark.wider),
-        ("loop", "single", {"accumulate": 2, "every_steps": 2, "keep_last": 1, "background": "overlap"}),
+        pytest.param(
+            "loop",
+            "single",
+            {"accumulate": 2, "every_steps": 2, "keep_last": 1, "background": "overlap"},
+            marks=pytest.mark.wider,
+        ),
         ("loop", "fsdp", {}),
         pytest.param("loop", "fsdp1", {}, marks=pytest.mark.wider),
         pytest.param("loop", "ddp", {}, marks=pytest.mark.wider),
@@ -37,12 +42,12 @@ def test_a_sound_script_is_exact(tmp_path, script, backend, options):
     ("script", "step", "thing", "cause"),
     [
         ("a_global", 8, "losses", "batches_seen"),
-        ("a_closure", 8, "weights", "shrink.calls"),
+        pytest.param("a_closure", 8, "weights", "shrink.calls", marks=pytest.mark.wider),
         ("a_private_generator", 8, "batches", "generator"),
         ("a_scheduler_that_nobody_knows", 10, "learning rates", "decay"),
-        ("an_order_without_a_seed", 8, "batches", "without a seed"),
+        pytest.param("an_order_without_a_seed", 8, "batches", "without a seed", marks=pytest.mark.wider),
         pytest.param("a_loss_without_a_seed", 8, "losses", "without a seed", marks=pytest.mark.wider),
-        ("a_seed_after_the_resume", 8, "losses", "global generator of torch"),
+        pytest.param("a_seed_after_the_resume", 8, "losses", "global generator of torch", marks=pytest.mark.wider),
     ],
 )
 def test_hidden_state_is_caught(tmp_path, script, step, thing, cause):
@@ -193,11 +198,11 @@ def takes_one_step(root):
     ("script", "words"),
     [
         (never_trains, ["ended without a training step"]),
-        (never_asks, ["70 steps without a Trainer or a call of `save_if_due`"]),
+        pytest.param(never_asks, ["70 steps without a Trainer or a call of `save_if_due`"], marks=pytest.mark.wider),
         (fails, ["failed with status 1", "ZeroDivisionError"]),
         (fails_after_a_resume, ["The save at step 7 was not resumed", "ZeroDivisionError"]),
         (never_resumes, ["began at step 1", "must call `resume()`"]),
-        (takes_one_step, ["Training ended at step 1"]),
+        pytest.param(takes_one_step, ["Training ended at step 1"], marks=pytest.mark.wider),
     ],
 )
 def test_what_cannot_be_rehearsed_is_said(tmp_path, script, words):

@@ -29,7 +29,7 @@ def load(folder, backend="zero3"):
     return job.weights()
 
 
-@pytest.mark.parametrize("first_by_stock", [False, True])
+@pytest.mark.parametrize("first_by_stock", [pytest.param(False, marks=pytest.mark.wider), True])
 def test_a_second_save_replaces_the_first_and_keeps_the_users_files(tmp_path, first_by_stock):
     (tmp_path / "notes.txt").write_text("before")
     run_ranks(save, 3, tmp_path, stock=first_by_stock)
@@ -52,7 +52,10 @@ def die_while_replacing(folder, renames):
         CheckpointManager(job.accelerator).save_state(folder)
 
 
-@pytest.mark.parametrize(("renames", "surviving_steps"), [(0, 1), (1, 2), (4, 2)])
+@pytest.mark.parametrize(
+    ("renames", "surviving_steps"),
+    [pytest.param(0, 1, marks=pytest.mark.wider), (1, 2), pytest.param(4, 2, marks=pytest.mark.wider)],
+)
 def test_a_crash_while_replacing_leaves_one_whole_version(tmp_path, renames, surviving_steps):
     expected = run_ranks(save, 2, tmp_path / "expected", surviving_steps)[0]
     run_ranks(save, 2, tmp_path / "same", stock=renames == 0)
@@ -117,7 +120,7 @@ def full_disk_on_one_rank(backend, folder, victim):
     [
         ("zero3", 1, "rank_1_mp_rank_00_model_states.pt"),
         ("ddp", 1, "random_states_1.pkl"),
-        ("fsdp", 0, "__0_0.distcp"),
+        pytest.param("fsdp", 0, "__0_0.distcp", marks=pytest.mark.wider),
     ],
 )
 def test_a_full_disk_raises_one_error_everywhere_and_training_goes_on(tmp_path, backend, victim, file):
@@ -162,7 +165,7 @@ def rank_0_alone(backend, folder):
     CheckpointManager(job.accelerator).save_state(folder / "together")
 
 
-@pytest.mark.parametrize("backend", ["zero2", "fsdp"])
+@pytest.mark.parametrize("backend", ["zero2", pytest.param("fsdp", marks=pytest.mark.wider)])
 def test_a_save_on_rank_0_alone_ends_in_an_error_that_says_so(tmp_path, backend):
     run_ranks(rank_0_alone, 2, backend, tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["together"]

@@ -58,7 +58,11 @@ def assert_a_run_works_on(kind, top, backend, background):
 
 @pytest.mark.parametrize(
     ("kind", "backend", "background"),
-    [("gcsfuse", "zero2", False), ("mountpoint-s3", "fsdp", False), ("mountpoint-s3", "zero3", True)],
+    [
+        ("gcsfuse", "zero2", False),
+        pytest.param("mountpoint-s3", "fsdp", False, marks=pytest.mark.wider),
+        ("mountpoint-s3", "zero3", True),
+    ],
 )
 def test_a_run_saves_prunes_mirrors_converts_and_resumes_on_a_mount(tmp_path, kind, backend, background):
     assert_a_run_works_on(kind, tmp_path, backend, background)

@@ -49,7 +49,9 @@ def diverge(root, backend, background):
     return step, logged
 
 
-@pytest.mark.parametrize(("backend", "background"), [("zero3", True), ("fsdp", False)])
+@pytest.mark.parametrize(
+    ("backend", "background"), [("zero3", True), pytest.param("fsdp", False, marks=pytest.mark.wider)]
+)
 def test_the_last_finite_checkpoint_is_kept_and_resumed(tmp_path, backend, background):
     step, log = run_ranks(diverge, 2, tmp_path, backend, background, deadline=40)[0]
     assert (step, states(tmp_path)) == (2, {"2": "complete", "4": "not finite", "5": "not finite"})

@@ -86,9 +86,9 @@ def trainer_that_meets(fault, backend, root, **options):
     [
         pytest.param("Ctrl-C", "ddp", {"dataloader_num_workers": 1}, marks=needs_trainer_on_cpu_ranks),
         pytest.param("Ctrl-C on rank 1", "zero3", {"callback": {"background": True}}, marks=pytest.mark.wider),
-        pytest.param("in a layer", "ddp", {}, marks=needs_trainer_on_cpu_ranks),
+        pytest.param("in a layer", "ddp", {}, marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
         ("in a layer", "zero3", {}),
-        pytest.param("in a layer", "fsdp", {}, marks=needs_trainer_on_cpu_ranks),
+        pytest.param("in a layer", "fsdp", {}, marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
         pytest.param(
             "in a layer", "zero2", {"callback": {"background": "overlap"}, "kind": "lora"}, marks=pytest.mark.wider
         ),
@@ -123,7 +123,7 @@ def test_a_trainer_saves_and_goes_on_as_if_unbroken(tmp_path, fault, backend, op
         ("in different places", "ddp", "different places"),
         ("full disk", "ddp", "No space"),
         pytest.param("in a layer", "fsdp1", "The save after the OutOfMemoryError failed", marks=pytest.mark.wider),
-        ("Ctrl-C twice", "ddp", "Press it again"),
+        pytest.param("Ctrl-C twice", "ddp", "Press it again", marks=pytest.mark.wider),
         ("Ctrl-C twice under torchrun", "ddp", "Press it again"),
     ],
 )
@@ -197,7 +197,7 @@ def loop_that_meets(fault, backend, root):
         pytest.param("after save_if_due", "fsdp", 2, marks=pytest.mark.wider),
         pytest.param("after save_if_due", "fsdp1", 2, marks=pytest.mark.wider),
         ("at an epoch's end", "ddp", 4),
-        ("at an epoch's start", "ddp", 4),
+        pytest.param("at an epoch's start", "ddp", 4, marks=pytest.mark.wider),
     ],
 )
 def test_a_loop_saves_and_goes_on_as_if_unbroken(tmp_path, fault, backend, step):

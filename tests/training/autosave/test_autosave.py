@@ -118,7 +118,7 @@ def assert_goes_on_as(unbroken, resumed, start):
         pytest.param(by_manager, "zero3", "tmpfs", marks=pytest.mark.wider),
         pytest.param(by_manager, "zero3", "ext4", marks=pytest.mark.wider),
         pytest.param(by_manager, "fsdp", "tmpfs", marks=pytest.mark.wider),
-        (by_manager, "fsdp", "ext4"),
+        pytest.param(by_manager, "fsdp", "ext4", marks=pytest.mark.wider),
         pytest.param(by_trainer, "ddp", "tmpfs", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
         pytest.param(by_trainer, "ddp", "ext4", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
         pytest.param(by_trainer, "zero3", "tmpfs", marks=needs_trainer_on_cpu_ranks),
@@ -264,7 +264,7 @@ def filling_up_on_one_rank():
 @pytest.mark.parametrize(
     ("job", "backend", "mount", "prepare"),
     [
-        (by_manager, "ddp", "tmpfs", with_little_room),
+        pytest.param(by_manager, "ddp", "tmpfs", with_little_room, marks=pytest.mark.wider),
         pytest.param(by_manager, "ddp", "tmpfs", with_little_memory, marks=pytest.mark.wider),
         pytest.param(by_manager, "fsdp", "ext4", filling_up_on_one_rank, marks=pytest.mark.wider),
         pytest.param(

@@ -28,7 +28,9 @@ def with_parallel_writers(backend, folder, is_resuming):
     return job.train(2)
 
 
-@pytest.mark.parametrize("backend", ["zero0", "zero2", "zero3"])
+@pytest.mark.parametrize(
+    "backend", [pytest.param("zero0", marks=pytest.mark.wider), "zero2", pytest.param("zero3", marks=pytest.mark.wider)]
+)
 def test_parallel_writers_write_each_file_once(tmp_path, backend):
     expected = run_ranks(with_parallel_writers, 2, backend, tmp_path, False, deadline=60)
     assert run_ranks(with_parallel_writers, 2, backend, tmp_path, True, deadline=60) == expected
@@ -67,7 +69,10 @@ def partly_offloaded(ratio, folder, action):
     return {key: slots["exp_avg"].tolist() for key, slots in state.items()}, logged
 
 
-@pytest.mark.parametrize(("ratio", "world"), [(0.5, 1), (1.0, 1), (0.5, 2)])
+@pytest.mark.parametrize(
+    ("ratio", "world"),
+    [pytest.param(0.5, 1, marks=pytest.mark.wider), pytest.param(1.0, 1, marks=pytest.mark.wider), (0.5, 2)],
+)
 def test_moments_that_stay_on_the_device_are_saved_and_proved(tmp_path, ratio, world):
     ((expected, _),) = run_ranks(partly_offloaded, 1, 0.5, tmp_path, "save", deadline=60)
     moments, log = run_ranks(partly_offloaded, world, ratio, tmp_path, "load it", deadline=60)[0]

@@ -236,7 +236,7 @@ def trainer_runs(root, layout):
 
 
 @needs_distributed_config
-@pytest.mark.parametrize("layout", ["tp2", "fsdp2"])
+@pytest.mark.parametrize("layout", ["tp2", pytest.param("fsdp2", marks=pytest.mark.wider)])
 def test_trainer_saves_whole_weights_and_resumes_exactly(root, layout):
     weights = run_ranks(trainer_runs, 2, root, layout, deadline=40)[0]
     for folder in ("a/final", "a/checkpoint-3", "c/checkpoint-3"):

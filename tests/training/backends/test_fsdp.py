@@ -195,8 +195,8 @@ def load_both(backend, use_orig_params, root):
     ("saver", "loader"),
     [
         (("fsdp1", True), ("fsdp1-full", False)),
-        (("fsdp1-full", False), ("fsdp1", True)),
-        pytest.param(("fsdp1", False), ("fsdp-full", True), marks=needs_fsdp2_full_state),
+        pytest.param(("fsdp1-full", False), ("fsdp1", True), marks=pytest.mark.wider),
+        pytest.param(("fsdp1", False), ("fsdp-full", True), marks=[pytest.mark.wider, needs_fsdp2_full_state]),
         pytest.param(("fsdp-full", True), ("fsdp", True), marks=needs_fsdp2_full_state),
     ],
 )
@@ -277,7 +277,7 @@ def test_a_plain_trainer_and_the_callback_resume_from_each_other(tmp_path, backe
         pytest.param("fsdp1", "beside", marks=pytest.mark.wider),
         pytest.param("fsdp1-full", "beside", marks=pytest.mark.wider),
         ("fsdp", "beside"),
-        ("fsdp", "prompt"),
+        pytest.param("fsdp", "prompt", marks=pytest.mark.wider),
     ],
 )
 def test_all_that_trains_beside_an_adapter_comes_back_into_the_other_type(tmp_path, backend, kind):

@@ -54,7 +54,7 @@ def in_fp16(backend, root, seed):
     return seen, losses
 
 
-@pytest.mark.parametrize("backend", ["ddp", "zero2", "zero3"])
+@pytest.mark.parametrize("backend", ["ddp", pytest.param("zero2", marks=pytest.mark.wider), "zero3"])
 def test_skipped_steps_and_the_loss_scale_come_back(tmp_path, backend):
     unbroken = run_ranks(in_fp16, 2, backend, tmp_path, 0)
     (early, late), _ = unbroken[0]
@@ -142,9 +142,9 @@ def train_with(kind, backend, root, resume, module=None, options=None):
     ("kind", "backend", "world"),
     [
         ("wrapped", "single", 1),
-        ("wrapped", "zero2", 2),
+        pytest.param("wrapped", "zero2", 2, marks=pytest.mark.wider),
         ("schedule-free", "single", 1),
-        ("schedule-free", "zero2", 2),
+        pytest.param("schedule-free", "zero2", 2, marks=pytest.mark.wider),
         ("8-bit", "zero2", 2),
     ],
 )
@@ -204,7 +204,12 @@ def refuse_another_base(backend, root, options):
 
 @pytest.mark.parametrize(
     ("backend", "options"),
-    [("single", {}), ("single", {"frozen": "skip", "background": True}), ("zero2", {"frozen": "skip"}), ("zero2", {})],
+    [
+        ("single", {}),
+        pytest.param("single", {"frozen": "skip", "background": True}, marks=pytest.mark.wider),
+        pytest.param("zero2", {"frozen": "skip"}, marks=pytest.mark.wider),
+        ("zero2", {}),
+    ],
 )
 def test_qlora_resumes_exactly_and_only_on_its_own_base(tmp_path, backend, options):
     ((_, losses),) = run_ranks(with_qlora, 1, backend, tmp_path, [], options)

@@ -88,7 +88,7 @@ def with_a_novel_optimizer(backend, folder, seed):
     return job.train(2)
 
 
-@pytest.mark.parametrize("backend", ["zero2", "zero3"])
+@pytest.mark.parametrize("backend", [pytest.param("zero2", marks=pytest.mark.wider), "zero3"])
 def test_an_unknown_optimizer_resumes_and_only_resharding_is_refused(tmp_path, backend):
     unbroken = run_ranks(with_a_novel_optimizer, 2, backend, tmp_path, 0)
     assert run_ranks(with_a_novel_optimizer, 2, backend, tmp_path, 1) == unbroken

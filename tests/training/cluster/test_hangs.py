@@ -116,7 +116,7 @@ def stalled(folder, how, background):
     return message
 
 
-@pytest.mark.parametrize("how", ["asleep", "spinning"])
+@pytest.mark.parametrize("how", [pytest.param("asleep", marks=pytest.mark.wider), "spinning"])
 def test_a_stuck_rank_is_named_and_ends(tmp_path, how):
     with pytest.raises(RanksFailed, match=r"Rank 1 has made no progress for 1 s\. It is stuck in .*stall") as caught:
         run_ranks(stalled, 2, tmp_path, how, False, deadline=40)
@@ -127,7 +127,7 @@ def test_a_stuck_rank_is_named_and_ends(tmp_path, how):
     assert f"at {tmp_path}/.second." in message
 
 
-@pytest.mark.parametrize("how", ["asleep", "spinning"])
+@pytest.mark.parametrize("how", ["asleep", pytest.param("spinning", marks=pytest.mark.wider)])
 def test_a_stuck_background_save_raises_on_all_ranks(tmp_path, how):
     first, second = run_ranks(stalled, 2, tmp_path, how, True, deadline=40)
     assert "waited 1 s for rank 1" in first
@@ -230,7 +230,9 @@ def failing_once(backend, background, folder):
     return logged
 
 
-@pytest.mark.parametrize(("backend", "background"), [("zero3", False), ("fsdp", False), ("fsdp", True)])
+@pytest.mark.parametrize(
+    ("backend", "background"), [("zero3", False), pytest.param("fsdp", False, marks=pytest.mark.wider), ("fsdp", True)]
+)
 def test_an_error_on_one_rank_is_raised_on_all_and_later_saves_work(tmp_path, backend, background):
     _, lines = run_ranks(failing_once, 2, backend, background, tmp_path, deadline=40)
     assert any(line.startswith("ERROR: Rank 1") and "boom" in line for line in lines)
@@ -273,7 +275,7 @@ del garbage
 """
 
 
-@pytest.mark.parametrize("answered_after", ["0.8", "1000"])
+@pytest.mark.parametrize("answered_after", ["0.8", pytest.param("1000", marks=pytest.mark.wider)])
 def test_a_request_to_the_store_neither_aborts_nor_holds_up_the_exit(answered_after):
     command = [sys.executable, "-c", ENDS_WITH_A_REQUEST_UNDER_WAY, answered_after]
     ended = subprocess.run(command, capture_output=True, text=True, timeout=40)

@@ -43,7 +43,12 @@ def train(disks, steps, backend="zero3", die=None, step=None, **options):
 
 
 @pytest.mark.parametrize(
-    ("backend", "background"), [("zero3", True), pytest.param("zero2", False, marks=pytest.mark.wider), ("fsdp", False)]
+    ("backend", "background"),
+    [
+        ("zero3", True),
+        pytest.param("zero2", False, marks=pytest.mark.wider),
+        pytest.param("fsdp", False, marks=pytest.mark.wider),
+    ],
 )
 def test_nodes_save_convert_and_resume_in_another_order(tmp_path, backend, background):
     a, b = tmp_path / "a", tmp_path / "b"

@@ -79,7 +79,7 @@ def in_turns(root, background):
     return logged
 
 
-@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("background", [pytest.param(False, marks=pytest.mark.wider), True])
 def test_rank_0_saves_alone_and_all_stay_in_step(tmp_path, background):
     lines = [line for lines in run_ranks(in_turns, 3, tmp_path, background, deadline=40) for line in lines]
     assert sum("rank 0 saves alone" in line for line in lines) == 1

@@ -50,7 +50,12 @@ def meetings_of_the_manager(root, backend, kind, disks):
 
 
 @pytest.mark.parametrize(
-    ("backend", "kind", "is_split"), [("ddp", "lora", False), ("zero3", "net", True), ("fsdp", "net", False)]
+    ("backend", "kind", "is_split"),
+    [
+        pytest.param("ddp", "lora", False, marks=pytest.mark.wider),
+        ("zero3", "net", True),
+        pytest.param("fsdp", "net", False, marks=pytest.mark.wider),
+    ],
 )
 def test_a_background_save_has_two_meetings_and_a_step_none(tmp_path, backend, kind, is_split):
     root, disks = ("run", [tmp_path / "a", tmp_path / "b"]) if is_split else (tmp_path, None)
@@ -76,7 +81,14 @@ def meetings_of_trainer(root, backend, kind):
     return counts[1:]
 
 
-@pytest.mark.parametrize(("backend", "kind"), [("ddp", "llama"), ("zero3", "lora"), ("fsdp", "llama")])
+@pytest.mark.parametrize(
+    ("backend", "kind"),
+    [
+        ("ddp", "llama"),
+        pytest.param("zero3", "lora", marks=pytest.mark.wider),
+        pytest.param("fsdp", "llama", marks=pytest.mark.wider),
+    ],
+)
 def test_so_does_trainers(tmp_path, backend, kind):
     assert run_ranks(meetings_of_trainer, 2, tmp_path, backend, kind, deadline=60) == [[0, 2, 0, 2, 0]] * 2
 
@@ -243,10 +255,10 @@ def _is_weights_file(descriptor):
 @pytest.mark.parametrize(
     ("saver", "slow_write", "loader", "slow_read"),
     [
-        pytest.param("fsdp-full", "weights", "zero2", "by name", marks=needs_fsdp2_full_state),
+        pytest.param("fsdp-full", "weights", "zero2", "by name", marks=[pytest.mark.wider, needs_fsdp2_full_state]),
         ("zero3", "weights", "zero3", "shard"),
-        ("fsdp1-full", "weights", "zero3", "by name"),
-        ("fsdp1", None, "fsdp1", "FSDP's"),
+        pytest.param("fsdp1-full", "weights", "zero3", "by name", marks=pytest.mark.wider),
+        pytest.param("fsdp1", None, "fsdp1", "FSDP's", marks=pytest.mark.wider),
     ],
 )
 def test_a_disk_may_be_slower_than_the_process_groups_limit(tmp_path, saver, slow_write, loader, slow_read):

@@ -50,10 +50,10 @@ def train(name, backend, folder, root, checkpoint, options):
     [
         ("synced DPO", "zero3"),
         pytest.param("synced DPO", "zero2", marks=pytest.mark.wider),
-        ("synced DPO", "fsdp"),
+        pytest.param("synced DPO", "fsdp", marks=pytest.mark.wider),
         pytest.param("synced DPO", "fsdp1", marks=pytest.mark.wider),
         pytest.param("synced DPO", "ddp", marks=pytest.mark.wider),
-        ("synced GRPO", "single"),
+        pytest.param("synced GRPO", "single", marks=pytest.mark.wider),
         ("GRPO", "zero2"),
         pytest.param("RLOO", "single", marks=pytest.mark.wider),
     ],

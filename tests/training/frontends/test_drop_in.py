@@ -50,16 +50,20 @@ def assert_same_runs(resumed, unbroken):
         ("single", 1, None),
         ("ddp", 2, None),
         pytest.param("fsdp", 2, None, marks=needs_fsdp2_optimizer_load),
-        pytest.param("fsdp-full", 2, None, marks=[needs_fsdp2_full_state, needs_fsdp2_optimizer_load]),
-        ("zero0", 2, None),
-        ("zero0", 2, {"bf16": False}),
-        ("zero1", 3, None),
-        ("zero1", 2, {"data_types": {"grad_accum_dtype": "fp32"}}),
+        pytest.param(
+            "fsdp-full", 2, None, marks=[pytest.mark.wider, needs_fsdp2_full_state, needs_fsdp2_optimizer_load]
+        ),
+        pytest.param("zero0", 2, None, marks=pytest.mark.wider),
+        pytest.param("zero0", 2, {"bf16": False}, marks=pytest.mark.wider),
+        pytest.param("zero1", 3, None, marks=pytest.mark.wider),
+        pytest.param("zero1", 2, {"data_types": {"grad_accum_dtype": "fp32"}}, marks=pytest.mark.wider),
         ("zero2", 3, None),
-        ("zero2", 2, OFFLOAD),
-        ("zero3", 1, None),
+        pytest.param("zero2", 2, OFFLOAD, marks=pytest.mark.wider),
+        pytest.param("zero3", 1, None, marks=pytest.mark.wider),
         ("zero3", 3, {"zero": {"sub_group_size": 100}}),
-        ("zero3", 2, {"zero": {**OFFLOAD["zero"], "offload_param": {"device": "cpu"}}}),
+        pytest.param(
+            "zero3", 2, {"zero": {**OFFLOAD["zero"], "offload_param": {"device": "cpu"}}}, marks=pytest.mark.wider
+        ),
     ],
 )
 def test_we_and_stock_resume_from_our_checkpoint(tmp_path, backend, world, config):
@@ -77,7 +81,15 @@ def test_we_and_stock_resume_from_our_checkpoint(tmp_path, backend, world, confi
 
 
 @pytest.mark.parametrize(
-    "backend", ["ddp", "fsdp", pytest.param("fsdp-full", marks=needs_fsdp2_full_state), "zero0", "zero2", "zero3"]
+    "backend",
+    [
+        "ddp",
+        "fsdp",
+        pytest.param("fsdp-full", marks=[pytest.mark.wider, needs_fsdp2_full_state]),
+        pytest.param("zero0", marks=pytest.mark.wider),
+        pytest.param("zero2", marks=pytest.mark.wider),
+        "zero3",
+    ],
 )
 def test_we_resume_from_a_stock_checkpoint(tmp_path, backend):
     unbroken = run_ranks(save_and_train_on, 2, backend, tmp_path, "stock")
@@ -191,7 +203,9 @@ def hooks_and_registered_objects(backend, folder):
     return tally.count, seen
 
 
-@pytest.mark.parametrize(("backend", "seen"), [("ddp", [(1, 1), 1]), ("zero3", [(1, 0), 0])])
+@pytest.mark.parametrize(
+    ("backend", "seen"), [pytest.param("ddp", [(1, 1), 1], marks=pytest.mark.wider), ("zero3", [(1, 0), 0])]
+)
 def test_hooks_run_and_their_files_belong_to_the_checkpoint(tmp_path, backend, seen):
     assert run_ranks(hooks_and_registered_objects, 2, backend, tmp_path) == [(7, seen)] * 2
     assert "hooked.pt" in manifest_of(tmp_path)["files"]

@@ -108,7 +108,7 @@ def reopen(kind, folder):
         pytest.param("embedding", "zero3", marks=pytest.mark.wider),
         ("SFT", "zero3"),
         pytest.param("DPO", "zero2", marks=pytest.mark.wider),
-        ("GRPO", "zero2"),
+        pytest.param("GRPO", "zero2", marks=pytest.mark.wider),
     ],
 )
 def test_checkpoints_open_resume_and_give_the_best(tmp_path, bases, kind, backend):

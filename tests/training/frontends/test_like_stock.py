@@ -55,13 +55,13 @@ def save_both_ways(backend, root):
 @pytest.mark.parametrize(
     "backend",
     [
-        "single",
+        pytest.param("single", marks=pytest.mark.wider),
         "ddp",
-        "zero0",
-        "zero2",
+        pytest.param("zero0", marks=pytest.mark.wider),
+        pytest.param("zero2", marks=pytest.mark.wider),
         "zero3",
         pytest.param("fsdp", marks=needs_trainer_on_cpu_ranks),
-        pytest.param("fsdp-full", marks=[needs_trainer_on_cpu_ranks, needs_fsdp2_full_state]),
+        pytest.param("fsdp-full", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks, needs_fsdp2_full_state]),
     ],
 )
 def test_the_manager_writes_the_files_of_stock(tmp_path, backend):
@@ -79,13 +79,13 @@ def train_one_step(backend, root, callback):
 @pytest.mark.parametrize(
     "backend",
     [
-        "single",
+        pytest.param("single", marks=pytest.mark.wider),
         "ddp",
-        "zero0",
+        pytest.param("zero0", marks=pytest.mark.wider),
         "zero2",
-        "zero3",
+        pytest.param("zero3", marks=pytest.mark.wider),
         pytest.param("fsdp", marks=needs_trainer_on_cpu_ranks),
-        pytest.param("fsdp-full", marks=[needs_trainer_on_cpu_ranks, needs_fsdp2_full_state]),
+        pytest.param("fsdp-full", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks, needs_fsdp2_full_state]),
     ],
 )
 def test_the_callback_writes_the_files_of_stock(tmp_path, backend):

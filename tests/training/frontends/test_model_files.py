@@ -86,7 +86,15 @@ def base(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("kind", "backend"),
-    [*((kind, "zero2") for kind in KINDS), ("inner model", "zero3"), ("own save_pretrained", "zero3")],
+    [
+        ("inner model", "zero2"),
+        pytest.param("own save_pretrained", "zero2", marks=pytest.mark.wider),
+        ("added tokens", "zero2"),
+        pytest.param("reference adapter", "zero2", marks=pytest.mark.wider),
+        pytest.param("p-tuning", "zero2", marks=pytest.mark.wider),
+        pytest.param("inner model", "zero3", marks=pytest.mark.wider),
+        ("own save_pretrained", "zero3"),
+    ],
 )
 def test_the_model_files_are_a_plain_trainers(tmp_path, base, kind, backend):
     run_ranks(train, 2, kind, backend, base, tmp_path / "stock", False)
@@ -101,7 +109,10 @@ def test_the_model_files_are_a_plain_trainers(tmp_path, base, kind, backend):
 
 @pytest.mark.parametrize(
     ("kind", "backend"),
-    [("added tokens", "zero3"), pytest.param("reference adapter", "fsdp", marks=needs_trainer_on_cpu_ranks)],
+    [
+        ("added tokens", "zero3"),
+        pytest.param("reference adapter", "fsdp", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
+    ],
 )
 def test_the_frozen_weights_that_an_adapter_needs_are_restored(tmp_path, base, kind, backend):
     run_ranks(train, 2, kind, backend, base, tmp_path, True)
@@ -127,9 +138,9 @@ def train_beside_adapter(backend, root):
 @pytest.mark.parametrize(
     "backend",
     [
-        pytest.param("ddp", marks=needs_trainer_on_cpu_ranks),
+        pytest.param("ddp", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
         "zero2",
-        pytest.param("fsdp1-full", marks=needs_trainer_on_cpu_ranks),
+        pytest.param("fsdp1-full", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
     ],
 )
 def test_what_trains_beside_an_adapter_is_exported_beside_it(tmp_path, backend):
@@ -151,7 +162,14 @@ def save_a_value_head(root, backend, frozen):
     return jobs.full_weights(model)
 
 
-@pytest.mark.parametrize(("backend", "frozen"), [("zero3", False), ("zero3", True), ("zero2", True)])
+@pytest.mark.parametrize(
+    ("backend", "frozen"),
+    [
+        pytest.param("zero3", False, marks=pytest.mark.wider),
+        ("zero3", True),
+        pytest.param("zero2", True, marks=pytest.mark.wider),
+    ],
+)
 def test_the_closing_save_of_a_wrapper_whose_state_dict_drops_its_prefix(tmp_path, backend, frozen):
     live, _ = run_ranks(save_a_value_head, 2, tmp_path, backend, frozen)
     jobs.assert_same_tensors(load_file(tmp_path / "final/model.safetensors"), live)

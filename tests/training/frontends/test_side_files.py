@@ -54,7 +54,7 @@ def train_spoiled(backend, root, background, steps=4):
         pytest.param("zero2", True, marks=pytest.mark.wider),
         pytest.param("zero3", False, marks=pytest.mark.wider),
         ("zero3", True),
-        ("fsdp", False),
+        pytest.param("fsdp", False, marks=pytest.mark.wider),
         pytest.param("fsdp", True, marks=pytest.mark.wider),
         pytest.param("fsdp-full", False, marks=[pytest.mark.wider, needs_fsdp2_full_state]),
         pytest.param("fsdp-full", True, marks=[pytest.mark.wider, needs_fsdp2_full_state]),
@@ -154,7 +154,9 @@ def train_a_subclass(backend, root, background):
     new_trainer(backend, root, callback={"background": background}, max_steps=8).train()
 
 
-@pytest.mark.parametrize(("backend", "background"), [("ddp", False), ("zero3", True)])
+@pytest.mark.parametrize(
+    ("backend", "background"), [pytest.param("ddp", False, marks=pytest.mark.wider), ("zero3", True)]
+)
 def test_a_subclass_reads_the_step_from_its_folders_name(tmp_path, backend, background):
     run_ranks(train_a_subclass, 2, backend, tmp_path, background)
     assert [(tmp_path / f"checkpoint-{step}/step.txt").read_text() for step in (4, 8)] == ["4", "8"]

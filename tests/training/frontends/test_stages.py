@@ -59,7 +59,10 @@ def with_a_later_optimizer(root, backend, how):
             manager.save_if_due()
 
 
-@pytest.mark.parametrize(("backend", "how"), [("ddp", "unfreezes"), ("ddp", "frees"), ("zero2", "frees")])
+@pytest.mark.parametrize(
+    ("backend", "how"),
+    [("ddp", "unfreezes"), pytest.param("ddp", "frees", marks=pytest.mark.wider), ("zero2", "frees")],
+)
 def test_it_does_not_start_again_with_an_optimizer_that_is_prepared_later(tmp_path, backend, how):
     run_ranks(with_a_later_optimizer, 2, tmp_path, backend, how, deadline=40)
     assert steps_in(tmp_path) == [2, 4, 6, 8]

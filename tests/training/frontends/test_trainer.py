@@ -51,13 +51,13 @@ def pretrained_weights(folder, kind):
     [
         pytest.param("zero3", "tied", False, marks=pytest.mark.wider),
         ("zero3", "mixtral", True),
-        ("zero3", "lora", False),
+        pytest.param("zero3", "lora", False, marks=pytest.mark.wider),
         pytest.param("zero2", "llama", False, marks=pytest.mark.wider),
         pytest.param("fsdp", "tied", True, marks=needs_trainer_on_cpu_ranks),
         pytest.param("fsdp", "lora", False, marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
         pytest.param("ddp", "mixtral", False, marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
         pytest.param("ddp", "lora", True, marks=needs_trainer_on_cpu_ranks),
-        ("single", "tied", True),
+        pytest.param("single", "tied", True, marks=pytest.mark.wider),
     ],
 )
 def test_one_command_starts_and_resumes_with_an_unbroken_runs_losses(tmp_path, backend, kind, background):
@@ -85,7 +85,7 @@ def test_one_command_starts_and_resumes_with_an_unbroken_runs_losses(tmp_path, b
     ("backend", "kind"),
     [
         ("zero3", "llama"),
-        ("zero2", "lora"),
+        pytest.param("zero2", "lora", marks=pytest.mark.wider),
         pytest.param("fsdp", "llama", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
         pytest.param("ddp", "llama", marks=needs_trainer_on_cpu_ranks),
     ],

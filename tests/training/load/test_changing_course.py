@@ -53,7 +53,16 @@ def weights_alone(backend, root):
         jobs.assert_same_tensors(actual, {name: tensor.to(actual[name].dtype) for name, tensor in expected.items()})
 
 
-@pytest.mark.parametrize("backend", ["ddp", "zero2", "zero3", "fsdp", "fsdp1"])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "ddp",
+        pytest.param("zero2", marks=pytest.mark.wider),
+        "zero3",
+        "fsdp",
+        pytest.param("fsdp1", marks=pytest.mark.wider),
+    ],
+)
 def test_weights_alone_start_a_run_afresh(backend, tmp_path):
     for kind in ("mixtral", "lora"):
         jobs.seed_everything(0)
@@ -114,7 +123,7 @@ def other_rates(backend, root):
         assert run(kind, kind, 0.001, 1) == (pytest.approx(expected[8:]), False)
 
 
-@pytest.mark.parametrize("backend", ["ddp", "zero2", "zero3"])
+@pytest.mark.parametrize("backend", ["ddp", pytest.param("zero2", marks=pytest.mark.wider), "zero3"])
 def test_the_scripts_hyperparameters_win_and_last(backend, tmp_path):
     run_ranks(other_rates, 2, backend, tmp_path, deadline=40)
 

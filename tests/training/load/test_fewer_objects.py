@@ -48,7 +48,16 @@ def first_of_two(backend, root):
             jobs.assert_same_tensors(jobs.full_weights(held if backend == "fsdp1-full" else model), saved)
 
 
-@pytest.mark.parametrize("backend", ["ddp", "zero2", "zero3", "fsdp", "fsdp1-full"])
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "ddp",
+        pytest.param("zero2", marks=pytest.mark.wider),
+        "zero3",
+        pytest.param("fsdp", marks=pytest.mark.wider),
+        pytest.param("fsdp1-full", marks=pytest.mark.wider),
+    ],
+)
 def test_the_first_of_two_models_goes_on_as_under_stock(backend, tmp_path):
     run_ranks(first_of_two, 2, backend, tmp_path, deadline=60)
 

@@ -136,13 +136,13 @@ def load_with_each_sabotage(backend, folder):
 @pytest.mark.parametrize(
     "backend",
     [
-        "single",
+        pytest.param("single", marks=pytest.mark.wider),
         "ddp",
         pytest.param("zero2", marks=pytest.mark.wider),
         "zero3",
         pytest.param("fsdp", marks=needs_fsdp2_optimizer_names),
         pytest.param("fsdp-full", marks=[pytest.mark.wider, needs_fsdp2_full_state]),
-        "fsdp1",
+        pytest.param("fsdp1", marks=pytest.mark.wider),
         pytest.param("fsdp1-full", marks=pytest.mark.wider),
     ],
 )
@@ -193,9 +193,9 @@ def first_steps(backend, root):
 @pytest.mark.parametrize(
     "backend",
     [
-        pytest.param("ddp", marks=needs_trainer_on_cpu_ranks),
+        pytest.param("ddp", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
         "zero3",
-        pytest.param("fsdp", marks=needs_trainer_on_cpu_ranks),
+        pytest.param("fsdp", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
     ],
 )
 def test_under_trainer_no_step_follows_a_faulty_load(tmp_path, backend):

@@ -30,11 +30,11 @@ def train(backend, root, name, seed=0, resume=None, **options):
     ("backend", "saved_as", "is_stocks"),
     [
         ("single", "default", True),
-        ("single", "default", False),
+        pytest.param("single", "default", False, marks=pytest.mark.wider),
         ("single", "first", False),
-        ("zero2", "default", True),
+        pytest.param("zero2", "default", True, marks=pytest.mark.wider),
         ("zero3", "default", False),
-        pytest.param("fsdp", "default", False, marks=needs_trainer_on_cpu_ranks),
+        pytest.param("fsdp", "default", False, marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
     ],
 )
 def test_trainer_resumes_with_the_unbroken_runs_losses(backend, saved_as, is_stocks, tmp_path):
@@ -88,7 +88,7 @@ def with_manager(backend, root):
         assert job.train(2) == unbroken, (is_ours, name)
 
 
-@pytest.mark.parametrize("backend", ["ddp", "zero3"])
+@pytest.mark.parametrize("backend", ["ddp", pytest.param("zero3", marks=pytest.mark.wider)])
 def test_the_manager_resumes_where_stock_does(backend, tmp_path):
     run_ranks(with_manager, 2, backend, tmp_path, deadline=40)
 

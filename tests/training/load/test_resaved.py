@@ -133,7 +133,12 @@ def resume_from_other_files(root, kind, how):
 
 @pytest.mark.parametrize(
     ("kind", "how"),
-    [("llama", "shards safetensors"), ("tied", "shards bin"), ("mixtral", "shards safetensors"), ("llama", "bin")],
+    [
+        pytest.param("llama", "shards safetensors", marks=pytest.mark.wider),
+        ("tied", "shards bin"),
+        ("mixtral", "shards safetensors"),
+        pytest.param("llama", "bin", marks=pytest.mark.wider),
+    ],
 )
 def test_weights_that_were_split_or_saved_in_another_format_load_exactly(tmp_path, kind, how):
     run_ranks(resume_from_other_files, 1, tmp_path, kind, how, deadline=40)

@@ -51,8 +51,8 @@ JOURNEYS = {
     ("journey", "optimizer", "stock"),
     [
         ("stages", ("AdamW", {}), True),
-        pytest.param("variants", ("RMSprop", {"momentum": 0.5}), False, marks=needs_zero_option),
-        ("plain", ("AdamW", {}), False),
+        pytest.param("variants", ("RMSprop", {"momentum": 0.5}), False, marks=[pytest.mark.wider, needs_zero_option]),
+        pytest.param("plain", ("AdamW", {}), False, marks=pytest.mark.wider),
     ],
 )
 def test_there_and_back_again(tmp_path, journey, optimizer, stock):
@@ -115,7 +115,15 @@ def test_with_the_same_global_batch_training_goes_on_within_rounding(tmp_path, b
     assert column(steps, 0) == pytest.approx(column(expected, 0), rel=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["shuffled", "seedable", "stateful", "stream"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "shuffled",
+        pytest.param("seedable", marks=pytest.mark.wider),
+        pytest.param("stateful", marks=pytest.mark.wider),
+        "stream",
+    ],
+)
 def test_no_sample_is_repeated_or_skipped(tmp_path, kind):
     legs = [("single", 1, 3), ("ddp", 3, 2), ("ddp", 2, None)]
     runs = [run_ranks(with_data, world, tmp_path, backend, 3, stop, kind=kind) for backend, world, stop in legs]
@@ -180,7 +188,9 @@ def test_another_model_grouping_or_optimizer_is_refused(tmp_path):
     assert "another kind of optimizer" in run_ranks(refused, 1, tmp_path, "optimizer")[0]
 
 
-@pytest.mark.parametrize(("backend", "stock"), [("single", False), ("single", True), ("zero2", False)])
+@pytest.mark.parametrize(
+    ("backend", "stock"), [("single", False), pytest.param("single", True, marks=pytest.mark.wider), ("zero2", False)]
+)
 def test_another_optimizer_is_refused_on_the_same_ranks_too(tmp_path, backend, stock):
     run_ranks(leg, 1, None, tmp_path, backend, None, ("AdamW", {}), stock)
     assert "another kind of optimizer" in run_ranks(refused, 1, tmp_path, "optimizer", backend)[0]

@@ -202,9 +202,13 @@ def each_route(name, backend, folder):
         ("other types", "single"),
         ("views", "single"),
         ("sparse slots", "single"),
-        ("views", "ddp"),
+        pytest.param("views", "ddp", marks=pytest.mark.wider),
         ("views", "zero2"),
-        pytest.param("other types", "zero2", marks=pytest.mark.needs("deepspeed", "0.20", "it cannot broadcast them")),
+        pytest.param(
+            "other types",
+            "zero2",
+            marks=[pytest.mark.wider, pytest.mark.needs("deepspeed", "0.20", "it cannot broadcast them")],
+        ),
     ],
 )
 def test_we_and_stock_load_what_either_saved(tmp_path, name, backend):
@@ -335,7 +339,7 @@ def under_trainer(backend, folder, build):
     [
         pytest.param("single", "llama", IN_SAFETENSORS, marks=needs_newer_dtypes),
         ("single", "lora", ["coo", "qint8", "bits8"]),
-        ("zero2", "lora", ["bits8"]),
+        pytest.param("zero2", "lora", ["bits8"], marks=pytest.mark.wider),
     ],
 )
 def test_trainer_goes_on_as_an_unbroken_stock_run(tmp_path, backend, kind, tensors):

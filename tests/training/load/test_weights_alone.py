@@ -57,7 +57,7 @@ def from_each_source(backend, root, url):
         load(root / "saved", strict=False)
 
 
-@pytest.mark.parametrize("backend", ["ddp", "zero3"])
+@pytest.mark.parametrize("backend", [pytest.param("ddp", marks=pytest.mark.wider), "zero3"])
 def test_folders_files_and_urls_are_loaded_and_proved(backend, tmp_path):
     with servers.web_server(tmp_path) as server:
         run_ranks(from_each_source, 2, backend, tmp_path, server.url, deadline=40)

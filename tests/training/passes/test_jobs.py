@@ -38,7 +38,14 @@ def count_passes(backend, background, folder):
 
 
 @pytest.mark.parametrize(
-    ("backend", "background"), [("ddp", False), ("zero3", False), ("zero2", True), ("fsdp", False), ("fsdp", "overlap")]
+    ("backend", "background"),
+    [
+        ("ddp", False),
+        ("zero3", False),
+        pytest.param("zero2", True, marks=pytest.mark.wider),
+        pytest.param("fsdp", False, marks=pytest.mark.wider),
+        ("fsdp", "overlap"),
+    ],
 )
 def test_each_byte_passes_once_and_none_is_read_back(tmp_path, backend, background):
     passed, read = map(sum, zip(*run_ranks(count_passes, 2, backend, background, tmp_path / "step"), strict=True))
@@ -65,7 +72,10 @@ def from_a_device(backend, background, folder):
     assert_same_tensors(job.weights(), weights)
 
 
-@pytest.mark.parametrize(("backend", "background"), [("zero3", "overlap"), ("ddp", False), ("fsdp", True)])
+@pytest.mark.parametrize(
+    ("backend", "background"),
+    [("zero3", "overlap"), ("ddp", False), pytest.param("fsdp", True, marks=pytest.mark.wider)],
+)
 def test_a_job_resumes_by_a_devices_way_and_its_writer_never_asks_the_device(tmp_path, backend, background):
     run_ranks(from_a_device, 2, backend, background, tmp_path / "step")
     assert accel_ckpt.verify(tmp_path / "step").ok

@@ -64,7 +64,14 @@ def resume(backend, root):
 
 
 @pytest.mark.parametrize(
-    "backend", ["zero3", "zero2", "ddp", "fsdp", pytest.param("fsdp-full", marks=needs_fsdp2_full_state)]
+    "backend",
+    [
+        "zero3",
+        pytest.param("zero2", marks=pytest.mark.wider),
+        "ddp",
+        "fsdp",
+        pytest.param("fsdp-full", marks=[pytest.mark.wider, needs_fsdp2_full_state]),
+    ],
 )
 def test_the_checkpoint_holds_the_state_at_the_call(tmp_path, backend):
     saved = run_ranks(train_during_the_save, 2, backend, tmp_path)
@@ -234,7 +241,9 @@ def resume_with_a_teacher(root, kind, teacher_seed):
     return progress.step, job.teacher_weights(), logged
 
 
-@pytest.mark.parametrize(("kind", "background"), [("stage 3", True), ("stage 0 bf16", False)])
+@pytest.mark.parametrize(
+    ("kind", "background"), [("stage 3", True), pytest.param("stage 0 bf16", False, marks=pytest.mark.wider)]
+)
 def test_an_unchanged_frozen_engine_is_linked(tmp_path, kind, background):
     teacher = run_ranks(save_seven_times, 2, tmp_path / "run", kind, background)[0]
     folders = [tmp_path / f"run/checkpoint-{step}" for step in range(1, 8)]
@@ -275,7 +284,7 @@ def lora_job(backend, folder, base_seed, save):
     [
         ("zero3", "zero2"),
         pytest.param("zero2", "zero3", marks=pytest.mark.wider),
-        ("ddp", "ddp"),
+        pytest.param("ddp", "ddp", marks=pytest.mark.wider),
         pytest.param("fsdp", "fsdp", marks=pytest.mark.wider),
     ],
 )

@@ -49,7 +49,11 @@ def save_with_a_gap(backend, root, background):
 
 @pytest.mark.parametrize(
     ("backend", "background", "named"),
-    [("zero2", False, "exp_avg_sq of "), ("zero3", True, "exp_avg_sq of "), ("fsdp", False, "weight block.0.weight")],
+    [
+        pytest.param("zero2", False, "exp_avg_sq of ", marks=pytest.mark.wider),
+        ("zero3", True, "exp_avg_sq of "),
+        ("fsdp", False, "weight block.0.weight"),
+    ],
 )
 def test_a_save_with_a_gap_fails_names_it_and_prunes_nothing(tmp_path, backend, background, named):
     first, second = run_ranks(save_with_a_gap, 2, backend, tmp_path, background)

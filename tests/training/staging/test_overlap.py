@@ -143,7 +143,11 @@ def go_on(backend, root):
     [
         "zero3",
         pytest.param(
-            "zero2", marks=pytest.mark.needs("deepspeed", "0.20", "its accessor fails on this optimizer state")
+            "zero2",
+            marks=[
+                pytest.mark.wider,
+                pytest.mark.needs("deepspeed", "0.20", "its accessor fails on this optimizer state"),
+            ],
         ),
         "ddp",
         pytest.param("fsdp", marks=needs_fsdp2_optimizer_names),
@@ -270,7 +274,10 @@ def first_save(backend, folder):
     return block.used
 
 
-@pytest.mark.parametrize("backend", ["zero3", "zero2", "ddp", "fsdp"])
+@pytest.mark.parametrize(
+    "backend",
+    [pytest.param("zero3", marks=pytest.mark.wider), "zero2", pytest.param("ddp", marks=pytest.mark.wider), "fsdp"],
+)
 def test_the_first_save_finds_its_buffers(tmp_path, backend):
     assert run_ranks(first_save, 2, backend, tmp_path)[0] > 40_000
 
@@ -329,7 +336,7 @@ def skip_a_base(backend, root):
             manager.load_state(root / name)
 
 
-@pytest.mark.parametrize("backend", ["zero3", "ddp"])
+@pytest.mark.parametrize("backend", ["zero3", pytest.param("ddp", marks=pytest.mark.wider)])
 def test_a_base_is_digested_beside_training_as_it_was_at_the_call(tmp_path, backend):
     run_ranks(skip_a_base, 2, backend, tmp_path)
 
