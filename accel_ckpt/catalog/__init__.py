@@ -1,1 +1,1 @@
-"""A run's checkpoints: which they are, which one resumes, and which may go. Jobs and commands ask it alike."""
+"""A run's checkpoints: which they are, which one to resume, and which may be deleted. Jobs and commands share it."""

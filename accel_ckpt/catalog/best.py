@@ -13,7 +13,7 @@ _VALIDATION_LOSS = re.compile(r"(eval|val|valid|validation)[_/]loss")
 
 
 def best_of(entries: Sequence[Entry], rule: Best) -> list[Entry]:
-    """Best first, and of equal ones the oldest."""
+    """The best `rule.count` entries, best first. The older one wins a tie."""
     finite = [entry for entry in entries if entry.health in (None, "finite")] or entries  # If none is, it may be meant.
     scored = [entry for entry in finite if not math.isnan(entry.metrics.get(rule.metric, math.nan))]
     sign = 1 if rule.mode == "min" else -1
@@ -33,7 +33,7 @@ def require_metric(catalog: Catalog, name: str) -> None:
 
 
 def best_in(catalog: Catalog, rule: Best | None = None) -> Entry | None:
-    """Without a `rule`: by the job's `keep_best`; or else Trainer's best; or else the one with the lowest loss."""
+    """The best checkpoint by `rule`; without one, by the job's `keep_best`, Trainer's choice or the lowest loss."""
     rule = rule or _rule_of(catalog)
     if rule is None:
         return catalog.trainers_best

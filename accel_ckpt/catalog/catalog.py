@@ -46,9 +46,9 @@ class Catalog:
         trainer: int | None = None,
         looks: bool = True,
     ) -> None:
-        """With `trainer`, the run is only what that one of the script's Trainers saved.
+        """`records` are the run's line records. With `trainer`, only what that Trainer of the script saved is the run.
 
-        Unless it `looks`, it opens no checkpoint to find damage: a job checks every byte of what it loads.
+        With `looks=False`, no checkpoint is opened to find damage. Jobs use that, since they check all that they load.
         """
         listed = list(entries)
         self.folder, self._looks = folder, looks
@@ -62,7 +62,7 @@ class Catalog:
         runs = membership.identities(lineages, places, folder.name)
         is_lone = [str(entry.folder) for entry in listed[:2]] == [str(folder)]
         self.strangers = {} if is_lone else membership.strangers_among(self.entries, runs, trainer, self.latest)
-        """Those that are not the run's, each with the reason."""
+        """The entries that do not belong to the run, each with the reason."""
         self.own = [entry for entry in self.entries if entry not in self.strangers]
         own_records = [
             r for r in records if r.lineage and r.lineage.run in runs and trainer in (None, r.lineage.trainer)
@@ -71,7 +71,7 @@ class Catalog:
 
     @classmethod
     def read(cls, folder: Location) -> Self:
-        """`folder` is a run's, or a lone checkpoint's."""
+        """`folder` is a run's folder, or a single checkpoint."""
         entries = list_run(folder)
         if not entries and not folder.is_dir():
             raise UsageError(f"{escape(folder)} is not a folder. Give the folder that holds a run's checkpoints.")
@@ -79,7 +79,7 @@ class Catalog:
 
     @property
     def home(self) -> Location:
-        """Where its records lie, and what a resume has set aside."""
+        """The folder that holds the run's line records, and the checkpoints that a resume has set aside."""
         return lineage.records_folder(self.folder, self.entries)
 
     def state(self, entry: Entry) -> State:
@@ -100,14 +100,14 @@ class Catalog:
         return State.COMPLETE if entry.manifest else State.STOCK
 
     def is_finished(self, entry: Entry) -> bool:
-        """A stock save shows by what it lacks that it has not ended."""
+        """Whether its save has ended. A stock save has not if it lacks the files that its library writes last."""
         if not entry.is_plain_stock or not CLOSING_FILES.isdisjoint(entry.names) or RECOVERY_REPORT in entry.names:
             return entry.form is not Form.INCOMPLETE
         is_trainers = TRAINING_ARGUMENTS in entry.names and entry.is_named_automatically
         return not (is_trainers or entry.series in self._closed_series)
 
     def has_lost_its_optimizer(self, entry: Entry) -> bool:
-        """Accelerate's own loader fails then. Trainer's goes on with a new optimizer."""
+        """Whether a stock Accelerate checkpoint lacks the optimizer that the others have. Loading it would fail."""
         if not entry.is_plain_stock or TRAINER_STATE in entry.names or "optimizer.bin" in entry.names:
             return False
         if RECOVERY_REPORT in entry.names:  # The manager goes on from what `recover` has left.
@@ -124,7 +124,7 @@ class Catalog:
 
     @cached_property
     def series(self) -> str | None:
-        """The kind of name that the run numbers its checkpoints with."""
+        """The pattern of the run's numbered names, as in `Entry.series`."""
         return membership.main_series(self.own, self.latest)
 
     @cached_property
@@ -134,7 +134,7 @@ class Catalog:
 
     @cached_property
     def counted(self) -> list[Entry]:
-        """Those that can be the best, or the last so many: the line, and what its own job has gone back from."""
+        """What `keep_last` and `keep_best` count: the line, and the checkpoints that their own job went back from."""
         usable = (entry for entry in self.own if self.is_finished(entry) and not entry.error)
         return [entry for entry in usable if self.line.holds(entry) or self.line.has_superseded(entry)]
 
@@ -145,12 +145,12 @@ class Catalog:
 
     @cached_property
     def resumed(self) -> Entry | None:
-        """What a resume would take, unless reading every byte shows damage."""
+        """The checkpoint that a resume would take, unless its full checksums show damage."""
         found = next((entry for entry in resume_order(self) if self.state(entry) not in _BROKEN), None)
         return None if found and found.error else found
 
     def at_step(self, step: int, advice: str = "") -> Entry:
-        """One on the current line wins over one that was abandoned."""
+        """The checkpoint of this step. One on the current line wins over one that was abandoned."""
         usable = [entry for entry in self.own if self.is_finished(entry) and not entry.error]
         if found := [entry for entry in reversed(usable) if entry.step == step]:
             return max(found, key=self.line.holds)
@@ -161,17 +161,17 @@ class Catalog:
         return lineage.new_lineage(run, self.line, self.own)
 
     def going_on_from(self, parent: Entry, fresh: "Lineage") -> "Lineage":
-        """The parent need not be one of its entries."""
+        """`fresh` with the ancestry of a save that follows `parent`, which need not be in this catalog."""
         listed = next((entry for entry in self.own if entry.key == parent.key), None)
         ordered = self.own if listed else in_order([*self.own, parent], self.latest)
         return lineage.going_on_from(listed or parent, ordered, self.line, fresh)
 
 
 def resume_order(catalog: Catalog, weights_suffice: bool = False) -> Iterator[Entry]:
-    """The order in which to try the run's checkpoints: the newest finite one first.
+    """The order in which to try the run's checkpoints: finite ones newest first, and then those with Inf.
 
-    Inf may be meant, as in a table of forbidden transitions, so those come next. Broken ones are among them, for
-    whoever tries them to report; where `weights_suffice`, only those whose weights are intact.
+    Inf may be intended, as in a table of forbidden transitions. Broken checkpoints are included, so that the caller can
+    report them. With `weights_suffice`, those cut down are included, and broken ones only if their weights are intact.
     """
     for healths in ((None, "finite"), ("inf",)):
         for entry in (entry for entry in reversed(catalog.on_line) if entry.health in healths):

@@ -51,18 +51,18 @@ class Entry:
     """Its fields come from the listing. The properties read further files, once."""
 
     folder: Location
-    """For one of Lightning's checkpoints it may be a file."""
+    """For a Lightning checkpoint it may be a file."""
     form: Form
     names: list[str] = field(default_factory=list)
     manifest: "Manifest | None" = None
-    """Without its list of files."""
+    """Its list of files is emptied, to save memory."""
     cut_from_stock: "Manifest | None" = None
-    """The manifest that a stock checkpoint got when it was cut down. It has no place in a lineage, so is kept apart."""
+    """The manifest that a stock checkpoint got when it was cut down. It has no lineage, so it is not `manifest`."""
     error: CheckpointError | None = None
     """Why the folder or its manifest could not be read."""
     listed_size: int | None = None
     digest: int | None = None
-    """Of its manifest's text. None if only the head of that was read, and so not checked."""
+    """A hash of the manifest's text. None if only its beginning was read, and so not verified."""
     scores: dict[str, float] = field(default_factory=dict)
     is_link: bool = False
 
@@ -74,13 +74,13 @@ class Entry:
 
     @property
     def path(self) -> Path:
-        """For one on a disk."""
+        """Only for a local checkpoint."""
         assert isinstance(self.folder, LocalPath)
         return self.folder.path
 
     @cached_property
     def base_name(self) -> str:
-        """The one that it had before another save took it."""
+        """The name that it had before another save displaced it."""
         if self.manifest:
             return base_name(self.name, self.manifest.id)
         return base_name(self.name) if self.error else base_name(self.name, save_id="")
@@ -104,12 +104,12 @@ class Entry:
 
     @property
     def is_named_by_progress(self) -> bool:
-        """As training scripts name their saves, and people do not name their copies."""
+        """Whether it has a name such as `step_100` or `last`, which scripts give to saves and people not to copies."""
         return bool(_BY_PROGRESS.fullmatch(self.base_name) or LAST.fullmatch(self.base_name))
 
     @property
     def key(self) -> str:
-        """What a lineage calls it."""
+        """What identifies it in a `Lineage`: its id, or the name of a stock checkpoint."""
         return self.manifest.id if self.manifest else self.name
 
     # Its kind.
@@ -124,7 +124,7 @@ class Entry:
 
     @property
     def is_of_one_node(self) -> bool:
-        """Whether other nodes' own disks hold the rest of it. A mirror has the files of all."""
+        """Whether this is one node's part, and other nodes' disks hold the rest. A mirror has all the parts."""
         is_uploaded = not isinstance(self.folder, LocalPath) or any(n.startswith(UPLOAD_NOTES) for n in self.names)
         return bool(self.manifest and self.manifest.nodes) and not is_uploaded
 
@@ -134,7 +134,7 @@ class Entry:
 
     @cached_property
     def is_tag(self) -> bool:
-        """Whether it is one of the folders that DeepSpeed by itself saves a run to."""
+        """Whether it is a DeepSpeed tag folder, such as `global_step500`."""
         return any(map(STATE_FILE.fullmatch, self.names))
 
     @property
@@ -173,7 +173,7 @@ class Entry:
         return self.number if self.known_step is None else self.known_step
 
     def _step_in_files(self) -> int | None:
-        """For a name such as `checkpoint_3` or `epoch_1`, whose number is no step."""
+        """Reads the step from the files, for a name such as `checkpoint_3` or `epoch_1`, whose number is no step."""
         if self.name.endswith(LIGHTNING_SUFFIX) and not self.names:
             return int(read_torch_file(self.folder).value["global_step"])
         if "optimizer.bin" in self.names:
@@ -191,7 +191,7 @@ class Entry:
 
     @cached_property
     def witness(self) -> str | None:
-        """Of a stock checkpoint: a file that each save writes anew, and that people do not edit."""
+        """A file of a stock checkpoint that each save rewrites and that people do not edit. It dates the save."""
         names = (n for n in self.names if is_part(n) or STOCK_FILE.fullmatch(n) or WEIGHTS_FILE.fullmatch(n))
         at_top = sorted((n for n in names if not n.endswith(".json")), key=lambda n: not n.startswith("optim"))
         folders = (name for name in self.names if not name.startswith("."))
@@ -200,7 +200,7 @@ class Entry:
 
     @cached_property
     def created(self) -> datetime | None:
-        """Not by the folder's time, which a score or a note changes."""
+        """When it was saved. The folder's own time is not used, since adding a score or a note changes it."""
         if saved := self.manifest or self.cut_from_stock:
             return saved.created
         if not (self.is_plain_stock and isinstance(self.folder, LocalPath)):
@@ -224,7 +224,7 @@ class Entry:
 
     @cached_property
     def has_optimizer(self) -> bool:
-        """False once it is cut down, if it was saved without one, and if that has been deleted or is yet to come."""
+        """False if it was cut down or saved without an optimizer, or if those files are deleted or not yet written."""
         if self.is_weights_only:
             return False
         if self.manifest:
@@ -248,7 +248,7 @@ class Entry:
 
     @cached_property
     def has_readable_weights(self) -> bool:
-        """Any at all, even if they are not the saved ones."""
+        """Whether any weights in it can be read, even if they are not the saved ones."""
         return has_readable_weights(self.folder)
 
     @cached_property
@@ -276,7 +276,7 @@ class Entry:
 
     @cached_property
     def problems(self) -> list[Problem]:
-        """What sizes, headers and last bytes show. That the other nodes hold the rest is no problem."""
+        """The damage that sizes, headers and last bytes show. Files that lie on other nodes do not count as missing."""
         try:
             if (found := open_exactly(self.folder)) is None:
                 require_some_weights(self.folder)
@@ -293,13 +293,13 @@ class Entry:
 
 
 def without_frames(error: CheckpointError) -> CheckpointError:
-    """Kept on an entry, a traceback would keep its callers' handles on checkpoints alive."""
+    """Drops the traceback, which would keep its callers' `ReadHandle`s alive for as long as the entry lives."""
     error.__cause__ = error.__context__ = None
     return error.with_traceback(None)
 
 
 def _holds_weights(folder: Location) -> bool:
-    """Whatever its library calls them. A copy's index is moved into place last."""
+    """Whether it has a whole safetensors model, under any name. A sharded one's index is moved into place last."""
     names = [name for name in folder.names() if ".safetensors" in name]
     if names:
         return any("-of-" not in name for name in names)

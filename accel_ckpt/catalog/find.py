@@ -35,9 +35,10 @@ _STANDS_FOR_ITS_FOLDER = re.compile(
 def find_checkpoint(
     source: Address | Location, tag: str | None = None, whole_only: bool = True, despite_manifest: bool = False
 ) -> SavedCheckpoint:
-    """With `whole_only`, takes the newest of a run whose weights are whole and finite, and notes what it passes over.
+    """Opens the checkpoint that `source` names. For a run's folder, that is its newest.
 
-    With `despite_manifest`, a folder whose manifest is damaged is taken for a stock one.
+    With `whole_only`, newer ones whose weights are damaged or not finite are skipped, with a note. With
+    `despite_manifest`, a folder whose manifest is damaged is opened as a stock checkpoint.
     """
     location = source if isinstance(source, Location) else locate(selected(source))
     if location.is_file():
@@ -70,7 +71,7 @@ def find_checkpoint(
 
 
 def open_named(folder: Location, whole_only: bool = False) -> SavedCheckpoint | None:
-    """The checkpoint that this folder itself is. If DeepSpeed has saved several tags there, the run's newest."""
+    """Opens this folder itself as a checkpoint. If DeepSpeed has saved several tags there, it takes the newest."""
     found, names = open_exactly(folder), folder.names()
     is_of_tags = found and not found.manifest and CLOSING_FILES.isdisjoint(names) and tags_in(folder)
     if not is_of_tags or any(STOCK_FOLDER.fullmatch(name) and name.startswith("pytorch") for name in names):
@@ -88,7 +89,7 @@ def open_named(folder: Location, whole_only: bool = False) -> SavedCheckpoint | 
 
 
 def _is_run(folder: Location) -> bool:
-    """A run's folder often holds a final model too, which is meant only if its file is named."""
+    """Whether the folder holds a run's checkpoints. They win over a final model that lies beside them."""
     if MANIFEST in (names := folder.names()):
         return False
     below = (folder / AUTOMATIC_FOLDER).names() if AUTOMATIC_FOLDER in names else []
@@ -115,7 +116,7 @@ def _newest_in(run: Location, whole_only: bool) -> SavedCheckpoint | None:
 
 
 def _choose(catalog: Catalog, whole_only: bool) -> tuple[Entry | None, list[str]]:
-    """Also says why newer ones were passed over. If none is sound, the newest, so that its fault is reported."""
+    """The newest sound checkpoint, and notes on those skipped. If none is sound, the newest, so that it is reported."""
     begun = catalog.on_line
     if catalog.strangers and not catalog.own:
         newest = catalog.entries[-1]

@@ -1,7 +1,8 @@
 """Which of a run's checkpoints are on its current line: the newest save or rollback, and its ancestors.
 
-The saves that one job makes between two loads are a stretch. A manifest names, for each stretch among its ancestors,
-the last save that counts, so the line is known however many of its checkpoints have been deleted.
+A line is like a git branch. The saves that one job makes between two loads are a stretch, and a load starts a new one.
+A manifest names, for each stretch among its ancestors, the last save that is on its line. So the line is known however
+many of its checkpoints have been deleted.
 """
 
 import os
@@ -28,19 +29,19 @@ if TYPE_CHECKING:  # A stock run need not pay for pydantic's import.
     from accel_ckpt.store.manifest import Lineage, Manifest
 
 NO_STRETCH = ""
-"""Of a checkpoint that was saved by the first release, or into a folder that its job knew nothing about."""
+"""The stretch of a save by release 0.1, or by a job without `root` that has loaded nothing from the folder."""
 _RECORD = re.compile(r"\.accel_ckpt\.line\.\d+\.json")
 _ACCELERATES = re.compile(r"checkpoint_\d+")
 
 
 @dataclass(frozen=True)
 class Line:
-    """It ends at `sequence`. Without a lineage, every checkpoint is on it."""
+    """The save or rollback with this `sequence`, and its ancestors. Without a lineage, every checkpoint is on it."""
 
     sequence: int = 0
     lineage: "Lineage | None" = None
     has_own_times: bool = field(default=False, compare=False)
-    """Whether its record still has the time that we gave it. If not, a copy has changed the folder's times."""
+    """Whether its record still has the mtime that we set. If not, the run was copied, and file times mean nothing."""
 
     @classmethod
     def of(cls, entries: Iterable[Entry], records: Iterable["Line"] = ()) -> "Line":
@@ -70,7 +71,7 @@ class Line:
         return not stretch and manifest.sequence > self.sequence
 
     def _is_saved_again(self, entry: Entry) -> bool:
-        """A stock checkpoint is left behind by its name, which a stock job may have used again since."""
+        """Whether a stock job has saved a new checkpoint under the name of this abandoned one."""
         if not (self.lineage and entry.form is Form.STOCK):
             return False
         name, tail, written_at = self.lineage.witnesses.get(entry.name, ("", "", 0))
@@ -99,13 +100,13 @@ def _tail_in(entry: Entry, name: str) -> str | None:
 
 
 def next_sequence(entries: Iterable[Entry], after: int) -> int:
-    """The clock puts it after saves that this folder has not seen, such as those on a mirror."""
+    """The sequence of the next save. It follows the clock, to come after saves that only a mirror has."""
     highest = max([after, *(entry.manifest.sequence for entry in entries if entry.manifest)])
     return max(highest + 1, time.time_ns() // 10**6)
 
 
 def new_lineage(run: Location, current: Line, entries: Iterable[Entry] = ()) -> "Lineage":
-    """A stretch without ancestors. It remembers how those of the `entries` that are abandoned came to be so."""
+    """Starts a stretch without ancestors. It carries over why those of the `entries` that are abandoned are so."""
     from accel_ckpt.store.manifest import Lineage
 
     fresh = Lineage(run=uuid.uuid4().hex, folder=run.name, place=place_of(run), stretch=uuid.uuid4().hex[:16])
@@ -124,7 +125,7 @@ def new_lineage(run: Location, current: Line, entries: Iterable[Entry] = ()) -> 
 
 
 def place_of(run: Location) -> str:
-    """Tells runs apart whose folders have one name, without giving their paths away."""
+    """A hash of the run's path. It tells apart runs whose folders have the same name, without revealing their paths."""
     return xxhash.xxh3_64_hexdigest(os.fsencode(run.path.resolve() if isinstance(run, LocalPath) else str(run)))
 
 
@@ -156,7 +157,7 @@ def going_on_from(parent: Entry, ordered: Sequence[Entry], current: Line, fresh:
 
 
 def read_records(folder: Location) -> list[Line]:
-    """Rollbacks, and changes of line that must outlast their checkpoints. A crash may have left one half-written."""
+    """The lines that rollbacks and jobs have recorded in this folder. A record that a crash cut short is skipped."""
     if not (names := list(filter(_RECORD.fullmatch, folder.names()))):
         return []
     from accel_ckpt.store.manifest import LineRecord
@@ -166,14 +167,14 @@ def read_records(folder: Location) -> list[Line]:
 
 
 def stamp_record(record: Location, line: Line) -> None:
-    """Where the storage takes no time from us, a stock job's later saves are known by their bytes alone."""
+    """Sets the record's mtime, for `Line.has_own_times`. Where that fails, only file contents are compared."""
     if isinstance(record, LocalPath):
         with suppress(OSError):
             os.utime(record.path, (_stamp(line.sequence),) * 2)
 
 
 def _stamp(sequence: int) -> int:
-    """A time that every filesystem stores exactly, and that no later copy is made at."""
+    """An even second in the past: every file system stores it exactly, and no later copy gets it by chance."""
     return sequence // 2000 * 2 - 2
 
 
@@ -185,7 +186,7 @@ def _is_stamped(record: Location, sequence: int) -> bool:
 
 
 def record_of(line: Line) -> tuple[str, bytes]:
-    """Its file's name and content. Each has a name of its own, because a mirror's files are never replaced."""
+    """The name and content of a line's record. Each has its own name, because a mirror's files are never replaced."""
     from accel_ckpt.store.manifest import LineRecord
 
     assert line.lineage
@@ -193,7 +194,7 @@ def record_of(line: Line) -> tuple[str, bytes]:
 
 
 def write_record(folder: LocalPath, line: Line) -> None:
-    """In place of the earlier ones of the same Trainer."""
+    """Writes the line's record, and deletes the earlier ones of the same Trainer."""
     assert line.lineage
     older = [each for each in read_records(folder) if each.lineage and each.lineage.trainer == line.lineage.trainer]
     name, content = record_of(line)
@@ -203,13 +204,13 @@ def write_record(folder: LocalPath, line: Line) -> None:
 
 
 def records_folder(run: Location, entries: Iterable[Entry]) -> Location:
-    """Accelerate takes every name in its automatic `checkpoints` folder for a checkpoint, so there they lie above."""
+    """Where a run's records lie. Accelerate counts every name in its automatic folder, so there they lie one above."""
     automatic = (entry.folder.parent for entry in entries if _ACCELERATES.fullmatch(entry.name))
     return next((folder.parent for folder in automatic if folder.name == AUTOMATIC_FOLDER), run)
 
 
 def recorded_line(checkpoint: Entry) -> Line:
-    """As the records beside a checkpoint have it, without a look at any other checkpoint."""
+    """The current line according to the records beside this checkpoint. No other checkpoint is read."""
     home = records_folder(checkpoint.folder.parent, [checkpoint])
     if isinstance(home, LocalPath) and not os.access(home.path, os.R_OK):
         return Line()
@@ -221,7 +222,7 @@ def recorded_line(checkpoint: Entry) -> Line:
 
 
 def join_mirror(run: Location, line: Line, local: Sequence[Entry], ends: Sequence[Line]) -> Line:
-    """The current line, given the `ends` of all that a mirror holds, which other runs may share."""
+    """The current line, given the local `line` and the `ends` of all saves on a mirror, which other runs may share."""
     known = [(end, end.lineage) for end in sorted(ends, key=lambda end: end.sequence) if end.lineage]
     place = place_of(run)
     if not (local or line.lineage):

@@ -13,7 +13,10 @@ _DEPTH = 4
 
 
 def spare_linked(plan: Plan, catalog: Catalog, searched: Iterable[Entry]) -> Plan:
-    """Keeps what a link leads to or into, from the run's top, a folder there, or a `searched` checkpoint."""
+    """Keeps the checkpoints that a link points at or into.
+
+    Links are looked for in the run's folder, its other subfolders, and the `searched` checkpoints.
+    """
     due = [entry for entry, verdict in plan.items() if verdict.action is not Action.KEEP]
     links = _links_by_checkpoint(catalog, searched) if due else {}
     return plan | {e: Verdict(Action.KEEP, f"the link `{links[e.name]}` needs it") for e in due if e.name in links}

@@ -22,7 +22,7 @@ from accel_ckpt.store.scores import read_scores, score_files
 
 
 def read_entry(folder: Location, earlier: Entry | None = None, may_skim: bool = False) -> Entry | None:
-    """None for what is no checkpoint. The manifest of an `earlier` entry is not parsed again."""
+    """None if the folder is no checkpoint. If the manifest is the same as in `earlier`, it is not parsed again."""
     try:
         entry = _read(folder, earlier, may_skim)
     except CheckpointError as error:
@@ -86,7 +86,7 @@ def entries_in(run: Location) -> list[Entry]:
 
 
 def with_automatic_folder(run: Location, listed: list[Entry]) -> list[Entry]:
-    """Adds those that Accelerate's automatic naming puts one level down. One such as `final` does not hide them."""
+    """Adds the checkpoints in Accelerate's automatic `checkpoints` subfolder, unless `run` has numbered ones itself."""
     numbered = (e for e in listed if e.names and e.is_named_by_progress and e.number >= 0)
     if any(e.form is not Form.INCOMPLETE for e in numbered) or any(e.name == AUTOMATIC_FOLDER for e in listed):
         return listed
@@ -94,7 +94,7 @@ def with_automatic_folder(run: Location, listed: list[Entry]) -> list[Entry]:
 
 
 def list_run(folder: Location) -> list[Entry]:
-    """`folder` is a run's, or a lone checkpoint's."""
+    """The checkpoints in a run's folder; or the folder itself, if it is a single checkpoint."""
     below, itself = with_automatic_folder(folder, entries_in(folder)), read_entry(folder)
     if itself is None:
         return below
@@ -102,7 +102,7 @@ def list_run(folder: Location) -> list[Entry]:
         return [itself]
 
     def is_part(name: str) -> bool:
-        """DeepSpeed's own tags are checkpoints of a run; Accelerate's, and Trainer's one, are parts of a checkpoint."""
+        """Whether a subfolder is part of this checkpoint, as Accelerate's and Trainer's DeepSpeed tags are."""
         if name.startswith("global_step"):
             return not {MANIFEST, TRAINER_STATE}.isdisjoint(itself.names)
         if name.endswith(LIGHTNING_SUFFIX):

@@ -21,7 +21,7 @@ _TEMPORARY = re.compile(r"^[._]|(?<![a-z])(te?mp|part(ial)?|incomplete|staging|s
 def identities(lineages: Sequence["Lineage"], places: Collection[str], name: str) -> set[str]:
     """The ids of the runs that have saved into this folder. `lineages` are oldest first.
 
-    Where none has, the folder was moved or is a mirror. It is then that of the place which most checkpoints are from.
+    If none has, the folder was moved or is a mirror. It then belongs to the place that most checkpoints come from.
     """
     if lineages and not any(lineage.place in places for lineage in lineages):
         counts = Counter(lineage.place for lineage in lineages)
@@ -32,7 +32,7 @@ def identities(lineages: Sequence["Lineage"], places: Collection[str], name: str
 def strangers_among(
     entries: Sequence[Entry], runs: Collection[str], trainer: int | None, latest: str | None
 ) -> dict[Entry, str]:
-    """Those that are not the run's, each with the reason. `latest` is the tag that DeepSpeed would load."""
+    """The entries that do not belong to the run, each with the reason. `latest` is the tag that DeepSpeed loads."""
     strangers: dict[Entry, str] = {}
     twins = defaultdict[tuple[str, int], list[Entry]](list)
     for entry in entries:
@@ -56,7 +56,7 @@ def strangers_among(
 
 
 def main_series(entries: Sequence[Entry], latest: str | None = None) -> str | None:
-    """The kind of name that a run numbers its checkpoints with: a usual one, or else the most frequent."""
+    """The pattern of the run's numbered names: a usual one such as `checkpoint-N`, or else the most frequent."""
     numbered = [entry for entry in reversed(entries) if entry.number >= 0 and not LAST.fullmatch(entry.name)]
     if tag := next((entry for entry in numbered if entry.name == latest), None):
         return tag.series
@@ -95,7 +95,7 @@ def _why_not_ours(entry: Entry, runs: Collection[str], trainer: int | None) -> s
 
 
 def _has_its_name(entry: Entry) -> bool:
-    """Scripts save under a temporary name, and then rename the folder."""
+    """Whether it has the name that it was saved under, or the script has renamed it from a temporary one."""
     saved_as = (entry.manifest and entry.manifest.name) or entry.base_name
     if entry.base_name == saved_as:
         return True
@@ -107,10 +107,11 @@ def _has_its_name(entry: Entry) -> bool:
 
 
 def _is_renumbered(entry: Entry) -> bool:
-    """Whether it is called `checkpoint-N` though it was saved as another one. It then only stands in for a run."""
+    """Whether it is called `checkpoint-N`, but was saved under another name and at another step."""
     return entry.is_named_automatically and not _has_its_name(entry) and entry.number != entry.step
 
 
 def _originality(entry: Entry) -> tuple[bool, ...]:
+    """A sort key among copies of one save. The highest is taken for the original."""
     assert entry.manifest
     return entry.base_name == entry.manifest.name, entry.is_named_automatically, entry.number == entry.step

@@ -1,10 +1,10 @@
-"""What a job remembers of its run's checkpoints, so that a save need not read them all.
+"""A job's cache of its run's entries, so that a save need not read every checkpoint.
 
 A folder is read again when its `_signature` has changed. Whoever changes a checkpoint beside a job must therefore write
 its manifest, or add, rename or remove a file directly in its folder, as `disk.write_atomically` does.
 
-In a long run a change can go unseen for some saves, and of an older checkpoint's long manifest only the head is read.
-So nothing may be deleted without `confirm`.
+In a long run a change can go unseen for some saves, and only the beginning of an older checkpoint's long manifest is
+read. So nothing may be deleted without `confirm`.
 """
 
 import os
@@ -23,16 +23,16 @@ from accel_ckpt.store.folder import MANIFEST
 from accel_ckpt.store.leftovers import is_left_over
 
 _LOOKS = 64
-"""How many known folders a quick listing looks at: those that have waited longest."""
+"""How many cached folders a quick listing checks: those that have gone unchecked the longest."""
 _TICK_NS = 2 * 10**9
-"""A second change may get the same time stamp as the first, if it comes within this of it."""
+"""The coarsest resolution of file times. Two changes within it may get the same time stamp."""
 
 _Signature = tuple[tuple[int, int, int, int] | None, ...]
 
 
 class _Known(NamedTuple):
     signature: _Signature | None
-    """None if it cannot be relied on."""
+    """None if the folder had changed too recently for its times to be relied on."""
     entry: Entry | None
     is_untidy: bool
 
@@ -41,13 +41,13 @@ class RunMemory:
     def __init__(self, folder: Path) -> None:
         self._folder = LocalPath(folder)
         self._known: dict[str, _Known] = {}
-        """In the order of the last look at them."""
+        """Least recently checked first."""
         self._lock = threading.Lock()
 
     def entries(self, quickly: bool = False) -> list[Entry]:
-        """In no order.
+        """The run's entries, in no order.
 
-        `quickly` notices folders that have come or gone, but looks only at some of the others, which take turns.
+        With `quickly`, folders that have come or gone are noticed, but only some of the others are checked, in turn.
         """
         with self._lock:
             # A job neither saves nor loads one of Lightning's files, which here is likely a pretrained model.
@@ -75,12 +75,12 @@ class RunMemory:
             return all(_version_of(before[name]) == _version_of(after[name]) for name in before)
 
     def forget(self, name: str) -> None:
-        """For a folder that this job changes: the next listing reads it."""
+        """Makes the next listing read this folder. Call it for a folder that this job changes."""
         with self._lock:
             self._known.pop(name, None)
 
     def untidy(self) -> list[str]:
-        """Those in which a save or a removal had not ended when they were last read."""
+        """The folders in which a save or a removal had not ended when they were last read."""
         with self._lock:
             return self._untidy()
 
@@ -101,7 +101,7 @@ class RunMemory:
 
 
 def _ends(entries: list[Entry]) -> list[Entry]:
-    """Those that the run's line may end in. Damage to the newest can make it look old, but leaves it its name."""
+    """The entries that may be the newest. The highest number is included, as damage can lower a manifest's sequence."""
     ours = sorted((entry for entry in entries if entry.manifest), key=attrgetter("manifest.sequence"))
     return [*ours[-2:], max(ours, key=attrgetter("number"))] if ours else []
 

@@ -43,14 +43,14 @@ def in_order(unordered: Iterable[Entry], latest: str | None = None) -> list[Entr
 
 
 def _family_of(entry: Entry, has_ours: bool) -> str:
-    """Those of one family are put in order among themselves."""
+    """Entries without a manifest are sorted among the others of the same family."""
     if entry.is_tag or entry.name.endswith(".ckpt"):
         return "tags" if entry.is_tag else "Lightning's"
     return "stock" if entry.form is Form.STOCK and not has_ours else entry.series
 
 
 def _by_steps(family: list[Entry], latest: str | None) -> list[Entry]:
-    """For stock names that are not just a count, such as `step100-loss2.91`, a date or `last.ckpt`."""
+    """Sorts stock names that are not just a count, such as `step100-loss2.91`, a date or `last.ckpt`."""
     is_one_series = len({entry.series for entry in family}) == 1
     if len(family) == 1 or (is_one_series and len(re.findall(r"\d+", family[0].base_name)) == 1):
         return family

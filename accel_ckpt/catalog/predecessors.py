@@ -10,7 +10,7 @@ from accel_ckpt.location import Location
 
 
 def last_checkpoints(last: SavedCheckpoint, count: int) -> dict[str, SavedCheckpoint]:
-    """`last` and the `count - 1` before it, by name and oldest first. Each has its handle."""
+    """`last` and the `count - 1` before it, by name and oldest first. Each holds a `ReadHandle`."""
     catalog, end = _place_of(last)
     earlier = _before(end, catalog)
     if len(earlier) < count - 1:
@@ -24,7 +24,7 @@ def last_checkpoints(last: SavedCheckpoint, count: int) -> dict[str, SavedCheckp
 
 
 def _place_of(checkpoint: SavedCheckpoint) -> tuple[Catalog, Entry]:
-    """A folder of several tags, as DeepSpeed itself writes one, is a run."""
+    """The checkpoint's run, and its entry in that. A folder of several DeepSpeed tags is a run."""
     tags = [] if checkpoint.manifest else [model.location for model in checkpoint.models.values() if model.zero_shards]
     if len(tags) == 1 and (found := _as_entry(tags[0])) and len(found[0].entries) > 1:
         return found
@@ -42,7 +42,7 @@ def _as_entry(folder: Location) -> tuple[Catalog, Entry] | None:
 
 
 def _before(end: Entry, catalog: Catalog) -> list[Entry]:
-    """On its own line, which for one that a rollback has left behind is not the run's."""
+    """The ancestors of `end`. For an abandoned checkpoint, they need not be on the run's current line."""
     entries = [entry for entry in catalog.entries[: catalog.entries.index(end)] if entry not in catalog.strangers]
     if end in catalog.on_line:
         entries = list(filter(catalog.line.holds, entries))
@@ -56,7 +56,7 @@ def _before(end: Entry, catalog: Catalog) -> list[Entry]:
 
 
 def _are_ours(*entries: Entry) -> bool:
-    """One whose manifest is damaged counts, so that it is reported."""
+    """An entry whose manifest is damaged counts as ours, so that the damage is reported."""
     return all(entry.manifest or entry.error for entry in entries)
 
 

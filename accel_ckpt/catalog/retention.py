@@ -35,18 +35,20 @@ RESUMED = Verdict(Action.KEEP, "a resume would take it")
 
 @dataclass(frozen=True)
 class Wishes:
+    """The retention rules, and which further states `prune` was asked to remove."""
+
     retention: Retention
     abandoned: bool = False
     damaged: bool = False
     incomplete: bool = False
     of_a_job: bool = False
-    """A job counts only `checkpoint-N`, and leaves stock ones to a stock limit. `prune` is asked by name."""
+    """A job counts only folders named `checkpoint-N`, and stock ones only under a stock limit. `prune` counts more."""
     stock_limit: StockLimit | None = None
-    """With it, the rules of `retention` only spare checkpoints."""
+    """`total_limit` or `save_total_limit`. With it, the rules of `retention` only spare checkpoints."""
 
 
 def retention_plan(catalog: Catalog, wishes: Wishes, unsound: Collection[Entry] = ()) -> Plan:
-    """For every entry, oldest first. `unsound` ones have failed a closer check, so nothing goes for their sake."""
+    """A verdict for every entry, oldest first. `unsound` ones failed a full check: they stay, and replace no other."""
     anchor = _anchor(catalog, unsound, needs_optimizer=wishes.stock_limit is None)
     if anchor is None and not wishes.of_a_job:
         return dict.fromkeys(catalog.entries, Verdict(Action.KEEP, "no checkpoint of the run is intact and finite"))
@@ -69,7 +71,7 @@ def retention_plan(catalog: Catalog, wishes: Wishes, unsound: Collection[Entry] 
 
 
 def _anchor(catalog: Catalog, unsound: Collection[Entry], needs_optimizer: bool) -> Entry | None:
-    """The one that must stay whole. Where no checkpoint has an optimizer, the newest weights stand in."""
+    """The checkpoint that a resume needs, which must stay whole. If none has an optimizer, the newest with weights."""
     first = None
     for entry in resume_order(catalog, weights_suffice=True):
         if entry in unsound or entry.error:
@@ -81,7 +83,7 @@ def _anchor(catalog: Catalog, unsound: Collection[Entry], needs_optimizer: bool)
 
 
 def _by_its_state(catalog: Catalog, entry: Entry, wishes: Wishes) -> Verdict:
-    """For those that the rules do not count."""
+    """The verdict for an entry that the retention rules do not count."""
     match catalog.state(entry):
         case State.NOT_IN_RUN:
             return Verdict(Action.KEEP, catalog.strangers[entry])
@@ -123,7 +125,7 @@ def _counted(catalog: Catalog, wishes: Wishes) -> list[Entry]:
 
 
 def _saves_of_one_name(catalog: Catalog) -> list[Entry]:
-    """A job that always saves to one folder leaves all its saves on the mirror, the later ones with a suffix."""
+    """The saves of a job that always uses one folder. On the mirror all of them stay, the later ones with a suffix."""
     repeated = {e.base_name for e in catalog.counted if e.name.startswith(f"{e.base_name}.")}
     if not catalog.counted or (name := catalog.counted[-1].base_name) not in repeated:
         return []
@@ -152,7 +154,7 @@ def _by_the_rules(catalog: Catalog, counted: list[Entry], anchor: Entry | None, 
 
 
 def _kept_by(rules: Retention, counted: list[Entry], catalog: Catalog) -> dict[Entry, str]:
-    """Those that any rule keeps, each with a reason where the rule does not speak for itself."""
+    """The entries that any rule keeps. The reason is empty where the rule makes it obvious."""
     if not (rules.is_set and counted):
         return dict.fromkeys(counted, "")
     reasons = dict.fromkeys(counted[-(rules.keep_last or 1) :], "")
@@ -168,7 +170,10 @@ def _kept_by(rules: Retention, counted: list[Entry], catalog: Catalog) -> dict[E
 
 
 def _awaiting_a_score(counted: Sequence[Entry], rule: Best) -> list[Entry]:
-    """Scores come in any order. A job's own metric comes with a save, so not for one that a later save has passed."""
+    """The entries that may yet get the metric.
+
+    `score` can add it to any of them. A metric that the job saves itself will not come for those before its last one.
+    """
     scored = [index for index, entry in enumerate(counted) if rule.metric in entry.metrics]
     is_scored_later = any(rule.metric in entry.scores for entry in counted)
     first = 0 if is_scored_later or not scored else scored[-1]
@@ -176,7 +181,7 @@ def _awaiting_a_score(counted: Sequence[Entry], rule: Best) -> list[Entry]:
 
 
 def is_milestone(entry: Entry, rules: Retention) -> bool:
-    """A script that names the folder also counts the steps that fp16 has skipped, and the optimizer does not."""
+    """Whether `keep_every` keeps it. The number in its name may count too, as that includes steps that fp16 skipped."""
     if not rules.keep_every:
         return False
     is_named_higher = entry.is_named_automatically and entry.number > entry.step

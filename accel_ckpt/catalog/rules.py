@@ -46,7 +46,7 @@ class Best:
 
 
 def parse_best(text: str) -> Best:
-    """From METRIC, min:METRIC or max:METRIC."""
+    """Parses METRIC, min:METRIC or max:METRIC."""
     mode, _, metric = text.partition(":")
     if mode in ("min", "max") and metric:
         return Best(metric, "max" if mode == "max" else "min")
@@ -72,5 +72,5 @@ class Retention:
 
     @property
     def is_set(self) -> bool:
-        """Whether it removes any checkpoint."""
+        """Whether any rule is given that removes checkpoints."""
         return bool(self.keep_last or self.keep_every or self.keep_best)

@@ -17,12 +17,12 @@ _HUB_REPOSITORY = re.compile(r"hf://((datasets|spaces|models)/)?[^/@]+(/[^/@]+)?
 
 
 def may_select(address: Address) -> bool:
-    """By its text alone."""
+    """Whether the address looks like a selector. It does not check whether a path of that name exists."""
     return bool((match := _SELECTOR.fullmatch(os.fspath(address))) and not _HUB_REPOSITORY.fullmatch(match[1]))
 
 
 def selected(address: Address) -> Address:
-    """The checkpoint's own address. A path that exists keeps its meaning."""
+    """Resolves a selector to its checkpoint's address. Any other address, or a path that exists, is left as it is."""
     match = _SELECTOR.fullmatch(os.fspath(address))
     if not (match and may_select(address)) or _exists(address):
         return address

@@ -1,4 +1,4 @@
-"""Which checkpoints in a bucket a `watch` has yet to come to. A bucket has no locks, so each renews a note there."""
+"""How `watch` keeps `prune` away from checkpoints in a bucket, which has no locks: it renews a marker file there."""
 
 import json
 import logging
@@ -18,21 +18,21 @@ from accel_ckpt.store.lease import machine
 from accel_ckpt.store.remote.buckets import BucketPath
 
 WATCHED = ".accel_ckpt.watched."
-"""With a command's digest, a folder that has an empty file for each checkpoint on which it has succeeded."""
+"""The prefix of a folder, one for each command, with an empty file for each checkpoint on which it has succeeded."""
 _WATCHING = ".accel_ckpt.watching."
 _RENEWAL_SECONDS = 60.0
 _STALE_SECONDS = 600.0
 
 
 def key_of(entry: Entry) -> str:
-    """A file's name. It stays the same through a cut, and changes if the folder is saved again."""
+    """A file name that identifies a checkpoint. It survives cutting down, and changes if the folder is saved again."""
     if entry.manifest:
         return xxhash.xxh3_64_hexdigest(entry.key.encode(errors="surrogatepass"))
     return xxhash.xxh3_64_hexdigest(os.fsencode(f"{entry.name} {entry.created and int(entry.created.timestamp())}"))
 
 
 class Presence:
-    """Lists the checkpoints that have had their turn. So it also holds those that the watcher has not seen yet."""
+    """The marker file of a live `watch`. It lists the checkpoints that are done, so it protects new ones unseen."""
 
     def __init__(self, home: BucketPath, digest: str, over: Iterable[str]) -> None:
         self._note = home.fresh() / f"{_WATCHING}{digest}.{xxhash.xxh3_64_hexdigest(machine().encode())}"
@@ -68,6 +68,7 @@ class Presence:
 
 
 def awaited(catalog: Catalog) -> set[Entry]:
+    """The checkpoints that a live `watch` has not finished with."""
     home, found = catalog.home.fresh(), set[Entry]()
     assert isinstance(home, BucketPath)
     for note in (home / name for name in home.names() if name.startswith(_WATCHING)):

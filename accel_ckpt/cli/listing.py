@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _COLUMNS, _LEAST_FOR_METRICS, _GAP = 100, 16, 2
 _HEADING = ["CHECKPOINT", "STEP", "AGE", "SIZE", "STATE", "MODEL", "MARK", "METRICS"]
 _NO_RESULT = re.compile(r"epoch|learning_rate|grad_norm|.*(runtime|_time|_per_second|num_tokens|tokens_seen)")
-"""What Trainer logs beside the results."""
+"""What Trainer logs besides results. The table leaves these out."""
 
 
 def table_of(entries: list["Listed"]) -> list[list[str]]:
@@ -38,12 +38,12 @@ def _row(entry: "Listed") -> list[str]:
 
 
 def _name_within(name: str, width: int) -> str:
-    """Its number is usually at the end."""
+    """Shortens a name in the middle, since its number is usually at the end."""
     return name if len(name) <= width else f"{name[: width // 3]}...{name[width // 3 + 3 - width :]}"
 
 
 def _words_within(text: str, width: int) -> str:
-    """A number that is cut would read as another."""
+    """Shortens a text at a space, since a number that is cut would read as another number."""
     if len(text) <= width:
         return text
     first = text.partition(" ")[0]

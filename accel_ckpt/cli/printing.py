@@ -1,4 +1,4 @@
-"""Tables, notes and JSON. Text from a checkpoint is escaped, so that it stays text."""
+"""Tables, notes and JSON. Text from a checkpoint is escaped, so that it cannot control the terminal."""
 
 import dataclasses
 import json

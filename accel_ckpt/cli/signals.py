@@ -1,4 +1,4 @@
-"""SIGTERM, for commands that must clear up."""
+"""Turns SIGTERM into SystemExit, for commands that must clean up."""
 
 import signal
 import sys

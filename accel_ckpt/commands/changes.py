@@ -1,4 +1,4 @@
-"""How far two tensors of one shape lie apart, measured a block at a time."""
+"""Measuring how much two tensors of one shape differ, a block at a time."""
 
 import math
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ class Change:
 
 
 def change_between(first: LazyTensor, second: LazyTensor) -> Change:
-    """In the lower of their precisions."""
+    """Compares them in the lower of their two precisions."""
     lower = min(first.dtype, second.dtype, key=lambda dtype: (dtype.itemsize, dtype.name))
     a, b = cast(first, lower), cast(second, lower)
     with np.errstate(all="ignore"):
@@ -45,7 +45,7 @@ def change_between(first: LazyTensor, second: LazyTensor) -> Change:
 
 
 def summed(parts: Sequence[Change]) -> Change:
-    """Over all their values."""
+    """The change over all the values of these parts."""
     distance, norm = math.hypot(*(part.distance for part in parts)), math.hypot(*(part.norm for part in parts))
     return Change(
         relative=_relative(distance, norm),
@@ -59,7 +59,7 @@ def summed(parts: Sequence[Change]) -> Change:
 
 
 def _relative(distance: float, norm: float) -> float:
-    """What began as zeros, as a bias may, has changed wholly."""
+    """A tensor that was all zeros, as a bias may be, counts as changed by 100%."""
     return distance / norm if norm else float(distance > 0)
 
 

@@ -159,7 +159,7 @@ def convert(
 
 
 def _files_for(target: Location, plan: ExportPlan, checkpoint: SavedCheckpoint) -> dict[str, Content]:
-    """All but what the target has: its own model card, and its own files where it is the source or lies in that."""
+    """The plan's files, except the target's own model card, and any that would be copied onto itself."""
     place, files = real_path(target), dict[str, Content]()
     is_in_place, is_left_over = real_path(checkpoint.folder) == place, form_of(target) is Form.INCOMPLETE
     for name, content in plan.files.items():
@@ -191,6 +191,7 @@ def _to_universal(checkpoint: SavedCheckpoint, saved: SavedModel, target: Locati
 
 
 def _outdated(plan: ExportPlan, view: ModelView, folder: Location) -> list[str]:
+    """The files in `folder` that the output replaces. Raises if a checkpoint needs any of them."""
     beside = [*plan.files, *[OUTSIDE_ADAPTER] * (plan.stem in (ADAPTER_STEM, LORA_STEM))]
     names = [name for name in beside if (folder / name).is_file() or (folder / name).is_dir()]
     names += [str(Path(below, name)) for below in plan.outputs for name in weights_files_in(folder / below, plan.stem)]
@@ -206,7 +207,7 @@ def _outdated(plan: ExportPlan, view: ModelView, folder: Location) -> list[str]:
 
 
 def _files_of_checkpoint(folder: Location) -> set[str]:
-    """If the folder is one. A run's folder may have a trainer_state.json too, beside an export of its final model."""
+    """Empty if the folder is no checkpoint. A run's folder may have a trainer_state.json too, and is none."""
     if form_of(folder) is Form.COMPLETE:
         return set(read_manifest(folder).files)
     names = folder.names()

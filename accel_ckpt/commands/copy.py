@@ -112,7 +112,7 @@ def _upload(
 
 
 def _left_by_a_copy(names: Collection[str], target: Location) -> list[str]:
-    """The files there, if they are some of these `names` and an interrupted copy has left them."""
+    """The files that an interrupted copy of these `names` has left in `target`. Raises if it holds anything else."""
     if target.is_file() or (target.names() and not _is_begun_copy(target)):
         raise CheckpointError(f"{escape(target)} is not empty. Name a new folder.")
     arrived = [name for name in transfer.plain_files(target) if "/." not in f"/{name}"]
@@ -125,7 +125,7 @@ def _left_by_a_copy(names: Collection[str], target: Location) -> list[str]:
 
 
 def _is_begun_copy(folder: Location) -> bool:
-    """A save that is under way is incomplete too, and must not be written over."""
+    """Tells an interrupted copy from a save, which is incomplete too, and must not be overwritten."""
     if form_of(folder) is not Form.INCOMPLETE or (isinstance(folder, LocalPath) and is_being_written(folder.path)):
         return False
     return TRAINERS_MARK not in folder.names() and marked_for_deletion(folder) != EVERYTHING

@@ -30,7 +30,7 @@ class _Key(NamedTuple):
     tensor: str
     role: str = WEIGHT
     model: str = ""
-    """Empty unless several are compared."""
+    """Empty unless several models are compared."""
 
     def __str__(self) -> str:
         name = self.tensor if self.role == WEIGHT else f"{self.tensor} ({self.role})"
@@ -172,7 +172,7 @@ def _summed_up(pairs: Pairs, changes: dict[_Key, Change], notes: list[str]) -> C
 
 
 def _layers_of(keys: Collection[_Key]) -> dict[_Key, str]:
-    """A numbered module that holds most of a model and has numbered ones inside is no layer, but a container."""
+    """Each tensor's layer: its outermost numbered module, unless that holds most of the model and further ones."""
     numbered = {
         key: [key._replace(tensor=key.tensor[: number.end()]) for number in _NUMBER.finditer(key.tensor)]
         for key in keys
@@ -189,7 +189,7 @@ def _layers_of(keys: Collection[_Key]) -> dict[_Key, str]:
 
 
 def _is_a_count(tensor: LazyTensor | None) -> bool:
-    """Such as BatchNorm's `num_batches_tracked`, which would outweigh its layer. Quantized weights are narrower."""
+    """Such as BatchNorm's `num_batches_tracked`, which would outweigh its layer. Quantized weights have fewer bits."""
     return tensor is not None and tensor.dtype.kind in "iu" and tensor.dtype.itemsize == 8
 
 
@@ -205,7 +205,7 @@ def _detail(change: Change) -> str:
 
 
 def _rank(entry: Difference | LayerDifference) -> tuple[object, ...]:
-    """Moments change by far more than weights do, so each role is ranked by itself."""
+    """The sort key. Moments change far more than weights do, so each role is ranked by itself."""
     role = entry.role != WEIGHT, entry.role
     if entry.change is None:
         return role, True, 1.0
@@ -213,7 +213,7 @@ def _rank(entry: Difference | LayerDifference) -> tuple[object, ...]:
 
 
 def _meant(side: SavedCheckpoint, other: SavedCheckpoint, name: str | None) -> SavedModel:
-    """A side with only one model need not have the name that chooses among the other's."""
+    """The model of `side` to compare. If it has only one, `name` may be that of a model of the `other` side."""
     is_alone = len(side.main_models if name in other.models else side.all_models) == 1
     return side.model(None if is_alone and name in other.all_models and name not in side.all_models else name)
 
@@ -226,7 +226,7 @@ def _pair_up_named(
 
 
 def _pair_up_hooks_models(sides: tuple[SavedCheckpoint, SavedCheckpoint], optimizer: bool, notes: list[str]) -> Pairs:
-    """Those beside the models that were compared already."""
+    """Pairs the models that save hooks wrote, such as an EMA."""
     first, second = (side.all_models.keys() - side.main_models.keys() for side in sides)
     pairs: Pairs = {}
     for name in sorted(first & second):
@@ -276,7 +276,7 @@ def _pair_up_optimizers(models: list[SavedModel], views: list[ModelView], notes:
 
 
 def _slots_by_position(file: Location) -> dict[str, dict[str, LazyTensor]]:
-    """As `optimizer.pt` of a plain Trainer has them. Step counts are left out, as they are where there are names."""
+    """Reads a plain Trainer's `optimizer.pt`, which numbers its parameters. Step counts are left out, as elsewhere."""
     slots = {}
     with as_damage("an optimizer's state", file):
         for position, state in read_torch_file(file).value["state"].items():

@@ -86,7 +86,7 @@ def _loss_of(entry: Entry) -> float | None:
 
 
 def _read(run: Location) -> Catalog:
-    """A checkpoint that a job is removing or moving into place looks damaged for an instant."""
+    """Retries, because a checkpoint that a job is removing or moving into place looks damaged for an instant."""
     for _ in range(_TRIES):
         catalog = Catalog.read(run)
         if run.planner:  # Each look waits for a server.

@@ -80,7 +80,7 @@ def rollback(run: Address, *, to: int, skip_steps: int = 0) -> RolledBack:
 
 @contextmanager
 def _locked(run: Location, step: int) -> Iterator[Catalog]:
-    """The run as it is once no job can save to it. The first reading only tells which folder a job would lock."""
+    """Locks the run, and yields its catalog as it is then. The first reading only finds the folder to lock."""
     catalog = Catalog.read(run)
     lock = None
     if isinstance(catalog.home, LocalPath):
@@ -111,7 +111,7 @@ def _choose(catalog: Catalog, step: int) -> Entry:
 
 
 def _require_a_data_position(target: Entry) -> None:
-    """Under Trainer, a stock checkpoint's follows from its step."""
+    """A stock checkpoint needs none: Trainer computes the position from the step."""
     folders = (target.folder / RUN_STATE, target.folder / f"{STAGING}/{RUN_STATE}")
     if target.manifest and not any("position" in name for folder in folders for name in folder.names()):
         raise UsageError(

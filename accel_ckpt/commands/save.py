@@ -16,7 +16,7 @@ from accel_ckpt.store.run_folder import SAVE_FILE
 from accel_ckpt.store.transaction import is_being_written
 
 _GRACE_SECONDS = 5.0
-"""For a job that holds no lock: one that has yet to save or resume, or whose file system has none."""
+"""How long to wait for a job without a lock: one that has yet to save or resume, or whose file system has none."""
 _PATIENCE_SECONDS = 3600.0
 _POLL_SECONDS = 0.2
 
@@ -87,7 +87,7 @@ def _comes_true(condition: Callable[[], object], seconds: float) -> bool:
 
 
 def _wait_for_new(top: Path, before: list[Entry], was_locked: bool) -> Entry:
-    """One that was being written already holds an earlier state, and does not count."""
+    """Waits for a new checkpoint. One that was already being written holds an earlier state, and does not count."""
     known, begun = {entry.key for entry in before}, {entry.name for entry in before if entry.form is Form.INCOMPLETE}
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while (now := time.monotonic()) < deadline:

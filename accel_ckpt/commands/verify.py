@@ -150,9 +150,9 @@ def _check_values(
     has_manifest: bool = True,
     was_finite: bool = False,
 ) -> list[Problem]:
-    """Looks for NaN. The records that this reads are added to `proved`, so that they need not be read again.
+    """Looks for NaN and Inf. The records that this reads are added to `proved`, so that they are not read again.
 
-    `was_finite` says that the save has looked at these very values of the weights that it trained.
+    `was_finite` says that the save has already found these same trained weights finite.
     """
     try:
         view = model.view()

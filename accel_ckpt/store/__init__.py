@@ -1,1 +1,1 @@
-"""A run's folder: manifests, commits, retention and remote copies."""
+"""Files on a disk or a server: manifests, checksums, commits, locks and transfers."""

@@ -1,4 +1,4 @@
-"""What a folder's file system can do, by its own answers. Bucket mounts lack much that a disk has."""
+"""Probing what a folder's file system supports. Bucket mounts lack much that a disk has."""
 
 import errno
 import fcntl
@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 NOT_SUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV, errno.EINVAL, errno.EMFILE, errno.ESPIPE)
-"""What mounts answer. EMFILE is gcsfuse's word for a folder that it will not rename."""
+"""The errors with which mounts refuse an operation. gcsfuse returns EMFILE for a folder that it will not rename."""
 _ALSO_REFUSALS = (errno.ENOLCK, errno.EBADF, errno.EIO, errno.EACCES, errno.EMLINK)
 _LOCAL_DISKS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "apfs")
 
@@ -20,7 +20,7 @@ _LOCAL_DISKS = ("ext4", "xfs", "btrfs", "zfs", "tmpfs", "overlay", "apfs")
 class Abilities:
     renames_files: bool
     renames_folders: bool
-    """In one step. A FUSE mount that says yes may be copying object by object, so it does not count."""
+    """Atomically. A FUSE mount may copy object by object and report success, so it never counts."""
     links: bool
     locks: bool
     writes_anywhere: bool
@@ -33,9 +33,9 @@ _known: dict[tuple[int, Path], Abilities] = {}
 
 
 def abilities_of(folder: Path, staging: Path | None = None) -> Abilities:
-    """Tries each on a scratch file, once for a folder and all below it. The folder must exist.
+    """Probes with a scratch file, and caches the result for the folder and all below it. The folder must exist.
 
-    With `staging` the file lies there, and so is cleared away after a kill.
+    With `staging` the scratch file is made there, so that it is cleaned up even after a kill.
     """
     if (found := known_abilities(folder)) is None:
         found = _known[folder.stat().st_dev, folder.resolve()] = _probe(staging or folder)
@@ -43,11 +43,13 @@ def abilities_of(folder: Path, staging: Path | None = None) -> Abilities:
 
 
 def known_abilities(folder: Path) -> Abilities | None:
+    """The cached result for this folder or one above it, without probing."""
     device, resolved = folder.stat().st_dev, folder.resolve()
     return next(filter(None, (_known.get((device, above)) for above in (resolved, *resolved.parents))), None)
 
 
 def kind_of_mount(folder: Path) -> str:
+    """The file system's type, such as "ext4" or "fuse.gcsfuse". Empty if it is unknown."""
     import psutil
 
     resolved = folder.resolve()

@@ -33,12 +33,12 @@ from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.store.resaved import Resaved, find_resaved
 
 _NOT_STATE = frozenset({"latest", "zero_to_fp32.py", "zero_to_torch.py", "README.md"})
-"""Saved with a checkpoint, but never loaded by us, and people edit or drop them."""
+"""These are saved with a checkpoint, but we never load them, and people edit or delete them."""
 _PARITY = "run_state/parity/"
 """Release 0.2 kept parity files here. Nothing reads them."""
 _TEXT_SUFFIXES = tuple(".json .jsonl .txt .md .jinja .yaml .yml .toml .ini .cfg .csv .tsv .log .py".split())
 _OUR_RECORDS = re.compile(r"run_state/.*|model_info/[^/]+/(parameters|fingerprint|export_plan)\.json")
-"""They are JSON, but they vouch for the state."""
+"""Our own JSON files. A load is checked against them, so they must not be edited."""
 
 
 def is_needed(name: str) -> bool:
@@ -46,7 +46,7 @@ def is_needed(name: str) -> bool:
 
 
 def may_be_removed(name: str) -> bool:
-    """Whether a resume can do without it, as stock's can."""
+    """Whether a resume works without this file, as it does without accel_ckpt."""
     is_setting = bool(SETTINGS_FILE.fullmatch(name)) and name != "adapter_config.json"
     return is_setting or name == TRAINING_ARGUMENTS or not is_needed(name)
 
@@ -61,7 +61,7 @@ class Part(NamedTuple):
 
 
 class Digest(FileHash):
-    """It also keeps the last bytes, for the file's record."""
+    """A `FileHash` that also keeps the last bytes, which the file's record needs."""
 
     _tail = b""
 
@@ -84,7 +84,7 @@ def record_file(file: Location, rank: int = 0) -> FileRecord:
 
 
 def flush_and_record(path: Path, rank: int) -> FileRecord:
-    """For a file that other code wrote."""
+    """Flushes a file that other code wrote, and reads it back for its record."""
     disk.flush(path)
     return record_file(LocalPath(path), rank)
 
@@ -96,7 +96,7 @@ def record_of_parts(parts: Iterable[Part]) -> FileRecord:
 
 
 def record_of_shares(file: Location, parts: list[Part]) -> FileRecord:
-    """For a file that several ranks wrote. Raises unless the parts make up all of it."""
+    """The record of a file that several ranks wrote. Raises unless their parts cover all of it."""
     starts, sizes = zip(*sorted(part[:2] for part in parts), strict=True)
     if (*starts, file.size()) != tuple(accumulate(sizes, initial=0)):
         raise damaged(file, f"is not the {size_text(sum(sizes))} that the ranks wrote", "Check that they share it.")
@@ -104,16 +104,17 @@ def record_of_shares(file: Location, parts: list[Part]) -> FileRecord:
 
 
 class Checker:
-    """Compares a folder's files with their records. State must be the saved one, and text is the user's to edit."""
+    """Compares a folder's files with their records. Tensors and pickles must match; text files may be edited."""
 
     def __init__(self, folder: Location, files: Mapping[str, FileRecord]) -> None:
         self._folder, self._files = folder, files
         self.changed: list[str] = []
-        """Those that passed, though the user has edited, replaced or removed them."""
+        """The files that were accepted although the user has edited, replaced or removed them."""
         self.resaved: dict[str, Resaved | None] = {}
         """What was found in place of the changed weights files. The shards of one model share an entry."""
 
     def problem_of(self, name: str, thorough: bool = True) -> Problem | None:
+        """None if the file is acceptable. Without `thorough`, only its size and last bytes are compared."""
         if not is_needed(name):
             return None
         try:
@@ -147,7 +148,7 @@ def check_file(folder: Location, name: str, files: Mapping[str, FileRecord], tho
 
 
 def is_users_to_edit(name: str) -> bool:
-    """No state is loaded from Trainer's arguments, and each `save_model` writes them again."""
+    """True for text files, and for Trainer's arguments, which hold no state and which `save_model` rewrites."""
     return name == TRAINING_ARGUMENTS or (name.endswith(_TEXT_SUFFIXES) and not _OUR_RECORDS.fullmatch(name))
 
 
@@ -166,6 +167,7 @@ def _parses(file: Location) -> bool:
 
 
 def _diagnose(file: Location, record: FileRecord, files: Mapping[str, FileRecord]) -> DamageError:
+    """Finds the most specific cause for a file that does not match its record."""
     size = file.size()
     if record.size:
         refuse_placeholder(file)
@@ -197,7 +199,7 @@ def _diagnose(file: Location, record: FileRecord, files: Mapping[str, FileRecord
 
 
 def _twin_of(file: Location, files: Mapping[str, FileRecord]) -> str | None:
-    """The name under which these bytes were saved. Equal ranks' files have the same parts, so it is read once."""
+    """The name under which this file's bytes were saved, if they match another record."""
     size, hash_in = file.size(), cache(partial(hash_of, file))
     alike = ((name, record) for name, record in files.items() if record.size == size)
     return next((name for name, record in alike if hash_in(tuple(record.parts or ())) == record.xxh3), None)

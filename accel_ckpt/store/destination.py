@@ -20,7 +20,7 @@ Destination = Path | Staged
 
 
 def create(file: Destination, size: int = 0) -> AbstractContextManager[disk.DurableFile | Upload]:
-    """A bucket needs the rough `size` to choose that of the parts."""
+    """Opens a new file for writing. A bucket needs the approximate `size` to choose the size of its parts."""
     if isinstance(file, Staged):
         return file.output.create(file.at, size)
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -28,7 +28,7 @@ def create(file: Destination, size: int = 0) -> AbstractContextManager[disk.Dura
 
 
 def writes_anywhere(file: Destination) -> bool:
-    """Whether it will take its bytes in any order."""
+    """Whether the file can be written at any offset, and not only from start to end."""
     if isinstance(file, Staged):
         return False
     file.parent.mkdir(parents=True, exist_ok=True)
@@ -49,7 +49,7 @@ def copy_file(
 
 
 def copy_files(source: Location, names: Iterable[str], folder: Destination, further_bytes: int = 0) -> None:
-    """Those that exist. There must be room for `further_bytes` as well."""
+    """Copies the named files that exist, after checking for space for them and for `further_bytes`."""
     sizes = {name: (source / name).size() for name in names if (source / name).is_file()}
     require_space(folder, sum(sizes.values()) + further_bytes)
     with progress("Copying", sum(sizes.values())) as advance:
@@ -63,7 +63,7 @@ def require_space(folder: Destination, needed: int) -> None:
 
 
 def names_in(output: Destination) -> list[str]:
-    """The files that a whole output has so far."""
+    """The files that have been written so far. `output` is the output's top folder."""
     return disk.files_below(output) if isinstance(output, Path) else list(output.output.records)
 
 

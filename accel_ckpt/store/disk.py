@@ -24,10 +24,10 @@ _START_WRITEBACK = 2
 
 
 class DurableFile:
-    """A new file that is on the disk once its `with` block has ended. Threads may write to it side by side."""
+    """A new file that is flushed to the disk when its `with` block ends. Several threads may write to it at once."""
 
     def __init__(self, path: Path, is_shared: bool = False) -> None:
-        """Other processes write other ranges of a file that `is_shared`, so it may exist already."""
+        """With `is_shared`, other processes write other ranges of the file, so it may exist already."""
         self._path, self._unflushed, self._appended = path, 0, 0
         self._writers, self._is_closed, self._lock = 0, False, threading.Lock()
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | (0 if is_shared else os.O_EXCL), 0o666)
@@ -99,7 +99,7 @@ def copy_file(
 
 
 def write_atomically(path: Path, blocks: Iterable[bytes | memoryview]) -> None:
-    """On a mount without rename, a crash may leave a part of it."""
+    """Writes a temporary file and renames it. On a mount without rename, a crash may leave a partial file."""
     make_folder(path.parent)
     known = known_abilities(path.parent)
     partial = path if known and not known.renames_files else path.with_name(f".{path.name[:100]}.partial")
@@ -134,6 +134,7 @@ def flush_folders(top: Path) -> None:
 
 
 def make_folder(folder: Path) -> None:
+    """Like `mkdir -p`, but flushes each new entry, and explains a file or a dead link that is in the way."""
     if folder.is_dir():
         return
     make_folder(folder.parent)
@@ -152,7 +153,7 @@ def make_folder(folder: Path) -> None:
 
 
 def move(source: Path, target: Path) -> None:
-    """A file. Without rename it is copied, and the source goes only once the copy is on the disk."""
+    """Renames a file. On a mount without rename it is copied, and the source is deleted once the copy is flushed."""
     if not _rename(source, target):
         target.unlink(missing_ok=True)
         copy_file(LocalPath(source), target)
@@ -163,7 +164,7 @@ def move(source: Path, target: Path) -> None:
 
 
 def move_folder(source: Path, target: Path) -> None:
-    """Where that takes several steps, the target is marked incomplete meanwhile, and a manifest moves last."""
+    """Renames a folder. Without rename, it moves file by file under the incomplete mark, the manifest last."""
     if source.is_symlink():  # What it leads to is not ours to move.
         target.symlink_to(source.resolve())
         source.unlink()
@@ -180,6 +181,7 @@ def move_folder(source: Path, target: Path) -> None:
 
 
 def _rename(source: Path, target: Path) -> bool:
+    """False if the mount does not support it."""
     try:
         os.replace(source, target)
     except OSError as error:
@@ -205,9 +207,9 @@ def link_or_copy(source: Path, target: Path) -> None:
 def move_entries(
     source: Path, target: Path, known: Iterable[str] = (), leave: Callable[[str], bool] = lambda _: False
 ) -> None:
-    """Moves what `source` holds in among what `target` holds. Nothing there is replaced.
+    """Merges the contents of `source` into `target`, replacing nothing. Top-level names that match `leave` stay.
 
-    `known` are files that must not be missed, though a cached listing lacks what other machines wrote.
+    The `known` files are moved even if a cached listing lacks them, as it may when other machines wrote them.
     """
     # Configs and indexes go after the weights, so that a loader which finds them finds all.
     for entry in sorted(source.iterdir(), key=lambda entry: (entry.suffix == ".json", entry.name)):
@@ -229,7 +231,7 @@ def move_entries(
 
 
 def files_below(folder: Path) -> list[str]:
-    """Relative names. A link counts as a file, since what it leads to is not in this folder."""
+    """The relative names of all files. Links count as files and are not followed."""
     found = []
     for parent, folders, files in os.walk(folder):
         links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
@@ -238,13 +240,13 @@ def files_below(folder: Path) -> list[str]:
 
 
 def link_above(folder: Path, name: str) -> Path | None:
-    """The link below `folder` through which this file is reached, if there is one."""
+    """The first symbolic link among the folders between `folder` and the file `name`, if there is one."""
     parents = (folder / parent for parent in reversed(Path(name).parents[:-1]))
     return next((parent for parent in parents if parent.is_symlink()), None)
 
 
 def reveal(path: Path) -> bool:
-    """Whether it exists. NFS remembers for 30 s or more that a name was absent, until its folder is listed."""
+    """Whether the path exists. NFS caches a missing name for 30 s or more, unless its folder is listed again."""
     if path.exists():
         return True
     if path.parent != path and reveal(path.parent):
@@ -272,6 +274,7 @@ def remove_if_empty(folder: Path) -> None:
 
 
 def empty(folder: Path, but: Container[str]) -> None:
+    """Deletes everything in the folder except the names in `but`."""
     for name in LocalPath(folder).names():
         if name not in but:
             remove_tree(folder / name)

@@ -1,4 +1,4 @@
-"""Runs a `FilePlan`. Threads take its stretches, and do all the work on a chunk while that is in the cache."""
+"""Writes a `FilePlan`. Each thread takes a range of the file, and fills, hashes and writes it chunk by chunk."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -19,10 +19,10 @@ from accel_ckpt.threads import in_threads
 
 
 class Contents(ABC):
-    """What goes into a plan's slots."""
+    """Supplies the tensor bytes for a plan's slots."""
 
     def new_buffer(self, size: int) -> Array:
-        """Of bytes. It is called on the thread that runs the plan."""
+        """A buffer of `size` bytes. It is called on the thread that runs the plan."""
         return np.empty(size, np.uint8)
 
     @abstractmethod
@@ -36,12 +36,12 @@ class Contents(ABC):
 
 
 def write_file(path: Path, plan: FilePlan, contents: Contents, threads: int) -> FileRecord:
-    """A new file, which is on the disk when this returns."""
+    """Writes a new file, and flushes it."""
     return record_of_parts(write_range(path, plan, contents, threads, 0, plan.size))
 
 
 def write_range(path: Path, plan: FilePlan, contents: Contents, threads: int, start: int, stop: int) -> list[Part]:
-    """Other processes write the rest of the file."""
+    """Writes the bytes from `start` to `stop`. Other processes write the rest of the file."""
     stretches = plan.stretches(start, stop)
     if len(stretches) > 1 and kind_of_mount(path.parent).startswith("fuse"):  # A bucket mount uploads in order.
         threads = 1
@@ -50,12 +50,12 @@ def write_range(path: Path, plan: FilePlan, contents: Contents, threads: int, st
 
 
 def record_unwritten(plan: FilePlan, contents: Contents, threads: int) -> FileRecord:
-    """What `write_file` would return."""
+    """The record that `write_file` would return, computed without writing anything."""
     return record_of_parts(_run(plan, contents, plan.stretches(0, plan.size), threads, lambda *_: None))
 
 
 def scan(plan: FilePlan, contents: Contents, threads: int) -> None:
-    """Only has the slots filled, for what the contents learn on the way."""
+    """Fills every slot without writing or hashing, so that `contents` can compute its own digests."""
     threads = min(threads, plan.size // CHUNK + 1)
     ring = _Ring(plan, contents, threads)
 

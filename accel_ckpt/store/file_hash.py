@@ -1,4 +1,4 @@
-"""A file's `xxh3`. XXH3 cannot be put together from parts, so one that was written in parts hashes their hashes."""
+"""A file's `xxh3`. XXH3 hashes cannot be combined, so a file written in parts gets the hash of the parts' hashes."""
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
@@ -41,7 +41,7 @@ def joined_hash(hashes: Sequence[str]) -> str:
 
 
 def hash_of(file: Location, parts: Sequence[int] | None = None) -> str:
-    """A disk's parts are read side by side."""
+    """Reads the whole file. The parts of a local file are hashed in parallel."""
     if not (parts and isinstance(file, LocalPath) and sum(parts) == file.size()):
         digest = FileHash(parts)
         for block in file.blocks():
@@ -63,7 +63,7 @@ def tail_of(file: Location, size: int) -> str:
 
 
 def is_unchanged(file: Location, record: "FileRecord", thorough: bool = True) -> bool:
-    """Whether it has the very bytes; unless `thorough`, the size and the last bytes."""
+    """Whether the file matches its record. Without `thorough`, only its size and last bytes are compared."""
     if file.size() != record.size or tail_of(file, record.size) != record.tail:
         return False
     return not thorough or hash_of(file, record.parts) == record.xxh3

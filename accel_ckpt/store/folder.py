@@ -1,4 +1,4 @@
-"""What a folder is: the one definition that listing, retention and resume share."""
+"""The names that we use inside a checkpoint's folder, and how they tell whether it is complete, incomplete or stock."""
 
 import fnmatch
 import re
@@ -21,38 +21,40 @@ COPY_MANIFEST = "accel_ckpt.unsharded.json"
 RECOVERY_REPORT = "accel_ckpt.recovery.json"
 SCORES = "accel_ckpt.scores.json"
 MARK = ".accel_ckpt.incomplete"
+"""Marks a folder as incomplete. Under "delete", it lists the files to delete if it stays so."""
 PLAIN_MARK = b'{"delete": []}'
-"""The content of an upload's mark, which dooms no file."""
+"""The content of an upload's mark, which lists no file to delete."""
 REMOVED = ".accel_ckpt.removed"
 """Lists the user's files that a removal has left, if their names alone would make the folder a checkpoint."""
 CLAIM, BEGUN, RECEIPT = UPLOAD_NOTES = ".accel_ckpt.uploading.", ".accel_ckpt.begun.", ".accel_ckpt.uploaded."
-"""How the names of the empty files begin with which ranks share an upload to a mirror."""
+"""The prefixes of the empty files through which ranks coordinate an upload to a mirror."""
 REMOVING, CUTTING = ".accel_ckpt.removing", ".accel_ckpt.cutting"
 """In a bucket, they list the files that `prune` is deleting."""
 STAGING = ".accel_ckpt.staging"
 PREPARED = f".{MANIFEST}.partial"
 """A staged manifest before its commit."""
 EVERYTHING = ["*"]
-"""In a mark: the folder was made for a save, so all in it belongs to that."""
+"""As a mark's list: the folder was created for this save, so all of its files belong to the save."""
 MADE_FROM = ".accel_ckpt.checkpoint"
-"""In a model that `watch` converted for a command: its checkpoint's path."""
+"""In a model that `watch` converted for a command, this file holds the checkpoint's path."""
 MODEL_INFO = "model_info"
 UNSHARDED = "unsharded"
 RUN_STATE = "run_state"
 
 TRAINERS_MARK = "checkpoint-is-incomplete.txt"
-"""Trainer sets it for the length of its SIGTERM save."""
+"""Trainer writes this file while it saves after SIGTERM."""
 OF_A_SAVE = re.compile(
     rf"{STOCK_STATE.pattern}|{STOCK_FOLDER.pattern}|{re.escape(MANIFEST)}|{MODEL_INFO}|{RUN_STATE}|latest"
     r"|(adapter_|pytorch_)?model(_fsdp)?(_\d+|-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
     r"|sampler(_\d+)?\.bin|training_args\.bin|zero_to_\w+\.py"
 )
+"""The top-level names that a save writes, ours or stock."""
 
 _ReadInto = Callable[[str, int, memoryview], None]
 
 
 class Form(StrEnum):
-    """What the names in a folder make it."""
+    """What a folder is, judging by the names in it."""
 
     COMPLETE = "complete"
     INCOMPLETE = "incomplete"
@@ -96,7 +98,7 @@ def is_bookkeeping(name: str) -> bool:
 
 
 def later_draws_file(save: str, rank: int | str) -> str:
-    """A rank's generators at its first batch after the save with this id. No manifest lists it."""
+    """The file with a rank's random states at its first batch after the save with this id. No manifest lists it."""
     return f"{RUN_STATE}/rank_{rank}.after_{save[:8]}.bin"
 
 
@@ -112,13 +114,13 @@ def is_moving(folder: Location) -> bool:
 
 
 def marked_for_deletion(folder: Location) -> list[str]:
-    """Nothing, if the crash came while the mark was being written, and so before any deletion."""
+    """The files that the mark lists. A mark that a crash left half-written lists none: nothing was deleted yet."""
     names = unless_damaged(lambda: read_json(folder / MARK).get("delete")) or []
     return [name for name in names if isinstance(name, str) and stays_inside(name)]
 
 
 def _has_half_a_manifest(folder: Location) -> bool:
-    """Only a save that is written directly into its folder can leave one."""
+    """Whether a crash cut the manifest short. Only a save that writes straight into its folder can leave that."""
     is_direct = isinstance(folder, LocalPath) and marked_for_deletion(folder) == EVERYTHING
     return is_direct and unless_damaged(lambda: read_json(folder / MANIFEST)) is None
 
@@ -139,7 +141,7 @@ def manifest_in(folder: Location) -> Location:
 
 
 def committed_files(folder: Location, manifest: "Manifest") -> Location:
-    """The folder as it will be when its move has ended."""
+    """A view of the folder as it will be once all staged files have moved up."""
     if not is_moving(folder):
         return folder
 
@@ -162,7 +164,7 @@ def committed_files(folder: Location, manifest: "Manifest") -> Location:
 
 
 class ListedFolder(Location):
-    """A folder whose files do not all lie in it yet, or not on this machine. It goes by the name of `folder`."""
+    """A virtual folder under the name of `folder`, for files that are still staged or lie on another machine."""
 
     def __init__(self, folder: Location, sizes: Mapping[str, int], read_into: _ReadInto, at: str = "") -> None:
         self._folder, self._sizes, self._read_into, self._at = folder, sizes, read_into, at

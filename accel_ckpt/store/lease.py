@@ -1,7 +1,7 @@
 """The part of a writer's lock that other machines see: a file that its holder rewrites every few seconds.
 
-The file system's own locks do not serve there. NFS keeps those of a dead client, a FUSE mount's are known to one
-machine, and SMB's would keep others from reading who the holder is.
+File locks are not enough across machines. NFS keeps those of a dead client, a FUSE mount's are local to one machine,
+and SMB's would keep others from reading who the holder is.
 """
 
 import os
@@ -41,7 +41,7 @@ class Lease:
         self._mutex, self._is_given_up = threading.Lock(), threading.Event()
 
     def take(self, is_alone_here: bool) -> bool:
-        """False if a live job has it. `is_alone_here` says that no other process of this machine can."""
+        """False if a live job holds it. `is_alone_here` means that `flock` has ruled out a holder on this machine."""
         while not self._create():
             found = _read(self._file)
             if self._is_alive(found, is_alone_here):
@@ -64,6 +64,7 @@ class Lease:
         return True
 
     def _is_alive(self, found: str, is_alone_here: bool) -> bool:
+        """Waits until the holder rewrites the lease, whose text was `found`, or until it goes stale."""
         if _is_from_this_machine(found) and (is_alone_here or not _has_its_process(found)):
             return False
         # An empty file has just been made, or its maker was killed at once.
@@ -74,7 +75,7 @@ class Lease:
         return _read(self._file) not in (found, "")
 
     def _age(self) -> float:
-        """By the file system's clock, since the machines' clocks may differ."""
+        """Seconds since the last rewrite, by the file system's clock, since the machines' clocks may differ."""
         now = self._file.with_name(f"{LEASE}.{uuid.uuid4().hex}")
         disk.write_new(now, b"")
         try:
@@ -92,7 +93,7 @@ class Lease:
                     disk.write_atomically(self._file, [f"{self._holder}{time.time_ns()}".encode()])
 
     def is_taken_over(self) -> bool:
-        """A job that was suspended for long may have been taken for dead."""
+        """Whether another job holds it now, which can happen after this one was suspended for long."""
         found = _read(self._file)
         return bool(found) and not found.startswith(self._holder)
 
@@ -109,7 +110,7 @@ class Lease:
 
 
 def is_leased(folder: Path, is_alone_here: bool) -> bool:
-    """Whether a job that this machine's locks do not show has the lease. It neither waits nor writes."""
+    """Whether a job that `flock` does not show holds the lease. It neither waits nor writes."""
     found = _read(folder / LEASE)
     if _is_from_this_machine(found):
         return not is_alone_here and _has_its_process(found)
@@ -120,7 +121,7 @@ def is_leased(folder: Path, is_alone_here: bool) -> bool:
 
 
 def _read(file: Path) -> str:
-    """Empty if there is no such file, or it is a colleague's private one."""
+    """Empty if the file is missing or unreadable."""
     try:
         return file.read_bytes().decode(errors="replace")
     except OSError:
@@ -128,7 +129,7 @@ def _read(file: Path) -> str:
 
 
 def machine() -> str:
-    """With the boot's id, since a pod's successor has its name. Containers share that id, but not their names."""
+    """Identifies this machine. A restarted pod keeps its host name and containers share a boot id, so it has both."""
     boot = Path("/proc/sys/kernel/random/boot_id")
     return f"{socket.gethostname()}\n{boot.read_text().strip() if boot.exists() else ''}"
 

@@ -17,7 +17,7 @@ from accel_ckpt.store.transaction import HIDDEN, ByMarker, begin, hidden_name
 
 
 def is_left_over(folder: Path) -> bool:
-    """Whether a save or a removal has not ended in this folder of a run."""
+    """Whether a save or a removal has begun in this folder of a run, and has not finished."""
     try:
         names = os.listdir(folder)
     except OSError:  # It is a file, or not ours to look into.
@@ -28,7 +28,7 @@ def is_left_over(folder: Path) -> bool:
 
 
 def clear_if_idle(folder: Path) -> bool:
-    """False if a writer is at work there."""
+    """Completes or discards what a killed writer left in the folder. False if a live writer holds its lock."""
     try:
         if HIDDEN.fullmatch(folder.name):
             lock = WriterLock(folder)
@@ -46,7 +46,7 @@ def clear_if_idle(folder: Path) -> bool:
 
 
 def hidden_in(parent: Path, like: str | None = None) -> list[Path]:
-    """With `like`, only those whose names differ from it in their numbers: the folder may hold other jobs' saves."""
+    """The hidden staging folders in `parent`. With `like`, only those for that name with any numbers in it."""
     if not os.access(parent, os.R_OK):
         return []
     series = like and series_of(hidden_name(Path(like)))
@@ -57,7 +57,8 @@ def hidden_in(parent: Path, like: str | None = None) -> list[Path]:
 def complete(folder: Path, timeout: float, committed: Container[str] = ()) -> None:
     """Moves a committed save into place, or waits for its writer to do so.
 
-    A crash can come between two nodes' commits. So a prepared save whose id another node has `committed` counts too.
+    A crash can come between two nodes' commits. So a prepared save is committed here if its id is in `committed`, the
+    ids that other nodes have committed.
     """
     if committed and prepared_id(folder) in committed:
         with ByMarker(folder) as transaction:

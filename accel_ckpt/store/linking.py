@@ -17,7 +17,7 @@ from accel_ckpt.store.manifest import FileRecord
 
 
 class LinkSource:
-    """The checkpoint that a save may link to. `neighbour` is the one that it must share nothing with."""
+    """A checkpoint that a save may hard-link files from, except those that it shares with `neighbour`."""
 
     def __init__(self, folder: Path, neighbour: Path | None) -> None:
         self._folder, self._neighbour = folder, neighbour
@@ -27,7 +27,7 @@ class LinkSource:
         return read_manifest(LocalPath(self._folder)).files
 
     def link(self, name: str, target: Path, record_new: Callable[[], FileRecord]) -> FileRecord | None:
-        """Links the earlier file if it is sound, and has the very bytes that the new one would have."""
+        """Links the earlier file if it is intact and identical to the one that would be written. Else returns None."""
         try:
             record = self._files.get(name)
             if record is None or self._is_shared_with_neighbour(name):
@@ -40,14 +40,14 @@ class LinkSource:
         return record
 
     def _is_shared_with_neighbour(self, name: str) -> bool:
-        """As it may be after a load of an older checkpoint."""
+        """The two can share a file after an older checkpoint was loaded."""
         if self._neighbour is None or not (self._neighbour / name).exists():
             return False
         return (self._neighbour / name).samefile(self._folder / name)
 
 
 def link_source(target: Path, recent: Sequence[Path]) -> LinkSource | None:
-    """For a save to `target`. `recent` are the last two checkpoints that were saved or loaded, oldest first."""
+    """Chooses the source for a save to `target`. `recent` are the last two saved or loaded, oldest first."""
     if target in recent:  # The save takes that one's place, and so its copy.
         return LinkSource(target, next((folder for folder in recent if folder != target), None))
     if len(recent) < 2:

@@ -17,15 +17,15 @@ from accel_ckpt.store.abilities import is_on_a_local_disk
 from accel_ckpt.store.lease import Busy, Lease, busy, is_leased
 
 _GLANCE_SECONDS = 0.1
-"""`is_locked` holds the lock for an instant, which must not turn a writer away."""
+"""How long a writer retries. `is_locked` holds the lock for an instant, which must not make a writer fail."""
 _CANNOT_WRITE = (*disk.NO_SPACE, errno.EACCES, errno.EPERM, errno.EROFS)
 
 
 class WriterLock:
-    """Held until it is released or dropped.
+    """Held until it is released or garbage-collected.
 
-    On one machine it is a `flock` of the folder itself, which leaves no file and needs no right to write. Other
-    machines see the lease in `lease_in`, which is by default the folder, unless that is on a local disk.
+    On one machine it is a `flock` of the folder itself, which leaves no file and needs no write permission. Other
+    machines see a lease in `lease_in`. That defaults to the folder, or to no lease if the folder is on a local disk.
     """
 
     def __init__(self, folder: Path, lease_in: Path | None = None) -> None:
@@ -65,7 +65,7 @@ class WriterLock:
             raise Busy(f"Another job has taken {escape(self._folder)} over, so this one must not save there.")
 
     def rename_folder(self, target: Path) -> None:
-        """The lock goes along."""
+        """Renames the locked folder, and keeps the lock."""
         if self._leases:
             self._leases[0].rename_folder(target)
         else:
@@ -119,7 +119,10 @@ _one_thread = threading.Lock()
 
 
 def lock_run(run: Path, bookkeeping: Path) -> WriterLock:
-    """The managers of one process share it. A project's folder gets a lease only where other machines need it."""
+    """Locks a run's folder. All managers of one process share the lock.
+
+    If `bookkeeping` is another folder, as with Accelerate's automatic naming, a local disk needs no lease there.
+    """
     status = os.stat(run)
     identity = os.getpid(), status.st_dev, status.st_ino
     with _one_thread:
@@ -130,7 +133,7 @@ def lock_run(run: Path, bookkeeping: Path) -> WriterLock:
 
 
 def folder_of_job(run: Path) -> Path | None:
-    """Where a live job that has locked the run puts its checkpoints. Accelerate's automatic naming goes one down."""
+    """The folder that a live job in `run` saves to, or None. Accelerate's automatic naming uses a subfolder."""
     if is_locked(run / AUTOMATIC_FOLDER, run):
         return run / AUTOMATIC_FOLDER
     if is_locked(run) or (run.name == AUTOMATIC_FOLDER and is_locked(run, run.parent)):
@@ -139,6 +142,6 @@ def folder_of_job(run: Path) -> Path | None:
 
 
 def _leave_to_parent() -> None:
-    """A forked loader worker would keep the folder locked after the job's end."""
+    """Runs in a forked child, such as a loader worker, which would otherwise keep the folder locked after the job."""
     for lock in list(_held):
         lock.release()

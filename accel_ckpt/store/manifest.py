@@ -24,7 +24,7 @@ _BEST_TO_WORST = get_args(Health)
 
 
 def severity(health: str | None) -> int:
-    """What nobody has looked at passes for finite."""
+    """0 for finite weights, and for those that were not checked."""
     return _BEST_TO_WORST.index(health or "finite")
 
 
@@ -33,7 +33,7 @@ def worst(found: Iterable[Health]) -> Health:
 
 
 _PLAIN_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
-"""Nearly all names are such, and a manifest may hold thousands."""
+"""A fast path. Nearly all names match, and a manifest may hold thousands."""
 
 
 def _inside(name: str) -> str:
@@ -54,7 +54,7 @@ class FileRecord(Record):
     size: int
     xxh3: str
     tail: str
-    """Of the last bytes alone. A torch archive ends in its records' CRCs, so this tells cheaply which file it is."""
+    """The hash of the last bytes. A torch archive ends in its records' CRCs, so this identifies it cheaply."""
     rank: int = 0
     parts: list[PositiveInt] | None = None
     """The sizes of the ranges that several threads or ranks wrote. `xxh3` is then that of the ranges' own hashes."""
@@ -68,7 +68,7 @@ class ModelRecord(Record):
     skipped: bool = False
     """Whether its frozen weights, which for a frozen model are all, were left out."""
     found: bool = False
-    """Whether it was found on the Trainer, and had changed though it may have no optimizer."""
+    """Whether nobody named it: it was found on the Trainer, and saved because its weights had changed."""
 
     @property
     def is_frozen(self) -> bool:
@@ -83,7 +83,7 @@ class PartRecord(Record):
     ticks: int | None = None
     """How often a scheduler was stepped for each optimizer step."""
     points: list[tuple[int, float]] = []
-    """Of a scheduler's curve, where that is a function and so not part of its state."""
+    """Samples of a scheduler's curve, where that is a function and so not part of its state dict."""
 
 
 class Lineage(Record):
@@ -99,15 +99,15 @@ class Lineage(Record):
     ancestors: dict[str, int] = {}
     """For each earlier stretch on the line, the last `sequence` that is on it."""
     left_behind: list[str] = []
-    """Abandoned checkpoints that have no `sequence` to go by."""
+    """The ids or names of abandoned checkpoints that have no `sequence`."""
     skips: dict[str, int] = {}
-    """For the target of each rollback, the steps whose data a resume from it passes over."""
+    """For each checkpoint that was rolled back to, the number of steps whose batches a resume from it skips."""
     witnesses: dict[str, tuple[str, str, float]] = {}
-    """For each stock checkpoint that is left behind: one of its files, that file's `tail`, and its time."""
+    """For each abandoned stock checkpoint: one file's name, `tail` and time, to notice a later save over it."""
     rolled_back: list[str] = []
     """The checkpoints that `rollback` abandoned. No save replaces them."""
     superseded: list[str] = []
-    """Those that their own job left by loading an earlier one. Retention still counts them."""
+    """The checkpoints that their own job abandoned by loading an earlier one. Retention still counts them."""
     trainer: int = 0
     """Which of the script's Trainers that share the folder began this line, from 0."""
     setup: str = ""
@@ -157,7 +157,7 @@ class Manifest(Document):
     id: str
     created: AwareDatetime
     name: str | None = None
-    """Of the folder that it was saved to."""
+    """The name of the folder that it was saved to."""
     sequence: int = 0
     """Rises with each save into one run's folder, whatever the clock does."""
     follows: list[str] = []
@@ -185,11 +185,11 @@ class Manifest(Document):
     weights_only: bool = False
     """Whether it has been cut down to its weights."""
     was_stock: bool = False
-    """Whether it had no manifest before that. It then keeps a stock checkpoint's place in its run."""
+    """Whether it had no manifest before it was cut down. It then keeps a stock checkpoint's place in its run."""
     replaces: list[RelativePath] = []
     """The stock files that its commit deletes."""
     links: dict[RelativePath, str] = {}
-    """Those that a save hook made, each with its target. What they lead to is not the checkpoint's."""
+    """The symbolic links that a save hook made, with their targets. The targets are not part of the checkpoint."""
     files: dict[RelativePath, FileRecord]
 
     @property
@@ -198,9 +198,9 @@ class Manifest(Document):
 
     @classmethod
     def skim(cls, file: Location) -> Self | None:
-        """What precedes a long list of files. It is NOT checked, since the checksum covers the whole.
+        """Reads a long manifest without its list of files. The result is NOT verified: the checksum covers the whole.
 
-        None if the manifest is short, or its head is not as we write it.
+        Returns None if the manifest is short, or does not begin as we write it.
         """
         with suppress(DamageError), as_damage("a valid manifest", file):  # Reading the whole of it names the cause.
             if file.size() > _HEAD_BYTES:
@@ -211,14 +211,14 @@ class Manifest(Document):
 
 
 class LineRecord(Document):
-    """The end of a run's current line, apart from any checkpoint."""
+    """The end of a run's current line, stored in a file of its own so that it outlasts the checkpoints."""
 
     sequence: int
     lineage: Lineage
 
 
 class SidecarManifest(Document):
-    """The commit and the checksums of the files that were derived from a checkpoint."""
+    """The manifest of the unsharded copy. `checkpoint` is the id of the save that the copy was made from."""
 
     checkpoint: str
     links: dict[RelativePath, str] = {}
@@ -252,7 +252,7 @@ def now() -> datetime:
 
 
 def value_digest(value: Any) -> str:
-    """The same whatever the key order, the indentation, or the spelling of 1.0."""
+    """A hash of a JSON value that does not depend on key order, indentation, or whether 1 is written as 1.0."""
     return _digest(json.loads(json.dumps(value), parse_int=float))
 
 

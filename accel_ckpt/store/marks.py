@@ -1,4 +1,4 @@
-"""The mark that makes a folder incomplete, and names the files to delete should it stay so."""
+"""The mark: a file that makes its folder incomplete, and lists the files to delete if it stays so."""
 
 import json
 import os
@@ -23,7 +23,7 @@ def write(folder: Path, doomed: list[str]) -> None:
 
 
 def carry_out(folder: Path, is_of_a_transaction: bool) -> None:
-    """Deletes what the mark names, and then the mark. What remains must not pass for a stock checkpoint."""
+    """Deletes the files that the mark lists, and then the mark. What remains must not look like a stock checkpoint."""
     here = LocalPath(folder)
     if form_of(here) is Form.INCOMPLETE:
         doomed = marked_for_deletion(here)
@@ -52,6 +52,6 @@ def _still_doomed(folder: Path, doomed: list[str]) -> list[str]:
 
 
 def _is_older_than_mark(folder: Path, name: str) -> bool:
-    """The user or a stock job may have written it since a crash. A folder's time tells nothing of that."""
+    """A newer file was written by the user or a stock job after the crash. Folders always count as older."""
     path = folder / name
     return path.is_dir() or path.lstat().st_mtime_ns <= (folder / MARK).stat().st_mtime_ns

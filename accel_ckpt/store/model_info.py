@@ -12,17 +12,17 @@ REST = "run_state/rest.pt"
 BASES = "run_state/bases.json"
 PARAMETERS, FINGERPRINT = "parameters.json", "fingerprint.json"
 STORED_PLAN = "export_plan.json"
-"""These three lie in a model's info folder."""
+"""These three files lie in `model_info/<model>/`."""
 ADAPTERS = "diffusers_adapters.json"
-"""Beside the config of a diffusers model's base."""
+"""It lies beside the config of a diffusers model's base."""
 Fingerprint = dict[str, tuple[str, int]]
 
 
 class BaseSamples(NamedTuple):
-    """Of a trained model's frozen weights that were left out."""
+    """Samples of the frozen weights that were left out of a trained model's files."""
 
     values: dict[str, list[float]]
-    """A few of each weight, from when training began."""
+    """A few elements of each weight, from when training began."""
     has_changed: bool
     """Whether the job had changed any by the save."""
 

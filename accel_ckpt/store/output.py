@@ -23,13 +23,13 @@ if TYPE_CHECKING:
     from accel_ckpt.store.remote.hub import HubPath
 
 Outdated = Callable[[Location], Iterable[str]]
-"""Names the files of a folder that an output replaces."""
+"""Given the target folder, returns the files in it that the output replaces."""
 _IN_EVERY_REPOSITORY = ".gitattributes"
 _FILE_SUFFIXES = {*TORCH_SUFFIXES, *".safetensors .gguf .onnx .pkl .npz .h5 .json .zip .tar .gz .tgz .zst .xz".split()}
 
 
 def require_a_folders_name(target: Location, typed: Address, source: Location | None = None) -> None:
-    """A `source` that is a folder with the same suffix, as Lightning's may be, shows that the user expects one."""
+    """Refuses a name such as `model.safetensors`, unless `source` is a folder with that suffix, as Lightning's are."""
     suffix = Path(target.name).suffix.lower()
     if suffix not in _FILE_SUFFIXES or os.fspath(typed).endswith("/") or target.is_dir():
         return
@@ -41,13 +41,13 @@ def require_a_folders_name(target: Location, typed: Address, source: Location | 
 
 
 def weights_files_in(folder: Path | Location, stem: str) -> list[str]:
-    """An earlier output of this name, whether it was one file or shards and an index."""
+    """The files of an earlier output with this stem: one safetensors file, or shards and their index."""
     pattern = re.compile(rf"{stem}({SHARD_NUMBER})?\.safetensors(\.index\.json)?")
     return list(filter(pattern.fullmatch, (LocalPath(folder) if isinstance(folder, Path) else folder).names()))
 
 
 def staging_of(target: Path) -> Path:
-    """For the ranks that did not begin the output."""
+    """The staging folder of an output that another rank has begun."""
     target = target.resolve()
     return target / STAGING if target.is_dir() else target.with_name(hidden_name(target))
 
@@ -83,7 +83,7 @@ def output_at(target: Location, outdated: Outdated | None = None, force: bool = 
 
 
 def require_no_upload(target: Location) -> None:
-    """A mirror has no lock, and the ranks that have yet to send their files would write over the output."""
+    """Refuses a folder that a job is uploading to. A mirror has no lock, and the job would overwrite the output."""
     if form_of(target) is Form.INCOMPLETE and any(name.startswith((CLAIM, REMOVING)) for name in target.names()):
         raise CheckpointError(
             f"A job may be uploading to {escape(target)}, or `prune` removing it. Name another folder, or first "
@@ -107,6 +107,7 @@ def _on_a_disk(target: LocalPath, outdated: Outdated | None, force: bool) -> Ite
 
 
 def _to_replace(target: Location, outdated: Outdated | None, force: bool) -> list[str]:
+    """The files that the output replaces. Raises if there are any and `force` is not given."""
     if target.is_file():
         raise UsageError(f"{escape(target)} is a file. Name a folder to write into.")
     if not set(target.names()) - {STAGING, _IN_EVERY_REPOSITORY}:

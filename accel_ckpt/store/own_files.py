@@ -15,11 +15,11 @@ if TYPE_CHECKING:
     from accel_ckpt.store.manifest import FileList, FileRecord
 
 ALWAYS_HASHED = 1 << 20
-"""A larger file is read whole only if it is no older than its manifest. Else its size and its last bytes tell."""
+"""Files up to this size are always hashed. For a larger one that is older than its manifest, size and tail suffice."""
 
 
 def list_of_files(folder: Path, manifest: str) -> "FileList | None":
-    """None if that manifest is absent or damaged. No file is then known to be ours."""
+    """Reads the manifest of this name. None if it is missing or damaged, and then no file is known to be ours."""
     if not (folder / manifest).is_file():  # The usual case. From Python 3.12, an error would keep locals in a cycle.
         return None
     from accel_ckpt.store.manifest import Manifest, SidecarManifest  # A stock run need not pay for pydantic.
@@ -29,7 +29,7 @@ def list_of_files(folder: Path, manifest: str) -> "FileList | None":
 
 
 def listed_files(folder: Path) -> set[str]:
-    """Of the checkpoint and of its unsharded copy, whatever has become of them."""
+    """The names in the manifests of the checkpoint and of its unsharded copy, whether or not the files still exist."""
     lists = (list_of_files(folder, manifest) for manifest in (MANIFEST, COPY_MANIFEST))
     return {name for listed in lists if listed for name in (*listed.files, *listed.links, *_added(folder, listed))}
 
@@ -40,7 +40,7 @@ def _added(folder: Path, listed: "FileList") -> list[str]:
 
 
 def unchanged_files(folder: Path, manifest: str, among: Callable[[str], bool] = bool) -> list[str]:
-    """Those in this manifest's list that are as they were written, and do not lie behind a link."""
+    """The files of this manifest that match `among`, are as they were written, and do not lie behind a link."""
     if (listed := list_of_files(folder, manifest)) is None:
         return []
     sealed_at = (folder / manifest).stat().st_mtime_ns
@@ -65,7 +65,7 @@ def _is_link_to(path: Path, target: str) -> bool:
 
 
 def require_written(folder: Path, files: "Mapping[str, FileRecord]") -> None:
-    """Just before a commit: a cleaner, another job or the user's own code may have been at them."""
+    """Checks just before a commit that no cleanup script, other job or user code has removed or resized a file."""
 
     def is_there(name: str) -> bool:
         return (folder / name).is_file() and (folder / name).stat().st_size == files[name].size

@@ -17,11 +17,11 @@ T = TypeVar("T")
 
 
 class SavedAgain(CheckpointError):
-    """Says nothing against the checkpoint that is there now."""
+    """The checkpoint was replaced during a read. The new one may be perfectly sound."""
 
 
 class ReadHandle:
-    """Held until it is released or dropped. Nothing on a server is replaced or pruned, so there it does nothing."""
+    """A shared lock on a local checkpoint, held until it is released or garbage-collected. A URL gets none."""
 
     def __init__(self, checkpoint: Location) -> None:
         self.location = pinned(checkpoint)
@@ -34,13 +34,13 @@ class ReadHandle:
                 _share(descriptor)
 
     def require_same(self) -> None:
-        """After code that opens the files by their paths."""
+        """Raises if the checkpoint was saved again. Call it after code that opened the files by their paths."""
         if isinstance(self.location, _Pinned):
             self.location.require_same()
 
 
 def _share(descriptor: int) -> None:
-    """`is_being_read` holds the file for an instant."""
+    """Takes the shared lock. It retries, because `is_being_read` holds the exclusive one for an instant."""
     for _ in range(1000):
         if try_flock(descriptor, fcntl.LOCK_SH) is not False:
             return
@@ -48,7 +48,7 @@ def _share(descriptor: int) -> None:
 
 
 def is_being_read(checkpoint: Path) -> bool:
-    """It keeps no lock: on SMB that would fail every read of the file, and BeeGFS does not move an open one."""
+    """Whether a `ReadHandle` is held. It unlocks at once: on SMB a lock fails reads, and BeeGFS moves no open file."""
     file = _locked_by_readers(checkpoint)
     for access in (os.O_RDONLY, os.O_RDWR):  # NFS wants the second, which a bucket mount takes for a wish to write.
         try:
@@ -63,7 +63,7 @@ def is_being_read(checkpoint: Path) -> bool:
 
 
 def _locked_by_readers(checkpoint: Path) -> Path:
-    """A file, since other machines do not see the lock of a folder."""
+    """The file that readers lock. Other machines would not see a lock on the folder."""
     if checkpoint.is_file():
         return checkpoint
     if (checkpoint / MANIFEST).exists():
@@ -72,7 +72,7 @@ def _locked_by_readers(checkpoint: Path) -> Path:
 
 
 class _Pinned(LocalPath):
-    """Knows which save its checkpoint held. A commit comes before any file of the old save is touched."""
+    """A path that raises once the checkpoint's manifest has changed. A save changes that before any old file."""
 
     _checkpoint: LocalPath
     _stamp: tuple[int, int] | None
@@ -123,7 +123,7 @@ def _pin(path: LocalPath, checkpoint: LocalPath, stamp: tuple[int, int] | None) 
 
 
 def pinned(checkpoint: Location) -> Location:
-    """For a glance that need not keep retention away."""
+    """Like `ReadHandle.location`, but without the lock, for a short read that need not hold off retention."""
     if not isinstance(checkpoint, LocalPath) or isinstance(checkpoint, _Pinned):
         return checkpoint
     return _pin(checkpoint, checkpoint, _stamp_of(checkpoint))

@@ -1,4 +1,4 @@
-"""What `recover` has saved of a training state that it could not make whole, as its report records that."""
+"""The part of `recover`'s report that says what is left of a training state that could not be made whole."""
 
 from dataclasses import dataclass
 
@@ -27,7 +27,7 @@ class Remains:
     lost_files: list[str]
 
     def losses(self) -> list[str]:
-        """In words."""
+        """One sentence for each part of the state that is lost."""
         notes = []
         for file, names in self.fresh.items():
             notes.append(f"The optimizer starts afresh for {len(names)} parameters of {file}: {first_few(names)}.")
@@ -51,5 +51,5 @@ def read_remains(report: Location) -> Remains | None:
 
 
 def engine_file(model: str) -> str:
-    """The counts, the loss scale and the schedule that a DeepSpeed engine kept among its shards."""
+    """The file in which `recover` saves a DeepSpeed engine's step counts, loss scale and scheduler state."""
     return f"{MODEL_INFO}/{model}/engine.bin"

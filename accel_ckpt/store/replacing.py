@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 _FOUND = ".accel_ckpt.found.json"
 
 Contents = dict[str, list[int] | None]
-"""What a folder held when a save's call returned: each file's size and time. None for a folder that was not opened."""
+"""Each file's size and mtime when the save's call returned. None for a subfolder that was not listed."""
 
 
 def contents_of(folder: Path) -> Contents:
-    """Only the folders that the save writes into are opened. The others may hold a million files of the user's."""
+    """Lists only the subfolders that the save writes into. The others may hold a million files of the user's."""
     opened = {UNSHARDED, *os.listdir(folder / STAGING)}
     contents: Contents = {}
     for name in os.listdir(folder):
@@ -40,7 +40,7 @@ def contents_of(folder: Path) -> Contents:
 
 
 def record_contents(folder: Path, contents: Contents) -> None:
-    """So that whoever completes the save after a crash knows them too."""
+    """Stores the listing in the staging folder, for whoever completes the save after a crash."""
     disk.write_new(folder / STAGING / _FOUND, json.dumps(contents).encode())
 
 
@@ -53,7 +53,7 @@ def _stamp_of(path: Path) -> list[int] | None:
 
 
 def require_room_for(folder: Path, names: Collection[str]) -> None:
-    """Before the commit, since the move must not fail."""
+    """Checks before the commit that no file is in a folder's way, or the reverse, since the move must not fail."""
     paths = [folder / name for name in names]
     parents = {folder / parent for name in names for parent in Path(name).parents[:-1]}
     in_the_way = [path for path in paths if path.is_dir()] + [path for path in parents if path.is_file()]
@@ -65,9 +65,10 @@ def require_room_for(folder: Path, names: Collection[str]) -> None:
 
 
 def move_up(folder: Path) -> list[str]:
-    """Ends a committed save, and can be repeated from any point.
+    """Moves a committed save from the staging folder into place. It can be repeated after a crash at any point.
 
-    As with stock, the later write wins. Returns the files that gave way to one written after the save's call.
+    As without accel_ckpt, the later write wins: a file that was written after the save's call returned is kept, and the
+    staged one is dropped. Returns the names of those files.
     """
     staging = folder / STAGING
     manifest = read_manifest(LocalPath(folder))
@@ -101,14 +102,14 @@ def move_up(folder: Path) -> list[str]:
 
 
 def make_way(folder: Path, name: str) -> None:
-    """Removes the file of this name. Where it lies behind a link, the link goes, and what it leads to stays."""
+    """Removes the file of this name. If it lies behind a link, only the link is removed."""
     path = disk.link_above(folder, name) or folder / name
     if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
 
 
 def _is_new(folder: Path, name: str, found: Contents | None) -> bool:
-    """Whether it was written after the save's call. Earlier releases did not note what they had `found`."""
+    """Whether the file was written after the save's call returned. `found` is None for saves by earlier releases."""
     top = name.partition("/")[0]
     if found is None or (top != name and top in found) or disk.link_above(folder, name):
         return False
@@ -116,7 +117,7 @@ def _is_new(folder: Path, name: str, found: Contents | None) -> bool:
 
 
 def _old_version(folder: Path, new: "Manifest", staged: set[str]) -> list[str]:
-    """Its files that the new one does not replace by name."""
+    """The files of the old checkpoint that must be deleted, because no new file of the same name replaces them."""
     old, copy = list_of_files(folder, MANIFEST), list_of_files(folder, COPY_MANIFEST)
 
     def is_outdated(name: str) -> bool:
@@ -137,7 +138,7 @@ def _old_version(folder: Path, new: "Manifest", staged: set[str]) -> list[str]:
 
 
 def _stock_leftovers(folder: Path, new: "Manifest") -> list[str]:
-    """Stock loaders find these by pattern, and would take them for the new save's."""
+    """The numbered files of an older stock save. Stock loaders find them by pattern, and would mix the two saves."""
     if (folder / MANIFEST).exists() or (folder / MARK).exists():
         return []
     shared = {Path(name).parent for name in new.files}
@@ -146,7 +147,7 @@ def _stock_leftovers(folder: Path, new: "Manifest") -> list[str]:
 
 
 def withdraw_half_a_copy(folder: Path) -> None:
-    """Before staged files are discarded. The unsharded copy's manifest arrives first, and may list some of them."""
+    """Deletes an unsharded copy that a crash left partly staged. Call it before the staged files are discarded."""
     if not (folder / STAGING).is_dir() or all(map(is_bookkeeping, os.listdir(folder / STAGING))):
         return
     listed = list_of_files(folder, COPY_MANIFEST)

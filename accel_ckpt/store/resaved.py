@@ -31,11 +31,11 @@ class Resaved(NamedTuple):
     file: str
     """The weights file or index at the checkpoint's top."""
     copy: str | None = None
-    """That of the unsharded copy, if the other is rounded or renamed and the weights must be read from there."""
+    """The unsharded copy's weights file, if `file` is rounded or renamed and the weights must be read from the copy."""
 
 
 def find_resaved(folder: Location, files: Mapping[str, FileRecord], changed: str) -> Resaved | None:
-    """For a recorded weights file that has changed or gone."""
+    """Looks for a file with the saved values in place of the weights file `changed`, which was changed or deleted."""
     for name in _in_place_of(folder, files, changed):
         try:
             tensors = read_state_dict(folder / name).weights
@@ -61,7 +61,7 @@ def _in_place_of(folder: Location, files: Mapping[str, FileRecord], changed: str
 
 
 def _hash_as_one_file(tensors: Tensors, parts: list[int] | None) -> str:
-    """Safetensors lays the same tensors out in the same way, so this needs no digest under their names."""
+    """The hash that the tensors would have as one safetensors file. That layout is deterministic."""
     plan, order = plan_of(tensors)
     digest = FileHash(parts)
     digest.update(plan.gaps[0])
@@ -86,7 +86,7 @@ def _is_model(found: _Values, saved: _Values, needed: set[str], ties: dict[str, 
 
 
 def _saved_models(folder: Location) -> Iterator[tuple[_Values, set[str], dict[str, str]]]:
-    """For each: all its values, the names that its own file must have, and its ties."""
+    """For each model: the digests of all its tensors, the names that its own file must have, and its ties."""
     values, needed = defaultdict[str, _Values](dict), defaultdict[str, set[str]](set)
     with as_damage("a list of digests", folder / DIGESTS):
         digests = read_json(folder / DIGESTS)
@@ -103,7 +103,7 @@ def _saved_models(folder: Location) -> Iterator[tuple[_Values, set[str], dict[st
 
 
 def _copy_that_gives(folder: Location, tensors: Tensors) -> str | None:
-    """The unsharded copy has the names of `save_pretrained`, and the values before any rounding."""
+    """The unsharded copy's weights file, if the tensors equal its own, under the same names and after rounding."""
     files = SidecarManifest.read(folder / COPY_MANIFEST).files if (folder / COPY_MANIFEST).is_file() else {}
     copies = defaultdict(list)
     for name in files:

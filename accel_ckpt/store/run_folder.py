@@ -1,4 +1,4 @@
-"""The names in a run's folder, and the two ways in which a checkpoint gets another one."""
+"""The names in a run's folder, and the two ways in which a checkpoint is renamed: set aside, or kept as a copy."""
 
 import os
 import re
@@ -19,14 +19,17 @@ NAMED_AUTOMATICALLY = re.compile(r"checkpoint[-_]\d+")
 DAMAGED = "damaged"
 """Where a resume sets damaged checkpoints aside."""
 SAVE_FILE = "SAVE"
-"""In the folder of a run's checkpoints, it asks the job for one more."""
+"""A file of this name in the run's folder asks the job for a checkpoint."""
 _DISPLACED = re.compile(
     r"(?P<kept>kept-(?=.+\.[0-9a-f]{8}))?(?P<name>.*?)(\.(?P<id>[0-9a-f]{8}))?(\.mirror)?", re.DOTALL
 )
 
 
 def base_name(name: str, save_id: str | None = None) -> str:
-    """The name that a checkpoint had before another save took it. With its id, a suffix that is a date stays."""
+    """The name without the `kept-` and `.<id>` that we add to a displaced checkpoint.
+
+    With `save_id`, a suffix such as a date, which only looks like an id, is left on.
+    """
     match = _DISPLACED.fullmatch(name)
     assert match
     is_ours = save_id is None or match["kept"] or match["id"] in (None, save_id[:8])
@@ -39,6 +42,7 @@ def number_in(name: str) -> int:
 
 
 def move_aside(folder: Path, beside: Path) -> Path:
+    """Moves a checkpoint into the folder for damaged ones in `beside`, and returns its new path."""
     aside = beside / DAMAGED
     disk.make_folder(aside)
     names = (folder.name + (f".{number}" if number else "") for number in count())
@@ -48,9 +52,9 @@ def move_aside(folder: Path, beside: Path) -> Path:
 
 
 def keep_a_copy(folder: Path, manifest: "Manifest | None", hide_in: Path) -> Path:
-    """Of the checkpoint that is about to be replaced. Hard links make it free.
+    """Copies a checkpoint that is about to be replaced, with hard links where possible.
 
-    Its name does not begin as the folder's does, since scripts read a number from every `checkpoint*`.
+    The copy's name begins with `kept-`, since scripts read a number from every `checkpoint*`.
     """
     target = folder.with_name(f"kept-{folder.name}.{manifest.id[:8] if manifest else uuid.uuid4().hex[:8]}")
     if manifest:

@@ -1,4 +1,4 @@
-"""Whether a stock job has saved into a checkpoint of ours, whose manifest then tells of an older one."""
+"""Detecting that a stock job has saved over one of our checkpoints, whose manifest is then out of date."""
 
 import os
 from typing import TYPE_CHECKING
@@ -23,6 +23,7 @@ def is_saved_over(folder: Location, manifest: "Manifest", names: list[str]) -> b
 
 
 def _has_state_again(folder: Location, manifest: "Manifest", names: list[str]) -> bool:
+    """Whether a checkpoint that was cut down to its weights holds training state again."""
     if any(RANK_RANDOM_STATE.fullmatch(n) or n == "rng_state.pth" or is_part(n) for n in names):
         return True
     # DeepSpeed by itself and verl write no random states at the top, so only the return of their shards tells.
@@ -32,7 +33,7 @@ def _has_state_again(folder: Location, manifest: "Manifest", names: list[str]) -
 
 
 def _is_all_written_again(folder: LocalPath, manifest: "Manifest", names: list[str]) -> bool:
-    """Damage or an export changes some files. A save makes all the state newer than the files that only we write."""
+    """Whether all state files are newer than those that only we write. Damage or an export changes only some."""
     closing = sorted(CLOSING_FILES.intersection(names))
     if not closing or _time_of(folder, closing[0]) <= _time_of(folder, MANIFEST):
         return False

@@ -17,13 +17,13 @@ _ADDED = re.compile(r"\.accel_ckpt\.scores\.(\d+)\.\w+\.json")
 
 
 def score_files(names: Collection[str]) -> list[str]:
-    """Oldest first. A bucket has no lock to keep two writers of one file apart, so there each adds its own."""
+    """The score files among these names, oldest first. A bucket has no locks, so there each `score` adds a file."""
     turns = {name: int(match[1]) for name in names if (match := _ADDED.fullmatch(name))}
     return [SCORES] * (SCORES in names) + sorted(turns, key=turns.__getitem__)
 
 
 def read_scores(folder: Location, checkpoint: str | None) -> dict[str, float]:
-    """`checkpoint` is the manifest's id, or None for a stock one. Those of an earlier save there do not count."""
+    """`checkpoint` is the manifest's id, or None for a stock one. Scores of an earlier save there are ignored."""
 
     def read(file: Location) -> dict[str, float]:
         with as_damage("a list of scores", file):
@@ -41,14 +41,14 @@ def scores_text(checkpoint: str | None, scores: Mapping[str, float]) -> bytes:
 
 
 def add_scores(folder: LocalPath, checkpoint: str | None, scores: Mapping[str, float]) -> None:
-    """The caller is the folder's one writer."""
+    """The caller must hold the folder's writer lock."""
     content = scores_text(checkpoint, {**read_scores(folder, checkpoint), **scores})
     disk.write_atomically(folder.path / SCORES, [content])
     disk.remove_files(folder.path, filter(_ADDED.fullmatch, folder.names()))
 
 
 def next_score_file(folder: Location) -> str:
-    """For a bucket."""
+    """A new name for a score file in a bucket, which sorts after the existing ones."""
     return f".accel_ckpt.scores.{len(score_files(folder.names()))}.{uuid.uuid4().hex[:12]}.json"
 
 

@@ -1,6 +1,7 @@
-"""How a folder's files appear, are replaced and disappear, so that a crash at any instant leaves them whole or absent.
+"""Writing, replacing and deleting a folder's files, so that a crash at any instant leaves them whole or absent.
 
 Files are written in a staging folder. Its lock keeps other writers out, and shows that its writer is alive.
+docs/format.md lists the steps of each kind of transaction.
 """
 
 import errno
@@ -46,9 +47,9 @@ _POLL_SECONDS = 0.05
 
 
 class Transaction(ABC):
-    """A checkpoint takes `prepare` and `commit`; other files take `publish`. Either ends with `close`.
+    """For a checkpoint, call `prepare` and `commit`; for other files, `publish`. Then call `close`.
 
-    Any rank can make one to learn where the files go. Only the one that `begin` returns may do more.
+    Any rank can construct one to learn the staging folder. Only the one that `begin` returns may write.
     """
 
     def __init__(self, folder: Path, hide_in: Path | None = None) -> None:
@@ -61,7 +62,7 @@ class Transaction(ABC):
 
     @property
     def committed(self) -> Path:
-        """Where the checkpoint lies, whole, from its commit until `close`."""
+        """The folder that holds the whole checkpoint between `commit` and `close`."""
         return self.folder
 
     def lock(self) -> None:
@@ -73,12 +74,12 @@ class Transaction(ABC):
         self._lock, self.is_open = WriterLock(self._locked), True
 
     def note_contents(self) -> None:
-        """When the save's call returns. What is written into the folder from now on is not replaced."""
+        """Call it when the save's call returns. Files written into the folder after that are not replaced."""
         return
 
     @abstractmethod
     def prepare(self, manifest: "Manifest") -> None:
-        """Every file in the manifest must have been flushed. With several nodes, all prepare before any commits."""
+        """Stages the manifest, whose files must all be flushed. With several nodes, all prepare before any commits."""
 
     def commit(self) -> None:
         if self._lock:
@@ -90,14 +91,14 @@ class Transaction(ABC):
 
     @abstractmethod
     def publish(self, outdated: Iterable[str] = (), known: Collection[str] = ()) -> None:
-        """Gives flushed files their names, in place of the `outdated` ones. `known` ones may be in no listing yet."""
+        """Moves the flushed files into place, and deletes the `outdated`. A cached listing may lack the `known`."""
 
     @abstractmethod
     def close(self) -> list[str]:
-        """Completes what was committed, and discards what was not. Returns the files that gave way to later ones."""
+        """Completes what was committed, and discards what was not. Returns the files that a later write overrode."""
 
     def release(self) -> None:
-        """Leaves all as it is, for the next writer to complete or to discard."""
+        """Unlocks without any cleanup. The next writer completes or discards what is staged."""
         if self._lock:
             self._lock.release()
         self._lock, self.is_open = None, False
@@ -121,6 +122,7 @@ class ByRename(Transaction):
         self._is_renamed = False
 
     def clear(self) -> None:
+        """Empties the staging folder of what a killed save left."""
         try:
             disk.empty(self.staging, but=[LEASE])
         except PermissionError:  # A colleague's killed save. Its name can still be freed.
@@ -165,17 +167,17 @@ class ByRename(Transaction):
 
 
 class ByMarker(Transaction):
-    """Staged inside the folder, which may hold an older checkpoint or the user's files, and so is never renamed.
+    """Stages inside the folder, which may hold an older checkpoint or the user's files, and so is never renamed.
 
-    A folder that is no checkpoint yet is marked incomplete. Naming the staged manifest is the commit, and the files
+    A folder that is no checkpoint yet is marked incomplete. Renaming the staged manifest is the commit, and the files
     then move up.
     """
 
     _contents: replacing.Contents | None = None
     _owns_folder = False
-    """Whether it goes if it ends up empty."""
+    """Whether the folder is removed if it ends up empty."""
     _owns_mark = False
-    """Whether a mark is a transaction's, and not that of an upload or a move."""
+    """Whether the folder's mark was written by a transaction, and not by an upload or a move."""
 
     @property
     def committed(self) -> Path:
@@ -187,7 +189,7 @@ class ByMarker(Transaction):
         super().lock()
 
     def settle(self, keeps_staged: bool = False) -> list[str]:
-        """Completes what was committed or being deleted, and discards what was neither."""
+        """Completes a committed save or a begun deletion, and discards any other staged files."""
         later = []
         if is_moving(LocalPath(self.folder)):
             replacing.withdraw_half_a_copy(self._locked)  # The copy is made before the files move up.
@@ -202,7 +204,7 @@ class ByMarker(Transaction):
         return later
 
     def mark(self, doomed: list[str]) -> None:
-        """Makes a folder without a manifest incomplete. Should it stay so, `settle` deletes the `doomed` files."""
+        """Marks a folder without a manifest as incomplete. If it stays so, `settle` deletes the listed files."""
         marks.write(self.folder, doomed)
         self._owns_mark = True
 
@@ -237,7 +239,7 @@ class ByMarker(Transaction):
             disk.flush(self.folder)
 
     def delete(self, names: list[str], everything: bool = False) -> None:
-        """These files, or else `everything`, as stock's limits do. The folder stops being a checkpoint first."""
+        """Deletes these files, or with `everything` all, as stock's limits do. The mark and the manifest come first."""
         if self.folder.is_symlink():
             raise Busy(f"{escape(self.folder)} is a link, and what it leads to is not ours to delete.")
         if everything:
@@ -274,7 +276,7 @@ class ByMarker(Transaction):
 
 
 class InPlace(ByMarker):
-    """A new folder on a mount that cannot rename one. Its files are written once, where they stay, under the mark."""
+    """A new folder on a mount that cannot rename one. Files are written under their final names and the mark."""
 
     def __init__(self, folder: Path, hide_in: Path | None = None) -> None:
         super().__init__(folder)
@@ -306,9 +308,10 @@ def begin(
     is_checkpoint: bool = True,
     keeps_staged: bool = False,
 ) -> Transaction:
-    """Waits for any other writer, and gives an empty staging folder; or with `keeps_staged`, the last writer's.
+    """Waits for any other writer, and returns a locked transaction with an empty staging folder.
 
-    `hide_in` says where a new folder may be hidden, and that nobody else writes into it before the commit.
+    With `hide_in`, a new folder is staged under a hidden name in that directory. The caller then promises that nobody
+    else writes into `folder` before the commit. With `keeps_staged`, the last writer's staged files stay.
     """
     deadline = time.monotonic() + timeout
     while True:
@@ -324,7 +327,7 @@ def begin(
 
 
 def _begin_hidden(folder: Path, hide_in: Path | None) -> ByRename | None:
-    """None if the mount cannot rename a folder, or the writer before has made this one."""
+    """None if the mount cannot rename a folder, or the previous writer has created this one meanwhile."""
     disk.make_folder(folder.parent)
     transaction = ByRename(folder, hide_in)
     transaction.lock()
@@ -356,7 +359,7 @@ def _begin_inside(folder: Path, may_be_in_place: bool, is_checkpoint: bool, keep
 
 
 def take_over(folder: Path) -> ByMarker:
-    """To delete from a checkpoint. Raises Busy if it is being read or written."""
+    """Locks a checkpoint in order to delete from it. Raises Busy if it is being read or written."""
     transaction = ByMarker(folder)
     if is_being_read(folder) or is_locked(folder):
         raise Busy(f"{escape(folder)} is in use by a job or a command.")
@@ -371,7 +374,7 @@ def take_over(folder: Path) -> ByMarker:
 
 
 def is_being_written(folder: Path) -> bool:
-    """From a save's start until its unsharded copy is in place."""
+    """True from a save's start until its unsharded copy is in place."""
     return is_locked(folder / STAGING) or is_locked(folder)
 
 

@@ -18,7 +18,7 @@ _ADVICE = "It belongs to the unsharded copy, which a resume does not need. `acce
 
 
 def publish(transaction: Transaction, checkpoint: Manifest, known: Mapping[str, FileRecord]) -> None:
-    """It replaces an earlier copy's files and no others. `known` files are not read."""
+    """Moves the staged copy into place, replacing only an earlier copy's files. The `known` files are not read."""
     folder, staging = transaction.folder, transaction.staging
     disk.remove_files(folder, unchanged_files(folder, COPY_MANIFEST))
     staged = sorted(name for name in {*disk.files_below(staging), *known} if not is_bookkeeping(name))
@@ -33,7 +33,7 @@ def publish(transaction: Transaction, checkpoint: Manifest, known: Mapping[str, 
 
 
 def records(folder: Location, checkpoint: Manifest | None = None) -> dict[str, FileRecord]:
-    """With a `checkpoint`, none unless they were made from that very one."""
+    """The copy's files. With `checkpoint`, none unless the copy was made from that save."""
     if not (folder / COPY_MANIFEST).is_file():
         return {}
     found = SidecarManifest.read(folder / COPY_MANIFEST)
@@ -41,7 +41,7 @@ def records(folder: Location, checkpoint: Manifest | None = None) -> dict[str, F
 
 
 def whole(folder: Location, checkpoint: Manifest | None = None) -> dict[str, FileRecord]:
-    """As `records`, but none unless their manifest is sound and all are there."""
+    """Like `records`, but empty unless the copy's manifest is sound and all its files are there."""
     files = unless_damaged(lambda: records(folder, checkpoint)) or {}
     return files if all((folder / name).is_file() for name in files) else {}
 
@@ -51,7 +51,7 @@ def is_whole(folder: Path) -> bool:
 
 
 def problems(folder: Location) -> list[Problem]:
-    """Reads every byte of those that have arrived. The manifest comes first, and a file that is staged is to follow."""
+    """Reads every byte of the copy. Files that are still staged are skipped, since the manifest is published first."""
     try:
         files = records(folder)
         arrived = [

@@ -10,7 +10,7 @@ _DEPTH = 32
 
 
 def all_files(folder: Location, above: str = "") -> Iterator[str]:
-    """Relative names. Links are followed."""
+    """The relative names of all files. Links are followed, and a loop of them raises."""
     if above.count("/") > _DEPTH and folder.is_dir():
         raise CheckpointError(
             f"{escape(folder)} lies more than {_DEPTH} folders deep, as in a loop of links. "

@@ -1,7 +1,7 @@
 """Pruning in a bucket, which has neither locks nor renames.
 
-A removal or a cut first leaves a note of what it will delete. Deleting or replacing the manifest is the commit, and
-the note goes last, so the next `prune` can finish the work. A job uploads nothing to a folder that is being removed.
+A removal or a cut first writes a note that lists what it will delete. Deleting or replacing the manifest is the commit.
+The note is deleted last, so the next `prune` can finish the work. No job uploads to a folder that is being removed.
 """
 
 import json
@@ -138,7 +138,7 @@ def _read_note(note: BucketPath, key: str) -> list[str]:
 
 
 def _finish(folder: BucketPath, note: str) -> None:
-    """A file that is newer than the note is not the one that was judged."""
+    """Deletes the files that the note lists, except any that were written after it, and then the note."""
     folder = folder.fresh()
     present = set(all_files(folder))
     if note not in present:  # Another `prune` has been quicker.
@@ -152,7 +152,7 @@ def _finish(folder: BucketPath, note: str) -> None:
 
 
 def _saved_files(entry: Entry, folder: BucketPath, reads: bool) -> list[str]:
-    """What was uploaded as the checkpoint, and our notes. If it `reads`, less the files that have changed since."""
+    """The files of the upload that are unchanged, and our own notes. Without `reads`, only sizes are compared."""
     present = _files_in(folder)
     if not entry.names:
         return present
@@ -179,7 +179,7 @@ def _saved_files(entry: Entry, folder: BucketPath, reads: bool) -> list[str]:
 
 
 def _cut_down(entry: Entry, folder: BucketPath, advance: ProgressCallback) -> None:
-    """A copy is cut down on this machine, with all the checks of that. The bucket then gets the difference."""
+    """Downloads the checkpoint, cuts it down locally with all the usual checks, and uploads the difference."""
     left_by_a_cut = _read_note(folder / CUTTING, "add")
     with scratch_folder() as scratch:
         copy = scratch / entry.name

@@ -140,7 +140,7 @@ def prune(
 
 
 def _outside_the_run(catalog: Catalog, wishes: Wishes) -> Iterator[tuple[Entry, Verdict]]:
-    """What a resume has set aside, and what a killed save left under a hidden name."""
+    """Verdicts for what a resume has set aside, and for what a killed save left under a hidden name."""
     home = catalog.home
     for entry in set_aside_in(home):
         yield entry, Verdict(Action.KEEP, "it is a link") if entry.is_link else if_damaged(entry, wishes)
@@ -170,7 +170,7 @@ class _Pruner:
             return _kept(result, IN_USE) if has_changed(entry) else self._failed(entry, result, error)
 
     def carry_out(self, planned: dict[Entry, Pruned]) -> dict[Entry, Pruned]:
-        """What needs no space comes first, since the disk may be full."""
+        """Removals come first, and then the cuts that write least, since the disk may be full."""
         due = [entry for entry, result in planned.items() if result.action != Action.KEEP]
         due.sort(key=lambda entry: (planned[entry].action != Action.REMOVE, self._to_write[entry]))
         with progress("Pruning", sum(planned[e].bytes + self._to_write[e] for e in due)) as advance:

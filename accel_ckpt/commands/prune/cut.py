@@ -45,10 +45,10 @@ def cut_down(entry: Entry, advance: ProgressCallback = lambda _: None) -> None:
 
 
 class Cut:
-    """What is left is each trained model in one piece, frozen models, what save hooks wrote, and the small files.
+    """Keeps each trained model in one piece, frozen models, what save hooks wrote, and the small files.
 
-    It reads the folder once, at first use. So a `forecast`, which takes no lock, needs a `Cut` of its own. That works
-    in a bucket too. `saved_files` lists the files that are as the save wrote them.
+    It reads the folder once and caches that. So `forecast`, which takes no lock and also works in a bucket, must not
+    share an instance with `carry_out`. `saved_files` lists the files that are still as the save wrote them.
     """
 
     def __init__(self, entry: Entry, saved_files: Callable[[], list[str]]) -> None:
@@ -88,7 +88,7 @@ class Cut:
 
     @cached_property
     def _files(self) -> set[str]:
-        """Those of the save. A model's own count whenever they were written."""
+        """The files that belong to the save. A stock model's own files count, whenever they were written."""
         present = self._unchanged - set(self._old.links if self._old else ())
         unsharded = (model for model in self._checkpoint.models.values() if not self._old and model.location.is_file())
         present |= {relative_to(self._here, file) for model in unsharded for file in model.reader.files()}
@@ -106,7 +106,7 @@ class Cut:
         return [model for model in models.values() if model.key or model.view().trained is not False]
 
     def forecast(self) -> tuple[set[str], int]:
-        """By headers alone: the files that go, and the bytes that conversions add."""
+        """The files that would be deleted, and the bytes that conversions would add. It reads only headers."""
         added = 0
         for model in self._replaced:
             if not (self._copy_of(model) or ("" in self._places(model) and self.entry.model)):
@@ -146,7 +146,10 @@ class Cut:
 
     @cached_property
     def _replaced(self) -> list[SavedModel]:
-        """A single file gives way only to a copy, and not where a config beside it makes the folder loadable."""
+        """The trained models whose files are deleted in favour of an unsharded copy.
+
+        Shards always are. A single file is only if there is a copy, and no config beside it makes the folder loadable.
+        """
         top = weights_file_in(self._here)
 
         def gives_way(model: SavedModel) -> bool:
@@ -183,7 +186,7 @@ class Cut:
         return self._files.intersection([*paths, *shards])
 
     def _places(self, model: SavedModel) -> list[str]:
-        """Where its copy belongs, best first. Trainer's lies at the top."""
+        """The folders in which the model's copy may lie, best first. Trainer's lies at the top."""
         is_trainers = TRAINER_STATE in self.entry.names and model is self._trained[0]
         own = f"{UNSHARDED}/{model.name}/"
         return ["", own] if is_trainers else [own]
@@ -199,7 +202,7 @@ class Cut:
         return next((name for name in found if name in self._copy), None)
 
     def _files_of_rounded_copy(self, model: SavedModel) -> set[str]:
-        """A new conversion takes their place."""
+        """The files of a copy in a lower precision, which a new conversion replaces."""
         if not (file := self._any_copy_of(model)) or self._copy_of(model):
             return set()
         beside = (name for name in self._copy if Path(name).parent == Path(file).parent)
@@ -223,7 +226,7 @@ class Cut:
         return self._exports[model.name]
 
     def _convert(self, model: SavedModel, staging: Path, advance: ProgressCallback) -> str:
-        """Returns the new weights file."""
+        """Writes the model in one piece, checks it, and returns the name of the new weights file."""
         (plan, view), places = self._export_of(model), self._places(model)
         if (place := next((p for p in places if not self._stays(p + weights_in(self._here / p))), None)) is None:
             raise CheckpointError(
@@ -241,7 +244,7 @@ class Cut:
         return place + weights_in(written)
 
     def _records(self, names: list[str]) -> dict[str, FileRecord]:
-        """Reads every byte of these files. One that the user has changed keeps its record, and so stays the user's."""
+        """Verifies these files, and returns their records. An edited one keeps its old record, and stays the user's."""
         if self._old:
             problems = list(filter(None, map(self._checker.problem_of, self._known.keys() & names)))
         else:

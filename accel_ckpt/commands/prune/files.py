@@ -37,18 +37,18 @@ from accel_ckpt.store.remote.buckets import BucketPath
 from accel_ckpt.store.saved_over import is_saved_over
 
 _OTHERS_STATE = re.compile(r"optim(izer)?/(\.metadata|[^/]*\.distcp)|train/rank\d+\.pt")
-"""What transformers' distributed save and OLMo write for a resume."""
+"""The training state that transformers' distributed save and OLMo write."""
 _WITH_SHARDS = re.compile(rf"{LATEST}|zero_to_(fp32|torch)\.py")
 _FURTHER_SHARDS = re.compile(r"(layer|expp_rank)_\d+[\w-]*_states\.pt|offloaded_tensors/.*\.swp|fsdp_config\.json")
 _BESIDE_SHARDS = ("huggingface", "lora_adapter")
 """The folders in which verl saves a role's config and its weights in one piece."""
 _NUMBERED_WEIGHTS = re.compile(r"(pytorch_)?model(_fsdp)?(_\d+)?\.(safetensors|bin)")
-"""Accelerate's, for the models in the order of `prepare`."""
+"""Accelerate's weights files, numbered in the order of `prepare`."""
 _SAME_SAVE_SECONDS = 60
 
 
 def saved_files(folder: Path) -> list[str]:
-    """Those that are as its manifest lists them; or else by the libraries' names and the time of the save."""
+    """The files that match the manifest. Without a manifest, it goes by the libraries' names and the save's time."""
     present, here = disk.files_below(folder), LocalPath(folder)
     own = {*unchanged_files(folder, MANIFEST), *unchanged_files(folder, COPY_MANIFEST), MANIFEST, COPY_MANIFEST, SCORES}
     if (manifest := unless_damaged(lambda: read_manifest(here))) and not is_saved_over(here, manifest, here.names()):
@@ -58,7 +58,7 @@ def saved_files(folder: Path) -> list[str]:
 
 
 def named_as_saved(here: Location, present: list[str]) -> set[str]:
-    """For a folder without a manifest."""
+    """The files of a folder without a manifest that its save wrote, judging by their names and times."""
     own = {TRAINERS_MARK}
     own |= {"data.pt"} if roles_in(here, here.names()) else set()  # verl's data position.
     is_ours = not {MANIFEST, COPY_MANIFEST, MARK}.isdisjoint(present) or any(n.startswith(CLAIM) for n in present)
@@ -104,7 +104,7 @@ def _remote_code(folder: Location, present: list[str]) -> set[str]:
 
 
 def _folders_of_models(here: Location, present: list[str]) -> tuple[set[str], set[str]]:
-    """Those with shards, and those of `save_pretrained`. One that came long after the save is the user's export."""
+    """The subfolders with shards, and those of `save_pretrained`. One written long after the save is left out."""
     try:
         found = open_exactly(here)
         found = found and with_hooks_models(found)
@@ -123,7 +123,7 @@ def _folders_of_models(here: Location, present: list[str]) -> tuple[set[str], se
 
 
 def _end_of_save(folder: Location, state: Collection[str]) -> float:
-    """People edit the JSON files, so those tell only where there is no other."""
+    """The time after which a file is not the save's. People edit JSON files, so those count only if they are all."""
     telling = [name for name in state if not name.endswith(".json")] or state
     return max((_written_at(folder / name) for name in telling), default=math.inf) + _SAME_SAVE_SECONDS
 
@@ -151,7 +151,7 @@ def _is_shard(name: str) -> bool:
 
 
 def for_resuming(checkpoint: SavedCheckpoint, files: Iterable[str]) -> set[str]:
-    """Those that hold no weights. A registered object stays, since it may be an average of the weights."""
+    """The files that only a resume needs. Registered objects are not among them: one may be an EMA of the weights."""
     parts = [*checkpoint.manifest.optimizers, *checkpoint.manifest.schedulers] if checkpoint.manifest else []
     named = {part.path for part in parts}
     patterns = [FOR_RESUMING] if checkpoint.manifest else [FOR_RESUMING, _OTHERS_STATE]
@@ -159,7 +159,7 @@ def for_resuming(checkpoint: SavedCheckpoint, files: Iterable[str]) -> set[str]:
 
 
 def of_model(path: str, files: Iterable[str]) -> set[str]:
-    """Those of a model that has been converted. Its `path` is '' if the checkpoint is nothing but its shards."""
+    """The files of a model that a conversion replaces. `path` is '' if the shards lie at the checkpoint's top."""
     if not path:
         return set(filter(_is_shard, files))
     below = (name for name in files if f"{name}/".startswith((f"{path}/", f"run_state/parity/{path}/")))
@@ -168,7 +168,7 @@ def of_model(path: str, files: Iterable[str]) -> set[str]:
 
 
 class Tally:
-    """Counts the bytes that deletions free. Checkpoints share frozen weights by hard links, which go with the last."""
+    """Counts the bytes that deletions free. A hard-linked file counts only when its last link is deleted."""
 
     def __init__(self) -> None:
         self._unlinked = Counter[tuple[int, int]]()

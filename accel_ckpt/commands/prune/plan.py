@@ -1,4 +1,4 @@
-"""The retention plan of a run, with what only a command that is asked by name has time to check."""
+"""The retention plan for `prune`, with the checks that are too slow for a job to make at each save."""
 
 from accel_ckpt.catalog.catalog import Catalog
 from accel_ckpt.catalog.entry import Entry
@@ -16,7 +16,7 @@ from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
 
 
 def checked_plan(catalog: Catalog, wishes: Wishes, reads_all: bool) -> Plan:
-    """With `reads_all`, the checkpoint for whose sake others go is proved byte by byte."""
+    """With `reads_all`, the checkpoint that a resume would take is verified in full before others are given up."""
     plan = _proved_plan(catalog, wishes) if reads_all else retention_plan(catalog, wishes)
     for entry, verdict in plan.items():
         if verdict.action is not Action.KEEP and entry.is_plain_stock and _is_a_run(entry):
@@ -45,7 +45,7 @@ def _proved_plan(catalog: Catalog, wishes: Wishes) -> Plan:
 
 
 def _faults_of(entry: Entry) -> set[Kind]:
-    """Not those of its unsharded copy, which a resume does not need and the job may still be moving into place."""
+    """The kinds of damage that `verify` finds. The unsharded copy is left out: a resume does not need it."""
     try:
         problems = verify(entry.folder).problems
         derived = {COPY_MANIFEST, *(unless_damaged(lambda: unsharded_copy.records(entry.folder)) or ())}
@@ -57,7 +57,7 @@ def _faults_of(entry: Entry) -> set[Kind]:
 
 
 def _is_a_run(entry: Entry) -> bool:
-    """A run's folder often holds the final model and state, as a checkpoint's does."""
+    """Whether a stock entry is really a run's folder, which often holds a final model as a checkpoint does."""
     if any(NAMED_AUTOMATICALLY.fullmatch(name) or name == AUTOMATIC_FOLDER for name in entry.names):
         return True
     others = (entry.folder / name for name in entry.names if not name.startswith((".", "pytorch_model")))

@@ -1,4 +1,4 @@
-"""Removing one checkpoint, for `prune` and for a job. Where another has it in use, these raise Busy."""
+"""Removing one checkpoint, for `prune` and for a job. If it is in use, these functions raise Busy."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -28,7 +28,7 @@ def has_changed(entry: Entry) -> bool:
 
 @contextmanager
 def as_listed(entry: Entry) -> Iterator[ByMarker]:
-    """Keeps writers away from a checkpoint that is still the one that was judged."""
+    """Locks a checkpoint against writers. Raises Busy if it was saved again since `entry` was read."""
     with take_over(entry.path) as transaction:
         now = read_entry(entry.folder)
         if now and now.form is not Form.INCOMPLETE and now.version != entry.version:
@@ -37,7 +37,7 @@ def as_listed(entry: Entry) -> Iterator[ByMarker]:
 
 
 def files_to_remove(entry: Entry, with_broken: bool = False) -> list[str]:
-    """What its save wrote and nobody has changed; and `with_broken`, what is no longer of use to anyone."""
+    """The files that its save wrote and nobody has changed. `with_broken` adds those that are damaged."""
     notes = [name for name in entry.names if name.startswith(UPLOAD_NOTES)] + score_files(entry.names)
     return sorted({*saved_files(entry.path), *notes, *(broken_files(entry) if with_broken else ())})
 
@@ -50,7 +50,7 @@ def broken_files(entry: Entry) -> list[str]:
 
 
 def remove(entry: Entry, with_broken: bool = False, everything: bool = False) -> None:
-    """With `everything`, the user's files go too, as under stock's limits."""
+    """With `everything`, the user's files are deleted too, as they are by `total_limit` and `save_total_limit`."""
     if entry.path.is_file():
         if is_in_use(entry.path) or has_changed(entry):
             raise Busy(f"{escape(entry.folder)} is in use by a job or a command.")

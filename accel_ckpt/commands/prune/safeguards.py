@@ -74,7 +74,7 @@ def require_no_further_weights(checkpoint: SavedCheckpoint, model: SavedModel) -
 
 
 def _in_client_state(shards: ZeroFiles) -> list[str]:
-    """Each pipeline stage has its own. Those that are on other nodes cannot be looked at."""
+    """The keys of DeepSpeed's client state that hold arrays, in each pipeline stage whose file is on this node."""
     parts = [part for part in shards.parts if part.model_file(0).is_file()] if shards.has_model_file else []
     entries = (entry for part in parts for entry in part.model_state.items() if entry[0] not in _ENGINES_TENSORS)
     return list(dict.fromkeys(str(key) for key, value in entries if _has_weights(value, set())))
@@ -88,7 +88,7 @@ def _outside_the_models(dcp: DcpFolder) -> list[str]:
 
 
 def _has_weights(value: object, seen: set[int]) -> bool:
-    """A single number is a loss or a count, and integers are random states."""
+    """Whether it holds a floating-point array. A single number is a loss or a count, and integers are random states."""
     if isinstance(value, LazyTensor):
         return is_castable(value.dtype) and value.numel > 1
     if id(value) in seen:
@@ -111,7 +111,7 @@ def _is_numpy_floats(value: UnknownObject) -> bool:
 
 
 def is_rounded(copy: SavedModel, model: SavedModel) -> bool:
-    """Also true where the types are unknown, or of a narrow adapter on a wider base. That only costs a conversion."""
+    """Whether the copy may have a lower precision than the model. A false alarm only costs a conversion."""
     held, trained = _types_in(copy), _types_in(model)
     return not trained or any(all(other.itemsize <= dtype.itemsize for other in held) for dtype in trained - held)
 
@@ -122,7 +122,7 @@ def _types_in(model: SavedModel) -> set[DType]:
 
 
 def _held_by_engine(shards: ZeroFiles) -> Iterator[object]:
-    """By the files that rank 0's node has. A pipeline has layer files in place of a module."""
+    """The engine's working weights, from the files on rank 0's node. A pipeline has them in layer files."""
     yield from (shards.model_state["module"] or {}).values()
     for file in shards.layer_files().values():
         yield from shards.tensors_in(file).values() if file.is_file() else ()
@@ -145,5 +145,5 @@ def holds(folder: Location, plan: ExportPlan, view: ModelView) -> bool:
 
 
 def _is_as_precise(held: DType, wanted: DType) -> bool:
-    """bfloat16 and float16 are of one size, and each rounds the other."""
+    """bfloat16 and float16 have the same size, but neither holds all values of the other."""
     return held == wanted or held.itemsize > wanted.itemsize

@@ -20,7 +20,7 @@ from accel_ckpt.store.leftovers import clear_if_idle, is_left_over
 from accel_ckpt.store.transaction import HIDDEN
 
 IDLE_SECONDS = 600
-"""A stock job takes no lock, and nor does an upload, so only time tells that it has died."""
+"""Stock jobs and uploads take no lock, so their unfinished checkpoints count as dead after this long unchanged."""
 IN_USE = "in use by a job or a command"
 MAY_BE_ALIVE = "a job may still be writing it"
 
@@ -31,7 +31,7 @@ class OnDisk:
         self._tally = Tally()
 
     def finish_interrupted(self) -> bool:
-        """Completes the removals and cuts that were decided, and then killed. False if there were none."""
+        """Completes the removals and cuts that were killed after their commit. False if there were none."""
         interrupted = list(filter(_was_interrupted, self._catalog.own))
         for entry in interrupted:
             with suppress(PermissionError):  # It is a colleague's, or protected.
@@ -39,7 +39,7 @@ class OnDisk:
         return bool(interrupted)
 
     def obstacle(self, entry: Entry, verdict: Verdict) -> str | None:
-        """Why it must stay as it is for now."""
+        """Why the verdict cannot be carried out now, or None."""
         if is_in_use(entry.path):
             return IN_USE
         is_locked_by_writers = entry.manifest or STAGING in entry.names or HIDDEN.fullmatch(entry.name)
@@ -72,7 +72,7 @@ class OnDisk:
 
 
 def _was_interrupted(entry: Entry) -> bool:
-    """A killed save goes only on request."""
+    """Whether a removal or a committed save was killed here. An uncommitted save is left to `--incomplete`."""
     if not is_left_over(entry.path) or entry.is_of_one_node:
         return False
     is_doomed = MARK in entry.names and marked_for_deletion(entry.folder) not in ([], EVERYTHING)

@@ -1,1 +1,1 @@
-"""`recover`: the best that can be had from a broken checkpoint, and the standing of each tensor."""
+"""`recover`: saves what it can of a broken checkpoint, and reports how far each tensor can be trusted."""

@@ -1,4 +1,4 @@
-"""Opens torch files as far as they can be proved, with a peer's pickle where a file has lost its own."""
+"""Opens damaged torch files, keeping the records whose CRCs hold. A lost pickle is taken from another rank's file."""
 
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -20,12 +20,12 @@ class Salvaged(NamedTuple):
     """Empty if the file is sound as it is."""
     is_whole: bool = True
     doubt: str = ""
-    """Why its tensors are only inferred."""
+    """Why its tensors are only inferred. Empty if they are proved."""
 
 
 class Archives:
     def __init__(self, is_foreign: Callable[[Location], bool], has_checksum: bool) -> None:
-        """`is_foreign` tells a sound file of another save. With `has_checksum` it goes by a manifest."""
+        """`is_foreign` detects an intact file from another save. `has_checksum` says that there is a manifest."""
         self.is_foreign, self.has_checksum = is_foreign, has_checksum
         self.opened: dict[str, Salvaged] = {}
         self.distrusted: set[str] = set()
@@ -74,12 +74,12 @@ class Archives:
 
 
 def _if_sound(file: Location) -> TorchFile | None:
-    """What is wrong with it matters no longer: the scan finds what is right."""
+    """None if it is damaged. The cause is not needed, since the caller then scans it for intact records."""
     return unless_damaged(lambda: read_torch_file(file).check())
 
 
 def rewrite(salvaged: Salvaged, target: Destination) -> None:
-    """A sound archive of the same records."""
+    """Writes the salvaged records as a valid archive."""
     records = salvaged.records or {record.name.partition("/")[2]: record for record in salvaged.loaded.records}
     storages = [name for name in records if name.startswith("data/")]
     last = max((int(name[5:]) for name in storages), default=-1)

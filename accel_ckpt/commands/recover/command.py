@@ -134,7 +134,7 @@ def recover(
 
 
 def _has_sound_models_of_hooks(checkpoint: SavedCheckpoint) -> bool:
-    """A job's load hooks read those files, so they can only be copied."""
+    """Whether save hooks wrote models and all are intact. Load hooks read those files, so they are never rebuilt."""
     folders = {
         relative_to(checkpoint.folder, model.location).partition("/")[0] for model in checkpoint.by_hooks.values()
     }
@@ -147,7 +147,7 @@ def _has_sound_models_of_hooks(checkpoint: SavedCheckpoint) -> bool:
 def _rescue_models(
     checkpoint: SavedCheckpoint, archives: Archives, like: Address | None, config: Address | None
 ) -> dict[str, Rescue]:
-    """A found model that cannot be had whole is taken out of `checkpoint`, since a job can go on without it."""
+    """A model that was saved as found state is dropped from `checkpoint` if damaged: a job can go on without it."""
     rescues, main = {}, set(checkpoint.main_models)
     for name, model in list(checkpoint.models.items()):
         try:
@@ -232,7 +232,7 @@ def _rescue_other(checkpoint: SavedCheckpoint, model: SavedModel, archives: Arch
 
 
 def _write_whole(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], staging: Destination) -> bool:
-    """Only if every file that is not made anew is sound, the random states and the scheduler too."""
+    """Writes a whole checkpoint and returns True, if every file is intact or can be repaired. Else writes nothing."""
     if any(rescue.repairs is None for rescue in rescues.values()) or absent_files(checkpoint):
         return False
     top = checkpoint.path
@@ -303,7 +303,7 @@ def _write_configs(checkpoint: SavedCheckpoint, staging: Destination, config: Ad
 def _write_manifest(
     checkpoint: SavedCheckpoint, paths: dict[str, str], optimizers: list[PartRecord] | None, staging: Destination
 ) -> None:
-    """Without `optimizers`, only weights were written. Either way it is no copy of the source, so has a new id."""
+    """`optimizers` is None if only weights were written. The output is no copy of the source, so it gets a new id."""
     manifest, new_id = checkpoint.manifest, uuid.uuid4().hex
     assert manifest
     changes: dict[str, object] = {
@@ -322,7 +322,7 @@ def _write_manifest(
 
 
 def _copy_later_draws(checkpoint: SavedCheckpoint, new_id: str, staging: Destination) -> None:
-    """No manifest lists them. Each has a checksum of its own, which a load looks at."""
+    """Copies the random states that were added after the commit. No manifest lists them; each has its own checksum."""
     assert checkpoint.manifest
     for rank in range(checkpoint.manifest.world_size):
         file = checkpoint.folder / later_draws_file(checkpoint.manifest.id, rank)
@@ -331,7 +331,7 @@ def _copy_later_draws(checkpoint: SavedCheckpoint, new_id: str, staging: Destina
 
 
 def _left_behind(checkpoint: SavedCheckpoint) -> list[str]:
-    """What may be weights too, and so a reason to keep the original."""
+    """A note on the files that were not copied and may hold weights, and so are a reason to keep the original."""
     registered = [name for name in checkpoint.path.names() if name.startswith("custom_checkpoint_")]
     if not (names := [*checkpoint.by_hooks, *registered]):
         return []

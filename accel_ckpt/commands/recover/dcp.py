@@ -1,4 +1,4 @@
-"""Rescuing a DCP folder: with its metadata, with one found under another name, a sibling's, or none at all."""
+"""Rescuing a DCP folder: with its metadata, with that of another checkpoint of the run, or with none at all."""
 
 import re
 from collections.abc import Container
@@ -25,7 +25,7 @@ _OTHER_NAMES = re.compile(r"\.?metadata(\.\w+)?|__\d+\.metadata(\.tmp)?|.*\.meta
 
 
 def find_metadata(folder: Location) -> DcpFolder | None:
-    """Under its own name, a temporary one, or one for each rank."""
+    """Reads the metadata from its usual file, from a temporary one, or from one file for each rank."""
     names = [name for name in folder.names() if _OTHER_NAMES.fullmatch(name) and not name.startswith("._")]
     per_rank = [name for name in names if name.startswith("__")]
     for choice in [*([name] for name in names if name not in per_rank), *([per_rank] if per_rank else [])]:
@@ -100,7 +100,7 @@ def rescue_optimizer(folder: Location, like: Location | None, archives: Archives
 
 
 def foreign_files(dcp: DcpFolder, archives: Archives) -> set[str]:
-    """Those that are whole in themselves, but are not the ones that the manifest recorded."""
+    """The files that are intact, but are not the ones that the manifest recorded."""
 
     def is_whole(file: Location, length: int) -> bool:
         items = [item for item in dcp.items if item.file == file]
@@ -170,7 +170,7 @@ def rescue_by_plan(folder: Location, skeleton: dcp_plans.Skeleton) -> Rescue:
 def _fit(
     plan: dcp_plans.WritePlan, solid: dict[tuple[int, int], list[Found]], world: int
 ) -> tuple[dict[str, Tiled[StoredChunk]], tuple[int, str]]:
-    """The weights, if the plan explains every chunk; and how far it got, with the place where it failed."""
+    """The weights, if the plan explains every chunk. Also the number of chunks that fit, and where it failed."""
     parts: dict[dcp_plans.WriteItem, list[StoredChunk]] = {}
     squares: list[tuple[str, LazyTensor]] = []
     explained = 0

@@ -47,7 +47,7 @@ def whole_copy(checkpoint: SavedCheckpoint, model: SavedModel) -> Rescue | None:
 
 
 def advice(checkpoint: SavedCheckpoint) -> str:
-    """Of the same run, as far as a name that differs only in its number tells."""
+    """Names the newest intact checkpoint beside this one whose name differs only in its number."""
     for own in (checkpoint.path, *(model.location for model in checkpoint.models.values())):
         for entry in reversed(Catalog.read(own.parent).on_line):
             is_kin = entry.name != own.name and series_of(entry.name) == series_of(own.name)
@@ -64,7 +64,7 @@ def _is_intact(folder: Location) -> bool:
 
 
 def sibling_with_metadata(folder: Location) -> Location | None:
-    """Beside the folder, or at the same place in a checkpoint beside its own."""
+    """A DCP folder with metadata: beside this one, or under the same name in a neighbouring checkpoint."""
     beside = [folder.parent / name for name in folder.parent.names() if not name.startswith(("optim", "pytorch_model"))]
     cousins = [folder.parent.parent / name / folder.name for name in folder.parent.parent.names()]
     others = (other for other in reversed([*cousins, *beside]) if str(other) != str(folder))

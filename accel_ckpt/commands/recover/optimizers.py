@@ -31,7 +31,7 @@ def rescue_view(view: OptimizerView | None, is_sound: IsSound) -> OptimizerRescu
 def rescue_named(
     groups: Sequence[ParameterGroup], states: dict[str, dict[str, Any]], is_sound: IsSound, lost: Iterable[str]
 ) -> OptimizerRescue | None:
-    """As FSDP writes a whole optimizer: with names in place of positions."""
+    """Builds a state dict as FSDP writes a full one, with parameter names in place of positions."""
     if not groups:
         return None
     listed = [{**group.options, "params": list(group.names)} for group in groups]

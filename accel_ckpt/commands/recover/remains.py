@@ -33,7 +33,7 @@ from accel_ckpt.store.walk import all_files
 
 _OPTIMIZER = re.compile(r"optimizer(_\d+)?\.(bin|pt)|optimizer_(\d+)")
 _OF_OTHER_FILES = re.compile(rf"accel_ckpt\..*|{UNSHARDED}/.*|{LATEST}|zero_to_\w+\.py|{re.escape(DIGESTS)}")
-"""What describes files or values that the output no longer has."""
+"""These describe files or values that the output no longer has, so they are not copied."""
 _TRAINERS_POSITION = f"{RUN_STATE}/trainer_position.pt"
 
 
@@ -49,7 +49,7 @@ def is_of_a_job(checkpoint: SavedCheckpoint) -> bool:
 
 
 def absent_files(checkpoint: SavedCheckpoint) -> set[str]:
-    """Those that a resume from a stock checkpoint would miss. Nothing in it records that it had them."""
+    """The files that a resume needs and a stock checkpoint lacks. Without a manifest, nothing else notices them."""
     if checkpoint.manifest or not (checkpoint.is_whole_folder and is_of_a_job(checkpoint)):
         return set()
     names = set(checkpoint.folder.names())
@@ -63,7 +63,7 @@ def absent_files(checkpoint: SavedCheckpoint) -> set[str]:
 
 
 def _bare_trainer_state(arguments_file: Location | None, step: int) -> dict[str, Any]:
-    """The least that Trainer resumes from. It insists on a batch size, which it only compares with its own."""
+    """The smallest trainer_state.json that Trainer resumes from. It needs a batch size, but only for a warning."""
     arguments: dict[str, Any] = {}
     if arguments_file:
         arguments = unless_damaged(lambda: read_torch_file(arguments_file).value.fields) or {}
@@ -87,7 +87,7 @@ class RemainsWriter:
         self._names = self._other_files()
         self._lost = self._unsound_files()
         self._optimizers: dict[str, OptimizerRescue | None] = {}
-        """Those that are written anew, by their file in the output."""
+        """The optimizers that are rewritten, by their file in the output."""
         self.parts = list(checkpoint.manifest.optimizers) if checkpoint.manifest else []
         """The manifest's record of the optimizers."""
 
@@ -116,7 +116,7 @@ class RemainsWriter:
         )
 
     def _other_files(self) -> list[str]:
-        """All but the models' own, and exports of those."""
+        """All files except the models' own and their exports."""
         checkpoint = self._checkpoint
         if not checkpoint.is_whole_folder:
             return []
@@ -182,7 +182,7 @@ class RemainsWriter:
         return max([1, *ranks, *engines])
 
     def _step(self) -> int | None:
-        """Not from a scheduler's file: only the job knows how often it steps that."""
+        """The optimizer steps taken. A scheduler's count is not used: only the job knows how often it steps that."""
         checkpoint = self._checkpoint
         if checkpoint.manifest:
             return checkpoint.manifest.optimizer_steps

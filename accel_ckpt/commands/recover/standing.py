@@ -1,4 +1,4 @@
-"""What each format's rescue hands back."""
+"""The results of rescuing a model or an optimizer, the same for every format."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -40,14 +40,14 @@ class Rescue:
     weights: dict[str, LazyTensor] = field(default_factory=dict)
     standings: dict[str, Standing] = field(default_factory=dict)
     repairs: dict[str, Callable[[Destination], None]] | None = None
-    """How to write each file that must be made anew, by its path, if the model can be had whole with its optimizer."""
+    """By path, a function that rewrites each damaged file. None unless model and optimizer can be made whole."""
     layout: str = "a plain model"
     is_untouched: bool = False
     """Whether it lies in plain weights files that are sound as they are."""
     is_frozen: bool = False
     optimizer: OptimizerRescue | None = None
     engine: dict[str, Any] | None = None
-    """What else DeepSpeed keeps among a model's shards, under its own keys."""
+    """The step counts, loss scale and scheduler state from a DeepSpeed engine's shards, under its own keys."""
 
     def add(self, name: str, tensor: LazyTensor | None, standing: str, reason: str = "") -> None:
         self.standings[name] = Standing(standing, reason)

@@ -87,7 +87,7 @@ def _read(archives: Archives, file: Location) -> TorchFile:
 def _spare(
     name: str, view: ModelView, held: dict[str, LazyTensor], files: ZeroFiles, archives: Archives
 ) -> tuple[LazyTensor, Standing] | None:
-    """Below stage 3 the model file has every weight as it trained; at stage 3 every rank has the buffers."""
+    """Another copy of a lost tensor. Below stage 3 the model file has each weight; at stage 3 each rank has buffers."""
     if not files.is_partitioned:
         if name not in held or (found := archives.standing_of(held[name])).standing == LOST:
             return None

@@ -1,4 +1,4 @@
-"""From what people type to a location. Above the store, nothing knows that one can be remote."""
+"""Turning the paths and URLs that users give into `Location`s."""
 
 import os
 import re
@@ -74,12 +74,12 @@ def locate(address: Address) -> Location:
 
 
 def real_path(place: object) -> PurePath:
-    """Of a location or its text, to tell whether one is, or lies in, another."""
+    """The resolved path of a location or its text, for telling whether one equals or contains another."""
     return PurePosixPath(str(place)) if is_url(str(place)) else Path(str(place)).resolve()
 
 
 def address_below(folder: Address, relative: str) -> Address:
-    """Unlike a location's text, it keeps a URL's login and query."""
+    """Appends a relative path. Unlike the text of a `Location`, the result keeps a URL's login and query."""
     if not is_url(folder):
         return local_path(folder) / relative
     url = os.fspath(folder)

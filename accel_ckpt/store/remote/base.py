@@ -1,4 +1,4 @@
-"""How a request fails: bounded retries, and errors that never show a credential."""
+"""Retries for requests, and errors that never show a credential."""
 
 import logging
 import re
@@ -13,7 +13,7 @@ T = TypeVar("T")
 PAUSES = (0.5, 2.0, 8.0)
 """Seconds before each further attempt."""
 _LONGEST_WAIT = 600
-"""For a server that says when to come back. The Hub's windows last five minutes."""
+"""The most seconds that we wait when a server asks us to. The Hub's rate-limit windows last five minutes."""
 
 
 class TransferError(CheckpointError):
@@ -21,7 +21,7 @@ class TransferError(CheckpointError):
 
 
 class Transient(Exception):
-    """A failure that may pass."""
+    """A failure that is worth retrying."""
 
     def __init__(self, reason: str, retry_after: float = 0) -> None:
         super().__init__(reason)

@@ -22,7 +22,7 @@ from accel_ckpt.threads import Pool, Task, in_threads
 T = TypeVar("T")
 _DRIVERS = {"s3": "s3fs", "s3a": "s3fs", "gs": "gcsfs", "gcs": "gcsfs"}
 _PART, _MOST_PARTS, _PARTS_AT_ONCE = 5 << 20, 10_000, 4
-"""The smallest part that S3 takes, since the client holds each one twice while it is sent."""
+"""The part size is the smallest that S3 takes, since the client holds each part twice while it is sent."""
 _REMOVALS_AT_ONCE = 8
 _VERSION_KEYS = ("ETag", "etag", "generation", "mtime")
 _TIME_KEYS = ("LastModified", "last_modified", "mtime", "created")
@@ -30,7 +30,7 @@ _TIME_KEYS = ("LastModified", "last_modified", "mtime", "created")
 _NO_CHAIN = re.compile(r"::(?!\w+://)")
 """fsspec cuts a URL at each `::`, to chain file systems. One that is part of a key is hidden from it."""
 _BAD_NAME = ("ValueError", "ParamValidationError", "HFValidationError")
-"""What drivers raise for a name that the service does not allow. Subclasses of ValueError are for broken answers."""
+"""What drivers raise for a name that the service does not allow. Subclasses of ValueError mean a broken response."""
 
 
 class BucketPath(Remote):
@@ -65,12 +65,12 @@ class BucketPath(Remote):
 
     @property
     def _read_path(self) -> str:
-        """What the driver is asked for."""
+        """The path that is passed to the driver for reads."""
         return self._path
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
-        """Around a block or a function: turns a driver's errors into ours."""
+        """Turns a driver's errors into ours. It works as a context manager or as a decorator."""
         try:
             yield
         except (CheckpointError, FileNotFoundError, Transient):
@@ -101,7 +101,7 @@ class BucketPath(Remote):
         return list(dict.fromkeys(names))
 
     def _note(self, entry: dict[str, Any]) -> int:
-        """Returns its kind."""
+        """Caches the version and time from a listing's entry, and returns the size, or `FOLDER`."""
         if entry["type"] == "directory":
             return -1
         written = next((entry[key] for key in _TIME_KEYS if entry.get(key)), None)
@@ -110,11 +110,11 @@ class BucketPath(Remote):
         return int(self._versions.setdefault(self._path, _version_of(entry))["size"])
 
     def version(self) -> dict[str, Any] | None:
-        """It differs once the file has other bytes. None if there is no file."""
+        """The size and ETag, which change with the content. None if there is no such file."""
         return self._versions.get(self._path) if self.is_file() else None
 
     def written_at(self) -> float:
-        """By the server's clock. Where that does not say, it may have been this instant."""
+        """The modification time by the server's clock. If the server gives none, the present is assumed."""
         self.size()
         return self._times.get(self._path) or time.time()
 
@@ -129,7 +129,7 @@ class BucketPath(Remote):
         yield content
 
     def _read_range(self, offset: int, count: int) -> bytes:
-        """fsspec has no conditional read, so the file is looked at afterwards."""
+        """fsspec has no conditional read, so the file's version is checked afterwards."""
         if count == self.size():  # One request gives one version, and a further byte shows a longer one.
             content: bytes = self._files.cat_file(self._path, start=0, end=count + 1)
             if len(content) > count:
@@ -154,7 +154,7 @@ class BucketPath(Remote):
 
     @contextmanager
     def create(self, size: int = 0) -> Iterator["Upload"]:
-        """For bytes that come only once. `size` need only be roughly right."""
+        """Opens the file for a stream that cannot be repeated. `size` need only be roughly right."""
         try:
             with self._creating(size) as file:
                 yield file
@@ -180,7 +180,7 @@ class BucketPath(Remote):
             self._forget()
 
     def copy_from(self, source: Self) -> None:
-        """Within the server, so that the bytes do not travel."""
+        """Copies on the server, without a download, if the driver can."""
 
         def attempt() -> None:
             self._make_parent()
@@ -197,7 +197,7 @@ class BucketPath(Remote):
             self._forget()
 
     def remove(self, names: Iterable[str]) -> None:
-        """These files below it. One that is gone already is no error."""
+        """Deletes these files below this folder. A file that is already gone is no error."""
 
         def remove_one(name: str) -> None:
             with suppress(FileNotFoundError):
@@ -215,7 +215,7 @@ class BucketPath(Remote):
 
 
 def is_bucket(place: Location) -> TypeGuard[BucketPath]:
-    """Not a repository, where each write is a commit and no deletion frees space."""
+    """False for a Hub repository, where each write is a commit and no deletion frees space."""
     return isinstance(place, BucketPath) and not place.IS_REPOSITORY
 
 
@@ -227,7 +227,7 @@ def _version_of(entry: dict[str, Any]) -> dict[str, Any]:
 
 
 class Upload(ABC):
-    """A file on its way into a bucket, which takes its bytes in order."""
+    """A file that is being written to a bucket, from start to end."""
 
     def __init__(self, target: BucketPath, part: int) -> None:
         self._target, self._part, self._size = target, part, 0
@@ -281,7 +281,7 @@ class _DriversUpload(Upload):
 
 
 class _S3Upload(Upload):
-    """s3fs's own files send one part at a time, and its `put_file` would not let us check the bytes that go."""
+    """A parallel multipart upload. s3fs's files send one part at a time, and `put_file` hides the bytes from us."""
 
     def __init__(self, target: BucketPath, part: int) -> None:
         super().__init__(target, part)

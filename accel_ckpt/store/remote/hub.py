@@ -43,7 +43,7 @@ class HubPath(BucketPath):
 
     @property
     def _read_path(self) -> str:
-        """A push to the branch must not mix two versions in one reading."""
+        """Pinned to one commit, so that a push during the read cannot mix two versions."""
         if not self._path.startswith(self._top):  # The folder above a repository.
             raise FileNotFoundError(self._path)
         if not (commit := self._commits.get(self._top)):
@@ -54,7 +54,7 @@ class HubPath(BucketPath):
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
-        """huggingface_hub has tried again by itself where that helps, and has waited where the Hub told it to."""
+        """huggingface_hub has already retried where that helps, and waited where the Hub asked it to."""
         with super()._asking():
             try:
                 yield
@@ -76,7 +76,7 @@ class HubPath(BucketPath):
         return content
 
     def commit(self, folder: Path, names: Collection[str], outdated: Collection[str]) -> None:
-        """Adds these files of a local folder. A repository that has to be made is private."""
+        """Uploads these files of a local folder in one commit. A missing repository is created as a private one."""
         api, repository = self._api, self._repository
 
         def path(name: str) -> str:

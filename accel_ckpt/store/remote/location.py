@@ -1,4 +1,4 @@
-"""A location on a server, read in few requests: answers and headers are kept, and data is fetched ahead."""
+"""A location on a server. To save requests, metadata and file headers are cached, and data is prefetched."""
 
 import os
 import posixpath
@@ -25,11 +25,11 @@ EDGE = 16 << 10
 _SMALL = 1 << 20
 """If the ends of a file of this size do not hold all its headers, the rest of it is fetched."""
 _MARGIN = 2 << 10
-"""Fetched around any other header."""
+"""This much is fetched on both sides of a header in the middle of a file."""
 
 
 class _Fetched(Planner):
-    """What one process has asked of one server."""
+    """One process's cache for one server: metadata, file headers and the prefetches under way."""
 
     def __init__(self, width: int) -> None:
         self.process, self._width, self.spool = os.getpid(), width, Spool()
@@ -54,7 +54,7 @@ class _Fetched(Planner):
 
 
 class Remote(Location):
-    """Paths below one server. What is learnt about them is remembered, so make a new one to see changes."""
+    """A path on a server. Paths derived from it share its cache, so call `fresh` to see changes."""
 
     _WIDTH: ClassVar[int] = 16
     """How many requests for data run at once."""
@@ -79,7 +79,7 @@ class Remote(Location):
             known.clear()
 
     def _require_version(self, version: dict[str, Any]) -> None:
-        """A file is read in many requests, which must all be answered from the same one."""
+        """Raises if the file has changed between two of the requests that read it."""
         first = self._versions.setdefault(self._path, version)
         if any(first[key] != version[key] for key in first.keys() & version.keys()):
             raise replaced(self)
@@ -104,11 +104,12 @@ class Remote(Location):
         return self._at(f"{self._path}/{relative}".rstrip("/"))
 
     def _once(self, question: str, ask: Callable[[], T]) -> T:
+        """Sends the request once for this path, also if several threads ask at the same time."""
         answer: T = self.planner.answers.setdefault((question, self._path), Task(lambda: retrying(self, ask))).result()
         return answer
 
     def _is_ruled_out(self) -> bool:
-        """By what is known of the nearest folder above it that has been seen."""
+        """Whether the cached listing or type of a folder above it shows that this path does not exist."""
         if (parent := self.parent)._path == self._path:
             return False
         if siblings := self._listings.get(parent._path):
@@ -139,7 +140,7 @@ class Remote(Location):
         return self._listings[self._path]
 
     def read(self, offset: int, count: int) -> bytes:
-        """For headers: it fetches a little more, and keeps it."""
+        """For headers: it fetches a little more than is asked for, and caches it."""
         buffer = bytearray(count)
         self._fill(offset, memoryview(buffer), is_header=count <= _STREAM_BLOCK)
         return bytes(buffer)
@@ -202,6 +203,7 @@ class Remote(Location):
         return next((piece for piece in held if piece.start <= offset < piece.stop), None)
 
     def _first_lacking(self, offset: int) -> int:
+        """The first offset from this one on that is not in the header cache."""
         while piece := self._header_at(offset):
             offset = piece.stop
         return offset
@@ -227,15 +229,17 @@ class Remote(Location):
             piece.task.run()
 
     def _keep_start(self, content: bytes) -> None:
-        """Of what came with the answer to another question."""
+        """Caches the file's first bytes, which came with the response to another request."""
         reader = self.planner.spool.store(len(content), [content])
         self.planner.headers.setdefault(self._path, []).append(Piece(self._path, 0, len(content), Task(lambda: reader)))
 
     @abstractmethod
-    def _look(self) -> int | None: ...
+    def _look(self) -> int | None:
+        """One request for the file's size. `FOLDER` for a folder, None if nothing is there."""
 
     @abstractmethod
-    def _list(self) -> list[str]: ...
+    def _list(self) -> list[str]:
+        """One request for the names in the folder."""
 
     @abstractmethod
     def _fetch(self, offset: int, count: int) -> Iterator[bytes]:

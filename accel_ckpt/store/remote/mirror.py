@@ -1,6 +1,7 @@
-"""A second place for a run's checkpoints. Ranks need no meeting: whichever finishes last writes the manifest.
+"""Uploading checkpoints to a mirror. Ranks do not wait for each other: the last to finish writes the manifest.
 
-Each object has one writer, since GCS takes only one write a second to a name. So a rank's notes end in its number.
+Each object has one writer, since GCS allows only one write a second to a name. So a rank's marker files end in its
+rank.
 """
 
 from collections.abc import Callable
@@ -43,7 +44,7 @@ class Share(NamedTuple):
     rank: int
     world: int
     job: str
-    """The same on all ranks. What an earlier job left half-uploaded counts for nothing, and may be written over."""
+    """The job's id, the same on all ranks. An earlier job's unfinished upload is ignored and overwritten."""
 
 
 class Mirror:
@@ -55,17 +56,19 @@ class Mirror:
         return without_secrets(self._address)
 
     def location(self) -> Location:
-        """A new one each time, because a remote location remembers what it has seen."""
+        """A new object each time, because a remote location caches what it has seen."""
         return locate(self._address)
 
     def record(self, name: str, content: bytes) -> None:
+        """Writes a small file at the mirror's top, unless it is there already."""
         if not (file := self.location() / name).is_file():
             transfer.put(file, lambda: [content])
 
     def upload(self, folder: Location, share: Share, advance: ProgressCallback, is_last: Callable[[], bool]) -> bool:
-        """A rank's files, if the mirror lacks the checkpoint. True if the last rank does not find the others' there.
+        """Uploads this rank's files, unless the mirror has the checkpoint. The last rank also writes the manifest.
 
-        `is_last` counts this rank as done, and is true on only one.
+        `is_last` counts this rank as done, and is true on only one rank. Returns True if that rank does not find the
+        other ranks' files, which means that they do not share the mirror.
         """
         if isinstance(place := self.location(), LocalPath):
             disk.make_folder(place.path)
@@ -98,7 +101,7 @@ class Mirror:
         return False
 
     def add(self, folder: Location, name: str) -> None:
-        """A file that a checkpoint got after its commit, if that checkpoint is on the mirror or on its way."""
+        """Uploads a file that a checkpoint got after its commit, if that checkpoint's upload has begun."""
         if not (folder / name).is_file():  # It has been pruned.
             return
         save, place = read_manifest(folder).id, self.location()
@@ -110,14 +113,14 @@ class Mirror:
                 transfer.put(target / name, (folder / name).blocks)
 
     def _claim_name(self, place: Location, name: str, manifest: Manifest, share: Share) -> tuple[str, bool]:
-        """Also says whether it is there already. Nothing is ever replaced, so a name that is taken gets a suffix."""
+        """Returns the folder's name, and whether the checkpoint is there already. A taken name gets a suffix."""
         claim, begun = claim_of(manifest), f"{BEGUN}{share.job}.{manifest.id}."
 
         def has_begun(folder: Location) -> bool:
             return any(other.startswith(begun) for other in folder.names())
 
         def is_taken(folder: Location) -> bool:
-            """By `prune`, by another run, or by another save of this job, which a slower rank may yet complete."""
+            """Taken by `prune`, by another run, or by another save of this job that a slower rank may yet complete."""
             if REMOVING in folder.names() or STAGING in folder.names():
                 return True
             rivals = (other for other in folder.names() if other.startswith((CLAIM, f"{BEGUN}{share.job}.")))
@@ -144,7 +147,7 @@ class Mirror:
 
 
 def claim_of(manifest: Manifest) -> str:
-    """How the names begin with which its run claims a folder."""
+    """The prefix of the marker files with which this checkpoint's run claims a folder on the mirror."""
     return CLAIM + (f"{manifest.lineage.run}.{manifest.lineage.place}" if manifest.lineage else "none")
 
 

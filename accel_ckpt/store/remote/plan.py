@@ -1,4 +1,4 @@
-"""Ranges that are about to be read, merged into few requests that run ahead of the reader."""
+"""Prefetching: the ranges that are about to be read are merged into few requests, which run ahead of the reader."""
 
 import threading
 from bisect import bisect_right
@@ -13,7 +13,7 @@ from accel_ckpt.threads import Pool, Task
 _GAP = 1 << 16
 """Fetching this many unwanted bytes is cheaper than another request."""
 _HEADERS = 1024
-"""How far a span's headers may shift its data among the pieces."""
+"""Slack in a request's count of wanted bytes, since a span's headers shift its data by an unknown amount."""
 
 
 @dataclass(eq=False, slots=True)
@@ -31,7 +31,7 @@ class Piece:
 
 
 def pieces_of(path: str, spans: Iterable[Span], size: int, length: int) -> Iterator[Piece]:
-    """In the file's order, each of at most `length` bytes."""
+    """Merges the spans of one file into requests of at most `length` bytes, in the file's order."""
     piece = None
     for span in sorted(spans, key=lambda span: span.start):
         position = max(span.start, piece.stop if piece else 0)
@@ -49,7 +49,7 @@ def pieces_of(path: str, spans: Iterable[Span], size: int, length: int) -> Itera
 
 @dataclass(eq=False)
 class Plan:
-    """A piece is held until as many bytes have been read from it as were announced, in whatever order they are."""
+    """Keeps each request's data until as many bytes have been read from it as were announced, in any order."""
 
     pieces: Mapping[str, list[Piece]]
     fetch: Callable[[Spool, Piece], Reader]

@@ -20,17 +20,17 @@ class _Sent(NamedTuple):
     folder: str
     record: FileRecord
     version: object
-    """In a bucket, where reading the file to check it would cost as much as sending it."""
+    """The object's size and ETag in a bucket, where reading it back would cost as much as uploading it again."""
 
 
 class Reusable:
-    """What one rank last put on the mirror. Each checkpoint there stays whole when the others go."""
+    """The files of one rank's last upload. The next checkpoint gets links or copies, so it survives their deletion."""
 
     def __init__(self) -> None:
         self._sent: dict[str, _Sent] = {}
 
     def note(self, folder: Location, files: Files, is_sealed: bool = False) -> None:
-        """If the folder `is_sealed` already, only the files count that are no newer than its manifest."""
+        """Remembers the files of this upload. With `is_sealed`, those newer than the folder's manifest are left out."""
         sealed_at = math.inf
         if is_sealed and isinstance(folder, BucketPath):
             sealed_at = (folder / MANIFEST).written_at()
@@ -45,7 +45,7 @@ class Reusable:
                 self._sent[name] = _Sent(folder.name, record, file.version())
 
     def reuse(self, folder: Location, files: Files, advance: ProgressCallback) -> set[str]:
-        """Returns the files that `folder` now has."""
+        """Links or copies the unchanged files into `folder`, and returns their names."""
         done = set()
         for name, record in files.items():
             sent = self._sent.get(name)

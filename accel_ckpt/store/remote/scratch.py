@@ -1,4 +1,4 @@
-"""Room on this machine for files on their way to or from a server. It is in the cache, as /tmp may be memory."""
+"""Local scratch space for files on their way to or from a server. It lies in the cache folder, as /tmp may be RAM."""
 
 import os
 import uuid

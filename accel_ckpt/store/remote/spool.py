@@ -1,4 +1,4 @@
-"""Where fetched bytes wait for their reader, so that memory does not grow with the number of files."""
+"""Holds prefetched bytes until they are read, so that memory does not grow with the number of files."""
 
 import os
 import tempfile
@@ -15,7 +15,7 @@ _PLACE = "a temporary file (TMPDIR says where)"
 
 
 class Spool:
-    """The first few megabytes stay in memory. The rest share one nameless file."""
+    """Keeps the first few megabytes in memory, and the rest in one temporary file."""
 
     def __init__(self) -> None:
         self._memory, self._end, self._descriptor = _IN_MEMORY, 0, -1
@@ -23,7 +23,7 @@ class Spool:
         self._lock = threading.Lock()
 
     def store(self, size: int, chunks: Iterable[bytes]) -> Reader:
-        """Its room in the file is used again once the reader has been dropped."""
+        """Returns a function that reads the data back. Its space is reused once that function is garbage-collected."""
         with self._lock:
             if is_in_memory := size <= min(self._memory, _IN_MEMORY // 16):
                 self._memory -= size

@@ -1,8 +1,8 @@
 """A command's output in a bucket, which counts as incomplete until all of it is there.
 
-Into an empty folder, the weights are written where they stay, under the mark. Configs and indexes wait under a hidden
-name, as all files do otherwise, and the server copies them into place at the end. An empty note precedes each file that
-is placed, so whoever comes after a kill deletes just those.
+In an empty folder, weights are written to their final names, under the incomplete mark. Configs and indexes are staged
+under a hidden name, and copied into place on the server at the end. In any other folder, all files are staged. An empty
+marker file is written before each file gets its final name, so that a cleanup after a kill deletes just those.
 """
 
 import posixpath
@@ -32,10 +32,10 @@ class BucketOutput:
         form, names = form_of(self._target), self._target.names()
         self._is_in_place = form is Form.INCOMPLETE or all(map(is_bookkeeping, names))
         self._marks = form in (None, Form.INCOMPLETE)
-        """A checkpoint that is converted into its own folder stays one."""
+        """Whether the folder gets the incomplete mark. A checkpoint that is converted into its own folder does not."""
         self._is_marked = MARK in names
         self.records: dict[str, FileRecord] = {}
-        """Taken on the way, so that no file has to be fetched back for a manifest."""
+        """Computed during the upload, so that no file has to be downloaded again for a manifest."""
 
     def begin(self) -> "Staged":
         self._note(_BEGUN)
@@ -44,7 +44,7 @@ class BucketOutput:
         return Staged(self)
 
     def _at(self, name: str) -> BucketPath:
-        """Threads write side by side, and a write makes its location forget."""
+        """A fresh location each time: threads write in parallel, and a write clears its location's cache."""
         return self._target.fresh() / name
 
     def _note(self, name: str) -> None:
@@ -99,7 +99,7 @@ class BucketOutput:
 
 @dataclass(frozen=True)
 class Staged:
-    """A file or folder of such an output."""
+    """A file or folder inside a `BucketOutput`."""
 
     output: BucketOutput
     at: str = ""
@@ -119,7 +119,7 @@ def _goes_last(name: str) -> bool:
 
 
 def clear_interrupted(target: BucketPath) -> None:
-    """A bucket has no lock, so an output that is still being written counts too. Its command then fails."""
+    """Discards unfinished outputs. A bucket has no lock, so a live one is discarded too, and its command then fails."""
     for name in target.fresh().names():
         if name.startswith(_OUTPUT):
             _discard(target.fresh(), name)

@@ -1,4 +1,4 @@
-"""Copying a checkpoint's files between locations. None gets its name unchecked, and the manifest goes last."""
+"""Copying a checkpoint between locations. Each file is checked before it is published, and the manifest goes last."""
 
 import os
 import re
@@ -46,7 +46,7 @@ if TYPE_CHECKING:
     from accel_ckpt.store.remote.staged import Staged
 
 Files = Mapping[str, FileRecord | None]
-"""With a record where a manifest vouches for the file."""
+"""The files to copy, each with its record if a manifest has one."""
 _FILES_AT_ONCE = 4
 _ARCHIVE_END = 1 << 16
 _CACHED = 2
@@ -59,7 +59,7 @@ _WRITTEN_BY_STOCK = re.compile(
 
 
 def plain_files(folder: Location) -> list[str]:
-    """All but our manifests and bookkeeping."""
+    """All files below the folder, except our manifests and bookkeeping."""
     names = (name for name in all_files(folder) if name not in (MANIFEST, COPY_MANIFEST))
     return [name for name in names if not any(map(is_bookkeeping, name.split("/")))]
 
@@ -70,7 +70,7 @@ def _manifest_of(folder: Location) -> Manifest | None:
 
 
 def files_of(folder: Location, with_copy: bool = True) -> dict[str, FileRecord | None]:
-    """A checkpoint's own files, less its manifest; of any other folder, all."""
+    """The files that make up a checkpoint, without its manifest. For a folder without a manifest, all files."""
     if not (manifest := _manifest_of(folder)):
         return dict.fromkeys(plain_files(folder))
     held = committed_files(folder, manifest)
@@ -93,14 +93,14 @@ def files_of(folder: Location, with_copy: bool = True) -> dict[str, FileRecord |
 
 
 def joined_scores(folder: Location, manifest: Manifest | None) -> bytes:
-    """As one file, since a bucket has one for each call of `score`. Empty if there are none."""
+    """The checkpoint's scores as the content of one file, or b"". A bucket has one file for each call of `score`."""
     save = manifest.id if manifest and not manifest.was_stock else None
     scores = read_scores(folder, save)
     return scores_text(save, scores) if scores else b""
 
 
 def download(source: Location, files: Files, target: Path, advance: ProgressCallback) -> None:
-    """Goes on where an interrupted call stopped. The folder counts as incomplete until the end."""
+    """Continues where an interrupted call stopped. The folder counts as incomplete until the end."""
     manifest = _manifest_of(source)
     scores = joined_scores(source, manifest)
     source = committed_files(source, manifest) if manifest else source
@@ -126,7 +126,7 @@ def download(source: Location, files: Files, target: Path, advance: ProgressCall
 
 
 def _require_saved_weights(source: Location, staging: Path, manifest: Manifest, files: Files) -> None:
-    """Those that the user has saved again have no record, and are proved by their values once all have arrived."""
+    """Checks re-saved weights files by their values. They have no record, so this waits until all have arrived."""
     checker = Checker(LocalPath(staging), manifest.files)
     for name in (name for name in manifest.files if WEIGHTS_FILE.fullmatch(name) and files.get(name) is None):
         if problem := checker.problem_of(name):
@@ -156,7 +156,7 @@ def _fetch(source: Location, name: str, record: FileRecord | None, staging: Path
 
 
 def _can_go_on(earlier: Location, source: Location) -> bool:
-    """Without a record, only the CRCs at a torch archive's end show that earlier bytes are of the file there now."""
+    """Whether a partial download without a record can be continued. Only a torch archive's CRCs can verify the join."""
     size = source.size()
     tail = max(size - _ARCHIVE_END, 0), min(size, _ARCHIVE_END)
     return _is_torch_archive(earlier) and (earlier.size() != size or earlier.read(*tail) == source.read(*tail))
@@ -183,7 +183,7 @@ def _is_torch_archive(file: Location) -> bool:
 
 
 def put(target: "Location | Staged", blocks: Callable[[], Iterable[bytes | memoryview]], size: int = 0) -> None:
-    """The file appears whole or not at all. Given its `size`, a large one goes in parallel parts."""
+    """Writes a file atomically. `blocks` is called again for each retry, and `size` decides the size of parts."""
     if isinstance(target, LocalPath):
         disk.write_atomically(target.path, blocks())
     elif hasattr(target, "write"):
@@ -193,7 +193,7 @@ def put(target: "Location | Staged", blocks: Callable[[], Iterable[bytes | memor
 
 
 def upload(source: Location, files: Files, target: "Location | Staged", advance: ProgressCallback) -> None:
-    """Each file is hashed on its way, so that a damaged one is never published."""
+    """Hashes each file while it is sent, so that a damaged one is never published."""
 
     def checked_blocks(name: str, record: FileRecord | None) -> Iterator[memoryview]:
         digest = Digest(record.parts if record else None)
@@ -223,7 +223,7 @@ def folder_for(address: Address) -> Path:
 
 
 def _make_room_in_cache(wanted: Path) -> None:
-    """Leaves the download that was used last, and any that a job is fetching or loading."""
+    """Deletes cached downloads, except the most recently used one and any that a job is fetching or loading."""
     if wanted.is_dir():
         with suppress(PermissionError):  # A colleague's. It then only seems older.
             os.utime(wanted, ns=(time.time_ns(),) * 2)  # The file system's own clock may not have ticked.

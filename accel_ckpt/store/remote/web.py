@@ -1,4 +1,4 @@
-"""Plain http(s), read-only. A folder is listed by its index page or its manifest, and a file needs neither."""
+"""Plain http(s), read-only. A folder is listed from its index page or its manifest; a single file needs neither."""
 
 import html
 import io
@@ -34,12 +34,12 @@ _LINK = re.compile(r"""href=["']([^"'?#]+)["']""", re.IGNORECASE)
 
 
 class _Absent(Exception):
-    """Servers that hide their listings answer 403 for what is not there."""
+    """The path is missing. That includes 403, which servers that hide their listings return for missing files."""
 
 
 class _Connections(requests.adapters.HTTPAdapter):
     def cert_verify(self, *_: object, **__: object) -> None:
-        """urllib3 then verifies against the system's CAs or SSL_CERT_FILE, where requests would name certifi's."""
+        """Left empty, so that urllib3 uses the system's CAs or SSL_CERT_FILE. requests would use certifi's."""
 
 
 @cache
@@ -152,7 +152,7 @@ class WebPath(Remote):
         return sorted(names | self._names_in_manifests() if not names or MANIFEST in names else names)
 
     def _names_in_manifests(self) -> set[str]:
-        """Also registers the folders below. Whether a manifest is sound is judged when it is really read."""
+        """The top-level names that the manifests list. It caches their subfolders too, and verifies nothing."""
         paths: list[str] = []
         for name in (MANIFEST, COPY_MANIFEST):
             with suppress(_Absent), (self / name)._get() as response:
@@ -210,7 +210,7 @@ def _decoded(path: str) -> str:
 
 
 def _size_of(response: requests.Response) -> int | None:
-    """Of the whole file, if the server says."""
+    """The size of the whole file, if the server gives it."""
     size = response.headers.get("Content-Length", "")
     if response.status_code == 206:
         size = response.headers.get("Content-Range", "").rpartition("/")[2]
@@ -225,7 +225,7 @@ def _version_of(response: requests.Response) -> dict[str, Any]:
 
 
 def _retry_after(response: requests.Response) -> float:
-    """The Hub gives the seconds in `RateLimit`."""
+    """The seconds that the server asks us to wait. The Hub gives them in `RateLimit`."""
     if response.status_code == 429 and (limit := re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))):
         return int(limit[1])
     try:
