@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from accel_ckpt.commands.score import score
     from accel_ckpt.commands.status import status
     from accel_ckpt.commands.verify import verify
-    from accel_ckpt.commands.watch import watch
+    from accel_ckpt.commands.watch.command import watch
     from accel_ckpt.launch.install import install
     from accel_ckpt.rehearsal.command import rehearse
     from accel_ckpt.training.frontends.accelerate.manager import CheckpointManager
@@ -64,6 +64,7 @@ _HOMES = {
     "rehearse": "rehearsal.command",
     "prune": "commands.prune.command",
     "recover": "commands.recover.command",
+    "watch": "commands.watch.command",
 }
 """Any other name is a command, in the module of that name."""
 

@@ -13,7 +13,7 @@ from accel_ckpt.cli.signals import exiting_on_sigterm
 from accel_ckpt.errors import UsageError, escape, first_few, size_text
 
 if TYPE_CHECKING:
-    from accel_ckpt.commands.watch import Watched
+    from accel_ckpt.commands.watch.command import Watched
 
 
 def ls(run: Run, as_json: Json = False) -> None:
@@ -87,7 +87,7 @@ def watch(
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON for each checkpoint.")] = False,
 ) -> None:
     """Run a command once on each checkpoint, in order, and wait for new ones."""
-    from accel_ckpt.commands.watch import watch
+    from accel_ckpt.commands.watch.command import watch
 
     def report(turn: "Watched") -> None:
         if as_json:

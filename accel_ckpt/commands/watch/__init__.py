@@ -1,0 +1,1 @@
+"""`watch`: runs a command once on each checkpoint of a run."""
