@@ -71,11 +71,13 @@ def rehearse(
 class RunCommand(TyperCommand):
     def parse_args(self, context: Any, arguments: list[str]) -> list[str]:
         """Lets `--background` stand without a value. The command's own arguments stay as they are."""
+        switches = {name for option in self.params if getattr(option, "is_flag", False) for name in option.opts}
         at = 0
         while at < len(arguments) and arguments[at].startswith("--") and arguments[at] != "--":
             if arguments[at] == "--background" and arguments[at + 1 : at + 2] not in (["overlap"], ["true"], ["false"]):
                 arguments[at] = "--background=true"
-            at += 1 if "=" in arguments[at] or arguments[at] == "--resume" else 2
+            is_one_word = "=" in arguments[at] or arguments[at] in switches
+            at += 1 if is_one_word else 2
         return super().parse_args(context, arguments)
 
 

@@ -52,7 +52,8 @@ def test_a_script_without_a_first_line_runs_and_keeps_flags_that_look_like_ours(
     (job := tmp_path / "job.sh").write_text('echo "$@" $ACCEL_CKPT_BACKGROUND')
     job.chmod(0o755)
     assert run("--keep-last", 2, job, "--background").stdout == "--background\n"
-    assert run("--resume", "--background", job, "--background").stdout == "--background true\n"
+    for switch in ("--resume", "--allow-other-base"):
+        assert run(switch, "--background", job, "--background").stdout == "--background true\n"
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL])
