@@ -15,7 +15,7 @@ from pathlib import Path
 from accel_ckpt.checkup import forecast
 from accel_ckpt.checkup.findings import Checkup
 from accel_ckpt.errors import NOT_INSTALLED, CheckpointError, UnsupportedError, UsageError
-from accel_ckpt.store.remote.addresses import Address, is_url, local_path
+from accel_ckpt.store.remote.addresses import Address, local_path, mirror_address
 from accel_ckpt.training.config import Config
 
 # multiprocessing's own ways to start an interpreter would import the caller's script in it.
@@ -54,7 +54,7 @@ def examined(folder: Address, mirror: Address | None, params: int | float | str 
     top, count = local_path(folder).absolute(), None if params is None else forecast.parse_count(params)
     if mirror is not None:
         Config(mirror=mirror)  # It refuses what a job would refuse.
-        mirror = mirror if is_url(mirror) else local_path(mirror).absolute()
+        mirror = mirror_address(mirror)
     if not find_spec("torch"):
         raise UnsupportedError(f"doctor needs torch, {NOT_INSTALLED}: pip install torch.")
     dist = sys.modules.get("torch.distributed")

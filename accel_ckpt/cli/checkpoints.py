@@ -12,7 +12,7 @@ from accel_ckpt.cli.arguments import Json, Source
 from accel_ckpt.cli.printing import metrics_text, print_json, print_notes, print_paragraphs, print_table
 from accel_ckpt.errors import DamageError, escape, size_text
 
-Destination = Annotated[str, typer.Argument(metavar="DST", help="The folder to write, as a path or a URL.")]
+Target = Annotated[str, typer.Argument(metavar="DST", help="The folder to write, as a path or a URL.")]
 Tag = Annotated[str | None, typer.Option("--tag", "-t", help="A DeepSpeed tag folder in SRC. Default: the newest.")]
 Model = Annotated[str | None, typer.Option(help="Which model, if there are several.")]
 
@@ -72,7 +72,7 @@ def verify(
 
 def convert(
     source: Source,
-    destination: Destination,
+    destination: Target,
     dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. Default: as trained.")] = None,
     to: Annotated[str, typer.Option(help="hf, or DeepSpeed's universal format.", metavar="hf|universal")] = "hf",
     model: Model = None,
@@ -136,7 +136,7 @@ def _naming_the_way_out() -> Iterator[None]:
 
 def recover(
     source: Source,
-    destination: Destination,
+    destination: Target,
     like: Annotated[str | None, typer.Option(help="Another checkpoint of the run, for a lost .metadata.")] = None,
     config: Annotated[
         str | None, typer.Option(help="Without --like: the model's folder, Hub name or state dict.")

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
@@ -13,7 +13,7 @@ from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store import disk
 from accel_ckpt.store.destination import Destination
 from accel_ckpt.store.folder import CLAIM, REMOVING, STAGING, Form, form_of
-from accel_ckpt.store.remote.addresses import Address
+from accel_ckpt.store.remote.addresses import Address, refuse_scp_address
 from accel_ckpt.store.remote.buckets import BucketPath, is_bucket
 from accel_ckpt.store.remote.scratch import scratch_folder
 from accel_ckpt.store.remote.staged import BucketOutput, clear_interrupted
@@ -29,7 +29,11 @@ _FILE_SUFFIXES = {*TORCH_SUFFIXES, *".safetensors .gguf .onnx .pkl .npz .h5 .jso
 
 
 def require_a_folders_name(target: Location, typed: Address, source: Location | None = None) -> None:
-    """Refuses a name such as `model.safetensors`, unless `source` is a folder with that suffix, as Lightning's are."""
+    """Refuses an output that is named like a file or like another machine's folder.
+
+    A suffix is fine if `source` is a folder with the same one, as Lightning's `.ckpt` may be.
+    """
+    refuse_scp_address(typed)
     suffix = Path(target.name).suffix.lower()
     if suffix not in _FILE_SUFFIXES or os.fspath(typed).endswith("/") or target.is_dir():
         return
@@ -40,10 +44,10 @@ def require_a_folders_name(target: Location, typed: Address, source: Location | 
         )
 
 
-def weights_files_in(folder: Path | Location, stem: str) -> list[str]:
+def weights_files_in(folder: Location, stem: str) -> list[str]:
     """The files of an earlier output with this stem: one safetensors file, or shards and their index."""
     pattern = re.compile(rf"{stem}({SHARD_NUMBER})?\.safetensors(\.index\.json)?")
-    return list(filter(pattern.fullmatch, (LocalPath(folder) if isinstance(folder, Path) else folder).names()))
+    return list(filter(pattern.fullmatch, folder.names()))
 
 
 def staging_of(target: Path) -> Path:
@@ -60,24 +64,24 @@ def output_at(target: Location, outdated: Outdated | None = None, force: bool = 
     """
     require_no_upload(target)
     if isinstance(target, LocalPath):
-        with _on_a_disk(target, outdated, force) as staging:
+        with output_on_disk(target, outdated, force) as staging:
             yield staging
     elif is_bucket(target):
         clear_interrupted(target)
-        doomed = _to_replace(target.fresh(), outdated, force)
+        to_delete = _to_replace(target.fresh(), outdated, force)
         output = BucketOutput(target)
         try:
             yield output.begin()
-            output.publish(doomed)
+            output.publish(to_delete)
         except BaseException:
             output.discard()
             raise
     elif isinstance(target, BucketPath):
-        doomed = _to_replace(target, outdated, force)
+        to_delete = _to_replace(target, outdated, force)
         # The Hub wants a file's hash before its bytes.
         with reporting_os_errors("write", target), scratch_folder() as staging:
             yield staging
-            cast("HubPath", target).commit(staging, disk.files_below(staging), doomed)
+            cast("HubPath", target).commit(staging, disk.files_below(staging), to_delete)
     else:
         raise UsageError(f"{escape(target)} is on a web server, which can only be read. Use a bucket or a folder.")
 
@@ -91,19 +95,14 @@ def require_no_upload(target: Location) -> None:
         )
 
 
-def staged_output(folder: Path, outdated: Callable[[Path], Iterable[str]], force: bool) -> AbstractContextManager[Path]:
-    """`output_at` for a job, whose libraries write to paths."""
-    return _on_a_disk(LocalPath(folder), lambda _: outdated(folder), force)
-
-
 @contextmanager
-def _on_a_disk(target: LocalPath, outdated: Outdated | None, force: bool) -> Iterator[Path]:
-    """A new target is committed by one rename; into an existing one, files move."""
+def output_on_disk(target: LocalPath, outdated: Outdated | None, force: bool) -> Iterator[Path]:
+    """`output_at` for a local folder. A new one is committed by one rename; into an existing one, files move."""
     with reporting_os_errors("write", target):
-        doomed, folder = _to_replace(target, outdated, force), target.path.resolve()
+        to_delete, folder = _to_replace(target, outdated, force), target.path.resolve()
         with begin(folder, hide_in=folder.parent, is_checkpoint=False) as transaction:
             yield transaction.staging
-            transaction.publish(doomed)
+            transaction.publish(to_delete)
 
 
 def _to_replace(target: Location, outdated: Outdated | None, force: bool) -> list[str]:
@@ -114,7 +113,7 @@ def _to_replace(target: Location, outdated: Outdated | None, force: bool) -> lis
         return []
     if outdated is None:
         raise CheckpointError(f"{escape(target)} is not empty. Name a new folder.")
-    doomed = sorted(outdated(target))
-    if doomed and not force:
-        raise CheckpointError(f"{escape(target)} already holds {first_few(doomed)}. Pass --force to replace that.")
-    return doomed
+    to_delete = sorted(outdated(target))
+    if to_delete and not force:
+        raise CheckpointError(f"{escape(target)} already holds {first_few(to_delete)}. Pass --force to replace that.")
+    return to_delete

@@ -72,6 +72,12 @@ def _address(text: str) -> str:
     return text if is_url(text) else str(local_path(text).absolute())
 
 
+def _mirror(text: str) -> str:
+    from accel_ckpt.store.remote.addresses import mirror_address
+
+    return str(mirror_address(text))
+
+
 def _local_folder(text: str) -> str:
     if "://" in text:
         raise ValueError("give a folder on each node, such as /dev/shm")
@@ -123,7 +129,7 @@ class Config:
         None, "Also keep the one with the lowest, or highest, value.", Text("[max:]METRIC", parse_best), True
     )
     keep_resumable: int | None = _option(None, "Cut all but the newest N down to their weights.", Text("N", _count))
-    mirror: Address | None = _option(None, "A folder or bucket that receives each checkpoint.", Text("URL", _address))
+    mirror: Address | None = _option(None, "A folder or bucket that receives each checkpoint.", Text("URL", _mirror))
     frozen: Frozen = _option("save", "Whether to save frozen weights.", _words("save|skip", "save", "skip"))
     allow_other_base: bool = _option(
         False, "Resume an adapter even on other frozen weights than it trained on.", _words("", or_truth=True)

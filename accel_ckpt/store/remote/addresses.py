@@ -12,9 +12,10 @@ from accel_ckpt.store.remote.base import without_secrets
 Address = str | os.PathLike[str]
 _BROKEN_URL = re.compile(r"(^|/)(s3a?|gc?s|hf|https?|az|abfss?):(/|$)", re.IGNORECASE)
 """What `Path` and `os.path.abspath` make of a URL."""
-_ON_A_HOST = re.compile(r"[^/]+:(/|~/)")
-_IN_A_HOME = re.compile(r"[\w.-]+@(?!min:|max:)[\w.-]+:(?!\d)")
-"""As scp takes it. A folder could be called so too."""
+_HOST_AND_ABSOLUTE_PATH = re.compile(r"[^/]+:(/|~/)")
+_USER_AT_HOST = re.compile(r"[\w.-]+@(?!min:|max:)[\w.-]+:(?!\d)")
+_HOST = re.compile(r"[\w.-]+:(?!\d)")
+"""How scp and rclone name another machine. A digit after the colon is more likely a time or a setting."""
 HUB_REPOSITORY = re.compile(
     r"(?:(?P<kind>dataset|space|model)s/)?(?!(?:bucket|dataset|space|model)s/)(?P<repository>[^/@]+/[^/@]+)"
     r"(?:@(?P<revision>refs/(?:pr|convert)/[^/]+|[^/]+))?(?P<below>/.*)?"
@@ -38,12 +39,37 @@ def local_path(address: Address) -> Path:
         raise UsageError(f"{_shown(text)} is a URL, and only a local folder will do here. Name one.")
     if _BROKEN_URL.search(text):
         raise UsageError(f"{_shown(text)} is a URL that has lost a slash, as in a Path. Give it as a string, with ://.")
-    if _ON_A_HOST.match(text) or (_IN_A_HOME.match(text) and not os.path.exists(text.partition("/")[0])):
-        raise UsageError(
-            f"{_shown(re.sub(r'^[^/@]*:[^/]*@', '', text))} names another machine or a storage service. Give a URL, "
-            "such as sftp://host/path or s3://bucket/path; or for a local folder of that name, its absolute path."
-        )
+    if _HOST_AND_ABSOLUTE_PATH.match(text) or (_USER_AT_HOST.match(text) and not _begins_with_local_name(text)):
+        raise _on_another_machine(text)
     return Path(os.path.expanduser(text))
+
+
+def refuse_scp_address(address: Address) -> None:
+    """For a destination that may be remote: with `host:dir`, a backup would end up in a local folder of that name.
+
+    `local_path` accepts it, because stock does in `output_dir`.
+    """
+    text = os.fspath(address)
+    if "://" not in text and _HOST.match(text) and not _begins_with_local_name(text):
+        raise _on_another_machine(text)
+
+
+def mirror_address(address: Address) -> Address:
+    """A URL as it is, or else an absolute path, since the job may change its working directory."""
+    refuse_scp_address(address)
+    return address if is_url(address) else local_path(address).absolute()
+
+
+def _begins_with_local_name(path: str) -> bool:
+    return os.path.exists(path.partition("/")[0])
+
+
+def _on_another_machine(address: str) -> UsageError:
+    without_password = re.sub(r"^[^/@]*:[^/]*@", "", address)
+    return UsageError(
+        f"{_shown(without_password)} names another machine or a storage service. Give a URL, such as "
+        "sftp://host/path or s3://bucket/path; or for a local folder of that name, its absolute path."
+    )
 
 
 def _shown(address: str) -> str:

@@ -31,7 +31,7 @@ from accel_ckpt.store.folder import (
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.reading import ReadHandle
 from accel_ckpt.store.remote import transfer
-from accel_ckpt.store.remote.addresses import Address, is_url, local_path, locate
+from accel_ckpt.store.remote.addresses import Address, locate, mirror_address
 from accel_ckpt.store.remote.base import without_secrets
 from accel_ckpt.store.remote.reuse import Reusable
 from accel_ckpt.store.run_folder import base_name
@@ -49,7 +49,7 @@ class Share(NamedTuple):
 
 class Mirror:
     def __init__(self, address: Address) -> None:
-        self._address = address if is_url(address) else local_path(address).absolute()
+        self._address = mirror_address(address)
         self._reusable = Reusable()
 
     def __str__(self) -> str:

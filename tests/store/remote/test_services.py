@@ -188,7 +188,9 @@ def test_the_cache_keeps_the_two_downloads_used_last_and_those_in_use(tmp_path, 
 ELSEWHERE = [Path("s3://b/run"), os.path.abspath("gs://b/run"), "user@host:/x", "host:~/x", "me@10.0.0.1:backups/run"]
 
 
-@pytest.mark.parametrize("address", [*ELSEWHERE, "simplecache::s3://b/run", "file://host/run"], ids=range(7))
+@pytest.mark.parametrize(
+    "address", [*ELSEWHERE, "backup:runs", "simplecache::s3://b/run", "file://host/run"], ids=range(8)
+)
 def test_an_address_on_another_machine_is_no_local_folder(tmp_path, monkeypatch, address):
     monkeypatch.chdir(tmp_path)
     source = DATA / "dcp-torch-w2/weights.safetensors"
@@ -199,7 +201,7 @@ def test_an_address_on_another_machine_is_no_local_folder(tmp_path, monkeypatch,
 
 
 @pytest.mark.parametrize(
-    "name", ["run-12:30/last", "bert@lr:3e-4", "run@min:loss", "/mnt/c:/run", "a@2025-01-01T12:30"]
+    "name", ["run-12:30/last", "bert@lr:3e-4", "run@min:loss", "exp:baseline", "/mnt/c:/run", "a@2025-01-01T12:30"]
 )
 def test_a_folder_may_have_a_colon_in_its_name(name):
     assert local_path(name) == Path(name)

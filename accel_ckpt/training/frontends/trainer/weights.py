@@ -22,8 +22,8 @@ from accel_ckpt.export.hf.torch_tensors import LiveTensor, dtype_name, to_torch
 from accel_ckpt.export.plan import ONE_FILE, ExportPlan, Layout
 from accel_ckpt.formats.names import TRAINING_ARGUMENTS
 from accel_ckpt.hooks.attributes import patched
-from accel_ckpt.location import LocalPath
-from accel_ckpt.store.output import staged_output, staging_of, weights_files_in
+from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.store.output import Outdated, output_on_disk, staging_of, weights_files_in
 from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
 from accel_ckpt.training.cluster.nodes import find_nodes
 from accel_ckpt.training.cluster.peers import with_whole_folder
@@ -187,7 +187,7 @@ class TopLevelWeights:
             self._write_by_library(folder, self.untraced, may_fail=False)
             return
 
-        def outdated(target: Path) -> list[str]:
+        def outdated(target: Location) -> list[str]:
             return weights_files_in(target, self.plan.stem) if self.plan else []
 
         with self._staged(folder, outdated) as staging:
@@ -208,14 +208,15 @@ class TopLevelWeights:
 
     def _write_outside(self, folder: Path, state: Callable[[], dict[str, Any]]) -> None:
         if self.plan and self.plan.outside:
-            with staged_output(folder, lambda _: [], True) as staging:
+            with output_on_disk(LocalPath(folder), lambda _: [], force=True) as staging:
                 self.plan.only_outside().write(_view_of(state()), staging, lambda _: None, folder)
 
     @contextmanager
-    def _staged(self, folder: Path, outdated: Callable[[Path], list[str]]) -> Iterator[Path]:
+    def _staged(self, folder: Path, outdated: Outdated) -> Iterator[Path]:
         with ExitStack() as stack:
             nodes = find_nodes("save_model", folder, self.cluster)
-            nodes.each("save_model", lambda: stack.enter_context(staged_output(folder, outdated, True)))
+            output = output_on_disk(LocalPath(folder), outdated, force=True)
+            nodes.each("save_model", lambda: stack.enter_context(output))
             yield staging_of(folder)
             nodes.each("save_model", stack.close)
 
