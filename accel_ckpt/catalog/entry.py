@@ -228,7 +228,7 @@ class Entry:
         if self.is_weights_only:
             return False
         if self.manifest:
-            return self.manifest.layout == "accelerate" or any(n.startswith(("optim", "global_")) for n in self.names)
+            return self.manifest.layout != "trainer" or any(n.startswith(("optim", "global_")) for n in self.names)
         places = (self.folder / name for name in self.names if _OPTIMIZER.fullmatch(name))
         if not self.names or any(place.is_file() or place.names() for place in places):
             return True
@@ -260,7 +260,7 @@ class Entry:
         record = next((model for model in saved.models if model.trained), None) if saved else None
         if record and UNSHARDED in self.names and _holds_weights(copy := self.folder / f"{UNSHARDED}/{record.name}"):
             return copy
-        if saved and saved.layout == "accelerate" and not saved.weights_only:
+        if saved and saved.layout != "trainer" and not saved.weights_only:
             return None  # The file that Accelerate wrote has no config beside it.
         return self.folder if (file := weights_file_in(self.folder)) and self._has_values(file) else None
 
@@ -290,6 +290,11 @@ class Entry:
         except CheckpointError as error:
             self.error = without_frames(error)
             return []
+
+
+def is_a_counted_tag(name: str) -> bool:
+    """Whether a job's retention counts a checkpoint to which a plain DeepSpeed script has given this name."""
+    return name.isdecimal() or bool(_BY_PROGRESS.fullmatch(name))
 
 
 def without_frames(error: CheckpointError) -> CheckpointError:

@@ -1,6 +1,7 @@
 """From whatever path people give to the checkpoint that they mean."""
 
 import re
+from dataclasses import replace
 
 from accel_ckpt.catalog.catalog import Catalog, State, resume_order
 from accel_ckpt.catalog.entry import LIGHTNING_NAME, Entry
@@ -85,6 +86,8 @@ def open_named(folder: Location, whole_only: bool = False) -> SavedCheckpoint | 
             "" if catalog.latest in (entry.name, None) else f" The file `latest` names '{escape(catalog.latest)[:80]}'."
         )
         notes.append(f"Using the newest tag, {escape(entry.name)}.{aside} Name another's folder to choose it.")
+    if entry.manifest:
+        return replace(open_folder(entry.folder), notes=notes)
     return SavedCheckpoint(folder, {"model": SavedModel("model", entry.folder)}, notes=notes)
 
 

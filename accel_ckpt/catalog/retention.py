@@ -8,7 +8,7 @@ from typing import NamedTuple
 from accel_ckpt.catalog import membership
 from accel_ckpt.catalog.best import best_of
 from accel_ckpt.catalog.catalog import Catalog, State, resume_order
-from accel_ckpt.catalog.entry import AUTOMATIC_SERIES, LAST, Entry
+from accel_ckpt.catalog.entry import AUTOMATIC_SERIES, LAST, Entry, is_a_counted_tag
 from accel_ckpt.catalog.rules import Best, Retention
 from accel_ckpt.errors import StrEnum
 
@@ -42,7 +42,7 @@ class Wishes:
     damaged: bool = False
     incomplete: bool = False
     of_a_job: bool = False
-    """A job counts only folders named `checkpoint-N`, and stock ones only under a stock limit. `prune` counts more."""
+    """A job counts only `checkpoint-N` or its own tags, and stock ones only under a stock limit."""
     stock_limit: StockLimit | None = None
     """`total_limit` or `save_total_limit`. With it, the rules of `retention` only spare checkpoints."""
 
@@ -113,7 +113,7 @@ def if_damaged(entry: Entry, wishes: Wishes) -> Verdict:
 
 
 def _counted(catalog: Catalog, wishes: Wishes) -> list[Entry]:
-    series = AUTOMATIC_SERIES if wishes.of_a_job else catalog.series
+    series = _series_of_a_job(catalog) if wishes.of_a_job else catalog.series
     takes_stock = not wishes.of_a_job or wishes.stock_limit is not None
     if series is None:
         named = _saves_of_one_name(catalog)
@@ -122,6 +122,14 @@ def _counted(catalog: Catalog, wishes: Wishes) -> list[Entry]:
     counted = (entry for entry in named if entry.manifest or takes_stock)
     sound = (entry for entry in counted if catalog.state(entry) is not State.DAMAGED or entry.has_readable_weights)
     return [entry for entry in sound if not entry.error]
+
+
+def _series_of_a_job(catalog: Catalog) -> str:
+    """`checkpoint-N`, or in a plain DeepSpeed script the kind of tag that it has just saved."""
+    newest = catalog.counted[-1] if catalog.counted else None
+    if newest and newest.manifest and newest.manifest.layout == "deepspeed" and is_a_counted_tag(newest.name):
+        return newest.series
+    return AUTOMATIC_SERIES
 
 
 def _saves_of_one_name(catalog: Catalog) -> list[Entry]:

@@ -40,6 +40,8 @@ MADE_FROM = ".accel_ckpt.checkpoint"
 MODEL_INFO = "model_info"
 UNSHARDED = "unsharded"
 RUN_STATE = "run_state"
+ITSELF = "."
+"""The path of a model whose DeepSpeed tag folder is the checkpoint's own folder."""
 
 TRAINERS_MARK = "checkpoint-is-incomplete.txt"
 """Trainer writes this file while it saves after SIGTERM."""

@@ -63,8 +63,8 @@ class FileRecord(Record):
 class ModelRecord(Record):
     name: RelativePath
     trained: bool
-    path: RelativePath | None
-    """Its file or tag folder. None if `frozen="skip"` or a save hook left it out."""
+    path: RelativePath | Literal["."] | None
+    """Its file or tag folder; "." for the checkpoint itself. None if `frozen="skip"` or a save hook left it out."""
     skipped: bool = False
     """Whether its frozen weights, which for a frozen model are all, were left out."""
     found: bool = False
@@ -164,7 +164,7 @@ class Manifest(Document):
     """Stock checkpoints that were there before this one, though their numbers are no lower."""
     lineage: Lineage | None = None
     health: Health | None = None
-    layout: Literal["accelerate", "trainer"] = "accelerate"
+    layout: Literal["accelerate", "trainer", "deepspeed"] = "accelerate"
     step: int
     optimizer_steps: int
     counted_optimizer: int = 0

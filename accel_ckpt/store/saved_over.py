@@ -1,16 +1,21 @@
 """Detecting that a stock job has saved over one of our checkpoints, whose manifest is then out of date."""
 
 import os
+import re
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from accel_ckpt.formats.names import CLOSING_FILES, LATEST, RANK_RANDOM_STATE
 from accel_ckpt.formats.registry import is_part
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.file_hash import is_unchanged
-from accel_ckpt.store.folder import CUTTING, MANIFEST, MODEL_INFO, RUN_STATE, STAGING, is_moving, read_manifest
+from accel_ckpt.store.folder import CUTTING, ITSELF, MANIFEST, MODEL_INFO, RUN_STATE, STAGING, is_moving, read_manifest
+from accel_ckpt.store.model_info import DIGESTS
 
 if TYPE_CHECKING:
     from accel_ckpt.store.manifest import Manifest
+
+_OF_RANK_0 = re.compile(r"((bf16_)?zero_pp_rank_0_)?mp_rank_00_(model|optim)_states\.pt")
 
 
 def is_saved_over(folder: Location, manifest: "Manifest", names: list[str]) -> bool:
@@ -19,7 +24,11 @@ def is_saved_over(folder: Location, manifest: "Manifest", names: list[str]) -> b
         return False
     if manifest.weights_only:
         return _has_state_again(folder, manifest, names)
-    return isinstance(folder, LocalPath) and _is_all_written_again(folder, manifest, names)
+    if not isinstance(folder, LocalPath):
+        return False
+    if manifest.layout == "deepspeed":
+        return _is_tag_written_again(folder, manifest)
+    return _is_all_written_again(folder, manifest, names)
 
 
 def _has_state_again(folder: Location, manifest: "Manifest", names: list[str]) -> bool:
@@ -50,6 +59,17 @@ def _is_all_written_again(folder: LocalPath, manifest: "Manifest", names: list[s
     # A copy has new times too, but the old bytes.
     telling = optimizers or [name for name in weights if "/" in name] or [*weights, *files.keys() & closing]
     return bool(telling) and not any(is_unchanged(folder / name, files[name], thorough=False) for name in telling)
+
+
+def _is_tag_written_again(folder: LocalPath, manifest: "Manifest") -> bool:
+    """The same for DeepSpeed by itself. Rank 0's files tell, since the stock job may have had fewer ranks."""
+    tag = manifest.models[0].path or ITSELF
+    shards = [str(PurePosixPath(tag, name)) for name in (folder / tag).names() if _OF_RANK_0.fullmatch(name)]
+    sealed_at = max(_time_of(folder, MANIFEST), _time_of(folder, DIGESTS))
+    if not shards or any(_time_of(folder, name) <= sealed_at for name in shards):
+        return False
+    files = manifest.files or read_manifest(folder).files
+    return not any(name in files and is_unchanged(folder / name, files[name], thorough=False) for name in shards)
 
 
 def _time_of(folder: LocalPath, name: str) -> int:

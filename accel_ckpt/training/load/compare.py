@@ -10,7 +10,7 @@ from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, fi
 from accel_ckpt.export.hf import save_rules
 from accel_ckpt.export.hf.torch_tensors import LiveTensor
 from accel_ckpt.export.plan import ParameterIndex
-from accel_ckpt.store.folder import MODEL_INFO
+from accel_ckpt.store.folder import ITSELF, MODEL_INFO
 from accel_ckpt.store.manifest import ModelRecord
 from accel_ckpt.store.model_info import read_fingerprint
 from accel_ckpt.training.backends.base import is_of_fsdp
@@ -174,7 +174,8 @@ def _compare_weights(model: LiveModel, saved: SavedModel | None, plan: LoadPlan)
 def _compare(model: LiveModel, saved: SavedModel, plan: LoadPlan) -> ModelLoadPlan:
     backend, checkpoint, options = model.backend, plan.checkpoint, plan.options
     record = _record(model, plan)
-    source = ModelLoadPlan(saved.location.name, record.skipped if record else options.frozen_is_optional)
+    path = ITSELF if str(saved.location) == str(checkpoint.folder) else saved.location.name
+    source = ModelLoadPlan(path, record.skipped if record else options.frozen_is_optional)
     if (replaced := checkpoint.replaced.get(saved.name)) and backend.is_replicated:
         source = replace(source, copy=replaced.copy or replaced.file)
     view = readable_view(model, saved)

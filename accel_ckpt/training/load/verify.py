@@ -14,6 +14,8 @@ from accel_ckpt.catalog.listing import entries_in, read_entry
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
 from accel_ckpt.errors import CheckpointError, DamageError, Problem, UsageError, first_few
+from accel_ckpt.formats.names import CLOSING_FILES
+from accel_ckpt.formats.zero.files import is_tag_folder
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store import disk
 from accel_ckpt.store.folder import MANIFEST, RUN_STATE, Form, form_of
@@ -99,7 +101,7 @@ class VerifiedCheckpoint:
 def open_saved(folder: Path) -> SavedCheckpoint:
     location = LocalPath(folder)
     found = open_named(location)
-    if found is None or not found.is_whole_folder:
+    if found is None or not (found.is_whole_folder or _is_a_lone_tag(found)):
         if found is None and form_of(location):  # Its weights are lacking, or a save hook took them.
             return SavedCheckpoint(location, {})
         inside = [entry.name for entry in entries_in(location)]
@@ -108,6 +110,12 @@ def open_saved(folder: Path) -> SavedCheckpoint:
     if found.manifest and found.manifest.weights_only:
         raise checks.only_weights(folder)
     return found
+
+
+def _is_a_lone_tag(found: SavedCheckpoint) -> bool:
+    """Whether DeepSpeed has saved it by itself, and not as a part of Accelerate's or Trainer's checkpoint."""
+    is_part = found.manifest or not CLOSING_FILES.isdisjoint(found.folder.parent.names())
+    return is_tag_folder(found.folder) and not is_part
 
 
 def verify(folder: Path, models: list[LiveModel], cluster: Cluster) -> VerifiedCheckpoint:
@@ -207,7 +215,9 @@ def _judge(folder: Path, found: list[tuple[list[Problem], list[str]]]) -> dict[s
     manifest = checkpoint.manifest
     problems = [problem for share, _ in found for problem in share] + checks.check_completeness(checkpoint)
     problems = checks.first_for_each_file(problems)
-    frozen = {m.name: folder / m.path for m in manifest.models if m.path and m.is_frozen} if manifest else {}
+    frozen = {}
+    if manifest and manifest.layout != "deepspeed":  # There the files also hold the script's client state.
+        frozen = {m.name: folder / m.path for m in manifest.models if m.path and m.is_frozen}
     bad_frozen = {name: [p for p in problems if Path(p.file).is_relative_to(path)] for name, path in frozen.items()}
     if len(problems) > sum(map(len, bad_frozen.values())):
         raise DamageError(*checks.with_way_on(checkpoint, problems))

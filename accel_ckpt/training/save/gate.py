@@ -5,6 +5,7 @@ import logging
 import mmap
 import multiprocessing
 import os
+import re
 import threading
 import time
 from collections.abc import Callable
@@ -29,6 +30,8 @@ _PROCESS = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.sp
 _EVENTS = {*_LIST, *_USE, *_COPY, *_REMOVE, *_SIGNAL, *_PROCESS, calls.UNKNOWN_PATH, calls.TRAINS}
 _HARDWARE_PROBES = ("nvidia-smi", "rocm-smi", "numactl")
 """Some scripts and libraries run one at each step."""
+_BESIDE_A_TAG = re.compile(r"latest|zero_to_\w+\.py")
+"""What the save of a DeepSpeed tag also writes, into the folder above."""
 _FINAL = ("_exit", "os.exec")
 _LOADER_WORKER = "pt_data_worker"
 
@@ -138,7 +141,7 @@ class Gate:
 
     def _concerns(self, event: str, path: Path) -> bool:
         folder = self._folder
-        if path.is_relative_to(folder):
+        if path.is_relative_to(folder) or (path.parent == folder.parent and _BESIDE_A_TAG.fullmatch(path.name)):
             return True
         if event in _LIST:  # Retention has yet to run.
             return path == folder.parent

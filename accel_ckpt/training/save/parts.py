@@ -21,7 +21,7 @@ class SaveInfo(TypedDict):
     world_size: int
     global_batch: int | None
     metrics: dict[str, float]
-    layout: NotRequired[Literal["accelerate", "trainer"]]
+    layout: NotRequired[Literal["accelerate", "trainer", "deepspeed"]]
     counted_optimizer: NotRequired[int]
     accumulation: NotRequired[int]
     epoch: NotRequired[int | None]

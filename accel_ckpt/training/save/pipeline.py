@@ -227,6 +227,8 @@ class Saver:
             # Before the files move up, where the script may write over those that the copy is made from.
             self._exporter.convert(folder, transaction.committed, parts.exports, nodes, writer.ledger.threads)
             nodes.each("save_state", close)
+            if request.after_commit:
+                nodes.each("save_state", request.after_commit)
             self._tell_of(request, coverage)
             if request.on_each_node:
                 _copy_to_each_node(nodes, folder)

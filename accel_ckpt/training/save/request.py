@@ -42,6 +42,8 @@ class SaveRequest:
     """Given if the checkpoint lies in a run's folder."""
     before: Callable[[], None] | None = None
     """On each node, before anything is written. It may refuse the save."""
+    after_commit: Callable[[], None] | None = None
+    """On each node, once the files are in place, and before the mirror and retention."""
     weights_only: bool = False
     may_hide: bool = True
     """False if the user's code expects the folder to be there while it is written."""
