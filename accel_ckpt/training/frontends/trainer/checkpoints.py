@@ -317,7 +317,14 @@ class TrainerCheckpoints:
         write = partial(frontend.write, models, weights, lambda: stock(model, trial, *rest, **named), folder, extra)
         may_hide = not internals.writes_checkpoints_itself(trainer)
         request = SaveRequest(
-            folder, models, write, info, run, None, trainer.args.save_only_model, may_hide, questions=questions
+            folder,
+            models,
+            write,
+            info,
+            run,
+            weights_only=trainer.args.save_only_model,
+            may_hide=may_hide,
+            questions=questions,
         )
         if self._is_autosaving:
             with self._core.saving():
