@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator, DeepSpeedPlugin, PartialState
 
 import accel_ckpt
 from tests.support import data, jobs
@@ -29,34 +30,47 @@ def snippets(language, page="README.md"):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
 
 
-def run_snippets(folder):
+def run_manager_snippets(folder):
     os.chdir(folder)
-    _, drop_in, long_run = snippets("python")
-    accelerator, model = jobs.new_accelerator("zero3"), jobs.new_model("llama")
+    os.environ["ACCELERATE_USE_DEEPSPEED"] = "true"
+    PartialState(cpu=True)
+    plugins = {
+        name: DeepSpeedPlugin(hf_ds_config=jobs.deepspeed_config(3), zero3_init_flag=False)
+        for name in ("student", "teacher")
+    }
+    accelerator, model = Accelerator(deepspeed_plugins=plugins), jobs.new_model("llama")
+    assert accelerator.num_processes == 2
     samples = [{"input_ids": data.sample(n), "labels": data.sample(n)} for n in range(20)]
-    prepared = accelerator.prepare(
+    student, optimizer, loader = accelerator.prepare(
         model, torch.optim.AdamW(model.parameters()), torch.utils.data.DataLoader(samples, 2)
     )
-    names = dict(zip(("accelerator", "model", "optimizer", "loader"), (accelerator, *prepared), strict=True))
-    exec(drop_in + long_run, names)
+    accelerator.state.select_deepspeed_plugin("teacher")
+    teacher = accelerator.prepare(jobs.new_model("llama"))
+    accelerator.state.select_deepspeed_plugin("student")
+    names = {"accelerator": accelerator, "student": student, "teacher": teacher}
+    exec(snippets("python")[0], names)
+    names |= {"model": student, "optimizer": optimizer, "loader": loader}
+    exec(snippets("python", "docs/saving.md")[1], names)
 
 
 def run_trainer_snippet(folder):
-    exec(snippets("python")[0], {"trainer": new_trainer("zero2", folder, callback=None)})
+    exec(snippets("python")[2], {"trainer": new_trainer("zero2", folder, callback=None)})
 
 
 def test_the_readme(tmp_path, monkeypatch):
-    run_ranks(run_snippets, 2, tmp_path)
+    run_ranks(run_manager_snippets, 2, tmp_path)
     run_ranks(run_trainer_snippet, 2, tmp_path / "trainer")
     assert [entry.state for entry in accel_ckpt.ls(tmp_path / "trainer")] == ["complete"] * 3
     monkeypatch.chdir(tmp_path)
+    exec(snippets("python")[1], names := {})
+    assert isinstance(names["model"], transformers.LlamaForCausalLM)
     lines = [
         shlex.split(line)
         for block in snippets("sh")
         for line in block.splitlines()
         if re.match("accel-ckpt (?!run|rehearse)", line)
     ]
-    assert [command(*line[1:]).status for line in lines] == [0] * 5
+    assert [command(*line[1:]).status for line in lines] == [0] * 4
 
 
 def test_links_in_the_docs_lead_somewhere():

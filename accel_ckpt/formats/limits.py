@@ -1,4 +1,4 @@
-"""Caps on what a file may claim. Each is far above any real checkpoint, and docs/limits.md lists them."""
+"""Caps on what a file may claim. Each is far above any real checkpoint."""
 
 from accel_ckpt.errors import UnsupportedError, escape
 

@@ -1,1 +1,1 @@
-"""The only code that changes the user's process. Importing it changes nothing, and docs/process.md lists each hook."""
+"""The only code that changes the user's process. Importing it changes nothing. docs/reference.md lists each hook."""

@@ -1,4 +1,4 @@
-"""What we hook is what docs/process.md lists, and it is given back."""
+"""What we hook is what docs/reference.md lists, and it is given back."""
 
 import ast
 import copy
@@ -26,7 +26,7 @@ from tests.support.ranks import RanksFailed, run_ranks
 from tests.support.trainers import On, new_trainer
 
 PACKAGE = Path(accel_ckpt.__file__).parent
-PAGE = (Path(__file__).parents[2] / "docs/process.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs/reference.md").read_text()
 LISTED = set(re.findall(r"`([\w.]+)`", PAGE.partition("## What accel_ckpt hooks")[2].partition("\n## ")[0]))
 
 
