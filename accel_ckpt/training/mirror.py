@@ -27,101 +27,114 @@ from accel_ckpt.training.cluster.ranks import Cluster, nothing
 from accel_ckpt.training.cluster.rounds import UPLOADING
 from accel_ckpt.training.log import logger
 
-_HELD = 2
-"""Of those that wait, the newest are spared by retention. A link slower than the saves must not fill the disk."""
-_PROGRESS, _SCATTERED = "uploaded", "scattered "
+_MOST_HELD = 2
+"""How many of the newest queued checkpoints retention spares. More would let a slow network fill the disk."""
+_PROGRESS = "uploaded"
+"""A shared counter that grows while any rank uploads."""
+_SCATTERED = "scattered "
+"""Begins the name of a shared counter that is set if an upload's shares did not end up in one folder."""
 _NEWS_SECONDS = 0.2
 
 
-class Upload(NamedTuple):
+class _QueuedUpload(NamedTuple):
     folder: Path
     share: Share
     is_leader: bool
     """Whether this rank committed it, and so sees it at once."""
-    tally: str
-    """Counts the ranks that have sent their share."""
+    counter: str
+    """The name of the shared counter of the ranks that have sent their share."""
 
 
 class _Backlog(NamedTuple):
+    """The state of one rank's queue at a save, or of all ranks' queues."""
+
     held: set[str]
     is_behind: bool
     """Whether the joint upload has yet to end."""
     job: str
-    places: set[str]
-    """Where the ranks would write. A folder on another machine may be another folder."""
-    tally: str = ""
+    destinations: set[str]
+    """Where the ranks would write. The same path on another machine may be another folder."""
+    counter: str = ""
 
 
-class _Overtaken(CheckpointError):
-    """The job is being terminated, and has little time left for a newer checkpoint."""
+class _Superseded(CheckpointError):
+    """Ends an upload in favour of a newer checkpoint, since the job is being terminated and has little time left."""
 
 
 class Uploads:
-    """One thread on each rank, for that rank's files. The newest checkpoint goes first.
+    """Each rank uploads its own files, on one thread. The newest checkpoint goes first.
 
-    Over a slow link, ranks would each skip other checkpoints and complete none. So one at a time is the joint upload,
-    which no rank skips.
+    Over a slow network, each rank would skip other checkpoints, and none would ever be complete. So the ranks agree on
+    one checkpoint at a time, the joint upload, which no rank skips.
     """
 
     def __init__(self, mirror: Mirror, cluster: Cluster) -> None:
         self.mirror, self._cluster = mirror, cluster
         self.other_runs: Collection[Path] = ()
         """Folders whose checkpoints on the mirror are known not to be this run's."""
-        self._place = "" if is_url(str(mirror)) else f"{machine()} {mirror}"
-        self._waiting: list[Upload] = []
-        self._failed: dict[Path, tuple[Upload, str]] = {}
-        self._current: Upload | None = None
-        self._last: Upload | None = None
-        """Until it has arrived, or its failure has been raised."""
-        self._joint: Upload | None = None
-        self._unconfirmed: Upload | None = None
-        """On rank 0, the last one, until it has been asked whether the shares met."""
+        self._destination = "" if is_url(str(mirror)) else f"{machine()} {mirror}"
+        self._waiting: list[_QueuedUpload] = []
+        self._failed: dict[Path, tuple[_QueuedUpload, str]] = {}
+        self._current: _QueuedUpload | None = None
+        self._last: _QueuedUpload | None = None
+        """The newest checkpoint, until it has arrived or its failure has been raised."""
+        self._joint: _QueuedUpload | None = None
+        self._unconfirmed: _QueuedUpload | None = None
+        """On rank 0: the newest checkpoint, until it has been checked that its shares went into one folder."""
         self._held_by_others: set[str] = set()
-        self._places: dict[str, int] = {}
-        """By an upload's tally: how many ranks had sent their share with this one. A further attempt keeps it."""
+        self._arrival_numbers: dict[str, int] = {}
+        """By an upload's counter: this rank's number among those that have sent their share. A retry keeps it."""
         self._job = uuid.uuid4().hex[:12]
         self._line: Line | None = None
+        """A rollback's record that has yet to be sent."""
         self._added: list[tuple[Path, str]] = []
         self._lock = threading.Lock()
         self._thread: watchdog.WatchedThread | None = None
-        self._is_overtaken = False
-        self._news_at, self._is_used, self._is_leader = 0.0, False, True
+        self._is_superseded = False
+        self._news_at = 0.0
+        """When the other ranks were last told of progress."""
+        self._is_used = False
+        self._is_leader = True
 
     def holds(self, folder: Path) -> bool:
-        """Whether retention must leave it. A failed one is not held, or an outage would fill the disk."""
+        """Whether retention must keep the folder. A failed upload does not count, or an outage would fill the disk."""
         return folder.name in self._held_by_others or folder in self._held()
 
     def _held(self, coming: Path | None = None) -> set[Path]:
-        """One that is `coming` is about to take a place among those that wait."""
+        """The folders that this rank's uploads need. `coming` is about to be queued, and takes one of the slots."""
         with self._lock:
             waiting = [upload for upload in self._waiting if upload.folder != coming]
-            places = _HELD - 1 if coming else _HELD
-            return {upload.folder for upload in (self._current, self._joint, *waiting[-places:]) if upload}
+            slots = _MOST_HELD - 1 if coming else _MOST_HELD
+            return {upload.folder for upload in (self._current, self._joint, *waiting[-slots:]) if upload}
 
     def send(self, folder: Path, nodes: Nodes) -> None:
         """A collective, which returns once the upload has started on all ranks."""
 
         def own() -> _Backlog:
-            return _Backlog({held.name for held in self._held(folder)}, bool(self._joint), self._job, {self._place})
+            return _Backlog(
+                {held.name for held in self._held(folder)}, bool(self._joint), self._job, {self._destination}
+            )
 
-        def merge(all_: list[_Backlog]) -> _Backlog:
-            held = {name for backlog in all_[1:] for name in backlog.held}
-            places = {place for backlog in all_ for place in backlog.places}
-            return _Backlog(held, any(each.is_behind for each in all_), all_[0].job, places, uuid.uuid4().hex)
+        def merge(backlogs: list[_Backlog]) -> _Backlog:
+            held = {name for backlog in backlogs[1:] for name in backlog.held}
+            destinations = {destination for backlog in backlogs for destination in backlog.destinations}
+            return _Backlog(
+                held, any(each.is_behind for each in backlogs), backlogs[0].job, destinations, uuid.uuid4().hex
+            )
 
         cluster = nodes.cluster
-        if scattered := self._scattered():
+        if scattered := self._scattered_message():
             logger.warning(scattered)
         backlog = cluster.agree("save_state", own, merge)
         if cluster.world == self._cluster.world:
             self._held_by_others, self._is_leader = backlog.held, nodes.is_leader
-        senders = cluster.world if nodes.is_split or len(backlog.places) == 1 else 1
-        upload = Upload(folder, Share(cluster.rank, senders, backlog.job), nodes.is_leader, backlog.tally)
+        senders = cluster.world if nodes.is_split or len(backlog.destinations) == 1 else 1
+        upload = _QueuedUpload(folder, Share(cluster.rank, senders, backlog.job), nodes.is_leader, backlog.counter)
         self._unconfirmed = upload if cluster.rank == 0 and senders > 1 else None
         add = partial(self._add, upload, is_joint=not backlog.is_behind)
         cluster.agree("save_state", add if cluster.rank < senders else nothing)
 
-    def _add(self, upload: Upload, is_joint: bool) -> None:
+    def _add(self, upload: _QueuedUpload, is_joint: bool) -> None:
         with self._lock:
             self._failed.pop(upload.folder, None)
             self._waiting = [*(other for other in self._waiting if other.folder != upload.folder), upload]
@@ -132,38 +145,39 @@ class Uploads:
         exit.before_exit(self.finish)
 
     def add_file(self, folder: Path, name: str) -> None:
-        """One that this rank has added to a checkpoint after its commit."""
+        """Queues a file that this rank has added to a checkpoint after its commit."""
         self._added.append((folder, name))
         self._start()
         exit.before_exit(self.finish)
 
     def add_record(self, line: Line) -> None:
-        """A change of line, so that a job with only the mirror to go by does not resume what was abandoned."""
+        """Queues a rollback's record, so that a job that has only the mirror does not resume what was abandoned."""
         if self._cluster.rank == 0:
             self._line = line
             self._start()
             exit.before_exit(self.finish)
 
     def _start(self) -> None:
-        """Gives those that failed before another try."""
+        """Queues the failed uploads again, and starts the thread if there is work for it."""
         with self._lock:
             self._waiting = [*(upload for upload, _ in self._failed.values()), *self._waiting]
             self._waiting.sort(key=lambda upload: upload is self._last)
             self._failed = {}
             if (self._waiting or self._line or self._added) and self._thread is None:
                 self._is_used = True
-                self._cluster.tally(UPLOADING, 1)
+                self._cluster.increment(UPLOADING)
                 self._thread = watchdog.WatchedThread("upload", self._drain)
                 self._thread.start()
 
     def wait(self) -> None:
-        """Also for other ranks' uploads, or this rank would run ahead into a collective with a watchdog."""
+        """Also waits for other ranks' uploads. Else this rank would run ahead into a collective, and time out."""
         if self._wait_for_own():
             with suppress(watchdog.StallError):  # Rank 0 has left, which it does only once nobody uploads.
                 self._wait_for_other_ranks()
             self._held_by_others = set()
 
     def _wait_for_own(self) -> bool:
+        """Returns False if the upload has stalled."""
         self._start()
         if thread := self._thread:
             try:
@@ -175,8 +189,8 @@ class Uploads:
 
     def _wait_for_other_ranks(self) -> None:
         progress, since = None, time.monotonic()
-        while self._cluster.tally(UPLOADING) and time.monotonic() - since < self._cluster.timeout:
-            before, progress = progress, self._cluster.tally(_PROGRESS)
+        while self._cluster.read_counter(UPLOADING) and time.monotonic() - since < self._cluster.timeout:
+            before, progress = progress, self._cluster.read_counter(_PROGRESS)
             if progress != before:
                 since = time.monotonic()
             meter.sleep(_NEWS_SECONDS / 4)
@@ -198,13 +212,13 @@ class Uploads:
                 f"{last.folder} is saved, but did not reach the mirror {self.mirror}. {reason}\n"
                 "Keep this disk until it has: the next resume uploads it, and so does `accel-ckpt copy`."
             )
-        if scattered := self._scattered():
+        if scattered := self._scattered_message():
             raise CheckpointError(scattered)
 
-    def _scattered(self) -> str | None:
-        """What to say, once, if all ranks have sent their shares and not even the last of them found the others'."""
+    def _scattered_message(self) -> str | None:
+        """A message, given once, if all ranks have sent their shares and the last did not find the others'."""
         upload, self._unconfirmed = self._unconfirmed, None
-        if upload is None or not self._cluster.tally(_SCATTERED + upload.tally):
+        if upload is None or not self._cluster.read_counter(_SCATTERED + upload.counter):
             return None
         return (
             f"{upload.folder} is saved, but is incomplete on the mirror {self.mirror}: the ranks do not see each "
@@ -220,43 +234,56 @@ class Uploads:
                     continue
                 if not self._waiting:
                     self._current = self._thread = None
-                    self._cluster.tally(UPLOADING, -1)
+                    self._cluster.increment(UPLOADING, -1)
                     return
-                joint = None if self._is_overtaken else self._joint
-                self._current = upload = joint if joint and joint in self._waiting else self._waiting[-1]
+                upload = self._waiting[-1]
+                if self._joint and self._joint in self._waiting and not self._is_superseded:
+                    upload = self._joint
+                self._current = upload
                 self._waiting.remove(upload)
             try:
-                patience = PATIENCE_SECONDS if upload is self._last and not upload.is_leader else 0
-                is_whole = _comes_whole(upload.folder, patience)
-                if is_whole or upload is self._last:  # One that had to wait may have been pruned since.
-                    is_last = partial(self._is_last, upload)
-                    if self.mirror.upload(LocalPath(upload.folder), upload.share, self._advance, is_last):
-                        self._cluster.tally(_SCATTERED + upload.tally, 1)
-                self._places.pop(upload.tally, None)
-                with self._lock:
-                    self._last = None if self._last is upload else self._last
+                self._send_share(upload)
             except Exception as error:
-                with self._lock:
-                    self._failed[upload.folder] = upload, (reason := without_secrets(error))
-                if isinstance(error, SavedAgain):
-                    logger.warning(
-                        f"{upload.folder} was replaced before its upload ended. If that happens at each save, none "
-                        "reaches the mirror until the job ends: save to numbered folders, or less often."
-                    )
-                elif not isinstance(error, _Overtaken):
-                    logger.warning(f"{upload.folder} is not mirrored yet; the next save tries again. {reason}")
+                self._note_failure(upload, error)
             with self._lock:
-                self._joint = None if self._joint is upload else self._joint
+                if self._joint is upload:
+                    self._joint = None
 
-    def _is_last(self, upload: Upload) -> bool:
+    def _send_share(self, upload: _QueuedUpload) -> None:
+        patience = PATIENCE_SECONDS if upload is self._last and not upload.is_leader else 0
+        is_complete = _becomes_complete(upload.folder, patience)
+        if is_complete or upload is self._last:  # One that had to wait may have been pruned since.
+            is_last = partial(self._is_last, upload)
+            is_scattered = self.mirror.upload(LocalPath(upload.folder), upload.share, self._advance, is_last)
+            if is_scattered:
+                self._cluster.increment(_SCATTERED + upload.counter)
+        self._arrival_numbers.pop(upload.counter, None)
+        with self._lock:
+            if self._last is upload:
+                self._last = None
+
+    def _note_failure(self, upload: _QueuedUpload, error: Exception) -> None:
+        reason = without_secrets(error)
+        with self._lock:
+            self._failed[upload.folder] = upload, reason
+        if isinstance(error, SavedAgain):
+            logger.warning(
+                f"{upload.folder} was replaced before its upload ended. If that happens at each save, none "
+                "reaches the mirror until the job ends: save to numbered folders, or less often."
+            )
+        elif not isinstance(error, _Superseded):
+            logger.warning(f"{upload.folder} is not mirrored yet; the next save tries again. {reason}")
+
+    def _is_last(self, upload: _QueuedUpload) -> bool:
+        """Whether this rank is the last to have sent its share, and so commits the checkpoint on the mirror."""
         if upload.share.world == 1:
             return True
-        if upload.tally not in self._places:
+        if upload.counter not in self._arrival_numbers:
             try:
-                self._places[upload.tally] = self._cluster.next_place(upload.tally, upload.share.world)
+                self._arrival_numbers[upload.counter] = self._cluster.take_number(upload.counter, upload.share.world)
             except watchdog.StallError:  # SIGTERM has ended the store. Any rank that finds all shares then commits.
                 return True
-        return self._places[upload.tally] == upload.share.world
+        return self._arrival_numbers[upload.counter] == upload.share.world
 
     def _send_line(self) -> None:
         if line := self._line:
@@ -267,10 +294,11 @@ class Uploads:
                     f"The rollback is not on the mirror yet; the next save tries again. {without_secrets(error)}"
                 )
             else:
-                self._line = None if self._line is line else self._line
+                if self._line is line:
+                    self._line = None
 
     def _send_added_files(self) -> None:
-        """A checkpoint's own upload has made its folder there, and one that is tried again takes them along."""
+        """Those of a checkpoint that is still queued wait for its upload, which makes its folder on the mirror."""
         for folder, name in list(self._added):
             if any(upload.folder == folder for upload in self._waiting):
                 continue
@@ -284,15 +312,15 @@ class Uploads:
         meter.advance()
         if time.monotonic() - self._news_at > _NEWS_SECONDS:
             self._news_at = time.monotonic()
-            self._cluster.tally(_PROGRESS, 1)
+            self._cluster.increment(_PROGRESS)
             if self._last in self._waiting and self._cluster.is_terminating():
-                self._is_overtaken = True
-        if self._is_overtaken and self._last in self._waiting:
-            raise _Overtaken
+                self._is_superseded = True
+        if self._is_superseded and self._last in self._waiting:
+            raise _Superseded
 
 
-def _comes_whole(folder: Path, seconds: float) -> bool:
-    """Another machine's commit may take that long to show."""
+def _becomes_complete(folder: Path, seconds: float) -> bool:
+    """Waits so many seconds for the checkpoint to be complete. Another machine's commit may take time to show."""
     deadline = time.monotonic() + seconds
     while not (disk.reveal(folder) and form_of(LocalPath(folder)) is Form.COMPLETE):
         if time.monotonic() >= deadline:

@@ -1,4 +1,4 @@
-"""This process's link to the other ranks: requests to the store, a bell that ends a wait, and messages of any size."""
+"""This process's link to the other ranks: requests to the store, wake-ups that end a wait, and large messages."""
 
 import os
 import pickle
@@ -16,13 +16,13 @@ import torch.distributed as dist
 
 from accel_ckpt.hooks import exit
 from accel_ckpt.store.lease import machine
-from accel_ckpt.training.cluster.store import EXIT_SECONDS, JobStore, Worker
+from accel_ckpt.training.cluster.store import EXIT_SECONDS, JobStore, SerialWorker
 from accel_ckpt.training.cluster.tcp import Client, Server, Ticket
 from accel_ckpt.training.cluster.watchdog import TICK, StallError
 from accel_ckpt.training.log import logger
 
 T = TypeVar("T")
-Parcel = bytes | tuple[Ticket, int]
+Payload = bytes | tuple[Ticket, int]
 """A pickle, or where to fetch one of that size."""
 PATIENCE_SECONDS = 20.0
 """A longer wait is logged."""
@@ -34,14 +34,14 @@ _LAST_VOTE_SECONDS = 60.0
 _LONGEST_LISTENING = timedelta(days=7)
 
 
-def ring(store: Any, ranks: Iterable[int], values: dict[str, bytes] | None = None) -> None:
+def notify(store: Any, ranks: Iterable[int], values: dict[str, bytes] | None = None) -> None:
     """Sets the values and wakes these ranks, in one request."""
-    every = (values or {}) | {_bell(rank): b"" for rank in ranks}
+    every = (values or {}) | {_wake_key(rank): b"" for rank in ranks}
     store.multi_set(list(every), list(every.values()))
 
 
-def _bell(rank: int) -> str:
-    return f"bell/{rank}"
+def _wake_key(rank: int) -> str:
+    return f"wake/{rank}"
 
 
 class Link:
@@ -51,35 +51,43 @@ class Link:
         """On rank 0, the channels that this process has used."""
         self.rounds: dict[str, bytes] = {}
         """By channel, the token of the last round that all ranks were seen in."""
-        self._requests, self._listener, self.voter = workers = Worker("store"), Worker("bell"), Worker("votes")
+        self._requests = SerialWorker("store")
+        self._listener = SerialWorker("listener")
+        self.voter = SerialWorker("votes")
+        workers = self._requests, self._listener, self.voter
         self._connections: dict[str, Any] = {}
         self._sleepers: set[threading.Event] = set()
-        self._is_listening, self._is_ending, self._bell_lock = False, threading.Event(), threading.RLock()
-        exit.last_of_all(partial(_wind_down, *workers, self._is_ending))
+        self._sleep_lock = threading.RLock()
+        self._is_listening = False
+        self._is_ending = threading.Event()
+        exit.last_of_all(partial(_shut_down, *workers, self._is_ending))
         for worker in workers:
             weakref.finalize(self, worker.stop).atexit = False
         self._servers: dict[bool, Server] = {}
+        """By whether it listens on loopback only."""
         self._servers_lock = threading.Lock()
         self._unread: dict[tuple[str, int], tuple[Server, Ticket]] = {}
         """By channel and reader, the last large message. One that was never read goes when the next is sent."""
         self._network = _network()
         own = {f"network/{rank}": self._network}
-        own |= {f"{work}/stands/{rank}": b"" for work in ("training", "background")}  # An earlier start's is outdated.
+        for work in ("training", "background"):  # What an earlier start of the job has left there is outdated.
+            own[f"{work}/stuck/{rank}"] = b""
         self.submit(lambda store: store.multi_set(list(own), list(own.values())))
         # A connection can take seconds, where torch's look-up of its name is slow.
-        self.submit(lambda _: self._listener.submit(partial(self._connection, "bell")))
+        self.submit(lambda _: self._listener.submit(partial(self._connection, "listener")))
 
     def _connection(self, purpose: str) -> Any:
-        """Only on the worker that uses it."""
+        """Each worker has its own, and only that worker may call this."""
         if purpose not in self._connections:
             self._connections[purpose] = self._store.connect()
         return self._connections[purpose]
 
     def submit(self, job: Callable[[Any], T]) -> futures.Future[T]:
-        """Has `job` called with the store. It never blocks, and is safe in a signal handler."""
+        """Calls `job` with the store, on a worker thread. It never blocks, and is safe in a signal handler."""
         return self._requests.submit(lambda: job(self._connection("requests")))
 
     def call(self, job: Callable[[Any], T], timeout: float) -> T:
+        """As `submit`, and waits for the result. Raises StallError if the store is lost or does not answer."""
         future = self.submit(job)
         for tick in range(int(timeout / TICK) + 1):
             try:
@@ -96,43 +104,43 @@ class Link:
 
     @contextmanager
     def listening(self) -> Iterator[Callable[[], bool]]:
-        """Gives a function that sleeps for a tick, or until the bell rings, and says whether it has rung.
+        """Yields a function that sleeps for a tick or until this rank is notified, and returns whether it was.
 
-        The bell only says when to look, so no meeting depends on it. It is listened for only while someone waits:
-        torch prints a stack trace if the host exits under a waiting client.
+        A notification only says when to look at the store, so a lost one costs time and nothing else. The link listens
+        only while a thread waits, because torch prints a stack trace if the host exits under a waiting client.
         """
         woken = threading.Event()
 
         def sleep() -> bool:
-            with self._bell_lock:
+            with self._sleep_lock:
                 if not self._is_listening and not woken.is_set():
                     self._is_listening = True
                     self._listener.submit(self._listen)
-            has_rung = woken.wait(TICK)
+            is_notified = woken.wait(TICK)
             if self._is_ending.is_set():
                 raise StallError(f"Rank {self.rank} is ending.")
-            if has_rung:
+            if is_notified:
                 woken.clear()
-            return has_rung
+            return is_notified
 
-        with self._bell_lock:
+        with self._sleep_lock:
             self._sleepers.add(woken)
         try:
             yield sleep
         finally:
-            with self._bell_lock:
+            with self._sleep_lock:
                 self._sleepers.remove(woken)
                 if self._is_listening and not self._sleepers:
-                    self.submit(lambda store: ring(store, [self.rank]))
+                    self.submit(lambda store: notify(store, [self.rank]))
 
     def _listen(self) -> None:
-        """If the store is lost, the sleepers' own next request says so."""
+        """Blocks until this rank is notified. If the store is lost, each sleeper's next request reports that."""
         try:
-            store = self._connection("bell")
-            store.wait([_bell(self.rank)], _LONGEST_LISTENING)
-            store.delete_key(_bell(self.rank))
+            store = self._connection("listener")
+            store.wait([_wake_key(self.rank)], _LONGEST_LISTENING)
+            store.delete_key(_wake_key(self.rank))
         finally:
-            with self._bell_lock:
+            with self._sleep_lock:
                 self._is_listening = False
                 for sleeper in self._sleepers:
                     sleeper.set()
@@ -149,14 +157,17 @@ class Link:
     def client(self, ticket: Ticket, timeout: float) -> Client:
         return Client(ticket, self._store.host, timeout)
 
-    def pack(self, message: object, channel: str, reader: int, timeout: float) -> Parcel:
+    def pack(self, message: object, channel: str, reader: int, timeout: float) -> Payload:
+        """Pickles a message. A large one stays here, and the reader gets a ticket with which to fetch it over TCP."""
+
         def read_once(*_: object) -> bytes:
             server.withdraw(ticket)
             return unsent.pop()
 
-        if earlier := self._unread.pop((channel, reader), None):
-            earlier[0].withdraw(earlier[1])
-        unsent = [pickle.dumps(message)]
+        if (channel, reader) in self._unread:
+            last_server, last_ticket = self._unread.pop((channel, reader))
+            last_server.withdraw(last_ticket)
+        unsent = [pickle.dumps(message)]  # In a list, so that the read frees it.
         if len(unsent[0]) <= _LARGE:
             return unsent[0]
         server, size = self.server_for([reader], timeout), len(unsent[0])
@@ -164,10 +175,10 @@ class Link:
         self._unread[channel, reader] = server, ticket
         return ticket, size
 
-    def unpack(self, parcel: Parcel, timeout: float) -> Any:
-        if isinstance(parcel, bytes):
-            return pickle.loads(parcel)
-        ticket, size = parcel
+    def unpack(self, payload: Payload, timeout: float) -> Any:
+        if isinstance(payload, bytes):
+            return pickle.loads(payload)
+        ticket, size = payload
         data = bytearray(size)
         with closing(self.client(ticket, timeout)) as client:
             client.read_into("a message", 0, memoryview(data))
@@ -180,12 +191,11 @@ def _network() -> bytes:
     return f"{machine()} {os.path.exists(namespace) and os.stat(namespace).st_ino}".encode()
 
 
-def _wind_down(requests: Worker, listener: Worker, voter: Worker, is_ending: threading.Event) -> None:
+def _shut_down(requests: SerialWorker, listener: SerialWorker, voter: SerialWorker, is_ending: threading.Event) -> None:
     """A thread that returns from torch while the interpreter shuts down aborts the process."""
     has_failed = hasattr(sys, "last_value")
-    if not voter.await_idle(
-        EXIT_SECONDS if has_failed else _LAST_VOTE_SECONDS
-    ):  # Another rank has not come to its last vote.
+    seconds = EXIT_SECONDS if has_failed else _LAST_VOTE_SECONDS
+    if not voter.await_idle(seconds):  # Another rank has not come to its last vote.
         is_ending.set()
         voter.await_idle()
     if requests.await_idle():
@@ -196,6 +206,7 @@ _links: weakref.WeakKeyDictionary[Any, Link] = weakref.WeakKeyDictionary()
 
 
 def link_of_job() -> Link:
-    if (group := dist.group.WORLD) not in _links:
+    group = dist.group.WORLD
+    if group not in _links:
         _links[group] = Link(JobStore(dist.distributed_c10d._get_default_store()), dist.get_rank())
     return _links[group]

@@ -1,4 +1,4 @@
-"""Which ranks see the same folder. Found by a probe, unless the option `storage` says."""
+"""Which ranks see the same folder. A probe finds that out, unless the option `storage` says."""
 
 import os
 import re
@@ -26,8 +26,9 @@ PATIENCE_SECONDS = 15.0
 """How long a network file system may take to show another machine's new file."""
 
 _Identity = tuple[str, int, str]
+"""A folder's machine, device and path. Ranks for which it is equal share the folder."""
 Site = tuple[_Identity, str]
-"""Where a rank finds the folder above a checkpoint, and the checkpoint's name."""
+"""The identity of the folder above a checkpoint, as one rank finds it, and the checkpoint's name."""
 _probed: dict[tuple[_Identity, ...], list[list[int]]] = {}
 
 
@@ -57,7 +58,7 @@ class Nodes:
     def each(
         self, action: str, work: Callable[[], T], decide: Callable[[list[T]], R] = nothing, tell_all: bool = True
     ) -> R:
-        """As `Cluster.agree`, with only the leaders working; and unless `tell_all`, with only them told."""
+        """As `Cluster.agree`, but only the leaders work. Without `tell_all`, only they get the decision."""
 
         def from_leaders(reports: list[Any]) -> R:
             return decide([reports[leader] for leader in self.leaders])
@@ -70,7 +71,7 @@ class Nodes:
         return self.each(action, lambda: set(work()), lambda found: {item for items in found for item in items})
 
     def require_visible(self, paths: Iterable[Path]) -> None:
-        """Holds storage="shared" to its word: this rank must come to see what other ranks have written."""
+        """With storage="shared", waits until this rank sees what others have written, and raises if it does not."""
         if self.cluster.storage != "shared":
             return
         deadline = time.monotonic() + PATIENCE_SECONDS
@@ -84,7 +85,7 @@ class Nodes:
 
 
 class NodeSearch:
-    """The steps of `find_nodes`, for a caller that has a meeting of its own to take them in."""
+    """The steps of `find_nodes`, for a caller that folds them into a meeting of its own."""
 
     def __init__(self, folder: Path, cluster: Cluster, is_run: bool = False) -> None:
         self._folder, self._cluster = folder, cluster
@@ -103,7 +104,8 @@ class NodeSearch:
         by_identity: dict[_Identity, list[int]] = {}
         for rank, identity in enumerate(self._identities):
             by_identity.setdefault(identity, []).append(rank)
-        groups, storage = list(by_identity.values()), None if _is_download(self._folder) else self._cluster.storage
+        groups = list(by_identity.values())
+        storage = None if _is_download(self._folder) else self._cluster.storage
         if storage == "shared":
             return [list(range(len(sites)))], None
         if storage == "local" or len(groups) == 1:
@@ -137,7 +139,10 @@ def here() -> str:
 
 
 def differ_on_a_machine(places: Iterable[tuple[str, str]]) -> bool:
-    """Given each rank's `here` and path. Then the paths are not the nodes' own disks, but hold a time or the like."""
+    """Given each rank's `here()` and path, whether two ranks of one machine name different paths.
+
+    Such paths cannot stand for the nodes' own disks. More likely they have a time in them.
+    """
     distinct = set(places)
     return len(distinct) > len({host for host, _ in distinct})
 
@@ -158,21 +163,21 @@ def _probe(action: str, folder: Path, sites: Nodes, token: str) -> tuple[list[li
     """Each machine leaves a file, and looks for the others'. Also returns whether all could write theirs."""
     own, is_new = folder / f"{token}.{sites.cluster.rank}", not folder.exists()
 
-    def leave() -> dict[int, str]:
+    def write_file() -> dict[int, str]:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             own.touch()
-        except OSError:  # Read-only: the machine then stands alone, which does no harm where nothing is written.
+        except OSError:  # Read-only. The machine then counts as a node of its own, which is harmless for a load.
             return {}
         return {sites.cluster.rank: machine()}
 
     def look() -> frozenset[int]:
-        deadline, here = time.monotonic() + PATIENCE_SECONDS, machine()
-        elsewhere = {rank for rank, host in left.items() if host != here}  # A machine sees its own files at once.
+        deadline, own_host = time.monotonic() + PATIENCE_SECONDS, machine()
+        elsewhere = {rank for rank, host in writers.items() if host != own_host}  # Its own files show at once.
         while True:
             # Listings and look-ups by name are cached apart, and either may be stale.
             seen = {int(name.rpartition(".")[2]) for name in LocalPath(folder).names() if name.startswith(token)}
-            seen |= {rank for rank in left.keys() - seen if os.path.exists(folder / f"{token}.{rank}")}
+            seen |= {rank for rank in writers.keys() - seen if os.path.exists(folder / f"{token}.{rank}")}
             if seen >= elsewhere or time.monotonic() > deadline:
                 return frozenset({sites.cluster.rank, *seen})
             meter.sleep(0.1)
@@ -185,7 +190,9 @@ def _probe(action: str, folder: Path, sites: Nodes, token: str) -> tuple[list[li
             groups.setdefault(view, []).extend(site)
         return [sorted(group) for group in groups.values()]
 
-    left = sites.each(action, leave, lambda found: {rank: host for each in found for rank, host in each.items()})
+    writers = sites.each(
+        action, write_file, lambda found: {rank: host for each in found for rank, host in each.items()}
+    )
     groups = sites.each(action, look, join)
 
     def clear() -> None:
@@ -195,4 +202,4 @@ def _probe(action: str, folder: Path, sites: Nodes, token: str) -> tuple[list[li
                 folder.rmdir()
 
     sites.each(action, clear)
-    return groups, len(left) == len(sites.groups)
+    return groups, len(writers) == len(sites.groups)

@@ -24,13 +24,15 @@ def reading_across(action: str, nodes: Nodes, folder: Path) -> Iterator[tuple[Lo
     def serve(name: str, offset: int, count: int) -> bytearray:
         if name not in own or count > BLOCK:
             raise CheckpointError(f"Rank {nodes.cluster.rank} does not offer that part of {name} in {folder}.")
-        (local / name).read_into(offset, memoryview(block := bytearray(count)))
+        block = bytearray(count)
+        (local / name).read_into(offset, memoryview(block))
         return block
 
     def offer() -> tuple[Ticket, dict[str, int]]:
         own.update({name: (local / name).size() for name in local.files()})
         server = link.server_for(nodes.leaders, timeout)
-        stack.callback(server.withdraw, ticket := server.offer(serve, timeout))
+        ticket = server.offer(serve, timeout)
+        stack.callback(server.withdraw, ticket)
         return ticket, own
 
     def read_into(name: str, offset: int, buffer: memoryview) -> None:
@@ -53,5 +55,7 @@ def reading_across(action: str, nodes: Nodes, folder: Path) -> Iterator[tuple[Lo
 def with_whole_folder(action: str, nodes: Nodes, folder: Path, work: Callable[[Location], None]) -> None:
     """A collective. Rank 0 does `work` on the folder as it would be if all nodes' files lay together."""
     with ExitStack() as stack:
-        whole = stack.enter_context(reading_across(action, nodes, folder))[0] if nodes.is_split else LocalPath(folder)
+        whole: Location = LocalPath(folder)
+        if nodes.is_split:
+            whole, _ = stack.enter_context(reading_across(action, nodes, folder))
         nodes.each(action, lambda: work(whole) if nodes.cluster.rank == 0 else None)

@@ -1,6 +1,7 @@
 """How ranks agree. They meet on torch's key-value store, never in NCCL, whose watchdog kills a job that waits.
 
-Errors travel as values: a rank that fails still reaches the meeting, and all ranks raise the same error.
+A meeting is one gather and scatter: every rank does some work, rank 0 decides from the results, and every rank gets the
+decision. Errors travel as values: a rank that fails still reaches the meeting, and all ranks raise the same error.
 """
 
 import builtins
@@ -20,9 +21,9 @@ import torch.distributed as dist
 from accel_ckpt import meter
 from accel_ckpt.errors import CheckpointError, DamageError, describe_os_error, first_few
 from accel_ckpt.hooks.attributes import patched
-from accel_ckpt.training.cluster.letters import Answer, Letter
+from accel_ckpt.training.cluster.exchange import Exchange
 from accel_ckpt.training.cluster.link import Link, link_of_job
-from accel_ckpt.training.cluster.post import Post
+from accel_ckpt.training.cluster.messages import Message, Reply
 from accel_ckpt.training.cluster.rounds import (
     BACKGROUND,
     TERMINATING,
@@ -40,7 +41,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 Storage: TypeAlias = Literal["shared", "local"] | None
 _working: ContextVar["tuple[Cluster, str] | None"] = ContextVar("accel_ckpt meeting", default=None)
-"""The meeting whose work this thread is doing, beside all other ranks."""
+"""The cluster and the action, while this thread does the part of a meeting that all ranks do."""
 
 
 def nothing(*_: object) -> Any:
@@ -56,19 +57,26 @@ def world_size() -> int:
 
 
 def catch_up() -> None:
-    """Between a rank's use of the disk and a collective, so that the others wait here, and not under NCCL's limit."""
+    """A barrier between disk work and a collective, so that ranks wait for a slow one here, and not in NCCL."""
     if working := _working.get():
         cluster, action = working
         cluster.agree(action)
 
 
 class Question(NamedTuple):
-    """What would take a meeting of its own, and can go along with another instead."""
+    """The parts of a meeting that is folded into another one, to save a round trip."""
 
     work: Callable[[], Any]
     decide: Callable[[list[Any]], Any]
     hear: Callable[[Any], None]
-    """Each rank gets the decision."""
+    """Called on each rank with the decision."""
+
+
+class _Failure(NamedTuple):
+    """A rank has left the meeting at `depth` with an error. So that meeting, and all inside it, only raise it."""
+
+    depth: int
+    error: CheckpointError
 
 
 @dataclass
@@ -76,10 +84,9 @@ class _Operation:
     """What one thread does in one outermost `heartbeat` block."""
 
     watch: Watch
-    post: Post | None
+    exchange: Exchange | None
     depth: int = 0
-    settled: tuple[int, CheckpointError] | None = None
-    """A depth and an error. Some rank has left the meeting at that depth, so it and all within it only raise."""
+    failed: _Failure | None = None
 
 
 class Cluster:
@@ -111,13 +118,13 @@ class Cluster:
         round_ = Round(link, self._channel, self.world, self.timeout, self.wording) if link else None
         try:
             with watching(self.timeout, link.rank if link else 0, round_.share if round_ else None) as watch:
-                post = Post(round_, watch) if round_ and self.world > 1 else None
-                self._operation = _Operation(watch, post)
+                exchange = Exchange(round_, watch) if round_ and self.world > 1 else None
+                self._operation = _Operation(watch, exchange)
                 try:
                     yield self._operation
                 finally:
-                    if post:
-                        post.await_readers()
+                    if exchange:
+                        exchange.await_readers()
         finally:
             self._operation = None
             if round_:
@@ -148,25 +155,29 @@ class Cluster:
         """As `agree`, for large results. They are merged on their way to rank 0, in the ranks' order."""
 
         def tell(merged: T) -> list[R | None]:
-            decision, hearers = decide(merged), range(self.world) if told is None else {0, *told}
-            return [decision if rank in hearers else None for rank in range(self.world)]
+            decision = decide(merged)
+            if told is None:
+                return [decision] * self.world
+            recipients = {0, *told}
+            return [decision if rank in recipients else None for rank in range(self.world)]
 
         decision: R = self.meet(action, work, merge, tell)
         return decision
 
-    def deal(self, action: str, work: Callable[[], T], decide: Callable[[list[T]], list[R]]) -> R:
+    def scatter(self, action: str, work: Callable[[], T], decide: Callable[[list[T]], list[R]]) -> R:
         """As `agree`, but the decision is a list, and each rank gets only its own item."""
         own: R = self.meet(action, lambda: [work()], operator.iadd, decide)
         return own
 
     def meet(
-        self, action: str, work: Callable[[], T], merge: Callable[[T, T], T], deal: Callable[[T], Sequence[Any]]
+        self, action: str, work: Callable[[], T], merge: Callable[[T, T], T], scatter: Callable[[T], Sequence[Any]]
     ) -> Any:
-        """The general form: merges as `reduce` does, and deals as `deal` does."""
+        """The general form: results are merged as by `reduce`, and each rank gets its own item as from `scatter`."""
         causes: list[BaseException] = []
 
-        def attempt(function: Callable[..., Any], *arguments: Any, is_joint: bool = False) -> Any:
-            token = _working.set((self, action) if is_joint else None)
+        def attempt(function: Callable[..., Any], *arguments: Any, on_all_ranks: bool = False) -> Any:
+            """Returns an error instead of raising it."""
+            token = _working.set((self, action) if on_all_ranks else None)
             try:
                 return function(*arguments)
             except Exception as error:
@@ -176,39 +187,44 @@ class Cluster:
                 _working.reset(token)
                 meter.advance()
 
-        def judge(letter: Letter) -> list[Answer]:
-            outcomes = letter.content
-            if not isinstance(outcomes, CheckpointError):
-                outcomes = attempt(deal, outcomes) if len(letter.ranks) == 1 else self._strayed(action, letter)
+        def decide(message: Message) -> list[Reply]:
+            if isinstance(message.content, CheckpointError):
+                outcomes: Any = message.content
+            elif len(message.ranks) > 1:
+                outcomes = self._mismatch_error(action, message)
+            else:
+                outcomes = attempt(scatter, message.content)
             if isinstance(outcomes, CheckpointError):
                 outcomes = [outcomes] * self.world
-            return [Answer(letter.depth, outcome, letter.is_terminating) for outcome in outcomes]
+            return [Reply(message.depth, outcome, message.is_terminating) for outcome in outcomes]
 
         with self.heartbeat() as operation:
-            if operation.settled:
-                raise operation.settled[1]
+            if operation.failed:
+                raise operation.failed.error
             operation.depth += 1
             try:
                 with _noting_stalls(operation):
-                    if operation.post:
-                        operation.post.round.enter()
-                    content = attempt(work, is_joint=True)
-                    own = Letter({action: [self.rank]}, operation.depth, content, self._terminating.is_set())
-                    if operation.settled:
-                        outcome = operation.settled[1]
+                    if operation.exchange:
+                        operation.exchange.round.enter()
+                    content = attempt(work, on_all_ranks=True)
+                    own = Message({action: [self.rank]}, operation.depth, content, self._terminating.is_set())
+                    if operation.failed:
+                        outcome = operation.failed.error
                     else:
-                        outcome = self._send(operation, action, own, partial(attempt, merge), judge)
+                        outcome = self._send(operation, action, own, partial(attempt, merge), decide)
             finally:
-                if operation.settled and operation.settled[0] == operation.depth:
-                    operation.settled = None
+                if operation.failed and operation.failed.depth == operation.depth:
+                    operation.failed = None
                 operation.depth -= 1
-        if isinstance(outcome, CheckpointError):
-            raise outcome from (outcome.__cause__ if outcome in causes else next(iter(causes), None))
-        return outcome
+        if not isinstance(outcome, CheckpointError):
+            return outcome
+        if outcome in causes:  # This rank has raised it, so it has its own cause already.
+            raise outcome from outcome.__cause__
+        raise outcome from next(iter(causes), None)
 
-    def _strayed(self, action: str, letter: Letter) -> CheckpointError:
+    def _mismatch_error(self, action: str, message: Message) -> CheckpointError:
         name = self.wording.of
-        others = ((other, ranks) for other, ranks in letter.ranks.items() if other != action)
+        others = ((other, ranks) for other, ranks in message.ranks.items() if other != action)
         strays = [f"rank {rank} is in {name(other)}" for other, ranks in others for rank in ranks]
         return CheckpointError(
             f"Rank 0 is in {name(action)}, but {first_few(strays)}. All ranks must make the same calls. "
@@ -219,9 +235,9 @@ class Cluster:
         self,
         operation: _Operation,
         action: str,
-        own: Letter,
+        own: Message,
         merge: Callable[[Any, Any], Any],
-        judge: Callable[[Letter], list[Answer]],
+        decide: Callable[[Message], list[Reply]],
     ) -> Any:
         failure = own.content if isinstance(own.content, CheckpointError) else None
 
@@ -229,25 +245,23 @@ class Cluster:
             if failure and not isinstance(failure, DamageError):
                 logger.error(f"Rank {self.rank} waits for the others to raise this: {failure}")
 
-        if operation.post:
-            answer: Answer = operation.post.exchange(
-                action, own, partial(Letter.merge, combine=merge), judge, when_slow
-            )
+        if operation.exchange:
+            reply: Reply = operation.exchange.run(action, own, partial(Message.merge, combine=merge), decide, when_slow)
             if self.rank and self._terminating.is_set():  # Rank 0 clears what was announced before its first meeting.
                 self.announce_termination()
         else:
-            [answer] = judge(own)
-        self.has_heard_of_termination = answer.is_terminating
-        if isinstance(answer.outcome, CheckpointError) and answer.depth < operation.depth:
-            operation.settled = answer.depth, answer.outcome
-        return answer.outcome
+            [reply] = decide(own)
+        self.has_heard_of_termination = reply.is_terminating
+        if isinstance(reply.outcome, CheckpointError) and reply.depth < operation.depth:
+            operation.failed = _Failure(reply.depth, reply.outcome)
+        return reply.outcome
 
     def on_first(self, action: str, work: Callable[[], R]) -> R:
         """Rank 0 works once all have arrived, and all get the result."""
         return self.agree(action, decide=lambda _: work())
 
     def together(self, action: str, work: Callable[[], T]) -> T:
-        """Each rank keeps its own result. If `work` raises on one, all raise at their next meeting in it or after."""
+        """Each rank keeps its own result. If `work` raises on one rank, all raise, at the latest when it has ended."""
         results: list[T] = []
         self.agree(action, lambda: results.append(work()))
         return results[0]
@@ -262,9 +276,9 @@ class Cluster:
         return self._link.voter.submit(lambda: voters.reduce(action, lambda: int(vote), operator.add, int))
 
     def run_foreign(self, action: str, work: Callable[[], object], meets_after: bool = True) -> None:
-        """For code that is not ours. Its barriers become meetings, which notice a peer's failure.
+        """Runs code that is not ours, such as a hook. Its barriers become meetings, which notice a peer's failure.
 
-        Unless it `meets_after`, the caller must bring a failure to the next meeting.
+        Without `meets_after`, a failure is raised on this rank alone, and the caller must bring it to the next meeting.
         """
         stock, thread = dist.barrier, threading.current_thread()
 
@@ -288,13 +302,15 @@ class Cluster:
             raise self.as_checkpoint_error(action, error) from error
 
     def wait_until(self, action: str, is_over: Callable[[Any], bool]) -> None:
-        """For something in the store, after which the bell is rung. The wait is logged and given up like a meeting."""
+        """Waits for something in the store, whose writer must `notify` this rank. It times out as a meeting does."""
         with self.heartbeat() as operation, _noting_stalls(operation):
-            assert operation.post
-            operation.post.round.enter()
+            assert operation.exchange
+            operation.exchange.round.enter()
             while True:
                 with suppress(Reopened):
-                    operation.post.round.wait(action, lambda store: is_over(store) or None, operation.watch, nothing)
+                    operation.exchange.round.wait(
+                        action, lambda store: is_over(store) or None, operation.watch, nothing
+                    )
                     return
 
     def alone(self) -> "Cluster":
@@ -304,7 +320,7 @@ class Cluster:
         return other
 
     def in_background(self) -> "Cluster":
-        """The same ranks, with mailboxes of their own for another thread."""
+        """The same ranks on another channel, so that the writer thread's meetings do not mix with training's."""
         return self._on(BACKGROUND)
 
     def _on(self, channel: Channel) -> "Cluster":
@@ -314,7 +330,7 @@ class Cluster:
 
     def announce_termination(self) -> None:
         self._terminating.set()
-        if self._link:  # In a signal handler, and the store may have had the signal too: no answer is awaited.
+        if self._link:  # In a signal handler, and the store may have had the signal too: no reply is awaited.
             self._link.submit(lambda store: store.set(TERMINATING, "1"))
 
     def is_terminating(self) -> bool:
@@ -323,22 +339,24 @@ class Cluster:
             self._link and self._link.call(lambda store: store.check([TERMINATING]), self.timeout)
         )
 
-    def tally(self, name: str, change: int = 0) -> int:
-        """A counter that all ranks share, for news that needs no meeting. A change is not waited for."""
-        if self._link and change:
-            self._link.submit(lambda store: store.add(name, change))
-        elif self._link:
-            return int(self._link.call(lambda store: store.check([name]) and store.add(name, 0), self.timeout))
-        return 0
+    def increment(self, counter: str, change: int = 1) -> None:
+        """Adds to a counter that all ranks share, without waiting. It is for news that needs no meeting."""
+        if self._link:
+            self._link.submit(lambda store: store.add(counter, change))
 
-    def next_place(self, name: str, last: int) -> int:
-        """Adds one to a tally, and returns the sum, which is another on each rank. The `last` removes the tally."""
+    def read_counter(self, counter: str) -> int:
+        if not self._link:
+            return 0
+        return int(self._link.call(lambda store: store.check([counter]) and store.add(counter, 0), self.timeout))
+
+    def take_number(self, counter: str, last: int) -> int:
+        """Returns 1 to the first rank that calls, 2 to the next, and so on. Number `last` removes the counter."""
 
         def take(store: Any) -> int:
-            place = int(store.add(name, 1))
-            if place == last:
-                store.delete_key(name)
-            return place
+            number = int(store.add(counter, 1))
+            if number == last:
+                store.delete_key(counter)
+            return number
 
         assert self._link
         return self._link.call(take, self.timeout)
@@ -356,5 +374,5 @@ def _noting_stalls(operation: _Operation) -> Iterator[None]:
     try:
         yield
     except StallError as error:
-        operation.settled = 0, error
+        operation.failed = _Failure(0, error)
         raise

@@ -30,18 +30,18 @@ class JobStore:
 
     @cached_property
     def _prefix(self) -> str:
-        """torch does not tell its own, which keeps the jobs on one store apart."""
+        """Keeps the jobs on one store apart. torch's own prefix does so too, but cannot be read."""
         return f"accel_ckpt {self._shared.compare_set('accel_ckpt', '', uuid.uuid4().hex[:12]).decode()}"
 
     def connect(self) -> Any:
-        """A store of another kind, such as a file, holds no lock while it waits."""
+        """A store that is not a TCPStore, such as a file, holds no lock while it waits, and so can be shared."""
         if self._server is None:
             return PrefixStore(self._prefix, self._shared)
         return PrefixStore(self._prefix, TCPStore(self._server.host, self._server.port, timeout=_CONNECT))
 
 
-class Worker:
-    """A thread that does jobs in order. Their callers can give up, where a call to a stopped host never returns."""
+class SerialWorker:
+    """A thread that does jobs in order. A call to a stopped host never returns, but a wait for its future can end."""
 
     def __init__(self, name: str) -> None:
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
@@ -69,8 +69,9 @@ class Worker:
 
     def _work(self) -> None:
         while item := self._jobs.get():
+            job, future = item
             try:
-                item[1].set_result(item[0]())
+                future.set_result(job())
             except Exception as error:
-                item[1].set_exception(error)
-            del item  # It may refer to the worker's owner, which must be free to go.
+                future.set_exception(error)
+            del item, job, future  # They may refer to the worker's owner, which must be free to be collected.

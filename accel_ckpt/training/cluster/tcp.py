@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 
 import psutil
 
@@ -23,8 +24,8 @@ from accel_ckpt.errors import CheckpointError, first_few
 from accel_ckpt.training.cluster.watchdog import StallError
 
 Read = Callable[[str, int, int], bytes | bytearray]
-"""From a name, an offset and a count, to that many bytes."""
-_GREETING_SECONDS = 10.0
+"""Given a name, an offset and a count, returns that many bytes."""
+_HANDSHAKE_SECONDS = 10.0
 _TOKEN = 32
 _REQUEST = struct.Struct("!QQH")
 """The offset, the count, and the length of the name that follows."""
@@ -78,12 +79,14 @@ class Server:
 
     def _serve(self, connection: socket.socket) -> None:
         with connection, suppress(OSError):  # The reader is done, or reports the broken connection itself.
-            connection.settimeout(_GREETING_SECONDS)
+            connection.settimeout(_HANDSHAKE_SECONDS)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             name, their_nonce = _receive(connection, _TOKEN), _receive(connection, _TOKEN)
-            if not (offer := self._offers.get(name)):
+            offer = self._offers.get(name)
+            if offer is None:
                 return
-            (secret, read, timeout), nonce = offer, secrets.token_bytes(_TOKEN)
+            secret, read, timeout = offer
+            nonce = secrets.token_bytes(_TOKEN)
             connection.sendall(nonce + _proof(secret, b"server", their_nonce))
             if not hmac.compare_digest(_receive(connection, _TOKEN), _proof(secret, b"reader", nonce)):
                 return
@@ -119,7 +122,9 @@ class Client:
     def read_into(self, name: str, offset: int, buffer: memoryview) -> None:
         encoded = name.encode(errors="surrogateescape")
         with self._lock:
-            connection = self._connection = self._connection or self._connect()
+            if self._connection is None:
+                self._connection = self._connect()
+            connection = self._connection
             try:
                 connection.sendall(_REQUEST.pack(offset, len(buffer), len(encoded)) + encoded)
                 if length := _REPLY.unpack(_receive(connection, _REPLY.size))[0]:
@@ -140,7 +145,7 @@ class Client:
         failures = []
         for host in self._hosts:
             try:
-                return self._greet(host)
+                return self._handshake(host)
             except OSError as error:
                 failures.append(f"{host} ({error})")
         raise UnreachableError(
@@ -148,10 +153,10 @@ class Client:
             "Check that it is running, and that the job's machines may open TCP connections to each other on any port."
         )
 
-    def _greet(self, host: str) -> socket.socket:
+    def _handshake(self, host: str) -> socket.socket:
         ticket, nonce = self._ticket, secrets.token_bytes(_TOKEN)
         # A dead address must leave time for the next one before the watchdog steps in.
-        seconds = min(_GREETING_SECONDS, self._timeout / min(len(self._hosts), 4))
+        seconds = min(_HANDSHAKE_SECONDS, self._timeout / min(len(self._hosts), 4))
         connection = socket.create_connection((host, ticket.port), seconds)
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -172,13 +177,15 @@ def _proof(secret: bytes, role: bytes, nonce: bytes) -> bytes:
 
 
 def _receive(connection: socket.socket, count: int) -> bytes:
-    _fill(connection, buffer := memoryview(bytearray(count)))
+    buffer = bytearray(count)
+    _fill(connection, memoryview(buffer))
     return bytes(buffer)
 
 
 def _fill(connection: socket.socket, buffer: memoryview) -> None:
     while buffer:
-        if not (count := connection.recv_into(buffer)):
+        count = connection.recv_into(buffer)
+        if not count:
             raise ConnectionError("the connection was closed")
         buffer = buffer[count:]
         meter.advance()
@@ -187,13 +194,15 @@ def _fill(connection: socket.socket, buffer: memoryview) -> None:
 def _own_hosts(store_host: str | None) -> tuple[str | None, ...]:
     """A machine's name often resolves to loopback, so the route to the store says how others reach it."""
     hosts: list[str | None] = []
-    for family, kind, _, _, address in socket.getaddrinfo(store_host, 1, type=socket.SOCK_DGRAM) if store_host else ():
+    of_store = socket.getaddrinfo(store_host, 1, type=socket.SOCK_DGRAM) if store_host else []
+    for family, kind, _, _, address in of_store:
         with suppress(OSError), socket.socket(family, kind) as route:  # A name may have addresses without a route.
             route.connect(address)  # This sends nothing.
             source = route.getsockname()[0]
             hosts.append(None if ipaddress.ip_address(source).is_loopback else source)
-    for interface in (each for addresses in psutil.net_if_addrs().values() for each in addresses):
+    for interface in chain.from_iterable(psutil.net_if_addrs().values()):
         if interface.family in (socket.AF_INET, socket.AF_INET6):
             own = ipaddress.ip_address(interface.address)
-            hosts += [] if own.is_loopback or own.is_link_local else [interface.address]
+            if not (own.is_loopback or own.is_link_local):
+                hosts.append(interface.address)
     return tuple(dict.fromkeys(hosts))

@@ -1,14 +1,17 @@
 """The ranks as a tree, so that none has more than a few others to hear from.
 
-Each subtree is a range of ranks, and its root is the first of them. Neighbours, whose shards adjoin, so meet first.
+Each subtree is a range of ranks, and its root is the first of them. So the results of neighbouring ranks, whose shards
+adjoin, are merged first.
 """
+
+import math
 
 FAN_OUT = 10
 
 
 def children_of(subtree: range) -> list[range]:
     below = subtree[1:]
-    size = max(-(-len(below) // FAN_OUT), 1)
+    size = max(math.ceil(len(below) / FAN_OUT), 1)
     return [below[start : start + size] for start in range(0, len(below), size)]
 
 

@@ -1,6 +1,6 @@
-"""Tells slow work from stuck work. A thread makes progress while its work reports some to its meter.
+"""Tells slow work from stuck work. A thread counts as making progress while its work advances its `Meter`.
 
-Time is counted in short ticks, so a job that was suspended has not stalled for that long.
+Time is added up in short ticks, so the time for which a job was suspended does not count as a stall.
 """
 
 import os
@@ -22,7 +22,7 @@ TICK = 0.1
 _LEAST_BYTES = 1 << 20
 _MOST_UNSHARED_SECONDS = 4.0
 GRACE_SECONDS = 3.0
-"""From a stall to the end of a process whose main thread is stuck. Its peers raise in that time."""
+"""How long a process whose main thread has stalled lives on, so that its peers can raise with the cause."""
 
 
 class StallError(CheckpointError):
@@ -42,7 +42,7 @@ class WatchedThread(threading.Thread):
 
     def wait(self, timeout: float) -> None:
         """Returns when it has ended. Raises StallError once it has made no progress for `timeout` seconds."""
-        quiet, progress = 0.0, _Progress(self, self.meter)
+        quiet, progress = 0.0, _ThreadProgress(self, self.meter)
         while self.is_alive():
             quiet += _timed(self.join)
             if watch := _watches.get(self):  # It knows whether the thread waits for a rank that is at work.
@@ -54,7 +54,7 @@ class WatchedThread(threading.Thread):
             meter.stand_by()
 
 
-class _Progress:
+class _ThreadProgress:
     """A library's own save or load reports nothing, so the bytes that its thread reads and writes count too."""
 
     def __init__(self, thread: threading.Thread, of_thread: meter.Meter) -> None:
@@ -86,18 +86,22 @@ def _bytes_moved_by(thread: threading.Thread) -> int:
 
 
 class Watch:
-    """One thread, for the length of one operation."""
+    """The watchdog's record of one thread, for the length of one operation."""
 
     def __init__(self, timeout: float, rank: int, share: Callable[["Watch"], None] | None) -> None:
         """The monitor calls `share` now and then, to exchange news with other ranks. It must not block."""
         self.thread, self.timeout, self.rank, self._share = threading.current_thread(), timeout, rank, share
-        self._progress = _Progress(self.thread, meter.current())
+        self._progress = _ThreadProgress(self.thread, meter.current())
         self.is_waiting = False
         self.has_news = True
         """Whether the thread has made progress that the other ranks have not heard of."""
-        self.idle = self.quiet = 0.0
-        """Seconds without progress in this thread, and on any rank."""
-        self._unshared, self._has_warned = 0.0, False
+        self.idle = 0.0
+        """Seconds since this thread made progress."""
+        self.quiet = 0.0
+        """Seconds since any rank made progress."""
+        self._unshared = 0.0
+        """Seconds since `share` was called."""
+        self._has_warned = False
 
     @property
     def has_stalled(self) -> bool:
@@ -115,7 +119,8 @@ class Watch:
 
     def tick(self, seconds: float) -> None:
         if self._progress.has_moved():
-            self.idle, self.quiet, self.has_news, self._has_warned = 0.0, 0.0, True, False
+            self.idle = self.quiet = 0.0
+            self.has_news, self._has_warned = True, False
         else:
             self.idle += seconds
             self.quiet += seconds
@@ -124,9 +129,9 @@ class Watch:
             self._unshared = 0.0
             self._share(self)
         if self.has_stalled and not self.is_waiting:
-            self._sound_alarm()
+            self._report_stall()
 
-    def _sound_alarm(self) -> None:
+    def _report_stall(self) -> None:
         is_main = self.thread is threading.main_thread()
         if not self._has_warned:
             self._has_warned = True
@@ -171,6 +176,7 @@ def _monitor() -> None:
 
 
 def _timed(wait: Callable[[float], object]) -> float:
+    """Waits for one tick, and returns the seconds that count. A much longer wait means that the job was suspended."""
     started = time.monotonic()
     wait(TICK)
     return min(time.monotonic() - started, 3 * TICK)
@@ -188,11 +194,12 @@ def whereabouts(thread: threading.Thread) -> str:
     frames = _innermost_frames(thread, 6)
     calls = [f"{f.f_code.co_name} ({os.path.basename(f.f_code.co_filename)}:{f.f_lineno})" for f in frames[:4]]
     paths = (value for frame in frames for value in list(frame.f_locals.values()) if issubclass(type(value), PurePath))
-    return f"in {' < '.join(calls)}" + (f", at {path}" if (path := next(paths, None)) else "")
+    text, path = f"in {' < '.join(calls)}", next(paths, None)
+    return f"{text}, at {path}" if path else text
 
 
 def _innermost_frames(thread: threading.Thread, count: int) -> list[FrameType]:
-    """On Python 3.11 a collection in here lets the thread run on, and the process crashes."""
+    """The collector is paused: on Python 3.11 a collection in here lets the thread run on, and the process crashes."""
     frames: list[FrameType] = []
     with collector.paused():
         frame = sys._current_frames().get(thread.ident or 0)

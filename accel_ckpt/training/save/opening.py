@@ -69,7 +69,7 @@ class Opener:
         """A collective. Also returns the bytes that this rank's snapshot may allocate, or None if the save blocks."""
         started, opening = time.monotonic(), _Opening(self, request, cluster)
         try:
-            terms = cluster.deal(_ACTION, opening.intend, opening.decide)
+            terms = cluster.scatter(_ACTION, opening.intend, opening.decide)
             nodes, transaction = opening.complete(terms)
         except BaseException:
             if opening.begun:  # No rank has written into it yet.

@@ -50,7 +50,7 @@ def meetings():
     assert not cluster.is_terminating()
 
     large = bytes([rank]) * (9 << 20)
-    assert cluster.deal("swap", lambda: large, lambda all_: all_[::-1]) == bytes([2 - rank]) * (9 << 20)
+    assert cluster.scatter("swap", lambda: large, lambda all_: all_[::-1]) == bytes([2 - rank]) * (9 << 20)
 
     def votes():
         assert [cluster.any("vote", step % 4 == rank) for step in range(40)] == [True, True, True, False] * 10

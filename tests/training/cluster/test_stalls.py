@@ -14,7 +14,7 @@ import torch.distributed as dist
 import accel_ckpt
 from accel_ckpt import CheckpointManager
 from accel_ckpt.training import preemption
-from accel_ckpt.training.cluster.post import Post
+from accel_ckpt.training.cluster.exchange import Exchange
 from tests.support import jobs
 from tests.support.jobs import Job, assert_same_tensors
 from tests.support.marks import needs_fsdp2_full_state
@@ -25,13 +25,13 @@ from tests.training.cluster.test_nodes import move_in
 
 def recording_meetings():
     """Those of the training thread."""
-    actions, exchange = [], Post.exchange
+    actions, run = [], Exchange.run
 
-    def record(post, action, *rest):
+    def record(exchange, action, *rest):
         actions.extend([action] * (threading.current_thread() is threading.main_thread()))
-        return exchange(post, action, *rest)
+        return run(exchange, action, *rest)
 
-    Post.exchange = record
+    Exchange.run = record
     return actions
 
 

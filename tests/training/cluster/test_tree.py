@@ -47,7 +47,7 @@ def every_kind_of_meeting(cluster, _):
     assert cluster.agree("order", lambda: rank, list) == list(range(WORLD))
     assert cluster.reduce("merge", lambda: f"{rank},", operator.add, str) == "".join(f"{r}," for r in range(WORLD))
     assert cluster.agree("told", decide=len, told=[9]) == (WORLD if rank in (0, 9) else None)
-    large = cluster.deal("large", lambda: bytes([rank]) * 300_000, lambda all_: all_[::-1])
+    large = cluster.scatter("large", lambda: bytes([rank]) * 300_000, lambda all_: all_[::-1])
     assert large == bytes([WORLD - 1 - rank]) * 300_000
 
     def damaged():

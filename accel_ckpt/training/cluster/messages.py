@@ -1,4 +1,4 @@
-"""What a rank brings to a meeting, how two ranks' letters become one, and what rank 0 answers."""
+"""The message that a rank brings to a meeting, how two messages are merged, and rank 0's reply."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,18 +8,18 @@ from accel_ckpt.errors import CheckpointError, DamageError
 
 
 @dataclass
-class Letter:
-    """From one rank, or from a range of them."""
+class Message:
+    """The result of one rank's work, or the merged results of a range of ranks."""
 
     ranks: dict[str, list[int]]
-    """By the action that they are in, which should be one."""
+    """The senders, by the action that they are in. More than one action means that the ranks have made other calls."""
     depth: int
-    """How many meetings are open: the work of one may hold another."""
+    """How deeply the meeting is nested: the work of one meeting may hold another."""
     content: Any
-    """The first error takes the place of any result."""
+    """The result, or the error if any sender's work has failed."""
     is_terminating: bool
 
-    def merge(self, later: "Letter", combine: Callable[[Any, Any], Any]) -> "Letter":
+    def merge(self, later: "Message", combine: Callable[[Any, Any], Any]) -> "Message":
         for action, ranks in later.ranks.items():
             self.ranks.setdefault(action, []).extend(ranks)
         self.depth = min(self.depth, later.depth)
@@ -32,14 +32,14 @@ class Letter:
         return self
 
 
-class Answer(NamedTuple):
+class Reply(NamedTuple):
     depth: int
     outcome: Any
     is_terminating: bool
 
 
 def _one_of(errors: list[CheckpointError]) -> CheckpointError:
-    """Damage adds up, since each rank checks other files. Any other error matters more."""
+    """The error to report. Damage is combined, since each rank checks other files. Any other error comes first."""
     damage = [error for error in errors if isinstance(error, DamageError)]
     if len(damage) > 1:
         return DamageError(*dict.fromkeys(problem for error in damage for problem in error.problems))
