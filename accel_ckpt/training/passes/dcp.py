@@ -16,7 +16,7 @@ from accel_ckpt.training.passes.torch_files import pickled, records_of_values
 
 
 class Items(NamedTuple):
-    """What a rank could write. Of what several ranks have, rank 0 gives each item to one."""
+    """What one rank could write. If several ranks have an item, rank 0 assigns it to one of them."""
 
     plan: SavePlan
     archives: list[list[Source]]
@@ -33,30 +33,30 @@ def items_in(state: dict[str, Any], rank: int) -> Items:
     return Items(plan, archives)
 
 
-class Folder:
-    """The steps of `dcp.save` that all ranks' plans and results pass through. Only rank 0 takes them."""
+class Coordinator:
+    """Rank 0's part of `dcp.save`: it makes the global plan, and writes the metadata."""
 
     def __init__(self, path: Path) -> None:
         storage: Any = dcp.FileSystemWriter(path)  # type: ignore[attr-defined]
         storage.fs.rename = lambda source, target: disk.move(Path(source), Path(target))  # A mount may lack it.
         self._storage = storage
 
-    def deal(self, plans: list[SavePlan]) -> list[SavePlan]:
+    def assign(self, plans: list[SavePlan]) -> list[SavePlan]:
         self._storage.set_up_storage_writer(True)
         plans, self._metadata = dcp.DefaultSavePlanner().create_global_plan(plans)  # type: ignore[attr-defined]
-        dealt: list[SavePlan] = self._storage.prepare_global_plan(plans)
-        return dealt
+        assigned: list[SavePlan] = self._storage.prepare_global_plan(plans)
+        return assigned
 
     def finish(self, results: list[list[WriteResult]]) -> None:
         self._storage.finish(self._metadata, results)
 
 
-def file_for(dealt: SavePlan, own: Items) -> tuple[str, files.Planned, list[WriteResult]]:
-    """Its name, its plan, and where the items will lie in it."""
-    name = f"{dealt.storage_data.prefix}0{DCP_SUFFIX}"
+def file_for(assigned: SavePlan, own: Items) -> tuple[str, files.Planned, list[WriteResult]]:
+    """The name and the plan of this rank's file, and where the items will lie in it."""
+    name = f"{assigned.storage_data.prefix}0{DCP_SUFFIX}"
     archives = {item.index: records for item, records in zip(own.plan.items, own.archives, strict=True)}
-    planned, edges = files.of_archives([archives[item.index] for item in dealt.items])
+    planned, edges = files.of_archives([archives[item.index] for item in assigned.items])
     results = []
-    for item, start, stop in zip(dealt.items, edges, edges[1:], strict=False):
+    for item, start, stop in zip(assigned.items, edges, edges[1:], strict=False):
         results.append(WriteResult(item.index, stop - start, _StorageInfo(name, start, stop - start)))
     return name, planned, results

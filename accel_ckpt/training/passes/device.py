@@ -25,13 +25,13 @@ def is_host(device: torch.device) -> bool:
 
 
 def new_buffer(size: int, devices: Iterable[torch.device]) -> Array:
-    """A small one, for copies to or from these devices. torch keeps pinned memory for the next call."""
+    """A small host buffer for copies to or from these devices. torch caches pinned memory for the next call."""
     is_pinned = any(device.type == "cuda" for device in devices)
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned).numpy()
 
 
 def pin(block: Array, device: torch.device) -> None:
-    """A large one, in place: torch's allocator of pinned memory rounds each size up to a power of two."""
+    """Pins a large block in place. torch's allocator of pinned memory would round its size up to a power of two."""
     if device.type != "cuda":
         return
     with torch.cuda.device(device):
@@ -65,12 +65,12 @@ def copy_in(tensor: torch.Tensor, start: int, buffer: Array) -> None:
 
 
 def _calling(device: torch.device) -> AbstractContextManager[object]:
-    """Some devices, such as Apple's, bear only one thread at a time."""
+    """Some devices, such as Apple's, allow only one thread at a time."""
     return nullcontext() if device.type in ("cpu", "cuda") else _one_thread
 
 
 def _boxes(tensor: torch.Tensor, start: int, buffer: Array) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Flattening a tensor that is not contiguous would copy all of it."""
+    """Pairs each box of the tensor with its part of the buffer. Flattening a strided tensor would copy all of it."""
     rest, first = torch.from_numpy(buffer).view(tensor.dtype), start // tensor.element_size()
     for corner, shape in blocks_in(tuple(tensor.shape), first, first + len(rest)):
         count = math.prod(shape)
@@ -80,7 +80,7 @@ def _boxes(tensor: torch.Tensor, start: int, buffer: Array) -> Iterator[tuple[to
 
 
 def fence(devices: Iterable[torch.device]) -> None:
-    """Waits for all their streams."""
+    """Waits for all streams of these devices."""
     for device in devices:
         if device.type == "cuda":  # From a new thread, torch's general call would open a context on GPU 0.
             torch.cuda.synchronize(device)
@@ -99,14 +99,14 @@ def beside_training(device: torch.device, copy: Callable[[], None]) -> Callable[
         copy()
         return lambda: None
     stream, one, flag = _side_stream(device)
-    flag[0], trainer = 0, threading.current_thread()
+    flag[0], training_thread = 0, threading.current_thread()
     with torch.cuda.stream(stream):
         copy()
         copy_out(one, 0, flag)
 
     def wait() -> None:
         while not flag[0]:
-            if threading.current_thread() is trainer:
+            if threading.current_thread() is training_thread:
                 stream.synchronize()  # It raises if the device has failed.
             else:
                 time.sleep(_POLL_SECONDS)

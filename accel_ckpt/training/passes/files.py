@@ -1,4 +1,4 @@
-"""The plans of the files that a save writes. Each is kept for the next save, whose tensors have the same sizes."""
+"""The plans of the files that a save writes. They are cached, since the next save's tensors have the same sizes."""
 
 import json
 from collections.abc import Mapping
@@ -14,21 +14,21 @@ from accel_ckpt.formats.torch_archive.write import add_archive
 from accel_ckpt.training.passes import sources
 from accel_ckpt.training.passes.sources import Source
 
-_KEPT = 16
-_LEAST_TO_KEEP = 32
-"""Slots. A plan with fewer takes no time to make, and would push a larger one out."""
+_CACHED_PLANS = 16
+_LEAST_SLOTS_TO_CACHE = 32
+"""A smaller plan takes no time to make, and would push a larger one out of the cache."""
 
 
 class Planned(NamedTuple):
     plan: FilePlan
     sources: list[Source]
-    """For its slots."""
+    """One for each slot of the plan."""
 
 
 def of_archives(archives: list[list[Source]]) -> tuple[Planned, list[int]]:
     """torch's zip files, end to end, from their records. Also returns where each starts, and where the last ends."""
     sizes = tuple(tuple(record.size for record in records) for records in archives)
-    make = _kept_archives if sum(map(len, sizes)) >= _LEAST_TO_KEEP else _archives
+    make = _cached_archives if sum(map(len, sizes)) >= _LEAST_SLOTS_TO_CACHE else _archives
     plan, edges = make(sizes)
     return Planned(plan, [record for records in archives for record in records]), edges
 
@@ -41,7 +41,7 @@ def _archives(sizes: tuple[tuple[int, ...], ...]) -> tuple[FilePlan, list[int]]:
     return builder.plan(), edges
 
 
-_kept_archives = lru_cache(_KEPT)(_archives)
+_cached_archives = lru_cache(_CACHED_PLANS)(_archives)
 
 
 def of_safetensors(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> Planned:
@@ -50,7 +50,7 @@ def of_safetensors(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, s
     return Planned(plan, [sources.of_tensor(tensors[name]) for name in order])
 
 
-@lru_cache(_KEPT)
+@lru_cache(_CACHED_PLANS)
 def _safetensors(
     structure: tuple[tuple[str, torch.dtype, torch.Size], ...], metadata: str
 ) -> tuple[FilePlan, list[str]]:

@@ -10,7 +10,7 @@ from accel_ckpt.store.manifest import Health
 
 
 class _Bits(NamedTuple):
-    """Two integer types of a float's width, and the bits of Inf. Those of any NaN are more."""
+    """The two integer types of a float's width, and the bits of Inf. Those of any NaN are a larger integer."""
 
     signed: type[np.integer]
     unsigned: type[np.integer]
@@ -27,10 +27,12 @@ BITS |= {dtype: BITS[dtype.to_real()] for dtype in (torch.complex32, torch.compl
 
 
 def health_of(content: Array, dtype: torch.dtype) -> Health:
-    """The largest signed integer is the largest positive float, and the largest unsigned one the lowest negative."""
+    """Finds the largest magnitude, by comparing the floats' bits as integers."""
     signed, unsigned, infinity = BITS[dtype]
-    positive, negative = content.view(signed), content.view(unsigned)
-    largest = max(int(positive.max()), int(negative.max()) - (1 << 8 * negative.itemsize - 1))
+    as_signed, as_unsigned = content.view(signed), content.view(unsigned)
+    sign_bit = 1 << (8 * as_unsigned.itemsize - 1)
+    # The largest signed integer is the largest positive float, and the largest unsigned one the most negative.
+    largest = max(int(as_signed.max()), int(as_unsigned.max()) - sign_bit)
     if largest < infinity:
         return "finite"
     return "inf" if largest == infinity else "nan"

@@ -14,7 +14,6 @@ from accel_ckpt.cores import own_cores
 from accel_ckpt.dtypes import Array
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.formats.file_plan import CHUNK, FilePlan, Piece
-from accel_ckpt.formats.torch_archive.read import read_pickle
 from accel_ckpt.formats.torch_archive.zips import read_directory
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import engine
@@ -24,6 +23,8 @@ from accel_ckpt.training.passes.sources import Source
 _LARGE = CHUNK
 """Below this, torch's own copy is faster than starting threads."""
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_PLACED_BY_TORCH = (b"_rebuild_wrapper_subclass", b"_rebuild_device_tensor")
+"""These functions of a pickle need a device as `map_location`, and fail on a function."""
 
 
 def load(file: Path, map_location: Any = None, home: torch.device | None = None, **options: Any) -> Any:
@@ -37,18 +38,19 @@ def load(file: Path, map_location: Any = None, home: torch.device | None = None,
         return home if home and location != "cpu" else torch.device(map_location or location)
 
     def restore(mapped: torch.UntypedStorage, location: str) -> torch.UntypedStorage:
-        return _copy_of(mapped, device_for(location))
+        return _copy_of_storage(mapped, device_for(location))
 
     return accelerate_utils.load(file, restore, **options | {"mmap": True})
 
 
 def _can_be_mapped(file: Path) -> bool:
-    """torch would map compressed records as they are, and takes no function to place a wrapper subclass."""
+    """Whether it is a plain zip of torch.save's. torch would map compressed records without unpacking them."""
     try:
-        content = read_pickle(read_directory(LocalPath(file)))
-    except CheckpointError:  # It is compressed, older than the zip format, or damaged: torch reads it or says why not.
+        records = read_directory(LocalPath(file))
+        pickles = [record.content() for record in records if record.name.endswith("/data.pkl")]
+    except CheckpointError:  # torch's own loader then reads the file, or says what is wrong with it.
         return False
-    return not any(name in content for name in (b"_rebuild_wrapper_subclass", b"_rebuild_device_tensor"))
+    return bool(pickles) and not any(name in content for content in pickles for name in _PLACED_BY_TORCH)
 
 
 def copy_of(mapped: torch.Tensor) -> torch.Tensor:
@@ -60,7 +62,7 @@ def copy_of(mapped: torch.Tensor) -> torch.Tensor:
     return copy
 
 
-def _copy_of(mapped: torch.UntypedStorage, target: torch.device) -> torch.UntypedStorage:
+def _copy_of_storage(mapped: torch.UntypedStorage, target: torch.device) -> torch.UntypedStorage:
     copy = torch.UntypedStorage(mapped.nbytes(), device=target)
     if mapped.nbytes() < _LARGE or target.type == "meta":
         copy.copy_(mapped)
@@ -74,7 +76,7 @@ def _copy(target: Source, origin: Source) -> None:
 
 
 def fill(target: Source, read: Callable[[int, Array], None]) -> None:
-    """`read` fills an array with the target's new bytes from some start on. Several threads call it."""
+    """`read(start, array)` must fill the array with the target's new bytes from `start` on. Several threads call it."""
     engine.scan(FilePlan.end_to_end([target.size]), _Filling(target, read), own_cores())
 
 
@@ -83,7 +85,7 @@ class _Filling(engine.Contents):
 
     def __init__(self, target: Source, read: Callable[[int, Array], None]) -> None:
         self._target, self._read, self._devices = target, read, sources.devices_of([target])
-        self._in_place = target.as_array() if target.address else None
+        self._in_place = target.as_array() if target.address is not None else None
         device.fence(self._devices)  # The engine's threads have other streams than this one.
 
     def new_buffer(self, size: int) -> Array:
@@ -101,10 +103,10 @@ class _Filling(engine.Contents):
 
 def through_the_engine() -> AbstractContextManager[object]:
     """Around a library's own loader. Its large copies from the host are made by the engine, with the same result."""
-    return _Copies()
+    return _CopyThroughEngine()
 
 
-class _Copies(TorchFunctionMode):
+class _CopyThroughEngine(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], _: object, arguments: tuple[Any, ...] = (), options: Any = None
     ) -> Any:

@@ -23,7 +23,7 @@ class Pickled(NamedTuple):
     records: list[Source]
     """The pickle, and then its storages."""
     classes: set[str]
-    """And functions: all that the pickle names."""
+    """The classes and functions that the pickle names."""
     tensors: set[int]
     """The identities of the tensors in it."""
 
@@ -36,7 +36,7 @@ def pickled(state: Any) -> Pickled:
 
 
 def records_of_values(tensor: torch.Tensor) -> list[Source]:
-    """As for a contiguous copy of it on the host, though none is made. Without the rest of its storage."""
+    """The records that a contiguous copy of the tensor on the host would have. A plain tensor is not copied."""
     if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.dtype in _CLASSES and _is_strided(tensor):
         return [_pickle_of_values(tensor.dtype, tuple(tensor.shape)), sources.of_tensor(tensor)]
     is_view = type(tensor) is torch.Tensor and _is_strided(tensor) and tensor.nbytes < tensor.untyped_storage().nbytes()
@@ -45,15 +45,15 @@ def records_of_values(tensor: torch.Tensor) -> list[Source]:
 
 @lru_cache(maxsize=4096)
 def _pickle_of_values(dtype: torch.dtype, shape: tuple[int, ...]) -> Source:
-    stored = _Stored(("storage", _CLASSES[dtype], "0", "cpu", torch.Size(shape).numel()))
-    return pickled(_Rebuilt((stored, 0, shape, strides_of(shape), False, OrderedDict()))).records[0]
+    stored = _StorageReference(("storage", _CLASSES[dtype], "0", "cpu", torch.Size(shape).numel()))
+    return pickled(_TensorRecipe((stored, 0, shape, strides_of(shape), False, OrderedDict()))).records[0]
 
 
-class _Stored(NamedTuple):
+class _StorageReference(NamedTuple):
     persistent_id: tuple[Any, ...]
 
 
-class _Rebuilt(NamedTuple):
+class _TensorRecipe(NamedTuple):
     arguments: tuple[Any, ...]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -66,7 +66,7 @@ class _Pickler(pickle.Pickler):
         self.storages: list[Source] = []
         self.classes: set[str] = set()
         self.tensors: set[int] = set()
-        self._stored: dict[tuple[object, torch.dtype], _Stored] = {}
+        self._stored: dict[tuple[object, torch.dtype], _StorageReference] = {}
 
     def reducer_override(self, value: Any) -> Any:
         """A plain tensor gets the recipe that torch would give it, in a third of the time."""
@@ -84,7 +84,7 @@ class _Pickler(pickle.Pickler):
         kind = type(value)
         if kind in _PLAIN_DATA:
             return None
-        if kind is _Stored:
+        if kind is _StorageReference:
             return value.persistent_id  # type: ignore[no-any-return]
         if isinstance(value, torch.storage.TypedStorage):
             name = value._pickle_storage_type()
@@ -93,12 +93,12 @@ class _Pickler(pickle.Pickler):
             return self._store(value, torch.uint8, torch.UntypedStorage).persistent_id
         return None
 
-    def _store(self, storage: torch.UntypedStorage, dtype: torch.dtype, kind: type) -> _Stored:
+    def _store(self, storage: torch.UntypedStorage, dtype: torch.dtype, kind: type) -> _StorageReference:
         source = sources.of_storage(storage, dtype)
         stored = self._stored.get((source.storage, dtype))
         if stored is None:
             key, count = str(len(self.storages)), source.size // dtype.itemsize
-            stored = _Stored(("storage", kind, key, _location_of(storage.device), count))
+            stored = _StorageReference(("storage", kind, key, _location_of(storage.device), count))
             self._stored[source.storage, dtype] = stored
             self.storages.append(source)
         return stored

@@ -12,7 +12,7 @@ from accel_ckpt.training.cluster.ranks import own_rank
 from accel_ckpt.training.passes import device
 from accel_ckpt.training.passes.sources import identity_of
 from accel_ckpt.training.passes.tallies import Ledger
-from accel_ckpt.training.staging.snapshot import Late
+from accel_ckpt.training.staging.snapshot import LateCopies
 from accel_ckpt.training.state import digests
 from accel_ckpt.training.state.digests import Sharing, is_plain
 
@@ -20,7 +20,7 @@ _PLAIN_OPTIMIZERS = ("torch.optim.", "deepspeed.ops.", "transformers.optimizatio
 """Where those are defined that change their state in `step` alone."""
 
 
-def changed_only_by_steps(models: list[LiveModel]) -> Late:
+def changed_only_by_steps(models: list[LiveModel]) -> LateCopies:
     """Master weights and optimizer slots. Not the weights that the model runs with, which scripts change freely."""
     tensors, views = list[torch.Tensor](), list[torch.Tensor]()
     for model in models:
@@ -30,7 +30,7 @@ def changed_only_by_steps(models: list[LiveModel]) -> Late:
             views += masters.views
     tensors = [tensor for tensor in tensors if is_plain(local_tensor(tensor))]
     local = list(map(local_tensor, tensors))
-    return Late({identity_of(tensor.untyped_storage()) for tensor in local}, [*tensors, *local, *views])
+    return LateCopies({identity_of(tensor.untyped_storage()) for tensor in local}, [*tensors, *local, *views])
 
 
 def _is_plain_optimizer(optimizer: Any) -> bool:

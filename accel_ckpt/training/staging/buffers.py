@@ -1,4 +1,4 @@
-"""The host memory of snapshots. It is kept between saves: filling new memory takes five times as long as a copy."""
+"""The host memory of snapshots. It is kept between saves: a copy into new memory takes five times as long."""
 
 import mmap
 import threading
@@ -14,15 +14,15 @@ from accel_ckpt.training.passes import device
 from accel_ckpt.training.staging.memory import available_memory, new_block
 
 _WARM_SHARE = 0.4
-"""Of the free memory. The ranks have not agreed on it, and the job may not have allocated all its own yet."""
+"""The share of the free memory that may be taken ahead of a first save. The job may yet need much of the rest."""
 _ALIGNMENT = 64
 _SPARE = 4 << 20
 """Added to a block, for small state that is to follow."""
-_TOUCHED_AT_ONCE = 64 << 20
+_FAULTED_IN_AT_ONCE = 64 << 20
 
 
-class NoRoom(Exception):
-    pass
+class OutOfHostMemory(Exception):
+    """The snapshot has outgrown its allowance, so the save has to block."""
 
 
 class Block:
@@ -40,7 +40,7 @@ class Block:
 
 
 class Buffers:
-    """One block, unless the state has outgrown it."""
+    """A bump allocator over one block, or over several if the state has outgrown the first."""
 
     def __init__(self) -> None:
         self.blocks: list[Block] = []
@@ -49,18 +49,19 @@ class Buffers:
         self._is_needed = threading.Event()
 
     def warm(self, sizes: list[int], devices: Collection[torch.device]) -> None:
-        """Readies a block for what the first save is expected to ask for, if there is room."""
+        """Allocates a block of the size that the first save is expected to need, and faults it in on a thread."""
         size = sum(map(_aligned, sizes)) + _SPARE
         if not sizes or size * local_ranks() > _WARM_SHARE * available_memory():
             return
         try:
-            self.blocks.append(block := Block(size))
+            block = Block(size)
         except OSError as error:
             logger.info(f"The first background save will have to allocate its memory itself: {error}")
             return
+        self.blocks.append(block)
         block.pin_for(devices)  # On this thread: a CUDA call from another would break the capture of a graph.
         self._warming = threading.Thread(
-            target=_touch, args=(block, self._is_needed), name="accel_ckpt buffers", daemon=True
+            target=_fault_in, args=(block, self._is_needed), name="accel_ckpt buffers", daemon=True
         )
         self._warming.start()
         before_exit(partial(_stop, self._is_needed, self._warming))  # A method would keep the block until the exit.
@@ -69,15 +70,15 @@ class Buffers:
         """In bytes."""
         return sum(block.size for block in self.blocks)
 
-    def take_back(self, allowance: int) -> None:
-        """For a new snapshot, which may allocate so many more bytes."""
+    def reset(self, allowance: int) -> None:
+        """Empties the blocks for a new snapshot, which may allocate `allowance` more bytes."""
         self._stop_warming()
         for block in self.blocks:
             block.used = 0
         self._allowance = allowance
 
     def take(self, sizes: list[int], devices: Collection[torch.device]) -> list[tuple[Block, int]]:
-        """A place for each of these, which will come from the host or from those devices."""
+        """Returns a block and an offset for each size. The blocks are pinned for copies from these devices."""
         sizes, places = list(map(_aligned, sizes)), []
         for index, size in enumerate(sizes):
             for block in self.blocks:
@@ -93,11 +94,11 @@ class Buffers:
 
     def _allocate(self, least: int) -> Block:
         if least > self._allowance:
-            raise NoRoom
+            raise OutOfHostMemory
         try:
             block = Block(min(least + _SPARE, self._allowance))
         except OSError as error:  # Such as a limit on the address space.
-            raise NoRoom from error
+            raise OutOfHostMemory from error
         self._allowance -= block.size
         self.blocks.append(block)
         return block
@@ -118,11 +119,11 @@ def _aligned(size: int) -> int:
     return size + -size % _ALIGNMENT
 
 
-def _touch(block: Block, is_needed: threading.Event) -> None:
-    for start in range(0, block.size, _TOUCHED_AT_ONCE):
+def _fault_in(block: Block, is_needed: threading.Event) -> None:
+    for start in range(0, block.size, _FAULTED_IN_AT_ONCE):
         if is_needed.is_set():
             return
-        block.array[start : start + _TOUCHED_AT_ONCE : mmap.PAGESIZE] = 0
+        block.array[start : start + _FAULTED_IN_AT_ONCE : mmap.PAGESIZE] = 0
 
 
 def _stop(is_needed: threading.Event, warming: threading.Thread) -> None:

@@ -15,28 +15,30 @@ _WORTH_A_THREAD = 1 << 20
 
 
 class Copy(NamedTuple):
+    """A source and its place in the snapshot's memory."""
+
     source: Source
     block: Block
     at: int
     start: int = 0
-    """In the source."""
+    """Where in the source this step of the copy begins."""
 
     def steps(self) -> Iterator["Copy"]:
         return (self._replace(start=start) for start in range(0, self.source.size, _STEP))
 
     def make(self) -> None:
-        """One step."""
+        """Copies one step."""
         source, block, at, start = self
         source.copy_to(block.array, block.address, at + start, start, min(source.size - start, _STEP))
 
 
 def make_all(copies: list[Copy]) -> None:
-    """Those from a device are only started, on this thread's stream."""
+    """Copies from a device are only started, on this thread's stream."""
     on_host: list[Copy] = []
     for copy in copies:
         if copy.source.size < _WORTH_A_THREAD:
             copy.make()
-        elif copy.source.address:
+        elif copy.source.address is not None:
             on_host += copy.steps()
         else:
             for step in copy.steps():

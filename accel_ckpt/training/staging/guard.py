@@ -1,4 +1,4 @@
-"""Makes every use of some tensors wait for something, without their owner's help."""
+"""Makes every use of some tensors wait until they have been copied, with no help from the code that uses them."""
 
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -29,7 +29,10 @@ def guard(tensors: Iterable[torch.Tensor], wait: Callable[[], None]) -> None:
 
 
 def lift() -> None:
-    """Waits, and makes the tensors what they were. Not for the writer thread: a class must not change in mid-call."""
+    """Waits for the copies, and gives the tensors their classes back.
+
+    The writer thread must not call it: a class must not change while the training thread is in one of its methods.
+    """
     while _waits:
         _waits[-1]()
         del _waits[-1:]
@@ -39,7 +42,7 @@ def lift() -> None:
 
 
 def before_each_step() -> Hook:
-    """To be kept while tensors are guarded. A fused optimizer hands them straight to a kernel."""
+    """A hook to keep while tensors are guarded. A fused optimizer hands them straight to a kernel, past the guard."""
     return shared(around_steps, _lift_for, None)
 
 

@@ -18,7 +18,7 @@ _HUGE_PAGES, _WIPE_ON_FORK = 14, 18
 
 
 class Need(NamedTuple):
-    """One rank's, in bytes."""
+    """What one rank's snapshot needs, what it has already, and what its machine has free, in bytes."""
 
     machine: str
     wanted: int
@@ -32,14 +32,17 @@ class Need(NamedTuple):
 
 def share_out(needs: list[Need]) -> list[int] | None:
     """What each rank may newly allocate: what it lacks, and a share of its machine's rest. None if one is short."""
-    lacking, ranks, free = Counter[str](), Counter[str](), dict[str, int]()
+    lacking = [max(need.wanted - need.held, 0) for need in needs]
+    ranks = Counter(need.machine for need in needs)
+    spare: dict[str, int] = {}
     for need in needs:
-        lacking[need.machine] += max(need.wanted - need.held, 0)
-        ranks[need.machine] += 1
-        free[need.machine] = min(int(_HEADROOM * need.available), free.get(need.machine, need.available))
-    if any(lacking[machine] > free[machine] for machine in free):
+        usable = int(_HEADROOM * need.available)
+        spare[need.machine] = min(usable, spare.get(need.machine, usable))
+    for need, own in zip(needs, lacking, strict=True):
+        spare[need.machine] -= own
+    if any(size < 0 for size in spare.values()):
         return None
-    return [max(n.wanted - n.held, 0) + (free[n.machine] - lacking[n.machine]) // ranks[n.machine] for n in needs]
+    return [own + spare[need.machine] // ranks[need.machine] for need, own in zip(needs, lacking, strict=True)]
 
 
 def available_memory() -> int:
@@ -49,19 +52,20 @@ def available_memory() -> int:
     for line in _text(membership).splitlines():
         controllers, _, name = line.partition(":")[2].partition(":")
         group = Path("/sys/fs/cgroup", controllers, name.lstrip("/"))
-        is_old = "memory" in controllers
-        for folder in (group, *group.parents[:-3]):
-            if (limit := _text(folder / ("memory.limit_in_bytes" if is_old else "memory.max")).strip()).isdigit():
-                available = min(available, int(limit) - _in_use(folder, is_old))
+        is_cgroup_v1 = "memory" in controllers
+        for folder in (group, *group.parents[:-3]):  # Up to /sys/fs/cgroup.
+            limit = _text(folder / ("memory.limit_in_bytes" if is_cgroup_v1 else "memory.max")).strip()
+            if limit.isdigit():
+                available = min(available, int(limit) - _in_use(folder, is_cgroup_v1))
     return available
 
 
-def _in_use(group: Path, is_old: bool) -> int:
-    """Without the page cache, which gives way. A sandbox may have only the total, or nothing."""
+def _in_use(group: Path, is_cgroup_v1: bool) -> int:
+    """A cgroup's memory, but for the page cache, which can be reclaimed. A sandbox may show only the total."""
     usage = dict(row.partition(" ")[::2] for row in _text(group / "memory.stat").splitlines())
-    total = _text(group / ("memory.usage_in_bytes" if is_old else "memory.current"))
-    found = usage.get("total_rss" if is_old else "anon", total).strip()
-    shared = usage.get("total_shmem" if is_old else "shmem", "0")  # As in /dev/shm, which does not give way.
+    total = _text(group / ("memory.usage_in_bytes" if is_cgroup_v1 else "memory.current"))
+    found = usage.get("total_rss" if is_cgroup_v1 else "anon", total).strip()
+    shared = usage.get("total_shmem" if is_cgroup_v1 else "shmem", "0")  # As in /dev/shm, which cannot be reclaimed.
     return int(found) + int(shared) if found.isdigit() else psutil.Process().memory_info().rss
 
 
@@ -73,7 +77,7 @@ def _text(file: Path) -> str:
 
 
 def new_block(size: int) -> Array:
-    """A forked loader worker would keep the old pages of memory that is filled again, so it gets none of them."""
+    """Memory that a fork does not inherit. Else each loader worker would keep the old pages when it is filled again."""
     pages = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     for advice in (_WIPE_ON_FORK, _HUGE_PAGES):
         with suppress(OSError):  # A kernel without it costs memory or speed, and nothing else.

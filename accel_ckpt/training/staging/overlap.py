@@ -35,7 +35,7 @@ class Overlap:
         self._failure: Exception | None = None
 
     def start(self, on_wait: Callable[[float], None]) -> None:
-        """On the training thread, once the devices are idle. `on_wait` gets the seconds that it waits."""
+        """Called on the training thread, once the devices are idle. `on_wait` gets the seconds that training waits."""
 
         def wait() -> None:
             started = time.monotonic()
@@ -49,8 +49,8 @@ class Overlap:
 
     def _begin(self) -> None:
         copies, self.copies = self.copies, []
-        self._steps += [step for copy in copies if copy.source.address for step in copy.steps()]
-        self._on_devices += [copy for copy in copies if not copy.source.address]
+        self._steps += [step for copy in copies if copy.source.address is not None for step in copy.steps()]
+        self._on_devices += [copy for copy in copies if copy.source.address is None]
         for each in devices_of(copy.source for copy in copies):
             own = [copy for copy in self._on_devices if copy.source.holder.device == each]
             self._waits.append(device.beside_training(each, partial(make_all, own)))
@@ -71,7 +71,7 @@ class Overlap:
                     _copy(self._steps[-1])
                     self._steps.pop()  # Only now, in case the training thread is interrupted.
                 self._require_unchanged()
-            except Exception as error:  # It is the save's, though training may be the one to meet it.
+            except Exception as error:  # It fails the save, even if the training thread has run into it.
                 self._failure = error
             self._steps, self._waits, self._on_devices, self._tensors, self._versions = [], [], [], [], []
 

@@ -26,7 +26,7 @@ from accel_ckpt.training.passes import dcp, files, sources
 from accel_ckpt.training.passes.sources import Source
 from accel_ckpt.training.passes.tallies import Ledger
 from accel_ckpt.training.passes.torch_files import Pickled, pickled
-from accel_ckpt.training.staging.buffers import NoRoom
+from accel_ckpt.training.staging.buffers import OutOfHostMemory
 from accel_ckpt.training.staging.snapshot import Snapshots
 from accel_ckpt.training.state.digests import is_plain
 
@@ -34,7 +34,7 @@ _UNTOUCHED = " Earlier checkpoints are untouched."
 
 
 class Writer:
-    """Only a stall is raised. The first failure is kept for `finish`, so that this rank reaches every collective."""
+    """It raises only a stall. Any other failure is kept for `finish`, so that this rank joins every collective."""
 
     def __init__(
         self,
@@ -48,15 +48,16 @@ class Writer:
         self._earlier, self._snapshots = earlier, snapshots
         self.ledger = Ledger(own_cores())
         self.lacked_memory = False
+        """Whether some state has found no room in the snapshot, and so is written from where it lives."""
         self.is_after_a_hook = False
         """Whether the user's code, which may have used the disk, has run since the ranks last met."""
         self._training_goes_on = False
         self.classes: set[str] = set()
-        """In the states that `save_once` was given."""
+        """The classes in the states that `save_once` was given."""
         self._files: dict[str, FileRecord] = {}
         self._saved_tensors: set[int] = set()
-        self._put_off: list[tuple[str, Callable[[], None]]] = []
-        self._put_off_dcp: list[tuple[str, dcp.Items | None]] = []
+        self._deferred: list[tuple[str, Callable[[], None]]] = []
+        self._deferred_dcp: list[tuple[str, dcp.Items | None]] = []
         self._failure: CheckpointError | None = None
 
     @property
@@ -64,7 +65,10 @@ class Writer:
         return self._snapshots is not None
 
     def catch_up(self) -> None:
-        """A collective, before a collective of the library's. A snapshot has written nothing to wait for."""
+        """A barrier before a collective of the library's, if any rank may have been held up by the disk.
+
+        That cannot be while the ranks only take snapshots, unless the user's code has run.
+        """
         if not self.copies_state or self.is_after_a_hook:
             self.is_after_a_hook = False
             self.cluster.agree("save_state")
@@ -75,9 +79,9 @@ class Writer:
 
     @contextmanager
     def guard(self, name: str = "", ends_in_dcp: bool = False) -> Iterator[None]:
-        """For code that writes by itself. `name` is the file or folder to blame if the error names none.
+        """Keeps a failure of the block for `finish`. `name` is the file or folder to blame if the error names none.
 
-        Peers wait in the `save_dcp` that a block `ends_in_dcp`, so this rank goes there even if the block fails.
+        With `ends_in_dcp`, the block's last call is `save_dcp`. Peers wait there, so it is made after a failure too.
         """
         try:
             yield
@@ -89,19 +93,22 @@ class Writer:
                 self.save_dcp(name, {})
 
     def _fail(self, name: str, error: BaseException) -> None:
-        if self._failure is None:
-            if isinstance(error, CheckpointError) and str(error).startswith("Rank "):  # A meeting has raised it.
-                text, error = str(error).removesuffix(_UNTOUCHED), error.__cause__ or error
-            elif isinstance(os_error := error if isinstance(error, OSError) else error.__context__, OSError):
-                text = f"Rank {self.rank}: {describe_os_error('write', self.staging / name, os_error)}"
-            elif isinstance(error, CheckpointError):
-                text, error = f"Rank {self.rank}: {error}", error.__cause__ or error
-            else:
-                text = f"Rank {self.rank}: Could not write {self.staging / name}: {type(error).__name__}: {error}"
-            self._failure = CheckpointError(f"{text.removesuffix('.')}.{_UNTOUCHED}")
-            self._failure.__cause__ = error
-            if re.match(rf"Rank {self.rank}\b", text):  # Raising it may have to wait for the others, or the next save.
-                logger.error(str(self._failure))
+        if self._failure:
+            return
+        os_error = error if isinstance(error, OSError) else error.__context__
+        cause = error
+        if isinstance(error, CheckpointError) and str(error).startswith("Rank "):  # A meeting has raised it.
+            text, cause = str(error).removesuffix(_UNTOUCHED), error.__cause__ or error
+        elif isinstance(os_error, OSError):
+            text = f"Rank {self.rank}: {describe_os_error('write', self.staging / name, os_error)}"
+        elif isinstance(error, CheckpointError):
+            text, cause = f"Rank {self.rank}: {error}", error.__cause__ or error
+        else:
+            text = f"Rank {self.rank}: Could not write {self.staging / name}: {type(error).__name__}: {error}"
+        self._failure = CheckpointError(f"{text.removesuffix('.')}.{_UNTOUCHED}")
+        self._failure.__cause__ = cause
+        if re.match(rf"Rank {self.rank}\b", text):  # Logged now, since it may be raised only at the next save.
+            logger.error(str(self._failure))
 
     @contextmanager
     def at_once(self) -> Iterator[None]:
@@ -113,25 +120,21 @@ class Writer:
             self._snapshots, self._files = snapshots, recorded
 
     def go_on_training(self) -> None:
-        """Once the ranks have agreed on that. What finds no room in the snapshot is then written at once."""
+        """Call it once the ranks have agreed to go on. What then finds no room in the snapshot is written at once."""
         self._training_goes_on = True
 
     def _submit(self, name: str, live: list[Source], work: Callable[[list[Source]], None]) -> None:
-        """Calls `work` with sources that have the bytes which these have now."""
+        """Calls `work` with the `live` sources at once, or later with copies of them."""
         held = self._copy(live)
         if self._snapshots is None or (self.lacked_memory and self._training_goes_on):
             work(held)
         else:
-            self._put_off.append((name, lambda: work(self._as_now(held))))
-
-    def _as_now(self, held: list[Source]) -> list[Source]:
-        """What has found no room in the snapshot is still live, and a hook may have moved it since."""
-        return [source.where_it_is_now() for source in held] if self.lacked_memory else held
+            self._deferred.append((name, partial(work, held)))
 
     def _copy(self, live: list[Source]) -> list[Source]:
         try:
             return self._snapshots.take(live) if self._snapshots else live
-        except NoRoom:  # The whole save now blocks, so the live state will not change under us.
+        except OutOfHostMemory:  # The whole save now blocks, so the live state will not change under us.
             self.lacked_memory = True
             return live
 
@@ -166,7 +169,7 @@ class Writer:
             tensors = {key: each.flat().view(shapes[key]) for key, each in zip(shapes, held, strict=True)}
             layout = lay_out(tensors | others)
             for file, weights in layout.weights.items():
-                self._record(file, engine.write_file(self._make_way(file), weights.plan, ReadTensors(weights), 1))
+                self._record(file, engine.write_file(self._new_path(file), weights.plan, ReadTensors(weights), 1))
             layout.write_others(self.staging)
 
         with self.guard(name):
@@ -186,11 +189,11 @@ class Writer:
             with self.guard(name):
                 self._write_dcp(name, own, self.cluster)
         else:
-            self._put_off_dcp.append((name, own))
+            self._deferred_dcp.append((name, own))
 
     def _write_dcp(self, name: str, own: dcp.Items | None, cluster: Cluster) -> None:
         """The steps of `dcp.save`, with our meetings in place of its collectives. `own` is None after a failure."""
-        folder = dcp.Folder(self.staging / name)
+        coordinator = dcp.Coordinator(self.staging / name)
 
         def guarded(step: Callable[..., Any], *arguments: Any) -> Any:
             with self.guard(name):
@@ -201,16 +204,18 @@ class Writer:
 
         def write() -> Any:
             assert own
-            file, planned, results = dcp.file_for(dealt, own)
-            self._write(f"{name}/{file}", planned.plan, self._as_now(planned.sources))
+            file, planned, results = dcp.file_for(assigned, own)
+            self._write(f"{name}/{file}", planned.plan, planned.sources)
             return results
 
         action = f"the save of {name}"
-        dealt = cluster.deal(action, partial(guarded, lambda: own and own.plan), partial(guarded, folder.deal))
-        cluster.agree(action, partial(guarded, write), partial(guarded, folder.finish))
+        assigned = cluster.scatter(
+            action, partial(guarded, lambda: own and own.plan), partial(guarded, coordinator.assign)
+        )
+        cluster.agree(action, partial(guarded, write), partial(guarded, coordinator.finish))
 
     def save_once(self, name: str, stateful: Any) -> Any:
-        """Every rank asks for the state, which may be a collective, and is returned it; rank 0 writes it."""
+        """Every rank calls `state_dict`, which may be a collective, and gets the result. Rank 0 writes it."""
         with self.guard(name):
             state = stateful.state_dict()
             if self.rank == 0:
@@ -227,13 +232,13 @@ class Writer:
         return id(tensor) in self._saved_tensors
 
     def copy_of(self, source: Source) -> Source | None:
-        """Its bytes as `finish` will find them, if their snapshot has been taken."""
+        """The snapshot's copy of a live source, if it has one."""
         return self._snapshots.copy_of(source) if self._snapshots else None
 
     def _write(self, name: str, plan: FilePlan, held: list[Source], reuse: bool = False) -> None:
         if self._failure:
             return
-        path, ledger = self._make_way(name), self.ledger
+        path, ledger = self._new_path(name), self.ledger
 
         def run(write: Callable[[FilePlan, engine.Contents, int], FileRecord]) -> FileRecord:
             contents = ledger.contents_of(held)
@@ -246,7 +251,7 @@ class Writer:
             record = self._earlier.link(name, path, partial(run, engine.record_unwritten))
         self._record(name, record or run(partial(engine.write_file, path)))
 
-    def _make_way(self, name: str) -> Path:
+    def _new_path(self, name: str) -> Path:
         path = self.staging / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # A save hook may have used the name; as with stock, the later write wins.
@@ -256,7 +261,7 @@ class Writer:
         self._files[name] = record.model_copy(update={"rank": self.rank})
 
     def finish(self, cluster: Cluster | None = None) -> dict[str, FileRecord]:
-        """Does what was put off, and records the files that DCP or Trainer wrote under this rank's number.
+        """Writes what was deferred, and records the files that DCP or Trainer wrote under this rank's number.
 
         A collective. Another thread than the training thread must give its own `cluster`.
         """
@@ -265,20 +270,25 @@ class Writer:
                 self._snapshots.overlap.finish()
         if self._training_goes_on:
             self.ledger.threads = max(self.ledger.threads - 1, 1)  # One core is training's.
-        for name, work in self._put_off:
+        for name, work in self._deferred:
             with self.guard(name):
                 work()
             meter.advance()
-        self._put_off.clear()
-        while self._put_off_dcp:
-            name, own = self._put_off_dcp.pop(0)
+        self._deferred.clear()
+        while self._deferred_dcp:
+            name, own = self._deferred_dcp.pop(0)
             with self.guard(name):
                 self._write_dcp(name, own, cluster or self.cluster)
+        self.raise_failure()
         with self.guard():
-            # By name alone: if every rank looked at every file, the cost would grow with the square of their number.
-            patterns = (f"__{self.rank}_*.distcp", f"*/__{self.rank}_*.distcp", f"rng_state_{self.rank}.pth")
-            for file in () if self._failure else (file for pattern in patterns for file in self.staging.glob(pattern)):
-                if (name := str(file.relative_to(self.staging))) not in self._files:
-                    self._files[name] = flush_and_record(file, self.rank)
+            self._record_files_of_libraries()
         self.raise_failure()
         return self._files
+
+    def _record_files_of_libraries(self) -> None:
+        """They are found by name. If every rank looked at every file, the cost would grow with the ranks squared."""
+        for pattern in (f"__{self.rank}_*.distcp", f"*/__{self.rank}_*.distcp", f"rng_state_{self.rank}.pth"):
+            for file in self.staging.glob(pattern):
+                name = str(file.relative_to(self.staging))
+                if name not in self._files:
+                    self._files[name] = flush_and_record(file, self.rank)
