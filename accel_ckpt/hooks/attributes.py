@@ -1,4 +1,4 @@
-"""Standing in for a library's methods and attributes. Those of the standard library are never touched."""
+"""Replaces a library's methods and attributes for a while. Those of the standard library are never touched."""
 
 import sys
 from collections.abc import Callable, Iterator
@@ -12,8 +12,8 @@ _layers: dict[tuple[int, str], dict[object, Any]] = {}
 """For each attribute that is patched: what it was, under None, and what each open block has set."""
 
 
-class _StandIn(partial[Any]):
-    """A method that was set on one object. A deep copy or a pickle of that object gets the method that it had."""
+class _PatchedMethod(partial[Any]):
+    """A method that was set on one object. A deep copy or a pickle of that object gets the original method."""
 
     original: Callable[[], tuple[Any, ...]]
 
@@ -22,15 +22,15 @@ class _StandIn(partial[Any]):
 
 
 def is_stand_in(value: object) -> bool:
-    return type(value) is _StandIn
+    return type(value) is _PatchedMethod
 
 
 def _stand_in(target: Any, name: str, value: Any) -> Any:
     if isinstance(target, ModuleType) or not isinstance(value, FunctionType | MethodType | partial):
         return value
-    before, stand_in = vars(target).get(name), _StandIn(value)
+    before, stand_in = vars(target).get(name), _PatchedMethod(value)
     if before is None:
-        stand_in.original = lambda: (getattr, (target, name))  # The copy is still empty then, so its class answers.
+        stand_in.original = lambda: (getattr, (target, name))  # The copy has no attributes yet, so this is its class's.
     else:
         stand_in.original = lambda: (partial, (before,))
     return stand_in
@@ -47,7 +47,7 @@ def patched(target: Any, **attributes: Any) -> Iterator[None]:
 
 @contextmanager
 def _patched(target: Any, name: str, value: Any) -> Iterator[None]:
-    """Blocks in two threads may end in any order."""
+    """Patches are kept as layers, because blocks in two threads may end in any order."""
     own, key, block = vars(target), (id(target), name), object()
     layers = _layers.setdefault(key, {None: own.get(name, _ABSENT)})
     own[name] = layers[block] = _stand_in(target, name, value)
@@ -65,7 +65,7 @@ def _patched(target: Any, name: str, value: Any) -> Iterator[None]:
 
 
 def is_set_by_others(target: Any, name: str) -> bool:
-    """Whether the object itself has this attribute, from someone else than us."""
+    """Whether the object has this attribute in its own `__dict__`, and not from a patch of ours."""
     layers = _layers.get((id(target), name), {None: vars(target).get(name, _ABSENT)})
     return layers[None] is not _ABSENT
 
@@ -93,7 +93,7 @@ def intercepted(kind: type, name: str, handle: Callable[..., Any]) -> Iterator[N
 
 @contextmanager
 def replaced_everywhere(name: str, stock: Any, replacement: Any) -> Iterator[None]:
-    """For a function that scripts import by its name."""
+    """Replaces a function in every module that has it under this name, as after `from library import name`."""
     _rebind(name, stock, replacement)
     try:
         yield

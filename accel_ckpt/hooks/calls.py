@@ -1,7 +1,7 @@
-"""Hearing of the script's calls into the operating system before they take effect, as Python's audit events.
+"""Reports the script's calls into the operating system before they take effect, through Python's audit events.
 
-Python raises none for a few calls. We raise them ourselves: for two libraries from wrappers, and for the built-in
-functions from a profile function, which is in place only outside the training steps.
+Python raises no event for a few calls, so we raise our own. For two libraries we do so from wrappers. For built-in
+functions we do so from a profile function, which is installed only outside the training steps.
 """
 
 import _posixsubprocess
@@ -21,8 +21,14 @@ from accel_ckpt.hooks.attributes import replaced_everywhere
 from accel_ckpt.hooks.audit import Listener, on_each_event
 from accel_ckpt.hooks.forks import in_each_child
 
-ENDS_OR_STARTS, UNKNOWN_PATH, TRAINS = "accel_ckpt.process", "accel_ckpt.unknown_path", "accel_ckpt.forward"
+ENDS_OR_STARTS = "accel_ckpt.process"
+"""The event for a call that ends this process or starts another."""
+UNKNOWN_PATH = "accel_ckpt.unknown_path"
+"""The event for a look at a path, as by `os.path.exists`. A profile function cannot see which path."""
+TRAINS = "accel_ckpt.forward"
+"""The event for a forward pass with gradients, or a backward pass."""
 _BEGINS_A_MODULE = torch._C._get_tracing_state
+"""The first built-in function that a call of any module runs."""
 _UNAUDITED: dict[Any, str] = {
     **dict.fromkeys((os._exit, os.abort, signal.raise_signal, _posixsubprocess.fork_exec), ENDS_OR_STARTS),
     **dict.fromkeys((posix.stat, posix.lstat, posix.access), UNKNOWN_PATH),
@@ -30,7 +36,7 @@ _UNAUDITED: dict[Any, str] = {
     torch.autograd.Variable._execution_engine.run_backward: TRAINS,
 }
 _listeners: dict[str, Listener] = {}
-_probe = [False]
+_has_profiled = [False]
 
 
 @contextmanager
@@ -50,7 +56,7 @@ def listening(events: Collection[str], listener: Listener) -> Iterator[None]:
 def _add_audit_hook() -> None:
     from torch._dynamo.eval_frame import skip_code
 
-    for function in (_on_event, _on_call):  # torch.compile takes every call for a part of the model.
+    for function in (_on_event, _on_call):  # Else torch.compile would trace them as a part of the model.
         skip_code(function.__code__)
     on_each_event(_on_event)
     in_each_child(stop_auditing_builtins)
@@ -82,13 +88,13 @@ def auditing_libraries() -> Iterator[None]:
 
 
 def audit_builtins() -> bool:
-    """In this thread, until its next forward pass with gradients. False if that cannot be, as under a profiler."""
+    """Reports this thread's calls of built-in functions until it trains again. False if it cannot: under a profiler."""
     if sys.getprofile() not in (None, _on_call):
         return False
     sys.setprofile(_on_call)
-    _probe[0] = False
-    os.getpid()  # A signal's handler that has interrupted a profile function or an audit hook is not profiled.
-    return _probe[0]
+    _has_profiled[0] = False
+    os.getpid()  # A test call. Nothing is profiled in a signal handler that has interrupted an audit or profile hook.
+    return _has_profiled[0]
 
 
 def stop_auditing_builtins() -> None:
@@ -99,7 +105,7 @@ def stop_auditing_builtins() -> None:
 def _on_call(_: object, kind: str, function: Any) -> None:
     if kind != "c_call":
         return
-    _probe[0] = True
+    _has_profiled[0] = True
     event = _UNAUDITED.get(function)
     if function is _BEGINS_A_MODULE and not torch.is_grad_enabled():
         event = None

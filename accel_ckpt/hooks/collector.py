@@ -1,4 +1,4 @@
-"""Pauses Python's collector of cycles."""
+"""Pauses Python's garbage collector."""
 
 import gc
 from collections.abc import Iterator

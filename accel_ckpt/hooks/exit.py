@@ -29,7 +29,8 @@ def before_exit(callback: Callable[[], None], first: bool = False) -> None:
     """Calls it once when the script ends, while thread pools still work. If it raises, the exit status is 1."""
     if callback not in _callbacks:
         _callbacks.insert(0 if first else len(_callbacks), callback)
-    is_too_late = _has_ended.is_set() or (is_ending() and not _register.cache_info().currsize)
+    is_registered = _register.cache_info().currsize > 0
+    is_too_late = _has_ended.is_set() or (is_ending() and not is_registered)
     if is_too_late or multiprocessing.current_process().daemon:  # A pool terminates its processes.
         _run_callbacks()
     else:
@@ -61,7 +62,7 @@ def _register() -> None:
 def _at_the_scripts_end() -> None:
     _run_callbacks()
     _has_ended.set()
-    _run_callbacks()
+    _run_callbacks()  # Another thread may have added one just before that.
 
 
 def _run_callbacks() -> None:
@@ -79,7 +80,7 @@ def _run_callbacks() -> None:
 
 
 def _run_the_others_and_fail() -> None:
-    """Registered last, and so the first to run. Raising here would leave the exit status at 0."""
+    """Registered last, so `atexit` runs it first. It has to exit by itself: raising would leave the status at 0."""
     atexit.unregister(_run_the_others_and_fail)
     atexit._run_exitfuncs()
     _exit_with_failure()

@@ -1,4 +1,4 @@
-"""Hearing of each optimizer's steps, through one pair of torch's global hooks."""
+"""Calls listeners before and after every optimizer's step, through one pair of torch's global hooks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,13 +30,13 @@ def _registered() -> Iterator[None]:
         yield
 
 
-def _before(optimizer: Any, *_: object) -> None:
-    for listener, _after_it in tuple(_listeners):
-        if listener:
-            listener(optimizer)
+def _before(optimizer: Any, *_arguments: object) -> None:
+    for before, _ in tuple(_listeners):
+        if before:
+            before(optimizer)
 
 
-def _after(optimizer: Any, *_: object) -> None:
-    for _before_it, listener in tuple(_listeners):
-        if listener:
-            listener(optimizer)
+def _after(optimizer: Any, *_arguments: object) -> None:
+    for _, after in tuple(_listeners):
+        if after:
+            after(optimizer)

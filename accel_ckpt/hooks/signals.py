@@ -1,4 +1,4 @@
-"""Hearing of signals without taking them from the script, and keeping the script's handlers out of a save."""
+"""Listens for signals without taking them from the script, and defers the script's own handlers during a save."""
 
 import ctypes
 import os
@@ -11,13 +11,13 @@ from types import FrameType
 from typing import Any
 
 _OFTEN_HANDLED = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP)
-_put_off: dict[int, list[tuple[Any, int, FrameType | None]]] = {}
-"""By process, while it saves: the calls of handlers that are due."""
+_deferred: dict[int, list[tuple[Any, int, FrameType | None]]] = {}
+"""By process, while it saves: the calls of the script's handlers that are waiting for the save's end."""
 _forking = threading.local()
 
 
 class _Handler:
-    """Tells the listener, and then passes the signal on to the handler that it found, unless the listener says True."""
+    """Calls the listener, and then the handler that was installed before, unless the listener has returned True."""
 
     def __init__(self, number: int, listener: Callable[[int], bool | None] | None) -> None:
         self.listener, self.is_active, self._process = listener, True, os.getpid()
@@ -29,28 +29,29 @@ class _Handler:
             if self.listener(number):
                 return
         elif not callable(self.earlier):
-            self.give_back(number)
+            self.uninstall(number)
             signal.raise_signal(number)
         if isinstance(self.earlier, _Handler):
             self.earlier(number, frame)
         elif callable(self.earlier):
-            _call(self.earlier, number, frame)
+            _call_or_defer(self.earlier, number, frame)
 
-    def give_back(self, number: int) -> None:
+    def uninstall(self, number: int) -> None:
         signal.signal(number, self.earlier)
         if self.action_in_c:
             ctypes.CDLL(None).sigaction(number, self.action_in_c, None)
 
 
 def _action_in_c(number: int) -> ctypes.Array[ctypes.c_void_p] | None:
-    """A handler that Python does not know of, such as `faulthandler`'s. A `struct sigaction` begins with it."""
+    """The `struct sigaction` of a handler that Python does not know of, such as `faulthandler`'s. Else None."""
     action = (ctypes.c_void_p * 32)()
     ctypes.CDLL(None).sigaction(number, None, action)
-    return action if not callable(signal.getsignal(number)) and (action[0] or 0) > signal.SIG_IGN else None
+    has_handler = (action[0] or 0) > signal.SIG_IGN  # The struct begins with the handler's address.
+    return action if has_handler and not callable(signal.getsignal(number)) else None
 
 
-def _call(handler: Any, number: int, frame: FrameType | None) -> None:
-    waiting = _put_off.get(os.getpid())
+def _call_or_defer(handler: Any, number: int, frame: FrameType | None) -> None:
+    waiting = _deferred.get(os.getpid())
     if waiting is None:
         handler(number, frame)
     elif all(number != other for _, other, _ in waiting):
@@ -87,22 +88,22 @@ def listening(number: int, listener: Callable[[int], bool | None] | None) -> Ite
     finally:
         handler.is_active = False
         if can_listen():  # Else, as under a handler that the script has set since, ours only passes signals on.
-            _give_back(number, lambda each: not each.is_active)
+            _uninstall_while(number, lambda each: not each.is_active)
 
 
-def _give_back(number: int, is_spent: Callable[[_Handler], bool]) -> None:
-    while isinstance(handler := signal.getsignal(number), _Handler) and is_spent(handler):
-        handler.give_back(number)
+def _uninstall_while(number: int, condition: Callable[[_Handler], bool]) -> None:
+    while isinstance(handler := signal.getsignal(number), _Handler) and condition(handler):
+        handler.uninstall(number)
 
 
 @contextmanager
 def held() -> Iterator[None]:
-    """The script's handlers wait for the block, since a save inside a save would mix up the ranks' messages."""
-    if not can_listen() or os.getpid() in _put_off:
+    """Defers the script's handlers until the block ends. A save inside a save would mix up the ranks' messages."""
+    if not can_listen() or os.getpid() in _deferred:
         yield
         return
     try:
-        _put_off[os.getpid()] = []
+        _deferred[os.getpid()] = []
         with ExitStack() as stack:
             for number in _OFTEN_HANDLED:
                 handler = of_script(number)
@@ -111,8 +112,8 @@ def held() -> Iterator[None]:
             yield
     finally:
         with ExitStack() as stack:  # Each gets its turn, even if another raises.
-            for call in _put_off.pop(os.getpid()):
-                stack.callback(_call, *call)
+            for call in _deferred.pop(os.getpid()):
+                stack.callback(_call_or_defer, *call)
 
 
 def interrupt_main_thread() -> None:
@@ -129,12 +130,18 @@ def overlook_dead_workers() -> None:
 
 def outlive_sigterm(must_end: Callable[[], bool]) -> None:
     """In a loader's worker. Blocking the signal would not do: the worker's own subprocesses would inherit that."""
+
+    def exit_if_due(*_: object) -> None:
+        if must_end():
+            os._exit(0)
+
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, lambda *_: must_end() and os._exit(0))
-    signal.siginterrupt(signal.SIGTERM, False)
+    numbers = [signal.SIGTERM]
     if of_script(signal.SIGINT) is signal.default_int_handler:  # A terminal sends Ctrl-C to the workers too.
-        signal.signal(signal.SIGINT, lambda *_: must_end() and os._exit(0))
-        signal.siginterrupt(signal.SIGINT, False)
+        numbers.append(signal.SIGINT)
+    for number in numbers:
+        signal.signal(number, exit_if_due)
+        signal.siginterrupt(number, False)
 
 
 @cache
@@ -143,9 +150,12 @@ def _guard_forks() -> None:
 
 
 def _block_for_fork() -> None:
-    """Python forgets a signal that reaches a child just after the fork."""
+    """Blocks SIGTERM for the length of a fork, since Python forgets a signal that reaches a child just after it."""
     is_ours = isinstance(signal.getsignal(signal.SIGTERM), _Handler)
-    _forking.has_blocked = is_ours and signal.SIGTERM not in signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    _forking.has_blocked = False
+    if is_ours:
+        blocked_before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        _forking.has_blocked = signal.SIGTERM not in blocked_before
 
 
 def _unblock() -> None:
@@ -155,5 +165,5 @@ def _unblock() -> None:
 
 def _restore_in_child() -> None:
     """A handler runs only between bytecodes, so with ours a pool's process could outlive its `terminate()`."""
-    _give_back(signal.SIGTERM, lambda _: True)
+    _uninstall_while(signal.SIGTERM, lambda _: True)
     _unblock()

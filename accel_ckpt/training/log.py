@@ -1,4 +1,4 @@
-"""The logger `accel_ckpt`. A save or a fallback is worth a line, so it speaks even where logging is not set up."""
+"""The logger `accel_ckpt`. It prints to stderr unless the script has set up logging, so that no warning is lost."""
 
 import logging
 
@@ -14,7 +14,7 @@ class _UnlessConfigured(logging.StreamHandler):  # type: ignore[type-arg]
 
 
 def _as_text(record: logging.LogRecord) -> bool:
-    """A folder's name may hold what a terminal would act on."""
+    """Escapes control characters, which a folder's name may hold and a terminal would act on."""
     record.msg = "\n".join(map(escape, str(record.msg).split("\n")))
     return True
 
@@ -28,6 +28,8 @@ if logger.level == logging.NOTSET:
 
 
 class WarnOnce:
+    """Logs a warning only the first time that it is given that `topic`, which is by default the message itself."""
+
     def __init__(self) -> None:
         self._said: set[str] = set()
 

@@ -29,23 +29,26 @@ class Preemption:
         """`before_exit` runs on another thread, if the main thread does not end the process after SIGTERM."""
         self.save_requested = self.has_had_sigterm = self.watching = False
         self.is_save_put_off = False
-        """Set at each step that puts the save off. It gives the job as much time again."""
+        """Set by each step that postpones the requested save. It renews the time that the job has for that save."""
         self.is_interrupted = False
         """Whether a KeyboardInterrupt is being held back for a save."""
         self._ends_job, self._takes_ctrl_c = True, False
         self._on_terminate, self._before_exit = on_terminate, before_exit
         self._hooks: dict[int, Hook] = {}
-        self._is_only_while_asked = False
+        self._exits_without_a_save = False
+        """Whether a signal ends the process after a while even if no save follows. See `watch_while_asked`."""
         self._last_step = 0.0
-        self._longest_gap, self._save_lock = 0.0, threading.RLock()
+        self._longest_gap = 0.0
+        """The most seconds between two steps."""
+        self._save_lock = threading.RLock()
 
     @property
     def terminated(self) -> bool:
         return self.has_had_sigterm and self._ends_job
 
     def watch(self, numbers: Iterable[int] = _SIGNALS, ends_job: bool = True) -> None:
-        """Unless it `ends_job`, SIGTERM only asks for a save."""
-        self.watching, self._is_only_while_asked, self._ends_job = True, False, ends_job
+        """Installs the handlers. Without `ends_job`, SIGTERM only asks for a save."""
+        self.watching, self._exits_without_a_save, self._ends_job = True, False, ends_job
         if not signals.can_listen():
             logger.warning("Python gives signals only to the main thread, so SIGTERM and SIGUSR1 will not save.")
             return
@@ -53,18 +56,18 @@ class Preemption:
             self._hooks[number] = Hook(signals.listening(number, partial(Preemption._handle, weakref.proxy(self))))
 
     def watch_while_asked(self) -> None:
-        """For a job that does not say when its loop ends. It leaves a signal to the script's own handler, if any.
+        """As `watch`, for a job that does not say when its loop ends. A signal that the script handles is left to it.
 
-        SIGTERM still ends the process if no save follows it.
+        The loop may have ended already, so SIGTERM still ends the process if no save follows it.
         """
         if not self.watching:
             self.watch(number for number in _SIGNALS if signals.of_script(number) is signal.SIG_DFL)
-            self._is_only_while_asked, self._last_step = True, time.monotonic()
+            self._exits_without_a_save, self._last_step = True, time.monotonic()
 
     def note_step(self) -> None:
-        """A save can only follow a step, so SIGTERM is given the time of a few."""
+        """Measures the time between steps. A save can only follow a step, so a signal is given the time of a few."""
         now = time.monotonic()
-        if self._is_only_while_asked:
+        if self._exits_without_a_save:
             self._longest_gap, self._last_step = max(self._longest_gap, now - self._last_step), now
         self._takes_ctrl_c = self.watching and not self.is_interrupted
         if self._takes_ctrl_c and signal.SIGINT not in self._hooks:
@@ -77,11 +80,12 @@ class Preemption:
             self._hooks[signal.SIGINT] = Hook(signals.listening(signal.SIGINT, listener))
 
     def stop_taking_ctrl_c(self) -> None:
-        self.save_requested &= not self.is_interrupted
+        if self.is_interrupted:
+            self.save_requested = False
         self.is_interrupted = self._takes_ctrl_c = False
 
     def stop(self) -> None:
-        self.watching, self._is_only_while_asked, self._hooks = False, False, {}
+        self.watching, self._exits_without_a_save, self._hooks = False, False, {}
 
     @contextmanager
     def saving(self) -> Iterator[None]:
@@ -95,16 +99,18 @@ class Preemption:
             self.stop_taking_ctrl_c()
             raise KeyboardInterrupt
         self.save_requested = True
-        self.has_had_sigterm |= number == signal.SIGTERM
-        if number == signal.SIGTERM and self._ends_job:
-            signals.overlook_dead_workers()  # Those that started unshielded.
+        if number != signal.SIGTERM:
+            return
+        self.has_had_sigterm = True
+        if self._ends_job:
+            signals.overlook_dead_workers()  # SIGTERM ends the loader workers that started before we shielded them.
             self._on_terminate()
             threading.Thread(target=self._exit_if_stuck, name="accel_ckpt exit", daemon=True).start()
-            if self._is_only_while_asked:
+            if self._exits_without_a_save:
                 threading.Thread(target=self._exit_unless_saved, name="accel_ckpt exit", daemon=True).start()
 
     def _handle_ctrl_c(self, _: int) -> bool:
-        """Returns whether it is held back, which only the first is."""
+        """Returns whether the KeyboardInterrupt is held back for a save. Only the first one is."""
         is_first, self._takes_ctrl_c = self._takes_ctrl_c, False
         self.is_interrupted = self.save_requested = is_first
         if is_first:  # A handler must not log: it may have interrupted a write to the same stream.
@@ -114,15 +120,17 @@ class Preemption:
     def _interrupt_unless_saved(self) -> None:
         if own_rank() == 0:
             logger.warning("Ctrl-C: saving after this step, and then stopping. Press it again to stop at once.")
-        if self._is_only_while_asked:
+        if self._exits_without_a_save:
             self._give_time_for_a_save()
             with self._save_lock:
                 if self.is_interrupted:
                     signals.interrupt_main_thread()
 
     def _give_time_for_a_save(self) -> float:
+        """Sleeps for the time of a few steps, and again if a step has postponed the save. Returns that time."""
         while True:
-            time.sleep(seconds := max(_LEAST_PATIENCE_SECONDS, 3 * self._longest_gap))
+            seconds = max(_LEAST_PATIENCE_SECONDS, 3 * self._longest_gap)
+            time.sleep(seconds)
             if not self.is_save_put_off:
                 return seconds
             self.is_save_put_off = False
@@ -130,11 +138,11 @@ class Preemption:
     def _exit_unless_saved(self) -> None:
         seconds = self._give_time_for_a_save()
         with self._save_lock:
-            if self._is_only_while_asked:  # Else a save has come, and the job is ending by itself.
+            if self._exits_without_a_save:  # Else a save has come, and the job is ending by itself.
                 self._exit(f"SIGTERM came {seconds:.0f} s ago or more, and save_if_due has not saved since.")
 
     def _exit_if_stuck(self) -> None:
-        """A pool or a queue waits for ever for a process that SIGTERM has ended, in a step or at exit."""
+        """Ends the process if it waits for a child that SIGTERM has ended. A pool or a queue would wait for ever."""
         used, since, signalled = -1.0, time.monotonic(), time.time()
         main_clock = time.pthread_getcpuclockid(threading.main_thread().ident or 0)  # Such a wait uses no CPU.
         while True:
@@ -160,7 +168,7 @@ class Preemption:
 
 
 def _has_lost_a_child(since: float) -> bool:
-    """It is still a zombie, or a pool has replaced it. A process's time of birth is known to a second."""
+    """Whether a child is a zombie, or a pool has started one in its place. A start time is known only to a second."""
     with suppress(psutil.NoSuchProcess):
         children = psutil.Process().children()
         return any(child.status() == psutil.STATUS_ZOMBIE or child.create_time() > since - 2 for child in children)
