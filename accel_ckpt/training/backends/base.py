@@ -65,7 +65,7 @@ class Masters(NamedTuple):
 
     tensors: list[torch.Tensor]
     views: list[torch.Tensor]
-    """Of those and of their slots, which the library keeps."""
+    """The views of those tensors and of their slots that the library keeps."""
 
 
 class Backend(ABC):
@@ -79,10 +79,11 @@ class Backend(ABC):
     is_replicated: ClassVar[bool] = False
     """Whether its weights are one plain state dict, which Accelerate's hooks and Trainer handle themselves."""
     library = ""
-    """For messages: what shards it."""
+    """For messages: the library that shards the model."""
     layout = "a plain model"
-    """For messages."""
+    """For messages: how the model is sharded."""
     needs_all_ranks = False
+    """Whether a save or a load takes every rank, because each holds a part of the state."""
     is_rank_specific = False
     """Whether only a job of the same shape can make sense of its files."""
     is_split = False
@@ -105,7 +106,7 @@ class Backend(ABC):
 
     @classmethod
     def parameters_of(cls, held: Any) -> list[torch.Tensor]:
-        """Those that an optimizer may have been given."""
+        """The parameters that an optimizer may have been given."""
         return list(held.parameters())
 
     @classmethod
@@ -128,7 +129,7 @@ class Backend(ABC):
         """`options` are those of the library's own load."""
 
     def layout_obstacle(self, saved: SavedModel, is_readable: bool) -> str | None:
-        """Why these files can be loaded neither by the library nor by name. `is_readable` is whether by us."""
+        """Why the files can be loaded neither by the library nor by name. `is_readable`: whether we can read them."""
         return None
 
     def view(self, saved: SavedModel, with_optimizer: bool) -> ModelView:
@@ -140,7 +141,7 @@ class Backend(ABC):
         return
 
     def save_weights(self, writer: Writer) -> str:
-        """Without the optimizer."""
+        """Saves the model without its optimizer."""
         return self.save(writer)
 
     def save_optimizer(self, writer: Writer, optimizer: Any, position: int, name: str) -> str:
@@ -157,7 +158,7 @@ class Backend(ABC):
         load_optimizer_file(optimizer, path, **options)
 
     def load_extra_state(self, module: torch.nn.Module, saved: Any) -> None:
-        """On the device where the library's own loader would hand it over."""
+        """`saved` is on the device where the library's own loader would put it."""
         module.set_extra_state(saved)
 
     @property
@@ -180,10 +181,9 @@ class Backend(ABC):
         return None
 
     def stepped_parameters(self) -> list[torch.Tensor]:
-        """Those that learn though their gradient may be switched off for now."""
-        return [
-            p for optimizer in self.model.optimizers for p, slots in getattr(optimizer, "state", {}).items() if slots
-        ]
+        """The parameters that have optimizer state. They learn, even if their gradient is switched off for now."""
+        states = [getattr(optimizer, "state", {}) for optimizer in self.model.optimizers]
+        return [parameter for state in states for parameter, slots in state.items() if slots]
 
     def counters(self) -> dict[str, Any]:
         """Numbers that it keeps outside the optimizer, and restores with it."""
@@ -193,10 +193,11 @@ class Backend(ABC):
         return index_of(self.module)
 
     def state_names(self) -> dict[str, str]:
-        """A tensor that the state dict casts does not count as being in it."""
+        """See `LiveModel.state_names`. A tensor that the state dict casts does not count as being in it."""
         state, tensors = live_state(self.module), self.model.tensors
-        held = {clean: state[name] for name, clean in clean_names(state).items()}
-        return {n: there for n, there in self.model.names_in(state).items() if held[there].dtype == tensors[n].dtype}
+        in_state = {clean: state[name] for name, clean in clean_names(state).items()}
+        names = self.model.names_in(state)
+        return {name: saved for name, saved in names.items() if in_state[saved].dtype == tensors[name].dtype}
 
     def overlapping_names(self) -> set[str]:
         """Tensors that share memory with others, of which a file may hold only one."""
@@ -223,12 +224,15 @@ class Backend(ABC):
         return steps_of(self.stepper, recount)
 
     def local_shards(self) -> list[LocalShard]:
-        stepped = {id(p) for optimizer in self.torch_optimizers for g in optimizer.param_groups for p in g["params"]}
-        spans = ((name, p, self.span_of(p)) for name, p in self.model.tensors.items() if id(p) in stepped)
-        return [LocalShard(parameter, {name: span}) for name, parameter, span in spans if span]
+        stepped = set(map(id, parameters_in(self.torch_optimizers)))
+        shards = []
+        for name, parameter in self.model.tensors.items():
+            if id(parameter) in stepped and (span := self.span_of(parameter)):
+                shards.append(LocalShard(parameter, {name: span}))
+        return shards
 
     def shards_saved_in_place(self) -> list[LocalShard]:
-        """Those that a save hands to the writer as they are, and not as gathered or cut copies."""
+        """The local shards that a save hands to the writer as they are, and not as gathered or cut copies."""
         return self.local_shards()
 
     def flat_masters(self) -> list[torch.Tensor]:
@@ -236,11 +240,11 @@ class Backend(ABC):
         return []
 
     def masters(self) -> Masters | None:
-        """None if they, or the optimizer's slots, may move or change between two steps."""
+        """The master weights. None if they, or the optimizer's slots, may move or change between two steps."""
         return Masters([], [])
 
     def weights(self) -> dict[str, Weight]:
-        """Each of the model's `tensors`. It must not gather any."""
+        """This rank's part of each of the model's `tensors`. It must not gather any."""
         tensors = self.model.tensors.items()
         return {name: Weight(self.span_of(t), not isinstance(t, torch.nn.Parameter)) for name, t in tensors}
 
@@ -251,7 +255,7 @@ class Backend(ABC):
         return Span.whole(tensor, sharing) if is_plain(tensor) else None
 
     def span_in_view(self, span: Span) -> Span | None:
-        """What a view of its files can vouch for, of a span that the library has loaded."""
+        """The part of a span that can be compared with our readers' view of the files, after the library's load."""
         return span
 
     def whole_state(self) -> dict[str, Any] | None:
@@ -284,13 +288,15 @@ class Backend(ABC):
         return
 
     def forget_progress(self) -> None:
-        """Drops gathered gradients, and sets the counts that it keeps outside the optimizer to zero."""
+        """Drops accumulated gradients, and sets the counts that it keeps outside the optimizer to zero."""
         self.model.held.zero_grad()
 
     def least_bytes(self) -> int:
         """A lower bound on what this rank writes, so that no save which would fit is refused."""
+        if own_rank() != 0:
+            return 0
         weights = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
-        return 0 if own_rank() else sum(t.numel() * t.element_size() for t in (*weights, *self._slots()))
+        return sum(tensor.numel() * tensor.element_size() for tensor in (*weights, *self._slots()))
 
     def _slots(self) -> list[torch.Tensor]:
         states = getattr(self.torch_optimizer, "state", {}).values()
@@ -298,7 +304,7 @@ class Backend(ABC):
 
 
 def steps_of(stepper: Any, recount: bool) -> int:
-    """Of a backend's `stepper`. Only a DeepSpeed engine keeps that number itself."""
+    """The steps that a backend's `stepper` has taken. Only a DeepSpeed engine keeps that number itself."""
     return int(stepper.global_steps) if is_engine(stepper) else steps.taken_by(stepper, recount)
 
 
@@ -325,9 +331,15 @@ def innermost(optimizer: Any) -> Any:
     return innermost(optimizer.optimizer) if hasattr(optimizer, "optimizer") else optimizer
 
 
+def parameters_in(optimizers: Iterable[Any]) -> list[torch.Tensor]:
+    """The tensors in all their parameter groups, in order."""
+    return [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
+
+
 def serves(optimizer: Any, parameters: Iterable[torch.Tensor]) -> bool:
+    """Whether the optimizer steps any of these."""
     own = set(map(id, parameters))
-    return any(id(parameter) in own for group in optimizer.param_groups for parameter in group["params"])
+    return any(id(parameter) in own for parameter in parameters_in([optimizer]))
 
 
 def load_optimizer_file(optimizer: Any, path: Path, classes: Collection[str] = (), **options: Any) -> None:

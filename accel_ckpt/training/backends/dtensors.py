@@ -18,7 +18,8 @@ from accel_ckpt.view import Shape
 
 def span_of_dtensor(tensor: DTensor) -> Span:
     local, cuts = tensor._local_tensor, _cuts_of(tensor)
-    if cuts is None or (placement := placement_of(tuple(tensor.shape), cuts)).part != local.shape:
+    placement = _placement_of(tensor, cuts)
+    if cuts is None or placement is None:
         return Span.whole(local, Sharing.OWN)
     if any(cut.dim or cut.groups > 1 for cut in cuts):
         return Span.whole(local, Sharing.SHARD)._replace(placement=placement)
@@ -28,10 +29,11 @@ def span_of_dtensor(tensor: DTensor) -> Span:
 
 def fill_own_part(target: DTensor, whole: torch.Tensor) -> None:
     """Copies only this rank's elements. In torch 2.6, `distribute_tensor` would send rank 0's to the others."""
-    local, cuts = target._local_tensor.detach(), _cuts_of(target)
+    local = target._local_tensor.detach()
     if not local.numel():
         return
-    if cuts is None or (placement := placement_of(tuple(target.shape), cuts)).part != local.shape:
+    placement = _placement_of(target, _cuts_of(target))
+    if placement is None:
         raise UnsupportedError(f"A full state dict cannot fill a DTensor of {target.placements}. Save a sharded one.")
     for box in placement.boxes:
         local[_slices(box.in_part, box.shape)].copy_(whole[_slices(box.in_whole, box.shape)])
@@ -39,6 +41,14 @@ def fill_own_part(target: DTensor, whole: torch.Tensor) -> None:
 
 def _slices(corner: Shape, shape: Shape) -> tuple[slice, ...]:
     return tuple(slice(at, at + size) for at, size in zip(corner, shape, strict=True))
+
+
+def _placement_of(tensor: DTensor, cuts: list[Cut] | None) -> Placement | None:
+    """None if the cuts do not explain the local tensor's shape."""
+    if cuts is None:
+        return None
+    placement = placement_of(tuple(tensor.shape), cuts)
+    return placement if placement.part == tensor._local_tensor.shape else None
 
 
 def _cuts_of(tensor: DTensor) -> list[Cut] | None:
@@ -55,12 +65,12 @@ def _cuts_of(tensor: DTensor) -> list[Cut] | None:
 
 
 def for_dcp(value: Any) -> Any:
-    """The same memory in a form that DCP can take. It takes a DTensor for one box, which a packed weight is not."""
+    """The same memory in a form that DCP can save. It takes a DTensor for one box, but a packed weight has several."""
     cuts = _cuts_of(value) if isinstance(value, DTensor) else None
     if cuts is None or not any(cut.groups > 1 for cut in cuts):
         return value
-    local, placement = value._local_tensor.detach(), placement_of(tuple(value.shape), cuts)
-    return _Boxes(local, placement) if placement.part == local.shape else value
+    placement = _placement_of(value, cuts)
+    return value if placement is None else _Boxes(value._local_tensor.detach(), placement)
 
 
 class _Boxes(torch.Tensor):

@@ -1,7 +1,7 @@
 """Takes stock of a job's live state. A save digests it, and a load digests it again and compares."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,6 +23,8 @@ _PROGRESS = ("_step_count", "last_batch_iteration", "_last_lr", "scale", "_growt
 
 
 class Key(NamedTuple):
+    """Names one value of the live state."""
+
     model: str
     """Empty for what belongs to no model."""
     role: str
@@ -41,21 +43,26 @@ class Key(NamedTuple):
 
     def __str__(self) -> str:
         name = f"{self.role} of {self.name}" if self.is_slot else f"{self.role} {self.name}"
-        return name + f" in '{self.model}'" * bool(self.model) + f" on rank {self.rank}" * (self.rank is not None)
+        if self.model:
+            name += f" in '{self.model}'"
+        if self.rank is not None:
+            name += f" on rank {self.rank}"
+        return name
 
 
 @dataclass
 class Inventory:
-    """One rank's. It holds references, not copies."""
+    """One rank's live state, by key. It holds references, not copies."""
 
     is_after_load: bool = False
-    """Then it has each copy of a weight that the forward pass may use. A save has each value that its files give."""
+    """After a load, it lists each copy of a weight that the model may run with. In a save, what the files will hold."""
     spans: list[tuple[Key, Span]] = field(default_factory=list)
     numbers: dict[Key, float] = field(default_factory=dict)
     objects: dict[Key, Any] = field(default_factory=dict)
     """The states of modules and registered objects, which only their own code understands."""
     frozen: set[Key] = field(default_factory=set)
     mastered: set[Key] = field(default_factory=set)
+    """The weights that have a master copy."""
     opaque: set[Key] = field(default_factory=set)
     """What is there, but cannot be digested."""
     self_loading: set[Key] = field(default_factory=set)
@@ -82,11 +89,14 @@ class Inventory:
             self.numbers[key] = float(value)
 
     def add_progress(self, key: Key, stateful: Any) -> None:
-        """Of a scheduler or a scaler."""
+        """Adds how far a scheduler or a scaler has come."""
         state = stateful.state_dict() if hasattr(stateful, "state_dict") else None
+        if not isinstance(state, dict):
+            return
         before = set(self.numbers)
-        for name, value in state.items() if isinstance(state, dict) else ():
-            self.add_numbers(key._replace(name=f"{key.name}{name}"), value if name in _PROGRESS else None)
+        for name, value in state.items():
+            if name in _PROGRESS:
+                self.add_numbers(key._replace(name=f"{key.name}{name}"), value)
         if has_own_loader(getattr(stateful, "scheduler", stateful)):
             self.self_loading |= self.numbers.keys() - before
 
@@ -103,7 +113,8 @@ class Inventory:
         frozen = model.frozen_names()
         for name, weight in weights.items():
             key = Key(model.name, BUFFER if weight.is_buffer else WEIGHT, whole[name])
-            self.frozen.update([key] if name in frozen else [])
+            if name in frozen:
+                self.frozen.add(key)
             is_made_from_master = name in mastered and weight.span and weight.span.sharing is Sharing.SHARD
             if self.is_after_load or not is_made_from_master:
                 self.add_span(key, weight.span)
@@ -117,27 +128,34 @@ class Inventory:
             self._add_shard(model.name, shard, slots.get(id(shard.flat), {}), dtypes)
         for name, number in backend.counters().items():
             self.add_numbers(Key(model.name, COUNTER, name), number)
-        for index, group in enumerate(backend.torch_optimizer.param_groups if model.has_optimizer else ()):
+        if model.has_optimizer:
+            self._add_options(model.name, backend.torch_optimizer.param_groups)
+
+    def _add_options(self, model: str, groups: list[dict[str, Any]]) -> None:
+        for index, group in enumerate(groups):
             for option in ("lr", "betas", "eps", "weight_decay", "momentum"):
-                self.add_numbers(Key(model.name, OPTION, f"{option} of group {index}"), group.get(option))
+                self.add_numbers(Key(model, OPTION, f"{option} of group {index}"), group.get(option))
 
     def add_lone_parameters(self, parameters: dict[str, torch.Tensor], optimizers: list[Any]) -> None:
         slots = slots_by_tensor(optimizers) if parameters else {}
         for name, parameter in parameters.items():
-            self.add_span(Key("", WEIGHT, name), span := Span.whole(parameter))
+            span = Span.whole(parameter)
+            self.add_span(Key("", WEIGHT, name), span)
             self._add_shard("", LocalShard(parameter, {name: span}), slots.get(id(parameter), {}), {})
 
     def _add_shard(self, model: str, shard: LocalShard, slots: dict[str, Any], dtypes: dict[str, torch.dtype]) -> None:
         members, shape = shard.members, local_tensor(shard.flat).shape
-        for name, span in members.items() if shard.is_master else ():
-            self.add_span(Key(model, MASTER, name), span)
-            if dtypes.get(name, span.holder.dtype) != span.holder.dtype:
-                self.add_span(Key(model, ROUNDED, name), span._replace(dtype=dtypes[name]))
+        if shard.is_master:
+            for name, span in members.items():
+                self.add_span(Key(model, MASTER, name), span)
+                if name in dtypes and dtypes[name] != span.holder.dtype:
+                    self.add_span(Key(model, ROUNDED, name), span._replace(dtype=dtypes[name]))
         for slot, value in slots.items():
             if slot == "step" or not isinstance(value, torch.Tensor):
                 for name, span in members.items():
-                    rank = own_rank() if span.sharing is Sharing.OWN else None
-                    self.add_numbers(Key(model, slot, span.whole_name(name), rank), value if span.count else None)
+                    if span.count:
+                        rank = own_rank() if span.sharing is Sharing.OWN else None
+                        self.add_numbers(Key(model, slot, span.whole_name(name), rank), value)
             elif shard.slot_layout:
                 for name, span in shard.slot_layout.spans(members, value, every_copy=False).items():
                     self.add_span(Key(model, slot, name), span)
@@ -151,7 +169,7 @@ class Inventory:
 
 
 def has_own_loader(stateful: object) -> bool:
-    """Whether its `load_state_dict` is from none of the libraries whose loaders give back all that was saved."""
+    """Whether it has a `load_state_dict` of its own. Those of torch, DeepSpeed and Accelerate restore everything."""
     owners = (kind.__module__ for kind in type(stateful).__mro__ if "load_state_dict" in vars(kind))
     return not all(owner.startswith(("torch.", "deepspeed.", "accelerate.")) for owner in owners)
 
@@ -159,7 +177,7 @@ def has_own_loader(stateful: object) -> bool:
 def slots_by_tensor(optimizers: list[Any]) -> dict[int, dict[str, Any]]:
     """By the identity of the tensor that is stepped. A wrapper's own slots are added to those of what it wraps."""
     found: dict[int, dict[str, Any]] = {}
-    for state in (state for optimizer in optimizers for state in _states_within(optimizer)):
+    for state in _states_within(optimizers):
         for tensor, slots in state.items():
             if isinstance(tensor, torch.Tensor) and isinstance(slots, dict):
                 found.setdefault(id(tensor), {}).update({str(slot): value for slot, value in slots.items()})
@@ -169,20 +187,19 @@ def slots_by_tensor(optimizers: list[Any]) -> dict[int, dict[str, Any]]:
 def unsaved_slots(model: LiveModel, is_saved: Callable[[torch.Tensor], bool]) -> dict[Key, Any]:
     """The state of each optimizer whose `state_dict` leaves some of it out, as wrappers' often do."""
     names, found = model.names_by_id, {}
-    for index, state in enumerate(state for optimizer in model.optimizers for state in _states_within(optimizer)):
+    for index, state in enumerate(_states_within(model.optimizers)):
         own = {names[id(p)]: slots for p, slots in state.items() if id(p) in names and isinstance(slots, dict)}
-        tensors = (
-            value for slots in own.values() for value in slots.values() if torch.is_tensor(value) and value.dim()
-        )
-        if not all(map(is_saved, tensors)):
+        values = (value for slots in own.values() for value in slots.values())
+        if not all(is_saved(value) for value in values if torch.is_tensor(value) and value.dim()):
             found[Key(model.name, UNSAVED_SLOTS, str(index))] = own
     return found
 
 
 def restore_slots(model: LiveModel, rest: dict[Key, Any]) -> None:
+    """Puts back what `unsaved_slots` has found."""
     groups = (group for optimizer in model.optimizers for group in optimizer.param_groups)
     counts_on_device = any(group.get("fused") or group.get("capturable") for group in groups)
-    for index, state in enumerate(state for optimizer in model.optimizers for state in _states_within(optimizer)):
+    for index, state in enumerate(_states_within(model.optimizers)):
         for name, slots in rest.get(Key(model.name, UNSAVED_SLOTS, str(index)), {}).items():
             parameter = model.tensors[name]
             placed = dict(slots)
@@ -199,16 +216,19 @@ def restore_lone_parameters(parameters: dict[str, torch.Tensor], rest: dict[Key,
 
 
 def optimizers_within(optimizer: Any, depth: int = 4) -> list[Any]:
-    """Itself, and those that it wraps."""
+    """The optimizer, and those that it wraps."""
     found = [optimizer]
-    for value in getattr(optimizer, "__dict__", {}).values() if depth else ():
+    if not depth:
+        return found
+    for value in getattr(optimizer, "__dict__", {}).values():
         for inner in value if isinstance(value, list | tuple) else [value]:
             if not isinstance(inner, dict) and isinstance(getattr(inner, "param_groups", None), list | tuple):
                 found += optimizers_within(inner, depth - 1)
     return found
 
 
-def _states_within(optimizer: Any) -> list[dict[Any, Any]]:
-    """Each once, though a wrapper may share the state of what it wraps."""
-    states = (getattr(each, "state", None) for each in optimizers_within(optimizer))
-    return list({id(state): state for state in states if isinstance(state, dict)}.values())
+def _states_within(optimizers: Iterable[Any]) -> Iterator[dict[Any, Any]]:
+    """The `state` of each optimizer and of those that it wraps. One that a wrapper shares is given only once."""
+    for optimizer in optimizers:
+        states = (getattr(each, "state", None) for each in optimizers_within(optimizer))
+        yield from {id(state): state for state in states if isinstance(state, dict)}.values()

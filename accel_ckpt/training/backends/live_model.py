@@ -89,13 +89,13 @@ class LiveModel:
         return {name: state[name] for name, clean in clean_names(state).items() if clean not in frozen}
 
     def group_names(self) -> list[list[str]]:
-        """Named as in the saved state dict. A parameter of another model, in a shared optimizer, has no name."""
+        """The names of each optimizer group's parameters. In a shared optimizer, another model's have the name ""."""
         names = {id(parameter): name for name, parameter in self.module.named_parameters()}
         return [[names.get(id(parameter), "") for parameter in group] for group in self.backend.groups()]
 
     @cached_property
     def index(self) -> ParameterIndex:
-        """By the names in its state dict. Call `index_on_all_ranks` before code that asks on some ranks only."""
+        """Shapes and ties, by state dict name. Call `index_on_all_ranks` before code that asks on some ranks only."""
         return self.backend.index()
 
     @cached_property
@@ -106,10 +106,9 @@ class LiveModel:
     def tensors(self) -> dict[str, torch.Tensor]:
         """Parameters and persistent buffers, each once, by the clean names that they have as attributes."""
         modules = self.module.named_modules(remove_duplicate=False)
-        fleeting = {f"{at}.{name}".lstrip(".") for at, module in modules for name in module._non_persistent_buffers_set}
-        named = dict(self.module.named_parameters()) | {
-            n: b for n, b in self.module.named_buffers() if n not in fleeting
-        }
+        unsaved = {f"{at}.{name}".lstrip(".") for at, module in modules for name in module._non_persistent_buffers_set}
+        named: dict[str, torch.Tensor] = dict(self.module.named_parameters())
+        named |= {name: buffer for name, buffer in self.module.named_buffers() if name not in unsaved}
         return {clean: named[name] for name, clean in clean_names(named).items()}
 
     @cached_property
@@ -129,16 +128,20 @@ class LiveModel:
         return {name: there for name, there in found.items() if there}
 
     def names_of(self, name: str) -> set[str]:
-        """All that a file may call one of `tensors`."""
+        """Every name that a file may have for one of `tensors`."""
         return {name, *self.index.family_of(self.state_names.get(name, name))}
 
     def find(self, view: ModelView, name: str) -> str | None:
         return name if name in view.weights else min(self.names_of(name) & view.weights.keys(), default=None)
 
     def modules_with_extra_state(self) -> dict[str, Any]:
-        plain = torch.nn.Module.get_extra_state
-        modules = {n: m for n, m in self.module.named_modules() if type(m).get_extra_state is not plain}
-        return {clean_names([f"{name}._extra_state".lstrip(".")]).popitem()[1]: m for name, m in modules.items()}
+        """By the clean name that their extra state has in a state dict."""
+        found = {}
+        for path, module in self.module.named_modules():
+            if type(module).get_extra_state is not torch.nn.Module.get_extra_state:
+                name = f"{path}._extra_state".lstrip(".")
+                found[clean_names([name])[name]] = module
+        return found
 
 
 def index_on_all_ranks(*models: LiveModel) -> None:
@@ -148,7 +151,8 @@ def index_on_all_ranks(*models: LiveModel) -> None:
 
 
 def _adapters_of(module: torch.nn.Module) -> Iterable[str]:
-    return names if isinstance(names := vars(module).get("peft_config"), dict) else ()
+    configs = vars(module).get("peft_config")
+    return configs if isinstance(configs, dict) else ()
 
 
 def _address(tensor: torch.Tensor) -> object:

@@ -1,4 +1,7 @@
-"""The two records that a save adds: the digests of the live state, and the state that the library's files leave out."""
+"""The two records that a save adds to the library's files.
+
+The digests are of the live state, and prove a later load. The "rest" is the state that those files leave out.
+"""
 
 import json
 from dataclasses import dataclass, field
@@ -19,7 +22,7 @@ Sums = dict[Key, Sum]
 
 
 def own_rest(rank: int) -> str:
-    """What this rank holds differently from rank 0."""
+    """The name of the file for what this rank holds differently from rank 0."""
     return f"run_state/rank_{rank}.pt"
 
 
@@ -27,10 +30,11 @@ def own_rest(rank: int) -> str:
 class Digests:
     values: dict[Key, Digest | float] = field(default_factory=dict)
     in_rest: set[Key] = field(default_factory=set)
+    """What is saved in the rest, and not in the library's files."""
     by_hooks: set[Key] = field(default_factory=set)
     """What the user's own code saves, or chose not to."""
     classes: set[str] = field(default_factory=set)
-    """Those in the optimizers' and the schedulers' state, which a load may therefore unpickle."""
+    """The classes in the optimizers' and the schedulers' state, which a load may therefore unpickle."""
 
     def to_bytes(self) -> bytes:
         rows = [[*key, repr(value) if isinstance(value, float) else value] for key, value in self.values.items()]
@@ -47,7 +51,7 @@ class Digests:
 
 
 def add_up(parts: Parts) -> Sums:
-    """One rank's."""
+    """Adds up one rank's parts by key."""
     sums: Sums = {}
     for key, part in parts:
         sums[key] = sums[key].plus(Sum.of(part)) if key in sums else Sum.of(part)
@@ -65,7 +69,7 @@ def digests_in(sums: Sums) -> dict[Key, set[Digest]]:
 
 
 def as_rest(state: dict[Key, Any]) -> dict[tuple[str, ...], Any]:
-    """Without a class of ours, so that torch alone can read it."""
+    """With plain tuples as keys, so that torch alone can read the file."""
     return {tuple(key[:3]): value.detach() if torch.is_tensor(value) else value for key, value in state.items()}
 
 

@@ -12,7 +12,9 @@ def scales_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """They are named below their weight, as `q_proj.weight.absmax` is."""
     named = module.named_parameters(remove_duplicate=False)
     prefixes = tuple(f"{name}." for name, parameter in named if getattr(parameter, "quant_state", None) is not None)
-    return {name: value for name, value in module.state_dict().items() if name.startswith(prefixes)} if prefixes else {}
+    if not prefixes:
+        return {}
+    return {name: value for name, value in module.state_dict().items() if name.startswith(prefixes)}
 
 
 def require_same_scales(scales: dict[str, torch.Tensor], saved: dict[str, Any], file: Path) -> None:

@@ -42,7 +42,8 @@ def find_models(
         name, is_prepared = names.pop(id(unwrap(held)), f"model{suffix(position)}"), position < len(prepared)
         backend = next(backend for backend in BACKENDS if backend.claims(held, is_prepared, runtime))
         trained, own = backend.find_training(held, optimizers)
-        trained |= goes_by_gradients and is_prepared and any(p.requires_grad for p in held.parameters())
+        if goes_by_gradients and is_prepared and any(parameter.requires_grad for parameter in held.parameters()):
+            trained = True
         models.append(LiveModel(name, position, held, is_prepared, trained, own, runtime, backend))
     if len({model.name for model in models}) < len(models):
         raise UsageError("A name in `models` is also the default name of another model. Name all of them.")

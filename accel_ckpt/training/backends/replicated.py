@@ -36,19 +36,19 @@ class ReplicatedBackend(Backend):
     def save(self, writer: Writer, without_frozen: bool = False, **options: Any) -> str:
         """Takes `safe_serialization`, and the `state` and `position` that Accelerate's save hooks have left."""
         state = options["state"] if "state" in options else self.module.state_dict()
-        ending, is_safe = suffix(options.get("position", self.model.position)), options.get("safe_serialization", True)
+        ending = suffix(options.get("position", self.model.position))
         if without_frozen:
             state = self.model.without_frozen(state)
         # The coverage step keeps a module's extra state that is no tensor.
         tensors = {n: value for n, value in state.items() if torch.is_tensor(value) or not n.endswith("_extra_state")}
-        if is_safe and all(map(_fits_safetensors, tensors.values())):
+        if options.get("safe_serialization", True) and all(map(_fits_safetensors, tensors.values())):
             name = f"model{ending}.safetensors"
             if writer.rank == 0:
                 self._save_safetensors(writer, name, tensors)
         else:  # Accelerate loads whichever of the two files it finds.
             name = f"pytorch_model{ending}.bin"
             if writer.rank == 0:
-                writer.save(name, state, not self.model.trained)
+                writer.save(name, state, reuse=not self.model.trained)
         return name
 
     def save_for_trainer(self, writer: Writer, optimizer: Any, without_frozen: bool) -> tuple[str, str]:
@@ -60,12 +60,13 @@ class ReplicatedBackend(Backend):
         views, clean, ties = _views_in(tensors), clean_names(tensors), self.model.index.ties
         listed = {name: view for name, view in views.items() if ties.get(clean[name]) != clean[view.owner]}
         own = {name: tensor for name, tensor in tensors.items() if name not in views}
-        writer.save_tensors(file, own, {VIEWS: json.dumps(listed)} if listed else {}, not self.model.trained)
+        writer.save_tensors(file, own, {VIEWS: json.dumps(listed)} if listed else {}, reuse=not self.model.trained)
 
     def overlapping_names(self) -> set[str]:
-        addresses = {
-            n: t.untyped_storage().data_ptr() for n, t in self.model.tensors.items() if is_plain(t) and t.numel()
-        }
+        addresses = {}
+        for name, tensor in self.model.tensors.items():
+            if is_plain(tensor) and tensor.numel():
+                addresses[name] = tensor.untyped_storage().data_ptr()
         counts = Counter(addresses.values())
         return {name for name, address in addresses.items() if counts[address] > 1}
 
@@ -80,6 +81,7 @@ class ReplicatedBackend(Backend):
             state[own_names.get(clean, name)] = state.pop(name)
         if options.get("strict", True) and not lacks_frozen:
             require_same_scales(scales_of(self.module), state, path)
+        # The file has a tied tensor under only one of its names.
         by_tensor = {id(tensor): state[name] for name, tensor in live.items() if name in state}
         state.update({name: by_tensor[id(t)] for name, t in live.items() if torch.is_tensor(t) and id(t) in by_tensor})
         # What the model's `state_dict` renames or leaves out is put in place afterwards.
@@ -104,7 +106,10 @@ def _fits_safetensors(value: object) -> bool:
 
 
 def _views_in(tensors: dict[str, torch.Tensor]) -> dict[str, Window]:
-    """Each lies in the first tensor that is all of its storage, or else in the first that is just like it."""
+    """The tensors that lie in another one's memory, which the file stores only once.
+
+    That owner is the first tensor that covers the whole storage, or else the first with the same offset and strides.
+    """
     tensors = {name: tensor for name, tensor in tensors.items() if tensor.numel()}
     wholes: dict[object, str] = {}
     for name, tensor in tensors.items():
@@ -125,7 +130,7 @@ def _views_in(tensors: dict[str, torch.Tensor]) -> dict[str, Window]:
 
 
 def _storage_of(tensor: torch.Tensor) -> object:
-    """With what else decides the values that its bytes stand for."""
+    """Equal for tensors that read the same bytes as the same values."""
     storage = tensor.untyped_storage()
     return storage.device, storage.data_ptr(), storage.nbytes(), tensor.dtype, tensor.is_conj(), tensor.is_neg()
 

@@ -18,10 +18,18 @@ from accel_ckpt.errors import CheckpointError, UnsupportedError, first_few
 from accel_ckpt.export.hf.save_rules import adapter_sources
 from accel_ckpt.export.plan import ParameterIndex
 from accel_ckpt.hooks.attributes import patched
-from accel_ckpt.training.backends.base import Backend, LocalShard, innermost, is_of_fsdp, local_tensor, placed_like
+from accel_ckpt.training.backends.base import (
+    Backend,
+    LocalShard,
+    innermost,
+    is_of_fsdp,
+    local_tensor,
+    parameters_in,
+    placed_like,
+)
 from accel_ckpt.training.backends.dtensors import for_dcp
 from accel_ckpt.training.backends.fsdp import internals
-from accel_ckpt.training.backends.fsdp.files import SavedState, Stored, read_whole
+from accel_ckpt.training.backends.fsdp.files import SavedState, SavedTensor, read_whole
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.wrappers import unwrap
 from accel_ckpt.training.cluster.ranks import catch_up, own_rank, world_size
@@ -36,7 +44,7 @@ class FsdpBackend(Backend):
     library = "FSDP"
     layout = "FSDP"
     _may_leave_out_frozen: ClassVar[bool]
-    """Whether FSDP bears a `state_dict` method that drops or renames frozen parameters."""
+    """Whether this FSDP works with a `state_dict` method that drops or renames frozen parameters."""
 
     def __init__(self, model: LiveModel) -> None:
         self.model, position = model, model.position
@@ -91,10 +99,7 @@ class FsdpBackend(Backend):
     def least_bytes(self) -> int:
         if not self.is_sharded:
             return super().least_bytes()
-        stepped = (
-            p for optimizer in self.model.optimizers for group in optimizer.param_groups for p in group["params"]
-        )
-        held = (tensor for tensor in (*stepped, *self._slots()) if tensor.dim())
+        held = (tensor for tensor in (*parameters_in(self.model.optimizers), *self._slots()) if tensor.dim())
         return sum(local_tensor(tensor).nbytes for tensor in held) // self._replicas
 
     @property
@@ -129,13 +134,14 @@ class FsdpBackend(Backend):
 
     @contextmanager
     def _under_own_names(self, model: torch.nn.Module) -> Iterator[None]:
-        """Passes over `state_dict` methods that drop or rename parameters, on which FSDP's own saving fails."""
+        """Bypasses the `state_dict` methods that drop or rename parameters, on which FSDP's own saving fails."""
         plain = torch.nn.Module.state_dict
         modules = [m for m in model.modules() if type(m).state_dict is not plain and "state_dict" not in vars(m)]
-        modules = [m for m in modules if unwrap(m) is m] if modules and self._hides_parameters else []
         with ExitStack() as stack:
-            for module in modules:
-                stack.enter_context(patched(module, state_dict=partial(plain, module)))
+            if modules and self._hides_parameters:
+                for module in modules:
+                    if unwrap(module) is module:
+                        stack.enter_context(patched(module, state_dict=partial(plain, module)))
             yield
 
     @property
@@ -170,7 +176,8 @@ class FsdpBackend(Backend):
     def save(self, writer: Writer, without_frozen: bool = False, **options: Any) -> str:
         """With `adapter_only`, the files also hold all that a plain Trainer asks of them, under the names it uses."""
         is_for_trainer = bool(options.get("adapter_only"))
-        without_frozen &= is_peft_model(self.model.bare) or not is_for_trainer
+        if is_for_trainer and not is_peft_model(self.model.bare):
+            without_frozen = False
         writer.catch_up()
         with writer.guard(self.path, ends_in_dcp=self.is_sharded):
             with self._under_own_names(self.model.held):
@@ -212,9 +219,11 @@ class FsdpBackend(Backend):
                 held = clean if clean in values else min(self.model.names_of(clean) & values.keys(), default=None)
                 target = internals.as_dtensor(state[name])
                 if held is None:
-                    lacking += [clean] * (clean not in frozen and clean in self.model.tensors)
+                    if clean in self.model.tensors and clean not in frozen:
+                        lacking.append(clean)
                 elif clean.endswith("_extra_state"):
-                    state[name] = state[name] if saved.has_rest else placed_like(target, read_whole(values[held]))
+                    if not saved.has_rest:  # Else it is loaded from there.
+                        state[name] = placed_like(target, read_whole(values[held]))
                 elif torch.is_tensor(target) and target.shape == values[held].shape:
                     saved.fill(target, values[held])
                 else:  # A buffer that its module resizes.
@@ -238,7 +247,7 @@ class FsdpBackend(Backend):
             self._load_into_own_slots(inner, path)
             return
         inner.state.clear()  # First, so that old and new moments are never held together.
-        stepped = [parameter for group in inner.param_groups for parameter in group["params"]]
+        stepped = parameters_in([inner])
         keys = {id(parameter): key for key, parameter in enumerate(stepped)}
         read = (self._read_slots(p, [states.get(names[id(m)], {}) for m in self._members(p)], saved) for p in stepped)
         slots = {key: state for key, state in enumerate(read) if state}
@@ -266,12 +275,12 @@ def _with_boxes(state: Any) -> Any:
 
 
 def has_shape_of(parameter: torch.Tensor, slot: str, value: Any) -> bool:
-    return slot != "step" and isinstance(value, Stored) and value.shape == parameter.shape
+    return slot != "step" and isinstance(value, SavedTensor) and value.shape == parameter.shape
 
 
 def _has_own_slots(optimizer: Any, states: dict[str, Any], tensors: dict[str, torch.Tensor]) -> bool:
     slots = ((tensors[name], value) for name in states.keys() & tensors.keys() for value in states[name].values())
-    is_factored = any(isinstance(value, Stored) and value.shape not in ((), p.shape) for p, value in slots)
+    is_factored = any(isinstance(value, SavedTensor) and value.shape not in ((), p.shape) for p, value in slots)
     return is_factored or type(optimizer).__module__.startswith("torchao.")
 
 
@@ -286,7 +295,9 @@ def _by_name(saved: dict[str, Any], members: list[list[str]], path: Path) -> tup
     owners = {names.get(str(key)): group for group in groups for key in group["params"]}
     options = []
     for index, group in enumerate(members):
-        found = next((owners[name] for name in group if name in owners), None if group else groups[index % len(groups)])
+        found = next((owners[name] for name in group if name in owners), None)
+        if not group:  # It has only its position to go by.
+            found = groups[index % len(groups)]
         if found is None:
             raise CheckpointError(
                 f"{path} has no optimizer group with {first_few(group)}. Build it as the saving job did."

@@ -19,7 +19,7 @@ from accel_ckpt.training.passes import reading
 from accel_ckpt.training.state.digests import Sharing, Span, is_plain
 from accel_ckpt.view import LazyTensor
 
-Stored = torch.Tensor | LazyTensor
+SavedTensor = torch.Tensor | LazyTensor
 """Mapped from a full state dict's file, or in a DCP folder."""
 
 
@@ -35,19 +35,21 @@ class SavedState:
             return
         folder = read_dcp(LocalPath(path))
         self._keys = {id(tensor): key for key, tensor in folder.tensors.items()}
-        self._wanted = small = dict.fromkeys(folder.values)
-        small |= {
-            k: torch.empty((), dtype=getattr(torch, name_of(t.dtype))) for k, t in folder.tensors.items() if not t.shape
-        }
-        self.finish()
+        small: dict[str, Any] = dict.fromkeys(folder.values)
+        for key, tensor in folder.tensors.items():
+            if not tensor.shape:
+                small[key] = torch.empty((), dtype=getattr(torch, name_of(tensor.dtype)))
+        self._wanted = small
+        self.finish()  # It fills `small` in place.
         self.state = internals.nested(folder.tensors | small, folder.nesting or {})[outer_key]
 
-    def fill(self, target: torch.Tensor, source: Stored) -> None:
+    def fill(self, target: torch.Tensor, source: SavedTensor) -> None:
         """`target` has the source's shape, and may be a DTensor. It is complete after `finish`."""
         if isinstance(source, LazyTensor) and (span := _span_to_read(target, source)):
             filling.fill(span, source)
         elif isinstance(source, LazyTensor):
-            if (first := self._wanted.setdefault(self._keys[id(source)], target)) is not target:
+            first = self._wanted.setdefault(self._keys[id(source)], target)
+            if first is not target:
                 self.finish()  # A tie that this job does not have, or has in separate copies.
                 target.detach().copy_(first)
         elif isinstance(target, DTensor):
@@ -58,6 +60,7 @@ class SavedState:
                 target.detach().copy_(source)
 
     def finish(self) -> None:
+        """Has torch's own loader fill the targets that we cannot fill ourselves."""
         if self._wanted:
             self._wanted.update({key: for_dcp(target) for key, target in self._wanted.items()})
             internals.load_alone(self._wanted, self._path)
@@ -71,7 +74,7 @@ def _span_to_read(target: torch.Tensor, source: LazyTensor) -> Span | None:
     return span if is_known and BY_NAME.get(dtype_name(target.dtype)) is source.dtype else None
 
 
-def read_span(source: Stored, span: Span) -> None:
+def read_span(source: SavedTensor, span: Span) -> None:
     filling.fill(span, source if isinstance(source, LazyTensor) else LiveTensor(source))
 
 

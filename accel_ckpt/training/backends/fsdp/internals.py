@@ -59,7 +59,8 @@ def without_flattening(model: torch.nn.Module) -> tuple[torch.nn.Module, list[Me
             original = flat._params[index] if flat._params else None
             empty = torch.empty(flat._shapes[index], dtype=flat.dtype, device="meta")
             stand_in = torch.nn.Parameter(empty, (flat if original is None else original).requires_grad)
-            vars(stand_in).update({} if original is None else vars(original))  # Such as a quantizer's state.
+            if original is not None:
+                vars(stand_in).update(vars(original))  # Such as a quantizer's state.
             places.setdefault(id(place.module), {})[place.param_name] = stand_in
             where = (shard.offset_in_shard, shard.numel_in_shard, shard.intra_param_start_idx)
             offset, count, start = where if shard.in_shard else (0, 0, 0)

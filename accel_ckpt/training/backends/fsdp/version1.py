@@ -8,7 +8,7 @@ import torch
 from torch.distributed import fsdp
 from torch.utils._pytree import tree_map
 
-from accel_ckpt.training.backends.base import LocalShard
+from accel_ckpt.training.backends.base import LocalShard, parameters_in
 from accel_ckpt.training.backends.fsdp import internals
 from accel_ckpt.training.backends.fsdp.backend import FsdpBackend, has_shape_of
 from accel_ckpt.training.backends.fsdp.files import SavedState, read_span, read_whole
@@ -49,13 +49,16 @@ class Fsdp1Backend(FsdpBackend):
         return [member.stand_in for member in self._by_stepped.get(id(stepped), ())] or [stepped]
 
     def span_of(self, tensor: Any) -> Span | None:
-        return member.in_shard() if (member := self._by_stand_in.get(id(tensor))) else super().span_of(tensor)
+        member = self._by_stand_in.get(id(tensor))
+        return member.in_shard() if member else super().span_of(tensor)
 
     def local_shards(self) -> list[LocalShard]:
         names = self.model.names_by_id
-        stepped = (p for optimizer in self.torch_optimizers for g in optimizer.param_groups for p in g["params"])
-        flattened = ((p, self._by_stepped[id(p)]) for p in stepped if id(p) in self._by_stepped)
-        shards = [LocalShard(p, {names[id(m.stand_in)]: m.in_stepped() for m in members}) for p, members in flattened]
+        shards = []
+        for stepped in parameters_in(self.torch_optimizers):
+            if members := self._by_stepped.get(id(stepped)):
+                spans = {names[id(member.stand_in)]: member.in_stepped() for member in members}
+                shards.append(LocalShard(stepped, spans))
         return shards + super().local_shards()  # Those are the parameters that FSDP was told to ignore.
 
     def shards_saved_in_place(self) -> list[LocalShard]:

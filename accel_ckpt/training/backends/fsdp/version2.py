@@ -9,6 +9,7 @@ from torch.distributed import fsdp
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
+from accel_ckpt.training.backends.base import parameters_in
 from accel_ckpt.training.backends.fsdp.backend import FsdpBackend, has_shape_of
 from accel_ckpt.training.backends.fsdp.files import SavedState, read_whole
 from accel_ckpt.training.backends.wrappers import unwrap
@@ -59,12 +60,11 @@ class Fsdp2Backend(FsdpBackend):
     def _optimizer_state(self, optimizer: Any) -> dict[str, Any]:
         """torch's own function would take a step if the optimizer has no state yet."""
         names = {id(parameter): _in_file(name) for name, parameter in self.module.named_parameters()}
-        by_key = [names[id(parameter)] for group in optimizer.param_groups for parameter in group["params"]]
+        by_key = [names[id(parameter)] for parameter in parameters_in([optimizer])]
         state = optimizer.state_dict()
         groups = [group | {"params": [by_key[key] for key in group["params"]]} for group in state["param_groups"]]
-        return self._gathered(
-            {"state": {by_key[k]: slots for k, slots in state["state"].items()}, "param_groups": groups}
-        )
+        by_name = {by_key[key]: slots for key, slots in state["state"].items()}
+        return self._gathered({"state": by_name, "param_groups": groups})
 
     def _gathered(self, state: dict[str, Any]) -> dict[str, Any]:
         def gather(tensor: Any) -> torch.Tensor | None:
