@@ -19,7 +19,7 @@ from accel_ckpt.training.config import Config
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save import background, gate
 from accel_ckpt.training.save.costs import Cost, Costs
-from accel_ckpt.training.save.coverage import Report
+from accel_ckpt.training.save.coverage import CoverageReport
 from accel_ckpt.training.save.parts import SavedParts, SaveInfo
 from accel_ckpt.training.save.pipeline import Saver
 from accel_ckpt.training.save.request import SaveRequest
@@ -57,7 +57,7 @@ def report_of(rank, world):
             parts.append(
                 (Key("model", role, name), Part("float32", numel, rank * numel // world, numel // world, rank))
             )
-    return Report(proof.add_up(parts), numbers, {}, {})
+    return CoverageReport(proof.add_up(parts), numbers, {}, {})
 
 
 def add_up_digests(cluster, _):
@@ -67,7 +67,7 @@ def add_up_digests(cluster, _):
     cluster.agree("benchmark")
     if cluster.rank == 0:
         tracemalloc.start()
-    whole = cluster.reduce("benchmark", partial(report_of, cluster.rank, cluster.world), Report.merge, count)
+    whole = cluster.reduce("benchmark", partial(report_of, cluster.rank, cluster.world), CoverageReport.merge, count)
     assert whole == 4 * len(llama_70b())
     return tracemalloc.get_traced_memory()[1]
 

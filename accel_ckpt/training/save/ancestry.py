@@ -1,4 +1,4 @@
-"""Where a job's state has come from, and so which line its next save is on."""
+"""Tracks what a job has loaded and saved, which gives its next save its place in the run's history."""
 
 import os
 import uuid
@@ -22,42 +22,47 @@ class RunPosition(NamedTuple):
 
     sequence: int
     follows: list[str]
+    """The stock checkpoints that it is newer than, though their numbers are not lower."""
     lineage: Lineage
-    begins_stretch: bool
+    is_first_save: bool
+    """Whether it starts a branch of the run's history, as the first save after a load does."""
     id: str = ""
 
 
 class Ancestry:
-    """Every rank keeps one, and they agree."""
+    """Every rank keeps one, and they are all equal."""
 
     def __init__(self) -> None:
         self._loaded: Entry | None = None
         self._starts_afresh = False
         self._saved: dict[Path, RunPosition] = {}
-        """By the folder that it lies in: the last save since the last load."""
-        self._homes: set[Path] = set()
-        """The folders that it has ever saved checkpoints into."""
+        """By run folder: the last save into it since the last load."""
+        self._run_folders: set[Path] = set()
+        """Those that this job has ever saved into."""
 
     def note_load(self, folder: Path, manifest: Manifest | None) -> None:
         self._loaded = Entry(LocalPath(folder), Form.COMPLETE if manifest else Form.STOCK, manifest=manifest)
-        self._saved, self._starts_afresh = {}, False
+        self._saved = {}
+        self._starts_afresh = False
 
     def note_fresh_start(self) -> None:
         """After a load of weights alone."""
-        self._loaded, self._saved, self._starts_afresh = None, {}, True
+        self._loaded = None
+        self._saved = {}
+        self._starts_afresh = True
 
     def note_save(self, folder: Path, position: RunPosition) -> None:
         self._saved[folder.parent] = position
-        self._homes.add(folder.parent)
+        self._run_folders.add(folder.parent)
 
-    def latest_in(self, home: Path) -> RunPosition | Entry | None:
+    def latest_in(self, run_folder: Path) -> RunPosition | Entry | None:
         """The last save into that folder since the last load, or else what was loaded."""
-        saves = [position for folder, position in self._saved.items() if folder.resolve() == home.resolve()]
+        saves = [position for folder, position in self._saved.items() if folder.resolve() == run_folder.resolve()]
         return max(saves, key=lambda position: position.sequence) if saves else self._loaded
 
     def next_position(self, folder: Path, steps: int, run: Run | None, nodes: Nodes) -> RunPosition:
         """A collective. Without a run, the folder above is listed only if the job has loaded from it."""
-        return nodes.each("save_state", lambda: self._next_position(folder, steps, run), _best_informed)
+        return nodes.each("save_state", lambda: self._next_position(folder, steps, run), _with_longest_history)
 
     def _next_position(self, folder: Path, steps: int, run: Run | None) -> RunPosition:
         last = self._saved.get(folder.parent)
@@ -69,33 +74,34 @@ class Ancestry:
 
         newest = catalog.on_line[-1] if catalog.on_line else None
         if newest and newest.manifest and steps < newest.manifest.optimizer_steps:
-            newest = None
-        if last and not (newest and _has_gone_on(catalog.line, last)):
+            newest = None  # The job is behind the run, so it does not go on from there.
+        if last and not (newest and _has_been_continued(catalog.line, last)):
             return RunPosition(sequence, follows, last.lineage.model_copy(update={"parent": last.id}), False)
         fresh = catalog.new_lineage(catalog.folder)
         if last and newest:
             return RunPosition(sequence, follows, catalog.going_on_from(newest, fresh), True)
         first = self._first_lineage(folder, catalog, fresh, newest, run)
-        if folder.parent in self._homes:  # The job has gone back by itself, as one that reloads its best does.
+        if folder.parent in self._run_folders:  # The job has gone back by itself, as one that reloads its best does.
             left = (entry.key for entry in catalog.on_line if not Line(sequence, first).holds(entry))
             first = first.model_copy(update={"superseded": sorted({*first.superseded, *left})})
         return RunPosition(sequence, follows, first, first.stretch != NO_STRETCH)
 
     def _catalog_above(self, folder: Path) -> Catalog:
         """For a save without a run: empty, unless it is the first since a load from there."""
-        home = LocalPath(folder.parent)
-        if folder.parent in self._saved or not (self._is_from(folder.parent) and os.access(home.path, os.R_OK)):
-            return Catalog(home, [])
-        entries = entries_in(home)
-        return Catalog(home, entries, lineage.read_records(lineage.records_folder(home, entries)), looks=False)
+        run_folder = LocalPath(folder.parent)
+        if folder.parent in self._saved or not (self._is_from(folder.parent) and os.access(run_folder.path, os.R_OK)):
+            return Catalog(run_folder, [])
+        entries = entries_in(run_folder)
+        records = lineage.read_records(lineage.records_folder(run_folder, entries))
+        return Catalog(run_folder, entries, records, looks=False)
 
-    def _is_from(self, home: Path) -> bool:
-        return self._loaded is not None and self._loaded.path.parent.resolve() == home.resolve()
+    def _is_from(self, run_folder: Path) -> bool:
+        return self._loaded is not None and self._loaded.path.parent.resolve() == run_folder.resolve()
 
     def _first_lineage(
         self, folder: Path, catalog: Catalog, fresh: Lineage, newest: Entry | None, run: Run | None
     ) -> Lineage:
-        """Of the first save since a load, or since the start. `newest` is None if the job is behind the run."""
+        """For the first save since a load, or since the start. `newest` is None if the job is behind the run."""
         loaded = self._loaded
         known = loaded.manifest.lineage if loaded and loaded.manifest else None
         if loaded and (self._is_from(folder.parent) or _is_a_copy(loaded, catalog)):
@@ -117,12 +123,12 @@ def _is_a_copy(loaded: Entry, catalog: Catalog) -> bool:
     return bool(known and current and known.run == current.run) or any(e.key == loaded.key for e in catalog.own)
 
 
-def _best_informed(found: list[RunPosition]) -> RunPosition:
-    """A node that is new to the job knows nothing of the run's past."""
+def _with_longest_history(found: list[RunPosition]) -> RunPosition:
+    """Chooses among the nodes' answers. A node that is new to the job knows nothing of the run's past."""
     position = max(found, key=lambda position: len(position.lineage.ancestors))
     return position._replace(sequence=max(other.sequence for other in found), id=uuid.uuid4().hex)
 
 
-def _has_gone_on(line: Line, last: RunPosition) -> bool:
+def _has_been_continued(line: Line, last: RunPosition) -> bool:
     """Whether another manager of this job has saved since."""
     return line.sequence > last.sequence and line.ancestors.get(last.lineage.stretch) == last.sequence

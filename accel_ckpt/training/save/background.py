@@ -1,4 +1,4 @@
-"""A save beside training, whose failure is never lost: it is raised by `wait`, or ends the process with status 1."""
+"""Runs a save beside training. Its failure is never lost: `wait` raises it, or it ends the process with status 1."""
 
 import threading
 import time
@@ -22,14 +22,17 @@ class Background:
     """One save at a time, in the whole process: two managers may share a folder."""
 
     def __init__(self, timeout: float) -> None:
-        self._timeout, self._has_told_why, self._has_raised = timeout, False, False
+        self._timeout = timeout
+        self._has_logged_a_wait = False
+        self._has_raised = False
+        """Whether the gate has raised the present save's failure."""
         self._error: BaseException | None = None
         self._gate: Gate | None = None
         self.hooks: set[Hook] = set()
-        """From the first background save until the job is closed."""
+        """They are kept from the first background save until the job is closed."""
         self._lock = threading.Lock()
         self._queue: list[Callable[[], None]] = []
-        """Its first item is running."""
+        """The work for the thread. The first item is running."""
 
     @property
     def has_failed(self) -> bool:
@@ -43,7 +46,9 @@ class Background:
         self, folder: Path, work: Callable[[], None], on_stall: Callable[[float], None], is_gated: bool = True
     ) -> None:
         """Call `shut_the_gate` next. `on_stall` gets the seconds for which the script waits at the gate."""
-        self.hooks.update(hooks_of_gates() if is_gated else [], [guard.before_each_step()])
+        if is_gated:
+            self.hooks.update(hooks_of_gates())
+        self.hooks.add(guard.before_each_step())
         self._queue, self._has_raised = [work], False
         self._gate = gate = Gate(folder, partial(self._wait_at_the_gate, on_stall))
         if not is_gated:
@@ -54,12 +59,12 @@ class Background:
         _threads.add(thread)
 
     def shut_the_gate(self) -> None:
-        """Just before the script goes on."""
+        """Call it just before the save's call returns to the script."""
         if self._gate:
             self._gate.shut()
 
     def then(self, work: Callable[[], None]) -> None:
-        """Does it after the save, or now if that has ended."""
+        """Does the work after the save, or now if that has ended."""
         with self._lock:
             if self._queue:
                 self._queue.append(work)
@@ -100,7 +105,7 @@ class Background:
             gate.open()
 
     def _wait_at_the_gate(self, on_stall: Callable[[float], None], reason: str, is_final: bool) -> None:
-        """A failure stays for `wait`, since the other ranks may have made no such call."""
+        """A failure is also kept for `wait`, since the other ranks may not have come to the gate."""
         if threading.current_thread() is not threading.main_thread():
             self._join()
             return
@@ -113,10 +118,10 @@ class Background:
         on_stall(time.monotonic() - started)
         if self._error is None:
             self._open_the_gate()
-            if not self._has_told_why:
-                self._has_told_why = True
+            if not self._has_logged_a_wait:
+                self._has_logged_a_wait = True
                 logger.info(f"The script has waited for a background save, since {reason}.")
-        elif is_final or not self._has_raised:  # The script's own way to report the failure must work.
+        elif is_final or not self._has_raised:  # Only once, or the script could not even report the failure.
             self._has_raised = True
             raise self._error
 

@@ -1,7 +1,7 @@
 """Samples of the frozen weights that a save leaves out, as they were when training began.
 
-The fingerprint says only whether a job has the very weights of the save. These tell another base model from the same
-one in another dtype, and from one that training has changed, as merging an adapter for generation does.
+The fingerprint only says whether a job has exactly the weights of the save. The samples tell another base model from
+the same one in another dtype, and from one that training has changed, as merging an adapter for generation does.
 """
 
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from accel_ckpt.training.state.digests import Span
 
 @dataclass
 class OwnSamples:
-    """One rank's share of a model's, at one save."""
+    """One rank's share of a model's samples, at one save."""
 
     values: dict[str, samples.Taken] = field(default_factory=dict)
     has_changed: bool = False
@@ -28,11 +28,15 @@ class OwnSamples:
 
 
 class Bases:
+    """Remembers a job's samples from before its first step."""
+
     def __init__(self) -> None:
         self._at_start: dict[tuple[str, str], samples.Taken] = {}
 
     def note_start(self, models: list[LiveModel]) -> None:
-        for model in (model for model in models if model.trained):
+        for model in models:
+            if not model.trained:
+                continue
             weights = model.backend.weights()
             for name in model.frozen_names() & weights.keys():
                 if span := weights[name].span:

@@ -8,21 +8,32 @@ from dataclasses import dataclass, field
 from accel_ckpt.training.log import WarnOnce
 from accel_ckpt.training.recorder import Recorder
 
-_BY_NAME = ("Aim", "ClearML", "Comet", "MLflow", "SwanLab", "TensorBoard", "Trackio", "WandB", "Wandb")
+_TRACKERS_WITH_NAMED_SERIES = (
+    "Aim",
+    "ClearML",
+    "Comet",
+    "MLflow",
+    "SwanLab",
+    "TensorBoard",
+    "Trackio",
+    "WandB",
+    "Wandb",
+)
 
 
 def takes_any_figures(tracker: object) -> bool:
-    """Whether it is a library's own, and keeps one series for each name. Another may have columns, or count calls."""
+    """Whether it is a stock tracker that keeps one series for each name. Others may have fixed columns."""
     kind = type(tracker)
     is_stock = kind.__module__.startswith(("accelerate.tracking", "transformers.integrations"))
-    return is_stock and kind.__name__.startswith(_BY_NAME)
+    return is_stock and kind.__name__.startswith(_TRACKERS_WITH_NAMED_SERIES)
 
 
 @dataclass
 class Cost:
-    """One save's, filled in as it goes."""
+    """The cost of one save, filled in as it goes."""
 
     asked: float = field(default_factory=time.monotonic)
+    """When the script asked for the save."""
     stalled: float = 0.0
     """Seconds for which this rank did not train."""
     written: float = 0.0

@@ -1,4 +1,4 @@
-"""Before the commit: adds the live state that the library's files leave out, checks that none is, and digests it."""
+"""Before the commit: saves the live state that the library's files leave out, checks for gaps, and digests it all."""
 
 import json
 from collections.abc import Callable
@@ -39,19 +39,19 @@ from accel_ckpt.training.state.digests import Digest, Sharing, Span
 from accel_ckpt.training.state.values import of_value
 from accel_ckpt.view import ModelView
 
-_Held = tuple[Key, Span, Source]
+_Item = tuple[Key, Span, Source]
 
 
 @dataclass
-class Report:
-    """Of one rank, or of a range of them."""
+class CoverageReport:
+    """What one rank, or a range of ranks, has found out about the state that it has saved."""
 
     sums: proof.Sums
     numbers: dict[Key, float]
     not_finite: dict[Key, Health]
     samples: dict[str, OwnSamples]
 
-    def merge(self, later: "Report") -> "Report":
+    def merge(self, later: "CoverageReport") -> "CoverageReport":
         proof.merge_sums(self.sums, later.sums)
         self.numbers = later.numbers | self.numbers
         for key, health in later.not_finite.items():
@@ -62,7 +62,7 @@ class Report:
 
 
 class Coverage:
-    """One rank's, for one save. After `take_stock` it reads nothing that training changes."""
+    """One rank's check of one save. After `take_stock` it reads nothing that training changes."""
 
     def __init__(
         self,
@@ -78,10 +78,13 @@ class Coverage:
         self._models, self._parts, self._writer = {model.name: model for model in models}, parts, writer
         self._records = {record.name: record for record in parts.models}
         self._digests, self._inventory = proof.Digests(), Inventory()
-        self._personal: dict[Key, Any] = {}
+        self._per_rank: dict[Key, Any] = {}
+        """What may differ from rank to rank, though the library saves only rank 0's."""
         self._measured: proof.Parts = []
-        self._live: list[_Held] = []
-        self._copied: list[_Held] = []
+        self._live: list[_Item] = []
+        """What has no snapshot, and so is digested on the training thread."""
+        self._copied: list[_Item] = []
+        """What is digested from the snapshot."""
         self._not_finite: dict[Key, Health] = {}
         self.health: Health = "finite"
         """Of all ranks' state, once the commit is prepared."""
@@ -91,13 +94,13 @@ class Coverage:
         """Frozen weights that the model's own code does not save, such as the base inside a SentenceTransformer."""
 
     def take_stock(self, found: Callable[[], dict[Key, Any]]) -> dict[Key, Digest]:
-        """On the training thread, once the writer has the frontend's state. Digests what may differ by rank."""
+        """Call it on the training thread, once the writer has the state. Returns digests of what may differ by rank."""
         self._frozen.begin()
         with self._writer.guard(DIGESTS):
             self._inventory = self._parts.take_stock()
             self._inventory.objects |= found()
-            self._personal = self._sort()
-            return {key: of_value(value) for key, value in self._personal.items()}
+            self._per_rank = self._classify()
+            return {key: of_value(value) for key, value in self._per_rank.items()}
         return {}
 
     def compare_ranks(self, groups: list[own_values.Alike]) -> dict[int, list[Key]]:
@@ -109,70 +112,76 @@ class Coverage:
         return {rank: list(differing) for rank, differing in differences.items()}
 
     def save_own(self, keys: list[Key]) -> None:
-        """What it lacks is saved as None, or a load would give it rank 0's."""
-        personal, self._personal = self._personal, {}
+        """Saves this rank's own values. One that it lacks is saved as None, or a load would give it rank 0's."""
+        per_rank, self._per_rank = self._per_rank, {}
         if keys:
-            self._writer.save(
-                proof.own_rest(self._writer.rank), proof.as_rest({key: personal.get(key) for key in keys})
-            )
+            own = {key: per_rank.get(key) for key in keys}
+            self._writer.save(proof.own_rest(self._writer.rank), proof.as_rest(own))
 
-    def _sort(self) -> dict[Key, Any]:
-        """Returns what may differ by rank, though the library saves only rank 0's."""
-        inventory, writer = self._inventory, self._writer
+    def _classify(self) -> dict[Key, Any]:
+        """Decides for each value where it is saved and when it is digested. Returns what may differ by rank."""
+        inventory, is_first_rank = self._inventory, self._writer.rank == 0
         objects = inventory.objects.items()
-        personal = {key: state for key, state in objects if not self._is_skipped(key) and self._is_saved(key)}
-        rest = {key: state for key, state in personal.items() if key.role in (EXTRA_STATE, FOUND)}
+        per_rank = {key: state for key, state in objects if not self._is_skipped(key) and self._is_saved(key)}
+        rest = {key: state for key, state in per_rank.items() if key.role in (EXTRA_STATE, FOUND)}
         for key, span in inventory.spans:
-            is_skipped, is_replica = self._is_skipped(key), span.sharing is Sharing.REPLICA
-            if not (is_skipped or self._is_saved(key)):
-                continue
-            if is_replica and not is_skipped and self._is_outside_files(key):
-                if key in inventory.frozen and not self._records[key.model].skipped:
-                    self._left_out.add(key)
-                else:
-                    rest[key] = span.holder
-            elif key.model and key.rank is None and not is_skipped and writer.rank == 0:
-                self._needed.append(key)
-            if is_replica and key.role == BUFFER and not is_skipped:
-                personal[key] = span.holder
-            elif not is_replica or writer.rank == 0:
-                self._measure_soon(key, span)
-                if self._is_skipped(key) and self._records[key.model].trained:
-                    own = self._samples.setdefault(key.model, OwnSamples())
-                    self._bases.add(own, self._models[key.model], key.name, span)
-        for model in self._models.values() if writer.rank == 0 and self._parts.has_optimizer else ():
-            rest |= unsaved_slots(model, writer.has_saved) if model.backend.is_replicated else {}
-        for model in self._models.values() if writer.rank == 0 else ():
-            _ = model.state_names  # The writer thread must not be the first to ask.
-        if rest and writer.rank == 0:
-            self._digests.in_rest = set(rest)
-            writer.save(REST, proof.as_rest(rest))
+            is_replica = span.sharing is Sharing.REPLICA
+            if not self._is_skipped(key):
+                if not self._is_saved(key):
+                    continue
+                if is_replica and self._is_outside_files(key):
+                    if key in inventory.frozen and not self._records[key.model].skipped:
+                        self._left_out.add(key)
+                    else:
+                        rest[key] = span.holder
+                elif is_first_rank and key.model and key.rank is None:
+                    self._needed.append(key)
+                if is_replica and key.role == BUFFER:
+                    per_rank[key] = span.holder
+                    continue
+            if is_first_rank or not is_replica:
+                self._queue_for_digest(key, span)
+        if is_first_rank:
+            self._save_rest(rest)
         inventory.numbers = {key: number for key, number in inventory.numbers.items() if self._is_saved(key)}
         self._measure(self._live)
         inventory.spans, self._live = [], []
-        return personal
+        return per_rank
+
+    def _save_rest(self, rest: dict[Key, Any]) -> None:
+        """On rank 0. It adds the slots that an optimizer's own state dict leaves out."""
+        for model in self._models.values():
+            if self._parts.has_optimizer and model.backend.is_replicated:
+                rest |= unsaved_slots(model, self._writer.has_saved)
+            _ = model.state_names  # Cached now, since the writer thread must not look at the live model.
+        if rest:
+            self._digests.in_rest = set(rest)
+            self._writer.save(REST, proof.as_rest(rest))
 
     def _is_skipped(self, key: Key) -> bool:
+        """Whether it is a frozen weight of which the checkpoint keeps only a fingerprint."""
         record = self._records.get(key.model)
         is_asked = record is not None and record.skipped and (not record.trained or key in self._inventory.frozen)
         return is_asked or key in self._left_out
 
     def _is_saved(self, key: Key) -> bool:
-        """Notes on the way what the user's own code has taken over."""
+        """Whether this save is to hold it. If the user's own code has taken it over, that is noted for the load."""
         parts = self._parts
         if key.is_of_the_model:
-            is_hooks = key.name in parts.taken_by_hooks.get(key.model, ())
+            is_taken_over = key.name in parts.taken_by_hooks.get(key.model, ())
         else:
-            is_hooks = parts.optimizer_is_hooks
-        self._digests.by_hooks.update([key] if is_hooks else [])
-        return not is_hooks and (key.is_of_the_model or parts.has_optimizer)
+            is_taken_over = parts.optimizer_is_hooks
+        if is_taken_over:
+            self._digests.by_hooks.add(key)
+            return False
+        return key.is_of_the_model or parts.has_optimizer
 
     def _is_outside_files(self, key: Key) -> bool:
         if key.role not in (WEIGHT, BUFFER) or key in self._inventory.mastered:
             return False
         return not key.model or key.name not in self._parts.in_files.get(key.model, self._models[key.model].state_names)
 
-    def _measure_soon(self, key: Key, span: Span) -> None:
+    def _queue_for_digest(self, key: Key, span: Span) -> None:
         source = digests.source_of(span)
         if copy := self._writer.copy_of(source):
             self._copied.append((key, span, copy))
@@ -180,10 +189,13 @@ class Coverage:
             self._measured += self._frozen.add(key, span)
         else:
             self._live.append((key, span, source))
+        if self._is_skipped(key) and self._records[key.model].trained:
+            own = self._samples.setdefault(key.model, OwnSamples())
+            self._bases.add(own, self._models[key.model], key.name, span)
 
-    def _measure(self, held: list[_Held]) -> None:
-        found = digests.measure_all([span for _, span, _ in held], self._writer.ledger, [each for *_, each in held])
-        for (key, _, _), (part, health) in zip(held, found, strict=True):
+    def _measure(self, items: list[_Item]) -> None:
+        found = digests.measure_all([span for _, span, _ in items], self._writer.ledger, [each for *_, each in items])
+        for (key, _, _), (part, health) in zip(items, found, strict=True):
             self._measured.append((key, part))
             if health != "finite" or self._never_finite:
                 self._note_health(key, health)
@@ -198,19 +210,19 @@ class Coverage:
                 self._not_finite[key] = health
 
     def expect_copies(self) -> None:
-        """Before the snapshot is written, so that they are digested on the way."""
+        """Call it before the snapshot is written, so that the copies are digested on their way to the files."""
         for _, span, source in self._copied:
             digests.expect(span, source, self._writer.ledger)
 
-    def measure(self) -> Report:
-        """Once the writer has finished."""
+    def measure(self) -> CoverageReport:
+        """Call it once the writer has finished."""
         self._measure(self._copied)
         self._copied = []
         sums = proof.add_up(self._measured + self._frozen.measure())
-        return Report(sums, self._inventory.numbers, self._not_finite, self._samples)
+        return CoverageReport(sums, self._inventory.numbers, self._not_finite, self._samples)
 
-    def record(self, report: Report, folder: Path) -> Health:
-        """On rank 0, once all ranks have written."""
+    def record(self, report: CoverageReport, folder: Path) -> Health:
+        """On rank 0, once all ranks have written. Raises if the files have a gap, and else writes the digests."""
         values, staging = self._digests.values, self._writer.staging
         values |= {key: found.pop() for key, found in proof.digests_in(report.sums).items() if len(found) == 1}
         values |= report.numbers
@@ -246,13 +258,15 @@ class Coverage:
             keys = list(filter(self._is_skipped, keys))
         elif any(key.model == name for key in self._inventory.opaque):
             return {}
-        names, found = self._models[name].state_names, ((key, self._digests.values[key]) for key in keys)
-        return {
-            names.get(k.name, k.name): (d.dtype, d.crc) for k, d in found if isinstance(d, Digest) and k.rank is None
-        }
+        state_names, fingerprint = self._models[name].state_names, {}
+        for key in keys:
+            digest = self._digests.values[key]
+            if isinstance(digest, Digest) and key.rank is None:
+                fingerprint[state_names.get(key.name, key.name)] = digest.dtype, digest.crc
+        return fingerprint
 
     def _lacking(self, name: str) -> list[Key]:
-        """Reads the staged files' headers back, as a load would."""
+        """What the model's files should hold and do not. It reads their headers back, as a load would."""
         backend, path = self._models[name].backend, self._records[name].path
         needed = [key for key in self._needed if key.model == name]
         if backend.is_replicated:  # What its optimizer leaves out is in the rest, and so is all that its files lack.
@@ -262,9 +276,8 @@ class Coverage:
         staging = LocalPath(self._writer.staging)
         optimizer = next((staging / part.path for part in self._parts.optimizers if part.model == name), None)
         try:
-            view = SavedModel(name, staging / path, optimizer, staging / MODEL_INFO / name).view(
-                not backend.is_replicated
-            )
+            saved = SavedModel(name, staging / path, optimizer, staging / MODEL_INFO / name)
+            view = saved.view(not backend.is_replicated)
             if path.endswith((".safetensors", ".index.json")) and not backend.is_replicated:  # An export.
                 view = under_live_names(self._models[name], view)
         except (UnsupportedError, DamageError):  # Only its own library reads it. The load's proof still holds.

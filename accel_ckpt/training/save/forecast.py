@@ -17,7 +17,7 @@ from accel_ckpt.training.state import digests
 from accel_ckpt.training.state.digests import Sharing, is_plain
 
 _PLAIN_OPTIMIZERS = ("torch.optim.", "deepspeed.ops.", "transformers.optimization")
-"""Where those are defined that change their state in `step` alone."""
+"""The modules whose optimizers change their state only in `step`."""
 
 
 def changed_only_by_steps(models: list[LiveModel]) -> LateCopies:
@@ -25,9 +25,13 @@ def changed_only_by_steps(models: list[LiveModel]) -> LateCopies:
     tensors, views = list[torch.Tensor](), list[torch.Tensor]()
     for model in models:
         optimizers = model.backend.torch_optimizers if model.has_optimizer else []
-        if optimizers and all(map(_is_plain_optimizer, optimizers)) and (masters := model.backend.masters()):
-            tensors += masters.tensors + [t for slots in slots_by_tensor(optimizers).values() for t in _large(slots)]
+        if not (optimizers and all(map(_is_plain_optimizer, optimizers))):
+            continue
+        if masters := model.backend.masters():
+            tensors += masters.tensors
             views += masters.views
+            for slots in slots_by_tensor(optimizers).values():
+                tensors += _slot_tensors(slots)
     tensors = [tensor for tensor in tensors if is_plain(local_tensor(tensor))]
     local = list(map(local_tensor, tensors))
     return LateCopies({identity_of(tensor.untyped_storage()) for tensor in local}, [*tensors, *local, *views])
@@ -40,12 +44,12 @@ def _is_plain_optimizer(optimizer: Any) -> bool:
     return is_known and not any(group.get("capturable") for group in inner.param_groups)
 
 
-def _large(slots: dict[str, Any]) -> list[torch.Tensor]:
+def _slot_tensors(slots: dict[str, Any]) -> list[torch.Tensor]:
     return [value for slot, value in slots.items() if slot != "step" and torch.is_tensor(value)]
 
 
 def expect_digests(models: list[LiveModel], ledger: Ledger) -> None:
-    """Before a blocking save. DeepSpeed saves flat tensors, and the digests are of the parameters in them."""
+    """Before a blocking save, tells the ledger where the parameters lie in the flat tensors that DeepSpeed saves."""
     inventory = Inventory()
     for model in models:
         if model.backend.holds_optimizer:
@@ -56,25 +60,32 @@ def expect_digests(models: list[LiveModel], ledger: Ledger) -> None:
 
 def first_snapshot(models: list[LiveModel]) -> tuple[list[int], set[torch.device]]:
     """The sizes and devices of what this rank saves of the trained state, also before the optimizer has its slots."""
-    held, sizes = list[torch.Tensor](), list[int]()
-    for model in (model for model in models if model.has_optimizer):
+    tensors, future_slots = list[torch.Tensor](), list[int]()
+    for model in models:
         try:
-            shards = model.backend.shards_saved_in_place()
+            shards = model.backend.shards_saved_in_place() if model.has_optimizer else []
         except UnsupportedError:  # Only the save itself will tell.
             continue
         if not shards:
             continue
-        slots, frozen = slots_by_tensor(model.backend.torch_optimizers), model.frozen_names()
+        slots = slots_by_tensor(model.backend.torch_optimizers)
         has_two_moments = any("betas" in group for group in model.backend.torch_optimizer.param_groups)
         for shard in filter(_is_saved_here, shards):
-            flat, own = local_tensor(shard.flat), _large(slots.get(id(shard.flat), {}))
-            held += [flat, *map(local_tensor, own)]
-            sizes += [flat.nbytes] * (2 if has_two_moments and not own else 0)
-        for name, (span, *_) in model.backend.weights().items() if own_rank() == 0 else ():
-            held += [span.holder] if span and span.sharing is Sharing.REPLICA and name not in frozen else []
-    storages = {tensor.untyped_storage() for tensor in held if is_plain(tensor)}
+            flat, own_slots = local_tensor(shard.flat), _slot_tensors(slots.get(id(shard.flat), {}))
+            tensors += [flat, *map(local_tensor, own_slots)]
+            if has_two_moments and not own_slots:
+                future_slots += [flat.nbytes, flat.nbytes]
+        if own_rank() == 0:
+            tensors += _replicated_weights(model)
+    storages = {tensor.untyped_storage() for tensor in tensors if is_plain(tensor)}
     devices = {storage.device for storage in storages if not device.is_host(storage.device)}
-    return sizes + [storage.nbytes() for storage in storages], devices
+    return future_slots + [storage.nbytes() for storage in storages], devices
+
+
+def _replicated_weights(model: LiveModel) -> list[torch.Tensor]:
+    frozen = model.frozen_names()
+    spans = [weight.span for name, weight in model.backend.weights().items() if name not in frozen]
+    return [span.holder for span in spans if span and span.sharing is Sharing.REPLICA]
 
 
 def _is_saved_here(shard: LocalShard) -> bool:

@@ -25,42 +25,47 @@ class FrozenDigests:
         self._waiting = []
 
     def add(self, key: Key, span: Span) -> list[tuple[Key, Part]]:
-        """On the training thread, which digests a weight that has changed since the last save.
+        """On the training thread. Returns the weight's digest, or nothing if that is left to the writer thread.
 
-        The writer thread must make no call to a device. So a weight there is digested here at its first save too.
+        It is not left if the weight has changed since the last save, and so may change again; or if it is on a
+        device, which the writer thread must not call.
         """
         is_on_host = device.is_host(span.holder.device)
         sample = _sample(span) if is_on_host else _sample(span) + _sum_of_words(span)
-        has_changed = key in self._last and self._last[key][0] != sample
-        is_due = has_changed or not (is_on_host or key in self._last)
-        if is_due:
+        is_new = key not in self._last
+        has_changed = not is_new and self._last[key][0] != sample
+        if is_on_host and not has_changed:
+            self._waiting.append((key, span._replace(holder=span.holder.detach()), sample))
+            return []
+        if is_new or has_changed:
             self._last[key] = sample, digests.measure(span)
-        if is_due or not is_on_host:
-            return [(key, self._last[key][1])]
-        self._waiting.append((key, span._replace(holder=span.holder.detach()), sample))
-        return []
+        return [(key, self._last[key][1])]
 
     def measure(self) -> list[tuple[Key, Part]]:
         """On the writer thread. A weight that has changed since the save keeps its last digest, if it has one."""
         waiting, self._waiting = self._waiting, []
         for key, span, sample in waiting:
-            if _is_as_sampled(span, sample) and (part := digests.measure(span)) and _is_as_sampled(span, sample):
+            if not _is_as_sampled(span, sample):
+                continue
+            part = digests.measure(span)
+            if _is_as_sampled(span, sample):  # Training may have changed it during the read.
                 self._last[key] = sample, part
         return [(key, self._last[key][1]) for key, *_ in waiting if key in self._last]
 
 
 def _is_as_sampled(span: Span, sample: bytes) -> bool:
-    """Offloading may have taken its memory away."""
+    """Also false if offloading has freed its memory."""
     return span.holder.untyped_storage().nbytes() >= span.holder.nbytes and _sample(span) == sample
 
 
 def _sample(span: Span) -> bytes:
-    values = span.elements().reshape(-1)[:: span.count // _SAMPLES | 1]
+    stride = (span.count // _SAMPLES) | 1  # An odd one does not keep to one column.
+    values = span.elements().reshape(-1)[::stride]
     return values.to("cpu", copy=True, memory_format=torch.contiguous_format).view(torch.uint8).numpy().tobytes()
 
 
 def _sum_of_words(span: Span) -> bytes:
-    """Any change of a few values shows in it, and the device needs one pass and no memory for it."""
+    """A cheap checksum that shows a change of a few values. The device needs one pass and no memory for it."""
     content = span.elements().reshape(-1).view(torch.uint8)
     start = min(-content.storage_offset() % 8, len(content))
     stop = start + (len(content) - start) // 8 * 8

@@ -1,4 +1,7 @@
-"""Makes the script wait for a background save before it does anything that could tell that from a blocking one."""
+"""Makes the script wait for a background save before any call that could notice that the save is not finished.
+
+Such calls use the folder, start a process or end this one. They are seen through `hooks/calls.py`.
+"""
 
 import importlib
 import logging
@@ -29,15 +32,16 @@ _SIGNAL = {"os.kill", "os.killpg", "signal.pthread_kill"}
 _PROCESS = {"subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn", calls.ENDS_OR_STARTS}
 _EVENTS = {*_LIST, *_USE, *_COPY, *_REMOVE, *_SIGNAL, *_PROCESS, calls.UNKNOWN_PATH, calls.TRAINS}
 _HARDWARE_PROBES = ("nvidia-smi", "rocm-smi", "numactl")
-"""Some scripts and libraries run one at each step."""
+"""Programs that do not use the folder. Some scripts and libraries run one at each step."""
 _BESIDE_A_TAG = re.compile(r"latest|zero_to_\w+\.py")
 """What the save of a DeepSpeed tag also writes, into the folder above."""
 _FINAL = ("_exit", "os.exec")
+"""Calls that end the process without its exit functions."""
 _LOADER_WORKER = "pt_data_worker"
 
 
 def why_unguarded(world: int, savers: int) -> str | None:
-    """Why a gate could not see all who may use the folder, or end this process, once the call has returned."""
+    """Why this save must block: a gate could not see everyone who may use the folder or end this process."""
     if not exit.CAN_START_THREADS:
         return "Python 3.12.0 to 3.12.2 cannot finish one after the script's end. Upgrade to Python 3.12.3 or later"
     if exit.is_ending():
@@ -61,7 +65,7 @@ def _may_be_given_work(child: multiprocessing.process.BaseProcess) -> bool:
 
 
 def hooks_of_gates() -> list[Hook]:
-    """Too slow to place at each save, or unsafe to remove beside training. They are idle while no gate is shut."""
+    """The hooks that gates need. They stay between saves, being slow to install or unsafe to remove beside training."""
     return [shared(calls.auditing_libraries), shared(optimizers.around_steps, None, _after_a_step)]
 
 
@@ -76,12 +80,12 @@ class Gate:
         self._is_open = False
         self._has_ended = mmap.mmap(-1, 1)
         """Shared with the children that are forked meanwhile."""
-        self._minds_unknown_paths, self._imports = False, set[str]()
-        self._busy = threading.local()
+        self._waits_on_unknown_paths, self._imports = False, set[str]()
+        self._in_thread = threading.local()
         self._stack = ExitStack()
 
     def shut(self) -> None:
-        """At the very end of the save's call. Where the script cannot be watched, it waits now."""
+        """Call it at the very end of the save's call. If the script cannot be watched, it waits for the save now."""
         if self._is_open or Gate.current is self:
             return
         self._stack.enter_context(calls.listening(_EVENTS, self._on_event))
@@ -89,12 +93,12 @@ class Gate:
         if self._is_open:  # The save has ended this instant.
             self.open()
         elif calls.audit_builtins():
-            self._minds_unknown_paths, self._imports = True, _imports_under_way()
+            self._waits_on_unknown_paths, self._imports = True, _imports_under_way()
         else:
             self._wait("a profiler is running, or a signal's handler has made the save", False)
 
     def open(self) -> None:
-        """From any thread."""
+        """Any thread may call it."""
         self._is_open = True
         self.open_to_children()
         self._stack.close()
@@ -102,32 +106,32 @@ class Gate:
             Gate.current = None
 
     def open_to_children(self) -> None:
-        """After a failure, it stays shut until the script has been told."""
+        """Lets forked children go on. After a failure, this process still waits, and so is told of it."""
         self._has_ended[0] = 1
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if self._has_ended[0] and os.getpid() != self._process:
             self.open()
         elif event == calls.TRAINS:
-            self._minds_unknown_paths = False
-        elif not (getattr(self._busy, "is_set", False) or is_ours(threading.current_thread())):
-            self._busy.is_set = True  # Our own look at the path makes calls too.
+            self._waits_on_unknown_paths = False
+        elif not (getattr(self._in_thread, "is_in_listener", False) or is_ours(threading.current_thread())):
+            self._in_thread.is_in_listener = True  # Our own look at the path makes calls too.
             try:
-                if self._could_tell(event, arguments) and not _is_logging():
-                    self._hold_up(event, arguments)
+                if self._could_notice(event, arguments) and not _is_logging():
+                    self._wait_for_the_save(event, arguments)
             finally:
-                self._busy.is_set = False
+                self._in_thread.is_in_listener = False
 
-    def _could_tell(self, event: str, arguments: tuple[Any, ...]) -> bool:
+    def _could_notice(self, event: str, arguments: tuple[Any, ...]) -> bool:
         if event in (calls.UNKNOWN_PATH, *_LIST) and _imports_under_way() - self._imports:
             return False  # An import looks for its module, with a lock that the save may need.
         if event == calls.UNKNOWN_PATH:  # As `os.path.exists`. Right after the save, it may well be the folder's.
-            return self._minds_unknown_paths
+            return self._waits_on_unknown_paths
         if event in _PROCESS:
             if arguments[0] == "fork_exec":  # `subprocess` has just named its program. `multiprocessing` has not.
-                return not vars(self._busy).pop("is_a_probe", False)
-            self._busy.is_a_probe = os.path.basename(str(arguments[0])) in _HARDWARE_PROBES
-            return not self._busy.is_a_probe
+                return not vars(self._in_thread).pop("is_a_probe", False)
+            self._in_thread.is_a_probe = os.path.basename(str(arguments[0])) in _HARDWARE_PROBES
+            return not self._in_thread.is_a_probe
         if event in _SIGNAL:
             return bool(arguments[1])
         if event == "open" and arguments[2] & os.O_CREAT and arguments[2] & (os.O_TRUNC | os.O_EXCL):
@@ -140,6 +144,7 @@ class Gate:
         return any(self._concerns(event, Path(os.path.realpath(os.fsdecode(name)))) for name in names)
 
     def _concerns(self, event: str, path: Path) -> bool:
+        """Whether the outcome of this call on this path may depend on the save."""
         folder = self._folder
         if path.is_relative_to(folder) or (path.parent == folder.parent and _BESIDE_A_TAG.fullmatch(path.name)):
             return True
@@ -149,7 +154,7 @@ class Gate:
             return path.parent != folder.parent or path.is_dir()
         return event not in _USE and folder.is_relative_to(path)
 
-    def _hold_up(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _wait_for_the_save(self, event: str, arguments: tuple[Any, ...]) -> None:
         if os.getpid() != self._process:
             while not self._has_ended[0] and psutil.pid_exists(self._process):
                 time.sleep(0.01)
@@ -159,25 +164,25 @@ class Gate:
 
 
 def training_goes_on() -> None:
-    """For a loop of ours, before it fetches a batch. A data set may look up a file for each sample."""
+    """Call it before a batch is fetched. A data set may look up a file for each sample, which must not wait."""
     if Gate.current:
-        Gate.current._minds_unknown_paths = False
+        Gate.current._waits_on_unknown_paths = False
 
 
 def _after_a_step(_: object) -> None:
     if not torch.compiler.is_compiling() and Gate.current:
-        Gate.current._busy.is_a_probe = False
+        Gate.current._in_thread.is_a_probe = False
         calls.audit_builtins()
 
 
 def _imports_under_way() -> set[str]:
-    """In this thread."""
+    """The modules that this thread is importing."""
     locks = dict(importlib._bootstrap._module_locks)  # type: ignore[attr-defined]
     return {name for name, lock in locks.items() if getattr(lock(), "owner", None) == threading.get_ident()}
 
 
 def _is_logging() -> bool:
-    """The save logs too, so this thread must not wait for it with one of those locks."""
+    """Whether this thread holds one of logging's locks. It must not wait then, since the save logs too."""
     handlers = (*logger.handlers, *logging.getLogger().handlers)
     locks: list[Any] = [vars(logging)["_lock"], *(handler.lock for handler in handlers)]
     return any(lock and lock._is_owned() for lock in locks)

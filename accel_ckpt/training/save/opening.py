@@ -25,21 +25,25 @@ _ACTION = "save_state"
 NO_ROOM = "Host memory cannot hold a copy of the state, so saves block until they are written."
 
 
-class _Intent(NamedTuple):
-    """One rank's."""
+class _RankFacts(NamedTuple):
+    """What one rank brings to the meeting."""
 
     place: tuple[str, str]
+    """Its `here()`, and the path that it saves to."""
     site: Site
     size: int
+    """The fewest bytes that it will write."""
     need: Need | None
+    """For a snapshot. None if saves block anyway."""
     why_unguarded: str | None
     kind: type[Transaction] | None
     """Of the transaction that this rank has begun for its node."""
     replies: list[Any]
+    """To the request's questions."""
 
 
-class _Terms(NamedTuple):
-    """For one rank."""
+class _Decision(NamedTuple):
+    """What rank 0 sends back to one rank."""
 
     groups: list[list[int]]
     probe: str | None
@@ -49,12 +53,13 @@ class _Terms(NamedTuple):
     allowance: int | None
     """The bytes that its snapshot may allocate. None if the save must block."""
     has_room: bool
-    decisions: list[Any]
+    answers: list[Any]
+    """To the request's questions."""
 
 
 @dataclass
 class Opener:
-    """One for all of a job's saves."""
+    """Holds the first meeting of each of a job's saves."""
 
     snapshots: Snapshots | None
     """Given if saves are to run in the background."""
@@ -62,43 +67,45 @@ class Opener:
     world: int
     needs_one_path: bool = False
     """Whether to refuse a save for which ranks of one machine give different paths."""
-    leaders_needs: dict[tuple[Path, int], int] = field(default_factory=dict)
-    """On a node's leader, by a run that is split over nodes and by the ranks that save: the bytes of its last save."""
+    last_sizes: dict[tuple[Path, int], int] = field(default_factory=dict)
+    """On the leader of a node with its own disk: the bytes of its last save, by run folder and number of ranks."""
 
     def open(self, request: SaveRequest, cluster: Cluster, cost: Cost) -> tuple[StagedSave, int | None]:
         """A collective. Also returns the bytes that this rank's snapshot may allocate, or None if the save blocks."""
         started, opening = time.monotonic(), _Opening(self, request, cluster)
         try:
-            terms = cluster.scatter(_ACTION, opening.intend, opening.decide)
-            nodes, transaction = opening.complete(terms)
+            decision = cluster.scatter(_ACTION, opening.own_facts, opening.decide)
+            nodes, transaction = opening.complete(decision)
         except BaseException:
             if opening.begun:  # No rank has written into it yet.
                 close_after_a_failure(opening.begun)
                 opening.begun.release()
             raise
-        if self.snapshots and not terms.has_room:
+        if self.snapshots and not decision.has_room:
             self.snapshots.free()
-        return StagedSave(request, nodes, transaction, started, cost), terms.allowance
+        return StagedSave(request, nodes, transaction, started, cost), decision.allowance
 
 
 class _Opening:
-    """Where all ranks share the folder, rank 0 begins the transaction as it decides. On node-local disks each leader
-    begins beforehand, as it did the last time. Only a first save there, or one after a crash, takes more meetings.
+    """The first meeting of one save, which also begins its transaction.
+
+    If all ranks share the folder, rank 0 begins it while it decides. On node-local disks, each leader of the last save
+    begins before the meeting. So only a first save there, or one after a crash, takes further meetings.
     """
 
     def __init__(self, opener: Opener, request: SaveRequest, cluster: Cluster) -> None:
         self._opener, self._request, self._cluster = opener, request, cluster
         self._folder, self._run = request.folder, request.run
         self._search = NodeSearch(self._run.folder if self._run else self._folder, cluster, is_run=bool(self._run))
-        self._home = self._folder.parent, cluster.world
+        self._size_key = self._folder.parent, cluster.world
         self.begun: Transaction | None = None
 
-    def intend(self) -> _Intent:
+    def own_facts(self) -> _RankFacts:
         request, opener = self._request, self._opener
         trained = [] if request.weights_only else [model for model in request.models if model.trained]
         size = sum(model.backend.least_bytes() for model in trained)
         replies = [question.work() for question in request.questions]
-        last_size = opener.leaders_needs.get(self._home)
+        last_size = opener.last_sizes.get(self._size_key)
         if last_size is not None and self._run and self._run.is_claimed and not (self._folder / STAGING).exists():
             self._run.require_lock()
             self._begin(last_size, is_split=True)
@@ -106,27 +113,29 @@ class _Opening:
         if opener.snapshots:
             need, why_unguarded = opener.snapshots.need(size), gate.why_unguarded(opener.world, self._cluster.world)
         kind = type(self.begun) if self.begun else None
-        return _Intent((here(), str(self._folder)), self._search.own_site(), size, need, why_unguarded, kind, replies)
+        place = here(), str(self._folder)
+        return _RankFacts(place, self._search.own_site(), size, need, why_unguarded, kind, replies)
 
-    def decide(self, intents: list[_Intent]) -> list[_Terms]:
-        self._compare([intent.place for intent in intents])
-        questions = enumerate(self._request.questions)
-        decisions = [question.decide([intent.replies[index] for intent in intents]) for index, question in questions]
-        allowances, has_room = self._share_memory(intents)
-        groups, probe = self._search.plan([intent.site for intent in intents])
-        sizes, kinds = [intent.size for intent in intents], [intents[group[0]].kind for group in groups]
+    def decide(self, all_facts: list[_RankFacts]) -> list[_Decision]:
+        self._require_one_folder([facts.place for facts in all_facts])
+        answers = []
+        for index, question in enumerate(self._request.questions):
+            answers.append(question.decide([facts.replies[index] for facts in all_facts]))
+        allowances, has_room = self._share_memory(all_facts)
+        groups, probe = self._search.plan([facts.site for facts in all_facts])
+        sizes, kinds = [facts.size for facts in all_facts], [all_facts[group[0]].kind for group in groups]
         if len(groups) == 1 and not self.begun:
             if self._run:
                 self._run.claim_on(_ACTION, Nodes(self._cluster.alone(), [[0]]))
             kinds = [self._begin(sum(sizes), is_split=False)]
         kind = kinds[0] if all(kinds) else None
-        return [_Terms(groups, probe, kind, sizes, allowance, has_room, decisions) for allowance in allowances]
+        return [_Decision(groups, probe, kind, sizes, allowance, has_room, answers) for allowance in allowances]
 
-    def complete(self, terms: _Terms) -> tuple[Nodes, Transaction]:
-        for question, decision in zip(self._request.questions, terms.decisions, strict=True):
-            question.hear(decision)
-        nodes, kind = self._search.nodes(_ACTION, terms.groups, terms.probe), terms.kind
-        size = sum(terms.sizes[rank] for rank in nodes.own)
+    def complete(self, decision: _Decision) -> tuple[Nodes, Transaction]:
+        for question, answer in zip(self._request.questions, decision.answers, strict=True):
+            question.hear(answer)
+        nodes, kind = self._search.nodes(_ACTION, decision.groups, decision.probe), decision.kind
+        size = sum(decision.sizes[rank] for rank in nodes.own)
 
         def begin_on_node() -> type[Transaction]:
             return type(self.begun) if self.begun else self._begin(size, nodes.is_split)
@@ -138,11 +147,14 @@ class _Opening:
                 settle_commits(_ACTION, nodes, [self._folder], but_here=bool(self.begun))
             kind = nodes.each(_ACTION, begin_on_node, lambda kinds: kinds[0])
         if nodes.is_split and nodes.is_leader:
-            self._opener.leaders_needs[self._home] = size
+            self._opener.last_sizes[self._size_key] = size
         return nodes, self.begun or kind(self._folder, self._hide_in(nodes.is_split))
 
     def _hide_in(self, is_split: bool) -> Path | None:
-        """A script may write into the folder as soon as a background save returns, so that must have its name."""
+        """Where the folder is hidden while it is written. None if it must have its name from the start.
+
+        It must under a background save, because the script may write into it as soon as the call returns.
+        """
         if is_split or self._opener.snapshots or not self._request.may_hide:
             return None
         return self._run.bookkeeping if self._run else self._folder.parent
@@ -156,10 +168,11 @@ class _Opening:
         self.begun = begin(folder, self._hide_in(is_split), self._cluster.timeout)
         return type(self.begun)
 
-    def _compare(self, places: list[tuple[str, str]]) -> None:
+    def _require_one_folder(self, places: list[tuple[str, str]]) -> None:
         request, folders = self._request, sorted({folder for _, folder in places})
         is_scattered = self._opener.needs_one_path and not request.on_each_node and differ_on_a_machine(places)
-        if (is_scattered or len({Path(folder).name for folder in folders}) > 1) and (request.run or request.models):
+        has_several_names = len({Path(folder).name for folder in folders}) > 1
+        if (is_scattered or has_several_names) and (request.run or request.models):
             raise DifferentFoldersError(*(folder for _, folder in places))
         if len(folders) > 1 and not request.autosave:
             self._opener.warn_once(
@@ -168,13 +181,13 @@ class _Opening:
                 topic="paths",
             )
 
-    def _share_memory(self, intents: list[_Intent]) -> tuple[list[int] | list[None], bool]:
+    def _share_memory(self, all_facts: list[_RankFacts]) -> tuple[list[int] | list[None], bool]:
         """Each rank's allowance, and whether the snapshots would fit on every machine."""
-        blocking = [None] * len(intents)
-        needs = [intent.need for intent in intents if intent.need]
-        if len(needs) < len(intents):
+        blocking = [None] * len(all_facts)
+        needs = [facts.need for facts in all_facts if facts.need]
+        if len(needs) < len(all_facts):
             return blocking, True
-        if reason := next((intent.why_unguarded for intent in intents if intent.why_unguarded), None):
+        if reason := next((facts.why_unguarded for facts in all_facts if facts.why_unguarded), None):
             self._opener.warn_once(f"This save blocks until it is written, because {reason}.")
             return blocking, True
         allowances = share_out(needs)
@@ -185,7 +198,7 @@ class _Opening:
 
 
 def close_after_a_failure(transaction: Transaction) -> None:
-    """That failure is the one to raise, on all ranks, so a second one while clearing up is only logged."""
+    """An error in clearing up is only logged. The first failure is the one to raise, on all ranks."""
     try:
         transaction.close()
     except OSError as error:

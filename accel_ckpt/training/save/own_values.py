@@ -7,7 +7,7 @@ from accel_ckpt.training.state.digests import Digest
 
 
 class Alike(NamedTuple):
-    """Ranks that hold the same. As a rule that is all of them, so their reports take the room of one."""
+    """Ranks that hold the same values. As a rule that is all of them, so their messages take the room of one."""
 
     ranks: list[int]
     digests: dict[Key, Digest]

@@ -30,7 +30,7 @@ class SaveInfo(TypedDict):
 
 @dataclass(frozen=True)
 class SavedParts:
-    """The manifest takes rank 0's."""
+    """What a frontend's `write` returns. The manifest takes rank 0's."""
 
     models: list[ModelRecord]
     take_stock: Callable[[], Inventory]
@@ -40,9 +40,11 @@ class SavedParts:
     in_files: dict[str, Collection[str]] = field(default_factory=dict)
     """By model: the tensors that its files give back, if the frontend has looked. Else all of its state dict."""
     taken_by_hooks: dict[str, Collection[str]] = field(default_factory=dict)
+    """By model: the tensors that the user's save hooks have taken over."""
     has_optimizer: bool = True
     """False if only weights were asked for."""
     optimizer_is_hooks: bool = False
+    """Whether the user's own code saves the optimizer."""
 
 
 def record_models(

@@ -21,14 +21,15 @@ from accel_ckpt.training.staging.writer import Writer
 
 @dataclass(frozen=True)
 class AutosaveMode:
-    """Makes a save one that the script and the run know nothing of. It ends with its commit, beside training."""
+    """Makes a save an autosave. The script and the run do not know of it, and it ends with its commit."""
 
     takes_snapshot: bool
-    """Else training waits until the files are written."""
+    """If not, training waits until the files are written."""
     earlier: LinkSource | None
+    """The last autosave, whose frozen files may be linked."""
     position: Callable[[Nodes], RunPosition]
     finish: Callable[["StagedSave", Callable[[], Manifest]], None]
-    """Is given the rest of the save, which returns the manifest to the leaders."""
+    """Runs beside training. It must call the function that it is given, which commits and returns the manifest."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class SaveRequest:
     """They are answered in the save's first meeting, before `write`."""
     autosave: AutosaveMode | None = None
     follows_error: bool = False
-    """The script may have rejected this state, so it takes no earlier checkpoint's place, and is no progress."""
+    """The script may have rejected such a state. So the save removes no earlier checkpoint, and is no progress."""
 
 
 @dataclass(frozen=True)

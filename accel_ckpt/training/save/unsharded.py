@@ -3,8 +3,10 @@
 import json
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ from accel_ckpt.export.hf.side_files import tolerating_side_files
 from accel_ckpt.export.hf.tokenizer_files import TokenizerFiles
 from accel_ckpt.export.plan import ExportPlan, Layout
 from accel_ckpt.export.share import Written, prove, write_share
-from accel_ckpt.location import LocalPath, relative_to
+from accel_ckpt.location import LocalPath, Location, relative_to
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import disk, unsharded_copy
 from accel_ckpt.store.abilities import abilities_of
@@ -41,7 +43,7 @@ _RANKS_THAT_ASK = 64
 
 
 class Export(NamedTuple):
-    """It holds nothing of the live model, so it can be carried out while training goes on."""
+    """A copy that is to be made. It refers to nothing live, so it can be written while training goes on."""
 
     model: str
     folder: str
@@ -49,6 +51,8 @@ class Export(NamedTuple):
 
 
 class _Traced(NamedTuple):
+    """The outcome of tracing one model's `save_pretrained`."""
+
     made_for: object
     plan: ExportPlan | None
     content: bytes = b""
@@ -69,7 +73,7 @@ class UnshardedExporter:
         return tolerating_side_files(self._warn_once, tokenizers, arguments)
 
     def try_side_files(self, models: list[LiveModel]) -> None:
-        """So that what cannot be saved is told before the first step, and not at the first save."""
+        """Makes the configs and tokenizer files once, so that a failure shows before the first step."""
         self.has_tried_side_files = bool(models)
         if own_rank() == 0:
             for model in models:
@@ -80,7 +84,9 @@ class UnshardedExporter:
         for model in _on_first_rank(models, writer.rank):
             files = {PARAMETERS: json.dumps({"ties": model.index.ties, "groups": model.group_names()}).encode()}
             if (beside := self._files_beside_weights(model)) is not None:
-                files |= beside | ({STORED_PLAN: content} if (content := self._trace(model).content) else {})
+                files |= beside
+                if stored_plan := self._trace(model).content:
+                    files[STORED_PLAN] = stored_plan
             for name, content in files.items():
                 writer.save_bytes(f"{MODEL_INFO}/{model.name}/{name}", content)
 
@@ -91,14 +97,15 @@ class UnshardedExporter:
     def plan(self, model: LiveModel) -> ExportPlan | None:
         if (beside := self._files_beside_weights(model)) is None:
             return None
-        if (traced := self._trace(model)).plan is None:
+        traced = self._trace(model)
+        if traced.plan is None:
             self._no_copy(model.name, traced.failure)
             return None
         files = {name: content for name, content in beside.items() if not name.startswith("base/")}
         return traced.plan.with_files(files, self._config.copy_dtype(model))
 
     def _trace(self, model: LiveModel) -> _Traced:
-        """Once for each change of the model. A failure is told to whoever wants a copy."""
+        """Traces again only if the model has changed. A failure is kept, and logged if a copy is wanted."""
         made_for = _what_a_plan_depends_on(model)
         if model.name not in self._traced or self._traced[model.name].made_for != made_for:
             try:
@@ -120,66 +127,22 @@ class UnshardedExporter:
             return None
 
     def convert(self, folder: Path, at: Path, exports: list[Export], nodes: Nodes, threads: int) -> None:
-        """A collective. The checkpoint `folder` lies `at` this place for now. Rank 0's `exports` count."""
-        cluster, staging, layout = nodes.cluster, at / STAGING, Layout()
+        """A collective, in which rank 0's `exports` count. The files of the checkpoint `folder` lie in `at` for now."""
+        cluster = nodes.cluster
         # The copy must lie whole in one folder, so only the ranks that share rank 0's can write it.
         writers = nodes.groups[0] if self._config.convert_on == "all" else [0]
         readers = nodes
         if len(writers) > 1:  # Each of them reads the other nodes' files, as a node's leader does.
             readers = Nodes(cluster, [*([rank] for rank in writers), *nodes.groups[1:]])
-        begun: list[Transaction] = []
-        advance = _until_terminated(cluster, _CANCEL_SECONDS * max(len(writers) / _RANKS_THAT_ASK, 1))
-
-        def prepare() -> tuple[list[Export], bool]:
-            if not exports or cluster.is_terminating():
-                return [], False
-            checkpoint, possible = open_folder(whole), []
-            for export in exports:
-                try:
-                    layout.add(export.folder, _layout_of(checkpoint, _with_companions(checkpoint, export)))
-                    possible.append(export._replace(plan=replace(export.plan, files={})))
-                except UnsupportedError as error:
-                    self._no_copy(export.model, _reason(error))
-            if not possible:
-                return [], False
-            disk.require_space(folder, sum(file.size for file in layout.weights.values()))
-            begun.append(stack.enter_context(begin(at, timeout=cluster.timeout, is_checkpoint=False)))
-            abilities = abilities_of(staging)
-            layout.write_others(staging)
-            # A bucket mount takes a write at any offset, but then uploads that machine's whole file.
-            return possible, abilities.writes_anywhere and abilities.renames_folders
-
-        def write() -> Written | None:
-            if cluster.rank not in writers:
-                return None
-            if len(writers) == 1 and any(tensor.count_fragments() for tensor in layout.tensors):
-                layout.write_weights(staging, advance)  # A share would hold a tally for each fragment of each rank.
-                return None
-            if cluster.rank:
-                disk.reveal(staging)
-                checkpoint = open_folder(whole)
-                for export in possible:
-                    layout.add(export.folder, _layout_of(checkpoint, export))
-            share = layout.share(writers.index(cluster.rank), len(writers), cuts_files)
-            return write_share(share, staging, whole, advance, threads)
-
-        def commit(reports: list[Written | None]) -> None:
-            shares = [report for report in reports if report]
-            if shares:
-                prove(layout.tensors, whole, shares)
-            parts = defaultdict[str, list[Part]](list)
-            for name, own in (entry for share in shares for entry in share.parts.items()):
-                parts[name] += own
-            known = {name: record_of_shares(LocalPath(staging / name), parts[name]) for name in parts}
-            unsharded_copy.publish(begun[0], read_manifest(whole), known)
-
         try:
             with ExitStack() as stack:
-                across = stack.enter_context(reading_across("save_state", readers, at)) if nodes.is_split else None
-                whole = across[0] if across else LocalPath(at)
-                possible, cuts_files = cluster.on_first("save_state", prepare)
+                whole: Location = LocalPath(at)
+                if nodes.is_split:
+                    whole, _ = stack.enter_context(reading_across("save_state", readers, at))
+                copy = _CopyWriter(folder, at, whole, cluster, writers)
+                possible, may_share = cluster.on_first("save_state", partial(copy.begin, exports, stack, self._no_copy))
                 if possible:
-                    cluster.agree("save_state", write, commit)
+                    cluster.agree("save_state", partial(copy.write, possible, may_share, threads), copy.commit)
         except StallError:
             raise
         except Exception as error:  # A meeting raises on all ranks. Closing the transaction does on rank 0 alone.
@@ -190,8 +153,71 @@ class UnshardedExporter:
         self._warn_once(f"Checkpoints can be resumed, but have no unsharded copy of '{model}'. {reason}", topic=model)
 
 
+class _CopyWriter:
+    """One rank's part in writing a checkpoint's unsharded copies. Rank 0 begins and commits; the `writers` write."""
+
+    def __init__(self, folder: Path, at: Path, whole: Location, cluster: Cluster, writers: list[int]) -> None:
+        """`whole` shows the files of all nodes."""
+        self._folder, self._at, self._whole = folder, at, whole
+        self._cluster, self._writers = cluster, writers
+        self._staging = at / STAGING
+        self._layout = Layout()
+        self._advance = _until_terminated(cluster, _CANCEL_SECONDS * max(len(writers) / _RANKS_THAT_ASK, 1))
+        self._transaction: Transaction | None = None
+
+    def begin(
+        self, exports: list[Export], stack: ExitStack, on_unsupported: Callable[[str, str], None]
+    ) -> tuple[list[Export], bool]:
+        """Returns the exports that can be made, and whether several ranks may write into one file."""
+        if not exports or self._cluster.is_terminating():
+            return [], False
+        checkpoint, possible = open_folder(self._whole), []
+        for export in exports:
+            try:
+                self._layout.add(export.folder, _layout_of(checkpoint, _with_companions(checkpoint, export)))
+                possible.append(export._replace(plan=replace(export.plan, files={})))
+            except UnsupportedError as error:
+                on_unsupported(export.model, _reason(error))
+        if not possible:
+            return [], False
+        disk.require_space(self._folder, sum(file.size for file in self._layout.weights.values()))
+        self._transaction = stack.enter_context(begin(self._at, timeout=self._cluster.timeout, is_checkpoint=False))
+        abilities = abilities_of(self._staging)
+        self._layout.write_others(self._staging)
+        # A bucket mount takes a write at any offset, but then uploads that machine's whole file.
+        return possible, abilities.writes_anywhere and abilities.renames_folders
+
+    def write(self, exports: list[Export], may_share_files: bool, threads: int) -> Written | None:
+        rank, writers, layout = self._cluster.rank, self._writers, self._layout
+        if rank not in writers:
+            return None
+        if len(writers) == 1 and any(tensor.count_fragments() for tensor in layout.tensors):
+            # A share would hold a tally for each fragment of each rank.
+            layout.write_weights(self._staging, self._advance)
+            return None
+        if rank != 0:
+            disk.reveal(self._staging)
+            checkpoint = open_folder(self._whole)
+            for export in exports:
+                layout.add(export.folder, _layout_of(checkpoint, export))
+        share = layout.share(writers.index(rank), len(writers), may_share_files)
+        return write_share(share, self._staging, self._whole, self._advance, threads)
+
+    def commit(self, reports: list[Written | None]) -> None:
+        assert self._transaction
+        shares = [report for report in reports if report]
+        if shares:
+            prove(self._layout.tensors, self._whole, shares)
+        parts = defaultdict[str, list[Part]](list)
+        for share in shares:
+            for name, own in share.parts.items():
+                parts[name] += own
+        known = {name: record_of_shares(LocalPath(self._staging / name), parts[name]) for name in parts}
+        unsharded_copy.publish(self._transaction, read_manifest(self._whole), known)
+
+
 def _until_terminated(cluster: Cluster, seconds: float) -> ProgressCallback:
-    """A launcher kills the job soon after SIGTERM, so that cancels the work. The next resume makes up for it."""
+    """A callback that cancels the work after SIGTERM, since the job is soon killed. The next resume makes the copy."""
     asked = time.monotonic()
 
     def advance(_: int) -> None:
@@ -216,7 +242,7 @@ def _on_first_rank(models: list[LiveModel], rank: int) -> list[LiveModel]:
 
 
 def _with_companions(checkpoint: SavedCheckpoint, export: Export) -> Export:
-    """Those that this save wrote, as a hook does. Its folder may hold much else. A copy at the top has them already."""
+    """Adds the side files that this save wrote, as by a hook. An export to the top of the folder has them already."""
     if not (export.folder and checkpoint.manifest and export.model in checkpoint.models):
         return export
     found = companions_of(checkpoint, checkpoint.models[export.model]).files
