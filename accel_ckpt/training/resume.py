@@ -31,30 +31,32 @@ class Candidate:
     name: str
     """Relative to the run's folder, which may have another path on each node."""
     health: str | None
+    """None if the checkpoint does not record it."""
     age: int
-    """How many of the line are newer."""
+    """How many checkpoints of the line are newer."""
     in_mirror: str | None = None
     """Its name there, if it has yet to be downloaded."""
 
 
 def candidates(action: str, run: Run, cluster: Cluster, is_resume: bool = False) -> list[Candidate]:
-    """For a resume: in the order to try them, and then those that hold NaN. The mirror's copy follows the local one.
+    """The checkpoints of the current line that are on the disk, newest first.
 
-    Else the current line on the disk, newest first.
+    With `is_resume`, they are in the order in which to try them, and those that hold NaN come last. The mirror's are
+    then listed too, each after its local copy.
     """
     here, nodes = LocalPath(run.folder), run.nodes(action, cluster)
 
     def choose(local: Catalog) -> tuple[list[Candidate], Line | None]:
         if not is_resume:
             return [_candidate(entry, age, local, []) for age, entry in enumerate(reversed(local.on_line))], None
-        line, mirrored, is_recorded = _with_the_mirror(run, local)
+        line, mirrored, is_recorded = _line_with_mirror(run, local)
         both = run.catalog_of([*mirrored, *local.own], [line]) if mirrored or line != local.line else local
         found = [*resume_order(both), *(entry for entry in reversed(both.on_line) if entry.health == "nan")]
         if not found:
             _require_a_new_run(local, both)
-        has_left_some = not all(map(line.holds, local.own)) or is_recorded
+        needs_record = is_recorded or not all(map(line.holds, local.own))
         ages = {entry: age for age, entry in enumerate(reversed(both.on_line))}
-        return [_candidate(entry, ages[entry], local, mirrored) for entry in found], line if has_left_some else None
+        return [_candidate(entry, ages[entry], local, mirrored) for entry in found], line if needs_record else None
 
     found, to_record = run.survey(action, nodes, lambda: with_automatic_folder(here, run.entries()), choose)
     if to_record:
@@ -78,7 +80,8 @@ def _require_a_new_run(local: Catalog, both: Catalog) -> None:
         )
     place = lineage.place_of(folder)
     renamed = [entry for entry, reason in local.strangers.items() if reason == membership.RENAMED]
-    if names := [e.name for e in renamed if e.manifest and e.manifest.lineage and e.manifest.lineage.place == place]:
+    names = [e.name for e in renamed if e.manifest and e.manifest.lineage and e.manifest.lineage.place == place]
+    if names:
         raise CheckpointError(
             f"{folder} holds only checkpoints that were renamed or copied: {first_few(names)}. Nothing was loaded. "
             "To go on from one, load it by name or call it checkpoint-N. To start from step 0, move them away."
@@ -87,10 +90,10 @@ def _require_a_new_run(local: Catalog, both: Catalog) -> None:
         logger.warning(f"Starting from step 0. To go on from {first_few(names)} in {folder}, load it by name.")
 
 
-def _with_the_mirror(run: Run, local: Catalog) -> tuple[Line, list[Entry], bool]:
+def _line_with_mirror(run: Run, local: Catalog) -> tuple[Line, list[Entry], bool]:
     """The current line, its checkpoints on the mirror, and whether the mirror has a record of it."""
     saved = [entry for entry in local.own if entry.form is not Form.INCOMPLETE]
-    entries, records = _on_the_mirror(run, can_do_without=bool(saved))
+    entries, records = _list_mirror(run, can_do_without=bool(saved))
     ends = [Line.of([entry]) for entry in entries]
     line = lineage.join_mirror(local.folder, local.line, saved, [*ends, *records])
     if line != local.line and line.lineage and line.lineage.place != lineage.place_of(local.folder):
@@ -102,8 +105,8 @@ def _with_the_mirror(run: Run, local: Catalog) -> tuple[Line, list[Entry], bool]
     return line, own, line in records
 
 
-def _on_the_mirror(run: Run, can_do_without: bool) -> tuple[list[Entry], list[Line]]:
-    """Of whichever runs share it, but for those that are known to be others."""
+def _list_mirror(run: Run, can_do_without: bool) -> tuple[list[Entry], list[Line]]:
+    """Its checkpoints and records. Several runs may share it; those that are known to be others' are left out."""
     if run.uploads is None:
         return [], []
     others = {lineage.place_of(LocalPath(folder)) for folder in run.uploads.other_runs}
@@ -111,9 +114,9 @@ def _on_the_mirror(run: Run, can_do_without: bool) -> tuple[list[Entry], list[Li
     def may_be_ours(line: Line) -> bool:
         if line.lineage is None:
             return True
-        return line.lineage.place not in others and (
-            not run.keeps_to_its_trainer or line.lineage.trainer == run.trainer
-        )
+        if run.keeps_to_its_trainer and line.lineage.trainer != run.trainer:
+            return False
+        return line.lineage.place not in others
 
     try:
         mirror = run.uploads.mirror.location()
@@ -128,7 +131,10 @@ def _on_the_mirror(run: Run, can_do_without: bool) -> tuple[list[Entry], list[Li
 
 
 def _may_be_of(line: Line, end: Line, entry: Entry) -> bool:
-    """What a line holds for want of knowing better counts on the run's own disk, but not on a shared mirror."""
+    """Whether a checkpoint on the mirror, whose own line is `end`, may be this run's.
+
+    On the run's own disk, a line holds checkpoints that have no lineage. On a shared mirror they may be anyone's.
+    """
     if line.lineage is None or end.lineage:
         return bool(line.lineage) == bool(end.lineage)
     return lineage.NO_STRETCH in line.ancestors and not (entry.manifest and entry.manifest.sequence > line.sequence)
@@ -141,7 +147,8 @@ def _candidate(entry: Entry, age: int, local: Catalog, mirrored: list[Entry]) ->
     taken = {other.name for other in local.entries if other.form is not Form.INCOMPLETE}
     rivals = in_order(other for other in mirrored if other.base_name == entry.base_name)
     choices = [entry.base_name] if rivals[-1] is entry else []
-    choices += [entry.name] if entry.name != entry.base_name else []
+    if entry.name != entry.base_name:
+        choices.append(entry.name)
     name = next((choice for choice in choices if choice not in taken), f"{entry.name}.mirror")
     return Candidate(name, entry.health, age, entry.name)
 
@@ -149,16 +156,17 @@ def _candidate(entry: Entry, age: int, local: Catalog, mirrored: list[Entry]) ->
 def newest_intact(
     run: Run, cluster: Cluster, check: Callable[[Path], T], autosave_after: Callable[[Path | None], T | None] = nothing
 ) -> tuple[T | None, list[Path]]:
-    """Returns what `check` made of it, and the damaged ones that are newer.
+    """Returns `check`'s result for the newest checkpoint that passes it, and the damaged ones that are newer.
 
-    An autosave that goes on from a checkpoint is tried just before it. One from step 0 counts if the run has none.
-    Inf may be meant, as in a table of forbidden transitions, so it is taken if the run has nothing finite. So is
-    whatever stock tools saved, which cannot say whether it was finite to begin with.
+    An autosave that goes on from a checkpoint is tried just before that. One from step 0 is tried if the run has none.
+
+    A checkpoint with Inf is taken if the run has nothing finite, since Inf may be meant, as in a table of forbidden
+    transitions. So is a stock checkpoint that is not finite, since it cannot say whether the model began that way.
     """
     nodes, damaged = run.claim("resume", cluster), dict[Path, DamageError]()
     waiting, diverged = candidates("resume", run, cluster, is_resume=True), list[Candidate]()
     warn = logger.warning if cluster.rank == 0 else lambda _: None
-    for candidate in waiting:  # It grows.
+    for candidate in waiting:  # A stock checkpoint that turns out not to be finite is appended, to be tried last.
         if candidate.health == "nan":
             diverged.append(candidate)
             continue
@@ -174,9 +182,8 @@ def newest_intact(
             damaged[run.folder / candidate.name] = error
             warn(f"PASSING OVER {candidate.in_mirror or run.folder / candidate.name}, WHICH IS DAMAGED:\n{error}")
             continue
-        newer = sorted(
-            (c for c in waiting if c.age < candidate.age and c.health in ("inf", "nan")), key=lambda c: c.age
-        )
+        newer = [other for other in waiting if other.age < candidate.age and other.health in ("inf", "nan")]
+        newer.sort(key=lambda other: other.age)
         if newer and candidate.health != "inf":
             warn(f"PASSING OVER {_names(newer)}: not finite, so the run had diverged by then.")
         return found, list(damaged)
@@ -206,12 +213,14 @@ def _nothing_to_resume(run: Run, damaged: dict[Path, DamageError], diverged: lis
 
 
 def _download_if_mirrored(run: Run, nodes: Nodes, candidate: Candidate, damaged: dict[Path, DamageError]) -> Path:
-    """A download is checked as it arrives, so it may then take the place of a local copy that is damaged."""
+    """Returns its folder. A download is checked as it arrives, so it may take the place of a damaged local copy."""
     folder, uploads = run.folder / candidate.name, run.uploads
-    if not (uploads and (name := candidate.in_mirror)):
+    name = candidate.in_mirror
+    if not (uploads and name):
         return folder
     download(lambda: uploads.mirror.location() / name, folder, nodes, run.bookkeeping)
-    if (usual := folder.with_name(base_name(folder.name))) not in damaged:
+    usual = folder.with_name(base_name(folder.name))
+    if usual not in damaged:
         return folder
 
     def replace_damaged() -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -43,16 +44,16 @@ from accel_ckpt.training.mirror import Uploads
 T = TypeVar("T")
 _NEWEST = 16
 """How many of the newest checkpoints are read again before an older one is removed in their favour."""
-_TRIES = 3
+_MOST_TRIES = 3
 
 
-class _Surplus(NamedTuple):
-    """By name, so that each node can carry it out."""
+class _ToPrune(NamedTuple):
+    """What retention has decided. Checkpoints are given by name, so that each node can carry it out."""
 
     to_remove: list[str]
     to_cut: list[str]
     trusted: list[str]
-    """Those for whose sake the others go."""
+    """The kept checkpoints on which the decision rests. They are read again before any other goes."""
 
 
 class Run:
@@ -70,9 +71,10 @@ class Run:
         """Whether the other Trainers' checkpoints count as other runs'."""
         self._lock: WriterLock | None = None
         self._memory = RunMemory(folder)
-        self._is_save_open = False
-        """Whether a save has begun and not ended, and so may have left something that the memory does not know."""
+        self._is_save_under_way = False
+        """Whether a save has begun and not ended. If it has failed, it may have left what the memory does not know."""
         self._uncuttable: set[str] = set()
+        """Checkpoints that could not be cut down, and are not tried again."""
         self._warn_once = WarnOnce()
 
     def nodes(self, action: str, cluster: Cluster) -> Nodes:
@@ -126,30 +128,37 @@ class Run:
         return Catalog(LocalPath(self.folder), entries, records, trainer, looks=False)
 
     def survey(self, action: str, nodes: Nodes, find: Callable[[], list[Entry]], decide: Callable[[Catalog], T]) -> T:
-        """Rank 0 decides by what any node finds, and by all their records. Nodes send it only what it lacks."""
-        here, own = LocalPath(self.folder), dict[str, Entry]()
+        """Each node lists its entries with `find`. Rank 0 makes one catalog of them all, and decides from that."""
+        here = LocalPath(self.folder)
+        own: dict[str, Entry] = {}
+        on_first_node: set[str] = set()
 
         def list_own() -> None:
             own.update({relative_to(here, entry.folder): entry for entry in find()})
 
-        def finished_on_first(_: object) -> set[str]:
+        def finished_names(_: object) -> set[str]:
             return {name for name, entry in own.items() if entry.form is not Form.INCOMPLETE}
 
         def report() -> tuple[dict[str, Entry], list[Line]]:
             if not nodes.is_split:
                 list_own()
-            return {name: e for name, e in own.items() if not nodes.cluster.rank or name not in known}, self.records()
+            if nodes.cluster.rank == 0:
+                return own, self.records()
+            return {name: entry for name, entry in own.items() if name not in on_first_node}, self.records()
 
         def merge(reports: list[tuple[dict[str, Entry], list[Line]]]) -> T:
             entries: dict[str, Entry] = {}
-            for name, entry in (pair for found, _ in reports for pair in found.items()):
-                # The run's folder may have another path on each node.
-                if name not in entries or entries[name].form is Form.INCOMPLETE:
-                    entries[name] = replace(entry, folder=here / name) if nodes.is_split else entry
-            return decide(self.catalog_of(entries.values(), [record for _, records in reports for record in records]))
+            records: list[Line] = []
+            for found, of_node in reports:
+                records += of_node
+                for name, entry in found.items():
+                    if name not in entries or entries[name].form is Form.INCOMPLETE:
+                        # The run's folder may have another path on each node.
+                        entries[name] = replace(entry, folder=here / name) if nodes.is_split else entry
+            return decide(self.catalog_of(entries.values(), records))
 
-        if nodes.is_split:
-            known = nodes.each(action, list_own, finished_on_first, tell_all=False)
+        if nodes.is_split:  # The other nodes then send only what rank 0's lacks.
+            on_first_node = nodes.each(action, list_own, finished_names, tell_all=False)
         return nodes.each(action, report, merge)
 
     def next_number(self, cluster: Cluster) -> int:
@@ -159,12 +168,12 @@ class Run:
             taken = (e for e in self.entries() if e.is_named_automatically and e.form is not Form.INCOMPLETE)
             return max((entry.number + 1 for entry in taken), default=0)
 
-        return self.nodes("load_state", cluster).each("load_state", after_own, sorted)[-1]
+        return self.nodes("load_state", cluster).each("load_state", after_own, lambda numbers: max(numbers))
 
     # What a save changes.
 
     def record(self, line: Line) -> None:
-        """Keeps the line current, should its own checkpoints be damaged or deleted."""
+        """Records the line as the current one, so that it stays so if its own checkpoints are damaged or deleted."""
         if line not in self.records():
             lineage.write_record(LocalPath(self.bookkeeping), line)
         if self.uploads:
@@ -174,12 +183,13 @@ class Run:
         self._memory.forget(name)
 
     def note_first_save(self, line: Line, is_first_rank: bool) -> None:
-        """After the commit that begins a stretch."""
+        """After the commit of a save that starts a branch. Warns of the checkpoints that this abandons."""
         catalog = self.catalog_of(self.entries(quickly=True))
         abandoned = [entry for entry in catalog.own if not line.holds(entry)]
         if abandoned or self.records():
             self.record(line)
-        if is_first_rank and (names := [entry.name for entry in abandoned if not line.has_superseded(entry)]):
+        names = [entry.name for entry in abandoned if not line.has_superseded(entry)]
+        if is_first_rank and names:
             self._warn_once(
                 f"The run has left {first_few(names)} behind. Abandoned checkpoints are not resumed, counted or "
                 f"deleted. Once you do not need them, run `accel-ckpt prune {self.folder} --abandoned`."
@@ -187,58 +197,66 @@ class Run:
 
     def why_it_must_stay(self, new: Entry) -> str | None:
         """Why the `new` save may not take the place of the checkpoint that has its name."""
-        for _ in range(_TRIES):
+        for _ in range(_MOST_TRIES):
             self._memory.confirm([new.name])
             entries = self.entries(quickly=True)
-            if (old := next((entry for entry in entries if entry.name == new.name), None)) is None:
+            old = next((entry for entry in entries if entry.name == new.name), None)
+            if old is None:
                 return None
             catalog = self.catalog_of([*entries, new])
             reason = why_it_must_stay(catalog, old, new, self.retention)
-            if reason or self._memory.confirm(self._surplus(catalog, None).trusted):
+            if reason or self._memory.confirm(self._to_prune(catalog, None).trusted):
                 return reason
         return "a checkpoint that may still be needed"
 
     def prune(self, nodes: Nodes, stock_limit: StockLimit | None, may_cut: bool = False, quickly: bool = False) -> None:
-        """Ends a save."""
+        """Carries out retention. It is the last step of a save."""
         try:
             if self.retention.is_set or stock_limit or (may_cut and self.retention.keep_resumable):
                 self._prune(nodes, stock_limit, may_cut, quickly)
-            self._is_save_open = False
+            self._is_save_under_way = False
         except CheckpointError as error:  # Too many checkpoints are no reason to end a job.
             if nodes.cluster.rank == 0:
                 logger.warning(f"Checkpoints that {self.folder} need not keep could not be removed: {error}")
 
     def _prune(self, nodes: Nodes, stock_limit: StockLimit | None, may_cut: bool, quickly: bool) -> None:
-        """Rank 0 decides for all nodes, from memory. If a folder has changed that this rests on, it decides again."""
+        """Rank 0 decides for all nodes, from memory. If a folder that this rests on has changed, it decides again."""
 
-        def decide(catalog: Catalog) -> _Surplus:
+        def decide(catalog: Catalog) -> _ToPrune:
             self._warn_of_idle_rules(catalog)
-            surplus = self._surplus(catalog, stock_limit)
-            return surplus if may_cut and not nodes.cluster.is_terminating() else surplus._replace(to_cut=[])
+            due = self._to_prune(catalog, stock_limit)
+            return due if may_cut and not nodes.cluster.is_terminating() else due._replace(to_cut=[])
 
-        def confirm() -> set[str] | None:
-            due = [*surplus.to_remove, *surplus.to_cut]
-            return set(filter(self._is_in_use, due)) if self._memory.confirm({*due, *surplus.trusted}) else None
+        def find_in_use(due: _ToPrune) -> set[str] | None:
+            """None if the decision is outdated."""
+            names = [*due.to_remove, *due.to_cut]
+            if not self._memory.confirm({*names, *due.trusted}):
+                return None
+            return set(filter(self._is_in_use, names))
 
         def join(found: list[set[str] | None]) -> set[str] | None:
             return None if None in found else set[str]().union(*filter(None, found))
 
-        for _ in range(_TRIES):
-            surplus = self.survey("save_state", nodes, lambda: self.entries(quickly), decide)
-            if not (surplus.to_remove or surplus.to_cut):
+        for _ in range(_MOST_TRIES):
+            due = self.survey("save_state", nodes, lambda: self.entries(quickly), decide)
+            if not (due.to_remove or due.to_cut):
                 return
-            if (in_use := nodes.each("save_state", confirm, join)) is not None:
-                break
-        else:
-            return
-        to_remove, to_cut = ([name for name in names if name not in in_use] for names in surplus[:2])
-        nodes.each("save_state", lambda: self._remove(to_remove, everything=stock_limit is not None))
-        # Rank 0's node has the unsharded copy, and so keeps the weights. Other nodes then remove their parts.
-        done = nodes.cluster.on_first("save_state", lambda: self._cut(to_cut)) if to_cut else []
-        if done and nodes.is_split:
-            nodes.each("save_state", lambda: self._remove(done if nodes.cluster.rank else []))
+            in_use = nodes.each("save_state", partial(find_in_use, due), join)
+            if in_use is not None:
+                to_remove = [name for name in due.to_remove if name not in in_use]
+                nodes.each("save_state", partial(self._remove, to_remove, everything=stock_limit is not None))
+                self._cut_on_all_nodes(nodes, [name for name in due.to_cut if name not in in_use])
+                return
 
-    def _surplus(self, catalog: Catalog, stock_limit: StockLimit | None) -> _Surplus:
+    def _cut_on_all_nodes(self, nodes: Nodes, names: list[str]) -> None:
+        """Rank 0's node has the unsharded copy, and so keeps the weights. Other nodes then remove their parts."""
+        if not names:
+            return
+        done = nodes.cluster.on_first("save_state", partial(self._cut, names))
+        if done and nodes.is_split:
+            nodes.each("save_state", partial(self._remove, done if nodes.cluster.rank else []))
+
+    def _to_prune(self, catalog: Catalog, stock_limit: StockLimit | None) -> _ToPrune:
         plan = retention_plan(catalog, Wishes(self.retention, of_a_job=True, stock_limit=stock_limit))
         kept = [entry for entry in catalog.counted if plan[entry].action is not Action.REMOVE]
         trusted = [*kept[-_NEWEST:], *(entry for entry, verdict in plan.items() if verdict is RESUMED)]
@@ -248,7 +266,7 @@ class Run:
             plan = spare_linked(plan, catalog, searched=trusted)
         to_remove = [entry.name for entry, verdict in plan.items() if verdict.action is Action.REMOVE]
         to_cut = [e.name for e in kept if plan[e].action is Action.CUT_DOWN and e.key not in self._uncuttable]
-        return _Surplus(to_remove, to_cut, [entry.name for entry in trusted])
+        return _ToPrune(to_remove, to_cut, [entry.name for entry in trusted])
 
     def _is_in_use(self, name: str) -> bool:
         folder = self.folder / name
@@ -258,16 +276,16 @@ class Run:
         except (OSError, CheckpointError):  # It is not ours to look into.
             return True
 
-    def _to_change(self, names: list[str]) -> Iterator[Entry]:
-        """Each as it is when its turn comes."""
+    def _entries_to_change(self, names: list[str]) -> Iterator[Entry]:
+        """Reads each anew when its turn comes."""
         for name in names:
             self.note_change(name)
             if entry := read_entry(LocalPath(self.folder / name)):
                 yield entry
 
     def _remove(self, names: list[str], everything: bool = False) -> None:
-        """One that is protected does not keep the others."""
-        for entry in self._to_change(names):
+        """A checkpoint that cannot be removed gets a warning, and the others still go."""
+        for entry in self._entries_to_change(names):
             try:
                 with reporting_os_errors("remove", entry.folder), suppress(Busy):
                     remove(entry, everything=everything)
@@ -277,7 +295,7 @@ class Run:
     def _cut(self, names: list[str]) -> list[str]:
         """Returns those that were cut down."""
         done = []
-        for entry in self._to_change(names):
+        for entry in self._entries_to_change(names):
             try:
                 with reporting_os_errors("cut down", entry.folder), suppress(Busy):
                     cut_down(entry)
@@ -288,13 +306,15 @@ class Run:
         return done
 
     def _warn_of_idle_rules(self, catalog: Catalog) -> None:
+        """Warns if `keep_best` or `keep_every` finds nothing to keep."""
         ours = [entry for entry in catalog.counted if entry.manifest and entry.is_named_automatically]
         rule, every, newest = self.retention.keep_best, self.retention.keep_every, ours[-2:]
         if rule and not any(rule.metric in entry.metrics for entry in ours):
             self._warn_once(f"No checkpoint has the metric '{rule.metric}' of `keep_best` yet, so none is removed.")
         if not (every and newest) or any(is_milestone(entry, self.retention) for entry in newest):
             return
-        if newest[0].step < (step := newest[-1].step // every * every):
+        step = newest[-1].step // every * every
+        if newest[0].step < step:
             self._warn_once(
                 f"`keep_every` has no checkpoint of step {step} to keep. Save at multiples of {every}. If your own "
                 "count differs, as it does once fp16 has skipped a step, pass it as save_state(step=).",
@@ -304,10 +324,10 @@ class Run:
     # What a crash or damage has left.
 
     def leftovers(self) -> list[Path]:
-        """Begins a save."""
-        if self._is_save_open:
+        """What earlier saves have left unfinished. Asking for that is the first step of a save."""
+        if self._is_save_under_way:
             self.entries()
-        self._is_save_open = True
+        self._is_save_under_way = True
         untidy = (self.folder / name for name in self._memory.untidy())
         return [*hidden_in(self.bookkeeping), *filter(is_left_over, untidy)]
 
@@ -320,13 +340,13 @@ class Run:
             logger.warning(f"The damaged {folder.name} stays where it is. {describe_os_error('move', folder, error)}")
 
     def quarantine(self, cluster: Cluster, damaged: list[Path]) -> None:
-        """Once an older checkpoint has loaded, or none was found."""
+        """Moves the damaged checkpoints away. Call it once an older one has loaded, or none was found."""
 
         def set_aside() -> None:
             for folder in damaged:
                 self.set_aside(folder)
             clear_away(self.leftovers(), self._warn_once)
-            self._is_save_open = False
+            self._is_save_under_way = False
 
         self.nodes("resume", cluster).each("resume", set_aside)
 

@@ -46,7 +46,7 @@ def load_model(model: LiveModel, plan: LoadPlan, **options: Any) -> None:
 
 
 def _load_extra_state_by_name(model: LiveModel, view: ModelView, plan: LoadPlan) -> None:
-    """What is in the rest follows with that."""
+    """Extra state that lies in the rest is left to `load_rest`."""
     in_rest = plan.names_in_rest(model.name)
     for name, module in model.modules_with_extra_state().items():
         if name in in_rest:
@@ -62,7 +62,9 @@ def _load_extra_state_by_name(model: LiveModel, view: ModelView, plan: LoadPlan)
 
 def load_rest(plan: LoadPlan, lone_parameters: dict[str, torch.Tensor]) -> None:
     """After the libraries' loaders: what their files leave out, and what they cannot find under its saved name."""
-    for model in (model for model in plan.models if plan.loads(model.name)):
+    for model in plan.models:
+        if not plan.loads(model.name):
+            continue
         _load_renamed(model, plan)
         _load_extra_state(model, plan)
         for name, value in plan.weights_in_rest(model).items():
@@ -85,11 +87,15 @@ def _load_extra_state(model: LiveModel, plan: LoadPlan) -> None:
 def _load_renamed(model: LiveModel, plan: LoadPlan) -> None:
     """A model whose `state_dict` drops a prefix seldom has a `load_state_dict` that puts it back."""
     source = plan.sources.get(model.name)
-    if source and not source.change and (renamed := [n for n, saved in model.state_names.items() if n != saved]):
-        weights, saved = model.backend.weights(), plan.checkpoint.open().models[plan.names[model.name]]
-        spans = {name: span for name in renamed if (span := weights[name].span) and span.sharing is Sharing.REPLICA}
-        if spans:
-            reshard.read_weights(model, model.backend.view(saved, with_optimizer=False), spans)
+    if source is None or source.change:
+        return
+    renamed = [name for name, in_state in model.state_names.items() if name != in_state]
+    if not renamed:
+        return
+    weights, saved = model.backend.weights(), plan.checkpoint.open().models[plan.names[model.name]]
+    spans = {name: span for name in renamed if (span := weights[name].span) and span.sharing is Sharing.REPLICA}
+    if spans:
+        reshard.read_weights(model, model.backend.view(saved, with_optimizer=False), spans)
 
 
 def _assign(model: LiveModel, name: str, value: torch.Tensor) -> None:
@@ -104,7 +110,7 @@ def _assign(model: LiveModel, name: str, value: torch.Tensor) -> None:
 
 
 def _carry_counters(model: LiveModel, saved: SavedModel, checkpoint: VerifiedCheckpoint, with_scheduler: bool) -> None:
-    """What rank 0's files hold beside tensors. They are mapped, so their tensors are never read."""
+    """Restores the step counts and the loss scale from rank 0's files. Those are mapped, so no tensor is read."""
     optimizer_state: dict[str, Any] = {}
     if files := saved.zero_shards:
         state, optimizer_state = model.backend.read_counters(files)
@@ -116,12 +122,13 @@ def _carry_counters(model: LiveModel, saved: SavedModel, checkpoint: VerifiedChe
         if scaler_file.name in checkpoint.names:
             optimizer_state = {"dynamic_loss_scale": True, "cur_scale": torch.load(scaler_file)["scale"]}
     model.backend.restore_counters(state, optimizer_state, with_scheduler)
-    if (scaler := model.runtime.scaler) is not None and (scale := ds.dynamic_loss_scale(optimizer_state)):
+    scaler = model.runtime.scaler
+    if scaler is not None and (scale := ds.dynamic_loss_scale(optimizer_state)):
         scaler.load_state_dict({**scaler.state_dict(), "scale": scale})
 
 
 def steps_taken(checkpoint: VerifiedCheckpoint, optimizer: Any) -> int | None:
-    """After the optimizer's load. None if only its own state tells."""
+    """The checkpoint's step count, once the optimizer is loaded. None if only the optimizer's own state has it."""
     if checkpoint.manifest:
         return checkpoint.manifest.optimizer_steps
     if checkpoint.remains:
@@ -130,9 +137,11 @@ def steps_taken(checkpoint: VerifiedCheckpoint, optimizer: Any) -> int | None:
 
 
 def report_changes(plan: LoadPlan, global_batch: int | None) -> None:
-    """On rank 0."""
+    """On rank 0: logs how this job differs from the one that saved the checkpoint."""
     checkpoint, world = plan.checkpoint, plan.world
-    changes = [f"{checkpoint.world} ranks to {world}"] * (checkpoint.world != world)
+    changes = []
+    if checkpoint.world != world:
+        changes.append(f"{checkpoint.world} ranks to {world}")
     for model in plan.models:
         was = plan.sources[model.name].change if model.name in plan.sources else None
         if was and was != model.backend.layout:
@@ -152,7 +161,9 @@ def report_changes(plan: LoadPlan, global_batch: int | None) -> None:
 
 
 def _stock_global_batch(checkpoint: VerifiedCheckpoint) -> int | None:
-    states = (
-        model.zero_shards.model_state for model in open_saved(checkpoint.folder).models.values() if model.zero_shards
-    )
-    return next((s["global_samples"] // s["global_steps"] for s in states if s.get("global_steps")), None)
+    """Only a DeepSpeed engine records it."""
+    for model in open_saved(checkpoint.folder).models.values():
+        state = model.zero_shards.model_state if model.zero_shards else {}
+        if state.get("global_steps"):
+            return int(state["global_samples"] // state["global_steps"])
+    return None

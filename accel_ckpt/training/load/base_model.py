@@ -23,26 +23,28 @@ _ADVICE = (
 
 
 def compare_base(plan: LoadPlan, model: LiveModel, record: ModelRecord, config: Config) -> None:
-    """A collective."""
+    """A collective. Raises or warns if the job's frozen weights are not those that the save left out."""
     folder, options, cluster = plan.checkpoint.folder, plan.options, plan.checkpoint.nodes.cluster
     differing = differing_from_fingerprint(folder, record.name, model, cluster) or []
     differing = [name for name in differing if _UNUSED not in name]
     if not differing:
         return
     saved = cluster.on_first("load_state", lambda: read_base_samples(LocalPath(folder), record.name))
-    is_asked = record.skipped and (config.skips(model) or not options.frozen_is_optional)
+    was_skipped_on_request = record.skipped and (config.skips(model) or not options.frozen_is_optional)
     message = f"{folder} was saved without the frozen weights of '{model.name}', and this job has others: "
+    unexplained = []
+    if saved is not None:
+        sample, judge = partial(_sample, model, differing), partial(_unexplained, saved, differing)
+        unexplained = cluster.reduce("load_state", sample, samples.merge, judge)
     if saved is None:  # Then nothing tells another base from one that training has changed.
         message += f"{first_few(differing)}."
-        is_wrong = is_asked
-    elif others := cluster.reduce(
-        "load_state", partial(_sample, model, differing), samples.merge, partial(_others, saved, differing)
-    ):
-        message += f"{first_few(others)}."
+        is_wrong = was_skipped_on_request
+    elif unexplained:
+        message += f"{first_few(unexplained)}."
         is_wrong = True
     elif saved.has_changed:
         message += f"{first_few(differing)}. Training had changed them, as merging an adapter does."
-        is_wrong = is_asked  # That job could have saved them.
+        is_wrong = was_skipped_on_request  # That job could have saved them.
     else:
         message += f"{first_few(differing)}. They seem to be the same model in another dtype."
         is_wrong = False
@@ -57,8 +59,8 @@ def _sample(model: LiveModel, names: list[str]) -> dict[str, samples.Taken]:
     return {name: samples.take(span) for name in names if (span := spans.get(name))}
 
 
-def _others(saved: BaseSamples, differing: list[str], taken: dict[str, samples.Taken]) -> list[str]:
-    """Those whose other digest neither training nor another dtype explains."""
+def _unexplained(saved: BaseSamples, differing: list[str], taken: dict[str, samples.Taken]) -> list[str]:
+    """The differing weights whose difference neither training nor another dtype explains."""
     live = samples.in_order(taken)
     pairs = {name: (saved.values[name], live[name]) for name in differing if name in saved.values and name in live}
     is_rounded = any(samples.precision_of(then) != samples.precision_of(now) for then, now in pairs.values())

@@ -40,8 +40,9 @@ def plan_load(
     cluster, plan = checkpoint.nodes.cluster, LoadPlan(checkpoint, models, options)
     index_on_all_ranks(*models)
     names, renamed, sources = cluster.on_first("load_state", lambda: _decide(plan, config))
-    for model in (model for model in models if model.name in sources):
-        model.kept.update(sources[model.name].kept)
+    for model in models:
+        if model.name in sources:
+            model.kept.update(sources[model.name].kept)
     if any(source.change for source in sources.values()):
         gather(checkpoint.nodes, checkpoint.folder, everything=True)
     plan = replace(plan, names=names, renamed=renamed, sources=sources)
@@ -83,8 +84,10 @@ def _decide(
 
 
 def _require_its_state(model: LiveModel, saved: SavedModel | None, plan: LoadPlan) -> None:
+    """Raises if the manifest shows that the checkpoint lacks what this model needs."""
     checkpoint, options = plan.checkpoint, plan.options
-    if (record := _record(model, plan)) is None:
+    record = _record(model, plan)
+    if record is None:
         return
     if record.name != model.name and record.name in checkpoint.bad_frozen:
         raise DamageError(*checkpoint.bad_frozen[record.name])
@@ -151,6 +154,7 @@ def _weights_by_name(model: LiveModel, saved: SavedModel | None, plan: LoadPlan)
 
 
 def _compare_weights(model: LiveModel, saved: SavedModel | None, plan: LoadPlan) -> ModelLoadPlan:
+    """Plans a load of this model's weights alone, or raises if they do not fit."""
     path, view = plan.checkpoint.path, view_by_name(model, saved, plan)
     source = ModelLoadPlan(saved.location.name if saved else "", change=view.format)
     if fault := emptied_by_zero3(path, view):
@@ -166,24 +170,27 @@ def _compare_weights(model: LiveModel, saved: SavedModel | None, plan: LoadPlan)
             f"cannot be loaded one by one. Nothing was loaded. Build the model from {path} with from_pretrained."
         )
     left_out = {*view.missing, *model.backend.overlapping_names()}
-    if absent := [n for n in model.tensors if not model.find(view, n) and left_out.isdisjoint(model.names_of(n))]:
+    absent = [n for n in model.tensors if not model.find(view, n) and left_out.isdisjoint(model.names_of(n))]
+    if absent:
         logger.warning(f"{path} does not hold {first_few(absent)}. They keep the values that this job gave them.")
     return source
 
 
 def _compare(model: LiveModel, saved: SavedModel, plan: LoadPlan) -> ModelLoadPlan:
+    """Plans this model's load, by its library's own loader or by name. Raises if neither can do it."""
     backend, checkpoint, options = model.backend, plan.checkpoint, plan.options
     record = _record(model, plan)
     path = ITSELF if str(saved.location) == str(checkpoint.folder) else saved.location.name
     source = ModelLoadPlan(path, record.skipped if record else options.frozen_is_optional)
-    if (replaced := checkpoint.replaced.get(saved.name)) and backend.is_replicated:
+    replaced = checkpoint.replaced.get(saved.name)
+    if replaced and backend.is_replicated:
         source = replace(source, copy=replaced.copy or replaced.file)
     view = readable_view(model, saved)
     if obstacle := backend.layout_obstacle(saved, is_readable=view is not None):
-        raise _cannot_move(model, saved, obstacle)
+        raise _cannot_load(model, saved, obstacle)
     if view is None:
         if checkpoint.world != plan.world:
-            raise _cannot_move(model, saved, f"its layout loads only on its own {checkpoint.world} ranks")
+            raise _cannot_load(model, saved, f"its layout loads only on its own {checkpoint.world} ranks")
         return source
     rewritten_from = checkpoint.remains.rewritten.get(source.path) if checkpoint.remains else None
     is_native = not rewritten_from and backend.can_load_native(saved, plan.world)
@@ -218,16 +225,22 @@ def _compare(model: LiveModel, saved: SavedModel, plan: LoadPlan) -> ModelLoadPl
     else:
         is_lost = checkpoint.remains and saved.optimizer is None
         reason = options.with_optimizer and not is_lost and reshard.obstacle(model, view)
-        was = view.format if saved.zero_shards else "FSDP" if is_of_fsdp(saved) else rewritten_from or "a plain model"
-        files = saved.zero_shards
-        source = replace(source, change=f"{was} ({files.layout})" if files and files.layout.is_split else was)
-        source = replace(source, has_schedule=had_schedule)
+        source = replace(source, change=_saved_layout(saved, view, rewritten_from), has_schedule=had_schedule)
     if reason:
-        raise _cannot_move(model, saved, reason)
+        raise _cannot_load(model, saved, reason)
     return source
 
 
-def _cannot_move(model: LiveModel, saved: SavedModel, reason: str) -> CheckpointError:
+def _saved_layout(saved: SavedModel, view: ModelView, rewritten_from: str | None) -> str:
+    """For messages."""
+    if files := saved.zero_shards:
+        return f"{view.format} ({files.layout})" if files.layout.is_split else view.format
+    if is_of_fsdp(saved):
+        return "FSDP"
+    return rewritten_from or "a plain model"
+
+
+def _cannot_load(model: LiveModel, saved: SavedModel, reason: str) -> CheckpointError:
     return CheckpointError(
         f"{saved.location} cannot be loaded into this job's '{model.name}': {reason}. Nothing was loaded. Build the "
         'job as the one that saved it, or take the weights alone with load_state(..., only="weights").'
@@ -235,40 +248,45 @@ def _cannot_move(model: LiveModel, saved: SavedModel, reason: str) -> Checkpoint
 
 
 def _differences(model: LiveModel, view: ModelView, source: ModelLoadPlan, plan: LoadPlan) -> list[str]:
-    """Only what certainly cannot load: a module with load code of its own may rename or resize what it is given."""
+    """How the saved weights differ from the model's, in words.
+
+    It lists only what certainly cannot load: a module with load code of its own may rename or resize what it is given.
+    """
     index, in_rest, is_strict = model.index, plan.names_in_rest(model.name), plan.options.strict
     if index.shapes == {name: tensor.shape for name, tensor in view.weights.items()} and not view.missing:
         return []
     elsewhere = {*view.missing, *in_rest, *(model.frozen_names() if source.lacks_frozen else ())}
     elsewhere |= {name for name, saved in model.state_names.items() if name != saved and name in view.weights}
     ignored = {alias for name in elsewhere for alias in model.names_of(name)} | model.backend.overlapping_names()
-    suspects = {name for name in index.shapes.keys() ^ view.weights.keys() if name not in ignored}
-    suspects |= {name for name, tensor in view.weights.items() if index.shapes.get(name, tensor.shape) != tensor.shape}
+    mismatched = {name for name in index.shapes.keys() ^ view.weights.keys() if name not in ignored}
+    mismatched |= {
+        name for name, tensor in view.weights.items() if index.shapes.get(name, tensor.shape) != tensor.shape
+    }
     flexible = model.tensors.keys() - index.shapes.keys()
     if plan.options.weights_alone:  # No module's load code runs, and frozen weights may keep their values.
-        flexible |= {name for name in suspects if name.endswith("_extra_state")}
+        flexible |= {name for name in mismatched if name.endswith("_extra_state")}
         learning = model.tensors.keys() - model.frozen_names()
         ignored |= index.shapes.keys() - {alias for name in learning for alias in model.names_of(name)}
     else:
-        flexible |= {name for name in suspects if may_adapt(model, name)}
+        flexible |= {name for name in mismatched if may_adapt(model, name)}
     flexible |= {n for n, t in view.weights.items() if (t.shape, index.shapes.get(n)) == ((1,), ())}  # As torch allows.
     if plan.options.accepts_exported and model.backend.is_replicated:  # Trainer leaves a new buffer as it is.
         ignored |= {name for name, tensor in model.tensors.items() if not isinstance(tensor, torch.nn.Parameter)}
-    firm = ParameterIndex({name: shape for name, shape in index.shapes.items() if name not in flexible}, index.ties)
+    fixed = ParameterIndex({name: shape for name, shape in index.shapes.items() if name not in flexible}, index.ties)
     held = replace(view, weights={name: tensor for name, tensor in view.weights.items() if name not in flexible})
     allow_extra = not is_strict or (bool(in_rest) and plan.options.accepts_exported)
-    return firm.differences(held, frozenset(ignored if is_strict else index.shapes), allow_extra)
+    return fixed.differences(held, frozenset(ignored if is_strict else index.shapes), allow_extra)
 
 
 def _other_optimizer(model: LiveModel, saved: SavedModel, view: ModelView, plan: LoadPlan) -> str | None:
-    """With the layout unchanged, state is loaded by position, and would go to other parameters unnoticed."""
+    """Why the saved optimizer does not fit. The library loads it by position, and would not notice that."""
     live, listed = model.backend.groups_by_position(), saved.listed[1]
     if not live:
         return None
     was = [[plan.live_name(model.name, name) for name in group] for group in _cleaned(listed)]
     if listed and plan.options.strict and was != _cleaned(live):
         return "its optimizer has other parameter groups, or lists their parameters in another order"
-    if saved.optimizer and listed and plan.digests:  # They are read anyway, and the optimizer's pickle is long.
+    if saved.optimizer and listed and plan.digests:  # The digests are read anyway, unlike the long pickle.
         return reshard.other_kind(model, _betas_by_group(model, plan.digests))
     if saved.optimizer and (listed or len(plan.models) == 1):  # Stock does not say whose an optimizer is.
         whole = readable_view(model, saved, with_optimizer=True)
@@ -293,6 +311,7 @@ def _cleaned(groups: Groups) -> list[list[str]]:
 
 
 def _is_exported(model: LiveModel, view: ModelView) -> bool:
+    """Whether the saved weights have the names that `save_pretrained` gives them."""
     try:
         export = save_rules.plan_of(model.bare, model.index)
     except UnsupportedError:  # A quantized model, whose own loader must judge.
@@ -303,7 +322,7 @@ def _is_exported(model: LiveModel, view: ModelView) -> bool:
 
 
 def _was_frozen(folder: object, name: str) -> CheckpointError:
-    """The reverse is sound: a job may freeze a model, or only evaluate it."""
+    """The reverse is allowed: a job may freeze a model that was trained, or only evaluate it."""
     return CheckpointError(
         f"'{name}' is frozen in {folder}, but trained in this job. Nothing was loaded. "
         "Prepare the models in the same order as the job that saved them, or name them with `models=`."

@@ -1,4 +1,4 @@
-"""The script's own learning rates, group options and schedules, where a load must not, or may not, replace them."""
+"""The script's own learning rates, group options and schedules, for loads that keep them or start them anew."""
 
 import copy
 import inspect
@@ -19,10 +19,11 @@ from accel_ckpt.training.state import schedules, steps
 from accel_ckpt.training.state.schedule_position import can_be_placed, note_position, place, position_in
 
 _OF_SCHEDULERS = {"lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
+"""The group options that schedulers set."""
 
 
 class Course:
-    """Make it before the load. `schedulers` may be in Accelerate's wrappers."""
+    """Remembers the script's settings, so make it before the load. `schedulers` may be in Accelerate's wrappers."""
 
     def __init__(self, models: list[LiveModel], optimizers: list[Any], schedulers: list[Any]) -> None:
         self._models = models
@@ -32,26 +33,28 @@ class Course:
         held = [model.backend.scheduler for model in models]
         wrappers = {id(getattr(each, "scheduler", each)): each for each in (*held, *schedulers) if each is not None}
         self._schedulers = [(each, getattr(each, "scheduler", each)) for each in wrappers.values()]
+        """Each as its wrapper and itself. Without a wrapper, the two are the same."""
 
     @property
     def schedulers(self) -> list[Any]:
-        """Each with any wrapper."""
+        """The schedulers, and their wrappers too."""
         return [each for pair in self._schedulers for each in pair]
 
     @contextmanager
     def loading_only_positions(self) -> Iterator[None]:
-        """For the load: a scheduler takes from the saved one, which may be of any kind, only how far it had come."""
+        """In the block, a scheduler loads only the position of the saved one, which may be of any kind."""
 
         def take_position(scheduler: Any, state: dict[str, Any]) -> None:
             note_position(scheduler, position_in(state))
 
         with ExitStack() as stack:
-            for scheduler in (inner for _, inner in self._schedulers if can_be_placed(inner)):
-                stack.enter_context(patched(scheduler, load_state_dict=partial(take_position, scheduler)))
+            for _, scheduler in self._schedulers:
+                if can_be_placed(scheduler):
+                    stack.enter_context(patched(scheduler, load_state_dict=partial(take_position, scheduler)))
             yield
 
     def prevail(self, world: int) -> None:
-        """After such a load: the script's options, and its schedules at the saved step."""
+        """After such a load: puts the script's options back, and moves its schedules to the saved step."""
         for optimizer, (keys, groups) in zip(self._optimizers, self._options, strict=True):
             for group, options in zip(optimizer.param_groups, groups, strict=True):
                 for key in keys & group.keys() & _OF_SCHEDULERS:
@@ -60,14 +63,17 @@ class Course:
         self._place_schedules(world, is_at_start=False)
 
     def warn_if_overridden(self, folder: Path) -> None:
-        """Without `initial_lr`, a rate that a scheduler moves says nothing about where it started."""
+        """Warns if the load has replaced the script's learning rate with another."""
         scheduled = {id(innermost(inner)) for _, inner in self._schedulers}
         for optimizer, (_, groups) in zip(self._optimizers, self._options, strict=True):
             for group, own in zip(optimizer.param_groups, groups, strict=False):
                 key = next((key for key in ("max_lr", "initial_lr") if key in own), "lr")
-                if own.get(key) is None or group.get(key) is None or (key == "lr" and id(optimizer) in scheduled):
+                if own.get(key) is None or group.get(key) is None:
                     continue
-                if not math.isclose(asked := float(own[key]), saved := float(group[key]), rel_tol=1e-6):
+                if key == "lr" and id(optimizer) in scheduled:  # Then nothing says where the saved rate started.
+                    continue
+                asked, saved = float(own[key]), float(group[key])
+                if not math.isclose(asked, saved, rel_tol=1e-6):
                     logger.warning(
                         f"The script sets a learning rate of {asked:g}, but {folder} replaces it with {saved:g}. "
                         'To keep the script\'s, pass hyperparameters="script" to resume() or CheckpointCallback.'
@@ -93,7 +99,7 @@ class Course:
                     group["lr"] = rate
 
     def start_afresh(self, world: int) -> None:
-        """As before the first step."""
+        """Resets the optimizers and the schedules to before the first step."""
         self.forget_optimizers()
         for model in self._models:
             model.backend.forget_progress()
@@ -103,7 +109,9 @@ class Course:
                 scheduler._reset()
 
     def _place_schedules(self, world: int, is_at_start: bool) -> None:
-        for wrapper, scheduler in (pair for pair in self._schedulers if can_be_placed(pair[1])):
+        for wrapper, scheduler in self._schedulers:
+            if not can_be_placed(scheduler):
+                continue
             ticks = position_in(scheduler.state_dict())
             if is_at_start and not ticks:
                 continue
@@ -115,9 +123,13 @@ class Course:
 
 
 def _options_of(optimizer: Any) -> tuple[set[str], list[dict[str, Any]]]:
-    """Some optimizers also keep state in their groups, under names that their constructors do not take."""
+    """The names of its options, and a copy of each group's.
+
+    Only what a constructor takes counts as an option, since some optimizers also keep state in their groups.
+    """
     constructors = (vars(kind)["__init__"] for kind in type(optimizer).__mro__ if "__init__" in vars(kind))
-    keys = {name for each in constructors for name in inspect.signature(each).parameters} - {"params"} | _OF_SCHEDULERS
+    arguments = {name for each in constructors for name in inspect.signature(each).parameters}
+    keys = (arguments - {"params"}) | _OF_SCHEDULERS
     return keys, [{key: copy.copy(group[key]) for key in keys & group.keys()} for group in optimizer.param_groups]
 
 

@@ -26,7 +26,9 @@ def differing_from_fingerprint(
         """A base that was trained on in bfloat16 is the same base in float32, so it is cast to the saved type."""
         spans = [(model.state_names.get(name, name), weight.span) for name, weight in model.backend.weights().items()]
         keys, wanted = [], []
-        for name, span in ((name, span) for name, span in spans if span and name in saved):
+        for name, span in spans:
+            if span is None or name not in saved:
+                continue
             dtype = getattr(torch, saved[name][0], None)
             is_cast = not exactly and span.holder.is_floating_point() and getattr(dtype, "is_floating_point", False)
             keys.append(Key("", "", name))
@@ -35,7 +37,13 @@ def differing_from_fingerprint(
 
     def compare(sums: proof.Sums) -> list[str]:
         live = {key.name: {(d.dtype, d.crc) for d in found} for key, found in proof.digests_in(sums).items()}
-        # The first release also listed what is only in the state dict, such as a quantizer's scales.
-        return [n for n in saved if (live[n] != {saved[n]} if n in live else n not in model.index.shapes)]
+
+        def differs(name: str) -> bool:
+            if name in live:
+                return live[name] != {saved[name]}
+            # The first release also listed what is only in the state dict, such as a quantizer's scales.
+            return name not in model.index.shapes
+
+        return list(filter(differs, saved))
 
     return cluster.reduce("load_state", measure, proof.merge_sums, compare)

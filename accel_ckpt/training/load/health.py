@@ -12,20 +12,22 @@ from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.nodes import Nodes
 from accel_ckpt.training.load.verify import open_saved
 from accel_ckpt.training.passes.tallies import Ledger
-from accel_ckpt.training.state.digests import Span, is_plain, source_of
+from accel_ckpt.training.state.digests import is_plain, source_of
 
 
 def weights_not_finite(models: list[LiveModel], ledger: Ledger | None = None) -> set[Key]:
-    """Among this rank's parts of the trained weights."""
-    spans: dict[tuple[str, str], Span] = {}
-    for model in (model for model in models if model.trained):
+    """The trained weights that hold NaN or Inf in this rank's part."""
+    keys, wanted = [], []
+    for model in models:
+        if not model.trained:
+            continue
         frozen = model.frozen_names()
         for name, (span, is_buffer, _) in model.backend.weights().items():
             if span and not is_buffer and name not in frozen and is_plain(span.holder):
-                spans[model.name, name] = span
-    tallies = (ledger or Ledger(own_cores())).tallies_of([(source_of(span), None) for span in spans.values()])
-    found = zip(spans.items(), tallies, strict=True)
-    return {Key(model, WEIGHT, span.whole_name(name)) for ((model, name), span), t in found if t.health != "finite"}
+                keys.append(Key(model.name, WEIGHT, span.whole_name(name)))
+                wanted.append((source_of(span), None))
+    tallies = (ledger or Ledger(own_cores())).tallies_of(wanted)
+    return {key for key, tally in zip(keys, tallies, strict=True) if tally.health != "finite"}
 
 
 def has_finite_weights(folder: Path, nodes: Nodes) -> bool:
@@ -33,7 +35,9 @@ def has_finite_weights(folder: Path, nodes: Nodes) -> bool:
     cluster = nodes.cluster
 
     def read_share() -> bool:
-        for model in () if nodes.is_split else open_saved(folder).models.values():
+        if nodes.is_split:
+            return True
+        for model in open_saved(folder).models.values():
             try:
                 view = model.view()
                 trained = [t for n, t in view.weights.items() if n not in view.buffers and n not in view.frozen]

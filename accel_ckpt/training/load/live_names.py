@@ -18,10 +18,11 @@ def under_live_names(model: LiveModel, view: ModelView) -> ModelView:
     Safe on one rank alone, after `index_on_all_ranks`.
     """
     known = model.index.shapes
-    if all(
-        known.get(name) == tensor.shape or (name in model.tensors and name not in known)
-        for name, tensor in view.weights.items()
-    ):
+
+    def fits(name: str) -> bool:
+        return known[name] == view.weights[name].shape if name in known else name in model.tensors
+
+    if all(map(fits, view.weights)):
         return view
     if getattr(model.bare, "hf_quantizer", None) is not None and not save_rules.has_adapters(model.bare):
         return view  # It has no export plan.
@@ -47,7 +48,7 @@ def with_adapters_files(saved: SavedModel) -> ModelView:
 
 
 def adapter_renaming(adapter: str, live: Collection[str], saved: Collection[str]) -> dict[str, str]:
-    """The live name for each saved one, if the model's only `adapter` was saved as the only one, under another name."""
+    """Maps saved names to live ones, if the model's only `adapter` was saved under another name. Else it is empty."""
     places = {}
     for name in live:
         before, found, after = f"{name}.".rpartition(f".{adapter}.")

@@ -37,8 +37,9 @@ def match_models(
         matched = {model.name: name for model, name in zip(chosen, names, strict=False)}
 
     if options.weights_alone:
-        for name in (model.name for model in models if model.name not in matched):
-            logger.warning(f"{saved.path} has no weights for '{name}', which keeps its own.")
+        for model in models:
+            if model.name not in matched:
+                logger.warning(f"{saved.path} has no weights for '{model.name}', which keeps its own.")
     elif unsaved := [name for name in needed if name not in matched]:
         message = f"{saved.path} was written by stock tools and has no weights for {first_few(unsaved)}."
         if not options.frozen_is_optional:
@@ -52,7 +53,7 @@ def match_models(
 
 
 def _for_this_load(records: list[ModelRecord], models: list[LiveModel]) -> list[str]:
-    """Found models are loaded after the others, one by one, unless the job has named them by now."""
+    """The saved models to match now. Those that the search for unsaved state found are loaded later, one by one."""
     live, is_of_found = {model.name for model in models}, any(model.is_found for model in models)
     return [r.name for r in records if r.name in live or not (r.found or is_of_found) or len(records) == 1]
 
@@ -64,9 +65,8 @@ def _by_position(
     prepared, trained = [model for model in models if model.is_prepared], [model for model in models if model.trained]
     if options.weights_alone:
         for chosen in (models, trained):
-            is_crossed = any(
-                model.name in names and model.name != name for model, name in zip(chosen, names, strict=False)
-            )
+            pairs = zip(chosen, names, strict=False)
+            is_crossed = any(model.name in names and model.name != name for model, name in pairs)
             if len(chosen) == len(names) and not (is_crossed and config.models):
                 return chosen
     elif not saved.manifest and len(names) == len(trained) < len(prepared):

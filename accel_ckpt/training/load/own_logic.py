@@ -1,4 +1,4 @@
-"""Where a module or an optimizer has save or load code of its own, so that only running it can tell what fits."""
+"""Whether a module or an optimizer has save or load code of its own. Only running that can tell what fits it."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -45,10 +45,10 @@ def _modules_above(model: LiveModel, name: str) -> Iterator[torch.nn.Module]:
 
 
 def _has_own(module: torch.nn.Module, methods: tuple[str, ...], excused: tuple[str, ...]) -> bool:
-    hooks = [*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()]
-    origins = [
-        getattr(getattr(hook, "func", hook), "__module__", None) or ""
-        for hook in (getattr(h, "hook", h) for h in hooks)
-    ]
-    origins += [kind.__module__ for kind in type(module).__mro__ if not vars(kind).keys().isdisjoint(methods)]
+    """Whether it has a load hook, or one of these methods, from outside the `excused` packages."""
+    origins = [kind.__module__ for kind in type(module).__mro__ if not vars(kind).keys().isdisjoint(methods)]
+    for wrapped in (*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()):
+        hook = getattr(wrapped, "hook", wrapped)
+        function = getattr(hook, "func", hook)  # That of a functools.partial.
+        origins.append(getattr(function, "__module__", None) or "")
     return any(not origin.startswith(excused) for origin in origins)

@@ -43,10 +43,13 @@ class LoadOptions:
 
 @dataclass(frozen=True)
 class ModelLoadPlan:
+    """How one model is loaded."""
+
     path: str
     lacks_frozen: bool = False
+    """Whether its files leave the frozen weights out."""
     kept: frozenset[str] = frozenset()
-    """The frozen weights that it has all the same."""
+    """The frozen weights that they have all the same."""
     change: str | None = None
     """The saved layout, in words, if it is not the live one and the state must be read by name."""
     has_schedule: bool = False
@@ -93,7 +96,7 @@ class LoadPlan:
 
     @property
     def classes(self) -> set[str]:
-        """Those that the optimizers' and the schedulers' state had at the save."""
+        """The classes that the optimizers' and the schedulers' state had at the save."""
         return self.checkpoint.digests.classes if self.checkpoint.digests else set()
 
     @cached_property
@@ -117,7 +120,7 @@ class LoadPlan:
         return self.renamed.get(model, {}).get(name, name)
 
     def _live_keys(self, keys: Iterable[Key]) -> dict[Key, Key]:
-        """Without those of the models and optimizers that this job does not have."""
+        """Maps saved keys to live ones. Those of models and optimizers that this job does not have are left out."""
         models = {"": ""} | {saved: live for live, saved in self.names.items()}
         unstepped = {model.name: self._without_their_optimizer(model) for model in self.models}
         found = {}
@@ -143,7 +146,7 @@ class LoadPlan:
         return self.checkpoint.open().models.get(self.names[model.name])
 
     def with_models_afresh(self) -> "LoadPlan":
-        """Without what was noted about the models' tensors, which a load may replace."""
+        """The same plan without the models' cached tensors and names, which a load may replace."""
         return replace(self, models=[replace(model) for model in self.models])
 
     def names_in_rest(self, model: str) -> set[str]:

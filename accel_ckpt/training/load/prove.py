@@ -20,13 +20,13 @@ from accel_ckpt.training.state.digests import Digest
 from accel_ckpt.training.state.values import OBJECT, OBJECT_BY_TEXT, of_value
 
 Value: TypeAlias = Digest | float
-_STAND_INS = {roles.WEIGHT: (roles.ROUNDED, roles.MASTER), roles.MASTER: (roles.WEIGHT,)}
+_OTHER_ORIGINS = {roles.WEIGHT: (roles.ROUNDED, roles.MASTER), roles.MASTER: (roles.WEIGHT,)}
 """The other saved values that a live one may have come from, if their dtype is the same."""
 
 
 @dataclass
 class Report:
-    """Of one rank, or of a range of them."""
+    """The digests of one rank's live state, or of a range of ranks'."""
 
     sums: proof.Sums
     values: dict[Key, set[Value]]
@@ -41,6 +41,7 @@ class Report:
         for key, values in later.values.items():
             self.values.setdefault(key, set()).update(values)
         self.opaque |= later.opaque
+        self.self_loading |= later.self_loading
         proof.merge_sums(self.sums_in_files, later.sums_in_files)
         self.values_in_files |= later.values_in_files
         return self
@@ -87,27 +88,30 @@ def _judge(plan: LoadPlan, report: Report) -> None:
     live: dict[Key, set[Value]] = {key: {*found} for key, found in proof.digests_in(report.sums).items()}
     for key, values in report.values.items():
         live.setdefault(key, set()).update(values)
-    verdict = _Verdict(plan, saved, report.opaque, report.self_loading)
-    verdict.compare(live)
+    comparison = _StateComparison(plan, saved, report.opaque, report.self_loading)
+    comparison.compare(live)
     folder = plan.checkpoint.path
-    if verdict.wrong:
+    if wrong := comparison.wrong:
         raise CheckpointError(
             f"After loading {folder}, the job's state is not the one that was saved. These differ: "
-            f"{first_few(verdict.wrong, 10)}. The files are sound, so a loader has dropped or misplaced them, and this "
+            f"{first_few(wrong, 10)}. The files are sound, so a loader has dropped or misplaced them, and this "
             "job must not train on. Build it as the job that saved them did, with the same library versions."
         )
-    for reason, keys in verdict.doubtful.items():
+    for reason, keys in comparison.doubtful.items():
         logger.warning(f"After loading {folder}, these are not as they were saved: {first_few(keys)}. {reason}")
     against = "their digests" if plan.digests else "the files"
-    passed = ", ".join(f"{count} {reason}" for reason, count in verdict.passed_over.items())
-    logger.info(
-        f"Proved {verdict.proved['tensors']} tensors and {verdict.proved['values']} other values against {against} in "
-        f"{folder}." + f" Not compared: {passed}." * bool(passed)
-    )
+    proved = comparison.proved
+    message = f"Proved {proved['tensors']} tensors and {proved['values']} other values against {against} in {folder}."
+    if comparison.passed_over:
+        passed_over = ", ".join(f"{count} {reason}" for reason, count in comparison.passed_over.items())
+        message += f" Not compared: {passed_over}."
+    logger.info(message)
 
 
 @dataclass
-class _Verdict:
+class _StateComparison:
+    """Sorts each key into proved, passed over (not comparable), doubtful (a warning) or wrong (an error)."""
+
     plan: LoadPlan
     saved: proof.Digests
     opaque: set[Key]
@@ -153,7 +157,8 @@ class _Verdict:
             return "weights that the save left out"
         is_trained = options.with_optimizer and (model is None or model.has_optimizer)
         is_asked_for = options.with_schedule if key.role == roles.SCHEDULE else is_trained
-        is_asked_for |= key.role == roles.MASTER and options.weights_alone
+        if key.role == roles.MASTER and options.weights_alone:
+            is_asked_for = True
         if not plan.loads(key.model) or not (key.is_of_the_model or key.role == roles.REGISTERED or is_asked_for):
             return "that this load leaves out"
         is_moved = plan.checkpoint.world != plan.world or plan.is_resharded(key.model)
@@ -163,7 +168,7 @@ class _Verdict:
         return None
 
     def _expected(self, key: Key) -> list[Value]:
-        keys = [key, *(key._replace(role=role) for role in _STAND_INS.get(key.role, ()))]
+        keys = [key, *(key._replace(role=role) for role in _OTHER_ORIGINS.get(key.role, ()))]
         return [self.saved.values[other] for other in keys if other in self.saved.values]
 
     def _compare_one(self, key: Key, found: set[Value], expected: list[Value]) -> None:
@@ -179,27 +184,29 @@ class _Verdict:
             self._differs(key, found)
 
     def _differs(self, key: Key, found: set[Value] | None = None) -> None:
-        plan, model = self.plan, self.plan.model(key.model)
         is_number = not any(isinstance(value, Digest) for value in (*(found or ()), self.saved.values.get(key)))
-        if is_number and plan.is_resharded(key.model) and not (found and self._is_lost_count(key, found)):
+        if is_number and self.plan.is_resharded(key.model) and not (found and self._is_lost_count(key, found)):
             self.passed_over["counters that the new layout keeps in another way"] += 1
-        elif (
-            key.role in (roles.REGISTERED, roles.EXTRA_STATE, roles.OPTION)
-            or key in self.self_loading
-            or (model and loads_in_its_own_way(model, key))
-        ):
-            self.doubtful.setdefault("They have load code of their own, which may do that on purpose.", []).append(key)
-        elif key.is_of_the_model and not plan.options.strict:
-            self.doubtful.setdefault("strict=False allows that.", []).append(key)
-        elif plan.options.has_hooks if key.is_of_the_model else plan.options.has_optimizer_hooks:
-            self.doubtful.setdefault(
-                "Your load hook or Trainer subclass loaded them, and may do that on purpose.", []
-            ).append(key)
+        elif excuse := self._excuse_for(key):
+            self.doubtful.setdefault(excuse, []).append(key)
         else:
             self.wrong.append(key)
 
+    def _excuse_for(self, key: Key) -> str | None:
+        """Why the value may differ on purpose."""
+        options, model = self.plan.options, self.plan.model(key.model)
+        is_up_to_its_owner = key.role in (roles.REGISTERED, roles.EXTRA_STATE, roles.OPTION)
+        if is_up_to_its_owner or key in self.self_loading or (model and loads_in_its_own_way(model, key)):
+            return "They have load code of their own, which may do that on purpose."
+        if key.is_of_the_model and not options.strict:
+            return "strict=False allows that."
+        has_hooks = options.has_hooks if key.is_of_the_model else options.has_optimizer_hooks
+        if has_hooks:
+            return "Your load hook or Trainer subclass loaded them, and may do that on purpose."
+        return None
+
     def _is_lost_count(self, key: Key, found: set[Value]) -> bool:
-        """ZeRO keeps one count for a whole group, so any parameter's will do."""
+        """Whether it is a step count that no saved parameter had. ZeRO has one for a group, so any one's will do."""
         counts = {value for other, value in self.saved.values.items() if other[:2] == key[:2]}
         return key.role == "step" and bool(counts) and not found <= counts
 

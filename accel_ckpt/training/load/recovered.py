@@ -13,7 +13,10 @@ from accel_ckpt.view import OptimizerView
 
 
 def usable_part(model: LiveModel, saved: OptimizerView | None, checkpoint: VerifiedCheckpoint) -> OptimizerView | None:
-    """Where parameters share one count, it cannot fit both kept and fresh moments. So their group starts afresh."""
+    """The saved optimizer state that this job can use, if `recover` has lost that of some parameters.
+
+    Where a group shares one step count, that cannot fit both kept and fresh moments. So the whole group starts afresh.
+    """
     if not (saved and checkpoint.remains and checkpoint.remains.fresh and model.has_optimizer):
         return saved
     backend = model.backend

@@ -25,7 +25,7 @@ _OF_ONE_RANK = re.compile(r".*(?:zero_pp_rank_|random_states_|rng_state_|positio
 def settle_commits(action: str, nodes: Nodes, folders: list[Path], but_here: bool = False) -> None:
     """A crash can come between two nodes' commits. All had prepared by then, so the others follow the first.
 
-    `but_here` is for a node that has found nothing staged, and has begun a save of its own since.
+    With `but_here`, this node only joins the meetings: it has found nothing staged, and has begun a new save since.
     """
 
     def settle() -> None:
@@ -39,7 +39,7 @@ def settle_commits(action: str, nodes: Nodes, folders: list[Path], but_here: boo
 
 
 def refuse_half_written(nodes: Nodes, folder: Path) -> None:
-    """A script that takes the highest `checkpoint-N` would take this one at every start, so it is cleared away."""
+    """Raises if its save did not finish, and clears it away: a script may take the highest number at every start."""
     if not nodes.each("load_state", lambda: _is_half_written(folder), all):
         return
     advice = "Another job is still writing it. Load the checkpoint before it, or wait."
@@ -49,7 +49,10 @@ def refuse_half_written(nodes: Nodes, folder: Path) -> None:
 
 
 def clear_half_written(run: Path) -> None:
-    """Without the other ranks. One that is ready for its commit stays, since another node may have made that."""
+    """Clears the run's highest checkpoint away if its save did not finish. It is no collective.
+
+    One that is ready for its commit stays, since another node may have committed.
+    """
     try:
         folder = run / max(reversed(LocalPath(run).names()), key=number_in, default="")
         if folder == run or not (folder / STAGING).is_dir() or leftovers.prepared_id(folder):
@@ -76,7 +79,7 @@ def _clear(folder: Path) -> str | None:
 
 
 def gather(nodes: Nodes, folder: Path, everything: bool = False) -> None:
-    """A collective. Nodes may have come back in another order, or be new, as long as some node has each file."""
+    """A collective. Each node fetches the files that it lacks. Nodes may be new, or have come back in another order."""
     if nodes.is_split:
         with reading_across("load_state", nodes, folder) as (whole, elsewhere):
             _fetch_lacking(nodes, folder, whole, elsewhere, everything)
@@ -99,23 +102,20 @@ def _fetch_lacking(nodes: Nodes, folder: Path, whole: Location, elsewhere: dict[
             )
         return next(iter(found), None)
 
-    manifest = nodes.each(
-        "load_state", lambda: read_manifest(local) if form_of(local) is Form.COMPLETE else None, agreed, False
-    )
+    def own_manifest() -> Manifest | None:
+        return read_manifest(local) if form_of(local) is Form.COMPLETE else None
+
+    manifest = nodes.each("load_state", own_manifest, agreed, tell_all=False)
 
     # A model-parallel job numbers its files by data-parallel rank, and DeepSpeed looks for all of them.
     is_split = bool(manifest and any(map(_OF_A_SPLIT_MODEL.search, manifest.files)))
 
     def is_wanted(name: str) -> bool:
         assert manifest
+        if everything or is_split or manifest.world_size != nodes.cluster.world:
+            return True
         match = _OF_ONE_RANK.fullmatch(name)
-        return (
-            everything
-            or is_split
-            or not match
-            or manifest.world_size != nodes.cluster.world
-            or int(match[1]) in nodes.own
-        )
+        return match is None or int(match[1]) in nodes.own
 
     def fetch() -> None:
         if manifest:
@@ -128,16 +128,16 @@ def _fetch_lacking(nodes: Nodes, folder: Path, whole: Location, elsewhere: dict[
     nodes.each("load_state", fetch)
 
 
-def download(source: Callable[[], Location], folder: Path, nodes: Nodes, aside_in: Path | None = None) -> None:
-    """A collective. From a URL or the mirror onto each node's disk, because DeepSpeed loads only from there.
+def download(source: Callable[[], Location], folder: Path, nodes: Nodes, quarantine: Path | None = None) -> None:
+    """A collective. Fetches from a URL or the mirror onto each node's disk, because DeepSpeed loads only from there.
 
-    In a run, what has the folder's name may be the user's, and is set `aside_in` the run's bookkeeping. Without that,
-    the folder is one of our cache, which holds nothing but an earlier download.
+    In a run, a folder of that name may be the user's, and is moved into `quarantine`. Without a `quarantine`, the
+    folder lies in our cache, and holds nothing but an earlier download.
     """
 
     def make_way() -> None:
-        if aside_in:
-            target = move_aside(folder, aside_in)
+        if quarantine:
+            target = move_aside(folder, quarantine)
             logger.warning(f"{folder} was in the way of a download, and was moved to {target}. Nothing was deleted.")
         else:
             with take_over(folder) as transaction:

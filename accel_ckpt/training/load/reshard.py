@@ -20,7 +20,8 @@ _HOW_IT_RUNS = frozenset({"foreach", "fused", "capturable", "differentiable", "n
 
 def obstacle(model: LiveModel, view: ModelView) -> str | None:
     """Why the saved optimizer cannot become this model's."""
-    if not any(live := model.backend.trained_names()):
+    live = model.backend.trained_names()
+    if not any(live):
         return None
     if view.optimizer is None or not view.optimizer.groups:
         return "its optimizer has other parameter groups, or was not saved"
@@ -40,7 +41,7 @@ def obstacle(model: LiveModel, view: ModelView) -> str | None:
 
 
 def betas_by_group(saved: OptimizerView) -> set[bool]:
-    """Whether its groups have that option."""
+    """For each group, whether it has the option `betas`, which tells Adam and its kin from other optimizers."""
     return {"betas" in group.options for group in saved.groups if group.options}
 
 
@@ -85,18 +86,24 @@ def read_weights(model: LiveModel, view: ModelView, spans: Mapping[str, Span | N
     for name, span in spans.items():
         if held := model.find(view, span.whole_name(name) if span else name):
             if span is None or span.whole_numel != view.weights[held].numel:
-                raise CheckpointError(f"{escape(name)} has another shape or is quantized, and so cannot be resharded.")
+                raise CheckpointError(
+                    f"{escape(name)} of '{model.name}' has another shape or is quantized, and so cannot be resharded. "
+                    "Resume with the model, the sharding and the number of ranks of the job that saved it."
+                )
             fill(span, view.weights[held])
 
 
 def _with_counts_of_groups(saved: OptimizerView) -> OptimizerView:
     """FusedAdam has one count for a group. Apex's keeps it in the group, and DeepSpeed's in the last parameter."""
     scalars = dict(saved.scalars)
-    for group in (group for group in saved.groups if "step" in group.options):
+    for group in saved.groups:
+        if "step" not in group.options:
+            continue
         counts = [group.options["step"], *(scalars.get(name, {}).get("step", 0) for name in group.names)]
         count = max(counts, key=_value)
-        for name in (name for name in group.names if name in saved.slots):
-            scalars[name] = scalars.get(name, {}) | {"step": count}
+        for name in group.names:
+            if name in saved.slots:
+                scalars[name] = scalars.get(name, {}) | {"step": count}
     return replace(saved, scalars=scalars)
 
 
@@ -111,12 +118,14 @@ def _restore_optimizer(model: LiveModel, saved: OptimizerView, shards: list[Loca
     def restored(group: dict[str, Any], members: list[str]) -> dict[str, Any]:
         options = by_members[frozenset(members)].options if members else {}
         kept = {key: _value(value) for key, value in options.items() if key not in _HOW_IT_RUNS}
-        return {**group, **placed_like(group, kept), "params": [keys.get(id(p), -1 - id(p)) for p in group["params"]]}
+        params = [keys.get(id(p), -1 - id(p)) for p in group["params"]]  # One without a shard gets an unused key.
+        return {**group, **placed_like(group, kept), "params": params}
 
     model.backend.load_optimizer_state(states, map(restored, optimizer.param_groups, live))
 
 
 def _state_of(shard: LocalShard, saved: OptimizerView) -> dict[str, Any]:
+    """The optimizer's state for one stepped tensor, put together from that of the parameters in it."""
     names, layout = [span.whole_name(name) for name, span in shard.members.items()], shard.slot_layout
     scalars = {slot: value for name in reversed(names) for slot, value in saved.scalars.get(name, {}).items()}
     if "step" in scalars:  # A parameter that has not always had a gradient is behind the others.

@@ -23,7 +23,9 @@ def measure_files(plan: LoadPlan, inventory: Inventory) -> tuple[proof.Parts, di
     parts: proof.Parts = []
     values: dict[Key, Digest | float] = {}
     checkpoint = plan.checkpoint.open()
-    for model in (model for model in plan.models if model.name in plan.sources):
+    for model in plan.models:
+        if model.name not in plan.sources:
+            continue
         saved = checkpoint.models.get(plan.names[model.name])
         if saved is None or plan.options.weights_alone:
             view: ModelView | None = view_by_name(model, saved, plan)
@@ -45,12 +47,18 @@ def measure_files(plan: LoadPlan, inventory: Inventory) -> tuple[proof.Parts, di
 
 
 def _listed_slots(model: str, view: ModelView) -> dict[Key, Digest | float]:
-    slots, scalars = (view.optimizer.slots, view.optimizer.scalars) if view.optimizer else ({}, {})
-    steps = {name: state["step"] for name, state in scalars.items() if state.get("step") is not None}
-    return {
-        **{Key(model, "step", n): float(s.read()[0] if isinstance(s, LazyTensor) else s) for n, s in steps.items()},
-        **{Key(model, slot, n): Digest("", t.numel, 0) for n, named in slots.items() for slot, t in named.items()},
-    }
+    """The step counts, and for each slot a placeholder that only says that the files have it."""
+    values: dict[Key, Digest | float] = {}
+    if view.optimizer is None:
+        return values
+    for name, scalars in view.optimizer.scalars.items():
+        step = scalars.get("step")
+        if step is not None:
+            values[Key(model, "step", name)] = float(step.read()[0] if isinstance(step, LazyTensor) else step)
+    for name, slots in view.optimizer.slots.items():
+        for slot, tensor in slots.items():
+            values[Key(model, slot, name)] = Digest("", tensor.numel, 0)
+    return values
 
 
 def _parts_in(
@@ -67,12 +75,10 @@ def _parts_in(
     if key.role == BUFFER and files and files.is_partitioned:  # Each rank has loaded its own, and the view has one.
         return
     yield key, measure_stored(tensor, span)
+    # Below stage 3, the weight that the model runs with is loaded apart from its master.
     working = (files.model_state["module"] or {}).get(name) if files and key.role == WEIGHT else None
     if isinstance(working, LazyTensor) and working.numel == span.whole_numel and working.dtype != tensor.dtype:
-        yield (
-            key._replace(role=ROUNDED),
-            measure_stored(working, span),
-        )  # Below stage 3 it is loaded apart from its master.
+        yield key._replace(role=ROUNDED), measure_stored(working, span)
 
 
 def measure_stored(tensor: LazyTensor, span: Span) -> Part:

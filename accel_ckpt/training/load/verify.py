@@ -152,7 +152,9 @@ def verify_weights(source: Address, cluster: Cluster) -> VerifiedCheckpoint:
         files = checks.files_to_check(replace(saved, is_whole_folder=not saved.models))
         needed = sorted(name for name in files if name.partition("/")[0] not in unneeded)
         problems = checks.check_files(saved, needed[cluster.rank :: cluster.world]).problems
-        if problems := problems or [problem for model in saved.models.values() for problem in model.problems()]:
+        if not problems:
+            problems = [problem for model in saved.models.values() for problem in model.problems()]
+        if problems:
             raise DamageError(*checks.first_for_each_file(problems))
         return str(manifest.id) if manifest else saved.folder.name
 
@@ -171,18 +173,18 @@ def verify_weights(source: Address, cluster: Cluster) -> VerifiedCheckpoint:
 
 
 def _check(folder: Path, models: list[LiveModel], cluster: Cluster, nodes: Nodes) -> VerifiedCheckpoint:
-    shares = nodes.each(
-        "load_state", lambda: _share_out(folder, nodes), lambda found: {r: s for own in found for r, s in own.items()}
-    )
+    def join(by_node: list[dict[int, list[str]]]) -> dict[int, list[str]]:
+        return {rank: names for of_node in by_node for rank, names in of_node.items()}
+
+    shares = nodes.each("load_state", lambda: _share_out(folder, nodes), join)
 
     def check_own_share() -> tuple[list[Problem], list[str]]:
         checkpoint = open_saved(folder)
         problems = checks.check_files(checkpoint, shares[cluster.rank]).problems
         return problems, checkpoint.checker.changed if checkpoint.manifest else []
 
-    verified = VerifiedCheckpoint(
-        folder, nodes=nodes, **cluster.agree("load_state", check_own_share, lambda found: _judge(folder, found))
-    )
+    fields = cluster.agree("load_state", check_own_share, lambda found: _judge(folder, found))
+    verified = VerifiedCheckpoint(folder, nodes=nodes, **fields)
     for name, problems in verified.bad_frozen.items():
         model = next((model for model in models if model.name == name), None)
         if model is None:  # The plan raises if a model of another name takes it.
@@ -195,7 +197,7 @@ def _check(folder: Path, models: list[LiveModel], cluster: Cluster, nodes: Nodes
 
 
 def _share_out(folder: Path, nodes: Nodes) -> dict[int, list[str]]:
-    """Among this node's ranks."""
+    """Which of this node's ranks checks which files."""
     checkpoint = open_saved(folder)
     shares: dict[int, list[str]] = {rank: [] for rank in nodes.own}
     loads = dict.fromkeys(nodes.own, 0)
@@ -210,7 +212,7 @@ def _share_out(folder: Path, nodes: Nodes) -> dict[int, list[str]]:
 
 
 def _judge(folder: Path, found: list[tuple[list[Problem], list[str]]]) -> dict[str, Any]:
-    """The fields of `VerifiedCheckpoint` that are the same on all ranks."""
+    """Raises if the checkpoint is damaged. Else returns the fields of `VerifiedCheckpoint` that all ranks share."""
     checkpoint = open_saved(folder)
     manifest = checkpoint.manifest
     problems = [problem for share, _ in found for problem in share] + checks.check_completeness(checkpoint)
@@ -242,8 +244,12 @@ def _judge(folder: Path, found: list[tuple[list[Problem], list[str]]]) -> dict[s
 
 
 def _skip_after(checkpoint: Entry) -> int:
-    """Warns if it is abandoned: a script that takes the highest folder would undo a rollback unawares."""
-    if (line := recorded_line(checkpoint)).lineage is None:
+    """The steps whose batches are skipped after a rollback to it.
+
+    It warns if the checkpoint is abandoned: a script that takes the highest folder would undo a rollback unawares.
+    """
+    line = recorded_line(checkpoint)
+    if line.lineage is None:
         return 0
     if not line.holds(checkpoint) and (not checkpoint.manifest or checkpoint.manifest.sequence < line.sequence):
         logger.warning(

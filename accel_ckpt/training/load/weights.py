@@ -49,7 +49,8 @@ def load_and_prove(plan: LoadPlan, lone_parameters: dict[str, torch.Tensor] | No
         for model in loaded.models:
             inventory.add_model(model)
         if plan.options.weights_alone:
-            inventory = Inventory(True, [(key, span) for key, span in inventory.spans if not key.is_slot])
+            weights = [(key, span) for key, span in inventory.spans if not key.is_slot]
+            inventory = Inventory(is_after_load=True, spans=weights)
         return prove.measure(loaded, inventory)
 
     cluster.agree("load_state", read)
