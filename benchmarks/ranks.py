@@ -16,6 +16,7 @@ from accel_ckpt.catalog.rules import Retention
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.inventory import MASTER, ROUNDED, Inventory, Key
 from accel_ckpt.training.config import Config
+from accel_ckpt.training.recorder import Recorder
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save import background, gate
 from accel_ckpt.training.save.costs import Cost, Costs
@@ -80,7 +81,9 @@ def save_twice(root, cluster, store):
         return SavedParts([], Inventory)
 
     config, run = Config(background=True), Run(root, Retention(keep_last=1))
-    saver = Saver(config, UnshardedExporter(config), cluster, Costs(lambda *_: None))
+    saver = Saver(
+        config, UnshardedExporter(config), cluster, Costs(lambda *_: None, Recorder(cluster.rank, cluster.world))
+    )
     for step in (1, 2):
         info = SaveInfo(step=step, optimizer_steps=step, world_size=cluster.world, global_batch=None, metrics={})
         cluster.agree("benchmark")
