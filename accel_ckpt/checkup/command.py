@@ -50,8 +50,12 @@ def doctor(folder: Address, *, mirror: Address | None = None, params: int | floa
 
 @contextmanager
 def examined(folder: Address, mirror: Address | None, params: int | float | str | None) -> Iterator[Checkup]:
-    """No rank gets past the block before all are through it. A launcher ends them all once one has exited with 1."""
-    top, count = local_path(folder).absolute(), None if params is None else forecast.parse_count(params)
+    """`doctor`, with a block in which to print the report.
+
+    No rank leaves the block before all have run it, because a launcher ends them all once one has exited with 1.
+    """
+    top = local_path(folder).absolute()
+    count = None if params is None else forecast.parse_count(params)
     if mirror is not None:
         Config(mirror=mirror)  # It refuses what a job would refuse.
         mirror = mirror_address(mirror)

@@ -49,9 +49,9 @@ class Finding:
     detail: str
     remedy: str = ""
     measured: Mapping[str, Any] = field(default_factory=dict)
-    """For the checks that follow from others."""
+    """Measurements for later checks, such as the forecast."""
     is_knock_on: bool = False
-    """Another rank had failed before, in work that they did together."""
+    """Whether this failure only followed from another rank's, in a check that they ran together."""
 
 
 def merge(name: str, findings: Sequence[Finding]) -> Check:
@@ -61,5 +61,7 @@ def merge(name: str, findings: Sequence[Finding]) -> Check:
     worst = min(own.values(), key=lambda finding: _WORST_FIRST.index(finding.result))
     ranks = [rank for rank, finding in own.items() if finding.result == worst.result]
     is_everywhere = len(ranks) == len(findings) or all(finding.detail == worst.detail for finding in findings)
-    is_named = is_everywhere or worst.result == "pass" or worst.detail.startswith("Rank ")
-    return Check(name, worst.result, ("" if is_named else f"Rank {first_few(ranks)}: ") + worst.detail, worst.remedy)
+    detail = worst.detail
+    if not (is_everywhere or worst.result == "pass" or detail.startswith("Rank ")):
+        detail = f"Rank {first_few(ranks)}: {detail}"
+    return Check(name, worst.result, detail, worst.remedy)

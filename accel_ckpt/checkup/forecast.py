@@ -34,7 +34,7 @@ def forecast(count: int, ranks: Measured) -> Iterator[tuple[str, Finding]]:
         if all(needs <= rank.keys() for rank in ranks):
             yield f"forecast: {name}", part(count, ranks)
         else:
-            yield f"forecast: {name}", Finding("skip", "A measurement is missing.", "Mend the failures above.")
+            yield f"forecast: {name}", Finding("skip", "A measurement is missing.", "Fix the failures above.")
 
 
 def _least(name: str, ranks: Measured) -> float:
@@ -46,7 +46,8 @@ def _shard(count: int, ranks: Measured) -> float:
 
 
 def _stall(count: int, ranks: Measured) -> Finding:
-    shard, converting = _shard(count, ranks), count * _COPY_BYTES / _least("write_rate", ranks)
+    shard = _shard(count, ranks)
+    converting = count * _COPY_BYTES / _least("write_rate", ranks)
     copying = shard / _least("copy_rate", ranks)
     detail = (
         f"Assuming {count:,} parameters, AdamW and fp32 masters, sharded over this job's {len(ranks)} ranks, each has "
@@ -76,7 +77,8 @@ def _host_memory(count: int, ranks: Measured) -> Finding:
 def _disk(count: int, ranks: Measured) -> Finding:
     copy, shard = count * _COPY_BYTES, _shard(count, ranks)
     sizes = [shard * rank["sharers"] + (0 if number else copy) for number, rank in enumerate(ranks)]
-    size, free = max(zip(sizes, (rank["free"] for rank in ranks), strict=True), key=lambda it: it[0] / max(it[1], 1))
+    fullest = max(range(len(ranks)), key=lambda number: sizes[number] / max(ranks[number]["free"], 1))
+    size, free = sizes[fullest], ranks[fullest]["free"]
     detail = (
         f"A checkpoint takes {size_text(shard * len(ranks) + copy)} with its unsharded copy. The fullest folder gets "
         f"{size_text(size)} of it and has {size_text(free)} free: room for {free // size:,.0f}."
@@ -87,7 +89,8 @@ def _disk(count: int, ranks: Measured) -> Finding:
 
 
 def _grace(count: int, ranks: Measured) -> Finding:
-    seconds, seen = _saving(count, ranks), [rank["grace"] for rank in ranks if "grace" in rank]
+    seconds = _saving(count, ranks)
+    seen = [rank["grace"] for rank in ranks if "grace" in rank]
     allowed = min(seen, default=grace.USUAL_SECONDS)
     detail = f"A save after SIGTERM takes {seconds:,.1f} s of the {'' if seen else 'assumed '}{allowed} s."
     remedy = ranks[0].get("grace remedy", grace.REMEDY)

@@ -40,7 +40,7 @@ def grace() -> Finding:
     if "SLURM_JOB_ID" in os.environ:
         notice = _slurm_notice()
         limits.append(_slurm_limit(notice))
-        if notice and not _is_heard(notice, launcher):
+        if notice and not _reaches_the_ranks(notice, launcher):
             remedy = "Use --signal=TERM@SECONDS, or --signal=B:... with a trap that sends SIGTERM to the ranks."
             faults.append(Fault(f"SLURM's --signal={notice} would end the job without a save.", remedy))
     if "KUBERNETES_SERVICE_HOST" in os.environ:
@@ -74,8 +74,8 @@ def _slurm_notice() -> str | None:
     return os.environ.get("SBATCH_SIGNAL") or (asked[1] if asked else None)
 
 
-def _is_heard(notice: str, launcher: Launcher | None) -> bool:
-    """With "B:" it goes to the batch script, whose trap we must trust. Else it goes to what srun has started."""
+def _reaches_the_ranks(notice: str, launcher: Launcher | None) -> bool:
+    """Whether SLURM's --signal leads to a save. With "B:" it goes to the batch script, whose trap we must trust."""
     flags, _, name = notice.upper().partition("@")[0].rpartition(":")
     if "B" in flags:
         return True

@@ -16,7 +16,7 @@ _USE_TORCHRUN = "Start the job with torchrun, which passes SIGTERM on and takes 
 class Launcher:
     name: str
     seconds: int | None
-    """From a SIGTERM that it passes on to its SIGKILL. None if it never kills the ranks."""
+    """The time between the SIGTERM that it forwards and its SIGKILL. None if it never kills the ranks."""
     passes_on: Collection[str]
     """The names of the signals that reach the ranks if they are sent to the command that the user has started."""
     remedy: str
@@ -34,7 +34,7 @@ def launcher_of_this_rank() -> Launcher | None:
 
 
 def _torchrun() -> Launcher:
-    """`accelerate launch` and others run it in their own process. It then has only the variables to go by."""
+    """`accelerate launch` and others run torchrun inside their own process. Then only its variables configure it."""
     from torch.distributed.run import get_args_parser
 
     arguments = _arguments_of("torchrun", "torch.distributed.run", "torch.distributed.launch")
@@ -65,7 +65,7 @@ def _deepspeed() -> Launcher:
 
 
 def _accelerate_alone() -> Launcher:
-    """For a single process it does without torchrun. Older releases have no handler, and newer ones a fixed limit."""
+    """For one process, Accelerate skips torchrun. Its older releases have no handler, and newer ones a fixed limit."""
     remedy = "Start a single process with `python` itself, or with torchrun --nproc-per-node 1."
     if hasattr(import_module("accelerate.commands.launch"), "_terminate_process_tree"):
         return Launcher("accelerate launch", 5, ["SIGTERM"], remedy)
@@ -78,7 +78,7 @@ def _is_under_accelerate() -> bool:
 
 
 def _arguments_of(*programs: str) -> list[str] | None:
-    """Those of the nearest ancestor that is Python running one of these scripts or modules."""
+    """The arguments of the nearest ancestor that is Python running one of these scripts or modules."""
     for ancestor in psutil.Process().parents():
         try:
             line: list[str] = ancestor.cmdline()

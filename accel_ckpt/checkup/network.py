@@ -22,7 +22,8 @@ _SLOW_SECONDS = 0.25
 
 def network(site: Site) -> Finding:
     cluster = site.cluster()
-    dist.all_reduce(count := torch.ones(1, device=site.device()))
+    count = torch.ones(1, device=site.device())
+    dist.all_reduce(count)
     if count.item() != cluster.world:
         return Finding("fail", f"A sum of ones over {cluster.world} ranks gave {count.item():g}.", REMEDY)
     if cluster.world == 1:
@@ -35,7 +36,8 @@ def network(site: Site) -> Finding:
     latency, last = statistics.median(meetings), cluster.world - 1
 
     # It goes to rank 0 and back to one rank only, so the cost does not grow with the job.
-    message, started = os.urandom(_LARGE_BYTES) if cluster.rank == last else b"", time.monotonic()
+    message = os.urandom(_LARGE_BYTES) if cluster.rank == last else b""
+    started = time.monotonic()
     returned = cluster.agree("doctor", lambda: message, lambda messages: messages[last], told=[last])
     if cluster.rank == last and returned != message:
         return Finding("fail", f"A message of {size_text(_LARGE_BYTES)} came back changed.", REMEDY)

@@ -12,8 +12,8 @@ from contextlib import suppress
 from importlib import import_module
 from multiprocessing.connection import Connection
 
-from accel_ckpt.checkup.crew import Crew
 from accel_ckpt.checkup.examination import examine
+from accel_ckpt.checkup.ranks import Ranks
 
 _SLOW_TO_IMPORT = ("torch._dynamo", "torch.distributed.checkpoint.state_dict")
 
@@ -31,13 +31,13 @@ def main(descriptor: int) -> None:
             import_module(module)
     gc.freeze()  # Or each check would search all that for garbage, and so copy it.
 
-    crew = Crew()
-    crew.join()
+    ranks = Ranks()
+    ranks.join()
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, _: crew.interrupt(number))
-    caller.send(examine(crew, top, mirror, count))
+        signal.signal(number, lambda number, _: ranks.interrupt(number))
+    caller.send(examine(ranks, top, mirror, count))
     watcher.join()
-    crew.leave()
+    ranks.leave()
 
 
 def _stop_once_closed(caller: Connection) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from accel_ckpt.checkup.crew import Crew
+from accel_ckpt.checkup.ranks import Ranks
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.log import logger
 
@@ -24,7 +24,7 @@ _CHOICE_OF_BACK_END = ("ACCELERATE_", "FSDP_", "PARALLELISM_CONFIG_")
 class Site:
     """Its methods change the process for good, so only a check's own process calls them."""
 
-    crew: Crew
+    ranks: Ranks
     folder: Path
     """Temporary, like `mirror`."""
     mirror: str | None
@@ -47,13 +47,13 @@ class Site:
         logger.setLevel(logging.ERROR)  # What a tiny job is warned of would only mislead.
         warnings.simplefilter("ignore", FutureWarning)
         _unset(*_CHOICE_OF_BACK_END)
-        rank, world = self.crew.rank, self.crew.world
+        rank, world = self.ranks.rank, self.ranks.world
         os.environ.update(RANK=str(rank), WORLD_SIZE=str(world), ACCELERATE_USE_DEEPSPEED=str(uses_deepspeed).lower())
         os.environ.update({"LOCAL_RANK": "0", "OMP_NUM_THREADS": "1", **os.environ})
         if world == 1:
             os.environ["LOCAL_WORLD_SIZE"] = "1"
         on_cpu = self.device().type == "cpu"
-        store = self.crew.store_of_check()
+        store = self.ranks.store_of_check()
         dist.init_process_group("gloo" if on_cpu else "nccl", store=store, rank=rank, world_size=world)
         return PartialState(cpu=on_cpu)
 

@@ -33,7 +33,7 @@ _WITHOUT = {
 
 def folder(site: Site) -> Finding:
     site.folder.mkdir(parents=True, exist_ok=True)
-    disk.write_new(site.folder / f"written-by-{site.crew.rank}", b"accel_ckpt doctor")
+    disk.write_new(site.folder / f"written-by-{site.ranks.rank}", b"accel_ckpt doctor")
     abilities, free = abilities_of(site.folder), shutil.disk_usage(site.folder).free
     detail = f"{site.folder.parent} has {size_text(free)} free."
     if lacking := [text for name, text in _WITHOUT.items() if not getattr(abilities, name)]:
@@ -57,7 +57,7 @@ def sharing(site: Site) -> Finding:
 
 
 class _Noise(engine.Contents):
-    """A file system may compress zeros."""
+    """Random bytes, because a file system may compress zeros."""
 
     def __init__(self) -> None:
         self._block = os.urandom(CHUNK)
@@ -76,7 +76,8 @@ def throughput(site: Site) -> Finding:
     while True:  # A slow disk is spared the larger files.
         began = time.monotonic()
         record = engine.write_file(path, FilePlan.end_to_end([size]), _Noise(), own_cores())
-        rate, size = size / (time.monotonic() - began), size * 4
+        rate = size / (time.monotonic() - began)
+        size *= 4
         if size > most or time.monotonic() - started > _MOST_SECONDS / 4:
             break
         path.unlink()
@@ -102,10 +103,10 @@ def absent_folders(site: Site) -> Finding:
 
 
 def remove_files(site: Site) -> Finding:
-    """Ranks that share a folder get in each other's way here, so `remove_rest` has the last word."""
+    """Ranks that share a folder get in each other's way here, so errors are left for `remove_rest` to report."""
     for top in _local_folders(site):
         shutil.rmtree(top, ignore_errors=True)
-    if site.mirror and is_url(site.mirror) and site.crew.rank == 0:
+    if site.mirror and is_url(site.mirror) and site.ranks.rank == 0:
         import fsspec
 
         files, path = fsspec.core.url_to_fs(site.mirror, use_listings_cache=False, skip_instance_cache=True)

@@ -33,7 +33,7 @@ class TinyJob:
         optimizer = torch.optim.AdamW(self._module.parameters(), lr=0.01)
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda tick: 1 / (1 + tick / 10))
         self._model, self._optimizer, self._schedule = self.accelerator.prepare(self._module, optimizer, schedule)
-        torch.manual_seed(1 + site.crew.rank)
+        torch.manual_seed(1 + site.ranks.rank)
         self.train()
 
     def train(self) -> list[float]:
@@ -41,7 +41,8 @@ class TinyJob:
         losses = []
         for _ in range(3):
             batch = torch.randn(2, _WIDTH, device=self.accelerator.device)
-            self.accelerator.backward(loss := nn.functional.mse_loss(self._model(batch), batch))
+            loss = nn.functional.mse_loss(self._model(batch), batch)
+            self.accelerator.backward(loss)
             self._optimizer.step()
             self._schedule.step()
             self._optimizer.zero_grad()
@@ -66,7 +67,8 @@ class TinyJob:
 def _accelerator(site: Site, back_end: str) -> Any:
     from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, FullyShardedDataParallelPlugin
 
-    if is_zero := back_end.startswith("ZeRO"):
+    is_zero = back_end.startswith("ZeRO")
+    if is_zero:
         import deepspeed
 
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled.
@@ -102,7 +104,9 @@ def _reason_to_skip(name: str, site: Site) -> Finding | None:
 def back_end(name: str, site: Site) -> Finding:
     if skipped := _reason_to_skip(name, site):
         return skipped
-    job, peaks, on_gpu = TinyJob(site, name), [], site.device().type == "cuda"
+    job = TinyJob(site, name)
+    on_gpu = site.device().type == "cuda"
+    peaks = []
     for mode in MODES:
         with job.manager(site.folder / f"{name}-{mode}", background=mode) as checkpoints:
             if on_gpu:
@@ -140,14 +144,15 @@ def conversion(site: Site) -> Finding:
 
     from accel_ckpt.commands.convert import convert
 
-    if skipped := _reason_to_skip(name := "ZeRO-3" if has_deepspeed() else "FSDP2", site):
+    name = "ZeRO-3" if has_deepspeed() else "FSDP2"
+    if skipped := _reason_to_skip(name, site):
         return skipped
     job = TinyJob(site, name)
     with job.manager(site.folder / "conversion") as checkpoints:
         saved = checkpoints.save_state()
     live, outputs = job.weights(), {"the unsharded copy": saved / "unsharded" / "model"}
     is_split = find_nodes("doctor", saved, Cluster.of_job(TIMEOUT)).is_split
-    if site.crew.rank:
+    if site.ranks.rank:
         return Finding("pass", "Rank 0 compares.")
     if not is_split:  # The command needs all ranks' files in one folder.
         outputs["the output of `convert`"] = Path(convert(saved, site.folder / "converted").path)

@@ -20,9 +20,10 @@ import pytest
 import torch
 
 import accel_ckpt
-from accel_ckpt.checkup import crew, forecast, grace, stack, trials
 from accel_ckpt.checkup import examination as checkup
+from accel_ckpt.checkup import forecast, grace, stack, trials
 from accel_ckpt.checkup.findings import Finding
+from accel_ckpt.checkup.ranks import Ranks
 from accel_ckpt.location import LocalPath
 from accel_ckpt.training.cluster import link, nodes
 from tests.support.command import command
@@ -33,7 +34,7 @@ from tests.support.servers import s3_server
 
 @contextmanager
 def in_this_process(*request):
-    ranks = crew.Crew()
+    ranks = Ranks()
     ranks.join()
     yield checkup.examine(ranks, *request)
     ranks.leave()
@@ -185,7 +186,7 @@ def broken_cluster(top):
         expect(examine(top, "network")["network"], "fail", "came back changed")
 
     def on_second(fault):
-        return lambda site: fault() if site.crew.rank else Finding("pass", "")
+        return lambda site: fault() if site.ranks.rank else Finding("pass", "")
 
     faults = {
         "stalls": lambda: time.sleep(100),
@@ -194,7 +195,7 @@ def broken_cluster(top):
         "prints": lambda: print("noise") or Finding("pass", ""),
     }
     steps = [checkup.Step(name, on_second(fault), "Mend it.") for name, fault in faults.items()]
-    with with_steps(steps), mock.patch.object(crew, "PATIENCE_SECONDS", 2):
+    with with_steps(steps), mock.patch("accel_ckpt.checkup.ranks.TIMEOUT_SECONDS", 2):
         outcome = command("doctor", top, "--json")
     del keeps_the_store
     return outcome
@@ -222,7 +223,7 @@ def test_faults_of_one_rank_are_named_and_hide_nothing(tmp_path):
 
 def missing_peer(top):
     os.environ["WORLD_SIZE"] = "2"
-    with mock.patch.object(crew, "PATIENCE_SECONDS", 1):
+    with mock.patch("accel_ckpt.checkup.ranks.TIMEOUT_SECONDS", 1):
         checks = examine(top, "versions")
     expect(checks["launch"], "fail", "went on alone")
     expect(checks["versions"], "pass")
