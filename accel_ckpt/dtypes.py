@@ -13,7 +13,7 @@ DType: TypeAlias = np.dtype[Any]
 
 
 def opaque(name: str) -> DType:
-    """A type whose elements can be moved and compared, but are no numbers to numpy."""
+    """A one-byte dtype for a type that numpy lacks. Its elements can be copied and compared, but not computed with."""
     return np.dtype([(name, np.uint8)])
 
 
@@ -49,7 +49,7 @@ def parse_dtype(spelling: object) -> DType:
 
 
 def is_castable(dtype: DType) -> bool:
-    """Integers are counts and 8-bit floats are codes that go with a scale: neither survives a cast."""
+    """False for integers, and for 8-bit floats, which are quantized values that go with a scale."""
     return dtype in _CASTABLE
 
 
@@ -58,7 +58,7 @@ def is_floating(dtype: DType) -> bool:
 
 
 def cast_into(source: Array, target: Array) -> None:
-    """Rounds as torch does: to nearest even, and by way of float32 when neither side is."""
+    """Rounds as torch does: to nearest even, and by way of float32 if neither dtype is float32."""
     with np.errstate(over="ignore", invalid="ignore"):
         if source.dtype != target.dtype and np.float32 not in (source.dtype, target.dtype):
             source = source.astype(np.float32)

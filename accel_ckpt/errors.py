@@ -15,7 +15,10 @@ T = TypeVar("T")
 _NO_PORT = r"(?!\d+(?:[/?#]|\W?(?:\s|$)))"
 _UNESCAPED = rf"[^/\s:\[]*:{_NO_PORT}.*"
 LOGIN = re.compile(rf"(?<=\w:/)(?P<slash>/?)(?:[^/\s?#]*(?!@{_UNESCAPED}@)|(?P<unescaped>{_UNESCAPED}))@")
-"""Of a URL, also one that `Path` has taken a slash from. A `/` in a password shows by a colon that no port follows."""
+"""The `user:password@` of a URL, even after `Path` has reduced its `://` to `:/`.
+
+A password may hold an unescaped `/`. It is told from `host:port/path` in that no number follows the colon.
+"""
 
 
 class CheckpointError(Exception):
@@ -46,7 +49,7 @@ class DifferentFoldersError(CheckpointError):
     def __init__(self, *folders: str) -> None:
         super().__init__(*folders)
         self.folders = folders
-        """By rank."""
+        """Each rank's folder, in the order of the ranks."""
 
     def __str__(self) -> str:
         names = sorted({os.path.basename(folder) for folder in self.folders})
@@ -63,7 +66,7 @@ class StrEnum(str, Enum):
 
 
 class Kind(StrEnum):
-    """What code goes by, since the wording of a cause may change."""
+    """The kind of a `Problem`. Code tests this, since the wording of a cause may change."""
 
     DAMAGED = "damaged"
     """Any fault that has no kind of its own."""
@@ -130,6 +133,15 @@ def unless_damaged(read: Callable[[], T]) -> T | None:
 
 
 @contextmanager
+def collecting_damage(problems: list[Problem]) -> Iterator[None]:
+    """Adds the block's damage to `problems` instead of raising it, so that one error can name every bad file."""
+    try:
+        yield
+    except DamageError as error:
+        problems += error.problems
+
+
+@contextmanager
 def as_damage(what: str, file: object) -> Iterator[None]:
     """Reports a file whose content has the wrong structure as damage, not as a bug of ours."""
     try:
@@ -169,12 +181,13 @@ def describe_os_error(action: str, path: object, error: OSError) -> str:
 
 
 def require_positive(name: str, value: object, kind: type[int] | type[float]) -> None:
+    wanted = "whole number" if kind is int else "number"
     if isinstance(value, bool) or not isinstance(value, Integral if kind is int else Real) or not float(value) > 0:
-        raise UsageError(f"`{name}` must be a positive {'whole ' if kind is int else ''}number, not {value!r}.")
+        raise UsageError(f"`{name}` must be a positive {wanted}, not {value!r}.")
 
 
 def escape(value: object) -> str:
-    """For a message. It escapes what a terminal would act on, so that text stays text, and drops a URL's login."""
+    """Makes a value safe to print in a message: escapes control characters, and drops a URL's login."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in without_login(str(value)))
 
 
@@ -187,7 +200,7 @@ def without_login(text: str) -> str:
 
 
 def first_few(names: Iterable[object], limit: int = 5) -> str:
-    """The first few of what may be thousands."""
+    """Lists names for a message, and only counts those past the limit."""
     listed = [escape(name) for name in names]
     return ", ".join(listed[:limit]) + (f" and {len(listed) - limit} more" if len(listed) > limit else "")
 
@@ -200,6 +213,6 @@ def size_text(count: float) -> str:
 
 
 def share_text(part: int, whole: int) -> str:
-    """Exact where rounding would make the two look equal."""
+    """Such as "1.2 GB of 3.0 GB", or in exact bytes where rounding would make the two look equal."""
     rounded = size_text(part), size_text(whole)
     return f"{part:,} of {whole:,} bytes" if rounded[0] == rounded[1] else " of ".join(rounded)

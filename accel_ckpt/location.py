@@ -32,20 +32,20 @@ BLOCK = 1 << 20
 
 
 class Span(NamedTuple):
-    """A range that is about to be read."""
+    """A range of a file that is about to be read, so that a remote location can prefetch it."""
 
     file: "Location"
     start: int
     stop: int
     data: int
-    """How many of its bytes. The rest are headers and padding."""
+    """How many of its bytes are data. The rest are headers and padding."""
     first: float
     last: float
     """When its start and its end will be needed, on any scale that the spans of one plan share."""
 
 
 class Planner(ABC):
-    """Fetches ahead for the files of one server."""
+    """Prefetches from the files of one server."""
 
     @abstractmethod
     def expecting(self, spans: Iterable[Span]) -> AbstractContextManager[None]: ...
@@ -53,7 +53,7 @@ class Planner(ABC):
 
 @contextmanager
 def expecting(spans: Iterable[Span]) -> Iterator[None]:
-    """Says what the block will read. It is only a hint: any read gives the same bytes without it."""
+    """Announces what the block will read. It is only a hint: any read gives the same bytes without it."""
     planned: dict[Planner, list[Span]] = {}
     for span in spans:
         if planner := span.file.planner:
@@ -66,10 +66,10 @@ def expecting(spans: Iterable[Span]) -> Iterator[None]:
 
 
 def read_ahead(read: Callable[["Location"], object], places: Sequence["Location"]) -> None:
-    """Before a loop that will `read` each place. A server is asked side by side, and its answers are remembered."""
+    """Warms the cache before a loop that will `read` each place, by asking a server for all of them in parallel."""
 
     def attempt(place: Location) -> None:
-        with suppress(DamageError, UnsupportedError):  # The loop meets it again, and knows what it means.
+        with suppress(DamageError, UnsupportedError):  # The caller's loop gets the same error, and handles it.
             read(place)
 
     if len(places) > 1 and places[0].planner:
@@ -81,11 +81,11 @@ class Location(ABC):
 
     @property
     def planner(self) -> Planner | None:
-        """None where a read costs no round trip."""
+        """None for a local file, where a read costs no round trip."""
         return None
 
     def fresh(self) -> Self:
-        """The same place, with nothing remembered of it."""
+        """The same location, without cached listings or contents."""
         return self
 
     @property
@@ -163,7 +163,7 @@ class Location(ABC):
 
 
 class LocalPath(Location):
-    """It shows as it was typed, and keeps its meaning when the working directory changes."""
+    """A local path that prints as it was typed, and keeps its meaning when the working directory changes."""
 
     def __init__(self, path: str | os.PathLike[str], start: str = "") -> None:
         self._typed = Path(path)
@@ -237,7 +237,7 @@ class LocalPath(Location):
 
 
 def is_closed(folder: Location) -> bool:
-    """Whether it is a folder that we may not look into, as someone's private one inside a checkpoint is."""
+    """Whether it is a folder that we have no permission to list, such as someone's private one in a checkpoint."""
     return (
         isinstance(folder, LocalPath) and os.path.isdir(folder.path) and not os.access(folder.path, os.R_OK | os.X_OK)
     )
@@ -256,6 +256,7 @@ def relative_to(folder: Location, path: object) -> str:
 
 
 def inside(folder: Location, relative: str, named_by: object) -> Location:
+    """`folder / relative`, for a name that the file `named_by` gives. Raises if the name leads out of the folder."""
     if not stays_inside(relative):
         advice = "No tool writes such a path. Do not trust this checkpoint."
         raise damaged(named_by, f"names a file outside its folder: {relative[:200]}", advice)

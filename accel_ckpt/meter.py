@@ -1,4 +1,4 @@
-"""Work reports that it goes on: a block of bytes, a file, a meeting. A thread that reports nothing has stalled."""
+"""Progress counters for the watchdog. Work advances them by the block, file or meeting, so a stall shows."""
 
 import time
 from collections.abc import Iterator
@@ -7,7 +7,7 @@ from contextvars import ContextVar
 
 
 class Meter:
-    """Counts the reports of one thread, and of the tasks that it has made."""
+    """The progress of one thread, and of the tasks that it has started."""
 
     def __init__(self) -> None:
         self.count = self.waits = 0
@@ -34,13 +34,14 @@ def advance() -> None:
 
 
 def stand_by() -> None:
-    """For a wait for a thread that has a meter of its own. It is no stall, and no work either."""
+    """Reports a wait for a thread that has its own meter. That is not a stall, but does not count as work either."""
     meter = current()
-    meter.count, meter.waits = meter.count + 1, meter.waits + 1
+    meter.count += 1
+    meter.waits += 1
 
 
 def sleep(seconds: float) -> None:
-    """For a wait that has a limit of its own, and so is no stall."""
+    """For a wait that has its own time limit, and so must not count as a stall."""
     time.sleep(seconds)
     advance()
 
@@ -56,10 +57,11 @@ def reporting_to(meter: Meter) -> Iterator[None]:
 
 @contextmanager
 def in_users_code() -> Iterator[None]:
-    """Only its start and its end are progress, whatever it reads or writes."""
+    """Around a call of the user's code. Only its start and its end count as progress, whatever it reads or writes."""
     meter = current()
     meter.count += 1
-    was, meter.is_in_users_code = meter.is_in_users_code, True
+    was = meter.is_in_users_code
+    meter.is_in_users_code = True
     try:
         with reporting_to(Meter()):
             yield

@@ -1,11 +1,11 @@
-"""A progress bar, where someone is watching."""
+"""A progress bar, shown only on a terminal."""
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 ProgressCallback = Callable[[int], None]
-"""Told of each run of bytes written. It may raise to stop the work."""
+"""Called with the number of bytes just written. It may raise to stop the work."""
 
 
 @contextmanager

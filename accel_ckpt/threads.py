@@ -1,4 +1,4 @@
-"""Work that runs side by side. Unlike an executor's threads, these never hold up the end of the process."""
+"""A thread pool of daemon threads. Unlike an executor's, they never hold up the end of the process."""
 
 import os
 import threading
@@ -39,8 +39,9 @@ class Task(Generic[T]):
         return outcome
 
     def result(self) -> T:
-        """After a failure has been raised, the next call tries again."""
-        if (outcome := self.run()).exception() and self._outcome is outcome:
+        """Runs the work if no thread has begun it, and else waits. After it has raised, the next call runs it again."""
+        outcome = self.run()
+        if outcome.exception() and self._outcome is outcome:
             self._outcome = None
         return outcome.result()
 
@@ -55,7 +56,8 @@ class Pool:
     def start(self, task: Task[T]) -> Task[T]:
         with self._lock:
             self._queue.append(task)
-            with suppress(RuntimeError):  # Some Pythons start no thread once the script has ended. `result` does it.
+            # Some Pythons start no thread once the script has ended. `Task.result` then does the work.
+            with suppress(RuntimeError):
                 if self._free:
                     threading.Thread(target=self._work, name="accel_ckpt helper", daemon=True).start()
                     self._free -= 1
@@ -76,11 +78,13 @@ class Pool:
 
 
 def in_threads(work: Callable[[T], object], items: Iterable[T], threads: int = CPU_THREADS) -> None:
-    """Unlike an executor's `map`, draws the items one at a time, and so holds no more than it is working on.
+    """Calls `work` on each item. Unlike an executor's `map`, it takes an item only when a thread is free for it.
 
-    The calling thread is one of the `threads`. It stops at the first failure, which it raises once all are idle.
+    The calling thread is one of the `threads`. The first failure stops them all, and is raised once they are idle.
     """
-    remaining, lock, errors = iter(items), threading.Lock(), list[BaseException]()
+    remaining = iter(items)
+    lock = threading.Lock()
+    errors: list[BaseException] = []
 
     def drain() -> None:
         try:

@@ -15,7 +15,7 @@ from accel_ckpt.view import LazyTensor, Shape, StridedView
 
 
 class Box(NamedTuple):
-    """Elements that lie with their first corner at `in_whole` in the whole tensor, and at `in_part` in a rank's."""
+    """A block of elements, whose first corner lies at `in_whole` in the whole tensor and at `in_part` in a rank's."""
 
     shape: Shape
     in_whole: Shape
@@ -30,7 +30,7 @@ class Placement:
     part: Shape
     boxes: tuple[Box, ...]
     name: str | None = None
-    """The whole's, if the library that split the model has renamed it."""
+    """The whole tensor's name, if the library that split the model has renamed it."""
 
     @classmethod
     def one_box(cls, whole: Shape, part: Shape, corner: Shape, name: str | None = None) -> "Placement":
@@ -50,22 +50,25 @@ class Tile(LazyTensor):
         self._source.fill(start, out)
 
 
-C = TypeVar("C", bound=Tile)
+T = TypeVar("T", bound=Tile)
 
 
-class Tiled(LazyTensor, Generic[C]):
-    """A tensor that chunks cover exactly. FSDP cuts it by rows; tensor parallelism also cuts the rows."""
+class Tiled(LazyTensor, Generic[T]):
+    """A tensor that tiles cover exactly. FSDP cuts it into rows; tensor parallelism also cuts across the rows."""
 
     __slots__ = ("_by_rows", "_first_rows", "chunks")
 
-    def __init__(self, shape: Shape, dtype: DType, chunks: Iterable[C]) -> None:
+    def __init__(self, shape: Shape, dtype: DType, chunks: Iterable[T]) -> None:
         self.chunks = sorted((chunk for chunk in chunks if chunk.numel), key=lambda chunk: chunk.corner)
         super().__init__(shape, dtype, self.chunks)
         self._first_rows = [chunk.corner[0] if shape else 0 for chunk in self.chunks]
         self._by_rows = all(chunk.shape[1:] == shape[1:] for chunk in self.chunks)
-        within = all(c + n <= size for k in self.chunks for c, n, size in zip(k.corner, k.shape, shape, strict=True))
-        if not within or sum(chunk.numel for chunk in self.chunks) != self.numel or self._overlaps():
+        covered = sum(chunk.numel for chunk in self.chunks)
+        if not all(map(self._contains, self.chunks)) or covered != self.numel or self._overlaps():
             raise ValueError(f"the chunks of a tensor of shape {list(shape)} do not cover it")
+
+    def _contains(self, tile: Tile) -> bool:
+        return all(at + size <= whole for at, size, whole in zip(tile.corner, tile.shape, self.shape, strict=True))
 
     def _overlaps(self) -> bool:
         if self._by_rows:
@@ -75,19 +78,23 @@ class Tiled(LazyTensor, Generic[C]):
         return any(((low[i] < high[:i]) & (low[:i] < high[i])).all(axis=1).any() for i in range(len(low)))
 
     def fill(self, start: int, out: Array) -> None:
-        row_size, stop = math.prod(self.shape[1:]), start + out.size
-        if self._by_rows:
-            index, position = bisect_right(self._first_rows, start // row_size) - 1, start
+        row_size = math.prod(self.shape[1:])
+        stop = start + out.size
+        if self._by_rows:  # The tiles lie end to end in the flat order.
+            index = bisect_right(self._first_rows, start // row_size) - 1
+            position = start
             while position < stop:
-                chunk, within = self.chunks[index], position - self._first_rows[index] * row_size
+                chunk = self.chunks[index]
+                within = position - self._first_rows[index] * row_size
                 count = min(chunk.numel - within, stop - position)
                 chunk.fill(within, out[position - start :][:count])
-                index, position = index + 1, position + count
-        elif row_size > BLOCK // 4:  # Such as one expert's matrix, which is too much to read for a part of it.
+                index += 1
+                position += count
+        elif row_size > BLOCK // 4:  # A row, such as one expert's matrix, is too large to read for a part of it.
             for row in range(start // row_size, -(-stop // row_size)):
                 first = max(start, row * row_size)
                 self._row(row).fill(first - row * row_size, out[first - start : (row + 1) * row_size - start])
-        else:  # Nothing is read twice, or its checksum could not be taken on the way.
+        else:  # A partial row, whole rows, and a partial row. Reading no byte twice keeps the running CRC valid.
             low = min(start + -start % row_size, stop)
             high = max(stop - stop % row_size, low)
             if start < low:
@@ -98,9 +105,12 @@ class Tiled(LazyTensor, Generic[C]):
                 self._row(high // row_size).fill(0, out[high - start :])
 
     def _row(self, row: int) -> "Tiled[Tile]":
-        held = (chunk for chunk in self.chunks if 0 <= row - chunk.corner[0] < chunk.shape[0])
-        rows = ((c, StridedView(c, (row - c.corner[0]) * math.prod(c.shape[1:]), c.shape[1:])) for c in held)
-        return Tiled(self.shape[1:], self.dtype, [Tile(chunk.corner[1:], part) for chunk, part in rows])
+        tiles = []
+        for chunk in self.chunks:
+            if 0 <= row - chunk.corner[0] < chunk.shape[0]:
+                offset = (row - chunk.corner[0]) * math.prod(chunk.shape[1:])
+                tiles.append(Tile(chunk.corner[1:], StridedView(chunk, offset, chunk.shape[1:])))
+        return Tiled(self.shape[1:], self.dtype, tiles)
 
     def _fill_rows(self, first: int, out: Array) -> None:
         rows = out.reshape(-1, *self.shape[1:])
@@ -119,6 +129,7 @@ def strides_of(shape: Shape) -> Shape:
 
 
 def index_of(corner: Shape, shape: Shape) -> int:
+    """The flat index of an element in a contiguous tensor."""
     return sum(at * stride for at, stride in zip(corner, strides_of(shape), strict=True))
 
 
@@ -127,15 +138,22 @@ def _cut(tensor: LazyTensor, of: Shape, corner: Shape, shape: Shape) -> LazyTens
 
 
 def joined(parts: Iterable[tuple[LazyTensor, Placement]]) -> Tiled[Tile]:
-    """A box that several ranks hold is taken from the first. Raises ValueError unless the boxes cover the whole."""
-    chunks, listed = dict[tuple[Shape, Shape], Tile](), list(parts)
-    for tensor, placement in listed:
-        for box in (box for box in placement.boxes if 0 not in box.shape and box[:2] not in chunks):
-            chunks[box[:2]] = Tile(box.in_whole, _cut(tensor, placement.part, box.in_part, box.shape))
-    return Tiled(listed[0][1].whole, listed[0][0].dtype, chunks.values())
+    """The whole tensor from the ranks' parts. Raises ValueError unless their boxes cover it.
+
+    A box that several ranks hold is taken from the first.
+    """
+    parts = list(parts)
+    tiles: dict[tuple[Shape, Shape], Tile] = {}
+    for tensor, placement in parts:
+        for shape, in_whole, in_part in placement.boxes:
+            if 0 not in shape and (shape, in_whole) not in tiles:
+                tiles[shape, in_whole] = Tile(in_whole, _cut(tensor, placement.part, in_part, shape))
+    tensor, placement = parts[0]
+    return Tiled(placement.whole, tensor.dtype, tiles.values())
 
 
 def part_of(whole: LazyTensor, placement: Placement | None) -> LazyTensor:
+    """A rank's part of a whole tensor."""
     if placement is None:
         return whole
     boxes = (box for box in placement.boxes if 0 not in box.shape)
@@ -145,8 +163,10 @@ def part_of(whole: LazyTensor, placement: Placement | None) -> LazyTensor:
 
 def blocks_in(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]:
     """The corners and shapes of the few boxes that make up a flat range, in its order."""
-    if start >= stop or not shape:
-        yield from [((), ())] * (start < stop)
+    if start >= stop:
+        return
+    if not shape:
+        yield (), ()
         return
     row_size = math.prod(shape[1:])
     row, within = divmod(start, row_size)

@@ -49,7 +49,7 @@ def can_place_trainer(trainer: Any) -> bool:
 
 
 def checkpoint_lister(trainer: Any) -> tuple[Any, str]:
-    """What lists the folders that Trainer deletes as `train` ends: its owner, and its name."""
+    """The owner and the name of the function that lists the folders which Trainer deletes as `train` ends."""
     from transformers import trainer as module
 
     return (trainer, "_sorted_checkpoints") if hasattr(trainer, "_sorted_checkpoints") else (module, "sort_checkpoints")
@@ -62,16 +62,16 @@ def mend_stateful_loader(loader: Any) -> None:
 
 
 def _leave_as_it_is() -> None:
-    """As later releases do."""
+    """Later releases of Accelerate make no adjustment either."""
 
 
 def knows_shuffle_buffer() -> bool:
-    """Only in the tested release of `datasets`. In another, our hooks on its shuffle might change a run's order."""
+    """Whether `datasets` is the tested release. In another, our hooks on its shuffle might change a run's order."""
     return release_numbers(sys.modules["datasets"].__version__)[:2] == (5, 2)
 
 
 def fsdp2_runs_on_cpu() -> bool:
-    """In torch 2.6 it records events on streams, which a CPU's lack."""
+    """In torch 2.6, FSDP2 records events on streams, and a CPU's streams cannot do that."""
     return hasattr(sys.modules["torch"].cpu.Stream, "record_event")
 
 
@@ -86,6 +86,6 @@ def require_names(library: str, owner: Any, names: Iterable[str]) -> None:
 
 
 def recent_deepspeed_names(optimizer: Any, names: Iterable[str]) -> list[str]:
-    """Of names that DeepSpeed 0.16 lacks and 0.20.3 has, those to rely on. A release in between may have any."""
+    """Which of these attributes to rely on. DeepSpeed 0.16 has none, 0.20.3 all, and a release in between any."""
     has_all = release_numbers(sys.modules["deepspeed"].__version__) >= (0, 20, 3)
     return [name for name in names if has_all or hasattr(optimizer, name)]

@@ -1,4 +1,4 @@
-"""The one view that every format is read onto and every output consumes."""
+"""`ModelView` and `LazyTensor`: what every format is read into, and every output is written from."""
 
 import math
 from abc import ABC, abstractmethod
@@ -52,7 +52,7 @@ class LazyTensor(ABC):
         return self.read().reshape(self.shape)
 
     def ranges(self) -> Iterator[tuple[int, int]]:
-        """Consecutive ranges that are each small enough to hold."""
+        """Splits the elements into consecutive ranges that are each small enough to hold in memory."""
         step = BLOCK // 4
         return ((start, min(start + step, self.numel)) for start in range(0, self.numel, step))
 
@@ -65,7 +65,7 @@ class LazyTensor(ABC):
         return self._sources
 
     def count_fragments(self) -> int:
-        """How many records it is read from that each hold one rank's part of a frozen parameter. It opens nothing."""
+        """How many ZeRO-3 fragments of frozen parameters it is read from. This opens no file."""
         return sum(source.count_fragments() for source in self._sources)
 
 
@@ -90,6 +90,8 @@ class Foreign(LazyTensor):
 
 
 class Cast(LazyTensor):
+    """Another tensor in a different dtype."""
+
     __slots__ = ("_source",)
 
     def __init__(self, source: LazyTensor, dtype: DType) -> None:
@@ -105,7 +107,7 @@ def cast(tensor: LazyTensor, dtype: DType) -> LazyTensor:
 
 
 def is_identical(first: LazyTensor, second: LazyTensor) -> bool:
-    """In shape, type and every bit."""
+    """Whether two tensors are equal in shape, dtype and every bit."""
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return False
     return all(bytes_of(first.read(*span)) == bytes_of(second.read(*span)) for span in first.ranges())
@@ -120,7 +122,7 @@ class StridedView(LazyTensor):
         super().__init__(shape, source.dtype, (source,))
         self._source, self._offset = source, offset
         self._strides = None if strides is None or _is_contiguous(self.shape, strides) else strides
-        reach = self.numel if self._strides is None else _reach(self.shape, self._strides)
+        reach = self.numel if self._strides is None else extent_of(self.shape, self._strides)
         if min((offset, *self.shape, *(strides or ()))) < 0 or (self.numel and offset + reach > source.numel):
             raise ValueError(f"a tensor of shape {list(self.shape)} does not fit the {source.numel} elements stored")
 
@@ -131,38 +133,62 @@ class StridedView(LazyTensor):
             self._gather(self._offset, self.shape, self._strides, start, out)
 
     def identity(self) -> object:
-        """Equal for two windows onto the same elements."""
+        """A key that is equal for two views of the same elements."""
         return self._source, self._offset, self.shape, self._strides
 
     def whole_source(self) -> LazyTensor | None:
-        """The source, if this has all of its elements in their order."""
+        """The source, if this view covers all of its elements in their order."""
         return self._source if self._strides is None and self.numel == self._source.numel else None
 
     def _gather(self, offset: int, shape: Shape, strides: Shape, start: int, out: Array) -> None:
+        """Reads whole rows at once, and recurses into a row of which only a part is wanted."""
         if _is_contiguous(shape, strides):
             self._source.fill(offset + start, out)
             return
-        row_size, done = math.prod(shape[1:]), 0
+        row_size = math.prod(shape[1:])
+        done = 0
         while done < out.size:
             row, within = divmod(start + done, row_size)
-            first, whole_rows = offset + row * strides[0], (out.size - done) // row_size
+            first = offset + row * strides[0]
+            whole_rows = (out.size - done) // row_size
             if within or not whole_rows:
                 count = min(row_size - within, out.size - done)
                 self._gather(first, shape[1:], strides[1:], within, out[done : done + count])
             else:
-                count, rows = whole_rows * row_size, (whole_rows, *shape[1:])
-                span = self._source.read(first, first + _reach(rows, strides))
+                count = whole_rows * row_size
+                rows = (whole_rows, *shape[1:])
+                span = self._source.read(first, first + extent_of(rows, strides))
                 byte_strides = [stride * span.itemsize for stride in strides]
                 out[done : done + count].reshape(rows)[...] = np.ndarray(rows, span.dtype, span, 0, byte_strides)
             done += count
 
 
 def identity_of(tensor: LazyTensor) -> object:
-    """Equal for tied tensors, which a torch file holds as views of the same elements."""
+    """A key that is equal for tied tensors, which a torch file holds as views of the same elements."""
     return tensor.identity() if isinstance(tensor, StridedView) else tensor
 
 
-def _reach(shape: Shape, strides: Shape) -> int:
+def tie_equal_views(tensors: Mapping[str, LazyTensor]) -> Weights:
+    """Gives one tensor object to all the names that view the same elements."""
+    first: dict[object, LazyTensor] = {}
+    return {name: first.setdefault(identity_of(tensor), tensor) for name, tensor in tensors.items()}
+
+
+def ties_in(named: Mapping[str, object]) -> dict[str, str]:
+    """Maps each further name of an object to its first name."""
+    first: dict[int, str] = {}
+    owners = {name: first.setdefault(id(value), name) for name, value in named.items()}
+    return {name: owner for name, owner in owners.items() if name != owner}
+
+
+def with_replaced(weights: Weights, replacements: Weights) -> Weights:
+    """As `weights | replacements`, but the names that are tied to a replaced weight get the new tensor too."""
+    by_old = {id(weights[name]): tensor for name, tensor in replacements.items() if name in weights}
+    return {name: by_old.get(id(tensor), tensor) for name, tensor in weights.items()} | replacements
+
+
+def extent_of(shape: Shape, strides: Shape) -> int:
+    """How many elements of its source a strided tensor spans, from its first to its last."""
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
@@ -189,7 +215,7 @@ class OptimizerView:
     scalars: dict[str, dict[str, Any]] = field(default_factory=dict)
     """By parameter, then by slot: numbers and one-element tensors, such as the step count."""
     opaque: set[str] = field(default_factory=set)
-    """Slots that are neither, and so cannot be cut anew for another layout."""
+    """The names of slots that are neither, and so cannot be resharded."""
 
 
 @dataclass
@@ -198,32 +224,36 @@ class ModelView:
     weights: dict[str, LazyTensor]
     """Parameters and persistent buffers in the best precision saved. Tied names share one tensor."""
     dtypes: dict[str, DType] = field(default_factory=dict)
-    """The type that the model held a weight in, where `weights` has a more precise master."""
+    """The dtype that the model held a weight in, where `weights` has its more precise master copy."""
     frozen: set[str] = field(default_factory=set)
     buffers: set[str] = field(default_factory=set)
     missing: list[str] = field(default_factory=list)
     """Weights that the checkpoint names but does not hold."""
     optimizer: OptimizerView | None = None
     trained: bool | None = None
-    """None where the files cannot tell."""
+    """Whether it was saved with an optimizer. None where the files cannot tell."""
     ranks: int = 1
     step: int | None = None
 
+    @property
+    def is_zero(self) -> bool:
+        """Whether it was read from DeepSpeed's files."""
+        return self.format.startswith("ZeRO")
+
     def as_trained(self, name: str) -> LazyTensor:
+        """A weight in the dtype that the model held it in."""
         tensor = self.weights[name]
         return cast(tensor, self.dtypes.get(name, tensor.dtype))
 
     def aliases(self) -> dict[str, str]:
-        """Each tied name, and the first name of the same tensor."""
-        first: dict[int, str] = {}
-        owners = {name: first.setdefault(id(tensor), name) for name, tensor in self.weights.items()}
-        return {name: owner for name, owner in owners.items() if name != owner}
+        """Maps each tied name to the first name of the same tensor."""
+        return ties_in(self.weights)
 
     def with_clean_names(self) -> "ModelView":
         return self.renamed(clean_names([*self.weights, *self.missing]))
 
     def renamed(self, clean: Mapping[str, str]) -> "ModelView":
-        """Names that `clean` lacks stay."""
+        """`clean` maps old names to new ones. Names that it lacks stay as they are."""
         if all(name == cleaned for name, cleaned in clean.items()):
             return self
 
@@ -251,7 +281,8 @@ WRAPPED = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_m
 def clean_names(names: Iterable[str]) -> dict[str, str]:
     """Each name without the parts that DDP, FSDP, torch.compile and activation checkpointing add."""
     cleaned = {name: name for name in names}
-    if any(map(".".join(cleaned).__contains__, WRAPPED)):
+    all_names = ".".join(cleaned)  # One search spares most models the splitting of each name.
+    if any(wrapper in all_names for wrapper in WRAPPED):
         cleaned = {name: ".".join(part for part in name.split(".") if part not in WRAPPED) for name in cleaned}
     while cleaned and all(name.startswith("module.") for name in cleaned.values()):
         cleaned = {name: clean.removeprefix("module.") for name, clean in cleaned.items()}

@@ -2,11 +2,21 @@
 
 import re
 from collections.abc import Container, Iterable
+from contextlib import suppress
 from dataclasses import replace
 
 from accel_ckpt.checkpoint.finite import ADVICE
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
-from accel_ckpt.errors import DamageError, Kind, Problem, UnsupportedError, UsageError, escape, first_few
+from accel_ckpt.errors import (
+    DamageError,
+    Kind,
+    Problem,
+    UnsupportedError,
+    UsageError,
+    collecting_damage,
+    escape,
+    first_few,
+)
 from accel_ckpt.formats.names import DCP_SUFFIX, FOR_RESUMING, RANK_RANDOM_STATE, STOCK_STATE, WEIGHTS_FILE
 from accel_ckpt.formats.reader import Findings
 from accel_ckpt.formats.registry import reader_for
@@ -25,8 +35,10 @@ def files_to_check(checkpoint: SavedCheckpoint) -> dict[str, int]:
     if checkpoint.manifest:
         return {name: record.size for name, record in checkpoint.manifest.files.items()}
     folder = checkpoint.folder
-    places = [folder / name for name in folder.names() if checkpoint.is_whole_folder and STOCK_STATE.fullmatch(name)]
-    if str(checkpoint.path) == str(folder):  # Where OLMo keeps each rank's trainer state.
+    places = []
+    if checkpoint.is_whole_folder:
+        places += [folder / name for name in folder.names() if STOCK_STATE.fullmatch(name)]
+    if str(checkpoint.path) == str(folder):  # OLMo keeps each rank's trainer state in train/.
         places += [folder / "train" / name for name in (folder / "train").names() if _RANK_STATE.fullmatch(name)]
     places += [model.location for model in checkpoint.all_models.values()]
     files = {relative_to(folder, file): file for place in places for file in reader_for(place).files()}
@@ -48,12 +60,10 @@ def check_files(checkpoint: SavedCheckpoint, names: Iterable[str], proved: Conta
         return Findings(_against_manifest(checkpoint, names))
     findings = Findings()
     for name in names:
-        try:
+        with collecting_damage(findings.problems):
             found = reader_for(checkpoint.folder / name if name else checkpoint.folder).check(proved)
-        except DamageError as error:
-            found = Findings(list(error.problems))
-        findings.problems += found.problems
-        findings.unproved += found.unproved
+            findings.problems += found.problems
+            findings.unproved += found.unproved
     return findings
 
 
@@ -62,7 +72,7 @@ def _against_manifest(checkpoint: SavedCheckpoint, names: Iterable[str], thoroug
 
 
 def changes_in(checkpoint: SavedCheckpoint) -> list[str]:
-    """What to say of the user's changes that the checks so far have accepted."""
+    """Notes for the user on the files that were edited after the save, and that the checks so far have accepted."""
     if not (checkpoint.manifest and checkpoint.checker.changed):
         return []
     names = first_few(sorted(set(checkpoint.checker.changed)), 10)
@@ -79,7 +89,7 @@ def has_intact_weights(folder: Location, problems: Iterable[Problem]) -> bool:
 
 
 def with_way_on(checkpoint: SavedCheckpoint, problems: list[Problem]) -> list[Problem]:
-    """People delete an optimizer's state to free space."""
+    """Adds advice on how to go on if the weights are intact. People often delete an optimizer's state to free space."""
     if not (problems and has_intact_weights(checkpoint.folder, problems)):
         return problems
     advice = (
@@ -92,7 +102,7 @@ def with_way_on(checkpoint: SavedCheckpoint, problems: list[Problem]) -> list[Pr
 
 
 def recorded_divergence(checkpoint: SavedCheckpoint) -> list[Problem]:
-    """What its save found in the live weights and the optimizer's state."""
+    """A problem if the save found NaN or Inf in the live weights or the optimizer's state."""
     if not (checkpoint.manifest and checkpoint.manifest.health in ("inf", "nan")):
         return []
     return [Problem(str(checkpoint.folder), "is not finite: it was saved with NaN or Inf", ADVICE, Kind.NOT_FINITE)]
@@ -105,8 +115,9 @@ def check_completeness(checkpoint: SavedCheckpoint) -> list[Problem]:
     problems = [problem for model in checkpoint.models.values() for problem in model.problems()]
     matches = [match for name in checkpoint.folder.names() if (match := RANK_RANDOM_STATE.fullmatch(name))]
     if matches and checkpoint.is_whole_folder and not checkpoint.remains:
-        world = stock_world_size(checkpoint) if not problems else 1 + max(int(match[2]) for match in matches)
-        for rank in sorted(set(range(world)) - {int(match[2]) for match in matches})[:100]:
+        present = {int(match[2]) for match in matches}
+        world = 1 + max(present) if problems else stock_world_size(checkpoint)  # That reads the models' files.
+        for rank in sorted(set(range(world)) - present)[:100]:
             file = checkpoint.folder / f"{matches[0][1]}{rank}{matches[0][3]}"
             advice = f"Rank {rank} wrote it, or was stopped before it could. Fetch it, or use another checkpoint."
             problems.append(Problem(str(file), "is missing", advice, Kind.MISSING))
@@ -114,20 +125,17 @@ def check_completeness(checkpoint: SavedCheckpoint) -> list[Problem]:
 
 
 def check_quickly(checkpoint: SavedCheckpoint) -> list[Problem]:
-    """What sizes, headers and last bytes show. On a server, the listed sizes do, which cost no further request."""
+    """Checks only sizes, headers and last bytes. On a server it checks only listed sizes, which cost no request."""
     folder = checkpoint.folder
     if checkpoint.manifest:
         files = checkpoint.manifest.files
-        in_doubt = (n for n in files if not (folder.planner and _has_size(folder / n, files[n].size)))
+        in_doubt = (name for name in files if not (folder.planner and _has_size(folder / name, files[name].size)))
         return _against_manifest(checkpoint, in_doubt, thorough=False)
     problems = check_completeness(checkpoint)
-    for name in filter(_OPTIMIZER_FILE.fullmatch, folder.names() if checkpoint.is_whole_folder else ()):
-        try:
-            read_torch_file(folder / name)
-        except DamageError as error:
-            problems += error.problems
-        except UnsupportedError:  # What we cannot read need not be damaged.
-            continue
+    if checkpoint.is_whole_folder:
+        for name in filter(_OPTIMIZER_FILE.fullmatch, folder.names()):
+            with collecting_damage(problems), suppress(UnsupportedError):  # What we cannot read need not be damaged.
+                read_torch_file(folder / name)
     return problems
 
 
@@ -136,15 +144,9 @@ def _has_size(file: Location, size: int) -> bool:
 
 
 def sound_view(checkpoint: SavedCheckpoint, model: SavedModel, with_optimizer: bool = False) -> ModelView:
-    """A model's view, once all is checked that the CRCs of what is read from it will not show."""
-    if manifest := checkpoint.manifest:
-        own = [path := relative_to(checkpoint.folder, model.location), f"{MODEL_INFO}/{model.name}"]
-        if "/" in path:  # A save hook's folder, or the copy that is left of a checkpoint: all of it, with its config.
-            own[0] = path.rpartition("/")[0]
-        elif WEIGHTS_FILE.fullmatch(path):
-            own += filter(WEIGHTS_FILE.fullmatch, manifest.files)
-        own += [model.optimizer.name] if with_optimizer and model.optimizer else []
-        names = [name for name in manifest.files if any(f"{name}/".startswith(f"{entry}/") for entry in own)]
+    """A model's view, after checking everything except tensors that have CRCs, which are checked as they are read."""
+    if checkpoint.manifest:
+        names = _files_of(checkpoint, model, with_optimizer)
         with_crcs = {name for name in names if name.endswith((".pt", ".bin", DCP_SUFFIX))}
         read_ahead(lambda file: tail_of(file, file.size()), [checkpoint.folder / name for name in with_crcs])
         problems = _against_manifest(checkpoint, with_crcs, thorough=False)
@@ -157,13 +159,35 @@ def sound_view(checkpoint: SavedCheckpoint, model: SavedModel, with_optimizer: b
         raise DamageError(*first_for_each_file(problems))
     checkpoint.notes += [note for note in changes_in(checkpoint) if note not in checkpoint.notes]
     view = model.view(with_optimizer)
-    if model.location.is_file() and (fault := emptied_by_zero3(model.location, view)):
-        raise UnsupportedError(f"{fault} Use the checkpoint's shards, which hold the weights.")
+    if model.location.is_file():
+        require_gathered(model.location, view)
     return view
 
 
+def _files_of(checkpoint: SavedCheckpoint, model: SavedModel, with_optimizer: bool) -> list[str]:
+    """The files in the manifest that belong to a model."""
+    assert checkpoint.manifest
+    listed = checkpoint.manifest.files
+    path = relative_to(checkpoint.folder, model.location)
+    own = [f"{MODEL_INFO}/{model.name}"]
+    if "/" in path:  # A save hook's folder, or an unsharded copy: all of it, with its config.
+        own.append(path.rpartition("/")[0])
+    else:
+        own.append(path)
+        if WEIGHTS_FILE.fullmatch(path):
+            own += filter(WEIGHTS_FILE.fullmatch, listed)
+    if with_optimizer and model.optimizer:
+        own.append(model.optimizer.name)
+    return [name for name in listed if any(f"{name}/".startswith(f"{entry}/") for entry in own)]
+
+
+def require_gathered(file: object, view: ModelView) -> None:
+    if fault := emptied_by_zero3(file, view):
+        raise UnsupportedError(f"{fault} Use the checkpoint's shards, which hold the weights.")
+
+
 def emptied_by_zero3(file: object, view: ModelView) -> str | None:
-    """Says so if the file has the empty tensors that ZeRO-3 leaves in place of a model's parameters."""
+    """A message if the file has the empty tensors that ZeRO-3 leaves in place of a model's parameters."""
     if empty := [name for name, tensor in view.weights.items() if tensor.shape == (0,) and name.endswith("weight")]:
         return f"{escape(file)} has no values for {first_few(empty)}: it was saved under ZeRO-3 without gathering them."
     return None
@@ -177,7 +201,7 @@ def only_weights(folder: object) -> UsageError:
 
 
 def absent_ranks(checkpoint: SavedCheckpoint) -> str | None:
-    """For one node's part of a checkpoint that was saved to node-local disks."""
+    """Advice for the user, if this is only one node's part of a checkpoint that was saved to node-local disks."""
     if not (manifest := checkpoint.manifest) or not manifest.nodes:
         return None
     ranks = {record.rank for name, record in manifest.files.items() if not (checkpoint.folder / name).is_file()}
@@ -190,7 +214,7 @@ def absent_ranks(checkpoint: SavedCheckpoint) -> str | None:
 
 
 def stock_world_size(checkpoint: SavedCheckpoint) -> int:
-    """For want of a manifest: what the engines recorded, or else the highest rank with a random state."""
+    """The world size of a checkpoint without a manifest: from DeepSpeed's files, or else from the random states."""
     if checkpoint.remains:
         return checkpoint.remains.world_size
     ranks = [int(match[2]) + 1 for name in checkpoint.folder.names() if (match := RANK_RANDOM_STATE.fullmatch(name))]

@@ -1,10 +1,14 @@
-"""What lies with a model and goes into each export of it: all but training state, its copies and private files."""
+"""A model's companions: the files beside its weights that each export copies, such as its tokenizer and its code.
+
+Training state, other copies of the weights and private files are not companions.
+"""
 
 import fnmatch
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -25,7 +29,7 @@ WEIGHTS_PATTERNS = [*_PART_PATTERNS, *(f"*.{suffix}" for suffix in (*_OTHER_SUFF
 """Files of tensors or pickles, in any framework's format, and archives that may hold them."""
 _NAMED_LIKE_STATE = re.compile(r"optim|sched|state|args|rng|rank_?\d", re.IGNORECASE)
 _SMALLEST_COPY = 0.1
-"""Of a model's bytes. Quantized from 32 bits to 4, it still has an eighth of them."""
+"""The share of a model's bytes below which a file cannot be a copy of it. From 32 bits to 4, an eighth remains."""
 RUN_PATTERNS = [
     *"accel_ckpt.* *checkpoint[-_][0-9]* checkpoints latest_universal fsdp_config.json data.pt engine*.bin".split(),
     *"runs logs wandb mlruns swanlog *.log *.out *.err events.out.tfevents.*".split(),
@@ -35,7 +39,7 @@ RUN_PATTERNS = [
 _PRIVATE_PATTERNS = (
     ".* __pycache__ *.pyc training_args.[!p]* *.env *.pem *.key id_rsa* id_ed25519* token *credentials*".split()
 )
-"""At any depth. Trainer's arguments may hold a token for the Hub."""
+"""Never copied, at any depth. Trainer's arguments are among them because they may hold a token for the Hub."""
 _OF_A_TOKENIZER = re.compile(
     r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab|merges|tekken|bpe)\.(?!py$)[^/]+"
     r"|[^/]+\.(model|spm|tiktoken)|chat_template\.jinja|additional_chat_templates/.+"
@@ -50,17 +54,19 @@ class Companions:
     files: dict[str, Location] = field(default_factory=dict)
     """By their paths below the model's folder. The configs are not among them, since an export may change those."""
     left: list[str] = field(default_factory=list)
-    """What the user may miss: further weights, links that lead elsewhere, and folders that cannot be read."""
+    """What was not copied but may be missed: further weights, links that lead elsewhere, and unreadable folders."""
 
 
 def companions_in(
     folder: Location, skipped: Collection[str] = (), model_bytes: Callable[[], int] | None = None
 ) -> Companions:
-    """`skipped` are paths, as text, that the caller deals with itself.
+    """The companions in a model's folder. `skipped` are paths, as text, that the caller deals with itself.
 
-    `model_bytes` is for the folder of the very weights that are exported. Another's parts may not go with those.
+    `model_bytes` gives the model's size, by which a small extra part, such as a projector, is told from a copy. Pass it
+    only for the folder of the very weights that are exported: another folder's parts may not match those.
     """
-    found, named = Companions(), None
+    found = Companions()
+    named = None
     for entry in folder.names():
         if str(folder / entry) in skipped or _is_of_the_run(entry):
             continue
@@ -68,25 +74,29 @@ def companions_in(
         if not any(map(has_weights, files)):
             found.files |= {n: file for n, file in files.items() if n != CONFIG and file.name != ADAPTER_CONFIG}
             continue
-        named = named_in(folder) if named is None else named
-        is_adapter = f"{entry}/{ADAPTER_CONFIG}" in files and not _is_a_whole_models(folder)
+        if named is None:
+            named = named_in(folder)
+        is_adapter = f"{entry}/{ADAPTER_CONFIG}" in files and not _holds_a_whole_model(folder)
         if entry not in named and (is_adapter or entry.startswith("trained_outside_adapter.")):
             continue  # The export writes those itself.
-        if entry in named or (model_bytes and _is_a_part(folder, entry, files, model_bytes)):
+        if entry in named or (model_bytes and _is_extra_part(folder, entry, files, model_bytes)):
             found.files |= {n: file for n, file in files.items() if not is_adapter or file.name != ADAPTER_CONFIG}
         else:
             found.left.append(entry)
     return found
 
 
-def _is_a_whole_models(folder: Location) -> bool:
+def _holds_a_whole_model(folder: Location) -> bool:
     names = folder.names()
     has_a_model = any(WEIGHTS_FILE.fullmatch(name) and not name.startswith("adapter_") for name in names)
     return has_a_model and CONFIG in names and ADAPTER_CONFIG not in names and not form_of(folder)
 
 
-def _is_a_part(folder: Location, entry: str, files: Mapping[str, Location], model_bytes: Callable[[], int]) -> bool:
-    """Such as a projector or a speech codec. The model in another format or of another step must not come along."""
+def _is_extra_part(folder: Location, entry: str, files: Mapping[str, Location], model_bytes: Callable[[], int]) -> bool:
+    """Whether these weights are a further part of the model, such as a projector or a speech codec.
+
+    A copy of the model in another format, or from another step, is not.
+    """
     weights = [name for name in files if has_weights(name)]
     if not all(_matches(name, _PART_PATTERNS) for name in weights):
         return False
@@ -101,7 +111,9 @@ def _is_a_part(folder: Location, entry: str, files: Mapping[str, Location], mode
 
 
 def _config_in(folder: Location) -> dict[str, Any]:
-    return (CONFIG in folder.names() and unless_damaged(lambda: read_json(folder / CONFIG))) or {}
+    if CONFIG not in folder.names():
+        return {}
+    return unless_damaged(lambda: read_json(folder / CONFIG)) or {}
 
 
 def has_weights(name: str) -> bool:
@@ -133,7 +145,7 @@ def named_in(folder: Location) -> set[str]:
     for name in folder.names():
         is_own_code = name.endswith(".py") and "auto_map" in config and not _is_of_the_run(name)
         if (name == MODULES or is_own_code) and (folder / name).is_file():
-            text = unless_damaged(lambda: read_text(folder / name)) or ""  # noqa: B023
+            text = unless_damaged(partial(read_text, folder / name)) or ""
             named.update(re.findall(r"""["']([\w.-]+)(?=["'/])""", text))
             named.update(re.findall(r"from \.(\w+)", text))
     return named
@@ -149,7 +161,7 @@ def _is_of_the_run(entry: str) -> bool:
 
 
 def _files_at(top: Location, name: str, left: list[str], above: tuple[Path, ...]) -> Iterator[tuple[str, Location]]:
-    """`above` are the real paths of the folders on the way here."""
+    """The files at or below `top / name`. `above` are the real paths of the folders on the way, to detect a loop."""
     entry = top / name
     if _matches(entry.name, _PRIVATE_PATTERNS):
         return
@@ -169,17 +181,18 @@ def _files_at(top: Location, name: str, left: list[str], above: tuple[Path, ...]
 
 
 def _may_follow(top: Path, link: Path) -> bool:
-    """A link could put any file of this machine into a folder that is about to be shared."""
-    top, real = top.resolve(), Path(os.path.realpath(link))
+    """Whether a link is safe to follow. One could put any file of this machine into a folder that is to be shared."""
+    top = top.resolve()
+    real = Path(os.path.realpath(link))
     if not os.path.exists(real):
         return False
     if top in real.parents:
         return True
     target = Path(os.path.normpath(link.parent.resolve() / os.readlink(link)))
     snapshots = [folder for folder in top.parents if folder.name == "snapshots"]
-    if snapshots and target.parent == snapshots[0].parent / "blobs":  # So the Hub's cache keeps each file.
+    if snapshots and target.parent == snapshots[0].parent / "blobs":  # The Hub's cache links each file like this.
         return True
-    if real.parent.name == "blobs" and real.parent.parent.name.startswith("models--"):  # A folder linked into it.
+    if real.parent.name == "blobs" and real.parent.parent.name.startswith("models--"):  # A link into that cache.
         return True
     # People link a base's tokenizer and code into a checkpoint.
     return target.name == link.name and bool(SETTINGS_FILE.fullmatch(link.name) or link.suffix == ".py")

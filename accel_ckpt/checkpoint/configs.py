@@ -36,7 +36,7 @@ _OTHER_FORMATS = ("onnx", "openvino", "coreml", "original")
 
 class Configs(NamedTuple):
     model: dict[str, Any] | None
-    """For an adapter, its base's."""
+    """The model's config.json. For an adapter, that of its base."""
     adapters: dict[str, dict[str, Any]]
     files: dict[str, Location]
     """The model's companions, to be copied as they are."""
@@ -45,27 +45,32 @@ class Configs(NamedTuple):
     files_of_base: dict[str, Location]
     """What the save recorded of an adapter's base. It belongs with a merged model, and not with the adapter."""
     left: list[str]
-    """What lies with the model and is no companion, though it may be missed."""
+    """As in `Companions`."""
 
 
 def find_configs(checkpoint: SavedCheckpoint, model: SavedModel, given: Address | None) -> Configs:
-    own = _places_of(checkpoint, model)
-    named_file, places, found = None, list(own), companions_of(checkpoint, model)
+    """`given` is the user's `--config`, which takes precedence over what the checkpoint holds."""
+    own_places = _places_of(checkpoint, model)
+    places = list(own_places)
+    found = companions_of(checkpoint, model)
+    config_file = None
     if given is not None:
         source = config_source(given)
-        named_file = source if source.is_file() and source.name != ADAPTER_CONFIG else None
+        if source.is_file() and source.name != ADAPTER_CONFIG:
+            config_file = source
         places.insert(0, source.parent if source.is_file() else source)
-        if source.is_dir() or _is_a_models(source.parent):
+        if source.is_dir() or _is_model_folder(source.parent):
             trained = {name: file for name, file in found.files.items() if has_weights(name)}
             found.files = combined(companions_in(places[0], {str(source)}).files, found.files) | trained
-    config_file = named_file or next((place / CONFIG for place in places if (place / CONFIG).is_file()), None)
+    config_file = config_file or next((place / CONFIG for place in places if (place / CONFIG).is_file()), None)
     config = read_json(config_file) if config_file else None
     of_base = companions_in(model.info / "base", {str(model.info / "base" / ADAPTERS)}).files if model.info else {}
-    return Configs(config, next(filter(None, map(_adapters_in, places)), {}), found.files, own, of_base, found.left)
+    adapters: dict[str, dict[str, Any]] = next(filter(None, map(_adapters_in, places)), {})
+    return Configs(config, adapters, found.files, own_places, of_base, found.left)
 
 
 def _places_of(checkpoint: SavedCheckpoint, model: SavedModel) -> list[Location]:
-    """The best first."""
+    """The checkpoint's folders that may hold the model's config and companions, the best first."""
     folder = checkpoint.folder
     places = [folder / UNSHARDED / model.name, folder / model.name, folder]
     if isinstance(model.reader, RankFilesReader):
@@ -78,17 +83,18 @@ def _places_of(checkpoint: SavedCheckpoint, model: SavedModel) -> list[Location]
 
 
 def companions_of(checkpoint: SavedCheckpoint, model: SavedModel) -> Companions:
-    """From each of the checkpoint's folders that may hold the model's files. Every export takes them from here."""
+    """The model's companions, from all of the checkpoint's folders that may hold some."""
     folder, manifest, places = checkpoint.folder, checkpoint.manifest, _places_of(checkpoint, model)
     skipped = [*places, *(folder / name for name in checkpoint.all_models)]
     for saved in checkpoint.all_models.values():
         skipped += filter(None, (saved.location, saved.optimizer))
     if model.info:
         skipped += [model.info / name for name in (PARAMETERS, FINGERPRINT, STORED_PLAN)]
-        del places[1]
+        del places[1]  # The files in `base/` are those of an adapter's base.
     is_beside_trainers = manifest and manifest.layout == "trainer" and manifest.models[0].name != model.name
-    found, model_bytes = Companions(), cache(partial(_bytes_of, model))
-    for place in filter(_is_a_models, places):
+    found = Companions()
+    model_bytes = cache(partial(_bytes_of, model))
+    for place in filter(_is_model_folder, places):
         here = companions_in(place, set(map(str, skipped)), model_bytes)
         if is_beside_trainers and place is folder:  # The rest of it belongs to Trainer's own model.
             here = Companions({name: file for name, file in here.files.items() if is_of_a_tokenizer(name)})
@@ -103,8 +109,8 @@ def _bytes_of(model: SavedModel) -> int:
         return 0
 
 
-def _is_a_models(folder: Location) -> bool:
-    """A lone weights file or config may lie anywhere, and what lies around it is then none of the model's."""
+def _is_model_folder(folder: Location) -> bool:
+    """Whether the folder's files belong to a model. A lone weights file or config may lie among unrelated ones."""
     names = folder.names()
     if any(SETTINGS_FILE.fullmatch(name) for name in names if name != CONFIG) or (names and form_of(folder)):
         return True
@@ -133,7 +139,7 @@ def is_hub_name(name: str) -> bool:
 
 
 def folder_at_hand(name: str) -> Path | None:
-    """The one with this model's config: a local one, or one in the Hub's cache. Nothing is fetched."""
+    """The local folder of this name, or the model's in the Hub's cache, if it has a config. Nothing is fetched."""
     file: object = str(Path(name, CONFIG))
     if not Path(name).is_dir() and is_hub_name(name):
         from huggingface_hub import try_to_load_from_cache
@@ -143,7 +149,7 @@ def folder_at_hand(name: str) -> Path | None:
 
 
 def companions_from_hub(name: str, revision: str | None = None) -> Location:
-    """The folder in the Hub's cache, with the config and all that the model needs beside its own weights."""
+    """Downloads a model's config and companions, and returns their folder in the Hub's cache."""
     folder = from_hub(name, revision)
     named = named_in(folder)
     wanted = [f"{part}/*" for part in folder.names() if part in named and (folder / part).is_dir()]
@@ -152,7 +158,7 @@ def companions_from_hub(name: str, revision: str | None = None) -> Location:
 
 
 def from_hub(name: str, revision: str | None = None, only: Iterable[str] = ()) -> Location:
-    """The folder in the Hub's cache, with the files that match `only`, or else with all that hold no weights."""
+    """Downloads the files that match `only`, or else all that hold no weights. Returns their folder in the cache."""
     from huggingface_hub import snapshot_download
 
     unwanted = [*WEIGHTS_PATTERNS, *(f"{folder}/*" for folder in (*RUN_PATTERNS, *_OTHER_FORMATS))]

@@ -16,7 +16,7 @@ from accel_ckpt.formats.names import (
 )
 from accel_ckpt.formats.rank_files.reader import roles_in
 from accel_ckpt.formats.registry import READERS, is_part, model_keys
-from accel_ckpt.formats.state_dict import indexed_files, is_index
+from accel_ckpt.formats.state_dict import indexed_files
 from accel_ckpt.formats.text import read_text
 from accel_ckpt.formats.zero.files import is_tag_folder
 from accel_ckpt.location import Location, is_closed
@@ -32,14 +32,19 @@ _NOT_WEIGHTS = re.compile(
 
 
 def with_hooks_models(checkpoint: SavedCheckpoint) -> SavedCheckpoint:
-    folder, models, files = checkpoint.folder, checkpoint.models, _written_by_hooks(checkpoint)
+    """The checkpoint with `by_hooks` filled in: the models that Accelerate's save hooks wrote into it."""
+    folder, models = checkpoint.folder, checkpoint.models
+    files = _written_by_hooks(checkpoint)
     if not (models or checkpoint.manifest) and (not files or len(_weights_files(folder)) == 1):
         for name in _lone_weights(folder):  # A hook's only file at the top is the checkpoint's model.
             models = {_LORA: SavedModel(_LORA, folder / name)} if name in LORA_NAMES else _models_at(folder / name)
     taken = {str(model.location) for model in models.values()}
-    # A folder may have the name that `models=` gave to the shards beside it.
-    places = {f"{name}/" if name in models else name: folder / file for name, file in files.items()}
-    by_hooks = {name: SavedModel(name, file) for name, file in places.items() if str(file) not in taken}
+    by_hooks = {}
+    for name, file in files.items():
+        if name in models:  # A folder may have the name that `models=` gave to the shards beside it.
+            name = f"{name}/"
+        if str(folder / file) not in taken:
+            by_hooks[name] = SavedModel(name, folder / file)
     return replace(checkpoint, models=models, by_hooks=by_hooks)
 
 
@@ -49,24 +54,29 @@ def _written_by_hooks(checkpoint: SavedCheckpoint) -> dict[str, str]:
     if manifest:
         files = list(manifest.files)
     else:
-        names = _open_names(folder) if checkpoint.is_whole_folder and _is_accelerates(folder) else []
+        names = _open_names(folder) if checkpoint.is_whole_folder and _is_from_accelerate(folder) else []
         folders = [name for name in names if not (name.startswith(".") or STOCK_FOLDER.fullmatch(name))]
         files = [*names, *(f"{name}/{below}" for name in folders for below in (folder / name).names())]
     if TRAINER_STATE in files:  # Trainer runs no hooks. Its folders are parts of its one model.
         return {}
-    found = {_LORA: lora} if (lora := next((name for name in LORA_NAMES if name in files), None)) else {}
+    found: dict[str, str] = {}
+    for name in LORA_NAMES:
+        if name in files:
+            found.setdefault(_LORA, name)
     for wanted in (*WEIGHTS_NAMES, *LORA_NAMES):
-        for file in (file for file in files if file.partition("/")[2] == wanted):
-            found.setdefault(file.partition("/")[0], file)
+        for file in files:
+            top, _, below = file.partition("/")
+            if below == wanted:
+                found.setdefault(top, file)
     return dict(sorted(found.items()))
 
 
 def _open_names(folder: Location) -> list[str]:
-    """A private folder that was added is none of our business. One that the save wrote must be read, or reported."""
+    """The entries, less unreadable folders that someone added. One that the save wrote stays, to be reported."""
     return [name for name in folder.names() if STOCK_FOLDER.fullmatch(name) or not is_closed(folder / name)]
 
 
-def _is_accelerates(folder: Location) -> bool:
+def _is_from_accelerate(folder: Location) -> bool:
     names = folder.names()
     return TRAINER_STATE not in names and any(name.startswith("random_states_") for name in names)
 
@@ -80,7 +90,7 @@ def open_exactly(folder: Location) -> SavedCheckpoint | None:
 
 
 def open_as_stock(folder: Location) -> SavedCheckpoint | None:
-    """Whatever its manifest says, and however damaged that is."""
+    """Opens a folder by its files' names alone, whatever its manifest says and however damaged that is."""
     return _as_stock(folder, SavedCheckpoint(folder, positioned_models(folder)))
 
 
@@ -99,9 +109,10 @@ def _as_stock(folder: Location, checkpoint: SavedCheckpoint) -> SavedCheckpoint 
             return replace(open_single(folder / name), folder=folder, is_whole_folder=True)
     if checkpoint.models:
         return checkpoint
-    if _is_accelerates(folder) and not weights_file_in(folder):  # Then only a hook can have written weights.
+    if _is_from_accelerate(folder) and not weights_file_in(folder):  # Then only a hook can have written weights.
         return checkpoint if _weights_files(folder) or _written_by_hooks(checkpoint) else None
-    files = [name] if (name := weights_file_in(folder)) else _lone_weights(folder)
+    name = weights_file_in(folder)
+    files = [name] if name else _lone_weights(folder)
     optimizer = folder / "optimizer.pt" if "optimizer.pt" in names else None
     return SavedCheckpoint(folder, _models_at(folder / files[0], optimizer)) if files else None
 
@@ -129,7 +140,7 @@ def _lone_weights(folder: Location) -> list[str]:
 
 
 def open_single(location: Location) -> SavedCheckpoint:
-    """One model's own file or folder. A manifest beside it still vouches for it."""
+    """Opens one model's own file or folder. A manifest beside it is still used to check it."""
     if form_of(location.parent) is Form.COMPLETE:
         whole = open_folder(location.parent)
         if models := {name: model for name, model in whole.models.items() if model.location.name == location.name}:
@@ -139,17 +150,21 @@ def open_single(location: Location) -> SavedCheckpoint:
 
 
 def _models_at(location: Location, optimizer: Location | None = None) -> dict[str, SavedModel]:
-    """A file or folder may hold several, each under a key."""
+    """The models in one file or folder. It may hold several, each under a key."""
     if len(keys := model_keys(location)) < 2:
         return {"model": SavedModel("model", location, optimizer)}
     return {key or "model": SavedModel(key or "model", location, key=key) for key in keys}
 
 
 def index_naming(file: Location) -> Location | None:
-    indexes = (file.parent / name for name in file.parent.names() if name.endswith(INDEX_SUFFIX) and name[0] != ".")
+    """The index beside a shard, such as model-00001-of-00004.safetensors, that lists it."""
     if not re.search(rf"{SHARD_NUMBER}\.", file.name):
         return None
-    return next((index for index in indexes if is_index(index) and file.name in indexed_files(index)), None)
+    for name in file.parent.names():
+        index = file.parent / name
+        if name.endswith(INDEX_SUFFIX) and not name.startswith(".") and file.name in indexed_files(index):
+            return index
+    return None
 
 
 def tags_in(folder: Location) -> list[str]:
@@ -157,5 +172,5 @@ def tags_in(folder: Location) -> list[str]:
 
 
 def latest_tag(folder: Location) -> str | None:
-    """What DeepSpeed's own loader would take."""
+    """The tag that DeepSpeed's own loader would take."""
     return unless_damaged(lambda: read_text(folder / LATEST).strip()) if LATEST in folder.names() else None

@@ -1,4 +1,4 @@
-"""NaN and Inf among the weights: a sound file of a run that had diverged."""
+"""Finds NaN and Inf in weights. A file that holds them is intact, but its run had diverged."""
 
 from collections.abc import Iterable
 
@@ -13,7 +13,7 @@ ADVICE = "The run had diverged when this was saved. Go back to an earlier checkp
 
 
 def first_not_finite(elements: Array) -> int | None:
-    if elements.dtype.name in ("bfloat16", "float16"):  # Their own isfinite goes one element at a time.
+    if elements.dtype.name in ("bfloat16", "float16"):  # numpy's isfinite is slow for these, so look at the bits first.
         exponent = 0x7F80 if elements.dtype.name == "bfloat16" else 0x7C00
         if (elements.view(np.uint16) & 0x7FFF).max() < exponent:
             return None
@@ -46,7 +46,7 @@ def problems_of(watched: Iterable[FiniteCheck]) -> list[Problem]:
 
 
 def watch(weights: dict[str, LazyTensor], buffers: set[str]) -> list[FiniteCheck]:
-    """Puts a watch on each parameter, in place. Buffers are exempt: masks hold -Inf on purpose."""
+    """Wraps each parameter in a `FiniteCheck`, in place. Buffers are exempt: masks hold -Inf on purpose."""
     watched: dict[int, FiniteCheck] = {}
     for name, tensor in weights.items():
         if name not in buffers and is_floating(tensor.dtype):

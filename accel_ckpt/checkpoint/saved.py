@@ -56,8 +56,9 @@ class SavedModel:
     location: Location
     """Its file or folder, in any format."""
     optimizer: Location | None = None
-    """Its optimizer's file or DCP folder, where that lies apart."""
+    """Its optimizer's file or DCP folder, if that is separate from the model's."""
     info: Location | None = None
+    """The folder in which our save recorded its config, its parameters and its export plan."""
     key: str | None = None
     """Its outer key, in a DCP folder or a torch file that holds several models."""
 
@@ -71,7 +72,7 @@ class SavedModel:
         return self.reader.shards if isinstance(self.reader, ZeroReader) else None
 
     def problems(self) -> list[Problem]:
-        """What its structure shows without reading tensors: missing, cut and mixed-up files."""
+        """Missing, truncated and mixed-up files, as far as they show without reading tensors."""
         try:
             return self.reader.problems()
         except DamageError as error:
@@ -86,7 +87,8 @@ class SavedModel:
 
     def view(self, with_optimizer: bool = False, groups: Groups | None = None) -> ModelView:
         """`groups` is the caller's guess at the optimizer's parameters, for checkpoints that do not name them."""
-        ties, groups = self.listed[0], self.listed[1] or groups
+        ties, listed_groups = self.listed
+        groups = listed_groups or groups
         view = self.reader.view(groups)
         for alias, owner in ties.items():
             if owner in view.weights:
@@ -110,11 +112,11 @@ def read_optimizer(location: Location, view: ModelView, groups: Groups | None) -
 @dataclass
 class SavedCheckpoint:
     folder: Location
-    """With an interrupted move followed to its end."""
+    """Where its files are. If a commit was interrupted, each file is found wherever that has left it."""
     models: dict[str, SavedModel]
     manifest: "Manifest | None" = None
     notes: list[str] = field(default_factory=list)
-    """Choices made for the user while finding it."""
+    """Messages for the user on the choices that were made while finding it."""
     is_whole_folder: bool = True
     """False when one model's own file or folder was named, and whatever lies beside it is not meant."""
     handle: ReadHandle | None = None
@@ -123,7 +125,7 @@ class SavedCheckpoint:
 
     @cached_property
     def checker(self) -> "Checker":
-        """For a checkpoint with a manifest."""
+        """Checks files against the manifest, which it must have."""
         from accel_ckpt.store.checksums import Checker  # It imports pydantic, which a stock checkpoint does not need.
 
         assert self.manifest
@@ -131,7 +133,7 @@ class SavedCheckpoint:
 
     @cached_property
     def remains(self) -> Remains | None:
-        """If `recover` wrote it, and could not make it whole. A later save over it does not list that report."""
+        """What is left, if `recover` wrote it and could not make it whole. A later save over it disowns that report."""
         report = self.folder / RECOVERY_REPORT
         is_its_own = RECOVERY_REPORT in self.manifest.files if self.manifest else report.is_file()
         return read_remains(report) if is_its_own else None
@@ -142,7 +144,7 @@ class SavedCheckpoint:
 
     @property
     def main_models(self) -> dict[str, SavedModel]:
-        """Those that a command means when it is given no name."""
+        """The models that a command works on when it is given no name."""
         found = {record.name for record in self.manifest.models if record.found} if self.manifest else set()
         return {name: model for name, model in self.models.items() if name not in found} or self.models or self.by_hooks
 
@@ -151,7 +153,7 @@ class SavedCheckpoint:
         return self.folder if self.is_whole_folder else next(iter(self.models.values())).location
 
     def held(self) -> "SavedCheckpoint":
-        """Ready for a command: safe from retention, and with a note on any gaps that `recover` left in it."""
+        """Prepares it for a command: protects it from retention, and notes any gaps that `recover` left in it."""
         self.notes += self.recovery_notes()
         self.handle = ReadHandle(self.path if self.path.name.endswith(LIGHTNING_SUFFIX) else self.folder)
         return self
@@ -188,31 +190,37 @@ def open_folder(folder: Location) -> SavedCheckpoint:
             f"{escape(folder)} is incomplete: a save or a deletion is under way there, or was interrupted. "
             "Use the checkpoint before it."
         )
-    if form is not Form.COMPLETE or is_saved_over(folder, manifest := read_manifest(folder), folder.names()):
+    manifest = read_manifest(folder) if form is Form.COMPLETE else None
+    if manifest is None or is_saved_over(folder, manifest, folder.names()):
         return SavedCheckpoint(folder, positioned_models(folder))
     files = committed_files(folder, manifest)
     checkpoint = SavedCheckpoint(files, {}, manifest)
     lost = checkpoint.remains.lost_files if checkpoint.remains else []
     optimizers = {part.model: files / part.path for part in reversed(manifest.optimizers) if part.path not in lost}
-    for name, path in ((model.name, model.path) for model in manifest.models if model.path):
-        location = files / _as_it_is_now(checkpoint, path)
-        checkpoint.models[name] = SavedModel(name, location, optimizers.get(name), files / MODEL_INFO / name)
+    for model in manifest.models:
+        if model.path:
+            name = model.name
+            location = files / _current_path(checkpoint, model.path)
+            checkpoint.models[name] = SavedModel(name, location, optimizers.get(name), files / MODEL_INFO / name)
     return checkpoint
 
 
-def _as_it_is_now(checkpoint: SavedCheckpoint, path: str) -> str:
-    """The user may have split the weights file into shards, or joined its shards."""
+def _current_path(checkpoint: SavedCheckpoint, path: str) -> str:
+    """Where the weights that the manifest lists at `path` are now. The user may have split or joined their files."""
     assert checkpoint.manifest
     if path not in WEIGHTS_NAMES:
         return path
-    stem, present = path.partition(".")[0], set(checkpoint.folder.names())
-    gone = [name for name in checkpoint.manifest.files if name.startswith(stem) and name not in present]
-    if not (gone := list(filter(WEIGHTS_FILE.fullmatch, gone))) or checkpoint.checker.problem_of(gone[0]):
+    stem = path.partition(".")[0]
+    present = set(checkpoint.folder.names())
+    listed = filter(WEIGHTS_FILE.fullmatch, checkpoint.manifest.files)
+    gone = [name for name in listed if name.startswith(stem) and name not in present]
+    if not gone or checkpoint.checker.problem_of(gone[0]):
         return path
     return next(found.file for found in checkpoint.checker.resaved.values() if found)
 
 
 def positioned_models(folder: Location) -> dict[str, SavedModel]:
+    """The models in a folder that Accelerate's `save_state` wrote, by their positions in `prepare`."""
     names = folder.names()
     # Only one kind counts: beside engines, a model.safetensors is the user's own export.
     for pattern in _POSITIONED:

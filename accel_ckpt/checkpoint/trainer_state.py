@@ -31,26 +31,29 @@ def read_trainer_state(folder: Location) -> TrainerState:
     state = _without_early_logs(file) or read_json(file)
     with as_damage("a Trainer's state", file):
         step = int(state["global_step"])
-        logged = (pair for log in state.get("log_history") or () if log.get("step") == step for pair in log.items())
-        metrics = {name: float(value) for name, value in logged if type(value) in (int, float) and name != "step"}
+        metrics: dict[str, float] = {}
+        loss = None
+        for log in state.get("log_history") or ():
+            numbers = {name: value for name, value in log.items() if type(value) in (int, float)}
+            loss = numbers.get("loss", loss)
+            if log.get("step") == step:
+                metrics |= {name: float(value) for name, value in numbers.items() if name != "step"}
         best = PurePosixPath(state.get("best_model_checkpoint") or "").name
-        losses = [log["loss"] for log in state.get("log_history") or () if type(log.get("loss")) in (int, float)]
-        is_last_step, loss = step >= (state.get("max_steps") or 0), losses[-1] if losses else None
+        is_last_step = step >= (state.get("max_steps") or 0)
         return TrainerState(step, state.get("epoch") or 0, is_last_step, best, metrics, loss)
 
 
 def _without_early_logs(file: Location) -> dict[str, Any] | None:
-    """Each checkpoint repeats the whole run's log, so reading them all would take quadratic time.
+    """The state with only the end of its log. None if the file is short, or is not laid out as Trainer writes it.
 
-    None if the file is short, or is not laid out as Trainer writes it.
+    Each checkpoint repeats the whole run's log, so reading them all in full would take quadratic time.
     """
     size, length = file.size(), _END_BYTES
     head = file.read(0, _END_BYTES).partition(_LOG)[0] if size > 2 * _END_BYTES else b""
     while head and 2 * length < size:
-        with suppress(ValueError, LookupError, TypeError):
-            state: dict[str, Any] = json.loads(
-                head + _LOG + b"{" + file.read(size - length, length).split(_RECORD, 1)[1]
-            )
+        with suppress(ValueError, LookupError, TypeError):  # Then a longer tail may do.
+            _, tail = file.read(size - length, length).split(_RECORD, 1)
+            state: dict[str, Any] = json.loads(head + _LOG + b"{" + tail)
             if state["log_history"][0]["step"] < state["global_step"]:
                 return state
         length *= 4

@@ -14,7 +14,7 @@ _NOTES = (".json", ".jsonl", ".txt", ".md")
 
 
 def has_readable_weights(folder: Location, in_a_copy: bool = True) -> bool:
-    """By headers alone. What we cannot judge counts as readable."""
+    """Judged by headers alone. What we cannot judge counts as readable. `in_a_copy` includes unsharded copies."""
     try:
         return any(map(_is_readable, _models_in(folder, in_a_copy)))
     except CheckpointError as error:
@@ -22,7 +22,7 @@ def has_readable_weights(folder: Location, in_a_copy: bool = True) -> bool:
 
 
 def require_some_weights(folder: Location) -> None:
-    """For a stock checkpoint in which no model was found. A hook may have saved one in a form that we do not know."""
+    """Raises if a stock checkpoint has no weights. An unknown file may be a model that a hook saved, and so passes."""
     names = (name for name in folder.names() if not name.startswith(".") and name != UNSHARDED)
     is_all_known = all(OF_A_SAVE.fullmatch(n) or SETTINGS_FILE.fullmatch(n) or n.endswith(_NOTES) for n in names)
     if is_all_known and not has_readable_weights(folder, in_a_copy=False):
@@ -30,13 +30,13 @@ def require_some_weights(folder: Location) -> None:
 
 
 def holds_values(file: Location) -> bool:
-    """Under ZeRO-3, a stock save can leave a file of empty tensors."""
+    """Whether a weights file has values. Under ZeRO-3, a stock save can leave a file of empty tensors."""
     view = SavedModel("model", file).view()
     return bool(view.weights) and not checks.emptied_by_zero3(file, view)
 
 
 def _models_in(folder: Location, in_a_copy: bool) -> Iterator[SavedModel]:
-    """The files in one piece come first. They need no manifest, and may be the user's own export."""
+    """Unsharded files come first. They need no manifest, and may be the user's own export."""
     names = folder.names()
     places = [folder, *(folder / name for name in names)]
     if in_a_copy:

@@ -20,49 +20,61 @@ _buffers = threading.local()
 
 
 class Term(NamedTuple):
+    """One of the models that are averaged."""
+
     origin: object
-    """Names it in an error."""
+    """What an error calls it."""
     plan: ExportPlan
     view: ModelView
 
     def outputs(self, as_written: bool = False) -> dict[_Key, LazyTensor]:
-        """By default in the best precision that was saved."""
-        plan, view = (self.plan, self.view) if as_written else (replace(self.plan, dtype=None), self._masters)
+        """Its tensors in the best precision that was saved, or else in the dtypes that an export would write."""
+        plan, view = self.plan, self.view
+        if not as_written:
+            plan, view = replace(plan, dtype=None), replace(view, dtypes={})
         folders = plan.apply(view, self.origin) | {OUTSIDE_ADAPTER: plan.outside_tensors(view, self.origin)}
         return {(folder, name): tensor for folder, named in folders.items() for name, tensor in named.items()}
 
-    @property
-    def _masters(self) -> ModelView:
-        return replace(self.view, dtypes={})
-
 
 def mean_of(terms: Sequence[Term]) -> tuple[ExportPlan, ModelView]:
-    """The last one gives the names, the types and the files."""
-    outputs, origins, last = [term.outputs() for term in terms], [term.origin for term in terms], terms[-1]
+    """The last term gives the names, the dtypes and the files."""
+    last = terms[-1]
+    origins = [term.origin for term in terms]
+    outputs = [term.outputs() for term in terms]
     families = [family for named in outputs for family in _tied_in(named)]
-    outputs = [
-        _under_keys(outputs[-1], named, families, o, last.origin) for named, o in zip(outputs, origins, strict=True)
+    aligned = [
+        _aligned(outputs[-1], named, families, origin, last.origin)
+        for named, origin in zip(outputs, origins, strict=True)
     ]
-    weights, folders = dict[str, LazyTensor](), dict[str, dict[str, str]]()
+    weights: dict[str, LazyTensor] = {}
+    folders: dict[str, dict[str, str]] = {}
     for (folder, name), written in last.outputs(as_written=True).items():
-        tensors, label = [named[folder, name] for named in outputs], f"{folder}/{name}"
-        weights[label] = _mean(name, tensors, origins, written.dtype)
+        label = f"{folder}/{name}"
+        weights[label] = _mean(name, [named[folder, name] for named in aligned], origins, written.dtype)
         folders.setdefault(folder, {})[name] = label
-    outside, index = folders.pop(OUTSIDE_ADAPTER, {}), ParameterIndex.of(weights)
-    plan = replace(last.plan, index=index, outputs={at: dict(named) for at, named in folders.items()}, outside=outside)
-    return replace(plan, dtype=None, files={**plan.files, **_mean_files(terms)}), ModelView("", weights)
+    outside = folders.pop(OUTSIDE_ADAPTER, {})
+    plan = replace(
+        last.plan,
+        index=ParameterIndex.of(weights),
+        outputs={folder: dict(named) for folder, named in folders.items()},
+        outside=outside,
+        dtype=None,
+        files={**last.plan.files, **_mean_files(terms)},
+    )
+    return plan, ModelView("", weights)
 
 
 def _mean_files(terms: Sequence[Term]) -> dict[str, WeightsFile]:
-    """Those of a model's further modules."""
-    layouts, origins = [Layout.of(term.plan.files) for term in terms], [term.origin for term in terms]
+    """The means of the weights files that plans carry beside the model's, such as a sentence model's dense layers."""
+    layouts = [Layout.of(term.plan.files) for term in terms]
+    origins = [term.origin for term in terms]
     means = {}
     for path, newest in layouts[-1].weights.items():
         wanted = {(path, name): tensor for name, tensor in newest.tensors.items()}
         held = []
         for layout, origin in zip(layouts, origins, strict=True):
             own = layout.weights[path].tensors if path in layout.weights else {}
-            held.append(_under_keys(wanted, {(path, name): own[name] for name in own}, [], origin, origins[-1]))
+            held.append(_aligned(wanted, {(path, name): own[name] for name in own}, [], origin, origins[-1]))
         means[path] = WeightsFile(
             {key[1]: _mean(key[1], [h[key] for h in held], origins, wanted[key].dtype) for key in wanted}
         )
@@ -70,6 +82,7 @@ def _mean_files(terms: Sequence[Term]) -> dict[str, WeightsFile]:
 
 
 def _mean(name: str, tensors: Sequence[LazyTensor], origins: Sequence[object], dtype: DType) -> LazyTensor:
+    """Counts, such as a batch norm's, are taken from the last term. Quantized values must be equal in all."""
     if is_castable(dtype):
         return Mean(name, tensors, origins, dtype)
     is_count = dtype.kind == "b" or (dtype.kind in "iu" and dtype.itemsize > 1)
@@ -84,19 +97,24 @@ def _tied_in(outputs: dict[_Key, LazyTensor]) -> list[list[_Key]]:
     return [family for family in families.values() if len(family) > 1]
 
 
-def _under_keys(
+def _aligned(
     wanted: dict[_Key, LazyTensor],
     own: dict[_Key, LazyTensor],
     families: list[list[_Key]],
     origin: object,
     last: object,
 ) -> dict[_Key, LazyTensor]:
-    """Without a config, some formats have a tied tensor under each of its names, and some under one."""
-    filled, tied = dict(own), set[_Key]()
+    """A term's tensors under the `wanted` keys. Raises if it is not the same model.
+
+    Without a config, some formats have a tied tensor under each of its names, and some under only one.
+    """
+    filled = dict(own)
+    tied: set[_Key] = set()
     for family in families:
         if held := [key for key in family if key in own]:
             filled = dict.fromkeys(family, own[held[0]]) | filled
-            tied.update(family if len({id(own[key]) for key in held}) == 1 and wanted.keys() & family else ())
+            if len({id(own[key]) for key in held}) == 1 and wanted.keys() & family:
+                tied.update(family)
     shapes = {key: (filled[key].shape, tensor.shape) for key, tensor in wanted.items() if key in filled}
     kinds = {
         "it lacks {}": [key[1] for key in wanted if key not in filled],
@@ -128,27 +146,31 @@ class Mean(LazyTensor):
         sample, may_be_constant = total[:_SAMPLE].copy(), True
         with np.errstate(over="ignore", invalid="ignore"):
             for term in self._terms[1:]:
-                term.fill(start, block := _scratch("block", out.size, term.dtype))
+                block = _scratch("block", out.size, term.dtype)
+                term.fill(start, block)
                 if block.dtype != total.dtype:
-                    cast_into(block, wide := _scratch("cast", out.size, total.dtype))
+                    wide = _scratch("cast", out.size, total.dtype)
+                    cast_into(block, wide)
                     block = wide
                 may_be_constant = may_be_constant and bool((block[:_SAMPLE] == sample).all())
                 total += block
             total /= len(self._terms)
-            # The sum of squares is the quickest test, and the careful one follows if it only overflowed.
+            # The sum of squares is the quickest test. If it has only overflowed, the slow path finds nothing wrong.
             is_finite = np.isfinite(total @ total)
         if may_be_constant or not is_finite:
-            cast_into(self._with_care(start, total), out)
+            cast_into(self._exact_mean(start, total), out)
         elif total is not out:
             cast_into(total, out)
 
-    def _with_care(self, start: int, mean: Array) -> Array:
-        """Keeps what all have alike: a frozen weight, which rounding would move, and a mask's -Inf or lowest number."""
+    def _exact_mean(self, start: int, mean: Array) -> Array:
+        """The slow path. It keeps elements that are equal in all terms: a frozen weight's, or a mask's -Inf."""
         first = cast(self._terms[0], mean.dtype).read(start, start + mean.size)
-        is_alike, masked = np.ones(mean.size, bool), first == -np.inf
+        is_alike = np.ones(mean.size, bool)
+        masked = first == -np.inf
         for term, origin in zip(self._terms, self._origins, strict=True):
             block = cast(term, mean.dtype).read(start, start + mean.size)
-            is_alike &= (is_same := block == first)
+            is_same = block == first
+            is_alike &= is_same
             if not (np.isfinite(block) | (masked & is_same)).all():
                 raise self._diverged(origin)
         if (masked & ~is_alike).any():
@@ -163,7 +185,7 @@ class Mean(LazyTensor):
 
 
 def _scratch(purpose: str, count: int, dtype: DType) -> Array:
-    """This thread's own. Fresh memory for each block would cost more in page faults than the sums do."""
+    """A reused buffer of this thread. Fresh memory for each block would cost more in page faults than the sums do."""
     buffers: dict[str, Array] = vars(_buffers)
     if purpose not in buffers or buffers[purpose].size < count * dtype.itemsize:
         buffers[purpose] = np.empty(count * dtype.itemsize, np.uint8)
@@ -171,7 +193,7 @@ def _scratch(purpose: str, count: int, dtype: DType) -> Array:
 
 
 class Unchanged(LazyTensor):
-    """Codes, such as those of a quantized weight. They have no mean, so each checkpoint must have the same."""
+    """Quantized or packed values. They have no mean, so they must be the same in each checkpoint."""
 
     def __init__(self, name: str, terms: Sequence[LazyTensor], origins: Sequence[object]) -> None:
         super().__init__(terms[-1].shape, terms[-1].dtype, terms)

@@ -1,21 +1,24 @@
-"""A config as its author wrote it, with only what has changed since. Each release of a library respells its configs."""
+"""Keeps a config as its author wrote it, apart from real changes. Each release of a library spells them anew."""
 
 from typing import Any
 
 Settings = dict[str, Any]
-_OF_THE_JOB = frozenset({"use_cache", "transformers_version", "_name_or_path", "dtype", "torch_dtype"})
+_IGNORED_KEYS = frozenset({"use_cache", "transformers_version", "_name_or_path", "dtype", "torch_dtype"})
 """Trainer turns the cache off while it trains, and an export names its own dtype."""
 
 
 def with_changes(written: Settings, before: Settings, after: Settings) -> Settings:
-    """`before` is the library's reading of `written`, and `after` that of the model as it is now."""
+    """`written` with the changes from `before` to `after`.
+
+    `before` is how the library reads `written`, and `after` is the library's config of the model as it is now.
+    """
     if written.get("model_type", after.get("model_type")) != after.get("model_type"):
         return after  # Such as the text model alone of a multimodal one.
     result = dict(written)
     if "id2label" in before and "id2label" not in after:  # Two unnamed labels are the default, which is not written.
         result = {key: value for key, value in written.items() if key not in ("id2label", "label2id", "num_labels")}
     for key, value in after.items():
-        if key in _OF_THE_JOB or value == before.get(key):
+        if key in _IGNORED_KEYS or value == before.get(key):
             continue
         if key.endswith("_config") and all(isinstance(side.get(key), dict) for side in (written, before, after)):
             result[key] = with_changes(written[key], before[key], value)
@@ -46,7 +49,7 @@ def without_wrappers(config: Settings) -> Settings:
 
 
 def spelled_like(written: Settings, tokenizer: Settings) -> Settings:
-    """A tokenizer's config, in the words of transformers 4 if `written` is in those. transformers 5 reads both."""
+    """A tokenizer's config, with the keys of transformers 4 if `written` has those. transformers 5 reads both."""
     if "backend" in written or "backend" not in tokenizer:
         return tokenizer
     # transformers 5 keeps these in tokenizer.json alone, where the older classes overrule them.

@@ -24,7 +24,8 @@ def before_export(plan: ExportPlan, view: ModelView) -> ModelView:
     outputs = {f"{at}/{name}".lstrip("/"): out for at, named in plan.outputs.items() for name, out in named.items()}
     if len(plan.outputs) == 1:  # A lone adapter's folder may have been named itself.
         outputs |= next(iter(plan.outputs.values()))
-    others, weights = dict(view.weights), dict[str, LazyTensor]()
+    others = dict(view.weights)
+    weights: dict[str, LazyTensor] = {}
     pending: dict[str, tuple[Source, _Parts]] = {}
 
     def add(piece: Piece, tensor: LazyTensor) -> None:
@@ -34,7 +35,7 @@ def before_export(plan: ExportPlan, view: ModelView) -> ModelView:
         piece = whole(output, plan.index.shapes[output]) if isinstance(output, str) else output
         if name in others and others[name].shape == piece.shape:
             add(piece, others.pop(name))
-    while pending:  # What holds another source has the longer description, and so is taken apart first.
+    while pending:  # A source that contains another has the longer repr, and so is taken apart first.
         source, parts = pending.pop(max(pending, key=len))
         if isinstance(source, str) and (tensor := _assemble(plan.index.shapes[source], parts)):
             weights[source] = tensor
@@ -49,6 +50,7 @@ def before_export(plan: ExportPlan, view: ModelView) -> ModelView:
 
 
 def _assemble(shape: Shape, parts: _Parts) -> LazyTensor | None:
+    """The tensor that the pieces were cut from, or None if they do not make up all of it."""
     distinct = list({(p.offset, p.shape, p.strides): (p, tensor) for p, tensor in parts}.values())
     return _Assembled(shape, distinct) if sum(tensor.numel for _, tensor in distinct) == math.prod(shape) else None
 
@@ -63,7 +65,7 @@ class _Placed:
         self._offset, self._axes = piece.offset, [(piece.shape[a], piece.strides[a]) for a in reversed(axes)]
 
     def place_of(self, index: Any) -> Any:
-        """Of one index, or of an array of them."""
+        """The flat index in the whole, for one flat index in the piece or for an array of them."""
         place = self._offset
         for size, stride in self._axes:
             index, within = divmod(index, size)

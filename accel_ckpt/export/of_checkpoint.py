@@ -42,7 +42,8 @@ def export_of(
     origin: Origin, options: ExportOptions, notes: list[str], averaged_with: Configs | None = None
 ) -> ModelExport:
     """For one of several that are averaged, `averaged_with` are the configs to use. The mean then watches for NaN."""
-    checkpoint, saved, is_alone = origin.checkpoint, origin.model, averaged_with is None
+    checkpoint, saved = origin.checkpoint, origin.model
+    is_alone = averaged_with is None
     view = origin.with_rest(under_state_names(checks.sound_view(checkpoint, saved)))
     watched = finite.watch(view.weights, view.buffers) if is_alone and not options.merger else []
     configs = averaged_with or find_configs(checkpoint, saved, options.config)
@@ -60,9 +61,9 @@ def export_of(
         view = renaming.apply(view, cache(lambda: shapes_from(configs)))
     if options.merger:
         plan, merged = options.merger.merge(origin, view, configs, notes)
-        return ModelExport(
-            with_modules(plan, view), merged, finite.watch(merged.weights, merged.buffers) if is_alone else []
-        )
+        if is_alone:
+            watched = finite.watch(merged.weights, merged.buffers)
+        return ModelExport(with_modules(plan, view), merged, watched)
     if options.exclude_frozen and (view.frozen or view.missing):
         trained = {name: tensor for name, tensor in view.weights.items() if name not in view.frozen}
         frozen = first_few([*sorted(view.frozen), *view.missing])
@@ -72,25 +73,25 @@ def export_of(
         notes.append("The checkpoint marks no parameter as frozen, so none was left out.")
     stored = None
     if options.config is None and not renaming:
-        has_own_config = saved.info and (configs.adapters or (saved.info / CONFIG).is_file())
-        stored = stored_plan(saved, notes) if has_own_config else None
-        stored = stored or (None if is_alone else plan_without_libraries(origin, view, configs))
+        if saved.info and (configs.adapters or (saved.info / CONFIG).is_file()):
+            stored = stored_plan(saved, notes)
+        if stored is None and not is_alone:
+            stored = plan_without_libraries(origin, view, configs)
     plan, weights = choose_plan(view, configs, options.dtype, notes, options.config is not None, origin, stored)
     if view.missing and not plan.is_of_an_adapter:
         raise CheckpointError(
             f"{escape(saved.location)} was saved without {first_few(view.missing)}: they were frozen and left out, "
             "or outside the optimizer. Pass --exclude_frozen_parameters to convert the trained weights alone."
         )
-    is_skipped = any(
-        m.name == saved.name and m.skipped for m in (checkpoint.manifest.models if checkpoint.manifest else ())
-    )
+    listed = checkpoint.manifest.models if checkpoint.manifest else []
+    is_skipped = any(model.name == saved.name and model.skipped for model in listed)
     if is_skipped and not plan.is_of_an_adapter:
         notes.append('The checkpoint was saved with frozen="skip", so the output lacks the frozen weights.')
     return ModelExport(with_modules(plan, view), weights, watched)
 
 
 def _require_sound(checkpoint: SavedCheckpoint, configs: Configs) -> None:
-    """The companions that the manifest lists. Those in the model's info folder were checked with the model."""
+    """Checks the companions that the manifest lists. Those in the model's info folder were checked with the model."""
     if checkpoint.manifest:
         names = {relative_to(checkpoint.folder, file) for file in configs.files.values()}
         listed = [name for name in checkpoint.manifest.files if name in names and not name.startswith(MODEL_INFO)]
@@ -101,11 +102,12 @@ def _require_sound(checkpoint: SavedCheckpoint, configs: Configs) -> None:
 def export_of_mean(
     checkpoints: dict[str, SavedCheckpoint], model: str | None, options: ExportOptions, notes: list[str]
 ) -> tuple[ExportPlan, ModelView]:
-    """Each is exported by its own plan, since formats differ in their names. One without a config borrows one."""
+    """Each checkpoint gets its own plan, since formats differ in their names. One without a config borrows one."""
     origins = [Origin(checkpoint, checkpoint.model(model)) for checkpoint in checkpoints.values()]
     found = [find_configs(origin.checkpoint, origin.model, options.config) for origin in reversed(origins)]
     shared = next((configs for configs in found if configs.model or configs.adapters), None)
-    own_notes, exports = list[str](), list[Term]()
+    own_notes: list[str] = []
+    exports = []
     for origin, configs in zip(reversed(origins), found, strict=True):
         if shared and not (configs.model or configs.adapters):
             configs = shared._replace(places=configs.places)

@@ -11,13 +11,12 @@ import numpy as np
 
 from accel_ckpt.dtypes import BY_NAME, Array, DType
 from accel_ckpt.errors import needing_packages
+from accel_ckpt.formats import limits
 from accel_ckpt.tiles import strides_of
-from accel_ckpt.view import LazyTensor, Shape, StridedView, cast
+from accel_ckpt.view import LazyTensor, Shape, StridedView, cast, extent_of
 
 Source: TypeAlias = "str | Piece | Join | Operation | Prompt | Constant"
 """A string is the name of a weight."""
-_EXPANDED = 1 << 28
-"""Zero strides would let a few elements pose as terabytes."""
 
 
 @dataclass(frozen=True)
@@ -77,11 +76,14 @@ def whole(source: Source, shape: Shape) -> Piece:
 
 
 def weights_of(source: Source) -> Iterator[str]:
+    """The names of the weights that it is made from."""
     if isinstance(source, str):
         yield source
+    elif isinstance(source, Piece):
+        yield from weights_of(source.source)
     elif not isinstance(source, Constant):
-        for part in (source.source,) if isinstance(source, Piece) else source.inputs:
-            yield from weights_of(part)
+        for piece in source.inputs:
+            yield from weights_of(piece)
 
 
 def whole_weights(outputs: Mapping[str, Source], shapes: Mapping[str, Shape]) -> dict[str, str]:
@@ -93,21 +95,24 @@ def whole_weights(outputs: Mapping[str, Source], shapes: Mapping[str, Shape]) ->
 def needs_torch(source: Source) -> bool:
     if isinstance(source, Piece):
         return needs_torch(source.source)
-    return any(map(needs_torch, source.inputs)) if isinstance(source, Join) else isinstance(source, Operation | Prompt)
+    if isinstance(source, Join):
+        return any(map(needs_torch, source.inputs))
+    return isinstance(source, Operation | Prompt)
 
 
 def size_of(source: Source, shapes: Mapping[str, Shape]) -> int:
-    """Its elements. Raises ValueError or KeyError if it cannot be made from weights of these shapes."""
+    """Its number of elements. Raises ValueError or KeyError if it cannot be made from weights of these shapes."""
     if isinstance(source, str):
         return math.prod(shapes[source])
     if isinstance(source, Constant):
         return np.frombuffer(source.content, BY_NAME[source.dtype]).size
     if isinstance(source, Piece):
-        numel, held = math.prod(source.shape), size_of(source.source, shapes)
-        last = source.offset + sum((n - 1) * stride for n, stride in zip(source.shape, source.strides, strict=True))
-        if min((source.offset, *source.shape, *source.strides)) < 0 or (numel and last >= held):
+        numel = math.prod(source.shape)
+        held = size_of(source.source, shapes)
+        end = source.offset + extent_of(source.shape, source.strides)
+        if min((source.offset, *source.shape, *source.strides)) < 0 or (numel and end > held):
             raise ValueError("a piece lies outside its source")
-        if numel > max(held, _EXPANDED):
+        if numel > max(held, limits.EXPANDED_ELEMENTS):
             raise ValueError("a piece is far larger than its source")
         return numel
     sizes = [size_of(piece, shapes) for piece in source.inputs]
@@ -126,23 +131,23 @@ def tensor_of(source: Source, weights: Mapping[str, LazyTensor]) -> LazyTensor:
         return StridedView(tensor_of(source.source, weights), source.offset, source.shape, source.strides)
     if isinstance(source, Constant):
         elements = np.frombuffer(source.content, BY_NAME[source.dtype])
-        return _Held(lambda: elements, elements.size, elements.dtype, [])
+        return _Computed(lambda: elements, elements.size, elements.dtype, [])
     inputs = [tensor_of(piece, weights) for piece in source.inputs]
     if isinstance(source, Prompt):
         with needing_packages("Computing a tensor of this model"):
             from accel_ckpt.export.hf.prompts import compute
 
-        return _Held(lambda: compute(source, inputs, inputs[0].dtype), source.numel, inputs[0].dtype, inputs)
+        return _Computed(lambda: compute(source, inputs, inputs[0].dtype), source.numel, inputs[0].dtype, inputs)
     if isinstance(source, Operation):
         with needing_packages("Computing a tensor of this model"):
             from accel_ckpt.export.hf.trace_save import replay
 
         dtype = BY_NAME[source.dtype] if source.dtype else inputs[0].dtype
-        return _Held(lambda: replay(source, inputs, dtype), source.numel, dtype, inputs)
+        return _Computed(lambda: replay(source, inputs, dtype), source.numel, dtype, inputs)
     joined = _Joined(inputs, source.rows)
     # Streamed, a transposed piece would be read whole for each block of the output.
     is_transposed = any(max(piece.strides[-1:], default=1) > 1 for piece in source.inputs)
-    return _Held(joined.read, joined.numel, joined.dtype, inputs) if is_transposed else joined
+    return _Computed(joined.read, joined.numel, joined.dtype, inputs) if is_transposed else joined
 
 
 class _Joined(LazyTensor):
@@ -167,8 +172,8 @@ class _Joined(LazyTensor):
             self.fill(start + done, out[done:])
 
 
-class _Held(LazyTensor):
-    """Flat elements that are computed all at once. Each thread keeps only the last ones that it computed."""
+class _Computed(LazyTensor):
+    """Flat elements that are computed all at once. Each thread caches those of one such tensor, until their end."""
 
     _latest = threading.local()
 
@@ -177,6 +182,10 @@ class _Held(LazyTensor):
         self._compute = compute
 
     def fill(self, start: int, out: Array) -> None:
-        elements = self._latest.elements if getattr(self._latest, "owner", None) is self else self._compute()
-        self._latest.owner, self._latest.elements = (self, elements) if start + out.size < self.numel else (None, None)
+        latest = self._latest
+        elements = latest.elements if getattr(latest, "owner", None) is self else self._compute()
+        if start + out.size < self.numel:
+            latest.owner, latest.elements = self, elements
+        else:
+            latest.owner = latest.elements = None
         out[:] = elements[start : start + out.size]

@@ -23,9 +23,14 @@ from accel_ckpt.view import LazyTensor, ModelView, Shape, cast
 ADAPTER_STEM = "adapter_model"
 OUTSIDE_ADAPTER = "trained_outside_adapter.safetensors"
 Content = bytes | Location | WeightsFile
-"""Of a file: in memory, to be copied, or to be made of tensors."""
+"""What goes into a file: bytes, another file's content, or tensors."""
 ONE_FILE = 1 << 62
 """A `shard_bytes` that no model reaches."""
+
+
+def folder_of_adapter(name: str) -> str:
+    """PEFT saves the adapter named `default` at the top, and each other one in a sub-folder of its name."""
+    return "" if name == "default" else name
 
 
 @dataclass(frozen=True)
@@ -38,7 +43,7 @@ class ParameterIndex:
 
     @classmethod
     def of(cls, weights: Mapping[str, LazyTensor]) -> "ParameterIndex":
-        """Without ties."""
+        """The index of these weights, without ties."""
         return cls({name: tensor.shape for name, tensor in weights.items()})
 
     def family_of(self, name: str) -> list[str]:
@@ -51,7 +56,7 @@ class ParameterIndex:
         return next((member for member in (name, *self.family_of(name)) if member in view.weights), None)
 
     def differences(self, view: ModelView, ignore: Container[str] = (), allow_extra: bool = False) -> list[str]:
-        """In words, with the checkpoint's side first."""
+        """How a checkpoint's view differs from this model, as phrases for a message."""
         found = {name: self.find(view, name) for name in self.shapes}
         shapes = {name: view.weights[held].shape for name, held in found.items() if held}
         lacking = [name for name, held in found.items() if held is None and name not in ignore]
@@ -83,7 +88,9 @@ class Layout:
 
     def share(self, rank: int, world: int, cuts_files: bool) -> list[ByteRange]:
         """What one of `world` ranks writes of the weights: an equal run of the bytes, or else whole files."""
-        return (ranges_of if cuts_files else whole_files_of)(self.weights, rank, world)
+        if cuts_files:
+            return ranges_of(self.weights, rank, world)
+        return whole_files_of(self.weights, rank, world)
 
     def write_weights(self, target: Destination, advance: ProgressCallback) -> None:
         with checking_the_rest(self.tensors):
@@ -179,7 +186,7 @@ class ExportPlan:
         return [*outputs, *self.outside_tensors(view, origin).values(), *Layout.of(self.files).tensors]
 
     def names_read(self, view: ModelView) -> list[str]:
-        """Of a view that fits."""
+        """The names of the view's tensors that the export reads. The view must fit the plan."""
         if self._is_done(view):
             return list(self.outputs[""])
         return [held for name in self.sources if (held := self.index.find(view, name))]
@@ -193,7 +200,8 @@ class ExportPlan:
 
     def lay_out(self, view: ModelView, origin: object) -> Layout:
         """The files that `write` writes. Every process that has the same view gets the same."""
-        view, layout = under_state_names(view), Layout()
+        view = under_state_names(view)
+        layout = Layout()
         for folder, named in self.apply(view, origin).items():
             layout.add(folder, self._filed(named, self.headers.get(folder)))
         outside = self.outside_tensors(view, origin)
@@ -216,6 +224,7 @@ class ExportPlan:
         return replace(self, outputs={}, files={})
 
     def _is_done(self, view: ModelView) -> bool:
+        """Whether the view is the plan's output already, and so cannot be its input."""
         is_one_file = len(self.outputs) == 1 and not self.outside
         return is_one_file and self.has_been_applied_to(view) and bool(self._faults(view, self.sources))
 
@@ -251,10 +260,10 @@ class ExportPlan:
         )
         shards = {file: {name: tensors[name] for name in names} for file, names in split.filename_to_tensors.items()}
         index = {"metadata": self.index_metadata | split.metadata, "weight_map": split.tensor_to_filename}
-        others: dict[str, bytes | Location] = (
-            {f"{self.stem}.safetensors.index.json": json_bytes(index)} if split.is_sharded else {}
-        )
-        return Layout({file: WeightsFile(named) for file, named in shards.items()}, others)
+        layout = Layout({file: WeightsFile(named) for file, named in shards.items()})
+        if split.is_sharded:
+            layout.others[f"{self.stem}.safetensors.index.json"] = json_bytes(index)
+        return layout
 
     def _in_dtype(self, view: ModelView, name: str) -> LazyTensor:
         tensor = view.weights[name]
@@ -269,6 +278,6 @@ def config_with_dtype(config: dict[str, Any], dtype: DType) -> bytes:
         nested = {key: relabel(sub) for key, sub in section.items() if isinstance(sub, dict) and "model_type" in sub}
         return section | nested | dict.fromkeys(keys, dtype.name)
 
-    names_one = config.get("dtype") or config.get("torch_dtype")
-    named = relabel(config if names_one or "model_type" not in config else config | {"dtype": dtype.name})
-    return json.dumps(named, indent=2).encode() + b"\n"
+    if "model_type" in config and not (config.get("dtype") or config.get("torch_dtype")):
+        config = config | {"dtype": dtype.name}
+    return json.dumps(relabel(config), indent=2).encode() + b"\n"

@@ -15,13 +15,18 @@ class ByteRange(NamedTuple):
 
 
 def ranges_of(files: Mapping[str, WeightsFile], rank: int, world: int) -> list[ByteRange]:
-    """The files end to end, in equal runs. Cuts fall on page borders, which network file systems write whole."""
-    total, before, ranges = sum(file.size for file in files.values()), 0, []
-    unit = min(1 << max((total // world // 16).bit_length() - 1, 3), BLOCK)  # No element is cut.
+    """Lays the files end to end, and gives each rank an equal share of the bytes."""
+    total = sum(file.size for file in files.values())
+    # Cuts fall on multiples of a power of two: on page borders, which network file systems write whole, unless the
+    # shares are tiny, and never inside an element.
+    unit = min(1 << max((total // world // 16).bit_length() - 1, 3), BLOCK)
+    ranges = []
+    before = 0
     for name, file in files.items():
         cuts = (max(total * edge // world - before, 0) for edge in (rank, rank + 1))
         start, stop = (file.size if cut >= file.size else cut - cut % unit for cut in cuts)
-        ranges += [ByteRange(name, file, start, stop)] if start < stop else []
+        if start < stop:
+            ranges.append(ByteRange(name, file, start, stop))
         before += file.size
     return ranges
 
@@ -30,6 +35,8 @@ def whole_files_of(files: Mapping[str, WeightsFile], rank: int, world: int) -> l
     """Each file, the largest first, goes to the rank that has least so far."""
     loads, ranges = [0] * world, []
     for name, file in sorted(files.items(), key=lambda item: -item[1].size):
-        loads[owner := loads.index(min(loads))] += file.size
-        ranges += [ByteRange(name, file, 0, file.size)] if owner == rank else []
+        owner = loads.index(min(loads))
+        loads[owner] += file.size
+        if owner == rank:
+            ranges.append(ByteRange(name, file, 0, file.size))
     return ranges

@@ -38,8 +38,7 @@ class Renaming:
         return [pattern for pattern, (rule, _) in self._rules.items() if not any(map(rule.fullmatch, view.weights))]
 
     def dropped(self, view: ModelView) -> list[str]:
-        shares = {n: next((s for rule, s in self._rules.values() if rule.fullmatch(n)), None) for n in view.weights}
-        return [name for name, targets in shares.items() if targets == {}]
+        return [name for name in view.weights if not self._targets(name)]
 
     def apply(self, view: ModelView, shapes: Shapes) -> ModelView:
         """The first rule that matches a whole name counts. Other names stay."""
@@ -48,17 +47,23 @@ class Renaming:
             for target, part in self._parts(name, tensor, shapes).items():
                 if target in renamed.weights:
                     raise UsageError(f"--rename gives two tensors the name {escape(target)}.")
-                renamed.weights[target], renamed.dtypes[target] = part, view.as_trained(name).dtype
-                renamed.frozen.update([target] * (name in view.frozen))
-                renamed.buffers.update([target] * (name in view.buffers))
+                renamed.weights[target] = part
+                renamed.dtypes[target] = view.as_trained(name).dtype
+                if name in view.frozen:
+                    renamed.frozen.add(target)
+                if name in view.buffers:
+                    renamed.buffers.add(target)
         return renamed
 
+    def _targets(self, name: str) -> dict[str, int | None]:
+        """The new names of a tensor, each with its share of the rows if the rule gives one."""
+        for rule, shares in self._rules.values():
+            if match := rule.fullmatch(name):
+                return {_fill(target, match.groups()): share for target, share in shares.items()}
+        return {name: None}
+
     def _parts(self, name: str, tensor: LazyTensor, shapes: Shapes) -> dict[str, LazyTensor]:
-        rules = self._rules.values()
-        found = next(((match, shares) for rule, shares in rules if (match := rule.fullmatch(name))), None)
-        if found is None:
-            return {name: tensor}
-        shares = {_fill(target, found[0].groups()): share for target, share in found[1].items()}
+        shares = self._targets(name)
         if len(shares) < 2:
             return dict.fromkeys(shares, tensor)
         known = shapes() if None in shares.values() else {}
@@ -76,9 +81,12 @@ class Renaming:
 
 
 def _shares(targets: Any) -> dict[str, int | None] | None:
+    """A rule's right side as names with their shares, or None if it is malformed."""
     if isinstance(targets, dict):
         return targets if all(type(share) is int and share > 0 for share in targets.values()) else None
-    names = [] if targets is None else targets if isinstance(targets, list) else [targets]
+    if targets is None:
+        return {}
+    names = targets if isinstance(targets, list) else [targets]
     return dict.fromkeys(names) if all(isinstance(name, str) for name in names) else None
 
 

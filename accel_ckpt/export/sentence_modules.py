@@ -7,7 +7,7 @@ from dataclasses import replace
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.companions import MODULES
 from accel_ckpt.dtypes import BY_NAME, is_castable
-from accel_ckpt.errors import UnsupportedError, as_damage
+from accel_ckpt.errors import as_damage
 from accel_ckpt.export.plan import ExportPlan
 from accel_ckpt.export.write import WeightsFile
 from accel_ckpt.formats.names import WEIGHTS_NAMES
@@ -18,7 +18,7 @@ from accel_ckpt.view import ModelView, Weights, cast
 
 SENTENCE_SETTINGS = re.compile(r"(modules|sentence_\w+_config|config_sentence_transformers)\.json")
 TRANSFORMER_PREFIX = r"0\.(?:auto_)?model\."
-"""Of the transformer's own names, in a live SentenceTransformer."""
+"""What a live SentenceTransformer puts before the names of its transformer's weights."""
 
 
 def with_modules(plan: ExportPlan, view: ModelView) -> ExportPlan:
@@ -40,8 +40,7 @@ def with_modules(plan: ExportPlan, view: ModelView) -> ExportPlan:
         trained = {n.removeprefix(f"{name}."): view.as_trained(n) for n in view.weights if n.startswith(f"{name}.")}
         if not weights or weights.keys() == trained.keys():
             weights = trained
-        if fault := checks.emptied_by_zero3(file, ModelView("", weights)):
-            raise UnsupportedError(f"{fault} Use the checkpoint's shards, which hold the weights.")
+        checks.require_gathered(file, ModelView("", weights))
         if weights:
             files = {other: content for other, content in files.items() if other not in saved}
             files[f"{path}/model.safetensors"] = WeightsFile(_in_dtype(weights, plan.dtype))

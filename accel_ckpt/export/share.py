@@ -1,4 +1,4 @@
-"""Writes one rank's share of an export, and proves from all the shares that the source was sound."""
+"""Writes one rank's share of an export, and checks the source's CRCs from what all ranks have read."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,7 +8,7 @@ from accel_ckpt.dtypes import Array
 from accel_ckpt.export.ranges import ByteRange
 from accel_ckpt.export.write import WeightsFile
 from accel_ckpt.formats.file_plan import Piece
-from accel_ckpt.formats.records import Record, checking, records_of, tallying
+from accel_ckpt.formats.records import Record, checking, logging_reads, records_of
 from accel_ckpt.location import Location, relative_to
 from accel_ckpt.progress import ProgressCallback
 from accel_ckpt.store import engine
@@ -28,18 +28,20 @@ class Written(NamedTuple):
 def write_share(
     ranges: list[ByteRange], target: Path, source: Location, advance: ProgressCallback, threads: int
 ) -> Written:
-    """It is hashed on the way. The source's records span several shares, so `prove` judges them."""
-    records = records_of(tensor for part in ranges for tensor, _, _ in part.file.tensors_in(part.start, part.stop))
+    """Writes and hashes the ranges. A record of the source may span several shares, so `prove` checks its CRC."""
+    records = records_of(tensor for part in ranges for tensor in part.file.tensors_in(part.start, part.stop))
     parts = {}
-    with tallying([record for record in records if record.crc is not None]) as tallies:
+    with logging_reads([record for record in records if record.crc is not None]) as logs:
         for name, file, start, stop in ranges:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             parts[name] = engine.write_range(target / name, file.plan, ReadTensors(file, advance), threads, start, stop)
-    read = {_key(source, record): list(tally.runs.values()) for record, tally in tallies.items() if tally.runs}
+    read = {_key(source, record): list(log.runs.values()) for record, log in logs.items() if log.runs}
     return Written(parts, read)
 
 
 class ReadTensors(engine.Contents):
+    """The tensors of a weights file, as contents for the engine."""
+
     def __init__(self, file: WeightsFile, advance: ProgressCallback = lambda _: None) -> None:
         self._file, self._advance = file, advance
 
@@ -52,10 +54,11 @@ def prove(tensors: list[LazyTensor], source: Location, reports: Iterable[Written
     """Raises DamageError unless what all the ranks read of these tensors adds up to the source's CRCs."""
     records = records_of(tensors)
     with checking(tensors):
-        tallies = {_key(source, record): record.tally for record in records if record.tally}
-        for key, runs in (entry for report in reports for entry in report.read.items()):
-            for start, stop, crc in runs if key in tallies else ():
-                tallies[key].add(start, stop - start, crc)
+        logs = {_key(source, record): record.log for record in records if record.log}
+        for report in reports:
+            for key in report.read.keys() & logs.keys():
+                for start, stop, crc in report.read[key]:
+                    logs[key].add(start, stop - start, crc)
 
 
 def _key(source: Location, record: Record) -> tuple[str, int]:

@@ -3,17 +3,19 @@
 from dataclasses import replace
 
 from accel_ckpt.dtypes import bytes_of
-from accel_ckpt.view import ModelView, cast
+from accel_ckpt.view import ModelView, cast, with_replaced
 
 _SAMPLE = 4096
 
 
 def under_state_names(view: ModelView) -> ModelView:
     """Each weight once, under its name in the state dict, which under ZeRO-3 is otherwise an empty placeholder's."""
-    if not view.format.startswith("ZeRO"):
+    if not view.is_zero:
         return view
+    # `dtypes` has the names in the state dict. A stray is a parameter that the optimizer knows by another name.
     unlisted = {id(tensor) for name, tensor in view.weights.items() if name not in view.dtypes}
-    strays, missing = [name for name, tensor in view.weights.items() if id(tensor) in unlisted], set(view.missing)
+    strays = [name for name, tensor in view.weights.items() if id(tensor) in unlisted]
+    missing = set(view.missing)
 
     def is_second_name(stray: str, name: str) -> bool:
         if name not in view.weights:
@@ -32,11 +34,9 @@ def under_state_names(view: ModelView) -> ModelView:
     if not found:
         return view
     moved = {name: view.weights[stray] for stray, name in found.items()}
-    # A tied name follows the tensor that it shared.
-    newer = {id(view.weights[name]): tensor for name, tensor in moved.items() if name in view.weights}
-    weights = {
-        name: newer.get(id(tensor), tensor) for name, tensor in view.weights.items() if name not in found
-    } | moved
+    weights = with_replaced(view.weights, moved)
+    for stray in found.keys() - moved.keys():
+        del weights[stray]
     learning = {id(view.weights[stray]) for stray in found if stray not in view.frozen}
     frozen = {found.get(name, name) for name in view.frozen}
     return replace(

@@ -8,7 +8,7 @@ from accel_ckpt.errors import UnsupportedError, UsageError, as_damage, escape, f
 from accel_ckpt.formats.records import checking
 from accel_ckpt.formats.torch_archive.pickles import UnknownObject
 from accel_ckpt.formats.torch_archive.read import read_torch_file
-from accel_ckpt.formats.torch_archive.write import Call, write_torch_file
+from accel_ckpt.formats.torch_archive.write import PickledCall, write_torch_file
 from accel_ckpt.formats.zero.files import OPTIMIZER_STATES
 from accel_ckpt.formats.zero.shards import read_zero
 from accel_ckpt.progress import ProgressCallback
@@ -25,7 +25,8 @@ _LOSS_SCALERS = [f"deepspeed.runtime.fp16.loss_scaler.{name}" for name in ("Loss
 
 class Universal:
     def __init__(self, model: SavedModel) -> None:
-        if (files := model.zero_shards) is None or not files.has_optimizer_shards:
+        files = model.zero_shards
+        if files is None or not files.has_optimizer_shards:
             where = escape(model.location)
             raise UsageError(f"{where} has no ZeRO optimizer, which is what a universal checkpoint holds.")
         if files.layout.is_split:
@@ -33,7 +34,8 @@ class Universal:
                 f"{escape(model.location)} is {files.layout}, for which accel_ckpt writes no universal checkpoint. "
                 "Resume it with the manager, or use DeepSpeed's ds_to_universal."
             )
-        self._files, self._view = files, read_zero(files)  # With the engine's own names, which its loader looks for.
+        self._files = files
+        self._view = read_zero(files)  # With the engine's own names, which its loader looks for.
         self._optimizer = self._view.optimizer or OptimizerView([])
         if any(map(files.keeps_momentum_whole, range(len(files.optimizer(0).masters)))):
             raise UnsupportedError(
@@ -50,13 +52,15 @@ class Universal:
             if any("/" in part or "\0" in part or part in ("", ".", "..") for part in (name, *map(str, slots))):
                 raise UsageError(f"'{escape(name)}' or one of its slots cannot name a file.")
             self.tensors |= {f"zero/{name}/{slot}.pt": tensor for slot, tensor in slots.items()}
-            if "step" in (scalars := self._optimizer.scalars.get(name, {})) and not self._is_stage_3:
+            scalars = self._optimizer.scalars.get(name, {})
+            if "step" in scalars and not self._is_stage_3:
                 self._steps[f"zero/{name}/step.pt"] = scalars["step"]
 
     def write(self, folder: Destination, advance: ProgressCallback) -> None:
         def write(file: tuple[str, Any]) -> None:
-            with create(folder / file[0]) as stream:
-                write_torch_file(stream, file[1], advance)
+            name, value = file
+            with create(folder / name) as stream:
+                write_torch_file(stream, value, advance)
 
         require_space(folder, sum(tensor.nbytes for tensor in self.tensors.values()))
         # As ds_to_universal has it: bare tensors at stage 3, dicts below.
@@ -75,12 +79,12 @@ class Universal:
             saved = read_torch_file(file).value["optimizer_state_dict"]
             state = {key: saved[key] for key in _GLOBAL_KEYS if key in saved}
             if isinstance(scaler := saved.get("loss_scaler"), UnknownObject) and scaler.origin in _LOSS_SCALERS:
-                state["loss_scaler"] = Call(scaler.origin, state=scaler.fields)
+                state["loss_scaler"] = PickledCall(scaler.origin, state=scaler.fields)
         inner = {"state": {0: {"step": first.states[0].get("step", 0)}}, "param_groups": first.param_groups}
         return state | {"param_groups": first.param_groups, "optimizer_state_dict": inner}
 
     def warnings(self) -> list[str]:
-        """Where the known faults of DeepSpeed's loader will bite this checkpoint."""
+        """How to load it, and the known faults of DeepSpeed's loader that affect this checkpoint."""
         groups, found = self._optimizer.groups, []
         differing = {key for g in groups for key, value in g.options.items() if value != groups[0].options.get(key)}
         slots = {slot for named in self._optimizer.slots.values() for slot in named}

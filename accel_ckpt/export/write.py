@@ -26,11 +26,12 @@ class WeightsFile:
         self.size = self.plan.size
         self._offsets = {name: self.plan.offset_of(slot) for slot, name in enumerate(self._order)}
 
-    def tensors_in(self, start: int, stop: int) -> Iterator[tuple[LazyTensor, int, int]]:
-        """Those that have a part in a range of the file's bytes, each with the range of its own bytes."""
+    def tensors_in(self, start: int, stop: int) -> Iterator[LazyTensor]:
+        """The tensors that have bytes in this range of the file."""
         for name, offset in self._offsets.items():
-            if (first := max(start - offset, 0)) < (last := min(stop - offset, self.tensors[name].nbytes)):
-                yield self.tensors[name], first, last
+            tensor = self.tensors[name]
+            if max(start, offset) < min(stop, offset + tensor.nbytes):
+                yield tensor
 
     def fill(self, pieces: list[Piece], buffer: Array) -> None:
         """For the engine, which writes and hashes the file in its own order."""
@@ -39,7 +40,11 @@ class WeightsFile:
             tensor.fill(start // tensor.dtype.itemsize, buffer[at : at + size].view(tensor.dtype))
 
     def write(self, path: Destination, advance: ProgressCallback) -> None:
-        """It proves frozen parameters' fragments by itself, a few at a time. `checking_the_rest` proves the others."""
+        """Writes the file for a command, to a disk or a bucket. Call it inside `checking_the_rest`.
+
+        Unlike the engine, it takes no checksum of the output. So it is free to follow the model's order and not the
+        file's, which reads each shard once from start to end.
+        """
 
         def copy(task: tuple[str, int, int]) -> None:
             name, start, stop = task
@@ -50,26 +55,32 @@ class WeightsFile:
         writes_anywhere = destination.writes_anywhere(path)
         with destination.create(path, self.size) as file:
             file.write_at(0, self.plan.gaps[0])
-            # Where it can, in the model's order, not the file's: that is how the shards hold them.
-            for names, fragmented in self._batches(self.tensors if writes_anywhere else self._offsets):
+            for names, fragmented in self._batches(self.tensors if writes_anywhere else self._order):
                 tasks = ((name, *span) for name in names for span in self.tensors[name].ranges())
                 with checking(fragmented):
                     in_threads(copy, tasks, CPU_THREADS if writes_anywhere else 1)
 
     def _batches(self, order: Iterable[str]) -> Iterator[tuple[list[str], list[LazyTensor]]]:
-        names, fragmented, records = list[str](), list[LazyTensor](), 0
+        """The names in batches, each with its tensors that are made of ZeRO-3's fragments of frozen parameters.
+
+        There may be a million fragments, too many to keep a record of each, so their CRCs are checked by the batch.
+        """
+        names: list[str] = []
+        fragmented: list[LazyTensor] = []
+        records = 0
         for name in order:
             names.append(name)
             if count := self.tensors[name].count_fragments():
                 fragmented.append(self.tensors[name])
-            if (records := records + count) >= _RECORDS_AT_ONCE:
+                records += count
+            if records >= _RECORDS_AT_ONCE:
                 yield names, fragmented
                 names, fragmented, records = [], [], 0
         yield names, fragmented
 
 
 def checking_the_rest(tensors: Iterable[LazyTensor]) -> AbstractContextManager[None]:
-    """Around `WeightsFile.write`: one record may hold the weights of several files."""
+    """Checks the CRCs that `WeightsFile.write` does not. It spans all files, since a record may feed several."""
     return checking([tensor for tensor in tensors if not tensor.count_fragments()])
 
 

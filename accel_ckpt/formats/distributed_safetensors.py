@@ -5,7 +5,16 @@ import re
 from functools import cached_property
 from typing import Any
 
-from accel_ckpt.errors import DamageError, Kind, Problem, UnsupportedError, as_damage, damaged, escape
+from accel_ckpt.errors import (
+    DamageError,
+    Kind,
+    Problem,
+    UnsupportedError,
+    as_damage,
+    collecting_damage,
+    damaged,
+    escape,
+)
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.dcp.folder import DcpFolder, read_dcp
 from accel_ckpt.formats.dcp.reader import DcpReader
@@ -26,7 +35,10 @@ _ROWS_IN_CONFIG = {
     r"model\.layers\.\d+\.self_attn\.o_proj\.weight": ("hidden_size",),
     r"model\.layers\.\d+\.mlp\.experts\.down_proj": ("num_local_experts", "num_experts", "n_routed_experts"),
 }
-"""The files give no tensor's shape, so without the last rank's file the tensors would just be shorter."""
+"""The config's keys for some tensors' numbers of rows.
+
+The files do not record whole shapes, so if the last rank's file were missing, the tensors would just seem shorter.
+"""
 
 
 class DistributedSafetensorsReader(Reader):
@@ -42,14 +54,21 @@ class DistributedSafetensorsReader(Reader):
         return ModelView("distributed safetensors", dict(self._tensors), ranks=max(self._shards.values()))
 
     def optimizer(self) -> OptimizerView | None:
-        return _flattened(read_dcp(self._optimizer), self._tensors) if DcpReader.detect(self._optimizer) else None
+        return (
+            _read_flat_optimizer(read_dcp(self._optimizer), self._tensors)
+            if DcpReader.detect(self._optimizer)
+            else None
+        )
 
     def files(self) -> list[Location]:
-        return [*(self.location / name for name in self._shards), *filter(DcpReader.detect, [self._optimizer])]
+        files = [self.location / name for name in self._shards]
+        if DcpReader.detect(self._optimizer):
+            files.append(self._optimizer)
+        return files
 
     @property
     def _optimizer(self) -> Location:
-        """For `save_optimizer_distributed`, whose folder the user names."""
+        """Where to look for what `save_optimizer_distributed` wrote. The user chooses that folder."""
         return self.location if DcpReader.detect(self.location) else self.location / "optimizer"
 
     @cached_property
@@ -59,25 +78,32 @@ class DistributedSafetensorsReader(Reader):
 
     @cached_property
     def _tensors(self) -> dict[str, LazyTensor]:
-        chunks, problems = dict[str, list[Tile]](), list[Problem]()
-        for file in (self.location / name for name in self._shards):
-            try:
+        chunks: dict[str, list[Tile]] = {}
+        problems: list[Problem] = []
+        for shard in self._shards:
+            file = self.location / shard
+            with collecting_damage(problems):
                 for name, chunk in _chunks_in(file).items():
-                    if chunk.numel and any(c.numel and c.corner == chunk.corner for c in chunks.get(name, ())):
+                    others = chunks.setdefault(name, [])
+                    if chunk.numel and any(other.numel and other.corner == chunk.corner for other in others):
                         raise damaged(file, f"repeats another rank's part of {name}", kind=Kind.MIXED_UP)
-                    chunks.setdefault(name, []).append(chunk)
-            except DamageError as error:
-                problems += error.problems
+                    others.append(chunk)
         if problems:
             raise DamageError(*problems)
         tensors = {name: self._whole(name, parts) for name, parts in chunks.items()}
-        config = read_json(file) if (file := self.location / "config.json").is_file() else {}
-        for pattern, keys in _ROWS_IN_CONFIG.items() if "quantization_config" not in config else ():
+        self._require_all_rows(tensors)
+        return tensors
+
+    def _require_all_rows(self, tensors: dict[str, LazyTensor]) -> None:
+        file = self.location / "config.json"
+        config = read_json(file) if file.is_file() else {}
+        if "quantization_config" in config:
+            return
+        for pattern, keys in _ROWS_IN_CONFIG.items():
             rows = next((config[key] for key in keys if isinstance(config.get(key), int)), 0)
             for name in filter(re.compile(pattern).fullmatch, tensors):
                 if tensors[name].shape < (rows,):
-                    raise self._lacking(f"{name} has fewer than the {rows} rows that config.json gives")
-        return tensors
+                    raise self._missing_shard(f"{name} has fewer than the {rows} rows that config.json gives")
 
     def _whole(self, name: str, chunks: list[Tile]) -> LazyTensor:
         held = [chunk for chunk in chunks if chunk.numel] or chunks
@@ -87,9 +113,9 @@ class DistributedSafetensorsReader(Reader):
                 raise ValueError("they have different types")
             return Tiled(tuple(map(max, zip(*ends, strict=True))), held[0].dtype, held)
         except ValueError as error:
-            raise self._lacking(f"the other files' parts do not make up {name}") from error
+            raise self._missing_shard(f"the other files' parts do not make up {name}") from error
 
-    def _lacking(self, sign: str) -> DamageError:
+    def _missing_shard(self, sign: str) -> DamageError:
         numbers = set(self._shards.values())
         absent = min(set(range(1, max(numbers) + 2)) - numbers)
         file = self.location / f"shard-{absent:05d}-model-00001-of-00001.safetensors"
@@ -106,10 +132,12 @@ def _chunks_in(file: Location) -> dict[str, Tile]:
         return {n: Tile(limits.checked_shape(file, places[n]["saved_offsets"]), t) for n, t in tensors.items()}
 
 
-def _flattened(folder: DcpFolder, weights: dict[str, LazyTensor]) -> OptimizerView | None:
+def _read_flat_optimizer(folder: DcpFolder, weights: dict[str, LazyTensor]) -> OptimizerView | None:
     """Its keys are `state.<name>.<slot>` and `param_groups.<name>.<option>`. Equal options make a group."""
-    optimizer, options = OptimizerView([]), dict[str, dict[str, Any]]()
-    for key, value in (folder.tensors | {key: item.open().value for key, item in folder.values.items()}).items():
+    optimizer = OptimizerView([])
+    options: dict[str, dict[str, Any]] = {}
+    values = {key: item.open().value for key, item in folder.values.items()}
+    for key, value in (folder.tensors | values).items():
         kind, _, rest = key.removeprefix("optimizer.").partition(".")
         name, _, field = rest.rpartition(".")
         if name in weights and kind == "state":

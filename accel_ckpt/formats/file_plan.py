@@ -25,7 +25,7 @@ Piece = tuple[int, int, int, int]
 
 
 class Chunk(NamedTuple):
-    """It ends at or before a multiple of `CHUNK`, and has the same alignment in a buffer as in the file."""
+    """A range of the file that crosses no multiple of `CHUNK`. It has the same alignment in a buffer as in the file."""
 
     offset: int
     size: int
@@ -39,7 +39,7 @@ class Stretch(NamedTuple):
     start: int
     stop: int
     is_late: bool
-    """Whether it needs the CRC of bytes in other stretches."""
+    """Whether it holds the CRC of bytes in other stretches, and so must be written after them."""
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,9 @@ class FilePlan:
 
     gaps: tuple[bytes, ...]
     slots: tuple[int, ...]
-    """Their sizes."""
+    """The size of each slot, in bytes."""
     crc_fields: tuple[tuple[CrcField, ...], ...]
-    """For each gap."""
+    """The CRC fields in each gap."""
 
     @classmethod
     def end_to_end(cls, slots: Sequence[int], header: bytes = b"", alignment: int = 1) -> "FilePlan":
@@ -72,7 +72,7 @@ class FilePlan:
         return self._edges[2 * slot + 1]
 
     def gap_with(self, number: int, crc_of: Callable[[int], int]) -> bytearray:
-        """With the CRCs of its slots in place."""
+        """A gap's bytes with its CRC fields filled in. `crc_of` takes a slot's number."""
         content = bytearray(self.gaps[number])
         for position, slot in self.crc_fields[number]:
             struct.pack_into("<I", content, position, crc_of(slot))
@@ -96,21 +96,24 @@ class FilePlan:
             yield chunk
 
     def stretches(self, start: int, stop: int) -> list[Stretch]:
-        """They depend on the plan alone, so equal files get equal checksums on any machine."""
+        """Splits a range among threads. The cuts depend on the plan alone, so a checksum is the same on any machine."""
+        if start == stop:
+            return [Stretch(start, stop, False)]
         length = max(_LEAST_STRETCH, -(-(stop - start) // _MOST_STRETCHES // CHUNK) * CHUNK)
         cuts = {start, stop, *range(start - start % CHUNK + length, stop, length)}
+        # A gap that is cut off from a slot whose CRC it holds becomes a stretch of its own. That may cut off others.
         late: set[tuple[int, int]] = set()
         while len(cuts) > 2 and (found := self._gaps_cut_from_their_slots(sorted(cuts)) - late):
             late |= found
             cuts.update(*found)
         return [
             Stretch(low, high, any(first <= low < last for first, last in late)) for low, high in pairwise(sorted(cuts))
-        ] or [Stretch(start, stop, False)]
+        ]
 
     def _gaps_cut_from_their_slots(self, cuts: list[int]) -> set[tuple[int, int]]:
         found = set()
         for gap, fields in enumerate(self.crc_fields):
-            if fields:  # The first is of the earliest slot.
+            if fields:  # They are sorted by slot.
                 start, stop = self._edges[2 * gap : 2 * gap + 2]
                 if cuts[bisect_right(cuts, self.offset_of(fields[0].slot))] < stop:
                     found.add((start, stop))
@@ -118,15 +121,16 @@ class FilePlan:
 
 
 class PlanBuilder:
-    """Takes a file's parts in order."""
+    """Builds a `FilePlan` from a file's parts, in their order."""
 
     def __init__(self) -> None:
         self.size = 0
-        self._gaps, self._slots = [bytearray()], list[int]()
+        self._gaps = [bytearray()]
+        self._slots: list[int] = []
         self._crc_fields: list[list[CrcField]] = [[]]
 
     def add_bytes(self, content: bytes, crc_of: int | None = None, at: int = 0) -> None:
-        """With `crc_of`, the four bytes `at` that place in them get that slot's CRC."""
+        """With `crc_of`, the four bytes at the offset `at` of `content` will get the CRC of that slot."""
         if crc_of is not None:
             self._crc_fields[-1].append(CrcField(len(self._gaps[-1]) + at, crc_of))
         self._gaps[-1] += content

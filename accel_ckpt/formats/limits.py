@@ -9,6 +9,8 @@ NESTING = 64
 ENTRIES = 10_000_000
 DIMENSIONS = 32
 TENSOR_ELEMENTS = 1 << 40
+EXPANDED_ELEMENTS = 1 << 28
+"""Of a tensor with a stride of zero, through which a few stored bytes could pose as terabytes."""
 RANKS = 1 << 17
 LAYERS = 10_000
 
@@ -23,7 +25,7 @@ def enforce(file: object, what: str, claimed: int, limit: int) -> None:
 
 
 def checked_shape(file: object, sizes: object) -> tuple[int, ...]:
-    """A shape read from a file. The bound counts empty dimensions as 1, as numpy does when it allocates."""
+    """Validates a shape that was read from a file. Empty dimensions count as 1, as when numpy allocates."""
     if not isinstance(sizes, tuple | list):
         raise TypeError("a shape is not a list")
     enforce(file, "dimensions in a tensor", len(sizes), DIMENSIONS)
@@ -34,3 +36,8 @@ def checked_shape(file: object, sizes: object) -> tuple[int, ...]:
         elements *= size or 1
         enforce(file, "elements in a tensor", elements, TENSOR_ELEMENTS)
     return tuple(sizes)
+
+
+def checked_size(file: object, size: object) -> int:
+    """Validates a size, an offset or a stride that was read from a file."""
+    return checked_shape(file, [size])[0]

@@ -15,31 +15,48 @@ class Cut(NamedTuple):
     dim: int
     ranks: int
     position: int
-    """This rank's, among those `ranks`."""
+    """This rank's position among those `ranks`."""
     groups: int = 1
-    """The dimension is first cut into so many, and the rank gets its part of each, as of a packed gate and up."""
+    """The dimension is first cut into this many groups, and the rank gets a part of each, as in gate_up_proj."""
 
 
 def placement_of(whole: Shape, cuts: Sequence[Cut]) -> Placement:
     """`cuts` are in the order of the mesh's axes, without those that replicate."""
-    by_dim = []
-    for dim, size in enumerate(whole):
-        runs = [range(size)]
-        for cut in _in_order([cut for cut in cuts if cut.dim % len(whole) == dim]):
-            held = range(sum(map(len, runs)))
-            parts = (_chunk(_chunk(held, cut.groups, group), cut.ranks, cut.position) for group in range(cut.groups))
-            runs = [run for part in parts for run in _select(runs, part)]
-        by_dim.append(runs)
-    sides = [[(len(run), run.start, at) for run, at in zip(runs, _starts(runs), strict=False)] for runs in by_dim]
-    boxes = (Box(*(tuple(side[field] for side in box) for field in range(3))) for box in product(*sides))
+    by_dim = [
+        _indices_held(size, [cut for cut in cuts if cut.dim % len(whole) == dim]) for dim, size in enumerate(whole)
+    ]
+    # A box is one run of indices in each dimension. In the rank's own tensor, a dimension's runs lie end to end.
+    sides = [list(zip(runs, _starts(runs), strict=False)) for runs in by_dim]
+    boxes = []
+    for box in product(*sides):
+        shape = tuple(len(run) for run, _ in box)
+        in_whole = tuple(run.start for run, _ in box)
+        in_part = tuple(at for _, at in box)
+        boxes.append(Box(shape, in_whole, in_part))
     return Placement(whole, tuple(sum(map(len, runs)) for runs in by_dim), tuple(boxes))
 
 
+def _indices_held(size: int, cuts: list[Cut]) -> list[range]:
+    """The runs of indices that the rank holds of one dimension."""
+    runs = [range(size)]
+    for cut in _in_order(cuts):
+        held = range(sum(map(len, runs)))
+        parts = (_chunk(_chunk(held, cut.groups, group), cut.ranks, cut.position) for group in range(cut.groups))
+        runs = [run for part in parts for run in _select(runs, part)]
+    return runs
+
+
 def _in_order(cuts: list[Cut]) -> list[Cut]:
-    """FSDP cuts what tensor parallelism has left, though its axis comes first, and notes that as a stride."""
-    if len(cuts) > 1 and cuts[0].groups == math.prod(cut.ranks for cut in cuts[1:]):
-        return [*_in_order(cuts[1:]), cuts[0]._replace(groups=1)]
-    return cuts[:1] + _in_order(cuts[1:]) if cuts else []
+    """The order in which the cuts were made.
+
+    FSDP's axis comes first in the mesh, but it cuts what tensor parallelism has left. torch notes that as a stride.
+    """
+    if len(cuts) < 2:
+        return cuts
+    first, *rest = cuts
+    if first.groups == math.prod(cut.ranks for cut in rest):
+        return [*_in_order(rest), first._replace(groups=1)]
+    return [first, *_in_order(rest)]
 
 
 def _chunk(indices: range, count: int, index: int) -> range:

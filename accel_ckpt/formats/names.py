@@ -8,7 +8,7 @@ AUTOMATIC_FOLDER = "checkpoints"
 """Where Accelerate's automatic naming puts the checkpoints, below the project's folder."""
 TORCH_SUFFIXES = (".pt", ".bin", ".pth", ".ckpt")
 LIGHTNING_SUFFIX = ".ckpt"
-"""Of a file, or under DeepSpeed and FSDP of a folder."""
+"""Lightning gives it to a file, or under DeepSpeed and FSDP to a folder."""
 LORA_STEM = "pytorch_lora_weights"
 """What diffusers names an adapter's file."""
 SHARD_NUMBER = r"-\d+-of-\d+"
@@ -24,7 +24,7 @@ STOCK_FILE = re.compile(
     r"random_states_\d+\.pkl|rng_state(_\d+)?\.pth|trainer_state\.json|(optimizer|scheduler)(_\d+)?\.(bin|pt)"
 )
 STOCK_FOLDER = re.compile(r"pytorch_model(_fsdp)?(_\d+)?|global_step\d+|optimizer_\d+|model_and_optim")
-"""Any of these two kinds of entry makes its folder a checkpoint."""
+"""A folder is a stock checkpoint if it holds a `STOCK_FILE` or a `STOCK_FOLDER`."""
 STOCK_STATE = re.compile(
     rf"{STOCK_FILE.pattern}|{_CUSTOM_STATE}|scaler\.pt|dl_state_dict(_\d+)?\.(bin|pt)|optimizer_\d+|model\.safetensors"
 )
@@ -56,5 +56,5 @@ SETTINGS_FILE = re.compile(
 
 
 def series_of(name: str) -> str:
-    """The same for names that differ only in their numbers."""
+    """A key that is equal for names that differ only in their numbers."""
     return re.sub(r"\d+", "0", name)

@@ -9,6 +9,7 @@ _WEB_PAGE = re.compile(rb"(\xef\xbb\xbf)?\s*<(!doctype|html|head|body|\?xml|erro
 
 
 def refuse_placeholder(file: Location) -> None:
+    """Raises if the file is empty, zeroed, a git-lfs pointer or a web page."""
     size = file.size()
     head = file.read(0, min(size, 256))
     if not head:

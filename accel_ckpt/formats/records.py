@@ -1,4 +1,4 @@
-"""Runs of bytes inside a file, the tensors stored in them, and the checking of what was read."""
+"""Records, which are byte ranges of a file; the tensors stored in them; and checking their CRCs as they are read."""
 
 import re
 import threading
@@ -21,45 +21,50 @@ _HOLE = re.compile(rb"\0{64,}")
 class Record:
     """`size` bytes of `file`, with their CRC-32 if the format keeps one."""
 
-    __slots__ = ("_offset", "crc", "file", "name", "size", "tally")
+    __slots__ = ("_offset", "crc", "file", "log", "name", "size")
 
     def __init__(self, file: Location, name: str, offset: int, size: int, crc: int | None = None) -> None:
         self.file, self.name, self._offset, self.size, self.crc = file, name, offset, size, crc
-        self.tally: ReadLog | None = None
+        self.log: ReadLog | None = None
+        """While it is set, reads are noted in it, so that `check` need not repeat them."""
 
     @property
     def offset(self) -> int:
         return self._offset
 
+    def place_at(self, offset: int) -> None:
+        """For a format that gives a record's size before its place."""
+        self._offset = offset
+
     def span(self, first: float, last: float) -> Span:
-        """Known without a read."""
+        """The range to prefetch for it. This reads nothing."""
         return Span(self.file, self._offset, self._offset + self.size, self.size, first, last)
 
     def read_into(self, start: int, buffer: memoryview) -> None:
         self.file.read_into(self.offset + start, buffer)
-        if (tally := self.tally) is not None:
-            tally.add(start, len(buffer), zlib_ng.crc32(buffer))
+        if (log := self.log) is not None:
+            log.add(start, len(buffer), zlib_ng.crc32(buffer))
 
     def content(self) -> bytes:
         content = self.file.read(self.offset, self.size)
-        self._judge(zlib_ng.crc32(content))
+        self._require_crc(zlib_ng.crc32(content))
         return content
 
     def check(self, explain: bool = True) -> "Record":
-        """Raises unless the CRC holds. Reads only the bytes that `checking` has not seen go by."""
+        """Raises unless the CRC is right. It reads only the bytes that are not in the log."""
         if self.crc is None:
             return self
         crc = position = 0
-        seen = sorted(self.tally.runs.values()) if self.tally else []
+        seen = sorted(self.log.runs.values()) if self.log else []
         for start, stop, part in [*seen, (self.size, self.size, 0)]:
             if start >= position:
                 for block in self.file.blocks(self.offset + position, self.offset + start):
                     crc = zlib_ng.crc32(block, crc)
                 crc, position = zlib_ng.crc32_combine(crc, part, stop - start), stop
-        self._judge(crc, explain)
+        self._require_crc(crc, explain)
         return self
 
-    def _judge(self, crc: int, explain: bool = True) -> None:
+    def _require_crc(self, crc: int, explain: bool = True) -> None:
         if self.crc not in (None, crc):
             cause = f": {self._guess_cause()}" if explain else ""
             raise damaged(self.file, f"fails its checksum in {self.name}{cause}")
@@ -73,14 +78,19 @@ class Record:
 
 
 class ReadLog:
-    """The CRCs of the ranges read so far. Neighbours are joined, so reading in any order costs little memory."""
+    """The ranges of a record that have been read, with their CRCs.
+
+    Adjacent ranges are merged, so reading in any order costs little memory.
+    """
 
     __slots__ = ("_ends", "runs")
     _lock = threading.Lock()
 
     def __init__(self) -> None:
         self.runs: dict[int, tuple[int, int, int]] = {}
+        """The start, stop and CRC of each range, by its start."""
         self._ends: dict[int, int] = {}
+        """The start of each range, by its stop."""
 
     def add(self, start: int, count: int, crc: int) -> None:
         stop = start + count
@@ -97,7 +107,7 @@ class ReadLog:
 
 
 class Stored(LazyTensor):
-    """A record's bytes as elements."""
+    """A tensor whose elements are a record's bytes."""
 
     __slots__ = ("record",)
 
@@ -110,42 +120,41 @@ class Stored(LazyTensor):
 
 
 def checked_view(file: object, elements: LazyTensor, offset: Any, shape: Any, strides: Any) -> LazyTensor:
-    """A view whose place and size were read from a file."""
-    (offset,) = limits.checked_shape(file, [offset])
-    strides = tuple(limits.checked_shape(file, [stride])[0] for stride in strides[: limits.DIMENSIONS + 1])
+    """A `StridedView` whose offset, shape and strides were read from a file, and so are validated."""
+    offset = limits.checked_size(file, offset)
+    strides = tuple(limits.checked_size(file, stride) for stride in strides[: limits.DIMENSIONS + 1])
     view = StridedView(elements, offset, limits.checked_shape(file, shape), strides)
-    # Zero strides let a few bytes pose as terabytes.
-    limits.enforce(file, "elements in an expanded tensor", view.numel, max(elements.numel, 1 << 28))
+    limits.enforce(file, "elements in an expanded tensor", view.numel, max(elements.numel, limits.EXPANDED_ELEMENTS))
     return view
 
 
 class Enclosed(LazyTensor):
-    """A tensor in an archive of its own. `checking` leaves it closed, since opening it costs a remote file requests."""
+    """A tensor in an archive of its own. `checking` does not open it early, which would cost a server requests."""
 
     __slots__ = ()
 
     @abstractmethod
-    def tally(self, is_on: bool) -> None:
-        """While it is on, what the archive holds must go through `tallied` when it is opened."""
+    def log_reads(self, is_on: bool) -> None:
+        """While this is on, opening the archive must call `start_logs` on its tensor."""
 
     @abstractmethod
     def is_closed(self) -> bool: ...
 
     @abstractmethod
     def span(self, first: float, last: float) -> Span:
-        """Of the whole archive."""
+        """The range to prefetch for the whole archive."""
 
 
-def tallied(opened: LazyTensor) -> None:
-    _set_tallies(records_of([opened]), True)
+def start_logs(opened: LazyTensor) -> None:
+    _set_logs(records_of([opened]), True)
 
 
-def _set_tallies(parts: Iterable[Record | Enclosed], is_on: bool) -> None:
+def _set_logs(parts: Iterable[Record | Enclosed], is_on: bool) -> None:
     for part in parts:
         if isinstance(part, Record):
-            part.tally = ReadLog() if is_on and part.crc is not None else None
+            part.log = ReadLog() if is_on and part.crc is not None else None
         else:
-            part.tally(is_on)
+            part.log_reads(is_on)
 
 
 def _parts_of(tensor: LazyTensor) -> Iterator[Record | Enclosed]:
@@ -158,24 +167,31 @@ def _parts_of(tensor: LazyTensor) -> Iterator[Record | Enclosed]:
             yield from _parts_of(source)
 
 
-def _turns(tensors: Iterable[LazyTensor]) -> dict[Record | Enclosed, tuple[int, int]]:
-    """For what they are read from: how many of their bytes come before its first use, and up to its last."""
-    turns: dict[Record | Enclosed, tuple[int, int]] = {}
+def _uses(tensors: Iterable[LazyTensor]) -> dict[Record | Enclosed, tuple[int, int]]:
+    """When each record is first and last needed if the tensors are read in order, counted in their bytes."""
+    uses: dict[Record | Enclosed, tuple[int, int]] = {}
     done = 0
     for tensor in tensors:
-        turn = done, (done := done + tensor.nbytes)
+        use = done, done + tensor.nbytes
+        done = use[1]
         for part in _parts_of(tensor):
-            turns[part] = (turns[part][0], done) if part in turns else turn
-    return turns
+            uses[part] = (uses[part][0], done) if part in uses else use
+    return uses
 
 
 def records_of(tensors: Iterable[LazyTensor]) -> list[Record]:
-    below = ([tensor.record] if isinstance(tensor, Stored) else records_of(tensor.sources()) for tensor in tensors)
-    return list(dict.fromkeys(record for records in below for record in records))
+    """The records that the tensors are read from, each once."""
+    records: list[Record] = []
+    for tensor in tensors:
+        if isinstance(tensor, Stored):
+            records.append(tensor.record)
+        else:
+            records += records_of(tensor.sources())
+    return list(dict.fromkeys(records))
 
 
 def crc_of(tensor: LazyTensor) -> int:
-    """Of its elements, in their order."""
+    """The CRC-32 of a tensor's elements, in their order."""
     crc = 0
     for span in tensor.ranges():
         crc = zlib_ng.crc32(bytes_of(tensor.read(*span)), crc)
@@ -183,39 +199,40 @@ def crc_of(tensor: LazyTensor) -> int:
 
 
 @contextmanager
-def tallying(records: Sequence[Record]) -> Iterator[dict[Record, ReadLog]]:
-    """Notes which bytes of each record the block reads. Unlike `checking`, it proves nothing."""
-    tallies = {record: ReadLog() for record in records}
-    for record, tally in tallies.items():
-        record.tally = tally
+def logging_reads(records: Sequence[Record]) -> Iterator[dict[Record, ReadLog]]:
+    """Notes which bytes of each record the block reads. Unlike `checking`, it checks no CRC."""
+    logs = {record: ReadLog() for record in records}
+    for record, log in logs.items():
+        record.log = log
     try:
-        yield tallies
+        yield logs
     finally:
-        _set_tallies(records, False)
+        _set_logs(records, False)
 
 
 def file_holding(tensor: LazyTensor, index: int) -> Location:
     """The file that one element is read from."""
-    with tallying(records_of([tensor])) as tallies:
+    with logging_reads(records_of([tensor])) as logs:
         tensor.read(index, index + 1)
-    return next(record.file for record, tally in tallies.items() if tally.runs)
+    return next(record.file for record, log in logs.items() if log.runs)
 
 
 @contextmanager
 def checking(tensors: Iterable[LazyTensor]) -> Iterator[None]:
-    """Proves by CRC, when the block ends, what it read of these tensors, without reading it twice.
+    """Checks the CRCs of these tensors' records when the block ends, without reading again what the block has read.
 
-    Remote files fetch ahead, on the guess that the block reads all of the tensors, in this order.
+    Remote files are prefetched, on the assumption that the block reads all of the tensors, in this order.
     """
-    turns = _turns(tensors)
-    _set_tallies(turns, True)
+    uses = _uses(tensors)
+    _set_logs(uses, True)
     records: list[Record] = []
     try:
-        with expecting(part.span(*turn) for part, turn in turns.items()):
+        with expecting(part.span(first, last) for part, (first, last) in uses.items()):
             yield
             problems: dict[str, Problem] = {}
-            for part in turns:
-                records += (own := [part] if isinstance(part, Record) else records_of([part]))
+            for part in uses:
+                own = [part] if isinstance(part, Record) else records_of([part])
+                records += own
                 for record in own:
                     try:
                         record.check()
@@ -224,4 +241,4 @@ def checking(tensors: Iterable[LazyTensor]) -> Iterator[None]:
         if problems:
             raise DamageError(*problems.values())
     finally:
-        _set_tallies([*turns, *records], False)
+        _set_logs([*uses, *records], False)

@@ -14,14 +14,14 @@ READERS: list[type[Reader]] = [ZeroReader, RankFilesReader, DistributedSafetenso
 
 
 def reader_for(location: Location, key: str | None = None) -> Reader:
-    """What no format detects is tried as a state dict, which is known by its content whatever its name."""
+    """A location that no format detects is tried as a state dict, which is recognized by its content."""
     return next((reader for reader in READERS if reader.detect(location)), StateDictReader)(location, key)
 
 
 def model_keys(location: Location) -> list[str]:
     try:
         return reader_for(location).models()
-    except (DamageError, UnsupportedError):  # Reported by whatever reads the model, along with any other fault.
+    except (DamageError, UnsupportedError):  # Whatever reads the model reports this, along with any other fault.
         return []
 
 

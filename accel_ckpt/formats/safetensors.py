@@ -40,7 +40,8 @@ _DTYPES = {
 _CODES = {BY_NAME[name]: (rank, code) for rank, (code, name) in enumerate(_DTYPES.items())}
 TYPE_NAMES = frozenset(_DTYPES.values())
 VIEWS = "accel_ckpt.views"
-"""The key in the metadata under which the `Window`s stand, by name, as JSON."""
+"""The key in a file's metadata whose value is a JSON object of `Window`s, by name."""
+_SOUND_FILE = "a sound safetensors file"
 
 
 class Window(NamedTuple):
@@ -65,10 +66,11 @@ def read_safetensors(file: Location) -> dict[str, LazyTensor]:
         raise damaged(file, "does not start like a safetensors file: its start was overwritten, or bytes were added")
     header_size = int.from_bytes(file.read(0, 8), "little")
     limits.enforce(file, "bytes of header", header_size, limits.JSON_BYTES)
-    if (start := 8 + header_size) > size:
+    start = 8 + header_size
+    if start > size:
         raise damaged(file, f"is cut short: it ends after {size_text(size)}, inside its header", kind=Kind.CUT_SHORT)
     tensors: dict[str, LazyTensor] = {}
-    with as_damage("a sound safetensors file", file):
+    with as_damage(_SOUND_FILE, file):
         header = json.loads(file.read(8, header_size))
         header.pop("__metadata__", None)
         end = 0
@@ -94,19 +96,20 @@ def read_safetensors(file: Location) -> dict[str, LazyTensor]:
 
 
 def read_metadata(file: Location) -> dict[str, str]:
-    """The free text in the header of a file that `read_safetensors` has taken."""
-    with as_damage("a sound safetensors file", file):
-        return dict(json.loads(file.read(8, int.from_bytes(file.read(0, 8), "little"))).get("__metadata__") or {})
+    """The header's `__metadata__`, of a file that `read_safetensors` has accepted."""
+    with as_damage(_SOUND_FILE, file):
+        header_size = int.from_bytes(file.read(0, 8), "little")
+        return dict(json.loads(file.read(8, header_size)).get("__metadata__") or {})
 
 
 def read_windows(file: Location) -> dict[str, Window]:
-    with as_damage("a sound safetensors file", file):
+    with as_damage(_SOUND_FILE, file):
         return {name: Window(*entry) for name, entry in json.loads(read_metadata(file).get(VIEWS, "{}")).items()}
 
 
 def read_with_views(file: Location) -> dict[str, LazyTensor]:
     tensors = read_safetensors(file)
-    with as_damage("a sound safetensors file", file):
+    with as_damage(_SOUND_FILE, file):
         for name, (owner, offset, shape, strides) in read_windows(file).items():
             if owner in tensors:  # Else the user has saved the file again, without it.
                 tensors.setdefault(name, checked_view(file, tensors[owner], offset, shape, strides))
@@ -114,7 +117,7 @@ def read_with_views(file: Location) -> dict[str, LazyTensor]:
 
 
 def plan_of(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str] | None = None) -> tuple[FilePlan, list[str]]:
-    """Also returns the names of its slots' tensors."""
+    """The plan of a file with these tensors, and their names in the order of its slots."""
     for name, tensor in tensors.items():
         if tensor.dtype not in _CODES:
             raise UnsupportedError(f"{escape(name)} is {escape(name_of(tensor.dtype))}, which safetensors cannot hold.")
@@ -123,7 +126,8 @@ def plan_of(tensors: Mapping[str, LazyTensor], metadata: Mapping[str, str] | Non
     end = 0
     for name in order:
         tensor = tensors[name]
-        offsets = [end, end := end + tensor.nbytes]
+        offsets = [end, end + tensor.nbytes]
+        end = offsets[1]
         shape = (*tensor.shape[:-1], 2 * tensor.shape[-1]) if tensor.dtype == FLOAT4_PAIRS else tensor.shape
         header[name] = {"dtype": _CODES[tensor.dtype][1], "shape": shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode(errors="backslashreplace")

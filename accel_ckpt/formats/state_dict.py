@@ -1,10 +1,20 @@
-"""Unsharded weights: safetensors or torch.save, in one file or behind an index, known by their content."""
+"""Unsharded weights: safetensors or torch.save, in one file or behind an index. The content tells the format."""
 
 import re
 from collections.abc import Container, Mapping
 from typing import Any
 
-from accel_ckpt.errors import CheckpointError, DamageError, Problem, UnsupportedError, as_damage, escape, first_few
+from accel_ckpt.errors import (
+    CheckpointError,
+    DamageError,
+    Problem,
+    UnsupportedError,
+    as_damage,
+    collecting_damage,
+    damaged,
+    escape,
+    first_few,
+)
 from accel_ckpt.formats.file_checks import check_structure
 from accel_ckpt.formats.names import INDEX_SUFFIX, TORCH_SUFFIXES
 from accel_ckpt.formats.reader import Findings, Reader
@@ -13,7 +23,7 @@ from accel_ckpt.formats.text import read_json
 from accel_ckpt.formats.torch_archive.read import flatten_tensors, read_torch_file
 from accel_ckpt.formats.torch_archive.sharded import is_wrapped_tensor
 from accel_ckpt.location import Location, inside, read_ahead
-from accel_ckpt.view import Groups, LazyTensor, ModelView, identity_of
+from accel_ckpt.view import Groups, LazyTensor, ModelView, tie_equal_views
 
 _MODEL_KEYS = ("state_dict", "model_state_dict", "model", "module")
 """Where training scripts put the weights in a file that holds more."""
@@ -29,11 +39,14 @@ class StateDictReader(Reader):
         return read_state_dict(self.location, self.key)
 
     def models(self) -> list[str]:
-        is_archive = self.location.is_file() and not (is_index(self.location) or _claims_safetensors(self.location))
-        return list(models_in(read_torch_file(self.location).value)) if is_archive else []
+        file = self.location
+        if not file.is_file() or is_index(file) or _claims_safetensors(file):
+            return []
+        return list(models_in(read_torch_file(file).value))
 
     def files(self) -> list[Location]:
-        if (file := self.location).is_dir():
+        file = self.location
+        if file.is_dir():
             return []
         try:
             return [file.parent / name for name in indexed_files(file)] if is_index(file) else [file]
@@ -65,10 +78,14 @@ def indexed_files(index: Location) -> dict[str, list[str]]:
 def models_in(value: Any) -> dict[str, Any]:
     """The state dicts in what a script saved, by key: its model's first, then others such as an EMA's."""
     entries = value if isinstance(value, Mapping) else {}
-    if (main := next((key for key in _MODEL_KEYS if isinstance(entries.get(key), Mapping)), None)) is None:
+    main = next((key for key in _MODEL_KEYS if isinstance(entries.get(key), Mapping)), None)
+    if main is None:
         return {"": value}
-    named = {k: v for k, v in entries.items() if isinstance(k, str) and k.isidentifier() and not _NO_MODEL.search(k)}
-    return {main: entries[main]} | {key: item for key, item in named.items() if _holds_only_tensors(item)}
+    models = {main: entries[main]}
+    for key, item in entries.items():
+        if isinstance(key, str) and key.isidentifier() and not _NO_MODEL.search(key) and _holds_only_tensors(item):
+            models[key] = item
+    return models
 
 
 def _holds_only_tensors(item: Any) -> bool:
@@ -87,16 +104,12 @@ def read_state_dict(file: Location, key: str | None = None) -> ModelView:
     shards = indexed_files(file)
     read_ahead(_read_single, [file.parent / name for name in shards])
     for name, expected in shards.items():
-        try:
+        with collecting_damage(problems):
             part = _read_single(file.parent / name)
-        except DamageError as error:
-            problems += error.problems
-            continue
-        if lacking := [tensor for tensor in expected if tensor not in part.weights]:
-            cause = f"lacks {first_few(lacking)}, which {file.name} places there"
-            problems.append(Problem(str(file.parent / name), cause))
-        view.format = part.format
-        view.weights |= part.weights
+            if lacking := [tensor for tensor in expected if tensor not in part.weights]:
+                raise damaged(file.parent / name, f"lacks {first_few(lacking)}, which {file.name} places there")
+            view.format = part.format
+            view.weights |= part.weights
     if problems:
         raise DamageError(*problems)
     return view
@@ -120,6 +133,4 @@ def _read_single(file: Location, key: str | None = None) -> ModelView:
             f"{escape(file)} holds no state dict. If it is a whole pickled model, "
             "load it with torch where you trust it and save its state_dict()."
         )
-    first: dict[object, LazyTensor] = {}
-    weights = {name: first.setdefault(identity_of(tensor), tensor) for name, tensor in tensors.items()}
-    return ModelView("torch state dict", weights)
+    return ModelView("torch state dict", tie_equal_views(tensors))

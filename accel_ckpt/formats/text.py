@@ -10,7 +10,7 @@ from accel_ckpt.location import Location
 
 
 def read_text(file: Location) -> str:
-    """Trainer's log and our own manifests grow with a run, so the cap is only against what would fill the memory."""
+    """The size limit is high, because Trainer's log and our own manifests grow with a run."""
     size = file.size()
     limits.enforce(file, "bytes of text", size, limits.TEXT_BYTES)
     content = file.read(0, size)

@@ -14,7 +14,7 @@ import accel_ckpt
 from accel_ckpt.errors import DamageError, Kind, UnsupportedError
 from accel_ckpt.formats.meshes import Cut, placement_of
 from accel_ckpt.formats.torch_archive.read import read_torch_file
-from accel_ckpt.formats.torch_archive.write import Call, write_torch_file
+from accel_ckpt.formats.torch_archive.write import PickledCall, write_torch_file
 from accel_ckpt.location import LocalPath
 from tests.formats.test_formats import read_all
 from tests.support.files import DATA
@@ -89,16 +89,16 @@ def write_as_torch_2_6(folder, placement, order=(0, 1)):
         local, ranks = read_torch_file(LocalPath(part)).value
         mesh = {"mesh": ranks, "_flatten_mesh_list": (0, 1), "_coordinate_on_dim": [held]}
         spec = {
-            "mesh": Call("torch.distributed.device_mesh.DeviceMesh", state=mesh),
-            "placements": (Call(f"torch.distributed.tensor.placement_types.{placement}", state={"dim": 0}),),
-            "tensor_meta": Call("torch.distributed.tensor._dtensor_spec.TensorMeta", ((3, 2),)),
+            "mesh": PickledCall("torch.distributed.device_mesh.DeviceMesh", state=mesh),
+            "placements": (PickledCall(f"torch.distributed.tensor.placement_types.{placement}", state={"dim": 0}),),
+            "tensor_meta": PickledCall("torch.distributed.tensor._dtensor_spec.TensorMeta", ((3, 2),)),
         }
         state = {
             "_local_tensor": local,
-            "_spec": Call("torch.distributed.tensor._dtensor_spec.DTensorSpec", state=spec),
+            "_spec": PickledCall("torch.distributed.tensor._dtensor_spec.DTensorSpec", state=spec),
         }
-        kind = Call("torch.distributed.tensor.DTensor")
-        wrapper = Call("torch._utils._rebuild_wrapper_subclass", (kind,), (None, state))
+        kind = PickledCall("torch.distributed.tensor.DTensor")
+        wrapper = PickledCall("torch._utils._rebuild_wrapper_subclass", (kind,), (None, state))
         with (folder / f"model_world_size_2_rank_{rank}.pt").open("wb") as stream:
             write_torch_file(stream, {"weight": wrapper}, lambda _: None)
         part.unlink()

@@ -1,8 +1,8 @@
-"""The models that an adapter may have trained on, built without weights, with the base's tensors under their names."""
+"""Builds, without weights, the models that an adapter may have trained on, and maps the base's tensors to them."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -55,7 +55,7 @@ def _settings_of(model: Any) -> dict[str, Any]:
 
 
 def _models(config: dict[str, Any], adapter: Adapter) -> Iterator[Any]:
-    """Only that one, if the adapter's config names a class or a task with a head of its own."""
+    """The candidates. There is only one if the adapter's config names a class, or a task with a head of its own."""
     task, name = adapter.settings.get("task_type"), adapter.settings.class_name
     if task in HEAD_TASKS:
         name = getattr(modeling_auto, f"MODEL_FOR_{HEAD_TASKS[task]}_MAPPING_NAMES").get(config.get("model_type"))
@@ -65,7 +65,7 @@ def _models(config: dict[str, Any], adapter: Adapter) -> Iterator[Any]:
 
 
 def _with_labels_of(model: Any, config: dict[str, Any], shapes: Mapping[str, Shape]) -> Any:
-    """The base's config does not know how many labels the head was given."""
+    """The model with as many labels as the saved head has. The base's config does not know that number."""
     count, own = model.config.num_labels, save_rules.index_of(model).shapes
     saved = {shape[0] for name, shape in shapes.items() if shape and own.get(name, ())[:1] == (count,)} - {count}
     if len(saved) != 1:
@@ -77,14 +77,18 @@ def _with_labels_of(model: Any, config: dict[str, Any], shapes: Mapping[str, Sha
 
 
 def _as_loaded(plan: ExportPlan, prefix: str, base: Weights) -> tuple[ExportPlan, Weights, Weights]:
-    """As `from_pretrained` names the base's tensors, and the plan that saves them with their old spellings."""
+    """Names the base's tensors as `from_pretrained` does.
+
+    Returns the plan that saves them with their old spellings, and the `base` and `joined` of an `Architecture`.
+    """
     outputs, shapes = dict(plan.outputs[""]), plan.index.shapes
-    saved, spelled = Weights(), dict[str, str]()
+    known = outputs.keys() | shapes.keys()
+    saved: Weights = {}
+    spelled: dict[str, str] = {}
     for name, tensor in base.items():
-        choices = ((n, _respelled(n)) for n in (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}.")))
-        known = ((old, new) for old, now in choices for new in (old, now) if new in outputs or new in shapes)
-        old, new = next(known, (name, name))
-        saved[new], spelled[new] = tensor, old
+        old, new = _spellings(name, prefix, known)
+        saved[new] = tensor
+        spelled[new] = old
     # A weight that is only renamed is taken as it is, whatever its shape: the vocabulary may have been resized.
     held = {name: output for name, output in outputs.items() if name in saved}
     renamed = whole_weights(held, shapes)
@@ -92,6 +96,15 @@ def _as_loaded(plan: ExportPlan, prefix: str, base: Weights) -> tuple[ExportPlan
     joined = {name: saved[name] for name in held if name not in renamed}
     plan = replace(plan, outputs={"": {spelled.get(name, name): output for name, output in outputs.items()}})
     return plan, others | {own: saved[name] for name, own in renamed.items()}, joined
+
+
+def _spellings(name: str, prefix: str, known: Container[str]) -> tuple[str, str]:
+    """A base's name, with the model's prefix added or removed as needed, in the base's spelling and the model's."""
+    for old in (name, f"{prefix}.{name}", name.removeprefix(f"{prefix}.")):
+        for new in (old, _respelled(old)):
+            if new in known:
+                return old, new
+    return name, name
 
 
 def _respelled(name: str) -> str:
@@ -111,7 +124,7 @@ def _has_inputs_first(module: torch.nn.Module) -> bool:
 
 
 def _optional(model: Any) -> set[str]:
-    """A masked language model has no pooler, which the same model without a head has and seldom uses."""
+    """The tensors that a base may lack, such as the pooler, which a masked language model does not save."""
     patterns = [r"^pooler\.", *(model._keys_to_ignore_on_load_missing or ())]
     excused = {name for name in model.state_dict() if any(re.search(pattern, name) for pattern in patterns)}
     return excused | {name for name, _ in model.named_buffers()}

@@ -18,7 +18,7 @@ from accel_ckpt.export.hf.prompts import prompt_of
 from accel_ckpt.export.hf.skeleton import skeleton_of
 from accel_ckpt.export.hf.trace_save import State, trace
 from accel_ckpt.export.pieces import Piece
-from accel_ckpt.export.plan import ADAPTER_STEM, ONE_FILE, ExportPlan, ParameterIndex
+from accel_ckpt.export.plan import ADAPTER_STEM, ONE_FILE, ExportPlan, ParameterIndex, folder_of_adapter
 from accel_ckpt.export.write import json_bytes
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import LocalPath
@@ -29,8 +29,9 @@ def base_of(model: Any) -> Any:
 
 
 def folders_of(model: Any) -> dict[str, str]:
+    """The sub-folder that each adapter is saved in, or '' for the top."""
     if isinstance(model, peft.PeftModel):
-        return {name: "" if name == "default" else name for name in model.peft_config}
+        return {name: folder_of_adapter(name) for name in model.peft_config}
     first, *others = model.active_adapters()  # transformers saves the active one, and refuses if there are more.
     return {first: ""} | {name: name for name in others}
 
@@ -57,7 +58,7 @@ def outputs_of(model: Any, adapter: str, index: ParameterIndex, resized: bool) -
 
 
 def saved_of(skeleton: Any, adapter: str, state: State, resized: bool) -> State:
-    """It changes the skeleton's config."""
+    """The state dict that PEFT would save for one adapter. This changes the skeleton's config."""
     config = skeleton.peft_config[adapter] = copy.deepcopy(skeleton.peft_config[adapter])
     config.base_model_name_or_path = None  # Or PEFT would ask the Hub for the size of the base's vocabulary.
     with warnings.catch_warnings():
@@ -68,10 +69,11 @@ def saved_of(skeleton: Any, adapter: str, state: State, resized: bool) -> State:
 
 
 def is_resized(model: Any) -> bool | None:
-    """None if the base has a name, but its config is neither in a folder nor in the Hub's cache."""
+    """Whether the vocabulary differs in size from the base's. None if the base's config is not on this machine."""
     names = [config.base_model_name_or_path for config in model.peft_config.values()]
     size = getattr(getattr(model, "config", None), "vocab_size", None)
-    if not size or not (base := next(filter(None, names), None)):
+    base = next(filter(None, names), None)
+    if not size or not base:
         return False
     if (folder := folder_at_hand(base)) is None:
         return None
@@ -79,10 +81,11 @@ def is_resized(model: Any) -> bool | None:
 
 
 def as_the_base_wrote(base: Any, live: bytes) -> bytes:
-    """The config of an adapter's base, as in its own folder but for what this job changed. Or else the `live` one."""
+    """The config.json of an adapter's base, with only this job's changes. If that is not found, the `live` one."""
     if (folder := folder_at_hand(base.name_or_path)) is None:
         return live
-    written, now = unless_damaged(lambda: read_json(LocalPath(folder / "config.json"))) or {}, json.loads(live)
+    written = unless_damaged(lambda: read_json(LocalPath(folder / "config.json"))) or {}
+    now = json.loads(live)
     if written.get("model_type") != now.get("model_type"):
         return live
     loaded = json.loads(type(base.config).from_pretrained(folder).to_json_string())

@@ -32,6 +32,7 @@ NO_TOKENIZER = "No tokenizer or processor was found. If the model has one, copy 
 
 
 def as_it_is(view: ModelView, **options: Any) -> ExportPlan:
+    """The plan that writes every weight under its own name."""
     return ExportPlan.plain(ParameterIndex.of(view.weights), **options)
 
 
@@ -60,9 +61,8 @@ def choose_plan(
             plan, view = choose_adapter(view, configs, origin, stored, notes)
             return replace(plan, dtype=dtype), view
         if configs.model and (insist or "model_type" in configs.model):
-            return _pretrained(
-                view, without_wrappers(configs.model), configs.files_of_base | configs.files, dtype, stored, notes
-            )
+            files = configs.files_of_base | configs.files
+            return _pretrained(view, without_wrappers(configs.model), files, dtype, stored, notes)
         notes.append(_NO_CONFIG)
     except UnsupportedError as error:
         if insist:
@@ -72,13 +72,15 @@ def choose_plan(
 
 
 def plan_without_libraries(origin: Origin, view: ModelView, configs: Configs) -> ExportPlan | None:
-    """For a common decoder, and for a model whose files Trainer had `save_pretrained` write."""
+    """A plan that needs no import of transformers: for a common decoder, or for weights that Trainer has saved."""
     if not configs.model or configs.adapters:
         return None
     if (decoder := decoder_of(configs.model)) and (plan := decoder.plan_of(configs.model, view.weights)):
         return plan
-    folder, is_saved = origin.model.location.parent, origin.model.location.name.startswith("model.safetensors")
-    return as_it_is(view) if is_saved and (folder / TRAINER_STATE).is_file() and (folder / CONFIG).is_file() else None
+    file = origin.model.location
+    if file.name.startswith("model.safetensors") and all((file.parent / n).is_file() for n in (TRAINER_STATE, CONFIG)):
+        return as_it_is(view)
+    return None
 
 
 def shapes_from(configs: Configs) -> dict[str, Shape]:
@@ -124,21 +126,28 @@ def _pretrained(
 
 
 def _with_the_others(plan: ExportPlan, view: ModelView, kind: str, notes: list[str]) -> ExportPlan:
-    """The plan that also writes what the config does not account for. What it then leaves out, it notes."""
-    read, ties = plan.names_read(view), plan.index.ties
-    by_owner = {ties.get(name, name): view.weights[name] for name in read}
-    extra, untied, unsaved = list[str](), list[str](), list[str]()
+    """The plan that also writes the tensors that the config does not account for, with notes on them."""
+    ties = plan.index.ties
+    by_owner = {ties.get(name, name): view.weights[name] for name in plan.names_read(view)}
+    extra, untied, unsaved = [], [], []
     for name in left_out(plan, view):
-        if (twin := by_owner.get(ties.get(name, name))) is not None:
-            untied += [] if same_values(twin, view.weights[name]) else [name]
+        twin = by_owner.get(ties.get(name, name))
+        if twin is not None:
+            if not same_values(twin, view.weights[name]):
+                untied.append(name)
+        elif name in plan.index.shapes or name in plan.outputs[""]:
+            unsaved.append(name)
         else:
-            (unsaved if name in plan.index.shapes or name in plan.outputs[""] else extra).append(name)
-    for names, note in (
-        (extra, f"A {kind} has no {{}}. They were written too."),
-        (untied, "The config ties {} to a weight with other values. Both were written; check tie_word_embeddings."),
-        (unsaved, f"The save_pretrained of a {kind} leaves out {{}}, and so does this."),
-    ):
-        notes += [note.format(first_few(names))] if names else []
+            extra.append(name)
+    if extra:
+        notes.append(f"A {kind} has no {first_few(extra)}. They were written too.")
+    if untied:
+        notes.append(
+            f"The config ties {first_few(untied)} to a weight with other values. "
+            "Both were written; check tie_word_embeddings."
+        )
+    if unsaved:
+        notes.append(f"The save_pretrained of a {kind} leaves out {first_few(unsaved)}, and so does this.")
     added = {name: view.weights[name].shape for name in extra + untied}
     index = ParameterIndex(plan.index.shapes | added, ties)
     return replace(plan, index=index, outputs={"": plan.outputs[""] | {name: name for name in added}})

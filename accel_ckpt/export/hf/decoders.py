@@ -16,13 +16,14 @@ _STALE_BUFFER = re.compile(r"\.(rotary_emb\.inv_freq|h\.\d+\.(attn|crossattentio
 class Decoder(NamedTuple):
     name: str
     is_tied: bool
-    """Where its config does not say."""
+    """The default of `tie_word_embeddings`."""
     embedding: str = "model.embed_tokens.weight"
     sizes: tuple[str, str] = ("hidden_size", "num_hidden_layers")
 
     def plan_of(self, config: dict[str, Any], weights: Mapping[str, LazyTensor]) -> ExportPlan | None:
         """None unless the weights have this model's names, width and depth."""
-        shapes, body = {name: tensor.shape for name, tensor in weights.items()}, self.embedding.partition(".")[0]
+        shapes = {name: tensor.shape for name, tensor in weights.items()}
+        body = self.embedding.partition(".")[0]
         ties = {HEAD: self.embedding} if config.get("tie_word_embeddings", self.is_tied) else {}
         if ties and (shared := shapes.get(self.embedding) or shapes.get(HEAD)):
             shapes |= {self.embedding: shared, HEAD: shared}
@@ -39,7 +40,9 @@ class Decoder(NamedTuple):
 
     def transposed(self, names: Iterable[str]) -> set[str]:
         """Its Conv1D modules, whose weights have their inputs first."""
-        modules = (name.rpartition(".")[0] for name in names if self is DECODERS["gpt2"])
+        if self is not DECODERS["gpt2"]:
+            return set()
+        modules = (name.rpartition(".")[0] for name in names)
         return {module for module in modules if module.endswith((".c_attn", ".q_attn", ".c_proj", ".c_fc"))}
 
 

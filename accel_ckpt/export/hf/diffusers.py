@@ -15,7 +15,7 @@ from accel_ckpt.errors import as_damage, first_few
 from accel_ckpt.export.config_changes import without_wrappers
 from accel_ckpt.export.hf.classes import is_a
 from accel_ckpt.export.pieces import Piece
-from accel_ckpt.export.plan import ONE_FILE, OUTSIDE_ADAPTER, ExportPlan, ParameterIndex
+from accel_ckpt.export.plan import ONE_FILE, OUTSIDE_ADAPTER, ExportPlan, ParameterIndex, folder_of_adapter
 from accel_ckpt.export.write import json_bytes
 from accel_ckpt.formats.names import LORA_STEM
 from accel_ckpt.formats.records import records_of
@@ -33,17 +33,17 @@ _COMPONENT_OF_CLASS = {"unet": "unet", "controlnet": "controlnet", "autoencoder"
 _ADAPTER_WEIGHT = re.compile(
     r"(.*\.(?:lora_(?:embedding_)?[AB]|lora_magnitude_vector|lokr_\w+))\.(?!weight$|bias$)([^.]+)((?:\.\w+)?)"
 )
-"""Of the kinds that diffusers loads, as PEFT names one in memory: the layer, the adapter's name, and any `.weight`."""
+"""PEFT's live name for a tensor of a kind that diffusers loads. The groups: the layer, the adapter, any `.weight`."""
 
 
 @dataclass
 class Adapters:
-    """What the names of a model's weights do not tell."""
+    """What must be known of a model's adapters beyond the names of their weights."""
 
     components: dict[str, str]
     """The pipeline's name for each part that has adapters, and how its weights' names start in the model."""
     settings: dict[str, dict[str, dict[str, Any]]] = field(default_factory=dict)
-    """PEFT's, by component and then by adapter."""
+    """PEFT's configs, by component and then by adapter."""
     trained: list[str] = field(default_factory=list)
     """Trained weights that belong to no adapter."""
 
@@ -86,10 +86,9 @@ def _adapters_of(model: Any) -> Adapters | None:
     trained = [clean for name, clean in clean_names(parameters).items() if parameters[name].requires_grad]
     adapters = Adapters({}, trained=[name for name in trained if not _ADAPTER_WEIGHT.fullmatch(name)])
     for attribute, part in parts.items():
-        component = attribute or _component_of(
-            cls.__name__ for cls in type(part).__mro__ if "Mixin" not in cls.__name__
-        )
-        adapters.components[component] = attribute and f"{attribute}."
+        classes = (cls.__name__ for cls in type(part).__mro__ if "Mixin" not in cls.__name__)
+        component = attribute or _component_of(classes)
+        adapters.components[component] = f"{attribute}." if attribute else ""
         settings = {name: config.to_dict() for name, config in part.peft_config.items()}
         adapters.settings[component] = json.loads(json.dumps(settings, default=sorted))  # Some are sets.
     return adapters
@@ -104,11 +103,11 @@ def _lora_plan(index: ParameterIndex, adapters: Adapters) -> ExportPlan:
     """One file for each adapter. As with PEFT, `default` or an only one is at the top, and others in a folder each."""
     files: dict[str, dict[str, str | Piece]] = {}
     for component, start in adapters.components.items():
-        for name in (name for name in index.shapes if name.startswith(start)):
-            if match := _ADAPTER_WEIGHT.fullmatch(name.removeprefix(start)):
+        for name in index.shapes:
+            if name.startswith(start) and (match := _ADAPTER_WEIGHT.fullmatch(name.removeprefix(start))):
                 ending = "" if match[1].endswith("lora_magnitude_vector") else match[3]
                 files.setdefault(match[2], {})[f"{component}.{match[1]}{ending}"] = name
-    folders = {adapter: "" if adapter == "default" or len(files) == 1 else adapter for adapter in files}
+    folders = {adapter: "" if len(files) == 1 else folder_of_adapter(adapter) for adapter in files}
     outputs = {folders[adapter]: named for adapter, named in files.items()}
     outside = {_name_after_loading(name): name for name in adapters.trained if name in index.shapes}
     headers = {folder: _header(adapters, adapter) for adapter, folder in folders.items()}
@@ -129,7 +128,7 @@ def _header(adapters: Adapters, adapter: str) -> dict[str, str]:
 
 
 def choose_plan(view: ModelView, configs: Configs, dtype: str | None, notes: list[str]) -> ExportPlan | None:
-    """For saved weights. None if nothing shows that they are diffusers'."""
+    """The plan for saved weights, or None if nothing shows that they are a diffusers model's."""
     index = ParameterIndex.of(view.weights)
     if (header := _header_of_lora_file(view)) is not None:
         names: dict[str, str | Piece] = {re.sub(r"^(\w+)\.module\.", r"\1.", name): name for name in index.shapes}
@@ -161,14 +160,15 @@ def choose_plan(view: ModelView, configs: Configs, dtype: str | None, notes: lis
 
 
 def _header_of_lora_file(view: ModelView) -> dict[str, str] | None:
-    """If the weights come from a file that `load_lora_weights` takes as it is."""
+    """The file's metadata, if the weights come from a file that `load_lora_weights` takes as it is."""
     file = next((record.file for record in records_of(list(view.weights.values())[:1])), None)
     header = read_metadata(file) if file and is_safetensors(file) else {}
     return header if _SETTINGS in header or (file and file.name.startswith(f"{LORA_STEM}.")) else None
 
 
 def _recorded(view: ModelView, configs: Configs) -> Adapters | None:
-    if (file := next((place / ADAPTERS for place in configs.places if (place / ADAPTERS).is_file()), None)) is None:
+    file = next((place / ADAPTERS for place in configs.places if (place / ADAPTERS).is_file()), None)
+    if file is None:
         return None
     from pydantic import TypeAdapter  # It takes 0.1 s to import, which a stock checkpoint need not pay.
 
@@ -182,7 +182,7 @@ def _has_adapter_weights(view: ModelView) -> bool:
 
 
 def _guessed(view: ModelView, config: dict[str, Any], configs: Configs, notes: list[str]) -> Adapters | None:
-    """For a checkpoint that does not record them."""
+    """The adapters of a checkpoint that does not record them."""
     if not _has_adapter_weights(view):
         return None
     if not configs.adapters:

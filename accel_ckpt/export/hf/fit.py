@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from accel_ckpt.errors import UnsupportedError, escape, first_few
@@ -13,12 +12,14 @@ _PREFIXES_TRIED = 8
 
 
 class Fit(NamedTuple):
+    """A plan that can be applied to a checkpoint, with the model without weights that it was made from."""
+
     plan: ExportPlan
     model: Any
     view: ModelView
-    """Without the prefix."""
+    """The checkpoint's view, with `prefix` taken off its names."""
     names: dict[str, str]
-    """What the view calls each of the checkpoint's tensors."""
+    """Maps each name in the checkpoint to that in `view`."""
     prefix: str = ""
 
 
@@ -26,8 +27,9 @@ Candidates = Iterable[tuple[ExportPlan, Any]]
 
 
 def best_fit(view: ModelView, candidates: Candidates, notes: list[str], is_whole: Callable[[Fit], bool] = bool) -> Fit:
-    """The first that fits and is whole, or else the first that fits."""
-    best, faults = None, list[str]()
+    """The first candidate that fits and passes `is_whole`, or else the first that fits."""
+    best = None
+    faults: list[str] = []
     for fit in _fits(view, candidates, faults):
         if is_whole(fit):
             best = fit
@@ -56,14 +58,15 @@ def _fits(view: ModelView, candidates: Candidates, faults: list[str]) -> Iterato
             yield Fit(plan, model, view, {name: name for name in view.weights})
     for plan, model in misfits:
         inner = {prefix: _below(prefix, view) for prefix in _prefixes(plan, view)}
-        fitting = [prefix for prefix, names in inner.items() if _fault(plan, _renamed(view, names), "") is None]
+        fitting = [prefix for prefix, names in inner.items() if _fault(plan, view.renamed(names), "") is None]
         if len({tuple(id(view.weights[n]) for n in view.weights if n.startswith(p)) for p in fitting}) > 1:
             raise UnsupportedError(
                 f"The checkpoint holds a {type(model).__name__} below each of {first_few(fitting)} "
                 f'Choose one with --rename, as in {{"{escape(fitting[0])}*": "*", "*": null}}.'
             )
         if fitting:
-            yield Fit(plan, model, _renamed(view, inner[fitting[0]]), inner[fitting[0]], fitting[0])
+            prefix = fitting[0]
+            yield Fit(plan, model, view.renamed(inner[prefix]), inner[prefix], prefix)
 
 
 def _fault(plan: ExportPlan, view: ModelView, origin: str) -> str | None:
@@ -75,7 +78,9 @@ def _fault(plan: ExportPlan, view: ModelView, origin: str) -> str | None:
 
 
 def _prefixes(plan: ExportPlan, view: ModelView) -> list[str]:
-    known, counts = plan.index.shapes.keys() | plan.outputs.get("", {}).keys(), Counter[str]()
+    """The prefixes whose removal turns most of the view's names into names that the plan knows."""
+    known = plan.index.shapes.keys() | plan.outputs.get("", {}).keys()
+    counts = Counter[str]()
     for name in view.weights:
         starts = (at + 1 for at, letter in enumerate(name) if letter == ".")
         counts.update(name[:start] for start in starts if name[start:] in known)
@@ -83,20 +88,10 @@ def _prefixes(plan: ExportPlan, view: ModelView) -> list[str]:
 
 
 def _below(prefix: str, view: ModelView) -> dict[str, str]:
-    """The wrapper's own tensors keep their names, unless the model inside has the same one."""
+    """Maps each name to that without the prefix. A wrapper's own tensors keep theirs, unless those would clash."""
     inner = {name: name.removeprefix(prefix) for name in view.weights if name.startswith(prefix)}
     taken = set(inner.values())
     return {name: inner.get(name, f"wrapper.{name}" if name in taken else name) for name in view.weights}
-
-
-def _renamed(view: ModelView, names: dict[str, str]) -> ModelView:
-    return replace(
-        view,
-        weights={new: view.weights[old] for old, new in names.items()},
-        dtypes={new: view.dtypes[old] for old, new in names.items() if old in view.dtypes},
-        frozen={new for old, new in names.items() if old in view.frozen},
-        buffers={new for old, new in names.items() if old in view.buffers},
-    )
 
 
 def left_out(plan: ExportPlan, view: ModelView) -> list[str]:
@@ -106,7 +101,7 @@ def left_out(plan: ExportPlan, view: ModelView) -> list[str]:
 
 
 def same_values(first: LazyTensor, second: LazyTensor) -> bool:
-    """In the lower of their precisions."""
+    """Whether two tensors are identical in the lower of their two precisions."""
     if first is second:
         return True
     dtype = min(first.dtype, second.dtype, key=lambda dtype: dtype.itemsize)

@@ -10,7 +10,7 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from accel_ckpt.errors import UnsupportedError, escape
+from accel_ckpt.errors import UnsupportedError, escape, needing_packages
 from accel_ckpt.formats import limits
 from accel_ckpt.view import Shape
 
@@ -18,8 +18,8 @@ _RUNTIME_CHOICES = ("attn_implementation", "experts_implementation")
 """These may name kernels on the Hub, which transformers would download and run."""
 _PLAIN_STARTS = {"init_lora_weights": True, "prompt_tuning_init": "RANDOM"}
 """Other ways to start an adapter would decompose the base, which has no data, or fetch a tokenizer."""
-_READ_THEMSELVES = ("BOFT", "UNILORA")
-"""These look at the values of their own small tensors as they are built."""
+_NEED_VALUES = ("BOFT", "UNILORA")
+"""These methods read their own small tensors as they are built, which the meta device does not allow."""
 _AROUND_EMBEDDINGS = ("", "base_layer.", "original_module.", "modules_to_save.default.", "token_adapter.base_layer.")
 _HEADS = ("FOR_CAUSAL_LM_", "FOR_SEQ_TO_SEQ_CAUSAL_LM_", "FOR_MASKED_LM_", "FOR_SEQUENCE_CLASSIFICATION_", "")
 
@@ -31,14 +31,15 @@ def meta_models(config: dict[str, Any], others: bool = True) -> Iterator[Any]:
         library = f"transformers {transformers.__version__}"
         raise UnsupportedError(f"{library} does not know the model type '{escape(kind)}'.")
     names = [*(config.get("architectures") or [])]
-    names += [getattr(modeling_auto, f"MODEL_{head}MAPPING_NAMES").get(kind) for head in _HEADS if others]
+    if others:
+        names += [getattr(modeling_auto, f"MODEL_{head}MAPPING_NAMES").get(kind) for head in _HEADS]
     known = (getattr(transformers, name, None) for name in dict.fromkeys(n for n in names if isinstance(n, str)))
     classes = (cls for cls in known if isinstance(cls, type) and issubclass(cls, transformers.PreTrainedModel))
     yield from those_that_build(lambda cls: _build(cls, kind, config), classes)
 
 
 def those_that_build(build: Callable[[Any], Any], choices: Iterable[Any]) -> Iterator[Any]:
-    """Not each head of a family suits a config or an adapter. If none does, raises what the first raised."""
+    """Builds each choice, and skips those that fail. If all of them fail, it raises the first error."""
     errors, is_any = [], False
     for choice in choices:
         try:
@@ -66,6 +67,7 @@ def _build(cls: Any, kind: str, config: dict[str, Any]) -> Any:
 
 
 def _harmless(section: dict[str, Any], depth: int) -> dict[str, Any]:
+    """The config without keys that would fetch code. Raises if it asks for an absurdly large model."""
     limits.enforce("config.json", "levels of nesting", depth, limits.NESTING)
     for key, value in section.items():
         if isinstance(value, int) and key.endswith(("layers", "n_layer", "experts", "num_labels")):
@@ -75,7 +77,7 @@ def _harmless(section: dict[str, Any], depth: int) -> dict[str, Any]:
 
 
 def resize_to(base: Any, shapes: Mapping[str, Shape]) -> bool:
-    """Gives the base the vocabulary that the saved embeddings have. Returns whether that is another than its own."""
+    """Resizes the base's vocabulary to that of the saved embeddings. Returns whether it had to."""
     size = getattr(base.config, "vocab_size", None)
     tables = [
         name for name, m in base.named_modules() if isinstance(m, torch.nn.Embedding) and m.num_embeddings == size
@@ -89,10 +91,8 @@ def resize_to(base: Any, shapes: Mapping[str, Shape]) -> bool:
 
 
 def _peft() -> Any:
-    try:
+    with needing_packages("Converting an adapter"):
         import peft
-    except ModuleNotFoundError as error:
-        raise UnsupportedError("Converting an adapter needs PEFT: pip install peft.") from error
     return peft
 
 
@@ -111,7 +111,7 @@ def with_adapters(base: Any, adapters: dict[str, dict[str, Any]], is_wrapped: bo
             for option, plain in _PLAIN_STARTS.items():
                 if hasattr(config, option):
                     setattr(config, option, plain)
-            with torch.random.fork_rng(()), torch.device("cpu" if config.peft_type in _READ_THEMSELVES else "meta"):
+            with torch.random.fork_rng(()), torch.device("cpu" if config.peft_type in _NEED_VALUES else "meta"):
                 if not is_wrapped:
                     base.add_adapter(config, name)
                 elif model is base:
@@ -121,7 +121,7 @@ def with_adapters(base: Any, adapters: dict[str, dict[str, Any]], is_wrapped: bo
             config.base_model_name_or_path = settings.get("base_model_name_or_path")
         if not is_wrapped:
             base.set_adapter(list(adapters))
-    except Exception as error:  # As above.
+    except Exception as error:  # PEFT may raise anything on a config that it dislikes.
         reason = f"{type(error).__name__}: {escape(error)[:200]}"
         raise UnsupportedError(f"PEFT cannot build this adapter on a base without weights ({reason}).") from error
     return model

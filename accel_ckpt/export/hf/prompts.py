@@ -28,8 +28,10 @@ def prompt_of(config: Any, adapter: str, shapes: Mapping[str, Shape]) -> Piece:
         shape = (config.num_virtual_tokens, config.num_layers * 2 * config.token_dim)
     else:
         shape = (config.num_virtual_tokens * config.num_transformer_submodules, config.token_dim)
-    settings, inputs = json.loads(json.dumps(config.to_dict())), tuple(whole(name, shapes[name]) for name in names)
-    return whole(Prompt(settings, tuple(n.removeprefix(prefix) for n in names), inputs, math.prod(shape)), shape)
+    settings = json.loads(json.dumps(config.to_dict()))
+    own_names = tuple(name.removeprefix(prefix) for name in names)
+    inputs = tuple(whole(name, shapes[name]) for name in names)
+    return whole(Prompt(settings, own_names, inputs, math.prod(shape)), shape)
 
 
 def compute(prompt: Prompt, inputs: list[LazyTensor], dtype: DType) -> Array:
@@ -39,8 +41,9 @@ def compute(prompt: Prompt, inputs: list[LazyTensor], dtype: DType) -> Array:
     config = peft.PeftConfig.from_peft_type(**prompt.settings)
     config.token_dim = prompt.settings["token_dim"]  # CPT's config forgets it.
     config.inference_mode = kind == "CPT"  # In training, CPT starts from the base's embeddings.
+    arguments = (config, None) if kind == "CPT" else (config,)
     with torch.device("meta"):
-        encoder = peft.PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type](config, *[None] * (kind == "CPT"))
+        encoder = peft.PEFT_TYPE_TO_TUNER_MAPPING[config.peft_type](*arguments)
     weights = {name: to_torch(cast(tensor, dtype).numpy()) for name, tensor in zip(prompt.names, inputs, strict=True)}
     encoder.load_state_dict(weights, assign=True)
     tokens = torch.arange(config.num_virtual_tokens * config.num_transformer_submodules, device="cpu")

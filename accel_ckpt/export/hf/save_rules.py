@@ -22,11 +22,11 @@ from accel_ckpt.export.hf.torch_tensors import dtype_name
 from accel_ckpt.export.hf.trace_save import trace
 from accel_ckpt.export.pieces import whole_weights
 from accel_ckpt.export.plan import ExportPlan, ParameterIndex
-from accel_ckpt.view import clean_names
+from accel_ckpt.view import clean_names, ties_in
 
 
 def takes(method: Callable[..., Any], keyword: str) -> bool:
-    """A module's override may take less than torch's method does."""
+    """Whether a method accepts this keyword. A module's override may accept fewer than torch's own method."""
     return any(p.name == keyword or p.kind is p.VAR_KEYWORD for p in inspect.signature(method).parameters.values())
 
 
@@ -39,7 +39,7 @@ def live_state(module: torch.nn.Module) -> dict[str, Any]:
 
 
 def _memory_of(value: Any) -> object:
-    """Not the address, which all of ZeRO-3's empty placeholders share."""
+    """A key that is equal for views of the same memory. The address will not do: ZeRO-3's placeholders share one."""
     if isinstance(value, torch.Tensor) and value.layout is torch.strided:
         return value.untyped_storage()._cdata, value.storage_offset(), value.shape, value.stride(), value.dtype
     return id(value)
@@ -47,12 +47,9 @@ def _memory_of(value: Any) -> object:
 
 def index_of(module: torch.nn.Module) -> ParameterIndex:
     state = {n: value for n, value in live_state(module).items() if isinstance(value, torch.Tensor)}
-    clean, first = clean_names(state), dict[int, str]()
-    owners = {clean[name]: first.setdefault(id(tensor), clean[name]) for name, tensor in state.items()}
-    return ParameterIndex(
-        shapes={clean[name]: shape_of(tensor) for name, tensor in state.items()},
-        ties={name: owner for name, owner in owners.items() if name != owner},
-    )
+    clean = clean_names(state)
+    state = {clean[name]: tensor for name, tensor in state.items()}
+    return ParameterIndex({name: shape_of(tensor) for name, tensor in state.items()}, ties_in(state))
 
 
 def has_adapters(model: object) -> bool:
@@ -96,7 +93,7 @@ def _sentence_plan(model: Any, index: ParameterIndex, prefix: str, transformer: 
 
 
 def require_names_before_autoep(model: Any, index: ParameterIndex) -> None:
-    """AutoEP keeps no note of how a model stored its experts. `index` assumes the usual way, which is checked here."""
+    """Raises unless the model stored its experts in the usual way, which `index` assumes and AutoEP does not note."""
     if not is_a(model, "transformers", "PreTrainedModel"):
         return
     if any(getattr(module, "_is_autoep_layer", False) for module in model.modules()):
@@ -136,7 +133,8 @@ def config_files(model: Any) -> dict[str, bytes]:
     if has_adapters(model):
         from accel_ckpt.export.hf import adapters
 
-        of_base = _pretrained_files(base := adapters.base_of(model))
+        base = adapters.base_of(model)
+        of_base = _pretrained_files(base)
         if of_base:
             of_base[CONFIG] = adapters.as_the_base_wrote(base, of_base[CONFIG])
         files = {f"base/{name}": content for name, content in of_base.items()}

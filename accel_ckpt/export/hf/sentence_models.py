@@ -10,7 +10,7 @@ from accel_ckpt.export.plan import ParameterIndex
 
 
 def transformer_of(model: Any) -> tuple[str, Any] | None:
-    """The prefix of its names, and itself. None for any other model, and where a module saves in a way of its own."""
+    """A sentence model's transformer and the prefix of its names. None if any module saves in a way of its own."""
     if not any(is_a(model, "sentence_transformers", name) for name in ("SentenceTransformer", "BaseModel")):
         return None
     (name, first), *others = model.named_children()
@@ -37,7 +37,7 @@ def outputs_of_modules(model: Any, index: ParameterIndex) -> dict[str, dict[str,
 
 
 def save_configs(model: Any, save_transformers: Callable[[str], None], folder: str) -> None:
-    """The library's own save, of all but the weights."""
+    """Runs the library's own save, without the weights."""
     skeleton = skeleton_of(model, {})
     first, *others = skeleton.children()
     vars(next(first.children()))["save_pretrained"] = lambda path, **_: save_transformers(path)

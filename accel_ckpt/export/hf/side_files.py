@@ -57,7 +57,10 @@ def tolerating_side_files(warn: Warn, tokenizers: Iterable[Any] = (), arguments:
 
 
 def _attempt(save: Callable[[str], Any], folder: Any) -> tuple[Any, str]:
-    """Its result, or why it failed. Raises what was the disk's fault, which shows in that another folder works."""
+    """Returns the result of `save`, or the reason why the library cannot save this anywhere.
+
+    If the same save works in another folder, the disk is at fault, and the error is raised.
+    """
     try:
         return save(folder), ""
     except Exception as error:  # The libraries raise anything, and a full disk comes out of Rust as a plain one.
@@ -119,7 +122,7 @@ def _write_adapter(config: Any, folder: Path) -> str:
 
 
 def _write_generation(config: Any, folder: Path) -> str:
-    """Most settings that transformers will not save, it only warns of in a load. The others would fail the model's."""
+    """Settings that even a load would refuse go under another name, so that the model still loads."""
     values = {key: value for key, value in config.to_diff_dict().items() if key != "compile_config"}
     try:
         type(config).from_dict(json.loads(json.dumps(values, default=_plain)))
@@ -134,7 +137,7 @@ def _write(values: dict[str, Any], file: Path) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """What JSON can hold of it, if anything."""
+    """A form of the value that JSON can hold, or None."""
     if isinstance(value, set | frozenset):
         return sorted(value, key=str)
     if isinstance(value, os.PathLike):

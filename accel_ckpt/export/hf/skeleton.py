@@ -11,12 +11,12 @@ from accel_ckpt.view import WRAPPED, Shape
 
 
 def shape_of(tensor: torch.Tensor) -> Shape:
-    """ZeRO-3 leaves an empty tensor in a parameter's place, and notes the real shape on it. A lazy one has none yet."""
+    """The real shape, also of the empty tensor that ZeRO-3 leaves in a parameter's place. A lazy one has none yet."""
     return (0,) if torch.nn.parameter.is_lazy(tensor) else tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
 def skeleton_of(model: Any, state: Mapping[str, torch.Tensor]) -> Any:
-    """Its weights are the meta tensors of `state`, which have the whole shapes, and it has no wrapper that gathers.
+    """A copy of the model without wrappers such as FSDP's, whose weights are the meta tensors in `state`.
 
     A model built anew from the config would lack what was attached to the live one, and how that was loaded.
     """

@@ -30,7 +30,7 @@ def is_stock(tokenizer: Any) -> bool:
 
 
 def _state_of(value: Any, entered: set[int]) -> object:
-    """All of its attributes but the vocabulary: added tokens, templates, settings, and a processor's parts."""
+    """A comparable snapshot of all but the vocabulary: added tokens, templates, settings, and a processor's parts."""
     if value is None or isinstance(value, str | bytes | int):
         return value
     if isinstance(value, Mapping | list | tuple | set):

@@ -33,13 +33,13 @@ class Adapter:
     tokens: Weights = field(default_factory=dict)
     """By module: the rows of its trainable tokens."""
     copies: Weights = field(default_factory=dict)
-    """Of `modules_to_save`. Unlike `weights`, each stands for one name only, even if the base ties it to others."""
+    """The trained copies of `modules_to_save`. Each stands for one name only, even if the base ties it to others."""
     weights: Weights = field(default_factory=dict)
-    """Those of the base that the checkpoint holds: all, or those that trained or were resized."""
+    """The base's weights that the checkpoint holds: all, or those that trained or were resized."""
     dtypes: dict[str, DType] = field(default_factory=dict)
-    """The types that the model held these in."""
+    """The dtypes that the model held `weights` in."""
     may_have_changed: set[str] = field(default_factory=set)
-    """Those of `weights` that are known to train, and buffers."""
+    """The names in `weights` that are buffers, or are known to have trained."""
     holds_base: bool = False
     fingerprint: Fingerprint = field(default_factory=dict)
     """The type and CRC of each frozen weight that the save left out."""
@@ -47,36 +47,41 @@ class Adapter:
 
 def read_adapter(origin: Origin, view: ModelView, configs: Configs, from_masters: bool, notes: list[str]) -> Adapter:
     """Without `from_masters`, tensors are rounded to the types that they trained in, as in PEFT's own file."""
-    key, location = _choose_adapter(origin, configs, notes), origin.model.location
-    adapter = Adapter(settings := Settings(configs.adapters[key], location))
+    key = _choose_adapter(origin, configs, notes)
+    settings = Settings(configs.adapters[key], origin.model.location)
+    adapter = Adapter(settings)
     matches = [match for name in view.weights if (match := _OWN.fullmatch(name))]
     if not matches:
         raise settings.refusal("the checkpoint holds no LoRA weights", "If it is merged already, drop --merge-lora.")
     live_name = _live_name(key, {match["adapter"] for match in matches} - {None}, configs, settings)
     if len(prefixes := {_prefix_of(match[0]) for match in matches}) > 1:
         raise settings.refusal(f"there are adapters below each of {first_few(prefixes)}", "Drop one with --rename.")
-    prefix, changing = prefixes.pop(), view.buffers | (origin.trained(view) or set() if live_name else set())
+    prefix = prefixes.pop()
+    changing = set(view.buffers)
+    if live_name:
+        changing |= origin.trained(view) or set()
     for name, tensor in view.weights.items():
         held = tensor if from_masters else view.as_trained(name)
-        if name.startswith(prefix) and (own := _sort(adapter, name.removeprefix(prefix), held, live_name)):
+        if name.startswith(prefix) and (own := _add_tensor(adapter, name.removeprefix(prefix), held, live_name)):
             adapter.dtypes[own] = view.as_trained(name).dtype
-            adapter.may_have_changed.update([own] * (name in changing))
-    strangers = [name for name in view.weights if not name.startswith(prefix)]
+            if name in changing:
+                adapter.may_have_changed.add(own)
+    unrelated = [name for name in view.weights if not name.startswith(prefix)]
     fingerprint = read_fingerprint(origin.model.info)
     adapter.fingerprint = {own: fingerprint[name] for name, own in of_the_base(fingerprint).items()}
-    lacks_frozen = view.missing or adapter.fingerprint or (view.format.startswith("ZeRO") and not view.frozen)
+    lacks_frozen = view.missing or adapter.fingerprint or (view.is_zero and not view.frozen)
     has_a_layer = any(".base_layer." in name for name in view.weights)
     adapter.holds_base = bool(live_name and has_a_layer and not lacks_frozen)
     if origin.is_adapter_file:
         beside = origin.model.location.parent / OUTSIDE_ADAPTER
         outside = (read_state_dict(beside).weights if beside.is_file() else {}) | origin.rest
         inner = next(filter(None, map(_prefix_of, outside)), "")
-        strangers += [name for name in outside if not name.startswith(inner)]
+        unrelated += [name for name in outside if not name.startswith(inner)]
         adapter.weights |= {own: outside[name] for name, own in of_the_base(outside).items()}
     elif not adapter.holds_base:
         adapter.weights = _saved_embeddings(configs, key, settings) | adapter.weights
-    if strangers and not any((place / MODULES).is_file() for place in configs.places):  # Those are copied as files.
-        notes.append(f"{first_few(strangers)} lie outside the model that has the adapter, and were left out.")
+    if unrelated and not any((place / MODULES).is_file() for place in configs.places):  # Those are copied as files.
+        notes.append(f"{first_few(unrelated)} lie outside the model that has the adapter, and were left out.")
     return adapter
 
 
@@ -115,8 +120,8 @@ def _prefix_of(name: str) -> str:
     return match[0] if (match := _WRAPPED.match(name)) else ""
 
 
-def _sort(adapter: Adapter, name: str, tensor: LazyTensor, live_name: str | None) -> str | None:
-    """Files the tensor. Returns its name in the base, if it is one of the base's."""
+def _add_tensor(adapter: Adapter, name: str, tensor: LazyTensor, live_name: str | None) -> str | None:
+    """Puts a tensor where it belongs in `adapter`. Returns its name in the base, if it is one of the base's."""
     if match := _OWN.fullmatch(name):
         if match["adapter"] != live_name or match["role"] == "trainable_tokens_original":
             return None
@@ -142,7 +147,7 @@ def _unwrapped(name: str) -> str:
 
 
 def of_the_base(named: Mapping[str, object]) -> dict[str, str]:
-    """Of a live model's names, those that belong to no adapter, each with what the base calls it."""
+    """Maps each of a live model's names that belongs to no adapter to its name in the base."""
     prefix = next(filter(None, map(_prefix_of, named)), "")
     names = (name for name in named if name.startswith(prefix) and not (_OWN.fullmatch(name) or _COPY.fullmatch(name)))
     return {name: _unwrapped(name.removeprefix(prefix)) for name in names}
@@ -155,5 +160,5 @@ def _saved_embeddings(configs: Configs, key: str, settings: Settings) -> Weights
         return {}
     saved = Adapter(settings)
     for name, tensor in read_state_dict(file).weights.items():
-        _sort(saved, name.removeprefix(_prefix_of(name)), tensor, None)
+        _add_tensor(saved, name.removeprefix(_prefix_of(name)), tensor, None)
     return {name: tensor for name, tensor in saved.weights.items() if tensor.numel}

@@ -8,7 +8,7 @@ from accel_ckpt.errors import UnsupportedError
 from accel_ckpt.export.hf.decoders import HEAD, decoder_of, without_stale_buffers
 from accel_ckpt.export.lora.adapter import Adapter
 from accel_ckpt.export.plan import ExportPlan, ParameterIndex
-from accel_ckpt.view import ModelView, Weights
+from accel_ckpt.view import Weights, ties_in
 
 HEAD_TASKS = {"SEQ_CLS": "SEQUENCE_CLASSIFICATION", "TOKEN_CLS": "TOKEN_CLASSIFICATION"}
 HEAD_TASKS |= {"QUESTION_ANS": "QUESTION_ANSWERING"}
@@ -27,7 +27,7 @@ class Misfit(UnsupportedError):
 class Architecture:
     name: str
     plan: ExportPlan
-    """That of its `save_pretrained`."""
+    """What its `save_pretrained` would do."""
     config: dict[str, Any] | None
     base: Weights
     """The base's tensors, under the names that the live model has for them."""
@@ -44,9 +44,11 @@ class Architecture:
 
 
 def named_architecture(config: dict[str, Any] | None, base: Weights, adapter: Adapter) -> Architecture | None:
-    """The one that the config names, if it is a common one or has code of its own, which is never run."""
-    settings, name = adapter.settings, ((config or {}).get("architectures") or ["model"])[0]
-    base, own = without_stale_buffers(base), adapter.weights | adapter.copies
+    """The architecture that the config names, if that needs no library: a common one, or one with custom code."""
+    settings = adapter.settings
+    name = ((config or {}).get("architectures") or ["model"])[0]
+    base = without_stale_buffers(base)
+    own = adapter.weights | adapter.copies
     weights = base or without_stale_buffers(adapter.weights)
     if config and (settings.get("task_type") in HEAD_TASKS or settings.class_name not in (None, name)):
         return None
@@ -57,8 +59,7 @@ def named_architecture(config: dict[str, Any] | None, base: Weights, adapter: Ad
             if tables or config.get("vocab_size") == rows:
                 resized = config | {"vocab_size": rows}
                 return Architecture(name, plan, resized, base, decoder.embedding, decoder.transposed(weights))
-    view = ModelView("", weights)
-    plan = ExportPlan.plain(ParameterIndex({n: tensor.shape for n, tensor in weights.items()}, view.aliases()))
+    plan = ExportPlan.plain(ParameterIndex({n: tensor.shape for n, tensor in weights.items()}, ties_in(weights)))
     if not config or "auto_map" in config:
         return Architecture(name, plan, config, base, knows_ties=False)
     # Experts are joined in the live model, so any name of theirs sends the merge to transformers.

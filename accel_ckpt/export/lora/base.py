@@ -2,11 +2,11 @@
 
 import os
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 from accel_ckpt.checkpoint.companions import CONFIG, Companions, companions_in
-from accel_ckpt.checkpoint.configs import companions_from_hub, from_hub, is_hub_name
+from accel_ckpt.checkpoint.configs import companions_from_hub, folder_at_hand, from_hub, is_hub_name
 from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.dtypes import BY_NAME, DType, is_castable
 from accel_ckpt.errors import UnsupportedError, UsageError, escape
@@ -23,7 +23,7 @@ _WEIGHTS_ON_THE_HUB = (
     ["model.safetensors", "model.safetensors.index.json", "model*-of-*.safetensors"],
     ["pytorch_model.bin", "pytorch_model.bin.index.json", "pytorch_model-*.bin"],
 )
-"""The second kind is fetched only for want of the first."""
+"""The second list is fetched only if the first matches nothing."""
 
 
 @dataclass
@@ -35,13 +35,15 @@ class Base:
     _crcs: dict[tuple[LazyTensor, tuple[DType, ...]], int] = field(default_factory=dict)
 
     def differing(self, weights: Weights, fingerprint: Fingerprint) -> list[str]:
-        """Those of `weights`, which are its own, that the fingerprint shows not to be what trained."""
+        """The names among the base's `weights` whose CRCs are not those of the base that the adapter trained on."""
         differing = set[str]()
 
         def compare(name: str) -> None:
             dtype, crc = BY_NAME[fingerprint[name][0]], fingerprint[name][1]
             # A job may load the base in 16 bits, and then hold it in more.
-            ways = [(dtype,), *((BY_NAME[half], dtype) for half in ("bfloat16", "float16") if dtype.itemsize > 2)]
+            ways: list[tuple[DType, ...]] = [(dtype,)]
+            if dtype.itemsize > 2:
+                ways += [(BY_NAME["bfloat16"], dtype), (BY_NAME["float16"], dtype)]
             if not any(self._crc(weights[name], dtypes) == crc for dtypes in ways):
                 differing.add(name)
 
@@ -50,9 +52,11 @@ class Base:
         return [name for name in weights if name in differing]
 
     def _crc(self, tensor: LazyTensor, dtypes: tuple[DType, ...]) -> int:
-        if (key := (tensor, dtypes)) not in self._crcs:
-            for dtype in dtypes if is_castable(tensor.dtype) else ():
-                tensor = cast(tensor, dtype)
+        """The CRC of the tensor after a cast to each of the dtypes in turn."""
+        key = tensor, dtypes
+        if key not in self._crcs:
+            if is_castable(tensor.dtype):
+                tensor = reduce(cast, dtypes, tensor)
             self._crcs[key] = crc_of(tensor)
         return self._crcs[key]
 
@@ -60,19 +64,18 @@ class Base:
 def open_base(given: Address, revision: str | None, with_weights: bool = True) -> Base:
     """From a model's folder, a URL, or a name on the Hub."""
     name, folder = os.fspath(given), locate(given)
-    if not folder.is_dir():
-        if folder.is_file() or not is_hub_name(name):
-            raise UsageError(
-                f"The base {escape(folder)} is not a folder. Give --base a model's folder or its Hub name."
-            )
-        folder = _fetch(name, revision, with_weights)
-    else:
+    if folder.is_dir():
         name = str(folder)
+    elif folder.is_file() or not is_hub_name(name):
+        raise UsageError(f"The base {escape(folder)} is not a folder. Give --base a model's folder or its Hub name.")
+    else:
+        folder = _fetch(name, revision, with_weights)
     config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else None
     base = Base(name, config, companions=companions_in(folder, model_bytes=partial(_bytes_in, folder)))
     if not with_weights:
         return base
-    if not (file := weights_file_in(folder)) or file.startswith("adapter_"):
+    file = weights_file_in(folder)
+    if not file or file.startswith("adapter_"):
         raise UsageError(f"The base {escape(name)} holds no model's weights. Give --base what save_pretrained wrote.")
     if config and config.get("quantization_config"):
         raise UnsupportedError(
@@ -83,25 +86,22 @@ def open_base(given: Address, revision: str | None, with_weights: bool = True) -
     return base
 
 
-def _bytes_in(folder: Location) -> int:
-    file = weights_file_in(folder)
-    return sum(tensor.nbytes for tensor in read_state_dict(folder / file).weights.values()) if file else 0
-
-
-def weights_at_hand(name: str) -> Weights:
-    """Those of a model's folder, or of a model in the Hub's cache. None are fetched."""
-    folder = LocalPath(name)
-    if not folder.is_dir() and is_hub_name(name):
-        from huggingface_hub import try_to_load_from_cache
-
-        if isinstance(config := try_to_load_from_cache(name, CONFIG), str):
-            folder = LocalPath(config).parent
+def _weights_in(folder: Location) -> Weights:
     file = weights_file_in(folder)
     return read_state_dict(folder / file).weights if file else {}
 
 
+def _bytes_in(folder: Location) -> int:
+    return sum(tensor.nbytes for tensor in _weights_in(folder).values())
+
+
+def weights_at_hand(name: str) -> Weights:
+    """The weights in a model's folder, or of a model in the Hub's cache. Nothing is fetched."""
+    return _weights_in(LocalPath(folder_at_hand(name) or name))
+
+
 def _fetch(name: str, revision: str | None, with_weights: bool) -> Location:
-    """A model's own code is only copied."""
+    """Downloads a model from the Hub. Its custom code is copied, but never run."""
     folder = companions_from_hub(name, revision)
     if with_weights:
         from_hub(name, revision, _WEIGHTS_ON_THE_HUB[0])

@@ -33,7 +33,8 @@ class Layers:
 
     def merged(self) -> Weights:
         """Only the weights that change. Raises unless each tensor of the adapter has gone into one."""
-        targets, merged = dict(self._targeted_parameters()), Weights()
+        targets = dict(self._targeted_parameters())
+        merged: Weights = {}
         for module, parts in self._adapter.layers.items():
             if module in targets:
                 merged[targets[module]] = self._parameter(targets[module], parts)
@@ -43,7 +44,8 @@ class Layers:
 
     def with_tokens(self, name: str, module: str) -> LazyTensor:
         """The weight `name` with the rows that were trained for `module`."""
-        weight, rows, indices = self._weight(name), self._adapter.tokens[module], self._settings.token_indices(module)
+        weight, rows = self._weight(name), self._adapter.tokens[module]
+        indices = self._settings.token_indices(module)
         is_list = isinstance(indices, list) and all(type(index) is int for index in indices)
         if not is_list or rows.shape != (len(indices), *weight.shape[1:]) or len(weight.shape) != 2:
             raise Misfit(f"the trainable tokens of {escape(module)} do not fit their config or their weight")
@@ -54,7 +56,8 @@ class Layers:
     def _weight(self, name: str) -> LazyTensor:
         if name not in self._weights:
             raise Misfit(f"the adapter changes {escape(name)}, which the base lacks")
-        if not is_castable((weight := self._weights[name]).dtype):
+        weight = self._weights[name]
+        if not is_castable(weight.dtype):
             raise self._settings.refusal(f"{escape(name)} is quantized", "Give --base the model that it was made from.")
         return weight
 
@@ -70,15 +73,20 @@ class Layers:
             raise self._settings.refusal(f"the factors of {escape(target)} are {shapes}, not of rank {rank}", advice)
 
     def _module(self, module: str, parts: Weights) -> Weights:
-        settings, name, is_embedding = self._settings, f"{module}.weight", "lora_embedding_A" in parts
-        weight, factors = self._weight(name), [f"lora_{'embedding_' * is_embedding}{letter}" for letter in "AB"]
+        settings = self._settings
+        name = f"{module}.weight"
+        weight = self._weight(name)
+        is_embedding = "lora_embedding_A" in parts
+        factors = ["lora_embedding_A", "lora_embedding_B"] if is_embedding else ["lora_A", "lora_B"]
         further = {"lora_magnitude_vector": settings.get("use_dora"), "lora_B.bias": settings.get("lora_bias")}
         self._require_parts(module, parts, factors + [part for part, is_on in further.items() if is_on])
-        (a, b), (rank, scale) = (parts[factor] for factor in factors), settings.rank_and_scale(module)
+        a, b = (parts[factor] for factor in factors)
+        rank, scale = settings.rank_and_scale(module)
         self._require_rank(module, a, b, rank)
         shape = (b.shape[0], *a.shape[1:])
         is_transposed = is_embedding or self._has_inputs_first(module, weight)
-        if weight.shape != (wanted := shape[::-1] if is_transposed else shape):
+        wanted = shape[::-1] if is_transposed else shape
+        if weight.shape != wanted:
             raise Misfit(f"the adapter is for a {escape(name)} of {list(wanted)}, not {list(weight.shape)}")
         if any(parts[part].numel != shape[0] for part in further if part in parts):
             raise Misfit(f"the adapter's vectors for {escape(module)} are not of length {shape[0]}")
@@ -103,7 +111,8 @@ class Layers:
 
     def _targeted_parameters(self) -> Iterator[tuple[str, str]]:
         """Each layer of `target_parameters`, with its parameter. PEFT wraps a module once for each, in their order."""
-        endings, by_module = self._settings.get("target_parameters") or (), dict[str, list[str]]()
+        endings = self._settings.get("target_parameters") or ()
+        by_module: dict[str, list[str]] = {}
         for name in self._architecture.plan.index.shapes:
             if any(f".{name}".endswith(f".{ending}") for ending in endings):
                 by_module.setdefault(name.rpartition(".")[0], []).append(name)
@@ -118,10 +127,12 @@ class Layers:
     def _parameter(self, name: str, parts: Weights) -> LazyTensor:
         self._require_parts(name, parts, ["lora_A", "lora_B"])
         weight, a, b = self._weight(name), parts["lora_A"], parts["lora_B"]
-        (rank, scale), count = self._settings.rank_and_scale(name), math.prod(weight.shape[:-2])
+        rank, scale = self._settings.rank_and_scale(name)
+        count = math.prod(weight.shape[:-2])  # Of experts.
         self._require_rank(name, a, b, rank * count)
         shape, matrix = (b.shape[0], *a.shape[1:]), weight.shape[-2:]
-        if len(weight.shape) not in (2, 3) or matrix not in (shape, shape[::-1] if count > 1 else None):
+        fits = matrix == shape or (count > 1 and matrix == shape[::-1])
+        if len(weight.shape) not in (2, 3) or not fits:
             raise Misfit(f"the adapter is for a {escape(name)} of {list(shape)}, not {list(weight.shape)}")
         if count == 1:
             return self._updated(weight, Factor.of(b), Factor.of(a), scale, False)

@@ -26,7 +26,7 @@ _QUANTIZATION = "quantization_config"
 
 @dataclass
 class Merger:
-    """It may merge several checkpoints of one run, and then opens and proves their base once."""
+    """Merges adapters into their base. For several checkpoints of one run, it opens and checks that base once."""
 
     given_base: Address | None
     dtype: str | None
@@ -38,11 +38,13 @@ class Merger:
         self, origin: Origin, view: ModelView, configs: Configs, notes: list[str]
     ) -> tuple[ExportPlan, ModelView]:
         """A plan, and the view to apply it to. Weights that change are float32 in it, as master weights are."""
-        adapter, config = read_adapter(origin, view, configs, self.from_masters, notes), configs.model
+        adapter = read_adapter(origin, view, configs, self.from_masters, notes)
+        config = configs.model
         if config and config.get(_QUANTIZATION):
             if self.given_base is None:
                 raise adapter.settings.refusal("it trained on a quantized base", "Give --base the unquantized model.")
-            adapter, config = _without_quantized(adapter), {k: v for k, v in config.items() if k != _QUANTIZATION}
+            adapter = _without_quantized(adapter)
+            config = {key: value for key, value in config.items() if key != _QUANTIZATION}
             notes.append("The adapter trained on a quantized base, so the merged model's outputs differ a little.")
         base = self._base_of(adapter, configs, notes)
         if config and base.config and not base.config.get(_QUANTIZATION):
@@ -72,27 +74,32 @@ class Merger:
                 "Load and merge it with PEFT, or save it with path_initial_model_for_weight_conversion.",
             )
         named = str(settings.get("base_model_name_or_path") or "")
-        named = "" if is_url(named) else named  # A checkpoint does not choose the servers that we ask.
+        if is_url(named):  # A checkpoint does not choose the servers that we ask.
+            named = ""
         if given is None and adapter.holds_base:
-            own = Base("the base in the checkpoint")
-            is_described = configs.model and TOKENIZER_CONFIG in configs.files
-            if named and (not is_described or folder_at_hand(named)):
-                try:
-                    return replace(
-                        self._open(folder_at_hand(named) if is_described else named, settings.get("revision"), False),
-                        name=own.name,
-                    )
-                except CheckpointError as error:
-                    notes.append(f"The config and tokenizer of the base were not found. {error}")
-            return own
+            return self._base_in_checkpoint(named, settings.get("revision"), configs, notes)
         if not (given or named):
             raise settings.refusal("its config names no base", "Give --base the model's folder or Hub name.")
-        return self._open(given or named, settings.get("revision") if given in (None, named) else None, True)
+        revision = settings.get("revision") if given in (None, named) else None
+        return self._open(given or named, revision, with_weights=True)
 
-    def _open(self, *arguments: Any) -> Base:
-        if arguments not in self._bases:
-            self._bases[arguments] = open_base(*arguments)
-        return self._bases[arguments]
+    def _base_in_checkpoint(self, named: str, revision: str | None, configs: Configs, notes: list[str]) -> Base:
+        """The checkpoint has the weights. The named base adds its files, and is fetched only if those are needed."""
+        label = "the base in the checkpoint"
+        has_own_files = configs.model and TOKENIZER_CONFIG in configs.files
+        source = folder_at_hand(named) if named and has_own_files else named
+        if source:
+            try:
+                return replace(self._open(source, revision, with_weights=False), name=label)
+            except CheckpointError as error:
+                notes.append(f"The config and tokenizer of the base were not found. {error}")
+        return Base(label)
+
+    def _open(self, source: Address, revision: str | None, with_weights: bool) -> Base:
+        key = source, revision, with_weights
+        if key not in self._bases:
+            self._bases[key] = open_base(source, revision, with_weights)
+        return self._bases[key]
 
 
 def _architectures(
@@ -113,7 +120,7 @@ def _architectures(
 
 
 def _without_quantized(adapter: Adapter) -> Adapter:
-    """The given base takes the place of each quantized module. Nothing can prove that it is the right one."""
+    """Drops the quantized modules, so that the given base replaces them. Nothing can show that it is the right one."""
 
     def module_of(name: str) -> str:
         return name.partition(".weight")[0] if ".weight" in name else name.rpartition(".")[0]

@@ -39,16 +39,17 @@ class MergedModel:
         self._require_whole()
 
     def _trained_of_held(self) -> Weights:
-        """For a checkpoint that holds a base besides the one that was given. Its frozen weights only prove that one."""
+        """The checkpoint's weights that override the given base's. Its frozen ones serve only to check that base."""
         adapter, vocabulary = self.adapter, self.vocabulary
         trained = {id(self._held[name]) for name in adapter.may_have_changed if name in self._held}
 
         def is_own(name: str) -> bool:
             tensor, frozen = self._held[name], self.frozen.get(name)
             is_bias = name.endswith("bias") and adapter.settings.get("bias") not in (None, "none")
-            is_resized = frozen is not None and tensor.shape[:1] == (vocabulary,) != frozen.shape[:1]
-            is_new = frozen is None and name in self.architecture.plan.index.shapes
-            return is_new or (frozen is not None and (id(tensor) in trained or is_bias or is_resized))
+            if frozen is None:
+                return name in self.architecture.plan.index.shapes
+            is_resized = tensor.shape[:1] == (vocabulary,) and frozen.shape[:1] != (vocabulary,)
+            return id(tensor) in trained or is_bias or is_resized
 
         return {name: tensor for name, tensor in self._held.items() if is_own(name)}
 
@@ -61,7 +62,8 @@ class MergedModel:
     def _followers(self, family: list[str], layers: Layers) -> Weights:
         """The tied names that PEFT changes along with another, though it saves that change only once."""
         adapter, embedding = self.adapter, self.architecture.embedding or ""
-        changed, others = [n for n in family if n in self.changed], [n for n in family if n not in self.changed]
+        changed = [name for name in family if name in self.changed]
+        others = [name for name in family if name not in self.changed]
         if embedding in family and (module := embedding.removesuffix(".weight")) in adapter.tokens:
             if mixed := [name for name in changed if name.removesuffix(".weight") not in adapter.tokens]:
                 raise adapter.settings.refusal(f"{first_few(mixed)} has both trainable tokens and other changes")
@@ -80,9 +82,8 @@ class MergedModel:
         if unsaved := [name for name in needed if settings.is_copied(name) and name not in self.changed]:
             raise Misfit(f"the adapter lacks {first_few(unsaved)}, which are among its modules_to_save")
         config = architecture.config or {}
-        if not architecture.knows_ties and (
-            config.get("tie_word_embeddings", True) or config.get("is_encoder_decoder")
-        ):
+        may_tie = config.get("tie_word_embeddings", True) or config.get("is_encoder_decoder")
+        if may_tie and not architecture.knows_ties:
             tables = [name for name in self.changed if weights[name].shape[:1] == (self.vocabulary,)]
             if tables or any(name in self.changed for family in self.families for name in family):
                 raise Misfit("the adapter changes embeddings that may be tied, which only the model's code can tell")

@@ -51,7 +51,7 @@ def output_of(
 
 
 def _untied_config(model: MergedModel, notes: list[str]) -> dict[str, Any] | None:
-    """Needed if the adapter has changed tied weights in different ways."""
+    """The config without tied embeddings, if the adapter has changed tied weights in different ways."""
     weights, config = model.weights, model.architecture.config
     held = ([name for name in family if name in weights] for family in model.families)
     parted = [names for names in held if not all(same_values(weights[names[0]], weights[name]) for name in names)]
@@ -73,12 +73,15 @@ def _untied_config(model: MergedModel, notes: list[str]) -> dict[str, Any] | Non
 
 def _tied_to_write(model: MergedModel, everything: bool) -> dict[str, str | Piece]:
     """Of the names that `save_pretrained` leaves out as tied, those that need a tensor of their own."""
-    plan, weights, outputs = model.architecture.plan, model.weights, dict[str, str | Piece]()
+    plan, weights = model.architecture.plan, model.weights
+    outputs: dict[str, str | Piece] = {}
     sources = set(plan.sources)
     for family in families_of(plan.index):
         held = [name for name in family if name in weights]
         written = [weights[name] for name in held if name in sources]
-        for name in (name for name in held if name not in sources):
+        for name in held:
+            if name in sources:
+                continue
             if everything or not any(same_values(weights[name], tensor) for tensor in written):
                 outputs[name] = name
                 written.append(weights[name])
@@ -86,7 +89,7 @@ def _tied_to_write(model: MergedModel, everything: bool) -> dict[str, str | Piec
 
 
 def _dtypes(model: MergedModel) -> tuple[dict[str, DType], DType]:
-    """Each weight gets the type that it has in the base, and a new one that of the base's largest."""
+    """Each weight's dtype in the base, and the main dtype: that of the largest weight, which new ones get too."""
     own = {} if model.base.weights else model.adapter.dtypes
     dtypes = {name: own.get(name, tensor.dtype) for name, tensor in model.frozen.items() if is_castable(tensor.dtype)}
     main = dtypes[max(dtypes, key=lambda name: model.frozen[name].numel)]

@@ -15,10 +15,10 @@ task_type trainable_token_indices use_dora use_rslora"""
 _OF_NO_EFFECT = """astra_config corda_config eva_config exclude_modules inference_mode layers_pattern
 layers_to_transform loftq_config lora_dropout lora_ga_config megatron_core modules_to_tie qalora_group_size
 runtime_config target_modules target_modules_to_tie"""
-"""They say how training starts or runs, or which layers have an adapter, which its tensors show."""
+"""Settings that do not affect a merge: how training starts or runs, and which layers have an adapter."""
 _KNOWN = frozenset(f"{_UNDERSTOOD} {_OF_NO_EFFECT}".split())
 _LEAVE_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
-"""Values of `init_lora_weights`. PiSSA and its like subtract the first adapter from the base."""
+"""The values of `init_lora_weights` that do not change the base. PiSSA and its like subtract an adapter from it."""
 
 
 def changes_the_base(config: dict[str, Any]) -> bool:
@@ -29,7 +29,7 @@ def changes_the_base(config: dict[str, Any]) -> bool:
 class Settings:
     values: dict[str, Any]
     origin: object
-    """Names the adapter in an error."""
+    """What an error calls the adapter."""
 
     def __post_init__(self) -> None:
         if (method := self.values.get("peft_type")) != "LORA":
@@ -47,23 +47,27 @@ class Settings:
 
     @property
     def class_name(self) -> str | None:
-        """Of the model that trained. PEFT records it only for an adapter without a task."""
-        name = mapping.get("base_model_class") if isinstance(mapping := self.get("auto_mapping"), dict) else None
+        """The class of the model that trained. PEFT records it only for an adapter without a task."""
+        mapping = self.get("auto_mapping")
+        name = mapping.get("base_model_class") if isinstance(mapping, dict) else None
         return name.removeprefix("FSDP") if isinstance(name, str) else None
 
     def is_at_least(self, *release: int) -> bool:
-        """Whether such a release of PEFT saved it."""
+        """Whether this release of PEFT, or a later one, saved it."""
         return release_numbers(str(self.get("peft_version"))) >= release
 
     def rank_and_scale(self, target: str) -> tuple[int, float]:
         try:
-            rank, alpha = self._for(target, "rank_pattern", "r"), self._for(target, "alpha_pattern", "lora_alpha")
+            rank, alpha = (
+                self._setting_for(target, "rank_pattern", "r"),
+                self._setting_for(target, "alpha_pattern", "lora_alpha"),
+            )
             return int(rank), float(alpha / (math.sqrt(rank) if self.get("use_rslora") else rank))
         except (re.error, ArithmeticError, AttributeError, TypeError, ValueError) as error:
             cause = f"its config gives no rank and alpha for {escape(target)} ({escape(error)})"
             raise self.refusal(cause, "Check its adapter_config.json.") from error
 
-    def _for(self, target: str, patterns: str, usual: str) -> Any:
+    def _setting_for(self, target: str, patterns: str, usual: str) -> Any:
         matches = (v for pattern, v in (self.get(patterns) or {}).items() if re.match(rf"(.*\.)?({pattern})$", target))
         return next(matches, self.values.get(usual, 8))
 
@@ -72,7 +76,7 @@ class Settings:
         return any(f".{module}." in f".{name}" for module in self.get("modules_to_save") or ())
 
     def token_indices(self, module: str) -> Any:
-        """None if they are given by module, and not for this one."""
+        """The module's trainable tokens. None if they are listed by module, and not for this one."""
         if not isinstance(indices := self.get("trainable_token_indices"), dict):
             return indices
         return next((rows for ending, rows in indices.items() if f".{module}".endswith(f".{ending}")), None)

@@ -14,12 +14,12 @@ from accel_ckpt.view import LazyTensor, StridedView, cast
 
 FLOAT32 = BY_NAME["float32"]
 _PANEL = BLOCK
-"""The elements of a tall factor that are read at once. That of an embedding has a row for each token."""
+"""How many elements of the left factor are read at once. For an embedding, that factor has a row for each token."""
 _CACHE_BYTES = 32 * BLOCK
 
 
 class Cache:
-    """The factors that were used last. Each block of a weight needs them again."""
+    """An LRU cache of factors, which each block of a weight needs again."""
 
     def __init__(self) -> None:
         self._arrays, self._lock = OrderedDict[Hashable, Array](), threading.Lock()
@@ -73,12 +73,15 @@ class Updated(LazyTensor):
         self._weight, self._left, self._right, self._scale, self._cache = weight, left, right, scale, cache
 
     def fill(self, start: int, out: Array) -> None:
-        (rank, width), done = self._right.shape, 0
-        right, height = self._cache.get(self._right, lambda: self._right.rows(0, rank)), max(_PANEL // rank, 1)
+        rank, width = self._right.shape
+        right = self._cache.get(self._right, lambda: self._right.rows(0, rank))
+        height = max(_PANEL // rank, 1)
         cast(self._weight, FLOAT32).fill(start, out)
+        done = 0
         while done < out.size:
             row, column = divmod(start + done, width)
-            left = self._panel(row - row % height, height)[row % height :][: -(-(column + out.size - done) // width)]
+            rows_left = -(-(column + out.size - done) // width)
+            left = self._panel(row - row % height, height)[row % height :][:rows_left]
             with np.errstate(over="ignore", invalid="ignore"):
                 update = (left @ right).reshape(-1)[column:][: out.size - done]
                 update *= self._scale
@@ -90,7 +93,7 @@ class Updated(LazyTensor):
 
 
 class Rescaled(LazyTensor):
-    """DoRA: each output's weights get the length that was trained for it. An output is a row, or else a column."""
+    """DoRA: the weights of each output, a row or else a column, are scaled to the norm that was trained for it."""
 
     def __init__(self, direction: LazyTensor, magnitude: LazyTensor, by_columns: bool) -> None:
         super().__init__(direction.shape, FLOAT32, (direction, magnitude))
@@ -103,7 +106,7 @@ class Rescaled(LazyTensor):
         rows = self._rows(row, -(-(start + out.size) // self._width))
         with np.errstate(all="ignore"):
             if self._by_columns:
-                rows *= self._of_columns()
+                rows *= self._column_factors()
             else:
                 lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64)).astype(FLOAT32)
                 rows *= (cast(self._magnitude, FLOAT32).read(row, row + len(rows)) / lengths)[:, None]
@@ -112,8 +115,8 @@ class Rescaled(LazyTensor):
     def _rows(self, first: int, stop: int) -> Array:
         return self._direction.read(first * self._width, min(stop * self._width, self.numel)).reshape(-1, self._width)
 
-    def _of_columns(self) -> Array:
-        """It takes a pass over the whole weight."""
+    def _column_factors(self) -> Array:
+        """The first call reads the whole weight."""
         with self._lock:
             if self._factors is None:
                 squares, step = np.zeros(self._width), max(BLOCK // 4 // self._width, 1)

@@ -17,13 +17,15 @@ def share_tied(weights: Weights, families: Families) -> tuple[Weights, Families]
     shared, kept = dict(weights), Families()
     for family in families:
         groups: dict[LazyTensor, list[str]] = {}
-        for name in (name for name in family if name in weights):
+        held = [name for name in family if name in weights]
+        for name in held:
             shared[name] = next((tensor for tensor in groups if same_values(tensor, weights[name])), weights[name])
             groups.setdefault(shared[name], []).append(name)
         if not groups:
             kept.append(family)
             continue
-        first, absent = next(iter(groups)), [name for name in family if name not in weights]
+        first = next(iter(groups))
+        absent = [name for name in family if name not in weights]
         shared |= dict.fromkeys(absent, first)
         groups[first] += absent
         kept += [names for names in groups.values() if len(names) > 1]

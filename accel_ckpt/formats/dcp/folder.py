@@ -14,7 +14,7 @@ from accel_ckpt.formats import limits
 from accel_ckpt.formats.names import METADATA
 from accel_ckpt.formats.optimizers import add_state, options_of
 from accel_ckpt.formats.placeholders import refuse_placeholder
-from accel_ckpt.formats.records import Enclosed, tallied
+from accel_ckpt.formats.records import Enclosed, start_logs
 from accel_ckpt.formats.torch_archive.pickles import UnknownObject, short_name, unpickle
 from accel_ckpt.formats.torch_archive.read import TorchFile, read_archive
 from accel_ckpt.formats.torch_archive.zips import read_directory
@@ -40,14 +40,19 @@ class Item(NamedTuple):
         return read_archive(self.file, read_directory(self.file, self.offset, self.length))
 
 
-class StoredChunk(Tile, Enclosed):
-    """Its archive is opened when it is first read."""
+_Items = dict[tuple[str, Shape | None], Item]
+"""By the entry's name and the chunk's corner. An entry that is not a tensor has no corner."""
 
-    __slots__ = ("_is_tallied", "_opened", "item")
+
+class StoredChunk(Tile, Enclosed):
+    """A chunk of a tensor in a .distcp file. Its archive is opened when it is first read."""
+
+    __slots__ = ("_logs_reads", "_opened", "item")
 
     def __init__(self, corner: Shape, shape: Shape, dtype: DType, item: Item) -> None:
-        LazyTensor.__init__(self, shape, dtype)
-        self.corner, self.item, self._is_tallied = corner, item, False
+        LazyTensor.__init__(self, shape, dtype)  # Not `Tile`'s, which takes a source that is already open.
+        self.corner, self.item = corner, item
+        self._logs_reads = False
         self._opened: LazyTensor | None = None
 
     def fill(self, start: int, out: Array) -> None:
@@ -56,8 +61,8 @@ class StoredChunk(Tile, Enclosed):
     def sources(self) -> Iterable[LazyTensor]:
         return (self._tensor(),)
 
-    def tally(self, is_on: bool) -> None:
-        self._is_tallied = is_on
+    def log_reads(self, is_on: bool) -> None:
+        self._logs_reads = is_on
 
     def is_closed(self) -> bool:
         return self._opened is None
@@ -72,8 +77,8 @@ class StoredChunk(Tile, Enclosed):
             if not (is_as_listed or isinstance(found, Foreign)):
                 wanted = f"{self.dtype} {list(self.shape)} that {METADATA} places at {self.item.offset:,}"
                 raise damaged(self.item.file, f"does not hold the {wanted}", kind=Kind.MIXED_UP)
-            if self._is_tallied:
-                tallied(found)
+            if self._logs_reads:
+                start_logs(found)
             self._opened = self._opened or found  # Another thread may be reading its own already.
         return self._opened
 
@@ -86,11 +91,12 @@ class DcpFolder:
     """Each tensor's keys in the nested dict that was saved."""
     items: list[Item]
     values: dict[str, Item]
-    """What is no tensor, such as a learning rate."""
+    """The entries that are not tensors, such as a learning rate."""
     nesting: dict[str, tuple[str | int, ...]] | None
+    """DCP's `planner_data`: each entry's keys in the nested dict, if the writer recorded them."""
 
     def lengths(self) -> dict[Location, int]:
-        """Of the data files, by the metadata."""
+        """The length that the metadata implies for each data file."""
         ends: dict[Location, int] = {}
         for item in self.items:
             ends[item.file] = max(ends.get(item.file, 0), item.offset + item.length)
@@ -101,19 +107,23 @@ class DcpFolder:
         ranks = len({item.file.name.removeprefix("__").partition("_")[0] for item in self.items})
         views: dict[str, ModelView] = {}
         for key, tensor in self.tensors.items():
-            if not _is_optimizer_state(path := self.paths[key]):
-                views.setdefault(".".join(path[:-1]), ModelView("DCP", {}, ranks=ranks)).weights[path[-1]] = tensor
+            path = self.paths[key]
+            if not _is_optimizer_state(path):
+                view = views.setdefault(".".join(path[:-1]), ModelView("DCP", {}, ranks=ranks))
+                view.weights[path[-1]] = tensor
         for view in views.values():
             view.optimizer = self.optimizer_of(view)
         named = {key for key in views if key.rpartition(".")[2] in _MODEL_KEYS}
-        # Beside a model, a lone tensor such as an RNG state or a step count is no second model.
-        others = {key for key, view in views.items() if key and len(view.weights) > 1}
-        return {key: view for key, view in views.items() if not named or key in named | others}
+        if not named:
+            return views
+        # Beside a model, a lone tensor such as an RNG state or a step count is not a second model.
+        return {key: view for key, view in views.items() if key in named or (key and len(view.weights) > 1)}
 
     def optimizer_of(self, model: ModelView) -> OptimizerView | None:
         optimizer = OptimizerView([])
         for key, tensor in self.tensors.items():
-            if _is_optimizer_state(path := self.paths[key]) and path[-2] in model.weights:
+            path = self.paths[key]
+            if _is_optimizer_state(path) and path[-2] in model.weights:
                 add_state(optimizer, path[-2], model.weights[path[-2]].shape, {path[-1]: tensor})
         for key, keys in (self.nesting or {}).items():
             if key in self.values and keys[-3:-2] == ("state",) and (name := str(keys[-2])) in model.weights:
@@ -122,15 +132,16 @@ class DcpFolder:
         return optimizer if optimizer.slots or optimizer.scalars or optimizer.groups else None
 
     def _groups(self) -> list[ParameterGroup]:
-        """Empty unless they name their parameters."""
+        """The optimizer's groups, or none if they list their parameters by position and not by name."""
         found: dict[tuple[str | int, ...], dict[str, Any]] = {}
         for key, path in (self.nesting or {}).items():
             if path[-3:-2] == ("param_groups",) and isinstance(path[-2], int):
                 value = self.tensors[key] if key in self.tensors else self.values[key].open().value
                 found.setdefault(path[:-1], {})[str(path[-1])] = value
         groups = [found[path] for path in sorted(found, key=lambda path: (str(path[:-1]), path[-1]))]
-        is_named = all(isinstance(name, str) for group in groups for name in group.get("params", ()))
-        return [ParameterGroup(group.get("params", []), options_of(group)) for group in groups] if is_named else []
+        if not all(isinstance(name, str) for group in groups for name in group.get("params", ())):
+            return []
+        return [ParameterGroup(group.get("params", []), options_of(group)) for group in groups]
 
 
 def _is_optimizer_state(path: tuple[str, ...]) -> bool:
@@ -153,39 +164,62 @@ def read_dcp(folder: Location) -> DcpFolder:
 
 
 def parse_metadata(folder: Location, *parts: UnknownObject) -> DcpFolder:
-    """Several parts, if each rank wrote its own."""
-    file = folder / METADATA
-    shape_of = partial(limits.checked_shape, file)
-    files: dict[str, Location] = {}
-    items: dict[tuple[str, Shape | None], Item] = {}
-    for index, place in (pair for part in parts for pair in part.fields["storage_data"].items()):
-        if place.fields.get("transform_descriptors"):
-            cause = "was written with a compressing extension, which only torch reads"
-            raise UnsupportedError(f"{escape(folder)} {cause}.")
-        if (name := place.fields["relative_path"]) not in files:
-            files[name] = inside(folder, name, file)
-        (offset,), (length,) = shape_of([place.fields["offset"]]), shape_of([place.fields["length"]])
-        items[index.fields["fqn"], index.fields.get("offset")] = Item(files[name], offset, length)
-    described: dict[str, tuple[Shape, DType, dict[Shape, Shape]]] = {}
-    for key, entry in (pair for part in parts for pair in part.fields["state_dict_metadata"].items()):
-        if entry.origin.endswith("TensorStorageMetadata"):
-            properties = entry.fields["properties"].state
-            dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
-            if not isinstance(dtype, np.dtype):
-                dtype = opaque(short_name(dtype))
-            boxes = {shape_of(box.fields["offsets"]): shape_of(box.fields["sizes"]) for box in entry.fields["chunks"]}
-            described.setdefault(key, (shape_of(entry.fields["size"]), dtype, {}))[2].update(boxes)
-    tensors = {
-        key: Tiled(
-            shape, dtype, [StoredChunk(at, box, dtype, items[key, at]) for at, box in boxes.items() if 0 not in box]
-        )
-        for key, (shape, dtype, boxes) in described.items()
-    }
-    nesting = {key: path for part in parts for key, path in (part.fields.get("planner_data") or {}).items()}
-    paths = {key: tuple(p if isinstance(p, str) else f"{p:d}" for p in nesting.get(key) or [key]) for key in tensors}
+    """`parts` are unpickled `Metadata` objects: one, or several if each rank wrote its own."""
+    items = _items_in(folder, parts)
+    tensors = _tensors_in(folder / METADATA, parts, items)
+    nesting: dict[str, tuple[str | int, ...]] = {}
+    for part in parts:
+        nesting.update((part.fields.get("planner_data") or {}).items())
+    if nesting:
+        paths = {key: tuple(map(_key_text, nesting.get(key) or [key])) for key in tensors}
+    else:
+        paths = _guess_paths(list(tensors))
     values = {key: item for (key, corner), item in items.items() if corner is None}
-    paths = paths if nesting else _guess_paths(list(tensors))
     return DcpFolder(folder, tensors, paths, list(items.values()), values, nesting or None)
+
+
+def _items_in(folder: Location, parts: Iterable[UnknownObject]) -> _Items:
+    metadata = folder / METADATA
+    files: dict[str, Location] = {}
+    items: _Items = {}
+    for part in parts:
+        for index, place in part.fields["storage_data"].items():
+            if place.fields.get("transform_descriptors"):
+                cause = "was written with a compressing extension, which only torch reads"
+                raise UnsupportedError(f"{escape(folder)} {cause}.")
+            name = place.fields["relative_path"]
+            if name not in files:
+                files[name] = inside(folder, name, metadata)
+            offset = limits.checked_size(metadata, place.fields["offset"])
+            length = limits.checked_size(metadata, place.fields["length"])
+            items[index.fields["fqn"], index.fields.get("offset")] = Item(files[name], offset, length)
+    return items
+
+
+def _tensors_in(metadata: Location, parts: Iterable[UnknownObject], items: _Items) -> dict[str, Tiled[StoredChunk]]:
+    shape_of = partial(limits.checked_shape, metadata)
+    described: dict[str, tuple[Shape, DType, dict[Shape, Shape]]] = {}
+    for part in parts:
+        for key, entry in part.fields["state_dict_metadata"].items():
+            if entry.origin.endswith("TensorStorageMetadata"):
+                _, _, boxes = described.setdefault(key, (shape_of(entry.fields["size"]), _dtype_of(entry), {}))
+                for box in entry.fields["chunks"]:
+                    boxes[shape_of(box.fields["offsets"])] = shape_of(box.fields["sizes"])
+    tensors = {}
+    for key, (shape, dtype, boxes) in described.items():
+        chunks = [StoredChunk(at, size, dtype, items[key, at]) for at, size in boxes.items() if 0 not in size]
+        tensors[key] = Tiled(shape, dtype, chunks)
+    return tensors
+
+
+def _dtype_of(entry: UnknownObject) -> DType:
+    properties = entry.fields["properties"].state
+    dtype = properties["dtype"] if isinstance(properties, dict) else properties[0]
+    return dtype if isinstance(dtype, np.dtype) else opaque(short_name(dtype))
+
+
+def _key_text(key: str | int) -> str:
+    return key if isinstance(key, str) else f"{key:d}"
 
 
 def _guess_paths(keys: list[str]) -> dict[str, tuple[str, ...]]:

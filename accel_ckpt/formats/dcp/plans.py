@@ -1,4 +1,4 @@
-"""Replays how DCP's writers order chunks in files. Pure: skeletons in, each file's expected chunks out."""
+"""Predicts the order in which DCP's writers put a model's chunks into files, for a folder without metadata."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,6 +11,8 @@ WEIGHT, MOMENTS, STEP = "weight", ("exp_avg", "exp_avg_sq"), "step"
 
 
 class Skeleton(NamedTuple):
+    """A model's names and shapes, without values."""
+
     shapes: Mapping[str, Shape]
     """In the order of the state dict."""
     buffers: frozenset[str] = frozenset()
@@ -18,6 +20,8 @@ class Skeleton(NamedTuple):
 
 
 class WriteItem(NamedTuple):
+    """One tensor of the state dict. `role` is `WEIGHT`, or the name of an optimizer's slot."""
+
     name: str
     role: str
     whole: Shape
@@ -26,7 +30,7 @@ class WriteItem(NamedTuple):
 
     @property
     def size(self) -> int:
-        """The writers weigh a chunk by the size of the whole tensor."""
+        """In bytes. DCP balances its ranks by the size of the whole tensor, and not of the chunk."""
         return math.prod(self.whole) * self.itemsize
 
     def rows_of(self, rank: int, world: int) -> tuple[int, Shape]:
@@ -39,7 +43,7 @@ class WriteItem(NamedTuple):
 
 
 WritePlan = dict[tuple[int, int], list[WriteItem]]
-"""By rank and file number."""
+"""The items of each file in their order, by rank and file number."""
 
 
 def plans(
@@ -85,7 +89,10 @@ def _adam(name: str, shape: Shape, itemsize: int) -> list[WriteItem]:
 
 
 def _owners(entries: list[WriteItem], world: int, lowest: bool) -> list[int | None]:
-    """Who writes each replicated entry: rank 0, or the rank with least to write, counted along rank 0's plan."""
+    """The rank that writes each replicated item, and None for a sharded one.
+
+    That is rank 0 with `lowest`, and else the rank with the least to write so far, counted along rank 0's plan.
+    """
     loads = [0] * world
     owners: list[int | None] = []
     for entry in entries:
@@ -96,12 +103,13 @@ def _owners(entries: list[WriteItem], world: int, lowest: bool) -> list[int | No
 
 
 def _buckets(entries: list[WriteItem], count: int) -> list[list[WriteItem]]:
-    """With several threads: largest first, each to the file that has least so far."""
+    """Splits a rank's items among its threads' files: the largest first, each to the file that has least so far."""
     if count == 1:
         return [entries]
     buckets: list[list[WriteItem]] = [[] for _ in range(count)]
     sizes = [0] * count
     for entry in sorted(entries, key=lambda entry: entry.size, reverse=True):
-        buckets[lightest := sizes.index(min(sizes))].append(entry)
+        lightest = sizes.index(min(sizes))
+        buckets[lightest].append(entry)
         sizes[lightest] += entry.size
     return buckets

@@ -4,7 +4,17 @@ import re
 from collections.abc import Container
 from functools import cached_property
 
-from accel_ckpt.errors import DamageError, Kind, Problem, UsageError, damaged, escape, share_text, size_text
+from accel_ckpt.errors import (
+    DamageError,
+    Kind,
+    Problem,
+    UsageError,
+    collecting_damage,
+    damaged,
+    escape,
+    share_text,
+    size_text,
+)
 from accel_ckpt.formats.dcp.folder import DcpFolder, read_dcp
 from accel_ckpt.formats.names import DCP_SUFFIX, METADATA
 from accel_ckpt.formats.placeholders import refuse_placeholder
@@ -36,14 +46,12 @@ class DcpReader(Reader):
         lengths = self.folder.lengths()
         read_ahead(refuse_placeholder, list(lengths))
         for file, end in lengths.items():
-            try:
+            with collecting_damage(problems):
                 refuse_placeholder(file)
                 if (size := file.size()) < end:
                     raise damaged(file, f"is cut short or has lost bytes: {share_text(size, end)}", kind=Kind.CUT_SHORT)
                 if size > end:
                     raise damaged(file, f"has {size_text(size - end)} added, or is from another checkpoint")
-            except DamageError as error:
-                problems += error.problems
         return problems
 
     def check(self, proved: Container[tuple[str, str]]) -> Findings:

@@ -1,1 +1,1 @@
-"""One torch.save file for each rank, as verl and its kin write them under FSDP."""
+"""One torch.save file for each rank, as verl and similar trainers write them under FSDP."""

@@ -1,6 +1,6 @@
 """Each rank's own `optimizer.state_dict()`, which knows its parameters only by position.
 
-The names follow from the model's order, and are believed only if every size agrees. Otherwise the state is opaque.
+Names are assigned in the model's order, and accepted only if every size agrees. Otherwise the state is opaque.
 """
 
 import math
@@ -18,7 +18,7 @@ from accel_ckpt.view import LazyTensor, OptimizerView, ParameterGroup, Shape, St
 _LAYER = re.compile(r".*?\.\d+\.")
 _State = dict[str, Any]
 _Members = list[list[str]]
-"""For each tensor that a group steps, the parameters in it: one, or all of an FSDP1 unit."""
+"""For each tensor in one of the optimizer's groups, the names of the parameters in it: one, or all of an FSDP1 unit."""
 
 
 def read_optimizer(files: Sequence[RankFile], parameters: Mapping[str, Shape], shards: Sequence[int]) -> OptimizerView:
@@ -38,19 +38,24 @@ def read_optimizer(files: Sequence[RankFile], parameters: Mapping[str, Shape], s
             offset = 0
             for name in unit:
                 shape = parameters[name]
-                own = {s: StridedView(v, offset, shape) if _is_slot(v, state) else v for s, v in state.items()}
+                own = {
+                    slot: StridedView(value, offset, shape) if _is_slot(value, state) else value
+                    for slot, value in state.items()
+                }
                 add_state(optimizer, name, shape, own)
                 offset += math.prod(shape)
     return optimizer
 
 
 def _whole_state(key: object, files: Sequence[RankFile], shards: Sequence[int]) -> _State:
-    """FSDP1's slots are flat pieces, which are laid end to end. A rank that holds nothing of one has no entry."""
-    states, whole = [each.value["state"].get(key, {}) for each in files], _State()
-    for slot in {slot: None for state in states for slot in state}:
+    """Joins the ranks' state of one tensor. FSDP1's slots are flat pieces, and a rank without a piece has no entry."""
+    states = [each.value["state"].get(key, {}) for each in files]
+    whole: _State = {}
+    for slot in dict.fromkeys(slot for state in states for slot in state):
         entries = [each._replace(value=state.get(slot)) for each, state in zip(files, states, strict=True)]
         held = [entry for entry in entries if entry.value is not None] or entries
-        if is_wrapped_tensor(first := held[0].value):
+        first = held[0].value
+        if is_wrapped_tensor(first):
             whole[slot] = join(f"the {slot} of parameter {key}", entries).tensor
         elif isinstance(first, LazyTensor) and len(first.shape) == 1:
             chunks, end = [], 0
@@ -83,12 +88,14 @@ def _is_slot(value: object, state: _State) -> bool:
 
 
 def _guesses(groups: list[list[_State]], parameters: Mapping[str, Shape]) -> Iterator[list[_Members]]:
-    """FSDP1 saves a copy of a tied head, which its optimizer does not have."""
+    """The ways in which the parameters may have been given to the optimizer's groups."""
+    # FSDP1 saves a copy of a tied head, which its optimizer does not have.
     for names in (list(parameters), [name for name in parameters if not name.endswith("lm_head.weight")]):
         yield [[[name] for name in names]]
         units: dict[str, list[str]] = {"": []}  # FSDP1 wraps each layer, and the root keeps the rest.
         for name in names:
-            units.setdefault(layer[0] if (layer := _LAYER.match(name)) else "", []).append(name)
+            layer = _LAYER.match(name)
+            units.setdefault(layer[0] if layer else "", []).append(name)
         yield [list(filter(None, units.values()))]
         # Groups that have no shape in common, such as matrices and vectors, or only an adapter's weights.
         shapes = [{_shape_of(state) for state in group} for group in groups]
@@ -99,7 +106,8 @@ def _guesses(groups: list[list[_State]], parameters: Mapping[str, Shape]) -> Ite
 def _fits(members: list[_Members], groups: list[list[_State]], parameters: Mapping[str, Shape], shards: int) -> bool:
     def fits(unit: list[str], shape: Shape | None) -> bool:
         numel = sum(math.prod(parameters[name]) for name in unit)
-        return shape in (None, (numel,), (numel + -numel % shards,)) or [shape] == [parameters[n] for n in unit]
+        padded = numel + -numel % shards
+        return shape in (None, (numel,), (padded,)) or [shape] == [parameters[name] for name in unit]
 
     return list(map(len, members)) == list(map(len, groups)) and all(
         fits(unit, _shape_of(state))

@@ -5,13 +5,22 @@ from collections.abc import Container, Mapping
 from functools import cached_property
 from typing import Any
 
-from accel_ckpt.errors import DamageError, Kind, Problem, UnsupportedError, damaged, escape, first_few
+from accel_ckpt.errors import (
+    DamageError,
+    Kind,
+    Problem,
+    UnsupportedError,
+    collecting_damage,
+    damaged,
+    escape,
+    first_few,
+)
 from accel_ckpt.formats.file_checks import check_structure
 from accel_ckpt.formats.rank_files.optimizer import read_optimizer
 from accel_ckpt.formats.rank_files.tensors import Joined, RankFile, join, swapped
 from accel_ckpt.formats.reader import Findings, Reader
 from accel_ckpt.formats.torch_archive.read import read_torch_file
-from accel_ckpt.formats.torch_archive.sharded import is_wrapped_tensor
+from accel_ckpt.formats.torch_archive.sharded import GATHER_YOURSELF, is_wrapped_tensor
 from accel_ckpt.location import Location, read_ahead
 from accel_ckpt.view import Groups, LazyTensor, ModelView, OptimizerView
 
@@ -30,19 +39,23 @@ class RankFilesReader(Reader):
         return ModelView("FSDP rank files", weights, buffers=buffers if self._shards else set(), ranks=self._world)
 
     def optimizer(self) -> OptimizerView | None:
-        if "optim" not in self._kinds or (files := self._read("optim"))[0].value is None:
+        if "optim" not in self._kinds:
+            return None
+        files = self._read("optim")
+        if files[0].value is None:
             return None
         view = self.view()
-        parameters = {n: t.shape for n, t in view.weights.items() if n not in view.buffers | view.aliases().keys()}
+        skipped = view.buffers | view.aliases().keys()
+        parameters = {name: tensor.shape for name, tensor in view.weights.items() if name not in skipped}
         return read_optimizer(files, parameters, self._shards or [0])
 
     def check(self, proved: Container[tuple[str, str]]) -> Findings:
         findings = Findings()
-        for file in (file for kind in self._kinds for file in self._files(kind)):
-            try:
-                findings.unproved += [] if check_structure(file, proved) else [str(file)]
-            except DamageError as error:
-                findings.problems += error.problems
+        for kind in self._kinds:
+            for file in self._files(kind):
+                with collecting_damage(findings.problems):
+                    if not check_structure(file, proved):
+                        findings.unproved.append(str(file))
         if not findings.problems:
             try:
                 self.optimizer()
@@ -55,7 +68,7 @@ class RankFilesReader(Reader):
     def problems(self) -> list[Problem]:
         try:
             return super().problems()
-        except UnsupportedError:  # Reading its view says so.
+        except UnsupportedError:  # Unknown is not damaged. `view` raises this for whoever needs the weights.
             return []
 
     @cached_property
@@ -77,16 +90,16 @@ class RankFilesReader(Reader):
         return [self.location / f"{kind}_world_size_{self._world}_rank_{rank}.pt" for rank in range(self._world)]
 
     def _read(self, kind: str) -> list[RankFile]:
-        files, problems = [], list[Problem]()
+        files = []
+        problems: list[Problem] = []
         read_ahead(read_torch_file, self._files(kind))
         for rank, file in enumerate(self._files(kind)):
-            try:
+            with collecting_damage(problems):
                 value, _, written_as = read_torch_file(file)
-                if (was := _NAME.fullmatch(f"{written_as}.pt")) and was[0] != file.name:
-                    raise swapped(file, was[0])
+                original = f"{written_as}.pt"
+                if original != file.name and _NAME.fullmatch(original):
+                    raise swapped(file, original)
                 files.append(RankFile(file, rank, value))
-            except DamageError as error:
-                problems += error.problems
         if problems:
             raise DamageError(*problems)
         return files
@@ -112,12 +125,18 @@ def roles_in(folder: Location, names: Container[str]) -> list[str]:
 
 
 def _tensors_in(saved: RankFile) -> dict[str, Any]:
-    entries = saved.value.items() if isinstance(saved.value, Mapping) else ()
-    found = {n: v for n, v in entries if isinstance(n, str) and (isinstance(v, LazyTensor) or is_wrapped_tensor(v))}
-    if not found or any(name.endswith("_flat_param") for name in found):
-        raise _unknown(saved.file, "FSDP's flat parameters, without their names" if found else "no state dict")
+    entries = saved.value if isinstance(saved.value, Mapping) else {}
+    found = {
+        name: value
+        for name, value in entries.items()
+        if isinstance(name, str) and (isinstance(value, LazyTensor) or is_wrapped_tensor(value))
+    }
+    if not found:
+        raise _unknown(saved.file, "no state dict")
+    if any(name.endswith("_flat_param") for name in found):
+        raise _unknown(saved.file, "FSDP's flat parameters, without their names")
     return found
 
 
 def _unknown(place: Location, what: str) -> UnsupportedError:
-    return UnsupportedError(f"{escape(place)} holds {what}. Gather the weights with the program that saved them.")
+    return UnsupportedError(f"{escape(place)} holds {what}. {GATHER_YOURSELF}")

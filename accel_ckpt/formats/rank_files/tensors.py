@@ -1,11 +1,11 @@
-"""One tensor from what each rank's file holds of it."""
+"""Joins the parts of one tensor that the ranks' files hold."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from accel_ckpt.errors import DamageError, Kind, UnsupportedError, damaged, escape
 from accel_ckpt.formats.records import records_of
-from accel_ckpt.formats.torch_archive.sharded import is_wrapped_tensor, local_part
+from accel_ckpt.formats.torch_archive.sharded import GATHER_YOURSELF, is_wrapped_tensor, local_part
 from accel_ckpt.location import Location
 from accel_ckpt.tiles import joined
 from accel_ckpt.view import LazyTensor, identity_of
@@ -15,7 +15,7 @@ class RankFile(NamedTuple):
     file: Location
     rank: int
     value: Any
-    """What it holds, or one entry of that."""
+    """The file's content, or one entry of it."""
 
 
 class Joined(NamedTuple):
@@ -23,7 +23,7 @@ class Joined(NamedTuple):
     identity: object
     """Equal for tied tensors."""
     holders: Sequence[int] = ()
-    """The first rank to hold each part. Empty for a plain tensor, which is rank 0's."""
+    """For each distinct shard, the first rank that holds it. Empty for an unsharded tensor, read from rank 0."""
     differs: bool = False
     """Whether the ranks' plain tensors have different values, as a batch norm's statistics do."""
 
@@ -33,7 +33,7 @@ def swapped(file: Location, was: str) -> DamageError:
 
 
 def join(name: str, entries: Sequence[RankFile]) -> Joined:
-    """An entry's value is None if its file lacks the tensor."""
+    """`entries` has one for each rank. Its value is None if that rank's file lacks the tensor."""
     parts = {e.rank: local_part(e.file, name, e.value) for e in entries if is_wrapped_tensor(e.value)}
     if not parts:
         return _plain(name, entries)
@@ -50,7 +50,7 @@ def join(name: str, entries: Sequence[RankFile]) -> Joined:
         raise _only_on_some(entries[first_rank].file, name)
     by_place = {(placement, _checksums(local)) for local, placement in pieces if local.numel}
     if first.ranks != len(entries) and len(by_place) > len({placement for placement, _ in by_place}):
-        raise _only_on_some(entries[first_rank].file, name)  # Each group of ranks has its own, as of experts.
+        raise _only_on_some(entries[first_rank].file, name)  # Groups of ranks hold different values, as with experts.
     try:
         if len({tensor.dtype for tensor, _ in pieces}) > 1:
             raise ValueError("its shards have different types")
@@ -80,5 +80,5 @@ def _checksums(tensor: LazyTensor) -> tuple[int | None, ...]:
 def _only_on_some(file: Location, name: str) -> UnsupportedError:
     return UnsupportedError(
         f"{escape(file.parent)} holds {escape(name)} on some ranks only, or differently on each, in a layout that "
-        "accel_ckpt does not know. Gather the weights with the program that saved them."
+        f"accel_ckpt does not know. {GATHER_YOURSELF}"
     )

@@ -14,16 +14,16 @@ class UnknownObject:
     """Stands in for a class or function that is not on the allow-list, and keeps what it was given."""
 
     origin: ClassVar[str] = ""
+    """The module and name that the pickle gave."""
+    arguments: tuple[Any, ...]
+    state: Any
+    entries: dict[Any, Any]
+    """The items that the pickle put into it, if it was a kind of dict or list."""
 
     def __new__(cls, *arguments: Any, **_: Any) -> "UnknownObject":
         self = super().__new__(cls)
         self.arguments, self.state, self.entries = arguments, None, {}
         return self
-
-    arguments: tuple[Any, ...]
-    state: Any
-    entries: dict[Any, Any]
-    """What was put into it, if it was a kind of dict or list."""
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.entries[key] = value
@@ -45,19 +45,19 @@ class UnknownObject:
 
 
 def _numpy_scalar(dtype: UnknownObject, content: bytes) -> Any:
-    """Schedules written with numpy leave these among an optimizer's options."""
+    """A numpy scalar as a Python number. Schedulers that use numpy leave these among an optimizer's options."""
     code = {"f8": "<d", "f4": "<f", "i8": "<q", "i4": "<i", "b1": "?"}.get(dtype.arguments[0])
     return struct.unpack(code, content)[0] if code else UnknownObject(dtype, content)
 
 
 def _attribute(owner: Any, name: str) -> Any:
-    """How protocol 2 names a class inside another."""
+    """Stands in for `getattr`, through which protocol 2 names a nested class."""
     is_class = isinstance(owner, type) and issubclass(owner, UnknownObject)
     return _stand_in(f"{owner.origin}.{name}") if is_class else UnknownObject(owner, name)
 
 
 def short_name(unknown: Any) -> str:
-    """Of an unknown class, function or object, without its module."""
+    """The name of an unknown class, function or object, without its module."""
     return str(unknown.origin).rpartition(".")[2]
 
 
@@ -89,6 +89,7 @@ class _Unpickler(pickle._Unpickler):
         super().__init__(_Bounded(stream, file), encoding="utf-8")
         self._known, self._storage = dict(allowed), storage
         self._nested: dict[int, tuple[int, int, object]] = {}
+        """By the id of each nested tuple: its depth, its entries at all levels, and itself, to keep the id taken."""
 
     def find_class(self, module: str, name: str) -> Any:
         origin = f"{module}.{name}"
@@ -117,7 +118,9 @@ class _Unpickler(pickle._Unpickler):
         made = self.stack[-1]
         inner = [self._nested.get(id(item), (1, len(item), None)) for item in made if type(item) is tuple]
         if inner:
-            depth, entries = 1 + max(item[0] for item in inner), len(made) + sum(item[1] for item in inner)
+            depths, counts, _ = zip(*inner, strict=True)
+            depth = 1 + max(depths)
+            entries = len(made) + sum(counts)
             if depth > limits.NESTING or entries > limits.ENTRIES:
                 self.stack[-1] = tuple(UnknownObject(item) if type(item) is tuple else item for item in made)
             else:
@@ -141,6 +144,8 @@ for _opcode in (pickle.BYTEARRAY8, pickle.EXT1, pickle.EXT2, pickle.EXT4):
 
 
 class _Bounded:
+    """A stream that refuses the huge reads that a pickle may ask for."""
+
     def __init__(self, stream: IO[bytes], file: object) -> None:
         self._stream, self._file = stream, file
 

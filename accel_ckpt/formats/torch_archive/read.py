@@ -40,7 +40,7 @@ class TorchFile(NamedTuple):
     value: Any
     records: Sequence[Record]
     written_as: str | None = None
-    """The name, less its extension, that the file had when torch wrote it."""
+    """The name that the file had when torch wrote it, without its extension."""
 
     def check(self) -> "TorchFile":
         for record in self.records:
@@ -79,14 +79,18 @@ def read_pickle(records: Sequence[Record]) -> bytes:
 
 
 def read_records(file: Location, records: Mapping[str, Record], lacking: Callable[[str, int], Record]) -> Any:
-    """`lacking` is asked for each storage that is absent, or not of the size that the pickle says."""
+    """Unpickles an archive. `lacking` gives a stand-in, or raises, for a storage that is absent or of another size."""
     storages: dict[str, Stored] = {}
 
     def storage(identifier: tuple[Any, ...]) -> Stored:
         _, dtype, key, _, numel = identifier
-        record, size = records.get(name := f"data/{_key(key)}"), _size(file, numel, dtype)
+        name = f"data/{_key(key)}"
+        size = _size(file, numel, dtype)
         if key not in storages:
-            storages[key] = Stored(record if record and record.size == size else lacking(name, size), dtype)
+            record = records.get(name)
+            if record is None or record.size != size:
+                record = lacking(name, size)
+            storages[key] = Stored(record, dtype)
         return storages[key]
 
     limits.enforce(file, "bytes of metadata", records["data.pkl"].size, limits.METADATA_BYTES)
@@ -94,7 +98,7 @@ def read_records(file: Location, records: Mapping[str, Record], lacking: Callabl
 
 
 def _read_legacy(file: Location) -> TorchFile:
-    """Three pickles of preamble, the value, the storages' keys, then each storage behind its length."""
+    """torch's format before 1.6: three pickles of preamble, the value, the storages' keys, then the storages."""
     storages: dict[str, Stored] = {}
 
     def storage(identifier: tuple[Any, ...]) -> Stored:
@@ -110,7 +114,8 @@ def _read_legacy(file: Location) -> TorchFile:
             raise ValueError("its list of storages is wrong")
         for key in keys:
             record = storages[key].record
-            record._offset, position = position + 8, position + 8 + record.size
+            record.place_at(position + 8)  # Its length comes first.
+            position = record.offset + record.size
     if position > file.size():
         raise damaged(file, f"is cut short: {share_text(file.size(), position)}", kind=Kind.CUT_SHORT)
     if position < file.size():
@@ -127,10 +132,12 @@ def _key(key: object) -> str:
 def _size(file: Location, numel: object, dtype: DType) -> int:
     if not isinstance(dtype, np.dtype):
         raise UnsupportedError(f"{escape(file)} holds a kind of storage that only torch itself can read.")
-    return limits.checked_shape(file, [numel])[0] * dtype.itemsize
+    return limits.checked_size(file, numel) * dtype.itemsize
 
 
 def _allowed(file: Location) -> dict[str, Any]:
+    """Our stand-ins for the functions with which torch rebuilds tensors, by the names that a pickle gives them."""
+
     def tensor(storage: Any, offset: int, shape: Any, strides: Any, *_: Any, dtype: DType | None = None) -> LazyTensor:
         elements = storage if dtype is None else Stored(storage.record, dtype)
         if not isinstance(elements, Stored):
@@ -149,7 +156,7 @@ def _allowed(file: Location) -> dict[str, Any]:
         return foreign("sparse", next(part for part in parts if not isinstance(part, LazyTensor)))
 
     def of_subclass(rebuild: Callable[..., Any], kind: Any, arguments: tuple[Any, ...], state: Any) -> Any:
-        """A wrapper has its data in its state."""
+        """A wrapper subclass, such as DTensor, keeps its data in its state."""
         made = rebuild(*arguments)
         if not isinstance(made, UnknownObject):
             return made
@@ -174,7 +181,7 @@ def _allowed(file: Location) -> dict[str, Any]:
 
 
 def flatten_tensors(value: Any, on_other: Callable[[str, Any], None] | None = None) -> dict[str, LazyTensor]:
-    """The tensors in nested dicts and lists, under dotted names. What lies deeper than any weight is passed over."""
+    """The tensors in nested dicts and lists, under dotted names. `on_other` is called for every other leaf."""
     found: dict[str, LazyTensor] = {}
     entered: set[int] = set()
 
@@ -186,7 +193,8 @@ def flatten_tensors(value: Any, on_other: Callable[[str, Any], None] | None = No
         elif isinstance(item, Mapping | list | tuple):
             if depth < limits.NESTING and id(item) not in entered:  # Shared containers could multiply without end.
                 entered.add(id(item))
-                for key, inner in item.items() if isinstance(item, Mapping) else enumerate(item):
+                children = item.items() if isinstance(item, Mapping) else enumerate(item)
+                for key, inner in children:
                     if isinstance(key, str) or (isinstance(key, int) and key.bit_length() <= 64):
                         visit(f"{name}.{key}" if name else str(key), inner, depth + 1)
         elif on_other:

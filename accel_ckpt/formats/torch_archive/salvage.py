@@ -1,4 +1,4 @@
-"""What can still be proved in a damaged torch archive. Records are found by scanning, and believed by their CRC."""
+"""Finds the intact records of a damaged torch archive. They are found by scanning, and accepted by their CRC."""
 
 import re
 import struct
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from accel_ckpt.errors import CheckpointError, damaged, unless_damaged
 from accel_ckpt.formats.records import Record
-from accel_ckpt.formats.torch_archive.zips import DESCRIPTOR_MAGIC, LOCAL, LOCAL_MAGIC, find_ending, parse_directory
+from accel_ckpt.formats.torch_archive.zips import DESCRIPTOR_MAGIC, LOCAL, find_ending, parse_directory
 from accel_ckpt.location import Location
 
 _NAME = re.compile(r"[^/]+/(data\.pkl|data/\d+|byteorder|version|\.format_version|\.storage_alignment|\.data/\w+)")
@@ -18,7 +18,7 @@ _DESCRIPTORS = (struct.Struct("<4s3I"), struct.Struct("<4sI2Q"))
 
 
 class Lost(Record):
-    """Stands where a pickle refers to a record that could not be proved."""
+    """Stands in for a record that the pickle refers to, but that was not found intact."""
 
     __slots__ = ()
 
@@ -30,10 +30,11 @@ class _Header(NamedTuple):
     name: str
     position: int
     data: int
+    """Where the record's data begins."""
 
 
 def occurrences(file: Location, pattern: bytes) -> Iterator[tuple[int, bytes]]:
-    """Where a regular expression of four-byte magic numbers matches."""
+    """The position and the bytes of each match of a regular expression for four-byte magic numbers."""
     magic, tail, start = re.compile(pattern), b"", 0
     for block in file.blocks():
         text = tail + block
@@ -42,12 +43,14 @@ def occurrences(file: Location, pattern: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def proved_records(file: Location) -> dict[str, Record]:
-    """By their names below the archive's own, such as data/3."""
-    marks = list(occurrences(file, b"PK(?:\3\4|\7\x08)"))
-    headers = [header for at, magic in marks if magic == LOCAL_MAGIC and (header := _header(file, at))]
-    endings: dict[tuple[int, int], int] = {}
-    for at in (at for at, magic in marks if magic == DESCRIPTOR_MAGIC):
-        endings |= {(at - size, size): crc for crc, size in _described(file, at)}
+    """The records whose CRC is right, by their names inside the archive, such as data/3."""
+    headers: list[_Header] = []
+    endings: dict[tuple[int, int], int] = {}  # The CRC that a descriptor gives, by the start and size that it implies.
+    for at, magic in occurrences(file, b"PK(?:\3\4|\7\x08)"):
+        if magic == DESCRIPTOR_MAGIC:
+            endings |= {(at - size, size): crc for crc, size in _described(file, at)}
+        elif header := _header(file, at):
+            headers.append(header)
     sizes_from: dict[int, list[tuple[int, int]]] = {}
     for (start, size), crc in endings.items():
         sizes_from.setdefault(start, []).append((size, crc))
@@ -68,7 +71,7 @@ def proved_records(file: Location) -> dict[str, Record]:
 
 
 def _starts(name: str, size: int, crc: int, headers: list[_Header], crcs: dict[tuple[int, int], int]) -> Iterator[int]:
-    """After its header, or, should that be gone, before its descriptor."""
+    """Where a record's data may begin: after its header or, should that be gone, before its descriptor."""
     yield from (header.data for header in headers if header.name == name)
     yield from (start for (start, length), found in crcs.items() if (length, found) == (size, crc))
     if not size:
@@ -76,13 +79,14 @@ def _starts(name: str, size: int, crc: int, headers: list[_Header], crcs: dict[t
 
 
 def _in_sequence(headers: list[_Header], sizes_from: dict[int, list[tuple[int, int]]]) -> list[_Header]:
-    """Without a directory, a name has no checksum. But torch numbers storages in order, so a wrong one shows."""
+    """The headers whose names can be trusted. A name has no checksum, but torch numbers its storages in order."""
     storages = [header for header in headers if header.name.startswith("data/")]
     doubtful: set[_Header] = set()
     for first, second in pairwise(storages):
-        step = int(second.name[5:]) - int(first.name[5:])
+        step = int(second.name.removeprefix("data/")) - int(first.name.removeprefix("data/"))
         gaps = [second.position - first.data - size for size, _ in sizes_from.get(first.data, ())]
-        if step < 1 or (step > 1 and any(gap in (16, 24) for gap in gaps)):
+        are_adjacent = any(gap == layout.size for gap in gaps for layout in _DESCRIPTORS)
+        if step < 1 or (step > 1 and are_adjacent):
             doubtful |= {first, second}
     return [header for header in headers if header not in doubtful]
 
@@ -97,6 +101,7 @@ def _header(file: Location, at: int) -> _Header | None:
 
 
 def _described(file: Location, at: int) -> Iterator[tuple[int, int]]:
+    """The CRC and size in a descriptor, for each of its two layouts that is plausible."""
     content = file.read(at, min(_DESCRIPTORS[1].size, file.size() - at))
     for layout in _DESCRIPTORS:
         if len(content) >= layout.size:

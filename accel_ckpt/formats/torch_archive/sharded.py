@@ -10,6 +10,9 @@ from accel_ckpt.formats.torch_archive.pickles import UnknownObject, short_name
 from accel_ckpt.tiles import Placement, index_of
 from accel_ckpt.view import LazyTensor, Shape
 
+GATHER_YOURSELF = "Gather the weights with the program that saved them."
+_MAX_BOXES = 1 << 12
+
 
 class LocalPart(NamedTuple):
     """One rank's part of a sharded tensor."""
@@ -23,12 +26,12 @@ class LocalPart(NamedTuple):
 
 
 def is_wrapped_tensor(value: object) -> bool:
-    """Whether it is a sharded tensor, or one that does not even tell its shape."""
+    """Whether it is a tensor that was left unbuilt: a sharded, nested or meta one."""
     return isinstance(value, UnknownObject) and value.origin.startswith("torch._utils._rebuild")
 
 
 def local_part(file: object, name: str, value: UnknownObject) -> LocalPart:
-    """The pickle's checksum has held, so a structure that we do not expect is another version's, not damage."""
+    """Raises UnsupportedError for an unexpected structure. The pickle's CRC was right, so that is not damage."""
     try:
         kind = short_name(value.arguments[0])
         if kind not in SHARDED_KINDS:
@@ -39,7 +42,7 @@ def local_part(file: object, name: str, value: UnknownObject) -> LocalPart:
     except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
         raise UnsupportedError(
             f"{escape(file)} holds {escape(name)} in a layout that accel_ckpt does not know: {escape(error)}. "
-            "Gather the weights with the program that saved them."
+            f"{GATHER_YOURSELF}"
         ) from error
     return part
 
@@ -47,15 +50,17 @@ def local_part(file: object, name: str, value: UnknownObject) -> LocalPart:
 def _of_dtensor(file: object, state: Any) -> LocalPart:
     attributes = state[1] if isinstance(state, tuple) else state
     spec = attributes["_spec"].fields
-    mesh, whole = spec["mesh"].fields, limits.checked_shape(file, spec["tensor_meta"].arguments[0])
-    sizes, coordinate = limits.checked_shape(file, _sizes_of(mesh)), tuple(mesh["_coordinate_on_dim"])
+    mesh = spec["mesh"].fields
+    whole = limits.checked_shape(file, spec["tensor_meta"].arguments[0])
+    sizes = limits.checked_shape(file, _sizes_of(mesh))
+    coordinate = tuple(mesh["_coordinate_on_dim"])
     cuts = []
     for placement, ranks, position in zip(spec["placements"], sizes, coordinate, strict=True):
         if (kind := short_name(placement)) in ("Shard", "_StridedShard"):
             cuts.append(Cut(placement.fields["dim"], ranks, position, placement.fields.get("split_factor", 1)))
         elif kind != "Replicate":
             raise TypeError(f"it has the placement {kind}")
-    limits.enforce(file, "boxes in a shard", math.prod(max(cut.groups, 1) for cut in cuts), _BOXES)
+    limits.enforce(file, "boxes in a shard", math.prod(max(cut.groups, 1) for cut in cuts), _MAX_BOXES)
     members = mesh.get("_flatten_mesh_list")
     rank = members[index_of(coordinate, sizes)] if members else mesh.get("_rank")
     return LocalPart(whole, [(attributes["_local_tensor"], placement_of(whole, cuts))], math.prod(sizes), rank)
@@ -72,7 +77,8 @@ def _sizes_of(mesh: dict[str, Any]) -> Shape:
 
 def _of_sharded_tensor(file: object, state: Any) -> LocalPart:
     shards, described, group, *_ = state
-    whole, pieces = limits.checked_shape(file, described.fields["size"]), []
+    whole = limits.checked_shape(file, described.fields["size"])
+    pieces = []
     for shard in shards:
         tensor, box = _fields_of(shard)["tensor"], _fields_of(_fields_of(shard)["metadata"])
         shape, corner = (limits.checked_shape(file, box[key]) for key in ("shard_sizes", "shard_offsets"))
@@ -81,9 +87,8 @@ def _of_sharded_tensor(file: object, state: Any) -> LocalPart:
 
 
 def _fields_of(value: UnknownObject) -> dict[str, Any]:
-    """Also of an object that has slots."""
+    """As `fields`, but also for an object with `__slots__`."""
     return value.state[1] if isinstance(value.state, tuple) else value.fields
 
 
-_BOXES = 1 << 12
 SHARDED_KINDS = {"DTensor": _of_dtensor, "ShardedTensor": _of_sharded_tensor}

@@ -22,11 +22,11 @@ _CRC_IN_ENTRY = 16
 _ALWAYS = {"byteorder": b"little", "version": b"3\n"}
 _ZIP64 = 45
 _COMMON = (_ZIP64, 0x808, 0, 0, 0x21)
-"""The version needed; flags for a descriptor and UTF-8; stored; midnight; the first day of 1980."""
+"""The fields that all headers share: version, flags (a descriptor follows; UTF-8), no compression, time and date."""
 
 
 @dataclass(frozen=True, eq=False)
-class Call:
+class PickledCall:
     """Unpickles as `origin(*arguments)`; with `state`, as an instance of `origin` that is given this state."""
 
     origin: str
@@ -35,7 +35,7 @@ class Call:
 
 
 def pickled(value: Any, tensors: list[LazyTensor] | None = None) -> bytes:
-    """The standard pickler would have to import each class that it names. Tensors are appended to `tensors`."""
+    """Pickles by hand, since the standard pickler imports each class that it names. Tensors are added to `tensors`."""
 
     def name(origin: str) -> bytes:
         module, _, attribute = origin.rpartition(".")
@@ -46,7 +46,8 @@ def pickled(value: Any, tensors: list[LazyTensor] | None = None) -> bytes:
 
     def one(item: Any) -> bytes:
         if isinstance(item, str):
-            return pickle.BINUNICODE + struct.pack("<I", len(text := item.encode(errors="surrogatepass"))) + text
+            text = item.encode(errors="surrogatepass")
+            return pickle.BINUNICODE + struct.pack("<I", len(text)) + text
         if item is None or isinstance(item, int | float):
             return pickle.dumps(item, 2)[2:-1]
         if isinstance(item, tuple):
@@ -57,20 +58,22 @@ def pickled(value: Any, tensors: list[LazyTensor] | None = None) -> bytes:
             return pickle.EMPTY_DICT + many(part for pair in item.items() for part in pair) + pickle.SETITEMS
         if isinstance(item, np.dtype):
             return name(f"torch.{name_of(item)}")
-        if isinstance(item, Call) and item.state is None:
+        if isinstance(item, PickledCall) and item.state is None:
             return name(item.origin) + one(item.arguments) + pickle.REDUCE
-        if isinstance(item, Call):
+        if isinstance(item, PickledCall):
             return name(item.origin) + one(item.arguments) + pickle.NEWOBJ + one(item.state) + pickle.BUILD
         if isinstance(item, LazyTensor) and tensors is not None and item.dtype.name in STORAGE_CLASSES:
             return tensor(item, tensors)
         raise UnsupportedError(f"A {type(item).__name__} in this checkpoint cannot be written without torch.")
 
     def tensor(item: LazyTensor, tensors: list[LazyTensor]) -> bytes:
+        key = str(len(tensors))
         tensors.append(item)
-        kind, key = name(f"torch.{STORAGE_CLASSES[item.dtype.name]}"), str(len(tensors) - 1)
-        storage = many(["storage"]) + kind + many([key, "cpu", item.numel])[1:] + pickle.TUPLE + pickle.BINPERSID
-        rest = many([0, item.shape, strides_of(item.shape), False, Call("collections.OrderedDict")])[1:]
-        return name("torch._utils._rebuild_tensor_v2") + pickle.MARK + storage + rest + pickle.TUPLE + pickle.REDUCE
+        kind = name(f"torch.{STORAGE_CLASSES[item.dtype.name]}")
+        identifier = pickle.MARK + one("storage") + kind + one(key) + one("cpu") + one(item.numel) + pickle.TUPLE
+        rest = map(one, [0, item.shape, strides_of(item.shape), False, PickledCall("collections.OrderedDict")])
+        arguments = pickle.MARK + identifier + pickle.BINPERSID + b"".join(rest) + pickle.TUPLE
+        return name("torch._utils._rebuild_tensor_v2") + arguments + pickle.REDUCE
 
     return pickle.PROTO + b"\2" + one(value) + pickle.STOP
 
@@ -78,7 +81,8 @@ def pickled(value: Any, tensors: list[LazyTensor] | None = None) -> bytes:
 def write_torch_file(stream: Any, value: Any, advance: Callable[[int], None]) -> None:
     def blocks(tensor: LazyTensor) -> Iterable[memoryview]:
         for span in tensor.ranges():
-            yield (block := bytes_of(tensor.read(*span)))
+            block = bytes_of(tensor.read(*span))
+            yield block
             advance(len(block))
 
     tensors: list[LazyTensor] = []
@@ -87,9 +91,11 @@ def write_torch_file(stream: Any, value: Any, advance: Callable[[int], None]) ->
 
 
 def write_archive(stream: Any, records: Sequence[tuple[int, Iterable[bytes | memoryview]]]) -> None:
-    """From the size and the blocks of the pickle, and then of each storage."""
-    add_archive(builder := PlanBuilder(), [size for size, _ in records])
-    plan, crcs = builder.plan(), [0] * len(records)
+    """`records` gives the size and the blocks of the pickle, and then those of each storage."""
+    builder = PlanBuilder()
+    add_archive(builder, [size for size, _ in records])
+    plan = builder.plan()
+    crcs = [0] * len(records)
     for slot, (_, blocks) in enumerate(records):
         stream.write(plan.gap_with(slot, crcs.__getitem__))
         for block in blocks:
@@ -99,7 +105,7 @@ def write_archive(stream: Any, records: Sequence[tuple[int, Iterable[bytes | mem
 
 
 def add_archive(builder: PlanBuilder, sizes: Sequence[int]) -> None:
-    """With slots for a pickle and its storages. Always zip64, with data aligned in the file as torch aligns it."""
+    """Adds a zip64 archive with slots for a pickle and its storages. The data is aligned as torch aligns it."""
     origin = builder.size
     names = ["data.pkl", *(f"data/{key}" for key in range(len(sizes) - 1))]
     entries = [_add_record(builder, origin, name, size) for name, size in zip(names, sizes, strict=True)]
@@ -117,8 +123,9 @@ def add_archive(builder: PlanBuilder, sizes: Sequence[int]) -> None:
 def _add_record(
     builder: PlanBuilder, origin: int, short_name: str, size: int, content: bytes | None = None
 ) -> tuple[bytes, int | None]:
-    """Without `content` it gets a slot. Returns its entry for the directory, and that slot."""
-    name, header = f"archive/{short_name}".encode(), builder.size - origin
+    """Adds a record, with a slot unless `content` is given. Returns its entry for the directory, and that slot."""
+    name = f"archive/{short_name}".encode()
+    header = builder.size - origin
     padding = -(builder.size + zips.LOCAL.size + len(name) + 4) % _ALIGNMENT
     extra = b"FB" + struct.pack("<H", padding) + b"Z" * padding
     builder.add_bytes(zips.LOCAL.pack(zips.LOCAL_MAGIC, *_COMMON, 0, 0, 0, len(name), len(extra)) + name + extra)
@@ -128,6 +135,6 @@ def _add_record(
         slot, crc = None, zlib_ng.crc32(content)
         builder.add_bytes(content)
     builder.add_bytes(struct.pack("<4sI2Q", zips.DESCRIPTOR_MAGIC, crc, size, size), crc_of=slot, at=4)
-    wide, many = struct.pack("<2H3Q", 1, 24, size, size, header), zips.OVERFLOW
-    fields = (_ZIP64, *_COMMON, crc, many, many, len(name), len(wide), 0, 0, 0, 0, many)
-    return zips.ENTRY.pack(zips.ENTRY_MAGIC, *fields) + name + wide, slot
+    zip64 = struct.pack("<2H3Q", 1, 24, size, size, header)
+    fields = (_ZIP64, *_COMMON, crc, zips.OVERFLOW, zips.OVERFLOW, len(name), len(zip64), 0, 0, 0, 0, zips.OVERFLOW)
+    return zips.ENTRY.pack(zips.ENTRY_MAGIC, *fields) + name + zip64, slot

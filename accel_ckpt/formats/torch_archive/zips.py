@@ -26,7 +26,7 @@ OVERFLOW = 0xFFFFFFFF
 
 
 class ZipRecord(Record):
-    """Its data begins after a header of varying length, which is read when first needed."""
+    """A record whose data begins after a local header of varying length. That header is read when first needed."""
 
     __slots__ = ("header",)
 
@@ -52,7 +52,7 @@ class ZipRecord(Record):
 
 
 class EndRecord(NamedTuple):
-    """What the last bytes of an archive say about the rest."""
+    """What the "end of central directory" record says about the rest of an archive."""
 
     directory: int
     """Where the directory lies, counted from the archive's start."""
@@ -61,6 +61,7 @@ class EndRecord(NamedTuple):
     shift: int
     """Bytes added (or, below zero, lost) before the directory since it was written."""
     trailing: int
+    """Bytes added after the archive's end."""
 
 
 def starts_like_a_zip(file: Location) -> bool:
@@ -101,21 +102,23 @@ def find_ending(file: Location, start: int, size: int) -> EndRecord | None:
     *_, entries, directory_size, directory, comment = END.unpack_from(tail, at)
     position = tail_start + at
     trailing = max(size - position - END.size - comment, 0)
-    if (wide_position := position - LOCATOR.size - END64.size) >= 0:
-        wide = file.read(start + wide_position, END64.size + LOCATOR.size)
-        if wide[END64.size :].startswith(LOCATOR_MAGIC) and wide.startswith(END64_MAGIC):
-            position, (entries, directory_size, directory) = wide_position, END64.unpack_from(wide)[-3:]
-    if directory_size > position:
+    zip64_position = position - LOCATOR.size - END64.size
+    if zip64_position >= 0:
+        zip64 = file.read(start + zip64_position, END64.size + LOCATOR.size)
+        if zip64.startswith(END64_MAGIC) and zip64[END64.size :].startswith(LOCATOR_MAGIC):
+            position = zip64_position
+            *_, entries, directory_size, directory = END64.unpack_from(zip64)
+    found_at = position - directory_size
+    if found_at < 0:
         return None
-    return EndRecord(
-        position - directory_size, directory_size, entries, position - directory_size - directory, trailing
-    )
+    return EndRecord(found_at, directory_size, entries, found_at - directory, trailing)
 
 
 def parse_directory(file: Location, start: int, ending: EndRecord) -> list[ZipRecord]:
     limits.enforce(file, "bytes of zip directory", ending.directory_size, limits.METADATA_BYTES)
     directory = file.read(start + ending.directory, ending.directory_size)
-    records, at = list[ZipRecord](), 0
+    records: list[ZipRecord] = []
+    at = 0
     try:
         while at < len(directory):
             fields = ENTRY.unpack_from(directory, at)
@@ -143,6 +146,7 @@ def parse_directory(file: Location, start: int, ending: EndRecord) -> list[ZipRe
 
 
 def _widen(values: list[int], extra: bytes) -> list[int]:
+    """Replaces each value that has overflowed with its 64-bit one from the entry's extra field."""
     while OVERFLOW in values and extra:
         kind, size = struct.unpack_from("<2H", extra)
         if kind == 1:

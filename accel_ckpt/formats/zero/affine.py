@@ -1,4 +1,4 @@
-"""How DeepSpeed records the splits of AutoTP and AutoEP, as placements. Pure, for files and live jobs alike."""
+"""Turns DeepSpeed's affine maps of AutoTP and AutoEP into placements, for saved files and live jobs alike."""
 
 import re
 from collections.abc import Container, Mapping
@@ -25,7 +25,7 @@ def entries_in(affine_map: Mapping[str, Any]) -> dict[str, AffineMap]:
 
 
 def autotp_entries(info: Mapping[str, Any]) -> dict[str, AffineMap]:
-    """By name, from a `universal_checkpoint_info`. A tied alias has no entry."""
+    """The affine maps in a `universal_checkpoint_info`, by parameter. A tied alias has none."""
     if patterns := info.get("autotp_unsupported_parameter_patterns"):
         raise _unknown(f"it cannot describe the split of {first_few(map(name_in, patterns))}")
     return {name_in(pattern): entry for pattern, entry in entries_in(info["affine_map"]).items()}
@@ -41,7 +41,9 @@ def placement_of(entry: AffineMap, rank: int) -> Placement:
     held = entry["ranks"][rank]
     whole, part = _shape(entry["logical_shape"]), _shape(held["shard_shape"])
     boxes = []
-    for piece in (piece for piece in held["pieces"] if 0 not in piece["shape"]):
+    for piece in held["pieces"]:
+        if 0 in piece["shape"]:
+            continue
         if piece.get("scale", 1) != 1:
             raise _unknown("a rank holds a scaled copy of a parameter")
         shape = _shape(piece["shape"])
@@ -60,17 +62,19 @@ def before_autoep(name: str, placement: Placement) -> Placement:
     if match[2] == "2":
         return replace(placement, name=f"{match[1]}.down_proj")
     experts, rows, columns = placement.whole
-    shift = rows * (match[2] == "3")
-    boxes = (
-        box._replace(in_whole=(box.in_whole[0], box.in_whole[1] + shift, box.in_whole[2])) for box in placement.boxes
-    )
+    shift = rows if match[2] == "3" else 0  # gate_up_proj has the rows of w1, and then those of w3.
+    boxes = []
+    for box in placement.boxes:
+        expert, row, column = box.in_whole
+        boxes.append(box._replace(in_whole=(expert, row + shift, column)))
     return Placement((experts, 2 * rows, columns), placement.part, tuple(boxes), f"{match[1]}.gate_up_proj")
 
 
 def name_before_autoep(name: str, layers: Container[str], names: Container[str] = ()) -> str:
-    """`layers` are the paths of the modules that AutoEP replaced. A router's two names give the same one.
+    """The name that a parameter had before AutoEP replaced the modules at the paths `layers`.
 
-    `names` are all the model's, in which a gate shows that the shared experts are Qwen's `shared_expert`.
+    A router's two names give the same one. `names` are all of the model's: a gate among them shows that the shared
+    experts are Qwen's `shared_expert`.
     """
     if (match := _SHARED.fullmatch(name)) and match[1] in layers and f"{match[1]}.shared_experts_gate.weight" in names:
         return f"{match[1]}.shared_expert{match[2]}"
@@ -86,13 +90,16 @@ def _shape(sizes: object) -> Shape:
 
 
 def _corner(box: Shape, of: Shape, offset: int, strides: Shape) -> Shape:
-    corner, dense = [], strides_of(of)
-    for stride in dense:
+    """The corner of a box that starts at a flat offset in a tensor of the shape `of`."""
+    corner = []
+    contiguous = strides_of(of)
+    for stride in contiguous:
         at, offset = divmod(offset, stride)
         corner.append(at)
-    axes = zip(corner, box, of, strides, dense, strict=False)
-    if len(box) != len(of) or any(at + n > size or (n > 1 and given != own) for at, n, size, given, own in axes):
-        raise _unknown("a rank's piece of a parameter is no box of it")
+    sticks_out = any(at + size > whole for at, size, whole in zip(corner, box, of, strict=False))
+    is_strided = any(size > 1 and given != own for size, given, own in zip(box, strides, contiguous, strict=False))
+    if len(box) != len(of) or sticks_out or is_strided:
+        raise _unknown("a rank's piece of a parameter is not a rectangular block of it")
     return tuple(corner)
 
 

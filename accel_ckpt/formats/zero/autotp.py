@@ -15,9 +15,10 @@ _AXES = {0: re.compile(r"(.*\.)?(q|k|v|gate|up)_proj\.(weight|bias)"), 1: re.com
 
 
 def placements(files: ZeroFiles, views: Sequence[ModelView]) -> dict[str, list[Placement]]:
-    """By name, then by rank. `views` are the ranks' own."""
+    """Each weight's placement on each rank. `views` has one view for each tensor-parallel rank."""
     info = files.model_state.get("universal_checkpoint_info") or {}
-    entries, owners = autotp_entries(info) if "affine_map" in info else {}, views[0].aliases()
+    entries = autotp_entries(info) if "affine_map" in info else {}
+    owners = views[0].aliases()
     entries |= {owners[name]: entry for name, entry in entries.items() if name in owners}
     if any(view.weights.keys() != views[0].weights.keys() for view in views):
         raise unknown_variant(files.folder, TENSOR, "its ranks hold different parameters")
@@ -38,13 +39,15 @@ def _by_name(files: ZeroFiles, name: str, tensors: Sequence[LazyTensor], may_be_
     first = tensors[0]
     axis = next((axis for axis, names in _AXES.items() if may_be_split and names.fullmatch(name)), None)
     are_copies = all(look_alike(first, tensor) for tensor in tensors[1:])
+    # The shards of a weight that is still all zeros look like copies too.
     if are_copies and (axis is None or first.read(0, min(first.numel, 64)).any()):
         return [whole(tensor) for tensor in tensors]
     if axis is None:
         raise unknown_variant(files.folder, TENSOR, f"nothing records how {escape(name)} was split")
-    sizes, found = [tensor.shape[axis] for tensor in tensors], []
+    sizes = [tensor.shape[axis] for tensor in tensors]
+    found = []
     shape = (*first.shape[:axis], sum(sizes), *first.shape[axis + 1 :])
     for rank, tensor in enumerate(tensors):
-        corner = tuple(sum(sizes[:rank]) * (other == axis) for other in range(len(shape)))
+        corner = tuple(sum(sizes[:rank]) if other == axis else 0 for other in range(len(shape)))
         found.append(Placement.one_box(shape, tensor.shape, corner))
     return found

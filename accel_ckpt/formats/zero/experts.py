@@ -1,4 +1,4 @@
-"""The experts of DeepSpeed's MoE layer and of AutoEP, which the model file leaves out or has only rank 0's of."""
+"""The experts of DeepSpeed's MoE layer and of AutoEP. The model file leaves them out, or has only those of rank 0."""
 
 import re
 from dataclasses import replace
@@ -24,7 +24,7 @@ _MOE_NAME = re.compile(r"(.*deepspeed_moe\.experts\.deepspeed_experts\.)(\d+)(\.
 
 
 class Experts:
-    """Those of one pipeline stage, or of the whole model. `parts` are its tensor-parallel ranks."""
+    """The experts of one pipeline stage, or of the whole model. `parts` are its tensor-parallel ranks."""
 
     def __init__(self, parts: list[ZeroFiles]) -> None:
         self._parts, self._files = parts, parts[0]
@@ -32,17 +32,18 @@ class Experts:
         if any("affine_maps" not in layer for layer in layers):
             raise unknown_variant(self._files.folder, MOE, "AutoEP has not recorded where its experts lie")
         self._paths = {layer["module_path"] for layer in layers}
-        self._entries: dict[str, AffineMap] = {
-            n: e for layer in layers for n, e in entries_in(layer["affine_maps"]).items()
-        }
+        self._entries: dict[str, AffineMap] = {}
+        for layer in layers:
+            self._entries |= entries_in(layer["affine_maps"])
         self._rename = partial(name_before_autoep, layers=self._paths, names=self._files.model_state["module"])
         self._counts: dict[str, int] = {}
+        """The number of experts in each MoE layer, by the prefix of their names."""
 
     def __contains__(self, name: object) -> bool:
         return name in self._entries or bool(_MOE_NAME.fullmatch(str(name)))
 
     def added_to(self, dense: ModelView) -> ModelView:
-        """`dense` has all the other tensors, under DeepSpeed's names."""
+        """The whole model. `dense` has all the tensors other than experts, under DeepSpeed's names."""
         stored, trained, rename = self._stored(), self._trained(), self._rename
         dtypes = {rename(name): dtype for name, dtype in dense.dtypes.items()}
         # A router has two names. Only the one that the optimizer knows has the master.
@@ -51,7 +52,7 @@ class Experts:
         dense.missing = [rename(name) for name in dense.missing if not self._is_second_name(name)]
         dense.buffers = {name for name in dense.buffers if name in kept}
         view = join_views([(dense, lambda name: whole(kept[name], rename(name))), *trained])
-        for name in self._entries:  # At stage 3 no file has their type, which is the engine's and so the router's.
+        for name in self._entries:  # At stage 3 no file gives the experts' dtype, but the router has the same.
             if (dtype := dtypes.get(f"{name.rpartition('.experts.')[0]}.gate.weight")) is not None:
                 view.dtypes[rename(name)] = dtype
         local_buffers = {_without_number(name) for name in self._files.model_state.get("buffer_names") or ()}
@@ -66,14 +67,16 @@ class Experts:
         return view
 
     def _is_second_name(self, name: str) -> bool:
-        path = next((path for path in self._paths if name.startswith(f"{path}.gate.")), None)
-        return (
-            path is not None and name.replace(f"{path}.gate.", f"{path}.router.") in self._files.model_state["module"]
-        )
+        """Whether it is the `gate.` alias of a tensor that the model file also has under `router.`."""
+        for path in self._paths:
+            if name.startswith(f"{path}.gate."):
+                return name.replace(f"{path}.gate.", f"{path}.router.") in self._files.model_state["module"]
+        return False
 
     def _stored(self) -> dict[str, LazyTensor]:
-        """As the model held them, from the files that stages 0 to 2 write for each expert."""
-        found, pieces = dict[str, LazyTensor](), list[tuple[ModelView, Place]]()
+        """The experts' weights as the model held them, from the file that stages 0 to 2 write for each expert."""
+        found: dict[str, LazyTensor] = {}
+        pieces: list[tuple[ModelView, Place]] = []
         for file, count in self._files.expert_files():
             with as_damage("a file of one expert", file):
                 for key, tensor in self._files.tensors_in(file).items():
@@ -81,13 +84,20 @@ class Experts:
                     if name in self._entries:
                         pieces.append(_one_expert(name, self._entries[name], int(number), tensor))
                     elif match := _MOE_NAME.fullmatch(key):
-                        found[key], self._counts[match[1]] = tensor, count
-        return found | (join_views(pieces).weights if pieces else {})
+                        found[key] = tensor
+                        self._counts[match[1]] = count
+        if pieces:
+            found |= join_views(pieces).weights
+        return found
 
     def _trained(self) -> list[tuple[ModelView, Place]]:
-        files, found = self._files, list[tuple[ModelView, Place]]()
+        """The experts' master weights and optimizer state: a view for each flat tensor of each expert-parallel rank."""
+        files = self._files
+        found: list[tuple[ModelView, Place]] = []
         for index, shapes in enumerate(files.param_shapes):
-            groups = self._holders(index) if any(name in self for name in shapes) else []
+            if not any(name in self for name in shapes):
+                continue
+            groups = self._holders(index)
             for rank, holders in enumerate(groups):
                 view = ModelView("", {}, optimizer=empty_optimizer(files))
                 add_flat(view, files, index, holders)
@@ -95,7 +105,7 @@ class Experts:
         return found
 
     def _holders(self, index: int) -> list[list[Holder]]:
-        """For each expert-parallel rank, those that share its flat tensor. Tensor-parallel ranks count as any other."""
+        """For each expert-parallel rank, the ranks that share its flat tensor, tensor-parallel ones included."""
         files = self._files
         ranks = [Holder(part, rank) for rank in range(files.world) for part in self._parts]
         count = files.optimizer(0).counts[index]

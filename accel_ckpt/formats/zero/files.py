@@ -8,7 +8,16 @@ from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from accel_ckpt.errors import DamageError, Kind, Problem, UnsupportedError, as_damage, damaged, escape
+from accel_ckpt.errors import (
+    DamageError,
+    Kind,
+    Problem,
+    UnsupportedError,
+    as_damage,
+    collecting_damage,
+    damaged,
+    escape,
+)
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.names import STATE_FILE
 from accel_ckpt.formats.torch_archive.read import TorchFile, read_torch_file
@@ -30,6 +39,8 @@ def is_tag_folder(folder: Location) -> bool:
 
 
 class ModelShard(NamedTuple):
+    """What is kept of one rank's model file: its parts of the frozen parameters, and its step."""
+
     fragments: Mapping[str, LazyTensor]
     step: int | None
 
@@ -40,7 +51,8 @@ def fragments_in(state: dict[str, Any]) -> dict[str, Any]:
 
 def _read_rank_file(file: Location) -> TorchFile:
     if not file.is_file():
-        rank = match[1] if (match := re.search(r"pp_rank_(\d+)", file.name)) else 0
+        match = re.search(r"pp_rank_(\d+)", file.name)
+        rank = match[1] if match else 0
         writer = f"Rank {rank}" if STATE_FILE.fullmatch(file.name) and "mp_rank_00" in file.name else "One rank"
         advice = f"{writer} wrote it. If the run had several nodes, fetch it from that rank's node."
         raise damaged(file, "is missing", advice, Kind.MISSING)
@@ -53,7 +65,8 @@ class ZeroFiles:
     def __init__(
         self, folder: Location, read: Callable[[Location], TorchFile] = _read_rank_file, part: int = 0
     ) -> None:
-        self.folder, self._read, self.part, self._names = folder, read, part, folder.names()
+        self.folder, self._read, self.part = folder, read, part
+        self._names = folder.names()
         self._matches = [match for name in self._names if (match := STATE_FILE.fullmatch(name))]
         self._tensors: dict[str, dict[str, LazyTensor]] = {}
         self._optimizers: dict[int, OptimizerShard] = {}
@@ -63,8 +76,9 @@ class ZeroFiles:
 
     @cached_property
     def _optimizer_prefix(self) -> str | None:
+        """How the names of the optimizer files begin: "bf16_" or "". None if there are no such files."""
         prefixes = {match[2] or "" for match in self._matches if match[4] == "optim"}
-        if len(prefixes) > 1:  # Runs in two precisions wrote here. The model file is the later one's.
+        if len(prefixes) > 1:  # Runs in two precisions have saved here. The model file is from the later run.
             return self._configured_prefix()
         return next(iter(prefixes), None)
 
@@ -107,17 +121,18 @@ class ZeroFiles:
 
     @cached_property
     def world(self) -> int:
-        """The data-parallel ranks that wrote files."""
+        """The number of data-parallel ranks that wrote files."""
         if self._optimizer_prefix is not None:
             first = self.optimizer(0)
-            if first.stage == 3 or not first.param_groups or not all(group.get("moe") for group in first.param_groups):
+            has_only_experts = first.param_groups and all(group.get("moe") for group in first.param_groups)
+            if first.stage == 3 or not has_only_experts:  # Experts are partitioned over fewer ranks.
                 return first.world
         with as_damage(MODEL_STATES, self.model_file(0)):
             return checked_world(self.model_file(0), self.model_state["dp_world_size"])
 
     @cached_property
     def param_shapes(self) -> list[dict[str, Any]]:
-        """For each flat tensor. Stage 0 lists none for BF16_Optimizer, so a pipeline's parameters are given flat."""
+        """For each flat tensor, the shapes of its parameters by name."""
         if not self.has_optimizer_shards:
             return []
         if "param_shapes" not in self.model_state and "num_experts" in self.model_state:
@@ -127,7 +142,9 @@ class ZeroFiles:
             )
         if (listed := self.model_state["param_shapes"]) is not None:
             return list(listed)
-        numels, held = [Counter[str]() for _ in self.optimizer(0).masters], self.model_state["module"] or {}
+        # BF16_Optimizer at stage 0 lists none. A pipeline's model file has no weights either, so those stay flat.
+        held = self.model_state["module"] or {}
+        numels = [Counter[str]() for _ in self.optimizer(0).masters]
         for rank in range(self.world):
             for counted, slices in zip(numels, self.optimizer(rank).slices, strict=True):
                 counted.update({name: address.fields["numel"] for name, address in slices.items()})
@@ -168,7 +185,8 @@ class ZeroFiles:
         for sign in parallel.signs_in(self._names):
             if not self.layout.explains(sign):
                 raise unknown_variant(self.folder, sign, "its model file does not describe that layout's files")
-        is_sliced = any(match[2].strip("-model_0") for match in map(LAYER_FILE.fullmatch, self._names) if match)
+        layers = filter(None, map(LAYER_FILE.fullmatch, self._names))
+        is_sliced = any(int(match[2].removeprefix("-model_") or 0) for match in layers)  # As layer_01-model_01-...
         if is_sliced or (self.layout.pipeline and self.layout.tensor > 1):
             raise unknown_variant(self.folder, parallel.PIPELINE, "nothing records how its layers are split")
 
@@ -180,7 +198,7 @@ class ZeroFiles:
         return is_muon and first.stage < 3 and not (first.is_bf16_optimizer or is_offloaded)
 
     def expert_files(self) -> list[tuple[Location, int]]:
-        """One for each expert, with its layer's number of experts. Any tensor-parallel rank may have written it."""
+        """Each expert's file, with the number of experts in its layer. Any tensor-parallel rank may have written it."""
         if self.is_partitioned:
             return []
         names, found = set(self._names), []
@@ -195,7 +213,7 @@ class ZeroFiles:
         return found
 
     def layer_files(self) -> dict[int, Location]:
-        """A pipeline's, by number: all that are there, and those of the layers that this stage's model file names."""
+        """A pipeline's layer files by number: all that exist, and those that this stage's model file implies."""
         matches = [match for match in map(LAYER_FILE.fullmatch, self._names) if match]
         numbers = {int(match[1]) for match in matches}
         with as_damage(MODEL_STATES, self.model_file(0)):
@@ -208,7 +226,7 @@ class ZeroFiles:
         return {number: self.folder / f"layer_{number:02d}{infix}-model_states.pt" for number in sorted(numbers)}
 
     def tensors_in(self, file: Location) -> dict[str, LazyTensor]:
-        """Those of an expert's or a layer's file."""
+        """The tensors in an expert's or a layer's file."""
         if file.name not in self._tensors:
             with as_damage("a state dict", file):
                 entries = self._load(file).value.items()
@@ -216,7 +234,7 @@ class ZeroFiles:
         return self._tensors[file.name]
 
     def recorded_world(self) -> int:
-        """All the job's ranks, which under model parallelism are more than the partitions."""
+        """The job's world size, which under model parallelism is larger than `world`."""
         with as_damage(MODEL_STATES, self.model_file(0)):
             state = self.model_state
             return checked_world(self.model_file(0), state["dp_world_size"] * state.get("mp_world_size", 1))
@@ -233,7 +251,8 @@ class ZeroFiles:
             return self._optimizers[rank]
 
     def _swap_in(self, rank: int, loaded: TorchFile) -> None:
-        state, world = self.model_state, loaded.value["optimizer_state_dict"]["partition_count"]
+        state = self.model_state
+        world = loaded.value["optimizer_state_dict"]["partition_count"]
         if parallel.offload_device(state) == "nvme":
             runs = [sum(-(-math.prod(shape) // world) for shape in shapes.values()) for shapes in state["param_shapes"]]
             swap_in(self.optimizer_file(rank), loaded, rank * state.get("mp_world_size", 1) + self.part, runs)
@@ -245,8 +264,10 @@ class ZeroFiles:
                 with as_damage(MODEL_STATES, self.model_file(rank)):
                     step = state.get("global_steps")
                     found = fragments_in(state)
-                    is_packed = rank and self._read is _read_rank_file  # Another reader may know its records again.
-                    fragments = pack(self.model_file(rank), found, self._positions(found)) if is_packed else found
+                    fragments: Mapping[str, LazyTensor] = found
+                    # Packing makes new `Record`s, which the reader of `recover` would not know as its own.
+                    if rank and self._read is _read_rank_file:
+                        fragments = pack(self.model_file(rank), found, self._positions(found))
                     self._models[rank] = ModelShard(fragments, step if isinstance(step, int) else None)
             return self._models[rank]
 
@@ -260,13 +281,11 @@ class ZeroFiles:
         found: list[Problem] = []
 
         def attempt(action: Callable[[], Any]) -> Any:
-            try:
+            with collecting_damage(found):
                 return action()
-            except DamageError as error:
-                found.extend(error.problems)
-                return None
+            return None
 
-        def compare(readers: dict[Location, Callable[[], Any]]) -> None:
+        def compare_steps(readers: dict[Location, Callable[[], Any]]) -> None:
             steps = {file: shard.step for file, read in readers.items() if (shard := attempt(read))}
             known = Counter(step for step in steps.values() if step is not None)
             usual = max(known, key=lambda step: (known[step], step), default=None)
@@ -277,18 +296,23 @@ class ZeroFiles:
 
         try:
             attempt(self.require_known_layout)
-        except UnsupportedError:  # Nothing says which files it should have. Whatever reads it gives this refusal.
+        except UnsupportedError:  # Nothing says which files it should have. Whatever reads it gets this error.
             return []
+        # Where the files that record the counts are damaged, the names of the others give them.
         numbered = [int(match[3]) + 1 for match in self._matches if match[3] and int(match[3]) < limits.RANKS]
         ranks = range(attempt(lambda: self.world) or max(numbered, default=1))
         named_parts = {match[0].partition("mp_rank_")[2].partition("_")[0] for match in self._matches}
         parts = attempt(lambda: self.parts) or self._first_parts(max(len(named_parts), 1))
-        partitioned = attempt(lambda: self.is_partitioned)
-        if partitioned is not None:
-            compare({p.model_file(r): partial(p.model, r) for p in parts for r in (ranks if partitioned else [0])})
+        is_partitioned = attempt(lambda: self.is_partitioned)
+        if is_partitioned is not None:
+            writers = ranks if is_partitioned else [0]
+            compare_steps({part.model_file(rank): partial(part.model, rank) for part in parts for rank in writers})
         if attempt(lambda: self.has_optimizer_shards):
-            compare({p.optimizer_file(r): partial(p.optimizer, r) for p in parts for r in ranks})
-        if (layout := attempt(lambda: self.layout)) and layout.is_split:
+            compare_steps(
+                {part.optimizer_file(rank): partial(part.optimizer, rank) for part in parts for rank in ranks}
+            )
+        layout = attempt(lambda: self.layout)
+        if layout and layout.is_split:
             for part in parts[:: layout.tensor]:
                 for file, _ in attempt(part.expert_files) or ():
                     attempt(partial(part.tensors_in, file))
@@ -297,15 +321,20 @@ class ZeroFiles:
         return list(dict.fromkeys(found))
 
     def step_conflict(self) -> str | None:
-        """A doubt, not damage: an optimizer that was started anew in mid-run lags behind in a sound checkpoint."""
-        state = self.model_state
-        steps, skipped = state.get("global_steps"), state.get("skipped_steps")
-        for rank in range(self.world if self.has_optimizer_shards and type(steps) is type(skipped) is int else 0):
+        """A warning if the model file and the optimizer count different steps.
+
+        That need not be damage: an optimizer that was reset in mid-run lags behind in a sound checkpoint.
+        """
+        steps, skipped = self.model_state.get("global_steps"), self.model_state.get("skipped_steps")
+        if not self.has_optimizer_shards or type(steps) is not int or type(skipped) is not int:
+            return None
+        counted = steps - skipped
+        for rank in range(self.world):
             try:
                 taken = self.optimizer(rank).step
-            except DamageError:  # Another rank's will do.
+            except DamageError:  # Another rank's file will do.
                 continue
-            if taken in (None, counted := state["global_steps"] - state["skipped_steps"]):
+            if taken in (None, counted):
                 return None
             return f"{self.model_file(0).name} is from step {counted}, but the optimizer has taken {taken:g}"
         return None

@@ -1,4 +1,4 @@
-"""The ranks' parts of frozen parameters, of which a LoRA run on a thousand ranks has nearly a million."""
+"""A compact table of the ranks' parts of frozen parameters. A LoRA run on a thousand ranks has nearly a million."""
 
 import re
 import struct
@@ -18,21 +18,21 @@ _CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 _NUMBERED = re.compile(r"(.*/)(0|[1-9][0-9]{0,8})")
 
 
-class _PassingRecord(ZipRecord):
+class _WeakRecord(ZipRecord):
     __slots__ = ("__weakref__",)
 
 
 class PackedFragments(Mapping[str, LazyTensor]):
-    """One rank's, in 25 bytes each. A fragment's record is one object for as long as someone holds it."""
+    """One rank's fragments, in 25 bytes each. A `Record` is made on demand, and reused while anyone holds it."""
 
     def __init__(self, file: Location, stem: str, rows: bytes, positions: dict[str, int]) -> None:
         self._file, self._stem, self._rows, self._positions = file, stem, rows, positions
-        self._held = WeakValueDictionary[int, _PassingRecord]()
+        self._held = WeakValueDictionary[int, _WeakRecord]()
 
     def __getitem__(self, name: str) -> LazyTensor:
         header, size, crc, number, code = _ROW.unpack_from(self._rows, self._positions[name] * _ROW.size)
         if (record := self._held.get(number)) is None:
-            record = self._held[number] = _PassingRecord(self._file, f"{self._stem}{number}", header, size, crc)
+            record = self._held[number] = _WeakRecord(self._file, f"{self._stem}{number}", header, size, crc)
         return Stored(record, _DTYPES[code])
 
     def __iter__(self) -> Iterator[str]:
@@ -43,7 +43,7 @@ class PackedFragments(Mapping[str, LazyTensor]):
 
 
 def pack(file: Location, fragments: dict[str, LazyTensor], positions: dict[str, int]) -> Mapping[str, LazyTensor]:
-    """`positions` numbers the names. Unless each of these is a whole record, the fragments stay as they are."""
+    """`positions` numbers the names. The fragments are returned unpacked unless each of them is a whole record."""
     if fragments.keys() != positions.keys():
         return fragments
     rows, stems = bytearray(), set()

@@ -1,4 +1,4 @@
-"""One view from those of the ranks that each held a part of the model."""
+"""Joins the views of ranks that each held a part of the model."""
 
 from collections.abc import Callable, Iterable, Sequence
 
@@ -14,11 +14,12 @@ _SAMPLE = 1024
 
 
 def whole(tensor: LazyTensor, name: str | None = None) -> Placement:
+    """The placement of a tensor that is not split."""
     return Placement.one_box(tensor.shape, tensor.shape, (0,) * len(tensor.shape), name)
 
 
 def look_alike(ours: LazyTensor, theirs: LazyTensor) -> bool:
-    """Whether two tensors are copies, for files that do not say. Copies on two ranks may drift a little."""
+    """Whether two tensors are copies, judged by their first elements. Copies on two ranks may drift a little."""
     if ours.shape != theirs.shape or not ours.numel:
         return ours.shape == theirs.shape
     a, b = (t.read(0, min(t.numel, _SAMPLE)).astype(np.float64) for t in (ours, cast(theirs, ours.dtype)))
@@ -26,11 +27,14 @@ def look_alike(ours: LazyTensor, theirs: LazyTensor) -> bool:
 
 
 def join_views(parts: Sequence[tuple[ModelView, Place]]) -> ModelView:
-    """Facts that are not about one tensor are the first view's. Raises ValueError if parts do not make a whole."""
+    """The format, the step and the like come from the first view. Raises ValueError unless the parts make a whole."""
     first = parts[0][0]
     view = ModelView(first.format, {}, trained=first.trained, ranks=first.ranks, step=first.step)
-    weights, slots, ties = dict[str, _Parts](), dict[str, dict[str, _Parts]](), dict[str, str]()
-    optimizer, groups = OptimizerView([]), list[tuple[dict[str, None], ParameterGroup]]()
+    optimizer = OptimizerView([])
+    weights: dict[str, _Parts] = {}
+    slots: dict[str, dict[str, _Parts]] = {}
+    ties: dict[str, str] = {}
+    groups: list[ParameterGroup] = []
     for part, place in parts:
         places = {name: place(name) for name in part.weights}
         names = {name: placement.name or name for name, placement in places.items()}
@@ -52,21 +56,21 @@ def join_views(parts: Sequence[tuple[ModelView, Place]]) -> ModelView:
     view.weights = {name: _join(name, held) for name, held in weights.items()}
     view.weights |= {alias: view.weights[owner] for alias, owner in ties.items()}
     optimizer.slots = {name: {slot: _join(name, held) for slot, held in s.items()} for name, s in slots.items()}
-    optimizer.groups = [ParameterGroup(list(members), group.options) for members, group in groups]
+    optimizer.groups = groups
     return view
 
 
-def _add_groups(
-    groups: list[tuple[dict[str, None], ParameterGroup]], own: Iterable[ParameterGroup], names: dict[str, str]
-) -> None:
-    """A pipeline's stage lacks the groups that it has no parameters of, so groups are paired by their options."""
-    free = list(groups)
+def _add_groups(groups: list[ParameterGroup], own: Iterable[ParameterGroup], names: dict[str, str]) -> None:
+    """Groups are paired by their options, because a pipeline stage lacks those in which it has no parameters."""
+    unpaired = list(range(len(groups)))
     for group in own:
-        if (index := next((i for i, (_, g) in enumerate(free) if _options(g) == _options(group)), None)) is None:
-            groups.append(entry := (dict[str, None](), group))
+        index = next((index for index in unpaired if _options(groups[index]) == _options(group)), len(groups))
+        if index == len(groups):
+            groups.append(ParameterGroup([], group.options))
         else:
-            entry = free.pop(index)
-        entry[0].update(dict.fromkeys(names[name] for name in group.names))
+            unpaired.remove(index)
+        members = [*groups[index].names, *(names[name] for name in group.names)]
+        groups[index] = ParameterGroup(list(dict.fromkeys(members)), groups[index].options)
 
 
 def _options(group: ParameterGroup) -> dict[str, object]:

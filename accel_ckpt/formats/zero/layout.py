@@ -16,9 +16,10 @@ class Segment(NamedTuple):
 
 
 class FlatPlacement(NamedTuple):
-    """One parameter, lying `lead` elements into a sequence that is cut into equal runs, one for each rank.
+    """Where one parameter lies in the ranks' flat tensors.
 
-    A rank keeps its run at `base` in its flat tensor.
+    It begins `lead` elements into a sequence that is cut into runs of `run` elements, one for each rank. A rank keeps
+    its run at the offset `base` of its flat tensor.
     """
 
     numel: int
@@ -48,17 +49,20 @@ class KeptWhole(NamedTuple):
     base: int
 
     def pieces(self, start: int, stop: int) -> Iterator[Segment]:
-        for piece in self.owned.pieces(start, stop):
-            is_first = piece.rank == self.owned.lead // self.owned.run
-            yield piece._replace(offset=self.base * is_first + piece.start)
+        for segment in self.owned.pieces(start, stop):
+            is_first = segment.rank == self.owned.lead // self.owned.run
+            yield segment._replace(offset=segment.start + (self.base if is_first else 0))
 
 
 def keep_whole(placements: Sequence[FlatPlacement]) -> list[KeptWhole]:
     """`placements` are those of `place_together`."""
-    filled, found = Counter[int](), []
+    filled = Counter[int]()  # By rank, the elements of the copies so far.
+    found = []
     for placement in placements:
-        found.append(KeptWhole(placement, filled[placement.lead // placement.run] if placement.numel else 0))
-        filled.update({piece.rank: placement.numel for piece in placement.pieces(0, placement.numel)})
+        base = filled[placement.lead // placement.run] if placement.numel else 0
+        found.append(KeptWhole(placement, base))
+        for segment in placement.pieces(0, placement.numel):
+            filled[segment.rank] += placement.numel
     return found
 
 

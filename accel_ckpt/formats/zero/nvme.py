@@ -25,7 +25,8 @@ def swap_in(file: Location, loaded: TorchFile, global_rank: int, runs: Sequence[
     problems: list[Problem] = []
 
     def stored(stem: str, empty: LazyTensor, run: int) -> LazyTensor:
-        swap, needed = inside(folder / f"rank{global_rank:02d}", stem + SWAP_SUFFIX, file), run * empty.dtype.itemsize
+        swap = inside(folder / f"rank{global_rank:02d}", stem + SWAP_SUFFIX, file)
+        needed = run * empty.dtype.itemsize
         if not swap.is_file():
             problems.extend(damaged(swap, "is missing", kind=Kind.MISSING).problems)
         elif (size := swap.size()) != needed and (size < needed or size % _ALIGNMENT):
@@ -37,7 +38,8 @@ def swap_in(file: Location, loaded: TorchFile, global_rank: int, runs: Sequence[
         if run and not masters[index].numel:
             if not isinstance(stem, str) or any(name.endswith(SWAP_SUFFIX) for name in folder.names()):
                 raise unknown_variant(file.parent, NVME, "its swap files are not filed by rank and sub-group")
-            masters[index], state = stored(stem, masters[index], run), base["state"].get(key, {})
+            masters[index] = stored(stem, masters[index], run)
+            state = base["state"].get(key, {})
             for slot, value in state.items():
                 if isinstance(value, LazyTensor) and not value.numel:
                     state[slot] = stored(f"{slot}-{stem}", value, run)
@@ -46,7 +48,7 @@ def swap_in(file: Location, loaded: TorchFile, global_rank: int, runs: Sequence[
 
 
 def _ids(file: Location, loaded: TorchFile) -> list[Any]:
-    """Each master's `ds_id`. Our tensors keep no attributes, so this reads the calls that would rebuild torch's."""
+    """Each master's `ds_id`, which names its swap file. Our tensors keep no attributes, so this rereads the pickle."""
     calls = unpickle(io.BytesIO(read_pickle(loaded.records)), file, storage=lambda _: None)
     attributes = (call.arguments[-1] for call in calls["optimizer_state_dict"]["fp32_flat_groups"])
     return [entry.get("ds_id") if isinstance(entry, dict) else None for entry in attributes]

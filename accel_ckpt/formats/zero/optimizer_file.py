@@ -9,7 +9,7 @@ from accel_ckpt.location import Location
 from accel_ckpt.view import LazyTensor
 
 ZENFLOW = "accel_ckpt.zenflow"
-"""The key of what DeepSpeed does not save of ZenFlow. At stage 3 that includes the working weights."""
+"""Under this key we save the state of ZenFlow that DeepSpeed does not. At stage 3 that includes the working weights."""
 
 
 class OptimizerShard(NamedTuple):
@@ -24,9 +24,10 @@ class OptimizerShard(NamedTuple):
     runs: list[int]
     """Each flat tensor's length with its padding."""
     gaps: list[list[int]] | None
+    """The padding after each parameter in each flat tensor."""
     is_bf16_optimizer: bool
     counts: list[int]
-    """The ranks that each flat tensor is cut among: for experts, fewer than `world`."""
+    """The number of ranks that share each flat tensor. For experts that is less than `world`."""
     slices: list[dict[str, Any]]
     """Below stage 3, the parameters that each flat tensor has a part of, with that part's `numel`."""
 
@@ -46,7 +47,7 @@ def checked_world(file: Location, count: Any) -> int:
 
 
 def loss_scale_in(saved: dict[str, Any]) -> dict[str, Any]:
-    """As plain data, wherever the optimizer's class keeps it."""
+    """The state of the loss scaler as plain data, wherever the optimizer's class keeps it."""
     scale = getattr(saved.get("loss_scaler"), "fields", saved).get("cur_scale")
     return {"dynamic_loss_scale": saved.get("dynamic_loss_scale"), "cur_scale": scale}
 
@@ -63,22 +64,29 @@ def optimizer_shard(file: Location, saved: dict[str, Any]) -> OptimizerShard:
     base = saved.get("optimizer_state_dict" if stage == 3 else "base_optimizer_state")
     param_groups: list[dict[str, Any]] = []
     group_indices = list(range(len(masters)))
-    if isinstance(base, dict) and "param_groups" not in base:  # A wrapper's, which only that wrapper can read.
+    if isinstance(base, dict) and "param_groups" not in base:  # A wrapper's state, which only it can read.
         states = [{"wrapped state": base}] * len(masters)
     elif isinstance(base, dict):
         param_groups = [dict(group) for group in base["param_groups"]]
         owners = [(index, key) for index, group in enumerate(param_groups) for key in group["params"]]
         if len(owners) != len(masters):
             raise ValueError(f"its optimizer has {len(owners)} flat tensors and {len(masters)} masters")
-        group_indices, states = [index for index, _ in owners], [dict(base["state"].get(key, {})) for _, key in owners]
+        group_indices = [index for index, _ in owners]
+        states = [dict(base["state"].get(key, {})) for _, key in owners]
     else:  # An elastic checkpoint lists the states alone, and a stripped one has none.
         states = [dict(state) for state in base or [{}] * len(masters)]
-    world, gaps = checked_world(file, saved["partition_count"]), saved.get("param_alignment_paddings")
-    is_bf16_optimizer = "zero_stage" not in saved
     by_group = [entry["partition_count"] for entry in saved.get("ds_zero_partition_groups") or ()]
     counts = by_group or saved["partition_count"]
-    counts = counts if isinstance(counts, list) else [counts] * len(masters)
-    slices = saved.get("param_slice_mappings") or []
     return OptimizerShard(
-        stage, world, masters, states, group_indices, param_groups, runs, gaps, is_bf16_optimizer, counts, slices
+        stage=stage,
+        world=checked_world(file, saved["partition_count"]),
+        masters=masters,
+        states=states,
+        group_indices=group_indices,
+        param_groups=param_groups,
+        runs=runs,
+        gaps=saved.get("param_alignment_paddings"),
+        is_bf16_optimizer="zero_stage" not in saved,
+        counts=counts if isinstance(counts, list) else [counts] * len(masters),
+        slices=saved.get("param_slice_mappings") or [],
     )

@@ -25,7 +25,7 @@ class ParallelLayout:
 
     tensor: int = 1
     pipeline: int | None = None
-    """The stages of a PipelineModule."""
+    """The number of stages of a PipelineModule."""
     experts: tuple[int, ...] = ()
     """The expert-parallel degrees in use, ascending. (1,) for expert layers that are not split."""
     is_data_before_experts: bool = False
@@ -33,7 +33,7 @@ class ParallelLayout:
     nvme: bool = False
     """Whether the optimizer was offloaded to NVMe."""
     shard_size: int | None = None
-    """Under MiCS, the ranks that share one copy of the state."""
+    """Under MiCS, the number of ranks that share one copy of the state."""
 
     @property
     def is_split(self) -> bool:
@@ -41,16 +41,21 @@ class ParallelLayout:
         return self.tensor > 1 or self.pipeline is not None or bool(self.experts)
 
     def __str__(self) -> str:
-        parts = [
-            f"tensor-parallel {self.tensor}" * (self.tensor > 1),
-            f"pipeline-parallel {self.pipeline}" * (self.pipeline is not None),
-            f"expert-parallel {'/'.join(map(str, self.experts))}" * bool(self.experts),
-            NVME * self.nvme,
-            f"MiCS shards of {self.shard_size}" * (self.shard_size is not None),
-        ]
-        return ", ".join(filter(None, parts))
+        parts = []
+        if self.tensor > 1:
+            parts.append(f"tensor-parallel {self.tensor}")
+        if self.pipeline is not None:
+            parts.append(f"pipeline-parallel {self.pipeline}")
+        if self.experts:
+            parts.append(f"expert-parallel {'/'.join(map(str, self.experts))}")
+        if self.nvme:
+            parts.append(NVME)
+        if self.shard_size is not None:
+            parts.append(f"MiCS shards of {self.shard_size}")
+        return ", ".join(parts)
 
     def explains(self, sign: str) -> bool:
+        """Whether a job with this layout writes the kind of files that `signs_in` has found."""
         is_pipeline = self.pipeline is not None
         known = {
             MOE: bool(self.experts),
@@ -77,9 +82,11 @@ def offload_device(state: Mapping[str, Any]) -> str:
 
 
 def layout_of(state: Mapping[str, Any], expert_degrees: set[int]) -> ParallelLayout:
-    parts, is_pipeline = state.get("mp_world_size", 1), state["module"] is None
+    parts = state.get("mp_world_size", 1)
+    is_pipeline = state["module"] is None
     stages = (state.get("checkpoint_parallel_dimensions") or {}).get("pp_degree", parts if is_pipeline else 1)
-    shard_size, config = zero_config(state).get("mics_shard_size", -1), state.get("ds_config") or {}
+    shard_size = zero_config(state).get("mics_shard_size", -1)
+    config = state.get("ds_config") or {}
     return ParallelLayout(
         tensor=parts // stages,
         pipeline=stages if is_pipeline or stages > 1 else None,

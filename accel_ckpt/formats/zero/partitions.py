@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 from accel_ckpt.dtypes import Array, DType
@@ -16,12 +15,13 @@ from accel_ckpt.location import Location
 from accel_ckpt.view import Groups, LazyTensor, ModelView, OptimizerView, ParameterGroup, Shape, StridedView
 
 _FlatOf = Callable[[int], LazyTensor]
+"""Gives a rank's flat tensor."""
 _FileOf = Callable[[int], Location]
-"""Each takes a rank."""
+"""Gives a rank's file, for an error."""
 
 
 class Holder(NamedTuple):
-    """A data-parallel rank of one model-parallel rank's files."""
+    """One data-parallel rank, within the files of one model-parallel rank."""
 
     files: ZeroFiles
     rank: int
@@ -66,10 +66,12 @@ class Fragmented(Partitioned):
 
 
 def read_part(files: ZeroFiles, groups: Groups | None = None, without: Container[str] = ()) -> ModelView:
-    """`without` names the experts. They are left out, along with the flat tensors that hold them."""
+    """The view of one model-parallel rank. `without` names experts to leave out, along with their flat tensors."""
     state = files.model_state
     with as_damage(MODEL_STATES, files.model_file(0)):
-        stage = files.optimizer(0).stage if files.has_optimizer_shards else 3 * files.is_partitioned
+        stage = 3 if files.is_partitioned else 0
+        if files.has_optimizer_shards:
+            stage = files.optimizer(0).stage
         held = {_name(name): value for name, value in (state["module"] or {}).items() if isinstance(value, LazyTensor)}
         view = ModelView(f"ZeRO-{stage}", dict(held), ranks=files.world, step=files.model(0).step)
         view.dtypes = {name: tensor.dtype for name, tensor in held.items()}
@@ -123,11 +125,13 @@ def empty_optimizer(files: ZeroFiles) -> OptimizerView:
 
 
 def _add_partitions(view: ModelView, files: ZeroFiles, without: Container[str]) -> list[str]:
+    """Adds the master weights and the optimizer's state. Returns the names of the parameters that train."""
     shape_groups = files.param_shapes
     if len(shape_groups) != len(files.optimizer(0).masters):
         cause = "has other parameter groups than the model file lists"
         raise damaged(files.optimizer_file(0), cause, kind=Kind.MIXED_UP)
-    view.optimizer, holders = empty_optimizer(files), [Holder(files, rank) for rank in range(files.world)]
+    view.optimizer = empty_optimizer(files)
+    holders = [Holder(files, rank) for rank in range(files.world)]
     for index, shapes in enumerate(shape_groups):
         if not any(name in without for name in shapes):
             add_flat(view, files, index, holders)
@@ -141,7 +145,7 @@ def add_flat(view: ModelView, files: ZeroFiles, index: int, holders: Sequence[Ho
 
     def master_of(rank: int) -> LazyTensor:
         shard = holders[rank].files.optimizer(holders[rank].rank)
-        is_sibling = holders[rank].files is files  # Tensor parallelism may give other ranks other dense lengths.
+        is_sibling = holders[rank].files is files  # Other tensor-parallel ranks' dense groups may differ in length.
         if shard.counts != first.counts or shard.runs[index] != run or (is_sibling and shard.runs != first.runs):
             raise LookupError
         return shard.masters[index]
@@ -171,9 +175,8 @@ def add_flat(view: ModelView, files: ZeroFiles, index: int, holders: Sequence[Ho
             if is_scalar(value):
                 optimizer.scalars.setdefault(name, {})[slot] = value
             elif is_flat and (is_whole or value.numel in (run, first.masters[index].numel)):
-                spread = Partitioned(
-                    shape, value.dtype, copies[name] if is_whole else placement, partial(slot_of, slot), file_of
-                )
+                layout = copies[name] if is_whole else placement
+                spread = Partitioned(shape, value.dtype, layout, partial(slot_of, slot), file_of)
                 optimizer.slots.setdefault(name, {})[slot] = spread
             else:
                 optimizer.opaque.add(slot)
@@ -187,7 +190,7 @@ def _place(files: ZeroFiles, index: int, shapes: Iterable[Shape], world: int) ->
         fits = sum(placement.run for placement in placements) == run
     else:
         saved_gaps = first.gaps[index] if first.gaps else []
-        gaps = [limits.checked_shape(files.optimizer_file(0), [gap])[0] for gap in saved_gaps]
+        gaps = [limits.checked_size(files.optimizer_file(0), gap) for gap in saved_gaps]
         placements = place_together(numels, run, gaps)
         padding = run * world - sum(numels) - sum(gaps)
         fits = 0 <= padding < 128 * world  # A run is rounded up to 2 elements, or to a wider alignment.
@@ -197,12 +200,16 @@ def _place(files: ZeroFiles, index: int, shapes: Iterable[Shape], world: int) ->
 
 
 def _add_replicated_optimizer(view: ModelView, saved: Any, groups: Groups | None) -> list[str]:
-    """Stage 0 keeps the optimizer in the model file; in 16 bits, with masters one by one or joined by group."""
+    """Adds the optimizer that stage 0 keeps in the model file. Returns the names of the parameters that train.
+
+    In 16-bit training it has master weights too, either one for each parameter or one flat tensor for each group.
+    """
     if not saved or groups is None or any(name not in view.weights for names in groups for name in names):
         return []
     base = saved.get("optimizer_state_dict", saved)
     if "fp32_groups_flat" in saved:
-        base, masters = _split_groups(base, saved["fp32_groups_flat"], [[view.weights[n] for n in g] for g in groups])
+        weights = [[view.weights[name] for name in names] for names in groups]
+        base, masters = _split_groups(base, saved["fp32_groups_flat"], weights)
     else:
         masters = saved.get("fp32_groups")
     if "param_groups" not in base or (optimizer := name_optimizer(base, groups, view.weights)) is None:
@@ -219,20 +226,28 @@ def _add_replicated_optimizer(view: ModelView, saved: Any, groups: Groups | None
 def _split_groups(
     base: dict[str, Any], flats: Sequence[LazyTensor], groups: Sequence[Sequence[LazyTensor]]
 ) -> tuple[dict[str, Any], list[list[StridedView]]]:
-    """Rewrites the state of one flat tensor for each group as that of its parameters."""
-    states: list[dict[str, Any]] = []
-    param_groups, masters = [], []
+    """Cuts an optimizer's state dict and masters from one flat tensor for each group into one for each parameter."""
+    states: dict[int, dict[str, Any]] = {}
+    param_groups = []
+    masters: list[list[StridedView]] = []
     for flat, group, weights in zip(flats, base["param_groups"], groups, strict=True):
-        state, keys = base["state"].get(group["params"][0], {}), range(len(states), len(states) + len(weights))
-        places = list(zip(accumulate((w.numel for w in weights), initial=0), (w.shape for w in weights), strict=False))
-        states += [{s: v if is_scalar(v) else StridedView(v, *place) for s, v in state.items()} for place in places]
-        masters.append([StridedView(flat, *place) for place in places])
+        state = base["state"].get(group["params"][0], {})
+        keys = range(len(states), len(states) + len(weights))
         param_groups.append({**group, "params": list(keys)})
-    return {"state": dict(enumerate(states)), "param_groups": param_groups}, masters
+        masters.append([])
+        offset = 0
+        for key, weight in zip(keys, weights, strict=True):
+            masters[-1].append(StridedView(flat, offset, weight.shape))
+            states[key] = {
+                slot: value if is_scalar(value) else StridedView(value, offset, weight.shape)
+                for slot, value in state.items()
+            }
+            offset += weight.numel
+    return {"state": states, "param_groups": param_groups}, masters
 
 
 def _apply_ties(view: ModelView, ties: dict[str, str], held: dict[str, LazyTensor], trained: Sequence[str]) -> None:
-    """Ties are listed under ZeRO. At stage 0 they show only as views of the same bytes."""
+    """Gives tied names one tensor. ZeRO lists its ties, but at stage 0 they show only as views of the same bytes."""
     owners = {identity: name for name in reversed([*trained, *held]) if (identity := _identity(held.get(name)))}
     for name, tensor in held.items():
         if identity := _identity(tensor):
@@ -254,5 +269,9 @@ def _ties_of_placeholders(view: ModelView, held: dict[str, LazyTensor]) -> dict[
     for name, tensor in held.items():
         if isinstance(tensor, StridedView) and not tensor.numel:
             families.setdefault(tensor.identity(), []).append(name)
-    owners = ((names, [name for name in names if view.weights[name] is not held[name]]) for names in families.values())
-    return {alias: own[0] for names, own in owners if len(own) == 1 for alias in names if alias != own[0]}
+    ties: dict[str, str] = {}
+    for names in families.values():
+        with_values = [name for name in names if view.weights[name] is not held[name]]
+        if len(with_values) == 1:
+            ties |= {alias: with_values[0] for alias in names if alias != with_values[0]}
+    return ties

@@ -18,17 +18,19 @@ def add_layers(view: ModelView, files: ZeroFiles) -> list[str]:
         if name.startswith(_TIED):
             key, _, rest = name.removeprefix(_TIED).partition(".")
             tied.setdefault(_TIED + key, {})[rest] = master
-    own, unseen = {name.partition(".")[0] for name in (*view.weights, *view.buffers)}, dict.fromkeys(tied)
+    own = {name.partition(".")[0] for name in (*view.weights, *view.buffers)}
+    unseen = dict.fromkeys(tied)
     for number, file in files.layer_files().items():
         held, prefix = files.tensors_in(file), str(number)
-        if prefix not in own:  # Nothing maps a tied module's key to its layers' numbers, so values must.
+        if prefix not in own:  # Nothing records which layers a tied module stands for, so compare their values.
             prefix = next((key for key, masters in tied.items() if _is_copy(held, masters)), prefix)
             unseen.pop(prefix, None)
         for key, tensor in held.items():
             _give_shape(view, f"{prefix}.{key}", tensor.shape)
         owners = {identity_of(t): f"{prefix}.{key}" for key, t in held.items() if f"{prefix}.{key}" in view.weights}
         for key, tensor in held.items():
-            view.dtypes[name := f"{prefix}.{key}"] = tensor.dtype
+            name = f"{prefix}.{key}"
+            view.dtypes[name] = tensor.dtype
             if name not in view.weights:
                 owner = owners.setdefault(identity_of(tensor), name) if tensor.numel else name
                 view.weights[name] = view.weights.get(owner, tensor)
@@ -40,7 +42,7 @@ def add_layers(view: ModelView, files: ZeroFiles) -> list[str]:
 
 
 def _give_shape(view: ModelView, name: str, shape: Shape) -> None:
-    """At stage 0 only the layer files have the shapes."""
+    """Reshapes a flat master weight and its slots. At stage 0 only the layer files have the shapes."""
     if (master := view.weights.get(name)) and master.shape != shape and master.shape == (math.prod(shape),):
         view.weights[name] = StridedView(master, 0, shape)
         slots = view.optimizer.slots.get(name, {}) if view.optimizer else {}

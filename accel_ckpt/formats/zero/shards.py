@@ -39,32 +39,37 @@ class ZeroReader(Reader):
 
     def files(self) -> list[Location]:
         names = [name for name in self.location.names() if name.endswith("_states.pt") and not name.startswith(".")]
-        names += [
-            f"{SWAP_FOLDER}/{name}" for name in (self.location / SWAP_FOLDER).files() if name.endswith(SWAP_SUFFIX)
-        ]
+        swapped = (self.location / SWAP_FOLDER).files()
+        names += [f"{SWAP_FOLDER}/{name}" for name in swapped if name.endswith(SWAP_SUFFIX)]
         return [self.location / name for name in names]
 
 
 def read_zero(files: ZeroFiles, groups: Groups | None = None) -> ModelView:
     """`groups` names the optimizer's parameters, which a stage 0 checkpoint does not."""
     files.require_known_layout()
-    if not (layout := files.layout).is_split:
+    if not files.layout.is_split:
         return read_part(files, groups)
     with as_damage(MODEL_STATES, files.model_file(0)):
-        view = _read_stage(files.parts, groups) if layout.pipeline is None else _read_pipeline(files)[0]
+        if files.layout.pipeline is None:
+            view = _read_stage(files.parts, groups)
+        else:
+            view, _ = _read_pipeline(files)
         view.ranks *= len(files.parts)
         return view
 
 
 def tied_layers_without_a_file(files: ZeroFiles) -> list[str]:
-    """A doubt, not damage: DeepSpeed writes no file for a tied layer that has a `forward_fn`."""
+    """For a warning. This need not be damage: DeepSpeed writes no file for a tied layer that has a `forward_fn`."""
     return [] if files.layout.pipeline is None else _read_pipeline(files)[1]
 
 
 def _read_pipeline(files: ZeroFiles) -> tuple[ModelView, list[str]]:
+    """The view of all stages, and the tied modules that have no layer file."""
     stages = [_read_stage([part], None) for part in files.parts]
-    view = _join(files, [(stage, partial(_as_it_is, stage)) for stage in stages])
-    return view, add_layers(view, files) if files.model_state["module"] is None else []
+    view = _join(files, [(stage, partial(_unsplit, stage)) for stage in stages])
+    if files.model_state["module"] is not None:
+        return view, []
+    return view, add_layers(view, files)
 
 
 def _read_stage(parts: list[ZeroFiles], groups: Groups | None) -> ModelView:
@@ -74,13 +79,15 @@ def _read_stage(parts: list[ZeroFiles], groups: Groups | None) -> ModelView:
     view = views[0]
     if len(views) > 1:
         places = autotp.placements(files, views)
-        view = _join(
-            files, [(own, {n: p[rank] for n, p in places.items()}.__getitem__) for rank, own in enumerate(views)]
-        )
+        view = _join(files, [(own, partial(_place_on, places, rank)) for rank, own in enumerate(views)])
     return experts.added_to(view) if experts else view
 
 
-def _as_it_is(view: ModelView, name: str) -> Placement:
+def _place_on(places: dict[str, list[Placement]], rank: int, name: str) -> Placement:
+    return places[name][rank]
+
+
+def _unsplit(view: ModelView, name: str) -> Placement:
     return whole(view.weights[name])
 
 
