@@ -10,6 +10,7 @@ from numbers import Integral, Real
 from typing import TypeVar
 
 COPY_AGAIN = "Copy it again from where it was written, or use another checkpoint."
+USE_TORCH = "Load it with torch, and save the weights that you need as plain tensors."
 NOT_INSTALLED = "which is not installed"
 T = TypeVar("T")
 _NO_PORT = r"(?!\d+(?:[/?#]|\W?(?:\s|$)))"

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from accel_ckpt.dtypes import Array, DType, bytes_of, cast_into, name_of, opaque
-from accel_ckpt.errors import UnsupportedError, UsageError, escape
+from accel_ckpt.errors import USE_TORCH, UnsupportedError, UsageError, escape
 from accel_ckpt.location import BLOCK
 
 Shape: TypeAlias = tuple[int, ...]
@@ -86,7 +86,9 @@ class Foreign(LazyTensor):
 
     def fill(self, start: int, out: Array) -> None:
         kind = escape(name_of(self.dtype))
-        raise UnsupportedError(f"{escape(self._file)} holds a tensor of the kind '{kind}', which only torch can read.")
+        raise UnsupportedError(
+            f"{escape(self._file)} holds a tensor of the kind '{kind}', which only torch can read. {USE_TORCH}"
+        )
 
 
 class Cast(LazyTensor):

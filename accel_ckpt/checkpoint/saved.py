@@ -175,7 +175,8 @@ class SavedCheckpoint:
             return self.all_models[name]
         if not self.all_models:
             raise CheckpointError(
-                f"{escape(self.folder)} holds no model's weights: a save hook or a copy left them out."
+                f"{escape(self.folder)} holds no model's weights: a save hook or a copy left them out. "
+                "Use another checkpoint."
             )
         problem = "holds several models" if name is None else f"has no model '{escape(name)}'"
         raise UsageError(f"{escape(self.folder)} {problem}. Choose one with --model: {first_few(self.all_models, 20)}.")

@@ -50,9 +50,8 @@ def export_of(
     _require_sound(checkpoint, configs)
     notes += [*checkpoint.notes, *origin.notes()]
     if configs.left:
-        notes.append(
-            f"Further weights, links, and closed or very deep folders were not copied: {first_few(configs.left, 10)}."
-        )
+        left = first_few(configs.left, 10)
+        notes.append(f"Further weights, links, and unreadable or very deep folders were not copied: {left}.")
     if renaming := options.renaming:
         if idle := renaming.idle_patterns(view):
             notes.append(f"--rename: no tensor matches {first_few(idle)}.")

@@ -46,7 +46,7 @@ class Origin:
     def notes(self) -> list[str]:
         """Messages on the saved state that no export can hold."""
         left = {
-            "is no tensor": [name for name, value in self._own_rest if not isinstance(value, LazyTensor)],
+            "is not a tensor": [name for name, value in self._own_rest if not isinstance(value, LazyTensor)],
             "belongs to no model": [name for model, name, _ in self._rest if not model],
         }
         return [f"Left in {REST}, as it {why}: {first_few(names)}." for why, names in left.items() if names]

@@ -71,7 +71,10 @@ class Renaming:
         rows = tensor.shape[0] if tensor.shape else 0
         if not rows or any(rows * weight % sum(weights) for weight in weights):
             what = f"the {rows} rows of {escape(name)}"
-            raise CheckpointError(f"--rename cannot cut {what} in the proportions {weights}.")
+            raise CheckpointError(
+                f"--rename cannot cut {what} in the proportions {weights}. "
+                "Give each new name its number of rows, or pass --config."
+            )
         parts: dict[str, LazyTensor] = {}
         offset = 0
         for target, weight in zip(shares, weights, strict=True):

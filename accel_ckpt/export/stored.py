@@ -19,7 +19,7 @@ def stored_plan(model: SavedModel, notes: list[str]) -> ExportPlan | None:
         limits.enforce(file, "bytes of JSON", file.size(), limits.TEXT_BYTES)
         plan = ExportPlan.from_json(file.read(0, file.size()), file)
     except DamageError as error:  # Such as a later release's.
-        notes.append(f"{escape(file)} {error.problems[0].cause}, and was passed over.")
+        notes.append(f"{escape(file)} {error.problems[0].cause}, and was ignored.")
         return None
     if any(needs_torch(output) for named in plan.outputs.values() for output in named.values()):
         return None

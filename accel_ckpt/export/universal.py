@@ -43,7 +43,10 @@ class Universal:
                 "lays out wrongly at stages 1 and 2. Resume it with the manager."
             )
         if opaque := self._optimizer.opaque:
-            raise UsageError(f"The optimizer's {first_few(opaque)} cannot be given one parameter at a time.")
+            raise UsageError(
+                f"{escape(model.location)} holds the optimizer state {first_few(opaque)}, which cannot be split by "
+                "parameter, as a universal checkpoint needs. Resume it with the manager, on as many ranks as saved it."
+            )
         self._is_stage_3 = files.optimizer(0).stage == 3
         self.tensors: dict[str, LazyTensor] = {}
         self._steps: dict[str, Any] = {}

@@ -5,6 +5,7 @@ from collections.abc import Container, Mapping
 from typing import Any
 
 from accel_ckpt.errors import (
+    USE_TORCH,
     CheckpointError,
     DamageError,
     Problem,
@@ -35,7 +36,9 @@ class StateDictReader(Reader):
 
     def view(self, groups: Groups | None = None) -> ModelView:
         if self.location.is_dir():
-            raise CheckpointError(f"{escape(self.location)} holds no model that accel_ckpt can read by itself.")
+            raise CheckpointError(
+                f"{escape(self.location)} is a folder in no format that accel_ckpt reads. Name a weights file in it."
+            )
         return read_state_dict(self.location, self.key)
 
     def models(self) -> list[str]:
@@ -124,7 +127,8 @@ def _read_single(file: Location, key: str | None = None) -> ModelView:
     def refuse_hidden_weights(name: str, item: Any) -> None:
         if is_wrapped_tensor(item):
             raise UnsupportedError(
-                f"{escape(file)} holds {escape(name)} as a sharded, nested or meta tensor. Only torch reads those."
+                f"{escape(file)} holds {escape(name)} as a sharded, nested or meta tensor, which only torch can read. "
+                f"{USE_TORCH}"
             )
 
     tensors = flatten_tensors(value, refuse_hidden_weights)

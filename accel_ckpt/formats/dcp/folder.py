@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from accel_ckpt.dtypes import Array, DType, opaque
-from accel_ckpt.errors import Kind, UnsupportedError, as_damage, damaged, escape, unless_damaged
+from accel_ckpt.errors import USE_TORCH, Kind, UnsupportedError, as_damage, damaged, escape, unless_damaged
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.names import METADATA
 from accel_ckpt.formats.optimizers import add_state, options_of
@@ -186,7 +186,7 @@ def _items_in(folder: Location, parts: Iterable[UnknownObject]) -> _Items:
         for index, place in part.fields["storage_data"].items():
             if place.fields.get("transform_descriptors"):
                 cause = "was written with a compressing extension, which only torch reads"
-                raise UnsupportedError(f"{escape(folder)} {cause}.")
+                raise UnsupportedError(f"{escape(folder)} {cause}. {USE_TORCH}")
             name = place.fields["relative_path"]
             if name not in files:
                 files[name] = inside(folder, name, metadata)

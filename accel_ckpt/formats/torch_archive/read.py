@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from accel_ckpt.dtypes import BY_NAME, DType
-from accel_ckpt.errors import Kind, UnsupportedError, as_damage, damaged, escape, share_text, size_text
+from accel_ckpt.errors import USE_TORCH, Kind, UnsupportedError, as_damage, damaged, escape, share_text, size_text
 from accel_ckpt.formats import limits
 from accel_ckpt.formats.records import Record, Stored, checked_view
 from accel_ckpt.formats.torch_archive.pickles import ALLOWED, UnknownObject, short_name, unpickle
@@ -131,7 +131,7 @@ def _key(key: object) -> str:
 
 def _size(file: Location, numel: object, dtype: DType) -> int:
     if not isinstance(dtype, np.dtype):
-        raise UnsupportedError(f"{escape(file)} holds a kind of storage that only torch itself can read.")
+        raise UnsupportedError(f"{escape(file)} holds a kind of storage that only torch can read. {USE_TORCH}")
     return limits.checked_size(file, numel) * dtype.itemsize
 
 
