@@ -121,6 +121,7 @@ class Checkpointer:
         """What is not finite before the first step was built so, and does not make a checkpoint a diverged one."""
         if not any(model.has_optimizer and model.backend.optimizer_steps() for model in models):
             self.saver.never_finite = weights_not_finite(models)
+        self.found.note_modules(models)
 
     def warm(self) -> None:
         """Tries the first save's side files, and readies its buffers if it will be in the background."""

@@ -284,9 +284,7 @@ SETUPS = {
     "evaluation after the save": Setup(evaluates=True),
     "subclass with state of its own": Setup(trainer=KeepsATally, frontends=("callback",)),
     "optimizer that holds objects": Setup(optimizer=hidden_state.Projecting, backends=_UNSHARDED),
-    "optimizer with state in its groups": Setup(
-        optimizer=hidden_state.KeepsAllInItsGroups, backends=_UNSHARDED + _ZERO
-    ),
+    "optimizer with state in its groups": Setup(optimizer=hidden_state.KeepsAllInItsGroups),
     "optimizer with state in attributes": Setup(optimizer=hidden_state.KeepsAllInAttributes, backends=_UNSHARDED),
     "an optimizer for each layer": Setup(trainer=hidden_state.Layerwise, backends=("single",), frontends=("callback",)),
     "scheduler inside a scheduler": Setup(scheduler=hidden_state.WarmThen),

@@ -1,30 +1,28 @@
 """The state in the attributes of a Trainer, its callbacks and their helper objects.
 
 It is what has a state dict, and the tensors, generators and models that differ from what the script had built before
-`train`. An object that holds such state gets back its numbers too, such as the count that goes with an average.
-Lists of figures that grow are logs, and are left alone.
+`train`. An object that holds such state gets back all its numbers and flags too, such as the count that goes with an
+average. For any other object, `numbers` decides. Lists of figures that grow are logs, and are left alone.
 """
 
 import weakref
-from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from typing import Any
 
-import numpy as np
 import torch
 
 from accel_ckpt.training.backends.base import local_tensor
-from accel_ckpt.training.found import values
+from accel_ckpt.training.found import numbers, values
 from accel_ckpt.training.found.contents import Contents
-from accel_ckpt.training.found.walk import SCALARS, Known, Owner, Path, is_a, is_array, is_generator, is_stateful, put
+from accel_ckpt.training.found.entries import GENERATOR, STATE_DICT, TENSOR, Entries, attribute_entry, left_out_entry
+from accel_ckpt.training.found.walk import SCALARS, Known, Owner, Path, is_a, is_array, is_generator, is_stateful
 from accel_ckpt.training.log import WarnOnce
 from accel_ckpt.training.state import rng
 from accel_ckpt.training.state.pickles import why_unpicklable
 from accel_ckpt.training.state.values import of_value
 
-Entries = dict[str, dict[str, Any]]
-"""By name. Each has a `kind` and an `owner`, and they are part of the checkpoint's format."""
-TENSOR, GENERATOR, STATE_DICT, ATTRIBUTE = "tensor", "generator", "state dict", "attribute"
 _FILLED, _EMPTY_DICT = object(), object()
 
 
@@ -32,11 +30,24 @@ _FILLED, _EMPTY_DICT = object(), object()
 class _Start:
     """An owner just before the first step."""
 
+    holder: Callable[[], object] = lambda: None
+    """Gives the object, or None once it has been freed."""
     outline: dict[str, object] = field(default_factory=dict)
     """Each attribute's value if that is a scalar."""
     tensors: dict[Path, weakref.ref[Any]] = field(default_factory=dict)
     """With the arrays."""
     contents: dict[str, Contents] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, owner: Owner) -> "_Start":
+        holder = owner.holders[-1]
+        attributes = _defaults_of(type(holder)) | owner.own_attributes()
+        return cls(
+            weakref.ref(holder) if hasattr(type(holder), "__weakref__") else lambda: holder,
+            {name: _outline(value) for name, value in attributes.items()},
+            {path: weakref.ref(leaf) for path, leaf in owner.leaves.items() if _has_elements(leaf)},
+            {name: Contents(name, value) for name, value in attributes.items()},
+        )
 
 
 class Attributes:
@@ -55,19 +66,17 @@ class Attributes:
 
     def note_start(self, owners: list[Owner]) -> None:
         """A further `train` of the same Trainer keeps the first one's start."""
-        for owner in (owner for owner in owners if owner.name not in self._starts):
-            outline = {name: _outline(value) for name, value in owner.own_attributes().items()}
-            tensors = {path: weakref.ref(leaf) for path, leaf in owner.leaves.items() if _has_elements(leaf)}
-            contents = {
-                name: Contents(name, value)
-                for name, value in owner.own_attributes().items()
-                if type(value) not in SCALARS
-            }
-            self._starts[owner.name] = _Start(outline, tensors, contents)
+        for owner in owners:
+            if owner.name not in self._starts:
+                self._starts[owner.name] = _Start.of(owner)
 
-    def made_in_training(self, owner: Owner) -> dict[str, Any]:
+    def began_as(self, owner: Owner, path: Path) -> str:
+        contents = self._starts.get(owner.name, _Start()).contents.get(str(path[0]))
+        return contents.as_text(path) if contents else ""
+
+    def made_in_training(self, owner: Owner) -> dict[Path, Any]:
         """The attributes that were absent or empty at the start, which a resumed job has no place for yet."""
-        start, made = self._starts.get(owner.name, _Start()), {}
+        start, made = self._starts.get(owner.name, _Start()), dict[Path, Any]()
         for name, value in owner.own_attributes().items():
             was = start.outline.get(name)
             if was is _EMPTY_DICT:
@@ -77,63 +86,83 @@ class Attributes:
             else:  # A sum that begins as 0 becomes a tensor.
                 is_made = was is not _FILLED and type(value) not in SCALARS
             if is_made:
-                made[name] = value
+                made[name,] = value
         return made
 
-    def _refilled(self, owner: Owner, made: dict[str, Any]) -> dict[Path, Any]:
-        """What has been added to the other attributes, or has taken the place of something else in them."""
-        refilled: dict[Path, Any] = {}
+    def _replaced(self, owner: Owner, made: dict[Path, Any]) -> dict[Path, Any]:
+        """The new values of the other attributes, or of the parts of them that have changed."""
+        replaced: dict[Path, Any] = {}
         for name, contents in self._starts.get(owner.name, _Start()).contents.items():
-            if name in owner.attributes and name not in made:
-                refilled |= contents.changes(owner.attributes[name])
-        return refilled
+            if name in owner.attributes and name not in owner.ignored and (name,) not in made:
+                replaced |= contents.changes(owner.attributes[name])
+        return replaced
 
     def as_at_start(self, owner: Owner) -> Owner:
         """With only the leaves that a resumed job has a place for."""
         made = self.made_in_training(owner)
-        new = {*((name,) for name in made), *self._refilled(owner, made)}
+        new = {*made, *self._replaced(owner, made)}
         leaves = {}
         for path, leaf in owner.leaves.items():
             if new.isdisjoint(path[:length] for length in range(1, len(path) + 1)):
                 leaves[path] = leaf
         return replace(owner, leaves=leaves)
 
-    def entries(self, owner: Owner, known: Known) -> Entries:
-        """`known` includes the owner's models that are saved as models."""
-        if (start := self._starts.get(owner.name)) is None:
+    def entries(self, owner: Owner, known: Known, obstacle: str | None) -> Entries:
+        """`known` includes the owner's models that are saved as models. `obstacle` keeps mere numbers out."""
+        start = self._starts.get(owner.name)
+        if start is None:
             return {}
-        made, entries = self.made_in_training(owner), Entries()
+        entries, made = self._entries_of_leaves(owner, start, known), self.made_in_training(owner)
+        changes = dict(made)
+        for path, value in self._replaced(owner, made).items():
+            if not (is_a(value, Enum) or values.is_data(value, known)):
+                continue
+            if values.holds_tensors(value) or start.contents[str(path[0])].had_a_tensor(path):
+                entries[owner.name_of(path)] = attribute_entry(path, value)
+            else:
+                changes[path] = value
+        made_state = [path for path in made if any(leaf[:1] == path for leaf in owner.leaves)]
+        unsaved = [path for path, value in made.items() if not values.is_data(value, known)]
+        if unsaved:
+            obstacle = numbers.goes_with(owner.name_of(unsaved[0]))
+            if made_state:
+                self._warn_once(
+                    f"{owner.name_of(made_state[0])} is not saved, so a resumed run makes it anew. "
+                    f"{owner.name_of(unsaved[0])} was made during training, and cannot be saved. "
+                    "Make that in __init__ or on_train_begin."
+                )
+            for path in unsaved:
+                if path[0] not in owner.helpers:  # Such as a lock or a file, which is no state.
+                    del changes[path]
+        elif entries or made_state or any(map(known.has, owner.leaves.values())):
+            return entries | self._entries_beside_tensors(owner, changes, made)
+        elif start.holder() is not None and start.holder() is not owner.holders[-1]:
+            obstacle = "Training has put another object in the place of the one that holds it."
+        listed = [
+            numbers.Change(path, value, self.began_as(owner, path), path in made) for path, value in changes.items()
+        ]
+        return entries | numbers.entries_of(owner, listed, obstacle)
+
+    def _entries_beside_tensors(self, owner: Owner, changes: dict[Path, Any], made: dict[Path, Any]) -> Entries:
+        entries = Entries()
+        for name, value in owner.own_attributes().items():
+            if owner.name_of((name,)) in self.changed and type(value) in SCALARS:
+                entries[owner.name_of((name,))] = attribute_entry((name,), value)
+        for path, value in changes.items():
+            if path not in made and is_a(value, (str, Enum)):
+                entries.setdefault(owner.name_of(path), left_out_entry(path, value, numbers.FLAG))
+            elif path in made or not numbers.is_a_time_stamp(value, owner):
+                entries[owner.name_of(path)] = attribute_entry(path, value)
+        return entries
+
+    def _entries_of_leaves(self, owner: Owner, start: _Start, known: Known) -> Entries:
+        entries = Entries()
         for path, leaf in self.as_at_start(owner).leaves.items():
             if known.has(leaf):
                 continue
             if entry := self._entry_of_leaf(owner.name_of(path), leaf, start.tensors.get(path)):
                 entries[owner.name_of(path)] = entry
-        numbers = Entries()
-        for path, value in self._refilled(owner, made).items():
-            if not values.is_data(value, known):
-                continue
-            entry = attribute_entry(str(path[0]), value) | {"keys": list(path[1:])}
-            if values.holds_tensors(value) or start.contents[str(path[0])].had_a_tensor(path):
-                entries[owner.name_of(path)] = entry
-            else:
-                numbers[owner.name_of(path)] = entry
-        holds_state = [name for name in made if any(path[0] == name for path in owner.leaves)]
-        if not (entries or holds_state or any(map(known.has, owner.leaves.values()))):
-            return {}
-        # Code that makes several things at its first step tests for one of them, so it needs all or none.
-        if obstacle := next((name for name, value in made.items() if not values.is_data(value, known)), None):
-            if holds_state:
-                self._warn_once(
-                    f"{owner.name_of((holds_state[0],))} is not saved, so a resumed run makes it anew. "
-                    f"{owner.name_of((obstacle,))} was made during training, and cannot be saved. "
-                    "Make that in __init__ or on_train_begin."
-                )
-            return entries
-        for name, value in owner.own_attributes().items():
-            is_counted = type(value) in (bool, int, float) and value != start.outline.get(name)
-            if name in made or is_counted or (owner.name_of((name,)) in self.changed and type(value) in SCALARS):
-                entries[owner.name_of((name,))] = attribute_entry(name, value)
-        return entries | numbers
+        return entries
 
     def _entry_of_leaf(self, name: str, leaf: Any, at_start: weakref.ref[Any] | None) -> dict[str, Any] | None:
         if not _is_plain_leaf(leaf):
@@ -162,42 +191,10 @@ class Attributes:
         return {"kind": STATE_DICT, "value": state}
 
 
-def attribute_entry(attribute: str, value: Any) -> dict[str, Any]:
-    return {"kind": ATTRIBUTE, "attribute": attribute, **values.packed(value)}
-
-
-def restore_attribute(entry: dict[str, Any], owner: Owner, device: torch.device) -> None:
-    path, saved = (entry["attribute"], *entry.get("keys", ())), values.unpacked(entry, device)
-    live: Any = owner.attributes
-    for key in path:
-        live = live.get(key) if is_a(live, dict) else live[key]
-    if is_a(live, dict) and is_a(saved, dict):  # Others may refer to it.
-        live.clear()
-        live.update(saved)
-    elif type(live) in (list, deque) and type(saved) is type(live):
-        live.clear()
-        live.extend(saved)
-    else:
-        put(owner.attributes, path, saved)
-
-
-def restore_leaf(entry: dict[str, Any], owner: Owner, path: Path, device: torch.device) -> None:
-    """A tensor is changed in place or exchanged, as the run that saved it did, so that the same names share it."""
-    live = owner.leaves[path]
-    if entry["kind"] == GENERATOR:
-        rng.set_state(live, entry["value"])
-    elif is_array(live) and entry["is_in_place"]:
-        np.copyto(live, entry["value"])
-    elif is_array(live):
-        put(owner.attributes, path, entry["value"])
-    elif not entry["is_in_place"] and local_tensor(live) is live:
-        put(owner.attributes, path, values.unpacked(entry, device))
-    elif local_tensor(live).shape == entry["value"].shape:
-        local_tensor(live).detach().copy_(entry["value"])
-    elif local_tensor(live) is live and not live.requires_grad:  # It has grown.
-        live.data = entry["value"].to(live.device, copy=True)  # A loaded storage cannot be resized.
-    else:
-        raise ValueError(f"its shape was {tuple(entry['value'].shape)}, and is {tuple(local_tensor(live).shape)}")
+def _defaults_of(kind: type) -> dict[str, Any]:
+    """A count often begins as an attribute of the class."""
+    inherited = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
+    return {name: value for name, value in inherited.items() if type(value) in (bool, int, float)}
 
 
 def _is_plain_leaf(leaf: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Tells what training has put into the lists and dicts that an attribute had at the start."""
+"""Tells what training has changed in an attribute: its value, or what its lists and dicts hold."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from accel_ckpt.training.found.walk import CONTAINER_DEPTH, MOST_ITEMS, SCALARS, SEQUENCES, Path, is_a, is_array
+from accel_ckpt.training.found.walk import CONTAINER_DEPTH, MOST_ITEMS, SCALARS, Path, is_a, is_array, is_sequence
 
 
 class _Kind(Enum):
@@ -38,11 +38,15 @@ class Contents:
     def had_a_tensor(self, path: Path) -> bool:
         return _Kind.TENSOR in self._within(path)
 
+    def as_text(self, path: Path) -> str:
+        """What was at this place, the same in every process."""
+        return repr(self._within(path))
+
     def _changes(self, path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
         if path in self._was and self._was[path] == _outline(value):
             for inner, item in _items(path, value):
                 yield from self._changes(inner, item)
-        elif not (is_a(value, str) or _is_log(value) or _Kind.OBJECT in self._within(path)):
+        elif not (_is_log(value) or _Kind.OBJECT in self._within(path)):
             yield path, value  # Never in place of an object, to which others may refer.
 
     def _within(self, path: Path) -> list[object]:
@@ -60,13 +64,13 @@ def _outlines(path: Path, value: Any) -> Iterator[tuple[Path, object]]:
 
 
 def _outline(value: Any) -> object:
-    if type(value) in SCALARS:
+    if type(value) in SCALARS or is_a(value, Enum):
         return value
     if is_a(value, np.number):
         return value.item()
     if is_a(value, torch.Tensor) or is_array(value):
         return _Kind.TENSOR
-    if type(value) in SEQUENCES:
+    if is_sequence(value):
         return list, len(value)
     if is_a(value, dict):
         if _has_names(value):
@@ -78,7 +82,7 @@ def _outline(value: Any) -> object:
 def _items(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
     if len(path) > CONTAINER_DEPTH:
         return
-    if type(value) in SEQUENCES:
+    if is_sequence(value):
         for index, item in enumerate(list(value)):
             yield (*path, index), item
     elif is_a(value, dict):

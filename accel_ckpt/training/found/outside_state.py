@@ -1,22 +1,27 @@
 """What an optimizer keeps outside its `state`, and torch's `load_state_dict` therefore does not give back.
 
 GrokAdamW keeps its moments in its groups, by parameter. They are saved, but under copies that nothing trains.
+FSDP's files leave them out, so there each rank saves its own.
 AdaLomo keeps them in attributes, by name. Those are not saved at all.
 """
 
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from accel_ckpt.training.backends.base import local_tensor
 from accel_ckpt.training.found.walk import Known, is_a
+from accel_ckpt.training.state.groups import moments_in, tensors_in
 from accel_ckpt.training.state.values import of_value
 
 References = dict[tuple[int, str], tuple[list[int | None], int]]
 """By group and entry: which parameter each of its tensors is, and a digest of those that are none."""
+_PARAMETER, _TENSOR, _SHARD = "accel_ckpt: parameter ", "accel_ckpt: tensor ", "accel_ckpt: shard "
 
 
 def parameters_of(optimizer: Any) -> list[torch.Tensor]:
@@ -26,12 +31,17 @@ def parameters_of(optimizer: Any) -> list[torch.Tensor]:
 class OutsideState:
     """Load it after the optimizer's own state dict. ZeRO-3 puts its `masters` into the groups only during a step."""
 
-    def __init__(self, optimizer: Any, masters: Sequence[torch.Tensor] = ()) -> None:
+    def __init__(self, optimizer: Any, masters: Sequence[torch.Tensor] = (), is_of_fsdp: bool = False) -> None:
         self._optimizer, self._parameters = optimizer, masters or parameters_of(optimizer)
+        self._is_of_fsdp = is_of_fsdp
 
     def state_dict(self) -> dict[str, Any]:
         """Empty for most optimizers."""
-        state = {"references": self._references(), "attributes": self._attributes()}
+        state: dict[str, Any] = {"attributes": self._attributes()}
+        if self._is_of_fsdp:
+            state["moments"] = self._own_moments()
+        else:
+            state["references"] = self._references()
         return {name: part for name, part in state.items() if part}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -42,29 +52,67 @@ class OutsideState:
                 setattr(self._optimizer, name, saved)
         for (index, name), (places, digest) in state.get("references", {}).items():
             self._relink(self._optimizer.param_groups[index], name, places, digest)
+        for (index, name), saved in state.get("moments", {}).items():
+            self._optimizer.param_groups[index][name] = self._with_live_tensors(**saved)
+
+    def _own_moments(self) -> dict[tuple[int, str], dict[str, Any]]:
+        found = {}
+        for index, group in enumerate(self._optimizer.param_groups):
+            for name in moments_in(self._optimizer, group):
+                found[index, name] = self._without_live_tensors(group[name])
+        return found
+
+    def _without_live_tensors(self, value: Any) -> dict[str, Any]:
+        """In `value`, a label stands for each tensor. `tensors` has this rank's part of those that are no parameter."""
+        places = {id(parameter): place for place, parameter in enumerate(self._parameters)}
+        tensors: list[tuple[torch.Tensor, torch.Size, bool]] = []
+
+        def label(tensor: torch.Tensor) -> str:
+            if id(tensor) in places:
+                return f"{_PARAMETER}{places[id(tensor)]}"
+            tensors.append((local_tensor(tensor).detach(), tensor.shape, local_tensor(tensor).is_cpu))
+            return f"{_SHARD if isinstance(tensor, DTensor) else _TENSOR}{len(tensors) - 1}"
+
+        return {"value": _replaced(value, torch.Tensor, label), "tensors": tensors}
+
+    def _with_live_tensors(self, value: Any, tensors: list[tuple[torch.Tensor, torch.Size, bool]]) -> Any:
+        live: dict[str, torch.Tensor] = {f"{_PARAMETER}{place}": p for place, p in enumerate(self._parameters)}
+        sharded = {p.shape: p for p in self._parameters if isinstance(p, DTensor)}
+
+        def tensor_of(label: str) -> Any:
+            if not label.startswith((_SHARD, _TENSOR)):
+                return live[label] if label.startswith(_PARAMETER) else label
+            part, shape, was_on_host = tensors[int(label.rpartition(" ")[2])]
+            tensor = part.to("cpu" if was_on_host else self._parameters[0].device, copy=True)
+            if label.startswith(_TENSOR):
+                return tensor
+            like = sharded[shape]
+            return DTensor.from_local(tensor, like.device_mesh, like.placements, shape=shape, stride=like.stride())
+
+        return _replaced(value, str, tensor_of)
 
     def _references(self) -> References:
         places = {id(parameter): place for place, parameter in enumerate(self._parameters)}
         found = References()
         for index, group in enumerate(self._optimizer.param_groups):
             for name in group.keys() - {"params"}:
-                tensors = _tensors_in(group[name], places)
+                tensors = tensors_in(group[name], places)
                 if any(id(tensor) in places for tensor in tensors):
                     own = [places.get(id(tensor)) for tensor in tensors]
                     found[index, name] = own, _digest_of_others(tensors, own)
         return found
 
     def _relink(self, group: dict[str, Any], name: str, places: list[int | None], digest: int) -> None:
-        copies, live = _tensors_in(group.get(name), {}), {}
+        copies, live = tensors_in(group.get(name), {}), {}
         if len(copies) != len(places) or _digest_of_others(copies, places) != digest:
-            raise ValueError(f"{name!r} of its groups was not loaded, as happens under FSDP and in another layout")
-        for copy, place in zip(copies, places, strict=True):
+            raise ValueError(f"{name!r} of its groups was not loaded, as happens in another layout")
+        for loaded, place in zip(copies, places, strict=True):
             if place is None:
                 continue
-            if place >= len(self._parameters) or self._parameters[place].shape != copy.shape:
+            if place >= len(self._parameters) or self._parameters[place].shape != loaded.shape:
                 raise ValueError(f"{name!r} of its groups refers to other parameters than this job's")
-            live[id(copy)] = self._parameters[place]
-        group[name] = _replaced(group[name], lambda tensor: live.get(id(tensor), tensor))
+            live[id(loaded)] = self._parameters[place]
+        group[name] = _replaced(group[name], torch.Tensor, lambda tensor: live.get(id(tensor), tensor))
 
     def _attributes(self) -> dict[str, Any]:
         """Its tensors by name, with its counts. Where there is a `state`, attributes may be only caches of that."""
@@ -100,29 +148,16 @@ def _is_table(held: Any) -> bool:
     return all(type(key) is str and is_a(item, torch.Tensor) for key, item in held.items())
 
 
-def _tensors_in(value: Any, places: dict[int, int]) -> list[torch.Tensor]:
-    """In an order that pickling keeps. In a set, those of one shape may stand for each other."""
-    if isinstance(value, torch.Tensor):
-        return [value]
-    if isinstance(value, dict):
-        value = list(value.items())
-    if not isinstance(value, list | tuple | set):
-        return []
-    tensors = [tensor for item in value for tensor in _tensors_in(item, places)]
-    if isinstance(value, set):
-        tensors.sort(key=lambda tensor: (tensor.shape, places.get(id(tensor), -1)))
-    return tensors
-
-
-def _replaced(value: Any, replace: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """A dict stays the same object, and so keeps its class and its default."""
-    within = partial(_replaced, replace=replace)
-    if isinstance(value, torch.Tensor):
+def _replaced(value: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    """A copy of the containers, with each part of this `kind` replaced. A dict keeps its class and its default."""
+    within = partial(_replaced, kind=kind, replace=replace)
+    if isinstance(value, kind):
         return replace(value)
     if isinstance(value, dict):
-        items = list(map(within, value.items()))
-        value.clear()
-        value.update(items)
-    elif type(value) in (list, tuple, set):
+        replaced = copy(value)
+        replaced.clear()
+        replaced.update(map(within, value.items()))
+        return replaced
+    if type(value) in (list, tuple, set):
         return type(value)(map(within, value))
     return value

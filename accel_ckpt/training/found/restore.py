@@ -1,9 +1,10 @@
 """Puts a checkpoint's found state back. What this job has no place for gets a warning, since stock goes on too."""
 
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import partial, reduce
 from operator import and_
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
@@ -13,12 +14,12 @@ from accel_ckpt.training.backends.inventory import FOUND, Key
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.proof import own_rest, read_rest
 from accel_ckpt.training.config import Hyperparameters
-from accel_ckpt.training.found import attributes, libraries
+from accel_ckpt.training.found import entries, libraries
 from accel_ckpt.training.found import models as found_models
-from accel_ckpt.training.found.attributes import ATTRIBUTE, STATE_DICT, Entries
+from accel_ckpt.training.found.entries import ATTRIBUTE, LEFT_OUT, STATE_DICT, Entries
 from accel_ckpt.training.found.optimizers import LooseOptimizer
 from accel_ckpt.training.found.search import NO_OWNER, Search
-from accel_ckpt.training.found.walk import Known, Owner, is_a
+from accel_ckpt.training.found.walk import Known, Owner, Path, is_a
 from accel_ckpt.training.load.compare import plan_load
 from accel_ckpt.training.load.course import Course
 from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
@@ -27,9 +28,22 @@ from accel_ckpt.training.log import logger
 from accel_ckpt.training.state.references import keeping_references
 from accel_ckpt.training.state.values import of_value
 
+_BEGINS_OTHERWISE = "This job begins with another value than the one that saved it did, and keeps its own."
+
+
+class _Outcome(NamedTuple):
+    """One rank's."""
+
+    restored: list[str]
+    faults: dict[str, str]
+    """The reason for each name that could not be restored."""
+    left: dict[str, str]
+    """The same for what was left as it is on purpose, and may be no training state."""
+
 
 class Restoration:
-    def __init__(self, search: Search) -> None:
+    def __init__(self, search: Search, modules: Iterable[Owner], began_as: Callable[[Owner, Path], str]) -> None:
+        self._modules, self._began_as = modules, began_as
         self._search, self._frontend, self._cluster = search, search.frontend, search.frontend.cluster
         self.names: set[str] = set()
         """Of what it has changed, which later saves must therefore hold."""
@@ -63,39 +77,52 @@ class Restoration:
             self.names.add(places[name])
             restored += models
         if self._cluster.rank == 0:
-            _report(plan, [([model.name for model in restored], faults)])
+            _report(plan, [_Outcome([model.name for model in restored], faults, {})])
         return restored
 
     def _restore_entries(
         self, plan: LoadPlan, models: list[LiveModel], saved: Entries, keeps_scripts_rates: bool
-    ) -> tuple[list[str], dict[str, str]]:
-        """Returns what was restored, and the reason for each that was not."""
+    ) -> _Outcome:
         known = self._search.known(models)
-        owners = self._search.owners(known)
         if any(entry["owner"] == NO_OWNER for entry in saved.values()):
             self._search.census.take()
-        loose = self._search.loose_optimizers(list(self._search.census.optimizers), owners, models, known)
-        unowned = {name: each[0] for name, each in loose.items() if not each[1:]} | self._search.outside_states(models)
+        owners = self._owners(models, known)
+        leaves = {_name_of(owner, path): (owner, path) for owner in owners.values() for path in owner.leaves}
+        unfit, outcome = self._unfit(plan, saved), _Outcome([], {}, {})
+        for name, entry in saved.items():
+            owner = owners.get(entry["owner"])
+            if entry["kind"] == LEFT_OUT:
+                if owner and not entries.is_as_saved(entry, owner):
+                    outcome.left[name] = entry["reason"]
+            elif owner is None or (entry["kind"] != ATTRIBUTE and name not in leaves):
+                outcome.faults[name] = "This job has no such object yet. Make it before the load."
+            elif name in unfit:
+                outcome.faults[name] = unfit[name]
+            elif "began_as" in entry and entry["began_as"] != self._began_as(owner, entries.path_of(entry)):
+                if not entries.is_as_saved(entry, owner):
+                    outcome.left[name] = _BEGINS_OTHERWISE
+            else:
+                self.names.add(name)
+                try:
+                    if entry["kind"] == ATTRIBUTE:
+                        entries.restore_attribute(entry, owner, self._frontend.runtime.device)
+                    else:
+                        self._restore_leaf(entry, *leaves[name], known, keeps_scripts_rates)
+                    outcome.restored.append(name)
+                except Exception as error:  # The object's own code may raise anything, and stock would go on.
+                    outcome.faults[name] = f"{type(error).__name__}: {error}"
+        return outcome
+
+    def _owners(self, models: list[LiveModel], known: Known) -> dict[str, Owner]:
+        """By name, all to which an entry may belong."""
+        search = self._search
+        owners = search.owners(known)
+        loose = search.loose_optimizers(list(search.census.optimizers), owners, models, known)
+        unowned: dict[str, Any] = {name: each[0] for name, each in loose.items() if len(each) == 1}
+        unowned |= search.outside_states(models) | search.gradients(models, owners, loose)
         owners.append(Owner(NO_OWNER, {}, leaves={(name,): leaf for name, leaf in unowned.items()}))
         owners += [owner for owner, _ in libraries.inside_models(models)]
-        by_owner = {owner.name: owner for owner in owners}
-        leaves = {_name_of(owner, path): (owner, path) for owner in owners for path in owner.leaves}
-        faults = self._unfit(plan, saved)
-        for name, entry in saved.items():
-            is_there = entry["owner"] in by_owner if entry["kind"] == ATTRIBUTE else name in leaves
-            if not is_there:
-                faults[name] = "This job has no such object yet. Make it before the load."
-            if name in faults:
-                continue
-            try:
-                if entry["kind"] == ATTRIBUTE:
-                    attributes.restore_attribute(entry, by_owner[entry["owner"]], self._frontend.runtime.device)
-                else:
-                    self._restore_leaf(entry, *leaves[name], known, keeps_scripts_rates)
-            except Exception as error:  # The object's own code may raise anything, and stock would go on without it.
-                faults[name] = f"{type(error).__name__}: {error}"
-            self.names.add(name)
-        return [name for name in saved if name not in faults], faults
+        return {owner.name: owner for owner in (*self._modules, *owners)}
 
     def _unfit(self, plan: LoadPlan, saved: Entries) -> dict[str, str]:
         """What was cut for other ranks or batches."""
@@ -113,7 +140,7 @@ class Restoration:
     def _restore_leaf(self, entry: dict[str, Any], owner: Owner, path: Any, known: Known, keeps_rates: bool) -> None:
         leaf, device = owner.leaves[path], self._frontend.runtime.device
         if entry["kind"] != STATE_DICT:
-            attributes.restore_leaf(entry, owner, path, device)
+            entries.restore_leaf(entry, owner, path, device)
             return
         optimizers, schedulers = ([leaf.optimizer], leaf.schedulers) if is_a(leaf, LooseOptimizer) else ([], [])
         course, expected = Course([], optimizers, schedulers), of_value(entry["value"])
@@ -142,15 +169,23 @@ def _name_of(owner: Owner, path: Any) -> str:
     return str(path[0]) if owner.name == NO_OWNER else owner.name_of(path)
 
 
-def _report(plan: LoadPlan, reports: list[tuple[list[str], dict[str, str]]]) -> None:
-    restored = dict.fromkeys(name for names, _ in reports for name in names)
+def _report(plan: LoadPlan, outcomes: list[_Outcome]) -> None:
+    folder = plan.checkpoint.folder
+    restored = dict.fromkeys(name for outcome in outcomes for name in outcome.restored)
     if restored:
         logger.info(f"Also restored {first_few(restored)}.")
-    by_reason: dict[str, dict[str, None]] = {}
-    for _, faults in reports:
-        for name, reason in faults.items():
-            by_reason.setdefault(reason, {})[name] = None
-    for reason, names in by_reason.items():
+    for reason, names in _by_reason(outcome.faults for outcome in outcomes).items():
+        logger.warning(f"The resume is not exact: {first_few(names)} of {folder} was not restored. {reason}")
+    for reason, names in _by_reason(outcome.left for outcome in outcomes).items():
         logger.warning(
-            f"The resume is not exact: {first_few(names)} of {plan.checkpoint.folder} was not restored. {reason}"
+            f"The resume may not be exact: {first_few(names)} had changed during training, and was not restored from "
+            f"{folder}. {reason} If training needs it, save it by a state_dict, or a module's get_extra_state."
         )
+
+
+def _by_reason(reasons_of_ranks: Iterable[dict[str, str]]) -> dict[str, dict[str, None]]:
+    names: dict[str, dict[str, None]] = {}
+    for reasons in reasons_of_ranks:
+        for name, reason in reasons.items():
+            names.setdefault(reason, {})[name] = None
+    return names

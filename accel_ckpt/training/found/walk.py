@@ -1,27 +1,31 @@
 """Lists what a Trainer, its callbacks and their helper objects hold. It calls none of their code."""
 
+import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, field
+from enum import Enum
 from functools import cached_property
-from types import FunctionType, MethodType, ModuleType
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
 from accel_ckpt.training.backends.wrappers import unwrap
+from accel_ckpt.training.found.slots import attributes_of
 from accel_ckpt.training.frontends.base import Root
 from accel_ckpt.training.state import rng
 
 Path = tuple[str | int, ...]
 """An attribute's name, and the keys and indices that lead into its value."""
 SCALARS = (bool, int, float, str, type(None))
-SEQUENCES = (list, tuple, deque)
 _OWNER_DEPTH, CONTAINER_DEPTH = 2, 4
 MOST_ITEMS = 20_000
 """An attribute with more is a data set or a log."""
 _OF_A_MODULE = ("_parameters", "_buffers", "_modules")
+_OF_THE_PROCESS = (sys.stdlib_module_names - {"types", "argparse"}) | {"accel_ckpt"}
+"""Packages whose objects hold no training state, such as threads, queues and loggers. Namespaces may."""
 
 
 @dataclass
@@ -30,11 +34,15 @@ class Owner:
 
     name: str
     """Empty for the Trainer."""
-    attributes: dict[str, Any]
-    """The object's own `__dict__`."""
+    attributes: MutableMapping[str, Any]
+    """Writing to it changes the object."""
     ignored: frozenset[str] = frozenset()
     leaves: dict[Path, Any] = field(default_factory=dict)
     """Its tensors, arrays, generators, models, optimizers, and objects with a state dict."""
+    holders: tuple[object, ...] = ()
+    """The objects that lead to it from the Trainer or a callback. The last is the object itself."""
+    helpers: set[str] = field(default_factory=set)
+    """The attributes that lead to further owners."""
 
     def name_of(self, path: Path) -> str:
         return ".".join(str(part) for part in (self.name, *path) if part != "" and part not in _OF_A_MODULE)
@@ -46,6 +54,11 @@ class Owner:
 def is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
     """`isinstance` would ask a proxy for its `__class__`."""
     return issubclass(type(value), kinds)
+
+
+def is_sequence(value: object) -> bool:
+    is_a_named_tuple = is_a(value, tuple) and hasattr(type(value), "_make")
+    return is_a_named_tuple or type(value) in (list, tuple, deque)
 
 
 def is_stateful(value: object) -> bool:
@@ -102,7 +115,9 @@ def owners_within(roots: list[Root], known: Known) -> list[Owner]:
     seen = {id(root.holder) for root in roots}
     seen |= {id(value) for root in roots for name, value in vars(root.holder).items() if name in root.ignored}
     owners = []
-    waiting = deque((Owner(root.name, vars(root.holder), root.ignored), 0) for root in roots)
+    waiting = deque[tuple[Owner, int]]()
+    for root in roots:
+        waiting.append((Owner(root.name, attributes_of(root.holder), root.ignored, holders=(root.holder,)), 0))
     while waiting:
         owner, depth = waiting.popleft()
         owners.append(owner)
@@ -130,7 +145,9 @@ def _sort(owner: Owner, known: Known, seen: set[int]) -> list[Owner]:
             if is_leaf:
                 owner.leaves[path] = value
             elif _is_helper(value):
-                helpers.append(Owner(owner.name_of(path), vars(value)))
+                owner.helpers.add(attribute)
+                ignored = frozenset({"training"} if is_a(value, torch.nn.Module) else ())
+                helpers.append(Owner(owner.name_of(path), attributes_of(value), ignored, {}, (*owner.holders, value)))
     return helpers
 
 
@@ -148,9 +165,9 @@ def _flattened(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
         for key, item in list(dict.items(value)):
             if type(key) in (str, int):
                 yield from _flattened((*path, key), item)
-    elif len(path) <= CONTAINER_DEPTH and type(value) in SEQUENCES:
-        if value and type(value[0]) in SCALARS and type(value[-1]) in SCALARS:
-            return
+    elif len(path) <= CONTAINER_DEPTH and is_sequence(value):
+        if value and not is_a(value, tuple) and type(value[0]) in SCALARS and type(value[-1]) in SCALARS:
+            return  # A list of figures.
         for index, item in enumerate(list(value)):
             yield from _flattened((*path, index), item)
     else:
@@ -162,9 +179,10 @@ def _is_helper(value: object) -> bool:
     kind = type(value)
     if is_a(value, torch.nn.Module):
         return True
-    if is_a(value, (type, ModuleType, FunctionType, MethodType)) or kind.__module__.startswith("accel_ckpt."):
+    if is_a(value, (type, ModuleType, Enum)) or kind.__module__.partition(".")[0] in _OF_THE_PROCESS:
         return False
-    return bool(kind.__dictoffset__) and not (hasattr(kind, "__iter__") or hasattr(kind, "__getitem__"))
+    has_attributes = bool(kind.__dictoffset__) or hasattr(kind, "__slots__")
+    return has_attributes and not (hasattr(kind, "__iter__") or hasattr(kind, "__getitem__"))
 
 
 def put(container: Any, path: Path, value: Any) -> Any:
@@ -173,7 +191,8 @@ def put(container: Any, path: Path, value: Any) -> Any:
         return value
     item = put(container[path[0]] if path[1:] else None, path[1:], value)
     if isinstance(container, tuple):
-        index = int(path[0])
-        return (*container[:index], item, *container[index + 1 :])
+        items = list(container)
+        items[int(path[0])] = item
+        return tuple.__new__(type(container), items)
     container[path[0]] = item
     return container

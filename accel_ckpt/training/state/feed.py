@@ -1,13 +1,15 @@
 """A loader's batches below Accelerate, with the record that lets a resume go straight to a place in an epoch.
 
 Workers take turns, so a place to go on from is a mark between two rounds. A dataset's state may be incomplete. So a
-stream goes on from a mark some batches back, and that counts only if those batches come again as they were.
+stream goes on from a mark some batches back, and that counts only if those batches come again as they were,
+and the numbers that reading changes in the dataset's attributes do too.
 """
 
+import copy
 import math
 import pickle
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import chain, cycle, islice
 from typing import Any
 
@@ -16,6 +18,7 @@ from accelerate.utils import broadcast_object_list
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter, _SingleProcessDataLoaderIter
 
 from accel_ckpt.hooks.attributes import patched
+from accel_ckpt.training.cluster.ranks import own_rank
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import rng
 from accel_ckpt.training.state.fetching import Fetcher, Start, WorkerSetup, digest
@@ -41,13 +44,13 @@ class Trail:
     """The generators and the dataset's state in each worker that had not ended."""
     recent: dict[int, tuple[int, bytes | None]] = field(default_factory=dict)
     """A stream's last batches: a digest, and the rank's generators before it if it drew from them."""
+    counts: dict[int, dict[str, int]] = field(default_factory=dict)
+    """After each of those batches: the numbers in the dataset's attributes that have changed since its first."""
     head: list[bytes] = field(default_factory=list)
     """The first batches, from which a dispatcher pads the last."""
 
     def copy(self) -> "Trail":
-        return replace(
-            self, latest=dict(self.latest), marks=dict(self.marks), recent=dict(self.recent), head=list(self.head)
-        )
+        return Trail(**{name: copy.copy(value) for name, value in vars(self).items()})
 
     def next_epoch(self) -> "Trail | None":
         if not self.is_persistent:
@@ -70,6 +73,9 @@ class Feed:
         self._wanted, self._has_head = 0, False
         self._fetcher: Fetcher | None = None
         self._under_way: Iterator[Any] | None = None
+        self._counts: dict[str, int] = {}
+        """All the numbers in the dataset's attributes, after the last batch."""
+        self._saved_counts, self._is_read_anew = dict(trail.counts), False
 
     def close(self) -> None:
         if self._fetcher:
@@ -120,12 +126,18 @@ class Feed:
             starts, recorded = self._starts, dict(trail.recent)
             self._start_at(max(marks))
             if (cause := self._replay(count, recorded)) is None:
+                if own_rank() == 0:
+                    logger.info(
+                        f"The stream goes on from its state_dict(), after which {count - self.first} batches came "
+                        "again as they were. That does not prove that the state lacks nothing that shows only later."
+                    )
                 return True
             logger.info(f"The dataset's state_dict() is not used, since {cause}.")
             self._starts, self.first, self._under_way, self._base._iterator = starts, 0, None, None
             if self._fetcher:
                 self._fetcher.undo()
-        trail.marks, trail.recent, trail.latest = {}, {}, dict(trail.first)
+        trail.marks, trail.recent, trail.counts, trail.latest = {}, {}, {}, dict(trail.first)
+        self._is_read_anew = True
         return False
 
     def _start_at(self, mark: int) -> None:
@@ -147,8 +159,16 @@ class Feed:
                 found = digest(next(self._under_way, None))
                 if count in recorded and found != recorded[count][0]:
                     return "the batches that follow it are not those that the run had"
+                if difference := self._difference_in_counts(count):
+                    return f"it does not give back {difference}"
         except Exception as error:
             return f"going on from it raised {error!r}"
+        return None
+
+    def _difference_in_counts(self, count: int) -> str | None:
+        for name, saved in self._saved_counts.get(count, {}).items():
+            if self._counts.get(name) != saved:
+                return f"{name}, which was {saved} and is {self._counts.get(name)} at the same batch"
         return None
 
     def _open(self) -> Iterator[Any]:
@@ -190,6 +210,7 @@ class Feed:
     def _watched(self, source: Any) -> Iterator[Any]:
         loader, trail, count = self._loader, self._trail, self.first
         this_round: dict[int, tuple[bytes, bytes | None]] = {}
+        first_counts: dict[int, dict[str, int]] = {}
         if loader.is_indexed and self._is_watched:
             trail.marks.setdefault(count, {worker: (generators, None) for worker, generators in trail.latest.items()})
         while True:
@@ -201,15 +222,25 @@ class Feed:
             if count == len(trail.head) < loader.padding_batches:
                 trail.head.append(pickle.dumps(batch))
             if self._is_watched:
-                worker, generators, state = source.report
+                worker, generators, state, self._counts = source.report
                 if worker in this_round:
                     self._mark(count, this_round)
                     this_round = {}
                 this_round[worker], trail.latest[worker] = (generators, state), generators
                 if self._interval:
                     trail.recent[count] = digest(batch), None if before == generators else before
+                    self._note_counts(count, first_counts.setdefault(worker, self._counts))
             count += 1
             yield batch
+
+    def _note_counts(self, count: int, first: dict[str, int]) -> None:
+        self._trail.counts[count] = dict(self._counts.items() - first.items())
+        if self._is_read_anew and (difference := self._difference_in_counts(count)):
+            logger.warning(
+                f"The resume may not be exact: reading the epoch again does not give back {difference}. "
+                "If the samples depend on it, add it to the dataset's state_dict()."
+            )
+            self._is_read_anew = False
 
     def _generators_before(self, count: int) -> bytes | None:
         """Without workers, the training between two batches has drawn from the same generators."""
@@ -229,13 +260,14 @@ class Feed:
         oldest = max((mark for mark in trail.marks if mark <= needed), default=0)
         trail.marks = {mark: workers for mark, workers in trail.marks.items() if mark >= oldest}
         trail.recent = {number: entry for number, entry in trail.recent.items() if number >= oldest}
+        trail.counts = {number: entry for number, entry in trail.counts.items() if number >= oldest}
 
 
 class _Reporting:
     """Keeps what our fetcher sends with a batch from whoever loops over the loader."""
 
     def _next_data(self) -> Any:
-        batch, *self.report = super()._next_data()  # type: ignore[misc]
+        batch, self.report = super()._next_data()  # type: ignore[misc]
         return batch
 
 

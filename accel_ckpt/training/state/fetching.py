@@ -1,16 +1,16 @@
 """The part of a loader's position that lies where its batches are made: in each worker, or else in the rank."""
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import xxhash
-from torch.utils.data import _DatasetKind, get_worker_info
+from torch.utils.data import Dataset, _DatasetKind, get_worker_info
 
 from accel_ckpt.hooks.attributes import patched
 from accel_ckpt.training.log import logger
@@ -20,6 +20,8 @@ from accel_ckpt.training.state.loaders import Generators, is_shard, unsharded
 from accel_ckpt.training.state.values import of_value
 
 _DIGESTED_ELEMENTS = 4096
+_MOST_DATASETS = 10_000
+"""A container with more items holds the data itself."""
 
 
 @dataclass
@@ -31,26 +33,39 @@ class Start:
     has_ended: bool = False
 
 
+class Report(NamedTuple):
+    """What comes with each batch, as it was after that batch."""
+
+    worker: int
+    generators: bytes
+    state: bytes | None
+    """The dataset's, at intervals."""
+    counts: dict[str, int]
+    """The whole numbers in the attributes of a dataset that has a state."""
+
+
 class Fetcher:
-    """Stands in for torch's. With each batch come the generators after it, and at intervals the dataset's state."""
+    """Stands in for torch's, and sends a `Report` with each batch."""
 
     def __init__(self, stock: Any, generators: Generators, start: Start, interval: int, is_reused: bool) -> None:
         """An `interval` of 0 asks for no state. A dataset that `is_reused` will be read again in the next epoch."""
         self._stock, self._generators, self._start = stock, generators, start
         self._interval, self._is_reused = interval, is_reused
         self._dataset = unsharded(stock.dataset)
+        self._parts = _datasets_in(self._dataset) if interval else []
         self._count = 0
         self._unloaded: _Unloaded | None = None
         self._keeps_start = False
 
-    def fetch(self, indices: Any) -> tuple[Any, int, bytes, bytes | None]:
+    def fetch(self, indices: Any) -> tuple[Any, Report]:
         if not self._count:
             self._go_to_start(indices)
         batch = self._stock.fetch(indices)
         self._count += 1
         state = self._state() if self._interval and self._count % self._interval == 0 else None
         worker = get_worker_info()
-        return batch, worker.id if worker else 0, rng.packed(self._generators.capture()), state
+        counts = _counts_in(self._parts)
+        return batch, Report(worker.id if worker else 0, rng.packed(self._generators.capture()), state, counts)
 
     def end_epoch(self) -> None:
         if self._keeps_start:
@@ -117,27 +132,42 @@ def _one_after_another(first: list[Any], dataset: Any) -> Iterator[Any]:
     yield from dataset
 
 
+def _datasets_in(dataset: Any) -> list[Any]:
+    """Itself, and the datasets and the objects with a state that it holds, each once."""
+    found, seen = [dataset], {id(dataset)}
+    for holder in found:
+        for value in getattr(holder, "__dict__", {}).values():
+            for part in _first_items(value):
+                if id(part) not in seen and (isinstance(part, Dataset) or hasattr(type(part), "load_state_dict")):
+                    found.append(part)
+                    seen.add(id(part))
+    return [each for each in found if hasattr(each, "__dict__")]
+
+
+def _first_items(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict | list | tuple):
+        return islice(value.values() if isinstance(value, dict) else value, _MOST_DATASETS)
+    return [value]
+
+
+def _counts_in(parts: list[Any]) -> dict[str, int]:
+    counts: dict[str, int] = {}
+    for number, part in enumerate(parts):
+        place = f"{type(part).__name__}{f' {number}' if number else ''}"
+        counts |= {f"{place}.{name}": value for name, value in vars(part).items() if type(value) is int}
+    return counts
+
+
 class _Unloaded:
     """A dataset's state, and its attributes too: a state need not say where the next pass begins."""
 
     def __init__(self, dataset: Any) -> None:
         self._dataset, self._state = dataset, pickle.dumps(dataset.state_dict())
-        self._attributes: dict[int, tuple[Any, dict[str, Any]]] = {}
-        self._note(dataset)
-
-    def _note(self, value: Any) -> None:
-        if isinstance(value, list | tuple | dict):
-            for part in value.values() if isinstance(value, dict) else value:
-                if hasattr(part, "load_state_dict"):
-                    self._note(part)
-        elif hasattr(value, "load_state_dict") and hasattr(value, "__dict__") and id(value) not in self._attributes:
-            self._attributes[id(value)] = value, dict(vars(value))
-            for part in vars(value).values():
-                self._note(part)
+        self._attributes = [(part, dict(vars(part))) for part in _datasets_in(dataset)]
 
     def restore(self) -> None:
         self._dataset.load_state_dict(pickle.loads(self._state))
-        for owner, attributes in self._attributes.values():
+        for owner, attributes in self._attributes:
             vars(owner).update(attributes)
 
 

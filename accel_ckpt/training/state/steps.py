@@ -1,7 +1,8 @@
 """Counts optimizer steps: by hooks, and by the optimizer's own count for steps that ran none, as in a CUDA graph."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, ref
 
 import torch
 
@@ -24,6 +25,9 @@ _seen: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
 _counts: WeakKeyDictionary[torch.optim.Optimizer, _Count] = WeakKeyDictionary()
 _loaded: WeakKeyDictionary[torch.optim.Optimizer, int] = WeakKeyDictionary()
 
+_used: WeakKeyDictionary[torch.optim.Optimizer, tuple[ref[torch.Tensor], int]] = WeakKeyDictionary()
+"""One of the gradients that each optimizer's last step has used, and how often that had been written to."""
+
 
 def _begin(optimizer: torch.optim.Optimizer) -> None:
     _is_stepping[optimizer] = True
@@ -33,6 +37,21 @@ def _end(optimizer: torch.optim.Optimizer) -> None:
     """A subclass that calls `super().step()` runs the hooks twice."""
     _seen[optimizer] = _seen.get(optimizer, 0) + _is_stepping.get(optimizer, False)
     _is_stepping[optimizer] = False
+    gradient = next(_gradients_of(optimizer), None)
+    if gradient is not None:
+        _used[optimizer] = ref(gradient), gradient._version
+
+
+def _gradients_of(optimizer: torch.optim.Optimizer) -> Iterator[torch.Tensor]:
+    return (p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
+
+
+def still_has_used_gradients(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether they have not been both cleared and filled again since its last step. In place, that takes two writes."""
+    if optimizer not in _used:
+        return False
+    used, writes = _used[optimizer]
+    return any(each is used() and each._version < writes + 2 for each in _gradients_of(optimizer))
 
 
 def counting() -> Hook:

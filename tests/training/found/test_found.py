@@ -137,7 +137,8 @@ def test_logs_and_what_belongs_to_the_process_are_left_alone(tmp_path):
     _, log, _ = alone(Untidy, tmp_path, more=[SetsUpLate, StopsAfterFour])
     assert log.count("The state of broken cannot be saved") == log.count("SetsUpLate.mean is not saved") == 1
     rest = torch.load(tmp_path / "checkpoint-3/run_state/rest.pt", weights_only=False)
-    assert sorted(name for *_, name in rest) == ["alias", "first_tag", "total"]
+    saved = [name for (*_, name), entry in rest.items() if entry["kind"] != "left out"]
+    assert sorted(saved) == ["alias", "first_tag", "total"]
     _, log, report = alone(Untidy, tmp_path / "next", tmp_path / "checkpoint-3", more=[SetsUpLate, StopsAfterFour])
     assert report == (3, [3, 4, 5], 6, True) and "not exact" not in log
 
@@ -233,19 +234,6 @@ def test_what_an_optimizer_keeps_outside_its_state_comes_back(tmp_path, kind, is
     [(unbroken, _)] = run_ranks(twins_under, 1, kind, tmp_path / "step", is_prepared, False)
     [(resumed, log)] = run_ranks(twins_under, 1, kind, tmp_path / "step", is_prepared, True)
     assert resumed == unbroken and unbroken[0] != unbroken[1] and "WARNING" not in log
-
-
-class WithMomentaInItsGroups(transformers.Trainer):
-    def create_optimizer(self, model=None):
-        self.optimizer = self.optimizer or hidden_state.KeepsAllInItsGroups((model or self.model).parameters(), 0.02)
-        return self.optimizer
-
-
-def test_momenta_that_fsdp_does_not_give_back_are_named(tmp_path):
-    run_ranks(train, 2, WithMomentaInItsGroups, tmp_path, backend="fsdp1")
-    given = (WithMomentaInItsGroups, tmp_path / "next", tmp_path / "checkpoint-3", "fsdp1")
-    losses, log, _ = run_ranks(train, 2, *given)[0]
-    assert len(losses) == 3 and "not exact: KeepsAllInItsGroups's state in its groups" in log
 
 
 class Holder:

@@ -73,6 +73,16 @@ class ForgetsItsBuffer(KeepsItsStart):
             yield from reversed(buffer)
 
 
+class ForgetsItsCount(KeepsItsStart):
+    """What its state lacks shows only in the last samples of a pass."""
+
+    def __iter__(self):
+        self.count = 0
+        for row in super().__iter__():
+            self.count += 1
+            yield {"n": -1} if self.count > COUNT - 6 else row
+
+
 class CannotSay(Rewinding):
     def state_dict(self):
         raise NotImplementedError
@@ -148,6 +158,7 @@ DATASETS = {
     "rewinding": Rewinding,
     "keeps its start": KeepsItsStart,
     "forgets its buffer": ForgetsItsBuffer,
+    "forgets its count": ForgetsItsCount,
     "cannot say": CannotSay,
     "augmented": Augmented,
     "transformed": lambda: data.Subset(data.ConcatDataset([Transformed(0), Transformed(2)]), range(120)),
@@ -157,7 +168,7 @@ DATASETS = {
     "packed": packed,
     "interleaved": interleaved,
 }
-READ_ANEW = ("forgets its buffer", "cannot say")
+READ_ANEW = ("forgets its buffer", "forgets its count", "cannot say")
 
 
 def build(name, seed, workers=0, persistent=False, prepared=True, in_objects=False, **configuration):
@@ -202,6 +213,7 @@ CASES = {
     "own": ("rewinding", {}),
     "own, unprepared": ("keeps its start", {"prepared": False}),
     "incomplete": ("forgets its buffer", {}),
+    "incomplete, showing late": ("forgets its count", {}),
     "own, in objects": ("keeps its start", {"in_objects": True, "prepared": False}),
     "incomplete, in objects": ("forgets its buffer", {"in_objects": True, "prepared": False}),
     "shuffled, workers": ("shuffled table", WORKERS),

@@ -6,7 +6,6 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
-from types import CodeType
 from typing import Any
 
 import transformers
@@ -15,6 +14,7 @@ from transformers import trainer as trainer_module
 from accel_ckpt import versions
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.hooks.attributes import intercepted, is_set_by_others, patched
+from accel_ckpt.training.code_names import names_in
 
 _METHODS = {
     "_save_checkpoint": ["model", "trial"],
@@ -66,7 +66,7 @@ def class_that_does(kind: type, method: str) -> type:
     """The first whose method does the work itself. Those before it pass the call on, and so run around our hook."""
     for owner in kind.__mro__:
         if method in vars(owner) and (method != "train" or takes_a_checkpoint(owner)):
-            names = _names_in(getattr(inspect.unwrap(getattr(owner, method)), "__code__", None))
+            names = names_in(getattr(owner, method))
             ways_up = {"super", *(base.__name__ for base in owner.__mro__[1:])}
             if owner is transformers.Trainer or method not in names or ways_up.isdisjoint(names):
                 return owner
@@ -98,10 +98,6 @@ def save_unnoticed(trainer: Any) -> None:
         patched(trainer.state, stateful_callbacks=copy.deepcopy(trainer.state.stateful_callbacks)),
     ):
         transformers.Trainer._save_checkpoint(trainer, trainer.model_wrapped, None)
-
-
-def _names_in(code: Any) -> set[str]:
-    return set(code.co_names).union(*map(_names_in, code.co_consts)) if isinstance(code, CodeType) else set()
 
 
 @cache

@@ -1,0 +1,156 @@
+"""What a model's modules keep outside their state dicts: plain attributes and non-persistent buffers.
+
+A model has thousands of modules, so a save compares only an outline of each attribute with the one at the start. It
+takes what is small, such as a counter or a temperature. What is large is most often a cache, and is only named.
+"""
+
+import weakref
+from collections.abc import Iterator
+from enum import Enum
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from accel_ckpt.training.found import numbers, values
+from accel_ckpt.training.found.entries import ATTRIBUTE, Entries
+from accel_ckpt.training.found.libraries import ADDED_TO_MODULES
+from accel_ckpt.training.found.walk import SCALARS, Known, Owner, Path, is_a, is_sequence
+from accel_ckpt.training.state.digests import is_plain
+from accel_ckpt.view import clean_names
+
+_TORCHS_OWN = frozenset(vars(torch.nn.Module()))
+_MOST_ELEMENTS, _MOST_ITEMS, _DEPTH = 1024, 64, 2
+_TOO_LARGE = "A module's plain attributes are saved only if they are small."
+
+
+class _Start(NamedTuple):
+    module: weakref.ref[torch.nn.Module]
+    outlines: dict[Path, object]
+
+
+class ModuleAttributes:
+    def __init__(self) -> None:
+        self._starts: dict[str, _Start] = {}
+
+    def note_start(self, models: dict[str, torch.nn.Module], again: bool) -> None:
+        """Without `again`, a module that has been noted keeps its start."""
+        for model_name, model in models.items():
+            modules = dict(model.named_modules())
+            # A wrapper has the same clean name as the module in it, which comes later and so takes its place.
+            for place, module in {clean: modules[name] for name, clean in clean_names(modules).items()}.items():
+                name = f"{model_name}.{place}".removesuffix(".")
+                if type(module).get_extra_state is not torch.nn.Module.get_extra_state:  # It names its own state.
+                    continue
+                if again or name not in self._starts or self._starts[name].module() is not module:
+                    outlines = {path: _outline(value, _DEPTH) for path, value in _attributes_of(module)}
+                    self._starts[name] = _Start(weakref.ref(module), outlines)
+
+    def owners(self) -> Iterator[Owner]:
+        for name, start in self._starts.items():
+            module = start.module()
+            if module is not None:
+                yield Owner(name, vars(module), holders=(module,))
+
+    def began_as(self, owner: Owner, path: Path) -> str | None:
+        """None for an owner that is none of these modules."""
+        start = self._starts.get(owner.name)
+        return repr(start.outlines.get(path)) if start else None
+
+    def entries(self) -> Entries:
+        entries = Entries()
+        for name, (reference, outlines) in self._starts.items():
+            module = reference()
+            if module is None:
+                continue
+            changed = {}
+            for path, value in _attributes_of(module):
+                if value is not outlines.get(path) and _has_changed(value, outlines.get(path)):
+                    changed[path] = value
+            if changed:
+                entries |= _entries_of(Owner(name, vars(module), holders=(module,)), changed, outlines)
+        return entries
+
+
+def _entries_of(owner: Owner, changed: dict[Path, Any], outlines: dict[Path, object]) -> Entries:
+    changes, obstacle = [], None
+    for path, value in changed.items():
+        if not (is_a(value, Enum) or values.is_data(value, Known([], []))):
+            obstacle = numbers.goes_with(owner.name_of(path))
+            continue
+        if not _is_small(value, _DEPTH):
+            obstacle = _TOO_LARGE
+        changes.append(numbers.Change(path, value, repr(outlines.get(path)), outlines.get(path) is None))
+    entries = numbers.entries_of(owner, changes, obstacle)
+    for path, value in changed.items():
+        was, entry = outlines.get(path), entries.get(owner.name_of(path))
+        if entry and entry["kind"] == ATTRIBUTE and isinstance(was, _Sample):
+            entry["is_in_place"] = was.tensor() is value
+    return {name: entry | {"owner": owner.name} for name, entry in entries.items()}
+
+
+def _attributes_of(module: torch.nn.Module) -> Iterator[tuple[Path, Any]]:
+    attributes = vars(module)
+    for name in attributes.keys() - _TORCHS_OWN:
+        if not name.startswith(ADDED_TO_MODULES):
+            yield (name,), attributes[name]
+    for name in attributes.get("_non_persistent_buffers_set", ()):
+        yield ("_buffers", name), attributes["_buffers"][name]
+
+
+def _has_changed(value: Any, was: object) -> bool:
+    if was is None and type(value) is bool:  # Libraries mark the modules that they have hooked.
+        return False
+    if is_a(value, torch.Tensor) and _is_derived(value):
+        return False
+    return _outline(value, _DEPTH) != was
+
+
+def _is_derived(tensor: torch.Tensor) -> bool:
+    """A weight, FSDP's view of one, or a result that the next forward pass makes again."""
+    return tensor.requires_grad or not is_plain(tensor) or is_a(tensor._base, torch.nn.Parameter)
+
+
+def _outline(value: Any, depth: int) -> object:
+    """It holds no reference, since the script must be able to free its model."""
+    if type(value) in SCALARS or is_a(value, Enum):
+        return value
+    if is_a(value, torch.Tensor):
+        return "derived" if _is_derived(value) else _Sample(value)
+    if is_a(value, dict) or is_sequence(value):
+        if not depth or len(value) > _MOST_ITEMS:
+            return len(value)
+        return [_outline(item, depth - 1) for item in _items_of(value)]
+    return value.item() if is_a(value, np.number) else type(value).__name__
+
+
+def _is_small(value: Any, depth: int) -> bool:
+    if is_a(value, dict) or is_sequence(value):
+        return depth > 0 and len(value) <= _MOST_ITEMS and all(_is_small(item, depth - 1) for item in _items_of(value))
+    if is_a(value, torch.Tensor):
+        return bool(value.numel() <= _MOST_ELEMENTS)
+    return not values.holds_tensors(value)
+
+
+def _items_of(container: Any) -> Any:
+    return dict.values(container) if is_a(container, dict) else container
+
+
+class _Sample:
+    """A small tensor's elements, or some of a large one's. One that has only been cast or moved is the same."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, self._shape = weakref.ref(tensor), tuple(tensor.shape)
+        self._elements = tensor.flatten()[:: tensor.numel() // (_MOST_ELEMENTS + 1) + 1].to("cpu", copy=True)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, _Sample) or other._shape != self._shape:
+            return False
+        own, others = self._elements, other._elements
+        if torch.equal(own.to(others.dtype), others):
+            return True
+        halves = (torch.bfloat16, torch.float16) if own.is_floating_point() else ()
+        return any(torch.equal(own.to(half).to(others.dtype), others) for half in halves)
+
+    def __repr__(self) -> str:
+        return f"{self._shape} {values.mark_of([self._elements])}"
