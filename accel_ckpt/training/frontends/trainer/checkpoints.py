@@ -4,38 +4,28 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from accel_ckpt.catalog.catalog import Catalog
-from accel_ckpt.catalog.entry import Entry
-from accel_ckpt.catalog.listing import read_entry
-from accel_ckpt.checkpoint.trainer_state import read_trainer_state
-from accel_ckpt.errors import DamageError, Kind
 from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.hooks import signals
 from accel_ckpt.hooks.attributes import patched
-from accel_ckpt.location import LocalPath
-from accel_ckpt.store.folder import RUN_STATE
 from accel_ckpt.store.remote.addresses import Address, local_path
-from accel_ckpt.store.run_folder import DAMAGED, SAVE_FILE, base_name
-from accel_ckpt.training import later_draws
+from accel_ckpt.store.run_folder import DAMAGED, SAVE_FILE
 from accel_ckpt.training.autosave.origin import TOKEN
 from accel_ckpt.training.checkpointer import Checkpointer
-from accel_ckpt.training.cluster.ranks import nothing
-from accel_ckpt.training.config import (
-    Config,
-)
-from accel_ckpt.training.frontends.trainer import internals
-from accel_ckpt.training.frontends.trainer.files import SavedElsewhere, TrainerFrontend, saved_step
+from accel_ckpt.training.config import Config
+from accel_ckpt.training.frontends.trainer import best, internals
+from accel_ckpt.training.frontends.trainer.frontend import TrainerFrontend
 from accel_ckpt.training.frontends.trainer.position import TrainerPosition
+from accel_ckpt.training.frontends.trainer.reading import saved_step
+from accel_ckpt.training.frontends.trainer.runs import TrainerRuns
+from accel_ckpt.training.frontends.trainer.writing import CheckpointWriting, SavedElsewhere
 from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
-from accel_ckpt.training.log import WarnOnce, logger
+from accel_ckpt.training.log import WarnOnce
 from accel_ckpt.training.preemption import TERMINATED_STATUS
-from accel_ckpt.training.resume import candidates, named_on_the_line
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save import gate
 from accel_ckpt.training.save.parts import SaveInfo
@@ -72,9 +62,7 @@ class TrainerCheckpoints:
         self._chosen: _Choice | None = None
         self._resumed: LoadPlan | None = None
         self._is_preempted, self._warn_once = False, WarnOnce()
-        self._runs: dict[Path, Run] = {}
-        self._own_run: Run | None = None
-        """The one that this call of `train` saves to."""
+        self._runs = TrainerRuns(self._core)
         self._is_save_due = self._is_last_step = False
         self._is_autosaving = False
         self._evaluation: tuple[int, dict[str, float]] = (-1, {})
@@ -95,7 +83,7 @@ class TrainerCheckpoints:
         if not state.global_step:
             self._core.note_untrained(self._frontend.models())
         self._is_preempted = self._is_save_due = self._is_last_step = False
-        self._follow_moved_best(args, state)
+        best.follow_a_move(args, state)
         self._core.warm()
         self._core.triggers.restart(state.global_step)
         self._core.shield(loader)
@@ -107,12 +95,6 @@ class TrainerCheckpoints:
         self._core.found.note_start()
         if plan:
             self._core.found.restore(plan, self.config.hyperparameters)
-
-    def _follow_moved_best(self, args: Any, state: Any) -> None:
-        """Trainer knows its best by path, and forgets it if the run's folder has been renamed."""
-        if state.best_global_step and not os.path.isdir(state.best_model_checkpoint or ""):
-            moved = os.path.join(args.output_dir, f"checkpoint-{state.best_global_step}")
-            state.best_model_checkpoint = moved if os.path.isdir(moved) else state.best_model_checkpoint
 
     def on_step_end(self, args: Any, state: Any, control: Any) -> None:
         self._is_last_step = state.global_step >= state.max_steps
@@ -139,13 +121,10 @@ class TrainerCheckpoints:
     def on_train_end(self, args: Any, state: Any) -> None:
         """With a limit of one, Trainer ends by deleting all but the best. A preempted run still needs its newest."""
         self._core.saver.wait()
-        if args.save_total_limit == 1 and state.best_model_checkpoint and not self.config.retention.keep_last:
-            best, is_preempted = (
-                local_path(state.best_model_checkpoint),
-                self._is_preempted or self._cluster.any("train", self._core.preemption.has_had_sigterm),
-            )
-            if not is_preempted and (run := self._own_run) and run is self._run_in(best.parent):
-                run.prune(run.nodes("train", self._cluster), partial(_all_but, best.name))
+        if args.save_total_limit != 1 or not state.best_model_checkpoint or self.config.retention.keep_last:
+            return
+        if not (self._is_preempted or self._cluster.any("train", self._core.preemption.has_had_sigterm)):
+            best.delete_the_others(self._runs, self._cluster, local_path(state.best_model_checkpoint))
 
     # Trainer's methods, each given the one that it stands in for.
 
@@ -172,58 +151,68 @@ class TrainerCheckpoints:
         run = self._run_in(self.trainer.args.output_dir)
         self._core.recorder.begin(run)
         if asked is True:
-            found, damaged = self._core.newest_intact(run, self._verify)
+            found, damaged = self._core.newest_intact(run, self._runs.verify)
             if found and self.config.mirror:
-                self._fetch_best(run, found)
+                best.fetch_from_mirror(run, self._cluster, found)
             return _Choice(found, damaged)
-        return _Choice(self._verify(local_path(self._core.selected(asked)).absolute()) if asked else None, None)
+        if not asked:
+            return _Choice(None, None)
+        return _Choice(self._runs.verify(local_path(self._core.selected(asked)).absolute()), None)
 
     def train(self, stock: Callable[..., Any], resume_from_checkpoint: Any = None, *rest: Any, **options: Any) -> Any:
+        is_trial = any(rest[:1]) or options.get("trial") is not None
         with ExitStack() as stack:
             stack.push(self._close)
-            stack.callback(setattr, self, "_position", None)
-            stack.callback(setattr, self, "_counting", None)
-            stack.callback(setattr, self, "_resumed", None)
+            for name in ("_position", "_counting", "_resumed"):
+                stack.callback(setattr, self, name, None)
             self._counting = steps.counting()
             self._core.found.note_as_built()
             choice, self._chosen = self._chosen, None
             if choice is None or choice.path != resume_from_checkpoint:
-                choice = self._choose(resume_from_checkpoint, any(rest[:1]) or options.get("trial") is not None)
-            trainer, (found, damaged) = self.trainer, choice
-            self._own_run = run = self._run_in(trainer.args.output_dir)
-            folder, world, step = (found.folder, found.world, saved_step(found)) if found else (None, 0, 0)
-            skip = found.skip_steps if found else 0
-            has_position = found is not None and RUN_STATE in found.names
-            topology = self._frontend.runtime.topology
-            draws = later_draws.read(found) if found else None
-            self._position = TrainerPosition(trainer, topology, folder, world, step, stack, skip, has_position, draws)
-            self._core.follow(self._position.tracker)
-            if found:
-                if not self._core.is_autosave(found.folder):
-                    self._position.look_for_an_end_in_on_save(self._cluster)
-                plan_weights = partial(self._core.plan, found, {"weights": True})
-                stack.enter_context(self._frontend.resuming(plan_weights, partial(self._resume, found, run, damaged)))
-            if found and found.has_lost(TRAINER_STATE):
-                stack.enter_context(internals.completing_state(trainer))
-            self._is_own_sigterm_due = stack.enter_context(internals.deferring_sigterm_save(trainer))
-            numbers = [signal.SIGUSR1, *([] if self._is_own_sigterm_due else [signal.SIGTERM])]
-            script_stops_itself = self._yields_sigterm and callable(signals.of_script(signal.SIGTERM))
-            self._core.preemption.watch(numbers, ends_job=not script_stops_itself)
-            stack.enter_context(internals.after(trainer.callback_handler, "on_train_begin", self._after_train_begin))
-            stack.enter_context(internals.without_closing_deletion(trainer))
-            stack.enter_context(internals.saving_also_if(trainer, lambda: self._is_save_due))
-            stack.enter_context(internals.with_each_loader(trainer, self._core.shield))
-            stack.enter_context(internals.after(trainer, "_save_checkpoint", self._exit_if_terminated))
-            stack.enter_context(internals.after(trainer.callback_handler, "on_save", gate.training_goes_on))
-            if self._core.autosaves and not (any(rest[:1]) or options.get("trial") is not None):
-                stack.enter_context(internals.after(trainer, "_maybe_log_save_evaluate", self._autosave_if_due))
-            stack.enter_context(internals.around_evaluations(trainer, self._before_evaluation, self._save_after_error))
+                choice = self._choose(resume_from_checkpoint, is_trial)
+            self._hook_the_start(stack, choice)
+            self._watch_signals(stack)
+            self._hook_the_loop(stack, is_trial)
             output = stock(choice.path, *rest, **options)
             if self._core.is_terminated():
                 self._core.exit_if_terminated()
             self._core.saver.finish(self._cluster)
             self._core.remove_autosaves()
             return output
+
+    def _hook_the_start(self, stack: ExitStack, choice: _Choice) -> None:
+        trainer, (found, damaged) = self.trainer, choice
+        self._runs.own = run = self._run_in(trainer.args.output_dir)
+        self._position = TrainerPosition(trainer, self._frontend.runtime.topology, stack, found)
+        self._core.follow(self._position.tracker)
+        if found is None:
+            return
+        if not self._core.is_autosave(found.folder):
+            self._position.look_for_an_end_in_on_save(self._cluster)
+        plan_weights = partial(self._core.plan, found, {"weights": True})
+        stack.enter_context(self._frontend.reading.resuming(plan_weights, partial(self._resume, found, run, damaged)))
+        if found.has_lost(TRAINER_STATE):
+            stack.enter_context(internals.completing_state(trainer))
+
+    def _watch_signals(self, stack: ExitStack) -> None:
+        self._is_own_sigterm_due = stack.enter_context(internals.deferring_sigterm_save(self.trainer))
+        numbers = [signal.SIGUSR1]
+        if self._is_own_sigterm_due is None:
+            numbers.append(signal.SIGTERM)
+        script_stops_itself = self._yields_sigterm and callable(signals.of_script(signal.SIGTERM))
+        self._core.preemption.watch(numbers, ends_job=not script_stops_itself)
+
+    def _hook_the_loop(self, stack: ExitStack, is_trial: bool) -> None:
+        trainer = self.trainer
+        stack.enter_context(internals.after(trainer.callback_handler, "on_train_begin", self._after_train_begin))
+        stack.enter_context(internals.without_closing_deletion(trainer))
+        stack.enter_context(internals.saving_also_if(trainer, lambda: self._is_save_due))
+        stack.enter_context(internals.with_each_loader(trainer, self._core.shield))
+        stack.enter_context(internals.after(trainer, "_save_checkpoint", self._exit_if_terminated))
+        stack.enter_context(internals.after(trainer.callback_handler, "on_save", gate.training_goes_on))
+        if self._core.autosaves and not is_trial:
+            stack.enter_context(internals.after(trainer, "_maybe_log_save_evaluate", self._autosave_if_due))
+        stack.enter_context(internals.around_evaluations(trainer, self._before_evaluation, self._save_after_error))
 
     def _autosave_if_due(self) -> None:
         """Where Trainer's own save would be: after the step's log and evaluation."""
@@ -268,26 +257,13 @@ class TrainerCheckpoints:
         with internals.uploading_without(_NOT_FOR_THE_HUB):
             return stock(*given, **named)
 
-    def _fetch_best(self, run: Run, resumed: VerifiedCheckpoint) -> None:
-        """Trainer forgets a best checkpoint whose folder is not there."""
-        if (best := read_trainer_state(LocalPath(resumed.folder)).best) not in ("", base_name(resumed.folder.name)):
-            try:
-                named_on_the_line(run, self._cluster, best, nothing)
-            except DamageError as error:
-                if self._cluster.rank == 0:
-                    logger.warning(f"Going on without {best}, which is damaged on the mirror:\n{error}")
-
-    def _verify(self, folder: Path) -> VerifiedCheckpoint:
-        checkpoint = self._core.verify(folder)
-        checkpoint.require([TRAINER_STATE])  # A plain Trainer writes it last.
-        return checkpoint
-
     def _resume(self, checkpoint: VerifiedCheckpoint, run: Run, damaged: list[Path] | None) -> None:
-        if self._frontend.needs_weights_by_name(checkpoint):
-            plan = self._frontend.read_weights_by_name(checkpoint)
+        if self._frontend.reading.needs_weights_by_name(checkpoint):
+            plan = self._frontend.reading.read_weights_by_name(checkpoint)
             self._core.saver.ancestry.note_load(checkpoint.folder, checkpoint.manifest)
         else:
-            self._core.apply(plan := self._core.plan(checkpoint, {}), hyperparameters=self.config.hyperparameters)
+            plan = self._core.plan(checkpoint, {})
+            self._core.apply(plan, hyperparameters=self.config.hyperparameters)
         self._core.finish_resume(plan, saved_step(checkpoint), run, damaged)
         self._core.recorder.note_ready(saved_step(checkpoint), loaded=checkpoint.folder)
         self._resumed = plan
@@ -303,7 +279,7 @@ class TrainerCheckpoints:
         questions = [weights.asking_for_the_plan()]
         if not trainer.args.save_only_model:
             questions.append(self._core.found.adding_changed(models))
-        self._own_run, self._is_save_due = run, False
+        self._runs.own, self._is_save_due = run, False
         extra = self._position.files() if self._position else {}
         info = SaveInfo(
             layout="trainer",
@@ -314,7 +290,8 @@ class TrainerCheckpoints:
             metrics=self._evaluation[1] if self._evaluation[0] == step else {},
         )
         folder = run.folder / f"checkpoint-{step}"
-        write = partial(frontend.write, models, weights, lambda: stock(model, trial, *rest, **named), folder, extra)
+        writing = CheckpointWriting(frontend, models, weights, folder)
+        write = partial(writing.run, lambda: stock(model, trial, *rest, **named), extra)
         may_hide = not internals.writes_checkpoints_itself(trainer)
         request = SaveRequest(
             folder,
@@ -361,63 +338,7 @@ class TrainerCheckpoints:
         return None
 
     def load_best_model(self, _: Callable[[], None]) -> None:
-        stock = internals.as_it_is(self.trainer, "_load_best_model")  # With whatever we put beneath it later.
-        self._core.saver.wait()
-        state = self.trainer.state
-        name, is_others = self._cluster.on_first("load_state", self._find_best)
-        state.best_model_checkpoint = os.path.join(os.path.dirname(state.best_model_checkpoint), name)
-        best = local_path(state.best_model_checkpoint)
-        if is_others or not (self._cluster.any("load_state", best.is_dir()) or self._is_on_the_mirror(best.name)):
-            if self._cluster.rank == 0:
-                logger.warning(f"The best checkpoint, {best}, is gone, so the model keeps the last step's weights.")
-        elif checkpoint := self._if_whole(best):
-            plan = self._core.plan(checkpoint, {"best": True})
-            self._core.apply(replace(plan, models=plan.models[:1]), partial(self._frontend.read_best, stock))
-        else:
-            self._frontend.read_best_by_name(stock, best)
-
-    def _find_best(self) -> tuple[str, bool]:
-        """Another Trainer's save may have taken its name. Also returns whether that is all that is left."""
-        given, run = os.path.basename(self.trainer.state.best_model_checkpoint), self._own_run
-        if not (run and run.keeps_to_its_trainer):
-            return given, False
-        catalog, name = run.catalog_of(run.entries()), base_name(given)
-        if own := [entry for entry in catalog.on_line if entry.base_name == name]:
-            return own[-1].name, False
-        return given, any(entry.name == name for entry in catalog.strangers)
-
-    def _is_on_the_mirror(self, name: str) -> bool:
-        run = self._own_run
-        found = candidates("load_state", run, self._cluster, is_resume=True) if run and run.uploads else []
-        return any(base_name(candidate.name) == name for candidate in found)
-
-    def _if_whole(self, best: Path) -> VerifiedCheckpoint | None:
-        """None if it may hold no more than its weights, which are all that is needed."""
-        if self._cluster.on_first("load_state", partial(_is_cut_down, best)):
-            return None
-        try:
-            if (run := self._run_in(best.parent)) is self._own_run:
-                return named_on_the_line(run, self._cluster, best.name, self._verify)
-            return self._verify(best.absolute())
-        except DamageError as error:
-            if any(problem.kind is not Kind.MISSING for problem in error.problems):
-                raise
-            if self._cluster.rank == 0:
-                logger.warning(f"Loading only the weights of {best}: {error.summary}.")
-            return None
+        best.load(self.trainer, self._core, self._runs, self._frontend.reading)
 
     def _run_in(self, folder: Address) -> Run:
-        """A relative folder stays where it was at first, though the script may change its working directory."""
-        if (given := local_path(folder)) not in self._runs:
-            self._runs[given] = self._core.run_in(given.absolute())
-        return self._runs[given]
-
-
-def _is_cut_down(folder: Path) -> bool:
-    return bool((entry := read_entry(LocalPath(folder))) and entry.is_weights_only)
-
-
-def _all_but(name: str, _: Catalog, entries: list[Entry]) -> list[Entry]:
-    """Nothing, unless that one is there and can be resumed."""
-    others = [entry for entry in entries if entry.base_name != base_name(name) or entry.is_weights_only]
-    return others if len(others) < len(entries) else []
+        return self._runs.in_folder(folder)

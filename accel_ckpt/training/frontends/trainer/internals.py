@@ -131,6 +131,10 @@ def beneath_overrides(trainer: Any, **hooks: Callable[..., Any]) -> Iterator[Non
         yield
 
 
+def is_held_by_engine(scheduler: Any) -> bool:
+    return type(scheduler).__name__ == "DeepSpeedSchedulerWrapper"
+
+
 def gathers_weights(trainer: Any) -> bool:
     """Whether DeepSpeed is set to give `save_model` the whole weights."""
     engine = trainer.is_deepspeed_enabled and trainer.model_wrapped

@@ -33,7 +33,7 @@ class LibrarySave:
         """
         if self._cluster.rank == 0:
             is_spread = model.backend.is_partitioned or model.backend.is_split or self._trainer.is_fsdp_enabled
-            cost = " The whole model is gathered in rank 0's memory for that." * is_spread
+            cost = " The whole model is gathered in rank 0's memory for that." if is_spread else ""
             self._warn_once(f"{reason}, so it is called for each save, and training waits until it has written.{cost}")
         try:
             if whole is None:

@@ -18,37 +18,36 @@ from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.hooks.attributes import patched
 from accel_ckpt.location import LocalPath
+from accel_ckpt.store.folder import RUN_STATE
+from accel_ckpt.training import later_draws
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.cluster.topology import Topology
 from accel_ckpt.training.frontends.trainer.internals import is_overridden
+from accel_ckpt.training.frontends.trainer.reading import saved_step
+from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import rng
-from accel_ckpt.training.state.data_position import TRAINER_FILE, DataPosition, DataTracker, read_position
+from accel_ckpt.training.state.data_position import DataTracker
 from accel_ckpt.training.state.loaders import Loader
+from accel_ckpt.training.state.position_file import TRAINER_FILE, DataPosition, read_position
 
 
 class TrainerPosition:
-    """Feeds Trainer's loop from a DataTracker, for one call of `train`. `folder` is the checkpoint to resume from.
+    """Feeds Trainer's loop from a DataTracker, for one call of `train`. `resumed` is the checkpoint to go on from.
 
-    The data of `skip_steps` optimizer steps is passed over. The run keeps its number of steps, and so reads further.
+    After a rollback, the data of some steps may be skipped. The run keeps its number of steps, and so reads further.
     """
 
-    def __init__(
-        self,
-        trainer: Any,
-        topology: Topology,
-        folder: Path | None,
-        saved_world: int,
-        saved_step: int,
-        stack: ExitStack,
-        skip_steps: int = 0,
-        has_position: bool = True,
-        later_draws: dict[str, Any] | None = None,
-    ) -> None:
-        self._has_position, self._later_draws = has_position, later_draws
+    def __init__(self, trainer: Any, topology: Topology, stack: ExitStack, resumed: VerifiedCheckpoint | None) -> None:
         self._trainer, self._topology, self._stack = trainer, topology, stack
-        self._folder, self._saved_world, self._step = folder, saved_world, saved_step
-        self._skip_steps, self._skipped_samples = skip_steps, 0
+        self._folder: Path | None = None
+        self._saved_world = self._step = self._skip_steps = self._skipped_samples = 0
+        self._has_position = False
+        self._later_draws: dict[str, Any] | None = None
+        if resumed:
+            self._folder, self._saved_world, self._step = resumed.folder, resumed.world, saved_step(resumed)
+            self._skip_steps, self._has_position = resumed.skip_steps, RUN_STATE in resumed.names
+            self._later_draws = later_draws.read(resumed)
         self.tracker = DataTracker(topology, trainer.args.device)
         self._load_rng_state = trainer._load_rng_state
         self._is_fed = self._has_random_states = self._is_in_epoch = self._is_on_save_due = False
@@ -167,9 +166,8 @@ class TrainerPosition:
             return "`max_steps`" if self._trainer.args.max_steps > 0 else "`num_train_epochs`"
         states = read_json(LocalPath(folder / TRAINER_STATE)).get("stateful_callbacks") or {}
         for callback in self._trainer.callback_handler.callbacks:
-            if isinstance(callback, EarlyStoppingCallback) and isinstance(
-                state := states.get(type(callback).__name__), dict
-            ):
+            state = states.get(type(callback).__name__)
+            if isinstance(callback, EarlyStoppingCallback) and isinstance(state, dict):
                 waited = state["attributes"].get("early_stopping_patience_counter", 0)
                 if waited >= max(callback.early_stopping_patience, 1):
                     return "`early_stopping_patience`"
@@ -178,9 +176,8 @@ class TrainerPosition:
     def _can_feed(self, dataloader: Any) -> bool:
         """Only a prepared loader does nothing until its first batch is asked for."""
         is_plain = hasattr(dataloader, "base_dataloader") and not dataloader.use_stateful_dataloader
-        skips_itself = hasattr(Trainer, "get_resumed_dataloader") and is_overridden(
-            self._trainer, "get_resumed_dataloader"
-        )
+        method = "get_resumed_dataloader"
+        skips_itself = hasattr(Trainer, method) and is_overridden(self._trainer, method)
         return is_plain and not skips_itself
 
     def _find_place(self, folder: Path, epochs: int, per_epoch: int, steps: int) -> tuple[int, int]:

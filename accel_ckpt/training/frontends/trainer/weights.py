@@ -151,22 +151,23 @@ class TopLevelWeights:
         except (UnsupportedError, DamageError):  # Only the code that wrote it can read it.
             return set()
         plan, names = self.plan, set[str]()
-        for name, tensor in model.tensors.items():
-            # A subclass that loads for itself may have saved an inner model, whose names are ours less a prefix.
-            tails = [name.split(".", cut)[-1] for cut in range(1, name.count(".") + 1)] if loads_itself else []
-            held = (
-                [view.weights[n] for n in (model.find(view, name), *tails) if n and n in view.weights] if view else []
-            )
-            names.update([name] if any(_equals(saved, tensor, is_custom) for saved in held) else [])
+        if view:
+            names = {name for name in model.tensors if self._is_held_by(view, name, loads_itself)}
+        if len(names) == len(model.tensors) or not plan:
+            return names
         # Without a view, the plan has yet to write the file from the snapshot.
-        if (
-            len(names) < len(model.tensors)
-            and plan
-            and (not view or (not is_custom and plan.has_been_applied_to(view)))
-        ):
+        if not view or (not is_custom and plan.has_been_applied_to(view)):
             sources = set(plan.sources)
             names |= {name for name in model.state_names if not sources.isdisjoint(model.names_of(name))}
         return names
+
+    def _is_held_by(self, view: ModelView, name: str, loads_itself: bool) -> bool:
+        """A subclass that loads for itself may have saved an inner model, whose names are ours less a prefix."""
+        candidates = [self.model.find(view, name) or name]
+        if loads_itself:
+            candidates += [name.split(".", cut)[-1] for cut in range(1, name.count(".") + 1)]
+        held = (view.weights[each] for each in candidates if each in view.weights)
+        return any(_equals(saved, self.model.tensors[name], by_value=bool(self.untraced)) for saved in held)
 
     def is_left_to_trainer(self) -> bool:
         """A collective. Whether Trainer's closing `save_model` writes the weights by itself."""
@@ -312,9 +313,6 @@ def _only_tensors(model: LiveModel) -> AbstractContextManager[None]:
 
 
 def _equals(saved: LazyTensor, live: torch.Tensor, by_value: bool) -> bool:
-    if not is_plain(live) or (saved.shape, name_of(saved.dtype)) != (
-        live.shape,
-        dtype_name(live.dtype),
-    ):
+    if not is_plain(live) or saved.shape != live.shape or name_of(saved.dtype) != dtype_name(live.dtype):
         return False
     return not by_value or is_identical(saved, LiveTensor(live))
