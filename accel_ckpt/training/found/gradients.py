@@ -4,8 +4,7 @@ from typing import Any
 
 import torch
 
-from accel_ckpt.training.backends.base import local_tensor
-from accel_ckpt.training.found.outside_state import parameters_of
+from accel_ckpt.training.backends.base import local_tensor, parameters_in
 from accel_ckpt.training.state import steps
 
 
@@ -17,11 +16,11 @@ class PendingGradients:
         """By the parameter's position. Empty if they are left over from the last step, for the script to clear."""
         if steps.still_has_used_gradients(self._optimizer):
             return {}
-        gradients = (parameter.grad for parameter in parameters_of(self._optimizer))
+        gradients = (parameter.grad for parameter in parameters_in([self._optimizer]))
         return {index: local_tensor(each).detach() for index, each in enumerate(gradients) if each is not None}
 
     def load_state_dict(self, state: dict[int, torch.Tensor]) -> None:
-        for index, parameter in enumerate(parameters_of(self._optimizer)):
+        for index, parameter in enumerate(parameters_in([self._optimizer])):
             parameter.grad = None
             if index not in state:
                 continue

@@ -7,8 +7,8 @@ from accel_ckpt.training.found.walk import Owner
 
 OF_THE_PROCESS = frozenset({"_last_loaded_step"})
 """TRL notes there which weights it has given to vLLM. A resumed job must give them again."""
-ADDED_TO_MODULES = ("ds_", "applied_pre_backward_ref_cnt", "exp_counts")
-"""How the names of the attributes begin in which DeepSpeed keeps track of one forward and backward pass."""
+ADDED_TO_MODULES = ("ds_", "applied_pre_backward_ref_cnt", "_external_params", "exp_counts", "_kernels_mode")
+"""How the names of the attributes begin in which DeepSpeed and transformers keep notes for this process."""
 BATCHING = ("train_batch_size", "gradient_accumulation_steps", "steps_per_generation", "num_generations")
 """The arguments that a Trainer's work between steps, such as GRPO's completions, was cut for."""
 

@@ -11,11 +11,11 @@ from accelerate.optimizer import AcceleratedOptimizer
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from accel_ckpt.training.backends.base import innermost, local_tensor
+from accel_ckpt.training.backends.base import innermost, local_tensor, parameters_in
 from accel_ckpt.training.backends.inventory import optimizers_within
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.wrappers import is_engine
-from accel_ckpt.training.found.outside_state import OutsideState, parameters_of
+from accel_ckpt.training.found.outside_state import OutsideState
 from accel_ckpt.training.found.walk import Known
 
 
@@ -75,7 +75,7 @@ def by_name(optimizers: Iterable[Optimizer], models: list[LiveModel], world: int
         places |= {id(p): f"{model.name}.{name}{shards}" for name, p in model.held.named_parameters()}
     named = defaultdict(list)
     for optimizer in optimizers:
-        parts = [places.get(id(p)) or f"a tensor of shape {list(p.shape)}" for p in parameters_of(optimizer)]
+        parts = [places.get(id(p)) or f"a tensor of shape {list(p.shape)}" for p in parameters_in([optimizer])]
         name = f"{type(optimizer).__name__} of {parts[0] if parts else 'nothing'}"
         if parts[1:]:
             name += f" and {len(parts) - 1} more ({xxhash.xxh32_hexdigest(ascii(parts).encode())})"
@@ -88,7 +88,7 @@ class LooseOptimizer:
 
     def __init__(self, optimizer: Any, schedulers: list[Any], known: Known) -> None:
         self.optimizer, self.schedulers = optimizer, schedulers
-        self._parameters = {i: p for i, p in enumerate(parameters_of(optimizer)) if not known.has(p)}
+        self._parameters = {i: p for i, p in enumerate(parameters_in([optimizer])) if not known.has(p)}
 
     def state_dict(self) -> dict[str, Any]:
         state = {

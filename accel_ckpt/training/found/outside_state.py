@@ -14,7 +14,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from accel_ckpt.training.backends.base import local_tensor
+from accel_ckpt.training.backends.base import local_tensor, parameters_in
 from accel_ckpt.training.found.walk import Known, is_a
 from accel_ckpt.training.state.groups import moments_in, tensors_in
 from accel_ckpt.training.state.values import of_value
@@ -24,15 +24,11 @@ References = dict[tuple[int, str], tuple[list[int | None], int]]
 _PARAMETER, _TENSOR, _SHARD = "accel_ckpt: parameter ", "accel_ckpt: tensor ", "accel_ckpt: shard "
 
 
-def parameters_of(optimizer: Any) -> list[torch.Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
 class OutsideState:
     """Load it after the optimizer's own state dict. ZeRO-3 puts its `masters` into the groups only during a step."""
 
     def __init__(self, optimizer: Any, masters: Sequence[torch.Tensor] = (), is_of_fsdp: bool = False) -> None:
-        self._optimizer, self._parameters = optimizer, masters or parameters_of(optimizer)
+        self._optimizer, self._parameters = optimizer, masters or parameters_in([optimizer])
         self._is_of_fsdp = is_of_fsdp
 
     def state_dict(self) -> dict[str, Any]:
