@@ -36,6 +36,7 @@ from accel_ckpt.training.cluster.ranks import catch_up, own_rank, world_size
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state import steps
+from accel_ckpt.training.state.groups import without_moments
 from accel_ckpt.view import ModelView, clean_names
 
 
@@ -197,7 +198,7 @@ class FsdpBackend(Backend):
     def save_optimizer(self, writer: Writer, optimizer: Any, position: int, name: str) -> str:
         path = f"optimizer_{position}" if self.is_sharded else f"optimizer{suffix(position)}.bin"
         writer.catch_up()
-        with writer.guard(path, ends_in_dcp=self.is_sharded):
+        with writer.guard(path, ends_in_dcp=self.is_sharded), without_moments(innermost(optimizer)):
             self._write(writer, path, "optimizer", self._optimizer_state(innermost(optimizer)))
         return path
 
