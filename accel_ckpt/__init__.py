@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     from accel_ckpt.commands.watch.command import watch
     from accel_ckpt.launch.install import install
     from accel_ckpt.rehearsal.command import rehearse
-    from accel_ckpt.training.frontends.accelerate.manager import CheckpointManager
-    from accel_ckpt.training.frontends.accelerate.progress import Progress
+    from accel_ckpt.training.frontends.loop.progress import Progress
+    from accel_ckpt.training.frontends.manager import CheckpointManager
     from accel_ckpt.training.frontends.trainer.callback import CheckpointCallback
 
 __all__ = [
@@ -55,10 +55,10 @@ __all__ = [
 
 # Imported on first use: the command line must not pay the seconds that torch takes to import.
 _HOMES = {
-    "CheckpointManager": "training.frontends.accelerate.manager",
+    "CheckpointManager": "training.frontends.manager",
     "CheckpointCallback": "training.frontends.trainer.callback",
     "Best": "catalog.rules",
-    "Progress": "training.frontends.accelerate.progress",
+    "Progress": "training.frontends.loop.progress",
     "install": "launch.install",
     "doctor": "checkup.command",
     "rehearse": "rehearsal.command",

@@ -1,4 +1,4 @@
-"""Warns if the command of `accel-ckpt run` ends without having used accel_ckpt."""
+"""Warns, once, if the command of `accel-ckpt run` trains or ends without having used accel_ckpt."""
 
 import os
 import sys
@@ -11,15 +11,28 @@ _UNUSED = "ACCEL_CKPT_UNUSED"
 """Names a temporary file, which the first process to use accel_ckpt deletes."""
 _WARNING = (
     "[accel_ckpt] WARNING The command has ended without using accel_ckpt: none of its processes here made a Trainer, "
-    "or called Accelerator.save_state or load_state. If one did, check that it runs the Python in which accel_ckpt is "
-    "installed, without -E, -I or -S, and that it is given PYTHONPATH."
+    "or saved or loaded with an Accelerator or a DeepSpeed engine. If one did, check that it runs the Python in which "
+    "accel_ckpt is installed, without -E, -I or -S, and that it is given PYTHONPATH."
+)
+_EARLY_WARNING = (
+    "[accel_ckpt] WARNING This process trains without a Trainer, an Accelerator or a DeepSpeed engine, so accel_ckpt "
+    "does not see its checkpoints, and the options of `accel-ckpt run` do not apply to them. Save through one of those."
 )
 
 
-def note_use() -> None:
+def note_use() -> bool:
+    """Returns whether this process is the first."""
     if marker := os.environ.pop(_UNUSED, None):
         with suppress(OSError):  # Another rank was first, or the file is on another machine.
             os.unlink(marker)
+            return True
+    return False
+
+
+def warn_of_training() -> None:
+    """It takes the place of the warning at the end."""
+    if note_use():
+        print(_EARLY_WARNING, file=sys.stderr, flush=True)
 
 
 def watch_for_use() -> dict[str, str]:

@@ -16,10 +16,15 @@ def allow_cpu_ranks():
     if ON_CPU:
         PartialState(cpu=True)
         if os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true":
-            import deepspeed
+            start_deepspeed()
 
-            deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It needs a compiler; gloo does not.
-            deepspeed.init_distributed("gloo")
+
+def start_deepspeed():
+    import deepspeed
+
+    if ON_CPU:
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It needs a compiler; gloo does not.
+    deepspeed.init_distributed("gloo" if ON_CPU else None)
 
 
 def load_tokenizer(name):

@@ -23,7 +23,7 @@ from accel_ckpt.formats.registry import reader_for
 from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.location import Location, read_ahead, relative_to
 from accel_ckpt.store.file_hash import tail_of
-from accel_ckpt.store.folder import MANIFEST, MODEL_INFO
+from accel_ckpt.store.folder import MANIFEST, MODEL_INFO, RUN_STATE
 from accel_ckpt.view import ModelView
 
 _OPTIMIZER_FILE = re.compile(r"optimizer(_\d+)?\.(pt|bin)")
@@ -172,6 +172,8 @@ def _files_of(checkpoint: SavedCheckpoint, model: SavedModel, with_optimizer: bo
     own = [f"{MODEL_INFO}/{model.name}"]
     if "/" in path:  # A save hook's folder, or an unsharded copy: all of it, with its config.
         own.append(path.rpartition("/")[0])
+    elif not path:  # The checkpoint is a DeepSpeed tag.
+        own += [name for name in listed if not name.startswith((f"{MODEL_INFO}/", f"{RUN_STATE}/"))]
     else:
         own.append(path)
         if WEIGHTS_FILE.fullmatch(path):

@@ -83,14 +83,19 @@ def _is_from_accelerate(folder: Location) -> bool:
 
 def open_exactly(folder: Location) -> SavedCheckpoint | None:
     """The checkpoint that this folder or file itself is, without looking for a run's below it."""
-    if folder.is_file() or any(reader.detect(folder) for reader in READERS):
+    is_one_model = folder.is_file() or any(reader.detect(folder) for reader in READERS)
+    if is_one_model and (folder.is_file() or form_of(folder) in (None, Form.STOCK)):  # Else it is a tag of ours.
         return open_single(folder)
     checkpoint = open_folder(folder)
-    return checkpoint if checkpoint.manifest else _as_stock(folder, checkpoint)
+    if checkpoint.manifest:
+        return checkpoint
+    return open_single(folder) if is_one_model else _as_stock(folder, checkpoint)
 
 
 def open_as_stock(folder: Location) -> SavedCheckpoint | None:
     """Opens a folder by its files' names alone, whatever its manifest says and however damaged that is."""
+    if is_tag_folder(folder):
+        return SavedCheckpoint(folder, _models_at(folder), is_whole_folder=False)
     return _as_stock(folder, SavedCheckpoint(folder, positioned_models(folder)))
 
 

@@ -25,7 +25,7 @@ from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.formats.zero.files import ZeroFiles
 from accel_ckpt.formats.zero.shards import ZeroReader
 from accel_ckpt.location import Location
-from accel_ckpt.store.folder import MODEL_INFO, RECOVERY_REPORT, Form, committed_files, form_of, read_manifest
+from accel_ckpt.store.folder import ITSELF, MODEL_INFO, RECOVERY_REPORT, Form, committed_files, form_of, read_manifest
 from accel_ckpt.store.model_info import read_parameters
 from accel_ckpt.store.reading import ReadHandle, pinned
 from accel_ckpt.store.remains import Remains, read_remains
@@ -201,7 +201,7 @@ def open_folder(folder: Location) -> SavedCheckpoint:
     for model in manifest.models:
         if model.path:
             name = model.name
-            location = files / _current_path(checkpoint, model.path)
+            location = files if model.path == ITSELF else files / _current_path(checkpoint, model.path)
             checkpoint.models[name] = SavedModel(name, location, optimizers.get(name), files / MODEL_INFO / name)
     return checkpoint
 

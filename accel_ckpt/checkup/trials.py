@@ -50,7 +50,7 @@ class TinyJob:
         return losses
 
     def manager(self, root: Path, **options: Any) -> Any:
-        from accel_ckpt.training.frontends.accelerate.manager import CheckpointManager
+        from accel_ckpt.training.frontends.manager import CheckpointManager
 
         return CheckpointManager(self.accelerator, root, timeout=TIMEOUT, **options)
 

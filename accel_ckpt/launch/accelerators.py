@@ -1,35 +1,30 @@
 """Stand-ins for Accelerator's methods. Each is given the options, and the method that it replaces."""
 
-import os
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from accel_ckpt import vitals
 from accel_ckpt.catalog.rules import Retention
 from accel_ckpt.errors import CheckpointError, DifferentFoldersError, first_few
-from accel_ckpt.launch.adoption import announce, warn, warn_of_stock
+from accel_ckpt.launch import adoption, engines
+from accel_ckpt.launch.adoption import warn
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.folder import Form, form_of
 from accel_ckpt.store.remote.addresses import is_url, local_path
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
 from accel_ckpt.training.cluster.nodes import differ_on_a_machine, here
 from accel_ckpt.training.cluster.roll_call import Call
-from accel_ckpt.training.config import OPTIONS, Config
-from accel_ckpt.training.frontends.accelerate.manager import CheckpointManager
+from accel_ckpt.training.config import Config
+from accel_ckpt.training.frontends.accelerate.frontend import AccelerateFrontend
 from accel_ckpt.training.frontends.attachment import attach, attached_to
+from accel_ckpt.training.frontends.manager import CheckpointManager
 from accel_ckpt.training.load.repair import clear_half_written
 from accel_ckpt.training.state import steps
 
 
 def init(config: Config, stock: Callable[..., None], accelerator: Any, /, *arguments: Any, **named: Any) -> None:
     stock(*arguments, **named)
-    announce(config, accelerator)
-    if vitals.FOLDER in os.environ:
-        from accel_ckpt.launch import pulse  # It needs Linux.
-
-        pulse.begin()
+    adoption.begin(config)
     attach(accelerator, steps.counting())  # Its manager is made at the first save, which needs the count.
     run = config.root or accelerator.project_dir
     if run and accelerator.is_local_main_process:  # Before the script looks for its highest `checkpoint-N`.
@@ -41,7 +36,8 @@ def save_state(
 ) -> Any:
     manager = _manager(config, accelerator)
     if manager is None:
-        return stock(output_dir, *rest, **named)
+        with engines.left_alone():
+            return stock(output_dir, *rest, **named)
     return manager.save_anywhere(output_dir, *rest, **named)
 
 
@@ -49,26 +45,22 @@ def load_state(
     config: Config, stock: Callable[..., Any], accelerator: Any, /, input_dir: Any = None, *rest: Any, **named: Any
 ) -> Any:
     manager = _manager(config, accelerator)
-    if manager is None:
+    if manager:
+        if source := manager.common_source(input_dir):
+            return manager.load_state(*source, *rest, **named)
+        warn("The ranks do not all load one checkpoint, so Accelerate loads it, without accel_ckpt's checks.")
+    with engines.left_alone():
         return stock(input_dir, *rest, **named)
-    if source := manager.common_source(input_dir):
-        return manager.load_state(*source, *rest, **named)
-    warn(accelerator, "The ranks do not all load one checkpoint, so Accelerate loads it, without accel_ckpt's checks.")
-    return stock(input_dir, *rest, **named)
 
 
 def _manager(config: Config, accelerator: Any) -> "_InstalledManager | None":
     """None where accel_ckpt cannot serve the job."""
     if isinstance(found := attached_to(accelerator), _InstalledManager):
         return found
-    unused = [name for name in config.given() if OPTIONS[name]["needs_a_loop"]]
-    if unused:
-        message = "This script decides itself when to save and what to load, and gives no metrics, so {} had no effect."
-        warn(accelerator, message.format(first_few(f"`{name}`" for name in unused)))
     try:
-        manager = _InstalledManager(accelerator, replace(config, **{n: getattr(Config, n) for n in ("root", *unused)}))
+        manager = _InstalledManager(accelerator, adoption.for_own_saves(config))
     except CheckpointError as error:
-        warn_of_stock(accelerator, error)
+        adoption.warn_of_stock(error)
         return None
     attach(accelerator, manager)
     return manager
@@ -78,7 +70,8 @@ class _InstalledManager(CheckpointManager):
     """Its run is the folder that the script's checkpoints turn out to go into."""
 
     def __init__(self, accelerator: Any, config: Config) -> None:
-        self._set_up(accelerator, config)
+        self._accelerator = accelerator
+        self._set_up(AccelerateFrontend(config, accelerator))
         self._core.require_savable()
         self._core.saver.opener.needs_one_path = True
 
@@ -89,7 +82,7 @@ class _InstalledManager(CheckpointManager):
             return self.save_state(output_dir, *rest, **named)
         except DifferentFoldersError as error:
             folder = error.folders[0]
-        warn(accelerator, "The ranks save to different folders, so each checkpoint goes, whole, into rank 0's.")
+        warn("The ranks save to different folders, so each checkpoint goes, whole, into rank 0's.")
         if self._folders.is_automatic:
             accelerator.project_configuration.project_dir = str(Path(folder).parents[1])
         elif accelerator.is_main_process or local_path(output_dir).absolute() != Path(folder):
@@ -105,7 +98,7 @@ class _InstalledManager(CheckpointManager):
             self._folders.take_as_run(folder.parent)
         else:
             message = "No checkpoint is deleted: the `keep_*` options count only folders named checkpoint-N."
-            warn(self._accelerator, message)
+            warn(message)
 
     def common_source(self, input_dir: Any) -> list[Any]:
         """What this rank is to load. Nothing if not all ranks load now, or if each has named its own checkpoint."""
@@ -126,7 +119,7 @@ class _InstalledManager(CheckpointManager):
         if has_one_name and not (exist[0] and differ_on_a_machine(places)):
             return [input_dir]
         absent = first_few(folder for (_, folder), is_there in zip(places, exist, strict=True) if not is_there)
-        warn(self._accelerator, f"There is no checkpoint in {absent}, so all ranks load rank 0's {places[0][1]}.")
+        warn(f"There is no checkpoint in {absent}, so all ranks load rank 0's {places[0][1]}.")
         return [places[0][1]]
 
     def _do_all_load(self) -> bool:

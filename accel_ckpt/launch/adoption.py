@@ -1,26 +1,46 @@
-"""What an unedited script is told."""
+"""What all unedited scripts have in common, and what they are told."""
 
-from typing import Any
+import os
+from dataclasses import replace
 
+from accel_ckpt import vitals
+from accel_ckpt.errors import first_few
 from accel_ckpt.store.remote.base import without_secrets
-from accel_ckpt.training.config import TEXTS, Config
+from accel_ckpt.training.cluster.ranks import own_rank
+from accel_ckpt.training.config import OPTIONS, TEXTS, Config
 from accel_ckpt.training.log import WarnOnce, logger
 
 _warn_once = WarnOnce()
 _announced: set[str] = set()
 
 
-def announce(config: Config, accelerator: Any) -> None:
+def begin(config: Config) -> None:
+    """The script has made an Accelerator or an engine."""
     shown = ", ".join(f"{name}={value}" for name, value in config.given().items() if name in TEXTS)
-    if accelerator.is_main_process and shown not in _announced:
+    if own_rank() == 0 and shown not in _announced:
         _announced.add(shown)
         logger.info(without_secrets(f"Active: checkpoints go through accel_ckpt{f', with {shown}' * bool(shown)}."))
+    if vitals.FOLDER in os.environ:
+        from accel_ckpt.launch import pulse  # It needs Linux.
+
+        pulse.begin()
 
 
-def warn(accelerator: Any, message: str) -> None:
-    if accelerator.is_main_process:
+def for_own_saves(config: Config) -> Config:
+    """The options that hold for a script which makes its own calls to save and to load."""
+    unused = [name for name in config.given() if OPTIONS[name]["needs_a_loop"]]
+    if unused:
+        names = first_few(f"`{name}`" for name in unused)
+        warn(
+            f"This script decides itself when to save and what to load, and gives no metrics, so {names} had no effect."
+        )
+    return replace(config, **{name: getattr(Config, name) for name in ("root", *unused)})
+
+
+def warn(message: str) -> None:
+    if own_rank() == 0:
         _warn_once(message)
 
 
-def warn_of_stock(accelerator: Any, error: Exception) -> None:
-    warn(accelerator, f"This job saves and loads as it would without accel_ckpt. {error}")
+def warn_of_stock(error: Exception) -> None:
+    warn(f"This job saves and loads as it would without accel_ckpt. {error}")

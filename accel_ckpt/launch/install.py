@@ -1,4 +1,4 @@
-"""`install`: every Accelerator and Trainer of this process saves and loads through accel_ckpt."""
+"""`install`: every Accelerator, Trainer and DeepSpeed engine of this process saves and loads through accel_ckpt."""
 
 import os
 from collections.abc import Callable
@@ -11,6 +11,7 @@ from accel_ckpt.errors import UsageError, first_few
 from accel_ckpt.hooks.attributes import intercepted
 from accel_ckpt.hooks.imports import when_imported
 from accel_ckpt.hooks.lifetime import Hook
+from accel_ckpt.launch import unreached
 from accel_ckpt.launch.last_checkpoint import remembering_answers
 from accel_ckpt.launch.options import from_environment
 from accel_ckpt.training.config import OPTIONS, Config
@@ -22,6 +23,8 @@ _hooks: list[Hook] = []
 
 def install(**options: Any) -> None:
     """Makes every `Accelerator.save_state` and `load_state` go through a manager, and gives every Trainer the callback.
+
+    So do `save_checkpoint` and `load_checkpoint` of a DeepSpeed engine, where the script calls them itself.
 
     Call it before the Trainer is made. A second call adds its options to those of the first. A `CheckpointManager` or
     `CheckpointCallback` that the script makes itself keeps its own options.
@@ -49,20 +52,30 @@ def install(**options: Any) -> None:
 @cache
 def _hook_when_imported() -> None:
     when_imported("accelerate.accelerator", _hook_accelerator)
+    when_imported("deepspeed.runtime.engine", _hook_engine)
     when_imported("transformers.trainer", _hook_trainer)
     when_imported("transformers.trainer_utils", lambda module: _hooks.append(Hook(remembering_answers(module))))
 
 
 def _hook_accelerator(module: ModuleType) -> None:
-    for method in ("__init__", "save_state", "load_state"):
-        _hooks.append(Hook(intercepted(module.Accelerator, method, partial(_call, "accelerators", method.strip("_")))))
+    _hook(module.Accelerator, "accelerators", "__init__", "save_state", "load_state")
+
+
+def _hook_engine(module: ModuleType) -> None:
+    _hook(module.DeepSpeedEngine, "engines", "__init__", "save_checkpoint", "load_checkpoint")
 
 
 def _hook_trainer(module: ModuleType) -> None:
-    _hooks.append(Hook(intercepted(module.Trainer, "__init__", partial(_call, "trainers", "init"))))
+    _hook(module.Trainer, "trainers", "__init__")
+
+
+def _hook(kind: type, home: str, *methods: str) -> None:
+    for method in methods:
+        _hooks.append(Hook(intercepted(kind, method, partial(_call, home, method.strip("_")))))
 
 
 def _call(home: str, name: str, instance: Any, stock: Callable[..., Any], /, *given: Any, **named: Any) -> Any:
     """Ours is imported at its first call: launchers import Accelerate too, and its own import has yet to end."""
+    unreached.end_watch()
     stand_in = getattr(import_module(f"accel_ckpt.launch.{home}"), name)
     return stand_in(Config(**_options), stock, instance, *given, **named)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from accel_ckpt.errors import CheckpointError
+from accel_ckpt.launch import engines
 from accel_ckpt.launch.adoption import warn, warn_of_stock
 from accel_ckpt.launch.folds import number_of, setup_of
 from accel_ckpt.launch.last_checkpoint import is_last_checkpoint
@@ -32,13 +33,14 @@ _trained: dict[Path, _Use] = {}
 
 def init(config: Config, stock: Callable[..., None], trainer: Any, /, *arguments: Any, **named: Any) -> None:
     stock(*arguments, **named)
+    engines.trainers.add(trainer)
     if any(isinstance(callback, CheckpointCallback) for callback in trainer.callback_handler.callbacks):
         return
     try:
         require_supported(trainer.accelerator)
         trainer.add_callback(InstalledCallback(replace(config, tokenizer=None)))
     except CheckpointError as error:
-        warn_of_stock(trainer.accelerator, error)
+        warn_of_stock(error)
 
 
 class _OfAnUneditedScript(TrainerCheckpoints):
@@ -79,7 +81,7 @@ class _OfAnUneditedScript(TrainerCheckpoints):
         args = self.trainer.args
         places = self._cluster.agree("train", lambda: (here(), str(args.output_dir)), list)
         if differ_on_a_machine(places):
-            warn(self.trainer.accelerator, "The ranks have different values of `output_dir`, so all take rank 0's.")
+            warn("The ranks have different values of `output_dir`, so all take rank 0's.")
             args.output_dir = places[0][1]
 
     def _how_to_resume(self, given: Any, run: Run) -> tuple[bool, bool]:
@@ -88,7 +90,7 @@ class _OfAnUneditedScript(TrainerCheckpoints):
         if not given:
             if catalog.on_line and not (is_forced or run.trainer):
                 message = f"The script starts from step 0, though {run.folder} has checkpoints. Pass --resume to go on."
-                warn(self.trainer.accelerator, message)
+                warn(message)
             return is_forced, is_forced
         is_true = given is True or (str(given).lower() == "true" and not os.path.exists(given))
         if not (is_true or (is_last_checkpoint(given) and local_path(given).parent.resolve() == run.folder.resolve())):

@@ -163,7 +163,7 @@ class Checkpointer:
             request = replace(request, questions=[*request.questions, ctrl_c])
         if self.frontend.saves_on_each_node() and not any(m.backend.needs_all_ranks for m in request.models):
             request = replace(request, on_each_node=True)  # Stock gives no node another's shards either.
-        if not request.weights_only:
+        if self.frontend.saves_found_state and not request.weights_only:
             request = replace(request, found=partial(self.found.entries, request.models))
         request = replace(request, follows_error=self.last_save.is_under_way)
         self.saver.save(request, cluster, self.frontend.stock_limit(), cost)

@@ -95,7 +95,7 @@ def _truth_or_dtype(text: str) -> object:
 
 
 def _option(default: Any, meaning: str, text: Text | None = None, needs_a_loop: bool = False) -> Any:
-    """One that `needs_a_loop` has no effect on an unedited script that calls `save_state` itself."""
+    """One that `needs_a_loop` has no effect on an unedited script that calls `save_state` or `save_checkpoint`."""
     return field(default=default, metadata={"meaning": meaning, "text": text, "needs_a_loop": needs_a_loop})
 
 

@@ -30,6 +30,17 @@ def test_a_process_without_accelerate_pays_nothing_and_keeps_its_own_start_up_fi
     assert UNUSED in done.stderr
 
 
+def test_training_that_we_cannot_see_is_warned_of_once_at_its_first_step():
+    code = (
+        "import sys, torch\n"
+        "optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])\n"
+        "for step in range(2): optimizer.step(); print('stepped', file=sys.stderr)"
+    )
+    done = run("--keep-last", 2, "--", sys.executable, "-c", code)
+    warning, *rest = done.stderr.splitlines()
+    assert ("trains without a Trainer" in warning, rest) == (True, ["stepped", "stepped"])
+
+
 def test_a_script_may_import_its_arguments_before_its_trainer():
     code = "from transformers import TrainingArguments, trainer_utils as u; print(u.get_last_checkpoint.__code__)"
     done = run("--", sys.executable, "-c", code)

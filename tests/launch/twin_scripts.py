@@ -16,6 +16,7 @@ import time
 import traceback
 from pathlib import Path
 
+import deepspeed
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -25,6 +26,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import accel_ckpt
+from tests.support import engines, jobs
 from tests.support.arguments import new_arguments
 
 WEIGHTS = "model.safetensors"
@@ -46,7 +48,13 @@ def generate(seed):
     return [*lines, *choices.sample(BETWEEN[:3], seed % 2), f"end {ENDINGS[seed % len(ENDINGS)]}"]
 
 
-def run(lines, folder, options):
+def generate_for_an_engine(seed):
+    """DeepSpeed's save is a collective, so no rank saves alone. Such a script has no Trainer."""
+    lines = [line for line in generate(seed) if not line.startswith("trainer")]
+    return ["save" if line == "save_on_rank_0" else line for line in lines]
+
+
+def run(lines, folder, options, has_engine):
     """As the interpreter would, in a rank that has forked from the test's server."""
     multiprocessing.process._parent_process = None
     atexit._clear()
@@ -56,7 +64,7 @@ def run(lines, folder, options):
         os.fsync = lambda descriptor: time.sleep(0.002) or fsync(descriptor)  # So that the script is ahead of a save.
     status = 0
     try:
-        script = Script(folder)
+        script = (EngineScript if has_engine else Script)(folder)
         for line in lines:
             name, *arguments = line.split()
             script.note(line, getattr(script, name)(*arguments))
@@ -73,9 +81,13 @@ def run(lines, folder, options):
     os._exit(status + 100)
 
 
-def sum_of(folder):
-    with open(folder / WEIGHTS, "rb"):
-        return sum(tensor.double().sum().item() for tensor in load_file(folder / WEIGHTS).values())
+def tensors_in(file):
+    return load_file(file) if file.name == WEIGHTS else torch.load(file, weights_only=False)["module"]
+
+
+def sum_of(file):
+    with open(file, "rb"):
+        return sum(tensor.double().sum().item() for tensor in tensors_in(file).values())
 
 
 def draws():
@@ -97,7 +109,7 @@ class Reading(transformers.Trainer):
         if self.args.should_save:
             folder = Path(self.args.output_dir, f"checkpoint-{self.state.global_step}")
             step = json.loads((folder / "trainer_state.json").read_text())["global_step"]
-            (folder / "mine.txt").write_text(f"{step} {sum_of(folder)}")
+            (folder / "mine.txt").write_text(f"{step} {sum_of(folder / WEIGHTS)}")
 
 
 class OnSave(transformers.TrainerCallback):
@@ -109,30 +121,38 @@ class OnSave(transformers.TrainerCallback):
         if self.kind == "drawing":
             self.seen.append(draws())
         elif self.kind == "reading" and args.should_save:
-            self.seen.append([os.path.isfile(folder / WEIGHTS), sum_of(folder)])
+            self.seen.append([os.path.isfile(folder / WEIGHTS), sum_of(folder / WEIGHTS)])
         elif self.kind == "slimming" and args.should_save:
             (folder / "optimizer.pt").unlink()
 
 
 class Script:
+    weights = WEIGHTS
+
     def __init__(self, folder):
         self.out, self.saved, self.count, self.kept = folder / "out", [], 0, []
         self.rank = int(os.environ["RANK"])
         self.notes = folder / f"notes-{self.rank}.jsonl"
-        self.accelerator = Accelerator(cpu=True)
-        assert self.accelerator.num_processes == int(os.environ["WORLD_SIZE"])
+        self.start()
         transformers.set_seed(self.rank)
         self.model = None
         self.new_fold()
+
+    def start(self):
+        self.accelerator = Accelerator(cpu=True)
+        assert self.accelerator.num_processes == int(os.environ["WORLD_SIZE"])
+
+    def meet(self):
+        self.accelerator.wait_for_everyone()
 
     def note(self, *what):
         with self.notes.open("a") as file:
             print(json.dumps(what), file=file)
 
     def on_first(self, work):
-        self.accelerator.wait_for_everyone()
+        self.meet()
         result = work() if self.rank == 0 else None
-        self.accelerator.wait_for_everyone()
+        self.meet()
         return result
 
     def new_fold(self):
@@ -185,20 +205,20 @@ class Script:
     # What it does with them.
 
     def exists(self):
-        self.accelerator.wait_for_everyone()
-        return os.path.exists(self.saved[-1] / WEIGHTS)
+        self.meet()
+        return os.path.exists(self.saved[-1] / self.weights)
 
     def read(self):
-        self.accelerator.wait_for_everyone()
-        return sorted(load_file(self.saved[-1] / WEIGHTS))
+        self.meet()
+        return sorted(tensors_in(self.saved[-1] / self.weights))
 
     def open_lazily(self):
-        self.accelerator.wait_for_everyone()
-        with safe_open(str(self.saved[-1] / WEIGHTS), "pt") as file:
+        self.meet()
+        with safe_open(str(self.saved[-1] / self.weights), "pt") as file:
             return file.get_tensor("layers.0.bias").tolist()
 
     def list(self):
-        return self.on_first(lambda: sorted({WEIGHTS, "optimizer.bin"}.intersection(os.listdir(self.saved[-1]))))
+        return self.on_first(lambda: sorted({self.weights, "optimizer.bin"}.intersection(os.listdir(self.saved[-1]))))
 
     def copy(self):
         self.on_first(lambda: shutil.copytree(self.out, self.out.with_name(f"backup-{self.count}"), dirs_exist_ok=True))
@@ -211,27 +231,29 @@ class Script:
     def delete_older(self):
         older, self.saved = self.saved[:-1], self.saved[-1:]
         return self.on_first(
-            lambda: [(shutil.rmtree(each), os.path.exists(self.saved[-1] / WEIGHTS)) for each in older]
+            lambda: [(shutil.rmtree(each), os.path.exists(self.saved[-1] / self.weights)) for each in older]
         )
 
     def shell(self):
-        return self.on_first(lambda: subprocess.run(["test", "-s", self.saved[-1] / WEIGHTS]).returncode)
+        return self.on_first(lambda: subprocess.run(["test", "-s", self.saved[-1] / self.weights]).returncode)
 
     def fork(self):
-        self.accelerator.wait_for_everyone()
-        (child := multiprocessing.get_context("fork").Process(target=sum_of, args=[self.saved[-1]])).start()
+        self.meet()
+        (
+            child := multiprocessing.get_context("fork").Process(target=sum_of, args=[self.saved[-1] / self.weights])
+        ).start()
         child.join()
         return child.exitcode
 
     def pool(self):
         with multiprocessing.get_context("fork").Pool(1) as pool:
             self.save()
-            self.accelerator.wait_for_everyone()
-            return pool.apply(sum_of, [self.saved[-1]])
+            self.meet()
+            return pool.apply(sum_of, [self.saved[-1] / self.weights])
 
     def load(self):
         self.save()
-        self.accelerator.wait_for_everyone()
+        self.meet()
         self.accelerator.load_state(self.saved[-1])
         return draws()
 
@@ -282,3 +304,42 @@ class Script:
             threading.Thread(target=lambda: (time.sleep(0.2), self.save())).start()
         elif how == "handler_exit":
             self.save_in_a_handler(then=lambda: abruptly(lambda: os._exit(6)))
+
+
+class EngineScript(Script):
+    """The same without an Accelerator. Each folder is a tag."""
+
+    weights = "mp_rank_00_model_states.pt"
+
+    def start(self):
+        engines.start()
+
+    def meet(self):
+        dist.barrier()
+
+    def new_fold(self):
+        self.kept.append(self.model)
+        model = Net()
+        self.loader = torch.utils.data.DataLoader(torch.randn(8, 4), batch_size=2, shuffle=True)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+        config = jobs.deepspeed_config(2, bf16=False)
+        self.model = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+    def train(self):
+        losses = []
+        for batch in self.loader:
+            self.model.backward(loss := self.model(batch)["loss"])
+            self.model.step()
+            losses.append(loss.item())
+        return losses
+
+    def save(self):
+        return self.model.save_checkpoint(self.out, self.next_folder().name, {"count": self.count})
+
+    def open_lazily(self):
+        return (self.out / "latest").read_text()
+
+    def load(self):
+        self.save()
+        path, client_state = self.model.load_checkpoint(self.out)
+        return os.path.relpath(path, self.out), sorted(client_state), client_state["count"], draws()

@@ -7,18 +7,23 @@ import sys
 from tests.matrix.cells import EXACT, REFUSED, UNTRAINABLE, Cell, every_cell, outcomes
 from tests.matrix.setups import EVERY_BACKEND, SETUPS
 
-HEADINGS = ("Set-up", "One process", "DDP", "ZeRO-2", "ZeRO-3", "FSDP1", "FSDP2")
+HEADINGS = ("Set-up", "One process", "DDP", "ZeRO-2", "ZeRO-3", "FSDP1", "FSDP2", "Plain DeepSpeed")
 
 
-def entry(found, setup, backend):
-    """One word where the manager and the callback agree."""
-    words = {frontend: found.get(Cell(setup, backend, frontend)) for frontend in SETUPS[setup].frontends}
-    words = {frontend: word.replace(UNTRAINABLE, "-") for frontend, word in words.items() if word}
-    return "".join(set(words.values())) if len(set(words.values())) < 2 else " / ".join(words.values())
+def entry(found, cells):
+    """One word where the cells agree: the manager and the callback, or an engine at stages 2 and 3."""
+    words = [found[cell].replace(UNTRAINABLE, "-") for cell in cells if cell in found]
+    return " / ".join(words[:1] if len(set(words)) == 1 else words)
+
+
+def row_of(found, setup):
+    columns = [[Cell(setup, backend, frontend) for frontend in SETUPS[setup].frontends] for backend in EVERY_BACKEND]
+    columns.append([Cell(setup, backend, "engine") for backend in ("zero2", "zero3")])
+    return [setup, *(entry(found, cells) for cells in columns)]
 
 
 def print_table(found):
-    rows = [[setup, *(entry(found, setup, backend) for backend in EVERY_BACKEND)] for setup in SETUPS]
+    rows = [row_of(found, setup) for setup in SETUPS]
     for row in (HEADINGS, ["---"] * len(HEADINGS), *(row for row in rows if any(row[1:]))):
         print(f"| {' | '.join(row)} |")
 

@@ -6,12 +6,14 @@ import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from types import SimpleNamespace
 
+import deepspeed
 import torch
 
 from accel_ckpt import CheckpointCallback, CheckpointManager
 from tests.matrix.setups import SETUPS, row
-from tests.support import jobs
+from tests.support import engines, jobs
 from tests.support.arguments import new_arguments
 from tests.support.ranks import RanksFailed, logged, run_ranks
 from tests.support.trainers import On
@@ -31,7 +33,12 @@ class Cell:
 
 
 def every_cell():
-    return [Cell(name, *pair) for name, s in SETUPS.items() for pair in itertools.product(s.backends, s.frontends)]
+    cells = []
+    for name, setup in SETUPS.items():
+        cells += [Cell(name, *pair) for pair in itertools.product(setup.backends, setup.frontends)]
+        if "manager" in setup.frontends and not setup.registered:  # An engine has no registered objects.
+            cells += [Cell(name, backend, "engine") for backend in setup.backends if backend.startswith("zero")]
+    return cells
 
 
 def build(setup, is_resuming):
@@ -71,22 +78,32 @@ def with_the_manager(setup, backend, root, is_ours, is_resuming, steps):
         accelerator.register_for_checkpointing(factor)
     getattr(optimizer, "train", lambda: None)()
     jobs.seed_everything(100 + accelerator.process_index + 10 * is_resuming)
-    saver, losses, saves_if_due = accelerator, [], is_ours and setup.steps_per_batch > 1
+
+    def take_step(batch):
+        accelerator.backward(loss := model(**batch)["loss"] * (factor(batch) if factor else 1))
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return own_loop(setup, accelerator if is_ours else None, accelerator, loader, take_step, root, is_resuming, steps)
+
+
+def own_loop(setup, managed, stock, loader, take_step, root, is_resuming, steps):
+    """`managed` is given to a manager. If it is None, `stock` saves and loads."""
+    is_ours = managed is not None
+    saver, losses, saves_if_due = stock, [], is_ours and setup.steps_per_batch > 1
     if saves_if_due:  # In the middle of a batch.
-        saver = CheckpointManager(accelerator, root, every_steps=SAVED_AT * setup.steps_per_batch - 1)
+        saver = CheckpointManager(managed, root, every_steps=SAVED_AT * setup.steps_per_batch - 1)
     elif is_ours:
-        saver = CheckpointManager(accelerator)
+        saver = CheckpointManager(managed)
     if is_resuming:
         saver.load_state(None if saves_if_due else root)
     batches = saver.batches(loader, None) if is_ours else (batch for _ in itertools.count() for batch in loader)
     batches = itertools.islice(batches, setup.batches_per_step - 1, None, setup.batches_per_step)
     for count, batch in enumerate(itertools.islice(batches, steps - SAVED_AT * is_resuming), 1):
         for _ in range(setup.steps_per_batch):
-            accelerator.backward(loss := model(**batch)["loss"] * (factor(batch) if factor else 1))
-            optimizer.step()
-            scheduler.step()
-            optimizer.zero_grad()
-            losses.append(loss.item())
+            losses.append(take_step(batch))
             if saves_if_due:
                 saver.save_if_due()
         if root and count == SAVED_AT and not (is_resuming or saves_if_due):
@@ -94,6 +111,29 @@ def with_the_manager(setup, backend, root, is_ours, is_resuming, steps):
             if setup.evaluates:
                 draw_as_an_evaluation_does()
     return losses
+
+
+def with_an_engine(setup, backend, root, is_ours, is_resuming, steps):
+    """No Accelerator divides the data, so each rank's loader shuffles by that rank's generators."""
+    engines.start()
+    model, dataset = build(setup, is_resuming), setup.dataset()
+    model = torch.compile(model, backend="eager") if setup.is_compiled else model
+    optimizer = setup.optimizer([parameter for parameter in model.parameters() if parameter.requires_grad], lr=0.02)
+    config = jobs.deepspeed_config(int(backend[-1]), **setup.deepspeed)
+    scheduler = (setup.scheduler or decaying)(optimizer)
+    engine = deepspeed.initialize(model=model, optimizer=optimizer, lr_scheduler=scheduler, config=config)[0]
+    options = {"shuffle": isinstance(dataset, list), "collate_fn": setup.collator, "num_workers": setup.workers}
+    loader = torch.utils.data.DataLoader(dataset, 2, **options)
+    getattr(optimizer, "train", lambda: None)()
+    jobs.seed_everything(100 + engine.global_rank + 10 * is_resuming)
+
+    def take_step(batch):
+        engine.backward(loss := engine(**batch)["loss"])
+        engine.step()
+        return loss.item()
+
+    stock = SimpleNamespace(save_state=engine.save_checkpoint, load_state=engine.load_checkpoint)
+    return own_loop(setup, engine if is_ours else None, stock, loader, take_step, root, is_resuming, steps)
 
 
 def with_the_callback(setup, backend, root, is_ours, is_resuming, steps):
@@ -132,7 +172,7 @@ def with_the_callback(setup, backend, root, is_ours, is_resuming, steps):
 
 def _job(cell, folder, *arguments):
     os.chdir(folder)
-    train = with_the_manager if cell.frontend == "manager" else with_the_callback
+    train = {"manager": with_the_manager, "callback": with_the_callback, "engine": with_an_engine}[cell.frontend]
     return list(map(repr, train(SETUPS[cell.setup], cell.backend, *arguments))), logged
 
 

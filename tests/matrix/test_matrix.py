@@ -1,14 +1,13 @@
-"""A part of the matrix that has every set-up, and every backend under both frontends. `make matrix` runs all."""
-
-import itertools
+"""A part of the matrix that has every set-up, and every backend under each frontend. `make matrix` runs all."""
 
 import pytest
 
-from tests.matrix.cells import EXACT, REFUSED, Cell, outcomes
-from tests.matrix.setups import EVERY_BACKEND, SETUPS
+from tests.matrix.cells import EXACT, REFUSED, Cell, every_cell, outcomes
+from tests.matrix.setups import SETUPS
 from tests.support.marks import needs_trainer_on_cpu_ranks
 
 QUICK = [
+    Cell("random masking", "zero2", "engine"),
     Cell("named adapter, projector beside it", "ddp", "callback"),
     Cell("adapter with a new head", "single", "callback"),
     Cell("DoRA by `add_adapter`", "single", "callback"),
@@ -38,6 +37,7 @@ QUICK = [
     Cell("subclass that saves the inner model", "single", "callback"),
 ]
 WIDER = [
+    Cell("several steps on one batch", "zero3", "engine"),
     Cell("full fine-tuning", "fsdp1", "callback"),
     Cell("compiled", "fsdp1", "manager"),
     Cell("compiled", "fsdp", "manager"),
@@ -70,7 +70,7 @@ def marked(cell):
 
 def test_the_part_covers_the_matrix():
     assert {cell.setup for cell in PART} == set(SETUPS)
-    assert {(c.backend, c.frontend) for c in PART} == set(itertools.product(EVERY_BACKEND, ["manager", "callback"]))
+    assert {(c.backend, c.frontend) for c in PART} == {(c.backend, c.frontend) for c in every_cell()}
 
 
 @pytest.mark.parametrize("cell", [marked(cell) for cell in PART], ids=str)

@@ -24,7 +24,7 @@ deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
 for module in (
     "pytest",
-    "accel_ckpt.training.frontends.accelerate.manager",
+    "accel_ckpt.training.frontends.manager",
     "accel_ckpt.training.frontends.trainer.callback",
     "tests.support.jobs",
     "tests.support.trainers",

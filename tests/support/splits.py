@@ -46,7 +46,7 @@ def _loss(logits, labels):
     return nn.functional.cross_entropy(logits.float().flatten(0, 1), labels.flatten())
 
 
-def _pipeline(stages, method):
+def new_pipeline(stages, method):
     def head(embedding, hidden):
         return hidden @ embedding.weight.T
 
@@ -162,7 +162,7 @@ class SplitJob(WholeState):
             deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
             transformers.integrations.deepspeed.unset_hf_deepspeed_config()
         torch.manual_seed(seed)
-        module = _pipeline(*cut) if cut else Mixture(options["ep"]) if kind == "moe" else new_transformer(kind)
+        module = new_pipeline(*cut) if cut else Mixture(options["ep"]) if kind == "moe" else new_transformer(kind)
         if drifts:
             module.model.norm.weight.register_hook(lambda gradient: gradient * (-1) ** dist.get_rank())
         shapes = {name: parameter.shape for name, parameter in module.named_parameters()}

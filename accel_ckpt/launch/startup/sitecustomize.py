@@ -1,6 +1,6 @@
 """`accel-ckpt run` puts this folder on PYTHONPATH, so each Python process of its command runs this file at its start.
 
-`accel-ckpt rehearse` does the same. Else this imports nothing until the process asks for an Accelerator or a Trainer.
+`accel-ckpt rehearse` does the same. Else this imports nothing until the process asks for a library that trains.
 """
 
 import os
@@ -8,20 +8,24 @@ import sys
 
 
 class _Trigger:
+    """Calls a function of accel_ckpt just before the first of these modules is imported."""
+
+    def __init__(self, home: str, function: str, *modules: str) -> None:
+        self._home, self._function, self._modules = home, function, modules
+
     def find_spec(self, name: str, *_: object) -> object:
-        # All that `install` hooks. They import each other, and one that is half imported could not be hooked.
-        if name not in ("accelerate.accelerator", "transformers.trainer", "transformers.trainer_utils"):
+        if name not in self._modules:
             return None
+        from importlib import import_module, util
+
         sys.meta_path.remove(self)  # type: ignore[arg-type]
         try:
-            from accel_ckpt.launch.install import install
+            function = getattr(import_module(f"accel_ckpt.launch.{self._home}"), self._function)
         except ImportError as error:
             print(f"[accel_ckpt] WARNING {sys.executable} runs without accel_ckpt: {error}", file=sys.stderr)
-            return None
-        from importlib.util import find_spec
-
-        install()
-        return find_spec(name)
+        else:
+            function()
+        return util.find_spec(name)
 
 
 def _run_the_one_that_this_hides() -> None:
@@ -45,7 +49,11 @@ def _join_the_rehearsal() -> None:
     begin()
 
 
-sys.meta_path.insert(0, _Trigger())  # type: ignore[arg-type]
+# All that `install` hooks. They import each other, and one that is half imported could not be hooked.
+_HOOKED = "accelerate.accelerator", "deepspeed.runtime.engine", "transformers.trainer", "transformers.trainer_utils"
+sys.meta_path.insert(0, _Trigger("install", "install", *_HOOKED))  # type: ignore[arg-type]
+if "ACCEL_CKPT_UNUSED" in os.environ:
+    sys.meta_path.insert(0, _Trigger("unreached", "watch", "torch"))  # type: ignore[arg-type]
 _run_the_one_that_this_hides()
 if "ACCEL_CKPT_REHEARSAL" in os.environ:
     _join_the_rehearsal()

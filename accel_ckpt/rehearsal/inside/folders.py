@@ -6,7 +6,7 @@ from typing import Any
 from accel_ckpt.rehearsal.inside.patches import change_argument, change_attributes, stand_in
 from accel_ckpt.rehearsal.inside.shadow import Shadow
 
-MANAGER = "accel_ckpt.training.frontends.accelerate.manager:CheckpointManager"
+MANAGER = "accel_ckpt.training.frontends.manager:CheckpointManager"
 _SAVE_STATE = (
     f"{MANAGER}.save_state",
     "accelerate.accelerator:Accelerator.save_state",

@@ -52,6 +52,7 @@ class Recorder:
         keep(around_steps(self._note_rates, None))
         stand_in("torch:Tensor.backward", self._backward)
         stand_in("accelerate.accelerator:Accelerator.prepare", self._prepare)
+        stand_in("deepspeed.runtime.engine:DeepSpeedEngine.__init__", self._make_engine)
         stand_in(f"{_CORE}.is_due", self._is_due)
         stand_in(f"{_CORE}.save", self._save)
         for method in ("verify", "plan", "apply"):
@@ -78,6 +79,11 @@ class Recorder:
                 if isinstance(each, torch.nn.Module):
                     each.register_forward_pre_hook(_Inputs(self._inputs), with_kwargs=True)
         return prepared
+
+    def _make_engine(self, engine: Any, stock: Stock, /, *given: Any, **named: Any) -> None:
+        stock(*given, **named)
+        if self._trainer is None:
+            engine.register_forward_pre_hook(_Inputs(self._inputs), with_kwargs=True)
 
     def _training_step(self, model: Any, inputs: Any, *rest: Any, **named: Any) -> Any:
         self._note_batch(inputs)

@@ -1,1 +1,1 @@
-"""What users call: the manager for Accelerate and the callback for Trainer."""
+"""What users call: the manager for Accelerate and DeepSpeed, and the callback for Trainer."""

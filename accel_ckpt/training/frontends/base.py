@@ -34,6 +34,9 @@ class Frontend(ABC):
     The function that writes its files comes with each `SaveRequest`.
     """
 
+    saves_found_state = True
+    """Whether a save also takes what no library saves, such as the other optimizers of this process."""
+
     def __init__(self, config: Config) -> None:
         self.config = config
         self.cluster = Cluster.of_job(config.timeout, config.storage)
@@ -50,23 +53,23 @@ class Frontend(ABC):
     def global_batch(self, models: list[LiveModel]) -> int | None:
         """Samples in one optimizer step."""
 
-    @abstractmethod
-    def stock_limit(self) -> StockLimit | None: ...
+    def stock_limit(self) -> StockLimit | None:
+        return None
 
-    @abstractmethod
     def optimizers(self) -> list[Any]:
         """Those with a file of their own."""
+        return []
 
-    @abstractmethod
     def schedulers(self, models: list[LiveModel]) -> list[tuple[str, Any]]:
-        """Each with the name of its model, or with ''."""
+        """Those that the frontend's library holds, each with the name of its model, or with ''."""
+        return []
 
-    @abstractmethod
     def track(self, figures: dict[str, float], step: int) -> None:
         """On rank 0: hands them to the job's trackers."""
+        return
 
-    @abstractmethod
-    def saves_on_each_node(self) -> bool: ...
+    def saves_on_each_node(self) -> bool:
+        return False
 
     def registered(self) -> list[Any]:
         return []

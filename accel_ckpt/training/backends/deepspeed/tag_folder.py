@@ -54,13 +54,16 @@ class TagFolderBackend(Backend):
         return f"zero_pp_rank_{own_rank()}_" * self.is_partitioned + "mp_rank_00_model_states.pt"
 
     def save(self, writer: Writer, without_frozen: bool = False, **options: Any) -> str:
-        return self.save_weights(writer)
+        return self._save_to(writer, options.get("tag", self.model.tag), options.get("client_state") or {})
 
     def save_weights(self, writer: Writer) -> str:
+        return self._save_to(writer, self.model.tag, {})
+
+    def _save_to(self, writer: Writer, tag: str, client_state: dict[str, Any]) -> str:
         if writer.rank == 0 or not self.file_name.startswith("mp_rank"):
-            with writer.guard(self.model.tag):
-                writer.save(f"{self.model.tag}/{self.file_name}", self._model_states(), reuse=True)
-        return self.model.tag
+            with writer.guard(tag):
+                writer.save(str(Path(tag, self.file_name)), self._model_states() | client_state, reuse=True)
+        return tag
 
     def _model_states(self) -> dict[str, Any]:
         partitioned = {name: p for name, p in self.module.named_parameters() if zero3.is_partitioned(p)}

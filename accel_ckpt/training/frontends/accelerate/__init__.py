@@ -1,1 +1,1 @@
-"""`CheckpointManager`, and the files of `Accelerator.save_state`."""
+"""A job on an Accelerator, and the files of `Accelerator.save_state`."""

@@ -1,5 +1,6 @@
 """DeepSpeed's own save and load, run on our terms."""
 
+import copy
 import glob
 import os
 import sys
@@ -18,6 +19,8 @@ from accel_ckpt.location import LocalPath
 from accel_ckpt.training.backends.deepspeed.internals.parameters import ENGINE_MODULE
 from accel_ckpt.training.cluster.ranks import catch_up
 from accel_ckpt.training.passes import reading
+
+_COUNTS = ["skipped_steps", "global_steps", "dp_world_size", "mp_world_size", "data_sampler", "random_ltd"]
 
 
 def _in_own_format(engine: Any) -> AbstractContextManager[None]:
@@ -127,6 +130,23 @@ def load_checkpoint(engine: Any, folder: str, tag: str, **options: Any) -> bool:
             stack.enter_context(_in_own_format(engine))
         stack.enter_context(reading.through_the_engine())
         return engine.load_checkpoint(folder, tag, **options)[0] is not None
+
+
+def result_of_load(engine: Any, folder: Path, options: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The name of this rank's model file and the client state, as `load_checkpoint` gives them for these options."""
+    file = Path(model_file(engine, folder))
+    if not file.is_file():  # It was saved by fewer ranks, or at another stage.
+        file = min(folder.glob("*mp_rank_00_model_states.pt"))
+    taken, is_whole = ["module"], not options["load_module_only"]
+    if is_whole:
+        taken += _COUNTS
+    if options["load_lr_scheduler_states"]:
+        taken.append("lr_scheduler")
+    is_optimizer_returned = is_whole and engine.optimizer is not None and not engine.zero_optimization()
+    if options["load_optimizer_states"] and not is_optimizer_returned:
+        taken.append("optimizer")
+    state = {key: value for key, value in read_state(file).items() if key not in taken}
+    return file.name, copy.deepcopy(state)  # The script must not depend on the mapped file.
 
 
 class _CheckpointEngine:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -16,6 +17,7 @@ from accel_ckpt.store.scores import as_numbers
 from accel_ckpt.training import later_draws
 from accel_ckpt.training.backends.base import innermost
 from accel_ckpt.training.backends.live_model import LiveModel
+from accel_ckpt.training.backends.wrappers import is_engine
 from accel_ckpt.training.checkpointer import Checkpointer
 from accel_ckpt.training.cluster.ranks import Storage, world_size
 from accel_ckpt.training.cluster.roll_call import Call, roll_call_of_job
@@ -28,37 +30,33 @@ from accel_ckpt.training.config import (
     Unsharded,
     require_hyperparameters,
 )
-from accel_ckpt.training.frontends.accelerate.batch_ends import BatchEnds
-from accel_ckpt.training.frontends.accelerate.endings import wait_before_the_end
-from accel_ckpt.training.frontends.accelerate.files import AccelerateFrontend
-from accel_ckpt.training.frontends.accelerate.folders import Folders, names_automatically
-from accel_ckpt.training.frontends.accelerate.hooks import SaveHooks
-from accel_ckpt.training.frontends.accelerate.internals import require_libraries
-from accel_ckpt.training.frontends.accelerate.progress import Progress
-from accel_ckpt.training.frontends.accelerate.step_count import StepCount
-from accel_ckpt.training.frontends.accelerators import require_supported
+from accel_ckpt.training.frontends.accelerate.frontend import AccelerateFrontend
+from accel_ckpt.training.frontends.deepspeed.frontend import EngineFrontend
+from accel_ckpt.training.frontends.loop.batch_ends import BatchEnds
+from accel_ckpt.training.frontends.loop.frontend import LoopFrontend
+from accel_ckpt.training.frontends.loop.progress import Progress
+from accel_ckpt.training.frontends.loop.step_count import StepCount
 from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.preemption import TERMINATED_STATUS
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save.costs import Cost
 from accel_ckpt.training.save.parts import SaveInfo
-from accel_ckpt.training.save.request import SaveRequest
 from accel_ckpt.training.state.steps import steps_begun
 
 
 class CheckpointManager:
-    """Saves and loads everything that an Accelerator has prepared. Every rank must make the same calls.
+    """Saves and loads all that an Accelerator has prepared, or a DeepSpeed engine. All ranks make the same calls.
 
     A save is whole or absent, a load is checked before it changes anything, and each checkpoint holds a model that
     its library loads, in `unsharded/<name>/`. `save_if_due` also saves on SIGTERM, on SIGUSR1, and when a file named
     `SAVE` appears in `root`. As a context manager it locks `root` at once, and ends by waiting for the last save.
 
     Args:
-        accelerator: The job's `accelerate.Accelerator`.
+        accelerator: The job's `accelerate.Accelerator`, or in a script without one, its DeepSpeed engine.
         root: The run's folder, for `resume`, `save_if_due` and the `keep_*` options. Without it, the project's
             automatic checkpoint naming decides, if that is on.
-        models: Names for the models, and engines or modules that Accelerate does not hold.
+        models: Names for the models, and further engines or modules.
             By default they are `model`, `model_1`, ... in the order of `prepare`.
         frozen: "save", or "skip" to leave frozen models and parameters out; or a mapping of these by model name.
         allow_other_base: Resume even if the frozen weights that the checkpoint leaves out are not this job's.
@@ -112,17 +110,14 @@ class CheckpointManager:
         timeout: float = 1800,
     ) -> None:
         config = Config.among(locals())
-        self._set_up(accelerator, config)
+        kind = EngineFrontend if is_engine(accelerator) else AccelerateFrontend
+        self._set_up(kind(config, accelerator))
         self._core.found.note_as_built()
         if given := [name for name in config.given() if name.startswith(("keep_", "every_", "autosave"))]:
             self._folders.require_run(", ".join(f"`{name}`" for name in given))
 
-    def _set_up(self, accelerator: Any, config: Config) -> None:
-        require_supported(accelerator)
-        require_libraries(accelerator)
-        self._accelerator, self._project = accelerator, accelerator.project_configuration
-        is_automatic = partial(names_automatically, config.root, self._project)
-        self._frontend = AccelerateFrontend(config, accelerator, is_automatic)
+    def _set_up(self, frontend: LoopFrontend) -> None:
+        self._frontend = frontend
         self._core, self._cluster = Checkpointer(self._frontend), self._frontend.cluster
         self._core.follow(self._frontend.data)
         self._batch_ends = BatchEnds(self._core, self._frontend.data)
@@ -136,7 +131,7 @@ class CheckpointManager:
             self._core.saver.bases.note_start(self._frontend.models())
             self._core.note_untrained(self._frontend.models())
         self._core.warm()
-        self._folders = Folders(self._core, config.root, self._project)
+        self._folders = frontend.folders(self._core)
 
     def __enter__(self) -> Self:
         self._is_entered = True
@@ -145,7 +140,7 @@ class CheckpointManager:
             self._folders.run.claim("entering the manager", self._cluster)
             self._begin_record()
             self._core.preemption.watch()
-            self._core.shield(*self._frontend.prepared.loaders)
+            self._core.shield(*self._frontend.loaders())
         return self
 
     def _begin_record(self) -> None:
@@ -214,20 +209,21 @@ class CheckpointManager:
             raise UsageError("Under DeepSpeed and FSDP each rank holds a part of the state: `alone=True` cannot work.")
         if step is not None and (isinstance(step, bool) or not hasattr(step, "__index__") or step < 0):
             raise UsageError(f"`step` must be a whole number from 0 up, not {step!r}.")
-        save = partial(self._save, cost, models, output_dir, safe_serialization, step, metrics, save_model_func_kwargs)
+        options = {"safe_serialization": safe_serialization, **save_model_func_kwargs}
+        save = partial(self._save, cost, models, output_dir, step, metrics, options)
         if alone or is_sharded or not self._roll_call:
             return save(alone)
         name = named.name if (named := self._folders.named_by_script(output_dir)) else ""
         own = Call(
-            "save_state", name, self._steps.moment, self._steps.for_one_rank().now(models), self._project.iteration
+            "save_state", name, self._steps.moment, self._steps.for_one_rank().now(models), self._folders.iteration
         )
         with self._roll_call.taken(self._cluster, own) as call:
             if self._folders.is_automatic and self._cluster.rank:
-                self._project.iteration = call.iteration
+                self._folders.iteration = call.iteration
             if call.state != "done":
                 return save(call.state == "alone")
         folder = self._folders.target(output_dir, call.steps if step is None else int(step))
-        self._project.iteration += 1
+        self._folders.iteration += 1
         return self._folders.as_given(folder, output_dir)
 
     def _save(
@@ -235,14 +231,12 @@ class CheckpointManager:
         cost: Cost,
         models: list[LiveModel],
         output_dir: Address | None,
-        safe_serialization: bool,
         step: int | None,
         metrics: Mapping[str, Any] | None,
-        engine_options: dict[str, Any],
+        options: dict[str, Any],
         alone: bool,
     ) -> Path:
-        accelerator = self._accelerator
-        if not accelerator.sync_gradients and (alone or self._cluster.rank == 0):
+        if not self._frontend.is_between_steps and (alone or self._cluster.rank == 0):
             logger.warning("Saving in mid-accumulation: the gradients gathered since the last step are lost on resume.")
         count = self._steps.for_one_rank() if alone else self._steps
         steps = count.now(models)
@@ -254,16 +248,12 @@ class CheckpointManager:
         self._core.recorder.note_step(steps, is_told_each=False)
         self._core.recorder.note_loss(steps, numbers.get("loss"))
         info = self._info(count, models, step, steps, numbers)
-        hooks = SaveHooks(self._frontend.prepared)
-        write = partial(self._frontend.write, models, hooks, safe_serialization, engine_options)
-        run = self._folders.run_holding(folder)
-        before = partial(self._folders.refuse_if_taken, folder) if self._folders.is_automatic else None
+        request = replace(self._frontend.request(folder, models, info, options), run=self._folders.run_holding(folder))
         as_given = self._folders.as_given(folder, output_dir)
-        request = SaveRequest(folder, models, write, info, run, before, questions=[hooks.question])
         with self._core.saving():  # Not around the roll call: a rank that has yet to come may be in its handler.
             self._core.save(request, cost, alone)
-            self._project.iteration += 1
-            wait_before_the_end(self._core.saver)
+            self._folders.iteration += 1
+            self._frontend.after_save(self._core.saver)
             if not alone:
                 self._core.exit_if_terminated(self._frontend.data.note_draws)
         return as_given
@@ -276,8 +266,8 @@ class CheckpointManager:
             step=step,
             optimizer_steps=steps,
             counted_optimizer=count.followed,
-            world_size=self._accelerator.num_processes,
-            accumulation=self._accelerator.gradient_accumulation_steps,
+            world_size=self._frontend.runtime.topology.world,
+            accumulation=self._frontend.accumulation,
             global_batch=self._frontend.global_batch(models),
             metrics=metrics,
             epoch=position.epoch if position else None,
@@ -299,7 +289,7 @@ class CheckpointManager:
         run = self._folders.require_run("save_if_due")
         self._core.recorder.begin(run, self._steps.last)
         self._core.preemption.watch_while_asked()
-        if not self._accelerator.sync_gradients:
+        if not self._frontend.is_between_steps:
             return None
         earlier, steps = self._core.triggers.steps, self._steps.now()
         if not self._steps.has_optimizer:
@@ -319,30 +309,28 @@ class CheckpointManager:
     def _autosave(self, run: Run, steps: int) -> None:
         cost, models = self._core.begin_save(), self._frontend.models()
         info = self._info(self._steps, models, steps, steps, as_numbers(self._due_metrics or {}))
-        hooks = SaveHooks(self._frontend.prepared)
-        write = partial(self._frontend.write, models, hooks, True, {})
-        request = SaveRequest(run.folder / f"checkpoint-{steps}", models, write, info, run, questions=[hooks.question])
+        request = self._frontend.request(run.folder / f"checkpoint-{steps}", models, info, {})
         with self._core.saving():
-            self._core.autosave(request, cost)
-            wait_before_the_end(self._core.saver)
+            self._core.autosave(replace(request, run=run, before=None), cost)
+            self._frontend.after_save(self._core.saver)
 
     def _save_if_put_off(self) -> None:
         """The batch has had fewer or more steps than expected, so only the script's going on shows its end."""
-        if self._accelerator.sync_gradients and self._batch_ends.take_waiting():
+        if self._frontend.is_between_steps and self._batch_ends.take_waiting():
             self._save_as_due()
 
     def _save_if_left_over(self) -> None:
         """Where no step may follow: a save that was put off, or that some rank asked for at the last step."""
         is_wanted = world_size() == self._cluster.world and self._core.triggers.take_vote()  # Not after `end_training`.
-        if self._accelerator.sync_gradients and (self._batch_ends.take_waiting() or is_wanted):
+        if self._frontend.is_between_steps and (self._batch_ends.take_waiting() or is_wanted):
             self._save_as_due()
 
     def _save_as_due(self) -> Path:
         cost, models = self._core.begin_save(), self._frontend.models()
         may_have_saved_alone = not any(model.backend.needs_all_ranks for model in models)
         if self._folders.is_automatic and may_have_saved_alone:
-            self._project.iteration = self._cluster.on_first("save_state", lambda: self._project.iteration)
-        return self._save(cost, models, None, True, None, self._due_metrics, {}, alone=False)
+            self._folders.iteration = self._cluster.on_first("save_state", lambda: self._folders.iteration)
+        return self._save(cost, models, None, None, self._due_metrics, {}, alone=False)
 
     def load_state(
         self,
@@ -371,7 +359,7 @@ class CheckpointManager:
             >>> checkpoints.load_state("out/step-100")
         """
         self._core.saver.wait_for_writing()
-        is_weights_alone = self._frontend.means_weights_alone(only, load_model_func_kwargs)
+        is_weights_alone = self._means_weights_alone(only, load_model_func_kwargs)
         if input_dir is None:
             source: Address = self._core.newest(self._folders.require_run("load_state without a folder"))
         else:
@@ -380,6 +368,14 @@ class CheckpointManager:
             self._start_from(source, load_model_func_kwargs)
         else:
             self._apply(self._plan(self._core.fetch(source), load_kwargs=load_kwargs, **load_model_func_kwargs))
+
+    def _means_weights_alone(self, only: object, arguments: dict[str, Any]) -> bool:
+        """Only DeepSpeed's own loader can place the weights of a model that differs by rank."""
+        if only not in (None, "weights"):
+            raise UsageError(f'`only` is "weights" or None, not {only!r}.')
+        if only or not arguments.get("load_module_only"):
+            return bool(only)
+        return not any(model.backend.is_rank_specific for model in self._frontend.models())
 
     def resume(
         self, *, init_from: Address | None = None, hyperparameters: Hyperparameters = "checkpoint"
@@ -407,7 +403,7 @@ class CheckpointManager:
         self._steps.begin()
         self._begin_record()
         self._core.warm()
-        self._core.shield(*self._frontend.prepared.loaders)
+        self._core.shield(*self._frontend.loaders())
         plan, damaged = self._core.newest_intact(run, self._plan)
         if plan is None:
             run.quarantine(self._cluster, damaged)
@@ -432,7 +428,7 @@ class CheckpointManager:
         """Yields the training loader's batches from the next unseen one, in the order of an unbroken run.
 
         Args:
-            loader: A DataLoader, prepared or not.
+            loader: A DataLoader, prepared or not, or the one that `deepspeed.initialize` returns.
             epochs: For the whole run, not for this call. None has no end.
 
         Example:
@@ -447,7 +443,7 @@ class CheckpointManager:
         end runs. Leaving the inner loop early ends the epoch.
 
         Args:
-            loader: A DataLoader, prepared or not.
+            loader: A DataLoader, prepared or not, or the one that `deepspeed.initialize` returns.
             count: The epochs of the whole run. None has no end.
 
         Example:
@@ -460,12 +456,13 @@ class CheckpointManager:
     def _loop(self, over: Callable[..., Iterator[Any]], loader: Any, epochs: int | None) -> Iterator[Any]:
         if epochs is not None:
             require_positive("epochs", epochs, int)
+        loader = self._frontend.as_loader(loader)
         self._core.require_savable()
         self._core.require_picklable()
         self._steps.begin()
         self._begin_record()
         if self._folders.run:
-            self._core.shield(*self._frontend.prepared.loaders, loader)
+            self._core.shield(*self._frontend.loaders(), loader)
         return self._to_its_end(over(loader, epochs, self._save_if_put_off))
 
     def _to_its_end(self, loop: Iterator[Any]) -> Iterator[Any]:
@@ -510,7 +507,7 @@ class CheckpointManager:
         for optimizer in in_train_mode:  # It changes the weights, so it comes after the proof.
             optimizer.train()
         if self._folders.run and self._folders.is_automatic:
-            self._project.iteration = max(self._project.iteration, self._folders.run.next_number(self._cluster))
+            self._folders.iteration = max(self._folders.iteration, self._folders.run.next_number(self._cluster))
         if states := later_draws.read(plan.checkpoint):
             self._frontend.data.take_later_draws(states)
         self._batch_ends.restart(self._steps.restart(plan.models, plan.checkpoint.manifest))

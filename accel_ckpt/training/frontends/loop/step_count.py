@@ -8,8 +8,8 @@ from accel_ckpt.hooks.lifetime import Hook
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.training.backends.base import innermost, steps_of
 from accel_ckpt.training.backends.live_model import LiveModel
-from accel_ckpt.training.frontends.accelerate.files import AccelerateFrontend
-from accel_ckpt.training.state import schedules, steps
+from accel_ckpt.training.frontends.loop.frontend import LoopFrontend
+from accel_ckpt.training.state import steps
 
 _IDLE_STEPS = 10
 """More than a GAN's critic takes between two steps of its generator."""
@@ -18,7 +18,7 @@ _IDLE_STEPS = 10
 class StepCount:
     """It follows the first optimizer. Once that has stopped, as in a second stage of training, it follows another."""
 
-    def __init__(self, frontend: AccelerateFrontend) -> None:
+    def __init__(self, frontend: LoopFrontend) -> None:
         self._frontend = frontend
         self._steppers: list[ref[Any]] = []
         """The trained models' engines or optimizers. The script must be able to free them."""
@@ -27,22 +27,8 @@ class StepCount:
         """The count of each optimizer or engine, when last seen."""
         self._followed: object = None
         self._steps = self._idle = 0
-        self._catch_up()
+        frontend.note_earlier_steps()
         self.begin()
-
-    def _catch_up(self) -> None:
-        """Training may have begun, and SGD keeps no count. Each of these clues can only be too low."""
-        accelerator, prepared = self._frontend.accelerator, self._frontend.prepared
-        for optimizer in prepared.optimizers:
-            if steps.taken_in_this_process(innermost(optimizer)):  # Somebody has been counting.
-                continue
-            shown = [0]
-            if len(prepared.optimizers) == 1:  # `accumulate` counts batches, from the start of each epoch.
-                shown.append(accelerator.step // accelerator.gradient_accumulation_steps)
-            for scheduler in prepared.schedulers:
-                if optimizer in scheduler.optimizers and scheduler.step_with_optimizer:
-                    shown.append(self._shown_by(scheduler))
-            steps.at_least(innermost(optimizer), max(shown))
 
     def begin(self) -> None:
         """Few optimizers count their steps themselves."""
@@ -97,17 +83,13 @@ class StepCount:
         self._followed = next(iter(keys[position:] or keys), None)
         self._steps = manifest.optimizer_steps if manifest and keys else self._last.get(self._followed, 0)
         if keys and not (manifest or self._steps):  # The optimizer keeps no count, or has lost it.
-            self._steps = max(map(self._shown_by, self._frontend.prepared.schedulers), default=0)
+            self._steps = self._frontend.steps_of_schedules()
         return self._steps
-
-    def _shown_by(self, scheduler: Any) -> int:
-        ticks: int = max(getattr(scheduler.scheduler, "last_epoch", 0), 0)
-        return ticks // schedules.ticks_per_step(scheduler, self._frontend.accelerator.num_processes)
 
     def _counts(self, models: list[LiveModel] | None) -> dict[object, int]:
         self.begin()
-        prepared = self._frontend.prepared
-        identities = list(map(id, (*prepared.models, *prepared.optimizers)))
+        optimizers = self._frontend.optimizers()
+        identities = list(map(id, (*self._frontend.held(), *optimizers)))
         is_known = self._steppers and identities == self._prepared and None not in [each() for each in self._steppers]
         recount = models is not None or not is_known
         if recount:
@@ -115,7 +97,7 @@ class StepCount:
             self._prepared = identities
         counts: dict[object, int] = {each: steps_of(each(), recount) for each in self._steppers}
         if counts:
-            for optimizer in map(innermost, prepared.optimizers):
+            for optimizer in map(innermost, optimizers):
                 if ref(optimizer) not in counts:
                     counts[ref(optimizer)] = steps.taken_by(optimizer, False)
         return counts

@@ -1,0 +1,139 @@
+"""The manager behind `engine.save_checkpoint` and `load_checkpoint`."""
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from accel_ckpt import vitals
+from accel_ckpt.catalog.entry import is_a_counted_tag
+from accel_ckpt.catalog.listing import entries_in
+from accel_ckpt.catalog.rules import Retention
+from accel_ckpt.errors import CheckpointError, DamageError, DifferentFoldersError
+from accel_ckpt.formats.names import series_of
+from accel_ckpt.launch.adoption import warn
+from accel_ckpt.store.leftovers import hidden_in
+from accel_ckpt.store.remote.addresses import Address, local_path
+from accel_ckpt.training.backends.deepspeed.internals.files import result_of_load
+from accel_ckpt.training.cluster.nodes import differ_on_a_machine, here
+from accel_ckpt.training.config import Config
+from accel_ckpt.training.frontends.deepspeed.tags import Finding, Tag, TagFrontend, latest_in
+from accel_ckpt.training.frontends.manager import CheckpointManager
+from accel_ckpt.training.load.plan import LoadPlan
+from accel_ckpt.training.resume import named_on_the_line
+from accel_ckpt.training.run import Run, clear_away
+
+_ACTION = "load_checkpoint"
+
+
+class TagManager(CheckpointManager):
+    """It locks a folder only for retention or the mirror, since stock lets jobs share one under different tags."""
+
+    def __init__(self, engine: Any, config: Config) -> None:
+        self._engine, self._config = engine, config
+        self._recorded: Run | None = None
+        """The first folder that it has saved a checkpoint into, which gets the journal."""
+        self._last: Tag | None = None
+        self._set_up(TagFrontend(config, engine))
+        self._core.require_savable()
+        self._core.saver.opener.needs_one_path = True
+
+    def wait_for_writing(self) -> None:
+        self._core.saver.wait_for_writing()
+
+    def _begin_record(self) -> None:
+        if self._recorded:
+            self._core.recorder.begin(self._recorded, self._steps.last)
+            vitals.tell(run=str(self._recorded.folder))
+
+    def save_tag(self, directory: Address, name: str, options: dict[str, Any]) -> None:
+        tag = Tag(local_path(directory).absolute(), name)
+        try:
+            self._save_tag(tag, options)
+        except DifferentFoldersError:
+            warn("The ranks save to different folders or tags, so each checkpoint goes, whole, into rank 0's.")
+            tag.directory.mkdir(parents=True, exist_ok=True)  # The script may put files of its own there.
+            self._save_tag(self._cluster.on_first("save_checkpoint", lambda: tag), options)
+
+    def _save_tag(self, tag: Tag, options: dict[str, Any]) -> None:
+        home, is_counted = tag.checkpoint.parent, is_a_counted_tag(tag.checkpoint.name)
+        if self._config.retention != Retention():
+            self._warn_of_uncounted(tag, is_counted)
+        has_run = (self._config.retention != Retention() or self._config.mirror) and (is_counted or not tag.is_alone)
+        if has_run:
+            self._folders.take_as_run(home)
+        if self._recorded is None and (has_run or not tag.is_alone):
+            self._recorded = self._core.run_in(home)
+        self.save_state(tag.checkpoint, tag=tag, **options)
+        self._last = tag
+
+    def _warn_of_uncounted(self, tag: Tag, is_counted: bool) -> None:
+        home, last = tag.checkpoint.parent, self._last.checkpoint.parent if self._last else None
+        if not is_counted:
+            warn(f"The `keep_*` options count only names such as global_step40 or epoch-2, not {tag.checkpoint.name}.")
+        elif last and last != home and series_of(str(last)) == series_of(str(home)):
+            warn(f"The `keep_*` options count the tags of one folder, so those in {last} and {home} all stay.")
+
+    def plan_tag(self, directory: Address, name: str | None, options: dict[str, Any]) -> LoadPlan | None:
+        """None if there is no such checkpoint, or it is part of one of Accelerate's or Trainer's."""
+        cluster, check = self._cluster, partial(self._plan, **options)
+        tag = self._common_tag(local_path(directory).absolute(), name)
+        cluster.on_first(_ACTION, lambda: clear_away(hidden_in(tag.directory), self._frontend.warn_once))
+        kind = cluster.agree(_ACTION, tag.look, lambda found: max(found))
+        if kind is Finding.FOREIGN:
+            return None
+        if kind is Finding.ALONE:
+            return check(tag.directory)
+        if name and kind is not Finding.ABSENT:
+            return check(tag.path)
+        if kind is Finding.RESUMABLE:
+            with suppress(DamageError):  # The search for an older one reports it.
+                return check(tag.path)
+        run = self._core.run_in(tag.directory)
+        if (name or not tag.name) and not cluster.on_first(_ACTION, partial(_is_mirrored, run)):
+            return None
+        if name:
+            return named_on_the_line(run, cluster, name, check)
+        return self._newest_intact(run, tag, check)
+
+    def _common_tag(self, directory: Path, name: str | None) -> Tag:
+        """Its name is empty if neither the script nor a file `latest` gives one."""
+        found = self._cluster.agree(_ACTION, lambda: (here(), Tag(directory, name or latest_in(directory))), list)
+        if differ_on_a_machine((machine, str(tag.path.resolve())) for machine, tag in found):
+            warn(f"The ranks name different checkpoints, so all load rank 0's, {found[0][1].path}.")
+            return found[0][1]
+        return Tag(directory, next((tag.name for _, tag in found if tag.name), ""))  # A new node has no `latest`.
+
+    def _newest_intact(self, run: Run, latest: Tag, check: Callable[[Path], LoadPlan]) -> LoadPlan | None:
+        plan, damaged = self._core.newest_intact(run, check)
+        if plan is None:
+            return None
+        chosen = Tag(run.folder, plan.checkpoint.folder.name)
+        if latest.name and series_of(chosen.name) != series_of(latest.name):  # It may be another engine's.
+            raise CheckpointError(
+                f"{latest.path}, which the file `latest` names, cannot be resumed, and the newest sound tag, "
+                f"{chosen.name}, is of another kind. Nothing was loaded. Write the tag to go on from into that file."
+            )
+        run.quarantine(self._cluster, damaged)
+        plan.checkpoint.nodes.each(_ACTION, chosen.make_latest)
+        return plan
+
+    def load_tag(self, plan: LoadPlan, directory: Address) -> tuple[str, dict[str, Any]]:
+        """Returns what DeepSpeed does: the path of this rank's file, and the client state."""
+        self._apply(plan)
+        [source] = plan.sources.values()
+        folder = plan.checkpoint.folder / source.path
+        read = partial(result_of_load, self._engine, folder, plan.options.arguments)
+        file, client_state = self._cluster.together(_ACTION, read)
+        if folder.parent == local_path(directory).absolute():
+            return os.path.join(directory, folder.name, file), client_state
+        return str(folder / file), client_state
+
+
+def _is_mirrored(run: Run) -> bool:
+    """By its folder's name, since a job's other engines share the mirror."""
+    entries = entries_in(run.uploads.mirror.location()) if run.uploads else []
+    lineages = (entry.manifest.lineage for entry in entries if entry.manifest)
+    return any(lineage and lineage.folder == run.folder.name for lineage in lineages)

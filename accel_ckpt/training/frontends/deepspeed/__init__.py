@@ -1,0 +1,1 @@
+"""A DeepSpeed engine without an Accelerator."""
