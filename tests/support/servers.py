@@ -5,6 +5,7 @@ import base64
 import collections
 import contextlib
 import dataclasses
+import functools
 import gzip
 import hashlib
 import http.server
@@ -133,8 +134,11 @@ def web_server(folder, certificate=None, handler=_Handler):
 @contextlib.contextmanager
 def s3_server():
     """Yields the environment that points clients at it, and at nothing else."""
+    import botocore.session
     from moto.server import ThreadedMotoServer
 
+    # Or each new client parses the description of the service again, which takes longer than ten requests.
+    botocore.session.create_loader = functools.cache(botocore.session.create_loader)
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     server.start()
