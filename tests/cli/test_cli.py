@@ -177,7 +177,7 @@ def test_with_a_config_convert_equals_save_pretrained(tmp_path, kind):
     assert "does not hold the whole model" in wrong.err
 
 
-@pytest.mark.parametrize("kind", ["lora", "llama"])
+@pytest.mark.parametrize("kind", ["lora", pytest.param("llama", marks=pytest.mark.wider)])
 def test_our_checkpoint_carries_its_own_config(tmp_path, kind):
     run_ranks(save_transformer, 2, tmp_path, kind, stock=False)
     output = accel_ckpt.convert(tmp_path / "saved", tmp_path / "out").path

@@ -203,7 +203,7 @@ def go_on(root, backend, kind):
         pytest.param("zero3", "mixtral", {"background": True}, marks=pytest.mark.wider),
         ("zero3", "lora", {"unsharded": False}),
         pytest.param("fsdp", "tied", {"unsharded": False}, marks=pytest.mark.wider),
-        ("ddp", "net", {}),
+        pytest.param("ddp", "net", {}, marks=pytest.mark.wider),
     ],
 )
 def test_a_job_cuts_its_own_down(tmp_path, backend, kind, options):

@@ -290,7 +290,7 @@ def save_with_tokenizer(folder, through_trainer):
         CheckpointManager(job.accelerator, folder, tokenizer=tokenizer, unsharded=False).save_state()
 
 
-@pytest.mark.parametrize("through_trainer", [False, True])
+@pytest.mark.parametrize("through_trainer", [pytest.param(False, marks=pytest.mark.wider), True])
 def test_the_tokenizer_comes_along_through_recover_and_convert(tmp_path, through_trainer):
     run_ranks(save_with_tokenizer, 2, tmp_path / "run", through_trainer)
     victim = shard(source := tmp_path / "run/checkpoint-2", 1)

@@ -127,7 +127,7 @@ def loop(backend, root, harm=None, how=None):
         pytest.param("ddp", "the optimizer", "resume", marks=pytest.mark.wider),
         ("zero2", "a moment", "resume"),
         pytest.param("zero3", "a moment", "load_state", marks=pytest.mark.wider),
-        ("fsdp", "a moment", "resume"),
+        pytest.param("fsdp", "a moment", "resume", marks=pytest.mark.wider),
         pytest.param("fsdp", "the optimizer", "load_state", marks=pytest.mark.wider),
         pytest.param("fsdp1", "a moment", "resume", marks=pytest.mark.wider),
         pytest.param("fsdp-full", "a moment", "resume", marks=[pytest.mark.wider, needs_fsdp2_full_state]),
@@ -221,7 +221,14 @@ def stock_loop(root, is_resuming, split_batches=False, by_hand=False):
     return manager.save_state().name
 
 
-@pytest.mark.parametrize("options", [{"split_batches": False}, {"split_batches": True}, {"by_hand": True}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"split_batches": False},
+        pytest.param({"split_batches": True}, marks=pytest.mark.wider),
+        pytest.param({"by_hand": True}, marks=pytest.mark.wider),
+    ],
+)
 def test_a_step_that_only_the_scheduler_tells(tmp_path, options):
     run_ranks(stock_loop, 2, tmp_path, False, **options)
     (tmp_path / "latest/optimizer.bin").unlink()
@@ -229,7 +236,9 @@ def test_a_step_that_only_the_scheduler_tells(tmp_path, options):
     assert run_ranks(stock_loop, 2, tmp_path, True, **options) == ["checkpoint-6"] * 2
 
 
-@pytest.mark.parametrize("kind", [hidden_state.WithACritic, hidden_state.WithWorkBetweenSteps])
+@pytest.mark.parametrize(
+    "kind", [hidden_state.WithACritic, pytest.param(hidden_state.WithWorkBetweenSteps, marks=pytest.mark.wider)]
+)
 def test_found_state_comes_back_with_what_is_left(tmp_path, kind):
     unbroken, _, _ = alone(kind, tmp_path)
     (tmp_path / "checkpoint-3/scheduler.pt").unlink()
@@ -245,7 +254,7 @@ def test_found_state_of_each_rank_is_not_taken_from_what_is_left_by_other_ranks(
     assert "Each of 2 ranks had its own" in log
 
 
-@pytest.mark.parametrize("harm", [files.flip_bit, Path.unlink])
+@pytest.mark.parametrize("harm", [files.flip_bit, pytest.param(Path.unlink, marks=pytest.mark.wider)])
 def test_a_lost_found_model_does_not_cost_the_training_state(tmp_path, harm):
     alone(hidden_state.WithAMeanTeacher, tmp_path)
     [file] = (tmp_path / "checkpoint-3/pytorch_model_1").iterdir()

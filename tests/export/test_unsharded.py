@@ -33,9 +33,9 @@ def save_both_ways(folder, backend, kind, **options):
     [
         pytest.param("zero3", "llama", marks=pytest.mark.wider),
         ("zero3", "tied"),
-        ("zero3", "mixtral"),
+        pytest.param("zero3", "mixtral", marks=pytest.mark.wider),
         ("zero3", "lora"),
-        ("zero2", "ia3"),
+        pytest.param("zero2", "ia3", marks=pytest.mark.wider),
         pytest.param("zero1", "tied", marks=pytest.mark.wider),
         pytest.param("fsdp", "tied", marks=pytest.mark.wider),
         ("fsdp", "mixtral"),

@@ -1,5 +1,7 @@
 """The first few of the histories that `make faults` plays."""
 
+import pytest
+
 from tests.faults.histories import AutosaveHistory, History, UserHistory, play
 from tests.support.marks import needs_data_skipping
 
@@ -19,6 +21,7 @@ def test_a_user_loses_nothing_gets_what_they_name_and_hears_one_story():
     assert {*actions, "stock save", "load", "prune", "export during its save"} <= seen.keys()
 
 
+@pytest.mark.wider
 def test_a_resume_takes_an_autosave_only_where_the_rules_say():
     seen, failures = play(AutosaveHistory, range(10))
     assert not failures, "\n".join(failures.values())

@@ -213,6 +213,7 @@ def rewrite_pickle(file, change):
             archive.writestr(name, change(content) if name.endswith("data.pkl") else content)
 
 
+@pytest.mark.wider
 @settings(max_examples=150)
 @given(st.sampled_from(["model", "optim", "dcp"]), mutations())
 def test_malformed_metadata_ends_in_no_traceback(tmp_path_factory, kind, changes):

@@ -90,6 +90,7 @@ with CheckpointManager(accelerator, sys.argv[1]):
 """
 
 
+@pytest.mark.wider
 def test_a_crashed_job_exits_with_workers_of_each_start_method_alive(tmp_path):
     with subprocess.Popen(
         [sys.executable, "-c", CRASH, tmp_path], stderr=subprocess.PIPE, start_new_session=True

@@ -41,6 +41,7 @@ def test_training_that_we_cannot_see_is_warned_of_once_at_its_first_step():
     assert ("trains without a Trainer" in warning, rest) == (True, ["stepped", "stepped"])
 
 
+@pytest.mark.wider
 def test_a_script_may_import_its_arguments_before_its_trainer():
     code = "from transformers import TrainingArguments, trainer_utils as u; print(u.get_last_checkpoint.__code__)"
     done = run("--", sys.executable, "-c", code)

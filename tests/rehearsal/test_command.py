@@ -26,14 +26,13 @@ def environment(temporary):
     return os.environ | {"PATH": path, "TMPDIR": str(temporary), "PYTHONPATH": str(ROOT), "CXX": "no-compiler"}
 
 
+@pytest.mark.wider
 @pytest.mark.parametrize(
     ("launcher", "example", "ranks"),
     [
         ("python", "long_run.py", 1),
-        pytest.param(
-            "torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2", "trainer.py", 2, marks=pytest.mark.wider
-        ),
-        pytest.param("accelerate launch --config_file configs/zero3.yaml", "long_run.py", 2, marks=pytest.mark.wider),
+        ("torchrun --standalone --local-addr=127.0.0.1 --nproc-per-node=2", "trainer.py", 2),
+        ("accelerate launch --config_file configs/zero3.yaml", "long_run.py", 2),
     ],
 )
 def test_the_examples_are_exact(tmp_path, launcher, example, ranks):
@@ -94,7 +93,7 @@ def test_a_script_cannot_hang_on_being_stopped(tmp_path):
     assert rehearse(resists_being_stopped, tmp_path, steps=1).result == "exact"
 
 
-@pytest.mark.parametrize("start", ["PYTHONPATH=. python", "python -I"])
+@pytest.mark.parametrize("start", ["PYTHONPATH=. python", pytest.param("python -I", marks=pytest.mark.wider)])
 def test_a_process_that_the_rehearsal_does_not_reach_is_stopped(tmp_path, start):
     line = ["sh", "-c", f'{start} -c \'import torch; open("{tmp_path}/touched", "w")\'; true']
     found = accel_ckpt.rehearse(line, environment=environment(tmp_path / "t"))

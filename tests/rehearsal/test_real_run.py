@@ -114,6 +114,7 @@ def prepares_its_folder(base):
     scripts.unedited(base / "runs/a")
 
 
+@pytest.mark.wider
 def test_what_a_script_makes_before_it_names_its_folder_is_removed(tmp_path):
     found = rehearse(prepares_its_folder, tmp_path, steps=1)
     assert found.result == "exact", found.summary

@@ -13,7 +13,12 @@ from tests.support.trainers import new_trainer
 @pytest.mark.parametrize(
     ("script", "backend", "options"),
     [
-        ("unedited", "single", {"gradient_accumulation_steps": 3, "save_steps": 1, "save_total_limit": 1}),
+        pytest.param(
+            "unedited",
+            "single",
+            {"gradient_accumulation_steps": 3, "save_steps": 1, "save_total_limit": 1},
+            marks=pytest.mark.wider,
+        ),
         pytest.param("unedited", "zero3", {"callback": {"background": True, "keep_last": 1}}, marks=pytest.mark.wider),
         pytest.param("unedited", "ddp", {}, marks=pytest.mark.wider),
         pytest.param("unedited", "fsdp", {}, marks=pytest.mark.wider),
@@ -44,7 +49,7 @@ def test_a_sound_script_is_exact(tmp_path, script, backend, options):
         ("a_global", 8, "losses", "batches_seen"),
         pytest.param("a_closure", 8, "weights", "shrink.calls", marks=pytest.mark.wider),
         ("a_private_generator", 8, "batches", "generator"),
-        ("a_scheduler_that_nobody_knows", 10, "learning rates", "decay"),
+        pytest.param("a_scheduler_that_nobody_knows", 10, "learning rates", "decay", marks=pytest.mark.wider),
         pytest.param("an_order_without_a_seed", 8, "batches", "without a seed", marks=pytest.mark.wider),
         pytest.param("a_loss_without_a_seed", 8, "losses", "without a seed", marks=pytest.mark.wider),
         pytest.param("a_seed_after_the_resume", 8, "losses", "global generator of torch", marks=pytest.mark.wider),
@@ -72,8 +77,12 @@ def test_lost_state_that_does_not_reach_the_training_is_named(tmp_path):
     ("options", "notes"),
     [
         ({"callback": {}}, []),
-        ({}, ["under `accel-ckpt run --resume`"]),
-        ({"callback": {}, "learning_rate": 0}, ["The weights did not change in steps 3 to 4"]),
+        pytest.param({}, ["under `accel-ckpt run --resume`"], marks=pytest.mark.wider),
+        pytest.param(
+            {"callback": {}, "learning_rate": 0},
+            ["The weights did not change in steps 3 to 4"],
+            marks=pytest.mark.wider,
+        ),
     ],
 )
 def test_what_limits_a_result_is_noted(tmp_path, options, notes):
@@ -131,6 +140,7 @@ def three_steps_on_each_batch(root):
             checkpoints.save_if_due()
 
 
+@pytest.mark.wider
 def test_a_save_that_is_put_off_is_rehearsed_where_it_falls(tmp_path):
     found = rehearse(three_steps_on_each_batch, tmp_path)
     assert (found.result, found.saved_step, found.last_step) == ("exact", 9, 16), found.summary
@@ -143,6 +153,7 @@ def folds(root):
         raise AssertionError("the script was not stopped")
 
 
+@pytest.mark.wider
 def test_of_several_trainers_the_first_that_trains_is_rehearsed(tmp_path):
     found = rehearse(folds, tmp_path)
     assert (found.result, found.subject) == ("exact", "RecordingTrainer"), found.summary
@@ -161,6 +172,7 @@ def saves_and_loads_by_name(root):
         checkpoints.save_state()
 
 
+@pytest.mark.wider
 def test_a_script_may_save_and_find_its_checkpoints_itself(tmp_path):
     found = rehearse(saves_and_loads_by_name, tmp_path, steps=3)
     assert found.result == "exact", found.summary
@@ -199,9 +211,9 @@ def takes_one_step(root):
     [
         (never_trains, ["ended without a training step"]),
         pytest.param(never_asks, ["70 steps without a Trainer or a call of `save_if_due`"], marks=pytest.mark.wider),
-        (fails, ["failed with status 1", "ZeroDivisionError"]),
+        pytest.param(fails, ["failed with status 1", "ZeroDivisionError"], marks=pytest.mark.wider),
         (fails_after_a_resume, ["The save at step 7 was not resumed", "ZeroDivisionError"]),
-        (never_resumes, ["began at step 1", "must call `resume()`"]),
+        pytest.param(never_resumes, ["began at step 1", "must call `resume()`"], marks=pytest.mark.wider),
         pytest.param(takes_one_step, ["Training ended at step 1"], marks=pytest.mark.wider),
     ],
 )

@@ -75,7 +75,7 @@ def load_each(folders):
     return messages
 
 
-@pytest.mark.parametrize("stock", [False, True])
+@pytest.mark.parametrize("stock", [False, pytest.param(True, marks=pytest.mark.wider)])
 def test_damage_is_named_on_every_rank_before_live_state_changes(tmp_path, stock):
     good, later = tmp_path / "good", tmp_path / "later"
     run_ranks(save, 2, good, stock=stock)
@@ -119,7 +119,7 @@ def full_disk_on_one_rank(backend, folder, victim):
     ("backend", "victim", "file"),
     [
         ("zero3", 1, "rank_1_mp_rank_00_model_states.pt"),
-        ("ddp", 1, "random_states_1.pkl"),
+        pytest.param("ddp", 1, "random_states_1.pkl", marks=pytest.mark.wider),
         pytest.param("fsdp", 0, "__0_0.distcp", marks=pytest.mark.wider),
     ],
 )

@@ -90,6 +90,7 @@ def test_prune_follows_the_plan_of_a_folder_and_leaves_the_users_files(saved, mi
     assert accel_ckpt.diff(f"{mirror}@2", saved[0] / "run/checkpoint-2").equal
 
 
+@pytest.mark.wider
 def test_a_cut_in_a_bucket_does_not_count_on_a_stock_teachers_shards(bucket, driver):
     run, teacher = f"{bucket}/run", "pytorch_model_1/mp_rank_00_model_states.pt"
     saved = tree(DATA / "release-0.2/history/run/checkpoint-4")
@@ -109,6 +110,7 @@ def test_prune_keeps_the_one_before_a_damaged_newest(mirror, driver):
     assert list(states(mirror)) == ["3", "4"]
 
 
+@pytest.mark.wider
 def test_prune_leaves_an_upload_that_may_go_on_and_one_that_it_removes_stays_incomplete(saved, bucket, monkeypatch):
     run, mirror, half = saved[0] / "run", f"{bucket}/run", Share(0, 2, "job")
     upload(run / "checkpoint-1", mirror, half, lambda: False)
@@ -125,7 +127,7 @@ def test_prune_leaves_an_upload_that_may_go_on_and_one_that_it_removes_stays_inc
     assert states(mirror) == {"1": "incomplete", "2": "complete", "3": "complete"}
 
 
-@pytest.mark.parametrize("is_folder", [False, True])
+@pytest.mark.parametrize("is_folder", [pytest.param(False, marks=pytest.mark.wider), True])
 def test_no_command_writes_into_an_upload_that_may_go_on(tmp_path, saved, bucket, is_folder):
     run, mirror = saved[0] / "run", tmp_path / "mirror" if is_folder else f"{bucket}/run"
     upload(run / "checkpoint-1", mirror, Share(0, 2, "job"), lambda: False)
@@ -257,6 +259,7 @@ def pruned_beside_the_job(root, mirror, environment):
     return job.accelerator.num_processes, set(outcomes)
 
 
+@pytest.mark.wider
 def test_prune_beside_a_job_of_two_ranks(tmp_path, bucket, s3):
     assert run_ranks(pruned_beside_the_job, 2, tmp_path / "run", f"{bucket}/run", s3, deadline=120)[0] == (2, {0})
     assert "1" not in states(f"{bucket}/run")

@@ -151,7 +151,7 @@ def resume_each(backend, use_orig_params, root):
         pytest.param("fsdp1", False, marks=pytest.mark.wider),
         pytest.param("fsdp1-full", True, marks=pytest.mark.wider),
         pytest.param("fsdp1-full", False, marks=pytest.mark.wider),
-        ("fsdp", True),
+        pytest.param("fsdp", True, marks=pytest.mark.wider),
         pytest.param("fsdp-full", True, marks=[pytest.mark.wider, needs_fsdp2_full_state]),
     ],
 )

@@ -159,6 +159,7 @@ def with_busy_hooks(folder, seconds):
         raise
 
 
+@pytest.mark.wider
 def test_each_call_of_a_hook_has_the_timeout_whatever_it_does(tmp_path):
     run_ranks(with_busy_hooks, 2, tmp_path, 1.3, deadline=40)
     with pytest.raises(RanksFailed):

@@ -65,7 +65,11 @@ def test_nodes_save_convert_and_resume_in_another_order(tmp_path, backend, backg
 
 
 @pytest.mark.parametrize(
-    ("die", "is_kept"), [("os.pwrite", False), ("accel_ckpt.store.transaction.ByMarker._commit", True)]
+    ("die", "is_kept"),
+    [
+        ("os.pwrite", False),
+        pytest.param("accel_ckpt.store.transaction.ByMarker._commit", True, marks=pytest.mark.wider),
+    ],
 )
 def test_a_node_is_lost_in_mid_save_over_the_only_checkpoint(tmp_path, die, is_kept):
     disks = [tmp_path / "a", tmp_path / "b"]
@@ -155,6 +159,7 @@ def with_trainer(disks, stop_at):
     return trainer.losses, full_weights(trainer.model)
 
 
+@pytest.mark.wider
 def test_trainer_on_node_local_disks(tmp_path):
     a, b = tmp_path / "a", tmp_path / "b"
     losses, weights = run_ranks(with_trainer, 2, [tmp_path / "shared"], None)[1]

@@ -183,6 +183,7 @@ def beside_a_slow_hook(folder):
         manager.load_state(folder)
 
 
+@pytest.mark.wider
 def test_a_registered_objects_collectives_wait_for_no_disk(tmp_path):
     run_ranks(beside_a_slow_hook, 2, tmp_path / "step", deadline=40)
     assert accel_ckpt.verify(tmp_path / "step").ok

@@ -86,6 +86,7 @@ def with_absent_ranks(cluster, _):
     return messages
 
 
+@pytest.mark.wider
 def test_all_ranks_name_the_absent_one_wherever_it_is_in_the_tree():
     [messages] = run_ranks(in_a_deep_tree, 1, with_absent_ranks, 2)
     assert messages[1] == messages[12] == [f"save waited 2 s for rank {who}" for who in ("3", "8", "4, 13", "0")]

@@ -47,7 +47,7 @@ def assert_same_runs(resumed, unbroken):
 @pytest.mark.parametrize(
     ("backend", "world", "config"),
     [
-        ("single", 1, None),
+        pytest.param("single", 1, None, marks=pytest.mark.wider),
         ("ddp", 2, None),
         pytest.param("fsdp", 2, None, marks=needs_fsdp2_optimizer_load),
         pytest.param(
@@ -57,7 +57,7 @@ def assert_same_runs(resumed, unbroken):
         pytest.param("zero0", 2, {"bf16": False}, marks=pytest.mark.wider),
         pytest.param("zero1", 3, None, marks=pytest.mark.wider),
         pytest.param("zero1", 2, {"data_types": {"grad_accum_dtype": "fp32"}}, marks=pytest.mark.wider),
-        ("zero2", 3, None),
+        pytest.param("zero2", 3, None, marks=pytest.mark.wider),
         pytest.param("zero2", 2, OFFLOAD, marks=pytest.mark.wider),
         pytest.param("zero3", 1, None, marks=pytest.mark.wider),
         ("zero3", 3, {"zero": {"sub_group_size": 100}}),
@@ -83,7 +83,7 @@ def test_we_and_stock_resume_from_our_checkpoint(tmp_path, backend, world, confi
 @pytest.mark.parametrize(
     "backend",
     [
-        "ddp",
+        pytest.param("ddp", marks=pytest.mark.wider),
         "fsdp",
         pytest.param("fsdp-full", marks=[pytest.mark.wider, needs_fsdp2_full_state]),
         pytest.param("zero0", marks=pytest.mark.wider),

@@ -89,7 +89,7 @@ def base(tmp_path_factory):
     [
         ("inner model", "zero2"),
         pytest.param("own save_pretrained", "zero2", marks=pytest.mark.wider),
-        ("added tokens", "zero2"),
+        pytest.param("added tokens", "zero2", marks=pytest.mark.wider),
         pytest.param("reference adapter", "zero2", marks=pytest.mark.wider),
         pytest.param("p-tuning", "zero2", marks=pytest.mark.wider),
         pytest.param("inner model", "zero3", marks=pytest.mark.wider),

@@ -53,7 +53,7 @@ def train_spoiled(backend, root, background, steps=4):
         pytest.param("zero2", False, marks=pytest.mark.wider),
         pytest.param("zero2", True, marks=pytest.mark.wider),
         pytest.param("zero3", False, marks=pytest.mark.wider),
-        ("zero3", True),
+        pytest.param("zero3", True, marks=pytest.mark.wider),
         pytest.param("fsdp", False, marks=pytest.mark.wider),
         pytest.param("fsdp", True, marks=pytest.mark.wider),
         pytest.param("fsdp-full", False, marks=[pytest.mark.wider, needs_fsdp2_full_state]),

@@ -87,7 +87,7 @@ def test_one_command_starts_and_resumes_with_an_unbroken_runs_losses(tmp_path, b
         ("zero3", "llama"),
         pytest.param("zero2", "lora", marks=pytest.mark.wider),
         pytest.param("fsdp", "llama", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
-        pytest.param("ddp", "llama", marks=needs_trainer_on_cpu_ranks),
+        pytest.param("ddp", "llama", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
     ],
 )
 def test_a_plain_trainer_resumes_from_ours_and_we_from_its(tmp_path, backend, kind):
@@ -128,7 +128,9 @@ def best_of_three(backend, root, background):
     return seen
 
 
-@pytest.mark.parametrize(("backend", "background"), [("zero3", False), ("ddp", True)])
+@pytest.mark.parametrize(
+    ("backend", "background"), [pytest.param("zero3", False, marks=pytest.mark.wider), ("ddp", True)]
+)
 def test_total_limit_best_model_and_on_save_keep_their_meaning(tmp_path, backend, background):
     best = str(tmp_path / "checkpoint-3")
     assert run_ranks(best_of_three, 2, backend, tmp_path, background)[0] == [

@@ -56,7 +56,7 @@ def weights_alone(backend, root):
 @pytest.mark.parametrize(
     "backend",
     [
-        "ddp",
+        pytest.param("ddp", marks=pytest.mark.wider),
         pytest.param("zero2", marks=pytest.mark.wider),
         "zero3",
         "fsdp",
@@ -123,7 +123,9 @@ def other_rates(backend, root):
         assert run(kind, kind, 0.001, 1) == (pytest.approx(expected[8:]), False)
 
 
-@pytest.mark.parametrize("backend", ["ddp", pytest.param("zero2", marks=pytest.mark.wider), "zero3"])
+@pytest.mark.parametrize(
+    "backend", [pytest.param("ddp", marks=pytest.mark.wider), pytest.param("zero2", marks=pytest.mark.wider), "zero3"]
+)
 def test_the_scripts_hyperparameters_win_and_last(backend, tmp_path):
     run_ranks(other_rates, 2, backend, tmp_path, deadline=40)
 

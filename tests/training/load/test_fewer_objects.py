@@ -51,7 +51,7 @@ def first_of_two(backend, root):
 @pytest.mark.parametrize(
     "backend",
     [
-        "ddp",
+        pytest.param("ddp", marks=pytest.mark.wider),
         pytest.param("zero2", marks=pytest.mark.wider),
         "zero3",
         pytest.param("fsdp", marks=pytest.mark.wider),

@@ -169,7 +169,9 @@ def reshard(backend, folder, is_sabotaged):
     return logged
 
 
-@pytest.mark.parametrize(("backend", "world", "passed_over"), [("zero2", 3, False), ("single", 1, True)])
+@pytest.mark.parametrize(
+    ("backend", "world", "passed_over"), [("zero2", 3, False), pytest.param("single", 1, True, marks=pytest.mark.wider)]
+)
 def test_the_proof_holds_on_other_ranks_and_stages(tmp_path, backend, world, passed_over):
     run_ranks(save_both, 2, "zero3", tmp_path)
     (line,) = (line for line in run_ranks(reshard, world, backend, tmp_path / "ours", True)[0] if "Proved" in line)

@@ -189,7 +189,12 @@ def test_another_model_grouping_or_optimizer_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("backend", "stock"), [("single", False), pytest.param("single", True, marks=pytest.mark.wider), ("zero2", False)]
+    ("backend", "stock"),
+    [
+        ("single", False),
+        pytest.param("single", True, marks=pytest.mark.wider),
+        pytest.param("zero2", False, marks=pytest.mark.wider),
+    ],
 )
 def test_another_optimizer_is_refused_on_the_same_ranks_too(tmp_path, backend, stock):
     run_ranks(leg, 1, None, tmp_path, backend, None, ("AdamW", {}), stock)

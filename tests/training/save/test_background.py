@@ -68,7 +68,7 @@ def resume(backend, root):
     [
         "zero3",
         pytest.param("zero2", marks=pytest.mark.wider),
-        "ddp",
+        pytest.param("ddp", marks=pytest.mark.wider),
         "fsdp",
         pytest.param("fsdp-full", marks=[pytest.mark.wider, needs_fsdp2_full_state]),
     ],
@@ -102,7 +102,7 @@ def fail_beside_training(root, call):
     return str(caught.value)
 
 
-@pytest.mark.parametrize("call", ["wait", "save_state", "save_if_due"])
+@pytest.mark.parametrize("call", ["wait", pytest.param("save_state", marks=pytest.mark.wider), "save_if_due"])
 def test_a_failure_is_raised_on_all_ranks_at_the_next_call(tmp_path, call):
     assert len(set(run_ranks(fail_beside_training, 2, tmp_path, call))) == 1
     assert [entry.name for entry in accel_ckpt.ls(tmp_path)] == ["next"]

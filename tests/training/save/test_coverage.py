@@ -97,7 +97,7 @@ def leave_out(folder, is_resuming, background):
     return state, logged
 
 
-@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("background", [False, pytest.param(True, marks=pytest.mark.wider)])
 def test_what_no_state_dict_holds_is_saved_beside_it(tmp_path, background):
     (unbroken, _), _ = run_ranks(leave_out, 2, tmp_path, False, background)
     (resumed, log), _ = run_ranks(leave_out, 2, tmp_path, True, background)

@@ -150,7 +150,7 @@ def go_on(backend, root):
             ],
         ),
         "ddp",
-        pytest.param("fsdp", marks=needs_fsdp2_optimizer_names),
+        pytest.param("fsdp", marks=[pytest.mark.wider, needs_fsdp2_optimizer_names]),
     ],
 )
 def test_the_state_at_the_call_is_on_disk(tmp_path, backend):

@@ -63,9 +63,9 @@ def resumed_twice(root, backend, kind, accumulate, folders):
     [
         ("zero3", "shuffled", 1),
         pytest.param("zero2", "seedable", 3, marks=[pytest.mark.wider, needs_zero2_accumulation]),
-        ("single", "shuffled", 2),
+        pytest.param("single", "shuffled", 2, marks=pytest.mark.wider),
         ("single", "persistent workers", 1),
-        ("single", "stateful", 1),
+        pytest.param("single", "stateful", 1, marks=pytest.mark.wider),
         pytest.param("ddp", "augmented", 1, marks=pytest.mark.wider),
         pytest.param("ddp", "workers", 2, marks=pytest.mark.wider),
         pytest.param("ddp", "own generator", 1, marks=pytest.mark.wider),
@@ -148,7 +148,10 @@ def evaluating_after_saves(root, backend, kind, resumes=False, **options):
     return losses
 
 
-@pytest.mark.parametrize(("backend", "kind", "background"), [("ddp", "augmented", True), ("single", "stream", False)])
+@pytest.mark.parametrize(
+    ("backend", "kind", "background"),
+    [pytest.param("ddp", "augmented", True, marks=pytest.mark.wider), ("single", "stream", False)],
+)
 def test_what_is_drawn_after_a_save_stays_drawn_and_a_resume_is_exact(tmp_path, backend, kind, background):
     world, run, mirror = 2 if backend == "ddp" else 1, tmp_path / "run", tmp_path / "mirror"
     plain = run_ranks(evaluating_after_saves, world, None, backend, kind)

@@ -215,12 +215,12 @@ CASES = {
     "incomplete": ("forgets its buffer", {}),
     "incomplete, showing late": ("forgets its count", {}),
     "own, in objects": ("keeps its start", {"in_objects": True, "prepared": False}),
-    "incomplete, in objects": ("forgets its buffer", {"in_objects": True, "prepared": False}),
     "shuffled, workers": ("shuffled table", WORKERS),
     "augmented, persistent": ("augmented", {"workers": 3, "persistent": True}),
-    "transformed, workers": ("transformed", WORKERS),
 }
 WIDER_CASES = {
+    "incomplete, in objects": ("forgets its buffer", {"in_objects": True, "prepared": False}),
+    "transformed, workers": ("transformed", WORKERS),
     "own, persistent": ("keeps its start", PERSISTENT),
     "own, dispatched": ("rewinding", DISPATCHED),
     "packed": ("packed", {}),
