@@ -37,15 +37,20 @@ def abilities_of(folder: Path, staging: Path | None = None) -> Abilities:
 
     With `staging` the scratch file is made there, so that it is cleaned up even after a kill.
     """
-    if (found := known_abilities(folder)) is None:
-        found = _known[folder.stat().st_dev, folder.resolve()] = _probe(staging or folder)
+    found = known_abilities(folder)
+    if found is None:
+        found = _probe(staging or folder)
+        _known[folder.stat().st_dev, folder.resolve()] = found
     return found
 
 
 def known_abilities(folder: Path) -> Abilities | None:
     """The cached result for this folder or one above it, without probing."""
     device, resolved = folder.stat().st_dev, folder.resolve()
-    return next(filter(None, (_known.get((device, above)) for above in (resolved, *resolved.parents))), None)
+    for above in (resolved, *resolved.parents):
+        if (device, above) in _known:
+            return _known[device, above]
+    return None
 
 
 def kind_of_mount(folder: Path) -> str:
@@ -58,7 +63,9 @@ def kind_of_mount(folder: Path) -> str:
 
 
 def is_on_a_local_disk(folder: Path) -> bool:
-    return known.is_local if (known := known_abilities(folder)) else kind_of_mount(folder) in _LOCAL_DISKS
+    if known := known_abilities(folder):
+        return known.is_local
+    return kind_of_mount(folder) in _LOCAL_DISKS
 
 
 def _probe(folder: Path) -> Abilities:

@@ -22,7 +22,7 @@ from accel_ckpt.errors import (
     size_text,
 )
 from accel_ckpt.formats.file_checks import check_structure
-from accel_ckpt.formats.names import INDEX_SUFFIX, SETTINGS_FILE, SHARD_NUMBER, TRAINING_ARGUMENTS, WEIGHTS_FILE
+from accel_ckpt.formats.names import SETTINGS_FILE, TRAINING_ARGUMENTS, WEIGHTS_FILE
 from accel_ckpt.formats.placeholders import refuse_placeholder
 from accel_ckpt.formats.text import read_text
 from accel_ckpt.location import LocalPath, Location
@@ -30,7 +30,7 @@ from accel_ckpt.store import disk
 from accel_ckpt.store.file_hash import TAIL, FileHash, hash_of, is_unchanged, joined_hash
 from accel_ckpt.store.folder import MANIFEST
 from accel_ckpt.store.manifest import FileRecord
-from accel_ckpt.store.resaved import Resaved, find_resaved
+from accel_ckpt.store.resaved import Resaved, find_resaved, unsharded_name
 
 _NOT_STATE = frozenset({"latest", "zero_to_fp32.py", "zero_to_torch.py", "README.md"})
 """These are saved with a checkpoint, but we never load them, and people edit or delete them."""
@@ -60,7 +60,7 @@ class Part(NamedTuple):
     tail: bytes
 
 
-class Digest(FileHash):
+class RecordingHash(FileHash):
     """A `FileHash` that also keeps the last bytes, which the file's record needs."""
 
     _tail = b""
@@ -77,7 +77,7 @@ class Digest(FileHash):
 
 
 def record_file(file: Location, rank: int = 0) -> FileRecord:
-    digest = Digest()
+    digest = RecordingHash()
     for block in file.blocks():
         digest.update(block)
     return digest.record(rank)
@@ -90,16 +90,24 @@ def flush_and_record(path: Path, rank: int) -> FileRecord:
 
 
 def record_of_parts(parts: Iterable[Part]) -> FileRecord:
-    _, sizes, hashes, tails = zip(*sorted(parts), strict=True)
-    tail = xxhash.xxh3_64_hexdigest(b"".join(tails)[-TAIL:])
-    return FileRecord(size=sum(sizes), xxh3=joined_hash(hashes), tail=tail, parts=list(sizes) if sizes[1:] else None)
+    ordered = sorted(parts)
+    sizes = [part.size for part in ordered]
+    last_bytes = b"".join(part.tail for part in ordered)[-TAIL:]
+    return FileRecord(
+        size=sum(sizes),
+        xxh3=joined_hash([part.xxh3 for part in ordered]),
+        tail=xxhash.xxh3_64_hexdigest(last_bytes),
+        parts=sizes if len(sizes) > 1 else None,
+    )
 
 
 def record_of_shares(file: Location, parts: list[Part]) -> FileRecord:
     """The record of a file that several ranks wrote. Raises unless their parts cover all of it."""
-    starts, sizes = zip(*sorted(part[:2] for part in parts), strict=True)
-    if (*starts, file.size()) != tuple(accumulate(sizes, initial=0)):
-        raise damaged(file, f"is not the {size_text(sum(sizes))} that the ranks wrote", "Check that they share it.")
+    ordered = sorted(parts)
+    starts, sizes = [part.start for part in ordered], [part.size for part in ordered]
+    if [*starts, file.size()] != list(accumulate(sizes, initial=0)):
+        advice = "Check that all ranks see the same folder."
+        raise damaged(file, f"is not the {size_text(sum(sizes))} that the ranks wrote", advice)
     return record_of_parts(parts)
 
 
@@ -138,7 +146,8 @@ class Checker:
     def _is_resaved(self, name: str) -> bool:
         if not WEIGHTS_FILE.fullmatch(name):
             return False
-        if (model := re.sub(SHARD_NUMBER, "", name).removesuffix(INDEX_SUFFIX)) not in self.resaved:
+        model = unsharded_name(name)
+        if model not in self.resaved:
             self.resaved[model] = find_resaved(self._folder, self._files, name)
         return self.resaved[model] is not None
 
@@ -172,7 +181,7 @@ def _diagnose(file: Location, record: FileRecord, files: Mapping[str, FileRecord
     if record.size:
         refuse_placeholder(file)
     try:
-        proved = check_structure(file)
+        is_intact = check_structure(file)
         if size != record.size and WEIGHTS_FILE.fullmatch(file.name):
             cause = "was replaced after the save, by other weights or by rounded ones"
             advice = f"Put the saved file back. To go on from this one, as stock would, delete {MANIFEST} beside it."
@@ -180,13 +189,13 @@ def _diagnose(file: Location, record: FileRecord, files: Mapping[str, FileRecord
     except DamageError as error:
         if size >= record.size or error.problems[0].kind is not Kind.CUT_SHORT:
             return error
-        proved = False
+        is_intact = False
     except UnsupportedError:  # Such as a flipped bit that makes a header claim gigabytes.
-        proved = False
-    if (proved or size == record.size) and (twin := _twin_of(file, files)):
+        is_intact = False
+    if (is_intact or size == record.size) and (twin := _twin_of(file, files)):
         cause = f"holds what was saved as {twin}: files were swapped"
         return damaged(file, cause, "Give each back its name.", Kind.MIXED_UP)
-    if proved:
+    if is_intact:
         cause = "is whole, but not the file that was saved: it is from another step or run"
         advice = "Copy all the files again from one checkpoint, or use another checkpoint."
         return damaged(file, cause, advice, Kind.MIXED_UP)

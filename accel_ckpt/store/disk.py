@@ -15,7 +15,7 @@ from accel_ckpt import meter
 from accel_ckpt.errors import CheckpointError, escape, size_text
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.abilities import NOT_SUPPORTED, known_abilities
-from accel_ckpt.store.folder import MANIFEST, MARK
+from accel_ckpt.store.folder import MANIFEST, MARK, is_bookkeeping
 
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 _WRITEBACK_BYTES = 32 << 20
@@ -45,7 +45,7 @@ class DurableFile:
 
     def write_at(self, offset: int, data: bytes | memoryview) -> None:
         with self._lock:
-            if self._is_closed:  # After Ctrl-C a helper may still be at work, and the descriptor another file's.
+            if self._is_closed:  # After Ctrl-C a thread may still write, and the descriptor may have been reused.
                 raise OSError(errno.EBADF, os.strerror(errno.EBADF), str(self._path))
             self._writers += 1
         try:
@@ -62,14 +62,14 @@ class DurableFile:
             rest, offset = rest[count:], offset + count
             meter.advance()
         if _sync_file_range and self._unflushed >= _WRITEBACK_BYTES:
-            # Sets the disk to work while we go on. It is only a hint: the closing fsync reports any error.
+            # Starts the writeback early. It is only a hint: the closing fsync reports any error.
             self._unflushed = 0
             _sync_file_range(self._descriptor, ctypes.c_int64(0), ctypes.c_int64(0), _START_WRITEBACK)
 
     def __exit__(self, _: object, error: BaseException | None, traceback: object) -> None:
         with self._lock:
             self._is_closed = True
-            if self._writers:  # Only after an interrupt. The descriptor stays open, and so stays this file's.
+            if self._writers:  # Only after an interrupt. The descriptor is left open, so that it is not reused.
                 return
         try:
             if error is None:
@@ -237,6 +237,11 @@ def files_below(folder: Path) -> list[str]:
         links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
         found += [os.path.relpath(os.path.join(parent, name), folder) for name in (*files, *links)]
     return found
+
+
+def payload_files(folder: Path) -> list[str]:
+    """`files_below` without our marks, locks and staging folders."""
+    return [name for name in files_below(folder) if not is_bookkeeping(name)]
 
 
 def link_above(folder: Path, name: str) -> Path | None:

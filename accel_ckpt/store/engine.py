@@ -13,7 +13,7 @@ from accel_ckpt.dtypes import Array
 from accel_ckpt.formats.file_plan import CHUNK, Chunk, FilePlan, Piece, Stretch
 from accel_ckpt.store import disk
 from accel_ckpt.store.abilities import kind_of_mount
-from accel_ckpt.store.checksums import Digest, Part, record_of_parts
+from accel_ckpt.store.checksums import Part, RecordingHash, record_of_parts
 from accel_ckpt.store.manifest import FileRecord
 from accel_ckpt.threads import in_threads
 
@@ -91,7 +91,7 @@ def _run(
     ring, parts = _Ring(plan, contents, threads), list[Part]()
 
     def run(stretch: Stretch) -> None:
-        digest = Digest()
+        digest = RecordingHash()
         number = -1
         gap: bytes | bytearray = b""  # The last gap is kept, since a zip's directory may take many chunks.
         with ring.buffer() as buffer:

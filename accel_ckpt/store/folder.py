@@ -77,7 +77,7 @@ def form_by_names(folder: Location, names: list[str]) -> Form | None:
     if any(name.startswith((CLAIM, REMOVING)) for name in names):
         return Form.INCOMPLETE
     if REMOVED in names:
-        left = unless_damaged(lambda: read_json(folder / REMOVED).get("left")) or []
+        left = names_listed_in(folder / REMOVED, "left")
         names = [name for name in names if name not in left]
     return Form.STOCK if looks_like_stock(folder, names) else None
 
@@ -109,6 +109,12 @@ def later_draws_in(folder: Location, save: str) -> list[str]:
     return fnmatch.filter(names, later_draws_file(save, "*"))
 
 
+def names_listed_in(note: Location, key: str) -> list[str]:
+    """The relative paths under this key of one of our JSON notes. Empty if the note is missing or half-written."""
+    names = unless_damaged(lambda: read_json(note).get(key)) or []
+    return [name for name in names if isinstance(name, str) and stays_inside(name)]
+
+
 def is_moving(folder: Location) -> bool:
     """Whether a save was committed, but its entries have not all moved up from the staging folder."""
     # Without rename, the commit copies the prepared manifest, and counts once the original is gone.
@@ -117,8 +123,7 @@ def is_moving(folder: Location) -> bool:
 
 def marked_for_deletion(folder: Location) -> list[str]:
     """The files that the mark lists. A mark that a crash left half-written lists none: nothing was deleted yet."""
-    names = unless_damaged(lambda: read_json(folder / MARK).get("delete")) or []
-    return [name for name in names if isinstance(name, str) and stays_inside(name)]
+    return names_listed_in(folder / MARK, "delete")
 
 
 def _has_half_a_manifest(folder: Location) -> bool:
@@ -148,7 +153,8 @@ def committed_files(folder: Location, manifest: "Manifest") -> Location:
         return folder
 
     def current(name: str) -> Location:
-        return staged if (staged := folder / STAGING / name).is_file() else folder / name
+        staged = folder / STAGING / name
+        return staged if staged.is_file() else folder / name
 
     def read_into(name: str, offset: int, buffer: memoryview) -> None:
         try:

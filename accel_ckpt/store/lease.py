@@ -48,7 +48,7 @@ class Lease:
                 return False
             if _read(self._file) == found:
                 self._file.unlink(missing_ok=True)
-        threading.Thread(target=self._keep_beating, name="accel_ckpt lock", daemon=True).start()
+        threading.Thread(target=self._renew, name="accel_ckpt lock", daemon=True).start()
         return True
 
     def _create(self) -> bool:
@@ -57,7 +57,7 @@ class Lease:
                 file.write(self._holder.encode())
         except FileExistsError:
             return False
-        except PermissionError:  # mountpoint-s3's word for a file that is there.
+        except PermissionError:  # mountpoint-s3 returns this for a file that exists.
             if not self._file.exists():
                 raise
             return False
@@ -67,7 +67,7 @@ class Lease:
         """Waits until the holder rewrites the lease, whose text was `found`, or until it goes stale."""
         if _is_from_this_machine(found) and (is_alone_here or not _has_its_process(found)):
             return False
-        # An empty file has just been made, or its maker was killed at once.
+        # An empty file has just been created, or its creator was killed before it could write.
         patience = STALE_SECONDS - self._age() if found else BEAT_SECONDS / 4
         end = time.monotonic() + min(patience, STALE_SECONDS)
         while _read(self._file) == found and time.monotonic() < end:
@@ -85,9 +85,9 @@ class Lease:
         finally:
             now.unlink()
 
-    def _keep_beating(self) -> None:
+    def _renew(self) -> None:
         while not self._is_given_up.wait(BEAT_SECONDS):
-            # A full disk must not end the job. A lost beat only lets a second job in sooner.
+            # A full disk must not end the job. A missed renewal only lets a second job in sooner.
             with self._mutex, suppress(OSError):
                 if not self._is_given_up.is_set() and _read(self._file).startswith(self._holder):
                     disk.write_atomically(self._file, [f"{self._holder}{time.time_ns()}".encode()])
@@ -104,7 +104,7 @@ class Lease:
 
     def give_up(self) -> None:
         self._is_given_up.set()
-        with self._mutex, suppress(OSError):  # A file that stays goes stale.
+        with self._mutex, suppress(OSError):  # If it cannot be deleted, it goes stale.
             if _read(self._file).startswith(self._holder):
                 self._file.unlink()
 

@@ -9,7 +9,7 @@ from accel_ckpt.formats.names import series_of
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
 from accel_ckpt.store.folder import MANIFEST, MARK, PREPARED, STAGING, is_moving
-from accel_ckpt.store.lease import LEASE, Busy
+from accel_ckpt.store.lease import Busy
 from accel_ckpt.store.locks import WriterLock
 from accel_ckpt.store.manifest import Manifest
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
@@ -20,20 +20,20 @@ def is_left_over(folder: Path) -> bool:
     """Whether a save or a removal has begun in this folder of a run, and has not finished."""
     try:
         names = os.listdir(folder)
-    except OSError:  # It is a file, or not ours to look into.
+    except OSError:  # It is a file, or we may not read it.
         return False
-    if names:
-        return (STAGING in names or MARK in names) and not folder.is_symlink()
-    return bool(NAMED_AUTOMATICALLY.fullmatch(folder.name)) and not folder.is_symlink()
+    if folder.is_symlink():
+        return False
+    if not names:
+        return bool(NAMED_AUTOMATICALLY.fullmatch(folder.name))
+    return STAGING in names or MARK in names
 
 
 def clear_if_idle(folder: Path) -> bool:
     """Completes or discards what a killed writer left in the folder. False if a live writer holds its lock."""
     try:
         if HIDDEN.fullmatch(folder.name):
-            lock = WriterLock(folder)
-            disk.empty(folder, but=[LEASE])
-            lock.remove_folder()
+            WriterLock(folder).delete_folder()
         elif os.listdir(folder):
             with ByMarker(folder) as transaction:
                 transaction.lock()
@@ -49,9 +49,11 @@ def hidden_in(parent: Path, like: str | None = None) -> list[Path]:
     """The hidden staging folders in `parent`. With `like`, only those for that name with any numbers in it."""
     if not os.access(parent, os.R_OK):
         return []
-    series = like and series_of(hidden_name(Path(like)))
     names = [name for name in LocalPath(parent).names() if HIDDEN.fullmatch(name)]
-    return [parent / name for name in names if series in (None, series_of(name)) and not (parent / name).is_symlink()]
+    if like is not None:  # The folder may hold other jobs' saves.
+        series = series_of(hidden_name(Path(like)))
+        names = [name for name in names if series_of(name) == series]
+    return [parent / name for name in names if not (parent / name).is_symlink()]
 
 
 def complete(folder: Path, timeout: float, committed: Container[str] = ()) -> None:

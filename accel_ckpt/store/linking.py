@@ -48,10 +48,10 @@ class LinkSource:
 
 def link_source(target: Path, recent: Sequence[Path]) -> LinkSource | None:
     """Chooses the source for a save to `target`. `recent` are the last two saved or loaded, oldest first."""
-    if target in recent:  # The save takes that one's place, and so its copy.
+    if target in recent:  # The save replaces that checkpoint, so it can take over its files.
         return LinkSource(target, next((folder for folder in recent if folder != target), None))
     if len(recent) < 2:
         return None
-    if not os.path.exists(recent[0] / MANIFEST):  # The run keeps only one, so the last goes once this one is whole.
+    if not os.path.exists(recent[0] / MANIFEST):  # The run keeps only one, so the last is deleted after this save.
         return LinkSource(recent[1], None)
     return LinkSource(*recent)

@@ -14,9 +14,9 @@ from accel_ckpt.formats.names import AUTOMATIC_FOLDER
 from accel_ckpt.hooks.forks import in_each_child
 from accel_ckpt.store import disk
 from accel_ckpt.store.abilities import is_on_a_local_disk
-from accel_ckpt.store.lease import Busy, Lease, busy, is_leased
+from accel_ckpt.store.lease import LEASE, Busy, Lease, busy, is_leased
 
-_GLANCE_SECONDS = 0.1
+_RETRY_SECONDS = 0.1
 """How long a writer retries. `is_locked` holds the lock for an instant, which must not make a writer fail."""
 _CANNOT_WRITE = (*disk.NO_SPACE, errno.EACCES, errno.EPERM, errno.EROFS)
 
@@ -43,16 +43,17 @@ class WriterLock:
             raise
 
     def _take(self, needs_lease: bool) -> None:
-        deadline = time.monotonic() + _GLANCE_SECONDS
+        deadline = time.monotonic() + _RETRY_SECONDS
         while (is_ours := try_flock(self._descriptor, fcntl.LOCK_EX)) is False:
             if time.monotonic() > deadline:
                 raise busy(self._folder, self._lease_in)
-            time.sleep(_GLANCE_SECONDS / 10)
+            time.sleep(_RETRY_SECONDS / 10)
         if is_ours and not os.path.samestat(os.fstat(self._descriptor), os.stat(self._folder)):
             raise FileNotFoundError(errno.ENOENT, "The folder was moved", str(self._folder))
         if not needs_lease:
             return
-        self._leases.append(lease := Lease(self._lease_in))
+        lease = Lease(self._lease_in)
+        self._leases.append(lease)
         try:
             if not lease.take(is_alone_here=bool(is_ours)):
                 raise busy(self._folder, self._lease_in)
@@ -79,6 +80,11 @@ class WriterLock:
         with suppress(OSError):
             self._folder.rmdir()
         self.release()
+
+    def delete_folder(self) -> None:
+        """Deletes everything in the folder, and then calls `remove_folder`."""
+        disk.empty(self._folder, but=[LEASE])
+        self.remove_folder()
 
 
 def try_flock(descriptor: int, kind: int) -> bool | None:
@@ -114,8 +120,8 @@ def is_locked(folder: Path, lease_in: Path | None = None) -> bool:
 
 
 _held = weakref.WeakSet[WriterLock]()
-_of_runs = weakref.WeakValueDictionary[tuple[int, int, int], WriterLock]()
-_one_thread = threading.Lock()
+_run_locks = weakref.WeakValueDictionary[tuple[int, int, int], WriterLock]()
+_run_locks_mutex = threading.Lock()
 
 
 def lock_run(run: Path, bookkeeping: Path) -> WriterLock:
@@ -125,10 +131,11 @@ def lock_run(run: Path, bookkeeping: Path) -> WriterLock:
     """
     status = os.stat(run)
     identity = os.getpid(), status.st_dev, status.st_ino
-    with _one_thread:
-        if (lock := _of_runs.get(identity)) is None:
+    with _run_locks_mutex:
+        lock = _run_locks.get(identity)
+        if lock is None:
             needs_lease = bookkeeping == run or not is_on_a_local_disk(run)
-            lock = _of_runs[identity] = WriterLock(run, bookkeeping if needs_lease else None)
+            lock = _run_locks[identity] = WriterLock(run, bookkeeping if needs_lease else None)
         return lock
 
 

@@ -45,12 +45,12 @@ def _inside(name: str) -> str:
 RelativePath = Annotated[str, AfterValidator(_inside)]
 
 
-class Record(BaseModel):
+class JsonRecord(BaseModel):
     # Unknown keys are passed on, so that a later release can add some without a new format version.
     model_config = ConfigDict(frozen=True, extra="allow", ser_json_inf_nan="strings", defer_build=True)
 
 
-class FileRecord(Record):
+class FileRecord(JsonRecord):
     size: int
     xxh3: str
     tail: str
@@ -60,7 +60,7 @@ class FileRecord(Record):
     """The sizes of the ranges that several threads or ranks wrote. `xxh3` is then that of the ranges' own hashes."""
 
 
-class ModelRecord(Record):
+class ModelRecord(JsonRecord):
     name: RelativePath
     trained: bool
     path: RelativePath | Literal["."] | None
@@ -75,7 +75,7 @@ class ModelRecord(Record):
         return not (self.trained or self.found)
 
 
-class PartRecord(Record):
+class PartRecord(JsonRecord):
     """An optimizer or scheduler that has a file of its own, and the model that it serves."""
 
     path: RelativePath
@@ -86,7 +86,7 @@ class PartRecord(Record):
     """Samples of a scheduler's curve, where that is a function and so not part of its state dict."""
 
 
-class Lineage(Record):
+class Lineage(JsonRecord):
     """Where a save stands in its run's history. catalog/lineage.py explains it."""
 
     run: str
@@ -114,7 +114,7 @@ class Lineage(Record):
     """A digest of that Trainer's data, seed and learning rate."""
 
 
-class Document(Record):
+class Document(JsonRecord):
     """A JSON file with a format version, and a checksum of its own value."""
 
     @classmethod
@@ -148,7 +148,8 @@ class Document(Record):
         return document
 
     def to_bytes(self) -> bytes:
-        was_read = "format_version" in (self.model_extra or {})  # Then a copy gains no keys that it lacked.
+        # One that was read from a file is written back without the defaults of keys that the file lacked.
+        was_read = "format_version" in (self.model_extra or {})
         value = {"format_version": FORMAT_VERSION, **json.loads(self.model_dump_json(exclude_unset=was_read))}
         return json.dumps({**value, "checksum": value_digest(value)}, indent=1).encode() + b"\n"
 
@@ -202,11 +203,15 @@ class Manifest(Document):
 
         Returns None if the manifest is short, or does not begin as we write it.
         """
-        with suppress(DamageError), as_damage("a valid manifest", file):  # Reading the whole of it names the cause.
-            if file.size() > _HEAD_BYTES:
-                head, found, _ = file.read(0, _HEAD_BYTES).partition(b'\n "files": {')
-                if found and (value := json.loads(head + b'"files": {}}')).get("format_version") == FORMAT_VERSION:
-                    return cls.model_validate(value)
+        with suppress(DamageError), as_damage("a valid manifest", file):  # A full read will report the cause.
+            if file.size() <= _HEAD_BYTES:
+                return None
+            head, found, _ = file.read(0, _HEAD_BYTES).partition(b'\n "files": {')
+            if not found:
+                return None
+            value = json.loads(head + b'"files": {}}')
+            if value.get("format_version") == FORMAT_VERSION:
+                return cls.model_validate(value)
         return None
 
 

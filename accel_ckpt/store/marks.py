@@ -18,23 +18,23 @@ from accel_ckpt.store.folder import (
 )
 
 
-def write(folder: Path, doomed: list[str]) -> None:
-    _write_list(folder / MARK, "delete", doomed)
+def write(folder: Path, to_delete: list[str]) -> None:
+    _write_list(folder / MARK, "delete", to_delete)
 
 
 def carry_out(folder: Path, is_of_a_transaction: bool) -> None:
     """Deletes the files that the mark lists, and then the mark. What remains must not look like a stock checkpoint."""
     here = LocalPath(folder)
     if form_of(here) is Form.INCOMPLETE:
-        doomed = marked_for_deletion(here)
-        disk.remove_files(folder, _still_doomed(folder, doomed))
+        to_delete = marked_for_deletion(here)
+        disk.remove_files(folder, _files_to_delete(folder, to_delete))
         disk.flush(folder)
         left = here.names()
         if not looks_like_stock(here, left):
             (folder / REMOVED).unlink(missing_ok=True)
-        elif doomed and all(_is_older_than_mark(folder, name) for name in left if not name.startswith(".")):
+        elif to_delete and all(_is_older_than_mark(folder, name) for name in left if not name.startswith(".")):
             _write_list(folder / REMOVED, "left", left)
-        elif not (doomed or is_of_a_transaction):  # Half of an upload.
+        elif not (to_delete or is_of_a_transaction):  # It is an unfinished upload, which must stay marked.
             return
     (folder / MARK).unlink()
 
@@ -45,10 +45,10 @@ def _write_list(file: Path, key: str, names: list[str]) -> None:
     disk.flush(file.parent)
 
 
-def _still_doomed(folder: Path, doomed: list[str]) -> list[str]:
-    if doomed == EVERYTHING:
+def _files_to_delete(folder: Path, to_delete: list[str]) -> list[str]:
+    if to_delete == EVERYTHING:
         return [name for name in disk.files_below(folder) if OF_A_SAVE.fullmatch(name.partition("/")[0])]
-    return [name for name in doomed if os.path.lexists(folder / name) and _is_older_than_mark(folder, name)]
+    return [name for name in to_delete if os.path.lexists(folder / name) and _is_older_than_mark(folder, name)]
 
 
 def _is_older_than_mark(folder: Path, name: str) -> bool:

@@ -30,31 +30,37 @@ def list_of_files(folder: Path, manifest: str) -> "FileList | None":
 
 def listed_files(folder: Path) -> set[str]:
     """The names in the manifests of the checkpoint and of its unsharded copy, whether or not the files still exist."""
-    lists = (list_of_files(folder, manifest) for manifest in (MANIFEST, COPY_MANIFEST))
-    return {name for listed in lists if listed for name in (*listed.files, *listed.links, *_added(folder, listed))}
+    names: set[str] = set()
+    for manifest in (MANIFEST, COPY_MANIFEST):
+        if listed := list_of_files(folder, manifest):
+            names.update(listed.files, listed.links, _added_after_commit(folder, manifest, listed))
+    return names
 
 
-def _added(folder: Path, listed: "FileList") -> list[str]:
-    save = getattr(listed, "id", None)
-    return later_draws_in(LocalPath(folder), save) if save and not (folder / RUN_STATE).is_symlink() else []
+def _added_after_commit(folder: Path, manifest: str, listed: "FileList") -> list[str]:
+    if manifest != MANIFEST or (folder / RUN_STATE).is_symlink():
+        return []
+    return later_draws_in(LocalPath(folder), listed.save_id)
 
 
 def unchanged_files(folder: Path, manifest: str, among: Callable[[str], bool] = bool) -> list[str]:
     """The files of this manifest that match `among`, are as they were written, and do not lie behind a link."""
-    if (listed := list_of_files(folder, manifest)) is None:
+    listed = list_of_files(folder, manifest)
+    if listed is None:
         return []
-    sealed_at = (folder / manifest).stat().st_mtime_ns
-    files = [name for name in filter(among, listed.files) if _is_ours(folder, name, listed.files[name], sealed_at)]
+    committed_at = (folder / manifest).stat().st_mtime_ns
+    files = [name for name in filter(among, listed.files) if _is_ours(folder, name, listed.files[name], committed_at)]
     links = [name for name in filter(among, listed.links) if _is_link_to(folder / name, listed.links[name])]
-    return files + links + list(filter(among, _added(folder, listed)))
+    added = list(filter(among, _added_after_commit(folder, manifest, listed)))
+    return files + links + added
 
 
-def _is_ours(folder: Path, name: str, record: "FileRecord", sealed_at: int) -> bool:
+def _is_ours(folder: Path, name: str, record: "FileRecord", committed_at: int) -> bool:
     file = folder / name
     if file.is_symlink() or disk.link_above(folder, name):
         return False
     try:
-        is_in_doubt = record.size <= ALWAYS_HASHED or file.stat().st_mtime_ns >= sealed_at
+        is_in_doubt = record.size <= ALWAYS_HASHED or file.stat().st_mtime_ns >= committed_at
         return is_unchanged(LocalPath(file), record, thorough=is_in_doubt)
     except (OSError, CheckpointError):  # It is gone, or cannot be read and so cannot be vouched for.
         return False
@@ -73,5 +79,5 @@ def require_written(folder: Path, files: "Mapping[str, FileRecord]") -> None:
     if lost := [name for name in files if not is_there(name)]:
         raise CheckpointError(
             f"Something removed or changed {first_few(lost)} in {folder} while it was being saved, so it was not "
-            "committed. Earlier checkpoints are untouched. Keep other jobs and cleaning scripts out of that folder."
+            "committed. Earlier checkpoints are untouched. Keep other jobs and cleanup scripts out of that folder."
         )

@@ -50,12 +50,14 @@ def _share(descriptor: int) -> None:
 def is_being_read(checkpoint: Path) -> bool:
     """Whether a `ReadHandle` is held. It unlocks at once: on SMB a lock fails reads, and BeeGFS moves no open file."""
     file = _locked_by_readers(checkpoint)
-    for access in (os.O_RDONLY, os.O_RDWR):  # NFS wants the second, which a bucket mount takes for a wish to write.
+    # NFS needs a writable descriptor for an exclusive lock. That comes second, as a bucket mount may begin an upload.
+    for access in (os.O_RDONLY, os.O_RDWR):
         try:
             descriptor = os.open(file, access | os.O_NONBLOCK)
         except OSError:
             return False
-        is_free, has_locks = try_flock(descriptor, fcntl.LOCK_EX), try_flock(descriptor, fcntl.LOCK_UN)
+        is_free = try_flock(descriptor, fcntl.LOCK_EX)
+        has_locks = try_flock(descriptor, fcntl.LOCK_UN)
         os.close(descriptor)
         if is_free is not None or not has_locks:
             return is_free is False

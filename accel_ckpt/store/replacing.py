@@ -20,28 +20,28 @@ if TYPE_CHECKING:
 
 _FOUND = ".accel_ckpt.found.json"
 
-Contents = dict[str, list[int] | None]
+Listing = dict[str, list[int] | None]
 """Each file's size and mtime when the save's call returned. None for a subfolder that was not listed."""
 
 
-def contents_of(folder: Path) -> Contents:
+def listing_of(folder: Path) -> Listing:
     """Lists only the subfolders that the save writes into. The others may hold a million files of the user's."""
     opened = {UNSHARDED, *os.listdir(folder / STAGING)}
-    contents: Contents = {}
+    listing: Listing = {}
     for name in os.listdir(folder):
         path = folder / name
         if path.is_symlink() or not path.is_dir():
-            contents[name] = _stamp_of(path)
+            listing[name] = _stamp_of(path)
         elif name in opened:
-            contents |= {f"{name}/{below}": _stamp_of(path / below) for below in disk.files_below(path)}
+            listing |= {f"{name}/{below}": _stamp_of(path / below) for below in disk.files_below(path)}
         else:
-            contents[name] = None
-    return contents
+            listing[name] = None
+    return listing
 
 
-def record_contents(folder: Path, contents: Contents) -> None:
+def record_listing(folder: Path, listing: Listing) -> None:
     """Stores the listing in the staging folder, for whoever completes the save after a crash."""
-    disk.write_new(folder / STAGING / _FOUND, json.dumps(contents).encode())
+    disk.write_new(folder / STAGING / _FOUND, json.dumps(listing).encode())
 
 
 def _stamp_of(path: Path) -> list[int] | None:
@@ -56,8 +56,8 @@ def require_room_for(folder: Path, names: Collection[str]) -> None:
     """Checks before the commit that no file is in a folder's way, or the reverse, since the move must not fail."""
     paths = [folder / name for name in names]
     parents = {folder / parent for name in names for parent in Path(name).parents[:-1]}
-    in_the_way = [path for path in paths if path.is_dir()] + [path for path in parents if path.is_file()]
-    if in_the_way := [path for path in in_the_way if not path.is_symlink()]:
+    of_wrong_type = [path for path in paths if path.is_dir()] + [path for path in parents if path.is_file()]
+    if in_the_way := [path for path in of_wrong_type if not path.is_symlink()]:
         raise CheckpointError(
             f"{first_few(in_the_way)} is a file where the save has a folder, or the reverse, so nothing was saved to "
             f"{escape(folder)}. Move it away."
@@ -76,13 +76,12 @@ def move_up(folder: Path) -> list[str]:
     known = [name for name in manifest.files if (staging / name).exists()]
     staged = {name for name in (*known, *disk.files_below(staging)) if not is_bookkeeping(name)} - {MANIFEST}
     found = unless_damaged(lambda: read_json(LocalPath(staging / _FOUND)))
-    # A copy of the folder has other times, but its old version still has the recorded bytes.
-    in_doubt = {name for name in staged if _is_new(folder, name, found)}.__contains__
-    old = {
-        COPY_MANIFEST,
-        *unchanged_files(folder, MANIFEST, in_doubt),
-        *unchanged_files(folder, COPY_MANIFEST, in_doubt),
-    }
+
+    # If the folder was copied, the old checkpoint's files have new times. Their checksums still identify them.
+    seemingly_new = {name for name in staged if _is_new(folder, name, found)}
+    old = {COPY_MANIFEST}
+    for old_manifest in (MANIFEST, COPY_MANIFEST):
+        old.update(unchanged_files(folder, old_manifest, lambda name: name in seemingly_new))
 
     # The old version goes first, so that stock tools, which know no manifest, never see a mixture of the two.
     disk.remove_files(folder, _old_version(folder, manifest, staged))
@@ -108,10 +107,12 @@ def make_way(folder: Path, name: str) -> None:
         path.unlink(missing_ok=True)
 
 
-def _is_new(folder: Path, name: str, found: Contents | None) -> bool:
+def _is_new(folder: Path, name: str, found: Listing | None) -> bool:
     """Whether the file was written after the save's call returned. `found` is None for saves by earlier releases."""
-    top = name.partition("/")[0]
-    if found is None or (top != name and top in found) or disk.link_above(folder, name):
+    if found is None or disk.link_above(folder, name):
+        return False
+    top, _, below = name.partition("/")
+    if below and top in found:  # That subfolder was not listed.
         return False
     return _stamp_of(folder / name) not in (None, found.get(name))
 
@@ -148,9 +149,10 @@ def _stock_leftovers(folder: Path, new: "Manifest") -> list[str]:
 
 def withdraw_half_a_copy(folder: Path) -> None:
     """Deletes an unsharded copy that a crash left partly staged. Call it before the staged files are discarded."""
-    if not (folder / STAGING).is_dir() or all(map(is_bookkeeping, os.listdir(folder / STAGING))):
+    staging = folder / STAGING
+    if not staging.is_dir() or all(map(is_bookkeeping, os.listdir(staging))):
         return
-    listed = list_of_files(folder, COPY_MANIFEST)
-    if listed and any((folder / STAGING / name).exists() and not (folder / name).exists() for name in listed.files):
+    listed = list_of_files(folder, COPY_MANIFEST)  # It is published before the files that it lists.
+    if listed and any((staging / name).exists() and not (folder / name).exists() for name in listed.files):
         disk.remove_files(folder, unchanged_files(folder, COPY_MANIFEST))
         (folder / COPY_MANIFEST).unlink()

@@ -36,13 +36,11 @@ class Resaved(NamedTuple):
 
 def find_resaved(folder: Location, files: Mapping[str, FileRecord], changed: str) -> Resaved | None:
     """Looks for a file with the saved values in place of the weights file `changed`, which was changed or deleted."""
+    record = files[changed]
     for name in _in_place_of(folder, files, changed):
         try:
             tensors = read_state_dict(folder / name).weights
-            if (
-                _has_saved_digests(folder, tensors)
-                or _hash_as_one_file(tensors, files[changed].parts) == files[changed].xxh3
-            ):
+            if _has_saved_digests(folder, tensors) or _hash_as_one_file(tensors, record.parts) == record.xxh3:
                 return Resaved(name)
             if copy := _copy_that_gives(folder, tensors):
                 return Resaved(name, copy)
@@ -51,11 +49,16 @@ def find_resaved(folder: Location, files: Mapping[str, FileRecord], changed: str
     return None
 
 
+def unsharded_name(name: str) -> str:
+    """`model.safetensors` for that file, for any of its shards, and for their index."""
+    return re.sub(SHARD_NUMBER, "", name).removesuffix(INDEX_SUFFIX)
+
+
 def _in_place_of(folder: Location, files: Mapping[str, FileRecord], changed: str) -> list[str]:
     """The files or indexes that a loader may take for the same model."""
     if changed in WEIGHTS_NAMES and not changed.endswith(INDEX_SUFFIX) and (folder / changed).is_file():
         return [changed]
-    own_index = re.sub(SHARD_NUMBER, "", changed).removesuffix(INDEX_SUFFIX) + INDEX_SUFFIX
+    own_index = unsharded_name(changed) + INDEX_SUFFIX
     names = (name for name in WEIGHTS_NAMES if name.startswith("adapter_") == changed.startswith("adapter_"))
     return [name for name in names if (name == own_index or name not in files) and (folder / name).is_file()]
 
@@ -80,9 +83,12 @@ def _has_saved_digests(folder: Location, tensors: Tensors) -> bool:
 
 
 def _is_model(found: _Values, saved: _Values, needed: set[str], ties: dict[str, str]) -> bool:
-    if any(saved.get(name, saved.get(ties.get(name, ""))) != value for name, value in found.items()):
+    def owner(name: str) -> str:
+        return ties.get(name, name)
+
+    if any(saved.get(name, saved.get(owner(name))) != value for name, value in found.items()):
         return False
-    return {ties.get(name, name) for name in needed} <= {ties.get(name, name) for name in found}
+    return set(map(owner, needed)) <= set(map(owner, found))
 
 
 def _saved_models(folder: Location) -> Iterator[tuple[_Values, set[str], dict[str, str]]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from accel_ckpt.store import disk
-from accel_ckpt.store.folder import COPY_MANIFEST, SCORES, is_bookkeeping
+from accel_ckpt.store.folder import COPY_MANIFEST, SCORES
 from accel_ckpt.store.own_files import listed_files
 from accel_ckpt.store.transaction import begin
 
@@ -56,11 +56,11 @@ def keep_a_copy(folder: Path, manifest: "Manifest | None", hide_in: Path) -> Pat
 
     The copy's name begins with `kept-`, since scripts read a number from every `checkpoint*`.
     """
-    target = folder.with_name(f"kept-{folder.name}.{manifest.id[:8] if manifest else uuid.uuid4().hex[:8]}")
     if manifest:
-        names = {*listed_files(folder), COPY_MANIFEST, SCORES}
+        save_id, names = manifest.id, {*listed_files(folder), COPY_MANIFEST, SCORES}
     else:
-        names = {name for name in disk.files_below(folder) if not is_bookkeeping(name)}
+        save_id, names = uuid.uuid4().hex, set(disk.payload_files(folder))
+    target = folder.with_name(f"kept-{folder.name}.{save_id[:8]}")
     with begin(target, hide_in, is_checkpoint=manifest is not None) as transaction:
         for name in sorted(name for name in names if (folder / name).is_file()):
             disk.link_or_copy(folder / name, transaction.staging / name)

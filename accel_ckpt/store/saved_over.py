@@ -33,10 +33,11 @@ def is_saved_over(folder: Location, manifest: "Manifest", names: list[str]) -> b
 
 def _has_state_again(folder: Location, manifest: "Manifest", names: list[str]) -> bool:
     """Whether a checkpoint that was cut down to its weights holds training state again."""
-    if any(RANK_RANDOM_STATE.fullmatch(n) or n == "rng_state.pth" or is_part(n) for n in names):
+    if any(RANK_RANDOM_STATE.fullmatch(name) or name == "rng_state.pth" or is_part(name) for name in names):
         return True
-    # DeepSpeed by itself and verl write no random states at the top, so only the return of their shards tells.
-    emptied = {place for place, _, name in (path.rpartition("/") for path in manifest.replaces) if is_part(name)}
+    # Plain DeepSpeed and verl write no random states at the top, so look for shards where the cut deleted some.
+    deleted = (path.rpartition("/") for path in manifest.replaces)
+    emptied = {place for place, _, name in deleted if is_part(name)}
     has_shards = any(is_part(name) for place in emptied.intersection(names) for name in (folder / place).names())
     return has_shards or (LATEST in names and LATEST in manifest.replaces)
 
@@ -46,27 +47,29 @@ def _is_all_written_again(folder: LocalPath, manifest: "Manifest", names: list[s
     closing = sorted(CLOSING_FILES.intersection(names))
     if not closing or _time_of(folder, closing[0]) <= _time_of(folder, MANIFEST):
         return False
-    files = {n: record for n, record in (manifest.files or read_manifest(folder).files).items() if not record.rank}
+    all_files = manifest.files or read_manifest(folder).files  # A catalog's manifests lack the list.
+    files = {name: record for name, record in all_files.items() if record.rank == 0}
 
     def below(tops: set[str | None]) -> list[str]:
         return [name for name in files if name.partition("/")[0] in tops and (folder / name).is_file()]
 
     weights = below({model.path for model in manifest.models if model.trained})
     optimizers = below({part.path for part in manifest.optimizers})
-    sealed_at = max(_time_of(folder, name) for name in [MANIFEST, *below({MODEL_INFO, RUN_STATE})])
-    if any(_time_of(folder, name) <= sealed_at for name in (*closing, *weights, *optimizers)):
+    committed_at = max(_time_of(folder, name) for name in [MANIFEST, *below({MODEL_INFO, RUN_STATE})])
+    if any(_time_of(folder, name) <= committed_at for name in (*closing, *weights, *optimizers)):
         return False
-    # A copy has new times too, but the old bytes.
-    telling = optimizers or [name for name in weights if "/" in name] or [*weights, *files.keys() & closing]
-    return bool(telling) and not any(is_unchanged(folder / name, files[name], thorough=False) for name in telling)
+    # A copy of the folder has new times too, but the old bytes. So compare the files that an export would not touch.
+    shards = [name for name in weights if "/" in name]
+    compared = optimizers or shards or [*weights, *(files.keys() & closing)]
+    return bool(compared) and not any(is_unchanged(folder / name, files[name], thorough=False) for name in compared)
 
 
 def _is_tag_written_again(folder: LocalPath, manifest: "Manifest") -> bool:
-    """The same for DeepSpeed by itself. Rank 0's files tell, since the stock job may have had fewer ranks."""
+    """The same for a plain DeepSpeed tag. It goes by rank 0, since the stock job may have had fewer ranks."""
     tag = manifest.models[0].path or ITSELF
     shards = [str(PurePosixPath(tag, name)) for name in (folder / tag).names() if _OF_RANK_0.fullmatch(name)]
-    sealed_at = max(_time_of(folder, MANIFEST), _time_of(folder, DIGESTS))
-    if not shards or any(_time_of(folder, name) <= sealed_at for name in shards):
+    committed_at = max(_time_of(folder, MANIFEST), _time_of(folder, DIGESTS))
+    if not shards or any(_time_of(folder, name) <= committed_at for name in shards):
         return False
     files = manifest.files or read_manifest(folder).files
     return not any(name in files and is_unchanged(folder / name, files[name], thorough=False) for name in shards)

@@ -18,8 +18,9 @@ _ADDED = re.compile(r"\.accel_ckpt\.scores\.(\d+)\.\w+\.json")
 
 def score_files(names: Collection[str]) -> list[str]:
     """The score files among these names, oldest first. A bucket has no locks, so there each `score` adds a file."""
-    turns = {name: int(match[1]) for name in names if (match := _ADDED.fullmatch(name))}
-    return [SCORES] * (SCORES in names) + sorted(turns, key=turns.__getitem__)
+    numbers = {name: int(match[1]) for name in names if (match := _ADDED.fullmatch(name))}
+    added = sorted(numbers, key=lambda name: numbers[name])
+    return [SCORES, *added] if SCORES in names else added
 
 
 def read_scores(folder: Location, checkpoint: str | None) -> dict[str, float]:

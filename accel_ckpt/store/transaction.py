@@ -125,7 +125,7 @@ class ByRename(Transaction):
         """Empties the staging folder of what a killed save left."""
         try:
             disk.empty(self.staging, but=[LEASE])
-        except PermissionError:  # A colleague's killed save. Its name can still be freed.
+        except PermissionError:  # Another user's killed save. We may still rename it out of the way.
             self.release()
             self.staging.rename(self.staging.with_name(hidden_name(Path(uuid.uuid4().hex))))
             self.lock()
@@ -135,18 +135,28 @@ class ByRename(Transaction):
         disk.flush_folders(self.staging)
 
     def _commit(self) -> None:
+        if not self._rename():
+            self._merge()
+
+    def _rename(self) -> bool:
+        """False if the user's own code has created the folder meanwhile."""
         assert self._lock
-        if not os.path.lexists(self.folder):
-            try:
-                self._lock.rename_folder(self.folder)
-                self._is_renamed = True
-                disk.flush(self.folder.parent)
-                return
-            except OSError as error:
-                if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
-                    raise
+        if os.path.lexists(self.folder):
+            return False
+        try:
+            self._lock.rename_folder(self.folder)
+        except OSError as error:
+            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST):
+                raise
+            return False
+        self._is_renamed = True
+        disk.flush(self.folder.parent)
+        return True
+
+    def _merge(self) -> None:
+        """Hands the staged files to a transaction inside the existing folder, and commits that."""
         is_checkpoint = (self.staging / MANIFEST).exists()
-        with begin(self.folder, is_checkpoint=is_checkpoint) as inside:  # The user's own code has made it meanwhile.
+        with begin(self.folder, is_checkpoint=is_checkpoint) as inside:
             disk.move_entries(self.staging, inside.staging, leave=lambda name: name in (MANIFEST, LEASE))
             if is_checkpoint:
                 disk.move(self.staging / MANIFEST, inside.staging / PREPARED)
@@ -160,8 +170,7 @@ class ByRename(Transaction):
 
     def close(self) -> list[str]:
         if self._lock and not self._is_renamed:
-            disk.empty(self.staging, but=[LEASE])
-            self._lock.remove_folder()
+            self._lock.delete_folder()
         self.release()
         return []
 
@@ -173,7 +182,7 @@ class ByMarker(Transaction):
     then move up.
     """
 
-    _contents: replacing.Contents | None = None
+    _listing: replacing.Listing | None = None
     _owns_folder = False
     """Whether the folder is removed if it ends up empty."""
     _owns_mark = False
@@ -192,9 +201,10 @@ class ByMarker(Transaction):
         """Completes a committed save or a begun deletion, and discards any other staged files."""
         later = []
         if is_moving(LocalPath(self.folder)):
-            replacing.withdraw_half_a_copy(self._locked)  # The copy is made before the files move up.
+            replacing.withdraw_half_a_copy(self._locked)  # The copy is written before the files move up.
             later = replacing.move_up(self.folder)
-        if (self._locked / PREPARED).exists():  # A copy of it that is left alone would count as committed.
+        # Without rename, the commit copies PREPARED. If that were deleted first, the copy would count as committed.
+        if (self._locked / PREPARED).exists():
             (self._locked / MANIFEST).unlink(missing_ok=True)
         if not keeps_staged:
             replacing.withdraw_half_a_copy(self.folder)
@@ -203,19 +213,18 @@ class ByMarker(Transaction):
             marks.carry_out(self.folder, is_of_a_transaction=self._owns_mark)
         return later
 
-    def mark(self, doomed: list[str]) -> None:
+    def mark(self, to_delete: list[str]) -> None:
         """Marks a folder without a manifest as incomplete. If it stays so, `settle` deletes the listed files."""
-        marks.write(self.folder, doomed)
+        marks.write(self.folder, to_delete)
         self._owns_mark = True
 
     def note_contents(self) -> None:
-        self._contents = replacing.contents_of(self.folder)
+        self._listing = replacing.listing_of(self.folder)
 
     def prepare(self, manifest: "Manifest") -> None:
         replacing.require_room_for(self.folder, manifest.files)
-        replacing.record_contents(
-            self.folder, replacing.contents_of(self.folder) if self._contents is None else self._contents
-        )
+        listing = replacing.listing_of(self.folder) if self._listing is None else self._listing
+        replacing.record_listing(self.folder, listing)
         disk.write_new(self.staging / PREPARED, manifest.to_bytes())
         disk.flush_folders(self.staging)
         disk.flush(self.folder)
@@ -226,9 +235,10 @@ class ByMarker(Transaction):
 
     def publish(self, outdated: Iterable[str] = (), known: Collection[str] = ()) -> None:
         disk.flush_folders(self.staging)
-        names = sorted({*known, *(name for name in disk.files_below(self.staging) if not is_bookkeeping(name))})
+        names = sorted({*known, *disk.payload_files(self.staging)})
         replacing.require_room_for(self.folder, names)
-        if is_marked := (self.folder / MARK).exists():
+        is_marked = (self.folder / MARK).exists()
+        if is_marked:
             self.mark(names)
         disk.remove_files(self.folder, outdated)  # First, so that old and new shards are never seen together.
         for name in names:
@@ -243,13 +253,13 @@ class ByMarker(Transaction):
         if self.folder.is_symlink():
             raise Busy(f"{escape(self.folder)} is a link, and what it leads to is not ours to delete.")
         if everything:
-            names = [name for name in disk.files_below(self.folder) if not is_bookkeeping(name)]
-        parents = {(self.folder / name).parent for name in names}
-        if protected := next((p for p in parents if p.is_dir() and not os.access(p, os.W_OK | os.X_OK)), None):
-            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(protected))
+            names = disk.payload_files(self.folder)
+        for parent in {(self.folder / name).parent for name in names}:  # Fail before anything is deleted.
+            if parent.is_dir() and not os.access(parent, os.W_OK | os.X_OK):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), str(parent))
         try:
             self.mark(names)
-        except OSError as error:  # A full disk is the very reason to delete.
+        except OSError as error:  # On a full disk, delete without the mark, and the manifest last.
             if error.errno not in disk.NO_SPACE:
                 raise
             disk.remove_files(self.folder, sorted(names, key=lambda name: name == MANIFEST))
@@ -293,7 +303,7 @@ class InPlace(ByMarker):
         disk.write_new(self.folder / MANIFEST, self._manifest)
         (self.folder / MARK).unlink()
         disk.flush(self.folder)
-        self.close()  # The unsharded copy is staged where its lock lies.
+        self.close()  # Frees the staging folder for the unsharded copy's own transaction.
 
     def close(self) -> list[str]:
         if self.is_open and (self.folder / MARK).exists():  # The save has failed, and all in the folder is its own.
@@ -368,7 +378,7 @@ def take_over(folder: Path) -> ByMarker:
     except OSError as error:
         if error.errno not in disk.NO_SPACE:
             raise
-        transaction.is_open = True  # No writer is at work there, or its staging folder would exist.
+        transaction.is_open = True  # Go on unlocked. A live writer would have created the staging folder.
     transaction.settle()
     return transaction
 

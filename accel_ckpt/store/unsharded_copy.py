@@ -20,9 +20,13 @@ _ADVICE = "It belongs to the unsharded copy, which a resume does not need. `acce
 def publish(transaction: Transaction, checkpoint: Manifest, known: Mapping[str, FileRecord]) -> None:
     """Moves the staged copy into place, replacing only an earlier copy's files. The `known` files are not read."""
     folder, staging = transaction.folder, transaction.staging
+
+    def is_taken(name: str) -> bool:
+        return name in checkpoint.files or os.path.lexists(folder / name) or bool(disk.link_above(folder, name))
+
     disk.remove_files(folder, unchanged_files(folder, COPY_MANIFEST))
     staged = sorted(name for name in {*disk.files_below(staging), *known} if not is_bookkeeping(name))
-    taken = [n for n in staged if n in checkpoint.files or os.path.lexists(folder / n) or disk.link_above(folder, n)]
+    taken = list(filter(is_taken, staged))
     disk.remove_files(staging, taken)
     files = {name: known.get(name) or record_file(LocalPath(staging / name)) for name in staged if name not in taken}
     if files:
@@ -52,12 +56,15 @@ def is_whole(folder: Path) -> bool:
 
 def problems(folder: Location) -> list[Problem]:
     """Reads every byte of the copy. Files that are still staged are skipped, since the manifest is published first."""
+
+    def is_staged(name: str) -> bool:
+        return isinstance(folder, LocalPath) and (folder / STAGING / name).is_file()
+
     try:
         files = records(folder)
-        arrived = [
-            name for name in files if not (isinstance(folder, LocalPath) and (folder / STAGING / name).is_file())
-        ]
-        found = list(filter(None, map(Checker(folder, files).problem_of, arrived)))
+        checker = Checker(folder, files)
+        arrived = [name for name in files if not is_staged(name)]
+        found = list(filter(None, map(checker.problem_of, arrived)))
     except DamageError as error:
         found = list(error.problems)
     return [replace(problem, advice=_ADVICE) for problem in found]

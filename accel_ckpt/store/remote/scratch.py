@@ -8,7 +8,7 @@ from pathlib import Path
 
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
-from accel_ckpt.store.lease import LEASE, Busy
+from accel_ckpt.store.lease import Busy
 from accel_ckpt.store.locks import WriterLock
 from accel_ckpt.store.remote.addresses import local_path
 
@@ -21,22 +21,19 @@ def cache_folder() -> Path:
 @contextmanager
 def scratch_folder() -> Iterator[Path]:
     """An empty folder for the length of the block. Those of commands that were killed are cleared away first."""
-    disk.make_folder(top := cache_folder() / "scratch")
+    top = cache_folder() / "scratch"
+    disk.make_folder(top)
     for name in LocalPath(top).names():
-        with suppress(Busy, FileNotFoundError, PermissionError):  # It is in use, gone, or a colleague's.
-            _remove(top / name, WriterLock(top / name))
+        with suppress(Busy, FileNotFoundError, PermissionError):  # It is in use, gone, or another user's.
+            WriterLock(top / name).delete_folder()
     lock = None
     while lock is None:
-        (folder := top / uuid.uuid4().hex).mkdir()
+        folder = top / uuid.uuid4().hex
+        folder.mkdir()
         with suppress(Busy, FileNotFoundError):  # Another command took it for a leftover.
             lock = WriterLock(folder)
     try:
         (folder / "files").mkdir()
         yield folder / "files"
     finally:
-        _remove(folder, lock)
-
-
-def _remove(folder: Path, lock: WriterLock) -> None:
-    disk.empty(folder, but=[LEASE])
-    lock.remove_folder()
+        lock.delete_folder()

@@ -68,9 +68,11 @@ class BucketOutput:
 
     @contextmanager
     def create(self, name: str, size: int) -> Iterator[Upload]:
-        from accel_ckpt.store.checksums import Digest  # It imports pydantic, which an output on a disk does not need.
+        from accel_ckpt.store.checksums import (
+            RecordingHash,  # It imports pydantic, which an output on a disk does not need.
+        )
 
-        digest = Digest()
+        digest = RecordingHash()
         if not self._waits(name):
             self._note(f"{_PLACED}/{name}")
         with self._file(name).create(size) as file:

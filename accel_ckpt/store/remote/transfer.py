@@ -18,7 +18,8 @@ from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import ProgressCallback, progress
 from accel_ckpt.store import disk, unsharded_copy
 from accel_ckpt.store.abilities import abilities_of
-from accel_ckpt.store.checksums import Checker, Digest, is_users_to_edit, may_be_removed
+from accel_ckpt.store.checksums import Checker, is_users_to_edit, may_be_removed
+from accel_ckpt.store.file_hash import FileHash
 from accel_ckpt.store.folder import (
     COPY_MANIFEST,
     MANIFEST,
@@ -196,7 +197,7 @@ def upload(source: Location, files: Files, target: "Location | Staged", advance:
     """Hashes each file while it is sent, so that a damaged one is never published."""
 
     def checked_blocks(name: str, record: FileRecord | None) -> Iterator[memoryview]:
-        digest = Digest(record.parts if record else None)
+        digest = FileHash(record.parts if record else None)
         for block in (source / name).blocks():
             digest.update(block)
             advance(len(block))

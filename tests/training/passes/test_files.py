@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from accel_ckpt.formats.file_plan import CHUNK
 from accel_ckpt.location import LocalPath
-from accel_ckpt.store.checksums import Digest
+from accel_ckpt.store.checksums import RecordingHash
 from accel_ckpt.store.disk import DurableFile
 from accel_ckpt.store.file_hash import is_unchanged
 from accel_ckpt.training.backends.inventory import Key
@@ -55,7 +55,7 @@ def write(folder, threads, save):
     save(writer)
     records = writer.finish()
     for name, record in records.items():
-        digest = Digest(record.parts)
+        digest = RecordingHash(record.parts)
         digest.update((folder / name).read_bytes())
         assert (digest.size, digest.xxh3, digest.record().tail) == (record.size, record.xxh3, record.tail)
         assert is_unchanged(LocalPath(folder / name), record)
