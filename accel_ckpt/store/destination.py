@@ -9,7 +9,7 @@ from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.progress import ProgressCallback, progress
 from accel_ckpt.store import disk
 from accel_ckpt.store.abilities import abilities_of
-from accel_ckpt.store.remote.buckets import Upload
+from accel_ckpt.store.remote.buckets import ObjectWriter
 from accel_ckpt.store.remote.staged import Staged
 
 if TYPE_CHECKING:
@@ -19,7 +19,7 @@ Destination = Path | Staged
 """A file or a folder of an output."""
 
 
-def create(file: Destination, size: int = 0) -> AbstractContextManager[disk.DurableFile | Upload]:
+def create(file: Destination, size: int = 0) -> AbstractContextManager[disk.DurableFile | ObjectWriter]:
     """Opens a new file for writing. A bucket needs the approximate `size` to choose the size of its parts."""
     if isinstance(file, Staged):
         return file.output.create(file.at, size)

@@ -44,7 +44,6 @@ from accel_ckpt.store.remote import transfer
 from accel_ckpt.store.remote.buckets import BucketPath
 from accel_ckpt.store.remote.mirror import claim_of
 from accel_ckpt.store.remote.scratch import scratch_folder
-from accel_ckpt.store.walk import all_files
 from accel_ckpt.threads import in_threads
 
 _FILES_AT_ONCE = 8
@@ -111,7 +110,7 @@ class InBucket:
             raise Busy(f"{escape(folder)} is {storage.IN_USE}.")
         folder.remove([MANIFEST])
         _finish(folder, REMOVING)
-        return [name for name in all_files(folder) if name != REMOVED]
+        return [name for name in folder.files() if name != REMOVED]
 
 
 def _folder_of(entry: Entry) -> BucketPath:
@@ -120,7 +119,7 @@ def _folder_of(entry: Entry) -> BucketPath:
 
 
 def _files_in(folder: BucketPath) -> list[str]:
-    return [""] if folder.is_file() else list(all_files(folder))
+    return [""] if folder.is_file() else list(folder.files())
 
 
 def _require_as_listed(entry: Entry) -> None:
@@ -140,7 +139,7 @@ def _read_note(note: BucketPath, key: str) -> list[str]:
 def _finish(folder: BucketPath, note: str) -> None:
     """Deletes the files that the note lists, except any that were written after it, and then the note."""
     folder = folder.fresh()
-    present = set(all_files(folder))
+    present = set(folder.files())
     if note not in present:  # Another `prune` has been quicker.
         return
     noted_at = (folder / note).written_at()
@@ -183,7 +182,7 @@ def _cut_down(entry: Entry, folder: BucketPath, advance: ProgressCallback) -> No
     left_by_a_cut = _read_note(folder / CUTTING, "add")
     with scratch_folder() as scratch:
         copy = scratch / entry.name
-        names = [name for name in all_files(folder) if not is_bookkeeping(name) and name not in left_by_a_cut]
+        names = [name for name in folder.files() if not is_bookkeeping(name) and name not in left_by_a_cut]
         disk.require_space(copy, sum((folder / name).size() for name in names))
         for name in names:
             disk.copy_file(folder / name, copy / name)

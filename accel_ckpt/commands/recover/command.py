@@ -41,7 +41,6 @@ from accel_ckpt.store.manifest import PartRecord
 from accel_ckpt.store.output import output_at, require_a_folders_name
 from accel_ckpt.store.remains import Remains
 from accel_ckpt.store.remote.addresses import Address, locate, real_path
-from accel_ckpt.store.walk import all_files
 
 
 @dataclass(frozen=True)
@@ -247,7 +246,7 @@ def _write_whole(checkpoint: SavedCheckpoint, rescues: dict[str, Rescue], stagin
     if any(map(is_other, lacking)) or checks.check_files(checkpoint, others).problems:
         return False
     manifest = checkpoint.manifest if checkpoint.is_whole_folder else None
-    names = manifest.files if manifest else all_files(top)
+    names = manifest.files if manifest else top.files()
     made_anew = {*repairs, MANIFEST, RECOVERY_REPORT}
     copy_files(top, (name for name in names if name not in made_anew), staging)
     for name, write in repairs.items():

@@ -29,7 +29,6 @@ from accel_ckpt.store.folder import RUN_STATE, UNSHARDED, Form, is_bookkeeping
 from accel_ckpt.store.manifest import PartRecord
 from accel_ckpt.store.model_info import DIGESTS
 from accel_ckpt.store.remains import Remains, engine_file
-from accel_ckpt.store.walk import all_files
 
 _OPTIMIZER = re.compile(r"optimizer(_\d+)?\.(bin|pt)|optimizer_(\d+)")
 _OF_OTHER_FILES = re.compile(rf"accel_ckpt\..*|{UNSHARDED}/.*|{LATEST}|zero_to_\w+\.py|{re.escape(DIGESTS)}")
@@ -122,7 +121,7 @@ class RemainsWriter:
             return []
         models = {model.location.name for model in checkpoint.models.values()}
         names = []
-        for name in checkpoint.manifest.files if checkpoint.manifest else all_files(checkpoint.folder):
+        for name in checkpoint.manifest.files if checkpoint.manifest else checkpoint.folder.files():
             top = name.partition("/")[0]
             is_shard = STOCK_FOLDER.fullmatch(top) and not _OPTIMIZER.fullmatch(top)
             is_export = models and WEIGHTS_FILE.fullmatch(name)

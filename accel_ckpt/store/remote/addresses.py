@@ -86,7 +86,8 @@ def locate(address: Address) -> Location:
     if re.match(r"https?://", url, re.IGNORECASE):
         from accel_ckpt.store.remote.web import WebPath
 
-        (location := WebPath(url)).require_access()
+        location = WebPath(url)
+        location.require_access()
         return location
     if login and ":" in login[0] and re.match("(s3a?|gc?s|hf):", url, re.IGNORECASE):
         raise UsageError(f"{_shown(url)} takes no login in its URL. Give the credentials in the environment.")

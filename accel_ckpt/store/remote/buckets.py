@@ -1,5 +1,6 @@
 """s3://, gs:// and whatever else fsspec reaches. Credentials are found by its drivers, in the usual places."""
 
+import math
 import posixpath
 import re
 import time
@@ -16,7 +17,7 @@ from typing_extensions import Self
 from accel_ckpt.errors import CheckpointError, Kind, UsageError, damaged, escape
 from accel_ckpt.location import Location
 from accel_ckpt.store.remote.base import TransferError, Transient, refusal, replaced, retrying, without_secrets
-from accel_ckpt.store.remote.location import Remote
+from accel_ckpt.store.remote.location import FOLDER, Remote
 from accel_ckpt.threads import Pool, Task, in_threads
 
 T = TypeVar("T")
@@ -55,13 +56,10 @@ class BucketPath(Remote):
         if _DRIVERS.get(self._protocol) == "s3fs":  # It would write keys that begin with a slash, but cannot list them.
             path = re.sub(r"^([^/]+)/+", r"\1/", path)
         super().__init__(url.removesuffix(path) if url.endswith(path) else f"{self._protocol}://", path)
-        self._times: dict[str, float] = {}
 
-    def fresh(self) -> Self:
-        other = self._at(self._path)
-        Remote.__init__(other, self._origin, self._path)
-        other._times = {}
-        return other
+    def _new_cache(self) -> None:
+        super()._new_cache()
+        self._times: dict[str, float] = {}
 
     @property
     def _read_path(self) -> str:
@@ -69,7 +67,7 @@ class BucketPath(Remote):
         return self._path
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         """Turns a driver's errors into ours. It works as a context manager or as a decorator."""
         try:
             yield
@@ -83,16 +81,16 @@ class BucketPath(Remote):
             raise Transient(f"{type(error).__name__}: {error}") from None
 
     def _call(self, request: Callable[[], T]) -> T:
-        return retrying(self, self._asking()(request))
+        return retrying(self, self._translating_errors()(request))
 
     def _look(self) -> int | None:
-        with suppress(FileNotFoundError), self._asking():
+        with suppress(FileNotFoundError), self._translating_errors():
             return self._note(self._files.info(self._read_path))
         return None
 
     def _list(self) -> list[str]:
         names = []
-        with suppress(FileNotFoundError), self._asking():
+        with suppress(FileNotFoundError), self._translating_errors():
             for entry in self._files.ls(self._read_path, detail=True):
                 name = posixpath.basename(entry["name"].rstrip("/"))
                 if entry["name"].strip("/") != self._read_path.strip("/") and name not in ("", ".", ".."):
@@ -103,7 +101,7 @@ class BucketPath(Remote):
     def _note(self, entry: dict[str, Any]) -> int:
         """Caches the version and time from a listing's entry, and returns the size, or `FOLDER`."""
         if entry["type"] == "directory":
-            return -1
+            return FOLDER
         written = next((entry[key] for key in _TIME_KEYS if entry.get(key)), None)
         if isinstance(written, datetime | int | float):
             self._times[self._path] = written.timestamp() if isinstance(written, datetime) else written
@@ -120,7 +118,7 @@ class BucketPath(Remote):
 
     def _fetch(self, offset: int, count: int) -> Iterator[bytes]:
         try:
-            with self._asking():
+            with self._translating_errors():
                 content = self._read_range(offset, count)
         except FileNotFoundError:
             raise damaged(self, "is missing", kind=Kind.MISSING) from None
@@ -152,8 +150,11 @@ class BucketPath(Remote):
 
         retrying(self, attempt)
 
+    def write_bytes(self, content: bytes) -> None:
+        self.write(lambda: [content])
+
     @contextmanager
-    def create(self, size: int = 0) -> Iterator["Upload"]:
+    def create(self, size: int = 0) -> Iterator["ObjectWriter"]:
         """Opens the file for a stream that cannot be repeated. `size` need only be roughly right."""
         try:
             with self._creating(size) as file:
@@ -162,11 +163,12 @@ class BucketPath(Remote):
             raise TransferError(f"The upload of {self} broke: {escape(without_secrets(error))}. Try again.") from None
 
     @contextmanager
-    def _creating(self, size: int) -> Iterator["Upload"]:
+    def _creating(self, size: int) -> Iterator["ObjectWriter"]:
         """An object store shows the file only once it is whole."""
-        kind = _S3Upload if _DRIVERS.get(self._protocol) == "s3fs" else _DriversUpload
+        kind = _S3Writer if _DRIVERS.get(self._protocol) == "s3fs" else _FsspecWriter
         try:
-            file = kind(self, max(_PART, -(-size // (_MOST_PARTS * 9 // 10))))
+            # A tenth of the allowed parts is held back, since `size` may be too low.
+            file = kind(self, max(_PART, math.ceil(size / (0.9 * _MOST_PARTS))))
             try:
                 yield file
                 file.finish()
@@ -226,7 +228,7 @@ def _version_of(entry: dict[str, Any]) -> dict[str, Any]:
     return version
 
 
-class Upload(ABC):
+class ObjectWriter(ABC):
     """A file that is being written to a bucket, from start to end."""
 
     def __init__(self, target: BucketPath, part: int) -> None:
@@ -256,19 +258,19 @@ class Upload(ABC):
     def discard(self) -> None: ...
 
 
-class _DriversUpload(Upload):
+class _FsspecWriter(ObjectWriter):
     def __init__(self, target: BucketPath, part: int) -> None:
         super().__init__(target, part)
-        with target._asking():
+        with target._translating_errors():
             target._make_parent()
             self._file = target._files.open(target._path, "wb", block_size=part)
 
     def _take(self, data: bytes | memoryview) -> None:
-        with self._target._asking():
+        with self._target._translating_errors():
             self._file.write(bytes(data))
 
     def finish(self) -> None:
-        with self._target._asking():
+        with self._target._translating_errors():
             self._file.close()
             if (stored := self._target._files.info(self._target._path)["size"]) != self._size:
                 raise Transient(f"{stored:,} of {self._size:,} bytes were stored")
@@ -276,11 +278,11 @@ class _DriversUpload(Upload):
     def discard(self) -> None:
         if hasattr(self._file, "forced"):  # Closing it, even by dropping it, would publish the part written.
             self._file.closed = True
-            with self._target._asking():
+            with self._target._translating_errors():
                 self._file.discard()
 
 
-class _S3Upload(Upload):
+class _S3Writer(ObjectWriter):
     """A parallel multipart upload. s3fs's files send one part at a time, and `put_file` hides the bytes from us."""
 
     def __init__(self, target: BucketPath, part: int) -> None:
@@ -306,17 +308,19 @@ class _S3Upload(Upload):
                 self._send_pending()
 
     def _send_pending(self) -> None:
-        self._id = self._id or self._request("create_multipart_upload")["UploadId"]
+        if not self._id:
+            self._id = self._request("create_multipart_upload")["UploadId"]
         self._wait_for(all_but=_PARTS_AT_ONCE - 1)
-        part = {"PartNumber": len(self._sent) + len(self._sending) + 1, "Body": self._pending}
-        self._sending.append(self._pool.start(Task(partial(self._request, "upload_part", UploadId=self._id, **part))))
+        number = len(self._sent) + len(self._sending) + 1
+        send = partial(self._request, "upload_part", UploadId=self._id, PartNumber=number, Body=self._pending)
+        self._sending.append(self._pool.start(Task(send)))
         self._pending = bytearray()
 
     def _wait_for(self, all_but: int = 0) -> None:
         while len(self._sending) > all_but:
             answer = self._sending.popleft().result()
-            proofs = {name: answer[name] for name in {"ETag", "ChecksumSHA256"} & set(answer)}
-            self._sent.append({"PartNumber": len(self._sent) + 1, **proofs})
+            checksums = {name: answer[name] for name in {"ETag", "ChecksumSHA256"} & set(answer)}
+            self._sent.append({"PartNumber": len(self._sent) + 1, **checksums})
 
     def finish(self) -> None:
         if not self._id:

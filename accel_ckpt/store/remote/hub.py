@@ -7,13 +7,11 @@ from urllib.parse import unquote
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError, OfflineModeIsEnabled, RepositoryNotFoundError, RevisionNotFoundError
-from typing_extensions import Self
 
 from accel_ckpt.errors import CheckpointError, escape, first_few
 from accel_ckpt.store.remote.addresses import HUB_REPOSITORY
 from accel_ckpt.store.remote.base import TransferError, refusal, without_secrets
 from accel_ckpt.store.remote.buckets import BucketPath
-from accel_ckpt.store.walk import all_files
 
 
 class HubPath(BucketPath):
@@ -26,12 +24,11 @@ class HubPath(BucketPath):
         self._top = self._path.removesuffix(match["below"] or "")
         self._repository, self._type = match["repository"], match["kind"] or "model"
         self._revision = unquote(match["revision"]) if match["revision"] else None
-        self._api, self._commits = HfApi(), dict[str, str]()
+        self._api = HfApi()
 
-    def fresh(self) -> Self:
-        other = super().fresh()
-        other._commits = {}
-        return other
+    def _new_cache(self) -> None:
+        super()._new_cache()
+        self._commits: dict[str, str] = {}
 
     def _forget(self) -> None:
         super()._forget()
@@ -53,9 +50,9 @@ class HubPath(BucketPath):
         return f"{prefix}{self._repository}@{commit}{self._below}"
 
     @contextmanager
-    def _asking(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         """huggingface_hub has already retried where that helps, and waited where the Hub asked it to."""
-        with super()._asking():
+        with super()._translating_errors():
             try:
                 yield
             except HfHubHTTPError as error:
@@ -100,10 +97,10 @@ class HubPath(BucketPath):
 
         try:
             self._call(attempt)
-        except FileNotFoundError:  # The Hub does not admit to a repository that we may not write to.
+        except FileNotFoundError:  # The Hub answers 404 for a repository that we may not write to.
             raise refusal(self, "it does not let this token write there") from None
         self._forget()
-        if lacking := sorted(set(names).difference(all_files(self))):
+        if lacking := sorted(set(names).difference(self.files())):
             raise CheckpointError(
                 f"The Hub left {first_few(lacking)} out of {self}, as it does with what a repository's .gitignore "
                 "names. Change that file, and run this again."

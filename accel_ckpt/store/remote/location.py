@@ -10,14 +10,16 @@ from typing import Any, ClassVar, TypeVar, cast
 
 from typing_extensions import Self
 
-from accel_ckpt.errors import damaged
+from accel_ckpt.errors import Kind, damaged
 from accel_ckpt.location import BLOCK, Location, Planner, Span
 from accel_ckpt.store.remote.base import replaced, retrying, without_secrets
-from accel_ckpt.store.remote.plan import Piece, Plan, pieces_of
-from accel_ckpt.store.remote.spool import Reader, Spool
+from accel_ckpt.store.remote.prefetch import Prefetch, Request, requests_for
+from accel_ckpt.store.remote.spool import ReadAt, Spool
 from accel_ckpt.threads import Task
 
 T = TypeVar("T")
+FOLDER = -1
+"""Stands for a folder where a file's size would be."""
 _STREAM_BLOCK = 8 << 20
 """The most that one request asks for."""
 EDGE = 16 << 10
@@ -28,14 +30,14 @@ _MARGIN = 2 << 10
 """This much is fetched on both sides of a header in the middle of a file."""
 
 
-class _Fetched(Planner):
+class _Cache(Planner):
     """One process's cache for one server: metadata, file headers and the prefetches under way."""
 
     def __init__(self, width: int) -> None:
         self.process, self._width, self.spool = os.getpid(), width, Spool()
         self.answers: dict[tuple[str, str], Task[Any]] = {}
-        self.headers: dict[str, list[Piece]] = {}
-        self.plans: list[Plan] = []
+        self.headers: dict[str, list[Request]] = {}
+        self.prefetches: list[Prefetch] = []
 
     @contextmanager
     def expecting(self, spans: Iterable[Span]) -> Iterator[None]:
@@ -43,14 +45,16 @@ class _Fetched(Planner):
         for span in spans:
             by_file.setdefault(cast(Remote, span.file)._path, []).append(span)
         files = {path: cast(Remote, own[0].file) for path, own in by_file.items()}
-        pieces = {path: file._pieces_for(by_file.pop(path)) for path, file in files.items()}
+        # The spans are dropped here, or they would take memory for as long as the block runs.
+        requests = {path: file._requests_for(by_file.pop(path)) for path, file in files.items()}
         del spans
-        self.plans.append(plan := Plan(pieces, lambda spool, it: files[it.path]._store(spool, it), self._width))
+        prefetch = Prefetch(requests, lambda spool, request: files[request.path]._store(spool, request), self._width)
+        self.prefetches.append(prefetch)
         try:
             yield
         finally:
-            self.plans.remove(plan)
-            plan.close()
+            self.prefetches.remove(prefetch)
+            prefetch.close()
 
 
 class Remote(Location):
@@ -61,17 +65,25 @@ class Remote(Location):
 
     def __init__(self, origin: str, path: str) -> None:
         self._origin, self._path = origin, path
+        self._new_cache()
+
+    def _new_cache(self) -> None:
         self._kinds: dict[str, int | None] = {}
-        """A file's size, -1 for a folder, None for nothing."""
+        """A file's size, `FOLDER`, or None for a path that does not exist."""
         self._listings: dict[str, list[str]] = {}
         self._versions: dict[str, dict[str, Any]] = {}
         """What the server first said of a file, such as its ETag."""
-        self._shared = [_Fetched(self._WIDTH)]
+        self._shared = [_Cache(self._WIDTH)]
+
+    def fresh(self) -> Self:
+        other = self._at(self._path)
+        other._new_cache()
+        return other
 
     @property
-    def planner(self) -> _Fetched:
+    def planner(self) -> _Cache:
         if self._shared[0].process != os.getpid():  # A fork takes no thread along, and must not share the spool.
-            self._shared[0] = _Fetched(self._WIDTH)
+            self._shared[0] = _Cache(self._WIDTH)
         return self._shared[0]
 
     def _forget(self) -> None:
@@ -110,11 +122,13 @@ class Remote(Location):
 
     def _is_ruled_out(self) -> bool:
         """Whether the cached listing or type of a folder above it shows that this path does not exist."""
-        if (parent := self.parent)._path == self._path:
+        parent = self.parent
+        if parent._path == self._path:
             return False
         if siblings := self._listings.get(parent._path):
             return self.name not in siblings
-        return (kind := self._kinds.get(parent._path)) != -1 and (kind is not None or parent._is_ruled_out())
+        kind = self._kinds.get(parent._path)
+        return parent._is_ruled_out() if kind is None else kind != FOLDER
 
     def _kind(self) -> int | None:
         if self._path not in self._kinds:
@@ -122,19 +136,20 @@ class Remote(Location):
         return self._kinds[self._path]
 
     def is_file(self) -> bool:
-        return self._kind() not in (None, -1)
+        return self._kind() not in (None, FOLDER)
 
     def is_dir(self) -> bool:
-        return self._kind() == -1
+        return self._kind() == FOLDER
 
     def size(self) -> int:
-        if (size := self._kind()) is None or size < 0:
-            raise damaged(self, "is missing", "Upload it again, or use another checkpoint.")
+        size = self._kind()
+        if size is None or size == FOLDER:
+            raise damaged(self, "is missing", "Upload it again, or use another checkpoint.", Kind.MISSING)
         return size
 
     def names(self) -> list[str]:
         if self._path not in self._listings:
-            if self._kinds.get(self._path, -1) != -1 or self._is_ruled_out():
+            if self._kinds.get(self._path, FOLDER) != FOLDER or self._is_ruled_out():
                 return []
             self._listings[self._path] = sorted(self._once("names", self._list))
         return self._listings[self._path]
@@ -154,58 +169,71 @@ class Remote(Location):
             yield from super().blocks(start, stop)
             return
         with self.planner.expecting([Span(self, start, stop, stop - start, 0, 1)]):
-            buffer = memoryview(bytearray(step := min(BLOCK, _STREAM_BLOCK, stop - start)))
+            step = min(BLOCK, _STREAM_BLOCK, stop - start)
+            buffer = memoryview(bytearray(step))
             for offset in range(start, stop, step):
-                self.read_into(offset, block := buffer[: stop - offset])
+                block = buffer[: stop - offset]
+                self.read_into(offset, block)
                 yield block
 
     def _fill(self, offset: int, buffer: memoryview, is_header: bool) -> None:
-        if (stop := offset + len(buffer)) > self.size():
+        stop = offset + len(buffer)
+        if stop > self.size():
             raise self._ends_before(stop)
         while offset < stop:
-            if planned := self._planned_at(offset):
-                plan, piece = planned
-                plan.read_into(piece, offset, buffer[: (count := piece.stop - offset)])
-            elif (header := self._header_at(offset)) and header.task:
-                header.task.result()(offset - header.start, buffer[: (count := header.stop - offset)])
+            if count := self._read_cached(offset, buffer):
+                offset, buffer = offset + count, buffer[count:]
             elif is_header or self.size() <= 2 * EDGE:
                 self._fetch_header(offset, stop)
-                continue
             elif len(buffer) > _STREAM_BLOCK:
                 with self.planner.expecting([Span(self, offset, stop, len(buffer), 0, 1)]):
-                    return self.read_into(offset, buffer)
+                    self.read_into(offset, buffer)
+                return
             else:
-                return retrying(self, partial(self._fetch_into, offset, buffer))
-            offset, buffer = offset + count, buffer[count:]
-        return None
+                retrying(self, partial(self._fetch_into, offset, buffer))
+                return
+
+    def _read_cached(self, offset: int, buffer: memoryview) -> int:
+        """Fills the buffer's start from a prefetch or a cached header, and returns the number of bytes, or 0."""
+        if planned := self._planned_at(offset):
+            prefetch, request = planned
+            part = buffer[: request.stop - offset]
+            prefetch.read_into(request, offset, part)
+            return len(part)
+        header = self._header_at(offset)
+        if header is None or header.task is None:
+            return 0
+        part, read = buffer[: header.stop - offset], header.task.result()
+        read(offset - header.start, part)
+        return len(part)
 
     def _fetch_into(self, offset: int, buffer: memoryview) -> None:
         for chunk in self._fetch(offset, len(buffer)):
             buffer[: len(chunk)] = chunk
             buffer = buffer[len(chunk) :]
 
-    def _planned_at(self, offset: int) -> tuple[Plan, Piece] | None:
-        for plan in tuple(self.planner.plans):
-            if piece := plan.piece_at(self._path, offset):
-                return plan, piece
+    def _planned_at(self, offset: int) -> tuple[Prefetch, Request] | None:
+        for prefetch in tuple(self.planner.prefetches):
+            if request := prefetch.request_at(self._path, offset):
+                return prefetch, request
         return None
 
-    def _pieces_for(self, spans: Iterable[Span]) -> list[Piece]:
-        pieces = pieces_of(self._path, spans, self.size(), _STREAM_BLOCK)
-        return [piece for piece in pieces if self._first_lacking(piece.start) < piece.stop]
+    def _requests_for(self, spans: Iterable[Span]) -> list[Request]:
+        requests = requests_for(self._path, spans, self.size(), _STREAM_BLOCK)
+        return [request for request in requests if self._first_lacking(request.start) < request.stop]
 
-    def _store(self, spool: Spool, piece: Piece) -> Reader:
-        count = piece.stop - piece.start
-        return retrying(self, lambda: spool.store(count, self._fetch(piece.start, count)))
+    def _store(self, spool: Spool, request: Request) -> ReadAt:
+        count = request.stop - request.start
+        return retrying(self, lambda: spool.store(count, self._fetch(request.start, count)))
 
-    def _header_at(self, offset: int) -> Piece | None:
+    def _header_at(self, offset: int) -> Request | None:
         held = reversed(self.planner.headers.get(self._path, ()))
-        return next((piece for piece in held if piece.start <= offset < piece.stop), None)
+        return next((request for request in held if request.start <= offset < request.stop), None)
 
     def _first_lacking(self, offset: int) -> int:
         """The first offset from this one on that is not in the header cache."""
-        while piece := self._header_at(offset):
-            offset = piece.stop
+        while request := self._header_at(offset):
+            offset = request.stop
         return offset
 
     def _fetch_header(self, start: int, stop: int) -> None:
@@ -222,16 +250,18 @@ class Remote(Location):
         stop = min(stop, size)
         if (known := self._header_at(stop - 1)) and known.stop == size:
             stop = known.start
-        piece = Piece(self._path, self._first_lacking(max(start, 0)), stop)
-        if piece.start < stop:
-            piece.task = Task(partial(self._store, self.planner.spool, piece))
-            self.planner.headers.setdefault(self._path, []).append(piece)
-            piece.task.run()
+        request = Request(self._path, self._first_lacking(max(start, 0)), stop)
+        if request.start < stop:
+            request.task = Task(partial(self._store, self.planner.spool, request))
+            self.planner.headers.setdefault(self._path, []).append(request)
+            request.task.run()
 
     def _keep_start(self, content: bytes) -> None:
         """Caches the file's first bytes, which came with the response to another request."""
         reader = self.planner.spool.store(len(content), [content])
-        self.planner.headers.setdefault(self._path, []).append(Piece(self._path, 0, len(content), Task(lambda: reader)))
+        self.planner.headers.setdefault(self._path, []).append(
+            Request(self._path, 0, len(content), Task(lambda: reader))
+        )
 
     @abstractmethod
     def _look(self) -> int | None:

@@ -35,7 +35,6 @@ from accel_ckpt.store.remote.addresses import Address, locate, mirror_address
 from accel_ckpt.store.remote.base import without_secrets
 from accel_ckpt.store.remote.reuse import Reusable
 from accel_ckpt.store.run_folder import base_name
-from accel_ckpt.store.walk import all_files
 
 
 class Share(NamedTuple):
@@ -62,7 +61,7 @@ class Mirror:
     def record(self, name: str, content: bytes) -> None:
         """Writes a small file at the mirror's top, unless it is there already."""
         if not (file := self.location() / name).is_file():
-            transfer.put(file, lambda: [content])
+            transfer.put_bytes(file, content)
 
     def upload(self, folder: Location, share: Share, advance: ProgressCallback, is_last: Callable[[], bool]) -> bool:
         """Uploads this rank's files, unless the mirror has the checkpoint. The last rank also writes the manifest.
@@ -70,34 +69,40 @@ class Mirror:
         `is_last` counts this rank as done, and is true on only one rank. Returns True if that rank does not find the
         other ranks' files, which means that they do not share the mirror.
         """
-        if isinstance(place := self.location(), LocalPath):
-            disk.make_folder(place.path)
-            abilities_of(place.path)
-        handle = ReadHandle(folder)  # `accel-ckpt prune` does not know of the upload.
-        manifest = read_manifest(folder := handle.location)
+        mirror = self.location()
+        if isinstance(mirror, LocalPath):
+            disk.make_folder(mirror.path)
+            abilities_of(mirror.path)
+        handle = ReadHandle(folder)  # Keeps `accel-ckpt prune` away, which does not know of the upload.
+        folder = handle.location
+        manifest = read_manifest(folder)
         # One that was cut down while it waited counts as pruned: other ranks may have sent parts of the whole.
         if manifest.weights_only:
             return False
-        name, is_there = self._claim_name(place, base_name(folder.name, manifest.id), manifest, share)
-        every = transfer.files_of(folder)
-        own = _share_of(every, manifest, share)
+        name, is_there = self._claim_name(mirror, base_name(folder.name, manifest.id), manifest, share)
+        files = transfer.files_of(folder)
+        own = _share_of(files, manifest, share)
         if is_there:
-            self._reusable.note(place.fresh() / name, own, is_sealed=True)
+            self._reusable.note(mirror.fresh() / name, own, is_committed=True)
             return False
-        reused = self._reusable.reuse(place.fresh() / name, own, advance)
-        transfer.upload(folder, {n: own[n] for n in own if n not in reused}, target := place.fresh() / name, advance)
+
+        reused = self._reusable.reuse(mirror.fresh() / name, own, advance)
+        target = mirror.fresh() / name
+        transfer.upload(folder, {file: own[file] for file in own if file not in reused}, target, advance)
         self._reusable.note(target, own)
         receipt = f"{RECEIPT}{manifest.id}.{share.job}.{share.world}."
-        transfer.put(target / f"{receipt}{share.rank}", lambda: [b""])
+        transfer.put_bytes(target / f"{receipt}{share.rank}", b"")
         if not is_last():
             return False
-        present = set(all_files(target))
+
+        present = set(target.files())
         has_all_shares = present.issuperset(f"{receipt}{rank}" for rank in range(share.world))
         if not has_all_shares and REMOVING not in present:
             return True
-        if REMOVING in present or not all(map(may_be_removed, (every.keys() & manifest.files.keys()) - present)):
+        missing = (files.keys() & manifest.files.keys()) - present
+        if REMOVING in present or not all(map(may_be_removed, missing)):
             raise CheckpointError(f"{target} was removed from the mirror during its upload.")
-        transfer.put(target / MANIFEST, lambda: [manifest.to_bytes()])
+        transfer.put_bytes(target / MANIFEST, manifest.to_bytes())
         return False
 
     def add(self, folder: Location, name: str) -> None:
@@ -128,20 +133,21 @@ class Mirror:
 
         longer = f"{name}.{manifest.id[:8]}"
         # The shorter name may have been pruned since this save took the longer one.
-        for choice in (longer,) if form_of(place.fresh() / longer) else (name, longer):
+        choices = [longer] if form_of(place.fresh() / longer) else [name, longer]
+        for choice in choices:
             folder = place.fresh() / choice
             if form_of(folder) not in (None, Form.INCOMPLETE):
-                found = unless_damaged(partial(read_manifest, folder))  # If it is beyond reading, the name is taken.
+                found = unless_damaged(partial(read_manifest, folder))  # If it is damaged, the name is taken.
                 if found and found.id == manifest.id:
                     return choice, True
             elif choice == longer or not is_taken(folder):
                 if not has_begun(folder):
-                    transfer.put(folder / f"{claim}.{share.job}.{share.rank}", lambda: [b""])
+                    transfer.put_bytes(folder / f"{claim}.{share.job}.{share.rank}", b"")
                     if choice != longer and is_taken(folder):  # Two runs may have come at the same instant.
                         continue
-                    transfer.put(folder / f"{begun}{share.rank}", lambda: [b""])
+                    transfer.put_bytes(folder / f"{begun}{share.rank}", b"")
                 if share.rank == 0 and MARK not in folder.names():
-                    transfer.put(folder / MARK, lambda: [PLAIN_MARK])
+                    transfer.put_bytes(folder / MARK, PLAIN_MARK)
                 return choice, False
         raise CheckpointError(f"{self}/{longer} holds another checkpoint, or a damaged manifest. Move it away.")
 

@@ -29,11 +29,11 @@ class Reusable:
     def __init__(self) -> None:
         self._sent: dict[str, _Sent] = {}
 
-    def note(self, folder: Location, files: Files, is_sealed: bool = False) -> None:
-        """Remembers the files of this upload. With `is_sealed`, those newer than the folder's manifest are left out."""
-        sealed_at = math.inf
-        if is_sealed and isinstance(folder, BucketPath):
-            sealed_at = (folder / MANIFEST).written_at()
+    def note(self, folder: Location, files: Files, is_committed: bool = False) -> None:
+        """Remembers the files of this upload. With `is_committed`, only those no newer than its manifest."""
+        committed_at = math.inf
+        if is_committed and isinstance(folder, BucketPath):
+            committed_at = (folder / MANIFEST).written_at()
         self._sent = {}
         for name, record in files.items():
             if not record or is_users_to_edit(name):
@@ -41,7 +41,7 @@ class Reusable:
             file = folder / name
             if not isinstance(file, BucketPath):
                 self._sent[name] = _Sent(folder.name, record, None)
-            elif file.is_file() and file.written_at() <= sealed_at:
+            elif file.is_file() and file.written_at() <= committed_at:
                 self._sent[name] = _Sent(folder.name, record, file.version())
 
     def reuse(self, folder: Location, files: Files, advance: ProgressCallback) -> set[str]:
@@ -49,13 +49,13 @@ class Reusable:
         done = set()
         for name, record in files.items():
             sent = self._sent.get(name)
-            if record and sent and sent.record.xxh3 == record.xxh3 and _repeat(sent, folder, name):
+            if record and sent and sent.record.xxh3 == record.xxh3 and _link_or_copy(sent, folder, name):
                 advance(record.size)
                 done.add(name)
         return done
 
 
-def _repeat(sent: _Sent, folder: Location, name: str) -> bool:
+def _link_or_copy(sent: _Sent, folder: Location, name: str) -> bool:
     source, target = folder.parent / sent.folder / name, folder / name
     try:
         if isinstance(source, BucketPath) and isinstance(target, BucketPath):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from accel_ckpt.errors import reporting_os_errors
 
-Reader = Callable[[int, memoryview], None]
+ReadAt = Callable[[int, memoryview], None]
 """Fills a buffer from an offset in what was stored."""
 _IN_MEMORY = 16 << 20
 _PLACE = "a temporary file (TMPDIR says where)"
@@ -22,15 +22,16 @@ class Spool:
         self._free: dict[int, list[int]] = {}
         self._lock = threading.Lock()
 
-    def store(self, size: int, chunks: Iterable[bytes]) -> Reader:
+    def store(self, size: int, chunks: Iterable[bytes]) -> ReadAt:
         """Returns a function that reads the data back. Its space is reused once that function is garbage-collected."""
         with self._lock:
-            if is_in_memory := size <= min(self._memory, _IN_MEMORY // 16):
+            is_in_memory = size <= min(self._memory, _IN_MEMORY // 16)
+            if is_in_memory:
                 self._memory -= size
         if is_in_memory:
-            content = memoryview(b"".join(chunks))
-            return lambda offset, buffer: buffer.__setitem__(slice(None), content[offset : offset + len(buffer)])
-        room = 1 << size.bit_length() if size & (size - 1) else size  # The file is sparse.
+            return _from_memory(memoryview(b"".join(chunks)))
+        # Sizes are rounded up to a power of two, so that freed space fits later data. The file is sparse.
+        room = 1 << max(size - 1, 0).bit_length()
         start = position = self._reserve(room)
 
         def read(offset: int, buffer: memoryview) -> None:
@@ -56,3 +57,10 @@ class Spool:
                 return free.pop()
             self._end += room
             return self._end - room
+
+
+def _from_memory(content: memoryview) -> ReadAt:
+    def read(offset: int, buffer: memoryview) -> None:
+        buffer[:] = content[offset : offset + len(buffer)]
+
+    return read

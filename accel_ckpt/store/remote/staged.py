@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from accel_ckpt.errors import CheckpointError, escape
 from accel_ckpt.formats.names import LATEST, METADATA
 from accel_ckpt.store.folder import MANIFEST, MARK, PLAIN_MARK, Form, form_of, is_bookkeeping
-from accel_ckpt.store.remote.buckets import BucketPath, Upload
+from accel_ckpt.store.remote.buckets import BucketPath, ObjectWriter
 from accel_ckpt.threads import in_threads
 
 if TYPE_CHECKING:
@@ -48,32 +48,32 @@ class BucketOutput:
         return self._target.fresh() / name
 
     def _note(self, name: str) -> None:
-        self._at(f"{self._name}/{name}").write(lambda: [b""])
+        self._at(f"{self._name}/{name}").write_bytes(b"")
 
     def _mark(self) -> None:
         if self._marks and not self._is_marked:
             self._note(_MARKED)
-            self._at(MARK).write(lambda: [PLAIN_MARK])
+            self._at(MARK).write_bytes(PLAIN_MARK)
             self._is_marked = True
 
-    def _waits(self, name: str) -> bool:
+    def _is_staged(self, name: str) -> bool:
         return _goes_last(name) or not self._is_in_place
 
     def _file(self, name: str) -> BucketPath:
-        return self._at(f"{self._name}/{_WAITING}/{name}" if self._waits(name) else name)
+        return self._at(f"{self._name}/{_WAITING}/{name}" if self._is_staged(name) else name)
 
     def _require_ours(self) -> None:
         if not self._at(f"{self._name}/{_BEGUN}").is_file():
             raise CheckpointError(f"Another command has begun to write {escape(self._target)}. Name another folder.")
 
     @contextmanager
-    def create(self, name: str, size: int) -> Iterator[Upload]:
+    def create(self, name: str, size: int) -> Iterator[ObjectWriter]:
         from accel_ckpt.store.checksums import (
             RecordingHash,  # It imports pydantic, which an output on a disk does not need.
         )
 
         digest = RecordingHash()
-        if not self._waits(name):
+        if not self._is_staged(name):
             self._note(f"{_PLACED}/{name}")
         with self._file(name).create(size) as file:
             file.observe = digest.update
@@ -83,7 +83,7 @@ class BucketOutput:
 
     def publish(self, outdated: Collection[str]) -> None:
         self._require_ours()
-        waiting = list(filter(self._waits, self.records))
+        waiting = list(filter(self._is_staged, self.records))
         in_threads(self._note, (f"{_PLACED}/{name}" for name in {*waiting, *outdated}), _FILES_AT_ONCE)
         self._mark()
         # First, so that old and new shards are never seen together.

@@ -34,13 +34,12 @@ from accel_ckpt.store.folder import (
 from accel_ckpt.store.lease import Busy
 from accel_ckpt.store.leftovers import committed_id
 from accel_ckpt.store.manifest import FileRecord, Manifest
-from accel_ckpt.store.remote.addresses import Address, is_url, local_path
+from accel_ckpt.store.remote.addresses import Address, is_url, local_path, real_path
 from accel_ckpt.store.remote.base import without_secrets
 from accel_ckpt.store.remote.scratch import cache_folder
 from accel_ckpt.store.saved_over import is_saved_over
 from accel_ckpt.store.scores import read_scores, scores_text
 from accel_ckpt.store.transaction import begin, take_over
-from accel_ckpt.store.walk import all_files
 from accel_ckpt.threads import in_threads
 
 if TYPE_CHECKING:
@@ -61,7 +60,7 @@ _WRITTEN_BY_STOCK = re.compile(
 
 def plain_files(folder: Location) -> list[str]:
     """All files below the folder, except our manifests and bookkeeping."""
-    names = (name for name in all_files(folder) if name not in (MANIFEST, COPY_MANIFEST))
+    names = (name for name in folder.files() if name not in (MANIFEST, COPY_MANIFEST))
     return [name for name in names if not any(map(is_bookkeeping, name.split("/")))]
 
 
@@ -72,17 +71,18 @@ def _manifest_of(folder: Location) -> Manifest | None:
 
 def files_of(folder: Location, with_copy: bool = True) -> dict[str, FileRecord | None]:
     """The files that make up a checkpoint, without its manifest. For a folder without a manifest, all files."""
-    if not (manifest := _manifest_of(folder)):
+    manifest = _manifest_of(folder)
+    if manifest is None:
         return dict.fromkeys(plain_files(folder))
     held = committed_files(folder, manifest)
     files: dict[str, FileRecord | None] = {
         name: record for name, record in manifest.files.items() if not may_be_removed(name) or (held / name).is_file()
     }
     files |= dict.fromkeys(later_draws_in(held, manifest.id))
-    for link in manifest.links:  # A link would lead nowhere on another machine, so its content goes.
-        names = [link] if (held / link).is_file() else [f"{link}/{name}" for name in all_files(held / link)]
-        files |= dict.fromkeys(names)
+    for link in manifest.links:  # A link would lead nowhere on another machine, so its target's content is copied.
+        files |= dict.fromkeys(_files_behind(held, link))
 
+    # If the user has saved the weights again, the files that are there now take the place of the recorded ones.
     checker, weights = Checker(held, manifest.files), list(filter(WEIGHTS_FILE.fullmatch, manifest.files))
     if not any(checker.problem_of(name, thorough=False) for name in weights) and checker.resaved:
         files = {name: record for name, record in files.items() if name not in weights}
@@ -91,6 +91,15 @@ def files_of(folder: Location, with_copy: bool = True) -> dict[str, FileRecord |
     if with_copy and (copy := unsharded_copy.whole(folder, manifest)):
         files |= {**copy, COPY_MANIFEST: None}
     return files
+
+
+def _files_behind(folder: Location, link: str) -> list[str]:
+    target = folder / link
+    if target.is_file():
+        return [link]
+    if target.is_dir() and real_path(folder).is_relative_to(real_path(target)):  # It leads in a circle.
+        return []
+    return [f"{link}/{name}" for name in target.files()]
 
 
 def joined_scores(folder: Location, manifest: Manifest | None) -> bytes:
@@ -112,7 +121,7 @@ def download(source: Location, files: Files, target: Path, advance: ProgressCall
         disk.require_space(target, _size_of(source, files) - arrived)
         for name, record in files.items():
             _fetch(source, name, record, staging, advance)
-        disk.remove_files(staging, [n for n in disk.files_below(staging) if n not in files and not is_bookkeeping(n)])
+        disk.remove_files(staging, [name for name in disk.payload_files(staging) if name not in files])
         if scores:
             disk.write_atomically(staging / SCORES, [scores])
         if manifest:
@@ -129,31 +138,44 @@ def download(source: Location, files: Files, target: Path, advance: ProgressCall
 def _require_saved_weights(source: Location, staging: Path, manifest: Manifest, files: Files) -> None:
     """Checks re-saved weights files by their values. They have no record, so this waits until all have arrived."""
     checker = Checker(LocalPath(staging), manifest.files)
-    for name in (name for name in manifest.files if WEIGHTS_FILE.fullmatch(name) and files.get(name) is None):
-        if problem := checker.problem_of(name):
+    for name in filter(WEIGHTS_FILE.fullmatch, manifest.files):
+        if files.get(name) is None and (problem := checker.problem_of(name)):
             raise damaged(source / name, problem.cause, kind=problem.kind)
 
 
 def _fetch(source: Location, name: str, record: FileRecord | None, staging: Path, advance: ProgressCallback) -> None:
-    path, size = staging / name, (source / name).size()
-    done = path.stat().st_size if path.is_file() and (record or _can_go_on(LocalPath(path), source / name)) else 0
-    if is_users_to_edit(name):  # Text that was joined wrongly would pass for edited.
-        done = 0
-    for start in (done, 0) if 0 < done <= size and abilities_of(staging).writes_anywhere else (0,):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if not start:
-            path.unlink(missing_ok=True)
-        advance(start)
-        with path.open("ab" if start else "wb") as file:
-            for block in (source / name).blocks(start):
-                advance(file.write(block))
-        disk.flush(path)
-        if (problem := _problem_of(staging, name, record)) is None:
+    """Continues a partial file. If the result is bad, it is downloaded once more from the start."""
+    file, path = source / name, staging / name
+    if done := _bytes_to_keep(file, name, record, staging):
+        _download_from(done, file, path, advance)
+        if _problem_of(staging, name, record) is None:
             return
-    assert problem
-    path.unlink()
-    advice = "The transfer was whole, so the file at the source is itself bad. Put it there again, or use another."
-    raise damaged(source / name, problem.cause, advice, problem.kind)
+    _download_from(0, file, path, advance)
+    if problem := _problem_of(staging, name, record):
+        path.unlink()
+        advice = "The transfer was whole, so the file at the source is itself bad. Put it there again, or use another."
+        raise damaged(file, problem.cause, advice, problem.kind)
+
+
+def _bytes_to_keep(file: Location, name: str, record: FileRecord | None, staging: Path) -> int:
+    size, path = file.size(), staging / name
+    if not path.is_file() or is_users_to_edit(name):  # Text that was joined wrongly would pass for edited.
+        return 0
+    if record is None and not _can_go_on(LocalPath(path), file):
+        return 0
+    done = path.stat().st_size
+    return done if 0 < done <= size and abilities_of(staging).writes_anywhere else 0
+
+
+def _download_from(start: int, file: Location, path: Path, advance: ProgressCallback) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not start:
+        path.unlink(missing_ok=True)
+    advance(start)
+    with path.open("ab" if start else "wb") as stream:
+        for block in file.blocks(start):
+            advance(stream.write(block))
+    disk.flush(path)
 
 
 def _can_go_on(earlier: Location, source: Location) -> bool:
@@ -193,6 +215,10 @@ def put(target: "Location | Staged", blocks: Callable[[], Iterable[bytes | memor
         raise UsageError(f"{target} is on a web server, which can only be read. Use a bucket or a folder.")
 
 
+def put_bytes(target: Location, content: bytes) -> None:
+    put(target, lambda: [content])
+
+
 def upload(source: Location, files: Files, target: "Location | Staged", advance: ProgressCallback) -> None:
     """Hashes each file while it is sent, so that a damaged one is never published."""
 
@@ -202,8 +228,9 @@ def upload(source: Location, files: Files, target: "Location | Staged", advance:
             digest.update(block)
             advance(len(block))
             yield block
-        is_same = record is None or digest.xxh3 == record.xxh3
-        if record and not is_same and (problem := Checker(source, {name: record}).problem_of(name)):
+        if record is None or digest.xxh3 == record.xxh3:
+            return
+        if problem := Checker(source, {name: record}).problem_of(name):  # An edited text file is no problem.
             raise DamageError(problem)
 
     def send(name: str) -> None:
@@ -226,7 +253,7 @@ def folder_for(address: Address) -> Path:
 def _make_room_in_cache(wanted: Path) -> None:
     """Deletes cached downloads, except the most recently used one and any that a job is fetching or loading."""
     if wanted.is_dir():
-        with suppress(PermissionError):  # A colleague's. It then only seems older.
+        with suppress(PermissionError):  # Another user's. It then only seems older.
             os.utime(wanted, ns=(time.time_ns(),) * 2)  # The file system's own clock may not have ticked.
     others = {}
     for name in LocalPath(wanted.parent).names():
@@ -252,8 +279,8 @@ def fetch(source: Location, target: Path, make_way: Callable[[], None]) -> None:
         is_same = committed_id(target) == manifest.id
         if is_same and not any(map(Checker(local, manifest.files).problem_of, manifest.files)):
             return
-    has_namesakes = form is None and any(os.path.lexists(target / name) for name in files)
-    if has_namesakes or form in (Form.COMPLETE, Form.STOCK):
+    would_overwrite = form is None and any(os.path.lexists(target / name) for name in files)
+    if would_overwrite or form in (Form.COMPLETE, Form.STOCK):
         make_way()
     with progress("Downloading", _size_of(source, files)) as advance:
         download(source, files, target, advance)

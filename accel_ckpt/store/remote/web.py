@@ -16,7 +16,6 @@ from urllib.parse import quote, unquote, unquote_to_bytes, urljoin, urlsplit
 
 import requests
 import urllib3
-from typing_extensions import Self
 
 from accel_ckpt.errors import UsageError, damaged
 from accel_ckpt.formats import limits
@@ -24,7 +23,7 @@ from accel_ckpt.location import BLOCK, stays_inside
 from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST
 from accel_ckpt.store.remote import location
 from accel_ckpt.store.remote.base import TransferError, Transient, refusal
-from accel_ckpt.store.remote.location import Remote
+from accel_ckpt.store.remote.location import FOLDER, Remote
 
 _TIMEOUT_SECONDS = 60
 _CHUNK = BLOCK // 2
@@ -61,17 +60,14 @@ class WebPath(Remote):
         self._query = f"?{parts.query}" if parts.query else ""
         # As bytes, because requests would send text as Latin-1. Without a login, it looks in ~/.netrc.
         self._login: Any = parts.username and tuple(map(unquote_to_bytes, (parts.username, parts.password or "")))
+        self._lock = threading.Lock()
+
+    def _new_cache(self) -> None:
+        super()._new_cache()
         self._refused: dict[str, str] = {}
         self._listed_files: set[str] = set()
         self._whole: dict[str, io.BufferedRandom] = {}
         """Local copies, from a server without range requests."""
-        self._lock = threading.Lock()
-
-    def fresh(self) -> Self:
-        other = self._at(self._path)
-        Remote.__init__(other, self._origin, self._path)
-        other._refused, other._listed_files, other._whole = {}, set(), {}
-        return other
 
     def require_access(self) -> None:
         if self._kind() is None and self._path in self._refused:
@@ -84,7 +80,7 @@ class WebPath(Remote):
         session.headers["Accept-Encoding"] = "identity"  # Ranges count the bytes of the file itself.
         if span:
             session.headers["Range"] = f"bytes={span[0]}-{span[1] - 1}"
-        names = (self._spelling.get(place, quote(place[1])) for place in enumerate(self._path.split("/")))
+        names = (self._spelling.get((depth, name), quote(name)) for depth, name in enumerate(self._path.split("/")))
         url = self._origin + "/".join(names) + ending + self._query
         try:
             with session.get(url, auth=self._login, stream=True, timeout=_TIMEOUT_SECONDS) as response:
@@ -124,7 +120,7 @@ class WebPath(Remote):
             with self._get((0, location.EDGE)) as response:
                 is_page = _is_html(response) and not re.search(r"\.[a-z]\w*$", self.name)
                 if urlsplit(response.url).path.endswith("/") or (is_page and self._path not in self._listed_files):
-                    return -1
+                    return FOLDER
                 size = _size_of(response)
                 if response.status_code != 206:
                     return self._keep_whole(response) if size is None else size
@@ -135,21 +131,26 @@ class WebPath(Remote):
                 size = _size_of(response)
                 return self._keep_whole(response) if size is None else size
         except _Absent as absent:
-            if absent.args[0] == 416:
+            if absent.args[0] == 416:  # An empty file has no range to give.
                 return 0
-        return -1 if self.name not in (MANIFEST, COPY_MANIFEST) and self.names() else None
+        return FOLDER if self.name not in (MANIFEST, COPY_MANIFEST) and self.names() else None
 
     def _list(self) -> list[str]:
         names: set[str] = set()
         with suppress(_Absent), self._get(ending="/") as response:
             page = response.raw.read(limits.JSON_BYTES).decode(errors="replace")
-            for link in _LINK.findall(page) if _is_html(response) else ():
-                below = _decoded(urlsplit(urljoin(response.url, html.unescape(link))).path)
-                folder, _, name = below.rstrip("/").rpartition("/")
-                if folder == self._path and name not in ("", ".", ".."):
-                    names.add(name)
-                    self._listed_files.update([] if below.endswith("/") else [f"{self._path}/{name}"])
-        return sorted(names | self._names_in_manifests() if not names or MANIFEST in names else names)
+            links = _LINK.findall(page) if _is_html(response) else []
+            for link in links:
+                path = _decoded(urlsplit(urljoin(response.url, html.unescape(link))).path)
+                folder, _, name = path.rstrip("/").rpartition("/")
+                if folder != self._path or name in ("", ".", ".."):
+                    continue
+                names.add(name)
+                if not path.endswith("/"):
+                    self._listed_files.add(f"{self._path}/{name}")
+        if not names or MANIFEST in names:
+            names |= self._names_in_manifests()
+        return sorted(names)
 
     def _names_in_manifests(self) -> set[str]:
         """The top-level names that the manifests list. It caches their subfolders too, and verifies nothing."""
@@ -166,11 +167,12 @@ class WebPath(Remote):
         below: dict[str, set[str]] = {}
         for path in paths:
             self._listed_files.add(f"{self._path}/{path}")
-            for depth, part in enumerate(parts := path.split("/")):
+            parts = path.split("/")
+            for depth, part in enumerate(parts):
                 below.setdefault("/".join([self._path, *parts[:depth]]), set()).add(part)
         own = below.pop(self._path, set())
         self._listings.update({folder: sorted(names) for folder, names in below.items()})
-        self._kinds.update(dict.fromkeys(below, -1))
+        self._kinds.update(dict.fromkeys(below, FOLDER))
         return own
 
     def names(self) -> list[str]:
@@ -191,7 +193,8 @@ class WebPath(Remote):
         copy = self._whole.get(self._path)
         for start in range(offset, offset + count, BLOCK):
             wanted = min(BLOCK, offset + count - start)
-            if not copy or len(chunk := os.pread(copy.fileno(), wanted, start)) < wanted:
+            chunk = os.pread(copy.fileno(), wanted, start) if copy else b""
+            if len(chunk) < wanted:
                 self._whole.pop(self._path, None)
                 raise Transient("the server sent less than the size that it had given")
             yield chunk
@@ -238,7 +241,9 @@ def _receive(response: requests.Response, offset: int, count: int) -> Iterator[b
     if not response.headers.get("Content-Range", "").startswith(f"bytes {offset}-"):
         raise Transient("the server sent another range than was asked for")
     for done in range(0, count, _CHUNK):
-        if len(chunk := response.raw.read(wanted := min(_CHUNK, count - done))) < wanted:
+        wanted = min(_CHUNK, count - done)
+        chunk = response.raw.read(wanted)
+        if len(chunk) < wanted:
             raise Transient(f"the connection ended after {done + len(chunk):,} of {count:,} bytes")
         yield chunk
 

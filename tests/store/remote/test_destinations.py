@@ -201,7 +201,7 @@ def test_the_weights_arrive_before_their_index_and_config(tmp_path, bucket, writ
     assert len(pointers) == 2 and max(weights) < min(pointers)
 
 
-def test_a_copy_takes_deep_folders_along_and_refuses_a_loop_of_links(tmp_path, bucket, objects):
+def test_a_copy_takes_deep_folders_along_and_passes_over_a_loop_of_links(tmp_path, bucket, objects):
     source = shutil.copytree(OURS, tmp_path / "checkpoint")
     (deep := source / "0/1/2/3/4/5/6/7/8/9").mkdir(parents=True)
     (deep / "notes.txt").write_text("mine")
@@ -211,9 +211,8 @@ def test_a_copy_takes_deep_folders_along_and_refuses_a_loop_of_links(tmp_path, b
         assert tree(tmp_path / "out").keys() == objects(f"{bucket}/out").keys() == tree(source).keys()
         assert tree(hub.files_of("o/new")).keys() >= tree(source).keys()
     (deep / "again").symlink_to(deep)
-    with pytest.raises(CheckpointError, match="again lies more than 32 folders deep"):
-        accel_ckpt.copy(source, tmp_path / "refused")
-    assert not (tmp_path / "refused").exists()
+    accel_ckpt.copy(source, tmp_path / "looped")
+    assert tree(tmp_path / "looped") == tree(tmp_path / "out")
 
 
 @pytest.mark.parametrize("run", ["team::run", "::", "a::s3/b::1"])

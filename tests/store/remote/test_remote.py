@@ -4,6 +4,7 @@ import base64
 import logging
 import multiprocessing
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -16,6 +17,7 @@ import torch
 
 import accel_ckpt
 from accel_ckpt import CheckpointManager
+from accel_ckpt.errors import Kind
 from accel_ckpt.store.remote import base, buckets, transfer
 from accel_ckpt.store.remote import location as remote
 from accel_ckpt.store.remote.addresses import locate
@@ -62,6 +64,14 @@ def test_every_command_takes_a_url(tmp_path, saved, web, ranges, index):
         assert tree(tmp_path / str(number)) == tree(local / "unsharded/model")
     assert command("copy", web.checkpoint, tmp_path / "copy").status == 0
     assert tree(tmp_path / "copy") == tree(local)
+
+
+def test_a_missing_file_is_of_the_same_kind_on_a_server_as_on_a_disk(tmp_path, saved):
+    folder = shutil.copytree(saved[0] / "checkpoint-1", tmp_path / "checkpoint-1")
+    (folder / "random_states_0.pkl").unlink()
+    with web_server(tmp_path) as server:
+        for source in (folder, f"{server.url}/checkpoint-1"):
+            assert [problem.kind for problem in accel_ckpt.verify(source).problems] == [Kind.MISSING]
 
 
 def test_a_stock_checkpoint_is_found_by_the_index_page_and_only_its_weights_are_fetched(tmp_path):

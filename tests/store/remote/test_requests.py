@@ -140,7 +140,7 @@ def test_a_streamed_file_takes_little_room(tmp_path):
         file, copy, room = locate(f"{server.url}/file"), io.BytesIO(), 0
         for block in file.blocks():
             copy.write(block)
-            room = max(room, file.planner.plans[0]._spool._end)
+            room = max(room, file.planner.prefetches[0]._spool._end)
     assert copy.getvalue() == content
     assert room <= 24 * PIECE
 
