@@ -14,8 +14,9 @@ _VALIDATION_LOSS = re.compile(r"(eval|val|valid|validation)[_/]loss")
 
 def best_of(entries: Sequence[Entry], rule: Best) -> list[Entry]:
     """The best `rule.count` entries, best first. The older one wins a tie."""
-    finite = [entry for entry in entries if entry.health in (None, "finite")] or entries  # If none is, it may be meant.
-    scored = [entry for entry in finite if not math.isnan(entry.metrics.get(rule.metric, math.nan))]
+    finite = [entry for entry in entries if entry.health in (None, "finite")]
+    candidates = finite or entries  # If all of them hold Inf, that may be intended.
+    scored = [entry for entry in candidates if not math.isnan(entry.metrics.get(rule.metric, math.nan))]
     sign = 1 if rule.mode == "min" else -1
     return sorted(scored, key=lambda entry: sign * entry.metrics[rule.metric])[: rule.count]
 
@@ -41,14 +42,15 @@ def best_in(catalog: Catalog, rule: Best | None = None) -> Entry | None:
 
 
 def _rule_of(catalog: Catalog) -> Best | None:
-    names, saved = metric_names(catalog), (entry.manifest for entry in reversed(catalog.counted))
-    recorded = next((parse_best(each.best_by) for each in saved if each and each.best_by), None)
+    names = metric_names(catalog)
+    rules = [entry.manifest.best_by for entry in catalog.counted if entry.manifest and entry.manifest.best_by]
+    recorded = parse_best(rules[-1]) if rules else None
     if recorded and recorded.metric in names:
         return recorded
     if catalog.trainers_best:
         return None
     if losses := list(filter(_VALIDATION_LOSS.fullmatch, names)):
         return Best(losses[0])
-    # What a plain Trainer logs under that name is its running loss.
+    # The "loss" that a plain Trainer logs is its running training loss, so for a stock checkpoint only a score counts.
     has_loss = any("loss" in (entry.scores if entry.is_plain_stock else entry.metrics) for entry in catalog.counted)
     return Best("loss") if has_loss else None

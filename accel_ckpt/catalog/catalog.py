@@ -55,19 +55,27 @@ class Catalog:
         self.latest = latest_tag(folder) if any(entry.is_tag for entry in listed) else None
         self.entries = in_order(listed, self.latest)
         """Oldest first."""
-        lineages = [entry.manifest.lineage for entry in self.entries if entry.manifest and entry.manifest.lineage]
-        if not lineages or any(entry.form is Form.STOCK for entry in listed):  # Else a record has outlived its run.
-            lineages += [record.lineage for record in records if record.lineage]
-        places = [lineage.place_of(folder), lineage.place_of(folder / AUTOMATIC_FOLDER)] if lineages else []
-        runs = membership.identities(lineages, places, folder.name)
-        is_lone = [str(entry.folder) for entry in listed[:2]] == [str(folder)]
+        runs = self._run_ids(records)
+        is_lone = len(listed) == 1 and str(listed[0].folder) == str(folder)
         self.strangers = {} if is_lone else membership.strangers_among(self.entries, runs, trainer, self.latest)
         """The entries that do not belong to the run, each with the reason."""
         self.own = [entry for entry in self.entries if entry not in self.strangers]
         own_records = [
-            r for r in records if r.lineage and r.lineage.run in runs and trainer in (None, r.lineage.trainer)
+            record
+            for record in records
+            if record.lineage and record.lineage.run in runs and trainer in (None, record.lineage.trainer)
         ]
         self.line = Line.of(self.own, own_records)
+
+    def _run_ids(self, records: Sequence[Line]) -> set[str]:
+        lineages = [entry.lineage for entry in self.entries if entry.lineage]
+        # Where the manifests alone tell the runs, a record of another run is only a leftover.
+        if not lineages or any(entry.form is Form.STOCK for entry in self.entries):
+            lineages += [record.lineage for record in records if record.lineage]
+        if not lineages:
+            return set()
+        places = [lineage.place_of(self.folder), lineage.place_of(self.folder / AUTOMATIC_FOLDER)]
+        return membership.identities(lineages, places, self.folder.name)
 
     @classmethod
     def read(cls, folder: Location) -> Self:
@@ -89,7 +97,9 @@ class Catalog:
             return State.INCOMPLETE
         if not self.line.holds(entry):
             return State.ABANDONED
-        if (self._looks and not entry.error and entry.problems) or isinstance(entry.error, DamageError):
+        if self._looks and not entry.error and entry.problems:
+            return State.DAMAGED
+        if isinstance(entry.error, DamageError):
             return State.DAMAGED
         if entry.error:
             return State.NEWER_FORMAT if isinstance(entry.error, UnsupportedError) else State.UNREADABLE
@@ -140,8 +150,11 @@ class Catalog:
 
     @cached_property
     def trainers_best(self) -> Entry | None:
-        newest = next((entry.trainer_state for entry in reversed(self.on_line) if TRAINER_STATE in entry.names), None)
-        return next((entry for entry in reversed(self.counted) if newest and entry.base_name == newest.best), None)
+        with_state = [entry for entry in self.on_line if TRAINER_STATE in entry.names]
+        state = with_state[-1].trainer_state if with_state else None
+        if state is None:
+            return None
+        return next((entry for entry in reversed(self.counted) if entry.base_name == state.best), None)
 
     @cached_property
     def resumed(self) -> Entry | None:
@@ -174,10 +187,13 @@ def resume_order(catalog: Catalog, weights_suffice: bool = False) -> Iterator[En
     report them. With `weights_suffice`, those cut down are included, and broken ones only if their weights are intact.
     """
     for healths in ((None, "finite"), ("inf",)):
-        for entry in (entry for entry in reversed(catalog.on_line) if entry.health in healths):
+        for entry in reversed(catalog.on_line):
+            if entry.health not in healths:
+                continue
             state = catalog.state(entry)
-            if not weights_suffice:
-                if state is not State.WEIGHTS_ONLY and not entry.is_weights_only:
-                    yield entry
-            elif state not in _BROKEN or (state is State.DAMAGED and entry.has_intact_weights):
+            if weights_suffice:
+                is_candidate = state not in _BROKEN or (state is State.DAMAGED and entry.has_intact_weights)
+            else:
+                is_candidate = state is not State.WEIGHTS_ONLY and not entry.is_weights_only
+            if is_candidate:
                 yield entry

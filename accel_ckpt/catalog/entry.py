@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.contents import open_exactly, weights_file_in
+from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.checkpoint.trainer_state import TrainerState, read_trainer_state
 from accel_ckpt.checkpoint.weights import has_readable_weights, holds_values, require_some_weights
 from accel_ckpt.errors import CheckpointError, DamageError, Problem, UnsupportedError, UsageError, unless_damaged
@@ -31,7 +32,7 @@ from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY, base_name, number_i
 from accel_ckpt.view import LazyTensor
 
 if TYPE_CHECKING:
-    from accel_ckpt.store.manifest import Manifest
+    from accel_ckpt.store.manifest import Lineage, Manifest
 
 AUTOMATIC_SERIES = "checkpoint-0"
 LAST = re.compile(r"(last|latest)([-_]checkpoint)?(-v\d+)?(\.ckpt)?")
@@ -115,6 +116,18 @@ class Entry:
     # Its kind.
 
     @property
+    def any_manifest(self) -> "Manifest | None":
+        return self.manifest or self.cut_from_stock
+
+    @property
+    def lineage(self) -> "Lineage | None":
+        return self.manifest.lineage if self.manifest else None
+
+    @property
+    def save_id(self) -> str | None:
+        return self.manifest.id if self.manifest else None
+
+    @property
     def is_plain_stock(self) -> bool:
         return self.form is Form.STOCK and not self.cut_from_stock
 
@@ -125,8 +138,9 @@ class Entry:
     @property
     def is_of_one_node(self) -> bool:
         """Whether this is one node's part, and other nodes' disks hold the rest. A mirror has all the parts."""
-        is_uploaded = not isinstance(self.folder, LocalPath) or any(n.startswith(UPLOAD_NOTES) for n in self.names)
-        return bool(self.manifest and self.manifest.nodes) and not is_uploaded
+        if not (self.manifest and self.manifest.nodes and isinstance(self.folder, LocalPath)):
+            return False
+        return not any(name.startswith(UPLOAD_NOTES) for name in self.names)
 
     @property
     def is_skimmed(self) -> bool:
@@ -155,7 +169,7 @@ class Entry:
 
     @cached_property
     def known_step(self) -> int | None:
-        if saved := self.manifest or self.cut_from_stock:
+        if saved := self.any_manifest:
             return saved.step
         if self.form is not Form.STOCK:
             return None
@@ -180,14 +194,20 @@ class Entry:
             states = read_torch_file(self.folder / "optimizer.bin").value["state"]
             step = states[min(states)]["step"] if states else 0
             return int(step.read()[0] if isinstance(step, LazyTensor) else step)
-        found = open_exactly(self.folder)
-        engines = filter(None, (model.zero_shards for model in (found.models.values() if found else ())))
+        engines = [model.zero_shards for model in self._models() if model.zero_shards]
         return max((engine.model(0).step or 0 for engine in engines), default=None)
+
+    def _models(self) -> list[SavedModel]:
+        found = open_exactly(self.folder)
+        return list(found.models.values()) if found else []
 
     @cached_property
     def metrics(self) -> dict[str, float]:
-        saved = self.manifest or self.cut_from_stock or (self.trainer_state if self.is_plain_stock else None)
-        return (saved.metrics if saved else {}) | self.scores
+        if self.any_manifest:
+            return self.any_manifest.metrics | self.scores
+        if self.is_plain_stock and self.trainer_state:
+            return self.trainer_state.metrics | self.scores
+        return dict(self.scores)
 
     @cached_property
     def witness(self) -> str | None:
@@ -201,7 +221,7 @@ class Entry:
     @cached_property
     def created(self) -> datetime | None:
         """When it was saved. The folder's own time is not used, since adding a score or a note changes it."""
-        if saved := self.manifest or self.cut_from_stock:
+        if saved := self.any_manifest:
             return saved.created
         if not (self.is_plain_stock and isinstance(self.folder, LocalPath)):
             return None
@@ -235,9 +255,7 @@ class Entry:
         if TRAINER_STATE in self.names and not any(map(STOCK_FOLDER.fullmatch, self.names)):
             return False
         try:
-            found = open_exactly(self.folder)
-            models = found.models.values() if found else ()
-            return any((view := m.view()).trained or view.optimizer or m.reader.optimizer() for m in models)
+            return any(map(_has_an_optimizer, self._models()))
         except (DamageError, UnsupportedError, UsageError):  # Reading it names the cause.
             return True
 
@@ -256,13 +274,16 @@ class Entry:
         """The folder that holds its first trained model in one piece, if one does yet."""
         if self.form is Form.INCOMPLETE or self.error or (STAGING in self.names and is_moving(self.folder)):
             return None
-        saved = self.manifest or self.cut_from_stock
-        record = next((model for model in saved.models if model.trained), None) if saved else None
-        if record and UNSHARDED in self.names and _holds_weights(copy := self.folder / f"{UNSHARDED}/{record.name}"):
-            return copy
-        if saved and saved.layout != "trainer" and not saved.weights_only:
-            return None  # The file that Accelerate wrote has no config beside it.
-        return self.folder if (file := weights_file_in(self.folder)) and self._has_values(file) else None
+        if saved := self.any_manifest:
+            trained = [model.name for model in saved.models if model.trained]
+            if trained and UNSHARDED in self.names:
+                copy = self.folder / UNSHARDED / trained[0]
+                if _holds_weights(copy):
+                    return copy
+            if saved.layout != "trainer" and not saved.weights_only:
+                return None  # The file that Accelerate wrote has no config beside it.
+        file = weights_file_in(self.folder)
+        return self.folder if file and self._has_values(file) else None
 
     def _has_values(self, name: str) -> bool:
         if not (self.is_plain_stock and any(map(STOCK_FOLDER.fullmatch, self.names))):
@@ -278,9 +299,11 @@ class Entry:
     def problems(self) -> list[Problem]:
         """The damage that sizes, headers and last bytes show. Files that lie on other nodes do not count as missing."""
         try:
-            if (found := open_exactly(self.folder)) is None:
+            found = open_exactly(self.folder)
+            if found is None:
                 require_some_weights(self.folder)
-            if found is None or checks.absent_ranks(found):
+                return []
+            if checks.absent_ranks(found):
                 return []
             return checks.with_way_on(found, checks.first_for_each_file(checks.check_quickly(found)))
         except DamageError as error:
@@ -301,6 +324,11 @@ def without_frames(error: CheckpointError) -> CheckpointError:
     """Drops the traceback, which would keep its callers' `ReadHandle`s alive for as long as the entry lives."""
     error.__cause__ = error.__context__ = None
     return error.with_traceback(None)
+
+
+def _has_an_optimizer(model: SavedModel) -> bool:
+    view = model.view()
+    return bool(view.trained or view.optimizer or model.reader.optimizer())
 
 
 def _holds_weights(folder: Location) -> bool:

@@ -82,10 +82,10 @@ def open_named(folder: Location, whole_only: bool = False) -> SavedCheckpoint | 
     if entry is None:
         return found
     if len(catalog.entries) > 1 or catalog.latest not in (entry.name, None):
-        aside = (
-            "" if catalog.latest in (entry.name, None) else f" The file `latest` names '{escape(catalog.latest)[:80]}'."
-        )
-        notes.append(f"Using the newest tag, {escape(entry.name)}.{aside} Name another's folder to choose it.")
+        note = f"Using the newest tag, {escape(entry.name)}."
+        if catalog.latest not in (entry.name, None):
+            note += f" The file `latest` names '{escape(catalog.latest)[:80]}'."
+        notes.append(f"{note} To choose another, give its folder.")
     if entry.manifest:
         return replace(open_folder(entry.folder), notes=notes)
     return SavedCheckpoint(folder, {"model": SavedModel("model", entry.folder)}, notes=notes)
@@ -93,7 +93,8 @@ def open_named(folder: Location, whole_only: bool = False) -> SavedCheckpoint | 
 
 def _is_run(folder: Location) -> bool:
     """Whether the folder holds a run's checkpoints. They win over a final model that lies beside them."""
-    if MANIFEST in (names := folder.names()):
+    names = folder.names()
+    if MANIFEST in names:
         return False
     below = (folder / AUTOMATIC_FOLDER).names() if AUTOMATIC_FOLDER in names else []
     if any(map(NAMED_AUTOMATICALLY.fullmatch, [*names, *below])) and not NAMED_AUTOMATICALLY.fullmatch(folder.name):
@@ -110,7 +111,8 @@ def _newest_in(run: Location, whole_only: bool) -> SavedCheckpoint | None:
     entry, notes = _choose(Catalog.read(run), whole_only)
     if entry is None or str(entry.folder) == str(run):
         return None
-    if (found := open_named(entry.folder, whole_only)) is None:
+    found = open_named(entry.folder, whole_only)
+    if found is None:
         require_some_weights(entry.folder)
         found = None if whole_only else open_folder(entry.folder)
     if found:
@@ -120,17 +122,20 @@ def _newest_in(run: Location, whole_only: bool) -> SavedCheckpoint | None:
 
 def _choose(catalog: Catalog, whole_only: bool) -> tuple[Entry | None, list[str]]:
     """The newest sound checkpoint, and notes on those skipped. If none is sound, the newest, so that it is reported."""
-    begun = catalog.on_line
+    line = catalog.on_line
     if catalog.strangers and not catalog.own:
         newest = catalog.entries[-1]
         return newest, [f"{escape(newest.folder)} is {catalog.strangers[newest]}, and the folder holds no run."]
-    if not (begun and whole_only):
-        return (begun[-1] if begun else None), []
-    chosen = (
-        next(resume_order(catalog, weights_suffice=True), None)
-        or (list(filter(catalog.is_finished, begun)) or begun)[-1]
-    )
-    notes = [_passing_over(entry, catalog.state(entry)) for entry in reversed(begun[begun.index(chosen) + 1 :])]
+    if not line:
+        return None, []
+    if not whole_only:
+        return line[-1], []
+    chosen = next(resume_order(catalog, weights_suffice=True), None)
+    if chosen is None:
+        finished = list(filter(catalog.is_finished, line))
+        chosen = (finished or line)[-1]
+    skipped = line[line.index(chosen) + 1 :]
+    notes = [_passing_over(entry, catalog.state(entry)) for entry in reversed(skipped)]
     if catalog.state(chosen) in (State.DAMAGED, State.WEIGHTS_ONLY) and catalog.resumed:
         notes.append(
             f"{escape(chosen.folder)} has its weights, but a resume would take {escape(catalog.resumed.name)}."

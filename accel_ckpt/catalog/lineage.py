@@ -31,7 +31,7 @@ if TYPE_CHECKING:  # A stock run need not pay for pydantic's import.
 NO_STRETCH = ""
 """The stretch of a save by release 0.1, or by a job without `root` that has loaded nothing from the folder."""
 _RECORD = re.compile(r"\.accel_ckpt\.line\.\d+\.json")
-_ACCELERATES = re.compile(r"checkpoint_\d+")
+_ACCELERATE_NAME = re.compile(r"checkpoint_\d+")
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,10 @@ class Line:
 
     @classmethod
     def of(cls, entries: Iterable[Entry], records: Iterable["Line"] = ()) -> "Line":
-        saves = (entry.manifest for entry in entries if entry.manifest and _stretch_of(entry.manifest))
-        newest = max(saves, key=lambda manifest: manifest.sequence, default=None)
-        ends = [*records, *([cls.ending_in(newest)] if newest else [])]
+        saves = (entry.manifest for entry in entries if entry.manifest and _stretch_of(entry))
+        ends = list(records)
+        if newest := max(saves, key=lambda manifest: manifest.sequence, default=None):
+            ends.append(cls.ending_in(newest))
         return max(ends, key=lambda line: line.sequence, default=cls())
 
     @classmethod
@@ -63,12 +64,12 @@ class Line:
             return True
         if entry.key in self.lineage.left_behind:
             return self._is_saved_again(entry)
-        if (manifest := entry.manifest) is None:
+        if entry.manifest is None:
             return entry.name == entry.base_name or entry.base_name not in self.lineage.left_behind
-        stretch = _stretch_of(manifest)
-        if manifest.sequence <= self.ancestors.get(stretch, -1):
+        stretch, sequence = _stretch_of(entry), entry.manifest.sequence
+        if sequence <= self.ancestors.get(stretch, -1):
             return True
-        return not stretch and manifest.sequence > self.sequence
+        return stretch == NO_STRETCH and sequence > self.sequence
 
     def _is_saved_again(self, entry: Entry) -> bool:
         """Whether a stock job has saved a new checkpoint under the name of this abandoned one."""
@@ -86,8 +87,8 @@ class Line:
         return self.lineage is not None and entry.key in self.lineage.rolled_back and not self.holds(entry)
 
 
-def _stretch_of(manifest: "Manifest | None") -> str:
-    return manifest.lineage.stretch if manifest and manifest.lineage else NO_STRETCH
+def _stretch_of(entry: Entry) -> str:
+    return entry.lineage.stretch if entry.lineage else NO_STRETCH
 
 
 def _time_of(entry: Entry) -> float:
@@ -133,37 +134,52 @@ def going_on_from(parent: Entry, ordered: Sequence[Entry], current: Line, fresh:
     """`fresh` with the `parent` and its ancestors. `ordered` are the run's checkpoints with the parent among them."""
     position = ordered.index(parent)
     before, after = list(ordered[: position + 1]), list(ordered[position + 1 :])
-    if not _stretch_of(parent.manifest) and current.holds(parent):
+    records_its_ancestors = _stretch_of(parent) != NO_STRETCH
+    if not records_its_ancestors and current.holds(parent):  # Then they are those before it on the current line.
         after += [entry for entry in before if not current.holds(entry)]
         before = list(filter(current.holds, before))
     line = Line.of(before)
     ancestors = dict(line.ancestors)
-    if not _stretch_of(parent.manifest):
-        loose = [e.manifest.sequence for e in before if e.manifest and not _stretch_of(e.manifest) and line.holds(e)]
-        ancestors[NO_STRETCH] = max([ancestors.get(NO_STRETCH, 0), *loose])
+    if not records_its_ancestors:
+        loose = (entry for entry in before if _stretch_of(entry) == NO_STRETCH)
+        sequences = [entry.manifest.sequence for entry in loose if entry.manifest and line.holds(entry)]
+        ancestors[NO_STRETCH] = max([ancestors.get(NO_STRETCH, 0), *sequences])
 
-    off_the_line = [*after, *(entry for entry in before[:-1] if not line.holds(entry))]
-    left = [e for e in off_the_line if e.form is Form.STOCK or (e.manifest and not e.manifest.sequence)]
-    tails = {entry: _tail_in(entry, entry.witness or "") for entry in left if entry.is_plain_stock}
+    # `ancestors` cannot exclude a checkpoint without a sequence, so those are listed one by one.
+    abandoned = [*after, *(entry for entry in before[:-1] if not line.holds(entry))]
+    left_behind = list(filter(_has_no_sequence, abandoned))
     changes: dict[str, object] = {
         "parent": parent.key,
         "ancestors": ancestors,
-        "left_behind": sorted(entry.key for entry in left),
-        "witnesses": {e.name: (e.witness or "", tail, _time_of(e)) for e, tail in tails.items() if tail},
+        "left_behind": sorted(entry.key for entry in left_behind),
+        "witnesses": _witnesses_of(left_behind),
     }
-    if parent.manifest and (known := parent.manifest.lineage):
+    if known := parent.lineage:
         changes |= {"trainer": known.trainer, "setup": known.setup, "run": fresh.run if current.lineage else known.run}
     return fresh.model_copy(update=changes)
 
 
+def _has_no_sequence(entry: Entry) -> bool:
+    return entry.form is Form.STOCK or (entry.manifest is not None and entry.manifest.sequence == 0)
+
+
+def _witnesses_of(entries: Iterable[Entry]) -> dict[str, tuple[str, str, float]]:
+    witnesses = {}
+    for entry in entries:
+        if entry.is_plain_stock and (tail := _tail_in(entry, entry.witness or "")):
+            witnesses[entry.name] = entry.witness or "", tail, _time_of(entry)
+    return witnesses
+
+
 def read_records(folder: Location) -> list[Line]:
     """The lines that rollbacks and jobs have recorded in this folder. A record that a crash cut short is skipped."""
-    if not (names := list(filter(_RECORD.fullmatch, folder.names()))):
-        return []
-    from accel_ckpt.store.manifest import LineRecord
+    lines = []
+    for name in filter(_RECORD.fullmatch, folder.names()):
+        from accel_ckpt.store.manifest import LineRecord
 
-    found = {name: unless_damaged(partial(LineRecord.read, folder / name)) for name in names}
-    return [Line(r.sequence, r.lineage, _is_stamped(folder / name, r.sequence)) for name, r in found.items() if r]
+        if record := unless_damaged(partial(LineRecord.read, folder / name)):
+            lines.append(Line(record.sequence, record.lineage, _is_stamped(folder / name, record.sequence)))
+    return lines
 
 
 def stamp_record(record: Location, line: Line) -> None:
@@ -205,7 +221,7 @@ def write_record(folder: LocalPath, line: Line) -> None:
 
 def records_folder(run: Location, entries: Iterable[Entry]) -> Location:
     """Where a run's records lie. Accelerate counts every name in its automatic folder, so there they lie one above."""
-    automatic = (entry.folder.parent for entry in entries if _ACCELERATES.fullmatch(entry.name))
+    automatic = (entry.folder.parent for entry in entries if _ACCELERATE_NAME.fullmatch(entry.name))
     return next((folder.parent for folder in automatic if folder.name == AUTOMATIC_FOLDER), run)
 
 
@@ -214,7 +230,7 @@ def recorded_line(checkpoint: Entry) -> Line:
     home = records_folder(checkpoint.folder.parent, [checkpoint])
     if isinstance(home, LocalPath) and not os.access(home.path, os.R_OK):
         return Line()
-    own = checkpoint.manifest.lineage if checkpoint.manifest else None
+    own = checkpoint.lineage
     records = read_records(home)
     if own and own.stretch:
         records = [r for r in records if r.lineage and (r.lineage.run, r.lineage.trainer) == (own.run, own.trainer)]
@@ -225,21 +241,31 @@ def join_mirror(run: Location, line: Line, local: Sequence[Entry], ends: Sequenc
     """The current line, given the local `line` and the `ends` of all saves on a mirror, which other runs may share."""
     known = [(end, end.lineage) for end in sorted(ends, key=lambda end: end.sequence) if end.lineage]
     place = place_of(run)
-    if not (local or line.lineage):
-        by_place = [end for end, lineage in known if lineage.place == place]
-        by_name = [(end, lineage) for end, lineage in known if lineage.folder == run.name] or known
-        if not by_place and len({lineage.run for _, lineage in by_name}) > 1:
-            raise CheckpointError(
-                f"{run} holds no checkpoint, and the mirror holds several runs, saved from folders named "
-                f"{first_few(sorted({lineage.folder for _, lineage in by_name}))}. Nothing was loaded. Give each run a "
-                "mirror folder of its own, or fetch the checkpoint to go on from with `accel-ckpt copy`."
-            )
-        line = (by_place or [end for end, _ in by_name] or [line])[-1]
-    newest = max([line.sequence, *(entry.manifest.sequence for entry in local if entry.manifest)])
-    stretch = line.lineage.stretch if line.lineage else NO_STRETCH
+    if known and not (local or line.lineage):
+        line = _end_for_empty_folder(run, known)
+    if line.lineage:
+        stretch, reached = line.lineage.stretch, line.sequence
+    else:
+        sequences = [entry.manifest.sequence for entry in local if entry.manifest]
+        stretch, reached = NO_STRETCH, max([1, line.sequence, *sequences])
     for end, lineage in reversed(known):
         is_same_run = lineage.run == line.lineage.run if line.lineage else lineage.folder == run.name
-        descends = end.ancestors.get(stretch, -1) >= (line.sequence if line.lineage else max(newest, 1))
-        if end.sequence > line.sequence and is_same_run and (lineage.place == place or descends):
+        is_descendant = end.ancestors.get(stretch, -1) >= reached
+        if end.sequence > line.sequence and is_same_run and (lineage.place == place or is_descendant):
             return end
     return line
+
+
+def _end_for_empty_folder(run: Location, known: Sequence[tuple[Line, "Lineage"]]) -> Line:
+    """The mirror's newest save from this path; or else from a folder of this name, or from the mirror's only run."""
+    place = place_of(run)
+    if same_place := [end for end, lineage in known if lineage.place == place]:
+        return same_place[-1]
+    candidates = [(end, lineage) for end, lineage in known if lineage.folder == run.name] or known
+    if len({lineage.run for _, lineage in candidates}) > 1:
+        raise CheckpointError(
+            f"{run} holds no checkpoint, and the mirror holds several runs, saved from folders named "
+            f"{first_few(sorted({lineage.folder for _, lineage in candidates}))}. Nothing was loaded. Give each run a "
+            "mirror folder of its own, or fetch the checkpoint to go on from with `accel-ckpt copy`."
+        )
+    return candidates[-1][0]

@@ -6,20 +6,23 @@ from pathlib import Path
 
 from accel_ckpt.catalog.catalog import Catalog
 from accel_ckpt.catalog.entry import Entry
-from accel_ckpt.catalog.retention import Action, Plan, Verdict
+from accel_ckpt.catalog.retention import Action, RetentionPlan, Verdict
 from accel_ckpt.location import LocalPath
 
 _DEPTH = 4
 
 
-def spare_linked(plan: Plan, catalog: Catalog, searched: Iterable[Entry]) -> Plan:
+def spare_linked(plan: RetentionPlan, catalog: Catalog, searched: Iterable[Entry]) -> RetentionPlan:
     """Keeps the checkpoints that a link points at or into.
 
     Links are looked for in the run's folder, its other subfolders, and the `searched` checkpoints.
     """
     due = [entry for entry, verdict in plan.items() if verdict.action is not Action.KEEP]
-    links = _links_by_checkpoint(catalog, searched) if due else {}
-    return plan | {e: Verdict(Action.KEEP, f"the link `{links[e.name]}` needs it") for e in due if e.name in links}
+    if not due:
+        return plan
+    links = _links_by_checkpoint(catalog, searched)
+    linked = (entry for entry in due if entry.name in links)
+    return plan | {entry: Verdict(Action.KEEP, f"the link `{links[entry.name]}` needs it") for entry in linked}
 
 
 def _links_by_checkpoint(catalog: Catalog, searched: Iterable[Entry]) -> dict[str, str]:
@@ -31,9 +34,10 @@ def _links_by_checkpoint(catalog: Catalog, searched: Iterable[Entry]) -> dict[st
     links += [link for entry in searched if not entry.is_link for link in _links_in(str(entry.path), _DEPTH, ())]
     real_homes, linked = {home.resolve() for home in homes}, {}
     for link in map(Path, links):
-        target, own = Path(os.path.realpath(link)), Path(os.path.realpath(link.parent), link.name).parents
+        target = Path(os.path.realpath(link))
+        containing = Path(os.path.realpath(link.parent), link.name).parents  # A link does not keep its own checkpoint.
         for folder in (target, *target.parents):
-            if folder.parent in real_homes and folder not in own:
+            if folder.parent in real_homes and folder not in containing:
                 linked[folder.name] = os.path.relpath(link, top)
     return linked
 

@@ -49,8 +49,8 @@ def _read(folder: Location, earlier: Entry | None, may_skim: bool) -> Entry | No
     elif entry.manifest and entry.manifest.was_stock:
         entry = Entry(folder, Form.STOCK, names, cut_from_stock=entry.manifest, listed_size=entry.listed_size)
     if score_files(names):
-        entry.scores = read_scores(folder, entry.manifest.id if entry.manifest else None)
-    _ = entry.version  # It must tell how the folder was when it was listed.
+        entry.scores = read_scores(folder, entry.save_id)
+    _ = entry.version  # Fills its cached properties now, so that it describes the folder as it was listed.
     return entry
 
 

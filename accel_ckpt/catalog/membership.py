@@ -34,16 +34,21 @@ def strangers_among(
 ) -> dict[Entry, str]:
     """The entries that do not belong to the run, each with the reason. `latest` is the tag that DeepSpeed loads."""
     strangers: dict[Entry, str] = {}
-    twins = defaultdict[tuple[str, int], list[Entry]](list)
+    by_save = defaultdict[tuple[str, int], list[Entry]](list)
     for entry in entries:
         if reason := _why_not_ours(entry, runs, trainer):
             strangers[entry] = reason
         elif entry.manifest:
-            twins[entry.manifest.id, entry.manifest.sequence].append(entry)
-    for same in (same for same in twins.values() if len(same) > 1):
-        original = max(same, key=_originality)
-        strangers |= {entry: LINK if entry.is_link else COPY for entry in same if entry.base_name != original.base_name}
+            by_save[entry.manifest.id, entry.manifest.sequence].append(entry)
+    for copies in by_save.values():
+        if len(copies) == 1:
+            continue
+        original = max(copies, key=_originality)
+        for entry in copies:
+            if entry.base_name != original.base_name:
+                strangers[entry] = LINK if entry.is_link else COPY
 
+    # A renumbered checkpoint only starts a run. Once the run has saves of its own, it no longer counts.
     if any(entry.manifest and entry not in strangers and not _is_renumbered(entry) for entry in entries):
         strangers |= {entry: RENAMED for entry in entries if entry not in strangers and _is_renumbered(entry)}
 
@@ -60,24 +65,25 @@ def main_series(entries: Sequence[Entry], latest: str | None = None) -> str | No
     numbered = [entry for entry in reversed(entries) if entry.number >= 0 and not LAST.fullmatch(entry.name)]
     if tag := next((entry for entry in numbered if entry.name == latest), None):
         return tag.series
-    sizes = Counter(entry.series for entry in [e for e in numbered if e.is_named_by_progress] or numbered)
-    if AUTOMATIC_SERIES in sizes:
+    usual = [entry for entry in numbered if entry.is_named_by_progress]
+    counts = Counter(entry.series for entry in usual or numbered)
+    if AUTOMATIC_SERIES in counts:
         return AUTOMATIC_SERIES
-    # `run_9.bak` is no rival of `run_8`, however many there are; nor is `last.bak1` of `last`.
     stems = {entry.series.removesuffix(LIGHTNING_SUFFIX) for entry in entries}
-    rivals = [s for s in sizes if not any(_extends(s.removesuffix(LIGHTNING_SUFFIX), stem) for stem in stems)]
-    return max(rivals, key=sizes.__getitem__, default=None)
+    candidates = [series for series in counts if not any(_is_backup_of(series, stem) for stem in stems)]
+    return max(candidates, key=lambda series: counts[series], default=None)
 
 
-def _extends(name: str, stem: str) -> bool:
+def _is_backup_of(series: str, stem: str) -> bool:
+    """As `run_9.bak` is of `run_8`, and `last.bak1` of `last`. In a series, each number is written as 0."""
+    name = series.removesuffix(LIGHTNING_SUFFIX)
     if stem.endswith("0"):
         return name != stem and stem in name
     return name.startswith(f"{stem}.")
 
 
 def _why_not_ours(entry: Entry, runs: Collection[str], trainer: int | None) -> str | None:
-    manifest = entry.manifest
-    lineage = manifest.lineage if manifest else None
+    manifest, lineage = entry.manifest, entry.lineage
     if lineage and lineage.run not in runs:
         return OTHER_RUN
     is_readable = entry.form is not Form.INCOMPLETE and not entry.error
@@ -99,11 +105,9 @@ def _has_its_name(entry: Entry) -> bool:
     saved_as = (entry.manifest and entry.manifest.name) or entry.base_name
     if entry.base_name == saved_as:
         return True
-    return (
-        not entry.is_link
-        and bool(_TEMPORARY.search(saved_as))
-        and (entry.base_name in saved_as or entry.is_named_by_progress)
-    )
+    if entry.is_link or not _TEMPORARY.search(saved_as):
+        return False
+    return entry.base_name in saved_as or entry.is_named_by_progress
 
 
 def _is_renumbered(entry: Entry) -> bool:

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 from accel_ckpt.catalog.entry import Entry
 from accel_ckpt.catalog.listing import is_listed, read_entry
+from accel_ckpt.formats.names import LIGHTNING_SUFFIX
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.folder import MANIFEST
 from accel_ckpt.store.leftovers import is_left_over
@@ -50,28 +51,33 @@ class RunMemory:
         With `quickly`, folders that have come or gone are noticed, but only some of the others are checked, in turn.
         """
         with self._lock:
-            # A job neither saves nor loads one of Lightning's files, which here is likely a pretrained model.
-            listed = filter(is_listed, self._folder.names())
-            names = dict.fromkeys(n for n in listed if not (n.endswith(".ckpt") and (self._folder / n).is_file()))
+            names = list(filter(self._may_be_checkpoint, self._folder.names()))
             for name in self._known.keys() - names:
                 del self._known[name]
             due = islice(self._known, _LOOKS if quickly else None)
-            for name in dict.fromkeys([*due, *self._untidy(), *(name for name in names if name not in self._known)]):
+            new = [name for name in names if name not in self._known]
+            for name in dict.fromkeys([*due, *self._untidy(), *new]):
                 self._look_at(name)
             while True:
                 entries = [entry for name in names if (entry := self._known[name].entry)]
-                if not (unchecked := {entry.name for entry in _ends(entries) if entry.is_skimmed}):
+                unchecked = {entry.name for entry in _ends(entries) if entry.is_skimmed}
+                if not unchecked:
                     return entries
                 for name in unchecked:
                     self._look_at(name, must_read=True)
+
+    def _may_be_checkpoint(self, name: str) -> bool:
+        """A job neither saves nor loads Lightning's files, so a `.ckpt` file here is likely a pretrained model."""
+        return is_listed(name) and not (name.endswith(LIGHTNING_SUFFIX) and (self._folder / name).is_file())
 
     def confirm(self, names: Iterable[str]) -> bool:
         """Reads these folders again, whatever their signatures say. False if one was not as remembered."""
         with self._lock:
             before = {name: _entry_in(self._known.get(name)) for name in names}
             after = {name: self._look_at(name, must_read=True).entry for name in before}
-            for name in (name for name, entry in after.items() if entry is None):
-                del self._known[name]  # It may not be there, and must then count as new when it comes.
+            for name, entry in after.items():
+                if entry is None:
+                    del self._known[name]  # It may not exist, and must then count as new when it appears.
             return all(_version_of(before[name]) == _version_of(after[name]) for name in before)
 
     def forget(self, name: str) -> None:

@@ -29,8 +29,10 @@ class Verdict(NamedTuple):
     reason: str
 
 
-Plan = dict[Entry, Verdict]
+RetentionPlan = dict[Entry, Verdict]
 RESUMED = Verdict(Action.KEEP, "a resume would take it")
+REMOVE_DAMAGED = Verdict(Action.REMOVE, State.DAMAGED.value)
+REMOVE_INCOMPLETE = Verdict(Action.REMOVE, State.INCOMPLETE.value)
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class Wishes:
     """`total_limit` or `save_total_limit`. With it, the rules of `retention` only spare checkpoints."""
 
 
-def retention_plan(catalog: Catalog, wishes: Wishes, unsound: Collection[Entry] = ()) -> Plan:
+def retention_plan(catalog: Catalog, wishes: Wishes, unsound: Collection[Entry] = ()) -> RetentionPlan:
     """A verdict for every entry, oldest first. `unsound` ones failed a full check: they stay, and replace no other."""
     anchor = _anchor(catalog, unsound, needs_optimizer=wishes.stock_limit is None)
     if anchor is None and not wishes.of_a_job:
@@ -134,21 +136,23 @@ def _series_of_a_job(catalog: Catalog) -> str:
 
 def _saves_of_one_name(catalog: Catalog) -> list[Entry]:
     """The saves of a job that always uses one folder. On the mirror all of them stay, the later ones with a suffix."""
-    repeated = {e.base_name for e in catalog.counted if e.name.startswith(f"{e.base_name}.")}
-    if not catalog.counted or (name := catalog.counted[-1].base_name) not in repeated:
+    if not catalog.counted:
         return []
-    return [entry for entry in catalog.counted if entry.base_name == name]
+    name = catalog.counted[-1].base_name
+    saves = [entry for entry in catalog.counted if entry.base_name == name]
+    return saves if any(entry.name.startswith(f"{name}.") for entry in saves) else []
 
 
-def _by_the_rules(catalog: Catalog, counted: list[Entry], anchor: Entry | None, wishes: Wishes) -> Plan:
+def _by_the_rules(catalog: Catalog, counted: list[Entry], anchor: Entry | None, wishes: Wishes) -> RetentionPlan:
     rules = wishes.retention
     reasons = _kept_by(rules, counted, catalog)
     if wishes.stock_limit:
         surplus = wishes.stock_limit(catalog, counted)
         spared = {entry: reason for entry, reason in reasons.items() if entry.manifest and rules.is_set}
         reasons = dict.fromkeys(set(counted).difference(surplus), "") | spared
-    if (trainers := catalog.trainers_best) and trainers in counted:
-        reasons[trainers] = reasons.get(trainers) or "Trainer's best"
+    best = catalog.trainers_best
+    if best and best in counted:
+        reasons[best] = reasons.get(best) or "Trainer's best"
 
     plan = dict.fromkeys(counted, Verdict(Action.REMOVE, "no rule keeps it"))
     plan |= {entry: Verdict(Action.KEEP, reason) for entry, reason in reasons.items()}
@@ -217,11 +221,12 @@ def why_it_must_stay(catalog: Catalog, old: Entry, new: Entry, rules: Retention)
     """Why the `new` save may not take the place of the `old` one, which has its name. The catalog has both."""
     assert new.manifest
     if old in catalog.strangers:
-        is_others = catalog.strangers[old] in (membership.OTHER_RUN, membership.OTHER_TRAINER)
-        return f"{catalog.strangers[old]} checkpoint" if is_others and old.is_named_automatically else None
+        whose = catalog.strangers[old]
+        is_foreign = whose in (membership.OTHER_RUN, membership.OTHER_TRAINER)
+        return f"{whose} checkpoint" if is_foreign and old.is_named_automatically else None
     if catalog.line.has_rolled_back(old) and old.is_named_automatically:
         return "a checkpoint that `accel-ckpt rollback` abandoned"
-    # One that nobody has looked at may hold the same Inf.
+    # A checkpoint of unknown health may hold the same Inf, so it only beats NaN.
     is_healthier = (old.health, new.health) in (("finite", "inf"), ("finite", "nan"), ("inf", "nan"), (None, "nan"))
     resumed = next(resume_order(catalog), None)
     if resumed is old or (is_healthier and resumed in (new, None)):

@@ -26,21 +26,27 @@ def selected(address: Address) -> Address:
     match = _SELECTOR.fullmatch(os.fspath(address))
     if not (match and may_select(address)) or _exists(address):
         return address
-    catalog = Catalog.read(locate(run := match[1]))
-    return address_below(run, relative_to(catalog.folder, _choose(catalog, match[2] or match[3]).folder))
+    run, selector = match[1], match[2] or match[3]
+    catalog = Catalog.read(locate(run))
+    return address_below(run, relative_to(catalog.folder, _choose(catalog, selector).folder))
 
 
 def _exists(address: Address) -> bool:
-    if is_url(address) and "@" not in os.fspath(address).partition("?")[0].partition("://")[2].partition("/")[2]:
-        return False  # The `@` follows a bucket's name or a query, and so is no part of a path.
-    return (location := locate(address)).is_dir() or location.is_file()
+    if is_url(address):
+        without_query = os.fspath(address).partition("?")[0]
+        path = without_query.partition("://")[2].partition("/")[2]
+        if "@" not in path:  # The `@` follows a bucket's name or a query.
+            return False
+    location = locate(address)
+    return location.is_dir() or location.is_file()
 
 
 def _choose(catalog: Catalog, selector: str) -> Entry:
     if selector.isdecimal():
         return catalog.at_step(int(selector))
     if selector != "best":
-        require_metric(catalog, (rule := parse_best(selector)).metric)
+        rule = parse_best(selector)
+        require_metric(catalog, rule.metric)
         if found := best_in(catalog, rule):
             return found
         raise UsageError(f"In {escape(catalog.folder)}, '{escape(rule.metric)}' is NaN or from after a divergence.")

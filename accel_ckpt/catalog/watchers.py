@@ -6,14 +6,13 @@ import os
 import threading
 import time
 from collections.abc import Iterable
-from functools import partial
 
 import xxhash
 
 from accel_ckpt.catalog.catalog import Catalog
 from accel_ckpt.catalog.entry import Entry
-from accel_ckpt.errors import CheckpointError, unless_damaged
-from accel_ckpt.formats.text import read_json
+from accel_ckpt.errors import CheckpointError
+from accel_ckpt.store.folder import names_listed_in
 from accel_ckpt.store.lease import machine
 from accel_ckpt.store.remote.buckets import BucketPath
 
@@ -34,16 +33,16 @@ def key_of(entry: Entry) -> str:
 class Presence:
     """The marker file of a live `watch`. It lists the checkpoints that are done, so it protects new ones unseen."""
 
-    def __init__(self, home: BucketPath, digest: str, over: Iterable[str]) -> None:
+    def __init__(self, home: BucketPath, digest: str, done: Iterable[str]) -> None:
         self._note = home.fresh() / f"{_WATCHING}{digest}.{xxhash.xxh3_64_hexdigest(machine().encode())}"
-        self._over, self._has_ended = sorted(over), False
+        self._done, self._has_ended = sorted(done), False
         self._has_news = threading.Event()
         self._write()
         self._thread = threading.Thread(target=self._renew, name="accel_ckpt watch", daemon=True)
         self._thread.start()
 
-    def update(self, over: Iterable[str]) -> None:
-        self._over = sorted(over)
+    def update(self, done: Iterable[str]) -> None:
+        self._done = sorted(done)
         self._has_news.set()
 
     def end(self) -> None:
@@ -53,7 +52,7 @@ class Presence:
         self._note.parent.remove([self._note.name])
 
     def _write(self) -> None:
-        self._note.write(lambda: [json.dumps({"over": self._over}).encode()])
+        self._note.write_bytes(json.dumps({"over": self._done}).encode())
 
     def _renew(self) -> None:
         while True:
@@ -69,10 +68,11 @@ class Presence:
 
 def awaited(catalog: Catalog) -> set[Entry]:
     """The checkpoints that a live `watch` has not finished with."""
-    home, found = catalog.home.fresh(), set[Entry]()
+    home = catalog.home.fresh()
     assert isinstance(home, BucketPath)
-    for note in (home / name for name in home.names() if name.startswith(_WATCHING)):
-        if time.time() - note.written_at() < _STALE_SECONDS:
-            over = set((unless_damaged(partial(read_json, note)) or {}).get("over", ()))
-            found.update(entry for entry in catalog.on_line if key_of(entry) not in over)
+    found: set[Entry] = set()
+    for name in home.names():
+        if name.startswith(_WATCHING) and time.time() - (home / name).written_at() < _STALE_SECONDS:
+            done = set(names_listed_in(home / name, "over"))
+            found.update(entry for entry in catalog.on_line if key_of(entry) not in done)
     return found

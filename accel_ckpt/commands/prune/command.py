@@ -7,7 +7,7 @@ from accel_ckpt.catalog.best import require_metric
 from accel_ckpt.catalog.catalog import Catalog, State
 from accel_ckpt.catalog.entry import Entry
 from accel_ckpt.catalog.listing import set_aside_in
-from accel_ckpt.catalog.retention import RESUMED, Action, Plan, Verdict, Wishes, if_damaged, on_request
+from accel_ckpt.catalog.retention import RESUMED, Action, RetentionPlan, Verdict, Wishes, if_damaged, on_request
 from accel_ckpt.catalog.rules import Best, Retention, parse_best
 from accel_ckpt.commands.prune.bucket import InBucket
 from accel_ckpt.commands.prune.plan import checked_plan
@@ -150,7 +150,7 @@ def _outside_the_run(catalog: Catalog, wishes: Wishes) -> Iterator[tuple[Entry, 
 
 
 class _Pruner:
-    def __init__(self, top: Location, storage: OnDisk | InBucket, verdicts: Plan) -> None:
+    def __init__(self, top: Location, storage: OnDisk | InBucket, verdicts: RetentionPlan) -> None:
         self._top, self._storage, self._verdicts = top, storage, verdicts
         self._to_write: dict[Entry, int] = {}
         self.failures, self.notes = list[str](), list[str]()

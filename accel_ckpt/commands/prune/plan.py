@@ -3,7 +3,7 @@
 from accel_ckpt.catalog.catalog import Catalog
 from accel_ckpt.catalog.entry import Entry
 from accel_ckpt.catalog.links import spare_linked
-from accel_ckpt.catalog.retention import RESUMED, Action, Plan, Verdict, Wishes, retention_plan
+from accel_ckpt.catalog.retention import RESUMED, Action, RetentionPlan, Verdict, Wishes, retention_plan
 from accel_ckpt.checkpoint.contents import tags_in
 from accel_ckpt.commands.prune.remove import has_changed
 from accel_ckpt.commands.verify import verify
@@ -15,7 +15,7 @@ from accel_ckpt.store.folder import COPY_MANIFEST, MANIFEST
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
 
 
-def checked_plan(catalog: Catalog, wishes: Wishes, reads_all: bool) -> Plan:
+def checked_plan(catalog: Catalog, wishes: Wishes, reads_all: bool) -> RetentionPlan:
     """With `reads_all`, the checkpoint that a resume would take is verified in full before others are given up."""
     plan = _proved_plan(catalog, wishes) if reads_all else retention_plan(catalog, wishes)
     for entry, verdict in plan.items():
@@ -26,7 +26,7 @@ def checked_plan(catalog: Catalog, wishes: Wishes, reads_all: bool) -> Plan:
     return spare_linked(plan, catalog, searched=catalog.entries)
 
 
-def _proved_plan(catalog: Catalog, wishes: Wishes) -> Plan:
+def _proved_plan(catalog: Catalog, wishes: Wishes) -> RetentionPlan:
     damaged, diverged = list[Entry](), list[Entry]()
     while True:
         plan = retention_plan(catalog, wishes, [*damaged, *diverged])
