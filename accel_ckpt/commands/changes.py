@@ -85,7 +85,8 @@ def _widened(block: Array) -> Array:
     if block.dtype == np.float32:
         return block
     if is_castable(block.dtype) and block.dtype.itemsize < 4:
-        cast_into(block, wide := np.empty(block.size, np.float32))
+        wide = np.empty(block.size, np.float32)
+        cast_into(block, wide)
         return wide
     return block.astype(np.complex128 if block.dtype.kind == "c" else np.float64)
 

@@ -113,7 +113,8 @@ def convert(
         >>> done = accel_ckpt.convert("run/checkpoint-500", "exported", dtype="bfloat16")
         >>> model = transformers.AutoModelForCausalLM.from_pretrained(done.path)
     """
-    target, wanted = locate(destination), None if dtype is None else parse_dtype(dtype).name
+    target = locate(destination)
+    dtype_name = None if dtype is None else parse_dtype(dtype).name
     shard_bytes = None if max_shard_size is None else _parse_size(max_shard_size)
     if to not in ("hf", "universal"):
         raise UsageError(f"--to is hf or universal, not '{escape(to)}'.")
@@ -131,18 +132,19 @@ def convert(
             f"{escape(target)} holds an adapter, which from_pretrained would apply on top of the merged model. "
             "Name a new folder."
         )
-    merger = Merger(base, wanted, from_masters=bool(wanted) or (average or 1) > 1) if merge_lora else None
-    options = ExportOptions(
-        wanted, config, None if rename is None else Renaming(rename), exclude_frozen_parameters, merger
-    )
+    count = average or 1
+    merger = Merger(base, dtype_name, from_masters=bool(dtype_name) or count > 1) if merge_lora else None
+    renaming = None if rename is None else Renaming(rename)
+    options = ExportOptions(dtype_name, config, renaming, exclude_frozen_parameters, merger)
+
     checkpoint = find_checkpoint(source, tag)
     require_a_folders_name(target, destination, checkpoint.path if to == "universal" else None)
     saved, notes = checkpoint.model(model), list[str]()
     if to == "universal":
         checks.sound_view(checkpoint, saved)
         return _to_universal(checkpoint, saved, target, force)
-    if average and average > 1:
-        checkpoints = last_checkpoints(checkpoint, average)  # Their handles last until the output is written.
+    if count > 1:
+        checkpoints = last_checkpoints(checkpoint, count)  # Their handles last until the output is written.
         (plan, weights), watched = export_of_mean(checkpoints, model, options, notes), list[finite.FiniteCheck]()
     else:
         plan, weights, watched = export_of(Origin(checkpoint, saved), options, notes)
@@ -192,15 +194,20 @@ def _to_universal(checkpoint: SavedCheckpoint, saved: SavedModel, target: Locati
 
 def _outdated(plan: ExportPlan, view: ModelView, folder: Location) -> list[str]:
     """The files in `folder` that the output replaces. Raises if a checkpoint needs any of them."""
-    beside = [*plan.files, *[OUTSIDE_ADAPTER] * (plan.stem in (ADAPTER_STEM, LORA_STEM))]
+    beside = list(plan.files)
+    if plan.stem in (ADAPTER_STEM, LORA_STEM):
+        beside.append(OUTSIDE_ADAPTER)
     names = [name for name in beside if (folder / name).is_file() or (folder / name).is_dir()]
     names += [str(Path(below, name)) for below in plan.outputs for name in weights_files_in(folder / below, plan.stem)]
-    sources = [t for t in view.weights.values() if names and not t.count_fragments()]  # Those are in .pt files.
+    if not names:
+        return []
+    # Fragments lie in .pt files, which no output replaces.
+    sources = [tensor for tensor in view.weights.values() if not tensor.count_fragments()]
     read = {real_path(file) for file in {str(record.file) for record in records_of(sources)}}
-    owned = _files_of_checkpoint(folder) if names else set()
-    if precious := [name for name in names if name in owned or real_path(folder / name) in read]:
+    owned = _files_of_checkpoint(folder)
+    if needed := [name for name in names if name in owned or real_path(folder / name) in read]:
         raise UsageError(
-            f"Converting into {escape(folder)} would replace the checkpoint's own {first_few(precious)}. "
+            f"Converting into {escape(folder)} would replace the checkpoint's own {first_few(needed)}. "
             "Name a new folder."
         )
     return names

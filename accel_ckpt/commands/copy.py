@@ -69,25 +69,25 @@ def copy(source: Address, destination: Address) -> Copied:
         files = dict.fromkeys(transfer.plain_files(top)) | transfer.files_of(top)
     if problems := checks.check_quickly(checkpoint):
         raise DamageError(*checks.first_for_each_file(problems))
-    chosen = {model.location.name for model in checkpoint.models.values()}
-    # Beside Trainer's or Accelerate's state, a further tag is part of the checkpoint, and not another step.
-    is_run_of_tags = not checkpoint.manifest and CLOSING_FILES.isdisjoint(top.names())
-    other_tags = {name for name in top.names() if is_run_of_tags and name not in chosen and is_tag_folder(top / name)}
-    left_out = other_tags | ({LATEST} if other_tags else set())
-    files = {n: record for n, record in files.items() if (top / n).is_file() and n.partition("/")[0] not in left_out}
-    notes = list(checkpoint.notes)
-    if other_tags:
-        notes.append(f"Other tags were not copied: {first_few(sorted(other_tags))}.")
+    files = {name: record for name, record in files.items() if (top / name).is_file()}
+
+    notes, latest = list(checkpoint.notes), b""
+    if other_tags := _other_tags(checkpoint, top):
+        notes.append(f"Other tags were not copied: {first_few(other_tags)}.")
+        left_out = {*other_tags, LATEST}
+        files = {name: record for name, record in files.items() if name.partition("/")[0] not in left_out}
+        if (top / LATEST).is_file():  # DeepSpeed loads the tag that it names, so the copy gets its own.
+            latest = min(model.location.name for model in checkpoint.models.values()).encode()
+
     size = sum((top / name).size() for name in files)
-    latest = min(chosen).encode() if other_tags and (top / LATEST).is_file() else b""  # DeepSpeed's loader goes by it.
     arrived = partial(_left_by_a_copy, {*files, LATEST, SCORES})
     with reporting_os_errors("write", target), progress("Copying", size) as advance:
-        if isinstance(target, LocalPath):  # A download goes on where it broke, so its staged files must stay.
+        if isinstance(target, LocalPath):  # Not `output_at`, which would discard an interrupted download.
             require_no_upload(target)
             arrived(target)
             transfer.download(top, files, target.path, advance)
             if latest:
-                transfer.put(target / LATEST, lambda: [latest])
+                transfer.put_bytes(target / LATEST, latest)
         else:
             with output_at(target, arrived, force=True) as staging:
                 _upload(checkpoint, top, files, staging, advance)
@@ -96,11 +96,19 @@ def copy(source: Address, destination: Address) -> Copied:
     return Copied(str(checkpoint.path), str(target), len(files), size, tuple(notes))
 
 
+def _other_tags(checkpoint: SavedCheckpoint, top: Location) -> list[str]:
+    """The tags of other steps. Beside Trainer's or Accelerate's state, a further tag is part of the checkpoint."""
+    if checkpoint.manifest or not CLOSING_FILES.isdisjoint(top.names()):
+        return []
+    chosen = {model.location.name for model in checkpoint.models.values()}
+    return [name for name in top.names() if name not in chosen and is_tag_folder(top / name)]
+
+
 def _upload(
     checkpoint: SavedCheckpoint, top: Location, files: transfer.Files, staging: Destination, advance: ProgressCallback
 ) -> None:
-    unvouched = () if checkpoint.manifest else checks.files_to_check(checkpoint)
-    if problems := checks.check_files(checkpoint, unvouched).problems:
+    without_record = () if checkpoint.manifest else checks.files_to_check(checkpoint)
+    if problems := checks.check_files(checkpoint, without_record).problems:
         raise DamageError(*problems)
     if scores := transfer.joined_scores(top, checkpoint.manifest):
         files = {name: record for name, record in files.items() if name != SCORES}

@@ -132,9 +132,8 @@ def diff(first: Address, second: Address, *, model: str | None = None, optimizer
         for name in sides[0].main_models:
             pairs |= _pair_up_named(sides, name, optimizer, notes)
     else:
-        pairs = _pair_up(
-            sides, [_meant(sides[0], sides[1], model), _meant(sides[1], sides[0], model)], optimizer, notes
-        )
+        models = [_model_to_compare(sides[0], sides[1], model), _model_to_compare(sides[1], sides[0], model)]
+        pairs = _pair_up(sides, models, optimizer, notes)
     if model is None:
         pairs |= _pair_up_hooks_models(sides, optimizer, notes)
     if lowered := sum(a.dtype != b.dtype and _comparable(a, b) for a, b in pairs.values() if a and b):
@@ -168,7 +167,9 @@ def _summed_up(pairs: Pairs, changes: dict[_Key, Change], notes: list[str]) -> C
             differences.append(Difference(str(key), _detail(change), key.role, layer, change))
     totals = {layer: summed(parts) for layer, parts in by_layer.items()}
     layers = [LayerDifference(name, role, total) for (name, role), total in totals.items() if total.differing]
-    return Comparison(len(pairs), tuple(sorted(differences, key=_rank)), tuple(notes), tuple(sorted(layers, key=_rank)))
+    return Comparison(
+        len(pairs), tuple(sorted(differences, key=_sort_key)), tuple(notes), tuple(sorted(layers, key=_sort_key))
+    )
 
 
 def _layers_of(keys: Collection[_Key]) -> dict[_Key, str]:
@@ -204,7 +205,7 @@ def _detail(change: Change) -> str:
     return detail
 
 
-def _rank(entry: Difference | LayerDifference) -> tuple[object, ...]:
+def _sort_key(entry: Difference | LayerDifference) -> tuple[object, ...]:
     """The sort key. Moments change far more than weights do, so each role is ranked by itself."""
     role = entry.role != WEIGHT, entry.role
     if entry.change is None:
@@ -212,10 +213,12 @@ def _rank(entry: Difference | LayerDifference) -> tuple[object, ...]:
     return role, not entry.change.not_finite, -entry.change.relative
 
 
-def _meant(side: SavedCheckpoint, other: SavedCheckpoint, name: str | None) -> SavedModel:
+def _model_to_compare(side: SavedCheckpoint, other: SavedCheckpoint, name: str | None) -> SavedModel:
     """The model of `side` to compare. If it has only one, `name` may be that of a model of the `other` side."""
     is_alone = len(side.main_models if name in other.models else side.all_models) == 1
-    return side.model(None if is_alone and name in other.all_models and name not in side.all_models else name)
+    if is_alone and name in other.all_models and name not in side.all_models:
+        return side.model(None)
+    return side.model(name)
 
 
 def _pair_up_named(
@@ -248,14 +251,14 @@ def _pair_up(
         configs = [find_configs(side, model, None) for side, model in zip(sides, models, strict=True)]
         described = configs[0] if models[0].info else configs[1]
         config = next((found for found in configs if found.model or found.adapters), described)
-        said: list[str] = []
-        chosen = [choose_plan(ModelView(view.format, view.weights), config, None, said) for view in views]
+        plan_notes: list[str] = []
+        chosen = [choose_plan(ModelView(view.format, view.weights), config, None, plan_notes) for view in views]
         exported = _weights_by_name(*(plan.apply(view).get("", {}) for plan, view in chosen))
         if exported and all(a and b for a, b in exported.values()):
             pairs = exported
             notes.append("The tensors were compared as save_pretrained names them.")
         else:
-            notes += [note for note in said if NOT_INSTALLED in note][:1]
+            notes += [note for note in plan_notes if NOT_INSTALLED in note][:1]
     if optimizer:
         pairs |= _pair_up_optimizers(models, views, notes)
     return pairs
@@ -272,7 +275,11 @@ def _pair_up_optimizers(models: list[SavedModel], views: list[ModelView], notes:
         if any(slots):
             notes.append("Only one has optimizer state, which was not compared.")
         return {}
-    return _by_key(*({_Key(n, role): t for n, named in side.items() for role, t in named.items()} for side in slots))
+    first, second = (
+        {_Key(name, role): tensor for name, by_role in side.items() for role, tensor in by_role.items()}
+        for side in slots
+    )
+    return _by_key(first, second)
 
 
 def _slots_by_position(file: Location) -> dict[str, dict[str, LazyTensor]]:

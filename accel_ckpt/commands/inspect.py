@@ -110,14 +110,20 @@ def inspect(source: Address, *, tag: str | None = None) -> Inspection:
     if manifest:
         unsaved = [model for model in manifest.models if not model.path and model.name not in checkpoint.by_hooks]
         models += [ModelSummary(model.name, "not saved", model.trained) for model in unsaved]
-    steps = (model.step for model in models if model.trained is not False and model.step is not None)
-    recorded = checks.stock_world_size(checkpoint) if checkpoint.is_whole_folder and not (manifest or problems) else 1
     entry = read_entry(checkpoint.folder)
+    step: int | None
+    if manifest:
+        step, world_size = manifest.step, manifest.world_size
+    else:
+        steps = (model.step for model in models if model.trained is not False and model.step is not None)
+        step = next(steps, entry.known_step if entry else None)
+        recorded = checks.stock_world_size(checkpoint) if checkpoint.is_whole_folder and not problems else 1
+        world_size = max([recorded, *(model.ranks or 1 for model in models)])
     return Inspection(
         path=str(checkpoint.path),
         has_manifest=manifest is not None,
-        step=manifest.step if manifest else next(steps, entry.known_step if entry else None),
-        world_size=manifest.world_size if manifest else max([recorded, *(model.ranks or 1 for model in models)]),
+        step=step,
+        world_size=world_size,
         models=tuple(models),
         can_resume=() if problems else _resumable(checkpoint, models),
         metrics=entry.metrics if entry else {},
@@ -138,7 +144,8 @@ def _summarize(model: SavedModel, problems: list[Problem], notes: list[str]) -> 
         problems += error.problems
         return ModelSummary(model.name, "damaged")
     notes += filter(None, [checks.emptied_by_zero3(model.location, view)])
-    if layout := str(model.zero_shards.layout) if model.zero_shards else "":
+    layout = str(model.zero_shards.layout) if model.zero_shards else ""
+    if layout:
         notes.append(f"The layout of '{model.name}' is: {layout}.")
     counted = view.weights.keys() - view.aliases().keys() - view.buffers
     by_dtype: Counter[str] = Counter()
@@ -165,6 +172,8 @@ def _resumable(checkpoint: SavedCheckpoint, models: list[ModelSummary]) -> tuple
         return ("weights",)
     names = checkpoint.folder.names() if checkpoint.is_whole_folder else []
     optimizer = any(m.optimizer_slots or m.trained for m in models) or any(n.startswith("optimizer") for n in names)
-    parts = ["weights"] * bool(models) + ["optimizer"] * optimizer
+    parts = ["weights"] if models else []
+    if optimizer:
+        parts.append("optimizer")
     parts += [part for part, prefixes in _RESUMABLE.items() if any(name.startswith(prefixes) for name in names)]
     return tuple(parts)

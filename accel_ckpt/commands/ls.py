@@ -71,9 +71,19 @@ def ls(run: Address) -> list[Listed]:
 
     def listed(entry: Entry, state: str) -> Listed:
         has_model = entry.model and (state != State.DAMAGED or entry.has_intact_weights)
-        facts = entry.known_step, entry.created, entry.size, entry.metrics, str(entry.model) if has_model else None
-        marks = entry is best, entry is catalog.resumed
-        return Listed(str(entry.folder), entry.name, state, *facts, *marks, _loss_of(entry))
+        return Listed(
+            path=str(entry.folder),
+            name=entry.name,
+            state=state,
+            step=entry.known_step,
+            created=entry.created,
+            bytes=entry.size,
+            metrics=entry.metrics,
+            model=str(entry.model) if has_model else None,
+            is_best=entry is best,
+            is_resumed=entry is catalog.resumed,
+            loss=_loss_of(entry),
+        )
 
     aside = [listed(entry, "set aside") for entry in set_aside_in(catalog.home)]
     return aside + [listed(entry, _described(entry, catalog.state(entry))) for entry in catalog.entries]
@@ -89,7 +99,7 @@ def _read(run: Location) -> Catalog:
     """Retries, because a checkpoint that a job is removing or moving into place looks damaged for an instant."""
     for _ in range(_TRIES):
         catalog = Catalog.read(run)
-        if run.planner:  # Each look waits for a server.
+        if run.planner:  # On a server, check the entries in parallel.
             in_threads(catalog.state, catalog.entries, _AT_ONCE)
             break
         if all(_stays_damaged(entry) for entry in catalog.entries if catalog.state(entry) is State.DAMAGED):

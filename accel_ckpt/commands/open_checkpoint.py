@@ -12,7 +12,9 @@ from accel_ckpt.store.remote.addresses import Address
 from accel_ckpt.view import LazyTensor, ModelView, StridedView
 
 
-class _Held(StridedView):
+class _TensorWithHandle(StridedView):
+    """A tensor that keeps the checkpoint's `ReadHandle` alive."""
+
     __slots__ = ("_handle",)
 
     def __init__(self, tensor: LazyTensor, handle: ReadHandle | None) -> None:
@@ -59,16 +61,17 @@ class Checkpoint:
             self._views[saved.name] = checks.sound_view(self._saved, saved, with_optimizer=True)
         view = self._views[saved.name]
         if role == "weights":
-            return self._held(view.weights)
+            return self._with_handle(view.weights)
         slots = view.optimizer.slots if view.optimizer else {}
         if not (found := {name: named[role] for name, named in slots.items() if role in named}):
             roles = dict.fromkeys(["weights", *(slot for named in slots.values() for slot in named)])
             raise UsageError(f"{escape(self.path)} has no role '{escape(role)}'. It has {first_few(roles, 20)}.")
-        return self._held(found)
+        return self._with_handle(found)
 
-    def _held(self, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
-        held = {id(tensor): _Held(tensor, self._saved.handle) for tensor in tensors.values()}  # Ties stay tied.
-        return {name: held[id(tensor)] for name, tensor in tensors.items()}
+    def _with_handle(self, tensors: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+        # One wrapper for each tensor, so that tied names still share one.
+        wrapped = {id(tensor): _TensorWithHandle(tensor, self._saved.handle) for tensor in tensors.values()}
+        return {name: wrapped[id(tensor)] for name, tensor in tensors.items()}
 
     def read(self, name: str, *, model: str | None = None, role: str = "weights", check: bool = True) -> Array:
         """Reads one tensor.

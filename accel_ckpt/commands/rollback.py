@@ -68,7 +68,7 @@ def rollback(run: Address, *, to: int, skip_steps: int = 0) -> RolledBack:
             _require_a_data_position(target)
         line = _line_ending_in(target, catalog, skip_steps)
         name, content = lineage.record_of(line)
-        transfer.put(catalog.home / name, lambda: [content])
+        transfer.put_bytes(catalog.home / name, content)
         lineage.stamp_record(catalog.home / name, line)
         if isinstance(catalog.home, LocalPath) and journal.files_in(catalog.home):
             journal.append(catalog.home.path, "rollback", step=steps_in(target), checkpoint=target.name)
@@ -129,7 +129,7 @@ def _line_ending_in(target: Entry, catalog: Catalog, skip_steps: int) -> Line:
         "skips": going_on.skips | {target.key: skip_steps},
         "rolled_back": sorted({*going_on.rolled_back, *left}),
     }
-    if known := target.manifest and target.manifest.lineage:  # The run may be a mirror, or have been moved.
+    if known := target.lineage:  # The run may be a mirror, or have been moved.
         changes |= {"folder": known.folder, "place": known.place}
     return Line(line.sequence, going_on.model_copy(update=changes))
 

@@ -17,7 +17,7 @@ from accel_ckpt.store.transaction import is_being_written
 
 _GRACE_SECONDS = 5.0
 """How long to wait for a job without a lock: one that has yet to save or resume, or whose file system has none."""
-_PATIENCE_SECONDS = 3600.0
+_TIMEOUT_SECONDS = 3600.0
 _POLL_SECONDS = 0.2
 
 
@@ -62,7 +62,7 @@ def save(run: Address, *, wait: bool = False) -> Saved:
         request = (folder or top) / SAVE_FILE
         request.touch()
         try:
-            if not folder and not _comes_true(lambda: not request.exists(), _GRACE_SECONDS):
+            if not folder and not _wait_until(lambda: not request.exists(), _GRACE_SECONDS):
                 raise CheckpointError(
                     f"No job is running in {escape(top)}: none has locked it, and none took the request within "
                     f"{_GRACE_SECONDS:.0f} s. A job takes the lock when it resumes or first saves."
@@ -77,7 +77,7 @@ def save(run: Address, *, wait: bool = False) -> Saved:
     return Saved(str(request.parent), str(new.folder), new.known_step)
 
 
-def _comes_true(condition: Callable[[], object], seconds: float) -> bool:
+def _wait_until(condition: Callable[[], object], seconds: float) -> bool:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:
@@ -88,11 +88,13 @@ def _comes_true(condition: Callable[[], object], seconds: float) -> bool:
 
 def _wait_for_new(top: Path, before: list[Entry], was_locked: bool) -> Entry:
     """Waits for a new checkpoint. One that was already being written holds an earlier state, and does not count."""
-    known, begun = {entry.key for entry in before}, {entry.name for entry in before if entry.form is Form.INCOMPLETE}
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    known = {entry.key for entry in before}
+    begun = {entry.name for entry in before if entry.form is Form.INCOMPLETE}
+    deadline = time.monotonic() + _TIMEOUT_SECONDS
     while (now := time.monotonic()) < deadline:
         is_locked = bool(folder_of_job(top))
-        has_ended, was_locked = was_locked and not is_locked, was_locked or is_locked
+        has_ended = was_locked and not is_locked
+        was_locked = was_locked or is_locked
         line = Catalog.read(LocalPath(top)).on_line
         if new := next((e for e in line if e.manifest and e.key not in known and e.name not in begun), None):
             if not is_being_written(new.path):

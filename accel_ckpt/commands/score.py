@@ -52,7 +52,8 @@ def score(source: Address, scores: Mapping[str, float] | None = None, /, **named
     """
     if not isinstance(scores, Mapping | None):
         raise UsageError(f"A score needs a name, as in score(source, accuracy={scores!r}).")
-    if not (numbers := as_numbers({**(scores or {}), **named})) or not all(numbers):
+    numbers = as_numbers({**(scores or {}), **named})
+    if not numbers or "" in numbers:
         raise UsageError("Give at least one score, and each a name, as in accuracy=0.71.")
     with reporting_os_errors("write", without_secrets(source)):
         folder = _checkpoint_of(locate(selected(source)))
@@ -66,14 +67,14 @@ def _add_on_disk(folder: LocalPath, numbers: dict[str, float]) -> Entry:
     handle = ReadHandle(folder)
     with begin(folder.path, is_checkpoint=False):  # It waits for a save, and for another `score`.
         entry = _finished(folder)
-        add_scores(folder, entry.manifest.id if entry.manifest else None, numbers)
+        add_scores(folder, entry.save_id, numbers)
     handle.release()
     return entry
 
 
 def _add_in_bucket(folder: Location, numbers: dict[str, float]) -> Entry:
     entry, name = _finished(folder), next_score_file(folder)
-    transfer.put(folder / name, lambda: [scores_text(entry.manifest.id if entry.manifest else None, numbers)])
+    transfer.put_bytes(folder / name, scores_text(entry.save_id, numbers))
     now = read_entry(folder.fresh())
     if now is None or now.key != entry.key or REMOVING in now.names:
         assert isinstance(folder, BucketPath)

@@ -79,9 +79,11 @@ def verify(source: Address | Location, *, tag: str | None = None, all: bool = Fa
     unproved: list[str] = []
     proved: set[tuple[str, str]] = set()
     has_manifest, models = checkpoint.manifest is not None, checkpoint.models.values()
-    in_values: list[Problem] = []
+    value_problems: list[Problem] = []
     if not has_manifest:  # First, since what this reads and finds sound is not read again.
-        in_values = [problem for model in models for problem in _check_values(model, notes, proved, has_manifest=False)]
+        value_problems = [
+            problem for model in models for problem in _check_values(model, notes, proved, has_manifest=False)
+        ]
 
     def check(name: str) -> None:
         found = checks.check_files(checkpoint, [name], proved)
@@ -95,8 +97,8 @@ def verify(source: Address | Location, *, tag: str | None = None, all: bool = Fa
         is_as_saved = checkpoint.manifest.health == "finite" and not (problems or checkpoint.checker.changed)
         trained = {record.name for record in checkpoint.manifest.models if record.trained}
         for model in models:
-            in_values += _check_values(model, notes, proved, was_finite=is_as_saved and model.name in trained)
-    problems += checks.check_completeness(checkpoint) + in_values
+            value_problems += _check_values(model, notes, proved, was_finite=is_as_saved and model.name in trained)
+    problems += checks.check_completeness(checkpoint) + value_problems
     if checkpoint.manifest:
         from accel_ckpt.store import unsharded_copy  # It imports pydantic, which a stock checkpoint does not need.
 
@@ -110,8 +112,8 @@ def verify(source: Address | Location, *, tag: str | None = None, all: bool = Fa
     notes += checks.changes_in(checkpoint)
     if checkpoint.manifest and checkpoint.manifest.weights_only:
         notes.append("It was cut down to its weights, and cannot be resumed.")
-    if partial := checks.absent_ranks(checkpoint):
-        notes.append(partial)
+    if on_other_nodes := checks.absent_ranks(checkpoint):
+        notes.append(on_other_nodes)
     elif any(p.file.endswith(_RECOVERABLE) and p.kind is not Kind.NOT_FINITE for p in problems):
         path = shlex.quote(str(checkpoint.path))
         notes.append(f"If there is no other copy, try: accel-ckpt recover {path} NEW_FOLDER")

@@ -51,20 +51,23 @@ def saved_files(folder: Path) -> list[str]:
     """The files that match the manifest. Without a manifest, it goes by the libraries' names and the save's time."""
     present, here = disk.files_below(folder), LocalPath(folder)
     own = {*unchanged_files(folder, MANIFEST), *unchanged_files(folder, COPY_MANIFEST), MANIFEST, COPY_MANIFEST, SCORES}
-    if (manifest := unless_damaged(lambda: read_manifest(here))) and not is_saved_over(here, manifest, here.names()):
+    manifest = unless_damaged(lambda: read_manifest(here))
+    if manifest and not is_saved_over(here, manifest, here.names()):
         return sorted(own.intersection(present))
     unlinked = [name for name in present if not (folder / name).is_symlink()]
     return sorted(own.intersection(present) | named_as_saved(here, unlinked))
 
 
-def named_as_saved(here: Location, present: list[str]) -> set[str]:
+def named_as_saved(folder: Location, present: list[str]) -> set[str]:
     """The files of a folder without a manifest that its save wrote, judging by their names and times."""
     own = {TRAINERS_MARK}
-    own |= {"data.pt"} if roles_in(here, here.names()) else set()  # verl's data position.
+    if roles_in(folder, folder.names()):
+        own.add("data.pt")  # verl's data position.
     is_ours = not {MANIFEST, COPY_MANIFEST, MARK}.isdisjoint(present) or any(n.startswith(CLAIM) for n in present)
-    of_shards, of_models = _folders_of_models(here, present)
-    further = _remote_code(here, present)
-    further |= {"README.md"} if {ADAPTER_CONFIG, MODULES} & set(present) else set()  # Their libraries write one.
+    of_shards, of_models = _folders_of_models(folder, present)
+    further = _remote_code(folder, present)
+    if ADAPTER_CONFIG in present or MODULES in present:
+        further.add("README.md")  # PEFT and sentence-transformers write one.
 
     def is_state(name: str) -> bool:
         top, _, below = name.partition("/")
@@ -89,8 +92,8 @@ def named_as_saved(here: Location, present: list[str]) -> set[str]:
 
     # People export and merge into a checkpoint's folder, under the very names that a save uses.
     state = set(filter(is_state, present))
-    end = _end_of_save(here, state)
-    models = {name for name in filter(is_of_a_model, present) if _written_at(here / name) < end}
+    end = _end_of_save(folder, state)
+    models = {name for name in filter(is_of_a_model, present) if _written_at(folder / name) < end}
     return state | models | own.intersection(present) | set(filter(is_our_copy, present))
 
 
@@ -103,29 +106,29 @@ def _remote_code(folder: Location, present: list[str]) -> set[str]:
     return {f"{module}.py" for module in re.findall(r"(\w+)\.\w+'", str(maps))}
 
 
-def _folders_of_models(here: Location, present: list[str]) -> tuple[set[str], set[str]]:
+def _folders_of_models(folder: Location, present: list[str]) -> tuple[set[str], set[str]]:
     """The subfolders with shards, and those of `save_pretrained`. One written long after the save is left out."""
     try:
-        found = open_exactly(here)
+        found = open_exactly(folder)
         found = found and with_hooks_models(found)
     except CheckpointError:  # It is damaged, so fewer of its files are known.
         return set(), set()
     models, by_hooks = (found.models.values(), found.by_hooks.values()) if found else ((), ())
-    files = [relative_to(here, model.location) for model in by_hooks]
+    files = [relative_to(folder, model.location) for model in by_hooks]
     if ADAPTER_CONFIG in present:
         files += [name for name in present if name.partition("/")[2] == ADAPTER_CONFIG]
     if MODULES in present:
         files += [name for name in present if re.fullmatch(rf"\d+_\w+/{CONFIG}", name)]
-    end = _end_of_save(here, CLOSING_FILES.intersection(present))
-    in_time = [name for name in files if _written_at(here / name) < end]
-    of_shards = {relative_to(here, model.location).partition("/")[0] for model in models}
+    end = _end_of_save(folder, CLOSING_FILES.intersection(present))
+    in_time = [name for name in files if _written_at(folder / name) < end]
+    of_shards = {relative_to(folder, model.location).partition("/")[0] for model in models}
     return of_shards, {name.partition("/")[0] for name in (in_time if in_time or models else files)}
 
 
 def _end_of_save(folder: Location, state: Collection[str]) -> float:
     """The time after which a file is not the save's. People edit JSON files, so those count only if they are all."""
-    telling = [name for name in state if not name.endswith(".json")] or state
-    return max((_written_at(folder / name) for name in telling), default=math.inf) + _SAME_SAVE_SECONDS
+    reliable = [name for name in state if not name.endswith(".json")] or state
+    return max((_written_at(folder / name) for name in reliable), default=math.inf) + _SAME_SAVE_SECONDS
 
 
 def _written_at(file: Location) -> float:
@@ -167,7 +170,7 @@ def of_model(path: str, files: Iterable[str]) -> set[str]:
     return shards | set(filter(_WITH_SHARDS.fullmatch, files))
 
 
-class Tally:
+class FreedSpace:
     """Counts the bytes that deletions free. A hard-linked file counts only when its last link is deleted."""
 
     def __init__(self) -> None:
@@ -180,6 +183,8 @@ class Tally:
                 status = os.lstat(folder / name)
             except FileNotFoundError:
                 continue
-            self._unlinked[inode := (status.st_dev, status.st_ino)] += 1
-            freed += status.st_size if self._unlinked[inode] >= status.st_nlink else 0
+            inode = status.st_dev, status.st_ino
+            self._unlinked[inode] += 1
+            if self._unlinked[inode] >= status.st_nlink:
+                freed += status.st_size
         return freed

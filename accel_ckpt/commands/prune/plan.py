@@ -31,7 +31,7 @@ def _proved_plan(catalog: Catalog, wishes: Wishes) -> RetentionPlan:
     while True:
         plan = retention_plan(catalog, wishes, [*damaged, *diverged])
         anchor = next((entry for entry, verdict in plan.items() if verdict is RESUMED), None)
-        if anchor is None:  # If all that are intact hold Inf, it may be meant.
+        if anchor is None:  # If every intact checkpoint holds Inf, that may be intended.
             return retention_plan(catalog, wishes, damaged)
         if all(verdict.action is Action.KEEP for verdict in plan.values()):
             return plan

@@ -45,8 +45,9 @@ def holds_a_changed_base(checkpoint: SavedCheckpoint, model: SavedModel) -> bool
         return False
     if any(map(changes_the_base, adapters)):
         return True
-    base = next((weights_at_hand(str(config.get("base_model_name_or_path"))) for config in adapters), {})
-    if not base and any(config.get("base_model_name_or_path") for config in adapters):  # It cannot be compared.
+    bases = [config.get("base_model_name_or_path") for config in adapters]
+    base = weights_at_hand(str(bases[0]))
+    if not base and any(bases):  # It is not on this machine, so it cannot be compared.
         return True
     changing = view.buffers | (Origin(checkpoint, model).trained(view) or set())
     names = {name: own for name, own in of_the_base(view.weights).items() if name not in changing and own in base}
@@ -97,8 +98,9 @@ def _has_weights(value: object, seen: set[int]) -> bool:
     if isinstance(value, UnknownObject):  # Such as a whole module.
         parts = value.arguments, value.state, value.entries
         return _is_numpy_floats(value) or any(_has_weights(part, seen) for part in parts)
-    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return any(_has_weights(each, seen) for each in inner)
+    if isinstance(value, dict):
+        return any(_has_weights(each, seen) for each in value.values())
+    return isinstance(value, list | tuple) and any(_has_weights(each, seen) for each in value)
 
 
 def _is_numpy_floats(value: UnknownObject) -> bool:
@@ -125,7 +127,8 @@ def _held_by_engine(shards: ZeroFiles) -> Iterator[object]:
     """The engine's working weights, from the files on rank 0's node. A pipeline has them in layer files."""
     yield from (shards.model_state["module"] or {}).values()
     for file in shards.layer_files().values():
-        yield from shards.tensors_in(file).values() if file.is_file() else ()
+        if file.is_file():
+            yield from shards.tensors_in(file).values()
 
 
 def holds(folder: Location, plan: ExportPlan, view: ModelView) -> bool:

@@ -5,11 +5,11 @@ import time
 from contextlib import suppress
 from functools import partial
 
-from accel_ckpt.catalog.catalog import Catalog, State
+from accel_ckpt.catalog.catalog import Catalog
 from accel_ckpt.catalog.entry import Entry
-from accel_ckpt.catalog.retention import Action, Verdict
-from accel_ckpt.commands.prune.cut import Cut, cut_down
-from accel_ckpt.commands.prune.files import Tally, saved_files
+from accel_ckpt.catalog.retention import REMOVE_DAMAGED, REMOVE_INCOMPLETE, Action, Verdict
+from accel_ckpt.commands.prune.cut import CutDown, cut_down
+from accel_ckpt.commands.prune.files import FreedSpace, saved_files
 from accel_ckpt.commands.prune.remove import files_to_remove, is_in_use, remove
 from accel_ckpt.errors import escape
 from accel_ckpt.progress import ProgressCallback
@@ -28,13 +28,13 @@ MAY_BE_ALIVE = "a job may still be writing it"
 class OnDisk:
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._tally = Tally()
+        self._freed = FreedSpace()
 
     def finish_interrupted(self) -> bool:
         """Completes the removals and cuts that were killed after their commit. False if there were none."""
         interrupted = list(filter(_was_interrupted, self._catalog.own))
         for entry in interrupted:
-            with suppress(PermissionError):  # It is a colleague's, or protected.
+            with suppress(PermissionError):  # It is another user's, or write-protected.
                 clear_if_idle(entry.path)
         return bool(interrupted)
 
@@ -43,7 +43,7 @@ class OnDisk:
         if is_in_use(entry.path):
             return IN_USE
         is_locked_by_writers = entry.manifest or STAGING in entry.names or HIDDEN.fullmatch(entry.name)
-        if is_locked_by_writers or not (verdict.reason == State.INCOMPLETE or entry.problems):
+        if is_locked_by_writers or not (verdict == REMOVE_INCOMPLETE or entry.problems):
             return None
         try:
             changed = max(os.lstat(entry.path / name).st_mtime for name in ("", *disk.files_below(entry.path)))
@@ -54,9 +54,9 @@ class OnDisk:
     def forecast(self, entry: Entry, verdict: Verdict) -> tuple[int, int]:
         """The bytes that would be deleted, and those that would be written."""
         if verdict.action is Action.REMOVE:
-            return self._tally.freed_by(entry.path, _doomed(entry, verdict)), 0
-        doomed, written = Cut(entry, partial(saved_files, entry.path)).forecast()
-        return self._tally.freed_by(entry.path, doomed), written
+            return self._freed.freed_by(entry.path, _files_of_removal(entry, verdict)), 0
+        to_delete, written = CutDown(entry, partial(saved_files, entry.path)).forecast()
+        return self._freed.freed_by(entry.path, to_delete), written
 
     def carry_out(self, entry: Entry, verdict: Verdict, advance: ProgressCallback) -> list[str]:
         """Returns the user's files that a removal has left. Raises Busy if it is in use, or not as it was listed."""
@@ -67,7 +67,7 @@ class OnDisk:
         if verdict.action is Action.CUT_DOWN:
             cut_down(entry, advance)
             return []
-        remove(entry, with_broken=verdict.reason == State.DAMAGED)
+        remove(entry, with_broken=verdict == REMOVE_DAMAGED)
         return disk.files_below(entry.path)
 
 
@@ -75,16 +75,16 @@ def _was_interrupted(entry: Entry) -> bool:
     """Whether a removal or a committed save was killed here. An uncommitted save is left to `--incomplete`."""
     if not is_left_over(entry.path) or entry.is_of_one_node:
         return False
-    is_doomed = MARK in entry.names and marked_for_deletion(entry.folder) not in ([], EVERYTHING)
+    is_being_deleted = MARK in entry.names and marked_for_deletion(entry.folder) not in ([], EVERYTHING)
     has_other_files = not all(map(is_bookkeeping, entry.names))
-    return is_doomed or entry.form is not Form.INCOMPLETE or (STAGING in entry.names and has_other_files)
+    return is_being_deleted or entry.form is not Form.INCOMPLETE or (STAGING in entry.names and has_other_files)
 
 
-def _doomed(entry: Entry, verdict: Verdict) -> list[str]:
+def _files_of_removal(entry: Entry, verdict: Verdict) -> list[str]:
     if entry.path.is_file():
         return [""]
     every = disk.files_below(entry.path)
     if HIDDEN.fullmatch(entry.name):
         return every
     staged = (name for name in every if name.startswith(f"{STAGING}/"))
-    return [*files_to_remove(entry, with_broken=verdict.reason == State.DAMAGED), *staged]
+    return [*files_to_remove(entry, with_broken=verdict == REMOVE_DAMAGED), *staged]

@@ -42,12 +42,13 @@ class Archives:
                 is_proved = self.has_checksum or all(record.crc is not None for record in loaded.records)
                 return Salvaged(loaded, {}, doubt="" if is_proved else f"{file.name} looks whole, but has no checksums")
             is_usable = False
-        records, doubt = proved_records(file) if is_usable else {}, ""
+        records = proved_records(file) if is_usable else {}
+        doubt = ""
         if "data.pkl" not in records:
             sound = (peer for peer in peers if peer.is_file() and not self.is_foreign(peer) and _if_sound(peer))
             if (peer := next(sound, None)) is None:
-                harm = "has lost the pickle that names its tensors" if file.is_file() else "is missing"
-                raise damaged(file, f"{harm}, and no other rank's file can stand in")
+                cause = "has lost the pickle that names its tensors" if file.is_file() else "is missing"
+                raise damaged(file, f"{cause}, and no other rank's file can stand in")
             records["data.pkl"] = read_torch_file(peer).records[0]
             doubt = f"the layout of {file.name} is taken from {peer.name}"
         lost: list[Record] = []
@@ -57,7 +58,8 @@ class Archives:
             return lost[-1]
 
         loaded = TorchFile(read_records(file, records, stand_in), list(records.values()))
-        return Salvaged(loaded, records, not any(record.size for record in lost) and not doubt, doubt)
+        is_whole = not doubt and not any(record.size for record in lost)
+        return Salvaged(loaded, records, is_whole, doubt)
 
     def is_sound(self, tensor: LazyTensor) -> bool:
         return self.standing_of(tensor).standing != LOST
@@ -82,7 +84,7 @@ def rewrite(salvaged: Salvaged, target: Destination) -> None:
     """Writes the salvaged records as a valid archive."""
     records = salvaged.records or {record.name.partition("/")[2]: record for record in salvaged.loaded.records}
     storages = [name for name in records if name.startswith("data/")]
-    last = max((int(name[5:]) for name in storages), default=-1)
+    last = max((int(name.removeprefix("data/")) for name in storages), default=-1)
     found = {name: (r.size, r.file.blocks(r.offset, r.offset + r.size)) for name, r in records.items()}
     content = [found.get(name, (0, ())) for name in ("data.pkl", *(f"data/{key}" for key in range(last + 1)))]
     with create(target, sum(record.size for record in records.values())) as stream:

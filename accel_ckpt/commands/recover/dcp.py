@@ -28,7 +28,10 @@ def find_metadata(folder: Location) -> DcpFolder | None:
     """Reads the metadata from its usual file, from a temporary one, or from one file for each rank."""
     names = [name for name in folder.names() if _OTHER_NAMES.fullmatch(name) and not name.startswith("._")]
     per_rank = [name for name in names if name.startswith("__")]
-    for choice in [*([name] for name in names if name not in per_rank), *([per_rank] if per_rank else [])]:
+    choices = [[name] for name in names if name not in per_rank]
+    if per_rank:
+        choices.append(per_rank)
+    for choice in choices:
         with suppress(DamageError), as_damage("metadata", folder):  # Perhaps the next is whole.
             return parse_metadata(folder, *(read_metadata(folder / name) for name in choice))
     return None
@@ -121,7 +124,8 @@ def _metadata_like(folder: Location, sibling: Location) -> DcpFolder:
     expected: dict[str, list[tuple[Item, str, StoredChunk | None]]] = {}
     owners = {chunk.item: (key, chunk) for key, tensor in like.tensors.items() for chunk in tensor.chunks}
     for item in sorted(like.items, key=lambda item: item.offset):
-        expected.setdefault(item.file.name, []).append((item, *owners[item]) if item in owners else (item, "", None))
+        key, chunk = owners.get(item, ("", None))
+        expected.setdefault(item.file.name, []).append((item, key, chunk))
     misfit = f"{escape(sibling)} is not of the same run and number of ranks as {escape(folder)}"
     moved: dict[Item, Item] = {}
     for name in expected.keys() | chunks.keys():

@@ -93,7 +93,9 @@ def _spare(
             return None
         standing = found.standing if held[name].dtype.itemsize >= 4 or name in view.frozen else LOWER_PRECISION
         return held[name], Standing(standing, f"taken from the model file's {held[name].dtype} weights")
-    for peer in _peers(files.model_file(0)) if name in view.buffers else ():
+    if name not in view.buffers:
+        return None
+    for peer in _peers(files.model_file(0)):
         tensor = _read(archives, peer).value["module"][name]
         if archives.standing_of(tensor).standing != LOST:
             return tensor, Standing(INFERRED, f"taken from {peer.name}, whose copy of a buffer may differ")

@@ -204,8 +204,7 @@ def _choose_model(entry: Entry, wanted: str | None, notes: list[str]) -> tuple[s
 
 def _models_in(entry: Entry) -> tuple[list[str], list[str]]:
     """The names of all its models, and of the trained ones."""
-    manifest = entry.manifest or entry.cut_from_stock
-    records = manifest.models if manifest else []
+    records = entry.any_manifest.models if entry.any_manifest else []
     if entry.manifest and entry.model:
         return [record.name for record in records], [record.name for record in records if record.trained]
     found = find_checkpoint(entry.folder)

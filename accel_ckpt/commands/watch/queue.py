@@ -67,7 +67,7 @@ class WatchQueue(ABC):
     def finish(self, entry: Entry, has_succeeded: bool) -> None:
         assert self._successes
         if has_succeeded:
-            transfer.put(self._successes / key_of(entry), lambda: [b""])
+            transfer.put_bytes(self._successes / key_of(entry), b"")
         self._done.add(key_of(entry))
 
     def _waiting(self) -> list[Entry]:
