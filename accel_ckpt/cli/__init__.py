@@ -5,6 +5,7 @@ import gc
 import io
 import os
 import sys
+from itertools import takewhile
 from typing import Annotated, Any
 
 import typer
@@ -18,8 +19,8 @@ from accel_ckpt.store.remote.base import without_secrets
 
 class _Commands(TyperGroup):
     def invoke(self, context: Any) -> Any:
-        """Every error is said in words, and with `--json` also as JSON."""
-        own = context.args[: context.args.index("--") if "--" in context.args else None]
+        """Prints an error as a message without a traceback, and with `--json` also as JSON."""
+        as_json = "--json" in takewhile(lambda word: word != "--", context.args)
         try:
             return super().invoke(context)
         except BrokenPipeError:
@@ -27,13 +28,13 @@ class _Commands(TyperGroup):
         except (CheckpointError, OSError) as error:
             message = describe_os_error("use", "a file", error) if isinstance(error, OSError) else str(error)
             print_notes([message])
-            if "--json" in own:
+            if as_json:
                 print_json({"ok": False, "error": message, "problems": getattr(error, "problems", ())})
             raise typer.Exit(2 if isinstance(error, UsageError) else 1) from error
         except Exception as error:
             if hasattr(error, "format_message") and hasattr(error, "message"):  # Typer does not export that class.
                 error.message = without_secrets(error.message)  # It quotes the argument that it did not expect.
-                if "--json" in own:
+                if as_json:
                     print_json({"ok": False, "error": error.format_message(), "problems": ()})
             raise
 

@@ -14,7 +14,7 @@ from accel_ckpt.errors import DamageError, escape, size_text
 
 Target = Annotated[str, typer.Argument(metavar="DST", help="The folder to write, as a path or a URL.")]
 Tag = Annotated[str | None, typer.Option("--tag", "-t", help="A DeepSpeed tag folder in SRC. Default: the newest.")]
-Model = Annotated[str | None, typer.Option(help="Which model, if there are several.")]
+Model = Annotated[str | None, typer.Option(metavar="NAME", help="The model to use, if the checkpoint has several.")]
 
 
 def inspect(source: Source, as_json: Json = False, tag: Tag = None) -> None:
@@ -55,7 +55,7 @@ def verify(
     as_json: Json = False,
     tag: Tag = None,
 ) -> None:
-    """Read every byte, and report each damaged file with its cause and the next step."""
+    """Check every byte of a checkpoint, and report each damaged file with its cause and the next step."""
     from accel_ckpt.commands.verify import verify
 
     report = verify(source, tag=tag, all=every)
@@ -63,7 +63,8 @@ def verify(
         print_json(report, ok=report.ok)
     else:
         for each in report.checkpoints or [report]:
-            verdict = "is sound" if each.ok else f"has {len(each.problems)} bad file{'s' * (len(each.problems) > 1)}"
+            files = "file" if len(each.problems) == 1 else "files"
+            verdict = "is sound" if each.ok else f"has {len(each.problems)} bad {files}"
             print(f"{escape(each.path)} {verdict} ({each.files} checked, {size_text(each.bytes)}).")
         of_each = (note for each in report.checkpoints for note in each.notes)
         print_paragraphs([*report.problems, *dict.fromkeys([*of_each, *report.notes])])
@@ -74,22 +75,38 @@ def convert(
     source: Source,
     destination: Target,
     dtype: Annotated[str | None, typer.Option(help="float32, bfloat16 or float16. Default: as trained.")] = None,
-    to: Annotated[str, typer.Option(help="hf, or DeepSpeed's universal format.", metavar="hf|universal")] = "hf",
+    to: Annotated[
+        str, typer.Option(help="hf for from_pretrained, or DeepSpeed's universal checkpoint.", metavar="hf|universal")
+    ] = "hf",
     model: Model = None,
-    rename: Annotated[str | None, typer.Option(help="A JSON file of name patterns.", metavar="FILE")] = None,
+    rename: Annotated[
+        str | None,
+        typer.Option(help='A JSON file that renames tensors, such as {"blocks.*": "layers.*"}.', metavar="FILE"),
+    ] = None,
     config: Annotated[str | None, typer.Option(help="The model's folder or Hub name, if SRC has no config.")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier output in DST.")] = False,
     tag: Tag = None,
     max_shard_size: Annotated[
-        str | None, typer.Option("--max-shard-size", "--max_shard_size", help="Such as 5GB. Default: 50GB.")
+        str | None,
+        typer.Option(
+            "--max-shard-size",
+            "--max_shard_size",
+            help="The largest size of one output file, such as 5GB. Default: 50GB.",
+        ),
     ] = None,
     exclude_frozen_parameters: Annotated[
         bool,
-        typer.Option("--exclude-frozen-parameters", "--exclude_frozen_parameters", help="Write trained ones only."),
+        typer.Option(
+            "--exclude-frozen-parameters", "--exclude_frozen_parameters", help="Write only the trained weights."
+        ),
     ] = False,
     merge_lora: Annotated[bool, typer.Option("--merge-lora", help="Merge a LoRA adapter into its base model.")] = False,
     base: Annotated[
-        str | None, typer.Option(metavar="DIR", help="That base's folder or Hub name. Default: as the checkpoint says.")
+        str | None,
+        typer.Option(
+            metavar="DIR",
+            help="With --merge-lora: the base model's folder or Hub name. Default: the one that was trained on.",
+        ),
     ] = None,
     average: Annotated[
         int | None, typer.Option(metavar="N", help="Write the mean of the run's last N checkpoints.")
@@ -100,7 +117,7 @@ def convert(
     """Write the weights as a safetensors folder that from_pretrained loads."""
     from accel_ckpt.commands.convert import convert
 
-    with _naming_the_way_out():
+    with _suggesting_verify():
         done = convert(
             source,
             destination,
@@ -125,7 +142,7 @@ def convert(
 
 
 @contextmanager
-def _naming_the_way_out() -> Iterator[None]:
+def _suggesting_verify() -> Iterator[None]:
     try:
         yield
     except DamageError as error:
@@ -137,13 +154,15 @@ def _naming_the_way_out() -> Iterator[None]:
 def recover(
     source: Source,
     destination: Target,
-    like: Annotated[str | None, typer.Option(help="Another checkpoint of the run, for a lost .metadata.")] = None,
+    like: Annotated[
+        str | None, typer.Option(help="If FSDP's .metadata file is lost: another checkpoint of the same run.")
+    ] = None,
     config: Annotated[
-        str | None, typer.Option(help="Without --like: the model's folder, Hub name or state dict.")
+        str | None, typer.Option(help="In place of --like: the model's folder, Hub name or saved state dict.")
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Write the best that can be had from a broken checkpoint, and say how sure each tensor is."""
+    """Save what is left of a damaged checkpoint, and report how far each tensor can be trusted."""
     from accel_ckpt.commands.recover.command import recover
     from accel_ckpt.commands.recover.standing import PROVED
 
@@ -173,7 +192,7 @@ def copy(
     destination: Annotated[str, typer.Argument(metavar="DST", help="A new folder or URL.")],
     as_json: Json = False,
 ) -> None:
-    """Copy a checkpoint to or from a URL, verified. An interrupted download goes on when run again."""
+    """Copy a checkpoint to or from a URL, checking each file. Run it again to continue an interrupted download."""
     from accel_ckpt.commands.copy import copy
 
     done = copy(source, destination)

@@ -14,9 +14,13 @@ if TYPE_CHECKING:
 
 
 def diff(
-    first: Annotated[str, typer.Argument(metavar="A")],
-    second: Annotated[str, typer.Argument(metavar="B")],
-    model: Annotated[str | None, typer.Option(help="Which model, if there are several.")] = None,
+    first: Annotated[
+        str, typer.Argument(metavar="A", help="A checkpoint, a weights file or a run, as a path or a URL.")
+    ],
+    second: Annotated[str, typer.Argument(metavar="B", help="The one to compare it with, in any format.")],
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Compare only this model, if there are several.")
+    ] = None,
     optimizer: Annotated[bool, typer.Option(help="Compare optimizer state too, if both have it.")] = True,
     as_json: Json = False,
 ) -> None:

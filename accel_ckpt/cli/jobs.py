@@ -20,11 +20,15 @@ _GIVEN_ENVIRONMENT = dict(os.environ)
 
 def doctor(
     folder: Annotated[str, typer.Argument(metavar="DIR", help="Where the job would keep its checkpoints.")],
-    mirror: Annotated[str | None, typer.Option(help="A folder or bucket, for a round trip.", metavar="URL")] = None,
-    params: Annotated[str | None, typer.Option(help="Forecast saves of such a model.", metavar="70B")] = None,
+    mirror: Annotated[
+        str | None, typer.Option(help="Also test a round trip to this folder or bucket.", metavar="URL")
+    ] = None,
+    params: Annotated[
+        str | None, typer.Option(help="Estimate the saves of a model of this many parameters.", metavar="70B")
+    ] = None,
     as_json: Json = False,
 ) -> None:
-    """Prove that checkpoints work on this machine and folder; under a launcher, on all nodes."""
+    """Check that saving and resuming work on this machine and folder; under a launcher, on all nodes."""
     from accel_ckpt.checkup.command import examined
 
     with exiting_on_sigterm(), examined(folder, mirror, params) as report:
@@ -35,7 +39,8 @@ def doctor(
             rows: list[tuple[str, str, str]] = []
             for check in report.checks:
                 rows.append((check.result, check.name, check.detail.replace("\n", " ")))
-                rows += [(" ", " ", f"-> {check.remedy}")] * bool(check.remedy)
+                if check.remedy:
+                    rows.append((" ", " ", f"-> {check.remedy}"))
             print_table(rows)
         sys.stdout.flush()
     raise typer.Exit(0 if report.ok else 1)
@@ -43,10 +48,12 @@ def doctor(
 
 def rehearse(
     command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
-    steps: Annotated[int, typer.Option(help="Steps before the save, and after it.", metavar="N", min=1)] = 7,
+    steps: Annotated[
+        int, typer.Option(help="The steps to train before the save, and again after it.", metavar="N", min=1)
+    ] = 7,
     as_json: Json = False,
 ) -> None:
-    """Try whether a training command resumes to the same weights. The real run is not touched."""
+    """Test whether a training command resumes to the same weights. The real run is not touched."""
     from accel_ckpt.rehearsal.command import rehearse
 
     with exiting_on_sigterm():
@@ -116,7 +123,9 @@ _RESTARTS = typer.Option(
     None, metavar="N", min=0, help="Restart after a failure or a hang, up to N times in a row. Implies --resume."
 )
 _HANG_AFTER = typer.Option(
-    None, metavar="SECONDS", help="So long without progress is a hang. By default learnt, and at least 600."
+    None,
+    metavar="SECONDS",
+    help="With --restarts: this long without progress is a hang. Default: learnt from the job, at least 600.",
 )
 _PARAMETERS = [
     Parameter("command", Parameter.KEYWORD_ONLY, annotation=_COMMAND),

@@ -28,7 +28,7 @@ def table_of(entries: list["Listed"]) -> list[list[str]]:
 
 
 def _row(entry: "Listed") -> list[str]:
-    marks = ",".join(["best"] * entry.is_best + ["resume"] * entry.is_resumed)
+    marks = ",".join(mark for mark, applies in (("best", entry.is_best), ("resume", entry.is_resumed)) if applies)
     results = {name: value for name, value in reversed(entry.metrics.items()) if not _NO_RESULT.fullmatch(name)}
     if entry.loss is not None:
         results.setdefault("loss", entry.loss)
@@ -46,11 +46,14 @@ def _words_within(text: str, width: int) -> str:
     """Shortens a text at a space, since a number that is cut would read as another number."""
     if len(text) <= width:
         return text
-    first = text.partition(" ")[0]
-    return f"{whole} ..." if (whole := text[: width - 3].rpartition(" ")[0]) else _name_within(first, width)
+    if whole_words := text[: width - 3].rpartition(" ")[0]:
+        return f"{whole_words} ..."
+    return _name_within(text.partition(" ")[0], width)
 
 
 def _age(created: datetime) -> str:
     seconds = max(time.time() - created.timestamp(), 0)
-    unit, length = next((u for u in (("d", 86400), ("h", 3600), ("min", 60)) if seconds >= 2 * u[1]), ("s", 1))
-    return f"{seconds // length:.0f} {unit}"
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length:.0f} {unit}"
+    return f"{int(seconds)} s"

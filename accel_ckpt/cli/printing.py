@@ -6,9 +6,7 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from accel_ckpt.errors import (
-    escape,
-)
+from accel_ckpt.errors import escape
 
 
 def metrics_text(metrics: dict[str, float]) -> str:

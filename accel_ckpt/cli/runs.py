@@ -21,8 +21,11 @@ def ls(run: Run, as_json: Json = False) -> None:
     from accel_ckpt.commands.ls import ls
 
     entries = ls(run)
-    print_json(entries) if as_json else print_table(table_of(entries) if entries else [["No checkpoints."]])
-    if not as_json and any(entry.state in ("damaged", "set aside") for entry in entries):
+    if as_json:
+        print_json(entries)
+        return
+    print_table(table_of(entries) if entries else [["No checkpoints."]])
+    if any(entry.state in ("damaged", "set aside") for entry in entries):
         print_notes(["Others may be damaged too: `accel-ckpt verify --all` reads every byte of each."])
 
 
@@ -32,19 +35,22 @@ def _count(text: str) -> Any:
 
 def prune(
     run: Run,
-    keep_last: int | None = _count("Keep only the newest N."),
-    keep_every: int | None = _count("Also keep those whose step is a multiple of this."),
+    keep_last: int | None = _count("Keep the newest N checkpoints, and remove the others."),
+    keep_every: int | None = _count("Also keep the checkpoints whose step is a multiple of N."),
     keep_best: Annotated[
-        str | None, typer.Option(metavar="[max:]METRIC", help="Also keep the one with the lowest, or highest, value.")
+        str | None,
+        typer.Option(
+            metavar="[max:]METRIC", help="Also keep the checkpoint with the lowest METRIC, or with max: the highest."
+        ),
     ] = None,
-    keep_resumable: int | None = _count("Cut all but the newest N down to their weights."),
-    abandoned: Annotated[bool, typer.Option("--abandoned", help="Remove those that the run went back from.")] = False,
-    damaged: Annotated[bool, typer.Option("--damaged", help="Remove those whose weights are damaged.")] = False,
-    incomplete: Annotated[bool, typer.Option("--incomplete", help="Remove half-written ones.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do it. Without this, only show the plan.")] = False,
+    keep_resumable: int | None = _count("Leave the newest N whole, and cut the other kept ones down to their weights."),
+    abandoned: Annotated[bool, typer.Option("--abandoned", help="Remove checkpoints left by a rollback.")] = False,
+    damaged: Annotated[bool, typer.Option("--damaged", help="Remove checkpoints with unreadable weights.")] = False,
+    incomplete: Annotated[bool, typer.Option("--incomplete", help="Remove half-written checkpoints.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Carry out the plan. By default it is only shown.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Free disk space: remove checkpoints, or cut them down to their weights."""
+    """Free disk space: remove checkpoints, or delete their optimizer state and keep the weights."""
     from accel_ckpt.commands.prune.command import prune
 
     done = prune(
@@ -77,13 +83,19 @@ def prune(
 def watch(
     run: Run,
     command: Annotated[
-        list[str], typer.Argument(metavar="-- COMMAND...", help="With {model}, {checkpoint} or {step}.")
+        list[str],
+        typer.Argument(
+            metavar="-- COMMAND...",
+            help="{model} becomes a folder that from_pretrained loads. Also {checkpoint} and {step}.",
+        ),
     ],
-    model: Annotated[str | None, typer.Option(metavar="NAME", help="Which model {model} is, of several.")] = None,
+    model: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The model for {model}, if there are several.")
+    ] = None,
     config: Annotated[
         str | None, typer.Option(metavar="FOLDER", help="The model's config, if the checkpoints have none.")
     ] = None,
-    once: Annotated[bool, typer.Option("--once", help="End when no checkpoint is waiting.")] = False,
+    once: Annotated[bool, typer.Option("--once", help="Exit when no checkpoint is waiting.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one line of JSON for each checkpoint.")] = False,
 ) -> None:
     """Run a command once on each checkpoint, in order, and wait for new ones."""
@@ -105,9 +117,11 @@ def watch(
 
 
 def score(
-    source: Source, scores: Annotated[list[str], typer.Argument(metavar="NAME=VALUE...")], as_json: Json = False
+    source: Source,
+    scores: Annotated[list[str], typer.Argument(metavar="NAME=VALUE...", help="Such as accuracy=0.71.")],
+    as_json: Json = False,
 ) -> None:
-    """Record numbers for a checkpoint, which ls, RUN@max:NAME and keep_best then see."""
+    """Record metrics for a saved checkpoint. ls, RUN@max:NAME and keep_best then use them."""
     from accel_ckpt.commands.score import score
 
     if wrong := [each for each in scores if "=" not in each]:
@@ -115,7 +129,10 @@ def score(
     named: dict[str, Any] = {name: value for name, _, value in (each.rpartition("=") for each in scores)}
     done = score(source, named)
     recorded = {name: done.metrics[name] for name in named}
-    print_json(done) if as_json else print(escape(f"Recorded {metrics_text(recorded)} for {done.path}."))
+    if as_json:
+        print_json(done)
+    else:
+        print(escape(f"Recorded {metrics_text(recorded)} for {done.path}."))
 
 
 def save(
@@ -123,21 +140,24 @@ def save(
     wait: Annotated[bool, typer.Option("--wait", help="Wait for the checkpoint, and print its path.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Ask the running job for a checkpoint."""
+    """Ask the job that is running in RUN to save a checkpoint now."""
     from accel_ckpt.commands.save import save
 
     with exiting_on_sigterm():
         done = save(run, wait=wait)
-    print_json(done) if as_json else print(escape(done.path or f"The job in {done.run} saves within two steps."))
+    if as_json:
+        print_json(done)
+    else:
+        print(escape(done.path or f"The job in {done.run} saves within two steps."))
 
 
 def rollback(
     run: Run,
-    to: Annotated[int, typer.Option(help="The step of the checkpoint to go on from.", metavar="STEP")],
-    skip_steps: Annotated[int, typer.Option(help="Skip the data of this many steps.", metavar="N")] = 0,
+    to: Annotated[int, typer.Option(help="The step of the checkpoint to resume from.", metavar="STEP")],
+    skip_steps: Annotated[int, typer.Option(help="Skip the batches of the N steps after it.", metavar="N")] = 0,
     as_json: Json = False,
 ) -> None:
-    """Make the next resume go on from an earlier checkpoint. Nothing is deleted."""
+    """Make the next resume start from an earlier checkpoint. Nothing is deleted."""
     from accel_ckpt.commands.rollback import rollback
 
     done = rollback(run, to=to, skip_steps=skip_steps)
