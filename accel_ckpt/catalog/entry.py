@@ -5,7 +5,6 @@ import re
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -18,17 +17,15 @@ from accel_ckpt.errors import CheckpointError, DamageError, Problem, Unsupported
 from accel_ckpt.formats.names import (
     LIGHTNING_SUFFIX,
     STATE_FILE,
-    STOCK_FILE,
     STOCK_FOLDER,
     TRAINER_STATE,
-    WEIGHTS_FILE,
     series_of,
 )
-from accel_ckpt.formats.registry import is_part
 from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.folder import MANIFEST, SCORES, STAGING, UNSHARDED, UPLOAD_NOTES, Form, is_moving
 from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY, base_name, number_in
+from accel_ckpt.store.saved_over import witness_in
 from accel_ckpt.view import LazyTensor
 
 if TYPE_CHECKING:
@@ -211,12 +208,8 @@ class Entry:
 
     @cached_property
     def witness(self) -> str | None:
-        """A file of a stock checkpoint that each save rewrites and that people do not edit. It dates the save."""
-        names = (n for n in self.names if is_part(n) or STOCK_FILE.fullmatch(n) or WEIGHTS_FILE.fullmatch(n))
-        at_top = sorted((n for n in names if not n.endswith(".json")), key=lambda n: not n.startswith("optim"))
-        folders = (name for name in self.names if not name.startswith("."))
-        below = (f"{name}/{inner}" for name in folders for inner in (self.folder / name).names() if is_part(inner))
-        return next(chain(at_top, below), None)
+        """For a stock checkpoint, the file that dates its save and tells it from a later one."""
+        return witness_in(self.folder, self.names)
 
     @cached_property
     def created(self) -> datetime | None:

@@ -74,7 +74,7 @@ def _add_on_disk(folder: LocalPath, numbers: dict[str, float]) -> Entry:
 
 def _add_in_bucket(folder: Location, numbers: dict[str, float]) -> Entry:
     entry, name = _finished(folder), next_score_file(folder)
-    transfer.put_bytes(folder / name, scores_text(entry.save_id, numbers))
+    transfer.put_bytes(folder / name, scores_text(folder, entry.save_id, numbers))
     now = read_entry(folder.fresh())
     if now is None or now.key != entry.key or REMOVING in now.names:
         assert isinstance(folder, BucketPath)

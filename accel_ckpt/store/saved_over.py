@@ -1,11 +1,11 @@
-"""Detecting that a stock job has saved over one of our checkpoints, whose manifest is then out of date."""
+"""Detecting that a stock job has saved over a checkpoint, whose manifest or scores are then out of date."""
 
 import os
 import re
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
-from accel_ckpt.formats.names import CLOSING_FILES, LATEST, RANK_RANDOM_STATE
+from accel_ckpt.formats.names import CLOSING_FILES, LATEST, RANK_RANDOM_STATE, STOCK_FILE, WEIGHTS_FILE
 from accel_ckpt.formats.registry import is_part
 from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store.file_hash import is_unchanged
@@ -29,6 +29,16 @@ def is_saved_over(folder: Location, manifest: "Manifest", names: list[str]) -> b
     if manifest.layout == "deepspeed":
         return _is_tag_written_again(folder, manifest)
     return _is_all_written_again(folder, manifest, names)
+
+
+def witness_in(folder: Location, names: list[str]) -> str | None:
+    """A file of a stock checkpoint that each save rewrites and that people do not edit, preferably the optimizer's."""
+    saved = (name for name in names if is_part(name) or STOCK_FILE.fullmatch(name) or WEIGHTS_FILE.fullmatch(name))
+    if at_top := [name for name in saved if not name.endswith(".json")]:
+        return next((name for name in at_top if name.startswith("optim")), at_top[0])
+    subfolders = (name for name in names if not name.startswith("."))
+    below = (f"{name}/{inner}" for name in subfolders for inner in (folder / name).names() if is_part(inner))
+    return next(below, None)
 
 
 def _has_state_again(folder: Location, manifest: "Manifest", names: list[str]) -> bool:

@@ -9,9 +9,11 @@ from typing import Any
 
 from accel_ckpt.errors import UsageError, as_damage, escape, unless_damaged
 from accel_ckpt.formats.text import read_json
-from accel_ckpt.location import LocalPath, Location
+from accel_ckpt.location import LocalPath, Location, stays_inside
 from accel_ckpt.store import disk
+from accel_ckpt.store.file_hash import tail_of
 from accel_ckpt.store.folder import SCORES
+from accel_ckpt.store.saved_over import witness_in
 
 _ADDED = re.compile(r"\.accel_ckpt\.scores\.(\d+)\.\w+\.json")
 
@@ -29,7 +31,9 @@ def read_scores(folder: Location, checkpoint: str | None) -> dict[str, float]:
     def read(file: Location) -> dict[str, float]:
         with as_damage("a list of scores", file):
             found = read_json(file)
-            return {n: float(v) for n, v in found["scores"].items()} if found["checkpoint"] == checkpoint else {}
+            if found["checkpoint"] != checkpoint or _has_changed(folder, found.get("witness")):
+                return {}
+            return {name: float(value) for name, value in found["scores"].items()}
 
     scores: dict[str, float] = {}
     for name in score_files(folder.names()):
@@ -37,13 +41,29 @@ def read_scores(folder: Location, checkpoint: str | None) -> dict[str, float]:
     return scores
 
 
-def scores_text(checkpoint: str | None, scores: Mapping[str, float]) -> bytes:
-    return json.dumps({"checkpoint": checkpoint, "scores": scores}, indent=1).encode() + b"\n"
+def _has_changed(folder: Location, witness: list[str] | None) -> bool:
+    """A witness that is gone does not count, since cutting a checkpoint down deletes it."""
+    if witness is None:
+        return False
+    name, tail = witness
+    return stays_inside(name) and _tail_in(folder, name) not in (tail, None)
+
+
+def _tail_in(folder: Location, name: str) -> str | None:
+    return unless_damaged(lambda: tail_of(folder / name, (folder / name).size()))
+
+
+def scores_text(folder: Location, checkpoint: str | None, scores: Mapping[str, float]) -> bytes:
+    """A stock checkpoint has no id, so its scores are tied to the last bytes of one of its files."""
+    content: dict[str, object] = {"checkpoint": checkpoint, "scores": scores}
+    if checkpoint is None and (name := witness_in(folder, folder.names())):
+        content["witness"] = name, _tail_in(folder, name)
+    return json.dumps(content, indent=1).encode() + b"\n"
 
 
 def add_scores(folder: LocalPath, checkpoint: str | None, scores: Mapping[str, float]) -> None:
     """The caller must hold the folder's writer lock."""
-    content = scores_text(checkpoint, {**read_scores(folder, checkpoint), **scores})
+    content = scores_text(folder, checkpoint, {**read_scores(folder, checkpoint), **scores})
     disk.write_atomically(folder.path / SCORES, [content])
     disk.remove_files(folder.path, filter(_ADDED.fullmatch, folder.names()))
 

@@ -94,6 +94,24 @@ def test_a_score_does_not_make_a_checkpoint_new_to_watch(tmp_path):
     assert accel_ckpt.watch(tmp_path, ["true", "{step}"], once=True) == []
 
 
+def test_a_stock_job_that_saves_again_drops_the_old_scores(stock, tmp_path):
+    def scores():
+        return {entry.step: entry.metrics for entry in accel_ckpt.ls(stock.top)}
+
+    for step in (1, 2):
+        accel_ckpt.score(stock.at(step), accuracy=step)
+    accel_ckpt.copy(stock.at(2), tmp_path / "copy")
+    for folder in (stock.at(2), tmp_path / "copy"):
+        shutil.copytree(stock.at(3), folder, dirs_exist_ok=True)  # As a second save does, it overwrites each file.
+    assert scores() == {1: {"accuracy": 1}, 2: {}, 3: {}}
+    assert accel_ckpt.inspect(tmp_path / "copy").metrics == {}
+    assert accel_ckpt.inspect(f"{stock.top}@max:accuracy").step == 1
+
+    assert accel_ckpt.prune(stock.top, keep_resumable=1, yes=True).ok
+    assert states(stock.top) == {1: "weights only", 2: "weights only", 3: "stock"}
+    assert scores() == {1: {"accuracy": 1}, 2: {}, 3: {}}
+
+
 def test_a_model_that_the_user_put_into_a_checkpoint_is_not_taken_for_a_hooks(stock):
     make_old(stock.top)
     for step in (1, 2):

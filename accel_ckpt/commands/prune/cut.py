@@ -41,6 +41,8 @@ from accel_ckpt.view import ModelView
 def cut_down(entry: Entry, advance: ProgressCallback = lambda _: None) -> None:
     """Raises Busy if it is in use, or no longer as it was listed."""
     with as_listed(entry) as transaction:
+        if entry.is_plain_stock and not entry.scores:  # An earlier save's would count again once their witness is gone.
+            (entry.path / SCORES).unlink(missing_ok=True)
         CutDown(entry, partial(files.saved_files, entry.path)).carry_out(transaction, advance)
 
 

@@ -106,7 +106,7 @@ def joined_scores(folder: Location, manifest: Manifest | None) -> bytes:
     """The checkpoint's scores as the content of one file, or b"". A bucket has one file for each call of `score`."""
     save = manifest.id if manifest and not manifest.was_stock else None
     scores = read_scores(folder, save)
-    return scores_text(save, scores) if scores else b""
+    return scores_text(folder, save, scores) if scores else b""
 
 
 def download(source: Location, files: Files, target: Path, advance: ProgressCallback) -> None:
