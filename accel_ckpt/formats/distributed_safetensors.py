@@ -146,6 +146,15 @@ def _read_flat_optimizer(folder: DcpFolder, weights: dict[str, LazyTensor]) -> O
             options.setdefault(name, {})[field] = value
     groups: dict[str, list[str]] = {}
     for name in sorted(options):
-        groups.setdefault(repr(sorted(options[name].items())), []).append(name)
+        groups.setdefault(repr(_with_values(sorted(options[name].items()))), []).append(name)
     optimizer.groups = [ParameterGroup(names, options[names[0]]) for names in groups.values()]
     return optimizer if optimizer.slots or optimizer.scalars else None
+
+
+def _with_values(option: Any) -> Any:
+    """Reads the tensors in an option, such as a learning rate. A lazy tensor's `repr` has only its type and shape."""
+    if isinstance(option, LazyTensor):
+        return option.read().tolist()
+    if isinstance(option, list | tuple):
+        return [_with_values(each) for each in option]
+    return option
