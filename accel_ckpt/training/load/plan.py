@@ -12,6 +12,7 @@ from accel_ckpt.store.model_info import REST
 from accel_ckpt.training.backends import proof
 from accel_ckpt.training.backends.inventory import BUFFER, UNSAVED_SLOTS, WEIGHT, Key
 from accel_ckpt.training.backends.live_model import LiveModel
+from accel_ckpt.training.load.remote_rest import read_remote_rest
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 
 
@@ -110,6 +111,8 @@ class LoadPlan:
             names.append(proof.own_rest(self.checkpoint.nodes.cluster.rank))
         for name in filter(self.checkpoint.has, names):
             saved |= proof.read_rest(self.checkpoint.folder / name, device)
+        if remote := self.checkpoint.remote_rest:
+            saved = read_remote_rest(remote, device)
         rest = {live: saved[key] for key, live in self._live_keys(saved).items()}
         for key in rest:
             if key.role == UNSAVED_SLOTS:

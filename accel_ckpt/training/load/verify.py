@@ -20,7 +20,7 @@ from accel_ckpt.location import LocalPath, Location
 from accel_ckpt.store import disk
 from accel_ckpt.store.folder import MANIFEST, RUN_STATE, Form, form_of
 from accel_ckpt.store.manifest import Manifest
-from accel_ckpt.store.model_info import DIGESTS
+from accel_ckpt.store.model_info import DIGESTS, REST
 from accel_ckpt.store.reading import ReadHandle
 from accel_ckpt.store.remains import Remains
 from accel_ckpt.store.remote.addresses import Address, is_url
@@ -58,6 +58,8 @@ class VerifiedCheckpoint:
     """For weights alone, which may be one file or lie at a URL. For a URL, `folder` is where a download would go."""
     remains: Remains | None = None
     """If `recover` wrote it, and could not make it whole."""
+    remote_rest: Location | None = None
+    """For weights alone from a URL: the file with what the library's files left out, if there is one."""
 
     def has_lost(self, name: str) -> bool:
         """Whether the job is to go on without this file. A stock checkpoint does not say which it had."""
@@ -166,8 +168,10 @@ def verify_weights(source: Address, cluster: Cluster) -> VerifiedCheckpoint:
 
     cluster.agree("load_state", check_own_share, judge)
     nodes = Nodes(cluster, [list(range(cluster.world))])  # Every rank can read all of it by now.
-    if is_url(source):  # It lists no names, so that no pickle is read from there.
-        return VerifiedCheckpoint(folder_for(source), manifest, frozenset(), cluster.world, nodes, found=saved)
+    if is_url(source):  # It lists no names, so that no pickle from there is executed.
+        rest = saved.folder / REST if manifest and REST in manifest.files else None
+        place = folder_for(source)
+        return VerifiedCheckpoint(place, manifest, frozenset(), cluster.world, nodes, found=saved, remote_rest=rest)
     names = frozenset(saved.folder.names())
     return VerifiedCheckpoint(Path(str(saved.folder)), manifest, names, cluster.world, nodes, found=saved)
 

@@ -1,5 +1,6 @@
 """What a load of weights alone takes from each kind of source, and that its proof holds."""
 
+import fractions
 import re
 
 import pytest
@@ -61,6 +62,44 @@ def from_each_source(backend, root, url):
 def test_folders_files_and_urls_are_loaded_and_proved(backend, tmp_path):
     with servers.web_server(tmp_path) as server:
         run_ranks(from_each_source, 2, backend, tmp_path, server.url, deadline=40)
+
+
+class Noting(jobs.Net):
+    note = None
+
+    def get_extra_state(self):
+        return self.note
+
+    def set_extra_state(self, state):
+        self.note = state
+
+
+def with_a_loss_of_its_own(root, url):
+    accelerator = jobs.new_accelerator("single")
+
+    def start(value, note=None):
+        accelerator.free_memory()
+        model, temperature = Noting(), torch.nn.Parameter(torch.full((2,), value))
+        model.note = note
+        accelerator.prepare(model, torch.optim.SGD([*model.parameters(), temperature], lr=0.1))
+        return model, temperature, CheckpointManager(accelerator, unsharded=False)
+
+    note = {"seen": [3, "a"], "scale": torch.tensor([0.5])}
+    start(7.0, note)[2].save_state(root / "plain")
+    start(7.0, fractions.Fraction(1, 3))[2].save_state(root / "object")
+    for source in (root / "plain", f"{url}/plain"):
+        model, temperature, manager = start(1.0)
+        manager.load_state(source, only="weights")
+        assert temperature.tolist() == [7.0, 7.0] and model.note == note
+    model, temperature, manager = start(1.0)
+    with pytest.raises(CheckpointError, match="accel-ckpt copy"):
+        manager.load_state(f"{url}/object", only="weights")
+    assert temperature.tolist() == [1.0, 1.0] and model.note is None
+
+
+def test_a_url_gives_what_is_in_no_weights_file_or_is_refused(tmp_path):
+    with servers.web_server(tmp_path) as server:
+        run_ranks(with_a_loss_of_its_own, 1, tmp_path, server.url, deadline=40)
 
 
 def taken_by_a_hook(root):
