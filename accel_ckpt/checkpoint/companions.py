@@ -1,6 +1,8 @@
 """A model's companions: the files beside its weights that each export copies, such as its tokenizer and its code.
 
-Training state, other copies of the weights and private files are not companions.
+People keep secrets and data beside a model, and exports get published. So a file is a companion only if something shows
+that it is the model's: a library knows its name, the model's configs or code name it, a save wrote it, or it came from
+the Hub. Training state, other copies of the weights and private files never are.
 """
 
 import fnmatch
@@ -22,6 +24,7 @@ from accel_ckpt.store.run_folder import DAMAGED, SAVE_FILE
 
 CONFIG, ADAPTER_CONFIG, TOKENIZER_CONFIG = "config.json", "adapter_config.json", "tokenizer_config.json"
 MODULES, MODEL_CARD = "modules.json", "README.md"
+WHY_LEFT = "Unknown files, further weights and links may be private or outdated. Copy any that the model needs."
 
 _PART_PATTERNS = [f"*.{suffix}" for suffix in "safetensors bin pt pth pkl pickle npy npz index.json".split()]
 _OTHER_SUFFIXES = "ckpt distcp onnx onnx_data gguf h5 keras msgpack ot tflite mlmodel pdparams nemo engine".split()
@@ -44,6 +47,24 @@ _OF_A_TOKENIZER = re.compile(
     r"(tokenizer(_config)?|special_tokens_map|added_tokens|vocab|merges|tekken|bpe)\.(?!py$)[^/]+"
     r"|[^/]+\.(model|spm|tiktoken)|chat_template\.jinja|additional_chat_templates/.+"
 )
+_CODE_PATTERNS = (
+    "modeling_*.py configuration_*.py tokenization_*.py *processing_*.py feature_extraction_*.py handler.py".split()
+)
+_KNOWN_PATTERNS = [
+    *_CODE_PATTERNS,
+    *"README.md LICEN[SC]E* NOTICE* COPYING* USE_POLICY* requirements.txt".split(),
+    *"chat_template.* *processor_config.json".split(),
+    *"modules.json config_sentence_transformers.json sentence_*_config.json router_config.json".split(),
+    *"scheduler_config.json model_index.json quantize_config.json quant_config.json alphabet.json".split(),
+    *"*.vocab *.tokenizer *_vocab.json vocab-*.json dict.txt byte_maps.json emoji.json".split(),
+    *"word_pronunciation.json word_shape.json".split(),
+]
+"""The names that libraries and the Hub give a meaning, beyond those of `SETTINGS_FILE` and `_OF_A_TOKENIZER`."""
+_QUOTED = re.compile(r"""["'](?:\.?/)?([\w.-]+)(?=["'/])""")
+_MODULE_OF_A_CLASS = re.compile(r'(?:"|--)(\w+(?:-\w+)*)\.\w*[A-Z]\w*"')
+"""As in "net.TinyLM" or "org/name--net.TinyLM"."""
+_IMPORTED_FROM = re.compile(r"^[ \t]*from \.*(\w+)", re.MULTILINE)
+_IMPORTED = re.compile(r"^[ \t]*(?:from \.+ )?import (\([^)]*|[^#\n]*)", re.MULTILINE)
 _DEPTH = 8
 
 T = TypeVar("T")
@@ -54,36 +75,62 @@ class Companions:
     files: dict[str, Location] = field(default_factory=dict)
     """By their paths below the model's folder. The configs are not among them, since an export may change those."""
     left: list[str] = field(default_factory=list)
-    """What was not copied but may be missed: further weights, links that lead elsewhere, and unreadable folders."""
+    """What was not copied but may be missed: unknown files, further weights, links, and unreadable folders."""
 
 
 def companions_in(
-    folder: Location, skipped: Collection[str] = (), model_bytes: Callable[[], int] | None = None
+    folder: Location,
+    skipped: Collection[str] = (),
+    model_bytes: Callable[[], int] | None = None,
+    saved: Collection[str] = (),
 ) -> Companions:
     """The companions in a model's folder. `skipped` are paths, as text, that the caller deals with itself.
 
     `model_bytes` gives the model's size, by which a small extra part, such as a projector, is told from a copy. Pass it
     only for the folder of the very weights that are exported: another folder's parts may not match those.
+    `saved` are the paths, as text, of the files that a manifest shows were saved with the model.
     """
     found = Companions()
-    named = None
+    named = named_in(folder)
     for entry in folder.names():
         if str(folder / entry) in skipped or _is_of_the_run(entry):
             continue
         files = dict(_files_at(folder, entry, found.left, ()))
-        if not any(map(has_weights, files)):
-            found.files |= {n: file for n, file in files.items() if n != CONFIG and file.name != ADAPTER_CONFIG}
-            continue
-        if named is None:
-            named = named_in(folder)
+        holds_weights = any(map(has_weights, files))
         is_adapter = f"{entry}/{ADAPTER_CONFIG}" in files and not _holds_a_whole_model(folder)
-        if entry not in named and (is_adapter or entry.startswith("trained_outside_adapter.")):
-            continue  # The export writes those itself.
-        if entry in named or (model_bytes and _is_extra_part(folder, entry, files, model_bytes)):
-            found.files |= {n: file for n, file in files.items() if not is_adapter or file.name != ADAPTER_CONFIG}
-        else:
-            found.left.append(entry)
+        if holds_weights and entry not in named:
+            if is_adapter or entry.startswith("trained_outside_adapter."):
+                continue  # The export writes those itself.
+            if not (model_bytes and _is_extra_part(folder, entry, files, model_bytes)):
+                found.left.append(entry)
+                continue
+        for name, file in files.items():
+            if name == CONFIG or (file.name == ADAPTER_CONFIG and (is_adapter or not holds_weights)):
+                continue
+            is_of_a_part = holds_weights and (has_weights(name) or file.name == CONFIG)
+            if entry in named or is_of_a_part or str(file) in saved or _is_known(name) or _is_from_the_hub(file):
+                found.files[name] = file
+            else:
+                found.left.append(name)
     return found
+
+
+def _is_known(name: str) -> bool:
+    """Whether a library reads a file of this name. Any program may have a config.json."""
+    leaf = name.rpartition("/")[2]
+    if leaf == CONFIG:
+        return False
+    is_tokenizers = is_of_a_tokenizer(leaf) or is_of_a_tokenizer(name)
+    return is_tokenizers or bool(SETTINGS_FILE.fullmatch(leaf)) or _matches(leaf, _KNOWN_PATTERNS)
+
+
+def _is_from_the_hub(file: Location) -> bool:
+    """Whether it lies in the Hub's cache, and so was published with a model."""
+    if not isinstance(file, LocalPath):
+        return False
+    # Where links are not supported, the cache has the files themselves in its snapshots.
+    folders = Path(os.path.realpath(file.path)).parents
+    return any(each.name in ("blobs", "snapshots") and each.parent.name.startswith("models--") for each in folders)
 
 
 def _holds_a_whole_model(folder: Location) -> bool:
@@ -134,21 +181,46 @@ def combined(first: Mapping[str, T], second: Mapping[str, T]) -> dict[str, T]:
 
 
 def named_in(folder: Location) -> set[str]:
-    """The names that the model's config, its list of modules and its own code mention. It may need those to load."""
-    config = _config_in(folder)
+    """The names that the model's configs, its list of modules and its own code mention. It may need those to load."""
+    config, names = _config_in(folder), folder.names()
     named = {value.partition("/")[0] for value in config.values() if isinstance(value, str)}
     # transformers has these names in its own code.
+    named.add("custom_generate")
     if config.get("model_type") == "qwen2_5_omni":
         named.add("spk_dict.pt")
-    if "alphabet.json" in folder.names():  # A speech model's processor with an n-gram model.
+    if "alphabet.json" in names:  # A speech model's processor with an n-gram model.
         named.add("language_model")
-    for name in folder.names():
-        is_own_code = name.endswith(".py") and "auto_map" in config and not _is_of_the_run(name)
-        if (name == MODULES or is_own_code) and (folder / name).is_file():
-            text = unless_damaged(partial(read_text, folder / name)) or ""
-            named.update(re.findall(r"""["']([\w.-]+)(?=["'/])""", text))
-            named.update(re.findall(r"from \.(\w+)", text))
+    for name in names:
+        if name == MODULES:
+            named.update(_QUOTED.findall(_text_of(folder / name)))
+        if name == MODULES or (name.endswith(CONFIG) and SETTINGS_FILE.fullmatch(name)):
+            named.update(f"{module}.py" for module in _MODULE_OF_A_CLASS.findall(_text_of(folder / name)))
+        if _matches(name, _CODE_PATTERNS):
+            named.add(name)
+
+    # Only code that the model reaches is read. A training script beside it would name its data and its secrets.
+    read: set[str] = set()
+    while unread := named.intersection(names) - read:
+        read |= unread
+        for entry in unread:
+            for name, file in _files_at(folder, entry, [], ()):
+                if name.endswith(".py"):
+                    named |= _named_by_code(_text_of(file))
     return named
+
+
+def _named_by_code(code: str) -> set[str]:
+    """The strings in Python code that could be files' names, and the modules and packages that it imports."""
+    modules = set(_IMPORTED_FROM.findall(code))
+    for listed in _IMPORTED.findall(code):
+        modules.update(re.findall(r"\w+", listed))
+    return {*_QUOTED.findall(code), *modules, *(f"{module}.py" for module in modules)}
+
+
+def _text_of(file: Location) -> str:
+    if not file.is_file():
+        return ""
+    return unless_damaged(partial(read_text, file)) or ""
 
 
 def _matches(name: str, patterns: list[str]) -> bool:

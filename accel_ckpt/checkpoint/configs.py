@@ -21,12 +21,12 @@ from accel_ckpt.checkpoint.companions import (
 )
 from accel_ckpt.checkpoint.contents import weights_file_in
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
-from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, UsageError, escape
+from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError, UsageError, escape, unless_damaged
 from accel_ckpt.formats.names import SETTINGS_FILE, WEIGHTS_FILE
 from accel_ckpt.formats.rank_files.reader import RankFilesReader
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import LocalPath, Location, is_closed
-from accel_ckpt.store.folder import UNSHARDED, form_of
+from accel_ckpt.store.folder import COPY_MANIFEST, UNSHARDED, form_of
 from accel_ckpt.store.model_info import ADAPTERS, FINGERPRINT, PARAMETERS, STORED_PLAN
 from accel_ckpt.store.remote.addresses import Address, locate
 
@@ -61,12 +61,30 @@ def find_configs(checkpoint: SavedCheckpoint, model: SavedModel, given: Address 
         places.insert(0, source.parent if source.is_file() else source)
         if source.is_dir() or _is_model_folder(source.parent):
             trained = {name: file for name, file in found.files.items() if has_weights(name)}
-            found.files = combined(companions_in(places[0], {str(source)}).files, found.files) | trained
+            beside_config = companions_in(places[0], {str(source)})
+            found.files = combined(beside_config.files, found.files) | trained
+            found.left += [name for name in beside_config.left if not has_weights(name)]
     config_file = config_file or next((place / CONFIG for place in places if (place / CONFIG).is_file()), None)
     config = read_json(config_file) if config_file else None
-    of_base = companions_in(model.info / "base", {str(model.info / "base" / ADAPTERS)}).files if model.info else {}
+    of_base: dict[str, Location] = {}
+    if model.info:
+        base = model.info / "base"
+        of_base = companions_in(base, {str(base / ADAPTERS)}, saved=saved_in(checkpoint)).files
     adapters: dict[str, dict[str, Any]] = next(filter(None, map(_adapters_in, places)), {})
-    return Configs(config, adapters, found.files, own_places, of_base, found.left)
+    left = [name for name in dict.fromkeys(found.left) if has_weights(name) or name not in found.files]
+    return Configs(config, adapters, found.files, own_places, of_base, left)
+
+
+def saved_in(checkpoint: SavedCheckpoint) -> set[str]:
+    """The paths of the files that the manifests of the checkpoint and of its unsharded copy list."""
+    if checkpoint.manifest is None:
+        return set()
+    from accel_ckpt.store.manifest import SidecarManifest  # A stock checkpoint need not pay for pydantic.
+
+    names, file = set(checkpoint.manifest.files), checkpoint.folder / COPY_MANIFEST
+    if file.is_file() and (of_copy := unless_damaged(partial(SidecarManifest.read, file))):
+        names.update(of_copy.files)
+    return {str(checkpoint.folder / name) for name in names}
 
 
 def _places_of(checkpoint: SavedCheckpoint, model: SavedModel) -> list[Location]:
@@ -93,9 +111,9 @@ def companions_of(checkpoint: SavedCheckpoint, model: SavedModel) -> Companions:
         del places[1]  # The files in `base/` are those of an adapter's base.
     is_beside_trainers = manifest and manifest.layout == "trainer" and manifest.models[0].name != model.name
     found = Companions()
-    model_bytes = cache(partial(_bytes_of, model))
+    model_bytes, written = cache(partial(_bytes_of, model)), saved_in(checkpoint)
     for place in filter(_is_model_folder, places):
-        here = companions_in(place, set(map(str, skipped)), model_bytes)
+        here = companions_in(place, set(map(str, skipped)), model_bytes, written)
         if is_beside_trainers and place is folder:  # The rest of it belongs to Trainer's own model.
             here = Companions({name: file for name, file in here.files.items() if is_of_a_tokenizer(name)})
         found = Companions(combined(found.files, here.files), found.left + here.left)

@@ -5,10 +5,10 @@ from functools import cache
 from typing import NamedTuple
 
 from accel_ckpt.checkpoint import checks, finite
-from accel_ckpt.checkpoint.companions import CONFIG
+from accel_ckpt.checkpoint.companions import CONFIG, WHY_LEFT
 from accel_ckpt.checkpoint.configs import Configs, find_configs
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
-from accel_ckpt.errors import CheckpointError, DamageError, escape, first_few
+from accel_ckpt.errors import CheckpointError, DamageError, UsageError, escape, first_few
 from accel_ckpt.export.average import Term, mean_of
 from accel_ckpt.export.hf.choose import as_it_is, choose_plan, plan_without_libraries, shapes_from
 from accel_ckpt.export.lora.merge import Merger
@@ -18,6 +18,7 @@ from accel_ckpt.export.rename import Renaming
 from accel_ckpt.export.sentence_modules import with_modules
 from accel_ckpt.export.state_names import under_state_names
 from accel_ckpt.export.stored import stored_plan
+from accel_ckpt.formats.distributed_safetensors import DistributedSafetensorsReader
 from accel_ckpt.location import relative_to
 from accel_ckpt.store.folder import MODEL_INFO
 from accel_ckpt.store.remote.addresses import Address
@@ -48,10 +49,14 @@ def export_of(
     watched = finite.watch(view.weights, view.buffers) if is_alone and not options.merger else []
     configs = averaged_with or find_configs(checkpoint, saved, options.config)
     _require_sound(checkpoint, configs)
+    if isinstance(saved.reader, DistributedSafetensorsReader) and not (configs.model or configs.adapters):
+        raise UsageError(
+            f"{escape(saved.location)} has no {CONFIG}, and its shards do not record how many there were. If the last "
+            "were missing, the tensors would come out short. Pass --config with the model's folder or Hub name."
+        )
     notes += [*checkpoint.notes, *origin.notes()]
     if configs.left:
-        left = first_few(configs.left, 10)
-        notes.append(f"Further weights, links, and unreadable or very deep folders were not copied: {left}.")
+        notes.append(f"Not copied from beside the model: {first_few(configs.left, 10)}. {WHY_LEFT}")
     if renaming := options.renaming:
         if idle := renaming.idle_patterns(view):
             notes.append(f"--rename: no tensor matches {first_few(idle)}.")

@@ -1,8 +1,10 @@
-"""An export has all that lies with the model and nothing else, and its own library loads it."""
+"""An export has all that belongs to the model and nothing else, and its own library loads it."""
 
 import json
 import os
+import re
 import shutil
+from pathlib import Path
 
 import peft
 import pytest
@@ -15,6 +17,7 @@ from accel_ckpt import CheckpointCallback, CheckpointManager, convert, copy, pru
 from accel_ckpt.checkpoint.companions import companions_in
 from accel_ckpt.checkpoint.configs import config_source
 from accel_ckpt.errors import DamageError, UsageError
+from accel_ckpt.location import LocalPath
 from tests.export.test_merge import adapted, assert_same_outputs, edit_config
 from tests.support import data, files, jobs
 from tests.support.arguments import new_arguments
@@ -25,7 +28,15 @@ from tests.zoo.architectures import tiny
 
 TOKENS = torch.arange(1, 9)[None]
 TAKEN = """LICENSE README.md labels.txt rotary.py kernels/__init__.py kernels/deep/fused.cu odd_name.vocab
-additional_chat_templates/tool_use.jinja qformer_tokenizer/tokenizer_config.json checkpoint_tools.py""".split()
+modeling_tiny.py additional_chat_templates/tool_use.jinja qformer_tokenizer/tokenizer_config.json
+checkpoint_tools.py""".split()
+UNKNOWN = "secrets.yaml hf_token.txt sample.jsonl train.py wandb_config.json cloud/config.json data/a.csv".split()
+TEXTS = {
+    "modeling_tiny.py": "from . import (\n    rotary,\n)\nfrom .kernels.deep import fused\nnet.train()  # See data.\n",
+    "kernels/__init__.py": "from ..checkpoint_tools import wrap\n",
+    "rotary.py": "LABELS = here / 'labels.txt'\n",
+    "train.py": "import modeling_tiny\nlogin('secrets.yaml', 'hf_token.txt')\nload('data/a.csv', 'sample.jsonl')\n",
+}
 PRIVATE = """training_args.bin training_args.json .env .git/config .cache/huggingface/x.lock __pycache__/a.pyc
 kernels/.secret server.pem runs/x/events.out.tfevents.1 wandb/config.yaml train.log accel_ckpt.scores.json
 zero_to_fp32.py""".split()
@@ -35,7 +46,7 @@ FURTHER = "ema.safetensors model.gguf state.pkl onnx/model.onnx onnx/config.json
 def fill(folder, names):
     for name in names:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(name * (1000 if name in FURTHER else 1))  # As large as a copy of the model.
+        (folder / name).write_text(TEXTS.get(name, name) * (1000 if name in FURTHER else 1))  # As large as the model.
 
 
 def beside_weights(folder):
@@ -59,8 +70,25 @@ def test_all_is_taken_but_state_other_weights_and_private_files(tmp_path, model)
     fill(model, [*TAKEN, *PRIVATE, *FURTHER])
     notes = " ".join(convert(model, tmp_path / "out").notes)
     assert beside_weights(tmp_path / "out") == set(TAKEN)
-    assert all((tmp_path / "out" / name).read_text() == name for name in TAKEN)
+    assert all((tmp_path / "out" / name).read_text() == TEXTS.get(name, name) for name in TAKEN)
     assert all(name.partition("/")[0] in notes for name in FURTHER)
+
+
+def test_what_nothing_ties_to_the_model_is_named_and_stays_behind(tmp_path, model):
+    fill(model, [*TAKEN, *UNKNOWN])
+    jobs.new_model("llama").save_pretrained(tmp_path / "other")
+    for out, source, options in (("out", model, {}), ("with-config", tmp_path / "other", {"config": model})):
+        notes = " ".join(convert(source, tmp_path / out, **options).notes)
+        assert beside_weights(tmp_path / out) == set(TAKEN)
+        assert all(name in notes for name in UNKNOWN)
+
+
+def test_every_file_name_of_transformers_tokenizers_is_known(tmp_path):
+    sources = Path(transformers.__file__).parent.glob("models/*/tokenization_*.py")
+    tables = re.findall(r"VOCAB_FILES_NAMES = \{(.*?)\}", "".join(file.read_text() for file in sources), re.DOTALL)
+    names = set(re.findall(r':\s*"([^"]+)"', "".join(tables)))
+    fill(tmp_path, names)
+    assert len(names) > 20 and companions_in(LocalPath(tmp_path)).files.keys() == names
 
 
 PARTS = """value_head.safetensors tokenizer.pkl voices/a.npy codec/model.safetensors
@@ -125,8 +153,15 @@ def test_links_are_followed_only_within_the_folder(tmp_path, model):
     for name, target in links.items():
         (model / name).symlink_to(target)
     os.mkfifo(model / "pipe")
+    (model / "modeling_tiny.py").write_text(repr(["a", "b", *links]))
     notes = " ".join(convert(model, tmp_path / "out").notes)
-    assert beside_weights(tmp_path / "out") == {"a/real.txt", "alias.txt", "b/to_a/real.txt", "merges.txt"}
+    assert beside_weights(tmp_path / "out") == {
+        "a/real.txt",
+        "alias.txt",
+        "b/to_a/real.txt",
+        "merges.txt",
+        "modeling_tiny.py",
+    }
     assert "secret.txt" in notes and not any(path.is_symlink() for path in (tmp_path / "out").rglob("*"))
 
 
@@ -136,7 +171,7 @@ def test_a_folder_that_lies_too_deep_is_named(tmp_path, model):
 
 
 def test_a_snapshot_of_the_hub_is_all_links(tmp_path, model):
-    fill(model, TAKEN)
+    fill(model, [*TAKEN, "figures/loss.png"])
     snapshot, blobs = tmp_path / "models--a--b/snapshots/0123", tmp_path / "models--a--b/blobs"
     blobs.mkdir(parents=True)
     for number, (name, content) in enumerate(files.tree(model).items()):
@@ -145,8 +180,8 @@ def test_a_snapshot_of_the_hub_is_all_links(tmp_path, model):
         (snapshot / name).symlink_to(os.path.relpath(blobs / str(number), (snapshot / name).parent))
     convert(snapshot, tmp_path / "out")
     assert files.tree(tmp_path / "out") == files.tree(model)
-    (model / "labels.txt").unlink()
-    (model / "labels.txt").symlink_to((snapshot / "labels.txt").resolve())
+    (model / "figures/loss.png").unlink()
+    (model / "figures/loss.png").symlink_to((snapshot / "figures/loss.png").resolve())
     convert(model, tmp_path / "of-links")
     assert files.tree(tmp_path / "of-links") == files.tree(model)
 
@@ -192,7 +227,8 @@ def test_a_config_is_carried_over_as_it_was_written(tmp_path, model):
 @pytest.mark.parametrize("kind", ["plain", "new-head"])
 def test_a_merge_takes_the_bases_files_and_config(tmp_path, kind):
     adapted(tmp_path, kind)
-    fill(tmp_path / "base", [*TAKEN, *PRIVATE, *FURTHER])
+    fill(tmp_path / "base", [*TAKEN, *PRIVATE, *FURTHER, *UNKNOWN])
+    fill(tmp_path / "adapter", UNKNOWN)
     written = as_of_transformers_4(tmp_path / "base/config.json")
     convert(tmp_path / "adapter", tmp_path / "out", merge_lora=True)
     assert beside_weights(tmp_path / "out") == set(TAKEN)
@@ -350,6 +386,7 @@ def save_with_a_hook(folder):
     job = jobs.Job("zero2", kind="llama")
     job.train(1)
     job.accelerator.register_save_state_pre_hook(lambda _, __, path: new_tokenizer().save_pretrained(path))
+    job.accelerator.register_save_state_pre_hook(lambda _, __, path: fill(Path(path), ["classes.csv"]))
     CheckpointManager(job.accelerator).save_state(folder)
 
 
@@ -358,10 +395,16 @@ def test_the_unsharded_copy_has_what_a_hook_saved_and_damage_to_that_is_found(tm
     run_ranks(save_with_a_hook, 1, tmp_path / "saved")
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "saved/unsharded/model")("w1").input_ids == [3]
     assert not (tmp_path / "saved/unsharded/model/mine.txt").exists()
+    assert (tmp_path / "saved/unsharded/model/classes.csv").is_file()
     shutil.rmtree(tmp_path / "saved/unsharded")
+    convert(tmp_path / "saved", tmp_path / "whole")
+    assert beside_weights(tmp_path / "whole") & {"classes.csv", "mine.txt"} == {"classes.csv"}
     files.cut_short(tmp_path / "saved/tokenizer.json")
     with pytest.raises(DamageError, match=r"tokenizer\.json"):
         convert(tmp_path / "saved", tmp_path / "out")
+    next((tmp_path / "saved").rglob("*optim_states.pt")).unlink()
+    assert not recover(tmp_path / "saved", tmp_path / "recovered").is_whole
+    assert (tmp_path / "recovered/classes.csv").is_file()
 
 
 def test_an_added_adapter_keeps_its_generation_config(tmp_path):

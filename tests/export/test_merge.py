@@ -463,13 +463,19 @@ def test_a_trainers_checkpoints_merge_with_their_resized_embeddings(tmp_path, ba
         assert "is not the base" in refusal(tmp_path, "run", base=save_other_base(tmp_path))
 
 
-def test_tokens_that_have_no_embedding_are_noted(tmp_path):
-    adapted(tmp_path)
+def test_tokens_whose_embeddings_may_be_lost_are_refused_with_two_ways_on(tmp_path):
+    model = adapted(tmp_path)
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(n): n for n in range(VOCABULARY)}, "0"))
     tokenizer.add_tokens(["<new>"])
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / "adapter")
-    notes = convert(tmp_path / "adapter", tmp_path / "ours", merge_lora=True).notes
-    assert f"a token {VOCABULARY}, but the model has only {VOCABULARY} embeddings" in notes[-1]
+    assert f"a token {VOCABULARY}, but the model has only {VOCABULARY} embeddings" in refusal(tmp_path)
+
+    resized = load_base(tmp_path, LLAMA, resized=True)
+    resized.save_pretrained(tmp_path / "resized")
+    convert(tmp_path / "adapter", tmp_path / "ours", merge_lora=True, base=tmp_path / "resized")
+    assert_same_outputs(tmp_path / "ours", peft.PeftModel.from_pretrained(resized, tmp_path / "adapter").eval())
+    convert(tmp_path / "adapter", tmp_path / "unused", merge_lora=True, config=tmp_path / "base")
+    assert_same_outputs(tmp_path / "unused", model)
 
 
 def merge_distilgpt2(folder):

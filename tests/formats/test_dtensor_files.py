@@ -5,13 +5,15 @@ import shutil
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 import accel_ckpt
-from accel_ckpt.errors import DamageError, Kind, UnsupportedError
+from accel_ckpt.errors import DamageError, Kind, UnsupportedError, UsageError
+from accel_ckpt.formats.distributed_safetensors import DistributedSafetensorsReader
 from accel_ckpt.formats.meshes import Cut, placement_of
 from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.formats.torch_archive.write import PickledCall, write_torch_file
@@ -79,6 +81,33 @@ def test_each_file_of_a_distributed_save_is_missed(tmp_path, sample):
         (tmp_path / "aside").rename(file)
     shutil.copy(files[0], files[1])
     assert problems_of(folder) == [(files[1].name, Kind.MIXED_UP)]
+
+
+def test_a_distributed_save_is_converted_only_with_a_config_that_shows_it_is_whole(tmp_path):
+    folder = copy_of("tpplan2-w2", tmp_path / "c")
+    (tmp_path / "config").mkdir()
+    config = (folder / "config.json").rename(tmp_path / "config/config.json")
+    accel_ckpt.convert(folder, tmp_path / "whole", config=config)
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
+    assert_same_tensors(loaded.state_dict(), load_file(DATA / "tpplan2-w2/weights.safetensors"))
+    max(folder.glob("shard-*")).unlink()
+    with pytest.raises(UsageError, match="Pass --config"):
+        accel_ckpt.convert(folder, tmp_path / "short")
+    with pytest.raises(UnsupportedError):
+        accel_ckpt.convert(folder, tmp_path / "short", config=config)
+    assert not (tmp_path / "short").exists()
+
+
+def test_groups_that_differ_only_in_a_tensors_value_stay_apart(tmp_path):
+    folder = copy_of("tpplan2-w2", tmp_path / "c")
+    shutil.rmtree(folder / "optimizer")
+    rates = {"lm_head.weight": 0.5, "model.embed_tokens.weight": 0.5, "model.norm.weight": 0.25}
+    state = {f"param_groups.{name}.lr": torch.tensor(rate) for name, rate in rates.items()}
+    state |= {f"state.{name}.step": torch.tensor(1.0) for name in rates}
+    dcp.save({"optimizer": state}, checkpoint_id=folder / "optimizer", no_dist=True)
+    groups = DistributedSafetensorsReader(LocalPath(folder)).optimizer().groups
+    assert {name: group.options["lr"].read().item() for group in groups for name in group.names} == rates
+    assert len(groups) == 2
 
 
 def write_as_torch_2_6(folder, placement, order=(0, 1)):

@@ -4,7 +4,7 @@ import uuid
 
 from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.companions import CONFIG, companions_in
-from accel_ckpt.checkpoint.configs import find_configs
+from accel_ckpt.checkpoint.configs import find_configs, saved_in
 from accel_ckpt.checkpoint.saved import SavedCheckpoint, suffix
 from accel_ckpt.commands.recover import neighbours
 from accel_ckpt.commands.recover.remains import absent_files
@@ -84,7 +84,7 @@ def write_weights(
 
 def write_configs(checkpoint: SavedCheckpoint, staging: Destination, config: Address | None) -> None:
     if manifest := checkpoint.manifest:
-        beside = companions_in(checkpoint.folder).files
+        beside = companions_in(checkpoint.folder, saved=saved_in(checkpoint)).files
         info = [name for name in manifest.files if name.startswith(f"{MODEL_INFO}/") or name in beside]
         for name in info:
             if not checks.check_files(checkpoint, [name]).problems:

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from accel_ckpt.checkpoint.companions import CONFIG, MODEL_CARD, TOKENIZER_CONFIG, combined, has_weights
+from accel_ckpt.checkpoint.companions import CONFIG, MODEL_CARD, TOKENIZER_CONFIG, WHY_LEFT, combined, has_weights
 from accel_ckpt.checkpoint.configs import Configs
 from accel_ckpt.dtypes import BY_NAME, DType, is_castable
 from accel_ckpt.errors import escape, first_few
@@ -112,13 +112,17 @@ def _files(model: MergedModel, configs: Configs, notes: list[str]) -> dict[str, 
     if lacks_a_tokenizer(files):
         notes.append(NO_TOKENIZER)
     if base.left:
-        notes.append(f"Of the base, further weights and links were not copied: {first_few(base.left, 10)}.")
+        notes.append(f"Not copied from beside the base: {first_few(base.left, 10)}. {WHY_LEFT}")
     last = _last_token(own)
     if model.vocabulary and last >= model.vocabulary and last != _last_token(base.files):
-        notes.append(
-            f"The tokenizer has a token {last}, but the model has only {model.vocabulary} embeddings. "
-            "If they were resized for training, the checkpoint does not hold them."
-        )
+        fault = f"tokenizer has a token {last}, but the model has only {model.vocabulary} embeddings"
+        if not (configs.model or model.adapter.holds_base):  # Nothing shows how many it trained with.
+            raise model.adapter.settings.refusal(
+                f"its {fault}. If they were resized for training, the checkpoint does not hold them",
+                "Give --base the model with the resized embeddings. If training never used that token, give --config "
+                "the base's folder or Hub name.",
+            )
+        notes.append(f"The {fault}.")
     return files
 
 
