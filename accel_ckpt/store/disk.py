@@ -19,6 +19,7 @@ from accel_ckpt.store.folder import MANIFEST, MARK, is_bookkeeping
 
 NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 _WRITEBACK_BYTES = 32 << 20
+_READ_FIRST = ("adapter_config.json", "config.json", "trainer_state.json")
 _sync_file_range = getattr(ctypes.CDLL(None), "sync_file_range", None)
 _START_WRITEBACK = 2
 
@@ -211,8 +212,9 @@ def move_entries(
 
     The `known` files are moved even if a cached listing lacks them, as it may when other machines wrote them.
     """
-    # Configs and indexes go after the weights, so that a loader which finds them finds all.
-    for entry in sorted(source.iterdir(), key=lambda entry: (entry.suffix == ".json", entry.name)):
+    # Indexes go after the weights, and what a loader starts from goes last. A loader that finds it then finds all.
+    order = sorted(source.iterdir(), key=lambda entry: (entry.name in _READ_FIRST, entry.suffix == ".json", entry.name))
+    for entry in order:
         if leave(entry.name):
             continue
         new = target / entry.name

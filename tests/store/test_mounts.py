@@ -15,11 +15,11 @@ from safetensors.torch import load_file
 
 import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
-from accel_ckpt.store import lease
+from accel_ckpt.store import disk, lease
 from accel_ckpt.store.locks import lock_run
 from accel_ckpt.store.transaction import InPlace
 from tests.support import files, mounts
-from tests.support.jobs import Job, assert_same_tensors
+from tests.support.jobs import Job, assert_same_tensors, new_model
 from tests.support.ranks import logged, run_ranks
 
 
@@ -76,6 +76,27 @@ def test_the_same_on_a_real_mount(backend, background):
         assert_a_run_works_on(None, top, backend, background)
     finally:
         shutil.rmtree(top, ignore_errors=True)
+
+
+def convert_on_a_mount(top):
+    """Returns what the output held before each file was copied into place."""
+    new_model("llama").save_pretrained(top / "model")
+    (top / "model/tokenizer_config.json").write_text("{}")
+    mounts.imitate("mountpoint-s3", lambda path: path.startswith(f"{top}/"))
+    seen, copy_file = [], disk.copy_file
+
+    def copy(*arguments):
+        seen.append({name for name in os.listdir(top / "out") if not name.startswith(".")})
+        copy_file(*arguments)
+
+    with mock.patch.object(disk, "copy_file", copy):
+        accel_ckpt.convert(top / "model", top / "out")
+    return seen
+
+
+def test_a_killed_conversion_has_no_config_until_all_else_is_there(tmp_path):
+    (seen,) = run_ranks(convert_on_a_mount, 1, tmp_path, deadline=40)
+    assert seen[-1] == set(os.listdir(tmp_path / "model")) - {"config.json"}
 
 
 def with_stale_listings(folder):
