@@ -69,8 +69,8 @@ def convert(
 ) -> Conversion:
     """Writes a checkpoint's weights as a safetensors folder that `from_pretrained` loads.
 
-    The weights are streamed, on the CPU and in one process. All that lies with the model is copied along, but for
-    training state, other weights and private files. With a config, the weights are as `save_pretrained` would write
+    The weights are streamed, on the CPU and in one process. The model's tokenizer, code and other own files are
+    copied along, and a note names the unknown ones. With a config, the weights are as `save_pretrained` would write
     them. Without one, the tensors keep the model's own names. torch is imported only to apply a config that
     accel_ckpt did not save, or to compute a tensor.
 
