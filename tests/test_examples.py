@@ -124,6 +124,22 @@ def test_the_trainer_examples(tmp_path, name, config, file):
     ).read_bytes()
 
 
+def run_without_a_launcher(name, *arguments):
+    sys.path.insert(0, str(ROOT / "examples"))
+    sys.argv = [name, *map(str, arguments)]
+    with redirect_stdout(printed := StringIO()):
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    return re.findall(r"loss \S+ on 2 ranks", printed.getvalue())
+
+
+@pytest.mark.wider
+def test_the_plain_deepspeed_example(tmp_path):
+    def losses(output, epochs):
+        return run_ranks(run_without_a_launcher, 2, "plain_deepspeed.py", "--output", output, "--epochs", epochs)[0]
+
+    assert losses(tmp_path / "run", 1) + losses(tmp_path / "run", 2) == losses(tmp_path / "unbroken", 2) != []
+
+
 def launch(config, script, *arguments):
     line = ["accelerate", "launch", "--config_file", f"configs/{config}", f"examples/{script}", *map(str, arguments)]
     done = subprocess.run(line, cwd=ROOT, env=ENVIRONMENT, capture_output=True, text=True, timeout=200)
