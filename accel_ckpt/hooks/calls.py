@@ -12,6 +12,7 @@ import sys
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
+from types import FrameType
 from typing import Any
 
 import safetensors
@@ -28,7 +29,8 @@ UNKNOWN_PATH = "accel_ckpt.unknown_path"
 TRAINS = "accel_ckpt.forward"
 """The event for a forward pass with gradients, or a backward pass."""
 _BEGINS_A_MODULE = torch._C._get_tracing_state
-"""The first built-in function that a call of any module runs."""
+"""The first built-in function that a call of any module runs. `len(tensor)` runs it too."""
+_CALL_OF_A_MODULE = torch.nn.Module._call_impl.__code__
 _UNAUDITED: dict[Any, str] = {
     **dict.fromkeys((os._exit, os.abort, signal.raise_signal, _posixsubprocess.fork_exec), ENDS_OR_STARTS),
     **dict.fromkeys((posix.stat, posix.lstat, posix.access), UNKNOWN_PATH),
@@ -102,12 +104,12 @@ def stop_auditing_builtins() -> None:
         sys.setprofile(None)
 
 
-def _on_call(_: object, kind: str, function: Any) -> None:
+def _on_call(caller: FrameType, kind: str, function: Any) -> None:
     if kind != "c_call":
         return
     _has_profiled[0] = True
     event = _UNAUDITED.get(function)
-    if function is _BEGINS_A_MODULE and not torch.is_grad_enabled():
+    if function is _BEGINS_A_MODULE and not (caller.f_code is _CALL_OF_A_MODULE and torch.is_grad_enabled()):
         event = None
     if event:
         _on_event(event, (function.__name__,))

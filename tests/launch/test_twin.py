@@ -46,7 +46,7 @@ def test_a_script_does_the_same_with_and_without_us(tmp_path, seed):
     compare(lines, tmp_path, world, has_engine=False)
 
 
-@pytest.mark.parametrize("seed", [1, *wider_cases([0, *range(2, 10)])])
+@pytest.mark.parametrize("seed", [3, *wider_cases([0, 1, 2, *range(4, 10)])])
 def test_a_plain_deepspeed_script_does_the_same_with_and_without_us(tmp_path, seed):
     compare(twin_scripts.generate_for_an_engine(seed), tmp_path, 2 - (seed % 3 == 2), has_engine=True)
 

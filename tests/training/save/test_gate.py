@@ -41,6 +41,7 @@ def ordinary_work(root):
     (root / "data/shard").write_text("")
     (root / "late_import.py").write_text("")
     sys.path.insert(0, str(root))
+    sys.dont_write_bytecode = True  # It would rename a file in a folder beside the checkpoint, which waits.
     logging.getLogger().addHandler(logging.handlers.RotatingFileHandler(root / "log", maxBytes=10, backupCount=1))
     job = Job("single")
     compiled = torch.compile(lambda x: x.sin() + 1, backend="eager", fullgraph=True)
