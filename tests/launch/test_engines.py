@@ -220,6 +220,23 @@ def test_other_ranks_the_commands_and_zero_to_fp32_read_the_tags(tmp_path):
     assert command("verify", folder / "global_step6").status == 1
 
 
+def experts(folder, steps):
+    engine = new_engine(2, kind="moe")
+    engine.load_checkpoint(folder)
+    for _ in range(steps):
+        train(engine, 1)
+        engine.save_checkpoint(folder)
+    return weights(engine)
+
+
+@wider
+def test_a_mixture_of_experts_goes_from_us_to_stock_and_back(tmp_path):
+    unbroken, _ = run(experts, None, tmp_path / "stock", 4)
+    for options in ({}, {}, None, {}):
+        result, _ = run(experts, options, tmp_path / "run", 1)
+    assert result == unbroken
+
+
 def three_engines(folder, seed):
     engines = {"actor": new_engine(3, seed), "critic": new_engine(2, seed + 1)}
     engines["reference"] = new_engine(3, seed + 2, is_frozen=True)

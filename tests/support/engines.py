@@ -6,9 +6,10 @@ import signal
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.moe.utils import split_params_into_different_moe_groups_for_optimizer
 
 from tests.support import jobs
-from tests.support.splits import new_pipeline
+from tests.support.splits import Mixture, new_pipeline
 
 
 def start():
@@ -17,10 +18,10 @@ def start():
 
 
 def new_engine(stage, seed=0, kind="net", is_frozen=False, data=None, **settings):
-    """`kind` is "pipeline", for two stages, or one of `jobs.new_model`. Its frozen weights do not depend on `seed`."""
+    """A pipeline has two stages, and "moe" has its experts on two ranks. Frozen weights do not depend on `seed`."""
     start()
     jobs.seed_everything(0)
-    module = new_pipeline(2, "uniform") if kind == "pipeline" else jobs.new_model(kind)
+    module = {"net": jobs.Net, "pipeline": lambda: new_pipeline(2, "uniform"), "moe": lambda: Mixture(2)}[kind]()
     jobs.seed_everything(seed)
     for parameter in module.parameters():
         if parameter.requires_grad:
@@ -28,7 +29,8 @@ def new_engine(stage, seed=0, kind="net", is_frozen=False, data=None, **settings
     config = jobs.deepspeed_config(stage, **settings)
     if is_frozen:
         return deepspeed.initialize(model=module, config=config)[0]
-    optimizer = torch.optim.AdamW(jobs.two_groups(module), lr=0.01)
+    groups = [{**group, "name": str(index)} for index, group in enumerate(jobs.two_groups(module))]
+    optimizer = torch.optim.AdamW(split_params_into_different_moe_groups_for_optimizer(groups), lr=0.01)
     scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda tick: 1 / (1 + tick / 10))
     parts = {"model": module, "optimizer": optimizer, "lr_scheduler": scheduler, "training_data": data}
     return deepspeed.initialize(**parts, config=config)[0]
@@ -37,7 +39,7 @@ def new_engine(stage, seed=0, kind="net", is_frozen=False, data=None, **settings
 def step(engine, tokens):
     if engine.pipeline_parallelism:
         return engine.train_batch(iter([(tokens, tokens)])).item()
-    loss = jobs.loss_of(engine, tokens)
+    loss = engine(tokens, tokens).loss if engine.has_moe_layers else jobs.loss_of(engine, tokens)
     engine.backward(loss)
     engine.step()
     return loss.item()
