@@ -12,6 +12,9 @@ from typing import Any
 FOLDER = "ACCEL_CKPT_ATTEMPT"
 LEAST_LIMIT = "ACCEL_CKPT_ATTEMPT_LIMIT"
 """The job is never taken to hang before so many seconds."""
+LEAST_HANG_SECONDS = 600.0
+GAPS_IN_A_HANG = 5
+"""By default, a job hangs once it has been idle for that long, and for that many times its longest earlier pause."""
 _BYTES = 1 << 13
 """The file keeps its size and is written in place, so that a disk that fills up does not silence a sound rank."""
 
@@ -27,6 +30,8 @@ class Vitals:
     """On several nodes, the address of a key-value store that must be gone before a restart."""
     progress: int = 0
     is_watched: bool = False
+    """Whether it is training, so that a long pause is a hang."""
+    has_raised: bool = False
     run: str = ""
     """The folder of the run's journal."""
     saved_by: str = ""

@@ -59,7 +59,7 @@ if plan["backend"] == "zero3":
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It needs a compiler; gloo does not.
     extra["deepspeed"] = {"zero": {"reduce_bucket_size": 20_000_000, "stage3_prefetch_bucket_size": 20_000_000}}
 
-run = folder / "run"
+run = Path(plan["run"])
 arguments = new_arguments(
     plan["backend"], run, max_steps=plan["steps"], save_steps=plan["save_steps"], learning_rate=1e-4, **extra
 )

@@ -26,7 +26,10 @@ def status(
     from accel_ckpt.commands.status import status
 
     found = status(run, plot=plot)
-    print_json(found, ok=found.ok) if as_json else _show(found)
+    if as_json:
+        print_json(found, ok=found.ok)
+    else:
+        _show(found)
     raise typer.Exit(0 if found.ok else 1)
 
 
@@ -60,9 +63,8 @@ def _at_stake(found: "Status") -> str:
     steps = f"{found.unsaved_steps:,} step{'' if found.unsaved_steps == 1 else 's'}"
     cost = f"{steps} ({_duration(found.unsaved_seconds)})" if found.unsaved_steps else "no step"
     if found.state in ("running", "stalled"):
-        return f"A crash now would cost {cost}: " + (
-            f"it would go on from {source}." if source else "nothing is saved."
-        )
+        outcome = f"it would go on from {source}" if source else "nothing is saved"
+        return f"A crash now would cost {cost}: {outcome}."
     return f"A restart goes on from {source or 'the beginning'}, and repeats {cost}."
 
 

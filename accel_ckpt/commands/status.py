@@ -16,11 +16,11 @@ from accel_ckpt.formats.names import AUTOMATIC_FOLDER
 from accel_ckpt.location import Location
 from accel_ckpt.store import journal
 from accel_ckpt.store.remote.addresses import Address, local_path, locate
+from accel_ckpt.vitals import GAPS_IN_A_HANG, LEAST_HANG_SECONDS
 
 JobState = Literal["running", "stalled", "crashed", "stopped", "finished"]
 _SILENT_SECONDS = 4 * journal.BEAT_SECONDS
 """A job on another machine that has not written for this long is taken to be dead."""
-_LEAST_STALL_SECONDS, _GAPS_IN_A_STALL = 600.0, 5
 _VANISHED = "it was killed, or its machine went down"
 
 
@@ -118,9 +118,11 @@ def status(run: Address, *, plot: Address | None = None) -> Status:
             "Give that folder, or run `accel-ckpt ls` on this one."
         )
     attempts = [_attempt(start, now, start is timeline.starts[-1]) for start in timeline.starts]
-    state: JobState = attempts[-1].state if attempts else "crashed"
-    cause = attempts[-1].cause if attempts else timeline.early_failure
-    step = attempts[-1].last_step if attempts else 0
+    state: JobState
+    if attempts:
+        state, cause, step = attempts[-1].state, attempts[-1].cause, attempts[-1].last_step
+    else:
+        state, cause, step = "crashed", timeline.early_failure, 0
     resumed = catalog.resumed
     checkpointed = steps_in(resumed) if resumed else 0
     if timeline.rolled_back_to is not None:
@@ -167,7 +169,7 @@ def _judge(start: Start, now: float, is_last: bool) -> tuple[JobState, str | Non
         return "stalled", "its process is suspended"
     if life:
         idle = now - start.active
-        if idle > max(_LEAST_STALL_SECONDS, _GAPS_IN_A_STALL * start.longest_gap):
+        if idle > max(LEAST_HANG_SECONDS, GAPS_IN_A_HANG * start.longest_gap):
             return "stalled", f"no step, evaluation step or save for {idle / 60:.0f} minutes"
         return "running", None
     if start.failures:

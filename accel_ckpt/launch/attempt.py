@@ -37,6 +37,9 @@ class Attempt:
         self.ranks: dict[int, vitals.Vitals] = {}
         """By process id, also those that have ended."""
         self._processes: dict[int, psutil.Process] = {}
+        self._last_seen_alive: dict[int, float] = {}
+        self.killed_at: dict[int, float] = {}
+        """By rank, when it died in mid-training without an exception."""
         self._was_signalled_alone = False
         self.store: OldStore | None = None
         variables = {**environment, vitals.FOLDER: str(folder), vitals.LEAST_LIMIT: str(clock.least_limit)}
@@ -53,6 +56,7 @@ class Attempt:
             self._pass_on(relay)
             status = self._command.poll()
             has_moved = self._read_vitals()
+            self._note_deaths()
             before, looked = looked, time.monotonic()
             self._clock.tick(looked - before, has_moved, self._is_watched())
             ending = self._judge(status, is_asked_to_stop=relay.stopped_by is not None)
@@ -99,6 +103,15 @@ class Attempt:
             if abs(process.create_time() - rank.born) < 2:  # The time of the boot is known to a second.
                 self._processes[rank.pid] = process
                 self._family.known.append(process)
+
+    def _note_deaths(self) -> None:
+        """The survivors only raise that they have lost a connection, which would hide the cause."""
+        now = time.time()
+        before, self._last_seen_alive = self._last_seen_alive, {process.pid: now for process in self._live_ranks()}
+        if ended := before.keys() - self._last_seen_alive.keys():
+            for rank in vitals.read(self._folder):
+                if rank.pid in ended and rank.is_watched and not rank.has_raised:
+                    self.killed_at[rank.rank] = before[rank.pid]
 
     def _live_ranks(self) -> list[psutil.Process]:
         return [process for process in self._processes.values() if is_alive(process)]

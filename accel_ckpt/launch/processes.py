@@ -16,7 +16,7 @@ _DYING_SECONDS = 600.0
 
 def program_of(command: Sequence[str]) -> str:
     if not (program := shutil.which(command[0])):
-        advice = " Put `python` in front of a script." * command[0].endswith(".py")
+        advice = " Put `python` in front of a script." if command[0].endswith(".py") else ""
         raise UsageError(f"'{escape(command[0])}' is not a program that can be run.{advice}")
     return program
 

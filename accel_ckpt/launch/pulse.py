@@ -58,9 +58,14 @@ def begin() -> None:
     _hooks.append(Hook(intercepted(_BaseDataLoaderIter, "__next__", pulse.counted)))
     _hooks.append(Hook(intercepted(Accelerator, "end_training", _ending_the_watch)))
     when_imported("transformers.generation.stopping_criteria", pulse.count_tokens)
-    # One that has raised may still hang on its way out.
-    exit.before_exit(lambda: vitals.tell(is_watched=hasattr(sys, "last_value")))
+    exit.before_exit(_note_the_scripts_end)
     threading.Thread(target=pulse.keep_telling, name="accel_ckpt pulse", daemon=True).start()
+
+
+def _note_the_scripts_end() -> None:
+    """A rank that has raised stays watched, since it may still hang on its way out."""
+    has_raised = hasattr(sys, "last_value")
+    vitals.tell(is_watched=has_raised, has_raised=has_raised)
 
 
 def _may_have_other_nodes() -> bool:

@@ -3,7 +3,7 @@
 import sys
 import tempfile
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,7 +41,7 @@ def run_with_restarts(
                 attempt = Attempt(command, variables, Path(folder), clock)
                 ending = attempt.follow(relay)
             if ending.failure:
-                _record(ending, attempt.ranks.values())
+                _record(ending, attempt)
             if relay.stopped_by or not ending.failure:
                 return ending.status
             if _note_checkpoints(attempt.ranks.values(), furthest):
@@ -50,7 +50,7 @@ def run_with_restarts(
                 logger.error(f"Giving up after {restarts} of {restarts} restarts without a newer checkpoint.")
                 return ending.status
             if attempt.store:
-                _outwait(attempt.store, clock, relay)
+                _wait_until_gone(attempt.store, clock, relay)
             clock.begin_attempt(in_vain=in_a_row)
             _pause(min(2**in_a_row - 1, _LONGEST_PAUSE_SECONDS), relay)
             if relay.stopped_by:
@@ -60,7 +60,7 @@ def run_with_restarts(
 
 
 def _note_checkpoints(ranks: Iterable[Vitals], furthest: dict[str, int]) -> bool:
-    """Returns whether any is newer. A job that saves the same steps again and again has not come further."""
+    """Returns whether any rank has saved a newer checkpoint. Saving the same step again is no progress."""
     is_newer = False
     for rank in ranks:
         if rank.saved_step > furthest.get(rank.saved_by, 0):
@@ -68,7 +68,8 @@ def _note_checkpoints(ranks: Iterable[Vitals], furthest: dict[str, int]) -> bool
     return is_newer
 
 
-def _record(ending: Ending, ranks: Collection[Vitals]) -> None:
+def _record(ending: Ending, attempt: Attempt) -> None:
+    ranks = attempt.ranks.values()
     if ending.stacks:
         with suppress(OSError):  # A terminal that has gone must not cost the restart.
             print(ending.stacks, file=sys.stderr, flush=True)
@@ -76,7 +77,11 @@ def _record(ending: Ending, ranks: Collection[Vitals]) -> None:
     newest = max(ranks, key=lambda rank: (bool(rank.run), rank.began), default=None)
     if not (newest and newest.run and journal.may_be_kept_in(Path(newest.run))):
         return
-    journal.append(Path(newest.run), "failure", cause=ending.failure)
+    events = [
+        journal.event("failure", time=moment, rank=rank, cause=f"rank {rank} was killed, or crashed outside Python")
+        for rank, moment in attempt.killed_at.items()
+    ]
+    journal.write(Path(newest.run), [*events, journal.event("failure", cause=ending.failure)])
     if ending.stacks:
         file = Path(newest.run, f".accel_ckpt.stacks.{min(rank.rank for rank in ranks)}")  # One for each node.
         try:
@@ -86,8 +91,8 @@ def _record(ending: Ending, ranks: Collection[Vitals]) -> None:
             logger.warning(f"The stacks could not be written to {file}: {error}")
 
 
-def _outwait(store: OldStore, clock: HangClock, relay: Relay) -> None:
-    """Its node ends it at the latest when that takes the job to hang."""
+def _wait_until_gone(store: OldStore, clock: HangClock, relay: Relay) -> None:
+    """Waits for the old store to go. Its node ends it at the latest when that node sees the job hang."""
     if not store.is_gone():
         logger.info(f"Waiting for the node at {store.address} to end its part of the last attempt.")
     end = time.monotonic() + min(clock.limit, _LONGEST_WAIT_SECONDS) + _LONGEST_PAUSE_SECONDS

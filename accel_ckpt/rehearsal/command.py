@@ -18,7 +18,7 @@ from accel_ckpt.rehearsal.starts import Command, StartFailed, start
 STEPS = 7
 """A prime, so that the save falls in the middle of whatever a script does every few steps."""
 _PATIENCE, _LEAST_SECONDS = 10, 120
-"""A resumed start counts as hung after so many times the first one's time."""
+"""A resumed start counts as hung after this multiple of the first start's time, and at least these seconds."""
 
 
 @dataclass
@@ -137,7 +137,8 @@ def _save_and_train_on(command: Command, folder: Path, steps: int, report: Rehea
     if len(events["subject"]) < subject["ranks"]:
         raise StartFailed("Not all ranks were heard from. On several machines, set TMPDIR to a folder that they share.")
     if not any(save["step"] < taken[-1] for save in events["saved"]):
-        fewer = (len(taken) - 1) // 2 | 1
+        half = (len(taken) - 1) // 2
+        fewer = half if half % 2 else half + 1  # Odd, for the reason that STEPS is a prime.
         if len(taken) < 2 or fewer >= steps:
             raise StartFailed(f"Training ended at step {taken[-1]}. A rehearsal needs a save, and a step after it.")
         shutil.rmtree(plan.shadow, ignore_errors=True)

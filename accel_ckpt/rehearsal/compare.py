@@ -31,11 +31,11 @@ class Difference:
     detail: str
     cause: str
     variables: list[str]
-    """Those of the script that have another value after the resume."""
+    """The script's variables that have another value after the resume."""
 
 
 class _Step(NamedTuple):
-    """One rank's, in each start."""
+    """What one rank recorded of one step, in each of the three starts."""
 
     unbroken: Event
     resumed: Event
@@ -48,7 +48,7 @@ class Comparison(NamedTuple):
     noise: float | None = None
     """How far apart the weights of the two resumes end, relative to their size. None if all is equal to the bit."""
     variables: tuple[str, ...] = ()
-    """Those that both resumes have lost, though their steps are exact."""
+    """The script's variables that both resumes have lost, though their steps are exact."""
 
 
 def compare(saved_step: int, unbroken: Events, *resumes: Events) -> Comparison:
@@ -78,13 +78,13 @@ def stands_still(start: Events) -> bool:
 
 
 def _lost_variables(first: _Step) -> list[str]:
-    """Those that training changes, and a resume does not bring back."""
+    """The script's variables that training changes, and that a resume does not restore."""
     changing = _unequal(first.unbroken["variables"], first.unbroken["first variables"])
     return [name for name in _unequal(first.unbroken["variables"], first.resumed["variables"]) if name in changing]
 
 
 def _is_a_log(name: str, first: _Step) -> bool:
-    """It grows, or it differs between the resumes too, as a time does."""
+    """Whether the variable only records the run: it grows, or differs between the two resumes, as a time does."""
     now, at_first = (first.unbroken[kind][name] for kind in ("variables", "first variables"))
     grows: bool = now.get("length") != at_first.get("length")
     return grows or name in _unequal(first.resumed["variables"], first.again["variables"])
@@ -93,7 +93,9 @@ def _is_a_log(name: str, first: _Step) -> bool:
 def _in_order(steps: list[_Step]) -> Iterator[tuple[_Step, Thing]]:
     for number in sorted({step.unbroken["step"] for step in steps}):
         for thing in _THINGS:
-            yield from ((step, thing) for step in steps if step.unbroken["step"] == number)
+            for step in steps:
+                if step.unbroken["step"] == number:
+                    yield step, thing
 
 
 def _differs(step: _Step, thing: Thing, steps: list[_Step], is_noisy: bool) -> bool:

@@ -16,13 +16,13 @@ class Plan:
     """For one start of the command."""
 
     folder: str
-    """This start's own, for the plan and the events."""
+    """Holds this start's plan and events."""
     shadow: str
     """Stands in for the root of the file system, for all that the command must not change."""
     steps: int
-    """To take before the save, and again after it."""
+    """The number of steps before the save, and again after it."""
     checkpoint: str | None = None
-    """To resume from. Without one, this start saves."""
+    """The checkpoint to resume from. Without one, this start saves."""
     saved_step: int = 0
 
     @property
@@ -44,7 +44,7 @@ class Plan:
 
 
 class Events:
-    """Those of one start, in the order of each process."""
+    """The events of one start, in the order in which each process wrote them."""
 
     def __init__(self, plan: Plan) -> None:
         self._folder = Path(plan.folder)

@@ -156,14 +156,14 @@ def _shorten(run: Path) -> None:
 
 
 def _thinned(events: list[Event]) -> list[Event]:
-    """Between two rare events, keeps the last of each kind for each stretch of steps. Their figures are sums so far."""
+    """Between two rare events, keeps the last of each kind for each range of steps. The figures are totals."""
     steps = {at: each["step"] for at, each in enumerate(events) if isinstance(each.get("step"), int)}
-    stretch = (max(steps.values(), default=0) - min(steps.values(), default=0)) // _POINTS + 1
+    width = (max(steps.values(), default=0) - min(steps.values(), default=0)) // _POINTS + 1
     last: dict[object, int] = {}
     rare = -1
     for at, each in enumerate(events):
         if each["event"] in _FREQUENT and at in steps:
-            last[rare, each["event"], steps[at] // stretch] = at
+            last[rare, each["event"], steps[at] // width] = at
         else:
             last[at] = rare = at
     return [events[at] for at in sorted(last.values())]

@@ -21,7 +21,7 @@ _Weight = tuple[Backend, torch.Tensor]
 
 
 class LastSave:
-    """The frontend says when a step has finished. Samples of the weights then tell whether they are still its.
+    """The frontend says when a step has finished. After an exception, samples tell if the weights have changed.
 
     An evaluation that fails does not swap an average of the weights out again, or unmerge an adapter.
     """
@@ -56,7 +56,7 @@ class LastSave:
             return
         self.is_under_way = True
         try:
-            if doubt := self._doubt(step, error):
+            if doubt := self._doubt(step):
                 logger.warning(f"Step {step} is not saved after the {type(error).__name__}: {doubt}.")
                 return
             if self._cluster.rank == 0:
@@ -67,7 +67,7 @@ class LastSave:
         finally:
             self.is_under_way = False
 
-    def _doubt(self, step: int, error: BaseException) -> str | None:
+    def _doubt(self, step: int) -> str | None:
         cluster, action = self._cluster, f"the last save, of step {step}"
         if self._roll_call:
             with self._roll_call.taken(cluster, Call(action, "", step)) as call:
@@ -76,9 +76,9 @@ class LastSave:
             # Before anything waits for a device, on which a collective may be waiting for a rank.
             if not cluster.agree(action, _collectives_begun, _are_alike):
                 return "the ranks have stopped in different places"
-        return cluster.agree(action, lambda: self._own_doubt(error), lambda found: next(filter(None, found), None))
+        return cluster.agree(action, self._own_doubt, lambda found: next(filter(None, found), None))
 
-    def _own_doubt(self, error: BaseException) -> str | None:
+    def _own_doubt(self) -> str | None:
         before, now = self._samples, _samples_of(_choose_weights(self._models()))
         if not (now and len(now) == len(before) and all(map(torch.equal, now, before))):
             return "the weights are no longer that step's"
@@ -88,7 +88,9 @@ class LastSave:
 def _choose_weights(models: list[LiveModel]) -> list[_Weight]:
     """One of each kind, such as the last layer's `q_proj`."""
     kinds: dict[tuple[str, str], _Weight] = {}
-    for model in (model for model in models if model.trained):
+    for model in models:
+        if not model.trained:
+            continue
         for name, (span, is_buffer, _) in model.backend.weights().items():
             if span and span.count and not is_buffer and span.holder.dtype in _SAMPLED:
                 kinds[model.name, re.sub(r"\d+", "", name)] = model.backend, model.tensors[name]

@@ -57,7 +57,7 @@ class Recorder:
         if self._job:
             self._job.add(kind, **facts)
 
-    def note_autosave(self, _: Run, step: int) -> None:
+    def note_autosave(self, step: int) -> None:
         self.note("autosave", step=step)
 
     def note_ready(self, step: int, total_steps: int | None = None, loaded: Path | None = None) -> None:
@@ -70,13 +70,13 @@ class Recorder:
             self._job.take_step(step, is_told_each)
 
     def note_work(self, saving_seconds: float = 0.0) -> None:
-        """Of an evaluation or a save."""
+        """An evaluation or a save has made progress."""
         if self._job:
             self._job.saving += saving_seconds
             self._job.touch()
 
     def note_loss(self, step: int, loss: Any) -> None:
-        """One on a device is left out, since reading it would wait for that."""
+        """A loss on a device is left out, since reading it would wait for the device."""
         if self._job and loss is not None and getattr(loss, "is_cpu", True):
             with suppress(TypeError, ValueError, RuntimeError):  # It is no number, which a save would report.
                 self._job.losses.append((step, float(loss.detach() if hasattr(loss, "detach") else loss)))
@@ -232,8 +232,8 @@ class _Job:
             self._note_progress()
         losses = [self.losses.popleft() for _ in range(len(self.losses))]
         events = [self._events.popleft() for _ in range(len(self._events))]
-        for step, loss in losses[:: -(len(losses) // _LOSSES_AT_ONCE + 1)][::-1]:
-            events.append(
-                journal.event("loss", job=self._id, step=step, loss=loss if math.isfinite(loss) else str(loss))
-            )
+        stride = len(losses) // _LOSSES_AT_ONCE + 1
+        for step, loss in reversed(losses[::-stride]):  # The newest is always among them.
+            value = loss if math.isfinite(loss) else str(loss)  # JSON has no NaN.
+            events.append(journal.event("loss", job=self._id, step=step, loss=value))
         journal.write(folder, events)

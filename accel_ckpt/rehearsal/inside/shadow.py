@@ -31,7 +31,7 @@ class Shadow:
         self._made: set[str] = set()
         """What this process has really made."""
         self._common = [os.path.realpath(each) for each in (os.getcwd(), os.path.expanduser("~"), _temporary())]
-        """With the folders above them. They hold caches too, which must stay where programs in C find them."""
+        """These and their parents are never diverted whole: they hold caches, which programs in C must find."""
         self._thread = threading.local()
         self.has_trained = False
 
@@ -151,7 +151,7 @@ class Shadow:
         stock(self.for_reading(src), self.for_writing(dst, follows=False), *rest, **named)
 
     def _adopt_if(self, path: Any, holds: Callable[[str], bool]) -> None:
-        """Never what this process has made."""
+        """Takes the path for a part of the real run if `holds` says so, unless this process has made it."""
         if self._is_looking():
             return
         with self._looking():

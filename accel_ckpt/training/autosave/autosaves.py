@@ -39,7 +39,7 @@ T = TypeVar("T")
 class Autosaves:
     """Every rank must make the same calls, but for `is_due`, `remove` and `release`."""
 
-    def __init__(self, fast: Path, frontend: Frontend, saver: Saver, on_saved: Callable[[Run, int], None]) -> None:
+    def __init__(self, fast: Path, frontend: Frontend, saver: Saver, on_saved: Callable[[int], None]) -> None:
         """`on_saved` gets the step, on each node's leader, once the autosave is whole on all of them."""
         self._fast, self._frontend, self._saver, self._on_saved = fast, frontend, saver, on_saved
         self._cluster, self._storage = frontend.cluster, frontend.config.storage
@@ -47,13 +47,13 @@ class Autosaves:
         self._folder: AutosaveFolder | None = None
         self._nodes: Nodes | None = None
         self._newest: str | None = None
-        """The name of the one that is whole."""
+        """The name of the newest complete autosave."""
         self._basis: RunPosition | Entry | None = None
-        """What the job had last saved into the run, or loaded, when that one was made."""
+        """The checkpoint that the job had last saved into the run, or loaded, when it made that autosave."""
         self._lineage: Lineage | None = None
-        """That one's, if this job has made it."""
+        """That autosave's lineage, if this job has made it."""
         self._parents: dict[str, origin.Parent | None] = {}
-        """Of those that a resume may take, newest first."""
+        """The autosaves that a resume may take, newest first, each with the checkpoint that it goes on from."""
         self._id, self._has_told = "", False
 
     def is_due(self, last_save: float) -> bool:
@@ -131,9 +131,12 @@ class Autosaves:
                 raise CheckpointError("The state is not finite.")
             self._newest = name
             if nodes.is_leader:
-                self._on_saved(folder.run, manifest.step)
+                self._on_saved(manifest.step)
             nodes.each("save_state", partial(folder.remove_all, but=name))
-            self._pace.note_success(time.monotonic() - cost.asked if shares_cores or not cost.stalled else cost.stalled)
+            if cost.stalled and not shares_cores:
+                self._pace.note_success(cost.stalled)
+            else:
+                self._pace.note_success(time.monotonic() - cost.asked)
             if nodes.cluster.rank == 0 and not self._has_told:
                 self._has_told = True
                 logger.info(f"Autosaved step {manifest.step} to {folder.path}. Further autosaves are not logged.")
@@ -154,7 +157,7 @@ class Autosaves:
     # A resume.
 
     def look(self, run: Run) -> None:
-        """Finds those that are this run's, on its current line, and there on all nodes."""
+        """Finds the autosaves that are this run's, on its current line, and there on all nodes."""
         folder, self._parents = self._folder_of(run), {}
         run_nodes = run.claim("resume", self._cluster)
         with self._passing_over(self._fast), patched(self._cluster, storage=folder.storage):
@@ -163,7 +166,7 @@ class Autosaves:
                 self._parents = origin.still_current(run, run_nodes, found)
 
     def after(self, checkpoint: Path | None, check: Callable[[Path], T]) -> T | None:
-        """What `check` makes of the newest sound one that goes on from this checkpoint, or from none."""
+        """Calls `check` on each autosave that goes on from this checkpoint, newest first, until one passes."""
         assert self._folder
         folder = self._folder
         for name, parent in self._parents.items():
@@ -201,7 +204,7 @@ class Autosaves:
     # The end.
 
     def remove(self) -> None:
-        """Once no save is being written."""
+        """Removes the run's autosaves. No save may be in progress."""
         if folder := self._folder:
             try:
                 if folder.run.is_claimed:
@@ -211,7 +214,7 @@ class Autosaves:
                 logger.warning(f"Autosaves were left behind. {describe_os_error('remove', folder.path, error)}")
 
     def release(self) -> None:
-        """Leaves them for the next job, unless a save into the run has outdated them."""
+        """Leaves the autosaves for the next job, unless a save into the run has outdated them."""
         if self._folder:
             latest = self._saver.ancestry.latest_in(self._folder.run.folder)
             if isinstance(latest, RunPosition) and latest is not self._basis:

@@ -66,7 +66,7 @@ class AutosaveFolder:
             lock.remove_folder()
 
     def need(self, size: int, is_leader: bool) -> Need:
-        """This rank's. The leader looks at the room, once it has cleared the folder."""
+        """The room that this rank needs. The leader also measures what is free, once it has cleared the folder."""
         existing = _nearest_existing(self.path)
         device, usage, room = existing.stat().st_dev, shutil.disk_usage(existing), _UNLIMITED
         if is_leader and usage.total:

@@ -75,7 +75,7 @@ def still_current(run: Run, nodes: Nodes, autosaves: dict[str, Lineage]) -> dict
 
 
 def disown_autosaves(run: Run) -> None:
-    """Also those on nodes that this job does not have."""
+    """Without the token no autosave is resumed, not even one on a node that this job does not use."""
     _token_file(run).unlink(missing_ok=True)
 
 

@@ -10,7 +10,7 @@ _BYTES_A_SECOND = 1e9
 
 
 class Pace:
-    """Only rank 0's counts."""
+    """Every rank has one, and rank 0's decides."""
 
     def __init__(self, size: Callable[[], int]) -> None:
         self._size = size
@@ -25,7 +25,7 @@ class Pace:
         return time.monotonic() - max(last_save, self._ended) >= pause
 
     def note_success(self, seconds: float) -> None:
-        """The first also does what a job does only once, such as tracing the model, and so says little."""
+        """The first autosave's time is ignored: it includes one-time work, such as tracing the model."""
         if not self._is_first:
             self._cost = seconds
         self._ended, self._is_first, self._failures = time.monotonic(), False, 0
