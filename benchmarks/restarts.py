@@ -1,6 +1,7 @@
 """The time that one Trainer job loses to seeded kills and hangs: under `run --restarts`, and under torchrun's own."""
 
 import argparse
+import compileall
 import json
 import math
 import os
@@ -128,6 +129,7 @@ if __name__ == "__main__":
     parser.add_argument("--faults", type=int, default=2)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
+    compileall.compile_dir("accel_ckpt", quiet=1)  # As an installation does.
     args.work.mkdir(parents=True, exist_ok=True)
     for backend in args.backends:
         with tempfile.TemporaryDirectory(dir="/dev/shm") as ram:

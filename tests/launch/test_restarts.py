@@ -187,6 +187,7 @@ def test_a_kill_and_a_hang_end_in_an_unbroken_runs_weights(tmp_path, unbroken, b
         assert job.nodes[0].status() == 0  # One restart in a row is enough, as each attempt has saved.
     assert (job.starts, job.results) == (3, [(unbroken(backend), 4)] * 2)
     assert "The likely cause is rank 1, in wait_for_ever" in failures(run)[-1]
+    assert accel_ckpt.status(run).attempts[0].cause == "rank 1 was killed, or crashed outside Python"
     stacks = (run / ".accel_ckpt.stacks.0").read_text()
     assert stacks.count("Stacks of rank") == stacks.count("in _inner_training_loop") == 2
     assert stacks.partition("\n\n")[2] in job.nodes[0].log
@@ -310,3 +311,22 @@ def test_launched_as_two_nodes(tmp_path, unbroken, rendezvous):
         assert [node.status(130) for node in nodes] == [0, 0]
     assert [node.log.count(f"{unbroken()} 4") for node in nodes] == [1, 1]
     assert "The likely cause is rank 1, in wait_for_ever" in "".join(node.log for node in nodes)
+
+
+@pytest.mark.wider
+@pytest.mark.parametrize("backend", ["ddp", "zero3", "fsdp"])
+def test_launched_as_two_nodes_of_which_one_loses_its_autosaves(tmp_path, unbroken, backend):
+    port, run, nodes = free_port(), tmp_path / "run", []
+    with ExitStack() as stack:
+        for number in range(2):
+            flags = ["--restarts", 3, "--keep-last", 1, "--autosave", tmp_path / f"node-{number}"]
+            launcher = [*TORCHRUN, "--nnodes=2", f"--node-rank={number}", f"--rdzv-endpoint=127.0.0.1:{port}"]
+            script = [troubled.__file__, run, f"backend={backend}", "7=reboot", "11=SIGKILL"]
+            line = [*RUN, *flags, "--", *launcher, *script]
+            nodes.append(stack.enter_context(Node(line, env=os.environ | ON_LOOPBACK)))
+        assert [node.status(200) for node in nodes] == [0, 0]
+    assert all(f"RESULT {unbroken(backend)}" in node.log for node in nodes)
+    assert "None of them is there on every node" in nodes[0].log
+    assert [attempt.first_step for attempt in accel_ckpt.status(run).attempts] == [0, 4, 10]
+    assert [entry.name for entry in accel_ckpt.ls(run)] == ["checkpoint-12"]
+    assert not list(tmp_path.glob("node-*/*"))

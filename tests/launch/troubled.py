@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import shutil
 import signal
 import sys
 import time
@@ -42,6 +43,9 @@ def train(root, troubles, backend="ddp", **arguments):
             wait_for_ever()
         elif trouble == "nan":
             trainer.model.lm_head.weight.data.fill_(torch.nan)
+        elif trouble == "reboot":
+            shutil.rmtree(os.environ["ACCEL_CKPT_AUTOSAVE"])
+            os.kill(os.getpid(), signal.SIGKILL)
         else:
             os.kill(os.getpid(), signal.Signals[trouble.removeprefix("always ")])
 
@@ -54,11 +58,15 @@ def train(root, troubles, backend="ddp", **arguments):
     return digest.hexdigest(), len(trainer.losses)
 
 
-def autosaving_often(root, troubles):
-    """It makes no checkpoint before its end."""
+def autosave_at_every_chance():
     from accel_ckpt.training.autosave.pace import Pace
 
     Pace.is_due = lambda *_: True
+
+
+def autosaving_often(root, troubles):
+    """It makes no checkpoint before its end."""
+    autosave_at_every_chance()
     return train(root, troubles, save_steps=100)
 
 
@@ -161,6 +169,13 @@ def own_loop(root):
 
 if __name__ == "__main__":
     given = dict(each.split("=") for each in sys.argv[2:])
-    print("RESULT", *train(Path(sys.argv[1]), {int(step): trouble for step, trouble in given.items()}), flush=True)
+    backend = given.pop("backend", "ddp")
+    if backend.startswith("zero"):
+        import deepspeed
+
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It needs a compiler; gloo does not.
+    autosave_at_every_chance()
+    troubles = {int(step): trouble for step, trouble in given.items()}
+    print("RESULT", *train(Path(sys.argv[1]), troubles, backend), flush=True)
     dist.barrier()
     os._exit(0)  # gloo's destructor can deadlock, also without accel_ckpt.
