@@ -340,7 +340,8 @@ class Checkpointer:
         elif error is None and self.preemption.has_had_sigterm:
             error = SystemExit(TERMINATED_STATUS)
         try:
-            self.saver.wait_for_writing()  # Its failure is raised in any case.
+            with self.cluster.handling_a_failure() if is_failing else nullcontext():
+                self.saver.wait_for_writing()  # Its failure is raised in any case.
             try:
                 self.saver.finish()
             except CheckpointError as failure:

@@ -324,7 +324,7 @@ def test_launched_as_two_nodes_of_which_one_loses_its_autosaves(tmp_path, unbrok
             script = [troubled.__file__, run, f"backend={backend}", "7=reboot", "11=SIGKILL"]
             line = [*RUN, *flags, "--", *launcher, *script]
             nodes.append(stack.enter_context(Node(line, env=os.environ | ON_LOOPBACK)))
-        assert [node.status(200) for node in nodes] == [0, 0]
+        assert [node.status(130) for node in nodes] == [0, 0]
     assert all(f"RESULT {unbroken(backend)}" in node.log for node in nodes)
     assert "None of them is there on every node" in nodes[0].log
     assert [attempt.first_step for attempt in accel_ckpt.status(run).attempts] == [0, 4, 10]

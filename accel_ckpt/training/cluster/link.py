@@ -51,6 +51,7 @@ class Link:
         """On rank 0, the channels that this process has used."""
         self.rounds: dict[str, bytes] = {}
         """By channel, the token of the last round that all ranks were seen in."""
+        self.is_handling_a_failure = False
         self._requests = SerialWorker("store")
         self._listener = SerialWorker("listener")
         self.voter = SerialWorker("votes")
@@ -75,6 +76,11 @@ class Link:
         self.submit(lambda store: store.multi_set(list(own), list(own.values())))
         # A connection can take seconds, where torch's look-up of its name is slow.
         self.submit(lambda _: self._listener.submit(partial(self._connection, "listener")))
+
+    @property
+    def has_script_failed(self) -> bool:
+        """Whether an exception is ending the training, or has ended the script."""
+        return self.is_handling_a_failure or (exit.is_ending() and hasattr(sys, "last_value"))
 
     def _connection(self, purpose: str) -> Any:
         """Each worker has its own, and only that worker may call this."""

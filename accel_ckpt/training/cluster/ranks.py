@@ -10,7 +10,7 @@ import operator
 import threading
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -327,6 +327,12 @@ class Cluster:
         other = copy.copy(self)
         other._channel, other._operation = channel, None
         return other
+
+    def handling_a_failure(self) -> AbstractContextManager[None]:
+        """In this block, a background save waits only for ranks that are still alive."""
+        if self._link is None:
+            return nullcontext()
+        return patched(self._link, is_handling_a_failure=True)
 
     def announce_termination(self) -> None:
         self._terminating.set()

@@ -22,6 +22,7 @@ T = TypeVar("T")
 UPLOADING = "uploading"
 """A counter of the nodes that are uploading to the mirror."""
 TERMINATING = "terminating"
+_AT_WORK = "background/at work"
 _TOKEN_LENGTH = 32
 _LINGER_SECONDS = 0.3
 _MOST_NAMED = 8
@@ -65,6 +66,9 @@ class Round:
         self._exchange: Future[None] | None = None
         self._progress: int | None = None
         self._stuck_at = ""
+        self._signs_of_work = 0
+        self._last_sign_of_work = 0.0
+        """When any rank was last known to be at its part of a background save, even without progress."""
 
     def call(self, job: Callable[[Any], T]) -> T:
         return self.link.call(job, self.timeout)
@@ -92,6 +96,7 @@ class Round:
         """Returns what `look` finds in the store. Whoever puts it there must `notify` this rank."""
         waiting_key, logger_key = self.key(f"waits/{self.rank}"), self.key("logger")
         started, is_overdue = time.monotonic(), False
+        self._last_sign_of_work = started
         own_keys: list[str] = []
         interval = min(1, self.timeout / 4)
         try:
@@ -104,6 +109,8 @@ class Round:
                         when_slow()
                     if watch.has_stalled:
                         raise self._give_up(action)
+                    if self._is_deserted():
+                        raise self._give_up_on_the_dead(action)
                     if waited > PATIENCE_SECONDS and not is_overdue:
                         is_overdue = True
                         if self.call(lambda store: store.add(logger_key, 1)) == 1:  # Only the first rank logs it.
@@ -147,6 +154,21 @@ class Round:
         reason = (
             f"{self._wording.of(action)} waited {self.timeout:g} s for rank {ranks}, which did not join it and made "
             f"no progress. {details} If the rank is only slow, raise `timeout`."
+        )
+        self.end(reason)
+        return StallError(reason)
+
+    def _is_deserted(self) -> bool:
+        """A script often fails because another rank has died. That rank will never finish its part of the save."""
+        if self.channel is not BACKGROUND or not self.link.has_script_failed:
+            return False
+        return time.monotonic() - self._last_sign_of_work > PATIENCE_SECONDS
+
+    def _give_up_on_the_dead(self, action: str) -> StallError:
+        ranks, _ = self._absent(action)
+        reason = (
+            f"The background save is given up: the script has failed, and rank {ranks} has shown no sign of life for "
+            f"{PATIENCE_SECONDS:g} s. See that rank's log. Earlier checkpoints are untouched."
         )
         self.end(reason)
         return StallError(reason)
@@ -196,6 +218,10 @@ class Round:
             before, self._progress = self._progress, store.add(f"{self.channel.work}/progress", news)
             if before is not None and self._progress - news != before:  # Another rank has added to the counter.
                 watch.quiet = 0.0
+            if self.channel is BACKGROUND:
+                before, self._signs_of_work = self._signs_of_work, store.add(_AT_WORK, int(not watch.is_waiting))
+                if self._signs_of_work != before:
+                    self._last_sign_of_work = time.monotonic()
             is_stuck = not watch.is_waiting and watch.idle > min(PATIENCE_SECONDS / 2, self.timeout / 4)
             self._report(store, whereabouts(watch.thread) if is_stuck else "")
 
