@@ -59,9 +59,11 @@ def train(root, troubles, backend="ddp", **arguments):
 
 
 def autosave_at_every_chance():
-    from accel_ckpt.training.autosave.pace import Pace
+    """As into memory, where each is complete before the next step."""
+    from accel_ckpt.training.autosave import folder, pace
 
-    Pace.is_due = lambda *_: True
+    pace.Pace.is_due = lambda *_: True
+    folder.kind_of_mount = lambda _: "tmpfs"
 
 
 def autosaving_often(root, troubles):
