@@ -71,6 +71,7 @@ class Autosaving(Manager):
         super().__init__(seed)
         mock.patch("accel_ckpt.catalog.lineage.place_of", lambda _: "here").start()  # The campaign moves the folders.
         mock.patch("accel_ckpt.training.autosave.folder.kind_of_mount", lambda _: self.mount).start()
+        mock.patch("accel_ckpt.training.autosave.folder._LEFT_TO_OTHERS", 0).start()  # The real disk may be full.
         mock.patch("accel_ckpt.training.autosave.pace.Pace.is_due", lambda *_: False).start()
 
     def manager(self, root):

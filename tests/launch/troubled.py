@@ -59,11 +59,12 @@ def train(root, troubles, backend="ddp", **arguments):
 
 
 def autosave_at_every_chance():
-    """As into memory, where each is complete before the next step."""
-    from accel_ckpt.training.autosave import folder, pace
+    """Each save ends before the next step, so that a test knows which ones a kill leaves."""
+    from accel_ckpt.training.autosave.pace import Pace
+    from accel_ckpt.training.save.background import Background
 
-    pace.Pace.is_due = lambda *_: True
-    folder.kind_of_mount = lambda _: "tmpfs"
+    Pace.is_due = lambda *_: True
+    Background.shut_the_gate = Background.wait
 
 
 def autosaving_often(root, troubles):

@@ -1,7 +1,7 @@
 """A save as a frontend asks for it, and once it has a folder to write into."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +43,7 @@ class SaveRequest:
     """Given if the checkpoint lies in a run's folder."""
     before: Callable[[], None] | None = None
     """On each node, before anything is written. It may refuse the save."""
+    _: KW_ONLY
     after_commit: Callable[[], None] | None = None
     """On each node, once the files are in place, and before the mirror and retention."""
     weights_only: bool = False

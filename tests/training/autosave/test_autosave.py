@@ -31,6 +31,7 @@ STEPS = 12
 def always_due(mount):
     mock.patch.object(Pace, "is_due", lambda *_: True).start()
     mock.patch("accel_ckpt.training.autosave.folder.kind_of_mount", lambda _: mount).start()
+    mock.patch("accel_ckpt.training.autosave.folder._LEFT_TO_OTHERS", 0).start()  # The real disk may be nearly full.
 
 
 def die():
