@@ -28,10 +28,10 @@ def troubling_the_last_save(victim, dies):
     has_stopped, fsync = threading.Event(), os.fsync
 
     def stop_once(descriptor):
-        if "checkpoint-8" in os.readlink(f"/proc/self/fd/{descriptor}") and not has_stopped.is_set():
-            if threading.current_thread() is not threading.main_thread():
-                has_stopped.set()
-                time.sleep(3 * PATIENCE)
+        is_of_last_save = "checkpoint-8" in os.readlink(f"/proc/self/fd/{descriptor}")
+        if is_of_last_save and threading.current_thread() is not threading.main_thread() and not has_stopped.is_set():
+            has_stopped.set()
+            time.sleep(3 * PATIENCE)
         fsync(descriptor)
 
     def fail():
