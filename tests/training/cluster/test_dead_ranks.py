@@ -25,12 +25,15 @@ class Failure(Exception):
 def troubling_the_last_save(victim, dies):
     """Returns a function that raises in training, once the victim has stopped in the middle of writing."""
     rounds.PATIENCE_SECONDS, watchdog._MOST_UNSHARED_SECONDS = PATIENCE, PATIENCE / 10
-    has_stopped, fsync = threading.Event(), os.fsync
+    has_stopped, has_failed, fsync = threading.Event(), threading.Event(), os.fsync
 
     def stop_once(descriptor):
         is_of_last_save = "checkpoint-8" in os.readlink(f"/proc/self/fd/{descriptor}")
         if is_of_last_save and threading.current_thread() is not threading.main_thread() and not has_stopped.is_set():
             has_stopped.set()
+            assert has_failed.wait(20)
+            if dies:
+                signal.raise_signal(signal.SIGKILL)
             time.sleep(3 * PATIENCE)
         fsync(descriptor)
 
@@ -39,8 +42,7 @@ def troubling_the_last_save(victim, dies):
         if dist.get_rank() == victim:
             assert has_stopped.wait(20)
         dist.barrier()
-        if dist.get_rank() == victim and dies:
-            signal.raise_signal(signal.SIGKILL)
+        has_failed.set()
         raise Failure
 
     if int(os.environ["RANK"]) == victim:
