@@ -97,6 +97,8 @@ class Cluster:
         self.wording = Wording()
         self.has_heard_of_termination = False
         """Whether any rank had had SIGTERM at this thread's last meeting."""
+        self.has_run_foreign_code = False
+        """Whether `run_foreign` has returned since the last meeting. The ranks may then be far apart in time."""
         self._link, self._channel = link, TRAINING
         self._terminating = threading.Event()
         self._operation: _Operation | None = None
@@ -252,6 +254,7 @@ class Cluster:
         else:
             [reply] = decide(own)
         self.has_heard_of_termination = reply.is_terminating
+        self.has_run_foreign_code = False
         if isinstance(reply.outcome, CheckpointError) and reply.depth < operation.depth:
             operation.failed = _Failure(reply.depth, reply.outcome)
         return reply.outcome
@@ -300,6 +303,8 @@ class Cluster:
             raise
         except Exception as error:
             raise self.as_checkpoint_error(action, error) from error
+        finally:
+            self.has_run_foreign_code = True
 
     def wait_until(self, action: str, is_over: Callable[[Any], bool]) -> None:
         """Waits for something in the store, whose writer must `notify` this rank. It times out as a meeting does."""

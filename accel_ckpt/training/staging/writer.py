@@ -49,8 +49,6 @@ class Writer:
         self.ledger = Ledger(own_cores())
         self.lacked_memory = False
         """Whether some state has found no room in the snapshot, and so is written from where it lives."""
-        self.is_after_a_hook = False
-        """Whether the user's code, which may have used the disk, has run since the ranks last met."""
         self._training_goes_on = False
         self.classes: set[str] = set()
         """The classes in the states that `save_once` was given."""
@@ -69,8 +67,7 @@ class Writer:
 
         That cannot be while the ranks only take snapshots, unless the user's code has run.
         """
-        if not self.copies_state or self.is_after_a_hook:
-            self.is_after_a_hook = False
+        if not self.copies_state or self.cluster.has_run_foreign_code:
             self.cluster.agree("save_state")
 
     def raise_failure(self) -> None:

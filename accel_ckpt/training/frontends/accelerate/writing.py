@@ -46,7 +46,6 @@ class Writing:
                     paths[model.name] = model.backend.save(
                         writer, model.name in skipped, state=state, position=position, safe_serialization=self._is_safe
                     )
-        writer.is_after_a_hook = bool(self._hooks.own)
         schedulers = [self._write_scheduler(writer, *numbered) for numbered in enumerate(prepared.schedulers)]
         self._write_loaders(writer)
         if self._accelerator.scaler is not None:
