@@ -4,6 +4,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from accel_ckpt.catalog.rules import Retention
 from accel_ckpt.errors import CheckpointError, DifferentFoldersError, first_few
 from accel_ckpt.launch import adoption, engines
@@ -15,6 +17,7 @@ from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
 from accel_ckpt.training.cluster.nodes import differ_on_a_machine, here
 from accel_ckpt.training.cluster.roll_call import Call
 from accel_ckpt.training.config import Config
+from accel_ckpt.training.found.modules import note_prepared
 from accel_ckpt.training.frontends.accelerate.frontend import AccelerateFrontend
 from accel_ckpt.training.frontends.attachment import attach, attached_to
 from accel_ckpt.training.frontends.manager import CheckpointManager
@@ -29,6 +32,14 @@ def init(config: Config, stock: Callable[..., None], accelerator: Any, /, *argum
     run = config.root or accelerator.project_dir
     if run and accelerator.is_local_main_process:  # Before the script looks for its highest `checkpoint-N`.
         clear_half_written(local_path(run))
+
+
+def prepare(config: Config, stock: Callable[..., Any], accelerator: Any, /, *objects: Any, **named: Any) -> Any:
+    prepared = stock(*objects, **named)
+    for each in prepared if isinstance(prepared, tuple) else [prepared]:
+        if isinstance(each, torch.nn.Module):
+            note_prepared(each)
+    return prepared
 
 
 def save_state(

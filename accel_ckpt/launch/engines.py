@@ -14,6 +14,7 @@ from accel_ckpt.launch.tag_manager import TagManager
 from accel_ckpt.training.backends.deepspeed.internals.optimizers import COUNTERS
 from accel_ckpt.training.cluster import ranks
 from accel_ckpt.training.config import Config
+from accel_ckpt.training.found.modules import note_prepared
 from accel_ckpt.training.frontends.attachment import attach, attached_to
 
 Stock = Callable[..., Any]
@@ -35,6 +36,7 @@ def left_alone() -> Iterator[None]:
 def init(config: Config, stock: Stock, engine: Any, /, *arguments: Any, **named: Any) -> None:
     stock(*arguments, **named)
     adoption.begin(config)
+    note_prepared(engine)
 
 
 def save_checkpoint(config: Config, stock: Stock, engine: Any, /, *arguments: Any, **named: Any) -> Any:

@@ -58,7 +58,7 @@ def _hook_when_imported() -> None:
 
 
 def _hook_accelerator(module: ModuleType) -> None:
-    _hook(module.Accelerator, "accelerators", "__init__", "save_state", "load_state")
+    _hook(module.Accelerator, "accelerators", "__init__", "prepare", "save_state", "load_state")
 
 
 def _hook_engine(module: ModuleType) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from accel_ckpt.training.backends.wrappers import unwrap
 from accel_ckpt.training.found import numbers, values
 from accel_ckpt.training.found.entries import ATTRIBUTE, Entries
 from accel_ckpt.training.found.libraries import ADDED_TO_MODULES
@@ -29,6 +30,29 @@ class _Start(NamedTuple):
     outlines: dict[Path, object]
 
 
+_as_prepared: weakref.WeakKeyDictionary[torch.nn.Module, dict[str, _Start]] = weakref.WeakKeyDictionary()
+
+
+def note_prepared(model: torch.nn.Module) -> None:
+    """For an unedited script, whose manager is made only at its first save."""
+    bare = unwrap(model)
+    if bare not in _as_prepared:
+        _as_prepared[bare] = {place: _start_of(module) for place, module in _modules_in(bare).items()}
+
+
+def _modules_in(model: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """By clean name. A module with extra state is left out, since it names its state itself."""
+    modules = dict(model.named_modules())
+    # A wrapper has the same clean name as the module in it, which comes later and so takes its place.
+    by_place = {clean: modules[name] for name, clean in clean_names(modules).items()}
+    plain = torch.nn.Module.get_extra_state
+    return {place: module for place, module in by_place.items() if type(module).get_extra_state is plain}
+
+
+def _start_of(module: torch.nn.Module) -> _Start:
+    return _Start(weakref.ref(module), {path: _outline(value, _DEPTH) for path, value in _attributes_of(module)})
+
+
 class ModuleAttributes:
     def __init__(self) -> None:
         self._starts: dict[str, _Start] = {}
@@ -36,15 +60,13 @@ class ModuleAttributes:
     def note_start(self, models: dict[str, torch.nn.Module], again: bool) -> None:
         """Without `again`, a module that has been noted keeps its start."""
         for model_name, model in models.items():
-            modules = dict(model.named_modules())
-            # A wrapper has the same clean name as the module in it, which comes later and so takes its place.
-            for place, module in {clean: modules[name] for name, clean in clean_names(modules).items()}.items():
+            prepared = _as_prepared.get(model, {})
+            for place, module in _modules_in(model).items():
                 name = f"{model_name}.{place}".removesuffix(".")
-                if type(module).get_extra_state is not torch.nn.Module.get_extra_state:  # It names its own state.
-                    continue
-                if again or name not in self._starts or self._starts[name].module() is not module:
-                    outlines = {path: _outline(value, _DEPTH) for path, value in _attributes_of(module)}
-                    self._starts[name] = _Start(weakref.ref(module), outlines)
+                start = self._starts.get(name) or prepared.get(place)
+                if again or start is None or start.module() is not module:
+                    start = _start_of(module)
+                self._starts[name] = start
 
     def owners(self) -> Iterator[Owner]:
         for name, start in self._starts.items():

@@ -10,7 +10,7 @@ import torch
 import transformers
 from torch import nn
 
-from accel_ckpt import CheckpointManager
+from accel_ckpt import CheckpointManager, install
 from tests.support import jobs
 from tests.support.ranks import logged, run_ranks
 from tests.training.found.test_found import alone, train
@@ -243,3 +243,25 @@ def test_the_manager_gives_back_pending_gradients_and_a_modules_attributes(tmp_p
     assert "caching.length" in warning and "caching.table" in warning and "only if they are small" in warning
     rest = torch.load(tmp_path / "step/run_state/rest.pt", weights_only=False)
     assert any("gradients" in name for *_, name in rest) != clears_first
+
+
+def unedited(folder, is_resuming):
+    install()
+    accelerator = jobs.Accelerator(cpu=True)
+    torch.manual_seed(0)
+    model = Annealed(nn.Linear(2, 1))
+    model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.01))
+    if is_resuming:
+        accelerator.load_state(folder)
+    for step in range(3 if is_resuming else 0, 5):
+        if step == 3 and not is_resuming:
+            accelerator.save_state(folder)
+        model(torch.ones(2)).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return next(model.parameters()).tolist(), [line for line in logged if "WARNING" in line]
+
+
+def test_an_unedited_scripts_first_checkpoint_has_a_modules_attributes(tmp_path):
+    [(unbroken, _)] = run_ranks(unedited, 1, tmp_path / "step", False)
+    assert run_ranks(unedited, 1, tmp_path / "step", True) == [(unbroken, [])]
