@@ -29,8 +29,9 @@ def begin(config: Config) -> None:
 def for_own_saves(config: Config) -> Config:
     """The options that hold for a script which makes its own calls to save and to load."""
     unused = [name for name in config.given() if OPTIONS[name]["needs_a_loop"]]
-    if unused:
-        names = first_few(f"`{name}`" for name in unused)
+    asked = [name for name in unused if name != "resume" or vitals.FOLDER not in os.environ]  # `--restarts` implies it.
+    if asked:
+        names = first_few(f"`{name}`" for name in asked)
         warn(
             f"This script decides itself when to save and what to load, and gives no metrics, so {names} had no effect."
         )

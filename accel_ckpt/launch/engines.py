@@ -113,7 +113,7 @@ def _is_a_folders_name(tag: str) -> bool:
 
 def _manager(config: Config, engine: Any) -> TagManager | None:
     """None for a call that is part of another save or load, and where accel_ckpt cannot serve the job."""
-    if ranks._working.get() or _is_left_alone.get() or any(trainer.model_wrapped is engine for trainer in trainers):
+    if ranks.is_in_a_meeting() or _is_left_alone.get() or any(trainer.model_wrapped is engine for trainer in trainers):
         return None
     if attached_to(engine) is None:
         try:

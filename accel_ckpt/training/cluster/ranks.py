@@ -56,6 +56,11 @@ def world_size() -> int:
     return dist.get_world_size() if dist.is_initialized() else 1
 
 
+def is_in_a_meeting() -> bool:
+    """Whether this thread is doing its rank's part of a save or a load."""
+    return _working.get() is not None
+
+
 def catch_up() -> None:
     """A barrier between disk work and a collective, so that ranks wait for a slow one here, and not in NCCL."""
     if working := _working.get():
