@@ -76,7 +76,8 @@ def _state_of(value: Any) -> Any:
             return None
         return value
     if issubclass(kind, torch.nn.Module):  # Such as an average of the model. One tensor tells whether it is behind.
-        return list(value.parameters())[-1:]
+        # Under ZeRO-3 the parameter itself is empty or whole, depending on what has been prefetched.
+        return [getattr(parameter, "ds_tensor", parameter) for parameter in list(value.parameters())[-1:]]
     if kind in rng.GENERATOR_KINDS:
         return rng.state_of(value)
     if issubclass(kind, torch.optim.lr_scheduler.LRScheduler):
