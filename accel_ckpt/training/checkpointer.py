@@ -270,7 +270,7 @@ class Checkpointer:
         frontend, batch = self.frontend, self.frontend.global_batch(plan.models)
         self.last_save.forget()
         self.last_save.release_models()
-        course, is_scripts = frontend.course(plan.models), hyperparameters == "script"
+        settings, is_scripts = frontend.script_settings(plan.models), hyperparameters == "script"
         if is_scripts:
             plan = replace(plan, options=replace(plan.options, with_schedule=False))
 
@@ -290,21 +290,21 @@ class Checkpointer:
         def load() -> None:
             lacks_optimizer = read is None and plan.lacks_an_optimizer
             if lacks_optimizer:
-                course.forget_optimizers()
-            statefuls = [*course.schedulers, *frontend.registered()]
+                settings.forget_optimizers()
+            statefuls = [*settings.schedulers, *frontend.registered()]
             with keeping_references(statefuls, self.found.identities_of_saved(plan.models)):
                 (read or frontend.read)(plan)
             if lacks_optimizer:
-                course.take_rates_from_schedules()
+                settings.take_rates_from_schedules()
 
         unchanged = plan.checkpoint.unchanged
-        with course.loading_only_positions() if is_scripts else nullcontext():
+        with settings.loading_only_positions() if is_scripts else nullcontext():
             self.cluster.agree("load_state", unchanged()(load), lambda _: report_changes(plan, batch))
         prove.on_all_ranks(plan, unchanged()(measure))
         if is_scripts:
-            self.cluster.agree("load_state", partial(course.prevail, self.cluster.world))
+            self.cluster.agree("load_state", partial(settings.restore, self.cluster.world))
         elif self.cluster.rank == 0:
-            course.warn_if_overridden(plan.checkpoint.folder)
+            settings.warn_if_overridden(plan.checkpoint.folder)
         if not self.is_autosave(plan.checkpoint.folder):
             self.saver.note_recent(plan.checkpoint.folder)
         if read is None:
@@ -340,7 +340,7 @@ class Checkpointer:
         elif error is None and self.preemption.has_had_sigterm:
             error = SystemExit(TERMINATED_STATUS)
         try:
-            with self.cluster.handling_a_failure() if is_failing else nullcontext():
+            with nullcontext() if error is None else self.cluster.handling_a_failure():
                 self.saver.wait_for_writing()  # Its failure is raised in any case.
             try:
                 self.saver.finish()

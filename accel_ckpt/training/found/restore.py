@@ -21,8 +21,8 @@ from accel_ckpt.training.found.optimizers import LooseOptimizer
 from accel_ckpt.training.found.search import NO_OWNER, Search
 from accel_ckpt.training.found.walk import Known, Owner, Path, is_a
 from accel_ckpt.training.load.compare import plan_load
-from accel_ckpt.training.load.course import Course
 from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
+from accel_ckpt.training.load.script_settings import ScriptSettings
 from accel_ckpt.training.load.weights import load_and_prove
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state.references import keeping_references
@@ -143,15 +143,15 @@ class Restoration:
             entries.restore_leaf(entry, owner, path, device)
             return
         optimizers, schedulers = ([leaf.optimizer], leaf.schedulers) if is_a(leaf, LooseOptimizer) else ([], [])
-        course, expected = Course([], optimizers, schedulers), of_value(entry["value"])
+        settings, expected = ScriptSettings([], optimizers, schedulers), of_value(entry["value"])
         with (
             keeping_references([leaf, *schedulers], known.identities | set(map(id, optimizers))),
-            course.loading_only_positions() if keeps_rates else nullcontext(),
+            settings.loading_only_positions() if keeps_rates else nullcontext(),
         ):
             leaf.load_state_dict(entry["value"])
         self.optimizers.update(map(innermost, optimizers))
         if keeps_rates and optimizers:
-            course.prevail(self._cluster.world)
+            settings.restore(self._cluster.world)
         elif of_value(leaf.state_dict()) != expected:
             raise UsageError("Its `load_state_dict` has not given back all that was saved.")
 

@@ -30,8 +30,10 @@ class Search:
         frontend = self.frontend
         registered = frontend.registered()
         modules = [model.held for model in models] + [each for each in registered if is_a(each, torch.nn.Module)]
-        course = frontend.course(models)
-        return Known(modules, self.saved_optimizers(models), [*registered, *course.schedulers, frontend.runtime.scaler])
+        settings = frontend.script_settings(models)
+        return Known(
+            modules, self.saved_optimizers(models), [*registered, *settings.schedulers, frontend.runtime.scaler]
+        )
 
     def saved_optimizers(self, models: list[LiveModel]) -> list[Any]:
         """Those that a library saves, with their wrappers."""

@@ -12,8 +12,8 @@ from accel_ckpt.training.backends.inventory import REGISTERED, SCALER, SCHEDULE,
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.cluster.ranks import Cluster
 from accel_ckpt.training.config import Config
-from accel_ckpt.training.load.course import Course
 from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
+from accel_ckpt.training.load.script_settings import ScriptSettings
 from accel_ckpt.training.load.verify import VerifiedCheckpoint
 from accel_ckpt.training.runtime import Runtime
 from accel_ckpt.training.save.unsharded import Export, UnshardedExporter
@@ -90,9 +90,9 @@ class Frontend(ABC):
         objects = enumerate(self.registered())
         return {i: o.state_dict() for i, o in objects if isinstance(o, torch.nn.Module) or not isinstance(o, Iterable)}
 
-    def course(self, models: list[LiveModel]) -> Course:
+    def script_settings(self, models: list[LiveModel]) -> ScriptSettings:
         registered = [each for each in self.registered() if hasattr(each, "get_last_lr")]
-        return Course(models, self.optimizers(), [*registered, *(each for _, each in self.schedulers(models))])
+        return ScriptSettings(models, self.optimizers(), [*registered, *(each for _, each in self.schedulers(models))])
 
     def lone_parameters(self, models: list[LiveModel]) -> dict[str, torch.Tensor]:
         """Those that an optimizer steps though no model has them, such as a loss's temperature."""

@@ -141,7 +141,7 @@ class LoopFrontend(Frontend):
         """A collective. Loads the weights alone, and leaves all else as it is before a run's first step."""
         models, cluster, options = self.models(), self.cluster, self.completed(WEIGHTS_ALONE, arguments)
         self.after_weights(load_weights(source, models, cluster, self.config, options, self.lone_parameters(models)))
-        cluster.agree("load_state", partial(self.course(models).start_afresh, cluster.world))
+        cluster.agree("load_state", partial(self.script_settings(models).start_afresh, cluster.world))
         self.data.go_on_from(None)
 
     def after_weights(self, plan: LoadPlan) -> None:

@@ -22,7 +22,7 @@ _OF_SCHEDULERS = {"lr", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_
 """The group options that schedulers set."""
 
 
-class Course:
+class ScriptSettings:
     """Remembers the script's settings, so make it before the load. `schedulers` may be in Accelerate's wrappers."""
 
     def __init__(self, models: list[LiveModel], optimizers: list[Any], schedulers: list[Any]) -> None:
@@ -53,7 +53,7 @@ class Course:
                     stack.enter_context(patched(scheduler, load_state_dict=partial(take_position, scheduler)))
             yield
 
-    def prevail(self, world: int) -> None:
+    def restore(self, world: int) -> None:
         """After such a load: puts the script's options back, and moves its schedules to the saved step."""
         for optimizer, (keys, groups) in zip(self._optimizers, self._options, strict=True):
             for group, options in zip(optimizer.param_groups, groups, strict=True):
