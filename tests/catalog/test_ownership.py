@@ -174,6 +174,7 @@ def edit_and_strip(root):
     assert_same_tensors(*ends)
 
 
+@pytest.mark.wider
 def test_edited_text_is_used_however_long_and_a_lost_optimizer_leaves_a_way_on(tmp_path):
     alone(edit_and_strip, tmp_path / "run")
 

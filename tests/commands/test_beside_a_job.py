@@ -84,7 +84,9 @@ def job(tmp_path):
         (tmp_path / "stop").touch()
 
 
-@pytest.mark.parametrize("options", [{"background": True, "keep_last": 1}, {"naming": "automatic"}])
+@pytest.mark.parametrize(
+    "options", [{"background": True, "keep_last": 1}, pytest.param({"naming": "automatic"}, marks=pytest.mark.wider)]
+)
 def test_save_prints_the_path_of_a_new_checkpoint(job, tmp_path, monkeypatch, options):
     running, root = job(**options), tmp_path / "run"
     first, second = command("save", root, "--wait").out.strip(), accel_ckpt.save(root, wait=True)

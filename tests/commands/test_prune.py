@@ -267,7 +267,7 @@ def test_trainers_best_stays_whole_until_the_end_and_is_loaded_if_cut_down_later
     ("kind", "mount"),
     [
         ("ours", None),
-        ("stock ZeRO-3", None),
+        pytest.param("stock ZeRO-3", None, marks=pytest.mark.wider),
         pytest.param("plain Trainer, ZeRO-3", "mountpoint-s3", marks=pytest.mark.wider),
     ],
 )

@@ -170,7 +170,7 @@ def trainers_run(backend, root, kind, harm=None, callback=()):
 @pytest.mark.parametrize(
     ("backend", "kind", "harm", "saver"),
     [
-        ("single", "llama", "a moment", "ours"),
+        pytest.param("single", "llama", "a moment", "ours", marks=pytest.mark.wider),
         pytest.param("single", "lora", "the optimizer", "stock", marks=pytest.mark.wider),
         pytest.param("single", "mixtral", "trainer's state", "ours", marks=pytest.mark.wider),
         pytest.param("ddp", "lora", "the optimizer", "ours", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),

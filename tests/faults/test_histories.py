@@ -14,6 +14,7 @@ def test_a_run_keeps_and_resumes_what_the_rules_say():
     assert {"resume", "load", "NaN", "rollback", "crash", "damage", "wipe", "hold"} <= seen.keys()
 
 
+@pytest.mark.wider
 def test_a_user_loses_nothing_gets_what_they_name_and_hears_one_story():
     seen, failures = play(UserHistory, [*range(30), 70, 140, 194, 772])
     assert not failures, "\n".join(failures.values())

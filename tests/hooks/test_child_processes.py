@@ -143,7 +143,7 @@ def terminated_beside(root, children):
         pytest.param("an idle pool", marks=pytest.mark.wider),
         "a busy pool",
         pytest.param("a slow pool", marks=pytest.mark.wider),
-        "workers that had started",
+        pytest.param("workers that had started", marks=pytest.mark.wider),
         pytest.param("a fork server", marks=pytest.mark.wider),
     ],
 )

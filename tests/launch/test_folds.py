@@ -31,7 +31,12 @@ def steps_trained(root, folds, crash=None):
 
 
 @pytest.mark.parametrize(
-    ("crash", "then", "steps"), [((2, 5), [2, 3], [2, 6]), ((2, 1), [2, 3], [6, 6]), ((2, 3), [1, 2], [0, 4])]
+    ("crash", "then", "steps"),
+    [
+        ((2, 5), [2, 3], [2, 6]),
+        pytest.param((2, 1), [2, 3], [6, 6], marks=pytest.mark.wider),
+        pytest.param((2, 3), [1, 2], [0, 4], marks=pytest.mark.wider),
+    ],
 )
 def test_a_restarted_script_may_skip_the_folds_that_have_finished(tmp_path, crash, then, steps):
     assert alone(steps_trained, tmp_path, [1, 2], crash) == [6, crash[1]]

@@ -145,6 +145,7 @@ def load_in_turn(root):
     assert_same_tensors(job.weights(), saved)
 
 
+@pytest.mark.wider
 def test_ranks_may_load_one_after_the_other(tmp_path):
     run_ranks(installed, 2, load_in_turn, tmp_path, deadline=40)
 
@@ -344,7 +345,10 @@ def with_housekeeping(root, act):
 
 @pytest.mark.parametrize(
     ("act", "left"),
-    [(("rmtree", "checkpoint-1"), set()), (("copytree", "checkpoint-2", "best"), {"checkpoint-1", "best"})],
+    [
+        (("rmtree", "checkpoint-1"), set()),
+        pytest.param(("copytree", "checkpoint-2", "best"), {"checkpoint-1", "best"}, marks=pytest.mark.wider),
+    ],
 )
 def test_a_script_deletes_and_copies_only_once_the_background_save_is_whole(tmp_path, act, left):
     names, _ = run_ranks(installed, 2, with_housekeeping, tmp_path, act, background=True)[0]

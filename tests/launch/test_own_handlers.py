@@ -52,7 +52,7 @@ def save_in_a_handler(root, backend, number, is_in_a_save, ending, has_manager=F
 @pytest.mark.parametrize(
     ("case", "background"),
     [
-        (("ddp", signal.SIGTERM, True, "exit"), False),
+        pytest.param(("ddp", signal.SIGTERM, True, "exit"), False, marks=pytest.mark.wider),
         (("zero2", signal.SIGUSR1, True, "_exit"), True),
         pytest.param(("ddp", signal.SIGTERM, False, "kill"), True, marks=pytest.mark.wider),
         pytest.param(("ddp", signal.SIGXCPU, False, "requeue"), True, marks=pytest.mark.wider),

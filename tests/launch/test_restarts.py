@@ -88,7 +88,9 @@ sys.exit(1)
 
 
 @pytest.mark.parametrize(
-    ("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)], ids=["to run", "to all"]
+    ("send", "number"),
+    [pytest.param(os.kill, signal.SIGTERM, marks=pytest.mark.wider), (os.killpg, signal.SIGINT)],
+    ids=["to run", "to all"],
 )
 def test_a_signal_reaches_the_command_once_and_is_no_failure(send, number):
     earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job ignores it.
@@ -259,13 +261,14 @@ def test_a_suspended_job_is_not_killed(tmp_path, with_run):
     assert (job.starts, job.results) == (1, [4, 4])
 
 
+@pytest.mark.wider
 @pytest.mark.parametrize(
     ("is_stuck", "background"),
     [
         (False, "false"),
-        pytest.param(False, "true", marks=pytest.mark.wider),
-        pytest.param(True, "false", marks=pytest.mark.wider),
-        pytest.param(True, "true", marks=pytest.mark.wider),
+        (False, "true"),
+        (True, "false"),
+        (True, "true"),
     ],
 )
 def test_a_closing_save_is_a_hang_only_if_it_stands_still(tmp_path, background, is_stuck):

@@ -48,7 +48,7 @@ def test_a_sound_script_is_exact(tmp_path, script, backend, options):
     [
         ("a_global", 8, "losses", "batches_seen"),
         pytest.param("a_closure", 8, "weights", "shrink.calls", marks=pytest.mark.wider),
-        ("a_private_generator", 8, "batches", "generator"),
+        pytest.param("a_private_generator", 8, "batches", "generator", marks=pytest.mark.wider),
         pytest.param("a_scheduler_that_nobody_knows", 10, "learning rates", "decay", marks=pytest.mark.wider),
         pytest.param("an_order_without_a_seed", 8, "batches", "without a seed", marks=pytest.mark.wider),
         pytest.param("a_loss_without_a_seed", 8, "losses", "without a seed", marks=pytest.mark.wider),
@@ -62,6 +62,7 @@ def test_hidden_state_is_caught(tmp_path, script, step, thing, cause):
     assert cause in found.difference.cause
 
 
+@pytest.mark.wider
 def test_the_rank_that_differs_is_named(tmp_path):
     found = rehearse(scripts.on_one_rank, tmp_path, world=2)
     assert (found.ranks, found.difference.rank, found.difference.thing) == (2, 1, "losses")

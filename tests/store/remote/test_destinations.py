@@ -215,7 +215,10 @@ def test_a_copy_takes_deep_folders_along_and_passes_over_a_loop_of_links(tmp_pat
     assert tree(tmp_path / "looped") == tree(tmp_path / "out")
 
 
-@pytest.mark.parametrize("run", ["team::run", "::", "a::s3/b::1"])
+@pytest.mark.parametrize(
+    "run",
+    ["team::run", pytest.param("::", marks=pytest.mark.wider), pytest.param("a::s3/b::1", marks=pytest.mark.wider)],
+)
 def test_a_key_may_have_two_colons(bucket, objects, run):
     accel_ckpt.copy(OURS, folder := f"{bucket}/{run}/checkpoint-4")
     assert objects(folder).keys() == tree(OURS).keys()

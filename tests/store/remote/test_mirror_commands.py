@@ -267,12 +267,13 @@ def test_prune_beside_a_job_of_two_ranks(tmp_path, bucket, s3):
     assert accel_ckpt.diff(f"{bucket}/run", tmp_path / "run/checkpoint-4").equal
 
 
+@pytest.mark.wider
 @pytest.mark.parametrize(
     "kind",
     [
-        pytest.param("ours", marks=pytest.mark.wider),
+        "ours",
         "stock ZeRO-3",
-        pytest.param("plain Trainer", marks=pytest.mark.wider),
+        "plain Trainer",
     ],
 )
 def test_no_kill_of_prune_in_a_bucket_loses_anything(tmp_path, samples, s3, kind):

@@ -197,7 +197,7 @@ def load_both(backend, use_orig_params, root):
         (("fsdp1", True), ("fsdp1-full", False)),
         pytest.param(("fsdp1-full", False), ("fsdp1", True), marks=pytest.mark.wider),
         pytest.param(("fsdp1", False), ("fsdp-full", True), marks=[pytest.mark.wider, needs_fsdp2_full_state]),
-        pytest.param(("fsdp-full", True), ("fsdp", True), marks=needs_fsdp2_full_state),
+        pytest.param(("fsdp-full", True), ("fsdp", True), marks=[pytest.mark.wider, needs_fsdp2_full_state]),
     ],
 )
 def test_ours_and_stocks_load_on_three_ranks_that_write_the_other_type(tmp_path, saver, loader):

@@ -54,7 +54,9 @@ def in_fp16(backend, root, seed):
     return seen, losses
 
 
-@pytest.mark.parametrize("backend", ["ddp", pytest.param("zero2", marks=pytest.mark.wider), "zero3"])
+@pytest.mark.parametrize(
+    "backend", [pytest.param("ddp", marks=pytest.mark.wider), pytest.param("zero2", marks=pytest.mark.wider), "zero3"]
+)
 def test_skipped_steps_and_the_loss_scale_come_back(tmp_path, backend):
     unbroken = run_ranks(in_fp16, 2, backend, tmp_path, 0)
     (early, late), _ = unbroken[0]

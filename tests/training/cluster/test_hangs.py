@@ -181,6 +181,7 @@ def trainer_with_a_stuck_rank(folder, event):
     sys.exit(3)
 
 
+@pytest.mark.wider
 def test_the_message_under_trainer_speaks_of_no_call_that_the_script_lacks(tmp_path):
     with pytest.raises(RanksFailed):
         run_ranks(trainer_with_a_stuck_rank, 2, tmp_path, "on_step_end", deadline=60)
@@ -304,6 +305,7 @@ def look_at_a_running_thread():
     return places
 
 
+@pytest.mark.wider
 def test_asking_where_a_spinning_thread_is_does_not_crash_the_process():
     assert "in descend" in run_ranks(look_at_a_running_thread, 1)[0]
 

@@ -156,6 +156,7 @@ def terminated_in_a_long_step(root):
         manager.save_if_due()
 
 
+@pytest.mark.wider
 def test_sigterm_to_one_rank_waits_for_steps_of_many_batches(tmp_path):
     with pytest.raises(RanksFailed, match=r"exit codes \[143, 143\]"):
         run_ranks(terminated_in_a_long_step, 2, tmp_path, grace=20)

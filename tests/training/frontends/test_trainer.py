@@ -56,7 +56,7 @@ def pretrained_weights(folder, kind):
         pytest.param("fsdp", "tied", True, marks=needs_trainer_on_cpu_ranks),
         pytest.param("fsdp", "lora", False, marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
         pytest.param("ddp", "mixtral", False, marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
-        pytest.param("ddp", "lora", True, marks=needs_trainer_on_cpu_ranks),
+        pytest.param("ddp", "lora", True, marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
         pytest.param("single", "tied", True, marks=pytest.mark.wider),
     ],
 )
@@ -183,7 +183,7 @@ def terminated(root, jit, **options):
     trainer.train()
 
 
-@pytest.mark.parametrize("jit", [True, False])
+@pytest.mark.parametrize("jit", [True, pytest.param(False, marks=pytest.mark.wider)])
 def test_sigterm_saves_a_whole_step(tmp_path, jit):
     if jit and not hasattr(transformers.TrainingArguments, "enable_jit_checkpoint"):
         pytest.skip("this Trainer has no SIGTERM save of its own")

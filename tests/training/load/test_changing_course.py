@@ -59,7 +59,7 @@ def weights_alone(backend, root):
         pytest.param("ddp", marks=pytest.mark.wider),
         pytest.param("zero2", marks=pytest.mark.wider),
         "zero3",
-        "fsdp",
+        pytest.param("fsdp", marks=pytest.mark.wider),
         pytest.param("fsdp1", marks=pytest.mark.wider),
     ],
 )

@@ -137,7 +137,7 @@ def load_with_each_sabotage(backend, folder):
     "backend",
     [
         pytest.param("single", marks=pytest.mark.wider),
-        "ddp",
+        pytest.param("ddp", marks=pytest.mark.wider),
         pytest.param("zero2", marks=pytest.mark.wider),
         "zero3",
         pytest.param("fsdp", marks=needs_fsdp2_optimizer_names),

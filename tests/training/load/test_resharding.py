@@ -222,7 +222,7 @@ def rates_of_joined_schedulers(root, steps, stretch):
     return rates
 
 
-@pytest.mark.parametrize("stretch", [True, False])
+@pytest.mark.parametrize("stretch", [True, pytest.param(False, marks=pytest.mark.wider)])
 def test_joined_schedulers_keep_their_rates_on_other_ranks(tmp_path, stretch):
     legs = [run_ranks(rates_of_joined_schedulers, world, tmp_path, 2, stretch)[0] for world in (2, 1, 1, 2)]
     assert [rate for rates in legs for rate in rates] == pytest.approx([0, 1 / 3, 2 / 3, 1, 0.9, 0.8, 0.7, 0.6])

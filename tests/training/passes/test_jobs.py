@@ -74,7 +74,11 @@ def from_a_device(backend, background, folder):
 
 @pytest.mark.parametrize(
     ("backend", "background"),
-    [("zero3", "overlap"), ("ddp", False), pytest.param("fsdp", True, marks=pytest.mark.wider)],
+    [
+        ("zero3", "overlap"),
+        pytest.param("ddp", False, marks=pytest.mark.wider),
+        pytest.param("fsdp", True, marks=pytest.mark.wider),
+    ],
 )
 def test_a_job_resumes_by_a_devices_way_and_its_writer_never_asks_the_device(tmp_path, backend, background):
     run_ranks(from_a_device, 2, backend, background, tmp_path / "step")

@@ -64,7 +64,7 @@ def resumed_twice(root, backend, kind, accumulate, folders):
         ("zero3", "shuffled", 1),
         pytest.param("zero2", "seedable", 3, marks=[pytest.mark.wider, needs_zero2_accumulation]),
         pytest.param("single", "shuffled", 2, marks=pytest.mark.wider),
-        ("single", "persistent workers", 1),
+        pytest.param("single", "persistent workers", 1, marks=pytest.mark.wider),
         pytest.param("single", "stateful", 1, marks=pytest.mark.wider),
         pytest.param("ddp", "augmented", 1, marks=pytest.mark.wider),
         pytest.param("ddp", "workers", 2, marks=pytest.mark.wider),
