@@ -72,6 +72,18 @@ def test_a_pipeline_goes_on_in_its_data(tmp_path):
     assert run_ranks(pipeline, 2, tmp_path / "run", 8) == [(losses[4:], held) for losses, held in unbroken]
 
 
+def saves_under_one_tag(root):
+    checkpoints = CheckpointManager(new_engine(2), models={"critic": new_engine(2, seed=1)})
+    with pytest.raises(accel_ckpt.CheckpointError, match="overwrite each other's files"):
+        checkpoints.save_state(root / "checkpoint-1", tag="last")
+    checkpoints.save_state(root / "checkpoint-2", tag=None)
+
+
+def test_two_engines_cannot_share_a_tag(tmp_path):
+    run_ranks(saves_under_one_tag, 2, tmp_path)
+    assert [(entry.name, entry.state) for entry in accel_ckpt.ls(tmp_path)] == [("checkpoint-2", "complete")]
+
+
 def saves_by_itself(root):
     engine = new_engine(2)
     train(engine, 3)

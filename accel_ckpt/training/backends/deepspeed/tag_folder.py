@@ -54,7 +54,7 @@ class TagFolderBackend(Backend):
         return f"zero_pp_rank_{own_rank()}_" * self.is_partitioned + "mp_rank_00_model_states.pt"
 
     def save(self, writer: Writer, without_frozen: bool = False, **options: Any) -> str:
-        return self._save_to(writer, options.get("tag", self.model.tag), options.get("client_state") or {})
+        return self._save_to(writer, options.get("tag") or self.model.tag, options.get("client_state") or {})
 
     def save_weights(self, writer: Writer) -> str:
         return self._save_to(writer, self.model.tag, {})

@@ -55,7 +55,7 @@ class ZeroBackend(TagFolderBackend):
         return True, ()
 
     def save(self, writer: Writer, without_frozen: bool = False, **options: Any) -> str:
-        tag: str = options.pop("tag", self.model.tag)
+        tag: str = options.pop("tag", None) or self.model.tag
         added, (fragments, shapes) = self._added_parameters(without_frozen), FRAGMENT_KEYS[without_frozen]
         if self.engine.pipeline_parallelism:  # Its loader would look for every frozen parameter under its own keys.
             fragments, shapes = FRAGMENT_KEYS[1]

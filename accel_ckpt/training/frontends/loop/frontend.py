@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from accel_ckpt.errors import UsageError
 from accel_ckpt.formats.names import TRAINER_STATE
 from accel_ckpt.store.remote.addresses import Address
 from accel_ckpt.training.backends.live_model import LiveModel
@@ -98,6 +99,8 @@ class LoopFrontend(Frontend):
     ) -> dict[str, str]:
         """Saves all but the plain models, and returns each one's path."""
         options = {name: value for name, value in options.items() if name != "exclude_frozen_parameters"}
+        if options.get("tag") and len(models) > 1:
+            raise UsageError("With one `tag`, the job's models would overwrite each other's files. Leave `tag` out.")
         paths = {}
         for model in models:
             if (model.trained or model.name not in skipped) and not model.backend.is_replicated:
