@@ -229,7 +229,7 @@ def why_it_must_stay(catalog: Catalog, old: Entry, new: Entry, rules: Retention)
     # A checkpoint of unknown health may hold the same Inf, so it only beats NaN.
     is_healthier = (old.health, new.health) in (("finite", "inf"), ("finite", "nan"), ("inf", "nan"), (None, "nan"))
     resumed = next(resume_order(catalog), None)
-    if resumed is old or (is_healthier and resumed in (new, None)):
+    if new.health != "finite" and (resumed is old or (is_healthier and resumed in (new, None))):
         return "a checkpoint from before the run diverged"
     if not (old.manifest and rules.keep_best and old.is_named_automatically):
         return None
