@@ -180,8 +180,17 @@ class _StateComparison:
         elif found.issubset(expected) or set(map(repr, found)) <= set(map(repr, expected)):  # NaN equals NaN here.
             is_tensor = isinstance(first, Digest) and first.dtype not in (OBJECT, OBJECT_BY_TEXT)
             self.proved["tensors" if is_tensor else "values"] += 1
+        elif self._is_cast(key, first):
+            self.passed_over["in another dtype"] += 1
         else:
             self._differs(key, found)
+
+    def _is_cast(self, key: Key, live: Value) -> bool:
+        """A library's own loader casts the saved working weight, even where a master of the live dtype was saved."""
+        saved = self.saved.values.get(key)
+        if key.role != roles.WEIGHT or self.plan.is_resharded(key.model):
+            return False
+        return isinstance(saved, Digest) and isinstance(live, Digest) and saved.dtype != live.dtype
 
     def _differs(self, key: Key, found: set[Value] | None = None) -> None:
         is_number = not any(isinstance(value, Digest) for value in (*(found or ()), self.saved.values.get(key)))
