@@ -178,4 +178,6 @@ def tags_in(folder: Location) -> list[str]:
 
 def latest_tag(folder: Location) -> str | None:
     """The tag that DeepSpeed's own loader would take."""
-    return unless_damaged(lambda: read_text(folder / LATEST).strip()) if LATEST in folder.names() else None
+    if LATEST not in folder.names() or not (folder / LATEST).is_file():  # A tag may have that name too.
+        return None
+    return unless_damaged(lambda: read_text(folder / LATEST).strip())

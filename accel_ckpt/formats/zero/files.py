@@ -25,7 +25,7 @@ from accel_ckpt.formats.zero import parallel
 from accel_ckpt.formats.zero.fragments import pack
 from accel_ckpt.formats.zero.nvme import swap_in
 from accel_ckpt.formats.zero.optimizer_file import OptimizerShard, checked_world, optimizer_shard
-from accel_ckpt.formats.zero.parallel import EXPERT_FILE, LAYER_FILE, ParallelLayout, unknown_variant
+from accel_ckpt.formats.zero.parallel import EXPERT_FILE, LAYER_FILE, ParallelLayout, engine_config, unknown_variant
 from accel_ckpt.location import Location
 from accel_ckpt.view import LazyTensor
 
@@ -84,7 +84,7 @@ class ZeroFiles:
 
     def _configured_prefix(self) -> str:
         with as_damage(MODEL_STATES, self.folder):
-            return "bf16_" if self.model_state.get("ds_config", {}).get("bf16", {}).get("enabled") else ""
+            return "bf16_" if engine_config(self.model_state).get("bf16", {}).get("enabled") else ""
 
     @cached_property
     def is_partitioned(self) -> bool:

@@ -71,8 +71,14 @@ def signs_in(names: list[str]) -> list[str]:
     return [layout for layout, pattern in _SIGNS.items() if any(map(pattern.fullmatch, names))]
 
 
+def engine_config(state: Mapping[str, Any]) -> dict[str, Any]:
+    """A script's `client_state` may have put something else under its key, such as the config's path."""
+    config = state.get("ds_config")
+    return config if isinstance(config, dict) else {}
+
+
 def zero_config(state: Mapping[str, Any]) -> dict[str, Any]:
-    config = (state.get("ds_config") or {}).get("zero_optimization")
+    config = engine_config(state).get("zero_optimization")
     return config if isinstance(config, dict) else {}
 
 
@@ -86,7 +92,7 @@ def layout_of(state: Mapping[str, Any], expert_degrees: set[int]) -> ParallelLay
     is_pipeline = state["module"] is None
     stages = (state.get("checkpoint_parallel_dimensions") or {}).get("pp_degree", parts if is_pipeline else 1)
     shard_size = zero_config(state).get("mics_shard_size", -1)
-    config = state.get("ds_config") or {}
+    config = engine_config(state)
     return ParallelLayout(
         tensor=parts // stages,
         pipeline=stages if is_pipeline or stages > 1 else None,
