@@ -11,21 +11,24 @@ from accel_ckpt import vitals
 from accel_ckpt.catalog.entry import is_a_counted_tag
 from accel_ckpt.catalog.listing import entries_in
 from accel_ckpt.catalog.rules import Retention
-from accel_ckpt.errors import CheckpointError, DamageError, DifferentFoldersError
+from accel_ckpt.errors import CheckpointError, DamageError, DifferentFoldersError, UnsupportedError
 from accel_ckpt.formats.names import series_of
 from accel_ckpt.launch.adoption import warn
 from accel_ckpt.store.leftovers import hidden_in
 from accel_ckpt.store.remote.addresses import Address, local_path
 from accel_ckpt.training.backends.deepspeed.internals.files import result_of_load
-from accel_ckpt.training.cluster.nodes import differ_on_a_machine, here
+from accel_ckpt.training.cluster.nodes import differ_on_a_machine, find_nodes, here
+from accel_ckpt.training.cluster.roll_call import Call
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.frontends.deepspeed.tags import Finding, Tag, TagFrontend, latest_in
 from accel_ckpt.training.frontends.manager import CheckpointManager
 from accel_ckpt.training.load.plan import LoadPlan
-from accel_ckpt.training.resume import named_on_the_line
+from accel_ckpt.training.resume import Candidate, named_on_the_line, newest_intact
 from accel_ckpt.training.run import Run, clear_away
 
 _ACTION = "load_checkpoint"
+_homes: set[Path] = set()
+"""The folders that this process's engines have used. They share the mirror, but none is to get another's tags."""
 
 
 class TagManager(CheckpointManager):
@@ -62,6 +65,7 @@ class TagManager(CheckpointManager):
         if self._config.retention != Retention():
             self._warn_of_uncounted(tag, is_counted)
         has_run = (self._config.retention != Retention() or self._config.mirror) and (is_counted or not tag.is_alone)
+        _homes.add(home.resolve())
         if has_run:
             self._folders.take_as_run(home)
         if self._recorded is None and (has_run or not tag.is_alone):
@@ -77,37 +81,77 @@ class TagManager(CheckpointManager):
             warn(f"The `keep_*` options count the tags of one folder, so those in {last} and {home} all stay.")
 
     def plan_tag(self, directory: Address, name: str | None, options: dict[str, Any]) -> LoadPlan | None:
-        """None if there is no such checkpoint, or it is part of one of Accelerate's or Trainer's."""
+        """None if there is no such checkpoint, or if DeepSpeed is to load it by itself."""
         cluster, check = self._cluster, partial(self._plan, **options)
-        tag = self._common_tag(local_path(directory).absolute(), name)
+        reads_one_file = self._reads_one_file(options)
+        if reads_one_file and not self._do_all_load():
+            raise UnsupportedError("Not all ranks have made the call.")
+        folder = local_path(directory).absolute()
+        own = cluster.together(_ACTION, lambda: Tag(folder, name or latest_in(folder)))
+        tag = self._common_tag(own)
+        _homes.add(tag.checkpoint.parent.resolve())
         cluster.on_first(_ACTION, lambda: clear_away(hidden_in(tag.directory), self._frontend.warn_once))
         kind = cluster.agree(_ACTION, tag.look, lambda found: max(found))
         if kind is Finding.FOREIGN:
             return None
-        if kind is Finding.ALONE:
-            return check(tag.directory)
-        if name and kind is not Finding.ABSENT:
-            return check(tag.path)
+        checkpoint = tag.directory if kind is Finding.ALONE else tag.path
+        may_hand_over = reads_one_file and kind in (Finding.RESUMABLE, Finding.ALONE)
+        if may_hand_over and cluster.agree(_ACTION, lambda: tag == own and tag.has_one_weights_file(checkpoint), all):
+            find_nodes(_ACTION, checkpoint, cluster).each(_ACTION, partial(tag.check_weights_file, checkpoint))
+            return None
+        if kind is Finding.ALONE or (name and kind is not Finding.ABSENT):
+            return check(checkpoint)
         if kind is Finding.RESUMABLE:
+            if options["load_module_only"]:  # It is no resume, so no tag gives way to another.
+                return check(checkpoint)
             with suppress(DamageError):  # The search for an older one reports it.
                 return check(tag.path)
+        return self._search(tag, name, check)
+
+    def _search(self, tag: Tag, name: str | None, check: Callable[[Path], LoadPlan]) -> LoadPlan | None:
+        """On the mirror, and without a `name` also among the older tags."""
         run = self._core.run_in(tag.directory)
-        if (name or not tag.name) and not cluster.on_first(_ACTION, partial(_is_mirrored, run)):
+        if run.uploads:
+            run.uploads.other_runs = _homes - {tag.directory.resolve()}
+        if (name or not tag.name) and not self._cluster.on_first(_ACTION, partial(_is_mirrored, run, name)):
             return None
         if name:
-            return named_on_the_line(run, cluster, name, check)
+            return named_on_the_line(run, self._cluster, name, check)
         return self._newest_intact(run, tag, check)
 
-    def _common_tag(self, directory: Path, name: str | None) -> Tag:
+    def _reads_one_file(self, options: dict[str, Any]) -> bool:
+        """Whether DeepSpeed's load needs only the model's file. It then meets no other rank, and takes any stage's."""
+        [model] = self._frontend.models()
+        if model.backend.is_partitioned or model.backend.is_split or model.backend.is_rank_specific:
+            return False
+        if options["load_module_only"]:
+            return True
+        reads_optimizer = self._engine.optimizer is not None and options["load_optimizer_states"]
+        return not (reads_optimizer or self._engine.zero_optimization())
+
+    def _do_all_load(self) -> bool:
+        """A rank may load weights by itself, to evaluate or export the best ones."""
+        if not self._roll_call:
+            return True
+        with self._roll_call.taken(self._cluster, Call(_ACTION, "", self._engine.micro_steps)) as call:
+            return call.state == "together"
+
+    def _common_tag(self, own: Tag) -> Tag:
         """Its name is empty if neither the script nor a file `latest` gives one."""
-        found = self._cluster.agree(_ACTION, lambda: (here(), Tag(directory, name or latest_in(directory))), list)
+        found = self._cluster.agree(_ACTION, lambda: (here(), own), list)
         if differ_on_a_machine((machine, str(tag.path.resolve())) for machine, tag in found):
+            if self._cluster.agree(_ACTION, lambda: bool(own.name) and own.path.is_dir(), all):
+                raise UnsupportedError("The ranks name different checkpoints.")
             warn(f"The ranks name different checkpoints, so all load rank 0's, {found[0][1].path}.")
             return found[0][1]
-        return Tag(directory, next((tag.name for _, tag in found if tag.name), ""))  # A new node has no `latest`.
+        return Tag(own.directory, next((tag.name for _, tag in found if tag.name), ""))  # A new node has no `latest`.
 
     def _newest_intact(self, run: Run, latest: Tag, check: Callable[[Path], LoadPlan]) -> LoadPlan | None:
-        plan, damaged = self._core.newest_intact(run, check)
+        def may_be_latest(candidate: Candidate) -> bool:
+            """A script that lets no save write that file may write it itself."""
+            return candidate.save_latest or series_of(candidate.name) == series_of(latest.name)
+
+        plan, damaged = newest_intact(run, self._cluster, check, is_preferred=may_be_latest)
         if plan is None:
             return None
         chosen = Tag(run.folder, plan.checkpoint.folder.name)
@@ -132,8 +176,8 @@ class TagManager(CheckpointManager):
         return str(folder / file), client_state
 
 
-def _is_mirrored(run: Run) -> bool:
-    """By its folder's name, since a job's other engines share the mirror."""
+def _is_mirrored(run: Run, name: str | None) -> bool:
+    """By its folder's name, since a job's other engines share the mirror. No `name` means one that `latest` had."""
     entries = entries_in(run.uploads.mirror.location()) if run.uploads else []
-    lineages = (entry.manifest.lineage for entry in entries if entry.manifest)
+    lineages = (entry.manifest.lineage for entry in entries if entry.manifest and (name or entry.manifest.save_latest))
     return any(lineage and lineage.folder == run.folder.name for lineage in lineages)

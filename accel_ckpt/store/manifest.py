@@ -166,6 +166,8 @@ class Manifest(Document):
     lineage: Lineage | None = None
     health: Health | None = None
     layout: Literal["accelerate", "trainer", "deepspeed"] = "accelerate"
+    save_latest: bool = True
+    """False for a DeepSpeed tag that the script did not want the file `latest` to name."""
     step: int
     optimizer_steps: int
     counted_optimizer: int = 0

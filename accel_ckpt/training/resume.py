@@ -36,6 +36,8 @@ class Candidate:
     """How many checkpoints of the line are newer."""
     in_mirror: str | None = None
     """Its name there, if it has yet to be downloaded."""
+    save_latest: bool = True
+    """As in its manifest."""
 
 
 def candidates(action: str, run: Run, cluster: Cluster, is_resume: bool = False) -> list[Candidate]:
@@ -142,29 +144,36 @@ def _may_be_of(line: Line, end: Line, entry: Entry) -> bool:
 
 def _candidate(entry: Entry, age: int, local: Catalog, mirrored: list[Entry]) -> Candidate:
     """A download gets its usual name if that is free, since Trainer finds its best checkpoint by name."""
+    save_latest = entry.manifest.save_latest if entry.manifest else True
     if entry not in mirrored:
-        return Candidate(relative_to(local.folder, entry.folder), entry.health, age)
+        return Candidate(relative_to(local.folder, entry.folder), entry.health, age, None, save_latest)
     taken = {other.name for other in local.entries if other.form is not Form.INCOMPLETE}
     rivals = in_order(other for other in mirrored if other.base_name == entry.base_name)
     choices = [entry.base_name] if rivals[-1] is entry else []
     if entry.name != entry.base_name:
         choices.append(entry.name)
     name = next((choice for choice in choices if choice not in taken), f"{entry.name}.mirror")
-    return Candidate(name, entry.health, age, entry.name)
+    return Candidate(name, entry.health, age, entry.name, save_latest)
 
 
 def newest_intact(
-    run: Run, cluster: Cluster, check: Callable[[Path], T], autosave_after: Callable[[Path | None], T | None] = nothing
+    run: Run,
+    cluster: Cluster,
+    check: Callable[[Path], T],
+    autosave_after: Callable[[Path | None], T | None] = nothing,
+    is_preferred: Callable[[Candidate], bool] = lambda _: True,
 ) -> tuple[T | None, list[Path]]:
     """Returns `check`'s result for the newest checkpoint that passes it, and the damaged ones that are newer.
 
     An autosave that goes on from a checkpoint is tried just before that. One from step 0 is tried if the run has none.
+    Checkpoints that are not preferred are tried after all that are.
 
     A checkpoint with Inf is taken if the run has nothing finite, since Inf may be meant, as in a table of forbidden
     transitions. So is a stock checkpoint that is not finite, since it cannot say whether the model began that way.
     """
     nodes, damaged = run.claim("resume", cluster), dict[Path, DamageError]()
-    waiting, diverged = candidates("resume", run, cluster, is_resume=True), list[Candidate]()
+    waiting = sorted(candidates("resume", run, cluster, is_resume=True), key=is_preferred, reverse=True)
+    diverged: list[Candidate] = []
     warn = logger.warning if cluster.rank == 0 else lambda _: None
     for candidate in waiting:  # A stock checkpoint that turns out not to be finite is appended, to be tried last.
         if candidate.health == "nan":

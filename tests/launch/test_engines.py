@@ -115,12 +115,14 @@ def loads_with_options(folder, stage):
     return seen, engine.load_checkpoint(folder / "nothing"), (folder / "nothing").exists()
 
 
-@pytest.mark.parametrize("stage", [2, *(pytest.param(stage, marks=wider) for stage in (0, 3))])
-def test_a_loads_options_and_results_are_stocks(tmp_path, stage):
+@pytest.mark.parametrize(
+    ("stage", "proved"), [(2, 4), pytest.param(0, 3, marks=wider), pytest.param(3, 5, marks=wider)]
+)
+def test_a_loads_options_and_results_are_stocks(tmp_path, stage, proved):
     stock = run_ranks(_run, 2, loads_with_options, None, tmp_path / "stock", stage)
     ours = run_ranks(_run, 2, loads_with_options, {}, tmp_path / "ours", stage)
     assert [result for result, _ in ours] == [result for result, _ in stock]
-    assert (ours[0][0][1:], proofs(ours[0][1])) == (((None, None), False), 5)
+    assert (ours[0][0][1:], proofs(ours[0][1])) == (((None, None), False), proved)
 
 
 def saves_under_one_tag(folder, steps):

@@ -22,6 +22,7 @@ class SaveInfo(TypedDict):
     global_batch: int | None
     metrics: dict[str, float]
     layout: NotRequired[Literal["accelerate", "trainer", "deepspeed"]]
+    save_latest: NotRequired[bool]
     counted_optimizer: NotRequired[int]
     accumulation: NotRequired[int]
     epoch: NotRequired[int | None]

@@ -9,20 +9,23 @@ from typing import Any
 
 from accel_ckpt.catalog.lineage import recorded_line
 from accel_ckpt.catalog.listing import read_entry
+from accel_ckpt.checkpoint import checks
 from accel_ckpt.checkpoint.contents import latest_tag
+from accel_ckpt.errors import DamageError
 from accel_ckpt.formats.names import CLOSING_FILES, LATEST
-from accel_ckpt.location import LocalPath
+from accel_ckpt.location import LocalPath, relative_to
 from accel_ckpt.store import disk
 from accel_ckpt.store.folder import ITSELF, STAGING, Form, is_moving
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.frontends.deepspeed.frontend import EngineFrontend
 from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
-from accel_ckpt.training.load.verify import VerifiedCheckpoint
+from accel_ckpt.training.load.verify import VerifiedCheckpoint, open_saved
 from accel_ckpt.training.save.parts import SaveInfo
 from accel_ckpt.training.save.request import SaveRequest
 from accel_ckpt.training.staging.writer import Writer
 
 _LIGHTNINGS_TAG = "checkpoint"
+_MODEL_FILE = "mp_rank_00_model_states.pt"
 
 
 class Finding(IntEnum):
@@ -84,6 +87,22 @@ class Tag:
             return Finding.UNFIT
         return Finding.RESUMABLE
 
+    def has_one_weights_file(self, checkpoint: Path) -> bool:
+        """It has below ZeRO-3, unless the model is split or frozen weights were left out."""
+        entry = read_entry(LocalPath(checkpoint))
+        if entry is None or entry.error or STAGING in entry.names:
+            return False
+        if entry.manifest and any(model.skipped for model in entry.manifest.models):
+            return False
+        return [file.name for file in self.path.glob("*model_states.pt")] == [_MODEL_FILE]
+
+    def check_weights_file(self, checkpoint: Path) -> None:
+        """Raises DamageError. The optimizer's files may have been deleted, to save space."""
+        found = open_saved(checkpoint)
+        name = relative_to(found.folder, LocalPath(self.path / _MODEL_FILE))
+        if problems := checks.check_files(found, [name]).problems:
+            raise DamageError(*problems)
+
     def make_latest(self) -> None:
         disk.write_atomically(self.directory / LATEST, [self.name.encode()])
 
@@ -97,8 +116,10 @@ class TagFrontend(EngineFrontend):
         tag: Tag = options["tag"]
         info = info.copy()
         info["layout"] = "deepspeed"
-        if tag.is_alone:
-            return super().request(folder, models, info, options | {"tag": tag.name})
+        if tag.is_alone:  # The file `latest` is part of the checkpoint then, and would go with the old version.
+            save_latest = options["save_latest"] or latest_in(tag.directory) == tag.name
+            return super().request(folder, models, info, options | {"tag": tag.name, "save_latest": save_latest})
+        info["save_latest"] = bool(options["save_latest"])
 
         def publish() -> None:
             for script in tag.path.glob("zero_to_*.py"):
