@@ -61,9 +61,10 @@ def test_no_due_save_is_lost(tmp_path, counts, options, returned, saved):
 
 @pytest.mark.parametrize(
     ("count", "sigterm_at", "saved"),
-    [(3, 1, 3), pytest.param(3, 5, 6, marks=pytest.mark.wider), pytest.param(1, 1, 1, marks=pytest.mark.wider)],
+    [(3, 1, 3), pytest.param(3, 5, 6, marks=pytest.mark.wider), pytest.param(1, 1, 2, marks=pytest.mark.wider)],
 )
 def test_sigterm_saves_at_the_batchs_end(tmp_path, count, sigterm_at, saved):
+    """Only one rank gets the signal, so the others hear of it at the next step."""
     with pytest.raises(RanksFailed, match=r"exit codes \[143, 143\]"):
         run_ranks(loop, 2, tmp_path, [count], sigterm_at=sigterm_at, grace=20)
     assert steps_in(tmp_path) == [saved]
