@@ -12,6 +12,8 @@ from typing import Any
 FOLDER = "ACCEL_CKPT_ATTEMPT"
 LEAST_LIMIT = "ACCEL_CKPT_ATTEMPT_LIMIT"
 """The job is never taken to hang before so many seconds."""
+FOLLOWS_A_SAVE = "ACCEL_CKPT_ATTEMPT_FOLLOWS_A_SAVE"
+"""Set once an earlier attempt has saved a checkpoint."""
 LEAST_HANG_SECONDS = 600.0
 GAPS_IN_A_HANG = 5
 """By default, a job hangs once it has been idle for that long, and for that many times its longest earlier pause."""

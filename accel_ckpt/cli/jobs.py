@@ -53,7 +53,10 @@ def rehearse(
     ] = 7,
     as_json: Json = False,
 ) -> None:
-    """Test whether a training command resumes to the same weights. The real run is not touched."""
+    """Test whether a training command resumes to the same weights. The real run is not touched.
+
+    The script needs a Trainer, or a CheckpointManager's `save_if_due`.
+    """
     from accel_ckpt.rehearsal.command import rehearse
 
     with exiting_on_sigterm():

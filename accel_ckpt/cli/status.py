@@ -42,7 +42,7 @@ def _show(found: "Status") -> None:
     if found.attempts:
         last = found.attempts[-1]
         ago = _duration(max(time.time() - last.last_active.timestamp(), 0))
-        print(escape(f"Last active {ago} ago, as process {last.pid} on {last.host}."))
+        print(escape(f"Last active {ago} ago. Rank 0: process {last.pid} on {last.host}."))
     print(escape(_at_stake(found)))
     if whole := sum(found.seconds.values()):
         print()

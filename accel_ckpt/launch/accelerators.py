@@ -45,6 +45,7 @@ def prepare(config: Config, stock: Callable[..., Any], accelerator: Any, /, *obj
 def save_state(
     config: Config, stock: Callable[..., Any], accelerator: Any, /, output_dir: Any = None, *rest: Any, **named: Any
 ) -> Any:
+    adoption.warn_if_starting_over()
     manager = _manager(config, accelerator)
     if manager is None:
         with engines.left_alone():
@@ -55,6 +56,7 @@ def save_state(
 def load_state(
     config: Config, stock: Callable[..., Any], accelerator: Any, /, input_dir: Any = None, *rest: Any, **named: Any
 ) -> Any:
+    adoption.note_load()
     manager = _manager(config, accelerator)
     if manager:
         if source := manager.common_source(input_dir):

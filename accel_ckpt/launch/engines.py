@@ -41,6 +41,7 @@ def init(config: Config, stock: Stock, engine: Any, /, *arguments: Any, **named:
 
 def save_checkpoint(config: Config, stock: Stock, engine: Any, /, *arguments: Any, **named: Any) -> Any:
     if manager := _manager(config, engine):
+        adoption.warn_if_starting_over()
         with patched(engine, save_checkpoint=stock):  # A subclass's method is running already.
             return _save(manager, engine, *arguments, **named)
     return stock(*arguments, **named)
@@ -57,7 +58,8 @@ def _save(
     exclude_frozen_parameters: bool = False,
     **options: Any,
 ) -> Any:
-    name, client_state = f"global_step{engine.global_steps}" if tag is None else str(tag), client_state or {}
+    name = f"global_step{engine.global_steps}" if tag is None else str(tag)
+    client_state = client_state or {}
     options |= {"client_state": client_state, "save_latest": save_latest}
     options |= {"exclude_frozen_parameters": exclude_frozen_parameters}
     if not (save_dir and _is_a_folders_name(name)):
@@ -73,6 +75,7 @@ def _save(
 
 def load_checkpoint(config: Config, stock: Stock, engine: Any, /, *arguments: Any, **named: Any) -> Any:
     if manager := _manager(config, engine):
+        adoption.note_load()
         with patched(engine, load_checkpoint=stock):
             if loaded := _load(manager, engine, *arguments, **named):
                 return loaded
@@ -113,7 +116,9 @@ def _is_a_folders_name(tag: str) -> bool:
 
 def _manager(config: Config, engine: Any) -> TagManager | None:
     """None for a call that is part of another save or load, and where accel_ckpt cannot serve the job."""
-    if ranks.is_in_a_meeting() or _is_left_alone.get() or any(trainer.model_wrapped is engine for trainer in trainers):
+    if ranks.is_in_a_meeting():  # A manager or the callback is saving or loading it.
+        return None
+    if _is_left_alone.get() or any(trainer.model_wrapped is engine for trainer in trainers):
         return None
     if attached_to(engine) is None:
         try:

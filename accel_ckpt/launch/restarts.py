@@ -1,5 +1,6 @@
 """`accel-ckpt run --restarts`: starts the command again when it fails, hangs or diverges."""
 
+import shlex
 import sys
 import tempfile
 import time
@@ -17,7 +18,7 @@ from accel_ckpt.launch.run import environment_of_command
 from accel_ckpt.store import disk, journal
 from accel_ckpt.training.log import logger
 from accel_ckpt.usage import watch_for_use
-from accel_ckpt.vitals import Vitals
+from accel_ckpt.vitals import FOLLOWS_A_SAVE, Vitals
 
 _LONGEST_PAUSE_SECONDS = 60
 _LONGEST_WAIT_SECONDS = 1800
@@ -45,9 +46,9 @@ def run_with_restarts(
             if relay.stopped_by or not ending.failure:
                 return ending.status
             if _note_checkpoints(attempt.ranks.values(), furthest):
-                in_a_row = 0
+                in_a_row, variables[FOLLOWS_A_SAVE] = 0, "1"
             if in_a_row == restarts:
-                logger.error(f"Giving up after {restarts} of {restarts} restarts without a newer checkpoint.")
+                logger.error(f"Giving up: `--restarts {restarts}` allows no more restarts without a new checkpoint.")
                 return ending.status
             if attempt.store:
                 _wait_until_gone(attempt.store, clock, relay)
@@ -56,7 +57,8 @@ def run_with_restarts(
             if relay.stopped_by:
                 return 128 + relay.stopped_by
             in_a_row += 1
-            logger.info(f"Starting the command again: restart {in_a_row} of {restarts} without a newer checkpoint.")
+            left = restarts - in_a_row
+            logger.info(f"Starting the command again. Restarts left, unless it saves a new checkpoint: {left}.")
 
 
 def _note_checkpoints(ranks: Iterable[Vitals], furthest: dict[str, int]) -> bool:
@@ -77,11 +79,12 @@ def _record(ending: Ending, attempt: Attempt) -> None:
     newest = max(ranks, key=lambda rank: (bool(rank.run), rank.began), default=None)
     if not (newest and newest.run and journal.may_be_kept_in(Path(newest.run))):
         return
-    events = [
+    deaths = [
         journal.event("failure", time=moment, rank=rank, cause=f"rank {rank} was killed, or crashed outside Python")
         for rank, moment in attempt.killed_at.items()
     ]
-    journal.write(Path(newest.run), [*events, journal.event("failure", cause=ending.failure)])
+    journal.write(Path(newest.run), [*deaths, journal.event("failure", cause=ending.failure)])
+    logger.info(f"For the cause and the steps that were lost, run `accel-ckpt status {shlex.quote(newest.run)}`.")
     if ending.stacks:
         file = Path(newest.run, f".accel_ckpt.stacks.{min(rank.rank for rank in ranks)}")  # One for each node.
         try:

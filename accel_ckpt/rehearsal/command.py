@@ -130,7 +130,8 @@ def _save_and_train_on(command: Command, folder: Path, steps: int, report: Rehea
     if not events["step"]:
         raise StartFailed(
             "The command ended without a training step of a Trainer, or one that was followed by `save_if_due`. "
-            "A rehearsal needs one of the two."
+            "A rehearsal needs one of the two. For another script, compare the last checkpoints of a resumed and an "
+            "uninterrupted run with `accel-ckpt diff`."
         )
     subject, taken = events["subject"][0], sorted({event["step"] for event in events["step"]})
     report.subject, report.ranks, report.last_step = subject["name"], subject["ranks"], taken[-1]

@@ -287,6 +287,13 @@ def test_a_script_with_its_own_loop(tmp_path):
     assert "The likely cause is rank 0, in wait_for_ever" in job.nodes[0].log
 
 
+def test_a_script_that_never_loads_is_warned_at_its_restart(tmp_path):
+    with supervised(["--restarts", 1], troubled.never_loading, tmp_path / "run") as job:
+        assert job.nodes[0].status() == 0
+    [[warning], []] = job.results
+    assert job.starts == 2 and "This restart has loaded no checkpoint" in warning
+
+
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 

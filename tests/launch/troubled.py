@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from tests.support import jobs
+from tests.support import jobs, ranks
 from tests.support.trainers import On, new_trainer
 
 HANG_AFTER = 2
@@ -151,6 +151,18 @@ def with_a_slow_disk(root, is_stuck):
     trainer.train()
     _trained.append(trainer)
     return len(writes)
+
+
+def never_loading(root):
+    """It fails once, after a save. Returns its warnings."""
+    job = jobs.Job("ddp")
+    job.train(1)
+    job.accelerator.save_state(root / "step_1")
+    has_to_fail = is_first_time(root, f"failure {job.rank}")
+    dist.barrier()
+    if has_to_fail:
+        raise ValueError(f"Its warnings so far: {ranks.logged}")
+    return [line for line in ranks.logged if line.startswith("WARNING")]
 
 
 def own_loop(root):

@@ -60,6 +60,7 @@ class Recorder:
         stand_in(f"{MANAGER}.load_state", self._load_state)
         stand_in(f"{_OF_TRAINER}._choose", self._choose)
         stand_in("accel_ckpt.launch.trainers:_OfAnUneditedScript.train", self._train_unedited)
+        stand_in("accel_ckpt.launch.trainers:_OfAnUneditedScript._how_to_resume", _leave_it_to_the_plan)
         stand_in(f"{_OF_TRAINER}.train_of_a_subclass", self._train_of_a_subclass)
         stand_in("transformers.trainer_callback:CallbackHandler.on_train_end", self._end_training)
 
@@ -238,6 +239,11 @@ class Recorder:
                 fcntl.flock(file, fcntl.LOCK_SH)
         finally:
             at_once(1)
+
+
+def _leave_it_to_the_plan(*_: object) -> tuple[bool, bool]:
+    """Otherwise a resumed start would be warned that it begins at step 0."""
+    return False, False
 
 
 class _Inputs:

@@ -154,7 +154,7 @@ class _StateComparison:
         if self.saved.by_hooks and key._replace(rank=None) in self.saved.by_hooks:
             return "that your own code saves and loads"
         if key in self.opaque and key.role == roles.WEIGHT and key not in self.saved.values:
-            return "weights that the save left out"
+            return "frozen weights that the save left out"
         is_trained = options.with_optimizer and (model is None or model.has_optimizer)
         is_asked_for = options.with_schedule if key.role == roles.SCHEDULE else is_trained
         if key.role == roles.MASTER and options.weights_alone:
