@@ -120,8 +120,17 @@ def tensors_in(folder):
 
 def assert_same_folder(ours, theirs, **tolerance):
     torch.testing.assert_close(tensors_in(ours), tensors_in(theirs), **(tolerance or {"atol": 1e-6, "rtol": 1e-6}))
-    configs = [{file.name: json.loads(file.read_text()) for file in f.glob("*config.json")} for f in (ours, theirs)]
+    configs = [{file.name: settings_in(file) for file in folder.glob("*config.json")} for folder in (ours, theirs)]
     assert configs[0] == configs[1]
+
+
+def settings_in(file):
+    """`from_pretrained` repeats the dtype in each part's config, while a merge keeps the base's config as it is."""
+    settings = json.loads(file.read_text())
+    for name, part in settings.items():
+        if name.endswith("_config") and isinstance(part, dict) and "dtype" in part:
+            assert part.pop("dtype") == settings["dtype"]
+    return settings
 
 
 def edit_config(file, **changes):
