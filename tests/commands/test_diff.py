@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from accel_ckpt import CheckpointManager, diff
 from tests.support import jobs
 from tests.support.command import command
+from tests.support.marks import needs_newer_dtypes
 from tests.support.ranks import run_ranks
 
 
@@ -76,7 +77,9 @@ def test_nan_leads_and_all_numbers_in_json_are_finite(tmp_path):
     assert "The weights changed most in c: NaN or Inf." in command("diff", *paths).out
 
 
-@pytest.mark.parametrize("name", ["bool", "int8", "float8_e4m3fn", "float16", "float64", "complex64"])
+@pytest.mark.parametrize(
+    "name", ["bool", "int8", "float8_e4m3fn", "float16", "float64", pytest.param("complex64", marks=needs_newer_dtypes)]
+)
 def test_other_types_are_measured_too(tmp_path, name):
     first, second = (torch.tensor(values).to(getattr(torch, name)) for values in ([1.0, 1, 1, 1], [1.0, 1, 1, 0]))
     others = {"empty": torch.zeros(0, 3), "scalar": torch.tensor(2.0)}

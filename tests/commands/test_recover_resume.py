@@ -83,7 +83,7 @@ def put_back(root, harm):
 
 
 def drop_by_hand(root, harm, optimizer, module):
-    """Under ZeRO the first group has lost a moment, and elsewhere the one parameter that the report names."""
+    """Under ZeRO the first group has lost a moment, and elsewhere the parameters that the report names."""
     inner = innermost(optimizer)
     if "optimizer" in harm:
         inner.state.clear()
@@ -91,10 +91,11 @@ def drop_by_hand(root, harm, optimizer, module):
         del inner.state[next(iter(inner.state))]
     elif harm == "a moment":
         remains = json.loads((root.parent / "recovered/accel_ckpt.recovery.json").read_text())["remains"]
-        ((name,),) = remains["fresh"].values()
+        (names,) = remains["fresh"].values()
         by_position = {str(at): p for at, p in enumerate(p for group in inner.param_groups for p in group["params"])}
         by_name = {n.replace("_fsdp_wrapped_module.", ""): p for n, p in module.named_parameters()}
-        inner.state.pop((by_position | by_name)[name], None)
+        for name in names:
+            inner.state.pop((by_position | by_name)[name], None)
 
 
 def loop(backend, root, harm=None, how=None):

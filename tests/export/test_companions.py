@@ -259,6 +259,7 @@ def train_adapter(folder, changes):
 
 
 @pytest.mark.parametrize("changes", [{}, {"rms_norm_eps": 0.1}])
+@pytest.mark.needs("transformers", "5", "it has those spellings itself")
 def test_a_merged_checkpoint_keeps_the_spellings_that_transformers_4_reads(tmp_path, model, changes):
     tokenizer = new_tokenizer()
     tokenizer.save_pretrained(model)
@@ -349,6 +350,7 @@ def convert_mean_of_copies(model, destination):
 
 
 def test_a_multimodal_merge_has_the_bases_processor(tmp_path):
+    pytest.importorskip("PIL")
     model = adapted(tmp_path, "renamed")
     tokenizer = new_tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["w3"]})

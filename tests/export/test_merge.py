@@ -372,7 +372,7 @@ def merge_by_peft(folder, weights, resized=False):
     model = trainable(folder, resized)
     model.load_state_dict(weights)
     model.merge_and_unload().to(next(iter(weights.values())).dtype).save_pretrained(folder / "theirs")
-    return tensors_in(folder / "theirs")
+    return {name: tensor.clone() for name, tensor in tensors_in(folder / "theirs").items()}  # They may map the file.
 
 
 def assert_merged(folder, source, expected, **options):

@@ -21,6 +21,7 @@ from accel_ckpt.location import LocalPath
 from tests.formats.test_formats import read_all
 from tests.support.files import DATA
 from tests.support.jobs import assert_same_tensors
+from tests.support.marks import needs_dcp_options
 from tests.support.ranks import run_ranks
 
 SAMPLES = sorted(path.name for pattern in ("verl*", "tpplan*") for path in DATA.glob(pattern))
@@ -98,6 +99,7 @@ def test_a_distributed_save_is_converted_only_with_a_config_that_shows_it_is_who
     assert not (tmp_path / "short").exists()
 
 
+@needs_dcp_options
 def test_groups_that_differ_only_in_a_tensors_value_stay_apart(tmp_path):
     folder = copy_of("tpplan2-w2", tmp_path / "c")
     shutil.rmtree(folder / "optimizer")

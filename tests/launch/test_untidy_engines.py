@@ -106,7 +106,7 @@ def stocks_and_ours(scenario, folder):
     [
         optimizer_files_deleted,
         weights_at_other_stages,
-        resumed_in_float32,
+        pytest.param(resumed_in_float32, marks=pytest.mark.needs("deepspeed", "0.20", "it cannot load that itself")),
         each_rank_its_own_tag,
         pytest.param(best_weights_on_rank_0, marks=pytest.mark.wider),
         over_stocks_tag_and_own_files,

@@ -26,7 +26,7 @@ def new_engine(stage, seed=0, kind="net", is_frozen=False, data=None, **settings
     for parameter in module.parameters():
         if parameter.requires_grad:
             parameter.data.normal_(std=0.3)
-    config = jobs.deepspeed_config(stage, **settings)
+    config = jobs.deepspeed_config(stage, **settings) | {"steps_per_print": 1000}  # A pipeline of 0.16 needs it.
     if is_frozen:
         return deepspeed.initialize(model=module, config=config)[0]
     groups = [{**group, "name": str(index)} for index, group in enumerate(jobs.two_groups(module))]

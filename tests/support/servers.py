@@ -290,7 +290,7 @@ def hub_server(folder=None):
 
     `create(name, folder)` makes a repository, or gives it a new commit. `files_of(name)` is its branch's folder.
     """
-    from huggingface_hub import constants, hf_api
+    from huggingface_hub import constants, file_download, hf_api
 
     def create(name, folder=None, **options):
         (commit := server.top / secrets.token_hex(20)).mkdir()
@@ -315,6 +315,10 @@ def hub_server(folder=None):
         }
         with (
             mock.patch.multiple(constants, **settings),
+            # Before release 1, this module has a copy of its own, which would lead to the real Hub.
+            mock.patch.object(
+                file_download, "HUGGINGFACE_CO_URL_TEMPLATE", settings["HUGGINGFACE_CO_URL_TEMPLATE"], create=True
+            ),
             mock.patch.object(hf_api.api, "endpoint", server.url),
             mock.patch.dict(os.environ, HF_TOKEN="dummy"),
         ):

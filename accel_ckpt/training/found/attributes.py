@@ -43,7 +43,7 @@ class _Start:
         holder = owner.holders[-1]
         attributes = _defaults_of(type(holder)) | owner.own_attributes()
         return cls(
-            weakref.ref(holder) if hasattr(type(holder), "__weakref__") else lambda: holder,
+            weakref.ref(holder) if type(holder).__weakrefoffset__ else lambda: holder,
             {name: _outline(value) for name, value in attributes.items()},
             {path: weakref.ref(leaf) for path, leaf in owner.leaves.items() if _has_elements(leaf)},
             {name: Contents(name, value) for name, value in attributes.items()},

@@ -108,7 +108,6 @@ def test_the_headers_of_the_ranks_files_are_read_side_by_side(tmp_path, command)
         assert not getattr(accel_ckpt, command)(server.url).problems
 
 
-@pytest.mark.needs("huggingface_hub", "1", "its client does not take the test's loopback address")
 def test_the_hub_is_asked_once_for_a_listing_and_sends_no_byte_twice(tmp_path):
     (source := tmp_path / "source").mkdir()
     WRITERS["safetensors"](source)

@@ -36,7 +36,8 @@ def test_an_offer_needs_its_secret_and_ends_when_withdrawn():
 
 
 def listening():
-    return {each.laddr.ip for each in psutil.Process().net_connections("tcp") if each.status == "LISTEN"}
+    own = (each for each in psutil.net_connections("tcp") if each.pid == os.getpid())
+    return {each.laddr.ip for each in own if each.status == "LISTEN"}
 
 
 def across(root):

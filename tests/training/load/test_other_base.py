@@ -14,6 +14,7 @@ from accel_ckpt.training.state import samples
 from accel_ckpt.training.state.digests import Span
 from tests.support import data, jobs
 from tests.support.arguments import new_arguments
+from tests.support.marks import needs_trainer_on_cpu_ranks
 from tests.support.ranks import logged, run_ranks
 from tests.support.trainers import On, RecordingTrainer
 
@@ -122,6 +123,7 @@ def test_trainer_tells_another_base_from_the_same_one(tmp_path):
         pytest.param("zero2", "zero3", {"save_only_model": True}, marks=pytest.mark.wider),
     ],
 )
+@needs_trainer_on_cpu_ranks
 def test_trainer_tells_them_apart_in_any_layout(tmp_path, backend, other, arguments):
     """DeepSpeed holds the base in bfloat16, and the others in float32."""
     run_ranks(first_run, 2, backend, tmp_path, **arguments)

@@ -230,6 +230,7 @@ def saved_or_loaded(backend, folder):
     return job.values()
 
 
+@pytest.mark.needs("torch", "2.13", "its DDP cannot broadcast these types")
 def test_they_load_on_another_number_of_ranks(tmp_path):
     expected = run_ranks(saved_or_loaded, 2, "ddp", tmp_path, deadline=60)[0]
     assert run_ranks(saved_or_loaded, 1, "single", tmp_path, deadline=60) == [expected]
