@@ -6,7 +6,7 @@ import stat
 from pathlib import Path
 
 from accel_ckpt.catalog import lineage
-from accel_ckpt.catalog.listing import entries_in
+from accel_ckpt.catalog.listing import entries_in, read_entry
 from accel_ckpt.errors import CheckpointError, size_text
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
@@ -49,15 +49,20 @@ class AutosaveFolder:
     def finite_ones(self) -> dict[str, Manifest]:
         self.lock()
         entries = entries_in(LocalPath(self.path))
-        return {entry.name: entry.manifest for entry in entries if entry.manifest and entry.health == "finite"}
+        finite = {entry.name: entry.manifest for entry in entries if entry.manifest and entry.health == "finite"}
+        return {name: manifest for name, manifest in finite.items() if manifest.name == name}
 
     def remove_all(self, but: str | None = None) -> None:
+        """The user's files and renamed copies stay. A link goes, so that no later autosave is written through it."""
         if self._lock is None:
             return
         for name in set(LocalPath(self.path).names()) - {but, LEASE}:
-            if (self.path / name / MANIFEST).exists():  # It stops being a checkpoint first.
-                (self.path / name / MANIFEST).unlink()
-            disk.remove_tree(self.path / name)
+            path = self.path / name
+            if path.is_symlink():
+                path.unlink()
+            elif _is_an_autosave(path):
+                (path / MANIFEST).unlink(missing_ok=True)  # It stops being a checkpoint first.
+                disk.remove_tree(path)
 
     def release(self) -> None:
         """The folder goes too, if it is empty."""
@@ -84,6 +89,14 @@ class AutosaveFolder:
                 f"and a node can spare only {size_text(min(need.available for need in needs))}. Choose a folder with "
                 "room for three checkpoints."
             )
+
+
+def _is_an_autosave(path: Path) -> bool:
+    """One that a kill has left half written or half removed has no manifest."""
+    if not path.is_dir():
+        return False
+    entry = read_entry(LocalPath(path))
+    return not (entry and entry.manifest) or entry.manifest.name == path.name
 
 
 def _nearest_existing(path: Path) -> Path:

@@ -305,6 +305,19 @@ def test_a_link_in_place_of_the_runs_own_folder_is_neither_loaded_nor_emptied(tm
 
 
 @pytest.mark.wider
+def test_what_the_user_keeps_of_an_autosave_stays(unbroken, tmp_path):
+    root, fast = tmp_path / "run", tmp_path / "fast"
+    kill(by_manager, "ddp", root, fast, kill_at=2)
+    [autosave] = fast.glob("*/checkpoint-2")
+    copy, notes = shutil.copytree(autosave, autosave.with_name("a copy")), autosave.with_name("notes.txt")
+    notes.write_text("Before the crash.")
+    autosave.symlink_to(autosave.rename(tmp_path / "kept"))
+    assert_goes_on_as(unbroken, run(by_manager, "ddp", root, fast), 2)
+    assert sorted(autosave.parent.iterdir()) == [copy, notes]
+    assert (copy / "accel_ckpt.json").exists() and (tmp_path / "kept/accel_ckpt.json").exists()
+
+
+@pytest.mark.wider
 @needs_trainer_on_cpu_ranks
 def test_an_autosave_is_whole_where_trainer_saves_only_the_model_and_evaluates(tmp_path):
     arguments = {"save_only_model": True, "eval_strategy": "epoch", "save_steps": 100}
