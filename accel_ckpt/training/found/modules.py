@@ -114,10 +114,15 @@ def _entries_of(owner: Owner, changed: dict[Path, Any], outlines: dict[Path, obj
 def _attributes_of(module: torch.nn.Module) -> Iterator[tuple[Path, Any]]:
     attributes = vars(module)
     for name in attributes.keys() - _TORCHS_OWN:
-        if not name.startswith(ADDED_TO_MODULES):
+        if not (name.startswith(ADDED_TO_MODULES) or _is_reparametrized(module, name)):
             yield (name,), attributes[name]
     for name in attributes.get("_non_persistent_buffers_set", ()):
-        yield ("_buffers", name), attributes["_buffers"][name]
+        yield ("_buffers", name), attributes["_buffers"].get(name)
+
+
+def _is_reparametrized(module: torch.nn.Module, name: str) -> bool:
+    """torch's pruning, spectral norm and weight norm compute it from such a parameter before each forward pass."""
+    return f"{name}_orig" in module._parameters or f"{name}_v" in module._parameters
 
 
 def _has_changed(value: Any, was: object) -> bool:
@@ -163,16 +168,22 @@ class _Sample:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor, self._shape = weakref.ref(tensor), tuple(tensor.shape)
-        self._elements = tensor.flatten()[:: tensor.numel() // (_MOST_ELEMENTS + 1) + 1].to("cpu", copy=True)
+        step = tensor.numel() // (_MOST_ELEMENTS + 1) + 1
+        if step == 1 or tensor.is_contiguous():
+            elements = tensor.flatten()[::step]
+        else:  # `flatten` would copy all of it, and an expanded mask can be larger than the memory.
+            elements = tensor[np.unravel_index(np.arange(0, tensor.numel(), step), self._shape)]
+        self._elements = elements.to("cpu", copy=True)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, _Sample) or other._shape != self._shape:
             return False
-        own, others = self._elements, other._elements
-        if torch.equal(own.to(others.dtype), others):
+        # By checksum, since a NaN does not equal itself.
+        own, dtype, mark = self._elements, other._elements.dtype, values.mark_of([other._elements])
+        if values.mark_of([own.to(dtype)]) == mark:
             return True
-        halves = (torch.bfloat16, torch.float16) if own.is_floating_point() else ()
-        return any(torch.equal(own.to(half).to(others.dtype), others) for half in halves)
+        halves = (torch.bfloat16, torch.float16) if own.is_floating_point() and own.itemsize > 1 else ()
+        return any(values.mark_of([own.to(half).to(dtype)]) == mark for half in halves)
 
     def __repr__(self) -> str:
         return f"{self._shape} {values.mark_of([self._elements])}"

@@ -27,6 +27,7 @@ from accel_ckpt.training.log import WarnOnce
 from accel_ckpt.training.state import steps
 
 _UNFROZEN = "Training has frozen or unfrozen parameters, and the code that did so has to do it again in this job."
+_OF_A_CALLBACK = "A callback's numbers may count what only that process has done, such as its set-up or a measurement."
 
 
 class FoundState:
@@ -138,7 +139,9 @@ class FoundState:
         entries = Entries()
         obstacle = _UNFROZEN if owners and self._trainable != _trainable_in(models) else None
         for owner in owners:
-            own = self._attributes.entries(owner, known, obstacle)
+            # A callback acts by side effects. With its count restored, it would not repeat those that this job needs.
+            is_of_a_callback = owner.holders[0] is not owners[0].holders[0]
+            own = self._attributes.entries(owner, known, _OF_A_CALLBACK if is_of_a_callback else obstacle)
             attributes = [entry for entry in own.values() if entry["kind"] == ATTRIBUTE]
             are_counts = all("began_as" in entry and type(entry["value"]) in (int, float) for entry in attributes)
             if not (owner.name or are_counts):  # It may be a Trainer's work between steps.

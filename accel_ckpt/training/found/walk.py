@@ -111,13 +111,17 @@ def _address(tensor: torch.Tensor) -> int:
 
 
 def owners_within(roots: list[Root], known: Known) -> list[Owner]:
-    """Each leaf is listed once, at the first place that leads to it."""
+    """Each leaf is listed once, at the first place that leads to it. A callback with a state dict is one leaf."""
     seen = {id(root.holder) for root in roots}
     seen |= {id(value) for root in roots for name, value in vars(root.holder).items() if name in root.ignored}
     owners = []
     waiting = deque[tuple[Owner, int]]()
     for root in roots:
-        waiting.append((Owner(root.name, attributes_of(root.holder), root.ignored, holders=(root.holder,)), 0))
+        if root.name and is_stateful(root.holder) and not is_a(root.holder, torch.nn.Module):
+            owner = Owner(root.name, {}, leaves={("state_dict",): root.holder}, holders=(root.holder,))
+        else:
+            owner = Owner(root.name, attributes_of(root.holder), root.ignored, holders=(root.holder,))
+        waiting.append((owner, 0))
     while waiting:
         owner, depth = waiting.popleft()
         owners.append(owner)

@@ -9,8 +9,10 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.utils import prune
 
 from accel_ckpt import CheckpointManager, install
+from accel_ckpt.training.found.modules import ModuleAttributes
 from tests.support import jobs
 from tests.support.ranks import logged, run_ranks
 from tests.training.found.test_found import alone, train
@@ -171,13 +173,34 @@ class Freezes(transformers.TrainerCallback):
             self.frozen += 1
 
 
+class Curriculum(transformers.TrainerCallback):
+    stage = 0
+
+    def on_step_begin(self, args, state, control, model, **_):
+        if self.stage != state.global_step // 2:
+            self.stage = state.global_step // 2
+            model.lm_head.forward = lambda hidden: hidden @ model.lm_head.weight.T * (1 + self.stage)
+
+
+class IndexesItsLog(transformers.TrainerCallback):
+    def __init__(self):
+        self.rows, self.written = [], Count()
+
+    def on_step_end(self, args, state, control, **_):
+        self.rows.append(state.global_step)
+        assert self.rows[self.written.value] == state.global_step
+        self.written.value += 1
+
+
 @pytest.mark.parametrize(
     ("more", "named"),
     [
         ([StopsOnASignal, HooksOnce, Times], ["StopsOnASignal.steps", "HooksOnce.is_hooked", "Times.steps"]),
         ([Freezes, StopsOnASignal], ["Freezes.frozen"]),
+        ([Curriculum], ["Curriculum.stage"]),
+        ([IndexesItsLog], ["IndexesItsLog.written.value"]),
     ],
-    ids=["flags and timers", "freezing"],
+    ids=["flags and timers", "freezing", "a stage with a side effect", "an index into a log"],
 )
 def test_what_may_belong_to_the_process_is_left_as_stock_leaves_it_and_named(tmp_path, more, named):
     alone(transformers.Trainer, tmp_path, more=more)
@@ -186,6 +209,42 @@ def test_what_may_belong_to_the_process_is_left_as_stock_leaves_it_and_named(tmp
     assert resumed == by_stock and len(resumed) == 3
     warnings = "".join(line for line in log.splitlines() if "may not be exact" in line)
     assert [name for name in named if name not in warnings] == []
+
+
+class Decays(transformers.TrainerCallback):
+    steps = 0
+
+    def on_step_end(self, args, state, control, model, **_):
+        self.steps += 1
+        model.lm_head.weight.data *= 1 + 1 / self.steps
+
+    def state_dict(self):
+        return {"steps": self.steps}
+
+    def load_state_dict(self, state):
+        self.steps = state["steps"]
+
+
+def test_a_callbacks_state_dict_is_restored(tmp_path):
+    unbroken, _, _ = alone(transformers.Trainer, tmp_path, more=[Decays])
+    resumed, log, _ = alone(transformers.Trainer, tmp_path / "next", tmp_path / "checkpoint-3", more=[Decays])
+    assert resumed == unbroken[3:] and "WARNING" not in log
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_only_what_training_has_changed_in_a_module_is_found():
+    pruned = prune.l1_unstructured(nn.Linear(64, 64), "weight", 0.5)
+    model = nn.Sequential(pruned, nn.utils.spectral_norm(nn.Linear(64, 64)), nn.utils.weight_norm(nn.Linear(64, 64)))
+    model.register_buffer("unset", torch.full((5000,), torch.nan), persistent=False)
+    model.register_buffer("removed", torch.ones(2), persistent=False)
+    del model._buffers["removed"]
+    model.mask, model.moved = torch.ones(8).expand(1 << 20, 1 << 20, 8), torch.ones(64, 64).T
+    attributes = ModuleAttributes()
+    attributes.note_start({"model": model}, again=False)
+    with torch.no_grad():
+        model(torch.ones(64))
+    model.moved += 1
+    assert list(attributes.entries()) == ["model.moved"]
 
 
 class Caching(nn.Module):
