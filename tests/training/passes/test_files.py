@@ -26,6 +26,7 @@ from accel_ckpt.training.save.frozen import FrozenDigests
 from accel_ckpt.training.staging.snapshot import Snapshots
 from accel_ckpt.training.staging.writer import Writer
 from accel_ckpt.training.state.digests import Span, measure
+from tests.support.marks import needs_dcp_options, needs_newer_dtypes
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float64, torch.int64, torch.uint8, torch.complex64]
 
@@ -65,6 +66,8 @@ def write(folder, threads, save):
 SIZES = st.one_of(st.integers(0, 300), st.sampled_from([1, 7, 8, 9, 16]).map(lambda n: n * CHUNK - 400))
 
 
+@needs_newer_dtypes
+@needs_dcp_options
 @settings(max_examples=20)
 @given(
     st.lists(st.tuples(SIZES, st.integers(0, 800), st.sampled_from(DTYPES)), max_size=4),
