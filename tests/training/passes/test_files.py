@@ -142,6 +142,7 @@ def test_unusual_tensors_come_back_as_from_torchs_own_file(tmp_path, way):
 
 
 @pytest.mark.parametrize("way", [nullcontext, as_a_device])
+@needs_newer_dtypes
 def test_values_that_do_not_lie_in_a_row_are_written_in_one(tmp_path, way):
     large = noise(3 * CHUNK, torch.int32).view(3, 512, 512)
     state = {"permuted": large.permute(2, 0, 1), "cut": large[1:, 5:, ::2], "conjugate": torch.tensor([1 + 2j]).conj()}
