@@ -108,9 +108,9 @@ class Round:
                         self.call(lambda store: store.set(waiting_key, action))
                         when_slow()
                     if watch.has_stalled:
-                        raise self._give_up(action)
+                        raise self._give_up(self._describe_stall(action))
                     if self._is_deserted():
-                        raise self._give_up_on_the_dead(action)
+                        raise self._give_up(self._describe_death(action))
                     if waited > PATIENCE_SECONDS and not is_overdue:
                         is_overdue = True
                         if self.call(lambda store: store.add(logger_key, 1)) == 1:  # Only the first rank logs it.
@@ -149,14 +149,12 @@ class Round:
         else:
             logger.warning(f"{said}, and gives up after {self.timeout:g} s without progress. {details}")
 
-    def _give_up(self, action: str) -> StallError:
+    def _describe_stall(self, action: str) -> str:
         ranks, details = self._absent(action)
-        reason = (
+        return (
             f"{self._wording.of(action)} waited {self.timeout:g} s for rank {ranks}, which did not join it and made "
             f"no progress. {details} If the rank is only slow, raise `timeout`."
         )
-        self.end(reason)
-        return StallError(reason)
 
     def _is_deserted(self) -> bool:
         """A script often fails because another rank has died. That rank will never finish its part of the save."""
@@ -164,12 +162,14 @@ class Round:
             return False
         return time.monotonic() - self._last_sign_of_work > PATIENCE_SECONDS
 
-    def _give_up_on_the_dead(self, action: str) -> StallError:
+    def _describe_death(self, action: str) -> str:
         ranks, _ = self._absent(action)
-        reason = (
+        return (
             f"The background save is given up: the script has failed, and rank {ranks} has shown no sign of life for "
             f"{PATIENCE_SECONDS:g} s. See that rank's log. Earlier checkpoints are untouched."
         )
+
+    def _give_up(self, reason: str) -> StallError:
         self.end(reason)
         return StallError(reason)
 
