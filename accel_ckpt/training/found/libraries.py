@@ -9,6 +9,8 @@ OF_THE_PROCESS = frozenset({"_last_loaded_step"})
 """TRL notes there which weights it has given to vLLM. A resumed job must give them again."""
 ADDED_TO_MODULES = ("ds_", "applied_pre_backward_ref_cnt", "_external_params", "exp_counts", "_kernels_mode")
 """How the names of the attributes begin in which DeepSpeed and transformers keep notes for this process."""
+CONFIG_OF_DIFFUSERS = "_internal_dict"
+"""It is no training state, though the load hooks of diffusers' scripts replace it."""
 BATCHING = ("train_batch_size", "gradient_accumulation_steps", "steps_per_generation", "num_generations")
 """The arguments that a Trainer's work between steps, such as GRPO's completions, was cut for."""
 

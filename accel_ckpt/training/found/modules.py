@@ -15,12 +15,12 @@ import torch
 from accel_ckpt.training.backends.wrappers import unwrap
 from accel_ckpt.training.found import numbers, values
 from accel_ckpt.training.found.entries import ATTRIBUTE, Entries
-from accel_ckpt.training.found.libraries import ADDED_TO_MODULES
+from accel_ckpt.training.found.libraries import ADDED_TO_MODULES, CONFIG_OF_DIFFUSERS
 from accel_ckpt.training.found.walk import SCALARS, Known, Owner, Path, is_a, is_sequence
 from accel_ckpt.training.state.digests import is_plain
 from accel_ckpt.view import clean_names
 
-_TORCHS_OWN = frozenset(vars(torch.nn.Module()))
+_NO_STATE = frozenset({*vars(torch.nn.Module()), CONFIG_OF_DIFFUSERS})
 _MOST_ELEMENTS, _MOST_ITEMS, _DEPTH = 1024, 64, 2
 _TOO_LARGE = "A module's plain attributes are saved only if they are small."
 
@@ -113,7 +113,7 @@ def _entries_of(owner: Owner, changed: dict[Path, Any], outlines: dict[Path, obj
 
 def _attributes_of(module: torch.nn.Module) -> Iterator[tuple[Path, Any]]:
     attributes = vars(module)
-    for name in attributes.keys() - _TORCHS_OWN:
+    for name in attributes.keys() - _NO_STATE:
         if not (name.startswith(ADDED_TO_MODULES) or _is_reparametrized(module, name)):
             yield (name,), attributes[name]
     for name in attributes.get("_non_persistent_buffers_set", ()):
