@@ -25,6 +25,11 @@ def is_ending() -> bool:
     return bool(threading._SHUTTING_DOWN)  # type: ignore[attr-defined]
 
 
+def has_raised() -> bool:
+    """Whether an uncaught exception has reached the top of the script."""
+    return hasattr(sys, "last_value")
+
+
 def before_exit(callback: Callable[[], None], first: bool = False) -> None:
     """Calls it once when the script ends, while thread pools still work. If it raises, the exit status is 1."""
     if callback not in _callbacks:

@@ -138,7 +138,4 @@ class _InstalledManager(CheckpointManager):
     def _do_all_load(self) -> bool:
         """Under DDP, a rank may load by itself, to export the best one, or before the others."""
         is_sharded = any(model.backend.needs_all_ranks for model in self._frontend.models())
-        if is_sharded or not self._roll_call:
-            return True
-        with self._roll_call.taken(self._cluster, Call("load_state", "", self._steps.moment)) as call:
-            return call.state == "together"
+        return is_sharded or self._do_all_ranks_call(Call("load_state", "", self._steps.moment))

@@ -64,7 +64,7 @@ def begin() -> None:
 
 def _note_the_scripts_end() -> None:
     """A rank that has raised stays watched, since it may still hang on its way out."""
-    has_raised = hasattr(sys, "last_value")
+    has_raised = exit.has_raised()
     vitals.tell(is_watched=has_raised, has_raised=has_raised)
 
 

@@ -84,7 +84,7 @@ class TagManager(CheckpointManager):
         """None if there is no such checkpoint, or if DeepSpeed is to load it by itself."""
         cluster, check = self._cluster, partial(self._plan, **options)
         reads_one_file = self._reads_one_file(options)
-        if reads_one_file and not self._do_all_load():
+        if reads_one_file and not self._do_all_ranks_call(Call(_ACTION, "", self._engine.micro_steps)):
             raise UnsupportedError("Not all ranks have made the call.")
         folder = local_path(directory).absolute()
         own = cluster.together(_ACTION, lambda: Tag(folder, name or latest_in(folder)))
@@ -128,13 +128,6 @@ class TagManager(CheckpointManager):
             return True
         reads_optimizer = self._engine.optimizer is not None and options["load_optimizer_states"]
         return not (reads_optimizer or self._engine.zero_optimization())
-
-    def _do_all_load(self) -> bool:
-        """A rank may load weights by itself, to evaluate or export the best ones."""
-        if not self._roll_call:
-            return True
-        with self._roll_call.taken(self._cluster, Call(_ACTION, "", self._engine.micro_steps)) as call:
-            return call.state == "together"
 
     def _common_tag(self, own: Tag) -> Tag:
         """Its name is empty if neither the script nor a file `latest` gives one."""

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
@@ -80,7 +79,7 @@ class Link:
     @property
     def has_script_failed(self) -> bool:
         """Whether an exception is ending the training, or has ended the script."""
-        return self.is_handling_a_failure or (exit.is_ending() and hasattr(sys, "last_value"))
+        return self.is_handling_a_failure or (exit.is_ending() and exit.has_raised())
 
     def _connection(self, purpose: str) -> Any:
         """Each worker has its own, and only that worker may call this."""
@@ -199,8 +198,7 @@ def _network() -> bytes:
 
 def _shut_down(requests: SerialWorker, listener: SerialWorker, voter: SerialWorker, is_ending: threading.Event) -> None:
     """A thread that returns from torch while the interpreter shuts down aborts the process."""
-    has_failed = hasattr(sys, "last_value")
-    seconds = EXIT_SECONDS if has_failed else _LAST_VOTE_SECONDS
+    seconds = EXIT_SECONDS if exit.has_raised() else _LAST_VOTE_SECONDS
     if not voter.await_idle(seconds):  # Another rank has not come to its last vote.
         is_ending.set()
         voter.await_idle()

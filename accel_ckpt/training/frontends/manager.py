@@ -491,6 +491,13 @@ class CheckpointManager:
             self._steps.end()
             self._core.close(error=sys.exc_info()[1])
 
+    def _do_all_ranks_call(self, call: Call) -> bool:
+        """For a load that a rank may also make by itself, as to evaluate or export the best weights."""
+        if not self._roll_call:
+            return True
+        with self._roll_call.taken(self._cluster, call) as taken:
+            return taken.state == "together"
+
     def _plan(self, folder: Path, /, **arguments: Any) -> LoadPlan:
         return self._core.plan(self._core.verify(folder), arguments)
 

@@ -20,8 +20,15 @@ from accel_ckpt.training.backends.deepspeed.internals.parameters import ENGINE_M
 from accel_ckpt.training.cluster.ranks import catch_up
 from accel_ckpt.training.passes import reading
 
-_COUNTS = ["skipped_steps", "global_steps", "dp_world_size", "mp_world_size", "data_sampler", "random_ltd"]
-_COUNTS += ["sparse_tensor_module_names"]  # Older releases of DeepSpeed save it.
+_COUNTS = [
+    "skipped_steps",
+    "global_steps",
+    "dp_world_size",
+    "mp_world_size",
+    "data_sampler",
+    "random_ltd",
+    "sparse_tensor_module_names",  # Older releases of DeepSpeed save it.
+]
 
 
 def _in_own_format(engine: Any) -> AbstractContextManager[None]:
