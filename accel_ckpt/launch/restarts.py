@@ -4,7 +4,7 @@ import shlex
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -98,15 +98,18 @@ def _wait_until_gone(store: OldStore, clock: HangClock, relay: Relay) -> None:
     """Waits for the old store to go. Its node ends it at the latest when that node sees the job hang."""
     if not store.is_gone():
         logger.info(f"Waiting for the node at {store.address} to end its part of the last attempt.")
-    end = time.monotonic() + min(clock.limit, _LONGEST_WAIT_SECONDS) + _LONGEST_PAUSE_SECONDS
-    while not (store.is_gone() or relay.stopped_by) and time.monotonic() < end:
-        time.sleep(0.05)
+    _sleep(min(clock.limit, _LONGEST_WAIT_SECONDS) + _LONGEST_PAUSE_SECONDS, relay, until=store.is_gone)
     store.close()
 
 
 def _pause(seconds: float, relay: Relay) -> None:
     """A storage or another node that has failed gets time to come back. Signals for the old command are dropped."""
-    end = time.monotonic() + seconds
-    while time.monotonic() < end and not relay.stopped_by:
-        time.sleep(0.05)
+    _sleep(seconds, relay)
     list(relay.missed_by_the_command())
+
+
+def _sleep(seconds: float, relay: Relay, until: Callable[[], bool] = lambda: False) -> None:
+    """A signal that stops the job ends it early."""
+    end = time.monotonic() + seconds
+    while not (until() or relay.stopped_by) and time.monotonic() < end:
+        time.sleep(0.05)
