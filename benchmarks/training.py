@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from accel_ckpt import CheckpointManager
-from accel_ckpt.training import checkpointer
+from accel_ckpt.training import restorer
 from accel_ckpt.training.cluster.link import Link
 from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.load import prove
@@ -124,7 +124,7 @@ def blocking(size, folder):
     for _ in range(REPEATS):
         with watch("stock load"):
             job.accelerator.load_state(folder)
-        proof = (Frontend, "take_stock"), (checkpointer, "load_rest"), (prove, "measure"), (prove, "_judge")
+        proof = (Frontend, "take_stock"), (restorer, "load_rest"), (prove, "measure"), (prove, "_judge")
         with watch("checked load"), watch.inside("of which the proof", *proof):
             bare.load_state(folder)
     return watch.medians(), memory

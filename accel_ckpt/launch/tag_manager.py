@@ -82,7 +82,7 @@ class TagManager(CheckpointManager):
 
     def plan_tag(self, directory: Address, name: str | None, options: dict[str, Any]) -> LoadPlan | None:
         """None if there is no such checkpoint, or if DeepSpeed is to load it by itself."""
-        cluster, check = self._cluster, partial(self._plan, **options)
+        cluster, check = self._cluster, partial(self._loads.plan, **options)
         reads_one_file = self._reads_one_file(options)
         if reads_one_file and not self._do_all_ranks_call(Call(_ACTION, "", self._engine.micro_steps)):
             raise UnsupportedError("Not all ranks have made the call.")
@@ -159,7 +159,7 @@ class TagManager(CheckpointManager):
 
     def load_tag(self, plan: LoadPlan, directory: Address) -> tuple[str, dict[str, Any]]:
         """Returns what DeepSpeed does: the path of this rank's file, and the client state."""
-        self._apply(plan)
+        self._loads.apply(plan)
         [source] = plan.sources.values()
         folder = plan.checkpoint.folder / source.path
         read = partial(result_of_load, self._engine, folder, plan.options.arguments)

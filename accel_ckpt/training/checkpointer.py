@@ -1,4 +1,4 @@
-"""The one core under the manager and the callback: save, load, resume, triggers, signals, lock and mirror."""
+"""The one core under the manager and the callback: it owns the parts, decides on saves, and ends the job."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -6,52 +6,35 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from accel_ckpt import vitals
-from accel_ckpt.catalog.selector import may_select, selected
-from accel_ckpt.checkpoint.finite import ADVICE
-from accel_ckpt.cores import own_cores
-from accel_ckpt.errors import CheckpointError, UsageError, first_few
+from accel_ckpt.errors import CheckpointError, UsageError
 from accel_ckpt.export.hf.save_rules import has_adapters
 from accel_ckpt.hooks import collector, signals
 from accel_ckpt.hooks.lifetime import Hook
-from accel_ckpt.store.remote import transfer
-from accel_ckpt.store.remote.addresses import Address, is_url, local_path, locate
+from accel_ckpt.store.remote.addresses import local_path
 from accel_ckpt.training import loader_workers
 from accel_ckpt.training.autosave.autosaves import Autosaves
 from accel_ckpt.training.backends.base import innermost
 from accel_ckpt.training.backends.live_model import LiveModel, index_on_all_ranks
-from accel_ckpt.training.cluster.nodes import find_nodes
 from accel_ckpt.training.cluster.ranks import Question, nothing
-from accel_ckpt.training.config import Hyperparameters
 from accel_ckpt.training.found.state import FoundState
 from accel_ckpt.training.frontends.base import Frontend
 from accel_ckpt.training.last_save import LastSave
-from accel_ckpt.training.load import prove
-from accel_ckpt.training.load.apply import load_rest, report_changes
-from accel_ckpt.training.load.compare import plan_load
-from accel_ckpt.training.load.health import weights_not_finite
-from accel_ckpt.training.load.plan import LoadPlan
-from accel_ckpt.training.load.repair import download
-from accel_ckpt.training.load.verify import VerifiedCheckpoint, verify
 from accel_ckpt.training.log import logger
-from accel_ckpt.training.passes.tallies import Ledger
 from accel_ckpt.training.preemption import TERMINATED_STATUS, Preemption
 from accel_ckpt.training.recorder import Recorder
-from accel_ckpt.training.resume import candidates, newest_intact
+from accel_ckpt.training.restorer import Restorer
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.save import gate
 from accel_ckpt.training.save.costs import Cost, Costs
-from accel_ckpt.training.save.pipeline import Saver
+from accel_ckpt.training.save.pipeline import Saver, StoredState
 from accel_ckpt.training.save.request import SaveRequest
 from accel_ckpt.training.state.data_position import DataTracker
 from accel_ckpt.training.state.pickles import require_picklable
-from accel_ckpt.training.state.references import keeping_references
 from accel_ckpt.training.triggers import Triggers
 from accel_ckpt.usage import note_use
-
-T = TypeVar("T")
 
 
 class Checkpointer:
@@ -71,11 +54,10 @@ class Checkpointer:
         self.triggers = Triggers(self.cluster, self.preemption, self.config, wants_autosave)
         self.found = FoundState(frontend)
         self.last_save = LastSave(self.cluster, frontend.models)
+        self.restorer = Restorer(frontend, self.saver, self.found, self.last_save, self.autosaves)
         self._has_heard_of_ctrl_c = False
         self.runs: dict[Path, Run] = {}
         self._hooks: list[Hook] = []
-        self._measured: tuple[Path, int, dict[str, float]] | None = None
-        """The folder last saved or loaded, its optimizer steps and its metrics."""
         note_use()
 
     def run_in(self, folder: Path, bookkeeping: Path | None = None) -> Run:
@@ -100,7 +82,8 @@ class Checkpointer:
 
     def note_finished(self, steps: int) -> None:
         """Until training goes on, an exception may be answered with a save of this step."""
-        if not (self._measured and self._measured[1] == steps):
+        stored = self.saver.stored
+        if not (stored and stored.steps == steps):
             self.last_save.note_finished(steps)
 
     def require_savable(self) -> None:
@@ -116,12 +99,6 @@ class Checkpointer:
                 require_picklable(inner, inner.state_dict())
         for optimizer in map(innermost, self.frontend.optimizers()):
             require_picklable(optimizer, [group | {"params": []} for group in optimizer.param_groups])
-
-    def note_untrained(self, models: list[LiveModel]) -> None:
-        """What is not finite before the first step was built so, and does not make a checkpoint a diverged one."""
-        if not any(model.has_optimizer and model.backend.optimizer_steps() for model in models):
-            self.saver.never_finite = weights_not_finite(models)
-        self.found.note_modules(models)
 
     def warm(self) -> None:
         """Tries the first save's side files, and readies its buffers if it will be in the background."""
@@ -146,7 +123,10 @@ class Checkpointer:
 
     def metrics_of(self, folder: Path, steps: int) -> dict[str, float]:
         """The same state, saved again without metrics, must not lose its claim to be the best."""
-        return self._measured[2] if self._measured and self._measured[:2] == (folder, steps) else {}
+        stored = self.saver.stored
+        if stored and (stored.folder, stored.steps) == (folder, steps):
+            return stored.metrics
+        return {}
 
     def save(self, request: SaveRequest, cost: Cost, alone: bool = False) -> None:
         """With `alone`, this rank saves as if it were the only one."""
@@ -168,7 +148,7 @@ class Checkpointer:
         request = replace(request, follows_error=self.last_save.is_under_way)
         self.saver.save(request, cluster, self.frontend.stock_limit(), cost)
         if request.run:
-            self._measured = request.folder, request.info["optimizer_steps"], request.info["metrics"]
+            self.saver.stored = StoredState(request.folder, request.info["optimizer_steps"], request.info["metrics"])
         if request.run and not alone:  # All ranks must go on asking the triggers at the same steps.
             self.triggers.restart(request.info["optimizer_steps"])
             self.last_save.forget()
@@ -209,124 +189,11 @@ class Checkpointer:
         self.saver.wait()
         self.cluster.agree("waiting for the mirror")
 
-    def selected(self, address: Address) -> Address:
-        """Rank 0 reads `RUN@best` and the like for all, since a score may arrive at any time."""
-        return self.cluster.on_first("load_state", partial(selected, address)) if may_select(address) else address
-
-    def fetch(self, address: Address) -> Path:
-        """Where the checkpoint lies on this machine. One at a URL is downloaded."""
-        folder = transfer.folder_for(address).absolute()
-        if is_url(address):
-            download(partial(locate, address), folder, find_nodes("load_state", folder, self.cluster))
-        return folder
-
-    def newest(self, run: Run) -> Path:
-        """Of the run's current line, intact or not."""
-        if not (found := candidates("load_state", run, self.cluster)):
-            raise UsageError(f"{run.folder} holds no checkpoint. resume() allows a first run without one.")
-        return run.folder / found[0].name
-
-    def newest_intact(self, run: Run, check: Callable[[Path], T]) -> tuple[T | None, list[Path]]:
-        """What a resume goes on from, which may be an autosave; and the damaged checkpoints that are newer."""
-        if self.autosaves is None:
-            return newest_intact(run, self.cluster, check)
-        self.autosaves.look(run)
-        return newest_intact(run, self.cluster, check, partial(self.autosaves.after, check=check))
-
-    def is_autosave(self, folder: Path) -> bool:
-        return bool(self.autosaves and self.autosaves.holds(folder))
-
     def remove_autosaves(self) -> None:
         """At a clean end. After SIGTERM or Ctrl-C the run is to go on."""
         if self.autosaves and not (self.preemption.has_had_sigterm or self.preemption.is_interrupted):
             self.saver.wait_for_writing()
             self.autosaves.remove()
-
-    def note_fresh_start(self) -> None:
-        """After a load of weights alone."""
-        self.saver.ancestry.note_fresh_start()
-        self._measured = None
-
-    def verify(self, folder: Path) -> VerifiedCheckpoint:
-        self.saver.wait_for_writing()
-        return verify(folder, self.frontend.models(), self.cluster)
-
-    @collector.paused()
-    def plan(self, checkpoint: VerifiedCheckpoint, arguments: dict[str, Any]) -> LoadPlan:
-        frontend = self.frontend
-        with checkpoint.unchanged():
-            plan = plan_load(checkpoint, frontend.models(), frontend.load_options(checkpoint, arguments), self.config)
-            self.cluster.on_first("load_state", lambda: frontend.require_files(plan))
-        return plan
-
-    @collector.paused()
-    def apply(
-        self,
-        plan: LoadPlan,
-        read: Callable[[LoadPlan], None] | None = None,
-        hyperparameters: Hyperparameters = "checkpoint",
-    ) -> None:
-        """Changes the live state, with the frontend's `read` or this one, and proves that it is the saved one."""
-        frontend, batch = self.frontend, self.frontend.global_batch(plan.models)
-        self.last_save.forget()
-        self.last_save.release_models()
-        settings, is_scripts = frontend.script_settings(plan.models), hyperparameters == "script"
-        if is_scripts:
-            plan = replace(plan, options=replace(plan.options, with_schedule=False))
-
-        if not (is_finite := bool(plan.checkpoint.manifest and plan.checkpoint.manifest.health == "finite")):
-            self.note_untrained(plan.models)
-
-        def measure() -> prove.Report:
-            loaded = plan.with_models_afresh()
-            load_rest(loaded, frontend.lone_parameters(loaded.models))
-            ledger = Ledger(own_cores())
-            found = weights_not_finite(loaded.models, ledger)
-            self.saver.never_finite = found if is_finite else found & self.saver.never_finite
-            if diverged := sorted(key.name for key in found - self.saver.never_finite):
-                logger.warning(f"{plan.checkpoint.folder} holds NaN or Inf in {first_few(diverged)}.\n{ADVICE}")
-            return prove.measure(loaded, frontend.take_stock(loaded.models, frontend.registered_states(), True), ledger)
-
-        def load() -> None:
-            lacks_optimizer = read is None and plan.lacks_an_optimizer
-            if lacks_optimizer:
-                settings.forget_optimizers()
-            statefuls = [*settings.schedulers, *frontend.registered()]
-            with keeping_references(statefuls, self.found.identities_of_saved(plan.models)):
-                (read or frontend.read)(plan)
-            if lacks_optimizer:
-                settings.take_rates_from_schedules()
-
-        unchanged = plan.checkpoint.unchanged
-        with settings.loading_only_positions() if is_scripts else nullcontext():
-            self.cluster.agree("load_state", unchanged()(load), lambda _: report_changes(plan, batch))
-        prove.on_all_ranks(plan, unchanged()(measure))
-        if is_scripts:
-            self.cluster.agree("load_state", partial(settings.restore, self.cluster.world))
-        elif self.cluster.rank == 0:
-            settings.warn_if_overridden(plan.checkpoint.folder)
-        if not self.is_autosave(plan.checkpoint.folder):
-            self.saver.note_recent(plan.checkpoint.folder)
-        if read is None:
-            folder, manifest = plan.checkpoint.folder, plan.checkpoint.manifest
-            self.saver.ancestry.note_load(folder, manifest)
-            self._measured = (folder, manifest.optimizer_steps, manifest.metrics) if manifest else None
-
-    def finish_resume(self, plan: LoadPlan, step: int, run: Run, damaged: list[Path] | None) -> None:
-        """Does what the last job had left undone. `damaged` is None if the user named the checkpoint."""
-        if damaged is not None:
-            run.quarantine(self.cluster, damaged)
-        if self.autosaves and self.is_autosave(plan.checkpoint.folder):
-            self.autosaves.note_resume(plan.checkpoint.folder)
-        elif damaged is not None and plan.sources:
-            is_named_alike = all(live == saved for live, saved in plan.names.items())  # A copy has its model's name.
-            self.saver.finish_sidecars(
-                plan.checkpoint, lambda: self.frontend.exports(plan.models) if is_named_alike else []
-            )
-        if plan.checkpoint.handle:
-            plan.checkpoint.handle.release()
-        if self.cluster.rank == 0:
-            logger.info(f"Resumed at step {step} from {plan.checkpoint.folder}")
 
     def close(self, is_failing: bool = False, error: BaseException | None = None) -> None:
         """If the job `is_failing` already, a checkpoint that has not reached the mirror is only logged.

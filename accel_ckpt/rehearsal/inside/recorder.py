@@ -56,7 +56,7 @@ class Recorder:
         stand_in(f"{_CORE}.is_due", self._is_due)
         stand_in(f"{_CORE}.save", self._save)
         for method in ("verify", "plan", "apply"):
-            stand_in(f"{_CORE}.{method}", self._load)
+            stand_in(f"accel_ckpt.training.restorer:Restorer.{method}", self._load)
         stand_in(f"{MANAGER}.load_state", self._load_state)
         stand_in(f"{_OF_TRAINER}._choose", self._choose)
         stand_in("accel_ckpt.launch.trainers:_OfAnUneditedScript.train", self._train_unedited)

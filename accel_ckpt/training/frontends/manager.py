@@ -14,8 +14,6 @@ from accel_ckpt.catalog.rules import Best
 from accel_ckpt.errors import UsageError, require_positive
 from accel_ckpt.store.remote.addresses import Address
 from accel_ckpt.store.scores import as_numbers
-from accel_ckpt.training import later_draws
-from accel_ckpt.training.backends.base import innermost
 from accel_ckpt.training.backends.live_model import LiveModel
 from accel_ckpt.training.backends.wrappers import is_engine
 from accel_ckpt.training.checkpointer import Checkpointer
@@ -34,9 +32,9 @@ from accel_ckpt.training.frontends.accelerate.frontend import AccelerateFrontend
 from accel_ckpt.training.frontends.deepspeed.frontend import EngineFrontend
 from accel_ckpt.training.frontends.loop.batch_ends import BatchEnds
 from accel_ckpt.training.frontends.loop.frontend import LoopFrontend
+from accel_ckpt.training.frontends.loop.loads import Loads
 from accel_ckpt.training.frontends.loop.progress import Progress
 from accel_ckpt.training.frontends.loop.step_count import StepCount
-from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.preemption import TERMINATED_STATUS
 from accel_ckpt.training.run import Run
@@ -129,9 +127,10 @@ class CheckpointManager:
         self._steps = StepCount(self._frontend)
         with suppress(UsageError):  # The models may not all be prepared yet. A save raises what is still wrong then.
             self._core.saver.bases.note_start(self._frontend.models())
-            self._core.note_untrained(self._frontend.models())
+            self._core.restorer.note_untrained(self._frontend.models())
         self._core.warm()
         self._folders = frontend.folders(self._core)
+        self._loads = Loads(frontend, self._core, self._folders, self._steps, self._batch_ends)
 
     def __enter__(self) -> Self:
         self._is_entered = True
@@ -358,24 +357,7 @@ class CheckpointManager:
         Example:
             >>> checkpoints.load_state("out/step-100")
         """
-        self._core.saver.wait_for_writing()
-        is_weights_alone = self._means_weights_alone(only, load_model_func_kwargs)
-        if input_dir is None:
-            source: Address = self._core.newest(self._folders.require_run("load_state without a folder"))
-        else:
-            source = self._core.selected(input_dir)
-        if is_weights_alone:
-            self._start_from(source, load_model_func_kwargs)
-        else:
-            self._apply(self._plan(self._core.fetch(source), load_kwargs=load_kwargs, **load_model_func_kwargs))
-
-    def _means_weights_alone(self, only: object, arguments: dict[str, Any]) -> bool:
-        """Only DeepSpeed's own loader can place the weights of a model that differs by rank."""
-        if only not in (None, "weights"):
-            raise UsageError(f'`only` is "weights" or None, not {only!r}.')
-        if only or not arguments.get("load_module_only"):
-            return bool(only)
-        return not any(model.backend.is_rank_specific for model in self._frontend.models())
+        self._loads.load_state(input_dir, load_kwargs, only, load_model_func_kwargs)
 
     def resume(
         self, *, init_from: Address | None = None, hyperparameters: Hyperparameters = "checkpoint"
@@ -404,25 +386,7 @@ class CheckpointManager:
         self._begin_record()
         self._core.warm()
         self._core.shield(*self._frontend.loaders())
-        plan, damaged = self._core.newest_intact(run, self._plan)
-        if plan is None:
-            run.quarantine(self._cluster, damaged)
-            if init_from is not None:
-                self._start_from(init_from, {})
-            self._core.note_untrained(self._frontend.models())
-            self._core.require_picklable()
-            self._core.recorder.note_ready(self._steps.last)
-            return None
-        self._apply(plan, hyperparameters)
-        folder, manifest, position = plan.checkpoint.folder, plan.checkpoint.manifest, self._frontend.data.snapshot()
-        step = manifest.step if manifest else self._steps.now()
-        self._core.finish_resume(plan, step, run, damaged)
-        if position is None and self._cluster.rank == 0:
-            logger.warning(f"No data position was recorded in {folder}: batches() starts at the first batch.")
-        epoch, samples = (position.epoch, position.samples) if position else (None, None)
-        return Progress(
-            self._folders.as_given(folder), step, epoch, samples, dict(manifest.metrics) if manifest else {}
-        )
+        return self._loads.resume(run, init_from, hyperparameters)
 
     def batches(self, loader: Any, epochs: int | None = 1) -> Iterator[Any]:
         """Yields the training loader's batches from the next unseen one, in the order of an unbroken run.
@@ -497,30 +461,3 @@ class CheckpointManager:
             return True
         with self._roll_call.taken(self._cluster, call) as taken:
             return taken.state == "together"
-
-    def _plan(self, folder: Path, /, **arguments: Any) -> LoadPlan:
-        return self._core.plan(self._core.verify(folder), arguments)
-
-    def _start_from(self, source: Address, arguments: dict[str, Any]) -> None:
-        self._frontend.start_from(source, arguments)
-        self._core.note_fresh_start()
-        self._batch_ends.restart(self._steps.restart(self._frontend.models(), None))
-
-    def _apply(self, plan: LoadPlan, hyperparameters: Hyperparameters = "checkpoint") -> None:
-        optimizers = (innermost(each) for model in plan.models for each in model.backend.torch_optimizers)
-        in_train_mode = list(filter(_is_in_train_mode, optimizers))
-        self._core.apply(plan, hyperparameters=hyperparameters)
-        self._core.found.restore(plan, hyperparameters)
-        for optimizer in in_train_mode:  # It changes the weights, so it comes after the proof.
-            optimizer.train()
-        if self._folders.run and self._folders.is_automatic:
-            self._folders.iteration = max(self._folders.iteration, self._folders.run.next_number(self._cluster))
-        if states := later_draws.read(plan.checkpoint):
-            self._frontend.data.take_later_draws(states)
-        self._batch_ends.restart(self._steps.restart(plan.models, plan.checkpoint.manifest))
-        self._core.recorder.note_ready(self._steps.last, loaded=plan.checkpoint.folder)
-
-
-def _is_in_train_mode(optimizer: Any) -> bool:
-    """A schedule-free optimizer is saved in eval mode, and a load would undo the script's earlier `train()`."""
-    return hasattr(optimizer, "train") and any(group.get("train_mode") for group in optimizer.param_groups)

@@ -61,6 +61,14 @@ class _Captured(NamedTuple):
         return _Captured(own_values.merge(self.groups, later.groups), self.lacked_memory or later.lacked_memory)
 
 
+class StoredState(NamedTuple):
+    """A state of the job that is in a checkpoint."""
+
+    folder: Path
+    steps: int
+    metrics: dict[str, float]
+
+
 class Saver:
     """Carries out all of a job's saves, and keeps what one save hands on to the next."""
 
@@ -69,6 +77,8 @@ class Saver:
         self.pending = Background(config.timeout)
         self.uploads = None if config.mirror is None else Uploads(Mirror(config.mirror), cluster)
         self.ancestry = Ancestry()
+        self.stored: StoredState | None = None
+        """What was last saved into a run, or loaded."""
         self.never_finite: set[Key] = set()
         """What held NaN or Inf before this job trained it, and so is no sign of a divergence."""
         self._recent: list[Path] = []

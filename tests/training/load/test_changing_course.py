@@ -12,7 +12,7 @@ from torch.optim import lr_scheduler
 
 import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
-from accel_ckpt.training.checkpointer import Checkpointer
+from accel_ckpt.training.restorer import Restorer
 from tests.support import data, jobs
 from tests.support.marks import needs_data_skipping, needs_trainer_on_cpu_ranks
 from tests.support.ranks import RanksFailed, logged, run_ranks
@@ -131,9 +131,9 @@ def test_the_scripts_hyperparameters_win_and_last(backend, tmp_path):
 
 
 def batches_by_step(root, steps, skip=0):
-    plan = Checkpointer.plan
+    plan = Restorer.plan
     if skip:
-        Checkpointer.plan = lambda core, found, options: plan(core, replace(found, skip_steps=skip), options)
+        Restorer.plan = lambda self, found, options: plan(self, replace(found, skip_steps=skip), options)
     job, loader = data.job_with_loader("ddp", "seedable", accumulate=2)
     manager, seen = CheckpointManager(job.accelerator, root, unsharded=False), [[]]
     manager.resume()

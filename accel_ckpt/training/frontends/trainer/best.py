@@ -68,8 +68,8 @@ def load(trainer: Any, core: Checkpointer, runs: TrainerRuns, reading: Checkpoin
         if cluster.rank == 0:
             logger.warning(f"The best checkpoint, {best}, is gone, so the model keeps the last step's weights.")
     elif checkpoint := _if_whole(runs, cluster, best):
-        plan = core.plan(checkpoint, {"best": True})
-        core.apply(replace(plan, models=plan.models[:1]), partial(reading.read_best, stock))
+        plan = core.restorer.plan(checkpoint, {"best": True})
+        core.restorer.apply(replace(plan, models=plan.models[:1]), partial(reading.read_best, stock))
     else:
         reading.read_best_by_name(stock, best)
 

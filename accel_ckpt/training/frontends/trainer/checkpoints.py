@@ -81,7 +81,7 @@ class TrainerCheckpoints:
                 self._core.require_picklable()
         self._core.saver.bases.note_start(self._frontend.models())
         if not state.global_step:
-            self._core.note_untrained(self._frontend.models())
+            self._core.restorer.note_untrained(self._frontend.models())
         self._is_preempted = self._is_save_due = self._is_last_step = False
         best.follow_a_move(args, state)
         self._core.warm()
@@ -151,13 +151,13 @@ class TrainerCheckpoints:
         run = self._run_in(self.trainer.args.output_dir)
         self._core.recorder.begin(run)
         if asked is True:
-            found, damaged = self._core.newest_intact(run, self._runs.verify)
+            found, damaged = self._core.restorer.newest_intact(run, self._runs.verify)
             if found and self.config.mirror:
                 best.fetch_from_mirror(run, self._cluster, found)
             return _Choice(found, damaged)
         if not asked:
             return _Choice(None, None)
-        return _Choice(self._runs.verify(local_path(self._core.selected(asked)).absolute()), None)
+        return _Choice(self._runs.verify(local_path(self._core.restorer.selected(asked)).absolute()), None)
 
     def train(self, stock: Callable[..., Any], resume_from_checkpoint: Any = None, *rest: Any, **options: Any) -> Any:
         is_trial = any(rest[:1]) or options.get("trial") is not None
@@ -187,9 +187,9 @@ class TrainerCheckpoints:
         self._core.follow(self._position.tracker)
         if found is None:
             return
-        if not self._core.is_autosave(found.folder):
+        if not self._core.restorer.is_autosave(found.folder):
             self._position.look_for_an_end_in_on_save(self._cluster)
-        plan_weights = partial(self._core.plan, found, {"weights": True})
+        plan_weights = partial(self._core.restorer.plan, found, {"weights": True})
         stack.enter_context(self._frontend.reading.resuming(plan_weights, partial(self._resume, found, run, damaged)))
         if found.has_lost(TRAINER_STATE):
             stack.enter_context(internals.completing_state(trainer))
@@ -262,9 +262,9 @@ class TrainerCheckpoints:
             plan = self._frontend.reading.read_weights_by_name(checkpoint)
             self._core.saver.ancestry.note_load(checkpoint.folder, checkpoint.manifest)
         else:
-            plan = self._core.plan(checkpoint, {})
-            self._core.apply(plan, hyperparameters=self.config.hyperparameters)
-        self._core.finish_resume(plan, saved_step(checkpoint), run, damaged)
+            plan = self._core.restorer.plan(checkpoint, {})
+            self._core.restorer.apply(plan, hyperparameters=self.config.hyperparameters)
+        self._core.restorer.finish_resume(plan, saved_step(checkpoint), run, damaged)
         self._core.recorder.note_ready(saved_step(checkpoint), loaded=checkpoint.folder)
         self._resumed = plan
 

@@ -24,6 +24,6 @@ class TrainerRuns:
         return self._runs[given]
 
     def verify(self, folder: Path) -> VerifiedCheckpoint:
-        checkpoint = self._core.verify(folder)
+        checkpoint = self._core.restorer.verify(folder)
         checkpoint.require([TRAINER_STATE])  # A plain Trainer writes it last.
         return checkpoint
