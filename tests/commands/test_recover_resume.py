@@ -199,7 +199,6 @@ def test_trainer_goes_on_with_what_is_left(tmp_path, backend, kind, harm, saver)
         assert not any(loaded[1].values())
 
 
-@pytest.mark.needs("torch", "2.13", "the flipped bit costs several parameters their moments")
 def test_a_trainer_without_the_callback_resumes_a_plain_model_whose_optimizer_has_gaps(tmp_path):
     expected = run_ranks(trainers_run, 1, "single", tmp_path / "run", "llama", "a moment", None)
     for later in ("checkpoint-6", "checkpoint-8"):

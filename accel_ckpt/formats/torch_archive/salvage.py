@@ -32,6 +32,11 @@ class _Header(NamedTuple):
     data: int
     """Where the record's data begins."""
 
+    @property
+    def key(self) -> int:
+        """A storage's number."""
+        return int(self.name.removeprefix("data/"))
+
 
 def occurrences(file: Location, pattern: bytes) -> Iterator[tuple[int, bytes]]:
     """The position and the bytes of each match of a regular expression for four-byte magic numbers."""
@@ -79,16 +84,32 @@ def _starts(name: str, size: int, crc: int, headers: list[_Header], crcs: dict[t
 
 
 def _in_sequence(headers: list[_Header], sizes_from: dict[int, list[tuple[int, int]]]) -> list[_Header]:
-    """The headers whose names can be trusted. A name has no checksum, but torch numbers its storages in order."""
+    """The headers whose names can be trusted. A name has no checksum, but torch writes its storages in order.
+
+    That is the order of their numbers or, up to torch 2.6, of their names as text: 0, 1, 10, 11, 2.
+    """
     storages = [header for header in headers if header.name.startswith("data/")]
-    doubtful: set[_Header] = set()
+    count = max((header.key for header in storages), default=0) + 1
+    doubtful_as_numbers: set[_Header] = set()
+    doubtful_as_text: set[_Header] = set()
     for first, second in pairwise(storages):
-        step = int(second.name.removeprefix("data/")) - int(first.name.removeprefix("data/"))
         gaps = [second.position - first.data - size for size, _ in sizes_from.get(first.data, ())]
         are_adjacent = any(gap == layout.size for gap in gaps for layout in _DESCRIPTORS)
-        if step < 1 or (step > 1 and are_adjacent):
-            doubtful |= {first, second}
+        if second.key <= first.key or (are_adjacent and second.key != first.key + 1):
+            doubtful_as_numbers |= {first, second}
+        if second.name <= first.name or (are_adjacent and second.key != _next_as_text(first.key, count)):
+            doubtful_as_text |= {first, second}
+    doubtful = min(doubtful_as_numbers, doubtful_as_text, key=len)
     return [header for header in headers if header not in doubtful]
+
+
+def _next_as_text(key: int, count: int) -> int:
+    """What follows `key` when the numbers below `count` are sorted as text."""
+    if 0 < 10 * key < count:
+        return 10 * key
+    while key and (key % 10 == 9 or key + 1 == count):
+        key //= 10
+    return key + 1
 
 
 def _header(file: Location, at: int) -> _Header | None:
@@ -119,6 +140,7 @@ def _directory(file: Location) -> dict[str, tuple[int, int]]:
         return {}
     names = [record.name.partition("/")[2] for record in records]
     keys = [name for name in names if name.startswith("data/")]
-    if keys != [f"data/{key}" for key in range(len(keys))]:  # The directory has no checksum either.
+    expected = [f"data/{key}" for key in range(len(keys))]
+    if keys not in (expected, sorted(expected)):  # The directory has no checksum either.
         return {}
     return {name: (r.size, r.crc) for name, r in zip(names, records, strict=True) if r.crc is not None}
