@@ -27,7 +27,6 @@ from accel_ckpt.checkup.ranks import Ranks
 from accel_ckpt.location import LocalPath
 from accel_ckpt.training.cluster import link, nodes
 from tests.support.command import command
-from tests.support.marks import needs_fault_injection
 from tests.support.ranks import run_ranks
 from tests.support.servers import s3_server
 
@@ -132,7 +131,6 @@ def broken_machine(top):
     assert sorted(path.name for path in top.iterdir()) == ["file", "kept"]
 
 
-@needs_fault_injection
 def test_faults_of_one_machine(tmp_path):
     run_ranks(broken_machine, 1, tmp_path, deadline=40)
 
@@ -208,7 +206,6 @@ def garbled(message):
 
 
 @pytest.mark.wider
-@needs_fault_injection
 def test_faults_of_one_rank_are_named_and_hide_nothing(tmp_path):
     first, second = run_ranks(broken_cluster, 2, tmp_path, deadline=40)
     assert (first.status, second.status) == (1, 1)

@@ -122,7 +122,7 @@ def assert_goes_on_as(unbroken, resumed, start):
         pytest.param(by_manager, "fsdp", "ext4", marks=pytest.mark.wider),
         pytest.param(by_trainer, "ddp", "tmpfs", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
         pytest.param(by_trainer, "ddp", "ext4", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
-        pytest.param(by_trainer, "zero3", "tmpfs", marks=needs_trainer_on_cpu_ranks),
+        (by_trainer, "zero3", "tmpfs"),
         pytest.param(by_trainer, "zero3", "ext4", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
         pytest.param(by_trainer, "fsdp", "tmpfs", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
         pytest.param(by_trainer, "fsdp", "ext4", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),

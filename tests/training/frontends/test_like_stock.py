@@ -60,7 +60,7 @@ def save_both_ways(backend, root):
         pytest.param("zero0", marks=pytest.mark.wider),
         pytest.param("zero2", marks=pytest.mark.wider),
         "zero3",
-        pytest.param("fsdp", marks=needs_trainer_on_cpu_ranks),
+        "fsdp",
         pytest.param("fsdp-full", marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks, needs_fsdp2_full_state]),
     ],
 )
