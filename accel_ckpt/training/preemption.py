@@ -12,7 +12,7 @@ from functools import partial
 import psutil
 from torch.distributed import is_torchelastic_launched
 
-from accel_ckpt.hooks import exit, signals
+from accel_ckpt.hooks import exit, output, signals
 from accel_ckpt.hooks.lifetime import Hook
 from accel_ckpt.training.cluster.ranks import own_rank
 from accel_ckpt.training.log import logger
@@ -104,6 +104,7 @@ class Preemption:
         self.has_had_sigterm = True
         if self._ends_job:
             signals.overlook_dead_workers()  # SIGTERM ends the loader workers that started before we shielded them.
+            output.discard_if_unread()
             self._on_terminate()
             threading.Thread(target=self._exit_if_stuck, name="accel_ckpt exit", daemon=True).start()
             if self._exits_without_a_save:
@@ -114,6 +115,7 @@ class Preemption:
         is_first, self._takes_ctrl_c = self._takes_ctrl_c, False
         self.is_interrupted = self.save_requested = is_first
         if is_first:  # A handler must not log: it may have interrupted a write to the same stream.
+            output.discard_if_unread()
             threading.Thread(target=self._interrupt_unless_saved, name="accel_ckpt exit", daemon=True).start()
         return is_first
 

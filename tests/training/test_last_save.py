@@ -3,6 +3,8 @@
 import errno
 import os
 import signal
+import subprocess
+import sys
 import time
 from unittest import mock
 
@@ -269,6 +271,24 @@ def test_ctrl_c_is_never_lost_and_a_scripts_handler_decides(tmp_path):
         ["the block goes on", "the script's handler"]
     ]
     assert saved(tmp_path) == []
+
+
+def printing_into_a_pipe(root, number):
+    """As with `python train.py | tee log`, where the signal comes to both."""
+    as_in_a_terminal()
+    reader = subprocess.Popen(["cat"], stdin=subprocess.PIPE)
+    os.dup2(reader.stdin.fileno(), 1)
+    with open(1, "w", buffering=1, closefd=False) as sys.stdout:
+        send = On(on_step_begin=lambda state, _: state.global_step == 2 and (os.killpg(0, number), reader.wait()))
+        with pytest.raises(KeyboardInterrupt if number == signal.SIGINT else SystemExit):
+            new_trainer("single", root, others=[send], logging_steps=1).train()
+    sys.stdout = sys.__stdout__
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_that_also_ends_the_reader_of_the_output_saves(tmp_path, number):
+    run_ranks(printing_into_a_pipe, 1, tmp_path, number, deadline=40)
+    assert saved(tmp_path) == [(3, "complete")]
 
 
 def rejecting_a_step(root, step):
