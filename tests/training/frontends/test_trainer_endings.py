@@ -6,6 +6,7 @@ import signal
 import time
 
 import pytest
+import transformers
 
 import accel_ckpt
 from tests.support import files
@@ -42,6 +43,22 @@ def test_a_finished_run_that_was_renamed_still_ends_on_its_best(tmp_path):
     [weights] = run_ranks(by_trainer, 1, tmp_path / "old", "single", **BEST)
     [again] = run_ranks(by_trainer, 1, (tmp_path / "old").rename(tmp_path / "new"), "single", resume=True, **BEST)
     assert_same_tensors(again["end"], weights[2])
+
+
+def stopping_early(root, resume=None):
+    """The best is step 2, and the patience ends two steps later."""
+    steps = []
+    others = [transformers.EarlyStoppingCallback(2), On(on_step_end=lambda state, _: steps.append(state.global_step))]
+    options = {"eval_strategy": "steps", "eval_steps": 1, "save_steps": 1, "metric_for_best_model": "val"}
+    trainer = new_trainer("single", root, others=others, **options, **BEST)
+    trainer.compute_metrics = lambda _: {"val": -abs(trainer.state.global_step - 2)}
+    trainer.train(resume_from_checkpoint=resume)
+    return steps
+
+
+def test_early_stopping_keeps_its_count_across_a_resume(tmp_path):
+    assert run_ranks(stopping_early, 1, tmp_path / "run") == [[1, 2, 3, 4]]
+    assert run_ranks(stopping_early, 1, tmp_path / "resumed", f"{tmp_path}/run@3") == [[4]]
 
 
 def without_the_file_of_the_best(root, name):

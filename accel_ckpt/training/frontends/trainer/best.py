@@ -6,6 +6,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from transformers import EarlyStoppingCallback
+
 from accel_ckpt.catalog.catalog import Catalog
 from accel_ckpt.catalog.entry import Entry
 from accel_ckpt.catalog.listing import read_entry
@@ -31,6 +33,21 @@ def follow_a_move(args: Any, state: Any) -> None:
         moved = os.path.join(args.output_dir, f"checkpoint-{state.best_global_step}")
         if os.path.isdir(moved):
             state.best_model_checkpoint = moved
+
+
+def restore_patience(trainer: Any) -> None:
+    """Trainer restores the best metric, but not for how many evaluations early stopping has waited for a better one.
+
+    Without that count, each restart would put the stop off. With `eval_on_start`, each would bring it nearer.
+    """
+    if trainer.args.eval_on_start:
+        return
+    for callback in trainer.callback_handler.callbacks:
+        saved = trainer.state.stateful_callbacks.get(type(callback).__name__)
+        if isinstance(callback, EarlyStoppingCallback) and isinstance(saved, dict):
+            waited = saved.get("attributes", {}).get("early_stopping_patience_counter")
+            if waited is not None:
+                callback.early_stopping_patience_counter = waited
 
 
 def fetch_from_mirror(run: Run, cluster: Cluster, resumed: VerifiedCheckpoint) -> None:

@@ -94,6 +94,7 @@ class TrainerCheckpoints:
         plan, self._resumed = self._resumed, None
         self._core.found.note_start()
         if plan:
+            best.restore_patience(self.trainer)
             self._core.found.restore(plan, self.config.hyperparameters)
 
     def on_step_end(self, args: Any, state: Any, control: Any) -> None:
