@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 
 import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
+from accel_ckpt.training.save.unsharded import UnshardedExporter
 from tests.support import files, jobs
 from tests.support.command import command
 from tests.support.engines import die_at_a_write_into, new_engine, train, weights
@@ -91,6 +92,19 @@ def test_a_kill_in_mid_save_and_then_the_loss_of_the_disk(tmp_path, background):
     shutil.rmtree(folder)
     assert run(script, options, folder, 2, "net", 8)[0] == (6, unbroken)
     assert list(states(tmp_path / "mirror"))[-3:] == ["global_step4", "global_step6", "global_step8"]
+
+
+def dies_in_the_unsharded_copy(folder):
+    script(folder, until=2)
+    UnshardedExporter.convert = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    script(folder)
+
+
+def test_latest_does_not_wait_for_the_unsharded_copy(tmp_path):
+    with pytest.raises(RanksFailed) as end:
+        run(dies_in_the_unsharded_copy, {}, tmp_path, world=1)
+    assert end.value.exit_codes == [-signal.SIGKILL]
+    assert run(script, None, tmp_path, world=1)[0][0] == 4
 
 
 def loads_with_options(folder, stage):

@@ -223,6 +223,12 @@ class Saver:
             if later := transaction.close():
                 logger.warning(f"{first_few(later)} in {folder} was written after the save's call, and so is kept.")
 
+        def announce(is_closed: bool) -> None:
+            """As soon as the files are in place, so that a kill during the unsharded copy does not hide the save."""
+            needs_closing = transaction.committed != transaction.folder
+            if request.once_in_place and is_closed == needs_closing:
+                request.once_in_place()
+
         with _committed(save, next_position) as (position, manifest):
             self.note_recent(folder)
             self._last_saves.append((folder, position.id, self.uploads))
@@ -231,11 +237,13 @@ class Saver:
             if run and position.is_first_save:
                 is_first_rank = nodes.cluster.rank == 0
                 nodes.each("save_state", lambda: run.note_first_save(Line.ending_in(manifest), is_first_rank))
+            if request.once_in_place:
+                nodes.each("save_state", partial(announce, is_closed=False))
             # Before `close` moves the files into place, where the script may write over those that the copy needs.
             self._exporter.convert(folder, transaction.committed, save.parts.exports, nodes, save.writer.ledger.threads)
             nodes.each("save_state", close)
-            if request.after_commit:
-                nodes.each("save_state", request.after_commit)
+            if request.once_in_place:
+                nodes.each("save_state", partial(announce, is_closed=True))
             self._tell_supervisor(save)
             if request.on_each_node:
                 _copy_to_each_node(nodes, folder)

@@ -44,7 +44,7 @@ class SaveRequest:
     before: Callable[[], None] | None = None
     """On each node, before anything is written. It may refuse the save."""
     _: KW_ONLY
-    after_commit: Callable[[], None] | None = None
+    once_in_place: Callable[[], None] | None = None
     """On each node, once the files are in place, and before the mirror and retention."""
     weights_only: bool = False
     may_hide: bool = True

@@ -128,7 +128,7 @@ class TagFrontend(EngineFrontend):
                 tag.make_latest()
 
         request = super().request(folder, models, info, options | {"tag": ITSELF, "save_latest": False})
-        return replace(request, after_commit=publish)
+        return replace(request, once_in_place=publish)
 
     def skipped(self, models: list[LiveModel], options: dict[str, Any]) -> set[str]:
         """A frozen engine is saved whole, since the script has asked for that."""
