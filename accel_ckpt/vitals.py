@@ -34,10 +34,13 @@ class Vitals:
     is_watched: bool = False
     """Whether it is training, so that a long pause is a hang."""
     has_raised: bool = False
+    has_loaded: bool = False
     run: str = ""
     """The folder of the run's journal."""
     saved_by: str = ""
     """Which of the script's Trainers made the last finite checkpoint. Each counts its own steps."""
+    saved_in: str = ""
+    """The folder above that checkpoint."""
     saved_step: int = 0
     diverged: str = ""
     """A checkpoint that holds NaN or Inf."""
@@ -55,6 +58,11 @@ def is_telling() -> bool:
 
 def is_watched() -> bool:
     return is_telling() and _own[os.getpid()][0].is_watched
+
+
+def is_starting_over() -> bool:
+    """Whether an earlier attempt has saved a checkpoint, and this process has loaded none."""
+    return FOLLOWS_A_SAVE in os.environ and is_telling() and not _own[os.getpid()][0].has_loaded
 
 
 def begin(folder: Path, vitals: Vitals) -> None:

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
+from accel_ckpt import vitals
 from accel_ckpt.catalog.rules import Retention
-from accel_ckpt.errors import CheckpointError, DifferentFoldersError, first_few
+from accel_ckpt.errors import CheckpointError, first_few
 from accel_ckpt.launch import adoption, engines
 from accel_ckpt.launch.adoption import warn
+from accel_ckpt.launch.installed_manager import InstalledManager
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store.folder import Form, form_of
 from accel_ckpt.store.remote.addresses import is_url, local_path
@@ -20,7 +22,6 @@ from accel_ckpt.training.config import Config
 from accel_ckpt.training.found.modules import note_prepared
 from accel_ckpt.training.frontends.accelerate.frontend import AccelerateFrontend
 from accel_ckpt.training.frontends.attachment import attach, attached_to
-from accel_ckpt.training.frontends.manager import CheckpointManager
 from accel_ckpt.training.load.repair import clear_half_written
 from accel_ckpt.training.state import steps
 
@@ -56,7 +57,7 @@ def save_state(
 def load_state(
     config: Config, stock: Callable[..., Any], accelerator: Any, /, input_dir: Any = None, *rest: Any, **named: Any
 ) -> Any:
-    adoption.note_load()
+    vitals.tell(has_loaded=True)
     manager = _manager(config, accelerator)
     if manager:
         if source := manager.common_source(input_dir):
@@ -66,12 +67,12 @@ def load_state(
         return stock(input_dir, *rest, **named)
 
 
-def _manager(config: Config, accelerator: Any) -> "_InstalledManager | None":
+def _manager(config: Config, accelerator: Any) -> "_AcceleratorManager | None":
     """None where accel_ckpt cannot serve the job."""
-    if isinstance(found := attached_to(accelerator), _InstalledManager):
+    if isinstance(found := attached_to(accelerator), _AcceleratorManager):
         return found
     try:
-        manager = _InstalledManager(accelerator, adoption.for_own_saves(config))
+        manager = _AcceleratorManager(accelerator, adoption.for_own_saves(config))
     except CheckpointError as error:
         adoption.warn_of_stock(error)
         return None
@@ -79,29 +80,24 @@ def _manager(config: Config, accelerator: Any) -> "_InstalledManager | None":
     return manager
 
 
-class _InstalledManager(CheckpointManager):
+class _AcceleratorManager(InstalledManager[Any]):
     """Its run is the folder that the script's checkpoints turn out to go into."""
 
     def __init__(self, accelerator: Any, config: Config) -> None:
         self._accelerator = accelerator
-        self._set_up(AccelerateFrontend(config, accelerator))
-        self._core.require_savable()
-        self._core.saver.opener.needs_one_path = True
+        super().__init__(AccelerateFrontend(config, accelerator))
 
-    def save_anywhere(self, output_dir: Any, /, *rest: Any, **named: Any) -> Path:
-        accelerator = self._accelerator
+    def _save_to(self, output_dir: Any, /, *rest: Any, **named: Any) -> Path:
         self._count_for_retention(output_dir)
-        try:
-            return self.save_state(output_dir, *rest, **named)
-        except DifferentFoldersError as error:
-            folder = error.folders[0]
-        warn("The ranks save to different folders, so each checkpoint goes, whole, into rank 0's.")
+        return self.save_state(output_dir, *rest, **named)
+
+    def _join_rank_0(self, output_dir: Any, folder: Path, /) -> Path:
+        accelerator = self._accelerator
         if self._folders.is_automatic:
-            accelerator.project_configuration.project_dir = str(Path(folder).parents[1])
-        elif accelerator.is_main_process or local_path(output_dir).absolute() != Path(folder):
-            local_path(output_dir).mkdir(parents=True, exist_ok=True)  # The script may put files of its own there.
-        self._count_for_retention(folder)
-        return self.save_state(folder, *rest, **named)
+            accelerator.project_configuration.project_dir = str(folder.parents[1])
+        elif accelerator.is_main_process or local_path(output_dir).absolute() != folder:
+            local_path(output_dir).mkdir(parents=True, exist_ok=True)
+        return folder
 
     def _count_for_retention(self, output_dir: Any) -> None:
         if output_dir is None or self._folders.is_automatic or self._core.config.retention == Retention():
@@ -115,7 +111,7 @@ class _InstalledManager(CheckpointManager):
 
     def common_source(self, input_dir: Any) -> list[Any]:
         """What this rank is to load. Nothing if not all ranks load now, or if each has named its own checkpoint."""
-        self._core.saver.wait_for_writing()
+        self.wait_for_writing()
         if not self._do_all_load():
             return []
         if input_dir is None or is_url(input_dir):

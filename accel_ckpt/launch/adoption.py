@@ -12,7 +12,6 @@ from accel_ckpt.training.log import WarnOnce, logger
 
 _warn_once = WarnOnce()
 _announced: set[str] = set()
-_has_loaded = False
 
 
 def begin(config: Config) -> None:
@@ -39,14 +38,9 @@ def for_own_saves(config: Config) -> Config:
     return replace(config, **{name: getattr(Config, name) for name in ("root", *unused)})
 
 
-def note_load() -> None:
-    global _has_loaded
-    _has_loaded = True
-
-
 def warn_if_starting_over() -> None:
     """Call it at a save that the script makes itself."""
-    if vitals.FOLLOWS_A_SAVE in os.environ and not _has_loaded:
+    if vitals.is_starting_over():
         warn(
             "This restart has loaded no checkpoint, so it trains from the beginning and saves over those of the last "
             "attempt. A script that saves by itself must also load its newest checkpoint by itself."

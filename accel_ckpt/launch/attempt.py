@@ -15,7 +15,7 @@ from accel_ckpt import vitals
 from accel_ckpt.launch import stacks
 from accel_ckpt.launch.hangs import HangClock
 from accel_ckpt.launch.old_store import OldStore
-from accel_ckpt.launch.processes import Family, is_alive, through_a_shell
+from accel_ckpt.launch.processes import Family, is_alive, leads_to_any, through_a_shell
 from accel_ckpt.launch.relay import STOPPING, Relay
 
 _POLL_SECONDS = 0.1
@@ -41,6 +41,7 @@ class Attempt:
         self.killed_at: dict[int, float] = {}
         """By rank, when it died in mid-training without an exception."""
         self._was_signalled_alone = False
+        self._terminated: set[psutil.Process] = set()
         self.store: OldStore | None = None
         variables = {**environment, vitals.FOLDER: str(folder), vitals.LEAST_LIMIT: str(clock.least_limit)}
         # If this process is killed, the job saves and ends.
@@ -150,14 +151,27 @@ class Attempt:
         return Ending(1, cause, "\n".join(f"Stacks of rank {each.rank}:\n{each.text}" for each in taken))
 
     def _let_the_ranks_end(self, relay: Relay) -> None:
-        """A shell script or the `deepspeed` command ends at a signal without passing it on, or waiting for the save."""
-        if self._was_signalled_alone:
-            for process in self._heads():
-                with suppress(psutil.NoSuchProcess):
-                    process.terminate()
+        """A shell script or the `deepspeed` command ends at a signal without passing it on, or waiting for the save.
+
+        So may a script that it has started. Processes beside the ranks come last, since `tee` takes their output.
+        """
         deadline = time.monotonic() + self._clock.limit
-        while self._live_ranks() and time.monotonic() < deadline:
+        while (ranks := self._live_ranks()) and time.monotonic() < deadline:
+            self._terminate_once([head for head in self._heads() if leads_to_any(head, ranks)])
             time.sleep(_POLL_SECONDS)
             self._pass_on(relay)
             if self._read_vitals():
                 deadline = time.monotonic() + self._clock.limit
+        while self._terminate_once(self._heads()):
+            time.sleep(_POLL_SECONDS)
+
+    def _terminate_once(self, processes: list[psutil.Process]) -> bool:
+        """Returns whether any had yet to get the signal."""
+        if not self._was_signalled_alone:
+            return False
+        due = set(processes) - self._terminated
+        self._terminated |= due
+        for process in due:
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+        return bool(due)

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
+from accel_ckpt import vitals
 from accel_ckpt.errors import CheckpointError, UnsupportedError
 from accel_ckpt.hooks.attributes import patched
 from accel_ckpt.launch import adoption
@@ -75,7 +76,7 @@ def _save(
 
 def load_checkpoint(config: Config, stock: Stock, engine: Any, /, *arguments: Any, **named: Any) -> Any:
     if manager := _manager(config, engine):
-        adoption.note_load()
+        vitals.tell(has_loaded=True)
         with patched(engine, load_checkpoint=stock):
             if loaded := _load(manager, engine, *arguments, **named):
                 return loaded

@@ -63,6 +63,13 @@ class Family:
         self._command.wait()
 
 
+def leads_to_any(process: psutil.Process, others: Sequence[psutil.Process]) -> bool:
+    """Whether it is one of the others, or an ancestor of one."""
+    with suppress(psutil.NoSuchProcess):
+        return any(each in others for each in (process, *process.children(recursive=True)))
+    return False
+
+
 def is_alive(process: psutil.Process) -> bool:
     """A zombie keeps its locks and ports until its last thread has ended."""
     with suppress(psutil.NoSuchProcess):

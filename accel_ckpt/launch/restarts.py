@@ -15,6 +15,7 @@ from accel_ckpt.launch.old_store import OldStore
 from accel_ckpt.launch.processes import program_of
 from accel_ckpt.launch.relay import Relay, relaying
 from accel_ckpt.launch.run import environment_of_command
+from accel_ckpt.launch.stdin import StandardInput
 from accel_ckpt.store import disk, journal
 from accel_ckpt.training.log import logger
 from accel_ckpt.usage import watch_for_use
@@ -36,6 +37,7 @@ def run_with_restarts(
     program_of(command)
     variables |= watch_for_use()
     clock, furthest, in_a_row = HangClock(hang_after), dict[str, int](), 0
+    standard_input = StandardInput()
     with relaying(command) as relay:
         while True:
             with tempfile.TemporaryDirectory(prefix="accel_ckpt-attempt-") as folder:
@@ -43,6 +45,8 @@ def run_with_restarts(
                 ending = attempt.follow(relay)
             if ending.failure:
                 _record(ending, attempt)
+            elif ending.status == 0 and not relay.stopped_by:
+                _warn_of_a_hidden_failure(attempt.ranks.values())
             if relay.stopped_by or not ending.failure:
                 return ending.status
             if _note_checkpoints(attempt.ranks.values(), furthest):
@@ -56,18 +60,34 @@ def run_with_restarts(
             _pause(min(2**in_a_row - 1, _LONGEST_PAUSE_SECONDS), relay)
             if relay.stopped_by:
                 return 128 + relay.stopped_by
+            standard_input.rewind()
             in_a_row += 1
             left = restarts - in_a_row
             logger.info(f"Starting the command again. Restarts left, unless it saves a new checkpoint: {left}.")
 
 
 def _note_checkpoints(ranks: Iterable[Vitals], furthest: dict[str, int]) -> bool:
-    """Returns whether any rank has saved a newer checkpoint. Saving the same step again is no progress."""
+    """Returns whether any rank has saved a newer checkpoint. Saving the same step again is no progress.
+
+    A second script counts its steps anew, so getting further in a known folder is progress too. A new folder alone is
+    none, since a script may start over in one each time.
+    """
     is_newer = False
     for rank in ranks:
-        if rank.saved_step > furthest.get(rank.saved_by, 0):
-            furthest[rank.saved_by], is_newer = rank.saved_step, True
+        for key, default in ((rank.saved_by, 0), (rank.saved_in, rank.saved_step)):
+            is_newer |= rank.saved_step > furthest.get(key, default)
+            furthest[key] = max(rank.saved_step, furthest.get(key, 0))
     return is_newer
+
+
+def _warn_of_a_hidden_failure(ranks: Iterable[Vitals]) -> None:
+    """The status still decides, since the script may mean to ignore that failure."""
+    last = {rank.rank: rank for rank in sorted(ranks, key=lambda rank: rank.began)}
+    if any(rank.has_raised for rank in last.values()):
+        logger.warning(
+            "A rank has raised an exception, but the command's status is 0, so it is not started again. "
+            "If a pipe hides the rank's status, begin the shell script with `set -o pipefail`."
+        )
 
 
 def _record(ending: Ending, attempt: Attempt) -> None:

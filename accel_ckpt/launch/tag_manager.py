@@ -11,9 +11,10 @@ from accel_ckpt import vitals
 from accel_ckpt.catalog.entry import is_a_counted_tag
 from accel_ckpt.catalog.listing import entries_in
 from accel_ckpt.catalog.rules import Retention
-from accel_ckpt.errors import CheckpointError, DamageError, DifferentFoldersError, UnsupportedError
+from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError
 from accel_ckpt.formats.names import series_of
 from accel_ckpt.launch.adoption import warn
+from accel_ckpt.launch.installed_manager import InstalledManager
 from accel_ckpt.store.leftovers import hidden_in
 from accel_ckpt.store.remote.addresses import Address, local_path
 from accel_ckpt.training.backends.deepspeed.internals.files import result_of_load
@@ -21,7 +22,6 @@ from accel_ckpt.training.cluster.nodes import differ_on_a_machine, find_nodes, h
 from accel_ckpt.training.cluster.roll_call import Call
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.frontends.deepspeed.tags import Finding, Tag, TagFrontend, latest_in
-from accel_ckpt.training.frontends.manager import CheckpointManager
 from accel_ckpt.training.load.plan import LoadPlan
 from accel_ckpt.training.resume import Candidate, named_on_the_line, newest_intact
 from accel_ckpt.training.run import Run, clear_away
@@ -31,7 +31,7 @@ _homes: set[Path] = set()
 """The folders that this process's engines have used. They share the mirror, but none is to get another's tags."""
 
 
-class TagManager(CheckpointManager):
+class TagManager(InstalledManager[Tag]):
     """It locks a folder only for retention or the mirror, since stock lets jobs share one under different tags."""
 
     def __init__(self, engine: Any, config: Config) -> None:
@@ -39,12 +39,7 @@ class TagManager(CheckpointManager):
         self._recorded: Run | None = None
         """The first folder that it has saved a checkpoint into, which gets the journal."""
         self._last: Tag | None = None
-        self._set_up(TagFrontend(config, engine))
-        self._core.require_savable()
-        self._core.saver.opener.needs_one_path = True
-
-    def wait_for_writing(self) -> None:
-        self._core.saver.wait_for_writing()
+        super().__init__(TagFrontend(config, engine))
 
     def _begin_record(self) -> None:
         if self._recorded:
@@ -52,15 +47,13 @@ class TagManager(CheckpointManager):
             vitals.tell(run=str(self._recorded.folder))
 
     def save_tag(self, directory: Address, name: str, options: dict[str, Any]) -> None:
-        tag = Tag(local_path(directory).absolute(), name)
-        try:
-            self._save_tag(tag, options)
-        except DifferentFoldersError:
-            warn("The ranks save to different folders or tags, so each checkpoint goes, whole, into rank 0's.")
-            tag.directory.mkdir(parents=True, exist_ok=True)  # The script may put files of its own there.
-            self._save_tag(self._cluster.on_first("save_checkpoint", lambda: tag), options)
+        self.save_anywhere(Tag(local_path(directory).absolute(), name), **options)
 
-    def _save_tag(self, tag: Tag, options: dict[str, Any]) -> None:
+    def _join_rank_0(self, tag: Tag, _: Path, /) -> Tag:
+        tag.directory.mkdir(parents=True, exist_ok=True)
+        return self._cluster.on_first("save_checkpoint", lambda: tag)
+
+    def _save_to(self, tag: Tag, /, *rest: Any, **options: Any) -> Path:
         home, is_counted = tag.checkpoint.parent, is_a_counted_tag(tag.checkpoint.name)
         if self._config.retention != Retention():
             self._warn_of_uncounted(tag, is_counted)
@@ -70,8 +63,9 @@ class TagManager(CheckpointManager):
             self._folders.take_as_run(home)
         if self._recorded is None and (has_run or not tag.is_alone):
             self._recorded = self._core.run_in(home)
-        self.save_state(tag.checkpoint, tag=tag, **options)
+        folder = self.save_state(tag.checkpoint, *rest, tag=tag, **options)
         self._last = tag
+        return folder
 
     def _warn_of_uncounted(self, tag: Tag, is_counted: bool) -> None:
         home, last = tag.checkpoint.parent, self._last.checkpoint.parent if self._last else None

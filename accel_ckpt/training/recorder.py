@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from accel_ckpt import meter
+from accel_ckpt import meter, vitals
 from accel_ckpt.errors import CheckpointError
 from accel_ckpt.hooks.lifetime import Hook
 from accel_ckpt.store import journal
@@ -62,6 +62,8 @@ class Recorder:
 
     def note_ready(self, step: int, total_steps: int | None = None, loaded: Path | None = None) -> None:
         """The start, or a load, has ended. `loaded` is the checkpoint."""
+        if loaded:
+            vitals.tell(has_loaded=True)
         if self._job:
             self._job.go_on_from(step, total_steps, loaded)
 

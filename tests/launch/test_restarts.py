@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+import subprocess
 import sys
 import time
 from contextlib import ExitStack, suppress
@@ -106,13 +107,94 @@ def test_a_signal_reaches_the_command_once_and_is_no_failure(send, number):
     assert lines == ["up", f"heard {signal.SIGUSR1.value}", f"heard {number.value}"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
-def test_the_job_does_not_go_on_without_run(tmp_path, number):
-    job = "sh -c 'echo $$ > pid; exec sleep 100'"
-    with shell(f"{job}; true" if number == signal.SIGTERM else f"exec {job}", tmp_path) as node:
+SLEEPER = "sh -c 'echo $$ > pid; exec sleep 100'"
+
+
+@pytest.mark.parametrize(
+    ("number", "script"),
+    [
+        (signal.SIGTERM, f"{SLEEPER}; true"),
+        (signal.SIGTERM, f"({SLEEPER}; true); true"),
+        (signal.SIGKILL, f"exec {SLEEPER}"),
+    ],
+    ids=["in a script", "in a script's script", "SIGKILL"],
+)
+def test_the_job_does_not_go_on_without_run(tmp_path, number, script):
+    with shell(script, tmp_path) as node:
         until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text())
         node.process.send_signal(number)
         until(lambda: is_gone((tmp_path / "pid").read_text()), 20)
+
+
+A_RANK = """
+import os, signal, sys, time
+from pathlib import Path
+import psutil
+from accel_ckpt import vitals
+born = psutil.Process().create_time()
+vitals.begin(Path(os.environ[vitals.FOLDER]), vitals.Vitals(os.getpid(), born, time.time(), 0))
+"""
+
+
+def as_a_rank(folder, code):
+    """The command of a process that tells `run` what a rank would, without the seconds that torch's import takes."""
+    (folder / "rank.py").write_text(A_RANK + code)
+    return f"{sys.executable} -u rank.py"
+
+
+SAVES_AT_SIGTERM = """
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+print("up")
+assert signal.sigtimedwait([signal.SIGTERM], 30)
+time.sleep(0.5)
+print("saved")
+"""
+
+
+def test_sigterm_reaches_a_rank_below_two_shells_and_its_output_is_read_to_the_end(tmp_path):
+    with shell(f"({as_a_rank(tmp_path, SAVES_AT_SIGTERM)}; touch next) | tee log", tmp_path) as node:
+        until(lambda: "up" in node.log)
+        node.process.terminate()
+        assert node.status(20) == 143
+    assert (tmp_path / "log").read_text().split() == ["up", "saved"] and not (tmp_path / "next").exists()
+
+
+@pytest.mark.parametrize("kind", ["file", "pipe"])
+def test_each_attempt_reads_the_same_input(tmp_path, kind):
+    (tmp_path / "job.sh").write_text("echo >> starts; exit 3\n")
+    line = f"{' '.join(RUN)} --restarts 2 -- sh"
+    script = f"{line} < job.sh" if kind == "file" else f"exec {line} <<END\n$(cat job.sh)\nEND"
+    assert subprocess.run(["sh", "-c", script], cwd=tmp_path, timeout=60).returncode == 3
+    assert len((tmp_path / "starts").read_text()) == 3
+
+
+def test_input_that_the_command_does_not_read_is_left_to_the_shell():
+    script = f"printf 'a\\nb\\n' | while read word; do {' '.join(RUN)} --restarts 1 -- echo $word; done"
+    assert subprocess.run(["sh", "-c", script], capture_output=True, timeout=60).stdout == b"a\nb\n"
+
+
+@pytest.mark.parametrize(("after", "is_warned"), [("", True), (" again", False)], ids=["pipe", "own retry"])
+def test_a_failure_that_the_commands_status_hides_is_named(tmp_path, after, is_warned):
+    job = as_a_rank(tmp_path, "vitals.tell(has_raised=len(sys.argv) == 1); sys.exit(len(sys.argv) == 1)")
+    with shell(f"{job} || {job}{after} | cat", tmp_path) as node:
+        assert node.status() == 0
+    assert ("pipefail" in node.log) == is_warned
+
+
+SAVES_AND_FAILS = """
+with open("starts", "a") as starts:
+    count = starts.tell() + starts.write("x")
+folder, step = ("second", 10 * count) if sys.argv[1] == "resumes" else (f"second-{count}", 10)
+vitals.tell(saved_by="0", saved_in="first" if count == 1 else folder, saved_step=1000 if count == 1 else step)
+sys.exit(count < 6)
+"""
+
+
+@pytest.mark.parametrize(("habit", "status", "starts"), [("resumes", 0, 6), ("starts anew", 1, 3)])
+def test_a_second_training_makes_progress_with_fewer_steps_than_the_first(tmp_path, habit, status, starts):
+    with shell(f"{as_a_rank(tmp_path, SAVES_AND_FAILS)} '{habit}'", tmp_path) as node:
+        assert node.status() == status
+    assert len((tmp_path / "starts").read_text()) == starts
 
 
 @pytest.mark.parametrize(
@@ -292,6 +374,12 @@ def test_a_script_that_never_loads_is_warned_at_its_restart(tmp_path):
         assert job.nodes[0].status() == 0
     [[warning], []] = job.results
     assert job.starts == 2 and "This restart has loaded no checkpoint" in warning
+
+
+def test_a_resume_by_the_scripts_own_manager_counts_as_a_load(tmp_path):
+    with supervised(["--restarts", 1], troubled.resuming_by_a_manager, tmp_path / "run") as job:
+        assert job.nodes[0].status() == 0
+    assert (job.starts, job.results) == (2, [[], []])
 
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--local-addr=127.0.0.1"]

@@ -154,8 +154,23 @@ def with_a_slow_disk(root, is_stuck):
 
 
 def never_loading(root):
-    """It fails once, after a save. Returns its warnings."""
+    return _saving_and_failing_once(jobs.Job("ddp"), root)
+
+
+def resuming_by_a_manager(root):
+    from accel_ckpt import CheckpointManager
+
     job = jobs.Job("ddp")
+    with CheckpointManager(job.accelerator, root / "own") as manager:
+        manager.resume()
+        for _ in manager.batches(torch.utils.data.DataLoader(range(2))):
+            job.train(1)
+            manager.save_state()
+    return _saving_and_failing_once(job, root)
+
+
+def _saving_and_failing_once(job, root):
+    """Returns its warnings."""
     job.train(1)
     job.accelerator.save_state(root / "step_1")
     has_to_fail = is_first_time(root, f"failure {job.rank}")

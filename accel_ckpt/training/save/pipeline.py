@@ -276,7 +276,8 @@ class Saver:
         if save.coverage.health != "finite":
             vitals.tell(diverged=str(request.folder))
         elif not request.follows_error:
-            vitals.tell(saved_by=self._saver_id, saved_step=request.info["optimizer_steps"])
+            steps = request.info["optimizer_steps"]
+            vitals.tell(saved_by=self._saver_id, saved_in=str(request.folder.parent), saved_step=steps)
 
     def finish_sidecars(self, verified: VerifiedCheckpoint, plan: Callable[[], list[Export]]) -> None:
         """After a resume: makes the unsharded copy and the upload that a crash or a preemption left out."""
