@@ -15,8 +15,9 @@ _WARNING = (
     "accel_ckpt is installed, without -E, -I or -S, and that it is given PYTHONPATH."
 )
 _EARLY_WARNING = (
-    "[accel_ckpt] WARNING This process trains without a Trainer, an Accelerator or a DeepSpeed engine, so accel_ckpt "
-    "does not see its checkpoints, and the options of `accel-ckpt run` do not apply to them. Save through one of those."
+    "[accel_ckpt] WARNING This process trains without a Trainer, an Accelerator or a DeepSpeed engine so far. Unless "
+    "it makes one and saves through that, accel_ckpt does not see its checkpoints, and the options of `accel-ckpt run` "
+    "do not apply to them."
 )
 
 
