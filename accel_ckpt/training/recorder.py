@@ -152,6 +152,8 @@ class _Job:
         self.end(None if uncaught is earlier else uncaught)
 
     def add(self, kind: str, **facts: Any) -> None:
+        if os.getpid() != self._process:  # A forked child has no thread, and may have got `_wake` while it was locked.
+            return
         self._events.append(journal.event(kind, job=self._id, **facts))
         self._wake.set()
 
