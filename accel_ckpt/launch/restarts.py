@@ -74,9 +74,11 @@ def _note_checkpoints(ranks: Iterable[Vitals], furthest: dict[str, int]) -> bool
     """
     is_newer = False
     for rank in ranks:
-        for key, default in ((rank.saved_by, 0), (rank.saved_in, rank.saved_step)):
-            is_newer |= rank.saved_step > furthest.get(key, default)
-            furthest[key] = max(rank.saved_step, furthest.get(key, 0))
+        furthest.setdefault(rank.saved_by, 0)
+        furthest.setdefault(rank.saved_in, rank.saved_step)
+        for key in (rank.saved_by, rank.saved_in):
+            if rank.saved_step > furthest[key]:
+                furthest[key], is_newer = rank.saved_step, True
     return is_newer
 
 
