@@ -17,7 +17,7 @@ from accel_ckpt.errors import UsageError
 from accel_ckpt.progress import progress
 from accel_ckpt.training.cluster.topology import Topology
 from accel_ckpt.training.state import rng
-from accel_ckpt.training.state.makers import parts_with_generators
+from accel_ckpt.training.state.makers import parts_with_generators, samplers_in
 
 _STATE_METHODS = ("state_dict", "load_state_dict")
 
@@ -104,14 +104,20 @@ class Loader:
             if hasattr(part, "set_epoch"):
                 part.set_epoch(epoch)
 
-    def _generators(self) -> dict[str, torch.Generator]:
+    def _generators(self) -> dict[str, Any]:
+        """Those that the order may be drawn from."""
         dataset = self.base.dataset
         owners = {"loader": self.base, "sampler": self._sampler, "dataset": getattr(dataset, "dataset", dataset)}
         found = {name: getattr(owner, "generator", None) for name, owner in owners.items()}
-        return {name: generator for name, generator in found.items() if isinstance(generator, torch.Generator)}
+        found = {name: generator for name, generator in found.items() if isinstance(generator, torch.Generator)}
+        for place, sampler in samplers_in(self._batcher).items():
+            for name, generator in rng.generators_of(sampler).items():
+                if not (rng.is_global(generator) or generator in found.values()):
+                    found[f"{place}.{name}"] = generator
+        return found
 
     def shuffle_state(self) -> dict[str, Any]:
-        state: dict[str, Any] = {name: generator.get_state() for name, generator in self._generators().items()}
+        state: dict[str, Any] = {name: rng.state_of(generator) for name, generator in self._generators().items()}
         return state | ({"seed": self._sampler.initial_seed} if hasattr(self._sampler, "initial_seed") else {})
 
     def restore_shuffle(self, state: dict[str, Any], mid_epoch: bool) -> None:
@@ -125,7 +131,7 @@ class Loader:
                 self._sampler.generator.manual_seed(int(torch.empty((), dtype=torch.int64).random_().item()))
         for name, generator in self._generators().items():
             if name in state:
-                generator.set_state(state[name])
+                rng.set_state(generator, state[name])
 
     def forget_iteration(self, and_loaded_state: bool) -> None:
         """Drops an iterator made earlier, which has its own sampler and has perhaps drawn its order."""

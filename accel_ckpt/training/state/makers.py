@@ -1,4 +1,4 @@
-"""Finds the parts of a dataset or a collator that have random generators of their own, as transforms do."""
+"""Finds the parts of a dataset, a collator or a sampler that have random generators of their own, as transforms do."""
 
 import weakref
 from collections import deque
@@ -7,7 +7,7 @@ from functools import partial
 from types import MethodType, ModuleType
 from typing import Any
 
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Sampler
 
 from accel_ckpt.training.state import rng
 
@@ -34,6 +34,18 @@ def parts_with_generators(tops: dict[str, Any]) -> dict[str, Any]:
             if callable(part) or isinstance(part, Dataset | dict | list | tuple):  # Not a Trainer, say.
                 waiting.append((f"{outer}.{name}", _parts_of(part)))
     return found
+
+
+def samplers_in(batcher: Any) -> dict[str, Any]:
+    """By their place: a batch sampler, and the samplers that it draws from."""
+    found, seen = [("batches", batcher)], {id(batcher)}
+    for outer, holder in found:
+        for name, part in _parts_of(holder):
+            is_a_sampler = issubclass(type(part), Sampler) or "sampler" in str(name)
+            if is_a_sampler and id(part) not in seen and len(found) < _MOST_FOUND:
+                seen.add(id(part))
+                found.append((f"{outer}.{name}", part))
+    return dict(found)
 
 
 def _is_a_mere_iterable(part: Any) -> bool:

@@ -95,6 +95,10 @@ def generators_of(owner: Any) -> dict[str, Any]:
     return {name: value for name, value in getattr(owner, "__dict__", {}).items() if type(value) in GENERATOR_KINDS}
 
 
+def is_global(generator: Any) -> bool:
+    return generator is torch.default_generator or generator is np.random.mtrand._rand
+
+
 def state_of(generator: Any) -> Any:
     if isinstance(generator, np.random.Generator):
         return generator.bit_generator.state
