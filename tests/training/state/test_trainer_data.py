@@ -113,6 +113,7 @@ CASES = {
     "augmentation": (2, [1, 2, 5], {"augmented": True, "gradient_accumulation_steps": 2, "max_steps": 6}),
     "callbacks that draw": (1, [2, 6], {"events": ["on_save", "on_epoch_begin", "on_step_end"]}),
     "an epoch's end after the save": (1, [6], {"events": ["on_epoch_end"], "eval_strategy": "epoch"}),
+    "evaluations in persistent workers": (1, [1, 2, 3], {**PERSISTENT, **EVALUATING}),
 }
 WIDER_CASES = {
     "a stream": (1, [6, 7], {"stream": True}),

@@ -55,6 +55,8 @@ class TrainerPosition:
         """The saved model's. Only a step sets it, and a Trainer may run the model while it takes its batches."""
         self._on_curve: Callable[[int], float] = float
         self._pieces = topology.pieces
+        self._had_workers: set[str] = set()
+        """The evaluation loaders whose persistent workers an earlier job of the run had started."""
         self._hook(trainer, set_initial_training_values=self._plan, _load_rng_state=self._load_random_states)
 
     def look_for_an_end_in_on_save(self, cluster: Cluster) -> None:
@@ -84,8 +86,27 @@ class TrainerPosition:
             "skipped_samples": self._skipped_samples,
             "epoch_end_due": self._is_in_epoch and not position.has_begun,
             "train_mode": self._trainer.model.training,
+            "eval_workers": sorted(self._had_workers | self._with_workers()),
         }
         return self.tracker.files() | ({TRAINER_FILE: whole} if self._topology.rank == 0 else {})
+
+    def _eval_loaders(self) -> dict[str, Any]:
+        """torch's, of those that Trainer keeps for their persistent workers."""
+        kept = getattr(self._trainer, "_eval_dataloaders", {})
+        return {name: getattr(loader, "base_dataloader", loader) for name, loader in kept.items()}
+
+    def _with_workers(self) -> set[str]:
+        return {name for name, loader in self._eval_loaders().items() if getattr(loader, "_iterator", None) is not None}
+
+    def _get_eval_loader(self, stock: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """Starting workers draws their seed from the global generator, which the unbroken run does only once."""
+        given = stock(*arguments, **options)
+        for name, loader in self._eval_loaders().items():
+            if name in self._had_workers and loader.generator is None:
+                loader.generator = torch.Generator(torch.get_default_device()).manual_seed(
+                    self._trainer.args.seed + self._topology.rank
+                )
+        return given
 
     def _hook(self, target: Any, **hooks: Callable[..., Any]) -> None:
         """Each hook is given the method that it stands in for."""
@@ -187,6 +208,9 @@ class TrainerPosition:
         saved = None if starts_anew else self._saved_position(folder)
         whole = torch.load(folder / TRAINER_FILE, weights_only=False) if saved else {}
         self._skipped_samples, self._train_mode = whole.get("skipped_samples", 0), whole.get("train_mode")
+        self._had_workers = set(whole.get("eval_workers", ()))
+        if self._had_workers:
+            self._hook(self._trainer, get_eval_dataloader=self._get_eval_loader)
         epoch, taken = divmod(self._step + self._skipped_samples // self._per_step, per_epoch)
         batches, pieces = divmod(0 if starts_anew else taken * args.gradient_accumulation_steps, self._pieces)
         self._saved = replace(saved or DataPosition(), epoch=epoch, offset=0, batches=batches, stride=loader.stride)
