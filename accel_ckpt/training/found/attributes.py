@@ -151,6 +151,8 @@ class Attributes:
         for path, value in changes.items():
             if path not in made and is_a(value, (str, Enum)):
                 entries.setdefault(owner.name_of(path), left_out_entry(path, value, numbers.FLAG))
+            elif path not in made and (obstacle := numbers.obstacle_in_set(value)):
+                entries[owner.name_of(path)] = left_out_entry(path, value, obstacle)
             elif path in made or not numbers.is_a_time_stamp(value, owner):
                 entries[owner.name_of(path)] = attribute_entry(path, value)
         return entries

@@ -1,4 +1,4 @@
-"""Tells what training has changed in an attribute: its value, or what its lists and dicts hold."""
+"""Tells what training has changed in an attribute: its value, or what its lists, dicts and sets hold."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -9,7 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from accel_ckpt.training.found.walk import CONTAINER_DEPTH, MOST_ITEMS, SCALARS, Path, is_a, is_array, is_sequence
+from accel_ckpt.training.found.values import mark_of_set
+from accel_ckpt.training.found.walk import (
+    CONTAINER_DEPTH,
+    MOST_ITEMS,
+    SCALARS,
+    Path,
+    is_a,
+    is_array,
+    is_plain_set,
+    is_sequence,
+)
 
 
 class _Kind(Enum):
@@ -46,7 +56,7 @@ class Contents:
         if path in self._was and self._was[path] == _outline(value):
             for inner, item in _items(path, value):
                 yield from self._changes(inner, item)
-        elif not (_is_log(value) or _Kind.OBJECT in self._within(path)):
+        elif not (is_log(value) or _Kind.OBJECT in self._within(path)):
             yield path, value  # Never in place of an object, to which others may refer.
 
     def _within(self, path: Path) -> list[object]:
@@ -72,6 +82,8 @@ def _outline(value: Any) -> object:
         return _Kind.TENSOR
     if is_sequence(value):
         return list, len(value)
+    if is_plain_set(value):
+        return mark_of_set(value)
     if is_a(value, dict):
         if _has_names(value):
             return _Kind.NAMES
@@ -95,10 +107,10 @@ def _has_names(held: dict[Any, Any]) -> bool:
     return all(type(key) is str for key in dict.keys(held))
 
 
-def _is_log(value: Any, depth: int = CONTAINER_DEPTH) -> bool:
+def is_log(value: Any, depth: int = CONTAINER_DEPTH) -> bool:
     """It can grow without end, and has a figure or a record for each step. A list of whole tensors is none."""
     if is_a(value, dict):
-        return not depth or not _has_names(value) or any(_is_log(item, depth - 1) for item in dict.values(value))
+        return not depth or not _has_names(value) or any(is_log(item, depth - 1) for item in dict.values(value))
     if type(value) is list or (type(value) is deque and value.maxlen is None):
         return not any(map(_is_more_than_a_figure, list(value)))
     return False

@@ -8,7 +8,8 @@ import torch
 
 from accel_ckpt.training.backends.base import local_tensor
 from accel_ckpt.training.found import values
-from accel_ckpt.training.found.walk import SCALARS, Owner, Path, is_a, is_array, is_sequence, put
+from accel_ckpt.training.found.slots import attributes_of
+from accel_ckpt.training.found.walk import SCALARS, Owner, Path, is_a, is_array, is_helper, is_sequence, put
 from accel_ckpt.training.state import rng
 from accel_ckpt.training.state.values import of_value
 
@@ -48,6 +49,8 @@ def _live_value(entry: dict[str, Any], owner: Owner) -> Any:
             live = live.get(key)
         elif is_sequence(live) and key in range(len(live)):
             live = live[key]
+        elif is_helper(live):
+            live = attributes_of(live).get(str(key))
         else:
             return None
     return live
@@ -56,14 +59,17 @@ def _live_value(entry: dict[str, Any], owner: Owner) -> Any:
 def restore_attribute(entry: dict[str, Any], owner: Owner, device: torch.device) -> None:
     """Containers are filled in place, since others may refer to them."""
     live, saved = _live_value(entry, owner), values.unpacked(entry, device)
-    if is_a(live, dict) and is_a(saved, dict):
+    if (is_a(live, dict) and is_a(saved, dict)) or type(live) is type(saved) is set:
         live.clear()
         live.update(saved)
     elif type(live) in (list, deque) and type(saved) is type(live):
         live.clear()
         live.extend(saved)
     elif entry.get("is_in_place") and live.shape == saved.shape:
-        live.copy_(saved)
+        if is_array(live):
+            np.copyto(live, saved)
+        else:
+            live.copy_(saved)
     else:
         put(owner.attributes, path_of(entry), saved)
 

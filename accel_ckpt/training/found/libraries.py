@@ -11,6 +11,11 @@ ADDED_TO_MODULES = ("ds_", "applied_pre_backward_ref_cnt", "_external_params", "
 """How the names of the attributes begin in which DeepSpeed and transformers keep notes for this process."""
 CONFIG_OF_DIFFUSERS = "_internal_dict"
 """It is no training state, though the load hooks of diffusers' scripts replace it."""
+WITHOUT_HELPERS = frozenset(
+    {"accelerate", "bitsandbytes", "deepspeed", "diffusers", "peft", "sentence_transformers", "torch", "torchao"}
+    | {"transformer_engine", "transformers", "triton", "trl"}
+)
+"""What a module holds of these packages' classes is no state, but a config, a hook, a cache or the job."""
 BATCHING = ("train_batch_size", "gradient_accumulation_steps", "steps_per_generation", "num_generations")
 """The arguments that a Trainer's work between steps, such as GRPO's completions, was cut for."""
 

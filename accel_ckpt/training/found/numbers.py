@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 
 from accel_ckpt.training.code_names import names_in_class
 from accel_ckpt.training.found.entries import Entries, attribute_entry, left_out_entry
-from accel_ckpt.training.found.walk import Owner, Path, is_a
+from accel_ckpt.training.found.walk import MOST_ITEMS, Owner, Path, is_a, is_plain_set
 
 FLAG = "A flag or a text may record what only that process has done."
+_LARGE_SET = f"A set is saved only up to {MOST_ITEMS:,} members."
 _CLOCKS_AT_IMPORT = {clock: clock() for clock in (time.time, time.monotonic, time.perf_counter)}
 
 
@@ -29,14 +30,28 @@ def entries_of(owner: Owner, changes: list[Change], obstacle: str | None) -> Ent
     """With an `obstacle`, which is a sentence, all are left out."""
     obstacle = obstacle or _obstacle_in(owner, changes)
     entries = Entries()
-    for path, value, began_as, _ in changes:
+    for path, value, began_as, is_made in changes:
         if is_a_time_stamp(value, owner):
             continue
-        if obstacle or is_a(value, (bool, str, Enum)):
-            entries[owner.name_of(path)] = left_out_entry(path, value, obstacle or FLAG)
+        reason = obstacle
+        if is_a(value, (bool, str, Enum)):
+            reason = obstacle or FLAG
+        elif not is_made:
+            reason = obstacle or obstacle_in_set(value)
+        if reason:
+            entries[owner.name_of(path)] = left_out_entry(path, value, reason)
         else:
             entries[owner.name_of(path)] = attribute_entry(path, value) | {"began_as": began_as}
     return entries
+
+
+def obstacle_in_set(value: Any) -> str | None:
+    """A set of texts is a flag for each, as of the modules that have been hooked."""
+    if not is_plain_set(value):
+        return None
+    if len(value) > MOST_ITEMS:
+        return _LARGE_SET
+    return FLAG if any(type(member) is str for member in value) else None
 
 
 def goes_with(name: str) -> str:

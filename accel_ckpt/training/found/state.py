@@ -104,7 +104,7 @@ class FoundState:
         if not self._has_saved_or_restored:
             self._has_saved_or_restored = True
             self.note_modules(models)  # Those that were prepared after the manager was made, for the next save.
-        entries = self._modules.entries()
+        entries = Entries()
         for owner, names in libraries.inside_models(models):
             for name in names:
                 entry = attribute_entry((name,), owner.attributes[name])
@@ -117,6 +117,8 @@ class FoundState:
             owners = self._search.owners(known if len(named) == len(models) else self._search.known(named))
             loose = self._search.loose_optimizers(stepped, owners, models, known)
             entries |= self._of_loose_optimizers(loose) | self._of_owners(owners, models, known)
+        searched = [each for owner in owners for each in (*owner.holders, *owner.leaves.values())]
+        entries = self._modules.entries(set(map(id, [*searched, *self._frontend.registered()]))) | entries
         unowned |= self._search.gradients(models, owners, loose)
         for name, stateful in unowned.items():
             if state := stateful.state_dict():
@@ -143,7 +145,9 @@ class FoundState:
             is_of_a_callback = owner.holders[0] is not owners[0].holders[0]
             own = self._attributes.entries(owner, known, _OF_A_CALLBACK if is_of_a_callback else obstacle)
             attributes = [entry for entry in own.values() if entry["kind"] == ATTRIBUTE]
-            are_counts = all("began_as" in entry and type(entry["value"]) in (int, float) for entry in attributes)
+            are_counts = all(
+                "began_as" in entry and type(entry["value"]) in (int, float, set, frozenset) for entry in attributes
+            )
             if not (owner.name or are_counts):  # It may be a Trainer's work between steps.
                 for entry in attributes:
                     entry["batching"] = self._frontend.batching(libraries.BATCHING)

@@ -8,18 +8,24 @@ import numpy as np
 import torch
 
 from accel_ckpt.training.backends.base import local_tensor
-from accel_ckpt.training.found.walk import SCALARS, Known, is_a, is_generator
+from accel_ckpt.training.found.walk import MOST_ITEMS, SCALARS, Known, is_a, is_generator
 from accel_ckpt.training.state.digests import is_plain
 from accel_ckpt.training.state.pickles import why_unpicklable
 from accel_ckpt.training.state.values import of_value
 
-_SEQUENCES = (list, tuple, deque, set)
+_SEQUENCES = (list, tuple, deque, set, frozenset)
 _DEPTH = 16
 
 
 def mark_of(tensors: Iterable[torch.Tensor]) -> list[int]:
     """The checksum of each one that has elements here. It is one pass, made where the tensor lies."""
     return [of_value(tensor).crc for tensor in map(local_tensor, tensors) if is_plain(tensor) and tensor.numel()]
+
+
+def mark_of_set(members: set[Any] | frozenset[Any]) -> str:
+    """The same in every process. That of a large set is only its size."""
+    digest = of_value(frozenset(members)).crc if len(members) <= MOST_ITEMS else None
+    return f"a set of {len(members)}: {digest}"
 
 
 def parts_of(value: Any, depth: int = _DEPTH) -> Iterator[Any]:

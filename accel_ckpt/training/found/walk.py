@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, MutableMapping
 from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
+from itertools import islice
 from types import ModuleType
 from typing import Any
 
@@ -59,6 +60,17 @@ def is_a(value: object, kinds: type | tuple[type, ...]) -> bool:
 def is_sequence(value: object) -> bool:
     is_a_named_tuple = is_a(value, tuple) and hasattr(type(value), "_make")
     return is_a_named_tuple or type(value) in (list, tuple, deque)
+
+
+def is_plain_set(value: Any) -> bool:
+    """Of numbers, texts or tuples of them, such as the ids that have been seen."""
+    return type(value) in (set, frozenset) and all(map(_is_plain_member, list(islice(value, MOST_ITEMS))))
+
+
+def _is_plain_member(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_plain_member, value))
+    return type(value) in (*SCALARS, bytes) or is_a(value, np.number)
 
 
 def is_stateful(value: object) -> bool:
@@ -148,7 +160,7 @@ def _sort(owner: Owner, known: Known, seen: set[int]) -> list[Owner]:
                 is_leaf = is_tensor or is_stateful(value) or is_generator(value)
             if is_leaf:
                 owner.leaves[path] = value
-            elif _is_helper(value):
+            elif is_helper(value):
                 owner.helpers.add(attribute)
                 ignored = frozenset({"training"} if is_a(value, torch.nn.Module) else ())
                 helpers.append(Owner(owner.name_of(path), attributes_of(value), ignored, {}, (*owner.holders, value)))
@@ -178,7 +190,7 @@ def _flattened(path: Path, value: Any) -> Iterator[tuple[Path, Any]]:
         yield path, value
 
 
-def _is_helper(value: object) -> bool:
+def is_helper(value: object) -> bool:
     """Data sets and loaders are none."""
     kind = type(value)
     if is_a(value, torch.nn.Module):
@@ -193,6 +205,9 @@ def put(container: Any, path: Path, value: Any) -> Any:
     """Returns the container, which is a new one if it is a tuple."""
     if not path:
         return value
+    if is_helper(container):
+        put(attributes_of(container), path, value)
+        return container
     item = put(container[path[0]] if path[1:] else None, path[1:], value)
     if isinstance(container, tuple):
         items = list(container)
