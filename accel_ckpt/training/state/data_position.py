@@ -99,6 +99,7 @@ class DataTracker:
         """What this rank must `torch.save`, by name. Call it as the random states are saved."""
         if self._has_loader:
             self._at_saves.append(self._generators())
+            self._position.ahead = self._reader.digest_ahead() or self._position.ahead
         position = self.snapshot()
         if position is None:
             return {}

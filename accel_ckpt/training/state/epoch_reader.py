@@ -15,6 +15,7 @@ import xxhash
 from accel_ckpt.training.log import logger
 from accel_ckpt.training.state import rng
 from accel_ckpt.training.state.feed import Feed, Trail
+from accel_ckpt.training.state.fetching import digest
 from accel_ckpt.training.state.loaders import Loader, read_and_drop
 from accel_ckpt.training.state.position_file import DataPosition, States
 
@@ -29,7 +30,7 @@ class EpochReader:
         self._loader, self._rank, self._device = loader, rank, device
         self.now = now
         """The random states to go on with, once the seen batches have been passed over."""
-        self._is_starting = False
+        self._is_starting = self._has_feed = False
 
     def batches(self, position: DataPosition) -> Generator[Any, None, None]:
         loader, self._position = self._loader, position
@@ -42,7 +43,7 @@ class EpochReader:
         workers, is_persistent = loader.workers
         position.trail = position.trail or Trail(workers, is_persistent=is_persistent)
         self._feed = feed = Feed(loader, position.trail, position.epoch)
-        self._is_starting = True
+        self._is_starting = self._has_feed = True
         with loader.stream_without_first(dropped), closing(feed):
             for batch in self._unseen(feed.pass_over(passed)):
                 self._restore_now()
@@ -105,11 +106,26 @@ class EpochReader:
             if position.fetch:
                 loader.generators.restore(position.fetch)
             next(source, None)
+            self._check_stream()
             self._restore_now()
         position.fetch = loader.generators.capture()
         for batch in source:
             yield batch
             position.fetch = loader.generators.capture()
+
+    def digest_ahead(self) -> tuple[int, int] | None:
+        if not (self._has_feed and self._feed.ahead):
+            return None
+        number, batch = self._feed.ahead
+        return number, digest(batch)
+
+    def _check_stream(self) -> None:
+        saved, found = self._position.ahead, self.digest_ahead()
+        if self._position.fetch and saved and found and saved[0] == found[0] and saved != found:
+            logger.warning(
+                "The resume may not be exact: reading the stream again does not give the batch that the run had next. "
+                "Check that the data is the same, and that the stream shuffles with a generator of its own."
+            )
 
     def _restore_now(self) -> None:
         if self.now:
@@ -138,11 +154,11 @@ class EpochReader:
                 yield indices
 
     def _check_order(self, indices: Any) -> None:
-        digest = xxhash.xxh3_64_hexdigest(repr(indices).encode())
-        if self._position.first not in (None, digest):
+        first = xxhash.xxh3_64_hexdigest(repr(indices).encode())
+        if self._position.first not in (None, first):
             logger.warning(
                 f"The sampler does not give epoch {self._position.epoch} the order that it had, so some samples "
                 "will be repeated and others skipped. Check that the dataset is the same, and that the sampler "
                 "draws from the global generators, from its `generator`, or from the epoch given to `set_epoch`."
             )
-        self._position.first = digest
+        self._position.first = first

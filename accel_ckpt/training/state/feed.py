@@ -70,6 +70,8 @@ class Feed:
         self._starts = {worker: Start(generators) for worker, generators in trail.first.items()}
         self.first = 0
         """The number of the first batch that the underlying loader is to make."""
+        self.ahead: tuple[int, Any] | None = None
+        """The batch of a stream that Accelerate has fetched ahead, with its number."""
         self._wanted, self._has_head = 0, False
         self._fetcher: Fetcher | None = None
         self._under_way: Iterator[Any] | None = None
@@ -80,7 +82,7 @@ class Feed:
     def close(self) -> None:
         if self._fetcher:
             self._fetcher.end_epoch()
-        self._fetcher = self._under_way = None  # The dataset's iterator may hold files and threads.
+        self._fetcher = self._under_way = self.ahead = None  # The dataset's iterator may hold files and threads.
 
     def batches(self) -> Iterator[Any]:
         """The loader's, as the script gets them. Other loops over the loader pass this feed by."""
@@ -230,6 +232,8 @@ class Feed:
                 if self._interval:
                     trail.recent[count] = digest(batch), None if before == generators else before
                     self._note_counts(count, first_counts.setdefault(worker, self._counts))
+            if loader.is_prepared and not loader.is_indexed:
+                self.ahead = count, batch
             count += 1
             yield batch
 

@@ -40,6 +40,8 @@ class DataPosition:
     """The collator's and the dataset's own generators at the save. `start` and `fetch` hold theirs under this name."""
     first: str | None = None
     """A digest of the epoch's first indices, to notice an order that does not come again."""
+    ahead: tuple[int, int] | None = None
+    """The number and a digest of a stream's batch that was fetched ahead, for the same purpose."""
     loader_state: States | None = None
     uncounted: int = 0
     """Batches that we passed over behind a stateful loader's back."""
@@ -79,7 +81,7 @@ class DataPosition:
 
     def for_another_rank(self) -> "DataPosition":
         """What holds for the whole job, without what only the rank that saved it could use."""
-        shared = replace(self, fetch=None, private=None, first=None, loader_state=None)
+        shared = replace(self, fetch=None, private=None, first=None, ahead=None, loader_state=None)
         return replace(shared, trail=None, device_index=None, draws_after_saves=False)
 
 

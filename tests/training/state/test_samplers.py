@@ -104,3 +104,34 @@ def wrong_resumes(root, backend, is_prepared):
 def test_the_order_is_that_of_an_unbroken_run(tmp_path, backend, is_prepared):
     world = 1 if backend == "single" else 2
     assert run_ranks(wrong_resumes, world, tmp_path, backend, is_prepared) == [([], [])] * world
+
+
+class ShufflesBlocks(data.IterableDataset):
+    def __init__(self, has_its_own):
+        self.has_its_own = has_its_own
+
+    def __iter__(self):
+        generator = seeded() if self.has_its_own else None
+        for first in range(0, 48, 16):
+            yield from (first + torch.randperm(16, generator=generator)).tolist()
+
+
+def stream_resumed(root, has_its_own):
+    job = Job("single")
+
+    def batches(is_resuming):
+        loader = job.accelerator.prepare(data.DataLoader(ShufflesBlocks(has_its_own), batch_size=4))
+        with CheckpointManager(job.accelerator, unsharded=False) as manager:
+            if is_resuming:
+                manager.load_state(root / "step")
+            for count, batch in enumerate(manager.batches(loader, epochs=1), 1):
+                yield batch.tolist(), torch.rand(()).item()
+                if count == 5 and not is_resuming:
+                    manager.save_state(root / "step")
+
+    return list(batches(False))[5:] == list(batches(True)), sum("may not be exact" in line for line in logged)
+
+
+@pytest.mark.parametrize(("has_its_own", "outcome"), [(True, (True, 0)), (False, (False, 1))])
+def test_a_stream_that_does_not_come_again_is_named(tmp_path, has_its_own, outcome):
+    assert run_ranks(stream_resumed, 1, tmp_path, has_its_own) == [outcome]
