@@ -47,23 +47,33 @@ class KeepsHelpers(Head):
         self.by_task = {"first": RunningMean(np.zeros(3)), "rest": [RunningMean(np.zeros(()))]}
         self.view = self.by_task["first"].mean[:1]
         self.outer = SimpleNamespace(inner=Slotted(), rates=[1.0], noise=random.Random(1))
-        self.frozen, self.counts, self.seen = Frozen(), np.zeros(2), set()
+        self.counts, self.seen = np.zeros(2), set()
         self.torchs, self.numpys, self.newer = torch.Generator(), np.random.RandomState(0), np.random.default_rng(0)
 
     def advance(self, seen):
-        self.frozen, self.counts = Frozen(self.frozen.value + 1), self.counts + 0.3
+        self.counts = self.counts + 0.3
         self.outer.rates[0] *= 0.9
         self.seen.add((len(self.seen), 1))
         means = self.normalizer, self.by_task["first"], *self.by_task["rest"]
         parts = [each.advance(seen) for each in means]
         parts += [self.alias.count / 7, self.view[0], self.outer.inner.advance(seen), self.outer.rates[0]]
-        parts += [self.frozen.value / 11, self.counts[0], len(self.seen) / 13, self.outer.noise.random()]
+        parts += [self.counts[0], len(self.seen) / 13, self.outer.noise.random()]
         parts += [torch.rand((), generator=self.torchs), self.numpys.rand(), self.newer.random()]
         return sum(map(float, parts))
 
 
+class AlsoReplacesOne(KeepsHelpers):
+    def build(self):
+        super().build()
+        self.frozen = Frozen()
+
+    def advance(self, seen):
+        self.frozen = Frozen(self.frozen.value + 1)
+        return super().advance(seen) + self.frozen.value / 11
+
+
 class WithHelpers(Weighted):
-    head = KeepsHelpers
+    head = AlsoReplacesOne
 
     def __init__(self, model, *arguments, **options):
         model.lm_head = self.head()

@@ -17,7 +17,7 @@ from accel_ckpt import CheckpointManager
 from accel_ckpt.training.state.loaders import read_and_drop
 from tests.support.jobs import Job, seed_everything
 from tests.support.marks import wider_cases
-from tests.support.ranks import run_ranks
+from tests.support.ranks import logged, run_ranks
 
 COUNT, EPOCHS = 901, 2
 reads = None
@@ -204,6 +204,7 @@ def go_on(name, options, source, saves):
         steps.append(step(batch))
         if len(steps) in saves:
             manager.save_state(saves[len(steps)])
+    assert not [line for line in logged if "the batch that the run had next" in line]
     return steps, read
 
 
