@@ -20,6 +20,8 @@ from accel_ckpt.training.state import rng
 from accel_ckpt.training.state.makers import parts_with_generators, samplers_in
 
 _STATE_METHODS = ("state_dict", "load_state_dict")
+RANKS_OWN = "own "
+"""How the name of a sampler's generator begins if no Accelerator shards its order, so that ranks may differ."""
 
 
 class Loader:
@@ -110,10 +112,11 @@ class Loader:
         owners = {"loader": self.base, "sampler": self._sampler, "dataset": getattr(dataset, "dataset", dataset)}
         found = {name: getattr(owner, "generator", None) for name, owner in owners.items()}
         found = {name: generator for name, generator in found.items() if isinstance(generator, torch.Generator)}
+        prefix = "" if self.is_prepared else RANKS_OWN
         for place, sampler in samplers_in(self._batcher).items():
             for name, generator in rng.generators_of(sampler).items():
                 if not (rng.is_global(generator) or generator in found.values()):
-                    found[f"{place}.{name}"] = generator
+                    found[f"{prefix}{place}.{name}"] = generator
         return found
 
     def shuffle_state(self) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import torch
 
 from accel_ckpt.training.cluster.topology import Topology
 from accel_ckpt.training.state.feed import Trail
+from accel_ckpt.training.state.loaders import RANKS_OWN
 
 States = dict[str, Any]
 RANK_FILE = "run_state/position_{}.pt"
@@ -93,5 +94,11 @@ def read_position(folder: Path, saved_world: int, topology: Topology) -> DataPos
             saved = torch.load(folder / name, weights_only=False)
             position = DataPosition(**{key: saved[key] for key in saved.keys() & DataPosition.__annotations__})
             position.trail = Trail(**saved["trail"]) if saved.get("trail") else None
-            return position if name == own else position.for_another_rank()
+            if name == own:
+                return position
+            if position.shuffle:  # With one rank's generator, all would draw the same samples.
+                position.shuffle = {
+                    key: state for key, state in position.shuffle.items() if not key.startswith(RANKS_OWN)
+                }
+            return position.for_another_rank()
     return None

@@ -106,6 +106,23 @@ def test_the_order_is_that_of_an_unbroken_run(tmp_path, backend, is_prepared):
     assert run_ranks(wrong_resumes, world, tmp_path, backend, is_prepared) == [([], [])] * world
 
 
+def by_a_ranks_own_generator(root, backend):
+    job = Job(backend)
+    loader = data.DataLoader(Indexed(COUNT), batch_size=2, sampler=Own(random.Random(job.rank)))
+    with CheckpointManager(job.accelerator, root, unsharded=False) as manager:
+        epochs = 2 if manager.resume() else 1
+        seen = [indices_of(batch) for batch in manager.batches(loader, epochs=epochs)]
+        if epochs == 1:
+            manager.save_state()
+    return seen
+
+
+def test_more_ranks_do_not_all_get_one_ranks_generator(tmp_path):
+    run_ranks(by_a_ranks_own_generator, 1, tmp_path, "single")
+    first, second = run_ranks(by_a_ranks_own_generator, 2, tmp_path, "ddp")
+    assert first != second and len(first) == len(second) == COUNT // 2
+
+
 class ShufflesBlocks(data.IterableDataset):
     def __init__(self, has_its_own):
         self.has_its_own = has_its_own
