@@ -191,6 +191,8 @@ class Manifest(Document):
     """Whether it had no manifest before it was cut down. It then keeps a stock checkpoint's place in its run."""
     replaces: list[RelativePath] = []
     """The stock files that its commit deletes."""
+    spared: list[RelativePath] = []
+    """Those of its files that were written after the stock save. They may be the user's, so a removal leaves them."""
     links: dict[RelativePath, str] = {}
     """The symbolic links that a save hook made, with their targets. The targets are not part of the checkpoint."""
     files: dict[RelativePath, FileRecord]

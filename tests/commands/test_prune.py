@@ -35,8 +35,9 @@ def size_of(folder):
 
 
 def make_old(folder):
+    an_hour_ago = time.time() - 3600
     for path in (folder, *folder.rglob("*")):
-        os.utime(path, (time.time() - 3600,) * 2)
+        os.utime(path, (an_hour_ago, an_hour_ago))
 
 
 def test_without_yes_it_only_shows_the_plan(run):

@@ -69,6 +69,7 @@ def test_a_rounded_copy_does_not_stand_in_for_the_weights(tmp_path, backend, wor
 def test_all_of_a_save_goes_and_the_users_files_stay_in_every_folder(tmp_path, sample, below):
     for step in (1, 2, 3):
         shutil.copytree(files.DATA / sample, tmp_path / f"step{step}" / below)
+    make_old(tmp_path)  # A checkout writes the files in any order.
     mine = [folder / "notes.txt" for folder in tmp_path.rglob("*") if folder.is_dir()]
     for file in mine:
         file.write_text("mine")
@@ -120,6 +121,28 @@ def test_a_model_that_the_user_put_into_a_checkpoint_is_not_taken_for_a_hooks(st
     accel_ckpt.prune(stock.top, keep_last=2, keep_resumable=1, yes=True)
     accel_ckpt.prune(stock.top, keep_last=1, yes=True)
     assert list(files.tree(stock.at(1))) == list(files.tree(stock.at(2))) == ["merged/model.safetensors"]
+
+
+@pytest.mark.parametrize("is_cut_first", [False, True])
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["pytorch_model.bin", "tokenizer.json"],
+        ["model.safetensors", "config.json", "training_args.bin"],  # As `save_model` writes them.
+    ],
+)
+def test_what_is_exported_a_moment_after_a_stock_save_stays(plain, names, is_cut_first):
+    folder, weights = plain.at(1), {"mine": torch.ones(1)}
+    a_moment_later = (folder / "trainer_state.json").stat().st_mtime + 0.01
+    (torch.save if names[0].endswith(".bin") else save_file)(weights, folder / names[0])
+    (folder / names[1]).write_text("{}")
+    for name in names:
+        os.utime(folder / name, (a_moment_later, a_moment_later))
+    mine = {name: (folder / name).read_bytes() for name in names[:2]}
+    if is_cut_first:
+        assert accel_ckpt.prune(plain.top, keep_resumable=1, yes=True).ok and accel_ckpt.verify(folder).ok
+    assert accel_ckpt.prune(plain.top, keep_last=1, yes=True).ok
+    assert files.tree(folder) == mine and not plain.at(3).exists()
 
 
 def test_files_that_only_resemble_a_saves_and_later_exports_stay(stock):

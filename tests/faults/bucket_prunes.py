@@ -51,7 +51,10 @@ def _campaign(sample, work, environment, count):
     driver.mkdir(bucket := uuid.uuid4().hex)
 
     def pruned_until(index):
-        driver.pipe({f"{bucket}/{index}/{name}": content for name, content in files.tree(sample.top).items()})
+        contents = {f"{bucket}/{index}/{name}": content for name, content in files.tree(sample.top).items()}
+        driver.pipe(contents)
+        # As in a stock save, no model's file is newer than the random states.
+        driver.pipe({name: contents[name] for name in contents if name.endswith((".pth", ".pkl"))})
         top = f"s3://{bucket}/{index}"
         return top, killed_at(index, work / "log", lambda: accel_ckpt.prune(top, **RULES))
 

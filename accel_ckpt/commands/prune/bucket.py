@@ -173,7 +173,7 @@ def _saved_files(entry: Entry, folder: BucketPath, reads: bool) -> list[str]:
             own.add(name)
 
     in_threads(judge, present, _FILES_AT_ONCE)
-    return sorted(own.intersection(present))
+    return sorted(own.intersection(present).difference(manifest.spared))
 
 
 def _cut_down(entry: Entry, folder: BucketPath, advance: ProgressCallback) -> None:

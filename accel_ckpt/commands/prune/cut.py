@@ -90,11 +90,16 @@ class CutDown:
 
     @cached_property
     def _files(self) -> set[str]:
-        """The files that belong to the save. A stock model's own files count, whenever they were written."""
+        """The files that the checkpoint consists of."""
         present = self._unchanged - set(self._old.links if self._old else ())
+        return present | self._spared | set(filter(is_needed, self._known))
+
+    @cached_property
+    def _spared(self) -> set[str]:
+        """The files that a stock checkpoint's models are read from, but that were written after its save."""
         unsharded = (model for model in self._checkpoint.models.values() if not self._old and model.location.is_file())
-        present |= {relative_to(self._folder, file) for model in unsharded for file in model.reader.files()}
-        return present | set(filter(is_needed, self._known))
+        names = {relative_to(self._folder, file) for model in unsharded for file in model.reader.files()}
+        return names - self._unchanged
 
     @cached_property
     def _trained(self) -> list[SavedModel]:
@@ -156,7 +161,7 @@ class CutDown:
         top = weights_file_in(self._folder)
 
         def is_replaced(model: SavedModel) -> bool:
-            if holds_a_changed_base(self._checkpoint, model):
+            if self._path(model) in self._spared or holds_a_changed_base(self._checkpoint, model):
                 return False
             if self._path(model) == top:
                 return bool(self._copy_of(model)) and not (self._folder / CONFIG).is_file()
@@ -173,7 +178,7 @@ class CutDown:
         for model in self._replaced:
             names |= files.of_model(self._path(model), self._files) | self._files_of_rounded_copy(model)
         names |= self._outdated()
-        return {name for name in names if not self._is_changed_by_user(name)}
+        return {name for name in names - self._spared if not self._is_changed_by_user(name)}
 
     def _is_changed_by_user(self, name: str) -> bool:
         return name in self._known and name not in self._unchanged and (self._folder / name).is_file()
@@ -289,5 +294,6 @@ class CutDown:
             weights_only=True,
             was_stock=True,
             replaces=sorted(self._to_delete),
+            spared=sorted(self._spared),
             files=records,
         )

@@ -13,12 +13,13 @@ from accel_ckpt.checkpoint.contents import open_exactly, with_hooks_models
 from accel_ckpt.checkpoint.saved import SavedCheckpoint
 from accel_ckpt.errors import CheckpointError, unless_damaged
 from accel_ckpt.export.sentence_modules import SENTENCE_SETTINGS
-from accel_ckpt.formats.names import CLOSING_FILES, FOR_RESUMING, LATEST, SETTINGS_FILE, STOCK_FOLDER, WEIGHTS_FILE
+from accel_ckpt.formats.names import FOR_RESUMING, LATEST, SETTINGS_FILE, STOCK_FOLDER, WEIGHTS_FILE
 from accel_ckpt.formats.rank_files.reader import roles_in
 from accel_ckpt.formats.registry import is_part
 from accel_ckpt.formats.text import read_json
 from accel_ckpt.location import LocalPath, Location, relative_to
 from accel_ckpt.store import disk
+from accel_ckpt.store.checksums import is_needed, is_users_to_edit
 from accel_ckpt.store.folder import (
     CLAIM,
     COPY_MANIFEST,
@@ -44,14 +45,15 @@ _BESIDE_SHARDS = ("huggingface", "lora_adapter")
 """The folders in which verl saves a role's config and its weights in one piece."""
 _NUMBERED_WEIGHTS = re.compile(r"(pytorch_)?model(_fsdp)?(_\d+)?\.(safetensors|bin)")
 """Accelerate's weights files, numbered in the order of `prepare`."""
-_SAME_SAVE_SECONDS = 60
 
 
 def saved_files(folder: Path) -> list[str]:
-    """The files that match the manifest. Without a manifest, it goes by the libraries' names and the save's time."""
+    """The files that match the manifest. Without a manifest, it goes by the libraries' names and order."""
     present, here = disk.files_below(folder), LocalPath(folder)
     own = {*unchanged_files(folder, MANIFEST), *unchanged_files(folder, COPY_MANIFEST), MANIFEST, COPY_MANIFEST, SCORES}
     manifest = unless_damaged(lambda: read_manifest(here))
+    if manifest:
+        own -= set(manifest.spared)
     if manifest and not is_saved_over(here, manifest, here.names()):
         return sorted(own.intersection(present))
     unlinked = [name for name in present if not (folder / name).is_symlink()]
@@ -59,11 +61,9 @@ def saved_files(folder: Path) -> list[str]:
 
 
 def named_as_saved(folder: Location, present: list[str]) -> set[str]:
-    """The files of a folder without a manifest that its save wrote, judging by their names and times."""
-    own = {TRAINERS_MARK}
-    if roles_in(folder, folder.names()):
-        own.add("data.pt")  # verl's data position.
-    is_ours = not {MANIFEST, COPY_MANIFEST, MARK}.isdisjoint(present) or any(n.startswith(CLAIM) for n in present)
+    """The files of a folder without a manifest that its save wrote, judging by their names and their order."""
+    is_our_upload = any(name.startswith(CLAIM) for name in present)
+    is_ours = is_our_upload or not {MANIFEST, COPY_MANIFEST, MARK}.isdisjoint(present)
     of_shards, of_models = _folders_of_models(folder, present)
     further = _remote_code(folder, present)
     if ADAPTER_CONFIG in present or MODULES in present:
@@ -75,6 +75,8 @@ def named_as_saved(folder: Location, present: list[str]) -> set[str]:
             return True
         if below:
             return (top in of_shards or bool(STOCK_FOLDER.fullmatch(top))) and _is_shard(below)
+        if name == "data.pt":  # verl's data position.
+            return bool(roles_in(folder, folder.names()))
         if name.startswith("zero_to_"):
             return bool(_WITH_SHARDS.fullmatch(name))
         return bool(OF_A_SAVE.fullmatch(name)) and not is_of_a_model(name)
@@ -92,9 +94,9 @@ def named_as_saved(folder: Location, present: list[str]) -> set[str]:
 
     # People export and merge into a checkpoint's folder, under the very names that a save uses.
     state = set(filter(is_state, present))
-    end = _end_of_save(folder, state)
-    models = {name for name in filter(is_of_a_model, present) if _written_at(folder / name) < end}
-    return state | models | own.intersection(present) | set(filter(is_our_copy, present))
+    end = math.inf if is_our_upload else _end_of_save(folder, state)
+    models = {name for name in filter(is_of_a_model, present) if _written_at(folder / name) <= end}
+    return state | models | {TRAINERS_MARK}.intersection(present) | set(filter(is_our_copy, present))
 
 
 def _remote_code(folder: Location, present: list[str]) -> set[str]:
@@ -107,7 +109,7 @@ def _remote_code(folder: Location, present: list[str]) -> set[str]:
 
 
 def _folders_of_models(folder: Location, present: list[str]) -> tuple[set[str], set[str]]:
-    """The subfolders with shards, and those of `save_pretrained`. One written long after the save is left out."""
+    """The subfolders with shards, and those of `save_pretrained`."""
     try:
         found = open_exactly(folder)
         found = found and with_hooks_models(found)
@@ -119,16 +121,18 @@ def _folders_of_models(folder: Location, present: list[str]) -> tuple[set[str], 
         files += [name for name in present if name.partition("/")[2] == ADAPTER_CONFIG]
     if MODULES in present:
         files += [name for name in present if re.fullmatch(rf"\d+_\w+/{CONFIG}", name)]
-    end = _end_of_save(folder, CLOSING_FILES.intersection(present))
-    in_time = [name for name in files if _written_at(folder / name) < end]
     of_shards = {relative_to(folder, model.location).partition("/")[0] for model in models}
-    return of_shards, {name.partition("/")[0] for name in (in_time if in_time or models else files)}
+    return of_shards, {name.partition("/")[0] for name in files}
 
 
 def _end_of_save(folder: Location, state: Collection[str]) -> float:
-    """The time after which a file is not the save's. People edit JSON files, so those count only if they are all."""
-    reliable = [name for name in state if not name.endswith(".json")] or state
-    return max((_written_at(folder / name) for name in reliable), default=math.inf) + _SAME_SAVE_SECONDS
+    """The libraries write the models before the training state, so a model's file that is newer is not the save's.
+
+    An edit or a `save_model` gives some files of the state a new time. If there are no others, the oldest counts.
+    """
+    if sealed := [name for name in state if is_needed(name) and not is_users_to_edit(name)]:
+        return max(_written_at(folder / name) for name in sealed)
+    return min((_written_at(folder / name) for name in state), default=math.inf)
 
 
 def _written_at(file: Location) -> float:
