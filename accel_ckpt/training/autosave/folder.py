@@ -11,10 +11,13 @@ from accel_ckpt.errors import CheckpointError, size_text
 from accel_ckpt.location import LocalPath
 from accel_ckpt.store import disk
 from accel_ckpt.store.abilities import is_on_a_local_disk, kind_of_mount
-from accel_ckpt.store.folder import MANIFEST
-from accel_ckpt.store.lease import LEASE, machine
+from accel_ckpt.store.folder import MANIFEST, MARK, STAGING
+from accel_ckpt.store.lease import machine
+from accel_ckpt.store.leftovers import is_left_over
 from accel_ckpt.store.locks import WriterLock
 from accel_ckpt.store.manifest import Manifest
+from accel_ckpt.store.run_folder import NAMED_AUTOMATICALLY
+from accel_ckpt.store.transaction import HIDDEN
 from accel_ckpt.training.cluster.ranks import Storage
 from accel_ckpt.training.run import Run
 from accel_ckpt.training.staging.memory import Need, available_memory, share_out
@@ -53,16 +56,17 @@ class AutosaveFolder:
         return {name: manifest for name, manifest in finite.items() if manifest.name == name}
 
     def remove_all(self, but: str | None = None) -> None:
-        """The user's files and renamed copies stay. A link goes, so that no later autosave is written through it."""
+        """What has no autosave's name stays. A link that has one goes, or a later autosave would be written through."""
         if self._lock is None:
             return
-        for name in set(LocalPath(self.path).names()) - {but, LEASE}:
+        for name in LocalPath(self.path).names():
+            if name == but or not (NAMED_AUTOMATICALLY.fullmatch(name) or HIDDEN.fullmatch(name)):
+                continue
             path = self.path / name
             if path.is_symlink():
                 path.unlink()
-            elif _is_an_autosave(path):
-                (path / MANIFEST).unlink(missing_ok=True)  # It stops being a checkpoint first.
-                disk.remove_tree(path)
+            elif HIDDEN.fullmatch(name) or is_left_over(path) or _is_an_autosave(path):
+                _remove(path)
 
     def release(self) -> None:
         """The folder goes too, if it is empty."""
@@ -92,11 +96,19 @@ class AutosaveFolder:
 
 
 def _is_an_autosave(path: Path) -> bool:
-    """One that a kill has left half written or half removed has no manifest."""
-    if not path.is_dir():
-        return False
+    """One whose manifest is damaged counts too."""
     entry = read_entry(LocalPath(path))
-    return not (entry and entry.manifest) or entry.manifest.name == path.name
+    if entry and entry.manifest:
+        return entry.manifest.name == path.name
+    return bool(entry and entry.error)
+
+
+def _remove(autosave: Path) -> None:
+    """The manifest becomes the mark, which needs no room. That goes last, so a later job knows the remains."""
+    if (autosave / MANIFEST).exists():
+        disk.move(autosave / MANIFEST, autosave / MARK)
+    disk.empty(autosave, but=[MARK, STAGING])
+    disk.remove_tree(autosave)
 
 
 def _nearest_existing(path: Path) -> Path:

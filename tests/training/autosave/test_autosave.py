@@ -14,10 +14,14 @@ import transformers
 
 import accel_ckpt
 from accel_ckpt import CheckpointCallback, CheckpointManager
+from accel_ckpt.catalog.rules import Retention
 from accel_ckpt.launch.options import as_variables
+from accel_ckpt.store.manifest import Manifest, now
+from accel_ckpt.training.autosave.folder import AutosaveFolder
 from accel_ckpt.training.autosave.pace import Pace
 from accel_ckpt.training.config import Config
 from accel_ckpt.training.frontends.attachment import attached_to
+from accel_ckpt.training.run import Run
 from tests.support import ranks
 from tests.support.data import job_with_loader
 from tests.support.jobs import assert_same_tensors, full_weights
@@ -315,6 +319,26 @@ def test_what_the_user_keeps_of_an_autosave_stays(unbroken, tmp_path):
     assert_goes_on_as(unbroken, run(by_manager, "ddp", root, fast), 2)
     assert sorted(autosave.parent.iterdir()) == [copy, notes]
     assert (copy / "accel_ckpt.json").exists() and (tmp_path / "kept/accel_ckpt.json").exists()
+
+
+def test_only_autosaves_are_removed_and_a_removal_that_broke_off_is_finished(tmp_path):
+    folder = AutosaveFolder(tmp_path / "fast", Run(tmp_path / "run", Retention()))
+    folder.lock()
+    for name in ("plots", "checkpoint-1", "checkpoint-2", "checkpoint-3", ".checkpoint-4.accel_ckpt.new"):
+        (folder.path / name).mkdir()
+        (folder.path / name / "optimizer.bin").write_text(name)
+    (folder.path / "newest").symlink_to("checkpoint-1")
+    manifest = Manifest(
+        id="a", created=now(), name="checkpoint-3", step=3, optimizer_steps=3, world_size=1, models=[], files={}
+    )
+    (folder.path / "checkpoint-3/accel_ckpt.json").write_bytes(manifest.to_bytes())
+    with mock.patch("accel_ckpt.store.disk.empty", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        folder.remove_all(but=".checkpoint-4.accel_ckpt.new")
+    assert not (folder.path / "checkpoint-3/accel_ckpt.json").exists()
+    (folder.path / "checkpoint-2/.accel_ckpt.staging").mkdir()
+    folder.remove_all()
+    folder.release()
+    assert sorted(os.listdir(folder.path)) == ["checkpoint-1", "newest", "plots"]
 
 
 @pytest.mark.wider
