@@ -157,6 +157,12 @@ class Catalog:
         return next((entry for entry in reversed(self.counted) if entry.base_name == state.best), None)
 
     @cached_property
+    def lightnings_best(self) -> list[Entry]:
+        """As the newest checkpoint that records any names them."""
+        names = next((entry.lightnings_best for entry in reversed(self.on_line) if entry.lightnings_best), set())
+        return [entry for entry in self.own if entry.name in names]
+
+    @cached_property
     def resumed(self) -> Entry | None:
         """The checkpoint that a resume would take, unless its full checksums show damage."""
         found = next((entry for entry in resume_order(self) if self.state(entry) not in _BROKEN), None)

@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from accel_ckpt.checkpoint import checks
+from accel_ckpt.checkpoint import checks, lightning
 from accel_ckpt.checkpoint.contents import open_exactly, weights_file_in
 from accel_ckpt.checkpoint.saved import SavedModel
 from accel_ckpt.checkpoint.trainer_state import TrainerState, read_trainer_state
@@ -33,12 +33,14 @@ if TYPE_CHECKING:
 
 AUTOMATIC_SERIES = "checkpoint-0"
 LAST = re.compile(r"(last|latest)([-_]checkpoint)?(-v\d+)?(\.ckpt)?")
+_STEP = r"checkpoint|ckpt|(?:global_)?step|iter"
 _BY_PROGRESS = re.compile(
-    r"(checkpoint|ckpt|(global_)?steps?|epochs?|iter(ation)?)[-_=]?\d+|(epoch|step)=\d+(-\w+=-?[\d.]+)*(-v\d+)?\.ckpt",
+    rf"({_STEP}|(global_)?steps|epochs?|iteration)[-_=]?\d+|(epoch|step)=\d+(-\w+=-?[\d.]+)*(-v\d+)?\.ckpt",
     re.IGNORECASE,
 )
 LIGHTNING_NAME = re.compile(r"(.*(epoch|step)=\d.*|last(-v\d+)?)\.ckpt")
 _STEP_IN_NAME = re.compile(r"(?:checkpoint-|\D*steps?[-_=]?)(\d{1,18})|.*step=(\d{1,18}).*\.ckpt")
+_LIGHTNINGS_TAG = "checkpoint"
 _OPTIMIZER = re.compile(r"optim(izer)?(_\d+)?(\.\w+)?|model_and_optim")
 _HEADER_BYTES = 1 << 20
 """A weights file that is larger holds values."""
@@ -163,6 +165,16 @@ class Entry:
     @cached_property
     def trainer_state(self) -> TrainerState | None:
         return unless_damaged(lambda: read_trainer_state(self.folder)) if TRAINER_STATE in self.names else None
+
+    @cached_property
+    def lightnings_best(self) -> set[str]:
+        """The names of the checkpoints that Lightning held to be the best when it saved this one."""
+        if not self.name.endswith(LIGHTNING_SUFFIX):
+            return set()
+        try:
+            return lightning.recorded_best(self.folder)
+        except (DamageError, UnsupportedError, UsageError):  # Its checks name what is wrong with it.
+            return set()
 
     @cached_property
     def known_step(self) -> int | None:
@@ -311,6 +323,14 @@ class Entry:
 def is_a_counted_tag(name: str) -> bool:
     """Whether a job's retention counts a checkpoint to which a plain DeepSpeed script has given this name."""
     return name.isdecimal() or bool(_BY_PROGRESS.fullmatch(name))
+
+
+def is_the_only_tag(directory: str, tag: str) -> bool:
+    """Whether a DeepSpeed script makes a directory for each checkpoint, as `last.ckpt` or `step-40` for its tag."""
+    step = re.fullmatch(rf"(?:{_STEP})[-_=]?0*(\d+)", directory)
+    if tag == _LIGHTNINGS_TAG:
+        return directory.endswith(LIGHTNING_SUFFIX) or bool(step)
+    return bool(step and tag == f"global_step{step[1]}")
 
 
 def without_frames(error: CheckpointError) -> CheckpointError:

@@ -4,7 +4,7 @@ import os
 
 import xxhash
 
-from accel_ckpt.catalog.entry import Entry, without_frames
+from accel_ckpt.catalog.entry import Entry, is_the_only_tag, without_frames
 from accel_ckpt.errors import CheckpointError, DamageError, UnsupportedError
 from accel_ckpt.formats.names import (
     AUTOMATIC_FOLDER,
@@ -107,7 +107,7 @@ def list_run(folder: Location) -> list[Entry]:
             return not {MANIFEST, TRAINER_STATE}.isdisjoint(itself.names)
         if name.endswith(LIGHTNING_SUFFIX):
             return not {MANIFEST, *CLOSING_FILES}.isdisjoint(itself.names)
-        if name == "checkpoint" and folder.name.endswith(LIGHTNING_SUFFIX):
+        if is_the_only_tag(folder.name, name):
             return True
         return bool(STOCK_FOLDER.fullmatch(name)) or name in ("optim", "optimizer", *roles_in(folder, [name]))
 

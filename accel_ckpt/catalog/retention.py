@@ -153,6 +153,8 @@ def _by_the_rules(catalog: Catalog, counted: list[Entry], anchor: Entry | None, 
     best = catalog.trainers_best
     if best and best in counted:
         reasons[best] = reasons.get(best) or "Trainer's best"
+    for best in set(catalog.lightnings_best).intersection(counted):
+        reasons[best] = reasons.get(best) or "Lightning's best"
 
     plan = dict.fromkeys(counted, Verdict(Action.REMOVE, "no rule keeps it"))
     plan |= {entry: Verdict(Action.KEEP, reason) for entry, reason in reasons.items()}
@@ -207,7 +209,8 @@ def _to_cut(catalog: Catalog, kept: list[Entry], wishes: Wishes) -> list[Entry]:
     # At the end of training, Trainer may load its best from the shards, and delete all others.
     newest = catalog.on_line[-1].trainer_state if due and catalog.on_line else None
     is_training = wishes.of_a_job or (newest and not newest.is_last_step)
-    return [entry for entry in due if not (is_training and entry is catalog.trainers_best)]
+    best = [catalog.trainers_best, *catalog.lightnings_best]
+    return [entry for entry in due if not (is_training and entry in best)]
 
 
 def _saved_after(anchor: Entry, counted: list[Entry]) -> Entry | None:

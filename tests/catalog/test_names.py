@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import accel_ckpt
+from accel_ckpt.catalog.entry import is_the_only_tag
 from tests.support import files
 from tests.support.ranks import logged
 from tests.support.tagged import Tagged, alone, states
@@ -67,6 +68,21 @@ def test_copies_of_lightnings_files_are_not_pruned(tmp_path):
         torch.save({"global_step": step, "state_dict": {"w": torch.ones(1)}}, tmp_path / name)
     accel_ckpt.prune(tmp_path, keep_last=1, yes=True)
     assert set(os.listdir(tmp_path)) == {*others, "epoch=3-step=30-v1.ckpt"}
+
+
+@pytest.mark.parametrize(
+    ("directory", "tag", "expected"),
+    [
+        ("last.ckpt", "checkpoint", True),
+        ("step-40", "checkpoint", True),
+        ("run", "checkpoint", False),
+        ("step-0040", "global_step40", True),
+        ("step-40", "global_step50", False),
+        ("epoch-1", "global_step1", False),
+    ],
+)
+def test_a_directory_is_its_tags_checkpoint_only_if_it_is_named_as_one(directory, tag, expected):
+    assert is_the_only_tag(directory, tag) == expected
 
 
 def start_beside_a_pretrained_model(root):

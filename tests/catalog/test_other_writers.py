@@ -105,6 +105,23 @@ def test_lightnings_folders_are_a_run(tmp_path):
     assert "step=100" in accel_ckpt.inspect(tmp_path).path
 
 
+@pytest.mark.parametrize("is_sharded", [False, True])
+def test_the_one_that_lightning_has_recorded_as_its_best_stays(tmp_path, is_sharded):
+    names = [f"epoch={epoch}-step={epoch}0.ckpt" for epoch in (1, 2, 3, 4)]
+    for name, best in zip(names, (names[0], names[1], names[1], names[1]), strict=True):
+        file, state = tmp_path / name, {"state_dict": {"weight": torch.ones(1)}}
+        if is_sharded:
+            tag = next(files.DATA.glob("ds0.20.3-zero2-w3-frozen/checkpoint/global_step*"))
+            file = shutil.copytree(tag, tmp_path / name / "checkpoint") / "mp_rank_00_model_states.pt"
+            (tmp_path / name / "latest").write_text("checkpoint")
+            state = torch.load(file, weights_only=False)
+        by_loss = {"monitor": "val_loss", "best_model_path": f"/before/the/move/{best}"}
+        periodic = {"monitor": None, "best_model_path": f"/before/the/move/{name}"}
+        torch.save(state | {"callbacks": {"ModelCheckpoint{1}": by_loss, "ModelCheckpoint{2}": periodic}}, file)
+    done = accel_ckpt.prune(tmp_path, keep_last=1, yes=True)
+    assert sorted(os.listdir(tmp_path)) == [names[1], names[3]] and done.checkpoints[1].reason == "Lightning's best"
+
+
 def save_in_threads(top, names):
     jobs, overlap = [Tagged(), Tagged()], threading.Barrier(2)
     if names[0] != names[1]:  # Saves to one folder take turns.

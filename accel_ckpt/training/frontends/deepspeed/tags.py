@@ -1,12 +1,12 @@
 """The folders of a script that calls `engine.save_checkpoint` itself: tags, and the file `latest` beside them."""
 
-import re
 import shutil
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
+from accel_ckpt.catalog.entry import is_the_only_tag
 from accel_ckpt.catalog.lineage import recorded_line
 from accel_ckpt.catalog.listing import read_entry
 from accel_ckpt.checkpoint import checks
@@ -24,7 +24,6 @@ from accel_ckpt.training.save.parts import SaveInfo
 from accel_ckpt.training.save.request import SaveRequest
 from accel_ckpt.training.staging.writer import Writer
 
-_LIGHTNINGS_TAG = "checkpoint"
 _MODEL_FILE = "mp_rank_00_model_states.pt"
 
 
@@ -60,12 +59,8 @@ class Tag:
 
     @property
     def is_alone(self) -> bool:
-        """Whether the script makes a directory for each checkpoint, as `last.ckpt` or `step-40` for `global_step40`.
-
-        That directory is then the checkpoint, so that the script never finds it half-written.
-        """
-        step = re.fullmatch(r"(?:checkpoint|ckpt|(?:global_)?step|iter)[-_=]?0*(\d+)", self.directory.name)
-        return self.name == _LIGHTNINGS_TAG or bool(step and self.name == f"global_step{step[1]}")
+        """Whether its directory is the checkpoint, so that the script never finds that half-written."""
+        return is_the_only_tag(self.directory.name, self.name)
 
     @property
     def checkpoint(self) -> Path:
