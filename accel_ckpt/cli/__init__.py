@@ -18,6 +18,14 @@ from accel_ckpt.store.remote.base import without_secrets
 
 
 class _Commands(TyperGroup):
+    def parse_args(self, context: Any, args: list[str]) -> list[str]:
+        """Typer's help would show `<bool>` after a switch, as if that took a value."""
+        for command in (self, *self.commands.values()):
+            for parameter in command.get_params(context):
+                if getattr(parameter, "is_flag", False):
+                    parameter.metavar = ""
+        return super().parse_args(context, args)
+
     def invoke(self, context: Any) -> Any:
         """Prints an error as a message without a traceback, and with `--json` also as JSON."""
         as_json = "--json" in takewhile(lambda word: word != "--", context.args)

@@ -10,8 +10,10 @@ from accel_ckpt.checkpoint.saved import SavedCheckpoint, SavedModel
 from accel_ckpt.dtypes import name_of
 from accel_ckpt.errors import DamageError, Problem, UnsupportedError
 from accel_ckpt.formats.names import TRAINER_STATE
+from accel_ckpt.formats.torch_archive.read import read_torch_file
 from accel_ckpt.formats.zero.parallel import signs_in
 from accel_ckpt.store.remote.addresses import Address
+from accel_ckpt.view import LazyTensor, ModelView
 
 _RESUMABLE = {
     "scheduler": ("scheduler",),
@@ -136,6 +138,7 @@ def inspect(source: Address, *, tag: str | None = None) -> Inspection:
 def _summarize(model: SavedModel, problems: list[Problem], notes: list[str]) -> ModelSummary:
     try:
         view = model.view(with_optimizer=True)
+        slots = _slots_of(model, view)
     except UnsupportedError as error:
         notes.append(str(error))
         signs = signs_in(model.location.names())
@@ -151,7 +154,6 @@ def _summarize(model: SavedModel, problems: list[Problem], notes: list[str]) -> 
     by_dtype: Counter[str] = Counter()
     for name in counted:
         by_dtype[name_of(view.as_trained(name).dtype)] += view.weights[name].numel
-    slots = {slot for named in view.optimizer.slots.values() for slot in named} if view.optimizer else set()
     return ModelSummary(
         name=model.name,
         format=view.format,
@@ -165,6 +167,17 @@ def _summarize(model: SavedModel, problems: list[Problem], notes: list[str]) -> 
         step=view.step,
         layout=layout,
     )
+
+
+def _slots_of(model: SavedModel, view: ModelView) -> set[str]:
+    """An optimizer's own file tells them even where its parameters cannot be matched with the model's names."""
+    if view.optimizer and view.optimizer.slots:
+        return {slot for named in view.optimizer.slots.values() for slot in named}
+    if not (model.optimizer and model.optimizer.is_file()):
+        return set()
+    states = read_torch_file(model.optimizer).value.get("state", {}).values()
+    entries = (entry for state in states if isinstance(state, dict) for entry in state.items())
+    return {slot for slot, value in entries if isinstance(value, LazyTensor) and value.numel > 1}
 
 
 def _resumable(checkpoint: SavedCheckpoint, models: list[ModelSummary]) -> tuple[str, ...]:

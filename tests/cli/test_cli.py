@@ -112,6 +112,12 @@ def test_wrong_usage_exits_with_2(arguments):
     assert (outcome.status, bool(outcome.err)) == (2, True)
 
 
+@pytest.mark.parametrize("words", [[], ["prune"], ["run"]])
+def test_help_gives_a_switch_no_value(words):
+    shown = command(*words, "--help").out
+    assert "Show this message" in shown and "<bool>" not in shown
+
+
 def test_inspect():
     report = json.loads(command("inspect", SOURCE, "--json").out)
     weights = load_file(WEIGHTS)

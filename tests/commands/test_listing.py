@@ -18,6 +18,7 @@ from tests.support.command import command
 from tests.support.jobs import Job, assert_same_tensors
 from tests.support.ranks import run_ranks
 from tests.support.runs import LOSSES
+from tests.support.trainers import new_trainer
 
 
 def test_ls_knows_stock_checkpoints_too(run):
@@ -30,6 +31,16 @@ def test_ls_knows_stock_checkpoints_too(run):
         assert entry["bytes"] == sum(len(held[n]) for n in held if not n.startswith(("unsharded", "accel_ckpt")))
         assert is_accelerates or LOSSES[entry["step"]] in entry["metrics"].values()
         assert bool(entry["model"]) == any(name.endswith("model.safetensors") for name in held)
+
+
+def train_an_adapter(root, callback):
+    new_trainer("single", root, "lora", callback=callback, max_steps=1).train()
+
+
+@pytest.mark.parametrize("callback", [(), None])
+def test_inspect_finds_the_optimizer_of_an_adapter(tmp_path, callback):
+    run_ranks(train_an_adapter, 1, tmp_path, callback)
+    assert accel_ckpt.inspect(tmp_path).models[0].optimizer_slots == ("exp_avg", "exp_avg_sq")
 
 
 def test_inspect_and_ls_agree_on_steps_and_metrics(run):
