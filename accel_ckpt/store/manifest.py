@@ -175,6 +175,8 @@ class Manifest(Document):
     nodes: list[list[int]] | None = None
     """The ranks of each node, if they did not share the folder."""
     accumulation: int | None = None
+    mid_accumulation: bool = False
+    """Whether it was saved between two batches of one optimizer step."""
     global_batch: int | None = None
     epoch: int | None = None
     samples: int | None = None

@@ -171,6 +171,11 @@ class Backend(ABC):
         return list(self.model.optimizers)
 
     @property
+    def is_accumulating(self) -> bool:
+        """Whether it counts the batches of a step itself, and is in the middle of one."""
+        return False
+
+    @property
     def stepper(self) -> object:
         """What `optimizer_steps` counts the steps of. Models may share it."""
         return self.torch_optimizer

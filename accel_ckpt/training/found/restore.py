@@ -18,7 +18,7 @@ from accel_ckpt.training.found import entries, libraries
 from accel_ckpt.training.found import models as found_models
 from accel_ckpt.training.found.entries import ATTRIBUTE, LEFT_OUT, STATE_DICT, Entries
 from accel_ckpt.training.found.optimizers import LooseOptimizer
-from accel_ckpt.training.found.search import NO_OWNER, Search
+from accel_ckpt.training.found.search import GRADIENTS_OF, NO_OWNER, Search
 from accel_ckpt.training.found.walk import Known, Owner, Path, is_a
 from accel_ckpt.training.load.compare import plan_load
 from accel_ckpt.training.load.plan import LoadOptions, LoadPlan
@@ -55,6 +55,11 @@ class Restoration:
         if plan.checkpoint.remains or (plan.digests and any(key.role == FOUND for key in plan.digests.values)):
             work = partial(self._restore_entries, plan, models, saved, hyperparameters == "script")
             self._cluster.agree("load_state", work, partial(_report, plan))
+        if self._cluster.rank == 0 and _has_lost_gradients(plan, saved):
+            logger.warning(
+                f"The resume is not exact: {plan.checkpoint.folder} was saved during gradient accumulation, and lacks "
+                "the gradients gathered since the last step. Save after an optimizer step."
+            )
 
     def _restore_models(self, plan: LoadPlan) -> list[LiveModel]:
         assert plan.checkpoint.manifest
@@ -154,6 +159,14 @@ class Restoration:
             settings.restore(self._cluster.world)
         elif of_value(leaf.state_dict()) != expected:
             raise UsageError("Its `load_state_dict` has not given back all that was saved.")
+
+
+def _has_lost_gradients(plan: LoadPlan, saved: Entries) -> bool:
+    """They are saved only in a job with several optimizers, and never an engine's."""
+    if not (plan.checkpoint.manifest and plan.checkpoint.manifest.mid_accumulation):
+        return False
+    has_an_engine = any(model.backend.holds_optimizer for model in plan.models)
+    return has_an_engine or not any(name.startswith(GRADIENTS_OF) for name in saved)
 
 
 def _keys_by_rank(plan: LoadPlan) -> list[Key]:

@@ -20,6 +20,7 @@ from accel_ckpt.training.frontends.base import Frontend
 
 NO_OWNER = "optimizers"
 """The owner's name in the entry of an optimizer that no attribute holds."""
+GRADIENTS_OF = "the gradients of "
 
 
 class Search:
@@ -80,7 +81,7 @@ class Search:
         engines = [model.backend for model in models if model.backend.holds_optimizer]
         of_engines = {id(innermost(each)) for backend in engines for each in backend.torch_optimizers}
         own = {name: innermost(each) for name, each in optimizers.items() if id(each) not in of_engines}
-        return {f"the gradients of {name}": PendingGradients(optimizer) for name, optimizer in own.items()}
+        return {f"{GRADIENTS_OF}{name}": PendingGradients(optimizer) for name, optimizer in own.items()}
 
     def owners(self, known: Known) -> list[Owner]:
         roots = [root._replace(ignored=root.ignored | libraries.OF_THE_PROCESS) for root in self.frontend.roots()]

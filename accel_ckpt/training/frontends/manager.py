@@ -235,7 +235,8 @@ class CheckpointManager:
         options: dict[str, Any],
         alone: bool,
     ) -> Path:
-        if not self._frontend.is_between_steps and (alone or self._cluster.rank == 0):
+        is_mid_step = not self._frontend.is_between_steps or any(model.backend.is_accumulating for model in models)
+        if is_mid_step and (alone or self._cluster.rank == 0):
             logger.warning("Saving in mid-accumulation: the gradients gathered since the last step are lost on resume.")
         count = self._steps.for_one_rank() if alone else self._steps
         steps = count.now(models)
@@ -247,6 +248,7 @@ class CheckpointManager:
         self._core.recorder.note_step(steps, is_told_each=False)
         self._core.recorder.note_loss(steps, numbers.get("loss"))
         info = self._info(count, models, step, steps, numbers)
+        info["mid_accumulation"] = is_mid_step
         request = replace(self._frontend.request(folder, models, info, options), run=self._folders.run_holding(folder))
         as_given = self._folders.as_given(folder, output_dir)
         with self._core.saving():  # Not around the roll call: a rank that has yet to come may be in its handler.

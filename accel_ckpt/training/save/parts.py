@@ -25,6 +25,7 @@ class SaveInfo(TypedDict):
     save_latest: NotRequired[bool]
     counted_optimizer: NotRequired[int]
     accumulation: NotRequired[int]
+    mid_accumulation: NotRequired[bool]
     epoch: NotRequired[int | None]
     samples: NotRequired[int | None]
 

@@ -16,7 +16,16 @@ from accel_ckpt.formats.zero.layout import place_apart, place_together
 from accel_ckpt.formats.zero.optimizer_file import ZENFLOW
 from accel_ckpt.training.backends.base import LocalShard, Masters, innermost
 from accel_ckpt.training.backends.deepspeed import layout
-from accel_ckpt.training.backends.deepspeed.internals import checks, cpu_adam, muon, optimizers, splits, swap, zenflow
+from accel_ckpt.training.backends.deepspeed.internals import (
+    checks,
+    cpu_adam,
+    muon,
+    optimizers,
+    splits,
+    swap,
+    training,
+    zenflow,
+)
 from accel_ckpt.training.backends.deepspeed.internals import files as engine_files
 from accel_ckpt.training.backends.deepspeed.internals import parameters as zero3
 from accel_ckpt.training.backends.deepspeed.tag_folder import TagFolderBackend
@@ -214,6 +223,10 @@ class ZeroBackend(TagFolderBackend):
     @property
     def torch_optimizers(self) -> list[Any]:
         return [self.torch_optimizer, *optimizers.backup_optimizers(self.engine)]
+
+    @property
+    def is_accumulating(self) -> bool:
+        return not training.is_between_steps(self.engine)
 
     @property
     def stepper(self) -> object:
