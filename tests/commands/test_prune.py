@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 
 import accel_ckpt
 from accel_ckpt import CheckpointError, CheckpointManager
+from accel_ckpt.store.transaction import ByMarker
 from tests.faults import prunes
 from tests.faults.injection import Injector
 from tests.support import files, runs
@@ -162,6 +163,21 @@ def test_one_that_is_being_read_and_a_link_are_left(run, tmp_path):
     done = accel_ckpt.prune(run.top, keep_last=1, keep_resumable=1, yes=True)
     assert [actions(done)[0], actions(done)[2]] == ["keep"] * 2 and reader.models
     assert accel_ckpt.verify(run.at(1)).ok and accel_ckpt.verify(tmp_path / "moved").ok
+
+
+@pytest.mark.parametrize("rule", ["keep_last", "keep_resumable"])
+def test_one_that_is_moved_and_linked_just_before_its_turn_is_left(ours, tmp_path, rule):
+    before, lock = files.tree(ours.at(1)), ByMarker.lock
+
+    def move_first(transaction):
+        if transaction.folder == ours.at(1) and not ours.at(1).is_symlink():
+            ours.at(1).symlink_to(shutil.move(ours.at(1), tmp_path / "moved"))
+        lock(transaction)
+
+    with mock.patch.object(ByMarker, "lock", move_first):
+        accel_ckpt.prune(ours.top, **{rule: 1}, yes=True)
+    assert files.tree(tmp_path / "moved") == before
+    assert not list(ours.at(3).rglob("*optim_states.pt"))
 
 
 def test_deepspeeds_own_tags(tmp_path):

@@ -28,8 +28,10 @@ def has_changed(entry: Entry) -> bool:
 
 @contextmanager
 def as_listed(entry: Entry) -> Iterator[ByMarker]:
-    """Locks a checkpoint against writers. Raises Busy if it was saved again since `entry` was read."""
+    """Locks a checkpoint against writers. Raises Busy if it was saved again or moved since `entry` was read."""
     with take_over(entry.path) as transaction:
+        if entry.path.is_symlink():
+            raise Busy(f"{escape(entry.folder)} was replaced by a link meanwhile.")
         now = read_entry(entry.folder)
         if now and now.form is not Form.INCOMPLETE and now.version != entry.version:
             raise Busy(f"{escape(entry.folder)} was saved again meanwhile.")
