@@ -94,14 +94,16 @@ def _require_reached(process: psutil.Popen, events: Events) -> None:
     """A process that lacks our start-up file would be the real job. Importing torch takes long enough to catch it."""
     with suppress(psutil.Error, OSError):  # It has just ended, or the system has no /proc.
         for each in (process, *process.children(recursive=True)):
-            if "libtorch" not in Path(f"/proc/{each.pid}/maps").read_text():
+            # Read first: a fork that then starts another program must not be judged by its parent's libraries.
+            line = each.cmdline()
+            if not line or "libtorch" not in Path(f"/proc/{each.pid}/maps").read_text():
                 continue
             events.read_on()
             is_reached = any(event["pid"] == each.pid for event in events["reached"])
-            is_forked = each is not process and each.cmdline() == each.parent().cmdline()
-            if not (is_reached or is_forked) and each.cmdline():
+            is_forked = each is not process and line == each.parent().cmdline()
+            if not (is_reached or is_forked):
                 raise StartFailed(
-                    f"`{escape(' '.join(each.cmdline()))}` runs without the rehearsal, so it was stopped before it "
+                    f"`{escape(' '.join(line))}` runs without the rehearsal, so it was stopped before it "
                     "could touch the real run. Use the Python in which accel_ckpt is installed, without -E, -I or -S. "
                     "Add to PYTHONPATH, as in PYTHONPATH=$PYTHONPATH:src, and do not replace it."
                 )
