@@ -61,7 +61,7 @@ def decaying(optimizer):
     return torch.optim.lr_scheduler.LambdaLR(optimizer, lambda tick: 1 / (1 + tick / 10))
 
 
-def draw_as_an_evaluation_does(*_):
+def draw_as_an_evaluation_does():
     list(torch.utils.data.DataLoader(list(map(row, range(2)))))
 
 
@@ -108,8 +108,10 @@ def own_loop(setup, managed, stock, loader, take_step, root, is_resuming, steps)
                 saver.save_if_due()
         if root and count == SAVED_AT and not (is_resuming or saves_if_due):
             saver.save_state(root)
-            if setup.evaluates:
-                draw_as_an_evaluation_does()
+        if setup.evaluates and count == SAVED_AT and not is_resuming:
+            draw_as_an_evaluation_does()
+    if setup.evaluates:
+        next(batches)  # The job ends only after its evaluation, at the next batch.
     return losses
 
 
@@ -161,8 +163,13 @@ def with_the_callback(setup, backend, root, is_ours, is_resuming, steps):
             losses.append((loss := super().training_step(*given)).item())
             return loss
 
-    events = On(on_step_end=stop, **({"on_save": draw_as_an_evaluation_does} if setup.evaluates else {}))
-    callbacks = [events, *([CheckpointCallback()] if is_ours else [])]
+    def evaluate(state, _):
+        if setup.evaluates and state.global_step == SAVED_AT:
+            draw_as_an_evaluation_does()
+
+    # The reference has no save, but must draw the same numbers.
+    evaluation = On(on_save=evaluate) if root else On(on_step_end=evaluate)
+    callbacks = [On(on_step_end=stop), evaluation, *([CheckpointCallback()] if is_ours else [])]
     trainer = Recording(model, arguments, setup.collator, setup.dataset(), callbacks=callbacks)
     assert trainer.args.world_size == int(os.environ["WORLD_SIZE"])
     assert (trainer.is_deepspeed_enabled, trainer.is_fsdp_enabled) == ("zero" in backend, "fsdp" in backend)
