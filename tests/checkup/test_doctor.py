@@ -84,7 +84,7 @@ def whole_command(top):
 
 
 def test_a_sound_set_up_passes_and_nothing_is_left(tmp_path):
-    first, second = run_ranks(whole_command, 2, tmp_path, deadline=40)
+    first, second = run_ranks(whole_command, 2, tmp_path)
     checks = {check["name"]: check for check in json.loads(first.out)["checks"]}
     assert (first.status, second.status, second.out) == (0, 0, ""), first.out
     assert {name for name in checks if checks[name]["result"] == "skip"} == {"FSDP1", "device memory"}

@@ -103,9 +103,8 @@ def test_a_failure_leaves_the_place_as_it_was_and_force_replaces_only_the_output
     assert objects(out) == tree(tmp_path / "good") | {"notes.txt": b"mine"}
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param("new", marks=pytest.mark.wider), "replacing", pytest.param("copy", marks=pytest.mark.wider)]
-)
+@pytest.mark.wider
+@pytest.mark.parametrize("case", ["new", "replacing", "copy"])
 def test_a_kill_at_any_request_leaves_an_output_that_is_whole_or_refused(tmp_path, bucket, driver, objects, case):
     for name, value in (("old", 1.0), ("new", 2.0)):
         (tmp_path / name).mkdir()

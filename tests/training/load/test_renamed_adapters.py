@@ -33,7 +33,7 @@ def train(backend, root, name, seed=0, resume=None, **options):
         pytest.param("single", "default", False, marks=pytest.mark.wider),
         ("single", "first", False),
         pytest.param("zero2", "default", True, marks=pytest.mark.wider),
-        ("zero3", "default", False),
+        pytest.param("zero3", "default", False, marks=pytest.mark.wider),
         pytest.param("fsdp", "default", False, marks=[pytest.mark.wider, needs_trainer_on_cpu_ranks]),
     ],
 )

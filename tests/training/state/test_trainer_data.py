@@ -113,9 +113,9 @@ CASES = {
     "augmentation": (2, [1, 2, 5], {"augmented": True, "gradient_accumulation_steps": 2, "max_steps": 6}),
     "callbacks that draw": (1, [2, 6], {"events": ["on_save", "on_epoch_begin", "on_step_end"]}),
     "an epoch's end after the save": (1, [6], {"events": ["on_epoch_end"], "eval_strategy": "epoch"}),
-    "evaluations in persistent workers": (1, [1, 2, 3], {**PERSISTENT, **EVALUATING}),
 }
 WIDER_CASES = {
+    "evaluations in persistent workers": (1, [1, 2, 3], {**PERSISTENT, **EVALUATING}),
     "a stream": (1, [6, 7], {"stream": True}),
     "a dispatched stream": (2, [3, 4], {"stream": True, "masking": {"seed": 5}, "max_steps": 7}),
     "a sharded stream": (2, [3, 5], {"stream": True, "accelerator_config": {"dispatch_batches": False}}),
