@@ -147,6 +147,7 @@ class History:
 
         def script():
             started.append(True)
+            job.wait()  # A resume uploads its checkpoint again, which retention spares meanwhile.
             weights, optimizer = job.tags()
             assert weights == optimizer, f"the weights are of save {weights}, the optimizer of {optimizer}"
             loaded = self.saves[weights] if weights else None

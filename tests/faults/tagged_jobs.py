@@ -66,8 +66,11 @@ class TaggedJob:
         self._stamp(tag, health)
         self._save({"tag": tag, "score": score})
         self._stamp(-1, "finite" if health != "finite" else "NaN")  # A background save must not see this.
-        self._checkpoints.wait()
+        self.wait()
         self._stamp(tag, health)
+
+    def wait(self):
+        self._checkpoints.wait()
 
 
 class ManagerJob(TaggedJob):
