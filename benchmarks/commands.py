@@ -80,7 +80,7 @@ def universal(work, ram):
     stock = [sys.executable, "-m", "deepspeed.checkpoint.ds_to_universal", "--input_folder", source / "pytorch_model"]
     commands = {"accel-ckpt convert --to universal": [ACCEL_CKPT, "convert", source, out, "--to", "universal"]}
     commands["ds_to_universal"] = [*stock, "--output_folder", out / "tag"]
-    report("ZeRO-3 to universal, disk, both flushed", side_by_side(commands, out, 3, flush=True))
+    report("ZeRO-3 to universal, disk, both flushed", side_by_side(commands, out, flush=True))
 
 
 def recover(work, ram):

@@ -15,7 +15,7 @@ from pathlib import Path
 BIN = Path(sys.executable).parent
 ACCEL_CKPT = BIN / "accel-ckpt"
 RESULTS = Path("out/benchmarks.json")
-REPEATS = int(os.environ.get("BENCH_REPEATS", 5))
+REPEATS = int(os.environ.get("BENCH_REPEATS", 3))
 
 
 @dataclass
